@@ -1,0 +1,43 @@
+/* Chooses the next token from logits. */
+#ifndef GANDER_SAMPLER_H
+#define GANDER_SAMPLER_H
+
+#include "gander/base.h"
+
+typedef struct gander_sampler gander_sampler;
+
+typedef struct gander_logit_bias {
+    int32_t token;
+    float bias; /* -INFINITY bans the token. */
+} gander_logit_bias;
+
+/* Applied in this order: bias, penalties, temperature, top-k, top-p, min-p. All zeros is greedy
+ * decoding; gander_model_sampling() gives a model's own settings. */
+typedef struct gander_sampling {
+    size_t size;
+    float temperature; /* 0 takes the likeliest token. */
+    int32_t top_k;     /* 0 is off. */
+    float top_p;       /* 0 and 1 are off. */
+    float min_p;       /* 0 is off. */
+    /* Each generated token loses presence_penalty, and frequency_penalty times its count. After
+     * every token the counts are multiplied by penalty_decay, for which 0 and 1 are off. */
+    float presence_penalty, frequency_penalty, penalty_decay;
+    uint64_t seed; /* The nth draw depends on the seed and n alone. */
+    const gander_logit_bias *biases;
+    size_t n_biases;
+} gander_sampling;
+
+/* Makes a sampler for one reply, over `n_logits` tokens. It copies what it needs of `sampling`. */
+GANDER_API gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_logits,
+                                               gander_sampler **out, gander_error *err);
+GANDER_API void gander_sampler_free(gander_sampler *sampler);
+
+/* Draws a token and counts it for the penalties. It never allocates. It fails if a logit is NaN
+ * or every token is banned. */
+GANDER_API gander_status gander_sample(gander_sampler *sampler, const float *logits, int32_t *token,
+                                       gander_error *err);
+
+/* The natural logarithm of the probability that the raw logits give to `token`. */
+GANDER_API float gander_logprob(const float *logits, size_t n_logits, int32_t token);
+
+#endif

@@ -1,0 +1,82 @@
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+const char *gander_version(void)
+{
+    return GANDER_VERSION;
+}
+
+void error_set(gander_error *err, gander_status status, const char *format, ...)
+{
+    if (!err)
+        return;
+    char message[sizeof err->message]; /* The arguments may point into err->message. */
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    for (char *c = message; *c; c++)
+        if ((unsigned char)*c < ' ' || *c == 0x7f)
+            *c = '?';
+    err->status = status;
+    memcpy(err->message, message, strlen(message) + 1);
+}
+
+gander_status error_from_errno(gander_error *err, const char *verb, const char *path)
+{
+    int code = errno;
+    gander_status status = GANDER_ERROR_IO;
+    const char *advice = "";
+    if (code == ENOENT) {
+        status = GANDER_ERROR_NOT_FOUND;
+        advice = "; check the path";
+    } else if (code == ENOMEM) {
+        status = GANDER_ERROR_MEMORY;
+        advice = "; free some memory";
+    } else if (code == ENOSPC || code == EDQUOT || code == EFBIG) {
+        advice = "; free some space, or write elsewhere";
+    } else if (code == EACCES || code == EROFS) {
+        advice = "; check its permissions";
+    }
+    char buffer[128];
+    return FAIL(err, status, "cannot %s %s: %s%s", verb, path,
+                strerror_r(code, buffer, sizeof buffer), advice);
+}
+
+gander_status error_at(gander_error *err, gander_status status, const char *place)
+{
+    if (err && status != GANDER_OK && status != GANDER_ERROR_CANCELLED)
+        error_set(err, status, "%s: %s", place, err->message);
+    return status;
+}
+
+gander_status options_read(void *own, size_t own_size, const void *given, gander_error *err)
+{
+    enum { LARGEST_PLAUSIBLE = 4096 };
+    memset(own, 0, own_size);
+    if (!given)
+        return GANDER_OK;
+    size_t size;
+    memcpy(&size, given, sizeof size);
+    if (size < sizeof size || size > LARGEST_PLAUSIBLE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "an options struct has size %zu; set its `size` field to its sizeof", size);
+    for (size_t i = own_size; i < size; i++)
+        if (((const uint8_t *)given)[i])
+            return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                        "an option is newer than this library (" GANDER_VERSION "); upgrade it");
+    memcpy(own, given, size < own_size ? size : own_size);
+    return GANDER_OK;
+}
+
+gander_status progress_report(const gander_progress *progress, const char *task, uint64_t done,
+                              uint64_t total, gander_error *err)
+{
+    if (progress && progress->report && !progress->report(progress->user, task, done, total))
+        return FAIL_CANCELLED(err);
+    return GANDER_OK;
+}

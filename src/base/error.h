@@ -1,0 +1,47 @@
+/* Filling in a gander_error. Every `err` may be NULL. */
+#ifndef BASE_ERROR_H
+#define BASE_ERROR_H
+
+#include "gander/base.h"
+
+#define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* Returns from the caller if `call` fails. For functions that hold nothing to release. */
+#define TRY(call)                      \
+    do {                               \
+        gander_status tried_ = (call); \
+        if (tried_ != GANDER_OK)       \
+            return tried_;             \
+    } while (0)
+
+/* Records a failure and evaluates to `status`. A macro, so that analysers see that it fails. */
+#define FAIL(err, status, ...) (error_set(err, status, __VA_ARGS__), (status))
+#define FAIL_MEMORY(err) \
+    FAIL(err, GANDER_ERROR_MEMORY, "out of memory; free some, or use a smaller model or --type")
+#define FAIL_CANCELLED(err) FAIL(err, GANDER_ERROR_CANCELLED, "interrupted")
+
+/* Records "cannot VERB PATH: " and errno's text, with advice where there is some. */
+#define FAIL_ERRNO(err, verb, path) error_is_failure(error_from_errno(err, verb, path))
+
+/* Control characters become '?': names from files must not break the line or drive a terminal. */
+void error_set(gander_error *err, gander_status status, const char *format, ...) PRINTF_LIKE(3);
+gander_status error_from_errno(gander_error *err, const char *verb, const char *path);
+
+static inline gander_status error_is_failure(gander_status status)
+{
+    return status == GANDER_OK ? GANDER_ERROR_IO : status;
+}
+
+/* If `status` is a failure, puts "PLACE: " before the message. Returns `status`. */
+gander_status error_at(gander_error *err, gander_status status, const char *place);
+
+/* Copies the caller's options, of any release's size or NULL, over the zeroed `own`. Fields from
+ * a later release must be zero. */
+gander_status options_read(void *own, size_t own_size, const void *given, gander_error *err);
+
+/* Calls `progress`, which may be NULL or empty, and fails if it asks to stop. */
+gander_status progress_report(const gander_progress *progress, const char *task, uint64_t done,
+                              uint64_t total, gander_error *err);
+
+#endif

@@ -1,0 +1,47 @@
+/* Reading files by mapping them, and writing them whole or not at all. */
+#ifndef BASE_FILE_H
+#define BASE_FILE_H
+
+#include "base/error.h"
+
+#include <stdio.h>
+
+/* Read-only bytes. `pages` is NULL where they are borrowed and not mapped. */
+typedef struct Mapping {
+    const uint8_t *data;
+    size_t size;
+    void *pages;
+    size_t pages_size;
+} Mapping;
+
+gander_status file_map(const char *path, Mapping *out, gander_error *err);
+
+/* Maps `size` bytes from any `offset`; a size of 0 runs to the end. `fd` stays the caller's. */
+gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const char *name,
+                                  Mapping *out, gander_error *err);
+void file_unmap(Mapping *mapping);
+
+/* Stops a range that has been read from counting as this process's memory. It stays readable. */
+void file_release(const Mapping *mapping, const void *from, size_t size);
+
+bool path_exists(const char *path);
+bool path_is_folder(const char *path);
+bool path_has_suffix(const char *path, const char *suffix);
+const char *path_file_name(const char *path);
+char *path_folder(const char *path); /* "." for a bare name; NULL when out of memory. */
+
+/* A file that appears under its name only once it is complete. A device or pipe is written
+ * directly. */
+typedef struct OutputFile {
+    FILE *stream;
+    char *path, *temporary;
+} OutputFile;
+
+gander_status output_open(OutputFile *file, const char *path, gander_error *err);
+gander_status output_write(OutputFile *file, const void *bytes, size_t size, gander_error *err);
+
+/* Keeps the file if `status`, the outcome of writing it, is GANDER_OK, and otherwise removes it.
+ * Returns the first failure. */
+gander_status output_close(OutputFile *file, gander_status status, gander_error *err);
+
+#endif

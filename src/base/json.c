@@ -1,0 +1,79 @@
+#include "base/json.h"
+
+#include "base/file.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+
+enum { MAX_DEPTH = 64 };
+
+gander_status json_parse(const void *text, size_t length, const char *name, json_object **out,
+                         gander_error *err)
+{
+    *out = NULL;
+    const char *start = text;
+    if (length >= 3 && memcmp(start, "\xef\xbb\xbf", 3) == 0) {
+        start += 3;
+        length -= 3;
+    }
+    if (length >= INT_MAX)
+        return FAIL(err, GANDER_ERROR_FORMAT, "%s: %zu bytes is too much JSON", name, length);
+    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
+    if (!tokener)
+        return FAIL_MEMORY(err);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    errno = 0; /* json-c has no error code for a failed allocation, and may return half a tree. */
+    json_object *root = json_tokener_parse_ex(tokener, start, (int)length);
+    bool out_of_memory = errno == ENOMEM;
+    enum json_tokener_error code = json_tokener_get_error(tokener);
+    size_t end = json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (!out_of_memory && (json_object_is_type(root, json_type_object) ||
+                           json_object_is_type(root, json_type_array))) {
+        *out = root;
+        return GANDER_OK;
+    }
+    json_object_put(root);
+    if (out_of_memory)
+        return FAIL_MEMORY(err);
+    const char *cause = code == json_tokener_continue  ? "it ends too soon"
+                        : code == json_tokener_success ? "expected an object"
+                                                       : json_tokener_error_desc(code);
+    return FAIL(err, GANDER_ERROR_FORMAT,
+                "%s: invalid JSON at byte %zu: %s; mend it or download it again", name, end, cause);
+}
+
+gander_status json_read_file(const char *path, json_object **out, gander_error *err)
+{
+    *out = NULL;
+    Mapping file;
+    TRY(file_map(path, &file, err));
+    gander_status status = json_parse(file.data, file.size, path, out, err);
+    file_unmap(&file);
+    return status;
+}
+
+json_object *json_member(const json_object *object, const char *key)
+{
+    json_object *member = NULL;
+    json_object_object_get_ex(object, key, &member);
+    return member;
+}
+
+json_object *json_member_of_type(const json_object *object, const char *key, json_type type)
+{
+    json_object *member = json_member(object, key);
+    return json_object_is_type(member, type) ? member : NULL;
+}
+
+const char *json_member_string(const json_object *object, const char *key)
+{
+    return json_object_get_string(json_member_of_type(object, key, json_type_string));
+}
+
+bool json_member_bool(const json_object *object, const char *key, bool fallback)
+{
+    json_object *member = json_member_of_type(object, key, json_type_boolean);
+    return member ? json_object_get_boolean(member) : fallback;
+}

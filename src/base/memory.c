@@ -1,0 +1,131 @@
+#include "base/memory.h"
+
+#include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20, ARENA_BLOCK = 32 << 10 };
+
+typedef struct ArenaBlock {
+    struct ArenaBlock *older;
+    alignas(max_align_t) unsigned char bytes[];
+} ArenaBlock;
+
+/* Leaves headroom, so that callers can round the total up. */
+static bool total_size(size_t count, size_t size, size_t *total)
+{
+    return !__builtin_mul_overflow(count, size, total) && *total <= PTRDIFF_MAX / 2;
+}
+
+void gander_free(void *memory)
+{
+    free(memory);
+}
+
+void *mem_alloc(size_t count, size_t size)
+{
+    size_t total;
+    return total_size(count, size, &total) ? calloc(total ? total : 1, 1) : NULL;
+}
+
+void *mem_alloc_aligned(size_t count, size_t size)
+{
+    size_t total;
+    if (!total_size(count, size, &total))
+        return NULL;
+    total = round_up(max_size(total, 1), CACHE_LINE);
+    void *memory = aligned_alloc(CACHE_LINE, total);
+    return memory ? memset(memory, 0, total) : NULL;
+}
+
+bool mem_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size)
+{
+    if (wanted <= *capacity)
+        return true;
+    size_t count = max_size(wanted, max_size(2 * *capacity, 16)), total;
+    if (!total_size(count, item_size, &total))
+        return false;
+    void *array;
+    memcpy(&array, items, sizeof array);
+    array = realloc(array, total);
+    if (!array)
+        return false;
+    memcpy(items, &array, sizeof array);
+    *capacity = count;
+    return true;
+}
+
+char *mem_printf(const char *format, ...)
+{
+    char *text;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    return length < 0 ? NULL : text;
+}
+
+static size_t whole_pages(size_t size)
+{
+    return round_up(max_size(size, 1), (size_t)sysconf(_SC_PAGESIZE));
+}
+
+void *pages_alloc(size_t size)
+{
+    if (size > PTRDIFF_MAX / 2)
+        return NULL;
+    size = whole_pages(size);
+    uint8_t *raw =
+        mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (raw == MAP_FAILED)
+        return NULL;
+    size_t lead = -(uintptr_t)raw % HUGE_PAGE; /* Only aligned ranges get huge pages. */
+    if (lead)
+        munmap(raw, lead);
+    munmap(raw + lead + size, HUGE_PAGE - lead);
+    madvise(raw + lead, size, MADV_HUGEPAGE);
+    return raw + lead;
+}
+
+void pages_free(void *pages, size_t size)
+{
+    if (pages)
+        munmap(pages, whole_pages(size));
+}
+
+void *arena_alloc(Arena *arena, size_t count, size_t size)
+{
+    size_t total;
+    if (!total_size(count, size, &total))
+        return NULL;
+    total = round_up(total, alignof(max_align_t));
+    if (!arena->newest || total > arena->capacity - arena->used) {
+        size_t capacity = max_size(total, ARENA_BLOCK);
+        ArenaBlock *block = calloc(1, sizeof *block + capacity);
+        if (!block)
+            return NULL;
+        block->older = arena->newest;
+        *arena = (Arena){.newest = block, .capacity = capacity};
+    }
+    arena->used += total;
+    return arena->newest->bytes + arena->used - total;
+}
+
+char *arena_string(Arena *arena, const char *text, size_t length)
+{
+    char *copy = arena_alloc(arena, length + 1, 1);
+    return copy && length ? memcpy(copy, text, length) : copy;
+}
+
+void arena_free(Arena *arena)
+{
+    while (arena->newest) {
+        ArenaBlock *older = arena->newest->older;
+        free(arena->newest);
+        arena->newest = older;
+    }
+    *arena = (Arena){0};
+}

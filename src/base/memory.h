@@ -1,0 +1,61 @@
+/* Allocation that checks its arithmetic. Every function returns NULL or false when it fails. */
+#ifndef BASE_MEMORY_H
+#define BASE_MEMORY_H
+
+#include "base/error.h"
+
+#include <stdlib.h>
+
+enum { CACHE_LINE = 64 };
+
+static inline size_t min_size(size_t a, size_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline size_t max_size(size_t a, size_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline size_t divide_up(size_t n, size_t unit)
+{
+    return (n + unit - 1) / unit;
+}
+
+static inline size_t round_up(size_t n, size_t unit)
+{
+    return divide_up(n, unit) * unit;
+}
+
+/* Zeroed, and not NULL for a count of 0. Released with free(). */
+void *mem_alloc(size_t count, size_t size);
+
+/* The same, aligned to a cache line. */
+void *mem_alloc_aligned(size_t count, size_t size);
+
+/* Makes room for `wanted` items in the array that `items` points to, doubling so that appending
+ * is linear. New room is not zeroed. After a failure the array is as it was. */
+bool mem_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size);
+#define RESERVE(items, capacity, wanted) \
+    mem_reserve((void *)&(items), &(capacity), wanted, sizeof *(items))
+
+/* A formatted string, released with free(). */
+char *mem_printf(const char *format, ...) PRINTF_LIKE(1);
+
+/* Zeroed pages straight from the system, huge ones where it gives them. They take no memory until
+ * touched. For weights and activations. */
+void *pages_alloc(size_t size);
+void pages_free(void *pages, size_t size);
+
+/* Many allocations with one lifetime. A zeroed Arena is empty. */
+typedef struct Arena {
+    struct ArenaBlock *newest;
+    size_t used, capacity; /* Of the newest block. */
+} Arena;
+
+void *arena_alloc(Arena *arena, size_t count, size_t size);        /* Zeroed. */
+char *arena_string(Arena *arena, const char *text, size_t length); /* A copy that ends in NUL. */
+void arena_free(Arena *arena);
+
+#endif

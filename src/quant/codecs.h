@@ -1,0 +1,19 @@
+/* The functions behind the table of types: one file for each family. */
+#ifndef QUANT_CODECS_H
+#define QUANT_CODECS_H
+
+#include <stddef.h>
+
+void f32_decode(float *out, const void *blocks, size_t n);
+void f32_encode(void *blocks, const float *values, size_t n);
+void f16_decode(float *out, const void *blocks, size_t n);
+void f16_encode(void *blocks, const float *values, size_t n);
+void bf16_decode(float *out, const void *blocks, size_t n);
+void bf16_encode(void *blocks, const float *values, size_t n);
+
+void q8_0_decode(float *out, const void *blocks, size_t n);
+void q8_0_encode(void *blocks, const float *values, size_t n);
+void q4_0_decode(float *out, const void *blocks, size_t n);
+void q4_0_encode(void *blocks, const float *values, size_t n);
+
+#endif

@@ -1,0 +1,65 @@
+#include "quant/quant.h"
+
+#include "quant/codecs.h"
+
+#include <strings.h>
+
+static const TypeInfo types[TYPE_COUNT] = {
+    [TYPE_F32] = {"F32", 1, 4, f32_decode, f32_encode},
+    [TYPE_F16] = {"F16", 1, 2, f16_decode, f16_encode},
+    [TYPE_BF16] = {"BF16", 1, 2, bf16_decode, bf16_encode},
+    [TYPE_Q8_0] = {"Q8_0", QUANT_BLOCK, sizeof(BlockQ8_0), q8_0_decode, q8_0_encode},
+    [TYPE_Q4_0] = {"Q4_0", QUANT_BLOCK, sizeof(BlockQ4_0), q4_0_decode, q4_0_encode},
+
+    /* Known by size alone, so that a file can be listed and the type named in an error. */
+    [3] = {"Q4_1", 32, 20},
+    [6] = {"Q5_0", 32, 22},
+    [7] = {"Q5_1", 32, 24},
+    [10] = {"Q2_K", 256, 84},
+    [11] = {"Q3_K", 256, 110},
+    [12] = {"Q4_K", 256, 144},
+    [13] = {"Q5_K", 256, 176},
+    [14] = {"Q6_K", 256, 210},
+    [16] = {"IQ2_XXS", 256, 66},
+    [17] = {"IQ2_XS", 256, 74},
+    [18] = {"IQ3_XXS", 256, 98},
+    [19] = {"IQ1_S", 256, 50},
+    [20] = {"IQ4_NL", 32, 18},
+    [21] = {"IQ3_S", 256, 110},
+    [22] = {"IQ2_S", 256, 82},
+    [23] = {"IQ4_XS", 256, 136},
+    [TYPE_I8] = {"I8", 1, 1},
+    [TYPE_I16] = {"I16", 1, 2},
+    [TYPE_I32] = {"I32", 1, 4},
+    [TYPE_I64] = {"I64", 1, 8},
+    [TYPE_F64] = {"F64", 1, 8},
+    [29] = {"IQ1_M", 256, 56},
+    [34] = {"TQ1_0", 256, 54},
+    [35] = {"TQ2_0", 256, 66},
+    [39] = {"MXFP4", 32, 17},
+    [40] = {"NVFP4", 64, 36},
+    [41] = {"Q1_0", 128, 18},
+    [42] = {"Q2_0", 64, 18},
+    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1},
+};
+
+const TypeInfo *type_info(uint32_t type)
+{
+    return type < TYPE_COUNT && types[type].name ? &types[type] : NULL;
+}
+
+gander_status type_parse(const char *name, DataType *out, gander_error *err)
+{
+    for (int type = 0; type < TYPE_COUNT; type++) {
+        if (types[type].encode && strcasecmp(name, types[type].name) == 0) {
+            *out = (DataType)type;
+            return GANDER_OK;
+        }
+    }
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " SUPPORTED_TYPES, name);
+}
+
+size_t type_bytes(DataType type, size_t n)
+{
+    return n / types[type].block_values * types[type].block_bytes;
+}

@@ -1,0 +1,54 @@
+/* The ways that files store numbers. */
+#ifndef QUANT_QUANT_H
+#define QUANT_QUANT_H
+
+#include "base/error.h"
+
+/* Values are GGUF's ids. The table also names the GGUF types that gander cannot compute with. */
+typedef enum DataType {
+    TYPE_F32 = 0,
+    TYPE_F16 = 1,
+    TYPE_Q4_0 = 2,
+    TYPE_Q8_0 = 8,
+    TYPE_I8 = 24,
+    TYPE_I16 = 25,
+    TYPE_I32 = 26,
+    TYPE_I64 = 27,
+    TYPE_F64 = 28,
+    TYPE_BF16 = 30,
+    TYPE_F8_E4M3 = 43,
+    TYPE_COUNT,
+} DataType;
+
+#define SUPPORTED_TYPES "F32, F16, BF16, Q8_0 or Q4_0"
+
+enum { QUANT_BLOCK = 32 }; /* Values that share a scale. */
+
+typedef struct BlockQ8_0 {
+    uint16_t scale; /* F16 */
+    int8_t codes[QUANT_BLOCK];
+} BlockQ8_0;
+
+typedef struct BlockQ4_0 {
+    uint16_t scale;                 /* F16 */
+    uint8_t codes[QUANT_BLOCK / 2]; /* Value + 8. Low nibbles are values 0 to 15. */
+} BlockQ4_0;
+
+typedef struct TypeInfo {
+    const char *name;
+    size_t block_values, block_bytes;
+    /* `n` is a whole number of blocks, and blocks need no alignment. NULL where unsupported. */
+    void (*decode)(float *out, const void *blocks, size_t n);
+    void (*encode)(void *blocks, const float *values, size_t n);
+} TypeInfo;
+
+/* NULL for an id that GGUF does not define. */
+const TypeInfo *type_info(uint32_t type);
+
+/* Finds a type that can be encoded, by its name in either letter case. */
+gander_status type_parse(const char *name, DataType *out, gander_error *err);
+
+/* The size of `n` values, which are a whole number of blocks. */
+size_t type_bytes(DataType type, size_t n);
+
+#endif

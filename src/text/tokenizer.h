@@ -1,0 +1,24 @@
+/* What the rest of the library asks of a tokenizer, beyond gander/tokenizer.h. */
+#ifndef TEXT_TOKENIZER_H
+#define TEXT_TOKENIZER_H
+
+#include "format/checkpoint.h"
+#include "gander/tokenizer.h"
+
+/* Finds the tokenizer inside a checkpoint or beside it. With `use_hub`, a bare RWKV file whose
+ * vocabulary has a known size takes it from the hub. GANDER_ERROR_NOT_FOUND means that there is
+ * none. */
+gander_status tokenizer_for_checkpoint(const Checkpoint *checkpoint, bool use_hub,
+                                       const gander_progress *progress, gander_tokenizer **out,
+                                       gander_error *err);
+
+/* Whether `token` ends a generated text, by any of the model's files. */
+bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token);
+
+/* Whether `token` only fills a row of the model, and must never be sampled. */
+bool tokenizer_is_padding(const gander_tokenizer *tokenizer, int32_t token);
+
+/* The most bytes that one call of gander_decoder_push() or _flush() returns. */
+size_t tokenizer_longest_text(const gander_tokenizer *tokenizer);
+
+#endif
