@@ -32,7 +32,7 @@ typedef enum SettingKind {
 
 /* A GGUF value, or a leaf of config.json. Nested keys are joined with dots, as in
  * "rope_scaling.factor"; nulls are absent; generation_config.json's keys follow
- * "generation_config.". */
+ * "generation_config.". Inside a list, an object or a null reads as an empty list. */
 typedef struct Setting {
     SettingKind kind;
     size_t length; /* Of a string, in bytes, or of a list. */
@@ -45,7 +45,8 @@ typedef struct Setting {
 } Setting;
 
 /* Opens a file or a folder. Any shard of a split model brings the others, and a safetensors or
- * PyTorch file brings the config.json beside it. */
+ * PyTorch file brings the config.json beside it. A .pth or .st file is published without one, so
+ * there it may be another model's, and is passed over if it cannot be read. */
 gander_status checkpoint_open(const char *path, Checkpoint **out, gander_error *err);
 
 /* Opens one file that is already in memory, and takes over `bytes` even if it fails. `config` is
@@ -58,7 +59,7 @@ Container checkpoint_container(const Checkpoint *checkpoint);
 const char *checkpoint_name(const Checkpoint *checkpoint);   /* The path or name given. */
 const char *checkpoint_folder(const Checkpoint *checkpoint); /* NULL if opened from bytes. */
 
-/* All tensors, as one array. */
+/* All tensors, as one array in the order of their names. */
 const Tensor *checkpoint_tensors(const Checkpoint *checkpoint, size_t *count);
 
 /* NULL when absent. */

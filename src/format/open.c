@@ -1,0 +1,269 @@
+/* Opening a checkpoint: gathering its files, and handing each to its reader. */
+#include "format/names.h"
+#include "format/readers.h"
+
+#include <string.h>
+
+/* Takes over `file`. `split` is filled in if it is GGUF. */
+static gander_status add_mapping(Checkpoint *checkpoint, Mapping file, const char *name,
+                                 GgufSplit *split, gander_error *err)
+{
+    *split = (GgufSplit){0};
+    TRY(catalog_add_file(checkpoint, file, err));
+    Container container;
+    TRY(detect_container(&file, name, &container, err));
+    if (checkpoint->n_files > 1 && container != checkpoint->container)
+        return FAIL_DAMAGED(err, "%s: this shard is not in the format of the others", name);
+    checkpoint->container = container;
+    gander_status status = container == CONTAINER_GGUF ? gguf_read(checkpoint, &file, split, err)
+                           : container == CONTAINER_PYTORCH
+                               ? pytorch_read(checkpoint, &file, err)
+                               : safetensors_read(checkpoint, &file, err);
+    /* What was read has been copied, and the system maps whole runs of pages around it. */
+    file_release(&file, file.data, file.size);
+    return error_at(err, status, name);
+}
+
+static gander_status add_file(Checkpoint *checkpoint, const char *path, GgufSplit *split,
+                              gander_error *err)
+{
+    Mapping file;
+    TRY(file_map(path, &file, err));
+    return add_mapping(checkpoint, file, path, split, err);
+}
+
+/* `path` is NULL if there was no memory for it. */
+static gander_status add_shard(Checkpoint *checkpoint, const char *path, GgufSplit *split,
+                               gander_error *err)
+{
+    if (!path)
+        return FAIL_MEMORY(err);
+    if (!path_exists(path))
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "%s: this shard of the model is missing; download it beside the others", path);
+    return add_file(checkpoint, path, split, err);
+}
+
+/* Completes a split GGUF model, of which the shard at `path` has been read. */
+static gander_status add_gguf_shards(Checkpoint *checkpoint, const char *path, GgufSplit given,
+                                     gander_error *err)
+{
+    ShardName name;
+    if (!shard_name_parse(path, &name) || name.number != given.index + 1 ||
+        name.count != given.count)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: this is shard %zu of %zu, and the others are found by name; restore the "
+                    "ending -%05zu-of-%05zu.gguf",
+                    path, given.index + 1, given.count, given.index + 1, given.count);
+    for (size_t index = 0; index < given.count; index++) {
+        if (index == given.index)
+            continue;
+        const char *other = shard_path(&checkpoint->arena, &name, index + 1);
+        GgufSplit split;
+        TRY(add_shard(checkpoint, other, &split, err));
+        if (split.index != index || split.count != given.count ||
+            split.n_tensors != given.n_tensors)
+            return FAIL_DAMAGED(err, "%s: its split.* keys are not those of shard %zu of %zu",
+                                other, index + 1, given.count);
+    }
+    if (checkpoint->n_tensors != given.n_tensors)
+        return FAIL_DAMAGED(err, "%s: the shards hold %zu tensors, but split.tensors.count is %zu",
+                            path, checkpoint->n_tensors, given.n_tensors);
+    return GANDER_OK;
+}
+
+/* Reads each file that an index's weight map names, once. `files` has room for every entry. */
+static gander_status add_listed_shards(Checkpoint *checkpoint, const char *index, json_object *map,
+                                       const char **files, gander_error *err)
+{
+    size_t count = 0;
+    json_object_iter entry;
+    json_object_object_foreachC(map, entry)
+    {
+        const char *file = json_member_string(map, entry.key);
+        if (!file || strchr(file, '/')) /* An index must not reach outside its folder. */
+            return FAIL_DAMAGED(err, "%s: tensor %s is not in a file beside the index", index,
+                                entry.key);
+        files[count++] = file;
+    }
+    sort_by_name(files, count, sizeof *files);
+    for (size_t i = 0; i < count; i++) {
+        GgufSplit unused;
+        if (i == 0 || strcmp(files[i - 1], files[i]) != 0)
+            TRY(add_shard(checkpoint, path_in(&checkpoint->arena, checkpoint->folder, files[i]),
+                          &unused, err));
+    }
+    TRY(error_at(err, catalog_sort(checkpoint, err), index));
+    json_object_object_foreachC(map, entry)
+    {
+        if (!checkpoint_tensor(checkpoint, entry.key))
+            return FAIL_DAMAGED(err, "%s: tensor %s is not in %s as listed", index, entry.key,
+                                json_object_get_string(entry.val));
+    }
+    return GANDER_OK;
+}
+
+/* A missing file leaves *out NULL. */
+static gander_status read_json(const char *path, json_object **out, gander_error *err)
+{
+    *out = NULL;
+    if (!path_exists(path))
+        return GANDER_OK;
+    Mapping file;
+    TRY(file_map(path, &file, err));
+    gander_status status = check_download(&file, path, err);
+    if (status == GANDER_OK)
+        status = json_parse(file.data, file.size, path, out, err);
+    file_unmap(&file);
+    return status;
+}
+
+static gander_status add_index(Checkpoint *checkpoint, const char *path, gander_error *err)
+{
+    json_object *index;
+    TRY(read_json(path, &index, err));
+    if (!index)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "%s: this index of the model's shards is missing; download it", path);
+    json_object *map = json_member_of_type(index, "weight_map", json_type_object);
+    size_t count = map ? (size_t)json_object_object_length(map) : 0;
+    const char **files = mem_alloc(count, sizeof *files);
+    gander_status status = count == 0 ? FAIL_DAMAGED(err, "%s: it has no weight_map", path)
+                           : files    ? add_listed_shards(checkpoint, path, map, files, err)
+                                      : FAIL_MEMORY(err);
+    free(files);
+    json_object_put(index);
+    return status;
+}
+
+static gander_status add_weights(Checkpoint *checkpoint, const char *path, gander_error *err)
+{
+    if (path_has_suffix(path, INDEX_SUFFIX))
+        return add_index(checkpoint, path, err);
+    ShardName name;
+    if (shard_name_parse(path, &name) && name.count > 1 && path_exists(path) &&
+        (strcmp(name.extension, ".safetensors") == 0 || strcmp(name.extension, ".bin") == 0)) {
+        const char *index = shard_index_path(&checkpoint->arena, &name);
+        return index ? add_index(checkpoint, index, err) : FAIL_MEMORY(err);
+    }
+    GgufSplit split;
+    TRY(add_file(checkpoint, path, &split, err));
+    return split.count > 1 ? add_gguf_shards(checkpoint, path, split, err) : GANDER_OK;
+}
+
+/* Takes over `config`, which may be NULL. */
+static gander_status add_config(Checkpoint *checkpoint, json_object *config, const char *name,
+                                const char *prefix, gander_error *err)
+{
+    gander_status status = config ? config_read(checkpoint, config, prefix, err) : GANDER_OK;
+    json_object_put(config);
+    return error_at(err, status, name);
+}
+
+static gander_status add_config_file(Checkpoint *checkpoint, const char *name, const char *prefix,
+                                     gander_error *err)
+{
+    const char *path = path_in(&checkpoint->arena, checkpoint->folder, name);
+    if (!path)
+        return FAIL_MEMORY(err);
+    json_object *config;
+    TRY(read_json(path, &config, err));
+    TRY(add_config(checkpoint, config, path, prefix, err));
+    return error_at(err, catalog_sort(checkpoint, err), path);
+}
+
+static gander_status add_config_files(Checkpoint *checkpoint, const char *weights,
+                                      gander_error *err)
+{
+    gander_status status = add_config_file(checkpoint, "config.json", "", err);
+    if (status == GANDER_OK)
+        status = add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
+    bool stands_alone = path_has_suffix(weights, ".pth") || path_has_suffix(weights, ".st");
+    if (status == GANDER_OK || status == GANDER_ERROR_MEMORY || !stands_alone)
+        return status;
+    checkpoint->n_settings = 0;
+    return GANDER_OK;
+}
+
+static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_error *err)
+{
+    if (path_is_folder(path)) {
+        checkpoint->folder = checkpoint->name;
+        TRY(folder_find_model(&checkpoint->arena, checkpoint->folder, &path, err));
+    } else {
+        checkpoint->folder = folder_of(&checkpoint->arena, path);
+        if (!checkpoint->folder)
+            return FAIL_MEMORY(err);
+    }
+    TRY(add_weights(checkpoint, path, err));
+    TRY(error_at(err, catalog_sort(checkpoint, err), path));
+    if (checkpoint->container == CONTAINER_GGUF)
+        return GANDER_OK;
+    return add_config_files(checkpoint, path, err);
+}
+
+static gander_status read_bytes(Checkpoint *checkpoint, Mapping bytes, const char *config_text,
+                                gander_error *err)
+{
+    GgufSplit split;
+    TRY(add_mapping(checkpoint, bytes, checkpoint->name, &split, err));
+    if (split.count > 1)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "%s: this is shard %zu of %zu; open it by path, so that the others are found",
+                    checkpoint->name, split.index + 1, split.count);
+    if (config_text && checkpoint->container != CONTAINER_GGUF) {
+        json_object *config;
+        TRY(json_parse(config_text, strlen(config_text), "config", &config, err));
+        TRY(add_config(checkpoint, config, "config", "", err));
+    }
+    return error_at(err, catalog_sort(checkpoint, err), checkpoint->name);
+}
+
+static Checkpoint *create(const char *name)
+{
+    Checkpoint *checkpoint = mem_alloc(1, sizeof *checkpoint);
+    if (checkpoint)
+        checkpoint->name = arena_string(&checkpoint->arena, name, strlen(name));
+    if (checkpoint && checkpoint->name)
+        return checkpoint;
+    free(checkpoint);
+    return NULL;
+}
+
+static gander_status finish(Checkpoint *checkpoint, gander_status status, Checkpoint **out)
+{
+    if (status != GANDER_OK)
+        checkpoint_close(checkpoint);
+    *out = status == GANDER_OK ? checkpoint : NULL;
+    return status;
+}
+
+gander_status checkpoint_open(const char *path, Checkpoint **out, gander_error *err)
+{
+    Checkpoint *checkpoint = create(path);
+    return finish(checkpoint, checkpoint ? read_path(checkpoint, path, err) : FAIL_MEMORY(err),
+                  out);
+}
+
+gander_status checkpoint_open_bytes(Mapping bytes, const char *name, const char *config,
+                                    Checkpoint **out, gander_error *err)
+{
+    Checkpoint *checkpoint = create(name);
+    if (checkpoint)
+        return finish(checkpoint, read_bytes(checkpoint, bytes, config, err), out);
+    file_unmap(&bytes);
+    return finish(NULL, FAIL_MEMORY(err), out);
+}
+
+void checkpoint_close(Checkpoint *checkpoint)
+{
+    if (!checkpoint)
+        return;
+    for (size_t i = 0; i < checkpoint->n_files; i++)
+        file_unmap(&checkpoint->files[i]);
+    free(checkpoint->files);
+    free(checkpoint->tensors);
+    free(checkpoint->settings);
+    arena_free(&checkpoint->arena);
+    free(checkpoint);
+}

@@ -1,0 +1,231 @@
+/* What torch.save() writes: a zip archive, in which data.pkl is a dict of tensors and each tensor
+ * is a strided view of a storage, data/KEY. */
+#include "format/archive.h"
+#include "format/pickle.h"
+#include "format/readers.h"
+
+#include <string.h>
+
+#define REBUILD_TENSOR "torch._utils._rebuild_tensor_v2"
+#define REBUILD_PARAMETER "torch._utils._rebuild_parameter"
+
+/* A stride of 0 lets a tiny storage stand for any size, so copies may total this many files. */
+enum { MAX_COPY_RATIO = 4 };
+
+static const struct {
+    const char *global;
+    DataType type;
+} storage_types[] = {
+    {"torch.FloatStorage", TYPE_F32},     {"torch.HalfStorage", TYPE_F16},
+    {"torch.BFloat16Storage", TYPE_BF16}, {"torch.DoubleStorage", TYPE_F64},
+    {"torch.CharStorage", TYPE_I8},       {"torch.ShortStorage", TYPE_I16},
+    {"torch.IntStorage", TYPE_I32},       {"torch.LongStorage", TYPE_I64},
+};
+
+typedef struct Reader {
+    Checkpoint *checkpoint;
+    Archive archive;
+    size_t copy_allowance; /* In bytes. */
+    gander_error *err;
+} Reader;
+
+/* Where a tensor's values are. The offset and strides count values, not bytes. */
+typedef struct View {
+    const char *storage_class, *storage_key;
+    size_t offset, strides[GANDER_MAX_RANK];
+} View;
+
+/* Every storage class passes, so that an unsupported one is reported with its tensor. */
+static bool is_allowed(const char *global)
+{
+    const char *last_dot = strrchr(global, '.');
+    return strcmp(global, REBUILD_TENSOR) == 0 || strcmp(global, REBUILD_PARAMETER) == 0 ||
+           (strncmp(global, "torch.", 6) == 0 && last_dot == global + 5 &&
+            path_has_suffix(global, "Storage"));
+}
+
+static bool is_call(const Object *object, const char *global)
+{
+    return object->kind == OBJECT_CALL && strcmp(object->text, global) == 0;
+}
+
+/* NULL if `object` is, or has no item of that kind there. */
+static const Object *item(const Object *object, size_t index, ObjectKind kind)
+{
+    bool found = object && index < object->length && object->items[index]->kind == kind;
+    return found ? object->items[index] : NULL;
+}
+
+static bool read_size(const Object *object, size_t index, size_t *out)
+{
+    const Object *number = item(object, index, OBJECT_INTEGER);
+    *out = number ? (size_t)number->integer : 0;
+    return number && number->integer >= 0;
+}
+
+/* The arguments are (storage, offset, shape, strides, requires_grad, hooks[, metadata]), and a
+ * storage is ("storage", class, key, device, size). */
+static gander_status read_view(const Object *call, Tensor *tensor, View *view, gander_error *err)
+{
+    const Object *storage = item(call, 0, OBJECT_PERSISTENT);
+    const Object *class = item(storage, 1, OBJECT_GLOBAL), *key = item(storage, 2, OBJECT_STRING);
+    const Object *shape = item(call, 2, OBJECT_TUPLE), *strides = item(call, 3, OBJECT_TUPLE);
+    const Object *metadata = item(call, 6, OBJECT_DICT);
+    bool valid = class && key && shape && strides && shape->length == strides->length &&
+                 read_size(call, 1, &view->offset);
+    if (valid)
+        TRY(tensor_set_rank(tensor, shape->length, err));
+    for (size_t i = 0; valid && i < tensor->rank; i++)
+        valid = read_size(shape, i, &tensor->shape[i]) && read_size(strides, i, &view->strides[i]);
+    if (!valid)
+        return FAIL_DAMAGED(err, "tensor %s has an invalid storage, shape or stride", tensor->name);
+    if (metadata && metadata->length)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "tensor %s is a negated or conjugated view; save a clone() of it",
+                    tensor->name);
+    view->storage_class = class->text;
+    view->storage_key = key->text;
+    return GANDER_OK;
+}
+
+static gander_status read_type(Tensor *tensor, const char *storage_class, gander_error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(storage_types); i++) {
+        if (strcmp(storage_types[i].global, storage_class) == 0) {
+            tensor->type = storage_types[i].type;
+            return GANDER_OK;
+        }
+    }
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                "tensor %s is in a %s, which gander cannot read; use weights in F32, F16 or BF16",
+                tensor->name, storage_class);
+}
+
+/* Whether the last value of a view that is not empty is among a storage's `n_stored`. */
+static bool fits(const Tensor *tensor, const View *view, size_t n_stored)
+{
+    size_t last = view->offset, span;
+    for (size_t i = 0; i < tensor->rank; i++)
+        if (__builtin_mul_overflow(tensor->shape[i] - 1, view->strides[i], &span) ||
+            __builtin_add_overflow(last, span, &last))
+            return false;
+    return last < n_stored;
+}
+
+static bool is_dense(const Tensor *tensor, const View *view)
+{
+    size_t expected = 1;
+    for (size_t i = tensor->rank; i-- > 0; expected *= tensor->shape[i])
+        if (tensor->shape[i] > 1 && view->strides[i] != expected)
+            return false;
+    return true;
+}
+
+/* Points the tensor, which points at the view's first value, at a row-major copy. */
+static gander_status make_dense(Reader *r, Tensor *tensor, const View *view)
+{
+    if (tensor->size > r->copy_allowance)
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "tensor %s is a view that expands far beyond the file's size; save it "
+                    "contiguous()",
+                    tensor->name);
+    r->copy_allowance -= tensor->size;
+    uint8_t *copy = arena_alloc(&r->checkpoint->arena, tensor->size, 1);
+    if (!copy)
+        return FAIL_MEMORY(r->err);
+    size_t width = type_bytes(tensor->type, 1), index[GANDER_MAX_RANK] = {0}, from = 0;
+    for (size_t to = 0; to < tensor->n_values; to++) {
+        memcpy(copy + to * width, tensor->data + from * width, width);
+        for (size_t axis = tensor->rank; axis-- > 0;) { /* Advance like an odometer. */
+            from += view->strides[axis];
+            if (++index[axis] < tensor->shape[axis])
+                break;
+            from -= index[axis] * view->strides[axis];
+            index[axis] = 0;
+        }
+    }
+    tensor->data = copy;
+    return GANDER_OK;
+}
+
+static gander_status find_values(Reader *r, Tensor *tensor, const View *view)
+{
+    Entry storage;
+    TRY(archive_find(&r->archive, "data/", view->storage_key, &storage, r->err));
+    if (!storage.data)
+        return FAIL_DAMAGED(r->err, "tensor %s needs zip entry data/%s, which is missing",
+                            tensor->name, view->storage_key);
+    tensor->data = storage.data;
+    if (tensor->n_values == 0)
+        return GANDER_OK;
+    size_t width = type_bytes(tensor->type, 1);
+    if (!fits(tensor, view, storage.size / width))
+        return FAIL_DAMAGED(r->err, "tensor %s reaches past the %zu bytes of its storage",
+                            tensor->name, storage.size);
+    tensor->data += view->offset * width;
+    if (is_dense(tensor, view))
+        return GANDER_OK;
+    TRY(make_dense(r, tensor, view));
+    file_release(r->archive.file, storage.data, storage.size);
+    return GANDER_OK;
+}
+
+static gander_status read_tensor(Reader *r, const Object *name, const Object *value)
+{
+    Tensor tensor = {0};
+    View view = {0};
+    TRY(catalog_name(r->checkpoint, name->text, name->length, &tensor.name, r->err));
+    if (is_call(value, REBUILD_PARAMETER) && value->length)
+        value = value->items[0];
+    if (!is_call(value, REBUILD_TENSOR))
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "entry %s is not a tensor; save the model's state_dict() alone", tensor.name);
+    TRY(read_view(value, &tensor, &view, r->err));
+    TRY(read_type(&tensor, view.storage_class, r->err));
+    TRY(tensor_measure(&tensor, r->err));
+    TRY(find_values(r, &tensor, &view));
+    return catalog_add_tensor(r->checkpoint, &tensor, r->err);
+}
+
+static gander_status check_byte_order(const Reader *r)
+{
+    Entry order;
+    TRY(archive_find(&r->archive, "", "byteorder", &order, r->err));
+    if (order.data && (order.size != 6 || memcmp(order.data, "little", 6) != 0))
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "its values are big-endian; load it and save it again on this machine");
+    return GANDER_OK;
+}
+
+static gander_status read_state_dict(Reader *r, Arena *scratch)
+{
+    Entry pickle;
+    TRY(archive_find(&r->archive, "", "data.pkl", &pickle, r->err));
+    if (!pickle.data)
+        return FAIL(r->err, GANDER_ERROR_FORMAT,
+                    "this zip archive has no data.pkl, so PyTorch did not write it; if it holds a "
+                    "model, unpack it");
+    TRY(check_byte_order(r));
+    const Object *root;
+    TRY(pickle_read(pickle.data, pickle.size, is_allowed, scratch, &root, r->err));
+    bool is_state_dict = root->kind == OBJECT_DICT;
+    for (size_t i = 0; is_state_dict && i < root->length; i += 2)
+        is_state_dict = item(root, i, OBJECT_STRING);
+    if (!is_state_dict)
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "it does not hold a dict of named tensors; save the model's state_dict()");
+    for (size_t i = 0; i < root->length; i += 2)
+        TRY(read_tensor(r, root->items[i], root->items[i + 1]));
+    return GANDER_OK;
+}
+
+gander_status pytorch_read(Checkpoint *checkpoint, const Mapping *file, gander_error *err)
+{
+    Reader r = {checkpoint, .copy_allowance = MAX_COPY_RATIO * file->size, .err = err};
+    TRY(archive_open(&r.archive, file, err));
+    Arena scratch = {0};
+    gander_status status = read_state_dict(&r, &scratch);
+    arena_free(&scratch);
+    archive_close(&r.archive);
+    return status;
+}
