@@ -9,11 +9,13 @@ typedef struct gander_pull_options {
     gander_progress progress;
     bool tokenizer_only; /* Leave the weights, unless the tokenizer is inside them. */
     bool offline;        /* Use the cache alone, as HF_HUB_OFFLINE=1 does. */
+    bool prefer_cache;   /* If the model is cached whole, do not ask the hub for a newer one. */
 } gander_pull_options;
 
 /* Gives the local file or folder for `name`, downloading what the cache lacks. `name` is a path
  * that exists, which is returned as it is, or `org/repo`, `org/repo:Q4_K_M` or `org/repo/file`.
- * The caller frees *path with gander_free(). An interrupted download resumes at the next call. */
+ * The caller frees *path with gander_free(). An interrupted download resumes at the next call.
+ * If the hub does not answer, a model that is cached whole is used. */
 GANDER_API gander_status gander_pull(const char *name, const gander_pull_options *options,
                                      char **path, gander_error *err);
 
