@@ -1,0 +1,49 @@
+"""Records the logits that transformers and the `rwkv` package give for small random models.
+
+Run it in an environment of its own, after changing how tests/python/models draws weights:
+
+    pip install torch transformers rwkv gguf
+    PYTHONPATH=tests/python python tests/recorded/record.py
+
+The files here are from transformers 5.27.1 and rwkv 0.8.32, on PyTorch 2.16.0 in float32.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from models import Llama, Model, recordings
+
+
+def run_transformers(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
+    loaded = AutoModelForCausalLM.from_pretrained(
+        model.write(folder, "hf"), dtype=torch.float32, attn_implementation="eager"
+    )
+    return loaded(torch.tensor([tokens])).logits[0]
+
+
+def run_rwkv(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
+    os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="0", RWKV_CUDA_ON="0")  # Read on import.
+    # For RWKV-7 the package always asks for TorchScript, which PyTorch is dropping.
+    torch.jit.ScriptModule = torch.nn.Module
+    torch.jit.script = torch.jit.script_method = lambda function: function
+    from rwkv.model import RWKV
+
+    loaded = RWKV(str(model.write(folder, "pth").with_suffix("")), "cpu fp32")
+    return loaded.forward(tokens, None, full_output=True)[0]
+
+
+def main() -> None:
+    for name, model in recordings.MODELS.items():
+        run = run_transformers if isinstance(model, Llama) else run_rwkv
+        with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+            logits = run(model, model.tokens(recordings.N_TOKENS), Path(folder))
+        np.save(recordings.FOLDER / f"{name}.npy", logits.numpy())
+
+
+if __name__ == "__main__":
+    main()
