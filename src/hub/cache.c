@@ -1,0 +1,119 @@
+#include "hub/cache.h"
+
+#include "base/file.h"
+#include "hub/clock.h"
+#include "hub/settings.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+gander_status cache_locate(Cache *out, const HubName *name, gander_error *err)
+{
+    Path root, repo;
+    TRY(settings_cache_root(root, err));
+    TRY(path_format(repo, err, "models--%s--%s", name->owner, name->model));
+    TRY(path_format(out->folder, err, "%s/%s", root, repo));
+    return path_format(out->locks, err, "%s/.locks/%s", root, repo);
+}
+
+gander_status cache_blob_path(const Cache *cache, const RepoFile *file, Path out, gander_error *err)
+{
+    return path_format(out, err, "%s/blobs/%s", cache->folder, blob_name(file));
+}
+
+gander_status cache_record_path(const Cache *cache, const char *commit, Path out, gander_error *err)
+{
+    return path_format(out, err, "%s/trees/%s.json", cache->folder, commit);
+}
+
+gander_status cache_snapshot_path(const Cache *cache, const char *commit, const char *path,
+                                  Path out, gander_error *err)
+{
+    return path_format(out, err, "%s/snapshots/%s%s%s", cache->folder, commit, *path ? "/" : "",
+                       path);
+}
+
+static gander_status ref_path(const Cache *cache, Path out, gander_error *err)
+{
+    return path_format(out, err, "%s/refs/main", cache->folder);
+}
+
+gander_status cache_read_ref(const Cache *cache, Commit out, gander_error *err)
+{
+    Path path;
+    TRY(ref_path(cache, path, err));
+    if (!path_exists(path))
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "it is not in the cache");
+    Mapping file;
+    TRY(file_map(path, &file, err));
+    memset(out, 0, sizeof(Commit));
+    memcpy(out, file.data, min_size(file.size, SHA1_DIGITS));
+    file_unmap(&file);
+    if (!is_hash(out, SHA1_DIGITS))
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "%s names no commit", path);
+    return GANDER_OK;
+}
+
+gander_status cache_write_ref(const Cache *cache, const char *commit, gander_error *err)
+{
+    Commit current;
+    if (cache_read_ref(cache, current, NULL) == GANDER_OK && strcmp(current, commit) == 0)
+        return GANDER_OK; /* The cache may be read-only. */
+    Path path;
+    OutputFile file;
+    TRY(ref_path(cache, path, err));
+    TRY(path_make_folders(path, err));
+    TRY(output_open(&file, path, err));
+    return output_close(&file, output_write(&file, commit, SHA1_DIGITS, err), err);
+}
+
+static bool try_lock(int fd)
+{
+    /* On a file system without locks, the hash check is the only guard. */
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0)
+        return errno != EWOULDBLOCK && errno != EINTR;
+    /* Some holders delete the file as they leave, and a lock on a deleted file excludes nobody. */
+    struct stat info;
+    return fstat(fd, &info) != 0 || info.st_nlink > 0;
+}
+
+gander_status cache_lock(const Cache *cache, const RepoFile *file, const gander_progress *progress,
+                         int *lock, gander_error *err)
+{
+    Path path, task;
+    TRY(path_format(path, err, "%s/%s.lock", cache->locks, blob_name(file)));
+    TRY(path_format(task, err, "waiting for another download of %s", path_file_name(file->path)));
+    TRY(path_make_folders(path, err));
+    for (;;) {
+        *lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0664);
+        if (*lock < 0)
+            return FAIL_ERRNO(err, "create", path);
+        if (try_lock(*lock))
+            return GANDER_OK;
+        close(*lock);
+        TRY(clock_wait(0.1, progress, task, err));
+    }
+}
+
+gander_status cache_link(const Cache *cache, const RepoFile *file, const char *entry,
+                         gander_error *err)
+{
+    Path ascent = "", target;
+    for (const char *c = file->path; *c; c++)
+        if (*c == '/')
+            strncat(ascent, "../", sizeof ascent - strlen(ascent) - 1);
+    TRY(path_format(target, err, "%s../../blobs/%s", ascent, blob_name(file)));
+    TRY(path_make_folders(entry, err));
+    unlink(entry); /* A broken link or a damaged copy may be in the way. */
+    if (symlink(target, entry) == 0)
+        return GANDER_OK;
+    if (errno != EPERM && errno != EOPNOTSUPP && errno != ENOSYS)
+        return FAIL_ERRNO(err, "create", entry);
+    Path blob; /* This file system has no links, so the snapshot takes the file itself. */
+    TRY(cache_blob_path(cache, file, blob, err));
+    return rename(blob, entry) == 0 ? GANDER_OK : FAIL_ERRNO(err, "create", entry);
+}

@@ -1,0 +1,28 @@
+/* Requests about one repository: tried again where that may help, and explained where not. */
+#ifndef HUB_CLIENT_H
+#define HUB_CLIENT_H
+
+#include "hub/http.h"
+#include "hub/name.h"
+
+typedef struct Client {
+    const HubName *name;
+    const gander_progress *progress;
+    HubSettings settings;
+    Http *http;
+    bool hurried; /* Try once, and briefly: there is a cached model to fall back on. */
+} Client;
+
+/* Sends nothing yet. `client` must not move until it is closed. */
+gander_status client_open(Client *client, const HubName *name, const gander_progress *progress,
+                          gander_error *err);
+void client_close(Client *client);
+
+/* Succeeds once the whole body has arrived. */
+gander_status client_send(Client *client, Request request, Reply *reply, gander_error *err);
+
+/* The address of a file's content. */
+gander_status client_file_url(const Client *client, const char *commit, const char *path, Path out,
+                              gander_error *err);
+
+#endif

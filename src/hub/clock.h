@@ -1,0 +1,14 @@
+/* Waiting that the user can cut short. */
+#ifndef HUB_CLOCK_H
+#define HUB_CLOCK_H
+
+#include "base/error.h"
+
+/* Seconds from some fixed moment. A double holds any timeout that the environment can set. */
+double clock_now(void);
+
+/* Sleeps, reporting `task` often enough that a cancellation is felt at once. */
+gander_status clock_wait(double seconds, const gander_progress *progress, const char *task,
+                         gander_error *err);
+
+#endif

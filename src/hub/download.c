@@ -1,0 +1,115 @@
+#include "hub/download.h"
+
+#include "base/file.h"
+#include "hub/digest.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+typedef struct Download {
+    Client *client;
+    const RepoFile *file;
+    Path url;
+    Path partial; /* Not ".incomplete": huggingface_hub takes those for its own. */
+    int fd;
+} Download;
+
+static gander_status cut_to(const Download *download, uint64_t size, gander_error *err)
+{
+    if (ftruncate(download->fd, (off_t)size) != 0)
+        return FAIL_ERRNO(err, "write", download->partial);
+    return GANDER_OK;
+}
+
+static gander_status write_partial(void *user, uint64_t offset, const void *bytes, size_t size,
+                                   gander_error *err)
+{
+    const Download *download = user;
+    if (offset + size > download->file->size) {
+        TRY(cut_to(download, 0, err));
+        return FAIL(err, GANDER_ERROR_NETWORK,
+                    "the hub sends more than the %" PRIu64 " bytes that it listed; try again later",
+                    download->file->size);
+    }
+    if (offset == 0)
+        TRY(cut_to(download, 0, err));
+    for (size_t done = 0; done < size;) {
+        ssize_t written =
+            pwrite(download->fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
+        if (written < 0)
+            return FAIL_ERRNO(err, "write", download->partial);
+        done += (size_t)written;
+    }
+    return GANDER_OK;
+}
+
+/* Better to say so now than to fill the disk first. */
+static gander_status check_room(const Download *download, uint64_t needed, gander_error *err)
+{
+    struct statvfs disk;
+    if (fstatvfs(download->fd, &disk) != 0 || disk.f_blocks == 0)
+        return GANDER_OK; /* Some network file systems do not know. */
+    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    if (needed <= room)
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_IO,
+                "it needs %.1f MB, but the cache's disk has %.1f MB free; free some space, or set "
+                "HF_HUB_CACHE to a folder on another disk",
+                (double)needed / 1e6, (double)room / 1e6);
+}
+
+/* Fetches all from `start` on, and checks the whole. */
+static gander_status complete(Download *download, uint64_t start, bool *sound, gander_error *err)
+{
+    Client *client = download->client;
+    const RepoFile *file = download->file;
+    TRY(cut_to(download, start, err));
+    if (start < file->size) {
+        TRY(check_room(download, file->size - start, err));
+        Body body = {write_partial, download, .received = start, .total = file->size};
+        Request request = {download->url, path_file_name(file->path),
+                           client->settings.download_timeout, &body};
+        Reply reply;
+        TRY(client_send(client, request, &reply, err));
+        TRY(progress_report(client->progress, request.task, file->size, file->size, err));
+    }
+    return digest_check(download->fd, download->partial, file, client->progress, sound, err);
+}
+
+static gander_status fill_partial(Download *download, gander_error *err)
+{
+    off_t kept = lseek(download->fd, 0, SEEK_END);
+    uint64_t start = kept > 0 && (uint64_t)kept <= download->file->size ? (uint64_t)kept : 0;
+    bool sound = false;
+    TRY(complete(download, start, &sound, err));
+    if (!sound && start > 0) /* The damage may be in what an earlier run left. */
+        TRY(complete(download, 0, &sound, err));
+    if (!sound) {
+        TRY(cut_to(download, 0, err));
+        return FAIL(err, GANDER_ERROR_NETWORK,
+                    "what arrived does not match its hash, and was discarded; try again, or use "
+                    "another HF_ENDPOINT");
+    }
+    return fsync(download->fd) == 0 ? GANDER_OK : FAIL_ERRNO(err, "write", download->partial);
+}
+
+gander_status download_blob(Client *client, const char *commit, const RepoFile *file,
+                            const char *blob, gander_error *err)
+{
+    Download download = {.client = client, .file = file};
+    TRY(client_file_url(client, commit, file->path, download.url, err));
+    TRY(path_format(download.partial, err, "%s.gander-part", blob));
+    TRY(path_make_folders(blob, err));
+    download.fd = open(download.partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+    if (download.fd < 0)
+        return FAIL_ERRNO(err, "write", download.partial);
+    gander_status status = fill_partial(&download, err);
+    if (status == GANDER_OK && rename(download.partial, blob) != 0)
+        status = FAIL_ERRNO(err, "write", blob);
+    if (status != GANDER_OK && lseek(download.fd, 0, SEEK_END) == 0)
+        unlink(download.partial);
+    close(download.fd);
+    return status;
+}

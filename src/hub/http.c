@@ -1,0 +1,236 @@
+#include "hub/http.h"
+
+#if GANDER_HUB
+
+#include "base/memory.h"
+#include "hub/clock.h"
+
+#include <curl/curl.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+enum { MAX_REDIRECTS = 10 };
+
+struct Http {
+    const HubSettings *settings;
+    const gander_progress *progress;
+    CURL *curl; /* Reused, so that connections are. */
+    Origin hub;
+};
+
+/* What libcurl's callbacks share during one exchange. */
+typedef struct Transfer {
+    Http *http;
+    const Request *request;
+    Reply *reply;
+    bool body_started, stalled;
+    double last_heard;
+    gander_status status; /* Why a callback gave up. */
+    gander_error *err;
+} Transfer;
+
+/* Fails for anything but HTTP, so no redirect can reach a local file. */
+static gander_status find_origin(const char *url, const char *source, Origin out, gander_error *err)
+{
+    char *scheme = NULL, *host = NULL, *port = NULL;
+    CURLU *parts = curl_url();
+    CURLUcode code = parts ? curl_url_set(parts, CURLUPART_URL, url, 0) : CURLUE_OUT_OF_MEMORY;
+    if (code == CURLUE_OK)
+        code = curl_url_get(parts, CURLUPART_SCHEME, &scheme, 0);
+    if (code == CURLUE_OK)
+        code = curl_url_get(parts, CURLUPART_HOST, &host, 0);
+    if (code == CURLUE_OK)
+        code = curl_url_get(parts, CURLUPART_PORT, &port, CURLU_NO_DEFAULT_PORT);
+    bool sound = (code == CURLUE_OK || code == CURLUE_NO_PORT) &&
+                 (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
+                 (size_t)snprintf(out, sizeof(Origin), "%s://%s%s%s", scheme, host, port ? ":" : "",
+                                  port ? port : "") < sizeof(Origin);
+    curl_free(scheme);
+    curl_free(host);
+    curl_free(port);
+    curl_url_cleanup(parts);
+    if (code == CURLUE_OUT_OF_MEMORY)
+        return FAIL_MEMORY(err);
+    if (!sound)
+        return FAIL(err, GANDER_ERROR_NETWORK,
+                    "%s gives no http:// or https:// address; set HF_ENDPOINT to a working hub",
+                    source);
+    return GANDER_OK;
+}
+
+/* The value in `line` if it is the header `name`, and otherwise NULL. */
+static const char *header_value(const char *line, const char *name)
+{
+    size_t length = strlen(name);
+    if (strncasecmp(line, name, length) != 0 || line[length] != ':')
+        return NULL;
+    return line + length + 1 + strspn(line + length + 1, " \t");
+}
+
+/* Reads a header like: <URL>; rel="prev", <URL>; rel="next" */
+static void read_links(const char *links, Reply *reply)
+{
+    for (const char *link = strchr(links, '<'); link; link = strchr(link + 1, '<')) {
+        size_t length = strcspn(link + 1, ">");
+        const char *rest = link + 1 + length, *next = strstr(rest, "rel=\"next\"");
+        if (next && next < rest + strcspn(rest, "<"))
+            snprintf(reply->next_page, sizeof reply->next_page, "%.*s", (int)length, link + 1);
+    }
+}
+
+static size_t on_header(char *bytes, size_t one, size_t size, void *user)
+{
+    Transfer *transfer = user;
+    Reply *reply = transfer->reply;
+    transfer->last_heard = clock_now();
+    char line[2 * sizeof(Path)];
+    snprintf(line, sizeof line, "%.*s", (int)size, bytes);
+    line[strcspn(line, "\r\n")] = '\0';
+
+    const char *code = header_value(line, "X-Error-Code"), *links = header_value(line, "Link");
+    const char *limit = header_value(line, "RateLimit"), *wait = header_value(line, "Retry-After");
+    const char *reset = limit ? strstr(limit, "t=") : NULL; /* As in: "api";r=0;t=55 */
+    if (code)
+        snprintf(reply->error_code, sizeof reply->error_code, "%s", code);
+    if (links)
+        read_links(links, reply);
+    if (wait || reset)
+        reply->retry_after = strtol(wait ? wait : reset + 2, NULL, 10);
+    return one * size;
+}
+
+static size_t on_body(char *bytes, size_t one, size_t size, void *user)
+{
+    Transfer *transfer = user;
+    Body *body = transfer->request->body;
+    long status = 0;
+    curl_easy_getinfo(transfer->http->curl, CURLINFO_RESPONSE_CODE, &status);
+    if (status != 200 && status != 206)
+        return one * size; /* Dropped, and counted as silence, so an endless error page ends. */
+    if (!transfer->body_started && status == 200)
+        body->received = 0;
+    transfer->body_started = true;
+    transfer->status = body->write(body->user, body->received, bytes, size, transfer->err);
+    if (transfer->status != GANDER_OK)
+        return 0;
+    body->received += size;
+    transfer->last_heard = clock_now();
+    return one * size;
+}
+
+/* libcurl calls this at least once a second, whether or not anything arrives. */
+static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_put, curl_off_t put)
+{
+    (void)to_get, (void)got, (void)to_put, (void)put;
+    Transfer *transfer = user;
+    const Request *request = transfer->request;
+    uint64_t total = request->body ? request->body->total : 0;
+    if (transfer->status == GANDER_OK)
+        transfer->status =
+            progress_report(transfer->http->progress, request->task,
+                            total ? request->body->received : 0, total, transfer->err);
+    transfer->stalled = clock_now() - transfer->last_heard > request->timeout;
+    return transfer->status != GANDER_OK || transfer->stalled;
+}
+
+/* Whether every option was taken. They fail only for want of memory. */
+static bool set_options(Transfer *transfer, const char *url)
+{
+    CURL *curl = transfer->http->curl;
+    const HubSettings *settings = transfer->http->settings;
+    const Body *body = transfer->request->body;
+    char range[32];
+    snprintf(range, sizeof range, "%llu-", body ? (unsigned long long)body->received : 0);
+    bool resume = body && body->total > 0 && body->received > 0;
+    bool sign = transfer->reply->from_hub && settings->token[0];
+
+    curl_easy_reset(curl);
+#define SET(option, value) (curl_easy_setopt(curl, CURLOPT_##option, value) == CURLE_OK)
+    return SET(URL, url) && SET(NOBODY, (long)!body) && SET(RANGE, resume ? range : NULL) &&
+           SET(USERAGENT, "gander/" GANDER_VERSION) && SET(ACCEPT_ENCODING, "identity") &&
+           SET(NOSIGNAL, 1L) && SET(NOPROGRESS, 0L) && SET(BUFFERSIZE, 256L << 10) &&
+           SET(HEADERFUNCTION, on_header) && SET(HEADERDATA, transfer) &&
+           SET(WRITEFUNCTION, on_body) && SET(WRITEDATA, transfer) &&
+           SET(XFERINFOFUNCTION, on_tick) && SET(XFERINFODATA, transfer) &&
+           (!sign || (SET(HTTPAUTH, CURLAUTH_BEARER) && SET(XOAUTH2_BEARER, settings->token))) &&
+           (!settings->ca_file || SET(CAINFO, settings->ca_file)) &&
+           (!settings->ca_folder || SET(CAPATH, settings->ca_folder));
+#undef SET
+}
+
+/* One request to one server. */
+static gander_status exchange(Http *http, const Request *request, const char *url, Reply *reply,
+                              gander_error *err)
+{
+    *reply = (Reply){0};
+    TRY(find_origin(url, "a redirect or link from the hub", reply->origin, err));
+    reply->from_hub = strcasecmp(reply->origin, http->hub) == 0;
+    Transfer transfer = {http, request, reply, .last_heard = clock_now(), .err = err};
+    CURLcode code =
+        set_options(&transfer, url) ? curl_easy_perform(http->curl) : CURLE_OUT_OF_MEMORY;
+    TRY(transfer.status);
+    if (code == CURLE_OUT_OF_MEMORY)
+        return FAIL_MEMORY(err);
+    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
+        return FAIL(err, GANDER_ERROR_NETWORK,
+                    "cannot verify the certificate of %s; set SSL_CERT_FILE to a file that holds "
+                    "its authority's certificate",
+                    reply->origin);
+    if (code == CURLE_OK)
+        curl_easy_getinfo(http->curl, CURLINFO_RESPONSE_CODE, &reply->status);
+    else if (transfer.stalled)
+        snprintf(reply->breakdown, sizeof reply->breakdown, "silent for %g s", request->timeout);
+    else
+        snprintf(reply->breakdown, sizeof reply->breakdown, "%s", curl_easy_strerror(code));
+    return GANDER_OK;
+}
+
+/* Redirects are followed here, so that each server is judged before it is sent the token. */
+gander_status http_send(Http *http, const Request *request, Reply *reply, gander_error *err)
+{
+    TRY(exchange(http, request, request->url, reply, err));
+    for (int redirects = 0; reply->status / 100 == 3; redirects++) {
+        const char *location = NULL;
+        curl_easy_getinfo(http->curl, CURLINFO_REDIRECT_URL, &location);
+        if (!location || redirects == MAX_REDIRECTS)
+            return FAIL(err, GANDER_ERROR_NETWORK,
+                        "%s redirects to nowhere or in a circle; try again later", reply->origin);
+        char *url = strdup(location); /* The next exchange frees libcurl's own. */
+        gander_status status = url ? exchange(http, request, url, reply, err) : FAIL_MEMORY(err);
+        free(url);
+        TRY(status);
+    }
+    return GANDER_OK;
+}
+
+gander_status http_open(const HubSettings *settings, const gander_progress *progress, Http **out,
+                        gander_error *err)
+{
+    *out = NULL;
+    Http *http = mem_alloc(1, sizeof *http);
+    if (!http || curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) {
+        free(http);
+        return FAIL_MEMORY(err);
+    }
+    *http = (Http){.settings = settings, .progress = progress, .curl = curl_easy_init()};
+    gander_status status = http->curl
+                               ? find_origin(settings->endpoint, "HF_ENDPOINT", http->hub, err)
+                               : FAIL_MEMORY(err);
+    if (status == GANDER_OK)
+        *out = http;
+    else
+        http_close(http);
+    return status;
+}
+
+void http_close(Http *http)
+{
+    if (!http)
+        return;
+    curl_easy_cleanup(http->curl);
+    curl_global_cleanup();
+    free(http);
+}
+
+#endif

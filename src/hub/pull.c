@@ -1,0 +1,116 @@
+/* From a name to a path: what the cache can give, and then whether the hub has better. */
+#include "gander/hub.h"
+
+#include "base/file.h"
+#include "hub/api.h"
+#include "hub/choose.h"
+
+#include <string.h>
+
+typedef struct Pull {
+    gander_pull_options options;
+    HubName name;
+    Cache cache;
+    Client client;
+    Snapshot cached, newest;
+    Path path; /* The answer so far. */
+} Pull;
+
+/* Sets the answer, if all that the name needs from `snapshot` can be had. */
+static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
+{
+    Path chosen;
+    TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
+    TRY(snapshot_fetch_wanted(snapshot, err));
+    return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
+}
+
+static gander_status resolve_cached(Pull *pull, gander_error *err)
+{
+    TRY(cache_read_ref(&pull->cache, pull->cached.commit, err));
+    TRY(snapshot_list(&pull->cached, err));
+    gander_status status = resolve(pull, &pull->cached, err);
+    /* What a scan does not find, the repository may still have. */
+    if (status == GANDER_ERROR_NOT_FOUND && pull->cached.scanned)
+        return FAIL(err, status, "the cache has only a part of the repository");
+    return status;
+}
+
+static gander_status list_newest(Pull *pull, bool have_cached, gander_error *err)
+{
+    Client *client = &pull->client;
+    TRY(client_open(client, &pull->name, &pull->options.progress, err));
+    client->hurried = have_cached;
+    TRY(api_newest_commit(client, pull->newest.commit, err));
+    client->hurried = false;
+    return snapshot_list(&pull->newest, err);
+}
+
+/* These end a pull, whichever other source might still serve. */
+static bool is_fatal(gander_status status)
+{
+    return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
+}
+
+static gander_status pull_from_hub(Pull *pull, gander_error *err)
+{
+    TRY(cache_locate(&pull->cache, &pull->name, err));
+    pull->cached = (Snapshot){&pull->cache, &pull->options.progress};
+    pull->newest = (Snapshot){&pull->cache, &pull->options.progress, &pull->client};
+
+    gander_status status = resolve_cached(pull, err);
+    bool have_cached = status == GANDER_OK;
+    if (is_fatal(status) || (have_cached && pull->options.prefer_cache && !pull->cached.scanned))
+        return status;
+    if (pull->options.offline || settings_offline()) {
+        if (!have_cached)
+            error_set(err, status, "%s; to download, %s", err->message,
+                      pull->options.offline ? "leave offline mode" : "unset HF_HUB_OFFLINE");
+        return status;
+    }
+
+    status = list_newest(pull, have_cached, err);
+    if (status != GANDER_OK)
+        return have_cached && !is_fatal(status) ? GANDER_OK : status;
+    TRY(resolve(pull, &pull->newest, err));
+    /* Last, so that an update that fails leaves the older snapshot in use. */
+    return cache_write_ref(&pull->cache, pull->newest.commit, err);
+}
+
+static gander_status locate(Pull *pull, const char *name, gander_error *err)
+{
+    if (path_exists(name))
+        return path_format(pull->path, err, "%s", name);
+    TRY(hub_name_parse(name, &pull->name, err));
+    gander_status status = pull_from_hub(pull, err);
+    /* With a folder "models" at hand, "models/gose" was more likely meant as a path. */
+    if ((status == GANDER_ERROR_NOT_FOUND || status == GANDER_ERROR_NETWORK) &&
+        path_is_folder(pull->name.owner))
+        return error_at(err, status, "no such file or folder, and as a hub name");
+    return status;
+}
+
+gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
+                          gander_error *err)
+{
+    if (path)
+        *path = NULL;
+    if (!name || !*name || !path)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no model is named; give a path or org/repo");
+    Pull *pull = mem_alloc(1, sizeof *pull);
+    if (!pull)
+        return FAIL_MEMORY(err);
+    gander_error cause = {0}; /* Setbacks on the way to success must not show in `err`. */
+    gander_status status = options_read(&pull->options, sizeof pull->options, options, &cause);
+    if (status == GANDER_OK)
+        status = error_at(&cause, locate(pull, name, &cause), name);
+    if (status == GANDER_OK) {
+        *path = strdup(pull->path);
+        status = *path ? GANDER_OK : FAIL_MEMORY(&cause);
+    }
+    client_close(&pull->client);
+    listing_free(&pull->cached.listing);
+    listing_free(&pull->newest.listing);
+    free(pull);
+    return status == GANDER_OK ? status : FAIL(err, status, "%s", cause.message);
+}
