@@ -10,6 +10,9 @@ typedef struct gander_decoder gander_decoder; /* Turns a stream of ids into whol
 enum {
     GANDER_ENCODE_NO_BOS = 1, /* Add none of the tokens that the tokenizer puts around a text. */
     GANDER_ENCODE_PLAIN_TEXT = 2, /* Text that spells a special token stays text. */
+    /* The text is a chat template's own. There, and only there, RWKV World reads the names that
+     * templates give its id 0, such as <|rwkv_tokenizer_end_of_text|>, as that id. */
+    GANDER_ENCODE_TEMPLATE = 4,
 };
 
 /* Loads the tokenizer of a model (a hub name, folder or file), or a tokenizer file alone:
@@ -21,7 +24,7 @@ GANDER_API void gander_tokenizer_free(gander_tokenizer *tokenizer);
 /* "RWKV World", "byte-level BPE" or "SentencePiece BPE". */
 GANDER_API const char *gander_tokenizer_kind(const gander_tokenizer *tokenizer);
 
-/* One more than the highest id. */
+/* One more than the highest id that has a text. A model may have more rows, as padding. */
 GANDER_API size_t gander_tokenizer_size(const gander_tokenizer *tokenizer);
 
 /* The ids that begin and end a text, or -1 where there is none. */
@@ -29,7 +32,7 @@ GANDER_API int32_t gander_tokenizer_bos(const gander_tokenizer *tokenizer);
 GANDER_API int32_t gander_tokenizer_eos(const gander_tokenizer *tokenizer);
 
 /* Encodes `length` bytes, with `flags` from GANDER_ENCODE_*. The caller frees *tokens with
- * gander_free(). */
+ * gander_free(). Bytes that are not UTF-8 are encoded as bytes, where the vocabulary allows. */
 GANDER_API gander_status gander_encode(const gander_tokenizer *tokenizer, const char *text,
                                        size_t length, unsigned flags, int32_t **tokens,
                                        size_t *n_tokens, gander_error *err);

@@ -1,0 +1,100 @@
+/* Text to ids. The text flows through a chain of stages, a piece at a time:
+ *
+ *     added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> World or BPE
+ *
+ * Each stage finishes with one piece before it cuts the next, so the ids come out in order. */
+#include "text/tokenizer_parts.h"
+
+typedef struct WorldStage {
+    const Trie *tokens;
+    IdList *out;
+} WorldStage;
+
+/* All that there is to World: take the longest token, and go on. Every byte is a token. */
+static gander_status world_stage_take(void *self, Piece piece, gander_error *err)
+{
+    const WorldStage *stage = self;
+    for (Text rest = piece.text; rest.length;) {
+        TrieMatch match = trie_longest(stage->tokens, rest);
+        TRY(id_list_append(stage->out, match.value, err));
+        rest = text_from(rest, match.length);
+    }
+    return GANDER_OK;
+}
+
+static gander_status encode_text(const gander_tokenizer *tokenizer, Text text, unsigned flags,
+                                 IdList *out, gander_error *err)
+{
+    /* The chain is built from its end. */
+    WorldStage world = {&tokenizer->world, out};
+    BpeStage bpe = {&tokenizer->bpe, &tokenizer->vocabulary, out};
+    StepChain pre_tokenizer, normalizer;
+    Stage next = tokenizer->kind == TOKENIZER_WORLD ? (Stage){world_stage_take, &world}
+                                                    : (Stage){bpe_stage_take, &bpe};
+    next = step_chain_start(&pre_tokenizer, &tokenizer->pre_tokenizer, next);
+    AddedStage added_normalized = {&tokenizer->added_normalized, flags, out, next};
+    next = (Stage){added_stage_take, &added_normalized};
+    next = step_chain_start(&normalizer, &tokenizer->normalizer, next);
+    AddedStage added = {&tokenizer->added, flags, out, next};
+
+    gander_status status = added_stage_take(&added, (Piece){text, .is_first = true}, err);
+    step_chain_free(&normalizer);
+    step_chain_free(&pre_tokenizer);
+    bpe_stage_free(&bpe);
+    return status;
+}
+
+static gander_status append_ids(IdList *out, const IdList *more, gander_error *err)
+{
+    for (size_t i = 0; i < more->count; i++)
+        TRY(id_list_append(out, more->ids[i], err));
+    return GANDER_OK;
+}
+
+static gander_status encode_framed(const gander_tokenizer *tokenizer, Text text, unsigned flags,
+                                   IdList *out, gander_error *err)
+{
+    if (!RESERVE(out->ids, out->capacity, 1)) /* Even no ids are not NULL. */
+        return FAIL_MEMORY(err);
+    if (flags & GANDER_ENCODE_NO_BOS)
+        return encode_text(tokenizer, text, flags, out, err);
+    TRY(append_ids(out, &tokenizer->before, err));
+    TRY(encode_text(tokenizer, text, flags, out, err));
+    return append_ids(out, &tokenizer->after, err);
+}
+
+gander_status gander_encode(const gander_tokenizer *tokenizer, const char *text, size_t length,
+                            unsigned flags, int32_t **tokens, size_t *n_tokens, gander_error *err)
+{
+    const unsigned known = GANDER_ENCODE_NO_BOS | GANDER_ENCODE_PLAIN_TEXT | GANDER_ENCODE_TEMPLATE;
+    *tokens = NULL;
+    *n_tokens = 0;
+    if (!tokenizer || (!text && length) || (flags & ~known))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "gander_encode() needs a tokenizer, a text, and flags from GANDER_ENCODE_*");
+    IdList out = {0};
+    gander_status status = encode_framed(tokenizer, (Text){text, length}, flags, &out, err);
+    if (status != GANDER_OK) {
+        free(out.ids);
+        return status;
+    }
+    *tokens = out.ids;
+    *n_tokens = out.count;
+    return GANDER_OK;
+}
+
+static gander_status collect(void *buffer, Piece piece, gander_error *err)
+{
+    text_buffer_append(buffer, piece.text);
+    return text_buffer_status(buffer, err);
+}
+
+gander_status tokenizer_normalize(const gander_tokenizer *tokenizer, Text text, TextBuffer *out,
+                                  gander_error *err)
+{
+    StepChain chain;
+    Stage first = step_chain_start(&chain, &tokenizer->normalizer, (Stage){collect, out});
+    gander_status status = stage_give(first, (Piece){text, .is_first = true}, 0, text.length, err);
+    step_chain_free(&chain);
+    return status;
+}

@@ -1,0 +1,267 @@
+/* Finding a model's tokenizer, and handing it to the reader for its form. */
+#include "gander/hub.h"
+#include "text/builder.h"
+
+#define WORLD_FILE "rwkv_vocab_v20230424.txt"
+
+enum { WORLD_SIZE = 65530, WORLD_ROWS = 65536, NEOX_SIZE = 50277, NEOX_ROWS = 50304 };
+
+/* Where a tokenizer may be. Each list ends with NULL. */
+typedef struct Places {
+    const char *files[4]; /* In the model's folder. */
+    const char *hub_names[3];
+} Places;
+
+static const Places usual_places = {{"tokenizer.json", "tokenizer.model", WORLD_FILE}};
+static const Places world_places = {
+    {WORLD_FILE, "tokenizer.json"},
+    {"fla-hub/rwkv7-0.4B-g1/" WORLD_FILE, "RWKV/v6-Finch-1B6-HF/" WORLD_FILE},
+};
+static const Places neox_places = {
+    {"20B_tokenizer.json", "tokenizer.json"},
+    {"EleutherAI/gpt-neox-20b/tokenizer.json", "EleutherAI/pythia-160m/tokenizer.json"},
+};
+
+static gander_status start_building(Builder *builder, gander_error *err)
+{
+    *builder = (Builder){.tokenizer = tokenizer_create(), .err = err};
+    return builder->tokenizer ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+/* Hands the tokenizer over if `status`, the outcome of reading it, is GANDER_OK. */
+static gander_status stop_building(Builder *builder, gander_status status, const char *name,
+                                   gander_tokenizer **out)
+{
+    if (status == GANDER_OK)
+        status = error_at(builder->err, builder_finish(builder), name);
+    if (status == GANDER_OK)
+        *out = builder->tokenizer;
+    else
+        gander_tokenizer_free(builder->tokenizer);
+    free(builder->scratch.bytes);
+    return status;
+}
+
+/* It begins with a piece, which begins with its text: twice field 1, each with a length. */
+static bool is_sentencepiece(Text file)
+{
+    const uint8_t *bytes = (const uint8_t *)file.bytes;
+    return file.length >= 4 && bytes[0] == 0x0a && bytes[2] == 0x0a && bytes[3] + 2 <= bytes[1];
+}
+
+static char first_visible(Text text)
+{
+    for (size_t i = 0; i < text.length; i++)
+        if (!unicode_is_space((uint8_t)text.bytes[i]))
+            return text.bytes[i];
+    return '\0';
+}
+
+/* The form is told from the content, since users rename files. */
+static gander_status read_file(Builder *builder, const Mapping *file, const char *path)
+{
+    const Text byte_order_mark = text_of("\xef\xbb\xbf");
+    Text text = {(const char *)file->data, file->size};
+    gander_error *err = builder->err;
+    TRY(check_download(file, path, err));
+    if (is_sentencepiece(text))
+        return error_at(err, read_sentencepiece_file(builder, text), path);
+    if (text_starts_with(text, text_of("\xff\xfe")) || text_starts_with(text, text_of("\xfe\xff")))
+        return FAIL(err, GANDER_ERROR_FORMAT, "%s is in UTF-16; save it as UTF-8", path);
+    if (text_starts_with(text, byte_order_mark))
+        text = text_from(text, byte_order_mark.length);
+    char first = first_visible(text);
+    if (first >= '0' && first <= '9')
+        return error_at(err, read_world_file(builder, text), path);
+    if (first != '{')
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s is not a model or a tokenizer; name a model, a tokenizer.json, a "
+                    "SentencePiece tokenizer.model or an RWKV World vocabulary",
+                    path);
+    json_object *root;
+    TRY(json_parse(file->data, file->size, path, &root, err));
+    gander_status status = read_tokenizer_json(builder, root);
+    json_object_put(root);
+    return error_at(err, status, path);
+}
+
+/* Loads a tokenizer's file, with the settings that lie beside it. */
+static gander_status load_file(const char *path, gander_tokenizer **out, gander_error *err)
+{
+    Builder builder;
+    TRY(start_building(&builder, err));
+    Sidecars sidecars = {0};
+    Mapping file = {0};
+    char *folder = path_folder(path);
+    gander_status status = folder ? file_map(path, &file, err) : FAIL_MEMORY(err);
+    if (status == GANDER_OK)
+        status = sidecars_open(&sidecars, folder, err);
+    builder.space_prefix = sidecars_space_prefix(&sidecars);
+    if (status == GANDER_OK)
+        status = read_file(&builder, &file, path);
+    if (status == GANDER_OK)
+        status = error_at(err, read_sidecars(&builder, &sidecars), folder);
+    sidecars_close(&sidecars);
+    file_unmap(&file);
+    free(folder);
+    return stop_building(&builder, status, path, out);
+}
+
+static gander_status load_gguf(const Checkpoint *gguf, gander_tokenizer **out, gander_error *err)
+{
+    Builder builder;
+    TRY(start_building(&builder, err));
+    const char *name = checkpoint_name(gguf);
+    return stop_building(&builder, error_at(err, read_gguf_tokenizer(&builder, gguf), name), name,
+                         out);
+}
+
+/* Succeeds, and leaves *out NULL, if the folder has none of the files. */
+static gander_status try_folder(const char *folder, const Places *places, gander_tokenizer **out,
+                                gander_error *err)
+{
+    for (const char *const *file = places->files; *file && !*out; file++) {
+        char *path = mem_printf("%s/%s", folder, *file);
+        if (!path)
+            return FAIL_MEMORY(err);
+        gander_status status = path_exists(path) ? load_file(path, out, err) : GANDER_OK;
+        free(path);
+        TRY(status);
+    }
+    return GANDER_OK;
+}
+
+static gander_pull_options pull_options(const gander_progress *progress)
+{
+    return (gander_pull_options){.size = sizeof(gander_pull_options),
+                                 .progress = progress ? *progress : (gander_progress){0},
+                                 .tokenizer_only = true};
+}
+
+static gander_status load_from_hub(const char *model, const Places *places,
+                                   const gander_progress *progress, gander_tokenizer **out,
+                                   gander_error *err)
+{
+    gander_pull_options options = pull_options(progress);
+    options.prefer_cache = true; /* These files never change. */
+    gander_error first = {0}, later;
+    for (const char *const *name = places->hub_names; *name; name++) {
+        gander_error *cause = name == places->hub_names ? &first : &later;
+        char *path;
+        gander_status status = gander_pull(*name, &options, &path, cause);
+        if (status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY)
+            return FAIL(err, status, "%s", cause->message);
+        if (status == GANDER_OK) {
+            status = load_file(path, out, err);
+            gander_free(path);
+            return status;
+        }
+    }
+    return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                "%s has no %s beside it, and the download failed (%.500s); pass it with "
+                "--tokenizer FILE",
+                model, places->files[0], first.message);
+}
+
+/* BlinkDL's files come with no tokenizer, but the height of their embedding tells which it is. */
+static const Places *places_for(const Checkpoint *checkpoint)
+{
+    const Tensor *embedding = checkpoint_tensor(checkpoint, "emb.weight");
+    size_t rows = embedding && embedding->rank == 2 ? embedding->shape[0] : 0;
+    if (rows == WORLD_ROWS)
+        return &world_places;
+    return rows == NEOX_SIZE || rows == NEOX_ROWS ? &neox_places : &usual_places;
+}
+
+/* A World file that was cut at the end of a line is sound by itself. Only its model can tell. */
+static gander_status check_complete(const Checkpoint *checkpoint, const gander_tokenizer *tokenizer,
+                                    gander_error *err)
+{
+    const Setting *rows = checkpoint_setting(checkpoint, "vocab_size");
+    bool needs_all = places_for(checkpoint) == &world_places ||
+                     (rows && rows->kind == SETTING_INTEGER && rows->integer == WORLD_ROWS);
+    if (needs_all && tokenizer->kind == TOKENIZER_WORLD && tokenizer->vocabulary.count < WORLD_SIZE)
+        return FAIL_DAMAGED(err, "%s: its " WORLD_FILE " ends at id %zu, before id %d",
+                            checkpoint_name(checkpoint), tokenizer->vocabulary.count - 1,
+                            WORLD_SIZE - 1);
+    return GANDER_OK;
+}
+
+gander_status tokenizer_for_checkpoint(const Checkpoint *checkpoint, bool use_hub,
+                                       const gander_progress *progress, gander_tokenizer **out,
+                                       gander_error *err)
+{
+    *out = NULL;
+    if (checkpoint_container(checkpoint) == CONTAINER_GGUF)
+        return load_gguf(checkpoint, out, err);
+    const char *name = checkpoint_name(checkpoint), *folder = checkpoint_folder(checkpoint);
+    const Places *places = places_for(checkpoint);
+    if (folder)
+        TRY(try_folder(folder, places, out, err));
+    if (!*out && use_hub && places->hub_names[0])
+        TRY(load_from_hub(name, places, progress, out, err));
+    if (!*out)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "%s has no tokenizer beside it; pass one with --tokenizer FILE", name);
+    gander_status status = check_complete(checkpoint, *out, err);
+    if (status != GANDER_OK) {
+        gander_tokenizer_free(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+static gander_status load_path(const char *path, const gander_progress *progress,
+                               gander_tokenizer **out, gander_error *err)
+{
+    if (path_is_folder(path)) { /* Its weights are not needed, and may be absent. */
+        TRY(try_folder(path, &usual_places, out, err));
+        if (*out)
+            return GANDER_OK;
+    } else {
+        Mapping file;
+        TRY(file_map(path, &file, err));
+        bool is_model = is_checkpoint(&file);
+        file_unmap(&file);
+        if (!is_model)
+            return load_file(path, out, err);
+    }
+    Checkpoint *checkpoint;
+    gander_status status = checkpoint_open(path, &checkpoint, err);
+    if (status == GANDER_ERROR_NOT_FOUND && path_is_folder(path))
+        return FAIL(err, status,
+                    "%s has no tokenizer.json, tokenizer.model or " WORLD_FILE
+                    "; name the tokenizer's file",
+                    path);
+    TRY(status);
+    status = tokenizer_for_checkpoint(checkpoint, true, progress, out, err);
+    checkpoint_close(checkpoint);
+    return status;
+}
+
+static gander_status find_path(const char *name, const gander_progress *progress, char **path,
+                               gander_error *err)
+{
+    /* A repository of bare weights has no tokenizer. They tell which one they need, but are not
+     * worth a download for that alone. */
+    const gander_pull_options cached_weights = {.size = sizeof cached_weights, .offline = true};
+    const gander_pull_options options = pull_options(progress);
+    gander_status status = gander_pull(name, &options, path, err);
+    if (status == GANDER_ERROR_NOT_FOUND &&
+        gander_pull(name, &cached_weights, path, NULL) == GANDER_OK)
+        return GANDER_OK;
+    return status;
+}
+
+gander_status gander_tokenizer_load(const char *name, const gander_progress *progress,
+                                    gander_tokenizer **out, gander_error *err)
+{
+    *out = NULL;
+    if (!name)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_tokenizer_load() needs a name");
+    char *path;
+    TRY(find_path(name, progress, &path, err));
+    gander_status status = load_path(path, progress, out, err);
+    gander_free(path);
+    return status;
+}

@@ -1,0 +1,130 @@
+#include "text/pattern.h"
+
+#include "text/unicode.h"
+
+/* Unicode's white space. PCRE2's own \s also takes U+180E, which left that set in 2013. */
+#define SPACES "\\t-\\r\\x85\\p{Z}"
+
+/* Rewrites what the two dialects read differently. False where PCRE2 has no equivalent: nested or
+ * intersected classes, and \h, which is a hex digit in one and a blank in the other. */
+static bool translate(Text source, TextBuffer *out)
+{
+    bool in_class = false;
+    while (source.length) {
+        Text item = text_slice(source, 0, source.bytes[0] == '\\' && source.length > 1 ? 2 : 1);
+        if (text_equals(item, text_of("\\h")) || text_equals(item, text_of("\\H")) ||
+            (in_class && (item.bytes[0] == '[' || text_starts_with(source, text_of("&&")))))
+            return false;
+        source = text_from(source, item.length);
+        if (item.bytes[0] == '[' || item.bytes[0] == ']')
+            in_class = item.bytes[0] == '[';
+        else if (text_equals(item, text_of("\\s")))
+            item = text_of(in_class ? SPACES : "[" SPACES "]");
+        else if (text_equals(item, text_of("\\S")) && !in_class)
+            item = text_of("[^" SPACES "]");
+        text_buffer_append(out, item);
+    }
+    return true;
+}
+
+static gander_status compile(Text source, uint32_t options, Pattern **out, gander_error *err)
+{
+    int code;
+    size_t offset;
+    *out = pcre2_compile((PCRE2_SPTR)source.bytes, source.length, options | PCRE2_UTF, &code,
+                         &offset, NULL);
+    if (*out) {
+        pcre2_jit_compile(*out, PCRE2_JIT_COMPLETE); /* If this fails, PCRE2 interprets. */
+        return GANDER_OK;
+    }
+    if (code == PCRE2_ERROR_HEAP_FAILED)
+        return FAIL_MEMORY(err);
+    PCRE2_UCHAR cause[128];
+    pcre2_get_error_message(code, cause, sizeof cause);
+    return FAIL_LACKING(err, "the pattern \"%.*s\" (%s)", TEXT_SHOWN(source), (const char *)cause);
+}
+
+gander_status pattern_compile(Text source, bool is_literal, Pattern **out, gander_error *err)
+{
+    /* In Oniguruma, ^ and $ match at every line. */
+    const uint32_t options =
+        PCRE2_UCP | PCRE2_MULTILINE | PCRE2_DOLLAR_ENDONLY | PCRE2_NEVER_BACKSLASH_C;
+    *out = NULL;
+    if (is_literal)
+        return compile(source, PCRE2_LITERAL, out, err);
+    TextBuffer translated = {0};
+    gander_status status =
+        translate(source, &translated)
+            ? text_buffer_status(&translated, err)
+            : FAIL_LACKING(err, "a character class in the pattern \"%.*s\"", TEXT_SHOWN(source));
+    if (status == GANDER_OK)
+        status = compile(text_buffer_view(&translated), options, out, err);
+    free(translated.bytes);
+    return status;
+}
+
+/* Each run is validated here, once. Left to PCRE2, every match would validate all the rest. */
+static void enter_run(Search *search, size_t start)
+{
+    search->at = search->run_start = start;
+    search->run_end = start + utf8_valid_length(text_from(search->text, start));
+}
+
+gander_status search_start(Search *search, const Pattern *pattern, Text text, gander_error *err)
+{
+    enum { BASE_STEPS = 10000000, STEPS_PER_BYTE = 16 };
+    if (!search->match)
+        search->match = pcre2_match_data_create(1, NULL);
+    if (!search->limits)
+        search->limits = pcre2_match_context_create(NULL);
+    if (!search->match || !search->limits)
+        return FAIL_MEMORY(err);
+    /* Enough to back out of a text that is all spaces, too little for a pattern that runs away. */
+    size_t steps = BASE_STEPS + STEPS_PER_BYTE * text.length;
+    pcre2_set_match_limit(search->limits, (uint32_t)min_size(steps, UINT32_MAX));
+    search->pattern = pattern;
+    search->text = text;
+    enter_run(search, 0);
+    return GANDER_OK;
+}
+
+static gander_status search_run(Search *search, Match *out, gander_error *err)
+{
+    Text run = text_slice(search->text, search->run_start, search->run_end);
+    uint32_t options = PCRE2_NO_UTF_CHECK | (search->run_start > 0 ? PCRE2_NOTBOL : 0) |
+                       (search->run_end < search->text.length ? PCRE2_NOTEOL : 0);
+    int code = pcre2_match(search->pattern, (PCRE2_SPTR)run.bytes, run.length,
+                           search->at - search->run_start, options, search->match, search->limits);
+    if (code == PCRE2_ERROR_NOMATCH)
+        return GANDER_OK;
+    if (code == PCRE2_ERROR_NOMEMORY)
+        return FAIL_MEMORY(err);
+    if (code < 0)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "the tokenizer's pattern backtracks too far in this text; encode it in parts");
+    const size_t *range = pcre2_get_ovector_pointer(search->match);
+    *out = (Match){search->run_start + range[0], search->run_start + range[1], true};
+    search->at = out->end;
+    if (out->start == out->end && out->end < search->run_end) /* Or it would match here forever. */
+        search->at += utf8_first(text_from(search->text, out->end)).length;
+    return GANDER_OK;
+}
+
+gander_status search_next(Search *search, Match *out, gander_error *err)
+{
+    *out = (Match){search->text.length, search->text.length, false};
+    for (;;) {
+        if (search->at < search->run_end)
+            TRY(search_run(search, out, err));
+        if (out->found || search->run_end == search->text.length)
+            return GANDER_OK;
+        enter_run(search, search->run_end + 1);
+    }
+}
+
+void search_free(Search *search)
+{
+    pcre2_match_data_free(search->match);
+    pcre2_match_context_free(search->limits);
+    *search = (Search){0};
+}

@@ -1,0 +1,21 @@
+/* GGUF does not store how a byte-level tokenizer finds words. It stores a name for that, in
+ * tokenizer.ggml.pre, and this table says what each name means. */
+#ifndef TEXT_PRESETS_H
+#define TEXT_PRESETS_H
+
+#include <stdbool.h>
+
+enum { PRESET_NAMES = 4, PRESET_SPLITS = 6 };
+
+/* Each list ends at its first NULL, or when it is full. */
+typedef struct SplitPreset {
+    const char *names[PRESET_NAMES];
+    const char *splits[PRESET_SPLITS]; /* Each cuts up the pieces that the one before left. */
+    bool nfc, add_bos;                 /* Where the file does not say. */
+    bool ignore_merges;
+} SplitPreset;
+
+/* NULL for an unknown name. */
+const SplitPreset *split_preset_find(const char *name);
+
+#endif

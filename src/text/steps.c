@@ -1,0 +1,111 @@
+#include "text/steps.h"
+
+typedef struct StepStage StepStage;
+
+gander_status steps_add(Steps *steps, Step step, gander_error *err)
+{
+    if (steps->count == MAX_STEPS)
+        return FAIL_LACKING(err, "a sequence of more than %d steps", MAX_STEPS);
+    step.text.bytes = arena_string(&steps->texts, step.text.bytes, step.text.length);
+    if (!step.text.bytes)
+        return FAIL_MEMORY(err);
+    if (step.kind == STEP_REPLACE || step.kind == STEP_SPLIT)
+        TRY(pattern_compile(step.source, step.is_literal, &step.pattern, err));
+    step.source = (Text){0};
+    steps->items[steps->count++] = step;
+    return GANDER_OK;
+}
+
+gander_status steps_add_split(Steps *steps, const char *source, gander_error *err)
+{
+    return steps_add(steps, (Step){.kind = STEP_SPLIT, .source = text_of(source)}, err);
+}
+
+void steps_free(Steps *steps)
+{
+    for (size_t i = 0; i < steps->count; i++)
+        pcre2_code_free(steps->items[i].pattern);
+    arena_free(&steps->texts);
+    steps->count = 0;
+}
+
+/* Hands on what `piece` has been rewritten to, and clears the way for the next. */
+static gander_status give_rewritten(StepStage *stage, Piece piece, gander_error *err)
+{
+    TRY(text_buffer_status(&stage->rewritten, err));
+    piece.text = text_buffer_view(&stage->rewritten);
+    stage->rewritten.length = 0;
+    return stage_give(stage->next, piece, 0, piece.text.length, err);
+}
+
+static gander_status normalize(void *self, Piece piece, gander_error *err)
+{
+    StepStage *stage = self;
+    TRY(unicode_normalize(piece.text, stage->step->form, &stage->rewritten, err));
+    return give_rewritten(stage, piece, err);
+}
+
+static gander_status prefix(void *self, Piece piece, gander_error *err)
+{
+    StepStage *stage = self;
+    const Step *step = stage->step;
+    bool is_due = piece.is_first || !step->first_only;
+    if (is_due && !(step->unless_present && text_starts_with(piece.text, step->text)))
+        text_buffer_append(&stage->rewritten, step->text);
+    text_buffer_append(&stage->rewritten, piece.text);
+    return give_rewritten(stage, piece, err);
+}
+
+static gander_status replace(void *self, Piece piece, gander_error *err)
+{
+    StepStage *stage = self;
+    TRY(search_start(&stage->search, stage->step->pattern, piece.text, err));
+    Match match = {0};
+    do {
+        size_t done = match.end;
+        TRY(search_next(&stage->search, &match, err));
+        text_buffer_append(&stage->rewritten, text_slice(piece.text, done, match.start));
+        if (match.found)
+            text_buffer_append(&stage->rewritten, stage->step->text);
+    } while (match.found);
+    return give_rewritten(stage, piece, err);
+}
+
+static gander_status split(void *self, Piece piece, gander_error *err)
+{
+    StepStage *stage = self;
+    TRY(search_start(&stage->search, stage->step->pattern, piece.text, err));
+    Match match = {0};
+    do {
+        size_t done = match.end;
+        TRY(search_next(&stage->search, &match, err));
+        TRY(stage_give(stage->next, piece, done, match.start, err));
+        TRY(stage_give(stage->next, piece, match.start, match.end, err));
+    } while (match.found);
+    return GANDER_OK;
+}
+
+Stage step_chain_start(StepChain *chain, const Steps *steps, Stage next)
+{
+    static gander_status (*const take[])(void *, Piece, gander_error *) = {
+        [STEP_NORMALIZE] = normalize,
+        [STEP_PREFIX] = prefix,
+        [STEP_REPLACE] = replace,
+        [STEP_SPLIT] = split,
+    };
+    chain->count = steps->count;
+    for (size_t i = steps->count; i-- > 0;) {
+        chain->stages[i] = (StepStage){.step = &steps->items[i], .next = next};
+        next = (Stage){take[steps->items[i].kind], &chain->stages[i]};
+    }
+    return next;
+}
+
+void step_chain_free(StepChain *chain)
+{
+    for (size_t i = 0; i < chain->count; i++) {
+        free(chain->stages[i].rewritten.bytes);
+        search_free(&chain->stages[i].search);
+    }
+    chain->count = 0;
+}

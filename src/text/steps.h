@@ -1,0 +1,59 @@
+/* What happens to a text before it is made into tokens. Every normaliser and pre-tokenizer is a
+ * list of a few kinds of step, each of which rewrites a piece or cuts it up. */
+#ifndef TEXT_STEPS_H
+#define TEXT_STEPS_H
+
+#include "text/pattern.h"
+#include "text/unicode.h"
+
+enum { MAX_STEPS = 16 };
+
+/* How GPT-2 finds words. */
+#define GPT2_WORDS \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
+typedef enum StepKind {
+    STEP_NORMALIZE, /* To `form`. */
+    STEP_PREFIX,    /* Puts `text` before a piece. */
+    STEP_REPLACE,   /* Each match of `source` by `text`. */
+    STEP_SPLIT,     /* Each match of `source`, and each gap between two, becomes a piece. */
+} StepKind;
+
+typedef struct Step {
+    StepKind kind;
+    NormalForm form;
+    Text text, source;
+    bool is_literal;     /* `source` is plain text, and no regular expression. */
+    bool first_only;     /* Only the first piece of a text gets the prefix. */
+    bool unless_present; /* A piece that begins with the prefix gets no second one. */
+    Pattern *pattern;    /* Made from `source` by steps_add(). */
+} Step;
+
+/* A zeroed Steps does nothing. */
+typedef struct Steps {
+    Step items[MAX_STEPS];
+    size_t count;
+    Arena texts;
+} Steps;
+
+/* The step's texts need last only for the call. */
+gander_status steps_add(Steps *steps, Step step, gander_error *err);
+gander_status steps_add_split(Steps *steps, const char *source, gander_error *err);
+void steps_free(Steps *steps);
+
+/* Steps at work on one text, each with its own scratch space. */
+typedef struct StepChain {
+    struct StepStage {
+        const Step *step;
+        Stage next;
+        TextBuffer rewritten;
+        Search search;
+    } stages[MAX_STEPS];
+    size_t count;
+} StepChain;
+
+/* Returns a stage that takes pieces through all of `steps`, and then to `next`. */
+Stage step_chain_start(StepChain *chain, const Steps *steps, Stage next);
+void step_chain_free(StepChain *chain);
+
+#endif

@@ -1,0 +1,74 @@
+/* A tokenizer's lifetime, and the questions that it answers. */
+#include "text/tokenizer_parts.h"
+
+gander_tokenizer *tokenizer_create(void)
+{
+    gander_tokenizer *tokenizer = mem_alloc(1, sizeof *tokenizer);
+    if (tokenizer) {
+        bpe_init(&tokenizer->bpe);
+        tokenizer->bos = tokenizer->eos = -1;
+    }
+    return tokenizer;
+}
+
+void gander_tokenizer_free(gander_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    vocabulary_free(&tokenizer->vocabulary);
+    added_tokens_free(&tokenizer->added);
+    steps_free(&tokenizer->normalizer);
+    added_tokens_free(&tokenizer->added_normalized);
+    steps_free(&tokenizer->pre_tokenizer);
+    trie_free(&tokenizer->world);
+    bpe_free(&tokenizer->bpe);
+    free(tokenizer->before.ids);
+    free(tokenizer->after.ids);
+    free(tokenizer->ends.ids);
+    free(tokenizer);
+}
+
+const char *gander_tokenizer_kind(const gander_tokenizer *tokenizer)
+{
+    static const char *const names[] = {
+        [TOKENIZER_WORLD] = "RWKV World",
+        [TOKENIZER_BYTE_LEVEL] = "byte-level BPE",
+        [TOKENIZER_SENTENCEPIECE] = "SentencePiece BPE",
+    };
+    return names[tokenizer->kind];
+}
+
+size_t gander_tokenizer_size(const gander_tokenizer *tokenizer)
+{
+    return tokenizer->vocabulary.count;
+}
+
+int32_t gander_tokenizer_bos(const gander_tokenizer *tokenizer)
+{
+    return tokenizer->bos;
+}
+
+int32_t gander_tokenizer_eos(const gander_tokenizer *tokenizer)
+{
+    return tokenizer->eos;
+}
+
+const char *gander_token_bytes(const gander_tokenizer *tokenizer, int32_t token, size_t *length)
+{
+    Text text = vocabulary_text(&tokenizer->vocabulary, token);
+    *length = text.length;
+    return text.bytes;
+}
+
+bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token)
+{
+    for (size_t i = 0; i < tokenizer->ends.count; i++)
+        if (tokenizer->ends.ids[i] == token)
+            return true;
+    return false;
+}
+
+bool tokenizer_is_padding(const gander_tokenizer *tokenizer, int32_t token)
+{
+    return vocabulary_kind(&tokenizer->vocabulary, token) == TOKEN_PADDING;
+}
