@@ -8,6 +8,24 @@
 
 enum { MAX_DEPTH = 64 };
 
+/* json-c has no error code for a failed allocation, so errno tells. It also crashes when it stores
+ * a value under a key that it failed to copy, so it is stopped at each colon, between the two. */
+static json_object *parse_in_pieces(json_tokener *tokener, const char *text, size_t length,
+                                    size_t *end)
+{
+    json_object *root;
+    errno = 0;
+    *end = 0;
+    do {
+        const char *piece = text + *end, *colon = memchr(piece, ':', length - *end);
+        root = json_tokener_parse_ex(tokener, piece,
+                                     (int)((colon ? colon + 1 : text + length) - piece));
+        *end += json_tokener_get_parse_end(tokener);
+    } while (json_tokener_get_error(tokener) == json_tokener_continue && *end < length &&
+             errno != ENOMEM);
+    return root;
+}
+
 gander_status json_parse(const void *text, size_t length, const char *name, json_object **out,
                          gander_error *err)
 {
@@ -23,11 +41,10 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     if (!tokener)
         return FAIL_MEMORY(err);
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    errno = 0; /* json-c has no error code for a failed allocation, and may return half a tree. */
-    json_object *root = json_tokener_parse_ex(tokener, start, (int)length);
+    size_t end;
+    json_object *root = parse_in_pieces(tokener, start, length, &end);
     bool out_of_memory = errno == ENOMEM;
     enum json_tokener_error code = json_tokener_get_error(tokener);
-    size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
     if (!out_of_memory && (json_object_is_type(root, json_type_object) ||
                            json_object_is_type(root, json_type_array))) {
