@@ -1,82 +1,152 @@
+/* A zip archive is read from its end: a record there points to the directory, and that to each
+ * entry. Tensors are used in place, so all we need is where an entry lies, which is the one thing
+ * that libzip does not tell. */
 #include "format/archive.h"
 
 #include "format/catalog.h"
+#include "format/cursor.h"
 
 #include <string.h>
-#include <zip.h>
 
-static gander_status zip_failure(zip_error_t *error, gander_error *err)
+enum {
+    END_BYTES = 22,
+    MAX_COMMENT = 0xffff, /* It follows the end record. */
+    LOCATOR_BYTES = 20,   /* It comes before the end record, and points to the zip64 one. */
+    MIN_RECORD_BYTES = 46,
+    ZIP64_FIELD = 1,
+    FLAG_ENCRYPTED = 1,
+};
+
+/* What the directory says about an entry. */
+typedef struct Record {
+    const char *name;
+    size_t name_length;
+    size_t flags, method;
+    size_t size, packed_size, header_offset;
+} Record;
+
+static void expect(Cursor *cursor, const char *signature)
 {
-    if (zip_error_code_zip(error) == ZIP_ER_MEMORY)
-        return FAIL_MEMORY(err);
-    if (zip_error_code_zip(error) == ZIP_ER_NOZIP) /* It began as one, and the directory is last. */
-        return FAIL_DAMAGED(err, "the zip archive ends before its directory");
-    return FAIL_DAMAGED(err, "the zip archive is damaged (%s)", zip_error_strerror(error));
+    const uint8_t *found = cursor_bytes(cursor, 4);
+    cursor->overrun = !found || memcmp(found, signature, 4) != 0;
 }
 
-gander_status archive_open(Archive *archive, const Mapping *file, gander_error *err)
+/* A cursor `skip` bytes past the signature at `offset`. It is overrun if that is not there. */
+static Cursor seek(const Mapping *file, size_t offset, const char *signature, size_t skip)
 {
-    zip_error_t error;
-    zip_error_init(&error);
-    zip_source_t *source = zip_source_buffer_create(file->data, file->size, 0, &error);
-    zip_t *zip = source ? zip_open_from_source(source, ZIP_RDONLY, &error) : NULL;
-    gander_status status = zip ? GANDER_OK : zip_failure(&error, err);
-    zip_error_fini(&error);
-    if (!zip) {
-        zip_source_free(source);
-        return status;
+    Cursor cursor = {file->data, file->size};
+    cursor_bytes(&cursor, offset);
+    expect(&cursor, signature);
+    cursor_bytes(&cursor, skip);
+    return cursor;
+}
+
+static bool find_end_record(const Mapping *file, size_t *offset)
+{
+    for (size_t back = END_BYTES; back <= min_size(file->size, END_BYTES + MAX_COMMENT); back++) {
+        *offset = file->size - back;
+        if (!seek(file, *offset, "PK\5\6", 0).overrun)
+            return true;
     }
-    const char *first = zip_get_name(zip, 0, 0), *slash = first ? strchr(first, '/') : NULL;
-    *archive =
-        (Archive){file, zip, source, slash ? first : "", slash ? (int)(slash - first) + 1 : 0};
+    return false;
+}
+
+static gander_status find_directory(const Mapping *file, Cursor *directory, size_t *count,
+                                    gander_error *err)
+{
+    size_t offset;
+    if (!find_end_record(file, &offset))
+        return FAIL_DAMAGED(err, "the zip archive stops at byte %zu, before its directory",
+                            file->size);
+    Cursor locator = seek(file, offset - LOCATOR_BYTES, "PK\6\7", 4);
+    bool is_zip64 = !locator.overrun;
+    Cursor end = is_zip64 ? seek(file, cursor_unsigned(&locator, 8), "PK\6\6", 28)
+                          : seek(file, offset, "PK\5\6", 6);
+    *count = cursor_unsigned(&end, is_zip64 ? 8 : 2);
+    cursor_bytes(&end, is_zip64 ? 8 : 4); /* The directory's size. */
+    *directory = (Cursor){file->data, file->size};
+    cursor_bytes(directory, cursor_unsigned(&end, is_zip64 ? 8 : 4));
+    if (end.overrun || directory->overrun || *count > directory->left / MIN_RECORD_BYTES)
+        return FAIL_DAMAGED(err, "the zip directory does not fit the file's %zu bytes", file->size);
     return GANDER_OK;
 }
 
-void archive_close(Archive *archive)
+/* Numbers too large for 32 bits are in an extra field: only those, in this order. */
+static bool widen(Record *record, Cursor extra)
 {
-    zip_discard(archive->zip);
+    size_t *numbers[] = {&record->size, &record->packed_size, &record->header_offset};
+    while (extra.left >= 4 && !extra.overrun) {
+        size_t id = cursor_unsigned(&extra, 2);
+        Cursor field = cursor_part(&extra, cursor_unsigned(&extra, 2));
+        if (id != ZIP64_FIELD)
+            continue;
+        for (size_t i = 0; i < COUNT_OF(numbers); i++)
+            if (*numbers[i] == UINT32_MAX)
+                *numbers[i] = cursor_unsigned(&field, 8);
+        return !field.overrun;
+    }
+    return true;
 }
 
-/* libzip has no call that says where an entry's bytes lie. It does not read ahead in a stored
- * entry, though, so reading one byte leaves the source just past the start. */
-static gander_status locate(const Archive *archive, const zip_stat_t *info, size_t *start,
-                            gander_error *err)
+static bool read_record(Cursor *directory, Record *record)
 {
-    zip_file_t *entry = zip_fopen_index(archive->zip, info->index, 0);
-    if (!entry)
-        return zip_failure(zip_get_error(archive->zip), err);
-    uint8_t byte;
-    bool found = zip_fread(entry, &byte, 1) == 1;
-    *start = (size_t)zip_source_tell(archive->source) - 1;
-    zip_fclose(entry);
-    size_t size = archive->file->size;
-    if (!found || *start > size || info->size > size - *start)
-        return FAIL_DAMAGED(err, "zip entry %s runs past the file's %zu bytes", info->name, size);
-    return GANDER_OK;
+    expect(directory, "PK\1\2");
+    cursor_bytes(directory, 4); /* Versions. */
+    record->flags = cursor_unsigned(directory, 2);
+    record->method = cursor_unsigned(directory, 2);
+    cursor_bytes(directory, 8); /* Time and checksum. */
+    record->packed_size = cursor_unsigned(directory, 4);
+    record->size = cursor_unsigned(directory, 4);
+    record->name_length = cursor_unsigned(directory, 2);
+    size_t extra_length = cursor_unsigned(directory, 2);
+    size_t comment_length = cursor_unsigned(directory, 2);
+    cursor_bytes(directory, 8); /* Disk and attributes. */
+    record->header_offset = cursor_unsigned(directory, 4);
+    record->name = (const char *)cursor_bytes(directory, record->name_length);
+    Cursor extra = cursor_part(directory, extra_length);
+    cursor_bytes(directory, comment_length);
+    return !directory->overrun && widen(record, extra);
 }
 
-gander_status archive_find(const Archive *archive, const char *folder, const char *name, Entry *out,
-                           gander_error *err)
+static gander_status read_entry(const Mapping *file, Cursor *directory, Arena *arena, Entry *entry,
+                                gander_error *err)
 {
-    *out = (Entry){0};
-    char path[MAX_NAME];
-    if (snprintf(path, sizeof path, "%.*s%s%s", archive->top_length, archive->top, folder, name) >=
-        (int)sizeof path)
-        return FAIL_DAMAGED(err, "a zip entry's name is longer than %d bytes", MAX_NAME);
-    zip_int64_t index = zip_name_locate(archive->zip, path, 0);
-    if (index < 0)
-        return GANDER_OK;
-    zip_stat_t info;
-    if (zip_stat_index(archive->zip, index, 0, &info) != 0)
-        return zip_failure(zip_get_error(archive->zip), err);
-    if (info.comp_method != ZIP_CM_STORE || info.encryption_method != ZIP_EM_NONE)
+    Record record;
+    if (!read_record(directory, &record))
+        return FAIL_DAMAGED(err, "the zip directory is damaged");
+    const char *path = arena_string(arena, record.name, record.name_length);
+    if (!path)
+        return FAIL_MEMORY(err);
+    if (record.method != 0 || (record.flags & FLAG_ENCRYPTED))
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "zip entry %s is compressed or encrypted, so it cannot be mapped; load the "
-                    "file and save it again with PyTorch",
+                    "zip entry %s is compressed or encrypted; unpack the archive if it holds a "
+                    "model, or else save it again with PyTorch",
                     path);
-    size_t start = 0;
-    if (info.size)
-        TRY(locate(archive, &info, &start, err));
-    *out = (Entry){archive->file->data + start, info.size};
+    /* The entry's own header lacks sizes, but only it tells of the padding before the data. */
+    Cursor header = seek(file, record.header_offset, "PK\3\4", 22);
+    size_t name_length = cursor_unsigned(&header, 2), extra_length = cursor_unsigned(&header, 2);
+    cursor_bytes(&header, name_length + extra_length);
+    const char *slash = strchr(path, '/');
+    *entry = (Entry){slash ? slash + 1 : path, cursor_bytes(&header, record.size), record.size};
+    if (!entry->data || record.size != record.packed_size)
+        return FAIL_DAMAGED(err, "zip entry %s is not where the directory says", path);
     return GANDER_OK;
+}
+
+gander_status archive_read(const Mapping *file, Arena *arena, Archive *out, gander_error *err)
+{
+    Cursor directory;
+    TRY(find_directory(file, &directory, &out->n_entries, err));
+    out->entries = arena_alloc(arena, out->n_entries, sizeof(Entry));
+    if (!out->entries)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < out->n_entries; i++)
+        TRY(read_entry(file, &directory, arena, &out->entries[i], err));
+    const char *repeated = sort_by_name(out->entries, out->n_entries, sizeof(Entry));
+    return repeated ? FAIL_DAMAGED(err, "zip entry %s appears twice", repeated) : GANDER_OK;
+}
+
+const Entry *archive_find(const Archive *archive, const char *name)
+{
+    return find_by_name(name, archive->entries, archive->n_entries, sizeof(Entry));
 }

@@ -25,6 +25,13 @@ static inline const uint8_t *cursor_bytes(Cursor *cursor, uint64_t size)
     return bytes;
 }
 
+/* A cursor over the next `size` bytes, which `cursor` passes. */
+static inline Cursor cursor_part(Cursor *cursor, size_t size)
+{
+    const uint8_t *bytes = cursor_bytes(cursor, size);
+    return (Cursor){bytes, bytes ? size : 0, !bytes};
+}
+
 /* `width` is 0 to 8 bytes. */
 static inline uint64_t cursor_unsigned(Cursor *cursor, size_t width)
 {

@@ -14,7 +14,7 @@ enum {
 
 typedef struct ValueType {
     SettingKind kind;
-    size_t width; /* In bytes. For a string or a list, the least that it takes. */
+    uint8_t width; /* In bytes. For a string or a list, the least that it takes. */
     bool is_signed;
 } ValueType;
 

@@ -24,6 +24,7 @@ static const struct {
 
 typedef struct Reader {
     Checkpoint *checkpoint;
+    const Mapping *file;
     Archive archive;
     size_t copy_allowance; /* In bytes. */
     gander_error *err;
@@ -150,23 +151,24 @@ static gander_status make_dense(Reader *r, Tensor *tensor, const View *view)
 
 static gander_status find_values(Reader *r, Tensor *tensor, const View *view)
 {
-    Entry storage;
-    TRY(archive_find(&r->archive, "data/", view->storage_key, &storage, r->err));
-    if (!storage.data)
-        return FAIL_DAMAGED(r->err, "tensor %s needs zip entry data/%s, which is missing",
-                            tensor->name, view->storage_key);
-    tensor->data = storage.data;
+    char name[MAX_NAME];
+    snprintf(name, sizeof name, "data/%.1000s", view->storage_key);
+    const Entry *storage = archive_find(&r->archive, name);
+    if (!storage)
+        return FAIL_DAMAGED(r->err, "tensor %s needs zip entry %s, which is missing", tensor->name,
+                            name);
+    tensor->data = storage->data;
     if (tensor->n_values == 0)
         return GANDER_OK;
     size_t width = type_bytes(tensor->type, 1);
-    if (!fits(tensor, view, storage.size / width))
+    if (!fits(tensor, view, storage->size / width))
         return FAIL_DAMAGED(r->err, "tensor %s reaches past the %zu bytes of its storage",
-                            tensor->name, storage.size);
+                            tensor->name, storage->size);
     tensor->data += view->offset * width;
     if (is_dense(tensor, view))
         return GANDER_OK;
     TRY(make_dense(r, tensor, view));
-    file_release(r->archive.file, storage.data, storage.size);
+    file_release(r->file, storage->data, storage->size);
     return GANDER_OK;
 }
 
@@ -189,9 +191,8 @@ static gander_status read_tensor(Reader *r, const Object *name, const Object *va
 
 static gander_status check_byte_order(const Reader *r)
 {
-    Entry order;
-    TRY(archive_find(&r->archive, "", "byteorder", &order, r->err));
-    if (order.data && (order.size != 6 || memcmp(order.data, "little", 6) != 0))
+    const Entry *order = archive_find(&r->archive, "byteorder");
+    if (order && (order->size != 6 || memcmp(order->data, "little", 6) != 0))
         return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
                     "its values are big-endian; load it and save it again on this machine");
     return GANDER_OK;
@@ -199,15 +200,15 @@ static gander_status check_byte_order(const Reader *r)
 
 static gander_status read_state_dict(Reader *r, Arena *scratch)
 {
-    Entry pickle;
-    TRY(archive_find(&r->archive, "", "data.pkl", &pickle, r->err));
-    if (!pickle.data)
+    TRY(archive_read(r->file, scratch, &r->archive, r->err));
+    const Entry *pickle = archive_find(&r->archive, "data.pkl");
+    if (!pickle)
         return FAIL(r->err, GANDER_ERROR_FORMAT,
                     "this zip archive has no data.pkl, so PyTorch did not write it; if it holds a "
                     "model, unpack it");
     TRY(check_byte_order(r));
     const Object *root;
-    TRY(pickle_read(pickle.data, pickle.size, is_allowed, scratch, &root, r->err));
+    TRY(pickle_read(pickle->data, pickle->size, is_allowed, scratch, &root, r->err));
     bool is_state_dict = root->kind == OBJECT_DICT;
     for (size_t i = 0; is_state_dict && i < root->length; i += 2)
         is_state_dict = item(root, i, OBJECT_STRING);
@@ -221,11 +222,9 @@ static gander_status read_state_dict(Reader *r, Arena *scratch)
 
 gander_status pytorch_read(Checkpoint *checkpoint, const Mapping *file, gander_error *err)
 {
-    Reader r = {checkpoint, .copy_allowance = MAX_COPY_RATIO * file->size, .err = err};
-    TRY(archive_open(&r.archive, file, err));
+    Reader r = {checkpoint, file, .copy_allowance = MAX_COPY_RATIO * file->size, .err = err};
     Arena scratch = {0};
     gander_status status = read_state_dict(&r, &scratch);
     arena_free(&scratch);
-    archive_close(&r.archive);
     return status;
 }
