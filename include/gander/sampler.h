@@ -32,12 +32,14 @@ GANDER_API gander_status gander_sampler_create(const gander_sampling *sampling, 
                                                gander_sampler **out, gander_error *err);
 GANDER_API void gander_sampler_free(gander_sampler *sampler);
 
-/* Draws a token and counts it for the penalties. It never allocates. It fails if a logit is NaN
- * or every token is banned. */
+/* Draws a token and counts it for the penalties. It never allocates. Of tokens that tie,
+ * for the likeliest or at a cut, the lowest ids win. It fails, counting nothing, if a logit is NaN
+ * or +INFINITY, or every token is banned. */
 GANDER_API gander_status gander_sample(gander_sampler *sampler, const float *logits, int32_t *token,
                                        gander_error *err);
 
-/* The natural logarithm of the probability that the raw logits give to `token`. */
+/* The natural logarithm of the probability that the raw logits give to `token`. NaN if there
+ * is no such token, or gander_sample() would refuse the logits. */
 GANDER_API float gander_logprob(const float *logits, size_t n_logits, int32_t token);
 
 #endif
