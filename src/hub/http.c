@@ -42,7 +42,7 @@ static gander_status find_origin(const char *url, const char *source, Origin out
         code = curl_url_get(parts, CURLUPART_HOST, &host, 0);
     if (code == CURLUE_OK)
         code = curl_url_get(parts, CURLUPART_PORT, &port, CURLU_NO_DEFAULT_PORT);
-    bool sound = (code == CURLUE_OK || code == CURLUE_NO_PORT) &&
+    bool sound = (code == CURLUE_OK || code == CURLUE_NO_PORT) && scheme &&
                  (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
                  (size_t)snprintf(out, sizeof(Origin), "%s://%s%s%s", scheme, host, port ? ":" : "",
                                   port ? port : "") < sizeof(Origin);

@@ -31,7 +31,7 @@ class Reply:
     headers: dict[str, str] = field(default_factory=dict)
     body: bytes = b""
     cut_at: int | None = None  # Hang up after this many bytes of the body,
-    stall: bool = False  # but not before MockHub.resume() is called, which sends the rest.
+    stall: bool = False  # or instead pause there until MockHub.resume().
 
 
 @dataclass
@@ -103,7 +103,7 @@ class Handler(BaseHTTPRequestHandler):
             hub.stalled.set()
             hub.resumed.wait()
             self.wfile.write(reply.body[reply.cut_at :])
-        self.close_connection = reply.cut_at is not None
+        self.close_connection |= reply.cut_at is not None
 
     do_HEAD = do_GET
 
@@ -165,9 +165,6 @@ class MockHub:
     def fault(self, pattern: str, times: float = float("inf"), **fields: object) -> None:
         """The same, for a change that sets some fields of the Reply."""
         self.alter(pattern, lambda reply: replace(reply, **fields), times)
-
-    def heal(self) -> None:
-        self._faults.clear()
 
     def resume(self) -> None:
         self.resumed.set()
