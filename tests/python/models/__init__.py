@@ -2,7 +2,7 @@
 
 from .llama import LINEAR, LLAMA3, Llama
 from .model import Model, nmse
-from .release import Release
+from .release import Blocks, Release, dense_view
 from .rwkv7 import Rwkv7
 
-__all__ = ["LINEAR", "LLAMA3", "Llama", "Model", "Release", "Rwkv7", "nmse"]
+__all__ = ["LINEAR", "LLAMA3", "Blocks", "Llama", "Model", "Release", "Rwkv7", "dense_view", "nmse"]
