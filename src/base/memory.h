@@ -43,6 +43,9 @@ bool mem_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size)
 /* A formatted string, released with free(). */
 char *mem_printf(const char *format, ...) PRINTF_LIKE(1);
 
+/* Gives freed memory back to the system. After many small blocks, free() alone does not. */
+void mem_trim(void);
+
 /* Zeroed pages straight from the system, huge ones where it gives them. They take no memory until
  * touched. For weights and activations. */
 void *pages_alloc(size_t size);
