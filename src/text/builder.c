@@ -178,7 +178,7 @@ gander_status builder_read_prefix(Builder *builder, const char *scheme, SpacePre
             *out = (SpacePrefix)i;
             return GANDER_OK;
         }
-    return FAIL_LACKING(builder->err, "the prepend_scheme \"%.60s\"", scheme);
+    return FAIL_LACKING(builder->err, "the prepend_scheme \"%s\"", scheme);
 }
 
 int32_t builder_find(const Builder *builder, Text spelling)

@@ -24,7 +24,7 @@ typedef struct Builder {
 gander_status read_world_file(Builder *builder, Text file);
 gander_status read_sentencepiece_file(Builder *builder, Text file);
 gander_status read_tokenizer_json(Builder *builder, const json_object *root);
-gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *checkpoint);
+gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf);
 
 /* The parts of tokenizer.json that surround its model. */
 gander_status read_json_pipeline(Builder *builder, const json_object *root);

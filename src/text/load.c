@@ -82,6 +82,7 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
     TRY(json_parse(file->data, file->size, path, &root, err));
     gander_status status = read_tokenizer_json(builder, root);
     json_object_put(root);
+    mem_trim(); /* The tree was many times the size of the tokenizer. */
     return error_at(err, status, path);
 }
 

@@ -27,7 +27,9 @@ static bool translate(Text source, TextBuffer *out)
     return true;
 }
 
-static gander_status compile(Text source, uint32_t options, Pattern **out, gander_error *err)
+/* `written` is the pattern as its file has it, for messages. */
+static gander_status compile(Text source, Text written, uint32_t options, Pattern **out,
+                             gander_error *err)
 {
     int code;
     size_t offset;
@@ -41,7 +43,7 @@ static gander_status compile(Text source, uint32_t options, Pattern **out, gande
         return FAIL_MEMORY(err);
     PCRE2_UCHAR cause[128];
     pcre2_get_error_message(code, cause, sizeof cause);
-    return FAIL_LACKING(err, "the pattern \"%.*s\" (%s)", TEXT_SHOWN(source), (const char *)cause);
+    return FAIL_LACKING(err, "the pattern \"%.*s\" (%s)", TEXT_SHOWN(written), (const char *)cause);
 }
 
 gander_status pattern_compile(Text source, bool is_literal, Pattern **out, gander_error *err)
@@ -51,14 +53,14 @@ gander_status pattern_compile(Text source, bool is_literal, Pattern **out, gande
         PCRE2_UCP | PCRE2_MULTILINE | PCRE2_DOLLAR_ENDONLY | PCRE2_NEVER_BACKSLASH_C;
     *out = NULL;
     if (is_literal)
-        return compile(source, PCRE2_LITERAL, out, err);
+        return compile(source, source, PCRE2_LITERAL, out, err);
     TextBuffer translated = {0};
     gander_status status =
         translate(source, &translated)
             ? text_buffer_status(&translated, err)
             : FAIL_LACKING(err, "a character class in the pattern \"%.*s\"", TEXT_SHOWN(source));
     if (status == GANDER_OK)
-        status = compile(text_buffer_view(&translated), options, out, err);
+        status = compile(text_buffer_view(&translated), source, options, out, err);
     free(translated.bytes);
     return status;
 }

@@ -23,18 +23,21 @@
     "\\x{ff21}-\\x{ff3a}\\x{ff41}-\\x{ff5a}\\x{10400}-\\x{1044f}\\x{104b0}-\\x{104d3}"          \
     "\\x{104d8}-\\x{104fb}\\x{10c80}-\\x{10cb2}\\x{10cc0}-\\x{10cf2}\\x{118a0}-\\x{118df}"      \
     "\\x{1e900}-\\x{1e943}"
+#define WIDE_PUNCTUATION \
+    "\\x{ff01}-\\x{ff0f}\\x{ff1a}-\\x{ff5e}\\x{2018}-\\x{201f}\\x{3000}-\\x{3002}"
 
 #define CONTRACTION "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 #define BLANKS "\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 /* Llama 3 and Qwen differ only in what they count as a letter, and in how they cut numbers. */
-#define WORDS(letter, number)                                                    \
-    CONTRACTION "|[^\\r\\n\\p{L}\\p{N}]?[" letter "]+|" number "| ?[^\\s" letter \
-                "\\p{N}]+[\\r\\n]*|" BLANKS
+#define WORD(letter) "[^\\r\\n\\p{L}\\p{N}]?[" letter "]+"
+#define SYMBOLS(letter) " ?[^\\s" letter "\\p{N}]+[\\r\\n]*"
+#define WORDS(letter, number) CONTRACTION "|" WORD(letter) "|" number "|" SYMBOLS(letter) "|" BLANKS
 
-#define DEEPSEEK_V3_WORDS                                                     \
-    "[!-/:-@\\[-`{-~][A-Za-z]+|[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| " \
-    "?[\\p{P}\\p{S}]+[\\r\\n]*|" BLANKS
+#define DEEPSEEK_V3_WORDS                          \
+    "[!-/:-@\\[-`{-~][A-Za-z]+|"                   \
+    "[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|" \
+    " ?[\\p{P}\\p{S}]+[\\r\\n]*|" BLANKS
 
 static const SplitPreset presets[] = {
     {{"gpt-2", "phi-2"}, {GPT2_WORDS}},
@@ -50,8 +53,7 @@ static const SplitPreset presets[] = {
      {
          "[\\r\\n]",
          ("\\s?[" CASED_LETTERS "]+"),
-         "\\s?[!-/"
-         ":-~\\x{ff01}-\\x{ff0f}\\x{ff1a}-\\x{ff5e}\\x{2018}-\\x{201f}\\x{3000}-\\x{3002}]+",
+         ("\\s?[!-/:-~" WIDE_PUNCTUATION "]+"),
          "\\s+$",
          "[\\x{800}-\\x{9fa5}\\x{ac00}-\\x{d7ff}]+",
          "\\p{N}",

@@ -102,14 +102,13 @@ static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
     TRY(checkpoint_string(gguf, KEY("pre"), &name, builder->err));
     const SplitPreset *preset = split_preset_find(name);
     if (!preset)
-        return only_bytes ? GANDER_OK : FAIL_LACKING(builder->err, KEY("pre") " \"%.60s\"", name);
+        return only_bytes ? GANDER_OK : FAIL_LACKING(builder->err, KEY("pre") " \"%s\"", name);
     tokenizer->bpe.ignore_merges = preset->ignore_merges;
     builder->add_bos = preset->add_bos ? FRAMING_ADD : FRAMING_OMIT;
-    const Step space = {.kind = STEP_PREFIX, .text = text_of(" "), .unless_present = true};
     bool add_space = false;
     TRY(checkpoint_bool(gguf, KEY("add_space_prefix"), &add_space, builder->err));
     if (add_space)
-        TRY(steps_add(&tokenizer->pre_tokenizer, space, builder->err));
+        TRY(steps_add_leading_space(&tokenizer->pre_tokenizer, builder->err));
     for (size_t i = 0; i < PRESET_SPLITS && preset->splits[i]; i++)
         TRY(steps_add_split(&tokenizer->pre_tokenizer, preset->splits[i], builder->err));
     return read_nfc(builder, gguf, preset->nfc);
@@ -177,7 +176,7 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
         return FAIL(builder->err, GANDER_ERROR_NOT_FOUND,
                     "it holds no tokenizer; pass one with --tokenizer FILE");
     else
-        return FAIL_LACKING(builder->err, KEY("model") " \"%.60s\"", model);
+        return FAIL_LACKING(builder->err, KEY("model") " \"%s\"", model);
 
     TRY(read_framing(gguf, KEY("add_bos_token"), &builder->add_bos, builder->err));
     TRY(read_framing(gguf, KEY("add_eos_token"), &builder->add_eos, builder->err));

@@ -30,7 +30,7 @@ static gander_status check_bpe(const json_object *model, gander_error *err)
                : json_member_of_type(model, "vocab", json_type_array) ? "Unigram"
                                                                       : "WordPiece";
     if (strcmp(type, "BPE") != 0)
-        return FAIL_LACKING(err, "the %.60s model", type);
+        return FAIL_LACKING(err, "the %s model", type);
     for (size_t i = 0; i < COUNT_OF(marks); i++)
         if (json_text(json_member(model, marks[i])).length)
             return FAIL_LACKING(err, "BPE with %s", marks[i]);

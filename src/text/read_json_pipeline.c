@@ -34,11 +34,11 @@ static gander_status read_component(Builder *builder, const Section *section,
         return FAIL_DAMAGED(builder->err, "a %s has no type", section->key);
     /* It would see the printable stand-ins of the bytes, which are never formed here. */
     if (section->steps && builder->tokenizer->bpe.starts_from_bytes)
-        return FAIL_LACKING(builder->err, "the %s %.60s after ByteLevel", section->key, type);
+        return FAIL_LACKING(builder->err, "the %s %s after ByteLevel", section->key, type);
     for (const Component *component = section->components; component->type; component++)
         if (strcmp(component->type, type) == 0)
             return component->read ? component->read(builder, section, json) : GANDER_OK;
-    return FAIL_LACKING(builder->err, "the %s %.60s", section->key, type);
+    return FAIL_LACKING(builder->err, "the %s %s", section->key, type);
 }
 
 static gander_status read_sequence(Builder *builder, const Section *section,
@@ -105,10 +105,9 @@ static gander_status read_digits(Builder *builder, const Section *section, const
 static gander_status read_byte_level(Builder *builder, const Section *section,
                                      const json_object *json)
 {
-    const Step space = {.kind = STEP_PREFIX, .text = text_of(" "), .unless_present = true};
     builder->tokenizer->bpe.starts_from_bytes = true;
     if (json_member_bool(json, "add_prefix_space", true))
-        TRY(steps_add(section->steps, space, builder->err));
+        TRY(steps_add_leading_space(section->steps, builder->err));
     if (json_member_bool(json, "use_regex", true))
         TRY(steps_add_split(section->steps, GPT2_WORDS, builder->err));
     return GANDER_OK;
@@ -156,8 +155,7 @@ static gander_status read_template(Builder *builder, const Section *section,
         const json_object *token = json_member(json_member(json, "special_tokens"), name);
         const json_object *ids = json_member_of_type(token, "ids", json_type_array);
         if (!ids)
-            return FAIL_DAMAGED(builder->err, "the %s has no ids for \"%.60s\"", section->key,
-                                name);
+            return FAIL_DAMAGED(builder->err, "the %s has no ids for \"%s\"", section->key, name);
         for (size_t at = 0; at < json_object_array_length(ids); at++) {
             int64_t id = json_id(json_object_array_get_idx(ids, at));
             TRY(id_list_append(frame, id >= 0 && id < MAX_TOKENS ? (int32_t)id : -1, builder->err));

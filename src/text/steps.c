@@ -21,6 +21,12 @@ gander_status steps_add_split(Steps *steps, const char *source, gander_error *er
     return steps_add(steps, (Step){.kind = STEP_SPLIT, .source = text_of(source)}, err);
 }
 
+gander_status steps_add_leading_space(Steps *steps, gander_error *err)
+{
+    const Step step = {.kind = STEP_PREFIX, .text = text_of(" "), .unless_present = true};
+    return steps_add(steps, step, err);
+}
+
 void steps_free(Steps *steps)
 {
     for (size_t i = 0; i < steps->count; i++)

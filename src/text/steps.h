@@ -39,6 +39,7 @@ typedef struct Steps {
 /* The step's texts need last only for the call. */
 gander_status steps_add(Steps *steps, Step step, gander_error *err);
 gander_status steps_add_split(Steps *steps, const char *source, gander_error *err);
+gander_status steps_add_leading_space(Steps *steps, gander_error *err); /* Unless there is one. */
 void steps_free(Steps *steps);
 
 /* Steps at work on one text, each with its own scratch space. */

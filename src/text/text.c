@@ -1,5 +1,13 @@
 #include "text/text.h"
 
+#include "text/unicode.h"
+
+int text_shown_length(Text text)
+{
+    enum { MOST_SHOWN = 60 };
+    return (int)utf8_valid_length(text_slice(text, 0, min_size(text.length, MOST_SHOWN)));
+}
+
 static unsigned digit_value(char c)
 {
     if (c >= '0' && c <= '9')

@@ -13,8 +13,9 @@ typedef struct Text {
     size_t length;
 } Text;
 
-/* The arguments for "%.*s", cut to what fits in a message. */
-#define TEXT_SHOWN(text) (int)min_size((text).length, 60), (text).bytes
+/* The arguments for "%.*s", cut to the whole characters that fit in a message. */
+#define TEXT_SHOWN(text) text_shown_length(text), (text).bytes
+int text_shown_length(Text text);
 
 static inline Text text_of(const char *string)
 {
