@@ -1,0 +1,151 @@
+#include "base/machine.h"
+
+#include "base/memory.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <xmmintrin.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+bool cpu_has_avx2(void)
+{
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#else
+    return false;
+#endif
+}
+
+bool cpu_has_avx512(void)
+{
+#if defined(__x86_64__)
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
+#else
+    return false;
+#endif
+}
+
+bool cpu_has_dotprod(void)
+{
+#if defined(__aarch64__)
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+/* Gives an empty text for a file that cannot be read. */
+static char *read_setting(const char *path, char *text, size_t size)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? 0 : read(fd, text, size - 1);
+    if (fd >= 0)
+        close(fd);
+    text[length > 0 ? length : 0] = '\0';
+    return text;
+}
+
+static char *read_member(const char *folder, const char *name, char *text, size_t size)
+{
+    char path[PATH_MAX + 32];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return read_setting(path, text, size);
+}
+
+static size_t group_quota(const char *folder)
+{
+    char text[64], *rest;
+    long quota = strtol(read_member(folder, "cpu.max", text, sizeof text), &rest, 10);
+    long period = strtol(rest, NULL, 10);
+    if (quota <= 0) {
+        quota = strtol(read_member(folder, "cpu.cfs_quota_us", text, sizeof text), NULL, 10);
+        period = strtol(read_member(folder, "cpu.cfs_period_us", text, sizeof text), NULL, 10);
+    }
+    return quota > 0 && period > 0 ? divide_up((size_t)quota, (size_t)period) : SIZE_MAX;
+}
+
+size_t cgroup_cores(const char *membership, const char *root)
+{
+    char text[4096], folder[PATH_MAX], *lines;
+    size_t cores = SIZE_MAX;
+    read_setting(membership, text, sizeof text);
+    /* Each line is id:controllers:path, with no controllers in v2. */
+    for (char *line = strtok_r(text, "\n", &lines); line; line = strtok_r(NULL, "\n", &lines)) {
+        char *controllers = strchr(line, ':');
+        char *path = controllers ? strchr(++controllers, ':') : NULL;
+        if (!path)
+            continue;
+        *path++ = '\0';
+        snprintf(folder, sizeof folder, "%s/%s%s", root, controllers, path);
+        for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
+             end = strrchr(folder, '/')) {
+            *end = '\0';
+            cores = min_size(cores, group_quota(folder));
+        }
+    }
+    return cores;
+}
+
+size_t usable_cores(void)
+{
+    cpu_set_t allowed, cores;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return 1;
+    CPU_ZERO(&cores);
+    /* Siblings share their core's vector units, so each core counts once, by its first CPU. */
+    for (int cpu = 0; cpu < CPU_SETSIZE; cpu++) {
+        if (!CPU_ISSET(cpu, &allowed))
+            continue;
+        char path[96], text[32];
+        snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu%d/topology/core_cpus_list", cpu);
+        long first = *read_setting(path, text, sizeof text) ? strtol(text, NULL, 10) : cpu;
+        CPU_SET(first, &cores);
+    }
+    size_t quota = cgroup_cores("/proc/self/cgroup", "/sys/fs/cgroup");
+    return max_size(1, min_size((size_t)CPU_COUNT(&cores), quota));
+}
+
+double seconds_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+uint64_t denormals_flush(void)
+{
+    uint64_t mode = 0;
+#if defined(__x86_64__)
+    mode = _mm_getcsr();
+    denormals_restore(0x9fc0); /* Results and operands flushed, round to nearest, no traps. */
+#elif defined(__aarch64__)
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    denormals_restore(1u << 24);
+#endif
+    return mode;
+}
+
+void denormals_restore(uint64_t mode)
+{
+#if defined(__x86_64__)
+    _mm_setcsr((unsigned)mode);
+#elif defined(__aarch64__)
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+#else
+    (void)mode;
+#endif
+}

@@ -1,0 +1,34 @@
+/* What the processor and the system offer this process. */
+#ifndef BASE_MACHINE_H
+#define BASE_MACHINE_H
+
+#include "base/error.h"
+
+bool cpu_has_avx2(void);   /* With FMA and F16C. */
+bool cpu_has_avx512(void); /* F, BW, DQ, VL and VNNI. */
+bool cpu_has_dotprod(void);
+
+/* The physical cores in the affinity mask, within the cgroup's quota. */
+size_t usable_cores(void);
+
+/* The tightest CPU quota, in cores rounded up, on the way from each cgroup listed in the file
+ * `membership` up to `root`; SIZE_MAX for none. Knows cgroups v1 and v2. */
+size_t cgroup_cores(const char *membership, const char *root);
+
+double seconds_now(void); /* Monotonic. */
+
+/* A decaying state reaches denormals, which are slow. Flushing them also has to be the same on
+ * every thread, or results would depend on which one ran a task. Returns the mode to restore. */
+uint64_t denormals_flush(void);
+void denormals_restore(uint64_t mode);
+
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+#endif

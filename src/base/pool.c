@@ -1,0 +1,177 @@
+#include "base/pool.h"
+
+#include "base/machine.h"
+#include "base/memory.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+
+/* A waiting thread spins through the gaps inside a step, offering its core to others now and then,
+ * and sleeps through longer ones. */
+enum { SPINS_PER_YIELD = 256 };
+static const double SPIN_SECONDS = 1e-3;
+
+typedef struct Worker {
+    /* The tasks that nobody has claimed: the first in the low half, the end in the high half. */
+    alignas(CACHE_LINE) _Atomic uint64_t unclaimed;
+    Pool *pool;
+    pthread_t thread;
+} Worker;
+
+/* A burst ends when its tasks are done, not when every thread has reported: a thread that the
+ * system has put aside holds nobody up. */
+struct Pool {
+    alignas(CACHE_LINE) atomic_size_t unfinished;
+    alignas(CACHE_LINE) atomic_size_t burst;
+    atomic_size_t sleepers;
+    atomic_bool closing;
+    PoolTask *task; /* Read only after claiming a task, when it cannot change. */
+    void *context;
+    Worker *workers;
+    size_t n_threads, n_started;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+};
+
+static bool claim(Worker *owner, bool from_front, size_t *task)
+{
+    uint64_t range = atomic_load_explicit(&owner->unclaimed, memory_order_relaxed), rest;
+    do {
+        uint32_t first = (uint32_t)range, end = (uint32_t)(range >> 32);
+        if (first == end)
+            return false;
+        *task = from_front ? first : end - 1;
+        rest = from_front ? range + 1 : range - ((uint64_t)1 << 32);
+    } while (!atomic_compare_exchange_weak(&owner->unclaimed, &range, rest));
+    return true;
+}
+
+static void work(Pool *pool, size_t self)
+{
+    size_t done = 0, task;
+    for (size_t i = 0; i < pool->n_threads; i++)
+        for (; claim(&pool->workers[(self + i) % pool->n_threads], i == 0, &task); done++)
+            pool->task(pool->context, task, self);
+    if (done)
+        atomic_fetch_sub(&pool->unfinished, done);
+}
+
+static void await_burst(Pool *pool, size_t last)
+{
+    for (double start = seconds_now(); seconds_now() - start < SPIN_SECONDS; sched_yield()) {
+        for (int i = 0; i < SPINS_PER_YIELD; i++) {
+            if (atomic_load(&pool->burst) != last)
+                return;
+            cpu_relax();
+        }
+    }
+    pthread_mutex_lock(&pool->lock);
+    atomic_fetch_add(&pool->sleepers, 1);
+    while (atomic_load(&pool->burst) == last)
+        pthread_cond_wait(&pool->wake, &pool->lock);
+    atomic_fetch_sub(&pool->sleepers, 1);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void announce_burst(Pool *pool)
+{
+    atomic_fetch_add(&pool->burst, 1);
+    if (atomic_load(&pool->sleepers)) {
+        pthread_mutex_lock(&pool->lock);
+        pthread_cond_broadcast(&pool->wake);
+        pthread_mutex_unlock(&pool->lock);
+    }
+}
+
+static void *worker_main(void *argument)
+{
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
+    denormals_flush();
+    for (;;) {
+        size_t burst = atomic_load(&pool->burst);
+        if (atomic_load(&pool->closing))
+            return NULL;
+        work(pool, (size_t)(worker - pool->workers));
+        await_burst(pool, burst);
+    }
+}
+
+static void start_workers(Pool *pool)
+{
+    sigset_t all, callers; /* Signals are for the program's own threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    for (pool->n_started = 1; pool->n_started < pool->n_threads; pool->n_started++) {
+        Worker *worker = &pool->workers[pool->n_started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, NULL, worker_main, worker) != 0)
+            break;
+    }
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+}
+
+gander_status pool_create(size_t n_threads, Pool **out, gander_error *err)
+{
+    *out = NULL;
+    Pool *pool = mem_alloc_aligned(1, sizeof *pool);
+    Worker *workers = mem_alloc_aligned(n_threads, sizeof *workers);
+    if (!pool || !workers) {
+        free(pool);
+        free(workers);
+        return FAIL_MEMORY(err);
+    }
+    pool->workers = workers;
+    pool->n_threads = n_threads;
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->wake, NULL);
+    start_workers(pool);
+    if (pool->n_started < n_threads) {
+        pool_free(pool);
+        return FAIL(err, GANDER_ERROR_MEMORY,
+                    "out of memory or processes for %zu threads; ask for fewer", n_threads);
+    }
+    *out = pool;
+    return GANDER_OK;
+}
+
+void pool_free(Pool *pool)
+{
+    if (!pool)
+        return;
+    atomic_store(&pool->closing, true);
+    announce_burst(pool);
+    for (size_t i = 1; i < pool->n_started; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    pthread_mutex_destroy(&pool->lock);
+    pthread_cond_destroy(&pool->wake);
+    free(pool->workers);
+    free(pool);
+}
+
+void pool_run(Pool *pool, size_t n_tasks, PoolTask *task, void *context)
+{
+    if (n_tasks <= 1 || pool->n_threads == 1) {
+        for (size_t i = 0; i < n_tasks; i++)
+            task(context, i, 0);
+        return;
+    }
+    pool->task = task;
+    pool->context = context;
+    atomic_store(&pool->unfinished, n_tasks);
+    for (size_t i = 0; i < pool->n_threads; i++) {
+        uint64_t first = divide_up(n_tasks * i, pool->n_threads);
+        uint64_t end = divide_up(n_tasks * (i + 1), pool->n_threads);
+        atomic_store_explicit(&pool->workers[i].unclaimed, first | end << 32, memory_order_release);
+    }
+    announce_burst(pool);
+    work(pool, 0);
+    for (size_t spins = 1; atomic_load(&pool->unfinished); spins++) {
+        cpu_relax();
+        if (spins % SPINS_PER_YIELD == 0)
+            sched_yield();
+    }
+}

@@ -1,0 +1,133 @@
+/* A model as a flat list of coarse operations, which every backend runs.
+ *
+ * A model function records the list once (ops.h), passes tidy it (passes.h), and a backend turns it
+ * into a program. Each value is [rows, width], one row to a token, and is written once. */
+#ifndef PLAN_PLAN_H
+#define PLAN_PLAN_H
+
+#include "base/memory.h"
+#include "gander/tensor.h"
+#include "quant/quant.h"
+
+/* A matrix [rows, columns] in its backend's layout, or a vector: one row of plain F32. */
+typedef struct Weight {
+    size_t rows, columns;
+    DataType type;
+    bool is_vector;
+    void *data;
+} Weight;
+
+typedef uint32_t Value; /* An index into Plan.values. */
+enum { NO_VALUE = 0, MAX_OPERANDS = 6 };
+
+/* backend/ref/ops.c is the definition of each. */
+typedef enum OpKind {
+    OP_EMBED,       /* weight[0][token] */
+    OP_RMS_NORM,    /* in[0] over each of `heads`; weight: gain, bias; scalar: epsilon */
+    OP_LAYER_NORM,  /* The same, less the mean. */
+    OP_SHIFT_MIX,   /* out[i] = x + weight[i] (previous x - x); slot: the last x */
+    OP_MATMUL,      /* activation(weight[0] in[0] + weight[1]) + in[1] */
+    OP_BIAS,        /* in[0] + weight[0] */
+    OP_ACTIVATE,    /* activation(in[0]) */
+    OP_ADD,         /* in[0] + in[1] */
+    OP_MULTIPLY,    /* in[0] in[1] */
+    OP_LERP,        /* in[0] + in[2] (in[1] - in[0]) */
+    OP_ANGLES,      /* cos, then sin, of position times weight[0]; scalar: amplitude */
+    OP_ROPE,        /* in[0], each of `heads` rotated by the angles in[1], in halves */
+    OP_CACHE_WRITE, /* in: keys, values; slot: the cache. Its empty result orders the readers. */
+    OP_ATTENTION,   /* in: queries, a cache write; slot: the cache; scalar: the scores' scale */
+    OP_RWKV7_KEYS,  /* in: k, a; weight: k_k, k_a; out: the write key, the unit erase key */
+    OP_WKV7,        /* in: r, log decay, k, v, erase key, a; slot: the matrix state */
+    OP_WKV_BONUS,   /* in: r, k, v; v times each head's sum of r k weight[0] */
+    OP_SELECT,      /* The rows of in[0] whose logits are wanted. */
+    OP_TAP,         /* A copy of in[0] that hooks may edit; slot: the hook point */
+} OpKind;
+
+typedef enum Activation {
+    ACT_NONE,
+    ACT_SIGMOID,
+    ACT_TANH,
+    ACT_SILU,
+    ACT_RELU_SQUARED,
+    ACT_RWKV7_DECAY, /* -exp(-1/2) sigmoid(x), a logarithm */
+    ACT_COUNT,
+} Activation;
+
+/* A step's tokens, or only those whose logits are wanted. */
+typedef enum RowSet { ROWS_ALL, ROWS_WANTED, ROW_SET_COUNT } RowSet;
+
+typedef struct Op {
+    OpKind kind;
+    Value in[MAX_OPERANDS], out[MAX_OPERANDS];
+    const Weight *weight[MAX_OPERANDS];
+    Activation activation;
+    size_t heads, slot;
+    float scalar;
+    RowSet rows;  /* Of its results. */
+    size_t stage; /* The ops of a stage can run side by side; see OpTraits. */
+} Op;
+
+typedef struct OpTraits {
+    const char *name;
+    /* Its work divides by rows, so it can share a stage with a row-wise op that it feeds. */
+    bool row_wise;
+    bool reads_other_rows; /* Its inputs must be whole before it starts. */
+    bool has_effect;       /* It writes state or calls hooks, so it runs, and on every row. */
+} OpTraits;
+
+const OpTraits *op_traits(OpKind kind);
+
+typedef struct ValueInfo {
+    size_t width;
+    RowSet rows;
+    size_t offset; /* In bytes per row: a buffer for n rows starts at n * offset in its arena. */
+} ValueInfo;
+
+/* What a sequence keeps, and where hooks can go. Recording finds these out, so models do not
+ * declare them, and they are the same whatever is hooked. */
+typedef struct SlotTensor {
+    gander_tensor tensor;
+    size_t offset; /* In floats, within the sequence's slot. */
+} SlotTensor;
+
+typedef struct Cache {
+    size_t heads, key_size, value_size;
+    size_t offset; /* In bytes, within a page. Set by the backend's layout. */
+} Cache;
+
+typedef struct Plan {
+    Op *ops;
+    ValueInfo *values;
+    SlotTensor *slot_tensors;
+    Cache *caches;
+    gander_tensor *points;
+    size_t n_ops, n_values, n_slot_tensors, n_caches, n_points;
+    size_t slot_floats;
+    Value logits;
+    size_t arena_row_bytes[ROW_SET_COUNT];
+
+    /* While recording. */
+    const bool *hooked; /* By hook point; NULL for none. */
+    size_t layer;       /* Names taps and state; NO_LAYER outside the blocks. */
+    bool out_of_memory; /* Sticky, so that models need no checks. */
+    size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity, point_capacity;
+    Arena names;
+} Plan;
+
+#define NO_LAYER SIZE_MAX
+
+void plan_begin(Plan *p, const bool *hooked);
+void plan_free(Plan *p);
+
+Value plan_add_value(Plan *p, size_t width);
+void plan_add_op(Plan *p, const Op *op);
+
+static inline size_t plan_width(const Plan *p, Value x)
+{
+    return x ? p->values[x].width : 0;
+}
+
+/* One line for each op. Released with free(); NULL when out of memory. */
+char *plan_print(const Plan *p);
+
+#endif
