@@ -1,0 +1,82 @@
+#include "backend/backend.h"
+
+#include "base/machine.h"
+#include "base/pool.h"
+#include "gander/device.h"
+
+#include <string.h>
+
+static const Backend *const backends[] = {&cpu_backend, &ref_backend}; /* Best first. */
+
+const char *gander_device_name(size_t index)
+{
+    return index < COUNT_OF(backends) ? backends[index]->name : NULL;
+}
+
+const char *gander_device_description(size_t index)
+{
+    return index < COUNT_OF(backends) ? backends[index]->description : NULL;
+}
+
+size_t gander_default_threads(void)
+{
+    return usable_cores();
+}
+
+static const char *unless_auto(const char *name)
+{
+    return name && strcmp(name, "auto") != 0 ? name : NULL;
+}
+
+gander_status device_open(const gander_model_options *options, Device *out, gander_error *err)
+{
+    if (options->threads > MAX_THREADS)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%zu threads is too many: the most is %d",
+                    options->threads, MAX_THREADS);
+    if ((unsigned)options->precision > GANDER_PRECISION_EXACT)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no precision %d: choose fast or exact",
+                    (int)options->precision);
+    const char *name = unless_auto(options->device);
+    for (size_t i = 0; i < COUNT_OF(backends); i++) {
+        if (name && strcmp(name, backends[i]->name) != 0)
+            continue;
+        *out = (Device){
+            .backend = backends[i],
+            .precision = options->precision,
+            .threads = options->threads ? options->threads : usable_cores(),
+            .isa = unless_auto(options->isa),
+        };
+        return backends[i]->open(out, err);
+    }
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                "no device \"%s\": `gander devices` lists those that there are", name);
+}
+
+gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT], gander_error *err)
+{
+    for (size_t set = 0; set < ROW_SET_COUNT; set++) {
+        size_t size;
+        if (__builtin_mul_overflow(max_size(rows[set], 1), program->plan->arena_row_bytes[set],
+                                   &size))
+            return FAIL_MEMORY(err);
+        if (size <= program->arena_sizes[set])
+            continue;
+        uint8_t *arena = pages_alloc(size);
+        if (!arena)
+            return FAIL(err, GANDER_ERROR_MEMORY,
+                        "out of memory for a step of %zu tokens; try a smaller --chunk", rows[set]);
+        pages_free(program->arenas[set], program->arena_sizes[set]);
+        program->arenas[set] = arena;
+        program->arena_sizes[set] = size;
+    }
+    return GANDER_OK;
+}
+
+void program_free(Program *program)
+{
+    if (!program)
+        return;
+    for (size_t set = 0; set < ROW_SET_COUNT; set++)
+        pages_free(program->arenas[set], program->arena_sizes[set]);
+    program->device->backend->release(program);
+}

@@ -1,0 +1,200 @@
+/* Row-wise ops. A task takes a few rows, and each row goes through all of the stage's row-wise ops
+ * while it is in cache. A single token is a single task, which wakes no other thread. */
+#include "backend/cpu/program.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { MOST_TASK_ROWS = 8 };
+
+/* One row of one op. */
+typedef struct Call {
+    const CpuProgram *program;
+    const Kernels *kernels;
+    const Op *op;
+    size_t row, width;
+    float *out[MAX_OPERANDS];
+} Call;
+
+static const float *input(const Call *c, size_t i)
+{
+    return cpu_floats(c->program, c->op->in[i], c->row);
+}
+
+static const float *vector(const Call *c, size_t i)
+{
+    return c->op->weight[i] ? c->op->weight[i]->data : NULL;
+}
+
+static void norm(const Call *c)
+{
+    size_t size = c->width / c->op->heads;
+    const float *x = input(c, 0), *gain = vector(c, 0), *bias = vector(c, 1);
+    for (size_t at = 0; at < c->width; at += size)
+        c->kernels->norm(c->out[0] + at, x + at, gain + at, bias ? bias + at : NULL,
+                         c->op->kind == OP_LAYER_NORM, c->op->scalar, size);
+}
+
+static void shift_mix(const Call *c)
+{
+    const Span *span = span_of(cpu_rows(c->program, c->op), c->row);
+    Value x = c->op->in[0];
+    float *kept = span->slot + c->op->slot;
+    bool is_first = c->row == span->first_row;
+    const float *previous = is_first ? kept : cpu_floats(c->program, x, c->row - 1);
+    for (size_t i = 0; i < MAX_OPERANDS && c->op->out[i]; i++)
+        c->kernels->lerp(c->out[i], input(c, 0), previous, vector(c, i), c->width);
+    if (is_first) /* Its only reader replaces it, so no other task can come too early or late. */
+        memcpy(kept, cpu_floats(c->program, x, c->row + span->n_rows - 1), c->width * sizeof *kept);
+}
+
+static void angles(const Call *c)
+{
+    size_t pairs = c->width / 2, position = position_of(cpu_rows(c->program, c->op), c->row);
+    const float *frequencies = vector(c, 0);
+    for (size_t i = 0; i < pairs; i++) {
+        double angle = (double)position * frequencies[i];
+        c->out[0][i] = (float)(c->op->scalar * cos(angle));
+        c->out[0][pairs + i] = (float)(c->op->scalar * sin(angle));
+    }
+}
+
+static void rope(const Call *c)
+{
+    size_t size = c->width / c->op->heads;
+    size_t rotated = plan_width(c->program->base.plan, c->op->in[1]);
+    const float *x = input(c, 0), *turns = input(c, 1);
+    if (rotated < size)
+        memcpy(c->out[0], x, c->width * sizeof *x);
+    for (size_t at = 0; at < c->width; at += size)
+        c->kernels->rope(c->out[0] + at, x + at, turns, rotated / 2);
+}
+
+static void rwkv7_keys(const Call *c)
+{
+    size_t size = c->width / c->op->heads;
+    const float *k = input(c, 0), *a = input(c, 1);
+    for (size_t at = 0; at < c->width; at += size)
+        c->kernels->rwkv7_keys(c->out[0] + at, c->out[1] + at, k + at, a + at, vector(c, 0) + at,
+                               vector(c, 1) + at, size);
+}
+
+static void wkv_bonus(const Call *c)
+{
+    size_t size = c->width / c->op->heads;
+    const float *r = input(c, 0), *k = input(c, 1), *v = input(c, 2);
+    for (size_t at = 0; at < c->width; at += size)
+        c->kernels->wkv_bonus(c->out[0] + at, r + at, k + at, v + at, vector(c, 0) + at, size);
+}
+
+static void compute(const Call *c, uint8_t *scratch)
+{
+    const Batch *batch = c->program->base.batch;
+    const Op *op = c->op;
+    float *out = c->out[0];
+    switch (op->kind) {
+    case OP_EMBED:
+        unpack_row(out, op->weight[0], (size_t)batch->tokens[c->row]);
+        break;
+    case OP_RMS_NORM:
+    case OP_LAYER_NORM:
+        norm(c);
+        break;
+    case OP_SHIFT_MIX:
+        shift_mix(c);
+        break;
+    case OP_BIAS:
+        c->kernels->add(out, input(c, 0), vector(c, 0), c->width);
+        break;
+    case OP_ACTIVATE:
+        c->kernels->activate(out, input(c, 0), op->activation, c->width);
+        break;
+    case OP_ADD:
+        c->kernels->add(out, input(c, 0), input(c, 1), c->width);
+        break;
+    case OP_MULTIPLY:
+        c->kernels->product(out, input(c, 0), input(c, 1), c->width);
+        break;
+    case OP_LERP:
+        c->kernels->lerp(out, input(c, 0), input(c, 1), input(c, 2), c->width);
+        break;
+    case OP_ANGLES:
+        angles(c);
+        break;
+    case OP_ROPE:
+        rope(c);
+        break;
+    case OP_CACHE_WRITE:
+        cache_write(c->program, op, c->row, scratch);
+        break;
+    case OP_RWKV7_KEYS:
+        rwkv7_keys(c);
+        break;
+    case OP_WKV_BONUS:
+        wkv_bonus(c);
+        break;
+    case OP_SELECT:
+        memcpy(out, cpu_floats(c->program, op->in[0], source_of_wanted(batch, c->row)),
+               c->width * sizeof *out);
+        break;
+    case OP_MATMUL:
+    case OP_ATTENTION:
+    case OP_WKV7:
+    case OP_TAP:
+        break; /* Not row-wise. */
+    }
+}
+
+static void run_row(const CpuProgram *program, const Op *op, size_t row, uint8_t *scratch)
+{
+    Call c = {program, program->kernels, op, row, plan_width(program->base.plan, op->out[0])};
+    for (size_t i = 0; i < MAX_OPERANDS; i++)
+        c.out[i] = program->storage[op->out[i]].float_stride ? cpu_floats(program, op->out[i], row)
+                                                             : (float *)scratch + i * c.width;
+    compute(&c, scratch);
+    for (size_t i = 0; i < MAX_OPERANDS; i++)
+        if (program->storage[op->out[i]].block_stride)
+            c.kernels->quantize(cpu_blocks(program, op->out[i], row), c.out[i], c.width);
+}
+
+static size_t task_end(const CpuProgram *program, const Job *job, size_t task)
+{
+    return min_size((task + 1) * job->task_rows, cpu_rows(program, job->op)->count);
+}
+
+static void run_chain(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++)
+        for (const Op *op = job->op; op < program->stage_end; op++)
+            if (op->rows == job->op->rows && op_traits(op->kind)->row_wise)
+                run_row(program, op, row, scratch);
+}
+
+static void run_quantize(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    (void)scratch;
+    Value x = job->op->out[0];
+    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++)
+        program->kernels->quantize(cpu_blocks(program, x, row), cpu_floats(program, x, row),
+                                   plan_width(program->base.plan, x));
+}
+
+Job chain_job(const CpuProgram *program, const Op *first)
+{
+    size_t n_rows = cpu_rows(program, first)->count;
+    size_t task_rows = min_size(n_rows / program->base.device->threads / 2 + 1, MOST_TASK_ROWS);
+    return (Job){run_chain, first, divide_up(n_rows, task_rows), task_rows};
+}
+
+Job quantize_job(const CpuProgram *program, const Op *op)
+{
+    Job job = chain_job(program, op);
+    job.run = run_quantize;
+    return job;
+}
+
+size_t chain_scratch(const Plan *plan, const Op *op)
+{
+    size_t widest = max_size(plan_width(plan, op->out[0]), plan_width(plan, op->in[0]));
+    return MAX_OPERANDS * widest * sizeof(float);
+}

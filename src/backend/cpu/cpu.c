@@ -1,0 +1,217 @@
+/* The CPU backend: choosing kernels, laying out values, and running stages. */
+#include "backend/cpu/program.h"
+
+#include "base/machine.h"
+#include "plan/passes.h"
+
+#include <stdio.h>
+#include <string.h>
+
+_Static_assert((int)PANEL_ROWS == (int)WEIGHT_ROW_GROUP, "a group of rows is packed as one panel");
+
+static gander_status cpu_open(Device *device, gander_error *err)
+{
+    char choices[128] = "auto";
+    const Isa *isa;
+    for (size_t i = 0; (isa = available_isa(i)); i++) {
+        if (!device->isa || strcmp(device->isa, isa->name) == 0) {
+            device->isa = isa->name;
+            device->own = isa->kernels;
+            return GANDER_OK;
+        }
+        size_t used = strlen(choices);
+        snprintf(choices + used, sizeof choices - used, ", %s", isa->name);
+    }
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED, "this CPU has no instruction set \"%s\": choose %s",
+                device->isa, choices);
+}
+
+/* An odd number of cache lines, so that a column's rows do not crowd into a few cache sets. */
+static size_t padded(size_t bytes)
+{
+    return bytes ? (divide_up(bytes, CACHE_LINE) | 1) * CACHE_LINE : 0;
+}
+
+static void keep_floats(CpuProgram *program, Value x)
+{
+    size_t width = plan_width(program->base.plan, x);
+    if (!program->storage[x].float_stride)
+        program->storage[x].float_stride = padded(width * sizeof(float)) / sizeof(float);
+}
+
+/* Other ops cannot quantise as they go, since their tasks do not end on block boundaries. */
+static bool quantizes_results(const Op *op)
+{
+    return op->kind == OP_MATMUL || op_traits(op->kind)->row_wise;
+}
+
+static void choose_storage(CpuProgram *program, const Op *op)
+{
+    const Plan *plan = program->base.plan;
+    size_t first_float_input = 0;
+    if (cpu_multiplies_integers(program->base.device, op)) {
+        size_t blocks = plan_width(plan, op->in[0]) / QUANT_BLOCK;
+        program->storage[op->in[0]].block_stride = padded(blocks * sizeof(ActivationBlock));
+        first_float_input = 1;
+    }
+    for (size_t i = first_float_input; i < MAX_OPERANDS; i++)
+        keep_floats(program, op->in[i]);
+    if (op->kind == OP_TAP) /* Hooks see dense rows. */
+        program->storage[op->out[0]].float_stride = plan_width(plan, op->out[0]);
+    else if (!quantizes_results(op))
+        keep_floats(program, op->out[0]);
+}
+
+static size_t scratch_needed(const Plan *plan, const Op *op)
+{
+    switch (op->kind) {
+    case OP_MATMUL:
+        return matmul_scratch();
+    case OP_ATTENTION:
+        return attention_scratch(plan, op);
+    case OP_WKV7:
+        return wkv7_scratch(plan, op);
+    default:
+        return chain_scratch(plan, op);
+    }
+}
+
+static gander_status lay_out(CpuProgram *program, Plan *plan, gander_error *err)
+{
+    size_t *row_bytes = mem_alloc(plan->n_values, sizeof *row_bytes);
+    if (!row_bytes)
+        return FAIL_MEMORY(err);
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        choose_storage(program, op);
+        program->scratch_bytes = max_size(program->scratch_bytes, padded(scratch_needed(plan, op)));
+    }
+    keep_floats(program, plan->logits);
+    for (size_t x = 0; x < plan->n_values; x++)
+        row_bytes[x] =
+            program->storage[x].float_stride * sizeof(float) + program->storage[x].block_stride;
+    gander_status status = plan_assign_buffers(plan, row_bytes, err);
+    free(row_bytes);
+    return status;
+}
+
+static gander_status cpu_compile(const Device *device, Plan *plan, Program **out, gander_error *err)
+{
+    CpuProgram *program = mem_alloc(1, sizeof *program);
+    if (!program)
+        return FAIL_MEMORY(err);
+    *out = &program->base;
+    program->base = (Program){.device = device, .plan = plan};
+    program->kernels = device->own;
+    program->storage = mem_alloc(plan->n_values, sizeof *program->storage);
+    program->jobs = mem_alloc(plan->n_ops, sizeof *program->jobs);
+    if (!program->storage || !program->jobs)
+        return FAIL_MEMORY(err);
+    TRY(lay_out(program, plan, err));
+    program->scratch = pages_alloc(device->threads * program->scratch_bytes);
+    return program->scratch ? pool_create(device->threads, &program->pool, err) : FAIL_MEMORY(err);
+}
+
+static void cpu_release(Program *base)
+{
+    CpuProgram *program = (CpuProgram *)base;
+    pool_free(program->pool);
+    pages_free(program->scratch, base->device->threads * program->scratch_bytes);
+    free(program->storage);
+    free(program->jobs);
+    free(program);
+}
+
+static void run_task(void *context, size_t task, size_t thread)
+{
+    const CpuProgram *program = context;
+    const Job *job = program->jobs;
+    for (; task >= job->n_tasks; job++)
+        task -= job->n_tasks;
+    job->run(program, job, task, program->scratch + thread * program->scratch_bytes);
+}
+
+static void run_jobs(CpuProgram *program)
+{
+    size_t n_tasks = 0;
+    for (size_t i = 0; i < program->n_jobs; i++)
+        n_tasks += program->jobs[i].n_tasks;
+    pool_run(program->pool, n_tasks, run_task, program);
+    program->n_jobs = 0;
+}
+
+/* The hooks run in the caller's floating-point mode. */
+static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mode)
+{
+    const Batch *batch = program->base.batch;
+    size_t row_bytes = plan_width(program->base.plan, op->in[0]) * sizeof(float);
+    for (size_t row = 0; row < batch->rows[ROWS_ALL].count; row++)
+        memcpy(cpu_floats(program, op->out[0], row), cpu_floats(program, op->in[0], row),
+               row_bytes);
+    denormals_restore(callers_mode);
+    bool go_on = batch->on_tap(batch->context, op->slot, cpu_floats(program, op->out[0], 0));
+    denormals_flush();
+    return go_on;
+}
+
+static bool run_stage(CpuProgram *program, uint64_t callers_mode)
+{
+    bool has_chain[ROW_SET_COUNT] = {false};
+    for (const Op *op = program->stage; op < program->stage_end; op++) {
+        if (cpu_rows(program, op)->count == 0)
+            continue;
+        if (op->kind == OP_TAP) {
+            if (!run_tap(program, op, callers_mode))
+                return false;
+        } else if (op->kind == OP_MATMUL) {
+            program->jobs[program->n_jobs++] = matmul_job(program, op);
+        } else if (op->kind == OP_ATTENTION) {
+            program->jobs[program->n_jobs++] = attention_job(program, op);
+        } else if (op->kind == OP_WKV7) {
+            program->jobs[program->n_jobs++] = wkv7_job(program, op);
+        } else if (!has_chain[op->rows]) {
+            has_chain[op->rows] = true;
+            program->jobs[program->n_jobs++] = chain_job(program, op);
+        }
+    }
+    run_jobs(program);
+    for (const Op *op = program->stage; op < program->stage_end; op++)
+        if (program->storage[op->out[0]].block_stride && !quantizes_results(op))
+            program->jobs[program->n_jobs++] = quantize_job(program, op);
+    run_jobs(program);
+    return true;
+}
+
+static bool cpu_run(Program *base)
+{
+    CpuProgram *program = (CpuProgram *)base;
+    const Op *end = base->plan->ops + base->plan->n_ops;
+    uint64_t callers_mode = denormals_flush();
+    bool going = true;
+    for (program->stage_end = base->plan->ops; going && program->stage_end < end;) {
+        program->stage = program->stage_end;
+        while (program->stage_end < end && program->stage_end->stage == program->stage->stage)
+            program->stage_end++;
+        going = run_stage(program, callers_mode);
+    }
+    denormals_restore(callers_mode);
+    return going;
+}
+
+static const float *cpu_logits(const Program *base, size_t wanted_row)
+{
+    return cpu_floats((const CpuProgram *)base, base->plan->logits, wanted_row);
+}
+
+const Backend cpu_backend = {
+    .name = "cpu",
+    .description = "this processor, with kernels chosen for it",
+    .open = cpu_open,
+    .matrix_bytes = packed_bytes,
+    .store_rows = pack_panel,
+    .cache_page_bytes = cache_page_bytes,
+    .compile = cpu_compile,
+    .release = cpu_release,
+    .run = cpu_run,
+    .logits = cpu_logits,
+    .measure = cpu_measure,
+};

@@ -1,0 +1,93 @@
+/* The CPU's inner loops, as one table for each instruction set.
+ *
+ * The kernels are written once, in kernels/, over a few vector primitives that each ISA's file
+ * supplies. They take any length and alignment, touch nothing beyond their operands, and never
+ * allocate or fail. A result does not depend on its place in a row, a tile or a batch. */
+#ifndef BACKEND_CPU_KERNELS_H
+#define BACKEND_CPU_KERNELS_H
+
+#include "backend/backend.h"
+#include "backend/cpu/panel.h"
+
+/* One panel times some tokens. */
+typedef struct Tile {
+    const uint8_t *panel;
+    size_t columns;
+    const uint8_t *x; /* Floats against a float panel, and otherwise ActivationBlocks. */
+    size_t x_stride;  /* In bytes. */
+    size_t n_tokens;
+    float *out; /* [n_tokens][PANEL_ROWS] */
+    size_t out_stride;
+    bool accumulate; /* Continue the sums in `out`. */
+    /* Memory to bring into the cache meanwhile. */
+    const uint8_t *upcoming;
+    size_t upcoming_bytes;
+} Tile;
+
+typedef struct Strided {
+    float *data;
+    size_t stride; /* In floats. */
+} Strided;
+
+/* One head of one sequence. */
+typedef struct Wkv7Head {
+    float *state; /* [size][size] */
+    size_t size, n_tokens;
+    Strided r, log_decay, k, v, erase_key, a, out;
+    float *scratch; /* 3 * size */
+} Wkv7Head;
+
+/* One query's progress through the keys. */
+typedef struct Softmax {
+    float highest, total;
+} Softmax;
+
+typedef void Unpack(uint8_t *out, const uint8_t *panel, size_t columns);
+
+typedef struct Kernels {
+    void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
+    Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
+    Unpack *unpack_codes[PANEL_BYTES];  /* Q8_0 to PANEL_BYTES; Q4_0 to PANEL_NIBBLES. */
+    void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
+
+    /* Elementwise; `out` may be an input. */
+    void (*add)(float *out, const float *a, const float *b, size_t n);
+    void (*product)(float *out, const float *a, const float *b, size_t n);
+    void (*scale)(float *out, const float *x, float factor, size_t n);
+    void (*lerp)(float *out, const float *from, const float *to, const float *fraction, size_t n);
+    void (*activate)(float *out, const float *x, Activation activation, size_t n);
+    void (*to_f16)(uint16_t *out, const float *x, size_t n); /* Saturates. */
+
+    /* One head. */
+    void (*norm)(float *out, const float *x, const float *gain, const float *bias, bool center,
+                 float epsilon, size_t n);
+    void (*rope)(float *out, const float *x, const float *angles, size_t pairs);
+    void (*rwkv7_keys)(float *key, float *erase_key, const float *k, const float *a,
+                       const float *k_k, const float *k_a, size_t n);
+    void (*wkv_bonus)(float *out, const float *r, const float *k, const float *v, const float *r_k,
+                      size_t n);
+    void (*wkv7)(const Wkv7Head *head);
+
+    /* Turns a page of scores, of which the first `visible` count, into unnormalised shares.
+     * Returns the factor by which earlier shares shrink. */
+    float (*softmax_page)(Softmax *softmax, float *scores, size_t visible);
+
+    /* For measuring the machine. `spin` runs the multiply-adds that a format uses, from registers,
+     * and returns how many it made. `sweep` reads memory, in some number of streams. */
+    size_t (*spin)(PanelFormat format, size_t rounds);
+    int32_t (*sweep)(const uint8_t *memory, size_t size, size_t streams);
+    const char *(*instructions)(PanelFormat format);
+} Kernels;
+
+typedef struct Isa {
+    const char *name;
+    bool (*is_available)(void);
+    const Kernels *kernels;
+} Isa;
+
+extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+
+/* Those that this CPU has, best first; NULL after the last. */
+const Isa *available_isa(size_t index);
+
+#endif

@@ -1,0 +1,158 @@
+/* Kernels over one row, or one head of it. */
+#include "quant/half.h"
+
+/* Adding this leaves the nearest integer in the low bits of the mantissa. */
+#define ROUNDER 0x1.8p23f
+
+/* e^x = 2^n e^r, with |r| <= ln(2) / 2 and a Taylor series: good to one or two units in the last
+ * place. Exactly 1 at 0, and exactly 0 below -87.7. */
+INLINE Floats exponential(Floats x)
+{
+    x = at_most(at_least(x, splat(-88.0f)), splat(88.0f));
+    Floats rounded = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
+    Floats r = multiply_add(n, splat(-0x1.62e4p-1f), x); /* ln 2, in two parts. */
+    r = multiply_add(n, splat(-0x1.7f7d1cp-20f), r);
+    static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    Floats series = splat(1.0f / 5040);
+    UNROLL
+    for (size_t i = 0; i < COUNT_OF(terms); i++)
+        series = multiply_add(series, r, splat(terms[i]));
+    return series * (Floats)(((Bits)rounded + 127) << 23);
+}
+
+INLINE Floats activated(Floats x, Activation activation)
+{
+    switch (activation) {
+    case ACT_SIGMOID:
+        return 1.0f / (1.0f + exponential(-x));
+    case ACT_TANH:
+        return 1.0f - 2.0f / (1.0f + exponential(x + x));
+    case ACT_SILU:
+        return x / (1.0f + exponential(-x));
+    case ACT_RELU_SQUARED:
+        x = at_least(x, splat(0));
+        return x * x;
+    case ACT_RWKV7_DECAY:
+        return -0.60653066f / (1.0f + exponential(-x));
+    default:
+        return x;
+    }
+}
+
+static void activate(float *out, const float *x, Activation activation, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES)
+        store_at(out, i, n, activated(load_at(x, i, n), activation));
+}
+
+static void add(float *out, const float *a, const float *b, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES)
+        store_at(out, i, n, load_at(a, i, n) + load_at(b, i, n));
+}
+
+static void product(float *out, const float *a, const float *b, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES)
+        store_at(out, i, n, load_at(a, i, n) * load_at(b, i, n));
+}
+
+static void scale(float *out, const float *x, float factor, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES)
+        store_at(out, i, n, load_at(x, i, n) * factor);
+}
+
+static void lerp(float *out, const float *from, const float *to, const float *fraction, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats start = load_at(from, i, n);
+        store_at(out, i, n,
+                 multiply_add(load_at(fraction, i, n), load_at(to, i, n) - start, start));
+    }
+}
+
+static void to_f16(uint16_t *out, const float *x, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats finite = at_most(at_least(load_at(x, i, n), splat(-F16_MAX)), splat(F16_MAX));
+        uint16_t tail[LANES];
+        store_f16(i + LANES <= n ? out + i : tail, finite);
+        if (i + LANES > n)
+            memcpy(out + i, tail, (n - i) * sizeof *out);
+    }
+}
+
+static void quantize(ActivationBlock *out, const float *x, size_t n)
+{
+    for (const float *end = x + n; x < end; x += QUANT_BLOCK, out++) {
+        /* Compared as integers, so that a NaN is not lost: it spoils the scale. */
+        Ints magnitudes = {0};
+        UNROLL
+        for (int v = 0; v < BLOCK_VECTORS; v++)
+            magnitudes = max_ints(magnitudes, load_ints(x + v * LANES) & INT32_MAX);
+        float largest = max_lanes((Floats)magnitudes) + 0 * sum_lanes((Floats)magnitudes);
+        float inverse = largest > 1e-30f ? 127 / largest : 0;
+        Ints codes[BLOCK_VECTORS];
+        Floats total = {0};
+        UNROLL
+        for (int v = 0; v < BLOCK_VECTORS; v++) {
+            Floats rounded = load(x + v * LANES) * inverse + ROUNDER;
+            codes[v] = (Ints)((Bits)rounded - (Bits)splat(ROUNDER));
+            total += rounded - ROUNDER;
+        }
+        store_codes(out->codes, codes);
+        out->scale = largest * (1.0f / 127);
+        out->correction = inverse > 0 ? -8 * (int32_t)sum_lanes(total) : 0;
+    }
+}
+
+static void norm(float *out, const float *x, const float *gain, const float *bias, bool center,
+                 float epsilon, size_t n)
+{
+    Floats sums = {0}, squares = {0};
+    for (size_t i = 0; center && i < n; i += LANES)
+        sums += load_at(x, i, n);
+    float mean = sum_lanes(sums) / (float)n;
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats deviation = load_at(x, i, n) - mean;
+        if (i + LANES > n)
+            deviation = choose(inside(i, n), deviation, splat(0));
+        squares = multiply_add(deviation, deviation, squares);
+    }
+    float inverse = 1 / sqrtf(sum_lanes(squares) / (float)n + epsilon);
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats y = (load_at(x, i, n) - mean) * inverse * load_at(gain, i, n);
+        store_at(out, i, n, bias ? y + load_at(bias, i, n) : y);
+    }
+}
+
+static void rope(float *out, const float *x, const float *angles, size_t pairs)
+{
+    for (size_t i = 0; i < pairs; i += LANES) {
+        Floats a = load_at(x, i, pairs), b = load_at(x + pairs, i, pairs);
+        Floats cosine = load_at(angles, i, pairs), sine = load_at(angles + pairs, i, pairs);
+        store_at(out, i, pairs, multiply_add(a, cosine, -(b * sine)));
+        store_at(out + pairs, i, pairs, multiply_add(b, cosine, a * sine));
+    }
+}
+
+static float softmax_page(Softmax *softmax, float *scores, size_t visible)
+{
+    Floats highest = splat(softmax->highest), total = {0};
+    for (size_t i = visible / LANES * LANES; i < PAGE_TOKENS; i += LANES)
+        store(scores + i, choose(inside(i, visible), load(scores + i), splat(-INFINITY)));
+    UNROLL
+    for (size_t i = 0; i < PAGE_TOKENS; i += LANES)
+        highest = at_least(load(scores + i), highest);
+    float peak = max_lanes(highest);
+    UNROLL
+    for (size_t i = 0; i < PAGE_TOKENS; i += LANES) {
+        Floats shares = exponential(load(scores + i) - peak);
+        store(scores + i, shares);
+        total += shares;
+    }
+    float shrink = exponential(splat(softmax->highest - peak))[0];
+    *softmax = (Softmax){peak, softmax->total * shrink + sum_lanes(total)};
+    return shrink;
+}

@@ -1,0 +1,129 @@
+/* Vectors of LANES lanes, which the including file defines. Arithmetic, shifts and comparisons are
+ * the compiler's vector extensions; the file supplies the primitives declared at the end. */
+#include "backend/cpu/kernels.h"
+
+#include <math.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+typedef float Floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+
+enum {
+    PANEL_VECTORS = PANEL_ROWS / LANES,
+    BLOCK_VECTORS = QUANT_BLOCK / LANES,
+    PREFETCH_AHEAD = 2048, /* Bytes. Hardware prefetchers stop at page boundaries. */
+};
+
+INLINE Floats splat(float x)
+{
+    return x - (Floats){0};
+}
+
+INLINE Ints splat_int(int32_t x)
+{
+    return x + (Ints){0};
+}
+
+INLINE Floats load(const void *from)
+{
+    Floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE Ints load_ints(const void *from)
+{
+    Ints x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, Floats x)
+{
+    memcpy(to, &x, sizeof x);
+}
+
+/* A row's tail goes through the same arithmetic as the rest, padded with zeros. */
+static __attribute__((noinline, cold)) Floats load_tail(const float *from, size_t n)
+{
+    Floats x = {0};
+    memcpy(&x, from, n * sizeof *from);
+    return x;
+}
+
+static __attribute__((noinline, cold)) void store_tail(float *to, Floats x, size_t n)
+{
+    memcpy(to, &x, n * sizeof *to);
+}
+
+/* The vector at index i of a row of n. */
+INLINE Floats load_at(const float *row, size_t i, size_t n)
+{
+    return i + LANES <= n ? load(row + i) : load_tail(row + i, n - i);
+}
+
+INLINE void store_at(float *row, size_t i, size_t n, Floats x)
+{
+    if (i + LANES <= n)
+        store(row + i, x);
+    else
+        store_tail(row + i, x, n - i);
+}
+
+INLINE Floats to_floats(Ints x)
+{
+    return __builtin_convertvector(x, Floats);
+}
+
+/* True in the lanes, from index i on, that lie inside a row of n. */
+INLINE Ints inside(size_t i, size_t n)
+{
+    static const int32_t lane[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_ints(lane) < (int32_t)n - (int32_t)i;
+}
+
+INLINE Floats choose(Ints mask, Floats yes, Floats no)
+{
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+/* An address past the end of an array is harmless to a prefetch, but not to pointer arithmetic. */
+INLINE void prefetch(const void *base, size_t offset, size_t size)
+{
+    UNROLL
+    for (size_t at = 0; at < size; at += CACHE_LINE) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        __builtin_prefetch((const void *)((uintptr_t)base + offset + at));
+}
+
+/* The ISA's own. */
+INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+INLINE Floats at_least(Floats x, Floats low); /* A NaN in x stays. */
+INLINE Floats at_most(Floats x, Floats high);
+INLINE Ints max_ints(Ints a, Ints b);
+INLINE float sum_lanes(Floats x);
+INLINE float max_lanes(Floats x);
+INLINE Floats load_f16(const void *from);
+INLINE Floats load_bf16(const void *from);
+INLINE void store_f16(void *to, Floats x);
+INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS]); /* The low byte of each. */
+
+/* Dot products of quads. Weights are codes 0 to 15 that stand for -8 to 7 if `small`, and otherwise
+ * what dot_bytes() makes of signed bytes. A block takes dot_begin(),
+ * dot_quad() for each quad, and dot_end(), which gives the exact sums. */
+INLINE Ints dot_bytes(Ints codes);
+INLINE Ints dot_begin(const ActivationBlock *x, bool small);
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small);
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small);
+/* The instructions that multiply and add, without those that prepare their operands. */
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small);
+
+INLINE Ints splat_quad(const ActivationBlock *x, int quad)
+{
+    int32_t codes;
+    memcpy(&codes, x->codes + quad * QUAD, sizeof codes);
+    return splat_int(codes);
+}

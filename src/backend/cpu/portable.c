@@ -1,0 +1,124 @@
+/* For any processor: the primitives in plain C, on whatever vectors the compiler has by default. */
+#define LANES 4
+#include "backend/cpu/kernels/vector.h"
+
+#include "quant/half.h"
+
+#define KERNELS kernels_portable
+#if defined(__x86_64__)
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
+#elif defined(__aarch64__)
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
+#else
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+m"(x))
+#endif
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, WKV_VECTORS = 2 };
+
+typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
+typedef uint16_t ShortBits __attribute__((vector_size(sizeof(Ints))));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c)
+{
+    return a * b + c;
+}
+
+INLINE Floats at_least(Floats x, Floats low)
+{
+    return choose(x < low, low, x);
+}
+
+INLINE Floats at_most(Floats x, Floats high)
+{
+    return choose(x > high, high, x);
+}
+
+INLINE Ints max_ints(Ints a, Ints b)
+{
+    return (Ints)choose(a > b, (Floats)a, (Floats)b);
+}
+
+INLINE float sum_lanes(Floats x)
+{
+    return (x[0] + x[2]) + (x[1] + x[3]);
+}
+
+INLINE float max_lanes(Floats x)
+{
+    float low = x[0] > x[1] ? x[0] : x[1], high = x[2] > x[3] ? x[2] : x[3];
+    return low > high ? low : high;
+}
+
+INLINE Bits load_halves(const void *from)
+{
+    uint16_t halves[LANES];
+    memcpy(halves, from, sizeof halves);
+    return (Bits){halves[0], halves[1], halves[2], halves[3]};
+}
+
+/* f16_to_float(), four at a time. */
+INLINE Floats load_f16(const void *from)
+{
+    Bits halves = load_halves(from);
+    Ints rest = (Ints)halves & 0x7fff;
+    Ints normal = (rest << 13) + (112 << 23) + ((rest >= 0x7c00) & (112 << 23));
+    Floats magnitude = choose(rest < 0x400, to_floats(rest) * 0x1p-24f, (Floats)normal);
+    return (Floats)((Bits)magnitude | (halves & 0x8000) << 16);
+}
+
+INLINE Floats load_bf16(const void *from)
+{
+    return (Floats)(load_halves(from) << 16);
+}
+
+INLINE void store_f16(void *to, Floats x)
+{
+    for (int lane = 0; lane < LANES; lane++)
+        ((uint16_t *)to)[lane] = f16_from_float(x[lane]);
+}
+
+INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS])
+{
+    for (int i = 0; i < QUANT_BLOCK; i++)
+        to[i] = (int8_t)codes[i / LANES][i % LANES];
+}
+
+INLINE Ints dot_bytes(Ints codes)
+{
+    return codes;
+}
+
+INLINE Ints dot_begin(const ActivationBlock *x, bool small)
+{
+    return splat_int(small ? x->correction : 0);
+}
+
+INLINE Shorts even_bytes(Ints x)
+{
+    return (Shorts)((ShortBits)x << 8) >> 8;
+}
+
+/* A pair of products fits 16 bits, because activations stay within 127. */
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small)
+{
+    (void)small;
+    Bits pairs = (Bits)(even_bytes(a) * even_bytes(b) + ((Shorts)a >> 8) * ((Shorts)b >> 8));
+    return (Ints)((Bits)sums + (Bits)(((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16)));
+}
+
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small)
+{
+    return dot_bare(sums, weights, splat_quad(x, quad), small);
+}
+
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small)
+{
+    (void)x, (void)small;
+    return sums;
+}
+
+static const char *instructions(PanelFormat format)
+{
+    return panel_is_float(format) ? "portable multiply and add" : "portable 16-bit multiply";
+}
+
+#include "backend/cpu/kernels/table.h"

@@ -1,0 +1,94 @@
+#include "backend/ref/ref.h"
+
+#include "plan/passes.h"
+
+#include <string.h>
+
+static gander_status ref_open(Device *device, gander_error *err)
+{
+    (void)err;
+    device->isa = NULL;
+    device->threads = 1;
+    device->precision = GANDER_PRECISION_EXACT;
+    return GANDER_OK;
+}
+
+static size_t ref_matrix_bytes(const Weight *matrix)
+{
+    return matrix->rows * type_bytes(matrix->type, matrix->columns);
+}
+
+static void ref_store_rows(const Weight *matrix, size_t first_row, size_t n_rows,
+                           const uint8_t *rows)
+{
+    size_t row_bytes = type_bytes(matrix->type, matrix->columns);
+    memcpy((uint8_t *)matrix->data + first_row * row_bytes, rows, n_rows * row_bytes);
+}
+
+static size_t ref_cache_page_bytes(const Device *device, const Cache *cache)
+{
+    (void)device;
+    return PAGE_TOKENS * cache->heads * (cache->key_size + cache->value_size) * sizeof(float);
+}
+
+static void ref_release(Program *base)
+{
+    RefProgram *program = (RefProgram *)base;
+    free(program->weight_row);
+    free(program->sums);
+    free(program);
+}
+
+static gander_status ref_compile(const Device *device, Plan *plan, Program **out, gander_error *err)
+{
+    RefProgram *program = mem_alloc(1, sizeof *program);
+    if (!program)
+        return FAIL_MEMORY(err);
+    *out = &program->base;
+    program->base = (Program){.device = device, .plan = plan};
+
+    size_t *row_bytes = mem_alloc(plan->n_values, sizeof *row_bytes), widest = 0;
+    for (size_t x = 0; row_bytes && x < plan->n_values; x++) {
+        row_bytes[x] = plan->values[x].width * sizeof(float);
+        widest = max_size(widest, plan->values[x].width);
+    }
+    program->weight_row = mem_alloc(widest, sizeof *program->weight_row);
+    program->sums = mem_alloc(widest, sizeof *program->sums);
+    gander_status status = row_bytes && program->weight_row && program->sums
+                               ? plan_assign_buffers(plan, row_bytes, err)
+                               : FAIL_MEMORY(err);
+    free(row_bytes);
+    return status;
+}
+
+static bool ref_run(Program *base)
+{
+    const RefProgram *program = (RefProgram *)base;
+    const Batch *batch = base->batch;
+    for (const Op *op = base->plan->ops; op < base->plan->ops + base->plan->n_ops; op++) {
+        for (size_t row = 0; row < batch->rows[op->rows].count; row++)
+            ref_compute(program, op, row);
+        if (op->kind == OP_TAP &&
+            !batch->on_tap(batch->context, op->slot, ref_row(program, op->out[0], 0)))
+            return false;
+    }
+    return true;
+}
+
+static const float *ref_logits(const Program *base, size_t wanted_row)
+{
+    return ref_row((const RefProgram *)base, base->plan->logits, wanted_row);
+}
+
+const Backend ref_backend = {
+    .name = "ref",
+    .description = "plain scalar C, for checking the others",
+    .open = ref_open,
+    .matrix_bytes = ref_matrix_bytes,
+    .store_rows = ref_store_rows,
+    .cache_page_bytes = ref_cache_page_bytes,
+    .compile = ref_compile,
+    .release = ref_release,
+    .run = ref_run,
+    .logits = ref_logits,
+};
