@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(gander VERSION 0.1.0 LANGUAGES C)
 
-option(GANDER_HUB "Download models by name (needs libcurl)" ON)
+option(GANDER_HUB "Download models by name (needs libcurl and libcrypto)" ON)
 option(GANDER_TESTS "Build the tests (needs cmocka)" OFF)
+option(GANDER_KERNELS_ONLY "Build only the backends and their tests" OFF)
 option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GANDER_WERROR "Treat warnings as errors" OFF)
 
@@ -28,11 +29,58 @@ if(GANDER_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-find_package(PkgConfig REQUIRED)
-find_package(Threads REQUIRED)
-pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET json-c libpcre2-8 libutf8proc libzip)
+# Only an ISA's own file gets its flags, so one binary serves every CPU of its family.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(isa_sources src/backend/cpu/x86/avx2.c src/backend/cpu/x86/avx512.c)
+  set_source_files_properties(src/backend/cpu/x86/avx2.c PROPERTIES
+    COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(src/backend/cpu/x86/avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(isa_sources src/backend/cpu/arm/neon.c)
+  set_source_files_properties(src/backend/cpu/arm/neon.c PROPERTIES
+    COMPILE_OPTIONS "-march=armv8.2-a+dotprod")
+endif()
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.c)
+# The plan and the backends need nothing but libc, so their tests cross-compile easily.
+file(GLOB compute_sources CONFIGURE_DEPENDS
+  src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c src/backend/*/*.c)
+list(FILTER compute_sources EXCLUDE REGEX "/base/json.c$")
+add_library(compute OBJECT ${compute_sources} ${isa_sources})
+target_include_directories(compute PUBLIC include src)
+find_package(Threads REQUIRED)
+target_link_libraries(compute PUBLIC Threads::Threads m)
+
+if(GANDER_TESTS)
+  enable_testing()
+  add_subdirectory(tests/kernels)
+endif()
+if(GANDER_KERNELS_ONLY)
+  return()
+endif()
+
+set(packages json-c libpcre2-8 libutf8proc)
+if(GANDER_HUB)
+  list(APPEND packages libcurl libcrypto)
+endif()
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
+
+file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
+  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/runtime/*.c src/generate/*.c)
 add_library(gander STATIC ${sources})
-target_include_directories(gander PUBLIC include PRIVATE src)
-target_link_libraries(gander PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
+target_include_directories(gander PUBLIC include)
+target_compile_definitions(gander PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
+target_link_libraries(gander PRIVATE compute PkgConfig::LIBRARIES)
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+add_executable(gander_cli ${cli_sources})
+set_target_properties(gander_cli PROPERTIES OUTPUT_NAME gander)
+target_link_libraries(gander_cli PRIVATE gander m)
+
+add_executable(complete examples/complete.c)
+target_link_libraries(complete PRIVATE gander)
+
+if(GANDER_TESTS)
+  add_subdirectory(tests/c)
+endif()

@@ -43,7 +43,7 @@ typedef struct gander_error {
     char message[1020]; /* One line: where, what was found, and what to do. */
 } gander_error;
 
-/* Reports long work on the calling thread: `done` of `total` bytes of `task` (a total of 0 is
+/* Reports long work on the calling thread: `done` of `total` bytes or tokens of `task` (0 is
  * unknown). Returning false cancels the work. */
 typedef struct gander_progress {
     bool (*report)(void *user, const char *task, uint64_t done, uint64_t total);

@@ -1,0 +1,189 @@
+/* Times prefill and decode as llama-bench does: warm, on random ids, each from `depth` tokens, with
+ * logits only for a prompt's last token and no sampling. */
+#include "cli.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct Bench {
+    gander_model *model;
+    gander_runner *runner;
+    gander_input *inputs;
+    int32_t *tokens; /* `longest` for each sequence. */
+    double *seconds; /* Of each run. */
+    size_t prompt_tokens, new_tokens, batch, depth, repeat, longest;
+    gander_error err;
+} Bench;
+
+typedef struct Results {
+    double prefill_tps, decode_tps;
+    gander_limits limits;
+    double prefill_share, decode_share;
+} Results;
+
+/* Feeds `count` tokens to every sequence, `stride` of each to a step. */
+static bool feed(Bench *b, size_t count, size_t stride, bool logits_each_step)
+{
+    for (size_t done = 0; done < count; done += stride) {
+        for (size_t i = 0; i < b->batch; i++) {
+            b->inputs[i].tokens = b->tokens + i * b->longest + done;
+            b->inputs[i].n_tokens = count - done < stride ? count - done : stride;
+            b->inputs[i].skip_logits = !logits_each_step && done + stride < count;
+        }
+        if (interrupted() || gander_step(b->runner, b->inputs, b->batch, &b->err))
+            return false;
+    }
+    return true;
+}
+
+static int compare_doubles(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_second)
+{
+    size_t chunk = gander_model_describe(b->model)->chunk, stride = decode ? 1 : chunk;
+    if (count == 0)
+        return true;
+    if (!feed(b, count < stride ? count : stride, stride, decode)) /* Warms up. */
+        return false;
+    for (size_t run = 0; run < b->repeat; run++) {
+        for (size_t i = 0; i < b->batch; i++)
+            gander_state_reset(b->inputs[i].state);
+        if (!feed(b, b->depth, chunk, false))
+            return false;
+        double start = now();
+        if (!feed(b, count, stride, decode))
+            return false;
+        b->seconds[run] = now() - start;
+    }
+    for (size_t i = 0; i < b->batch; i++)
+        gander_state_reset(b->inputs[i].state);
+    qsort(b->seconds, b->repeat, sizeof *b->seconds, compare_doubles);
+    double median = (b->seconds[(b->repeat - 1) / 2] + b->seconds[b->repeat / 2]) / 2;
+    *tokens_per_second = (double)(count * b->batch) / median;
+    return true;
+}
+
+/* A decode step reads the weights once and each sequence's cache, and reads and writes its state.
+ */
+static void compute_shares(const Bench *b, Results *r)
+{
+    const gander_model_info *info = gander_model_describe(b->model);
+    uint64_t cached = (b->depth + b->new_tokens / 2) * info->cache_bytes_per_token;
+    double token_bytes = (double)info->decode_weight_bytes / (double)b->batch +
+                         (double)(2 * info->state_bytes + cached);
+    r->decode_share = r->decode_tps * token_bytes / r->limits.bytes_per_second;
+    r->prefill_share =
+        r->prefill_tps * 2 * (double)info->layer_parameters / r->limits.operations_per_second;
+}
+
+static void print_json(const Bench *b, const Results *r)
+{
+    const gander_model_info *info = gander_model_describe(b->model);
+    printf("{\"architecture\": \"%s\", \"type\": \"%s\", \"device\": \"%s\", \"isa\": \"%s\", "
+           "\"threads\": %zu, \"batch\": %zu, \"depth\": %zu, \"prompt_tokens\": %zu, "
+           "\"new_tokens\": %zu, \"prefill_tps\": %.3f, \"decode_tps\": %.3f",
+           info->architecture, info->type, info->device, info->isa ? info->isa : "", info->threads,
+           b->batch, b->depth, b->prompt_tokens, b->new_tokens, r->prefill_tps, r->decode_tps);
+    if (r->limits.instructions)
+        printf(", \"instructions\": \"%s\", \"peak_gops\": %.1f, \"bandwidth_gbps\": %.2f, "
+               "\"prefill_share\": %.4f, \"decode_share\": %.4f",
+               r->limits.instructions, r->limits.operations_per_second / 1e9,
+               r->limits.bytes_per_second / 1e9, r->prefill_share, r->decode_share);
+    puts("}");
+}
+
+static void print_table(const Bench *b, const Results *r)
+{
+    const gander_model_info *info = gander_model_describe(b->model);
+    printf("%s %s on %s%s%s; threads %zu, batch %zu, depth %zu\n", info->architecture, info->type,
+           info->device, info->isa ? " " : "", info->isa ? info->isa : "", info->threads, b->batch,
+           b->depth);
+    printf("prefill %5zu tokens %9.1f tokens/s", b->prompt_tokens, r->prefill_tps);
+    if (r->limits.instructions)
+        printf("  %3.0f%% of the arithmetic peak, %.0f GOPS (%s)", 100 * r->prefill_share,
+               r->limits.operations_per_second / 1e9, r->limits.instructions);
+    printf("\ndecode  %5zu tokens %9.1f tokens/s", b->new_tokens, r->decode_tps);
+    if (r->limits.instructions)
+        printf("  %3.0f%% of the memory bandwidth, %.1f GB/s", 100 * r->decode_share,
+               r->limits.bytes_per_second / 1e9);
+    putchar('\n');
+}
+
+static int run_bench(const Arguments *a, Bench *b)
+{
+    const gander_model_info *info = gander_model_describe(b->model);
+    uint64_t random = 1;
+    for (size_t i = 0; i < b->batch * b->longest; i++) {
+        random = random * 6364136223846793005u + 1442695040888963407u;
+        b->tokens[i] = (int32_t)((random >> 33) % info->vocabulary);
+    }
+    for (size_t i = 0; i < b->batch; i++) {
+        b->inputs[i].size = sizeof *b->inputs;
+        if (gander_state_create(b->model, &b->inputs[i].state, &b->err))
+            return report(&b->err);
+    }
+    Results r = {.limits.size = sizeof r.limits};
+    if (!measure(b, b->prompt_tokens, false, &r.prefill_tps) ||
+        !measure(b, b->new_tokens, true, &r.decode_tps))
+        return report(&b->err);
+    if (!a->no_limits) {
+        gander_status status = gander_measure_limits(b->model, &r.limits, &b->err);
+        if (status == GANDER_OK)
+            compute_shares(b, &r);
+        else if (status != GANDER_ERROR_UNSUPPORTED)
+            return report(&b->err);
+    }
+    (a->json ? print_json : print_table)(b, &r);
+    return 0;
+}
+
+static int bench(const Arguments *a)
+{
+    Bench b = {
+        .prompt_tokens = size_or(a->prompt_tokens, 512),
+        .new_tokens = size_or(a->n_tokens, 64),
+        .batch = size_or(a->batch, 1),
+        .depth = size_or(a->depth, 0),
+        .repeat = size_or(a->repeat, 1),
+    };
+    b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 1;
+    gander_model_options options;
+    int status = model_options(a, &options);
+    if (status)
+        return status;
+    options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
+    options.context = options.context ? options.context : b.longest; /* Speed needs no training. */
+    b.inputs = calloc(b.batch, sizeof *b.inputs);
+    b.tokens = calloc(b.batch * b.longest, sizeof *b.tokens);
+    b.seconds = calloc(b.repeat, sizeof *b.seconds);
+    if (!b.inputs || !b.tokens || !b.seconds)
+        status = out_of_memory();
+    else if (gander_model_load(a->model, &options, &b.model, &b.err) ||
+             gander_runner_create(b.model, &b.runner, &b.err))
+        status = report(&b.err);
+    else
+        status = run_bench(a, &b);
+    for (size_t i = 0; b.inputs && i < b.batch; i++)
+        gander_state_free(b.inputs[i].state);
+    gander_runner_free(b.runner);
+    gander_model_free(b.model);
+    free(b.inputs);
+    free(b.tokens);
+    free(b.seconds);
+    return status;
+}
+
+const Command bench_command = {
+    "bench",
+    "MODEL [OPTIONS]",
+    "Time prefill and decode, against this machine's limits",
+    "Speeds are tokens per second, summed over the batch. Prefill is compared with the measured\n"
+    "peak of the instructions that it uses, and decode with the measured memory bandwidth.",
+    "  gander bench model.gguf\n"
+    "  gander bench model.pth --type q4_0 --batch 16 -p 16 -n 32 --json",
+    TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_BENCH,
+    bench,
+};

@@ -1,0 +1,101 @@
+/* What the commands share. They use the library through its public headers alone. */
+#ifndef CLI_CLI_H
+#define CLI_CLI_H
+
+#include "gander/gander.h"
+
+#include <stdio.h>
+
+/* A command returns its exit status: one of these, 0, or 128 plus the signal that stopped it. */
+enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+
+typedef struct TextList {
+    const char **items;
+    size_t count;
+} TextList;
+
+/* The command line. A number that was not given is NAN. */
+typedef struct Arguments {
+    const char *command, *model;
+    const char *prompt, *file, *tokens, *output;
+    const char *device, *isa, *precision, *type, *tokenizer;
+    double threads, chunk, context;
+    double n_tokens, temperature, top_k, top_p, min_p;
+    double presence_penalty, frequency_penalty, penalty_decay;
+    double prompt_tokens, batch, depth, repeat;
+    const char *seed;
+    TextList hooks, stops, biases;
+    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits;
+} Arguments;
+
+/* Sets of options. */
+enum {
+    TAKES_TEXT = 1 << 0,
+    TAKES_TOKENS = 1 << 1,
+    TAKES_MODEL_OPTIONS = 1 << 2,
+    TAKES_TOKENIZER = 1 << 3,
+    TAKES_JSON = 1 << 4,
+    FOR_RUN = 1 << 5,
+    FOR_TRACE = 1 << 6,
+    FOR_INFO = 1 << 7,
+    FOR_BENCH = 1 << 8,
+};
+
+typedef struct Command {
+    const char *name, *operands, *summary; /* With operands, the first is MODEL. */
+    const char *details, *examples;
+    unsigned options;
+    int (*run)(const Arguments *arguments);
+} Command;
+
+extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
+    devices_command, bench_command;
+
+/* options.c */
+int run_command_line(const Command *command, int argc, char **argv);
+bool parse_number(const char *text, const char **end, double *out);
+size_t size_or(double given, size_t fallback);
+
+/* terminal.c */
+void catch_signals(void);
+bool interrupted(void);
+gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
+void erase_progress(void);
+int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */
+int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
+int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
+int out_of_memory(void);
+int flush_output(void);
+void print_json_text(const char *text, size_t length); /* Without the quotes. */
+void print_json_ids(const int32_t *ids, size_t count);
+double now(void);
+
+/* prompt.c */
+typedef struct Prompt {
+    char *text; /* NULL if ids were given. */
+    size_t length;
+    int32_t *tokens;
+    size_t n_tokens;
+} Prompt;
+
+int prompt_read(const Arguments *arguments, Prompt *prompt);
+int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer, Prompt *prompt);
+void prompt_free(Prompt *prompt);
+
+/* sequence.c */
+typedef struct Sequence {
+    Prompt prompt;
+    gander_model *model;
+    gander_runner *runner;
+    gander_state *state;
+} Sequence;
+
+int model_options(const Arguments *arguments, gander_model_options *options);
+
+/* Reads the prompt, loads the model and makes an empty state. `need` is what the command wants of a
+ * tokenizer when it is given ids. Even after a failure, the caller calls sequence_close(). */
+int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *sequence);
+gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
+void sequence_close(Sequence *sequence);
+
+#endif

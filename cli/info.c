@@ -1,0 +1,120 @@
+#include "cli.h"
+
+#include <inttypes.h>
+
+static double mebibytes(uint64_t bytes)
+{
+    return (double)bytes / (1 << 20);
+}
+
+static void print_summary(const gander_model *model, const gander_sampling *s)
+{
+    const gander_model_info *info = gander_model_describe(model);
+    printf("architecture  %s, in the %s layout\n", info->architecture, info->layout);
+    printf("shape         %zu layers, width %zu, vocabulary %zu\n", info->layers, info->width,
+           info->vocabulary);
+    printf("weights       %.1f M parameters, mostly %s, %.1f MiB\n", (double)info->parameters / 1e6,
+           info->type, mebibytes(info->weight_bytes));
+    if (info->context)
+        printf("context       %zu tokens\n", info->context);
+    else
+        puts("context       no limit");
+    if (info->state_bytes)
+        printf("state         %.1f MiB for each sequence\n", mebibytes(info->state_bytes));
+    if (info->cache_bytes_per_token)
+        printf("KV cache      %.1f KiB for each token\n",
+               (double)info->cache_bytes_per_token / 1024);
+    gander_error err;
+    const gander_tokenizer *tokenizer = gander_model_tokenizer(model, &err);
+    if (tokenizer)
+        printf("tokenizer     %s, %zu tokens\n", gander_tokenizer_kind(tokenizer),
+               gander_tokenizer_size(tokenizer));
+    else
+        printf("tokenizer     none (%s)\n", err.message);
+    printf("sampling      temperature %g, top-k %d, top-p %g, min-p %g\n", s->temperature, s->top_k,
+           s->top_p, s->min_p);
+    if (s->presence_penalty != 0 || s->frequency_penalty != 0)
+        printf("penalties     presence %g, frequency %g, decay %g\n", s->presence_penalty,
+               s->frequency_penalty, s->penalty_decay);
+}
+
+static void print_json(const gander_model *model, const gander_sampling *s)
+{
+    const gander_model_info *info = gander_model_describe(model);
+    printf("{\"architecture\": \"%s\", \"layout\": \"%s\", \"type\": \"%s\", \"layers\": %zu, "
+           "\"width\": %zu, \"vocabulary\": %zu, \"context\": %zu, \"parameters\": %" PRIu64
+           ", \"weight_bytes\": %" PRIu64 ", \"state_bytes\": %" PRIu64
+           ", \"cache_bytes_per_token\": %" PRIu64,
+           info->architecture, info->layout, info->type, info->layers, info->width,
+           info->vocabulary, info->context, info->parameters, info->weight_bytes, info->state_bytes,
+           info->cache_bytes_per_token);
+    const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
+    if (tokenizer)
+        printf(", \"tokenizer\": \"%s\"", gander_tokenizer_kind(tokenizer));
+    else
+        fputs(", \"tokenizer\": null", stdout);
+    printf(", \"sampling\": {\"temperature\": %g, \"top_k\": %d, \"top_p\": %g, \"min_p\": %g, "
+           "\"presence_penalty\": %g, \"frequency_penalty\": %g, \"penalty_decay\": %g}}\n",
+           s->temperature, s->top_k, s->top_p, s->min_p, s->presence_penalty, s->frequency_penalty,
+           s->penalty_decay);
+}
+
+static void print_hooks(const gander_model *model)
+{
+    const gander_tensor *point;
+    for (size_t i = 0; (point = gander_hook_point(model, i)); i++) {
+        printf("%-44s [T", point->name);
+        for (size_t axis = 0; axis < point->rank; axis++)
+            printf(", %zu", point->shape[axis]);
+        puts("]");
+    }
+}
+
+static int print_plan(const gander_model *model)
+{
+    char *text;
+    gander_error err;
+    if (gander_model_plan(model, &text, &err))
+        return report(&err);
+    printf("stage, rows, results = op, inputs\n%s", text);
+    gander_free(text);
+    return 0;
+}
+
+static int info(const Arguments *a)
+{
+    gander_model_options options;
+    int status = model_options(a, &options);
+    if (status)
+        return status;
+    if (a->list_hooks + a->show_plan + a->json > 1)
+        return usage_error("info", "give only one of --hooks, --plan and --json");
+    options.describe_only = true;
+    gander_model *model;
+    gander_error err;
+    if (gander_model_load(a->model, &options, &model, &err))
+        return report(&err);
+    gander_sampling sampling = {.size = sizeof sampling};
+    gander_model_sampling(model, &sampling);
+    if (a->list_hooks)
+        print_hooks(model);
+    else if (a->show_plan)
+        status = print_plan(model);
+    else if (a->json)
+        print_json(model, &sampling);
+    else
+        print_summary(model, &sampling);
+    gander_model_free(model);
+    return status;
+}
+
+const Command info_command = {
+    "info",
+    "MODEL [OPTIONS]",
+    "Check a model and describe it, without loading its weights",
+    "Sizes are those in memory, with the options given.",
+    "  gander info model.pth --type q4_0\n"
+    "  gander info model.gguf --hooks",
+    TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_INFO,
+    info,
+};

@@ -1,0 +1,48 @@
+#include "cli.h"
+
+#include <string.h>
+
+static const Command *const commands[] = {
+    &run_command,  &trace_command,   &tokenize_command, &info_command,
+    &pull_command, &devices_command, &bench_command,    NULL,
+};
+
+static void print_overview(FILE *out)
+{
+    fputs("gander runs language models.\n\nUsage: gander COMMAND [MODEL] [OPTIONS]\n\n", out);
+    for (const Command *const *command = commands; *command; command++)
+        fprintf(out, "  %-10s %s\n", (*command)->name, (*command)->summary);
+    fputs("\nMODEL is a file, a folder, or a hub name: org/repo, org/repo:Q8_0 or org/repo/file.\n"
+          "`gander COMMAND --help` gives a command's options.\n\nExample:\n"
+          "  gander run HuggingFaceTB/SmolLM2-135M-Instruct -p \"Geese fly south because\"\n",
+          out);
+}
+
+static int dispatch(int argc, char **argv)
+{
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 ||
+        strcmp(argv[1], "help") == 0) {
+        print_overview(stdout);
+        return 0;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("gander %s\n", gander_version());
+        return 0;
+    }
+    for (const Command *const *command = commands; *command; command++)
+        if (strcmp(argv[1], (*command)->name) == 0)
+            return run_command_line(*command, argc - 2, argv + 2);
+    return usage_error(NULL, "no command \"%s\"", argv[1]);
+}
+
+int main(int argc, char **argv)
+{
+    catch_signals();
+    int status = dispatch(argc, argv);
+    erase_progress();
+    return status ? status : flush_output();
+}

@@ -1,0 +1,186 @@
+/* One table of options, from which both the parser and the help are made. */
+#include "cli.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef enum Kind { FLAG, TEXT, LIST, WHOLE, REAL } Kind;
+
+typedef struct Option {
+    unsigned sets;
+    char letter;
+    const char *name, *value;
+    Kind kind;
+    size_t field;
+    const char *help;
+    double least, most;
+} Option;
+
+#define AT(field) offsetof(Arguments, field)
+#define MANY INT32_MAX
+
+/* clang-format off */
+static const Option options[] = {
+    {TAKES_TEXT, 'p', "prompt", "TEXT", TEXT, AT(prompt), "the text"},
+    {TAKES_TEXT, 'f', "file", "FILE", TEXT, AT(file), "read the text from a file; - is standard input"},
+    {TAKES_TOKENS, 0, "tokens", "1,2,3", TEXT, AT(tokens), "give token ids instead of a text"},
+    {TAKES_TEXT, 0, "no-bos", NULL, FLAG, AT(no_bos), "put no beginning-of-text token first"},
+
+    {FOR_RUN, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most new tokens (256); -1 for no limit", -1, MANY},
+    {FOR_RUN, 0, "temperature", "T", REAL, AT(temperature), "0 always takes the likeliest token", 0, 1000},
+    {FOR_RUN, 0, "top-k", "K", WHOLE, AT(top_k), "draw from the K likeliest tokens; 0 is off", 0, MANY},
+    {FOR_RUN, 0, "top-p", "P", REAL, AT(top_p), "draw from the fewest tokens that sum to P; 1 is off", 0, 1},
+    {FOR_RUN, 0, "min-p", "P", REAL, AT(min_p), "drop tokens below P times the likeliest; 0 is off", 0, 1},
+    {FOR_RUN, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "lower every token already generated", -1000, 1000},
+    {FOR_RUN, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "lower it again for each use", -1000, 1000},
+    {FOR_RUN, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "fade those uses by X at each token; 1 is off", 0, 1},
+    {FOR_RUN, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
+    {FOR_RUN, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable"},
+    {FOR_RUN, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
+    {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
+
+    {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
+    {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
+
+    {FOR_INFO, 0, "hooks", NULL, FLAG, AT(list_hooks), "list the hook points and their shapes"},
+    {FOR_INFO, 0, "plan", NULL, FLAG, AT(show_plan), "list the operations of a step"},
+
+    {FOR_BENCH, 'p', "prompt-tokens", "N", WHOLE, AT(prompt_tokens), "tokens of prefill (512)", 0, MANY},
+    {FOR_BENCH, 'n', "new-tokens", "N", WHOLE, AT(n_tokens), "tokens of decode (64)", 0, MANY},
+    {FOR_BENCH, 0, "batch", "B", WHOLE, AT(batch), "sequences at once (1)", 1, 65536},
+    {FOR_BENCH, 0, "depth", "D", WHOLE, AT(depth), "tokens already in each sequence (0)", 0, MANY},
+    {FOR_BENCH, 'r', "repeat", "R", WHOLE, AT(repeat), "runs to take the median of (1)", 1, 1000},
+    {FOR_BENCH, 0, "no-limits", NULL, FLAG, AT(no_limits), "do not measure the machine's limits"},
+
+    {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
+
+    {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, or one from `gander devices`"},
+    {TAKES_MODEL_OPTIONS, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
+    {TAKES_MODEL_OPTIONS, 0, "isa", "NAME", TEXT, AT(isa), "auto, or a CPU instruction set from `gander devices`"},
+    {TAKES_MODEL_OPTIONS, 0, "precision", "MODE", TEXT, AT(precision), "fast (the default), or exact for F32 arithmetic"},
+    {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: q8_0, q4_0, f16, bf16 or f32"},
+    {TAKES_MODEL_OPTIONS, 0, "chunk", "N", WHOLE, AT(chunk), "the most tokens in a step (512)", 1, MANY},
+    {TAKES_MODEL_OPTIONS, 0, "context", "N", WHOLE, AT(context), "the most tokens in a sequence (as trained)", 1, MANY},
+    {TAKES_TOKENIZER, 0, "tokenizer", "FILE", TEXT, AT(tokenizer), "take the tokenizer from here"},
+    {0},
+};
+/* clang-format on */
+
+static void print_help(const Command *command)
+{
+    printf("Usage: gander %s%s%s\n\n%s.\n%s\n\nOptions:\n", command->name,
+           *command->operands ? " " : "", command->operands, command->summary, command->details);
+    for (const Option *o = options; o->name; o++) {
+        if (!(o->sets & command->options))
+            continue;
+        char spelling[64];
+        snprintf(spelling, sizeof spelling, "--%s %s", o->name, o->value ? o->value : "");
+        if (o->letter)
+            printf("  -%c, %-22s %s\n", o->letter, spelling, o->help);
+        else
+            printf("      %-22s %s\n", spelling, o->help);
+    }
+    printf("  -h, %-22s %s\n\nExamples:\n%s\n", "--help", "show this", command->examples);
+}
+
+bool parse_number(const char *text, const char **end, double *out)
+{
+    char *rest;
+    *out = strtod(text, &rest);
+    if (end)
+        *end = rest;
+    return rest != text && (end || !*rest) && !isnan(*out);
+}
+
+size_t size_or(double given, size_t fallback)
+{
+    return isnan(given) ? fallback : (size_t)given;
+}
+
+/* Takes -x, --name and --name=value. */
+static const Option *find_option(const Command *command, const char *word, const char **value)
+{
+    size_t length = strcspn(word, "=");
+    *value = word[length] ? word + length + 1 : NULL;
+    for (const Option *o = options; o->name; o++) {
+        bool matches = word[1] == '-' ? length == 2 + strlen(o->name) &&
+                                            strncmp(word + 2, o->name, length - 2) == 0
+                                      : length == 2 && word[1] == o->letter;
+        if (matches && (o->sets & command->options))
+            return o;
+    }
+    return NULL;
+}
+
+static int set_option(Arguments *arguments, const Option *o, const char *value)
+{
+    void *field = (char *)arguments + o->field;
+    if (o->kind == FLAG) {
+        *(bool *)field = true;
+    } else if (o->kind == TEXT) {
+        *(const char **)field = value;
+    } else if (o->kind == LIST) {
+        TextList *list = field;
+        const char **items = realloc(list->items, (list->count + 1) * sizeof *items);
+        if (!items)
+            return out_of_memory();
+        items[list->count++] = value;
+        list->items = items;
+    } else {
+        double *number = field;
+        if (!parse_number(value, NULL, number) || *number < o->least || *number > o->most ||
+            (o->kind == WHOLE && *number != floor(*number)))
+            return usage_error(arguments->command,
+                               "--%s takes a %snumber from %.0f to %.0f, not \"%s\"", o->name,
+                               o->kind == WHOLE ? "whole " : "", o->least, o->most, value);
+    }
+    return 0;
+}
+
+static int parse(const Command *command, int argc, char **argv, Arguments *arguments, bool *help)
+{
+    for (int i = 0; i < argc; i++) {
+        const char *word = argv[i], *value;
+        *help = strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+        if (*help)
+            return 0;
+        if (word[0] != '-' || !word[1]) {
+            if (arguments->model || !*command->operands)
+                return usage_error(command->name, "unexpected argument \"%s\"", word);
+            arguments->model = word;
+            continue;
+        }
+        const Option *o = find_option(command, word, &value);
+        if (!o)
+            return usage_error(command->name, "%s has no option %s", command->name, word);
+        if (o->kind != FLAG && !value && i + 1 < argc)
+            value = argv[++i];
+        if ((o->kind == FLAG) != !value)
+            return usage_error(command->name, "--%s takes %s value", o->name, value ? "no" : "a");
+        int status = set_option(arguments, o, value);
+        if (status)
+            return status;
+    }
+    if (*command->operands && !arguments->model)
+        return usage_error(command->name, "%s needs a MODEL", command->name);
+    return 0;
+}
+
+int run_command_line(const Command *command, int argc, char **argv)
+{
+    Arguments arguments = {.command = command->name};
+    for (const Option *o = options; o->name; o++)
+        if (o->kind == WHOLE || o->kind == REAL)
+            *(double *)((char *)&arguments + o->field) = NAN;
+    bool help = false;
+    int status = parse(command, argc, argv, &arguments, &help);
+    if (help)
+        print_help(command);
+    else if (!status)
+        status = command->run(&arguments);
+    for (const Option *o = options; o->name; o++)
+        if (o->kind == LIST)
+            free(((TextList *)((char *)&arguments + o->field))->items);
+    return status;
+}

@@ -1,0 +1,98 @@
+/* The prompt, from -p, -f or --tokens. */
+#include "cli.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int read_stream(FILE *stream, const char *path, Prompt *prompt)
+{
+    for (size_t capacity = 4096;; capacity *= 2) {
+        char *text = realloc(prompt->text, capacity);
+        if (!text)
+            return out_of_memory();
+        prompt->text = text;
+        prompt->length += fread(text + prompt->length, 1, capacity - prompt->length, stream);
+        if (ferror(stream))
+            return failure("cannot read %s: %s", path, strerror(errno));
+        if (prompt->length < capacity)
+            break;
+    }
+    /* Bytes are taken as they are, but this would be a prompt of NULs and half characters. */
+    if (prompt->length >= 2 &&
+        (memcmp(prompt->text, "\xff\xfe", 2) == 0 || memcmp(prompt->text, "\xfe\xff", 2) == 0))
+        return failure("%s is UTF-16; save it as UTF-8", path);
+    return 0;
+}
+
+static int read_file(const char *path, Prompt *prompt)
+{
+    if (strcmp(path, "-") == 0)
+        return read_stream(stdin, "standard input", prompt);
+    FILE *stream = fopen(path, "rb");
+    if (!stream)
+        return errno == ENOMEM
+                   ? out_of_memory()
+                   : failure("cannot open %s: %s; check the path", path, strerror(errno));
+    int status = read_stream(stream, path, prompt);
+    fclose(stream);
+    return status;
+}
+
+/* Also takes the JSON list that `gander tokenize` prints. */
+static int read_ids(const Arguments *arguments, Prompt *prompt)
+{
+    static const char separators[] = ", []\t\r\n";
+    const char *at = arguments->tokens;
+    prompt->tokens = calloc(strlen(at) / 2 + 1, sizeof *prompt->tokens);
+    if (!prompt->tokens)
+        return out_of_memory();
+    for (at += strspn(at, separators); *at; at += strspn(at, separators)) {
+        char *end;
+        long long id = strtoll(at, &end, 10);
+        int length = (int)strcspn(at, separators);
+        if (end != at + length)
+            return usage_error(arguments->command, "--tokens takes ids like 1,2,3, not \"%.*s\"",
+                               length, at);
+        if (id < INT32_MIN || id > INT32_MAX)
+            return failure("token id %.*s is out of range for any model", length, at);
+        prompt->tokens[prompt->n_tokens++] = (int32_t)id;
+        at = end;
+    }
+    return prompt->n_tokens ? 0 : usage_error(arguments->command, "--tokens needs at least one id");
+}
+
+int prompt_read(const Arguments *arguments, Prompt *prompt)
+{
+    *prompt = (Prompt){0};
+    int sources = !!arguments->prompt + !!arguments->file + !!arguments->tokens;
+    if (sources != 1)
+        return usage_error(arguments->command, "give %s text, as with -p TEXT or -f FILE",
+                           sources ? "only one" : "a");
+    if (arguments->tokens)
+        return read_ids(arguments, prompt);
+    if (arguments->file)
+        return read_file(arguments->file, prompt);
+    prompt->text = strdup(arguments->prompt);
+    prompt->length = strlen(arguments->prompt);
+    return prompt->text ? 0 : out_of_memory();
+}
+
+int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer, Prompt *prompt)
+{
+    gander_error err;
+    unsigned flags = arguments->no_bos ? GANDER_ENCODE_NO_BOS : 0;
+    if (gander_encode(tokenizer, prompt->text, prompt->length, flags, &prompt->tokens,
+                      &prompt->n_tokens, &err))
+        return report(&err);
+    return 0;
+}
+
+void prompt_free(Prompt *prompt)
+{
+    if (prompt->text)
+        gander_free(prompt->tokens);
+    else
+        free(prompt->tokens);
+    free(prompt->text);
+}

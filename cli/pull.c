@@ -1,0 +1,26 @@
+#include "cli.h"
+
+static int pull(const Arguments *a)
+{
+    gander_pull_options options = {.size = sizeof options, .progress = progress_bar()};
+    char *path;
+    gander_error err;
+    if (gander_pull(a->model, &options, &path, &err))
+        return report(&err);
+    erase_progress();
+    puts(path);
+    gander_free(path);
+    return 0;
+}
+
+const Command pull_command = {
+    "pull",
+    "MODEL",
+    "Download or update a model, and print where it is",
+    "Files go to the Hugging Face cache. HF_HOME, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE apply.\n"
+    "An interrupted download resumes.",
+    "  gander pull HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  gander pull org/repo-GGUF:Q8_0",
+    0,
+    pull,
+};

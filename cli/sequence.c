@@ -1,0 +1,62 @@
+/* A model with one sequence, as `run` and `trace` set it up. */
+#include "cli.h"
+
+#include <string.h>
+
+int model_options(const Arguments *arguments, gander_model_options *options)
+{
+    const char *precision = arguments->precision ? arguments->precision : "fast";
+    bool exact = strcmp(precision, "exact") == 0;
+    *options = (gander_model_options){
+        .size = sizeof *options,
+        .device = arguments->device,
+        .isa = arguments->isa,
+        .type = arguments->type,
+        .threads = size_or(arguments->threads, 0),
+        .chunk = size_or(arguments->chunk, 0),
+        .context = size_or(arguments->context, 0),
+        .precision = exact ? GANDER_PRECISION_EXACT : GANDER_PRECISION_FAST,
+        .tokenizer = arguments->tokenizer,
+        .progress = progress_bar(),
+    };
+    if (!exact && strcmp(precision, "fast") != 0)
+        return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
+                           precision);
+    return 0;
+}
+
+int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *s)
+{
+    *s = (Sequence){0};
+    gander_model_options options;
+    int status = model_options(arguments, &options);
+    if (status || (status = prompt_read(arguments, &s->prompt)))
+        return status;
+    options.tokenizer_need = s->prompt.text ? GANDER_TOKENIZER_REQUIRED : need;
+    gander_error err;
+    if (gander_model_load(arguments->model, &options, &s->model, &err) ||
+        gander_runner_create(s->model, &s->runner, &err) ||
+        gander_state_create(s->model, &s->state, &err))
+        return report(&err);
+    if (s->prompt.text)
+        status = prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), &s->prompt);
+    if (!status && s->prompt.n_tokens == 0)
+        return failure(
+            "the prompt is empty, and this model puts no token before it; give some text");
+    return status;
+}
+
+gander_status sequence_feed_prompt(const Sequence *s, float *all_logits, gander_error *err)
+{
+    gander_input input = {sizeof input, s->state, s->prompt.tokens, s->prompt.n_tokens, all_logits};
+    gander_progress progress = progress_bar();
+    return gander_feed(s->runner, &input, &progress, err);
+}
+
+void sequence_close(Sequence *s)
+{
+    gander_state_free(s->state);
+    gander_runner_free(s->runner);
+    gander_model_free(s->model);
+    prompt_free(&s->prompt);
+}

@@ -1,0 +1,174 @@
+/* Signals, progress, error lines and output. */
+#include "cli.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static volatile sig_atomic_t stop_requested;
+
+static struct {
+    char task[40];
+    double started, drawn;
+    bool on_screen;
+} bar;
+
+static void request_stop(int signal_number)
+{
+    stop_requested = signal_number;
+}
+
+void catch_signals(void)
+{
+    /* The first Ctrl-C ends the work at the next safe point, and a second one at once. */
+    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+    signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
+}
+
+bool interrupted(void)
+{
+    return stop_requested;
+}
+
+double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+void erase_progress(void)
+{
+    if (bar.on_screen)
+        fputs("\r\033[K", stderr);
+    bar.on_screen = false;
+}
+
+static void make_printable(char *text)
+{
+    for (; *text; text++)
+        if ((unsigned char)*text < ' ' || *text == 0x7f)
+            *text = '?';
+}
+
+static void draw_progress(uint64_t done, uint64_t total, bool terminal)
+{
+    static const char filled[] = "====================";
+    enum { WIDTH = sizeof filled - 1 };
+    double share = total ? (double)done / (double)total : 0;
+    erase_progress();
+    fprintf(stderr, "%s [%-*.*s] %3.0f%%", bar.task, WIDTH, (int)(share * WIDTH), filled,
+            100 * share);
+    if (total > 10000000)
+        fprintf(stderr, " of %.0f MB", (double)total / 1e6);
+    fputs(terminal ? "" : "\n", stderr);
+    bar.on_screen = terminal;
+}
+
+/* Quick work shows nothing. A terminal gets one line that is redrawn, and a log a line now and
+ * then. */
+static bool show_progress(void *user, const char *task, uint64_t done, uint64_t total)
+{
+    (void)user;
+    char name[sizeof bar.task];
+    snprintf(name, sizeof name, "%s", task);
+    make_printable(name);
+    double time = now();
+    if (strcmp(name, bar.task) != 0) {
+        memcpy(bar.task, name, sizeof name);
+        bar.started = time;
+    }
+    bool terminal = isatty(STDERR_FILENO);
+    double patience = terminal ? 0.2 : 5, pause = terminal ? 0.1 : 10;
+    if (total && done >= total) {
+        erase_progress();
+    } else if (time - bar.started > patience && time - bar.drawn > pause) {
+        draw_progress(done, total, terminal);
+        bar.drawn = time;
+    }
+    return !interrupted();
+}
+
+gander_progress progress_bar(void)
+{
+    return (gander_progress){show_progress, NULL};
+}
+
+static void print_error(const char *format, va_list arguments)
+{
+    char line[sizeof(gander_error)];
+    vsnprintf(line, sizeof line, format, arguments);
+    make_printable(line);
+    erase_progress();
+    fprintf(stderr, "gander: %s", line);
+}
+
+int failure(const char *format, ...)
+{
+    if (interrupted()) { /* Whatever failed, failed because of that. */
+        erase_progress();
+        fputs("gander: interrupted\n", stderr);
+        return 128 + stop_requested;
+    }
+    va_list arguments;
+    va_start(arguments, format);
+    print_error(format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
+    return EXIT_FAILED;
+}
+
+int usage_error(const char *command, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_error(format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "; see `gander %s%s--help`\n", command ? command : "", command ? " " : "");
+    return EXIT_USAGE;
+}
+
+int report(const gander_error *err)
+{
+    return failure("%s", err->message);
+}
+
+int out_of_memory(void)
+{
+    return failure("out of memory; free some, or use a shorter prompt");
+}
+
+int flush_output(void)
+{
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return 0;
+    return failure("cannot write the output: %s; free some space, or write elsewhere",
+                   strerror(errno));
+}
+
+void print_json_text(const char *text, size_t length)
+{
+    for (const char *c = text; c < text + length; c++) {
+        if (*c == '"' || *c == '\\')
+            printf("\\%c", *c);
+        else if (*c == '\n')
+            fputs("\\n", stdout);
+        else if ((unsigned char)*c < ' ')
+            printf("\\u%04x", (unsigned)*c);
+        else
+            putchar(*c);
+    }
+}
+
+void print_json_ids(const int32_t *ids, size_t count)
+{
+    putchar('[');
+    for (size_t i = 0; i < count; i++)
+        printf("%s%d", i ? ", " : "", ids[i]);
+    putchar(']');
+}

@@ -1,0 +1,38 @@
+#include "cli.h"
+
+static int print_ids(const Arguments *a, Prompt *prompt)
+{
+    gander_tokenizer *tokenizer;
+    gander_progress progress = progress_bar();
+    gander_error err;
+    if (gander_tokenizer_load(a->tokenizer ? a->tokenizer : a->model, &progress, &tokenizer, &err))
+        return report(&err);
+    int status = prompt_encode(a, tokenizer, prompt);
+    gander_tokenizer_free(tokenizer);
+    if (status)
+        return status;
+    print_json_ids(prompt->tokens, prompt->n_tokens);
+    putchar('\n');
+    return 0;
+}
+
+static int tokenize(const Arguments *a)
+{
+    Prompt prompt;
+    int status = prompt_read(a, &prompt);
+    if (!status)
+        status = print_ids(a, &prompt);
+    prompt_free(&prompt);
+    return status;
+}
+
+const Command tokenize_command = {
+    "tokenize",
+    "MODEL (-p TEXT | -f FILE) [OPTIONS]",
+    "Print a text's token ids, as a JSON list",
+    "MODEL may be a tokenizer file alone: tokenizer.json, tokenizer.model or a World vocabulary.",
+    "  gander tokenize HuggingFaceTB/SmolLM2-135M-Instruct -p \"Hello, geese\"\n"
+    "  gander tokenize rwkv_vocab_v20230424.txt -f book.txt --no-bos",
+    TAKES_TEXT | TAKES_TOKENIZER,
+    tokenize,
+};

@@ -1,0 +1,18 @@
+/* gander: inference for recurrent, hybrid and latent-attention language models.
+ * Start with gander/base.h for the conventions, and examples/complete.c for a whole program. */
+#ifndef GANDER_GANDER_H
+#define GANDER_GANDER_H
+
+#include "gander/base.h"
+#include "gander/device.h"
+#include "gander/generate.h"
+#include "gander/hooks.h"
+#include "gander/hub.h"
+#include "gander/model.h"
+#include "gander/runner.h"
+#include "gander/sampler.h"
+#include "gander/state.h"
+#include "gander/tensor.h"
+#include "gander/tokenizer.h"
+
+#endif

@@ -1,0 +1,52 @@
+/* Continuing a sequence, token by token. */
+#ifndef GANDER_GENERATE_H
+#define GANDER_GENERATE_H
+
+#include "gander/runner.h"
+#include "gander/sampler.h"
+
+typedef struct gander_generator gander_generator;
+
+typedef struct gander_generate_options {
+    size_t size;
+    size_t max_tokens;               /* 0 for no limit but the context. */
+    const gander_sampling *sampling; /* NULL for gander_model_sampling(). */
+    const char *const *stops;        /* Texts that end the reply, and are left out of it. */
+    size_t n_stops;
+    bool ignore_eos; /* Go on past the tokens that end a text. */
+    bool logprobs;   /* Fill in gander_piece.logprob. */
+} gander_generate_options;
+
+typedef enum gander_finish {
+    GANDER_FINISH_NONE,    /* More follows. */
+    GANDER_FINISH_EOS,     /* The token ends a text. */
+    GANDER_FINISH_STOP,    /* The token completed a stop string. */
+    GANDER_FINISH_LENGTH,  /* max_tokens is reached. */
+    GANDER_FINISH_CONTEXT, /* The context is full. */
+} gander_finish;
+
+/* Later releases may append to this. */
+typedef struct gander_piece {
+    int32_t token;
+    float logprob; /* From the raw logits. */
+    /* The text that is now certain: valid UTF-8 and a NUL. What may yet become a character or a
+     * stop string comes with a later piece. Empty if the model has no tokenizer. */
+    const char *text;
+    size_t length;
+    gander_finish finish;
+} gander_piece;
+
+/* Continues `state`, which holds a prompt and its logits. The runner and the state must outlive
+ * the generator; the options need not. */
+GANDER_API gander_status gander_generator_create(gander_runner *runner, gander_state *state,
+                                                 const gander_generate_options *options,
+                                                 gander_generator **out, gander_error *err);
+GANDER_API void gander_generator_free(gander_generator *generator);
+
+/* Gives the next piece, which lasts until the next call. A token enters the state only when its
+ * successor is asked for, so the last one is the caller's to feed or to drop. Asking after a piece
+ * with a `finish` is an error. */
+GANDER_API gander_status gander_generate(gander_generator *generator, const gander_piece **piece,
+                                         gander_error *err);
+
+#endif

@@ -1,0 +1,95 @@
+/* Loading a model. A model never changes, so threads may share one. */
+#ifndef GANDER_MODEL_H
+#define GANDER_MODEL_H
+
+#include "gander/sampler.h"
+#include "gander/tokenizer.h"
+
+typedef struct gander_model gander_model;
+
+typedef enum gander_precision {
+    GANDER_PRECISION_FAST,  /* 8-bit activations against quantised weights; a 16-bit KV cache. */
+    GANDER_PRECISION_EXACT, /* F32 arithmetic and caches, on the stored weights. */
+} gander_precision;
+
+typedef enum gander_tokenizer_need {
+    GANDER_TOKENIZER_WANTED, /* Take it if it is at hand; gander_model_tokenizer() says why not. */
+    GANDER_TOKENIZER_REQUIRED, /* Ask the hub if need be, and fail without one. */
+    GANDER_TOKENIZER_UNUSED,
+} gander_tokenizer_need;
+
+typedef struct gander_model_options {
+    size_t size;
+    const char *device; /* "auto", or a gander_device_name(). */
+    const char *isa;    /* "auto", or a gander_cpu_isa(). */
+    const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_0", "f16"... */
+    size_t threads;     /* For loading, and for each runner. */
+    size_t chunk;       /* The most tokens that pass through the weights at once; 512. */
+    size_t context;     /* The most tokens in a sequence; the trained length, if there is one. */
+    gander_precision precision;
+    gander_tokenizer_need tokenizer_need;
+    const char *tokenizer; /* Takes the tokenizer from this file or model instead. */
+    const char *config;    /* From a descriptor or memory: the text of the model's config.json. */
+    gander_progress progress;
+    bool describe_only; /* Checks the weights but reads none. Such a model cannot run. */
+} gander_model_options;
+
+/* `name` is a file, a folder or a hub name, as for gander_pull(). */
+GANDER_API gander_status gander_model_load(const char *name, const gander_model_options *options,
+                                           gander_model **out, gander_error *err);
+
+/* Load one GGUF, safetensors or PyTorch file from part of a larger file, where a size of 0 runs to
+ * the end, or from memory. The descriptor or memory may be released as soon as they return. */
+GANDER_API gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
+                                                      const gander_model_options *options,
+                                                      gander_model **out, gander_error *err);
+GANDER_API gander_status gander_model_load_memory(const void *bytes, size_t size,
+                                                  const gander_model_options *options,
+                                                  gander_model **out, gander_error *err);
+
+/* Free its runners and states first. */
+GANDER_API void gander_model_free(gander_model *model);
+
+/* Later releases may append to this. */
+typedef struct gander_model_info {
+    const char *architecture; /* As GGUF names it: "rwkv7", "llama". */
+    const char *layout;       /* How the file names its tensors: "GGUF", "fla"... */
+    const char *type;         /* The type that most weights have, once loaded. */
+    const char *device, *isa; /* `isa` is NULL on a device that has none. */
+    gander_precision precision;
+    size_t threads, chunk;
+    size_t context; /* 0 for no limit. */
+    size_t layers, width, vocabulary;
+    uint64_t parameters, weight_bytes;
+    uint64_t state_bytes;           /* The recurrent state of one sequence. */
+    uint64_t cache_bytes_per_token; /* The KV cache of one sequence. */
+    uint64_t layer_parameters;      /* Multiplied for each token of a prompt. */
+    uint64_t decode_weight_bytes;   /* Read for each generated token. */
+} gander_model_info;
+
+GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);
+
+/* The model's tokenizer, which it owns; or NULL, and `err` says why there is none. */
+GANDER_API const gander_tokenizer *gander_model_tokenizer(const gander_model *model,
+                                                          gander_error *err);
+
+/* Fills `sampling`, whose size is set, with what the model's files or authors recommend. */
+GANDER_API void gander_model_sampling(const gander_model *model, gander_sampling *sampling);
+
+/* The operations that a step performs, one to a line. The caller frees *text with gander_free(). */
+GANDER_API gander_status gander_model_plan(const gander_model *model, char **text,
+                                           gander_error *err);
+
+typedef struct gander_limits {
+    size_t size;
+    double bytes_per_second;      /* Reading memory far larger than the caches. */
+    double operations_per_second; /* A multiply-add is two. */
+    const char *instructions;     /* Those that were timed, which this model's layers use. */
+} gander_limits;
+
+/* Measures, for about a second, what the model's device can do at best with the model's threads. It
+ * reads the weights, or 512 MiB of its own if they are fewer. Set limits->size first. */
+GANDER_API gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
+                                               gander_error *err);
+
+#endif

@@ -1,0 +1,37 @@
+/* Running a model. A runner holds threads and working memory, and serves one thread at a time. */
+#ifndef GANDER_RUNNER_H
+#define GANDER_RUNNER_H
+
+#include "gander/state.h"
+
+typedef struct gander_runner gander_runner;
+
+/* The model must outlive the runner. */
+GANDER_API gander_status gander_runner_create(const gander_model *model, gander_runner **out,
+                                              gander_error *err);
+GANDER_API void gander_runner_free(gander_runner *runner);
+
+/* One sequence's part in a step. Parts may differ in length. */
+typedef struct gander_input {
+    size_t size;
+    gander_state *state; /* Advanced in place; at most once in a step. */
+    const int32_t *tokens;
+    size_t n_tokens;
+    float *all_logits; /* If set, receives every token's logits: [n_tokens, vocabulary]. */
+    bool skip_logits;  /* More of the prompt follows, so not even the last token's are needed. */
+} gander_input;
+
+/* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a
+ * sequence's logits are the same bits however its tokens are divided or batched.
+ *
+ * After a failure every state is as it was, unless a hook stopped the step: its states are then
+ * invalid until they are reset. */
+GANDER_API gander_status gander_step(gander_runner *runner, const gander_input *inputs,
+                                     size_t n_inputs, gander_error *err);
+
+/* Feeds one long input a chunk at a time, and reports tokens done to `progress`, which may be
+ * NULL, before each. A cancelled call leaves the state valid, at the position that it reached. */
+GANDER_API gander_status gander_feed(gander_runner *runner, const gander_input *input,
+                                     const gander_progress *progress, gander_error *err);
+
+#endif

@@ -1,0 +1,36 @@
+/* All that a model remembers of one sequence. A state serves one thread at a time; its forks are
+ * independent of it. */
+#ifndef GANDER_STATE_H
+#define GANDER_STATE_H
+
+#include "gander/model.h"
+#include "gander/tensor.h"
+
+typedef struct gander_state gander_state;
+
+/* Makes the state of an empty sequence. The model must outlive it. */
+GANDER_API gander_status gander_state_create(const gander_model *model, gander_state **out,
+                                             gander_error *err);
+
+/* Makes a copy of `state`. The two share their KV cache until one writes to it. */
+GANDER_API gander_status gander_state_fork(const gander_state *state, gander_state **out,
+                                           gander_error *err);
+
+/* Empties the sequence, and makes an invalid state usable again. */
+GANDER_API void gander_state_reset(gander_state *state);
+GANDER_API void gander_state_free(gander_state *state);
+
+/* The tokens so far. The pointers that follow last until the state next changes. */
+GANDER_API size_t gander_state_position(const gander_state *state);
+GANDER_API const int32_t *gander_state_tokens(const gander_state *state);
+
+/* The logits that follow the last token, or NULL if the last step did not compute them. */
+GANDER_API const float *gander_state_logits(const gander_state *state);
+
+/* The recurrent tensors, which may be edited between steps. `state.L` is layer L's matrix,
+ * [heads, key, value]; `time_shift.L` and `channel_shift.L` are its token shifts. */
+GANDER_API size_t gander_state_tensor_count(const gander_state *state);
+GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
+                                             gander_error *err);
+
+#endif

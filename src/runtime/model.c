@@ -1,0 +1,254 @@
+#include "runtime/model.h"
+
+#include "gander/hub.h"
+#include "text/tokenizer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { DEFAULT_CHUNK = 512, MAX_CHUNK = 1 << 20 };
+
+/* What the caller asked for, checked before any file is touched. */
+typedef struct Request {
+    gander_model_options options;
+    Device device;
+    DataType type;
+} Request;
+
+static gander_status read_request(const gander_model_options *options, Request *r,
+                                  gander_error *err)
+{
+    TRY(options_read(&r->options, sizeof r->options, options, err));
+    if (r->options.type)
+        TRY(type_parse(r->options.type, &r->type, err));
+    return device_open(&r->options, &r->device, err);
+}
+
+gander_status model_plan(const gander_model *model, const bool *hooked, Plan *plan,
+                         size_t *page_bytes, gander_error *err)
+{
+    TRY(network_plan(&model->network, hooked, plan, err));
+    *page_bytes = 0;
+    for (Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++) {
+        cache->offset = *page_bytes;
+        *page_bytes +=
+            round_up(model->device.backend->cache_page_bytes(&model->device, cache), CACHE_LINE);
+    }
+    return GANDER_OK;
+}
+
+/* Advice that makes no sense is passed over: it is no reason to refuse a model. */
+static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
+                        double most, float *out)
+{
+    double value = -1;
+    checkpoint_real(checkpoint, gguf_key, &value, NULL);
+    checkpoint_real(checkpoint, config_key, &value, NULL);
+    if (value >= 0 && value <= most)
+        *out = (float)value;
+}
+
+static gander_sampling recommended_sampling(const Network *network)
+{
+    const Checkpoint *c = network->checkpoint;
+    gander_sampling s = network->architecture->sampling;
+    float top_k = (float)s.top_k;
+    bool samples = true;
+    take_advice(c, "general.sampling.temp", "generation_config.temperature", 100, &s.temperature);
+    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 1 << 24, &top_k);
+    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 1, &s.top_p);
+    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 1, &s.min_p);
+    checkpoint_bool(c, "generation_config.do_sample", &samples, NULL);
+    s.size = sizeof s;
+    s.top_k = (int32_t)top_k;
+    s.temperature = samples ? s.temperature : 0;
+    return s;
+}
+
+static void describe(gander_model *model, const gander_model_options *options)
+{
+    const Network *network = &model->network;
+    gander_model_info *info = &model->info;
+    *info = (gander_model_info){
+        .architecture = network->architecture->name,
+        .layout = network->layout->name,
+        .type = type_info(model->main_type)->name,
+        .device = model->device.backend->name,
+        .isa = model->device.isa,
+        .precision = model->device.precision,
+        .threads = model->device.threads,
+        .chunk = options->chunk ? min_size(options->chunk, MAX_CHUNK) : DEFAULT_CHUNK,
+        .context = options->context ? options->context : network->context,
+        .layers = network->n_layers,
+        .width = network->dims[DIM_WIDTH],
+        .vocabulary = network->dims[DIM_VOCABULARY],
+        .state_bytes = model->plan.slot_floats * sizeof(float),
+        .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
+    };
+    for (const Binding *b = network->bindings; b; b = b->next) {
+        size_t values = b->weight.rows * b->weight.columns, bytes = weight_bytes(model, &b->weight);
+        info->parameters += values;
+        info->weight_bytes += bytes;
+        info->layer_parameters += b->role == ROLE_MATRIX || b->role == ROLE_LOW_RANK ? values : 0;
+        info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : bytes;
+    }
+    model->weights_size = info->weight_bytes;
+    model->sampling = recommended_sampling(network);
+}
+
+static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
+                                    gander_error *err)
+{
+    gander_error *why = &model->no_tokenizer;
+    if (options->tokenizer_need == GANDER_TOKENIZER_UNUSED) {
+        error_set(why, GANDER_ERROR_ARGUMENT, "the model was loaded without its tokenizer");
+        return GANDER_OK;
+    }
+    if (options->tokenizer)
+        return gander_tokenizer_load(options->tokenizer, &options->progress, &model->tokenizer,
+                                     err);
+    bool required = options->tokenizer_need == GANDER_TOKENIZER_REQUIRED;
+    gander_status status = tokenizer_for_checkpoint(model->network.checkpoint, required,
+                                                    &options->progress, &model->tokenizer, why);
+    if (status == GANDER_OK || (!required && status != GANDER_ERROR_MEMORY))
+        return GANDER_OK;
+    return FAIL(err, status, "%s", why->message);
+}
+
+static gander_status build(gander_model *model, const Checkpoint *checkpoint, const Request *r,
+                           gander_error *err)
+{
+    model->device = r->device;
+    TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
+    choose_weight_types(model, r->options.type ? &r->type : NULL);
+    TRY(model_plan(model, NULL, &model->plan, &model->page_bytes, err));
+    describe(model, &r->options);
+    TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
+    return r->options.describe_only ? GANDER_OK : load_weights(model, &r->options.progress, err);
+}
+
+/* Closes the checkpoint. */
+static gander_status load(Checkpoint *checkpoint, const Request *r, gander_model **out,
+                          gander_error *err)
+{
+    gander_model *model = mem_alloc(1, sizeof *model);
+    gander_status status = model ? build(model, checkpoint, r, err) : FAIL_MEMORY(err);
+    checkpoint_close(checkpoint);
+    if (status != GANDER_OK) {
+        gander_model_free(model);
+        return status;
+    }
+    model->network.checkpoint = NULL;
+    *out = model;
+    return GANDER_OK;
+}
+
+gander_status gander_model_load(const char *name, const gander_model_options *options,
+                                gander_model **out, gander_error *err)
+{
+    *out = NULL;
+    Request r;
+    TRY(read_request(options, &r, err));
+    char *path;
+    gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
+    TRY(gander_pull(name, &pull, &path, err));
+    Checkpoint *checkpoint;
+    gander_status status = checkpoint_open(path, &checkpoint, err);
+    free(path);
+    return status == GANDER_OK ? load(checkpoint, &r, out, err) : status;
+}
+
+gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
+                                           const gander_model_options *options, gander_model **out,
+                                           gander_error *err)
+{
+    *out = NULL;
+    Request r;
+    TRY(read_request(options, &r, err));
+    char name[32];
+    snprintf(name, sizeof name, "descriptor %d", fd);
+    Mapping bytes;
+    TRY(file_map_descriptor(fd, offset, size, name, &bytes, err));
+    Checkpoint *checkpoint;
+    TRY(checkpoint_open_bytes(bytes, name, r.options.config, &checkpoint, err));
+    return load(checkpoint, &r, out, err);
+}
+
+gander_status gander_model_load_memory(const void *bytes, size_t size,
+                                       const gander_model_options *options, gander_model **out,
+                                       gander_error *err)
+{
+    *out = NULL;
+    Request r;
+    TRY(read_request(options, &r, err));
+    Checkpoint *checkpoint;
+    TRY(checkpoint_open_bytes((Mapping){bytes, size}, "the model in memory", r.options.config,
+                              &checkpoint, err));
+    return load(checkpoint, &r, out, err);
+}
+
+void gander_model_free(gander_model *model)
+{
+    if (!model)
+        return;
+    gander_tokenizer_free(model->tokenizer);
+    pages_free(model->weights, model->weights_size);
+    plan_free(&model->plan);
+    network_free(&model->network);
+    free(model);
+}
+
+const gander_model_info *gander_model_describe(const gander_model *model)
+{
+    return &model->info;
+}
+
+const gander_tokenizer *gander_model_tokenizer(const gander_model *model, gander_error *err)
+{
+    if (!model->tokenizer && err)
+        *err = model->no_tokenizer;
+    return model->tokenizer;
+}
+
+/* Fills as much of the caller's struct as both releases know, and keeps its size. */
+static void write_sized(void *given, const void *own, size_t own_size)
+{
+    size_t size = *(size_t *)given;
+    memcpy(given, own, min_size(size, own_size));
+    *(size_t *)given = size;
+}
+
+void gander_model_sampling(const gander_model *model, gander_sampling *sampling)
+{
+    write_sized(sampling, &model->sampling, sizeof model->sampling);
+}
+
+gander_status gander_model_plan(const gander_model *model, char **text, gander_error *err)
+{
+    *text = plan_print(&model->plan);
+    return *text ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
+                                    gander_error *err)
+{
+    enum { BEYOND_CACHES = 512 << 20 };
+    const Device *device = &model->device;
+    if (!device->backend->measure)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
+                    device->backend->name);
+    bool own_memory = !model->weights || model->weights_size < BEYOND_CACHES;
+    size_t size = own_memory ? BEYOND_CACHES : model->weights_size;
+    uint8_t *memory = own_memory ? pages_alloc(size) : model->weights;
+    if (!memory)
+        return FAIL_MEMORY(err);
+    if (own_memory) /* Untouched pages would all be the same one. */
+        memset(memory, 1, size);
+    gander_limits found = {0};
+    gander_status status =
+        device->backend->measure(device, model->main_type, memory, size, &found, err);
+    if (own_memory)
+        pages_free(memory, size);
+    write_sized(limits, &found, sizeof found);
+    return status;
+}

@@ -1,0 +1,33 @@
+#ifndef RUNTIME_MODEL_H
+#define RUNTIME_MODEL_H
+
+#include "backend/backend.h"
+#include "models/architecture.h"
+
+struct gander_model {
+    Network network;
+    Device device;
+    Plan plan; /* With no hooks. It lists the hook points, and what a state holds. */
+    size_t page_bytes;
+    uint8_t *weights; /* All of them, in one block; NULL if only described. */
+    size_t weights_size;
+    DataType main_type;
+    gander_tokenizer *tokenizer;
+    gander_error no_tokenizer; /* Why there is none. */
+    gander_sampling sampling;
+    gander_model_info info;
+};
+
+/* Records a plan, with its caches placed in the model's pages. See network_plan(). */
+gander_status model_plan(const gander_model *model, const bool *hooked, Plan *plan,
+                         size_t *page_bytes, gander_error *err);
+
+/* Gives each weight its type: the file's, or `wanted` where that is not NULL. */
+void choose_weight_types(gander_model *model, const DataType *wanted);
+
+size_t weight_bytes(const gander_model *model, const Weight *weight);
+
+/* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
+gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);
+
+#endif

@@ -1,0 +1,45 @@
+#ifndef RUNTIME_RUNNER_H
+#define RUNTIME_RUNNER_H
+
+#include "gander/hooks.h"
+#include "runtime/state.h"
+
+typedef struct Hook {
+    size_t point;
+    gander_hook call;
+    void *user;
+} Hook;
+
+/* An input of the running step, and how many of its tokens have been batched. */
+typedef struct Part {
+    gander_input input;
+    size_t fed;
+} Part;
+
+/* Its arrays only grow, so that steps of a size already seen allocate nothing. */
+struct gander_runner {
+    const gander_model *model;
+    Plan plan;
+    Program *program; /* NULL when the hooks have changed. */
+    bool stepping;
+
+    Hook *hooks;
+    size_t n_hooks, hook_capacity;
+
+    Part *parts;
+    size_t n_parts, part_capacity;
+
+    Batch batch;
+    int32_t *tokens;
+    size_t *part_of_span;
+    Arena batch_memory;
+    size_t row_capacity;
+};
+
+/* Records and compiles the plan for the current hooks, unless that is done. */
+gander_status runner_compile(gander_runner *runner, gander_error *err);
+
+/* Batch.on_tap, with the runner for its context. */
+bool call_hooks(void *runner, size_t point, float *values);
+
+#endif

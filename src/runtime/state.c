@@ -1,0 +1,175 @@
+#include "runtime/state.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+enum { FIRST_TOKEN_CAPACITY = 4096 };
+
+/* The cache line before a page counts the states that hold it. */
+static atomic_size_t *holders(uint8_t *page)
+{
+    return (atomic_size_t *)(page - CACHE_LINE);
+}
+
+/* Zeroed, because attention multiplies the unused part by shares of 0. */
+static uint8_t *page_create(const gander_model *model)
+{
+    uint8_t *block = mem_alloc_aligned(1, CACHE_LINE + model->page_bytes);
+    if (!block)
+        return NULL;
+    atomic_init(holders(block + CACHE_LINE), 1);
+    return block + CACHE_LINE;
+}
+
+static void page_release(uint8_t *page)
+{
+    if (atomic_fetch_sub(holders(page), 1) == 1)
+        free(page - CACHE_LINE);
+}
+
+static size_t slot_bytes(const gander_state *state)
+{
+    return state->model->info.state_bytes;
+}
+
+gander_status gander_state_create(const gander_model *model, gander_state **out, gander_error *err)
+{
+    *out = NULL;
+    gander_state *state = mem_alloc(1, sizeof *state);
+    if (!state)
+        return FAIL_MEMORY(err);
+    state->model = model;
+    state->slot = pages_alloc(slot_bytes(state));
+    state->logits = mem_alloc(model->info.vocabulary, sizeof *state->logits);
+    if (!state->slot || !state->logits ||
+        !RESERVE(state->tokens, state->token_capacity, FIRST_TOKEN_CAPACITY)) {
+        gander_state_free(state);
+        return FAIL_MEMORY(err);
+    }
+    *out = state;
+    return GANDER_OK;
+}
+
+gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+{
+    *out = NULL;
+    TRY(state_check_valid(state, err));
+    gander_state *fork;
+    TRY(gander_state_create(state->model, &fork, err));
+    size_t n_pages = min_size(state->n_pages, divide_up(state->position, PAGE_TOKENS));
+    if (!RESERVE(fork->tokens, fork->token_capacity, state->position) ||
+        !RESERVE(fork->pages, fork->page_capacity, n_pages)) {
+        gander_state_free(fork);
+        return FAIL_MEMORY(err);
+    }
+    for (; fork->n_pages < n_pages; fork->n_pages++) {
+        fork->pages[fork->n_pages] = state->pages[fork->n_pages];
+        atomic_fetch_add(holders(fork->pages[fork->n_pages]), 1);
+    }
+    memcpy(fork->slot, state->slot, slot_bytes(state));
+    memcpy(fork->tokens, state->tokens, state->position * sizeof *state->tokens);
+    memcpy(fork->logits, state->logits, state->model->info.vocabulary * sizeof *state->logits);
+    fork->position = state->position;
+    fork->has_logits = state->has_logits;
+    *out = fork;
+    return GANDER_OK;
+}
+
+static void release_pages(gander_state *state)
+{
+    while (state->n_pages)
+        page_release(state->pages[--state->n_pages]);
+}
+
+void gander_state_reset(gander_state *state)
+{
+    release_pages(state);
+    memset(state->slot, 0, slot_bytes(state));
+    state->position = 0;
+    state->has_logits = state->invalid = false;
+}
+
+void gander_state_free(gander_state *state)
+{
+    if (!state)
+        return;
+    release_pages(state);
+    pages_free(state->slot, slot_bytes(state));
+    free(state->pages);
+    free(state->tokens);
+    free(state->logits);
+    free(state);
+}
+
+static bool reserve_pages(gander_state *state, size_t end)
+{
+    size_t n_pages = divide_up(end, PAGE_TOKENS);
+    if (!RESERVE(state->pages, state->page_capacity, n_pages))
+        return false;
+    for (size_t i = state->position / PAGE_TOKENS; i < n_pages; i++) {
+        if (i < state->n_pages && atomic_load(holders(state->pages[i])) == 1)
+            continue;
+        uint8_t *page = page_create(state->model);
+        if (!page)
+            return false;
+        if (i < state->n_pages) {
+            memcpy(page, state->pages[i], state->model->page_bytes);
+            page_release(state->pages[i]);
+        } else {
+            state->n_pages++;
+        }
+        state->pages[i] = page;
+    }
+    return true;
+}
+
+gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    size_t end = state->position + n_tokens;
+    if (!RESERVE(state->tokens, state->token_capacity, end) ||
+        (state->model->page_bytes && n_tokens && !reserve_pages(state, end)))
+        return FAIL(err, GANDER_ERROR_MEMORY,
+                    "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
+    return GANDER_OK;
+}
+
+gander_status state_check_valid(const gander_state *state, gander_error *err)
+{
+    if (state->invalid)
+        return FAIL(err, GANDER_ERROR_STATE,
+                    "this state is invalid, as a step did not finish with it; reset it");
+    return GANDER_OK;
+}
+
+size_t gander_state_position(const gander_state *state)
+{
+    return state->position;
+}
+
+const int32_t *gander_state_tokens(const gander_state *state)
+{
+    return state->tokens;
+}
+
+const float *gander_state_logits(const gander_state *state)
+{
+    return state->has_logits && !state->invalid ? state->logits : NULL;
+}
+
+size_t gander_state_tensor_count(const gander_state *state)
+{
+    return state->model->plan.n_slot_tensors;
+}
+
+gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
+                                  gander_error *err)
+{
+    TRY(state_check_valid(state, err));
+    const Plan *plan = &state->model->plan;
+    if (index >= plan->n_slot_tensors)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no state tensor %zu: this model has %zu", index,
+                    plan->n_slot_tensors);
+    *out = plan->slot_tensors[index].tensor;
+    out->data = state->slot + plan->slot_tensors[index].offset;
+    return GANDER_OK;
+}

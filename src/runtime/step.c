@@ -1,0 +1,202 @@
+/* A step happens whole or not at all: it checks its inputs and gets its memory before it changes
+ * anything. Then it passes their tokens through the model in ragged batches of at most a chunk. */
+#include "runtime/runner.h"
+
+#include <string.h>
+
+static gander_status check_input(const gander_model *model, const gander_input *input,
+                                 gander_error *err)
+{
+    const gander_state *state = input->state;
+    if (!state || state->model != model)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "an input needs a state of the runner's model");
+    if (input->n_tokens && !input->tokens)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
+    TRY(state_check_valid(state, err));
+    size_t context = model->info.context;
+    if (context && input->n_tokens > context - state->position)
+        return FAIL(
+            err, GANDER_ERROR_CONTEXT,
+            "%zu tokens do not fit the context of %zu; shorten the prompt or raise --context",
+            state->position + input->n_tokens, context);
+    for (size_t i = 0; i < input->n_tokens; i++)
+        if (input->tokens[i] < 0 || (size_t)input->tokens[i] >= model->info.vocabulary)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "token id %d is out of range: this model has ids 0 to %zu; use its own "
+                        "tokenizer",
+                        input->tokens[i], model->info.vocabulary - 1);
+    return GANDER_OK;
+}
+
+static bool has_repeated_state(const gander_runner *runner)
+{
+    bool repeated = false;
+    for (size_t i = 0; i < runner->n_parts; i++) {
+        repeated |= runner->parts[i].input.state->in_step;
+        runner->parts[i].input.state->in_step = true;
+    }
+    for (size_t i = 0; i < runner->n_parts; i++)
+        runner->parts[i].input.state->in_step = false;
+    return repeated;
+}
+
+static gander_status read_inputs(gander_runner *runner, const gander_input *inputs, size_t n_inputs,
+                                 gander_error *err)
+{
+    if (!RESERVE(runner->parts, runner->part_capacity, n_inputs))
+        return FAIL_MEMORY(err);
+    for (runner->n_parts = 0; runner->n_parts < n_inputs; runner->n_parts++) {
+        Part *part = &runner->parts[runner->n_parts];
+        const void *given = (const uint8_t *)inputs + runner->n_parts * inputs->size;
+        part->fed = 0;
+        TRY(options_read(&part->input, sizeof part->input, given, err));
+        TRY(check_input(runner->model, &part->input, err));
+    }
+    if (has_repeated_state(runner))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a state is given twice in one step; fork it");
+    return GANDER_OK;
+}
+
+static bool reserve_batch(gander_runner *runner, size_t n_rows)
+{
+    if (n_rows <= runner->row_capacity)
+        return true;
+    Arena *memory = &runner->batch_memory;
+    arena_free(memory);
+    runner->tokens = arena_alloc(memory, n_rows, sizeof *runner->tokens);
+    runner->part_of_span = arena_alloc(memory, n_rows, sizeof *runner->part_of_span);
+    runner->batch = (Batch){.tokens = runner->tokens, .on_tap = call_hooks, .context = runner};
+    bool complete = runner->tokens && runner->part_of_span;
+    for (Rows *rows = runner->batch.rows; rows < runner->batch.rows + ROW_SET_COUNT; rows++) {
+        rows->spans = arena_alloc(memory, n_rows, sizeof *rows->spans);
+        rows->span_of_row = arena_alloc(memory, n_rows, sizeof *rows->span_of_row);
+        complete = complete && rows->spans && rows->span_of_row;
+    }
+    runner->row_capacity = complete ? n_rows : 0;
+    return complete;
+}
+
+/* How many of the next `n_tokens` of a part need logits. */
+static size_t wanted_of(const Part *part, size_t n_tokens)
+{
+    if (part->input.all_logits)
+        return n_tokens;
+    return !part->input.skip_logits && part->fed + n_tokens == part->input.n_tokens;
+}
+
+static gander_status reserve(gander_runner *runner, gander_error *err)
+{
+    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->model->info.chunk;
+    for (const Part *part = runner->parts; part < runner->parts + runner->n_parts; part++) {
+        size_t n_tokens = part->input.n_tokens;
+        TRY(state_reserve(part->input.state, n_tokens, err));
+        rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
+        rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
+    }
+    if (!reserve_batch(runner, rows[ROWS_ALL]))
+        return FAIL_MEMORY(err);
+    TRY(runner_compile(runner, err));
+    return program_reserve(runner->program, rows, err);
+}
+
+static void add_span(Rows *rows, size_t index, const gander_state *state, size_t position,
+                     size_t n_rows)
+{
+    rows->spans[index] = (Span){rows->count, n_rows, position, state->slot, state->pages};
+    while (n_rows--)
+        rows->span_of_row[rows->count++] = (uint32_t)index;
+}
+
+/* Takes tokens from the parts in order, from *next on. Returns false when none are left. */
+static bool fill_batch(gander_runner *runner, size_t *next)
+{
+    Batch *batch = &runner->batch;
+    Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
+    batch->n_spans = all->count = wanted->count = 0;
+    while (*next < runner->n_parts && all->count < runner->model->info.chunk) {
+        Part *part = &runner->parts[*next];
+        gander_state *state = part->input.state;
+        size_t n =
+            min_size(part->input.n_tokens - part->fed, runner->model->info.chunk - all->count);
+        if (n == 0) {
+            ++*next;
+            continue;
+        }
+        size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
+        memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
+        add_span(all, index, state, state->position, n);
+        add_span(wanted, index, state, state->position + n - n_wanted, n_wanted);
+        runner->part_of_span[index] = *next;
+        part->fed += n;
+    }
+    return all->count > 0;
+}
+
+static void deliver(const gander_runner *runner, size_t index)
+{
+    const Part *part = &runner->parts[runner->part_of_span[index]];
+    const Span *all = &runner->batch.rows[ROWS_ALL].spans[index];
+    const Span *wanted = &runner->batch.rows[ROWS_WANTED].spans[index];
+    gander_state *state = part->input.state;
+    memcpy(state->tokens + state->position, runner->tokens + all->first_row,
+           all->n_rows * sizeof *state->tokens);
+    state->position += all->n_rows;
+    state->has_logits = wanted->n_rows > 0;
+    size_t width = runner->model->info.vocabulary;
+    for (size_t i = 0; i < wanted->n_rows; i++) {
+        const float *logits =
+            runner->model->device.backend->logits(runner->program, wanted->first_row + i);
+        if (part->input.all_logits)
+            memcpy(part->input.all_logits + (part->fed - wanted->n_rows + i) * width, logits,
+                   width * sizeof *logits);
+        if (i + 1 == wanted->n_rows)
+            memcpy(state->logits, logits, width * sizeof *logits);
+    }
+}
+
+static bool run_batches(gander_runner *runner)
+{
+    runner->program->batch = &runner->batch;
+    for (size_t next = 0; fill_batch(runner, &next);) {
+        if (!runner->model->device.backend->run(runner->program))
+            return false;
+        for (size_t i = 0; i < runner->batch.n_spans; i++)
+            deliver(runner, i);
+    }
+    return true;
+}
+
+gander_status gander_step(gander_runner *runner, const gander_input *inputs, size_t n_inputs,
+                          gander_error *err)
+{
+    if (runner->stepping)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
+    TRY(read_inputs(runner, inputs, n_inputs, err));
+    TRY(reserve(runner, err));
+    runner->stepping = true;
+    bool finished = run_batches(runner);
+    runner->stepping = false;
+    if (finished)
+        return GANDER_OK;
+    for (size_t i = 0; i < runner->n_parts; i++)
+        runner->parts[i].input.state->invalid = true;
+    return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
+}
+
+gander_status gander_feed(gander_runner *runner, const gander_input *input,
+                          const gander_progress *progress, gander_error *err)
+{
+    const gander_model_info *info = &runner->model->info;
+    gander_input whole;
+    TRY(options_read(&whole, sizeof whole, input, err));
+    TRY(check_input(runner->model, &whole, err));
+    for (size_t done = 0; done < whole.n_tokens; done += info->chunk) {
+        TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
+        size_t n = min_size(info->chunk, whole.n_tokens - done);
+        gander_input piece = {sizeof piece, whole.state, whole.tokens + done, n};
+        piece.all_logits = whole.all_logits ? whole.all_logits + done * info->vocabulary : NULL;
+        piece.skip_logits = whole.skip_logits || done + n < whole.n_tokens;
+        TRY(gander_step(runner, &piece, 1, err));
+    }
+    return progress_report(progress, "reading the prompt", whole.n_tokens, whole.n_tokens, err);
+}

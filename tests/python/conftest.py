@@ -1,0 +1,79 @@
+"""Fixtures for driving the `gander` program: $GANDER, or else build/gander."""
+
+import importlib.util
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from mock_hub import MockHub
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Gander:
+    def __init__(self, path):
+        self.path = path
+
+    def environment(self, env=None):
+        merged = {**os.environ, **(env or {})}
+        return {name: str(value) for name, value in merged.items() if value is not None}
+
+    def __call__(self, *args, env=None, status=0, stdin=None, **popen):
+        """Runs a command and checks its exit status, unless `status` is None."""
+        run = subprocess.run(
+            [self.path, *map(str, args)],
+            env=self.environment(env),
+            input=stdin or "",
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+            **popen,
+        )
+        assert status is None or run.returncode == status, run.stderr
+        return run
+
+    def fails(self, *args, **options):
+        """Expects a failure that takes exactly one line, and returns the line."""
+        lines = self(*args, status=1, **options).stderr.splitlines()
+        assert len(lines) == 1 and lines[0].startswith("gander: "), lines
+        return lines[0]
+
+    def trace(self, model, tokens, *options):
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder) / "trace.safetensors"
+            self("trace", model, "--tokens", ",".join(map(str, tokens)), *options, "-o", out)
+            return load_file(out)
+
+    def isas(self):
+        return self("devices").stdout.split("isa:")[1].splitlines()[0].split()
+
+
+@pytest.fixture(scope="session")
+def gander():
+    return Gander(Path(os.environ.get("GANDER", ROOT / "build" / "gander")).resolve())
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with MockHub(cache=tmp_path / "cache") as mock:
+        yield mock
+
+
+@pytest.fixture(scope="session")
+def world_vocab():
+    """The real World vocabulary, as its authors ship it in the `rwkv` package."""
+    folder = importlib.util.find_spec("rwkv").submodule_search_locations[0]
+    return Path(folder) / "rwkv_vocab_v20230424.txt"
+
+
+@pytest.fixture(scope="session")
+def smollm(gander):
+    pull = gander("pull", SMOLLM, status=None)
+    assert pull.returncode in (0, 1), pull.stderr
+    if pull.returncode:
+        pytest.skip(f"the hub is out of reach: {pull.stderr.strip()}")
+    return Path(pull.stdout.strip())
