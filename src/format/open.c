@@ -175,14 +175,11 @@ static gander_status add_config_file(Checkpoint *checkpoint, const char *name, c
 static gander_status add_config_files(Checkpoint *checkpoint, const char *weights,
                                       gander_error *err)
 {
-    gander_status status = add_config_file(checkpoint, "config.json", "", err);
-    if (status == GANDER_OK)
-        status = add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
-    bool stands_alone = path_has_suffix(weights, ".pth") || path_has_suffix(weights, ".st");
-    if (status == GANDER_OK || status == GANDER_ERROR_MEMORY || !stands_alone)
-        return status;
-    checkpoint->n_settings = 0;
-    return GANDER_OK;
+    /* These come without settings, so a config.json in their folder is another model's. */
+    if (path_has_suffix(weights, ".pth") || path_has_suffix(weights, ".st"))
+        return GANDER_OK;
+    TRY(add_config_file(checkpoint, "config.json", "", err));
+    return add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
 }
 
 static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_error *err)

@@ -135,7 +135,7 @@ static gander_status configure(Network *n, gander_error *err)
     Llama *m = n->own;
     if (!is_gguf(n) && !checkpoint_setting(n->checkpoint, "model_type"))
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "these weights need the model's config.json, with its model_type, beside them");
+                    "no config.json with a model_type came with these weights; put it beside them");
     TRY(require_text(n, "hidden_act", "silu", err));
     TRY(setting_count(n, "block_count", "num_hidden_layers", &n->n_layers, err));
     TRY(setting_count(n, "embedding_length", "hidden_size", &n->dims[DIM_WIDTH], err));

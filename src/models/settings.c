@@ -72,7 +72,7 @@ gander_status require_text(const Network *network, const char *key, const char *
     TRY(setting_text(network, NULL, key, &found, err));
     if (strcmp(found, value) != 0)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting %s is \"%s\", and gander runs %s only with \"%s\"", key, found,
+                    "setting %s is \"%s\"; gander runs %s only with \"%s\"", key, found,
                     network->architecture->name, value);
     return GANDER_OK;
 }
@@ -83,7 +83,7 @@ gander_status require_true(const Network *network, const char *key, gander_error
     TRY(checkpoint_bool(network->checkpoint, key, &found, err));
     if (!found)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting %s is false, and gander runs %s only with true", key,
+                    "setting %s is false; gander runs %s only with true", key,
                     network->architecture->name);
     return GANDER_OK;
 }
