@@ -52,6 +52,17 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
                 "no device \"%s\": `gander devices` lists those that there are", name);
 }
 
+size_t device_place_caches(const Device *device, Plan *plan)
+{
+    size_t page_bytes = 0;
+    for (size_t i = 0; i < plan->n_caches; i++) {
+        plan->caches[i].offset = page_bytes;
+        page_bytes +=
+            round_up(device->backend->cache_page_bytes(device, &plan->caches[i]), CACHE_LINE);
+    }
+    return page_bytes;
+}
+
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT], gander_error *err)
 {
     for (size_t set = 0; set < ROW_SET_COUNT; set++) {

@@ -103,6 +103,9 @@ extern const Backend cpu_backend, ref_backend;
 
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
 
+/* Gives each of the plan's caches its place in a page, and returns a page's size. */
+size_t device_place_caches(const Device *device, Plan *plan);
+
 /* Makes room for steps of up to so many rows in each set. */
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT],
                               gander_error *err);

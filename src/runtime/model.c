@@ -24,19 +24,6 @@ static gander_status read_request(const gander_model_options *options, Request *
     return device_open(&r->options, &r->device, err);
 }
 
-gander_status model_plan(const gander_model *model, const bool *hooked, Plan *plan,
-                         size_t *page_bytes, gander_error *err)
-{
-    TRY(network_plan(&model->network, hooked, plan, err));
-    *page_bytes = 0;
-    for (Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++) {
-        cache->offset = *page_bytes;
-        *page_bytes +=
-            round_up(model->device.backend->cache_page_bytes(&model->device, cache), CACHE_LINE);
-    }
-    return GANDER_OK;
-}
-
 /* Advice that makes no sense is passed over: it is no reason to refuse a model. */
 static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
                         double most, float *out)
@@ -121,7 +108,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     model->device = r->device;
     TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
     choose_weight_types(model, r->options.type ? &r->type : NULL);
-    TRY(model_plan(model, NULL, &model->plan, &model->page_bytes, err));
+    TRY(network_plan(&model->network, NULL, &model->plan, err));
+    model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     return r->options.describe_only ? GANDER_OK : load_weights(model, &r->options.progress, err);

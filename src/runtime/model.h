@@ -18,10 +18,6 @@ struct gander_model {
     gander_model_info info;
 };
 
-/* Records a plan, with its caches placed in the model's pages. See network_plan(). */
-gander_status model_plan(const gander_model *model, const bool *hooked, Plan *plan,
-                         size_t *page_bytes, gander_error *err);
-
 /* Gives each weight its type: the file's, or `wanted` where that is not NULL. */
 void choose_weight_types(gander_model *model, const DataType *wanted);
 

@@ -20,9 +20,9 @@ gander_status runner_compile(gander_runner *runner, gander_error *err)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < runner->n_hooks; i++)
         hooked[runner->hooks[i].point] = true;
-    size_t page_bytes;
-    gander_status status = model_plan(model, hooked, &runner->plan, &page_bytes, err);
+    gander_status status = network_plan(&model->network, hooked, &runner->plan, err);
     free(hooked);
+    device_place_caches(&model->device, &runner->plan);
     if (status == GANDER_OK)
         status =
             model->device.backend->compile(&model->device, &runner->plan, &runner->program, err);

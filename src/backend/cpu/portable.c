@@ -5,13 +5,6 @@
 #include "quant/half.h"
 
 #define KERNELS kernels_portable
-#if defined(__x86_64__)
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+x"(x))
-#elif defined(__aarch64__)
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
-#else
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+m"(x))
-#endif
 enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, WKV_VECTORS = 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));

@@ -63,9 +63,14 @@ INLINE void add_block(Totals totals, PanelFormat format, const uint8_t *block, i
     UNROLL
     for (int step = 0; step < BLOCK_QUADS; step++) {
         int quad = step / 2 + step % 2 * (BLOCK_QUADS / 2); /* Both nibbles of a byte in turn. */
+        size_t share = panel_bytes(format, QUANT_BLOCK) / BLOCK_QUADS;
+        if (format < PANEL_BYTES)
+            prefetch(block, PREFETCH_AHEAD + step * share, share);
         UNROLL
-        for (int v = 0; v < vectors; v++)
+        for (int v = 0; v < vectors; v++) {
             weights[v] = load_quad(format, block, quad, first_vector + v);
+            KEEP_IN_REGISTER(weights[v]);
+        }
         UNROLL
         for (int t = 0; t < tokens; t++) {
             const ActivationBlock *in = (const ActivationBlock *)(x + t * x_stride);
@@ -104,11 +109,10 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
             totals[t][v] = tile->accumulate ? load(out + t * out_stride + v * LANES) : splat(0);
     }
     size_t step = panel_bytes(format, panel_is_float(format) ? 1 : QUANT_BLOCK);
-    bool from_memory = format < PANEL_BYTES && (format != PANEL_F32 || tokens == 1);
     for (; weights < end; weights += step) {
-        if (from_memory)
-            prefetch(weights, PREFETCH_AHEAD, step);
         if (panel_is_float(format)) {
+            if (format != PANEL_F32 || tokens == 1) /* Otherwise it was probably just unpacked. */
+                prefetch(weights, PREFETCH_AHEAD, step);
             add_column(totals, format, weights + first_vector * step / PANEL_VECTORS, x, x_stride,
                        vectors, tokens);
             x += sizeof(float);
@@ -125,10 +129,34 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
     }
 }
 
+INLINE int most_tokens(PanelFormat format)
+{
+    return panel_is_float(format) ? FLOAT_TOKENS : INT_TOKENS;
+}
+
+INLINE void multiply_strips(const Tile *tile, PanelFormat format, size_t first_token, int tokens)
+{
+    int vectors = panel_is_float(format) ? FLOAT_VECTORS : INT_VECTORS;
+    for (int v = 0; v < PANEL_VECTORS && tokens <= most_tokens(format); v += vectors)
+        multiply_strip(tile, format, first_token, v, vectors, tokens);
+}
+
+/* Turns a number of tokens into a constant. */
+INLINE void multiply_group(const Tile *tile, PanelFormat format, size_t first_token, int tokens)
+{
+#define FOR_TOKENS(n)                                  \
+    case n:                                            \
+        multiply_strips(tile, format, first_token, n); \
+        break;
+    switch (tokens) {
+        FOR_TOKENS(2)
+        FOR_TOKENS(3) FOR_TOKENS(4) FOR_TOKENS(5) FOR_TOKENS(6) FOR_TOKENS(7) FOR_TOKENS(8)
+    }
+}
+
 INLINE void multiply(const Tile *tile, PanelFormat format)
 {
-    const int most = panel_is_float(format) ? FLOAT_TOKENS : INT_TOKENS;
-    const int vectors = panel_is_float(format) ? FLOAT_VECTORS : INT_VECTORS;
+    size_t most = (size_t)most_tokens(format);
     if (tile->n_tokens == 1) {
         multiply_strip(tile, format, 0, 0, PANEL_VECTORS, 1);
         return;
@@ -140,15 +168,8 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
             prefetch(tile->upcoming, fetched, 1);
         /* The last two groups share what is left: 9 tokens go as 4, 3 and 2, and never 1. */
         size_t left = tile->n_tokens - first;
-        size_t count = left >= 2 * (size_t)most ? (size_t)most
-                       : left > (size_t)most    ? (left + 1) / 2
-                                                : left;
-        for (int v = 0; v < PANEL_VECTORS; v += vectors) {
-            UNROLL
-            for (int tokens = 2; tokens <= most; tokens++)
-                if (count == (size_t)tokens)
-                    multiply_strip(tile, format, first, v, vectors, tokens);
-        }
+        size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
+        multiply_group(tile, format, first, (int)count);
         first += count;
     }
 }

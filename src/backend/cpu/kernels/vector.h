@@ -5,8 +5,25 @@
 #include <math.h>
 #include <string.h>
 
+#ifdef COMPACT_KERNELS /* Instrumented or emulated, unrolled kernels take minutes to compile. */
+#define INLINE static inline
+#define UNROLL
+#elif defined(__clang__)
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+/* Makes the compiler finish a vector here, and forget what it knows of it. */
+#if defined(__AVX512F__) || (defined(__x86_64__) && LANES <= 8)
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#elif defined(__aarch64__)
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
+#else
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+m"(x))
+#endif
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));

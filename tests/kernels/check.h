@@ -1,0 +1,25 @@
+/* Checks every CPU kernel, in every ISA, against the reference backend. It needs only libc, so
+ * that it cross-compiles. */
+#ifndef TESTS_KERNELS_CHECK_H
+#define TESTS_KERNELS_CHECK_H
+
+#include "backend/cpu/kernels.h"
+
+typedef struct Check {
+    const Isa *isa;
+    size_t passed, failed;
+} Check;
+
+void expect(Check *c, bool holds, const char *format, ...) PRINTF_LIKE(3);
+
+/* Ends the program if a call that cannot fail does. */
+void *must_have(void *pointer);
+
+/* From -1 to 1. */
+float random_float(uint64_t *seed);
+
+void check_ops(Check *c);
+void check_rows(Check *c);
+void time_kernels(const Isa *isa);
+
+#endif

@@ -1,0 +1,195 @@
+/* Each op, at awkward sizes: close to the reference, and the same bits however it is batched. */
+#include "rig.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct Shape {
+    size_t heads, size, other;
+    int variant;
+} Shape;
+
+typedef Value Recorder(Rig *rig, Shape s);
+
+static double nmse(const float *got, const float *want, size_t n)
+{
+    double error = 0, total = 0;
+    for (size_t i = 0; i < n; i++) {
+        error += pow((double)got[i] - want[i], 2);
+        total += pow(want[i], 2);
+    }
+    return error / total;
+}
+
+typedef struct Case {
+    const char *name;
+    Recorder *record;
+    Shape shape;
+    size_t n_tokens;
+    double fast_bound; /* Where `fast` rounds more than F32 does. */
+} Case;
+
+static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
+{
+    static const double F32_BOUND = 1e-12;
+    /* One at a time; every tile height; and sizes that straddle the pages. */
+    static const size_t ragged[][SEQUENCES] = {{1, 0}, {2, 3}, {4, 3}, {3, 9}, {37, 1}};
+    Rig whole, pieces;
+    rig_open(&whole, c->isa, precision, 1, k->n_tokens);
+    rig_open(&pieces, c->isa, precision, 3, k->n_tokens);
+    rig_compile(&whole, k->record(&whole, k->shape));
+    rig_compile(&pieces, k->record(&pieces, k->shape));
+    size_t per_sequence = k->n_tokens * plan_width(&whole.plan, whole.plan.logits);
+
+    const float *got = rig_run(&whole, (size_t[]){k->n_tokens, k->n_tokens});
+    double error = nmse(got, want, SEQUENCES * per_sequence);
+    double bound = precision == GANDER_PRECISION_FAST ? fmax(k->fast_bound, F32_BOUND) : F32_BOUND;
+    const Shape *s = &k->shape;
+    expect(c, error < bound, "%s {%zu, %zu, %zu, %d} at precision %d: NMSE %.1e", k->name, s->heads,
+           s->size, s->other, s->variant, precision, error);
+    for (size_t i = 0; i < COUNT_OF(ragged); i++) {
+        size_t bytes = (ragged[i][1] ? SEQUENCES : 1) * per_sequence * sizeof *got;
+        expect(c, memcmp(rig_run(&pieces, ragged[i]), got, bytes) == 0,
+               "%s {%zu, %zu, %zu, %d} at precision %d: other bits in steps of %zu and %zu",
+               k->name, s->heads, s->size, s->other, s->variant, precision, ragged[i][0],
+               ragged[i][1]);
+    }
+    rig_close(&whole);
+    rig_close(&pieces);
+}
+
+static void check_case(Check *c, Case k)
+{
+    Rig ref;
+    rig_open(&ref, NULL, GANDER_PRECISION_EXACT, 1, k.n_tokens);
+    rig_compile(&ref, k.record(&ref, k.shape));
+    const float *want = rig_run(&ref, (size_t[]){k.n_tokens, k.n_tokens});
+    check_precision(c, &k, want, GANDER_PRECISION_EXACT);
+    check_precision(c, &k, want, GANDER_PRECISION_FAST);
+    rig_close(&ref);
+}
+
+/* `other` rows by `size` columns, of type `variant`. */
+static Value matmul(Rig *rig, Shape s)
+{
+    Value x = rig_whole_input(rig, s.size);
+    return op_matmul(&rig->plan, rig_matrix(rig, s.other, s.size, s.variant), x);
+}
+
+/* The first matmul takes on all that it can, and quantises for the second. */
+static Value two_matmuls(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value residual = rig_input(rig, s.other, 0, 1), x = rig_input(rig, s.size, 0, 1);
+    x = op_matmul(p, rig_matrix(rig, s.other, s.size, s.variant), x);
+    x = op_add(p, op_activate(p, ACT_SILU, op_bias(p, x, rig_vector(rig, s.other, 0, 1))),
+               residual);
+    return op_matmul(p, rig_matrix(rig, 40, s.other, s.variant), x);
+}
+
+static Value embedding(Rig *rig, Shape s)
+{
+    return op_embed(&rig->plan, rig_matrix(rig, SEQUENCES * rig->n_tokens, s.size, s.variant));
+}
+
+static Value activation(Rig *rig, Shape s)
+{
+    return op_activate(&rig->plan, s.variant, rig_input(rig, s.size, 0.5f, (float)s.other));
+}
+
+static Value elementwise(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value a = rig_input(rig, s.size, 0, 1), b = rig_input(rig, s.size, 0, 1);
+    Value biased = op_bias(p, a, rig_vector(rig, s.size, 0, 1));
+    Value sum = op_add(p, biased, b);
+    return op_lerp(p, sum, op_multiply(p, a, b), b);
+}
+
+static Value norm(Rig *rig, Shape s)
+{
+    size_t width = s.heads * s.size;
+    Value x = rig_input(rig, width, 0.5f, 1);
+    Norm w = {rig_vector(rig, width, 1, 0.5f)};
+    w.bias = s.variant ? rig_vector(rig, width, 0, 1) : NULL;
+    return s.variant ? op_group_norm(&rig->plan, x, w, s.heads, 0.01f)
+                     : op_rms_norm(&rig->plan, x, w, 0.01f);
+}
+
+static Value shift_mix(Rig *rig, Shape s)
+{
+    const Weight *mixes[2] = {rig_vector(rig, s.size, 0.5f, 1)};
+    mixes[1] = rig_vector(rig, s.size, 0.5f, 1);
+    Value mixed[2];
+    op_shift_mix(&rig->plan, "shift", rig_input(rig, s.size, 0, 1), mixes, 2, mixed);
+    return op_multiply(&rig->plan, mixed[0], mixed[1]);
+}
+
+/* `other` pairs turn. */
+static Value rope(Rig *rig, Shape s)
+{
+    Value angles = op_angles(&rig->plan, rig_vector(rig, s.other, 0.5f, 0.5f), 1.25f);
+    return op_rope(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), angles, s.heads);
+}
+
+/* `variant` key heads, with values of size `other`. */
+static Value attention(Rig *rig, Shape s)
+{
+    size_t kv_heads = (size_t)s.variant;
+    Value q = rig_input(rig, s.heads * s.size, 0, 3), k = rig_input(rig, kv_heads * s.size, 0, 3);
+    Value v = rig_input(rig, kv_heads * s.other, 0, 1);
+    return op_attention(&rig->plan, q, k, v, s.heads, kv_heads, 1 / sqrtf((float)s.size));
+}
+
+static Value wkv7(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    size_t width = s.heads * s.size;
+    Wkv7Inputs x = {rig_input(rig, width, 0, 1)};
+    x.log_decay = rig_input(rig, width, -0.3f, 0.3f);
+    x.k = rig_input(rig, width, 0, 1);
+    x.v = rig_input(rig, width, 0, 1);
+    x.a = rig_input(rig, width, 0.5f, 0.5f);
+    const Weight *k_k = rig_vector(rig, width, 0, (float)s.variant); /* 0 meets the norm's floor. */
+    op_rwkv7_keys(p, &x, k_k, rig_vector(rig, width, 1, 0.5f), s.heads);
+    Value y = op_wkv7(p, &x, s.heads);
+    return op_add(p, y, op_wkv_bonus(p, x.r, x.k, x.v, rig_vector(rig, width, 0, 1), s.heads));
+}
+
+static void check_matmuls(Check *c)
+{
+    for (int type = 0; type < TYPE_COUNT; type++) {
+        const TypeInfo *info = type_info((uint32_t)type);
+        if (!info || !info->encode)
+            continue;
+        size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);
+        check_case(c, (Case){"matmul", matmul, {1, block + odd, 1, type}, 15});
+        check_case(c, (Case){"matmul", matmul, {1, round_up(544, block) + odd, 33, type}, 15});
+        check_case(c, (Case){"matmul", matmul, {1, block, 290, type}, 70});
+        check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
+        check_case(c, (Case){"embedding", embedding, {1, 2 * block + odd, 0, type}, 20});
+    }
+}
+
+void check_ops(Check *c)
+{
+    check_matmuls(c);
+    static const size_t sizes[] = {2, 7, 16, 24, 33, 64, 80};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        size_t size = sizes[i];
+        for (int kind = ACT_NONE + 1; kind < ACT_COUNT; kind++)
+            check_case(c, (Case){"activation", activation, {1, size, i % 2 ? 200 : 4, kind}, 5});
+        check_case(c, (Case){"elementwise", elementwise, {1, size}, 5});
+        check_case(c, (Case){"RMS norm", norm, {1, size}, 5});
+        check_case(c, (Case){"group norm", norm, {3, size, 0, 1}, 5});
+        check_case(c, (Case){"shift mix", shift_mix, {1, size}, 40});
+        check_case(c, (Case){"rope", rope, {3, size, size / 2}, 10});
+        check_case(c, (Case){"partial rope", rope, {3, size, size / 4 + 1}, 10});
+        check_case(c, (Case){"wkv7", wkv7, {2, size, 0, i != 1}, 20});
+    }
+    static const Shape attentions[] = {
+        {2, 4, 4, 2}, {6, 24, 24, 2}, {2, 80, 40, 1}, {1, 64, 64, 1}, {100, 2, 2, 1},
+    };
+    for (size_t i = 0; i < COUNT_OF(attentions); i++)
+        check_case(c, (Case){"attention", attention, attentions[i], i < 2 ? 140 : 70, 2e-6});
+}

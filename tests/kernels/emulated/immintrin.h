@@ -1,0 +1,50 @@
+/* The intrinsics of x86/avx512.c, for a CPU without them: SIMDe's, and lane by lane those that
+ * Debian 12's SIMDe lacks. */
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+#include "quant/half.h"
+
+#define EACH_LANE(Result, result, statement) \
+    Result result = {0};                     \
+    for (int lane = 0; lane < 16; lane++) {  \
+        statement;                           \
+    }                                        \
+    return result
+
+typedef uint16_t Halves __attribute__((vector_size(32)));
+typedef int8_t Bytes __attribute__((vector_size(16)));
+
+static float emulated_sum(Floats x)
+{
+    EACH_LANE(float, sum, sum += x[lane]);
+}
+
+static float emulated_max(Floats x)
+{
+    EACH_LANE(float, most, most = lane && most > x[lane] ? most : x[lane]);
+}
+
+static Floats emulated_from_f16(Halves x)
+{
+    EACH_LANE(Floats, out, out[lane] = f16_to_float(x[lane]));
+}
+
+static Halves emulated_to_f16(Floats x)
+{
+    EACH_LANE(Halves, out, out[lane] = f16_from_float(x[lane]));
+}
+
+#undef _mm512_reduce_add_ps
+#undef _mm512_reduce_max_ps
+#undef _mm512_cvtph_ps
+#undef _mm512_maskz_cvtps_ph
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_epi8
+#define _mm512_reduce_add_ps emulated_sum
+#define _mm512_reduce_max_ps emulated_max
+#define _mm512_cvtph_ps(x) emulated_from_f16((Halves)(x))
+#define _mm512_maskz_cvtps_ph(all, x, nearest) ((__m256i)emulated_to_f16(x))
+#define _mm512_cvtepu16_epi32(x) __builtin_convertvector((Halves)(x), Bits)
+#define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((Ints)(x), Bytes))

@@ -1,0 +1,156 @@
+#include "rig.h"
+
+#include "plan/passes.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+static void must(gander_status status, const gander_error *err)
+{
+    if (status != GANDER_OK) {
+        printf("FAIL: %s\n", err->message);
+        exit(1);
+    }
+}
+
+static void *zeroed(Rig *rig, size_t count, size_t size)
+{
+    uint8_t *memory = must_have(arena_alloc(&rig->arena, 1, count * size + CACHE_LINE));
+    return memory + -(uintptr_t)memory % CACHE_LINE;
+}
+
+void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threads, size_t n_tokens)
+{
+    *rig = (Rig){.n_tokens = n_tokens, .seed = 1};
+    gander_model_options options = {.device = isa ? "cpu" : "ref", .threads = threads};
+    options.precision = precision;
+    gander_error err;
+    must(device_open(&options, &rig->device, &err), &err);
+    rig->device.own = isa ? isa->kernels : NULL;
+    plan_begin(&rig->plan, NULL);
+    rig->plan.layer = 0;
+}
+
+void rig_close(Rig *rig)
+{
+    program_free(rig->program);
+    plan_free(&rig->plan);
+    arena_free(&rig->arena);
+}
+
+static float *random_values(Rig *rig, size_t count, float middle, float spread)
+{
+    float *values = zeroed(rig, count, sizeof *values);
+    for (size_t i = 0; i < count; i++)
+        values[i] = middle + spread * random_float(&rig->seed);
+    return values;
+}
+
+const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread)
+{
+    Weight *vector = zeroed(rig, 1, sizeof *vector);
+    *vector = (Weight){1, size, TYPE_F32, true, random_values(rig, size, middle, spread)};
+    return vector;
+}
+
+static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
+{
+    Weight *matrix = zeroed(rig, 1, sizeof *matrix);
+    *matrix = shape;
+    matrix->data = zeroed(rig, 1, rig->device.backend->matrix_bytes(matrix));
+    for (size_t row = 0; row < shape.rows; row += WEIGHT_ROW_GROUP)
+        rig->device.backend->store_rows(matrix, row, min_size(WEIGHT_ROW_GROUP, shape.rows - row),
+                                        rows + row * type_bytes(shape.type, shape.columns));
+    return matrix;
+}
+
+const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type)
+{
+    uint8_t *encoded = zeroed(rig, rows, type_bytes(type, columns));
+    float *values = random_values(rig, rows * columns, 0, 1 / sqrtf((float)columns));
+    type_info(type)->encode(encoded, values, rows * columns);
+    /* The first block gets the largest sums that its codes can make. No encoder writes -128. */
+    if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
+        memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
+               type_info(type)->block_bytes - sizeof(uint16_t));
+    return store(rig, (Weight){rows, columns, type}, encoded);
+}
+
+static Value embed(Rig *rig, const float *values, size_t width)
+{
+    Weight shape = {SEQUENCES * rig->n_tokens, width, TYPE_F32};
+    return op_embed(&rig->plan, store(rig, shape, (const uint8_t *)values));
+}
+
+Value rig_input(Rig *rig, size_t width, float middle, float spread)
+{
+    return embed(rig, random_values(rig, SEQUENCES * rig->n_tokens * width, middle, spread), width);
+}
+
+Value rig_whole_input(Rig *rig, size_t width)
+{
+    size_t count = SEQUENCES * rig->n_tokens * width;
+    float *values = random_values(rig, count, 0, 127);
+    for (size_t i = 0; i < count; i++) {
+        bool extreme = i % QUANT_BLOCK == 5 || i < 2 * width; /* The first two rows throughout. */
+        values[i] = !extreme ? rintf(values[i]) : i / width % 2 ? -127.0f : 127.0f;
+    }
+    return embed(rig, values, width);
+}
+
+void rig_compile(Rig *rig, Value result)
+{
+    const Backend *backend = rig->device.backend;
+    gander_error err;
+    rig->plan.logits = result;
+    must(plan_optimize(&rig->plan, &err), &err);
+    rig->page_bytes = device_place_caches(&rig->device, &rig->plan);
+    must(backend->compile(&rig->device, &rig->plan, &rig->program, &err), &err);
+    size_t rows[ROW_SET_COUNT] = {SEQUENCES * rig->n_tokens, SEQUENCES * rig->n_tokens};
+    must(program_reserve(rig->program, rows, &err), &err);
+}
+
+static Span fresh_sequence(Rig *rig)
+{
+    size_t n_pages = divide_up(rig->n_tokens, PAGE_TOKENS);
+    uint8_t **pages = zeroed(rig, n_pages, sizeof *pages);
+    for (size_t i = 0; i < n_pages; i++)
+        pages[i] = zeroed(rig, 1, rig->page_bytes);
+    return (Span){.slot = zeroed(rig, rig->plan.slot_floats, sizeof(float)), .pages = pages};
+}
+
+const float *rig_run(Rig *rig, const size_t strides[SEQUENCES])
+{
+    size_t width = plan_width(&rig->plan, rig->plan.logits);
+    float *results = zeroed(rig, SEQUENCES * rig->n_tokens, width * sizeof *results);
+    Span sequences[SEQUENCES], spans[SEQUENCES];
+    for (size_t i = 0; i < SEQUENCES; i++)
+        sequences[i] = fresh_sequence(rig);
+    int32_t tokens[SEQUENCES * MOST_TOKENS]; /* A token's id is its row in the results. */
+    uint32_t span_of_row[SEQUENCES * MOST_TOKENS];
+    for (;;) {
+        Rows rows = {spans, span_of_row};
+        Batch batch = {.tokens = tokens};
+        for (size_t i = 0; i < SEQUENCES; i++) {
+            Span *s = &sequences[i];
+            s->first_row = rows.count;
+            s->n_rows = min_size(strides[i], rig->n_tokens - s->position);
+            spans[batch.n_spans] = *s;
+            for (size_t row = 0; row < s->n_rows; row++, rows.count++) {
+                tokens[rows.count] = (int32_t)(i * rig->n_tokens + s->position++);
+                span_of_row[rows.count] = (uint32_t)batch.n_spans;
+            }
+            batch.n_spans += s->n_rows > 0;
+        }
+        if (rows.count == 0)
+            return results;
+        batch.rows[ROWS_ALL] = batch.rows[ROWS_WANTED] = rows;
+        rig->program->batch = &batch;
+        rig->device.backend->run(rig->program);
+        for (size_t row = 0; row < rows.count; row++)
+            memcpy(results + (size_t)tokens[row] * width,
+                   rig->device.backend->logits(rig->program, row), width * sizeof *results);
+        rig->program->batch = NULL;
+    }
+}

@@ -1,0 +1,40 @@
+/* Runs a small plan on a device, with weights and inputs drawn from a seed. */
+#ifndef TESTS_KERNELS_RIG_H
+#define TESTS_KERNELS_RIG_H
+
+#include "check.h"
+#include "plan/ops.h"
+
+enum { SEQUENCES = 2, MOST_TOKENS = 512 };
+
+typedef struct Rig {
+    Device device;
+    Plan plan;
+    Program *program;
+    size_t page_bytes, n_tokens;
+    uint64_t seed;
+    Arena arena;
+} Rig;
+
+/* A NULL `isa` opens the reference backend. Each sequence will have `n_tokens`. */
+void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threads,
+              size_t n_tokens);
+void rig_close(Rig *rig);
+
+const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread);
+const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type);
+
+/* A value with a random row for each token. */
+Value rig_input(Rig *rig, size_t width, float middle, float spread);
+
+/* The same, in whole numbers that 8-bit activations hold exactly. */
+Value rig_whole_input(Rig *rig, size_t width);
+
+/* Makes `result` the plan's output. */
+void rig_compile(Rig *rig, Value result);
+
+/* Runs fresh sequences, sequence i giving strides[i] tokens to each step, and returns the result
+ * for every token: [SEQUENCES][n_tokens][width]. A stride of 0 leaves a sequence out. */
+const float *rig_run(Rig *rig, const size_t strides[SEQUENCES]);
+
+#endif
