@@ -45,8 +45,7 @@ typedef struct Setting {
 } Setting;
 
 /* Opens a file or a folder. Any shard of a split model brings the others, and a safetensors or
- * PyTorch file brings the config.json beside it. A .pth or .st file is published without one, so
- * there it may be another model's, and is passed over if it cannot be read. */
+ * PyTorch file brings the config.json beside it, unless it is a bare .pth or .st. */
 gander_status checkpoint_open(const char *path, Checkpoint **out, gander_error *err);
 
 /* Opens one file that is already in memory, and takes over `bytes` even if it fails. `config` is

@@ -97,7 +97,7 @@ void gander_generator_free(gander_generator *g)
 static gander_finish finish_of(const gander_generator *g, int32_t token)
 {
     const gander_model *model = g->runner->model;
-    if (!g->options.ignore_eos && model->tokenizer && tokenizer_is_end(model->tokenizer, token))
+    if (!g->options.ignore_eos && model_is_end(model, token))
         return GANDER_FINISH_EOS;
     if (g->n_generated == g->options.max_tokens)
         return GANDER_FINISH_LENGTH;

@@ -87,6 +87,7 @@ struct Architecture {
     size_t own_size, layer_size;
     const char *const *ignored; /* Patterns of tensors that change no result; ends with NULL. */
     gander_sampling sampling;   /* For files that recommend none. */
+    bool ends_at_zero;          /* Id 0 ends a text, whatever the settings say. */
 
     gander_status (*configure)(Network *network, gander_error *err); /* Before binding. */
     gander_status (*complete)(Network *network, gander_error *err);  /* After it. */

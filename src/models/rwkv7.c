@@ -239,6 +239,7 @@ const Architecture rwkv7_architecture = {
                  .presence_penalty = 0.2f,
                  .frequency_penalty = 0.2f,
                  .penalty_decay = 0.996f},
+    .ends_at_zero = true,
     .configure = configure,
     .complete = complete,
     .record = record,

@@ -24,34 +24,6 @@ static gander_status read_request(const gander_model_options *options, Request *
     return device_open(&r->options, &r->device, err);
 }
 
-/* Advice that makes no sense is passed over: it is no reason to refuse a model. */
-static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
-                        double most, float *out)
-{
-    double value = -1;
-    checkpoint_real(checkpoint, gguf_key, &value, NULL);
-    checkpoint_real(checkpoint, config_key, &value, NULL);
-    if (value >= 0 && value <= most)
-        *out = (float)value;
-}
-
-static gander_sampling recommended_sampling(const Network *network)
-{
-    const Checkpoint *c = network->checkpoint;
-    gander_sampling s = network->architecture->sampling;
-    float top_k = (float)s.top_k;
-    bool samples = true;
-    take_advice(c, "general.sampling.temp", "generation_config.temperature", 100, &s.temperature);
-    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 1 << 24, &top_k);
-    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 1, &s.top_p);
-    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 1, &s.min_p);
-    checkpoint_bool(c, "generation_config.do_sample", &samples, NULL);
-    s.size = sizeof s;
-    s.top_k = (int32_t)top_k;
-    s.temperature = samples ? s.temperature : 0;
-    return s;
-}
-
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
@@ -80,7 +52,6 @@ static void describe(gander_model *model, const gander_model_options *options)
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : bytes;
     }
     model->weights_size = info->weight_bytes;
-    model->sampling = recommended_sampling(network);
 }
 
 static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
@@ -111,6 +82,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);
+    read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     return r->options.describe_only ? GANDER_OK : load_weights(model, &r->options.progress, err);
 }

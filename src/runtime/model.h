@@ -4,6 +4,8 @@
 #include "backend/backend.h"
 #include "models/architecture.h"
 
+enum { MAX_ENDS = 16 };
+
 struct gander_model {
     Network network;
     Device device;
@@ -15,8 +17,15 @@ struct gander_model {
     gander_tokenizer *tokenizer;
     gander_error no_tokenizer; /* Why there is none. */
     gander_sampling sampling;
+    int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
+    size_t n_ends;
     gander_model_info info;
 };
+
+/* Reads what the files advise for generating: sampling settings and end-of-text ids. */
+void read_advice(gander_model *model);
+
+bool model_is_end(const gander_model *model, int32_t token);
 
 /* Gives each weight its type: the file's, or `wanted` where that is not NULL. */
 void choose_weight_types(gander_model *model, const DataType *wanted);

@@ -136,7 +136,8 @@ static gander_pull_options pull_options(const gander_progress *progress)
 {
     return (gander_pull_options){.size = sizeof(gander_pull_options),
                                  .progress = progress ? *progress : (gander_progress){0},
-                                 .tokenizer_only = true};
+                                 .tokenizer_only = true,
+                                 .prefer_cache = true};
 }
 
 static gander_status load_from_hub(const char *model, const Places *places,
@@ -144,7 +145,6 @@ static gander_status load_from_hub(const char *model, const Places *places,
                                    gander_error *err)
 {
     gander_pull_options options = pull_options(progress);
-    options.prefer_cache = true; /* These files never change. */
     gander_error first = {0}, later;
     for (const char *const *name = places->hub_names; *name; name++) {
         gander_error *cause = name == places->hub_names ? &first : &later;

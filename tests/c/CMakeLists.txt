@@ -1,10 +1,13 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
-file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+# test_* programs stand alone. check_* programs need a model, so pytest runs them.
+file(GLOB tests CONFIGURE_DEPENDS test_*.c check_*.c)
 foreach(source IN LISTS tests)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE gander PkgConfig::CMOCKA PkgConfig::LIBRARIES m)
-  add_test(NAME ${name} COMMAND ${name})
+  if(name MATCHES "^test_")
+    add_test(NAME ${name} COMMAND ${name})
+  endif()
 endforeach()

@@ -5,6 +5,7 @@
 #include "gander/base.h"
 
 #include <errno.h>
+#include <malloc.h>
 #include <stdlib.h>
 
 /* The allocator is replaced for the whole program, so that json-c feels a shortage too.
@@ -38,6 +39,12 @@ BEFORE_SANITIZERS static bool allocation_fails(void)
 REPLACE(malloc, (size_t size), (size))
 REPLACE(calloc, (size_t count, size_t size), (count, size))
 REPLACE(realloc, (void *memory, size_t size), (memory, size))
+REPLACE(memalign, (size_t alignment, size_t size), (alignment, size))
+
+GANDER_API BEFORE_SANITIZERS void *aligned_alloc(size_t alignment, size_t size)
+{
+    return memalign(alignment, size);
+}
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 #endif

@@ -2,6 +2,7 @@
  * tests/python/test_formats.py has the cases that need a folder, and the messages. */
 #include "base/memory.h"
 #include "format/checkpoint.h"
+#include "scarce_memory.h"
 
 #include <errno.h>
 #include <setjmp.h>
@@ -327,39 +328,6 @@ static void mutations_are_read_or_refused(void **state)
         assert_in_range(n_opened, 1, ROUNDS - 1);
     }
 }
-
-/* The allocator is replaced for the whole program, so that json-c feels a shortage too.
- * The real one is a sanitizer's if there is one, and otherwise glibc's. */
-#define BEFORE_SANITIZERS __attribute__((no_sanitize("address", "undefined", "thread")))
-
-static long allocations_until_failure; /* 0 for never. */
-
-BEFORE_SANITIZERS static bool allocation_fails(void)
-{
-    bool fails = allocations_until_failure && --allocations_until_failure == 0;
-    if (fails)
-        errno = ENOMEM;
-    return fails;
-}
-
-/* NOLINTBEGIN(bugprone-macro-parentheses): the lists bring their own. */
-#define REPLACE(name, parameters, arguments)                                           \
-    void *__libc_##name parameters;                                                    \
-    void *__interceptor_##name parameters __attribute__((weak));                       \
-    GANDER_API BEFORE_SANITIZERS void *name parameters                                 \
-    {                                                                                  \
-        if (allocation_fails())                                                        \
-            return NULL;                                                               \
-        return (__interceptor_##name ? __interceptor_##name : __libc_##name)arguments; \
-    }
-
-/* NOLINTEND(bugprone-macro-parentheses) */
-
-/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
-REPLACE(malloc, (size_t size), (size))
-REPLACE(calloc, (size_t count, size_t size), (count, size))
-REPLACE(realloc, (void *memory, size_t size), (memory, size))
-/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
 static void each_failed_allocation_is_reported(void **state)
 {

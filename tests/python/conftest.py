@@ -36,6 +36,10 @@ class Gander:
         assert status is None or run.returncode == status, run.stderr
         return run
 
+    def bytes(self, *args, env=None):
+        """Standard output, with no decoding and no change of line ends."""
+        return subprocess.check_output([self.path, *map(str, args)], env=self.environment(env))
+
     def fails(self, *args, **options):
         """Expects a failure that takes exactly one line, and returns the line."""
         lines = self(*args, status=1, **options).stderr.splitlines()

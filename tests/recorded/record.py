@@ -1,4 +1,5 @@
-"""Records the logits that transformers and the `rwkv` package give for small random models.
+"""Records the logits that transformers and the `rwkv` package give for small random models,
+and what transformers makes SmolLM2 say.
 
 Run it in an environment of its own, after changing how tests/python/models draws weights:
 
@@ -8,15 +9,24 @@ Run it in an environment of its own, after changing how tests/python/models draw
 The files here are from transformers 5.27.1 and rwkv 0.8.32, on PyTorch 2.16.0 in float32.
 """
 
+import json
 import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from models import Llama, Model, recordings
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "Geese fly south in the winter because",
+    "def fibonacci(n):\n    ",
+    "<|im_start|>user\nSay hello in French. 🪿<|im_end|>\n<|im_start|>assistant\n",
+    "The list so far: " + ", ".join(map(str, range(1, 40))) + ",",
+]
 
 
 def run_transformers(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
@@ -37,7 +47,30 @@ def run_rwkv(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
     return loaded.forward(tokens, None, full_output=True)[0]
 
 
+def record_smollm() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    cases = []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        out = model.generate(
+            **inputs,
+            max_new_tokens=32,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        ids = inputs.input_ids[0].tolist()
+        tokens = out.sequences[0, len(ids) :].tolist()
+        logprobs = [round(float(row.log_softmax(-1).max()), 5) for row in out.logits]
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        cases.append(dict(prompt=prompt, ids=ids, tokens=tokens, logprobs=logprobs, text=text))
+    lines = ",\n".join(map(json.dumps, cases))
+    (recordings.FOLDER / "smollm2.json").write_text(f"[\n{lines}\n]\n")
+
+
 def main() -> None:
+    record_smollm()
     for name, model in recordings.MODELS.items():
         run = run_transformers if isinstance(model, Llama) else run_rwkv
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():

@@ -1,0 +1,63 @@
+/* What a model's files say about generating with it. */
+#include "runtime/model.h"
+#include "text/tokenizer.h"
+
+/* Advice that makes no sense is passed over: it is no reason to refuse a model. */
+static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
+                        double most, float *out)
+{
+    double value = -1;
+    checkpoint_real(checkpoint, gguf_key, &value, NULL);
+    checkpoint_real(checkpoint, config_key, &value, NULL);
+    if (value >= 0 && value <= most)
+        *out = (float)value;
+}
+
+static gander_sampling recommended_sampling(const Network *network)
+{
+    const Checkpoint *c = network->checkpoint;
+    gander_sampling s = network->architecture->sampling;
+    float top_k = (float)s.top_k;
+    bool samples = true;
+    take_advice(c, "general.sampling.temp", "generation_config.temperature", 100, &s.temperature);
+    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 1 << 24, &top_k);
+    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 1, &s.top_p);
+    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 1, &s.min_p);
+    checkpoint_bool(c, "generation_config.do_sample", &samples, NULL);
+    s.size = sizeof s;
+    s.top_k = (int32_t)top_k;
+    s.temperature = samples ? s.temperature : 0;
+    return s;
+}
+
+static void add_ends(gander_model *model, const Setting *setting)
+{
+    bool is_list = setting && setting->kind == SETTING_LIST;
+    for (size_t i = 0; setting && i < (is_list ? setting->length : 1); i++) {
+        const Setting *id = is_list ? &setting->items[i] : setting;
+        if (id->kind == SETTING_INTEGER && model->n_ends < MAX_ENDS)
+            model->ends[model->n_ends++] = id->integer;
+    }
+}
+
+void read_advice(gander_model *model)
+{
+    static const char *const keys[] = {"generation_config.eos_token_id", "eos_token_id",
+                                       "tokenizer.ggml.eos_token_id",
+                                       "tokenizer.ggml.eot_token_id"};
+    const Network *network = &model->network;
+    model->sampling = recommended_sampling(network);
+    if (network->architecture->ends_at_zero)
+        model->ends[model->n_ends++] = 0;
+    else
+        for (size_t i = 0; i < COUNT_OF(keys); i++)
+            add_ends(model, checkpoint_setting(network->checkpoint, keys[i]));
+}
+
+bool model_is_end(const gander_model *model, int32_t token)
+{
+    for (size_t i = 0; i < model->n_ends; i++)
+        if (model->ends[i] == token)
+            return true;
+    return model->tokenizer && tokenizer_is_end(model->tokenizer, token);
+}

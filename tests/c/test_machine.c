@@ -1,0 +1,114 @@
+/* The thread pool, and how many threads it should have. */
+#include "base/file.h"
+#include "base/machine.h"
+#include "base/pool.h"
+#include "harness.h"
+
+#include <ftw.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { THREADS = 5, MOST_TASKS = 40 };
+
+typedef struct Tally {
+    int runs[MOST_TASKS];
+    atomic_int busy[THREADS], overlaps;
+} Tally;
+
+static void count_task(void *context, size_t task, size_t thread)
+{
+    Tally *tally = context;
+    tally->overlaps += atomic_fetch_add(&tally->busy[thread], 1);
+    tally->runs[task]++;
+    if (task % 7 == 0)
+        sched_yield();
+    tally->busy[thread]--;
+}
+
+static void every_task_runs_once(void **state)
+{
+    (void)state;
+    Pool *pool;
+    assert_int_equal(pool_create(THREADS, &pool, NULL), GANDER_OK);
+    for (size_t burst = 0; burst < 2000; burst++) {
+        Tally tally = {0};
+        size_t n_tasks = burst % MOST_TASKS;
+        if (burst % 200 == 0)
+            usleep(5000); /* Long enough for the workers to fall asleep. */
+        pool_run(pool, n_tasks, count_task, &tally);
+        for (size_t i = 0; i < MOST_TASKS; i++)
+            assert_int_equal(tally.runs[i], i < n_tasks);
+        assert_int_equal(tally.overlaps, 0);
+    }
+    pool_free(pool);
+}
+
+static void affinity_limits_the_threads(void **state)
+{
+    (void)state;
+    cpu_set_t before, one;
+    assert_int_equal(sched_getaffinity(0, sizeof before, &before), 0);
+    assert_in_range(usable_cores(), 1, CPU_COUNT(&before));
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
+    assert_int_equal(usable_cores(), 1);
+    assert_int_equal(sched_setaffinity(0, sizeof before, &before), 0);
+}
+
+static void put(const char *root, const char *name, const char *text)
+{
+    char path[256];
+    snprintf(path, sizeof path, "%s/%s", root, name);
+    for (char *slash = path + strlen(root); (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = '\0';
+        mkdir(path, 0700);
+    }
+    OutputFile file;
+    assert_int_equal(output_open(&file, path, NULL), GANDER_OK);
+    assert_int_equal(output_close(&file, output_write(&file, text, strlen(text), NULL), NULL), 0);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+{
+    (void)info, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static void the_tightest_quota_counts(void **state)
+{
+    (void)state;
+    char root[] = "/tmp/gander-test-XXXXXX", membership[64];
+    assert_non_null(mkdtemp(root));
+    snprintf(membership, sizeof membership, "%s/membership", root);
+    assert_int_equal(cgroup_cores(membership, root), SIZE_MAX);
+
+    put(root, "membership", "0::/pod/box\n");
+    put(root, "pod/box/cpu.max", "max 100000\n");
+    assert_int_equal(cgroup_cores(membership, root), SIZE_MAX);
+    put(root, "pod/cpu.max", "650000 100000\n");
+    assert_int_equal(cgroup_cores(membership, root), 7);
+    put(root, "cpu.max", "400000 100000\n");
+    assert_int_equal(cgroup_cores(membership, root), 4);
+
+    /* Version 1, in a container that sees its own group as the root. */
+    put(root, "membership", "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a\n");
+    put(root, "cpu,cpuacct/cpu.cfs_quota_us", "150000\n");
+    put(root, "cpu,cpuacct/cpu.cfs_period_us", "100000\n");
+    assert_int_equal(cgroup_cores(membership, root), 2);
+    assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH), 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(every_task_runs_once),
+        cmocka_unit_test(affinity_limits_the_threads),
+        cmocka_unit_test(the_tightest_quota_counts),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
