@@ -1,0 +1,71 @@
+# A thin front for CMake. `make run` takes MODEL=..., PROMPT=... and OPTIONS=... for `gander run`.
+BUILD ?= build
+JOBS ?= $(shell nproc)
+VENV := .venv
+MAKEFLAGS += --no-print-directory
+
+# A prompt is text: neither make nor the shell may expand it.
+override MODEL := $(value MODEL)
+override PROMPT := $(value PROMPT)
+export MODEL PROMPT
+
+# $(call compile,FOLDER,CMAKE OPTIONS)
+compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
+	cmake --build $(1) -j $(JOBS) >&2
+TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
+C_FILES = $(shell find include src cli examples tests -name '*.[ch]')
+
+.PHONY: all run test lint format test-sanitized test-arm clean
+
+all:
+	@scripts/need-packages build
+	@$(call compile,$(BUILD))
+
+run: all
+	@scripts/first-run $(BUILD)/gander $(OPTIONS)
+
+$(VENV)/installed: tests/requirements.txt
+	@scripts/need-packages python
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	@touch $@
+
+test: $(VENV)/installed
+	@scripts/need-packages build test
+	@$(call compile,$(BUILD),$(TESTING))
+	ctest --test-dir $(BUILD) --output-on-failure
+	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
+
+test-sanitized: $(VENV)/installed
+	@scripts/need-packages build test
+	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON)
+	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS)
+	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS)
+
+# The second processor has no dot-product instructions, and must get the portable kernels.
+test-arm:
+	@scripts/need-packages build arm
+	@$(call compile,$(BUILD)-arm,$(TESTING) -DGANDER_KERNELS_ONLY=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		-DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/tests/kernels/check_kernels neon
+	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/tests/kernels/check_kernels
+
+# clang-tidy gets one file at a time, since version 14 mixes up their va_lists.
+lint: $(VENV)/installed
+	@scripts/need-packages build test lint
+	@cmake -S . -B $(BUILD) -G Ninja $(TESTING) >/dev/null
+	@clang-format --dry-run --Werror $(C_FILES)
+	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | \
+		xargs -d '\n' -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+format: $(VENV)/installed
+	@scripts/need-packages lint
+	@clang-format -i $(C_FILES)
+	$(VENV)/bin/ruff format
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm
