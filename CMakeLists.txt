@@ -68,7 +68,8 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
-  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/runtime/*.c src/generate/*.c)
+  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/models/blocks/*.c
+  src/runtime/*.c src/generate/*.c)
 add_library(gander STATIC ${sources})
 target_include_directories(gander PUBLIC include)
 target_compile_definitions(gander PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)

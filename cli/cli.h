@@ -19,7 +19,9 @@ typedef struct Arguments {
     const char *command, *model;
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
-    double threads, chunk, context;
+    const char *mla;
+    bool context_shift;
+    double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
     double presence_penalty, frequency_penalty, penalty_decay;
     double prompt_tokens, batch, depth, repeat;

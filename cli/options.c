@@ -62,6 +62,9 @@ static const Option options[] = {
     {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: q8_0, q4_0, f16, bf16 or f32"},
     {TAKES_MODEL_OPTIONS, 0, "chunk", "N", WHOLE, AT(chunk), "the most tokens in a step (512)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context", "N", WHOLE, AT(context), "the most tokens in a sequence (as trained)", 1, MANY},
+    {TAKES_MODEL_OPTIONS, 0, "context-shift", NULL, FLAG, AT(context_shift), "when the context is full, drop old tokens and go on"},
+    {TAKES_MODEL_OPTIONS, 0, "keep", "N", WHOLE, AT(keep), "the first tokens that a shift keeps (4)", 1, MANY},
+    {TAKES_MODEL_OPTIONS, 0, "mla", "FORM", TEXT, AT(mla), "DeepSeek's attention: auto, latent or expanded"},
     {TAKES_TOKENIZER, 0, "tokenizer", "FILE", TEXT, AT(tokenizer), "take the tokenizer from here"},
     {0},
 };

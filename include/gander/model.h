@@ -12,6 +12,13 @@ typedef enum gander_precision {
     GANDER_PRECISION_EXACT, /* F32 arithmetic and caches, on the stored weights. */
 } gander_precision;
 
+/* How DeepSeek's attention is computed. Its cache holds the compressed latent either way. */
+typedef enum gander_mla {
+    GANDER_MLA_AUTO,   /* The cheaper for each sequence in each step, so the last bits can vary. */
+    GANDER_MLA_LATENT, /* On the latent itself: best for few tokens. */
+    GANDER_MLA_EXPANDED, /* On ordinary heads, made from it anew in each step: best for many. */
+} gander_mla;
+
 typedef enum gander_tokenizer_need {
     GANDER_TOKENIZER_WANTED, /* Take it if it is at hand; gander_model_tokenizer() says why not. */
     GANDER_TOKENIZER_REQUIRED, /* Ask the hub if need be, and fail without one. */
@@ -25,13 +32,18 @@ typedef struct gander_model_options {
     const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_0", "f16"... */
     size_t threads;     /* For loading, and for each runner. */
     size_t chunk;       /* The most tokens that pass through the weights at once; 512. */
-    size_t context;     /* The most tokens in a sequence; the trained length, if there is one. */
+    size_t context;     /* The most tokens in a sequence's KV cache; the trained length. */
     gander_precision precision;
     gander_tokenizer_need tokenizer_need;
     const char *tokenizer; /* Takes the tokenizer from this file or model instead. */
     const char *config;    /* From a descriptor or memory: the text of the model's config.json. */
     gander_progress progress;
     bool describe_only; /* Checks the weights but reads none. Such a model cannot run. */
+    gander_mla mla;
+    /* When the context is full, keeps the first tokens, drops the older half of the rest from the
+     * KV cache, and goes on. */
+    bool context_shift;
+    size_t context_keep; /* How many first tokens stay; 4. At most three quarters of the context. */
 } gander_model_options;
 
 /* `name` is a file, a folder or a hub name, as for gander_pull(). */

@@ -24,11 +24,18 @@ GANDER_API void gander_state_free(gander_state *state);
 GANDER_API size_t gander_state_position(const gander_state *state);
 GANDER_API const int32_t *gander_state_tokens(const gander_state *state);
 
+/* How many of those tokens a context shift has dropped from the KV cache. */
+GANDER_API size_t gander_state_dropped(const gander_state *state);
+
+/* Sets how many first tokens later shifts keep, for this state and its forks; 0 is the model's. */
+GANDER_API void gander_state_keep(gander_state *state, size_t n_tokens);
+
 /* The logits that follow the last token, or NULL if the last step did not compute them. */
 GANDER_API const float *gander_state_logits(const gander_state *state);
 
 /* The recurrent tensors, which may be edited between steps. `state.L` is layer L's matrix,
- * [heads, key, value]; `time_shift.L` and `channel_shift.L` are its token shifts. */
+ * [heads, key, value]; `time_shift.L` and `channel_shift.L` are its token shifts, and
+ * `conv_q.L`, `conv_k.L` and `conv_v.L` the inputs that its convolutions remember. */
 GANDER_API size_t gander_state_tensor_count(const gander_state *state);
 GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
                                              gander_error *err);

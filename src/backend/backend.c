@@ -36,6 +36,9 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
     if ((unsigned)options->precision > GANDER_PRECISION_EXACT)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no precision %d: choose fast or exact",
                     (int)options->precision);
+    if ((unsigned)options->mla > GANDER_MLA_EXPANDED)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no MLA mode %d: choose auto, latent or expanded",
+                    (int)options->mla);
     const char *name = unless_auto(options->device);
     for (size_t i = 0; i < COUNT_OF(backends); i++) {
         if (name && strcmp(name, backends[i]->name) != 0)
@@ -43,6 +46,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
         *out = (Device){
             .backend = backends[i],
             .precision = options->precision,
+            .mla = options->mla,
             .threads = options->threads ? options->threads : usable_cores(),
             .isa = unless_auto(options->isa),
         };

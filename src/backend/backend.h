@@ -13,7 +13,7 @@ enum {
 /* One sequence's consecutive rows in a step. */
 typedef struct Span {
     size_t first_row, n_rows;
-    size_t position; /* Of the first row. */
+    size_t position; /* Of the first row, among the tokens that the cache holds. */
     float *slot;     /* The sequence's recurrent tensors. */
     uint8_t *const *pages;
 } Span;
@@ -60,6 +60,7 @@ typedef struct Backend Backend;
 typedef struct Device {
     const Backend *backend;
     gander_precision precision;
+    gander_mla mla;
     size_t threads;
     const char *isa;
     const void *own; /* The backend's. */
@@ -84,6 +85,11 @@ struct Backend {
     /* Stores one group of rows, given dense and in the matrix's type. Threads call it at once. */
     void (*store_rows)(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
     size_t (*cache_page_bytes)(const Device *device, const Cache *cache);
+    /* Entry `index` of a page, as plain floats. */
+    void (*read_entry)(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
+                       float *keys, float *values);
+    void (*write_entry)(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                        const float *keys, const float *values);
 
     /* The plan is optimised, and outlives the program. If *out is set, even by a failure, the
      * caller passes it to program_free(). */

@@ -101,7 +101,8 @@ static gander_finish finish_of(const gander_generator *g, int32_t token)
         return GANDER_FINISH_EOS;
     if (g->n_generated == g->options.max_tokens)
         return GANDER_FINISH_LENGTH;
-    return g->state->position == model->info.context ? GANDER_FINISH_CONTEXT : GANDER_FINISH_NONE;
+    return state_room(g->state) == 0 && !model->context_shift ? GANDER_FINISH_CONTEXT
+                                                              : GANDER_FINISH_NONE;
 }
 
 static void write_text(gander_generator *g, gander_piece *piece)

@@ -1,105 +1,51 @@
 #include "models/binding.h"
 
 #include "base/pattern.h"
+#include "models/shapes.h"
 
 #include <stdio.h>
 #include <string.h>
 
-enum { NAME_SIZE = 160, SHAPE_SIZE = 24 * GANDER_MAX_RANK };
+/* A cached table of 2023; scales for activations and caches narrower than gander's; and the parts
+ * of a checkpoint that see pictures or draft tokens. */
+static const char *const ignored[] = {
+    "*.rotary_emb.inv_freq",
+    "*.input_scale",
+    "*.k_scale",
+    "*.v_scale",
+    "model.visual.*",
+    "visual.*",
+    "vision_tower.*",
+    "v.*",
+    "mtp.*",
+    "*.mtp.*",
+};
 
 typedef struct Binder {
     Network *network;
     const Tensor *tensors;
+    size_t n_tensors;
     bool *used; /* By tensor. */
     Binding *embedding;
+    gander_error *err;
 } Binder;
 
-static void replace_first(char name[NAME_SIZE], const char *from, const char *to)
+const Tensor *layer_tensor(const Network *network, size_t layer,
+                           const char *const names[NAMING_COUNT])
 {
-    char original[NAME_SIZE];
-    memcpy(original, name, NAME_SIZE);
-    const char *at = strstr(original, from);
-    if (at)
-        snprintf(name + (at - original), NAME_SIZE - (size_t)(at - original), "%s%s", to,
-                 at + strlen(from));
-}
-
-static const Tensor *find(const Network *network, const char *pattern, size_t layer,
-                          char name[NAME_SIZE])
-{
-    if (!pattern)
+    char name[NAME_SIZE];
+    if (network->layout->naming == NAMING_GGUF && !names[NAMING_GGUF])
         return NULL;
-    const Layout *layout = network->layout;
-    char number[24];
-    snprintf(number, sizeof number, "%zu", layer);
-    snprintf(name, NAME_SIZE, "%s", pattern);
-    for (size_t i = 0; i < MAX_RENAMES && layout->renames[i][0]; i++)
-        replace_first(name, layout->renames[i][0], layout->renames[i][1]);
-    replace_first(name, "#", number);
+    spell_name(network->layout, names, layer, 0, name);
     return checkpoint_tensor(network->checkpoint, name);
 }
 
-static bool is_per_layer(const WeightSpec *spec)
+static const Tensor *take(Binder *b, const char *name)
 {
-    return spec->names[0] && strchr(spec->names[0], '#');
-}
-
-const Tensor *layer_tensor(const Network *network, size_t field, size_t layer)
-{
-    char name[NAME_SIZE];
-    const Architecture *a = network->architecture;
-    for (const WeightSpec *spec = a->weights; spec < a->weights + a->n_weights; spec++)
-        if (is_per_layer(spec) && spec->field == field)
-            return find(network, spec->names[network->layout->naming], layer, name);
-    return NULL;
-}
-
-static gander_status misshapen(const Tensor *tensor, size_t rows, size_t columns, gander_error *err)
-{
-    char found[SHAPE_SIZE] = "", expected[SHAPE_SIZE];
-    for (size_t i = 0, at = 0; i < tensor->rank; i++)
-        at +=
-            (size_t)snprintf(found + at, sizeof found - at, i ? ", %zu" : "%zu", tensor->shape[i]);
-    if (rows == 0 || columns == 0)
-        snprintf(expected, sizeof expected, "a matrix");
-    else if (rows == 1)
-        snprintf(expected, sizeof expected, "[%zu]", columns);
-    else
-        snprintf(expected, sizeof expected, "[%zu, %zu]", rows, columns);
-    return FAIL(err, GANDER_ERROR_FORMAT,
-                "tensor %s has shape [%s], but the model needs %s; download or convert it again",
-                tensor->name, found, expected);
-}
-
-/* Fills in the sizes that are still unknown, and checks the rest. */
-static gander_status check_shape(const Tensor *tensor, size_t *rows, size_t *columns,
-                                 bool is_vector, gander_error *err)
-{
-    if (!is_vector && tensor->rank == 2) {
-        *rows = *rows ? *rows : tensor->shape[0];
-        *columns = *columns ? *columns : tensor->shape[1];
-    }
-    bool fits = tensor->rank > 0 && tensor->n_values > 0 && *columns > 0 &&
-                tensor->n_values % *columns == 0 && tensor->n_values / *columns == *rows &&
-                (is_vector || tensor->shape[tensor->rank - 1] == *columns);
-    return fits ? GANDER_OK : misshapen(tensor, *rows, *columns, err);
-}
-
-/* Checks a tensor that holds several weights, and finds the first value of `spec`'s. */
-static gander_status locate_part(const Network *network, const WeightSpec *spec,
-                                 const Tensor *tensor, size_t *first, gander_error *err)
-{
-    const Architecture *a = network->architecture;
-    size_t naming = network->layout->naming, total = 0;
-    for (const WeightSpec *part = a->weights; part < a->weights + a->n_weights; part++) {
-        if (part == spec)
-            *first = total;
-        if (part->fused[naming] && strcmp(part->fused[naming], spec->fused[naming]) == 0)
-            total += network->dims[part->rows] * network->dims[part->columns];
-    }
-    bool is_vector = spec->role == ROLE_VECTOR;
-    size_t columns = is_vector ? total : network->dims[spec->columns], rows = total / columns;
-    return check_shape(tensor, &rows, &columns, is_vector, err);
+    const Tensor *tensor = checkpoint_tensor(b->network->checkpoint, name);
+    if (tensor)
+        b->used[tensor - b->tensors] = true;
+    return tensor;
 }
 
 static Binding *add_binding(Network *network, Binding binding)
@@ -112,81 +58,110 @@ static Binding *add_binding(Network *network, Binding binding)
     return network->last_binding = added;
 }
 
-float *bind_computed(Network *network, size_t size, const Weight **out)
+float *bind_computed(Network *network, size_t size, float fill, const Weight **out)
 {
     float *values = arena_alloc(&network->arena, size, sizeof *values);
-    Binding vector = {{1, size, TYPE_F32, true}, ROLE_VECTOR, (uint8_t *)values, TYPE_F32};
+    Binding vector = {{1, size, TYPE_F32, true, .count = 1}, ROLE_VECTOR, .computed = values};
     Binding *binding = values ? add_binding(network, vector) : NULL;
-    *out = binding ? &binding->weight : NULL;
-    return binding ? values : NULL;
-}
-
-void read_bound_vector(const Weight *vector, float *out)
-{
-    const Binding *binding = (const Binding *)vector;
-    type_info(binding->source_type)->decode(out, binding->source, vector->columns);
+    if (!binding)
+        return NULL;
+    for (size_t i = 0; i < size; i++)
+        values[i] = fill;
+    *out = &binding->weight;
+    return values;
 }
 
 /* Some tied checkpoints store the embedding twice. */
 static bool repeats_embedding(const Binder *b, const Tensor *head)
 {
     enum { STRIDE = 4 << 20 };
-    const Binding *embedding = b->embedding;
-    if (head->type != embedding->source_type ||
-        head->n_values != embedding->weight.rows * embedding->weight.columns)
-        return false;
-    bool same = true;
-    for (size_t at = 0; same && head->data != embedding->source && at < head->size; at += STRIDE) {
+    const Tensor *embedding = b->embedding->sources->tensor;
+    bool same = head->type == embedding->type && head->n_values == embedding->n_values &&
+                !b->embedding->sources->scales;
+    for (size_t at = 0; same && head->data != embedding->data && at < head->size; at += STRIDE) {
         size_t size = min_size(STRIDE, head->size - at);
-        same = memcmp(head->data + at, embedding->source + at, size) == 0;
+        same = memcmp(head->data + at, embedding->data + at, size) == 0;
         checkpoint_release(b->network->checkpoint, head->data + at, size);
-        checkpoint_release(b->network->checkpoint, embedding->source + at, size);
+        checkpoint_release(b->network->checkpoint, embedding->data + at, size);
     }
     return same;
 }
 
-static gander_status describe_source(Network *network, const WeightSpec *spec, const Tensor *tensor,
-                                     bool is_part, Binding *out, gander_error *err)
+static gander_status missing(const Binder *b, const char *name, const Place *place)
 {
-    const TypeInfo *type = type_info(tensor->type);
-    bool is_vector = spec->role == ROLE_VECTOR;
-    bool transposed = spec->role == ROLE_LOW_RANK && network->layout->transposes_low_rank;
-    if (!type->decode || (type->block_values > 1 && (is_vector || transposed)))
-        return FAIL(
-            err, GANDER_ERROR_UNSUPPORTED,
-            "tensor %s has type %s, which gander cannot run; use a file in " SUPPORTED_TYPES,
-            tensor->name, type->name);
-    size_t *rows = &network->dims[spec->rows], *columns = &network->dims[spec->columns], first = 0;
-    if (is_part)
-        TRY(locate_part(network, spec, tensor, &first, err));
+    char shape[SHAPE_SIZE];
+    spell_expected_shape(place, shape);
+    return FAIL(
+        b->err, GANDER_ERROR_FORMAT,
+        "tensor %s is missing, and the model needs it as %s; download or convert the model again",
+        name, shape);
+}
+
+/* DeepSeek's X.weight_scale_inv has a scale for each block, and GGUF's X.scale for each matrix. */
+static gander_status find_scales(Binder *b, Source *source)
+{
+    const char *own = source->tensor->name, *suffix = strstr(own, ".weight");
+    bool gguf = b->network->layout->naming == NAMING_GGUF;
+    char name[NAME_SIZE + 16];
+    if (gguf)
+        snprintf(name, sizeof name, "%.*s.scale", suffix ? (int)(suffix - own) : NAME_SIZE, own);
     else
-        TRY(check_shape(tensor, transposed ? columns : rows, transposed ? rows : columns, is_vector,
-                        err));
-    bool interleaved = (spec->flags & WEIGHT_ROTATED) && network->layout->interleaves_rotation;
-    *out = (Binding){
-        .weight = {*rows, *columns, is_vector ? TYPE_F32 : tensor->type, is_vector},
-        .role = spec->role,
-        .source = tensor->data + type_bytes(tensor->type, first),
-        .source_type = tensor->type,
-        .transposed = transposed,
-        .head_size = network->head_size,
-        .interleaved = interleaved ? network->rotated : 0,
-    };
+        snprintf(name, sizeof name, "%s_scale_inv", own);
+    source->scales = take(b, name);
+    if (!source->scales && !gguf && source->tensor->type == TYPE_F8_E4M3)
+        return FAIL(b->err, GANDER_ERROR_FORMAT,
+                    "tensor %s is missing, and FP8 weights need it; download the model again",
+                    name);
+    return source->scales ? check_scales(b->network, source, b->err) : GANDER_OK;
+}
+
+static gander_status find_sources(Binder *b, Binding *binding)
+{
+    size_t count = binding->place.tensor_per_entry ? binding->weight.count : 1;
+    binding->sources =
+        arena_alloc(&b->network->arena, min_size(count, b->n_tensors + 1), sizeof(Source));
+    if (!binding->sources)
+        return FAIL_MEMORY(b->err);
+    for (size_t entry = 0; entry < count; entry++) {
+        char name[NAME_SIZE];
+        form_name(b->network->layout, &binding->form, entry, name);
+        const Tensor *tensor = binding->sources[entry].tensor = take(b, name);
+        if (!tensor)
+            return missing(b, name, &binding->place);
+        TRY(check_tensor(tensor, &binding->place, b->err));
+        TRY(find_scales(b, &binding->sources[entry]));
+    }
+    if (!binding->weight.is_vector)
+        binding->weight.type = binding->sources->tensor->type;
     return GANDER_OK;
 }
 
-static gander_status bind_weight(Binder *b, const WeightSpec *spec, size_t layer, uint8_t *owner,
-                                 gander_error *err)
+/* Takes the first form that the file has. Any others are copies, and count as understood. */
+static const Tensor *find_form(Binder *b, Form *form)
+{
+    const Tensor *found = NULL;
+    Form other = *form;
+    for (size_t cursor = 0; next_form(b->network->layout, &other, &cursor);) {
+        char name[NAME_SIZE];
+        form_name(b->network->layout, &other, 0, name);
+        const Tensor *tensor = take(b, name);
+        if (tensor && !found) {
+            found = tensor;
+            *form = other;
+        }
+    }
+    return found;
+}
+
+static gander_status bind_weight(Binder *b, Form form, const Weight **field)
 {
     Network *network = b->network;
-    const Weight **field = (const Weight **)(owner + spec->field);
-    char name[NAME_SIZE] = "", fused_name[NAME_SIZE] = "";
-    const Tensor *whole = find(network, spec->names[network->layout->naming], layer, name);
-    const Tensor *tensor =
-        whole ? whole : find(network, spec->fused[network->layout->naming], layer, fused_name);
-    if (tensor)
-        b->used[tensor - b->tensors] = true;
-    if (layer == 0 && (spec->flags & WEIGHT_DEAD_IN_FIRST_LAYER))
+    const WeightSpec *spec = form.spec;
+    if (!spec_exists(network, spec) || !choose_form_to_write(network, network->layout, &form))
+        return GANDER_OK;
+    const Tensor *tensor = find_form(b, &form);
+    if ((form.layer == 0 && spec->flags & WEIGHT_DEAD_IN_FIRST_LAYER) ||
+        (!tensor && spec->features & ~network->features))
         return GANDER_OK;
     if (spec->role == ROLE_HEAD && network->tied && b->embedding &&
         (!tensor || repeats_embedding(b, tensor))) {
@@ -194,68 +169,70 @@ static gander_status bind_weight(Binder *b, const WeightSpec *spec, size_t layer
         *field = &b->embedding->weight;
         return GANDER_OK;
     }
-    if (!tensor && (spec->flags & WEIGHT_OPTIONAL))
-        return GANDER_OK;
-    if (!tensor)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "tensor %s is missing; download or convert the model again",
-                    *name ? name : fused_name);
-    Binding source;
-    TRY(describe_source(network, spec, tensor, !whole, &source, err));
-    Binding *binding = add_binding(network, source);
+    if (tensor)
+        learn_dims(network, &form, tensor);
+    const size_t *dims = network->dims;
+    bool is_vector = spec->role == ROLE_VECTOR;
+    Weight weight = {dims[is_vector ? spec->columns : spec->rows],
+                     dims[is_vector ? spec->rows : spec->columns], TYPE_F32, is_vector,
+                     .count = dims[spec->count]};
+    Binding *binding = add_binding(
+        network, (Binding){weight, spec->role, form, place_of(network, network->layout, &form)});
     if (!binding)
-        return FAIL_MEMORY(err);
+        return FAIL_MEMORY(b->err);
     if (spec->role == ROLE_EMBEDDING)
         b->embedding = binding;
     *field = &binding->weight;
+    return network->invented ? GANDER_OK : find_sources(b, binding);
+}
+
+static gander_status bind_block(Binder *b, Instance *instance, size_t layer)
+{
+    const Block *block = instance->block;
+    uint8_t *weights = instance->weights = arena_alloc(&b->network->arena, 1, block->size);
+    if (!weights)
+        return FAIL_MEMORY(b->err);
+    for (const WeightSpec *spec = block->weights; spec < block->weights + block->n_weights; spec++)
+        TRY(bind_weight(b, (Form){block, spec, NULL, layer},
+                        (const Weight **)(weights + spec->field)));
     return GANDER_OK;
 }
 
-static gander_status bind_all(Binder *b, gander_error *err)
+static bool is_ignored(const Network *network, const char *name)
 {
-    const Architecture *a = b->network->architecture;
-    const WeightSpec *end = a->weights + a->n_weights;
-    for (const WeightSpec *spec = a->weights; spec < end; spec++)
-        if (!is_per_layer(spec))
-            TRY(bind_weight(b, spec, NO_LAYER, b->network->own, err));
-    for (size_t layer = 0; layer < b->network->n_layers; layer++) {
-        uint8_t *owner = (uint8_t *)b->network->layers + layer * a->layer_size;
-        for (const WeightSpec *spec = a->weights; spec < end; spec++)
-            if (is_per_layer(spec))
-                TRY(bind_weight(b, spec, layer, owner, err));
-    }
-    return GANDER_OK;
-}
-
-static bool is_ignored(const Architecture *a, const char *name)
-{
-    for (const char *const *pattern = a->ignored; pattern && *pattern; pattern++)
-        if (pattern_matches(*pattern, name))
+    static const char *const anything[NAMING_COUNT] = {"*", "*", "*"};
+    for (size_t i = 0; i < COUNT_OF(ignored); i++)
+        if (pattern_matches(ignored[i], name))
             return true;
+    for (size_t i = 0; i < network->n_draft_layers; i++) {
+        char pattern[NAME_SIZE];
+        spell_name(network->layout, anything, network->n_layers + i, 0, pattern);
+        if (pattern_matches(pattern, name))
+            return true;
+    }
     return false;
 }
 
 gander_status bind_weights(Network *network, gander_error *err)
 {
-    const Architecture *a = network->architecture;
-    size_t n_tensors;
-    Binder b = {network, checkpoint_tensors(network->checkpoint, &n_tensors)};
-    if (network->n_layers > n_tensors)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "the settings give %zu layers, but there are only %zu tensors; download the "
-                    "model again",
-                    network->n_layers, n_tensors);
-    network->layers = arena_alloc(&network->arena, network->n_layers, a->layer_size);
-    b.used = arena_alloc(&network->arena, n_tensors, sizeof *b.used);
-    if (!network->layers || !b.used)
+    Binder b = {network, .err = err};
+    b.tensors = checkpoint_tensors(network->checkpoint, &b.n_tensors);
+    b.used = arena_alloc(&network->arena, b.n_tensors, sizeof *b.used);
+    if (!b.used)
         return FAIL_MEMORY(err);
-    TRY(bind_all(&b, err));
-    for (size_t i = 0; i < n_tensors; i++)
-        if (!b.used[i] && !is_ignored(a, b.tensors[i].name))
+    TRY(check_dims(network, err));
+    TRY(bind_block(&b, &network->ends, NO_LAYER));
+    for (size_t i = 0; i < network->n_layers; i++) {
+        TRY(bind_block(&b, &network->layers[i].norms, i));
+        TRY(bind_block(&b, &network->layers[i].mixer, i));
+        TRY(bind_block(&b, &network->layers[i].feed_forward, i));
+    }
+    for (size_t i = 0; i < b.n_tensors; i++)
+        if (!b.used[i] && !is_ignored(network, b.tensors[i].name))
             return FAIL(
                 err, GANDER_ERROR_UNSUPPORTED,
                 "unknown tensor %s, which is no part of a %zu-layer %s model; this may be a "
                 "variant that gander cannot run",
-                b.tensors[i].name, network->n_layers, a->name);
+                b.tensors[i].name, network->n_layers, network->architecture->name);
     return GANDER_OK;
 }

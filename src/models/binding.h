@@ -1,18 +1,56 @@
-/* Finding an architecture's weights in a checkpoint. */
+/* Finding an architecture's weights in a checkpoint, and reading them. */
 #ifndef MODELS_BINDING_H
 #define MODELS_BINDING_H
 
-#include "models/architecture.h"
+#include "models/place.h"
+
+/* A tensor, and what its values are to be multiplied by. */
+typedef struct Source {
+    const Tensor *tensor;
+    const Tensor *scales; /* NULL, or one for each block of each matrix, or one for all. */
+    size_t block_rows, block_columns;
+} Source;
+
+typedef struct Binding {
+    Weight weight; /* Of the file's type, and with no data, until it is loaded. */
+    WeightRole role;
+    Form form; /* With no spec for a computed vector. */
+    Place place;
+    Source *sources; /* One, or one for each entry. They last as long as the checkpoint. */
+    float *computed;
+    struct Binding *next;
+} Binding;
 
 gander_status bind_weights(Network *network, gander_error *err);
 
-/* The tensor of the weight at `field` of a layer's struct, or NULL. */
-const Tensor *layer_tensor(const Network *network, size_t field, size_t layer);
+/* A layer's tensor, by its names, or NULL. */
+#define LAYER_TENSOR(network, layer, ...) \
+    layer_tensor(network, layer, (const char *const[NAMING_COUNT]){__VA_ARGS__})
+const Tensor *layer_tensor(const Network *network, size_t layer,
+                           const char *const names[NAMING_COUNT]);
 
-/* Adds a vector that is computed and not read, and returns its values to be filled in. */
-float *bind_computed(Network *network, size_t size, const Weight **out);
+/* Adds a vector that is computed and not read, with every value `fill`, and returns its values. */
+float *bind_computed(Network *network, size_t size, float fill, const Weight **out);
 
-/* Decodes a bound vector while the checkpoint is open. */
-void read_bound_vector(const Weight *vector, float *out);
+static inline Binding *binding_of(const Weight *weight)
+{
+    return (Binding *)weight;
+}
+
+static inline const Source *binding_source(const Binding *b, size_t entry)
+{
+    return &b->sources[b->place.tensor_per_entry ? entry : 0];
+}
+
+/* source.c. Whether the weight's rows can be taken from the file as they are, in `type`. */
+bool binding_has_rows(const Binding *b, DataType type);
+const uint8_t *binding_row(const Binding *b, size_t entry, size_t row);
+
+/* Decodes rows of any weight: [n_rows][columns]. */
+void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_rows, float *out);
+
+/* Says that those rows have been copied, so the file's pages can go. */
+void binding_release(const Binding *b, const Checkpoint *checkpoint, size_t entry, size_t first_row,
+                     size_t n_rows);
 
 #endif

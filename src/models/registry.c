@@ -1,22 +1,30 @@
 /* The architectures, and how a checkpoint is matched to one. */
 #include "base/pattern.h"
 #include "models/binding.h"
+#include "models/blocks/frame.h"
+#include "models/settings.h"
 #include "plan/passes.h"
 
 #include <stdio.h>
 #include <string.h>
 
-static const Architecture *const architectures[] = {&rwkv7_architecture, &llama_architecture};
+static const Architecture *const architectures[] = {
+    &rwkv7_architecture,     &arwkv7_architecture,    &rwkv6_architecture,     &llama_architecture,
+    &qwen2_architecture,     &qwen3_architecture,     &qwen3next_architecture, &qwen35_architecture,
+    &qwen35moe_architecture, &deepseek2_architecture,
+};
 
 /* Files that state no architecture, or that of a close relative, but that a tensor gives away. */
 static const struct {
     const char *pattern, *what;
+    bool unless_recognized; /* Some model that gander runs has that tensor too. */
 } relatives[] = {
     {"*.ffn.s_emb*", "an RWKV-7a or 7b (DeepEmbed) model"},
     {"*.ffn.s1", "an RWKV-7a or 7b (DeepEmbed) model"},
     {"blocks.*.qkv.*", "an RWKV-7b model"},
-    {"*.time_maa_x", "an RWKV-6 model"},
-    {"*.time_mix_k", "an RWKV-4, 5 or 6 model"},
+    {"*.time_mix_k", "an RWKV-4 or 5 model", true},
+    {"*.indexer.*", "DeepSeek V3.2"},
+    {"*.nextn.eh_proj.weight", "a multi-token-prediction (MTP) head without its model", true},
     {"*.att.time_state", "a tuned RWKV state, or a model that holds one"},
 };
 
@@ -30,13 +38,44 @@ static gander_status refuse(const char *what, const char *detail, gander_error *
                 detail, known);
 }
 
-static gander_status refuse_relatives(const Checkpoint *checkpoint, gander_error *err)
+const Architecture *architecture_at(size_t index)
+{
+    return index < COUNT_OF(architectures) ? architectures[index] : NULL;
+}
+
+gander_status architecture_named(const char *name, const Architecture **out, gander_error *err)
+{
+    for (size_t i = 0; (*out = architecture_at(i)); i++)
+        if (strcmp(name, (*out)->name) == 0)
+            return GANDER_OK;
+    return refuse("unknown architecture", name, err);
+}
+
+static bool has_model_type(const Architecture *a, const char *model_type)
+{
+    for (size_t i = 0; i < MAX_MODEL_TYPES && a->model_types[i]; i++)
+        if (strcmp(model_type, a->model_types[i]) == 0)
+            return true;
+    return false;
+}
+
+const Layout *layout_for_writing(const Architecture *a, bool gguf)
+{
+    const Layout *layout = a->layouts;
+    while (gguf && layout->naming != NAMING_GGUF)
+        layout++;
+    return layout;
+}
+
+static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recognized,
+                                      gander_error *err)
 {
     size_t n_tensors;
     const Tensor *tensors = checkpoint_tensors(checkpoint, &n_tensors);
     for (size_t i = 0; i < COUNT_OF(relatives); i++) {
         for (const Tensor *tensor = tensors; tensor < tensors + n_tensors; tensor++) {
-            if (!pattern_matches(relatives[i].pattern, tensor->name))
+            if ((recognized && relatives[i].unless_recognized) ||
+                !pattern_matches(relatives[i].pattern, tensor->name))
                 continue;
             char what[128];
             snprintf(what, sizeof what, "gander cannot run %s", relatives[i].what);
@@ -66,16 +105,19 @@ static gander_status recognize(Network *network, gander_error *err)
         return refuse("unknown architecture", "general.architecture is missing", err);
     for (size_t i = 0; i < COUNT_OF(architectures); i++) {
         const Architecture *a = architectures[i];
-        if (stated && strcmp(stated, gguf ? a->name : a->model_type) != 0)
+        if (stated && !(gguf ? strcmp(stated, a->name) == 0 : has_model_type(a, stated)))
             continue;
         network->architecture = a;
         network->layout = find_layout(a, checkpoint);
         if (network->layout)
-            return refuse_relatives(checkpoint, err);
+            return refuse_relatives(checkpoint, true, err);
     }
     if (stated && !network->architecture)
-        return refuse("unknown architecture", stated, err);
-    TRY(refuse_relatives(checkpoint, err));
+        return refuse(strstr(stated, "deepseek") && strstr(stated, "32")
+                          ? "gander cannot run DeepSeek V3.2"
+                          : "unknown architecture",
+                      stated, err);
+    TRY(refuse_relatives(checkpoint, false, err));
     if (stated)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "it claims to be %s, but its tensors have none of that architecture's names; "
@@ -84,19 +126,41 @@ static gander_status recognize(Network *network, gander_error *err)
     return refuse("unknown architecture", "no config.json names it, and no tensor shows it", err);
 }
 
-gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err)
+static gander_status refuse_other_codings(Network *network, gander_error *err)
 {
-    *network = (Network){.checkpoint = checkpoint, .dims[DIM_ONE] = 1};
-    if (checkpoint_setting(checkpoint, "prism.hadamard.version"))
+    if (checkpoint_setting(network->checkpoint, "prism.hadamard.version"))
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "its weights are in a rotated basis (prism.hadamard); use a plain file");
-    TRY(recognize(network, err));
-    network->own = arena_alloc(&network->arena, 1, network->architecture->own_size);
-    if (!network->own)
-        return FAIL_MEMORY(err);
+    TRY(require_absent(network, NULL, "quantization.bits", "MLX's quantised weights", err));
+    TRY(require_text(network, "quantization_config.quant_method", "fp8", err));
+    return require_text(network, "quantization_config.fmt", "e4m3", err);
+}
+
+static gander_status assemble(Network *network, gander_error *err)
+{
     TRY(network->architecture->configure(network, err));
     TRY(bind_weights(network, err));
     return network->architecture->complete(network, err);
+}
+
+gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err)
+{
+    *network = (Network){.checkpoint = checkpoint, .dims[DIM_ONE] = 1};
+    TRY(recognize(network, err));
+    TRY(refuse_other_codings(network, err));
+    return assemble(network, err);
+}
+
+gander_status network_invent(Network *network, const Architecture *a, const Checkpoint *settings,
+                             gander_error *err)
+{
+    *network = (Network){a, layout_for_writing(a, false), settings, true, .dims[DIM_ONE] = 1};
+    const char *stated = a->model_types[0];
+    TRY(checkpoint_string(settings, "model_type", &stated, err));
+    if (!has_model_type(a, stated))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "its model_type is \"%s\", but %s needs \"%s\"",
+                    stated, a->name, a->model_types[0]);
+    return assemble(network, err);
 }
 
 void network_free(Network *network)
@@ -108,6 +172,6 @@ gander_status network_plan(const Network *network, const bool *hooked, Plan *pla
                            gander_error *err)
 {
     plan_begin(plan, hooked);
-    plan->logits = network->architecture->record(plan, network);
+    plan->logits = frame_record(plan, network);
     return plan_optimize(plan, err);
 }

@@ -1,160 +1,127 @@
 /* RWKV-7 "Goose": each head keeps a matrix that decays, is erased at one key and written at
  * another. (Peng et al., 2025, arXiv:2503.14456.) */
+#include "models/rwkv7.h"
+
 #include "models/binding.h"
+#include "models/blocks/frame.h"
+#include "models/blocks/rwkv.h"
 #include "models/settings.h"
 
 enum { MIX_R, MIX_W, MIX_K, MIX_V, MIX_A, MIX_G, MIX_COUNT };
 
-typedef struct LowRank {
-    const Weight *down, *up, *bias;
-} LowRank;
-
-typedef struct Layer {
-    Norm time_norm, group_norm, channel_norm;
+typedef struct TimeMix {
     const Weight *mix[MIX_COUNT], *r, *k, *v, *o, *k_k, *k_a, *r_k;
     LowRank decay, rate, value, gate;
-    const Weight *channel_mix, *up, *down;
-} Layer;
+    Norm group_norm;
+} TimeMix;
 
-typedef struct Rwkv7 {
-    const Weight *embedding, *head;
-    Norm first_norm, final_norm;
-    size_t heads;
-    float epsilon, group_epsilon;
-} Rwkv7;
-
-static Value low_rank(Plan *p, LowRank w, Value x, Activation inner, Activation outer)
+/* ARWKV may lack the gate and the group norm. */
+static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
 {
-    Value narrow = op_activate(p, inner, op_matmul(p, w.down, x));
-    return op_activate(p, outer, op_bias(p, op_matmul(p, w.up, narrow), w.bias));
-}
-
-/* `first_v` is layer 0's value of the same token, which later layers blend into theirs. */
-static Value time_mix(Plan *p, const Rwkv7 *m, const Layer *w, Value x, Value *first_v)
-{
+    const TimeMix *w = weights;
+    size_t heads = s->dims[DIM_HEADS];
     Value mixed[MIX_COUNT];
-    op_shift_mix(p, "time_shift", x, w->mix, MIX_COUNT, mixed);
+    op_shift_mix(p, "time_shift", x, w->mix, w->gate.up ? MIX_COUNT : MIX_G, mixed);
 
-    Wkv7Inputs in;
+    Recurrence in = {0};
     in.r = tap(p, "attn.r_proj.hook_out", op_matmul(p, w->r, mixed[MIX_R]));
     in.k = tap(p, "attn.k_proj.hook_out", op_matmul(p, w->k, mixed[MIX_K]));
     in.v = tap(p, "attn.v_proj.hook_out", op_matmul(p, w->v, mixed[MIX_V]));
     in.log_decay = low_rank(p, w->decay, mixed[MIX_W], ACT_TANH, ACT_RWKV7_DECAY);
-    in.a = low_rank(p, w->rate, mixed[MIX_A], ACT_NONE, ACT_SIGMOID);
-    in.a = tap_heads(p, "linear_attn.hook_a", in.a, m->heads);
-    Value gate = low_rank(p, w->gate, mixed[MIX_G], ACT_SIGMOID, ACT_NONE);
+    in.rate = low_rank(p, w->rate, mixed[MIX_A], ACT_NONE, ACT_SIGMOID);
+    in.rate = tap_heads(p, "linear_attn.hook_a", in.rate, heads);
     if (p->layer == 0)
-        *first_v = in.v;
+        s->first_v = in.v;
     else
-        in.v =
-            op_lerp(p, in.v, *first_v, low_rank(p, w->value, mixed[MIX_V], ACT_NONE, ACT_SIGMOID));
-    op_rwkv7_keys(p, &in, w->k_k, w->k_a, m->heads);
+        in.v = op_lerp(p, in.v, s->first_v,
+                       low_rank(p, w->value, mixed[MIX_V], ACT_NONE, ACT_SIGMOID));
+    op_rwkv7_keys(p, &in, w->k_k, w->k_a, heads);
 
-    in.r = tap_heads(p, "linear_attn.hook_r", in.r, m->heads);
-    in.k = tap_heads(p, "linear_attn.hook_k", in.k, m->heads);
-    in.v = tap_heads(p, "linear_attn.hook_v", in.v, m->heads);
-    in.log_decay = tap_heads(p, "linear_attn.hook_log_decay", in.log_decay, m->heads);
-    in.erase_key = tap_heads(p, "linear_attn.hook_kk", in.erase_key, m->heads);
-    Value y = tap_heads(p, "linear_attn.hook_recurrence_out", op_wkv7(p, &in, m->heads), m->heads);
+    tap_recurrence(p, &in, heads);
+    in.erase_key = tap_heads(p, "linear_attn.hook_kk", in.erase_key, heads);
+    Value y = tap_heads(p, "linear_attn.hook_recurrence_out", op_wkv7(p, &in, heads), heads);
 
-    Value bonus = op_wkv_bonus(p, in.r, in.k, in.v, w->r_k, m->heads);
-    bonus = tap_heads(p, "linear_attn.hook_bonus", bonus, m->heads);
-    gate = tap_heads(p, "linear_attn.hook_gate", gate, m->heads);
-    y = op_add(p, op_group_norm(p, y, w->group_norm, m->heads, m->group_epsilon), bonus);
-    return op_matmul(p, w->o, op_multiply(p, y, gate));
-}
-
-static Value channel_mix(Plan *p, const Layer *w, Value x)
-{
-    Value mixed;
-    op_shift_mix(p, "channel_shift", x, &w->channel_mix, 1, &mixed);
-    Value pre = tap(p, "mlp.hook_pre", op_matmul(p, w->up, mixed));
-    Value post = tap(p, "mlp.hook_post", op_activate(p, ACT_RELU_SQUARED, pre));
-    return op_matmul(p, w->down, post);
-}
-
-static Value record(Plan *p, const Network *network)
-{
-    const Rwkv7 *m = network->own;
-    Value x = tap(p, "hook_embed", op_embed(p, m->embedding)), first_v = NO_VALUE;
-    x = op_layer_norm(p, x, m->first_norm, m->epsilon);
-    for (p->layer = 0; p->layer < network->n_layers; p->layer++) {
-        const Layer *w = (const Layer *)network->layers + p->layer;
-        x = tap(p, "hook_resid_pre", x);
-        Value n = op_layer_norm(p, x, w->time_norm, m->epsilon);
-        x = op_add(p, x, tap(p, "hook_attn_out", time_mix(p, m, w, n, &first_v)));
-        x = tap(p, "hook_resid_mid", x);
-        n = op_layer_norm(p, x, w->channel_norm, m->epsilon);
-        x = op_add(p, x, tap(p, "hook_mlp_out", channel_mix(p, w, n)));
-        x = tap(p, "hook_resid_post", x);
+    if (w->group_norm.gain)
+        y = op_layer_norm(p, y, w->group_norm, heads, s->network->group_epsilon);
+    y = op_add(p, y,
+               tap_heads(p, "linear_attn.hook_bonus", op_wkv_bonus(p, &in, w->r_k, heads), heads));
+    if (w->gate.up) {
+        Value gate = low_rank(p, w->gate, mixed[MIX_G], ACT_SIGMOID, ACT_NONE);
+        y = op_multiply(p, y, tap_heads(p, "linear_attn.hook_gate", gate, heads));
     }
-    p->layer = NO_LAYER;
-    x = op_layer_norm(p, x, m->final_norm, m->epsilon);
-    return tap(p, "hook_unembed", op_matmul(p, m->head, x));
+    return op_matmul(p, w->o, y);
 }
 
-enum { BLINKDL, FLA, GGUF };
-enum { DIM_DECAY = DIM_OWN, DIM_RATE, DIM_VALUE, DIM_GATE };
+typedef struct ChannelMix {
+    const Weight *mix, *up, *down;
+} ChannelMix;
 
+static Value channel_mix(Plan *p, Scope *s, const void *weights, Value x)
+{
+    (void)s;
+    const ChannelMix *w = weights;
+    Value mixed;
+    op_shift_mix(p, "channel_shift", x, &w->mix, 1, &mixed);
+    return squared_relu_network(p, w->up, w->down, mixed);
+}
+
+/* Hugging Face's names here are those of flash-linear-attention (fla). */
 /* clang-format off */
-#define IN_LAYER(blinkdl, fla, gguf) {"blocks.#." blinkdl, "model.layers.#." fla, "blk.#." gguf}
-#define TOP_NORM(field, blinkdl, fla, gguf) \
-    {offsetof(Rwkv7, field.gain), ROLE_VECTOR, DIM_ONE, DIM_WIDTH, \
-     {blinkdl ".weight", fla ".weight", gguf ".weight"}}, \
-    {offsetof(Rwkv7, field.bias), ROLE_VECTOR, DIM_ONE, DIM_WIDTH, \
-     {blinkdl ".bias", fla ".bias", gguf ".bias"}}
-#define VECTOR(field, blinkdl, fla, gguf) \
-    {offsetof(Layer, field), ROLE_VECTOR, DIM_ONE, DIM_WIDTH, IN_LAYER(blinkdl, fla, gguf)}
-#define NORM(field, blinkdl, fla, gguf) \
-    VECTOR(field.gain, blinkdl ".weight", fla ".weight", gguf ".weight"), \
-    VECTOR(field.bias, blinkdl ".bias", fla ".bias", gguf ".bias")
-#define MATRIX(field, rows, columns, blinkdl, fla, gguf) \
-    {offsetof(Layer, field), ROLE_MATRIX, rows, columns, \
-     IN_LAYER(blinkdl ".weight", fla ".weight", gguf ".weight")}
-#define MIX(index, c) \
-    {offsetof(Layer, mix[index]), ROLE_VECTOR, DIM_ONE, DIM_WIDTH, \
-     {"blocks.#.att.x_" c, "model.layers.#.attn.x_" c}, \
-     {"blocks.#.att.x_x", "model.layers.#.attn.x_x", "blk.#.time_mix_lerp_fused.weight"}}
-#define PAIR(field, rank, c, dead) \
-    {offsetof(Layer, field.down), ROLE_LOW_RANK, rank, DIM_WIDTH, IN_LAYER("att." c "1", \
-     "attn." c "_lora.lora.0.weight", "time_mix_" c "1.weight"), .flags = (dead)}, \
-    {offsetof(Layer, field.up), ROLE_LOW_RANK, DIM_WIDTH, rank, IN_LAYER("att." c "2", \
-     "attn." c "_lora.lora.2.weight", "time_mix_" c "2.weight"), .flags = (dead)}
-#define BIASED_PAIR(field, rank, c, dead) \
-    PAIR(field, rank, c, dead), \
-    {offsetof(Layer, field.bias), ROLE_VECTOR, DIM_ONE, DIM_WIDTH, IN_LAYER("att." c "0", \
-     "attn." c "_lora.lora.2.bias", "time_mix_" c "0.weight"), .flags = (dead)}
+#define FIELD(name) offsetof(TimeMix, name)
+#define NAMES(fla, gguf, blinkdl) {"attn." fla, "time_mix_" gguf, "att." blinkdl}
+#define VECTOR(field, ...) {FIELD(field), ROLE_VECTOR, DIM_WIDTH, DIM_ONE, __VA_ARGS__}
+#define MIX(index, c, features) \
+    VECTOR(mix[index], {"attn.x_" c, NULL, "att.x_" c}, WEIGHT_BROADCAST, features)
+#define MATRIX(c, name) \
+    {FIELD(c), ROLE_MATRIX, DIM_WIDTH, DIM_WIDTH, \
+     NAMES(#c "_proj.weight", name ".weight", name ".weight")}
+#define PAIR(field, rank, c, flags, features) \
+    {FIELD(field.down), ROLE_LOW_RANK, rank, DIM_WIDTH, \
+     NAMES(c "_lora.lora.0.weight", c "1.weight", c "1"), flags, features}, \
+    {FIELD(field.up), ROLE_LOW_RANK, DIM_WIDTH, rank, \
+     NAMES(c "_lora.lora.2.weight", c "2.weight", c "2"), flags, features}
+#define BIASED_PAIR(field, rank, c, flags) \
+    PAIR(field, rank, c, flags, 0), \
+    VECTOR(field.bias, NAMES(c "_lora.lora.2.bias", c "0.weight", c "0"), (flags) | WEIGHT_BROADCAST)
 
-static const WeightSpec weights[] = {
-    {offsetof(Rwkv7, embedding), ROLE_EMBEDDING, DIM_VOCABULARY, DIM_WIDTH,
-     {"emb.weight", "model.embeddings.weight", "token_embd.weight"}},
-    TOP_NORM(first_norm, "blocks.0.ln0", "model.layers.0.pre_norm", "token_embd_norm"),
-    TOP_NORM(final_norm, "ln_out", "model.norm", "output_norm"),
-    {offsetof(Rwkv7, head), ROLE_HEAD, DIM_VOCABULARY, DIM_WIDTH,
-     {"head.weight", "lm_head.weight", "output.weight"}},
+static const WeightSpec time_weights[] = {
+    MIX(MIX_R, "r", 0), MIX(MIX_W, "w", 0), MIX(MIX_K, "k", 0),
+    MIX(MIX_V, "v", 0), MIX(MIX_A, "a", 0), MIX(MIX_G, "g", HAS_GATE),
+    MATRIX(r, "receptance"),
+    MATRIX(k, "key"),
+    MATRIX(v, "value"),
+    BIASED_PAIR(decay, DIM_DECAY_RANK, "w", 0),
+    BIASED_PAIR(rate, DIM_RATE_RANK, "a", 0),
+    BIASED_PAIR(value, DIM_VALUE_RANK, "v", WEIGHT_DEAD_IN_FIRST_LAYER),
+    PAIR(gate, DIM_GATE_RANK, "g", 0, HAS_GATE),
+    VECTOR(k_k, NAMES("k_k", "k_k.weight", "k_k"), WEIGHT_GAIN | WEIGHT_BROADCAST),
+    VECTOR(k_a, NAMES("k_a", "k_a.weight", "k_a"), WEIGHT_GAIN | WEIGHT_BROADCAST),
+    VECTOR(r_k, NAMES("r_k", "r_k.weight", "r_k"), WEIGHT_BY_HEAD | WEIGHT_FLAT_IN_GGUF),
+    VECTOR(group_norm.gain, NAMES("g_norm.weight", "ln.weight", "ln_x.weight"), WEIGHT_GAIN,
+           HAS_GROUP_NORM),
+    VECTOR(group_norm.bias, NAMES("g_norm.bias", "ln.bias", "ln_x.bias"), 0, HAS_GROUP_NORM),
+    MATRIX(o, "output"),
+};
 
-    NORM(time_norm, "ln1", "attn_norm", "attn_norm"),
-    MIX(MIX_R, "r"), MIX(MIX_W, "w"), MIX(MIX_K, "k"),
-    MIX(MIX_V, "v"), MIX(MIX_A, "a"), MIX(MIX_G, "g"),
-    MATRIX(r, DIM_WIDTH, DIM_WIDTH, "att.receptance", "attn.r_proj", "time_mix_receptance"),
-    MATRIX(k, DIM_WIDTH, DIM_WIDTH, "att.key", "attn.k_proj", "time_mix_key"),
-    MATRIX(v, DIM_WIDTH, DIM_WIDTH, "att.value", "attn.v_proj", "time_mix_value"),
-    BIASED_PAIR(decay, DIM_DECAY, "w", 0),
-    BIASED_PAIR(rate, DIM_RATE, "a", 0),
-    PAIR(gate, DIM_GATE, "g", 0),
-    BIASED_PAIR(value, DIM_VALUE, "v", WEIGHT_DEAD_IN_FIRST_LAYER),
-    VECTOR(k_k, "att.k_k", "attn.k_k", "time_mix_k_k.weight"),
-    VECTOR(k_a, "att.k_a", "attn.k_a", "time_mix_k_a.weight"),
-    VECTOR(r_k, "att.r_k", "attn.r_k", "time_mix_r_k.weight"),
-    NORM(group_norm, "att.ln_x", "attn.g_norm", "time_mix_ln"),
-    MATRIX(o, DIM_WIDTH, DIM_WIDTH, "att.output", "attn.o_proj", "time_mix_output"),
+static const Fusion time_fusions[] = {
+    {NAMES("x_x", "lerp_fused.weight", "x_x"),
+     PARTS(FIELD(mix[MIX_R]), FIELD(mix[MIX_W]), FIELD(mix[MIX_K]), FIELD(mix[MIX_V]),
+           FIELD(mix[MIX_A]), FIELD(mix[MIX_G])), .stacked = true},
+};
 
-    NORM(channel_norm, "ln2", "ffn_norm", "attn_norm_2"),
-    VECTOR(channel_mix, "ffn.x_k", "ffn.x_k", "channel_mix_lerp_k.weight"),
-    MATRIX(up, DIM_FFN, DIM_WIDTH, "ffn.key", "ffn.key", "channel_mix_key"),
-    MATRIX(down, DIM_WIDTH, DIM_FFN, "ffn.value", "ffn.value", "channel_mix_value"),
+static const WeightSpec channel_weights[] = {
+    {offsetof(ChannelMix, mix), ROLE_VECTOR, DIM_WIDTH, DIM_ONE,
+     {"ffn.x_k", "channel_mix_lerp_k.weight", "ffn.x_k"}, WEIGHT_BROADCAST},
+    {offsetof(ChannelMix, up), ROLE_MATRIX, DIM_FFN, DIM_WIDTH,
+     {"ffn.key.weight", "channel_mix_key.weight", "ffn.key.weight"}},
+    {offsetof(ChannelMix, down), ROLE_MATRIX, DIM_WIDTH, DIM_FFN,
+     {"ffn.value.weight", "channel_mix_value.weight", "ffn.value.weight"}},
 };
 /* clang-format on */
+
+const Block rwkv7_time_mix = {sizeof(TimeMix), TABLE(time_weights), TABLE(time_fusions), time_mix};
+static const Block channel_block = {sizeof(ChannelMix), TABLE(channel_weights),
+                                    .record = channel_mix};
 
 /* web-rwkv keeps BlinkDL's names but turns the low-rank matrices. Only where all of them are square
  * does the container alone decide. */
@@ -171,13 +138,13 @@ static bool is_web_rwkv(const Checkpoint *checkpoint)
 }
 
 static const Layout layouts[] = {
-    {"web-rwkv", "blocks.0.att.k_k", is_web_rwkv, BLINKDL},
-    {"BlinkDL", "blocks.0.att.k_k", NULL, BLINKDL, .transposes_low_rank = true},
-    {"fla", "model.layers.0.attn.k_k", NULL, FLA},
-    {"GGUF", "blk.0.time_mix_k_k.weight", NULL, GGUF},
-    {"Hugging Face (2026)", "rwkv7.blocks.0.att.k_k", NULL, BLINKDL, .transposes_low_rank = true,
+    {"Hugging Face (2026)", "rwkv7.blocks.0.att.k_k", NAMING_BLINKDL, .transposes_low_rank = true,
      .renames = {{"emb.", "rwkv7.emb."}, {"blocks.", "rwkv7.blocks."}, {"ln_out", "rwkv7.ln_out"}}},
-    {"Hugging Face (2025)", "model.blocks.0.attention.k_k", NULL, BLINKDL,
+    {"web-rwkv", "blocks.0.att.k_k", NAMING_BLINKDL, is_web_rwkv},
+    {"BlinkDL", "blocks.0.att.k_k", NAMING_BLINKDL, .transposes_low_rank = true},
+    {"fla", "model.layers.0.attn.k_k", NAMING_HF},
+    {"GGUF", "blk.0.time_mix_k_k.weight", NAMING_GGUF},
+    {"Hugging Face (2025)", "model.blocks.0.attention.k_k", NAMING_BLINKDL,
      .transposes_low_rank = true,
      .renames = {{"emb.", "model.embeddings."},
                  {"blocks.0.ln0", "model.pre_ln"},
@@ -187,60 +154,47 @@ static const Layout layouts[] = {
                  {"ln_out", "model.ln_out"}}},
 };
 
-/* Shapes are more reliable than settings here, and a bare file has only those. */
-static gander_status configure(Network *n, gander_error *err)
+gander_status rwkv7_configure_time_mix(Network *n, gander_error *err)
 {
-    Rwkv7 *m = n->own;
-    TRY(require_text(n, "hidden_act", "sqrelu", err));
-    TRY(require_true(n, "norm_first", err));
-    TRY(require_true(n, "norm_bias", err));
-    if (checkpoint_setting(n->checkpoint, "attn.layers"))
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting attn gives some layers attention; gander runs rwkv7 only without");
-    while (layer_tensor(n, offsetof(Layer, k_k), n->n_layers))
-        n->n_layers++;
-    TRY(setting_count(n, "block_count", "num_hidden_layers", &n->n_layers, err));
-    TRY(checkpoint_bool(n->checkpoint, "tie_word_embeddings", &n->tied, err));
-
-    const Tensor *r_k = layer_tensor(n, offsetof(Layer, r_k), 0);
-    n->head_size = r_k && r_k->rank >= 2 ? r_k->shape[r_k->rank - 1] : 64;
-    TRY(setting_count(n, "wkv.head_size", NULL, &n->head_size, err));
-    m->epsilon = 1e-5f;
-    TRY(setting_positive(n, "attention.layer_norm_epsilon", "norm_eps", &m->epsilon, err));
-    TRY(setting_positive(n, NULL, "layer_norm_epsilon", &m->epsilon, err));
-    /* The authors' code and llama.cpp fix this one; the Hugging Face ports scale it by the head. */
-    bool fixed = is_gguf(n) || checkpoint_tensor(n->checkpoint, "emb.weight");
-    m->group_epsilon = fixed ? 64e-5f : (float)n->head_size * m->epsilon;
-    return GANDER_OK;
+    TRY(setting_shown(n, "attention.decay_lora_rank", "decay_low_rank_dim", DIM_DECAY_RANK, 64,
+                      err));
+    TRY(setting_shown(n, "attention.iclr_lora_rank", "a_low_rank_dim", DIM_RATE_RANK, 64, err));
+    TRY(setting_shown(n, "attention.value_residual_mix_lora_rank", "v_low_rank_dim", DIM_VALUE_RANK,
+                      32, err));
+    note_size(n, "attention.gate_lora_rank", 0);
+    if (n->features & HAS_GATE)
+        TRY(setting_shown(n, "attention.gate_lora_rank", "gate_low_rank_dim", DIM_GATE_RANK, 128,
+                          err));
+    return rwkv_configure_heads(n, LAYER_TENSOR(n, 0, "attn.r_k", NULL, "att.r_k"), err);
 }
 
-static gander_status complete(Network *n, gander_error *err)
+static gander_status configure(Network *n, gander_error *err)
 {
-    if (n->dims[DIM_WIDTH] % n->head_size)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "a width of %zu does not divide into heads of %zu; download the model again",
-                    n->dims[DIM_WIDTH], n->head_size);
-    ((Rwkv7 *)n->own)->heads = n->dims[DIM_WIDTH] / n->head_size;
-    return GANDER_OK;
+    TRY(require_text(n, "hidden_act", "sqrelu", err));
+    TRY(require_flag(n, "norm_first", true, err));
+    TRY(require_flag(n, "norm_bias", true, err));
+    TRY(require_absent(n, NULL, "attn.layers", "some layers attention", err));
+    n->features |= HAS_GATE | HAS_GROUP_NORM;
+    TRY(rwkv_frame(n, &rwkv7_time_mix, &channel_block, err));
+    TRY(setting_shown(n, "feed_forward_length", "intermediate_size", DIM_FFN,
+                      4 * n->dims[DIM_WIDTH], err));
+    TRY(rwkv7_configure_time_mix(n, err));
+    /* The authors' code and llama.cpp fix this one; the Hugging Face ports scale it by the head. */
+    if (!is_gguf(n) && !checkpoint_tensor(n->checkpoint, "emb.weight"))
+        n->group_epsilon = (float)n->dims[DIM_HEAD_SIZE] * n->epsilon;
+    return setting_positive(n, "attention.group_norm_epsilon", NULL, &n->group_epsilon, err);
 }
 
 const Architecture rwkv7_architecture = {
-    .name = "rwkv7",
-    .model_type = "rwkv7",
-    .layouts = layouts,
-    .weights = weights,
-    .n_layouts = COUNT_OF(layouts),
-    .n_weights = COUNT_OF(weights),
-    .own_size = sizeof(Rwkv7),
-    .layer_size = sizeof(Layer),
-    /* The defaults of the authors' `rwkv` package. */
-    .sampling = {.temperature = 1,
-                 .top_p = 0.85f,
-                 .presence_penalty = 0.2f,
-                 .frequency_penalty = 0.2f,
-                 .penalty_decay = 0.996f},
+    "rwkv7",
+    {"rwkv7"},
+    TABLE(layouts),
+    configure,
+    rwkv_complete,
+    "{'architectures': ['Rwkv7ForCausalLM'], 'num_hidden_layers': 2, 'hidden_size': 256,"
+    "'intermediate_size': 512, 'head_dim': 64, 'num_heads': 4, 'decay_low_rank_dim': 32,"
+    "'a_low_rank_dim': 32, 'v_low_rank_dim': 32, 'gate_low_rank_dim': 64, 'norm_eps': 1e-5,"
+    "'vocab_size': 320}",
+    RWKV_SAMPLING,
     .ends_at_zero = true,
-    .configure = configure,
-    .complete = complete,
-    .record = record,
 };

@@ -1,6 +1,7 @@
 #include "models/settings.h"
 
 #include <float.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -16,57 +17,135 @@ bool is_gguf(const Network *network)
 static Key key_for(const Network *network, const char *gguf_key, const char *config_key)
 {
     Key key = {""};
-    if (is_gguf(network) && gguf_key)
+    if (is_gguf(network) && gguf_key) {
         snprintf(key.text, sizeof key.text, "%s.%s", network->architecture->name, gguf_key);
-    else if (!is_gguf(network) && config_key)
-        snprintf(key.text, sizeof key.text, "%s", config_key);
+    } else if (!is_gguf(network) && config_key) {
+        snprintf(key.text, sizeof key.text, "text_config.%s", config_key);
+        if (!checkpoint_setting(network->checkpoint, key.text))
+            snprintf(key.text, sizeof key.text, "%s", config_key);
+    }
     return key;
 }
 
-static gander_status not_positive(const Network *network, const Key *key, gander_error *err)
+const Setting *find_setting(const Network *network, const char *gguf_key, const char *config_key)
 {
-    return FAIL(
-        err, GANDER_ERROR_FORMAT, "setting %s %s; download or convert the model again", key->text,
-        checkpoint_setting(network->checkpoint, key->text) ? "must be above 0" : "is missing");
+    Key key = key_for(network, gguf_key, config_key);
+    return *key.text ? checkpoint_setting(network->checkpoint, key.text) : NULL;
 }
 
-gander_status setting_size(const Network *network, const char *gguf_key, const char *config_key,
+static void add_note(Network *network, Note added)
+{
+    size_t at = 0;
+    while (added.key && at < network->n_notes && strcmp(network->notes[at].key, added.key) != 0)
+        at++;
+    if (!added.key || at == MAX_NOTES)
+        return;
+    network->notes[at] = added;
+    network->n_notes = max_size(network->n_notes, at + 1);
+}
+
+void note(Network *network, const char *gguf_key, Setting value)
+{
+    add_note(network, (Note){gguf_key, value});
+}
+
+void note_size(Network *network, const char *gguf_key, size_t value)
+{
+    note(network, gguf_key, (Setting){SETTING_INTEGER, .integer = (int64_t)value});
+}
+
+void note_dim(Network *network, const char *gguf_key, Dim dim)
+{
+    add_note(network, (Note){gguf_key, {SETTING_INTEGER}, dim});
+}
+
+gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *out, gander_error *err)
 {
     Key key = key_for(network, gguf_key, config_key);
-    return *key.text ? checkpoint_size(network->checkpoint, key.text, out, err) : GANDER_OK;
+    if (*key.text)
+        TRY(checkpoint_size(network->checkpoint, key.text, out, err));
+    note_size(network, gguf_key, *out);
+    return GANDER_OK;
 }
 
-gander_status setting_text(const Network *network, const char *gguf_key, const char *config_key,
-                           const char **out, gander_error *err)
-{
-    Key key = key_for(network, gguf_key, config_key);
-    return *key.text ? checkpoint_string(network->checkpoint, key.text, out, err) : GANDER_OK;
-}
-
-gander_status setting_count(const Network *network, const char *gguf_key, const char *config_key,
-                            size_t *out, gander_error *err)
-{
-    TRY(setting_size(network, gguf_key, config_key, out, err));
-    Key key = key_for(network, gguf_key, config_key);
-    return *out > 0 ? GANDER_OK : not_positive(network, &key, err);
-}
-
-gander_status setting_positive(const Network *network, const char *gguf_key, const char *config_key,
-                               float *out, gander_error *err)
+gander_status setting_real(Network *network, const char *gguf_key, const char *config_key,
+                           float *out, gander_error *err)
 {
     Key key = key_for(network, gguf_key, config_key);
     double value = *out;
     if (*key.text)
         TRY(checkpoint_real(network->checkpoint, key.text, &value, err));
-    if (value < FLT_MIN || value > FLT_MAX)
-        return not_positive(network, &key, err);
+    if (fabs(value) > FLT_MAX)
+        return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is too large; download it again",
+                    key.text);
     *out = (float)value;
+    note(network, gguf_key, (Setting){SETTING_REAL, .real = value});
     return GANDER_OK;
 }
 
-gander_status require_text(const Network *network, const char *key, const char *value,
-                           gander_error *err)
+gander_status setting_flag(Network *network, const char *gguf_key, const char *config_key,
+                           bool *out, gander_error *err)
+{
+    Key key = key_for(network, gguf_key, config_key);
+    if (*key.text)
+        TRY(checkpoint_bool(network->checkpoint, key.text, out, err));
+    note(network, gguf_key, (Setting){SETTING_BOOL, .integer = *out});
+    return GANDER_OK;
+}
+
+gander_status setting_text(Network *network, const char *gguf_key, const char *config_key,
+                           const char **out, gander_error *err)
+{
+    Key key = key_for(network, gguf_key, config_key);
+    if (*key.text)
+        TRY(checkpoint_string(network->checkpoint, key.text, out, err));
+    note(network, gguf_key, (Setting){SETTING_STRING, strlen(*out), .string = *out});
+    return GANDER_OK;
+}
+
+static gander_status not_positive(const Network *network, const char *gguf_key,
+                                  const char *config_key, gander_error *err)
+{
+    return FAIL(err, GANDER_ERROR_FORMAT, "setting %s %s; download or convert the model again",
+                key_for(network, gguf_key, config_key).text,
+                find_setting(network, gguf_key, config_key) ? "must be above 0" : "is missing");
+}
+
+gander_status setting_count(Network *network, const char *gguf_key, const char *config_key,
+                            size_t *out, gander_error *err)
+{
+    TRY(setting_size(network, gguf_key, config_key, out, err));
+    return *out > 0 ? GANDER_OK : not_positive(network, gguf_key, config_key, err);
+}
+
+gander_status setting_positive(Network *network, const char *gguf_key, const char *config_key,
+                               float *out, gander_error *err)
+{
+    TRY(setting_real(network, gguf_key, config_key, out, err));
+    return *out >= FLT_MIN ? GANDER_OK : not_positive(network, gguf_key, config_key, err);
+}
+
+gander_status setting_feature(Network *network, const char *config_key, bool fallback,
+                              unsigned feature, gander_error *err)
+{
+    TRY(setting_flag(network, NULL, config_key, &fallback, err));
+    network->features |= fallback ? feature : 0;
+    return GANDER_OK;
+}
+
+gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key, Dim dim,
+                            size_t fallback, gander_error *err)
+{
+    note_dim(network, gguf_key, dim);
+    size_t *size = &network->dims[dim];
+    if (!network->invented)
+        return GANDER_OK;
+    *size = fallback;
+    return setting_count(network, NULL, config_key, size, err);
+}
+
+gander_status require_text(Network *network, const char *key, const char *value, gander_error *err)
 {
     const char *found = value;
     TRY(setting_text(network, NULL, key, &found, err));
@@ -77,13 +156,34 @@ gander_status require_text(const Network *network, const char *key, const char *
     return GANDER_OK;
 }
 
-gander_status require_true(const Network *network, const char *key, gander_error *err)
+gander_status require_flag(Network *network, const char *key, bool value, gander_error *err)
 {
-    bool found = true;
-    TRY(checkpoint_bool(network->checkpoint, key, &found, err));
-    if (!found)
+    static const char *const words[] = {"false", "true"};
+    bool found = value;
+    TRY(setting_flag(network, NULL, key, &found, err));
+    if (found != value)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "setting %s is %s; gander runs %s only with %s",
+                    key, words[found], network->architecture->name, words[value]);
+    return GANDER_OK;
+}
+
+gander_status require_size(Network *network, const char *key, size_t value, gander_error *err)
+{
+    size_t found = value;
+    TRY(setting_size(network, NULL, key, &found, err));
+    if (found != value)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting %s is false; gander runs %s only with true", key,
-                    network->architecture->name);
+                    "setting %s is %zu; gander runs %s only with %zu", key, found,
+                    network->architecture->name, value);
+    return GANDER_OK;
+}
+
+gander_status require_absent(const Network *network, const char *gguf_key, const char *config_key,
+                             const char *what, gander_error *err)
+{
+    if (find_setting(network, gguf_key, config_key))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "setting %s gives %s; gander runs %s only without",
+                    key_for(network, gguf_key, config_key).text, what, network->architecture->name);
     return GANDER_OK;
 }

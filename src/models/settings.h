@@ -1,5 +1,9 @@
 /* Reading a setting that GGUF and config.json name differently. A GGUF key follows the
- * architecture's name; either key may be NULL. An absent setting leaves *out alone. */
+ * architecture's name, and a config key may be within text_config; either may be NULL. An absent
+ * setting leaves *out alone.
+ *
+ * Each result is also noted under its GGUF key, so reading a model's settings is what converts
+ * them. */
 #ifndef MODELS_SETTINGS_H
 #define MODELS_SETTINGS_H
 
@@ -7,20 +11,44 @@
 
 bool is_gguf(const Network *network);
 
-gander_status setting_size(const Network *network, const char *gguf_key, const char *config_key,
+/* NULL when absent. */
+const Setting *find_setting(const Network *network, const char *gguf_key, const char *config_key);
+
+gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *out, gander_error *err);
-gander_status setting_text(const Network *network, const char *gguf_key, const char *config_key,
+gander_status setting_real(Network *network, const char *gguf_key, const char *config_key,
+                           float *out, gander_error *err);
+gander_status setting_flag(Network *network, const char *gguf_key, const char *config_key,
+                           bool *out, gander_error *err);
+gander_status setting_text(Network *network, const char *gguf_key, const char *config_key,
                            const char **out, gander_error *err);
 
 /* These fail unless the result is above 0, so a setting with no default is required. */
-gander_status setting_count(const Network *network, const char *gguf_key, const char *config_key,
+gander_status setting_count(Network *network, const char *gguf_key, const char *config_key,
                             size_t *out, gander_error *err);
-gander_status setting_positive(const Network *network, const char *gguf_key, const char *config_key,
+gander_status setting_positive(Network *network, const char *gguf_key, const char *config_key,
                                float *out, gander_error *err);
 
+/* Gives the network `feature` if config.json's flag, or else `fallback`, is true. */
+gander_status setting_feature(Network *network, const char *config_key, bool fallback,
+                              unsigned feature, gander_error *err);
+
+/* A size that the tensors tell best. Only an invented network takes the setting, or `fallback`. */
+gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key, Dim dim,
+                            size_t fallback, gander_error *err);
+
+/* For what GGUF states and nothing reads. Keys and values must outlive the network. */
+void note(Network *network, const char *gguf_key, Setting value);
+void note_size(Network *network, const char *gguf_key, size_t value);
+void note_dim(Network *network, const char *gguf_key, Dim dim);
+
 /* Refuses a model whose config.json has another value than the one that gander implements. */
-gander_status require_text(const Network *network, const char *key, const char *value,
-                           gander_error *err);
-gander_status require_true(const Network *network, const char *key, gander_error *err);
+gander_status require_text(Network *network, const char *key, const char *value, gander_error *err);
+gander_status require_flag(Network *network, const char *key, bool value, gander_error *err);
+gander_status require_size(Network *network, const char *key, size_t value, gander_error *err);
+
+/* Refuses a model that has the setting at all, which gives it `what`. */
+gander_status require_absent(const Network *network, const char *gguf_key, const char *config_key,
+                             const char *what, gander_error *err);
 
 #endif

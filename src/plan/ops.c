@@ -81,6 +81,11 @@ Value op_bias(Plan *p, Value x, const Weight *bias)
     return bias ? record_elementwise(p, (Op){OP_BIAS, .in = {x}, .weight = {bias}}) : x;
 }
 
+Value op_scale(Plan *p, Value x, const Weight *factors)
+{
+    return factors ? record_elementwise(p, (Op){OP_SCALE, .in = {x}, .weight = {factors}}) : x;
+}
+
 Value op_activate(Plan *p, Activation activation, Value x)
 {
     if (activation == ACT_NONE)
@@ -103,23 +108,24 @@ Value op_lerp(Plan *p, Value from, Value to, Value fraction)
     return record_elementwise(p, (Op){OP_LERP, .in = {from, to, fraction}});
 }
 
+Value op_tile_heads(Plan *p, Value x, size_t heads, size_t key_heads)
+{
+    return record_elementwise(
+        p, (Op){OP_TILE_HEADS, .in = {x}, .heads = heads, .key_heads = key_heads});
+}
+
 static Value record_norm(Plan *p, OpKind kind, Value x, Norm norm, size_t heads, float epsilon)
 {
     Op op = {kind, .in = {x}, .weight = {norm.gain, norm.bias}, .heads = heads, .scalar = epsilon};
     return record_elementwise(p, op);
 }
 
-Value op_rms_norm(Plan *p, Value x, Norm norm, float epsilon)
+Value op_rms_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
 {
-    return record_norm(p, OP_RMS_NORM, x, norm, 1, epsilon);
+    return record_norm(p, OP_RMS_NORM, x, norm, heads, epsilon);
 }
 
-Value op_layer_norm(Plan *p, Value x, Norm norm, float epsilon)
-{
-    return record_norm(p, OP_LAYER_NORM, x, norm, 1, epsilon);
-}
-
-Value op_group_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
+Value op_layer_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
 {
     return record_norm(p, OP_LAYER_NORM, x, norm, heads, epsilon);
 }
@@ -148,36 +154,95 @@ Value op_rope(Plan *p, Value x, Value angles, size_t heads)
     return record_elementwise(p, (Op){OP_ROPE, .in = {x, angles}, .heads = heads});
 }
 
-/* Two ops, so that the last layer can cache every token but attend only for those wanted. */
-Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale)
+/* An op of its own, so that the last layer can cache every token but attend only for those wanted.
+ */
+static Value write_cache(Plan *p, Value k, Value v, size_t heads, bool latent, size_t *slot)
 {
-    Cache cache = {kv_heads, plan_width(p, k) / kv_heads, plan_width(p, v) / kv_heads};
-    size_t slot = p->n_caches;
-    p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, slot + 1);
+    *slot = p->n_caches;
+    p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, *slot + 1);
     if (!p->out_of_memory)
-        p->caches[p->n_caches++] = cache;
-    Value written = record(p, (Op){OP_CACHE_WRITE, .in = {k, v}, .slot = slot}, 0);
-    Op op = {OP_ATTENTION, .in = {q, written}, .heads = heads, .slot = slot, .scalar = scale};
-    return record(p, op, heads * cache.value_size);
+        p->caches[p->n_caches++] =
+            (Cache){heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent};
+    return record(p, (Op){OP_CACHE_WRITE, .in = {k, v}, .slot = *slot}, 0);
 }
 
-void op_rwkv7_keys(Plan *p, Wkv7Inputs *x, const Weight *k_k, const Weight *k_a, size_t heads)
+Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale)
 {
-    Op op = {OP_RWKV7_KEYS, .in = {x->k, x->a}, .weight = {k_k, k_a}, .heads = heads};
+    Op op = {OP_ATTENTION, .in = {q}, .heads = heads, .scalar = scale};
+    op.in[1] = write_cache(p, k, v, kv_heads, false, &op.slot);
+    return record(p, op, heads * (plan_width(p, v) / kv_heads));
+}
+
+Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
+{
+    Op op = {OP_LATENT_ATTENTION, .in = {x->q, NO_VALUE, x->rotated_q},
+             .weight = {x->query_to_latent, x->latent_to_value}, .heads = x->latent_to_value->count,
+             .scalar = scale};
+    op.in[1] = write_cache(p, x->latent, x->rotated_k, 1, true, &op.slot);
+    return record(p, op, op.heads * x->latent_to_value->rows);
+}
+
+Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps)
+{
+    gander_tensor window = {.rank = 2, .shape = {taps->rows - 1, taps->columns}};
+    size_t slot = add_slot_tensor(p, name, window);
+    return record_elementwise(p, (Op){OP_CONVOLVE, .in = {x}, .weight = {taps}, .slot = slot});
+}
+
+void op_rwkv7_keys(Plan *p, Recurrence *x, const Weight *k_k, const Weight *k_a, size_t heads)
+{
+    Op op = {OP_RWKV7_KEYS, .in = {x->k, x->rate}, .weight = {k_k, k_a}, .heads = heads};
     op.out[1] = x->erase_key = plan_add_value(p, plan_width(p, x->k));
     x->k = record_elementwise(p, op);
 }
 
-Value op_wkv7(Plan *p, const Wkv7Inputs *x, size_t heads)
+static Value record_recurrence(Plan *p, OpKind kind, const Recurrence *x, size_t heads,
+                               size_t key_heads)
 {
-    size_t size = plan_width(p, x->r) / heads;
-    Op op = {OP_WKV7, .in = {x->r, x->log_decay, x->k, x->v, x->erase_key, x->a}, .heads = heads};
-    op.slot = add_slot_tensor(p, "state", (gander_tensor){.rank = 3, .shape = {heads, size, size}});
+    Op op = {kind, .in = {x->r, x->log_decay, x->k, x->v, x->rate, x->erase_key}, .heads = heads};
+    size_t key_size = plan_width(p, x->k) / key_heads, value_size = plan_width(p, x->v) / heads;
+    op.slot = add_slot_tensor(p, "state",
+                              (gander_tensor){.rank = 3, .shape = {heads, key_size, value_size}});
+    op.key_heads = key_heads;
+    return record(p, op, heads * value_size);
+}
+
+Value op_wkv6(Plan *p, const Recurrence *x, size_t heads)
+{
+    return record_recurrence(p, OP_WKV6, x, heads, heads);
+}
+
+Value op_wkv7(Plan *p, const Recurrence *x, size_t heads)
+{
+    return record_recurrence(p, OP_WKV7, x, heads, heads);
+}
+
+Value op_delta_rule(Plan *p, const Recurrence *x, size_t heads, size_t key_heads)
+{
+    return record_recurrence(p, OP_DELTA_RULE, x, heads, key_heads);
+}
+
+Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t heads)
+{
+    Op op = {OP_WKV_BONUS, .in = {x->r, x->k, x->v}, .weight = {bonus}, .heads = heads};
     return record_elementwise(p, op);
 }
 
-Value op_wkv_bonus(Plan *p, Value r, Value k, Value v, const Weight *r_k, size_t heads)
+Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value *shares)
 {
-    Op op = {OP_WKV_BONUS, .in = {r, k, v}, .weight = {r_k}, .heads = heads};
-    return record_elementwise(p, op);
+    Op op = {OP_ROUTE, .in = {logits}, .weight = {bias}, .routing = routing};
+    op.out[1] = *shares = plan_add_value(p, routing.chosen);
+    return record(p, op, routing.chosen);
+}
+
+Value op_experts(Plan *p, const Weight *matrices, Value x, Value chosen)
+{
+    Op op = {OP_EXPERTS, .in = {x, chosen}, .weight = {matrices}};
+    return record(p, op, plan_width(p, chosen) * matrices->rows);
+}
+
+Value op_combine(Plan *p, Value parts, Value shares)
+{
+    size_t width = plan_width(p, parts) / max_size(plan_width(p, shares), 1);
+    return record(p, (Op){OP_COMBINE, .in = {parts, shares}}, width);
 }

@@ -14,18 +14,20 @@ Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [
 
 Value op_embed(Plan *p, const Weight *table);
 Value op_matmul(Plan *p, const Weight *matrix, Value x);
-Value op_bias(Plan *p, Value x, const Weight *bias); /* Returns `x` for a NULL bias. */
+Value op_bias(Plan *p, Value x, const Weight *bias);     /* Returns `x` for a NULL bias. */
+Value op_scale(Plan *p, Value x, const Weight *factors); /* Returns `x` for NULL factors. */
 Value op_activate(Plan *p, Activation activation, Value x);
 Value op_add(Plan *p, Value a, Value b);
 Value op_multiply(Plan *p, Value a, Value b);
 Value op_lerp(Plan *p, Value from, Value to, Value fraction);
+Value op_tile_heads(Plan *p, Value x, size_t heads, size_t key_heads);
 
-Value op_rms_norm(Plan *p, Value x, Norm norm, float epsilon);
-Value op_layer_norm(Plan *p, Value x, Norm norm, float epsilon);
-Value op_group_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon);
+/* Each of `heads` is normalised by itself. */
+Value op_rms_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon);
+Value op_layer_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon);
 
-/* Blends each token with the one before, once for each of `n` mixes. The sequence keeps its last
- * token as the tensor `name`. */
+/* Blends each token with the one before, once for each of `n` mixes; a NULL mix gives the one
+ * before. The sequence keeps its last token as the tensor `name`. */
 void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes, size_t n,
                   Value *mixed);
 
@@ -36,13 +38,35 @@ Value op_rope(Plan *p, Value x, Value angles, size_t heads);
 /* Causal attention over all that the sequence has seen. Keys and values enter its cache. */
 Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale);
 
-typedef struct Wkv7Inputs {
-    Value r, log_decay, k, v, erase_key, a;
-} Wkv7Inputs;
+/* The same, where every head's keys and values are linear maps of one cached latent. */
+typedef struct LatentInputs {
+    Value q, rotated_q, latent, rotated_k;
+    const Weight *query_to_latent, *latent_to_value; /* A matrix for each head. */
+} LatentInputs;
 
-/* Turns the projection x->k into the keys that write and erase, given x->a. */
-void op_rwkv7_keys(Plan *p, Wkv7Inputs *x, const Weight *k_k, const Weight *k_a, size_t heads);
-Value op_wkv7(Plan *p, const Wkv7Inputs *x, size_t heads);
-Value op_wkv_bonus(Plan *p, Value r, Value k, Value v, const Weight *r_k, size_t heads);
+Value op_latent_attention(Plan *p, const LatentInputs *x, float scale);
+
+/* A causal convolution of each channel, then SiLU. The sequence keeps its last inputs as `name`. */
+Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps);
+
+/* What a recurrence reads. RWKV's r is the delta rule's q, and RWKV-7's a is its beta. */
+typedef struct Recurrence {
+    Value r, log_decay, k, v, rate, erase_key;
+} Recurrence;
+
+/* Turns the projection x->k into the keys that write and erase, given x->rate. */
+void op_rwkv7_keys(Plan *p, Recurrence *x, const Weight *k_k, const Weight *k_a, size_t heads);
+Value op_wkv6(Plan *p, const Recurrence *x, size_t heads);
+Value op_wkv7(Plan *p, const Recurrence *x, size_t heads);
+Value op_delta_rule(Plan *p, const Recurrence *x, size_t heads, size_t key_heads);
+Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t heads);
+
+/* Returns the chosen experts' numbers, best first. `bias` may be NULL. */
+Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value *shares);
+
+/* One part of the result for each chosen expert. `x` is one input for all, or has a part for each.
+ */
+Value op_experts(Plan *p, const Weight *matrices, Value x, Value chosen);
+Value op_combine(Plan *p, Value parts, Value shares);
 
 #endif

@@ -10,8 +10,10 @@ typedef struct Usage {
     Value selected;  /* Its wanted rows, once an op has asked for them. */
 } Usage;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): `operand` is declared here. */
 #define FOR_EACH(operand, operands) \
     for (Value *operand = (operands); operand < (operands) + MAX_OPERANDS && *operand; operand++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Also counts the readers that remain. */
 static void drop_unread(Plan *p, Usage *usage)
@@ -34,11 +36,13 @@ static void drop_unread(Plan *p, Usage *usage)
 }
 
 /* A matmul applies its bias, activation and residual in that order, so it can take on only what
- * comes later than all that it has. */
+ * comes later than all that it has. Experts take only an activation. */
 static bool absorb(Op *matmul, const Op *next)
 {
     Value product = matmul->out[0];
-    if (matmul->in[1] || (next->in[0] != product && next->in[1] != product))
+    bool can = matmul->kind == OP_MATMUL ? !matmul->in[1]
+                                         : matmul->kind == OP_EXPERTS && next->kind == OP_ACTIVATE;
+    if (!can || (next->in[0] != product && next->in[1] != product))
         return false;
     if (next->kind == OP_BIAS && !matmul->weight[1] && !matmul->activation)
         matmul->weight[1] = next->weight[0];
@@ -57,7 +61,7 @@ static void fold_into_matmuls(Plan *p, const Usage *usage)
     size_t kept = 0;
     for (size_t i = 0; i < p->n_ops; i++) {
         Op *last = kept ? &p->ops[kept - 1] : NULL;
-        bool open = last && last->kind == OP_MATMUL && usage[last->out[0]].readers == 1;
+        bool open = last && usage[last->out[0]].readers == 1;
         if (!open || !absorb(last, &p->ops[i]))
             p->ops[kept++] = p->ops[i];
     }

@@ -12,10 +12,12 @@ const OpTraits *op_traits(OpKind kind)
                           .has_effect = true},
         [OP_MATMUL] = {"matmul"},
         [OP_BIAS] = {"bias", .row_wise = true},
+        [OP_SCALE] = {"scale", .row_wise = true},
         [OP_ACTIVATE] = {"activate", .row_wise = true},
         [OP_ADD] = {"add", .row_wise = true},
         [OP_MULTIPLY] = {"multiply", .row_wise = true},
         [OP_LERP] = {"lerp", .row_wise = true},
+        [OP_TILE_HEADS] = {"tile_heads", .row_wise = true},
         [OP_ANGLES] = {"angles", .row_wise = true},
         [OP_ROPE] = {"rope", .row_wise = true},
         [OP_CACHE_WRITE] = {"cache_write", .row_wise = true, .has_effect = true},
@@ -23,6 +25,13 @@ const OpTraits *op_traits(OpKind kind)
         [OP_RWKV7_KEYS] = {"rwkv7_keys", .row_wise = true},
         [OP_WKV7] = {"wkv7", .reads_other_rows = true, .has_effect = true},
         [OP_WKV_BONUS] = {"wkv_bonus", .row_wise = true},
+        [OP_LATENT_ATTENTION] = {"latent_attention", .reads_other_rows = true},
+        [OP_CONVOLVE] = {"convolve", .reads_other_rows = true, .has_effect = true},
+        [OP_WKV6] = {"wkv6", .reads_other_rows = true, .has_effect = true},
+        [OP_DELTA_RULE] = {"delta_rule", .reads_other_rows = true, .has_effect = true},
+        [OP_ROUTE] = {"route", .row_wise = true},
+        [OP_EXPERTS] = {"experts"},
+        [OP_COMBINE] = {"combine", .row_wise = true},
         [OP_SELECT] = {"select", .row_wise = true, .reads_other_rows = true},
         [OP_TAP] = {"tap", .has_effect = true},
     };
@@ -65,7 +74,7 @@ void plan_add_op(Plan *p, const Op *op)
 static void print_op(FILE *out, const Plan *p, const Op *op)
 {
     static const char *const activations[ACT_COUNT] = {
-        NULL, "sigmoid", "tanh", "silu", "relu_squared", "rwkv7_decay",
+        NULL, "sigmoid", "tanh", "silu", "relu_squared", "rwkv7_decay", "negative_exp", "softplus",
     };
     fprintf(out, "%4zu %-6s", op->stage, op->rows == ROWS_ALL ? "all" : "wanted");
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++)
@@ -73,7 +82,7 @@ static void print_op(FILE *out, const Plan *p, const Op *op)
     fprintf(out, " = %s", op_traits(op->kind)->name);
     for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++)
         fprintf(out, " %sv%u", op->kind == OP_MATMUL && i ? "+" : "", op->in[i]);
-    if (op->kind == OP_MATMUL)
+    if (op->kind == OP_MATMUL || op->kind == OP_EXPERTS)
         fprintf(out, " %s%s", type_info(op->weight[0]->type)->name, op->weight[1] ? " bias" : "");
     if (op->activation)
         fprintf(out, " %s", activations[op->activation]);

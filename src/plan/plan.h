@@ -9,38 +9,64 @@
 #include "gander/tensor.h"
 #include "quant/quant.h"
 
-/* A matrix [rows, columns] in its backend's layout, or a vector: one row of plain F32. */
+/* `count` matrices [rows, columns] in their backend's layout, `stride` bytes apart: one, or one for
+ * each expert or head. Or else vectors: rows of plain F32. */
 typedef struct Weight {
     size_t rows, columns;
     DataType type;
     bool is_vector;
     void *data;
+    size_t count, stride;
 } Weight;
+
+static inline Weight weight_entry(const Weight *stack, size_t index)
+{
+    Weight entry = *stack;
+    entry.data = (uint8_t *)stack->data + index * stack->stride;
+    entry.count = 1;
+    return entry;
+}
 
 typedef uint32_t Value; /* An index into Plan.values. */
 enum { NO_VALUE = 0, MAX_OPERANDS = 6 };
 
 /* backend/ref/ops.c is the definition of each. */
 typedef enum OpKind {
-    OP_EMBED,       /* weight[0][token] */
-    OP_RMS_NORM,    /* in[0] over each of `heads`; weight: gain, bias; scalar: epsilon */
-    OP_LAYER_NORM,  /* The same, less the mean. */
-    OP_SHIFT_MIX,   /* out[i] = x + weight[i] (previous x - x); slot: the last x */
-    OP_MATMUL,      /* activation(weight[0] in[0] + weight[1]) + in[1] */
-    OP_BIAS,        /* in[0] + weight[0] */
-    OP_ACTIVATE,    /* activation(in[0]) */
-    OP_ADD,         /* in[0] + in[1] */
-    OP_MULTIPLY,    /* in[0] in[1] */
-    OP_LERP,        /* in[0] + in[2] (in[1] - in[0]) */
+    OP_EMBED,      /* weight[0][token] */
+    OP_RMS_NORM,   /* in[0] over each of `heads`; weight: gain, bias; scalar: epsilon */
+    OP_LAYER_NORM, /* The same, less the mean. Heads share a gain that is as wide as one. */
+    OP_MATMUL,     /* activation(weight[0] in[0] + weight[1]) + in[1] */
+    OP_BIAS,       /* in[0] + weight[0] */
+    OP_SCALE,      /* in[0] weight[0] */
+    OP_ACTIVATE,   /* activation(in[0]) */
+    OP_ADD,        /* in[0] + in[1] */
+    OP_MULTIPLY,   /* in[0] in[1] */
+    OP_LERP,       /* in[0] + in[2] (in[1] - in[0]) */
+    OP_TILE_HEADS, /* in[0], with its heads moved by tiled_head() */
+
     OP_ANGLES,      /* cos, then sin, of position times weight[0]; scalar: amplitude */
     OP_ROPE,        /* in[0], each of `heads` rotated by the angles in[1], in halves */
     OP_CACHE_WRITE, /* in: keys, values; slot: the cache. Its empty result orders the readers. */
     OP_ATTENTION,   /* in: queries, a cache write; slot: the cache; scalar: the scores' scale */
-    OP_RWKV7_KEYS,  /* in: k, a; weight: k_k, k_a; out: the write key, the unit erase key */
-    OP_WKV7,        /* in: r, log decay, k, v, erase key, a; slot: the matrix state */
-    OP_WKV_BONUS,   /* in: r, k, v; v times each head's sum of r k weight[0] */
-    OP_SELECT,      /* The rows of in[0] whose logits are wanted. */
-    OP_TAP,         /* A copy of in[0] that hooks may edit; slot: the hook point */
+    /* The same on a latent cache. in[2]: the queries' rotated part; weight: each head's map from
+     * its query to the latent, and from the latent to its value */
+    OP_LATENT_ATTENTION,
+
+    OP_SHIFT_MIX, /* out[i] = x + weight[i] (previous x - x), or previous x; slot: the last x */
+    OP_CONVOLVE,  /* silu of the last rows of in[0] times the rows of weight[0]; slot: those rows */
+    OP_RWKV7_KEYS, /* in: k, a; weight: k_k, k_a; out: the write key, the unit erase key */
+    OP_WKV_BONUS,  /* in: r, k, v; v times each head's sum of r k weight[0] */
+    /* Recurrences on the matrix state at `slot`. in: r, log decay, k, v, and then: */
+    OP_WKV6,       /* nothing */
+    OP_WKV7,       /* a, the erase key */
+    OP_DELTA_RULE, /* beta. It and the decay are one to a head, and heads may share r and k. */
+
+    OP_ROUTE, /* in: router logits; weight: a bias for ranking; out: chosen experts, their shares */
+    OP_EXPERTS, /* activation(weight[0][e] x) for each e of in[1]; x is in[0], or its part for e */
+    OP_COMBINE, /* The parts of in[0], summed with the shares in[1]. */
+
+    OP_SELECT, /* The rows of in[0] whose logits are wanted. */
+    OP_TAP,    /* A copy of in[0] that hooks may edit; slot: the hook point */
 } OpKind;
 
 typedef enum Activation {
@@ -50,8 +76,19 @@ typedef enum Activation {
     ACT_SILU,
     ACT_RELU_SQUARED,
     ACT_RWKV7_DECAY, /* -exp(-1/2) sigmoid(x), a logarithm */
+    ACT_NEGATIVE_EXP,
+    ACT_SOFTPLUS,
     ACT_COUNT,
 } Activation;
+
+/* How a router's logits choose experts. Scores are their softmax or sigmoid. Experts come in
+ * groups, which rank by their best score, or with a bias by the sum of their best two. */
+typedef struct Routing {
+    size_t chosen, groups, chosen_groups;
+    bool sigmoid;
+    bool normalize; /* The chosen scores are made to sum to 1, before `scale`. */
+    float scale;
+} Routing;
 
 /* A step's tokens, or only those whose logits are wanted. */
 typedef enum RowSet { ROWS_ALL, ROWS_WANTED, ROW_SET_COUNT } RowSet;
@@ -61,8 +98,9 @@ typedef struct Op {
     Value in[MAX_OPERANDS], out[MAX_OPERANDS];
     const Weight *weight[MAX_OPERANDS];
     Activation activation;
-    size_t heads, slot;
+    size_t heads, key_heads, slot;
     float scalar;
+    Routing routing;
     RowSet rows;  /* Of its results. */
     size_t stage; /* The ops of a stage can run side by side; see OpTraits. */
 } Op;
@@ -90,8 +128,11 @@ typedef struct SlotTensor {
     size_t offset; /* In floats, within the sequence's slot. */
 } SlotTensor;
 
+/* A position's entry is each head's key, then each head's value. A latent cache has one head, whose
+ * `key` is the latent, and whose `value` is the rotated key that all heads share. */
 typedef struct Cache {
     size_t heads, key_size, value_size;
+    bool latent;
     size_t offset; /* In bytes, within a page. Set by the backend's layout. */
 } Cache;
 
@@ -125,6 +166,13 @@ void plan_add_op(Plan *p, const Op *op);
 static inline size_t plan_width(const Plan *p, Value x)
 {
     return x ? p->values[x].width : 0;
+}
+
+/* Where a head goes when each key head's first head comes first, then each one's second, and so on.
+ */
+static inline size_t tiled_head(size_t head, size_t heads, size_t key_heads)
+{
+    return head % (heads / key_heads) * key_heads + head / (heads / key_heads);
 }
 
 /* One line for each op. Released with free(); NULL when out of memory. */

@@ -10,6 +10,7 @@ void f16_decode(float *out, const void *blocks, size_t n);
 void f16_encode(void *blocks, const float *values, size_t n);
 void bf16_decode(float *out, const void *blocks, size_t n);
 void bf16_encode(void *blocks, const float *values, size_t n);
+void e4m3_decode(float *out, const void *blocks, size_t n);
 
 void q8_0_decode(float *out, const void *blocks, size_t n);
 void q8_0_encode(void *blocks, const float *values, size_t n);

@@ -1,4 +1,4 @@
-/* F32, F16 and BF16: one value to a block. */
+/* F32, F16, BF16 and FP8: one value to a block. */
 #include "quant/codecs.h"
 #include "quant/half.h"
 
@@ -46,4 +46,15 @@ void bf16_encode(void *blocks, const float *values, size_t n)
 {
     for (size_t i = 0; i < n; i++)
         write_half(blocks, i, bf16_from_float(values[i]));
+}
+
+/* Moved into a half, its bits mean 256 times less, subnormals included. It has no infinity. */
+void e4m3_decode(float *out, const void *blocks, size_t n)
+{
+    const uint8_t *bytes = blocks;
+    for (size_t i = 0; i < n; i++) {
+        uint16_t magnitude =
+            (bytes[i] & 0x7f) == 0x7f ? 0x7e00 : (uint16_t)((bytes[i] & 0x7f) << 7);
+        out[i] = 256 * f16_to_float((uint16_t)((bytes[i] & 0x80) << 8 | magnitude));
+    }
 }

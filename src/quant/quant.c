@@ -40,7 +40,7 @@ static const TypeInfo types[TYPE_COUNT] = {
     [40] = {"NVFP4", 64, 36},
     [41] = {"Q1_0", 128, 18},
     [42] = {"Q2_0", 64, 18},
-    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1},
+    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1, e4m3_decode},
 };
 
 const TypeInfo *type_info(uint32_t type)

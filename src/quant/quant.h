@@ -22,7 +22,7 @@ typedef enum DataType {
 
 #define SUPPORTED_TYPES "F32, F16, BF16, Q8_0 or Q4_0"
 
-enum { QUANT_BLOCK = 32 }; /* Values that share a scale. */
+enum { QUANT_BLOCK = 32, LARGEST_BLOCK = 256 }; /* Values that share a scale. */
 
 typedef struct BlockQ8_0 {
     uint16_t scale; /* F16 */

@@ -43,7 +43,7 @@ static void add_ends(gander_model *model, const Setting *setting)
 void read_advice(gander_model *model)
 {
     static const char *const keys[] = {"generation_config.eos_token_id", "eos_token_id",
-                                       "tokenizer.ggml.eos_token_id",
+                                       "text_config.eos_token_id", "tokenizer.ggml.eos_token_id",
                                        "tokenizer.ggml.eot_token_id"};
     const Network *network = &model->network;
     model->sampling = recommended_sampling(network);

@@ -1,6 +1,7 @@
 #include "runtime/model.h"
 
 #include "gander/hub.h"
+#include "models/binding.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
@@ -37,7 +38,9 @@ static void describe(gander_model *model, const gander_model_options *options)
         .precision = model->device.precision,
         .threads = model->device.threads,
         .chunk = options->chunk ? min_size(options->chunk, MAX_CHUNK) : DEFAULT_CHUNK,
-        .context = options->context ? options->context : network->context,
+        .context = !model->page_bytes ? 0
+                   : options->context ? options->context
+                                      : network->context,
         .layers = network->n_layers,
         .width = network->dims[DIM_WIDTH],
         .vocabulary = network->dims[DIM_VOCABULARY],
@@ -45,12 +48,17 @@ static void describe(gander_model *model, const gander_model_options *options)
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
     };
     for (const Binding *b = network->bindings; b; b = b->next) {
-        size_t values = b->weight.rows * b->weight.columns, bytes = weight_bytes(model, &b->weight);
-        info->parameters += values;
-        info->weight_bytes += bytes;
-        info->layer_parameters += b->role == ROLE_MATRIX || b->role == ROLE_LOW_RANK ? values : 0;
-        info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : bytes;
+        const Weight *w = &b->weight;
+        bool routed = b->form.spec && b->form.spec->count == DIM_EXPERTS;
+        bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
+        size_t values = w->rows * w->columns, used = routed ? network->routing.chosen : w->count;
+        info->parameters += b->computed ? 0 : w->count * values;
+        info->weight_bytes += w->count * w->stride;
+        info->layer_parameters += in_layer ? used * values : 0;
+        info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }
+    model->context_shift = options->context_shift;
+    model->context_keep = options->context_keep;
     model->weights_size = info->weight_bytes;
 }
 

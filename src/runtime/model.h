@@ -11,6 +11,8 @@ struct gander_model {
     Device device;
     Plan plan; /* With no hooks. It lists the hook points, and what a state holds. */
     size_t page_bytes;
+    bool context_shift;
+    size_t context_keep;
     uint8_t *weights; /* All of them, in one block; NULL if only described. */
     size_t weights_size;
     DataType main_type;
@@ -27,10 +29,8 @@ void read_advice(gander_model *model);
 
 bool model_is_end(const gander_model *model, int32_t token);
 
-/* Gives each weight its type: the file's, or `wanted` where that is not NULL. */
+/* Gives each weight its stride, and its type: the file's, or `wanted` where that is not NULL. */
 void choose_weight_types(gander_model *model, const DataType *wanted);
-
-size_t weight_bytes(const gander_model *model, const Weight *weight);
 
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);

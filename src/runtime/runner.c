@@ -53,6 +53,7 @@ void gander_runner_free(gander_runner *runner)
     arena_free(&runner->batch_memory);
     free(runner->hooks);
     free(runner->parts);
+    free(runner->shift_scratch);
     free(runner);
 }
 
@@ -102,7 +103,7 @@ bool call_hooks(void *context, size_t point, float *values)
         seen.tensor.shape[0] = span->n_rows;
         seen.tensor.data = values + span->first_row * width;
         seen.input = runner->part_of_span[i];
-        seen.position = span->position;
+        seen.position = runner->parts[seen.input].input.state->position;
         for (const Hook *hook = runner->hooks; hook < runner->hooks + runner->n_hooks; hook++)
             if (hook->point == point && !hook->call(hook->user, &seen))
                 return false;

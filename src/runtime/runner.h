@@ -34,6 +34,8 @@ struct gander_runner {
     size_t *part_of_span;
     Arena batch_memory;
     size_t row_capacity;
+    float *shift_scratch;
+    size_t shift_capacity;
 };
 
 /* Records and compiles the plan for the current hooks, unless that is done. */

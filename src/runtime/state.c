@@ -56,7 +56,7 @@ gander_status gander_state_fork(const gander_state *state, gander_state **out, g
     TRY(state_check_valid(state, err));
     gander_state *fork;
     TRY(gander_state_create(state->model, &fork, err));
-    size_t n_pages = min_size(state->n_pages, divide_up(state->position, PAGE_TOKENS));
+    size_t n_pages = min_size(state->n_pages, divide_up(state_cached(state), PAGE_TOKENS));
     if (!RESERVE(fork->tokens, fork->token_capacity, state->position) ||
         !RESERVE(fork->pages, fork->page_capacity, n_pages)) {
         gander_state_free(fork);
@@ -70,6 +70,8 @@ gander_status gander_state_fork(const gander_state *state, gander_state **out, g
     memcpy(fork->tokens, state->tokens, state->position * sizeof *state->tokens);
     memcpy(fork->logits, state->logits, state->model->info.vocabulary * sizeof *state->logits);
     fork->position = state->position;
+    fork->dropped = state->dropped;
+    fork->keep = state->keep;
     fork->has_logits = state->has_logits;
     *out = fork;
     return GANDER_OK;
@@ -85,7 +87,7 @@ void gander_state_reset(gander_state *state)
 {
     release_pages(state);
     memset(state->slot, 0, slot_bytes(state));
-    state->position = 0;
+    state->position = state->dropped = 0;
     state->has_logits = state->invalid = false;
 }
 
@@ -101,12 +103,15 @@ void gander_state_free(gander_state *state)
     free(state);
 }
 
-static bool reserve_pages(gander_state *state, size_t end)
+static bool reserve_pages(gander_state *state, size_t n_tokens)
 {
-    size_t n_pages = divide_up(end, PAGE_TOKENS);
+    bool shifts = n_tokens > state_room(state);
+    size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
+    size_t n_pages =
+        divide_up(state_cached(state) + min_size(n_tokens, state_room(state)), PAGE_TOKENS);
     if (!RESERVE(state->pages, state->page_capacity, n_pages))
         return false;
-    for (size_t i = state->position / PAGE_TOKENS; i < n_pages; i++) {
+    for (size_t i = first / PAGE_TOKENS; i < n_pages; i++) {
         if (i < state->n_pages && atomic_load(holders(state->pages[i])) == 1)
             continue;
         uint8_t *page = page_create(state->model);
@@ -127,7 +132,7 @@ gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *
 {
     size_t end = state->position + n_tokens;
     if (!RESERVE(state->tokens, state->token_capacity, end) ||
-        (state->model->page_bytes && n_tokens && !reserve_pages(state, end)))
+        (state->model->page_bytes && n_tokens && !reserve_pages(state, n_tokens)))
         return FAIL(err, GANDER_ERROR_MEMORY,
                     "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
     return GANDER_OK;
@@ -144,6 +149,16 @@ gander_status state_check_valid(const gander_state *state, gander_error *err)
 size_t gander_state_position(const gander_state *state)
 {
     return state->position;
+}
+
+size_t gander_state_dropped(const gander_state *state)
+{
+    return state->dropped;
+}
+
+void gander_state_keep(gander_state *state, size_t n_tokens)
+{
+    state->keep = n_tokens;
 }
 
 const int32_t *gander_state_tokens(const gander_state *state)

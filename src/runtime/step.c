@@ -13,12 +13,11 @@ static gander_status check_input(const gander_model *model, const gander_input *
     if (input->n_tokens && !input->tokens)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
     TRY(state_check_valid(state, err));
-    size_t context = model->info.context;
-    if (context && input->n_tokens > context - state->position)
-        return FAIL(
-            err, GANDER_ERROR_CONTEXT,
-            "%zu tokens do not fit the context of %zu; shorten the prompt or raise --context",
-            state->position + input->n_tokens, context);
+    if (input->n_tokens > state_room(state) && !model->context_shift)
+        return FAIL(err, GANDER_ERROR_CONTEXT,
+                    "%zu tokens do not fit the context of %zu; shorten the prompt, raise --context "
+                    "or use --context-shift",
+                    state->position + input->n_tokens, model->info.context);
     for (size_t i = 0; i < input->n_tokens; i++)
         if (input->tokens[i] < 0 || (size_t)input->tokens[i] >= model->info.vocabulary)
             return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -93,7 +92,9 @@ static gander_status reserve(gander_runner *runner, gander_error *err)
         rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
         rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
     }
-    if (!reserve_batch(runner, rows[ROWS_ALL]))
+    if (!reserve_batch(runner, rows[ROWS_ALL]) ||
+        !RESERVE(runner->shift_scratch, runner->shift_capacity,
+                 shift_scratch_floats(runner->model)))
         return FAIL_MEMORY(err);
     TRY(runner_compile(runner, err));
     return program_reserve(runner->program, rows, err);
@@ -107,7 +108,8 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }
 
-/* Takes tokens from the parts in order, from *next on. Returns false when none are left. */
+/* Takes tokens from the parts in order, from *next on. Returns false when none are left. A context
+ * shifts exactly when it is full, so that where does not depend on how the tokens are divided. */
 static bool fill_batch(gander_runner *runner, size_t *next)
 {
     Batch *batch = &runner->batch;
@@ -122,12 +124,18 @@ static bool fill_batch(gander_runner *runner, size_t *next)
             ++*next;
             continue;
         }
+        if (state_room(state) == 0)
+            state_shift(state, runner->shift_scratch);
+        bool fills_context = n > state_room(state);
+        n = min_size(n, state_room(state));
         size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
         memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
-        add_span(all, index, state, state->position, n);
-        add_span(wanted, index, state, state->position + n - n_wanted, n_wanted);
+        add_span(all, index, state, state_cached(state), n);
+        add_span(wanted, index, state, state_cached(state) + n - n_wanted, n_wanted);
         runner->part_of_span[index] = *next;
         part->fed += n;
+        if (fills_context)
+            break;
     }
     return all->count > 0;
 }

@@ -1,86 +1,60 @@
-/* From the checkpoint's bytes to the backend's: converting, transposing and packing on all threads.
- */
+/* From the checkpoint's bytes to the backend's: converting and packing on all threads. */
 #include "runtime/model.h"
 
 #include "base/pool.h"
+#include "models/binding.h"
 
 #include <string.h>
 
 enum { BURST_BYTES = 32 << 20 }; /* The most of a file that is in memory beside its copy. */
 
-static DataType type_for(const Binding *binding, DataType wanted)
+/* A weight that cannot be taken as it lies is widened, so that it is never rounded coarsely twice.
+ */
+static DataType own_type(const gander_model *model, const Binding *b)
 {
-    if (binding->role == ROLE_VECTOR || binding->role == ROLE_LOW_RANK ||
-        binding->source_type == wanted || binding->weight.columns % type_info(wanted)->block_values)
-        return binding->weight.type;
+    const TypeInfo *type = type_info(b->weight.type);
+    bool is_float = type->encode && type->block_values == 1;
+    if (b->weight.is_vector || (is_float && !b->sources->scales) ||
+        (type->encode && binding_has_rows(b, b->weight.type)))
+        return b->weight.type;
+    return model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
+}
+
+static DataType type_for(const Binding *b, DataType wanted)
+{
+    if (b->role == ROLE_VECTOR || b->role == ROLE_LOW_RANK || b->role == ROLE_ROUTER ||
+        b->weight.type == wanted || b->weight.columns % type_info(wanted)->block_values)
+        return b->weight.type;
     /* Four bits in the head cost more than anywhere else, and reach the logits undamped. */
-    return binding->role == ROLE_HEAD && wanted == TYPE_Q4_0 ? TYPE_Q8_0 : wanted;
+    return (b->role == ROLE_HEAD || b->role == ROLE_SENSITIVE) && wanted == TYPE_Q4_0 ? TYPE_Q8_0
+                                                                                      : wanted;
 }
 
 void choose_weight_types(gander_model *model, const DataType *wanted)
 {
     size_t values[TYPE_COUNT] = {0};
     for (Binding *b = model->network.bindings; b; b = b->next) {
+        Weight *w = &b->weight;
+        w->type = own_type(model, b);
         if (wanted)
-            b->weight.type = type_for(b, *wanted);
+            w->type = type_for(b, *wanted);
+        w->stride = round_up(w->is_vector ? w->rows * w->columns * sizeof(float)
+                                          : model->device.backend->matrix_bytes(w),
+                             CACHE_LINE);
         if (b->role != ROLE_MATRIX)
             continue;
-        values[b->weight.type] += b->weight.rows * b->weight.columns;
-        if (values[b->weight.type] > values[model->main_type])
-            model->main_type = b->weight.type;
+        values[w->type] += w->count * w->rows * w->columns;
+        if (values[w->type] > values[model->main_type])
+            model->main_type = w->type;
     }
-}
-
-size_t weight_bytes(const gander_model *model, const Weight *weight)
-{
-    return round_up(weight->is_vector ? weight->columns * sizeof(float)
-                                      : model->device.backend->matrix_bytes(weight),
-                    CACHE_LINE);
-}
-
-/* Where row i lies in the file, which may keep RoPE's pairs side by side. */
-static size_t source_index(const Binding *b, size_t i)
-{
-    if (!b->interleaved || i % b->head_size >= b->interleaved)
-        return i;
-    size_t in_head = i % b->head_size, pairs = b->interleaved / 2;
-    return i - in_head + 2 * (in_head % pairs) + in_head / pairs;
-}
-
-static void load_vector(const Binding *b)
-{
-    const TypeInfo *type = type_info(b->source_type);
-    float *out = b->weight.data;
-    for (size_t i = 0; i < b->weight.columns; i++)
-        type->decode(out + i, b->source + source_index(b, i) * type->block_bytes, 1);
-}
-
-/* `room` holds two rows of floats. */
-static void convert_row(const Binding *b, size_t row, uint8_t *out, float *room)
-{
-    const Weight *w = &b->weight;
-    size_t source_bytes = type_bytes(b->source_type, w->columns);
-    const uint8_t *source = b->source + source_index(b, row) * source_bytes;
-    if (b->transposed) {
-        size_t size = type_bytes(b->source_type, 1);
-        uint8_t *gathered = (uint8_t *)(room + w->columns);
-        for (size_t i = 0; i < w->columns; i++)
-            memcpy(gathered + i * size, b->source + (i * w->rows + row) * size, size);
-        source = gathered;
-    }
-    if (w->type == b->source_type) {
-        memcpy(out, source, source_bytes);
-        return;
-    }
-    type_info(b->source_type)->decode(room, source, w->columns);
-    type_info(w->type)->encode(out, room, w->columns);
 }
 
 typedef struct Loading {
     const gander_model *model;
     const Binding *binding;
-    size_t first_row;
-    float *scratch; /* For each thread: two rows of floats, then a group of converted rows. */
+    bool as_it_lies;
+    size_t first_group, entry_groups; /* Groups of rows are numbered through all entries. */
+    float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
     Pool *pool;
 } Loading;
@@ -89,34 +63,57 @@ static void load_group(void *context, size_t task, size_t thread)
 {
     const Loading *l = context;
     const Binding *b = l->binding;
-    const Weight *w = &b->weight;
-    size_t first = l->first_row + task * WEIGHT_ROW_GROUP;
-    size_t n_rows = min_size(WEIGHT_ROW_GROUP, w->rows - first);
-    const uint8_t *rows = b->source + first * type_bytes(b->source_type, w->columns);
-    if (b->transposed || b->interleaved || w->type != b->source_type) {
-        float *room = l->scratch + thread * l->scratch_floats;
-        uint8_t *converted = (uint8_t *)(room + 2 * w->columns);
-        for (size_t i = 0; i < n_rows; i++)
-            convert_row(b, first + i, converted + i * type_bytes(w->type, w->columns), room);
-        rows = converted;
+    size_t entry = (l->first_group + task) / l->entry_groups;
+    size_t first = (l->first_group + task) % l->entry_groups * WEIGHT_ROW_GROUP;
+    Weight w = weight_entry(&b->weight, entry);
+    size_t n_rows = min_size(WEIGHT_ROW_GROUP, w.rows - first),
+           row_bytes = type_bytes(w.type, w.columns);
+    float *values = l->scratch + thread * l->scratch_floats;
+    uint8_t *converted = (uint8_t *)(values + WEIGHT_ROW_GROUP * w.columns);
+    const uint8_t *rows = l->as_it_lies ? binding_row(b, entry, first) : converted;
+    if (l->as_it_lies) {
+        size_t in_order = 1;
+        while (in_order < n_rows &&
+               binding_row(b, entry, first + in_order) == rows + in_order * row_bytes)
+            in_order++;
+        for (size_t i = 0; in_order < n_rows && i < n_rows; i++)
+            memcpy(converted + i * row_bytes, binding_row(b, entry, first + i), row_bytes);
+        rows = in_order < n_rows ? converted : rows;
+    } else {
+        binding_read(b, entry, first, n_rows, values);
+        type_info(w.type)->encode(converted, values, n_rows * w.columns);
     }
-    l->model->device.backend->store_rows(w, first, n_rows, rows);
+    l->model->device.backend->store_rows(&w, first, n_rows, rows);
+}
+
+static void release_groups(const Loading *l, size_t end)
+{
+    for (size_t group = l->first_group, next; group < end; group = next) {
+        size_t entry = group / l->entry_groups, start = entry * l->entry_groups;
+        next = min_size(end, start + l->entry_groups);
+        size_t first = (group - start) * WEIGHT_ROW_GROUP;
+        size_t last = min_size((next - start) * WEIGHT_ROW_GROUP, l->binding->weight.rows);
+        binding_release(l->binding, l->model->network.checkpoint, entry, first, last - first);
+    }
 }
 
 static gander_status load_matrix(Loading *l, const gander_progress *progress, gander_error *err)
 {
-    const Binding *b = l->binding;
-    size_t row_bytes = type_bytes(b->source_type, b->weight.columns);
-    size_t burst_rows = round_up(BURST_BYTES / row_bytes + 1, WEIGHT_ROW_GROUP);
-    size_t done = (size_t)((uint8_t *)b->weight.data - l->model->weights);
-    for (l->first_row = 0; l->first_row < b->weight.rows; l->first_row += burst_rows) {
+    const Weight *w = &l->binding->weight;
+    l->as_it_lies = binding_has_rows(l->binding, w->type);
+    l->entry_groups = divide_up(w->rows, WEIGHT_ROW_GROUP);
+    size_t row_bytes =
+        type_bytes(l->binding->sources->tensor->type, round_up(w->columns, LARGEST_BLOCK));
+    size_t burst = BURST_BYTES / (WEIGHT_ROW_GROUP * row_bytes) + 1,
+           n_groups = w->count * l->entry_groups;
+    size_t done = (size_t)((uint8_t *)w->data - l->model->weights);
+    for (l->first_group = 0; l->first_group < n_groups; l->first_group += burst) {
         TRY(progress_report(progress, "loading",
-                            done + l->first_row * type_bytes(b->weight.type, b->weight.columns),
+                            done + l->first_group * (w->stride / l->entry_groups),
                             l->model->weights_size, err));
-        size_t n_rows = min_size(burst_rows, b->weight.rows - l->first_row);
-        pool_run(l->pool, divide_up(n_rows, WEIGHT_ROW_GROUP), load_group, l);
-        checkpoint_release(l->model->network.checkpoint, b->source + l->first_row * row_bytes,
-                           n_rows * row_bytes);
+        size_t end = min_size(l->first_group + burst, n_groups);
+        pool_run(l->pool, end - l->first_group, load_group, l);
+        release_groups(l, end);
     }
     return GANDER_OK;
 }
@@ -131,15 +128,16 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {
         b->weight.data = next;
-        next += weight_bytes(model, &b->weight);
-        l.scratch_floats = max_size(l.scratch_floats, (2 + WEIGHT_ROW_GROUP) * b->weight.columns);
+        next += b->weight.count * b->weight.stride;
+        l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
     }
     l.scratch = mem_alloc(model->device.threads, l.scratch_floats * sizeof *l.scratch);
     gander_status status =
         l.scratch ? pool_create(model->device.threads, &l.pool, err) : FAIL_MEMORY(err);
     for (l.binding = model->network.bindings; l.binding && !status; l.binding = l.binding->next) {
-        if (l.binding->weight.is_vector)
-            load_vector(l.binding);
+        const Weight *w = &l.binding->weight;
+        if (w->is_vector)
+            binding_read(l.binding, 0, 0, w->rows, w->data);
         else
             status = load_matrix(&l, progress, err);
     }

@@ -102,24 +102,38 @@ static Value elementwise(Rig *rig, Shape s)
     Plan *p = &rig->plan;
     Value a = rig_input(rig, s.size, 0, 1), b = rig_input(rig, s.size, 0, 1);
     Value biased = op_bias(p, a, rig_vector(rig, s.size, 0, 1));
+    biased = op_scale(p, biased, rig_vector(rig, s.size, 0, 1));
     Value sum = op_add(p, biased, b);
     return op_lerp(p, sum, op_multiply(p, a, b), b);
 }
 
+/* A layer norm with a gain for each channel, or an RMS norm with one that the heads share. */
 static Value norm(Rig *rig, Shape s)
 {
     size_t width = s.heads * s.size;
     Value x = rig_input(rig, width, 0.5f, 1);
-    Norm w = {rig_vector(rig, width, 1, 0.5f)};
+    Norm w = {rig_vector(rig, s.variant ? width : s.size, 1, 0.5f)};
     w.bias = s.variant ? rig_vector(rig, width, 0, 1) : NULL;
-    return s.variant ? op_group_norm(&rig->plan, x, w, s.heads, 0.01f)
-                     : op_rms_norm(&rig->plan, x, w, 0.01f);
+    return (s.variant ? op_layer_norm : op_rms_norm)(&rig->plan, x, w, s.heads, 0.01f);
+}
+
+/* `other` key heads. */
+static Value tile_heads(Rig *rig, Shape s)
+{
+    return op_tile_heads(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), s.heads, s.other);
+}
+
+/* `other` taps. */
+static Value convolve(Rig *rig, Shape s)
+{
+    Value x = rig_input(rig, s.size, 0, 1);
+    return op_convolve(&rig->plan, "window", x, rig_taps(rig, s.other, s.size));
 }
 
 static Value shift_mix(Rig *rig, Shape s)
 {
     const Weight *mixes[2] = {rig_vector(rig, s.size, 0.5f, 1)};
-    mixes[1] = rig_vector(rig, s.size, 0.5f, 1);
+    mixes[1] = s.variant ? rig_vector(rig, s.size, 0.5f, 1) : NULL;
     Value mixed[2];
     op_shift_mix(&rig->plan, "shift", rig_input(rig, s.size, 0, 1), mixes, 2, mixed);
     return op_multiply(&rig->plan, mixed[0], mixed[1]);
@@ -141,19 +155,89 @@ static Value attention(Rig *rig, Shape s)
     return op_attention(&rig->plan, q, k, v, s.heads, kv_heads, 1 / sqrtf((float)s.size));
 }
 
+/* A latent of size `other`, maps of type `variant`, and 6 rotated dimensions. */
+static Value latent_attention(Rig *rig, Shape s, gander_mla form)
+{
+    enum { ROTATED = 6 };
+    rig->device.mla = form;
+    LatentInputs x = {rig_input(rig, s.heads * s.size, 0, 3)};
+    x.rotated_q = rig_input(rig, s.heads * ROTATED, 0, 3);
+    x.latent = rig_input(rig, s.other, 0, 1);
+    x.rotated_k = rig_input(rig, ROTATED, 0, 1);
+    x.query_to_latent = rig_stack(rig, s.heads, s.other, s.size, s.variant);
+    x.latent_to_value = rig_stack(rig, s.heads, s.size + 8, s.other, s.variant);
+    return op_latent_attention(&rig->plan, &x, 1 / sqrtf((float)s.size + ROTATED));
+}
+
+static Value absorbed(Rig *rig, Shape s)
+{
+    return latent_attention(rig, s, GANDER_MLA_LATENT);
+}
+
+static Value expanded(Rig *rig, Shape s)
+{
+    return latent_attention(rig, s, GANDER_MLA_EXPANDED);
+}
+
+static Recurrence rwkv_inputs(Rig *rig, size_t width, float fastest_decay)
+{
+    Recurrence x = {rig_input(rig, width, 0, 1)};
+    x.log_decay = rig_input(rig, width, -fastest_decay / 2, fastest_decay / 2);
+    x.k = rig_input(rig, width, 0, 1);
+    x.v = rig_input(rig, width, 0, 1);
+    return x;
+}
+
+static Value wkv6(Rig *rig, Shape s)
+{
+    Recurrence x = rwkv_inputs(rig, s.heads * s.size, (float)s.other);
+    return op_wkv6(&rig->plan, &x, s.heads);
+}
+
 static Value wkv7(Rig *rig, Shape s)
 {
     Plan *p = &rig->plan;
     size_t width = s.heads * s.size;
-    Wkv7Inputs x = {rig_input(rig, width, 0, 1)};
-    x.log_decay = rig_input(rig, width, -0.3f, 0.3f);
-    x.k = rig_input(rig, width, 0, 1);
-    x.v = rig_input(rig, width, 0, 1);
-    x.a = rig_input(rig, width, 0.5f, 0.5f);
+    Recurrence x = rwkv_inputs(rig, width, 0.6f);
+    x.rate = rig_input(rig, width, 0.5f, 0.5f);
     const Weight *k_k = rig_vector(rig, width, 0, (float)s.variant); /* 0 meets the norm's floor. */
     op_rwkv7_keys(p, &x, k_k, rig_vector(rig, width, 1, 0.5f), s.heads);
     Value y = op_wkv7(p, &x, s.heads);
-    return op_add(p, y, op_wkv_bonus(p, x.r, x.k, x.v, rig_vector(rig, width, 0, 1), s.heads));
+    return op_add(p, y, op_wkv_bonus(p, &x, rig_vector(rig, width, 0, 1), s.heads));
+}
+
+/* `variant` key heads, with values of size `other`. */
+static Value delta_rule(Rig *rig, Shape s)
+{
+    size_t key_heads = (size_t)s.variant;
+    Recurrence x = {rig_input(rig, key_heads * s.size, 0, 1)};
+    x.log_decay = rig_input(rig, s.heads, -0.5f, 0.5f);
+    x.k = rig_input(rig, key_heads * s.size, 0, 1 / sqrtf((float)s.size));
+    x.v = rig_input(rig, s.heads * s.other, 0, 1);
+    x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
+    return op_delta_rule(&rig->plan, &x, s.heads, key_heads);
+}
+
+/* `size` experts in `heads` groups, of which half stay. `variant` is DeepSeek V3's rule. */
+static Value route(Rig *rig, Shape s)
+{
+    Routing routing = {s.other, s.heads, (s.heads + 1) / 2, s.variant, s.variant, 2.5f};
+    Value logits = rig_input(rig, s.size, 0, 3), shares;
+    const Weight *bias = s.variant ? rig_vector(rig, s.size, 0, 0.3f) : NULL;
+    Value chosen = op_route(&rig->plan, logits, bias, routing, &shares);
+    return op_add(&rig->plan, chosen, shares);
+}
+
+/* Two of `heads` experts, from `size` to `other` and back. */
+static Value experts(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = rig_input(rig, s.size, 0, 1), logits = rig_input(rig, s.heads, 0, 3), shares;
+    Value chosen = op_route(p, logits, NULL, (Routing){2, 1, 1, .scale = 1}, &shares);
+    x = op_experts(p, rig_stack(rig, s.heads, s.other, s.size, s.variant), x, chosen);
+    x = op_activate(p, ACT_SILU, x);
+    x = op_experts(p, rig_stack(rig, s.heads, s.size, s.other, s.variant), x, chosen);
+    return op_combine(p, x, shares);
 }
 
 static void check_matmuls(Check *c)
@@ -168,6 +252,11 @@ static void check_matmuls(Check *c)
         check_case(c, (Case){"matmul", matmul, {1, block, 290, type}, 70});
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
         check_case(c, (Case){"embedding", embedding, {1, 2 * block + odd, 0, type}, 20});
+        check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
+        Shape latent = {2, block + odd, 2 * block + odd, type};
+        check_case(
+            c, (Case){"absorbed attention", absorbed, latent, odd ? 70 : 20, odd ? 2e-6 : 2e-4});
+        check_case(c, (Case){"expanded attention", expanded, latent, odd ? 70 : 20, 2e-6});
     }
 }
 
@@ -177,16 +266,28 @@ void check_ops(Check *c)
     static const size_t sizes[] = {2, 7, 16, 24, 33, 64, 80};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         size_t size = sizes[i];
-        for (int kind = ACT_NONE + 1; kind < ACT_COUNT; kind++)
-            check_case(c, (Case){"activation", activation, {1, size, i % 2 ? 200 : 4, kind}, 5});
+        for (int kind = ACT_NONE + 1; kind < ACT_COUNT; kind++) {
+            size_t far = kind == ACT_NEGATIVE_EXP ? 80 : 200; /* F32 must hold the result. */
+            check_case(c, (Case){"activation", activation, {1, size, i % 2 ? far : 4, kind}, 5});
+        }
         check_case(c, (Case){"elementwise", elementwise, {1, size}, 5});
-        check_case(c, (Case){"RMS norm", norm, {1, size}, 5});
+        check_case(c, (Case){"RMS norm", norm, {1 + i % 2, size}, 5});
         check_case(c, (Case){"group norm", norm, {3, size, 0, 1}, 5});
-        check_case(c, (Case){"shift mix", shift_mix, {1, size}, 40});
+        check_case(c, (Case){"shift mix", shift_mix, {1, size, 0, i % 2}, 40});
+        check_case(c, (Case){"tile heads", tile_heads, {6, size, 2}, 5});
+        check_case(c, (Case){"convolve", convolve, {1, i ? size : 530, 1 + i % 5}, 12});
         check_case(c, (Case){"rope", rope, {3, size, size / 2}, 10});
         check_case(c, (Case){"partial rope", rope, {3, size, size / 4 + 1}, 10});
-        check_case(c, (Case){"wkv7", wkv7, {2, size, 0, i != 1}, 20});
+        check_case(c, (Case){"wkv7", wkv7, {2, size, 0, i != 1}, 40});
+        check_case(c, (Case){"wkv6", wkv6, {2, size, i % 2 ? 200 : 1}, 40});
+        check_case(
+            c,
+            (Case){"delta rule", delta_rule, {4, size, sizes[(i + 3) % COUNT_OF(sizes)], 2}, 40});
+        check_case(c, (Case){"route", route, {1, size, 2, i % 2}, 30});
+        check_case(c, (Case){"route by groups", route, {4, 4 * size, 3, i % 2}, 30});
     }
+    check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});
+
     static const Shape attentions[] = {
         {2, 4, 4, 2}, {6, 24, 24, 2}, {2, 80, 40, 1}, {1, 64, 64, 1}, {100, 2, 2, 1},
     };

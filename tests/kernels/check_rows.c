@@ -24,7 +24,7 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
 {
     const Kernels *k = c->isa->kernels;
     uint64_t seed = n;
-    float *x[OPERANDS], scratch[3 * LONGEST];
+    float *x[OPERANDS], scratch[(2 * SCAN_TOKENS + WIDEST_STRIP + 1) * LONGEST];
     for (size_t i = 0; i < OPERANDS; i++)
         x[i] = before_guard(guards[i], n, &seed);
     k->add(x[0], x[1], x[2], n);
@@ -40,17 +40,25 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->rwkv7_keys(x[0], x[1], x[2], x[3], x[4], x[5], n);
     k->wkv_bonus(x[0], x[1], x[2], x[3], x[4], n);
     k->to_f16((uint16_t *)guards[0] - n, x[1], n);
-    k->wkv7(&(Wkv7Head){before_guard(guards[5], n * n, &seed),
-                        n,
-                        1,
-                        {x[1]},
-                        {x[2]},
-                        {x[3]},
-                        {x[4]},
-                        {x[1]},
-                        {x[2]},
-                        {x[0]},
-                        scratch});
+    k->add_scaled(x[0], x[1], 2, n);
+    k->softmax(x[0], x[1], n);
+    expect(c, k->argmax(x[0], n) == k->argmax(x[1], n), "softmax moves the greatest of %zu", n);
+    k->convolve(&(Convolution){n, 1, 2, {x[1]}, {x[2]}, {x[3]}, {x[0]}});
+    Scan scan = {before_guard(guards[5], n * n, &seed),
+                 n,
+                 n,
+                 1,
+                 {x[1]},
+                 {x[2]},
+                 {x[3]},
+                 {x[4]},
+                 {x[1]},
+                 {x[2]},
+                 {x[0]},
+                 scratch};
+    k->wkv6(&scan);
+    k->wkv7(&scan);
+    k->delta_rule(&scan);
 }
 
 static void check_bounds(Check *c)
@@ -74,6 +82,8 @@ static void check_activations(Check *c)
         c->isa->kernels->activate(got, inputs, kind, COUNT_OF(inputs));
         for (size_t i = 0; i < COUNT_OF(inputs); i++) {
             double want = ref_activate(kind, inputs[i]);
+            if (want < -1e38) /* Beyond where exponential() saturates, a decay is as complete. */
+                want = ref_activate(kind, 88);
             expect(c,
                    isnan(want) ? isnan(got[i]) : fabs(got[i] - want) <= 2e-7 * fmax(1, fabs(want)),
                    "activation %d of %g is %g, not %g", kind, inputs[i], got[i], want);

@@ -54,32 +54,50 @@ const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread)
     return vector;
 }
 
-static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
+const Weight *rig_taps(Rig *rig, size_t n_taps, size_t width)
 {
-    Weight *matrix = zeroed(rig, 1, sizeof *matrix);
-    *matrix = shape;
-    matrix->data = zeroed(rig, 1, rig->device.backend->matrix_bytes(matrix));
-    for (size_t row = 0; row < shape.rows; row += WEIGHT_ROW_GROUP)
-        rig->device.backend->store_rows(matrix, row, min_size(WEIGHT_ROW_GROUP, shape.rows - row),
-                                        rows + row * type_bytes(shape.type, shape.columns));
-    return matrix;
+    Weight *taps = (Weight *)rig_vector(rig, n_taps * width, 0, 1);
+    taps->rows = n_taps;
+    taps->columns = width;
+    return taps;
 }
 
-const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type)
+static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
 {
-    uint8_t *encoded = zeroed(rig, rows, type_bytes(type, columns));
-    float *values = random_values(rig, rows * columns, 0, 1 / sqrtf((float)columns));
-    type_info(type)->encode(encoded, values, rows * columns);
+    Weight *stack = zeroed(rig, 1, sizeof *stack);
+    *stack = shape;
+    stack->stride = round_up(rig->device.backend->matrix_bytes(stack), CACHE_LINE);
+    stack->data = zeroed(rig, stack->count, stack->stride);
+    size_t row_bytes = type_bytes(shape.type, shape.columns);
+    for (size_t entry = 0; entry < shape.count; entry++, rows += shape.rows * row_bytes) {
+        Weight matrix = weight_entry(stack, entry);
+        for (size_t row = 0; row < shape.rows; row += WEIGHT_ROW_GROUP)
+            rig->device.backend->store_rows(
+                &matrix, row, min_size(WEIGHT_ROW_GROUP, shape.rows - row), rows + row * row_bytes);
+    }
+    return stack;
+}
+
+const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type)
+{
+    uint8_t *encoded = zeroed(rig, count * rows, type_bytes(type, columns));
+    float *values = random_values(rig, count * rows * columns, 0, 1 / sqrtf((float)columns));
+    type_info(type)->encode(encoded, values, count * rows * columns);
     /* The first block gets the largest sums that its codes can make. No encoder writes -128. */
     if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
         memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
                type_info(type)->block_bytes - sizeof(uint16_t));
-    return store(rig, (Weight){rows, columns, type}, encoded);
+    return store(rig, (Weight){rows, columns, type, .count = count}, encoded);
+}
+
+const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type)
+{
+    return rig_stack(rig, 1, rows, columns, type);
 }
 
 static Value embed(Rig *rig, const float *values, size_t width)
 {
-    Weight shape = {SEQUENCES * rig->n_tokens, width, TYPE_F32};
+    Weight shape = {SEQUENCES * rig->n_tokens, width, TYPE_F32, .count = 1};
     return op_embed(&rig->plan, store(rig, shape, (const uint8_t *)values));
 }
 

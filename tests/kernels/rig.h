@@ -23,6 +23,8 @@ void rig_close(Rig *rig);
 
 const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread);
 const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type);
+const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type);
+const Weight *rig_taps(Rig *rig, size_t n_taps, size_t width);
 
 /* A value with a random row for each token. */
 Value rig_input(Rig *rig, size_t width, float middle, float spread);

@@ -1,5 +1,6 @@
 /* Row-wise ops. A task takes a few rows, and each row goes through all of the stage's row-wise ops
  * while it is in cache. A single token is a single task, which wakes no other thread. */
+#include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
 
 #include <math.h>
@@ -30,8 +31,9 @@ static void norm(const Call *c)
 {
     size_t size = c->width / c->op->heads;
     const float *x = input(c, 0), *gain = vector(c, 0), *bias = vector(c, 1);
-    for (size_t at = 0; at < c->width; at += size)
-        c->kernels->norm(c->out[0] + at, x + at, gain + at, bias ? bias + at : NULL,
+    size_t step = c->op->weight[0]->columns == size ? 0 : size;
+    for (size_t at = 0, own = 0; at < c->width; at += size, own += step)
+        c->kernels->norm(c->out[0] + at, x + at, gain + own, bias ? bias + own : NULL,
                          c->op->kind == OP_LAYER_NORM, c->op->scalar, size);
 }
 
@@ -42,10 +44,22 @@ static void shift_mix(const Call *c)
     float *kept = span->slot + c->op->slot;
     bool is_first = c->row == span->first_row;
     const float *previous = is_first ? kept : cpu_floats(c->program, x, c->row - 1);
-    for (size_t i = 0; i < MAX_OPERANDS && c->op->out[i]; i++)
-        c->kernels->lerp(c->out[i], input(c, 0), previous, vector(c, i), c->width);
+    for (size_t i = 0; i < MAX_OPERANDS && c->op->out[i]; i++) {
+        if (vector(c, i))
+            c->kernels->lerp(c->out[i], input(c, 0), previous, vector(c, i), c->width);
+        else
+            memcpy(c->out[i], previous, c->width * sizeof *previous);
+    }
     if (is_first) /* Its only reader replaces it, so no other task can come too early or late. */
         memcpy(kept, cpu_floats(c->program, x, c->row + span->n_rows - 1), c->width * sizeof *kept);
+}
+
+static void tile_heads(const Call *c)
+{
+    size_t heads = c->op->heads, size = c->width / heads;
+    for (size_t head = 0; head < heads; head++)
+        memcpy(c->out[0] + tiled_head(head, heads, c->op->key_heads) * size,
+               input(c, 0) + head * size, size * sizeof(float));
 }
 
 static void angles(const Call *c)
@@ -87,6 +101,24 @@ static void wkv_bonus(const Call *c)
         c->kernels->wkv_bonus(c->out[0] + at, r + at, k + at, v + at, vector(c, 0) + at, size);
 }
 
+static void cache_write(const Call *c)
+{
+    const Program *base = &c->program->base;
+    const Rows *rows = cpu_rows(c->program, c->op);
+    size_t position = position_of(rows, c->row);
+    cache_write_entry(base->device, &base->plan->caches[c->op->slot],
+                      span_of(rows, c->row)->pages[position / PAGE_TOKENS], position % PAGE_TOKENS,
+                      input(c, 0), input(c, 1));
+}
+
+static void combine(const Call *c)
+{
+    const float *parts = input(c, 0), *shares = input(c, 1);
+    c->kernels->scale(c->out[0], parts, shares[0], c->width);
+    for (size_t i = 1; i < plan_width(c->program->base.plan, c->op->in[1]); i++)
+        c->kernels->add_scaled(c->out[0], parts + i * c->width, shares[i], c->width);
+}
+
 static void compute(const Call *c, uint8_t *scratch)
 {
     const Batch *batch = c->program->base.batch;
@@ -106,6 +138,9 @@ static void compute(const Call *c, uint8_t *scratch)
     case OP_BIAS:
         c->kernels->add(out, input(c, 0), vector(c, 0), c->width);
         break;
+    case OP_SCALE:
+        c->kernels->product(out, input(c, 0), vector(c, 0), c->width);
+        break;
     case OP_ACTIVATE:
         c->kernels->activate(out, input(c, 0), op->activation, c->width);
         break;
@@ -118,6 +153,9 @@ static void compute(const Call *c, uint8_t *scratch)
     case OP_LERP:
         c->kernels->lerp(out, input(c, 0), input(c, 1), input(c, 2), c->width);
         break;
+    case OP_TILE_HEADS:
+        tile_heads(c);
+        break;
     case OP_ANGLES:
         angles(c);
         break;
@@ -125,7 +163,7 @@ static void compute(const Call *c, uint8_t *scratch)
         rope(c);
         break;
     case OP_CACHE_WRITE:
-        cache_write(c->program, op, c->row, scratch);
+        cache_write(c);
         break;
     case OP_RWKV7_KEYS:
         rwkv7_keys(c);
@@ -133,13 +171,25 @@ static void compute(const Call *c, uint8_t *scratch)
     case OP_WKV_BONUS:
         wkv_bonus(c);
         break;
+    case OP_ROUTE:
+        route(c->kernels, op, input(c, 0), plan_width(c->program->base.plan, op->in[0]), out,
+              c->out[1], (float *)scratch + 2 * c->width);
+        break;
+    case OP_COMBINE:
+        combine(c);
+        break;
     case OP_SELECT:
         memcpy(out, cpu_floats(c->program, op->in[0], source_of_wanted(batch, c->row)),
                c->width * sizeof *out);
         break;
     case OP_MATMUL:
     case OP_ATTENTION:
+    case OP_EXPERTS:
+    case OP_LATENT_ATTENTION:
+    case OP_CONVOLVE:
+    case OP_WKV6:
     case OP_WKV7:
+    case OP_DELTA_RULE:
     case OP_TAP:
         break; /* Not row-wise. */
     }
@@ -179,18 +229,21 @@ static void run_quantize(const CpuProgram *program, const Job *job, size_t task,
                                    plan_width(program->base.plan, x));
 }
 
-Job chain_job(const CpuProgram *program, const Op *first)
+static Job rows_job(const CpuProgram *program, const Op *op, RunTask *run)
 {
-    size_t n_rows = cpu_rows(program, first)->count;
+    size_t n_rows = cpu_rows(program, op)->count;
     size_t task_rows = min_size(n_rows / program->base.device->threads / 2 + 1, MOST_TASK_ROWS);
-    return (Job){run_chain, first, divide_up(n_rows, task_rows), task_rows};
+    return (Job){run, op, divide_up(n_rows, task_rows), task_rows};
 }
 
-Job quantize_job(const CpuProgram *program, const Op *op)
+void chain_jobs(CpuProgram *program, const Op *first)
 {
-    Job job = chain_job(program, op);
-    job.run = run_quantize;
-    return job;
+    add_job(program, rows_job(program, first, run_chain));
+}
+
+void quantize_jobs(CpuProgram *program, const Op *op)
+{
+    add_job(program, rows_job(program, op, run_quantize));
 }
 
 size_t chain_scratch(const Plan *plan, const Op *op)

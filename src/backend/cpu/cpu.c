@@ -1,6 +1,7 @@
 /* The CPU backend: choosing kernels, laying out values, and running stages. */
 #include "backend/cpu/program.h"
 
+#include "backend/cpu/cache.h"
 #include "base/machine.h"
 #include "plan/passes.h"
 
@@ -49,7 +50,8 @@ static void choose_storage(CpuProgram *program, const Op *op)
 {
     const Plan *plan = program->base.plan;
     size_t first_float_input = 0;
-    if (cpu_multiplies_integers(program->base.device, op)) {
+    bool multiplies = op->kind == OP_MATMUL || op->kind == OP_EXPERTS;
+    if (multiplies && cpu_takes_blocks(program->base.device, op->weight[0])) {
         size_t blocks = plan_width(plan, op->in[0]) / QUANT_BLOCK;
         program->storage[op->in[0]].block_stride = padded(blocks * sizeof(ActivationBlock));
         first_float_input = 1;
@@ -62,17 +64,30 @@ static void choose_storage(CpuProgram *program, const Op *op)
         keep_floats(program, op->out[0]);
 }
 
-static size_t scratch_needed(const Plan *plan, const Op *op)
+typedef struct JobKind {
+    void (*add_jobs)(CpuProgram *program, const Op *op);
+    size_t (*scratch)(const Plan *plan, const Op *op);
+} JobKind;
+
+static JobKind job_kind(const Op *op)
 {
     switch (op->kind) {
     case OP_MATMUL:
-        return matmul_scratch();
+        return (JobKind){matmul_jobs, matmul_scratch};
+    case OP_EXPERTS:
+        return (JobKind){experts_jobs, matmul_scratch};
     case OP_ATTENTION:
-        return attention_scratch(plan, op);
+        return (JobKind){attention_jobs, attention_scratch};
+    case OP_LATENT_ATTENTION:
+        return (JobKind){latent_jobs, latent_scratch};
+    case OP_WKV6:
     case OP_WKV7:
-        return wkv7_scratch(plan, op);
+    case OP_DELTA_RULE:
+        return (JobKind){scan_jobs, scan_scratch};
+    case OP_CONVOLVE:
+        return (JobKind){convolution_jobs, chain_scratch};
     default:
-        return chain_scratch(plan, op);
+        return (JobKind){chain_jobs, chain_scratch};
     }
 }
 
@@ -83,7 +98,8 @@ static gander_status lay_out(CpuProgram *program, Plan *plan, gander_error *err)
         return FAIL_MEMORY(err);
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         choose_storage(program, op);
-        program->scratch_bytes = max_size(program->scratch_bytes, padded(scratch_needed(plan, op)));
+        program->scratch_bytes =
+            max_size(program->scratch_bytes, padded(job_kind(op).scratch(plan, op)));
     }
     keep_floats(program, plan->logits);
     for (size_t x = 0; x < plan->n_values; x++)
@@ -103,7 +119,7 @@ static gander_status cpu_compile(const Device *device, Plan *plan, Program **out
     program->base = (Program){.device = device, .plan = plan};
     program->kernels = device->own;
     program->storage = mem_alloc(plan->n_values, sizeof *program->storage);
-    program->jobs = mem_alloc(plan->n_ops, sizeof *program->jobs);
+    program->jobs = mem_alloc(2 * plan->n_ops, sizeof *program->jobs);
     if (!program->storage || !program->jobs)
         return FAIL_MEMORY(err);
     TRY(lay_out(program, plan, err));
@@ -162,21 +178,15 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
         if (op->kind == OP_TAP) {
             if (!run_tap(program, op, callers_mode))
                 return false;
-        } else if (op->kind == OP_MATMUL) {
-            program->jobs[program->n_jobs++] = matmul_job(program, op);
-        } else if (op->kind == OP_ATTENTION) {
-            program->jobs[program->n_jobs++] = attention_job(program, op);
-        } else if (op->kind == OP_WKV7) {
-            program->jobs[program->n_jobs++] = wkv7_job(program, op);
-        } else if (!has_chain[op->rows]) {
-            has_chain[op->rows] = true;
-            program->jobs[program->n_jobs++] = chain_job(program, op);
+        } else if (!op_traits(op->kind)->row_wise || !has_chain[op->rows]) {
+            has_chain[op->rows] |= op_traits(op->kind)->row_wise; /* The first runs them all. */
+            job_kind(op).add_jobs(program, op);
         }
     }
     run_jobs(program);
     for (const Op *op = program->stage; op < program->stage_end; op++)
         if (program->storage[op->out[0]].block_stride && !quantizes_results(op))
-            program->jobs[program->n_jobs++] = quantize_job(program, op);
+            quantize_jobs(program, op);
     run_jobs(program);
     return true;
 }
@@ -209,6 +219,8 @@ const Backend cpu_backend = {
     .matrix_bytes = packed_bytes,
     .store_rows = pack_panel,
     .cache_page_bytes = cache_page_bytes,
+    .read_entry = cache_read_entry,
+    .write_entry = cache_write_entry,
     .compile = cpu_compile,
     .release = cpu_release,
     .run = cpu_run,

@@ -29,13 +29,30 @@ typedef struct Strided {
     size_t stride; /* In floats. */
 } Strided;
 
-/* One head of one sequence. */
-typedef struct Wkv7Head {
-    float *state; /* [size][size] */
-    size_t size, n_tokens;
-    Strided r, log_decay, k, v, erase_key, a, out;
-    float *scratch; /* 3 * size */
-} Wkv7Head;
+enum { SCAN_TOKENS = 32, WIDEST_STRIP = 64 };
+
+/* A recurrence, for one head of one sequence. See ref_recur(). */
+typedef struct Scan {
+    float *state; /* [keys][values] */
+    size_t keys, values, n_tokens;
+    Strided r, log_decay, k, v, rate, erase_key, out;
+    float *scratch; /* (2 SCAN_TOKENS + WIDEST_STRIP) keys + values */
+} Scan;
+
+/* Some channels of one sequence. */
+typedef struct Convolution {
+    size_t width, n_tokens, n_taps;
+    Strided taps, window, x, out;
+} Convolution;
+
+/* The product in the other direction: out[t][j] sums column j of the panels, over all of their
+ * rows, times x[t]. Float panels only. */
+typedef struct Across {
+    const uint8_t *panels;
+    size_t n_panels, panel_stride, columns;
+    Strided x, out;
+    size_t n_tokens;
+} Across;
 
 /* One query's progress through the keys. */
 typedef struct Softmax {
@@ -46,6 +63,7 @@ typedef void Unpack(uint8_t *out, const uint8_t *panel, size_t columns);
 
 typedef struct Kernels {
     void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
+    void (*multiply_across[PANEL_BF16])(const Across *across);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* Q8_0 to PANEL_BYTES; Q4_0 to PANEL_NIBBLES. */
     void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
@@ -54,9 +72,14 @@ typedef struct Kernels {
     void (*add)(float *out, const float *a, const float *b, size_t n);
     void (*product)(float *out, const float *a, const float *b, size_t n);
     void (*scale)(float *out, const float *x, float factor, size_t n);
+    void (*add_scaled)(float *sums, const float *x, float factor, size_t n);
     void (*lerp)(float *out, const float *from, const float *to, const float *fraction, size_t n);
     void (*activate)(float *out, const float *x, Activation activation, size_t n);
     void (*to_f16)(uint16_t *out, const float *x, size_t n); /* Saturates. */
+
+    void (*softmax)(float *out, const float *x, size_t n);
+    size_t (*argmax)(const float *x,
+                     size_t n); /* The first of the greatest; below n even for NaN. */
 
     /* One head. */
     void (*norm)(float *out, const float *x, const float *gain, const float *bias, bool center,
@@ -66,7 +89,11 @@ typedef struct Kernels {
                        const float *k_k, const float *k_a, size_t n);
     void (*wkv_bonus)(float *out, const float *r, const float *k, const float *v, const float *r_k,
                       size_t n);
-    void (*wkv7)(const Wkv7Head *head);
+
+    void (*wkv6)(const Scan *scan);
+    void (*wkv7)(const Scan *scan);
+    void (*delta_rule)(const Scan *scan);
+    void (*convolve)(const Convolution *convolution);
 
     /* Turns a page of scores, of which the first `visible` count, into unnormalised shares.
      * Returns the factor by which earlier shares shrink. */

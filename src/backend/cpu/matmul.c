@@ -1,70 +1,28 @@
-/* Matmuls. A task is some panels times some tokens: task_width rows of the matrix, task_rows
- * tokens.
- *
- * A few tokens are bound by memory, and read each panel straight through. Many are bound by
- * arithmetic: a piece of a panel is unpacked into the L1 cache once, and meets all of them there.
- * Both ways make the same sums in the same order. */
+/* Matmuls, and those of experts. A task is task_width rows of a matrix, times some tokens. */
+#include "backend/cpu/product.h"
 #include "backend/cpu/program.h"
 
 #include <string.h>
 
-enum {
-    DIRECT_TOKENS = 8,            /* The most for which unpacking does not pay. */
-    DIRECT_TASK_BYTES = 32 << 10, /* Enough to hide the cost of claiming a task. */
-    /* These keep a task's sums and its piece of the activations in the L2 cache. */
-    TASK_TOKENS = 128,
-    TASK_WIDTH = 8 * PANEL_ROWS,
-    SUMS_STRIDE = TASK_WIDTH + CACHE_LINE / sizeof(float),
-    /* The columns that are unpacked at a time: 16 to 18 kB. */
-    PIECE_FLOATS = 128,
-    PIECE_CODES = 512,
-    PIECE_BYTES = 20 << 10,
-};
+typedef struct Scratch {
+    float *piece, *sums, *gathered;
+} Scratch;
 
-typedef struct Task {
-    const uint8_t *panels;
-    size_t n_panels, panel_stride, columns;
-    PanelFormat format;
-    bool integers;
-    Tile tile; /* For the first panel, and all columns. */
-} Task;
-
-static void multiply_directly(const Kernels *kernels, const Task *task)
+static Scratch carve_scratch(Carving *from, const Op *op)
 {
-    Tile tile = task->tile;
-    for (size_t i = 0; i < task->n_panels; i++) {
-        kernels->multiply[task->format](&tile);
-        tile.panel += task->panel_stride;
-        tile.out += PANEL_ROWS;
-    }
+    Scratch s = {carve(from, PIECE_FLOATS)};
+    s.sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
+    s.gathered =
+        carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->weight[0]->columns + 32) : 0);
+    return s;
 }
 
-static void multiply_unpacked(const Kernels *kernels, const Task *task, uint8_t *piece)
+size_t matmul_scratch(const Plan *plan, const Op *op)
 {
-    PanelFormat unpacked = !task->integers              ? PANEL_F32
-                           : task->format == PANEL_Q4_0 ? PANEL_NIBBLES
-                                                        : PANEL_BYTES;
-    Unpack *unpack =
-        (task->integers ? kernels->unpack_codes : kernels->unpack_floats)[task->format];
-    size_t step = task->integers ? PIECE_CODES : PIECE_FLOATS;
-    Tile tile = task->tile;
-    tile.panel = piece;
-    for (size_t column = 0; column < task->columns; column += step) {
-        const uint8_t *first = task->panels + panel_bytes(task->format, column);
-        tile.columns = min_size(step, task->columns - column);
-        tile.accumulate = column > 0;
-        tile.upcoming_bytes = panel_bytes(task->format, tile.columns);
-        for (size_t i = 0; i < task->n_panels; i++) {
-            const uint8_t *packed = first + i * task->panel_stride;
-            tile.upcoming =
-                i + 1 < task->n_panels ? packed + task->panel_stride : first + tile.upcoming_bytes;
-            tile.out = task->tile.out + i * PANEL_ROWS;
-            unpack(piece, packed, tile.columns);
-            kernels->multiply[unpacked](&tile);
-        }
-        tile.x +=
-            task->integers ? step / QUANT_BLOCK * sizeof(ActivationBlock) : step * sizeof(float);
-    }
+    (void)plan;
+    Carving counted = {0};
+    carve_scratch(&counted, op);
+    return counted.used;
 }
 
 /* Bias, activation, residual and quantisation, for `n` sums of one token from column `first` on. */
@@ -77,68 +35,123 @@ static void finish(const CpuProgram *program, const Op *op, size_t row, size_t f
         kernels->add(sums, sums, (const float *)op->weight[1]->data + first, n);
     if (op->activation)
         kernels->activate(sums, sums, op->activation, n);
-    if (op->in[1])
+    if (op->kind == OP_MATMUL && op->in[1])
         kernels->add(sums, sums, cpu_floats(program, op->in[1], row) + first, n);
     if (storage->float_stride)
         memcpy(cpu_floats(program, op->out[0], row) + first, sums, n * sizeof *sums);
-    if (storage->block_stride)
+    if (op->kind == OP_MATMUL && storage->block_stride)
         kernels->quantize(cpu_blocks(program, op->out[0], row) + first / QUANT_BLOCK, sums, n);
 }
 
-static void run_matmul(const CpuProgram *program, const Job *job, size_t index, uint8_t *scratch)
+/* Slice `slice` of a matrix, times the op's input from (`row`, `column`) on. */
+static Product product_at(const CpuProgram *program, const Job *job, const Weight *matrix,
+                          size_t slice, size_t row, size_t column, float *sums)
 {
-    const Op *op = job->op;
-    const Weight *matrix = op->weight[0];
-    size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, job->task_rows);
-    size_t first_row = index % token_groups * job->task_rows;
-    size_t first = index / token_groups * job->task_width;
-    size_t width = min_size(job->task_width, matrix->rows - first);
-
-    Task task = {
-        .n_panels = divide_up(width, PANEL_ROWS),
-        .columns = matrix->columns,
-        .format = panel_format(matrix->type),
-        .integers = cpu_multiplies_integers(program->base.device, op),
-    };
-    task.panel_stride = panel_bytes(task.format, task.columns);
-    task.panels = (const uint8_t *)matrix->data + first / PANEL_ROWS * task.panel_stride;
-    const Storage *x = &program->storage[op->in[0]];
-    task.tile = (Tile){
-        .panel = task.panels,
-        .columns = task.columns,
-        .x = task.integers ? (const uint8_t *)cpu_blocks(program, op->in[0], first_row)
-                           : (const uint8_t *)cpu_floats(program, op->in[0], first_row),
-        .x_stride = task.integers ? x->block_stride : x->float_stride * sizeof(float),
-        .n_tokens = min_size(job->task_rows, n_rows - first_row),
-        .out = (float *)(scratch + PIECE_BYTES),
-        .out_stride = SUMS_STRIDE,
-    };
-    if (task.tile.n_tokens <= DIRECT_TOKENS && (task.integers || panel_is_float(task.format)))
-        multiply_directly(program->kernels, &task);
-    else
-        multiply_unpacked(program->kernels, &task, scratch);
-    for (size_t t = 0; t < task.tile.n_tokens; t++)
-        finish(program, op, first_row + t, first, task.tile.out + t * SUMS_STRIDE, width);
+    Value x = job->op->in[0];
+    Product p = {matrix, slice * job->task_width, .out = {sums, SUMS_STRIDE}};
+    p.width = min_size(job->task_width, matrix->rows - p.first);
+    p.blocks = cpu_takes_blocks(program->base.device, matrix);
+    if (p.blocks) {
+        p.x = cpu_blocks(program, x, row) + column / QUANT_BLOCK;
+        p.x_stride = program->storage[x].block_stride;
+    } else {
+        p.x = cpu_floats(program, x, row) + column;
+        p.x_stride = program->storage[x].float_stride * sizeof(float);
+    }
+    return p;
 }
 
-Job matmul_job(const CpuProgram *program, const Op *op)
+static void run_matmul(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    const Op *op = job->op;
+    Scratch s = carve_scratch(&(Carving){scratch}, op);
+    size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, job->task_rows);
+    size_t row = task % token_groups * job->task_rows;
+    Product p = product_at(program, job, op->weight[0], task / token_groups, row, 0, s.sums);
+    p.n_tokens = min_size(job->task_rows, n_rows - row);
+    multiply_product(program->kernels, &p, s.piece);
+    for (size_t t = 0; t < p.n_tokens; t++)
+        finish(program, op, row + t, p.first, s.sums + t * SUMS_STRIDE, p.width);
+}
+
+void matmul_jobs(CpuProgram *program, const Op *op)
 {
     const Weight *matrix = op->weight[0];
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, TASK_TOKENS);
-    size_t width = TASK_WIDTH;
-    if (n_rows <= DIRECT_TOKENS) {
-        size_t panel = panel_bytes(panel_format(matrix->type), matrix->columns);
-        width = min_size(width, divide_up(DIRECT_TASK_BYTES, panel) * PANEL_ROWS);
-    } else { /* Narrower, until the threads have enough tasks to finish together. */
-        size_t enough = 8 * program->base.device->threads;
-        while (width > PANEL_ROWS && token_groups * divide_up(matrix->rows, width) < enough)
-            width /= 2;
-    }
+    size_t width = task_width(matrix, n_rows, token_groups, program->base.device->threads);
     size_t n_tasks = token_groups * divide_up(matrix->rows, width);
-    return (Job){run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width};
+    add_job(program, (Job){run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width});
 }
 
-size_t matmul_scratch(void)
+/* A row, and which of its chosen experts. */
+typedef struct Choice {
+    uint32_t row, part;
+} Choice;
+
+static void multiply_choices(const CpuProgram *program, const Job *job, size_t expert, size_t slice,
+                             const Choice *choices, size_t count, const Scratch *s)
 {
-    return PIECE_BYTES + (size_t)TASK_TOKENS * SUMS_STRIDE * sizeof(float);
+    const Op *op = job->op;
+    Weight matrix = weight_entry(op->weight[0], expert);
+    size_t part_width =
+        plan_width(program->base.plan, op->in[0]) == matrix.columns ? 0 : matrix.columns;
+    Product p = {0};
+    for (size_t i = 0; i < count; i++) {
+        p = product_at(program, job, &matrix, slice, choices[i].row, choices[i].part * part_width,
+                       s->sums);
+        if (count == 1)
+            break;
+        size_t size = p.blocks ? matrix.columns / QUANT_BLOCK * sizeof(ActivationBlock)
+                               : matrix.columns * sizeof(float);
+        p.x_stride = (divide_up(size, CACHE_LINE) | 1) * CACHE_LINE;
+        memcpy((uint8_t *)s->gathered + i * p.x_stride, p.x, size);
+        p.x = s->gathered;
+    }
+    p.n_tokens = count;
+    multiply_product(program->kernels, &p, s->piece);
+    for (size_t i = 0; i < count; i++)
+        finish(program, op, choices[i].row, choices[i].part * matrix.rows + p.first,
+               s->sums + i * SUMS_STRIDE, p.width);
+}
+
+/* A task takes a slice of one expert, and finds the rows that chose it. While choices are fewer
+ * than experts, tasks are numbered by choice, and the first choice of an expert serves them all. */
+static void run_experts(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    const Op *op = job->op;
+    Scratch s = carve_scratch(&(Carving){scratch}, op);
+    size_t n_rows = cpu_rows(program, op)->count,
+           n_parts = plan_width(program->base.plan, op->in[1]);
+    size_t slices = divide_up(op->weight[0]->rows, job->task_width), number = task / slices;
+    Strided chosen = cpu_strided(program, op->in[1], 0, 0);
+    bool by_choice = n_rows * n_parts < op->weight[0]->count;
+    float expert = by_choice ? chosen.data[number / n_parts * chosen.stride + number % n_parts]
+                             : (float)number;
+    Choice choices[TASK_TOKENS];
+    size_t count = 0;
+    for (uint32_t row = 0; row < n_rows; row++) {
+        for (uint32_t part = 0; part < n_parts; part++) {
+            if (chosen.data[row * chosen.stride + part] != expert)
+                continue;
+            if (by_choice && row * n_parts + part < number)
+                return;
+            if (count == TASK_TOKENS) {
+                multiply_choices(program, job, (size_t)expert, task % slices, choices, count, &s);
+                count = 0;
+            }
+            choices[count++] = (Choice){row, part};
+        }
+    }
+    if (count)
+        multiply_choices(program, job, (size_t)expert, task % slices, choices, count, &s);
+}
+
+void experts_jobs(CpuProgram *program, const Op *op)
+{
+    const Weight *stack = op->weight[0];
+    size_t n_rows = cpu_rows(program, op)->count;
+    size_t n_groups = min_size(n_rows * plan_width(program->base.plan, op->in[1]), stack->count);
+    size_t width = task_width(stack, n_rows, n_groups, program->base.device->threads);
+    add_job(program,
+            (Job){run_experts, op, n_groups * divide_up(stack->rows, width), .task_width = width});
 }

@@ -5,7 +5,7 @@
 #include "quant/half.h"
 
 #define KERNELS kernels_portable
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, WKV_VECTORS = 2 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, SCAN_VECTORS = 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 typedef uint16_t ShortBits __attribute__((vector_size(sizeof(Ints))));

@@ -15,9 +15,11 @@ typedef struct Storage {
 typedef struct CpuProgram CpuProgram;
 typedef struct Job Job;
 
+typedef void RunTask(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch);
+
 /* The work of one op in a step, or of a chain of row-wise ops, cut into tasks. */
 struct Job {
-    void (*run)(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch);
+    RunTask *run;
     const Op *op;
     size_t n_tasks;
     size_t task_rows, task_width; /* How it is cut; each kind of job says in what units. */
@@ -34,6 +36,11 @@ struct CpuProgram {
     uint8_t *scratch; /* scratch_bytes for each thread. */
     size_t scratch_bytes;
 };
+
+static inline void add_job(CpuProgram *program, Job job)
+{
+    program->jobs[program->n_jobs++] = job;
+}
 
 static inline const Rows *cpu_rows(const CpuProgram *program, const Op *op)
 {
@@ -52,28 +59,55 @@ static inline ActivationBlock *cpu_blocks(const CpuProgram *program, Value x, si
     return (ActivationBlock *)(blocks + row * program->storage[x].block_stride);
 }
 
-/* Whether a matmul reads ActivationBlocks. */
-static inline bool cpu_multiplies_integers(const Device *device, const Op *op)
+static inline Strided cpu_strided(const CpuProgram *program, Value x, size_t row, size_t column)
 {
-    return op->kind == OP_MATMUL && device->precision == GANDER_PRECISION_FAST &&
-           !panel_is_float(panel_format(op->weight[0]->type));
+    return (Strided){cpu_floats(program, x, row) + column, program->storage[x].float_stride};
 }
 
-/* For each kind of job: how it is cut for the running batch, and the scratch that a task needs. */
-Job chain_job(const CpuProgram *program, const Op *first);
-Job quantize_job(const CpuProgram *program, const Op *op);
+/* Whether a matrix meets ActivationBlocks, and not floats. */
+static inline bool cpu_takes_blocks(const Device *device, const Weight *matrix)
+{
+    return device->precision == GANDER_PRECISION_FAST &&
+           !panel_is_float(panel_format(matrix->type));
+}
+
+/* Takes `count` floats from the front of a task's scratch. Given a NULL base, it only counts. */
+typedef struct Carving {
+    uint8_t *base;
+    size_t used;
+} Carving;
+
+static inline float *carve(Carving *from, size_t count)
+{
+    size_t at = from->used;
+    from->used += round_up(count * sizeof(float), CACHE_LINE);
+    return from->base ? (float *)(from->base + at) : NULL;
+}
+
+/* For each kind of op: adding its jobs, two at most, for the running batch; and the scratch that a
+ * task needs. */
+void chain_jobs(CpuProgram *program, const Op *first);
+void quantize_jobs(CpuProgram *program, const Op *op);
 size_t chain_scratch(const Plan *plan, const Op *op);
 
-Job matmul_job(const CpuProgram *program, const Op *op);
-size_t matmul_scratch(void);
+void matmul_jobs(CpuProgram *program, const Op *op);
 
-Job attention_job(const CpuProgram *program, const Op *op);
+void experts_jobs(CpuProgram *program, const Op *op);
+size_t matmul_scratch(const Plan *plan, const Op *op);
+
+void attention_jobs(CpuProgram *program, const Op *op);
 size_t attention_scratch(const Plan *plan, const Op *op);
-size_t cache_page_bytes(const Device *device, const Cache *cache);
-void cache_write(const CpuProgram *program, const Op *op, size_t row, uint8_t *scratch);
 
-Job wkv7_job(const CpuProgram *program, const Op *op);
-size_t wkv7_scratch(const Plan *plan, const Op *op);
+void latent_jobs(CpuProgram *program, const Op *op);
+size_t latent_scratch(const Plan *plan, const Op *op);
+
+void scan_jobs(CpuProgram *program, const Op *op);
+void convolution_jobs(CpuProgram *program, const Op *op);
+size_t scan_scratch(const Plan *plan, const Op *op);
+
+/* One row of OP_ROUTE. `scratch` holds three rows of logits. */
+void route(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
+           float *chosen, float *shares, float *scratch);
 
 gander_status cpu_measure(const Device *device, DataType type, const void *memory, size_t size,
                           gander_limits *limits, gander_error *err);

@@ -1,20 +1,8 @@
-/* The definition of every op. */
+/* The definition of every op. Attention, recurrences and experts have files of their own. */
 #include "backend/ref/ref.h"
 
 #include <math.h>
 #include <string.h>
-
-/* One row of one op. */
-typedef struct Call {
-    const RefProgram *program;
-    const Op *op;
-    const float *in[MAX_OPERANDS];
-    const float *vector[MAX_OPERANDS]; /* The weights that are vectors. */
-    float *out[MAX_OPERANDS];
-    size_t width; /* Of out[0]. */
-    const Span *span;
-    size_t position;
-} Call;
 
 static double sigmoid(double x)
 {
@@ -34,12 +22,16 @@ double ref_activate(Activation activation, double x)
         return x < 0 ? 0 : x * x;
     case ACT_RWKV7_DECAY:
         return -exp(-0.5) * sigmoid(x);
+    case ACT_NEGATIVE_EXP:
+        return -exp(x);
+    case ACT_SOFTPLUS:
+        return x > 40 ? x : log1p(exp(x));
     default:
         return x;
     }
 }
 
-static double dot(const float *a, const float *b, size_t n)
+double ref_dot(const float *a, const float *b, size_t n)
 {
     double sum = 0;
     for (size_t i = 0; i < n; i++)
@@ -47,11 +39,12 @@ static double dot(const float *a, const float *b, size_t n)
     return sum;
 }
 
-static void decode_row(float *out, const Weight *matrix, size_t row)
+const float *ref_weight_row(const Call *c, const Weight *stack, size_t entry, size_t row)
 {
-    size_t row_bytes = type_bytes(matrix->type, matrix->columns);
-    type_info(matrix->type)
-        ->decode(out, (uint8_t *)matrix->data + row * row_bytes, matrix->columns);
+    size_t row_bytes = type_bytes(stack->type, stack->columns);
+    const uint8_t *stored = (uint8_t *)weight_entry(stack, entry).data + row * row_bytes;
+    type_info(stack->type)->decode(c->program->weight_row, stored, stack->columns);
+    return c->program->weight_row;
 }
 
 /* Rounds to F32 wherever the separate ops would, so that folding them in changes nothing. */
@@ -59,8 +52,7 @@ static void matmul(const Call *c)
 {
     const Weight *matrix = c->op->weight[0];
     for (size_t i = 0; i < matrix->rows; i++) {
-        decode_row(c->program->weight_row, matrix, i);
-        float y = (float)dot(c->program->weight_row, c->in[0], matrix->columns);
+        float y = (float)ref_dot(ref_weight_row(c, matrix, 0, i), c->in[0], matrix->columns);
         if (c->vector[1])
             y += c->vector[1][i];
         y = (float)ref_activate(c->op->activation, y);
@@ -70,7 +62,7 @@ static void matmul(const Call *c)
 
 static void norm(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
+    size_t size = c->width / c->op->heads, n_gains = c->op->weight[0]->columns;
     const float *x = c->in[0], *gain = c->vector[0], *bias = c->vector[1];
     for (size_t start = 0; start < c->width; start += size) {
         double mean = 0, variance = 0;
@@ -80,7 +72,8 @@ static void norm(const Call *c)
             variance += (x[i] - mean) * (x[i] - mean) / (double)size;
         double scale = sqrt(variance + c->op->scalar);
         for (size_t i = start; i < start + size; i++)
-            c->out[0][i] = (float)((x[i] - mean) / scale * gain[i] + (bias ? bias[i] : 0));
+            c->out[0][i] =
+                (float)((x[i] - mean) / scale * gain[i % n_gains] + (bias ? bias[i % n_gains] : 0));
     }
 }
 
@@ -93,121 +86,21 @@ static void lerp(float *out, const float *from, const float *to, const float *fr
 static void shift_mix(const Call *c)
 {
     float *previous = c->span->slot + c->op->slot;
-    for (size_t i = 0; i < MAX_OPERANDS && c->out[i]; i++)
-        lerp(c->out[i], c->in[0], previous, c->vector[i], c->width);
+    for (size_t i = 0; i < MAX_OPERANDS && c->out[i]; i++) {
+        if (c->vector[i])
+            lerp(c->out[i], c->in[0], previous, c->vector[i], c->width);
+        else
+            memcpy(c->out[i], previous, c->width * sizeof *previous);
+    }
     memcpy(previous, c->in[0], c->width * sizeof *previous);
 }
 
-static void angles(const Call *c)
-{
-    size_t pairs = c->width / 2;
-    for (size_t i = 0; i < pairs; i++) {
-        double angle = (double)c->position * c->vector[0][i];
-        c->out[0][i] = (float)(c->op->scalar * cos(angle));
-        c->out[0][pairs + i] = (float)(c->op->scalar * sin(angle));
-    }
-}
-
-/* Dimensions beyond those that the angles cover pass unchanged. */
-static void rope(const Call *c)
+static void tile_heads(const Call *c)
 {
     size_t size = c->width / c->op->heads;
-    size_t pairs = plan_width(c->program->base.plan, c->op->in[1]) / 2;
-    const float *cosine = c->in[1], *sine = c->in[1] + pairs;
-    memcpy(c->out[0], c->in[0], c->width * sizeof(float));
-    for (size_t start = 0; start < c->width; start += size) {
-        for (size_t i = 0; i < pairs; i++) {
-            double a = c->in[0][start + i], b = c->in[0][start + pairs + i];
-            c->out[0][start + i] = (float)(a * cosine[i] - b * sine[i]);
-            c->out[0][start + pairs + i] = (float)(b * cosine[i] + a * sine[i]);
-        }
-    }
-}
-
-/* A position's entry is its keys, then its values. */
-static float *cache_entry(const Call *c, const Cache *cache, size_t position)
-{
-    float *page = (float *)(c->span->pages[position / PAGE_TOKENS] + cache->offset);
-    return page + position % PAGE_TOKENS * cache->heads * (cache->key_size + cache->value_size);
-}
-
-static void cache_write(const Call *c)
-{
-    const Cache *cache = &c->program->base.plan->caches[c->op->slot];
-    float *entry = cache_entry(c, cache, c->position);
-    size_t keys = cache->heads * cache->key_size;
-    memcpy(entry, c->in[0], keys * sizeof *entry);
-    memcpy(entry + keys, c->in[1], cache->heads * cache->value_size * sizeof *entry);
-}
-
-static void attend(const Call *c, const Cache *cache, size_t head)
-{
-    size_t kv_head = head * cache->heads / c->op->heads, key_at = kv_head * cache->key_size;
-    size_t value_at = cache->heads * cache->key_size + kv_head * cache->value_size;
-    const float *query = c->in[0] + head * cache->key_size;
-    double highest = -INFINITY, total = 0, *sums = c->program->sums;
-    for (size_t t = 0; t <= c->position; t++)
-        highest = fmax(highest, dot(query, cache_entry(c, cache, t) + key_at, cache->key_size));
-    memset(sums, 0, cache->value_size * sizeof *sums);
-    for (size_t t = 0; t <= c->position; t++) {
-        const float *entry = cache_entry(c, cache, t);
-        double share = exp(c->op->scalar * (dot(query, entry + key_at, cache->key_size) - highest));
-        total += share;
-        for (size_t i = 0; i < cache->value_size; i++)
-            sums[i] += share * entry[value_at + i];
-    }
-    for (size_t i = 0; i < cache->value_size; i++)
-        c->out[0][head * cache->value_size + i] = (float)(sums[i] / total);
-}
-
-static void rwkv7_keys(const Call *c)
-{
-    size_t size = c->width / c->op->heads;
-    const float *k = c->in[0], *a = c->in[1], *k_k = c->vector[0], *k_a = c->vector[1];
-    for (size_t start = 0; start < c->width; start += size) {
-        double squares = 0;
-        for (size_t i = start; i < start + size; i++)
-            squares += pow((double)k[i] * k_k[i], 2);
-        for (size_t i = start; i < start + size; i++) {
-            c->out[0][i] = (float)(k[i] * (1 + (a[i] - 1.0) * k_a[i]));
-            c->out[1][i] = (float)((double)k[i] * k_k[i] / fmax(sqrt(squares), 1e-12));
-        }
-    }
-}
-
-/* S <- diag(decay) S - (erase a) erase^T S + k v^T, then y = S^T r, with S as [key, value]. */
-static void wkv7(const Call *c, size_t head)
-{
-    size_t size = c->width / c->op->heads, at = head * size;
-    const float *r = c->in[0] + at, *log_decay = c->in[1] + at, *k = c->in[2] + at;
-    const float *v = c->in[3] + at, *erase = c->in[4] + at, *a = c->in[5] + at;
-    float *state = c->span->slot + c->op->slot + at * size;
-    double *decay = c->program->sums;
-    for (size_t j = 0; j < size; j++)
-        decay[j] = exp((double)log_decay[j]);
-    for (size_t i = 0; i < size; i++) {
-        double recalled = 0, y = 0;
-        for (size_t j = 0; j < size; j++)
-            recalled += (double)state[j * size + i] * erase[j];
-        for (size_t j = 0; j < size; j++) {
-            float *s = &state[j * size + i];
-            *s = (float)(*s * decay[j] - recalled * erase[j] * a[j] + (double)k[j] * v[i]);
-            y += (double)*s * r[j];
-        }
-        c->out[0][at + i] = (float)y;
-    }
-}
-
-static void wkv_bonus(const Call *c)
-{
-    size_t size = c->width / c->op->heads;
-    for (size_t start = 0; start < c->width; start += size) {
-        double sum = 0;
-        for (size_t i = start; i < start + size; i++)
-            sum += (double)c->in[0][i] * c->in[1][i] * c->vector[0][i];
-        for (size_t i = start; i < start + size; i++)
-            c->out[0][i] = (float)(sum * c->in[2][i]);
-    }
+    for (size_t i = 0; i < c->width; i++)
+        c->out[0][tiled_head(i / size, c->op->heads, c->op->key_heads) * size + i % size] =
+            c->in[0][i];
 }
 
 static float elementwise(const Call *c, size_t i)
@@ -215,6 +108,8 @@ static float elementwise(const Call *c, size_t i)
     switch (c->op->kind) {
     case OP_BIAS:
         return c->in[0][i] + c->vector[0][i];
+    case OP_SCALE:
+        return c->in[0][i] * c->vector[0][i];
     case OP_ACTIVATE:
         return (float)ref_activate(c->op->activation, c->in[0][i]);
     case OP_ADD:
@@ -246,7 +141,9 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
     Call c = bind(program, op, row);
     switch (op->kind) {
     case OP_EMBED:
-        decode_row(c.out[0], op->weight[0], (size_t)program->base.batch->tokens[row]);
+        memcpy(c.out[0],
+               ref_weight_row(&c, op->weight[0], 0, (size_t)program->base.batch->tokens[row]),
+               c.width * sizeof(float));
         break;
     case OP_RMS_NORM:
     case OP_LAYER_NORM:
@@ -261,29 +158,51 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
     case OP_LERP:
         lerp(c.out[0], c.in[0], c.in[1], c.in[2], c.width);
         break;
+    case OP_TILE_HEADS:
+        tile_heads(&c);
+        break;
     case OP_ANGLES:
-        angles(&c);
+        ref_angles(&c);
         break;
     case OP_ROPE:
-        rope(&c);
+        ref_rope(&c);
         break;
     case OP_CACHE_WRITE:
-        cache_write(&c);
+        ref_cache_write(&c);
         break;
     case OP_ATTENTION:
         for (size_t head = 0; head < op->heads; head++)
-            attend(&c, &program->base.plan->caches[op->slot], head);
+            ref_attend(&c, head);
+        break;
+    case OP_LATENT_ATTENTION:
+        for (size_t head = 0; head < op->heads; head++)
+            ref_attend_to_latent(&c, head);
+        break;
+    case OP_CONVOLVE:
+        ref_convolve(&c);
         break;
     case OP_RWKV7_KEYS:
-        rwkv7_keys(&c);
-        break;
-    case OP_WKV7:
-        for (size_t head = 0; head < op->heads; head++)
-            wkv7(&c, head);
+        ref_rwkv7_keys(&c);
         break;
     case OP_WKV_BONUS:
-        wkv_bonus(&c);
+        ref_wkv_bonus(&c);
         break;
+    case OP_WKV6:
+    case OP_WKV7:
+    case OP_DELTA_RULE:
+        for (size_t head = 0; head < op->heads; head++)
+            ref_recur(&c, head);
+        break;
+    case OP_ROUTE:
+        ref_route(&c);
+        break;
+    case OP_EXPERTS:
+        ref_experts(&c);
+        break;
+    case OP_COMBINE:
+        ref_combine(&c);
+        break;
+    case OP_SCALE:
     case OP_BIAS:
     case OP_ACTIVATE:
     case OP_ADD:

@@ -31,6 +31,26 @@ static size_t ref_cache_page_bytes(const Device *device, const Cache *cache)
     return PAGE_TOKENS * cache->heads * (cache->key_size + cache->value_size) * sizeof(float);
 }
 
+static void ref_read_entry(const Device *device, const Cache *cache, const uint8_t *page,
+                           size_t index, float *keys, float *values)
+{
+    (void)device;
+    const float *entry = (const float *)(page + ref_entry_offset(cache, index));
+    memcpy(keys, entry, cache->heads * cache->key_size * sizeof *entry);
+    memcpy(values, entry + cache->heads * cache->key_size,
+           cache->heads * cache->value_size * sizeof *entry);
+}
+
+static void ref_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                            const float *keys, const float *values)
+{
+    (void)device;
+    float *entry = (float *)(page + ref_entry_offset(cache, index));
+    memcpy(entry, keys, cache->heads * cache->key_size * sizeof *entry);
+    memcpy(entry + cache->heads * cache->key_size, values,
+           cache->heads * cache->value_size * sizeof *entry);
+}
+
 static void ref_release(Program *base)
 {
     RefProgram *program = (RefProgram *)base;
@@ -53,7 +73,7 @@ static gander_status ref_compile(const Device *device, Plan *plan, Program **out
         widest = max_size(widest, plan->values[x].width);
     }
     program->weight_row = mem_alloc(widest, sizeof *program->weight_row);
-    program->sums = mem_alloc(widest, sizeof *program->sums);
+    program->sums = mem_alloc(3 * widest, sizeof *program->sums);
     gander_status status = row_bytes && program->weight_row && program->sums
                                ? plan_assign_buffers(plan, row_bytes, err)
                                : FAIL_MEMORY(err);
@@ -87,6 +107,8 @@ const Backend ref_backend = {
     .matrix_bytes = ref_matrix_bytes,
     .store_rows = ref_store_rows,
     .cache_page_bytes = ref_cache_page_bytes,
+    .read_entry = ref_read_entry,
+    .write_entry = ref_write_entry,
     .compile = ref_compile,
     .release = ref_release,
     .run = ref_run,

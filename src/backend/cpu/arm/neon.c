@@ -5,7 +5,7 @@
 #include <arm_neon.h>
 
 #define KERNELS kernels_neon
-enum { FLOAT_VECTORS = 4, FLOAT_TOKENS = 5, INT_VECTORS = 4, INT_TOKENS = 4, WKV_VECTORS = 4 };
+enum { FLOAT_VECTORS = 4, FLOAT_TOKENS = 5, INT_VECTORS = 4, INT_TOKENS = 4, SCAN_VECTORS = 4 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {

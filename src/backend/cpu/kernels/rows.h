@@ -20,6 +20,16 @@ INLINE Floats exponential(Floats x)
     return series * (Floats)(((Bits)rounded + 127) << 23);
 }
 
+/* ln(1 + x) for x from 0 to 1, as 2 atanh(x / (2 + x)). */
+INLINE Floats log_one_plus(Floats x)
+{
+    Floats z = x / (2.0f + x), series = splat(2.0f / 15);
+    UNROLL
+    for (int power = 13; power > 0; power -= 2)
+        series = multiply_add(series, z * z, splat(2.0f / (float)power));
+    return series * z;
+}
+
 INLINE Floats activated(Floats x, Activation activation)
 {
     switch (activation) {
@@ -34,6 +44,10 @@ INLINE Floats activated(Floats x, Activation activation)
         return x * x;
     case ACT_RWKV7_DECAY:
         return -0.60653066f / (1.0f + exponential(-x));
+    case ACT_NEGATIVE_EXP:
+        return -exponential(x);
+    case ACT_SOFTPLUS:
+        return at_least(x, splat(0)) + log_one_plus(exponential(at_most(x, -x)));
     default:
         return x;
     }
@@ -61,6 +75,12 @@ static void scale(float *out, const float *x, float factor, size_t n)
 {
     for (size_t i = 0; i < n; i += LANES)
         store_at(out, i, n, load_at(x, i, n) * factor);
+}
+
+static void add_scaled(float *sums, const float *x, float factor, size_t n)
+{
+    for (size_t i = 0; i < n; i += LANES)
+        store_at(sums, i, n, multiply_add(load_at(x, i, n), splat(factor), load_at(sums, i, n)));
 }
 
 static void lerp(float *out, const float *from, const float *to, const float *fraction, size_t n)
@@ -137,9 +157,40 @@ static void rope(float *out, const float *x, const float *angles, size_t pairs)
     }
 }
 
-static float softmax_page(Softmax *softmax, float *scores, size_t visible)
+static float greatest(const float *x, size_t n)
 {
-    Floats highest = splat(softmax->highest), total = {0};
+    Floats highest = splat(-INFINITY);
+    for (size_t i = 0; i < n; i += LANES)
+        highest = at_least(choose(inside(i, n), load_at(x, i, n), highest), highest);
+    return max_lanes(highest);
+}
+
+static size_t argmax(const float *x, size_t n)
+{
+    float highest = greatest(x, n);
+    for (size_t i = 0; i < n; i += LANES)
+        if (sum_lanes(to_floats((load_at(x, i, n) == highest) & inside(i, n))) != 0)
+            for (size_t lane = i;; lane++)
+                if (x[lane] == highest)
+                    return lane;
+    return 0;
+}
+
+static void softmax(float *out, const float *x, size_t n)
+{
+    float highest = greatest(x, n);
+    Floats total = {0};
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats shares = choose(inside(i, n), exponential(load_at(x, i, n) - highest), splat(0));
+        store_at(out, i, n, shares);
+        total += shares;
+    }
+    scale(out, out, 1 / sum_lanes(total), n);
+}
+
+static float softmax_page(Softmax *running, float *scores, size_t visible)
+{
+    Floats highest = splat(running->highest), total = {0};
     for (size_t i = visible / LANES * LANES; i < PAGE_TOKENS; i += LANES)
         store(scores + i, choose(inside(i, visible), load(scores + i), splat(-INFINITY)));
     UNROLL
@@ -152,7 +203,7 @@ static float softmax_page(Softmax *softmax, float *scores, size_t visible)
         store(scores + i, shares);
         total += shares;
     }
-    float shrink = exponential(splat(softmax->highest - peak))[0];
-    *softmax = (Softmax){peak, softmax->total * shrink + sum_lanes(total)};
+    float shrink = exponential(splat(running->highest - peak))[0];
+    *running = (Softmax){peak, running->total * shrink + sum_lanes(total)};
     return shrink;
 }

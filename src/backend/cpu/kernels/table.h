@@ -2,7 +2,9 @@
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
 #include "backend/cpu/kernels/rows.h"
-#include "backend/cpu/kernels/wkv.h"
+
+#include "backend/cpu/kernels/across.h"
+#include "backend/cpu/kernels/scan.h"
 
 #define DEFINE_MULTIPLY(format)                     \
     static void multiply_##format(const Tile *tile) \
@@ -34,6 +36,7 @@ DEFINE_UNPACK(unpack_codes, Q4_0)
 const Kernels KERNELS = {
     .multiply = {multiply_F32, multiply_F16, multiply_BF16, multiply_Q8_0, multiply_Q4_0,
                  multiply_BYTES, multiply_NIBBLES},
+    .multiply_across = {multiply_across_F32, multiply_across_F16},
     .unpack_floats = {unpack_floats_F32, unpack_floats_F16, unpack_floats_BF16, unpack_floats_Q8_0,
                       unpack_floats_Q4_0},
     .unpack_codes = {[PANEL_Q8_0] = unpack_codes_Q8_0, [PANEL_Q4_0] = unpack_codes_Q4_0},
@@ -41,14 +44,20 @@ const Kernels KERNELS = {
     .add = add,
     .product = product,
     .scale = scale,
+    .add_scaled = add_scaled,
     .lerp = lerp,
     .activate = activate,
     .to_f16 = to_f16,
+    .softmax = softmax,
+    .argmax = argmax,
     .norm = norm,
     .rope = rope,
     .rwkv7_keys = rwkv7_keys,
     .wkv_bonus = wkv_bonus,
+    .wkv6 = wkv6,
     .wkv7 = wkv7,
+    .delta_rule = delta_rule,
+    .convolve = convolve,
     .softmax_page = softmax_page,
     .spin = spin,
     .sweep = sweep,

@@ -108,6 +108,11 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no)
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
+INLINE float *row_of(Strided rows, size_t row)
+{
+    return rows.data + row * rows.stride;
+}
+
 /* An address past the end of an array is harmless to a prefetch, but not to pointer arithmetic. */
 INLINE void prefetch(const void *base, size_t offset, size_t size)
 {

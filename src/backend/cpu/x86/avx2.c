@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define KERNELS kernels_avx2
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4, WKV_VECTORS = 2 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4, SCAN_VECTORS = 2 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define KERNELS kernels_avx512
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 6, WKV_VECTORS = 4 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 6, SCAN_VECTORS = 4 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {

@@ -1,0 +1,40 @@
+/* A page of the KV cache, as panels, so that both of attention's products are the matmul kernel's.
+ *
+ * Each head has its keys, with positions for rows, and then its values, with channels for rows. A
+ * latent cache has only the second kind, and its channels are the latent and then the rotated key.
+ */
+#ifndef BACKEND_CPU_CACHE_H
+#define BACKEND_CPU_CACHE_H
+
+#include "backend/cpu/kernels.h"
+
+static inline PanelFormat cache_format(const Device *device)
+{
+    return device->precision == GANDER_PRECISION_EXACT ? PANEL_F32 : PANEL_F16;
+}
+
+static inline size_t key_panels_bytes(PanelFormat format, size_t key_size)
+{
+    return PAGE_TOKENS / PANEL_ROWS * panel_bytes(format, key_size);
+}
+
+static inline size_t value_panels_bytes(PanelFormat format, size_t channels)
+{
+    return divide_up(channels, PANEL_ROWS) * panel_bytes(format, PAGE_TOKENS);
+}
+
+static inline size_t cache_head_bytes(PanelFormat format, const Cache *cache)
+{
+    if (cache->latent)
+        return value_panels_bytes(format, cache->key_size + cache->value_size);
+    return key_panels_bytes(format, cache->key_size) +
+           value_panels_bytes(format, cache->value_size);
+}
+
+size_t cache_page_bytes(const Device *device, const Cache *cache);
+void cache_read_entry(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
+                      float *keys, float *values);
+void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                       const float *keys, const float *values);
+
+#endif

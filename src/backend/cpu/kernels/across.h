@@ -1,0 +1,66 @@
+/* Products across the lanes of float panels, which let one latent cache serve as keys and as
+ * values. Each result is summed in its lanes and then once across them, whatever the tile. */
+
+enum { ACROSS_COLUMNS = 3, ACROSS_TOKENS = 3 };
+
+INLINE void across_tile(const Across *a, PanelFormat format, size_t column, size_t token,
+                        int columns, int tokens)
+{
+    Floats sums[ACROSS_TOKENS][ACROSS_COLUMNS] = {{{0}}}, weights[ACROSS_COLUMNS];
+    const uint8_t *panel = a->panels + panel_bytes(format, column);
+    const float *x = row_of(a->x, token);
+    for (size_t p = 0; p < a->n_panels; p++, panel += a->panel_stride, x += PANEL_ROWS) {
+        if (token == 0)
+            prefetch(panel, panel_bytes(format, 2 * ACROSS_COLUMNS), panel_bytes(format, columns));
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            UNROLL
+            for (int j = 0; j < columns; j++)
+                weights[j] = load_weights(format, panel + panel_bytes(format, j), v);
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
+                Floats factors = load(x + t * a->x.stride + v * LANES);
+                KEEP_IN_REGISTER(factors);
+                UNROLL
+                for (int j = 0; j < columns; j++)
+                    sums[t][j] = multiply_add(weights[j], factors, sums[t][j]);
+            }
+        }
+    }
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        UNROLL
+        for (int j = 0; j < columns; j++)
+            row_of(a->out, token + t)[column + j] = sum_lanes(sums[t][j]);
+    }
+}
+
+INLINE void across_columns(const Across *a, PanelFormat format, size_t column, int columns)
+{
+    size_t token = 0;
+    for (; token + ACROSS_TOKENS <= a->n_tokens; token += ACROSS_TOKENS)
+        across_tile(a, format, column, token, columns, ACROSS_TOKENS);
+    for (; token + 2 <= a->n_tokens; token += 2)
+        across_tile(a, format, column, token, columns, 2);
+    if (token < a->n_tokens)
+        across_tile(a, format, column, token, columns, 1);
+}
+
+INLINE void multiply_across(const Across *a, PanelFormat format)
+{
+    size_t column = 0;
+    for (; column + ACROSS_COLUMNS <= a->columns; column += ACROSS_COLUMNS)
+        across_columns(a, format, column, ACROSS_COLUMNS);
+    for (; column < a->columns; column++)
+        across_columns(a, format, column, 1);
+}
+
+static void multiply_across_F32(const Across *a)
+{
+    multiply_across(a, PANEL_F32);
+}
+
+static void multiply_across_F16(const Across *a)
+{
+    multiply_across(a, PANEL_F16);
+}

@@ -1,0 +1,203 @@
+/* The recurrences, and the kernels that serve them. The including file defines SCAN_VECTORS, the
+ * width of a strip of state. */
+
+static void rwkv7_keys(float *key, float *erase_key, const float *k, const float *a,
+                       const float *k_k, const float *k_a, size_t n)
+{
+    Floats squares = {0};
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats raw = load_at(k, i, n), erase = raw * load_at(k_k, i, n);
+        squares = multiply_add(erase, erase, squares);
+        store_at(erase_key, i, n, erase);
+        Floats rate = multiply_add(load_at(a, i, n) - 1.0f, load_at(k_a, i, n), splat(1));
+        store_at(key, i, n, raw * rate);
+    }
+    float length = sqrtf(sum_lanes(squares));
+    scale(erase_key, erase_key, 1 / (length < 1e-12f ? 1e-12f : length), n);
+}
+
+static void wkv_bonus(float *out, const float *r, const float *k, const float *v, const float *r_k,
+                      size_t n)
+{
+    Floats sums = {0};
+    for (size_t i = 0; i < n; i += LANES)
+        sums = multiply_add(load_at(r, i, n) * load_at(k, i, n), load_at(r_k, i, n), sums);
+    scale(out, v, sum_lanes(sums), n);
+}
+
+/* Input `age` tokens before `token`, which may lie in the window. */
+INLINE const float *input_before(const Convolution *c, size_t token, size_t age)
+{
+    return age <= token ? row_of(c->x, token - age)
+                        : row_of(c->window, c->n_taps - 1 + token - age);
+}
+
+static void convolve(const Convolution *c)
+{
+    size_t n = c->width, last = c->n_taps - 1;
+    for (size_t token = 0; token < c->n_tokens; token++) {
+        float *out = row_of(c->out, token);
+        product(out, row_of(c->taps, last), row_of(c->x, token), n);
+        for (size_t tap = 0; tap < last; tap++) {
+            const float *factors = row_of(c->taps, tap), *x = input_before(c, token, last - tap);
+            for (size_t i = 0; i < n; i += LANES) {
+                prefetch(x + i, (last + 2) * c->x.stride * sizeof *x, tap == 0);
+                store_at(
+                    out, i, n,
+                    multiply_add(load_at(factors, i, n), load_at(x, i, n), load_at(out, i, n)));
+            }
+        }
+        activate(out, out, ACT_SILU, n);
+    }
+    for (size_t row = 0; row < last; row++)
+        memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row), n * sizeof(float));
+}
+
+/* The three recurrences share a shape: decay the state, add outer products, read it. Value channels
+ * are independent and lie in the lanes, so every product is by a broadcast, and a strip of channels
+ * can go through a block of tokens by itself, in the L1 cache. */
+typedef struct Block {
+    size_t first, end;      /* Tokens. */
+    float *decay, *removal; /* [SCAN_TOKENS][keys]; for the delta rule, one decay to a token. */
+    float *recalled;        /* The state, read at the next token's erase key. */
+} Block;
+
+/* One pass over a strip updates it, reads the output, and gathers what the next token erases. */
+INLINE void scan_token(const Scan *s, OpKind rule, const Block *b, size_t token, Strided strip,
+                       size_t channel, size_t width, int vectors)
+{
+    size_t keys = s->keys, in_block = (token - b->first) * (rule == OP_DELTA_RULE ? 1 : keys);
+    const float *r = row_of(s->r, token), *k = row_of(s->k, token);
+    const float *decays = b->decay + in_block, *removal = b->removal + in_block;
+    const float *next_key =
+        row_of(rule == OP_WKV7 ? s->erase_key : s->k, min_size(token + 1, s->n_tokens - 1));
+    Floats v[SCAN_VECTORS], recalled[SCAN_VECTORS], y[SCAN_VECTORS], next[SCAN_VECTORS];
+    Floats decay = splat(decays[0]);
+    UNROLL
+    for (int i = 0; i < vectors; i++) {
+        v[i] = load_at(row_of(s->v, token) + channel, i * LANES, width);
+        recalled[i] = rule == OP_WKV6 ? splat(0) : load_at(b->recalled + channel, i * LANES, width);
+        if (rule == OP_DELTA_RULE) /* It erases and writes at one key: a single outer product. */
+            v[i] = multiply_add(-decay, recalled[i], v[i]) * *row_of(s->rate, token);
+        y[i] = next[i] = splat(0);
+    }
+    float *row = strip.data;
+    for (size_t j = 0; j < keys; j++, row += strip.stride) {
+        decay = rule == OP_DELTA_RULE ? decay : splat(decays[j]);
+        Floats key = splat(k[j]), query = splat(r[j]), erase_key = splat(next_key[j]);
+        Floats removed = splat(rule == OP_WKV7 ? removal[j] : 0);
+        UNROLL
+        for (int i = 0; i < vectors; i++) {
+            Floats before = load_at(row, i * LANES, width);
+            Floats after = multiply_add(v[i], key, before * decay);
+            after = rule == OP_WKV7 ? multiply_add(recalled[i], removed, after) : after;
+            store_at(row, i * LANES, width, after);
+            y[i] = multiply_add(rule == OP_WKV6 ? before : after, query, y[i]);
+            next[i] = multiply_add(after, erase_key, next[i]);
+        }
+    }
+    UNROLL
+    for (int i = 0; i < vectors; i++) {
+        store_at(row_of(s->out, token) + channel, i * LANES, width, y[i]);
+        if (rule != OP_WKV6)
+            store_at(b->recalled + channel, i * LANES, width, next[i]);
+    }
+}
+
+INLINE void copy_strip(Strided to, Strided from, size_t rows, size_t width)
+{
+    for (size_t row = 0; row < rows; row++)
+        memcpy(row_of(to, row), row_of(from, row), width * sizeof(float));
+}
+
+/* A strip's rows, a power of two apart, would crowd into a few cache sets; a copy of it does not.
+ */
+INLINE void scan_strip(const Scan *s, OpKind rule, const Block *b, size_t channel, size_t width,
+                       int vectors)
+{
+    Strided home = {s->state + channel, s->values};
+    bool copied = b->end - b->first >= 4;
+    Strided strip = copied ? (Strided){s->scratch, (size_t)vectors * LANES} : home;
+    if (copied)
+        copy_strip(strip, home, s->keys, width);
+    for (size_t token = b->first; token < b->end; token++) {
+        if (token + SCAN_TOKENS < s->n_tokens) { /* Tokens lie too far apart for the hardware. */
+            const Strided operands[] = {s->r,         s->k,    s->v,        s->out,
+                                        s->log_decay, s->rate, s->erase_key};
+            size_t n_operands = rule == OP_WKV7 ? 7 : 5;
+            UNROLL
+            for (size_t i = 0; i < n_operands; i++)
+                prefetch(row_of(operands[i], token + SCAN_TOKENS), channel * sizeof(float),
+                         (size_t)vectors * sizeof(Floats));
+        }
+        scan_token(s, rule, b, token, strip, channel, width, vectors);
+    }
+    if (copied)
+        copy_strip(home, strip, s->keys, width);
+}
+
+/* Sums in the order of scan_token(), but walks the state, which is cold, from front to back. */
+static void recall(float *recalled, const Scan *s, const float *erase_key)
+{
+    size_t n = s->values;
+    memset(recalled, 0, n * sizeof *recalled);
+    for (size_t j = 0; j < s->keys; j++) {
+        const float *row = s->state + j * n;
+        Floats key = splat(erase_key[j]);
+        for (size_t i = 0; i < n; i += LANES) {
+            prefetch(row + i, PREFETCH_AHEAD, 1);
+            store_at(recalled, i, n,
+                     multiply_add(load_at(row, i, n), key, load_at(recalled, i, n)));
+        }
+    }
+}
+
+INLINE void prepare_block(const Scan *s, OpKind rule, const Block *b)
+{
+    size_t n = rule == OP_DELTA_RULE ? 1 : s->keys;
+    for (size_t token = b->first, at = 0; token < b->end; token++, at += n) {
+        const float *log_decay = row_of(s->log_decay, token);
+        if (rule == OP_DELTA_RULE)
+            b->decay[at] = exponential(splat(*log_decay))[0];
+        for (size_t i = 0; i < n && rule != OP_DELTA_RULE; i += LANES)
+            store_at(b->decay + at, i, n, exponential(load_at(log_decay, i, n)));
+        for (size_t i = 0; i < n && rule == OP_WKV7; i += LANES)
+            store_at(b->removal + at, i, n,
+                     -load_at(row_of(s->erase_key, token), i, n) *
+                         load_at(row_of(s->rate, token), i, n));
+    }
+}
+
+INLINE void scan(const Scan *s, OpKind rule)
+{
+    enum { STRIP = SCAN_VECTORS * LANES };
+    _Static_assert((int)STRIP <= (int)WIDEST_STRIP, "the scratch holds one strip");
+    Block b = {.decay = s->scratch + WIDEST_STRIP * s->keys};
+    b.removal = b.decay + SCAN_TOKENS * s->keys;
+    b.recalled = b.removal + SCAN_TOKENS * s->keys;
+    recall(b.recalled, s, rule == OP_WKV7 ? s->erase_key.data : s->k.data);
+    for (; b.first < s->n_tokens; b.first = b.end) {
+        b.end = min_size(b.first + SCAN_TOKENS, s->n_tokens);
+        prepare_block(s, rule, &b);
+        size_t channel = 0;
+        for (; channel + STRIP <= s->values; channel += STRIP)
+            scan_strip(s, rule, &b, channel, STRIP, SCAN_VECTORS);
+        for (; channel < s->values; channel += LANES)
+            scan_strip(s, rule, &b, channel, min_size(LANES, s->values - channel), 1);
+    }
+}
+
+static void wkv6(const Scan *s)
+{
+    scan(s, OP_WKV6);
+}
+
+static void wkv7(const Scan *s)
+{
+    scan(s, OP_WKV7);
+}
+
+static void delta_rule(const Scan *s)
+{
+    scan(s, OP_DELTA_RULE);
+}

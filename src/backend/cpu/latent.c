@@ -1,0 +1,257 @@
+/* Latent attention, in two forms that read the same cache and the same weights.
+ *
+ * Absorbed: each query is mapped to the latent, all heads attend to the cache as one wide key, and
+ * the mean is mapped to a value. Expanded: one head's keys and values are made from each page, and
+ * attended to as usual. The first costs more for each pair of tokens, and the second for each key.
+ */
+#include "backend/cpu/product.h"
+#include "backend/cpu/queries.h"
+
+#include <string.h>
+
+enum { EXPANDED_QUERIES = 512 }; /* The most that share one expansion. */
+
+typedef struct Sizes {
+    size_t latent, rotated, plain, value; /* A query is `plain`, then `rotated`. */
+} Sizes;
+
+static Sizes sizes_of(const Plan *plan, const Op *op)
+{
+    return (Sizes){op->weight[0]->rows, plan->caches[op->slot].value_size, op->weight[0]->columns,
+                   op->weight[1]->rows};
+}
+
+/* Compares the multiply-adds of one head. Absorbing a query costs what expanding a key does, or a
+ * third of that in integers. */
+static bool expands(const CpuProgram *program, const Op *op, const Span *span)
+{
+    const Device *device = program->base.device;
+    if (device->mla != GANDER_MLA_AUTO)
+        return device->mla == GANDER_MLA_EXPANDED;
+    enum { SETUP_KEYS = 8 };
+    Sizes s = sizes_of(program->base.plan, op);
+    size_t maps = s.latent * (s.plain + s.value), n = span->n_rows;
+    size_t pairs = n * (span->position + (n + 1) / 2);
+    size_t keys = divide_up(n, EXPANDED_QUERIES) * (span->position + n + SETUP_KEYS);
+    size_t absorbed = n * maps / (cpu_takes_blocks(device, op->weight[1]) ? 3 : 1);
+    return keys * maps + pairs * (s.plain + s.value) < absorbed + pairs * 2 * s.latent;
+}
+
+static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Span *span,
+                              size_t start)
+{
+    return span->pages[start / PAGE_TOKENS] + program->base.plan->caches[op->slot].offset;
+}
+
+typedef struct Absorbed {
+    Queries q;
+    float *piece, *blocks, *values;
+} Absorbed;
+
+static Absorbed carve_absorbed(Carving *from, Sizes s)
+{
+    Absorbed a = {queries_carve(from, s.latent + s.rotated, s.latent, TASK_QUERIES)};
+    a.piece = carve(from, PIECE_FLOATS);
+    a.blocks = carve(from, TASK_QUERIES * max_size(s.latent, s.plain));
+    a.values = carve(from, TASK_QUERIES * round_up(s.value, PANEL_ROWS));
+    return a;
+}
+
+/* One head's matrix times some rows. */
+static void map(const CpuProgram *program, const Absorbed *a, Weight matrix, Strided x,
+                size_t n_rows, Strided out)
+{
+    Product p = {&matrix, 0, matrix.rows, false, x.data, x.stride * sizeof(float), n_rows, out};
+    if (cpu_takes_blocks(program->base.device, &matrix)) {
+        size_t n_blocks = matrix.columns / QUANT_BLOCK;
+        ActivationBlock *blocks = (ActivationBlock *)a->blocks;
+        for (size_t row = 0; row < n_rows; row++)
+            program->kernels->quantize(blocks + row * n_blocks, x.data + row * x.stride,
+                                       matrix.columns);
+        p.blocks = true;
+        p.x = blocks;
+        p.x_stride = n_blocks * sizeof *blocks;
+    }
+    multiply_product(program->kernels, &p, a->piece);
+}
+
+static Strided rows_of_head(Strided all, size_t head, size_t heads)
+{
+    return (Strided){all.data + head * all.stride, heads * all.stride};
+}
+
+static void attend_absorbed(const CpuProgram *program, const Op *op, size_t first_row,
+                            size_t n_rows, size_t first_head, size_t heads, uint8_t *scratch)
+{
+    const Span *span = span_of(cpu_rows(program, op), first_row);
+    if (expands(program, op, span))
+        return;
+    Sizes s = sizes_of(program->base.plan, op);
+    Absorbed a = carve_absorbed(&(Carving){scratch}, s);
+    Queries *q = &a.q;
+    queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows,
+                  heads);
+    for (size_t h = 0; h < heads; h++)
+        map(program, &a, weight_entry(op->weight[0], first_head + h),
+            cpu_strided(program, op->in[0], first_row, (first_head + h) * s.plain), n_rows,
+            rows_of_head(q->queries, h, heads));
+    for (size_t i = 0; i < q->count; i++) {
+        float *query = q->queries.data + i * q->queries.stride;
+        const float *rotated = cpu_floats(program, op->in[2], first_row + i / heads);
+        memcpy(query + s.latent, rotated + (first_head + i % heads) * s.rotated,
+               s.rotated * sizeof *query);
+        memset(query + q->key_size, 0, (q->queries.stride - q->key_size) * sizeof *query);
+        q->kernels->scale(query, query, op->scalar, q->key_size);
+    }
+
+    KeyPage page = {cache_format(program->base.device)};
+    for (size_t end = q->position + n_rows; page.start < end; page.start += PAGE_TOKENS) {
+        page.values = page_at(program, op, span, page.start);
+        page.n_keys = min_size(end - page.start, PAGE_TOKENS);
+        queries_attend(q, &page);
+    }
+
+    for (size_t i = 0; i < q->count; i++)
+        queries_result(q, i, q->sums.data + i * q->sums.stride);
+    Strided values = {a.values, round_up(s.value, PANEL_ROWS)};
+    for (size_t h = 0; h < heads; h++) {
+        map(program, &a, weight_entry(op->weight[1], first_head + h),
+            rows_of_head(q->sums, h, heads), n_rows, values);
+        for (size_t row = 0; row < n_rows; row++)
+            memcpy(cpu_floats(program, op->out[0], first_row + row) + (first_head + h) * s.value,
+                   values.data + row * values.stride, s.value * sizeof(float));
+    }
+}
+
+typedef struct Expanded {
+    Queries q;
+    Strided key_map; /* [plain][latent] */
+    Strided entries; /* A page's: [positions][latent + rotated] */
+    float *piece, *panel, *keys, *values;
+} Expanded;
+
+static Expanded carve_expanded(Carving *from, Sizes s)
+{
+    Expanded e = {queries_carve(from, s.plain + s.rotated, s.value, EXPANDED_QUERIES)};
+    size_t stride = round_up(s.latent + s.rotated, PANEL_ROWS) + CACHE_LINE / sizeof(float);
+    e.key_map = (Strided){carve(from, s.plain * stride), stride};
+    e.entries = (Strided){carve(from, PAGE_TOKENS * stride), stride};
+    e.piece = carve(from, PIECE_FLOATS);
+    e.panel = carve(from, max_size(s.plain, PAGE_TOKENS) * PANEL_ROWS);
+    e.keys = carve(from, key_panels_bytes(PANEL_F32, s.plain + s.rotated) / sizeof(float));
+    e.values = carve(from, value_panels_bytes(PANEL_F32, s.value) / sizeof(float));
+    return e;
+}
+
+/* Turns the first `columns` columns of some panels into rows of floats. */
+static void columns_to_rows(const Expanded *e, PanelFormat format, const uint8_t *panels,
+                            size_t panel_stride, size_t width, size_t columns, Strided out)
+{
+    for (size_t first = 0; first < width; first += PANEL_ROWS, panels += panel_stride) {
+        e->q.kernels->unpack_floats[format]((uint8_t *)e->panel, panels, columns);
+        for (size_t i = 0; i < columns; i++)
+            memcpy(out.data + i * out.stride + first, e->panel + i * PANEL_ROWS,
+                   PANEL_ROWS * sizeof(float));
+    }
+}
+
+static void expand_page(const Expanded *e, Sizes s, const Weight *to_value, const KeyPage *page)
+{
+    const Kernels *kernels = e->q.kernels;
+    size_t panel_stride = panel_bytes(page->format, PAGE_TOKENS);
+    columns_to_rows(e, page->format, page->values, panel_stride, s.latent + s.rotated, page->n_keys,
+                    e->entries);
+    for (size_t first = 0; first < page->n_keys; first += PANEL_ROWS) {
+        size_t n = min_size(PANEL_ROWS, page->n_keys - first);
+        float *keys = e->keys + first * e->q.key_size;
+        kernels->multiply_across[page->format](
+            &(Across){page->values + panel_bytes(page->format, first),
+                      divide_up(s.latent, PANEL_ROWS),
+                      panel_stride,
+                      n,
+                      e->key_map,
+                      {keys, PANEL_ROWS},
+                      s.plain});
+        for (size_t t = 0; t < n; t++)
+            for (size_t i = 0; i < s.rotated; i++)
+                keys[(s.plain + i) * PANEL_ROWS + t] =
+                    e->entries.data[(first + t) * e->entries.stride + s.latent + i];
+    }
+    for (size_t first = 0; first < s.value; first += PANEL_ROWS) {
+        Product p = {to_value,        first,
+                     PANEL_ROWS,      false,
+                     e->entries.data, e->entries.stride * sizeof(float),
+                     page->n_keys,    {e->values + first * PAGE_TOKENS, PANEL_ROWS}};
+        multiply_product(kernels, &p, e->piece);
+    }
+}
+
+static void attend_expanded(const CpuProgram *program, const Op *op, size_t first_row,
+                            size_t n_rows, size_t head, uint8_t *scratch)
+{
+    const Span *span = span_of(cpu_rows(program, op), first_row);
+    Sizes s = sizes_of(program->base.plan, op);
+    Expanded e = carve_expanded(&(Carving){scratch}, s);
+    Queries *q = &e.q;
+    queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows, 1);
+    for (size_t i = 0; i < n_rows; i++) {
+        float *query = q->queries.data + i * q->queries.stride;
+        q->kernels->scale(query, cpu_floats(program, op->in[0], first_row + i) + head * s.plain,
+                          op->scalar, s.plain);
+        q->kernels->scale(query + s.plain,
+                          cpu_floats(program, op->in[2], first_row + i) + head * s.rotated,
+                          op->scalar, s.rotated);
+    }
+    Weight to_latent = weight_entry(op->weight[0], head),
+           to_value = weight_entry(op->weight[1], head);
+    PanelFormat format = panel_format(to_latent.type);
+    columns_to_rows(&e, format, to_latent.data, panel_bytes(format, s.plain), s.latent, s.plain,
+                    e.key_map);
+
+    KeyPage page = {cache_format(program->base.device)};
+    for (size_t end = q->position + n_rows; page.start < end; page.start += PAGE_TOKENS) {
+        page.values = page_at(program, op, span, page.start);
+        page.n_keys = min_size(end - page.start, PAGE_TOKENS);
+        expand_page(&e, s, &to_value, &page);
+        queries_attend(q, &(KeyPage){PANEL_F32, (uint8_t *)e.keys, (uint8_t *)e.values, page.start,
+                                     page.n_keys});
+    }
+    for (size_t i = 0; i < n_rows; i++)
+        queries_result(q, i, cpu_floats(program, op->out[0], first_row + i) + head * s.value);
+}
+
+static void run_absorbed(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    queries_run(program, job, task, attend_absorbed, scratch);
+}
+
+static void run_expanded(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+{
+    const Op *op = job->op;
+    const Span *span = &cpu_rows(program, op)->spans[task / op->heads];
+    for (size_t done = 0; done < span->n_rows && expands(program, op, span);
+         done += EXPANDED_QUERIES)
+        attend_expanded(program, op, span->first_row + done,
+                        min_size(EXPANDED_QUERIES, span->n_rows - done), task % op->heads, scratch);
+}
+
+/* Each form has its tasks, which pass over the sequences that take the other. */
+void latent_jobs(CpuProgram *program, const Op *op)
+{
+    const Rows *rows = cpu_rows(program, op);
+    size_t n_spans = program->base.batch->n_spans, expanded_rows = 0;
+    for (const Span *span = rows->spans; span < rows->spans + n_spans; span++)
+        expanded_rows += expands(program, op, span) ? span->n_rows : 0;
+    if (expanded_rows > 0)
+        add_job(program, (Job){run_expanded, op, n_spans * op->heads});
+    if (expanded_rows < rows->count)
+        add_job(program, queries_job(program, op, op->heads, run_absorbed));
+}
+
+size_t latent_scratch(const Plan *plan, const Op *op)
+{
+    Carving absorbed = {0}, expanded = {0};
+    carve_absorbed(&absorbed, sizes_of(plan, op));
+    carve_expanded(&expanded, sizes_of(plan, op));
+    return max_size(absorbed.used, expanded.used);
+}

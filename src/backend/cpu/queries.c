@@ -1,0 +1,123 @@
+#include "backend/cpu/queries.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { DIRECT_QUERIES = 16 }; /* The most for which widening a page first does not pay. */
+
+static size_t row_stride(size_t size)
+{
+    return round_up(size, PANEL_ROWS) + CACHE_LINE / sizeof(float);
+}
+
+Queries queries_carve(Carving *from, size_t key_size, size_t value_size, size_t most)
+{
+    Queries q = {.key_size = key_size, .value_size = value_size};
+    q.unpacked = carve(from, max_size(key_size, PAGE_TOKENS) * PANEL_ROWS);
+    q.scores = carve(from, (size_t)TASK_QUERIES * PAGE_TOKENS);
+    q.softmax = (Softmax *)carve(from, most * sizeof(Softmax) / sizeof(float));
+    q.queries = (Strided){carve(from, most * row_stride(key_size)), row_stride(key_size)};
+    q.sums = (Strided){carve(from, most * row_stride(value_size)), row_stride(value_size)};
+    return q;
+}
+
+void queries_begin(Queries *q, const Kernels *kernels, size_t position, size_t n_tokens,
+                   size_t heads)
+{
+    q->kernels = kernels;
+    q->position = position;
+    q->heads = heads;
+    q->count = n_tokens * heads;
+    memset(q->sums.data, 0, q->count * q->sums.stride * sizeof(float));
+    for (size_t i = 0; i < q->count; i++)
+        q->softmax[i] = (Softmax){-INFINITY, 0};
+}
+
+static void multiply(const Queries *q, PanelFormat format, Tile tile)
+{
+    if (format != PANEL_F32 && tile.n_tokens > DIRECT_QUERIES) {
+        q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, tile.panel, tile.columns);
+        tile.panel = (uint8_t *)q->unpacked;
+        format = PANEL_F32;
+    }
+    q->kernels->multiply[format](&tile);
+}
+
+static void score(const Queries *q, const KeyPage *page, size_t first, size_t count)
+{
+    Strided queries = {q->queries.data + first * q->queries.stride, q->queries.stride};
+    if (!page->keys)
+        q->kernels->multiply_across[page->format](&(Across){page->values,
+                                                            divide_up(q->key_size, PANEL_ROWS),
+                                                            panel_bytes(page->format, PAGE_TOKENS),
+                                                            page->n_keys,
+                                                            queries,
+                                                            {q->scores, PAGE_TOKENS},
+                                                            count});
+    for (size_t i = 0; page->keys && i * PANEL_ROWS < page->n_keys; i++)
+        multiply(q, page->format,
+                 (Tile){page->keys + i * panel_bytes(page->format, q->key_size), q->key_size,
+                        (const uint8_t *)queries.data, queries.stride * sizeof(float), count,
+                        q->scores + i * PANEL_ROWS, PAGE_TOKENS});
+}
+
+/* A key that a query may not see gets a share of exactly 0, which leaves its sums as they are. */
+static void attend_with(const Queries *q, const KeyPage *page, size_t first, size_t count)
+{
+    float *sums = q->sums.data + first * q->sums.stride;
+    score(q, page, first, count);
+    for (size_t i = 0; i < count; i++) {
+        size_t visible =
+            min_size(q->position + (first + i) / q->heads + 1 - page->start, PAGE_TOKENS);
+        float shrink =
+            q->kernels->softmax_page(&q->softmax[first + i], q->scores + i * PAGE_TOKENS, visible);
+        if (shrink != 1)
+            q->kernels->scale(sums + i * q->sums.stride, sums + i * q->sums.stride, shrink,
+                              q->value_size);
+    }
+    for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
+        multiply(q, page->format,
+                 (Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), page->n_keys,
+                        (const uint8_t *)q->scores, PAGE_TOKENS * sizeof(float), count,
+                        sums + i * PANEL_ROWS, q->sums.stride, .accumulate = true});
+}
+
+void queries_attend(const Queries *q, const KeyPage *page)
+{
+    size_t first = page->start > q->position ? (page->start - q->position) * q->heads : 0;
+    for (; first < q->count; first += TASK_QUERIES)
+        attend_with(q, page, first, min_size(TASK_QUERIES, q->count - first));
+}
+
+void queries_result(const Queries *q, size_t i, float *out)
+{
+    q->kernels->scale(out, q->sums.data + i * q->sums.stride, 1 / q->softmax[i].total,
+                      q->value_size);
+}
+
+Job queries_job(const CpuProgram *program, const Op *op, size_t group, RunTask *run)
+{
+    size_t n_rows = cpu_rows(program, op)->count, threads = program->base.device->threads;
+    size_t heads = min_size(group, TASK_QUERIES);
+    while (heads > 1 && (group % heads || n_rows * (op->heads / heads) < threads))
+        heads--;
+    size_t head_groups = op->heads / heads;
+    size_t task_rows = min_size(TASK_QUERIES / heads, n_rows * head_groups / (4 * threads) + 1);
+    return (Job){run, op, divide_up(n_rows, task_rows) * head_groups, task_rows, heads};
+}
+
+void queries_run(const CpuProgram *program, const Job *job, size_t task, Attend *attend,
+                 uint8_t *scratch)
+{
+    const Rows *rows = cpu_rows(program, job->op);
+    size_t row_groups = divide_up(rows->count, job->task_rows);
+    size_t row = task % row_groups * job->task_rows;
+    size_t end = min_size(row + job->task_rows, rows->count);
+    while (row < end) {
+        const Span *span = span_of(rows, row);
+        size_t n_rows = min_size(end, span->first_row + span->n_rows) - row;
+        attend(program, job->op, row, n_rows, task / row_groups * job->task_width, job->task_width,
+               scratch);
+        row += n_rows;
+    }
+}

@@ -1,0 +1,58 @@
+/* Choosing a token's experts. */
+#include "backend/cpu/program.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Finds the greatest value, and removes it from the running. */
+static size_t take_best(const Kernels *kernels, float *values, size_t n, float *value)
+{
+    size_t best = kernels->argmax(values, n);
+    *value = values[best];
+    values[best] = -INFINITY;
+    return best;
+}
+
+static void drop_worse_groups(const Kernels *kernels, const Op *op, float *ranked, size_t n_experts,
+                              float *merits)
+{
+    const Routing *routing = &op->routing;
+    size_t size = n_experts / routing->groups;
+    for (size_t group = 0; group < routing->groups; group++) {
+        float *members = ranked + group * size, first;
+        size_t best = take_best(kernels, members, size, &first);
+        merits[group] =
+            first + (op->weight[0] && size > 1 ? members[kernels->argmax(members, size)] : 0);
+        members[best] = first;
+    }
+    float merit;
+    for (size_t i = 0; i < routing->chosen_groups; i++)
+        take_best(kernels, merits, routing->groups, &merit);
+    for (size_t group = 0; group < routing->groups; group++)
+        for (size_t i = 0; i < size && merits[group] != -INFINITY; i++)
+            ranked[group * size + i] = -INFINITY;
+}
+
+void route(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
+           float *chosen, float *shares, float *scratch)
+{
+    const Routing *routing = &op->routing;
+    float *scores = scratch, *ranked = scores + n_experts, total = 1e-20f, rank;
+    if (routing->sigmoid)
+        kernels->activate(scores, logits, ACT_SIGMOID, n_experts);
+    else
+        kernels->softmax(scores, logits, n_experts);
+    if (op->weight[0])
+        kernels->add(ranked, scores, op->weight[0]->data, n_experts);
+    else
+        memcpy(ranked, scores, n_experts * sizeof *ranked);
+    if (routing->chosen_groups < routing->groups)
+        drop_worse_groups(kernels, op, ranked, n_experts, ranked + n_experts);
+    for (size_t i = 0; i < routing->chosen; i++) {
+        size_t expert = take_best(kernels, ranked, n_experts, &rank);
+        chosen[i] = (float)expert;
+        total += shares[i] = scores[expert];
+    }
+    kernels->scale(shares, shares, routing->scale / (routing->normalize ? total : 1),
+                   routing->chosen);
+}

@@ -1,0 +1,78 @@
+/* The definitions of routing and experts. */
+#include "backend/ref/ref.h"
+
+#include <math.h>
+
+/* How many of `n` values come before value i: those that are greater, or equal and earlier. */
+static size_t rank_of(const double *values, size_t n, size_t i)
+{
+    size_t rank = 0;
+    for (size_t j = 0; j < n; j++)
+        rank += values[j] > values[i] || (values[j] == values[i] && j < i);
+    return rank;
+}
+
+static void drop_worse_groups(const Call *c, double *ranked, size_t n_experts, double *merits)
+{
+    const Routing *routing = &c->op->routing;
+    size_t size = n_experts / routing->groups, counted = c->vector[0] ? 2 : 1;
+    for (size_t group = 0; group < routing->groups; group++) {
+        const double *members = ranked + group * size;
+        merits[group] = 0;
+        for (size_t i = 0; i < size; i++)
+            merits[group] += rank_of(members, size, i) < counted ? members[i] : 0;
+    }
+    for (size_t e = 0; e < n_experts; e++)
+        if (rank_of(merits, routing->groups, e / size) >= routing->chosen_groups)
+            ranked[e] = -INFINITY;
+}
+
+void ref_route(const Call *c)
+{
+    const Routing *routing = &c->op->routing;
+    size_t n_experts = plan_width(c->program->base.plan, c->op->in[0]);
+    const float *logits = c->in[0];
+    double *scores = c->program->sums, *ranked = scores + n_experts, total = 1e-20;
+    for (size_t e = 0; e < n_experts; e++) {
+        double odds = 0;
+        for (size_t other = 0; other < n_experts; other++)
+            odds += exp((double)logits[other] - logits[e]);
+        scores[e] = routing->sigmoid ? ref_activate(ACT_SIGMOID, logits[e]) : 1 / odds;
+        ranked[e] = fmax(scores[e] + (c->vector[0] ? c->vector[0][e] : 0), -1e30); /* No NaN. */
+    }
+    drop_worse_groups(c, ranked, n_experts, ranked + n_experts);
+    for (size_t e = 0; e < n_experts; e++) {
+        size_t rank = rank_of(ranked, n_experts, e);
+        if (rank < routing->chosen) {
+            c->out[0][rank] = (float)e;
+            total += scores[e];
+        }
+    }
+    for (size_t i = 0; i < routing->chosen; i++)
+        c->out[1][i] = (float)(routing->scale * scores[(size_t)c->out[0][i]] /
+                               (routing->normalize ? total : 1));
+}
+
+void ref_experts(const Call *c)
+{
+    const Weight *stack = c->op->weight[0];
+    bool shared_input = plan_width(c->program->base.plan, c->op->in[0]) == stack->columns;
+    for (size_t i = 0; i < c->width; i++) {
+        size_t part = i / stack->rows;
+        const float *row = ref_weight_row(c, stack, (size_t)c->in[1][part], i % stack->rows);
+        const float *x = c->in[0] + (shared_input ? 0 : part * stack->columns);
+        c->out[0][i] =
+            (float)ref_activate(c->op->activation, (float)ref_dot(row, x, stack->columns));
+    }
+}
+
+void ref_combine(const Call *c)
+{
+    size_t n_parts = plan_width(c->program->base.plan, c->op->in[1]);
+    for (size_t i = 0; i < c->width; i++) {
+        double sum = 0;
+        for (size_t part = 0; part < n_parts; part++)
+            sum += (double)c->in[1][part] * c->in[0][part * c->width + i];
+        c->out[0][i] = (float)sum;
+    }
+}

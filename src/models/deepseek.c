@@ -1,0 +1,223 @@
+/* DeepSeek V2 and V3: attention whose keys and values are maps of one small latent, beside a
+ * rotated key that all heads share; and many small experts. (DeepSeek-AI, 2024, arXiv:2405.04434.)
+ */
+#include "models/binding.h"
+#include "models/blocks/feed_forward.h"
+#include "models/blocks/frame.h"
+#include "models/blocks/rope.h"
+#include "models/settings.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct Latent {
+    const Weight *q_down, *q, *rotated_q, *down, *rotated_k, *query_to_latent, *latent_to_value, *o;
+    Norm q_norm, norm;
+} Latent;
+
+static Value attend(Plan *p, Scope *s, const void *weights, Value x)
+{
+    static const float epsilon = 1e-6f; /* The authors' code and transformers fix this one. */
+    const Latent *w = weights;
+    size_t heads = s->dims[DIM_HEADS];
+    Value query = x;
+    if (w->q_down)
+        query = tap(p, "attn.hook_q_latent",
+                    op_rms_norm(p, op_matmul(p, w->q_down, x), w->q_norm, 1, epsilon));
+    LatentInputs in = {.query_to_latent = w->query_to_latent,
+                       .latent_to_value = w->latent_to_value};
+    in.q = op_matmul(p, w->q, query);
+    in.latent = tap(p, "attn.hook_kv_latent",
+                    op_rms_norm(p, op_matmul(p, w->down, x), w->norm, 1, epsilon));
+    in.rotated_q = op_rope(p, op_matmul(p, w->rotated_q, query), s->angles, heads);
+    in.rotated_q = tap_heads(p, "attn.hook_rot_q", in.rotated_q, heads);
+    in.rotated_k = op_rope(p, op_matmul(p, w->rotated_k, x), s->angles, 1);
+    in.rotated_k = tap_heads(p, "attn.hook_rot_k", in.rotated_k, 1);
+    Value z = op_latent_attention(p, &in, s->network->attention_scale);
+    return op_matmul(p, w->o, tap_heads(p, "attn.hook_z", z, heads));
+}
+
+/* clang-format off */
+#define FIELD(name) offsetof(Latent, name)
+#define NAMES(hf, gguf) {"self_attn." hf ".weight", "attn_" gguf ".weight"}
+
+static const WeightSpec weights[] = {
+    {FIELD(q_down), ROLE_MATRIX, DIM_QUERY_RANK, DIM_WIDTH, NAMES("q_a_proj", "q_a"),
+     .features = HAS_QUERY_RANK},
+    {FIELD(q_norm.gain), ROLE_VECTOR, DIM_QUERY_RANK, DIM_ONE, NAMES("q_a_layernorm", "q_a_norm"),
+     WEIGHT_GAIN, HAS_QUERY_RANK},
+    {FIELD(q), ROLE_MATRIX, DIM_PLAIN_QUERIES, DIM_QUERY_RANK},
+    {FIELD(down), ROLE_SENSITIVE, DIM_LATENT, DIM_WIDTH},
+    {FIELD(norm.gain), ROLE_VECTOR, DIM_LATENT, DIM_ONE, NAMES("kv_a_layernorm", "kv_a_norm"),
+     WEIGHT_GAIN},
+    {FIELD(rotated_q), ROLE_MATRIX, DIM_QUERIES, DIM_QUERY_RANK, {0}, WEIGHT_ROTATED},
+    {FIELD(rotated_k), ROLE_SENSITIVE, DIM_HEAD_SIZE, DIM_WIDTH, {0}, WEIGHT_ROTATED},
+    {FIELD(query_to_latent), ROLE_SENSITIVE, DIM_LATENT, DIM_PLAIN_SIZE,
+     {NULL, "attn_k_b.weight"}, .count = DIM_HEADS},
+    {FIELD(latent_to_value), ROLE_SENSITIVE, DIM_VALUE_SIZE, DIM_LATENT,
+     {NULL, "attn_v_b.weight"}, .count = DIM_HEADS},
+    {FIELD(o), ROLE_MATRIX, DIM_WIDTH, DIM_VALUES, NAMES("o_proj", "output")},
+};
+
+static const Fusion fusions[] = {
+    {NAMES("q_proj", "q"), PARTS(FIELD(q), FIELD(rotated_q)), 2, DIM_HEADS},
+    {NAMES("q_b_proj", "q_b"), PARTS(FIELD(q), FIELD(rotated_q)), 2, DIM_HEADS,
+     .preferred_for = HAS_QUERY_RANK},
+    {NAMES("kv_a_proj_with_mqa", "kv_a_mqa"), PARTS(FIELD(down), FIELD(rotated_k))},
+    {NAMES("kv_b_proj", "kv_b"), PARTS(FIELD(query_to_latent), FIELD(latent_to_value)),
+     .flat = true, .turns_first = true},
+};
+/* clang-format on */
+
+static const Block latent_block = {sizeof(Latent), TABLE(weights), TABLE(fusions), attend};
+
+/* An unsplit GGUF gives a head's sizes where a split one gives the cache's. */
+static gander_status read_head_sizes(Network *n, gander_error *err)
+{
+    size_t *dims = n->dims, rotated = dims[DIM_HEAD_SIZE], key_size = 0;
+    bool split = !is_gguf(n) || find_setting(n, "attention.key_length_mla", NULL);
+    TRY(setting_count(n, split ? "attention.key_length_mla" : "attention.key_length",
+                      "qk_nope_head_dim", &key_size, err));
+    TRY(setting_count(n, split ? "attention.value_length_mla" : "attention.value_length",
+                      "v_head_dim", &dims[DIM_VALUE_SIZE], err));
+    key_size += is_gguf(n) ? 0 : rotated;
+    if (key_size <= rotated)
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "RoPE cannot turn %zu of a head's %zu dimensions; download or convert the model again",
+            rotated, key_size);
+    dims[DIM_PLAIN_SIZE] = key_size - rotated;
+    n->attention_scale = 1 / sqrtf((float)key_size);
+    note_size(n, "attention.head_count_kv", 1);
+    note_size(n, "attention.key_length", dims[DIM_LATENT] + rotated);
+    note_dim(n, "attention.value_length", DIM_LATENT);
+    note_size(n, "attention.key_length_mla", key_size);
+    note_dim(n, "attention.value_length_mla", DIM_VALUE_SIZE);
+    return GANDER_OK;
+}
+
+static gander_status configure_attention(Network *n, gander_error *err)
+{
+    size_t *dims = n->dims, rank = 0;
+    bool adjacent = true;
+    TRY(require_flag(n, "attention_bias", false, err));
+    TRY(require_absent(n, "attention.indexer.top_k", "index_topk",
+                       "DeepSeek V3.2's sparse attention", err));
+    TRY(require_absent(n, "attention.temperature_scale", "llama_4_scaling.beta",
+                       "attention a temperature", err));
+    TRY(setting_flag(n, NULL, "rope_interleave", &adjacent, err));
+    TRY(setting_count(n, "attention.head_count", "num_attention_heads", &dims[DIM_HEADS], err));
+    TRY(setting_count(n, "attention.kv_lora_rank", "kv_lora_rank", &dims[DIM_LATENT], err));
+    TRY(setting_count(n, "rope.dimension_count", "qk_rope_head_dim", &dims[DIM_HEAD_SIZE], err));
+    TRY(read_head_sizes(n, err));
+    const Tensor *q_norm =
+        LAYER_TENSOR(n, 0, "self_attn.q_a_layernorm.weight", "attn_q_a_norm.weight");
+    rank = q_norm ? q_norm->n_values : 0;
+    if (!LAYER_TENSOR(n, 0, "self_attn.q_proj.weight", "attn_q.weight"))
+        TRY(setting_size(n, "attention.q_lora_rank", "q_lora_rank", &rank, err));
+    note_size(n, "attention.q_lora_rank", rank);
+    n->features |= (rank ? HAS_QUERY_RANK : 0) | (adjacent ? 0 : HAS_ROPE_IN_HALVES);
+    dims[DIM_QUERY_RANK] = rank ? rank : dims[DIM_WIDTH];
+    dims[DIM_PLAIN_QUERIES] = dims[DIM_HEADS] * dims[DIM_PLAIN_SIZE];
+    dims[DIM_QUERIES] = dims[DIM_HEADS] * dims[DIM_HEAD_SIZE];
+    dims[DIM_VALUES] = dims[DIM_HEADS] * dims[DIM_VALUE_SIZE];
+    return rope_configure(n, 1, err);
+}
+
+static gander_status read_choice(Network *n, const char *key, const char *const *choices,
+                                 size_t *choice, gander_error *err)
+{
+    const char *name = choices[*choice];
+    TRY(setting_text(n, NULL, key, &name, err));
+    for (*choice = 0; choices[*choice]; ++*choice)
+        if (strcmp(name, choices[*choice]) == 0)
+            return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                "setting %s is \"%s\", a routing that gander cannot run", key, name);
+}
+
+/* GGUF has no key for the method, and older files none for the groups: the bias tells the first,
+ * and the number of experts the second. */
+static gander_status configure_routing(Network *n, gander_error *err)
+{
+    enum { GREEDY, BY_GROUP, BIASED };
+    static const char *const methods[] = {"greedy", "group_limited_greedy", "noaux_tc", NULL};
+    static const char *const scorings[] = {"softmax", "sigmoid", NULL};
+    const char *model_type = "";
+    TRY(setting_text(n, NULL, "model_type", &model_type, err));
+    bool v3 =
+        strcmp(model_type, "deepseek_v3") == 0 ||
+        LAYER_TENSOR(n, n->n_layers - 1, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
+    size_t method = v3 ? BIASED : is_gguf(n) ? BY_GROUP : GREEDY, scoring = v3, experts = 0;
+    TRY(read_choice(n, "topk_method", methods, &method, err));
+    TRY(read_choice(n, "scoring_func", scorings, &scoring, err));
+    size_t gating = scoring + 1;
+    TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
+    if (gating > 2)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "setting expert_gating_func is %zu, a routing that gander cannot run", gating);
+    n->features |= method == BIASED ? HAS_ROUTER_BIAS : 0;
+
+    Routing *r = &n->routing;
+    *r = (Routing){
+        .groups = 1, .chosen_groups = 1, .sigmoid = gating ? gating == 2 : v3, .scale = 1};
+    TRY(setting_size(n, "expert_count", NULL, &experts, err));
+    if (experts == 160 || experts == 256) {
+        r->groups = 8;
+        r->chosen_groups = experts == 160 ? 3 : 4;
+    }
+    if (method != GREEDY) {
+        TRY(setting_size(n, "expert_group_count", "n_group", &r->groups, err));
+        TRY(setting_size(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err));
+    }
+    if (r->groups <= 1 || r->chosen_groups == 0)
+        r->groups = r->chosen_groups = 1;
+    note_size(n, "expert_group_count", r->groups);
+    note_size(n, "expert_group_used_count", r->chosen_groups);
+    r->normalize = v3 && !is_gguf(n);
+    TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &r->normalize, err));
+    return setting_positive(n, "expert_weights_scale", "routed_scaling_factor", &r->scale, err);
+}
+
+static gander_status configure(Network *n, gander_error *err)
+{
+    size_t n_dense = 0, n_shared = 0;
+    TRY(transformer_frame(n, &latent_block, &experts_block, err));
+    TRY(configure_attention(n, err));
+    TRY(require_size(n, "moe_layer_freq", 1, err));
+    TRY(setting_size(n, "leading_dense_block_count", "first_k_dense_replace", &n_dense, err));
+    TRY(setting_size(n, "expert_shared_count", "n_shared_experts", &n_shared, err));
+    for (size_t i = 0; i < min_size(n_dense, n->n_layers); i++)
+        n->layers[i].feed_forward.block = &dense_block;
+    if (n_dense >= n->n_layers && !find_setting(n, "expert_used_count", "num_experts_per_tok"))
+        return GANDER_OK;
+    TRY(configure_routing(n, err));
+    TRY(experts_configure(n, "n_routed_experts", err));
+    n->features |= n_shared ? HAS_SHARED_EXPERT : 0;
+    n->dims[DIM_SHARED_FFN] = n_shared * n->dims[DIM_EXPERT_FFN];
+    return GANDER_OK;
+}
+
+static const Layout layouts[] = {
+    {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF,
+     .renames = {{"shared_expert.", "shared_experts."}}, .interleaves_rotation = true},
+    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF, .interleaves_rotation = true},
+};
+
+const Architecture deepseek2_architecture = {
+    "deepseek2",
+    {"deepseek_v3", "deepseek_v2"},
+    TABLE(layouts),
+    configure,
+    rope_complete,
+    "{'architectures': ['DeepseekV3ForCausalLM'], 'num_hidden_layers': 2, 'hidden_size': 256,"
+    "'intermediate_size': 256, 'num_attention_heads': 4, 'num_key_value_heads': 4,"
+    "'q_lora_rank': 64, 'kv_lora_rank': 64, 'qk_nope_head_dim': 32, 'qk_rope_head_dim': 16,"
+    "'v_head_dim': 64, 'first_k_dense_replace': 1, 'n_routed_experts': 8, 'n_shared_experts': 1,"
+    "'num_experts_per_tok': 2, 'moe_intermediate_size': 64, 'n_group': 2, 'topk_group': 1,"
+    "'norm_topk_prob': true, 'routed_scaling_factor': 1.5, 'max_position_embeddings': 4096,"
+    "'vocab_size': 320, 'rms_norm_eps': 1e-6, 'rope_theta': 10000.0, 'rope_scaling': {"
+    "'type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 1024, 'mscale': 1.0,"
+    "'mscale_all_dim': 1.0, 'beta_fast': 32.0, 'beta_slow': 1.0}}",
+    {.temperature = 0.6f, .top_p = 0.95f},
+};

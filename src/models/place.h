@@ -1,0 +1,61 @@
+/* Where a layout puts a weight: in which tensor, and where within it. Reading and writing share
+ * this, so they cannot disagree. */
+#ifndef MODELS_PLACE_H
+#define MODELS_PLACE_H
+
+#include "models/architecture.h"
+
+enum { NAME_SIZE = 160 };
+
+/* A weight, in its own tensor or in one of its block's fusions. */
+typedef struct Form {
+    const Block *block;
+    const WeightSpec *spec;
+    const Fusion *fusion;
+    size_t layer; /* NO_LAYER for the ends. */
+} Form;
+
+/* Steps through the forms that the layout has names for, starting from a zero `cursor`. */
+bool next_form(const Layout *layout, Form *form, size_t *cursor);
+
+/* False if the layout has no name for the weight. */
+bool choose_form_to_write(const Network *network, const Layout *layout, Form *form);
+
+void spell_name(const Layout *layout, const char *const names[NAMING_COUNT], size_t layer,
+                size_t entry, char out[NAME_SIZE]);
+void form_name(const Layout *layout, const Form *form, size_t entry, char out[NAME_SIZE]);
+
+bool spec_exists(const Network *network, const WeightSpec *spec);
+
+typedef enum Coding { CODING_PLAIN, CODING_LESS_ONE, CODING_LOGARITHM } Coding;
+
+/* A tensor is seen as rows, of which the weight has `rows` for each of its entries. */
+typedef struct Place {
+    size_t rows, columns;
+    bool turned;   /* Those rows are the columns of the weight in memory. */
+    Coding coding; /* Of each value. */
+
+    size_t head_size, paired;           /* The first `paired` rows of each head are in pairs. */
+    size_t tile_rows, key_heads, heads; /* No tile_rows: heads are in their usual order. */
+    size_t first, run, run_stride;      /* Runs of the weight's rows lie among other weights'. */
+    size_t entry_rows;
+    bool tensor_per_entry;
+    size_t transposed_rows; /* If set, the tensor holds the transposes of so many rows at a time. */
+
+    size_t rank, shape[GANDER_MAX_RANK]; /* The tensor's, as it is written. */
+} Place;
+
+Place place_of(const Network *network, const Layout *layout, const Form *form);
+
+/* The index of a value in its tensor. */
+size_t place_index(const Place *place, size_t entry, size_t row, size_t column);
+
+/* Whether the columns of WEIGHT_TILED_COLUMNS weights are out of their usual order. */
+static inline bool has_tiled_columns(const Network *n)
+{
+    size_t key_heads = n->dims[DIM_STATE_KEY_HEADS];
+    return n->layout->naming == NAMING_GGUF && n->features & HAS_TILED_HEADS && key_heads > 1 &&
+           n->dims[DIM_STATE_HEADS] > key_heads;
+}
+
+#endif

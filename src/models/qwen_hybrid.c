@@ -1,0 +1,196 @@
+/* Qwen3-Next and Qwen3.5: mostly Gated DeltaNet, with gated attention in every few layers, and a
+ * dense feed-forward or experts. */
+#include "models/binding.h"
+#include "models/blocks/attention.h"
+#include "models/blocks/delta_net.h"
+#include "models/blocks/feed_forward.h"
+#include "models/blocks/frame.h"
+#include "models/blocks/rope.h"
+#include "models/settings.h"
+
+#include <string.h>
+
+static gander_status read_layer_type(const Network *n, const Setting *list, size_t layer,
+                                     bool *recurrent, gander_error *err)
+{
+    if (list->kind != SETTING_LIST || list->length < n->n_layers)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting %s does not list %zu layers; download it again",
+                    is_gguf(n) ? "attention.recurrent_layers" : "layer_types", n->n_layers);
+    const Setting *type = &list->items[layer];
+    if (type->kind == SETTING_BOOL || type->kind == SETTING_INTEGER) {
+        *recurrent = type->integer;
+        return GANDER_OK;
+    }
+    const char *name = type->kind == SETTING_STRING ? type->string : "";
+    *recurrent = strcmp(name, "linear_attention") == 0;
+    if (!*recurrent && strcmp(name, "full_attention") != 0)
+        return FAIL(
+            err, GANDER_ERROR_UNSUPPORTED,
+            "setting layer_types has \"%s\"; gander runs linear_attention and full_attention",
+            name);
+    return GANDER_OK;
+}
+
+/* A list decides. Without one the tensors do, since converters have written 4 for any interval. */
+static gander_status choose_mixers(Network *n, gander_error *err)
+{
+    size_t interval = 4;
+    const Setting *list = find_setting(n, "attention.recurrent_layers", "layer_types");
+    const Setting *as_list = find_setting(n, "full_attention_interval", "full_attention_interval");
+    if (!as_list || as_list->kind != SETTING_LIST)
+        TRY(setting_count(n, "full_attention_interval", "full_attention_interval", &interval, err));
+    Setting *flags = arena_alloc(&n->arena, n->n_layers, sizeof *flags);
+    if (!flags)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n->n_layers; i++) {
+        bool recurrent = LAYER_TENSOR(n, i, "linear_attn.A_log", "ssm_a") ||
+                         (!LAYER_TENSOR(n, i, "self_attn.o_proj.weight", "attn_output.weight") &&
+                          (i + 1) % interval);
+        if (list)
+            TRY(read_layer_type(n, list, i, &recurrent, err));
+        n->layers[i].mixer.block = recurrent ? &delta_net_block : &attention_block;
+        flags[i] = (Setting){SETTING_BOOL, .integer = recurrent};
+    }
+    note(n, "attention.recurrent_layers", (Setting){SETTING_LIST, n->n_layers, .items = flags});
+    return GANDER_OK;
+}
+
+/* MLX adds the 1 to the gains, and shows it only by how it turns the convolutions. */
+static bool is_mlx(const Network *n)
+{
+    for (size_t i = 0; i < n->n_layers; i++) {
+        const Tensor *taps = LAYER_TENSOR(n, i, "linear_attn.conv1d.weight");
+        if (taps)
+            return taps->rank == 3 && taps->shape[1] > 1 && taps->shape[2] == 1;
+    }
+    return false;
+}
+
+static gander_status configure_hybrid(Network *n, const Block *feed_forward, gander_error *err)
+{
+    TRY(transformer_frame(n, &attention_block, feed_forward, err));
+    n->features |= HAS_QK_NORM | HAS_GATE | (is_mlx(n) ? 0 : HAS_CENTERED_GAINS);
+    TRY(require_flag(n, "attn_output_gate", true, err));
+    TRY(require_text(n, "output_gate_type", "swish", err));
+    TRY(attention_configure(n, 256, 0.25f, err));
+    TRY(delta_net_configure(n, err));
+    return choose_mixers(n, err);
+}
+
+static bool lists(const Setting *list, size_t number)
+{
+    for (size_t i = 0; list && list->kind == SETTING_LIST && i < list->length; i++)
+        if (list->items[i].kind == SETTING_INTEGER && list->items[i].integer == (int64_t)number)
+            return true;
+    return false;
+}
+
+static gander_status configure_experts(Network *n, gander_error *err)
+{
+    n->features |= HAS_SHARED_EXPERT | HAS_SHARED_GATE;
+    n->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
+    TRY(setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
+                      DIM_SHARED_FFN, 0, err));
+    return experts_configure(n, "num_experts", err);
+}
+
+static gander_status configure_qwen3next(Network *n, gander_error *err)
+{
+    n->features |= HAS_GROUPED_PROJECTIONS;
+    TRY(configure_hybrid(n, &experts_block, err));
+    TRY(configure_experts(n, err));
+    TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &n->routing.normalize, err));
+    size_t step = 1;
+    TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
+    for (size_t i = 0; i < n->n_layers; i++)
+        if ((i + 1) % step || lists(find_setting(n, NULL, "mlp_only_layers"), i) ||
+            LAYER_TENSOR(n, i, "mlp.up_proj.weight", "ffn_up.weight"))
+            n->layers[i].feed_forward.block = &dense_block;
+    return GANDER_OK;
+}
+
+/* For text, the sections of multimodal RoPE all turn by the same position. */
+static gander_status configure_qwen35_with(Network *n, const Block *feed_forward, gander_error *err)
+{
+    bool tiled = true;
+    TRY(setting_flag(n, "ssm.v_head_reordered", NULL, &tiled, err));
+    n->features |= tiled ? HAS_TILED_HEADS : 0;
+    TRY(configure_hybrid(n, feed_forward, err));
+    Setting *sections = arena_alloc(&n->arena, 4, sizeof *sections);
+    if (!sections)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < 4; i++)
+        sections[i] = (Setting){SETTING_INTEGER,
+                                .integer = i < 3 ? (int64_t)(n->dims[DIM_PAIRS] + 2 - i) / 3 : 0};
+    note(n, "rope.dimension_sections", (Setting){SETTING_LIST, 4, .items = sections});
+    return GANDER_OK;
+}
+
+static gander_status configure_qwen35(Network *n, gander_error *err)
+{
+    return configure_qwen35_with(n, &dense_block, err);
+}
+
+static gander_status configure_qwen35moe(Network *n, gander_error *err)
+{
+    TRY(configure_qwen35_with(n, &experts_block, err));
+    return configure_experts(n, err);
+}
+
+static gander_status complete(Network *n, gander_error *err)
+{
+    TRY(delta_net_complete(n, err));
+    return rope_complete(n, err);
+}
+
+static const Layout layouts[] = {
+    {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF},
+    {"Hugging Face (multimodal)", "model.language_model.layers.0.input_layernorm.weight", NAMING_HF,
+     .renames = {{"model.", "model.language_model."}}},
+    {"MLX", "language_model.model.layers.0.input_layernorm.weight", NAMING_HF,
+     .renames = {{"model.", "language_model.model."}, {"lm_head", "language_model.lm_head"}}},
+    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF,
+     .renames = {{"ffn_norm", "post_attention_norm"}}},
+};
+
+#define DUMMY_SIZES                                                                           \
+    "'num_hidden_layers': 4, 'hidden_size': 256, 'intermediate_size': 256, 'head_dim': 64,"   \
+    "'num_attention_heads': 4, 'num_key_value_heads': 2, 'max_position_embeddings': 4096,"    \
+    "'linear_num_key_heads': 2, 'linear_num_value_heads': 4, 'linear_key_head_dim': 64,"      \
+    "'linear_value_head_dim': 64, 'linear_conv_kernel_dim': 4, 'full_attention_interval': 4," \
+    "'vocab_size': 320, 'rms_norm_eps': 1e-6, 'rope_parameters': {'rope_type': 'default',"    \
+    "'rope_theta': 10000.0, 'partial_rotary_factor': 0.25}"
+#define DUMMY_EXPERTS                                                            \
+    ", 'num_experts': 4, 'num_experts_per_tok': 2, 'moe_intermediate_size': 64," \
+    "'shared_expert_intermediate_size': 64"
+
+const Architecture qwen3next_architecture = {
+    "qwen3next",
+    {"qwen3_next"},
+    TABLE(layouts),
+    configure_qwen3next,
+    complete,
+    "{'architectures': ['Qwen3NextForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
+    {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+};
+
+const Architecture qwen35_architecture = {
+    "qwen35",
+    {"qwen3_5_text", "qwen3_5"},
+    TABLE(layouts),
+    configure_qwen35,
+    complete,
+    "{'architectures': ['Qwen3_5ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
+    {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+};
+
+const Architecture qwen35moe_architecture = {
+    "qwen35moe",
+    {"qwen3_5_moe_text", "qwen3_5_moe"},
+    TABLE(layouts),
+    configure_qwen35moe,
+    complete,
+    "{'architectures': ['Qwen3_5MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
+    {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+};

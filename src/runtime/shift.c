@@ -1,0 +1,67 @@
+/* Context shift: dropping the oldest tokens, after the first few, from a full KV cache. Later
+ * entries move up, and their keys turn back by as many positions. Recurrent state keeps what it has
+ * seen. */
+#include "runtime/state.h"
+
+#include <math.h>
+
+enum { DEFAULT_KEEP = 4 };
+
+size_t state_kept(const gander_state *state)
+{
+    const gander_model *model = state->model;
+    size_t wanted = state->keep           ? state->keep
+                    : model->context_keep ? model->context_keep
+                                          : DEFAULT_KEEP;
+    return min_size(wanted, model->info.context * 3 / 4);
+}
+
+static size_t widest_entry(const Plan *plan)
+{
+    size_t widest = 0;
+    for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
+        widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
+    return widest;
+}
+
+size_t shift_scratch_floats(const gander_model *model)
+{
+    return 2 * model->network.dims[DIM_PAIRS] + widest_entry(&model->plan);
+}
+
+static void rotate(float *head, const float *cosines, const float *sines, size_t pairs)
+{
+    for (size_t i = 0; i < pairs; i++) {
+        float a = head[i], b = head[pairs + i];
+        head[i] = a * cosines[i] - b * sines[i];
+        head[pairs + i] = b * cosines[i] + a * sines[i];
+    }
+}
+
+void state_shift(gander_state *state, float *scratch)
+{
+    const gander_model *model = state->model;
+    const Device *device = &model->device;
+    size_t keep = state_kept(state), length = state_cached(state);
+    size_t drop = max_size((length - keep) / 2, 1), pairs = model->network.dims[DIM_PAIRS];
+    const float *frequencies = model->network.frequencies->data;
+    float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
+    for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
+        cosines[i] = (float)cos((double)drop * frequencies[i]);
+        sines[i] = (float)-sin((double)drop * frequencies[i]);
+    }
+    for (size_t c = 0; c < model->plan.n_caches; c++) {
+        const Cache *cache = &model->plan.caches[c];
+        float *values = keys + cache->heads * cache->key_size;
+        for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
+            device->backend->read_entry(device, cache, state->pages[from / PAGE_TOKENS],
+                                        from % PAGE_TOKENS, keys, values);
+            for (size_t head = 0; head < cache->heads; head++)
+                rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines,
+                       pairs);
+            device->backend->write_entry(device, cache, state->pages[to / PAGE_TOKENS],
+                                         to % PAGE_TOKENS, keys, values);
+        }
+    }
+    state->dropped += drop;
+}
