@@ -7,12 +7,13 @@ option(GANDER_KERNELS_ONLY "Build only the backends and their tests" OFF)
 option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GANDER_WERROR "Treat warnings as errors" OFF)
 
-if(NOT CMAKE_BUILD_TYPE)
+if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # objcopy cannot hide the symbols of LTO objects.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
@@ -69,10 +70,20 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
   src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/runtime/*.c src/generate/*.c)
-add_library(gander STATIC ${sources})
+add_library(engine OBJECT ${sources})
+target_compile_definitions(engine PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
+target_link_libraries(engine PUBLIC compute PkgConfig::LIBRARIES)
+
+# The library is one object whose inner symbols are local, so none clashes with a program's own.
+set(objects $<TARGET_OBJECTS:compute> $<TARGET_OBJECTS:engine>)
+add_custom_command(OUTPUT gander.o
+  COMMAND ${CMAKE_LINKER} -r -o gander.o ${objects}
+  COMMAND ${CMAKE_OBJCOPY} --localize-hidden gander.o
+  DEPENDS compute engine ${objects} COMMAND_EXPAND_LISTS VERBATIM)
+add_library(gander STATIC ${CMAKE_CURRENT_BINARY_DIR}/gander.o)
+set_target_properties(gander PROPERTIES LINKER_LANGUAGE C)
 target_include_directories(gander PUBLIC include)
-target_compile_definitions(gander PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
-target_link_libraries(gander PRIVATE compute PkgConfig::LIBRARIES)
+target_link_libraries(gander PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gander_cli ${cli_sources})

@@ -1,0 +1,22 @@
+"""What a program that embeds the library gets from it."""
+
+import re
+import subprocess
+
+from conftest import ROOT
+
+
+def test_only_the_public_functions_are_global(gander):
+    command = ["nm", "--extern-only", "--defined-only", gander.path.parent / "libgander.a"]
+    exported = re.findall(r"^\w+ \w (\S+)$", subprocess.check_output(command, text=True), re.M)
+    headers = "".join(path.read_text() for path in (ROOT / "include" / "gander").iterdir())
+    assert set(exported) == set(re.findall(r"^GANDER_API [^(]*\b(gander_\w+)\(", headers, re.M))
+
+
+def test_the_build_type_is_left_to_the_program(tmp_path, monkeypatch):
+    monkeypatch.delenv("CMAKE_BUILD_TYPE", raising=False)
+    (tmp_path / "CMakeLists.txt").write_text(
+        f'cmake_minimum_required(VERSION 3.18)\nproject(host C)\nadd_subdirectory("{ROOT}" gander)\n'
+    )
+    subprocess.run(["cmake", "-G", "Ninja", "-S", tmp_path, "-B", tmp_path / "build"], check=True)
+    assert "CMAKE_BUILD_TYPE:STRING=\n" in (tmp_path / "build" / "CMakeCache.txt").read_text()
