@@ -73,6 +73,9 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     if (status != GANDER_OK)
         return have_cached && !is_fatal(status) ? GANDER_OK : status;
     TRY(resolve(pull, &pull->newest, err));
+    /* A tokenizer or a setting alone must not put a cached model out of reach. */
+    if (!snapshot_wants_weights(&pull->newest) && snapshot_holds_weights(&pull->cached))
+        return GANDER_OK;
     /* Last, so that an update that fails leaves the older snapshot in use. */
     return cache_write_ref(&pull->cache, pull->newest.commit, err);
 }

@@ -1,5 +1,6 @@
 #include "hub/snapshot.h"
 
+#include "base/file.h"
 #include "hub/api.h"
 #include "hub/download.h"
 
@@ -64,4 +65,35 @@ gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err)
         if (snapshot->listing.files[i].wanted)
             TRY(snapshot_fetch(snapshot, &snapshot->listing.files[i], path, err));
     return GANDER_OK;
+}
+
+static bool is_weights(const RepoFile *file)
+{
+    static const char *const suffixes[] = {".gguf", ".safetensors", ".st", ".pth", ".bin"};
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
+        if (path_has_suffix(file->path, suffixes[i]))
+            return true;
+    return false;
+}
+
+bool snapshot_wants_weights(const Snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->listing.count; i++)
+        if (snapshot->listing.files[i].wanted && is_weights(&snapshot->listing.files[i]))
+            return true;
+    return false;
+}
+
+bool snapshot_holds_weights(const Snapshot *snapshot)
+{
+    for (size_t i = 0; i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        Path path;
+        if (is_weights(file) &&
+            cache_snapshot_path(snapshot->cache, snapshot->commit, file->path, path, NULL) ==
+                GANDER_OK &&
+            path_exists(path))
+            return true;
+    }
+    return false;
 }

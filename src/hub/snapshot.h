@@ -22,4 +22,8 @@ gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Pat
                              gander_error *err);
 gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err);
 
+/* Whether any file of weights is wanted, and whether any is in the cache. */
+bool snapshot_wants_weights(const Snapshot *snapshot);
+bool snapshot_holds_weights(const Snapshot *snapshot);
+
 #endif

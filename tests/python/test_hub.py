@@ -237,6 +237,22 @@ class TestCache:
         assert contents(pull(HF_HUB_OFFLINE="1")) == changed
         assert downloads(hub) == [None]
 
+    @pytest.mark.parametrize("recorded", [True, False])
+    def test_a_small_file_does_not_displace_the_model(self, hub, pull, snapshot, recorded):
+        pull()
+        if not recorded:
+            shutil.rmtree(snapshot.parents[1] / "trees")
+        newer = hub.add(REPO, MODEL | files("model.safetensors"))
+        assert pull(f"{REPO}/config.json") == newer / "config.json"
+        assert pull(HF_HUB_OFFLINE="1") == snapshot
+        assert pull() == pull(HF_HUB_OFFLINE="1") == newer
+
+    def test_without_weights_a_small_file_is_updated(self, hub, pull, snapshot):
+        name = f"{REPO}/config.json"
+        pull(name)
+        newer = hub.add(REPO, MODEL | {"config.json": b"[]"})
+        assert pull(name) == pull(name, HF_HUB_OFFLINE="1") == newer / "config.json"
+
     def test_a_failed_update_leaves_the_older_model(self, hub, pull, refused, snapshot):
         pull()
         hub.add(REPO, MODEL | files("model.safetensors"))

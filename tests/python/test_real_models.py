@@ -87,10 +87,10 @@ def test_a_bare_pth_takes_its_vocabulary_from_the_hub(gander, hub, fla_repositor
 
 @pytest.fixture
 def make_run(gander, hub):
-    def run(*variables):
+    def run(*variables, **env):
         command = ["make", "-s", "--old-file=all", "run", f"BUILD={gander.path.parent}", *variables]
-        env = gander.environment(hub.env | {"MAKEFLAGS": None, "MODEL": None, "PROMPT": None})
-        return subprocess.run(command, cwd=ROOT, env=env, capture_output=True)
+        env |= hub.env | {"MAKEFLAGS": None, "MODEL": None, "PROMPT": None}
+        return subprocess.run(command, cwd=ROOT, env=gander.environment(env), capture_output=True)
 
     return run
 
@@ -109,3 +109,20 @@ def test_make_run_falls_back_only_from_the_default(gander, make_run, hub, fla_re
     default = make_run(f"PROMPT={prompt}", f"OPTIONS={' '.join(options)}")
     assert default.stderr == b""
     assert default.stdout == gander.bytes("run", DEFAULT, "-p", prompt, *options, env=hub.env)
+
+
+def test_make_run_leaves_a_cached_model_as_it_is(gander, make_run, hub, fla_repository):
+    hub.add(DEFAULT, fla_repository)
+    gander("pull", DEFAULT, env=hub.env)
+    hub.add(DEFAULT, fla_repository | {"model.safetensors": b"newer"})
+    hub.requests.clear()
+    run = make_run("OPTIONS=-n 1")
+    assert (run.returncode, run.stderr, hub.requests) == (0, b"", [])
+
+
+def test_make_run_expands_a_tilde(make_run, fla_repository, tmp_path):
+    (tmp_path / "goose").mkdir()
+    for name, content in fla_repository.items():
+        (tmp_path / "goose" / name).write_bytes(content)
+    run = make_run("MODEL=~/goose", "OPTIONS=-n 1", HOME=tmp_path)
+    assert run.returncode == 0, run.stderr
