@@ -1,5 +1,5 @@
 /* From a name to a path: what the cache can give, and then whether the hub has better. */
-#include "gander/hub.h"
+#include "hub/pull.h"
 
 #include "base/file.h"
 #include "hub/api.h"
@@ -9,6 +9,7 @@
 
 typedef struct Pull {
     gander_pull_options options;
+    ModelTypeCheck *check;
     HubName name;
     Cache cache;
     Client client;
@@ -16,11 +17,36 @@ typedef struct Pull {
     Path path; /* The answer so far. */
 } Pull;
 
+static const RepoFile *wanted_config(const Listing *listing)
+{
+    for (const RepoFile *file = listing->files; file < listing->files + listing->count; file++)
+        if (file->wanted && strcmp(path_file_name(file->path), "config.json") == 0)
+            return file;
+    return NULL;
+}
+
+static gander_status check_config(const Pull *pull, const Snapshot *snapshot, gander_error *err)
+{
+    const RepoFile *file = wanted_config(&snapshot->listing);
+    if (!file)
+        return GANDER_OK;
+    Path path;
+    json_object *config;
+    TRY(snapshot_fetch(snapshot, file, path, err));
+    TRY(json_read_file(path, &config, err));
+    const char *model_type = json_member_string(config, "model_type");
+    gander_status status = model_type ? pull->check(model_type, err) : GANDER_OK;
+    json_object_put(config);
+    return status;
+}
+
 /* Sets the answer, if all that the name needs from `snapshot` can be had. */
 static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
     Path chosen;
     TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
+    if (pull->check && snapshot->client)
+        TRY(check_config(pull, snapshot, err));
     TRY(snapshot_fetch_wanted(snapshot, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
@@ -93,8 +119,8 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
     return status;
 }
 
-gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
-                          gander_error *err)
+gander_status pull_checked(const char *name, const gander_pull_options *options,
+                           ModelTypeCheck *check, char **path, gander_error *err)
 {
     if (path)
         *path = NULL;
@@ -103,6 +129,7 @@ gander_status gander_pull(const char *name, const gander_pull_options *options, 
     Pull *pull = mem_alloc(1, sizeof *pull);
     if (!pull)
         return FAIL_MEMORY(err);
+    pull->check = check;
     gander_error cause = {0}; /* Setbacks on the way to success must not show in `err`. */
     gander_status status = options_read(&pull->options, sizeof pull->options, options, &cause);
     if (status == GANDER_OK)
@@ -116,4 +143,10 @@ gander_status gander_pull(const char *name, const gander_pull_options *options, 
     listing_free(&pull->newest.listing);
     free(pull);
     return status == GANDER_OK ? status : FAIL(err, status, "%s", cause.message);
+}
+
+gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
+                          gander_error *err)
+{
+    return pull_checked(name, options, NULL, path, err);
 }

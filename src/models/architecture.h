@@ -96,6 +96,9 @@ struct Architecture {
 
 extern const Architecture llama_architecture, rwkv7_architecture;
 
+/* Fails if no architecture has this model_type of config.json. */
+gander_status check_model_type(const char *model_type, gander_error *err);
+
 /* Recognises the checkpoint and binds every weight, reading none. It refuses a tensor that it does
  * not understand. Even after a failure, the caller passes `network` to network_free(). */
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err);

@@ -30,6 +30,14 @@ static gander_status refuse(const char *what, const char *detail, gander_error *
                 detail, known);
 }
 
+gander_status check_model_type(const char *model_type, gander_error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        if (strcmp(model_type, architectures[i]->model_type) == 0)
+            return GANDER_OK;
+    return refuse("unknown architecture", model_type, err);
+}
+
 static gander_status refuse_relatives(const Checkpoint *checkpoint, gander_error *err)
 {
     size_t n_tensors;

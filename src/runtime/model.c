@@ -1,6 +1,6 @@
 #include "runtime/model.h"
 
-#include "gander/hub.h"
+#include "hub/pull.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
@@ -111,7 +111,7 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
     TRY(read_request(options, &r, err));
     char *path;
     gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
-    TRY(gander_pull(name, &pull, &path, err));
+    TRY(pull_checked(name, &pull, check_model_type, &path, err));
     Checkpoint *checkpoint;
     gander_status status = checkpoint_open(path, &checkpoint, err);
     free(path);

@@ -196,6 +196,15 @@ class TestChoice:
         assert json.loads(gander("tokenize", REPO, "-p", "a", env=hub.env).stdout) == [98]
         assert contents(snapshot) == needed
 
+    @pytest.mark.parametrize("folder", ["", "/b"])
+    def test_an_unknown_architecture_is_refused_before_its_weights(self, gander, hub, pull, folder):
+        model = MODEL | {"config.json": b'{"model_type": "gemma"}'}
+        hub.add(REPO, {f"{folder}/{path}".lstrip("/"): data for path, data in model.items()})
+        line = gander.fails("run", REPO + folder, "-p", "a", env=hub.env)
+        assert REPO in line and "unknown architecture (gemma)" in line
+        assert downloads(hub) == []
+        assert contents(pull(REPO + folder)) == model
+
     def test_every_page_of_a_listing_is_read(self, hub, pull, snapshot):
         hub.page_size = 1
         assert contents(pull()) == MODEL
