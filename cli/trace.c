@@ -43,7 +43,8 @@ static int save(const char *path, const Sequence *s, gander_tensor *tensors, siz
             return report(&err);
         count += strncmp(tensors[count].name, "state.", strlen("state.")) == 0;
     }
-    return gander_tensors_save(path, tensors, count, &err) ? report(&err) : 0;
+    gander_progress progress = progress_bar();
+    return gander_tensors_save(path, tensors, count, &progress, &err) ? report(&err) : 0;
 }
 
 static int run_hooked(const Arguments *a, const Sequence *s, Trace *trace, float *logits)
@@ -86,6 +87,9 @@ static int trace(const Arguments *a)
 {
     if (!a->output)
         return usage_error("trace", "trace needs -o OUT");
+    gander_error err;
+    if (gander_check_writable(a->output, &err))
+        return report(&err);
     Sequence s;
     int status = sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
     if (!status)

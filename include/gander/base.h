@@ -53,6 +53,10 @@ typedef struct gander_progress {
 /* The version of the library in use, which may be later than GANDER_VERSION. */
 GANDER_API const char *gander_version(void);
 
+/* Fails if a file could not be saved as `path`, so that this shows before long work. It leaves
+ * nothing behind. */
+GANDER_API gander_status gander_check_writable(const char *path, gander_error *err);
+
 /* Frees memory that a call handed to the caller. */
 GANDER_API void gander_free(void *memory);
 

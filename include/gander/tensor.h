@@ -17,8 +17,10 @@ typedef struct gander_tensor {
     void *data;
 } gander_tensor;
 
-/* Writes a safetensors file, whole or not at all: after a failure `path` is as it was. */
+/* Writes a safetensors file, whole or not at all: after a failure `path` is as it was.
+ * `progress` may be NULL. */
 GANDER_API gander_status gander_tensors_save(const char *path, const gander_tensor *tensors,
-                                             size_t n_tensors, gander_error *err);
+                                             size_t n_tensors, const gander_progress *progress,
+                                             gander_error *err);
 
 #endif

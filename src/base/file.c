@@ -93,18 +93,79 @@ char *path_folder(const char *path)
     return slash ? strndup(path, slash == path ? 1 : (size_t)(slash - path)) : strdup(".");
 }
 
+typedef struct DescriptorPath {
+    char text[32];
+} DescriptorPath;
+
+static DescriptorPath descriptor_path(int fd)
+{
+    DescriptorPath path;
+    snprintf(path.text, sizeof path.text, "/proc/self/fd/%d", fd);
+    return path;
+}
+
+/* A file with no name is gone with the process, however that ends. NULL if the file system has no
+ * such files, or there is no /proc to name one through. */
+static FILE *open_unnamed(const char *beside)
+{
+    char *folder = path_folder(beside);
+    int fd = folder ? open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+    free(folder);
+    if (fd < 0)
+        return NULL;
+    DescriptorPath self = descriptor_path(fd);
+    FILE *stream = path_exists(self.text) ? fdopen(fd, "wb") : NULL;
+    if (!stream)
+        close(fd);
+    return stream;
+}
+
+static bool link_unnamed(OutputFile *file, const char *name)
+{
+    DescriptorPath self = descriptor_path(fileno(file->stream));
+    return linkat(AT_FDCWD, self.text, AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0;
+}
+
+static bool create_named(OutputFile *file, const char *name)
+{
+    file->stream = fopen(name, "wbxe");
+    return file->stream;
+}
+
+/* Sets file->temporary to the first free name beside the path, which `take` brings into being. */
+static gander_status take_temporary_name(OutputFile *file, bool (*take)(OutputFile *, const char *),
+                                         gander_error *err)
+{
+    gander_status status = GANDER_OK;
+    for (unsigned attempt = 0; status == GANDER_OK; attempt++) {
+        char *name = mem_printf("%s.%ld-%u.part", file->path, (long)getpid(), attempt);
+        if (!name)
+            return FAIL_MEMORY(err);
+        if (take(file, name)) {
+            file->temporary = name;
+            return GANDER_OK;
+        }
+        if (errno != EEXIST)
+            status = FAIL_ERRNO(err, "write", file->path);
+        free(name);
+    }
+    return status;
+}
+
 static gander_status open_temporary(OutputFile *file, gander_error *err)
 {
-    for (unsigned attempt = 0; !file->stream; attempt++) {
-        free(file->temporary);
-        file->temporary = mem_printf("%s.%ld-%u.part", file->path, (long)getpid(), attempt);
-        if (!file->temporary)
-            return FAIL_MEMORY(err);
-        file->stream = fopen(file->temporary, "wbxe");
-        if (!file->stream && errno != EEXIST)
-            return FAIL_ERRNO(err, "write", file->path);
-    }
-    return GANDER_OK;
+    file->stream = open_unnamed(file->path);
+    file->unnamed = file->stream;
+    return file->unnamed ? GANDER_OK : take_temporary_name(file, create_named, err);
+}
+
+/* A link cannot replace a file, so then it gets a name of its own for the moment until the rename.
+ */
+static gander_status give_name(OutputFile *file, gander_error *err)
+{
+    if (link_unnamed(file, file->path))
+        return GANDER_OK;
+    return take_temporary_name(file, link_unnamed, err);
 }
 
 gander_status output_open(OutputFile *file, const char *path, gander_error *err)
@@ -122,7 +183,6 @@ gander_status output_open(OutputFile *file, const char *path, gander_error *err)
         status = open_temporary(file, err);
     if (status != GANDER_OK) {
         free(file->path);
-        free(file->temporary);
         *file = (OutputFile){0};
     }
     return status;
@@ -139,9 +199,12 @@ gander_status output_close(OutputFile *file, gander_status status, gander_error 
 {
     if (!file->stream)
         return status;
+    bool on_disk = file->unnamed || file->temporary;
     if (status == GANDER_OK &&
-        (fflush(file->stream) != 0 || (file->temporary && fsync(fileno(file->stream)) != 0)))
+        (fflush(file->stream) != 0 || (on_disk && fsync(fileno(file->stream)) != 0)))
         status = FAIL_ERRNO(err, "write", file->path);
+    if (status == GANDER_OK && file->unnamed)
+        status = give_name(file, err);
     if (fclose(file->stream) != 0 && status == GANDER_OK)
         status = FAIL_ERRNO(err, "write", file->path);
     if (file->temporary && status == GANDER_OK && rename(file->temporary, file->path) != 0)
@@ -152,4 +215,18 @@ gander_status output_close(OutputFile *file, gander_status status, gander_error 
     free(file->temporary);
     *file = (OutputFile){0};
     return status;
+}
+
+gander_status gander_check_writable(const char *path, gander_error *err)
+{
+    if (!path || !*path)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the file to write has no name; give a path");
+    struct stat info;
+    /* To open and close a pipe would end its reader's input. */
+    if (stat(path, &info) == 0 && S_ISFIFO(info.st_mode))
+        return access(path, W_OK) == 0 ? GANDER_OK : FAIL_ERRNO(err, "write", path);
+    OutputFile file;
+    TRY(output_open(&file, path, err));
+    output_close(&file, GANDER_ERROR_CANCELLED, NULL);
+    return GANDER_OK;
 }

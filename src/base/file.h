@@ -34,7 +34,9 @@ char *path_folder(const char *path); /* "." for a bare name; NULL when out of me
  * directly. */
 typedef struct OutputFile {
     FILE *stream;
-    char *path, *temporary;
+    char *path;
+    bool unnamed;
+    char *temporary; /* Its name until then, where it must have one. */
 } OutputFile;
 
 gander_status output_open(OutputFile *file, const char *path, gander_error *err);

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { ELEMENT_BYTES = 4, LENGTH_BYTES = 8 };
+enum { ELEMENT_BYTES = 4, LENGTH_BYTES = 8, BYTES_PER_REPORT = 16 << 20 };
 
 /* A growing string. Running out of memory is sticky, and is checked once at the end. */
 typedef struct Header {
@@ -124,18 +124,27 @@ static Header describe(const gander_tensor *tensors, size_t count)
 }
 
 static gander_status write_all(OutputFile *file, const Header *header, const gander_tensor *tensors,
-                               size_t count, gander_error *err)
+                               size_t count, const gander_progress *progress, gander_error *err)
 {
     uint64_t length = header->length;
     TRY(output_write(file, &length, LENGTH_BYTES, err));
     TRY(output_write(file, header->text, header->length, err));
+    uint64_t done = 0, total = 0;
     for (size_t i = 0; i < count; i++)
-        TRY(output_write(file, tensors[i].data, size_of(&tensors[i]), err));
-    return GANDER_OK;
+        total += size_of(&tensors[i]);
+    for (size_t i = 0; i < count; i++) {
+        for (size_t at = 0, size = size_of(&tensors[i]); at < size; at += BYTES_PER_REPORT) {
+            size_t piece = min_size(BYTES_PER_REPORT, size - at);
+            TRY(progress_report(progress, "saving", done, total, err));
+            TRY(output_write(file, (const uint8_t *)tensors[i].data + at, piece, err));
+            done += piece;
+        }
+    }
+    return progress_report(progress, "saving", done, total, err);
 }
 
 gander_status gander_tensors_save(const char *path, const gander_tensor *tensors, size_t n_tensors,
-                                  gander_error *err)
+                                  const gander_progress *progress, gander_error *err)
 {
     if (!path || (n_tensors && !tensors))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_tensors_save needs a path and tensors");
@@ -144,7 +153,8 @@ gander_status gander_tensors_save(const char *path, const gander_tensor *tensors
     OutputFile file;
     gander_status status = header.failed ? FAIL_MEMORY(err) : output_open(&file, path, err);
     if (status == GANDER_OK)
-        status = output_close(&file, write_all(&file, &header, tensors, n_tensors, err), err);
+        status =
+            output_close(&file, write_all(&file, &header, tensors, n_tensors, progress, err), err);
     free(header.text);
     return status;
 }

@@ -366,7 +366,7 @@ static void saved_tensors_read_back(void **state)
         {"empty", GANDER_F32, 2, {0, 4}, NULL},
         {odd_name, GANDER_F32, 2, {3, 2}, (void *)values},
     };
-    assert_int_equal(gander_tensors_save(path, tensors, 3, NULL), GANDER_OK);
+    assert_int_equal(gander_tensors_save(path, tensors, 3, NULL, NULL), GANDER_OK);
 
     const gander_tensor refused[] = {
         {"scalar", GANDER_I32, 0, {0}, &scalar},
@@ -379,7 +379,7 @@ static void saved_tensors_read_back(void **state)
     };
     for (size_t i = 0; i < COUNT_OF(refused); i++) { /* None of these may spoil the file. */
         tensors[1] = refused[i];
-        assert_int_equal(gander_tensors_save(path, tensors, 3, NULL), GANDER_ERROR_ARGUMENT);
+        assert_int_equal(gander_tensors_save(path, tensors, 3, NULL, NULL), GANDER_ERROR_ARGUMENT);
     }
 
     Checkpoint *checkpoint;

@@ -1,6 +1,7 @@
 """The command line, as a user meets it."""
 
 import json
+import os
 import resource
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 from conftest import ROOT
+from safetensors.numpy import load
 
 from models import Llama, Rwkv7
 
@@ -235,6 +237,22 @@ def test_a_full_disk_leaves_the_old_file(gander, rwkv, tmp_path):
             [gander.path, "run", rwkv, "-p", "a"], stdout=full, stderr=subprocess.PIPE
         )
     assert run.returncode == 1 and run.stderr.count(b"\n") == 1 and b"No space left" in run.stderr
+
+
+@pytest.mark.parametrize("out", ["absent/out", "."])
+def test_trace_checks_its_output_before_the_model(gander, tmp_path, out):
+    line = gander.fails("trace", "./no-model", "--tokens", "1", "-o", tmp_path / out)
+    assert f"cannot write {tmp_path}" in line
+
+
+def test_trace_writes_to_a_pipe(gander, rwkv, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    command = [gander.path, "trace", rwkv, "--tokens", "1", "-o", tmp_path / "pipe"]
+    with subprocess.Popen(command) as run:
+        try:
+            assert load((tmp_path / "pipe").read_bytes())["tokens"] == [1]
+        finally:
+            run.kill()
 
 
 def test_ctrl_c_stops_cleanly(gander, rwkv):
