@@ -59,6 +59,7 @@ size_t size_or(double given, size_t fallback);
 /* terminal.c */
 void catch_signals(void);
 bool interrupted(void);
+void end_if_interrupted(void);      /* By the signal that was caught, now that all is cleaned up. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
 void erase_progress(void);
 int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */

@@ -44,5 +44,7 @@ int main(int argc, char **argv)
     catch_signals();
     int status = dispatch(argc, argv);
     erase_progress();
-    return status ? status : flush_output();
+    status = status ? status : flush_output();
+    end_if_interrupted();
+    return status;
 }

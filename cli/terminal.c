@@ -27,12 +27,25 @@ void catch_signals(void)
     struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    struct sigaction inherited;
+    if (sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN) /* nohup */
+        sigaction(SIGHUP, &action, NULL);
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
 }
 
 bool interrupted(void)
 {
     return stop_requested;
+}
+
+void end_if_interrupted(void)
+{
+    if (!stop_requested)
+        return;
+    /* A shell leaves its loop or script only if the signal itself ended the command. */
+    fflush(stdout);
+    signal(stop_requested, SIG_DFL);
+    raise(stop_requested);
 }
 
 double now(void)

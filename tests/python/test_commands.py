@@ -255,16 +255,31 @@ def test_trace_writes_to_a_pipe(gander, rwkv, tmp_path):
             run.kill()
 
 
-def test_ctrl_c_stops_cleanly(gander, rwkv):
-    command = [gander.path, "run", rwkv, "-p", "a", "-n", "-1", "--ignore-eos"]
+def signalled(command, *signals, hangup=signal.SIG_DFL):
+    """Sends `signals` to an endless reply. Gives its exit status, output and errors."""
+    command = [*command, "-p", "a", "-n", "-1", "--ignore-eos"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0
+        command, preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup), **pipes
     ) as run:
         start = run.stdout.read(1)
-        run.send_signal(signal.SIGINT)
+        for number in signals:
+            run.send_signal(number)
         rest, said = run.communicate(timeout=60)
-    assert (run.returncode, said) == (130, b"gander: interrupted\n")
-    assert (start + rest).decode().endswith("\n")
+    return run.returncode, start + rest, said
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_cleanly_and_ends_the_process(gander, rwkv, number):
+    status, text, said = signalled([gander.path, "run", rwkv], number)
+    assert (status, said) == (-number, b"gander: interrupted\n")
+    assert text.decode().endswith("\n")
+
+
+def test_nohup_is_respected(gander, rwkv):
+    command = [gander.path, "run", rwkv]
+    status, _, _ = signalled(command, signal.SIGHUP, signal.SIGTERM, hangup=signal.SIG_IGN)
+    assert status == -signal.SIGTERM
 
 
 def test_the_c_example(gander, rwkv):

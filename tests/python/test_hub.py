@@ -406,7 +406,7 @@ class TestTransfer:
         with pulling() as process:
             assert hub.stalled.wait(60)
             process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
+            assert process.wait(60) == -signal.SIGINT
         assert not blob_path(hub).exists()
         assert contents(pull()) == MODEL
 
@@ -434,7 +434,7 @@ class TestTransfer:
                 with pytest.raises(subprocess.TimeoutExpired):
                     process.wait(0.5)
                 process.send_signal(signal.SIGINT)
-                assert process.wait(60) == 130
+                assert process.wait(60) == -signal.SIGINT
         assert downloads(hub) == []
 
     def test_a_disk_that_fills_up(self, hub, pull, pulling):
