@@ -6,6 +6,7 @@
 #include <string.h>
 
 typedef struct Bench {
+    gander_model *description; /* The model without its weights. */
     gander_model *model;
     gander_runner *runner;
     gander_input *inputs;
@@ -43,7 +44,7 @@ static int compare_doubles(const void *a, const void *b)
 
 static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_second)
 {
-    size_t chunk = gander_model_describe(b->model)->chunk, stride = decode ? 1 : chunk;
+    size_t chunk = gander_model_describe(b->description)->chunk, stride = decode ? 1 : chunk;
     if (count == 0)
         return true;
     if (!feed(b, count < stride ? count : stride, stride, decode)) /* Warms up. */
@@ -70,7 +71,7 @@ static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_seco
  */
 static void compute_shares(const Bench *b, Results *r)
 {
-    const gander_model_info *info = gander_model_describe(b->model);
+    const gander_model_info *info = gander_model_describe(b->description);
     uint64_t cached = (b->depth + b->new_tokens / 2) * info->cache_bytes_per_token;
     double token_bytes = (double)info->decode_weight_bytes / (double)b->batch +
                          (double)(2 * info->state_bytes + cached);
@@ -81,7 +82,7 @@ static void compute_shares(const Bench *b, Results *r)
 
 static void print_json(const Bench *b, const Results *r)
 {
-    const gander_model_info *info = gander_model_describe(b->model);
+    const gander_model_info *info = gander_model_describe(b->description);
     printf("{\"architecture\": \"%s\", \"type\": \"%s\", \"device\": \"%s\", \"isa\": \"%s\", "
            "\"threads\": %zu, \"batch\": %zu, \"depth\": %zu, \"prompt_tokens\": %zu, "
            "\"new_tokens\": %zu, \"prefill_tps\": %.3f, \"decode_tps\": %.3f",
@@ -97,7 +98,7 @@ static void print_json(const Bench *b, const Results *r)
 
 static void print_table(const Bench *b, const Results *r)
 {
-    const gander_model_info *info = gander_model_describe(b->model);
+    const gander_model_info *info = gander_model_describe(b->description);
     printf("%s %s on %s%s%s; threads %zu, batch %zu, depth %zu\n", info->architecture, info->type,
            info->device, info->isa ? " " : "", info->isa ? info->isa : "", info->threads, b->batch,
            b->depth);
@@ -112,9 +113,9 @@ static void print_table(const Bench *b, const Results *r)
     putchar('\n');
 }
 
-static int run_bench(const Arguments *a, Bench *b)
+static int time_sequences(Bench *b, Results *r)
 {
-    const gander_model_info *info = gander_model_describe(b->model);
+    const gander_model_info *info = gander_model_describe(b->description);
     uint64_t random = 1;
     for (size_t i = 0; i < b->batch * b->longest; i++) {
         random = random * 6364136223846793005u + 1442695040888963407u;
@@ -125,19 +126,43 @@ static int run_bench(const Arguments *a, Bench *b)
         if (gander_state_create(b->model, &b->inputs[i].state, &b->err))
             return report(&b->err);
     }
-    Results r = {.limits.size = sizeof r.limits};
-    if (!measure(b, b->prompt_tokens, false, &r.prefill_tps) ||
-        !measure(b, b->new_tokens, true, &r.decode_tps))
+    if (!measure(b, b->prompt_tokens, false, &r->prefill_tps) ||
+        !measure(b, b->new_tokens, true, &r->decode_tps))
         return report(&b->err);
-    if (!a->no_limits) {
-        gander_status status = gander_measure_limits(b->model, &r.limits, &b->err);
-        if (status == GANDER_OK)
-            compute_shares(b, &r);
-        else if (status != GANDER_ERROR_UNSUPPORTED)
-            return report(&b->err);
-    }
-    (a->json ? print_json : print_table)(b, &r);
     return 0;
+}
+
+static int time_model(const char *name, const gander_model_options *options, Bench *b, Results *r)
+{
+    int status;
+    b->inputs = calloc(b->batch, sizeof *b->inputs);
+    b->tokens = calloc(b->batch * b->longest, sizeof *b->tokens);
+    b->seconds = calloc(b->repeat, sizeof *b->seconds);
+    if (!b->inputs || !b->tokens || !b->seconds)
+        status = out_of_memory();
+    else if (gander_model_load(name, options, &b->model, &b->err) ||
+             gander_runner_create(b->model, &b->runner, &b->err))
+        status = report(&b->err);
+    else
+        status = time_sequences(b, r);
+    for (size_t i = 0; b->inputs && i < b->batch; i++)
+        gander_state_free(b->inputs[i].state);
+    gander_runner_free(b->runner);
+    gander_model_free(b->model);
+    free(b->inputs);
+    free(b->tokens);
+    free(b->seconds);
+    return status;
+}
+
+/* Comes after the weights are freed, so that their memory serves to outgrow the caches. */
+static void measure_limits(Bench *b, Results *r)
+{
+    gander_status status = gander_measure_limits(b->description, &r->limits, &b->err);
+    if (status == GANDER_OK)
+        compute_shares(b, r);
+    else if (status != GANDER_ERROR_UNSUPPORTED)
+        warning("the machine's limits were not measured: %s", b->err.message);
 }
 
 static int bench(const Arguments *a)
@@ -156,23 +181,17 @@ static int bench(const Arguments *a)
         return status;
     options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
     options.context = options.context ? options.context : b.longest; /* Speed needs no training. */
-    b.inputs = calloc(b.batch, sizeof *b.inputs);
-    b.tokens = calloc(b.batch * b.longest, sizeof *b.tokens);
-    b.seconds = calloc(b.repeat, sizeof *b.seconds);
-    if (!b.inputs || !b.tokens || !b.seconds)
-        status = out_of_memory();
-    else if (gander_model_load(a->model, &options, &b.model, &b.err) ||
-             gander_runner_create(b.model, &b.runner, &b.err))
-        status = report(&b.err);
-    else
-        status = run_bench(a, &b);
-    for (size_t i = 0; b.inputs && i < b.batch; i++)
-        gander_state_free(b.inputs[i].state);
-    gander_runner_free(b.runner);
-    gander_model_free(b.model);
-    free(b.inputs);
-    free(b.tokens);
-    free(b.seconds);
+    gander_model_options weightless = options;
+    weightless.describe_only = true;
+    if (gander_model_load(a->model, &weightless, &b.description, &b.err))
+        return report(&b.err);
+    Results r = {.limits.size = sizeof r.limits};
+    status = time_model(a->model, &options, &b, &r);
+    if (!status && !a->no_limits)
+        measure_limits(&b, &r);
+    if (!status)
+        (a->json ? print_json : print_table)(&b, &r);
+    gander_model_free(b.description);
     return status;
 }
 

@@ -62,6 +62,7 @@ bool interrupted(void);
 void end_if_interrupted(void);      /* By the signal that was caught, now that all is cleaned up. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
 void erase_progress(void);
+void warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
 int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */
 int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -112,13 +112,13 @@ gander_progress progress_bar(void)
     return (gander_progress){show_progress, NULL};
 }
 
-static void print_error(const char *format, va_list arguments)
+static void print_line(const char *label, const char *format, va_list arguments)
 {
     char line[sizeof(gander_error)];
     vsnprintf(line, sizeof line, format, arguments);
     make_printable(line);
     erase_progress();
-    fprintf(stderr, "gander: %s", line);
+    fprintf(stderr, "%s: %s", label, line);
 }
 
 int failure(const char *format, ...)
@@ -130,17 +130,26 @@ int failure(const char *format, ...)
     }
     va_list arguments;
     va_start(arguments, format);
-    print_error(format, arguments);
+    print_line("gander", format, arguments);
     va_end(arguments);
     fputc('\n', stderr);
     return EXIT_FAILED;
+}
+
+void warning(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_line("warning", format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
 }
 
 int usage_error(const char *command, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    print_error(format, arguments);
+    print_line("gander", format, arguments);
     va_end(arguments);
     fprintf(stderr, "; see `gander %s%s--help`\n", command ? command : "", command ? " " : "");
     return EXIT_USAGE;

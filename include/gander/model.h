@@ -88,7 +88,8 @@ typedef struct gander_limits {
 } gander_limits;
 
 /* Measures, for about a second, what the model's device can do at best with the model's threads. It
- * reads the weights, or 512 MiB of its own if they are fewer. Set limits->size first. */
+ * reads the weights, or 224 MiB of its own if they are fewer. For a `describe_only` model it takes
+ * the weights' size on top, up to 1 GiB in all. Set limits->size first. */
 GANDER_API gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
                                                gander_error *err);
 

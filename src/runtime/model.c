@@ -192,13 +192,15 @@ gander_status gander_model_plan(const gander_model *model, char **text, gander_e
 gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
                                     gander_error *err)
 {
-    enum { BEYOND_CACHES = 512 << 20 };
+    /* A process may take 256 MiB beyond its weights, and needs a little of that for itself. */
+    enum { SPARE = 224 << 20, BEYOND_CACHES = 1 << 30 };
     const Device *device = &model->device;
     if (!device->backend->measure)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
                     device->backend->name);
-    bool own_memory = !model->weights || model->weights_size < BEYOND_CACHES;
-    size_t size = own_memory ? BEYOND_CACHES : model->weights_size;
+    size_t room = model->weights ? SPARE : min_size(model->weights_size + SPARE, BEYOND_CACHES);
+    bool own_memory = !model->weights || model->weights_size < room;
+    size_t size = own_memory ? room : model->weights_size;
     uint8_t *memory = own_memory ? pages_alloc(size) : model->weights;
     if (!memory)
         return FAIL_MEMORY(err);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 
 import numpy as np
@@ -91,3 +92,23 @@ def test_no_weight_is_resident_twice(gander, tmp_path, options):
     assert weights < embedding.nbytes * (0.3 if options else 1.1)
     peak = peak_bytes(gander, "run", path, "--tokens", "1,2,3", "-n", 2, *options)
     assert weights < peak < weights + (64 << 20)
+
+
+@pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="sanitizers use memory of their own")
+def test_bench_keeps_to_the_bound_on_memory(gander, tmp_path):
+    path = Llama(vocab=100_000).write(tmp_path, "hf")
+    weights = json.loads(gander("info", path, "--json").stdout)["weight_bytes"]
+    peak = peak_bytes(gander, "bench", path, "-p", 8, "-n", 2)
+    assert weights + (192 << 20) < peak < weights + (256 << 20)
+
+
+@pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="sanitizers use memory of their own")
+def test_bench_gives_speeds_without_memory_for_the_limits(gander, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (192 << 20, 192 << 20))
+
+    path = MODELS["llama"].write(tmp_path, "hf")
+    run = gander("bench", path, "-p", 8, "-n", 2, "--threads", 1, "--json", preexec_fn=limit)
+    figures = json.loads(run.stdout)
+    assert figures["decode_tps"] > 0 and "decode_share" not in figures
+    assert run.stderr.startswith("warning: ") and "out of memory" in run.stderr
