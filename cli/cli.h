@@ -93,6 +93,7 @@ typedef struct Sequence {
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);
+void warn_of_unfit_tokenizer(const gander_model *model);
 
 /* Reads the prompt, loads the model and makes an empty state. `need` is what the command wants of a
  * tokenizer when it is given ids. Even after a failure, the caller calls sequence_close(). */

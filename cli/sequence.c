@@ -22,7 +22,26 @@ int model_options(const Arguments *arguments, gander_model_options *options)
     if (!exact && strcmp(precision, "fast") != 0)
         return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
                            precision);
-    return 0;
+    gander_error err;
+    gander_status status = gander_model_check_options(options, &err);
+    if (status == GANDER_ERROR_ARGUMENT)
+        return usage_error(arguments->command, "%s", err.message);
+    return status ? report(&err) : 0;
+}
+
+void warn_of_unfit_tokenizer(const gander_model *model)
+{
+    enum { MOST_PADDING = 2048 }; /* Published models round their vocabulary up by less. */
+    const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
+    if (!tokenizer)
+        return;
+    size_t tokens = gander_tokenizer_size(tokenizer);
+    size_t rows = gander_model_describe(model)->vocabulary;
+    if (tokens > rows || tokens + MOST_PADDING < rows)
+        warning(
+            "the tokenizer has %zu tokens, but the model's vocabulary has %zu; if it is another "
+            "model's, pass the right one with --tokenizer",
+            tokens, rows);
 }
 
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *s)
@@ -38,6 +57,7 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
+    warn_of_unfit_tokenizer(s->model);
     if (s->prompt.text)
         status = prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), &s->prompt);
     if (!status && s->prompt.n_tokens == 0)

@@ -15,12 +15,12 @@ typedef enum gander_precision {
 typedef enum gander_tokenizer_need {
     GANDER_TOKENIZER_WANTED, /* Take it if it is at hand; gander_model_tokenizer() says why not. */
     GANDER_TOKENIZER_REQUIRED, /* Ask the hub if need be, and fail without one. */
-    GANDER_TOKENIZER_UNUSED,
+    GANDER_TOKENIZER_UNUSED,   /* Look for none. One that the options name is still loaded. */
 } gander_tokenizer_need;
 
 typedef struct gander_model_options {
     size_t size;
-    const char *device; /* "auto", or a gander_device_name(). */
+    const char *device; /* "auto", or a gander_device_name(), alone or with ":0". */
     const char *isa;    /* "auto", or a gander_cpu_isa(). */
     const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_0", "f16"... */
     size_t threads;     /* For loading, and for each runner. */
@@ -33,6 +33,11 @@ typedef struct gander_model_options {
     gander_progress progress;
     bool describe_only; /* Checks the weights but reads none. Such a model cannot run. */
 } gander_model_options;
+
+/* Checks what needs no file, as loading does first. A device, ISA or type that is not among the
+ * choices is GANDER_ERROR_ARGUMENT. */
+GANDER_API gander_status gander_model_check_options(const gander_model_options *options,
+                                                    gander_error *err);
 
 /* `name` is a file, a folder or a hub name, as for gander_pull(). */
 GANDER_API gander_status gander_model_load(const char *name, const gander_model_options *options,

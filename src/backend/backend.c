@@ -4,6 +4,7 @@
 #include "base/pool.h"
 #include "gander/device.h"
 
+#include <stdio.h>
 #include <string.h>
 
 static const Backend *const backends[] = {&cpu_backend, &ref_backend}; /* Best first. */
@@ -28,6 +29,28 @@ static const char *unless_auto(const char *name)
     return name && strcmp(name, "auto") != 0 ? name : NULL;
 }
 
+/* The CPU and the devices that ignore an instruction set refuse the same names. */
+static gander_status check_isa(const char *isa, gander_error *err)
+{
+    char choices[128] = "auto";
+    for (size_t i = 0; gander_cpu_isa(i); i++) {
+        if (!isa || strcmp(isa, gander_cpu_isa(i)) == 0)
+            return GANDER_OK;
+        size_t used = strlen(choices);
+        snprintf(choices + used, sizeof choices - used, ", %s", gander_cpu_isa(i));
+    }
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "this CPU has no instruction set \"%s\": choose %s",
+                isa, choices);
+}
+
+/* Each backend has one device, so it is NAME or NAME:0. */
+static bool names_backend(const char *name, const Backend *backend)
+{
+    size_t length = strlen(backend->name);
+    return strncmp(name, backend->name, length) == 0 &&
+           (!name[length] || strcmp(name + length, ":0") == 0);
+}
+
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err)
 {
     if (options->threads > MAX_THREADS)
@@ -36,9 +59,10 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
     if ((unsigned)options->precision > GANDER_PRECISION_EXACT)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no precision %d: choose fast or exact",
                     (int)options->precision);
+    TRY(check_isa(unless_auto(options->isa), err));
     const char *name = unless_auto(options->device);
     for (size_t i = 0; i < COUNT_OF(backends); i++) {
-        if (name && strcmp(name, backends[i]->name) != 0)
+        if (name && !names_backend(name, backends[i]))
             continue;
         *out = (Device){
             .backend = backends[i],
@@ -48,7 +72,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
         };
         return backends[i]->open(out, err);
     }
-    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+    return FAIL(err, GANDER_ERROR_ARGUMENT,
                 "no device \"%s\": `gander devices` lists those that there are", name);
 }
 

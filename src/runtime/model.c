@@ -24,6 +24,12 @@ static gander_status read_request(const gander_model_options *options, Request *
     return device_open(&r->options, &r->device, err);
 }
 
+gander_status gander_model_check_options(const gander_model_options *options, gander_error *err)
+{
+    Request r;
+    return read_request(options, &r, err);
+}
+
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
@@ -57,14 +63,14 @@ static void describe(gander_model *model, const gander_model_options *options)
 static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
                                     gander_error *err)
 {
+    if (options->tokenizer)
+        return gander_tokenizer_load(options->tokenizer, &options->progress, &model->tokenizer,
+                                     err);
     gander_error *why = &model->no_tokenizer;
     if (options->tokenizer_need == GANDER_TOKENIZER_UNUSED) {
         error_set(why, GANDER_ERROR_ARGUMENT, "the model was loaded without its tokenizer");
         return GANDER_OK;
     }
-    if (options->tokenizer)
-        return gander_tokenizer_load(options->tokenizer, &options->progress, &model->tokenizer,
-                                     err);
     bool required = options->tokenizer_need == GANDER_TOKENIZER_REQUIRED;
     gander_status status = tokenizer_for_checkpoint(model->network.checkpoint, required,
                                                     &options->progress, &model->tokenizer, why);

@@ -70,6 +70,13 @@ def test_help_has_examples(gander, command):
         (["run", "m", "-p", "a", "--seed", "-1"], "--seed"),
         (["run", "m", "-p", "a", "--logit-bias", "7"], "ID=X"),
         (["run", "m", "-p", "a", "--precision", "high"], "fast or exact"),
+        (["run", "m", "-p", "a", "--device", "abacus"], '"abacus"'),
+        (["run", "m", "-p", "a", "--device", "cpu:1"], '"cpu:1"'),
+        (["run", "m", "-p", "a", "--isa", "mmx"], "portable"),
+        (["run", "m", "-p", "a", "--device", "ref", "--isa", "mmx"], "portable"),
+        (["run", "m", "-p", "a", "--type", "q1"], "Q8_0"),
+        (["info", "m", "--type", "q1"], "Q8_0"),
+        (["bench", "m", "--isa", "mmx"], "portable"),
         (["run", "m", "--tokens", "1,x"], '"x"'),
         (["trace", "m", "-p", "a"], "-o OUT"),
     ],
@@ -87,9 +94,6 @@ def test_wrong_usage(gander, args, words):
         (["--tokens", "99999999999"], "out of range"),
         (["--tokens", ",".join("1" * 41)], "41 tokens do not fit the context of 40"),
         (["--tokens", "1,1,1", "--context", 2], "context of 2"),
-        (["--tokens", "1", "--device", "abacus"], '"abacus"'),
-        (["--tokens", "1", "--isa", "mmx"], "portable"),
-        (["--tokens", "1", "--type", "q1"], "Q8_0"),
         (["--tokens", "1", "--logit-bias", "320=1"], "320"),
         (["--tokens", "1", "--stop", "x"], "tokenizer"),
         (["-p", "Geese"], "--tokenizer"),
@@ -98,6 +102,25 @@ def test_wrong_usage(gander, args, words):
 )
 def test_bad_input(gander, llama, options, words):
     assert words in gander.fails("run", llama, *options)
+
+
+def test_a_device_may_have_its_number(gander, llama):
+    run = gander("bench", llama, "-p", 1, "-n", 0, "--no-limits", "--device", "cpu:0", "--json")
+    assert json.loads(run.stdout)["device"] == "cpu"
+
+
+def test_a_named_tokenizer_must_load_even_if_unused(gander, llama, tmp_path):
+    options = ["--tokens", "1", "--tokenizer", "./absent", "-o", tmp_path / "out"]
+    assert "absent" in gander.fails("trace", llama, *options)
+
+
+@pytest.mark.parametrize(("rows", "fits"), [(299, False), (300, True), (800, True), (4000, False)])
+def test_an_unfit_tokenizer_gives_a_warning(gander, rwkv, tmp_path, rows, fits):
+    path = Llama(vocab=rows).write(tmp_path, "hf")
+    for command in (["run", "-p", "a", "-n", 1], ["info"]):
+        said = gander(*command, path, "--tokenizer", rwkv.parent).stderr
+        warning = f"warning: the tokenizer has 300 tokens, but the model's vocabulary has {rows};"
+        assert said == "" if fits else said.startswith(warning)
 
 
 def test_bad_prompts(gander, rwkv, tmp_path):
