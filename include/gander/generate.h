@@ -36,8 +36,8 @@ typedef struct gander_piece {
     gander_finish finish;
 } gander_piece;
 
-/* Continues `state`, which holds a prompt and its logits. The runner and the state must outlive
- * the generator; the options need not. */
+/* Continues `state`, which must hold a prompt and its logits by the first gander_generate(). The
+ * runner and the state must outlive the generator; the options need not. */
 GANDER_API gander_status gander_generator_create(gander_runner *runner, gander_state *state,
                                                  const gander_generate_options *options,
                                                  gander_generator **out, gander_error *err);

@@ -59,9 +59,7 @@ static gander_status prepare(gander_generator *g, const gander_generate_options 
     TRY(create_sampler(g, err));
     size_t longest = 0;
     if (model->tokenizer) {
-        bool at_start = g->state->position == 1 &&
-                        g->state->tokens[0] == gander_tokenizer_bos(model->tokenizer);
-        TRY(gander_decoder_create(model->tokenizer, at_start, &g->decoder, err));
+        TRY(gander_decoder_create(model->tokenizer, false, &g->decoder, err));
         longest = 2 * tokenizer_longest_text(model->tokenizer); /* A push, and a flush. */
     }
     return stops_init(&g->stops, g->options.stops, g->options.n_stops, longest, &g->arena, err);
@@ -104,8 +102,17 @@ static gander_finish finish_of(const gander_generator *g, int32_t token)
     return g->state->position == model->info.context ? GANDER_FINISH_CONTEXT : GANDER_FINISH_NONE;
 }
 
+/* After a lone BOS the reply begins a text. After anything else, its first space is part of it. */
+static bool begins_text(const gander_generator *g)
+{
+    return g->n_generated == 1 && g->state->position == 1 &&
+           g->state->tokens[0] == gander_tokenizer_bos(g->runner->model->tokenizer);
+}
+
 static void write_text(gander_generator *g, gander_piece *piece)
 {
+    if (g->decoder && begins_text(g))
+        decoder_begin_text(g->decoder);
     size_t length;
     if (g->decoder && piece->finish != GANDER_FINISH_EOS) {
         const char *text = gander_decoder_push(g->decoder, piece->token, &length);

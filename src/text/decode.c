@@ -32,6 +32,11 @@ gander_status gander_decoder_create(const gander_tokenizer *tokenizer, bool at_s
     return GANDER_OK;
 }
 
+void decoder_begin_text(gander_decoder *decoder)
+{
+    decoder->strips_space = decoder->tokenizer->strips_space;
+}
+
 void gander_decoder_free(gander_decoder *decoder)
 {
     free(decoder);

@@ -18,6 +18,9 @@ bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token);
 /* Whether `token` only fills a row of the model, and must never be sampled. */
 bool tokenizer_is_padding(const gander_tokenizer *tokenizer, int32_t token);
 
+/* Has the effect of `at_start`, for a decoder that was made before that was known. */
+void decoder_begin_text(gander_decoder *decoder);
+
 /* The most bytes that one call of gander_decoder_push() or _flush() returns. */
 size_t tokenizer_longest_text(const gander_tokenizer *tokenizer);
 

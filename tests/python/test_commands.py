@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from conftest import ROOT
 from safetensors.numpy import load
+from sentencepiece import SentencePieceProcessor
+from tokenizer_files import sentencepiece_model
 
 from models import Llama, Rwkv7
 
@@ -180,6 +182,16 @@ def test_how_replies_end(reply, llama):
 def test_text_is_whole_characters_and_valid_json(reply):
     assert reply(*only('🪿"\\\x01\n'.encode()))["text"] == '🪿"\\\x01\n'
     assert reply(*only(b"a\xf0\x9f"))["text"] == "a\ufffd"
+
+
+@pytest.mark.parametrize("prompt", ["", "Geese"])
+def test_a_leading_space_is_dropped_only_at_the_start_of_a_text(reply, tmp_path, prompt):
+    pieces = SentencePieceProcessor(model_proto=sentencepiece_model())
+    path = Llama(vocab=len(pieces)).write(tmp_path, "hf")
+    (path / "tokenizer.model").write_bytes(sentencepiece_model())
+    (word,) = pieces.encode("the")
+    got = reply("--logit-bias", f"{word}=900", "-n", 2, model=path, prompt=("-p", prompt))
+    assert prompt + got["text"] == pieces.decode([*pieces.encode(prompt), word, word])
 
 
 def test_defaults_come_from_the_models_files(gander, tmp_path, llama, rwkv):
