@@ -26,6 +26,12 @@ void error_set(gander_error *err, gander_status status, const char *format, ...)
     memcpy(err->message, message, strlen(message) + 1);
 }
 
+void advise_download(gander_error *err)
+{
+    if (err)
+        error_set(err, err->status, "%s; download it again", err->message);
+}
+
 gander_status error_from_errno(gander_error *err, const char *verb, const char *path)
 {
     int code = errno;

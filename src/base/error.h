@@ -21,6 +21,11 @@
     FAIL(err, GANDER_ERROR_MEMORY, "out of memory; free some, or use a smaller model or --type")
 #define FAIL_CANCELLED(err) FAIL(err, GANDER_ERROR_CANCELLED, "interrupted")
 
+/* Records that a file contradicts itself, and the one remedy for that. */
+#define FAIL_DAMAGED(err, ...) \
+    (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), advise_download(err), GANDER_ERROR_FORMAT)
+void advise_download(gander_error *err);
+
 /* Records "cannot VERB PATH: " and errno's text, with advice where there is some. */
 #define FAIL_ERRNO(err, verb, path) error_is_failure(error_from_errno(err, verb, path))
 

@@ -2,12 +2,6 @@
 
 #include <string.h>
 
-void advise_download(gander_error *err)
-{
-    if (err)
-        error_set(err, err->status, "%s; download it again", err->message);
-}
-
 gander_status catalog_add_file(Checkpoint *checkpoint, Mapping file, gander_error *err)
 {
     if (!RESERVE(checkpoint->files, checkpoint->files_capacity, checkpoint->n_files + 1)) {

@@ -27,11 +27,6 @@ struct Checkpoint {
     size_t n_settings, settings_capacity;
 };
 
-/* Records that a file contradicts itself, and the one remedy for that. */
-#define FAIL_DAMAGED(err, ...) \
-    (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), advise_download(err), GANDER_ERROR_FORMAT)
-void advise_download(gander_error *err);
-
 /* Takes over `file` even if it fails. */
 gander_status catalog_add_file(Checkpoint *checkpoint, Mapping file, gander_error *err);
 

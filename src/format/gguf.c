@@ -182,7 +182,7 @@ static gander_status read_tensor(Reader *r, size_t *offset)
     *offset = cursor_unsigned(&r->cursor, 8);
     if (r->cursor.overrun)
         return truncated(r);
-    if (!type_info(type))
+    if (type >= GGUF_TYPE_COUNT || !type_info(type))
         return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
                     "tensor %s has unknown type %u; use a file in " SUPPORTED_TYPES, tensor.name,
                     type);

@@ -16,10 +16,12 @@ static const struct {
     const char *global;
     DataType type;
 } storage_types[] = {
-    {"torch.FloatStorage", TYPE_F32},     {"torch.HalfStorage", TYPE_F16},
-    {"torch.BFloat16Storage", TYPE_BF16}, {"torch.DoubleStorage", TYPE_F64},
-    {"torch.CharStorage", TYPE_I8},       {"torch.ShortStorage", TYPE_I16},
-    {"torch.IntStorage", TYPE_I32},       {"torch.LongStorage", TYPE_I64},
+    {"torch.FloatStorage", TYPE_F32},        {"torch.HalfStorage", TYPE_F16},
+    {"torch.BFloat16Storage", TYPE_BF16},    {"torch.DoubleStorage", TYPE_F64},
+    {"torch.CharStorage", TYPE_I8},          {"torch.ShortStorage", TYPE_I16},
+    {"torch.IntStorage", TYPE_I32},          {"torch.LongStorage", TYPE_I64},
+    {"torch.ByteStorage", TYPE_U8},          {"torch.BoolStorage", TYPE_BOOL},
+    {"torch.ComplexFloatStorage", TYPE_C64},
 };
 
 typedef struct Reader {

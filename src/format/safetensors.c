@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#define METADATA "__metadata__"
+
 enum { MAX_HEADER = 100 * 1000 * 1000 }; /* The format's own limit. */
 
 /* Safetensors and GGUF give plain numbers the same names. */
@@ -62,13 +64,16 @@ static gander_status read_entries(Checkpoint *checkpoint, json_object *header, c
     json_object_iter entry;
     json_object_object_foreachC(header, entry)
     {
-        if (strcmp(entry.key, "__metadata__") == 0)
+        if (strcmp(entry.key, METADATA) == 0)
             continue;
         Tensor tensor = {0};
         TRY(catalog_name(checkpoint, entry.key, strlen(entry.key), &tensor.name, err));
         TRY(read_entry(&tensor, entry.val, file, start, err));
         TRY(catalog_add_tensor(checkpoint, &tensor, err));
     }
+    json_object *metadata = json_member_of_type(header, METADATA, json_type_object);
+    if (metadata && checkpoint->n_files == 1) /* Other shards repeat its keys. */
+        TRY(config_read(checkpoint, metadata, METADATA ".", err));
     return catalog_check_disjoint(checkpoint, first, err);
 }
 

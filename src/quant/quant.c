@@ -41,6 +41,14 @@ static const TypeInfo types[TYPE_COUNT] = {
     [41] = {"Q1_0", 128, 18},
     [42] = {"Q2_0", 64, 18},
     [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1},
+    [TYPE_BOOL] = {"BOOL", 1, 1},
+    [TYPE_U8] = {"U8", 1, 1},
+    [TYPE_U16] = {"U16", 1, 2},
+    [TYPE_U32] = {"U32", 1, 4},
+    [TYPE_U64] = {"U64", 1, 8},
+    [TYPE_F8_E5M2] = {"F8_E5M2", 1, 1},
+    [TYPE_F8_E8M0] = {"F8_E8M0", 1, 1},
+    [TYPE_C64] = {"C64", 1, 8},
 };
 
 const TypeInfo *type_info(uint32_t type)

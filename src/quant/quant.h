@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-/* Values are GGUF's ids. The table also names the GGUF types that gander cannot compute with. */
+/* Values are GGUF's ids. The table also names types that gander cannot compute with. */
 typedef enum DataType {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
@@ -17,6 +17,17 @@ typedef enum DataType {
     TYPE_F64 = 28,
     TYPE_BF16 = 30,
     TYPE_F8_E4M3 = 43,
+    GGUF_TYPE_COUNT,
+
+    /* Only safetensors and PyTorch have these. */
+    TYPE_BOOL = GGUF_TYPE_COUNT,
+    TYPE_U8,
+    TYPE_U16,
+    TYPE_U32,
+    TYPE_U64,
+    TYPE_F8_E5M2,
+    TYPE_F8_E8M0,
+    TYPE_C64,
     TYPE_COUNT,
 } DataType;
 
@@ -42,7 +53,7 @@ typedef struct TypeInfo {
     void (*encode)(void *blocks, const float *values, size_t n);
 } TypeInfo;
 
-/* NULL for an id that GGUF does not define. */
+/* NULL for an id that no type has. */
 const TypeInfo *type_info(uint32_t type);
 
 /* Finds a type that can be encoded, by its name in either letter case. */

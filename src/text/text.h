@@ -3,7 +3,6 @@
 #define TEXT_TEXT_H
 
 #include "base/memory.h"
-#include "format/catalog.h"
 
 #include <string.h>
 

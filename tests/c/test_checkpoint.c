@@ -257,6 +257,18 @@ static void a_config_is_flattened(void **state)
     free(sample.data);
 }
 
+static void safetensors_metadata_are_settings(void **state)
+{
+    (void)state;
+    Bytes sample = safetensors_sample(0);
+    Checkpoint *checkpoint = open_sound(sample.data, sample.size, "{\"A\": 1}");
+    const char *text = "";
+    assert_int_equal(checkpoint_string(checkpoint, "__metadata__.a:\"{", &text, NULL), GANDER_OK);
+    assert_string_equal(text, "b");
+    checkpoint_close(checkpoint);
+    free(sample.data);
+}
+
 /* Opens a copy of exactly `size` bytes and reads every tensor, so that sanitizers see overruns. */
 static bool opens(const uint8_t *data, size_t size)
 {
@@ -403,6 +415,7 @@ int main(void)
         cmocka_unit_test(opening_leaves_the_data_untouched),
         cmocka_unit_test(gguf_values_keep_their_types),
         cmocka_unit_test(a_config_is_flattened),
+        cmocka_unit_test(safetensors_metadata_are_settings),
         cmocka_unit_test(every_truncation_is_refused),
         cmocka_unit_test(mutations_are_read_or_refused),
         cmocka_unit_test(each_failed_allocation_is_reported),

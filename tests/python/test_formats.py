@@ -118,6 +118,7 @@ def test_damaged_config(refuses, tmp_path, name, content, cause):
         (b"first", 4, struct.pack("<QQ", 2**32, 2**32), "impossibly large"),
         (b"first", 4, struct.pack("<QQI", 33, 1, 8), "blocks of 32"),
         (b"first", 20, struct.pack("<I", 200), "unknown type 200"),
+        (b"first", 20, struct.pack("<I", 44), "unknown type 44"),
         (b"first", 24, struct.pack("<Q", 4), "not a multiple of 64"),
         (b"first", 24, struct.pack("<Q", 64), "overlap"),
         (b"first", 24, struct.pack("<Q", 2**64 - 64), "ends at byte"),
@@ -147,7 +148,7 @@ def entry(name="a", dtype="F32", shape=(2,), offsets=(0, 8)) -> str:
 @pytest.mark.parametrize(
     ("entries", "cause"),
     [
-        ([entry(dtype="C64")], "dtype C64"),
+        ([entry(dtype="F128")], "dtype F128"),
         ([entry(dtype="Q8_0")], "dtype Q8_0"),
         ([entry(dtype=None)], "lacks a dtype"),
         ([entry(shape=[-2])], "invalid shape"),
@@ -189,7 +190,7 @@ VIEW = dense_view(ONES)
         ([VIEW], "dict of named tensors"),
         ({1: VIEW}, "dict of named tensors"),
         ({"model": {"a": VIEW}, "loss": [0.5, None]}, "entry model is not a tensor"),
-        ({"a": dense_view(ONES.astype(np.uint8))}, "torch.ByteStorage"),
+        ({"a": dense_view(ONES.astype(np.complex128))}, "torch.ComplexDoubleStorage"),
         ({"a": pytorch.View(VIEW.storage, 1, (2, 32), (32, 1))}, "reaches past"),
         ({"a": pytorch.View(VIEW.storage, 0, (5,), (2**62,))}, "reaches past"),
         ({"a": pytorch.View(VIEW.storage, 1, (2,), (-1,))}, "invalid storage, shape or stride"),
@@ -334,12 +335,22 @@ Q4_K = Blocks(gguf.GGMLQuantizationType.Q4_K, np.zeros((64, 144), np.uint8))
         ("llama/gguf", "blk.0.ffn_down.weight", Q4_K, "Q4_K"),
         ("llama/hf", "model.norm.weight", np.ones(64, np.int64), "I64"),
         ("rwkv7/pth", "ln_out.bias", np.ones(64, np.int64), "I64"),
+        ("llama/hf", "model.norm.weight", np.ones(64, np.uint8), "U8"),
+        ("rwkv7/pth", "ln_out.bias", np.ones(64, np.bool_), "BOOL"),
     ],
 )
 def test_unsupported_type(refuses, tmp_path, layout, name, values, kind):
     model = release(layout)
     model.tensors[name] = values
     refuses(model.write(tmp_path), name, kind)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.bool_, np.int64])
+@pytest.mark.parametrize("layout", ["llama/hf", "llama/bin"])
+def test_an_unused_tensor_may_have_any_type(gander, tmp_path, layout, dtype):
+    model = release(layout)
+    model.tensors["model.layers.0.self_attn.k_scale"] = np.ones(3, dtype)
+    gander("run", model.write(tmp_path), "--tokens", "1,2", "-n", "1")
 
 
 @pytest.mark.parametrize(

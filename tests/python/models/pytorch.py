@@ -16,6 +16,8 @@ STORAGE_CLASSES = {
     "BF16": "BFloat16Storage",
     "I64": "LongStorage",
     "U8": "ByteStorage",
+    "BOOL": "BoolStorage",
+    "C128": "ComplexDoubleStorage",
 }
 
 # pickle writes a global's name only if it can import it, so these stand in while it runs.

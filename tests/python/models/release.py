@@ -20,6 +20,8 @@ LOW_RANK = re.compile(r"time_mix_[wavg][12]\.")
 
 def encode(values: np.ndarray, dtype: str) -> tuple[str, bytes]:
     """The safetensors dtype and the bytes of `values`. Only float32 arrays take on `dtype`."""
+    if values.dtype == np.bool_:
+        return "BOOL", values.tobytes()
     if values.dtype != np.float32:
         return f"{values.dtype.kind.upper()}{8 * values.itemsize}", values.tobytes()
     if dtype == "bf16":
