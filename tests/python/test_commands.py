@@ -6,6 +6,8 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -290,31 +292,32 @@ def test_trace_writes_to_a_pipe(gander, rwkv, tmp_path):
             run.kill()
 
 
-def signalled(command, *signals, hangup=signal.SIG_DFL):
-    """Sends `signals` to an endless reply. Gives its exit status, output and errors."""
-    command = [*command, "-p", "a", "-n", "-1", "--ignore-eos"]
+@contextmanager
+def endless_reply(gander, model, on_hangup):
+    command = [gander.path, "run", model, "-p", "a", "-n", "-1", "--ignore-eos"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(
-        command, preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup), **pipes
+        command, preexec_fn=lambda: signal.signal(signal.SIGHUP, on_hangup), **pipes
     ) as run:
-        start = run.stdout.read(1)
-        for number in signals:
-            run.send_signal(number)
-        rest, said = run.communicate(timeout=60)
-    return run.returncode, start + rest, said
+        try:
+            yield run, run.stdout.read(1)
+        finally:
+            run.kill()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_cleanly_and_ends_the_process(gander, rwkv, number):
-    status, text, said = signalled([gander.path, "run", rwkv], number)
-    assert (status, said) == (-number, b"gander: interrupted\n")
-    assert text.decode().endswith("\n")
+    with endless_reply(gander, rwkv, signal.SIG_DFL) as (run, start):
+        run.send_signal(number)
+        rest, said = run.communicate(timeout=60)
+    assert (run.returncode, said) == (-number, b"gander: interrupted\n")
+    assert (start + rest).decode().endswith("\n")
 
 
 def test_nohup_is_respected(gander, rwkv):
-    command = [gander.path, "run", rwkv]
-    status, _, _ = signalled(command, signal.SIGHUP, signal.SIGTERM, hangup=signal.SIG_IGN)
-    assert status == -signal.SIGTERM
+    with endless_reply(gander, rwkv, signal.SIG_IGN) as (run, start):
+        ignored = Path(f"/proc/{run.pid}/status").read_text().split("SigIgn:")[1].split()[0]
+    assert start and int(ignored, 16) >> (signal.SIGHUP - 1) & 1
 
 
 def test_the_c_example(gander, rwkv):

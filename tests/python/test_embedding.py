@@ -16,7 +16,8 @@ def test_only_the_public_functions_are_global(gander):
 def test_the_build_type_is_left_to_the_program(tmp_path, monkeypatch):
     monkeypatch.delenv("CMAKE_BUILD_TYPE", raising=False)
     (tmp_path / "CMakeLists.txt").write_text(
-        f'cmake_minimum_required(VERSION 3.18)\nproject(host C)\nadd_subdirectory("{ROOT}" gander)\n'
+        "cmake_minimum_required(VERSION 3.18)\nproject(host C)\n"
+        f'add_subdirectory("{ROOT}" gander)\n'
     )
     subprocess.run(["cmake", "-G", "Ninja", "-S", tmp_path, "-B", tmp_path / "build"], check=True)
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (tmp_path / "build" / "CMakeCache.txt").read_text()
