@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -191,7 +192,7 @@ def test_a_leading_space_is_dropped_only_at_the_start_of_a_text(reply, tmp_path,
     pieces = SentencePieceProcessor(model_proto=sentencepiece_model())
     path = Llama(vocab=len(pieces)).write(tmp_path, "hf")
     (path / "tokenizer.model").write_bytes(sentencepiece_model())
-    (word,) = pieces.encode("the")
+    word = next(i for i in range(len(pieces)) if re.fullmatch("▁[a-z]+", pieces.id_to_piece(i)))
     got = reply("--logit-bias", f"{word}=900", "-n", 2, model=path, prompt=("-p", prompt))
     assert prompt + got["text"] == pieces.decode([*pieces.encode(prompt), word, word])
 
