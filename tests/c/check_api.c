@@ -297,10 +297,11 @@ static void nothing_is_allocated_per_token(void **unused)
     gander_generator *generator;
     const gander_piece *piece;
     assert_ok(gander_generator_create(runner, state, &options, &generator, &err));
+    allocations_on_other_threads = 0;
     allocations_until_failure = PLENTY;
     for (size_t i = 0; i < 64 * PAGES; i++)
         assert_ok(gander_generate(generator, &piece, &err));
-    long made = PLENTY - allocations_until_failure;
+    long made = PLENTY - allocations_until_failure + allocations_on_other_threads;
     allocations_until_failure = 0;
     assert_int_equal(made, gander_model_describe(model)->cache_bytes_per_token ? PAGES : 0);
     gander_generator_free(generator);

@@ -7,16 +7,26 @@
 #include <errno.h>
 #include <malloc.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* The allocator is replaced for the whole program, so that json-c feels a shortage too.
  * The real one is a sanitizer's if there is one, and otherwise glibc's. */
 #define BEFORE_SANITIZERS __attribute__((no_sanitize("address", "undefined", "thread")))
 
-static long allocations_until_failure; /* 0 for never. */
+static long allocations_until_failure; /* On the main thread; 0 for never. */
+
+/* These are only counted: a sanitizer allocates as each thread starts, and aborts if it cannot. */
+static _Atomic long allocations_on_other_threads;
 
 BEFORE_SANITIZERS static bool allocation_fails(void)
 {
-    bool fails = allocations_until_failure && --allocations_until_failure == 0;
+    if (!allocations_until_failure)
+        return false;
+    if (gettid() != getpid()) {
+        allocations_on_other_threads++;
+        return false;
+    }
+    bool fails = --allocations_until_failure == 0;
     if (fails)
         errno = ENOMEM;
     return fails;
