@@ -61,8 +61,10 @@ size_t size_or(double given, size_t fallback);
 /* terminal.c */
 void catch_signals(void);
 bool interrupted(void);
+void end_if_interrupted(void);      /* By the signal that was caught, now that all is cleaned up. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
 void erase_progress(void);
+void warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
 int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */
 int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
@@ -93,6 +95,7 @@ typedef struct Sequence {
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);
+void warn_of_unfit_tokenizer(const gander_model *model);
 
 /* Reads the prompt, loads the model and makes an empty state. `need` is what the command wants of a
  * tokenizer when it is given ids. Even after a failure, the caller calls sequence_close(). */

@@ -156,7 +156,7 @@ static int continue_prompt(const Arguments *a, const Sequence *s, gander_generat
     if ((status = flush_output()) || !reply->finish)
         return status ? status : failure("interrupted");
     if (reply->finish == GANDER_FINISH_CONTEXT)
-        fputs("[the context is full; --context raises it]\n", stderr);
+        fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
     if (isatty(STDERR_FILENO) && reply->n_tokens > 1)
         fprintf(stderr, "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s]\n",
                 s->prompt.n_tokens, (double)s->prompt.n_tokens / (fed - start), reply->n_tokens,

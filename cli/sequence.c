@@ -3,10 +3,19 @@
 
 #include <string.h>
 
+/* The index of `given` among `choices`, of which the first is the default; or -1. */
+static int choice_of(const char *given, const char *const *choices)
+{
+    for (int i = 0; choices[i]; i++)
+        if (!given || strcmp(given, choices[i]) == 0)
+            return i;
+    return -1;
+}
+
 int model_options(const Arguments *arguments, gander_model_options *options)
 {
-    const char *precision = arguments->precision ? arguments->precision : "fast";
-    bool exact = strcmp(precision, "exact") == 0;
+    int precision = choice_of(arguments->precision, (const char *[]){"fast", "exact", NULL});
+    int mla = choice_of(arguments->mla, (const char *[]){"auto", "latent", "expanded", NULL});
     *options = (gander_model_options){
         .size = sizeof *options,
         .device = arguments->device,
@@ -15,14 +24,39 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .threads = size_or(arguments->threads, 0),
         .chunk = size_or(arguments->chunk, 0),
         .context = size_or(arguments->context, 0),
-        .precision = exact ? GANDER_PRECISION_EXACT : GANDER_PRECISION_FAST,
+        .precision = (gander_precision)precision,
         .tokenizer = arguments->tokenizer,
         .progress = progress_bar(),
+        .mla = (gander_mla)mla,
+        .context_shift = arguments->context_shift,
+        .context_keep = size_or(arguments->keep, 0),
     };
-    if (!exact && strcmp(precision, "fast") != 0)
+    if (precision < 0)
         return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
-                           precision);
-    return 0;
+                           arguments->precision);
+    if (mla < 0)
+        return usage_error(arguments->command, "--mla is auto, latent or expanded, not \"%s\"",
+                           arguments->mla);
+    gander_error err;
+    gander_status status = gander_model_check_options(options, &err);
+    if (status == GANDER_ERROR_ARGUMENT)
+        return usage_error(arguments->command, "%s", err.message);
+    return status ? report(&err) : 0;
+}
+
+void warn_of_unfit_tokenizer(const gander_model *model)
+{
+    enum { MOST_PADDING = 2048 }; /* Published models round their vocabulary up by less. */
+    const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
+    if (!tokenizer)
+        return;
+    size_t tokens = gander_tokenizer_size(tokenizer);
+    size_t rows = gander_model_describe(model)->vocabulary;
+    if (tokens > rows || tokens + MOST_PADDING < rows)
+        warning(
+            "the tokenizer has %zu tokens, but the model's vocabulary has %zu; if it is another "
+            "model's, pass the right one with --tokenizer",
+            tokens, rows);
 }
 
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *s)
@@ -38,6 +72,7 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
+    warn_of_unfit_tokenizer(s->model);
     if (s->prompt.text)
         status = prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), &s->prompt);
     if (!status && s->prompt.n_tokens == 0)

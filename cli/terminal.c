@@ -27,12 +27,25 @@ void catch_signals(void)
     struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    struct sigaction inherited;
+    if (sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN) /* nohup */
+        sigaction(SIGHUP, &action, NULL);
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
 }
 
 bool interrupted(void)
 {
     return stop_requested;
+}
+
+void end_if_interrupted(void)
+{
+    if (!stop_requested)
+        return;
+    /* A shell leaves its loop or script only if the signal itself ended the command. */
+    fflush(stdout);
+    signal(stop_requested, SIG_DFL);
+    raise(stop_requested);
 }
 
 double now(void)
@@ -99,13 +112,13 @@ gander_progress progress_bar(void)
     return (gander_progress){show_progress, NULL};
 }
 
-static void print_error(const char *format, va_list arguments)
+static void print_line(const char *label, const char *format, va_list arguments)
 {
     char line[sizeof(gander_error)];
     vsnprintf(line, sizeof line, format, arguments);
     make_printable(line);
     erase_progress();
-    fprintf(stderr, "gander: %s", line);
+    fprintf(stderr, "%s: %s", label, line);
 }
 
 int failure(const char *format, ...)
@@ -117,17 +130,26 @@ int failure(const char *format, ...)
     }
     va_list arguments;
     va_start(arguments, format);
-    print_error(format, arguments);
+    print_line("gander", format, arguments);
     va_end(arguments);
     fputc('\n', stderr);
     return EXIT_FAILED;
+}
+
+void warning(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    print_line("warning", format, arguments);
+    va_end(arguments);
+    fputc('\n', stderr);
 }
 
 int usage_error(const char *command, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    print_error(format, arguments);
+    print_line("gander", format, arguments);
     va_end(arguments);
     fprintf(stderr, "; see `gander %s%s--help`\n", command ? command : "", command ? " " : "");
     return EXIT_USAGE;

@@ -22,12 +22,12 @@ typedef enum gander_mla {
 typedef enum gander_tokenizer_need {
     GANDER_TOKENIZER_WANTED, /* Take it if it is at hand; gander_model_tokenizer() says why not. */
     GANDER_TOKENIZER_REQUIRED, /* Ask the hub if need be, and fail without one. */
-    GANDER_TOKENIZER_UNUSED,
+    GANDER_TOKENIZER_UNUSED,   /* Look for none. One that the options name is still loaded. */
 } gander_tokenizer_need;
 
 typedef struct gander_model_options {
     size_t size;
-    const char *device; /* "auto", or a gander_device_name(). */
+    const char *device; /* "auto", or a gander_device_name(), alone or with ":0". */
     const char *isa;    /* "auto", or a gander_cpu_isa(). */
     const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_0", "f16"... */
     size_t threads;     /* For loading, and for each runner. */
@@ -45,6 +45,11 @@ typedef struct gander_model_options {
     bool context_shift;
     size_t context_keep; /* How many first tokens stay; 4. At most three quarters of the context. */
 } gander_model_options;
+
+/* Checks what needs no file, as loading does first. A device, ISA or type that is not among the
+ * choices is GANDER_ERROR_ARGUMENT. */
+GANDER_API gander_status gander_model_check_options(const gander_model_options *options,
+                                                    gander_error *err);
 
 /* `name` is a file, a folder or a hub name, as for gander_pull(). */
 GANDER_API gander_status gander_model_load(const char *name, const gander_model_options *options,
@@ -100,7 +105,8 @@ typedef struct gander_limits {
 } gander_limits;
 
 /* Measures, for about a second, what the model's device can do at best with the model's threads. It
- * reads the weights, or 512 MiB of its own if they are fewer. Set limits->size first. */
+ * reads the weights, or 224 MiB of its own if they are fewer. For a `describe_only` model it takes
+ * the weights' size on top, up to 1 GiB in all. Set limits->size first. */
 GANDER_API gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
                                                gander_error *err);
 

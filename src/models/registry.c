@@ -38,6 +38,12 @@ static gander_status refuse(const char *what, const char *detail, gander_error *
                 detail, known);
 }
 
+static gander_status refuse_stated(const char *name, gander_error *err)
+{
+    bool sparse = strcmp(name, "deepseek_v32") == 0 || strcmp(name, "deepseek32") == 0;
+    return refuse(sparse ? "gander cannot run DeepSeek V3.2" : "unknown architecture", name, err);
+}
+
 const Architecture *architecture_at(size_t index)
 {
     return index < COUNT_OF(architectures) ? architectures[index] : NULL;
@@ -48,7 +54,7 @@ gander_status architecture_named(const char *name, const Architecture **out, gan
     for (size_t i = 0; (*out = architecture_at(i)); i++)
         if (strcmp(name, (*out)->name) == 0)
             return GANDER_OK;
-    return refuse("unknown architecture", name, err);
+    return refuse_stated(name, err);
 }
 
 static bool has_model_type(const Architecture *a, const char *model_type)
@@ -65,6 +71,14 @@ const Layout *layout_for_writing(const Architecture *a, bool gguf)
     while (gguf && layout->naming != NAMING_GGUF)
         layout++;
     return layout;
+}
+
+gander_status check_model_type(const char *model_type, gander_error *err)
+{
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        if (has_model_type(architectures[i], model_type))
+            return GANDER_OK;
+    return refuse_stated(model_type, err);
 }
 
 static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recognized,
@@ -113,10 +127,7 @@ static gander_status recognize(Network *network, gander_error *err)
             return refuse_relatives(checkpoint, true, err);
     }
     if (stated && !network->architecture)
-        return refuse(strstr(stated, "deepseek") && strstr(stated, "32")
-                          ? "gander cannot run DeepSeek V3.2"
-                          : "unknown architecture",
-                      stated, err);
+        return refuse_stated(stated, err);
     TRY(refuse_relatives(checkpoint, false, err));
     if (stated)
         return FAIL(err, GANDER_ERROR_FORMAT,

@@ -1,6 +1,6 @@
 #include "runtime/model.h"
 
-#include "gander/hub.h"
+#include "hub/pull.h"
 #include "models/binding.h"
 #include "text/tokenizer.h"
 
@@ -23,6 +23,12 @@ static gander_status read_request(const gander_model_options *options, Request *
     if (r->options.type)
         TRY(type_parse(r->options.type, &r->type, err));
     return device_open(&r->options, &r->device, err);
+}
+
+gander_status gander_model_check_options(const gander_model_options *options, gander_error *err)
+{
+    Request r;
+    return read_request(options, &r, err);
 }
 
 static void describe(gander_model *model, const gander_model_options *options)
@@ -65,14 +71,14 @@ static void describe(gander_model *model, const gander_model_options *options)
 static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
                                     gander_error *err)
 {
+    if (options->tokenizer)
+        return gander_tokenizer_load(options->tokenizer, &options->progress, &model->tokenizer,
+                                     err);
     gander_error *why = &model->no_tokenizer;
     if (options->tokenizer_need == GANDER_TOKENIZER_UNUSED) {
         error_set(why, GANDER_ERROR_ARGUMENT, "the model was loaded without its tokenizer");
         return GANDER_OK;
     }
-    if (options->tokenizer)
-        return gander_tokenizer_load(options->tokenizer, &options->progress, &model->tokenizer,
-                                     err);
     bool required = options->tokenizer_need == GANDER_TOKENIZER_REQUIRED;
     gander_status status = tokenizer_for_checkpoint(model->network.checkpoint, required,
                                                     &options->progress, &model->tokenizer, why);
@@ -119,7 +125,7 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
     TRY(read_request(options, &r, err));
     char *path;
     gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
-    TRY(gander_pull(name, &pull, &path, err));
+    TRY(pull_checked(name, &pull, check_model_type, &path, err));
     Checkpoint *checkpoint;
     gander_status status = checkpoint_open(path, &checkpoint, err);
     free(path);
@@ -200,13 +206,15 @@ gander_status gander_model_plan(const gander_model *model, char **text, gander_e
 gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
                                     gander_error *err)
 {
-    enum { BEYOND_CACHES = 512 << 20 };
+    /* A process may take 256 MiB beyond its weights, and needs a little of that for itself. */
+    enum { SPARE = 224 << 20, BEYOND_CACHES = 1 << 30 };
     const Device *device = &model->device;
     if (!device->backend->measure)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
                     device->backend->name);
-    bool own_memory = !model->weights || model->weights_size < BEYOND_CACHES;
-    size_t size = own_memory ? BEYOND_CACHES : model->weights_size;
+    size_t room = model->weights ? SPARE : min_size(model->weights_size + SPARE, BEYOND_CACHES);
+    bool own_memory = !model->weights || model->weights_size < room;
+    size_t size = own_memory ? room : model->weights_size;
     uint8_t *memory = own_memory ? pages_alloc(size) : model->weights;
     if (!memory)
         return FAIL_MEMORY(err);

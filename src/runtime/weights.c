@@ -15,7 +15,7 @@ static DataType own_type(const gander_model *model, const Binding *b)
     const TypeInfo *type = type_info(b->weight.type);
     bool is_float = type->encode && type->block_values == 1;
     if (b->weight.is_vector || (is_float && !b->sources->scales) ||
-        (type->encode && binding_has_rows(b, b->weight.type)))
+        (b->weight.type != TYPE_F8_E4M3 && binding_has_rows(b, b->weight.type)))
         return b->weight.type;
     return model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
 }

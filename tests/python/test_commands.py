@@ -1,14 +1,21 @@
 """The command line, as a user meets it."""
 
 import json
+import os
+import re
 import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 from conftest import ROOT
+from safetensors.numpy import load
+from sentencepiece import SentencePieceProcessor
+from tokenizer_files import sentencepiece_model
 
 from models import Llama, Rwkv7
 
@@ -68,6 +75,13 @@ def test_help_has_examples(gander, command):
         (["run", "m", "-p", "a", "--seed", "-1"], "--seed"),
         (["run", "m", "-p", "a", "--logit-bias", "7"], "ID=X"),
         (["run", "m", "-p", "a", "--precision", "high"], "fast or exact"),
+        (["run", "m", "-p", "a", "--device", "abacus"], '"abacus"'),
+        (["run", "m", "-p", "a", "--device", "cpu:1"], '"cpu:1"'),
+        (["run", "m", "-p", "a", "--isa", "mmx"], "portable"),
+        (["run", "m", "-p", "a", "--device", "ref", "--isa", "mmx"], "portable"),
+        (["run", "m", "-p", "a", "--type", "q1"], "Q8_0"),
+        (["info", "m", "--type", "q1"], "Q8_0"),
+        (["bench", "m", "--isa", "mmx"], "portable"),
         (["run", "m", "--tokens", "1,x"], '"x"'),
         (["trace", "m", "-p", "a"], "-o OUT"),
     ],
@@ -85,9 +99,6 @@ def test_wrong_usage(gander, args, words):
         (["--tokens", "99999999999"], "out of range"),
         (["--tokens", ",".join("1" * 41)], "41 tokens do not fit the context of 40"),
         (["--tokens", "1,1,1", "--context", 2], "context of 2"),
-        (["--tokens", "1", "--device", "abacus"], '"abacus"'),
-        (["--tokens", "1", "--isa", "mmx"], "portable"),
-        (["--tokens", "1", "--type", "q1"], "Q8_0"),
         (["--tokens", "1", "--logit-bias", "320=1"], "320"),
         (["--tokens", "1", "--stop", "x"], "tokenizer"),
         (["-p", "Geese"], "--tokenizer"),
@@ -96,6 +107,25 @@ def test_wrong_usage(gander, args, words):
 )
 def test_bad_input(gander, llama, options, words):
     assert words in gander.fails("run", llama, *options)
+
+
+def test_a_device_may_have_its_number(gander, llama):
+    run = gander("bench", llama, "-p", 1, "-n", 0, "--no-limits", "--device", "cpu:0", "--json")
+    assert json.loads(run.stdout)["device"] == "cpu"
+
+
+def test_a_named_tokenizer_must_load_even_if_unused(gander, llama, tmp_path):
+    options = ["--tokens", "1", "--tokenizer", "./absent", "-o", tmp_path / "out"]
+    assert "absent" in gander.fails("trace", llama, *options)
+
+
+@pytest.mark.parametrize(("rows", "fits"), [(299, False), (300, True), (800, True), (4000, False)])
+def test_an_unfit_tokenizer_gives_a_warning(gander, rwkv, tmp_path, rows, fits):
+    path = Llama(vocab=rows).write(tmp_path, "hf")
+    for command in (["run", "-p", "a", "-n", 1], ["info"]):
+        said = gander(*command, path, "--tokenizer", rwkv.parent).stderr
+        warning = f"warning: the tokenizer has 300 tokens, but the model's vocabulary has {rows};"
+        assert said == "" if fits else said.startswith(warning)
 
 
 def test_bad_prompts(gander, rwkv, tmp_path):
@@ -155,6 +185,16 @@ def test_how_replies_end(reply, llama):
 def test_text_is_whole_characters_and_valid_json(reply):
     assert reply(*only('🪿"\\\x01\n'.encode()))["text"] == '🪿"\\\x01\n'
     assert reply(*only(b"a\xf0\x9f"))["text"] == "a\ufffd"
+
+
+@pytest.mark.parametrize("prompt", ["", "Geese"])
+def test_a_leading_space_is_dropped_only_at_the_start_of_a_text(reply, tmp_path, prompt):
+    pieces = SentencePieceProcessor(model_proto=sentencepiece_model())
+    path = Llama(vocab=len(pieces)).write(tmp_path, "hf")
+    (path / "tokenizer.model").write_bytes(sentencepiece_model())
+    word = next(i for i in range(len(pieces)) if re.fullmatch("▁[a-z]+", pieces.id_to_piece(i)))
+    got = reply("--logit-bias", f"{word}=900", "-n", 2, model=path, prompt=("-p", prompt))
+    assert prompt + got["text"] == pieces.decode([*pieces.encode(prompt), word, word])
 
 
 def test_defaults_come_from_the_models_files(gander, tmp_path, llama, rwkv):
@@ -237,16 +277,48 @@ def test_a_full_disk_leaves_the_old_file(gander, rwkv, tmp_path):
     assert run.returncode == 1 and run.stderr.count(b"\n") == 1 and b"No space left" in run.stderr
 
 
-def test_ctrl_c_stops_cleanly(gander, rwkv):
-    command = [gander.path, "run", rwkv, "-p", "a", "-n", "-1", "--ignore-eos"]
+@pytest.mark.parametrize("out", ["absent/out", "."])
+def test_trace_checks_its_output_before_the_model(gander, tmp_path, out):
+    line = gander.fails("trace", "./no-model", "--tokens", "1", "-o", tmp_path / out)
+    assert f"cannot write {tmp_path}" in line
+
+
+def test_trace_writes_to_a_pipe(gander, rwkv, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    command = [gander.path, "trace", rwkv, "--tokens", "1", "-o", tmp_path / "pipe"]
+    with subprocess.Popen(command) as run:
+        try:
+            assert load((tmp_path / "pipe").read_bytes())["tokens"] == [1]
+        finally:
+            run.kill()
+
+
+@contextmanager
+def endless_reply(gander, model, on_hangup):
+    command = [gander.path, "run", model, "-p", "a", "-n", "-1", "--ignore-eos"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0
+        command, preexec_fn=lambda: signal.signal(signal.SIGHUP, on_hangup), **pipes
     ) as run:
-        start = run.stdout.read(1)
-        run.send_signal(signal.SIGINT)
+        try:
+            yield run, run.stdout.read(1)
+        finally:
+            run.kill()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_cleanly_and_ends_the_process(gander, rwkv, number):
+    with endless_reply(gander, rwkv, signal.SIG_DFL) as (run, start):
+        run.send_signal(number)
         rest, said = run.communicate(timeout=60)
-    assert (run.returncode, said) == (130, b"gander: interrupted\n")
+    assert (run.returncode, said) == (-number, b"gander: interrupted\n")
     assert (start + rest).decode().endswith("\n")
+
+
+def test_nohup_is_respected(gander, rwkv):
+    with endless_reply(gander, rwkv, signal.SIG_IGN) as (run, start):
+        ignored = Path(f"/proc/{run.pid}/status").read_text().split("SigIgn:")[1].split()[0]
+    assert start and int(ignored, 16) >> (signal.SIGHUP - 1) & 1
 
 
 def test_the_c_example(gander, rwkv):

@@ -196,6 +196,15 @@ class TestChoice:
         assert json.loads(gander("tokenize", REPO, "-p", "a", env=hub.env).stdout) == [98]
         assert contents(snapshot) == needed
 
+    @pytest.mark.parametrize("folder", ["", "/b"])
+    def test_an_unknown_architecture_is_refused_before_its_weights(self, gander, hub, pull, folder):
+        model = MODEL | {"config.json": b'{"model_type": "gemma"}'}
+        hub.add(REPO, {f"{folder}/{path}".lstrip("/"): data for path, data in model.items()})
+        line = gander.fails("run", REPO + folder, "-p", "a", env=hub.env)
+        assert REPO in line and "unknown architecture (gemma)" in line
+        assert downloads(hub) == []
+        assert contents(pull(REPO + folder)) == model
+
     def test_every_page_of_a_listing_is_read(self, hub, pull, snapshot):
         hub.page_size = 1
         assert contents(pull()) == MODEL
@@ -236,6 +245,22 @@ class TestCache:
         assert hub.add(REPO, changed) == pull()
         assert contents(pull(HF_HUB_OFFLINE="1")) == changed
         assert downloads(hub) == [None]
+
+    @pytest.mark.parametrize("recorded", [True, False])
+    def test_a_small_file_does_not_displace_the_model(self, hub, pull, snapshot, recorded):
+        pull()
+        if not recorded:
+            shutil.rmtree(snapshot.parents[1] / "trees")
+        newer = hub.add(REPO, MODEL | files("model.safetensors"))
+        assert pull(f"{REPO}/config.json") == newer / "config.json"
+        assert pull(HF_HUB_OFFLINE="1") == snapshot
+        assert pull() == pull(HF_HUB_OFFLINE="1") == newer
+
+    def test_without_weights_a_small_file_is_updated(self, hub, pull, snapshot):
+        name = f"{REPO}/config.json"
+        pull(name)
+        newer = hub.add(REPO, MODEL | {"config.json": b"[]"})
+        assert pull(name) == pull(name, HF_HUB_OFFLINE="1") == newer / "config.json"
 
     def test_a_failed_update_leaves_the_older_model(self, hub, pull, refused, snapshot):
         pull()
@@ -381,7 +406,7 @@ class TestTransfer:
         with pulling() as process:
             assert hub.stalled.wait(60)
             process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
+            assert process.wait(60) == -signal.SIGINT
         assert not blob_path(hub).exists()
         assert contents(pull()) == MODEL
 
@@ -409,7 +434,7 @@ class TestTransfer:
                 with pytest.raises(subprocess.TimeoutExpired):
                     process.wait(0.5)
                 process.send_signal(signal.SIGINT)
-                assert process.wait(60) == 130
+                assert process.wait(60) == -signal.SIGINT
         assert downloads(hub) == []
 
     def test_a_disk_that_fills_up(self, hub, pull, pulling):

@@ -5,26 +5,19 @@
 #include "base/machine.h"
 #include "plan/passes.h"
 
-#include <stdio.h>
 #include <string.h>
 
 _Static_assert((int)PANEL_ROWS == (int)WEIGHT_ROW_GROUP, "a group of rows is packed as one panel");
 
 static gander_status cpu_open(Device *device, gander_error *err)
 {
-    char choices[128] = "auto";
-    const Isa *isa;
-    for (size_t i = 0; (isa = available_isa(i)); i++) {
-        if (!device->isa || strcmp(device->isa, isa->name) == 0) {
-            device->isa = isa->name;
-            device->own = isa->kernels;
-            return GANDER_OK;
-        }
-        size_t used = strlen(choices);
-        snprintf(choices + used, sizeof choices - used, ", %s", isa->name);
-    }
-    return FAIL(err, GANDER_ERROR_UNSUPPORTED, "this CPU has no instruction set \"%s\": choose %s",
-                device->isa, choices);
+    (void)err;
+    const Isa *isa = available_isa(0);
+    for (size_t i = 1; device->isa && strcmp(device->isa, isa->name) != 0; i++)
+        isa = available_isa(i); /* device_open() has checked the name. */
+    device->isa = isa->name;
+    device->own = isa->kernels;
+    return GANDER_OK;
 }
 
 /* An odd number of cache lines, so that a column's rows do not crowd into a few cache sets. */

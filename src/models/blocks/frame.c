@@ -182,6 +182,7 @@ gander_status rwkv_frame(Network *n, const Block *mixer, const Block *feed_forwa
 {
     static const Block ends = {sizeof(Ends), TABLE(rwkv_ends)};
     static const Block norms = {sizeof(Norms), TABLE(rwkv_norms)};
+    n->n_layers = !n->invented;
     while (layer_tensor(n, n->n_layers, rwkv_norms[0].names))
         n->n_layers++;
     TRY(setting_count(n, "block_count", "num_hidden_layers", &n->n_layers, err));
