@@ -1,8 +1,7 @@
 /* Q8_0 and Q4_0: 32 evenly spaced codes under one scale. They round as the gguf package does, so
  * quantising while loading gives the weights of a converted file. */
+#include "quant/bits.h"
 #include "quant/codecs.h"
-#include "quant/half.h"
-#include "quant/quant.h"
 
 #include <math.h>
 
@@ -71,5 +70,19 @@ void q4_0_encode(void *blocks, const float *values, size_t n)
             block.codes[i] = (uint8_t)(low | high << 4);
         }
         memcpy((uint8_t *)blocks + b * sizeof block, &block, sizeof block);
+    }
+}
+
+void q5_0_decode(float *out, const void *blocks, size_t n)
+{
+    for (size_t b = 0; b < n / QUANT_BLOCK; b++, out += QUANT_BLOCK) {
+        BlockQ5_0 block;
+        memcpy(&block, (const uint8_t *)blocks + b * sizeof block, sizeof block);
+        uint8_t codes[QUANT_BLOCK] = {0};
+        unpack_field(codes, block.codes, QUANT_BLOCK, NIBBLES);
+        unpack_field(codes, block.high, QUANT_BLOCK, FIFTH_BITS);
+        float scale = f16_to_float(block.scale);
+        for (size_t i = 0; i < QUANT_BLOCK; i++)
+            out[i] = scale * (float)(codes[i] - 16);
     }
 }

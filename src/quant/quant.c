@@ -10,24 +10,26 @@ static const TypeInfo types[TYPE_COUNT] = {
     [TYPE_BF16] = {"BF16", 1, 2, bf16_decode, bf16_encode},
     [TYPE_Q8_0] = {"Q8_0", QUANT_BLOCK, sizeof(BlockQ8_0), q8_0_decode, q8_0_encode},
     [TYPE_Q4_0] = {"Q4_0", QUANT_BLOCK, sizeof(BlockQ4_0), q4_0_decode, q4_0_encode},
+    [TYPE_Q4_1] = {"Q4_1", QUANT_BLOCK, sizeof(BlockQ4_1), q4_1_decode},
+    [TYPE_Q5_0] = {"Q5_0", QUANT_BLOCK, sizeof(BlockQ5_0), q5_0_decode},
+    [TYPE_Q5_1] = {"Q5_1", QUANT_BLOCK, sizeof(BlockQ5_1), q5_1_decode},
+    [TYPE_Q2_K] = {"Q2_K", SUPER_BLOCK, sizeof(BlockQ2_K), q2_k_decode},
+    [TYPE_Q3_K] = {"Q3_K", SUPER_BLOCK, sizeof(BlockQ3_K), q3_k_decode},
+    [TYPE_Q4_K] = {"Q4_K", SUPER_BLOCK, sizeof(BlockQ4_K), q4_k_decode},
+    [TYPE_Q5_K] = {"Q5_K", SUPER_BLOCK, sizeof(BlockQ5_K), q5_k_decode},
+    [TYPE_Q6_K] = {"Q6_K", SUPER_BLOCK, sizeof(BlockQ6_K), q6_k_decode},
+    [TYPE_IQ4_NL] = {"IQ4_NL", QUANT_BLOCK, sizeof(BlockIQ4_NL), iq4_nl_decode},
+    [TYPE_IQ4_XS] = {"IQ4_XS", SUPER_BLOCK, sizeof(BlockIQ4_XS), iq4_xs_decode},
+    [TYPE_MXFP4] = {"MXFP4", QUANT_BLOCK, sizeof(BlockMXFP4), mxfp4_decode},
+    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1, e4m3_decode},
 
     /* Known by size alone, so that a file can be listed and the type named in an error. */
-    [3] = {"Q4_1", 32, 20},
-    [6] = {"Q5_0", 32, 22},
-    [7] = {"Q5_1", 32, 24},
-    [10] = {"Q2_K", 256, 84},
-    [11] = {"Q3_K", 256, 110},
-    [12] = {"Q4_K", 256, 144},
-    [13] = {"Q5_K", 256, 176},
-    [14] = {"Q6_K", 256, 210},
     [16] = {"IQ2_XXS", 256, 66},
     [17] = {"IQ2_XS", 256, 74},
     [18] = {"IQ3_XXS", 256, 98},
     [19] = {"IQ1_S", 256, 50},
-    [20] = {"IQ4_NL", 32, 18},
     [21] = {"IQ3_S", 256, 110},
     [22] = {"IQ2_S", 256, 82},
-    [23] = {"IQ4_XS", 256, 136},
     [TYPE_I8] = {"I8", 1, 1},
     [TYPE_I16] = {"I16", 1, 2},
     [TYPE_I32] = {"I32", 1, 4},
@@ -36,11 +38,9 @@ static const TypeInfo types[TYPE_COUNT] = {
     [29] = {"IQ1_M", 256, 56},
     [34] = {"TQ1_0", 256, 54},
     [35] = {"TQ2_0", 256, 66},
-    [39] = {"MXFP4", 32, 17},
     [40] = {"NVFP4", 64, 36},
     [41] = {"Q1_0", 128, 18},
     [42] = {"Q2_0", 64, 18},
-    [TYPE_F8_E4M3] = {"F8_E4M3", 1, 1, e4m3_decode},
 
     [TYPE_BOOL] = {"BOOL", 1, 1},
     [TYPE_U8] = {"U8", 1, 1},
@@ -65,7 +65,7 @@ gander_status type_parse(const char *name, DataType *out, gander_error *err)
             return GANDER_OK;
         }
     }
-    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " SUPPORTED_TYPES, name);
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " ENCODED_TYPES, name);
 }
 
 size_t type_bytes(DataType type, size_t n)

@@ -3,6 +3,7 @@
 #define QUANT_QUANT_H
 
 #include "base/error.h"
+#include "quant/blocks.h"
 
 /* Values are GGUF's ids. The table also names types that gander cannot compute with. */
 typedef enum DataType {
@@ -42,19 +43,9 @@ typedef enum DataType {
     TYPE_COUNT,
 } DataType;
 
-#define SUPPORTED_TYPES "F32, F16, BF16, Q8_0 or Q4_0"
-
-enum { QUANT_BLOCK = 32, LARGEST_BLOCK = 256 }; /* Values that share a scale. */
-
-typedef struct BlockQ8_0 {
-    uint16_t scale; /* F16 */
-    int8_t codes[QUANT_BLOCK];
-} BlockQ8_0;
-
-typedef struct BlockQ4_0 {
-    uint16_t scale;                 /* F16 */
-    uint8_t codes[QUANT_BLOCK / 2]; /* Value + 8. Low nibbles are values 0 to 15. */
-} BlockQ4_0;
+/* For messages: what can be run, and what can also be written. */
+#define SUPPORTED_TYPES "F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL, IQ4_XS or MXFP4"
+#define ENCODED_TYPES "F32, F16, BF16, Q8_0 or Q4_0"
 
 typedef struct TypeInfo {
     const char *name;

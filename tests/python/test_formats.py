@@ -326,13 +326,13 @@ def test_misshapen_tensor(refuses, tmp_path, layout, name):
     refuses(model.write(tmp_path), name)
 
 
-Q4_K = Blocks(gguf.GGMLQuantizationType.Q4_K, np.zeros((64, 144), np.uint8))
+IQ3_S = Blocks(gguf.GGMLQuantizationType.IQ3_S, np.zeros((64, 110), np.uint8))
 
 
 @pytest.mark.parametrize(
     ("layout", "name", "values", "kind"),
     [
-        ("llama/gguf", "blk.0.ffn_down.weight", Q4_K, "Q4_K"),
+        ("llama/gguf", "blk.0.ffn_down.weight", IQ3_S, "IQ3_S"),
         ("llama/hf", "model.norm.weight", np.ones(64, np.int64), "I64"),
         ("rwkv7/pth", "ln_out.bias", np.ones(64, np.int64), "I64"),
         ("llama/hf", "model.norm.weight", np.ones(64, np.uint8), "U8"),
