@@ -13,6 +13,8 @@ typedef struct Bench {
     int32_t *tokens; /* `longest` for each sequence. */
     double *seconds; /* Of each run. */
     size_t prompt_tokens, new_tokens, batch, depth, repeat, longest;
+    FILE *profile;           /* Where it goes, if one is wanted. */
+    double total, accounted; /* The seconds of the profiled run. */
     gander_error err;
 } Bench;
 
@@ -42,23 +44,53 @@ static int compare_doubles(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static void print_share(void *bench, const char *operation, double seconds)
+{
+    Bench *b = bench;
+    fprintf(b->profile, "  %-36s %9.2f ms %5.1f%%\n", operation, 1e3 * seconds,
+            100 * seconds / b->total);
+    b->accounted += seconds;
+}
+
+static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double *seconds)
+{
+    size_t chunk = gander_model_describe(b->description)->chunk;
+    for (size_t i = 0; i < b->batch; i++)
+        gander_state_reset(b->inputs[i].state);
+    if (!feed(b, b->depth, chunk, false) || (profiled && gander_profile_start(b->runner, &b->err)))
+        return false;
+    double start = now();
+    bool fed = feed(b, count, decode ? 1 : chunk, decode);
+    *seconds = now() - start;
+    return fed;
+}
+
+/* A run of its own, since timing each operation slows it. */
+static bool profile(Bench *b, size_t count, bool decode)
+{
+    if (!time_run(b, count, decode, true, &b->total))
+        return false;
+    erase_progress();
+    fprintf(b->profile, "%s of %zu tokens, by operation\n", decode ? "decode" : "prefill", count);
+    b->accounted = 0;
+    if (gander_profile_stop(b->runner, print_share, b, &b->err))
+        return false;
+    print_share(b, "waiting, and the rest", b->total - b->accounted);
+    return true;
+}
+
 static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_second)
 {
-    size_t chunk = gander_model_describe(b->description)->chunk, stride = decode ? 1 : chunk;
+    size_t stride = decode ? 1 : gander_model_describe(b->description)->chunk;
     if (count == 0)
         return true;
     if (!feed(b, count < stride ? count : stride, stride, decode)) /* Warms up. */
         return false;
-    for (size_t run = 0; run < b->repeat; run++) {
-        for (size_t i = 0; i < b->batch; i++)
-            gander_state_reset(b->inputs[i].state);
-        if (!feed(b, b->depth, chunk, false))
+    for (size_t run = 0; run < b->repeat; run++)
+        if (!time_run(b, count, decode, false, &b->seconds[run]))
             return false;
-        double start = now();
-        if (!feed(b, count, stride, decode))
-            return false;
-        b->seconds[run] = now() - start;
-    }
+    if (b->profile && !profile(b, count, decode))
+        return false;
     for (size_t i = 0; i < b->batch; i++)
         gander_state_reset(b->inputs[i].state);
     qsort(b->seconds, b->repeat, sizeof *b->seconds, compare_doubles);
@@ -173,6 +205,9 @@ static int bench(const Arguments *a)
         .batch = size_or(a->batch, 1),
         .depth = size_or(a->depth, 0),
         .repeat = size_or(a->repeat, 1),
+        .profile = !a->profile ? NULL
+                   : a->json   ? stderr
+                               : stdout,
     };
     b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 1;
     gander_model_options options;

@@ -19,7 +19,7 @@ typedef struct Arguments {
     const char *command, *model;
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
-    const char *mla;
+    const char *mla, *cache_type, *weights;
     bool context_shift;
     double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
@@ -27,7 +27,7 @@ typedef struct Arguments {
     double prompt_tokens, batch, depth, repeat;
     const char *seed;
     TextList hooks, stops, biases;
-    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits;
+    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
 } Arguments;
 
 /* Sets of options. */

@@ -15,6 +15,8 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
            info->vocabulary);
     printf("weights       %.1f M parameters, mostly %s, %.1f MiB\n", (double)info->parameters / 1e6,
            info->type, mebibytes(info->weight_bytes));
+    if (info->mapped_bytes)
+        printf("              %.1f MiB of them stay in the file\n", mebibytes(info->mapped_bytes));
     if (info->context)
         printf("context       %zu tokens\n", info->context);
     else
@@ -44,10 +46,10 @@ static void print_json(const gander_model *model, const gander_sampling *s)
     printf("{\"architecture\": \"%s\", \"layout\": \"%s\", \"type\": \"%s\", \"layers\": %zu, "
            "\"width\": %zu, \"vocabulary\": %zu, \"context\": %zu, \"parameters\": %" PRIu64
            ", \"weight_bytes\": %" PRIu64 ", \"state_bytes\": %" PRIu64
-           ", \"cache_bytes_per_token\": %" PRIu64,
+           ", \"cache_bytes_per_token\": %" PRIu64 ", \"mapped_bytes\": %" PRIu64,
            info->architecture, info->layout, info->type, info->layers, info->width,
            info->vocabulary, info->context, info->parameters, info->weight_bytes, info->state_bytes,
-           info->cache_bytes_per_token);
+           info->cache_bytes_per_token, info->mapped_bytes);
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
     if (tokenizer)
         printf(", \"tokenizer\": \"%s\"", gander_tokenizer_kind(tokenizer));

@@ -52,6 +52,7 @@ static const Option options[] = {
     {FOR_BENCH, 0, "depth", "D", WHOLE, AT(depth), "tokens already in each sequence (0)", 0, MANY},
     {FOR_BENCH, 'r', "repeat", "R", WHOLE, AT(repeat), "runs to take the median of (1)", 1, 1000},
     {FOR_BENCH, 0, "no-limits", NULL, FLAG, AT(no_limits), "do not measure the machine's limits"},
+    {FOR_BENCH, 0, "profile", NULL, FLAG, AT(profile), "also show the time that each kind of operation takes"},
 
     {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
 
@@ -65,6 +66,8 @@ static const Option options[] = {
     {TAKES_MODEL_OPTIONS, 0, "context-shift", NULL, FLAG, AT(context_shift), "when the context is full, drop old tokens and go on"},
     {TAKES_MODEL_OPTIONS, 0, "keep", "N", WHOLE, AT(keep), "the first tokens that a shift keeps (4)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "mla", "FORM", TEXT, AT(mla), "DeepSeek's attention: auto, latent or expanded"},
+    {TAKES_MODEL_OPTIONS, 0, "cache-type", "TYPE", TEXT, AT(cache_type), "of the KV cache: f16, q8_0, or f32 as at exact"},
+    {TAKES_MODEL_OPTIONS, 0, "weights", "WHERE", TEXT, AT(weights), "memory, or file for models larger than it (auto)"},
     {TAKES_TOKENIZER, 0, "tokenizer", "FILE", TEXT, AT(tokenizer), "take the tokenizer from here"},
     {0},
 };

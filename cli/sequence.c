@@ -16,6 +16,7 @@ int model_options(const Arguments *arguments, gander_model_options *options)
 {
     int precision = choice_of(arguments->precision, (const char *[]){"fast", "exact", NULL});
     int mla = choice_of(arguments->mla, (const char *[]){"auto", "latent", "expanded", NULL});
+    int residence = choice_of(arguments->weights, (const char *[]){"auto", "memory", "file", NULL});
     *options = (gander_model_options){
         .size = sizeof *options,
         .device = arguments->device,
@@ -28,12 +29,17 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .tokenizer = arguments->tokenizer,
         .progress = progress_bar(),
         .mla = (gander_mla)mla,
+        .residence = (gander_residence)residence,
+        .cache_type = arguments->cache_type,
         .context_shift = arguments->context_shift,
         .context_keep = size_or(arguments->keep, 0),
     };
     if (precision < 0)
         return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
                            arguments->precision);
+    if (residence < 0)
+        return usage_error(arguments->command, "--weights is auto, memory or file, not \"%s\"",
+                           arguments->weights);
     if (mla < 0)
         return usage_error(arguments->command, "--mla is auto, latent or expanded, not \"%s\"",
                            arguments->mla);

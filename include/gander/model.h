@@ -19,6 +19,14 @@ typedef enum gander_mla {
     GANDER_MLA_EXPANDED, /* On ordinary heads, made from it anew in each step: best for many. */
 } gander_mla;
 
+/* Where the large matrices live. Results are the same bits either way. */
+typedef enum gander_residence {
+    GANDER_RESIDENCE_AUTO,   /* In memory if they fit. */
+    GANDER_RESIDENCE_MEMORY, /* Copied and packed: the fastest. */
+    GANDER_RESIDENCE_FILE,   /* Read from the mapped file at each use. It must not change meanwhile.
+                              */
+} gander_residence;
+
 typedef enum gander_tokenizer_need {
     GANDER_TOKENIZER_WANTED, /* Take it if it is at hand; gander_model_tokenizer() says why not. */
     GANDER_TOKENIZER_REQUIRED, /* Ask the hub if need be, and fail without one. */
@@ -44,6 +52,8 @@ typedef struct gander_model_options {
      * KV cache, and goes on. */
     bool context_shift;
     size_t context_keep; /* How many first tokens stay; 4. At most three quarters of the context. */
+    const char *cache_type; /* Of the KV cache: "f32", "f16" or "q8_0"; the precision's. */
+    gander_residence residence;
 } gander_model_options;
 
 /* Checks what needs no file, as loading does first. A device, ISA or type that is not among the
@@ -82,6 +92,7 @@ typedef struct gander_model_info {
     uint64_t cache_bytes_per_token; /* The KV cache of one sequence. */
     uint64_t layer_parameters;      /* Multiplied for each token of a prompt. */
     uint64_t decode_weight_bytes;   /* Read for each generated token. */
+    uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

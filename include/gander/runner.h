@@ -34,4 +34,12 @@ GANDER_API gander_status gander_step(gander_runner *runner, const gander_input *
 GANDER_API gander_status gander_feed(gander_runner *runner, const gander_input *input,
                                      const gander_progress *progress, gander_error *err);
 
+/* Times the steps between the two calls, which slows them a little; hooks must not change
+ * meanwhile. `row` then gets each kind of operation, longest first, with its seconds averaged over
+ * the threads. What is left of the steps' time, the threads spent waiting. */
+typedef void (*gander_profile_row)(void *user, const char *operation, double seconds);
+GANDER_API gander_status gander_profile_start(gander_runner *runner, gander_error *err);
+GANDER_API gander_status gander_profile_stop(gander_runner *runner, gander_profile_row row,
+                                             void *user, gander_error *err);
+
 #endif

@@ -51,6 +51,18 @@ static bool names_backend(const char *name, const Backend *backend)
            (!name[length] || strcmp(name + length, ":0") == 0);
 }
 
+static gander_status choose_cache_type(const gander_model_options *options, DataType *type,
+                                       gander_error *err)
+{
+    const char *name = unless_auto(options->cache_type);
+    *type = options->precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
+    if (name && (type_parse(name, type, NULL) ||
+                 (*type != TYPE_F32 && *type != TYPE_F16 && *type != TYPE_Q8_0)))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no cache type \"%s\": choose f32, f16 or q8_0",
+                    name);
+    return GANDER_OK;
+}
+
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err)
 {
     if (options->threads > MAX_THREADS)
@@ -74,6 +86,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
             .threads = options->threads ? options->threads : usable_cores(),
             .isa = unless_auto(options->isa),
         };
+        TRY(choose_cache_type(options, &out->cache_type, err));
         return backends[i]->open(out, err);
     }
     return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -117,5 +130,6 @@ void program_free(Program *program)
         return;
     for (size_t set = 0; set < ROW_SET_COUNT; set++)
         pages_free(program->arenas[set], program->arena_sizes[set]);
+    free(program->seconds);
     program->device->backend->release(program);
 }

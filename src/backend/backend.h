@@ -61,6 +61,7 @@ typedef struct Device {
     const Backend *backend;
     gander_precision precision;
     gander_mla mla;
+    DataType cache_type;
     size_t threads;
     const char *isa;
     const void *own; /* The backend's. */
@@ -73,6 +74,7 @@ typedef struct Program {
     uint8_t *arenas[ROW_SET_COUNT];
     size_t arena_sizes[ROW_SET_COUNT];
     const Batch *batch; /* While it runs. */
+    double *seconds; /* If set, [threads][ops]: a backend that can adds the time that each takes. */
 } Program;
 
 struct Backend {

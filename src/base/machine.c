@@ -7,6 +7,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -78,10 +79,20 @@ static size_t group_quota(const char *folder)
     return quota > 0 && period > 0 ? divide_up((size_t)quota, (size_t)period) : SIZE_MAX;
 }
 
-size_t cgroup_cores(const char *membership, const char *root)
+static size_t group_memory(const char *folder)
+{
+    char text[64];
+    size_t limit = strtoull(read_member(folder, "memory.max", text, sizeof text), NULL, 10);
+    if (limit == 0)
+        limit = strtoull(read_member(folder, "memory.limit_in_bytes", text, sizeof text), NULL, 10);
+    return limit ? limit : SIZE_MAX;
+}
+
+static size_t tightest_limit(const char *membership, const char *root,
+                             size_t (*limit_of)(const char *folder))
 {
     char text[4096], folder[PATH_MAX], *lines;
-    size_t cores = SIZE_MAX;
+    size_t limit = SIZE_MAX;
     read_setting(membership, text, sizeof text);
     /* Each line is id:controllers:path, with no controllers in v2. */
     for (char *line = strtok_r(text, "\n", &lines); line; line = strtok_r(NULL, "\n", &lines)) {
@@ -94,10 +105,32 @@ size_t cgroup_cores(const char *membership, const char *root)
         for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
              end = strrchr(folder, '/')) {
             *end = '\0';
-            cores = min_size(cores, group_quota(folder));
+            limit = min_size(limit, limit_of(folder));
         }
     }
-    return cores;
+    return limit;
+}
+
+size_t cgroup_cores(const char *membership, const char *root)
+{
+    return tightest_limit(membership, root, group_quota);
+}
+
+size_t cgroup_memory(const char *membership, const char *root)
+{
+    return tightest_limit(membership, root, group_memory);
+}
+
+size_t usable_memory(void)
+{
+    static const char key[] = "MemAvailable:";
+    char text[512];
+    const char *line = strstr(read_setting("/proc/meminfo", text, sizeof text), key);
+    size_t usable = line ? strtoull(line + strlen(key), NULL, 10) * 1024 : SIZE_MAX;
+    struct rlimit data; /* It counts private memory, but not a file that is mapped to be read. */
+    if (getrlimit(RLIMIT_DATA, &data) == 0)
+        usable = min_size(usable, data.rlim_cur);
+    return min_size(usable, cgroup_memory("/proc/self/cgroup", "/sys/fs/cgroup"));
 }
 
 size_t usable_cores(void)

@@ -14,6 +14,10 @@ size_t usable_cores(void);
 /* The tightest CPU quota, in cores rounded up, on the way from each cgroup listed in the file
  * `membership` up to `root`; SIZE_MAX for none. Knows cgroups v1 and v2. */
 size_t cgroup_cores(const char *membership, const char *root);
+size_t cgroup_memory(const char *membership, const char *root); /* The same, in bytes. */
+
+/* The bytes that the system can give without swapping, within the limits on this process. */
+size_t usable_memory(void);
 
 double seconds_now(void); /* Monotonic. */
 

@@ -17,12 +17,15 @@ typedef struct Weight {
     bool is_vector;
     void *data;
     size_t count, stride;
+    /* Set if the matrices stay in their file, as dense rows. Then this says where each begins. */
+    const uint8_t *const *mapped;
 } Weight;
 
 static inline Weight weight_entry(const Weight *stack, size_t index)
 {
     Weight entry = *stack;
-    entry.data = (uint8_t *)stack->data + index * stack->stride;
+    entry.data = stack->mapped ? (void *)stack->mapped[index]
+                               : (uint8_t *)stack->data + index * stack->stride;
     entry.count = 1;
     return entry;
 }

@@ -22,6 +22,9 @@ static gander_status read_request(const gander_model_options *options, Request *
     TRY(options_read(&r->options, sizeof r->options, options, err));
     if (r->options.type)
         TRY(type_parse(r->options.type, &r->type, err));
+    if ((unsigned)r->options.residence > GANDER_RESIDENCE_FILE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no residence %d: choose auto, memory or file",
+                    (int)r->options.residence);
     return device_open(&r->options, &r->device, err);
 }
 
@@ -60,12 +63,13 @@ static void describe(gander_model *model, const gander_model_options *options)
         size_t values = w->rows * w->columns, used = routed ? network->routing.chosen : w->count;
         info->parameters += b->computed ? 0 : w->count * values;
         info->weight_bytes += w->count * w->stride;
+        info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
         info->layer_parameters += in_layer ? used * values : 0;
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }
     model->context_shift = options->context_shift;
     model->context_keep = options->context_keep;
-    model->weights_size = info->weight_bytes;
+    model->weights_size = info->weight_bytes - info->mapped_bytes;
 }
 
 static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
@@ -93,6 +97,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     model->device = r->device;
     TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
     choose_weight_types(model, r->options.type ? &r->type : NULL);
+    TRY(choose_residence(model, r->options.residence, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);
@@ -107,7 +112,10 @@ static gander_status load(Checkpoint *checkpoint, const Request *r, gander_model
 {
     gander_model *model = mem_alloc(1, sizeof *model);
     gander_status status = model ? build(model, checkpoint, r, err) : FAIL_MEMORY(err);
-    checkpoint_close(checkpoint);
+    if (status == GANDER_OK && model->info.mapped_bytes)
+        model->file = checkpoint;
+    else
+        checkpoint_close(checkpoint);
     if (status != GANDER_OK) {
         gander_model_free(model);
         return status;
@@ -155,6 +163,10 @@ gander_status gander_model_load_memory(const void *bytes, size_t size,
     *out = NULL;
     Request r;
     TRY(read_request(options, &r, err));
+    if (r.options.residence == GANDER_RESIDENCE_FILE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a model in memory has no file to stay in; load it by path or descriptor");
+    r.options.residence = GANDER_RESIDENCE_MEMORY;
     Checkpoint *checkpoint;
     TRY(checkpoint_open_bytes((Mapping){bytes, size}, "the model in memory", r.options.config,
                               &checkpoint, err));
@@ -167,6 +179,7 @@ void gander_model_free(gander_model *model)
         return;
     gander_tokenizer_free(model->tokenizer);
     pages_free(model->weights, model->weights_size);
+    checkpoint_close(model->file);
     plan_free(&model->plan);
     network_free(&model->network);
     free(model);
@@ -212,7 +225,8 @@ gander_status gander_measure_limits(const gander_model *model, gander_limits *li
     if (!device->backend->measure)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
                     device->backend->name);
-    size_t room = model->weights ? SPARE : min_size(model->weights_size + SPARE, BEYOND_CACHES);
+    size_t room =
+        model->weights ? SPARE : min_size(model->info.weight_bytes + SPARE, BEYOND_CACHES);
     bool own_memory = !model->weights || model->weights_size < room;
     size_t size = own_memory ? room : model->weights_size;
     uint8_t *memory = own_memory ? pages_alloc(size) : model->weights;

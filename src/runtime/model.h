@@ -13,7 +13,8 @@ struct gander_model {
     size_t page_bytes;
     bool context_shift;
     size_t context_keep;
-    uint8_t *weights; /* All of them, in one block; NULL if only described. */
+    Checkpoint *file; /* Kept open if some weights stay in it. */
+    uint8_t *weights; /* The others, in one block; NULL if only described. */
     size_t weights_size;
     DataType main_type;
     gander_tokenizer *tokenizer;
@@ -31,6 +32,8 @@ bool model_is_end(const gander_model *model, int32_t token);
 
 /* Gives each weight its stride, and its type: the file's, or `wanted` where that is not NULL. */
 void choose_weight_types(gander_model *model, const DataType *wanted);
+
+gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err);
 
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);

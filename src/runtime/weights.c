@@ -123,10 +123,13 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     uint8_t *next = model->weights = pages_alloc(model->weights_size);
     if (!next)
         return FAIL(err, GANDER_ERROR_MEMORY,
-                    "out of memory for %zu MiB of weights; free some, or use a smaller --type",
+                    "out of memory for %zu MiB of weights; free some, or use --weights file or a "
+                    "smaller --type",
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {
+        if (b->weight.mapped)
+            continue;
         b->weight.data = next;
         next += b->weight.count * b->weight.stride;
         l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
@@ -138,7 +141,7 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
         const Weight *w = &l.binding->weight;
         if (w->is_vector)
             binding_read(l.binding, 0, 0, w->rows, w->data);
-        else
+        else if (!w->mapped)
             status = load_matrix(&l, progress, err);
     }
     pool_free(l.pool);

@@ -127,6 +127,8 @@ static void a_refused_step_changes_nothing(void **unused)
         {0, other, tokens, 1},
     };
     for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        if (i == 2 && !gander_model_describe(model)->context) /* Recurrent models have no limit. */
+            continue;
         gander_input inputs[] = {{sizeof *inputs, good, tokens + 20, 60}, bad[i]};
         assert_int_equal(gander_step(runner, inputs, 2, &err),
                          i == 2 ? GANDER_ERROR_CONTEXT : GANDER_ERROR_ARGUMENT);

@@ -54,6 +54,16 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
                k->name, s->heads, s->size, s->other, s->variant, precision, ragged[i][0],
                ragged[i][1]);
     }
+    Rig mapped;
+    rig_open(&mapped, c->isa, precision, 2, k->n_tokens);
+    mapped.maps_weights = true;
+    rig_compile(&mapped, k->record(&mapped, k->shape));
+    expect(c,
+           memcmp(rig_run(&mapped, (size_t[]){11, 3}), got,
+                  SEQUENCES * per_sequence * sizeof *got) == 0,
+           "%s {%zu, %zu, %zu, %d} at precision %d: other bits from mapped weights", k->name,
+           s->heads, s->size, s->other, s->variant, precision);
+    rig_close(&mapped);
     rig_close(&whole);
     rig_close(&pieces);
 }
@@ -155,11 +165,19 @@ static Value attention(Rig *rig, Shape s)
     return op_attention(&rig->plan, q, k, v, s.heads, kv_heads, 1 / sqrtf((float)s.size));
 }
 
+static Value attention_in_bytes(Rig *rig, Shape s)
+{
+    if (rig->device.precision == GANDER_PRECISION_FAST)
+        rig->device.cache_type = TYPE_Q8_0;
+    return attention(rig, s);
+}
+
 /* A latent of size `other`, maps of type `variant`, and 6 rotated dimensions. */
 static Value latent_attention(Rig *rig, Shape s, gander_mla form)
 {
     enum { ROTATED = 6 };
     rig->device.mla = form;
+    rig->maps_weights = false;
     LatentInputs x = {rig_input(rig, s.heads * s.size, 0, 3)};
     x.rotated_q = rig_input(rig, s.heads * ROTATED, 0, 3);
     x.latent = rig_input(rig, s.other, 0, 1);
@@ -177,6 +195,14 @@ static Value absorbed(Rig *rig, Shape s)
 static Value expanded(Rig *rig, Shape s)
 {
     return latent_attention(rig, s, GANDER_MLA_EXPANDED);
+}
+
+/* `heads` odd is absorbed, and even expanded. */
+static Value latent_in_bytes(Rig *rig, Shape s)
+{
+    if (rig->device.precision == GANDER_PRECISION_FAST)
+        rig->device.cache_type = TYPE_Q8_0;
+    return s.heads % 2 ? absorbed(rig, s) : expanded(rig, s);
 }
 
 static Recurrence rwkv_inputs(Rig *rig, size_t width, float fastest_decay)
@@ -244,7 +270,7 @@ static void check_matmuls(Check *c)
 {
     for (int type = 0; type < TYPE_COUNT; type++) {
         const TypeInfo *info = type_info((uint32_t)type);
-        if (!info || !info->encode)
+        if (!info || !info->decode || type == TYPE_F8_E4M3) /* FP8 is widened at load. */
             continue;
         size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);
         check_case(c, (Case){"matmul", matmul, {1, block + odd, 1, type}, 15});
@@ -253,6 +279,9 @@ static void check_matmuls(Check *c)
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
         check_case(c, (Case){"embedding", embedding, {1, 2 * block + odd, 0, type}, 20});
         check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
+        if (block > QUANT_BLOCK &&
+            type != TYPE_Q4_K) /* They are slow in `ref`, and all alike here. */
+            continue;
         Shape latent = {2, block + odd, 2 * block + odd, type};
         check_case(
             c, (Case){"absorbed attention", absorbed, latent, odd ? 70 : 20, odd ? 2e-6 : 2e-4});
@@ -293,4 +322,9 @@ void check_ops(Check *c)
     };
     for (size_t i = 0; i < COUNT_OF(attentions); i++)
         check_case(c, (Case){"attention", attention, attentions[i], i < 2 ? 140 : 70, 2e-6});
+    for (size_t i = 1; i < 4; i++) {
+        check_case(c, (Case){"8-bit attention", attention_in_bytes, attentions[i], 70, 5e-4});
+        check_case(
+            c, (Case){"8-bit latent", latent_in_bytes, {i, 16, 32 * i - 8, TYPE_F16}, 70, 5e-4});
+    }
 }

@@ -69,6 +69,14 @@ static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
     stack->stride = round_up(rig->device.backend->matrix_bytes(stack), CACHE_LINE);
     stack->data = zeroed(rig, stack->count, stack->stride);
     size_t row_bytes = type_bytes(shape.type, shape.columns);
+    if (rig->maps_weights) {
+        const uint8_t **entries = zeroed(rig, shape.count, sizeof *entries);
+        for (size_t entry = 0; entry < shape.count; entry++)
+            entries[entry] = rows + entry * shape.rows * row_bytes;
+        stack->data = (void *)rows;
+        stack->mapped = entries;
+        return stack;
+    }
     for (size_t entry = 0; entry < shape.count; entry++, rows += shape.rows * row_bytes) {
         Weight matrix = weight_entry(stack, entry);
         for (size_t row = 0; row < shape.rows; row += WEIGHT_ROW_GROUP)
@@ -78,15 +86,43 @@ static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
     return stack;
 }
 
+/* Random bits reach every code, and need no encoder. Only the scales have to be tamed. */
+static void random_blocks(Rig *rig, uint8_t *bytes, size_t size, DataType type, float spread)
+{
+    const PanelTraits *t = &panel_traits[panel_format(type)];
+    size_t block_bytes = type_info(type)->block_bytes;
+    for (size_t i = 0; i < size; i++)
+        bytes[i] = (uint8_t)(128 + 127.99f * random_float(&rig->seed));
+    for (uint8_t *block = bytes; block < bytes + size; block += block_bytes) {
+        uint8_t *scales = t->before_quads ? block : block + block_bytes - t->after_quads;
+        size_t n_scales = type == TYPE_IQ4_XS ? 1 : (t->before_quads + t->after_quads) / 2;
+        float factor = spread / (t->unpacked == PANEL_BYTES ? 100.0f : 10.0f) /
+                       (t->block_values == SUPER_BLOCK ? 30.0f : 1.0f);
+        float round[2] = {exp2f(floorf(log2f(factor))), 0.25f * exp2f(floorf(log2f(factor)))};
+        /* The first block is made constant, and F32 would round each term of its sum the same way.
+         */
+        type_info(TYPE_F16)->encode(
+            scales, block == bytes ? round : random_values(rig, 2, 0, factor), n_scales);
+        if (type == TYPE_MXFP4)
+            *block = (uint8_t)(120 + *block % 3);
+    }
+}
+
 const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type)
 {
     uint8_t *encoded = zeroed(rig, count * rows, type_bytes(type, columns));
     float *values = random_values(rig, count * rows * columns, 0, 1 / sqrtf((float)columns));
-    type_info(type)->encode(encoded, values, count * rows * columns);
+    const TypeInfo *info = type_info(type);
+    if (type == TYPE_Q8_0 || type == TYPE_Q4_0 || info->block_values == 1)
+        info->encode(encoded, values, count * rows * columns);
+    else
+        random_blocks(rig, encoded, type_bytes(type, count * rows * columns), type,
+                      1 / sqrtf((float)columns));
     /* The first block gets the largest sums that its codes can make. No encoder writes -128. */
-    if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
-        memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
-               type_info(type)->block_bytes - sizeof(uint16_t));
+    const PanelTraits *t = &panel_traits[panel_format(type)];
+    if (info->block_values > 1)
+        memset(encoded + t->before_quads, type == TYPE_Q8_0 ? 0x80 : 0xff,
+               info->block_bytes - t->before_quads - t->after_quads);
     return store(rig, (Weight){rows, columns, type, .count = count}, encoded);
 }
 

@@ -13,6 +13,7 @@ typedef struct Rig {
     Program *program;
     size_t page_bytes, n_tokens;
     uint64_t seed;
+    bool maps_weights;
     Arena arena;
 } Rig;
 

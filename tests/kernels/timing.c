@@ -22,7 +22,7 @@ static void time_format(const Kernels *kernels, PanelFormat format, Tile tile)
         for (size_t i = 0; i < calls; i++)
             kernels->multiply[format](&tile);
         double middle = seconds_now();
-        size_t bare = kernels->spin(format == PANEL_NIBBLES ? PANEL_Q4_0 : format, 1 << 16);
+        size_t bare = kernels->spin(panel_traits[format].unpacked, 1 << 16);
         rates[run] = (double)(calls * products) / (middle - start);
         shares[run] = rates[run] / ((double)bare / (seconds_now() - middle));
     }
@@ -33,7 +33,10 @@ static void time_format(const Kernels *kernels, PanelFormat format, Tile tile)
 
 void time_kernels(const Isa *isa)
 {
-    static const char *const names[] = {"F32", "F16", "BF16", "Q8_0", "Q4_0", "bytes", "nibbles"};
+#define NAME(type, ...) #type,
+    static const char *const names[] = {
+        "F32",     "F16",    "BF16",   "cache", BLOCK_PANELS(NAME) "bytes",
+        "nibbles", "codes4", "codes5", "codes6"};
     static const size_t tokens[] = {1, 2, 4, 8, MOST_TOKENS};
     uint8_t *panel = must_have(mem_alloc_aligned(1, 32 << 10));
     uint8_t *x = must_have(mem_alloc_aligned(MOST_TOKENS, X_STRIDE));
@@ -43,7 +46,7 @@ void time_kernels(const Isa *isa)
         printf(" %11zu", tokens[i]);
     for (int format = 0; format < PANEL_FORMAT_COUNT; format++) {
         printf("\n%-8s", names[format]);
-        for (size_t i = 0; i < COUNT_OF(tokens); i++)
+        for (size_t i = 0; i < (direct_tokens(format) == 1 ? 1 : COUNT_OF(tokens)); i++)
             time_format(isa->kernels, format,
                         (Tile){panel, panel_is_float(format) ? 128 : 512, x, X_STRIDE, tokens[i],
                                out, OUT_STRIDE, true});

@@ -23,6 +23,8 @@ static void attend(const CpuProgram *program, const Op *op, size_t first_row, si
                          row + (first_head + i % heads) * q.key_size, op->scalar, q.key_size);
     }
     KeyPage page = {cache_format(program->base.device)};
+    if (key_format(page.format) == PANEL_Q8_0)
+        queries_quantize(&q);
     size_t kv_head = first_head * cache->heads / op->heads, end = q.position + n_rows;
     for (; page.start < end; page.start += PAGE_TOKENS) {
         page.keys = span_of(rows, first_row)->pages[page.start / PAGE_TOKENS] + cache->offset +

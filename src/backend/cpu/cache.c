@@ -7,85 +7,136 @@ size_t cache_page_bytes(const Device *device, const Cache *cache)
     return cache->heads * cache_head_bytes(cache_format(device), cache);
 }
 
-/* Up to 32 numbers of an entry, `step` apart in the page. Exactly one of `from` and `to` is set. */
-typedef struct Transfer {
+/* Up to 32 numbers of an entry: a column of a panel of values, or part of a row of keys. */
+typedef struct Run {
     const Kernels *kernels;
-    bool halves;
-    uint8_t *page;
-    const float *from;
-    float *to;
-} Transfer;
+    PanelFormat format;
+    uint8_t *start;    /* Of the column, or of the columns that hold the row. */
+    size_t lane, step; /* In numbers: of the first, and between two. */
+    size_t count;
+} Run;
 
-static void transfer_run(Transfer *t, size_t first, size_t step, size_t n)
+static uint8_t *key_quad(const Run *run, size_t quad)
 {
-    uint16_t halves[PANEL_ROWS], *stored_halves = (uint16_t *)t->page + first;
-    float *stored = (float *)t->page + first;
-    if (t->from && t->halves) {
-        t->kernels->to_f16(halves, t->from, n);
-        for (size_t i = 0; i < n; i++)
-            stored_halves[i * step] = halves[i];
-    } else if (t->from) {
-        for (size_t i = 0; i < n; i++)
-            stored[i * step] = t->from[i];
-    } else if (t->halves) {
-        for (size_t i = 0; i < n; i++)
-            halves[i] = stored_halves[i * step];
-        type_info(TYPE_F16)->decode(t->to, halves, n);
+    return run->start + PANEL_ROWS * sizeof(uint16_t) + quad * QUAD_BYTES + run->lane * QUAD;
+}
+
+/* `numbers` is padded with zeros. */
+static void write_run(const Run *run, const float numbers[PANEL_ROWS])
+{
+    uint16_t halves[PANEL_ROWS];
+    ActivationBlock block;
+    if (run->format == PANEL_F32) {
+        for (size_t i = 0; i < run->count; i++)
+            ((float *)run->start)[run->lane + i * run->step] = numbers[i];
+    } else if (run->format == PANEL_F16) {
+        run->kernels->to_f16(halves, numbers, PANEL_ROWS);
+        for (size_t i = 0; i < run->count; i++)
+            ((uint16_t *)run->start)[run->lane + i * run->step] = halves[i];
+    } else if (run->format == PANEL_SCALED_BYTES) {
+        run->kernels->quantize(&block, numbers, QUANT_BLOCK);
+        memcpy(run->start, block.codes, sizeof block.codes);
+        memcpy(run->start + sizeof block.codes, &block.scale, sizeof block.scale);
     } else {
-        for (size_t i = 0; i < n; i++)
-            t->to[i] = stored[i * step];
-    }
-    t->from = t->from ? t->from + n : NULL;
-    t->to = t->to ? t->to + n : NULL;
-}
-
-/* `start` counts numbers, from the front of the cache's part of the page. */
-static void transfer_key(Transfer *t, size_t start, size_t index, size_t size)
-{
-    start += index / PANEL_ROWS * PANEL_ROWS * size + index % PANEL_ROWS;
-    for (size_t i = 0; i < size; i += PANEL_ROWS)
-        transfer_run(t, start + i * PANEL_ROWS, PANEL_ROWS, min_size(PANEL_ROWS, size - i));
-}
-
-static void transfer_channels(Transfer *t, size_t start, size_t index, size_t first, size_t end)
-{
-    for (size_t n; first < end; first += n) {
-        size_t panel = first / PANEL_ROWS, lane = first % PANEL_ROWS;
-        n = min_size(PANEL_ROWS - lane, end - first);
-        transfer_run(t, start + (panel * PAGE_TOKENS + index) * PANEL_ROWS + lane, 1, n);
+        run->kernels->quantize(&block, numbers, QUANT_BLOCK);
+        run->kernels->to_f16((uint16_t *)run->start + run->lane, &block.scale, 1);
+        for (size_t quad = 0; quad < BLOCK_QUADS; quad++)
+            memcpy(key_quad(run, quad), block.codes + quad * QUAD, QUAD);
     }
 }
 
-static void transfer_entry(const Cache *cache, size_t index, Transfer keys, Transfer values)
+static void read_run(const Run *run, float numbers[PANEL_ROWS])
 {
+    const float *floats = (const float *)run->start;
+    const uint16_t *halves = (const uint16_t *)run->start;
+    for (size_t i = 0; i < run->count; i++) {
+        if (run->format == PANEL_F32)
+            numbers[i] = floats[run->lane + i * run->step];
+        else if (run->format == PANEL_F16)
+            numbers[i] = f16_to_float(halves[run->lane + i * run->step]);
+        else if (run->format == PANEL_SCALED_BYTES)
+            numbers[i] = (float)(int8_t)run->start[i] * floats[PANEL_ROWS / sizeof(float)];
+        else
+            numbers[i] =
+                (float)(int8_t)key_quad(run, i / QUAD)[i % QUAD] * f16_to_float(halves[run->lane]);
+    }
+}
+
+/* A head's key or value. A latent cache's channels go on from `first` into `rest`. */
+typedef struct Numbers {
+    float *first, *rest;
+    size_t n_first, count;
+} Numbers;
+
+/* Moves those from index `at` on. */
+static void transfer_run(Run run, Numbers x, size_t at, bool writes)
+{
+    float numbers[PANEL_ROWS] = {0};
+    run.count = min_size(PANEL_ROWS, x.count - at);
+    size_t own = min_size(run.count, x.n_first - min_size(at, x.n_first));
+    float *first = own ? x.first + at : x.first,
+          *rest = own < run.count ? x.rest + (at + own - x.n_first) : x.first;
+    if (writes) {
+        memcpy(numbers, first, own * sizeof *numbers);
+        memcpy(numbers + own, rest, (run.count - own) * sizeof *numbers);
+        write_run(&run, numbers);
+    } else {
+        read_run(&run, numbers);
+        memcpy(first, numbers, own * sizeof *numbers);
+        memcpy(rest, numbers + own, (run.count - own) * sizeof *numbers);
+    }
+}
+
+static void transfer_key(const Device *device, uint8_t *panels, size_t index, Numbers x,
+                         bool writes)
+{
+    PanelFormat format = key_format(cache_format(device));
+    panels += index / PANEL_ROWS * panel_bytes(format, key_columns(cache_format(device), x.count));
+    for (size_t at = 0; at < x.count; at += PANEL_ROWS)
+        transfer_run((Run){device->own, format, panels + panel_bytes(format, at),
+                           index % PANEL_ROWS, PANEL_ROWS},
+                     x, at, writes);
+}
+
+static void transfer_channels(const Device *device, uint8_t *panels, size_t index, Numbers x,
+                              bool writes)
+{
+    PanelFormat format = cache_format(device);
+    for (size_t at = 0; at < x.count; at += PANEL_ROWS)
+        transfer_run((Run){device->own, format,
+                           panels + panel_bytes(format, at / PANEL_ROWS * PAGE_TOKENS + index), 0,
+                           1},
+                     x, at, writes);
+}
+
+static void transfer_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                           float *keys, float *values, bool writes)
+{
+    size_t key_size = cache->key_size, value_size = cache->value_size;
+    page += cache->offset;
     if (cache->latent) {
-        transfer_channels(&keys, 0, index, 0, cache->key_size);
-        transfer_channels(&values, 0, index, cache->key_size, cache->key_size + cache->value_size);
+        transfer_channels(device, page, index,
+                          (Numbers){keys, values, key_size, key_size + value_size}, writes);
         return;
     }
-    size_t head_numbers = cache_head_bytes(PANEL_F32, cache) / sizeof(float);
-    for (size_t head = 0; head < cache->heads; head++) {
-        size_t start = head * head_numbers;
-        transfer_key(&keys, start, index, cache->key_size);
-        transfer_channels(&values, start + PAGE_TOKENS * cache->key_size, index, 0,
-                          cache->value_size);
+    PanelFormat format = cache_format(device);
+    for (size_t head = 0; head < cache->heads; head++, page += cache_head_bytes(format, cache)) {
+        transfer_key(device, page, index,
+                     (Numbers){keys + head * key_size, NULL, key_size, key_size}, writes);
+        transfer_channels(device, page + key_panels_bytes(format, key_size), index,
+                          (Numbers){values + head * value_size, NULL, value_size, value_size},
+                          writes);
     }
 }
 
 void cache_read_entry(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
                       float *keys, float *values)
 {
-    bool halves = cache_format(device) == PANEL_F16;
-    uint8_t *own = (uint8_t *)page + cache->offset;
-    transfer_entry(cache, index, (Transfer){device->own, halves, own, .to = keys},
-                   (Transfer){device->own, halves, own, .to = values});
+    transfer_entry(device, cache, (uint8_t *)page, index, keys, values, false);
 }
 
 void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
                        const float *keys, const float *values)
 {
-    bool halves = cache_format(device) == PANEL_F16;
-    uint8_t *own = page + cache->offset;
-    transfer_entry(cache, index, (Transfer){device->own, halves, own, .from = keys},
-                   (Transfer){device->own, halves, own, .from = values});
+    transfer_entry(device, cache, page, index, (float *)keys, (float *)values, true);
 }

@@ -8,14 +8,27 @@
 
 #include "backend/cpu/kernels.h"
 
+/* Of the values. In 8 bits, each position has a scale for every 32 channels. */
 static inline PanelFormat cache_format(const Device *device)
 {
-    return device->precision == GANDER_PRECISION_EXACT ? PANEL_F32 : PANEL_F16;
+    return device->cache_type == TYPE_Q8_0 ? PANEL_SCALED_BYTES : panel_format(device->cache_type);
+}
+
+/* Keys in 8 bits are whole blocks of Q8_0, and meet quantised queries. */
+static inline PanelFormat key_format(PanelFormat format)
+{
+    return format == PANEL_SCALED_BYTES ? PANEL_Q8_0 : format;
+}
+
+static inline size_t key_columns(PanelFormat format, size_t key_size)
+{
+    return format == PANEL_SCALED_BYTES ? round_up(key_size, QUANT_BLOCK) : key_size;
 }
 
 static inline size_t key_panels_bytes(PanelFormat format, size_t key_size)
 {
-    return PAGE_TOKENS / PANEL_ROWS * panel_bytes(format, key_size);
+    return PAGE_TOKENS / PANEL_ROWS *
+           panel_bytes(key_format(format), key_columns(format, key_size));
 }
 
 static inline size_t value_panels_bytes(PanelFormat format, size_t channels)

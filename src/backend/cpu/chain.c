@@ -2,6 +2,7 @@
  * while it is in cache. A single token is a single task, which wakes no other thread. */
 #include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
+#include "base/machine.h"
 
 #include <math.h>
 #include <string.h>
@@ -214,10 +215,16 @@ static size_t task_end(const CpuProgram *program, const Job *job, size_t task)
 
 static void run_chain(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
 {
-    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++)
-        for (const Op *op = job->op; op < program->stage_end; op++)
-            if (op->rows == job->op->rows && op_traits(op->kind)->row_wise)
-                run_row(program, op, row, scratch);
+    double start = program->base.seconds ? seconds_now() : 0;
+    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++) {
+        for (const Op *op = job->op; op < program->stage_end; op++) {
+            if (op->rows != job->op->rows || !op_traits(op->kind)->row_wise)
+                continue;
+            run_row(program, op, row, scratch);
+            if (program->base.seconds)
+                start = cpu_account(program, op, scratch, start);
+        }
+    }
 }
 
 static void run_quantize(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)

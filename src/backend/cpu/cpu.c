@@ -130,13 +130,28 @@ static void cpu_release(Program *base)
     free(program);
 }
 
+double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scratch, double start)
+{
+    const Plan *plan = program->base.plan;
+    size_t thread = (size_t)(scratch - program->scratch) / program->scratch_bytes;
+    double now = seconds_now();
+    program->base.seconds[thread * plan->n_ops + (size_t)(op - plan->ops)] += now - start;
+    return now;
+}
+
 static void run_task(void *context, size_t task, size_t thread)
 {
     const CpuProgram *program = context;
     const Job *job = program->jobs;
     for (; task >= job->n_tasks; job++)
         task -= job->n_tasks;
-    job->run(program, job, task, program->scratch + thread * program->scratch_bytes);
+    uint8_t *scratch = program->scratch + thread * program->scratch_bytes;
+    bool timed =
+        program->base.seconds && !op_traits(job->op->kind)->row_wise; /* A chain times its own. */
+    double start = timed ? seconds_now() : 0;
+    job->run(program, job, task, scratch);
+    if (timed)
+        cpu_account(program, job->op, scratch, start);
 }
 
 static void run_jobs(CpuProgram *program)

@@ -59,13 +59,21 @@ typedef struct Softmax {
     float highest, total;
 } Softmax;
 
-typedef void Unpack(uint8_t *out, const uint8_t *panel, size_t columns);
+typedef void Unpack(uint8_t *out, const uint8_t *panel, size_t first_column, size_t end);
+
+enum { DIRECT_TOKENS = 8 };
+
+/* The most tokens for which unpacking does not pay. Where that is one, the kernel takes no more. */
+static inline size_t direct_tokens(PanelFormat format)
+{
+    return format <= PANEL_Q4_0 || panel_is_unpacked(format) ? DIRECT_TOKENS : 1;
+}
 
 typedef struct Kernels {
     void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
-    void (*multiply_across[PANEL_BF16])(const Across *across);
+    void (*multiply_across[PANEL_Q8_0])(const Across *across);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
-    Unpack *unpack_codes[PANEL_BYTES];  /* Q8_0 to PANEL_BYTES; Q4_0 to PANEL_NIBBLES. */
+    Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */
     void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
 
     /* Elementwise; `out` may be an input. */
@@ -99,8 +107,8 @@ typedef struct Kernels {
      * Returns the factor by which earlier shares shrink. */
     float (*softmax_page)(Softmax *softmax, float *scores, size_t visible);
 
-    /* For measuring the machine. `spin` runs the multiply-adds that a format uses, from registers,
-     * and returns how many it made. `sweep` reads memory, in some number of streams. */
+    /* For measuring the machine. `spin` runs the multiply-adds of an unpacked format, from
+     * registers, and returns how many it made. `sweep` reads memory, in some number of streams. */
     size_t (*spin)(PanelFormat format, size_t rounds);
     int32_t (*sweep)(const uint8_t *memory, size_t size, size_t streams);
     const char *(*instructions)(PanelFormat format);

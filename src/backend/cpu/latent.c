@@ -148,7 +148,7 @@ static void columns_to_rows(const Expanded *e, PanelFormat format, const uint8_t
                             size_t panel_stride, size_t width, size_t columns, Strided out)
 {
     for (size_t first = 0; first < width; first += PANEL_ROWS, panels += panel_stride) {
-        e->q.kernels->unpack_floats[format]((uint8_t *)e->panel, panels, columns);
+        e->q.kernels->unpack_floats[format]((uint8_t *)e->panel, panels, 0, columns);
         for (size_t i = 0; i < columns; i++)
             memcpy(out.data + i * out.stride + first, e->panel + i * PANEL_ROWS,
                    PANEL_ROWS * sizeof(float));

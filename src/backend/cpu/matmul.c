@@ -10,7 +10,7 @@ typedef struct Scratch {
 
 static Scratch carve_scratch(Carving *from, const Op *op)
 {
-    Scratch s = {carve(from, PIECE_FLOATS)};
+    Scratch s = {carve(from, piece_floats(op->weight[0]))};
     s.sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
     s.gathered =
         carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->weight[0]->columns + 32) : 0);

@@ -38,7 +38,7 @@ static double tasks_per_second(Pool *pool, size_t n_tasks, PoolTask *task, Trial
 gander_status cpu_measure(const Device *device, DataType type, const void *memory, size_t size,
                           gander_limits *limits, gander_error *err)
 {
-    Trial trial = {device->own, panel_format(type), memory};
+    Trial trial = {device->own, panel_traits[panel_format(type)].unpacked, memory};
     if (device->precision == GANDER_PRECISION_EXACT)
         trial.format = PANEL_F32;
     Pool *pool;

@@ -13,51 +13,99 @@ enum {
     QUAD_BYTES = PANEL_ROWS * QUAD,
 };
 
-/* A float panel is [columns][32 rows]. A quantised one is a run of blocks, each 32 scales and then
- * codes as [quads][32 rows][4 bytes]. */
+/* A float panel is [columns][32 rows]. A quantised one is a run of blocks, each the file's blocks
+ * of 32 rows, transposed: they are cut into fields, mostly quads, and the field at offset n of each
+ * row's block goes to offset 32 n, beside its fellows.
+ *
+ * X(type, values in a block, what it unpacks to, bytes before its quads, bytes after them) */
+#define BLOCK_PANELS(X)                 \
+    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0)   \
+    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0) \
+    X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)  \
+    X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)  \
+    X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)  \
+    X(Q2_K, SUPER_BLOCK, CODES6, 0, 4)  \
+    X(Q3_K, SUPER_BLOCK, CODES6, 0, 2)  \
+    X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)  \
+    X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)  \
+    X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)  \
+    X(IQ4_NL, QUANT_BLOCK, BYTES, 2, 0) \
+    X(IQ4_XS, SUPER_BLOCK, BYTES, 4, 0) \
+    X(MXFP4, QUANT_BLOCK, CODES5, 1, 0)
+
+#define PANEL_NAME(type, ...) PANEL_##type,
+
 typedef enum PanelFormat {
     PANEL_F32,
     PANEL_F16,
     PANEL_BF16,
-    PANEL_Q8_0,
-    PANEL_Q4_0,
-    /* Unpacked for many tokens: F32 scales, and a byte for each code as the ISA wants it. */
-    PANEL_BYTES,
-    PANEL_NIBBLES, /* The same, for codes small enough to be summed in 16 bits. */
+    PANEL_SCALED_BYTES, /* The 8-bit cache's: each column is 32 signed bytes, then an F32 scale. */
+    BLOCK_PANELS(PANEL_NAME)
+    /* For many tokens, every block format unpacks to one of these, which share one GEMM. 32 columns
+     * are F32 scales, any F32 minima, and a byte for each code. */
+    PANEL_BYTES,   /* scale code, signed, as the ISA wants it */
+    PANEL_NIBBLES, /* scale (code - 8) */
+    PANEL_CODES4,  /* scale code + min, for codes of 4 bits */
+    PANEL_CODES5,
+    PANEL_CODES6, /* With a scale and a minimum for every 16 columns. */
     PANEL_FORMAT_COUNT,
 } PanelFormat;
 
 /* 32 activations in 8 bits: the one format that every integer kernel reads. */
 typedef struct ActivationBlock {
     float scale;
-    int32_t correction; /* -8 times the codes' sum: undoes the offset in unsigned weights. */
+    int32_t correction;   /* -8 times the codes' sum: undoes the offset in unsigned weights. */
+    float sum, first_sum; /* Of the values that the codes stand for, and of the first 16. */
     int8_t codes[QUANT_BLOCK];
 } ActivationBlock;
 
+typedef struct PanelTraits {
+    size_t block_values, block_bytes; /* The bytes are those of all 32 rows. */
+    PanelFormat unpacked;
+    size_t before_quads, after_quads;
+} PanelTraits;
+
+#define PANEL_TRAITS(type, values, unpacked, before, after) \
+    [PANEL_##type] = {values, PANEL_ROWS * sizeof(Block##type), PANEL_##unpacked, before, after},
+
+/* Here, so that kernels for a constant format fold all of it. */
+static const PanelTraits panel_traits[PANEL_FORMAT_COUNT] = {
+    [PANEL_F32] = {1, PANEL_ROWS * sizeof(float)},
+    [PANEL_F16] = {1, PANEL_ROWS * sizeof(uint16_t)},
+    [PANEL_BF16] = {1, PANEL_ROWS * sizeof(uint16_t)},
+    [PANEL_SCALED_BYTES] = {1, PANEL_ROWS + sizeof(float)},
+    [PANEL_BYTES] = {QUANT_BLOCK, (1 + BLOCK_QUADS) * QUAD_BYTES, PANEL_BYTES},
+    [PANEL_NIBBLES] = {QUANT_BLOCK, (1 + BLOCK_QUADS) * QUAD_BYTES, PANEL_NIBBLES},
+    [PANEL_CODES4] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES4},
+    [PANEL_CODES5] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES5},
+    [PANEL_CODES6] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES6},
+    BLOCK_PANELS(PANEL_TRAITS)};
+
 static inline bool panel_is_float(PanelFormat format)
 {
-    return format <= PANEL_BF16;
+    return format <= PANEL_SCALED_BYTES;
 }
 
-static inline size_t panel_scale_bytes(PanelFormat format)
+static inline bool panel_is_unpacked(PanelFormat format)
 {
-    return PANEL_ROWS * (format >= PANEL_BYTES ? sizeof(float) : sizeof(uint16_t));
+    return format >= PANEL_BYTES;
 }
 
-/* The size of `columns` columns of one panel. */
+/* The size of one panel's whole blocks among its first `columns` columns. */
 static inline size_t panel_bytes(PanelFormat format, size_t columns)
 {
-    if (panel_is_float(format))
-        return columns * PANEL_ROWS * (format == PANEL_F32 ? sizeof(float) : sizeof(uint16_t));
-    size_t quads = format == PANEL_Q4_0 ? BLOCK_QUADS / 2 : BLOCK_QUADS;
-    return columns / QUANT_BLOCK * (panel_scale_bytes(format) + quads * QUAD_BYTES);
+    size_t values = panel_traits[format].block_values;
+    size_t blocks = values == 1             ? columns
+                    : values == QUANT_BLOCK ? columns / QUANT_BLOCK
+                                            : columns / SUPER_BLOCK;
+    return blocks * panel_traits[format].block_bytes;
 }
 
 PanelFormat panel_format(DataType type);
 
 size_t packed_bytes(const Weight *matrix);
 
-/* Packs up to 32 dense rows into their panel, whose memory is zeroed. */
+/* Packs up to 32 dense rows into their panel. The lanes of rows that it lacks stay as they are. */
 void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
 
 /* Decodes one row, so that a tied embedding needs no second copy. */

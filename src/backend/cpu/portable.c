@@ -63,6 +63,28 @@ INLINE Floats load_bf16(const void *from)
     return (Floats)(load_halves(from) << 16);
 }
 
+INLINE Ints load_bytes(const void *from)
+{
+    const int8_t *bytes = from;
+    return (Ints){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+/* Not inlined: unrolled throughout the kernels, it would be most of their code. */
+static __attribute__((noinline)) Ints look_up_bytes(const int8_t table[16], int8_t offset,
+                                                    Bits nibbles)
+{
+    int8_t bytes[sizeof nibbles];
+    memcpy(bytes, &nibbles, sizeof bytes);
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = (int8_t)(table[bytes[i]] + offset);
+    return load_ints(bytes);
+}
+
+INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
+{
+    return look_up_bytes(table, offset, nibbles);
+}
+
 INLINE void store_f16(void *to, Floats x)
 {
     for (int lane = 0; lane < LANES; lane++)
@@ -80,9 +102,15 @@ INLINE Ints dot_bytes(Ints codes)
     return codes;
 }
 
-INLINE Ints dot_begin(const ActivationBlock *x, bool small)
+INLINE int dot_run(PanelFormat kind)
 {
-    return splat_int(small ? x->correction : 0);
+    (void)kind;
+    return BLOCK_QUADS;
+}
+
+INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
+{
+    return splat_int(kind == PANEL_NIBBLES ? x->correction : 0);
 }
 
 INLINE Shorts even_bytes(Ints x)
@@ -91,21 +119,21 @@ INLINE Shorts even_bytes(Ints x)
 }
 
 /* A pair of products fits 16 bits, because activations stay within 127. */
-INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small)
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
 {
-    (void)small;
+    (void)kind;
     Bits pairs = (Bits)(even_bytes(a) * even_bytes(b) + ((Shorts)a >> 8) * ((Shorts)b >> 8));
     return (Ints)((Bits)sums + (Bits)(((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16)));
 }
 
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small)
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
 {
-    return dot_bare(sums, weights, splat_quad(x, quad), small);
+    return dot_bare(sums, weights, splat_quad(x, quad), kind);
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small)
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
 {
-    (void)x, (void)small;
+    (void)x, (void)kind;
     return sums;
 }
 

@@ -2,7 +2,7 @@
 
 enum {
     DIRECT_TASK_BYTES = 32 << 10, /* Enough to hide the cost of claiming a task. */
-    /* The columns that are unpacked at a time: 16 to 18 kB. */
+    /* The columns that are unpacked at a time: 12 to 20 kB. */
     FLOAT_COLUMNS = 128,
     CODE_COLUMNS = 512,
 };
@@ -24,11 +24,10 @@ static void multiply_directly(const Kernels *kernels, const Product *p, Tile til
 static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile tile, uint8_t *piece)
 {
     PanelFormat format = panel_format(p->matrix->type);
-    PanelFormat unpacked = !p->blocks             ? PANEL_F32
-                           : format == PANEL_Q4_0 ? PANEL_NIBBLES
-                                                  : PANEL_BYTES;
+    PanelFormat unpacked = p->blocks ? panel_traits[format].unpacked : PANEL_F32;
     Unpack *unpack = (p->blocks ? kernels->unpack_codes : kernels->unpack_floats)[format];
-    size_t step = p->blocks ? CODE_COLUMNS : FLOAT_COLUMNS, stride = panel_stride(p->matrix);
+    size_t step = p->blocks ? CODE_COLUMNS / (unpacked == PANEL_CODES6 ? 2 : 1) : FLOAT_COLUMNS;
+    size_t stride = panel_stride(p->matrix);
     size_t n_panels = divide_up(p->width, PANEL_ROWS);
     const uint8_t *panels = tile.panel;
     tile.panel = piece;
@@ -41,15 +40,16 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile til
             const uint8_t *packed = first + i * stride;
             tile.upcoming = i + 1 < n_panels ? packed + stride : first + tile.upcoming_bytes;
             tile.out = p->out.data + i * PANEL_ROWS;
-            unpack(piece, packed, tile.columns);
+            unpack(piece, panels + i * stride, column, column + tile.columns);
             kernels->multiply[unpacked](&tile);
         }
         tile.x += p->blocks ? step / QUANT_BLOCK * sizeof(ActivationBlock) : step * sizeof(float);
     }
 }
 
-void multiply_product(const Kernels *kernels, const Product *p, float *piece)
+static void multiply_packed(const Kernels *kernels, const Product *p, float *piece)
 {
+    PanelFormat format = panel_format(p->matrix->type);
     Tile tile = {
         .panel = (uint8_t *)p->matrix->data + p->first / PANEL_ROWS * panel_stride(p->matrix),
         .columns = p->matrix->columns,
@@ -59,11 +59,35 @@ void multiply_product(const Kernels *kernels, const Product *p, float *piece)
         .out = p->out.data,
         .out_stride = p->out.stride,
     };
-    if (p->n_tokens <= DIRECT_TOKENS &&
-        (p->blocks || panel_is_float(panel_format(p->matrix->type))))
+    if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
         multiply_directly(kernels, p, tile);
     else
         multiply_unpacked(kernels, p, tile, (uint8_t *)piece);
+}
+
+size_t piece_floats(const Weight *matrix)
+{
+    return PIECE_FLOATS + (matrix->mapped ? panel_stride(matrix) / sizeof(float) : 0);
+}
+
+/* A matrix that stays in its file is packed a panel at a time, and so gives the same bits. */
+void multiply_product(const Kernels *kernels, const Product *p, float *piece)
+{
+    if (!p->matrix->mapped) {
+        multiply_packed(kernels, p, piece);
+        return;
+    }
+    Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_FLOATS};
+    Product part = *p;
+    part.matrix = &panel;
+    part.first = 0;
+    const uint8_t *rows = (uint8_t *)p->matrix->data + p->first / PANEL_ROWS * panel_stride(&panel);
+    for (size_t row = 0; row < p->width; row += PANEL_ROWS, rows += panel_stride(&panel)) {
+        part.width = min_size(PANEL_ROWS, p->width - row);
+        part.out.data = p->out.data + row;
+        pack_panel(&panel, 0, part.width, rows);
+        multiply_packed(kernels, &part, piece);
+    }
 }
 
 size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t threads)

@@ -9,7 +9,7 @@
 #include "backend/cpu/kernels.h"
 
 enum {
-    DIRECT_TOKENS = 8,      /* The most for which unpacking does not pay. */
+
     PIECE_FLOATS = 5 << 10, /* Room for an unpacked piece. */
     /* These keep a task's sums and its piece of the activations in the L2 cache. */
     TASK_TOKENS = 128,
@@ -26,6 +26,8 @@ typedef struct Product {
     Strided out;               /* With room for whole panels. */
 } Product;
 
+/* The floats of `piece` that a matrix needs. */
+size_t piece_floats(const Weight *matrix);
 void multiply_product(const Kernels *kernels, const Product *product, float *piece);
 
 /* The rows that a task should take, when `n_tokens` meet each of `n_groups` such matrices. */

@@ -71,6 +71,9 @@ static inline bool cpu_takes_blocks(const Device *device, const Weight *matrix)
            !panel_is_float(panel_format(matrix->type));
 }
 
+/* For profiling: adds the time since `start` to an op, and returns the time now. */
+double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scratch, double start);
+
 /* Takes `count` floats from the front of a task's scratch. Given a NULL base, it only counts. */
 typedef struct Carving {
     uint8_t *base;

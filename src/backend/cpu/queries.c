@@ -17,6 +17,8 @@ Queries queries_carve(Carving *from, size_t key_size, size_t value_size, size_t 
     q.scores = carve(from, (size_t)TASK_QUERIES * PAGE_TOKENS);
     q.softmax = (Softmax *)carve(from, most * sizeof(Softmax) / sizeof(float));
     q.queries = (Strided){carve(from, most * row_stride(key_size)), row_stride(key_size)};
+    q.blocks = (ActivationBlock *)carve(from, TASK_QUERIES * divide_up(key_size, QUANT_BLOCK) *
+                                                  sizeof *q.blocks / sizeof(float));
     q.sums = (Strided){carve(from, most * row_stride(value_size)), row_stride(value_size)};
     return q;
 }
@@ -33,10 +35,20 @@ void queries_begin(Queries *q, const Kernels *kernels, size_t position, size_t n
         q->softmax[i] = (Softmax){-INFINITY, 0};
 }
 
+void queries_quantize(const Queries *q)
+{
+    size_t columns = round_up(q->key_size, QUANT_BLOCK);
+    for (size_t i = 0; i < q->count; i++) {
+        float *query = q->queries.data + i * q->queries.stride;
+        memset(query + q->key_size, 0, (columns - q->key_size) * sizeof *query);
+        q->kernels->quantize(q->blocks + i * columns / QUANT_BLOCK, query, columns);
+    }
+}
+
 static void multiply(const Queries *q, PanelFormat format, Tile tile)
 {
-    if (format != PANEL_F32 && tile.n_tokens > DIRECT_QUERIES) {
-        q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, tile.panel, tile.columns);
+    if (format != PANEL_F32 && panel_is_float(format) && tile.n_tokens > DIRECT_QUERIES) {
+        q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, tile.panel, 0, tile.columns);
         tile.panel = (uint8_t *)q->unpacked;
         format = PANEL_F32;
     }
@@ -54,11 +66,23 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
                                                             queries,
                                                             {q->scores, PAGE_TOKENS},
                                                             count});
-    for (size_t i = 0; page->keys && i * PANEL_ROWS < page->n_keys; i++)
-        multiply(q, page->format,
-                 (Tile){page->keys + i * panel_bytes(page->format, q->key_size), q->key_size,
-                        (const uint8_t *)queries.data, queries.stride * sizeof(float), count,
-                        q->scores + i * PANEL_ROWS, PAGE_TOKENS});
+    PanelFormat format = key_format(page->format);
+    Tile tile = {page->keys,
+                 key_columns(page->format, q->key_size),
+                 (const uint8_t *)queries.data,
+                 queries.stride * sizeof(float),
+                 count,
+                 q->scores,
+                 PAGE_TOKENS};
+    if (format == PANEL_Q8_0) {
+        tile.x_stride = tile.columns / QUANT_BLOCK * sizeof *q->blocks;
+        tile.x = (const uint8_t *)q->blocks + first * tile.x_stride;
+    }
+    for (size_t key = 0; page->keys && key < page->n_keys; key += PANEL_ROWS) {
+        multiply(q, format, tile);
+        tile.panel += panel_bytes(format, tile.columns);
+        tile.out += PANEL_ROWS;
+    }
 }
 
 /* A key that a query may not see gets a share of exactly 0, which leaves its sums as they are. */

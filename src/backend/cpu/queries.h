@@ -14,7 +14,8 @@ typedef struct Queries {
     const Kernels *kernels;
     size_t key_size, value_size;
     size_t count, heads, position;
-    Strided queries; /* Already scaled. Rows are whole panels. */
+    Strided queries;         /* Already scaled. Rows are whole panels. */
+    ActivationBlock *blocks; /* The same, for 8-bit keys. */
     Strided sums;
     Softmax *softmax;
     float *scores, *unpacked;
@@ -24,6 +25,9 @@ typedef struct Queries {
 Queries queries_carve(Carving *from, size_t key_size, size_t value_size, size_t most);
 void queries_begin(Queries *q, const Kernels *kernels, size_t position, size_t n_tokens,
                    size_t heads);
+
+/* Once the queries are filled in, if they will meet 8-bit keys. */
+void queries_quantize(const Queries *q);
 
 /* The first `n_keys` of a page, whose first position is `start`. */
 typedef struct KeyPage {

@@ -42,6 +42,8 @@ static Halves emulated_to_f16(Floats x)
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(x) __builtin_convertvector((Bytes)(x), Ints)
 #define _mm512_reduce_add_ps emulated_sum
 #define _mm512_reduce_max_ps emulated_max
 #define _mm512_cvtph_ps(x) emulated_from_f16((Halves)(x))

@@ -47,6 +47,18 @@ INLINE Floats load_bf16(const void *from)
     return (Floats)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(from)), 16);
 }
 
+INLINE Ints load_bytes(const void *from)
+{
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
+}
+
+INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
+{
+    return (Ints)vqtbl1q_s8(vaddq_s8(vld1q_s8(table), vdupq_n_s8(offset)), (uint8x16_t)nibbles);
+}
+
 INLINE void store_f16(void *to, Floats x)
 {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));
@@ -68,20 +80,26 @@ INLINE Ints dot_bytes(Ints codes)
     return codes;
 }
 
-INLINE Ints dot_begin(const ActivationBlock *x, bool small)
+INLINE int dot_run(PanelFormat kind)
 {
-    return splat_int(small ? x->correction : 0);
+    (void)kind;
+    return BLOCK_QUADS;
 }
 
-INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small)
+INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
 {
-    (void)small;
+    return splat_int(kind == PANEL_NIBBLES ? x->correction : 0);
+}
+
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
+{
+    (void)kind;
     return vdotq_s32(sums, (int8x16_t)a, (int8x16_t)b);
 }
 
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small)
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
 {
-    (void)small;
+    (void)kind;
     int8x16_t quads = vld1q_s8(x->codes + quad / LANES * LANES * QUAD);
     switch (quad % LANES) { /* The lane has to be a literal. */
     case 0:
@@ -95,9 +113,9 @@ INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad
     }
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small)
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
 {
-    (void)x, (void)small;
+    (void)x, (void)kind;
     return sums;
 }
 

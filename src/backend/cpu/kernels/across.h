@@ -54,13 +54,3 @@ INLINE void multiply_across(const Across *a, PanelFormat format)
     for (; column < a->columns; column++)
         across_columns(a, format, column, 1);
 }
-
-static void multiply_across_F32(const Across *a)
-{
-    multiply_across(a, PANEL_F32);
-}
-
-static void multiply_across_F16(const Across *a)
-{
-    multiply_across(a, PANEL_F16);
-}

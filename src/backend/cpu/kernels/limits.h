@@ -15,14 +15,14 @@ INLINE void spin_floats(size_t rounds)
     }
 }
 
-INLINE void spin_ints(size_t rounds, bool small)
+INLINE void spin_ints(size_t rounds, PanelFormat kind)
 {
     Ints sums[CHAINS] = {{0}}, codes = splat_int(0x01010101);
     for (size_t round = 0; round < rounds; round++) {
         UNROLL
         for (int i = 0; i < CHAINS; i++) {
             KEEP_IN_REGISTER(codes);
-            sums[i] = dot_bare(sums[i], codes, codes, small);
+            sums[i] = dot_bare(sums[i], codes, codes, kind);
             KEEP_IN_REGISTER(sums[i]);
         }
     }
@@ -32,10 +32,10 @@ static size_t spin(PanelFormat format, size_t rounds)
 {
     if (panel_is_float(format))
         spin_floats(rounds);
-    else if (format == PANEL_Q4_0)
-        spin_ints(rounds, true);
+    else if (format == PANEL_BYTES)
+        spin_ints(rounds, PANEL_BYTES);
     else
-        spin_ints(rounds, false);
+        spin_ints(rounds, PANEL_NIBBLES);
     return rounds * CHAINS * LANES * (panel_is_float(format) ? 1 : QUAD);
 }
 

@@ -6,46 +6,15 @@
 
 enum { MOST_TILE_TOKENS = 8 };
 
-/* Vector `v` of a float panel's column. */
-INLINE Floats load_weights(PanelFormat format, const uint8_t *column, int v)
-{
-    if (format == PANEL_F32)
-        return load(column + v * sizeof(Floats));
-    const uint8_t *halves = column + v * LANES * sizeof(uint16_t);
-    return format == PANEL_F16 ? load_f16(halves) : load_bf16(halves);
-}
-
-INLINE Floats load_scales(PanelFormat format, const uint8_t *block, int v)
-{
-    return load_weights(format >= PANEL_BYTES ? PANEL_F32 : PANEL_F16, block, v);
-}
-
-/* Vector `v` of a block's quad, a byte to a code. */
-INLINE Ints load_codes(PanelFormat format, const uint8_t *block, int quad, int v)
-{
-    const uint8_t *codes = block + panel_scale_bytes(format) + v * sizeof(Ints);
-    if (format != PANEL_Q4_0)
-        return load_ints(codes + quad * QUAD_BYTES);
-    Bits pairs = (Bits)load_ints(codes + quad % (BLOCK_QUADS / 2) * QUAD_BYTES);
-    return (Ints)((quad < BLOCK_QUADS / 2 ? pairs : pairs >> 4) & 0x0f0f0f0f);
-}
-
-/* The same, as dot_quad() takes it. */
-INLINE Ints load_quad(PanelFormat format, const uint8_t *block, int quad, int v)
-{
-    Ints codes = load_codes(format, block, quad, v);
-    return format == PANEL_Q8_0 ? dot_bytes(codes) : codes;
-}
-
 typedef Floats Totals[MOST_TILE_TOKENS][PANEL_VECTORS];
 
-INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column, const uint8_t *x,
-                       size_t x_stride, int vectors, int tokens)
+INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column, int first_vector,
+                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
 {
     Floats weights[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < vectors; v++)
-        weights[v] = load_weights(format, column, v);
+        weights[v] = load_weights(format, column, first_vector + v);
     UNROLL
     for (int t = 0; t < tokens; t++) {
         Floats factor = splat(*(const float *)(x + t * x_stride));
@@ -55,42 +24,89 @@ INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column,
     }
 }
 
-INLINE void add_block(Totals totals, PanelFormat format, const uint8_t *block, int first_vector,
+typedef Ints Sums[MOST_TILE_TOKENS][PANEL_VECTORS];
+
+INLINE const ActivationBlock *token_block(const uint8_t *x, size_t x_stride, int token)
+{
+    return (const ActivationBlock *)(x + token * x_stride);
+}
+
+/* Adds `count` quads' products to the exact `sums`. */
+INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int count, bool fresh,
                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
 {
-    bool small = format == PANEL_Q4_0 || format == PANEL_NIBBLES;
-    Ints sums[MOST_TILE_TOKENS][PANEL_VECTORS], weights[PANEL_VECTORS];
+    PanelFormat kind = panel_traits[format].unpacked;
+    Sums running;
+    Ints weights[PANEL_VECTORS];
     UNROLL
-    for (int step = 0; step < BLOCK_QUADS; step++) {
-        int quad = step / 2 + step % 2 * (BLOCK_QUADS / 2); /* Both nibbles of a byte in turn. */
-        size_t share = panel_bytes(format, QUANT_BLOCK) / BLOCK_QUADS;
-        if (format < PANEL_BYTES)
-            prefetch(block, PREFETCH_AHEAD + step * share, share);
+    for (int step = 0; step < count; step++) {
+        /* Where it can, this takes both nibbles of a byte in turn. */
+        int quad = count < BLOCK_QUADS ? first + step : step / 2 + step % 2 * (BLOCK_QUADS / 2);
+        size_t share = panel_traits[format].block_bytes * QUAD / panel_traits[format].block_values;
+        if (!panel_is_unpacked(format))
+            prefetch(g.block, PREFETCH_AHEAD + (g.index * BLOCK_QUADS + first + step) * share,
+                     share);
         UNROLL
         for (int v = 0; v < vectors; v++) {
-            weights[v] = load_quad(format, block, quad, first_vector + v);
+            weights[v] = load_quad(format, (Group){g.block, g.index, g.v + v}, quad);
             KEEP_IN_REGISTER(weights[v]);
         }
         UNROLL
         for (int t = 0; t < tokens; t++) {
-            const ActivationBlock *in = (const ActivationBlock *)(x + t * x_stride);
+            const ActivationBlock *in = token_block(x, x_stride, t);
             UNROLL
             for (int v = 0; v < vectors; v++) {
-                Ints so_far = step ? sums[t][v] : dot_begin(in, small);
-                sums[t][v] = dot_quad(so_far, weights[v], in, quad, small);
-                KEEP_IN_REGISTER(sums[t][v]); /* Or the sums are regrouped, and spill. */
+                Ints so_far = step ? running[t][v] : dot_begin(in, kind);
+                running[t][v] = dot_quad(so_far, weights[v], in, quad, kind);
+                KEEP_IN_REGISTER(running[t][v]); /* Or the sums are regrouped, and spill. */
             }
         }
     }
     UNROLL
     for (int t = 0; t < tokens; t++) {
-        const ActivationBlock *in = (const ActivationBlock *)(x + t * x_stride);
+        UNROLL
+        for (int v = 0; v < vectors; v++)
+            sums[t][v] = dot_end(running[t][v], token_block(x, x_stride, t), kind) +
+                         (fresh ? splat_int(0) : sums[t][v]);
+    }
+}
+
+INLINE void add_scaled_sums(Totals totals, Sums sums, PanelFormat format, Group g, int part,
+                            const uint8_t *x, size_t x_stride, int vectors, int tokens)
+{
+    Scaling s[PANEL_VECTORS];
+    UNROLL
+    for (int v = 0; v < vectors; v++)
+        s[v] = load_scaling(format, (Group){g.block, g.index, g.v + v}, part);
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        const ActivationBlock *in = token_block(x, x_stride, t);
+        float sum = group_parts(format) == 1 ? in->sum
+                    : part                   ? in->sum - in->first_sum
+                                             : in->first_sum;
         UNROLL
         for (int v = 0; v < vectors; v++) {
-            Floats factor = load_scales(format, block, first_vector + v) * in->scale;
             totals[t][v] =
-                multiply_add(to_floats(dot_end(sums[t][v], in, small)), factor, totals[t][v]);
+                multiply_add(to_floats(sums[t][v]), s[v].scale * in->scale, totals[t][v]);
+            if (has_minimum(format))
+                totals[t][v] = multiply_add(s[v].min, splat(sum), totals[t][v]);
         }
+    }
+}
+
+INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t *x, size_t x_stride,
+                      int vectors, int tokens)
+{
+    int part_quads = BLOCK_QUADS / group_parts(format),
+        run = dot_run(panel_traits[format].unpacked);
+    run = run < part_quads ? run : part_quads;
+    Sums sums;
+    UNROLL
+    for (int quad = 0; quad < BLOCK_QUADS; quad += run) {
+        add_quads(sums, format, g, quad, run, quad % part_quads == 0, x, x_stride, vectors, tokens);
+        if ((quad + run) % part_quads == 0)
+            add_scaled_sums(totals, sums, format, g, quad / part_quads, x, x_stride, vectors,
+                            tokens);
     }
 }
 
@@ -108,18 +124,19 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
         for (int v = 0; v < vectors; v++)
             totals[t][v] = tile->accumulate ? load(out + t * out_stride + v * LANES) : splat(0);
     }
-    size_t step = panel_bytes(format, panel_is_float(format) ? 1 : QUANT_BLOCK);
+    size_t step = panel_traits[format].block_bytes;
+    int groups = (int)(panel_traits[format].block_values / QUANT_BLOCK);
     for (; weights < end; weights += step) {
         if (panel_is_float(format)) {
             if (format != PANEL_F32 || tokens == 1) /* Otherwise it was probably just unpacked. */
                 prefetch(weights, PREFETCH_AHEAD, step);
-            add_column(totals, format, weights + first_vector * step / PANEL_VECTORS, x, x_stride,
-                       vectors, tokens);
+            add_column(totals, format, weights, first_vector, x, x_stride, vectors, tokens);
             x += sizeof(float);
-        } else {
-            add_block(totals, format, weights, first_vector, x, x_stride, vectors, tokens);
-            x += sizeof(ActivationBlock);
         }
+        UNROLL_GROUPS
+        for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock))
+            add_group(totals, format, (Group){weights, index, first_vector}, x, x_stride, vectors,
+                      tokens);
     }
     UNROLL
     for (int t = 0; t < tokens; t++) {
@@ -157,7 +174,7 @@ INLINE void multiply_group(const Tile *tile, PanelFormat format, size_t first_to
 INLINE void multiply(const Tile *tile, PanelFormat format)
 {
     size_t most = (size_t)most_tokens(format);
-    if (tile->n_tokens == 1) {
+    if (tile->n_tokens == 1 || direct_tokens(format) == 1) {
         multiply_strip(tile, format, 0, 0, PANEL_VECTORS, 1);
         return;
     }
@@ -171,46 +188,5 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
         size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
         multiply_group(tile, format, first, (int)count);
         first += count;
-    }
-}
-
-INLINE void unpack_float_columns(uint8_t *out, const uint8_t *panel, size_t columns,
-                                 PanelFormat format)
-{
-    for (size_t column = 0; column < columns; column++) {
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++, out += sizeof(Floats))
-            store(out, load_weights(format, panel + panel_bytes(format, column), v));
-    }
-}
-
-INLINE void unpack_floats(uint8_t *out, const uint8_t *panel, size_t columns, PanelFormat format)
-{
-    if (panel_is_float(format)) {
-        unpack_float_columns(out, panel, columns, format);
-        return;
-    }
-    for (size_t column = 0; column < columns; column++) {
-        const uint8_t *block = panel + panel_bytes(format, column);
-        int quad = (int)(column % QUANT_BLOCK / QUAD), byte = (int)(column % QUAD);
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++, out += sizeof(Floats)) {
-            Ints codes = (Ints)((Bits)load_codes(format, block, quad, v) << (24 - 8 * byte)) >> 24;
-            codes -= format == PANEL_Q4_0 ? 8 : 0;
-            store(out, to_floats(codes) * load_scales(format, block, v));
-        }
-    }
-}
-
-INLINE void unpack_codes(uint8_t *out, const uint8_t *panel, size_t columns, PanelFormat format)
-{
-    for (size_t column = 0; column < columns; column += QUANT_BLOCK) {
-        const uint8_t *block = panel + panel_bytes(format, column);
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++, out += sizeof(Floats))
-            store(out, load_scales(format, block, v));
-        UNROLL
-        for (int i = 0; i < BLOCK_QUADS * PANEL_VECTORS; i++, out += sizeof(Floats))
-            store(out, (Floats)load_quad(format, block, i / PANEL_VECTORS, i % PANEL_VECTORS));
     }
 }

@@ -114,16 +114,19 @@ static void quantize(ActivationBlock *out, const float *x, size_t n)
         float largest = max_lanes((Floats)magnitudes) + 0 * sum_lanes((Floats)magnitudes);
         float inverse = largest > 1e-30f ? 127 / largest : 0;
         Ints codes[BLOCK_VECTORS];
-        Floats total = {0};
-        UNROLL
-        for (int v = 0; v < BLOCK_VECTORS; v++) {
+        Floats halves[2] = {{0}};
+        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        {
             Floats rounded = load(x + v * LANES) * inverse + ROUNDER;
             codes[v] = (Ints)((Bits)rounded - (Bits)splat(ROUNDER));
-            total += rounded - ROUNDER;
+            halves[2 * v / BLOCK_VECTORS] += rounded - ROUNDER;
         }
         store_codes(out->codes, codes);
         out->scale = largest * (1.0f / 127);
-        out->correction = inverse > 0 ? -8 * (int32_t)sum_lanes(total) : 0;
+        float total = sum_lanes(halves[0] + halves[1]);
+        out->correction = inverse > 0 && !isnan(total) ? -8 * (int32_t)total : 0;
+        out->sum = total * out->scale;
+        out->first_sum = sum_lanes(halves[0]) * out->scale;
     }
 }
 

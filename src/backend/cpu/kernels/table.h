@@ -1,4 +1,5 @@
 /* Compiles every kernel for the including file's ISA, into the table that it names KERNELS. */
+#include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
 #include "backend/cpu/kernels/rows.h"
@@ -6,40 +7,35 @@
 #include "backend/cpu/kernels/across.h"
 #include "backend/cpu/kernels/scan.h"
 
-#define DEFINE_MULTIPLY(format)                     \
-    static void multiply_##format(const Tile *tile) \
-    {                                               \
-        multiply(tile, PANEL_##format);             \
-    }
+/* clang-format off */
+#define FLOAT_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(SCALED_BYTES, )
+#define UNPACKED_PANELS(X) X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, )
 
-#define DEFINE_UNPACK(unpack, format)                                                 \
-    static void unpack##_##format(uint8_t *out, const uint8_t *panel, size_t columns) \
-    {                                                                                 \
-        unpack(out, panel, columns, PANEL_##format);                                  \
-    }
+#define DEFINE_MULTIPLY(format, ...) \
+    static void multiply_##format(const Tile *tile) { multiply(tile, PANEL_##format); }
+#define DEFINE_ACROSS(format, ...) \
+    static void across_##format(const Across *across) { multiply_across(across, PANEL_##format); }
+#define DEFINE_UNPACK(unpack, format) \
+    static void unpack##_##format(uint8_t *out, const uint8_t *panel, size_t first, size_t end) \
+    { unpack(out, panel, first, end, PANEL_##format); }
+#define DEFINE_FLOATS(format, ...) DEFINE_UNPACK(unpack_floats, format)
+#define DEFINE_CODES(format, ...) DEFINE_UNPACK(unpack_codes, format)
 
-DEFINE_MULTIPLY(F32)
-DEFINE_MULTIPLY(F16)
-DEFINE_MULTIPLY(BF16)
-DEFINE_MULTIPLY(Q8_0)
-DEFINE_MULTIPLY(Q4_0)
-DEFINE_MULTIPLY(BYTES)
-DEFINE_MULTIPLY(NIBBLES)
-DEFINE_UNPACK(unpack_floats, F32)
-DEFINE_UNPACK(unpack_floats, F16)
-DEFINE_UNPACK(unpack_floats, BF16)
-DEFINE_UNPACK(unpack_floats, Q8_0)
-DEFINE_UNPACK(unpack_floats, Q4_0)
-DEFINE_UNPACK(unpack_codes, Q8_0)
-DEFINE_UNPACK(unpack_codes, Q4_0)
+FLOAT_PANELS(DEFINE_MULTIPLY) BLOCK_PANELS(DEFINE_MULTIPLY) UNPACKED_PANELS(DEFINE_MULTIPLY)
+FLOAT_PANELS(DEFINE_FLOATS) BLOCK_PANELS(DEFINE_FLOATS)
+BLOCK_PANELS(DEFINE_CODES)
+DEFINE_ACROSS(F32, ) DEFINE_ACROSS(F16, ) DEFINE_ACROSS(SCALED_BYTES, )
+
+#define MULTIPLY(format, ...) [PANEL_##format] = multiply_##format,
+#define ACROSS(format) [PANEL_##format] = across_##format
+#define FLOATS(format, ...) [PANEL_##format] = unpack_floats_##format,
+#define CODES(format, ...) [PANEL_##format] = unpack_codes_##format,
 
 const Kernels KERNELS = {
-    .multiply = {multiply_F32, multiply_F16, multiply_BF16, multiply_Q8_0, multiply_Q4_0,
-                 multiply_BYTES, multiply_NIBBLES},
-    .multiply_across = {multiply_across_F32, multiply_across_F16},
-    .unpack_floats = {unpack_floats_F32, unpack_floats_F16, unpack_floats_BF16, unpack_floats_Q8_0,
-                      unpack_floats_Q4_0},
-    .unpack_codes = {[PANEL_Q8_0] = unpack_codes_Q8_0, [PANEL_Q4_0] = unpack_codes_Q4_0},
+    .multiply = {FLOAT_PANELS(MULTIPLY) BLOCK_PANELS(MULTIPLY) UNPACKED_PANELS(MULTIPLY)},
+    .multiply_across = {ACROSS(F32), ACROSS(F16), ACROSS(SCALED_BYTES)},
+    .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
+    .unpack_codes = {BLOCK_PANELS(CODES)},
     .quantize = quantize,
     .add = add,
     .product = product,
@@ -63,3 +59,4 @@ const Kernels KERNELS = {
     .sweep = sweep,
     .instructions = instructions,
 };
+/* clang-format on */

@@ -16,6 +16,13 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+/* With narrow vectors, a super-block unrolled would overflow the instruction cache. */
+#if LANES > 4
+#define UNROLL_GROUPS UNROLL
+#else
+#define UNROLL_GROUPS _Pragma("GCC unroll 1")
+#endif
+
 /* Makes the compiler finish a vector here, and forget what it knows of it. */
 #if defined(__AVX512F__) || (defined(__x86_64__) && LANES <= 8)
 #define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
@@ -130,18 +137,23 @@ INLINE float sum_lanes(Floats x);
 INLINE float max_lanes(Floats x);
 INLINE Floats load_f16(const void *from);
 INLINE Floats load_bf16(const void *from);
+INLINE Ints load_bytes(const void *from); /* Signed. */
+INLINE Ints look_up(const int8_t table[16], int8_t offset,
+                    Bits nibbles); /* Each byte; plus `offset`. */
 INLINE void store_f16(void *to, Floats x);
 INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS]); /* The low byte of each. */
 
-/* Dot products of quads. Weights are codes 0 to 15 that stand for -8 to 7 if `small`, and otherwise
- * what dot_bytes() makes of signed bytes. A block takes dot_begin(),
- * dot_quad() for each quad, and dot_end(), which gives the exact sums. */
+/* Dot products of quads, for weights of an unpacked `kind`. Those of PANEL_BYTES are what
+ * dot_bytes() makes of signed bytes. A run of up to dot_run() quads takes dot_begin(), dot_quad()
+ * for each, and dot_end(), which gives the exact sums. The first two kinds run through whole
+ * blocks. */
 INLINE Ints dot_bytes(Ints codes);
-INLINE Ints dot_begin(const ActivationBlock *x, bool small);
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small);
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small);
+INLINE int dot_run(PanelFormat kind);
+INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind);
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind);
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind);
 /* The instructions that multiply and add, without those that prepare their operands. */
-INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small);
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind);
 
 INLINE Ints splat_quad(const ActivationBlock *x, int quad)
 {

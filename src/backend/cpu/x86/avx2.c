@@ -51,6 +51,17 @@ INLINE Floats load_bf16(const void *from)
     return (Floats)((Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
 
+INLINE Ints load_bytes(const void *from)
+{
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
+{
+    __m128i levels = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8(offset));
+    return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), (__m256i)nibbles);
+}
+
 INLINE void store_f16(void *to, Floats x)
 {
     _mm_storeu_si128(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -66,16 +77,22 @@ INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS])
 }
 
 /* vpmaddubsw multiplies unsigned bytes by signed ones, into 16-bit sums of pairs. A whole block of
- * nibbles fits those sums (16 * 15 * 127), so they are widened once. With bytes a single pair only
- * just fits, and only once the weight's sign has moved to the activation. */
+ * nibbles fits those sums (16 * 15 * 127), so they are widened once; each further bit halves that
+ * run. With bytes a single pair only just fits, and only once the weight's sign has moved to the
+ * activation. */
 INLINE Ints dot_bytes(Ints codes)
 {
     return codes;
 }
 
-INLINE Ints dot_begin(const ActivationBlock *x, bool small)
+INLINE int dot_run(PanelFormat kind)
 {
-    (void)x, (void)small;
+    return kind == PANEL_CODES6 ? 2 : kind == PANEL_CODES5 ? 4 : BLOCK_QUADS;
+}
+
+INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
+{
+    (void)x, (void)kind;
     return splat_int(0);
 }
 
@@ -84,32 +101,34 @@ INLINE Ints widen_pairs(__m256i pairs)
     return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 
-INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small)
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
 {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-    return small ? (Ints)_mm256_add_epi16((__m256i)sums, pairs)
-                 : (Ints)_mm256_add_epi32((__m256i)sums, (__m256i)widen_pairs(pairs));
+    return kind != PANEL_BYTES ? (Ints)_mm256_add_epi16((__m256i)sums, pairs)
+                               : (Ints)_mm256_add_epi32((__m256i)sums, (__m256i)widen_pairs(pairs));
 }
 
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small)
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
 {
     Ints codes = splat_quad(x, quad);
-    if (small)
-        return dot_bare(sums, weights, codes, true);
+    if (kind != PANEL_BYTES)
+        return dot_bare(sums, weights, codes, kind);
     return dot_bare(sums, (Ints)_mm256_abs_epi8((__m256i)weights),
-                    (Ints)_mm256_sign_epi8((__m256i)codes, (__m256i)weights), false);
+                    (Ints)_mm256_sign_epi8((__m256i)codes, (__m256i)weights), kind);
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small)
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
 {
-    return small ? widen_pairs((__m256i)sums) + x->correction : sums;
+    if (kind == PANEL_BYTES)
+        return sums;
+    return widen_pairs((__m256i)sums) + (kind == PANEL_NIBBLES ? x->correction : 0);
 }
 
 static const char *instructions(PanelFormat format)
 {
-    return panel_is_float(format) ? "AVX2 vfmadd"
-           : format == PANEL_Q4_0 ? "AVX2 vpmaddubsw, vpaddw"
-                                  : "AVX2 vpmaddubsw, vpmaddwd, vpaddd";
+    return panel_is_float(format)  ? "AVX2 vfmadd"
+           : format != PANEL_BYTES ? "AVX2 vpmaddubsw, vpaddw"
+                                   : "AVX2 vpmaddubsw, vpmaddwd, vpaddd";
 }
 
 #include "backend/cpu/kernels/table.h"

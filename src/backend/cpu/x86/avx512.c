@@ -47,6 +47,17 @@ INLINE Floats load_bf16(const void *from)
     return (Floats)((Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
 }
 
+INLINE Ints load_bytes(const void *from)
+{
+    return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+}
+
+INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
+{
+    __m128i levels = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8(offset));
+    return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(levels), (__m512i)nibbles);
+}
+
 INLINE void store_f16(void *to, Floats x)
 {
     _mm256_storeu_si256(to, _mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
@@ -65,26 +76,32 @@ INLINE Ints dot_bytes(Ints codes)
     return (Ints)((Bits)codes ^ 0x80808080);
 }
 
-INLINE Ints dot_begin(const ActivationBlock *x, bool small)
+INLINE int dot_run(PanelFormat kind)
 {
-    Ints correction = splat_int(x->correction);
-    return small ? correction : (Ints)((Bits)correction << 4);
+    (void)kind;
+    return BLOCK_QUADS;
 }
 
-INLINE Ints dot_bare(Ints sums, Ints a, Ints b, bool small)
+INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
 {
-    (void)small;
+    Ints correction = splat_int(kind <= PANEL_NIBBLES ? x->correction : 0);
+    return kind == PANEL_BYTES ? (Ints)((Bits)correction << 4) : correction;
+}
+
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
+{
+    (void)kind;
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, bool small)
+INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
 {
-    return dot_bare(sums, weights, splat_quad(x, quad), small);
+    return dot_bare(sums, weights, splat_quad(x, quad), kind);
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, bool small)
+INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
 {
-    (void)x, (void)small;
+    (void)x, (void)kind;
     return sums;
 }
 
