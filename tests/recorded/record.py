@@ -4,21 +4,23 @@ and what transformers makes SmolLM2 say.
 Run it in an environment of its own, after changing how tests/python/models draws weights:
 
     pip install torch transformers rwkv gguf
-    PYTHONPATH=tests/python python tests/recorded/record.py
+    PYTHONPATH=tests/python python tests/recorded/record.py [NAME...]
 
-The files here are from transformers 5.27.1 and rwkv 0.8.32, on PyTorch 2.16.0 in float32.
+The files here are from transformers 5.27.1 and rwkv 0.8.32, on PyTorch 2.13 or 2.16 in float32.
 """
 
 import json
 import os
+import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from models import Llama, Model, recordings
+from models import Model, Rwkv6, Rwkv7, recordings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -37,11 +39,13 @@ def run_transformers(model: Model, tokens: list[int], folder: Path) -> torch.Ten
 
 
 def run_rwkv(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
-    os.environ.update(RWKV_V7_ON="1", RWKV_JIT_ON="0", RWKV_CUDA_ON="0")  # Read on import.
+    is_v7 = str(int(isinstance(model, Rwkv7)))
+    os.environ.update(RWKV_V7_ON=is_v7, RWKV_JIT_ON="0", RWKV_CUDA_ON="0")  # Read on import.
+    sys.modules.pop("rwkv.model", None)
     # For RWKV-7 the package always asks for TorchScript, which PyTorch is dropping.
-    torch.jit.ScriptModule = torch.nn.Module
-    torch.jit.script = torch.jit.script_method = lambda function: function
-    from rwkv.model import RWKV
+    unscripted = dict.fromkeys(("script", "script_method"), lambda function: function)
+    with mock.patch.multiple(torch.jit, ScriptModule=torch.nn.Module, **unscripted):
+        from rwkv.model import RWKV
 
     loaded = RWKV(str(model.write(folder, "pth").with_suffix("")), "cpu fp32")
     return loaded.forward(tokens, None, full_output=True)[0]
@@ -70,9 +74,12 @@ def record_smollm() -> None:
 
 
 def main() -> None:
-    record_smollm()
-    for name, model in recordings.MODELS.items():
-        run = run_transformers if isinstance(model, Llama) else run_rwkv
+    for name in sys.argv[1:] or ["smollm2", *recordings.MODELS]:
+        if name == "smollm2":
+            record_smollm()
+            continue
+        model = recordings.MODELS[name]
+        run = run_rwkv if isinstance(model, Rwkv6 | Rwkv7) else run_transformers
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             logits = run(model, model.tokens(recordings.N_TOKENS), Path(folder))
         np.save(recordings.FOLDER / f"{name}.npy", logits.numpy())

@@ -1,8 +1,42 @@
 """Small random models: written in every published layout, and run in NumPy as a reference."""
 
-from .llama import LINEAR, LLAMA3, Llama
-from .model import Model, nmse
+from .arwkv7 import Arwkv7
+from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3
+from .experts import Experts
+from .llama import Llama
+from .model import BOUND, Model, nmse
+from .qwen import Qwen2, Qwen3
+from .qwen3_next import Qwen3Next
+from .qwen35 import Qwen35, Qwen35Moe
 from .release import Blocks, Release, dense_view
+from .rope import DEEPSEEK_YARN, LINEAR, LLAMA3, YARN
+from .rwkv6 import Rwkv6
 from .rwkv7 import Rwkv7
 
-__all__ = ["LINEAR", "LLAMA3", "Blocks", "Llama", "Model", "Release", "Rwkv7", "dense_view", "nmse"]
+__all__ = [
+    "BIASED",
+    "BOUND",
+    "DEEPSEEK_YARN",
+    "GREEDY",
+    "GROUP_LIMITED",
+    "LINEAR",
+    "LLAMA3",
+    "YARN",
+    "Arwkv7",
+    "Blocks",
+    "DeepSeekV2",
+    "DeepSeekV3",
+    "Experts",
+    "Llama",
+    "Model",
+    "Qwen2",
+    "Qwen3",
+    "Qwen3Next",
+    "Qwen35",
+    "Qwen35Moe",
+    "Release",
+    "Rwkv6",
+    "Rwkv7",
+    "dense_view",
+    "nmse",
+]

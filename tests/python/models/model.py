@@ -10,6 +10,9 @@ import numpy as np
 
 from .release import Release, Tensors, gguf_type
 
+# F32 arithmetic stays under 1e-11, and noise of 25% on any one weight costs over 1e-6.
+BOUND = 1e-9
+
 
 def nmse(got: np.ndarray, want: np.ndarray) -> float:
     """The squared error, as a share of the expected values' squares."""
@@ -22,19 +25,29 @@ def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
+def silu(x: np.ndarray) -> np.ndarray:
+    return x * sigmoid(x)
+
+
+def softmax(x: np.ndarray) -> np.ndarray:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
 class Model(ABC):
     """`weights` are float32, under the names and shapes of the architecture's first release."""
 
-    LAYOUTS: tuple[str, ...]
+    GGUF_ARCHITECTURE: str
+    LAYOUTS: tuple[str, ...]  # The method _a_b() makes the layout "a-b".
     vocab: int
 
     def __init__(self, seed: int) -> None:
         self.weights: Tensors = {}
         self._random = np.random.RandomState(seed)  # Its stream is frozen, as recordings need.
 
-    @abstractmethod
     def release(self, layout: str) -> Release:
         """The model's tensors and settings in one of LAYOUTS, free to be changed and written."""
+        return getattr(self, "_" + layout.replace("-", "_"))()
 
     @abstractmethod
     def forward(self, tokens: Sequence[int]) -> Tensors:
@@ -53,9 +66,12 @@ class Model(ABC):
         stored = copy.deepcopy(self)
         for name, values in self.weights.items():
             if self._is_quantised(name):
-                kind = gguf_type(values, dtype)
-                stored.weights[name] = gguf.dequantize(gguf.quantize(values, kind), kind)
+                stored.weights[name] = self._stored(name, values, dtype)
         return stored
+
+    def _stored(self, name: str, values: np.ndarray, dtype: str) -> np.ndarray:
+        kind = gguf_type(values, dtype)
+        return gguf.dequantize(gguf.quantize(np.ascontiguousarray(values), kind), kind)
 
     def tokens(self, count: int) -> list[int]:
         """Arbitrary ids that are the same every time."""

@@ -1,13 +1,25 @@
-"""The models whose logits, from other implementations, are kept in tests/recorded."""
+"""The models whose logits, from other implementations, are kept in tests/recorded.
 
+No package implements ARWKV7. Its time mix is RWKV-7's code, and the rest of it Llama's.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 
-from .llama import LINEAR, LLAMA3, Llama
+from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3
+from .llama import Llama
 from .model import Model
+from .qwen import Qwen2, Qwen3
+from .qwen3_next import EXPERTS, Qwen3Next
+from .qwen35 import Qwen35, Qwen35Moe
+from .rope import DEEPSEEK_YARN, LINEAR, LLAMA3, YARN
+from .rwkv6 import Rwkv6
 from .rwkv7 import Rwkv7
 
 FOLDER = Path(__file__).parents[2] / "recorded"
 N_TOKENS = 24
+
+TUNED_YARN = YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.3}
 
 MODELS: dict[str, Model] = {
     "llama": Llama(vocab=48, width=96, heads=6, kv_heads=2, head_size=24),
@@ -15,4 +27,17 @@ MODELS: dict[str, Model] = {
     "llama-llama3-tied": Llama(vocab=48, rope_scaling=LLAMA3, tied=True),
     "rwkv7": Rwkv7(vocab=48),
     "rwkv7-head-32": Rwkv7(vocab=48, head_size=32),
+    "rwkv6": Rwkv6(vocab=48),
+    "qwen2-tuned-yarn": Qwen2(vocab=48, rope_scaling=TUNED_YARN),
+    "qwen3-yarn-tied": Qwen3(vocab=48, head_size=24, rope_scaling=YARN, tied=True),
+    "qwen3next": Qwen3Next(vocab=48),
+    "qwen3next-unnormalised": Qwen3Next(vocab=48, experts=replace(EXPERTS, normalised=False)),
+    "qwen35-yarn": Qwen35(vocab=48, rotary_share=0.5, rope_scaling=YARN),
+    "qwen35moe": Qwen35Moe(vocab=48, pattern="add", taps=3),
+    "deepseek2-greedy": DeepSeekV2(vocab=48),
+    "deepseek2-groups": DeepSeekV2(vocab=48, q_rank=24, experts=GROUP_LIMITED),
+    "deepseek3": DeepSeekV3(vocab=48),
+    "deepseek3-halves-mscale": DeepSeekV3(
+        vocab=48, pairs_adjacent=False, rope_scaling=DEEPSEEK_YARN | {"mscale": 2.0}
+    ),
 }

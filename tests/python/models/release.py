@@ -15,7 +15,16 @@ from . import pytorch
 Tensors = dict[str, np.ndarray]
 
 # llama.cpp never quantises RWKV's low-rank matrices.
-LOW_RANK = re.compile(r"time_mix_[wavg][12]\.")
+LOW_RANK = re.compile(r"time_mix_([wavg]|decay_w)[12]\.")
+# These are F32 whatever the rest of a file is, in GGUF and then in safetensors.
+ALWAYS_F32 = re.compile(r"ssm_conv1d|ffn_gate_inp|time_mix_first|A_log|correction_bias|scale_inv")
+
+
+@dataclass
+class Fp8:
+    """A safetensors matrix of E4M3 codes."""
+
+    codes: np.ndarray
 
 
 def encode(values: np.ndarray, dtype: str) -> tuple[str, bytes]:
@@ -46,7 +55,10 @@ def write_safetensors(path: Path, tensors: Tensors, dtype: str) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     data = bytearray()
     for name, values in tensors.items():
-        kind, raw = encode(values, dtype)
+        if isinstance(values, Fp8):
+            values, kind, raw = values.codes, "F8_E4M3", values.codes.tobytes()
+        else:
+            kind, raw = encode(values, "f32" if ALWAYS_F32.search(name) else dtype)
         offsets = [len(data), len(data) + len(raw)]
         header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": offsets}
         data += raw
@@ -57,7 +69,8 @@ def write_safetensors(path: Path, tensors: Tensors, dtype: str) -> None:
 
 def gguf_type(values: np.ndarray, dtype: str) -> gguf.GGMLQuantizationType:
     """F32 for all but matrices, and F16 where rows are not whole blocks, as llama.cpp has it."""
-    kind = gguf.GGMLQuantizationType[dtype.upper() if values.ndim == 2 else "F32"]
+    has_matrices = values.ndim > 1 and values.shape[-2] > 1
+    kind = gguf.GGMLQuantizationType[dtype.upper() if has_matrices else "F32"]
     fits = values.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] == 0
     return kind if fits else gguf.GGMLQuantizationType.F16
 
@@ -75,7 +88,7 @@ class Release:
     """A model as one layout presents it. The suffix of `file_name` picks the container."""
 
     file_name: str
-    tensors: dict[str, Any]  # Arrays, or in GGUF also Blocks.
+    tensors: dict[str, Any]  # Arrays, in GGUF also Blocks, in safetensors also Fp8.
     settings: dict[str, Any] = field(default_factory=dict)  # config.json, or GGUF's keys.
     shards: int = 1
 
@@ -120,7 +133,8 @@ class Release:
                 writer.add_tensor(name, values.rows, raw_dtype=values.kind)
                 continue
             is_kept_wide = LOW_RANK.search(name) and dtype.startswith("q")
-            kind = gguf_type(values, "f16" if is_kept_wide else dtype)
+            wanted = "f32" if ALWAYS_F32.search(name) else "f16" if is_kept_wide else dtype
+            kind = gguf_type(values, wanted)
             encoded = gguf.quantize(np.ascontiguousarray(values), kind)
             writer.add_tensor(name, encoded, raw_dtype=kind)
         writer.write_header_to_file()
@@ -139,6 +153,19 @@ def rename(tensors: Tensors, *rules: tuple[str, str]) -> Tensors:
         return name
 
     return {renamed(name): values for name, values in tensors.items()}
+
+
+def flatten(tensors: Tensors, pattern: str) -> Tensors:
+    return {n: v.ravel() if re.search(pattern, n) else v for n, v in tensors.items()}
+
+
+def concatenate(tensors: Tensors, whole: str, *parts: str, axis: int = 0) -> Tensors:
+    """Joins tensors whose names differ only in which of `parts` they hold, and puts in `whole`."""
+    joined = dict(tensors)
+    for first in (name for name in tensors if parts[0] in name):
+        names = [first.replace(parts[0], part) for part in parts]
+        joined[first.replace(parts[0], whole)] = np.concatenate([*map(joined.pop, names)], axis)
+    return joined
 
 
 def gguf_settings(architecture: str, settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,36 @@
+"""Qwen2 and Qwen3, which have attention in every block."""
+
+from .attention import GroupedQueryDecoder
+
+UNUSED_WINDOW = {"use_sliding_window": False, "sliding_window": 8, "max_window_layers": 0}
+
+
+class Qwen2(GroupedQueryDecoder):
+    """No setting says that q, k and v have biases, and releases state no head size."""
+
+    GGUF_ARCHITECTURE, MODEL_TYPE, CLASS_NAME = "qwen2", "qwen2", "Qwen2ForCausalLM"
+    LAYOUTS = ("hf", "hf-2026", "gguf", "gguf-fused")
+
+    def _has_bias(self, name: str) -> bool:
+        return name.endswith(("q_proj", "k_proj", "v_proj"))
+
+    def _mixer_config(self) -> dict:
+        config = super()._mixer_config() | UNUSED_WINDOW
+        del config["head_dim"]
+        return config
+
+    def _mixer_gguf_keys(self) -> dict:
+        sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        return {k: v for k, v in super()._mixer_gguf_keys().items() if k not in sizes}
+
+
+class Qwen3(GroupedQueryDecoder):
+    GGUF_ARCHITECTURE, MODEL_TYPE, CLASS_NAME = "qwen3", "qwen3", "Qwen3ForCausalLM"
+    LAYOUTS = Qwen2.LAYOUTS
+    NORMS_HEADS = True
+
+    def _mixer_config(self) -> dict:
+        return super()._mixer_config() | UNUSED_WINDOW | {"attention_bias": False}
+
+    def _mixer_gguf_keys(self) -> dict:
+        return {k: v for k, v in super()._mixer_gguf_keys().items() if k != "rope.dimension_count"}
