@@ -10,8 +10,11 @@ import pytest
 from mock_hub import MockHub
 from safetensors.numpy import load_file
 
+from models import BOUND, Model, nmse
+
 ROOT = Path(__file__).resolve().parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+N_TOKENS = 70  # More than a block of keys, and not a whole number of tiles.
 
 
 class Gander:
@@ -59,6 +62,36 @@ class Gander:
 @pytest.fixture(scope="session")
 def gander():
     return Gander(Path(os.environ.get("GANDER", ROOT / "build" / "gander")).resolve())
+
+
+@pytest.fixture
+def check(gander):
+    """Asserts that both devices compute from the file at `path` what `model` does."""
+
+    def check(model: Model, path: Path, *options) -> None:
+        tokens = model.tokens(N_TOKENS)
+        expected = model.forward(tokens)
+        options = (*options, "--precision", "exact", "--hook", "*.hook_resid_post")
+        for device in ("ref", "cpu"):
+            got = gander.trace(path, tokens, "--device", device, *options)
+            for name, want in expected.items():
+                assert nmse(got[name], want) < BOUND, f"{name} on {device}"
+
+    return check
+
+
+@pytest.fixture
+def refuses(gander, tmp_path):
+    """Asserts that running `path` fails with a line that holds each of `words`."""
+
+    def refuses(path: Path, *words: str) -> None:
+        line = gander.fails("run", str(path), "--tokens", "1,2", "-n", "1")
+        assert str(tmp_path) in line
+        assert "; " in line, "it does not say what to do"
+        for word in words:
+            assert word in line.replace(str(tmp_path), "")
+
+    return refuses
 
 
 @pytest.fixture

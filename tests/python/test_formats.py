@@ -1,4 +1,4 @@
-"""A model that cannot be run gives one line, with the file, the cause and what to do."""
+"""A file that cannot be read gives one line, with the file, the cause and what to do."""
 
 import json
 import os
@@ -8,35 +8,14 @@ import struct
 import zipfile
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 
-from models import Blocks, Llama, Release, Rwkv7, dense_view, pytorch
+from models import Llama, Release, Rwkv7, dense_view, pytorch
 
 LLAMA = Llama(vocab=32, ffn=256)
 RWKV7 = Rwkv7(vocab=32, width=64, layers=2)
 ONES = np.ones((2, 32), np.float32)
-
-
-@pytest.fixture
-def refuses(gander, tmp_path):
-    """Asserts that running `path` fails with a line that holds each of `words`."""
-
-    def refuses(path: Path, *words: str) -> None:
-        line = gander.fails("run", str(path), "--tokens", "1,2", "-n", "1")
-        assert str(tmp_path) in line
-        assert "; " in line, "it does not say what to do"
-        for word in words:
-            assert word in line.replace(str(tmp_path), "")
-
-    return refuses
-
-
-def release(layout: str) -> Release:
-    """`layout` is like "llama/gguf"."""
-    family, name = layout.split("/")
-    return {"llama": LLAMA, "rwkv7": RWKV7}[family].release(name)
 
 
 def patch(path: Path, after: bytes, skip: int, new: bytes) -> None:
@@ -89,9 +68,9 @@ def test_pipe(refuses, tmp_path):
 
 
 @pytest.mark.parametrize("share", [0.001, 0.5, 0.99999])
-@pytest.mark.parametrize("layout", ["rwkv7/gguf", "rwkv7/web-rwkv", "rwkv7/pth"])
+@pytest.mark.parametrize("layout", ["gguf", "web-rwkv", "pth"])
 def test_truncated(refuses, tmp_path, layout, share):
-    path = release(layout).write(tmp_path)
+    path = RWKV7.write(tmp_path, layout)
     size = int(path.stat().st_size * share)
     os.truncate(path, size)
     refuses(path, path.name, str(size), "download it again")
@@ -279,123 +258,3 @@ def test_inconsistent_index(refuses, tmp_path, weight_map, cause):
     Release("two.pth", {"b": ONES}).write(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     refuses(tmp_path, cause)
-
-
-# Sound files with the wrong contents
-
-
-@pytest.mark.parametrize(
-    ("layout", "name"),
-    [
-        ("llama/hf", "model.layers.0.self_attn.q_norm.weight"),
-        ("llama/hf", "model.layers.99999999999999999999.mlp.up_proj.weight"),
-        ("llama/gguf", "blk.1.ffn_gate_inp.weight"),
-        ("rwkv7/fla", "model.layers.1.attn.extra"),
-        ("rwkv7/gguf", "blk.0.time_mix_extra.weight"),
-        ("rwkv7/pth", "blocks.1.att.extra"),
-    ],
-)
-def test_unknown_tensor(refuses, tmp_path, layout, name):
-    model = release(layout)
-    model.tensors[name] = ONES
-    refuses(model.write(tmp_path), name)
-
-
-NEEDED = [
-    ("llama/hf", "model.layers.1.self_attn.k_proj.weight"),
-    ("llama/hf", "lm_head.weight"),
-    ("llama/gguf", "blk.0.ffn_norm.weight"),
-    ("rwkv7/pth", "blocks.1.att.v2"),
-    ("rwkv7/pth", "blocks.0.att.r_k"),
-    ("rwkv7/fla", "model.layers.0.pre_norm.bias"),
-    ("rwkv7/gguf", "blk.1.time_mix_lerp_fused.weight"),
-]
-
-
-@pytest.mark.parametrize(("layout", "name"), NEEDED)
-def test_missing_tensor(refuses, tmp_path, layout, name):
-    model = release(layout)
-    del model.tensors[name]
-    refuses(model.write(tmp_path), name)
-
-
-@pytest.mark.parametrize(("layout", "name"), NEEDED)
-def test_misshapen_tensor(refuses, tmp_path, layout, name):
-    model = release(layout)
-    model.tensors[name] = model.tensors[name][..., :-1]
-    refuses(model.write(tmp_path), name)
-
-
-IQ3_S = Blocks(gguf.GGMLQuantizationType.IQ3_S, np.zeros((64, 110), np.uint8))
-
-
-@pytest.mark.parametrize(
-    ("layout", "name", "values", "kind"),
-    [
-        ("llama/gguf", "blk.0.ffn_down.weight", IQ3_S, "IQ3_S"),
-        ("llama/hf", "model.norm.weight", np.ones(64, np.int64), "I64"),
-        ("rwkv7/pth", "ln_out.bias", np.ones(64, np.int64), "I64"),
-        ("llama/hf", "model.norm.weight", np.ones(64, np.uint8), "U8"),
-        ("rwkv7/pth", "ln_out.bias", np.ones(64, np.bool_), "BOOL"),
-    ],
-)
-def test_unsupported_type(refuses, tmp_path, layout, name, values, kind):
-    model = release(layout)
-    model.tensors[name] = values
-    refuses(model.write(tmp_path), name, kind)
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.bool_, np.int64])
-@pytest.mark.parametrize("layout", ["llama/hf", "llama/bin"])
-def test_an_unused_tensor_may_have_any_type(gander, tmp_path, layout, dtype):
-    model = release(layout)
-    model.tensors["model.layers.0.self_attn.k_scale"] = np.ones(3, dtype)
-    gander("run", model.write(tmp_path), "--tokens", "1,2", "-n", "1")
-
-
-@pytest.mark.parametrize(
-    ("layout", "settings", "cause"),
-    [
-        ("llama/hf", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "emma"),
-        ("llama/gguf", {"general.architecture": "mamba"}, "mamba"),
-        ("llama/hf", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("llama/hf-2026", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ("llama/gguf", {"llama.rope.scaling.type": "longrope"}, "longrope"),
-        ("llama/gguf", {"prism.hadamard.version": 1}, "adamard"),
-        ("llama/hf", {"hidden_act": "gelu"}, "gelu"),
-        ("llama/hf", {"num_attention_heads": "four"}, "num_attention_heads"),
-        ("llama/hf", {"num_attention_heads": 0}, "heads"),
-        ("llama/hf", {"num_key_value_heads": 3}, "heads"),
-        ("llama/hf", {"num_hidden_layers": 3}, "layers"),
-        ("llama/hf", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
-        ("rwkv7/fla", {"hidden_act": "relu"}, "relu"),
-        ("rwkv7/fla", {"norm_first": False}, "norm_first"),
-    ],
-)
-def test_unsupported_settings(refuses, tmp_path, layout, settings, cause):
-    model = release(layout)
-    model.settings |= settings
-    refuses(model.write(tmp_path), cause)
-
-
-def test_llama_without_its_config(refuses, tmp_path):
-    LLAMA.write(tmp_path, "hf")
-    (tmp_path / "config.json").unlink()
-    refuses(tmp_path, "config.json")
-
-
-def test_rwkv_7a(refuses, tmp_path):
-    model = release("rwkv7/pth")
-    model.tensors["blocks.0.ffn.s_emb.weight"] = ONES
-    refuses(model.write(tmp_path), "RWKV-7a")
-
-
-@pytest.mark.parametrize(
-    ("names", "cause"),
-    [
-        (["emb.weight", "blocks.0.att.time_mix_k", "blocks.0.att.ln_x.weight"], "RWKV-4 or 5"),
-        (["blocks.0.att.time_state", "blocks.1.att.time_state"], "state"),
-    ],
-)
-def test_other_rwkv_files(refuses, tmp_path, names, cause):
-    refuses(Release("m.pth", dict.fromkeys(names, ONES)).write(tmp_path), cause)

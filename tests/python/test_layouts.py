@@ -6,32 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from models import LINEAR, LLAMA3, Llama, Model, Rwkv7, dense_view, nmse, pytorch, recordings
-
-# F32 arithmetic stays under 1e-11, and noise of 25% on any one weight costs over 1e-6.
-BOUND = 1e-9
-N_TOKENS = 70  # More than a block of keys, and not a whole number of tiles.
-
-
-def trace(gander, path, tokens, device):
-    return gander.trace(
-        path, tokens, "--precision", "exact", "--device", device, "--hook", "*.hook_resid_post"
-    )
-
-
-@pytest.fixture
-def check(gander):
-    """Asserts that both devices compute from the file at `path` what `model` does."""
-
-    def check(model: Model, path) -> None:
-        tokens = model.tokens(N_TOKENS)
-        expected = model.forward(tokens)
-        for device in ("ref", "cpu"):
-            got = trace(gander, path, tokens, device)
-            for name, want in expected.items():
-                assert nmse(got[name], want) < BOUND, f"{name} on {device}"
-
-    return check
+from models import BOUND, LINEAR, LLAMA3, Llama, Rwkv7, dense_view, nmse, pytorch, recordings
 
 
 @pytest.mark.parametrize("name", recordings.MODELS)
@@ -41,7 +16,8 @@ def test_recorded_logits(gander, tmp_path, name):
     recorded = np.load(recordings.FOLDER / f"{name}.npy")
     assert nmse(model.forward(tokens)["logits"], recorded) < BOUND
     path = model.write(tmp_path, model.LAYOUTS[0])
-    assert nmse(trace(gander, path, tokens, "ref")["logits"], recorded) < BOUND
+    got = gander.trace(path, tokens, "--precision", "exact", "--device", "ref")
+    assert nmse(got["logits"], recorded) < BOUND
 
 
 RWKV7_SHAPES = {

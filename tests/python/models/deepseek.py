@@ -144,6 +144,8 @@ class DeepSeekV2(Decoder):
         release = self._hf()
         release.settings = self.rope.respelled(release.settings) | {"head_dim": self.rope.size}
         del release.settings["scoring_func"]
+        if self.experts.rule == "greedy":
+            release.settings |= {"n_group": None, "topk_group": None}
         return release
 
     def _converted(self) -> Tensors:
