@@ -222,7 +222,7 @@ def test_rwkv_7a(refuses, tmp_path):
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
-        (["emb.weight", "blocks.0.att.time_mix_k", "blocks.0.att.ln_x.weight"], "RWKV-5"),
+        (["emb.weight", "blocks.0.att.time_mix_k", "blocks.0.att.ln_x.weight"], "RWKV-4 or 5"),
         (["blocks.0.att.time_state", "blocks.1.att.time_state"], "state"),
     ],
 )

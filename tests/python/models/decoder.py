@@ -179,7 +179,7 @@ class Decoder(Model):
 
     def _hf_fused_experts(self) -> Release:
         release = self._hf()
-        fused = fuse_gate_and_up(stack_experts(release.tensors), "experts.{}_proj")
+        fused = fuse_gate_and_up(stack_experts(release.tensors), ".experts.{}_proj")
         return replace(release, tensors=rename(fused, (r"(\.experts\.\w+)\.weight", r"\1")))
 
     def _bin(self) -> Release:
