@@ -133,7 +133,8 @@ static gander_status read_choice(Network *n, const char *key, const char *const 
         if (strcmp(name, choices[*choice]) == 0)
             return GANDER_OK;
     return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                "setting %s is \"%s\", a routing that gander cannot run", key, name);
+                "setting %s is \"%s\", a routing that gander cannot run; choose another model", key,
+                name);
 }
 
 /* GGUF has no key for the method, and older files none for the groups: the bias tells the first,
@@ -155,7 +156,9 @@ static gander_status configure_routing(Network *n, gander_error *err)
     TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
     if (gating > 2)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting expert_gating_func is %zu, a routing that gander cannot run", gating);
+                    "setting expert_gating_func is %zu, a routing that gander cannot run; "
+                    "choose another model",
+                    gating);
     n->features |= method == BIASED ? HAS_ROUTER_BIAS : 0;
 
     Routing *r = &n->routing;
