@@ -50,7 +50,7 @@ def test_against_recomputation(gander, tmp_path, name, layout):
             assert nmse(got, want) < BOUND, (device, mla)
 
 
-@pytest.mark.parametrize(("context", "keep"), [(16, 0), (16, 7), (16, 100), (4, 4), (2, 4), (1, 4)])
+@pytest.mark.parametrize(("context", "keep"), [(16, 1), (16, 7), (16, 100), (4, 4), (2, 4), (1, 4)])
 def test_how_much_is_kept(gander, tmp_path, context, keep):
     model = ONE_LAYER["llama"]
     tokens, options = model.tokens(40), ("--context", context, "--context-shift", "--keep", keep)

@@ -5,7 +5,18 @@ from dataclasses import replace
 import gguf
 import pytest
 
-from models import BIASED, DEEPSEEK_YARN, GREEDY, GROUP_LIMITED, Blocks, DeepSeekV2, DeepSeekV3, fp8
+from models import (
+    BIASED,
+    BOUND,
+    DEEPSEEK_YARN,
+    GREEDY,
+    GROUP_LIMITED,
+    Blocks,
+    DeepSeekV2,
+    DeepSeekV3,
+    fp8,
+    nmse,
+)
 
 MODELS = {
     "v2-lite": DeepSeekV2(),
@@ -38,6 +49,17 @@ def test_each_mla_uses_the_stored_weights(check_each_mla, tmp_path, layout, dtyp
     model = MODELS["v3"]
     stored = model.as_stored_split(dtype) if layout == "gguf" else model.as_stored(dtype)
     check_each_mla(stored, model.write(tmp_path, layout, dtype))
+
+
+def test_the_mla_setting_takes_effect(gander, tmp_path):
+    """The two ways agree but for rounding, which is all that tells them apart."""
+    model = MODELS["v3"]
+    path, tokens = model.write(tmp_path, "gguf"), model.tokens(40)
+    latent, expanded = (
+        gander.trace(path, tokens, "--precision", "exact", "--mla", mla)["logits"]
+        for mla in ("latent", "expanded")
+    )
+    assert 0 < nmse(latent, expanded) < BOUND
 
 
 @pytest.mark.parametrize("layout", ["gguf-all", "gguf-all-flat"])

@@ -77,7 +77,7 @@ NEEDED = [
     ("rwkv7/fla", "model.layers.0.pre_norm.bias"),
     ("rwkv7/gguf", "blk.1.time_mix_lerp_fused.weight"),
     ("rwkv6/pth", "blocks.1.att.time_maa_w2"),
-    ("rwkv6/gguf-separate-mixes", "blk.1.time_mix_lerp_g.weight"),
+    ("rwkv6/gguf", "blk.1.time_mix_lerp_fused.weight"),
     ("arwkv7/hf", "model.layers.1.self_attn.time_mixer.g2"),
     ("arwkv7/gguf", "blk.1.time_mix_ln.bias"),
     ("qwen2/hf", "model.layers.1.self_attn.k_proj.bias"),
