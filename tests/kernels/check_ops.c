@@ -273,15 +273,16 @@ static void check_matmuls(Check *c)
         if (!info || !info->decode || type == TYPE_F8_E4M3) /* FP8 is widened at load. */
             continue;
         size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);
-        check_case(c, (Case){"matmul", matmul, {1, block + odd, 1, type}, 15});
+        check_case(c, (Case){"matmul", matmul, {1, 2 * block + odd, 1, type}, 15});
         check_case(c, (Case){"matmul", matmul, {1, round_up(544, block) + odd, 33, type}, 15});
+        check_case(c, (Case){"embedding", embedding, {1, 2 * block + odd, 0, type}, 20});
+        if (block > QUANT_BLOCK &&
+            type != TYPE_Q4_K) /* What follows is slow, and alike for all of them. */
+            continue;
         check_case(c, (Case){"matmul", matmul, {1, block, 290, type}, 70});
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
-        check_case(c, (Case){"embedding", embedding, {1, 2 * block + odd, 0, type}, 20});
         check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
-        if (block > QUANT_BLOCK &&
-            type != TYPE_Q4_K) /* They are slow in `ref`, and all alike here. */
-            continue;
+
         Shape latent = {2, block + odd, 2 * block + odd, type};
         check_case(
             c, (Case){"absorbed attention", absorbed, latent, odd ? 70 : 20, odd ? 2e-6 : 2e-4});

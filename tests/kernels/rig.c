@@ -98,11 +98,10 @@ static void random_blocks(Rig *rig, uint8_t *bytes, size_t size, DataType type, 
         size_t n_scales = type == TYPE_IQ4_XS ? 1 : (t->before_quads + t->after_quads) / 2;
         float factor = spread / (t->unpacked == PANEL_BYTES ? 100.0f : 10.0f) /
                        (t->block_values == SUPER_BLOCK ? 30.0f : 1.0f);
-        float round[2] = {exp2f(floorf(log2f(factor))), 0.25f * exp2f(floorf(log2f(factor)))};
-        /* The first block is made constant, and F32 would round each term of its sum the same way.
-         */
-        type_info(TYPE_F16)->encode(
-            scales, block == bytes ? round : random_values(rig, 2, 0, factor), n_scales);
+        /* The first block is made constant. F32 rounds such terms all one way, so they must not
+         * dominate. */
+        factor /= block == bytes ? 64 : 1;
+        type_info(TYPE_F16)->encode(scales, random_values(rig, 2, 0, factor), n_scales);
         if (type == TYPE_MXFP4)
             *block = (uint8_t)(120 + *block % 3);
     }
