@@ -97,6 +97,13 @@ static Value two_matmuls(Rig *rig, Shape s)
     return op_matmul(p, rig_matrix(rig, 40, s.other, s.variant), x);
 }
 
+/* After a squared ReLU, where about one value in 30 is left. One token skips the rest. */
+static Value sparse_matmul(Rig *rig, Shape s)
+{
+    Value x = op_activate(&rig->plan, ACT_RELU_SQUARED, rig_input(rig, s.size, -14, 15));
+    return op_matmul(&rig->plan, rig_matrix(rig, s.other, s.size, s.variant), x);
+}
+
 static Value embedding(Rig *rig, Shape s)
 {
     return op_embed(&rig->plan, rig_matrix(rig, SEQUENCES * rig->n_tokens, s.size, s.variant));
@@ -280,13 +287,15 @@ static void check_matmuls(Check *c)
             type != TYPE_Q4_K) /* What follows is slow, and alike for all of them. */
             continue;
         check_case(c, (Case){"matmul", matmul, {1, block, 290, type}, 70});
+        check_case(c, (Case){"sparse matmul", sparse_matmul, {1, 512 + odd, 40, type}, 15, 1e-4});
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
         check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
 
         Shape latent = {2, block + odd, 2 * block + odd, type};
         check_case(
             c, (Case){"absorbed attention", absorbed, latent, odd ? 70 : 20, odd ? 2e-6 : 2e-4});
-        check_case(c, (Case){"expanded attention", expanded, latent, odd ? 70 : 20, 2e-6});
+        check_case(
+            c, (Case){"expanded attention", expanded, latent, odd ? 70 : 20, odd ? 2e-6 : 2e-4});
     }
 }
 

@@ -51,6 +51,7 @@ static void choose_storage(CpuProgram *program, const Op *op)
     }
     for (size_t i = first_float_input; i < MAX_OPERANDS; i++)
         keep_floats(program, op->in[i]);
+    program->storage[op->out[0]].sparse = op->activation == ACT_RELU_SQUARED;
     if (op->kind == OP_TAP) /* Hooks see dense rows. */
         program->storage[op->out[0]].float_stride = plan_width(plan, op->out[0]);
     else if (!quantizes_results(op))
@@ -95,10 +96,16 @@ static gander_status lay_out(CpuProgram *program, Plan *plan, gander_error *err)
             max_size(program->scratch_bytes, padded(job_kind(op).scratch(plan, op)));
     }
     keep_floats(program, plan->logits);
-    for (size_t x = 0; x < plan->n_values; x++)
+    size_t widest_sparse = 0;
+    for (Value x = 0; x < plan->n_values; x++) {
         row_bytes[x] =
             program->storage[x].float_stride * sizeof(float) + program->storage[x].block_stride;
-    gander_status status = plan_assign_buffers(plan, row_bytes, err);
+        widest_sparse =
+            max_size(widest_sparse, program->storage[x].sparse ? plan_width(plan, x) : 0);
+    }
+    program->nonzeros.items = mem_alloc(widest_sparse, sizeof *program->nonzeros.items);
+    gander_status status =
+        program->nonzeros.items ? plan_assign_buffers(plan, row_bytes, err) : FAIL_MEMORY(err);
     free(row_bytes);
     return status;
 }
@@ -127,6 +134,7 @@ static void cpu_release(Program *base)
     pages_free(program->scratch, base->device->threads * program->scratch_bytes);
     free(program->storage);
     free(program->jobs);
+    free(program->nonzeros.items);
     free(program);
 }
 

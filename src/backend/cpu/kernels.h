@@ -24,6 +24,14 @@ typedef struct Tile {
     size_t upcoming_bytes;
 } Tile;
 
+/* The parts of one token that are not zero: columns of floats, or else blocks, each as its index
+ * above a bit for each of its quads. */
+typedef struct Nonzeros {
+    uint32_t *items;
+    size_t count;
+    size_t ahead; /* How many bytes ahead to prefetch: a whole number of panels. */
+} Nonzeros;
+
 typedef struct Strided {
     float *data;
     size_t stride; /* In floats. */
@@ -71,6 +79,7 @@ static inline size_t direct_tokens(PanelFormat format)
 
 typedef struct Kernels {
     void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
+    void (*multiply_sparse[PANEL_BYTES])(const Tile *tile, const Nonzeros *list); /* Or NULL. */
     void (*multiply_across[PANEL_Q8_0])(const Across *across);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */

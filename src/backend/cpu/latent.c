@@ -43,36 +43,56 @@ static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Spa
     return span->pages[start / PAGE_TOKENS] + program->base.plan->caches[op->slot].offset;
 }
 
+/* What a product works in. */
+typedef struct Room {
+    float *piece, *blocks;
+} Room;
+
+static Room carve_room(Carving *from, Sizes s)
+{
+    Room room = {carve(from, PIECE_FLOATS)};
+    room.blocks = carve(from, TASK_QUERIES * max_size(s.latent, s.plain));
+    return room;
+}
+
+/* The product of one head's matrix with some rows, which it quantises if the matrix asks. */
+static Product prepare(const CpuProgram *program, Room room, const Weight *matrix, Strided x,
+                       size_t n_rows)
+{
+    Product p = {matrix, 0, matrix->rows, false, x.data, x.stride * sizeof(float), n_rows};
+    if (!cpu_takes_blocks(program->base.device, matrix))
+        return p;
+    size_t n_blocks = matrix->columns / QUANT_BLOCK;
+    ActivationBlock *blocks = (ActivationBlock *)room.blocks;
+    for (size_t row = 0; row < n_rows; row++)
+        program->kernels->quantize(blocks + row * n_blocks, x.data + row * x.stride,
+                                   matrix->columns);
+    p.blocks = true;
+    p.x = blocks;
+    p.x_stride = n_blocks * sizeof *blocks;
+    return p;
+}
+
 typedef struct Absorbed {
     Queries q;
-    float *piece, *blocks, *values;
+    Room room;
+    float *values;
 } Absorbed;
 
 static Absorbed carve_absorbed(Carving *from, Sizes s)
 {
     Absorbed a = {queries_carve(from, s.latent + s.rotated, s.latent, TASK_QUERIES)};
-    a.piece = carve(from, PIECE_FLOATS);
-    a.blocks = carve(from, TASK_QUERIES * max_size(s.latent, s.plain));
+    a.room = carve_room(from, s);
     a.values = carve(from, TASK_QUERIES * round_up(s.value, PANEL_ROWS));
     return a;
 }
 
-/* One head's matrix times some rows. */
 static void map(const CpuProgram *program, const Absorbed *a, Weight matrix, Strided x,
                 size_t n_rows, Strided out)
 {
-    Product p = {&matrix, 0, matrix.rows, false, x.data, x.stride * sizeof(float), n_rows, out};
-    if (cpu_takes_blocks(program->base.device, &matrix)) {
-        size_t n_blocks = matrix.columns / QUANT_BLOCK;
-        ActivationBlock *blocks = (ActivationBlock *)a->blocks;
-        for (size_t row = 0; row < n_rows; row++)
-            program->kernels->quantize(blocks + row * n_blocks, x.data + row * x.stride,
-                                       matrix.columns);
-        p.blocks = true;
-        p.x = blocks;
-        p.x_stride = n_blocks * sizeof *blocks;
-    }
-    multiply_product(program->kernels, &p, a->piece);
+    Product p = prepare(program, a->room, &matrix, x, n_rows);
+    p.out = out;
+    multiply_product(program->kernels, &p, a->room.piece);
 }
 
 static Strided rows_of_head(Strided all, size_t head, size_t heads)
@@ -127,7 +147,8 @@ typedef struct Expanded {
     Queries q;
     Strided key_map; /* [plain][latent] */
     Strided entries; /* A page's: [positions][latent + rotated] */
-    float *piece, *panel, *keys, *values;
+    Room room;
+    float *panel, *keys, *values;
 } Expanded;
 
 static Expanded carve_expanded(Carving *from, Sizes s)
@@ -136,7 +157,7 @@ static Expanded carve_expanded(Carving *from, Sizes s)
     size_t stride = round_up(s.latent + s.rotated, PANEL_ROWS) + CACHE_LINE / sizeof(float);
     e.key_map = (Strided){carve(from, s.plain * stride), stride};
     e.entries = (Strided){carve(from, PAGE_TOKENS * stride), stride};
-    e.piece = carve(from, PIECE_FLOATS);
+    e.room = carve_room(from, s);
     e.panel = carve(from, max_size(s.plain, PAGE_TOKENS) * PANEL_ROWS);
     e.keys = carve(from, key_panels_bytes(PANEL_F32, s.plain + s.rotated) / sizeof(float));
     e.values = carve(from, value_panels_bytes(PANEL_F32, s.value) / sizeof(float));
@@ -155,7 +176,8 @@ static void columns_to_rows(const Expanded *e, PanelFormat format, const uint8_t
     }
 }
 
-static void expand_page(const Expanded *e, Sizes s, const Weight *to_value, const KeyPage *page)
+static void expand_page(const CpuProgram *program, const Expanded *e, Sizes s,
+                        const Weight *to_value, const KeyPage *page)
 {
     const Kernels *kernels = e->q.kernels;
     size_t panel_stride = panel_bytes(page->format, PAGE_TOKENS);
@@ -177,12 +199,10 @@ static void expand_page(const Expanded *e, Sizes s, const Weight *to_value, cons
                 keys[(s.plain + i) * PANEL_ROWS + t] =
                     e->entries.data[(first + t) * e->entries.stride + s.latent + i];
     }
-    for (size_t first = 0; first < s.value; first += PANEL_ROWS) {
-        Product p = {to_value,        first,
-                     PANEL_ROWS,      false,
-                     e->entries.data, e->entries.stride * sizeof(float),
-                     page->n_keys,    {e->values + first * PAGE_TOKENS, PANEL_ROWS}};
-        multiply_product(kernels, &p, e->piece);
+    Product p = prepare(program, e->room, to_value, e->entries, page->n_keys);
+    for (p.width = PANEL_ROWS; p.first < s.value; p.first += PANEL_ROWS) {
+        p.out = (Strided){e->values + p.first * PAGE_TOKENS, PANEL_ROWS};
+        multiply_product(kernels, &p, e->room.piece);
     }
 }
 
@@ -212,7 +232,7 @@ static void attend_expanded(const CpuProgram *program, const Op *op, size_t firs
     for (size_t end = q->position + n_rows; page.start < end; page.start += PAGE_TOKENS) {
         page.values = page_at(program, op, span, page.start);
         page.n_keys = min_size(end - page.start, PAGE_TOKENS);
-        expand_page(&e, s, &to_value, &page);
+        expand_page(program, &e, s, &to_value, &page);
         queries_attend(q, &(KeyPage){PANEL_F32, (uint8_t *)e.keys, (uint8_t *)e.values, page.start,
                                      page.n_keys});
     }

@@ -69,9 +69,22 @@ static void run_matmul(const CpuProgram *program, const Job *job, size_t task, u
     size_t row = task % token_groups * job->task_rows;
     Product p = product_at(program, job, op->weight[0], task / token_groups, row, 0, s.sums);
     p.n_tokens = min_size(job->task_rows, n_rows - row);
+    p.nonzeros = job->nonzeros;
     multiply_product(program->kernels, &p, s.piece);
     for (size_t t = 0; t < p.n_tokens; t++)
         finish(program, op, row + t, p.first, s.sums + t * SUMS_STRIDE, p.width);
+}
+
+static bool skips_zeros(CpuProgram *program, const Job *job)
+{
+    const Op *op = job->op;
+    if (cpu_rows(program, op)->count > 1 || !program->storage[op->in[0]].sparse)
+        return false;
+    for (size_t i = 0; i < program->n_jobs; i++)
+        if (program->jobs[i].nonzeros)
+            return false;
+    Product p = product_at(program, job, op->weight[0], 0, 0, 0, NULL);
+    return find_nonzeros(program->kernels, &p, &program->nonzeros);
 }
 
 void matmul_jobs(CpuProgram *program, const Op *op)
@@ -80,7 +93,9 @@ void matmul_jobs(CpuProgram *program, const Op *op)
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, TASK_TOKENS);
     size_t width = task_width(matrix, n_rows, token_groups, program->base.device->threads);
     size_t n_tasks = token_groups * divide_up(matrix->rows, width);
-    add_job(program, (Job){run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width});
+    Job job = {run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width};
+    job.nonzeros = skips_zeros(program, &job) ? &program->nonzeros : NULL;
+    add_job(program, job);
 }
 
 /* A row, and which of its chosen experts. */

@@ -15,7 +15,10 @@ static size_t panel_stride(const Weight *matrix)
 static void multiply_directly(const Kernels *kernels, const Product *p, Tile tile)
 {
     for (size_t row = 0; row < p->width; row += PANEL_ROWS) {
-        kernels->multiply[panel_format(p->matrix->type)](&tile);
+        if (p->nonzeros)
+            kernels->multiply_sparse[panel_format(p->matrix->type)](&tile, p->nonzeros);
+        else
+            kernels->multiply[panel_format(p->matrix->type)](&tile);
         tile.panel += panel_stride(p->matrix);
         tile.out += PANEL_ROWS;
     }

@@ -24,7 +24,12 @@ typedef struct Product {
     const void *x;
     size_t x_stride, n_tokens; /* The stride is in bytes. */
     Strided out;               /* With room for whole panels. */
+    const Nonzeros *nonzeros;  /* Of a single token, or NULL. */
 } Product;
+
+/* Fills a list that has room for every column. False if too much of the token is left for it to
+ * pay. */
+bool find_nonzeros(const Kernels *kernels, const Product *product, Nonzeros *list);
 
 /* The floats of `piece` that a matrix needs. */
 size_t piece_floats(const Weight *matrix);

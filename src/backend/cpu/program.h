@@ -10,6 +10,7 @@
 typedef struct Storage {
     size_t float_stride; /* In floats; 0 for none. */
     size_t block_stride; /* In bytes; 0 for none. */
+    bool sparse;         /* It comes from a squared ReLU. */
 } Storage;
 
 typedef struct CpuProgram CpuProgram;
@@ -23,6 +24,7 @@ struct Job {
     const Op *op;
     size_t n_tasks;
     size_t task_rows, task_width; /* How it is cut; each kind of job says in what units. */
+    const Nonzeros *nonzeros;
 };
 
 struct CpuProgram {
@@ -35,6 +37,7 @@ struct CpuProgram {
     const Op *stage, *stage_end;
     uint8_t *scratch; /* scratch_bytes for each thread. */
     size_t scratch_bytes;
+    Nonzeros nonzeros; /* For the running stage's first job that can use them. */
 };
 
 static inline void add_job(CpuProgram *program, Job job)

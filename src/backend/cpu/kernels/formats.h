@@ -14,21 +14,39 @@ INLINE Floats load_weights(PanelFormat format, const uint8_t *column, int v)
 
 /* 32 columns of a block, for the rows of one vector. */
 typedef struct Group {
-    const uint8_t *block;
-    int index; /* Within a super-block. */
+    const uint8_t *block, *quads; /* The second has moved on to the vector's lanes. */
+    int index;                    /* Within a super-block. */
     int v;
+    size_t ahead; /* If set, loads also prefetch from so many bytes further on. */
 } Group;
+
+/* The compiler must not see through the pointers. It would keep what groups share, or each field's
+ * offset, in registers that it does not have. */
+INLINE Group group_of(const uint8_t *block, int index, int v)
+{
+    const uint8_t *quads = block + v * sizeof(Ints);
+    __asm__ volatile("" : "+r"(block), "+r"(quads));
+    return (Group){block, quads, index, v};
+}
+
+INLINE Group vectors_on(Group g, int count)
+{
+    return (Group){g.block, g.quads + count * sizeof(Ints), g.index, g.v + count, g.ahead};
+}
 
 #define AT(type, field) offsetof(Block##type, field)
 
 /* These take offsets within the file's block. */
 INLINE Bits quad_at(Group g, size_t offset)
 {
-    return (Bits)load_ints(g.block + offset * PANEL_ROWS + g.v * sizeof(Ints));
+    prefetch(g.quads + offset * PANEL_ROWS, g.ahead,
+             g.ahead && g.v * sizeof(Ints) % CACHE_LINE == 0);
+    return (Bits)load_ints(g.quads + offset * PANEL_ROWS);
 }
 
 INLINE Floats half_at(Group g, size_t offset)
 {
+    prefetch(g.block + offset * PANEL_ROWS, g.ahead, g.ahead && g.v == 0);
     return load_weights(PANEL_F16, g.block + offset * PANEL_ROWS, g.v);
 }
 
@@ -205,7 +223,7 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
 INLINE Group group_at(PanelFormat format, const uint8_t *panel, size_t column, int v)
 {
     int index = (int)(column % panel_traits[format].block_values / QUANT_BLOCK);
-    return (Group){panel + panel_bytes(format, column), index, v};
+    return group_of(panel + panel_bytes(format, column), index, v);
 }
 
 INLINE void unpack_group_floats(uint8_t *out, PanelFormat format, Group g)
@@ -275,7 +293,7 @@ INLINE void unpack_codes(uint8_t *out, const uint8_t *panel, size_t first, size_
             UNROLL_GROUPS
             for (int index = 0; index < groups; index++)
                 unpack_group_codes(out + index * group_bytes, format,
-                                   (Group){panel + panel_bytes(format, column), index, v});
+                                   group_of(panel + panel_bytes(format, column), index, v));
         }
     }
 }

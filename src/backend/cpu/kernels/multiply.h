@@ -48,7 +48,7 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
                      share);
         UNROLL
         for (int v = 0; v < vectors; v++) {
-            weights[v] = load_quad(format, (Group){g.block, g.index, g.v + v}, quad);
+            weights[v] = load_quad(format, vectors_on(g, v), quad);
             KEEP_IN_REGISTER(weights[v]);
         }
         UNROLL
@@ -77,7 +77,7 @@ INLINE void add_scaled_sums(Totals totals, Sums sums, PanelFormat format, Group 
     Scaling s[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < vectors; v++)
-        s[v] = load_scaling(format, (Group){g.block, g.index, g.v + v}, part);
+        s[v] = load_scaling(format, vectors_on(g, v), part);
     UNROLL
     for (int t = 0; t < tokens; t++) {
         const ActivationBlock *in = token_block(x, x_stride, t);
@@ -135,7 +135,7 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
         }
         UNROLL_GROUPS
         for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock))
-            add_group(totals, format, (Group){weights, index, first_vector}, x, x_stride, vectors,
+            add_group(totals, format, group_of(weights, index, first_vector), x, x_stride, vectors,
                       tokens);
     }
     UNROLL

@@ -6,13 +6,18 @@
 
 #include "backend/cpu/kernels/across.h"
 #include "backend/cpu/kernels/scan.h"
+#include "backend/cpu/kernels/sparse.h"
 
 /* clang-format off */
 #define FLOAT_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(SCALED_BYTES, )
+#define SPARSE_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(Q8_0, ) X(Q4_0, ) X(Q4_K, )
 #define UNPACKED_PANELS(X) X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, )
 
 #define DEFINE_MULTIPLY(format, ...) \
     static void multiply_##format(const Tile *tile) { multiply(tile, PANEL_##format); }
+#define DEFINE_SPARSE(format, ...) \
+    static void sparse_##format(const Tile *tile, const Nonzeros *list) \
+    { multiply_sparse(tile, list, PANEL_##format); }
 #define DEFINE_ACROSS(format, ...) \
     static void across_##format(const Across *across) { multiply_across(across, PANEL_##format); }
 #define DEFINE_UNPACK(unpack, format) \
@@ -24,15 +29,18 @@
 FLOAT_PANELS(DEFINE_MULTIPLY) BLOCK_PANELS(DEFINE_MULTIPLY) UNPACKED_PANELS(DEFINE_MULTIPLY)
 FLOAT_PANELS(DEFINE_FLOATS) BLOCK_PANELS(DEFINE_FLOATS)
 BLOCK_PANELS(DEFINE_CODES)
+SPARSE_PANELS(DEFINE_SPARSE)
 DEFINE_ACROSS(F32, ) DEFINE_ACROSS(F16, ) DEFINE_ACROSS(SCALED_BYTES, )
 
 #define MULTIPLY(format, ...) [PANEL_##format] = multiply_##format,
+#define SPARSE(format, ...) [PANEL_##format] = sparse_##format,
 #define ACROSS(format) [PANEL_##format] = across_##format
 #define FLOATS(format, ...) [PANEL_##format] = unpack_floats_##format,
 #define CODES(format, ...) [PANEL_##format] = unpack_codes_##format,
 
 const Kernels KERNELS = {
     .multiply = {FLOAT_PANELS(MULTIPLY) BLOCK_PANELS(MULTIPLY) UNPACKED_PANELS(MULTIPLY)},
+    .multiply_sparse = {SPARSE_PANELS(SPARSE)},
     .multiply_across = {ACROSS(F32), ACROSS(F16), ACROSS(SCALED_BYTES)},
     .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
     .unpack_codes = {BLOCK_PANELS(CODES)},
