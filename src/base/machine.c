@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
+
 #include <time.h>
 #include <unistd.h>
 
@@ -127,9 +127,6 @@ size_t usable_memory(void)
     char text[512];
     const char *line = strstr(read_setting("/proc/meminfo", text, sizeof text), key);
     size_t usable = line ? strtoull(line + strlen(key), NULL, 10) * 1024 : SIZE_MAX;
-    struct rlimit data; /* It counts private memory, but not a file that is mapped to be read. */
-    if (getrlimit(RLIMIT_DATA, &data) == 0)
-        usable = min_size(usable, data.rlim_cur);
     return min_size(usable, cgroup_memory("/proc/self/cgroup", "/sys/fs/cgroup"));
 }
 

@@ -16,7 +16,7 @@ size_t usable_cores(void);
 size_t cgroup_cores(const char *membership, const char *root);
 size_t cgroup_memory(const char *membership, const char *root); /* The same, in bytes. */
 
-/* The bytes that the system can give without swapping, within the limits on this process. */
+/* The bytes that the system can give without swapping, within the cgroup's limit. */
 size_t usable_memory(void);
 
 double seconds_now(void); /* Monotonic. */

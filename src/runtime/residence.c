@@ -24,7 +24,12 @@ static bool fits_in_memory(const gander_model *model)
     size_t bytes = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
         bytes += b->weight.count * b->weight.stride;
-    return bytes <= usable_memory() / 10 * 9; /* The rest is for sequences and working memory. */
+    bytes += bytes / 8; /* For sequences and working memory. */
+    /* Only asking shows a limit on the process itself. Untouched pages cost nothing. */
+    void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
+    bool fits = trial;
+    pages_free(trial, bytes);
+    return fits;
 }
 
 gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err)

@@ -55,7 +55,7 @@ static int load(void **unused)
 {
     (void)unused;
     gander_model_options options = {sizeof options, .threads = 3, .chunk = CHUNK,
-                                    .context = CONTEXT};
+                                    .context = CONTEXT, .mla = GANDER_MLA_LATENT};
     assert_ok(gander_model_load(path, &options, &model, &err));
     assert_ok(gander_runner_create(model, &runner, &err));
     vocabulary = gander_model_describe(model)->vocabulary;
@@ -111,6 +111,40 @@ static void forks_do_not_disturb_each_other(void **unused)
         assert_goes_on(child, at + 5);
         assert_goes_on(parent, 0);
     }
+}
+
+static void a_shift_disturbs_neither_a_fork_nor_a_neighbour(void **unused)
+{
+    (void)unused;
+    gander_model_options options = {sizeof options, .context = 100, .context_shift = true,
+                                    .mla = GANDER_MLA_LATENT};
+    gander_model *shifting;
+    gander_runner *own;
+    gander_state *parent, *child, *alone;
+    assert_ok(gander_model_load(path, &options, &shifting, &err));
+    assert_ok(gander_runner_create(shifting, &own, &err));
+    assert_ok(gander_state_create(shifting, &parent, &err));
+    assert_ok(gander_state_create(shifting, &alone, &err));
+    gander_state_keep(parent, 10);
+    gander_state_keep(alone, 10);
+    assert_ok(feed(own, parent, 0, 90));
+    assert_ok(gander_state_fork(parent, &child, &err));
+    gander_input inputs[] = {{sizeof *inputs, child, tokens + 90, 110},
+                             {sizeof *inputs, parent, tokens + 90, 10}};
+    assert_ok(gander_step(own, inputs, 2, &err));
+    assert_at(parent, 100);
+    for (size_t at = 0; at < 200; at += 8)
+        assert_ok(feed(own, alone, at, at + 8));
+    assert_int_equal(gander_state_position(child), 200);
+    assert_int_equal(gander_state_dropped(child),
+                     gander_model_describe(shifting)->context ? 3 * 45 : 0);
+    assert_memory_equal(gander_state_logits(child), gander_state_logits(alone),
+                        vocabulary * sizeof(float));
+    gander_state_free(parent);
+    gander_state_free(child);
+    gander_state_free(alone);
+    gander_runner_free(own);
+    gander_model_free(shifting);
 }
 
 static void a_refused_step_changes_nothing(void **unused)
@@ -247,6 +281,7 @@ static void assert_same_model(gander_model *other)
 static void a_model_loads_from_memory_and_from_inside_a_file(void **unused)
 {
     (void)unused;
+    gander_model_options options = {sizeof options, .mla = GANDER_MLA_LATENT};
     enum { OFFSET = 4099 };
     Mapping file;
     assert_ok(file_map(path, &file, &err));
@@ -313,7 +348,7 @@ static void nothing_is_allocated_per_token(void **unused)
 /* Returns whether the nth allocation came about, and so failed. */
 static bool load_and_run_failing(long n)
 {
-    gander_model_options options = {sizeof options, .threads = 2};
+    gander_model_options options = {sizeof options, .threads = 2, .mla = GANDER_MLA_LATENT};
     gander_model *other = NULL;
     gander_runner *own = NULL;
     gander_state *state = NULL, *fork = NULL;
@@ -357,6 +392,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_ragged_batch_gives_each_sequence_its_own_bits),
         cmocka_unit_test(forks_do_not_disturb_each_other),
+        cmocka_unit_test(a_shift_disturbs_neither_a_fork_nor_a_neighbour),
         cmocka_unit_test(a_refused_step_changes_nothing),
         cmocka_unit_test(every_hook_sees_every_token_and_changes_no_bit),
         cmocka_unit_test(an_edit_at_any_point_reaches_its_own_logits_alone),

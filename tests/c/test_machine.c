@@ -94,6 +94,10 @@ static void the_tightest_quota_counts(void **state)
     assert_int_equal(cgroup_cores(membership, root), 7);
     put(root, "cpu.max", "400000 100000\n");
     assert_int_equal(cgroup_cores(membership, root), 4);
+    put(root, "pod/box/memory.max", "max\n");
+    assert_int_equal(cgroup_memory(membership, root), SIZE_MAX);
+    put(root, "pod/memory.max", "8589934592\n");
+    assert_int_equal(cgroup_memory(membership, root), 8589934592);
 
     /* Version 1, in a container that sees its own group as the root. */
     put(root, "membership", "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a\n");

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from models import Llama, Rwkv7, nmse
+from models import DeepSeekV3, Llama, Qwen3Next, Rwkv6, Rwkv7, nmse
 
 MODELS = {"rwkv7": Rwkv7(), "llama": Llama()}
 
@@ -18,7 +18,12 @@ def model(request):
     return MODELS[request.param]
 
 
-@pytest.mark.parametrize("dtype", ["f16", "q4_0"])
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [(model, dtype) for model in MODELS.values() for dtype in ("f16", "q4_0")]
+    + [(Rwkv6(), "f16"), (Qwen3Next(), "q4_0"), (DeepSeekV3(), "q4_0")],
+    ids=lambda value: value if isinstance(value, str) else type(value).__name__,
+)
 def test_the_c_api(gander, tmp_path, model, dtype):
     program = gander.path.parent / "tests" / "c" / "check_api"
     run = subprocess.run([program, model.write(tmp_path, "gguf", dtype)], capture_output=True)
