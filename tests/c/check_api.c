@@ -292,12 +292,12 @@ static void a_model_loads_from_memory_and_from_inside_a_file(void **unused)
     assert_int_equal(write(fileno(stream), bundle, size), size);
 
     gander_model *from_memory, *from_file;
-    assert_ok(gander_model_load_memory(bundle + OFFSET, file.size, NULL, &from_memory, &err));
+    assert_ok(gander_model_load_memory(bundle + OFFSET, file.size, &options, &from_memory, &err));
     assert_int_equal(
         gander_model_load_descriptor(fileno(stream), OFFSET, size, NULL, &from_file, &err),
         GANDER_ERROR_ARGUMENT);
-    assert_ok(
-        gander_model_load_descriptor(fileno(stream), OFFSET, file.size, NULL, &from_file, &err));
+    assert_ok(gander_model_load_descriptor(fileno(stream), OFFSET, file.size, &options, &from_file,
+                                           &err));
     memset(bundle, 0, size);
     free(bundle);
     assert_int_equal(ftruncate(fileno(stream), 0), 0);
