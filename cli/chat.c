@@ -121,6 +121,8 @@ static int converse(Talk *t)
         int status = input_read(t->input, &line, &length);
         if (status || !line)
             return status;
+        if (!forget_ctrl_c()) /* One that came while waiting was not meant for this reply. */
+            return failure("interrupted");
         if (strspn(line, " \t\n") == length)
             continue;
         bool is_escaped = line[0] == '/' && looks_like_command(line + 1);

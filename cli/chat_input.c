@@ -104,12 +104,9 @@ static bool read_typed(Input *input)
 static bool read_piped(Input *input)
 {
     for (int c; (c = getchar()) != '\n';) {
-        if (c != EOF)
-            fputc(c, input->message);
-        else if (ferror(stdin) && errno == EINTR && forget_ctrl_c())
-            clearerr(stdin);
-        else
+        if (c == EOF)
             return feof(stdin) && ftell(input->message) > 0;
+        fputc(c, input->message);
     }
     return true;
 }

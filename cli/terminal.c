@@ -35,10 +35,11 @@ void catch_signals(void)
 
 bool forget_ctrl_c(void)
 {
-    if (stop_requested == SIGINT) {
+    /* The program goes on afterwards, so a write that is waiting must not fail. */
+    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    if (stop_requested == SIGINT)
         stop_requested = 0;
-        catch_signals();
-    }
     return !stop_requested;
 }
 

@@ -20,7 +20,7 @@ typedef struct gander_template_options {
 
     /* Rendering fails beyond these, whatever the template does. */
     size_t max_steps;  /* 20 million. */
-    size_t max_depth;  /* 500. Each level can take 1 KiB of stack. */
+    size_t max_depth;  /* 1000. Each level can take 1 KiB of stack. */
     size_t max_output; /* 16 MiB. Working memory is at most 64 MiB plus 12 times this. */
 } gander_template_options;
 

@@ -6,7 +6,7 @@
 #include "text/tokenizer.h"
 #include "text/unicode.h"
 
-enum { DEFAULT_STEPS = 20000000, DEFAULT_DEPTH = 500, DEFAULT_OUTPUT = 16 << 20 };
+enum { DEFAULT_STEPS = 20000000, DEFAULT_DEPTH = 1000, DEFAULT_OUTPUT = 16 << 20 };
 
 void append_json_member(TextBuffer *json, const char *key, Text text)
 {

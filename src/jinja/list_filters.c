@@ -7,7 +7,7 @@ static Value follow(Render *r, Value item, Value path)
     if (path.kind != KIND_STRING)
         return path.kind <= KIND_NONE ? item : value_item(r, item, path);
     Text text = path.string.text;
-    for (size_t start = 0, end; start <= text.length && !r->status; start = end + 1) {
+    for (size_t start = 0, end; start <= text.length && render_spend(r, 1); start = end + 1) {
         end = min_size(text_find(text, text_of("."), start), text.length);
         Text part = text_slice(text, start, end);
         uint32_t index;

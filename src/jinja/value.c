@@ -103,9 +103,11 @@ bool value_equals(Render *r, Value a, Value b)
 static int compare_lists(Render *r, List a, List b)
 {
     size_t n = common_items(r, a, b);
-    if (r->status || n == a.count || n == b.count)
+    if (n == a.count || n == b.count || !render_descend(r))
         return ORDER(a.count, b.count);
-    return value_compare(r, a.items[n], b.items[n]);
+    int order = value_compare(r, a.items[n], b.items[n]);
+    r->depth--;
+    return order;
 }
 
 int value_compare(Render *r, Value a, Value b)

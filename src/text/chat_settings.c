@@ -70,7 +70,9 @@ static gander_status read_named_tokens(Builder *builder, const Sidecars *sidecar
                      builder->err));
         }
     }
-    return GANDER_OK;
+    /* Some World releases call id 0 "<s>", which would be read as text. */
+    return builder->tokenizer->kind == TOKENIZER_WORLD ? keep_spelling(builder, NAMED_BOS, 0)
+                                                       : GANDER_OK;
 }
 
 gander_status read_chat_sidecars(Builder *builder, const Sidecars *sidecars, const char *folder)

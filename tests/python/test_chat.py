@@ -1,5 +1,7 @@
 """`gander chat`, from a pipe and at a terminal."""
 
+import array
+import fcntl
 import itertools
 import json
 import os
@@ -8,6 +10,8 @@ import select
 import shutil
 import signal
 import subprocess
+import termios
+import time
 
 import pytest
 import tokenizer_files as files
@@ -281,3 +285,17 @@ def test_ctrl_c_ends_the_reply_but_not_the_program(gander, small):
         terminal.process.terminate()
         terminal.until("gander: interrupted")
         assert terminal.process.wait(120) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def test_ctrl_c_while_the_output_is_full(gander, small):
+    command = [gander.path, "chat", small, "-n", "-1", f"--logit-bias={ord('z') + 1}=1000"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*command, "--context", "64"], **pipes, bufsize=0) as chat:
+        size = fcntl.fcntl(chat.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        chat.stdin.write(b"go\n/undo\n")
+        waiting = array.array("i", [0])
+        while waiting[0] < size and chat.poll() is None:
+            time.sleep(0.05)
+            fcntl.ioctl(chat.stdout, termios.FIONREAD, waiting)
+        chat.send_signal(signal.SIGINT)
+        assert b"taken back" in chat.communicate()[1] and chat.returncode == 0

@@ -104,6 +104,11 @@ def test_white_space(compare, seed):
         ("{% for i in range(99999) %}{{ s * 99 }}{% endfor %}", "makes more than"),
         ("{% set a = [1] %}" + "{% set a = a + a %}" * 64, "needs more than"),
         ("{% set a = [1] %}" + "{% set a = [a, a] %}" * 64 + "{{ a == a }}", "steps"),
+        (
+            "{% set s = namespace(a=[], b=[]) %}{% for i in range(99999) %}"
+            "{% set s.a = [s.a] %}{% set s.b = [s.b, 0] %}{% endfor %}{{ s.a < s.b }}",
+            "nests more than",
+        ),
         ("{{ [] * 9223372036854775807 }}", "steps"),
         ("{{ " + "(" * 9999 + " }}", "nests more than"),
         ("{{ " + "-" * 9999 + "1 }}", "nests more than"),

@@ -117,6 +117,12 @@ def test_the_rwkv_format(world_prompt):
         assert world_prompt(conversation("a", enable_thinking=thinking)).endswith(ending)
 
 
+def test_the_world_bos_token_is_id_0_whatever_its_name(gander, tmp_path, world_vocab):
+    (tmp_path / world_vocab.name).symlink_to(world_vocab)
+    files.write_json(tmp_path / "tokenizer_config.json", {"bos_token": "<s>"})
+    assert ids_of(gander, tmp_path, '{"messages": []}') == [0]
+
+
 def test_a_thought_that_the_template_forces_can_be_closed(world_prompt, tmp_path):
     (tmp_path / "t.jinja").write_text("<|rwkv_tokenizer_end_of_text|>{{ '<think>\\n' }}")
     options = "--chat-template", tmp_path / "t.jinja"
