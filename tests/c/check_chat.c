@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { REPLY_TOKENS = 4 };
+enum { REPLY_TOKENS = 2 };
 
 static gander_error err;
 static gander_runner *runner;
@@ -40,19 +40,19 @@ static bool goes_on(void *reports_left, const char *task, uint64_t done, uint64_
 static bool talk_failing(long *countdown, long n, gander_status expected, int32_t *tokens)
 {
     long reports_left = 0;
-    gander_chat_options options = {sizeof options, "Honk.", {goes_on, &reports_left}};
+    gander_chat_options options = {sizeof options, "s", {goes_on, &reports_left}};
     gander_chat *chat;
     assert_int_equal(gander_chat_create(runner, chat_template, &options, &chat, &err), GANDER_OK);
-    assert_int_equal(say(chat, "one"), GANDER_OK);
+    assert_int_equal(say(chat, "a"), GANDER_OK);
     read_reply(chat, tokens);
     countdown = countdown ? countdown : &reports_left;
     *countdown = n;
-    gander_status status = say(chat, "two");
+    gander_status status = say(chat, "b");
     bool came_about = *countdown == 0;
     *countdown = 0;
     if (status != GANDER_OK) {
         assert_int_equal(status, expected);
-        assert_int_equal(say(chat, "two"), GANDER_OK);
+        assert_int_equal(say(chat, "b"), GANDER_OK);
     }
     read_reply(chat, tokens);
     tokens[REPLY_TOKENS] = (int32_t)gander_chat_describe(chat)->prompt_tokens;
@@ -88,7 +88,8 @@ int main(int argc, char **argv)
     gander_model_options options = {sizeof options, .threads = 1};
     if (argc != 2 || gander_model_load(argv[1], &options, &model, &err))
         return fprintf(stderr, "usage: check_chat MODEL; %s\n", err.message), 2;
-    gander_template_options source = {sizeof source, gander_model_tokenizer(model, NULL)};
+    gander_template_options source = {sizeof source, gander_model_tokenizer(model, NULL),
+                                      .text = "{{ messages | join(attribute='content') }}>"};
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_failed_allocation_changes_nothing),
         cmocka_unit_test(a_cancelled_prompt_changes_nothing),

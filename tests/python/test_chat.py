@@ -205,7 +205,8 @@ def test_failures(gander, small, tmp_path):
     assert latin.returncode == 1 and b"not UTF-8" in latin.stderr
 
 
-def test_the_c_api(gander, small):
+def test_the_c_api(gander, tmp_path, world_vocab):
+    small = with_byte_vocabulary(Llama(layers=1).write(tmp_path, "hf"), world_vocab)
     program = gander.path.parent / "tests" / "c" / "check_chat"
     run = subprocess.run([program, small], capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()
