@@ -33,6 +33,16 @@ void catch_signals(void)
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
 }
 
+bool forget_ctrl_c(void)
+{
+    /* The program goes on afterwards, so a write that is waiting must not fail. */
+    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    if (stop_requested == SIGINT)
+        stop_requested = 0;
+    return !stop_requested;
+}
+
 bool interrupted(void)
 {
     return stop_requested;
