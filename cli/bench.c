@@ -10,8 +10,9 @@ typedef struct Bench {
     gander_model *model;
     gander_runner *runner;
     gander_input *inputs;
-    int32_t *tokens; /* `longest` for each sequence. */
-    double *seconds; /* Of each run. */
+    gander_state **starts; /* Each sequence at `depth`, if that is above 0. */
+    int32_t *tokens;       /* `longest` for each sequence. */
+    double *seconds;       /* Of each run. */
     size_t prompt_tokens, new_tokens, batch, depth, repeat, longest;
     FILE *profile;           /* Where it goes, if one is wanted. */
     double total, accounted; /* The seconds of the profiled run. */
@@ -52,12 +53,34 @@ static void print_share(void *bench, const char *operation, double seconds)
     b->accounted += seconds;
 }
 
+/* Reaches the depth once, and returns to it through forks. */
+static bool return_to_depth(Bench *b)
+{
+    bool reached = b->depth && b->starts[0];
+    for (size_t i = 0; i < b->batch; i++) {
+        gander_state **state = &b->inputs[i].state;
+        if (!reached) {
+            gander_state_reset(*state);
+            continue;
+        }
+        gander_state_free(*state);
+        if (gander_state_fork(b->starts[i], state, &b->err))
+            return false;
+    }
+    if (reached || !b->depth)
+        return true;
+    if (!feed(b, b->depth, gander_model_describe(b->description)->chunk, false))
+        return false;
+    for (size_t i = 0; i < b->batch; i++)
+        if (gander_state_fork(b->inputs[i].state, &b->starts[i], &b->err))
+            return false;
+    return true;
+}
+
 static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double *seconds)
 {
     size_t chunk = gander_model_describe(b->description)->chunk;
-    for (size_t i = 0; i < b->batch; i++)
-        gander_state_reset(b->inputs[i].state);
-    if (!feed(b, b->depth, chunk, false) || (profiled && gander_profile_start(b->runner, &b->err)))
+    if (!return_to_depth(b) || (profiled && gander_profile_start(b->runner, &b->err)))
         return false;
     double start = now();
     bool fed = feed(b, count, decode ? 1 : chunk, decode);
@@ -168,20 +191,24 @@ static int time_model(const char *name, const gander_model_options *options, Ben
 {
     int status;
     b->inputs = calloc(b->batch, sizeof *b->inputs);
+    b->starts = calloc(b->batch, sizeof(gander_state *));
     b->tokens = calloc(b->batch * b->longest, sizeof *b->tokens);
     b->seconds = calloc(b->repeat, sizeof *b->seconds);
-    if (!b->inputs || !b->tokens || !b->seconds)
+    if (!b->inputs || !b->starts || !b->tokens || !b->seconds)
         status = out_of_memory();
     else if (gander_model_load(name, options, &b->model, &b->err) ||
              gander_runner_create(b->model, &b->runner, &b->err))
         status = report(&b->err);
     else
         status = time_sequences(b, r);
-    for (size_t i = 0; b->inputs && i < b->batch; i++)
+    for (size_t i = 0; b->inputs && b->starts && i < b->batch; i++) {
         gander_state_free(b->inputs[i].state);
+        gander_state_free(b->starts[i]);
+    }
     gander_runner_free(b->runner);
     gander_model_free(b->model);
     free(b->inputs);
+    free(b->starts);
     free(b->tokens);
     free(b->seconds);
     return status;
