@@ -70,7 +70,7 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
   src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/models/blocks/*.c
-  src/runtime/*.c src/generate/*.c)
+  src/runtime/*.c src/generate/*.c src/jinja/*.c src/chat/*.c)
 
 add_library(engine OBJECT ${sources})
 target_compile_definitions(engine PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
@@ -90,7 +90,8 @@ target_link_libraries(gander PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gander_cli ${cli_sources})
 set_target_properties(gander_cli PROPERTIES OUTPUT_NAME gander)
-target_link_libraries(gander_cli PRIVATE gander m)
+pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
+target_link_libraries(gander_cli PRIVATE gander PkgConfig::EDIT m)
 
 add_executable(complete examples/complete.c)
 target_link_libraries(complete PRIVATE gander)

@@ -26,6 +26,8 @@ typedef struct Arguments {
     double presence_penalty, frequency_penalty, penalty_decay;
     double prompt_tokens, batch, depth, repeat;
     const char *seed;
+    const char *chat_template, *system, *think;
+    bool show_ids;
     TextList hooks, stops, biases;
     bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits;
 } Arguments;
@@ -41,6 +43,9 @@ enum {
     FOR_TRACE = 1 << 6,
     FOR_INFO = 1 << 7,
     FOR_BENCH = 1 << 8,
+    TAKES_SAMPLING = 1 << 9,
+    FOR_CHAT = 1 << 10,
+    FOR_TEMPLATE = 1 << 11,
 };
 
 typedef struct Command {
@@ -51,7 +56,7 @@ typedef struct Command {
 } Command;
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
-    devices_command, bench_command;
+    devices_command, bench_command, chat_command, template_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
@@ -60,6 +65,7 @@ size_t size_or(double given, size_t fallback);
 
 /* terminal.c */
 void catch_signals(void);
+bool forget_ctrl_c(void); /* Returns false if another signal asks the program to end. */
 bool interrupted(void);
 void end_if_interrupted(void);      /* By the signal that was caught, now that all is cleaned up. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
@@ -73,6 +79,18 @@ int flush_output(void);
 void print_json_text(const char *text, size_t length); /* Without the quotes. */
 void print_json_ids(const int32_t *ids, size_t count);
 double now(void);
+
+/* generation.c */
+typedef struct Choices {
+    uint64_t seed;
+    gander_logit_bias *biases; /* The caller frees them, even after a failure. */
+} Choices;
+
+int choices_read(const Arguments *arguments, Choices *choices);
+gander_sampling choose_sampling(const Arguments *arguments, const Choices *choices,
+                                const gander_model *model);
+void print_text(FILE *out, const char *text, size_t length);
+const char *finish_name(gander_finish finish);
 
 /* prompt.c */
 typedef struct Prompt {

@@ -1,7 +1,5 @@
 #include "cli.h"
 
-#include <ctype.h>
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -47,7 +45,6 @@ static int keep_piece(Reply *r, const gander_piece *piece)
 
 static void print_json(const Reply *r, size_t prompt_tokens)
 {
-    static const char *const finishes[] = {"interrupted", "eos", "stop", "length", "context"};
     fputs("{\"tokens\": ", stdout);
     print_json_ids(r->tokens, r->n_tokens);
     fputs(", \"logprobs\": [", stdout);
@@ -55,60 +52,8 @@ static void print_json(const Reply *r, size_t prompt_tokens)
         printf("%s%.9g", i ? ", " : "", fmaxf(r->logprobs[i], -1e30f));
     fputs("], \"text\": \"", stdout);
     print_json_text(r->text ? r->text : "", r->length);
-    printf("\", \"finish\": \"%s\", \"prompt_tokens\": %zu}\n", finishes[r->finish], prompt_tokens);
-}
-
-/* A model's control characters must not drive a terminal. A pipe gets every byte. */
-static void print_text(const char *text, size_t length)
-{
-    bool terminal = isatty(STDOUT_FILENO);
-    for (const char *c = text; c < text + length; c++)
-        putchar(terminal && iscntrl((unsigned char)*c) && !isspace((unsigned char)*c) ? '?' : *c);
-}
-
-static int read_choices(const Arguments *a, uint64_t *seed, gander_logit_bias *biases)
-{
-    *seed = (uint64_t)(now() * 1e9) ^ (uint64_t)getpid() << 40;
-    if (a->seed) {
-        char *end;
-        errno = 0;
-        *seed = strtoull(a->seed, &end, 10);
-        if (!isdigit((unsigned char)*a->seed) || *end || errno)
-            return usage_error("run", "--seed takes a whole number below 2^64, not \"%s\"",
-                               a->seed);
-    }
-    for (size_t i = 0; i < a->biases.count; i++) {
-        const char *rest;
-        double id, bias;
-        if (!parse_number(a->biases.items[i], &rest, &id) || id != floor(id) ||
-            fabs(id) > INT32_MAX || *rest != '=' || !parse_number(rest + 1, NULL, &bias))
-            return usage_error("run", "--logit-bias takes ID=X, as in 13=-2.5, not \"%s\"",
-                               a->biases.items[i]);
-        biases[i] = (gander_logit_bias){(int32_t)id, (float)bias};
-    }
-    return 0;
-}
-
-static void override(float *setting, double given)
-{
-    if (!isnan(given))
-        *setting = (float)given;
-}
-
-static gander_sampling choose_sampling(const Arguments *a, const gander_model *model)
-{
-    gander_sampling s = {.size = sizeof s};
-    gander_model_sampling(model, &s);
-    if (a->temperature == 0) /* Whoever asks for the likeliest token means the model's own. */
-        s.presence_penalty = s.frequency_penalty = 0;
-    override(&s.temperature, a->temperature);
-    override(&s.top_p, a->top_p);
-    override(&s.min_p, a->min_p);
-    override(&s.presence_penalty, a->presence_penalty);
-    override(&s.frequency_penalty, a->frequency_penalty);
-    override(&s.penalty_decay, a->penalty_decay);
-    s.top_k = a->top_p == 0 ? 1 : (int32_t)size_or(a->top_k, (size_t)s.top_k);
-    return s;
+    printf("\", \"finish\": \"%s\", \"prompt_tokens\": %zu}\n", finish_name(r->finish),
+           prompt_tokens);
 }
 
 static int stream(const Arguments *a, const Sequence *s, gander_generator *generator, Reply *reply)
@@ -124,7 +69,7 @@ static int stream(const Arguments *a, const Sequence *s, gander_generator *gener
         if (a->json)
             status = keep_piece(reply, piece);
         else if (has_text)
-            print_text(piece->text, piece->length);
+            print_text(stdout, piece->text, piece->length);
         else
             printf("%s%d", reply->n_tokens ? "," : "", piece->token);
         status = status ? status : flush_output();
@@ -142,7 +87,7 @@ static int continue_prompt(const Arguments *a, const Sequence *s, gander_generat
     double fed = now();
     if (!a->json && a->prompt && isatty(STDOUT_FILENO)) { /* So that the two read as one text. */
         fputs("\033[2m", stdout);
-        print_text(s->prompt.text, s->prompt.length);
+        print_text(stdout, s->prompt.text, s->prompt.length);
         fputs("\033[0m", stdout);
     }
     reply->finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE;
@@ -190,21 +135,15 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
 
 static int run(const Arguments *a)
 {
-    gander_logit_bias *biases = calloc(a->biases.count + 1, sizeof *biases);
-    if (!biases)
-        return out_of_memory();
-    uint64_t seed;
+    Choices choices;
     Sequence s = {0};
-    int status = read_choices(a, &seed, biases);
+    int status = choices_read(a, &choices);
     if (!status && !(status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s))) {
-        gander_sampling sampling = choose_sampling(a, s.model);
-        sampling.seed = seed;
-        sampling.biases = biases;
-        sampling.n_biases = a->biases.count;
+        gander_sampling sampling = choose_sampling(a, &choices, s.model);
         status = generate(a, &s, &sampling);
     }
     sequence_close(&s);
-    free(biases);
+    free(choices.biases);
     return status;
 }
 
@@ -217,6 +156,7 @@ const Command run_command = {
     "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
     "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
     "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
-    TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_RUN,
+    TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
+        TAKES_SAMPLING | FOR_RUN,
     run,
 };

@@ -33,6 +33,15 @@ void catch_signals(void)
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
 }
 
+bool forget_ctrl_c(void)
+{
+    if (stop_requested == SIGINT) {
+        stop_requested = 0;
+        catch_signals();
+    }
+    return !stop_requested;
+}
+
 bool interrupted(void)
 {
     return stop_requested;

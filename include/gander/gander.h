@@ -4,6 +4,7 @@
 #define GANDER_GANDER_H
 
 #include "gander/base.h"
+#include "gander/chat.h"
 #include "gander/device.h"
 #include "gander/generate.h"
 #include "gander/hooks.h"
@@ -12,6 +13,7 @@
 #include "gander/runner.h"
 #include "gander/sampler.h"
 #include "gander/state.h"
+#include "gander/template.h"
 #include "gander/tensor.h"
 #include "gander/tokenizer.h"
 

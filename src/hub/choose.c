@@ -14,7 +14,8 @@ static const char *const VOCABULARIES[] = {"tokenizer.json", "tokenizer.model", 
 /* Of these, all that it has. */
 static const char *const SETTINGS[] = {"config.json",           "generation_config.json",
                                        "tokenizer_config.json", "special_tokens_map.json",
-                                       "added_tokens.json",     "chat_template.jinja"};
+                                       "added_tokens.json",     "chat_template.jinja",
+                                       "chat_template.json"};
 
 typedef struct Chooser {
     Snapshot *snapshot;

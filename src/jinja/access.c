@@ -134,7 +134,7 @@ Value value_slice(Render *r, Value subject, Value start, Value stop, Value step)
     if (subject.kind == KIND_LIST)
         return LIST(chosen, subject.flavour);
     Writer w = {0};
-    FOR_ITEMS(r, character, chosen)
+    FOR_ITEMS (r, character, chosen)
         write_value(r, &w, *character);
     return STRING(writer_string(&w));
 }

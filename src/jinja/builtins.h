@@ -12,8 +12,8 @@ typedef struct Arguments {
 } Arguments;
 
 typedef struct Call {
-    Value self;                 /* What is filtered or tested, or has the method. */
-    Value at[MOST_PARAMETERS];  /* In the order of Builtin.parameters; undefined if left out. */
+    Value self;                /* What is filtered or tested, or has the method. */
+    Value at[MOST_PARAMETERS]; /* In the order of Builtin.parameters; undefined if left out. */
     bool given[MOST_PARAMETERS];
     Arguments all; /* Their arrays do not outlive the call. */
     int variant;

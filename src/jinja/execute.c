@@ -41,7 +41,7 @@ static List chosen_items(Render *r, Scope *scope, const Node *node, Value iterab
     List all = expect_iterable(r, iterable), chosen = {0};
     if (!node->condition)
         return all;
-    FOR_ITEMS(r, item, all) {
+    FOR_ITEMS (r, item, all) {
         assign(r, scope, node->target, *item);
         if (value_is_true(jinja_evaluate(r, scope, node->condition)))
             list_append(r, &chosen, *item);
@@ -59,7 +59,7 @@ static Flow run_loop(Render *r, Loop start, Value iterable, Writer *out)
     *loop = start;
     loop->items = chosen_items(r, scope, node, iterable);
     bool reached_end = false; /* Of the body. Jinja runs `else` unless some pass did. */
-    FOR_ITEMS(r, item, loop->items) {
+    FOR_ITEMS (r, item, loop->items) {
         loop->index = (size_t)(item - loop->items.items);
         scope->names.count = 0; /* What one pass sets, the next does not see. */
         define(r, scope, text_of("loop"), (Value){KIND_LOOP, .loop = loop});

@@ -23,10 +23,10 @@ static Value range(Render *r, const Call *call)
 static Value make_dict(Render *r, const Call *call)
 {
     Dict dict = {0};
-    FOR_ITEMS(r, source, call->all.positional) {
-        List pairs = source->kind == KIND_DICT ? dict_pairs(r, source->dict)
-                                               : expect_iterable(r, *source);
-        FOR_ITEMS(r, pair, pairs) {
+    FOR_ITEMS (r, source, call->all.positional) {
+        List pairs =
+            source->kind == KIND_DICT ? dict_pairs(r, source->dict) : expect_iterable(r, *source);
+        FOR_ITEMS (r, pair, pairs) {
             if (pair->kind != KIND_LIST || pair->list.count != 2)
                 return render_fail_type(r, "a pair", *pair);
             dict_set(r, &dict, pair->list.items[0], pair->list.items[1]);
@@ -68,12 +68,9 @@ static Value format_now(Render *r, const Call *call)
 }
 
 const Builtin jinja_globals[] = {
-    {"range", range, "start stop step"},
-    {"dict", make_dict, "*"},
-    {"namespace", make_namespace, "*"},
-    {"raise_exception", raise_exception, "message"},
-    {"strftime_now", format_now, "format"},
-    {0},
+    {"range", range, "start stop step"},    {"dict", make_dict, "*"},
+    {"namespace", make_namespace, "*"},     {"raise_exception", raise_exception, "message"},
+    {"strftime_now", format_now, "format"}, {0},
 };
 
 static Value copy(Render *r, const Call *call)
@@ -85,14 +82,14 @@ static Value copy(Render *r, const Call *call)
 static Value list_count(Render *r, const Call *call)
 {
     size_t count = 0;
-    FOR_ITEMS(r, item, call->self.list)
+    FOR_ITEMS (r, item, call->self.list)
         count += value_equals(r, *item, call->at[0]);
     return INTEGER(count);
 }
 
 static Value list_index(Render *r, const Call *call)
 {
-    FOR_ITEMS(r, item, call->self.list)
+    FOR_ITEMS (r, item, call->self.list)
         if (value_equals(r, *item, call->at[0]))
             return INTEGER(item - call->self.list.items);
     return render_fail(r, "the list does not hold that item");
@@ -128,12 +125,8 @@ static Value dict_values(Render *r, const Call *call)
 }
 
 const Builtin jinja_dict_methods[] = {
-    {"get", dict_get, "key default"},
-    {"items", dict_items, ""},
-    {"keys", dict_keys, ""},
-    {"values", dict_values, ""},
-    {"copy", copy, ""},
-    {0},
+    {"get", dict_get, "key default"}, {"items", dict_items, ""}, {"keys", dict_keys, ""},
+    {"values", dict_values, ""},      {"copy", copy, ""},        {0},
 };
 
 static Value loop_cycle(Render *r, const Call *call)

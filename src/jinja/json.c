@@ -154,7 +154,10 @@ static void dump_value(Dump *d, Value value)
     else if (value.kind == KIND_BOOLEAN)
         write_own(r, &d->out, value.integer ? "true" : "false");
     else if (value.kind == KIND_REAL && !isfinite(value.real))
-        write_own(r, &d->out, isnan(value.real) ? "NaN" : value.real < 0 ? "-Infinity" : "Infinity");
+        write_own(r, &d->out,
+                  isnan(value.real) ? "NaN"
+                  : value.real < 0  ? "-Infinity"
+                                    : "Infinity");
     else if (value_is_number(value))
         write_repr(r, &d->out, value);
     else if (value.kind == KIND_STRING)

@@ -29,7 +29,7 @@ static Value sort_key(Render *r, Value item, Value path, Value case_sensitive)
 static Dict sorted_by(Render *r, List items, Value path, Value case_sensitive, bool descending)
 {
     Dict keyed = {0};
-    FOR_ITEMS(r, item, items)
+    FOR_ITEMS (r, item, items)
         dict_append(r, &keyed, sort_key(r, *item, path, case_sensitive), *item);
     entries_sort(r, keyed.entries, keyed.count, descending);
     return keyed;
@@ -103,7 +103,7 @@ static Value unique(Render *r, const Call *call)
 {
     List all = expect_iterable(r, call->self);
     Dict seen = {0};
-    FOR_ITEMS(r, item, all) {
+    FOR_ITEMS (r, item, all) {
         Value key = sort_key(r, *item, call->at[1], call->at[0]);
         if (!dict_find(r, seen, key))
             dict_append(r, &seen, key, *item);
@@ -115,7 +115,7 @@ static Value join(Render *r, const Call *call)
 {
     List all = expect_iterable(r, call->self);
     Writer w = {0};
-    FOR_ITEMS(r, item, all) {
+    FOR_ITEMS (r, item, all) {
         if (item != all.items)
             write_value(r, &w, call->at[0]);
         write_value(r, &w, follow(r, *item, call->at[1]));
@@ -127,7 +127,7 @@ static Value sum(Render *r, const Call *call)
 {
     List all = expect_iterable(r, call->self);
     Value total = call->given[1] ? call->at[1] : INTEGER(0);
-    FOR_ITEMS(r, item, all)
+    FOR_ITEMS (r, item, all)
         total = operator_apply(r, OPERATOR_ADD, total, follow(r, *item, call->at[0]));
     return total;
 }
@@ -170,7 +170,7 @@ static Value map(Render *r, const Call *call)
     Value filter = shift(&rest), path = named_argument(r, call, "attribute");
     Value fallback = named_argument(r, call, "default");
     bool follows = filter.kind == KIND_UNDEFINED && path.kind != KIND_UNDEFINED;
-    FOR_ITEMS(r, item, all) {
+    FOR_ITEMS (r, item, all) {
         Value result = follows ? follow(r, *item, path)
                                : apply_filter(r, expect_string(r, filter).text, *item, rest);
         bool falls_back = follows && result.kind == KIND_UNDEFINED && fallback.kind > KIND_NONE;
@@ -187,7 +187,7 @@ static Value choose(Render *r, const Call *call)
     Arguments rest = call->all;
     Value path = call->variant & BY_ATTRIBUTE ? shift(&rest) : NONE;
     Value test = shift(&rest);
-    FOR_ITEMS(r, item, all) {
+    FOR_ITEMS (r, item, all) {
         Value tested = follow(r, *item, path);
         bool passes = test.kind == KIND_UNDEFINED
                           ? value_is_true(tested)

@@ -11,7 +11,8 @@ Value own_string(Render *r, Text text)
     return STRING(((String){text, own ? memset(own, 1, text.length) : NULL}));
 }
 
-/* Reads the escape after a backslash. Returns its length, or 0 if the backslash stands for itself. */
+/* Reads the escape after a backslash. Returns its length, or 0 if the backslash stands for itself.
+ */
 static size_t read_escape(Render *r, Text text, uint32_t *code)
 {
     static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";

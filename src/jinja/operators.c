@@ -111,7 +111,7 @@ static bool contains(Render *r, Value whole, Value part)
     if (whole.kind == KIND_DICT)
         return dict_find(r, whole.dict, part);
     List items = expect_iterable(r, whole);
-    FOR_ITEMS(r, item, items)
+    FOR_ITEMS (r, item, items)
         if (value_equals(r, *item, part))
             return true;
     return false;

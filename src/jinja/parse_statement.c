@@ -105,8 +105,8 @@ static Node *parse_set(Parser *p)
 {
     Node *node = parser_node(p, NODE_SET, NULL);
     node->target = parse_tuple(p, parse_target);
-    node->subject = parser_takes(p, "=") ? parse_tuple(p, parse_expression)
-                                         : parse_capture(p, false, "endset");
+    node->subject =
+        parser_takes(p, "=") ? parse_tuple(p, parse_expression) : parse_capture(p, false, "endset");
     return node;
 }
 

@@ -50,7 +50,9 @@ static void write_quoted(Render *r, Writer *w, String string)
             snprintf(escape, sizeof escape, "\\%c", "tn  r"[c.code - '\t']);
         else if (!is_printable(c.code))
             snprintf(escape, sizeof escape,
-                     c.code <= 0xff ? "\\x%02x" : c.code <= 0xffff ? "\\u%04x" : "\\U%08x",
+                     c.code <= 0xff     ? "\\x%02x"
+                     : c.code <= 0xffff ? "\\u%04x"
+                                        : "\\U%08x",
                      (unsigned)c.code);
         if (*escape)
             write_own(r, w, escape);
@@ -64,7 +66,7 @@ static void write_quoted(Render *r, Writer *w, String string)
 static void write_list(Render *r, Writer *w, List list, bool is_tuple)
 {
     write_own(r, w, is_tuple ? "(" : "[");
-    FOR_ITEMS(r, item, list) {
+    FOR_ITEMS (r, item, list) {
         write_own(r, w, item == list.items ? "" : ", ");
         write_repr(r, w, *item);
     }

@@ -41,7 +41,7 @@ static Value has_affix(Render *r, const Call *call)
     Text text = searched(r, call);
     if (call->at[0].flavour != FLAVOUR_TUPLE)
         return BOOLEAN(has_at_side(text, expect_string(r, call->at[0]).text, call->variant));
-    FOR_ITEMS(r, affix, call->at[0].list)
+    FOR_ITEMS (r, affix, call->at[0].list)
         if (render_scan(r, text) && has_at_side(text, expect_string(r, *affix).text, call->variant))
             return BOOLEAN(true);
     return BOOLEAN(false);
@@ -202,7 +202,7 @@ static Value join(Render *r, const Call *call)
 {
     List items = expect_iterable(r, call->at[0]);
     Writer w = {0};
-    FOR_ITEMS(r, item, items) {
+    FOR_ITEMS (r, item, items) {
         write_repeated(r, &w, call->self.string, item != items.items);
         write_string(r, &w, expect_string(r, *item));
     }

@@ -62,7 +62,7 @@ static Value indent(Render *r, const Call *call)
     String whole = string_join(r, expect_string(r, call->self), (String){text_of("\n")});
     List lines = string_lines(r, whole, false);
     Writer w = {0};
-    FOR_ITEMS(r, line, lines) {
+    FOR_ITEMS (r, line, lines) {
         bool is_first = line == lines.items;
         write_own(r, &w, is_first ? "" : "\n");
         if (is_first ? first : blank || line->string.text.length) {

@@ -6,9 +6,18 @@
 const char *value_kind_name(Value value)
 {
     static const char *const names[] = {
-        "an undefined value", "none",   "a boolean", "an integer", "a float",
-        "a string",           "a list", "a mapping", "a namespace", "a loop",
-        "a macro",            "a function",
+        "an undefined value",
+        "none",
+        "a boolean",
+        "an integer",
+        "a float",
+        "a string",
+        "a list",
+        "a mapping",
+        "a namespace",
+        "a loop",
+        "a macro",
+        "a function",
     };
     return value.flavour == FLAVOUR_TUPLE ? "a tuple" : names[value.kind];
 }
@@ -185,7 +194,7 @@ void list_append(Render *r, List *list, Value item)
 
 void list_extend(Render *r, List *list, List more)
 {
-    FOR_ITEMS(r, item, more)
+    FOR_ITEMS (r, item, more)
         list_append(r, list, *item);
 }
 
@@ -258,9 +267,10 @@ static void merge_sort(Render *r, Entry *entries, size_t count, int direction, E
     merge_sort(r, entries, half, direction, spare);
     merge_sort(r, entries + half, count - half, direction, spare);
     for (size_t i = 0; i < count; i++) {
-        bool takes_right = left == half ||
-                           (right < count &&
-                            direction * value_compare(r, entries[right].key, entries[left].key) < 0);
+        bool takes_right =
+            left == half ||
+            (right < count &&
+             direction * value_compare(r, entries[right].key, entries[left].key) < 0);
         spare[i] = entries[takes_right ? right++ : left++];
     }
     memcpy(entries, spare, count * sizeof *entries);

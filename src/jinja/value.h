@@ -118,8 +118,8 @@ struct Entry {
 #define DICT(content) ((Value){KIND_DICT, .dict = (content)})
 
 /* Visits a List's items until the Render fails. */
-#define FOR_ITEMS(r, item, of)                                                            \
-    for (const Value *(item) = (of).items;                                                \
+#define FOR_ITEMS(r, item, of)             \
+    for (const Value *(item) = (of).items; \
          (item) && (item) < (of).items + (of).count && render_spend(r, 1); (item)++)
 
 /* render.c: failures and limits. */

@@ -19,22 +19,6 @@ void added_tokens_free(AddedTokens *added)
     *added = (AddedTokens){0};
 }
 
-static size_t leading_space(Text text)
-{
-    Text rest = text;
-    while (rest.length && unicode_is_space(utf8_first(rest).code))
-        rest = text_from(rest, utf8_first(rest).length);
-    return text.length - rest.length;
-}
-
-static size_t trailing_space(Text text)
-{
-    Text rest = text;
-    while (rest.length && unicode_is_space(utf8_last(rest).code))
-        rest.length -= utf8_last(rest).length;
-    return text.length - rest.length;
-}
-
 /* Whether a spelling of `token`, between `before` and `after`, is that token. */
 static bool counts(const AddedToken *token, unsigned flags, Text before, Text after)
 {
@@ -44,6 +28,23 @@ static bool counts(const AddedToken *token, unsigned flags, Text before, Text af
         return false;
     return !token->single_word || !((before.length && unicode_is_word(utf8_last(before).code)) ||
                                     (after.length && unicode_is_word(utf8_first(after).code)));
+}
+
+/* DeepSeek does not call the tokens that mark its turns special, so their bars must tell. */
+static bool is_control(const AddedToken *token, Text spelling)
+{
+    return token->special || text_starts_with(spelling, text_of("<|")) ||
+           text_starts_with(spelling, text_of("<\xef\xbd\x9c")); /* U+FF5C, the wide bar. */
+}
+
+bool added_tokens_spell_control(const AddedTokens *added, Text text)
+{
+    for (; added->count && text.length; text = text_from(text, 1)) {
+        TrieMatch match = trie_longest(&added->by_spelling, text);
+        if (match.length && is_control(&added->items[match.value], text))
+            return true;
+    }
+    return false;
 }
 
 gander_status added_stage_take(void *self, Piece piece, gander_error *err)
@@ -60,10 +61,14 @@ gander_status added_stage_take(void *self, Piece piece, gander_error *err)
         const AddedToken *token = &stage->added->items[match.value];
         if (!counts(token, stage->flags, text_slice(text, 0, start), text_from(text, at)))
             continue;
+        bool has_data =
+            piece.own ? memchr(piece.own + start, 0, match.length) != NULL : stage->takes_data;
+        if (has_data && is_control(token, text_slice(text, start, at)))
+            continue;
         if (token->lstrip)
-            start -= trailing_space(text_slice(text, done, start));
+            start = done + text_trim_end(text_slice(text, done, start)).length;
         if (token->rstrip)
-            at += leading_space(text_from(text, at));
+            at = text.length - text_trim_start(text_from(text, at)).length;
         TRY(stage_give(stage->next, piece, done, start, err));
         TRY(id_list_append(stage->out, (int32_t)token->id, err));
         done = at;

@@ -30,8 +30,12 @@ typedef struct AddedStage {
     unsigned flags; /* GANDER_ENCODE_* */
     IdList *out;
     Stage next;
+    bool takes_data; /* A piece with no marks is all from a message. */
 } AddedStage;
 
 gander_status added_stage_take(void *self, Piece piece, gander_error *err);
+
+/* Whether `text` spells, anywhere, a token that a message must not. */
+bool added_tokens_spell_control(const AddedTokens *added, Text text);
 
 #endif

@@ -113,4 +113,8 @@ SpacePrefix sidecars_space_prefix(const Sidecars *sidecars);
 /* Takes from them more added tokens, the BOS and the ends. */
 gander_status read_sidecars(Builder *builder, const Sidecars *sidecars);
 
+/* These take the chat template and the named tokens, once the rest has been read. */
+gander_status read_chat_sidecars(Builder *builder, const Sidecars *sidecars, const char *folder);
+gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf);
+
 #endif

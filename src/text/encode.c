@@ -22,7 +22,47 @@ static gander_status world_stage_take(void *self, Piece piece, gander_error *err
     return GANDER_OK;
 }
 
-static gander_status encode_text(const gander_tokenizer *tokenizer, Text text, unsigned flags,
+/* The normaliser loses track of which bytes a message supplied, and some control tokens are only
+ * looked for after it. So data that would spell one goes through on its own, as text. */
+typedef struct GuardStage {
+    const gander_tokenizer *tokenizer;
+    AddedStage *guarded;
+    Stage next;
+} GuardStage;
+
+static gander_status spells_control(const gander_tokenizer *tokenizer, Text text, bool *out,
+                                    gander_error *err)
+{
+    TextBuffer normal = {0};
+    gander_status status = tokenizer_normalize(tokenizer, text, &normal, err);
+    *out = added_tokens_spell_control(&tokenizer->added_normalized, text_buffer_view(&normal));
+    free(normal.bytes);
+    return status;
+}
+
+static gander_status guard_stage_take(void *self, Piece piece, gander_error *err)
+{
+    const GuardStage *stage = self;
+    size_t done = 0;
+    for (size_t start = 0, end; start < piece.text.length; start = end + 1) {
+        const uint8_t *next_own = memchr(piece.own + start, 1, piece.text.length - start);
+        bool is_suspect = false;
+        end = next_own ? (size_t)(next_own - piece.own) : piece.text.length;
+        if (end > start)
+            TRY(spells_control(stage->tokenizer, text_slice(piece.text, start, end), &is_suspect,
+                               err));
+        if (!is_suspect)
+            continue;
+        TRY(stage_give(stage->next, piece, done, start, err));
+        stage->guarded->takes_data = true;
+        TRY(stage_give(stage->next, piece, start, end, err));
+        stage->guarded->takes_data = false;
+        done = end;
+    }
+    return stage_give(stage->next, piece, done, piece.text.length, err);
+}
+
+static gander_status encode_text(const gander_tokenizer *tokenizer, Piece whole, unsigned flags,
                                  IdList *out, gander_error *err)
 {
     /* The chain is built from its end. */
@@ -35,9 +75,12 @@ static gander_status encode_text(const gander_tokenizer *tokenizer, Text text, u
     AddedStage added_normalized = {&tokenizer->added_normalized, flags, out, next};
     next = (Stage){added_stage_take, &added_normalized};
     next = step_chain_start(&normalizer, &tokenizer->normalizer, next);
+    GuardStage guard = {tokenizer, &added_normalized, next};
+    if (whole.own && tokenizer->normalizer.count && tokenizer->added_normalized.count)
+        next = (Stage){guard_stage_take, &guard};
     AddedStage added = {&tokenizer->added, flags, out, next};
 
-    gander_status status = added_stage_take(&added, (Piece){text, .is_first = true}, err);
+    gander_status status = added_stage_take(&added, whole, err);
     step_chain_free(&normalizer);
     step_chain_free(&pre_tokenizer);
     bpe_stage_free(&bpe);
@@ -56,10 +99,11 @@ static gander_status encode_framed(const gander_tokenizer *tokenizer, Text text,
 {
     if (!RESERVE(out->ids, out->capacity, 1)) /* Even no ids are not NULL. */
         return FAIL_MEMORY(err);
+    const Piece whole = {text, .is_first = true};
     if (flags & GANDER_ENCODE_NO_BOS)
-        return encode_text(tokenizer, text, flags, out, err);
+        return encode_text(tokenizer, whole, flags, out, err);
     TRY(append_ids(out, &tokenizer->before, err));
-    TRY(encode_text(tokenizer, text, flags, out, err));
+    TRY(encode_text(tokenizer, whole, flags, out, err));
     return append_ids(out, &tokenizer->after, err);
 }
 
@@ -81,6 +125,12 @@ gander_status gander_encode(const gander_tokenizer *tokenizer, const char *text,
     *tokens = out.ids;
     *n_tokens = out.count;
     return GANDER_OK;
+}
+
+gander_status tokenizer_encode_chat(const gander_tokenizer *tokenizer, Text text,
+                                    const uint8_t *own, IdList *out, gander_error *err)
+{
+    return encode_text(tokenizer, (Piece){text, true, own}, GANDER_ENCODE_TEMPLATE, out, err);
 }
 
 static gander_status collect(void *buffer, Piece piece, gander_error *err)

@@ -102,6 +102,8 @@ static gander_status load_file(const char *path, gander_tokenizer **out, gander_
         status = read_file(&builder, &file, path);
     if (status == GANDER_OK)
         status = error_at(err, read_sidecars(&builder, &sidecars), folder);
+    if (status == GANDER_OK)
+        status = read_chat_sidecars(&builder, &sidecars, folder);
     sidecars_close(&sidecars);
     file_unmap(&file);
     free(folder);

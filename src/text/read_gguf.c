@@ -184,5 +184,6 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
     TRY(builder_add_end(builder, find_id(gguf, KEY("eos_token_id"))));
     TRY(builder_add_end(builder, find_id(gguf, KEY("eot_token_id"))));
     TRY(builder_add_end(builder, find_id(gguf, KEY("eom_token_id"))));
-    return builder_add_usual_ends(builder); /* Conversion keeps one EOS from a model's list. */
+    TRY(builder_add_usual_ends(builder)); /* Conversion keeps one EOS from a model's list. */
+    return read_gguf_chat(builder, gguf);
 }

@@ -40,6 +40,7 @@ static gander_status give_rewritten(StepStage *stage, Piece piece, gander_error 
 {
     TRY(text_buffer_status(&stage->rewritten, err));
     piece.text = text_buffer_view(&stage->rewritten);
+    piece.own = NULL;
     stage->rewritten.length = 0;
     return stage_give(stage->next, piece, 0, piece.text.length, err);
 }

@@ -76,7 +76,8 @@ gander_status id_list_append(IdList *list, int32_t id, gander_error *err);
 /* A part of the text that is being encoded. */
 typedef struct Piece {
     Text text;
-    bool is_first; /* Nothing comes before it. */
+    bool is_first;      /* Nothing comes before it. */
+    const uint8_t *own; /* As for tokenizer_encode_chat(); NULL where that is not known. */
 } Piece;
 
 /* A stage of encoding. It takes pieces in order, and hands what it makes of them to the next. */
@@ -91,7 +92,8 @@ static inline gander_status stage_give(Stage stage, Piece piece, size_t start, s
 {
     if (start >= end)
         return GANDER_OK;
-    Piece part = {text_slice(piece.text, start, end), piece.is_first && start == 0};
+    Piece part = {text_slice(piece.text, start, end), piece.is_first && start == 0,
+                  piece.own ? piece.own + start : NULL};
     return stage.take(stage.self, part, err);
 }
 

@@ -25,6 +25,7 @@ void gander_tokenizer_free(gander_tokenizer *tokenizer)
     free(tokenizer->before.ids);
     free(tokenizer->after.ids);
     free(tokenizer->ends.ids);
+    arena_free(&tokenizer->chat.arena);
     free(tokenizer);
 }
 
@@ -58,6 +59,16 @@ const char *gander_token_bytes(const gander_tokenizer *tokenizer, int32_t token,
     Text text = vocabulary_text(&tokenizer->vocabulary, token);
     *length = text.length;
     return text.bytes;
+}
+
+const ChatSettings *tokenizer_chat_settings(const gander_tokenizer *tokenizer)
+{
+    return &tokenizer->chat;
+}
+
+bool tokenizer_is_world(const gander_tokenizer *tokenizer)
+{
+    return tokenizer->kind == TOKENIZER_WORLD;
 }
 
 bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token)

@@ -4,6 +4,7 @@
 
 #include "format/checkpoint.h"
 #include "gander/tokenizer.h"
+#include "text/chat_settings.h"
 
 /* Finds the tokenizer inside a checkpoint or beside it. With `use_hub`, a bare RWKV file whose
  * vocabulary has a known size takes it from the hub. GANDER_ERROR_NOT_FOUND means that there is
@@ -11,6 +12,14 @@
 gander_status tokenizer_for_checkpoint(const Checkpoint *checkpoint, bool use_hub,
                                        const gander_progress *progress, gander_tokenizer **out,
                                        gander_error *err);
+
+/* Appends the ids of a rendered chat template. `own` has a byte for each of the text's, which is 0
+ * where a message supplied it; no such byte becomes part of a token that shapes a conversation. */
+gander_status tokenizer_encode_chat(const gander_tokenizer *tokenizer, Text text,
+                                    const uint8_t *own, IdList *out, gander_error *err);
+
+const ChatSettings *tokenizer_chat_settings(const gander_tokenizer *tokenizer);
+bool tokenizer_is_world(const gander_tokenizer *tokenizer);
 
 /* Whether `token` ends a generated text, by any of the model's files. */
 bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token);

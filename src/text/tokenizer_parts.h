@@ -29,6 +29,7 @@ struct gander_tokenizer {
     IdList ends;          /* Each of these ends a generated text. */
     int32_t bos, eos;     /* -1 where there is none. */
     bool strips_space;    /* Decoding drops a space that begins the text. */
+    ChatSettings chat;
 };
 
 /* An empty tokenizer, or NULL when out of memory. */

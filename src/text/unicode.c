@@ -70,6 +70,20 @@ bool unicode_is_word(int32_t code)
            category == UTF8PROC_CATEGORY_PC || code == NON_JOINER || code == JOINER;
 }
 
+Text text_trim_start(Text text)
+{
+    while (text.length && unicode_is_space(utf8_first(text).code))
+        text = text_from(text, utf8_first(text).length);
+    return text;
+}
+
+Text text_trim_end(Text text)
+{
+    while (text.length && unicode_is_space(utf8_last(text).code))
+        text.length -= utf8_last(text).length;
+    return text;
+}
+
 /* Normalising is decomposing, sorting the combining marks, and composing again. utf8proc_map()
  * does all three, but sorts by insertion, which is quadratic in a long run of marks. */
 

@@ -26,6 +26,10 @@ void utf8_append(TextBuffer *buffer, int32_t code);
 bool unicode_is_space(int32_t code);
 bool unicode_is_word(int32_t code);
 
+/* Without the white space at one end. */
+Text text_trim_start(Text text);
+Text text_trim_end(Text text);
+
 typedef enum NormalForm { FORM_NFC, FORM_NFD, FORM_NFKC, FORM_NFKD } NormalForm;
 
 /* Appends `text` in a normal form. Bytes that are not UTF-8 stay as they are. */

@@ -28,6 +28,12 @@ PROMPTS = [
     "The list so far: " + ", ".join(map(str, range(1, 40))) + ",",
 ]
 
+CHATS = [
+    (None, ["My name is Ada. Say hello.", "What do geese eat?", "What is my name?"]),
+    ("Answer in one sentence.", ["Où est Paris ? 🪿", "And Rome?", "Which is larger?"]),
+]
+REPLY_TOKENS = 96
+
 
 def run_transformers(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
     loaded = AutoModelForCausalLM.from_pretrained(
@@ -69,7 +75,28 @@ def record_smollm() -> None:
     (recordings.FOLDER / "smollm2.json").write_text(f"[\n{lines}\n]\n")
 
 
+def record_smollm_chats() -> None:
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    cases = []
+    for system, questions in CHATS:
+        messages = [dict(role="system", content=system)] if system else []
+        for question in questions:
+            messages.append(dict(role="user", content=question))
+            inputs = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )
+            ids = inputs.input_ids[0].tolist()
+            out = model.generate(**inputs, max_new_tokens=REPLY_TOKENS, do_sample=False)
+            reply = tokenizer.decode(out[0, len(ids) :], skip_special_tokens=True)
+            messages.append(dict(role="assistant", content=reply))
+        cases.append(dict(messages=messages, max_tokens=REPLY_TOKENS, last_prompt=ids))
+    lines = ",\n".join(map(json.dumps, cases))
+    (recordings.FOLDER / "smollm2-chats.json").write_text(f"[\n{lines}\n]\n")
+
+
 def main() -> None:
+    record_smollm_chats()
     record_smollm()
     for name, model in recordings.MODELS.items():
         run = run_transformers if isinstance(model, Llama) else run_rwkv

@@ -1,0 +1,198 @@
+#include "chat.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* With nobody there to press Ctrl-C, a reply that repeats itself must end somehow. */
+enum { PIPED_TOKENS = 4096 };
+
+#define COMMANDS                                                   \
+    "  /undo           take back the last message and its reply\n" \
+    "  /retry          reply again to the last message\n"          \
+    "  /think on|off   think before answering, or do not\n"        \
+    "  /clear          start over\n"                               \
+    "  /exit           leave, as Ctrl-D does\n"                    \
+    "Ctrl-C ends a reply. A typed line that ends in \\ goes on, and // sends a first /."
+
+typedef struct Talk {
+    const Arguments *arguments;
+    Choices choices;
+    Input *input;
+    gander_model *model;
+    gander_runner *runner;
+    gander_template *chat_template;
+    gander_chat *chat;
+    gander_thinking thinking;
+    size_t dropped;
+    bool is_over;
+} Talk;
+
+static bool read_thinking(const char *word, gander_thinking *out)
+{
+    bool on = strcmp(word, "on") == 0;
+    if (!on && strcmp(word, "off") != 0)
+        return false;
+    *out = on ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
+    return true;
+}
+
+/* Replies to `message`, or if that is NULL, again to the last one. */
+static int reply(Talk *t, const char *message, size_t length)
+{
+    const Arguments *a = t->arguments;
+    gander_sampling sampling = choose_sampling(a, &t->choices, t->model);
+    t->choices.seed++; /* Or /retry would say the same again. */
+    size_t most = input_is_typed(t->input) ? 0 : PIPED_TOKENS;
+    gander_generate_options generate = {
+        .size = sizeof generate,
+        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, most),
+        .sampling = &sampling,
+        .stops = a->stops.items,
+        .n_stops = a->stops.count,
+    };
+    gander_reply_options options = {sizeof options, t->thinking, &generate};
+    gander_error err;
+    gander_status status = message ? gander_chat_say(t->chat, message, length, &options, &err)
+                                   : gander_chat_retry(t->chat, &options, &err);
+    if (status == GANDER_OK)
+        return show_reply(t->chat, a->json, &t->dropped);
+    if (status == GANDER_ERROR_CANCELLED)
+        note("interrupted before the reply; the conversation is as it was");
+    else if (status == GANDER_ERROR_NOT_FOUND)
+        note("%s", err.message);
+    else
+        return report(&err);
+    return 0;
+}
+
+static bool is_blank(const char *text)
+{
+    return text[strspn(text, " \t")] == '\0';
+}
+
+static bool is_command(const char *line, const char *name)
+{
+    return strncmp(line, name, strlen(name)) == 0 && is_blank(line + strlen(name));
+}
+
+static int obey(Talk *t, const char *line)
+{
+    char word[8] = "";
+    if (is_command(line, "/retry"))
+        return reply(t, NULL, 0);
+    if (is_command(line, "/undo")) {
+        note("%s", gander_chat_undo(t->chat) ? "the last message and its reply are taken back"
+                                             : "there is nothing to take back");
+    } else if (is_command(line, "/clear")) {
+        while (gander_chat_undo(t->chat))
+            continue;
+        note("the conversation starts over");
+    } else if (is_command(line, "/exit") || is_command(line, "/quit")) {
+        t->is_over = true;
+    } else if (sscanf(line, "/think %7s", word) == 1 && read_thinking(word, &t->thinking)) {
+        note("thinking is %s", word);
+    } else if (is_command(line, "/help")) {
+        fputs(COMMANDS "\n", stderr);
+    } else {
+        note("that is not a command; /help lists them");
+    }
+    return 0;
+}
+
+/* A slash and a word. A path, such as /etc/hosts, begins a message. */
+static bool looks_like_command(const char *line)
+{
+    if (*line++ != '/' || !islower((unsigned char)*line))
+        return false;
+    while (islower((unsigned char)*line))
+        line++;
+    return *line == '\0' || *line == ' ';
+}
+
+static int converse(Talk *t)
+{
+    bool is_typed = input_is_typed(t->input);
+    if (is_typed)
+        note("/help lists the commands, and Ctrl-D leaves");
+    while (!t->is_over) {
+        const char *line;
+        size_t length;
+        int status = input_read(t->input, &line, &length);
+        if (status || !line)
+            return status;
+        if (strspn(line, " \t\n") == length)
+            continue;
+        bool is_escaped = line[0] == '/' && looks_like_command(line + 1);
+        status = looks_like_command(line) ? obey(t, line)
+                                          : reply(t, line + is_escaped, length - is_escaped);
+        if (!forget_ctrl_c())
+            return status ? status : failure("interrupted");
+        if (status && (!is_typed || ferror(stdout))) /* A person can try something else. */
+            return status;
+        if (is_typed && !t->is_over)
+            fputc('\n', stderr);
+    }
+    return 0;
+}
+
+static gander_status open_template(Talk *t, gander_error *err)
+{
+    gander_template_options options = {sizeof options, gander_model_tokenizer(t->model, NULL),
+                                       t->arguments->chat_template};
+    gander_status status = gander_template_create(&options, &t->chat_template, err);
+    bool is_rwkv = strncmp(gander_model_describe(t->model)->architecture, "rwkv", 4) == 0;
+    if (status != GANDER_ERROR_NOT_FOUND || options.file || !is_rwkv)
+        return status;
+    options.text = GANDER_TEMPLATE_RWKV; /* Even where its vocabulary is not World's. */
+    return gander_template_create(&options, &t->chat_template, err);
+}
+
+static int open_talk(Talk *t)
+{
+    const Arguments *a = t->arguments;
+    if (a->think && !read_thinking(a->think, &t->thinking))
+        return usage_error(a->command, "--think is on or off, not \"%s\"", a->think);
+    if (a->n_tokens == 0)
+        return usage_error(a->command, "--max-tokens is at least 1, or -1 for no limit");
+    gander_model_options model;
+    int status = choices_read(a, &t->choices);
+    if (status || (status = model_options(a, &model)))
+        return status;
+    model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
+    model.context_shift = true;
+    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
+    gander_error err;
+    if (gander_model_load(a->model, &model, &t->model, &err) || open_template(t, &err) ||
+        gander_runner_create(t->model, &t->runner, &err) ||
+        gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err))
+        return report(&err);
+    return input_open(&t->input);
+}
+
+static int chat(const Arguments *a)
+{
+    Talk t = {a};
+    int status = open_talk(&t);
+    if (!status)
+        status = converse(&t);
+    input_close(t.input);
+    gander_chat_free(t.chat);
+    gander_template_free(t.chat_template);
+    gander_runner_free(t.runner);
+    gander_model_free(t.model);
+    free(t.choices.biases);
+    return status;
+}
+
+const Command chat_command = {
+    "chat",
+    "MODEL [OPTIONS]",
+    "Talk with a model, in its chat template",
+    "From a pipe, each line is a message, and the answers go to standard output.\n\n" COMMANDS,
+    "  gander chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  gander chat fla-hub/rwkv7-0.4B-g1 --think off --system \"Answer briefly.\"\n"
+    "  echo \"Why do geese honk?\" | gander chat model.gguf --temperature 0",
+    FOR_CHAT | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON,
+    chat,
+};

@@ -1,0 +1,24 @@
+/* The parts of `gander chat`. */
+#ifndef CLI_CHAT_H
+#define CLI_CHAT_H
+
+#include "cli.h"
+
+/* chat_input.c: the user's messages, from a line editor or a pipe. */
+typedef struct Input Input;
+
+int input_open(Input **out);
+void input_close(Input *input);
+bool input_is_typed(const Input *input);
+
+/* Gives the next message, which ends in NUL and lasts until the next call; NULL at the end. */
+int input_read(Input *input, const char **text, size_t *length);
+
+/* chat_output.c: shows a reply that has begun, until it ends or Ctrl-C ends it. `dropped` is how
+ * many tokens the user has been told were dropped from the context. */
+int show_reply(gander_chat *chat, bool as_json, size_t *dropped);
+
+/* A remark of the program's, on standard error. */
+void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#endif

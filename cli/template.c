@@ -1,0 +1,90 @@
+#include "cli.h"
+
+#include <string.h>
+
+static bool names_a_template(const char *name)
+{
+    static const char *const endings[] = {".jinja", ".jinja2", ".j2", "chat_template.json"};
+    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
+        size_t length = strlen(endings[i]);
+        if (strlen(name) >= length && strcasecmp(name + strlen(name) - length, endings[i]) == 0)
+            return true;
+    }
+    return strcmp(name, GANDER_TEMPLATE_RWKV) == 0;
+}
+
+static gander_status print_text_of(const gander_template *chat_template,
+                                   const gander_variables *variables, gander_error *err)
+{
+    char *text;
+    size_t length;
+    gander_status status = gander_template_render(chat_template, variables, &text, &length, err);
+    if (status == GANDER_OK)
+        print_text(stdout, text, length);
+    gander_free(text);
+    return status;
+}
+
+static gander_status print_ids_of(const gander_template *chat_template,
+                                  const gander_variables *variables, gander_error *err)
+{
+    gander_prompt *prompt;
+    gander_status status = gander_template_encode(chat_template, variables, &prompt, err);
+    if (status == GANDER_OK) {
+        print_json_ids(prompt->tokens, prompt->n_tokens);
+        putchar('\n');
+    }
+    gander_free(prompt);
+    return status;
+}
+
+static int render(const Arguments *a, const gander_variables *variables)
+{
+    gander_template_options options = {.size = sizeof options, .file = a->chat_template};
+    const char *tokenizer_name = a->tokenizer;
+    if (names_a_template(a->model))
+        options.file = options.file ? options.file : a->model;
+    else
+        tokenizer_name = tokenizer_name ? tokenizer_name : a->model;
+    if (a->show_ids && !tokenizer_name)
+        return usage_error(a->command, "--ids needs a model, or --tokenizer FILE");
+    gander_tokenizer *tokenizer = NULL;
+    gander_progress progress = progress_bar();
+    gander_error err;
+    if (tokenizer_name && gander_tokenizer_load(tokenizer_name, &progress, &tokenizer, &err))
+        return report(&err);
+    options.tokenizer = tokenizer;
+    gander_template *chat_template;
+    bool failed = gander_template_create(&options, &chat_template, &err) ||
+                  (a->show_ids ? print_ids_of : print_text_of)(chat_template, variables, &err);
+    gander_template_free(chat_template);
+    gander_tokenizer_free(tokenizer);
+    return failed ? report(&err) : 0;
+}
+
+static int run_template(const Arguments *a)
+{
+    if (!a->file)
+        return usage_error(a->command, "give the variables with -f VARIABLES.json");
+    Prompt json;
+    int status = prompt_read(a, &json);
+    gander_variables variables = {sizeof variables, json.text, json.length,
+                                  strcmp(a->file, "-") == 0 ? "standard input" : a->file};
+    if (!status)
+        status = render(a, &variables);
+    prompt_free(&json);
+    return status;
+}
+
+const Command template_command = {
+    "template",
+    "MODEL -f VARIABLES.json [OPTIONS]",
+    "Print what a chat template renders",
+    "MODEL may be a .jinja file. The variables are a JSON object, such as\n"
+    "{\"messages\": [{\"role\": \"user\", \"content\": \"Hi\"}], \"add_generation_prompt\": true}",
+    "  gander template HuggingFaceTB/SmolLM2-135M-Instruct -f talk.json\n"
+    "  gander template mine.jinja -f talk.json\n"
+    "  gander template model.gguf -f talk.json --ids",
+    FOR_TEMPLATE | TAKES_TOKENIZER,
+    run_template,
+};

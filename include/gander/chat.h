@@ -1,0 +1,74 @@
+/* A conversation. Each reply is what the model would say to the whole of it as the template renders
+ * it, but only the tokens that changed are computed. It serves one thread at a time. */
+#ifndef GANDER_CHAT_H
+#define GANDER_CHAT_H
+
+#include "gander/generate.h"
+#include "gander/template.h"
+
+typedef struct gander_chat gander_chat;
+
+typedef struct gander_chat_options {
+    size_t size;
+    const char *system;       /* The system message; whatever the template supplies. */
+    gander_progress progress; /* Of reading a prompt. */
+    /* How many first tokens a context shift keeps; all before the first message of the user. */
+    size_t context_keep;
+} gander_chat_options;
+
+/* The runner and the template, which needs a tokenizer, must outlive the chat. */
+GANDER_API gander_status gander_chat_create(gander_runner *runner,
+                                            const gander_template *chat_template,
+                                            const gander_chat_options *options, gander_chat **out,
+                                            gander_error *err);
+GANDER_API void gander_chat_free(gander_chat *chat);
+
+typedef enum gander_thinking {
+    GANDER_THINKING_DEFAULT, /* As the template has it. */
+    GANDER_THINKING_ON,
+    GANDER_THINKING_OFF,
+} gander_thinking;
+
+typedef struct gander_reply_options {
+    size_t size;
+    gander_thinking thinking;
+    const gander_generate_options *generate; /* The format's own stops are added to these. */
+} gander_reply_options;
+
+/* Adds a message of the user, in UTF-8, and begins the reply to it. After a failure or a
+ * cancellation, the conversation is as it was. */
+GANDER_API gander_status gander_chat_say(gander_chat *chat, const char *text, size_t length,
+                                         const gander_reply_options *options, gander_error *err);
+
+/* Likewise begins another reply to the last message, in place of the one that it has. */
+GANDER_API gander_status gander_chat_retry(gander_chat *chat, const gander_reply_options *options,
+                                           gander_error *err);
+
+/* Takes back the last message and its reply. Returns false if there is none. */
+GANDER_API bool gander_chat_undo(gander_chat *chat);
+
+/* What one token adds to a reply: valid UTF-8, with no NUL after it and without the <think> tags.
+ * Later releases may append to this. */
+typedef struct gander_chat_piece {
+    int32_t token;
+    const char *thought, *answer;
+    size_t thought_length, answer_length;
+    gander_finish finish;
+} gander_chat_piece;
+
+/* Gives the next piece, which lasts until the next call. The caller may stop asking at any time:
+ * the reply is then what it has been given. */
+GANDER_API gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piece,
+                                          gander_error *err);
+
+/* Of the latest reply. Later releases may append to this. */
+typedef struct gander_chat_usage {
+    size_t prompt_tokens;
+    size_t reused_tokens;  /* Those of the prompt that did not have to be computed. */
+    size_t dropped_tokens; /* By context shifts, up to now. */
+    bool start_is_cut;     /* They include some that were to be kept, but left too little room. */
+} gander_chat_usage;
+
+GANDER_API const gander_chat_usage *gander_chat_describe(const gander_chat *chat);
+
+#endif

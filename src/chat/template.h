@@ -1,0 +1,32 @@
+#ifndef CHAT_TEMPLATE_H
+#define CHAT_TEMPLATE_H
+
+#include "gander/template.h"
+#include "jinja/jinja.h"
+
+struct gander_template {
+    const gander_tokenizer *tokenizer; /* Or NULL. */
+    char *name;                        /* For messages. */
+    Jinja *usual, *for_tools;          /* The second is mostly NULL. */
+    json_object *settings;             /* The variables that need not be given. */
+    JinjaLimits limits;
+    bool is_rwkv; /* Turns end at a blank line, and not at a token. */
+};
+
+/* Parsed variables. The caller releases `json` with json_object_put(). */
+typedef struct Variables {
+    json_object *json;
+    time_t now;
+} Variables;
+
+gander_status variables_read(const gander_variables *given, Variables *out, gander_error *err);
+
+/* The caller frees `out`, even after a failure. */
+gander_status template_render(const gander_template *chat_template, Variables variables,
+                              Rendering *out, gander_error *err);
+
+/* Appends "key": "text" and a comma. Writing JSON out is simpler than building json-c's tree with a
+ * check on every allocation. */
+void append_json_member(TextBuffer *json, const char *key, Text text);
+
+#endif

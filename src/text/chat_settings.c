@@ -1,0 +1,118 @@
+#include "text/builder.h"
+
+const char *const named_token_keys[] = {"bos_token", "eos_token", "unk_token", "pad_token",
+                                        "sep_token"};
+
+/* An empty text is as good as none. */
+static gander_status keep(ChatSettings *chat, Text *place, Text text, gander_error *err)
+{
+    if (text.length == 0)
+        return GANDER_OK;
+    *place = (Text){arena_string(&chat->arena, text.bytes, text.length), text.length};
+    return place->bytes ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+/* A JSON file has one template, or a list of named ones. */
+static gander_status read_templates(ChatSettings *chat, const json_object *file, gander_error *err)
+{
+    json_object *templates = json_member(file, "chat_template");
+    if (!json_object_is_type(templates, json_type_array))
+        return keep(chat, &chat->source, json_text(templates), err);
+    for (size_t i = 0; i < json_object_array_length(templates); i++) {
+        const json_object *entry = json_object_array_get_idx(templates, i);
+        Text name = json_text(json_member(entry, "name"));
+        Text source = json_text(json_member(entry, "template"));
+        if (text_equals(name, text_of("default")))
+            TRY(keep(chat, &chat->source, source, err));
+        else if (text_equals(name, text_of("tool_use")))
+            TRY(keep(chat, &chat->tool_source, source, err));
+    }
+    return GANDER_OK;
+}
+
+gander_status chat_settings_read_file(ChatSettings *chat, const char *path, gander_error *err)
+{
+    gander_status status;
+    if (path_has_suffix(path, ".json")) {
+        json_object *json;
+        TRY(json_read_file(path, &json, err));
+        status = read_templates(chat, json, err);
+        json_object_put(json);
+        return status;
+    }
+    Mapping file;
+    TRY(file_map(path, &file, err));
+    status = keep(chat, &chat->source, (Text){(const char *)file.data, file.size}, err);
+    file_unmap(&file);
+    return status;
+}
+
+static gander_status keep_spelling(Builder *builder, size_t which, int64_t id)
+{
+    gander_tokenizer *tokenizer = builder->tokenizer;
+    return keep(&tokenizer->chat, &tokenizer->chat.named_tokens[which],
+                vocabulary_text(&tokenizer->vocabulary, id), builder->err);
+}
+
+static gander_status read_named_tokens(Builder *builder, const Sidecars *sidecars)
+{
+    ChatSettings *chat = &builder->tokenizer->chat;
+    const json_object *files[] = {sidecars->special_tokens, sidecars->tokenizer_config};
+    if (!files[0] && !files[1]) {
+        TRY(keep_spelling(builder, NAMED_BOS, builder->tokenizer->bos));
+        return keep_spelling(builder, NAMED_EOS, builder->tokenizer->eos);
+    }
+    for (size_t f = 0; f < COUNT_OF(files); f++) {
+        for (size_t i = 0; i < N_NAMED_TOKENS; i++) {
+            json_object *token = json_member(files[f], named_token_keys[i]);
+            json_object *content = json_member(token, "content");
+            TRY(keep(chat, &chat->named_tokens[i], json_text(content ? content : token),
+                     builder->err));
+        }
+    }
+    return GANDER_OK;
+}
+
+gander_status read_chat_sidecars(Builder *builder, const Sidecars *sidecars, const char *folder)
+{
+    static const char *const overruling[] = {"chat_template.json", "chat_template.jinja"};
+    ChatSettings *chat = &builder->tokenizer->chat;
+    TRY(read_templates(chat, sidecars->tokenizer_config, builder->err));
+    for (size_t i = 0; i < COUNT_OF(overruling); i++) {
+        char *path = mem_printf("%s/%s", folder, overruling[i]);
+        if (!path)
+            return FAIL_MEMORY(builder->err);
+        gander_status status =
+            path_exists(path) ? chat_settings_read_file(chat, path, builder->err) : GANDER_OK;
+        free(path);
+        TRY(status);
+    }
+    return read_named_tokens(builder, sidecars);
+}
+
+static Text gguf_text(const Checkpoint *gguf, const char *key)
+{
+    const Setting *setting = checkpoint_setting(gguf, key);
+    return setting && setting->kind == SETTING_STRING ? (Text){setting->string, setting->length}
+                                                      : text_of("");
+}
+
+gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf)
+{
+    static const char *const id_keys[N_NAMED_TOKENS] = {
+        [NAMED_UNKNOWN] = "tokenizer.ggml.unknown_token_id",
+        [NAMED_PADDING] = "tokenizer.ggml.padding_token_id",
+        [NAMED_SEPARATOR] = "tokenizer.ggml.seperator_token_id", /* GGUF's spelling. */
+    };
+    ChatSettings *chat = &builder->tokenizer->chat;
+    for (size_t i = NAMED_UNKNOWN; i < N_NAMED_TOKENS; i++) {
+        const Setting *id = checkpoint_setting(gguf, id_keys[i]);
+        if (id && id->kind == SETTING_INTEGER)
+            TRY(keep_spelling(builder, i, id->integer));
+    }
+    TRY(keep_spelling(builder, NAMED_BOS, builder->tokenizer->bos));
+    TRY(keep_spelling(builder, NAMED_EOS, builder->tokenizer->eos));
+    TRY(keep(chat, &chat->source, gguf_text(gguf, "tokenizer.chat_template"), builder->err));
+    return keep(chat, &chat->tool_source, gguf_text(gguf, "tokenizer.chat_template.tool_use"),
+                builder->err);
+}
