@@ -58,9 +58,9 @@ static int reply(Talk *t, const char *message, size_t length)
     if (status == GANDER_OK)
         return show_reply(t->chat, a->json, &t->dropped);
     if (status == GANDER_ERROR_CANCELLED)
-        note("interrupted before the reply; the conversation is as it was");
+        remark("interrupted before the reply; the conversation is as it was");
     else if (status == GANDER_ERROR_NOT_FOUND)
-        note("%s", err.message);
+        remark("%s", err.message);
     else
         return report(&err);
     return 0;
@@ -82,20 +82,20 @@ static int obey(Talk *t, const char *line)
     if (is_command(line, "/retry"))
         return reply(t, NULL, 0);
     if (is_command(line, "/undo")) {
-        note("%s", gander_chat_undo(t->chat) ? "the last message and its reply are taken back"
-                                             : "there is nothing to take back");
+        remark("%s", gander_chat_undo(t->chat) ? "the last message and its reply are taken back"
+                                               : "there is nothing to take back");
     } else if (is_command(line, "/clear")) {
         while (gander_chat_undo(t->chat))
             continue;
-        note("the conversation starts over");
+        remark("the conversation starts over");
     } else if (is_command(line, "/exit") || is_command(line, "/quit")) {
         t->is_over = true;
     } else if (sscanf(line, "/think %7s", word) == 1 && read_thinking(word, &t->thinking)) {
-        note("thinking is %s", word);
+        remark("thinking is %s", word);
     } else if (is_command(line, "/help")) {
         fputs(COMMANDS "\n", stderr);
     } else {
-        note("that is not a command; /help lists them");
+        remark("that is not a command; /help lists them");
     }
     return 0;
 }
@@ -114,7 +114,7 @@ static int converse(Talk *t)
 {
     bool is_typed = input_is_typed(t->input);
     if (is_typed)
-        note("/help lists the commands, and Ctrl-D leaves");
+        remark("/help lists the commands, and Ctrl-D leaves");
     while (!t->is_over) {
         const char *line;
         size_t length;

@@ -19,6 +19,6 @@ int input_read(Input *input, const char **text, size_t *length);
 int show_reply(gander_chat *chat, bool as_json, size_t *dropped);
 
 /* A remark of the program's, on standard error. */
-void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void remark(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 #endif

@@ -19,7 +19,7 @@ static void set_dim(FILE *out, bool dim)
         fputs(dim ? "\033[2m" : "\033[0m", out);
 }
 
-void note(const char *format, ...)
+void remark(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -103,14 +103,15 @@ int show_reply(gander_chat *chat, bool as_json, size_t *dropped)
     if ((status = flush_output()))
         return status;
     if (o.finish == GANDER_FINISH_NONE)
-        note("interrupted");
+        remark("interrupted");
     else if (o.finish == GANDER_FINISH_LENGTH && !as_json)
-        note("the reply was cut at %zu tokens; -n raises that", o.n_tokens);
+        remark("the reply was cut at %zu tokens; -n raises that", o.n_tokens);
     const gander_chat_usage *usage = gander_chat_describe(chat);
     if (usage->dropped_tokens > *dropped)
-        note("the context was full and has shifted: %zu old tokens are dropped%s; --context raises "
-             "it",
-             usage->dropped_tokens, usage->start_is_cut ? ", with part of the system prompt" : "");
+        remark(
+            "the context was full and has shifted: %zu old tokens are dropped%s; --context raises "
+            "it",
+            usage->dropped_tokens, usage->start_is_cut ? ", with part of the system prompt" : "");
     *dropped = usage->dropped_tokens;
     return 0;
 }
