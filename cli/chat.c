@@ -167,6 +167,7 @@ static int open_talk(Talk *t)
         gander_runner_create(t->model, &t->runner, &err) ||
         gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err))
         return report(&err);
+    warn_of_unfit_tokenizer(t->model);
     return input_open(&t->input);
 }
 

@@ -3,7 +3,7 @@
 VARIABLES = {
     "messages": [
         {"role": "system", "content": " Be brief.\u2003"},
-        {"role": "user", "content": 'Où est "l\'oie" 🪿?\n\n<b>&\\\x01'},
+        {"role": "user", "content": 'Où est "l\'oie" 🦆?\n\n<b>&\\\x01'},
         {
             "role": "assistant",
             "content": None,
@@ -32,7 +32,7 @@ VARIABLES = {
 EXPRESSIONS = r"""
 1, 2.50, 1e3, 1_000, 0x1f, 0b11, 0o17, 1e16, 1e15, 0.0001, 1e-5, 0.1 + 0.2, -0.0, 1.5e300, 100.0
 true, True, none, None, false, (), (1,), [], {}, [1, 2,], {'a': {'b': 1}}, {1: 2, 1: 3}
-'a' "b" 'c', '\x41\u00e9\U0001fabf\101\0\q\n\t\\\'', "it's", 'say "it\'s"', '\u200b\xa0\x7f'
+'a' "b" 'c', '\x41\u00e9\U0001f986\101\0\q\n\t\\\'', "it's", 'say "it\'s"', '\u200b\xa0\x7f'
 7 // 2, -7 // 2, 7 % -3, -7 % 3, 7 / 2, 4 / 2, 7.5 // 2, -7.5 % 2, 2 ** 10, 2 ** -1, 2 ** 3 ** 2
 -2 ** 2, - -1, +1, -n[0] | abs, 1 + 2 * 3 ~ '' if false else 0, 2 * 3 ~ 4, true + true
 'ab' * 2, 2 * [0], 'a' * -1, [1] + [2], (1,) + (2,), 1 ~ none ~ missing ~ [1.0]
@@ -169,7 +169,8 @@ STATEMENTS = [
     """{% for x in [1, [2, [3]], 4] recursive %}{{ loop.depth }}
     {%- if x is iterable %}({{ loop(x) }}){% else %}={{ x }}{% endif %}{% endfor %}""",
     """{% macro m(a, b=a ~ '!', c=none) %}{{ a }}{{ b }}{{ c }}{{ late }}{{ x }}{% endmacro %}
-    {% set late = 'L' %}{% for x in [1] %}{{ m(1) + m(1, c=3) + m(b=2) + m(**{'a': 5}) }}{% endfor %}
+    {% set late = 'L' %}
+    {% for x in [1] %}{{ m(1) + m(1, c=3) + m(b=2) + m(**{'a': 5}) }}{% endfor %}
     """,
     "{% macro m(a) %}{{ varargs }}{{ kwargs }}{% endmacro %}{{ m(1, 2, 3, k=4) }}{{ m(a=1) }}",
     """{% macro m(t) %}<{{ t }}>{{ caller(1) }}{% endmacro %}

@@ -1,5 +1,6 @@
 """`gander chat`, from a pipe and at a terminal."""
 
+import itertools
 import json
 import os
 import pty
@@ -48,13 +49,15 @@ def saying(world_vocab):
     """Options that make a World model say a text and end, by using each token once, in order."""
     ids = {token: id for id, token in enumerate(files.world_tokens(world_vocab), 1)}
 
+    def spellings(rest, used):
+        if not rest:
+            yield used
+        for n in range(len(rest), 0, -1):
+            if rest[:n] in ids and ids[rest[:n]] not in used:
+                yield from spellings(rest[n:], [*used, ids[rest[:n]]])
+
     def options(text):
-        rest, chosen = text.encode(), []
-        while rest:
-            fits = [rest[:n] for n in range(1, len(rest) + 1) if rest[:n] in ids]
-            token = next(token for token in fits if ids[token] not in chosen)
-            chosen.append(ids[token])
-            rest = rest[len(token) :]
+        chosen = next(spellings(text.encode(), []))
         biases = [f"--logit-bias={id}={990 - 25 * i}" for i, id in enumerate([*chosen, 0])]
         return [*biases, "--presence-penalty", 1000, "--temperature", 0]
 
@@ -108,7 +111,7 @@ def test_each_reply_is_that_of_a_cold_run(gander, talk, small, tmp_path, rewrite
         assert reply["text"] == json.loads(cold)["text"]
         messages.append(dict(role="assistant", content=reply["text"]))
 
-    for before, reply in zip(replies, replies[1:], strict=False):
+    for before, reply in itertools.pairwise(replies):
         rewritten = len("<think></think>") if rewrites else 0
         assert reply["reused_tokens"] >= before["prompt_tokens"] - rewritten
     assert bool(replies[-1]["dropped_tokens"]) == (context == 64 and small.is_dir())
@@ -162,15 +165,15 @@ def test_lines_from_a_pipe(talk, small):
 
 
 def test_rwkv_never_writes_the_users_side(gander, goose, saying):
-    run = gander("chat", goose, *saying(" Hi\n\nok\n\nUser: me"), stdin="a\nb\n")
-    assert run.stdout == "Hi\n\nok\n" * 2
+    run = gander("chat", goose, *saying(" Hi\n\n ok\n\nUser: me"), stdin="a\nb\n")
+    assert run.stdout == "Hi\n\n ok\n" * 2
 
 
 @pytest.mark.parametrize(
     ("think", "said", "thought", "answer"),
     [
-        ([], " <think> Hm.</think>\nYes", "Hm.", "Yes"),
-        (["--think", "on"], ">Hm <b\n</think> Yes", "Hm <b", "Yes"),
+        ([], " <think>(Hm.</think>\nYes", "(Hm.", "Yes"),
+        (["--think", "on"], ">[Hm <b\n</think> Yes", "[Hm <b", "Yes"),
         (["--think", "on"], ">Hm </th", "Hm </th", ""),
         (["--think", "off"], "> Yes", "", "Yes"),
         ([], " <thin", "", "<thin"),
@@ -259,9 +262,9 @@ def test_editing_and_history(gander, small, tmp_path):
 
 
 def test_a_terminal_shows_thoughts_dimmed(gander, goose, saying):
-    with Terminal(gander, goose, "--think", "on", *saying(">H</think>Y")) as terminal:
+    with Terminal(gander, goose, "--think", "on", *saying(">(</think>Y")) as terminal:
         terminal.enter("a\r")
-        assert terminal.until("Y").endswith("\033[2mH\033[0m\r\n\r\n")
+        assert terminal.until("Y").endswith("\033[2m(\033[0m\r\n\r\n")
 
 
 def test_ctrl_c_ends_the_reply_but_not_the_program(gander, small):

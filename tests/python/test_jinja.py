@@ -63,6 +63,7 @@ def compare(gander, files):
     return check
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_expression(compare, expression):
     is_sound = EXPRESSIONS.index(expression) < EXPRESSIONS.index("missing.x")
