@@ -25,7 +25,7 @@ typedef struct Arguments {
     double n_tokens, temperature, top_k, top_p, min_p;
     double presence_penalty, frequency_penalty, penalty_decay;
     double prompt_tokens, batch, depth, repeat;
-    const char *seed;
+    const char *seed, *config;
     const char *chat_template, *system, *think;
     bool show_ids;
     TextList hooks, stops, biases;
@@ -46,21 +46,24 @@ enum {
     TAKES_SAMPLING = 1 << 9,
     FOR_CHAT = 1 << 10,
     FOR_TEMPLATE = 1 << 11,
+    FOR_CONVERT = 1 << 14,
+    FOR_DUMMY = 1 << 15,
 };
 
 typedef struct Command {
-    const char *name, *operands, *summary; /* With operands, the first is MODEL. */
+    const char *name, *operands, *summary; /* With operands, the first is MODEL or ARCH. */
     const char *details, *examples;
     unsigned options;
     int (*run)(const Arguments *arguments);
 } Command;
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
-    devices_command, bench_command, chat_command, template_command;
+    devices_command, bench_command, chat_command, template_command, convert_command, dummy_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
 bool parse_number(const char *text, const char **end, double *out);
+int parse_seed(const Arguments *arguments, uint64_t *seed); /* Leaves it, if none was given. */
 size_t size_or(double given, size_t fallback);
 
 /* terminal.c */

@@ -1,8 +1,6 @@
 /* What `run` and `chat` share: the sampling options, and showing what a model says. */
 #include "cli.h"
 
-#include <ctype.h>
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -12,14 +10,9 @@ int choices_read(const Arguments *a, Choices *choices)
     if (!(choices->biases = calloc(a->biases.count + 1, sizeof *choices->biases)))
         return out_of_memory();
     choices->seed = (uint64_t)(now() * 1e9) ^ (uint64_t)getpid() << 40;
-    if (a->seed) {
-        char *end;
-        errno = 0;
-        choices->seed = strtoull(a->seed, &end, 10);
-        if (!isdigit((unsigned char)*a->seed) || *end || errno)
-            return usage_error(a->command, "--seed takes a whole number below 2^64, not \"%s\"",
-                               a->seed);
-    }
+    int status = parse_seed(a, &choices->seed);
+    if (status)
+        return status;
     for (size_t i = 0; i < a->biases.count; i++) {
         const char *rest;
         double id, bias;

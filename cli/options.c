@@ -1,6 +1,8 @@
 /* One table of options, from which both the parser and the help are made. */
 #include "cli.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +21,7 @@ typedef struct Option {
 
 #define AT(field) offsetof(Arguments, field)
 #define MANY INT32_MAX
+#define TYPES "f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0"
 
 /* clang-format off */
 static const Option options[] = {
@@ -50,6 +53,12 @@ static const Option options[] = {
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
 
+    {FOR_CONVERT, 0, "type", "TYPE", TEXT, AT(type), TYPES},
+    {FOR_DUMMY, 0, "type", "TYPE", TEXT, AT(type), TYPES " (f32)"},
+    {FOR_DUMMY, 0, "config", "FILE", TEXT, AT(config), "take the sizes from this config.json"},
+    {FOR_DUMMY, 0, "seed", "S", TEXT, AT(seed), "which random weights (0)"},
+    {FOR_CONVERT | FOR_DUMMY, 'o', "output", "OUT", TEXT, AT(output), "where to write the model"},
+
     {FOR_INFO, 0, "hooks", NULL, FLAG, AT(list_hooks), "list the hook points and their shapes"},
     {FOR_INFO, 0, "plan", NULL, FLAG, AT(show_plan), "list the operations of a step"},
 
@@ -63,10 +72,10 @@ static const Option options[] = {
     {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
 
     {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, or one from `gander devices`"},
-    {TAKES_MODEL_OPTIONS, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
+    {TAKES_MODEL_OPTIONS | FOR_CONVERT | FOR_DUMMY, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
     {TAKES_MODEL_OPTIONS, 0, "isa", "NAME", TEXT, AT(isa), "auto, or a CPU instruction set from `gander devices`"},
     {TAKES_MODEL_OPTIONS, 0, "precision", "MODE", TEXT, AT(precision), "fast (the default), or exact for F32 arithmetic"},
-    {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: q8_0, q4_0, f16, bf16 or f32"},
+    {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: " TYPES},
     {TAKES_MODEL_OPTIONS, 0, "chunk", "N", WHOLE, AT(chunk), "the most tokens in a step (512)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context", "N", WHOLE, AT(context), "the most tokens in a sequence (as trained)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context-shift", NULL, FLAG, AT(context_shift), "when the context is full, drop old tokens and go on"},
@@ -101,6 +110,19 @@ bool parse_number(const char *text, const char **end, double *out)
     if (end)
         *end = rest;
     return rest != text && (end || !*rest) && !isnan(*out);
+}
+
+int parse_seed(const Arguments *a, uint64_t *seed)
+{
+    if (!a->seed)
+        return 0;
+    char *end;
+    errno = 0;
+    *seed = strtoull(a->seed, &end, 10);
+    if (!isdigit((unsigned char)*a->seed) || *end || errno)
+        return usage_error(a->command, "--seed takes a whole number below 2^64, not \"%s\"",
+                           a->seed);
+    return 0;
 }
 
 size_t size_or(double given, size_t fallback)
@@ -172,7 +194,7 @@ static int parse(const Command *command, int argc, char **argv, Arguments *argum
         if (status)
             return status;
     }
-    if (*command->operands && !arguments->model)
+    if (strstr(command->operands, "MODEL") && !arguments->model)
         return usage_error(command->name, "%s needs a MODEL", command->name);
     return 0;
 }

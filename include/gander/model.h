@@ -29,7 +29,7 @@ typedef struct gander_model_options {
     size_t size;
     const char *device; /* "auto", or a gander_device_name(), alone or with ":0". */
     const char *isa;    /* "auto", or a gander_cpu_isa(). */
-    const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_0", "f16"... */
+    const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_k_m", "f16"... */
     size_t threads;     /* For loading, and for each runner. */
     size_t chunk;       /* The most tokens that pass through the weights at once; 512. */
     size_t context;     /* The most tokens in a sequence's KV cache; the trained length. */

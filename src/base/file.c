@@ -43,7 +43,7 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
     uint8_t *pages = mmap(NULL, lead + size, PROT_READ, MAP_PRIVATE, fd, (off_t)(offset - lead));
     if (pages == MAP_FAILED)
         return FAIL_ERRNO(err, "map", name);
-    *out = (Mapping){pages + lead, size, pages, lead + size};
+    *out = (Mapping){pages + lead, size, pages, lead + size, info.st_dev, info.st_ino};
     return GANDER_OK;
 }
 

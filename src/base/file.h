@@ -12,6 +12,7 @@ typedef struct Mapping {
     size_t size;
     void *pages;
     size_t pages_size;
+    uint64_t device, inode; /* Which file it is, under any name. */
 } Mapping;
 
 gander_status file_map(const char *path, Mapping *out, gander_error *err);

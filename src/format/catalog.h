@@ -13,6 +13,8 @@ enum { MAX_NAME = 1024 }; /* Bytes in a name or key, so that no file can make th
 typedef struct NamedSetting {
     const char *key;
     Setting value;
+    const uint8_t *encoded; /* In a GGUF file: the value's type and bytes. */
+    size_t encoded_size;
 } NamedSetting;
 
 struct Checkpoint {

@@ -18,6 +18,14 @@ const char *checkpoint_folder(const Checkpoint *checkpoint)
     return checkpoint->folder;
 }
 
+bool checkpoint_has_file(const Checkpoint *checkpoint, uint64_t device, uint64_t inode)
+{
+    for (size_t i = 0; i < checkpoint->n_files; i++)
+        if (checkpoint->files[i].device == device && checkpoint->files[i].inode == inode)
+            return true;
+    return false;
+}
+
 const Tensor *checkpoint_tensors(const Checkpoint *checkpoint, size_t *count)
 {
     *count = checkpoint->n_tensors;

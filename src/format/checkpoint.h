@@ -53,11 +53,18 @@ gander_status checkpoint_open(const char *path, Checkpoint **out, gander_error *
  * the text of a config.json, or NULL. */
 gander_status checkpoint_open_bytes(Mapping bytes, const char *name, const char *config,
                                     Checkpoint **out, gander_error *err);
+
+/* The settings in the text of a config.json, with no tensors. */
+gander_status checkpoint_open_config(const char *config, const char *name, Checkpoint **out,
+                                     gander_error *err);
 void checkpoint_close(Checkpoint *checkpoint);
 
 Container checkpoint_container(const Checkpoint *checkpoint);
 const char *checkpoint_name(const Checkpoint *checkpoint);   /* The path or name given. */
 const char *checkpoint_folder(const Checkpoint *checkpoint); /* NULL if opened from bytes. */
+
+/* Whether its tensors come, in part, from the file that stat() knows by these numbers. */
+bool checkpoint_has_file(const Checkpoint *checkpoint, uint64_t device, uint64_t inode);
 
 /* All tensors, as one array in the order of their names. */
 const Tensor *checkpoint_tensors(const Checkpoint *checkpoint, size_t *count);

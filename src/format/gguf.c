@@ -151,9 +151,13 @@ static gander_status read_settings(Reader *r, size_t count, size_t *alignment, G
         const ValueType *type;
         Setting value;
         TRY(read_name(r, &r->key));
+        size_t left = r->cursor.left;
         TRY(read_value_type(r, &type));
         TRY(read_value(r, type, 0, &value));
         TRY(catalog_add_setting(r->checkpoint, r->key, value, r->err));
+        NamedSetting *added = &r->checkpoint->settings[r->checkpoint->n_settings - 1];
+        added->encoded = r->file->data + r->file->size - left;
+        added->encoded_size = left - r->cursor.left;
         size_t *field = layout_field(r->key, alignment, split);
         if (!field)
             continue;

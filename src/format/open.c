@@ -199,6 +199,14 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
     return add_config_files(checkpoint, path, err);
 }
 
+static gander_status add_config_text(Checkpoint *checkpoint, const char *text, gander_error *err)
+{
+    json_object *config;
+    TRY(json_parse(text, strlen(text), "config", &config, err));
+    TRY(add_config(checkpoint, config, "config", "", err));
+    return error_at(err, catalog_sort(checkpoint, err), checkpoint->name);
+}
+
 static gander_status read_bytes(Checkpoint *checkpoint, Mapping bytes, const char *config_text,
                                 gander_error *err)
 {
@@ -208,11 +216,8 @@ static gander_status read_bytes(Checkpoint *checkpoint, Mapping bytes, const cha
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "%s: this is shard %zu of %zu; open it by path, so that the others are found",
                     checkpoint->name, split.index + 1, split.count);
-    if (config_text && checkpoint->container != CONTAINER_GGUF) {
-        json_object *config;
-        TRY(json_parse(config_text, strlen(config_text), "config", &config, err));
-        TRY(add_config(checkpoint, config, "config", "", err));
-    }
+    if (config_text && checkpoint->container != CONTAINER_GGUF)
+        return add_config_text(checkpoint, config_text, err);
     return error_at(err, catalog_sort(checkpoint, err), checkpoint->name);
 }
 
@@ -250,6 +255,16 @@ gander_status checkpoint_open_bytes(Mapping bytes, const char *name, const char 
         return finish(checkpoint, read_bytes(checkpoint, bytes, config, err), out);
     file_unmap(&bytes);
     return finish(NULL, FAIL_MEMORY(err), out);
+}
+
+gander_status checkpoint_open_config(const char *config, const char *name, Checkpoint **out,
+                                     gander_error *err)
+{
+    Checkpoint *checkpoint = create(name);
+    if (!checkpoint)
+        return finish(NULL, FAIL_MEMORY(err), out);
+    checkpoint->container = CONTAINER_SAFETENSORS;
+    return finish(checkpoint, add_config_text(checkpoint, config, err), out);
 }
 
 void checkpoint_close(Checkpoint *checkpoint)

@@ -1,4 +1,5 @@
-/* Writing safetensors. */
+#include "format/safetensors_save.h"
+
 #include "format/catalog.h"
 
 #include <string.h>
@@ -98,22 +99,26 @@ static gander_status check_tensors(const gander_tensor *tensors, size_t count, g
     return GANDER_OK;
 }
 
-static Header describe(const gander_tensor *tensors, size_t count)
+static Header describe(const Tensor *tensors, size_t count, const char *metadata)
 {
     Header header = {0};
     size_t offset = 0;
     append(&header, "{");
+    if (metadata) {
+        append(&header, "\"__metadata__\":");
+        append(&header, metadata);
+    }
     for (size_t i = 0; i < count; i++) {
-        const gander_tensor *tensor = &tensors[i];
-        append(&header, i ? ",\"" : "\"");
+        const Tensor *tensor = &tensors[i];
+        append(&header, i || metadata ? ",\"" : "\"");
         append_escaped(&header, tensor->name);
         append(&header, "\":{\"dtype\":\"");
-        append(&header, tensor->element == GANDER_F32 ? "F32" : "I32");
+        append(&header, type_info(tensor->type)->name);
         append(&header, "\",\"shape\":[");
         for (size_t axis = 0; axis < tensor->rank; axis++)
             append_size(&header, axis ? "," : "", tensor->shape[axis]);
         append_size(&header, "],\"data_offsets\":[", offset);
-        offset += size_of(tensor);
+        offset += tensor->size;
         append_size(&header, ",", offset);
         append(&header, "]}");
     }
@@ -123,12 +128,39 @@ static Header describe(const gander_tensor *tensors, size_t count)
     return header;
 }
 
-static gander_status write_all(OutputFile *file, const Header *header, const gander_tensor *tensors,
-                               size_t count, const gander_progress *progress, gander_error *err)
+gander_status safetensors_write_header(const Tensor *tensors, size_t count, const char *metadata,
+                                       OutputFile *file, gander_error *err)
 {
-    uint64_t length = header->length;
-    TRY(output_write(file, &length, LENGTH_BYTES, err));
-    TRY(output_write(file, header->text, header->length, err));
+    Header header = describe(tensors, count, metadata);
+    uint64_t length = header.length;
+    gander_status status =
+        header.failed ? FAIL_MEMORY(err) : output_write(file, &length, LENGTH_BYTES, err);
+    if (status == GANDER_OK)
+        status = output_write(file, header.text, header.length, err);
+    free(header.text);
+    return status;
+}
+
+static gander_status write_header(OutputFile *file, const gander_tensor *given, size_t count,
+                                  gander_error *err)
+{
+    Tensor *tensors = mem_alloc(count, sizeof *tensors);
+    if (!tensors)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < count; i++) {
+        DataType type = given[i].element == GANDER_F32 ? TYPE_F32 : TYPE_I32;
+        tensors[i] = (Tensor){given[i].name, type, given[i].rank, .size = size_of(&given[i])};
+        memcpy(tensors[i].shape, given[i].shape, sizeof tensors[i].shape);
+    }
+    gander_status status = safetensors_write_header(tensors, count, NULL, file, err);
+    free(tensors);
+    return status;
+}
+
+static gander_status write_all(OutputFile *file, const gander_tensor *tensors, size_t count,
+                               const gander_progress *progress, gander_error *err)
+{
+    TRY(write_header(file, tensors, count, err));
     uint64_t done = 0, total = 0;
     for (size_t i = 0; i < count; i++)
         total += size_of(&tensors[i]);
@@ -149,12 +181,7 @@ gander_status gander_tensors_save(const char *path, const gander_tensor *tensors
     if (!path || (n_tensors && !tensors))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_tensors_save needs a path and tensors");
     TRY(error_at(err, check_tensors(tensors, n_tensors, err), path));
-    Header header = describe(tensors, n_tensors);
     OutputFile file;
-    gander_status status = header.failed ? FAIL_MEMORY(err) : output_open(&file, path, err);
-    if (status == GANDER_OK)
-        status =
-            output_close(&file, write_all(&file, &header, tensors, n_tensors, progress, err), err);
-    free(header.text);
-    return status;
+    TRY(output_open(&file, path, err));
+    return output_close(&file, write_all(&file, tensors, n_tensors, progress, err), err);
 }

@@ -67,6 +67,7 @@ enum {
     HAS_TILED_HEADS = 1 << 12,    /* See WEIGHT_TILED. */
     HAS_GROUPED_PROJECTIONS = 1 << 13,
     HAS_ROPE_IN_HALVES = 1 << 14, /* Against its layout's habit. */
+    HAS_UNTILED_GGUF = 1 << 15,   /* The same, for HAS_TILED_HEADS. */
 };
 
 typedef enum WeightRole {
@@ -74,7 +75,7 @@ typedef enum WeightRole {
     ROLE_MATRIX,
     ROLE_SENSITIVE, /* Small, and its error goes far: it keeps 8 bits or more. */
     ROLE_LOW_RANK,  /* Never requantised. Some layouts transpose it. */
-    ROLE_ROUTER,    /* Never requantised. */
+    ROLE_ROUTER,    /* Never quantised. */
     ROLE_EMBEDDING,
     ROLE_HEAD, /* The embedding stands in for it in a tied model. */
 } WeightRole;
@@ -86,13 +87,15 @@ enum {
     WEIGHT_CENTERED = 1 << 3,            /* With HAS_CENTERED_GAINS, only GGUF includes that 1. */
     WEIGHT_LOGARITHM = 1 << 4,           /* Outside GGUF, files hold ln(-w). */
     /* Its rows, or columns, are the state's heads. With HAS_TILED_HEADS, GGUF has the first head of
-     * each key head, then the second of each, and so on. Columns stay so in memory. */
+     * each key head, then the second of each, and so on. Columns are so in memory too,
+     * whatever the file, since quantised blocks can span heads. */
     WEIGHT_TILED = 1 << 5,
     WEIGHT_TILED_COLUMNS = 1 << 6,
     /* The shapes in which a vector is written: [1, 1, n] outside GGUF, or [heads, size]. */
     WEIGHT_BROADCAST = 1 << 7,
     WEIGHT_BY_HEAD = 1 << 8,
     WEIGHT_FLAT_IN_GGUF = 1 << 9,
+    WEIGHT_FAVOURED = 1 << 10, /* Some mixes give it more bits. So must its fusion's other parts. */
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'

@@ -158,6 +158,19 @@ static void shape_tensor(const Network *network, const Layout *layout, const For
     add_axis(place, transposed ? rows : place->columns);
 }
 
+static void place_heads(const Network *network, const WeightSpec *spec, bool gguf, Place *place)
+{
+    if (!has_tiled_columns(network))
+        return;
+    bool tiled_in_file = gguf && !(network->features & HAS_UNTILED_GGUF);
+    place->heads = network->dims[DIM_STATE_HEADS];
+    place->key_heads = network->dims[DIM_STATE_KEY_HEADS];
+    if (tiled_in_file && spec->flags & WEIGHT_TILED)
+        place->tile_rows = place->rows / place->heads;
+    if (!tiled_in_file && spec->flags & WEIGHT_TILED_COLUMNS)
+        place->tile_columns = place->columns / place->heads;
+}
+
 Place place_of(const Network *network, const Layout *layout, const Form *form)
 {
     const WeightSpec *spec = form->spec;
@@ -175,11 +188,7 @@ Place place_of(const Network *network, const Layout *layout, const Form *form)
         place.head_size = dims[DIM_HEAD_SIZE];
         place.paired = 2 * dims[DIM_PAIRS];
     }
-    if (gguf && spec->flags & WEIGHT_TILED && network->features & HAS_TILED_HEADS) {
-        place.heads = dims[DIM_STATE_HEADS];
-        place.key_heads = dims[DIM_STATE_KEY_HEADS];
-        place.tile_rows = place.rows / place.heads;
-    }
+    place_heads(network, spec, gguf, &place);
     place.run = place.entry_rows = place.rows;
     if (form->fusion)
         place_among_parts(network, form, &place);
@@ -197,6 +206,10 @@ size_t place_index(const Place *p, size_t entry, size_t row, size_t column)
     if (p->tile_rows)
         row = tiled_head(row / p->tile_rows, p->heads, p->key_heads) * p->tile_rows +
               row % p->tile_rows;
+    if (p->tile_columns) /* Tiling by the heads of a group undoes tiling by the groups. */
+        column = tiled_head(column / p->tile_columns, p->heads, p->heads / p->key_heads) *
+                     p->tile_columns +
+                 column % p->tile_columns;
     row = p->first + row / p->run * p->run_stride + row % p->run;
     row += p->tensor_per_entry ? 0 : entry * p->entry_rows;
     size_t in_matrix = p->transposed_rows ? row % p->transposed_rows : 0;

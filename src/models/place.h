@@ -37,7 +37,8 @@ typedef struct Place {
 
     size_t head_size, paired;           /* The first `paired` rows of each head are in pairs. */
     size_t tile_rows, key_heads, heads; /* No tile_rows: heads are in their usual order. */
-    size_t first, run, run_stride;      /* Runs of the weight's rows lie among other weights'. */
+    size_t tile_columns; /* If set, heads of this size are tiled in memory, but not here. */
+    size_t first, run, run_stride; /* Runs of the weight's rows lie among other weights'. */
     size_t entry_rows;
     bool tensor_per_entry;
     size_t transposed_rows; /* If set, the tensor holds the transposes of so many rows at a time. */
@@ -50,12 +51,17 @@ Place place_of(const Network *network, const Layout *layout, const Form *form);
 /* The index of a value in its tensor. */
 size_t place_index(const Place *place, size_t entry, size_t row, size_t column);
 
-/* Whether the columns of WEIGHT_TILED_COLUMNS weights are out of their usual order. */
+/* How many values of a row in memory lie side by side in the tensor. */
+static inline size_t place_run(const Place *p)
+{
+    return p->turned || p->transposed_rows ? 1 : p->tile_columns ? p->tile_columns : p->columns;
+}
+
+/* Whether the columns of WEIGHT_TILED_COLUMNS weights are tiled in memory. */
 static inline bool has_tiled_columns(const Network *n)
 {
     size_t key_heads = n->dims[DIM_STATE_KEY_HEADS];
-    return n->layout->naming == NAMING_GGUF && n->features & HAS_TILED_HEADS && key_heads > 1 &&
-           n->dims[DIM_STATE_HEADS] > key_heads;
+    return n->features & HAS_TILED_HEADS && key_heads > 1 && n->dims[DIM_STATE_HEADS] > key_heads;
 }
 
 #endif

@@ -115,7 +115,8 @@ static gander_status configure_qwen35_with(Network *n, const Block *feed_forward
 {
     bool tiled = true;
     TRY(setting_flag(n, "ssm.v_head_reordered", NULL, &tiled, err));
-    n->features |= tiled ? HAS_TILED_HEADS : 0;
+    note(n, "ssm.v_head_reordered", (Setting){SETTING_BOOL, .integer = true});
+    n->features |= HAS_TILED_HEADS | (tiled ? 0 : HAS_UNTILED_GGUF);
     TRY(configure_hybrid(n, feed_forward, err));
     Setting *sections = arena_alloc(&n->arena, 4, sizeof *sections);
     if (!sections)

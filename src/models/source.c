@@ -77,16 +77,17 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
     if (reads_across(&b->place))
         read_across(b, entry, first_row, n_rows, out);
     else
-        for (size_t i = 0; i < n_rows; i++)
-            read_run(binding_source(b, entry), place_index(&b->place, entry, first_row + i, 0),
-                     columns, out + i * columns);
+        for (size_t at = 0, run = place_run(&b->place); at < n_rows * columns; at += run)
+            read_run(binding_source(b, entry),
+                     place_index(&b->place, entry, first_row + at / columns, at % columns), run,
+                     out + at);
     for (size_t i = 0; b->place.coding && i < n_rows * columns; i++)
         out[i] = b->place.coding == CODING_LESS_ONE ? out[i] + 1 : -expf(out[i]);
 }
 
 bool binding_has_rows(const Binding *b, DataType type)
 {
-    if (!b->sources || reads_across(&b->place))
+    if (!b->sources || reads_across(&b->place) || b->place.tile_columns)
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
         if (binding_source(b, entry)->tensor->type != type || binding_source(b, entry)->scales)

@@ -13,7 +13,7 @@ enum { DEFAULT_CHUNK = 512, MAX_CHUNK = 1 << 20 };
 typedef struct Request {
     gander_model_options options;
     Device device;
-    DataType type;
+    Mix mix;
 } Request;
 
 static gander_status read_request(const gander_model_options *options, Request *r,
@@ -21,7 +21,7 @@ static gander_status read_request(const gander_model_options *options, Request *
 {
     TRY(options_read(&r->options, sizeof r->options, options, err));
     if (r->options.type)
-        TRY(type_parse(r->options.type, &r->type, err));
+        TRY(mix_named(r->options.type, &r->mix, err));
     return device_open(&r->options, &r->device, err);
 }
 
@@ -92,7 +92,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
 {
     model->device = r->device;
     TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
-    choose_weight_types(model, r->options.type ? &r->type : NULL);
+    choose_weight_types(model, r->options.type ? &r->mix : NULL);
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);

@@ -2,7 +2,7 @@
 #define RUNTIME_MODEL_H
 
 #include "backend/backend.h"
-#include "models/architecture.h"
+#include "models/mix.h"
 
 enum { MAX_ENDS = 16 };
 
@@ -29,8 +29,9 @@ void read_advice(gander_model *model);
 
 bool model_is_end(const gander_model *model, int32_t token);
 
-/* Gives each weight its stride, and its type: the file's, or `wanted` where that is not NULL. */
-void choose_weight_types(gander_model *model, const DataType *wanted);
+/* Gives each weight its stride, and its type: the file's, or that of `mix` where that is not NULL.
+ */
+void choose_weight_types(gander_model *model, const Mix *mix);
 
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);

@@ -8,36 +8,13 @@
 
 enum { BURST_BYTES = 32 << 20 }; /* The most of a file that is in memory beside its copy. */
 
-/* A weight that cannot be taken as it lies is widened, so that it is never rounded coarsely twice.
- */
-static DataType own_type(const gander_model *model, const Binding *b)
+void choose_weight_types(gander_model *model, const Mix *mix)
 {
-    const TypeInfo *type = type_info(b->weight.type);
-    bool is_float = type->encode && type->block_values == 1;
-    if (b->weight.is_vector || (is_float && !b->sources->scales) ||
-        (b->weight.type != TYPE_F8_E4M3 && binding_has_rows(b, b->weight.type)))
-        return b->weight.type;
-    return model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
-}
-
-static DataType type_for(const Binding *b, DataType wanted)
-{
-    if (b->role == ROLE_VECTOR || b->role == ROLE_LOW_RANK || b->role == ROLE_ROUTER ||
-        b->weight.type == wanted || b->weight.columns % type_info(wanted)->block_values)
-        return b->weight.type;
-    /* Four bits in the head cost more than anywhere else, and reach the logits undamped. */
-    return (b->role == ROLE_HEAD || b->role == ROLE_SENSITIVE) && wanted == TYPE_Q4_0 ? TYPE_Q8_0
-                                                                                      : wanted;
-}
-
-void choose_weight_types(gander_model *model, const DataType *wanted)
-{
+    DataType widened = model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
     size_t values[TYPE_COUNT] = {0};
     for (Binding *b = model->network.bindings; b; b = b->next) {
         Weight *w = &b->weight;
-        w->type = own_type(model, b);
-        if (wanted)
-            w->type = type_for(b, *wanted);
+        w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
         w->stride = round_up(w->is_vector ? w->rows * w->columns * sizeof(float)
                                           : model->device.backend->matrix_bytes(w),
                              CACHE_LINE);

@@ -110,6 +110,15 @@ static gander_status load_file(const char *path, gander_tokenizer **out, gander_
     return stop_building(&builder, status, path, out);
 }
 
+gander_status tokenizer_from_text(Text file, const char *name, gander_tokenizer **out,
+                                  gander_error *err)
+{
+    Builder builder;
+    TRY(start_building(&builder, err));
+    const Mapping bytes = {(const uint8_t *)file.bytes, file.length};
+    return stop_building(&builder, read_file(&builder, &bytes, name), name, out);
+}
+
 static gander_status load_gguf(const Checkpoint *gguf, gander_tokenizer **out, gander_error *err)
 {
     Builder builder;

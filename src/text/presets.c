@@ -41,7 +41,7 @@
 
 static const SplitPreset presets[] = {
     {{"gpt-2", "phi-2"}, {GPT2_WORDS}},
-    {{"gpt-neox", "mpt", "olmo"}, {GPT2_WORDS}, .nfc = true},
+    {{"olmo", "mpt", "gpt-neox"}, {GPT2_WORDS}, .nfc = true},
     {{"smollm", "starcoder"}, {"\\p{N}", GPT2_WORDS}},
     {{"llama-bpe", "llama3", "llama-v3"},
      {WORDS("\\p{L}", "\\p{N}{1,3}")},
@@ -63,6 +63,11 @@ static const SplitPreset presets[] = {
      {"\\p{N}{1,3}", "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+", (DEEPSEEK_V3_WORDS)},
      .add_bos = true},
 };
+
+const SplitPreset *split_preset_at(size_t index)
+{
+    return index < COUNT_OF(presets) ? &presets[index] : NULL;
+}
 
 const SplitPreset *split_preset_find(const char *name)
 {

@@ -4,16 +4,20 @@
 #define TEXT_PRESETS_H
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum { PRESET_NAMES = 4, PRESET_SPLITS = 6 };
 
 /* Each list ends at its first NULL, or when it is full. */
 typedef struct SplitPreset {
-    const char *names[PRESET_NAMES];
+    const char *names[PRESET_NAMES];   /* The first is written. */
     const char *splits[PRESET_SPLITS]; /* Each cuts up the pieces that the one before left. */
     bool nfc, add_bos;                 /* Where the file does not say. */
     bool ignore_merges;
 } SplitPreset;
+
+/* NULL after the last. */
+const SplitPreset *split_preset_at(size_t index);
 
 /* NULL for an unknown name. */
 const SplitPreset *split_preset_find(const char *name);

@@ -2,11 +2,14 @@
 
 #include "text/unicode.h"
 
+#include <stdio.h>
+
+enum { SOFT_HYPHEN = 0xad, LOW = 0x100, HIGH = LOW + 0x21, LAST = HIGH + 0x22 };
+
 /* The visible characters of Latin-1 stand for themselves. The other 68 bytes take the codes from
  * U+0100 on, in order: so a space is U+0120, "Ġ". */
 static int byte_of_character(int32_t code)
 {
-    enum { SOFT_HYPHEN = 0xad, LOW = 0x100, HIGH = LOW + 0x21, LAST = HIGH + 0x22 };
     if ((code > ' ' && code < 0x7f) || (code > 0xa0 && code <= 0xff && code != SOFT_HYPHEN))
         return code;
     if (code >= LOW && code < HIGH)
@@ -102,4 +105,35 @@ bool spelling_read_python(Text spelling, bool is_bytes, TextBuffer *out)
         at += length;
     }
     return true;
+}
+
+static int32_t character_of_byte(uint8_t byte)
+{
+    if (byte_of_character(byte) == byte)
+        return byte;
+    return byte == SOFT_HYPHEN ? LAST : byte <= ' ' ? LOW + byte : HIGH + byte - 0x7f;
+}
+
+void spelling_write_byte_level(Text bytes, TextBuffer *out)
+{
+    for (size_t i = 0; i < bytes.length; i++)
+        utf8_append(out, character_of_byte((uint8_t)bytes.bytes[i]));
+}
+
+void spelling_write_python(Text bytes, TextBuffer *out)
+{
+    for (size_t i = 0; i < bytes.length; i++) {
+        uint8_t byte = (uint8_t)bytes.bytes[i];
+        char spelled[8];
+        snprintf(spelled, sizeof spelled,
+                 byte < ' ' || byte > '~' || byte == '\\' ? "\\x%02x" : "%c", byte);
+        text_buffer_append(out, text_of(spelled));
+    }
+}
+
+void spelling_write_padding(int32_t id, TextBuffer *out)
+{
+    char spelled[24];
+    snprintf(spelled, sizeof spelled, "[PAD%d]", id);
+    text_buffer_append(out, text_of(spelled));
 }

@@ -23,4 +23,9 @@ bool spelling_read_python(Text spelling, bool is_bytes, TextBuffer *out);
 /* Whether converters made this name up, to fill the model's row `id`. */
 bool spelling_is_padding(Text spelling, int64_t id);
 
+/* The other way: these append a spelling that the functions above read. */
+void spelling_write_byte_level(Text bytes, TextBuffer *out);
+void spelling_write_python(Text bytes, TextBuffer *out); /* In ASCII, as for `is_bytes`. */
+void spelling_write_padding(int32_t id, TextBuffer *out);
+
 #endif

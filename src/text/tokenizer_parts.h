@@ -35,6 +35,10 @@ struct gander_tokenizer {
 /* An empty tokenizer, or NULL when out of memory. */
 gander_tokenizer *tokenizer_create(void);
 
+/* From the text of a tokenizer's file, with nothing beside it. `name` is for messages. */
+gander_status tokenizer_from_text(Text file, const char *name, gander_tokenizer **out,
+                                  gander_error *err);
+
 /* Appends `text` as the normaliser leaves it. */
 gander_status tokenizer_normalize(const gander_tokenizer *tokenizer, Text text, TextBuffer *out,
                                   gander_error *err);

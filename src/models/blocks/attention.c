@@ -49,7 +49,7 @@ static const WeightSpec weights[] = {
     {FIELD(gate.matrix), ROLE_MATRIX, DIM_QUERIES, DIM_WIDTH, {0}, 0, HAS_GATE},
     {FIELD(gate.bias),   ROLE_VECTOR, DIM_QUERIES, DIM_ONE,   {0}, 0, HAS_GATE | HAS_QKV_BIAS},
     LINEAR(k, DIM_KEYS, DIM_WIDTH, "self_attn.k_proj", "attn_k", WEIGHT_ROTATED, HAS_QKV_BIAS),
-    LINEAR(v, DIM_KEYS, DIM_WIDTH, "self_attn.v_proj", "attn_v", 0, HAS_QKV_BIAS),
+    LINEAR(v, DIM_KEYS, DIM_WIDTH, "self_attn.v_proj", "attn_v", WEIGHT_FAVOURED, HAS_QKV_BIAS),
     HEAD_NORM(q_norm, "q"),
     HEAD_NORM(k_norm, "k"),
     LINEAR(o, DIM_WIDTH, DIM_QUERIES, "self_attn.o_proj", "attn_output", 0, HAS_OUTPUT_BIAS),

@@ -40,7 +40,7 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
     gate = op_activate(p, ACT_SILU, gate);
     y = op_multiply(p, op_rms_norm(p, y, w->norm, heads, s->network->epsilon), gate);
-    /* Quantised blocks can span heads, so the matrix keeps its file's order of columns. */
+    /* Quantised blocks can span heads, so the matrix has GGUF's order of columns. */
     if (has_tiled_columns(s->network))
         y = op_tile_heads(p, y, heads, key_heads);
     return op_matmul(p, w->o, y);
@@ -51,9 +51,9 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
 #define NAMES(hf, gguf) {"linear_attn." hf, gguf}
 
 static const WeightSpec weights[] = {
-    {FIELD(q), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH},
-    {FIELD(k), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH},
-    {FIELD(v), ROLE_MATRIX, DIM_STATE_VALUES, DIM_WIDTH, {0}, WEIGHT_TILED},
+    {FIELD(q), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH, {0}, WEIGHT_FAVOURED},
+    {FIELD(k), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH, {0}, WEIGHT_FAVOURED},
+    {FIELD(v), ROLE_MATRIX, DIM_STATE_VALUES, DIM_WIDTH, {0}, WEIGHT_FAVOURED | WEIGHT_TILED},
     {FIELD(beta), ROLE_SENSITIVE, DIM_STATE_HEADS, DIM_WIDTH,
      NAMES("in_proj_b.weight", "ssm_beta.weight"), WEIGHT_TILED},
     {FIELD(alpha), ROLE_SENSITIVE, DIM_STATE_HEADS, DIM_WIDTH,

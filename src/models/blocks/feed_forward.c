@@ -21,7 +21,7 @@ static Value dense(Plan *p, Scope *s, const void *weights, Value x)
 static const WeightSpec dense_weights[] = {
     LINEAR(gate, DIM_FFN, DIM_WIDTH, "mlp.gate_proj", "ffn_gate", 0, HAS_FFN_BIAS),
     LINEAR(up,   DIM_FFN, DIM_WIDTH, "mlp.up_proj",   "ffn_up",   0, HAS_FFN_BIAS),
-    LINEAR(down, DIM_WIDTH, DIM_FFN, "mlp.down_proj", "ffn_down", 0, HAS_FFN_BIAS),
+    LINEAR(down, DIM_WIDTH, DIM_FFN, "mlp.down_proj", "ffn_down", WEIGHT_FAVOURED, HAS_FFN_BIAS),
 };
 #undef FIELD
 /* clang-format on */
@@ -56,24 +56,25 @@ static Value experts(Plan *p, Scope *s, const void *weights, Value x)
 
 /* clang-format off */
 #define FIELD(name) offsetof(Experts, name)
-#define ROUTED(name, rows, columns) \
+#define ROUTED(name, rows, columns, flags) \
     {FIELD(name), ROLE_MATRIX, rows, columns, \
-     {"mlp.experts.@." #name "_proj.weight", "ffn_" #name "_exps.weight"}, .count = DIM_EXPERTS}
-#define SHARED(name, rows, columns) \
+     {"mlp.experts.@." #name "_proj.weight", "ffn_" #name "_exps.weight"}, flags, \
+     .count = DIM_EXPERTS}
+#define SHARED(name, rows, columns, flags) \
     {FIELD(shared.name.matrix), ROLE_MATRIX, rows, columns, \
      {"mlp.shared_expert." #name "_proj.weight", "ffn_" #name "_shexp.weight"}, \
-     .features = HAS_SHARED_EXPERT}
+     flags, HAS_SHARED_EXPERT}
 
 static const WeightSpec experts_weights[] = {
     {FIELD(router), ROLE_ROUTER, DIM_EXPERTS, DIM_WIDTH, {"mlp.gate.weight", "ffn_gate_inp.weight"}},
     {FIELD(router_bias), ROLE_VECTOR, DIM_EXPERTS, DIM_ONE,
      {"mlp.gate.e_score_correction_bias", "exp_probs_b.bias"}, .features = HAS_ROUTER_BIAS},
-    ROUTED(gate, DIM_EXPERT_FFN, DIM_WIDTH),
-    ROUTED(up, DIM_EXPERT_FFN, DIM_WIDTH),
-    ROUTED(down, DIM_WIDTH, DIM_EXPERT_FFN),
-    SHARED(gate, DIM_SHARED_FFN, DIM_WIDTH),
-    SHARED(up, DIM_SHARED_FFN, DIM_WIDTH),
-    SHARED(down, DIM_WIDTH, DIM_SHARED_FFN),
+    ROUTED(gate, DIM_EXPERT_FFN, DIM_WIDTH, 0),
+    ROUTED(up, DIM_EXPERT_FFN, DIM_WIDTH, 0),
+    ROUTED(down, DIM_WIDTH, DIM_EXPERT_FFN, WEIGHT_FAVOURED),
+    SHARED(gate, DIM_SHARED_FFN, DIM_WIDTH, 0),
+    SHARED(up, DIM_SHARED_FFN, DIM_WIDTH, 0),
+    SHARED(down, DIM_WIDTH, DIM_SHARED_FFN, WEIGHT_FAVOURED),
     {FIELD(shared_gate), ROLE_ROUTER, DIM_ONE, DIM_WIDTH,
      {"mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"}, .features = HAS_SHARED_GATE},
 };

@@ -94,11 +94,7 @@ const Weight *frame_rope_divisors(const Network *n)
 
 float *frame_add_rope_divisors(Network *n)
 {
-    const Weight *added;
-    float *values = bind_computed(n, n->dims[DIM_PAIRS], 1, &added);
-    if (values)
-        binding_of(added)->form = (Form){n->ends.block, &transformer_ends[0], NULL, NO_LAYER};
-    return values;
+    return bind_computed(n, n->dims[DIM_PAIRS], 1, &((Ends *)n->ends.weights)->rope_divisors);
 }
 
 static gander_status make_layers(Network *n, Layer each, gander_error *err)

@@ -1,0 +1,107 @@
+#include "export/gguf_file.h"
+#include "gander/export.h"
+#include "hub/pull.h"
+#include "models/settings.h"
+#include "text/tokenizer.h"
+
+#include <sys/stat.h>
+
+typedef struct Conversion {
+    gander_convert_options options;
+    Job job;
+    char *input;
+    Checkpoint *checkpoint;
+    Network network;
+    Manifest manifest;
+    gander_tokenizer *tokenizer;
+} Conversion;
+
+const char *gander_type_name(size_t index)
+{
+    Mix mix;
+    return mix_at(index, &mix) ? mix.name : NULL;
+}
+
+static void warn(const Conversion *c, const gander_error *warning)
+{
+    if (c->options.warn)
+        c->options.warn(c->options.warn_user, warning->message);
+}
+
+/* The rule on names guards the files that come with weights, such as config.json. */
+static gander_status check_replaceable(const Checkpoint *input, const char *path, gander_error *err)
+{
+    struct stat info;
+    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode))
+        return GANDER_OK;
+    if (checkpoint_has_file(input, info.st_dev, info.st_ino))
+        return FAIL(err, GANDER_ERROR_IO, "%s is the input itself; write to another file", path);
+    if (info.st_size > 0 && !path_has_suffix(path, ".gguf"))
+        return FAIL(err, GANDER_ERROR_IO,
+                    "%s exists, and only a .gguf file is replaced; write to another file", path);
+    return GANDER_OK;
+}
+
+static void warn_of_second_rounding(const Conversion *c)
+{
+    for (const Binding *b = c->network.bindings; b; b = b->next) {
+        DataType from = b->weight.type, to = mix_type(&c->job.mix, &c->network, b);
+        if (!type_is_quantised(from) || !type_is_quantised(to) || binding_has_rows(b, to))
+            continue;
+        gander_error warning;
+        error_set(&warning, GANDER_OK,
+                  "%s is already quantised (%s is %s), and quantising twice adds both errors; "
+                  "convert the original weights if you have them",
+                  checkpoint_name(c->checkpoint), b->sources->tensor->name, type_info(from)->name);
+        warn(c, &warning);
+        return;
+    }
+}
+
+static gander_status find_tokenizer(Conversion *c, gander_error *err)
+{
+    const gander_progress *progress = &c->job.progress;
+    if (c->options.tokenizer)
+        return gander_tokenizer_load(c->options.tokenizer, progress, &c->tokenizer, err);
+    if (is_gguf(&c->network))
+        return GANDER_OK;
+    gander_error why, warning;
+    gander_status status =
+        tokenizer_for_checkpoint(c->checkpoint, true, progress, &c->tokenizer, &why);
+    if (status != GANDER_ERROR_NOT_FOUND)
+        return status == GANDER_OK ? GANDER_OK : FAIL(err, status, "%s", why.message);
+    error_set(&warning, GANDER_OK, "the new file will take only token ids: %s", why.message);
+    warn(c, &warning);
+    return GANDER_OK;
+}
+
+static gander_status convert(Conversion *c, const char *name, const char *path, gander_error *err)
+{
+    if (!name || !c->options.type)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_convert() needs a model and a type");
+    TRY(job_make(&c->job, c->options.type, c->options.threads, c->options.progress, err));
+    TRY(gander_check_writable(path, err));
+    gander_pull_options pull = {sizeof pull, c->job.progress, .prefer_cache = true};
+    TRY(pull_checked(name, &pull, check_model_type, &c->input, err));
+    TRY(checkpoint_open(c->input, &c->checkpoint, err));
+    TRY(check_replaceable(c->checkpoint, path, err));
+    TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
+    TRY(manifest_make(&c->manifest, &c->network, true, &c->job.mix, err));
+    TRY(find_tokenizer(c, err));
+    warn_of_second_rounding(c);
+    return write_gguf_file(&c->manifest, c->tokenizer, &c->job, path, err);
+}
+
+gander_status gander_convert(const char *name, const char *path,
+                             const gander_convert_options *options, gander_error *err)
+{
+    Conversion c = {0};
+    TRY(options_read(&c.options, sizeof c.options, options, err));
+    gander_status status = convert(&c, name, path, err);
+    gander_tokenizer_free(c.tokenizer);
+    manifest_free(&c.manifest);
+    network_free(&c.network);
+    checkpoint_close(c.checkpoint);
+    free(c.input);
+    return status;
+}

@@ -1,0 +1,33 @@
+/* The tensors that a network has in some layout, and which weights make up each. */
+#ifndef EXPORT_MANIFEST_H
+#define EXPORT_MANIFEST_H
+
+#include "models/mix.h"
+
+/* A weight, and where it goes. */
+typedef struct Part {
+    const Binding *binding;
+    Place place;
+} Part;
+
+/* A tensor with no parts is all zeros. */
+typedef struct Contents {
+    const Part *parts[MAX_PARTS];
+    size_t n_parts;
+    size_t entry; /* The one that it holds, where each has a tensor. */
+} Contents;
+
+typedef struct Manifest {
+    const Network *network;
+    Tensor *tensors; /* Without data. */
+    Contents *contents;
+    size_t count, tensors_capacity, contents_capacity;
+    Arena arena;
+} Manifest;
+
+/* Even after a failure, the caller passes `manifest` to manifest_free(). */
+gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
+                            gander_error *err);
+void manifest_free(Manifest *manifest);
+
+#endif

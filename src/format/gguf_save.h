@@ -1,0 +1,36 @@
+/* Writing GGUF: keys are gathered in memory, then the header goes out, then each tensor's data. */
+#ifndef FORMAT_GGUF_SAVE_H
+#define FORMAT_GGUF_SAVE_H
+
+#include "format/catalog.h"
+
+enum { GGUF_ALIGNMENT = 32 }; /* Each tensor's data is padded to this. */
+
+/* A zeroed GgufHeader is empty; its `bytes` are released with free(). Running out of memory is
+ * sticky, and is reported when it is written. */
+typedef struct GgufHeader {
+    uint8_t *bytes;
+    size_t length, capacity, n_keys;
+    size_t list_at; /* Where the newest list's length is. */
+    bool failed;
+} GgufHeader;
+
+/* Numbers take the types that llama.cpp insists on: U32 and F32, and I32 within a list. A list's
+ * items are of one kind, and no lists. */
+void gguf_put(GgufHeader *header, const char *key, Setting value);
+void gguf_put_integer(GgufHeader *header, const char *key, int64_t value);
+void gguf_put_flag(GgufHeader *header, const char *key, bool value);
+void gguf_put_string(GgufHeader *header, const char *key, const char *value);
+
+/* Copies a key of another GGUF file, in the types that it has there. */
+void gguf_copy(GgufHeader *header, const NamedSetting *setting);
+
+/* Items join the newest list, until another key is put. */
+void gguf_begin_list(GgufHeader *header, const char *key, SettingKind kind);
+void gguf_add_item(GgufHeader *header, Setting item);
+
+/* Writes all that comes before the data of `tensors`, which is to follow in their order. */
+gander_status gguf_write_header(GgufHeader *header, const Tensor *tensors, size_t count,
+                                OutputFile *file, gander_error *err);
+
+#endif

@@ -1,0 +1,104 @@
+#include "models/mix.h"
+
+#include <strings.h>
+
+#define MIX_NAMES "F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M or Q4_0"
+
+static const Mix mixes[] = {
+    {"F32", TYPE_F32, .file_type = 0},
+    {"F16", TYPE_F16, .file_type = 1},
+    {"BF16", TYPE_BF16, .file_type = 32},
+    {"Q8_0", TYPE_Q8_0, .file_type = 7},
+    {"Q6_K", TYPE_Q6_K, .file_type = 18},
+    {"Q5_K_M", TYPE_Q5_K, .favours = true, .file_type = 17},
+    {"Q4_K_M", TYPE_Q4_K, .favours = true, .file_type = 15},
+    {"Q4_0", TYPE_Q4_0, .file_type = 2},
+};
+
+static bool lacks_mix(uint32_t type)
+{
+    for (size_t i = 0; i < COUNT_OF(mixes); i++)
+        if (mixes[i].base == type && !mixes[i].favours)
+            return false;
+    return type_info(type) && type_info(type)->encode;
+}
+
+bool mix_at(size_t index, Mix *out)
+{
+    if (index < COUNT_OF(mixes)) {
+        *out = mixes[index];
+        return true;
+    }
+    index -= COUNT_OF(mixes);
+    for (uint32_t type = 0; type < GGUF_TYPE_COUNT; type++) {
+        if (lacks_mix(type) && index-- == 0) {
+            *out = (Mix){type_info(type)->name, (DataType)type, .file_type = -1};
+            return true;
+        }
+    }
+    return false;
+}
+
+gander_status mix_named(const char *name, Mix *out, gander_error *err)
+{
+    for (size_t i = 0; mix_at(i, out); i++)
+        if (strcasecmp(name, out->name) == 0)
+            return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " MIX_NAMES, name);
+}
+
+/* A weight that cannot be taken as it lies is widened, so that it is never rounded coarsely twice.
+ */
+DataType own_type(const Binding *b, DataType widened)
+{
+    DataType type = b->weight.type;
+    if (!b->sources || b->weight.is_vector)
+        return type;
+    if (type == TYPE_F8_E4M3)
+        return widened;
+    return (type_is_quantised(type) ? binding_has_rows(b, type) : !b->sources->scales) ? type
+                                                                                       : widened;
+}
+
+/* The first and last eighths, and every third layer between: the choice that files called Q4_K_M
+ * are expected to make, and to take their size from. */
+static bool is_favoured_layer(size_t layer, size_t n_layers)
+{
+    return layer < n_layers / 8 || layer >= 7 * n_layers / 8 || (layer - n_layers / 8) % 3 == 2;
+}
+
+/* The fewest bits that a matrix should have. */
+static DataType least_type(const Mix *mix, const Network *network, const Binding *b)
+{
+    if (b->role == ROLE_SENSITIVE)
+        return TYPE_Q8_0;
+    bool favoured = mix->favours && b->form.spec->flags & WEIGHT_FAVOURED &&
+                    is_favoured_layer(b->form.layer, network->n_layers);
+    /* The head's error reaches the logits undamped. */
+    return favoured || b->role == ROLE_HEAD ? TYPE_Q6_K : mix->base;
+}
+
+/* For rows that are not whole super-blocks: a type with small blocks that is no coarser. */
+static DataType with_small_blocks(DataType type)
+{
+    return type_is_narrower(type, TYPE_Q5_K)   ? TYPE_Q5_0
+           : type_is_narrower(type, TYPE_Q6_K) ? TYPE_Q5_1
+                                               : TYPE_Q8_0;
+}
+
+DataType mix_type(const Mix *mix, const Network *network, const Binding *b)
+{
+    if (b->role == ROLE_VECTOR || b->role == ROLE_ROUTER || mix->base == TYPE_F32)
+        return TYPE_F32;
+    if (b->role == ROLE_LOW_RANK)
+        return own_type(b, TYPE_F32);
+    if (binding_has_rows(b, mix->base)) /* More bits would bring nothing back. */
+        return mix->base;
+    DataType least = least_type(mix, network, b);
+    DataType type = type_is_narrower(mix->base, least) ? least : mix->base;
+    if (b->weight.columns % type_info(type)->block_values == 0)
+        return type;
+    if (b->weight.columns % QUANT_BLOCK == 0)
+        return with_small_blocks(type);
+    return own_type(b, TYPE_F16) == TYPE_BF16 ? TYPE_BF16 : TYPE_F16;
+}

@@ -1,0 +1,262 @@
+#include "text/write_gguf.h"
+
+#include "text/recognize.h"
+
+#define KEY(name) "tokenizer.ggml." name
+
+typedef struct Writer {
+    GgufHeader *header;
+    const gander_tokenizer *tokenizer;
+    const Vocabulary *vocabulary;
+    size_t rows;
+    TextBuffer scratch;
+    gander_error *err;
+} Writer;
+
+static Setting text_setting(Text text)
+{
+    return (Setting){SETTING_STRING, text.length, .string = text.bytes};
+}
+
+static void add_scratch(Writer *w)
+{
+    gguf_add_item(w->header, text_setting(text_buffer_view(&w->scratch)));
+    w->scratch.length = 0;
+}
+
+static PieceType type_of(const Writer *w, int32_t id)
+{
+    const Bpe *bpe = &w->tokenizer->bpe;
+    TokenKind kind = vocabulary_kind(w->vocabulary, id);
+    Text text = vocabulary_text(w->vocabulary, id);
+    bool is_piece = w->tokenizer->kind == TOKENIZER_SENTENCEPIECE;
+    if (kind == TOKEN_PADDING)
+        return PIECE_UNUSED;
+    if (is_piece && id == bpe->unknown)
+        return PIECE_UNKNOWN;
+    if (kind != TOKEN_NORMAL)
+        return kind == TOKEN_SPECIAL ? PIECE_CONTROL : PIECE_USER_DEFINED;
+    bool is_byte = is_piece && text.length == 1 && bpe->byte_ids[(uint8_t)*text.bytes] == id;
+    return is_byte ? PIECE_BYTE : PIECE_NORMAL;
+}
+
+static void spell_token(Writer *w, int32_t id)
+{
+    Text text = vocabulary_text(w->vocabulary, id), key = vocabulary_key(w->vocabulary, id);
+    TokenizerKind kind = w->tokenizer->kind;
+    PieceType type = type_of(w, id);
+    if (type == PIECE_UNUSED)
+        spelling_write_padding(id, &w->scratch);
+    else if (kind == TOKENIZER_WORLD && type == PIECE_NORMAL)
+        spelling_write_python(text, &w->scratch);
+    else if (kind == TOKENIZER_BYTE_LEVEL && type == PIECE_NORMAL && key.length)
+        spelling_write_byte_level(key, &w->scratch);
+    else
+        text_buffer_append(&w->scratch, kind == TOKENIZER_SENTENCEPIECE && key.length ? key : text);
+}
+
+static void put_tokens(Writer *w)
+{
+    gguf_begin_list(w->header, KEY("tokens"), SETTING_STRING);
+    for (int32_t id = 0; (size_t)id < w->rows; id++) {
+        spell_token(w, id);
+        add_scratch(w);
+    }
+    gguf_begin_list(w->header, KEY("token_type"), SETTING_INTEGER);
+    for (int32_t id = 0; (size_t)id < w->rows; id++)
+        gguf_add_item(w->header, (Setting){SETTING_INTEGER, .integer = type_of(w, id)});
+}
+
+enum { NO_MERGE = -1, NO_HALVES = -2 };
+
+/* The place in the list of the merge that joins `key` at byte `cut`. */
+static int32_t rank_at(const Writer *w, Text key, size_t cut)
+{
+    int32_t left = vocabulary_find(w->vocabulary, text_slice(key, 0, cut));
+    int32_t right = left < 0 ? -1 : vocabulary_find(w->vocabulary, text_from(key, cut));
+    return right < 0 ? NO_HALVES : pair_map_get(&w->tokenizer->bpe.ranks, left, right);
+}
+
+static void put_merges(Writer *w)
+{
+    const IdList *merged = &w->tokenizer->bpe.merged;
+    gguf_begin_list(w->header, KEY("merges"), SETTING_STRING);
+    for (int32_t rank = 0; (size_t)rank < merged->count; rank++) {
+        Text key = vocabulary_key(w->vocabulary, merged->ids[rank]);
+        for (size_t cut = 1; cut < key.length; cut++) {
+            if (rank_at(w, key, cut) != rank)
+                continue;
+            spelling_write_byte_level(text_slice(key, 0, cut), &w->scratch);
+            text_buffer_append_byte(&w->scratch, ' ');
+            spelling_write_byte_level(text_from(key, cut), &w->scratch);
+            add_scratch(w);
+        }
+    }
+}
+
+/* A score lets any two halves make a token, so it can stand only for a list that has them all. */
+static gander_status score_from_merges(const Writer *w, int32_t id, double *score)
+{
+    Text key = vocabulary_key(w->vocabulary, id);
+    int32_t first = (int32_t)w->tokenizer->bpe.merged.count;
+    for (size_t cut = 1; cut < key.length; cut++) {
+        int32_t rank = rank_at(w, key, cut);
+        if (rank == NO_MERGE)
+            return FAIL_INEXPRESSIBLE(w->err, "merges that leave out a way to make \"%.*s\"",
+                                      TEXT_SHOWN(key));
+        first = rank >= 0 && rank < first ? rank : first;
+    }
+    *score = -first;
+    return GANDER_OK;
+}
+
+static bool has_added(const AddedTokens *added, int32_t id)
+{
+    for (size_t i = 0; i < added->count; i++)
+        if (added->items[i].id == id)
+            return true;
+    return false;
+}
+
+static gander_status put_scores(Writer *w)
+{
+    enum { ADDED_LATER = -1000 }; /* Unlike 0, this has a token looked for before normalising. */
+    gguf_begin_list(w->header, KEY("scores"), SETTING_REAL);
+    for (int32_t id = 0; (size_t)id < w->rows; id++) {
+        Setting score = {SETTING_REAL, .real = 0};
+        PieceType type = type_of(w, id);
+        bool by_score = w->tokenizer->bpe.by_score;
+        if (type == PIECE_USER_DEFINED)
+            score.real =
+                by_score && has_added(&w->tokenizer->added_normalized, id) ? 0 : ADDED_LATER;
+        else if (type == PIECE_NORMAL && by_score)
+            score.real = w->vocabulary->tokens[id].score;
+        else if (type == PIECE_NORMAL)
+            TRY(score_from_merges(w, id, &score.real));
+        gguf_add_item(w->header, score);
+    }
+    return GANDER_OK;
+}
+
+static void put_space_rules(GgufHeader *header, SpaceRules rules)
+{
+    gguf_put_flag(header, KEY("add_space_prefix"), rules.prefix != PREFIX_NEVER);
+    gguf_put_flag(header, KEY("remove_extra_whitespaces"), rules.squeeze);
+    if (rules.prefix == PREFIX_FIRST)
+        gguf_put_string(header, KEY("metaspace.prepend_scheme"), "first");
+    else if (rules.unless_present)
+        gguf_put_string(header, KEY("metaspace.prepend_scheme"), "always");
+}
+
+static gander_status put_model(Writer *w)
+{
+    static const char *const names[] = {[TOKENIZER_WORLD] = "rwkv",
+                                        [TOKENIZER_BYTE_LEVEL] = "gpt2",
+                                        [TOKENIZER_SENTENCEPIECE] = "llama"};
+    Pipeline pipeline;
+    TRY(recognize_pipeline(w->tokenizer, &pipeline, w->err));
+    gguf_put_string(w->header, KEY("model"), names[w->tokenizer->kind]);
+    if (pipeline.nfc != (pipeline.preset && pipeline.preset->nfc))
+        gguf_put_flag(w->header, KEY("normalizer.nfc"), pipeline.nfc);
+    put_tokens(w);
+    if (w->tokenizer->kind == TOKENIZER_SENTENCEPIECE) {
+        put_space_rules(w->header, pipeline.spaces);
+        return put_scores(w);
+    }
+    if (pipeline.preset) {
+        gguf_put_string(w->header, KEY("pre"), pipeline.preset->names[0]);
+        gguf_put_flag(w->header, KEY("add_space_prefix"), pipeline.leading_space);
+        put_merges(w);
+    }
+    return GANDER_OK;
+}
+
+static gander_status check_added(const Writer *w, const AddedTokens *added)
+{
+    for (const AddedToken *t = added->items; t < added->items + added->count; t++) {
+        const char *rule = t->lstrip        ? "lstrip"
+                           : t->rstrip      ? "rstrip"
+                           : t->single_word ? "single_word"
+                                            : NULL;
+        if (rule)
+            return FAIL_INEXPRESSIBLE(w->err, "%s on the token \"%.*s\"", rule,
+                                      TEXT_SHOWN(vocabulary_text(w->vocabulary, t->id)));
+    }
+    return GANDER_OK;
+}
+
+static void put_id(const Writer *w, const char *key, int32_t id)
+{
+    if (id >= 0)
+        gguf_put_integer(w->header, key, id);
+}
+
+static gander_status put_frame(const Writer *w, const char *key, const IdList *frame, int32_t id)
+{
+    if (frame->count > 1 || (frame->count == 1 && frame->ids[0] != id))
+        return FAIL_INEXPRESSIBLE(w->err, "a post_processor that adds %s",
+                                  "tokens other than one BOS and one EOS");
+    gguf_put_flag(w->header, key, frame->count);
+    return GANDER_OK;
+}
+
+/* Beside the EOS there is room for two more ends. Readers know the usual ones by their spelling. */
+static void put_ends(const Writer *w)
+{
+    const gander_tokenizer *t = w->tokenizer;
+    int32_t turn = -1, message = -1;
+    for (const int32_t *id = t->ends.ids; id < t->ends.ids + t->ends.count; id++)
+        if (*id != t->eos && *id != turn && message < 0)
+            *(turn < 0 ? &turn : &message) = *id;
+    put_id(w, KEY("eos_token_id"), t->eos);
+    put_id(w, KEY("eot_token_id"), turn);
+    put_id(w, KEY("eom_token_id"), message);
+}
+
+static int32_t named_id(const Writer *w, size_t which)
+{
+    Text name = w->tokenizer->chat.named_tokens[which];
+    for (int32_t id = 0; name.length && (size_t)id < w->vocabulary->count; id++)
+        if (text_equals(vocabulary_text(w->vocabulary, id), name))
+            return id;
+    return -1;
+}
+
+static void put_chat(const Writer *w)
+{
+    const ChatSettings *chat = &w->tokenizer->chat;
+    int32_t unknown = w->tokenizer->bpe.unknown;
+    put_id(w, KEY("unknown_token_id"), unknown >= 0 ? unknown : named_id(w, NAMED_UNKNOWN));
+    put_id(w, KEY("padding_token_id"), named_id(w, NAMED_PADDING));
+    put_id(w, KEY("seperator_token_id"), named_id(w, NAMED_SEPARATOR));
+    if (chat->source.length)
+        gguf_put(w->header, "tokenizer.chat_template", text_setting(chat->source));
+    if (chat->tool_source.length)
+        gguf_put(w->header, "tokenizer.chat_template.tool_use", text_setting(chat->tool_source));
+}
+
+static gander_status put_tokenizer(Writer *w)
+{
+    const gander_tokenizer *t = w->tokenizer;
+    if (w->vocabulary->count > w->rows)
+        return FAIL_INEXPRESSIBLE(w->err, "%zu tokens for a model whose vocabulary has %zu",
+                                  w->vocabulary->count, w->rows);
+    TRY(check_added(w, &t->added));
+    TRY(check_added(w, &t->added_normalized));
+    TRY(put_model(w));
+    TRY(put_frame(w, KEY("add_bos_token"), &t->before, t->bos));
+    TRY(put_frame(w, KEY("add_eos_token"), &t->after, t->eos));
+    put_id(w, KEY("bos_token_id"), t->bos);
+    put_ends(w);
+    put_chat(w);
+    return text_buffer_status(&w->scratch, w->err);
+}
+
+gander_status write_gguf_tokenizer(GgufHeader *header, const gander_tokenizer *tokenizer,
+                                   size_t rows, gander_error *err)
+{
+    Writer w = {header, tokenizer, &tokenizer->vocabulary, rows, .err = err};
+    gander_status status = put_tokenizer(&w);
+    free(w.scratch.bytes);
+    return status;
+}

@@ -1,0 +1,19 @@
+/* A tokenizer as GGUF's keys. */
+#ifndef TEXT_WRITE_GGUF_H
+#define TEXT_WRITE_GGUF_H
+
+#include "format/gguf_save.h"
+#include "gander/tokenizer.h"
+
+/* Pads the vocabulary to a model's `rows`. Refuses, by name, what GGUF cannot express. */
+gander_status write_gguf_tokenizer(GgufHeader *header, const gander_tokenizer *tokenizer,
+                                   size_t rows, gander_error *err);
+
+/* Records that GGUF has no way to state what the literal `format` and its arguments name. */
+#define FAIL_INEXPRESSIBLE(err, format, ...)                                                     \
+    FAIL(err, GANDER_ERROR_UNSUPPORTED,                                                          \
+         "GGUF cannot express " format "; pass another tokenizer with --tokenizer FILE, or run " \
+         "the model as it is, with --type",                                                      \
+         __VA_ARGS__)
+
+#endif
