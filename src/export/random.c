@@ -43,7 +43,7 @@ void random_read(const Network *network, uint64_t seed, const Binding *b, size_t
     unsigned flags = b->form.spec->flags;
     uint64_t stream = stream_of(network, seed, b, entry);
     size_t first = first_row * b->weight.columns, count = n_rows * b->weight.columns;
-    float mean = flags & WEIGHT_GAIN ? 1 : 0, spread = spread_of(b);
+    float mean = flags & WEIGHT_GAIN ? 1.0f : 0.0f, spread = spread_of(b);
     for (size_t i = 0; i < count; i++)
         out[i] = mean + spread * bell(draw(stream, first + i));
     for (size_t i = 0; flags & WEIGHT_LOGARITHM && i < count; i++)

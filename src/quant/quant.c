@@ -2,6 +2,8 @@
 
 #include "quant/codecs.h"
 
+#include <strings.h>
+
 static const TypeInfo types[TYPE_COUNT] = {
     [TYPE_F32] = {"F32", 1, 4, f32_decode, f32_encode},
     [TYPE_F16] = {"F16", 1, 2, f16_decode, f16_encode},
@@ -53,6 +55,17 @@ static const TypeInfo types[TYPE_COUNT] = {
 const TypeInfo *type_info(uint32_t type)
 {
     return type < TYPE_COUNT && types[type].name ? &types[type] : NULL;
+}
+
+gander_status type_parse(const char *name, DataType *out, gander_error *err)
+{
+    for (int type = 0; type < TYPE_COUNT; type++) {
+        if (types[type].encode && strcasecmp(name, types[type].name) == 0) {
+            *out = (DataType)type;
+            return GANDER_OK;
+        }
+    }
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " ENCODED_TYPES, name);
 }
 
 size_t type_bytes(DataType type, size_t n)

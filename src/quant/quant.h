@@ -58,6 +58,9 @@ typedef struct TypeInfo {
 /* NULL for an id that no type has. */
 const TypeInfo *type_info(uint32_t type);
 
+/* Finds a type that can be encoded, by its name in either letter case. */
+gander_status type_parse(const char *name, DataType *out, gander_error *err);
+
 /* The size of `n` values, which are a whole number of blocks. */
 size_t type_bytes(DataType type, size_t n);
 
