@@ -1,6 +1,7 @@
 /* What `run` and `chat` share: the sampling options, and showing what a model says. */
 #include "cli.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
