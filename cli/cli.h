@@ -20,6 +20,8 @@ typedef struct Arguments {
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla;
+    const char *against;
+    double windows;
     bool context_shift;
     double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
@@ -41,6 +43,7 @@ enum {
     FOR_TRACE = 1 << 6,
     FOR_INFO = 1 << 7,
     FOR_BENCH = 1 << 8,
+    FOR_PERPLEXITY = 1 << 9,
 };
 
 typedef struct Command {
@@ -51,7 +54,7 @@ typedef struct Command {
 } Command;
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
-    devices_command, bench_command;
+    devices_command, bench_command, perplexity_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);

@@ -3,8 +3,8 @@
 #include <string.h>
 
 static const Command *const commands[] = {
-    &run_command,  &trace_command,   &tokenize_command, &info_command,
-    &pull_command, &devices_command, &bench_command,    NULL,
+    &run_command,     &trace_command, &tokenize_command,   &info_command, &pull_command,
+    &devices_command, &bench_command, &perplexity_command, NULL,
 };
 
 static void print_overview(FILE *out)

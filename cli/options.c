@@ -53,6 +53,9 @@ static const Option options[] = {
     {FOR_BENCH, 'r', "repeat", "R", WHOLE, AT(repeat), "runs to take the median of (1)", 1, 1000},
     {FOR_BENCH, 0, "no-limits", NULL, FLAG, AT(no_limits), "do not measure the machine's limits"},
 
+    {FOR_PERPLEXITY, 0, "against", "MODEL", TEXT, AT(against), "the reference to compare with"},
+    {FOR_PERPLEXITY, 0, "windows", "N", WHOLE, AT(windows), "score only the first N windows", 1, MANY},
+
     {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
 
     {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, or one from `gander devices`"},

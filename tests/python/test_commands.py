@@ -19,7 +19,7 @@ from tokenizer_files import sentencepiece_model
 
 from models import Llama, Rwkv7
 
-COMMANDS = ["run", "trace", "tokenize", "info", "pull", "devices", "bench"]
+COMMANDS = ["run", "trace", "tokenize", "info", "pull", "devices", "bench", "perplexity"]
 GREEDY = ["--temperature", 0, "--ignore-eos"]
 
 

@@ -1,0 +1,225 @@
+/* How well a model predicts a text, in windows that each start from an empty state. */
+#include "cli.h"
+#include "score.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    DEFAULT_WINDOW = 512,
+    SHORTEST_WINDOW = 5, /* Scores two tokens, the fewest that have a standard error. */
+    SLICE = 128,         /* The most tokens whose logits are held at once. */
+};
+
+typedef struct Evaluation {
+    Sequence sequences[2]; /* The model, which holds the text, and its reference if any. */
+    size_t n_models, vocabulary;
+    size_t window, n_windows;
+    int32_t bos;   /* What each window starts with, or -1. */
+    float *logits; /* [n_models, SLICE, vocabulary] */
+    Scores scores;
+} Evaluation;
+
+/* The reference shares the machine's options, but runs as stored and with its own tokenizer. */
+static int open_reference(const Arguments *a, Sequence *s)
+{
+    gander_model_options options;
+    int status = model_options(a, &options);
+    if (status)
+        return status;
+    options.type = options.tokenizer = NULL;
+    gander_error err;
+    if (gander_model_load(a->against, &options, &s->model, &err) ||
+        gander_runner_create(s->model, &s->runner, &err) ||
+        gander_state_create(s->model, &s->state, &err))
+        return report(&err);
+    return 0;
+}
+
+static bool spell_alike(const gander_tokenizer *one, const gander_tokenizer *other, int32_t token)
+{
+    size_t length, other_length;
+    const char *bytes = gander_token_bytes(one, token, &length);
+    const char *other_bytes = gander_token_bytes(other, token, &other_length);
+    /* Formats differ in whether a control token has a text at all. */
+    return !length || !other_length ||
+           (length == other_length && memcmp(bytes, other_bytes, length) == 0);
+}
+
+/* Only the text's own tokens are compared, since formats name the padding differently. */
+static int check_vocabularies(const Arguments *a, const Evaluation *e)
+{
+    const Sequence *own = &e->sequences[0], *reference = &e->sequences[1];
+    size_t size = gander_model_describe(reference->model)->vocabulary;
+    if (size != e->vocabulary)
+        return failure("%s has a vocabulary of %zu tokens, but %s has %zu; compare models that "
+                       "share a vocabulary",
+                       a->model, e->vocabulary, a->against, size);
+    const gander_tokenizer *ours = gander_model_tokenizer(own->model, NULL);
+    const gander_tokenizer *theirs = gander_model_tokenizer(reference->model, NULL);
+    for (size_t i = 0; ours && theirs && i < own->prompt.n_tokens; i++)
+        if (!spell_alike(ours, theirs, own->prompt.tokens[i]))
+            return failure("token %d has one text in %s and another in %s; compare models that "
+                           "share a vocabulary",
+                           own->prompt.tokens[i], a->model, a->against);
+    return 0;
+}
+
+static int choose_windows(const Arguments *a, Evaluation *e)
+{
+    const Prompt *text = &e->sequences[0].prompt;
+    if (text->n_tokens < SHORTEST_WINDOW)
+        return failure(
+            "the text is too short: scoring takes %d tokens, and it has %zu; give a longer one",
+            SHORTEST_WINDOW, text->n_tokens);
+    /* A window's last token is never fed, so no step would check it. */
+    for (size_t i = 0; i < text->n_tokens; i++)
+        if (text->tokens[i] < 0 || (size_t)text->tokens[i] >= e->vocabulary)
+            return failure("the text has token %d, but the model's ids are 0 to %zu; use the "
+                           "model's own tokenizer",
+                           text->tokens[i], e->vocabulary - 1);
+    e->window = size_or(a->context, DEFAULT_WINDOW);
+    e->window = text->n_tokens < e->window ? text->n_tokens : e->window;
+    for (size_t m = 0; m < e->n_models; m++) {
+        size_t context = gander_model_describe(e->sequences[m].model)->context;
+        if (context >= SHORTEST_WINDOW && context < e->window)
+            e->window = context;
+    }
+    e->n_windows = text->n_tokens / e->window;
+    if (a->windows < (double)e->n_windows)
+        e->n_windows = (size_t)a->windows;
+    const gander_tokenizer *tokenizer = gander_model_tokenizer(e->sequences[0].model, NULL);
+    e->bos = tokenizer && text->tokens[0] == gander_tokenizer_bos(tokenizer) ? text->tokens[0] : -1;
+    return 0;
+}
+
+static float *logits_of(const Evaluation *e, size_t model, size_t row)
+{
+    return model < e->n_models ? e->logits + (model * SLICE + row) * e->vocabulary : NULL;
+}
+
+/* Feeds `n` tokens to each model and, if `scored`, scores the token after each. */
+static int feed_slice(Evaluation *e, const int32_t *tokens, size_t n, bool scored)
+{
+    for (size_t m = 0; m < e->n_models; m++) {
+        const Sequence *s = &e->sequences[m];
+        gander_input input = {sizeof input, s->state, tokens, n, scored ? logits_of(e, m, 0) : NULL,
+                              !scored};
+        gander_error err;
+        if (gander_feed(s->runner, &input, NULL, &err))
+            return report(&err);
+    }
+    for (size_t i = 0; scored && i < n; i++)
+        if (!score_token(&e->scores, logits_of(e, 0, i), logits_of(e, 1, i), e->vocabulary,
+                         tokens[i + 1]))
+            return failure(
+                "the logits are not finite; check the weights, or try --precision exact");
+    return 0;
+}
+
+/* The first half is only context, so that every prediction has some to go on. */
+static int score_window(Evaluation *e, size_t index)
+{
+    int32_t *tokens = e->sequences[0].prompt.tokens + index * e->window;
+    if (e->bos >= 0)
+        tokens[0] = e->bos;
+    for (size_t m = 0; m < e->n_models; m++)
+        gander_state_reset(e->sequences[m].state);
+    gander_progress progress = progress_bar();
+    size_t half = e->window / 2, last = e->window - 1;
+    int status = 0;
+    for (size_t at = 0, n; at < last && !status; at += n) {
+        if (!progress.report(progress.user, "scoring", index * last + at, e->n_windows * last))
+            return failure("interrupted");
+        n = (at < half ? half : last) - at;
+        n = n < SLICE ? n : SLICE;
+        status = feed_slice(e, tokens + at, n, at >= half);
+    }
+    return status;
+}
+
+static void print_figure(bool json, const char *key, const char *label, double value, double error)
+{
+    if (!json)
+        printf("%-22s %.6g +/- %.3g\n", label, value, error);
+    else if (isfinite(value) && isfinite(error))
+        printf(", \"%s\": %.9g, \"%s_error\": %.9g", key, value, key, error);
+    else
+        printf(", \"%s\": null, \"%s_error\": null", key, key);
+}
+
+static void print_perplexity(bool json, const char *key, const char *label, const Mean *loss)
+{
+    print_figure(json, key, label, exp(loss->value), exp(loss->value) * standard_error(loss));
+}
+
+static void print_scores(const Evaluation *e, bool json)
+{
+    const Scores *s = &e->scores;
+    erase_progress();
+    if (json)
+        printf("{\"windows\": %zu, \"context\": %zu, \"scored_tokens\": %zu", e->n_windows,
+               e->window, s->loss.count);
+    else
+        printf("%-22s %zu tokens, in %zu window%s of %zu\n", "scored", s->loss.count, e->n_windows,
+               e->n_windows == 1 ? "" : "s", e->window);
+    print_perplexity(json, "perplexity", "perplexity", &s->loss);
+    if (e->n_models > 1) {
+        print_perplexity(json, "reference_perplexity", "reference perplexity", &s->reference_loss);
+        print_figure(json, "kl_divergence", "KL divergence", s->divergence.value,
+                     standard_error(&s->divergence));
+        print_figure(json, "top1_agreement", "top-1 agreement", s->agreement.value,
+                     standard_error(&s->agreement));
+    }
+    if (json)
+        puts("}");
+}
+
+static int evaluate(const Arguments *a, Evaluation *e)
+{
+    int status = sequence_open(a, GANDER_TOKENIZER_UNUSED, &e->sequences[0]);
+    if (status)
+        return status;
+    e->vocabulary = gander_model_describe(e->sequences[0].model)->vocabulary;
+    if (a->against &&
+        ((status = open_reference(a, &e->sequences[1])) || (status = check_vocabularies(a, e))))
+        return status;
+    if ((status = choose_windows(a, e)))
+        return status;
+    e->logits = calloc(e->n_models * SLICE, e->vocabulary * sizeof *e->logits);
+    if (!e->logits)
+        return out_of_memory();
+    for (size_t i = 0; i < e->n_windows && !status; i++)
+        status = score_window(e, i);
+    if (!status)
+        print_scores(e, a->json);
+    return status;
+}
+
+static int perplexity(const Arguments *a)
+{
+    if (a->context < SHORTEST_WINDOW)
+        return usage_error(a->command, "--context must be at least %d to score anything",
+                           SHORTEST_WINDOW);
+    Evaluation e = {.n_models = a->against ? 2 : 1};
+    int status = evaluate(a, &e);
+    free(e.logits);
+    sequence_close(&e.sequences[0]);
+    sequence_close(&e.sequences[1]);
+    return status;
+}
+
+const Command perplexity_command = {
+    "perplexity",
+    "MODEL (-f FILE | -p TEXT | --tokens 1,2,3) [--against MODEL] [OPTIONS]",
+    "Measure how well a model predicts a text",
+    "The text is cut into windows of --context tokens (here 512), and the second half of each is\n"
+    "scored. --against adds the KL divergence from a reference, and how often the two agree on "
+    "the\n"
+    "likeliest token. --type and --tokenizer do not apply to the reference.",
+    "  gander perplexity model.gguf -f book.txt\n"
+    "  gander perplexity model.gguf --type q4_0 --against model.gguf -f book.txt --windows 12",
+    TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_PERPLEXITY,
+    perplexity,
+};
