@@ -28,4 +28,17 @@ static inline void unpack_field(uint8_t *restrict codes, const uint8_t *restrict
     }
 }
 
+/* Adds a field of `n` codes to bytes that start as zero. */
+static inline void pack_field(uint8_t *restrict bytes, const uint8_t *restrict codes, size_t n,
+                              Field field)
+{
+    unsigned mask = (1u << field.bits) - 1;
+    for (const uint8_t *end = codes + n; codes < end; bytes += field.run) {
+        for (size_t at = 0; at < 8; at += field.bits, codes += field.run) {
+            for (size_t i = 0; i < field.run; i++)
+                bytes[i] |= (uint8_t)((codes[i] >> field.shift & mask) << at);
+        }
+    }
+}
+
 #endif

@@ -9,6 +9,8 @@
 enum {
     QUANT_BLOCK = 32,  /* Values that share a scale. */
     SUPER_BLOCK = 256, /* Values whose groups have small integer multiples of one scale. */
+    NARROW_GROUP = 16,
+    WIDE_GROUP = 32,
     LARGEST_BLOCK = SUPER_BLOCK,
 };
 

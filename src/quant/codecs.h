@@ -18,13 +18,18 @@ void q4_0_decode(float *out, const void *blocks, size_t n);
 void q4_0_encode(void *blocks, const float *values, size_t n);
 void q4_1_decode(float *out, const void *blocks, size_t n);
 void q5_0_decode(float *out, const void *blocks, size_t n);
+void q5_0_encode(void *blocks, const float *values, size_t n);
 void q5_1_decode(float *out, const void *blocks, size_t n);
+void q5_1_encode(void *blocks, const float *values, size_t n);
 
 void q2_k_decode(float *out, const void *blocks, size_t n);
 void q3_k_decode(float *out, const void *blocks, size_t n);
 void q4_k_decode(float *out, const void *blocks, size_t n);
+void q4_k_encode(void *blocks, const float *values, size_t n);
 void q5_k_decode(float *out, const void *blocks, size_t n);
+void q5_k_encode(void *blocks, const float *values, size_t n);
 void q6_k_decode(float *out, const void *blocks, size_t n);
+void q6_k_encode(void *blocks, const float *values, size_t n);
 
 void iq4_nl_decode(float *out, const void *blocks, size_t n);
 void iq4_xs_decode(float *out, const void *blocks, size_t n);

@@ -45,7 +45,7 @@ typedef enum DataType {
 
 /* For messages: what can be run, and what can also be written. */
 #define SUPPORTED_TYPES "F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL, IQ4_XS or MXFP4"
-#define ENCODED_TYPES "F32, F16, BF16, Q8_0 or Q4_0"
+#define ENCODED_TYPES "F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K or Q4_0"
 
 typedef struct TypeInfo {
     const char *name;

@@ -6,6 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 from mock_hub import MockHub
 from safetensors.numpy import load_file
@@ -51,6 +53,18 @@ class Gander:
             out = Path(folder) / "trace.safetensors"
             self("trace", model, "--tokens", ",".join(map(str, tokens)), *options, "-o", out)
             return load_file(out)
+
+    def _codec(self, direction, kind, array):
+        command = [self.path.parent / "tests" / "c" / "check_codec", direction, str(int(kind))]
+        return subprocess.check_output(command, input=array.tobytes())
+
+    def decode(self, blocks, kind):
+        return np.frombuffer(self._codec("decode", kind, blocks), np.float32)
+
+    def rounded(self, values, kind):
+        """Encodes float32 values with gander, and decodes them with the gguf package."""
+        blocks = np.frombuffer(self._codec("encode", kind, values), np.uint8)
+        return gguf.dequantize(blocks, kind).reshape(values.shape)
 
     def isas(self):
         return self("devices").stdout.split("isa:")[1].splitlines()[0].split()

@@ -39,9 +39,9 @@ def test_the_same_bits_however_it_is_run(gander, tmp_path, model, dtype):
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "q8_0", "q4_0"])
 def test_converting_while_loading_gives_a_converted_files_weights(gander, tmp_path, model, dtype):
-    tokens, want = model.tokens(20), model.as_stored(dtype)
+    tokens, want = model.tokens(20), model.as_stored(dtype, gander.rounded)
     if dtype == "q4_0":  # The head keeps 8 bits.
-        wide = model.as_stored("q8_0").weights
+        wide = model.as_stored("q8_0", gander.rounded).weights
         want.weights |= {name: wide[name] for name in wide if name.endswith("head.weight")}
     for layout in (model.LAYOUTS[0], "gguf"):
         path = model.write(tmp_path / layout, layout)

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import gguf
@@ -20,6 +20,10 @@ def nmse(got: np.ndarray, want: np.ndarray) -> float:
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
+
+
+def rounded_by_gguf(values: np.ndarray, kind: gguf.GGMLQuantizationType) -> np.ndarray:
+    return gguf.dequantize(gguf.quantize(values, kind), kind)
 
 
 class Model(ABC):
@@ -48,13 +52,12 @@ class Model(ABC):
         """Returns the path to give gander. `dtype` is f32, f16, bf16, or for GGUF q8_0 or q4_0."""
         return self.release(layout).write(folder, dtype)
 
-    def as_stored(self, dtype: str) -> "Model":
+    def as_stored(self, dtype: str, rounded: Callable = rounded_by_gguf) -> "Model":
         """A copy with the weights that a file of this dtype holds."""
         stored = copy.deepcopy(self)
         for name, values in self.weights.items():
             if self._is_quantised(name):
-                kind = gguf_type(values, dtype)
-                stored.weights[name] = gguf.dequantize(gguf.quantize(values, kind), kind)
+                stored.weights[name] = rounded(values, gguf_type(values, dtype))
         return stored
 
     def tokens(self, count: int) -> list[int]:

@@ -2,8 +2,6 @@
 #include "quant/bits.h"
 #include "quant/codecs.h"
 
-enum { NARROW_GROUP = 16, WIDE_GROUP = 32 };
-
 static void scale_centred(float *out, const uint8_t *codes, size_t g, float scale, int zero)
 {
     for (size_t i = g * NARROW_GROUP; i < (g + 1) * NARROW_GROUP; i++)
