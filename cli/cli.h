@@ -19,7 +19,7 @@ typedef struct Arguments {
     const char *command, *model;
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
-    const char *mla;
+    const char *mla, *cache_type, *weights;
     const char *against;
     double windows;
     bool context_shift;
@@ -29,7 +29,7 @@ typedef struct Arguments {
     double prompt_tokens, batch, depth, repeat;
     const char *seed;
     TextList hooks, stops, biases;
-    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits;
+    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
 } Arguments;
 
 /* Sets of options. */
