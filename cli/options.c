@@ -1,6 +1,8 @@
 /* One table of options, from which both the parser and the help are made. */
 #include "cli.h"
 
+#include <ctype.h>
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +21,7 @@ typedef struct Option {
 
 #define AT(field) offsetof(Arguments, field)
 #define MANY INT32_MAX
+#define TYPES "f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_k_m or q4_0"
 
 /* clang-format off */
 static const Option options[] = {
@@ -27,21 +30,34 @@ static const Option options[] = {
     {TAKES_TOKENS, 0, "tokens", "1,2,3", TEXT, AT(tokens), "give token ids instead of a text"},
     {TAKES_TEXT, 0, "no-bos", NULL, FLAG, AT(no_bos), "put no beginning-of-text token first"},
 
+    {FOR_TEMPLATE, 'f', "file", "FILE", TEXT, AT(file), "the variables, as a JSON object; - is standard input"},
+    {FOR_TEMPLATE, 0, "ids", NULL, FLAG, AT(show_ids), "print the token ids that the model would be given"},
+    {FOR_TEMPLATE | FOR_CHAT, 0, "chat-template", "FILE", TEXT, AT(chat_template), "use this Jinja template, not the model's"},
+    {FOR_CHAT, 0, "system", "TEXT", TEXT, AT(system), "the system message"},
+    {FOR_CHAT, 0, "think", "on|off", TEXT, AT(think), "whether the model thinks before it answers"},
+    {FOR_CHAT, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most tokens in a reply (4096 if piped); -1 for no limit", -1, MANY},
+
     {FOR_RUN, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most new tokens (256); -1 for no limit", -1, MANY},
-    {FOR_RUN, 0, "temperature", "T", REAL, AT(temperature), "0 always takes the likeliest token", 0, 1000},
-    {FOR_RUN, 0, "top-k", "K", WHOLE, AT(top_k), "draw from the K likeliest tokens; 0 is off", 0, MANY},
-    {FOR_RUN, 0, "top-p", "P", REAL, AT(top_p), "draw from the fewest tokens that sum to P; 1 is off", 0, 1},
-    {FOR_RUN, 0, "min-p", "P", REAL, AT(min_p), "drop tokens below P times the likeliest; 0 is off", 0, 1},
-    {FOR_RUN, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "lower every token already generated", -1000, 1000},
-    {FOR_RUN, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "lower it again for each use", -1000, 1000},
-    {FOR_RUN, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "fade those uses by X at each token; 1 is off", 0, 1},
-    {FOR_RUN, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
-    {FOR_RUN, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable"},
-    {FOR_RUN, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
+    {TAKES_SAMPLING, 0, "temperature", "T", REAL, AT(temperature), "0 always takes the likeliest token", 0, 1000},
+    {TAKES_SAMPLING, 0, "top-k", "K", WHOLE, AT(top_k), "draw from the K likeliest tokens; 0 is off", 0, MANY},
+    {TAKES_SAMPLING, 0, "top-p", "P", REAL, AT(top_p), "draw from the fewest tokens that sum to P; 1 is off", 0, 1},
+    {TAKES_SAMPLING, 0, "min-p", "P", REAL, AT(min_p), "drop tokens below P times the likeliest; 0 is off", 0, 1},
+    {TAKES_SAMPLING, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "lower every token already generated", -1000, 1000},
+    {TAKES_SAMPLING, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "lower it again for each use", -1000, 1000},
+    {TAKES_SAMPLING, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "fade those uses by X at each token; 1 is off", 0, 1},
+    {TAKES_SAMPLING, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
+    {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable"},
+    {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
 
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
+
+    {FOR_CONVERT, 0, "type", "TYPE", TEXT, AT(type), TYPES},
+    {FOR_DUMMY, 0, "type", "TYPE", TEXT, AT(type), TYPES " (f32)"},
+    {FOR_DUMMY, 0, "config", "FILE", TEXT, AT(config), "take the sizes from this config.json"},
+    {FOR_DUMMY, 0, "seed", "S", TEXT, AT(seed), "which random weights (0)"},
+    {FOR_CONVERT | FOR_DUMMY, 'o', "output", "OUT", TEXT, AT(output), "where to write the model"},
 
     {FOR_INFO, 0, "hooks", NULL, FLAG, AT(list_hooks), "list the hook points and their shapes"},
     {FOR_INFO, 0, "plan", NULL, FLAG, AT(show_plan), "list the operations of a step"},
@@ -60,10 +76,10 @@ static const Option options[] = {
     {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
 
     {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, or one from `gander devices`"},
-    {TAKES_MODEL_OPTIONS, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
+    {TAKES_MODEL_OPTIONS | FOR_CONVERT | FOR_DUMMY, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
     {TAKES_MODEL_OPTIONS, 0, "isa", "NAME", TEXT, AT(isa), "auto, or a CPU instruction set from `gander devices`"},
     {TAKES_MODEL_OPTIONS, 0, "precision", "MODE", TEXT, AT(precision), "fast (the default), or exact for F32 arithmetic"},
-    {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: q8_0, q4_0, f16, bf16 or f32"},
+    {TAKES_MODEL_OPTIONS, 0, "type", "TYPE", TEXT, AT(type), "convert while loading: " TYPES},
     {TAKES_MODEL_OPTIONS, 0, "chunk", "N", WHOLE, AT(chunk), "the most tokens in a step (512)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context", "N", WHOLE, AT(context), "the most tokens in a sequence (as trained)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context-shift", NULL, FLAG, AT(context_shift), "when the context is full, drop old tokens and go on"},
@@ -100,6 +116,19 @@ bool parse_number(const char *text, const char **end, double *out)
     if (end)
         *end = rest;
     return rest != text && (end || !*rest) && !isnan(*out);
+}
+
+int parse_seed(const Arguments *a, uint64_t *seed)
+{
+    if (!a->seed)
+        return 0;
+    char *end;
+    errno = 0;
+    *seed = strtoull(a->seed, &end, 10);
+    if (!isdigit((unsigned char)*a->seed) || *end || errno)
+        return usage_error(a->command, "--seed takes a whole number below 2^64, not \"%s\"",
+                           a->seed);
+    return 0;
 }
 
 size_t size_or(double given, size_t fallback)
@@ -171,7 +200,7 @@ static int parse(const Command *command, int argc, char **argv, Arguments *argum
         if (status)
             return status;
     }
-    if (*command->operands && !arguments->model)
+    if (strstr(command->operands, "MODEL") && !arguments->model)
         return usage_error(command->name, "%s needs a MODEL", command->name);
     return 0;
 }

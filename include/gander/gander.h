@@ -4,7 +4,9 @@
 #define GANDER_GANDER_H
 
 #include "gander/base.h"
+#include "gander/chat.h"
 #include "gander/device.h"
+#include "gander/export.h"
 #include "gander/generate.h"
 #include "gander/hooks.h"
 #include "gander/hub.h"
@@ -12,6 +14,7 @@
 #include "gander/runner.h"
 #include "gander/sampler.h"
 #include "gander/state.h"
+#include "gander/template.h"
 #include "gander/tensor.h"
 #include "gander/tokenizer.h"
 

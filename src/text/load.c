@@ -102,10 +102,21 @@ static gander_status load_file(const char *path, gander_tokenizer **out, gander_
         status = read_file(&builder, &file, path);
     if (status == GANDER_OK)
         status = error_at(err, read_sidecars(&builder, &sidecars), folder);
+    if (status == GANDER_OK)
+        status = read_chat_sidecars(&builder, &sidecars, folder);
     sidecars_close(&sidecars);
     file_unmap(&file);
     free(folder);
     return stop_building(&builder, status, path, out);
+}
+
+gander_status tokenizer_from_text(Text file, const char *name, gander_tokenizer **out,
+                                  gander_error *err)
+{
+    Builder builder;
+    TRY(start_building(&builder, err));
+    const Mapping bytes = {(const uint8_t *)file.bytes, file.length};
+    return stop_building(&builder, read_file(&builder, &bytes, name), name, out);
 }
 
 static gander_status load_gguf(const Checkpoint *gguf, gander_tokenizer **out, gander_error *err)

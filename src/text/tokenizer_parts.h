@@ -29,10 +29,15 @@ struct gander_tokenizer {
     IdList ends;          /* Each of these ends a generated text. */
     int32_t bos, eos;     /* -1 where there is none. */
     bool strips_space;    /* Decoding drops a space that begins the text. */
+    ChatSettings chat;
 };
 
 /* An empty tokenizer, or NULL when out of memory. */
 gander_tokenizer *tokenizer_create(void);
+
+/* From the text of a tokenizer's file, with nothing beside it. `name` is for messages. */
+gander_status tokenizer_from_text(Text file, const char *name, gander_tokenizer **out,
+                                  gander_error *err);
 
 /* Appends `text` as the normaliser leaves it. */
 gander_status tokenizer_normalize(const gander_tokenizer *tokenizer, Text text, TextBuffer *out,
