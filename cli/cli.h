@@ -20,6 +20,8 @@ typedef struct Arguments {
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
+    const char *against;
+    double windows;
     bool context_shift;
     double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
@@ -46,6 +48,7 @@ enum {
     TAKES_SAMPLING = 1 << 9,
     FOR_CHAT = 1 << 10,
     FOR_TEMPLATE = 1 << 11,
+    FOR_PERPLEXITY = 1 << 13,
     FOR_CONVERT = 1 << 14,
     FOR_DUMMY = 1 << 15,
 };
@@ -58,7 +61,8 @@ typedef struct Command {
 } Command;
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
-    devices_command, bench_command, chat_command, template_command, convert_command, dummy_command;
+    devices_command, bench_command, chat_command, template_command, convert_command, dummy_command,
+    perplexity_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);

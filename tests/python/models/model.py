@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import gguf
@@ -34,6 +34,10 @@ def softmax(x: np.ndarray) -> np.ndarray:
     return powers / powers.sum(-1, keepdims=True)
 
 
+def rounded_by_gguf(values: np.ndarray, kind: gguf.GGMLQuantizationType) -> np.ndarray:
+    return gguf.dequantize(gguf.quantize(values, kind), kind)
+
+
 class Model(ABC):
     """`weights` are float32, under the names and shapes of the architecture's first release."""
 
@@ -61,17 +65,16 @@ class Model(ABC):
         """Returns the path to give gander. `dtype` is f32, f16, bf16, or for GGUF q8_0 or q4_0."""
         return self.release(layout).write(folder, dtype)
 
-    def as_stored(self, dtype: str) -> "Model":
+    def as_stored(self, dtype: str, rounded: Callable = rounded_by_gguf) -> "Model":
         """A copy with the weights that a file of this dtype holds."""
         stored = copy.deepcopy(self)
         for name, values in self.weights.items():
             if self._is_quantised(name):
-                stored.weights[name] = self._stored(name, values, dtype)
+                stored.weights[name] = self._stored(name, values, dtype, rounded)
         return stored
 
-    def _stored(self, name: str, values: np.ndarray, dtype: str) -> np.ndarray:
-        kind = gguf_type(values, dtype)
-        return gguf.dequantize(gguf.quantize(np.ascontiguousarray(values), kind), kind)
+    def _stored(self, name: str, values: np.ndarray, dtype: str, rounded: Callable) -> np.ndarray:
+        return rounded(np.ascontiguousarray(values), gguf_type(values, dtype))
 
     def tokens(self, count: int) -> list[int]:
         """Arbitrary ids that are the same every time."""
