@@ -196,7 +196,7 @@ gander_status rope_complete(Network *n, gander_error *err)
         double share = fmin(fmax(unscaled_share(&s, i, pairs, own), 0), 1);
         double multiple = share + (1 - share) / s.factor;
         divisors[i] = (float)(1 / multiple);
-        frequencies[i] = (float)(divided * multiple);
+        frequencies[i] = (float)(divided / divisors[i]); /* As from a GGUF that holds them. */
     }
     return GANDER_OK;
 }
