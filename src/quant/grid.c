@@ -1,5 +1,7 @@
 #include "quant/grid.h"
 
+#include <float.h>
+
 /* GCC unrolls a short loop before it tries to vectorise it, and then fails to. */
 #define VECTOR_LOOP _Pragma("GCC unroll 2")
 
@@ -39,15 +41,16 @@ void group_load(Group *restrict group, const float *restrict values, Coding codi
     }
 }
 
+/* Without branches, since the winner cannot be predicted. */
 static size_t index_of_least(const float *costs)
 {
-    size_t best = 0;
     float least = costs[0];
-    for (size_t t = 1; t < TRIALS; t++) {
-        best = costs[t] < least ? t : best;
-        least = lesser(costs[t], least);
-    }
-    return best;
+    for (size_t t = 1; t < TRIALS; t++)
+        least = lesser(least, costs[t]);
+    unsigned winners = 1u << (TRIALS - 1);
+    for (size_t t = 0; t < TRIALS; t++)
+        winners |= (unsigned)(costs[t] <= least) << t;
+    return (size_t)__builtin_ctz(winners);
 }
 
 static float nearest_code(float steps, Coding coding)
@@ -56,12 +59,14 @@ static float nearest_code(float steps, Coding coding)
 }
 
 /* A trial only chooses the codes q of the values x. With weighted sums, their best scale is then
- * sum(x q) / sum(q q), which takes scale sum(x q) off the squared error. */
+ * sum(x q) / sum(q q), which takes scale sum(x q) off the squared error. FLT_MIN gives codes
+ * that are all 0 a scale of 0. */
 float fit_scale(const Group *group, Sweep sweep)
 {
     float unit = reciprocal_or_zero(group->extreme), best_scale = 0, least = 0;
     for (int first = 0; first < sweep.rounds * TRIALS; first += TRIALS) {
         float inverse[TRIALS], xq[TRIALS] = {0}, qq[TRIALS] = {0}, scale[TRIALS], cost[TRIALS];
+        VECTOR_LOOP
         for (int t = 0; t < TRIALS; t++)
             inverse[t] = unit * (sweep.first + sweep.step * (float)(first + t));
         for (size_t i = 0; i < group->coding.n; i++) {
@@ -75,7 +80,7 @@ float fit_scale(const Group *group, Sweep sweep)
         }
         VECTOR_LOOP
         for (size_t t = 0; t < TRIALS; t++) {
-            scale[t] = xq[t] / greater(qq[t], 1);
+            scale[t] = xq[t] / (qq[t] + FLT_MIN);
             cost[t] = -scale[t] * xq[t];
         }
         size_t best = index_of_least(cost);
@@ -111,10 +116,10 @@ static Grid refit_grids(const Group *group, const Grid *grids, float origin, flo
     for (size_t t = 0; t < TRIALS; t++) {
         /* Where all codes are equal, only rounding keeps this from 0, and any min will do. */
         float spread = total * qq[t] - sum_q[t] * sum_q[t];
-        float free_min = (qq[t] * sum_x - sum_q[t] * xq[t]) / greater(spread, 1);
+        float free_min = (qq[t] * sum_x - sum_q[t] * xq[t]) / spread;
         min[t] = lesser(spread > 1e-5f * total * qq[t] ? free_min : 0, highest_min);
         float along = xq[t] - min[t] * sum_q[t];
-        scale[t] = along / greater(qq[t], 1);
+        scale[t] = along / (qq[t] + FLT_MIN);
         cost[t] = min[t] * (total * min[t] - 2 * sum_x) - scale[t] * along;
     }
     size_t best = index_of_least(cost);
@@ -129,6 +134,7 @@ Grid fit_grid(const Group *group, float highest_min)
     float origin = lesser(group->low, highest_min), span = group->high - origin;
     Grid grids[TRIALS], finalists[TRIALS];
     for (size_t below = 0; below < TRIALS; below++) {
+        VECTOR_LOOP
         for (size_t above = 0; above < TRIALS; above++) {
             float scale = span / (group->coding.highest + overhangs[below] + overhangs[above]);
             grids[above] = (Grid){scale, scale * overhangs[below]};

@@ -54,7 +54,7 @@ void q5_0_decode(float *out, const void *blocks, size_t n)
 void q5_0_encode(void *blocks, const float *values, size_t n)
 {
     static const Coding coding = {QUANT_BLOCK, -16, 15};
-    static const Sweep sweep = {-17, 0.2f, 2};
+    static const Sweep sweep = {-16.4f, 0.35f, 1};
     for (size_t b = 0; b < n / QUANT_BLOCK; b++, values += QUANT_BLOCK) {
         uint8_t codes[QUANT_BLOCK];
         BlockQ5_0 block = {fit_block(codes, values, coding, sweep, 16)};
@@ -80,7 +80,7 @@ void q4_0_decode(float *out, const void *blocks, size_t n)
 void q4_0_encode(void *blocks, const float *values, size_t n)
 {
     static const Coding coding = {QUANT_BLOCK, -8, 7};
-    static const Sweep sweep = {-8.9f, 0.3f, 1};
+    static const Sweep sweep = {-8.6f, 0.25f, 1};
     for (size_t b = 0; b < n / QUANT_BLOCK; b++, values += QUANT_BLOCK) {
         uint8_t codes[QUANT_BLOCK];
         BlockQ4_0 block = {fit_block(codes, values, coding, sweep, 8)};

@@ -112,7 +112,7 @@ static int8_t settle_narrow_group(uint8_t *codes, const Group *group, float unit
 void q6_k_encode(void *blocks, const float *values, size_t n)
 {
     static const Coding coding = {NARROW_GROUP, -32, 31};
-    static const Sweep sweep = {-32.6f, 0.35f, 3};
+    static const Sweep sweep = {-32.4f, 0.45f, 3};
     for (size_t b = 0; b < n / SUPER_BLOCK; b++, values += SUPER_BLOCK) {
         float ideal[NARROW_GROUPS], extreme = 0;
         Group groups[NARROW_GROUPS];

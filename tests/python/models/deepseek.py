@@ -8,6 +8,7 @@ import numpy as np
 from .attention import attend
 from .decoder import Decoder, gated_ffn, linear
 from .experts import Experts
+from .model import rounded_by_gguf
 from .release import Release, Tensors, gguf_settings, rename
 from .rope import DEEPSEEK_YARN, Rope
 
@@ -162,7 +163,8 @@ class DeepSeekV2(Decoder):
         stored.weights = self.as_stored(dtype).weights
         for name, values in self.weights.items():
             if "kv_b_proj" in name:
-                k, v = (self._stored(name, part, dtype) for part in self._split(values))
+                parts = self._split(values)
+                k, v = (self._stored(name, part, dtype, rounded_by_gguf) for part in parts)
                 joined = np.concatenate([k.swapaxes(1, 2), v], axis=1)
                 stored.weights[name] = joined.reshape(values.shape)
         return stored

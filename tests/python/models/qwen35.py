@@ -1,5 +1,6 @@
 """Qwen3.5, dense and with experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
