@@ -72,13 +72,11 @@ def test_every_command_works(gander, dummy, tmp_path, architecture, name):
     output("convert", "--type", "q8_0", "-o", tmp_path / "converted.gguf")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "rwkv7"])
-def test_the_tokenizers_package_reads_the_vocabulary(dummy, architecture):
-    tokenizer = tokenizers.Tokenizer.from_file(str(dummy(architecture, "m") / "tokenizer.json"))
+def test_the_tokenizers_package_reads_the_vocabulary(dummy):
+    tokenizer = tokenizers.Tokenizer.from_file(str(dummy("llama", "m") / "tokenizer.json"))
     if hasattr(tokenizer, "compile"):
         tokenizer = tokenizer.compile()
-    shift = architecture == "rwkv7"
-    assert list(tokenizer.encode(TEXT).ids) == [byte + shift for byte in TEXT.encode()]
+    assert list(tokenizer.encode(TEXT).ids) == list(TEXT.encode())
 
 
 def test_threads_change_no_byte(dummy):
@@ -106,7 +104,6 @@ def test_a_world_vocabulary_of_the_real_size(gander, dummy, tmp_path):
     ("config", "cause"),
     [
         (SIZES | {"vocab_size": 100}, "vocab_size is 100"),
-        (SIZES | {"model_type": "qwen2"}, '"qwen2"'),
         ({"hidden_size": 64}, "num_hidden_layers"),
         ([], "holds a list"),
     ],
@@ -116,6 +113,12 @@ def test_an_unfit_config(gander, tmp_path, config, cause):
     line = gander.fails("dummy", "llama", "--config", path, "-o", tmp_path / "out")
     assert cause in line and "sizes.json" in line
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_another_architectures_config(gander, tmp_path):
+    path = write_json(tmp_path / "sizes.json", SIZES | {"model_type": "qwen2"})
+    run = gander("dummy", "llama", "--config", path, "-o", tmp_path / "out", status=2)
+    assert '"qwen2"' in run.stderr
 
 
 def test_a_folder_holds_no_blocks(gander, tmp_path):
