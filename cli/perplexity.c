@@ -21,14 +21,15 @@ typedef struct Evaluation {
     Scores scores;
 } Evaluation;
 
-/* The reference shares the machine's options, but runs as stored and with its own tokenizer. */
+/* The reference shares the machine's options, but runs as stored, with the usual cache and its own
+ * tokenizer. */
 static int open_reference(const Arguments *a, Sequence *s)
 {
     gander_model_options options;
     int status = model_options(a, &options);
     if (status)
         return status;
-    options.type = options.tokenizer = NULL;
+    options.type = options.cache_type = options.tokenizer = NULL;
     gander_error err;
     if (gander_model_load(a->against, &options, &s->model, &err) ||
         gander_runner_create(s->model, &s->runner, &err) ||
@@ -217,7 +218,7 @@ const Command perplexity_command = {
     "The text is cut into windows of --context tokens (here 512), and the second half of each is\n"
     "scored. --against adds the KL divergence from a reference, and how often the two agree on "
     "the\n"
-    "likeliest token. --type and --tokenizer do not apply to the reference.",
+    "likeliest token. --type, --cache-type and --tokenizer do not apply to the reference.",
     "  gander perplexity model.gguf -f book.txt\n"
     "  gander perplexity model.gguf --type q4_0 --against model.gguf -f book.txt --windows 12",
     TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_PERPLEXITY,

@@ -82,16 +82,18 @@ def test_every_window_starts_with_bos(gander, tmp_path):
     assert scores(gander, path, "-f", text, *options) == pytest.approx(want, rel=1e-5)
 
 
-def test_the_reference_runs_as_stored(gander, rwkv):
-    tokens, options = Rwkv7().tokens(300), ["--type", "q4_0"]
-    own, _ = predictions(gander, rwkv, [tokens], *options)
-    reference, targets = predictions(gander, rwkv, [tokens])
-    want = expected(gander, rwkv, [tokens], *options)
+@pytest.mark.parametrize("options", [["--type", "q4_0"], ["--cache-type", "q8_0"]])
+def test_the_reference_runs_as_stored(gander, tmp_path, options):
+    model = Llama(head_size=32, context=300)
+    path, tokens = model.write(tmp_path, "gguf"), model.tokens(300)
+    own, _ = predictions(gander, path, [tokens], *options)
+    reference, targets = predictions(gander, path, [tokens])
+    want = expected(gander, path, [tokens], *options)
     want |= perplexity("reference_perplexity", reference, targets)
     want |= mean("kl_divergence", (np.exp(reference) * (reference - own)).sum(axis=1))
     want |= mean("top1_agreement", own.argmax(axis=1) == reference.argmax(axis=1))
-    assert want["kl_divergence"] > 0 and want["top1_agreement"] < 1
-    got = scores(gander, rwkv, *ids(tokens), *options, "--against", rwkv)
+    assert want["kl_divergence"] > 0
+    got = scores(gander, path, *ids(tokens), *options, "--against", path)
     assert got == pytest.approx(want, rel=1e-5)
 
 
