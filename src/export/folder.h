@@ -5,8 +5,9 @@
 #include "export/stream.h"
 #include "text/text.h"
 
-#define DUMMY_MARK "gander_dummy" /* A key of config.json. A folder that has it may be replaced. \
-                                   */
+#define DUMMY_MARK                                                                \
+    "gander_dummy" /* A key of config.json. A folder that has it may be replaced. \
+                    */
 
 enum { TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CONFIG_FILE, N_TEXT_FILES };
 

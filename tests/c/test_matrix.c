@@ -10,13 +10,14 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { TOKENS = 19, OTHER_TOKENS = 4 };
+enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_ROUTER_LOGITS = 1 << 14 };
 
-/* F32 arithmetic differs from ref's only in the order of its sums. At `fast`, an F16 cache errs by
- * 1e-7, and each product with 8-bit activations by 3e-5, of which a dummy has some dozens. */
+/* F32 arithmetic differs from ref's only in the order of its sums, and at `fast` an F16 cache errs
+ * by 1e-7. How far 8-bit activations move the logits depends on the model, so that bound is a
+ * multiple of how far 8-bit weights, which are rounded in the same way, move them in ref. */
 #define EXACT_BOUND 1e-9
 #define FLOAT_BOUND 1e-5
-#define QUANTISED_BOUND 2e-3
+#define ROUNDING_MULTIPLE 3
 
 #define OK(call)                         \
     do {                                 \
@@ -83,6 +84,41 @@ static float *run(const Session *s, const Schedule *schedule)
     return logits;
 }
 
+/* Rounding can tip a router to another expert, and that error swamps all others from there on. So
+ * where results may differ, the routers are given the logits that they had in the reference. */
+typedef struct Routes {
+    float logits[MOST_ROUTER_LOGITS];
+    size_t count;
+    bool replaying;
+} Routes;
+
+static bool pin_router(void *user, const gander_activation *activation)
+{
+    Routes *routes = user;
+    const gander_tensor *t = &activation->tensor;
+    size_t count = t->shape[0] * t->shape[1];
+    if (routes->count + count > MOST_ROUTER_LOGITS)
+        return false;
+    float *kept = routes->logits + routes->count;
+    memcpy(routes->replaying ? t->data : kept, routes->replaying ? kept : t->data,
+           count * sizeof *kept);
+    routes->count += count;
+    return true;
+}
+
+/* The first run records the routes, and later ones follow them. */
+static float *run_on_routes(const Session *s, Routes *routes)
+{
+    gander_status status =
+        gander_hook_add(s->runner, "*.hook_router_logits", pin_router, routes, NULL);
+    assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    routes->count = 0;
+    float *logits = run(s, &whole);
+    routes->replaying = true;
+    gander_hooks_clear(s->runner);
+    return logits;
+}
+
 static double nmse(const float *got, const float *want, size_t count)
 {
     double error = 0, signal = 0;
@@ -93,28 +129,11 @@ static double nmse(const float *got, const float *want, size_t count)
     return error / signal;
 }
 
-static int compare_doubles(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-/* Rounding may tip a router to another expert, and that token's error then swamps a mean. The
- * median sees the rounding alone; `exact`, which is held to its mean, answers for every token. */
-static double median_nmse(const float *got, const float *want, size_t vocabulary)
-{
-    double errors[TOKENS];
-    for (size_t i = 0; i < TOKENS; i++) {
-        errors[i] = nmse(got + i * vocabulary, want + i * vocabulary, vocabulary);
-        if (!isfinite(errors[i]))
-            return INFINITY;
-    }
-    qsort(errors, TOKENS, sizeof *errors, compare_doubles);
-    return errors[TOKENS / 2];
-}
-
 typedef struct Row {
     const char *architecture, *type, *path;
-    const float *reference;
+    float *reference;
+    Routes routes;
+    double rounding; /* The NMSE that 8-bit weights cause. */
     bool has_latent;
     size_t failures;
 } Row;
@@ -135,7 +154,7 @@ static void compare_schedule(Row *row, const Session *s, const Schedule *schedul
     if (memcmp(logits, alone, TOKENS * s->vocabulary * sizeof *logits) == 0)
         printf(" %8s ", "same");
     else
-        print_error_cell(row, median_nmse(logits, alone, s->vocabulary), promised ? 0 : bound);
+        print_error_cell(row, nmse(logits, alone, TOKENS * s->vocabulary), promised ? 0 : bound);
     free(logits);
 }
 
@@ -153,9 +172,12 @@ static void check_setup(Row *row, gander_model_options options)
 
     options.precision = GANDER_PRECISION_FAST;
     s = open_session(row->path, options);
+    logits = run_on_routes(&s, &row->routes);
+    bool quantised = !strchr("FB", *row->type);
+    double bound = quantised ? ROUNDING_MULTIPLE * row->rounding : FLOAT_BOUND;
+    print_error_cell(row, nmse(logits, row->reference, TOKENS * s.vocabulary), bound);
+    free(logits);
     logits = run(&s, &whole);
-    double bound = strchr("FB", *row->type) ? FLOAT_BOUND : QUANTISED_BOUND;
-    print_error_cell(row, median_nmse(logits, row->reference, s.vocabulary), bound);
     compare_schedule(row, &s, &pieces, logits, bound);
     compare_schedule(row, &s, &ragged, logits, bound);
     putchar('\n');
@@ -184,32 +206,61 @@ static void check_device(Row *row, const char *device)
         check_forms(row, device, NULL);
 }
 
-static size_t check_model(const char *architecture, const char *type, const char *path)
+static Session open_reference(const char *path, const char *type)
 {
-    gander_dummy_options options = {sizeof options, type, .threads = 1};
-    OK(gander_dummy(architecture, path, &options, &err));
-    Session ref = open_session(
-        path, (gander_model_options){.device = "ref", .precision = GANDER_PRECISION_EXACT});
+    return open_session(
+        path,
+        (gander_model_options){.device = "ref", .type = type, .precision = GANDER_PRECISION_EXACT});
+}
+
+static void make_model(Row *row, const char *type)
+{
+    gander_dummy_options options = {sizeof options, type};
+    OK(gander_dummy(row->architecture, row->path, &options, &err));
+    Session ref = open_reference(row->path, NULL);
     char *plan;
     OK(gander_model_plan(ref.model, &plan, &err));
-    float *reference = run(&ref, &whole);
-    Row row = {architecture, type, path, reference, strstr(plan, "latent_attention")};
+    row->has_latent = strstr(plan, "latent_attention");
     gander_free(plan);
+    row->type = type;
+    row->routes.replaying = false;
+    free(row->reference);
+    row->reference = run_on_routes(&ref, &row->routes);
     close_session(&ref);
-    for (size_t i = 0; gander_device_name(i); i++)
-        check_device(&row, gander_device_name(i));
-    free(reference);
+}
+
+static void measure_rounding(Row *row)
+{
+    make_model(row, "F32");
+    Session ref = open_reference(row->path, "Q8_0");
+    float *logits = run_on_routes(&ref, &row->routes);
+    row->rounding = nmse(logits, row->reference, TOKENS * ref.vocabulary);
+    printf("%-10s 8-bit weights cost %.1e\n", row->architecture, row->rounding);
+    free(logits);
+    close_session(&ref);
+}
+
+static size_t check_architecture(const char *architecture, const char *path)
+{
+    Row row = {architecture, .path = path};
+    measure_rounding(&row);
+    for (size_t t = 0; gander_type_name(t); t++) {
+        make_model(&row, gander_type_name(t));
+        for (size_t i = 0; gander_device_name(i); i++)
+            check_device(&row, gander_device_name(i));
+    }
+    free(row.reference);
     return row.failures;
 }
 
 static void test_the_matrix(void **path)
 {
     size_t failures = 0;
-    printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa", "mla",
-           "exact", "fast", "pieces", "batch");
+    printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa",
+           "mla", "exact", "fast", "pieces", "batch");
     for (size_t a = 0; gander_architecture_name(a); a++)
-        for (size_t t = 0; gander_type_name(t); t++)
-            failures += check_model(gander_architecture_name(a), gander_type_name(t), *path);
+        failures += check_architecture(gander_architecture_name(a), *path);
+    fflush(stdout);
     if (failures)
         fail_msg("%zu cells, marked with !, are beyond their bounds", failures);
 }

@@ -88,7 +88,9 @@ def test_threads_change_no_byte(dummy):
 @pytest.mark.parametrize("name", ["folder", "model.gguf"])
 def test_sizes_from_a_config(gander, dummy, tmp_path, name, nested):
     fp8 = {"quantization_config": {"quant_method": "fp8"}}
-    config = write_json(tmp_path / "sizes.json", fp8 | ({"text_config": SIZES} if nested else SIZES))
+    config = write_json(
+        tmp_path / "sizes.json", fp8 | ({"text_config": SIZES} if nested else SIZES)
+    )
     model = dummy("llama", name, "--config", config, "--type", "bf16")
     info = json.loads(gander("info", model, "--json").stdout)
     assert [info[key] for key in ("layers", "width", "vocabulary", "type")] == [1, 96, 700, "BF16"]
