@@ -143,8 +143,12 @@ def test_byte_level(keeps_tokenizer, tmp_path, family):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"add_dummy_prefix": False}, {"remove_extra_whitespaces": True}]
-    + [{"user_defined_symbols": "<sep>,oo,▁▁"}],
+    [
+        {},
+        {"add_dummy_prefix": False},
+        {"remove_extra_whitespaces": True},
+        {"user_defined_symbols": "<sep>,oo,▁▁"},
+    ],
 )
 def test_sentencepiece(keeps_tokenizer, tmp_path, options):
     (tmp_path / "tokenizer.model").write_bytes(files.sentencepiece_model(**options))
