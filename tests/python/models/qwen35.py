@@ -1,5 +1,6 @@
 """Qwen3.5, dense and with experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -101,12 +102,13 @@ class Qwen35(QwenHybrid):
     def _converted(self) -> Tensors:
         return {name: self._tiled(name, values) for name, values in super()._converted().items()}
 
-    def _stored(self, name: str, values: np.ndarray, dtype: str) -> np.ndarray:
+    def _stored(self, name: str, values: np.ndarray, dtype: str, rounded: Callable) -> np.ndarray:
         """Tiling changes which columns of the output matrix share a block."""
         if "linear_attn.out_proj" not in name:
-            return super()._stored(name, values, dtype)
+            return super()._stored(name, values, dtype, rounded)
         channels = self._tiling(self.value_size)
-        return super()._stored(name, values[:, channels], dtype)[:, np.argsort(channels)]
+        tiled = super()._stored(name, values[:, channels], dtype, rounded)
+        return tiled[:, np.argsort(channels)]
 
     def _mixer_gguf_keys(self) -> dict:
         sections = [*self._mrope_sections(), 0]
