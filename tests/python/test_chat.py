@@ -1,5 +1,7 @@
 """`gander chat`, from a pipe and at a terminal."""
 
+import array
+import fcntl
 import itertools
 import json
 import os
@@ -8,6 +10,8 @@ import select
 import shutil
 import signal
 import subprocess
+import termios
+import time
 
 import pytest
 import tokenizer_files as files
@@ -201,7 +205,8 @@ def test_failures(gander, small, tmp_path):
     assert latin.returncode == 1 and b"not UTF-8" in latin.stderr
 
 
-def test_the_c_api(gander, small):
+def test_the_c_api(gander, tmp_path, world_vocab):
+    small = with_byte_vocabulary(Llama(layers=1).write(tmp_path, "hf"), world_vocab)
     program = gander.path.parent / "tests" / "c" / "check_chat"
     run = subprocess.run([program, small], capture_output=True)
     assert run.returncode == 0, (run.stdout + run.stderr).decode()
@@ -281,3 +286,17 @@ def test_ctrl_c_ends_the_reply_but_not_the_program(gander, small):
         terminal.process.terminate()
         terminal.until("gander: interrupted")
         assert terminal.process.wait(120) in (-signal.SIGTERM, 128 + signal.SIGTERM)
+
+
+def test_ctrl_c_while_the_output_is_full(gander, small):
+    command = [gander.path, "chat", small, "-n", "-1", f"--logit-bias={ord('z') + 1}=1000"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen([*command, "--context", "64"], **pipes, bufsize=0) as chat:
+        size = fcntl.fcntl(chat.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        chat.stdin.write(b"go\n/undo\n")
+        waiting = array.array("i", [0])
+        while waiting[0] < size and chat.poll() is None:
+            time.sleep(0.05)
+            fcntl.ioctl(chat.stdout, termios.FIONREAD, waiting)
+        chat.send_signal(signal.SIGINT)
+        assert b"taken back" in chat.communicate()[1] and chat.returncode == 0
