@@ -1,0 +1,278 @@
+/* Every architecture, on every device and instruction set, in every weight type. The lists come
+ * from the library, so whatever is registered there is tested here. */
+#include "harness.h"
+
+#include "gander/gander.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_ROUTER_LOGITS = 1 << 14 };
+
+/* F32 arithmetic differs from ref's only in the order of its sums, and at `fast` an F16 cache errs
+ * by 1e-7. How far 8-bit activations move the logits depends on the model, so that bound is a
+ * multiple of how far 8-bit weights, which are rounded in the same way, move them in ref. */
+#define EXACT_BOUND 1e-9
+#define FLOAT_BOUND 1e-5
+#define ROUNDING_MULTIPLE 3
+
+#define OK(call)                         \
+    do {                                 \
+        gander_error err;                \
+        if ((call) != GANDER_OK)         \
+            fail_msg("%s", err.message); \
+    } while (0)
+
+typedef struct Session {
+    gander_model *model;
+    gander_runner *runner;
+    size_t vocabulary;
+    int32_t tokens[TOKENS];
+} Session;
+
+static Session open_session(const char *path, gander_model_options options)
+{
+    Session s = {0};
+    options.size = sizeof options;
+    options.threads = 1;
+    options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
+    OK(gander_model_load(path, &options, &s.model, &err));
+    OK(gander_runner_create(s.model, &s.runner, &err));
+    s.vocabulary = gander_model_describe(s.model)->vocabulary;
+    for (size_t i = 0; i < TOKENS; i++)
+        s.tokens[i] = (int32_t)((37 * i + 11) % s.vocabulary);
+    return s;
+}
+
+static void close_session(Session *s)
+{
+    gander_runner_free(s->runner);
+    gander_model_free(s->model);
+}
+
+/* How the tokens are fed: in steps of these lengths, with or without two other sequences. */
+typedef struct Schedule {
+    size_t lengths[6];
+    bool in_batch;
+} Schedule;
+
+static const Schedule whole = {{TOKENS}}, pieces = {{1, 2, 9, 1, TOKENS - 13}},
+                      ragged = {{TOKENS - 1, 1}, .in_batch = true};
+
+/* Returns every token's logits. */
+static float *run(const Session *s, const Schedule *schedule)
+{
+    float *logits = calloc(TOKENS * s->vocabulary, sizeof *logits);
+    assert_non_null(logits);
+    gander_state *states[3];
+    for (size_t i = 0; i < 3; i++)
+        OK(gander_state_create(s->model, &states[i], &err));
+    for (size_t step = 0, at = 0; at < TOKENS; at += schedule->lengths[step++]) {
+        const gander_input inputs[] = {
+            {sizeof *inputs, states[0], s->tokens + 5, OTHER_TOKENS - step % OTHER_TOKENS},
+            {sizeof *inputs, states[1], s->tokens + at, schedule->lengths[step],
+             logits + at * s->vocabulary},
+            {sizeof *inputs, states[2], s->tokens + 9, 1},
+        };
+        OK(gander_step(s->runner, inputs + !schedule->in_batch, schedule->in_batch ? 3 : 1, &err));
+    }
+    for (size_t i = 0; i < 3; i++)
+        gander_state_free(states[i]);
+    return logits;
+}
+
+/* Rounding can tip a router to another expert, and that error swamps all others from there on. So
+ * where results may differ, the routers are given the logits that they had in the reference. */
+typedef struct Routes {
+    float logits[MOST_ROUTER_LOGITS];
+    size_t count;
+    bool replaying;
+} Routes;
+
+static bool pin_router(void *user, const gander_activation *activation)
+{
+    Routes *routes = user;
+    const gander_tensor *t = &activation->tensor;
+    size_t count = t->shape[0] * t->shape[1];
+    if (routes->count + count > MOST_ROUTER_LOGITS)
+        return false;
+    float *kept = routes->logits + routes->count;
+    memcpy(routes->replaying ? t->data : kept, routes->replaying ? kept : t->data,
+           count * sizeof *kept);
+    routes->count += count;
+    return true;
+}
+
+/* The first run records the routes, and later ones follow them. */
+static float *run_on_routes(const Session *s, Routes *routes)
+{
+    gander_status status =
+        gander_hook_add(s->runner, "*.hook_router_logits", pin_router, routes, NULL);
+    assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    routes->count = 0;
+    float *logits = run(s, &whole);
+    routes->replaying = true;
+    gander_hooks_clear(s->runner);
+    return logits;
+}
+
+static double nmse(const float *got, const float *want, size_t count)
+{
+    double error = 0, signal = 0;
+    for (size_t i = 0; i < count; i++) {
+        error += ((double)got[i] - want[i]) * ((double)got[i] - want[i]);
+        signal += (double)want[i] * want[i];
+    }
+    return error / signal;
+}
+
+typedef struct Row {
+    const char *architecture, *type, *path;
+    float *reference;
+    Routes routes;
+    double rounding; /* The NMSE that 8-bit weights cause. */
+    bool has_latent;
+    size_t failures;
+} Row;
+
+static void print_error_cell(Row *row, double error, double bound)
+{
+    bool passes = error < bound;
+    printf(" %8.1e%c", error, passes ? ' ' : '!');
+    row->failures += !passes;
+}
+
+/* The CPU promises the same bits, and other devices a tolerance. */
+static void compare_schedule(Row *row, const Session *s, const Schedule *schedule,
+                             const float *alone, double bound)
+{
+    float *logits = run(s, schedule);
+    bool promised = gander_model_describe(s->model)->isa;
+    if (memcmp(logits, alone, TOKENS * s->vocabulary * sizeof *logits) == 0)
+        printf(" %8s ", "same");
+    else
+        print_error_cell(row, nmse(logits, alone, TOKENS * s->vocabulary), promised ? 0 : bound);
+    free(logits);
+}
+
+static void check_setup(Row *row, gander_model_options options)
+{
+    static const char *const forms[] = {"", "latent", "expanded"};
+    printf("%-10s %-7s %-7s %-9s %-8s", row->architecture, row->type, options.device,
+           options.isa ? options.isa : "", forms[options.mla]);
+    options.precision = GANDER_PRECISION_EXACT;
+    Session s = open_session(row->path, options);
+    float *logits = run(&s, &whole);
+    print_error_cell(row, nmse(logits, row->reference, TOKENS * s.vocabulary), EXACT_BOUND);
+    free(logits);
+    close_session(&s);
+
+    options.precision = GANDER_PRECISION_FAST;
+    s = open_session(row->path, options);
+    logits = run_on_routes(&s, &row->routes);
+    bool quantised = !strchr("FB", *row->type);
+    double bound = quantised ? ROUNDING_MULTIPLE * row->rounding : FLOAT_BOUND;
+    print_error_cell(row, nmse(logits, row->reference, TOKENS * s.vocabulary), bound);
+    free(logits);
+    logits = run(&s, &whole);
+    compare_schedule(row, &s, &pieces, logits, bound);
+    compare_schedule(row, &s, &ragged, logits, bound);
+    putchar('\n');
+    free(logits);
+    close_session(&s);
+}
+
+/* `auto` may choose another form for a piece than for the whole. */
+static void check_forms(Row *row, const char *device, const char *isa)
+{
+    gander_model_options options = {.device = device, .isa = isa};
+    if (row->has_latent) {
+        options.mla = GANDER_MLA_LATENT;
+        check_setup(row, options);
+        options.mla = GANDER_MLA_EXPANDED;
+    }
+    check_setup(row, options);
+}
+
+static void check_device(Row *row, const char *device)
+{
+    if (strcmp(device, "cpu") == 0)
+        for (size_t i = 0; gander_cpu_isa(i); i++)
+            check_forms(row, device, gander_cpu_isa(i));
+    else if (strcmp(device, "ref") != 0 || strcmp(row->type, "F32") == 0) /* It has one path. */
+        check_forms(row, device, NULL);
+}
+
+static Session open_reference(const char *path, const char *type)
+{
+    return open_session(
+        path,
+        (gander_model_options){.device = "ref", .type = type, .precision = GANDER_PRECISION_EXACT});
+}
+
+static void make_model(Row *row, const char *type)
+{
+    gander_dummy_options options = {sizeof options, type};
+    OK(gander_dummy(row->architecture, row->path, &options, &err));
+    Session ref = open_reference(row->path, NULL);
+    char *plan;
+    OK(gander_model_plan(ref.model, &plan, &err));
+    row->has_latent = strstr(plan, "latent_attention");
+    gander_free(plan);
+    row->type = type;
+    row->routes.replaying = false;
+    free(row->reference);
+    row->reference = run_on_routes(&ref, &row->routes);
+    close_session(&ref);
+}
+
+static void measure_rounding(Row *row)
+{
+    make_model(row, "F32");
+    Session ref = open_reference(row->path, "Q8_0");
+    float *logits = run_on_routes(&ref, &row->routes);
+    row->rounding = nmse(logits, row->reference, TOKENS * ref.vocabulary);
+    printf("%-10s 8-bit weights cost %.1e\n", row->architecture, row->rounding);
+    free(logits);
+    close_session(&ref);
+}
+
+static size_t check_architecture(const char *architecture, const char *path)
+{
+    Row row = {architecture, .path = path};
+    measure_rounding(&row);
+    for (size_t t = 0; gander_type_name(t); t++) {
+        make_model(&row, gander_type_name(t));
+        for (size_t i = 0; gander_device_name(i); i++)
+            check_device(&row, gander_device_name(i));
+    }
+    free(row.reference);
+    return row.failures;
+}
+
+static void test_the_matrix(void **path)
+{
+    size_t failures = 0;
+    printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa",
+           "mla", "exact", "fast", "pieces", "batch");
+    for (size_t a = 0; gander_architecture_name(a); a++)
+        failures += check_architecture(gander_architecture_name(a), *path);
+    fflush(stdout);
+    if (failures)
+        fail_msg("%zu cells, marked with !, are beyond their bounds", failures);
+}
+
+int main(void)
+{
+    char path[] = "matrix-XXXXXX.gguf";
+    int fd = mkstemps(path, strlen(".gguf"));
+    if (fd < 0 || close(fd) != 0)
+        return 1;
+    const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(test_the_matrix, path)};
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    unlink(path);
+    return failed;
+}
