@@ -2,10 +2,12 @@
 #define LANES 16
 #include "backend/cpu/kernels/vector.h"
 
+#include "backend/cpu/x86/vnni.h"
+
 #include <immintrin.h>
 
 #define KERNELS kernels_avx512
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 6, SCAN_VECTORS = 4 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 8, SCAN_VECTORS = 4 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {
@@ -69,40 +71,10 @@ INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS])
         _mm_storeu_si128((void *)(to + v * LANES), _mm512_cvtepi32_epi8((__m512i)codes[v]));
 }
 
-/* vpdpbusd multiplies unsigned bytes by signed ones. Weights take the unsigned side, offset by 8
- * or 128, and the sums start from what undoes that. */
-INLINE Ints dot_bytes(Ints codes)
-{
-    return (Ints)((Bits)codes ^ 0x80808080);
-}
-
-INLINE int dot_run(PanelFormat kind)
-{
-    (void)kind;
-    return BLOCK_QUADS;
-}
-
-INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
-{
-    Ints correction = splat_int(kind <= PANEL_NIBBLES ? x->correction : 0);
-    return kind == PANEL_BYTES ? (Ints)((Bits)correction << 4) : correction;
-}
-
 INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
 {
     (void)kind;
     return (Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-}
-
-INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
-{
-    return dot_bare(sums, weights, splat_quad(x, quad), kind);
-}
-
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
-{
-    (void)x, (void)kind;
-    return sums;
 }
 
 static const char *instructions(PanelFormat format)
