@@ -42,12 +42,14 @@ test-sanitized: $(VENV)/installed
 	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS)
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS)
 
-# The second processor has no dot-product instructions, and must get the portable kernels.
+# SVE and pointer authentication only slow qemu down. The last processor has no dot-product
+# instructions, and must get the portable kernels.
 test-arm:
 	@scripts/need-packages build arm
 	@$(call compile,$(BUILD)-arm,$(TESTING) -DGANDER_KERNELS_ONLY=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_EXE_LINKER_FLAGS=-static)
+	qemu-aarch64 -cpu max,sve=off,pauth=off $(BUILD)-arm/tests/kernels/check_kernels i8mm
 	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/tests/kernels/check_kernels neon
 	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/tests/kernels/check_kernels
 

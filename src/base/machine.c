@@ -40,10 +40,29 @@ bool cpu_has_avx512(void)
 #endif
 }
 
+bool cpu_has_avxvnni(void)
+{
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    return cpu_has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
+#else
+    return false;
+#endif
+}
+
 bool cpu_has_dotprod(void)
 {
 #if defined(__aarch64__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
+}
+
+bool cpu_has_i8mm(void)
+{
+#if defined(__aarch64__)
+    return cpu_has_dotprod() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
 #else
     return false;
 #endif

@@ -6,7 +6,9 @@
 
 bool cpu_has_avx2(void);   /* With FMA and F16C. */
 bool cpu_has_avx512(void); /* F, BW, DQ, VL and VNNI. */
+bool cpu_has_avxvnni(void);
 bool cpu_has_dotprod(void);
+bool cpu_has_i8mm(void);
 
 /* The physical cores in the affinity mask, within the cgroup's quota. */
 size_t usable_cores(void);

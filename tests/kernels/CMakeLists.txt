@@ -9,4 +9,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(emulated_avx512 PRIVATE -DCOMPACT_KERNELS -O1 -Wno-psabi -fno-sanitize=all)
   target_link_libraries(emulated_avx512 PRIVATE compute)
   target_link_libraries(check_kernels PRIVATE emulated_avx512)
+
+  # AVX-VNNI adds one instruction to AVX2, and only that is emulated.
+  add_library(emulated_avxvnni OBJECT emulated/avxvnni.c)
+  target_compile_options(emulated_avxvnni PRIVATE
+    -DCOMPACT_KERNELS -O1 -mavx2 -mfma -mf16c -fno-sanitize=all)
+  target_link_libraries(emulated_avxvnni PRIVATE compute)
+  target_link_libraries(check_kernels PRIVATE emulated_avxvnni)
 endif()

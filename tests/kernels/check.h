@@ -18,7 +18,8 @@ void *must_have(void *pointer);
 /* From -1 to 1. */
 float random_float(uint64_t *seed);
 
-void check_ops(Check *c);
+void check_matmuls(Check *c);
+void check_ops(Check *c); /* Includes the matmuls. */
 void check_rows(Check *c);
 void time_kernels(const Isa *isa);
 

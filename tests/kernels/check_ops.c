@@ -74,7 +74,8 @@ static void check_case(Check *c, Case k)
     rig_open(&ref, NULL, GANDER_PRECISION_EXACT, 1, k.n_tokens);
     rig_compile(&ref, k.record(&ref, k.shape));
     const float *want = rig_run(&ref, (size_t[]){k.n_tokens, k.n_tokens});
-    check_precision(c, &k, want, GANDER_PRECISION_EXACT);
+    if (!c->isa->extend) /* An extension has no float kernels of its own. */
+        check_precision(c, &k, want, GANDER_PRECISION_EXACT);
     check_precision(c, &k, want, GANDER_PRECISION_FAST);
     rig_close(&ref);
 }
@@ -273,11 +274,13 @@ static Value experts(Rig *rig, Shape s)
     return op_combine(p, x, shares);
 }
 
-static void check_matmuls(Check *c)
+void check_matmuls(Check *c)
 {
     for (int type = 0; type < TYPE_COUNT; type++) {
         const TypeInfo *info = type_info((uint32_t)type);
         if (!info || !info->decode || type == TYPE_F8_E4M3) /* FP8 is widened at load. */
+            continue;
+        if (c->isa->extend && info->block_values == 1)
             continue;
         size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);
         check_case(c, (Case){"matmul", matmul, {1, 2 * block + odd, 1, type}, 15});
@@ -290,6 +293,8 @@ static void check_matmuls(Check *c)
         check_case(c, (Case){"sparse matmul", sparse_matmul, {1, 512 + odd, 40, type}, 15, 1e-4});
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
         check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
+        if (c->isa->extend)
+            continue;
 
         Shape latent = {2, block + odd, 2 * block + odd, type};
         check_case(

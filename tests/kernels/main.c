@@ -40,9 +40,17 @@ static const Isa *isa_to_check(size_t index)
 {
 #if defined(__x86_64__)
     extern const Kernels kernels_avx512_emulated;
+    extern void extend_avxvnni_emulated(Kernels *);
     static const Isa emulated = {"avx512-emulated", NULL, &kernels_avx512_emulated};
     if (!cpu_has_avx512() && index-- == 0)
         return &emulated;
+
+    static Kernels extended;
+    static const Isa vnni = {"avxvnni-emulated", NULL, &extended, extend_avxvnni_emulated};
+    if (cpu_has_avx2() && !cpu_has_avxvnni() && index-- == 0) {
+        vnni.extend(&extended);
+        return &vnni;
+    }
 #endif
     return available_isa(index);
 }
@@ -62,6 +70,8 @@ int main(int argc, char **argv)
         printf("%s\n", c.isa->name);
         if (timing) {
             time_kernels(c.isa);
+        } else if (c.isa->extend) {
+            check_matmuls(&c); /* Its other kernels are those of the ISA that it extends. */
         } else {
             check_rows(&c);
             check_ops(&c);

@@ -2,18 +2,33 @@
 #include "base/machine.h"
 #include "gander/device.h"
 
+#include <pthread.h>
+
+static Kernels extended; /* No CPU has two extensions. */
+
 static const Isa isas[] = {
 #if defined(__x86_64__)
     {"avx512", cpu_has_avx512, &kernels_avx512},
+    {"avxvnni", cpu_has_avxvnni, &extended, extend_avxvnni},
     {"avx2", cpu_has_avx2, &kernels_avx2},
 #elif defined(__aarch64__)
+    {"i8mm", cpu_has_i8mm, &extended, extend_i8mm},
     {"neon", cpu_has_dotprod, &kernels_neon},
 #endif
     {"portable", NULL, &kernels_portable},
 };
 
+static void fill_extended(void)
+{
+    for (size_t i = 0; i < COUNT_OF(isas); i++)
+        if (isas[i].extend && isas[i].is_available())
+            isas[i].extend(&extended);
+}
+
 const Isa *available_isa(size_t index)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, fill_extended);
     for (size_t i = 0; i < COUNT_OF(isas); i++)
         if ((!isas[i].is_available || isas[i].is_available()) && index-- == 0)
             return &isas[i];

@@ -127,9 +127,14 @@ typedef struct Isa {
     const char *name;
     bool (*is_available)(void);
     const Kernels *kernels;
+    /* For an ISA that only brings integer kernels: makes its table from another's, which saves
+     * compiling the rest again. available_isa() has called it. */
+    void (*extend)(Kernels *kernels);
 } Isa;
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+void extend_avxvnni(Kernels *kernels);
+void extend_i8mm(Kernels *kernels);
 
 /* Those that this CPU has, best first; NULL after the last. */
 const Isa *available_isa(size_t index);

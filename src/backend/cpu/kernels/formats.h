@@ -275,6 +275,9 @@ INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad++)
         codes[quad] = load_quad(format, g, quad);
+#ifdef ARRANGE_CODES /* An ISA with a GEMM of its own may want them otherwise. */
+    ARRANGE_CODES(codes, panel_traits[format].unpacked);
+#endif
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad++)
         store(out + quad * QUAD_BYTES, (Floats)codes[quad]);

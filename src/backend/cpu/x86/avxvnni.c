@@ -1,0 +1,40 @@
+/* AVX2 with vpdpbusd, for the processors that have it without AVX-512. */
+#include "backend/cpu/x86/avx2.h"
+#include "backend/cpu/x86/vnni.h"
+
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4 };
+
+INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
+{
+    (void)kind;
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+}
+
+static const char *instructions(PanelFormat format)
+{
+    return panel_is_float(format) ? kernels_avx2.instructions(format) : "AVX-VNNI vpdpbusd";
+}
+
+#include "backend/cpu/kernels/entries.h"
+#include "backend/cpu/kernels/formats.h"
+#include "backend/cpu/kernels/limits.h"
+#include "backend/cpu/kernels/multiply.h"
+
+/* clang-format off */
+BLOCK_PANELS(DEFINE_MULTIPLY) UNPACKED_PANELS(DEFINE_MULTIPLY) BLOCK_PANELS(DEFINE_CODES)
+
+#define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
+/* Only bytes unpack differently here. */
+#define SET_CODES(format, values, unpacked, ...) \
+    if (PANEL_##unpacked == PANEL_BYTES) \
+        kernels->unpack_codes[PANEL_##format] = unpack_codes_##format;
+
+void extend_avxvnni(Kernels *kernels)
+{
+    *kernels = kernels_avx2;
+    BLOCK_PANELS(SET_MULTIPLY) UNPACKED_PANELS(SET_MULTIPLY) BLOCK_PANELS(SET_CODES)
+    kernels->spin = spin;
+    kernels->sweep = sweep;
+    kernels->instructions = instructions;
+}
+/* clang-format on */
