@@ -24,7 +24,7 @@ typedef struct Talk {
     gander_template *chat_template;
     gander_chat *chat;
     gander_thinking thinking;
-    size_t dropped;
+
     bool is_over;
 } Talk;
 
@@ -56,7 +56,7 @@ static int reply(Talk *t, const char *message, size_t length)
     gander_status status = message ? gander_chat_say(t->chat, message, length, &options, &err)
                                    : gander_chat_retry(t->chat, &options, &err);
     if (status == GANDER_OK)
-        return show_reply(t->chat, a->json, &t->dropped);
+        return show_reply(t->chat, a->json);
     if (status == GANDER_ERROR_CANCELLED)
         remark("interrupted before the reply; the conversation is as it was");
     else if (status == GANDER_ERROR_NOT_FOUND)
@@ -192,7 +192,9 @@ const Command chat_command = {
     "chat",
     "MODEL [OPTIONS]",
     "Talk with a model, in its chat template",
-    "From a pipe, each line is a message, and the answers go to standard output.\n\n" COMMANDS,
+    "From a pipe, each line is a message, and the answers go to standard output.\n"
+    "The context always shifts when it is full, and keeps the system prompt unless --keep is "
+    "given.\n\n" COMMANDS,
     "  gander chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
     "  gander chat fla-hub/rwkv7-0.4B-g1 --think off --system \"Answer briefly.\"\n"
     "  echo \"Why do geese honk?\" | gander chat model.gguf --temperature 0",

@@ -92,7 +92,7 @@ static int collect(gander_chat *chat, Output *o)
     return status;
 }
 
-int show_reply(gander_chat *chat, bool as_json, size_t *dropped)
+int show_reply(gander_chat *chat, bool as_json)
 {
     Output o = {isatty(STDOUT_FILENO) ? stdout : stderr, stdout};
     erase_progress();
@@ -107,11 +107,12 @@ int show_reply(gander_chat *chat, bool as_json, size_t *dropped)
     else if (o.finish == GANDER_FINISH_LENGTH && !as_json)
         remark("the reply was cut at %zu tokens; -n raises that", o.n_tokens);
     const gander_chat_usage *usage = gander_chat_describe(chat);
-    if (usage->dropped_tokens > *dropped)
+    if (usage->shifted)
         remark(
             "the context was full and has shifted: %zu old tokens are dropped%s; --context raises "
             "it",
-            usage->dropped_tokens, usage->start_is_cut ? ", with part of the system prompt" : "");
-    *dropped = usage->dropped_tokens;
+            usage->dropped_tokens,
+            usage->start_is_cut ? ", with part of the start that was to stay" : "");
+
     return 0;
 }

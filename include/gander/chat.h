@@ -67,6 +67,7 @@ typedef struct gander_chat_usage {
     size_t reused_tokens;  /* Those of the prompt that did not have to be computed. */
     size_t dropped_tokens; /* By context shifts, up to now. */
     bool start_is_cut;     /* They include some that were to be kept, but left too little room. */
+    bool shifted;          /* The context has shifted for this reply. */
 } gander_chat_usage;
 
 GANDER_API const gander_chat_usage *gander_chat_describe(const gander_chat *chat);

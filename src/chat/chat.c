@@ -102,8 +102,18 @@ static void note_shifts(gander_chat *chat)
 {
     const gander_state *state = chat->timeline.present;
     chat->usage.dropped_tokens = gander_state_dropped(state);
+    chat->usage.shifted = chat->usage.dropped_tokens > chat->timeline.dropped_at_start;
     chat->usage.start_is_cut =
         chat->usage.dropped_tokens && state_kept(state) < chat->timeline.context_keep;
+}
+
+/* After "Assistant:" a reply starts with a space, which the template will write again. */
+static bool format_owns_space(const gander_template *t, const gander_prompt *prompt)
+{
+    size_t length;
+    const char *last =
+        gander_token_bytes(t->tokenizer, prompt->tokens[prompt->n_tokens - 1], &length);
+    return t->is_rwkv || (length && last[length - 1] == ':');
 }
 
 /* Makes the generator for a reply to `question`, and only then sets `reply`. */
@@ -130,7 +140,7 @@ static gander_status begin_reply(gander_chat *chat, Question question,
         chat->usage = (gander_chat_usage){prompt->n_tokens, reused};
         note_shifts(chat);
         reply_free(reply);
-        *reply = reply_after(prompt, chat->transcript.chat_template->is_rwkv);
+        *reply = reply_after(prompt, format_owns_space(chat->transcript.chat_template, prompt));
     }
     gander_free(prompt);
     return status;

@@ -55,6 +55,7 @@ gander_status timeline_go_to(Timeline *timeline, const gander_prompt *prompt, Br
     TRY(go_back(timeline, prompt, err));
     gander_state *state = timeline->present;
     *reused = gander_state_position(state);
+    timeline->dropped_at_start = gander_state_dropped(state);
     gander_state_keep(state, timeline->context_keep);
     const size_t stages[] = {branches.other_message, branches.next_turn, prompt->n_tokens};
     for (size_t i = 0; i < COUNT_OF(stages); i++) {

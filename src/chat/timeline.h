@@ -18,6 +18,7 @@ typedef struct Timeline {
     gander_runner *runner;
     gander_progress progress;
     size_t context_keep;
+    size_t dropped_at_start;            /* By shifts, in the place from which it last went on. */
     gander_state *present;              /* NULL at first. */
     Snapshot snapshots[MOST_SNAPSHOTS]; /* Each continues the one before. */
     size_t count;

@@ -76,5 +76,8 @@ gander_status transcript_prompt(const Transcript *transcript, Question question,
     Question other = question;
     other.message = text_of(text_starts_with(question.message, text_of("W")) ? "How" : "Why");
     TRY(count_shared(transcript, *prompt, other, false, &branches->other_message, err));
-    return count_shared(transcript, *prompt, question, true, &branches->next_turn, err);
+    TRY(count_shared(transcript, *prompt, question, true, &branches->next_turn, err));
+    /* The real reply's first characters may yet merge with the prompt's last token. */
+    branches->next_turn = min_size(branches->next_turn, (*prompt)->n_tokens - 1);
+    return GANDER_OK;
 }

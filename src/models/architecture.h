@@ -14,10 +14,10 @@ typedef struct Layout {
     const char *name;
     const char *marker; /* A tensor that tells it from those after it. */
     Naming naming;
-    bool (*confirm)(const Checkpoint *checkpoint); /* A further test, or NULL. */
-    const char *renames[MAX_RENAMES][2];           /* Parts of the names to replace, in turn. */
     bool transposes_low_rank;
     bool interleaves_rotation; /* RoPE's pairs are adjacent rows; gander wants them in halves. */
+    bool (*confirm)(const Checkpoint *checkpoint); /* A further test, or NULL. */
+    const char *renames[MAX_RENAMES][2];           /* Parts of the names to replace, in turn. */
 } Layout;
 
 /* A block, with one layer's weights. */
@@ -50,6 +50,7 @@ struct Network {
     unsigned features;
     unsigned allowed; /* Features that it has if the tensors are there. */
     size_t context;   /* 0 for no limit. */
+    size_t window;    /* Of sliding attention, which gander lacks; 0 for none. */
     bool tied;        /* The head may be the embedding. */
     float epsilon, group_epsilon;
     float attention_scale, rope_amplitude;

@@ -7,10 +7,16 @@
 #include "models/rwkv7.h"
 #include "models/settings.h"
 
+#include <string.h>
+
 static gander_status require_all_recurrent(const Network *n, gander_error *err)
 {
     const Setting *layers = find_setting(n, NULL, "wkv_layers");
-    if (layers && layers->kind == SETTING_LIST && layers->length < n->n_layers)
+    bool all = !layers || (layers->kind == SETTING_STRING && strcmp(layers->string, "full") == 0);
+    size_t listed = 0;
+    while (!all && setting_lists(layers, listed))
+        listed++;
+    if (!all && listed < n->n_layers)
         return FAIL(
             err, GANDER_ERROR_UNSUPPORTED,
             "setting wkv_layers leaves some layers attention; gander runs arwkv7 only without");

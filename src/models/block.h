@@ -136,6 +136,8 @@ typedef struct Fusion {
         __VA_ARGS__                                   \
     }
 
+#define IN_GROUPS(n_parts, dim) .n_grouped = (n_parts), .groups = (dim)
+
 typedef struct Network Network;
 
 /* What the blocks share while a plan is recorded. */

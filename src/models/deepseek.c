@@ -60,8 +60,8 @@ static const WeightSpec weights[] = {
 };
 
 static const Fusion fusions[] = {
-    {NAMES("q_proj", "q"), PARTS(FIELD(q), FIELD(rotated_q)), 2, DIM_HEADS},
-    {NAMES("q_b_proj", "q_b"), PARTS(FIELD(q), FIELD(rotated_q)), 2, DIM_HEADS,
+    {NAMES("q_proj", "q"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, DIM_HEADS)},
+    {NAMES("q_b_proj", "q_b"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, DIM_HEADS),
      .preferred_for = HAS_QUERY_RANK},
     {NAMES("kv_a_proj_with_mqa", "kv_a_mqa"), PARTS(FIELD(down), FIELD(rotated_k))},
     {NAMES("kv_b_proj", "kv_b"), PARTS(FIELD(query_to_latent), FIELD(latent_to_value)),
@@ -124,60 +124,78 @@ static gander_status configure_attention(Network *n, gander_error *err)
     return rope_configure(n, 1, err);
 }
 
-static gander_status read_choice(Network *n, const char *key, const char *const *choices,
-                                 size_t *choice, gander_error *err)
+enum { GATING_UNSTATED, GATING_SOFTMAX, GATING_SIGMOID }; /* GGUF's numbers. */
+
+static gander_status refuse_routing(const char *key, const char *value, gander_error *err)
 {
-    const char *name = choices[*choice];
-    TRY(setting_text(n, NULL, key, &name, err));
-    for (*choice = 0; choices[*choice]; ++*choice)
-        if (strcmp(name, choices[*choice]) == 0)
-            return GANDER_OK;
     return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                "setting %s is \"%s\", a routing that gander cannot run; choose another model", key,
-                name);
+                "setting %s is %s, a routing that gander cannot run; choose another model", key,
+                value);
 }
 
-/* GGUF has no key for the method, and older files none for the groups: the bias tells the first,
- * and the number of experts the second. */
+/* V3 ranks sigmoids plus a bias, and V2 a softmax, by groups or not. */
+static gander_status read_config_routing(Network *n, bool v3, bool *by_groups, gander_error *err)
+{
+    const char *method = v3 ? "noaux_tc" : "greedy", *scoring = v3 ? "sigmoid" : "softmax";
+    TRY(setting_text(n, NULL, "topk_method", &method, err));
+    TRY(setting_text(n, NULL, "scoring_func", &scoring, err));
+    bool biased = strcmp(method, "noaux_tc") == 0;
+    *by_groups = biased || strcmp(method, "group_limited_greedy") == 0;
+    if (!*by_groups && strcmp(method, "greedy") != 0)
+        return refuse_routing("topk_method", method, err);
+    n->routing.sigmoid = strcmp(scoring, "sigmoid") == 0;
+    if (!n->routing.sigmoid && strcmp(scoring, "softmax") != 0)
+        return refuse_routing("scoring_func", scoring, err);
+    n->routing.normalize = v3;
+    n->features |= biased ? HAS_ROUTER_BIAS : 0;
+    return GANDER_OK;
+}
+
+/* GGUF has no key for the method, which the bias tells. Older files have none for the groups
+ * either, so DeepSeek's own models are known by their number of experts. */
+static gander_status read_gguf_routing(Network *n, bool v3, gander_error *err)
+{
+    size_t gating = GATING_UNSTATED, experts = 0;
+    TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
+    if (gating > GATING_SIGMOID)
+        return refuse_routing("expert_gating_func", "above 2", err);
+    n->routing.sigmoid = gating == GATING_UNSTATED ? v3 : gating == GATING_SIGMOID;
+    n->features |= v3 ? HAS_ROUTER_BIAS : 0;
+    TRY(setting_size(n, "expert_count", NULL, &experts, err));
+    if (experts == (v3 ? 256 : 160) && !find_setting(n, "expert_group_count", NULL)) {
+        n->routing.groups = 8;
+        n->routing.chosen_groups = v3 ? 4 : 3;
+    }
+    return GANDER_OK;
+}
+
+static gander_status read_groups(Network *n, gander_error *err)
+{
+    Routing *r = &n->routing;
+    TRY(setting_size(n, "expert_group_count", "n_group", &r->groups, err));
+    if (r->groups > 1)
+        return setting_count(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err);
+    return setting_size(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err);
+}
+
 static gander_status configure_routing(Network *n, gander_error *err)
 {
-    enum { GREEDY, BY_GROUP, BIASED };
-    static const char *const methods[] = {"greedy", "group_limited_greedy", "noaux_tc", NULL};
-    static const char *const scorings[] = {"softmax", "sigmoid", NULL};
     const char *model_type = "";
     TRY(setting_text(n, NULL, "model_type", &model_type, err));
     bool v3 =
         strcmp(model_type, "deepseek_v3") == 0 ||
         LAYER_TENSOR(n, n->n_layers - 1, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
-    size_t method = v3 ? BIASED : is_gguf(n) ? BY_GROUP : GREEDY, scoring = v3, experts = 0;
-    TRY(read_choice(n, "topk_method", methods, &method, err));
-    TRY(read_choice(n, "scoring_func", scorings, &scoring, err));
-    size_t gating = scoring + 1;
-    TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
-    if (gating > 2)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting expert_gating_func is %zu, a routing that gander cannot run; "
-                    "choose another model",
-                    gating);
-    n->features |= method == BIASED ? HAS_ROUTER_BIAS : 0;
-
+    bool by_groups = true;
     Routing *r = &n->routing;
-    *r = (Routing){
-        .groups = 1, .chosen_groups = 1, .sigmoid = gating ? gating == 2 : v3, .scale = 1};
-    TRY(setting_size(n, "expert_count", NULL, &experts, err));
-    if (experts == 160 || experts == 256) {
-        r->groups = 8;
-        r->chosen_groups = experts == 160 ? 3 : 4;
-    }
-    if (method != GREEDY) {
-        TRY(setting_size(n, "expert_group_count", "n_group", &r->groups, err));
-        TRY(setting_size(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err));
-    }
-    if (r->groups <= 1 || r->chosen_groups == 0)
-        r->groups = r->chosen_groups = 1;
+    TRY(is_gguf(n) ? read_gguf_routing(n, v3, err) : read_config_routing(n, v3, &by_groups, err));
+    if (by_groups)
+        TRY(read_groups(n, err));
+    r->groups = max_size(r->groups, 1);
+    r->chosen_groups = max_size(r->chosen_groups, 1);
+    note_size(n, "expert_gating_func", r->sigmoid ? GATING_SIGMOID : GATING_SOFTMAX);
     note_size(n, "expert_group_count", r->groups);
     note_size(n, "expert_group_used_count", r->chosen_groups);
-    r->normalize = v3 && !is_gguf(n);
+    r->scale = 1;
     TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &r->normalize, err));
     return setting_positive(n, "expert_weights_scale", "routed_scaling_factor", &r->scale, err);
 }

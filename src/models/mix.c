@@ -54,10 +54,12 @@ DataType own_type(const Binding *b, DataType widened)
     DataType type = b->weight.type;
     if (!b->sources || b->weight.is_vector)
         return type;
-    if (type == TYPE_F8_E4M3)
-        return widened;
-    return (type_is_quantised(type) ? binding_has_rows(b, type) : !b->sources->scales) ? type
-                                                                                       : widened;
+    for (size_t entry = 0; entry < b->weight.count; entry++) {
+        const Source *source = binding_source(b, entry);
+        if (source->tensor->type != type || source->scales || type == TYPE_F8_E4M3)
+            return widened;
+    }
+    return !type_is_quantised(type) || binding_has_rows(b, type) ? type : widened;
 }
 
 /* The first and last eighths, and every third layer between: the choice that files called Q4_K_M

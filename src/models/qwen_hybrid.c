@@ -18,17 +18,8 @@ static gander_status read_layer_type(const Network *n, const Setting *list, size
                     "setting %s does not list %zu layers; download it again",
                     is_gguf(n) ? "attention.recurrent_layers" : "layer_types", n->n_layers);
     const Setting *type = &list->items[layer];
-    if (type->kind == SETTING_BOOL || type->kind == SETTING_INTEGER) {
-        *recurrent = type->integer;
-        return GANDER_OK;
-    }
-    const char *name = type->kind == SETTING_STRING ? type->string : "";
-    *recurrent = strcmp(name, "linear_attention") == 0;
-    if (!*recurrent && strcmp(name, "full_attention") != 0)
-        return FAIL(
-            err, GANDER_ERROR_UNSUPPORTED,
-            "setting layer_types has \"%s\"; gander runs linear_attention and full_attention",
-            name);
+    *recurrent = type->kind == SETTING_STRING ? strcmp(type->string, "linear_attention") == 0
+                                              : type->integer != 0;
     return GANDER_OK;
 }
 
@@ -72,18 +63,10 @@ static gander_status configure_hybrid(Network *n, const Block *feed_forward, gan
     TRY(transformer_frame(n, &attention_block, feed_forward, err));
     n->features |= HAS_QK_NORM | HAS_GATE | (is_mlx(n) ? 0 : HAS_CENTERED_GAINS);
     TRY(require_flag(n, "attn_output_gate", true, err));
-    TRY(require_text(n, "output_gate_type", "swish", err));
-    TRY(attention_configure(n, 256, 0.25f, err));
+    TRY(require_silu(n, "output_gate_type", err));
     TRY(delta_net_configure(n, err));
+    TRY(attention_configure(n, 256, 0.25f, err));
     return choose_mixers(n, err);
-}
-
-static bool lists(const Setting *list, size_t number)
-{
-    for (size_t i = 0; list && list->kind == SETTING_LIST && i < list->length; i++)
-        if (list->items[i].kind == SETTING_INTEGER && list->items[i].integer == (int64_t)number)
-            return true;
-    return false;
 }
 
 static gander_status configure_experts(Network *n, gander_error *err)
@@ -104,7 +87,7 @@ static gander_status configure_qwen3next(Network *n, gander_error *err)
     size_t step = 1;
     TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
     for (size_t i = 0; i < n->n_layers; i++)
-        if ((i + 1) % step || lists(find_setting(n, NULL, "mlp_only_layers"), i) ||
+        if ((i + 1) % step || setting_lists(find_setting(n, NULL, "mlp_only_layers"), i) ||
             LAYER_TENSOR(n, i, "mlp.up_proj.weight", "ffn_up.weight"))
             n->layers[i].feed_forward.block = &dense_block;
     return GANDER_OK;

@@ -140,7 +140,7 @@ static bool is_web_rwkv(const Checkpoint *checkpoint)
 static const Layout layouts[] = {
     {"Hugging Face (2026)", "rwkv7.blocks.0.att.k_k", NAMING_BLINKDL, .transposes_low_rank = true,
      .renames = {{"emb.", "rwkv7.emb."}, {"blocks.", "rwkv7.blocks."}, {"ln_out", "rwkv7.ln_out"}}},
-    {"web-rwkv", "blocks.0.att.k_k", NAMING_BLINKDL, is_web_rwkv},
+    {"web-rwkv", "blocks.0.att.k_k", NAMING_BLINKDL, .confirm = is_web_rwkv},
     {"BlinkDL", "blocks.0.att.k_k", NAMING_BLINKDL, .transposes_low_rank = true},
     {"fla", "model.layers.0.attn.k_k", NAMING_HF},
     {"GGUF", "blk.0.time_mix_k_k.weight", NAMING_GGUF},

@@ -33,6 +33,14 @@ const Setting *find_setting(const Network *network, const char *gguf_key, const 
     return *key.text ? checkpoint_setting(network->checkpoint, key.text) : NULL;
 }
 
+bool setting_lists(const Setting *list, size_t number)
+{
+    for (size_t i = 0; list && list->kind == SETTING_LIST && i < list->length; i++)
+        if (list->items[i].kind == SETTING_INTEGER && list->items[i].integer == (int64_t)number)
+            return true;
+    return false;
+}
+
 static void add_note(Network *network, Note added)
 {
     size_t at = 0;
@@ -154,6 +162,12 @@ gander_status require_text(Network *network, const char *key, const char *value,
                     "setting %s is \"%s\"; gander runs %s only with \"%s\"", key, found,
                     network->architecture->name, value);
     return GANDER_OK;
+}
+
+gander_status require_silu(Network *network, const char *key, gander_error *err)
+{
+    return require_text(network, key, "swish", NULL) ? require_text(network, key, "silu", err)
+                                                     : GANDER_OK;
 }
 
 gander_status require_flag(Network *network, const char *key, bool value, gander_error *err)

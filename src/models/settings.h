@@ -13,6 +13,7 @@ bool is_gguf(const Network *network);
 
 /* NULL when absent. */
 const Setting *find_setting(const Network *network, const char *gguf_key, const char *config_key);
+bool setting_lists(const Setting *list, size_t number); /* False for what is no list. */
 
 gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *out, gander_error *err);
@@ -46,6 +47,7 @@ void note_dim(Network *network, const char *gguf_key, Dim dim);
 gander_status require_text(Network *network, const char *key, const char *value, gander_error *err);
 gander_status require_flag(Network *network, const char *key, bool value, gander_error *err);
 gander_status require_size(Network *network, const char *key, size_t value, gander_error *err);
+gander_status require_silu(Network *network, const char *key, gander_error *err);
 
 /* Refuses a model that has the setting at all, which gives it `what`. */
 gander_status require_absent(const Network *network, const char *gguf_key, const char *config_key,

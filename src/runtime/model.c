@@ -91,6 +91,17 @@ static gander_status find_tokenizer(gander_model *model, const gander_model_opti
     return FAIL(err, status, "%s", why->message);
 }
 
+static gander_status check_window(const gander_model *model, gander_error *err)
+{
+    size_t window = model->network.window;
+    if (window && window < model->info.context)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "setting sliding_window is %zu, and gander has no sliding window; --context "
+                    "%zu runs the model within it",
+                    window, window);
+    return GANDER_OK;
+}
+
 static gander_status build(gander_model *model, const Checkpoint *checkpoint, const Request *r,
                            gander_error *err)
 {
@@ -101,6 +112,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);
+    TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     return r->options.describe_only ? GANDER_OK : load_weights(model, &r->options.progress, err);

@@ -56,6 +56,7 @@ void state_shift(gander_state *state, float *scratch)
         for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
             device->backend->read_entry(device, cache, state->pages[from / PAGE_TOKENS],
                                         from % PAGE_TOKENS, keys, values);
+            /* A latent cache keeps its rotated key where the others keep values. */
             for (size_t head = 0; head < cache->heads; head++)
                 rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines,
                        pairs);

@@ -100,8 +100,8 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     uint8_t *next = model->weights = pages_alloc(model->weights_size);
     if (!next)
         return FAIL(err, GANDER_ERROR_MEMORY,
-                    "out of memory for %zu MiB of weights; free some, or use --weights file or a "
-                    "smaller --type",
+                    "out of memory for %zu MiB of weights; free some, or use a smaller --type, or "
+                    "--weights file, for which FP8 must be converted first",
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {

@@ -135,8 +135,19 @@ def test_chat_says_when_the_context_shifts(gander, tmp_path, world_vocab):
 
     assert "context" not in remarks("Honk.", "a\n")
     shifted = remarks("Honk.", "a\nb\nc\n")
-    assert "context was full" in shifted and "system prompt" not in shifted
-    assert "part of the system prompt" in remarks("Honk. " * 20, "a\n")
+    assert "context was full" in shifted and "was to stay" not in shifted
+    assert "part of the start" in remarks("Honk. " * 20, "a\n")
+    long = "a" * 60 + "\n"
+    assert remarks("Honk.", f"{long}/clear\n{long.upper()}").count("context was full") == 2
+
+
+def test_the_space_after_a_colon_belongs_to_the_template(talk, tmp_path, world_vocab):
+    llama = with_byte_vocabulary(Llama().write(tmp_path, "hf"), world_vocab)
+    space = ord(" ") + 1
+    for ending, reply in (("Assistant:", ""), ("[assistant]", "  ")):
+        (tmp_path / "t.jinja").write_text("{{ messages[-1].content }}" + ending)
+        options = ["--chat-template", tmp_path / "t.jinja", f"--logit-bias={space}=999", "-n", 2]
+        assert texts(talk(llama, ["one"], *options)) == [reply]
 
 
 def test_undo_and_retry(talk, small):

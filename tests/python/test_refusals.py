@@ -197,6 +197,16 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
         ("deepseek2/hf", {"attention_bias": True}, "bias"),
         ("deepseek3/hf", {"n_group": 5}, "group"),
         ("deepseek3/gguf", {"deepseek2.expert_gating_func": 4}, "expert_gating_func"),
+        ("llama/hf-2026", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama/hf-2026", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_par"),
+        ("llama/hf", {"is_causal": False}, "is_causal"),
+        ("llama/gguf", {"llama.attention.causal": False}, "attention.causal"),
+        ("llama/gguf", {"llama.logit_scale": 0.5}, "logit_scale"),
+        ("qwen2/hf", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("qwen2/hf", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ("arwkv7/hf", {"wkv_layers": [0, 0, 7]}, "wkv_layers"),
+        ("deepseek3/hf", {"topk_group": None}, "topk_group"),
+        ("deepseek3/hf", {"n_group": None}, "groups"),
         ("deepseek3/hf", V32, "V3.2"),
         ("deepseek3/gguf", {"general.architecture": "deepseek32"}, "deepseek32"),
     ],
@@ -205,6 +215,29 @@ def test_unsupported_settings(refuses, tmp_path, layout, settings, cause):
     model = release(layout)
     model.settings |= settings
     refuses(model.write(tmp_path), cause)
+
+
+def test_a_sliding_window_is_refused_where_the_context_passes_it(gander, tmp_path):
+    model = release("qwen2/hf")
+    model.settings |= {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}
+    model.settings["max_position_embeddings"] = 16
+    run = ("run", model.write(tmp_path), "--tokens", "1,2", "-n", 1)
+    gander(*run)
+    assert "sliding_window" in gander.fails(*run, "--context", 17)
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        ("llama/hf", {"hidden_act": "swish"}),
+        ("qwen35/hf", {"output_gate_type": "silu"}),
+        ("llama/gguf", {"llama.rope.scaling.factor": 0.0}),
+    ],
+)
+def test_other_spellings_of_the_usual_are_taken(check, tmp_path, layout, settings):
+    model = release(layout)
+    model.settings |= settings
+    check(MODELS[layout.split("/")[0]], model.write(tmp_path))
 
 
 def test_llama_without_its_config(refuses, tmp_path):

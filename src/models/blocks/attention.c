@@ -58,34 +58,40 @@ static const WeightSpec weights[] = {
 /* Each head's query is followed by its gate. */
 #define QUERIES(part, suffix) \
     {{"self_attn.q_proj" suffix, "attn_q" suffix}, \
-     PARTS(FIELD(q.part), FIELD(gate.part)), 2, DIM_HEADS}, \
+     PARTS(FIELD(q.part), FIELD(gate.part)), IN_GROUPS(2, DIM_HEADS)}, \
     {{NULL, "attn_qkv" suffix}, \
-     PARTS(FIELD(q.part), FIELD(gate.part), FIELD(k.part), FIELD(v.part)), 2, DIM_HEADS}
+     PARTS(FIELD(q.part), FIELD(gate.part), FIELD(k.part), FIELD(v.part)), IN_GROUPS(2, DIM_HEADS)}
 
 static const Fusion fusions[] = {QUERIES(matrix, ".weight"), QUERIES(bias, ".bias")};
 /* clang-format on */
 
 const Block attention_block = {sizeof(Attention), TABLE(weights), TABLE(fusions), attend};
 
-static gander_status refuse_window(Network *n, gander_error *err)
+static gander_status check_layer_types(const Network *n, gander_error *err)
+{
+    const Setting *types = find_setting(n, NULL, "layer_types");
+    for (size_t i = 0; types && types->kind == SETTING_LIST && i < types->length; i++) {
+        const char *name = types->items[i].kind == SETTING_STRING ? types->items[i].string : "";
+        if (strcmp(name, "full_attention") != 0 &&
+            (strcmp(name, "linear_attention") != 0 || !n->dims[DIM_STATE_HEADS]))
+            return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                        "setting layer_types has \"%s\", which gander cannot run in %s; choose "
+                        "another model",
+                        name, n->architecture->name);
+    }
+    return GANDER_OK;
+}
+
+/* Whether it is in force depends on the context, which the caller may yet choose. */
+static gander_status read_window(Network *n, gander_error *err)
 {
     bool in_use = is_gguf(n);
-    size_t window = 0, first_layer = 0;
+    size_t first_layer = 0;
     TRY(setting_flag(n, NULL, "use_sliding_window", &in_use, err));
     TRY(setting_size(n, NULL, "max_window_layers", &first_layer, err));
-    in_use &= first_layer < n->n_layers;
-    const Setting *types = find_setting(n, NULL, "layer_types");
-    for (size_t i = 0; types && types->kind == SETTING_LIST && i < types->length; i++)
-        if (types->items[i].kind == SETTING_STRING && strstr(types->items[i].string, "sliding"))
-            return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                        "setting layer_types has \"%s\"; gander runs no sliding window",
-                        types->items[i].string);
-    if (in_use && find_setting(n, "attention.sliding_window", "sliding_window"))
-        TRY(setting_size(n, "attention.sliding_window", "sliding_window", &window, err));
-    if (window > 0 && window < n->context)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting sliding_window is %zu, and in force; gander runs no sliding window",
-                    window);
+    if (in_use && first_layer < n->n_layers &&
+        find_setting(n, "attention.sliding_window", "sliding_window"))
+        return setting_size(n, "attention.sliding_window", "sliding_window", &n->window, err);
     return GANDER_OK;
 }
 
@@ -106,7 +112,8 @@ gander_status attention_configure(Network *n, size_t head_size, float rotated_sh
                                   gander_error *err)
 {
     size_t *dims = n->dims;
-    TRY(refuse_window(n, err));
+    TRY(check_layer_types(n, err));
+    TRY(read_window(n, err));
     TRY(setting_count(n, "attention.head_count", "num_attention_heads", &dims[DIM_HEADS], err));
     dims[DIM_KV_HEADS] = dims[DIM_HEADS];
     TRY(read_kv_heads(n, &dims[DIM_KV_HEADS], err));

@@ -83,10 +83,10 @@ static const Fusion fusions[] = {
     {{NULL, "ssm_beta_alpha.weight"}, BA},
     {{NULL, "ssm_dt"}, PARTS(FIELD(step_bias))}, /* Ollama */
     /* Qwen3-Next goes key head by key head. */
-    {{NULL, "ssm_in.weight"}, QKVZ, 4, DIM_STATE_KEY_HEADS},
-    {NAMES("in_proj_qkvz.weight", NULL), QKVZ, 4, DIM_STATE_KEY_HEADS,
+    {{NULL, "ssm_in.weight"}, QKVZ, IN_GROUPS(4, DIM_STATE_KEY_HEADS)},
+    {NAMES("in_proj_qkvz.weight", NULL), QKVZ, IN_GROUPS(4, DIM_STATE_KEY_HEADS),
      .preferred_for = HAS_GROUPED_PROJECTIONS},
-    {NAMES("in_proj_ba.weight", "ssm_ba.weight"), BA, 2, DIM_STATE_KEY_HEADS,
+    {NAMES("in_proj_ba.weight", "ssm_ba.weight"), BA, IN_GROUPS(2, DIM_STATE_KEY_HEADS),
      .preferred_for = HAS_GROUPED_PROJECTIONS},
 };
 /* clang-format on */

@@ -117,16 +117,19 @@ static gander_status make_layers(Network *n, Layer each, gander_error *err)
 static gander_status count_layers(Network *n, gander_error *err)
 {
     TRY(setting_count(n, "block_count", "num_hidden_layers", &n->n_layers, err));
-    if (!find_setting(n, "nextn_predict_layers", "num_nextn_predict_layers")) {
-        n->n_draft_layers = LAYER_TENSOR(n, n->n_layers, "eh_proj.weight") != NULL;
+    if (!is_gguf(n)) {
+        while (LAYER_TENSOR(n, n->n_layers + n->n_draft_layers, "eh_proj.weight"))
+            n->n_draft_layers++;
+        size_t stated = 0;
+        TRY(setting_size(n, NULL, "num_nextn_predict_layers", &stated, err));
+        n->n_draft_layers = max_size(n->n_draft_layers, stated);
         return GANDER_OK;
     }
-    TRY(setting_size(n, "nextn_predict_layers", "num_nextn_predict_layers", &n->n_draft_layers,
-                     err));
-    if (is_gguf(n) && n->n_draft_layers >= n->n_layers)
+    TRY(setting_size(n, "nextn_predict_layers", NULL, &n->n_draft_layers, err));
+    if (n->n_draft_layers >= n->n_layers)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "it holds only a multi-token-prediction (MTP) head; use the model's main file");
-    n->n_layers -= is_gguf(n) ? n->n_draft_layers : 0;
+    n->n_layers -= n->n_draft_layers;
     note_size(n, "block_count", n->n_layers);
     note_size(n, "nextn_predict_layers", 0);
     return GANDER_OK;
@@ -147,6 +150,20 @@ static gander_status read_sizes(Network *n, gander_error *err)
                            err); /* The outer wins. */
 }
 
+/* Other models borrow these architectures, and add such settings. */
+static gander_status refuse_variants(Network *n, gander_error *err)
+{
+    static const char *const factors[] = {"attention.scale",        "logit_scale",
+                                          "embedding_scale",        "residual_scale",
+                                          "attn_logit_softcapping", "final_logit_softcapping"};
+    for (size_t i = 0; i < COUNT_OF(factors); i++)
+        TRY(require_absent(n, factors[i], factors[i], "the arithmetic another factor", err));
+    const Setting *causal = find_setting(n, "attention.causal", "is_causal");
+    if (causal && !causal->integer)
+        return require_absent(n, "attention.causal", "is_causal", "attention to later tokens", err);
+    return require_silu(n, "hidden_act", err);
+}
+
 gander_status transformer_frame(Network *n, const Block *mixer, const Block *feed_forward,
                                 gander_error *err)
 {
@@ -155,7 +172,7 @@ gander_status transformer_frame(Network *n, const Block *mixer, const Block *fee
     if (!is_gguf(n) && !n->invented && !checkpoint_setting(n->checkpoint, "model_type"))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "no config.json with a model_type came with these weights; put it beside them");
-    TRY(require_text(n, "hidden_act", "silu", err));
+    TRY(refuse_variants(n, err));
     TRY(count_layers(n, err));
     TRY(setting_count(n, "embedding_length", "hidden_size", &n->dims[DIM_WIDTH], err));
     n->tied = is_gguf(n);

@@ -24,10 +24,10 @@ typedef struct Key {
 } Key;
 
 /* transformers 5 keeps all of these in rope_parameters; before, they were in rope_scaling or at the
- * top level. */
+ * top level. A rope_scaling that someone has added to a new config wins there too. */
 static Key config_key(const Network *n, const char *name)
 {
-    static const char *const places[] = {"rope_parameters.", "rope_scaling.", ""};
+    static const char *const places[] = {"rope_scaling.", "rope_parameters.", ""};
     Key key;
     for (size_t i = 0; i < COUNT_OF(places); i++) {
         snprintf(key.text, sizeof key.text, "%s%s", places[i], name);
@@ -66,8 +66,12 @@ static gander_status read_kind(Network *n, Kind *kind, gander_error *err)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "setting rope_scaling or rope_parameters is not an object; mend it");
     const char *name = is_gguf(n) ? "linear" : "";
-    TRY(setting_text(n, "rope.scaling.type", config_key(n, "type").text, &name, err));
-    TRY(setting_text(n, NULL, config_key(n, "rope_type").text, &name, err));
+    static const char *const keys[] = {"rope_parameters.type", "rope_parameters.rope_type",
+                                       "rope_scaling.type", "rope_scaling.rope_type"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++)
+        TRY(setting_text(n, "rope.scaling.type", keys[i], &name, err));
+    TRY(require_absent(n, NULL, "rope_parameters.full_attention.rope_theta",
+                       "each kind of layer its own RoPE", err));
     if (!*name && find_setting(n, NULL, config_key(n, "factor").text))
         return FAIL(err, GANDER_ERROR_FORMAT, "setting %s has no rope_type beside it; add one",
                     config_key(n, "factor").text);
@@ -144,10 +148,13 @@ static gander_status read_scaling(Network *n, Scaling *s, gander_error *err)
         return GANDER_OK;
     if (s->kind == YARN)
         return read_yarn(n, s, err);
-    if (is_gguf(n))
-        TRY(setting_positive(n, "rope.scale_linear", NULL, &s->factor, err));
-    else
-        s->factor = 0; /* Required. */
+    if (is_gguf(n)) { /* There, 0 means none. */
+        TRY(setting_real(n, "rope.scale_linear", NULL, &s->factor, err));
+        TRY(setting_real(n, "rope.scaling.factor", NULL, &s->factor, err));
+        s->factor = s->factor > 0 ? s->factor : 1;
+        return GANDER_OK;
+    }
+    s->factor = 0; /* Required. */
     TRY(read_number(n, s->kind == LINEAR ? "rope.scaling.factor" : NULL, "factor", &s->factor,
                     err));
     if (s->kind == LINEAR)
