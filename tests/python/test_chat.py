@@ -141,9 +141,10 @@ def test_chat_says_when_the_context_shifts(gander, tmp_path, world_vocab):
     assert remarks("Honk.", f"{long}/clear\n{long.upper()}").count("context was full") == 2
 
 
-def test_the_space_after_a_colon_belongs_to_the_template(talk, tmp_path, world_vocab):
-    llama = with_byte_vocabulary(Llama().write(tmp_path, "hf"), world_vocab)
-    space = ord(" ") + 1
+def test_the_space_after_a_colon_belongs_to_the_template(gander, talk, tmp_path):
+    llama = tmp_path / "llama.gguf"
+    gander("dummy", "llama", "-o", llama)
+    (space,) = json.loads(gander("tokenize", llama, "-p", " ", "--no-bos").stdout)
     for ending, reply in (("Assistant:", ""), ("[assistant]", "  ")):
         (tmp_path / "t.jinja").write_text("{{ messages[-1].content }}" + ending)
         options = ["--chat-template", tmp_path / "t.jinja", f"--logit-bias={space}=999", "-n", 2]
