@@ -119,7 +119,7 @@ static void check_quantize(Check *c)
     x[2][9] = NAN;
     ActivationBlock got[3];
     c->isa->kernels->quantize(got, (const float *)x, sizeof x / sizeof(float));
-    expect(c, got[0].scale == 0 && got[0].correction == 0, "zeros do not quantise to zero");
+    expect(c, got[0].scale == 0 && got[0].offset == 0, "zeros do not quantise to zero");
     expect(c, isnan(got[2].scale), "quantising hides a NaN");
     int sum = 0;
     for (size_t i = 0; i < QUANT_BLOCK; i++) {
@@ -127,7 +127,8 @@ static void check_quantize(Check *c)
         expect(c, fabsf(x[1][i] / got[1].scale - (float)got[1].codes[i]) <= 0.5001f,
                "code %zu is not the nearest", i);
     }
-    expect(c, got[1].correction == -8 * sum, "the correction is not -8 times the sum");
+    expect(c, got[1].offset == -8 * (float)sum * got[1].scale,
+           "the offset is not -8 times the sum");
 }
 
 void check_rows(Check *c)

@@ -35,10 +35,10 @@ void time_kernels(const Isa *isa)
 {
 #define NAME(type, ...) #type,
     static const char *const names[] = {
-        "F32",     "F16",    "BF16",   "cache", BLOCK_PANELS(NAME) "bytes",
-        "nibbles", "codes4", "codes5", "codes6"};
+        "F32",     "F16",    "BF16",   "cache",  BLOCK_PANELS(NAME) "bytes",
+        "nibbles", "codes6", "codes3", "codes4", "codes5"};
     static const size_t tokens[] = {1, 2, 4, 8, MOST_TOKENS};
-    uint8_t *panel = must_have(mem_alloc_aligned(1, 32 << 10));
+    uint8_t *panel = must_have(mem_alloc_aligned(1, 64 << 10));
     uint8_t *x = must_have(mem_alloc_aligned(MOST_TOKENS, X_STRIDE));
     float *out = must_have(mem_alloc_aligned(MOST_TOKENS, OUT_STRIDE * sizeof *out));
     printf("GOPS and share of the peak, by tokens\n%8s", "");
@@ -48,7 +48,7 @@ void time_kernels(const Isa *isa)
         printf("\n%-8s", names[format]);
         for (size_t i = 0; i < (direct_tokens(format) == 1 ? 1 : COUNT_OF(tokens)); i++)
             time_format(isa->kernels, format,
-                        (Tile){panel, panel_is_float(format) ? 128 : 512, x, X_STRIDE, tokens[i],
+                        (Tile){panel, panel_is_float(format) ? 128 : 256, x, X_STRIDE, tokens[i],
                                out, OUT_STRIDE, true});
     }
     putchar('\n');

@@ -83,6 +83,7 @@ typedef struct Kernels {
     void (*multiply_across[PANEL_Q8_0])(const Across *across);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */
+    size_t bytes_group_size;            /* Of 32 columns of PANEL_BYTES. */
     void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
 
     /* Elementwise; `out` may be an input. */
@@ -119,7 +120,7 @@ typedef struct Kernels {
     /* For measuring the machine. `spin` runs the multiply-adds of an unpacked format, from
      * registers, and returns how many it made. `sweep` reads memory, in some number of streams. */
     size_t (*spin)(PanelFormat format, size_t rounds);
-    int32_t (*sweep)(const uint8_t *memory, size_t size, size_t streams);
+    int32_t (*sweep)(const uint8_t *memory, size_t size, size_t streams, bool prefetches);
     const char *(*instructions)(PanelFormat format);
 } Kernels;
 

@@ -12,6 +12,7 @@ typedef struct Trial {
     PanelFormat format;
     const uint8_t *memory;
     size_t streams;
+    bool prefetches;
 } Trial;
 
 static void spin_task(void *context, size_t task, size_t thread)
@@ -25,7 +26,8 @@ static void sweep_task(void *context, size_t task, size_t thread)
 {
     (void)thread;
     const Trial *trial = context;
-    trial->kernels->sweep(trial->memory + task * SWEEP_BYTES, SWEEP_BYTES, trial->streams);
+    trial->kernels->sweep(trial->memory + task * SWEEP_BYTES, SWEEP_BYTES, trial->streams,
+                          trial->prefetches);
 }
 
 static double tasks_per_second(Pool *pool, size_t n_tasks, PoolTask *task, Trial *trial)
@@ -45,7 +47,8 @@ gander_status cpu_measure(const Device *device, DataType type, const void *memor
     TRY(pool_create(device->threads, &pool, err));
     double spins = 0, sweeps = 0;
     for (size_t run = 0; run < RUNS; run++) {
-        trial.streams = (size_t)1 << run % 3; /* Machines differ in how many they like. */
+        trial.streams = (size_t)1 << run % 3; /* Machines differ in what they like. */
+        trial.prefetches = run % 2;
         spins =
             fmax(spins, tasks_per_second(pool, SPIN_TASKS * device->threads, spin_task, &trial));
         sweeps = fmax(sweeps, tasks_per_second(pool, size / SWEEP_BYTES, sweep_task, &trial));

@@ -24,8 +24,8 @@ enum {
     X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)  \
     X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)  \
     X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)  \
-    X(Q2_K, SUPER_BLOCK, CODES6, 0, 4)  \
-    X(Q3_K, SUPER_BLOCK, CODES6, 0, 2)  \
+    X(Q2_K, SUPER_BLOCK, CODES3, 0, 4)  \
+    X(Q3_K, SUPER_BLOCK, CODES3, 0, 2)  \
     X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)  \
     X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)  \
     X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)  \
@@ -45,17 +45,19 @@ typedef enum PanelFormat {
      * are F32 scales, any F32 minima, and a byte for each code. */
     PANEL_BYTES,   /* scale code, signed, as the ISA wants it */
     PANEL_NIBBLES, /* scale (code - 8) */
-    PANEL_CODES4,  /* scale code + min, for codes of 4 bits */
+    PANEL_CODES6,  /* scale (code - 32), with a scale for every 16 columns */
+    PANEL_CODES3,  /* scale code + min, likewise, for codes of 3 bits */
+    PANEL_CODES4,  /* scale code + min */
     PANEL_CODES5,
-    PANEL_CODES6, /* With a scale and a minimum for every 16 columns. */
     PANEL_FORMAT_COUNT,
 } PanelFormat;
 
 /* 32 activations in 8 bits: the one format that every integer kernel reads. */
 typedef struct ActivationBlock {
     float scale;
-    int32_t correction;   /* -8 times the codes' sum: undoes the offset in unsigned weights. */
-    float sum, first_sum; /* Of the values that the codes stand for, and of the first 16. */
+    /* What undoes the offset in unsigned weights: the values' sum times -8, and each half's times
+     * -32. */
+    float offset, half_offsets[2];
     int8_t codes[QUANT_BLOCK];
 } ActivationBlock;
 
@@ -78,7 +80,8 @@ static const PanelTraits panel_traits[PANEL_FORMAT_COUNT] = {
     [PANEL_NIBBLES] = {QUANT_BLOCK, (1 + BLOCK_QUADS) * QUAD_BYTES, PANEL_NIBBLES},
     [PANEL_CODES4] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES4},
     [PANEL_CODES5] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES5},
-    [PANEL_CODES6] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES6},
+    [PANEL_CODES6] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES6},
+    [PANEL_CODES3] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES3},
     BLOCK_PANELS(PANEL_TRAITS)};
 
 static inline bool panel_is_float(PanelFormat format)

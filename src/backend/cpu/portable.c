@@ -97,20 +97,12 @@ INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS])
         to[i] = (int8_t)codes[i / LANES][i % LANES];
 }
 
-INLINE Ints dot_bytes(Ints codes)
-{
-    return codes;
-}
+enum { BYTES_OFFSET = 0 };
 
 INLINE int dot_run(PanelFormat kind)
 {
     (void)kind;
     return BLOCK_QUADS;
-}
-
-INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
-{
-    return splat_int(kind == PANEL_NIBBLES ? x->correction : 0);
 }
 
 INLINE Shorts even_bytes(Ints x)
@@ -131,9 +123,9 @@ INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad
     return dot_bare(sums, weights, splat_quad(x, quad), kind);
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
+INLINE Ints dot_end(Ints sums, PanelFormat kind)
 {
-    (void)x, (void)kind;
+    (void)kind;
     return sums;
 }
 

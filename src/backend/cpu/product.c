@@ -24,12 +24,20 @@ static void multiply_directly(const Kernels *kernels, const Product *p, Tile til
     }
 }
 
+static size_t code_columns(const Kernels *kernels, PanelFormat unpacked)
+{
+    size_t group =
+        unpacked == PANEL_BYTES ? kernels->bytes_group_size : panel_bytes(unpacked, QUANT_BLOCK);
+    return group * (CODE_COLUMNS / QUANT_BLOCK) <= PIECE_FLOATS * sizeof(float) ? CODE_COLUMNS
+                                                                                : CODE_COLUMNS / 2;
+}
+
 static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile tile, uint8_t *piece)
 {
     PanelFormat format = panel_format(p->matrix->type);
     PanelFormat unpacked = p->blocks ? panel_traits[format].unpacked : PANEL_F32;
     Unpack *unpack = (p->blocks ? kernels->unpack_codes : kernels->unpack_floats)[format];
-    size_t step = p->blocks ? CODE_COLUMNS / (unpacked == PANEL_CODES6 ? 2 : 1) : FLOAT_COLUMNS;
+    size_t step = p->blocks ? code_columns(kernels, unpacked) : FLOAT_COLUMNS;
     size_t stride = panel_stride(p->matrix);
     size_t n_panels = divide_up(p->width, PANEL_ROWS);
     const uint8_t *panels = tile.panel;

@@ -4,15 +4,12 @@
 
 enum { OCTET = 2 * QUAD, BLOCK_OCTETS = QUANT_BLOCK / OCTET, PAIR = 2, STRIP_VECTORS = 4 };
 
-/* Two quads of four rows become an octet of the first two rows, and one of the others. Nibbles
- * lose their offset, which makes them bytes. */
-INLINE void pair_rows(Ints codes[BLOCK_QUADS], PanelFormat kind)
+/* Two quads of four rows become an octet of the first two rows, and one of the others. */
+INLINE void pair_rows(Ints codes[BLOCK_QUADS])
 {
-    int8x16_t offset = vdupq_n_s8(kind == PANEL_NIBBLES ? 8 : 0);
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad += 2) {
-        Ints first = (Ints)vsubq_s8((int8x16_t)codes[quad], offset);
-        Ints second = (Ints)vsubq_s8((int8x16_t)codes[quad + 1], offset);
+        Ints first = codes[quad], second = codes[quad + 1];
         codes[quad] = vzip1q_s32(first, second);
         codes[quad + 1] = vzip2q_s32(first, second);
     }
@@ -110,20 +107,11 @@ INLINE void multiply_pairs(const Tile *tile, PanelFormat format)
     }
 }
 
-static void multiply_bytes(const Tile *tile)
-{
-    multiply_pairs(tile, PANEL_BYTES);
-}
-
-static void multiply_codes(const Tile *tile)
-{
-    multiply_pairs(tile, PANEL_CODES5);
-}
-
-static void multiply_halved_codes(const Tile *tile)
-{
-    multiply_pairs(tile, PANEL_CODES6);
-}
+/* clang-format off */
+#define DEFINE_PAIRS(format, ...) \
+    static void pairs_##format(const Tile *tile) { multiply_pairs(tile, PANEL_##format); }
+UNPACKED_PANELS(DEFINE_PAIRS)
+/* clang-format on */
 
 static size_t spin(PanelFormat format, size_t rounds)
 {
@@ -148,15 +136,14 @@ static const char *instructions(PanelFormat format)
 
 BLOCK_PANELS(DEFINE_CODES)
 
+#define SET_PAIRS(format, ...) kernels->multiply[PANEL_##format] = pairs_##format;
 #define SET_CODES(format, ...) kernels->unpack_codes[PANEL_##format] = unpack_codes_##format;
 
 void extend_i8mm(Kernels *kernels)
 {
     *kernels = kernels_neon;
     BLOCK_PANELS(SET_CODES)
-    kernels->multiply[PANEL_BYTES] = kernels->multiply[PANEL_NIBBLES] = multiply_bytes;
-    kernels->multiply[PANEL_CODES4] = kernels->multiply[PANEL_CODES5] = multiply_codes;
-    kernels->multiply[PANEL_CODES6] = multiply_halved_codes;
+    UNPACKED_PANELS(SET_PAIRS)
     kernels->spin = spin;
     kernels->instructions = instructions;
 }

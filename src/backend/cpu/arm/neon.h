@@ -74,20 +74,12 @@ INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS])
 
 /* sdot multiplies signed bytes, and picks its quad from a lane. Nibbles keep their offset of 8, and
  * the sums start from what undoes that. */
-INLINE Ints dot_bytes(Ints codes)
-{
-    return codes;
-}
+enum { BYTES_OFFSET = 0 };
 
 INLINE int dot_run(PanelFormat kind)
 {
     (void)kind;
     return BLOCK_QUADS;
-}
-
-INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
-{
-    return splat_int(kind == PANEL_NIBBLES ? x->correction : 0);
 }
 
 INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
@@ -112,8 +104,8 @@ INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad
     }
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
+INLINE Ints dot_end(Ints sums, PanelFormat kind)
 {
-    (void)x, (void)kind;
+    (void)kind;
     return sums;
 }

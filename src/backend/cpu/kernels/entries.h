@@ -3,7 +3,8 @@
 /* clang-format off */
 #define FLOAT_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(SCALED_BYTES, )
 #define SPARSE_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(Q8_0, ) X(Q4_0, ) X(Q4_K, )
-#define UNPACKED_PANELS(X) X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, )
+#define UNPACKED_PANELS(X) \
+    X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, ) X(CODES3, )
 
 #define DEFINE_MULTIPLY(format, ...) \
     static void multiply_##format(const Tile *tile) { multiply(tile, PANEL_##format); }

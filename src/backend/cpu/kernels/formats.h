@@ -135,28 +135,38 @@ INLINE Ints load_codes(PanelFormat format, Group g, int quad)
 INLINE Ints load_quad(PanelFormat format, Group g, int quad)
 {
     Ints codes = load_codes(format, g, quad);
-    return panel_traits[format].unpacked == PANEL_BYTES && format != PANEL_BYTES ? dot_bytes(codes)
-                                                                                 : codes;
+    bool offset =
+        BYTES_OFFSET && panel_traits[format].unpacked == PANEL_BYTES && format != PANEL_BYTES;
+    return offset ? (Ints)((Bits)codes ^ 0x80808080) : codes;
 }
 
 typedef struct Scaling {
-    Floats scale, min; /* PANEL_BYTES and PANEL_NIBBLES have no minimum. */
+    Floats scale;
+    Floats min; /* If it has one: in units of -middle_code(), so that it multiplies a block's
+                   offset. */
 } Scaling;
 
 INLINE bool has_minimum(PanelFormat format)
 {
-    return panel_traits[format].unpacked >= PANEL_CODES4;
+    return panel_traits[format].unpacked >= PANEL_CODES3;
 }
 
 /* How many scalings a group has. */
 INLINE int group_parts(PanelFormat format)
 {
-    return panel_traits[format].unpacked == PANEL_CODES6 ? 2 : 1;
+    PanelFormat kind = panel_traits[format].unpacked;
+    return kind == PANEL_CODES6 || kind == PANEL_CODES3 ? 2 : 1;
 }
 
-INLINE Scaling centered(Floats scale, float middle)
+/* The code that an ActivationBlock's offset takes to zero. */
+INLINE int middle_code(PanelFormat format)
 {
-    return (Scaling){scale, scale * -middle};
+    return group_parts(format) == 1 ? 8 : 32;
+}
+
+INLINE Scaling centered(PanelFormat format, Floats scale, float zero_code)
+{
+    return (Scaling){scale, scale * (zero_code / (float)middle_code(format))};
 }
 
 /* Six bits of s, or with `of_min` of m. */
@@ -179,27 +189,27 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
         return (Scaling){half_at(g, 0)};
     case PANEL_Q4_1:
     case PANEL_Q5_1:
-        return (Scaling){half_at(g, 0), half_at(g, AT(Q4_1, min))};
+        return (Scaling){half_at(g, 0), half_at(g, AT(Q4_1, min)) / -8};
     case PANEL_Q5_0:
-        return centered(half_at(g, 0), 16);
+        return centered(format, half_at(g, 0), 16);
     case PANEL_Q2_K:
         return (Scaling){half_at(g, AT(Q2_K, scale)) *
                              to_floats(bits_at(g, AT(Q2_K, groups), sixteenth, 0, 4)),
-                         -half_at(g, AT(Q2_K, min_scale)) *
+                         half_at(g, AT(Q2_K, min_scale)) / 32 *
                              to_floats(bits_at(g, AT(Q2_K, groups), sixteenth, 4, 4))};
     case PANEL_Q3_K: {
         Ints low = bits_at(g, AT(Q3_K, groups), sixteenth % 8, sixteenth / 8 * 4, 4);
         Ints high = bits_at(g, AT(Q3_K, groups), 8 + sixteenth % 4, sixteenth / 4 * 2, 2);
-        return centered(half_at(g, AT(Q3_K, scale)) * to_floats((low | high << 4) - 32), 4);
+        return centered(format, half_at(g, AT(Q3_K, scale)) * to_floats((low | high << 4) - 32), 4);
     }
     case PANEL_Q4_K:
     case PANEL_Q5_K:
         return (Scaling){half_at(g, 0) * k_group_factor(g, 0),
-                         -half_at(g, AT(Q4_K, min_scale)) * k_group_factor(g, 1)};
+                         half_at(g, AT(Q4_K, min_scale)) / 8 * k_group_factor(g, 1)};
     case PANEL_Q6_K: {
         Bits four = quad_at(g, AT(Q6_K, groups) + sixteenth / QUAD * QUAD);
         Ints own = (Ints)(four << (24 - sixteenth % QUAD * 8)) >> 24;
-        return centered(half_at(g, AT(Q6_K, scale)) * to_floats(own), 32);
+        return (Scaling){half_at(g, AT(Q6_K, scale)) * to_floats(own)};
     }
     case PANEL_IQ4_XS: {
         Bits highs =
@@ -210,9 +220,11 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
     }
     case PANEL_MXFP4: { /* The two subnormal scales would be flushed anyway. */
         Ints exponent = load_bytes(g.block + g.v * LANES) & 255;
-        return centered((Floats)(max_ints(exponent - 1, splat_int(0)) << 23), FP4_OFFSET);
+        return centered(format, (Floats)(max_ints(exponent - 1, splat_int(0)) << 23), FP4_OFFSET);
     }
     default:
+        if (!has_minimum(format))
+            return (Scaling){(Floats)quad_at(g, part * QUAD)};
         return (Scaling){(Floats)quad_at(g, 2 * part * QUAD),
                          (Floats)quad_at(g, (2 * part + 1) * QUAD)};
     }
@@ -228,15 +240,18 @@ INLINE Group group_at(PanelFormat format, const uint8_t *panel, size_t column, i
 
 INLINE void unpack_group_floats(uint8_t *out, PanelFormat format, Group g)
 {
-    PanelFormat kind = panel_traits[format].unpacked;
+    int middle = has_minimum(format) || panel_traits[format].unpacked == PANEL_BYTES
+                     ? 0
+                     : middle_code(format);
     for (int quad = 0; quad < BLOCK_QUADS; quad++) {
         Scaling s = load_scaling(format, g, quad * group_parts(format) / BLOCK_QUADS);
         Bits codes = (Bits)load_codes(format, g, quad);
         UNROLL
         for (int byte = 0; byte < QUAD; byte++, out += panel_bytes(PANEL_F32, 1)) {
-            Ints code = ((Ints)(codes << (24 - 8 * byte)) >> 24) - (kind == PANEL_NIBBLES ? 8 : 0);
+            Ints code = ((Ints)(codes << (24 - 8 * byte)) >> 24) - middle;
             Floats scaled = to_floats(code) * s.scale;
-            store(out + g.v * sizeof(Floats), has_minimum(format) ? scaled + s.min : scaled);
+            store(out + g.v * sizeof(Floats),
+                  has_minimum(format) ? scaled - s.min * (float)middle_code(format) : scaled);
         }
     }
 }
@@ -276,7 +291,7 @@ INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
     for (int quad = 0; quad < BLOCK_QUADS; quad++)
         codes[quad] = load_quad(format, g, quad);
 #ifdef ARRANGE_CODES /* An ISA with a GEMM of its own may want them otherwise. */
-    ARRANGE_CODES(codes, panel_traits[format].unpacked);
+    ARRANGE_CODES(codes);
 #endif
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad++)
@@ -284,8 +299,8 @@ INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
 }
 
 /* Here they are whole blocks. */
-INLINE void unpack_codes(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
-                         PanelFormat format)
+INLINE void unpack_blocks(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
+                          PanelFormat format)
 {
     const PanelTraits *t = &panel_traits[format];
     size_t group_bytes = panel_bytes(t->unpacked, QUANT_BLOCK);

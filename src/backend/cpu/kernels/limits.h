@@ -39,7 +39,7 @@ static size_t spin(PanelFormat format, size_t rounds)
     return rounds * CHAINS * LANES * (panel_is_float(format) ? 1 : QUAD);
 }
 
-static int32_t sweep(const uint8_t *memory, size_t size, size_t streams)
+static int32_t sweep(const uint8_t *memory, size_t size, size_t streams, bool prefetches)
 {
     enum { STEP = 4 * CACHE_LINE };
     size_t length = size / streams / STEP * STEP;
@@ -47,7 +47,8 @@ static int32_t sweep(const uint8_t *memory, size_t size, size_t streams)
     for (size_t at = 0; at < length; at += STEP) {
         for (size_t stream = 0; stream < streams; stream++) {
             const uint8_t *from = memory + stream * length + at;
-            prefetch(from, PREFETCH_AHEAD, STEP);
+            if (prefetches)
+                prefetch(from, PREFETCH_AHEAD, STEP);
             UNROLL
             for (size_t i = 0; i < STEP; i += sizeof seen)
                 seen |= load_ints(from + i);

@@ -31,6 +31,17 @@ INLINE const ActivationBlock *token_block(const uint8_t *x, size_t x_stride, int
     return (const ActivationBlock *)(x + token * x_stride);
 }
 
+/* A block's prefetches, spread evenly over its quads. */
+INLINE void stream_share(PanelFormat format, const uint8_t *block, int step)
+{
+    size_t steps = panel_traits[format].block_values / QUAD;
+    size_t pairs = divide_up(panel_traits[format].block_bytes, 2 * CACHE_LINE);
+    UNROLL
+    for (size_t i = 0; i < 2; i++) /* No format has more than two pairs to a quad. */
+        if (step * pairs / steps + i < (step + 1) * pairs / steps)
+            stream_two_lines(block + (step * pairs / steps + i) * 2 * CACHE_LINE);
+}
+
 /* Adds `count` quads' products to the exact `sums`. */
 INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int count, bool fresh,
                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
@@ -42,10 +53,8 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
     for (int step = 0; step < count; step++) {
         /* Where it can, this takes both nibbles of a byte in turn. */
         int quad = count < BLOCK_QUADS ? first + step : step / 2 + step % 2 * (BLOCK_QUADS / 2);
-        size_t share = panel_traits[format].block_bytes * QUAD / panel_traits[format].block_values;
         if (!panel_is_unpacked(format))
-            prefetch(g.block, PREFETCH_AHEAD + (g.index * BLOCK_QUADS + first + step) * share,
-                     share);
+            stream_share(format, g.block, g.index * BLOCK_QUADS + first + step);
         UNROLL
         for (int v = 0; v < vectors; v++) {
             weights[v] = load_quad(format, vectors_on(g, v), quad);
@@ -56,7 +65,7 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
             const ActivationBlock *in = token_block(x, x_stride, t);
             UNROLL
             for (int v = 0; v < vectors; v++) {
-                Ints so_far = step ? running[t][v] : dot_begin(in, kind);
+                Ints so_far = step ? running[t][v] : splat_int(0);
                 running[t][v] = dot_quad(so_far, weights[v], in, quad, kind);
                 KEEP_IN_REGISTER(running[t][v]); /* Or the sums are regrouped, and spill. */
             }
@@ -66,8 +75,7 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
     for (int t = 0; t < tokens; t++) {
         UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[t][v] = dot_end(running[t][v], token_block(x, x_stride, t), kind) +
-                         (fresh ? splat_int(0) : sums[t][v]);
+            sums[t][v] = dot_end(running[t][v], kind) + (fresh ? splat_int(0) : sums[t][v]);
     }
 }
 
@@ -81,22 +89,40 @@ INLINE void add_scaled_sums(Totals totals, Sums sums, PanelFormat format, Group 
     UNROLL
     for (int t = 0; t < tokens; t++) {
         const ActivationBlock *in = token_block(x, x_stride, t);
-        float sum = group_parts(format) == 1 ? in->sum
-                    : part                   ? in->sum - in->first_sum
-                                             : in->first_sum;
+        Floats scale = splat(in->scale);
+        Floats offset = splat(group_parts(format) == 1 ? in->offset : in->half_offsets[part]);
+        bool bytes = panel_traits[format].unpacked == PANEL_BYTES;
+        offset = bytes ? offset * (BYTES_OFFSET / 8.0f) : offset;
         UNROLL
         for (int v = 0; v < vectors; v++) {
-            totals[t][v] =
-                multiply_add(to_floats(sums[t][v]), s[v].scale * in->scale, totals[t][v]);
+            Floats sum = to_floats(sums[t][v]), *total = &totals[t][v];
             if (has_minimum(format))
-                totals[t][v] = multiply_add(s[v].min, splat(sum), totals[t][v]);
+                *total =
+                    multiply_add(s[v].min, offset, multiply_add(sum, s[v].scale * scale, *total));
+            else
+                *total = multiply_add(bytes && !BYTES_OFFSET ? sum * scale
+                                                             : multiply_add(sum, scale, offset),
+                                      s[v].scale, *total);
         }
     }
 }
 
+/* An ISA may unpack PANEL_BYTES in its own way, to groups of OWN_GROUP_BYTES. */
+#ifdef OWN_BYTES
+#include OWN_BYTES
+#else
+enum { OWN_GROUP_BYTES = (1 + BLOCK_QUADS) * QUAD_BYTES };
+#endif
+
 INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t *x, size_t x_stride,
                       int vectors, int tokens)
 {
+#ifdef OWN_BYTES
+    if (format == PANEL_BYTES) {
+        add_own_group(totals, g, x, x_stride, vectors, tokens);
+        return;
+    }
+#endif
     int part_quads = BLOCK_QUADS / group_parts(format),
         run = dot_run(panel_traits[format].unpacked);
     run = run < part_quads ? run : part_quads;
@@ -115,7 +141,8 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
 {
     size_t x_stride = tile->x_stride, out_stride = tile->out_stride;
     const uint8_t *x = tile->x + first_token * x_stride, *weights = tile->panel;
-    const uint8_t *end = weights + panel_bytes(format, tile->columns);
+    size_t step = format == PANEL_BYTES ? OWN_GROUP_BYTES : panel_traits[format].block_bytes;
+    const uint8_t *end = weights + tile->columns / panel_traits[format].block_values * step;
     float *out = tile->out + first_token * out_stride + first_vector * LANES;
     Totals totals;
     UNROLL
@@ -124,11 +151,15 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
         for (int v = 0; v < vectors; v++)
             totals[t][v] = tile->accumulate ? load(out + t * out_stride + v * LANES) : splat(0);
     }
-    size_t step = panel_traits[format].block_bytes;
+
     int groups = (int)(panel_traits[format].block_values / QUANT_BLOCK);
     for (; weights < end; weights += step) {
         if (panel_is_float(format)) {
-            if (format != PANEL_F32 || tokens == 1) /* Otherwise it was probably just unpacked. */
+            if (tokens == 1 && format == PANEL_F32)
+                stream_two_lines(weights);
+            else if (tokens == 1)
+                stream_line(weights);
+            else if (format != PANEL_F32) /* Otherwise it was probably just unpacked. */
                 prefetch(weights, PREFETCH_AHEAD, step);
             add_column(totals, format, weights, first_vector, x, x_stride, vectors, tokens);
             x += sizeof(float);
@@ -189,4 +220,16 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
         multiply_group(tile, format, first, (int)count);
         first += count;
     }
+}
+
+INLINE void unpack_codes(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
+                         PanelFormat format)
+{
+#ifdef OWN_BYTES
+    if (panel_traits[format].unpacked == PANEL_BYTES) {
+        unpack_own_groups(out, panel, first, end, format);
+        return;
+    }
+#endif
+    unpack_blocks(out, panel, first, end, format);
 }

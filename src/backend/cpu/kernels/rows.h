@@ -123,10 +123,10 @@ static void quantize(ActivationBlock *out, const float *x, size_t n)
         }
         store_codes(out->codes, codes);
         out->scale = largest * (1.0f / 127);
-        float total = sum_lanes(halves[0] + halves[1]);
-        out->correction = inverse > 0 && !isnan(total) ? -8 * (int32_t)total : 0;
-        out->sum = total * out->scale;
-        out->first_sum = sum_lanes(halves[0]) * out->scale;
+        float first = sum_lanes(halves[0]), second = sum_lanes(halves[1]);
+        out->offset = -8 * (first + second) * out->scale;
+        out->half_offsets[0] = -32 * first * out->scale;
+        out->half_offsets[1] = -32 * second * out->scale;
     }
 }
 

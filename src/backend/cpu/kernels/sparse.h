@@ -25,7 +25,7 @@ INLINE void add_listed_quads(Totals totals, PanelFormat format, const Tile *tile
         Sums sums;
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[0][v] = dot_begin(x, kind);
+            sums[0][v] = splat_int(0);
         for (unsigned quads = list->items[i] % (1u << BLOCK_QUADS); quads; quads &= quads - 1) {
             int quad = __builtin_ctz(quads);
             UNROLL
@@ -35,7 +35,7 @@ INLINE void add_listed_quads(Totals totals, PanelFormat format, const Tile *tile
         }
         UNROLL
         for (int v = 0; v < PANEL_VECTORS; v++)
-            sums[0][v] = dot_end(sums[0][v], x, kind);
+            sums[0][v] = dot_end(sums[0][v], kind);
         add_scaled_sums(totals, sums, format, g, 0, (const uint8_t *)x, 0, PANEL_VECTORS, 1);
     }
 }

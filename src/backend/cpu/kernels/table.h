@@ -28,6 +28,7 @@ const Kernels KERNELS = {
     .multiply_across = {ACROSS(F32), ACROSS(F16), ACROSS(SCALED_BYTES)},
     .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
     .unpack_codes = {BLOCK_PANELS(CODES)},
+    .bytes_group_size = OWN_GROUP_BYTES,
     .quantize = quantize,
     .add = add,
     .product = product,

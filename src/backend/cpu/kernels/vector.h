@@ -128,6 +128,32 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + at));
 }
 
+/* For a reader that goes straight through memory, and is now at `at`. Memory serves two streams
+ * faster than one, so a region further on is fetched as two halves side by side: line 2 i of the
+ * reader's own region stands for line i of the first half, and line 2 i + 1 for that of the second.
+ */
+enum { STREAM_REGION = 16 << 10 };
+
+INLINE uintptr_t first_half_line(const void *at)
+{
+    uintptr_t ahead = (uintptr_t)at + STREAM_REGION;
+    return ahead / STREAM_REGION * STREAM_REGION | ahead % STREAM_REGION / 2;
+}
+
+INLINE void stream_line(const void *at)
+{
+    prefetch(NULL,
+             first_half_line(at) | ((uintptr_t)at & CACHE_LINE) * (STREAM_REGION / 2 / CACHE_LINE),
+             1);
+}
+
+INLINE void stream_two_lines(const void *at)
+{
+    uintptr_t line = first_half_line(at);
+    prefetch(NULL, line, 1);
+    prefetch(NULL, line + STREAM_REGION / 2, 1);
+}
+
 /* The ISA's own. */
 INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats at_least(Floats x, Floats low); /* A NaN in x stays. */
@@ -143,15 +169,12 @@ INLINE Ints look_up(const int8_t table[16], int8_t offset,
 INLINE void store_f16(void *to, Floats x);
 INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS]); /* The low byte of each. */
 
-/* Dot products of quads, for weights of an unpacked `kind`. Those of PANEL_BYTES are what
- * dot_bytes() makes of signed bytes. A run of up to dot_run() quads takes dot_begin(), dot_quad()
- * for each, and dot_end(), which gives the exact sums. The first two kinds run through whole
- * blocks. */
-INLINE Ints dot_bytes(Ints codes);
+/* Dot products of quads, for weights of an unpacked `kind`. Those of PANEL_BYTES have the ISA's
+ * BYTES_OFFSET added, 0 or 128. A run of up to dot_run() quads starts from zero, and takes
+ * dot_quad() for each and then dot_end(), which gives the exact sums. */
 INLINE int dot_run(PanelFormat kind);
-INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind);
 INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind);
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind);
+INLINE Ints dot_end(Ints sums, PanelFormat kind);
 /* The instructions that multiply and add, without those that prepare their operands. */
 INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind);
 

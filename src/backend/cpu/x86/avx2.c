@@ -2,26 +2,18 @@
 #include "backend/cpu/x86/avx2.h"
 
 #define KERNELS kernels_avx2
+#define OWN_BYTES "backend/cpu/x86/avx2_bytes.h"
 enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4, SCAN_VECTORS = 2 };
 
 /* vpmaddubsw multiplies unsigned bytes by signed ones, into 16-bit sums of pairs. A whole block of
  * nibbles fits those sums (16 * 15 * 127), so they are widened once; each further bit halves that
  * run. With bytes a single pair only just fits, and only once the weight's sign has moved to the
  * activation. */
-INLINE Ints dot_bytes(Ints codes)
-{
-    return codes;
-}
+enum { BYTES_OFFSET = 0 };
 
 INLINE int dot_run(PanelFormat kind)
 {
     return kind == PANEL_CODES6 ? 2 : kind == PANEL_CODES5 ? 4 : BLOCK_QUADS;
-}
-
-INLINE Ints dot_begin(const ActivationBlock *x, PanelFormat kind)
-{
-    (void)x, (void)kind;
-    return splat_int(0);
 }
 
 INLINE Ints widen_pairs(__m256i pairs)
@@ -45,11 +37,9 @@ INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad
                     (Ints)_mm256_sign_epi8((__m256i)codes, (__m256i)weights), kind);
 }
 
-INLINE Ints dot_end(Ints sums, const ActivationBlock *x, PanelFormat kind)
+INLINE Ints dot_end(Ints sums, PanelFormat kind)
 {
-    if (kind == PANEL_BYTES)
-        return sums;
-    return widen_pairs((__m256i)sums) + (kind == PANEL_NIBBLES ? x->correction : 0);
+    return kind == PANEL_BYTES ? sums : widen_pairs((__m256i)sums);
 }
 
 static const char *instructions(PanelFormat format)

@@ -19,9 +19,11 @@ static const char *instructions(PanelFormat format)
 #include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
+#include "backend/cpu/kernels/sparse.h"
 
 /* clang-format off */
 BLOCK_PANELS(DEFINE_MULTIPLY) UNPACKED_PANELS(DEFINE_MULTIPLY) BLOCK_PANELS(DEFINE_CODES)
+DEFINE_SPARSE(Q8_0, )
 
 #define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
 /* Only bytes unpack differently here. */
@@ -33,6 +35,8 @@ void extend_avxvnni(Kernels *kernels)
 {
     *kernels = kernels_avx2;
     BLOCK_PANELS(SET_MULTIPLY) UNPACKED_PANELS(SET_MULTIPLY) BLOCK_PANELS(SET_CODES)
+    kernels->multiply_sparse[PANEL_Q8_0] = sparse_Q8_0; /* Its offset changes the rounding. */
+    kernels->bytes_group_size = OWN_GROUP_BYTES;
     kernels->spin = spin;
     kernels->sweep = sweep;
     kernels->instructions = instructions;
