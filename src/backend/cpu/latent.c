@@ -148,7 +148,7 @@ typedef struct Expanded {
     Strided key_map; /* [plain][latent] */
     Strided entries; /* A page's: [positions][latent + rotated] */
     Room room;
-    float *panel, *keys, *values;
+    float *panel, *turned, *keys, *values;
 } Expanded;
 
 static Expanded carve_expanded(Carving *from, Sizes s)
@@ -159,6 +159,7 @@ static Expanded carve_expanded(Carving *from, Sizes s)
     e.entries = (Strided){carve(from, PAGE_TOKENS * stride), stride};
     e.room = carve_room(from, s);
     e.panel = carve(from, max_size(s.plain, PAGE_TOKENS) * PANEL_ROWS);
+    e.turned = carve(from, stride * PANEL_ROWS);
     e.keys = carve(from, key_panels_bytes(PANEL_F32, s.plain + s.rotated) / sizeof(float));
     e.values = carve(from, value_panels_bytes(PANEL_F32, s.value) / sizeof(float));
     return e;
@@ -185,19 +186,23 @@ static void expand_page(const CpuProgram *program, const Expanded *e, Sizes s,
                     e->entries);
     for (size_t first = 0; first < page->n_keys; first += PANEL_ROWS) {
         size_t n = min_size(PANEL_ROWS, page->n_keys - first);
+        /* With positions for its rows, the latent is the matrix and the map's rows are the tokens.
+         */
+        Weight turned = {n, e->entries.stride, TYPE_F32, .data = e->turned};
+        pack_panel(&turned, 0, n, (const uint8_t *)(e->entries.data + first * e->entries.stride));
+        turned.columns = s.latent;
         float *keys = e->keys + first * e->q.key_size;
-        kernels->multiply_across[page->format](
-            &(Across){page->values + panel_bytes(page->format, first),
-                      divide_up(s.latent, PANEL_ROWS),
-                      panel_stride,
-                      n,
-                      e->key_map,
-                      {keys, PANEL_ROWS},
-                      s.plain});
-        for (size_t t = 0; t < n; t++)
-            for (size_t i = 0; i < s.rotated; i++)
-                keys[(s.plain + i) * PANEL_ROWS + t] =
-                    e->entries.data[(first + t) * e->entries.stride + s.latent + i];
+        Product p = {&turned,
+                     0,
+                     n,
+                     false,
+                     e->key_map.data,
+                     e->key_map.stride * sizeof(float),
+                     s.plain,
+                     {keys, PANEL_ROWS}};
+        multiply_product(kernels, &p, e->room.piece);
+        memcpy(keys + s.plain * PANEL_ROWS, e->turned + s.latent * PANEL_ROWS,
+               s.rotated * PANEL_ROWS * sizeof *keys);
     }
     Product p = prepare(program, e->room, to_value, e->entries, page->n_keys);
     for (p.width = PANEL_ROWS; p.first < s.value; p.first += PANEL_ROWS) {

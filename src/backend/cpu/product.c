@@ -47,9 +47,13 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile til
         tile.columns = min_size(step, p->matrix->columns - column);
         tile.accumulate = column > 0;
         tile.upcoming_bytes = panel_bytes(format, tile.columns);
+        /* The thread's next task most likely has the rows that follow. */
+        const uint8_t *after = column + step < p->matrix->columns
+                                   ? panels + panel_bytes(format, column + step)
+                                   : panels + n_panels * stride;
         for (size_t i = 0; i < n_panels; i++) {
             const uint8_t *packed = first + i * stride;
-            tile.upcoming = i + 1 < n_panels ? packed + stride : first + tile.upcoming_bytes;
+            tile.upcoming = i + 1 < n_panels ? packed + stride : after;
             tile.out = p->out.data + i * PANEL_ROWS;
             unpack(piece, panels + i * stride, column, column + tile.columns);
             kernels->multiply[unpacked](&tile);

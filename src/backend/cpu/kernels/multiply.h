@@ -136,11 +136,20 @@ INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t 
     }
 }
 
-INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_token,
-                           int first_vector, int vectors, int tokens)
+/* The tile's upcoming memory, of which each group of unpacked codes fetches a little. A burst of
+ * prefetches would stall the arithmetic until memory had answered the first of them. */
+typedef struct Trickle {
+    size_t fetched, step;
+} Trickle;
+
+enum { TRICKLE_LINES = 3 };
+
+INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat format,
+                           size_t first_token, int first_vector, int vectors, int tokens)
 {
     size_t x_stride = tile->x_stride, out_stride = tile->out_stride;
     const uint8_t *x = tile->x + first_token * x_stride, *weights = tile->panel;
+    const uint8_t *upcoming = tile->upcoming;
     size_t step = format == PANEL_BYTES ? OWN_GROUP_BYTES : panel_traits[format].block_bytes;
     const uint8_t *end = weights + tile->columns / panel_traits[format].block_values * step;
     float *out = tile->out + first_token * out_stride + first_vector * LANES;
@@ -164,6 +173,10 @@ INLINE void multiply_strip(const Tile *tile, PanelFormat format, size_t first_to
             add_column(totals, format, weights, first_vector, x, x_stride, vectors, tokens);
             x += sizeof(float);
         }
+        if (panel_is_unpacked(format) && trickle) {
+            prefetch(upcoming, trickle->fetched, TRICKLE_LINES * CACHE_LINE);
+            trickle->fetched += trickle->step;
+        }
         UNROLL_GROUPS
         for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock))
             add_group(totals, format, group_of(weights, index, first_vector), x, x_stride, vectors,
@@ -182,19 +195,21 @@ INLINE int most_tokens(PanelFormat format)
     return panel_is_float(format) ? FLOAT_TOKENS : INT_TOKENS;
 }
 
-INLINE void multiply_strips(const Tile *tile, PanelFormat format, size_t first_token, int tokens)
+INLINE void multiply_strips(const Tile *tile, Trickle *trickle, PanelFormat format,
+                            size_t first_token, int tokens)
 {
     int vectors = panel_is_float(format) ? FLOAT_VECTORS : INT_VECTORS;
     for (int v = 0; v < PANEL_VECTORS && tokens <= most_tokens(format); v += vectors)
-        multiply_strip(tile, format, first_token, v, vectors, tokens);
+        multiply_strip(tile, trickle, format, first_token, v, vectors, tokens);
 }
 
 /* Turns a number of tokens into a constant. */
-INLINE void multiply_group(const Tile *tile, PanelFormat format, size_t first_token, int tokens)
+INLINE void multiply_group(const Tile *tile, Trickle *trickle, PanelFormat format,
+                           size_t first_token, int tokens)
 {
-#define FOR_TOKENS(n)                                  \
-    case n:                                            \
-        multiply_strips(tile, format, first_token, n); \
+#define FOR_TOKENS(n)                                           \
+    case n:                                                     \
+        multiply_strips(tile, trickle, format, first_token, n); \
         break;
     switch (tokens) {
         FOR_TOKENS(2)
@@ -206,18 +221,23 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
 {
     size_t most = (size_t)most_tokens(format);
     if (tile->n_tokens == 1 || direct_tokens(format) == 1) {
-        multiply_strip(tile, format, 0, 0, PANEL_VECTORS, 1);
+        multiply_strip(tile, NULL, format, 0, 0, PANEL_VECTORS, 1);
         return;
     }
-    size_t n_groups = divide_up(tile->n_tokens, most), fetched = 0;
-    size_t share = divide_up(tile->upcoming_bytes, n_groups);
+    size_t n_groups = divide_up(tile->n_tokens, most),
+           share = divide_up(tile->upcoming_bytes, n_groups);
+    size_t steps =
+        panel_is_unpacked(format) ? PANEL_VECTORS / INT_VECTORS * tile->columns / QUANT_BLOCK : 0;
+    Trickle trickle = {0,
+                       steps ? min_size(divide_up(share, steps), TRICKLE_LINES * CACHE_LINE) : 0};
     for (size_t group = 1, first = 0; first < tile->n_tokens; group++) {
-        for (; fetched < group * share; fetched += CACHE_LINE)
-            prefetch(tile->upcoming, fetched, 1);
+        for (; trickle.fetched + steps * trickle.step < group * share;
+             trickle.fetched += CACHE_LINE)
+            prefetch(tile->upcoming, trickle.fetched, 1); /* What will not fit the trickle. */
         /* The last two groups share what is left: 9 tokens go as 4, 3 and 2, and never 1. */
         size_t left = tile->n_tokens - first;
         size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
-        multiply_group(tile, format, first, (int)count);
+        multiply_group(tile, &trickle, format, first, (int)count);
         first += count;
     }
 }

@@ -32,25 +32,39 @@ INLINE const float *input_before(const Convolution *c, size_t token, size_t age)
                         : row_of(c->window, c->n_taps - 1 + token - age);
 }
 
+/* Published models have four taps, which take one pass. Any other number takes a pass for each. */
+INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t count, bool is_last)
+{
+    const float *factors[4], *x[4];
+    float *out = row_of(c->out, token);
+    size_t n = c->width, ahead = (count + 2) * c->x.stride * sizeof(float);
+    UNROLL
+    for (size_t tap = 0; tap < count; tap++) {
+        factors[tap] = row_of(c->taps, first + tap);
+        x[tap] = input_before(c, token, c->n_taps - 1 - first - tap);
+    }
+    for (size_t i = 0; i < n; i += LANES) {
+        Floats sum = first ? load_at(out, i, n) : splat(0);
+        prefetch(x[0] + i, ahead, 1);
+        UNROLL
+        for (size_t tap = 0; tap < count; tap++)
+            sum = multiply_add(load_at(factors[tap], i, n), load_at(x[tap], i, n), sum);
+        store_at(out, i, n, is_last ? activated(sum, ACT_SILU) : sum);
+    }
+}
+
 static void convolve(const Convolution *c)
 {
-    size_t n = c->width, last = c->n_taps - 1;
+    size_t last = c->n_taps - 1;
     for (size_t token = 0; token < c->n_tokens; token++) {
-        float *out = row_of(c->out, token);
-        product(out, row_of(c->taps, last), row_of(c->x, token), n);
-        for (size_t tap = 0; tap < last; tap++) {
-            const float *factors = row_of(c->taps, tap), *x = input_before(c, token, last - tap);
-            for (size_t i = 0; i < n; i += LANES) {
-                prefetch(x + i, (last + 2) * c->x.stride * sizeof *x, tap == 0);
-                store_at(
-                    out, i, n,
-                    multiply_add(load_at(factors, i, n), load_at(x, i, n), load_at(out, i, n)));
-            }
-        }
-        activate(out, out, ACT_SILU, n);
+        if (c->n_taps == 4)
+            add_taps(c, token, 0, 4, true);
+        for (size_t tap = 0; c->n_taps != 4 && tap <= last; tap++)
+            add_taps(c, token, tap, 1, tap == last);
     }
     for (size_t row = 0; row < last; row++)
-        memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row), n * sizeof(float));
+        memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row),
+               c->width * sizeof(float));
 }
 
 /* The three recurrences share a shape: decay the state, add outer products, read it. Value channels
