@@ -36,6 +36,7 @@ typedef enum gander_status {
     GANDER_ERROR_CONTEXT,     /* The tokens do not fit the context. */
     GANDER_ERROR_STATE,       /* The state was left invalid by an interrupted step. */
     GANDER_ERROR_CANCELLED,   /* A callback asked to stop. */
+    GANDER_ERROR_BUSY,        /* A queue is full. */
 } gander_status;
 
 typedef struct gander_error {

@@ -3,8 +3,7 @@
 #ifndef GANDER_CHAT_H
 #define GANDER_CHAT_H
 
-#include "gander/generate.h"
-#include "gander/template.h"
+#include "gander/turn.h"
 
 typedef struct gander_chat gander_chat;
 
@@ -22,12 +21,6 @@ GANDER_API gander_status gander_chat_create(gander_runner *runner,
                                             const gander_chat_options *options, gander_chat **out,
                                             gander_error *err);
 GANDER_API void gander_chat_free(gander_chat *chat);
-
-typedef enum gander_thinking {
-    GANDER_THINKING_DEFAULT, /* As the template has it. */
-    GANDER_THINKING_ON,
-    GANDER_THINKING_OFF,
-} gander_thinking;
 
 typedef struct gander_reply_options {
     size_t size;

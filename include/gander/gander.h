@@ -8,14 +8,17 @@
 #include "gander/device.h"
 #include "gander/export.h"
 #include "gander/generate.h"
+#include "gander/grammar.h"
 #include "gander/hooks.h"
 #include "gander/hub.h"
 #include "gander/model.h"
 #include "gander/runner.h"
 #include "gander/sampler.h"
+#include "gander/scheduler.h"
 #include "gander/state.h"
 #include "gander/template.h"
 #include "gander/tensor.h"
 #include "gander/tokenizer.h"
+#include "gander/turn.h"
 
 #endif

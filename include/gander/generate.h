@@ -2,10 +2,13 @@
 #ifndef GANDER_GENERATE_H
 #define GANDER_GENERATE_H
 
+#include "gander/grammar.h"
 #include "gander/runner.h"
 #include "gander/sampler.h"
 
 typedef struct gander_generator gander_generator;
+
+#define GANDER_MAX_TOP 64
 
 typedef struct gander_generate_options {
     size_t size;
@@ -13,8 +16,10 @@ typedef struct gander_generate_options {
     const gander_sampling *sampling; /* NULL for gander_model_sampling(). */
     const char *const *stops;        /* Texts that end the reply, and are left out of it. */
     size_t n_stops;
-    bool ignore_eos; /* Go on past the tokens that end a text. */
-    bool logprobs;   /* Fill in gander_piece.logprob. */
+    bool ignore_eos;               /* Go on past the tokens that end a text. */
+    bool logprobs;                 /* Fill in gander_piece.logprob. */
+    size_t top_logprobs;           /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
+    const gander_grammar *grammar; /* The reply is one of its texts. It must outlive the reply. */
 } gander_generate_options;
 
 typedef enum gander_finish {
@@ -25,6 +30,11 @@ typedef enum gander_finish {
     GANDER_FINISH_CONTEXT, /* The context is full. */
 } gander_finish;
 
+typedef struct gander_candidate {
+    int32_t token;
+    float logprob;
+} gander_candidate;
+
 /* Later releases may append to this. */
 typedef struct gander_piece {
     int32_t token;
@@ -34,6 +44,9 @@ typedef struct gander_piece {
     const char *text;
     size_t length;
     gander_finish finish;
+    size_t stop;                 /* With GANDER_FINISH_STOP: the index of the stop string. */
+    const gander_candidate *top; /* The likeliest tokens by the raw logits, best first. */
+    size_t n_top;
 } gander_piece;
 
 /* Continues `state`, which must hold a prompt and its logits by the first gander_generate(). The

@@ -40,4 +40,22 @@ GANDER_API size_t gander_state_tensor_count(const gander_state *state);
 GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
                                              gander_error *err);
 
+/* The same by name. A name that the model lacks is GANDER_ERROR_NOT_FOUND. */
+GANDER_API gander_status gander_state_find(gander_state *state, const char *name,
+                                           gander_tensor *out, gander_error *err);
+
+/* Writes a state file, whole or not at all; or its bytes, which the caller frees with
+ * gander_free(). Threads may save and fork one state at once, while none changes it. */
+GANDER_API gander_status gander_state_save(const gander_state *state, const char *path,
+                                           gander_error *err);
+GANDER_API gander_status gander_state_save_buffer(const gander_state *state, void **bytes,
+                                                  size_t *size, gander_error *err);
+
+/* Replaces `state` with what was saved from the same model, or with the starting state of an RWKV
+ * state-tuning file. After a failure it is as it was. */
+GANDER_API gander_status gander_state_load(gander_state *state, const char *path,
+                                           gander_error *err);
+GANDER_API gander_status gander_state_load_buffer(gander_state *state, const void *bytes,
+                                                  size_t size, gander_error *err);
+
 #endif

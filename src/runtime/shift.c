@@ -65,4 +65,5 @@ void state_shift(gander_state *state, float *scratch)
         }
     }
     state->dropped += drop;
+    state->shifted_at = state->position;
 }

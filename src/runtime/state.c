@@ -71,6 +71,7 @@ gander_status gander_state_fork(const gander_state *state, gander_state **out, g
     memcpy(fork->logits, state->logits, state->model->info.vocabulary * sizeof *state->logits);
     fork->position = state->position;
     fork->dropped = state->dropped;
+    fork->shifted_at = state->shifted_at;
     fork->keep = state->keep;
     fork->has_logits = state->has_logits;
     *out = fork;
@@ -87,7 +88,7 @@ void gander_state_reset(gander_state *state)
 {
     release_pages(state);
     memset(state->slot, 0, slot_bytes(state));
-    state->position = state->dropped = 0;
+    state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
 }
 

@@ -12,6 +12,7 @@ struct gander_state {
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
     size_t dropped, keep; /* See shift.c. */
+    size_t shifted_at;    /* The position at the latest shift. */
     bool has_logits;
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */

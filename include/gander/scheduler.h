@@ -1,0 +1,143 @@
+/* Many requests on one model: continuous batching, a prefix cache and speculative decoding. On the
+ * CPU, a request gets the tokens that it would get alone, cold and without drafts.
+ *
+ * One thread calls gander_scheduler_step(). Any thread may call the rest, but for _free(). */
+#ifndef GANDER_SCHEDULER_H
+#define GANDER_SCHEDULER_H
+
+#include "gander/generate.h"
+
+typedef struct gander_scheduler gander_scheduler;
+
+typedef struct gander_scheduler_options {
+    size_t size;
+    size_t max_running; /* Requests that share a step; 32. */
+    size_t max_waiting; /* Requests that wait beyond those; 256. */
+    /* Bytes for all states, running and cached; a quarter of the free memory, up to 8 GiB. Cached
+     * states give way to running ones, and requests wait if running ones fill it. */
+    uint64_t memory;
+    bool no_cache;
+    const char *cache_folder; /* Keeps the cache for later processes too. It is made if need be. */
+    uint64_t folder_bytes;    /* The most that this model's files take there; 16 GiB. */
+    /* Also reuses cached tokens that spell a prompt's text but split it otherwise, as sampled ones
+     * may. The model then sees those ids, so a reply can differ from a cold one. */
+    bool match_text;
+    bool no_drafts;
+} gander_scheduler_options;
+
+/* The scheduler has the use of the runner, which must outlive it. While the runner has hooks, there
+ * are no drafts and no cache. */
+GANDER_API gander_status gander_scheduler_create(gander_runner *runner,
+                                                 const gander_scheduler_options *options,
+                                                 gander_scheduler **out, gander_error *err);
+
+/* Ends the requests that are left as cancelled, and finishes writing the cache's folder. */
+GANDER_API void gander_scheduler_free(gander_scheduler *scheduler);
+
+/* Why fewer tokens of a prompt were reused than it has. */
+typedef enum gander_gap {
+    GANDER_GAP_NONE,        /* All were. */
+    GANDER_GAP_NEW,         /* The rest continues what was cached. */
+    GANDER_GAP_DIVERGED,    /* The prompt departs from all earlier ones after `matched_tokens`. */
+    GANDER_GAP_NO_SNAPSHOT, /* More matched, but no state was kept there. Now one is. */
+    GANDER_GAP_EVICTED,     /* More matched, but that state was evicted, or its file is damaged. */
+    GANDER_GAP_LOGPROBS,    /* The prompt's log-probabilities are wanted. */
+    GANDER_GAP_UNCACHED,    /* The cache is off, or the request has its own start. */
+} gander_gap;
+
+/* The enumerator's last words in lower case, such as "no_snapshot". */
+GANDER_API const char *gander_gap_name(gander_gap gap);
+
+/* Later releases may append to this. */
+typedef struct gander_usage {
+    size_t prompt_tokens;  /* Without those of the request's `start`. */
+    size_t matched_tokens; /* The most that an earlier sequence shares with the prompt. */
+    size_t reused_tokens;  /* Those that were not computed. */
+    gander_gap gap;
+    size_t read_tokens; /* Of the prompt so far, the reused ones included. */
+    size_t reply_tokens;
+    size_t drafted_tokens, accepted_tokens;
+    size_t dropped_tokens; /* By context shifts, in the whole sequence. */
+    size_t shifts;         /* Those that happened for this request. */
+    double wait_seconds, prompt_seconds, reply_seconds;
+} gander_usage;
+
+typedef enum gander_event_kind {
+    GANDER_EVENT_PROGRESS,     /* The request has begun, or more of its prompt is read. */
+    GANDER_EVENT_PROMPT_TOKEN, /* With `prompt_logprobs`, for each. A piece without text, whose
+                                  logprob is NaN if no logits come before it. */
+    GANDER_EVENT_TOKEN,        /* A piece of the reply. */
+    GANDER_EVENT_END,          /* The last event of every request that was accepted. */
+} gander_event_kind;
+
+/* It and what it points to last for the call. Later releases may append to it, and add kinds. */
+typedef struct gander_event {
+    gander_event_kind kind;
+    const gander_usage *usage;
+    const gander_piece *piece;
+    const gander_error *error; /* At the end: NULL, or why the request did not finish. */
+    /* At the end, with `keep_state`: the state after every token given so far, with its logits, for
+     * the listener to free. NULL if the prompt was not read whole. */
+    gander_state *state;
+} gander_event;
+
+/* Called on the thread that steps. It may submit and cancel. Returning false cancels. */
+typedef bool (*gander_listener)(void *user, const gander_event *event);
+
+/* gander_scheduler_submit() copies all of it but the grammar, which must last until the end. */
+typedef struct gander_request {
+    size_t size;
+    const int32_t *tokens;
+    size_t n_tokens;
+    const gander_generate_options *generate;
+    gander_listener listener; /* May be NULL. */
+    void *user;
+    /* The tokens follow this state, and may then be none. Such a request bypasses the cache. */
+    const gander_state *start;
+    /* Counts of first tokens that later prompts are likely to share. The cache keeps the state
+     * after each, besides the places that it finds itself. */
+    const size_t *branches;
+    size_t n_branches;
+    size_t context_keep;  /* As for gander_state_keep(). */
+    bool prompt_only;     /* Generates nothing. */
+    bool prompt_logprobs; /* With as many alternatives as generate->top_logprobs. */
+    bool keep_state;
+    /* Only fills the cache, and only while no other request needs the time. It has no listener,
+     * and is forgotten if many newer ones wait. */
+    bool when_idle;
+} gander_request;
+
+/* Checks and queues a request; `id`, unless NULL, gets its number. A full queue is
+ * GANDER_ERROR_BUSY, and a prompt that leaves no room for a reply is GANDER_ERROR_CONTEXT. After a
+ * failure the listener is never called. */
+GANDER_API gander_status gander_scheduler_submit(gander_scheduler *scheduler,
+                                                 const gander_request *request, uint64_t *id,
+                                                 gander_error *err);
+
+/* The request ends before the next step, unless it has already. What it computed stays cached. */
+GANDER_API void gander_scheduler_cancel(gander_scheduler *scheduler, uint64_t id);
+
+/* Does one step for all running requests: a token for each reply, and pieces of prompts. A failure
+ * ends the requests that it concerns. Returns false if there was nothing to do. */
+GANDER_API bool gander_scheduler_step(gander_scheduler *scheduler);
+
+/* Sleeps until there is something to do, or until gander_scheduler_wake(), which may come first. */
+GANDER_API void gander_scheduler_wait(gander_scheduler *scheduler);
+GANDER_API void gander_scheduler_wake(gander_scheduler *scheduler);
+
+typedef struct gander_scheduler_stats {
+    size_t size;
+    size_t running, waiting, idle_jobs;
+    uint64_t memory, memory_used; /* The budget, and what states take of it. */
+    size_t snapshots, files, unwritten_files;
+    uint64_t folder_used;
+    /* Since the start. */
+    uint64_t requests, steps, prompt_tokens, reused_tokens, reply_tokens, idle_tokens;
+    uint64_t drafted_tokens, accepted_tokens, evictions, failed_writes;
+} gander_scheduler_stats;
+
+/* Fills `stats`, whose size is set. */
+GANDER_API void gander_scheduler_describe(gander_scheduler *scheduler,
+                                          gander_scheduler_stats *stats);
+
+#endif
