@@ -68,7 +68,7 @@ if(GANDER_KERNELS_ONLY)
   return()
 endif()
 
-set(packages json-c libpcre2-8 libutf8proc)
+set(packages json-c libpcre2-8 libutf8proc libxxhash>=0.8)
 if(GANDER_HUB)
   list(APPEND packages libcurl libcrypto)
 endif()

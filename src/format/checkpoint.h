@@ -94,5 +94,6 @@ gander_status check_download(const Mapping *bytes, const char *name, gander_erro
 
 /* Whether `bytes` begin as one of the three containers does. */
 bool is_checkpoint(const Mapping *bytes);
+bool recognise_container(const Mapping *bytes, Container *out);
 
 #endif

@@ -49,7 +49,7 @@ static bool is_safetensors(const Mapping *bytes)
     return has_at(bytes, 8, "{") && memcmp(bytes->data + 4, "\0\0\0\0", 4) == 0;
 }
 
-static bool recognise(const Mapping *bytes, Container *out)
+bool recognise_container(const Mapping *bytes, Container *out)
 {
     if (has_at(bytes, 0, "GGUF"))
         *out = CONTAINER_GGUF;
@@ -65,7 +65,7 @@ static bool recognise(const Mapping *bytes, Container *out)
 bool is_checkpoint(const Mapping *bytes)
 {
     Container container;
-    return recognise(bytes, &container);
+    return recognise_container(bytes, &container);
 }
 
 /* A pickled magic number, which from protocol 4 on comes after a frame header. */
@@ -83,7 +83,7 @@ static bool is_legacy_ggml(const Mapping *bytes)
 gander_status detect_container(const Mapping *file, const char *name, Container *out,
                                gander_error *err)
 {
-    if (recognise(file, out))
+    if (recognise_container(file, out))
         return GANDER_OK;
     TRY(check_download(file, name, err));
     if (is_legacy_pytorch(file))

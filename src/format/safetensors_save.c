@@ -99,7 +99,7 @@ static gander_status check_tensors(const gander_tensor *tensors, size_t count, g
     return GANDER_OK;
 }
 
-static Header describe(const Tensor *tensors, size_t count, const char *metadata)
+char *safetensors_header(const Tensor *tensors, size_t count, const char *metadata)
 {
     Header header = {0};
     size_t offset = 0;
@@ -125,19 +125,23 @@ static Header describe(const Tensor *tensors, size_t count, const char *metadata
     append(&header, "}");
     for (size_t i = header.length; i % LENGTH_BYTES; i++) /* So that the data is aligned. */
         append(&header, " ");
-    return header;
+    if (!header.failed)
+        return header.text;
+    free(header.text);
+    return NULL;
 }
 
 gander_status safetensors_write_header(const Tensor *tensors, size_t count, const char *metadata,
                                        OutputFile *file, gander_error *err)
 {
-    Header header = describe(tensors, count, metadata);
-    uint64_t length = header.length;
-    gander_status status =
-        header.failed ? FAIL_MEMORY(err) : output_write(file, &length, LENGTH_BYTES, err);
+    char *header = safetensors_header(tensors, count, metadata);
+    if (!header)
+        return FAIL_MEMORY(err);
+    uint64_t length = strlen(header);
+    gander_status status = output_write(file, &length, LENGTH_BYTES, err);
     if (status == GANDER_OK)
-        status = output_write(file, header.text, header.length, err);
-    free(header.text);
+        status = output_write(file, header, length, err);
+    free(header);
     return status;
 }
 

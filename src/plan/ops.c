@@ -162,7 +162,7 @@ static Value write_cache(Plan *p, Value k, Value v, size_t heads, bool latent, s
     p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, *slot + 1);
     if (!p->out_of_memory)
         p->caches[p->n_caches++] =
-            (Cache){heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent};
+            (Cache){heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer};
     return record(p, (Op){OP_CACHE_WRITE, .in = {k, v}, .slot = *slot}, 0);
 }
 

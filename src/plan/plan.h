@@ -136,6 +136,7 @@ typedef struct SlotTensor {
 typedef struct Cache {
     size_t heads, key_size, value_size;
     bool latent;
+    size_t layer;
     size_t offset; /* In bytes, within a page. Set by the backend's layout. */
 } Cache;
 

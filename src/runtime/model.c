@@ -115,7 +115,10 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
-    return r->options.describe_only ? GANDER_OK : load_weights(model, &r->options.progress, err);
+    if (r->options.describe_only)
+        return GANDER_OK;
+    TRY(take_fingerprint(model, err));
+    return load_weights(model, &r->options.progress, err);
 }
 
 /* Closes the checkpoint. */

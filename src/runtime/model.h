@@ -37,6 +37,9 @@ void choose_weight_types(gander_model *model, const Mix *mix);
 
 gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err);
 
+/* Reads a little of every weight, so the checkpoint must be open. */
+gander_status take_fingerprint(gander_model *model, gander_error *err);
+
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);
 

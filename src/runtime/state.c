@@ -189,3 +189,18 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
     out->data = state->slot + plan->slot_tensors[index].offset;
     return GANDER_OK;
 }
+
+gander_status gander_state_find(gander_state *state, const char *name, gander_tensor *out,
+                                gander_error *err)
+{
+    const Plan *plan = &state->model->plan;
+    for (size_t i = 0; name && i < plan->n_slot_tensors; i++)
+        if (strcmp(name, plan->slot_tensors[i].tensor.name) == 0)
+            return gander_state_tensor(state, i, out, err);
+    if (!plan->n_slot_tensors)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "no state tensor \"%s\": this model has no recurrent layers", name ? name : "");
+    return FAIL(err, GANDER_ERROR_NOT_FOUND, "no state tensor \"%s\": this model has %s to %s",
+                name ? name : "", plan->slot_tensors[0].tensor.name,
+                plan->slot_tensors[plan->n_slot_tensors - 1].tensor.name);
+}

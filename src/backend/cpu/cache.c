@@ -35,6 +35,9 @@ static void write_run(const Run *run, const float numbers[PANEL_ROWS])
             ((uint16_t *)run->start)[run->lane + i * run->step] = halves[i];
     } else if (run->format == PANEL_SCALED_BYTES) {
         run->kernels->quantize(&block, numbers, QUANT_BLOCK);
+        /* Seven bits spare make each code times the scale exact, so that what is read from the
+         * cache quantises to the same block again. */
+        block.scale = float_from_bits(float_to_bits(block.scale) & ~0x7fu);
         memcpy(run->start, block.codes, sizeof block.codes);
         memcpy(run->start + sizeof block.codes, &block.scale, sizeof block.scale);
     } else {

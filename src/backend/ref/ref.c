@@ -10,6 +10,7 @@ static gander_status ref_open(Device *device, gander_error *err)
     device->isa = NULL;
     device->threads = 1;
     device->precision = GANDER_PRECISION_EXACT;
+    device->cache_type = TYPE_F32;
     return GANDER_OK;
 }
 

@@ -1,0 +1,84 @@
+/* RWKV state tuning trains only the matrix that each layer starts from. Its files name no model, so
+ * only their shapes can be checked. */
+#include "runtime/state_format.h"
+
+#include "base/pattern.h"
+
+#include <string.h>
+
+static size_t count_layers(const Checkpoint *file)
+{
+    size_t n_tensors, count = 0;
+    const Tensor *tensors = checkpoint_tensors(file, &n_tensors);
+    for (size_t i = 0; i < n_tensors; i++)
+        count += pattern_matches("blocks.*.att.time_state", tensors[i].name);
+    return count;
+}
+
+bool is_tuning_file(const Checkpoint *file)
+{
+    return count_layers(file) > 0;
+}
+
+/* Trainers write [heads, value, key]. web-rwkv's converter transposes that, and leaves no mark but
+ * its habits: safetensors, always in F16, named .st or .state. */
+static bool has_keys_first(const Checkpoint *file, const Tensor *tensor)
+{
+    const char *name = checkpoint_name(file);
+    return checkpoint_container(file) == CONTAINER_SAFETENSORS &&
+           (path_has_suffix(name, ".st") ||
+            (tensor->type == TYPE_F16 && !path_has_suffix(name, ".safetensors")));
+}
+
+static void transpose(float *matrix, size_t size)
+{
+    for (size_t row = 1; row < size; row++) {
+        for (size_t column = 0; column < row; column++) {
+            float below = matrix[row * size + column];
+            matrix[row * size + column] = matrix[column * size + row];
+            matrix[column * size + row] = below;
+        }
+    }
+}
+
+static gander_status read_layer(gander_state *state, const Checkpoint *file, size_t layer,
+                                gander_error *err)
+{
+    TensorName name;
+    gander_tensor own;
+    snprintf(name.text, sizeof name.text, "state.%zu", layer);
+    TRY(gander_state_find(state, name.text, &own, err));
+    snprintf(name.text, sizeof name.text, "blocks.%zu.att.time_state", layer);
+    const Tensor *tuned = checkpoint_tensor(file, name.text);
+    size_t heads = own.shape[0], size = own.shape[1];
+    if (!tuned || tuned->rank != own.rank ||
+        memcmp(tuned->shape, own.shape, own.rank * sizeof *own.shape) != 0)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this state was tuned for another model: it has no %s of shape [%zu, %zu, %zu]",
+                    name.text, heads, size, size);
+    if (tuned->type != TYPE_F32 && tuned->type != TYPE_F16 && tuned->type != TYPE_BF16)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "tensor %s is %s; save it in F32, F16 or BF16",
+                    name.text, type_info(tuned->type)->name);
+    float *values = own.data;
+    type_info(tuned->type)->decode(values, tuned->data, tuned->n_values);
+    for (size_t head = 0; head < heads && !has_keys_first(file, tuned); head++)
+        transpose(values + head * size * size, size);
+    return check_finite(values, tuned->n_values, name.text, err);
+}
+
+gander_status read_tuning_file(gander_state *state, const Checkpoint *file, gander_error *err)
+{
+    const gander_model *model = state->model;
+    const Architecture *architecture = model->network.architecture;
+    if (architecture != &rwkv6_architecture && architecture != &rwkv7_architecture)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this is a tuned state for RWKV-6 or RWKV-7, but the model is %s",
+                    architecture->name);
+    if (count_layers(file) != model->info.layers)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this state was tuned for another model: it has %zu layers, and this one %zu",
+                    count_layers(file), model->info.layers);
+    for (size_t layer = 0; layer < model->info.layers; layer++)
+        TRY(read_layer(state, file, layer, err));
+    return GANDER_OK;
+}
