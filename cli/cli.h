@@ -21,6 +21,7 @@ typedef struct Arguments {
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
     const char *against;
+    const char *load_state, *save_state;
     double windows;
     bool context_shift;
     double threads, chunk, context, keep;
@@ -48,6 +49,7 @@ enum {
     TAKES_SAMPLING = 1 << 9,
     FOR_CHAT = 1 << 10,
     FOR_TEMPLATE = 1 << 11,
+    TAKES_STATE = 1 << 12,
     FOR_PERPLEXITY = 1 << 13,
     FOR_CONVERT = 1 << 14,
     FOR_DUMMY = 1 << 15,
@@ -108,7 +110,9 @@ typedef struct Prompt {
 } Prompt;
 
 int prompt_read(const Arguments *arguments, Prompt *prompt);
-int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer, Prompt *prompt);
+/* The prompt is to follow `state`, which may be NULL. It gets no BOS if that holds tokens. */
+int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
+                  const gander_state *state, Prompt *prompt);
 void prompt_free(Prompt *prompt);
 
 /* sequence.c */
@@ -122,10 +126,19 @@ typedef struct Sequence {
 int model_options(const Arguments *arguments, gander_model_options *options);
 void warn_of_unfit_tokenizer(const gander_model *model);
 
-/* Reads the prompt, loads the model and makes an empty state. `need` is what the command wants of a
- * tokenizer when it is given ids. Even after a failure, the caller calls sequence_close(). */
+/* Fails, before any long work, if --load-state cannot be read or --save-state cannot be written. */
+int check_state_paths(const Arguments *arguments);
+int load_state(const Arguments *arguments, gander_state *state); /* If --load-state is given. */
+
+/* Reads the prompt, loads the model and makes a state, empty or from --load-state. The prompt has
+ * no tokens only if that state has logits. `need` is what the command wants of a tokenizer when it
+ * is given no text. Even after a failure, the caller calls sequence_close(). */
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *sequence);
 gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
+
+/* If --save-state is given, feeds `last`, the token that a generator left over, or NULL, and saves.
+ */
+int sequence_save(const Arguments *arguments, const Sequence *sequence, const int32_t *last);
 void sequence_close(Sequence *sequence);
 
 #endif

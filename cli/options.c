@@ -29,6 +29,8 @@ static const Option options[] = {
     {TAKES_TEXT, 'f', "file", "FILE", TEXT, AT(file), "read the text from a file; - is standard input"},
     {TAKES_TOKENS, 0, "tokens", "1,2,3", TEXT, AT(tokens), "give token ids instead of a text"},
     {TAKES_TEXT, 0, "no-bos", NULL, FLAG, AT(no_bos), "put no beginning-of-text token first"},
+    {TAKES_STATE, 0, "load-state", "FILE", TEXT, AT(load_state), "start from this saved state, or tuned RWKV state"},
+    {TAKES_STATE, 0, "save-state", "FILE", TEXT, AT(save_state), "write the state here at the end"},
 
     {FOR_TEMPLATE, 'f', "file", "FILE", TEXT, AT(file), "the variables, as a JSON object; - is standard input"},
     {FOR_TEMPLATE, 0, "ids", NULL, FLAG, AT(show_ids), "print the token ids that the model would be given"},

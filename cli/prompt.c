@@ -66,6 +66,8 @@ int prompt_read(const Arguments *arguments, Prompt *prompt)
 {
     *prompt = (Prompt){0};
     int sources = !!arguments->prompt + !!arguments->file + !!arguments->tokens;
+    if (sources == 0 && arguments->load_state)
+        return 0;
     if (sources != 1)
         return usage_error(arguments->command, "give %s text, as with -p TEXT or -f FILE",
                            sources ? "only one" : "a");
@@ -78,10 +80,12 @@ int prompt_read(const Arguments *arguments, Prompt *prompt)
     return prompt->text ? 0 : out_of_memory();
 }
 
-int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer, Prompt *prompt)
+int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
+                  const gander_state *state, Prompt *prompt)
 {
     gander_error err;
-    unsigned flags = arguments->no_bos ? GANDER_ENCODE_NO_BOS : 0;
+    bool continues = state && gander_state_position(state) > 0;
+    unsigned flags = arguments->no_bos || continues ? GANDER_ENCODE_NO_BOS : 0;
     if (gander_encode(tokenizer, prompt->text, prompt->length, flags, &prompt->tokens,
                       &prompt->n_tokens, &err))
         return report(&err);

@@ -1,7 +1,10 @@
 /* A model with one sequence, as `run` and `trace` set it up. */
 #include "cli.h"
 
+#include <errno.h>
+#include <math.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The index of `given` among `choices`, of which the first is the default; or -1. */
 static int choice_of(const char *given, const char *const *choices)
@@ -65,12 +68,40 @@ void warn_of_unfit_tokenizer(const gander_model *model)
             tokens, rows);
 }
 
+int check_state_paths(const Arguments *a)
+{
+    if (a->load_state && access(a->load_state, R_OK) != 0)
+        return failure("cannot open %s: %s; check the path", a->load_state, strerror(errno));
+    gander_error err;
+    return a->save_state && gander_check_writable(a->save_state, &err) ? report(&err) : 0;
+}
+
+int load_state(const Arguments *a, gander_state *state)
+{
+    gander_error err;
+    if (a->load_state && gander_state_load(state, a->load_state, &err))
+        return report(&err);
+    if (a->load_state && !isnan(a->keep))
+        gander_state_keep(state, (size_t)a->keep);
+    return 0;
+}
+
+static int check_has_start(const Arguments *a, const Sequence *s)
+{
+    if (s->prompt.n_tokens || gander_state_logits(s->state))
+        return 0;
+    if (a->load_state)
+        return failure("%s has no logits to go on from; give some text with -p", a->load_state);
+    return failure("the prompt is empty, and this model puts no token before it; give some text");
+}
+
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *s)
 {
     *s = (Sequence){0};
     gander_model_options options;
     int status = model_options(arguments, &options);
-    if (status || (status = prompt_read(arguments, &s->prompt)))
+    if (status || (status = prompt_read(arguments, &s->prompt)) ||
+        (status = check_state_paths(arguments)))
         return status;
     options.tokenizer_need = s->prompt.text ? GANDER_TOKENIZER_REQUIRED : need;
     gander_error err;
@@ -79,12 +110,11 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
     warn_of_unfit_tokenizer(s->model);
-    if (s->prompt.text)
-        status = prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), &s->prompt);
-    if (!status && s->prompt.n_tokens == 0)
-        return failure(
-            "the prompt is empty, and this model puts no token before it; give some text");
-    return status;
+    status = load_state(arguments, s->state);
+    if (!status && s->prompt.text)
+        status =
+            prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), s->state, &s->prompt);
+    return status ? status : check_has_start(arguments, s);
 }
 
 gander_status sequence_feed_prompt(const Sequence *s, float *all_logits, gander_error *err)
@@ -92,6 +122,20 @@ gander_status sequence_feed_prompt(const Sequence *s, float *all_logits, gander_
     gander_input input = {sizeof input, s->state, s->prompt.tokens, s->prompt.n_tokens, all_logits};
     gander_progress progress = progress_bar();
     return gander_feed(s->runner, &input, &progress, err);
+}
+
+int sequence_save(const Arguments *a, const Sequence *s, const int32_t *last)
+{
+    if (!a->save_state)
+        return 0;
+    gander_error err;
+    gander_input input = {sizeof input, s->state, last, 1};
+    gander_status status = last ? gander_step(s->runner, &input, 1, &err) : GANDER_OK;
+    if (status == GANDER_ERROR_CONTEXT)
+        warning("the context is full, so %s lacks the last token", a->save_state);
+    else if (status)
+        return report(&err);
+    return gander_state_save(s->state, a->save_state, &err) ? report(&err) : 0;
 }
 
 void sequence_close(Sequence *s)

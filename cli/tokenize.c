@@ -7,7 +7,7 @@ static int print_ids(const Arguments *a, Prompt *prompt)
     gander_error err;
     if (gander_tokenizer_load(a->tokenizer ? a->tokenizer : a->model, &progress, &tokenizer, &err))
         return report(&err);
-    int status = prompt_encode(a, tokenizer, prompt);
+    int status = prompt_encode(a, tokenizer, NULL, prompt);
     gander_tokenizer_free(tokenizer);
     if (status)
         return status;

@@ -8,6 +8,7 @@
 typedef struct Trace {
     gander_tensor *tensors;
     size_t n_points, n_tokens;
+    size_t start; /* The tokens of a loaded state, which are not traced. */
     bool out_of_memory;
 } Trace;
 
@@ -25,7 +26,7 @@ static bool record(void *user, const gander_activation *seen)
     }
     trace->out_of_memory = !kept->data;
     if (kept->data)
-        memcpy((float *)kept->data + seen->position * width, seen->tensor.data,
+        memcpy((float *)kept->data + (seen->position - trace->start) * width, seen->tensor.data,
                seen->tensor.shape[0] * width * sizeof(float));
     return kept->data;
 }
@@ -60,7 +61,7 @@ static int run_hooked(const Arguments *a, const Sequence *s, Trace *trace, float
 
 static int trace_sequence(const Arguments *a, const Sequence *s)
 {
-    Trace trace = {.n_tokens = s->prompt.n_tokens};
+    Trace trace = {.n_tokens = s->prompt.n_tokens, .start = gander_state_position(s->state)};
     while (gander_hook_point(s->model, trace.n_points))
         trace.n_points++;
     trace.tensors =
@@ -94,6 +95,8 @@ static int trace(const Arguments *a)
     int status = sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
     if (!status)
         status = trace_sequence(a, &s);
+    if (!status)
+        status = sequence_save(a, &s, NULL);
     sequence_close(&s);
     return status;
 }
@@ -108,6 +111,6 @@ const Command trace_command = {
     "  gander trace model.gguf -p \"The goose is\" --hook 'blocks.*.hook_resid_post' -o "
     "out.safetensors\n"
     "  gander trace model.pth --tokens 1,2,3 --precision exact -o out.safetensors",
-    TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | FOR_TRACE,
+    TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | FOR_TRACE,
     trace,
 };

@@ -53,14 +53,27 @@ static void close_session(Session *s)
     gander_model_free(s->model);
 }
 
-/* How the tokens are fed: in steps of these lengths, with or without two other sequences. */
+/* How the tokens are fed: in steps of these lengths, with or without two other sequences, and
+ * with or without a passage through a state file after each. */
 typedef struct Schedule {
     size_t lengths[6];
-    bool in_batch;
+    bool in_batch, resumes;
 } Schedule;
 
 static const Schedule whole = {{TOKENS}}, pieces = {{1, 2, 9, 1, TOKENS - 13}},
-                      ragged = {{TOKENS - 1, 1}, .in_batch = true};
+                      ragged = {{TOKENS - 1, 1}, .in_batch = true},
+                      resumed = {{TOKENS - 6, 1, 5}, .resumes = true};
+
+static void resume_from_file(const Session *s, gander_state **state)
+{
+    void *bytes;
+    size_t size;
+    OK(gander_state_save_buffer(*state, &bytes, &size, &err));
+    gander_state_free(*state);
+    OK(gander_state_create(s->model, state, &err));
+    OK(gander_state_load_buffer(*state, bytes, size, &err));
+    gander_free(bytes);
+}
 
 /* Returns every token's logits. */
 static float *run(const Session *s, const Schedule *schedule)
@@ -78,6 +91,8 @@ static float *run(const Session *s, const Schedule *schedule)
             {sizeof *inputs, states[2], s->tokens + 9, 1},
         };
         OK(gander_step(s->runner, inputs + !schedule->in_batch, schedule->in_batch ? 3 : 1, &err));
+        if (schedule->resumes)
+            resume_from_file(s, &states[1]);
     }
     for (size_t i = 0; i < 3; i++)
         gander_state_free(states[i]);
@@ -180,6 +195,7 @@ static void check_setup(Row *row, gander_model_options options)
     logits = run(&s, &whole);
     compare_schedule(row, &s, &pieces, logits, bound);
     compare_schedule(row, &s, &ragged, logits, bound);
+    compare_schedule(row, &s, &resumed, logits, bound);
     putchar('\n');
     free(logits);
     close_session(&s);
@@ -256,8 +272,8 @@ static size_t check_architecture(const char *architecture, const char *path)
 static void test_the_matrix(void **path)
 {
     size_t failures = 0;
-    printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa",
-           "mla", "exact", "fast", "pieces", "batch");
+    printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa",
+           "mla", "exact", "fast", "pieces", "batch", "resumed");
     for (size_t a = 0; gander_architecture_name(a); a++)
         failures += check_architecture(gander_architecture_name(a), *path);
     fflush(stdout);
