@@ -23,6 +23,11 @@ def group_norm(heads: np.ndarray, w: Tensors, eps: float) -> np.ndarray:
     return normalise(heads, eps).reshape(len(heads), -1) * w["ln_x.weight"] + w["ln_x.bias"]
 
 
+def first_state(w: Tensors, heads: int, size: int) -> np.ndarray:
+    """[head, key, value]: zeros, or what state tuning trained, which is [head, value, key]."""
+    return w.get("time_state", np.zeros((heads, size, size))).swapaxes(1, 2)
+
+
 def shift_mix(x: np.ndarray, mix: np.ndarray) -> np.ndarray:
     """`mix` is one vector, or one for each token."""
     previous = np.vstack([np.zeros_like(x[0]), x[:-1]])

@@ -7,7 +7,15 @@ import numpy as np
 
 from .model import sigmoid, silu
 from .release import Release, Tensors, concatenate, flatten, rename
-from .rwkv import NORM_EPS, Rwkv, group_norm, shift_mix, squared_relu_ffn, with_hf_names
+from .rwkv import (
+    NORM_EPS,
+    Rwkv,
+    first_state,
+    group_norm,
+    shift_mix,
+    squared_relu_ffn,
+    with_hf_names,
+)
 
 MIXES = "wkvrg"
 
@@ -66,7 +74,7 @@ class Rwkv6(Rwkv):
             (m[name[0]] @ w[f"{name}.weight"].T).reshape(by_head)
             for name in ("receptance", "key", "value")
         )
-        state, y = np.zeros((self.heads, self.head_size, self.head_size)), np.empty(by_head)
+        state, y = first_state(w, self.heads, self.head_size), np.empty(by_head)
         for t in range(len(x)):
             written = np.einsum("hk,hv->hkv", k[t], v[t])
             y[t] = np.einsum("hk,hkv->hv", r[t], state + w["time_faaaa"][..., None] * written)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .model import sigmoid
 from .release import Tensors, concatenate, flatten
-from .rwkv import group_norm, shift_mix
+from .rwkv import first_state, group_norm, shift_mix
 
 MIXES = "rwkvag"
 RANK_NAMES = {"w": "decay", "a": "iclr", "v": "value_residual_mix", "g": "gate"}
@@ -50,7 +50,7 @@ def time_mix(x: np.ndarray, w: Tensors, carried: Tensors, group_norm_eps: float)
     by_head = (len(x), heads, head_size)
     r, k, v, decay, rate, removal = (z.reshape(by_head) for z in (r, k, v, decay, rate, removal))
     removal = removal / np.maximum(np.linalg.norm(removal, axis=-1, keepdims=True), 1e-12)
-    state, y = np.zeros((heads, head_size, head_size)), np.empty(by_head)
+    state, y = first_state(w, heads, head_size), np.empty(by_head)
     for t in range(len(x)):
         recalled = np.einsum("hk,hkv->hv", removal[t], state)
         state = (
