@@ -1,0 +1,95 @@
+#include "grammar/characters.h"
+
+#include "text/unicode.h"
+
+#include <stdio.h>
+#include <utf8proc.h>
+
+static NodeId spelled_byte(GrammarBuilder *b, char byte, Spelling spelling, NodeId next)
+{
+    static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
+    const char *found = byte ? strchr(escaped, byte) : NULL;
+    if (spelling == SPELL_RAW || (!found && (uint8_t)byte >= ' '))
+        return grammar_range(b, (uint8_t)byte, (uint8_t)byte, next);
+    char escape[8];
+    if (found)
+        snprintf(escape, sizeof escape, "\\%c", letters[found - escaped]);
+    else
+        snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)byte);
+    return grammar_text(b, escape, next);
+}
+
+NodeId grammar_spelled(GrammarBuilder *b, Text text, Spelling spelling, NodeId next)
+{
+    Text fence = b->grammar.fence;
+    if (!grammar_spend(b, text.length) || utf8_valid_length(text) < text.length ||
+        (fence.length && memmem(text.bytes, text.length, fence.bytes, fence.length)))
+        return NEVER;
+    for (size_t i = text.length; i-- > 0;)
+        next = spelled_byte(b, text.bytes[i], spelling, next);
+    return next;
+}
+
+/* For characters of one length. The range is split until each byte varies on its own. */
+static NodeId encoded_range(GrammarBuilder *b, int32_t first, int32_t last, NodeId next)
+{
+    uint8_t low[LONGEST_CHARACTER], high[LONGEST_CHARACTER];
+    size_t length = (size_t)utf8proc_encode_char(first, low);
+    utf8proc_encode_char(last, high);
+    for (size_t i = 1; i < length; i++) {
+        int32_t tail = (1 << 6 * i) - 1;
+        if ((first | tail) == (last | tail) || (!(first & tail) && (last & tail) == tail))
+            continue;
+        int32_t split = first & tail ? (first | tail) + 1 : last & ~tail;
+        NodeId below = encoded_range(b, first, split - 1, next);
+        return grammar_either(b, below, encoded_range(b, split, last, next));
+    }
+    while (length-- > 0)
+        next = grammar_range(b, low[length], high[length], next);
+    return next;
+}
+
+static NodeId spelled_range(GrammarBuilder *b, CodeRange range, Spelling spelling, NodeId next)
+{
+    static const char apart[] = "\t\n\r\"\\";
+    static const CodeRange plain[] = {
+        {' ', '"' - 1},  {'"' + 1, '\\' - 1}, {'\\' + 1, 0x7f},          {0x80, 0x7ff},
+        {0x800, 0xd7ff}, {0xe000, 0xffff},    {0x10000, LAST_CHARACTER},
+    };
+    NodeId any = NEVER;
+    for (const char *c = apart; *c; c++)
+        if (range.first <= *c && *c <= range.last)
+            any = grammar_either(b, any, spelled_byte(b, *c, spelling, next));
+    for (size_t i = 0; i < COUNT_OF(plain); i++) {
+        int32_t first = range.first > plain[i].first ? range.first : plain[i].first;
+        int32_t last = range.last < plain[i].last ? range.last : plain[i].last;
+        if (first <= last)
+            any = grammar_either(b, any, encoded_range(b, first, last, next));
+    }
+    return any;
+}
+
+static int by_first(const void *a, const void *b)
+{
+    return ((const CodeRange *)a)->first - ((const CodeRange *)b)->first;
+}
+
+NodeId grammar_character(GrammarBuilder *b, CharacterSet set, Spelling spelling, NodeId next)
+{
+    if (!grammar_spend(b, set.count))
+        return NEVER;
+    if (set.count)
+        qsort(set.ranges, set.count, sizeof *set.ranges, by_first);
+    NodeId any = NEVER;
+    int32_t unseen = 0;
+    for (size_t i = 0; i < set.count; i++) {
+        CodeRange range = set.ranges[i], before = {unseen, range.first - 1};
+        any = grammar_either(b, any,
+                             spelled_range(b, set.is_negated ? before : range, spelling, next));
+        unseen = range.last < unseen ? unseen : range.last + 1;
+    }
+    if (!set.is_negated)
+        return any;
+    CodeRange rest = {unseen, LAST_CHARACTER};
+    return grammar_either(b, any, spelled_range(b, rest, spelling, next));
+}
