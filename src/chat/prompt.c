@@ -34,8 +34,8 @@ static gander_status close_thought(Rendering *rendering, bool ends_in_tag, gande
     return text_buffer_status(&rendering->own, err);
 }
 
-static gander_status render_prompt(const gander_template *t, Variables variables, Rendering *out,
-                                   gander_error *err)
+gander_status prompt_render(const gander_template *t, Variables variables, Rendering *out,
+                            gander_error *err)
 {
     if (t->is_rwkv)
         TRY(rwkv_tidy_messages(json_member_of_type(variables.json, "messages", json_type_array),
@@ -62,6 +62,21 @@ static gander_status hand_over(gander_prompt prompt, IdList ids, gander_prompt *
     return GANDER_OK;
 }
 
+gander_status prompt_encode(const gander_template *t, const Rendering *rendering,
+                            gander_prompt **out, gander_error *err)
+{
+    gander_prompt prompt = read_ending(rendering);
+    prompt.stops = rwkv_stops;
+    prompt.n_stops = t->is_rwkv ? N_RWKV_STOPS : 0;
+    IdList ids = {0};
+    gander_status status = tokenizer_encode_chat(t->tokenizer, text_buffer_view(&rendering->text),
+                                                 (const uint8_t *)rendering->own.bytes, &ids, err);
+    if (status == GANDER_OK)
+        status = hand_over(prompt, ids, out, err);
+    free(ids.ids);
+    return status;
+}
+
 gander_status gander_template_encode(const gander_template *chat_template,
                                      const gander_variables *variables, gander_prompt **out,
                                      gander_error *err)
@@ -72,19 +87,10 @@ gander_status gander_template_encode(const gander_template *chat_template,
     Variables parsed;
     TRY(variables_read(variables, &parsed, err));
     Rendering rendering = {0};
-    IdList ids = {0};
-    gander_status status = render_prompt(chat_template, parsed, &rendering, err);
+    gander_status status = prompt_render(chat_template, parsed, &rendering, err);
     json_object_put(parsed.json);
     if (status == GANDER_OK)
-        status = tokenizer_encode_chat(chat_template->tokenizer, text_buffer_view(&rendering.text),
-                                       (const uint8_t *)rendering.own.bytes, &ids, err);
-    if (status == GANDER_OK) {
-        gander_prompt prompt = read_ending(&rendering);
-        prompt.stops = rwkv_stops;
-        prompt.n_stops = chat_template->is_rwkv ? N_RWKV_STOPS : 0;
-        status = hand_over(prompt, ids, out, err);
-    }
+        status = prompt_encode(chat_template, &rendering, out, err);
     rendering_free(&rendering);
-    free(ids.ids);
     return status;
 }

@@ -23,6 +23,26 @@ static void begin_part(Reply *reply, ReplyPart part)
     reply->skips_space = true;
 }
 
+/* Where `marker` begins, or the part of it that ends a text of which more may come. */
+static size_t find_marker(Text text, Text marker, bool is_last)
+{
+    size_t at = 0;
+    while (at < text.length && !text_starts_with(text_from(text, at), marker) &&
+           (is_last || !text_starts_with(marker, text_from(text, at))))
+        at++;
+    return at;
+}
+
+/* Keeps the calls from `first` on, which have just been read. */
+static void accept_calls(Reply *reply, size_t first)
+{
+    for (size_t i = first; i < reply->calls.count; i++)
+        reply->calls.items[i].answer_length = reply->answer.length;
+    if (reply->rules->single_call)
+        call_list_truncate(&reply->calls, 1);
+    reply->skips_space = reply->answer.length == 0;
+}
+
 /* Each of these takes what it can of `text`, and returns the rest. */
 
 static Text skip_lead(Reply *reply, Text text)
@@ -53,10 +73,7 @@ static Text take_start(Reply *reply, Text text, bool is_last)
 
 static Text take_thought(Reply *reply, Text text, bool is_last)
 {
-    size_t end = 0;
-    while (end < text.length && !text_starts_with(text_from(text, end), CLOSING) &&
-           (is_last || !text_starts_with(CLOSING, text_from(text, end))))
-        end++;
+    size_t end = find_marker(text, CLOSING, is_last);
     Text certain = text_trim_end(text_slice(text, 0, end));
     text_buffer_append(&reply->thought, certain);
     if (!text_starts_with(text_from(text, end), CLOSING))
@@ -65,22 +82,71 @@ static Text take_thought(Reply *reply, Text text, bool is_last)
     return text_from(text, end + CLOSING.length);
 }
 
-gander_status reply_add(Reply *reply, Text text, bool is_last, gander_error *err)
+/* A call is held until it is whole, so that one that is malformed or cut off can stay text. */
+static Text take_answer_and_calls(Reply *reply, Text text, bool is_last)
 {
-    text_buffer_append(&reply->held, text);
-    text = text_buffer_view(&reply->held);
+    const CallRules *rules = reply->rules;
+    Text trigger = text_of(call_syntax(rules->format)->trigger);
+    for (;;) {
+        text = skip_lead(reply, text);
+        size_t at = find_marker(text, trigger, is_last), n_calls = reply->calls.count;
+        Text prose = text_trim_end(text_slice(text, 0, at));
+        text_buffer_append(&reply->answer, prose);
+        TextCursor c = {text_from(text, at)};
+        text = text_from(text, prose.length);
+        if (!text_starts_with(c.rest, trigger) || (rules->only_at_start && reply->answer.length))
+            return text;
+        bool found = take_calls(&c, rules, &reply->calls), waits = c.met_end && !is_last;
+        if (waits || !found)
+            call_list_truncate(&reply->calls, n_calls);
+        if (waits)
+            return text;
+        if (found) {
+            accept_calls(reply, n_calls);
+            text = c.rest;
+        } else { /* Going on from the fault, and not from the trigger, keeps the time linear. */
+            Text faulty = text_trim_end(taken_since(&c, text));
+            text_buffer_append(&reply->answer, faulty);
+            text = text_from(text, faulty.length);
+        }
+    }
+}
+
+static Text take_answer(Reply *reply, Text text, bool is_last)
+{
+    if (reply->rules)
+        text = take_answer_and_calls(reply, text, is_last);
+    bool may_call = reply->rules && !(reply->rules->only_at_start && reply->answer.length);
+    if (may_call && !is_last)
+        return text;
+    text = skip_lead(reply, text);
+    if (reply->calls.count == 0 || text_trim_end(text).length)
+        text_buffer_append(&reply->answer, text);
+    return text_from(text, text.length);
+}
+
+static void sort_held(Reply *reply, bool is_last)
+{
+    Text text = text_buffer_view(&reply->held);
     if (reply->part == PART_UNKNOWN)
         text = take_start(reply, skip_lead(reply, text), is_last);
     if (reply->part == PART_THOUGHT)
         text = take_thought(reply, skip_lead(reply, text), is_last);
-    if (reply->part == PART_ANSWER) {
-        text_buffer_append(&reply->answer, skip_lead(reply, text));
-        text.length = 0;
-    }
+    if (reply->part == PART_ANSWER)
+        text = take_answer(reply, text, is_last);
     if (text.length)
         memmove(reply->held.bytes, text.bytes, text.length);
     reply->held.length = text.length;
-    bool failed = reply->held.failed || reply->thought.failed || reply->answer.failed;
+    reply->next_look = text.length + text.length / 32; /* Or a long call would take square time. */
+}
+
+gander_status reply_add(Reply *reply, Text text, bool is_last, gander_error *err)
+{
+    text_buffer_append(&reply->held, text);
+    if (is_last || reply->held.length >= reply->next_look)
+        sort_held(reply, is_last);
+    bool failed = reply->held.failed || reply->thought.failed || reply->answer.failed ||
+                  reply->calls.text.failed;
     return failed ? FAIL_MEMORY(err) : GANDER_OK;
 }
 
@@ -89,5 +155,7 @@ void reply_free(Reply *reply)
     free(reply->thought.bytes);
     free(reply->answer.bytes);
     free(reply->held.bytes);
+    free(reply->calls.items);
+    free(reply->calls.text.bytes);
     *reply = (Reply){0};
 }

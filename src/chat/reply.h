@@ -1,16 +1,20 @@
-/* Sorts a reply, as it streams, into the thought between <think> tags and the answer after it. */
+/* Sorts a reply, as it streams, into the thought between <think> tags, the answer after it, and
+ * tool calls. What comes of it does not depend on how the text is divided. */
 #ifndef CHAT_REPLY_H
 #define CHAT_REPLY_H
 
+#include "chat/call_parser.h"
 #include "gander/template.h"
-#include "text/text.h"
 
 typedef enum ReplyPart { PART_UNKNOWN, PART_THOUGHT, PART_ANSWER } ReplyPart;
 
 /* A zeroed Reply is empty. */
 typedef struct Reply {
     TextBuffer thought, answer;
-    TextBuffer held; /* What may yet turn out to be a tag, or the white space around one. */
+    CallList calls;
+    const CallRules *rules; /* NULL if the syntax of calls is text like any other. */
+    TextBuffer held;  /* What may yet turn out to be a tag or a call, or the white space around. */
+    size_t next_look; /* The length of `held` at which it is read again. */
     ReplyPart part;
     bool skips_bracket, skips_space; /* Where the part begins. */
 } Reply;

@@ -2,6 +2,7 @@
 #include "chat/template.h"
 
 #include "base/file.h"
+#include "chat/json_text.h"
 #include "chat/rwkv.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
@@ -10,18 +11,9 @@ enum { DEFAULT_STEPS = 20000000, DEFAULT_DEPTH = 1000, DEFAULT_OUTPUT = 16 << 20
 
 void append_json_member(TextBuffer *json, const char *key, Text text)
 {
-    text_buffer_append_byte(json, '"');
-    text_buffer_append(json, text_of(key));
-    text_buffer_append(json, text_of("\": \""));
-    for (size_t i = 0; i < text.length; i++) {
-        uint8_t byte = (uint8_t)text.bytes[i];
-        char escape[8];
-        if (byte < ' ' || byte == '"' || byte == '\\')
-            text_buffer_append(json, (Text){escape, (size_t)sprintf(escape, "\\u%04x", byte)});
-        else
-            text_buffer_append_byte(json, byte);
-    }
-    text_buffer_append(json, text_of("\", "));
+    json_write_key(json, text_of(key));
+    json_write_string(json, text);
+    text_buffer_append(json, text_of(", "));
 }
 
 /* What transformers defines for every template. */

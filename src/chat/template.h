@@ -25,6 +25,12 @@ gander_status variables_read(const gander_variables *given, Variables *out, gand
 gander_status template_render(const gander_template *chat_template, Variables variables,
                               Rendering *out, gander_error *err);
 
+/* The two halves of gander_template_encode(). The first may change the variables. */
+gander_status prompt_render(const gander_template *chat_template, Variables variables,
+                            Rendering *out, gander_error *err);
+gander_status prompt_encode(const gander_template *chat_template, const Rendering *rendering,
+                            gander_prompt **out, gander_error *err);
+
 /* Appends "key": "text" and a comma. Writing JSON out is simpler than building json-c's tree with a
  * check on every allocation. */
 void append_json_member(TextBuffer *json, const char *key, Text text);

@@ -83,3 +83,13 @@ bool tokenizer_is_padding(const gander_tokenizer *tokenizer, int32_t token)
 {
     return vocabulary_kind(&tokenizer->vocabulary, token) == TOKEN_PADDING;
 }
+
+bool tokenizer_is_added(const gander_tokenizer *tokenizer, int32_t token)
+{
+    return vocabulary_kind(&tokenizer->vocabulary, token) >= TOKEN_ADDED;
+}
+
+bool tokenizer_is_special(const gander_tokenizer *tokenizer, int32_t token)
+{
+    return vocabulary_kind(&tokenizer->vocabulary, token) == TOKEN_SPECIAL;
+}

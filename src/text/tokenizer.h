@@ -27,6 +27,11 @@ bool tokenizer_is_end(const gander_tokenizer *tokenizer, int32_t token);
 /* Whether `token` only fills a row of the model, and must never be sampled. */
 bool tokenizer_is_padding(const gander_tokenizer *tokenizer, int32_t token);
 
+/* Whether `token` is found whole before a text is split, and so never merges with its neighbours.
+ * The special ones among these decode to nothing. */
+bool tokenizer_is_added(const gander_tokenizer *tokenizer, int32_t token);
+bool tokenizer_is_special(const gander_tokenizer *tokenizer, int32_t token);
+
 /* Has the effect of `at_start`, for a decoder that was made before that was known. */
 void decoder_begin_text(gander_decoder *decoder);
 

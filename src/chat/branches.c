@@ -1,0 +1,138 @@
+#include "chat/branches.h"
+
+#include "text/tokenizer.h"
+
+/* A branch costs a pass over the weights and a snapshot, so one this close before it will do. */
+enum { NEAR = 8 };
+
+typedef struct Candidate {
+    size_t count;
+    bool is_stable; /* Every next turn starts there, so no token may be lost. */
+} Candidate;
+
+typedef struct Finder {
+    const Dialect *dialect;
+    const Conversation *conversation;
+    const gander_prompt *prompt;
+    Candidate found[MOST_BRANCHES]; /* Ascending. */
+    size_t n_found;
+    gander_error *err;
+} Finder;
+
+size_t before_merges(const Dialect *dialect, const int32_t *tokens, size_t count)
+{
+    return count - (count && dialect->tokens_merge &&
+                    !tokenizer_is_added(dialect->chat_template->tokenizer, tokens[count - 1]));
+}
+
+static gander_status count_shared(const Draft *draft, const gander_prompt *prompt, size_t *count,
+                                  gander_error *err)
+{
+    gander_prompt *other;
+    *count = 0;
+    if (draft_encode(draft, &other, NULL) == GANDER_ERROR_MEMORY)
+        return FAIL_MEMORY(err);
+    size_t most = other ? min_size(other->n_tokens, prompt->n_tokens) : 0;
+    while (*count < most && other->tokens[*count] == prompt->tokens[*count])
+        ++*count;
+    gander_free(other);
+    return GANDER_OK;
+}
+
+gander_status count_lasting(const Draft *draft, const gander_prompt *prompt, size_t *count,
+                            gander_error *err)
+{
+    TRY(count_shared(draft, prompt, count, err));
+    *count = before_merges(draft->dialect, prompt->tokens, *count);
+    return GANDER_OK;
+}
+
+Spot spot_in_pair(const Conversation *c, size_t which)
+{
+    return (Spot){c->n_messages - c->continues + which};
+}
+
+Draft draft_going_on(const Dialect *dialect, const Conversation *c, const Message pair[2],
+                     const Spot *end)
+{
+    return (Draft){dialect, c, c->n_messages - c->continues, pair, 2, end};
+}
+
+static void add_candidate(Finder *f, Candidate candidate)
+{
+    size_t at = f->n_found++;
+    for (; at && f->found[at - 1].count > candidate.count; at--)
+        f->found[at] = f->found[at - 1];
+    f->found[at] = candidate;
+}
+
+static gander_status try_draft(Finder *f, Draft draft, bool is_stable)
+{
+    size_t count;
+    TRY(count_lasting(&draft, f->prompt, &count, f->err));
+    add_candidate(f, (Candidate){count, is_stable});
+    return GANDER_OK;
+}
+
+static gander_status try_spot(Finder *f, Spot spot, size_t n_messages)
+{
+    return try_draft(f, (Draft){f->dialect, f->conversation, n_messages, .end = &spot}, false);
+}
+
+static gander_status try_users(Finder *f, size_t *before_user)
+{
+    const Conversation *c = f->conversation;
+    size_t first = c->messages[0].role == ROLE_SYSTEM, last = c->n_messages - 1;
+    Draft head = {f->dialect, c, first, &(Message){ROLE_USER, text_of("")}, 1, &(Spot){first}};
+    TRY(count_shared(&head, f->prompt, before_user, f->err));
+    add_candidate(f, (Candidate){before_merges(f->dialect, f->prompt->tokens, *before_user)});
+    while (last > first && c->messages[last].role != ROLE_USER)
+        last--;
+    return last > first ? try_spot(f, (Spot){last}, last + 1) : GANDER_OK;
+}
+
+/* The stable points serve for a mark at the very end. */
+static gander_status try_marks(Finder *f)
+{
+    const Conversation *c = f->conversation;
+    size_t last = c->n_messages - 1;
+    for (const Spot *mark = c->marks; mark < c->marks + c->n_marks; mark++)
+        if (mark->is_tool || mark->index < last ||
+            (mark->index == last && mark->offset < c->messages[last].content.length))
+            TRY(try_spot(f, *mark, c->n_messages));
+    return GANDER_OK;
+}
+
+/* What is left of the prompt when a reply with no thought is history, and a `next` follows. */
+static gander_status try_going_on(Finder *f, Role next)
+{
+    const Conversation *c = f->conversation;
+    ToolCall call = {text_of("a1b2c3d4e"), text_of("call"), text_of("{}")};
+    Message pair[] = {{ROLE_ASSISTANT, text_of("Yes")}, {next, text_of("Why")}};
+    Spot end = spot_in_pair(c, 1);
+    if (c->continues)
+        pair[0] = c->messages[c->n_messages - 1];
+    if (next == ROLE_TOOL) {
+        pair[0].calls = &call;
+        pair[0].n_calls = 1;
+        pair[1].call_id = call.id;
+    }
+    return try_draft(f, draft_going_on(f->dialect, c, pair, &end), true);
+}
+
+gander_status branches_find(const Dialect *dialect, const Conversation *conversation,
+                            const gander_prompt *prompt, BranchList *out, gander_error *err)
+{
+    Finder f = {dialect, conversation, prompt, .err = err};
+    *out = (BranchList){0};
+    TRY(try_users(&f, &out->before_user));
+    TRY(try_marks(&f));
+    TRY(try_going_on(&f, ROLE_USER));
+    if (conversation->tools)
+        TRY(try_going_on(&f, ROLE_TOOL));
+    size_t previous = 0;
+    for (const Candidate *next = f.found; next < f.found + f.n_found; next++)
+        if (next->count - previous > (next->is_stable ? 0 : NEAR))
+            previous = out->counts[out->count++] = next->count;
+    return GANDER_OK;
+}

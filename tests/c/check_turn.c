@@ -1,0 +1,180 @@
+/* Turns through the API, for test_turns.py: a line of JSON in, and a line of JSON out.
+ *
+ * In: "request", as text; "thinking"; "time"; and a reply, as "pieces" of [token, text].
+ * With "scarce", each allocation is made to fail in turn. */
+#include "chat/json_text.h"
+#include "gander/gander.h"
+#include "scarce_memory.h"
+
+#include <stdio.h>
+#include <time.h>
+
+static gander_error err;
+static gander_tokenizer *tokenizer;
+static gander_template *chat_template;
+static time_t clock_shows;
+
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's is reserved. */
+time_t time(time_t *out)
+{
+    return out ? *out = clock_shows : clock_shows;
+}
+
+static int64_t integer(json_object *order, const char *key)
+{
+    return json_object_get_int64(json_member(order, key));
+}
+
+static void put_number(TextBuffer *out, const char *before, size_t number)
+{
+    char digits[24];
+    snprintf(digits, sizeof digits, "%zu, ", number);
+    append_string(out, before);
+    append_string(out, digits);
+}
+
+static void put_string(TextBuffer *out, const char *before, Text text)
+{
+    append_string(out, before);
+    json_write_string(out, text);
+    append_string(out, ", ");
+}
+
+static void end_list(TextBuffer *out)
+{
+    json_write_end(out, ']');
+    append_string(out, ", ");
+}
+
+static void put_prompt(TextBuffer *out, const gander_turn_prompt *prompt)
+{
+    append_string(out, "\"tokens\": [");
+    for (size_t i = 0; i < prompt->n_tokens; i++)
+        put_number(out, "", (size_t)prompt->tokens[i]);
+    end_list(out);
+    append_string(out, "\"branches\": [");
+    for (size_t i = 0; i < prompt->n_branches; i++)
+        put_number(out, "", prompt->branches[i]);
+    end_list(out);
+    append_string(out, "\"stops\": [");
+    for (size_t i = 0; i < prompt->n_stops; i++)
+        put_string(out, "", text_of(prompt->stops[i]));
+    end_list(out);
+    put_number(out, "\"keep\": ", prompt->context_keep);
+    put_number(out, "\"has_grammar\": ", prompt->grammar != NULL);
+}
+
+/* Each is [kind, text, call, id, how many pieces had been read]. */
+static gander_status put_deltas(TextBuffer *out, gander_turn *turn, json_object *pieces)
+{
+    size_t count = pieces ? json_object_array_length(pieces) : 0;
+    append_string(out, "\"deltas\": [");
+    for (size_t i = 0; i <= count; i++) {
+        json_object *given = i < count ? json_object_array_get_idx(pieces, i) : NULL;
+        gander_piece piece = {0};
+        if (given) {
+            Text text = json_string_text(json_object_array_get_idx(given, 1));
+            piece = (gander_piece){json_object_get_int(json_object_array_get_idx(given, 0)),
+                                   .text = text.bytes, .length = text.length};
+        }
+        TRY(gander_turn_read(turn, given ? &piece : NULL, &err));
+        for (const gander_delta *delta; (delta = gander_turn_next(turn));) {
+            put_number(out, "[", delta->kind);
+            put_string(out, "", (Text){delta->text, delta->length + 1});
+            put_number(out, "", delta->call);
+            put_string(out, "", text_of(delta->call_id ? delta->call_id : ""));
+            put_number(out, "", i + 1);
+            end_list(out);
+        }
+    }
+    end_list(out);
+    return GANDER_OK;
+}
+
+static gander_status take_turn(gander_assistant *assistant, json_object *order, TextBuffer *out)
+{
+    Text request = json_string_text(json_member(order, "request"));
+    gander_turn_options options = {sizeof options, request.bytes, request.length,
+                                   (gander_thinking)integer(order, "thinking"),
+                                   json_member_bool(order, "count_only", false)};
+    clock_shows = (time_t)integer(order, "time");
+    gander_turn *turn;
+    TRY(gander_turn_create(assistant, &options, &turn, &err));
+    put_prompt(out, gander_turn_describe(turn));
+    gander_status status = put_deltas(out, turn, json_member(order, "pieces"));
+    gander_turn_free(turn);
+    return status;
+}
+
+/* Counts the failures that were reported. Any other outcome must be as long as with no failure. */
+static gander_status starve(json_object *order, TextBuffer *out)
+{
+    TextBuffer result = {0};
+    size_t expected = 0, reported = 0, wrong = 0;
+    for (long n = 0, left = 0; left == 0; n++) {
+        gander_assistant *assistant;
+        result.length = 0;
+        allocations_until_failure = n;
+        gander_status status = gander_assistant_create(chat_template, &assistant, &err);
+        if (status == GANDER_OK)
+            status = take_turn(assistant, order, &result);
+        left = allocations_until_failure;
+        allocations_until_failure = 0;
+        gander_assistant_free(assistant);
+        expected = n ? expected : result.length;
+        reported += status == GANDER_ERROR_MEMORY;
+        wrong +=
+            status != GANDER_ERROR_MEMORY && (status != GANDER_OK || result.length != expected);
+    }
+    free(result.bytes);
+    put_number(out, "\"reported\": ", reported);
+    put_number(out, "\"wrong\": ", wrong);
+    return GANDER_OK;
+}
+
+static void answer(gander_assistant *assistant, json_object *order)
+{
+    TextBuffer out = {0};
+    append_string(&out, "{");
+    gander_status status =
+        json_member(order, "scarce") ? starve(order, &out) : take_turn(assistant, order, &out);
+    if (status != GANDER_OK) {
+        out.length = 0;
+        put_string(&out, "{\"error\": ", text_of(err.message));
+        put_number(&out, "\"unsupported\": ", status == GANDER_ERROR_UNSUPPORTED);
+        put_number(&out, "\"argument\": ", status == GANDER_ERROR_ARGUMENT);
+    }
+    json_write_end(&out, '}');
+    printf("%.*s\n", (int)out.length, out.bytes);
+    fflush(stdout);
+    free(out.bytes);
+}
+
+static gander_status serve(const char *model, const char *template_file)
+{
+    TRY(gander_tokenizer_load(model, NULL, &tokenizer, &err));
+    gander_template_options source = {sizeof source, tokenizer, template_file};
+    TRY(gander_template_create(&source, &chat_template, &err));
+    gander_assistant *assistant;
+    TRY(gander_assistant_create(chat_template, &assistant, &err));
+    char *line = NULL;
+    size_t capacity;
+    json_object *order;
+    for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0 &&
+                         json_parse(line, (size_t)length, "the order", &order, &err) == GANDER_OK;
+         json_object_put(order))
+        answer(assistant, order);
+    free(line);
+    gander_assistant_free(assistant);
+    return GANDER_OK;
+}
+
+int main(int argc, char **argv)
+{
+    bool failed = argc < 2 || serve(argv[1], argv[2]) != GANDER_OK;
+    if (failed)
+        fprintf(stderr, "usage: check_turn MODEL [TEMPLATE]; %s\n", err.message);
+    gander_template_free(chat_template);
+    gander_tokenizer_free(tokenizer);
+    return failed;
+}
