@@ -34,7 +34,7 @@ typedef enum gander_status {
     GANDER_ERROR_UNSUPPORTED, /* A file is sound, but needs something that gander lacks. */
     GANDER_ERROR_NETWORK,     /* The hub is out of reach, or refuses. */
     GANDER_ERROR_CONTEXT,     /* The tokens do not fit the context. */
-    GANDER_ERROR_STATE,       /* The state was left invalid by an interrupted step. */
+    GANDER_ERROR_STATE,       /* The state is invalid, or cannot be rewound so far. */
     GANDER_ERROR_CANCELLED,   /* A callback asked to stop. */
     GANDER_ERROR_BUSY,        /* A queue is full. */
 } gander_status;

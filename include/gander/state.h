@@ -12,13 +12,27 @@ typedef struct gander_state gander_state;
 GANDER_API gander_status gander_state_create(const gander_model *model, gander_state **out,
                                              gander_error *err);
 
-/* Makes a copy of `state`. The two share their KV cache until one writes to it. */
+/* Makes a copy of `state`, without its mark. The two share their KV cache until one writes to it.
+ */
 GANDER_API gander_status gander_state_fork(const gander_state *state, gander_state **out,
                                            gander_error *err);
 
 /* Empties the sequence, and makes an invalid state usable again. */
 GANDER_API void gander_state_reset(gander_state *state);
 GANDER_API void gander_state_free(gander_state *state);
+
+/* Goes back to how the state was after its first `position` tokens, bit for bit, and makes an
+ * invalid state usable again. It has logits there only if that is its mark. A model with recurrent
+ * layers reaches only what the mark covers, and none reaches back past a context shift: such a call
+ * is GANDER_ERROR_STATE and changes nothing. */
+GANDER_API gander_status gander_state_rewind(gander_state *state, size_t position,
+                                             gander_error *err);
+
+/* Covers this position and the next `n_tokens` for rewinding, in place of any earlier mark. That
+ * takes a copy of the recurrent state, and the recurrences' inputs for each of those tokens. Asking
+ * for a tensor of the state removes the mark. */
+GANDER_API gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err);
+GANDER_API void gander_state_unmark(gander_state *state);
 
 /* The tokens so far. The pointers that follow last until the state next changes. */
 GANDER_API size_t gander_state_position(const gander_state *state);

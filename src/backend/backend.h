@@ -16,6 +16,8 @@ typedef struct Span {
     size_t position; /* Of the first row, among the tokens that the cache holds. */
     float *slot;     /* The sequence's recurrent tensors. */
     uint8_t *const *pages;
+    float *journal; /* For the first n_journaled rows; see journal.h. */
+    size_t n_journaled;
 } Span;
 
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
@@ -55,6 +57,7 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
 }
 
 typedef struct Backend Backend;
+struct Replay;
 
 /* A backend with a model's settings. It does not change once opened. */
 typedef struct Device {
@@ -101,6 +104,9 @@ struct Backend {
     /* Runs program->batch, for which there is room. Returns false if a hook stopped it. */
     bool (*run)(Program *program);
     const float *(*logits)(const Program *program, size_t wanted_row);
+
+    /* After a failure, the slot is as it was. */
+    gander_status (*replay)(const struct Replay *replay, gander_error *err);
 
     /* For layers of `type`, reading `size` bytes of `memory`. NULL where speed is not the point. */
     gander_status (*measure)(const Device *device, DataType type, const void *memory, size_t size,

@@ -30,14 +30,16 @@ void stops_add(Stops *stops, const char *text, size_t length)
 }
 
 /* The first place where a stop string lies whole, or where the text ends with the start of one. */
-static size_t first_match(const Stops *stops, bool whole)
+static size_t first_match(Stops *stops, bool whole)
 {
     for (size_t at = 0; at < stops->n_held; at++) {
         for (size_t i = 0; i < stops->count; i++) {
             size_t length = strlen(stops->texts[i]), room = stops->n_held - at;
             if ((length <= room) == whole &&
-                memcmp(stops->held + at, stops->texts[i], min_size(length, room)) == 0)
+                memcmp(stops->held + at, stops->texts[i], min_size(length, room)) == 0) {
+                stops->matched = i;
                 return at;
+            }
         }
     }
     return stops->n_held;

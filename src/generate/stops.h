@@ -9,6 +9,7 @@ typedef struct Stops {
     size_t count;
     char *held, *released;
     size_t n_held;
+    size_t matched; /* Which text was found. */
 } Stops;
 
 /* Copies the texts into `arena`. At most `longest_addition` bytes are added between releases. */

@@ -9,7 +9,7 @@ const OpTraits *op_traits(OpKind kind)
         [OP_RMS_NORM] = {"rms_norm", .row_wise = true},
         [OP_LAYER_NORM] = {"layer_norm", .row_wise = true},
         [OP_SHIFT_MIX] = {"shift_mix", .row_wise = true, .reads_other_rows = true,
-                          .has_effect = true},
+                          .has_effect = true, .writes_slot = true},
         [OP_MATMUL] = {"matmul"},
         [OP_BIAS] = {"bias", .row_wise = true},
         [OP_SCALE] = {"scale", .row_wise = true},
@@ -23,12 +23,14 @@ const OpTraits *op_traits(OpKind kind)
         [OP_CACHE_WRITE] = {"cache_write", .row_wise = true, .has_effect = true},
         [OP_ATTENTION] = {"attention", .reads_other_rows = true},
         [OP_RWKV7_KEYS] = {"rwkv7_keys", .row_wise = true},
-        [OP_WKV7] = {"wkv7", .reads_other_rows = true, .has_effect = true},
+        [OP_WKV7] = {"wkv7", .reads_other_rows = true, .has_effect = true, .writes_slot = true},
         [OP_WKV_BONUS] = {"wkv_bonus", .row_wise = true},
         [OP_LATENT_ATTENTION] = {"latent_attention", .reads_other_rows = true},
-        [OP_CONVOLVE] = {"convolve", .reads_other_rows = true, .has_effect = true},
-        [OP_WKV6] = {"wkv6", .reads_other_rows = true, .has_effect = true},
-        [OP_DELTA_RULE] = {"delta_rule", .reads_other_rows = true, .has_effect = true},
+        [OP_CONVOLVE] = {"convolve", .reads_other_rows = true, .has_effect = true,
+                         .writes_slot = true},
+        [OP_WKV6] = {"wkv6", .reads_other_rows = true, .has_effect = true, .writes_slot = true},
+        [OP_DELTA_RULE] = {"delta_rule", .reads_other_rows = true, .has_effect = true,
+                           .writes_slot = true},
         [OP_ROUTE] = {"route", .row_wise = true},
         [OP_EXPERTS] = {"experts"},
         [OP_COMBINE] = {"combine", .row_wise = true},
@@ -67,8 +69,12 @@ Value plan_add_value(Plan *p, size_t width)
 void plan_add_op(Plan *p, const Op *op)
 {
     p->out_of_memory = p->out_of_memory || !RESERVE(p->ops, p->op_capacity, p->n_ops + 1);
-    if (!p->out_of_memory)
-        p->ops[p->n_ops++] = *op;
+    if (p->out_of_memory)
+        return;
+    p->ops[p->n_ops] = *op;
+    p->ops[p->n_ops++].journal = p->journal_floats;
+    for (size_t i = 0; op_traits(op->kind)->writes_slot && i < MAX_OPERANDS; i++)
+        p->journal_floats += plan_width(p, op->in[i]);
 }
 
 static void print_op(FILE *out, const Plan *p, const Op *op)

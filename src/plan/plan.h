@@ -102,6 +102,7 @@ typedef struct Op {
     const Weight *weight[MAX_OPERANDS];
     Activation activation;
     size_t heads, key_heads, slot;
+    size_t journal; /* If it writes the slot: where its inputs begin in a journal's row. */
     float scalar;
     Routing routing;
     RowSet rows;  /* Of its results. */
@@ -114,6 +115,7 @@ typedef struct OpTraits {
     bool row_wise;
     bool reads_other_rows; /* Its inputs must be whole before it starts. */
     bool has_effect;       /* It writes state or calls hooks, so it runs, and on every row. */
+    bool writes_slot;
 } OpTraits;
 
 const OpTraits *op_traits(OpKind kind);
@@ -147,7 +149,7 @@ typedef struct Plan {
     Cache *caches;
     gander_tensor *points;
     size_t n_ops, n_values, n_slot_tensors, n_caches, n_points;
-    size_t slot_floats;
+    size_t slot_floats, journal_floats;
     Value logits;
     size_t arena_row_bytes[ROW_SET_COUNT];
 

@@ -5,10 +5,20 @@
 
 enum { FIRST_TOKEN_CAPACITY = 4096 };
 
-/* The cache line before a page counts the states that hold it. */
+/* The cache line before a page. */
+typedef struct PageHeader {
+    atomic_size_t holders; /* States. */
+    size_t counters;       /* Those of them that a prefix cache has counted. */
+} PageHeader;
+
+static PageHeader *header_of(uint8_t *page)
+{
+    return (PageHeader *)(page - CACHE_LINE);
+}
+
 static atomic_size_t *holders(uint8_t *page)
 {
-    return (atomic_size_t *)(page - CACHE_LINE);
+    return &header_of(page)->holders;
 }
 
 /* Zeroed, because attention multiplies the unused part by shares of 0. */
@@ -27,9 +37,24 @@ static void page_release(uint8_t *page)
         free(page - CACHE_LINE);
 }
 
-static size_t slot_bytes(const gander_state *state)
+/* Small slots come from the heap, since a process may have only so many mappings. */
+static bool maps_slots(const gander_model *model)
 {
-    return state->model->info.state_bytes;
+    return model->info.state_bytes >= (size_t)1 << 20;
+}
+
+float *slot_create(const gander_model *model)
+{
+    size_t bytes = model->info.state_bytes;
+    return maps_slots(model) ? pages_alloc(bytes) : mem_alloc_aligned(1, bytes);
+}
+
+void slot_free(const gander_model *model, float *slot)
+{
+    if (maps_slots(model))
+        pages_free(slot, model->info.state_bytes);
+    else
+        free(slot);
 }
 
 gander_status gander_state_create(const gander_model *model, gander_state **out, gander_error *err)
@@ -39,7 +64,7 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     if (!state)
         return FAIL_MEMORY(err);
     state->model = model;
-    state->slot = pages_alloc(slot_bytes(state));
+    state->slot = slot_create(model);
     state->logits = mem_alloc(model->info.vocabulary, sizeof *state->logits);
     if (!state->slot || !state->logits ||
         !RESERVE(state->tokens, state->token_capacity, FIRST_TOKEN_CAPACITY)) {
@@ -50,15 +75,15 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     return GANDER_OK;
 }
 
-gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
+                            gander_error *err)
 {
-    *out = NULL;
-    TRY(state_check_valid(state, err));
     gander_state *fork;
     TRY(gander_state_create(state->model, &fork, err));
-    size_t n_pages = min_size(state->n_pages, divide_up(state_cached(state), PAGE_TOKENS));
-    if (!RESERVE(fork->tokens, fork->token_capacity, state->position) ||
-        !RESERVE(fork->pages, fork->page_capacity, n_pages)) {
+    size_t n_pages = min_size(state->n_pages, divide_up(position - state->dropped, PAGE_TOKENS));
+    if (!RESERVE(fork->tokens, fork->token_capacity, position) ||
+        !RESERVE(fork->pages, fork->page_capacity, n_pages) ||
+        state_recall(state, position, fork, err) != GANDER_OK) {
         gander_state_free(fork);
         return FAIL_MEMORY(err);
     }
@@ -66,16 +91,51 @@ gander_status gander_state_fork(const gander_state *state, gander_state **out, g
         fork->pages[fork->n_pages] = state->pages[fork->n_pages];
         atomic_fetch_add(holders(fork->pages[fork->n_pages]), 1);
     }
-    memcpy(fork->slot, state->slot, slot_bytes(state));
-    memcpy(fork->tokens, state->tokens, state->position * sizeof *state->tokens);
-    memcpy(fork->logits, state->logits, state->model->info.vocabulary * sizeof *state->logits);
-    fork->position = state->position;
+    memcpy(fork->tokens, state->tokens, position * sizeof *state->tokens);
     fork->dropped = state->dropped;
     fork->shifted_at = state->shifted_at;
     fork->keep = state->keep;
-    fork->has_logits = state->has_logits;
     *out = fork;
     return GANDER_OK;
+}
+
+gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+{
+    *out = NULL;
+    TRY(state_check_valid(state, err));
+    return state_fork_at(state, state->position, out, err);
+}
+
+size_t state_own_bytes(const gander_state *state)
+{
+    const gander_model_info *info = &state->model->info;
+    return sizeof *state + info->state_bytes + info->vocabulary * sizeof *state->logits +
+           state->token_capacity * sizeof *state->tokens +
+           state->page_capacity * sizeof *state->pages + mark_bytes(state);
+}
+
+size_t state_count_pages(const gander_state *state)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < state->n_pages; i++)
+        count += header_of(state->pages[i])->counters++ == 0;
+    return count * state->model->page_bytes;
+}
+
+size_t state_uncount_pages(const gander_state *state)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < state->n_pages; i++)
+        count += --header_of(state->pages[i])->counters == 0;
+    return count * state->model->page_bytes;
+}
+
+size_t state_uncounted_bytes(const gander_state *state)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < state->n_pages; i++)
+        count += header_of(state->pages[i])->counters == 0;
+    return count * state->model->page_bytes;
 }
 
 static void release_pages(gander_state *state)
@@ -87,7 +147,8 @@ static void release_pages(gander_state *state)
 void gander_state_reset(gander_state *state)
 {
     release_pages(state);
-    memset(state->slot, 0, slot_bytes(state));
+    gander_state_unmark(state);
+    memset(state->slot, 0, state->model->info.state_bytes);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
 }
@@ -97,7 +158,8 @@ void gander_state_free(gander_state *state)
     if (!state)
         return;
     release_pages(state);
-    pages_free(state->slot, slot_bytes(state));
+    gander_state_unmark(state);
+    slot_free(state->model, state->slot);
     free(state->pages);
     free(state->tokens);
     free(state->logits);
@@ -142,8 +204,9 @@ gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *
 gander_status state_check_valid(const gander_state *state, gander_error *err)
 {
     if (state->invalid)
-        return FAIL(err, GANDER_ERROR_STATE,
-                    "this state is invalid, as a step did not finish with it; reset it");
+        return FAIL(
+            err, GANDER_ERROR_STATE,
+            "this state is invalid, as a step did not finish with it; reset, rewind or load it");
     return GANDER_OK;
 }
 
@@ -185,6 +248,7 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
     if (index >= plan->n_slot_tensors)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no state tensor %zu: this model has %zu", index,
                     plan->n_slot_tensors);
+    state->mark.is_set = false; /* The journal would miss an edit. */
     *out = plan->slot_tensors[index].tensor;
     out->data = state->slot + plan->slot_tensors[index].offset;
     return GANDER_OK;

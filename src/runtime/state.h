@@ -4,6 +4,14 @@
 #include "gander/state.h"
 #include "runtime/model.h"
 
+/* A place that a state can be rewound to; see rewind.c. Its memory outlasts `is_set`. */
+typedef struct Mark {
+    bool is_set, has_logits;
+    size_t position, reach;
+    float *slot, *logits, *journal;
+    size_t capacity; /* Of the journal, in tokens. */
+} Mark;
+
 struct gander_state {
     const gander_model *model;
     float *slot;     /* The recurrent tensors. */
@@ -13,10 +21,27 @@ struct gander_state {
     size_t position, n_pages, page_capacity, token_capacity;
     size_t dropped, keep; /* See shift.c. */
     size_t shifted_at;    /* The position at the latest shift. */
+    Mark mark;
     bool has_logits;
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */
 };
+
+float *slot_create(const gander_model *model); /* Zeroed; NULL when out of memory. */
+void slot_free(const gander_model *model, float *slot);
+
+/* A fork as it was at `position`, which `state` reaches. */
+gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
+                            gander_error *err);
+
+/* The memory that a state holds, apart from its pages. */
+size_t state_own_bytes(const gander_state *state);
+
+/* For a cache that must count shared pages once: each returns the bytes of the pages that are now
+ * counted for the first time, or no longer. */
+size_t state_count_pages(const gander_state *state);
+size_t state_uncount_pages(const gander_state *state);
+size_t state_uncounted_bytes(const gander_state *state);
 
 /* Gets all the memory that `n_tokens` more need, and sole use of the pages that they go in. */
 gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err);
@@ -35,6 +60,17 @@ static inline size_t state_room(const gander_state *state)
     size_t context = state->model->info.context;
     return context ? context - state_cached(state) : SIZE_MAX;
 }
+
+/* rewind.c */
+bool state_reaches(const gander_state *state, size_t position);
+size_t mark_bytes(const gander_state *state);
+
+/* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
+gander_status state_recall(const gander_state *past, size_t position, gander_state *to,
+                           gander_error *err);
+
+/* How many of the next tokens go in the journal, and where. */
+size_t mark_journal(const gander_state *state, float **rows);
 
 /* shift.c. A shift needs the pages that state_reserve() gets for the tokens that cause it. */
 size_t state_kept(const gander_state *state);

@@ -131,6 +131,8 @@ static bool fill_batch(gander_runner *runner, size_t *next)
         size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
         memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
         add_span(all, index, state, state_cached(state), n);
+        all->spans[index].n_journaled =
+            min_size(n, mark_journal(state, &all->spans[index].journal));
         add_span(wanted, index, state, state_cached(state) + n - n_wanted, n_wanted);
         runner->part_of_span[index] = *next;
         part->fed += n;

@@ -185,12 +185,19 @@ static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mo
     return go_on;
 }
 
+static const float *row_of(const Program *base, Value x, size_t row)
+{
+    return cpu_floats((const CpuProgram *)base, x, row);
+}
+
 static bool run_stage(CpuProgram *program, uint64_t callers_mode)
 {
     bool has_chain[ROW_SET_COUNT] = {false};
     for (const Op *op = program->stage; op < program->stage_end; op++) {
         if (cpu_rows(program, op)->count == 0)
             continue;
+        if (op_traits(op->kind)->writes_slot)
+            journal_record(&program->base, op, row_of);
         if (op->kind == OP_TAP) {
             if (!run_tap(program, op, callers_mode))
                 return false;
@@ -241,5 +248,6 @@ const Backend cpu_backend = {
     .release = cpu_release,
     .run = cpu_run,
     .logits = cpu_logits,
+    .replay = cpu_replay,
     .measure = cpu_measure,
 };

@@ -3,6 +3,7 @@
 #define BACKEND_CPU_PROGRAM_H
 
 #include "backend/cpu/kernels.h"
+#include "backend/journal.h"
 #include "base/pool.h"
 
 /* How a value is kept: its rows of floats, then its rows of ActivationBlocks. A value that only
@@ -110,6 +111,7 @@ size_t latent_scratch(const Plan *plan, const Op *op);
 void scan_jobs(CpuProgram *program, const Op *op);
 void convolution_jobs(CpuProgram *program, const Op *op);
 size_t scan_scratch(const Plan *plan, const Op *op);
+gander_status cpu_replay(const Replay *replay, gander_error *err);
 
 /* One row of OP_ROUTE. `scratch` holds three rows of logits. */
 void route(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,

@@ -1,5 +1,6 @@
 #include "backend/ref/ref.h"
 
+#include "backend/journal.h"
 #include "plan/passes.h"
 
 #include <string.h>
@@ -82,11 +83,18 @@ static gander_status ref_compile(const Device *device, Plan *plan, Program **out
     return status;
 }
 
+static const float *row_of(const Program *base, Value x, size_t row)
+{
+    return ref_row((const RefProgram *)base, x, row);
+}
+
 static bool ref_run(Program *base)
 {
     const RefProgram *program = (RefProgram *)base;
     const Batch *batch = base->batch;
     for (const Op *op = base->plan->ops; op < base->plan->ops + base->plan->n_ops; op++) {
+        if (op_traits(op->kind)->writes_slot)
+            journal_record(base, op, row_of);
         for (size_t row = 0; row < batch->rows[op->rows].count; row++)
             ref_compute(program, op, row);
         if (op->kind == OP_TAP &&
@@ -99,6 +107,32 @@ static bool ref_run(Program *base)
 static const float *ref_logits(const Program *base, size_t wanted_row)
 {
     return ref_row((const RefProgram *)base, base->plan->logits, wanted_row);
+}
+
+/* The scratch is a row of results, and then the sums. */
+static void recur(const Replay *replay, const Op *op, void *scratch)
+{
+    const Plan *plan = replay->plan;
+    size_t width = plan_width(plan, op->out[0]);
+    RefProgram program = {{replay->device, plan}, .sums = (double *)scratch + width};
+    Call call = {&program, op, .out = {scratch}, .width = width,
+                 .span = &(Span){.slot = replay->slot}};
+    for (size_t t = 0; t < replay->n_tokens; t++) {
+        for (size_t i = 0; i < MAX_OPERANDS; i++)
+            call.in[i] = replay->journal + t * plan->journal_floats + journal_offset(plan, op, i);
+        for (size_t head = 0; head < op->heads; head++)
+            ref_recur(&call, head);
+    }
+}
+
+static gander_status ref_replay(const Replay *replay, gander_error *err)
+{
+    double *scratch = mem_alloc(3 * replay->plan->journal_floats, sizeof *scratch);
+    if (!scratch)
+        return FAIL_MEMORY(err);
+    journal_replay(replay, recur, scratch);
+    free(scratch);
+    return GANDER_OK;
 }
 
 const Backend ref_backend = {
@@ -114,4 +148,5 @@ const Backend ref_backend = {
     .release = ref_release,
     .run = ref_run,
     .logits = ref_logits,
+    .replay = ref_replay,
 };

@@ -1,0 +1,138 @@
+#include "generate/continuation.h"
+
+#include "text/tokenizer.h"
+
+#include <math.h>
+
+/* The caller's settings, with a ban on the rows that no text ever trained. */
+static gander_status create_sampler(Continuation *c, gander_error *err)
+{
+    const gander_model *model = c->model;
+    gander_sampling sampling = model->sampling;
+    if (c->options.sampling)
+        TRY(options_read(&sampling, sizeof sampling, c->options.sampling, err));
+    size_t n_rows = model->tokenizer ? model->info.vocabulary : 0, n_padding = 0;
+    for (size_t id = 0; id < n_rows; id++)
+        n_padding += tokenizer_is_padding(model->tokenizer, (int32_t)id);
+    gander_logit_bias *biases =
+        arena_alloc(&c->arena, sampling.n_biases + n_padding, sizeof *biases);
+    if (!biases)
+        return FAIL_MEMORY(err);
+    if (sampling.n_biases && !sampling.biases)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_biases is set, but biases is NULL");
+    for (size_t i = 0; i < sampling.n_biases; i++)
+        biases[i] = sampling.biases[i];
+    for (size_t id = 0; n_padding && id < n_rows; id++)
+        if (tokenizer_is_padding(model->tokenizer, (int32_t)id))
+            biases[sampling.n_biases++] = (gander_logit_bias){(int32_t)id, -INFINITY};
+    sampling.size = sizeof sampling;
+    sampling.biases = biases;
+    return gander_sampler_create(&sampling, model->info.vocabulary, &c->sampler, err);
+}
+
+gander_status continuation_init(Continuation *c, const gander_model *model,
+                                const gander_generate_options *options, gander_error *err)
+{
+    *c = (Continuation){model};
+    TRY(options_read(&c->options, sizeof c->options, options, err));
+    if (c->options.n_stops && !c->options.stops)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_stops is set, but stops is NULL");
+    if (c->options.n_stops && !model->tokenizer)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "stop strings need a tokenizer: %s",
+                    model->no_tokenizer.message);
+    if (c->options.top_logprobs > GANDER_MAX_TOP)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "top_logprobs is %zu; ask for at most %d",
+                    c->options.top_logprobs, GANDER_MAX_TOP);
+    TRY(create_sampler(c, err));
+    size_t longest = 0;
+    if (model->tokenizer) {
+        TRY(gander_decoder_create(model->tokenizer, false, &c->decoder, err));
+        longest = 2 * tokenizer_longest_text(model->tokenizer); /* A push, and a flush. */
+    }
+    return stops_init(&c->stops, c->options.stops, c->options.n_stops, longest, &c->arena, err);
+}
+
+void continuation_free(Continuation *c)
+{
+    gander_sampler_free(c->sampler);
+    gander_decoder_free(c->decoder);
+    arena_free(&c->arena);
+    *c = (Continuation){0};
+}
+
+void score_piece(gander_piece *piece, const float *logits, size_t n_logits, gander_candidate *top,
+                 size_t n_top)
+{
+    size_t count = 0;
+    for (size_t id = 0; n_top && id < n_logits; id++) {
+        if (count == n_top && !(logits[id] > logits[top[count - 1].token]))
+            continue;
+        size_t at = count < n_top ? count++ : count - 1;
+        for (; at > 0 && logits[id] > logits[top[at - 1].token]; at--)
+            top[at] = top[at - 1];
+        top[at].token = (int32_t)id;
+    }
+    /* One normaliser for all, so that the token's own entry equals its logprob exactly. */
+    int32_t anchor = count ? top[0].token : piece->token;
+    double offset = (double)gander_logprob(logits, n_logits, anchor);
+    for (size_t i = 0; i < count; i++)
+        top[i].logprob = (float)((double)logits[top[i].token] - logits[anchor] + offset);
+    piece->logprob = piece->token == anchor
+                         ? (float)offset
+                         : (float)((double)logits[piece->token] - logits[anchor] + offset);
+    piece->top = top;
+    piece->n_top = count;
+}
+
+static gander_finish finish_of(const Continuation *c, size_t room)
+{
+    if (!c->options.ignore_eos && model_is_end(c->model, c->piece.token))
+        return GANDER_FINISH_EOS;
+    if (c->n_generated == c->options.max_tokens)
+        return GANDER_FINISH_LENGTH;
+    return room == 0 ? GANDER_FINISH_CONTEXT : GANDER_FINISH_NONE;
+}
+
+/* After a lone BOS the reply begins a text. After anything else, its first space is part of it. */
+static bool begins_text(const Continuation *c, const gander_state *state)
+{
+    return c->n_generated == 1 && state->position == 1 &&
+           state->tokens[0] == gander_tokenizer_bos(c->model->tokenizer);
+}
+
+static void write_text(Continuation *c, const gander_state *state)
+{
+    gander_piece *piece = &c->piece;
+    if (c->decoder && begins_text(c, state))
+        decoder_begin_text(c->decoder);
+    size_t length;
+    if (c->decoder && piece->finish != GANDER_FINISH_EOS) {
+        const char *text = gander_decoder_push(c->decoder, piece->token, &length);
+        stops_add(&c->stops, text, length);
+    }
+    if (c->decoder && piece->finish) {
+        const char *text = gander_decoder_flush(c->decoder, &length);
+        stops_add(&c->stops, text, length);
+    }
+    if (stops_release(&c->stops, piece->finish, &piece->length)) {
+        piece->finish = GANDER_FINISH_STOP;
+        piece->stop = c->stops.matched;
+    }
+    piece->text = c->stops.released;
+}
+
+gander_status continuation_choose(Continuation *c, const gander_state *state, size_t ahead,
+                                  const float *logits, gander_error *err)
+{
+    const gander_model *model = c->model;
+    /* How many tokens can be fed from here, so one more can be chosen. */
+    size_t room =
+        model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
+    TRY(gander_sample(c->sampler, logits, &c->piece.token, err));
+    c->n_generated++;
+    if (c->options.logprobs || c->options.top_logprobs)
+        score_piece(&c->piece, logits, model->info.vocabulary, c->top, c->options.top_logprobs);
+    c->piece.finish = finish_of(c, room);
+    write_text(c, state);
+    return GANDER_OK;
+}
