@@ -31,6 +31,7 @@ typedef struct Arguments {
     const char *seed, *config;
     const char *chat_template, *system, *think;
     bool show_ids;
+    bool no_draft;
     TextList hooks, stops, biases;
     bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
 } Arguments;
@@ -129,6 +130,7 @@ void warn_of_unfit_tokenizer(const gander_model *model);
 /* Fails, before any long work, if --load-state cannot be read or --save-state cannot be written. */
 int check_state_paths(const Arguments *arguments);
 int load_state(const Arguments *arguments, gander_state *state); /* If --load-state is given. */
+int save_state(const Arguments *arguments, const gander_state *state); /* If --save-state is. */
 
 /* Reads the prompt, loads the model and makes a state, empty or from --load-state. The prompt has
  * no tokens only if that state has logits. `need` is what the command wants of a tokenizer when it
@@ -136,9 +138,6 @@ int load_state(const Arguments *arguments, gander_state *state); /* If --load-st
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *sequence);
 gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
 
-/* If --save-state is given, feeds `last`, the token that a generator left over, or NULL, and saves.
- */
-int sequence_save(const Arguments *arguments, const Sequence *sequence, const int32_t *last);
 void sequence_close(Sequence *sequence);
 
 #endif

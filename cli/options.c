@@ -50,6 +50,7 @@ static const Option options[] = {
     {TAKES_SAMPLING, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
     {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable"},
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
+    {TAKES_SAMPLING, 0, "no-draft", NULL, FLAG, AT(no_draft), "check no guessed tokens ahead; the text is the same"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
 
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},

@@ -7,9 +7,14 @@
 
 enum { DEFAULT_TOKENS = 256 };
 
-/* What --json prints at the end. */
 typedef struct Reply {
-    int32_t *tokens;
+ const Arguments *arguments;
+ const Sequence *sequence;
+ int status;
+ gander_usage usage;
+ gander_state *state;
+ /* What --json prints at the end. */
+ int32_t *tokens;
     float *logprobs;
     char *text;
     size_t n_tokens, length, token_capacity, logprob_capacity, text_capacity;
@@ -56,56 +61,77 @@ static void print_json(const Reply *r, size_t prompt_tokens)
            prompt_tokens);
 }
 
-static int stream(const Arguments *a, const Sequence *s, gander_generator *generator, Reply *reply)
+static int show_piece(Reply *reply, const gander_piece *piece)
 {
-    bool has_text = gander_model_tokenizer(s->model, NULL);
-    int status = 0;
-    for (; !status && !reply->finish && !interrupted(); reply->n_tokens += !status) {
-        const gander_piece *piece;
-        gander_error err;
-        if (gander_generate(generator, &piece, &err))
-            return report(&err);
-        reply->finish = piece->finish;
-        if (a->json)
-            status = keep_piece(reply, piece);
-        else if (has_text)
-            print_text(stdout, piece->text, piece->length);
-        else
-            printf("%s%d", reply->n_tokens ? "," : "", piece->token);
-        status = status ? status : flush_output();
-    }
-    return status;
+    const Arguments *a = reply->arguments;
+    if (a->json)
+        return keep_piece(reply, piece);
+    if (gander_model_tokenizer(reply->sequence->model, NULL))
+        print_text(stdout, piece->text, piece->length);
+    else
+        printf("%s%d", reply->n_tokens ? "," : "", piece->token);
+    return flush_output();
 }
 
-static int continue_prompt(const Arguments *a, const Sequence *s, gander_generator *generator,
-                           Reply *reply)
+static void show_progress(const Reply *reply)
 {
-    double start = now();
-    gander_error err;
-    if (sequence_feed_prompt(s, NULL, &err))
-        return report(&err);
-    double fed = now();
-    if (!a->json && a->prompt && isatty(STDOUT_FILENO)) { /* So that the two read as one text. */
+    const Arguments *a = reply->arguments;
+    const gander_usage *usage = &reply->usage;
+    gander_progress bar = progress_bar();
+    bar.report(bar.user, "reading the prompt", usage->read_tokens, usage->prompt_tokens);
+    if (usage->read_tokens == usage->prompt_tokens && !a->json && a->prompt &&
+        isatty(STDOUT_FILENO)) { /* So that the two read as one text. */
         fputs("\033[2m", stdout);
-        print_text(stdout, s->prompt.text, s->prompt.length);
+        print_text(stdout, reply->sequence->prompt.text, reply->sequence->prompt.length);
         fputs("\033[0m", stdout);
     }
-    reply->finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE;
-    int status = stream(a, s, generator, reply);
-    if (status)
-        return status;
+}
+
+static bool listen(void *user, const gander_event *event)
+{
+    Reply *reply = user;
+    reply->usage = *event->usage;
+    if (event->kind == GANDER_EVENT_PROGRESS) {
+        show_progress(reply);
+    } else if (event->kind == GANDER_EVENT_TOKEN) {
+        reply->finish = event->piece->finish;
+        reply->status = show_piece(reply, event->piece);
+        reply->n_tokens += !reply->status;
+    } else if (event->kind == GANDER_EVENT_END) {
+        reply->state = event->state;
+        bool has_begun = reply->n_tokens > 0; /* Then an interrupted reply is still shown. */
+        if (event->error && !reply->status &&
+            !(has_begun && event->error->status == GANDER_ERROR_CANCELLED))
+            reply->status = report(event->error);
+    }
+    return !reply->status && !interrupted();
+}
+
+static int save(const Arguments *a, const Reply *reply)
+{
+    size_t given = gander_state_position(reply->sequence->state) + reply->usage.prompt_tokens;
+    if (gander_state_position(reply->state) < given + reply->n_tokens)
+        warning("the context is full, so %s lacks the last token", a->save_state);
+    return save_state(a, reply->state);
+}
+
+static int conclude(const Arguments *a, const Reply *reply)
+{
+    const gander_usage *usage = &reply->usage;
     if (a->json)
-        print_json(reply, s->prompt.n_tokens);
+        print_json(reply, usage->prompt_tokens);
     else
         putchar('\n');
-    if ((status = flush_output()) || !reply->finish)
+    int status = flush_output();
+    if (status || (reply->state && (status = save(a, reply))) || !reply->finish)
         return status ? status : failure("interrupted");
     if (reply->finish == GANDER_FINISH_CONTEXT)
         fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
     if (isatty(STDERR_FILENO) && reply->n_tokens > 1)
-        fprintf(stderr, "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s]\n",
-                s->prompt.n_tokens, (double)s->prompt.n_tokens / (fed - start), reply->n_tokens,
-                (double)(reply->n_tokens - 1) / (now() - fed));
+        fprintf(stderr, "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",
+                usage->prompt_tokens, (double)usage->prompt_tokens / usage->prompt_seconds,
+                reply->n_tokens, (double)(reply->n_tokens - 1) / usage->reply_seconds,
+                usage->accepted_tokens);
     return 0;
 }
 
@@ -120,16 +146,32 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
         .ignore_eos = a->ignore_eos,
         .logprobs = a->json,
     };
-    gander_generator *generator;
+    Reply reply = {a, s, .finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE};
+    gander_request request = {
+        .size = sizeof request,
+        .tokens = s->prompt.tokens,
+        .n_tokens = s->prompt.n_tokens,
+        .generate = &options,
+        .listener = listen,
+        .user = &reply,
+        .start = a->load_state ? s->state : NULL,
+        .prompt_only = a->n_tokens == 0,
+        .keep_state = a->save_state,
+    };
+    gander_scheduler_options alone = {sizeof alone, .no_cache = true, .no_drafts = a->no_draft};
+    gander_scheduler *scheduler;
     gander_error err;
-    if (gander_generator_create(s->runner, s->state, &options, &generator, &err))
-        return report(&err);
-    Reply reply = {0};
-    int status = continue_prompt(a, s, generator, &reply);
+    if (gander_scheduler_create(s->runner, &alone, &scheduler, &err) ||
+        gander_scheduler_submit(scheduler, &request, NULL, &err))
+        reply.status = report(&err);
+    while (!reply.status && gander_scheduler_step(scheduler))
+        continue;
+    gander_scheduler_free(scheduler);
+    int status = reply.status ? reply.status : conclude(a, &reply);
+    gander_state_free(reply.state);
     free(reply.tokens);
     free(reply.logprobs);
     free(reply.text);
-    gander_generator_free(generator);
     return status;
 }
 
@@ -156,7 +198,7 @@ const Command run_command = {
     "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
     "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
     "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
-    TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
+    TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
         TAKES_SAMPLING | FOR_RUN,
     run,
 };

@@ -86,6 +86,12 @@ int load_state(const Arguments *a, gander_state *state)
     return 0;
 }
 
+int save_state(const Arguments *a, const gander_state *state)
+{
+    gander_error err;
+    return a->save_state && gander_state_save(state, a->save_state, &err) ? report(&err) : 0;
+}
+
 static int check_has_start(const Arguments *a, const Sequence *s)
 {
     if (s->prompt.n_tokens || gander_state_logits(s->state))
@@ -122,20 +128,6 @@ gander_status sequence_feed_prompt(const Sequence *s, float *all_logits, gander_
     gander_input input = {sizeof input, s->state, s->prompt.tokens, s->prompt.n_tokens, all_logits};
     gander_progress progress = progress_bar();
     return gander_feed(s->runner, &input, &progress, err);
-}
-
-int sequence_save(const Arguments *a, const Sequence *s, const int32_t *last)
-{
-    if (!a->save_state)
-        return 0;
-    gander_error err;
-    gander_input input = {sizeof input, s->state, last, 1};
-    gander_status status = last ? gander_step(s->runner, &input, 1, &err) : GANDER_OK;
-    if (status == GANDER_ERROR_CONTEXT)
-        warning("the context is full, so %s lacks the last token", a->save_state);
-    else if (status)
-        return report(&err);
-    return gander_state_save(s->state, a->save_state, &err) ? report(&err) : 0;
 }
 
 void sequence_close(Sequence *s)

@@ -96,7 +96,7 @@ static int trace(const Arguments *a)
     if (!status)
         status = trace_sequence(a, &s);
     if (!status)
-        status = sequence_save(a, &s, NULL);
+        status = save_state(a, s.state);
     sequence_close(&s);
     return status;
 }

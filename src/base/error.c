@@ -79,6 +79,13 @@ gander_status options_read(void *own, size_t own_size, const void *given, gander
     return GANDER_OK;
 }
 
+void options_write(void *given, const void *own, size_t own_size)
+{
+    size_t size = *(size_t *)given;
+    memcpy(given, own, size < own_size ? size : own_size);
+    *(size_t *)given = size;
+}
+
 gander_status progress_report(const gander_progress *progress, const char *task, uint64_t done,
                               uint64_t total, gander_error *err)
 {

@@ -45,6 +45,9 @@ gander_status error_at(gander_error *err, gander_status status, const char *plac
  * a later release must be zero. */
 gander_status options_read(void *own, size_t own_size, const void *given, gander_error *err);
 
+/* Fills as much of the caller's struct as both releases know, and keeps its size. */
+void options_write(void *given, const void *own, size_t own_size);
+
 /* Calls `progress`, which may be NULL or empty, and fails if it asks to stop. */
 gander_status progress_report(const gander_progress *progress, const char *task, uint64_t done,
                               uint64_t total, gander_error *err);

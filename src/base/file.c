@@ -87,6 +87,20 @@ const char *path_file_name(const char *path)
     return slash ? slash + 1 : path;
 }
 
+gander_status path_make_folders(const char *path, unsigned mode, gander_error *err)
+{
+    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        char *folder = strndup(path, (size_t)(slash - path));
+        if (!folder)
+            return FAIL_MEMORY(err);
+        bool exists = mkdir(folder, mode) == 0 || errno == EEXIST;
+        gander_status status = exists ? GANDER_OK : FAIL_ERRNO(err, "create", folder);
+        free(folder);
+        TRY(status);
+    }
+    return GANDER_OK;
+}
+
 char *path_folder(const char *path)
 {
     const char *slash = strrchr(path, '/');

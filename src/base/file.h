@@ -31,6 +31,9 @@ bool path_has_suffix(const char *path, const char *suffix);
 const char *path_file_name(const char *path);
 char *path_folder(const char *path); /* "." for a bare name; NULL when out of memory. */
 
+/* Makes each missing folder that a '/' in `path` ends. */
+gander_status path_make_folders(const char *path, unsigned mode, gander_error *err);
+
 /* A file that appears under its name only once it is complete. A device or pipe is written
  * directly. */
 typedef struct OutputFile {

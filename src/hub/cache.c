@@ -66,7 +66,7 @@ gander_status cache_write_ref(const Cache *cache, const char *commit, gander_err
     Path path;
     OutputFile file;
     TRY(ref_path(cache, path, err));
-    TRY(path_make_folders(path, err));
+    TRY(path_make_folders(path, 0777, err));
     TRY(output_open(&file, path, err));
     return output_close(&file, output_write(&file, commit, SHA1_DIGITS, err), err);
 }
@@ -87,7 +87,7 @@ gander_status cache_lock(const Cache *cache, const RepoFile *file, const gander_
     Path path, task;
     TRY(path_format(path, err, "%s/%s.lock", cache->locks, blob_name(file)));
     TRY(path_format(task, err, "waiting for another download of %s", path_file_name(file->path)));
-    TRY(path_make_folders(path, err));
+    TRY(path_make_folders(path, 0777, err));
     for (;;) {
         *lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0664);
         if (*lock < 0)
@@ -107,7 +107,7 @@ gander_status cache_link(const Cache *cache, const RepoFile *file, const char *e
         if (*c == '/')
             strncat(ascent, "../", sizeof ascent - strlen(ascent) - 1);
     TRY(path_format(target, err, "%s../../blobs/%s", ascent, blob_name(file)));
-    TRY(path_make_folders(entry, err));
+    TRY(path_make_folders(entry, 0777, err));
     unlink(entry); /* A broken link or a damaged copy may be in the way. */
     if (symlink(target, entry) == 0)
         return GANDER_OK;

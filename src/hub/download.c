@@ -101,7 +101,7 @@ gander_status download_blob(Client *client, const char *commit, const RepoFile *
     Download download = {.client = client, .file = file};
     TRY(client_file_url(client, commit, file->path, download.url, err));
     TRY(path_format(download.partial, err, "%s.gander-part", blob));
-    TRY(path_make_folders(blob, err));
+    TRY(path_make_folders(blob, 0777, err));
     download.fd = open(download.partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     if (download.fd < 0)
         return FAIL_ERRNO(err, "write", download.partial);

@@ -117,7 +117,7 @@ static void print_entry(FILE *stream, const RepoFile *file)
 gander_status listing_write(const Listing *listing, const char *path, gander_error *err)
 {
     OutputFile file;
-    TRY(path_make_folders(path, err));
+    TRY(path_make_folders(path, 0777, err));
     TRY(output_open(&file, path, err));
     fprintf(file.stream, "{\"format_version\": %d, \"files\": {", RECORD_VERSION);
     for (size_t i = 0; i < listing->count; i++) {

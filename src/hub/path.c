@@ -17,17 +17,6 @@ gander_status path_format(Path out, gander_error *err, const char *format, ...)
     return GANDER_OK;
 }
 
-gander_status path_make_folders(const char *path, gander_error *err)
-{
-    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        Path folder;
-        TRY(path_format(folder, err, "%.*s", (int)(slash - path), path));
-        if (mkdir(folder, 0777) != 0 && errno != EEXIST)
-            return FAIL_ERRNO(err, "create", folder);
-    }
-    return GANDER_OK;
-}
-
 bool path_stays_inside(const char *path)
 {
     while (path) {

@@ -212,17 +212,9 @@ const gander_tokenizer *gander_model_tokenizer(const gander_model *model, gander
     return model->tokenizer;
 }
 
-/* Fills as much of the caller's struct as both releases know, and keeps its size. */
-static void write_sized(void *given, const void *own, size_t own_size)
-{
-    size_t size = *(size_t *)given;
-    memcpy(given, own, min_size(size, own_size));
-    *(size_t *)given = size;
-}
-
 void gander_model_sampling(const gander_model *model, gander_sampling *sampling)
 {
-    write_sized(sampling, &model->sampling, sizeof model->sampling);
+    options_write(sampling, &model->sampling, sizeof model->sampling);
 }
 
 gander_status gander_model_plan(const gander_model *model, char **text, gander_error *err)
@@ -254,6 +246,6 @@ gander_status gander_measure_limits(const gander_model *model, gander_limits *li
         device->backend->measure(device, model->main_type, memory, size, &found, err);
     if (own_memory)
         pages_free(memory, size);
-    write_sized(limits, &found, sizeof found);
+    options_write(limits, &found, sizeof found);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-static gander_status check_input(const gander_model *model, const gander_input *input,
+gander_status step_check_input(const gander_model *model, const gander_input *input,
                                  gander_error *err)
 {
     const gander_state *state = input->state;
@@ -49,7 +49,7 @@ static gander_status read_inputs(gander_runner *runner, const gander_input *inpu
         const void *given = (const uint8_t *)inputs + runner->n_parts * inputs->size;
         part->fed = 0;
         TRY(options_read(&part->input, sizeof part->input, given, err));
-        TRY(check_input(runner->model, &part->input, err));
+        TRY(step_check_input(runner->model, &part->input, err));
     }
     if (has_repeated_state(runner))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a state is given twice in one step; fork it");
@@ -199,7 +199,7 @@ gander_status gander_feed(gander_runner *runner, const gander_input *input,
     const gander_model_info *info = &runner->model->info;
     gander_input whole;
     TRY(options_read(&whole, sizeof whole, input, err));
-    TRY(check_input(runner->model, &whole, err));
+    TRY(step_check_input(runner->model, &whole, err));
     for (size_t done = 0; done < whole.n_tokens; done += info->chunk) {
         TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
         size_t n = min_size(info->chunk, whole.n_tokens - done);

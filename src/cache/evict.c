@@ -1,0 +1,127 @@
+/* Keeping the cache within its bytes. What goes first is what spares the least work for its size,
+ * and has waited longest, so a run of snapshots thins out with age. */
+#include "cache/cache.h"
+
+enum {
+    MOST_GHOSTS = 256,
+    STEP_TOKENS = 64, /* What any hit spares, as tokens: a step, and the wait for it. */
+    BRANCH_WORTH = 4,
+    YOUTH = 8, /* Requests over which age hardly matters. */
+};
+
+typedef enum Tier { IN_MEMORY, IN_FOLDER, GHOSTS } Tier;
+
+static bool is_in(const Entry *entry, Tier tier)
+{
+    if (!entry)
+        return false;
+    return tier == IN_MEMORY   ? entry->state != NULL
+           : tier == IN_FOLDER ? entry->file.bytes != 0
+                               : !entry->state && !entry->file.bytes;
+}
+
+static double worth(const PrefixCache *cache, const Entry *entry, Tier tier)
+{
+    double age = (double)(cache->clock - entry->used + YOUTH);
+    if (tier == GHOSTS)
+        return 1 / age;
+    const Node *node = entry->node, *before = node->parent;
+    while (before->parent && !is_in(before->entry, tier))
+        before = before->parent;
+    size_t spared = node->depth - before->depth;
+    uint64_t own_pages = node->child ? 0 : spared * cache->model->info.cache_bytes_per_token;
+    uint64_t bytes =
+        tier == IN_FOLDER ? entry->file.bytes : state_own_bytes(entry->state) + own_pages;
+    return (double)(spared + STEP_TOKENS) * (entry->is_branch ? BRANCH_WORTH : 1) /
+           ((double)bytes * age * age);
+}
+
+static Entry *least_worth(const PrefixCache *cache, Tier tier)
+{
+    Entry *least = NULL;
+    double lowest = 0;
+    for (size_t i = 0; i < cache->n_entries; i++) {
+        Entry *entry = cache->entries[i];
+        if (!is_in(entry, tier))
+            continue;
+        double value = worth(cache, entry, tier);
+        if (!least || value < lowest) {
+            least = entry;
+            lowest = value;
+        }
+    }
+    return least;
+}
+
+void entry_drop_file(PrefixCache *cache, Entry *entry)
+{
+    if (!entry->file.bytes)
+        return;
+    cache->n_files--;
+    cache->n_ghosts += !entry->state;
+    cache->file_bytes -= entry->file.bytes;
+    folder_remove(cache->folder, &entry->file);
+}
+
+static void free_state(PrefixCache *cache, Entry *entry)
+{
+    cache->n_states--;
+    cache->n_ghosts += !entry->file.bytes;
+    cache->state_bytes -= state_own_bytes(entry->state) + state_uncount_pages(entry->state);
+    gander_state_free(entry->state);
+    entry->state = NULL;
+}
+
+void entry_drop_state(PrefixCache *cache, Entry *entry)
+{
+    if (!entry->state)
+        return;
+    if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
+        entry_drop_file(cache, entry);
+    free_state(cache, entry);
+}
+
+void entry_free(PrefixCache *cache, Entry *entry)
+{
+    if (entry->state)
+        free_state(cache, entry);
+    cache->n_ghosts -= !entry->file.bytes;
+    Entry *last = cache->entries[--cache->n_entries];
+    cache->entries[last->index = entry->index] = last;
+    entry->node->entry = NULL;
+    tree_prune(&cache->tree, entry->node);
+    free(entry);
+}
+
+uint64_t cache_bytes(const PrefixCache *cache)
+{
+    return cache->state_bytes + cache->tree.bytes + cache->n_entries * sizeof(Entry);
+}
+
+bool cache_make_room(PrefixCache *cache, uint64_t bytes)
+{
+    if (bytes > cache->room)
+        return false;
+    for (Entry *victim; cache_bytes(cache) + bytes > cache->room; cache->evictions++) {
+        if (!(victim = least_worth(cache, IN_MEMORY)))
+            return false;
+        entry_drop_state(cache, victim);
+    }
+    return true;
+}
+
+bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
+{
+    if (bytes > cache->file_room)
+        return false;
+    while (cache->file_bytes + bytes > cache->file_room)
+        entry_drop_file(cache, least_worth(cache, IN_FOLDER));
+    return true;
+}
+
+/* A ghost costs only its tokens, but those must not crowd out states. */
+void cache_bury_ghosts(PrefixCache *cache)
+{
+    while (cache->n_ghosts > MOST_GHOSTS || (cache->n_ghosts && cache->tree.bytes > cache->room / 8))
+        entry_free(cache, least_worth(cache, GHOSTS));
+}

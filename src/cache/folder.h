@@ -1,0 +1,41 @@
+/* The prefix cache's files. Each is a whole state file, which a thread of the folder's own writes,
+ * so that no request waits for the disk and no file depends on another. */
+#ifndef CACHE_FOLDER_H
+#define CACHE_FOLDER_H
+
+#include "runtime/state_file.h"
+
+typedef struct Folder Folder;
+
+typedef struct CacheFile CacheFile;
+struct CacheFile {
+    uint64_t name;
+    uint64_t bytes; /* 0 if there is no file. */
+    /* The folder's own, until the file is settled. */
+    const gander_state *unwritten;
+    CacheFile *next;
+    bool failed;
+};
+
+gander_status folder_open(const char *path, const gander_model *model, Folder **out,
+                          gander_error *err);
+void folder_close(Folder *folder); /* Writes what is left first. */
+
+/* Shows each sound file to `found`, and removes the damaged ones. */
+typedef gander_status FileFound(void *context, CacheFile file, const StateSummary *summary,
+                                gander_error *err);
+gander_status folder_scan(Folder *folder, FileFound *found, void *context, gander_error *err);
+
+/* `file` and `state` must stay as they are until folder_settle() or folder_remove(). */
+void folder_write(Folder *folder, CacheFile *file, const gander_state *state);
+
+/* Waits for the file to be written, and returns whether it was. */
+bool folder_settle(Folder *folder, CacheFile *file);
+void folder_remove(Folder *folder, CacheFile *file);
+
+gander_status folder_load(Folder *folder, const CacheFile *file, gander_state **out,
+                          gander_error *err);
+
+void folder_count(Folder *folder, size_t *unwritten, uint64_t *failures);
+
+#endif

@@ -1,0 +1,174 @@
+/* Putting states in the cache. */
+#include "cache/cache.h"
+
+static Entry *find_entry(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+{
+    size_t matched;
+    const Node *node = tree_match(&cache->tree, tokens, n_tokens, &matched);
+    return matched == n_tokens && node->depth == n_tokens ? node->entry : NULL;
+}
+
+/* A new entry is a ghost. NULL when out of memory. */
+static Entry *entry_for(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+{
+    Entry *entry = find_entry(cache, tokens, n_tokens);
+    if (entry || !RESERVE(cache->entries, cache->capacity, cache->n_entries + 1) ||
+        !(entry = mem_alloc(1, sizeof *entry)))
+        return entry;
+    if (!(entry->node = tree_insert(&cache->tree, tokens, n_tokens))) {
+        free(entry);
+        return NULL;
+    }
+    entry->index = cache->n_entries++;
+    cache->n_ghosts++;
+    return entry->node->entry = cache->entries[entry->index] = entry;
+}
+
+static gander_status add_file(void *context, CacheFile file, const StateSummary *summary,
+                              gander_error *err)
+{
+    PrefixCache *cache = context;
+    if (summary->position == 0 || find_entry(cache, summary->tokens, summary->position))
+        return GANDER_OK;
+    Entry *entry = entry_for(cache, summary->tokens, summary->position);
+    if (!entry)
+        return FAIL_MEMORY(err);
+    entry->file = file;
+    entry->has_logits = summary->has_logits;
+    entry->shifted_at = summary->shifted_at;
+    entry->kept = state_kept(&(gander_state){cache->model, .keep = summary->keep});
+    cache->n_ghosts--;
+    cache->n_files++;
+    cache->file_bytes += file.bytes;
+    return GANDER_OK;
+}
+
+gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
+                         uint64_t file_room, gander_error *err)
+{
+    *cache = (PrefixCache){model, .file_room = file_room};
+    if (!folder)
+        return GANDER_OK;
+    TRY(folder_open(folder, model, &cache->folder, err));
+    TRY(folder_scan(cache->folder, add_file, cache, err));
+    cache_make_file_room(cache, 0);
+    return GANDER_OK;
+}
+
+void cache_close(PrefixCache *cache)
+{
+    folder_close(cache->folder);
+    while (cache->n_entries)
+        entry_free(cache, cache->entries[cache->n_entries - 1]);
+    free(cache->entries);
+    *cache = (PrefixCache){0};
+}
+
+/* Whether what is known of the entry says all that `state` would, but for a mark. */
+static bool covers(const Entry *entry, const gander_state *state)
+{
+    return (entry->has_logits || !state->has_logits) &&
+           (!state->shifted_at || entry->kept == state_kept(state));
+}
+
+static void write_file(PrefixCache *cache, Entry *entry, const gander_state *state)
+{
+    if (!cache->folder || entry->file.bytes || !cache_make_file_room(cache, state_file_bytes(state)))
+        return;
+    folder_write(cache->folder, &entry->file, state);
+    cache->n_ghosts -= !entry->state;
+    cache->n_files++;
+    cache->file_bytes += entry->file.bytes;
+}
+
+/* Makes room for `state`. Returns NULL if it need not or cannot be in memory; in
+ * the second case it still goes to the folder. */
+static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint64_t bytes, bool is_branch, bool with_mark)
+{
+ cache_bury_ghosts(cache);
+    Entry *entry = state->position && !state->invalid
+                       ? entry_for(cache, state->tokens, state->position)
+                       : NULL;
+    if (!entry)
+        return NULL;
+    entry->used = cache->clock;
+    entry->is_branch |= is_branch;
+    bool adds_mark = with_mark && entry->state && !entry->state->mark.is_set &&
+                     (state->has_logits || !entry->has_logits);
+    if (entry->state && covers(entry, state) && !adds_mark)
+        return NULL;
+    if (!covers(entry, state))
+        entry_drop_file(cache, entry);
+    entry_drop_state(cache, entry);
+    entry->has_logits = state->has_logits || (entry->file.bytes && entry->has_logits);
+    entry->shifted_at = state->shifted_at;
+    entry->kept = state_kept(state);
+    if (entry->has_logits && !state->has_logits)
+        return NULL; /* Its file is the better one. */
+    if (cache_make_room(cache, bytes))
+        return entry;
+    write_file(cache, entry, state);
+    if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
+        entry_drop_file(cache, entry);
+    return NULL;
+}
+
+static void fill_entry(PrefixCache *cache, Entry *entry, gander_state *state)
+{
+    cache->n_ghosts -= !entry->file.bytes;
+    cache->n_states++;
+    cache->state_bytes += state_own_bytes(state) + state_count_pages(state);
+    entry->state = state;
+    write_file(cache, entry, state);
+}
+
+void cache_keep(PrefixCache *cache, gander_state *state, bool is_branch, bool with_mark)
+{
+    with_mark &= state->mark.is_set;
+    /* The pages are a running job's, and the room already allows for them. */
+    uint64_t bytes = state_own_bytes(state) - mark_bytes(state);
+ Entry *entry = prepare_entry(cache, state, bytes, is_branch, with_mark);
+    gander_state *copy;
+    if (!entry || gander_state_fork(state, &copy, NULL) != GANDER_OK)
+        return;
+    if (with_mark) {
+        copy->mark = state->mark;
+        state->mark = (Mark){0};
+    }
+    fill_entry(cache, entry, copy);
+}
+
+void cache_adopt(PrefixCache *cache, gander_state *state)
+{
+    if (!state->mark.is_set)
+        gander_state_unmark(state);
+    uint64_t bytes = state_own_bytes(state) + state_uncounted_bytes(state);
+ Entry *entry = prepare_entry(cache, state, bytes, false, state->mark.is_set);
+    if (entry)
+        fill_entry(cache, entry, state);
+    else
+        gander_state_free(state);
+}
+
+void cache_touch(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+{
+    Entry *entry = find_entry(cache, tokens, n_tokens);
+    if (entry) {
+        entry->used = cache->clock;
+        entry->is_branch = true;
+    }
+}
+
+gander_state *cache_read_file(PrefixCache *cache, Entry *entry)
+{
+    cache_make_room(cache, entry->file.bytes);
+    gander_state *state = NULL;
+    if (entry->file.bytes && folder_load(cache->folder, &entry->file, &state, NULL) == GANDER_OK &&
+        find_entry(cache, state->tokens, state->position) == entry &&
+        state->has_logits == entry->has_logits && state->shifted_at == entry->shifted_at &&
+        covers(entry, state))
+        return state;
+    gander_state_free(state);
+    entry_drop_file(cache, entry);
+    return NULL;
+}

@@ -1,0 +1,36 @@
+/* A radix tree of token sequences. */
+#ifndef CACHE_TREE_H
+#define CACHE_TREE_H
+
+#include "base/memory.h"
+
+typedef struct Node Node;
+struct Node {
+    Node *parent, *child, *sibling;
+    int32_t *tokens; /* Those that lead here from the parent. */
+    size_t length, depth;
+    struct Entry *entry; /* What is known of the sequence that ends here, or NULL. */
+    size_t spelled;      /* Scratch for respell.c. */
+};
+
+/* A zeroed Tree is empty. */
+typedef struct Tree {
+    Node root;
+    size_t bytes;
+} Tree;
+
+/* Follows `tokens` as far as the tree does. Returns the node that holds the last one matched. */
+Node *tree_match(Tree *tree, const int32_t *tokens, size_t n_tokens, size_t *matched);
+
+/* The node at which exactly these tokens end. NULL when out of memory. */
+Node *tree_insert(Tree *tree, const int32_t *tokens, size_t n_tokens);
+
+/* Removes `node` and its ancestors, for as long as they have no entry and no child. */
+void tree_prune(Tree *tree, Node *node);
+
+/* The node after `node` in a walk of all below `top`, or NULL. `descend` includes its children. */
+Node *tree_next(const Node *top, const Node *node, bool descend);
+
+size_t common_prefix(const int32_t *a, const int32_t *b, size_t most);
+
+#endif

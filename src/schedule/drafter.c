@@ -1,0 +1,100 @@
+#include "schedule/drafter.h"
+
+enum {
+    GRAM = 3,
+    HASH_BITS = 14,
+    MOST_CANDIDATES = 16,
+    LONGEST_MATCH = 32, /* A match of this length is not compared with others. */
+};
+
+static const float LEARNING_RATE = 0.125f;
+
+static size_t class_of(size_t match)
+{
+    return match < 4 ? 0 : match < 6 ? 1 : match < 8 ? 2 : match < 12 ? 3 : 4;
+}
+
+static float chance_of(const Drafter *d, size_t match)
+{
+    static const float expected[N_MATCH_CLASSES] = {0.25f, 0.4f, 0.55f, 0.7f, 0.85f};
+    return expected[class_of(match)] + d->surprise[class_of(match)];
+}
+
+static size_t hash_before(const int32_t *tokens, size_t end)
+{
+    uint32_t hash = 0;
+    for (size_t i = end - GRAM; i < end; i++)
+        hash = (hash + (uint32_t)tokens[i]) * 0x9e3779b1u;
+    return hash >> (32 - HASH_BITS);
+}
+
+static size_t match_length(const int32_t *tokens, size_t source, size_t end)
+{
+    size_t length = 0;
+    while (length < min_size(source, LONGEST_MATCH) &&
+           tokens[source - 1 - length] == tokens[end - 1 - length])
+        length++;
+    return length;
+}
+
+/* Of matches that are as long, the latest wins. */
+static void find_source(Drafter *d, const int32_t *tokens, size_t end)
+{
+    size_t candidate = d->earlier[end];
+    for (size_t i = 0; candidate && i < MOST_CANDIDATES && d->match < LONGEST_MATCH; i++) {
+        size_t length = match_length(tokens, candidate, end);
+        if (length >= GRAM && length > d->match) {
+            d->source = candidate;
+            d->match = length;
+        }
+        candidate = d->earlier[candidate];
+    }
+}
+
+static void learn(Drafter *d, const int32_t *tokens, size_t position)
+{
+    bool right = tokens[d->source] == tokens[position];
+    d->surprise[class_of(d->match)] += LEARNING_RATE * ((float)right - chance_of(d, d->match));
+    d->source++;
+    d->match = right ? d->match + 1 : 0;
+}
+
+/* A prompt's own repetitions say little of the reply's, so they are indexed but not learnt from. */
+static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
+{
+    bool is_prompt = d->n_seen == 0;
+    while (d->n_seen < n_tokens) {
+        if (d->match)
+            learn(d, tokens, d->n_seen);
+        size_t end = ++d->n_seen;
+        if (end < GRAM)
+            continue;
+        uint32_t *latest = &d->latest[hash_before(tokens, end)];
+        d->earlier[end] = *latest;
+        *latest = (uint32_t)end;
+        if (!is_prompt || end == n_tokens)
+            find_source(d, tokens, end);
+    }
+}
+
+Draft drafter_guess(Drafter *d, const int32_t *tokens, size_t n_tokens)
+{
+    Draft draft = {0};
+    if (n_tokens >= UINT32_MAX || !RESERVE(d->earlier, d->capacity, n_tokens + 1) ||
+        (!d->latest && !(d->latest = mem_alloc((size_t)1 << HASH_BITS, sizeof *d->latest))))
+        return draft;
+    catch_up(d, tokens, n_tokens);
+    for (float chance = 1; d->match && draft.count < LONGEST_DRAFT; draft.count++) {
+        size_t from = d->source + draft.count; /* A short cycle runs on into the draft itself. */
+        draft.tokens[draft.count] = from < n_tokens ? tokens[from] : draft.tokens[from - n_tokens];
+        draft.chances[draft.count] = chance *= chance_of(d, d->match + draft.count);
+    }
+    return draft;
+}
+
+void drafter_free(Drafter *d)
+{
+    free(d->latest);
+    free(d->earlier);
+    *d = (Drafter){0};
+}

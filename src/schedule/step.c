@@ -1,0 +1,105 @@
+/* One step for all running jobs: every reply gets a token, and prompts get what is left. */
+#include "schedule/scheduler.h"
+
+enum {
+    PROMPT_BESIDE_REPLIES = 128, /* Enough for an efficient GEMM, and a short pause for them. */
+    IDLE_TOKENS = 32,            /* A request that arrives waits for no more than these. */
+};
+
+float *take_logit_rows(gander_scheduler *s, size_t count)
+{
+    s->n_logit_rows += count;
+    return s->logits + (s->n_logit_rows - count) * s->model->info.vocabulary;
+}
+
+void add_share(gander_scheduler *s, Job *job, gander_input input)
+{
+    input.size = sizeof input;
+    input.state = job->state;
+    s->shares[s->n_inputs].job = job;
+    s->inputs[s->n_inputs++] = input;
+}
+
+static bool is_replying(const Job *job)
+{
+    return job->phase == PHASE_REPLYING || job->phase == PHASE_CLOSING;
+}
+
+static bool has_share(const gander_scheduler *s, const Job *job)
+{
+    for (size_t i = 0; i < s->n_inputs; i++)
+        if (s->shares[i].job == job)
+            return true;
+    return false;
+}
+
+/* Short pieces go first, with up to half of the tokens, so that they do not wait for a long prompt.
+ * The rest goes by age, since a prompt is of use only once it is whole. */
+static void plan_prompts(gander_scheduler *s, size_t most)
+{
+    size_t taken = 0;
+    for (size_t i = 0; i < s->n_running; i++) {
+        Job *job = s->running[i];
+        if (job->phase == PHASE_READING && taken + tokens_to_halt(job) <= most / 2)
+            taken += plan_reading(s, job, most);
+    }
+    for (size_t i = 0; i < s->n_running; i++)
+        if (s->running[i]->phase == PHASE_READING && !has_share(s, s->running[i]))
+            taken += plan_reading(s, s->running[i], most - taken);
+}
+
+static void plan(gander_scheduler *s)
+{
+    size_t n_replying = 0, n_reading = 0, chunk = s->model->info.chunk;
+    for (size_t i = 0; i < s->n_running; i++) {
+        n_replying += is_replying(s->running[i]);
+        n_reading += s->running[i]->phase == PHASE_READING;
+    }
+    /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
+    bool may_draft = !s->options.no_drafts && !s->runner->n_hooks && n_reading == 0;
+    s->n_inputs = s->n_logit_rows = 0;
+    for (size_t i = 0; i < s->n_running; i++)
+        if (is_replying(s->running[i]) )
+            plan_replying(s, s->running[i], n_replying, may_draft);
+    plan_prompts(s, min_size(chunk, s->idle_job  ? IDLE_TOKENS
+                                    : n_replying ? PROMPT_BESIDE_REPLIES
+                                                 : chunk));
+}
+
+/* When the system has less memory than the budget, the cache goes first, and then the last job. */
+static void run(gander_scheduler *s)
+{
+    gander_error err;
+    gander_status status;
+    while (s->n_inputs && (status = gander_step(s->runner, s->inputs, s->n_inputs, &err))) {
+        if (status == GANDER_ERROR_MEMORY && s->cache.n_states) {
+            s->cache.room = 0;
+            cache_make_room(&s->cache, 0);
+            continue;
+        }
+        for (size_t left = status == GANDER_ERROR_MEMORY ? s->n_inputs - 1 : 0; s->n_inputs > left;) {
+            Job *job = s->shares[--s->n_inputs].job;
+            job->error = err;
+            job_check(job, status);
+        }
+    }
+}
+
+void step_jobs(gander_scheduler *s)
+{
+    for (size_t i = 0; i < s->n_running; i++)
+        if (s->running[i]->phase == PHASE_WAITING)
+            begin_reading(s, s->running[i]);
+    for (size_t i = 0; i < s->n_running; i++)
+        job_heed_cancellation(s->running[i]);
+    plan(s);
+    fit_cache(s);
+    run(s);
+    s->totals.steps += s->n_inputs > 0;
+    for (size_t i = 0; i < s->n_inputs; i++) {
+        Job *job = s->shares[i].job;
+        job->usage.shifts += job->state->dropped > job->usage.dropped_tokens;
+        job->usage.dropped_tokens = job->state->dropped;
+        (job->phase == PHASE_READING ? take_reading : take_replying)(s, job, &s->inputs[i]);
+    }
+}
