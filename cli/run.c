@@ -8,13 +8,13 @@
 enum { DEFAULT_TOKENS = 256 };
 
 typedef struct Reply {
- const Arguments *arguments;
- const Sequence *sequence;
- int status;
- gander_usage usage;
- gander_state *state;
- /* What --json prints at the end. */
- int32_t *tokens;
+    const Arguments *arguments;
+    const Sequence *sequence;
+    int status;
+    gander_usage usage;
+    gander_state *state;
+    /* What --json prints at the end. */
+    int32_t *tokens;
     float *logprobs;
     char *text;
     size_t n_tokens, length, token_capacity, logprob_capacity, text_capacity;
@@ -128,7 +128,8 @@ static int conclude(const Arguments *a, const Reply *reply)
     if (reply->finish == GANDER_FINISH_CONTEXT)
         fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
     if (isatty(STDERR_FILENO) && reply->n_tokens > 1)
-        fprintf(stderr, "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",
+        fprintf(stderr,
+                "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",
                 usage->prompt_tokens, (double)usage->prompt_tokens / usage->prompt_seconds,
                 reply->n_tokens, (double)(reply->n_tokens - 1) / usage->reply_seconds,
                 usage->accepted_tokens);

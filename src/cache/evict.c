@@ -122,6 +122,7 @@ bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
 /* A ghost costs only its tokens, but those must not crowd out states. */
 void cache_bury_ghosts(PrefixCache *cache)
 {
-    while (cache->n_ghosts > MOST_GHOSTS || (cache->n_ghosts && cache->tree.bytes > cache->room / 8))
+    while (cache->n_ghosts > MOST_GHOSTS ||
+           (cache->n_ghosts && cache->tree.bytes > cache->room / 8))
         entry_free(cache, least_worth(cache, GHOSTS));
 }

@@ -97,7 +97,8 @@ gander_status folder_open(const char *path, const gander_model *model, Folder **
     Folder *folder = mem_alloc(1, sizeof *folder);
     if (!folder)
         return FAIL_MEMORY(err);
-    *folder = (Folder){model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *folder =
+        (Folder){model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     gander_status status = make_subfolder(folder, path, err);
     if (status == GANDER_OK && pthread_create(&folder->writer, NULL, write_files, folder) != 0)
         status = FAIL(err, GANDER_ERROR_MEMORY, "cannot start a thread for the cache folder");

@@ -73,7 +73,8 @@ static bool covers(const Entry *entry, const gander_state *state)
 
 static void write_file(PrefixCache *cache, Entry *entry, const gander_state *state)
 {
-    if (!cache->folder || entry->file.bytes || !cache_make_file_room(cache, state_file_bytes(state)))
+    if (!cache->folder || entry->file.bytes ||
+        !cache_make_file_room(cache, state_file_bytes(state)))
         return;
     folder_write(cache->folder, &entry->file, state);
     cache->n_ghosts -= !entry->state;
@@ -83,9 +84,10 @@ static void write_file(PrefixCache *cache, Entry *entry, const gander_state *sta
 
 /* Makes room for `state`. Returns NULL if it need not or cannot be in memory; in
  * the second case it still goes to the folder. */
-static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint64_t bytes, bool is_branch, bool with_mark)
+static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint64_t bytes,
+                            bool is_branch, bool with_mark)
 {
- cache_bury_ghosts(cache);
+    cache_bury_ghosts(cache);
     Entry *entry = state->position && !state->invalid
                        ? entry_for(cache, state->tokens, state->position)
                        : NULL;
@@ -127,7 +129,7 @@ void cache_keep(PrefixCache *cache, gander_state *state, bool is_branch, bool wi
     with_mark &= state->mark.is_set;
     /* The pages are a running job's, and the room already allows for them. */
     uint64_t bytes = state_own_bytes(state) - mark_bytes(state);
- Entry *entry = prepare_entry(cache, state, bytes, is_branch, with_mark);
+    Entry *entry = prepare_entry(cache, state, bytes, is_branch, with_mark);
     gander_state *copy;
     if (!entry || gander_state_fork(state, &copy, NULL) != GANDER_OK)
         return;
@@ -143,7 +145,7 @@ void cache_adopt(PrefixCache *cache, gander_state *state)
     if (!state->mark.is_set)
         gander_state_unmark(state);
     uint64_t bytes = state_own_bytes(state) + state_uncounted_bytes(state);
- Entry *entry = prepare_entry(cache, state, bytes, false, state->mark.is_set);
+    Entry *entry = prepare_entry(cache, state, bytes, false, state->mark.is_set);
     if (entry)
         fill_entry(cache, entry, state);
     else

@@ -15,8 +15,6 @@ typedef char Commit[SHA1_DIGITS + 1];
 /* Fails if the result does not fit. */
 gander_status path_format(Path out, gander_error *err, const char *format, ...) PRINTF_LIKE(3);
 
-
-
 /* Whether `path` is relative and has no part that is empty, "." or "..". NULL is not. */
 bool path_stays_inside(const char *path);
 

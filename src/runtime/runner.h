@@ -42,7 +42,8 @@ struct gander_runner {
 gander_status runner_compile(gander_runner *runner, gander_error *err);
 
 /* Whether a step would take `input`, memory aside. */
-gander_status step_check_input(const gander_model *model, const gander_input *input, gander_error *err);
+gander_status step_check_input(const gander_model *model, const gander_input *input,
+                               gander_error *err);
 
 /* Batch.on_tap, with the runner for its context. */
 bool call_hooks(void *runner, size_t point, float *values);

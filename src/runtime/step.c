@@ -5,7 +5,7 @@
 #include <string.h>
 
 gander_status step_check_input(const gander_model *model, const gander_input *input,
-                                 gander_error *err)
+                               gander_error *err)
 {
     const gander_state *state = input->state;
     if (!state || state->model != model)

@@ -5,7 +5,8 @@
 static gander_state *part_with_state(gander_scheduler *s, Job *job)
 {
     gander_state *state = job->state, *wanted = NULL;
-    bool is_wanted = state && job->request.keep_state && job->usage.read_tokens == job->usage.prompt_tokens &&
+    bool is_wanted = state && job->request.keep_state &&
+                     job->usage.read_tokens == job->usage.prompt_tokens &&
                      (!job->error.status || job->error.status == GANDER_ERROR_CANCELLED);
     job->state = NULL;
     if (is_wanted && !job->uses_cache && !state->invalid) {
@@ -72,7 +73,8 @@ static void pause_idle_job(gander_scheduler *s)
 {
     Job *job = s->idle_job;
     pthread_mutex_lock(&s->lock);
-    bool yields = s->jobs.count || (s->idle.count && s->idle.items[s->idle.count - 1]->id > job->id);
+    bool yields =
+        s->jobs.count || (s->idle.count && s->idle.items[s->idle.count - 1]->id > job->id);
     pthread_mutex_unlock(&s->lock);
     if (!yields)
         return;

@@ -1,6 +1,7 @@
 /* Guesses a sequence's next tokens, so that one step can check several. The guesses come from an
  * earlier place where the same last tokens stood. Another source, such as a model's own draft head,
- * need only give tokens and their chances: checking them does not depend on where they came from. */
+ * need only give tokens and their chances: checking them does not depend on where they came from.
+ */
 #ifndef SCHEDULE_DRAFTER_H
 #define SCHEDULE_DRAFTER_H
 

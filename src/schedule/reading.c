@@ -40,8 +40,8 @@ static void respell(gander_scheduler *s, Job *job)
 {
     IdList other = {0};
     size_t replaced, length = job->tokens.count, context = s->model->info.context;
-    if (cache_respell(&s->cache, job->tokens.ids, length, &other, &replaced, NULL) || !other.count ||
-        (context && other.count > context)) {
+    if (cache_respell(&s->cache, job->tokens.ids, length, &other, &replaced, NULL) ||
+        !other.count || (context && other.count > context)) {
         free(other.ids);
         return;
     }

@@ -8,7 +8,7 @@ static const float TOKEN_COST = 0.2f, ROUTED_TOKEN_COST = 0.5f;
 /* What a mark and a rewind add, on a recurrent model. */
 static const float MARK_COST = 0.25f;
 /* A draft must promise this many times its cost, since its chances are only estimates. */
-static const float CAUTION = 1.75f;
+static const float CAUTION = 2.5f;
 
 /* Draws a token from the logits that follow all but the state's last `ahead` tokens. */
 static void give_token(gander_scheduler *s, Job *job, const float *logits, size_t ahead)
@@ -28,7 +28,8 @@ void begin_replying(gander_scheduler *s, Job *job)
 {
     job_enter(job, job->request.prompt_only ? PHASE_DONE : PHASE_REPLYING);
     if (job->phase == PHASE_REPLYING && !atomic_load(&job->cancelled) &&
-        job_check(job, continuation_init(&job->reply, s->model, job->request.generate, &job->error)))
+        job_check(job,
+                  continuation_init(&job->reply, s->model, job->request.generate, &job->error)))
         give_token(s, job, job->state->logits, 0);
 }
 
@@ -45,7 +46,7 @@ static size_t worthwhile(const gander_model *model, const Draft *draft, size_t m
             break;
         gain += draft->chances[count] * token_worth - cost;
     }
-    return model->info.state_bytes && gain < CAUTION * MARK_COST ? 0 : count;
+    return model->info.state_bytes && gain < 2 * MARK_COST ? 0 : count;
 }
 
 /* A draft stops short of the reply's end, and of a context shift, which cannot be rewound. */
@@ -87,10 +88,11 @@ void plan_replying(gander_scheduler *s, Job *job, size_t n_replying, bool may_dr
     Share *share = &s->shares[s->n_inputs];
     share->tokens[0] = job->tokens.ids[job->tokens.count - 1];
     memcpy(share->tokens + 1, draft.tokens, draft.count * sizeof *draft.tokens);
-    add_share(s, job,
-              (gander_input){.tokens = share->tokens,
-                             .n_tokens = 1 + draft.count,
-                             .all_logits = draft.count ? take_logit_rows(s, 1 + draft.count) : NULL});
+    add_share(
+        s, job,
+        (gander_input){.tokens = share->tokens,
+                       .n_tokens = 1 + draft.count,
+                       .all_logits = draft.count ? take_logit_rows(s, 1 + draft.count) : NULL});
 }
 
 void take_replying(gander_scheduler *s, Job *job, const gander_input *input)

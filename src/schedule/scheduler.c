@@ -31,8 +31,8 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
 
 void publish(gander_scheduler *s)
 {
- uint64_t running = running_bytes(s);
- pthread_mutex_lock(&s->lock);
+    uint64_t running = running_bytes(s);
+    pthread_mutex_lock(&s->lock);
     s->published = s->totals;
     s->published.memory_used = running + cache_bytes(&s->cache);
     s->published.snapshots = s->cache.n_states;
@@ -40,7 +40,7 @@ void publish(gander_scheduler *s)
     s->published.folder_used = s->cache.file_bytes;
     s->published.evictions = s->cache.evictions;
     s->published.idle_jobs = s->idle_job != NULL;
- pthread_mutex_unlock(&s->lock);
+    pthread_mutex_unlock(&s->lock);
 }
 
 gander_status gander_scheduler_create(gander_runner *runner,

@@ -80,5 +80,4 @@ void begin_replying(gander_scheduler *s, Job *job);
 void plan_replying(gander_scheduler *s, Job *job, size_t n_replying, bool may_draft);
 void take_replying(gander_scheduler *s, Job *job, const gander_input *input);
 
-
 #endif

@@ -59,7 +59,7 @@ static void plan(gander_scheduler *s)
     bool may_draft = !s->options.no_drafts && !s->runner->n_hooks && n_reading == 0;
     s->n_inputs = s->n_logit_rows = 0;
     for (size_t i = 0; i < s->n_running; i++)
-        if (is_replying(s->running[i]) )
+        if (is_replying(s->running[i]))
             plan_replying(s, s->running[i], n_replying, may_draft);
     plan_prompts(s, min_size(chunk, s->idle_job  ? IDLE_TOKENS
                                     : n_replying ? PROMPT_BESIDE_REPLIES
@@ -77,7 +77,8 @@ static void run(gander_scheduler *s)
             cache_make_room(&s->cache, 0);
             continue;
         }
-        for (size_t left = status == GANDER_ERROR_MEMORY ? s->n_inputs - 1 : 0; s->n_inputs > left;) {
+        for (size_t left = status == GANDER_ERROR_MEMORY ? s->n_inputs - 1 : 0;
+             s->n_inputs > left;) {
             Job *job = s->shares[--s->n_inputs].job;
             job->error = err;
             job_check(job, status);

@@ -9,4 +9,12 @@
 
 #include <cmocka.h>
 
+/* For a call that takes `&err`. */
+#define OK(call)                         \
+    do {                                 \
+        gander_error err;                \
+        if ((call) != GANDER_OK)         \
+            fail_msg("%s", err.message); \
+    } while (0)
+
 #endif

@@ -19,13 +19,6 @@ enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_ROUTER_LOGITS = 1 << 14 };
 #define FLOAT_BOUND 1e-5
 #define ROUNDING_MULTIPLE 3
 
-#define OK(call)                         \
-    do {                                 \
-        gander_error err;                \
-        if ((call) != GANDER_OK)         \
-            fail_msg("%s", err.message); \
-    } while (0)
-
 typedef struct Session {
     gander_model *model;
     gander_runner *runner;

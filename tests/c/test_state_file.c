@@ -14,13 +14,6 @@ enum { SAVED = 70, LATER = 12, SMALL_CONTEXT = 24 }; /* The saved tokens span tw
 
 static char model_path[] = "state-model-XXXXXX.gguf", state_path[] = "state-XXXXXX";
 
-#define OK(call)                         \
-    do {                                 \
-        gander_error err;                \
-        if ((call) != GANDER_OK)         \
-            fail_msg("%s", err.message); \
-    } while (0)
-
 typedef struct Session {
     gander_model *model;
     gander_runner *runner;

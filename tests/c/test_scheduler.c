@@ -1,0 +1,251 @@
+#include "scarce_memory.h"
+#include "serving.h"
+
+#include <math.h>
+
+/* Mostly one letter and sometimes another, so that drafts are both right and wrong. */
+static gander_sampling monotonous(float temperature, uint64_t seed)
+{
+    static const gander_logit_bias biases[] = {{'a', 104}, {'b', 100}};
+    return (gander_sampling){sizeof(gander_sampling), temperature, .seed = seed, .biases = biases,
+                             .n_biases = 2};
+}
+
+/* Prompts share prefixes of many lengths, some are equal, and requests come at every step. */
+static void check_crowd(const Served *s, uint32_t seed)
+{
+    enum { CROWD = 32 };
+    static Tokens prompts[CROWD];
+    Answer answers[CROWD] = {0};
+    gander_sampling samplings[CROWD];
+    gander_generate_options options[CROWD];
+    for (size_t i = 0; i < CROWD; i++) {
+        prompts[i] = i ? prompts[next_random(&seed) % i] : some_tokens(70, 1);
+        prompts[i].count -= i % 3 ? next_random(&seed) % prompts[i].count : 0;
+        prompts[i] = with_more(prompts[i], i % 4 ? next_random(&seed) % 20 : 0, seed);
+        samplings[i] = monotonous(i % 2 ? 2 : 40, i);
+        options[i] = drawing(1 + next_random(&seed) % 12, &samplings[i]);
+        gander_request request = request_for(&prompts[i], &options[i], &answers[i]);
+        OK(gander_scheduler_submit(s->scheduler, &request, NULL, &err));
+        if (i % 5 == 4)
+            gander_scheduler_step(s->scheduler);
+    }
+    drain(s);
+    for (size_t i = 0; i < CROWD; i++)
+        check_answer(s, &prompts[i], &options[i], &answers[i]);
+}
+
+static void a_request_in_a_crowd_gets_what_it_gets_alone(void **unused)
+{
+    (void)unused;
+    static const char *const families[] = {"rwkv7", "qwen35", "llama", "deepseek2", NULL};
+    for (const char *const *family = families; *family; family++) {
+        Served s = serve_dummy(*family, (gander_model_options){.chunk = 48});
+        check_crowd(&s, 1);
+        assert_true(stats_of(&s).reused_tokens > 0);
+        restart(&s, (gander_scheduler_options){.max_running = 5, .memory = 4 << 20});
+        check_crowd(&s, 2);
+        stop_serving(&s);
+    }
+}
+
+static void drafts_change_no_bit(void **unused)
+{
+    (void)unused;
+    for (size_t i = 0; gander_architecture_name(i); i++) {
+        gander_model_options shifting = {.context = 64, .context_shift = i % 2};
+        Served s = serve_dummy(gander_architecture_name(i), shifting);
+        for (uint64_t seed = 0; seed < 4; seed++) {
+            Tokens prompt = some_tokens(5, 1);
+            gander_sampling sampling = monotonous((float)seed, seed);
+            ask_with(&s, &prompt, drawing(MOST_REPLY, &sampling), NULL);
+        }
+        gander_scheduler_stats stats = stats_of(&s);
+        assert_in_range(stats.accepted_tokens, 1, stats.drafted_tokens - 1);
+        stop_serving(&s);
+    }
+}
+
+static void drafting_stops_where_nothing_repeats(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){0});
+    static const gander_logit_bias four[] = {{'a', 900}, {'b', 900}, {'c', 900}, {'d', 900}};
+    gander_sampling dice = {sizeof dice, 50, .biases = four, .n_biases = 4};
+    Tokens prompt = some_tokens(400, 1);
+    for (size_t i = 0; i < prompt.count; i++) /* Every short run of the reply is found here. */
+        prompt.ids[i] = 'a' + prompt.ids[i] % 4;
+    Answer answer = ask_with(&s, &prompt, drawing(MOST_REPLY, &dice), NULL);
+    assert_in_range(answer.usage.drafted_tokens, 0, MOST_REPLY / 5);
+    stop_serving(&s);
+}
+
+static void a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("rwkv7", (gander_model_options){0});
+    Tokens prompts[] = {some_tokens(4, 1), some_tokens(1000, 2), some_tokens(4, 3)};
+    gander_generate_options options = drawing(20, NULL);
+    Answer answers[3] = {0};
+    for (size_t i = 0; i < 3; i++) {
+        gander_request request = request_for(&prompts[i], &options, &answers[i]);
+        OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+        gander_scheduler_step(s.scheduler);
+    }
+    assert_int_equal(answers[0].count, 3);
+    assert_in_range(answers[1].usage.read_tokens, 1, 999);
+    assert_int_equal(answers[2].count, 1);
+    stop_serving(&s);
+    for (size_t i = 0; i < 3; i++)
+        assert_int_equal(answers[i].status, GANDER_ERROR_CANCELLED);
+}
+
+static void a_full_queue_refuses_until_a_request_is_cancelled(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("rwkv7", (gander_model_options){0});
+    restart(&s, (gander_scheduler_options){.max_running = 1, .max_waiting = 1});
+    Tokens prompt = some_tokens(4, 1);
+    gander_generate_options options = drawing(20, NULL);
+    Answer answers[3] = {0};
+    uint64_t ids[3];
+    for (size_t i = 0; i < 3; i++) {
+        gander_request request = request_for(&prompt, &options, &answers[i]);
+        assert_int_equal(gander_scheduler_submit(s.scheduler, &request, &ids[i], NULL),
+                         i < 2 ? GANDER_OK : GANDER_ERROR_BUSY);
+    }
+    gander_scheduler_step(s.scheduler);
+    assert_int_equal(stats_of(&s).waiting, 1);
+    gander_scheduler_cancel(s.scheduler, ids[1]);
+    gander_scheduler_step(s.scheduler);
+    assert_int_equal(answers[1].status, GANDER_ERROR_CANCELLED);
+    gander_request request = request_for(&prompt, &options, &answers[2]);
+    OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+    size_t given = answers[0].count;
+    gander_scheduler_cancel(s.scheduler, ids[0]);
+    drain(&s);
+    assert_int_equal(answers[0].status, GANDER_ERROR_CANCELLED);
+    assert_int_equal(answers[0].count, given);
+    check_answer(&s, &prompt, &options, &answers[2]);
+    stop_serving(&s);
+}
+
+static void a_bad_request_is_refused_at_once(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){.context = 8});
+    gander_sampling frozen = {sizeof frozen, -1};
+    const struct {
+        Tokens prompt;
+        gander_generate_options options;
+        gander_status status;
+    } cases[] = {
+        {some_tokens(9, 1), drawing(1, NULL), GANDER_ERROR_CONTEXT},
+        {some_tokens(0, 1), drawing(1, NULL), GANDER_ERROR_ARGUMENT},
+        {{{1 << 20}, 1}, drawing(1, NULL), GANDER_ERROR_ARGUMENT},
+        {some_tokens(1, 1), drawing(1, &frozen), GANDER_ERROR_ARGUMENT},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        gander_request request = request_for(&cases[i].prompt, &cases[i].options, NULL);
+        assert_int_equal(gander_scheduler_submit(s.scheduler, &request, NULL, NULL),
+                         cases[i].status);
+    }
+    assert_false(gander_scheduler_step(s.scheduler));
+    stop_serving(&s);
+}
+
+static void a_kept_state_holds_every_token_that_was_given(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("qwen35", (gander_model_options){0});
+    Tokens prompt = some_tokens(6, 1);
+    gander_sampling sampling = monotonous(0, 0);
+    gander_generate_options options = drawing(40, &sampling);
+    gander_state *start = state_after(&s, prompt.ids, 2);
+    for (size_t leaves_after = 0; leaves_after < 40; leaves_after += 13) {
+        Answer answer = {.leaves_after = leaves_after};
+        gander_request request = request_for(&prompt, &options, &answer);
+        request.keep_state = true;
+        if (leaves_after % 2) {
+            request.start = start;
+            request.tokens += 2;
+            request.n_tokens -= 2;
+        }
+        OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+        drain(&s);
+        assert_int_equal(answer.count, leaves_after ? leaves_after : 40);
+        Tokens all = with_answer(prompt, &answer);
+        gander_state *direct = state_after(&s, all.ids, all.count);
+        check_same_logits(&s, answer.state, direct);
+        gander_state_free(answer.state);
+        gander_state_free(direct);
+    }
+    gander_state_free(start);
+    stop_serving(&s);
+}
+
+static void a_cached_prompt_still_gets_its_logprobs(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("qwen35", (gander_model_options){0});
+    Tokens prompt = some_tokens(MOST_REPLY, 1);
+    ask(&s, prompt);
+    Answer answer = {0};
+    gander_request request = request_for(&prompt, NULL, &answer);
+    request.prompt_only = request.prompt_logprobs = true;
+    OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+    drain(&s);
+    assert_int_equal(answer.usage.gap, GANDER_GAP_LOGPROBS);
+    assert_int_equal(answer.count, prompt.count);
+    assert_true(isnan(answer.logprobs[0]));
+    size_t vocabulary = gander_model_describe(s.model)->vocabulary;
+    for (size_t i = 1; i < prompt.count; i += 9) {
+        gander_state *state = state_after(&s, prompt.ids, i);
+        assert_true(answer.logprobs[i] ==
+                    gander_logprob(gander_state_logits(state), vocabulary, prompt.ids[i]));
+        gander_state_free(state);
+    }
+    stop_serving(&s);
+}
+
+static void a_failed_allocation_ends_at_most_its_request(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("qwen35", (gander_model_options){0});
+    gander_sampling sampling = monotonous(0, 0);
+    gander_generate_options options = drawing(16, &sampling);
+    Tokens shared = some_tokens(5, 1), prompt = with_more(shared, 2, 3);
+    for (long n = 1, left = 0; left == 0; n++) {
+        restart(&s, (gander_scheduler_options){.match_text = true});
+        ask(&s, with_more(shared, 2, 2));
+        Answer answer = {0};
+        gander_request request = request_for(&prompt, &options, &answer);
+        allocations_until_failure = n;
+        gander_status status = gander_scheduler_submit(s.scheduler, &request, NULL, NULL);
+        drain(&s);
+        left = allocations_until_failure;
+        allocations_until_failure = 0;
+        if (status || answer.status)
+            assert_int_equal(status ? status : answer.status, GANDER_ERROR_MEMORY);
+        else
+            check_answer(&s, &prompt, &options, &answer);
+        ask(&s, prompt);
+    }
+    stop_serving(&s);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_request_in_a_crowd_gets_what_it_gets_alone),
+        cmocka_unit_test(drafts_change_no_bit),
+        cmocka_unit_test(drafting_stops_where_nothing_repeats),
+        cmocka_unit_test(a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt),
+        cmocka_unit_test(a_full_queue_refuses_until_a_request_is_cancelled),
+        cmocka_unit_test(a_bad_request_is_refused_at_once),
+        cmocka_unit_test(a_kept_state_holds_every_token_that_was_given),
+        cmocka_unit_test(a_cached_prompt_still_gets_its_logprobs),
+        cmocka_unit_test(a_failed_allocation_ends_at_most_its_request),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
