@@ -58,6 +58,7 @@ static void drafts_change_no_bit(void **unused)
         for (uint64_t seed = 0; seed < 4; seed++) {
             Tokens prompt = some_tokens(5, 1);
             gander_sampling sampling = monotonous((float)seed, seed);
+            sampling.frequency_penalty = 0.08f; /* So that every run of one letter ends. */
             ask_with(&s, &prompt, drawing(MOST_REPLY, &sampling), NULL);
         }
         gander_scheduler_stats stats = stats_of(&s);
