@@ -43,6 +43,12 @@ static void accept_calls(Reply *reply, size_t first)
     reply->skips_space = reply->answer.length == 0;
 }
 
+static bool ends_in_call(const Reply *reply)
+{
+    const CallList *calls = &reply->calls;
+    return calls->count && calls->items[calls->count - 1].answer_length == reply->answer.length;
+}
+
 /* Each of these takes what it can of `text`, and returns the rest. */
 
 static Text skip_lead(Reply *reply, Text text)
@@ -120,7 +126,7 @@ static Text take_answer(Reply *reply, Text text, bool is_last)
     if (may_call && !is_last)
         return text;
     text = skip_lead(reply, text);
-    if (reply->calls.count == 0 || text_trim_end(text).length)
+    if (!ends_in_call(reply) || text_trim_end(text).length)
         text_buffer_append(&reply->answer, text);
     return text_from(text, text.length);
 }
