@@ -1,7 +1,8 @@
 /* Turns through the API, for test_turns.py: a line of JSON in, and a line of JSON out.
  *
  * In: "request", as text; "thinking"; "time"; and a reply, as "pieces" of [token, text].
- * With "scarce", each allocation is made to fail in turn. */
+ * With "scarce", each allocation is made to fail in turn. Given a whole model, each prompt is also
+ * computed, and with "idle" the next turn is prepared. */
 #include "chat/json_text.h"
 #include "gander/gander.h"
 #include "scarce_memory.h"
@@ -12,6 +13,9 @@
 static gander_error err;
 static gander_tokenizer *tokenizer;
 static gander_template *chat_template;
+static gander_model *model;
+static gander_runner *runner;
+static gander_scheduler *scheduler;
 static time_t clock_shows;
 
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): glibc's is reserved. */
@@ -91,6 +95,38 @@ static gander_status put_deltas(TextBuffer *out, gander_turn *turn, json_object 
     return GANDER_OK;
 }
 
+static bool put_usage(void *out, const gander_event *event)
+{
+    if (event->kind == GANDER_EVENT_END && !event->error)
+        put_number(out,
+                   "\"computed\": ", event->usage->prompt_tokens - event->usage->reused_tokens);
+    return true;
+}
+
+static gander_status compute(gander_turn *turn, bool idles, TextBuffer *out)
+{
+    const gander_turn_prompt *p = gander_turn_describe(turn);
+    gander_request request = {sizeof request,
+                              p->tokens,
+                              p->n_tokens,
+                              .listener = put_usage,
+                              .user = out,
+                              .branches = p->branches,
+                              .n_branches = p->n_branches,
+                              .prompt_only = true};
+    TRY(gander_scheduler_submit(scheduler, &request, NULL, &err));
+    while (gander_scheduler_step(scheduler))
+        continue;
+    if (idles)
+        TRY(gander_turn_prepare_next(turn, scheduler, &err));
+    gander_scheduler_stats stats = {sizeof stats};
+    gander_scheduler_describe(scheduler, &stats);
+    put_number(out, "\"idle_jobs\": ", stats.idle_jobs);
+    while (gander_scheduler_step(scheduler))
+        continue;
+    return GANDER_OK;
+}
+
 static gander_status take_turn(gander_assistant *assistant, json_object *order, TextBuffer *out)
 {
     Text request = json_string_text(json_member(order, "request"));
@@ -102,6 +138,8 @@ static gander_status take_turn(gander_assistant *assistant, json_object *order, 
     TRY(gander_turn_create(assistant, &options, &turn, &err));
     put_prompt(out, gander_turn_describe(turn));
     gander_status status = put_deltas(out, turn, json_member(order, "pieces"));
+    if (status == GANDER_OK && scheduler)
+        status = compute(turn, json_member_bool(order, "idle", false), out);
     gander_turn_free(turn);
     return status;
 }
@@ -150,9 +188,17 @@ static void answer(gander_assistant *assistant, json_object *order)
     free(out.bytes);
 }
 
-static gander_status serve(const char *model, const char *template_file)
+static gander_status start_scheduler(const char *path)
 {
-    TRY(gander_tokenizer_load(model, NULL, &tokenizer, &err));
+    gander_model_options options = {sizeof options, .threads = 1};
+    TRY(gander_model_load(path, &options, &model, &err));
+    TRY(gander_runner_create(model, &runner, &err));
+    return gander_scheduler_create(runner, NULL, &scheduler, &err);
+}
+
+static gander_status serve(const char *tokenizer_file, const char *template_file)
+{
+    TRY(gander_tokenizer_load(tokenizer_file, NULL, &tokenizer, &err));
     gander_template_options source = {sizeof source, tokenizer, template_file};
     TRY(gander_template_create(&source, &chat_template, &err));
     gander_assistant *assistant;
@@ -171,9 +217,13 @@ static gander_status serve(const char *model, const char *template_file)
 
 int main(int argc, char **argv)
 {
-    bool failed = argc < 2 || serve(argv[1], argv[2]) != GANDER_OK;
+    bool failed = argc < 3 || (argv[3] && start_scheduler(argv[3]) != GANDER_OK) ||
+                  serve(argv[1], argv[2]) != GANDER_OK;
     if (failed)
-        fprintf(stderr, "usage: check_turn MODEL [TEMPLATE]; %s\n", err.message);
+        fprintf(stderr, "usage: check_turn TOKENIZER TEMPLATE [MODEL]; %s\n", err.message);
+    gander_scheduler_free(scheduler);
+    gander_runner_free(runner);
+    gander_model_free(model);
     gander_template_free(chat_template);
     gander_tokenizer_free(tokenizer);
     return failed;
