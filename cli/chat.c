@@ -1,18 +1,23 @@
 #include "chat.h"
 
 #include <ctype.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 /* With nobody there to press Ctrl-C, a reply that repeats itself must end somehow. */
 enum { PIPED_TOKENS = 4096 };
 
-#define COMMANDS                                                   \
-    "  /undo           take back the last message and its reply\n" \
-    "  /retry          reply again to the last message\n"          \
-    "  /think on|off   think before answering, or do not\n"        \
-    "  /clear          start over\n"                               \
-    "  /exit           leave, as Ctrl-D does\n"                    \
+#define COMMANDS                                                    \
+    "  /undo           take back the last message and its reply\n"  \
+    "  /retry          reply again to the last message\n"           \
+    "  /think on|off   think before answering, or do not\n"         \
+    "  /clear          start over\n"                                \
+    "  /save FILE      write the conversation and its state\n"      \
+    "  /load FILE      go on from such a file, or from any state\n" \
+    "  /exit           leave, as Ctrl-D does\n"                     \
     "Ctrl-C ends a reply. A typed line that ends in \\ goes on, and // sends a first /."
 
 typedef struct Talk {
@@ -24,7 +29,7 @@ typedef struct Talk {
     gander_template *chat_template;
     gander_chat *chat;
     gander_thinking thinking;
-
+    atomic_bool has_line;
     bool is_over;
 } Talk;
 
@@ -76,11 +81,48 @@ static bool is_command(const char *line, const char *name)
     return strncmp(line, name, strlen(name)) == 0 && is_blank(line + strlen(name));
 }
 
+/* What follows the command `name`, or NULL if `line` is another. */
+static const char *operand_of(const char *line, const char *name)
+{
+    size_t length = strlen(name);
+    if (strncmp(line, name, length) != 0 || (line[length] && line[length] != ' '))
+        return NULL;
+    return line + length + strspn(line + length, " \t");
+}
+
+typedef gander_status FileAction(gander_chat *chat, const char *path, gander_error *err);
+
+/* No shell has seen the path, so a first ~ is expanded here. */
+static int use_file(Talk *t, FileAction *action, const char *given, const char *done)
+{
+    int length = (int)strlen(given);
+    while (length && isspace((unsigned char)given[length - 1]))
+        length--;
+    if (length == 0) {
+        remark("name a file after the command");
+        return 0;
+    }
+    const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
+    char *path;
+    if (asprintf(&path, "%s%.*s", home ? home : "", length - !!home, given + !!home) < 0)
+        return out_of_memory();
+    gander_error err;
+    int status = action(t->chat, path, &err) ? report(&err) : 0;
+    if (!status)
+        remark("%s %s", done, path);
+    free(path);
+    return status;
+}
+
 static int obey(Talk *t, const char *line)
 {
     char word[8] = "";
     if (is_command(line, "/retry"))
         return reply(t, NULL, 0);
+    if (operand_of(line, "/save"))
+        return use_file(t, gander_chat_save, operand_of(line, "/save"), "saved as");
+    if (operand_of(line, "/load"))
+        return use_file(t, gander_chat_load, operand_of(line, "/load"), "going on from");
     if (is_command(line, "/undo")) {
         remark("%s", gander_chat_undo(t->chat) ? "the last message and its reply are taken back"
                                                : "there is nothing to take back");
@@ -110,6 +152,32 @@ static bool looks_like_command(const char *line)
     return *line == '\0' || *line == ' ';
 }
 
+static void *prepare(void *talk)
+{
+    Talk *t = talk;
+    while (!atomic_load(&t->has_line) && gander_chat_prepare(t->chat))
+        continue;
+    return NULL;
+}
+
+/* While a person reads and types, another thread computes what the next prompt will begin with.
+ * It blocks signals, which must interrupt the editor. */
+static int read_line(Talk *t, const char **line, size_t *length)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    atomic_store(&t->has_line, false);
+    pthread_t thread;
+    bool prepares = input_is_typed(t->input) && pthread_create(&thread, NULL, prepare, t) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int status = input_read(t->input, line, length);
+    atomic_store(&t->has_line, true);
+    if (prepares)
+        pthread_join(thread, NULL);
+    return status;
+}
+
 static int converse(Talk *t)
 {
     bool is_typed = input_is_typed(t->input);
@@ -118,7 +186,7 @@ static int converse(Talk *t)
     while (!t->is_over) {
         const char *line;
         size_t length;
-        int status = input_read(t->input, &line, &length);
+        int status = read_line(t, &line, &length);
         if (status || !line)
             return status;
         if (!forget_ctrl_c()) /* One that came while waiting was not meant for this reply. */
@@ -159,15 +227,17 @@ static int open_talk(Talk *t)
         return usage_error(a->command, "--max-tokens is at least 1, or -1 for no limit");
     gander_model_options model;
     int status = choices_read(a, &t->choices);
-    if (status || (status = model_options(a, &model)))
+    if (status || (status = model_options(a, &model)) || (status = check_state_paths(a)))
         return status;
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
-    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
+    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep,
+                                   a->no_draft};
     gander_error err;
     if (gander_model_load(a->model, &model, &t->model, &err) || open_template(t, &err) ||
         gander_runner_create(t->model, &t->runner, &err) ||
-        gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err))
+        gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err) ||
+        (a->load_state && gander_chat_load(t->chat, a->load_state, &err)))
         return report(&err);
     warn_of_unfit_tokenizer(t->model);
     return input_open(&t->input);
@@ -177,8 +247,12 @@ static int chat(const Arguments *a)
 {
     Talk t = {a};
     int status = open_talk(&t);
-    if (!status)
+    if (!status) {
         status = converse(&t);
+        gander_error err;
+        if (a->save_state && gander_chat_save(t.chat, a->save_state, &err) && !status)
+            status = report(&err);
+    }
     input_close(t.input);
     gander_chat_free(t.chat);
     gander_template_free(t.chat_template);
@@ -198,6 +272,6 @@ const Command chat_command = {
     "  gander chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
     "  gander chat fla-hub/rwkv7-0.4B-g1 --think off --system \"Answer briefly.\"\n"
     "  echo \"Why do geese honk?\" | gander chat model.gguf --temperature 0",
-    FOR_CHAT | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON,
+    FOR_CHAT | TAKES_STATE | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON,
     chat,
 };

@@ -13,6 +13,7 @@ typedef struct gander_chat_options {
     gander_progress progress; /* Of reading a prompt. */
     /* How many first tokens a context shift keeps; all before the first message of the user. */
     size_t context_keep;
+    bool no_drafts;
 } gander_chat_options;
 
 /* The runner and the template, which needs a tokenizer, must outlive the chat. */
@@ -53,6 +54,17 @@ typedef struct gander_chat_piece {
  * the reply is then what it has been given. */
 GANDER_API gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piece,
                                           gander_error *err);
+
+/* Ends any reply, and does a short step toward the next prompt, for a caller with time to spare.
+ * Returns false when nothing is left to do. */
+GANDER_API bool gander_chat_prepare(gander_chat *chat);
+
+/* Ends any reply, and writes a state file that holds the conversation too. */
+GANDER_API gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error *err);
+
+/* Goes on with the conversation of such a file, in place of this one. From any other file that
+ * gander_state_load() takes, a new conversation follows that state. */
+GANDER_API gander_status gander_chat_load(gander_chat *chat, const char *path, gander_error *err);
 
 /* Of the latest reply. Later releases may append to this. */
 typedef struct gander_chat_usage {

@@ -23,6 +23,10 @@ typedef struct gander_scheduler_options {
      * may. The model then sees those ids, so a reply can differ from a cold one. */
     bool match_text;
     bool no_drafts;
+    /* A prompt that begins with this state's tokens goes on from it, and not from an empty one. So
+     * a tuned state, which has no tokens, starts them all. It must outlive the scheduler, and
+     * excludes a cache folder. */
+    const gander_state *origin;
 } gander_scheduler_options;
 
 /* The scheduler has the use of the runner, which must outlive it. While the runner has hooks, there

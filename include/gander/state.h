@@ -58,6 +58,11 @@ GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, 
 GANDER_API gander_status gander_state_find(gander_state *state, const char *name,
                                            gander_tensor *out, gander_error *err);
 
+/* A text of the caller's that is saved and loaded with the state, or NULL. A fork has none. */
+GANDER_API const char *gander_state_note(const gander_state *state);
+GANDER_API gander_status gander_state_set_note(gander_state *state, const char *note,
+                                               gander_error *err);
+
 /* Writes a state file, whole or not at all; or its bytes, which the caller frees with
  * gander_free(). Threads may save and fork one state at once, while none changes it. */
 GANDER_API gander_status gander_state_save(const gander_state *state, const char *path,

@@ -160,6 +160,7 @@ void gander_state_free(gander_state *state)
     release_pages(state);
     gander_state_unmark(state);
     slot_free(state->model, state->slot);
+    free(state->note);
     free(state->pages);
     free(state->tokens);
     free(state->logits);
@@ -233,6 +234,21 @@ const int32_t *gander_state_tokens(const gander_state *state)
 const float *gander_state_logits(const gander_state *state)
 {
     return state->has_logits && !state->invalid ? state->logits : NULL;
+}
+
+const char *gander_state_note(const gander_state *state)
+{
+    return state->note;
+}
+
+gander_status gander_state_set_note(gander_state *state, const char *note, gander_error *err)
+{
+    char *copy = note ? strdup(note) : NULL;
+    if (note && !copy)
+        return FAIL_MEMORY(err);
+    free(state->note);
+    state->note = copy;
+    return GANDER_OK;
 }
 
 size_t gander_state_tensor_count(const gander_state *state)

@@ -22,6 +22,7 @@ struct gander_state {
     size_t dropped, keep; /* See shift.c. */
     size_t shifted_at;    /* The position at the latest shift. */
     Mark mark;
+    char *note;
     bool has_logits;
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */

@@ -9,6 +9,7 @@
 #define STATE_FORMAT "gander state"
 #define TOKENS_NAME "tokens"
 #define LOGITS_NAME "logits"
+#define NOTE_NAME "note"
 #define CHECKSUM_NAME "checksum" /* The last tensor: a hash of every byte before it. */
 
 enum { STATE_VERSION = 1, CHECKSUM_BYTES = sizeof(XXH64_canonical_t) };

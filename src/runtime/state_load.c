@@ -106,6 +106,9 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
                         state->slot + plan->slot_tensors[i].offset, err));
     for (size_t i = 0; i < plan->n_caches; i++)
         TRY(read_cache(state, file, &plan->caches[i], err));
+    const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
+    if (note && !(state->note = strndup((const char *)note->data, note->size)))
+        return FAIL_MEMORY(err);
     return GANDER_OK;
 }
 

@@ -18,7 +18,7 @@ typedef struct Writer {
     uint8_t *memory;
     size_t written;
     XXH3_state_t *hash;
-    Tensor *tensors; /* In the file's order. The caches come last but one, and have no data. */
+    Tensor *tensors; /* In the file's order. The caches and the checksum have no data. */
     size_t n_tensors;
     Arena arena;
 } Writer;
@@ -31,7 +31,7 @@ static DataType stored_cache_type(const gander_model *model)
 
 static size_t most_tensors(const Plan *plan)
 {
-    return plan->n_slot_tensors + plan->n_caches + 3; /* Tokens, logits and the checksum. */
+    return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
 }
 
 uint64_t state_file_bytes(const gander_state *state)
@@ -40,6 +40,7 @@ uint64_t state_file_bytes(const gander_state *state)
     const Plan *plan = &model->plan;
     uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + model->info.state_bytes +
                      state->position * sizeof *state->tokens +
+                     (state->note ? strlen(state->note) : 0) +
                      (state->has_logits ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
@@ -71,6 +72,8 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     DataType type = stored_cache_type(model);
     for (size_t i = 0; i < plan->n_caches; i++)
         add_tensor(w, state_cache(&plan->caches[i], type, state_cached(state), &names[i]), NULL);
+    if (state->note)
+        add_tensor(w, state_vector(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
     add_tensor(w, state_vector(CHECKSUM_NAME, TYPE_U8, CHECKSUM_BYTES), NULL);
     return GANDER_OK;
 }
@@ -141,11 +144,14 @@ static gander_status put_all(Writer *w, gander_error *err)
     XXH3_64bits_reset(w->hash);
     TRY(put_header(w, err));
     const Plan *plan = &w->state->model->plan;
-    const Tensor *caches = w->tensors + w->n_tensors - 1 - plan->n_caches;
+    const char *note = w->state->note;
+    const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - plan->n_caches;
     for (const Tensor *tensor = w->tensors; tensor < caches; tensor++)
         TRY(put(w, tensor->data, tensor->size, err));
     for (size_t i = 0; i < plan->n_caches; i++)
         TRY(put_cache(w, &plan->caches[i], &caches[i], err));
+    if (note)
+        TRY(put(w, note, strlen(note), err));
     XXH64_canonical_t checksum;
     XXH64_canonicalFromHash(&checksum, XXH3_64bits_digest(w->hash));
     return put(w, &checksum, sizeof checksum, err);

@@ -81,6 +81,22 @@ static void look_up(gander_scheduler *s, Job *job)
     usage->gap = hit.gap;
 }
 
+static gander_status start_from_origin(const gander_scheduler *s, Job *job)
+{
+    const gander_state *origin = s->options.origin;
+    gander_usage *usage = &job->usage;
+    if (!origin || job->request.start || (job->state && job->state->position >= origin->position) ||
+        origin->position > usage->prompt_tokens ||
+        common_prefix(origin->tokens, job->tokens.ids, origin->position) < origin->position ||
+        (origin->position == usage->prompt_tokens && needs_logits(job) && !origin->has_logits) ||
+        (origin->position && job->request.prompt_logprobs))
+        return GANDER_OK;
+    gander_state_free(job->state);
+    usage->reused_tokens = origin->position;
+    usage->matched_tokens = max_size(usage->matched_tokens, origin->position);
+    return gander_state_fork(origin, &job->state, &job->error);
+}
+
 /* A KV cache can be cut anywhere until it shifts, so only other models need halts on the way. */
 static void plan_halts(gander_scheduler *s, Job *job)
 {
@@ -151,8 +167,11 @@ void begin_reading(gander_scheduler *s, Job *job)
     if (job->uses_cache) {
         s->cache.clock += !r->when_idle;
         look_up(s, job);
-        plan_halts(s, job);
     }
+    if (!job_check(job, start_from_origin(s, job)))
+        return;
+    if (job->uses_cache)
+        plan_halts(s, job);
     bool is_stale = job->overtaken && job->usage.matched_tokens == job->usage.prompt_tokens;
     if (r->when_idle && (is_stale || !job->uses_cache)) {
         gander_state_free(job->state);

@@ -15,6 +15,10 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
     TRY(options_read(o, sizeof *o, given, err));
     if (o->no_cache && o->cache_folder)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a cache folder needs the cache to be on");
+    if (o->origin && (o->cache_folder || o->origin->model != s->model || o->origin->invalid))
+        return FAIL(
+            err, GANDER_ERROR_ARGUMENT,
+            "an origin is a valid state of the runner's model, and excludes a cache folder");
     o->max_running = o->max_running ? min_size(o->max_running, MOST_RUNNING) : DEFAULT_RUNNING;
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
     o->memory = o->memory ? o->memory : budget_default();

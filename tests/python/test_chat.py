@@ -312,3 +312,32 @@ def test_ctrl_c_while_the_output_is_full(gander, small):
             fcntl.ioctl(chat.stdout, termios.FIONREAD, waiting)
         chat.send_signal(signal.SIGINT)
         assert b"taken back" in chat.communicate()[1] and chat.returncode == 0
+
+
+@pytest.mark.parametrize("context", [1000, 64])
+def test_a_saved_chat_goes_on_as_if_it_had_never_stopped(gander, talk, small, tmp_path, context):
+    options = [*GREEDY, *ASCII_ONLY, "-n", 6, "--context", context]
+    path, at_end = tmp_path / "a chat é.state", tmp_path / "end.state"
+    lines = ["one", "two", f"/save {path} ", "six"]
+    whole = talk(small, lines, *options, "--system", "Honk.")
+    talk(small, lines[:2], *options, "--system", "Honk.", "--save-state", at_end)
+    assert at_end.read_bytes() == path.read_bytes()
+
+    _, six, two = talk(small, ["ten", f"/load {path}", "six", "/undo", "/retry"], *options)
+    assert texts([six, two]) == texts([whole[2], whole[1]])
+    assert six["prompt_tokens"] - six["reused_tokens"] <= len(" six\n\nAssistant:")
+    assert texts(talk(small, ["six"], *options, "--load-state", path)) == [six["text"]]
+    assert "none.state" in gander.fails("chat", small, stdin=f"/load {tmp_path}/none.state\n")
+
+
+def test_a_chat_follows_a_state_that_holds_no_conversation(gander, talk, small, tmp_path):
+    start, saved = tmp_path / "start.state", tmp_path / "chat.state"
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    options = [*GREEDY, *ASCII_ONLY, "-n", 6]
+    chat = [*options, "--chat-template", tmp_path / "t.jinja"]
+    gander("run", small, "-p", "Geese", "-n", 0, "--precision", "exact", "--save-state", start)
+    one, two = talk(small, ["one", f"/save {saved}", "two"], *chat, "--load-state", start)
+    cold = gander("run", small, "-p", f"Geeseone{one['text']}two", *options, "--json").stdout
+    assert two["text"] == json.loads(cold)["text"]
+    assert two["prompt_tokens"] - two["reused_tokens"] <= len("two") + 1
+    assert texts(talk(small, ["/undo", "two"], *chat, "--load-state", saved)) == [two["text"]]

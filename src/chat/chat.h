@@ -1,0 +1,53 @@
+#ifndef CHAT_CHAT_H
+#define CHAT_CHAT_H
+
+#include "chat/transcript.h"
+#include "gander/chat.h"
+
+/* A token of the reply that the caller has not asked for yet: one step may give several. */
+typedef struct Unread {
+    int32_t token;
+    gander_finish finish;
+    size_t start, length; /* Of its text. */
+} Unread;
+
+/* The request under way. */
+typedef struct Errand {
+    uint64_t id;
+    bool is_running;
+    gander_error error;
+    gander_usage usage;
+    gander_state *state;
+    Unread *unread;
+    size_t n_unread, n_read, capacity;
+    TextBuffer text;
+} Errand;
+
+struct gander_chat {
+    gander_runner *runner;
+    gander_chat_options options;
+    gander_assistant *assistant;
+    gander_scheduler *scheduler;
+    gander_state *origin; /* Or NULL. */
+    Transcript transcript;
+    gander_thinking thinking; /* Of the latest reply. */
+    size_t context_keep;
+    gander_turn *turn; /* Of the last exchange, while its reply can go on or be prepared for. */
+    Errand errand;
+    gander_chat_piece piece;
+    gander_chat_usage usage;
+};
+
+/* The turn that answers `question` after the first `count` exchanges. */
+gander_status chat_make_turn(gander_chat *chat, size_t count, Text question, bool count_only,
+                             gander_turn **out, gander_error *err);
+
+/* errand.c. The request's tokens and counts are a turn's: any start of the chat's goes first. */
+gander_status errand_begin(gander_chat *chat, gander_request request, gander_error *err);
+gander_status errand_wait(gander_chat *chat, gander_error *err); /* For a token, or the end. */
+void errand_end(gander_chat *chat);
+
+/* Replaces the scheduler, and with it the cache. On success the chat owns `origin`. */
+gander_status chat_start_from(gander_chat *chat, gander_state *origin, gander_error *err);
+
+#endif

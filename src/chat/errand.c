@@ -1,0 +1,115 @@
+/* A chat's requests to its scheduler, which it steps on the caller's thread. */
+#include "chat/chat.h"
+#include "schedule/scheduler.h"
+
+enum { LEAST_MEMORY = 128 << 20, SNAPSHOTS = 12, COPIES_OF_PAGES = 3 };
+
+gander_status chat_start_from(gander_chat *chat, gander_state *origin, gander_error *err)
+{
+    gander_scheduler_options options = {sizeof options, .no_drafts = chat->options.no_drafts,
+                                        .origin = origin};
+    gander_scheduler *scheduler;
+    TRY(gander_scheduler_create(chat->runner, &options, &scheduler, err));
+    gander_scheduler_free(chat->scheduler);
+    gander_state_free(chat->origin);
+    chat->scheduler = scheduler;
+    chat->origin = origin;
+    return GANDER_OK;
+}
+
+/* One conversation needs only its recent snapshots, but those however long it grows. */
+static void fit_budget(gander_chat *chat, size_t n_tokens)
+{
+    const gander_model_info *info = &chat->runner->model->info;
+    chat->scheduler->options.memory =
+        LEAST_MEMORY + SNAPSHOTS * (info->state_bytes + info->vocabulary * sizeof(float)) +
+        COPIES_OF_PAGES * min_size(n_tokens, info->context) * info->cache_bytes_per_token;
+}
+
+static bool keep_piece(Errand *errand, const gander_piece *piece)
+{
+    size_t start = errand->text.length;
+    text_buffer_append(&errand->text, (Text){piece->text, piece->length});
+    if (errand->text.failed || !RESERVE(errand->unread, errand->capacity, errand->n_unread + 1))
+        return false;
+    errand->unread[errand->n_unread++] =
+        (Unread){piece->token, piece->finish, start, piece->length};
+    return true;
+}
+
+static bool listen(void *user, const gander_event *event)
+{
+    gander_chat *chat = user;
+    Errand *errand = &chat->errand;
+    const gander_usage *usage = event->usage;
+    errand->usage = *usage;
+    fit_budget(chat, usage->prompt_tokens + usage->reply_tokens);
+    if (event->kind == GANDER_EVENT_PROGRESS && !errand->error.status)
+        progress_report(&chat->options.progress, "reading the prompt",
+                        usage->read_tokens - usage->reused_tokens,
+                        usage->prompt_tokens - usage->reused_tokens, &errand->error);
+    if (event->kind == GANDER_EVENT_TOKEN && !keep_piece(errand, event->piece))
+        (void)FAIL_MEMORY(&errand->error);
+    if (event->kind == GANDER_EVENT_END) {
+        errand->is_running = false;
+        errand->state = event->state;
+        if (event->error && !errand->error.status)
+            errand->error = *event->error;
+    }
+    return !errand->error.status;
+}
+
+gander_status errand_begin(gander_chat *chat, gander_request request, gander_error *err)
+{
+    errand_end(chat);
+    size_t n_first = chat->transcript.n_start_tokens;
+    int32_t *tokens = mem_alloc(n_first + request.n_tokens, sizeof *tokens);
+    size_t *branches = mem_alloc(request.n_branches, sizeof *branches);
+    gander_status status = tokens && branches ? GANDER_OK : FAIL_MEMORY(err);
+    if (status == GANDER_OK) {
+        if (n_first)
+            memcpy(tokens, chat->origin->tokens, n_first * sizeof *tokens);
+        memcpy(tokens + n_first, request.tokens, request.n_tokens * sizeof *tokens);
+        for (size_t i = 0; i < request.n_branches; i++)
+            branches[i] = n_first + request.branches[i];
+        request.tokens = tokens;
+        request.n_tokens += n_first;
+        request.branches = branches;
+        request.context_keep = chat->context_keep = chat->options.context_keep
+                                                        ? chat->options.context_keep
+                                                        : n_first + request.context_keep;
+        request.listener = listen;
+        request.user = chat;
+        fit_budget(chat, request.n_tokens);
+        status = gander_scheduler_submit(chat->scheduler, &request, &chat->errand.id, err);
+    }
+    chat->errand.is_running = status == GANDER_OK;
+    free(tokens);
+    free(branches);
+    return status;
+}
+
+gander_status errand_wait(gander_chat *chat, gander_error *err)
+{
+    Errand *errand = &chat->errand;
+    if (errand->n_read == errand->n_unread)
+        errand->n_read = errand->n_unread = errand->text.length = 0;
+    while (errand->is_running && errand->n_unread == 0)
+        gander_scheduler_step(chat->scheduler);
+    if (errand->n_unread || !errand->error.status)
+        return GANDER_OK;
+    return FAIL(err, errand->error.status, "%s", errand->error.message);
+}
+
+void errand_end(gander_chat *chat)
+{
+    Errand *errand = &chat->errand;
+    if (errand->is_running)
+        gander_scheduler_cancel(chat->scheduler, errand->id);
+    while (errand->is_running)
+        gander_scheduler_step(chat->scheduler);
+    gander_state_free(errand->state);
+    free(errand->unread);
+    free(errand->text.bytes);
+    *errand = (Errand){0};
+}
