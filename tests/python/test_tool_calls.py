@@ -78,8 +78,8 @@ def test_a_damaged_call_is_text_or_has_an_object(speaker, format):
         '{"a": "\\x"}',
         "[]",
         '"{}"',
-    ]
-    + ['{"a": ' * 60 + "1" + "}" * 60],
+        '{"a": ' * 60 + "1" + "}" * 60,
+    ],
 )
 def test_only_a_strict_object_makes_arguments(speaker, format, arguments):
     bad = '<tool_call>{"name": "f", "arguments": ' + arguments + "}</tool_call>"
