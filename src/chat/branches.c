@@ -1,7 +1,5 @@
 #include "chat/branches.h"
 
-#include "text/tokenizer.h"
-
 /* A branch costs a pass over the weights and a snapshot, so one this close before it will do. */
 enum { NEAR = 8 };
 
@@ -13,39 +11,11 @@ typedef struct Candidate {
 typedef struct Finder {
     const Dialect *dialect;
     const Conversation *conversation;
-    const gander_prompt *prompt;
+    RenderedPrompt known;
     Candidate found[MOST_BRANCHES]; /* Ascending. */
     size_t n_found;
     gander_error *err;
 } Finder;
-
-size_t before_merges(const Dialect *dialect, const int32_t *tokens, size_t count)
-{
-    return count - (count && dialect->tokens_merge &&
-                    !tokenizer_is_added(dialect->chat_template->tokenizer, tokens[count - 1]));
-}
-
-static gander_status count_shared(const Draft *draft, const gander_prompt *prompt, size_t *count,
-                                  gander_error *err)
-{
-    gander_prompt *other;
-    *count = 0;
-    if (draft_encode(draft, &other, NULL) == GANDER_ERROR_MEMORY)
-        return FAIL_MEMORY(err);
-    size_t most = other ? min_size(other->n_tokens, prompt->n_tokens) : 0;
-    while (*count < most && other->tokens[*count] == prompt->tokens[*count])
-        ++*count;
-    gander_free(other);
-    return GANDER_OK;
-}
-
-gander_status count_lasting(const Draft *draft, const gander_prompt *prompt, size_t *count,
-                            gander_error *err)
-{
-    TRY(count_shared(draft, prompt, count, err));
-    *count = before_merges(draft->dialect, prompt->tokens, *count);
-    return GANDER_OK;
-}
 
 Spot spot_in_pair(const Conversation *c, size_t which)
 {
@@ -66,17 +36,18 @@ static void add_candidate(Finder *f, Candidate candidate)
     f->found[at] = candidate;
 }
 
-static gander_status try_draft(Finder *f, Draft draft, bool is_stable)
+static void add_before_merges(Finder *f, size_t count)
 {
-    size_t count;
-    TRY(count_lasting(&draft, f->prompt, &count, f->err));
-    add_candidate(f, (Candidate){count, is_stable});
-    return GANDER_OK;
+    add_candidate(f, (Candidate){before_merges(f->dialect, f->known.prompt->tokens, count)});
 }
 
 static gander_status try_spot(Finder *f, Spot spot, size_t n_messages)
 {
-    return try_draft(f, (Draft){f->dialect, f->conversation, n_messages, .end = &spot}, false);
+    Draft draft = {f->dialect, f->conversation, n_messages, .end = &spot};
+    size_t count;
+    TRY(count_shared(&draft, f->known, &count, f->err));
+    add_before_merges(f, count);
+    return GANDER_OK;
 }
 
 static gander_status try_users(Finder *f, size_t *before_user)
@@ -84,8 +55,8 @@ static gander_status try_users(Finder *f, size_t *before_user)
     const Conversation *c = f->conversation;
     size_t first = c->messages[0].role == ROLE_SYSTEM, last = c->n_messages - 1;
     Draft head = {f->dialect, c, first, &(Message){ROLE_USER, text_of("")}, 1, &(Spot){first}};
-    TRY(count_shared(&head, f->prompt, before_user, f->err));
-    add_candidate(f, (Candidate){before_merges(f->dialect, f->prompt->tokens, *before_user)});
+    TRY(count_shared(&head, f->known, before_user, f->err));
+    add_before_merges(f, *before_user);
     while (last > first && c->messages[last].role != ROLE_USER)
         last--;
     return last > first ? try_spot(f, (Spot){last}, last + 1) : GANDER_OK;
@@ -103,12 +74,24 @@ static gander_status try_marks(Finder *f)
     return GANDER_OK;
 }
 
-/* What is left of the prompt when a reply with no thought is history, and a `next` follows. */
+static bool ends_line(const Finder *f, size_t index)
+{
+    const gander_prompt *prompt = f->known.prompt;
+    if (index >= prompt->n_tokens)
+        return false;
+    size_t length;
+    const char *bytes =
+        gander_token_bytes(f->dialect->chat_template->tokenizer, prompt->tokens[index], &length);
+    return length && bytes[length - 1] == '\n';
+}
+
+/* What is left of the prompt when a reply with no thought is history, and a `next` follows. A line
+ * break merges only with white space, so the reply begins with some, which many templates trim. */
 static gander_status try_going_on(Finder *f, Role next)
 {
     const Conversation *c = f->conversation;
     ToolCall call = {text_of("a1b2c3d4e"), text_of("call"), text_of("{}")};
-    Message pair[] = {{ROLE_ASSISTANT, text_of("Yes")}, {next, text_of("Why")}};
+    Message pair[] = {{ROLE_ASSISTANT, text_of("\n\n\nYes")}, {next, text_of("Why")}};
     Spot end = spot_in_pair(c, 1);
     if (c->continues)
         pair[0] = c->messages[c->n_messages - 1];
@@ -117,13 +100,20 @@ static gander_status try_going_on(Finder *f, Role next)
         pair[0].n_calls = 1;
         pair[1].call_id = call.id;
     }
-    return try_draft(f, draft_going_on(f->dialect, c, pair, &end), true);
+    Draft draft = draft_going_on(f->dialect, c, pair, &end);
+    size_t count;
+    TRY(count_shared(&draft, f->known, &count, f->err));
+    bool is_at_break = (count && ends_line(f, count - 1)) || ends_line(f, count);
+    if (c->continues || !is_at_break)
+        count = before_merges(f->dialect, f->known.prompt->tokens, count);
+    add_candidate(f, (Candidate){count, .is_stable = true});
+    return GANDER_OK;
 }
 
 gander_status branches_find(const Dialect *dialect, const Conversation *conversation,
-                            const gander_prompt *prompt, BranchList *out, gander_error *err)
+                            RenderedPrompt known, BranchList *out, gander_error *err)
 {
-    Finder f = {dialect, conversation, prompt, .err = err};
+    Finder f = {dialect, conversation, known, .err = err};
     *out = (BranchList){0};
     TRY(try_users(&f, &out->before_user));
     TRY(try_marks(&f));

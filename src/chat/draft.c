@@ -248,14 +248,3 @@ gander_status draft_render(const Draft *draft, Rendering *out, gander_error *err
     claim_own(out);
     return GANDER_OK;
 }
-
-gander_status draft_encode(const Draft *draft, gander_prompt **out, gander_error *err)
-{
-    *out = NULL;
-    Rendering rendering = {0};
-    gander_status status = draft_render(draft, &rendering, err);
-    if (status == GANDER_OK)
-        status = prompt_encode(draft->dialect->chat_template, &rendering, out, err);
-    rendering_free(&rendering);
-    return status;
-}

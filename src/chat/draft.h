@@ -17,7 +17,4 @@ typedef struct Draft {
 /* The caller frees `out`, even after a failure. */
 gander_status draft_render(const Draft *draft, Rendering *out, gander_error *err);
 
-/* The caller frees *out with gander_free(). */
-gander_status draft_encode(const Draft *draft, gander_prompt **out, gander_error *err);
-
 #endif

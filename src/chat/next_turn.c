@@ -5,7 +5,7 @@ typedef struct Forecast {
     const gander_turn *turn;
     gander_scheduler *scheduler;
     Message reply;
-    Rendering previous;
+    Rendering latest;
     gander_error *err;
 } Forecast;
 
@@ -21,7 +21,9 @@ static gander_status find_reply(const Forecast *f, Draft draft, const gander_pro
     else
         pair[0].content = c->messages[c->n_messages - 1].content;
     draft.more = pair;
-    return count_lasting(&draft, known, count, f->err);
+    TRY(count_shared(&draft, (RenderedPrompt){&f->latest, known}, count, f->err));
+    *count = before_merges(draft.dialect, known->tokens, *count);
+    return GANDER_OK;
 }
 
 static gander_status submit(const Forecast *f, const Draft *draft, const gander_prompt *known)
@@ -58,10 +60,10 @@ static gander_status prepare_case(Forecast *f, Role next, bool keeps_thought)
     gander_prompt *known = NULL;
     gander_status status = draft_render(&draft, &rendering, NULL);
     if (status == GANDER_OK &&
-        !text_equals(text_buffer_view(&rendering.text), text_buffer_view(&f->previous.text)))
+        !text_equals(text_buffer_view(&rendering.text), text_buffer_view(&f->latest.text)))
         status = prompt_encode(dialect->chat_template, &rendering, &known, NULL);
-    rendering_free(&f->previous);
-    f->previous = rendering;
+    rendering_free(&f->latest);
+    f->latest = rendering;
     if (status == GANDER_ERROR_MEMORY)
         return FAIL_MEMORY(f->err);
     status = known ? submit(f, &draft, known) : GANDER_OK;
@@ -123,7 +125,7 @@ gander_status gander_turn_prepare_next(gander_turn *turn, gander_scheduler *sche
         status = prepare_cases(&f, ROLE_USER);
     if (status == GANDER_OK && f.reply.n_calls)
         status = prepare_cases(&f, ROLE_TOOL);
-    rendering_free(&f.previous);
+    rendering_free(&f.latest);
     free(content.bytes);
     arena_free(&arena);
     return status;

@@ -24,7 +24,7 @@ void gander_assistant_free(gander_assistant *assistant)
     free(assistant);
 }
 
-static gander_status make_prompt(gander_turn *turn, gander_error *err)
+static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander_error *err)
 {
     Conversation *c = &turn->conversation;
     const Dialect *dialect = &turn->assistant->dialect;
@@ -32,7 +32,8 @@ static gander_status make_prompt(gander_turn *turn, gander_error *err)
     TRY(recall_arguments(&turn->assistant->recall, c, err));
     Spot end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
     Draft draft = {dialect, c, c->n_messages, .end = c->continues ? &end : NULL};
-    TRY(draft_encode(&draft, &turn->prompt, err));
+    TRY(draft_render(&draft, rendering, err));
+    TRY(prompt_encode(dialect->chat_template, rendering, &turn->prompt, err));
     if (turn->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
                     dialect->chat_template->name);
@@ -79,7 +80,8 @@ static void describe(gander_turn *turn)
                                              turn->grammar};
 }
 
-static gander_status prepare(gander_turn *turn, const gander_turn_options *given, gander_error *err)
+static gander_status prepare(gander_turn *turn, const gander_turn_options *given,
+                             Rendering *rendering, gander_error *err)
 {
     gander_turn_options o;
     TRY(options_read(&o, sizeof o, given, err));
@@ -89,10 +91,11 @@ static gander_status prepare(gander_turn *turn, const gander_turn_options *given
     TRY(conversation_read(o.json ? (Text){o.json, o.length} : text_of(""), o.thinking, c, err));
     TRY(demands_read(c, &demands, err));
     demands.single_call |= dialect->format == CALLS_BARE_JSON; /* Its templates refuse more. */
-    TRY(make_prompt(turn, err));
+    TRY(make_prompt(turn, rendering, err));
     if (!o.count_only) {
         TRY(demands_grammar(&demands, dialect, c, turn->prompt, &turn->grammar, err));
-        TRY(branches_find(dialect, c, turn->prompt, &turn->branches, err));
+        TRY(branches_find(dialect, c, (RenderedPrompt){rendering, turn->prompt}, &turn->branches,
+                          err));
     }
     expect_reply(turn, &demands);
     describe(turn);
@@ -109,7 +112,9 @@ gander_status gander_turn_create(gander_assistant *assistant, const gander_turn_
     if (!turn)
         return FAIL_MEMORY(err);
     turn->assistant = assistant;
-    gander_status status = prepare(turn, options, err);
+    Rendering rendering = {0};
+    gander_status status = prepare(turn, options, &rendering, err);
+    rendering_free(&rendering);
     if (status == GANDER_OK)
         *out = turn;
     else
