@@ -66,7 +66,8 @@ GANDER_API gander_status gander_model_load(const char *name, const gander_model_
                                            gander_model **out, gander_error *err);
 
 /* Load one GGUF, safetensors or PyTorch file from part of a larger file, where a size of 0 runs to
- * the end, or from memory. The descriptor or memory may be released as soon as they return. */
+ * the end, or from memory. The descriptor may be closed, or the memory freed, as soon as they
+ * return. */
 GANDER_API gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
                                                       const gander_model_options *options,
                                                       gander_model **out, gander_error *err);
