@@ -16,15 +16,17 @@ typedef struct gander_generate_options {
     const gander_sampling *sampling; /* NULL for gander_model_sampling(). */
     const char *const *stops;        /* Texts that end the reply, and are left out of it. */
     size_t n_stops;
-    bool ignore_eos;               /* Go on past the tokens that end a text. */
-    bool logprobs;                 /* Fill in gander_piece.logprob. */
-    size_t top_logprobs;           /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
-    const gander_grammar *grammar; /* The reply is one of its texts. It must outlive the reply. */
+    bool ignore_eos;     /* Go on past the tokens that end a text. */
+    bool logprobs;       /* Fill in gander_piece.logprob. */
+    size_t top_logprobs; /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
+    /* The reply is one of its texts, and `stops` and `ignore_eos` have no effect. If tokens run
+     * short, the text is completed in the shortest way. It must outlive the reply. */
+    const gander_grammar *grammar;
 } gander_generate_options;
 
 typedef enum gander_finish {
     GANDER_FINISH_NONE,    /* More follows. */
-    GANDER_FINISH_EOS,     /* The token ends a text. */
+    GANDER_FINISH_EOS,     /* The token ends a text, or is the last of a grammar's. */
     GANDER_FINISH_STOP,    /* The token completed a stop string. */
     GANDER_FINISH_LENGTH,  /* max_tokens is reached. */
     GANDER_FINISH_CONTEXT, /* The context is full. */

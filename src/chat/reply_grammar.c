@@ -1,40 +1,10 @@
 #include "chat/reply_grammar.h"
 
+#include "chat/call_syntax.h"
 #include "grammar/json_syntax.h"
 #include "grammar/regex.h"
 #include "grammar/schema.h"
 #include "text/unicode.h"
-
-#define DSML_OPEN "<｜DSML｜"
-#define DSML_CLOSE "</｜DSML｜"
-
-typedef struct CallSyntax {
-    const char *opening, *before_name, *after_name, *after_arguments, *between, *closing;
-} CallSyntax;
-
-static const CallSyntax *call_syntax(CallFormat format)
-{
-    static const CallSyntax syntaxes[] = {
-        [CALLS_TAGGED_JSON] = {"", "<tool_call>\n{\"name\": \"",
-                               "\", \"arguments\": ", "}\n</tool_call>", "\n", ""},
-        [CALLS_PARAMETERS] = {"", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>",
-                              "\n", ""},
-        [CALLS_DEEPSEEK_FENCED] = {"<｜tool▁calls▁begin｜>",
-                                   "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n",
-                                   "\n```<｜tool▁call▁end｜>", "\n", "<｜tool▁calls▁end｜>"},
-        [CALLS_DEEPSEEK_PLAIN] = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>",
-                                  "<｜tool▁sep｜>", "<｜tool▁call▁end｜>", "",
-                                  "<｜tool▁calls▁end｜>"},
-        [CALLS_DSML] = {DSML_OPEN "function_calls>\n", DSML_OPEN "invoke name=\"", "\">\n",
-                        DSML_CLOSE "invoke>\n", "", DSML_CLOSE "function_calls>"},
-        [CALLS_BARE_JSON] = {"", "{\"name\": \"", "\", \"parameters\": ", "}", "\n", ""},
-        [CALLS_TAGGED_LIST] = {"<tool_call>[", "{\"name\": \"", "\", \"arguments\": ", "}", ", ",
-                               "]</tool_call>"},
-        [CALLS_MARKDOWN] = {"", "**Tool Call:**\n```json\n{\"name\": \"",
-                            "\", \"arguments\": ", "}\n```", "\n", ""},
-    };
-    return &syntaxes[format];
-}
 
 /* NULL where arguments are JSON. */
 static const ParameterTags *parameter_tags(CallFormat format)

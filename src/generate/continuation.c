@@ -44,6 +44,10 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
         return FAIL(err, GANDER_ERROR_ARGUMENT, "top_logprobs is %zu; ask for at most %d",
                     c->options.top_logprobs, GANDER_MAX_TOP);
     TRY(create_sampler(c, err));
+    if (c->options.grammar) {
+        TRY(constraint_create(model, c->options.grammar, &c->constraint, err));
+        c->options.n_stops = 0; /* Only the grammar knows where its text may end. */
+    }
     size_t longest = 0;
     if (model->tokenizer) {
         TRY(gander_decoder_create(model->tokenizer, false, &c->decoder, err));
@@ -55,6 +59,7 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
 void continuation_free(Continuation *c)
 {
     gander_sampler_free(c->sampler);
+    constraint_free(c->constraint);
     gander_decoder_free(c->decoder);
     arena_free(&c->arena);
     *c = (Continuation){0};
@@ -84,9 +89,16 @@ void score_piece(gander_piece *piece, const float *logits, size_t n_logits, gand
     piece->n_top = count;
 }
 
+static bool is_end_of_text(const Continuation *c)
+{
+    return (c->constraint || !c->options.ignore_eos) && model_is_end(c->model, c->piece.token);
+}
+
 static gander_finish finish_of(const Continuation *c, size_t room)
 {
-    if (!c->options.ignore_eos && model_is_end(c->model, c->piece.token))
+    if (c->constraint && constraint_finish(c->constraint))
+        return constraint_finish(c->constraint);
+    if (is_end_of_text(c))
         return GANDER_FINISH_EOS;
     if (c->n_generated == c->options.max_tokens)
         return GANDER_FINISH_LENGTH;
@@ -106,7 +118,7 @@ static void write_text(Continuation *c, const gander_state *state)
     if (c->decoder && begins_text(c, state))
         decoder_begin_text(c->decoder);
     size_t length;
-    if (c->decoder && piece->finish != GANDER_FINISH_EOS) {
+    if (c->decoder && !is_end_of_text(c)) {
         const char *text = gander_decoder_push(c->decoder, piece->token, &length);
         stops_add(&c->stops, text, length);
     }
@@ -128,7 +140,11 @@ gander_status continuation_choose(Continuation *c, const gander_state *state, si
     /* How many tokens can be fed from here, so one more can be chosen. */
     size_t room =
         model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
-    TRY(gander_sample(c->sampler, logits, &c->piece.token, err));
+    size_t n_left =
+        c->options.max_tokens ? min_size(room, c->options.max_tokens - c->n_generated - 1) : room;
+    TRY(c->constraint
+            ? constraint_choose(c->constraint, c->sampler, logits, n_left, &c->piece.token, err)
+            : gander_sample(c->sampler, logits, &c->piece.token, err));
     c->n_generated++;
     if (c->options.logprobs || c->options.top_logprobs)
         score_piece(&c->piece, logits, model->info.vocabulary, c->top, c->options.top_logprobs);

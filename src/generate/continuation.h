@@ -4,6 +4,7 @@
 #define GENERATE_CONTINUATION_H
 
 #include "gander/generate.h"
+#include "generate/constraint.h"
 #include "generate/stops.h"
 #include "runtime/state.h"
 
@@ -11,6 +12,7 @@ typedef struct Continuation {
     const gander_model *model;
     gander_generate_options options; /* Without its sampling and stops. */
     gander_sampler *sampler;
+    Constraint *constraint;  /* NULL without a grammar. */
     gander_decoder *decoder; /* NULL without a tokenizer. */
     Stops stops;
     gander_piece piece; /* The latest. */

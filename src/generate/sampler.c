@@ -3,7 +3,7 @@
  * Tokens rank by score, and then by lowest id. Top-k, top-p and min-p each keep the head of that
  * ranking, so each is just a lowest rank, which a radix search finds. The highest score of each
  * block of tokens is noted, so that blocks wholly below a cut are never read again. */
-#include "gander/sampler.h"
+#include "generate/sampler.h"
 
 #include "base/memory.h"
 
@@ -279,10 +279,10 @@ static double nth_uniform(uint64_t seed, uint64_t n)
     return (double)(scramble(scramble(seed) + (n + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
 }
 
-static int32_t draw(gander_sampler *s)
+static int32_t draw(gander_sampler *s, uint64_t attempt)
 {
     const gander_sampling *settings = &s->settings;
-    double uniform = nth_uniform(settings->seed, s->n_draws);
+    double uniform = nth_uniform(settings->seed, s->n_draws + (attempt << 40));
     if (settings->top_k == 0 && settings->top_p == 0 && settings->min_p == 0)
         return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * weigh_all(s));
     Rank cut = cut_at_weight(s, NEGLIGIBLE);
@@ -307,7 +307,15 @@ static int32_t likeliest(const gander_sampler *s)
     return (int32_t)i;
 }
 
-static gander_status score_tokens(gander_sampler *s, const float *logits, gander_error *err)
+/* It takes bytes, since GCC does not vectorise over bool. */
+static void ban_others(float *restrict scores, const uint8_t *restrict allowed, size_t n)
+{
+    for (size_t i = 0; i < n; i++)
+        scores[i] = allowed[i] ? scores[i] : -INFINITY;
+}
+
+static gander_status score_tokens(gander_sampler *s, const float *logits, const bool *allowed,
+                                  gander_error *err)
 {
     const gander_sampling *settings = &s->settings;
     for (size_t i = 0; i < s->n_logits; i++)
@@ -321,6 +329,8 @@ static gander_status score_tokens(gander_sampler *s, const float *logits, gander
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a logit is NaN or infinite; check the weights and any hooks, or try "
                     "--precision exact");
+    if (allowed)
+        ban_others(s->scores, (const uint8_t *)allowed, s->n_logits);
     for (size_t start = 0; start < s->n_logits; start += BLOCK)
         s->peaks[start / BLOCK] = highest(s->scores + start, block_length(s->n_logits, start));
     s->best = highest(s->peaks, divide_up(s->n_logits, BLOCK));
@@ -343,13 +353,25 @@ static void count_token(gander_sampler *s, int32_t token)
     s->seen[place].count += 1;
 }
 
+gander_status sampler_propose(gander_sampler *sampler, const float *logits, const bool *allowed,
+                              uint64_t attempt, int32_t *token, gander_error *err)
+{
+    TRY(score_tokens(sampler, logits, allowed, err));
+    *token = sampler->settings.temperature > 0 ? draw(sampler, attempt) : likeliest(sampler);
+    return GANDER_OK;
+}
+
+void sampler_accept(gander_sampler *sampler, int32_t token)
+{
+    count_token(sampler, token);
+    sampler->n_draws++;
+}
+
 gander_status gander_sample(gander_sampler *sampler, const float *logits, int32_t *token,
                             gander_error *err)
 {
-    TRY(score_tokens(sampler, logits, err));
-    *token = sampler->settings.temperature > 0 ? draw(sampler) : likeliest(sampler);
-    count_token(sampler, *token);
-    sampler->n_draws++;
+    TRY(sampler_propose(sampler, logits, NULL, 0, token, err));
+    sampler_accept(sampler, *token);
     return GANDER_OK;
 }
 

@@ -114,11 +114,9 @@ static NodeId avoid(GrammarBuilder *b, const Text *names, size_t n_names, size_t
     return any;
 }
 
-static int by_bytes(const void *first, const void *second)
+static int by_bytes(const void *a, const void *b)
 {
-    const Text *a = first, *b = second;
-    int order = memcmp(a->bytes, b->bytes, min_size(a->length, b->length));
-    return order ? order : (a->length > b->length) - (a->length < b->length);
+    return text_compare(*(const Text *)a, *(const Text *)b);
 }
 
 /* Such a key has one spelling, so keys whose bytes differ are different. */

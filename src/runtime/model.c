@@ -192,6 +192,7 @@ void gander_model_free(gander_model *model)
 {
     if (!model)
         return;
+    free(model->lexicon);
     gander_tokenizer_free(model->tokenizer);
     pages_free(model->weights, model->weights_size);
     checkpoint_close(model->file);

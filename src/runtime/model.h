@@ -18,7 +18,8 @@ struct gander_model {
     size_t weights_size;
     DataType main_type;
     gander_tokenizer *tokenizer;
-    gander_error no_tokenizer; /* Why there is none. */
+    gander_error no_tokenizer;       /* Why there is none. */
+    struct Lexicon *_Atomic lexicon; /* For grammars, once one has needed it. */
     gander_sampling sampling;
     int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
     size_t n_ends;

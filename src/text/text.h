@@ -41,6 +41,13 @@ static inline bool text_equals(Text a, Text b)
     return a.length == b.length && text_starts_with(a, b);
 }
 
+/* Orders by bytes, as strcmp() does. */
+static inline int text_compare(Text a, Text b)
+{
+    int order = memcmp(a.bytes, b.bytes, min_size(a.length, b.length));
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
 /* Reads all of `text` as 1 to 8 digits, in base 10 or 16. */
 bool text_to_number(Text text, unsigned base, uint32_t *out);
 

@@ -1,0 +1,15 @@
+/* gander_sample() in two halves, for a caller that may turn a token down. */
+#ifndef GENERATE_SAMPLER_H
+#define GENERATE_SAMPLER_H
+
+#include "gander/sampler.h"
+
+/* Draws among the tokens that are `allowed`, or with NULL among all. The others are banned before
+ * any cut. Each `attempt` at one token, from 0, is a draw of its own. */
+gander_status sampler_propose(gander_sampler *sampler, const float *logits, const bool *allowed,
+                              uint64_t attempt, int32_t *token, gander_error *err);
+
+/* Counts the reply's next token, which need not be one that was proposed. */
+void sampler_accept(gander_sampler *sampler, int32_t token);
+
+#endif
