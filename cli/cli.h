@@ -20,7 +20,7 @@ typedef struct Arguments {
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
-    const char *against;
+    const char *against, *json_schema;
     const char *load_state, *save_state;
     double windows;
     bool context_shift;
@@ -115,6 +115,8 @@ int prompt_read(const Arguments *arguments, Prompt *prompt);
 int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
                   const gander_state *state, Prompt *prompt);
 void prompt_free(Prompt *prompt);
+int read_grammar(const Arguments *arguments,
+                 gander_grammar **out); /* NULL without --json-schema. */
 
 /* sequence.c */
 typedef struct Sequence {

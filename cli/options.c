@@ -52,6 +52,7 @@ static const Option options[] = {
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
     {TAKES_SAMPLING, 0, "no-draft", NULL, FLAG, AT(no_draft), "check no guessed tokens ahead; the text is the same"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
+    {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "write a JSON value of this schema"},
 
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},

@@ -1,4 +1,4 @@
-/* The prompt, from -p, -f or --tokens. */
+/* The prompt, from -p, -f or --tokens; and the schema of its reply. */
 #include "cli.h"
 
 #include <errno.h>
@@ -90,6 +90,24 @@ int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
                       &prompt->n_tokens, &err))
         return report(&err);
     return 0;
+}
+
+int read_grammar(const Arguments *arguments, gander_grammar **out)
+{
+    *out = NULL;
+    if (!arguments->json_schema)
+        return 0;
+    if (arguments->stops.count || arguments->ignore_eos)
+        return usage_error(arguments->command,
+                           "--json-schema decides where the text ends; leave out --%s",
+                           arguments->ignore_eos ? "ignore-eos" : "stop");
+    Prompt file = {0};
+    gander_error err;
+    int status = read_file(arguments->json_schema, &file);
+    if (!status && gander_grammar_from_schema(file.text, file.length, out, &err))
+        status = failure("%s: %s", arguments->json_schema, err.message);
+    free(file.text);
+    return status;
 }
 
 void prompt_free(Prompt *prompt)

@@ -136,7 +136,8 @@ static int conclude(const Arguments *a, const Reply *reply)
     return 0;
 }
 
-static int generate(const Arguments *a, const Sequence *s, const gander_sampling *sampling)
+static int generate(const Arguments *a, const Sequence *s, const gander_sampling *sampling,
+                    const gander_grammar *grammar)
 {
     gander_generate_options options = {
         .size = sizeof options,
@@ -146,6 +147,7 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
         .n_stops = a->stops.count,
         .ignore_eos = a->ignore_eos,
         .logprobs = a->json,
+        .grammar = grammar,
     };
     Reply reply = {a, s, .finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE};
     gander_request request = {
@@ -180,12 +182,15 @@ static int run(const Arguments *a)
 {
     Choices choices;
     Sequence s = {0};
+    gander_grammar *grammar = NULL;
     int status = choices_read(a, &choices);
+    status = status ? status : read_grammar(a, &grammar);
     if (!status && !(status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s))) {
         gander_sampling sampling = choose_sampling(a, &choices, s.model);
-        status = generate(a, &s, &sampling);
+        status = generate(a, &s, &sampling, grammar);
     }
     sequence_close(&s);
+    gander_grammar_free(grammar);
     free(choices.biases);
     return status;
 }

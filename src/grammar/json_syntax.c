@@ -9,11 +9,6 @@
 
 enum { MAX_AVOIDED_NAME = 512 };
 
-Text string_value(json_object *string)
-{
-    return (Text){json_object_get_string(string), (size_t)json_object_get_string_len(string)};
-}
-
 long double number_value(json_object *number)
 {
     if (json_object_is_type(number, json_type_double))
@@ -178,7 +173,7 @@ NodeId grammar_constant(GrammarBuilder *b, json_object *value, NodeId next)
     case json_type_boolean:
         return grammar_text(b, json_object_get_boolean(value) ? "true" : "false", next);
     case json_type_string:
-        return grammar_string(b, string_value(value), next);
+        return grammar_string(b, json_text(value), next);
     case json_type_array:
         return constant_array(b, value, next);
     case json_type_object:

@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "grammar/characters.h"
+#include "text/builder.h"
 
 /* Nothing, a space, or a new line and its indentation. */
 NodeId grammar_gap(GrammarBuilder *b, NodeId next);
@@ -25,9 +26,6 @@ NodeId grammar_other_key(GrammarBuilder *b, Text *names, size_t n_names, NodeId 
 
 /* Exactly `value`, with gaps. NEVER if it holds a number that json-c could not keep. */
 NodeId grammar_constant(GrammarBuilder *b, json_object *value, NodeId next);
-
-/* Of a string. */
-Text string_value(json_object *string);
 
 /* Of a number, exactly. */
 long double number_value(json_object *number);

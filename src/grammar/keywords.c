@@ -71,7 +71,7 @@ static bool is_name_text(Text name)
 
 static bool is_name(json_object *value)
 {
-    return is_string(value) && is_name_text(string_value(value));
+    return is_string(value) && is_name_text(json_text(value));
 }
 
 static bool is_name_list(json_object *value)
@@ -100,7 +100,7 @@ static unsigned type_named(json_object *name)
         {"object", TYPE_OBJECT},
     };
     for (size_t i = 0; is_string(name) && i < COUNT_OF(types); i++)
-        if (text_equals(string_value(name), text_of(types[i].name)))
+        if (text_equals(json_text(name), text_of(types[i].name)))
             return types[i].types;
     return 0;
 }

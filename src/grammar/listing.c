@@ -97,8 +97,8 @@ static bool meets_limits(GrammarBuilder *b, const Limits *limits, json_object *v
 {
     unsigned type = type_of_value(value) & limits->types;
     if (type == TYPE_STRING)
-        return grammar_spend(b, string_value(value).length / 16) &&
-               is_within(limits->length, count_characters(string_value(value)));
+        return grammar_spend(b, json_text(value).length / 16) &&
+               is_within(limits->length, count_characters(json_text(value)));
     if (type == TYPE_ARRAY)
         return is_within(limits->n_items, json_count(value));
     if (!(type & TYPE_NUMBER))

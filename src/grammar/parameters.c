@@ -32,6 +32,7 @@ static void add_json(Document *d, const Shape *shape, void *user)
     for (size_t i = 0; i < listing.count; i++)
         if (allowed_value(d, shape, i, &value))
             v->some |= type_of_value(value);
+    v->whole |= v->some & TYPE_NULL;
     if (!listing.term) {
         v->some |= limits.types;
         v->whole |= limits.types & (TYPE_NULL | TYPE_BOOLEAN | (TYPE_NUMBER & ~limits.described));
@@ -76,7 +77,7 @@ static NodeId listed_text(Document *d, const Shape *shape, const char *misleadin
     for (size_t i = 0, count = shape_listing(shape).count; i < count; i++) {
         if (!allowed_value(d, shape, i, &value) || type_of_value(value) != TYPE_STRING)
             continue;
-        Text text = string_value(value);
+        Text text = json_text(value);
         if (!text.length || !strchr(misleading, text.bytes[0]))
             any = grammar_either(d->b, any, grammar_spelled(d->b, text, SPELL_RAW, DONE));
     }

@@ -52,7 +52,7 @@ static const struct {
 static int format_of(const Term *term)
 {
     for (size_t i = 0; term->format && i < COUNT_OF(formats); i++)
-        if (text_equals(string_value(term->format), text_of(formats[i].name)))
+        if (text_equals(json_text(term->format), text_of(formats[i].name)))
             return (int)i;
     return -1;
 }
@@ -98,7 +98,7 @@ NodeId string_contents(Document *d, const Shape *shape, Spelling spelling, NodeI
         return document_fail(d, chosen->schema, GANDER_ERROR_UNSUPPORTED,
                              "the \"format\" %s is not supported; remove it",
                              formats[format_of(chosen)].name);
-    Text pattern = by_pattern ? string_value(chosen->pattern) : text_of(own);
+    Text pattern = by_pattern ? json_text(chosen->pattern) : text_of(own);
     NodeId start = regex_matches(d->b, pattern, length, spelling, next, &lacking);
     if (lacking)
         return document_fail(d, chosen->schema, GANDER_ERROR_UNSUPPORTED,

@@ -83,7 +83,7 @@ static json_object *read_target(Document *d, json_object *schema)
     json_object *reference = json_member(schema, "$ref"), *target = NULL;
     if (!reference)
         return NULL;
-    Text pointer = string_value(reference);
+    Text pointer = json_text(reference);
     if (!text_starts_with(pointer, text_of("#")))
         document_fail(d, schema, GANDER_ERROR_UNSUPPORTED,
                       "\"$ref\" names another document, \"%.*s\"; copy that into \"$defs\"",
