@@ -32,8 +32,10 @@ static bool find_rule(Compiler *c, const Shape *shape, unsigned types, uint32_t 
     if (!grammar_spend(c->d.b, 16 + shape->count))
         return false;
     if (!RESERVE(c->rules, c->capacity, n_known + 1) ||
-        !intern(&c->keys, &key, (1 + count) * sizeof(uint32_t), index))
-        return grammar_fail_memory(c->d.b);
+        !intern(&c->keys, &key, (1 + count) * sizeof(uint32_t), index)) {
+        grammar_fail_memory(c->d.b);
+        return false;
+    }
     if (*index == n_known)
         c->rules[n_known] = NEVER;
     return true;

@@ -23,6 +23,12 @@
     "[a-z][a-z0-9]{0,15}://(" HOST "|localhost)(:[1-9]\\d{0,3})?([/?]" URI_PART \
     "{0,500})?(#" URI_PART "{0,100})?"
 
+#define EMAIL "^[\\w+-]{1,30}(\\.[\\w+-]{1,16}){0,2}@" HOST "$"
+
+/* Zod gives every email this pattern, which looks ahead. It matches all that EMAIL does. */
+static const char zod_email[] = "^(?!\\.)(?!.*\\.\\.)([A-Za-z0-9_'+\\-\\.]*)[A-Za-z0-9_+-]@"
+                                "([A-Za-z0-9][A-Za-z0-9\\-]*\\.)+[A-Za-z]{2,}$";
+
 /* The formats of the standard. Each pattern matches a part of its format; NULL is a refusal. */
 static const struct {
     const char *name, *pattern;
@@ -32,7 +38,7 @@ static const struct {
     {"date-time", "^" DATE "T" TIME "$"},
     {"duration", "^P(" DAYS "(" HOURS ")?|" HOURS "|\\d{1,9}W)$"},
     {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$"},
-    {"email", "^[\\w+-]{1,30}(\\.[\\w+-]{1,16}){0,2}@" HOST "$"},
+    {"email", EMAIL},
     {"hostname", "^" HOST "$"},
     {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
     {"ipv6", "^" HEX "{1,4}(:" HEX "{1,4}){7}$"},
@@ -99,6 +105,8 @@ NodeId string_contents(Document *d, const Shape *shape, Spelling spelling, NodeI
                              "the \"format\" %s is not supported; remove it",
                              formats[format_of(chosen)].name);
     Text pattern = by_pattern ? json_text(chosen->pattern) : text_of(own);
+    if (text_equals(pattern, text_of(zod_email)))
+        pattern = text_of(EMAIL);
     NodeId start = regex_matches(d->b, pattern, length, spelling, next, &lacking);
     if (lacking)
         return document_fail(d, chosen->schema, GANDER_ERROR_UNSUPPORTED,

@@ -152,7 +152,7 @@ const Term *document_term(Document *d, json_object *schema)
     size_t n_known = d->addresses.count;
     uintptr_t address = (uintptr_t)schema;
     uint32_t number;
-    if (!RESERVE(d->terms, d->capacity, n_known + 1) ||
+    if (!mem_reserve((void *)&d->terms, &d->capacity, n_known + 1, sizeof(Term *)) ||
         !intern(&d->addresses, &address, sizeof address, &number) ||
         (number == n_known && !(d->terms[number] = read_term(d, schema, number)))) {
         grammar_fail_memory(d->b);

@@ -19,6 +19,8 @@ from constrained import (
 
 STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
 PUNCTUATION = list(b'"{}[],:\\u')  # A dummy seldom ends a string unless it is urged to.
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@"
+ZOD_EMAIL += r"([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 DRAFT4, DRAFT7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
 
 
@@ -86,6 +88,7 @@ CASES = [
     ({"format": "uuid"}, ["123e4567-e89b-12d3-a456-426614174000"]),
     ({"format": "email", "maxLength": 254}, ["ada.l+x@mail.example-1.org"]),
     ({"format": "uri", "minLength": 1, "maxLength": 2083}, ["https://a.org:80/b%20c?d=e#f"]),
+    ({"format": "email", "pattern": ZOD_EMAIL}, ["ada@example.org"]),
     ({"format": "ipv4"}, ["192.0.2.255"]),
     ({"format": "ipv6"}, ["2001:db8:0:0:0:0:0:1"]),
     ({"format": "duration"}, ["P1DT2H30M"]),
@@ -214,8 +217,21 @@ def test_long_texts_and_wide_schemas_fit(engine):
 
 @pytest.mark.parametrize(
     "keyword",
-    "not if contains multipleOf uniqueItems patternProperties propertyNames minProperties "
-    "dependentRequired unevaluatedProperties $dynamicRef $id typo".split(),
+    [
+        "not",
+        "if",
+        "contains",
+        "multipleOf",
+        "uniqueItems",
+        "patternProperties",
+        "propertyNames",
+        "minProperties",
+        "dependentRequired",
+        "unevaluatedProperties",
+        "$dynamicRef",
+        "$id",
+        "typo",
+    ],
 )
 def test_other_keywords_are_refused_by_name(engine, keyword):
     result = engine.ask({"$defs": {"A": {"items": {keyword: True}}}, **record(a=ref("A"))})
