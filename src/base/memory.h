@@ -37,8 +37,10 @@ void *mem_alloc_aligned(size_t count, size_t size);
 /* Makes room for `wanted` items in the array that `items` points to, doubling so that appending
  * is linear. New room is not zeroed. After a failure the array is as it was. */
 bool mem_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size);
+/* NOLINTBEGIN(bugprone-sizeof-expression): the items may be pointers. */
 #define RESERVE(items, capacity, wanted) \
     mem_reserve((void *)&(items), &(capacity), wanted, sizeof *(items))
+/* NOLINTEND(bugprone-sizeof-expression) */
 
 /* A formatted string, released with free(). */
 char *mem_printf(const char *format, ...) PRINTF_LIKE(1);

@@ -75,6 +75,7 @@ static Value channel_mix(Plan *p, Scope *s, const void *weights, Value x)
 #define MATRIX(c, name) \
     {FIELD(c), ROLE_MATRIX, DIM_WIDTH, DIM_WIDTH, \
      NAMES(#c "_proj.weight", name ".weight", name ".weight")}
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define PAIR(field, rank, c, flags, features) \
     {FIELD(field.down), ROLE_LOW_RANK, rank, DIM_WIDTH, \
      NAMES(c "_lora.lora.0.weight", c "1.weight", c "1"), flags, features}, \
@@ -83,6 +84,7 @@ static Value channel_mix(Plan *p, Scope *s, const void *weights, Value x)
 #define BIASED_PAIR(field, rank, c, flags) \
     PAIR(field, rank, c, flags, 0), \
     VECTOR(field.bias, NAMES(c "_lora.lora.2.bias", c "0.weight", c "0"), (flags) | WEIGHT_BROADCAST)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static const WeightSpec time_weights[] = {
     MIX(MIX_R, "r", 0), MIX(MIX_W, "w", 0), MIX(MIX_K, "k", 0),

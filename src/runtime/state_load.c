@@ -6,7 +6,7 @@
 static gander_status check_checksum(const Checkpoint *file, const Mapping *bytes, gander_error *err)
 {
     const Tensor *stored = checkpoint_tensor(file, CHECKSUM_NAME);
-    if (!stored || stored->size != CHECKSUM_BYTES ||
+    if (!stored || !stored->data || stored->size != CHECKSUM_BYTES ||
         stored->data + stored->size != bytes->data + bytes->size)
         return FAIL_STATE(err, "it does not end with its checksum");
     XXH64_canonical_t found;

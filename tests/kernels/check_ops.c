@@ -317,7 +317,7 @@ void check_ops(Check *c)
         check_case(c, (Case){"elementwise", elementwise, {1, size}, 5});
         check_case(c, (Case){"RMS norm", norm, {1 + i % 2, size}, 5});
         check_case(c, (Case){"group norm", norm, {3, size, 0, 1}, 5});
-        check_case(c, (Case){"shift mix", shift_mix, {1, size, 0, i % 2}, 40});
+        check_case(c, (Case){"shift mix", shift_mix, {1, size, 0, i % 2 == 1}, 40});
         check_case(c, (Case){"tile heads", tile_heads, {6, size, 2}, 5});
         check_case(c, (Case){"convolve", convolve, {1, i ? size : 530, 1 + i % 5}, 12});
         check_case(c, (Case){"rope", rope, {3, size, size / 2}, 10});
@@ -327,8 +327,8 @@ void check_ops(Check *c)
         check_case(
             c,
             (Case){"delta rule", delta_rule, {4, size, sizes[(i + 3) % COUNT_OF(sizes)], 2}, 40});
-        check_case(c, (Case){"route", route, {1, size, 2, i % 2}, 30});
-        check_case(c, (Case){"route by groups", route, {4, 4 * size, 3, i % 2}, 30});
+        check_case(c, (Case){"route", route, {1, size, 2, i % 2 == 1}, 30});
+        check_case(c, (Case){"route by groups", route, {4, 4 * size, 3, i % 2 == 1}, 30});
     }
     check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});
 

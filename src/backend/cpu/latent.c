@@ -115,7 +115,7 @@ static void attend_absorbed(const CpuProgram *program, const Op *op, size_t firs
         map(program, &a, weight_entry(op->weight[0], first_head + h),
             cpu_strided(program, op->in[0], first_row, (first_head + h) * s.plain), n_rows,
             rows_of_head(q->queries, h, heads));
-    for (size_t i = 0; i < q->count; i++) {
+    for (size_t i = 0; i < n_rows * heads; i++) {
         float *query = q->queries.data + i * q->queries.stride;
         const float *rotated = cpu_floats(program, op->in[2], first_row + i / heads);
         memcpy(query + s.latent, rotated + (first_head + i % heads) * s.rotated,

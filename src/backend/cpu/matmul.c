@@ -131,7 +131,8 @@ static void multiply_choices(const CpuProgram *program, const Job *job, size_t e
 
 /* A task takes a slice of one expert, and finds the rows that chose it. While choices are fewer
  * than experts, tasks are numbered by choice, and the first choice of an expert serves them all. */
-static void run_experts(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+__attribute__((nonnull)) static void run_experts(const CpuProgram *program, const Job *job,
+                                                 size_t task, uint8_t *scratch)
 {
     const Op *op = job->op;
     Scratch s = carve_scratch(&(Carving){scratch}, op);
@@ -139,7 +140,7 @@ static void run_experts(const CpuProgram *program, const Job *job, size_t task, 
            n_parts = plan_width(program->base.plan, op->in[1]);
     size_t slices = divide_up(op->weight[0]->rows, job->task_width), number = task / slices;
     Strided chosen = cpu_strided(program, op->in[1], 0, 0);
-    bool by_choice = n_rows * n_parts < op->weight[0]->count;
+    bool by_choice = n_parts && n_rows * n_parts < op->weight[0]->count;
     float expert = by_choice ? chosen.data[number / n_parts * chosen.stride + number % n_parts]
                              : (float)number;
     Choice choices[TASK_TOKENS];

@@ -22,9 +22,10 @@ static void drop_worse_groups(const Call *c, double *ranked, size_t n_experts, d
         for (size_t i = 0; i < size; i++)
             merits[group] += rank_of(members, size, i) < counted ? members[i] : 0;
     }
-    for (size_t e = 0; e < n_experts; e++)
-        if (rank_of(merits, routing->groups, e / size) >= routing->chosen_groups)
-            ranked[e] = -INFINITY;
+    for (size_t group = 0; group < routing->groups; group++)
+        if (rank_of(merits, routing->groups, group) >= routing->chosen_groups)
+            for (size_t i = 0; i < size; i++)
+                ranked[group * size + i] = -INFINITY;
 }
 
 void ref_route(const Call *c)

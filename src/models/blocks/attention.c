@@ -38,10 +38,12 @@ static Value attend(Plan *p, Scope *s, const void *weights, Value x)
 
 /* clang-format off */
 #define FIELD(name) offsetof(Attention, name)
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define HEAD_NORM(field, c) \
     {FIELD(field.gain), ROLE_VECTOR, DIM_HEAD_SIZE, DIM_ONE, \
      {"self_attn." c "_norm.weight", "attn_" c "_norm.weight"}, \
      WEIGHT_GAIN | WEIGHT_CENTERED, HAS_QK_NORM}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static const WeightSpec weights[] = {
     {FIELD(q.matrix),    ROLE_MATRIX, DIM_QUERIES, DIM_WIDTH, {0}, WEIGHT_ROTATED},

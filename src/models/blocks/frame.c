@@ -48,6 +48,7 @@ Value frame_record(Plan *p, const Network *n)
 }
 
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define RMS_NORM(type, field, hf, gguf) \
     {offsetof(type, field.gain), ROLE_VECTOR, DIM_WIDTH, DIM_ONE, {hf ".weight", gguf ".weight"}, \
      WEIGHT_GAIN | WEIGHT_CENTERED}
@@ -56,6 +57,7 @@ Value frame_record(Plan *p, const Network *n)
      {hf ".weight", gguf ".weight", blinkdl ".weight"}, WEIGHT_GAIN}, \
     {offsetof(type, field.bias), ROLE_VECTOR, DIM_WIDTH, DIM_ONE, \
      {hf ".bias", gguf ".bias", blinkdl ".bias"}}
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static const WeightSpec transformer_ends[] = {
     {offsetof(Ends, rope_divisors), ROLE_VECTOR, DIM_PAIRS, DIM_ONE,

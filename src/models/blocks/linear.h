@@ -15,9 +15,11 @@ static inline Value linear(Plan *p, Linear w, Value x)
 
 /* For a file that defines FIELD(). */
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define LINEAR(field, rows, columns, hf, gguf, flags, bias_feature) \
     {FIELD(field.matrix), ROLE_MATRIX, rows, columns, {hf ".weight", gguf ".weight"}, flags}, \
     {FIELD(field.bias), ROLE_VECTOR, rows, DIM_ONE, {hf ".bias", gguf ".bias"}, flags, bias_feature}
+/* NOLINTEND(bugprone-macro-parentheses) */
 /* clang-format on */
 
 #endif
