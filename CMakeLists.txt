@@ -95,11 +95,13 @@ set_target_properties(gander PROPERTIES LINKER_LANGUAGE C)
 target_include_directories(gander PUBLIC include)
 target_link_libraries(gander PRIVATE PkgConfig::LIBRARIES Threads::Threads m)
 
+add_subdirectory(server)
+
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
 add_executable(gander_cli ${cli_sources})
 set_target_properties(gander_cli PROPERTIES OUTPUT_NAME gander)
 pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
-target_link_libraries(gander_cli PRIVATE gander PkgConfig::EDIT m)
+target_link_libraries(gander_cli PRIVATE server gander PkgConfig::EDIT m)
 
 add_executable(complete examples/complete.c)
 target_link_libraries(complete PRIVATE gander)

@@ -13,7 +13,7 @@ export MODEL PROMPT
 compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) >&2
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
-C_FILES = $(shell find include src cli examples tests -name '*.[ch]')
+C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
 .PHONY: all run test lint format test-sanitized test-arm clean
 

@@ -34,6 +34,10 @@ typedef struct Arguments {
     bool no_draft;
     TextList hooks, stops, biases;
     bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
+    const char *host, *api_key, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
+    double port, parallel, queue, timeout;
+    TextList origins, hosts;
+    bool no_cache, match_text;
 } Arguments;
 
 /* Sets of options. */
@@ -54,6 +58,7 @@ enum {
     FOR_PERPLEXITY = 1 << 13,
     FOR_CONVERT = 1 << 14,
     FOR_DUMMY = 1 << 15,
+    FOR_SERVE = 1 << 16,
 };
 
 typedef struct Command {
@@ -65,7 +70,7 @@ typedef struct Command {
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
     devices_command, bench_command, chat_command, template_command, convert_command, dummy_command,
-    perplexity_command;
+    perplexity_command, serve_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
@@ -101,6 +106,11 @@ gander_sampling choose_sampling(const Arguments *arguments, const Choices *choic
                                 const gander_model *model);
 void print_text(FILE *out, const char *text, size_t length);
 const char *finish_name(gander_finish finish);
+
+/* template.c: what --chat-template and --think ask for. */
+gander_status template_for_model(const Arguments *arguments, const gander_model *model,
+                                 gander_template **out, gander_error *err);
+int think_option(const Arguments *arguments, gander_thinking *out);
 
 /* prompt.c */
 typedef struct Prompt {

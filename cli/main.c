@@ -3,9 +3,9 @@
 #include <string.h>
 
 static const Command *const commands[] = {
-    &run_command,     &chat_command,       &trace_command, &tokenize_command, &template_command,
-    &convert_command, &dummy_command,      &info_command,  &pull_command,     &devices_command,
-    &bench_command,   &perplexity_command, NULL,
+    &run_command,      &chat_command,    &serve_command,      &trace_command, &tokenize_command,
+    &template_command, &convert_command, &dummy_command,      &info_command,  &pull_command,
+    &devices_command,  &bench_command,   &perplexity_command, NULL,
 };
 
 static void print_overview(FILE *out)

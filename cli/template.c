@@ -2,6 +2,29 @@
 
 #include <string.h>
 
+gander_status template_for_model(const Arguments *a, const gander_model *model,
+                                 gander_template **out, gander_error *err)
+{
+    gander_template_options options = {sizeof options, gander_model_tokenizer(model, NULL),
+                                       a->chat_template};
+    gander_status status = gander_template_create(&options, out, err);
+    bool is_rwkv = strncmp(gander_model_describe(model)->architecture, "rwkv", 4) == 0;
+    if (status != GANDER_ERROR_NOT_FOUND || options.file || !is_rwkv)
+        return status;
+    options.text = GANDER_TEMPLATE_RWKV; /* Even where its vocabulary is not World's. */
+    return gander_template_create(&options, out, err);
+}
+
+int think_option(const Arguments *a, gander_thinking *out)
+{
+    if (!a->think)
+        return 0;
+    *out = strcmp(a->think, "on") == 0 ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
+    if (*out == GANDER_THINKING_OFF && strcmp(a->think, "off") != 0)
+        return usage_error(a->command, "--think is on or off, not \"%s\"", a->think);
+    return 0;
+}
+
 static bool names_a_template(const char *name)
 {
     static const char *const endings[] = {".jinja", ".jinja2", ".j2", "chat_template.json"};

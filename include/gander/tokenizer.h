@@ -31,6 +31,11 @@ GANDER_API size_t gander_tokenizer_size(const gander_tokenizer *tokenizer);
 GANDER_API int32_t gander_tokenizer_bos(const gander_tokenizer *tokenizer);
 GANDER_API int32_t gander_tokenizer_eos(const gander_tokenizer *tokenizer);
 
+/* What its files give as "chat_template", "bos_token", "eos_token", "unk_token", "pad_token" or
+ * "sep_token"; or NULL. The bytes belong to the tokenizer and need not end in NUL. */
+GANDER_API const char *gander_tokenizer_setting(const gander_tokenizer *tokenizer, const char *key,
+                                                size_t *length);
+
 /* Encodes `length` bytes, with `flags` from GANDER_ENCODE_*. The caller frees *tokens with
  * gander_free(). Bytes that are not UTF-8 are encoded as bytes, where the vocabulary allows. */
 GANDER_API gander_status gander_encode(const gander_tokenizer *tokenizer, const char *text,

@@ -61,6 +61,17 @@ const char *gander_token_bytes(const gander_tokenizer *tokenizer, int32_t token,
     return text.bytes;
 }
 
+const char *gander_tokenizer_setting(const gander_tokenizer *tokenizer, const char *key,
+                                     size_t *length)
+{
+    Text text = strcmp(key, "chat_template") == 0 ? tokenizer->chat.source : (Text){0};
+    for (size_t i = 0; i < N_NAMED_TOKENS; i++)
+        if (strcmp(key, named_token_keys[i]) == 0)
+            text = tokenizer->chat.named_tokens[i];
+    *length = text.length;
+    return text.bytes;
+}
+
 const ChatSettings *tokenizer_chat_settings(const gander_tokenizer *tokenizer)
 {
     return &tokenizer->chat;

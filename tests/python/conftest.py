@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from mock_hub import MockHub
 from safetensors.numpy import load_file
+from serving import serve  # noqa: F401
 
 from models import BOUND, Model, nmse
 

@@ -1,0 +1,179 @@
+#include "cli.h"
+#include "server.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MIB = 1 << 20, DEFAULT_BODY = 32 * MIB, DEFAULT_STATE_MEMORY = 1024 * MIB };
+
+typedef struct Service {
+    ServerOptions options;
+    gander_model *model;
+    gander_template *chat_template;
+    gander_error no_chat;
+    char name[256];
+    Server *server;
+} Service;
+
+/* A number of bytes, or of KiB, MiB, GiB or TiB: 512M, 1.5G, 2GiB. Leaves *out without `text`. */
+static int read_size(const char *option, const char *text, uint64_t *out)
+{
+    static const char units[] = "KMGT";
+    const char *rest;
+    double size;
+    if (!text)
+        return 0;
+    bool is_number = parse_number(text, &rest, &size);
+    const char *unit = *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
+    if (unit) {
+        size = ldexp(size, 10 * (int)(unit - units + 1));
+        rest += rest[1] == 'i' ? 2 : 1;
+    }
+    if (!is_number || (*rest && strcasecmp(rest, "B") != 0) || size < 1 || size > 0x1p60)
+        return usage_error("serve", "--%s takes a size such as 512M or 2G, not \"%s\"", option,
+                           text);
+    *out = (uint64_t)size;
+    return 0;
+}
+
+static int read_access(const Arguments *a, ServerOptions *o)
+{
+    const char *inherited = getenv("GANDER_API_KEY");
+    o->api_key = a->api_key ? a->api_key : inherited;
+    if (o->api_key && !*o->api_key) /* A variable that was never set must not open the door. */
+        return usage_error(a->command, "%s is empty; give a key, or leave it out",
+                           a->api_key ? "--api-key" : "GANDER_API_KEY");
+    for (size_t i = 0; i < a->origins.count; i++) {
+        const char *origin = a->origins.items[i], *host = strstr(origin, "://");
+        if (strcmp(origin, "*") != 0 && (!host || strchr(host + 3, '/')))
+            return usage_error(a->command,
+                               "--allow-origin takes * or an origin such as "
+                               "http://localhost:3000, with no path, not \"%s\"",
+                               origin);
+    }
+    o->origins = (Names){a->origins.items, a->origins.count};
+    o->hosts = (Names){a->hosts.items, a->hosts.count};
+    return 0;
+}
+
+static int read_options(const Arguments *a, ServerOptions *o)
+{
+    *o = (ServerOptions){
+        .host = a->host ? a->host : "127.0.0.1",
+        .port = (uint16_t)size_or(a->port, 8080),
+        .timeout = (unsigned)size_or(a->timeout, 60),
+        .max_tokens = size_or(a->n_tokens, 32768),
+        .state_memory = DEFAULT_STATE_MEMORY,
+        .scheduler = {.size = sizeof o->scheduler,
+                      .max_running = size_or(a->parallel, 32),
+                      .max_waiting = size_or(a->queue, 256),
+                      .no_cache = a->no_cache,
+                      .cache_folder = a->cache_dir,
+                      .match_text = a->match_text,
+                      .no_drafts = a->no_draft},
+    };
+    if (a->no_cache && a->cache_dir)
+        return usage_error(a->command, "--no-cache and --cache-dir exclude each other");
+    if (think_option(a, &o->thinking) || read_access(a, o) ||
+        read_size("memory", a->memory, &o->scheduler.memory) ||
+        read_size("cache-dir-size", a->cache_dir_size, &o->scheduler.folder_bytes) ||
+        read_size("state-memory", a->state_memory, &o->state_memory) ||
+        read_size("max-body", a->max_body, &o->max_body))
+        return EXIT_USAGE;
+    return 0;
+}
+
+/* A hub name as it is; of a path, which is no client's business, the last part. */
+static void name_model(const char *given, char *name, size_t size)
+{
+    char *path = realpath(given, NULL);
+    size_t end = strlen(given), start = 0;
+    while (end > 1 && given[end - 1] == '/')
+        end--;
+    for (size_t i = 0; path && i + 1 < end; i++)
+        start = given[i] == '/' ? i + 1 : start;
+    snprintf(name, size, "%.*s", (int)(end - start), given + start);
+    free(path);
+}
+
+/* A model that cannot chat still completes. But a template that was asked for must load. */
+static int open_chat(const Arguments *a, Service *s)
+{
+    if (gander_model_tokenizer(s->model, &s->no_chat) &&
+        !template_for_model(a, s->model, &s->chat_template, &s->no_chat))
+        return 0;
+    if (a->chat_template)
+        return report(&s->no_chat);
+    warning("serving no chat: %s", s->no_chat.message);
+    s->options.why_no_chat = gander_model_tokenizer(s->model, NULL)
+                                 ? "this model has no chat template; use /v1/completions, or start "
+                                   "the server with --chat-template FILE"
+                                 : "this model has no tokenizer; send token ids to "
+                                   "/v1/completions, or start the server with --tokenizer FILE";
+    return 0;
+}
+
+static int open_service(const Arguments *a, Service *s)
+{
+    ServerOptions *o = &s->options;
+    gander_model_options model;
+    int status = read_options(a, o);
+    if (status || (status = model_options(a, &model)))
+        return status;
+    gander_error err;
+    if (gander_model_load(a->model, &model, &s->model, &err))
+        return report(&err);
+    warn_of_unfit_tokenizer(s->model);
+    if ((status = open_chat(a, s)))
+        return status;
+    name_model(a->model, s->name, sizeof s->name);
+    o->model_name = s->name;
+    o->model = s->model;
+    o->chat_template = s->chat_template;
+    if (!o->max_body)
+        o->max_body = DEFAULT_BODY + gander_model_describe(s->model)->state_bytes;
+    if (server_create(o, &s->server, &err))
+        return report(&err);
+    return interrupted() ? failure("interrupted") : 0;
+}
+
+static void announce(const Service *s)
+{
+    const char *host = s->options.host;
+    if (!server_is_local(s->server) && !s->options.api_key)
+        warning("whoever can reach %s can use this server; consider --api-key", host);
+    erase_progress();
+    fprintf(stderr,
+            strchr(host, ':') ? "listening on http://[%s]:%u\n" : "listening on http://%s:%u\n",
+            host, server_port(s->server));
+}
+
+static int serve(const Arguments *a)
+{
+    Service s = {0};
+    int status = open_service(a, &s);
+    if (!status) {
+        announce(&s);
+        server_run(s.server);
+    }
+    server_free(s.server);
+    gander_template_free(s.chat_template);
+    gander_model_free(s.model);
+    return status;
+}
+
+const Command serve_command = {
+    "serve",
+    "MODEL [OPTIONS]",
+    "Serve OpenAI's and Anthropic's APIs, and a chat page",
+    "A request may name any model. SIGTERM or Ctrl-C lets the running replies finish, and a "
+    "second\n"
+    "one stops at once. A SIZE is bytes, or a number with K, M, G or T.",
+    "  gander serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  gander serve model.gguf --memory 4G --cache-dir ~/.cache/gander\n"
+    "  GANDER_API_KEY=secret gander serve model.gguf --host 0.0.0.0 --allow-host goose.example",
+    FOR_SERVE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER,
+    serve,
+};

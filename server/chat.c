@@ -1,0 +1,179 @@
+/* /v1/chat/completions. Its body is what gander_turn_create() takes, and goes there as it came. */
+#include "openai.h"
+#include "routes.h"
+
+#define CHUNK "chat.completion.chunk"
+
+static void open_candidate(Job *job, gander_candidate candidate)
+{
+    Text text = token_text(job->server, candidate.token);
+    json_separate(&job->out);
+    json_write(&job->out, "{'token':");
+    openai_write_token(job, candidate.token);
+    json_write(&job->out, ",'logprob':");
+    openai_write_logprob(job, candidate.logprob);
+    json_write(&job->out, ",'bytes':[");
+    for (size_t i = 0; i < text.length; i++)
+        json_write(&job->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
+    json_write(&job->out, "]");
+}
+
+/* Of the tokens that are not yet written. */
+static void write_logprobs(Choice *c)
+{
+    Job *job = c->job;
+    if (!job->has_logprobs) {
+        json_write(&job->out, ",'logprobs':null");
+        return;
+    }
+    json_write(&job->out, ",'logprobs':{'refusal':null,'content':[");
+    for (size_t at = c->n_written ? c->n_written : c->n_prompt; at < choice_length(c); at++) {
+        const gander_candidate *scores = choice_scores(c, at);
+        open_candidate(job, scores[0]);
+        json_write(&job->out, ",'top_logprobs':[");
+        for (size_t i = 1; i <= job->n_top && scores[i].token >= 0; i++) {
+            open_candidate(job, scores[i]);
+            json_write(&job->out, "}");
+        }
+        json_write(&job->out, "]}");
+    }
+    json_write(&job->out, "]}");
+}
+
+static Buffer join_parts(const Choice *c, PartKind kind)
+{
+    Buffer joined = {0};
+    for (size_t i = 0; i < c->n_parts; i++)
+        if (c->parts[i].kind == kind)
+            buffer_join(&joined, &c->parts[i].text);
+    c->job->out.failed |= joined.failed;
+    return joined;
+}
+
+static void write_message(const Choice *c, Buffer *out)
+{
+    Buffer thought = join_parts(c, PART_THOUGHT), answer = join_parts(c, PART_ANSWER);
+    Text content = answer.length || !c->n_calls ? buffer_text(&answer) : (Text){0};
+    json_write(out, "{'role':'assistant','content':%.*s", SPAN(content));
+    if (thought.length)
+        json_write(out, ",'reasoning_content':%.*s", SPAN(thought));
+    for (const Part *part = c->parts; c->n_calls && part < c->parts + c->n_parts; part++) {
+        if (part->kind != PART_CALL)
+            continue;
+        json_write(out, part->call ? "," : ",'tool_calls':[");
+        json_write(out, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%.*s}}",
+                   part->call_id, part->name, SPAN(buffer_text(&part->text)));
+    }
+    json_write(out, c->n_calls ? "]}" : "}");
+    buffer_free(&thought);
+    buffer_free(&answer);
+}
+
+static void write_whole(Job *job)
+{
+    openai_open(job, "chat.completion");
+    for (Choice *c = job->choices; c < job->choices + job->n_choices; c++) {
+        json_separate(&job->out);
+        json_write(&job->out, "{'index':%zu,'message':", c->index);
+        write_message(c, &job->out);
+        write_logprobs(c);
+        openai_close_choice(c, true);
+    }
+    openai_close_whole(job);
+}
+
+static void begin(Job *job)
+{
+    for (Choice *c = job->choices; c < job->choices + job->n_choices; c++) {
+        openai_open_chunk(c, CHUNK);
+        json_write(&job->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
+        openai_close_chunk(c, false);
+    }
+}
+
+static void open_part(Choice *c, const Part *part)
+{
+    if (part->kind != PART_CALL)
+        return;
+    openai_open_chunk(c, CHUNK);
+    json_write(&c->job->out,
+               ",'delta':{'tool_calls':[{'index':%zu,'id':%s,'type':'function',"
+               "'function':{'name':%s,'arguments':''}}]}",
+               part->call, part->call_id, part->name);
+    write_logprobs(c);
+    openai_close_chunk(c, false);
+}
+
+static void extend_part(Choice *c, const Part *part, Text more)
+{
+    openai_open_chunk(c, CHUNK);
+    if (part->kind == PART_CALL)
+        json_write(&c->job->out,
+                   ",'delta':{'tool_calls':[{'index':%zu,'function':{'arguments':%.*s}}]}",
+                   part->call, SPAN(more));
+    else
+        json_write(&c->job->out, ",'delta':{%s:%.*s}",
+                   part->kind == PART_THOUGHT ? "reasoning_content" : "content", SPAN(more));
+    write_logprobs(c);
+    openai_close_chunk(c, false);
+}
+
+static void end_choice(Choice *c)
+{
+    openai_open_chunk(c, CHUNK);
+    json_write(&c->job->out, ",'delta':{}");
+    write_logprobs(c);
+    openai_close_chunk(c, true);
+}
+
+static void end(Job *job)
+{
+    openai_end(job, CHUNK);
+}
+
+static const Dialect dialect = {
+    .id_prefix = "chatcmpl-",
+    .content_type = JSON_TYPE,
+    .ping = COMMENT_PING,
+    .whole = write_whole,
+    .begin = begin,
+    .open_part = open_part,
+    .extend_part = extend_part,
+    .end_choice = end_choice,
+    .end = end,
+    .fail = openai_fail,
+};
+
+static void refuse_unsupported(Problem *p, json_object *body)
+{
+    static const char *const unsupported[] = {
+        "audio", "functions", "function_call", "web_search_options", "echo", NULL};
+    refuse_fields(p, body, unsupported);
+    json_object *modalities = field_of_type(p, body, "modalities", json_type_array);
+    for (size_t i = 0; i < list_length(modalities); i++)
+        if (!text_is(string_of(json_object_array_get_idx(modalities, i)), "text"))
+            refuse(p, PROBLEM_UNSUPPORTED, "modalities", "the only modality is \"text\"");
+}
+
+void serve_chat(Exchange *x)
+{
+    Problem *p = &x->problem;
+    refuse_unsupported(p, x->json);
+    field_required(p, x->json, "messages", json_type_array);
+    Settings s = openai_read_settings(x);
+    settings_read_limit(x, &s, "max_tokens", 1);
+    settings_read_limit(x, &s, "max_completion_tokens", 1);
+    settings_read_effort(x, &s, x->json, "reasoning_effort");
+    s.generate.logprobs = field_flag(p, x->json, "logprobs", false);
+    s.generate.top_logprobs =
+        (size_t)field_integer(p, x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);
+    if (s.generate.top_logprobs && !s.generate.logprobs)
+        refuse(p, PROBLEM_INVALID, "top_logprobs", "\"top_logprobs\" needs \"logprobs\": true");
+    Job *job = job_create(x, &dialect, &s, 1);
+    if (job) {
+        openai_read_job(job);
+        job_add_chat(job, &s, x->body);
+        job_launch(job);
+    }
+    settings_free(&s);
+}

@@ -1,0 +1,39 @@
+/* The thread that steps the scheduler. It hands each event over to the thread of the event loop. */
+#ifndef SERVER_ENGINE_H
+#define SERVER_ENGINE_H
+
+#include "gander/scheduler.h"
+
+struct event_base;
+typedef struct Engine Engine;
+typedef struct Ticket Ticket;
+
+/* A copy of an event, on its way. */
+typedef struct Note {
+    struct Note *next;
+    Ticket *ticket;
+    gander_event event;
+    gander_usage usage;
+    gander_piece piece;
+} Note;
+
+/* A request in the scheduler. It must last until `receive` has had GANDER_EVENT_END. */
+struct Ticket {
+    void (*receive)(void *user, const gander_event *event);
+    void *user;
+    bool is_urgent; /* Otherwise events may wait for the last, which spares the cores a switch. */
+
+    Engine *engine;
+    uint64_t id;
+    Note end; /* Set aside, so that it comes even when memory is short. */
+    gander_error error;
+};
+
+Engine *engine_start(gander_scheduler *scheduler, struct event_base *base); /* Or NULL. */
+void engine_stop(Engine *engine); /* Once every ticket has ended. */
+
+/* It supplies the request's listener. */
+gander_status engine_submit(Engine *engine, gander_request request, Ticket *ticket,
+                            gander_error *err);
+
+#endif

@@ -1,0 +1,17 @@
+/* Who may use the server. Each check records a refusal in the exchange's problem. */
+#ifndef SERVER_GUARD_H
+#define SERVER_GUARD_H
+
+#include "exchange.h"
+
+/* Any web page can have a browser call this machine: under its own origin, or under a name that it
+ * points here. An allowed origin gets the headers that let it read the response. */
+void guard_host(Exchange *exchange);
+void guard_origin(Exchange *exchange);
+
+void guard_key(Exchange *exchange);
+
+/* Answers a browser that asks what an allowed origin may send. */
+void answer_preflight(Exchange *exchange);
+
+#endif

@@ -1,0 +1,40 @@
+/* Writes a conversation in the shape that gander_turn_create() takes. The other APIs give a message
+ * in several blocks or items, which gather here until the role changes. */
+#ifndef SERVER_HISTORY_H
+#define SERVER_HISTORY_H
+
+#include "fields.h"
+
+typedef struct History {
+    Buffer json;
+    const char *role; /* Of the message that is gathering, or NULL. */
+    Text call_id;
+    Buffer parts, thought, calls;
+    bool is_marked;
+} History;
+
+History history_begin(void);
+
+/* Ends the message before, unless it has this role. A tool's result, with `call_id`, always does.
+ */
+void history_speaker(History *history, const char *role, Text call_id);
+
+/* With `is_marked`, later prompts are likely to share all up to there. */
+void history_text(History *history, Text text, bool is_marked);
+void history_thought(History *history, Text text);
+void history_call(History *history, Text id, Text name, Text arguments);
+void history_mark(History *history); /* The end of the message. */
+
+/* Leaves the object open, for more members. The caller frees it. */
+Buffer history_end(History *history);
+
+/* Appends a tool to a list. `schema` may be NULL, and the tool's object is left open. */
+void write_function(Problem *p, Buffer *out, json_object *tool, json_object *schema);
+void write_forced_function(Problem *p, Buffer *out, json_object *choice); /* As "tool_choice". */
+
+/* Appends the member `key` of `object`, if it has one. */
+void copy_member(Buffer *out, json_object *object, const char *key);
+
+void refuse_part(Problem *p, Text type);
+
+#endif

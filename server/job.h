@@ -1,0 +1,116 @@
+/* A request that runs the model. A job gathers each choice's reply, and a dialect words it for one
+ * API: as it grows, or when it is whole. Both read the same record, so they agree. */
+#ifndef SERVER_JOB_H
+#define SERVER_JOB_H
+
+#include "settings.h"
+
+#define COMMENT_PING ": keep-alive\n\n"
+
+typedef struct Job Job;
+
+typedef enum PartKind { PART_THOUGHT, PART_ANSWER, PART_CALL } PartKind;
+
+/* A run of one kind in a reply. */
+typedef struct Part {
+    PartKind kind;
+    Buffer text;          /* Of a call, its arguments. */
+    char *name, *call_id; /* Of a call... */
+    size_t call;          /* ...and which of the reply's it is. */
+    bool is_cut;          /* The reply ran out of tokens here. */
+} Part;
+
+/* One reply to one prompt. */
+typedef struct Choice {
+    Job *job;
+    size_t index;
+    Ticket ticket;
+    gander_turn *turn; /* NULL for a plain completion. */
+    bool is_running;
+
+    Buffer tokens;                            /* The prompt's and then the reply's, as int32_t. */
+    size_t n_prompt, n_skipped, context_keep; /* Skipped are those that the start holds. */
+    Buffer scores;                            /* See choice_scores(). */
+    Part *parts;
+    size_t n_parts, n_calls, thought_tokens;
+    gander_finish finish;
+    size_t stop; /* With GANDER_FINISH_STOP: which. The request's own come first. */
+    gander_usage usage;
+    gander_state *state; /* If the job keeps it. */
+
+    /* For the dialect. */
+    Buffer echo;
+    size_t n_written, text_offset;
+} Choice;
+
+/* Its functions append to the job's `out`. All but `whole` serve streams, and may be NULL. */
+typedef struct Dialect {
+    const char *id_prefix, *content_type;
+    const char *ping;
+    void (*whole)(Job *job);
+    void (*begin)(Job *job);
+    void (*open_part)(Choice *choice, const Part *part);
+    void (*extend_part)(Choice *choice, const Part *part, Text more);
+    void (*close_part)(Choice *choice, const Part *part);
+    void (*end_choice)(Choice *choice);
+    void (*end)(Job *job);
+    void (*fail)(Job *job);
+} Dialect;
+
+struct Job {
+    Server *server;
+    Exchange *exchange; /* NULL once it is answered, or its client is gone. */
+    const Dialect *dialect;
+    Id id, start;
+    size_t created, start_position;
+    Problem problem;
+    Buffer out;
+
+    Choice *choices;
+    size_t n_choices, n_added, n_running;
+    size_t n, n_top, n_entries;
+    bool streams, has_begun, keeps_state;
+    bool has_logprobs, has_prompt_logprobs;
+    gander_grammar *grammar; /* Of plain completions. */
+
+    /* For the dialect. */
+    bool wants_usage, wants_ids, echoes;
+    Buffer kept;
+    size_t n_events;
+};
+
+/* A route makes a job, adds its prompts, and launches it. A problem, the exchange's included, makes
+ * each of these do nothing, until job_launch() reports it. If job_create() gives NULL, it has
+ * refused the exchange. */
+Job *job_create(Exchange *exchange, const Dialect *dialect, const Settings *settings,
+                size_t n_prompts);
+
+/* Each adds the settings' `n` choices. A chat is JSON as gander_turn_create() takes it. */
+void job_add_prompt(Job *job, const Settings *settings, const gander_turn_prompt *prompt);
+void job_add_chat(Job *job, const Settings *settings, Text chat);
+void job_launch(Job *job);
+
+/* The caller frees it. */
+gander_turn *turn_create(Exchange *exchange, const gander_turn_options *options);
+
+/* Whether the tokens begin with all of those that the settings' start holds. */
+bool start_begins(const Settings *settings, const int32_t *tokens, size_t n_tokens);
+
+/* choice.c */
+void choice_score(Choice *choice, const gander_piece *piece);
+void choice_read(Choice *choice, const gander_piece *piece); /* NULL if it was cut off. */
+void choice_free(Choice *choice);
+
+size_t choice_length(const Choice *choice);
+const int32_t *choice_tokens(const Choice *choice);
+bool choice_is_cut(const Choice *choice);
+
+/* The token at `position` and the job's `n_top` likeliest there, of which missing ones are -1. */
+const gander_candidate *choice_scores(const Choice *choice, size_t position);
+
+/* usage.c: the sums over the choices, in which each prompt counts once. */
+gander_usage job_usage(const Job *job);
+size_t job_thought_tokens(const Job *job);
+void job_write_report(Job *job); /* A comma, and the member "gander". */
+
+#endif

@@ -1,0 +1,85 @@
+#include "problem.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define INVALID "invalid_request_error"
+
+static const struct {
+    int status;
+    const char *openai_type, *code, *anthropic_type;
+} kinds[] = {
+    [PROBLEM_INVALID] = {400, INVALID, NULL, INVALID},
+    [PROBLEM_UNSUPPORTED] = {400, INVALID, "unsupported_parameter", INVALID},
+    [PROBLEM_CONTEXT] = {400, INVALID, "context_length_exceeded", INVALID},
+    [PROBLEM_KEY] = {401, INVALID, "invalid_api_key", "authentication_error"},
+    [PROBLEM_FOREIGN] = {403, INVALID, "forbidden", "permission_error"},
+    [PROBLEM_NOT_FOUND] = {404, INVALID, "not_found", "not_found_error"},
+    [PROBLEM_METHOD] = {405, INVALID, "method_not_allowed", INVALID},
+    [PROBLEM_TOO_LARGE] = {413, INVALID, "request_too_large", "request_too_large"},
+    [PROBLEM_BUSY] = {503, "server_error", "overloaded", "overloaded_error"},
+    [PROBLEM_INTERNAL] = {500, "server_error", "server_error", "api_error"},
+};
+
+void refuse(Problem *problem, ProblemKind kind, const char *field, const char *format, ...)
+{
+    if (problem->kind)
+        return;
+    problem->kind = kind;
+    problem->field = field;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(problem->message, sizeof problem->message, format, arguments);
+    va_end(arguments);
+}
+
+static ProblemKind kind_of(gander_status status)
+{
+    switch (status) {
+    case GANDER_ERROR_ARGUMENT:
+    case GANDER_ERROR_FORMAT:
+    case GANDER_ERROR_NOT_FOUND:
+        return PROBLEM_INVALID;
+    case GANDER_ERROR_UNSUPPORTED:
+        return PROBLEM_UNSUPPORTED;
+    case GANDER_ERROR_CONTEXT:
+        return PROBLEM_CONTEXT;
+    case GANDER_ERROR_BUSY:
+        return PROBLEM_BUSY;
+    default:
+        return PROBLEM_INTERNAL;
+    }
+}
+
+void refuse_for(Problem *problem, const gander_error *err)
+{
+    refuse(problem, kind_of(err->status), NULL, "%s", err->message);
+}
+
+void refuse_for_memory(Problem *problem)
+{
+    refuse(problem, PROBLEM_INTERNAL, NULL, "the server is out of memory");
+}
+
+int problem_status(const Problem *problem, Api api)
+{
+    enum { ANTHROPIC_OVERLOADED = 529 };
+    return problem->kind == PROBLEM_BUSY && api == API_ANTHROPIC ? ANTHROPIC_OVERLOADED
+                                                                 : kinds[problem->kind].status;
+}
+
+void problem_write(const Problem *p, Api api, Buffer *out)
+{
+    if (api == API_ANTHROPIC)
+        json_write(out, "{'type':'error','error':{'type':%s,'message':%s}}",
+                   kinds[p->kind].anthropic_type, p->message);
+    else
+        json_write(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", p->message,
+                   kinds[p->kind].openai_type, p->field, kinds[p->kind].code);
+}
+
+void problem_write_for_all(const Problem *p, Buffer *out)
+{
+    json_write(out, "{'type':'error','error':{'message':%s,'type':%s,'param':null,'code':%s}}",
+               p->message, kinds[p->kind].anthropic_type, kinds[p->kind].code);
+}

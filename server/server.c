@@ -1,0 +1,134 @@
+/* The server's life: starting, draining and stopping. */
+#include "service.h"
+
+#include <event2/event.h>
+#include <event2/http.h>
+#include <event2/thread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+static const int stop_signals[N_STOP_SIGNALS] = {SIGINT, SIGTERM, SIGHUP};
+
+gander_status server_fail(gander_error *err, gander_status status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(err->message, sizeof err->message, format, arguments);
+    va_end(arguments);
+    return err->status = status;
+}
+
+static void stop_if_drained(Server *server)
+{
+    if (server->is_draining && !server->holds)
+        event_base_loopexit(server->base, NULL);
+}
+
+void server_hold(Server *server)
+{
+    server->holds++;
+}
+
+void server_release(Server *server)
+{
+    server->holds--;
+    stop_if_drained(server);
+}
+
+static void forget_signals(Server *server)
+{
+    for (size_t i = 0; i < N_STOP_SIGNALS; i++) {
+        if (!server->signals[i])
+            continue;
+        event_free(server->signals[i]);
+        server->signals[i] = NULL;
+        signal(stop_signals[i], SIG_DFL);
+    }
+}
+
+static void drain(evutil_socket_t signal_number, short what, void *user)
+{
+    (void)signal_number, (void)what;
+    Server *server = user;
+    forget_signals(server);
+    server->is_draining = true;
+    stop_if_drained(server);
+}
+
+static bool catch_stop_signals(Server *server)
+{
+    signal(SIGPIPE, SIG_IGN);
+    for (size_t i = 0; i < N_STOP_SIGNALS; i++) {
+        struct sigaction inherited;
+        if (sigaction(stop_signals[i], NULL, &inherited) == 0 && inherited.sa_handler == SIG_IGN)
+            continue; /* nohup */
+        server->signals[i] = evsignal_new(server->base, stop_signals[i], drain, server);
+        if (!server->signals[i] || event_add(server->signals[i], NULL))
+            return false;
+    }
+    return true;
+}
+
+/* Every failure is reported where it happens, in the program's own words. */
+static void ignore_log(int severity, const char *message)
+{
+    (void)severity, (void)message;
+}
+
+gander_status server_create(const ServerOptions *options, Server **out, gander_error *err)
+{
+    Server *s = *out = calloc(1, sizeof *s);
+    event_set_log_callback(ignore_log);
+    if (!s || evthread_use_pthreads() || !(s->base = event_base_new()))
+        return server_fail(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
+    s->options = *options;
+    s->info = gander_model_describe(options->model);
+    s->tokenizer = gander_model_tokenizer(options->model, NULL);
+    s->started = (size_t)time(NULL);
+    store_init(&s->store, options->state_memory);
+    if (server_listen(s, err) ||
+        (options->chat_template &&
+         gander_assistant_create(options->chat_template, &s->assistant, err)) ||
+        gander_runner_create(options->model, &s->runner, err) ||
+        gander_scheduler_create(s->runner, &options->scheduler, &s->scheduler, err))
+        return err->status;
+    if (!(s->engine = engine_start(s->scheduler, s->base)) || !catch_stop_signals(s))
+        return server_fail(err, GANDER_ERROR_MEMORY, "cannot start the server's thread");
+    return GANDER_OK;
+}
+
+uint16_t server_port(const Server *server)
+{
+    return server->port;
+}
+
+bool server_is_local(const Server *server)
+{
+    return server->is_local;
+}
+
+void server_run(Server *server)
+{
+    event_base_dispatch(server->base);
+}
+
+void server_free(Server *server)
+{
+    if (!server)
+        return;
+    forget_signals(server);
+    if (server->http)
+        evhttp_free(server->http);
+    engine_stop(server->engine);
+    gander_scheduler_free(server->scheduler);
+    store_free(&server->store);
+    gander_assistant_free(server->assistant);
+    gander_runner_free(server->runner);
+    if (server->base)
+        event_base_free(server->base);
+    libevent_global_shutdown();
+    free(server);
+}

@@ -1,0 +1,43 @@
+/* What the routes share. All of it belongs to the thread of the event loop. */
+#ifndef SERVER_SERVICE_H
+#define SERVER_SERVICE_H
+
+#include "engine.h"
+#include "metrics.h"
+#include "server.h"
+#include "store.h"
+
+enum { N_STOP_SIGNALS = 3 };
+
+struct Server {
+    ServerOptions options;
+    const gander_model_info *info;
+    const gander_tokenizer *tokenizer; /* Or NULL. */
+    gander_assistant *assistant;       /* Or NULL. */
+    gander_runner *runner;
+    gander_scheduler *scheduler;
+    Engine *engine;
+    Store store;
+    Metrics metrics;
+
+    struct event_base *base;
+    struct evhttp *http;
+    struct event *signals[N_STOP_SIGNALS];
+    uint16_t port;
+    bool is_local, is_draining;
+    size_t started; /* In seconds since 1970. */
+    size_t holds;
+};
+
+/* A server that drains waits until each hold is released. */
+void server_hold(Server *server);
+void server_release(Server *server);
+
+/* listener.c: makes `http` and binds it. */
+gander_status server_listen(Server *server, gander_error *err);
+
+/* Fills in `err`, for what fails as the server starts. */
+gander_status server_fail(gander_error *err, gander_status status, const char *format, ...)
+    PRINTF_LIKE(3);
+
+#endif

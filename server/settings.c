@@ -1,0 +1,136 @@
+#include "settings.h"
+
+#include <event2/util.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_STOPS = 256, MAX_STOP_BYTES = 4096, MAX_SETTING = 1000 };
+
+static void read_real(Exchange *x, const char *key, double least, double most, float *setting)
+{
+    *setting = (float)field_number(&x->problem, x->json, key, least, most, *setting);
+}
+
+static void read_sampling(Exchange *x, gander_sampling *s)
+{
+    Problem *p = &x->problem;
+    gander_model_sampling(x->server->options.model, s);
+    read_real(x, "temperature", 0, MAX_SETTING, &s->temperature);
+    if (s->temperature == 0) /* Whoever asks for the likeliest token means the model's own. */
+        s->presence_penalty = s->frequency_penalty = 0;
+    read_real(x, "top_p", 0, 1, &s->top_p);
+    read_real(x, "min_p", 0, 1, &s->min_p);
+    read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING, &s->presence_penalty);
+    read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING, &s->frequency_penalty);
+    read_real(x, "penalty_decay", 0, 1, &s->penalty_decay);
+    s->top_k = (int32_t)field_integer(p, x->json, "top_k", -1, INT32_MAX, s->top_k);
+    if (s->top_k < 0)
+        s->top_k = 0;
+    if (field(x->json, "top_p") && s->top_p == 0)
+        s->top_k = 1;
+    int64_t random;
+    evutil_secure_rng_get_bytes(&random, sizeof random);
+    s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, random);
+    if (field_number(p, x->json, "repetition_penalty", 0, MAX_SETTING, 1) != 1)
+        refuse(p, PROBLEM_UNSUPPORTED, "repetition_penalty",
+               "\"repetition_penalty\" is not supported; use \"presence_penalty\"");
+}
+
+static void read_biases(Exchange *x, Buffer *biases)
+{
+    json_object *map = field_of_type(&x->problem, x->json, "logit_bias", json_type_object);
+    if (!map)
+        return;
+    size_t vocabulary = x->server->info->vocabulary;
+    struct json_object_iterator at = json_object_iter_begin(map), end = json_object_iter_end(map);
+    for (; !json_object_iter_equal(&at, &end) && !x->problem.kind; json_object_iter_next(&at)) {
+        const char *key = json_object_iter_peek_name(&at);
+        json_object *value = json_object_iter_peek_value(&at);
+        unsigned long token = strtoul(key, NULL, 10);
+        bool is_number = json_object_is_type(value, json_type_int) ||
+                         json_object_is_type(value, json_type_double);
+        double bias = is_number ? json_object_get_double(value) : NAN;
+        if (!*key || key[strspn(key, "0123456789")] || token >= vocabulary || !(bias <= 1e30))
+            refuse(&x->problem, PROBLEM_INVALID, "logit_bias",
+                   "\"logit_bias\" must map token ids below %zu to numbers; see its key \"%.40s\"",
+                   vocabulary, key);
+        else
+            buffer_append(biases, &(gander_logit_bias){(int32_t)token, (float)bias},
+                          sizeof(gander_logit_bias));
+    }
+}
+
+static void read_stops(Exchange *x, const char *key, Buffer *stops)
+{
+    json_object *given = field(x->json, key);
+    bool is_list = json_object_is_type(given, json_type_array);
+    size_t count = is_list ? list_length(given) : given != NULL;
+    for (size_t i = 0; i < count && !x->problem.kind; i++) {
+        Text stop = string_of(is_list ? json_object_array_get_idx(given, i) : given);
+        if (!stop.bytes || count > MAX_STOPS || stop.length > MAX_STOP_BYTES ||
+            strlen(stop.bytes) != stop.length)
+            refuse(&x->problem, PROBLEM_INVALID, key,
+                   "\"%s\" must be up to %d strings, each of up to %d bytes and without NUL", key,
+                   MAX_STOPS, MAX_STOP_BYTES);
+        else if (stop.length)
+            buffer_append(stops, &stop.bytes, sizeof stop.bytes);
+    }
+}
+
+static const Upload *read_start(Exchange *x)
+{
+    Text id = field_text(&x->problem, x->json, "state");
+    const Upload *upload = id.bytes ? store_find_upload(&x->server->store, id) : NULL;
+    if (id.bytes && !upload)
+        refuse(&x->problem, PROBLEM_NOT_FOUND, "state",
+               "no state \"%.80s\" is uploaded; POST its file to /v1/states", id.bytes);
+    return upload;
+}
+
+Settings settings_read(Exchange *x, const char *stop_key)
+{
+    Problem *p = &x->problem;
+    Settings s = {
+        .sampling = {.size = sizeof s.sampling},
+        .generate = {.size = sizeof s.generate, .max_tokens = x->server->options.max_tokens},
+        .n = 1,
+        .thinking = x->server->options.thinking,
+    };
+    field_text(p, x->json, "model"); /* Any name will do. */
+    s.streams = field_flag(p, x->json, "stream", false);
+    s.generate.ignore_eos = field_flag(p, x->json, "ignore_eos", false);
+    s.start = read_start(x);
+    read_sampling(x, &s.sampling);
+    read_biases(x, &s.biases);
+    if (stop_key)
+        read_stops(x, stop_key, &s.stops);
+    if (s.biases.failed || s.stops.failed)
+        refuse_for_memory(p);
+    s.sampling.biases = (const gander_logit_bias *)s.biases.bytes;
+    s.sampling.n_biases = s.biases.length / sizeof *s.sampling.biases;
+    s.generate.stops = (const char *const *)s.stops.bytes;
+    s.generate.n_stops = s.stops.length / sizeof *s.generate.stops;
+    return s;
+}
+
+void settings_free(Settings *settings)
+{
+    buffer_free(&settings->biases);
+    buffer_free(&settings->stops);
+}
+
+void settings_read_limit(Exchange *x, Settings *s, const char *key, size_t least)
+{
+    s->generate.max_tokens = (size_t)field_integer(&x->problem, x->json, key, (int64_t)least,
+                                                   INT64_MAX, (int64_t)s->generate.max_tokens);
+}
+
+/* These models think or do not; none has degrees. */
+void settings_read_effort(Exchange *x, Settings *s, json_object *object, const char *key)
+{
+    Text effort = field_text(&x->problem, object, key);
+    if (effort.bytes)
+        s->thinking = text_is(effort, "none") || text_is(effort, "minimal") ? GANDER_THINKING_OFF
+                                                                            : GANDER_THINKING_ON;
+}

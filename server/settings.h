@@ -1,0 +1,28 @@
+/* How to generate: what the APIs have in common, over the model's own defaults. */
+#ifndef SERVER_SETTINGS_H
+#define SERVER_SETTINGS_H
+
+#include "exchange.h"
+
+/* Its stops and `start` last while the route's function runs. */
+typedef struct Settings {
+    gander_sampling sampling;
+    gander_generate_options generate; /* Its max_tokens is 0 only if no token is wanted. */
+    Buffer biases, stops;
+    size_t n; /* Choices for each prompt. */
+    bool streams, prompt_logprobs;
+    gander_thinking thinking;
+    const Upload *start;
+    bool follows_start; /* Even a prompt that begins with its tokens. */
+} Settings;
+
+/* `stop_key` names the stop strings, or is NULL. Even after a problem, the caller frees them. */
+Settings settings_read(Exchange *exchange, const char *stop_key);
+void settings_free(Settings *settings);
+
+/* Each of these reads a field that may be absent. */
+void settings_read_limit(Exchange *exchange, Settings *settings, const char *key, size_t least);
+void settings_read_effort(Exchange *exchange, Settings *settings, json_object *object,
+                          const char *key);
+
+#endif

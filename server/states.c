@@ -1,0 +1,120 @@
+/* /v1/states: exporting a reply's state, and uploading one to continue from. */
+#include "job.h"
+#include "routes.h"
+
+#include <event2/http.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define STATE_TYPE "application/octet-stream"
+
+static void write_upload(const Upload *upload, Buffer *out)
+{
+    json_separate(out);
+    json_write(out, "{'id':%s,'object':'state','tokens':%zu,'bytes':%zu}", upload->id.text,
+               gander_state_position(upload->state), (size_t)upload->bytes);
+}
+
+void serve_states(Exchange *x)
+{
+    Buffer out = {0};
+    json_write(&out, "{'object':'list','data':[");
+    for (const Upload *u = TAILQ_FIRST(&x->server->store.uploads); u; u = TAILQ_NEXT(u, link))
+        write_upload(u, &out);
+    json_write(&out, "]}");
+    exchange_answer(x, &out);
+}
+
+void serve_upload(Exchange *x)
+{
+    Buffer out = {0};
+    const Upload *upload =
+        store_upload(&x->server->store, x->server->options.model, x->body, &x->problem);
+    if (upload)
+        write_upload(upload, &out);
+    exchange_answer(x, &out);
+}
+
+void serve_delete(Exchange *x)
+{
+    Upload *upload = store_find_upload(&x->server->store, text_of(x->name));
+    Buffer out = {0};
+    json_write(&out, "{'id':%s,'object':'state','deleted':true}", x->name);
+    if (upload)
+        store_delete(&x->server->store, upload);
+    else
+        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "no state \"%.80s\" is uploaded", x->name);
+    exchange_answer(x, &out);
+}
+
+static void write_state(const gander_state *state, Buffer *out, Problem *p)
+{
+    void *bytes;
+    size_t size;
+    gander_error err;
+    if (gander_state_save_buffer(state, &bytes, &size, &err)) {
+        refuse_for(p, &err);
+        return;
+    }
+    buffer_append(out, bytes, size);
+    gander_free(bytes);
+}
+
+static void write_reached_state(Job *job)
+{
+    write_state(job->choices->state, &job->out, &job->problem);
+}
+
+static const Dialect dialect = {"", STATE_TYPE, .whole = write_reached_state};
+
+static size_t read_choice(Exchange *x)
+{
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(x->request));
+    char digits[8] = "0";
+    int end = 0;
+    if (query && (sscanf(query, "choice=%7[0-9]%n", digits, &end) != 1 || query[end]))
+        refuse(&x->problem, PROBLEM_INVALID, "choice", "the only query is ?choice=N");
+    return strtoul(digits, NULL, 10);
+}
+
+/* A reply keeps no state. Its tokens are read again, which the cache mostly spares. */
+static void export_reply(Exchange *x)
+{
+    const Store *store = &x->server->store;
+    const Trail *trail = store_find_trail(store, text_of(x->name), read_choice(x));
+    Settings s = {.sampling = {.size = sizeof s.sampling},
+                  .generate = {.size = sizeof s.generate},
+                  .n = 1,
+                  .follows_start = true};
+    if (!trail)
+        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL,
+               "\"%.80s\" is neither an uploaded state nor a recent reply with that choice",
+               x->name);
+    else if (*trail->start.text &&
+             !(s.start = store_find_upload(store, text_of(trail->start.text))))
+        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "that reply began from %s, which is deleted",
+               trail->start.text);
+    Job *job = job_create(x, &dialect, &s, 1);
+    if (job && trail) {
+        job->keeps_state = true;
+        job_add_prompt(job, &s,
+                       &(gander_turn_prompt){trail->tokens, trail->n_tokens,
+                                             .context_keep = trail->context_keep});
+        job_launch(job);
+    }
+}
+
+void serve_export(Exchange *x)
+{
+    const Upload *upload = store_find_upload(&x->server->store, text_of(x->name));
+    if (!upload) {
+        export_reply(x);
+        return;
+    }
+    Buffer out = {0};
+    write_state(upload->state, &out, &x->problem);
+    if (x->problem.kind)
+        exchange_refuse(x, &x->problem);
+    else
+        exchange_send(x, HTTP_OK, STATE_TYPE, &out);
+}
