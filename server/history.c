@@ -50,6 +50,12 @@ void history_speaker(History *h, const char *role, Text call_id)
     h->call_id = call_id;
 }
 
+void history_break(History *h)
+{
+    if (h->role && strcmp(h->role, "assistant") != 0)
+        end_message(h);
+}
+
 void history_text(History *h, Text text, bool is_marked)
 {
     json_separate(&h->parts);

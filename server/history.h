@@ -19,6 +19,9 @@ History history_begin(void);
  */
 void history_speaker(History *history, const char *role, Text call_id);
 
+/* Between two messages of the client's. Only the assistant's join, since they are one reply. */
+void history_break(History *history);
+
 /* With `is_marked`, later prompts are likely to share all up to there. */
 void history_text(History *history, Text text, bool is_marked);
 void history_thought(History *history, Text text);

@@ -72,6 +72,7 @@ static void read_message(Problem *p, History *h, json_object *message)
     Text text = string_of(field(message, "content"));
     json_object *blocks =
         text.bytes ? NULL : field_required(p, message, "content", json_type_array);
+    history_break(h);
     if (!list_length(blocks))
         history_speaker(h, role, (Text){0});
     if (text.bytes)

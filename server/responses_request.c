@@ -36,6 +36,7 @@ static void read_item(Problem *p, History *h, json_object *item)
     Text type = field_text(p, item, "type");
     if (!type.bytes || text_is(type, "message")) {
         Text role = field_required_text(p, item, "role");
+        history_break(h);
         history_speaker(h, role.bytes ? role.bytes : "", (Text){0});
         read_content(p, h, item, "content");
     } else if (text_is(type, "reasoning")) {

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from mock_hub import MockHub
 from safetensors.numpy import load_file
-from serving import serve  # noqa: F401
+from serving import recurrent, serve, server, thinker  # noqa: F401
 
 from models import BOUND, Model, nmse
 

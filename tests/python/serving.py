@@ -11,8 +11,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
+from turns import tool_template
 
 PATIENCE = 120  # Seconds, only so that a server that hangs fails the test.
+END_OF_TURN = 258
 
 
 @dataclass
@@ -152,3 +154,34 @@ def serve(gander):
     """serve(MODEL, *options) gives a Server, which is stopped after the test."""
     with ExitStack() as servers:
         yield lambda *args, **more: servers.enter_context(Server(gander, *args, **more))
+
+
+@pytest.fixture(scope="session")
+def thinker(gander, tmp_path_factory):
+    """Arguments for a hybrid whose ids are bytes, with a template that thinks and calls tools."""
+    folder = tmp_path_factory.mktemp("thinker")
+    gander("dummy", "qwen35", "-o", folder / "thinker.gguf")
+    (folder / "chat.jinja").write_text(tool_template(thinks=True))
+    return folder / "thinker.gguf", "--chat-template", folder / "chat.jinja", "--threads", 1
+
+
+@pytest.fixture(scope="session")
+def recurrent(gander, tmp_path_factory):
+    """Arguments for a model with no limit on its context."""
+    path = tmp_path_factory.mktemp("recurrent") / "goose.gguf"
+    gander("dummy", "rwkv7", "-o", path)
+    return path, "--threads", 1
+
+
+@pytest.fixture(scope="module")
+def server(gander, thinker):
+    with Server(gander, *thinker) as running:
+        yield running
+
+
+def saying(text):
+    """Fields that make the thinker say a text, in which no byte comes twice, and end."""
+    ids = [*text.encode(), END_OF_TURN]
+    assert len(set(ids)) == len(ids)
+    biases = {str(id): 990 - 25 * place for place, id in enumerate(ids)}
+    return {"logit_bias": biases, "presence_penalty": 1000, "temperature": 0}
