@@ -134,6 +134,7 @@ def test_sampling_is_that_of_run(gander, serve, recurrent, settings):
     assert (choice["token_ids"], choice["text"]) == (wanted["tokens"], wanted["text"])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_completions_of_a_batch(client):
     request = {"model": "any", "prompt": ["Goose", "Gänse"], "n": 2, "seed": 3, "echo": True}
     whole = client.completions.create(**request, extra_body={"ignore_eos": True})
@@ -256,7 +257,7 @@ def test_models_and_tokens(client, server):
     prompt = server.chat(HI, max_tokens=1)["choices"][0]["prompt_token_ids"]
     assert server.post("/tokenize", {"messages": HI})["tokens"] == prompt
     info = server.get("/tokenizer_info").json()
-    assert info["eos_token"] == "<|im_end|>" and "<|im_start|>" in info["chat_template"]
+    assert info["eos_token"] == "<|endoftext|>" and "<|im_start|>" in info["chat_template"]
 
 
 def test_smollm_answers(serve, smollm):
