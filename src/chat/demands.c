@@ -78,7 +78,7 @@ static void write_rules(TextBuffer *json, const Demands *demands, json_object *t
         if (demands->function && function != demands->function)
             continue;
         append_string(json, "{");
-        append_json_member(json, "name", json_string_text(json_member(function, "name")));
+        json_write_member(json, "name", json_string_text(json_member(function, "name")));
         append_string(json, "\"parameters\": ");
         if (parameters)
             json_write(json, parameters);

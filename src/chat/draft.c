@@ -98,7 +98,7 @@ static size_t add_results(DraftWriter *w, size_t index)
 static void write_member(DraftWriter *w, const char *key, Text text)
 {
     if (text.bytes)
-        append_json_member(&w->json, key, text);
+        json_write_member(&w->json, key, text);
 }
 
 static void write_calls(DraftWriter *w, const Message *m)

@@ -142,6 +142,13 @@ void json_write_key(TextBuffer *out, Text key)
     append_string(out, ": ");
 }
 
+void json_write_member(TextBuffer *out, const char *key, Text text)
+{
+    json_write_key(out, text_of(key));
+    json_write_string(out, text);
+    append_string(out, ", ");
+}
+
 void json_write_end(TextBuffer *out, char bracket)
 {
     if (out->length >= 2 && memcmp(out->bytes + out->length - 2, ", ", 2) == 0)

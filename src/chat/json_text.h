@@ -20,6 +20,9 @@ void json_write(TextBuffer *out, json_object *value);
 void json_write_string(TextBuffer *out, Text text);
 void json_write_key(TextBuffer *out, Text key);
 
+/* Writes "key": "text", and a comma. */
+void json_write_member(TextBuffer *out, const char *key, Text text);
+
 /* Writes the members of `object` but the one named `omitted`, each followed by a comma. */
 void json_write_members(TextBuffer *out, json_object *object, const char *omitted);
 

@@ -34,13 +34,13 @@ static gander_status close_thought(Rendering *rendering, bool ends_in_tag, gande
     return text_buffer_status(&rendering->own, err);
 }
 
-gander_status prompt_render(const gander_template *t, Variables variables, Rendering *out,
-                            gander_error *err)
+gander_status prompt_render(const gander_template *chat_template, Variables variables,
+                            Rendering *out, gander_error *err)
 {
-    if (t->is_rwkv)
+    if (chat_template->is_rwkv)
         TRY(rwkv_tidy_messages(json_member_of_type(variables.json, "messages", json_type_array),
                                err));
-    TRY(template_render(t, variables, out, err));
+    TRY(template_render(chat_template, variables, out, err));
     gander_prompt ending = read_ending(out);
     if (ending.opens_thought && !json_member_bool(variables.json, "enable_thinking", true))
         return close_thought(out, ending.ends_in_tag, err);
@@ -62,15 +62,16 @@ static gander_status hand_over(gander_prompt prompt, IdList ids, gander_prompt *
     return GANDER_OK;
 }
 
-gander_status prompt_encode(const gander_template *t, const Rendering *rendering,
+gander_status prompt_encode(const gander_template *chat_template, const Rendering *rendering,
                             gander_prompt **out, gander_error *err)
 {
     gander_prompt prompt = read_ending(rendering);
     prompt.stops = rwkv_stops;
-    prompt.n_stops = t->is_rwkv ? N_RWKV_STOPS : 0;
+    prompt.n_stops = chat_template->is_rwkv ? N_RWKV_STOPS : 0;
     IdList ids = {0};
-    gander_status status = tokenizer_encode_chat(t->tokenizer, text_buffer_view(&rendering->text),
-                                                 (const uint8_t *)rendering->own.bytes, &ids, err);
+    gander_status status =
+        tokenizer_encode_chat(chat_template->tokenizer, text_buffer_view(&rendering->text),
+                              (const uint8_t *)rendering->own.bytes, &ids, err);
     if (status == GANDER_OK)
         status = hand_over(prompt, ids, out, err);
     free(ids.ids);

@@ -9,13 +9,6 @@
 
 enum { DEFAULT_STEPS = 20000000, DEFAULT_DEPTH = 1000, DEFAULT_OUTPUT = 16 << 20 };
 
-void append_json_member(TextBuffer *json, const char *key, Text text)
-{
-    json_write_key(json, text_of(key));
-    json_write_string(json, text);
-    text_buffer_append(json, text_of(", "));
-}
-
 /* What transformers defines for every template. */
 static gander_status read_settings(gander_template *t, gander_error *err)
 {
@@ -24,7 +17,7 @@ static gander_status read_settings(gander_template *t, gander_error *err)
     for (size_t i = 0; t->tokenizer && i < N_NAMED_TOKENS; i++) {
         Text spelling = tokenizer_chat_settings(t->tokenizer)->named_tokens[i];
         if (spelling.bytes)
-            append_json_member(&json, named_token_keys[i], spelling);
+            json_write_member(&json, named_token_keys[i], spelling);
     }
     text_buffer_append(
         &json, text_of("\"tools\": null, \"documents\": null, \"add_generation_prompt\": false}"));

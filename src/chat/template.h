@@ -31,8 +31,4 @@ gander_status prompt_render(const gander_template *chat_template, Variables vari
 gander_status prompt_encode(const gander_template *chat_template, const Rendering *rendering,
                             gander_prompt **out, gander_error *err);
 
-/* Appends "key": "text" and a comma. Writing JSON out is simpler than building json-c's tree with a
- * check on every allocation. */
-void append_json_member(TextBuffer *json, const char *key, Text text);
-
 #endif

@@ -2,7 +2,7 @@
  *
  * In: "request", as text; "thinking"; "time"; and a reply, as "pieces" of [token, text].
  * With "scarce", each allocation is made to fail in turn. Given a whole model, each prompt is also
- * computed, and with "idle" the next turn is prepared. */
+ * computed; with "idle" the next turn is prepared, and with a "seed" the model writes the reply. */
 #include "chat/json_text.h"
 #include "gander/gander.h"
 #include "scarce_memory.h"
@@ -68,63 +68,83 @@ static void put_prompt(TextBuffer *out, const gander_turn_prompt *prompt)
     put_number(out, "\"has_grammar\": ", prompt->grammar != NULL);
 }
 
-/* Each is [kind, text, call, id, how many pieces had been read]. */
-static gander_status put_deltas(TextBuffer *out, gander_turn *turn, json_object *pieces)
+typedef struct Reading {
+    gander_turn *turn;
+    TextBuffer *out;
+    size_t n_pieces, n_computed;
+    gander_status status;
+} Reading;
+
+/* Each delta is [kind, text, call, id, how many pieces had been read]. */
+static gander_status read_piece(Reading *r, const gander_piece *piece)
 {
-    size_t count = pieces ? json_object_array_length(pieces) : 0;
-    append_string(out, "\"deltas\": [");
-    for (size_t i = 0; i <= count; i++) {
-        json_object *given = i < count ? json_object_array_get_idx(pieces, i) : NULL;
-        gander_piece piece = {0};
-        if (given) {
-            Text text = json_string_text(json_object_array_get_idx(given, 1));
-            piece = (gander_piece){json_object_get_int(json_object_array_get_idx(given, 0)),
-                                   .text = text.bytes, .length = text.length};
-        }
-        TRY(gander_turn_read(turn, given ? &piece : NULL, &err));
-        for (const gander_delta *delta; (delta = gander_turn_next(turn));) {
-            put_number(out, "[", delta->kind);
-            put_string(out, "", (Text){delta->text, delta->length + 1});
-            put_number(out, "", delta->call);
-            put_string(out, "", text_of(delta->call_id ? delta->call_id : ""));
-            put_number(out, "", i + 1);
-            end_list(out);
-        }
+    TRY(gander_turn_read(r->turn, piece, &err));
+    r->n_pieces++;
+    for (const gander_delta *delta; (delta = gander_turn_next(r->turn));) {
+        put_number(r->out, "[", delta->kind);
+        put_string(r->out, "", (Text){delta->text, delta->length + 1});
+        put_number(r->out, "", delta->call);
+        put_string(r->out, "", text_of(delta->call_id ? delta->call_id : ""));
+        put_number(r->out, "", r->n_pieces);
+        end_list(r->out);
     }
-    end_list(out);
     return GANDER_OK;
 }
 
-static bool put_usage(void *out, const gander_event *event)
+static bool listen_to(void *reading, const gander_event *event)
 {
-    if (event->kind == GANDER_EVENT_END && !event->error)
-        put_number(out,
-                   "\"computed\": ", event->usage->prompt_tokens - event->usage->reused_tokens);
-    return true;
+    Reading *r = reading;
+    r->n_computed = event->usage->prompt_tokens - event->usage->reused_tokens;
+    if (event->kind == GANDER_EVENT_TOKEN)
+        r->status = read_piece(r, event->piece);
+    if (event->error)
+        r->status = (err = *event->error).status;
+    return r->status == GANDER_OK;
 }
 
-static gander_status compute(gander_turn *turn, bool idles, TextBuffer *out)
+static void finish_work(void)
 {
-    const gander_turn_prompt *p = gander_turn_describe(turn);
+    while (gander_scheduler_step(scheduler))
+        continue;
+}
+
+static gander_status compute(Reading *r, uint64_t seed)
+{
+    const gander_turn_prompt *p = gander_turn_describe(r->turn);
+    gander_sampling sampling = {sizeof sampling, .temperature = 1, .seed = seed};
+    gander_generate_options generate = {sizeof generate, 1000,       &sampling,
+                                        p->stops,        p->n_stops, .grammar = p->grammar};
     gander_request request = {sizeof request,
                               p->tokens,
                               p->n_tokens,
-                              .listener = put_usage,
-                              .user = out,
+                              &generate,
+                              listen_to,
+                              r,
                               .branches = p->branches,
                               .n_branches = p->n_branches,
-                              .prompt_only = true};
+                              .prompt_only = seed == 0};
     TRY(gander_scheduler_submit(scheduler, &request, NULL, &err));
-    while (gander_scheduler_step(scheduler))
-        continue;
-    if (idles)
-        TRY(gander_turn_prepare_next(turn, scheduler, &err));
-    gander_scheduler_stats stats = {sizeof stats};
-    gander_scheduler_describe(scheduler, &stats);
-    put_number(out, "\"idle_jobs\": ", stats.idle_jobs);
-    while (gander_scheduler_step(scheduler))
-        continue;
-    return GANDER_OK;
+    finish_work();
+    return r->status;
+}
+
+static gander_status put_reply(Reading *r, json_object *order)
+{
+    json_object *pieces = json_member(order, "pieces");
+    append_string(r->out, "\"deltas\": [");
+    if (scheduler && !json_member(order, "scarce"))
+        TRY(compute(r, (uint64_t)integer(order, "seed")));
+    for (size_t i = 0; i < json_object_array_length(pieces); i++) {
+        json_object *given = json_object_array_get_idx(pieces, i);
+        Text text = json_string_text(json_object_array_get_idx(given, 1));
+        int32_t token = json_object_get_int(json_object_array_get_idx(given, 0));
+        TRY(read_piece(r, &(gander_piece){token, .text = text.bytes, .length = text.length}));
+    }
+    TRY(read_piece(r, NULL));
+    end_list(r->out);
+    put_number(r->out, "\"computed\": ", r->n_computed);
+    bool idles = json_member_bool(order, "idle", false);
+    return idles ? gander_turn_prepare_next(r->turn, scheduler, &err) : GANDER_OK;
 }
 
 static gander_status take_turn(gander_assistant *assistant, json_object *order, TextBuffer *out)
@@ -137,9 +157,7 @@ static gander_status take_turn(gander_assistant *assistant, json_object *order, 
     gander_turn *turn;
     TRY(gander_turn_create(assistant, &options, &turn, &err));
     put_prompt(out, gander_turn_describe(turn));
-    gander_status status = put_deltas(out, turn, json_member(order, "pieces"));
-    if (status == GANDER_OK && scheduler)
-        status = compute(turn, json_member_bool(order, "idle", false), out);
+    gander_status status = put_reply(&(Reading){turn, out}, order);
     gander_turn_free(turn);
     return status;
 }
@@ -181,6 +199,12 @@ static void answer(gander_assistant *assistant, json_object *order)
         put_string(&out, "{\"error\": ", text_of(err.message));
         put_number(&out, "\"unsupported\": ", status == GANDER_ERROR_UNSUPPORTED);
         put_number(&out, "\"argument\": ", status == GANDER_ERROR_ARGUMENT);
+    }
+    if (scheduler) {
+        gander_scheduler_stats stats = {sizeof stats};
+        gander_scheduler_describe(scheduler, &stats);
+        put_number(&out, "\"idle_jobs\": ", stats.idle_jobs);
+        finish_work();
     }
     json_write_end(&out, '}');
     printf("%.*s\n", (int)out.length, out.bytes);

@@ -319,3 +319,27 @@ def test_without_idling_a_turn_computes_what_was_rewritten(gander, dummy, thinki
     assert computed["Weather?"].startswith("Well met.") and computed["Bye"].startswith("Not at")
     assert "Weather?" not in computed["Wet"] and "Wet" not in computed["Still wet"]
     assert "Weather?" not in computed["Thanks"] and "<|im_start|>tool\nWet" in computed["Thanks"]
+
+
+@pytest.mark.parametrize("format", ["parameters", "markdown"])
+def test_a_forced_call_is_read_back_whatever_the_model(gander, dummy, format):
+    properties = {"s": {"type": "string", "maxLength": 4}, "n": {"enum": ["1", "2"]}}
+    properties["b"] = {"type": "boolean"}
+    forced = tool("g", **properties)
+    forced["function"]["parameters"] |= {"required": [*properties], "additionalProperties": False}
+    request = {"tools": [tool(), forced], "tool_choice": {"function": {"name": "g"}}}
+    with assistant(gander, dummy, turns.tool_template(format), dummy) as a:
+        for seed in 1, 2:
+            message = message_of(a.turn([HI], order={"seed": seed}, **request))
+            [function] = [c["function"] for c in message["tool_calls"]]
+            assert function["name"] == "g" and message["content"] == ""
+            types = {key: type(value) for key, value in json.loads(function["arguments"]).items()}
+            assert types == {"s": str, "n": str, "b": bool}
+
+
+def test_a_failed_allocation_in_preparing_is_reported(gander, dummy):
+    reply = ['<think>Hm</think><tool_call>{"name": "f"}']
+    with assistant(gander, dummy, CHATML, dummy) as a:
+        request = {"messages": [HI], "tools": [tool()]}
+        result = a.ask(request, reply, scarce=True, idle=True, count_only=True)
+    assert result["reported"] > 100 and result["wrong"] == 0
