@@ -21,7 +21,7 @@ typedef struct gander_convert_options {
 } gander_convert_options;
 
 /* Writes the model `name`, which is as for gander_model_load(), as the GGUF file `path`. That has
- * the weights which loading with the same type gives. It replaces no file of the model's own, and
+ * the weights which loading with the same type gives. It replaces no file that it reads, and
  * none whose name does not end in .gguf. */
 GANDER_API gander_status gander_convert(const char *name, const char *path,
                                         const gander_convert_options *options, gander_error *err);

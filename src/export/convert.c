@@ -28,14 +28,32 @@ static void warn(const Conversion *c, const gander_error *warning)
         c->options.warn(c->options.warn_user, warning->message);
 }
 
+/* The tokenizer may come from another model, which is an input too. */
+static gander_status check_tokenizer_spared(const char *tokenizer, const char *path,
+                                            const struct stat *info, gander_error *err)
+{
+    Checkpoint *donor;
+    gander_status status = checkpoint_open(tokenizer, &donor, NULL);
+    if (status != GANDER_OK)
+        return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
+    bool is_donor = checkpoint_has_file(donor, info->st_dev, info->st_ino);
+    checkpoint_close(donor);
+    if (is_donor)
+        return FAIL(err, GANDER_ERROR_IO,
+                    "%s is the input that gives the tokenizer; write to another file", path);
+    return GANDER_OK;
+}
+
 /* The rule on names guards the files that come with weights, such as config.json. */
-static gander_status check_replaceable(const Checkpoint *input, const char *path, gander_error *err)
+static gander_status check_replaceable(const Conversion *c, const char *path, gander_error *err)
 {
     struct stat info;
     if (stat(path, &info) != 0 || !S_ISREG(info.st_mode))
         return GANDER_OK;
-    if (checkpoint_has_file(input, info.st_dev, info.st_ino))
+    if (checkpoint_has_file(c->checkpoint, info.st_dev, info.st_ino))
         return FAIL(err, GANDER_ERROR_IO, "%s is the input itself; write to another file", path);
+    if (c->options.tokenizer)
+        TRY(check_tokenizer_spared(c->options.tokenizer, path, &info, err));
     if (info.st_size > 0 && !path_has_suffix(path, ".gguf"))
         return FAIL(err, GANDER_ERROR_IO,
                     "%s exists, and only a .gguf file is replaced; write to another file", path);
@@ -84,7 +102,7 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     gander_pull_options pull = {sizeof pull, c->job.progress, .prefer_cache = true};
     TRY(pull_checked(name, &pull, check_model_type, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
-    TRY(check_replaceable(c->checkpoint, path, err));
+    TRY(check_replaceable(c, path, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->job.mix, err));
     TRY(find_tokenizer(c, err));

@@ -3,15 +3,14 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "export/random.h"
+#include "models/range.h"
 
-#include <float.h>
 #include <math.h>
 #include <string.h>
 
 enum {
     TASK_ROWS = 16,
     THREAD_BURST = 1 << 20, /* Values for each thread, between two reports of progress. */
-    LARGEST_HALF = 65504,
 };
 
 typedef struct Stream {
@@ -29,7 +28,7 @@ typedef struct Stream {
     DataType type;
     size_t entry, first_row;
     bool as_it_lies;
-    _Atomic bool not_finite, too_large;
+    RangeFaults faults;
 } Stream;
 
 gander_status job_make(Job *job, const char *type, size_t threads, gander_progress progress,
@@ -40,26 +39,6 @@ gander_status job_make(Job *job, const char *type, size_t threads, gander_progre
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%zu threads is too many: the most is %d", threads,
                     MAX_THREADS);
     return mix_named(type, &job->mix, err);
-}
-
-static bool all_within(const float *values, size_t count, float limit)
-{
-    int outside = 0;
-    for (size_t i = 0; i < count; i++)
-        outside |= !(fabsf(values[i]) <= limit);
-    return !outside;
-}
-
-/* Block formats keep their scales as F16. */
-static void check_values(Stream *s, const float *values, size_t count)
-{
-    bool holds_any = s->as_it_lies || s->type == TYPE_F32 || s->type == TYPE_BF16;
-    if (all_within(values, count, holds_any ? FLT_MAX : LARGEST_HALF))
-        return;
-    if (all_within(values, count, FLT_MAX))
-        s->too_large = true;
-    else
-        s->not_finite = true;
 }
 
 /* Only types without blocks are ever asked to scatter a row. */
@@ -91,26 +70,12 @@ static void make_rows(void *context, size_t task, size_t thread)
         random_read(s->network, s->job->seed, b, s->entry, first, n_rows, values);
     else
         binding_read(b, s->entry, first, n_rows, values);
-    check_values(s, values, count);
+    range_check(&s->faults, b, s->entry, values, n_rows, s->type);
     Coding coding = s->part->place.coding;
     for (size_t i = 0; coding && i < count; i++)
         values[i] = coding == CODING_LESS_ONE ? values[i] - 1 : logf(-values[i]);
     for (size_t i = 0; i < n_rows; i++)
         put_row(s, first + i, values + i * b->weight.columns);
-}
-
-static gander_status check_burst(const Stream *s, gander_error *err)
-{
-    const Binding *b = s->part->binding;
-    const char *model = checkpoint_name(s->network->checkpoint);
-    const char *name = b->sources ? binding_source(b, s->entry)->tensor->name : "rope_freqs.weight";
-    if (s->not_finite)
-        return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite", model, name);
-    if (s->too_large)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "%s: tensor %s has values beyond %d, too large for %s; convert to BF16 or F32",
-                    model, name, LARGEST_HALF, type_info(s->type)->name);
-    return GANDER_OK;
 }
 
 static gander_status make_entry(Stream *s, gander_error *err)
@@ -122,7 +87,7 @@ static gander_status make_entry(Stream *s, gander_error *err)
         TRY(progress_report(&s->job->progress, "writing", s->done, s->total, err));
         pool_run(s->pool, divide_up(n_rows, TASK_ROWS), make_rows, s);
         binding_release(b, s->network->checkpoint, s->entry, s->first_row, n_rows);
-        TRY(check_burst(s, err));
+        TRY(range_status(&s->faults, s->network, s->type, err));
         s->done += type_bytes(s->type, n_rows * b->weight.columns);
     }
     return GANDER_OK;

@@ -37,6 +37,7 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
     if (residence == GANDER_RESIDENCE_MEMORY ||
         (residence == GANDER_RESIDENCE_AUTO && fits_in_memory(model)))
         return GANDER_OK;
+    bool any_layer_stays = false;
     for (Binding *b = model->network.bindings; b; b = b->next) {
         if (!lies_dense(b))
             continue;
@@ -48,6 +49,12 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
             entries[entry] = binding_row(b, entry, 0);
         b->weight.mapped = entries;
         b->weight.data = (void *)entries[0];
+        any_layer_stays |= b->role == ROLE_MATRIX;
     }
+    if (residence == GANDER_RESIDENCE_FILE && !any_layer_stays)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "%s cannot stay in its file, since its matrices change type as they load; "
+                    "write them with `gander convert`, and run that file without --type",
+                    checkpoint_name(model->network.checkpoint));
     return GANDER_OK;
 }

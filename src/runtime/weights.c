@@ -2,7 +2,7 @@
 #include "runtime/model.h"
 
 #include "base/pool.h"
-#include "models/binding.h"
+#include "models/range.h"
 
 #include <string.h>
 
@@ -34,11 +34,12 @@ typedef struct Loading {
     float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
     Pool *pool;
+    RangeFaults faults;
 } Loading;
 
 static void load_group(void *context, size_t task, size_t thread)
 {
-    const Loading *l = context;
+    Loading *l = context;
     const Binding *b = l->binding;
     size_t entry = (l->first_group + task) / l->entry_groups;
     size_t first = (l->first_group + task) % l->entry_groups * WEIGHT_ROW_GROUP;
@@ -58,6 +59,7 @@ static void load_group(void *context, size_t task, size_t thread)
         rows = in_order < n_rows ? converted : rows;
     } else {
         binding_read(b, entry, first, n_rows, values);
+        range_check(&l->faults, b, entry, values, n_rows, w.type);
         type_info(w.type)->encode(converted, values, n_rows * w.columns);
     }
     l->model->device.backend->store_rows(&w, first, n_rows, rows);
@@ -91,6 +93,7 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
         size_t end = min_size(l->first_group + burst, n_groups);
         pool_run(l->pool, end - l->first_group, load_group, l);
         release_groups(l, end);
+        TRY(range_status(&l->faults, &l->model->network, w->type, err));
     }
     return GANDER_OK;
 }

@@ -219,6 +219,14 @@ def test_values_that_cannot_be_written(refusal, tmp_path, value, dtype, cause):
     assert name in line and cause in line
 
 
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "not finite"), (1e7, "BF16")])
+def test_loading_with_a_type_hides_no_bad_value(gander, tmp_path, value, cause):
+    release, name = Llama().release("hf"), "model.layers.1.mlp.up_proj.weight"
+    release.tensors[name][-1, -1] = value
+    line = gander.fails("run", release.write(tmp_path), "--tokens", "1,2", "--type", "q4_0")
+    assert name in line and cause in line
+
+
 @pytest.mark.parametrize(("dtype", "warns"), [("q4_0", True), ("q8_0", False), ("f16", False)])
 def test_quantising_twice(gander, tmp_path, dtype, warns):
     model = Llama().write(tmp_path / "in", "gguf", "q8_0")
@@ -240,6 +248,19 @@ def test_the_input_is_never_overwritten(gander, tmp_path):
         assert "input" in gander.fails("convert", model, "--type", "q8_0", "-o", out)
     assert model.read_bytes() == before
     gander.fails("convert", folder, "--type", "q8_0", "-o", folder / "config.json")
+
+
+def test_the_model_that_gives_the_tokenizer_is_never_overwritten(gander, tmp_path):
+    model, donor = tmp_path / "model.gguf", tmp_path / "donor" / "model.gguf"
+    donor.parent.mkdir()
+    for path in (model, donor):
+        gander("dummy", "llama", "-o", path)
+    before = donor.read_bytes()
+    for tokenizer in (donor, donor.parent):
+        command = ("convert", model, "--type", "q8_0", "--tokenizer", tokenizer)
+        assert "input" in gander.fails(*command, "-o", donor)
+        gander(*command, "-o", tmp_path / "other.gguf")
+    assert donor.read_bytes() == before
 
 
 def test_a_write_that_fails(refusal, tmp_path):

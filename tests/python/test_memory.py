@@ -32,6 +32,12 @@ def test_weights_that_stay_in_the_file_give_the_same_bits(gander, tmp_path, name
         assert got["logits"].tobytes() == want["logits"].tobytes(), options
 
 
+def test_weights_that_change_type_cannot_stay_in_the_file(gander, tmp_path):
+    command = ("info", Llama().write(tmp_path, "gguf", "q8_0"), "--weights", "file", "--type")
+    assert "gander convert" in gander.fails(*command, "q4_0")
+    assert json.loads(gander(*command, "q8_0", "--json").stdout)["mapped_bytes"] > 0
+
+
 @pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="sanitizers use memory of their own")
 def test_a_model_larger_than_memory_stays_in_its_file(gander, tmp_path):
     def limit():
