@@ -21,7 +21,7 @@ typedef struct Arguments {
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
     const char *against, *json_schema;
-    const char *load_state, *save_state;
+    const char *load_state, *save_state, *batch_file;
     double windows;
     bool context_shift;
     double threads, chunk, context, keep;
@@ -78,6 +78,14 @@ bool parse_number(const char *text, const char **end, double *out);
 int parse_seed(const Arguments *arguments, uint64_t *seed); /* Leaves it, if none was given. */
 size_t size_or(double given, size_t fallback);
 
+typedef struct Range {
+    char text[64];
+} Range;
+
+/* Sets the command's numeric option of that name, or else returns what it takes, in `range`. */
+const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
+                       Range *range);
+
 /* terminal.c */
 void catch_signals(void);
 bool forget_ctrl_c(void); /* Returns false if another signal asks the program to end. */
@@ -121,7 +129,9 @@ typedef struct Prompt {
 } Prompt;
 
 int prompt_read(const Arguments *arguments, Prompt *prompt);
+
 /* The prompt is to follow `state`, which may be NULL. It gets no BOS if that holds tokens. */
+unsigned encode_flags(const Arguments *arguments, const gander_state *state);
 int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
                   const gander_state *state, Prompt *prompt);
 void prompt_free(Prompt *prompt);
@@ -144,6 +154,10 @@ int check_state_paths(const Arguments *arguments);
 int load_state(const Arguments *arguments, gander_state *state); /* If --load-state is given. */
 int save_state(const Arguments *arguments, const gander_state *state); /* If --save-state is. */
 
+/* Gives a zeroed sequence its model, runner and state. */
+int sequence_load(const Arguments *arguments, const gander_model_options *options,
+                  Sequence *sequence);
+
 /* Reads the prompt, loads the model and makes a state, empty or from --load-state. The prompt has
  * no tokens only if that state has logits. `need` is what the command wants of a tokenizer when it
  * is given no text. Even after a failure, the caller calls sequence_close(). */
@@ -151,5 +165,9 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
 gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
 
 void sequence_close(Sequence *sequence);
+
+/* batch.c */
+bool is_batch(const Arguments *arguments);
+int run_batch(const Arguments *arguments);
 
 #endif

@@ -70,6 +70,8 @@ static const Option options[] = {
     {TAKES_SAMPLING | FOR_SERVE, 0, "no-draft", NULL, FLAG, AT(no_draft), "check no guessed tokens ahead; the text is the same"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
     {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "write a JSON value of this schema"},
+    {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each line of a JSON Lines file as a prompt"},
+    {FOR_RUN, 'o', "output", "OUT", TEXT, AT(output), "write a batch's results here, or finish those that are"},
 
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
@@ -172,6 +174,27 @@ static const Option *find_option(const Command *command, const char *word, const
     return NULL;
 }
 
+static const char *set_within_range(Arguments *arguments, const Option *o, double value,
+                                    Range *range)
+{
+    if (value >= o->least && value <= o->most && (o->kind != WHOLE || value == floor(value))) {
+        *(double *)((char *)arguments + o->field) = value;
+        return NULL;
+    }
+    snprintf(range->text, sizeof range->text, "a %snumber from %.0f to %.0f",
+             o->kind == WHOLE ? "whole " : "", o->least, o->most);
+    return range->text;
+}
+
+const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
+                       Range *range)
+{
+    for (const Option *o = options; o->name; o++)
+        if (o->sets & command->options && strcmp(o->name, name) == 0)
+            return set_within_range(arguments, o, value, range);
+    return "nothing";
+}
+
 static int set_option(Arguments *arguments, const Option *o, const char *value)
 {
     void *field = (char *)arguments + o->field;
@@ -187,12 +210,12 @@ static int set_option(Arguments *arguments, const Option *o, const char *value)
         items[list->count++] = value;
         list->items = items;
     } else {
-        double *number = field;
-        if (!parse_number(value, NULL, number) || *number < o->least || *number > o->most ||
-            (o->kind == WHOLE && *number != floor(*number)))
-            return usage_error(arguments->command,
-                               "--%s takes a %snumber from %.0f to %.0f, not \"%s\"", o->name,
-                               o->kind == WHOLE ? "whole " : "", o->least, o->most, value);
+        double number;
+        Range range;
+        if (set_within_range(arguments, o, parse_number(value, NULL, &number) ? number : NAN,
+                             &range))
+            return usage_error(arguments->command, "--%s takes %s, not \"%s\"", o->name, range.text,
+                               value);
     }
     return 0;
 }

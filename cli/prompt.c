@@ -80,14 +80,18 @@ int prompt_read(const Arguments *arguments, Prompt *prompt)
     return prompt->text ? 0 : out_of_memory();
 }
 
+unsigned encode_flags(const Arguments *arguments, const gander_state *state)
+{
+    bool continues = state && gander_state_position(state) > 0;
+    return arguments->no_bos || continues ? GANDER_ENCODE_NO_BOS : 0;
+}
+
 int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
                   const gander_state *state, Prompt *prompt)
 {
     gander_error err;
-    bool continues = state && gander_state_position(state) > 0;
-    unsigned flags = arguments->no_bos || continues ? GANDER_ENCODE_NO_BOS : 0;
-    if (gander_encode(tokenizer, prompt->text, prompt->length, flags, &prompt->tokens,
-                      &prompt->n_tokens, &err))
+    if (gander_encode(tokenizer, prompt->text, prompt->length, encode_flags(arguments, state),
+                      &prompt->tokens, &prompt->n_tokens, &err))
         return report(&err);
     return 0;
 }

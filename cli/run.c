@@ -180,6 +180,8 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
 
 static int run(const Arguments *a)
 {
+    if (is_batch(a))
+        return run_batch(a);
     Choices choices;
     Sequence s = {0};
     gander_grammar *grammar = NULL;

@@ -92,6 +92,17 @@ int save_state(const Arguments *a, const gander_state *state)
     return a->save_state && gander_state_save(state, a->save_state, &err) ? report(&err) : 0;
 }
 
+int sequence_load(const Arguments *arguments, const gander_model_options *options, Sequence *s)
+{
+    gander_error err;
+    if (gander_model_load(arguments->model, options, &s->model, &err) ||
+        gander_runner_create(s->model, &s->runner, &err) ||
+        gander_state_create(s->model, &s->state, &err))
+        return report(&err);
+    warn_of_unfit_tokenizer(s->model);
+    return load_state(arguments, s->state);
+}
+
 static int check_has_start(const Arguments *a, const Sequence *s)
 {
     if (s->prompt.n_tokens || gander_state_logits(s->state))
@@ -110,13 +121,7 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
         (status = check_state_paths(arguments)))
         return status;
     options.tokenizer_need = s->prompt.text ? GANDER_TOKENIZER_REQUIRED : need;
-    gander_error err;
-    if (gander_model_load(arguments->model, &options, &s->model, &err) ||
-        gander_runner_create(s->model, &s->runner, &err) ||
-        gander_state_create(s->model, &s->state, &err))
-        return report(&err);
-    warn_of_unfit_tokenizer(s->model);
-    status = load_state(arguments, s->state);
+    status = sequence_load(arguments, &options, s);
     if (!status && s->prompt.text)
         status =
             prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), s->state, &s->prompt);

@@ -117,9 +117,13 @@ static void test_resuming_gives_the_same_bits(void **unused)
 static void test_other_setups_load_it(void **unused)
 {
     (void)unused;
-    const gander_model_options setups[] = {
-        {.device = "ref"},      {.isa = "portable"}, {.precision = GANDER_PRECISION_EXACT},
-        {.cache_type = "q8_0"}, {.type = "q8_0"},    {.residence = GANDER_RESIDENCE_FILE},
+    const gander_model_options *const setups[] = {
+        &(gander_model_options){.device = "ref"},
+        &(gander_model_options){.isa = "portable"},
+        &(gander_model_options){.precision = GANDER_PRECISION_EXACT},
+        &(gander_model_options){.cache_type = "q8_0"},
+        &(gander_model_options){.type = "q8_0"},
+        &(gander_model_options){.residence = GANDER_RESIDENCE_FILE},
     };
     make_model("qwen35", 0);
     Session first = open_session((gander_model_options){0});
@@ -127,7 +131,7 @@ static void test_other_setups_load_it(void **unused)
     Bytes saved = save(&first);
     feed(&first, 1);
     for (size_t i = 0; i < COUNT_OF(setups); i++) {
-        Session other = open_session(setups[i]);
+        Session other = open_session(*setups[i]);
         OK(gander_state_load_buffer(other.state, saved.data, saved.size, &err));
         feed(&other, 1);
         double error = 0, signal = 0;
@@ -135,7 +139,7 @@ static void test_other_setups_load_it(void **unused)
             error += pow(other.state->logits[id] - first.state->logits[id], 2);
             signal += pow(first.state->logits[id], 2);
         }
-        bool has_8_bits = setups[i].type || setups[i].cache_type;
+        bool has_8_bits = setups[i]->type || setups[i]->cache_type;
         assert_true(error / signal < (has_8_bits ? 1e-2 : 1e-5));
         close_session(&other);
     }

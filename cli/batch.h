@@ -1,0 +1,65 @@
+/* `run --batch`: the prompts of a JSON Lines file, and their results in another. */
+#ifndef CLI_BATCH_H
+#define CLI_BATCH_H
+
+#include "cli.h"
+
+/* batch_input.c */
+typedef struct Lines {
+    FILE *stream;
+    const char *name;
+    size_t number; /* Of the latest line, from 1. */
+    char *text;
+    size_t length, capacity;
+} Lines;
+
+int lines_open(const char *path, Lines *lines); /* Even after a failure, the caller closes them. */
+int lines_rewind(Lines *lines);
+int lines_next(Lines *lines); /* Skips blank ones. At the end, the length is 0. */
+void lines_close(Lines *lines);
+int line_failure(const Lines *lines, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* batch_line.c. A prompt, with the command line as its line overrides it. */
+typedef struct Task {
+    struct json_object *root;
+    Arguments arguments;
+    Choices choices;
+    Prompt prompt;
+    const char *id; /* As JSON, or NULL. */
+    const char **own_stops;
+    gander_logit_bias *own_biases;
+} Task;
+
+/* Reads the latest line over the arguments and choices that `task` holds. Even after a failure, the
+ * caller calls task_free(). */
+int task_read(const Lines *lines, Task *task);
+void task_free(Task *task);
+
+/* batch_key.c */
+int hash_setup(const Arguments *arguments, const Sequence *start, uint64_t *hash);
+uint64_t hash_task(uint64_t setup, const Task *task, const gander_generate_options *generate);
+
+/* batch_output.c. A result opens with its index and its task's hash. */
+typedef struct Opening {
+    char text[80];
+} Opening;
+
+Opening result_opening(size_t index, uint64_t key);
+
+/* What an earlier run left in the output file. */
+typedef struct Earlier {
+    const char *path;
+    FILE *stream; /* NULL if there is no such file. It is locked while open. */
+    bool is_read;
+    size_t n_results;
+    long long size; /* Of those. */
+} Earlier;
+
+int earlier_open(const char *path, Earlier *earlier);
+int earlier_match(Earlier *earlier, const Opening *opening); /* For each prompt in turn. */
+
+/* Cuts off a torn line, and makes standard output go on from there. */
+int earlier_continue(Earlier *earlier);
+void earlier_close(Earlier *earlier);
+
+#endif

@@ -1,0 +1,113 @@
+/* The lines of a file, as editors and scripts save them, as often as they are needed. */
+#include "batch.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { LONGEST_LINE = 64 << 20 };
+
+#define UTF8_BOM "\xef\xbb\xbf"
+
+static int cannot_read(const Lines *lines)
+{
+    return failure("cannot read %s: %s", lines->name, strerror(errno));
+}
+
+/* A pipe can be read only once, so its bytes go to a file with no name. */
+static int spool(Lines *lines)
+{
+    FILE *pipe = lines->stream;
+    lines->stream = tmpfile();
+    bool copied = lines->stream;
+    char block[BUFSIZ];
+    for (size_t n; copied && (n = fread(block, 1, sizeof block, pipe));)
+        copied = fwrite(block, 1, n, lines->stream) == n && !interrupted();
+    int status = ferror(pipe) ? cannot_read(lines) : 0;
+    if (!status && (!copied || fflush(lines->stream) != 0))
+        status = failure("cannot keep a copy of %s: %s; give a file", lines->name, strerror(errno));
+    fclose(pipe);
+    return status;
+}
+
+int lines_open(const char *path, Lines *lines)
+{
+    bool is_stdin = strcmp(path, "-") == 0;
+    *lines = (Lines){is_stdin ? stdin : fopen(path, "rbe"), is_stdin ? "standard input" : path};
+    if (!lines->stream)
+        return failure("cannot open %s: %s; check the path", path, strerror(errno));
+    return is_stdin || fseek(lines->stream, 0, SEEK_SET) != 0 ? spool(lines) : 0;
+}
+
+int lines_rewind(Lines *lines)
+{
+    lines->number = 0;
+    char first[sizeof UTF8_BOM] = "   ";
+    if (fseek(lines->stream, 0, SEEK_SET) != 0 ||
+        (fread(first, 1, strlen(UTF8_BOM), lines->stream) == 0 && ferror(lines->stream)))
+        return cannot_read(lines);
+    if (!first[0] != !first[1] || memcmp(first, "\xff\xfe", 2) == 0 ||
+        memcmp(first, "\xfe\xff", 2) == 0)
+        return failure("%s is UTF-16; save it as UTF-8", lines->name);
+    if (strcmp(first, UTF8_BOM) != 0 && fseek(lines->stream, 0, SEEK_SET) != 0)
+        return cannot_read(lines);
+    return 0;
+}
+
+static int add_byte(Lines *lines, int byte)
+{
+    if (lines->length == LONGEST_LINE)
+        return line_failure(lines, "it is longer than %d MiB", LONGEST_LINE >> 20);
+    if (lines->length + 2 > lines->capacity) {
+        char *larger = realloc(lines->text, 2 * lines->capacity + BUFSIZ);
+        if (!larger)
+            return out_of_memory();
+        lines->text = larger;
+        lines->capacity = 2 * lines->capacity + BUFSIZ;
+    }
+    lines->text[lines->length++] = (char)byte;
+    lines->text[lines->length] = '\0';
+    return 0;
+}
+
+/* It ends at LF, CRLF or CR, none of which a JSON string can hold. */
+static int read_line(Lines *lines)
+{
+    lines->number++;
+    lines->length = 0;
+    int c, status = 0;
+    while (!status && (c = getc_unlocked(lines->stream)) != EOF && c != '\n' && c != '\r')
+        status = add_byte(lines, c);
+    if (c == '\r' && (c = getc_unlocked(lines->stream)) != '\n')
+        ungetc(c, lines->stream);
+    if (lines->length && strspn(lines->text, " \t") == lines->length)
+        lines->length = 0;
+    return !status && ferror(lines->stream) ? cannot_read(lines) : status;
+}
+
+int lines_next(Lines *lines)
+{
+    int status;
+    do
+        status = interrupted() ? failure("interrupted") : read_line(lines);
+    while (!status && !lines->length && !feof(lines->stream));
+    return status;
+}
+
+void lines_close(Lines *lines)
+{
+    if (lines->stream)
+        fclose(lines->stream);
+    free(lines->text);
+}
+
+int line_failure(const Lines *lines, const char *format, ...)
+{
+    char cause[sizeof(gander_error)];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    return failure("%s, line %zu: %s", lines->name, lines->number, cause);
+}

@@ -1,0 +1,219 @@
+/* One line of a batch: a JSON string, or an object whose keys are options of `run`. */
+#include "batch.h"
+
+#include <json-c/json.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Each of these says what it expected, or NULL if the value suits it. */
+typedef const char *Reader(Task *task, json_object *value);
+
+static const char no_memory[] = "more memory than there is";
+
+static bool is_number(const json_object *value)
+{
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
+/* json-c turns a larger number into the nearest limit, so the limits themselves are suspect. */
+static bool is_exact_integer(const json_object *value)
+{
+    return json_object_is_type(value, json_type_int) && json_object_get_int64(value) != INT64_MIN &&
+           json_object_get_uint64(value) != UINT64_MAX;
+}
+
+static const char *read_text(Task *task, json_object *value)
+{
+    if (!json_object_is_type(value, json_type_string))
+        return "a string";
+    Prompt *prompt = &task->prompt;
+    prompt->length = (size_t)json_object_get_string_len(value);
+    if (!(prompt->text = malloc(prompt->length + 1)))
+        return no_memory;
+    memcpy(prompt->text, json_object_get_string(value), prompt->length + 1);
+    return NULL;
+}
+
+static const char *read_tokens(Task *task, json_object *value)
+{
+    static const char expected[] = "a list of token ids";
+    if (!json_object_is_type(value, json_type_array))
+        return expected;
+    Prompt *prompt = &task->prompt;
+    prompt->n_tokens = json_object_array_length(value);
+    if (!(prompt->tokens = calloc(prompt->n_tokens + 1, sizeof *prompt->tokens)))
+        return no_memory;
+    for (size_t i = 0; i < prompt->n_tokens; i++) {
+        const json_object *item = json_object_array_get_idx(value, i);
+        prompt->tokens[i] = json_object_get_int(item);
+        if (!is_exact_integer(item) || prompt->tokens[i] != json_object_get_int64(item))
+            return expected;
+    }
+    return NULL;
+}
+
+static const char *read_id(Task *task, json_object *value)
+{
+    if (!json_object_is_type(value, json_type_string) && !is_exact_integer(value))
+        return "a string, or a whole number of up to 64 bits";
+    task->id = json_object_to_json_string_ext(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return task->id ? NULL : no_memory;
+}
+
+static const char *read_seed(Task *task, json_object *value)
+{
+    task->choices.seed = json_object_get_uint64(value);
+    bool suits = is_exact_integer(value) && json_object_get_int64(value) >= 0;
+    return suits ? NULL : "a whole number from 0 to 2^64 - 2";
+}
+
+static const char *read_stops(Task *task, json_object *value)
+{
+    bool is_list = json_object_is_type(value, json_type_array);
+    size_t count = is_list ? json_object_array_length(value) : 1;
+    if (!(task->own_stops = calloc(count + 1, sizeof *task->own_stops)))
+        return no_memory;
+    task->arguments.stops = (TextList){task->own_stops, count};
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = is_list ? json_object_array_get_idx(value, i) : value;
+        if (!json_object_is_type(item, json_type_string) ||
+            strlen(json_object_get_string(item)) != (size_t)json_object_get_string_len(item))
+            return "a string with no NUL, or a list of such";
+        task->own_stops[i] = json_object_get_string(item);
+    }
+    return NULL;
+}
+
+static const char *read_biases(Task *task, json_object *value)
+{
+    static const char expected[] = "an object like {\"13\": -2.5}";
+    if (!json_object_is_type(value, json_type_object))
+        return expected;
+    task->own_biases =
+        calloc((size_t)json_object_object_length(value) + 1, sizeof *task->own_biases);
+    if (!(task->choices.biases = task->own_biases))
+        return no_memory;
+    task->arguments.biases = (TextList){0};
+    json_object_iter member;
+    json_object_object_foreachC(value, member)
+    {
+        double id;
+        if (!parse_number(member.key, NULL, &id) || id != floor(id) || fabs(id) > INT32_MAX ||
+            !is_number(member.val))
+            return expected;
+        task->own_biases[task->arguments.biases.count++] =
+            (gander_logit_bias){(int32_t)id, (float)json_object_get_double(member.val)};
+    }
+    return NULL;
+}
+
+static const char *read_flag(bool *flag, const json_object *value)
+{
+    *flag = json_object_get_boolean(value);
+    return json_object_is_type(value, json_type_boolean) ? NULL : "true or false";
+}
+
+static const char *read_ignore_eos(Task *task, json_object *value)
+{
+    return read_flag(&task->arguments.ignore_eos, value);
+}
+
+static const char *read_no_bos(Task *task, json_object *value)
+{
+    return read_flag(&task->arguments.no_bos, value);
+}
+
+/* A key with no reader is a number, and has the range of its option. */
+static const struct {
+    const char *name;
+    Reader *read;
+    const char *option;
+} keys[] = {
+    {"prompt", read_text},
+    {"tokens", read_tokens},
+    {"id", read_id},
+    {"seed", read_seed},
+    {"stop", read_stops},
+    {"logit_bias", read_biases},
+    {"ignore_eos", read_ignore_eos},
+    {"no_bos", read_no_bos},
+    {"max_tokens", .option = "max-tokens"},
+    {"temperature", .option = "temperature"},
+    {"top_k", .option = "top-k"},
+    {"top_p", .option = "top-p"},
+    {"min_p", .option = "min-p"},
+    {"presence_penalty", .option = "presence-penalty"},
+    {"frequency_penalty", .option = "frequency-penalty"},
+    {"penalty_decay", .option = "penalty-decay"},
+    {0},
+};
+
+static int read_member(const Lines *lines, Task *task, const char *name, json_object *value)
+{
+    size_t i = 0;
+    while (keys[i].name && strcmp(keys[i].name, name) != 0)
+        i++;
+    if (!keys[i].name)
+        return line_failure(lines,
+                            "unknown key \"%.64s\"; a line takes prompt or tokens, id, and options "
+                            "of run such as max_tokens",
+                            name);
+    if (!value) /* A null, as tables leave for what a row lacks. */
+        return 0;
+    Range range;
+    const char *expected =
+        keys[i].read ? keys[i].read(task, value)
+                     : set_number(&run_command, &task->arguments, keys[i].option,
+                                  is_number(value) ? json_object_get_double(value) : NAN, &range);
+    return expected ? line_failure(lines, "\"%s\" takes %s", name, expected) : 0;
+}
+
+static int parse(const Lines *lines, json_object **root)
+{
+    json_tokener *tokener = json_tokener_new();
+    if (!tokener)
+        return out_of_memory();
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
+    *root = json_tokener_parse_ex(tokener, lines->text, (int)lines->length + 1);
+    enum json_tokener_error code = json_tokener_get_error(tokener);
+    size_t end = json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (code == json_tokener_success && end >= lines->length)
+        return 0;
+    if (code == json_tokener_error_parse_utf8_string)
+        return line_failure(lines, "byte %zu is not UTF-8; save the file as UTF-8", end + 1);
+    return line_failure(lines, "invalid JSON at byte %zu: %s; each line is one string or object",
+                        end + 1, code ? json_tokener_error_desc(code) : "a NUL");
+}
+
+int task_read(const Lines *lines, Task *task)
+{
+    int status = parse(lines, &task->root);
+    if (status)
+        return status;
+    if (json_object_is_type(task->root, json_type_string))
+        return read_member(lines, task, "prompt", task->root);
+    if (!json_object_is_type(task->root, json_type_object))
+        return line_failure(lines, "expected a string or an object, but found a JSON %s",
+                            json_type_to_name(json_object_get_type(task->root)));
+    if (!json_object_object_get(task->root, "prompt") ==
+        !json_object_object_get(task->root, "tokens"))
+        return line_failure(lines, "give either \"prompt\" or \"tokens\"");
+    json_object_iter member;
+    json_object_object_foreachC(task->root, member)
+    {
+        if ((status = read_member(lines, task, member.key, member.val)))
+            break;
+    }
+    return status;
+}
+
+void task_free(Task *task)
+{
+    prompt_free(&task->prompt);
+    free(task->own_stops);
+    free(task->own_biases);
+    json_object_put(task->root);
+}

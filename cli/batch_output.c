@@ -1,0 +1,97 @@
+/* Taking up a file of results where an earlier run left it. */
+#include "batch.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { RESULTS_VERSION = 1 };
+
+Opening result_opening(size_t index, uint64_t key)
+{
+    Opening opening;
+    snprintf(opening.text, sizeof opening.text,
+             "{\"index\": %zu, \"key\": \"v%d-%016" PRIx64 "\", ", index, RESULTS_VERSION, key);
+    return opening;
+}
+
+static int cannot_write(const Earlier *earlier)
+{
+    return failure("cannot write %s: %s; write elsewhere", earlier->path, strerror(errno));
+}
+
+static int open_locked(Earlier *earlier, const char *mode)
+{
+    if (!(earlier->stream = fopen(earlier->path, mode)))
+        return cannot_write(earlier);
+    /* A file system without locks is no reason to refuse. */
+    if (flock(fileno(earlier->stream), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+        return failure("another run is writing %s; wait for it, or write elsewhere", earlier->path);
+    return 0;
+}
+
+int earlier_open(const char *path, Earlier *earlier)
+{
+    *earlier = (Earlier){path, .is_read = true};
+    struct stat info;
+    if (path && stat(path, &info) == 0 && S_ISREG(info.st_mode)) {
+        earlier->is_read = false;
+        return open_locked(earlier, "r+be");
+    }
+    gander_error err;
+    return path && gander_check_writable(path, &err) ? report(&err) : 0;
+}
+
+int earlier_match(Earlier *earlier, const Opening *opening)
+{
+    if (earlier->is_read)
+        return 0;
+    const char *expected = opening->text;
+    int c = getc_unlocked(earlier->stream);
+    for (; *expected && c == *expected; expected++)
+        c = getc_unlocked(earlier->stream);
+    while (!*expected && c != EOF && c != '\n' && c != '\0')
+        c = getc_unlocked(earlier->stream);
+    while (c == '\0') /* What a power cut leaves where data had not reached the disk. */
+        c = getc_unlocked(earlier->stream);
+    if (ferror(earlier->stream))
+        return failure("cannot read %s: %s", earlier->path, strerror(errno));
+    earlier->is_read = c == EOF;
+    if (earlier->is_read)
+        return 0;
+    if (*expected || c != '\n')
+        return failure("%s, line %zu: this is not the result of that prompt with this model and "
+                       "these options; remove the file, or write elsewhere",
+                       earlier->path, earlier->n_results + 1);
+    earlier->n_results++;
+    earlier->size = ftello(earlier->stream);
+    return 0;
+}
+
+int earlier_continue(Earlier *earlier)
+{
+    if (!earlier->path)
+        return 0;
+    if (!earlier->is_read && getc(earlier->stream) != EOF)
+        return failure("%s has more lines than there are prompts; remove it, or write elsewhere",
+                       earlier->path);
+    if (earlier->stream && ftruncate(fileno(earlier->stream), earlier->size) != 0)
+        return cannot_write(earlier);
+    int status = earlier->stream ? 0 : open_locked(earlier, "abe");
+    if (status)
+        return status;
+    int fd = fileno(earlier->stream);
+    if (fcntl(fd, F_SETFL, O_APPEND) != 0 || dup2(fd, STDOUT_FILENO) < 0)
+        return cannot_write(earlier);
+    return 0;
+}
+
+void earlier_close(Earlier *earlier)
+{
+    if (earlier->stream)
+        fclose(earlier->stream);
+}

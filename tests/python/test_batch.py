@@ -1,0 +1,216 @@
+"""`run --batch`: each result is what its prompt gives alone, however often the run is broken."""
+
+import json
+import signal
+import subprocess
+import time
+
+import pytest
+
+OPTIONS = ("-n", "12", "--temperature", "1", "--threads", "1")
+SHARED = "A flock of geese, flying south for the winter, passed over the village. " * 3
+
+# A line, and the options that ask for the same alone.
+CASES = [
+    ("The goose", ["-p", "The goose"]),
+    (
+        {"id": "é/\n", "prompt": SHARED + "One", "seed": 2**63},
+        ["-p", SHARED + "One", "--seed", 2**63],
+    ),
+    ({"id": 7, "tokens": [1, 2, 3], "max_tokens": 40}, ["--tokens", "1,2,3", "-n", 40]),
+    ({"prompt": "a", "max_tokens": 0, "stop": None}, ["-p", "a", "-n", 0]),
+    ({"prompt": "雁", "temperature": 0}, ["-p", "雁", "--temperature", 0]),
+    ({"prompt": "b", "top_k": 3, "min_p": 0.1}, ["-p", "b", "--top-k", 3, "--min-p", 0.1]),
+    (
+        {"prompt": "c", "logit_bias": {"120": 99}, "stop": ["no", "xxx"]},
+        ["-p", "c", "--logit-bias", "120=99", "--stop", "no", "--stop", "xxx"],
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def model(gander, tmp_path_factory):
+    path = tmp_path_factory.mktemp("batch") / "model.gguf"
+    gander("dummy", "qwen35", "-o", path)
+    return path
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    def prompts(lines):
+        path = tmp_path / "prompts.jsonl"
+        path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
+        return path
+
+    return prompts
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "results.jsonl"
+
+
+def parse(text):
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def replies(text):
+    return [(result["tokens"], result["logprobs"]) for result in parse(text)]
+
+
+def test_each_result_is_as_alone(gander, model, prompts):
+    path = prompts(line for line, _ in CASES)
+    results = parse(gander("run", model, "--batch", path, *OPTIONS, "--seed", "5").stdout)
+    assert [result["index"] for result in results] == list(range(len(CASES)))
+    assert [result.get("id") for result in results[:3]] == [None, "é/\n", 7]
+    for result, (_, options) in zip(results, CASES, strict=True):
+        alone = json.loads(gander("run", model, *OPTIONS, "--seed", "5", *options, "--json").stdout)
+        assert {name: result[name] for name in alone} == alone
+    assert results[-1]["finish"] == "stop"
+
+
+def test_without_a_seed_the_index_is_one(gander, model, prompts):
+    results = replies(gander("run", model, "-f", prompts(["a", "a"]), *OPTIONS).stdout)
+    alone = gander("run", model, "-p", "a", *OPTIONS, "--seed", "1", "--json").stdout
+    assert results[0] != results[1] == replies(alone)[0]
+
+
+def test_many_prompts_keep_their_order_and_share_a_prefix(gander, model, prompts):
+    lines = [{"id": i, "prompt": SHARED + str(i % 9), "max_tokens": 1} for i in range(1100)]
+    lines[0] |= {"max_tokens": 300, "ignore_eos": True}  # The others end long before it.
+    results = parse(gander("run", model, "-f", prompts(lines), "--threads", "1").stdout)
+    assert [result["id"] for result in results] == list(range(1100))
+    assert len(results[0]["tokens"]) == 300
+    assert results[-1]["reused_tokens"] >= len(SHARED)
+
+
+def test_every_prompt_follows_a_loaded_state(gander, model, prompts, tmp_path):
+    state = tmp_path / "start.state"
+    gander("trace", model, "-p", SHARED, "--save-state", state, "-o", tmp_path / "trace")
+    ends = ["", "One", "Two"]
+    after = gander("run", model, "-f", prompts(ends), "--load-state", state, *OPTIONS).stdout
+    whole = gander("run", model, "-f", prompts(SHARED + end for end in ends), *OPTIONS).stdout
+    assert replies(after) == replies(whole)
+
+
+def test_it_resumes_from_any_cut(gander, model, prompts, out):
+    command = ("run", model, "--batch", prompts(line for line, _ in CASES), *OPTIONS, "-o", out)
+    assert gander(*command).stdout == ""
+    whole = out.read_bytes()
+    second = whole.index(b"\n") + 1
+    for cut in (0, 5, second - 1, second, second + 30, second + 90, len(whole) - 1, len(whole)):
+        for padding in (b"", bytes(9)) if cut < len(whole) else (b"",):
+            out.write_bytes(whole[:cut] + padding)
+            missing = len(CASES) - whole[:cut].count(b"\n")
+            assert f" {missing} of them new" in gander(*command).stderr
+            assert out.read_bytes() == whole
+
+
+def test_what_is_there_is_not_computed_again(gander, model, prompts, out):
+    gander("run", model, "-f", prompts(["a"]), *OPTIONS, "-o", out)
+    marked = out.read_bytes().replace(b'"finish"', b'"FINISH"')
+    out.write_bytes(marked)
+    gander("run", model, "-f", prompts(["a", "b"]), *OPTIONS, "-o", out)
+    assert out.read_bytes().startswith(marked) and out.read_bytes().count(b"\n") == 2
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_it_resumes_after_a_signal(gander, model, prompts, out, stop):
+    endless = {"prompt": "b", "max_tokens": -1, "ignore_eos": True}
+    options = (*OPTIONS, "--context", "64", "--context-shift", "-o", out)
+    command = ("run", model, "-f", prompts(["a", endless]), *options)
+    with subprocess.Popen([gander.path, *command], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            while process.poll() is None and not (
+                out.exists() and out.read_bytes().endswith(b"\n")
+            ):
+                time.sleep(0.01)
+            assert "another run is writing" in gander.fails(*command)
+        finally:
+            process.send_signal(stop)
+        assert process.wait() == -stop
+        assert process.stderr.read().endswith("gander: interrupted\n") == (stop == signal.SIGINT)
+    command = ("run", model, "-f", prompts(["a", "b"]), *options)
+    assert " 1 of them new" in gander(*command).stderr
+    resumed = out.read_bytes()
+    out.unlink()
+    gander(*command)
+    assert out.read_bytes() == resumed
+
+
+def test_another_output_is_refused_and_kept(gander, model, prompts, out, tmp_path):
+    gander("run", model, "-f", prompts(["a", "b"]), *OPTIONS, "-o", out)
+
+    def refusal(lines, *options, weights=model):
+        before = out.read_bytes()
+        line = gander.fails("run", weights, "-f", prompts(lines), *OPTIONS, *options, "-o", out)
+        assert out.read_bytes() == before
+        return line
+
+    assert "results.jsonl, line 2" in refusal(["a", "c"])
+    assert "line 2" in refusal(["a", {"prompt": "b", "id": 1}])
+    assert "more lines" in refusal(["a"])
+    for option in ("-n=13", "--seed=9", "--top-k=2", "--stop=x", "--type=q8_0", "--context=99"):
+        assert "line 1" in refusal(["a", "b"], option)
+    gander("dummy", "qwen35", "--seed", "1", "-o", tmp_path / "other.gguf")
+    assert "line 1" in refusal(["a", "b"], weights=tmp_path / "other.gguf")
+    out.write_text("my notes, with no line end")
+    assert "line 1" in refusal(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b"plain text", "invalid JSON"),
+        (b'{"prompt": "a"', "invalid JSON"),
+        (b'"a" "b"', "invalid JSON"),
+        (b'"a"\0', "invalid JSON"),
+        (b'"caf\xe9 au lait"', "not UTF-8"),
+        (b"[1, 2]", "found a JSON array"),
+        (b"null", "found a JSON null"),
+        (b'{"id": 1}', "either"),
+        (b'{"prompt": "a", "tokens": [1]}', "either"),
+        (b'{"prompt": 1}', '"prompt" takes a string'),
+        (b'{"prompt": "a", "temprature": 1}', 'unknown key "temprature"'),
+        (b'{"prompt": "a", "top_p": 2}', '"top_p" takes a number from 0 to 1'),
+        (b'{"prompt": "a", "max_tokens": "9"}', '"max_tokens" takes a whole number'),
+        (b'{"prompt": "a", "seed": -1}', '"seed" takes'),
+        (b'{"prompt": "a", "id": 99999999999999999999}', '"id" takes'),
+        (b'{"prompt": "a", "stop": [1]}', '"stop" takes'),
+        (b'{"prompt": "a", "logit_bias": {"999": 1}}', "999"),
+        (b'{"tokens": [1.5]}', "token ids"),
+        (b'{"tokens": [4294967297]}', "token ids"),
+        (b'{"tokens": [999]}', "token id 999"),
+        (b'""', "empty"),
+        (b'"' + b"a" * 99 + b'"', "context of 50"),
+    ],
+)
+def test_a_bad_line_is_named_before_any_work(gander, model, tmp_path, out, line, cause):
+    path = tmp_path / "prompts.jsonl"
+    path.write_bytes(b'"good"\r\n\n' + line + b'\n"good"\n')
+    message = gander.fails("run", model, "-f", path, "--context", "50", "-o", out)
+    assert "prompts.jsonl, line 3: " in message and cause in message
+    assert not out.exists()
+
+
+def test_files_as_people_save_them(gander, model, tmp_path):
+    path, text = tmp_path / "prompts.txt", '"é"\n{"prompt": "b"}\n'
+    command = ("run", model, *OPTIONS, "--batch")
+    expected = gander(*command, "-", stdin=text).stdout
+    assert len(parse(expected)) == 2
+    ends = [text.replace("\n", end) for end in ("\r\n", "\r", "\n \t\n\n")]
+    for variant in ("\ufeff" + text, text.rstrip(), *ends):
+        path.write_bytes(variant.encode())
+        assert gander(*command, path).stdout == expected
+    for encoding in ("utf-16", "utf-16-le", "utf-16-be"):
+        path.write_text(text, encoding)
+        assert "is UTF-16" in gander.fails(*command, path)
+    path.write_text("\n")
+    assert "no prompts" in gander.fails(*command, path)
+
+
+def test_wrong_usage(gander, model, prompts, out):
+    gander("run", model, "-p", "a", "-o", out, status=2)
+    gander("run", model, "--batch", prompts(["a"]), "-p", "a", status=2)
+    gander("run", model, "--batch", prompts(["a"]), "--save-state", out, status=2)
+    assert "no/such" in gander.fails("run", "no-model", "-f", prompts(["a"]), "-o", out / "no/such")
