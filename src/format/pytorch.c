@@ -10,7 +10,10 @@
 #define REBUILD_PARAMETER "torch._utils._rebuild_parameter"
 
 /* A stride of 0 lets a tiny storage stand for any size, so copies may total this many files. */
-enum { MAX_COPY_RATIO = 4 };
+enum {
+    MAX_COPY_RATIO = 4,
+    LONGEST_PICKLE = 8 << 20, /* A tensor takes 200 bytes of it, but each byte can be an object. */
+};
 
 static const struct {
     const char *global;
@@ -208,6 +211,11 @@ static gander_status read_state_dict(Reader *r, Arena *scratch)
         return FAIL(r->err, GANDER_ERROR_FORMAT,
                     "this zip archive has no data.pkl, so PyTorch did not write it; if it holds a "
                     "model, unpack it");
+    if (pickle->size > LONGEST_PICKLE)
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "its data.pkl has %zu bytes, but gander reads up to %d; save the tensors as "
+                    "safetensors",
+                    pickle->size, LONGEST_PICKLE);
     TRY(check_byte_order(r));
     const Object *root;
     TRY(pickle_read(pickle->data, pickle->size, is_allowed, scratch, &root, r->err));

@@ -22,6 +22,7 @@ from models import (
     Rwkv6,
     Rwkv7,
     nmse,
+    pytorch,
     recordings,
 )
 
@@ -216,3 +217,8 @@ def test_an_unfit_tuned_state_is_refused(refused, tmp_path):
     assert "the model is llama" in line(states, Llama().write(tmp_path, "gguf"))
     states["blocks.1.att.time_state"][1, 2, 3] = np.nan
     assert "blocks.1.att.time_state holds" in line(states)
+
+
+def test_a_huge_pickle_is_not_unpacked(refused, tmp_path):
+    file = pytorch.write_archive(tmp_path / "tuned.pth", pytorch.archive_entries("x" * 2**23))
+    assert "data.pkl has" in refused(Rwkv7().write(tmp_path, "pth"), file)
