@@ -36,6 +36,7 @@ struct Batch {
     uint64_t setup; /* A hash of what decides every result. */
     gander_scheduler *scheduler;
     bool needs_tokenizer;
+    size_t longest; /* The most tokens that a prompt and its reply can have. */
     size_t n_prompts, n_running, n_written;
     uint64_t prompt_tokens, reused_tokens;
     int status; /* The first failure that a listener saw. */
@@ -95,7 +96,7 @@ static int survey(Batch *b, Task *task, size_t index)
 
 static int check(Batch *b, Task *task, size_t index)
 {
-    Order order;
+    Order order = {0};
     int status = make_order(b, task, index, &order);
     if (status || (status = earlier_match(&b->earlier, &order.opening)) ||
         index < b->earlier.n_results || (status = check_prompt(b, &task->prompt)))
@@ -105,6 +106,9 @@ static int check(Batch *b, Task *task, size_t index)
     if (gander_generator_create(b->start.runner, b->start.state, &order.generate, &trial, &err))
         return line_failure(&b->lines, "%s", err.message);
     gander_generator_free(trial);
+    size_t reply = order.generate.max_tokens ? order.generate.max_tokens : INT32_MAX;
+    if (task->prompt.n_tokens + reply > b->longest)
+        b->longest = task->prompt.n_tokens + reply;
     return 0;
 }
 
@@ -166,7 +170,7 @@ static int advance(Batch *b)
 
 static int submit(Batch *b, Task *task, size_t index)
 {
-    Order order;
+    Order order = {0};
     int status = make_order(b, task, index, &order);
     while (!status && (b->n_running == MOST_RUNNING || index - b->n_written == WINDOW))
         status = advance(b);
@@ -216,12 +220,37 @@ static int visit_tasks(Batch *b, size_t first, Visit *visit)
     return status;
 }
 
-static int run_missing(Batch *b)
+/* Left to itself, the cache would fill all that it may with ends that no later prompt continues. */
+static uint64_t memory_worth_taking(const Batch *b)
+{
+    enum { LEAST = 256 << 20 };
+    const gander_model_info *info = gander_model_describe(b->start.model);
+    size_t length = gander_state_position(b->start.state) + b->longest;
+    uint64_t each = info->state_bytes + info->vocabulary * sizeof(float) +
+                    info->cache_bytes_per_token * (length < info->context ? length : info->context);
+    return LEAST + 2 * MOST_RUNNING * each;
+}
+
+static gander_status create_scheduler(Batch *b, gander_error *err)
 {
     gander_scheduler_options options = {sizeof options, .max_running = MOST_RUNNING,
                                         .no_drafts = b->arguments->no_draft};
+    gander_status status = gander_scheduler_create(b->start.runner, &options, &b->scheduler, err);
+    if (status)
+        return status;
+    gander_scheduler_stats by_default = {sizeof by_default};
+    gander_scheduler_describe(b->scheduler, &by_default);
+    options.memory = memory_worth_taking(b);
+    if (options.memory >= by_default.memory)
+        return GANDER_OK;
+    gander_scheduler_free(b->scheduler);
+    return gander_scheduler_create(b->start.runner, &options, &b->scheduler, err);
+}
+
+static int run_missing(Batch *b)
+{
     gander_error err;
-    if (gander_scheduler_create(b->start.runner, &options, &b->scheduler, &err))
+    if (create_scheduler(b, &err))
         return report(&err);
     b->n_written = b->earlier.n_results;
     int status = visit_tasks(b, b->n_written, submit);

@@ -48,7 +48,7 @@ static const char *read_tokens(Task *task, json_object *value)
     for (size_t i = 0; i < prompt->n_tokens; i++) {
         const json_object *item = json_object_array_get_idx(value, i);
         prompt->tokens[i] = json_object_get_int(item);
-        if (!is_exact_integer(item) || prompt->tokens[i] != json_object_get_int64(item))
+        if (!is_number(item) || prompt->tokens[i] != json_object_get_double(item))
             return expected;
     }
     return NULL;

@@ -17,7 +17,7 @@ CASES = [
         {"id": "é/\n", "prompt": SHARED + "One", "seed": 2**63},
         ["-p", SHARED + "One", "--seed", 2**63],
     ),
-    ({"id": 7, "tokens": [1, 2, 3], "max_tokens": 40}, ["--tokens", "1,2,3", "-n", 40]),
+    ({"id": 7, "tokens": [1, 2.0, 3], "max_tokens": 40}, ["--tokens", "1,2,3", "-n", 40]),
     ({"prompt": "a", "max_tokens": 0, "stop": None}, ["-p", "a", "-n", 0]),
     ({"prompt": "雁", "temperature": 0}, ["-p", "雁", "--temperature", 0]),
     ({"prompt": "b", "top_k": 3, "min_p": 0.1}, ["-p", "b", "--top-k", 3, "--min-p", 0.1]),

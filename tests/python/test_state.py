@@ -83,6 +83,18 @@ def test_a_trace_goes_on_from_a_state(gander, tmp_path, saved):
         assert np.array_equal(rest[name], values if name.startswith("state.") else values[20:])
 
 
+def test_run_goes_on_after_its_last_token(gander, tmp_path, saved):
+    path = Qwen35().write(tmp_path, "hf")
+
+    def run(*options):
+        greedy = ("--temperature", "0", "--ignore-eos", "--json")
+        reply = json.loads(gander("run", path, *greedy, *options).stdout)
+        return list(zip(reply["tokens"], reply["logprobs"], strict=True))
+
+    first = run("--tokens", "1,2,3", "-n", "5", "--save-state", saved)
+    assert first + run("--load-state", saved, "-n", "6") == run("--tokens", "1,2,3", "-n", "11")
+
+
 def test_only_the_first_text_gets_a_bos(gander, tmp_path, saved):
     model, out = tmp_path / "model", tmp_path / "out"
     gander("dummy", "llama", "-o", model)
