@@ -30,6 +30,8 @@ typedef struct Result {
 struct Batch {
     const Arguments *arguments;
     Choices choices;
+    Prompt schema;
+    gander_grammar *grammar;
     Lines lines;
     Earlier earlier;
     Sequence start; /* Its state is what every prompt follows. */
@@ -64,6 +66,7 @@ static int make_order(const Batch *b, Task *task, size_t index, Order *order)
     order->sampling = choose_sampling(a, &task->choices, b->start.model);
     order->generate = completion_options(a, &order->sampling);
     order->generate.logprobs = true;
+    order->generate.grammar = b->grammar;
     order->opening = result_opening(index, hash_task(b->setup, task, &order->generate));
     return 0;
 }
@@ -90,7 +93,10 @@ static int check_prompt(const Batch *b, const Prompt *prompt)
 static int survey(Batch *b, Task *task, size_t index)
 {
     b->n_prompts = index + 1;
-    b->needs_tokenizer |= task->prompt.text || task->arguments.stops.count;
+    b->needs_tokenizer |= task->prompt.text || task->arguments.stops.count || b->grammar;
+    if (b->grammar && (task->arguments.stops.count || task->arguments.ignore_eos))
+        return line_failure(
+            &b->lines, "--json-schema decides where the text ends; leave out stop and ignore_eos");
     return 0;
 }
 
@@ -273,6 +279,7 @@ static int check_and_run(Batch *b)
     gander_model_options options;
     int status = model_options(a, &options);
     if (status || (status = choices_read(a, &b->choices)) || (status = check_state_paths(a)) ||
+        (status = read_schema(a, &b->schema, &b->grammar)) ||
         (status = lines_open(a->batch_file ? a->batch_file : a->file, &b->lines)) ||
         (status = visit_tasks(b, 0, survey)))
         return status;
@@ -283,8 +290,8 @@ static int check_and_run(Batch *b)
         b->needs_tokenizer ? GANDER_TOKENIZER_REQUIRED : GANDER_TOKENIZER_WANTED;
     if ((status = earlier_open(a->output, &b->earlier)) ||
         (status = sequence_load(a, &options, &b->start)) ||
-        (status = hash_setup(a, &b->start, &b->setup)) || (status = visit_tasks(b, 0, check)) ||
-        (status = earlier_continue(&b->earlier)))
+        (status = hash_setup(a, &b->start, &b->schema, &b->setup)) ||
+        (status = visit_tasks(b, 0, check)) || (status = earlier_continue(&b->earlier)))
         return status;
     return run_missing(b);
 }
@@ -318,6 +325,8 @@ int run_batch(const Arguments *a)
     sequence_close(&b->start);
     earlier_close(&b->earlier);
     lines_close(&b->lines);
+    gander_grammar_free(b->grammar);
+    prompt_free(&b->schema);
     free(b->choices.biases);
     free(b);
     return status;

@@ -36,7 +36,8 @@ int task_read(const Lines *lines, Task *task);
 void task_free(Task *task);
 
 /* batch_key.c */
-int hash_setup(const Arguments *arguments, const Sequence *start, uint64_t *hash);
+int hash_setup(const Arguments *arguments, const Sequence *start, const Prompt *schema,
+               uint64_t *hash);
 uint64_t hash_task(uint64_t setup, const Task *task, const gander_generate_options *generate);
 
 /* batch_output.c. A result opens with its index and its task's hash. */

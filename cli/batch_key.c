@@ -15,7 +15,7 @@ static uint64_t hash_text(uint64_t seed, const char *text)
 
 /* A saved state names its model too. Threads, chunk and ISA are left out, so that another machine
  * can finish a batch. */
-int hash_setup(const Arguments *a, const Sequence *start, uint64_t *hash)
+int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, uint64_t *hash)
 {
     void *bytes;
     size_t size;
@@ -28,6 +28,7 @@ int hash_setup(const Arguments *a, const Sequence *start, uint64_t *hash)
                          (double)size_or(a->keep, 0), !gander_model_tokenizer(start->model, NULL));
     for (const char *c = a->type; c && *c; c++)
         *hash = HASH_NUMBERS(*hash, tolower((unsigned char)*c));
+    *hash = XXH3_64bits_withSeed(schema->text, schema->length, *hash);
     gander_free(bytes);
     return 0;
 }

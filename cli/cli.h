@@ -137,6 +137,7 @@ int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
 void prompt_free(Prompt *prompt);
 int read_grammar(const Arguments *arguments,
                  gander_grammar **out); /* NULL without --json-schema. */
+int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out); /* And its text. */
 
 /* sequence.c */
 typedef struct Sequence {

@@ -96,7 +96,7 @@ int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
     return 0;
 }
 
-int read_grammar(const Arguments *arguments, gander_grammar **out)
+int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out)
 {
     *out = NULL;
     if (!arguments->json_schema)
@@ -105,12 +105,18 @@ int read_grammar(const Arguments *arguments, gander_grammar **out)
         return usage_error(arguments->command,
                            "--json-schema decides where the text ends; leave out --%s",
                            arguments->ignore_eos ? "ignore-eos" : "stop");
-    Prompt file = {0};
     gander_error err;
-    int status = read_file(arguments->json_schema, &file);
-    if (!status && gander_grammar_from_schema(file.text, file.length, out, &err))
+    int status = read_file(arguments->json_schema, file);
+    if (!status && gander_grammar_from_schema(file->text, file->length, out, &err))
         status = failure("%s: %s", arguments->json_schema, err.message);
-    free(file.text);
+    return status;
+}
+
+int read_grammar(const Arguments *arguments, gander_grammar **out)
+{
+    Prompt file = {0};
+    int status = read_schema(arguments, &file, out);
+    prompt_free(&file);
     return status;
 }
 

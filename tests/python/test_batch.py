@@ -93,6 +93,17 @@ def test_every_prompt_follows_a_loaded_state(gander, model, prompts, tmp_path):
     assert replies(after) == replies(whole)
 
 
+def test_a_schema_binds_every_result(gander, model, prompts, out, tmp_path):
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"enum": ["goose", "swan"]}')
+    command = ("run", model, *OPTIONS, "-n", "99", "--json-schema", schema, "-o", out, "-f")
+    gander(*command, prompts("abcdefgh"))
+    assert {json.loads(result["text"]) for result in parse(out.read_text())} <= {"goose", "swan"}
+    schema.write_text('{"enum": ["duck"]}')
+    assert "results.jsonl, line 1" in gander.fails(*command, prompts("abcdefgh"))
+    assert "leave out stop" in gander.fails(*command, prompts([{"prompt": "a", "stop": "b"}]))
+
+
 def test_it_resumes_from_any_cut(gander, model, prompts, out):
     command = ("run", model, "--batch", prompts(line for line, _ in CASES), *OPTIONS, "-o", out)
     assert gander(*command).stdout == ""
