@@ -205,6 +205,11 @@ def test_a_gguf_keeps_its_keys(convert, tmp_path):
     assert after["general.file_type"][1] == gguf.LlamaFileType.MOSTLY_Q8_0
 
 
+def test_converting_again_adds_no_key(convert, tmp_path):
+    first = convert(Llama().write(tmp_path / "in", "hf"), "f16")
+    assert keys(convert(first, "q8_0")).keys() == keys(first).keys()
+
+
 # Bad input
 
 

@@ -127,6 +127,8 @@ static gander_status count_layers(Network *n, gander_error *err)
         n->n_draft_layers = max_size(n->n_draft_layers, stated);
         return GANDER_OK;
     }
+    if (!find_setting(n, "nextn_predict_layers", NULL)) /* Converting then adds no such key. */
+        return GANDER_OK;
     TRY(setting_size(n, "nextn_predict_layers", NULL, &n->n_draft_layers, err));
     if (n->n_draft_layers >= n->n_layers)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
