@@ -147,7 +147,8 @@ SAME_IN_ANY_LAYOUT = [
 def test_a_fingerprint_is_of_the_weights_alone(fingerprint, tmp_path, model):
     first = model.write(tmp_path / "first", model.LAYOUTS[0], "bf16")
     own = fingerprint(first)
-    assert fingerprint(first, "--type", "q4_0", "--context", "50", "--weights", "file") == own
+    assert fingerprint(first, "--type", "q4_0", "--context", "50") == own
+    assert fingerprint(first, "--weights", "file") == own
     found = {name: fingerprint(model.write(tmp_path / name, name)) for name in model.LAYOUTS}
     assert [name for name in found if found[name] != own] == []
 
