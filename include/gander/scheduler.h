@@ -24,8 +24,8 @@ typedef struct gander_scheduler_options {
     bool match_text;
     bool no_drafts;
     /* A prompt that begins with this state's tokens goes on from it, and not from an empty one. So
-     * a tuned state, which has no tokens, starts them all. It must outlive the scheduler, and
-     * excludes a cache folder. */
+     * a tuned state, which has no tokens, starts them all. It is copied, and excludes a cache
+     * folder. */
     const gander_state *origin;
 } gander_scheduler_options;
 
@@ -107,7 +107,7 @@ typedef struct gander_request {
     bool prompt_logprobs; /* With as many alternatives as generate->top_logprobs. */
     bool keep_state;
     /* Only fills the cache, and only while no other request needs the time. It has no listener,
-     * and is forgotten if many newer ones wait. */
+     * cannot be cancelled, and is forgotten if many newer ones wait. */
     bool when_idle;
 } gander_request;
 

@@ -51,7 +51,6 @@ void gander_chat_free(gander_chat *chat)
         return;
     end_reply(chat);
     gander_scheduler_free(chat->scheduler);
-    gander_state_free(chat->origin);
     gander_assistant_free(chat->assistant);
     transcript_free(&chat->transcript);
     free(chat);
@@ -114,9 +113,9 @@ static void note_usage(gander_chat *chat)
 {
     const gander_usage *usage = &chat->errand.usage;
     size_t kept = state_kept(&(gander_state){chat->runner->model, .keep = chat->context_keep});
-    chat->usage =
-        (gander_chat_usage){usage->prompt_tokens, usage->reused_tokens, usage->dropped_tokens,
-                            usage->dropped_tokens && kept<chat->context_keep, usage->shifts> 0};
+    bool keeps_too_few = usage->dropped_tokens && kept < chat->context_keep;
+    chat->usage = (gander_chat_usage){usage->prompt_tokens, usage->reused_tokens,
+                                      usage->dropped_tokens, keeps_too_few, usage->shifts > 0};
 }
 
 /* Begins the reply to the last exchange's message, which keeps its old reply if this fails. */

@@ -28,7 +28,7 @@ struct gander_chat {
     gander_chat_options options;
     gander_assistant *assistant;
     gander_scheduler *scheduler;
-    gander_state *origin; /* Or NULL. */
+    const gander_state *origin; /* The scheduler's, or NULL. */
     Transcript transcript;
     gander_thinking thinking; /* Of the latest reply. */
     size_t context_keep;
@@ -47,7 +47,7 @@ gander_status errand_begin(gander_chat *chat, gander_request request, gander_err
 gander_status errand_wait(gander_chat *chat, gander_error *err); /* For a token, or the end. */
 void errand_end(gander_chat *chat);
 
-/* Replaces the scheduler, and with it the cache. On success the chat owns `origin`. */
-gander_status chat_start_from(gander_chat *chat, gander_state *origin, gander_error *err);
+/* Replaces the scheduler, and with it the cache. `origin` may be NULL. */
+gander_status chat_start_from(gander_chat *chat, const gander_state *origin, gander_error *err);
 
 #endif

@@ -77,9 +77,9 @@ gander_status gander_chat_load(gander_chat *chat, const char *path, gander_error
         status = error_at(err, read_conversation(chat, state, &transcript, err), path);
     if (status == GANDER_OK)
         status = chat_start_from(chat, state, err);
+    gander_state_free(state);
     if (status != GANDER_OK) {
         transcript_free(&transcript);
-        gander_state_free(state);
         return status;
     }
     gander_turn_free(chat->turn);

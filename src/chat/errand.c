@@ -4,16 +4,15 @@
 
 enum { LEAST_MEMORY = 128 << 20, SNAPSHOTS = 12, COPIES_OF_PAGES = 3 };
 
-gander_status chat_start_from(gander_chat *chat, gander_state *origin, gander_error *err)
+gander_status chat_start_from(gander_chat *chat, const gander_state *origin, gander_error *err)
 {
     gander_scheduler_options options = {sizeof options, .no_drafts = chat->options.no_drafts,
                                         .origin = origin};
     gander_scheduler *scheduler;
     TRY(gander_scheduler_create(chat->runner, &options, &scheduler, err));
     gander_scheduler_free(chat->scheduler);
-    gander_state_free(chat->origin);
     chat->scheduler = scheduler;
-    chat->origin = origin;
+    chat->origin = scheduler->origin;
     return GANDER_OK;
 }
 

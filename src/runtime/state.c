@@ -7,8 +7,8 @@ enum { FIRST_TOKEN_CAPACITY = 4096 };
 
 /* The cache line before a page. */
 typedef struct PageHeader {
-    atomic_size_t holders; /* States. */
-    size_t counters;       /* Those of them that a prefix cache has counted. */
+    atomic_size_t holders;  /* States. */
+    atomic_size_t counters; /* Those of them that a prefix cache has counted. */
 } PageHeader;
 
 static PageHeader *header_of(uint8_t *page)
@@ -28,6 +28,7 @@ static uint8_t *page_create(const gander_model *model)
     if (!block)
         return NULL;
     atomic_init(holders(block + CACHE_LINE), 1);
+    atomic_init(&header_of(block + CACHE_LINE)->counters, 0);
     return block + CACHE_LINE;
 }
 
@@ -167,6 +168,27 @@ void gander_state_free(gander_state *state)
     free(state);
 }
 
+static bool unshare_page(gander_state *state, size_t index)
+{
+    if (atomic_load(holders(state->pages[index])) == 1)
+        return true;
+    uint8_t *page = page_create(state->model);
+    if (!page)
+        return false;
+    memcpy(page, state->pages[index], state->model->page_bytes);
+    page_release(state->pages[index]);
+    state->pages[index] = page;
+    return true;
+}
+
+gander_status state_unshare(gander_state *state, gander_error *err)
+{
+    for (size_t i = 0; i < state->n_pages; i++)
+        if (!unshare_page(state, i))
+            return FAIL_MEMORY(err);
+    return GANDER_OK;
+}
+
 static bool reserve_pages(gander_state *state, size_t n_tokens)
 {
     bool shifts = n_tokens > state_room(state);
@@ -175,20 +197,12 @@ static bool reserve_pages(gander_state *state, size_t n_tokens)
         divide_up(state_cached(state) + min_size(n_tokens, state_room(state)), PAGE_TOKENS);
     if (!RESERVE(state->pages, state->page_capacity, n_pages))
         return false;
-    for (size_t i = first / PAGE_TOKENS; i < n_pages; i++) {
-        if (i < state->n_pages && atomic_load(holders(state->pages[i])) == 1)
-            continue;
-        uint8_t *page = page_create(state->model);
-        if (!page)
+    for (size_t i = first / PAGE_TOKENS; i < min_size(n_pages, state->n_pages); i++)
+        if (!unshare_page(state, i))
             return false;
-        if (i < state->n_pages) {
-            memcpy(page, state->pages[i], state->model->page_bytes);
-            page_release(state->pages[i]);
-        } else {
-            state->n_pages++;
-        }
-        state->pages[i] = page;
-    }
+    for (; state->n_pages < n_pages; state->n_pages++)
+        if (!(state->pages[state->n_pages] = page_create(state->model)))
+            return false;
     return true;
 }
 

@@ -44,6 +44,9 @@ size_t state_count_pages(const gander_state *state);
 size_t state_uncount_pages(const gander_state *state);
 size_t state_uncounted_bytes(const gander_state *state);
 
+/* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
+gander_status state_unshare(gander_state *state, gander_error *err);
+
 /* Gets all the memory that `n_tokens` more need, and sole use of the pages that they go in. */
 gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err);
 

@@ -80,7 +80,10 @@ static void pause_idle_job(gander_scheduler *s)
         return;
     s->idle_job = NULL;
     s->n_running = 0;
-    cache_adopt(fit_cache(s), job->state);
+    if (job->uses_cache)
+        cache_adopt(fit_cache(s), job->state);
+    else
+        gander_state_free(job->state);
     job->state = NULL;
     job->n_halts = 0;
     job_enter(job, PHASE_WAITING);

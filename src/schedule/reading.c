@@ -83,14 +83,17 @@ static void look_up(gander_scheduler *s, Job *job)
 
 static gander_status start_from_origin(const gander_scheduler *s, Job *job)
 {
-    const gander_state *origin = s->options.origin;
+    const gander_state *origin = s->origin;
     gander_usage *usage = &job->usage;
     if (!origin || job->request.start || (job->state && job->state->position >= origin->position) ||
         origin->position > usage->prompt_tokens ||
-        common_prefix(origin->tokens, job->tokens.ids, origin->position) < origin->position ||
-        (origin->position == usage->prompt_tokens && needs_logits(job) && !origin->has_logits) ||
-        (origin->position && job->request.prompt_logprobs))
+        common_prefix(origin->tokens, job->tokens.ids, origin->position) < origin->position)
         return GANDER_OK;
+    if ((origin->position == usage->prompt_tokens && needs_logits(job) && !origin->has_logits) ||
+        (origin->position && job->request.prompt_logprobs)) {
+        job->uses_cache = false; /* Or its states would be taken for the origin's. */
+        return GANDER_OK;
+    }
     gander_state_free(job->state);
     usage->reused_tokens = origin->position;
     usage->matched_tokens = max_size(usage->matched_tokens, origin->position);

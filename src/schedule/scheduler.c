@@ -19,6 +19,10 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
         return FAIL(
             err, GANDER_ERROR_ARGUMENT,
             "an origin is a valid state of the runner's model, and excludes a cache folder");
+    if (o->origin) {
+        TRY(gander_state_fork(o->origin, &s->origin, err));
+        TRY(state_unshare(s->origin, err));
+    }
     o->max_running = o->max_running ? min_size(o->max_running, MOST_RUNNING) : DEFAULT_RUNNING;
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
     o->memory = o->memory ? o->memory : budget_default();
@@ -153,6 +157,7 @@ void gander_scheduler_free(gander_scheduler *s)
         return;
     cancel_all(s);
     cache_close(&s->cache);
+    gander_state_free(s->origin);
     pthread_cond_destroy(&s->has_work);
     pthread_mutex_destroy(&s->lock);
     pages_free(s->logits, logit_bytes(s));

@@ -27,6 +27,7 @@ struct gander_scheduler {
     gander_runner *runner;
     const gander_model *model;
     gander_scheduler_options options;
+    gander_state *origin; /* A copy of the options', or NULL. */
 
     pthread_mutex_t lock; /* For this group. */
     pthread_cond_t has_work;

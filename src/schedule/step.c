@@ -88,6 +88,8 @@ static void run(gander_scheduler *s)
 
 void step_jobs(gander_scheduler *s)
 {
+    for (size_t i = 0; s->runner->n_hooks && i < s->n_running; i++)
+        s->running[i]->uses_cache = false; /* A hook may have come since the job began. */
     for (size_t i = 0; i < s->n_running; i++)
         if (s->running[i]->phase == PHASE_WAITING)
             begin_reading(s, s->running[i]);

@@ -232,6 +232,81 @@ static void a_shifted_state_serves_only_what_it_would_have_become(void **unused)
     stop_serving(&s);
 }
 
+static void a_folder_does_not_serve_a_model_that_keeps_other_tokens(void **unused)
+{
+    (void)unused;
+    char folder[] = "cache-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    for (size_t keep = 4; keep <= 8; keep += 4) {
+        Served s = serve_dummy(
+            "llama",
+            (gander_model_options){.context = 32, .context_shift = true, .context_keep = keep});
+        restart(&s, (gander_scheduler_options){.cache_folder = folder});
+        ask(&s, some_tokens(50, 1));
+        stop_serving(&s);
+    }
+    assert_int_equal(nftw(folder, remove_path, 4, FTW_DEPTH), 0);
+}
+
+static void two_schedulers_may_have_one_origin(void **unused)
+{
+    (void)unused;
+    Served first = serve_dummy("llama", (gander_model_options){0});
+    Served second = {first.model, first.runner};
+    Tokens start = some_tokens(200, 1), prompt = with_more(start, 5, 1);
+    gander_state *origin = state_after(&first, start.ids, start.count);
+    restart(&first, (gander_scheduler_options){.origin = origin});
+    restart(&second, (gander_scheduler_options){.origin = origin});
+    gander_state_free(origin);
+    assert_int_equal(ask(&first, prompt).usage.reused_tokens, start.count);
+    assert_int_equal(ask(&second, prompt).usage.reused_tokens, start.count);
+    assert_int_equal(stats_of(&first).memory_used, stats_of(&second).memory_used);
+    gander_scheduler_free(second.scheduler);
+    stop_serving(&first);
+}
+
+/* Scoring a prompt computes it from nothing, which an edited origin does not equal. */
+static void what_bypasses_the_origin_is_not_cached(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("rwkv7", (gander_model_options){0});
+    Tokens start = some_tokens(10, 1), prompt = with_more(start, 5, 1);
+    gander_state *origin = state_after(&s, start.ids, start.count);
+    restart(&s, (gander_scheduler_options){.origin = origin});
+    gander_request scored = {sizeof scored, prompt.ids, prompt.count, .prompt_only = true,
+                             .prompt_logprobs = true};
+    OK(gander_scheduler_submit(s.scheduler, &scored, NULL, &err));
+    drain(&s);
+    assert_int_equal(ask(&s, with_more(prompt, 1, 1)).usage.reused_tokens, start.count);
+    gander_state_free(origin);
+    stop_serving(&s);
+}
+
+static bool look_on(void *user, const gander_activation *activation)
+{
+    (void)user, (void)activation;
+    return true;
+}
+
+static void a_hook_that_comes_midway_keeps_its_states_out(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){.chunk = 16});
+    Tokens prompt = some_tokens(100, 1);
+    for (int idle = 0; idle < 2; idle++) {
+        gander_request request = {sizeof request, prompt.ids, prompt.count, .prompt_only = true,
+                                  .when_idle = idle};
+        OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+        gander_scheduler_step(s.scheduler);
+        OK(gander_hook_add(s.runner, "*", look_on, NULL, &err));
+        gander_scheduler_step(s.scheduler);
+        ask(&s, some_tokens(3, 2));
+        gander_hooks_clear(s.runner);
+        assert_int_equal(stats_of(&s).snapshots, 0);
+    }
+    stop_serving(&s);
+}
+
 /* A dummy's id 300 reads "<300>", which its tokenizer would give as five bytes. */
 static void text_can_match_where_ids_do_not(void **unused)
 {
@@ -273,6 +348,10 @@ int main(void)
 {
     const struct CMUnitTest once[] = {
         cmocka_unit_test(a_shifted_state_serves_only_what_it_would_have_become),
+        cmocka_unit_test(a_folder_does_not_serve_a_model_that_keeps_other_tokens),
+        cmocka_unit_test(two_schedulers_may_have_one_origin),
+        cmocka_unit_test(what_bypasses_the_origin_is_not_cached),
+        cmocka_unit_test(a_hook_that_comes_midway_keeps_its_states_out),
         cmocka_unit_test(text_can_match_where_ids_do_not),
     };
     int failed = cmocka_run_group_tests(once, NULL, NULL);

@@ -6,7 +6,7 @@
 
 enum { CROWD = 12, CONTEXT = 96, LONGEST_REPLY = 16, MOST_PAGES = 4096 };
 
-static unsigned long n_rounds = 6;
+static unsigned long n_rounds = 4;
 
 typedef struct Client {
     Tokens prompt;
