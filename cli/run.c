@@ -1,11 +1,7 @@
-#include "cli.h"
+#include "completion.h"
 
-#include <math.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
-
-enum { DEFAULT_TOKENS = 256 };
 
 typedef struct Reply {
     const Arguments *arguments;
@@ -13,59 +9,16 @@ typedef struct Reply {
     int status;
     gander_usage usage;
     gander_state *state;
-    /* What --json prints at the end. */
-    int32_t *tokens;
-    float *logprobs;
-    char *text;
-    size_t n_tokens, length, token_capacity, logprob_capacity, text_capacity;
+    Completion whole; /* For --json. */
+    size_t n_tokens;
     gander_finish finish;
 } Reply;
-
-static bool append(void *array, size_t *capacity, size_t used, const void *bytes, size_t size)
-{
-    char *data;
-    memcpy(&data, array, sizeof data);
-    if (!data || used + size > *capacity) {
-        size_t larger = 2 * (used + size) + 4096;
-        if (!(data = realloc(data, larger)))
-            return false;
-        memcpy(array, &data, sizeof data);
-        *capacity = larger;
-    }
-    memcpy(data + used, bytes, size);
-    return true;
-}
-
-static int keep_piece(Reply *r, const gander_piece *piece)
-{
-    if (!append(&r->tokens, &r->token_capacity, r->n_tokens * sizeof *r->tokens, &piece->token,
-                sizeof *r->tokens) ||
-        !append(&r->logprobs, &r->logprob_capacity, r->n_tokens * sizeof *r->logprobs,
-                &piece->logprob, sizeof *r->logprobs) ||
-        !append(&r->text, &r->text_capacity, r->length, piece->text, piece->length))
-        return out_of_memory();
-    r->length += piece->length;
-    return 0;
-}
-
-static void print_json(const Reply *r, size_t prompt_tokens)
-{
-    fputs("{\"tokens\": ", stdout);
-    print_json_ids(r->tokens, r->n_tokens);
-    fputs(", \"logprobs\": [", stdout);
-    for (size_t i = 0; i < r->n_tokens; i++) /* JSON has no infinity. */
-        printf("%s%.9g", i ? ", " : "", fmaxf(r->logprobs[i], -1e30f));
-    fputs("], \"text\": \"", stdout);
-    print_json_text(r->text ? r->text : "", r->length);
-    printf("\", \"finish\": \"%s\", \"prompt_tokens\": %zu}\n", finish_name(r->finish),
-           prompt_tokens);
-}
 
 static int show_piece(Reply *reply, const gander_piece *piece)
 {
     const Arguments *a = reply->arguments;
     if (a->json)
-        return keep_piece(reply, piece);
+        return completion_add(&reply->whole, piece) ? 0 : out_of_memory();
     if (gander_model_tokenizer(reply->sequence->model, NULL))
         print_text(stdout, piece->text, piece->length);
     else
@@ -118,10 +71,12 @@ static int save(const Arguments *a, const Reply *reply)
 static int conclude(const Arguments *a, const Reply *reply)
 {
     const gander_usage *usage = &reply->usage;
-    if (a->json)
-        print_json(reply, usage->prompt_tokens);
-    else
-        putchar('\n');
+    if (a->json) {
+        putchar('{');
+        completion_print(&reply->whole, usage->prompt_tokens);
+        putchar('}');
+    }
+    putchar('\n');
     int status = flush_output();
     if (status || (reply->state && (status = save(a, reply))) || !reply->finish)
         return status ? status : failure("interrupted");
@@ -139,17 +94,10 @@ static int conclude(const Arguments *a, const Reply *reply)
 static int generate(const Arguments *a, const Sequence *s, const gander_sampling *sampling,
                     const gander_grammar *grammar)
 {
-    gander_generate_options options = {
-        .size = sizeof options,
-        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, DEFAULT_TOKENS),
-        .sampling = sampling,
-        .stops = a->stops.items,
-        .n_stops = a->stops.count,
-        .ignore_eos = a->ignore_eos,
-        .logprobs = a->json,
-        .grammar = grammar,
-    };
+    gander_generate_options options = completion_options(a, sampling);
+    options.grammar = grammar;
     Reply reply = {a, s, .finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE};
+    reply.whole.finish = reply.finish;
     gander_request request = {
         .size = sizeof request,
         .tokens = s->prompt.tokens,
@@ -172,9 +120,7 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
     gander_scheduler_free(scheduler);
     int status = reply.status ? reply.status : conclude(a, &reply);
     gander_state_free(reply.state);
-    free(reply.tokens);
-    free(reply.logprobs);
-    free(reply.text);
+    completion_free(&reply.whole);
     return status;
 }
 
@@ -199,12 +145,13 @@ static int run(const Arguments *a)
 
 const Command run_command = {
     "run",
-    "MODEL (-p TEXT | -f FILE | --tokens 1,2,3) [OPTIONS]",
+    "MODEL (-p TEXT | -f FILE | --tokens 1,2,3 | --batch FILE) [OPTIONS]",
     "Continue a text, with no chat template",
     "Sampling follows the model's own files unless set here; `gander info` shows how.\n"
     "--json prints the new tokens, their log-probabilities and the text.",
     "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
     "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
+    "  gander run model.gguf --batch prompts.jsonl -o results.jsonl\n"
     "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
     TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
         TAKES_SAMPLING | FOR_RUN,

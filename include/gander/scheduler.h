@@ -62,7 +62,7 @@ typedef struct gander_usage {
     size_t reply_tokens;
     size_t drafted_tokens, accepted_tokens;
     size_t dropped_tokens; /* By context shifts, in the whole sequence. */
-    size_t shifts;         /* Those that happened for this request. */
+    size_t shifts;         /* The steps of this request in which it shifted. */
     double wait_seconds, prompt_seconds, reply_seconds;
 } gander_usage;
 

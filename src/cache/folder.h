@@ -1,5 +1,5 @@
 /* The prefix cache's files. Each is a whole state file, which a thread of the folder's own writes,
- * so that no request waits for the disk and no file depends on another. */
+ * so that only an eviction waits for the disk, and no file depends on another. */
 #ifndef CACHE_FOLDER_H
 #define CACHE_FOLDER_H
 

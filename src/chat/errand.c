@@ -58,6 +58,20 @@ static bool listen(void *user, const gander_event *event)
     return !errand->error.status;
 }
 
+/* What a chat's own start contributed is only in the origin, and cannot be computed again. */
+static gander_status check_start(const gander_chat *chat, const gander_request *request,
+                                 gander_error *err)
+{
+    const gander_state *origin = chat->origin;
+    if (!chat->transcript.has_own_start ||
+        common_prefix(origin->tokens, request->tokens,
+                      min_size(origin->position, request->n_tokens)) == origin->position)
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_STATE,
+                "the template no longer renders the start of the loaded conversation as it was "
+                "saved; use the same template and --think as then");
+}
+
 gander_status errand_begin(gander_chat *chat, gander_request request, gander_error *err)
 {
     errand_end(chat);
@@ -80,8 +94,10 @@ gander_status errand_begin(gander_chat *chat, gander_request request, gander_err
         request.listener = listen;
         request.user = chat;
         fit_budget(chat, request.n_tokens);
-        status = gander_scheduler_submit(chat->scheduler, &request, &chat->errand.id, err);
+        status = check_start(chat, &request, err);
     }
+    if (status == GANDER_OK)
+        status = gander_scheduler_submit(chat->scheduler, &request, &chat->errand.id, err);
     chat->errand.is_running = status == GANDER_OK;
     free(tokens);
     free(branches);

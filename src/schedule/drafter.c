@@ -77,9 +77,9 @@ static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
     }
 }
 
-Draft drafter_guess(Drafter *d, const int32_t *tokens, size_t n_tokens)
+Guess drafter_guess(Drafter *d, const int32_t *tokens, size_t n_tokens)
 {
-    Draft draft = {0};
+    Guess draft = {0};
     if (n_tokens >= UINT32_MAX || !RESERVE(d->earlier, d->capacity, n_tokens + 1) ||
         (!d->latest && !(d->latest = mem_alloc((size_t)1 << HASH_BITS, sizeof *d->latest))))
         return draft;

@@ -9,11 +9,11 @@
 
 enum { LONGEST_DRAFT = 15, N_MATCH_CLASSES = 5 };
 
-typedef struct Draft {
+typedef struct Guess {
     int32_t tokens[LONGEST_DRAFT];
     float chances[LONGEST_DRAFT]; /* That this token and all before it are right. */
     size_t count;
-} Draft;
+} Guess;
 
 /* A zeroed Drafter has seen nothing. */
 typedef struct Drafter {
@@ -26,7 +26,7 @@ typedef struct Drafter {
 
 /* `tokens` is the whole sequence, which only grows. Every token shows whether it would have been
  * guessed, so the chances follow the text even while no draft is used. */
-Draft drafter_guess(Drafter *drafter, const int32_t *tokens, size_t n_tokens);
+Guess drafter_guess(Drafter *drafter, const int32_t *tokens, size_t n_tokens);
 void drafter_free(Drafter *drafter);
 
 #endif

@@ -35,7 +35,7 @@ void begin_replying(gander_scheduler *s, Job *job)
 
 /* How many of the draft's tokens are likely to save more time than checking them takes. The more
  * replies share a step, the less a token is worth. */
-static size_t worthwhile(const gander_model *model, const Draft *draft, size_t most,
+static size_t worthwhile(const gander_model *model, const Guess *draft, size_t most,
                          size_t n_replying)
 {
     float cost = model->network.routing.chosen ? ROUTED_TOKEN_COST : TOKEN_COST;
@@ -74,7 +74,7 @@ static bool mark_if_needed(Job *job, size_t n_drafted)
 
 void plan_replying(gander_scheduler *s, Job *job, size_t n_replying, bool may_draft)
 {
-    Draft draft = {0};
+    Guess draft = {0};
     if (job->phase == PHASE_CLOSING && state_room(job->state) == 0 && !s->model->context_shift) {
         job_enter(job, PHASE_DONE); /* The last token does not fit. */
         return;

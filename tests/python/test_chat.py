@@ -341,3 +341,8 @@ def test_a_chat_follows_a_state_that_holds_no_conversation(gander, talk, small, 
     assert two["text"] == json.loads(cold)["text"]
     assert two["prompt_tokens"] - two["reused_tokens"] <= len("two") + 1
     assert texts(talk(small, ["/undo", "two"], *chat, "--load-state", saved)) == [two["text"]]
+
+    (tmp_path / "t.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    assert "no longer renders" in gander.fails(
+        "chat", small, *chat, "--load-state", saved, stdin="a\n"
+    )
