@@ -84,11 +84,13 @@ struct Job {
  * refused the exchange. */
 Job *job_create(Exchange *exchange, const Dialect *dialect, const Settings *settings,
                 size_t n_prompts);
+void job_launch(Job *job);
+void job_receive(void *user, const gander_event *event); /* Of a Choice. */
 
-/* Each adds the settings' `n` choices. A chat is JSON as gander_turn_create() takes it. */
+/* submit.c: each adds the settings' `n` choices. A chat is JSON as gander_turn_create() takes it.
+ */
 void job_add_prompt(Job *job, const Settings *settings, const gander_turn_prompt *prompt);
 void job_add_chat(Job *job, const Settings *settings, Text chat);
-void job_launch(Job *job);
 
 /* The caller frees it. */
 gander_turn *turn_create(Exchange *exchange, const gander_turn_options *options);

@@ -32,6 +32,8 @@ static void read_sampling(Exchange *x, gander_sampling *s)
     int64_t random;
     evutil_secure_rng_get_bytes(&random, sizeof random);
     s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, random);
+    if (s->seed == INT64_MAX) /* Where json-c saturates. */
+        s->seed = json_object_get_uint64(field(x->json, "seed"));
     if (field_number(p, x->json, "repetition_penalty", 0, MAX_SETTING, 1) != 1)
         refuse(p, PROBLEM_UNSUPPORTED, "repetition_penalty",
                "\"repetition_penalty\" is not supported; use \"presence_penalty\"");

@@ -77,7 +77,10 @@ def test_blocks_make_the_prompt_of_the_same_chat(client, server):
     said = [
         {"type": "thinking", "thinking": "Hm.", "signature": "any"},
         {"type": "text", "text": "Wait."},
-        *({"type": "tool_use", "id": i, "name": "weather", "input": {"city": "Oslo"}} for i in "ab"),
+        *(
+            {"type": "tool_use", "id": i, "name": "weather", "input": {"city": "Oslo"}}
+            for i in "ab"
+        ),
     ]
     results = [
         {"type": "tool_result", "tool_use_id": "a", "content": "Wet"},

@@ -92,7 +92,9 @@ def test_one_connection_serves_many_requests(server):
 def test_a_stream_in_http_1_0(server):
     body = json.dumps(GOOD[CHAT] | {"stream": True})
     with socket.create_connection((server.host, server.port), timeout=120) as client:
-        client.sendall(f"POST {CHAT} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        client.sendall(
+            f"POST {CHAT} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         assert response_on(client).read().endswith(b"data: [DONE]\n\n")
 
 
@@ -138,5 +140,9 @@ def test_metrics_count(serve, recurrent):
     assert metrics["prompt_tokens_total"] == 2 * usages[0]["prompt_tokens"]
     assert metrics["reused_tokens_total"] == usages[1]["prompt_tokens_details"]["cached_tokens"] > 0
     assert metrics["reply_tokens_total"] == 6
-    assert metrics['replies_total{gap="none"}'] == metrics['http_responses_total{status="404"}'] == 1
-    assert metrics['first_token_seconds_bucket{le="300"}'] == metrics["first_token_seconds_count"] == 2
+    assert (
+        metrics['replies_total{gap="none"}'] == metrics['http_responses_total{status="404"}'] == 1
+    )
+    assert (
+        metrics['first_token_seconds_bucket{le="300"}'] == metrics["first_token_seconds_count"] == 2
+    )

@@ -121,6 +121,7 @@ def test_a_schema_is_obeyed(client, server):
     [
         {},
         {"temperature": 0},
+        {"seed": 2**64 - 2},
         {"temperature": 1.5, "top_k": 40, "top_p": 0.95, "min_p": 0.02},
         {"presence_penalty": 0.7, "frequency_penalty": 0.9},
     ],
@@ -250,7 +251,7 @@ def test_models_and_tokens(client, server):
     [model] = client.models.list()
     assert (model.id, model.max_model_len) == ("thinker.gguf", 4096)
     assert client.models.retrieve("any").id == model.id
-    text = "<|im_start|>é\0\"\\\n"
+    text = '<|im_start|>é\0"\\\n'
     tokens = server.post("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]
     assert tokens == [257, *text.removeprefix("<|im_start|>").encode()]
     assert server.post("/detokenize", {"tokens": [*tokens, 0xFF]}) == {"prompt": text + "\ufffd"}

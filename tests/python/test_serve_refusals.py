@@ -93,7 +93,9 @@ def variants(value):
     yield from (None, True, -1, 1e99, "é\0", [], [None], {})
     keys = value if isinstance(value, dict) else range(len(value) * isinstance(value, list))
     for key in keys:
-        for variant in variants(value[key]) if isinstance(value[key], dict | list) else variants(()):
+        for variant in (
+            variants(value[key]) if isinstance(value[key], dict | list) else variants(())
+        ):
             changed = copy.copy(value)
             changed[key] = variant
             yield changed
@@ -125,6 +127,20 @@ def test_no_wrong_type_does_harm(server):
                 assert response.json()["id"]
             else:
                 error_of(response, 404 if isinstance(variant.get("state"), str) else 400, path)
+
+
+def test_an_error_after_the_first_event_ends_the_stream(server):
+    impossible = {"logit_bias": {str(ord("{")): -1e300}, "stream": True}
+    impossible |= {"chat_template_kwargs": {"enable_thinking": False}}
+    impossible["logit_bias"] |= {str(byte): -1e300 for byte in b" \t\r\n"}
+    format = {"type": "json_schema", "schema": SCHEMA}
+
+    def last_event(path, **fields):
+        return server.request("POST", path, GOOD[path] | impossible | fields).events()[-1]
+
+    assert last_event(CHAT, response_format={"type": "json_object"})["error"]["message"]
+    assert last_event(MESSAGES, output_config={"format": format})["type"] == "error"
+    assert last_event(RESPONSES, text={"format": format})["response"]["status"] == "failed"
 
 
 def test_a_full_context(serve, thinker):
@@ -201,7 +217,13 @@ def test_hosts(server, guarded):
     assert server.host == "127.0.0.1"
     for own in ("localhost", f"LocalHost:{server.port}", "127.0.0.1:1", "[::1]:80"):
         assert status(server, own) == 200
-    for foreign in ("goose.test", "localhost.goose.test", "localhost:1@a.test", "192.0.2.1", "[::1"):
+    for foreign in (
+        "goose.test",
+        "localhost.goose.test",
+        "localhost:1@a.test",
+        "192.0.2.1",
+        "[::1",
+    ):
         assert status(server, foreign) == 403
     assert (status(guarded, "goose.test:80"), status(guarded, "a.goose.test")) == (200, 403)
 
@@ -225,7 +247,13 @@ def test_origins(server, guarded):
 
 
 def test_bad_options(gander, server, thinker):
-    for option in ("--memory=2X", "--max-body=0", "--api-key=", "--allow-origin=a.test", "--think=1"):
+    for option in (
+        "--memory=2X",
+        "--max-body=0",
+        "--api-key=",
+        "--allow-origin=a.test",
+        "--think=1",
+    ):
         assert option.split("=")[0] in gander("serve", *thinker, option, status=2).stderr
     assert "--port" in gander.fails("serve", *thinker, "--port", server.port)
     assert "no.jinja" in gander.fails("serve", thinker[0], "--chat-template", "no.jinja")
