@@ -34,20 +34,20 @@ typedef struct Exchange {
 /* If memory is short, it answers the request itself and returns NULL. */
 Exchange *exchange_open(Server *server, struct evhttp_request *request);
 
-const char *exchange_header(const Exchange *exchange, const char *name);
-void exchange_set_header(Exchange *exchange, const char *name, const char *value);
+const char *exchange_header(const Exchange *x, const char *name);
+void exchange_set_header(Exchange *x, const char *name, const char *value);
 
-void exchange_watch(Exchange *exchange, Watcher watcher);
+void exchange_watch(Exchange *x, Watcher watcher);
 
 /* Sends server-sent events, after status 200 if they are the first. It empties `events`. */
-void exchange_stream(Exchange *exchange, Buffer *events);
+void exchange_stream(Exchange *x, Buffer *events);
 
 /* Each of these is the caller's last use of the exchange. */
-void exchange_end_stream(Exchange *exchange);
-void exchange_refuse(Exchange *exchange, const Problem *problem);
-void exchange_send(Exchange *exchange, int status, const char *type, Buffer *body); /* Frees it. */
+void exchange_end_stream(Exchange *x);
+void exchange_refuse(Exchange *x, const Problem *problem);
+void exchange_send(Exchange *x, int status, const char *type, Buffer *body); /* Frees it. */
 
 /* Sends the exchange's problem if it has one, and otherwise `json`. It frees `json`. */
-void exchange_answer(Exchange *exchange, Buffer *json);
+void exchange_answer(Exchange *x, Buffer *json);
 
 #endif

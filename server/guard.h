@@ -6,12 +6,12 @@
 
 /* Any web page can have a browser call this machine: under its own origin, or under a name that it
  * points here. An allowed origin gets the headers that let it read the response. */
-void guard_host(Exchange *exchange);
-void guard_origin(Exchange *exchange);
+void guard_host(Exchange *x);
+void guard_origin(Exchange *x);
 
-void guard_key(Exchange *exchange);
+void guard_key(Exchange *x);
 
 /* Answers a browser that asks what an allowed origin may send. */
-void answer_preflight(Exchange *exchange);
+void answer_preflight(Exchange *x);
 
 #endif

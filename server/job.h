@@ -82,8 +82,7 @@ struct Job {
 /* A route makes a job, adds its prompts, and launches it. A problem, the exchange's included, makes
  * each of these do nothing, until job_launch() reports it. If job_create() gives NULL, it has
  * refused the exchange. */
-Job *job_create(Exchange *exchange, const Dialect *dialect, const Settings *settings,
-                size_t n_prompts);
+Job *job_create(Exchange *x, const Dialect *dialect, const Settings *settings, size_t n_prompts);
 void job_launch(Job *job);
 void job_receive(void *user, const gander_event *event); /* Of a Choice. */
 
@@ -93,7 +92,7 @@ void job_add_prompt(Job *job, const Settings *settings, const gander_turn_prompt
 void job_add_chat(Job *job, const Settings *settings, Text chat);
 
 /* The caller frees it. */
-gander_turn *turn_create(Exchange *exchange, const gander_turn_options *options);
+gander_turn *turn_create(Exchange *x, const gander_turn_options *options);
 
 /* Whether the tokens begin with all of those that the settings' start holds. */
 bool start_begins(const Settings *settings, const int32_t *tokens, size_t n_tokens);

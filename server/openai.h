@@ -5,7 +5,7 @@
 #include "job.h"
 #include "tokens.h"
 
-Settings openai_read_settings(Exchange *exchange);
+Settings openai_read_settings(Exchange *x);
 void openai_read_job(Job *job);
 
 /* Opens an object of that type, up to and with the bracket of "choices". */

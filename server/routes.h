@@ -6,7 +6,7 @@
 
 void route_request(struct evhttp_request *request, void *server);
 
-typedef void Handler(Exchange *exchange);
+typedef void Handler(Exchange *x);
 
 Handler serve_chat, serve_completions, serve_responses, serve_messages, serve_count_tokens;
 Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;

@@ -17,12 +17,11 @@ typedef struct Settings {
 } Settings;
 
 /* `stop_key` names the stop strings, or is NULL. Even after a problem, the caller frees them. */
-Settings settings_read(Exchange *exchange, const char *stop_key);
+Settings settings_read(Exchange *x, const char *stop_key);
 void settings_free(Settings *settings);
 
 /* Each of these reads a field that may be absent. */
-void settings_read_limit(Exchange *exchange, Settings *settings, const char *key, size_t least);
-void settings_read_effort(Exchange *exchange, Settings *settings, json_object *object,
-                          const char *key);
+void settings_read_limit(Exchange *x, Settings *settings, const char *key, size_t least);
+void settings_read_effort(Exchange *x, Settings *settings, json_object *object, const char *key);
 
 #endif

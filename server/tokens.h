@@ -7,7 +7,7 @@
 Text token_text(const Server *server, int32_t token); /* Empty without a tokenizer. */
 
 /* Appends the ids as int32_t, or records the exchange's problem. */
-void encode_text(Exchange *exchange, Text text, unsigned flags, Buffer *out);
+void encode_text(Exchange *x, Text text, unsigned flags, Buffer *out);
 
 /* Appends the text, in which special tokens are spelled out. */
 void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, Buffer *out);
