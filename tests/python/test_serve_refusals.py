@@ -5,7 +5,6 @@ import json
 
 import pytest
 from serving import Server
-from test_serve_anthropic import TOOL
 from test_serve_openai import FUNCTION, HI, SCHEMA
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -101,7 +100,13 @@ def variants(value):
             yield changed
 
 
-def test_no_wrong_type_does_harm(server):
+def test_no_wrong_type_does_harm(gander, serve, thinker, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+    sizes |= {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 320}
+    (tmp_path / "tiny.json").write_text(json.dumps(sizes))
+    gander("dummy", "llama", "--config", tmp_path / "tiny.json", "-o", tmp_path / "tiny.gguf")
+    server = serve(tmp_path / "tiny.gguf", *thinker[1:])
+    tool = {"name": "f", "input_schema": {}}
     use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "a"}]}
     items = [
@@ -110,14 +115,14 @@ def test_no_wrong_type_does_harm(server):
         {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "a", "output": "a"},
     ]
-    format = {"type": "json_schema", "schema": SCHEMA}
+    format = {"type": "json_schema", "schema": {}}
     rich = {
         CHAT: {"stream_options": {"include_usage": True}, "logit_bias": {"1": 1}, "stop": ["a"]},
         COMPLETIONS: {"prompt": [[1], "a"], "echo": True, "logprobs": 1, "state": None, "n": 1},
         RESPONSES: {"input": items, "tools": [{"type": "function", "name": "f"}]}
         | {"text": {"format": format}, "tool_choice": "auto"},
         MESSAGES: {"messages": [*HI, {"role": "assistant", "content": [use]}, *says(result)]}
-        | {"tools": [TOOL], "tool_choice": {"type": "auto"}, "thinking": {"type": "adaptive"}},
+        | {"tools": [tool], "tool_choice": {"type": "auto"}, "thinking": {"type": "adaptive"}},
     }
     for path, fields in rich.items():
         server.post(path, GOOD[path] | fields)
