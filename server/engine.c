@@ -6,17 +6,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_WAITING = 256 };
+/* Waking the loop, and then a client, takes a core from the model. So after a delivery to a stream,
+ * tokens gather for as long as a frame of film; only a reply's first and its end do not wait. */
+enum { GATHERING_MICROSECONDS = 40000, MOST_WAITING = 256 };
 
 struct Engine {
     gander_scheduler *scheduler;
-    struct event *arrival;
+    struct event *arrival, *pause;
     pthread_t thread;
     atomic_bool is_stopping;
 
     pthread_mutex_t lock; /* For the rest. */
     Note *first, **last;
     size_t n_waiting;
+    bool has_streamed, is_gathering; /* Whether a waiting note is for a stream; and see above. */
 };
 
 /* The piece's alternatives and text follow the note, in one allocation. */
@@ -59,14 +62,16 @@ static bool post(void *user, const gander_event *event)
 {
     Ticket *ticket = user;
     Engine *engine = ticket->engine;
-    bool is_urgent = ticket->is_urgent || event->kind == GANDER_EVENT_END;
+    bool is_first = event->kind == GANDER_EVENT_TOKEN && event->usage->reply_tokens <= 1;
     Note *note = copy_event(ticket, event);
     if (!note)
         return false;
     pthread_mutex_lock(&engine->lock);
     *engine->last = note;
     engine->last = &note->next;
-    is_urgent |= ++engine->n_waiting == MOST_WAITING;
+    engine->has_streamed |= ticket->streams;
+    bool is_urgent = ++engine->n_waiting == MOST_WAITING || event->kind == GANDER_EVENT_END ||
+                     (ticket->streams && (is_first || !engine->is_gathering));
     pthread_mutex_unlock(&engine->lock);
     if (is_urgent)
         event_active(engine->arrival, 0, 0);
@@ -82,6 +87,9 @@ static void deliver(evutil_socket_t fd, short what, void *user)
     engine->first = NULL;
     engine->last = &engine->first;
     engine->n_waiting = 0;
+    const struct timeval pause = {.tv_usec = GATHERING_MICROSECONDS};
+    engine->is_gathering = engine->has_streamed && event_add(engine->pause, &pause) == 0;
+    engine->has_streamed = false;
     pthread_mutex_unlock(&engine->lock);
     while (note) {
         Note *next = note->next;
@@ -102,18 +110,31 @@ static void *keep_stepping(void *user)
     return NULL;
 }
 
+static void engine_free(Engine *engine)
+{
+    if (engine->arrival)
+        event_free(engine->arrival);
+    if (engine->pause)
+        event_free(engine->pause);
+    free(engine);
+}
+
 Engine *engine_start(gander_scheduler *scheduler, struct event_base *base)
 {
     Engine *engine = malloc(sizeof *engine);
     if (!engine)
         return NULL;
-    *engine = (Engine){scheduler, event_new(base, -1, 0, deliver, engine),
-                       .lock = PTHREAD_MUTEX_INITIALIZER, .last = &engine->first};
-    if (engine->arrival && pthread_create(&engine->thread, NULL, keep_stepping, engine) == 0)
+    *engine = (Engine){
+        .scheduler = scheduler,
+        .arrival = event_new(base, -1, 0, deliver, engine),
+        .pause = evtimer_new(base, deliver, engine),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .last = &engine->first,
+    };
+    if (engine->arrival && engine->pause &&
+        pthread_create(&engine->thread, NULL, keep_stepping, engine) == 0)
         return engine;
-    if (engine->arrival)
-        event_free(engine->arrival);
-    free(engine);
+    engine_free(engine);
     return NULL;
 }
 
@@ -124,8 +145,7 @@ void engine_stop(Engine *engine)
     atomic_store(&engine->is_stopping, true);
     gander_scheduler_wake(engine->scheduler);
     pthread_join(engine->thread, NULL);
-    event_free(engine->arrival);
-    free(engine);
+    engine_free(engine);
 }
 
 gander_status engine_submit(Engine *engine, gander_request request, Ticket *ticket,

@@ -21,7 +21,7 @@ typedef struct Note {
 struct Ticket {
     void (*receive)(void *user, const gander_event *event);
     void *user;
-    bool is_urgent; /* Otherwise events may wait for the last, which spares the cores a switch. */
+    bool streams; /* Otherwise its events may wait for the last. */
 
     Engine *engine;
     uint64_t id;

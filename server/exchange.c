@@ -20,6 +20,8 @@ static void exchange_free(Exchange *x)
         event_free(x->readable);
     if (x->silence)
         event_free(x->silence);
+    if (x->flush)
+        event_free(x->flush);
     if (x->unsent)
         evbuffer_free(x->unsent);
     server_release(x->server);
@@ -72,6 +74,30 @@ static void on_silence(evutil_socket_t fd, short what, void *user)
         x->watcher.on_silence(x->watcher.user);
 }
 
+/* Each write has libevent read too: it would buffer whatever comes, and take a client that only
+ * listens for one that has stalled. It reads again for the next request. */
+static void stop_reading(Exchange *x)
+{
+    bufferevent_disable(evhttp_connection_get_bufferevent(x->connection), EV_READ);
+}
+
+/* One chunk is under way at a time, since each new one restarts libevent's timeout. */
+static void write_next_chunk(struct evhttp_connection *connection, void *user)
+{
+    (void)connection;
+    Exchange *x = user;
+    x->is_writing = evbuffer_get_length(x->unsent) > 0;
+    if (x->is_writing)
+        evhttp_send_reply_chunk_with_cb(x->request, x->unsent, write_next_chunk, x);
+    stop_reading(x);
+}
+
+static void on_flush(evutil_socket_t fd, short what, void *user)
+{
+    (void)fd, (void)what;
+    write_next_chunk(NULL, user);
+}
+
 Exchange *exchange_open(Server *server, struct evhttp_request *request)
 {
     Exchange *x = calloc(1, sizeof *x);
@@ -82,8 +108,9 @@ Exchange *exchange_open(Server *server, struct evhttp_request *request)
         x->connection = evhttp_request_get_connection(request);
         x->readable = event_new(server->base, socket_of(x), EV_READ, on_readable, x);
         x->silence = event_new(server->base, -1, EV_PERSIST, on_silence, x);
+        x->flush = event_new(server->base, -1, 0, on_flush, x);
         x->unsent = evbuffer_new();
-        if (x->readable && x->silence && x->unsent) {
+        if (x->readable && x->silence && x->flush && x->unsent) {
             evhttp_request_set_on_complete_cb(request, on_written, x);
             evhttp_connection_set_closecb(x->connection, on_closed, x);
             return x;
@@ -123,13 +150,7 @@ static void stop_watching(Exchange *x)
     x->watcher = (Watcher){0};
     event_del(x->readable);
     event_del(x->silence);
-}
-
-/* Each write has libevent read too: it would buffer whatever comes, and take a client that only
- * listens for one that has stalled. It reads again for the next request. */
-static void stop_reading(Exchange *x)
-{
-    bufferevent_disable(evhttp_connection_get_bufferevent(x->connection), EV_READ);
+    event_del(x->flush);
 }
 
 static void begin_response(Exchange *x, int status, const char *type)
@@ -141,17 +162,6 @@ static void begin_response(Exchange *x, int status, const char *type)
     exchange_set_header(x, "Cache-Control", "no-store");
     if (x->server->is_draining)
         exchange_set_header(x, "Connection", "close");
-}
-
-/* One chunk is under way at a time, since each new one restarts libevent's timeout. */
-static void write_next_chunk(struct evhttp_connection *connection, void *user)
-{
-    (void)connection;
-    Exchange *x = user;
-    x->is_writing = evbuffer_get_length(x->unsent) > 0;
-    if (x->is_writing)
-        evhttp_send_reply_chunk_with_cb(x->request, x->unsent, write_next_chunk, x);
-    stop_reading(x);
 }
 
 void exchange_stream(Exchange *x, Buffer *events)
@@ -166,8 +176,8 @@ void exchange_stream(Exchange *x, Buffer *events)
         shutdown(socket_of(x), SHUT_RDWR); /* A stream with a hole must not seem whole. */
     events->length = 0;
     restart_silence(x);
-    if (!x->is_writing)
-        write_next_chunk(x->connection, x);
+    if (!x->is_writing) /* Later in this turn of the loop, with whatever else it brings. */
+        event_active(x->flush, 0, 0);
 }
 
 void exchange_end_stream(Exchange *x)

@@ -26,7 +26,7 @@ typedef struct Exchange {
 
     Watcher watcher;
     struct evhttp_connection *connection;
-    struct event *readable, *silence;
+    struct event *readable, *silence, *flush;
     struct evbuffer *unsent;
     bool is_streaming, is_writing;
 } Exchange;
