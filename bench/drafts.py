@@ -27,7 +27,7 @@ PASSAGE = (
     "night, with a south wind behind it, it is gone."
 )
 CASES = {
-    "repeats": ["-p", f"{PASSAGE}\n\nOnce more:\n\n{PASSAGE[:40]}", "-n", "96", "--temperature=0"],
+    "repeats": ["-p", f"{PASSAGE}\n\nOnce more:\n\n{PASSAGE[:47]}", "-n", "96", "--temperature=0"],
     "does not repeat": ["-p", PASSAGE, "-n", "256", "--temperature=1", "--seed=1"],
 }
 

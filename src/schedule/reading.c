@@ -7,8 +7,6 @@ enum {
     WORTH_SHARING = 16, /* Fewer tokens are computed again rather than waited for. */
     GRID_TOKENS = 1024,
     MOST_GRID_HALTS = 16,
-    MERGING_TOKENS = 2, /* Text that is appended to a prompt can change its last tokens. */
-    SHORT_PROMPT = 64,
 };
 
 /* If a running job is about to compute what `job` shares with it, has it halt there. */
@@ -119,8 +117,6 @@ static void plan_halts(gander_scheduler *s, Job *job)
             cache_touch(&s->cache, job->tokens.ids, r->branches[i]);
     if (r->when_idle)
         return;
-    if (r->n_branches == 0 && length > reused + SHORT_PROMPT)
-        job_add_halt(job, length - MERGING_TOKENS, HALT_KEEPS);
     if (matched > reused && !r->prompt_logprobs) {
         /* Two prompts may agree a little further, by chance, than a third will. */
         job_add_halt(job, matched - min_size(MARK_REACH, matched - reused), HALT_MARKS);
