@@ -33,15 +33,6 @@ typedef struct Talk {
     bool is_over;
 } Talk;
 
-static bool read_thinking(const char *word, gander_thinking *out)
-{
-    bool on = strcmp(word, "on") == 0;
-    if (!on && strcmp(word, "off") != 0)
-        return false;
-    *out = on ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
-    return true;
-}
-
 /* Replies to `message`, or if that is NULL, again to the last one. */
 static int reply(Talk *t, const char *message, size_t length)
 {
@@ -116,7 +107,7 @@ static int use_file(Talk *t, FileAction *action, const char *given, const char *
 
 static int obey(Talk *t, const char *line)
 {
-    char word[8] = "";
+
     if (is_command(line, "/retry"))
         return reply(t, NULL, 0);
     if (operand_of(line, "/save"))
@@ -132,8 +123,10 @@ static int obey(Talk *t, const char *line)
         remark("the conversation starts over");
     } else if (is_command(line, "/exit") || is_command(line, "/quit")) {
         t->is_over = true;
-    } else if (sscanf(line, "/think %7s", word) == 1 && read_thinking(word, &t->thinking)) {
-        remark("thinking is %s", word);
+    } else if (is_command(line, "/think on") || is_command(line, "/think off")) {
+        bool on = is_command(line, "/think on");
+        t->thinking = on ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
+        remark("thinking is %s", on ? "on" : "off");
     } else if (is_command(line, "/help")) {
         fputs(COMMANDS "\n", stderr);
     } else {
@@ -206,35 +199,23 @@ static int converse(Talk *t)
     return 0;
 }
 
-static gander_status open_template(Talk *t, gander_error *err)
-{
-    gander_template_options options = {sizeof options, gander_model_tokenizer(t->model, NULL),
-                                       t->arguments->chat_template};
-    gander_status status = gander_template_create(&options, &t->chat_template, err);
-    bool is_rwkv = strncmp(gander_model_describe(t->model)->architecture, "rwkv", 4) == 0;
-    if (status != GANDER_ERROR_NOT_FOUND || options.file || !is_rwkv)
-        return status;
-    options.text = GANDER_TEMPLATE_RWKV; /* Even where its vocabulary is not World's. */
-    return gander_template_create(&options, &t->chat_template, err);
-}
-
 static int open_talk(Talk *t)
 {
     const Arguments *a = t->arguments;
-    if (a->think && !read_thinking(a->think, &t->thinking))
-        return usage_error(a->command, "--think is on or off, not \"%s\"", a->think);
     if (a->n_tokens == 0)
         return usage_error(a->command, "--max-tokens is at least 1, or -1 for no limit");
     gander_model_options model;
-    int status = choices_read(a, &t->choices);
-    if (status || (status = model_options(a, &model)) || (status = check_state_paths(a)))
+    int status = think_option(a, &t->thinking);
+    if (status || (status = choices_read(a, &t->choices)) || (status = model_options(a, &model)) ||
+        (status = check_state_paths(a)))
         return status;
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
     gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep,
                                    a->no_draft};
     gander_error err;
-    if (gander_model_load(a->model, &model, &t->model, &err) || open_template(t, &err) ||
+    if (gander_model_load(a->model, &model, &t->model, &err) ||
+        template_for_model(a, t->model, &t->chat_template, &err) ||
         gander_runner_create(t->model, &t->runner, &err) ||
         gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err) ||
         (a->load_state && gander_chat_load(t->chat, a->load_state, &err)))
