@@ -2,36 +2,86 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 /* json-c takes up to 800 bytes for an object and 80 for a number, however short their text. */
 enum { MAX_DEPTH = 64, MAX_CONTAINERS = 1 << 18, MAX_VALUES = 1 << 22 };
 
-static bool has_too_many_values(Text text)
+#define DIGITS "0123456789"
+#define SPACE " \t\r\n"
+
+static bool take_one_of(Text *rest, const char *bytes)
+{
+    if (!rest->length || !*rest->bytes || !strchr(bytes, *rest->bytes))
+        return false;
+    *rest = (Text){rest->bytes + 1, rest->length - 1};
+    return true;
+}
+
+static bool take_run(Text *rest, const char *bytes)
+{
+    size_t before = rest->length;
+    while (take_one_of(rest, bytes))
+        continue;
+    return rest->length < before;
+}
+
+static bool is_number(Text word)
+{
+    take_one_of(&word, "-");
+    if (!take_one_of(&word, "0") && !take_run(&word, DIGITS))
+        return false;
+    if (take_one_of(&word, ".") && !take_run(&word, DIGITS))
+        return false;
+    if (!take_one_of(&word, "eE"))
+        return !word.length;
+    take_one_of(&word, "+-");
+    return take_run(&word, DIGITS) && !word.length;
+}
+
+/* Even when strict, json-c takes NaN, 1., -.5 and 'key', and a reply would repeat such numbers. */
+static size_t check_word(Problem *p, Text text, size_t at)
+{
+    Text word = {text.bytes + at, 1};
+    while (at + word.length < text.length && !strchr(SPACE ",:[]{}\"", word.bytes[word.length]))
+        word.length++;
+    if (!is_number(word) && !text_is(word, "true") && !text_is(word, "false") &&
+        !text_is(word, "null"))
+        refuse(p, PROBLEM_INVALID, NULL,
+               "the body is not valid JSON at byte %zu: expected a string in double quotes, a "
+               "number, true, false or null",
+               at);
+    return word.length;
+}
+
+static void check_values(Problem *p, Text text)
 {
     size_t containers = 0, values = 0;
     bool in_string = false;
-    for (size_t at = 0; at < text.length; at++) {
+    for (size_t at = 0; at < text.length && !p->kind; at++) {
         char c = text.bytes[at];
-        if (c == '"') {
+        if (c == '"')
             in_string = !in_string;
-        } else if (in_string) {
+        else if (in_string)
             at += c == '\\';
-        } else {
-            containers += c == '{' || c == '[';
-            values += c == ',';
-        }
+        else if (c == '{' || c == '[')
+            containers++;
+        else if (c == ',')
+            values++;
+        else if (!strchr(SPACE ":]}", c))
+            at += check_word(p, text, at) - 1;
     }
-    return containers > MAX_CONTAINERS || values > MAX_VALUES;
+    if (text.length > INT32_MAX || containers > MAX_CONTAINERS || values > MAX_VALUES)
+        refuse(p, PROBLEM_TOO_LARGE, NULL,
+               "the body has more than %d values, or %d lists and objects", MAX_VALUES,
+               MAX_CONTAINERS);
 }
 
 json_object *parse_object(Problem *p, Text text)
 {
     if (!text_is_utf8(text))
         refuse(p, PROBLEM_INVALID, NULL, "the body is not valid JSON: it is not UTF-8");
-    else if (text.length > INT32_MAX || has_too_many_values(text))
-        refuse(p, PROBLEM_TOO_LARGE, NULL,
-               "the body has more than %d values, or %d lists and objects", MAX_VALUES,
-               MAX_CONTAINERS);
+    check_values(p, text);
     json_tokener *tokener = p->kind ? NULL : json_tokener_new_ex(MAX_DEPTH);
     if (!tokener) {
         refuse_for_memory(p);

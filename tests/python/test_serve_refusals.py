@@ -42,13 +42,33 @@ def test_malformed_json(server, path):
     error_of(server.request("POST", path, {"a": [{}] * 300_000}), 413, path)
 
 
+def test_only_json_is_taken_for_json(server):
+    def repeating(value):
+        body = b'{"input": "a", "max_output_tokens": 1, "metadata": {"a":%s}}' % value
+        return server.request("POST", RESPONSES, body)
+
+    for value in (b"NaN", b"-Infinity", b"1.", b"-.5", b"00.5", b"1.e3", b"1e+", b"{'a': 1}"):
+        assert "JSON" in error_of(repeating(value), 400, RESPONSES)["message"], value
+    good = b'[0,-0.5,10E+2 ,1e-07\r\n,true,false,null,"NaN \\" \'"]'
+    assert repeating(good).json()["metadata"]["a"] == [
+        0,
+        -0.5,
+        1e3,
+        1e-7,
+        True,
+        False,
+        None,
+        "NaN \" '",
+    ]
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "word"),
     [
         (CHAT, {"messages": "Hi"}, "messages"),
         (CHAT, {"messages": [{"role": "goose", "content": "Hi"}]}, "role"),
         (CHAT, {"temperature": "hot"}, "temperature"),
-        (CHAT, {"temperature": float("nan")}, "temperature"),
+        (CHAT, {"temperature": 1e300}, "temperature"),
         (CHAT, {"top_p": 1.5}, "top_p"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"max_tokens": 1.5}, "max_tokens"),
