@@ -19,6 +19,13 @@ bool text_is(Text text, const char *string)
            memcmp(text.bytes, string, text.length) == 0;
 }
 
+bool text_is_among(Text text, const char *const *strings)
+{
+    while (*strings && !text_is(text, *strings))
+        strings++;
+    return *strings;
+}
+
 /* Of the character at `at`; 0 if there is no valid one. */
 static size_t character_length(Text text, size_t at)
 {

@@ -27,6 +27,7 @@ typedef struct Buffer {
 
 Text text_of(const char *string);
 bool text_is(Text text, const char *string);
+bool text_is_among(Text text, const char *const *strings); /* The list ends with NULL. */
 bool text_is_utf8(Text text);
 
 void buffer_append(Buffer *buffer, const void *bytes, size_t length);

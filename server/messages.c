@@ -177,6 +177,10 @@ static gander_thinking read_thinking(Exchange *x)
     if (!thinking)
         return x->server->options.thinking ? x->server->options.thinking : GANDER_THINKING_OFF;
     Text type = field_required_text(&x->problem, thinking, "type");
+    if (!text_is_among(type,
+                       (const char *[]){"enabled", "adaptive", "between_tools", "disabled", NULL}))
+        refuse(&x->problem, PROBLEM_INVALID, "thinking",
+               "the type of \"thinking\" must be enabled, adaptive, between_tools or disabled");
     return text_is(type, "disabled") ? GANDER_THINKING_OFF : GANDER_THINKING_ON;
 }
 

@@ -132,7 +132,11 @@ void settings_read_limit(Exchange *x, Settings *s, const char *key, size_t least
 void settings_read_effort(Exchange *x, Settings *s, json_object *object, const char *key)
 {
     Text effort = field_text(&x->problem, object, key);
-    if (effort.bytes)
-        s->thinking = text_is(effort, "none") || text_is(effort, "minimal") ? GANDER_THINKING_OFF
-                                                                            : GANDER_THINKING_ON;
+    if (text_is(effort, "none") || text_is(effort, "minimal"))
+        s->thinking = GANDER_THINKING_OFF;
+    else if (text_is_among(effort, (const char *[]){"low", "medium", "high", "xhigh", "max", NULL}))
+        s->thinking = GANDER_THINKING_ON;
+    else if (effort.bytes)
+        refuse(&x->problem, PROBLEM_INVALID, key,
+               "\"%s\" must be none, minimal, low, medium, high, xhigh or max", key);
 }
