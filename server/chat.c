@@ -163,7 +163,7 @@ void serve_chat(Exchange *x)
     Settings s = openai_read_settings(x);
     settings_read_limit(x, &s, "max_tokens", 1);
     settings_read_limit(x, &s, "max_completion_tokens", 1);
-    settings_read_effort(x, &s, x->json, "reasoning_effort");
+    settings_read_chat(x, &s);
     s.generate.logprobs = field_flag(p, x->json, "logprobs", false);
     s.generate.top_logprobs =
         (size_t)field_integer(p, x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);

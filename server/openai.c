@@ -6,9 +6,21 @@ enum { MAX_CHOICES = 128 };
 
 Settings openai_read_settings(Exchange *x)
 {
-    static const char *const unsupported[] = {
-        "grammar",       "json_schema",        "guided_json", "guided_regex",
-        "guided_choice", "structured_outputs", NULL};
+    static const char *const unsupported[] = {"grammar",
+                                              "json_schema",
+                                              "guided_json",
+                                              "guided_regex",
+                                              "guided_choice",
+                                              "guided_grammar",
+                                              "structured_outputs",
+                                              "min_tokens",
+                                              "stop_token_ids",
+                                              "allowed_token_ids",
+                                              "bad_words",
+                                              "use_beam_search",
+                                              "truncate_prompt_tokens",
+                                              "include_stop_str_in_output",
+                                              NULL};
     refuse_fields(&x->problem, x->json, unsupported);
     Settings s = settings_read(x, "stop");
     s.n = (size_t)field_integer(&x->problem, x->json, "n", 1, MAX_CHOICES, 1);

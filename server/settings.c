@@ -140,3 +140,14 @@ void settings_read_effort(Exchange *x, Settings *s, json_object *object, const c
         refuse(&x->problem, PROBLEM_INVALID, key,
                "\"%s\" must be none, minimal, low, medium, high, xhigh or max", key);
 }
+
+void settings_read_chat(Exchange *x, Settings *s)
+{
+    Problem *p = &x->problem;
+    settings_read_effort(x, s, x->json, "reasoning_effort");
+    refuse_fields(p, x->json, (const char *[]){"chat_template", NULL});
+    if (!field_flag(p, x->json, "add_generation_prompt", true) &&
+        !field_flag(p, x->json, "continue_final_message", false))
+        refuse(p, PROBLEM_UNSUPPORTED, "add_generation_prompt",
+               "\"add_generation_prompt\" can be false only with \"continue_final_message\"");
+}

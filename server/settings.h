@@ -24,4 +24,7 @@ void settings_free(Settings *settings);
 void settings_read_limit(Exchange *x, Settings *settings, const char *key, size_t least);
 void settings_read_effort(Exchange *x, Settings *settings, json_object *object, const char *key);
 
+/* What shapes the prompt in a body of OpenAI's "messages", and is not read by its turn. */
+void settings_read_chat(Exchange *x, Settings *settings);
+
 #endif

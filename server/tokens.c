@@ -76,9 +76,11 @@ void serve_tokenize(Exchange *x)
     Buffer ids = {0}, out = {0};
     gander_turn *turn = NULL;
     if (field(x->json, "messages")) {
-        turn = turn_create(x, &(gander_turn_options){sizeof(gander_turn_options), x->body.bytes,
-                                                     x->body.length, x->server->options.thinking,
-                                                     .count_only = true});
+        Settings s = {.thinking = x->server->options.thinking};
+        settings_read_chat(x, &s);
+        turn =
+            turn_create(x, &(gander_turn_options){sizeof(gander_turn_options), x->body.bytes,
+                                                  x->body.length, s.thinking, .count_only = true});
     } else {
         Text text = field_required_text(p, x->json, "prompt");
         bool adds_special = field_flag(p, x->json, "add_special_tokens", true);

@@ -257,6 +257,9 @@ def test_models_and_tokens(client, server):
     assert server.post("/detokenize", {"tokens": [*tokens, 0xFF]}) == {"prompt": text + "\ufffd"}
     prompt = server.chat(HI, max_tokens=1)["choices"][0]["prompt_token_ids"]
     assert server.post("/tokenize", {"messages": HI})["tokens"] == prompt
+    plain = server.chat(HI, max_tokens=1, reasoning_effort="none")["choices"][0]["prompt_token_ids"]
+    counted = server.post("/tokenize", {"messages": HI, "reasoning_effort": "none"})["tokens"]
+    assert counted == plain != prompt
     info = server.get("/tokenizer_info").json()
     assert info["eos_token"] == "<|endoftext|>" and "<|im_start|>" in info["chat_template"]
 
