@@ -36,6 +36,10 @@ static void read_item(Problem *p, History *h, json_object *item)
     Text type = field_text(p, item, "type");
     if (!type.bytes || text_is(type, "message")) {
         Text role = field_required_text(p, item, "role");
+        if (!text_is_among(role,
+                           (const char *[]){"user", "assistant", "system", "developer", NULL}))
+            refuse(p, PROBLEM_INVALID, "role",
+                   "\"role\" must be user, assistant, system or developer");
         history_break(h);
         history_speaker(h, role.bytes ? role.bytes : "", (Text){0});
         read_content(p, h, item, "content");
@@ -107,6 +111,8 @@ Buffer translate_responses(Problem *p, json_object *body)
     json_object *items = text.bytes ? NULL : field_required(p, body, "input", json_type_array);
     for (size_t i = 0; i < list_length(items) && !p->kind; i++)
         read_item(p, &h, list_object(p, items, i, "input"));
+    if (!h.role)
+        refuse(p, PROBLEM_INVALID, "input", "\"input\" is empty");
     Buffer chat = history_end(&h);
     write_tools(p, body, &chat);
     write_format(p, body, &chat);

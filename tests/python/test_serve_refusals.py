@@ -93,6 +93,8 @@ def test_only_json_is_taken_for_json(server):
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": []}, '"input" is empty'),
+        (RESPONSES, {"input": [{"role": "goose", "content": "Hi"}]}, '"role" must'),
         (RESPONSES, {"input": says({"type": "input_image"})}, "input_image"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (MESSAGES, {"messages": says({"type": "image", "source": {}})}, "image"),
