@@ -80,7 +80,7 @@ void history_mark(History *h)
     h->is_marked = true;
 }
 
-Buffer history_end(History *h)
+Buffer history_json(History *h)
 {
     end_message(h);
     json_write(&h->json, "]");

@@ -29,7 +29,7 @@ void history_call(History *history, Text id, Text name, Text arguments);
 void history_mark(History *history); /* The end of the message. */
 
 /* Leaves the object open, for more members. The caller frees it. */
-Buffer history_end(History *history);
+Buffer history_json(History *history);
 
 /* Appends a tool to a list. `schema` may be NULL, and the tool's object is left open. */
 void write_function(Problem *p, Buffer *out, json_object *tool, json_object *schema);

@@ -143,7 +143,7 @@ Buffer translate_messages(Problem *p, json_object *body)
     for (size_t i = 0; i < list_length(messages) && !p->kind; i++)
         read_message(p, &h, list_object(p, messages, i, "messages"));
     bool is_prefilled = h.role && text_is(text_of(h.role), "assistant");
-    Buffer chat = history_end(&h);
+    Buffer chat = history_json(&h);
     write_tools(p, body, &chat);
     write_tool_choice(p, body, &chat);
     write_format(p, body, &chat);

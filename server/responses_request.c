@@ -113,7 +113,7 @@ Buffer translate_responses(Problem *p, json_object *body)
         read_item(p, &h, list_object(p, items, i, "input"));
     if (!h.role)
         refuse(p, PROBLEM_INVALID, "input", "\"input\" is empty");
-    Buffer chat = history_end(&h);
+    Buffer chat = history_json(&h);
     write_tools(p, body, &chat);
     write_format(p, body, &chat);
     copy_member(&chat, body, "chat_template_kwargs");

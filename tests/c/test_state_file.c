@@ -259,9 +259,9 @@ static void test_any_damage_is_refused(void **unused)
     Bytes file = save(&s);
     for (size_t at = 0; at < file.size; at++) {
         assert_int_not_equal(gander_state_load_buffer(s.state, file.data, at, NULL), GANDER_OK);
-        file.data[at] ^= 1 << at % 8;
+        file.data[at] ^= (uint8_t)(1 << at % 8);
         assert_int_not_equal(gander_state_load_buffer(s.state, file.data, file.size, NULL), 0);
-        file.data[at] ^= 1 << at % 8;
+        file.data[at] ^= (uint8_t)(1 << at % 8);
     }
     assert_saves_as(&s, file);
     assert_refused(&s, (Bytes){0}, GANDER_ERROR_FORMAT, "it is empty");

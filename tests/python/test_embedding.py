@@ -21,3 +21,16 @@ def test_the_build_type_is_left_to_the_program(tmp_path, monkeypatch):
     )
     subprocess.run(["cmake", "-G", "Ninja", "-S", tmp_path, "-B", tmp_path / "build"], check=True)
     assert "CMAKE_BUILD_TYPE:STRING=\n" in (tmp_path / "build" / "CMakeCache.txt").read_text()
+
+
+def test_no_function_of_the_program_hides_one_of_its_libraries(gander):
+    def symbols(*arguments):
+        lines = subprocess.check_output(["nm", "--defined-only", *arguments], text=True)
+        return {line.split()[2].split("@")[0] for line in lines.splitlines() if " T " in line}
+
+    build = gander.path.parent
+    objects = [*build.glob("CMakeFiles/gander_cli.dir/**/*.o"), *build.glob("server/**/*.o")]
+    linked = subprocess.check_output(["ldd", gander.path], text=True).splitlines()
+    libraries = [line.split()[2] for line in linked if "=>" in line]
+    ours = symbols(*objects)
+    assert "main" in ours and not ours & symbols("--dynamic", *libraries)
