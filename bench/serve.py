@@ -157,18 +157,24 @@ def clients(args: argparse.Namespace) -> None:
 
 
 def overhead(args: argparse.Namespace) -> None:
-    """`bench` feeds 64 tokens after its prompt, which takes a reply of 65."""
+    """`bench` feeds 64 tokens after its prompt, which takes a reply of 65. It warms up first, and
+    so does the server, each time."""
+
+    def ask() -> float:
+        body = {"prompt": dice.choices(range(256), k=512), "max_tokens": 65, "stream": True}
+        start = time.perf_counter()
+        server.post("/v1/completions", {**body, "ignore_eos": True}).read()
+        return time.perf_counter() - start
+
     dice, ratios = random.Random(0), []
     bench = args.gander, "bench", args.model, "-t", args.threads, "--json", "--no-limits"
     with serving(*own_command(args)) as server:
-        for _ in range(1 + 5 * args.rounds):
+        for _ in range(5 * args.rounds):
             speeds = json_from(*bench)
-            body = {"prompt": dice.choices(range(256), k=512), "max_tokens": 65, "stream": True}
-            start = time.perf_counter()
-            server.post("/v1/completions", {**body, "ignore_eos": True}).read()
-            seconds = time.perf_counter() - start
-            ratios.append(seconds / (512 / speeds["prefill_tps"] + 64 / speeds["decode_tps"]))
-    print(f"one client's time over bench's: {median(ratios[1:]):.3f}", flush=True)
+            ask()
+            ratios.append(ask() / (512 / speeds["prefill_tps"] + 64 / speeds["decode_tps"]))
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    print(f"one client's time over bench's: {median(ratios):.3f} ({spread})", flush=True)
 
 
 def memory(args: argparse.Namespace) -> None:
