@@ -16,6 +16,7 @@ import time
 import pytest
 import tokenizer_files as files
 from conftest import ROOT
+from serving import wait_until
 
 from models import Llama, Rwkv7
 
@@ -256,11 +257,11 @@ class Terminal:
         os.write(self.fd, keys.encode())
 
     def enter(self, keys):
-        """Types at the next prompt, once the editor echoes: until then the kernel would edit."""
+        """Types at the next prompt, once the editor has the terminal: until then the kernel would
+        edit the line, and swallow a Ctrl-D."""
         self.until("> ")
-        self.type("#")
-        self.until("#")
-        self.type("\x7f" + keys)
+        wait_until(lambda: not termios.tcgetattr(self.fd)[3] & termios.ICANON)
+        self.type(keys)
 
 
 def test_editing_and_history(gander, small, tmp_path):
