@@ -32,8 +32,8 @@ typedef struct Batch {
     size_t n_spans;
     Rows rows[ROW_SET_COUNT];
     const int32_t *tokens; /* For all rows. */
-    /* Hands out a tapped value, dense, to be read or edited. Returning false stops the step. */
-    bool (*on_tap)(void *context, size_t point, float *values);
+    /* Hands out all rows of each of a tap's values, dense. Returning false stops the step. */
+    bool (*on_tap)(void *context, const Op *tap, float *const values[MAX_OPERANDS]);
     void *context;
 } Batch;
 
@@ -89,6 +89,9 @@ struct Backend {
     size_t (*matrix_bytes)(const Weight *matrix);
     /* Stores one group of rows, given dense and in the matrix's type. Threads call it at once. */
     void (*store_rows)(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
+    /* Gives rows of one matrix back as floats. */
+    gander_status (*read_rows)(const Device *device, const Weight *matrix, size_t first_row,
+                               size_t n_rows, float *rows, gander_error *err);
     size_t (*cache_page_bytes)(const Device *device, const Cache *cache);
     /* Entry `index` of a page, as plain floats. */
     void (*read_entry)(const Device *device, const Cache *cache, const uint8_t *page, size_t index,

@@ -69,7 +69,7 @@ typedef enum OpKind {
     OP_COMBINE, /* The parts of in[0], summed with the shares in[1]. */
 
     OP_SELECT, /* The rows of in[0] whose logits are wanted. */
-    OP_TAP,    /* A copy of in[0] that hooks may edit; slot: the hook point */
+    OP_TAP,    /* Copies each in[i] to out[i] by way of the host, which may edit it; see Reach. */
 } OpKind;
 
 typedef enum Activation {
@@ -96,6 +96,12 @@ typedef struct Routing {
 /* A step's tokens, or only those whose logits are wanted. */
 typedef enum RowSet { ROWS_ALL, ROWS_WANTED, ROW_SET_COUNT } RowSet;
 
+/* What the host touches at a tap besides its values, in the memory that each Span points to. */
+typedef struct Reach {
+    enum { REACH_NOTHING, REACH_READS_SLOT, REACH_WRITES_SLOT, REACH_READS_CACHE } kind;
+    size_t first, count; /* Floats of the slot, which a writer also reads; or one cache's index. */
+} Reach;
+
 typedef struct Op {
     OpKind kind;
     Value in[MAX_OPERANDS], out[MAX_OPERANDS];
@@ -105,6 +111,7 @@ typedef struct Op {
     size_t journal; /* If it writes the slot: where its inputs begin in a journal's row. */
     float scalar;
     Routing routing;
+    Reach reach;
     RowSet rows;  /* Of its results. */
     size_t stage; /* The ops of a stage can run side by side; see OpTraits. */
 } Op;

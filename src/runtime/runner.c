@@ -90,8 +90,9 @@ void gander_hooks_clear(gander_runner *runner)
     runner->n_hooks = 0;
 }
 
-bool call_hooks(void *context, size_t point, float *values)
+bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPERANDS])
 {
+    size_t point = tap->slot;
     const gander_runner *runner = context;
     const gander_tensor *token = &runner->plan.points[point];
     gander_activation seen = {{token->name, GANDER_F32, token->rank + 1}, point};
@@ -101,7 +102,7 @@ bool call_hooks(void *context, size_t point, float *values)
     for (size_t i = 0; i < runner->batch.n_spans; i++) {
         const Span *span = &runner->batch.rows[ROWS_ALL].spans[i];
         seen.tensor.shape[0] = span->n_rows;
-        seen.tensor.data = values + span->first_row * width;
+        seen.tensor.data = values[0] + span->first_row * width;
         seen.input = runner->part_of_span[i];
         seen.position = runner->parts[seen.input].input.state->position;
         for (const Hook *hook = runner->hooks; hook < runner->hooks + runner->n_hooks; hook++)

@@ -46,6 +46,6 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
                                gander_error *err);
 
 /* Batch.on_tap, with the runner for its context. */
-bool call_hooks(void *runner, size_t point, float *values);
+bool call_hooks(void *runner, const Op *tap, float *const values[MAX_OPERANDS]);
 
 #endif

@@ -230,10 +230,11 @@ static void run_chain(const CpuProgram *program, const Job *job, size_t task, ui
 static void run_quantize(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
 {
     (void)scratch;
-    Value x = job->op->out[0];
-    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++)
-        program->kernels->quantize(cpu_blocks(program, x, row), cpu_floats(program, x, row),
-                                   plan_width(program->base.plan, x));
+    for (const Value *x = job->op->out; x < job->op->out + MAX_OPERANDS; x++)
+        for (size_t row = task * job->task_rows;
+             program->storage[*x].block_stride && row < task_end(program, job, task); row++)
+            program->kernels->quantize(cpu_blocks(program, *x, row), cpu_floats(program, *x, row),
+                                       plan_width(program->base.plan, *x));
 }
 
 static Job rows_job(const CpuProgram *program, const Op *op, RunTask *run)
@@ -250,7 +251,11 @@ void chain_jobs(CpuProgram *program, const Op *first)
 
 void quantize_jobs(CpuProgram *program, const Op *op)
 {
-    add_job(program, rows_job(program, op, run_quantize));
+    bool needed = false;
+    for (size_t i = 0; i < MAX_OPERANDS; i++)
+        needed |= program->storage[op->out[i]].block_stride > 0;
+    if (needed)
+        add_job(program, rows_job(program, op, run_quantize));
 }
 
 size_t chain_scratch(const Plan *plan, const Op *op)

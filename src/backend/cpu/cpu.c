@@ -52,9 +52,9 @@ static void choose_storage(CpuProgram *program, const Op *op)
     for (size_t i = first_float_input; i < MAX_OPERANDS; i++)
         keep_floats(program, op->in[i]);
     program->storage[op->out[0]].sparse = op->activation == ACT_RELU_SQUARED;
-    if (op->kind == OP_TAP) /* Hooks see dense rows. */
-        program->storage[op->out[0]].float_stride = plan_width(plan, op->out[0]);
-    else if (!quantizes_results(op))
+    for (size_t i = 0; op->kind == OP_TAP && i < MAX_OPERANDS; i++) /* Hooks see dense rows. */
+        program->storage[op->out[i]].float_stride = plan_width(plan, op->out[i]);
+    if (!quantizes_results(op))
         keep_floats(program, op->out[0]);
 }
 
@@ -175,12 +175,16 @@ static void run_jobs(CpuProgram *program)
 static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mode)
 {
     const Batch *batch = program->base.batch;
-    size_t row_bytes = plan_width(program->base.plan, op->in[0]) * sizeof(float);
-    for (size_t row = 0; row < batch->rows[ROWS_ALL].count; row++)
-        memcpy(cpu_floats(program, op->out[0], row), cpu_floats(program, op->in[0], row),
-               row_bytes);
+    float *values[MAX_OPERANDS] = {0};
+    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++) {
+        size_t width = plan_width(program->base.plan, op->in[i]);
+        values[i] = cpu_floats(program, op->out[i], 0);
+        for (size_t row = 0; row < batch->rows[ROWS_ALL].count; row++)
+            memcpy(values[i] + row * width, cpu_floats(program, op->in[i], row),
+                   width * sizeof(float));
+    }
     denormals_restore(callers_mode);
-    bool go_on = batch->on_tap(batch->context, op->slot, cpu_floats(program, op->out[0], 0));
+    bool go_on = batch->on_tap(batch->context, op, values);
     denormals_flush();
     return go_on;
 }
@@ -208,7 +212,7 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
     }
     run_jobs(program);
     for (const Op *op = program->stage; op < program->stage_end; op++)
-        if (program->storage[op->out[0]].block_stride && !quantizes_results(op))
+        if (!quantizes_results(op))
             quantize_jobs(program, op);
     run_jobs(program);
     return true;
@@ -235,12 +239,22 @@ static const float *cpu_logits(const Program *base, size_t wanted_row)
     return cpu_floats((const CpuProgram *)base, base->plan->logits, wanted_row);
 }
 
+static gander_status cpu_read_rows(const Device *device, const Weight *matrix, size_t first_row,
+                                   size_t n_rows, float *rows, gander_error *err)
+{
+    (void)device, (void)err;
+    for (size_t i = 0; i < n_rows; i++)
+        unpack_row(rows + i * matrix->columns, matrix, first_row + i);
+    return GANDER_OK;
+}
+
 const Backend cpu_backend = {
     .name = "cpu",
     .description = "this processor, with kernels chosen for it",
     .open = cpu_open,
     .matrix_bytes = packed_bytes,
     .store_rows = pack_panel,
+    .read_rows = cpu_read_rows,
     .cache_page_bytes = cache_page_bytes,
     .read_entry = cache_read_entry,
     .write_entry = cache_write_entry,

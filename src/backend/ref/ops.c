@@ -208,9 +208,10 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
     case OP_ADD:
     case OP_MULTIPLY:
     case OP_SELECT:
-    case OP_TAP:
         for (size_t i = 0; i < c.width; i++)
             c.out[0][i] = elementwise(&c, i);
         break;
+    case OP_TAP:
+        break; /* It takes all rows at once. */
     }
 }

@@ -27,6 +27,16 @@ static void ref_store_rows(const Weight *matrix, size_t first_row, size_t n_rows
     memcpy((uint8_t *)matrix->data + first_row * row_bytes, rows, n_rows * row_bytes);
 }
 
+static gander_status ref_read_rows(const Device *device, const Weight *matrix, size_t first_row,
+                                   size_t n_rows, float *rows, gander_error *err)
+{
+    (void)device, (void)err;
+    size_t row_bytes = type_bytes(matrix->type, matrix->columns);
+    type_info(matrix->type)
+        ->decode(rows, (uint8_t *)matrix->data + first_row * row_bytes, n_rows * matrix->columns);
+    return GANDER_OK;
+}
+
 static size_t ref_cache_page_bytes(const Device *device, const Cache *cache)
 {
     (void)device;
@@ -88,6 +98,19 @@ static const float *row_of(const Program *base, Value x, size_t row)
     return ref_row((const RefProgram *)base, x, row);
 }
 
+static bool run_tap(const RefProgram *program, const Op *op)
+{
+    const Batch *batch = program->base.batch;
+    float *values[MAX_OPERANDS] = {0};
+    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++) {
+        values[i] = ref_row(program, op->out[i], 0);
+        memcpy(values[i], ref_row(program, op->in[i], 0),
+               batch->rows[ROWS_ALL].count * plan_width(program->base.plan, op->in[i]) *
+                   sizeof(float));
+    }
+    return batch->on_tap(batch->context, op, values);
+}
+
 static bool ref_run(Program *base)
 {
     const RefProgram *program = (RefProgram *)base;
@@ -97,8 +120,7 @@ static bool ref_run(Program *base)
             journal_record(base, op, row_of);
         for (size_t row = 0; row < batch->rows[op->rows].count; row++)
             ref_compute(program, op, row);
-        if (op->kind == OP_TAP &&
-            !batch->on_tap(batch->context, op->slot, ref_row(program, op->out[0], 0)))
+        if (op->kind == OP_TAP && !run_tap(program, op))
             return false;
     }
     return true;
@@ -141,6 +163,7 @@ const Backend ref_backend = {
     .open = ref_open,
     .matrix_bytes = ref_matrix_bytes,
     .store_rows = ref_store_rows,
+    .read_rows = ref_read_rows,
     .cache_page_bytes = ref_cache_page_bytes,
     .read_entry = ref_read_entry,
     .write_entry = ref_write_entry,
