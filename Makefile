@@ -15,7 +15,7 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
-.PHONY: all run test lint format test-sanitized test-arm clean
+.PHONY: all run test test-full lint format test-sanitized test-arm clean
 
 all:
 	@scripts/need-packages build
@@ -35,6 +35,10 @@ test: $(VENV)/installed
 	@$(call compile,$(BUILD),$(TESTING))
 	ctest --test-dir $(BUILD) --output-on-failure
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
+
+# What takes too long for every change.
+test-full: test
+	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS) -m slow
 
 test-sanitized: $(VENV)/installed
 	@scripts/need-packages build test
