@@ -9,6 +9,7 @@ option(GANDER_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/flags.cmake)
 include(cmake/isa.cmake)
+include(cmake/modules.cmake)
 
 # The plan and the backends need nothing but libc, so their tests cross-compile easily.
 file(GLOB compute_sources CONFIGURE_DEPENDS
