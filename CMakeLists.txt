@@ -7,6 +7,7 @@ option(GANDER_KERNELS_ONLY "Build only the backends and their tests" OFF)
 option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GANDER_WERROR "Treat warnings as errors" OFF)
 
+include(cmake/embed.cmake)
 include(cmake/flags.cmake)
 include(cmake/isa.cmake)
 include(cmake/modules.cmake)

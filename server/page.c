@@ -16,7 +16,7 @@ static const struct {
     const unsigned char *bytes;
     size_t size;
 } files[] = {
-#include "page_files.inc"
+#include "embedded.inc"
 };
 
 static const char *type_of(const char *name)

@@ -1,0 +1,16 @@
+# Gives `target` an embedded.inc, with a row of {name, bytes, size} for each file that the patterns
+# match. A NUL follows the bytes. Changing a file configures the build again.
+function(gander_embed target)
+  file(GLOB paths CONFIGURE_DEPENDS ${ARGN})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${paths})
+  set(rows "")
+  foreach(path IN LISTS paths)
+    get_filename_component(name ${path} NAME)
+    file(SIZE ${path} size)
+    file(READ ${path} hex HEX)
+    string(REGEX REPLACE "(..)" "0x\\1," bytes "${hex}")
+    string(APPEND rows "{\"${name}\", (const unsigned char[]){${bytes}0}, ${size}},\n")
+  endforeach()
+  file(CONFIGURE OUTPUT embedded.inc CONTENT "${rows}")
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
