@@ -58,6 +58,10 @@ GANDER_API const char *gander_version(void);
  * nothing behind. */
 GANDER_API gander_status gander_check_writable(const char *path, gander_error *err);
 
+/* Writes a file, whole or not at all: after a failure `path` is as it was. */
+GANDER_API gander_status gander_file_save(const char *path, const void *bytes, size_t size,
+                                          gander_error *err);
+
 /* Frees memory that a call handed to the caller. */
 GANDER_API void gander_free(void *memory);
 

@@ -12,4 +12,7 @@ GANDER_API const char *gander_cpu_isa(size_t index); /* Those that this CPU has,
 /* The cores that this process may use: one thread for each, within its affinity and cgroup. */
 GANDER_API size_t gander_default_threads(void);
 
+/* The bytes that the system can still give this process without swapping, within its cgroup. */
+GANDER_API size_t gander_usable_memory(void);
+
 #endif

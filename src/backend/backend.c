@@ -19,6 +19,11 @@ const char *gander_device_description(size_t index)
     return index < COUNT_OF(backends) ? backends[index]->description : NULL;
 }
 
+size_t gander_usable_memory(void)
+{
+    return usable_memory();
+}
+
 size_t gander_default_threads(void)
 {
     return usable_cores();

@@ -231,10 +231,24 @@ gander_status output_close(OutputFile *file, gander_status status, gander_error 
     return status;
 }
 
-gander_status gander_check_writable(const char *path, gander_error *err)
+static gander_status check_named(const char *path, gander_error *err)
 {
     if (!path || !*path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the file to write has no name; give a path");
+    return GANDER_OK;
+}
+
+gander_status gander_file_save(const char *path, const void *bytes, size_t size, gander_error *err)
+{
+    TRY(check_named(path, err));
+    OutputFile file;
+    TRY(output_open(&file, path, err));
+    return output_close(&file, output_write(&file, bytes, size, err), err);
+}
+
+gander_status gander_check_writable(const char *path, gander_error *err)
+{
+    TRY(check_named(path, err));
     struct stat info;
     /* To open and close a pipe would end its reader's input. */
     if (stat(path, &info) == 0 && S_ISFIFO(info.st_mode))

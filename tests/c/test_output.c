@@ -86,7 +86,7 @@ static void only_a_whole_file_is_kept(void **state)
     write_file("first", GANDER_OK);
     write_file("failed", GANDER_ERROR_IO);
     assert_only_file("first");
-    write_file("second", GANDER_OK);
+    assert_int_equal(gander_file_save(path, "second", strlen("second"), NULL), GANDER_OK);
     assert_only_file("second");
 }
 
