@@ -14,12 +14,13 @@ include(cmake/modules.cmake)
 
 # The plan and the backends need nothing but libc, so their tests cross-compile easily.
 file(GLOB compute_sources CONFIGURE_DEPENDS
-  src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c src/backend/*/*.c)
+  src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c
+  src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c)
 list(FILTER compute_sources EXCLUDE REGEX "/base/json.c$")
 add_library(compute OBJECT ${compute_sources} ${isa_sources})
 target_include_directories(compute PUBLIC include src)
 find_package(Threads REQUIRED)
-target_link_libraries(compute PUBLIC Threads::Threads m)
+target_link_libraries(compute PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
 
 if(GANDER_TESTS)
   enable_testing()

@@ -37,6 +37,7 @@ typedef enum gander_status {
     GANDER_ERROR_STATE,       /* The state is invalid, or cannot be rewound so far. */
     GANDER_ERROR_CANCELLED,   /* A callback asked to stop. */
     GANDER_ERROR_BUSY,        /* A queue is full. */
+    GANDER_ERROR_DEVICE,      /* A GPU is missing, lacks a feature, or was lost. */
 } gander_status;
 
 typedef struct gander_error {
