@@ -1,6 +1,7 @@
 # A thin front for CMake. `make run` takes MODEL=..., PROMPT=... and OPTIONS=... for `gander run`.
 BUILD ?= build
 JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
 VENV := .venv
 MAKEFLAGS += --no-print-directory
 
@@ -15,7 +16,7 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
-.PHONY: all run test test-full lint format test-sanitized test-arm clean
+.PHONY: all run install wheel test test-full lint format test-sanitized test-arm clean
 
 all:
 	@scripts/need-packages build
@@ -23,6 +24,17 @@ all:
 
 run: all
 	@scripts/first-run $(BUILD)/gander $(OPTIONS)
+
+# DESTDIR stages the files elsewhere. Without it, the system's loader must learn of the library.
+install:
+	@scripts/need-packages build
+	@$(call compile,$(BUILD),-DCMAKE_INSTALL_PREFIX:PATH="$(PREFIX)")
+	@cmake --install $(BUILD)
+	@[ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || PATH="$$PATH:/sbin" ldconfig
+
+wheel: $(VENV)/installed
+	@scripts/need-packages build
+	$(VENV)/bin/python scripts/make_wheel.py dist
 
 $(VENV)/installed: tests/requirements.txt
 	@scripts/need-packages python
@@ -74,4 +86,4 @@ format: $(VENV)/installed
 	$(VENV)/bin/ruff format
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-sanitized $(BUILD)-arm
+	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-arm

@@ -4,3 +4,15 @@ add_executable(gander_cli ${cli_sources})
 set_target_properties(gander_cli PROPERTIES
   OUTPUT_NAME gander RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(gander_cli PRIVATE server gander PkgConfig::CLI m)
+
+# The program writes its own man page and completion scripts, so it must be able to run here.
+if(CMAKE_CROSSCOMPILING AND NOT CMAKE_CROSSCOMPILING_EMULATOR)
+  return()
+endif()
+add_custom_command(OUTPUT gander.1 gander.bash _gander gander.fish
+  COMMAND gander_cli manual > gander.1
+  COMMAND gander_cli completion bash > gander.bash
+  COMMAND gander_cli completion zsh > _gander
+  COMMAND gander_cli completion fish > gander.fish
+  DEPENDS gander_cli)
+add_custom_target(manual ALL DEPENDS gander.1 gander.bash _gander gander.fish)

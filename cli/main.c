@@ -1,11 +1,24 @@
-#include "cli.h"
+#include "options.h"
 
 #include <string.h>
 
-static const Command *const commands[] = {
-    &run_command,      &chat_command,    &serve_command,      &trace_command, &tokenize_command,
-    &template_command, &convert_command, &dummy_command,      &info_command,  &pull_command,
-    &devices_command,  &bench_command,   &perplexity_command, NULL,
+const Command *const commands[] = {
+    &run_command,
+    &chat_command,
+    &serve_command,
+    &trace_command,
+    &tokenize_command,
+    &template_command,
+    &convert_command,
+    &dummy_command,
+    &info_command,
+    &pull_command,
+    &devices_command,
+    &bench_command,
+    &perplexity_command,
+    &manual_command,
+    &shell_completion_command,
+    NULL,
 };
 
 static void print_overview(FILE *out)

@@ -1,23 +1,11 @@
-/* One table of options, from which both the parser and the help are made. */
-#include "cli.h"
+/* One table of options, from which the parser, the help, the man page and completion are made. */
+#include "options.h"
 
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-typedef enum Kind { FLAG, TEXT, LIST, WHOLE, REAL } Kind;
-
-typedef struct Option {
-    unsigned sets;
-    char letter;
-    const char *name, *value;
-    Kind kind;
-    size_t field;
-    const char *help;
-    double least, most;
-} Option;
 
 #define AT(field) offsetof(Arguments, field)
 #define MANY INT32_MAX
@@ -115,13 +103,19 @@ static const Option options[] = {
 };
 /* clang-format on */
 
+const Option *next_option(const Command *command, const Option *after)
+{
+    const Option *o = after ? after + 1 : options;
+    while (o->name && !(o->sets & command->options))
+        o++;
+    return o->name ? o : NULL;
+}
+
 static void print_help(const Command *command)
 {
     printf("Usage: gander %s%s%s\n\n%s.\n%s\n\nOptions:\n", command->name,
            *command->operands ? " " : "", command->operands, command->summary, command->details);
-    for (const Option *o = options; o->name; o++) {
-        if (!(o->sets & command->options))
-            continue;
+    for (const Option *o = NULL; (o = next_option(command, o));) {
         char spelling[64];
         snprintf(spelling, sizeof spelling, "--%s %s", o->name, o->value ? o->value : "");
         if (o->letter)

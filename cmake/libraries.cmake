@@ -17,5 +17,12 @@ set_target_properties(gander_shared PROPERTIES OUTPUT_NAME gander LINK_DEPENDS $
 foreach(library gander gander_shared)
   set_target_properties(${library} PROPERTIES LINKER_LANGUAGE C)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  target_link_libraries(${library} PRIVATE PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
+  target_link_libraries(${library} PRIVATE Threads::Threads m ${CMAKE_DL_LIBS}
+    $<BUILD_INTERFACE:PkgConfig::LIBRARIES> $<INSTALL_INTERFACE:PkgConfig::gander_needs>)
 endforeach()
+
+# The same names serve add_subdirectory() and find_package().
+set_target_properties(gander_shared PROPERTIES EXPORT_NAME gander)
+set_target_properties(gander PROPERTIES EXPORT_NAME static)
+add_library(gander::gander ALIAS gander_shared)
+add_library(gander::static ALIAS gander)

@@ -6,13 +6,16 @@ set(module_destination ${CMAKE_INSTALL_LIBDIR}/gander)
 function(gander_module target device)
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME gander-${device}
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/modules)
-  install(TARGETS ${target} LIBRARY DESTINATION ${module_destination} COMPONENT runtime)
+  install(TARGETS ${target} LIBRARY DESTINATION ${module_destination})
 endfunction()
 
 # Relative folders start from the file that holds the engine, so an install can be moved. In order,
 # they serve the build folder, the shared library, the program, and others' static programs.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set(folders modules gander ${bin_to_lib}/gander ${CMAKE_INSTALL_FULL_LIBDIR}/gander)
+set(folders modules gander ${bin_to_lib}/gander)
+if(NOT SKBUILD) # A wheel's prefix is a temporary folder, which anyone could make again.
+  list(APPEND folders ${CMAKE_INSTALL_FULL_LIBDIR}/gander)
+endif()
 list(JOIN folders "\",\"" folders)
 set_property(SOURCE src/backend/module.c APPEND PROPERTY
   COMPILE_DEFINITIONS "GANDER_MODULE_FOLDERS=\"${folders}\"")

@@ -29,7 +29,7 @@ def test_no_function_of_the_program_hides_one_of_its_libraries(gander):
         return {line.split()[2].split("@")[0] for line in lines.splitlines() if " T " in line}
 
     build = gander.path.parent
-    objects = [*build.glob("CMakeFiles/gander_cli.dir/**/*.o"), *build.glob("server/**/*.o")]
+    objects = [*build.glob("cli/**/*.o"), *build.glob("server/**/*.o")]
     linked = subprocess.check_output(["ldd", gander.path], text=True).splitlines()
     libraries = [line.split()[2] for line in linked if "=>" in line]
     ours = symbols(*objects)
