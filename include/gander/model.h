@@ -94,6 +94,8 @@ typedef struct gander_model_info {
     uint64_t layer_parameters;      /* Multiplied for each token of a prompt. */
     uint64_t decode_weight_bytes;   /* Read for each generated token. */
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
+    /* The same for one model in any container or precision; 0 if it is only described. */
+    uint64_t fingerprint;
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

@@ -77,13 +77,14 @@ static gander_status make_subfolder(Folder *folder, const char *path, gander_err
 {
     const gander_model *model = folder->model;
     const gander_model_info *info = &model->info;
-    int length = snprintf(
-        folder->path, sizeof folder->path,
-        "%s/%016" PRIx64 "-%s-%" PRIu64 "-%s-%s-%s-mla%d-shift%zu-keep%zu", path,
-        model->fingerprint, info->type, info->weight_bytes, info->isa ? info->isa : info->device,
-        info->precision == GANDER_PRECISION_EXACT ? "exact" : "fast",
-        type_info(model->device.cache_type)->name, (int)model->device.mla,
-        model->context_shift ? info->context : 0, model->context_shift ? model->context_keep : 0);
+    int length = snprintf(folder->path, sizeof folder->path,
+                          "%s/%016" PRIx64 "-%s-%" PRIu64 "-%s-%s-%s-mla%d-shift%zu-keep%zu", path,
+                          model->info.fingerprint, info->type, info->weight_bytes,
+                          info->isa ? info->isa : info->device,
+                          info->precision == GANDER_PRECISION_EXACT ? "exact" : "fast",
+                          type_info(model->device.cache_type)->name, (int)model->device.mla,
+                          model->context_shift ? info->context : 0,
+                          model->context_shift ? model->context_keep : 0);
     if (!*path || length < 0 || (size_t)length >= sizeof folder->path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the cache folder's path is empty or too long");
     Path probe = path_of(folder, 0);

@@ -74,10 +74,10 @@ gander_status take_fingerprint(gander_model *model, gander_error *err)
     float *row = mem_alloc(widest, sizeof *row);
     if (!row)
         return FAIL_MEMORY(err);
-    model->fingerprint = hash_settings(network);
+    model->info.fingerprint = hash_settings(network);
     for (const Binding *b = network->bindings; b; b = b->next)
         if (is_telling(network, b))
-            model->fingerprint += hash_weight(network, b, row);
+            model->info.fingerprint += hash_weight(network, b, row);
     free(row);
     return GANDER_OK;
 }

@@ -24,7 +24,6 @@ struct gander_model {
     int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
     size_t n_ends;
     gander_model_info info;
-    uint64_t fingerprint; /* Tells this model from any other; see fingerprint.c. */
 };
 
 /* Reads what the files advise for generating: sampling settings and end-of-text ids. */

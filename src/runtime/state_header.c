@@ -84,8 +84,8 @@ static gander_status check_origin(const gander_model *model, const Checkpoint *f
                                   gander_error *err)
 {
     TRY(check_model_is_whole(model, err));
-    char own[2 * sizeof model->fingerprint + 1];
-    snprintf(own, sizeof own, "%016" PRIx64, model->fingerprint);
+    char own[2 * sizeof model->info.fingerprint + 1];
+    snprintf(own, sizeof own, "%016" PRIx64, model->info.fingerprint);
     const char *theirs = fact(file, METADATA "fingerprint");
     if (strcmp(theirs, own) != 0)
         return FAIL(

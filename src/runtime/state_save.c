@@ -101,7 +101,7 @@ static gander_status put_header(Writer *w, gander_error *err)
              "{\"format\":\"" STATE_FORMAT "\",\"version\":\"%d\",\"architecture\":\"%s\","
              "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
              "\"keep\":\"%zu\"}",
-             STATE_VERSION, state->model->info.architecture, state->model->fingerprint,
+             STATE_VERSION, state->model->info.architecture, state->model->info.fingerprint,
              state->dropped, state->shifted_at, state->keep);
     char *header = safetensors_header(w->tensors, w->n_tensors, metadata);
     if (!header)
