@@ -8,8 +8,6 @@
 
 enum { LONGEST_LINE = 64 << 20 };
 
-#define UTF8_BOM "\xef\xbb\xbf"
-
 static int cannot_read(const Lines *lines)
 {
     return failure("cannot read %s: %s", lines->name, strerror(errno));
@@ -34,7 +32,7 @@ static int spool(Lines *lines)
 int lines_open(const char *path, Lines *lines)
 {
     bool is_stdin = strcmp(path, "-") == 0;
-    *lines = (Lines){is_stdin ? stdin : fopen(path, "rbe"), is_stdin ? "standard input" : path};
+    *lines = (Lines){is_stdin ? stdin : fopen(path, "rbe"), input_name(path)};
     if (!lines->stream)
         return failure("cannot open %s: %s; check the path", path, strerror(errno));
     return is_stdin || fseek(lines->stream, 0, SEEK_SET) != 0 ? spool(lines) : 0;
@@ -43,16 +41,14 @@ int lines_open(const char *path, Lines *lines)
 int lines_rewind(Lines *lines)
 {
     lines->number = 0;
-    char first[sizeof UTF8_BOM] = "   ";
-    if (fseek(lines->stream, 0, SEEK_SET) != 0 ||
-        (fread(first, 1, strlen(UTF8_BOM), lines->stream) == 0 && ferror(lines->stream)))
+    char first[4];
+    if (fseek(lines->stream, 0, SEEK_SET) != 0)
         return cannot_read(lines);
-    if (!first[0] != !first[1] || memcmp(first, "\xff\xfe", 2) == 0 ||
-        memcmp(first, "\xfe\xff", 2) == 0)
-        return failure("%s is UTF-16; save it as UTF-8", lines->name);
-    if (strcmp(first, UTF8_BOM) != 0 && fseek(lines->stream, 0, SEEK_SET) != 0)
+    size_t length = fread(first, 1, sizeof first, lines->stream);
+    if (ferror(lines->stream) ||
+        fseek(lines->stream, (long)mark_length(first, length), SEEK_SET) != 0)
         return cannot_read(lines);
-    return 0;
+    return refuse_utf16(first, length, lines->name);
 }
 
 static int add_byte(Lines *lines, int byte)

@@ -123,7 +123,10 @@ int input_read(Input *input, const char **text, size_t *length)
         return out_of_memory();
     size_t end = input->length - (input->length && input->text[input->length - 1] == '\r');
     input->text[end] = '\0';
-    size_t start = input->n_read++ == 0 && strncmp(input->text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    bool is_first = input->n_read++ == 0;
+    if (is_first && is_utf16(input->text, end))
+        return refuse_utf16(input->text, end, "standard input");
+    size_t start = is_first ? mark_length(input->text, end) : 0;
     *text = input->text + start;
     *length = end - start;
     return 0;

@@ -120,6 +120,12 @@ gander_status template_for_model(const Arguments *arguments, const gander_model 
                                  gander_template **out, gander_error *err);
 int think_option(const Arguments *arguments, gander_thinking *out);
 
+/* encoding.c */
+size_t mark_length(const char *text, size_t length); /* Of UTF-8's byte order mark, or 0. */
+bool is_utf16(const char *text, size_t length);
+int refuse_utf16(const char *text, size_t length, const char *name);
+void warn_unless_utf8(const char *text, size_t length, const char *name);
+
 /* prompt.c */
 typedef struct Prompt {
     char *text; /* NULL if ids were given. */
@@ -128,7 +134,9 @@ typedef struct Prompt {
     size_t n_tokens;
 } Prompt;
 
-int prompt_read(const Arguments *arguments, Prompt *prompt);
+int prompt_read(const Arguments *arguments, Prompt *prompt);       /* A file loses only its mark. */
+int prompt_read_bytes(const Arguments *arguments, Prompt *prompt); /* Nor even that. */
+const char *input_name(const char *path);                          /* For messages. */
 
 /* The prompt is to follow `state`, which may be NULL. It gets no BOS if that holds tokens. */
 unsigned encode_flags(const Arguments *arguments, const gander_state *state);

@@ -16,19 +16,19 @@ static int read_stream(FILE *stream, const char *path, Prompt *prompt)
         if (ferror(stream))
             return failure("cannot read %s: %s", path, strerror(errno));
         if (prompt->length < capacity)
-            break;
+            return 0;
     }
-    /* Bytes are taken as they are, but this would be a prompt of NULs and half characters. */
-    if (prompt->length >= 2 &&
-        (memcmp(prompt->text, "\xff\xfe", 2) == 0 || memcmp(prompt->text, "\xfe\xff", 2) == 0))
-        return failure("%s is UTF-16; save it as UTF-8", path);
-    return 0;
+}
+
+const char *input_name(const char *path)
+{
+    return strcmp(path, "-") == 0 ? "standard input" : path;
 }
 
 static int read_file(const char *path, Prompt *prompt)
 {
     if (strcmp(path, "-") == 0)
-        return read_stream(stdin, "standard input", prompt);
+        return read_stream(stdin, input_name(path), prompt);
     FILE *stream = fopen(path, "rb");
     if (!stream)
         return errno == ENOMEM
@@ -62,7 +62,7 @@ static int read_ids(const Arguments *arguments, Prompt *prompt)
     return prompt->n_tokens ? 0 : usage_error(arguments->command, "--tokens needs at least one id");
 }
 
-int prompt_read(const Arguments *arguments, Prompt *prompt)
+int prompt_read_bytes(const Arguments *arguments, Prompt *prompt)
 {
     *prompt = (Prompt){0};
     int sources = !!arguments->prompt + !!arguments->file + !!arguments->tokens;
@@ -78,6 +78,19 @@ int prompt_read(const Arguments *arguments, Prompt *prompt)
     prompt->text = strdup(arguments->prompt);
     prompt->length = strlen(arguments->prompt);
     return prompt->text ? 0 : out_of_memory();
+}
+
+int prompt_read(const Arguments *arguments, Prompt *prompt)
+{
+    int status = prompt_read_bytes(arguments, prompt);
+    if (status || !arguments->file ||
+        (status = refuse_utf16(prompt->text, prompt->length, input_name(arguments->file))))
+        return status;
+    size_t mark = mark_length(prompt->text, prompt->length);
+    prompt->length -= mark;
+    memmove(prompt->text, prompt->text + mark, prompt->length);
+    warn_unless_utf8(prompt->text, prompt->length, input_name(arguments->file));
+    return 0;
 }
 
 unsigned encode_flags(const Arguments *arguments, const gander_state *state)

@@ -90,9 +90,8 @@ static int run_template(const Arguments *a)
     if (!a->file)
         return usage_error(a->command, "give the variables with -f VARIABLES.json");
     Prompt json;
-    int status = prompt_read(a, &json);
-    gander_variables variables = {sizeof variables, json.text, json.length,
-                                  strcmp(a->file, "-") == 0 ? "standard input" : a->file};
+    int status = prompt_read_bytes(a, &json);
+    gander_variables variables = {sizeof variables, json.text, json.length, input_name(a->file)};
     if (!status)
         status = render(a, &variables);
     prompt_free(&json);

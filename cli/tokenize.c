@@ -16,10 +16,23 @@ static int print_ids(const Arguments *a, Prompt *prompt)
     return 0;
 }
 
+/* The ids are those of the file's very bytes, which other commands would not give a model. */
+static void warn_of_encoding(const Prompt *file, const char *name)
+{
+    if (is_utf16(file->text, file->length))
+        warning("%s is UTF-16, and is taken byte for byte; save it as UTF-8", name);
+    else if (mark_length(file->text, file->length))
+        warning("%s starts with a byte order mark, which is tokenized too", name);
+    else
+        warn_unless_utf8(file->text, file->length, name);
+}
+
 static int tokenize(const Arguments *a)
 {
     Prompt prompt;
-    int status = prompt_read(a, &prompt);
+    int status = prompt_read_bytes(a, &prompt);
+    if (!status && a->file)
+        warn_of_encoding(&prompt, input_name(a->file));
     if (!status)
         status = print_ids(a, &prompt);
     prompt_free(&prompt);

@@ -95,6 +95,10 @@ gander_status path_make_folders(const char *path, unsigned mode, gander_error *e
             return FAIL_MEMORY(err);
         bool exists = mkdir(folder, mode) == 0 || errno == EEXIST;
         gander_status status = exists ? GANDER_OK : FAIL_ERRNO(err, "create", folder);
+        if (exists && access(folder, F_OK) != 0 && errno == ENOENT)
+            status =
+                FAIL(err, GANDER_ERROR_IO,
+                     "%s is a link to nothing; mount or make its target, or remove it", folder);
         free(folder);
         TRY(status);
     }

@@ -1,7 +1,9 @@
 #include "base/json.h"
 
+#include "base/encoding.h"
 #include "base/file.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
@@ -26,15 +28,29 @@ static json_object *parse_in_pieces(json_tokener *tokener, const char *text, siz
     return root;
 }
 
+/* Names the slips of hand-edited files, which to json-c are all an unexpected character. */
+static const char *cause_of(enum json_tokener_error code, const char *text, size_t length,
+                            size_t end)
+{
+    if (code == json_tokener_continue)
+        return "it ends too soon";
+    if (code == json_tokener_success)
+        return "expected an object";
+    int found = end < length ? text[end] : 0;
+    if (found == '/' || found == '#')
+        return "JSON has no comments";
+    while (end > 0 && isspace((unsigned char)text[end - 1]))
+        end--;
+    bool ends_in_comma = (found == '}' || found == ']') && end > 0 && text[end - 1] == ',';
+    return ends_in_comma ? "a comma follows the last item" : json_tokener_error_desc(code);
+}
+
 gander_status json_parse(const void *text, size_t length, const char *name, json_object **out,
                          gander_error *err)
 {
     *out = NULL;
     const char *start = text;
-    if (length >= 3 && memcmp(start, "\xef\xbb\xbf", 3) == 0) {
-        start += 3;
-        length -= 3;
-    }
+    TRY(encoding_expect_utf8(&start, &length, name, err));
     if (length >= INT_MAX)
         return FAIL(err, GANDER_ERROR_FORMAT, "%s: %zu bytes is too much JSON", name, length);
     json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
@@ -54,11 +70,9 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     json_object_put(root);
     if (out_of_memory)
         return FAIL_MEMORY(err);
-    const char *cause = code == json_tokener_continue  ? "it ends too soon"
-                        : code == json_tokener_success ? "expected an object"
-                                                       : json_tokener_error_desc(code);
     return FAIL(err, GANDER_ERROR_FORMAT,
-                "%s: invalid JSON at byte %zu: %s; mend it or download it again", name, end, cause);
+                "%s: invalid JSON at byte %zu, in line %zu: %s; mend it or download it again", name,
+                end, line_number_at(start, end), cause_of(code, start, length, end));
 }
 
 gander_status json_read_file(const char *path, json_object **out, gander_error *err)

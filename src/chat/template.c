@@ -1,6 +1,7 @@
 /* Finding a model's chat template, and rendering it. */
 #include "chat/template.h"
 
+#include "base/encoding.h"
 #include "base/file.h"
 #include "chat/json_text.h"
 #include "chat/rwkv.h"
@@ -30,9 +31,7 @@ static gander_status read_settings(gander_template *t, gander_error *err)
 
 static gander_status parse(gander_template *t, Text source, Jinja **out, gander_error *err)
 {
-    const Text byte_order_mark = text_of("\xef\xbb\xbf");
-    if (text_starts_with(source, byte_order_mark))
-        source = text_from(source, byte_order_mark.length);
+    TRY(encoding_expect_utf8(&source.bytes, &source.length, t->name, err));
     if (text_equals(source, text_of(GANDER_TEMPLATE_RWKV))) {
         t->is_rwkv = true;
         source = text_of(rwkv_template);
@@ -126,9 +125,8 @@ gander_status variables_read(const gander_variables *given, Variables *out, gand
     TRY(options_read(&v, sizeof v, given, err));
     const char *name = v.name ? v.name : "the variables";
     Text json = v.json ? (Text){v.json, v.length} : text_of("{}");
-    if (utf8_valid_length(json) < json.length)
-        return FAIL(err, GANDER_ERROR_FORMAT, "%s: byte %zu is not UTF-8; save it as that", name,
-                    utf8_valid_length(json));
+    TRY(encoding_expect_utf8(&json.bytes, &json.length, name, err));
+    TRY(utf8_check(json, name, err));
     out->now = v.time ? (time_t)v.time : time(NULL);
     TRY(json_parse(json.bytes, json.length, name, &out->json, err));
     if (json_object_is_type(out->json, json_type_object))

@@ -1,5 +1,6 @@
 #include "hub/settings.h"
 
+#include "base/encoding.h"
 #include "base/file.h"
 
 #include <ctype.h>
@@ -56,6 +57,7 @@ static gander_status locate(Path out, const char *chosen, const char *name, gand
 static gander_status set_token(Path token, const char *text, size_t length, const char *source,
                                gander_error *err)
 {
+    TRY(encoding_expect_utf8(&text, &length, source, err));
     for (; length > 0 && isspace((unsigned char)text[0]); length--)
         text++;
     while (length > 0 && isspace((unsigned char)text[length - 1]))

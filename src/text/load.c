@@ -1,4 +1,5 @@
 /* Finding a model's tokenizer, and handing it to the reader for its form. */
+#include "base/encoding.h"
 #include "gander/hub.h"
 #include "text/builder.h"
 
@@ -42,11 +43,18 @@ static gander_status stop_building(Builder *builder, gander_status status, const
     return status;
 }
 
-/* It begins with a piece, which begins with its text: twice field 1, each with a length. */
+/* It begins with a piece, which begins with its text: twice field 1, each with a length. A text
+ * that begins with a blank line can look the same, but has no field of a score or type next. */
 static bool is_sentencepiece(Text file)
 {
+    enum { PIECE_OR_TEXT = 0x0a, SCORE = 0x15, TYPE = 0x18 };
     const uint8_t *bytes = (const uint8_t *)file.bytes;
-    return file.length >= 4 && bytes[0] == 0x0a && bytes[2] == 0x0a && bytes[3] + 2 <= bytes[1];
+    if (file.length < 4 || bytes[0] != PIECE_OR_TEXT || bytes[2] != PIECE_OR_TEXT ||
+        bytes[3] + 2 > bytes[1])
+        return false;
+    size_t next = 4 + (size_t)bytes[3];
+    bool piece_ends = bytes[3] + 2 == bytes[1] || next >= file.length;
+    return piece_ends || bytes[next] == SCORE || bytes[next] == TYPE;
 }
 
 static char first_visible(Text text)
@@ -60,24 +68,22 @@ static char first_visible(Text text)
 /* The form is told from the content, since users rename files. */
 static gander_status read_file(Builder *builder, const Mapping *file, const char *path)
 {
-    const Text byte_order_mark = text_of("\xef\xbb\xbf");
     Text text = {(const char *)file->data, file->size};
     gander_error *err = builder->err;
     TRY(check_download(file, path, err));
     if (is_sentencepiece(text))
         return error_at(err, read_sentencepiece_file(builder, text), path);
-    if (text_starts_with(text, text_of("\xff\xfe")) || text_starts_with(text, text_of("\xfe\xff")))
-        return FAIL(err, GANDER_ERROR_FORMAT, "%s is in UTF-16; save it as UTF-8", path);
-    if (text_starts_with(text, byte_order_mark))
-        text = text_from(text, byte_order_mark.length);
+    TRY(encoding_expect_utf8(&text.bytes, &text.length, path, err));
     char first = first_visible(text);
-    if (first >= '0' && first <= '9')
-        return error_at(err, read_world_file(builder, text), path);
-    if (first != '{')
+    bool is_world = first >= '0' && first <= '9';
+    if (!is_world && first != '{')
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%s is not a model or a tokenizer; name a model, a tokenizer.json, a "
                     "SentencePiece tokenizer.model or an RWKV World vocabulary",
                     path);
+    TRY(utf8_check(text, path, err));
+    if (is_world)
+        return error_at(err, read_world_file(builder, text), path);
     json_object *root;
     TRY(json_parse(file->data, file->size, path, &root, err));
     gander_status status = read_tokenizer_json(builder, root);

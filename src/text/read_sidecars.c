@@ -15,6 +15,8 @@ static gander_status open_sidecar(const char *folder, const char *name, json_obj
             status = check_download(&file, path, err);
         if (status == GANDER_OK)
             status = json_parse(file.data, file.size, path, out, err);
+        if (status == GANDER_OK)
+            status = utf8_check((Text){(const char *)file.data, file.size}, path, err);
     }
     file_unmap(&file);
     free(path);

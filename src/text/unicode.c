@@ -1,5 +1,7 @@
 #include "text/unicode.h"
 
+#include "base/encoding.h"
+
 #include <utf8proc.h>
 
 Character utf8_first(Text text)
@@ -39,12 +41,22 @@ size_t utf8_valid_length(Text text)
 {
     size_t at = 0;
     while (at < text.length) {
-        Character next = utf8_first(text_from(text, at));
+        bool is_ascii = (uint8_t)text.bytes[at] < 0x80;
+        Character next = is_ascii ? (Character){.length = 1} : utf8_first(text_from(text, at));
         if (next.code < 0)
             break;
         at += next.length;
     }
     return at;
+}
+
+gander_status utf8_check(Text file, const char *name, gander_error *err)
+{
+    size_t at = utf8_valid_length(file);
+    if (at == file.length)
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_FORMAT, "%s, line %zu: byte 0x%02x is not UTF-8; save it as that",
+                name, line_number_at(file.bytes, at), (uint8_t)file.bytes[at]);
 }
 
 void utf8_append(TextBuffer *buffer, int32_t code)

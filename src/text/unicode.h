@@ -20,6 +20,9 @@ Character utf8_last(Text text);
 
 /* The length of the longest prefix that is UTF-8. */
 size_t utf8_valid_length(Text text);
+
+/* Fails, naming the line, unless all of a file is UTF-8. */
+gander_status utf8_check(Text file, const char *name, gander_error *err);
 void utf8_append(TextBuffer *buffer, int32_t code);
 
 /* What \s and \w match. */
