@@ -50,6 +50,7 @@ test: $(VENV)/installed
 
 # What takes too long for every change.
 test-full: test
+	@scripts/need-packages clang
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS) -m slow
 
 test-sanitized: $(VENV)/installed

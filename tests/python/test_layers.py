@@ -1,0 +1,116 @@
+"""Folders depend only downward, in the order of the table in docs/architecture.md."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+TABLE = re.findall(r"^\| `(src/\w+)` \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
+CLIENTS = {
+    "server": [],
+    "cli": ["server"],
+    "python": [],
+    "examples": [],
+}  # And what else each sees.
+MODULES = ["src/backend/vulkan", "src/backend/cuda"]  # Loaded at run time, so nothing sees them.
+SUFFIXES = {".c", ".h", ".inc", ".cu", ".cuh", ".cpp", ".hpp", ".comp", ".glsl", ".py", ".pyi"}
+
+
+def folder_of(path):
+    parts = Path(path).parts
+    return "/".join(parts[: 2 if parts[0] == "src" else 1])
+
+
+def may_use(user, used):
+    if any(Path(used).is_relative_to(m) and not Path(user).is_relative_to(m) for m in MODULES):
+        return False
+    user, used = folder_of(user), folder_of(used)
+    if used in ("include", user):
+        return True
+    if user in TABLE:
+        return used in TABLE[: TABLE.index(user)]
+    return used in CLIENTS.get(user, [])
+
+
+def mentions(root):
+    """Pairs of a file and another that it includes, or that Python source gives the path of."""
+    for top in ("include", "src", *CLIENTS):
+        for path in (root / top).rglob("*"):
+            if path.suffix not in SUFFIXES:
+                continue
+            is_python = path.suffix.startswith(".py")
+            pattern = r"\bsrc/[\w/.]*" if is_python else r'^\s*#\s*include\s*["<](.+?)[">]'
+            for name in re.findall(pattern, path.read_text(), re.M):
+                places = [path.parent, root / "include", root / "src", root / "server", root]
+                found = next((p / name for p in places if (p / name).exists()), None)
+                if found:
+                    yield os.path.relpath(path, root), os.path.relpath(found, root)
+
+
+def calls(objects):
+    """Pairs of a source and another whose symbol it uses, given the object of each source."""
+    sources = {str(path): source for source, path in objects.items()}
+    listing = subprocess.check_output(["nm", "-APg", *sources], text=True)
+    symbols = [(sources[p], n, k) for p, n, k in re.findall(r"^(.+): (\S+) (\w)", listing, re.M)]
+    homes = {name: source for source, name, kind in symbols if kind != "U"}
+    return [(source, homes[name]) for source, name, _ in symbols if name in homes]
+
+
+def upward(pairs):
+    pairs = set(pairs)
+    assert pairs, "nothing was examined"
+    return sorted(f"{user} uses {used}" for user, used in pairs if not may_use(user, used))
+
+
+def test_the_table_has_every_folder():
+    assert sorted(TABLE) == sorted(f"src/{p.name}" for p in (ROOT / "src").glob("*/"))
+
+
+def test_no_file_includes_upward():
+    assert upward(mentions(ROOT)) == []
+
+
+def test_no_file_calls_upward(gander):
+    """Any file may include the public headers, so only the objects tell what it uses of them."""
+    objects = {}
+    for source in (path.relative_to(ROOT) for path in ROOT.glob("src/**/*.c")):
+        for target in ("compute", "engine"):
+            path = gander.path.parent / "CMakeFiles" / f"{target}.dir" / f"{source}.o"
+            if path.exists():
+                objects[str(source)] = path
+    assert {folder_of(source) for source in objects} == set(TABLE)
+    assert upward(calls(objects)) == []
+
+
+@pytest.mark.parametrize(
+    ("user", "line", "used"),
+    [
+        ("src/base/a.c", '#include "runtime/b.h"', "src/runtime/b.h"),
+        ("src/plan/a.h", "#  include <models/blocks/b.h>", "src/models/blocks/b.h"),
+        ("src/chat/a.c", '#include "../../cli/b.h"', "cli/b.h"),
+        ("src/runtime/a.c", '#include "backend/vulkan/b.h"', "src/backend/vulkan/b.h"),
+        ("src/backend/cuda/a.cu", '#include "../vulkan/b.h"', "src/backend/vulkan/b.h"),
+        ("include/gander/a.h", '#include "base/b.h"', "src/base/b.h"),
+        ("cli/a.c", '#include "../src/base/b.h"', "src/base/b.h"),
+        ("server/a.c", '#include "../cli/b.h"', "cli/b.h"),
+        ("python/gander/a.py", 'open(root / "src/base/b.h")', "src/base/b.h"),
+    ],
+)
+def test_a_breach_is_found(tmp_path, user, line, used):
+    for name in (user, used):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(line if name == user else "")
+    assert upward(mentions(tmp_path)) == [f"{user} uses {used}"]
+
+
+def test_an_upward_call_is_found(tmp_path):
+    sources = {"src/base/a.c": "extern int b; int *a = &b;", "src/chat/b.c": "int b = 1;"}
+    objects = {name: tmp_path / f"{Path(name).stem}.o" for name in sources}
+    for name, text in sources.items():
+        subprocess.run(
+            ["cc", "-xc", "-c", "-", "-o", objects[name]], input=text.encode(), check=True
+        )
+    assert upward(calls(objects)) == ["src/base/a.c uses src/chat/b.c"]
