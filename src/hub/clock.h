@@ -4,9 +4,6 @@
 
 #include "base/error.h"
 
-/* Seconds from some fixed moment. A double holds any timeout that the environment can set. */
-double clock_now(void);
-
 /* Sleeps, reporting `task` often enough that a cancellation is felt at once. */
 gander_status clock_wait(double seconds, const gander_progress *progress, const char *task,
                          gander_error *err);

@@ -2,8 +2,8 @@
 
 #if GANDER_HUB
 
+#include "base/machine.h"
 #include "base/memory.h"
-#include "hub/clock.h"
 
 #include <curl/curl.h>
 #include <stdio.h>
@@ -83,7 +83,7 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *user)
 {
     Transfer *transfer = user;
     Reply *reply = transfer->reply;
-    transfer->last_heard = clock_now();
+    transfer->last_heard = seconds_now();
     char line[2 * sizeof(Path)];
     snprintf(line, sizeof line, "%.*s", (int)size, bytes);
     line[strcspn(line, "\r\n")] = '\0';
@@ -115,7 +115,7 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *user)
     if (transfer->status != GANDER_OK)
         return 0;
     body->received += size;
-    transfer->last_heard = clock_now();
+    transfer->last_heard = seconds_now();
     return one * size;
 }
 
@@ -130,7 +130,7 @@ static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_
         transfer->status =
             progress_report(transfer->http->progress, request->task,
                             total ? request->body->received : 0, total, transfer->err);
-    transfer->stalled = clock_now() - transfer->last_heard > request->timeout;
+    transfer->stalled = seconds_now() - transfer->last_heard > request->timeout;
     return transfer->status != GANDER_OK || transfer->stalled;
 }
 
@@ -166,7 +166,7 @@ static gander_status exchange(Http *http, const Request *request, const char *ur
     *reply = (Reply){0};
     TRY(find_origin(url, "a redirect or link from the hub", reply->origin, err));
     reply->from_hub = strcasecmp(reply->origin, http->hub) == 0;
-    Transfer transfer = {http, request, reply, .last_heard = clock_now(), .err = err};
+    Transfer transfer = {http, request, reply, .last_heard = seconds_now(), .err = err};
     CURLcode code =
         set_options(&transfer, url) ? curl_easy_perform(http->curl) : CURLE_OUT_OF_MEMORY;
     TRY(transfer.status);
