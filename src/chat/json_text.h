@@ -32,9 +32,4 @@ void json_write_end(TextBuffer *out, char bracket);
 /* Of a string; its bytes are NULL for anything else. */
 Text json_string_text(json_object *value);
 
-static inline void append_string(TextBuffer *out, const char *string)
-{
-    text_buffer_append(out, text_of(string));
-}
-
 #endif

@@ -26,30 +26,25 @@ const ByteVocabulary chatml_vocabulary = {
                      "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
 };
 
-static void put(TextBuffer *out, const char *text)
-{
-    text_buffer_append(out, text_of(text));
-}
-
 static void put_id(TextBuffer *out, const char *before, size_t id)
 {
     char digits[24];
     snprintf(digits, sizeof digits, "%zu", id);
-    put(out, before);
-    put(out, digits);
+    append_string(out, before);
+    append_string(out, digits);
 }
 
 /* As a JSON string. No text here has a control character but the newline. */
 static void put_quoted(TextBuffer *out, const char *before, Text text)
 {
-    put(out, before);
-    put(out, "\"");
+    append_string(out, before);
+    append_string(out, "\"");
     for (const char *c = text.bytes; c < text.bytes + text.length; c++) {
         if (*c == '"' || *c == '\\' || *c == '\n')
-            put(out, "\\");
+            append_string(out, "\\");
         text_buffer_append_byte(out, *c == '\n' ? 'n' : (uint8_t)*c);
     }
-    put(out, "\"");
+    append_string(out, "\"");
 }
 
 static void spell_token(const ByteVocabulary *v, size_t id, TextBuffer *out)
@@ -57,41 +52,42 @@ static void spell_token(const ByteVocabulary *v, size_t id, TextBuffer *out)
     if (id >= v->first_byte && id < v->first_byte + N_BYTES) {
         spelling_write_byte_level((Text){&(char){(char)(id - v->first_byte)}, 1}, out);
     } else if (id >= v->first_special && id < v->first_special + v->n_specials) {
-        put(out, v->specials[id - v->first_special]);
+        append_string(out, v->specials[id - v->first_special]);
     } else {
         put_id(out, "<", id);
-        put(out, ">");
+        append_string(out, ">");
     }
 }
 
 static void put_added_tokens(const ByteVocabulary *v, TextBuffer *out)
 {
-    put(out, "\"added_tokens\": [");
+    append_string(out, "\"added_tokens\": [");
     for (size_t i = 0; i < v->n_specials; i++) {
         put_id(out, i ? ",\n  {\"id\": " : "\n  {\"id\": ", v->first_special + i);
         put_quoted(out, ", \"content\": ", text_of(v->specials[i]));
-        put(out, ", \"special\": true, \"normalized\": false, \"single_word\": false, "
-                 "\"lstrip\": false, \"rstrip\": false}");
+        append_string(out, ", \"special\": true, \"normalized\": false, \"single_word\": false, "
+                           "\"lstrip\": false, \"rstrip\": false}");
     }
-    put(out, "],\n");
+    append_string(out, "],\n");
 }
 
 static void put_byte_level(const ByteVocabulary *v, const char *section, TextBuffer *out)
 {
     put_quoted(out, "", text_of(section));
-    put(out, ": {\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": false, ");
-    put(out, v->is_world ? "\"use_regex\": false},\n" : "\"use_regex\": true},\n");
+    append_string(
+        out, ": {\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": false, ");
+    append_string(out, v->is_world ? "\"use_regex\": false},\n" : "\"use_regex\": true},\n");
 }
 
 /* World takes the longest match, which tokenizer.json knows as WordPiece. */
 static void put_model_type(const ByteVocabulary *v, TextBuffer *out)
 {
     if (!v->is_world) {
-        put(out, "\"type\": \"BPE\", \"merges\": []");
+        append_string(out, "\"type\": \"BPE\", \"merges\": []");
         return;
     }
-    put(out, "\"type\": \"WordPiece\", \"continuing_subword_prefix\": \"\", "
-             "\"max_input_chars_per_word\": 1000000");
+    append_string(out, "\"type\": \"WordPiece\", \"continuing_subword_prefix\": \"\", "
+                       "\"max_input_chars_per_word\": 1000000");
     put_quoted(out, ", \"unk_token\": ", text_of(v->specials[0]));
 }
 
@@ -102,11 +98,11 @@ gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t rows, Te
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "vocab_size is %zu, but a byte vocabulary needs from %zu to %d; change it",
                     rows, N_BYTES + v->n_specials, MAX_TOKENS);
-    put(out, "{\"version\": \"1.0\",\n");
+    append_string(out, "{\"version\": \"1.0\",\n");
     put_added_tokens(v, out);
     put_byte_level(v, "pre_tokenizer", out);
     put_byte_level(v, "decoder", out);
-    put(out, "\"model\": {");
+    append_string(out, "\"model\": {");
     put_model_type(v, out);
     TextBuffer token = {0};
     for (size_t id = 0; id < rows; id++) {
@@ -115,7 +111,7 @@ gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t rows, Te
         put_quoted(out, id ? ",\n  " : ", \"vocab\": {\n  ", text_buffer_view(&token));
         put_id(out, ": ", id);
     }
-    put(out, "}}}\n");
+    append_string(out, "}}}\n");
     out->failed |= token.failed;
     free(token.bytes);
     return text_buffer_status(out, err);
@@ -123,10 +119,10 @@ gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t rows, Te
 
 gander_status byte_vocabulary_config(const ByteVocabulary *v, TextBuffer *out, gander_error *err)
 {
-    put(out, "{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"");
+    append_string(out, "{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"");
     put_quoted(out, ",\n  \"bos_token\": ", text_of(v->specials[0]));
     put_quoted(out, ",\n  \"eos_token\": ", text_of(v->specials[0]));
     put_quoted(out, ",\n  \"chat_template\": ", text_of(v->chat_template));
-    put(out, "\n}\n");
+    append_string(out, "\n}\n");
     return text_buffer_status(out, err);
 }

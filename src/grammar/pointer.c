@@ -49,7 +49,7 @@ static bool find_below(json_object *value, const char *step, const json_object *
 {
     size_t length = path->length;
     text_buffer_append_byte(path, '/');
-    text_buffer_append(path, text_of(step));
+    append_string(path, step);
     if (pointer_find(value, wanted, path))
         return true;
     path->length = length;

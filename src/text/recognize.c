@@ -32,7 +32,7 @@ static void make_jumble(size_t number, TextBuffer *out)
     uint64_t state = number;
     for (size_t i = 0; i <= number / 2 % LONGEST_JUMBLE; i++) {
         state = state * 6364136223846793005 + 1442695040888963407; /* Knuth's MMIX generator */
-        text_buffer_append(out, text_of(fragments[(state >> 33) % COUNT_OF(fragments)]));
+        append_string(out, fragments[(state >> 33) % COUNT_OF(fragments)]);
     }
 }
 

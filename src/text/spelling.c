@@ -127,7 +127,7 @@ void spelling_write_python(Text bytes, TextBuffer *out)
         char spelled[8];
         snprintf(spelled, sizeof spelled,
                  byte < ' ' || byte > '~' || byte == '\\' ? "\\x%02x" : "%c", byte);
-        text_buffer_append(out, text_of(spelled));
+        append_string(out, spelled);
     }
 }
 
@@ -135,5 +135,5 @@ void spelling_write_padding(int32_t id, TextBuffer *out)
 {
     char spelled[24];
     snprintf(spelled, sizeof spelled, "[PAD%d]", id);
-    text_buffer_append(out, text_of(spelled));
+    append_string(out, spelled);
 }

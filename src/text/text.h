@@ -62,6 +62,11 @@ typedef struct TextBuffer {
 void text_buffer_append(TextBuffer *buffer, Text text);
 void text_buffer_append_byte(TextBuffer *buffer, uint8_t byte);
 
+static inline void append_string(TextBuffer *out, const char *string)
+{
+    text_buffer_append(out, text_of(string));
+}
+
 static inline Text text_buffer_view(const TextBuffer *buffer)
 {
     return (Text){buffer->bytes ? buffer->bytes : "", buffer->length};
