@@ -1,15 +1,8 @@
 #include "export/random.h"
 
-#include <math.h>
+#include "base/random.h"
 
-/* SplitMix64's output function (Steele et al., 2014), on the state at `index`. */
-static uint64_t draw(uint64_t stream, uint64_t index)
-{
-    uint64_t z = stream + (index + 1) * 0x9e3779b97f4a7c15;
-    z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-    z = (z ^ z >> 27) * 0x94d049bb133111eb;
-    return z ^ z >> 31;
-}
+#include <math.h>
 
 /* The sum of four uniform numbers: nearly normal, with mean 0 and variance 1. */
 static float bell(uint64_t bits)
@@ -23,10 +16,10 @@ static uint64_t stream_of(const Network *network, uint64_t seed, const Binding *
 {
     char name[NAME_SIZE];
     form_name(network->layout, &b->form, entry, name);
-    uint64_t stream = draw(seed, entry);
+    uint64_t stream = nth_random(seed, entry);
     for (const char *c = name; *c; c++)
-        stream = draw(stream, (uint8_t)*c);
-    return draw(stream, b->place.first); /* The parts of a fusion share their name. */
+        stream = nth_random(stream, (uint8_t)*c);
+    return nth_random(stream, b->place.first); /* The parts of a fusion share their name. */
 }
 
 static float spread_of(const Binding *b)
@@ -45,7 +38,7 @@ void random_read(const Network *network, uint64_t seed, const Binding *b, size_t
     size_t first = first_row * b->weight.columns, count = n_rows * b->weight.columns;
     float mean = flags & WEIGHT_GAIN ? 1.0f : 0.0f, spread = spread_of(b);
     for (size_t i = 0; i < count; i++)
-        out[i] = mean + spread * bell(draw(stream, first + i));
+        out[i] = mean + spread * bell(nth_random(stream, first + i));
     for (size_t i = 0; flags & WEIGHT_LOGARITHM && i < count; i++)
         out[i] = typical_decay * expf(out[i]);
 }

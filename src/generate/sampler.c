@@ -6,6 +6,7 @@
 #include "generate/sampler.h"
 
 #include "base/memory.h"
+#include "base/random.h"
 
 #include <float.h>
 #include <math.h>
@@ -265,18 +266,10 @@ static Rank cut_top_p(gander_sampler *s, Rank cut)
     return cut_at_total(&s->kept, p * total);
 }
 
-/* SplitMix64's output function: each bit of the result depends on every bit of x. */
-static uint64_t scramble(uint64_t x)
-{
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return x ^ x >> 31;
-}
-
 /* From 0 up to 1. The seed is scrambled first, so that neighbouring seeds share no draws. */
 static double nth_uniform(uint64_t seed, uint64_t n)
 {
-    return (double)(scramble(scramble(seed) + (n + 1) * 0x9e3779b97f4a7c15u) >> 11) * 0x1p-53;
+    return (double)(nth_random(scramble(seed), n) >> 11) * 0x1p-53;
 }
 
 static int32_t draw(gander_sampler *s, uint64_t attempt)
