@@ -1,41 +1,23 @@
 /* Sampling in a few linear passes, with no sort.
  *
- * Tokens rank by score, and then by lowest id. Top-k, top-p and min-p each keep the head of that
- * ranking, so each is just a lowest rank, which a radix search finds. The highest score of each
- * block of tokens is noted, so that blocks wholly below a cut are never read again. */
+ * Top-k, top-p and min-p each keep the head of one ranking, so each is just a lowest rank. The
+ * highest score of each block of tokens is noted, so that blocks wholly below a cut are never read
+ * again. */
 #include "generate/sampler.h"
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "generate/rank.h"
+#include "generate/weigh.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
 
-enum {
-    LANES = 16,  /* Independent accumulators: the compiler may vectorise them, but not reorder. */
-    BLOCK = 128, /* Tokens that are skipped or summed together. */
-    RADIX_BITS = 10,
-};
-
-/* Tokens less likely than exp(this) times the likeliest are never drawn. A million of them hold
- * under 1e-11 of the probability, far less than the rounding of one logit moves. */
-static const float NEGLIGIBLE = -40;
-
-/* A score in the high half and the inverted id in the low, so that a better token is greater. */
-typedef uint64_t Rank;
-
 typedef struct Seen {
     int32_t token;
     float count;
 } Seen;
-
-/* Some of the tokens. */
-typedef struct Candidates {
-    int32_t *ids;
-    float *scores, *weights;
-    size_t count;
-} Candidates;
 
 struct gander_sampler {
     gander_sampling settings;
@@ -49,112 +31,6 @@ struct gander_sampler {
     Candidates kept;
     Arena memory;
 };
-
-static size_t block_length(size_t n, size_t start)
-{
-    return min_size(BLOCK, n - start);
-}
-
-static float higher(float a, float b)
-{
-    return a > b ? a : b;
-}
-
-static float highest(const float *values, size_t n)
-{
-    float lanes[LANES], result = -INFINITY;
-    for (size_t lane = 0; lane < LANES; lane++)
-        lanes[lane] = -INFINITY;
-    for (size_t i = 0; i + LANES <= n; i += LANES)
-#pragma GCC unroll 1 /* Unrolled, GCC would not vectorise it. */
-        for (size_t lane = 0; lane < LANES; lane++)
-            lanes[lane] = higher(lanes[lane], values[i + lane]);
-    for (size_t i = n - n % LANES; i < n; i++)
-        result = higher(result, values[i]);
-    for (size_t lane = 0; lane < LANES; lane++)
-        result = higher(result, lanes[lane]);
-    return result;
-}
-
-/* For one block at most: longer sums need double. */
-static float block_sum(const float *values, size_t n)
-{
-    float lanes[LANES] = {0}, sum = 0;
-    for (size_t i = 0; i + LANES <= n; i += LANES)
-        for (size_t lane = 0; lane < LANES; lane++)
-            lanes[lane] += values[i + lane];
-    for (size_t i = n - n % LANES; i < n; i++)
-        sum += values[i];
-    for (size_t lane = 0; lane < LANES; lane++)
-        sum += lanes[lane];
-    return sum;
-}
-
-static bool has_nan_or_infinity(const float *values, size_t n)
-{
-    int found = 0;
-    for (size_t i = 0; i < n; i++)
-        found |= !(values[i] < INFINITY);
-    return found;
-}
-
-/* exp(x) for x <= 0 with a relative error under 3e-6, or 0 where negligible. Unlike expf() it
- * vectorises, and gives the same bits with every C library. */
-static float exp_or_zero(float x)
-{
-    const float rounder = 0x1.8p23f + 127; /* Leaves an exponent field in a sum's low bits. */
-    float power = x * 1.44269504f, shifted = power + rounder, f = power - (shifted - rounder);
-    uint32_t bits;
-    memcpy(&bits, &shifted, sizeof bits);
-    bits <<= 23;
-    float whole_power;
-    memcpy(&whole_power, &bits, sizeof whole_power);
-    /* Taylor's series of 2^f, for f from -1/2 to 1/2. */
-    float high = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
-    float series = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * high)));
-    return x >= NEGLIGIBLE ? whole_power * series : 0;
-}
-
-/* Sets weights in proportion to probability, with 1 for the `best` score. Returns their sum. */
-static double weigh(float *weights, const float *scores, size_t n, float best, float temperature)
-{
-    float scale = fminf(1 / temperature, FLT_MAX);
-    double total = 0;
-    for (size_t start = 0; start < n; start += BLOCK) {
-        size_t length = block_length(n, start);
-        for (size_t i = start; i < start + length; i++)
-            weights[i] = exp_or_zero((scores[i] - best) * scale);
-        total += block_sum(weights + start, length);
-    }
-    return total;
-}
-
-/* Where the running sum of `weights` passes `target`, or the last weight that is not 0 if rounding
- * keeps it short. */
-static size_t find_share(const float *weights, size_t n, double target)
-{
-    size_t start = 0;
-    for (; start + BLOCK < n; start += BLOCK) {
-        float sum = block_sum(weights + start, BLOCK);
-        if (target < sum)
-            break;
-        target -= sum;
-    }
-    size_t i = start;
-    for (size_t last = start + block_length(n, start) - 1; i < last && target >= weights[i]; i++)
-        target -= weights[i];
-    while (i > 0 && weights[i] == 0)
-        i--;
-    return i;
-}
-
-static Rank rank_of(float score, int32_t id)
-{
-    uint32_t bits;
-    memcpy(&bits, &score, sizeof bits);
-    bits ^= -(bits >> 31) | 0x80000000u; /* Now they order as the floats do. */
-    return (Rank)bits << 32 | ~(uint32_t)id;
-}
 
 static Rank stricter(Rank a, Rank b)
 {
@@ -189,46 +65,6 @@ static void keep_from(gander_sampler *s, Rank cut)
 static double weigh_kept(gander_sampler *s)
 {
     return weigh(s->kept.weights, s->kept.scores, s->kept.count, s->best, s->settings.temperature);
-}
-
-static size_t digit_of(const Candidates *c, size_t i, int shift)
-{
-    return rank_of(c->scores[i], c->ids[i]) >> shift & ((1 << RADIX_BITS) - 1);
-}
-
-/* The rank at which the weights, added from the best down, reach `target`; or if they never do, of
- * the last that has any. Each round settles some bits of it. The candidates are used up. */
-static Rank cut_at_total(Candidates *c, double target)
-{
-    for (int shift = 64; c->count > 1;) {
-        shift = shift > RADIX_BITS ? shift - RADIX_BITS : 0;
-        double totals[1 << RADIX_BITS] = {0}, above = 0, passed = 0;
-        for (size_t i = 0; i < c->count; i++)
-            totals[digit_of(c, i, shift)] += c->weights[i];
-        size_t found = 0, count = 0;
-        for (size_t digit = COUNT_OF(totals); digit-- > 0 && passed < target;)
-            if (totals[digit] > 0) {
-                found = digit;
-                above = passed;
-                passed += totals[digit];
-            }
-        target -= above;
-        for (size_t i = 0; i < c->count; i++)
-            if (digit_of(c, i, shift) == found) {
-                c->ids[count] = c->ids[i];
-                c->scores[count] = c->scores[i];
-                c->weights[count++] = c->weights[i];
-            }
-        c->count = count;
-    }
-    return rank_of(c->scores[0], c->ids[0]);
-}
-
-static Rank cut_at_count(Candidates *c, size_t count)
-{
-    for (size_t i = 0; i < c->count; i++)
-        c->weights[i] = 1;
-    return cut_at_total(c, (double)count);
 }
 
 static Rank cut_top_k(gander_sampler *s, Rank cut)
@@ -379,53 +215,6 @@ float gander_logprob(const float *logits, size_t n_logits, int32_t token)
     return (float)((double)logits[token] - best - log(total));
 }
 
-static gander_status check_biases(const gander_sampling *settings, size_t n_logits,
-                                  gander_error *err)
-{
-    if (settings->n_biases > 0 && !settings->biases)
-        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_biases is %zu, but biases is NULL",
-                    settings->n_biases);
-    for (size_t i = 0; i < settings->n_biases; i++) {
-        gander_logit_bias bias = settings->biases[i];
-        if (bias.token < 0 || (size_t)bias.token >= n_logits)
-            return FAIL(err, GANDER_ERROR_ARGUMENT,
-                        "a logit bias names token %d, but the model has tokens 0 to %zu",
-                        bias.token, n_logits - 1);
-        if (has_nan_or_infinity(&bias.bias, 1))
-            return FAIL(err, GANDER_ERROR_ARGUMENT,
-                        "the logit bias of token %d is %g; give a finite number, or -inf to ban it",
-                        bias.token, bias.bias);
-    }
-    return GANDER_OK;
-}
-
-static gander_status check_settings(const gander_sampling *settings, size_t n_logits,
-                                    gander_error *err)
-{
-    if (n_logits == 0 || n_logits > INT32_MAX)
-        return FAIL(err, GANDER_ERROR_ARGUMENT, "a sampler needs from 1 to %d logits, not %zu",
-                    INT32_MAX, n_logits);
-    const struct {
-        const char *name;
-        double value, least, most;
-        const char *wanted;
-    } ranges[] = {
-        {"temperature", settings->temperature, 0, FLT_MAX, "a finite number, 0 or more"},
-        {"top-k", settings->top_k, 0, INT32_MAX, "0 or more"},
-        {"top-p", settings->top_p, 0, 1, "a number from 0 to 1"},
-        {"min-p", settings->min_p, 0, 1, "a number from 0 to 1"},
-        {"the presence penalty", settings->presence_penalty, -FLT_MAX, FLT_MAX, "a finite number"},
-        {"the frequency penalty", settings->frequency_penalty, -FLT_MAX, FLT_MAX,
-         "a finite number"},
-        {"the penalty decay", settings->penalty_decay, 0, 1, "a number from 0 to 1"},
-    };
-    for (size_t i = 0; i < COUNT_OF(ranges); i++)
-        if (!(ranges[i].value >= ranges[i].least && ranges[i].value <= ranges[i].most))
-            return FAIL(err, GANDER_ERROR_ARGUMENT, "%s is %g; give %s", ranges[i].name,
-                        ranges[i].value, ranges[i].wanted);
-    return check_biases(settings, n_logits, err);
-}
-
 static bool allocate(gander_sampler *s)
 {
     size_t n = s->n_logits, n_biases = s->settings.n_biases;
@@ -448,7 +237,7 @@ gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_lo
     *out = NULL;
     gander_sampling settings;
     TRY(options_read(&settings, sizeof settings, sampling, err));
-    TRY(check_settings(&settings, n_logits, err));
+    TRY(sampling_check(&settings, n_logits, err));
     /* From here on, each setting has one way to be off. */
     if ((size_t)settings.top_k >= n_logits)
         settings.top_k = 0;

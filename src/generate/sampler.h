@@ -12,4 +12,6 @@ gander_status sampler_propose(gander_sampler *sampler, const float *logits, cons
 /* Counts the reply's next token, which need not be one that was proposed. */
 void sampler_accept(gander_sampler *sampler, int32_t token);
 
+gander_status sampling_check(const gander_sampling *settings, size_t n_logits, gander_error *err);
+
 #endif
