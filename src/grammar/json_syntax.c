@@ -61,7 +61,7 @@ NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, No
     return grammar_repeat(b, one, length, next);
 }
 
-NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
+static NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
 {
     return grammar_text(b, "\"", grammar_spelled(b, text, SPELL_JSON, grammar_text(b, "\"", next)));
 }

@@ -16,7 +16,6 @@ NodeId grammar_comma(GrammarBuilder *b, NodeId next);
 
 /* Any text of `length` characters, without quotes. */
 NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, NodeId next);
-NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next);
 
 /* A key and its colon. */
 NodeId grammar_key(GrammarBuilder *b, Text name, NodeId next);
