@@ -1,5 +1,6 @@
 /* Hashes of all that decides a result, by which a later run knows it for its own. */
 #include "batch.h"
+#include "edits.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -29,6 +30,11 @@ int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, 
     for (const char *c = a->type; c && *c; c++)
         *hash = HASH_NUMBERS(*hash, tolower((unsigned char)*c));
     *hash = XXH3_64bits_withSeed(schema->text, schema->length, *hash);
+    for (size_t i = 0; i < start->n_edits; i++) {
+        const Vector *vector = &start->edits[i].vector;
+        *hash = XXH3_64bits_withSeed(vector->values, vector->count * sizeof *vector->values,
+                                     hash_text(*hash, start->edits[i].text));
+    }
     gander_free(bytes);
     return 0;
 }

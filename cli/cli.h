@@ -32,7 +32,7 @@ typedef struct Arguments {
     const char *chat_template, *system, *think;
     bool show_ids;
     bool no_draft;
-    TextList hooks, stops, biases;
+    TextList hooks, edits, stops, biases;
     bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
     const char *host, *api_key, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
     double port, parallel, queue, timeout;
@@ -85,6 +85,11 @@ typedef struct Range {
 /* Sets the command's numeric option of that name, or else returns what it takes, in `range`. */
 const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
                        Range *range);
+
+/* indices.c: reads the value of `option`. Without `text` the list is empty, which means all. */
+int parse_indices(const Arguments *arguments, const char *option, const char *text,
+                  gander_indices *out);
+void indices_free(gander_indices *indices);
 
 /* terminal.c */
 void catch_signals(void);
@@ -153,6 +158,8 @@ typedef struct Sequence {
     gander_model *model;
     gander_runner *runner;
     gander_state *state;
+    struct Edit *edits;
+    size_t n_edits;
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);

@@ -61,15 +61,24 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            s->penalty_decay);
 }
 
+static void print_point(const gander_point *point)
+{
+    const gander_tensor *token = &point->token;
+    int width = printf("%-48s [", token->name);
+    width += point->heads_first ? printf("%zu, T", token->shape[0]) : printf("T");
+    for (size_t axis = point->heads_first; axis < token->rank; axis++)
+        width += token->shape[axis] ? printf(", %zu", token->shape[axis]) : printf(", keys");
+    printf("]%*s %c%c", width < 68 ? 68 - width : 0, "", point->writable ? 'W' : 'R',
+           point->on_request ? '*' : ' ');
+    for (size_t i = 0; i < point->n_aliases; i++)
+        printf(" %s", point->aliases[i]);
+    putchar('\n');
+}
+
 static void print_hooks(const gander_model *model)
 {
-    const gander_tensor *point;
-    for (size_t i = 0; (point = gander_hook_point(model, i)); i++) {
-        printf("%-44s [T", point->name);
-        for (size_t axis = 0; axis < point->rank; axis++)
-            printf(", %zu", point->shape[axis]);
-        puts("]");
-    }
+    for (size_t i = 0; gander_hook_point(model, i); i++)
+        print_point(gander_hook_point(model, i));
 }
 
 static int print_plan(const gander_model *model)

@@ -61,6 +61,7 @@ static const Option options[] = {
     {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each line of a JSON Lines file as a prompt"},
     {FOR_RUN, 'o', "output", "OUT", TEXT, AT(output), "write a batch's results here, or finish those that are"},
 
+    {FOR_RUN | FOR_TRACE, 0, "edit", "POINT:EDIT", LIST, AT(edits), "zero, scale=X or add=FILE at a hook point; repeatable"},
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
 
@@ -70,7 +71,7 @@ static const Option options[] = {
     {FOR_DUMMY, 0, "seed", "S", TEXT, AT(seed), "which random weights (0)"},
     {FOR_CONVERT | FOR_DUMMY, 'o', "output", "OUT", TEXT, AT(output), "where to write the model"},
 
-    {FOR_INFO, 0, "hooks", NULL, FLAG, AT(list_hooks), "list the hook points and their shapes"},
+    {FOR_INFO, 0, "hooks", NULL, FLAG, AT(list_hooks), "list the hook points: shapes, modes and aliases"},
     {FOR_INFO, 0, "plan", NULL, FLAG, AT(show_plan), "list the operations of a step"},
 
     {FOR_BENCH, 'p', "prompt-tokens", "N", WHOLE, AT(prompt_tokens), "tokens of prefill (512)", 0, MANY},

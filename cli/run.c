@@ -152,6 +152,7 @@ const Command run_command = {
     "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
     "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
     "  gander run model.gguf --batch prompts.jsonl -o results.jsonl\n"
+    "  gander run model.gguf -p \"I feel\" --edit blocks.9.hook_resid_post:times=4:add=joy.npy\n"
     "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
     TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
         TAKES_SAMPLING | FOR_RUN,

@@ -1,5 +1,5 @@
 /* A model with one sequence, as `run` and `trace` set it up. */
-#include "cli.h"
+#include "edits.h"
 
 #include <errno.h>
 #include <math.h>
@@ -94,13 +94,17 @@ int save_state(const Arguments *a, const gander_state *state)
 
 int sequence_load(const Arguments *arguments, const gander_model_options *options, Sequence *s)
 {
+    int status = edits_read(arguments, s);
+    if (status)
+        return status;
     gander_error err;
     if (gander_model_load(arguments->model, options, &s->model, &err) ||
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
     warn_of_unfit_tokenizer(s->model);
-    return load_state(arguments, s->state);
+    status = edits_attach(s);
+    return status ? status : load_state(arguments, s->state);
 }
 
 static int check_has_start(const Arguments *a, const Sequence *s)
@@ -140,5 +144,6 @@ void sequence_close(Sequence *s)
     gander_state_free(s->state);
     gander_runner_free(s->runner);
     gander_model_free(s->model);
+    edits_free(s);
     prompt_free(&s->prompt);
 }

@@ -1,43 +1,46 @@
-#include "cli.h"
+#include "edits.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* The file's tensors: one place for each hook point, and after them the logits, tokens and states.
- */
 typedef struct Trace {
+    gander_selection *selections;
+    size_t n_selections;
+    gander_recording *recording;
+    float *logits;
     gander_tensor *tensors;
-    size_t n_points, n_tokens;
-    size_t start; /* The tokens of a loaded state, which are not traced. */
-    bool out_of_memory;
 } Trace;
 
-static bool record(void *user, const gander_activation *seen)
+static int read_selections(const Arguments *a, Trace *t)
 {
-    Trace *trace = user;
-    gander_tensor *kept = &trace->tensors[seen->point];
-    size_t width = 1;
-    for (size_t i = 1; i < seen->tensor.rank; i++)
-        width *= seen->tensor.shape[i];
-    if (!kept->data) {
-        *kept = seen->tensor;
-        kept->shape[0] = trace->n_tokens;
-        kept->data = calloc(trace->n_tokens, width * sizeof(float));
+    if (!(t->selections = calloc(a->hooks.count + 1, sizeof *t->selections)))
+        return out_of_memory();
+    while (t->n_selections < a->hooks.count) {
+        const char *text = a->hooks.items[t->n_selections], *rest;
+        int status = selection_parse(a, text, &t->selections[t->n_selections++], &rest);
+        if (status)
+            return status;
+        if (*rest)
+            return usage_error(
+                "trace", "a --hook takes :layers=, :heads= and :positions=, not \"%s\"", rest);
     }
-    trace->out_of_memory = !kept->data;
-    if (kept->data)
-        memcpy((float *)kept->data + (seen->position - trace->start) * width, seen->tensor.data,
-               seen->tensor.shape[0] * width * sizeof(float));
-    return kept->data;
+    return 0;
 }
 
-/* Appends to `tensors`, which has room. */
-static int save(const char *path, const Sequence *s, gander_tensor *tensors, size_t count,
-                float *logits)
+static int save(const char *path, const Sequence *s, Trace *t)
 {
-    size_t n_tokens = s->prompt.n_tokens, vocabulary = gander_model_describe(s->model)->vocabulary;
+    size_t count = 0, n_tokens = s->prompt.n_tokens;
+    size_t vocabulary = gander_model_describe(s->model)->vocabulary;
+    while (gander_recording_tensor(t->recording, count))
+        count++;
+    gander_tensor *tensors = t->tensors =
+        calloc(count + 2 + gander_state_tensor_count(s->state), sizeof *tensors);
+    if (!tensors)
+        return out_of_memory();
+    for (size_t i = 0; i < count; i++)
+        tensors[i] = *gander_recording_tensor(t->recording, i);
     tensors[count++] = (gander_tensor){"tokens", GANDER_I32, 1, {n_tokens}, s->prompt.tokens};
-    tensors[count++] = (gander_tensor){"logits", GANDER_F32, 2, {n_tokens, vocabulary}, logits};
+    tensors[count++] = (gander_tensor){"logits", GANDER_F32, 2, {n_tokens, vocabulary}, t->logits};
     gander_error err;
     for (size_t i = 0; i < gander_state_tensor_count(s->state); i++) {
         if (gander_state_tensor(s->state, i, &tensors[count], &err))
@@ -48,40 +51,33 @@ static int save(const char *path, const Sequence *s, gander_tensor *tensors, siz
     return gander_tensors_save(path, tensors, count, &progress, &err) ? report(&err) : 0;
 }
 
-static int run_hooked(const Arguments *a, const Sequence *s, Trace *trace, float *logits)
+static int record(const Sequence *s, Trace *t)
 {
+    size_t n_tokens = s->prompt.n_tokens, vocabulary = gander_model_describe(s->model)->vocabulary;
+    size_t bytes = n_tokens * vocabulary * sizeof *t->logits;
+    if (bytes > gander_usable_memory())
+        return failure("the logits of %zu tokens would take %zu MiB, and %zu MiB are free; trace a "
+                       "shorter text",
+                       n_tokens, bytes >> 20, (size_t)gander_usable_memory() >> 20);
+    if (!(t->logits = malloc(bytes + 1)))
+        return out_of_memory();
+    gander_recording_options options = {sizeof options, t->selections, t->n_selections,
+                                        .position = gander_state_position(s->state), n_tokens};
     gander_error err;
-    for (size_t i = 0; i < a->hooks.count; i++)
-        if (gander_hook_add(s->runner, a->hooks.items[i], record, trace, &err))
-            return report(&err);
-    if (sequence_feed_prompt(s, logits, &err))
-        return trace->out_of_memory ? out_of_memory() : report(&err);
+    if (gander_recording_create(s->runner, &options, &t->recording, &err) ||
+        sequence_feed_prompt(s, t->logits, &err))
+        return report(&err);
     return 0;
 }
 
-static int trace_sequence(const Arguments *a, const Sequence *s)
+static void trace_free(Trace *t)
 {
-    Trace trace = {.n_tokens = s->prompt.n_tokens, .start = gander_state_position(s->state)};
-    while (gander_hook_point(s->model, trace.n_points))
-        trace.n_points++;
-    trace.tensors =
-        calloc(trace.n_points + 2 + gander_state_tensor_count(s->state), sizeof *trace.tensors);
-    if (!trace.tensors)
-        return out_of_memory();
-    float *logits =
-        calloc(trace.n_tokens, gander_model_describe(s->model)->vocabulary * sizeof *logits);
-    int status = logits ? run_hooked(a, s, &trace, logits) : out_of_memory();
-    size_t n_recorded = 0;
-    for (size_t i = 0; i < trace.n_points; i++)
-        if (trace.tensors[i].data)
-            trace.tensors[n_recorded++] = trace.tensors[i];
-    if (!status)
-        status = save(a->output, s, trace.tensors, n_recorded, logits);
-    while (n_recorded)
-        free(trace.tensors[--n_recorded].data);
-    free(trace.tensors);
-    free(logits);
-    return status;
+    gander_recording_free(t->recording);
+    for (size_t i = 0; i < t->n_selections; i++)
+        selection_free(&t->selections[i]);
+    free(t->selections);
+    free(t->logits);
+    free(t->tensors);
 }
 
 static int trace(const Arguments *a)
@@ -91,12 +87,14 @@ static int trace(const Arguments *a)
     gander_error err;
     if (gander_check_writable(a->output, &err))
         return report(&err);
-    Sequence s;
-    int status = sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
-    if (!status)
-        status = trace_sequence(a, &s);
-    if (!status)
-        status = save_state(a, s.state);
+    Sequence s = {0};
+    Trace t = {0};
+    int status = read_selections(a, &t);
+    status = status ? status : sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
+    status = status ? status : record(&s, &t);
+    status = status ? status : save(a->output, &s, &t);
+    status = status ? status : save_state(a, s.state);
+    trace_free(&t);
     sequence_close(&s);
     return status;
 }
@@ -107,7 +105,7 @@ const Command trace_command = {
     "Record what a model computes, as safetensors",
     "The file holds `tokens` [T], `logits` [T, vocabulary], each hooked value under its name, and\n"
     "the final `state.L` [heads, key, value] of each recurrent layer. `gander info --hooks` lists\n"
-    "the points.",
+    "the points. To narrow a pattern, append :layers=0-3, :heads=1,4 or :positions=5.",
     "  gander trace model.gguf -p \"The goose is\" --hook 'blocks.*.hook_resid_post' -o "
     "out.safetensors\n"
     "  gander trace model.pth --tokens 1,2,3 --precision exact -o out.safetensors",

@@ -20,5 +20,6 @@
 #include "gander/tensor.h"
 #include "gander/tokenizer.h"
 #include "gander/turn.h"
+#include "gander/weights.h"
 
 #endif

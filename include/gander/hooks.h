@@ -1,30 +1,121 @@
 /* Reading and editing a model's activations while it runs. Points without a hook cost nothing, and
- * a hook that only reads changes no bit of the logits. */
+ * a hook that only reads changes no bit of the logits. docs/hooks.md says what each point means. */
 #ifndef GANDER_HOOKS_H
 #define GANDER_HOOKS_H
 
 #include "gander/runner.h"
 
-/* The points, in the order that a step reaches them. A point is described by the tensor of one
- * token: its name and shape, with no data. NULL follows the last. */
-GANDER_API const gander_tensor *gander_hook_point(const gander_model *model, size_t index);
+#define GANDER_NO_LAYER SIZE_MAX
 
-/* Some consecutive tokens of one input, at one point. Later releases may append to this. */
+/* A place where hooks can go. Later releases may append to this. */
+typedef struct gander_point {
+    gander_tensor token; /* The name, element and shape of one token's values, with no data. */
+    const char *const *aliases;
+    size_t n_aliases;
+    size_t layer;
+    bool has_heads;   /* The first axis of `token` counts heads. */
+    bool heads_first; /* An activation is [heads, tokens, ...], and not [tokens, heads, ...]. */
+    /* The last axis, 0 in `token`, has an entry for each position of the sequence so far. */
+    bool over_keys;
+    bool writable;   /* An edit changes all that follows. Elsewhere it is an error. */
+    bool on_request; /* A step does not need it, so it is computed on the side, and may be large. */
+    bool stepwise;   /* It is shown one position at a time, since an edit changes the next. */
+} gander_point;
+
+/* The points, in the order that a step reaches them. NULL follows the last. */
+GANDER_API const gander_point *gander_hook_point(const gander_model *model, size_t index);
+
+/* The point of this name or alias. Otherwise GANDER_ERROR_NOT_FOUND, with the nearest name. */
+GANDER_API gander_status gander_hook_find(const gander_model *model, const char *name,
+                                          size_t *index, gander_error *err);
+
+/* Some tokens of one input, at one point. It lasts for the call. Later releases may append to it.
+ */
 typedef struct gander_activation {
-    gander_tensor tensor; /* [tokens, ...]. Edits change all that follows. */
-    size_t point;         /* Its index for gander_hook_point(). */
-    size_t input;         /* Its index among the step's inputs. */
-    size_t position;      /* Of the first token, in its sequence. */
+    /* [tokens, ...] or [heads, tokens, ...], with only the tokens and heads that were chosen. It is
+     * named as it was asked for, which may be by an alias. */
+    gander_tensor tensor;
+    size_t point;            /* Its index for gander_hook_point(). */
+    size_t input;            /* Its index among the step's inputs. */
+    size_t position;         /* Of the first token, in its sequence. */
+    const size_t *positions; /* Of each token. */
+    size_t n_tokens;
+    const struct gander_activation *next; /* With `together`: that of the next input, or NULL. */
 } gander_activation;
 
 /* Called on the thread that steps. It must not use the runner, nor the states of the step.
  * Returning false stops the step. */
 typedef bool (*gander_hook)(void *user, const gander_activation *activation);
 
-/* Hooks every point whose name matches `pattern`, in which `*` is any text. It fails if none does.
- * The hooks of a point are called in the order that they were added. */
+typedef struct gander_indices {
+    const size_t *items; /* In rising order. */
+    size_t count;        /* 0 for all. */
+} gander_indices;
+
+/* What to look at. Whatever is not chosen is neither computed on the side nor copied. */
+typedef struct gander_selection {
+    size_t size;
+    /* A name or an alias, in which `*` is any text. A point that matches by its name is not shown
+     * again for an alias. */
+    const char *pattern;
+    gander_indices layers;    /* If any are given, points outside the blocks are left out. */
+    gander_indices heads;     /* No effect on points without heads. */
+    gander_indices positions; /* Counted from the start of each sequence. */
+    bool skip_on_request;     /* Leaves out the points that are `on_request`. */
+} gander_selection;
+
+typedef struct gander_hook_options {
+    size_t size;
+    const gander_selection *selection; /* It is copied. */
+    gander_hook hook;
+    void *user;
+    bool reads_only; /* A promise not to edit, which saves a copy. */
+    /* One call for each pass through the weights, with all of its inputs linked by `next`, and
+     * with all of their tokens unless the point is `stepwise`. Otherwise there is a call for each
+     * input, and state-sized values come one position at a time. */
+    bool together;
+} gander_hook_options;
+
+/* Hooks every point that the selection matches, and fails if there is none. The hooks of a point
+ * are called in the order that they were added. `id` may be NULL.
+ *
+ * An edit at a point that is not writable, or an expert's number out of range, stops the step with
+ * GANDER_ERROR_ARGUMENT. A step whose hooks need more memory than there is does not begin. */
+GANDER_API gander_status gander_hook_attach(gander_runner *runner,
+                                            const gander_hook_options *options, uint64_t *id,
+                                            gander_error *err);
+
+/* The same, for all tokens and heads of the points that match `pattern`. */
 GANDER_API gander_status gander_hook_add(gander_runner *runner, const char *pattern,
                                          gander_hook hook, void *user, gander_error *err);
+
+/* Neither has an effect during a step. */
+GANDER_API void gander_hook_remove(gander_runner *runner, uint64_t id);
 GANDER_API void gander_hooks_clear(gander_runner *runner);
+
+/* A recording gathers what its hooks read of one sequence into whole tensors, however the tokens
+ * are divided among steps. */
+typedef struct gander_recording gander_recording;
+
+typedef struct gander_recording_options {
+    size_t size;
+    const gander_selection *selections; /* A name that two of them match is recorded once. */
+    size_t n_selections;
+    size_t input;              /* The sequence's index among each step's inputs. */
+    size_t position, n_tokens; /* The stretch of it to record. */
+} gander_recording_options;
+
+/* Takes all of its memory now, or fails with the size. The runner must outlive it. */
+GANDER_API gander_status gander_recording_create(gander_runner *runner,
+                                                 const gander_recording_options *options,
+                                                 gander_recording **out, gander_error *err);
+
+/* Its tensors, in the order of their points; NULL follows the last. They are shaped as activations
+ * are. Keys that a token cannot see have a score of minus infinity, and otherwise 0. */
+GANDER_API const gander_tensor *gander_recording_tensor(const gander_recording *recording,
+                                                        size_t index);
+
+/* Also removes its hooks. Not during a step. */
+GANDER_API void gander_recording_free(gander_recording *recording);
 
 #endif

@@ -11,6 +11,10 @@ GANDER_API gander_status gander_runner_create(const gander_model *model, gander_
                                               gander_error *err);
 GANDER_API void gander_runner_free(gander_runner *runner);
 
+/* Sets the most tokens that pass through the weights at once, and so that a hook sees at once; 0 is
+ * the model's `chunk`. It has no effect during a step. */
+GANDER_API void gander_runner_set_chunk(gander_runner *runner, size_t n_tokens);
+
 /* One sequence's part in a step. Parts may differ in length. */
 typedef struct gander_input {
     size_t size;

@@ -58,6 +58,20 @@ GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, 
 GANDER_API gander_status gander_state_find(gander_state *state, const char *name,
                                            gander_tensor *out, gander_error *err);
 
+/* The KV cache, by name: `keys.L` and `values.L` are [tokens, heads, size], with the keys rotated.
+ * A latent cache has `latent.L` and `rotated_keys.L`, each [tokens, 1, size]. `out` gets no data:
+ * the rows are stored otherwise, so they are copied out and in. Writing rounds them to the cache's
+ * type, and leaves forks as they are. */
+GANDER_API size_t gander_state_cache_count(const gander_state *state);
+GANDER_API gander_status gander_state_cache(const gander_state *state, size_t index,
+                                            gander_tensor *out, gander_error *err);
+GANDER_API gander_status gander_state_cache_read(const gander_state *state, const char *name,
+                                                 size_t first_row, size_t n_rows, float *values,
+                                                 gander_error *err);
+GANDER_API gander_status gander_state_cache_write(gander_state *state, const char *name,
+                                                  size_t first_row, size_t n_rows,
+                                                  const float *values, gander_error *err);
+
 /* A text of the caller's that is saved and loaded with the state, or NULL. A fork has none. */
 GANDER_API const char *gander_state_note(const gander_state *state);
 GANDER_API gander_status gander_state_set_note(gander_state *state, const char *note,

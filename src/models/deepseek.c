@@ -33,8 +33,11 @@ static Value attend(Plan *p, Scope *s, const void *weights, Value x)
     in.rotated_q = tap_heads(p, "attn.hook_rot_q", in.rotated_q, heads);
     in.rotated_k = op_rope(p, op_matmul(p, w->rotated_k, x), s->angles, 1);
     in.rotated_k = tap_heads(p, "attn.hook_rot_k", in.rotated_k, 1);
+    tap_latent_heads(p, &in);
     Value z = op_latent_attention(p, &in, s->network->attention_scale);
-    return op_matmul(p, w->o, tap_heads(p, "attn.hook_z", z, heads));
+    z = tap_heads(p, "attn.hook_z", z, heads);
+    tap_results(p, "attn.hook_result", w->o, NULL, z, heads, heads);
+    return op_matmul(p, w->o, z);
 }
 
 /* clang-format off */

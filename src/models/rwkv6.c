@@ -31,13 +31,14 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
     in.v = tap(p, "attn.v_proj.hook_out", op_matmul(p, w->v, mixed[MIX_V]));
     in.log_decay = low_rank(p, w->decay, mixed[MIX_W], ACT_TANH, ACT_NEGATIVE_EXP);
     tap_recurrence(p, &in, heads);
-    Value y = tap_heads(p, "linear_attn.hook_recurrence_out", op_wkv6(p, &in, heads), heads);
+    Value y = op_wkv6(p, &in, heads);
 
     y = op_add(
         p, y, tap_heads(p, "linear_attn.hook_bonus", op_wkv_bonus(p, &in, w->bonus, heads), heads));
     y = op_layer_norm(p, y, w->group_norm, heads, s->network->group_epsilon);
     Value gate = op_activate(p, ACT_SILU, op_matmul(p, w->g, mixed[MIX_G]));
     y = op_multiply(p, y, tap_heads(p, "linear_attn.hook_gate", gate, heads));
+    tap_results(p, "linear_attn.hook_result", w->o, w->rescale, y, heads, heads);
     return op_scale(p, op_matmul(p, w->o, y), w->rescale);
 }
 

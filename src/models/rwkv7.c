@@ -39,7 +39,7 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
 
     tap_recurrence(p, &in, heads);
     in.erase_key = tap_heads(p, "linear_attn.hook_kk", in.erase_key, heads);
-    Value y = tap_heads(p, "linear_attn.hook_recurrence_out", op_wkv7(p, &in, heads), heads);
+    Value y = op_wkv7(p, &in, heads);
 
     if (w->group_norm.gain)
         y = op_layer_norm(p, y, w->group_norm, heads, s->network->group_epsilon);
@@ -49,6 +49,7 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
         Value gate = low_rank(p, w->gate, mixed[MIX_G], ACT_SIGMOID, ACT_NONE);
         y = op_multiply(p, y, tap_heads(p, "linear_attn.hook_gate", gate, heads));
     }
+    tap_results(p, "linear_attn.hook_result", w->o, NULL, y, heads, heads);
     return op_matmul(p, w->o, y);
 }
 

@@ -1,9 +1,5 @@
 #include "plan/ops.h"
 
-#include <stdio.h>
-
-enum { LONGEST_NAME = 96 };
-
 static Value record(Plan *p, Op op, size_t width)
 {
     op.out[0] = plan_add_value(p, width);
@@ -16,18 +12,10 @@ static Value record_elementwise(Plan *p, Op op)
     return record(p, op, plan_width(p, op.in[0]));
 }
 
-static const char *keep_name(Plan *p, const char *name, int length)
-{
-    const char *kept = arena_string(&p->names, name, (size_t)length);
-    p->out_of_memory |= !kept;
-    return kept;
-}
-
 /* Gives the sequence a recurrent tensor, and returns its offset in the slot. */
 static size_t add_slot_tensor(Plan *p, const char *name, gander_tensor tensor)
 {
-    char full[LONGEST_NAME];
-    tensor.name = keep_name(p, full, snprintf(full, sizeof full, "%s.%zu", name, p->layer));
+    tensor.name = plan_name(p, "%s.%zu", name, p->layer);
     size_t offset = p->slot_floats, floats = 1;
     for (size_t i = 0; i < tensor.rank; i++)
         floats *= tensor.shape[i];
@@ -36,34 +24,6 @@ static size_t add_slot_tensor(Plan *p, const char *name, gander_tensor tensor)
     if (!p->out_of_memory)
         p->slot_tensors[p->n_slot_tensors++] = (SlotTensor){tensor, offset};
     return offset;
-}
-
-static Value add_point(Plan *p, const char *name, Value x, gander_tensor point)
-{
-    char full[LONGEST_NAME];
-    int length = p->layer == NO_LAYER
-                     ? snprintf(full, sizeof full, "%s", name)
-                     : snprintf(full, sizeof full, "blocks.%zu.%s", p->layer, name);
-    point.name = keep_name(p, full, length);
-    p->out_of_memory |= !RESERVE(p->points, p->point_capacity, p->n_points + 1);
-    if (p->out_of_memory)
-        return x;
-    size_t index = p->n_points++;
-    p->points[index] = point;
-    if (!p->hooked || !p->hooked[index])
-        return x;
-    return record_elementwise(p, (Op){OP_TAP, .in = {x}, .slot = index});
-}
-
-Value tap(Plan *p, const char *name, Value x)
-{
-    return add_point(p, name, x, (gander_tensor){.rank = 1, .shape = {plan_width(p, x)}});
-}
-
-Value tap_heads(Plan *p, const char *name, Value x, size_t heads)
-{
-    size_t size = plan_width(p, x) / heads;
-    return add_point(p, name, x, (gander_tensor){.rank = 2, .shape = {heads, size}});
 }
 
 Value op_embed(Plan *p, const Weight *table)
@@ -160,9 +120,11 @@ static Value write_cache(Plan *p, Value k, Value v, size_t heads, bool latent, s
 {
     *slot = p->n_caches;
     p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, *slot + 1);
+    Cache cache = {heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer};
+    cache.names[0] = plan_name(p, "%s.%zu", latent ? "latent" : "keys", p->layer);
+    cache.names[1] = plan_name(p, "%s.%zu", latent ? "rotated_keys" : "values", p->layer);
     if (!p->out_of_memory)
-        p->caches[p->n_caches++] =
-            (Cache){heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer};
+        p->caches[p->n_caches++] = cache;
     return record(p, (Op){OP_CACHE_WRITE, .in = {k, v}, .slot = *slot}, 0);
 }
 
@@ -170,7 +132,8 @@ Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_h
 {
     Op op = {OP_ATTENTION, .in = {q}, .heads = heads, .scalar = scale};
     op.in[1] = write_cache(p, k, v, kv_heads, false, &op.slot);
-    return record(p, op, heads * (plan_width(p, v) / kv_heads));
+    record(p, op, heads * (plan_width(p, v) / kv_heads));
+    return tap_attention(p);
 }
 
 Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
@@ -179,7 +142,8 @@ Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
              .weight = {x->query_to_latent, x->latent_to_value}, .heads = x->latent_to_value->count,
              .scalar = scale};
     op.in[1] = write_cache(p, x->latent, x->rotated_k, 1, true, &op.slot);
-    return record(p, op, op.heads * x->latent_to_value->rows);
+    record(p, op, op.heads * x->latent_to_value->rows);
+    return tap_attention(p);
 }
 
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps)
@@ -204,7 +168,9 @@ static Value record_recurrence(Plan *p, OpKind kind, const Recurrence *x, size_t
     op.slot = add_slot_tensor(p, "state",
                               (gander_tensor){.rank = 3, .shape = {heads, key_size, value_size}});
     op.key_heads = key_heads;
-    return record(p, op, heads * value_size);
+    size_t probe = tap_recurrence_in(p, &op);
+    record(p, op, heads * value_size);
+    return tap_recurrence_out(p, probe);
 }
 
 Value op_wkv6(Plan *p, const Recurrence *x, size_t heads)
@@ -231,8 +197,9 @@ Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t hea
 Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value *shares)
 {
     Op op = {OP_ROUTE, .in = {logits}, .weight = {bias}, .routing = routing};
-    op.out[1] = *shares = plan_add_value(p, routing.chosen);
-    return record(p, op, routing.chosen);
+    op.out[1] = plan_add_value(p, routing.chosen);
+    record(p, op, routing.chosen);
+    return tap_router(p, shares);
 }
 
 Value op_experts(Plan *p, const Weight *matrices, Value x, Value chosen)

@@ -2,15 +2,11 @@
 #ifndef PLAN_OPS_H
 #define PLAN_OPS_H
 
-#include "plan/plan.h"
+#include "plan/taps.h"
 
 typedef struct Norm {
     const Weight *gain, *bias; /* The bias may be NULL. */
 } Norm;
-
-/* A hook point, named within the current layer. Unhooked, it returns `x` and records nothing. */
-Value tap(Plan *p, const char *name, Value x);
-Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [heads, size]. */
 
 Value op_embed(Plan *p, const Weight *table);
 Value op_matmul(Plan *p, const Weight *matrix, Value x);
@@ -35,7 +31,8 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
 Value op_angles(Plan *p, const Weight *frequencies, float amplitude);
 Value op_rope(Plan *p, Value x, Value angles, size_t heads);
 
-/* Causal attention over all that the sequence has seen. Keys and values enter its cache. */
+/* Causal attention over all that the sequence has seen. Keys and values enter its cache. It
+ * brings the hook points of its scores and pattern. */
 Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale);
 
 /* The same, where every head's keys and values are linear maps of one cached latent. */
@@ -49,7 +46,8 @@ Value op_latent_attention(Plan *p, const LatentInputs *x, float scale);
 /* A causal convolution of each channel, then SiLU. The sequence keeps its last inputs as `name`. */
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps);
 
-/* What a recurrence reads. RWKV's r is the delta rule's q, and RWKV-7's a is its beta. */
+/* What a recurrence reads. Each brings the hook points of its state and its result.
+ * RWKV's r is the delta rule's q, and RWKV-7's a is its beta. */
 typedef struct Recurrence {
     Value r, log_decay, k, v, rate, erase_key;
 } Recurrence;
@@ -61,7 +59,8 @@ Value op_wkv7(Plan *p, const Recurrence *x, size_t heads);
 Value op_delta_rule(Plan *p, const Recurrence *x, size_t heads, size_t key_heads);
 Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t heads);
 
-/* Returns the chosen experts' numbers, best first. `bias` may be NULL. */
+/* Returns the chosen experts' numbers, best first. `bias` may be NULL. It brings its hook points.
+ */
 Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value *shares);
 
 /* One part of the result for each chosen expert. `x` is one input for all, or has a part for each.

@@ -1,6 +1,8 @@
 #include "plan/plan.h"
 
+#include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 const OpTraits *op_traits(OpKind kind)
 {
@@ -53,6 +55,7 @@ void plan_free(Plan *p)
     free(p->slot_tensors);
     free(p->caches);
     free(p->points);
+    free(p->probes);
     arena_free(&p->names);
     *p = (Plan){0};
 }
@@ -77,6 +80,18 @@ void plan_add_op(Plan *p, const Op *op)
         p->journal_floats += plan_width(p, op->in[i]);
 }
 
+const char *plan_name(Plan *p, const char *format, ...)
+{
+    char name[96];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name, sizeof name, format, arguments);
+    va_end(arguments);
+    const char *kept = arena_string(&p->names, name, strlen(name));
+    p->out_of_memory |= !kept;
+    return kept;
+}
+
 static void print_op(FILE *out, const Plan *p, const Op *op)
 {
     static const char *const activations[ACT_COUNT] = {
@@ -93,7 +108,7 @@ static void print_op(FILE *out, const Plan *p, const Op *op)
     if (op->activation)
         fprintf(out, " %s", activations[op->activation]);
     if (op->kind == OP_TAP)
-        fprintf(out, " %s", p->points[op->slot].name);
+        fprintf(out, " %s", p->points[p->probes[op->slot].points[0]].token.name);
     fputc('\n', out);
 }
 

@@ -6,7 +6,7 @@
 #define PLAN_PLAN_H
 
 #include "base/memory.h"
-#include "gander/tensor.h"
+#include "gander/hooks.h"
 #include "quant/quant.h"
 
 /* `count` matrices [rows, columns] in their backend's layout, `stride` bytes apart: one, or one for
@@ -69,7 +69,7 @@ typedef enum OpKind {
     OP_COMBINE, /* The parts of in[0], summed with the shares in[1]. */
 
     OP_SELECT, /* The rows of in[0] whose logits are wanted. */
-    OP_TAP,    /* Copies each in[i] to out[i] by way of the host, which may edit it; see Reach. */
+    OP_TAP, /* Copies each in[i] to out[i] by way of the host, which may edit it; slot: its Probe */
 } OpKind;
 
 typedef enum Activation {
@@ -146,16 +146,52 @@ typedef struct Cache {
     size_t heads, key_size, value_size;
     bool latent;
     size_t layer;
-    size_t offset; /* In bytes, within a page. Set by the backend's layout. */
+    size_t offset;        /* In bytes, within a page. Set by the backend's layout. */
+    const char *names[2]; /* Of the keys and the values. */
 } Cache;
+
+/* What the host does at a tap; src/hooks has a function for each. */
+typedef enum ProbeKind {
+    PROBE_VALUE,
+    PROBE_NORM,
+    PROBE_ROUTER,
+    PROBE_RESULTS,
+    PROBE_LATENT_HEADS,
+    PROBE_ATTENTION,
+    PROBE_RECURRENCE_IN,
+    PROBE_RECURRENCE_OUT,
+} ProbeKind;
+
+/* The points of the probes that have several. */
+enum { NORM_SCALE, NORM_NORMALIZED };
+enum { ROUTER_SCORES, ROUTER_INDICES };
+enum { LATENT_Q, LATENT_K, LATENT_V };
+enum { ATTENTION_SCORES, ATTENTION_PATTERN };
+enum {
+    SCAN_WRITE,
+    SCAN_ERASE,
+    SCAN_DELTA,
+    SCAN_STATE,
+    SCAN_READ_STATE,
+    SCAN_ATTENTION,
+    SCAN_CARRIED,
+    MAX_PROBE_POINTS,
+};
+
+typedef struct Probe {
+    ProbeKind kind;
+    Op subject; /* The op that it looks into, as it was recorded. */
+    size_t points[MAX_PROBE_POINTS];
+} Probe;
 
 typedef struct Plan {
     Op *ops;
     ValueInfo *values;
     SlotTensor *slot_tensors;
     Cache *caches;
-    gander_tensor *points;
-    size_t n_ops, n_values, n_slot_tensors, n_caches, n_points;
+    gander_point *points;
+    Probe *probes;
+    size_t n_ops, n_values, n_slot_tensors, n_caches, n_points, n_probes;
     size_t slot_floats, journal_floats;
     Value logits;
     size_t arena_row_bytes[ROW_SET_COUNT];
@@ -164,17 +200,20 @@ typedef struct Plan {
     const bool *hooked; /* By hook point; NULL for none. */
     size_t layer;       /* Names taps and state; NO_LAYER outside the blocks. */
     bool out_of_memory; /* Sticky, so that models need no checks. */
-    size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity, point_capacity;
+    size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity;
+    size_t point_capacity, probe_capacity;
     Arena names;
 } Plan;
 
-#define NO_LAYER SIZE_MAX
+#define NO_LAYER GANDER_NO_LAYER
+#define NO_POINT SIZE_MAX
 
 void plan_begin(Plan *p, const bool *hooked);
 void plan_free(Plan *p);
 
 Value plan_add_value(Plan *p, size_t width);
 void plan_add_op(Plan *p, const Op *op);
+const char *plan_name(Plan *p, const char *format, ...) PRINTF_LIKE(2); /* The plan owns it. */
 
 static inline size_t plan_width(const Plan *p, Value x)
 {

@@ -1,5 +1,7 @@
 #include "runtime/model.h"
 
+#include "hooks/names.h"
+
 #include "hub/pull.h"
 #include "models/binding.h"
 #include "text/tokenizer.h"
@@ -110,6 +112,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     choose_weight_types(model, r->options.type ? &r->mix : NULL);
     TRY(choose_residence(model, r->options.residence, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
+    TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     describe(model, &r->options);
     TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));

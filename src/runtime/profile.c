@@ -60,7 +60,7 @@ static size_t sum_rows(const gander_runner *runner, Row *rows)
 gander_status gander_profile_stop(gander_runner *runner, gander_profile_row row, void *user,
                                   gander_error *err)
 {
-    if (runner->stepping || !runner->program || !runner->program->seconds)
+    if (runner->stepping || runner->hooks_changed || !runner->program || !runner->program->seconds)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "no profile can stop: start one, and leave the hooks as they are");
     Row *rows = mem_alloc(runner->plan.n_ops, sizeof *rows);

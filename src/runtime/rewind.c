@@ -67,6 +67,13 @@ size_t mark_bytes(const gander_state *state)
            journal_bytes(model, state->mark.capacity);
 }
 
+void mark_end_at(gander_state *state, size_t position)
+{
+    Mark *mark = &state->mark;
+    if (mark->is_set)
+        mark->reach = min_size(mark->reach, position - mark->position);
+}
+
 size_t mark_journal(const gander_state *state, float **rows)
 {
     const Mark *mark = &state->mark;

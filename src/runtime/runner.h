@@ -1,14 +1,14 @@
 #ifndef RUNTIME_RUNNER_H
 #define RUNTIME_RUNNER_H
 
-#include "gander/hooks.h"
+#include "hooks/hooks.h"
 #include "runtime/state.h"
 
-typedef struct Hook {
-    size_t point;
-    gander_hook call;
-    void *user;
-} Hook;
+/* The plan of gander_unembed(), once it has been called. */
+typedef struct Lens {
+    Plan plan;
+    Program *program;
+} Lens;
 
 /* An input of the running step, and how many of its tokens have been batched. */
 typedef struct Part {
@@ -20,11 +20,14 @@ typedef struct Part {
 struct gander_runner {
     const gander_model *model;
     Plan plan;
-    Program *program; /* NULL when the hooks have changed. */
+    Program *program;
     bool stepping;
+    size_t chunk;
 
-    Hook *hooks;
-    size_t n_hooks, hook_capacity;
+    Hooks hooks;
+    bool hooks_changed;
+    bool *hooked; /* The points that `plan` taps. */
+    Lens lens;
 
     Part *parts;
     size_t n_parts, part_capacity;
@@ -44,6 +47,11 @@ gander_status runner_compile(gander_runner *runner, gander_error *err);
 /* Whether a step would take `input`, memory aside. */
 gander_status step_check_input(const gander_model *model, const gander_input *input,
                                gander_error *err);
+
+void lens_free(Lens *lens);
+
+/* hooking.c. For the running step, whose passes have at most `n_rows`. */
+gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gander_error *err);
 
 /* Batch.on_tap, with the runner for its context. */
 bool call_hooks(void *runner, const Op *tap, float *const values[MAX_OPERANDS]);

@@ -149,6 +149,7 @@ void gander_state_reset(gander_state *state)
 {
     release_pages(state);
     gander_state_unmark(state);
+    trails_free(&state->trails);
     memset(state->slot, 0, state->model->info.state_bytes);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
@@ -160,6 +161,7 @@ void gander_state_free(gander_state *state)
         return;
     release_pages(state);
     gander_state_unmark(state);
+    trails_free(&state->trails);
     slot_free(state->model, state->slot);
     free(state->note);
     free(state->pages);

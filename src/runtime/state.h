@@ -2,6 +2,7 @@
 #define RUNTIME_STATE_H
 
 #include "gander/state.h"
+#include "hooks/trail.h"
 #include "runtime/model.h"
 
 /* A place that a state can be rewound to; see rewind.c. Its memory outlasts `is_set`. */
@@ -22,6 +23,7 @@ struct gander_state {
     size_t dropped, keep; /* See shift.c. */
     size_t shifted_at;    /* The position at the latest shift. */
     Mark mark;
+    Trails trails; /* While effective attention is hooked. */
     char *note;
     bool has_logits;
     bool invalid;
@@ -72,6 +74,9 @@ size_t mark_bytes(const gander_state *state);
 /* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
 gander_status state_recall(const gander_state *past, size_t position, gander_state *to,
                            gander_error *err);
+
+/* The journal knows nothing of a hook's edit, so the mark reaches no further than `position`. */
+void mark_end_at(gander_state *state, size_t position);
 
 /* How many of the next tokens go in the journal, and where. */
 size_t mark_journal(const gander_state *state, float **rows);

@@ -85,7 +85,7 @@ static size_t wanted_of(const Part *part, size_t n_tokens)
 
 static gander_status reserve(gander_runner *runner, gander_error *err)
 {
-    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->model->info.chunk;
+    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk;
     for (const Part *part = runner->parts; part < runner->parts + runner->n_parts; part++) {
         size_t n_tokens = part->input.n_tokens;
         TRY(state_reserve(part->input.state, n_tokens, err));
@@ -97,6 +97,8 @@ static gander_status reserve(gander_runner *runner, gander_error *err)
                  shift_scratch_floats(runner->model)))
         return FAIL_MEMORY(err);
     TRY(runner_compile(runner, err));
+    if (runner->hooks.count)
+        TRY(reserve_for_hooks(runner, rows[ROWS_ALL], err));
     return program_reserve(runner->program, rows, err);
 }
 
@@ -115,11 +117,10 @@ static bool fill_batch(gander_runner *runner, size_t *next)
     Batch *batch = &runner->batch;
     Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
     batch->n_spans = all->count = wanted->count = 0;
-    while (*next < runner->n_parts && all->count < runner->model->info.chunk) {
+    while (*next < runner->n_parts && all->count < runner->chunk) {
         Part *part = &runner->parts[*next];
         gander_state *state = part->input.state;
-        size_t n =
-            min_size(part->input.n_tokens - part->fed, runner->model->info.chunk - all->count);
+        size_t n = min_size(part->input.n_tokens - part->fed, runner->chunk - all->count);
         if (n == 0) {
             ++*next;
             continue;
@@ -190,7 +191,8 @@ gander_status gander_step(gander_runner *runner, const gander_input *inputs, siz
         return GANDER_OK;
     for (size_t i = 0; i < runner->n_parts; i++)
         runner->parts[i].input.state->invalid = true;
-    return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
+    const gander_error *failure = &runner->hooks.failure;
+    return error_is_failure(FAIL(err, failure->status, "%s", failure->message));
 }
 
 gander_status gander_feed(gander_runner *runner, const gander_input *input,
@@ -200,9 +202,9 @@ gander_status gander_feed(gander_runner *runner, const gander_input *input,
     gander_input whole;
     TRY(options_read(&whole, sizeof whole, input, err));
     TRY(step_check_input(runner->model, &whole, err));
-    for (size_t done = 0; done < whole.n_tokens; done += info->chunk) {
+    for (size_t done = 0; done < whole.n_tokens; done += runner->chunk) {
         TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
-        size_t n = min_size(info->chunk, whole.n_tokens - done);
+        size_t n = min_size(runner->chunk, whole.n_tokens - done);
         gander_input piece = {sizeof piece, whole.state, whole.tokens + done, n};
         piece.all_logits = whole.all_logits ? whole.all_logits + done * info->vocabulary : NULL;
         piece.skip_logits = whole.skip_logits || done + n < whole.n_tokens;

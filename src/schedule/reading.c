@@ -158,7 +158,7 @@ static void arrive(gander_scheduler *s, Job *job)
 void begin_reading(gander_scheduler *s, Job *job)
 {
     const gander_request *r = &job->request;
-    job->uses_cache = !s->options.no_cache && !r->start && !s->runner->n_hooks;
+    job->uses_cache = !s->options.no_cache && !r->start && !s->runner->hooks.count;
     if (job->uses_cache && !r->prompt_logprobs && waits_for_another(s, job))
         return;
     job_enter(job, PHASE_READING);

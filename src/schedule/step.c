@@ -56,7 +56,7 @@ static void plan(gander_scheduler *s)
         n_reading += s->running[i]->phase == PHASE_READING;
     }
     /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
-    bool may_draft = !s->options.no_drafts && !s->runner->n_hooks && n_reading == 0;
+    bool may_draft = !s->options.no_drafts && !s->runner->hooks.count && n_reading == 0;
     s->n_inputs = s->n_logit_rows = 0;
     for (size_t i = 0; i < s->n_running; i++)
         if (is_replying(s->running[i]))
@@ -88,7 +88,7 @@ static void run(gander_scheduler *s)
 
 void step_jobs(gander_scheduler *s)
 {
-    for (size_t i = 0; s->runner->n_hooks && i < s->n_running; i++)
+    for (size_t i = 0; s->runner->hooks.count && i < s->n_running; i++)
         s->running[i]->uses_cache = false; /* A hook may have come since the job began. */
     for (size_t i = 0; i < s->n_running; i++)
         if (s->running[i]->phase == PHASE_WAITING)

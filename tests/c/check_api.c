@@ -176,8 +176,8 @@ static bool count_tokens(void *user, const gander_activation *seen)
 {
     size_t *next_position = (size_t *)user + seen->point;
     assert_int_equal(seen->position, *next_position);
-    assert_string_equal(seen->tensor.name, gander_hook_point(model, seen->point)->name);
-    *next_position += seen->tensor.shape[0];
+    assert_string_equal(seen->tensor.name, gander_hook_point(model, seen->point)->token.name);
+    *next_position += seen->n_tokens;
     return true;
 }
 
@@ -201,24 +201,33 @@ static bool shrink_second_input(void *user, const gander_activation *seen)
     size_t count = 1;
     for (size_t i = 0; i < seen->tensor.rank; i++)
         count *= seen->tensor.shape[i];
-    for (size_t i = 0; i < count && seen->input == 1; i += 2)
-        ((float *)seen->tensor.data)[i] *= 0.5f;
+    for (size_t i = 0; i < count && seen->input == 1; i += 2) {
+        if (seen->tensor.element == GANDER_I32)
+            ((int32_t *)seen->tensor.data)[i] /= 2;
+        else
+            ((float *)seen->tensor.data)[i] = 0.5f * ((float *)seen->tensor.data)[i] + 0.0625f;
+    }
     return true;
 }
 
 static void an_edit_at_any_point_reaches_its_own_logits_alone(void **unused)
 {
     (void)unused;
-    const gander_tensor *point;
+    const gander_point *point;
     for (size_t i = 0; (point = gander_hook_point(model, i)); i++) {
         gander_input inputs[] = {{sizeof *inputs, state_at(0), tokens, 9},
                                  {sizeof *inputs, state_at(0), tokens, 9}};
-        assert_ok(gander_hook_add(runner, point->name, shrink_second_input, NULL, &err));
-        assert_ok(gander_step(runner, inputs, 2, &err));
+        assert_ok(gander_hook_add(runner, point->token.name, shrink_second_input, NULL, &err));
+        gander_status status = gander_step(runner, inputs, 2, &err);
         gander_hooks_clear(runner);
-        assert_at(inputs[0].state, 9);
-        assert_memory_not_equal(gander_state_logits(inputs[1].state), expected + 8 * vocabulary,
-                                vocabulary * sizeof(float));
+        assert_int_equal(status, point->writable ? GANDER_OK : GANDER_ERROR_ARGUMENT);
+        if (point->writable) {
+            assert_at(inputs[0].state, 9);
+            assert_memory_not_equal(gander_state_logits(inputs[1].state), expected + 8 * vocabulary,
+                                    vocabulary * sizeof(float));
+        } else {
+            assert_non_null(strstr(err.message, "read-only"));
+        }
         gander_state_free(inputs[0].state);
         gander_state_free(inputs[1].state);
     }

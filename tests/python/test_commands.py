@@ -223,8 +223,10 @@ def test_info(gander, rwkv):
     assert info["parameters"] == sum(values.size for values in Rwkv7().weights.values())
     assert (info["architecture"], info["layout"], info["context"]) == ("rwkv7", "BlinkDL", 0)
     assert "RWKV World" in gander("info", rwkv).stdout
-    hooks = [line.split(maxsplit=1) for line in gander("info", rwkv, "--hooks").stdout.splitlines()]
-    assert ["blocks.2.linear_attn.hook_kk", "[T, 2, 64]"] in hooks
+    hooks = [" ".join(line.split()) for line in gander("info", rwkv, "--hooks").stdout.splitlines()]
+    assert "blocks.2.linear_attn.hook_kk [T, 2, 64] W" in hooks
+    assert "blocks.2.linear_attn.hook_effective_attention [2, T, keys] R*" in hooks
+    assert "blocks.2.hook_resid_post [T, 128] W blocks.2.hook_out" in hooks
 
 
 def test_the_plan_folds_groups_and_drops_rows(gander, rwkv):

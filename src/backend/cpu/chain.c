@@ -2,6 +2,7 @@
  * while it is in cache. A single token is a single task, which wakes no other thread. */
 #include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
+#include "backend/cpu/route.h"
 #include "base/machine.h"
 
 #include <math.h>
@@ -112,6 +113,15 @@ static void cache_write(const Call *c)
                       input(c, 0), input(c, 1));
 }
 
+/* `scratch` holds three rows of logits. */
+static void route(const Call *c, float *scratch)
+{
+    size_t n_experts = plan_width(c->program->base.plan, c->op->in[0]);
+    route_score(c->kernels, c->op, input(c, 0), n_experts, scratch);
+    route_choose(c->kernels, c->op, scratch, n_experts, c->out[0], scratch + n_experts);
+    route_share(c->kernels, c->op, scratch, c->out[0], c->out[1]);
+}
+
 static void combine(const Call *c)
 {
     const float *parts = input(c, 0), *shares = input(c, 1);
@@ -173,8 +183,7 @@ static void compute(const Call *c, uint8_t *scratch)
         wkv_bonus(c);
         break;
     case OP_ROUTE:
-        route(c->kernels, op, input(c, 0), plan_width(c->program->base.plan, op->in[0]), out,
-              c->out[1], (float *)scratch + 2 * c->width);
+        route(c, (float *)scratch + 2 * c->width);
         break;
     case OP_COMBINE:
         combine(c);

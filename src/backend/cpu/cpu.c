@@ -12,9 +12,7 @@ _Static_assert((int)PANEL_ROWS == (int)WEIGHT_ROW_GROUP, "a group of rows is pac
 static gander_status cpu_open(Device *device, gander_error *err)
 {
     (void)err;
-    const Isa *isa = available_isa(0);
-    for (size_t i = 1; device->isa && strcmp(device->isa, isa->name) != 0; i++)
-        isa = available_isa(i); /* device_open() has checked the name. */
+    const Isa *isa = isa_named(device->isa); /* device_open() has checked the name. */
     device->isa = isa->name;
     device->own = isa->kernels;
     return GANDER_OK;

@@ -3,6 +3,7 @@
 #include "gander/device.h"
 
 #include <pthread.h>
+#include <string.h>
 
 static Kernels extended; /* No CPU has two extensions. */
 
@@ -33,6 +34,14 @@ const Isa *available_isa(size_t index)
         if ((!isas[i].is_available || isas[i].is_available()) && index-- == 0)
             return &isas[i];
     return NULL;
+}
+
+const Isa *isa_named(const char *name)
+{
+    for (size_t i = 0; name && available_isa(i); i++)
+        if (strcmp(name, available_isa(i)->name) == 0)
+            return available_isa(i);
+    return available_isa(0);
 }
 
 const char *gander_cpu_isa(size_t index)

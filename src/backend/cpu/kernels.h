@@ -139,5 +139,6 @@ void extend_i8mm(Kernels *kernels);
 
 /* Those that this CPU has, best first; NULL after the last. */
 const Isa *available_isa(size_t index);
+const Isa *isa_named(const char *name); /* The best, for NULL or any other name. */
 
 #endif

@@ -2,7 +2,7 @@
 #ifndef BACKEND_CPU_PROGRAM_H
 #define BACKEND_CPU_PROGRAM_H
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/scan.h"
 #include "backend/journal.h"
 #include "base/pool.h"
 
@@ -110,12 +110,8 @@ size_t latent_scratch(const Plan *plan, const Op *op);
 
 void scan_jobs(CpuProgram *program, const Op *op);
 void convolution_jobs(CpuProgram *program, const Op *op);
-size_t scan_scratch(const Plan *plan, const Op *op);
-gander_status cpu_replay(const Replay *replay, gander_error *err);
 
-/* One row of OP_ROUTE. `scratch` holds three rows of logits. */
-void route(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
-           float *chosen, float *shares, float *scratch);
+gander_status cpu_replay(const Replay *replay, gander_error *err);
 
 gander_status cpu_measure(const Device *device, DataType type, const void *memory, size_t size,
                           gander_limits *limits, gander_error *err);

@@ -1,5 +1,4 @@
-/* Choosing a token's experts. */
-#include "backend/cpu/program.h"
+#include "backend/cpu/route.h"
 
 #include <math.h>
 #include <string.h>
@@ -33,26 +32,36 @@ static void drop_worse_groups(const Kernels *kernels, const Op *op, float *ranke
             ranked[group * size + i] = -INFINITY;
 }
 
-void route(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
-           float *chosen, float *shares, float *scratch)
+void route_score(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
+                 float *scores)
 {
-    const Routing *routing = &op->routing;
-    float *scores = scratch, *ranked = scores + n_experts, total = 1e-20f, rank;
-    if (routing->sigmoid)
+    if (op->routing.sigmoid)
         kernels->activate(scores, logits, ACT_SIGMOID, n_experts);
     else
         kernels->softmax(scores, logits, n_experts);
+}
+
+void route_choose(const Kernels *kernels, const Op *op, const float *scores, size_t n_experts,
+                  float *chosen, float *scratch)
+{
+    float *ranked = scratch, rank;
     if (op->weight[0])
         kernels->add(ranked, scores, op->weight[0]->data, n_experts);
     else
         memcpy(ranked, scores, n_experts * sizeof *ranked);
-    if (routing->chosen_groups < routing->groups)
+    if (op->routing.chosen_groups < op->routing.groups)
         drop_worse_groups(kernels, op, ranked, n_experts, ranked + n_experts);
-    for (size_t i = 0; i < routing->chosen; i++) {
-        size_t expert = take_best(kernels, ranked, n_experts, &rank);
-        chosen[i] = (float)expert;
-        total += shares[i] = scores[expert];
-    }
+    for (size_t i = 0; i < op->routing.chosen; i++)
+        chosen[i] = (float)take_best(kernels, ranked, n_experts, &rank);
+}
+
+void route_share(const Kernels *kernels, const Op *op, const float *scores, const float *chosen,
+                 float *shares)
+{
+    const Routing *routing = &op->routing;
+    float total = 1e-20f;
+    for (size_t i = 0; i < routing->chosen; i++)
+        total += shares[i] = scores[(size_t)chosen[i]];
     kernels->scale(shares, shares, routing->scale / (routing->normalize ? total : 1),
                    routing->chosen);
 }

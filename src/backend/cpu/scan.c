@@ -10,16 +10,14 @@ static Strided from_column(Strided rows, size_t column)
     return (Strided){rows.data ? rows.data + column : NULL, rows.stride};
 }
 
-/* `rows` has where the op's inputs begin, for all heads, and then its result. */
-static void scan_head(const Kernels *k, const Plan *plan, const Op *op, const Strided *rows,
-                      size_t n_tokens, float *slot, size_t head, void *scratch)
+Scan scan_of_head(const Plan *plan, const Op *op, const Strided rows[MAX_OPERANDS + 1],
+                  size_t n_tokens, size_t head)
 {
     size_t keys = plan_width(plan, op->in[2]) / op->key_heads;
-    size_t values = plan_width(plan, op->out[0]) / op->heads;
+    size_t values = plan_width(plan, op->in[3]) / op->heads;
     size_t key = head * op->key_heads / op->heads * keys,
            own = op->kind == OP_DELTA_RULE ? head : key;
-    Scan scan = {
-        .state = slot + op->slot + head * keys * values,
+    return (Scan){
         .keys = keys,
         .values = values,
         .n_tokens = n_tokens,
@@ -30,9 +28,16 @@ static void scan_head(const Kernels *k, const Plan *plan, const Op *op, const St
         .rate = from_column(rows[4], own),
         .erase_key = from_column(rows[5], key),
         .out = from_column(rows[MAX_OPERANDS], head * values),
-        .scratch = scratch,
     };
-    (op->kind == OP_WKV6 ? k->wkv6 : op->kind == OP_WKV7 ? k->wkv7 : k->delta_rule)(&scan);
+}
+
+static void scan_head(const Kernels *k, const Plan *plan, const Op *op, const Strided *rows,
+                      size_t n_tokens, float *slot, size_t head, void *scratch)
+{
+    Scan scan = scan_of_head(plan, op, rows, n_tokens, head);
+    scan.state = slot + op->slot + head * scan.keys * scan.values;
+    scan.scratch = scratch;
+    scan_run(k, op, &scan);
 }
 
 static void run_scan(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
@@ -55,7 +60,7 @@ void scan_jobs(CpuProgram *program, const Op *op)
 size_t scan_scratch(const Plan *plan, const Op *op)
 {
     size_t keys = plan_width(plan, op->in[2]) / op->key_heads;
-    size_t values = plan_width(plan, op->out[0]) / op->heads;
+    size_t values = plan_width(plan, op->in[3]) / op->heads;
     return ((2 * SCAN_TOKENS + WIDEST_STRIP) * keys + values) * sizeof(float);
 }
 

@@ -12,27 +12,33 @@ typedef struct Attention {
     Norm q_norm, k_norm;
 } Attention;
 
-static Value project(Plan *p, const Scope *s, Linear w, Norm norm, Value x, size_t heads)
+static Value normalize_heads(Plan *p, const Scope *s, const char *name, Norm norm, Value x,
+                             size_t heads)
 {
-    Value y = linear(p, w, x);
-    return norm.gain ? op_rms_norm(p, y, norm, heads, s->network->epsilon) : y;
+    if (!norm.gain)
+        return x;
+    return tap_parts(p, name, op_rms_norm(p, x, norm, heads, s->network->epsilon), heads,
+                     HEADS_FIRST);
 }
 
 static Value attend(Plan *p, Scope *s, const void *weights, Value x)
 {
     const Attention *w = weights;
     size_t heads = s->dims[DIM_HEADS], kv_heads = s->dims[DIM_KV_HEADS];
-    Value q = tap_heads(p, "attn.hook_q", project(p, s, w->q, w->q_norm, x, heads), heads);
-    Value k = tap_heads(p, "attn.hook_k", project(p, s, w->k, w->k_norm, x, kv_heads), kv_heads);
+    Value q = tap_heads(p, "attn.hook_q", linear(p, w->q, x), heads);
+    Value k = tap_heads(p, "attn.hook_k", linear(p, w->k, x), kv_heads);
     Value v = tap_heads(p, "attn.hook_v", linear(p, w->v, x), kv_heads);
+    q = normalize_heads(p, s, "attn.hook_q_normed", w->q_norm, q, heads);
+    k = normalize_heads(p, s, "attn.hook_k_normed", w->k_norm, k, kv_heads);
     q = tap_heads(p, "attn.hook_rot_q", op_rope(p, q, s->angles, heads), heads);
     k = tap_heads(p, "attn.hook_rot_k", op_rope(p, k, s->angles, kv_heads), kv_heads);
     Value z = op_attention(p, q, k, v, heads, kv_heads, s->network->attention_scale);
-    z = tap_heads(p, "attn.hook_z", z, heads);
     if (w->gate.matrix) {
         Value gate = tap(p, "attn.hook_q_gate", linear(p, w->gate, x));
         z = op_multiply(p, z, op_activate(p, ACT_SIGMOID, gate));
     }
+    z = tap_heads(p, "attn.hook_z", z, heads);
+    tap_results(p, "attn.hook_result", w->o.matrix, NULL, z, heads, heads);
     return linear(p, w->o, z);
 }
 

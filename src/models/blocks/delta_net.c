@@ -35,14 +35,15 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
     Value step = op_activate(p, ACT_SOFTPLUS, op_bias(p, op_matmul(p, w->alpha, x), w->step_bias));
     in.log_decay = tap(p, "linear_attn.hook_log_decay", op_scale(p, step, w->decay_rate));
     Value y = op_delta_rule(p, &in, heads, key_heads);
-    y = tap_heads(p, "linear_attn.hook_recurrence_out", y, heads);
 
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
     gate = op_activate(p, ACT_SILU, gate);
     y = op_multiply(p, op_rms_norm(p, y, w->norm, heads, s->network->epsilon), gate);
     /* Quantised blocks can span heads, so the matrix has GGUF's order of columns. */
-    if (has_tiled_columns(s->network))
+    bool tiled = has_tiled_columns(s->network);
+    if (tiled)
         y = op_tile_heads(p, y, heads, key_heads);
+    tap_results(p, "linear_attn.hook_result", w->o, NULL, y, heads, tiled ? key_heads : heads);
     return op_matmul(p, w->o, y);
 }
 

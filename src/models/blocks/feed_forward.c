@@ -7,13 +7,21 @@ typedef struct Dense {
     Linear gate, up, down;
 } Dense;
 
+/* `names` are those of the hook points. */
+static Value gated(Plan *p, const Dense *w, Value x, const char *const names[3])
+{
+    Value gate = op_activate(p, ACT_SILU, tap(p, names[0], linear(p, w->gate, x)));
+    Value up = tap(p, names[1], linear(p, w->up, x));
+    return linear(p, w->down, tap(p, names[2], op_multiply(p, gate, up)));
+}
+
+#define POINTS_OF(part) \
+    ((const char *const[]){part ".hook_pre", part ".hook_pre_linear", part ".hook_post"})
+
 static Value dense(Plan *p, Scope *s, const void *weights, Value x)
 {
     (void)s;
-    const Dense *w = weights;
-    Value gate = op_activate(p, ACT_SILU, tap(p, "mlp.hook_pre", linear(p, w->gate, x)));
-    Value up = tap(p, "mlp.hook_pre_linear", linear(p, w->up, x));
-    return linear(p, w->down, tap(p, "mlp.hook_post", op_multiply(p, gate, up)));
+    return gated(p, weights, x, POINTS_OF("mlp"));
 }
 
 /* clang-format off */
@@ -39,15 +47,15 @@ static Value experts(Plan *p, Scope *s, const void *weights, Value x)
     const Experts *w = weights;
     Value logits = tap(p, "mlp.hook_router_logits", op_matmul(p, w->router, x)), shares;
     Value chosen = op_route(p, logits, w->router_bias, s->network->routing, &shares);
-    shares = tap(p, "mlp.hook_topk_weights", shares);
     Value gate = op_activate(p, ACT_SILU, op_experts(p, w->gate, x, chosen));
     Value hidden = op_multiply(p, gate, op_experts(p, w->up, x, chosen));
-    Value routed = op_combine(p, op_experts(p, w->down, hidden, chosen), shares);
-    routed = tap(p, "mlp.hook_routed_out", routed);
+    Value parts = tap_parts(p, "mlp.hook_expert_out", op_experts(p, w->down, hidden, chosen),
+                            s->network->routing.chosen, READ_ONLY | ON_REQUEST);
+    Value routed = tap(p, "mlp.hook_routed_out", op_combine(p, parts, shares));
     if (!w->shared.up.matrix)
         return routed;
 
-    Value shared = dense(p, s, &w->shared, x);
+    Value shared = gated(p, &w->shared, x, POINTS_OF("mlp.shared_expert"));
     if (w->shared_gate)
         shared =
             op_combine(p, shared, op_activate(p, ACT_SIGMOID, op_matmul(p, w->shared_gate, x)));

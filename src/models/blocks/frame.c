@@ -18,9 +18,23 @@ static Value normalize(Plan *p, const Network *n, Norm norm, Value x)
     return (norm.bias ? op_layer_norm : op_rms_norm)(p, x, norm, 1, n->epsilon);
 }
 
-static Value branch(Plan *p, Scope *s, Norm norm, Instance instance, Value x)
+static Value tapped_norm(Plan *p, const Network *n, const char *name, Norm norm, Value x)
 {
-    return instance.block->record(p, s, instance.weights, normalize(p, s->network, norm, x));
+    normalize(p, n, norm, x);
+    return tap_norm(p, name);
+}
+
+static Value record_layer(Plan *p, Scope *s, const Layer *layer, Value x)
+{
+    const Norms *norms = layer->norms.weights;
+    const Instance *mixer = &layer->mixer, *feed_forward = &layer->feed_forward;
+    x = tap(p, "hook_resid_pre", x);
+    Value y = tapped_norm(p, s->network, "ln1", norms->mixer, tap(p, "ln1.hook_in", x));
+    y = tap(p, "hook_attn_out", mixer->block->record(p, s, mixer->weights, y));
+    x = tap(p, "hook_resid_mid", op_add(p, x, y));
+    y = tapped_norm(p, s->network, "ln2", norms->feed_forward, x);
+    y = tap(p, "hook_mlp_out", feed_forward->block->record(p, s, feed_forward->weights, y));
+    return tap(p, "hook_resid_post", op_add(p, x, y));
 }
 
 Value frame_record(Plan *p, const Network *n)
@@ -32,19 +46,30 @@ Value frame_record(Plan *p, const Network *n)
     Value x = tap(p, "hook_embed", op_embed(p, ends->embedding));
     if (ends->first_norm.gain)
         x = normalize(p, n, ends->first_norm, x);
-    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
-        const Layer *layer = &n->layers[p->layer];
-        const Norms *norms = layer->norms.weights;
-        x = tap(p, "hook_resid_pre", x);
-        x = op_add(p, x, tap(p, "hook_attn_out", branch(p, &s, norms->mixer, layer->mixer, x)));
-        x = tap(p, "hook_resid_mid", x);
-        x = op_add(
-            p, x,
-            tap(p, "hook_mlp_out", branch(p, &s, norms->feed_forward, layer->feed_forward, x)));
-        x = tap(p, "hook_resid_post", x);
-    }
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++)
+        x = record_layer(p, &s, &n->layers[p->layer], x);
     p->layer = NO_LAYER;
-    return tap(p, "hook_unembed", op_matmul(p, ends->head, normalize(p, n, ends->final_norm, x)));
+    x = tapped_norm(p, n, "ln_final", ends->final_norm, tap(p, "ln_final.hook_in", x));
+    return tap(p, "hook_unembed", op_matmul(p, ends->head, x));
+}
+
+Value frame_record_lens(Plan *p, const Network *n)
+{
+    const Ends *ends = n->ends.weights;
+    Value x = tap(p, "ln_final.hook_in", op_embed(p, ends->embedding));
+    return op_matmul(p, ends->head, normalize(p, n, ends->final_norm, x));
+}
+
+NamedWeight frame_weight(const Network *n, size_t index)
+{
+    const Ends *ends = n->ends.weights;
+    const NamedWeight weights[] = {
+        {"embed.weight", ends->embedding},
+        {"unembed.weight", ends->head},
+        {"ln_final.weight", ends->final_norm.gain},
+        {"ln_final.bias", ends->final_norm.bias},
+    };
+    return index < COUNT_OF(weights) ? weights[index] : (NamedWeight){0};
 }
 
 /* clang-format off */

@@ -15,6 +15,16 @@ gander_status rwkv_frame(Network *network, const Block *mixer, const Block *feed
 /* Returns the logits. */
 Value frame_record(Plan *p, const Network *network);
 
+/* Only the final norm and the head, after one hook point at which the residuals go in. */
+Value frame_record_lens(Plan *p, const Network *network);
+
+typedef struct NamedWeight {
+    const char *name;
+    const Weight *weight; /* NULL after the last. */
+} NamedWeight;
+
+NamedWeight frame_weight(const Network *network, size_t index);
+
 /* GGUF's form of llama3 scaling: those that the file has, or room for some to be written. */
 const Weight *frame_rope_divisors(const Network *network);
 float *frame_add_rope_divisors(Network *network);

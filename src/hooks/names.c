@@ -1,0 +1,166 @@
+#include "hooks/names.h"
+
+#include "base/pattern.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { LONGEST_COMPARED = 96 };
+
+size_t indices_below(gander_indices indices, size_t limit)
+{
+    if (!indices.count)
+        return limit;
+    size_t low = 0, high = indices.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (indices.items[middle] < limit)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+size_t point_cell(const gander_point *point, size_t keys)
+{
+    size_t cell = point->over_keys ? keys : 1;
+    for (size_t i = point->has_heads; i < point->token.rank - point->over_keys; i++)
+        cell *= point->token.shape[i];
+    return cell;
+}
+
+gander_tensor point_tensor(const gander_point *point, size_t n_tokens, size_t heads, size_t keys)
+{
+    gander_tensor tensor = point->token;
+    memcpy(tensor.shape + 1, point->token.shape, tensor.rank++ * sizeof *tensor.shape);
+    if (point->over_keys)
+        tensor.shape[tensor.rank - 1] = keys;
+    if (point->has_heads)
+        tensor.shape[!point->heads_first] = heads;
+    tensor.shape[point->heads_first] = n_tokens;
+    return tensor;
+}
+
+static const char *name_at(const gander_point *point, size_t i)
+{
+    return i ? point->aliases[i - 1] : point->token.name;
+}
+
+static const char *matching_name(const char *pattern, const gander_point *point)
+{
+    for (size_t i = 0; i <= point->n_aliases; i++)
+        if (pattern_matches(pattern, name_at(point, i)))
+            return name_at(point, i);
+    return NULL;
+}
+
+/* Levenshtein's, except that a `*` of the pattern stands for any text at no cost. */
+static size_t distance(const char *pattern, const char *name)
+{
+    size_t length = min_size(strlen(name), LONGEST_COMPARED), row[LONGEST_COMPARED + 1];
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (size_t i = 0; pattern[i] && i < LONGEST_COMPARED; i++) {
+        size_t cost = pattern[i] != '*', diagonal = row[0];
+        row[0] += cost;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (pattern[i] != name[j - 1]);
+            diagonal = row[j];
+            row[j] = min_size(replaced, min_size(row[j], row[j - 1]) + cost);
+        }
+    }
+    return row[length];
+}
+
+static size_t count_layers(const Plan *plan)
+{
+    size_t layers = 0;
+    for (size_t i = 0; i < plan->n_points; i++)
+        if (plan->points[i].layer != NO_LAYER)
+            layers = plan->points[i].layer + 1;
+    return layers;
+}
+
+static gander_status fail_unknown(const Plan *plan, const char *name, gander_error *err)
+{
+    static const char prefix[] = "blocks.";
+    size_t layers = count_layers(plan), least = SIZE_MAX;
+    if (strncmp(name, prefix, strlen(prefix)) == 0 &&
+        strtoull(name + strlen(prefix), NULL, 10) >= layers)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "no hook point \"%s\": this model has blocks 0 to %zu", name, layers - 1);
+    const char *nearest = "";
+    for (const gander_point *point = plan->points; point < plan->points + plan->n_points; point++) {
+        for (size_t i = 0; i <= point->n_aliases; i++) {
+            size_t apart = distance(name, name_at(point, i));
+            nearest = apart < least ? name_at(point, i) : nearest;
+            least = min_size(least, apart);
+        }
+    }
+    return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                "no hook point \"%s\": the nearest is \"%s\", and `gander info --hooks` lists all",
+                name, nearest);
+}
+
+gander_status find_point(const Plan *plan, const char *name, size_t *index, gander_error *err)
+{
+    for (*index = 0; name && *index < plan->n_points; ++*index)
+        for (size_t i = 0; i <= plan->points[*index].n_aliases; i++)
+            if (strcmp(name, name_at(&plan->points[*index], i)) == 0)
+                return GANDER_OK;
+    return fail_unknown(plan, name ? name : "", err);
+}
+
+const char *selection_name(const gander_selection *selection, const gander_point *point)
+{
+    if ((selection->skip_on_request && point->on_request) ||
+        !indices_have(selection->layers, point->layer) ||
+        !indices_below(heads_at(point, selection->heads), point_heads(point)))
+        return NULL;
+    return matching_name(selection->pattern, point);
+}
+
+static gander_status check_indices(gander_indices indices, const char *what, size_t limit,
+                                   gander_error *err)
+{
+    if (indices.count && !indices.items)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the chosen %ss have a count but no items", what);
+    for (size_t i = 0; i < indices.count; i++) {
+        if (indices.items[i] >= limit)
+            return FAIL(err, GANDER_ERROR_ARGUMENT, "no %s %zu: choose from 0 to %zu", what,
+                        indices.items[i], limit - 1);
+        if (i && indices.items[i] <= indices.items[i - 1])
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "%s %zu follows %zu: give each once, in rising order", what,
+                        indices.items[i], indices.items[i - 1]);
+    }
+    return GANDER_OK;
+}
+
+gander_status selection_read(const Plan *plan, const gander_selection *given, gander_selection *out,
+                             gander_error *err)
+{
+    TRY(options_read(out, sizeof *out, given, err));
+    if (!out->pattern)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook needs a name, or a pattern such as \"*\"");
+    const gander_point *end = plan->points + plan->n_points;
+    size_t matches = 0, heads = 0;
+    for (const gander_point *point = plan->points; point < end; point++) {
+        if (!matching_name(out->pattern, point))
+            continue;
+        matches++;
+        heads = max_size(heads, point->has_heads ? point_heads(point) : 0);
+    }
+    if (!matches)
+        return fail_unknown(plan, out->pattern, err);
+    TRY(check_indices(out->layers, "layer", count_layers(plan), err));
+    TRY(check_indices(out->heads, "head", heads ? heads : SIZE_MAX, err));
+    TRY(check_indices(out->positions, "position", SIZE_MAX, err));
+    for (const gander_point *point = plan->points; point < end; point++)
+        if (selection_name(out, point))
+            return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                "no hook point \"%s\" is among those chosen: choose other layers or heads",
+                out->pattern);
+}

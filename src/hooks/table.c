@@ -1,0 +1,264 @@
+#include "hooks/table.h"
+
+#include "hooks/names.h"
+
+#include <string.h>
+
+#define FOR_HOOKS(table) \
+    for (const Hook *hook = (table)->hooks; hook < (table)->hooks + (table)->n_hooks; hook++)
+
+/* A hook that reads all of a table can have its very cells. */
+static bool needs_copy(const Table *t, const Client *client)
+{
+    return !client->reads_only || client->positions.count ||
+           heads_at(t->point, client->heads).count || t->point->heads_first;
+}
+
+static bool wants_head(const Table *t, size_t head)
+{
+    FOR_HOOKS(t)
+    if (indices_have(heads_at(t->point, hook->client->heads), head))
+        return true;
+    return false;
+}
+
+static bool wants_position(const Table *t, size_t position)
+{
+    FOR_HOOKS(t)
+    if (indices_have(hook->client->positions, position))
+        return true;
+    return false;
+}
+
+static bool goes_one_by_one(const Table *t)
+{
+    bool together = false, is_matrix = t->point->token.rank == 3;
+    FOR_HOOKS(t)
+    together |= hook->client->together;
+    return t->point->stepwise || (is_matrix && !together);
+}
+
+static size_t most_rows(const Table *t)
+{
+    const Extent *extent = &t->look->hooks->extent;
+    size_t each = 0;
+    FOR_HOOKS(t)
+    each = plus(each, hook->client->positions.count ? hook->client->positions.count : SIZE_MAX);
+    return min_size(extent->rows, times(t->one_by_one ? 1 : each, extent->spans));
+}
+
+/* With `is_value`, every row and head has a cell, in memory that the table does not own. */
+static Table create(Look *look, size_t which, bool is_value)
+{
+    const Hooks *hooks = look->hooks;
+    Table t = {look, look->probe->points[which], .to = SIZE_MAX};
+    t.hooks = hooks_at(hooks, t.index, &t.n_hooks);
+    if (!t.n_hooks)
+        return t;
+    t.point = &hooks->described->points[t.index];
+    t.one_by_one = goes_one_by_one(&t);
+    t.cell = point_cell(t.point, hooks->extent.keys);
+    t.head_places = TAKE(look, size_t, point_heads(t.point));
+    for (size_t head = 0; head < point_heads(t.point); head++) {
+        size_t place = is_value || wants_head(&t, head) ? t.n_heads++ : UNWANTED;
+        if (t.head_places)
+            t.head_places[head] = place;
+    }
+    bool copies = false;
+    FOR_HOOKS(&t)
+    copies |= needs_copy(&t, hook->client);
+    size_t rows = is_value ? hooks->extent.rows : most_rows(&t), cells = times(rows, t.n_heads);
+    t.row_places = TAKE(look, size_t, hooks->extent.rows);
+    t.cells = TAKE(look, float, is_value ? 0 : times(cells, t.cell));
+    t.edited = TAKE(look, bool, cells);
+    t.activations = TAKE(look, gander_activation, hooks->extent.spans);
+    t.positions = TAKE(look, size_t, rows);
+    t.copy = TAKE(look, float, copies ? times(cells, t.cell) : 0);
+    return t;
+}
+
+static size_t end_in(const Table *t, size_t span)
+{
+    return min_size(t->to, t->look->rows->spans[span].n_rows);
+}
+
+static void place_rows(Table *t, bool all)
+{
+    const Look *look = t->look;
+    t->n_rows = 0;
+    for (size_t span = 0; span < look->n_spans; span++) {
+        size_t *places = t->row_places + look->rows->spans[span].first_row;
+        size_t position = look->hooks->subjects[span].position;
+        for (size_t i = t->from; i < end_in(t, span); i++)
+            places[i] = all || wants_position(t, position + i) ? t->n_rows++ : UNWANTED;
+    }
+    memset(t->edited, 0, t->n_rows * t->n_heads * sizeof *t->edited);
+}
+
+Table table_create(Look *look, size_t which)
+{
+    Table t = create(look, which, false);
+    if (t.n_hooks && look->values && !t.one_by_one)
+        place_rows(&t, false);
+    return t;
+}
+
+Table table_over_value(Look *look)
+{
+    Table t = create(look, 0, true);
+    if (t.n_hooks && look->values) {
+        t.cells = look->values[0];
+        place_rows(&t, true);
+    }
+    return t;
+}
+
+void table_move(Table *t, size_t offset)
+{
+    if (!t->one_by_one)
+        return;
+    t->from = offset;
+    t->to = offset + 1;
+    place_rows(t, false);
+}
+
+size_t table_horizon(const Table *t, size_t span)
+{
+    size_t first = t->look->hooks->subjects[span].position, horizon = 0;
+    size_t end = first + t->look->rows->spans[span].n_rows;
+    FOR_HOOKS(t)
+    {
+        size_t below = indices_below(hook->client->positions, end);
+        size_t reached = below ? index_at(hook->client->positions, below - 1) + 1 : 0;
+        horizon = max_size(horizon, reached - min_size(reached, first));
+    }
+    return horizon;
+}
+
+/* Attention sees what the cache holds, and a recurrence all that there has been. */
+size_t table_keys(const Table *t, size_t span)
+{
+    const Look *look = t->look;
+    const Span *rows = &look->rows->spans[span];
+    bool cached = look->probe->kind == PROBE_ATTENTION;
+    return rows->n_rows + (cached ? rows->position : look->hooks->subjects[span].position);
+}
+
+/* One hook's share of one span. */
+typedef struct View {
+    const Table *table;
+    const gander_activation *activation;
+    gander_indices heads;
+    size_t span, n_heads, cell;
+} View;
+
+static View view_of(const Table *t, const Client *client, size_t span)
+{
+    View view = {t, &t->activations[span], heads_at(t->point, client->heads), span};
+    view.n_heads = indices_below(view.heads, point_heads(t->point));
+    view.cell = point_cell(t->point, table_keys(t, span));
+    return view;
+}
+
+static size_t place_of(const View *v, size_t token, size_t head)
+{
+    const Look *look = v->table->look;
+    size_t offset = v->activation->positions[token] - look->hooks->subjects[v->span].position;
+    return table_place(v->table, look->rows->spans[v->span].first_row + offset,
+                       index_at(v->heads, head));
+}
+
+static float *shown_at(const View *v, size_t token, size_t head)
+{
+    size_t at = v->table->point->heads_first ? head * v->activation->n_tokens + token
+                                             : token * v->n_heads + head;
+    return (float *)v->activation->tensor.data + at * v->cell;
+}
+
+/* Fills in each span's activation. Those of which the hook wants nothing have no tokens. */
+static void lay_out(Table *t, const Hook *hook)
+{
+    const Client *client = hook->client;
+    size_t *positions = t->positions;
+    float *copy = t->copy;
+    for (size_t span = 0; span < t->look->n_spans; span++) {
+        const Subject *subject = &t->look->hooks->subjects[span];
+        gander_activation *a = &t->activations[span];
+        *a = (gander_activation){.point = t->index, subject->input, .positions = positions};
+        for (size_t i = t->from; i < end_in(t, span); i++)
+            if (indices_have(client->positions, subject->position + i))
+                positions[a->n_tokens++] = subject->position + i;
+        if (!a->n_tokens)
+            continue;
+        View view = view_of(t, client, span);
+        a->position = positions[0];
+        positions += a->n_tokens;
+        a->tensor = point_tensor(t->point, a->n_tokens, view.n_heads, table_keys(t, span));
+        a->tensor.name = hook->name;
+        if (!needs_copy(t, client)) {
+            a->tensor.data = t->cells + place_of(&view, 0, 0) * t->cell;
+            continue;
+        }
+        a->tensor.data = copy;
+        copy += a->n_tokens * view.n_heads * view.cell;
+        for (size_t token = 0; token < a->n_tokens; token++)
+            for (size_t head = 0; head < view.n_heads; head++)
+                memcpy(shown_at(&view, token, head),
+                       t->cells + place_of(&view, token, head) * t->cell,
+                       view.cell * sizeof(float));
+    }
+}
+
+static bool call(const Table *t, const Client *client)
+{
+    gander_activation *first = NULL, *last = NULL;
+    for (gander_activation *a = t->activations; a < t->activations + t->look->n_spans; a++) {
+        if (!a->n_tokens)
+            continue;
+        if (!client->together && !client->call(client->user, a))
+            return false;
+        if (last && client->together)
+            last->next = a;
+        first = first ? first : a;
+        last = a;
+    }
+    return !first || !client->together || client->call(client->user, first);
+}
+
+/* Returns whether there were any. */
+static bool take_edits(const Table *t, const View *view)
+{
+    bool any = false;
+    for (size_t token = 0; token < view->activation->n_tokens; token++) {
+        for (size_t head = 0; head < view->n_heads; head++) {
+            size_t place = place_of(view, token, head), size = view->cell * sizeof(float);
+            const void *shown = shown_at(view, token, head);
+            void *kept = t->cells + place * t->cell;
+            if (memcmp(kept, shown, size) == 0)
+                continue;
+            memcpy(kept, shown, size);
+            any = t->edited[place] = true;
+        }
+    }
+    return any;
+}
+
+gander_status table_show(Table *t, gander_error *err)
+{
+    if (!t->n_rows)
+        return GANDER_OK;
+    FOR_HOOKS(t)
+    {
+        lay_out(t, hook);
+        if (!call(t, hook->client))
+            return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
+        for (size_t span = 0; !hook->client->reads_only && span < t->look->n_spans; span++) {
+            View view = view_of(t, hook->client, span);
+            if (take_edits(t, &view) && !t->point->writable)
+                return FAIL(err, GANDER_ERROR_ARGUMENT,
+                            "a hook edited %s, which is read-only; edit what it is computed from",
+                            hook->name);
+        }
+    }
+    return GANDER_OK;
+}

@@ -1,0 +1,42 @@
+/* Hook points, named within the current layer. Unhooked, these record nothing, and return what they
+ * were given. Hooked, each records a tap and its Probe, which src/hooks serves on the host. So a
+ * backend knows of one op for all hooks, and its own kernels compute the same bits either way. */
+#ifndef PLAN_TAPS_H
+#define PLAN_TAPS_H
+
+#include "plan/plan.h"
+
+/* How a point shows a value. */
+typedef enum PointFlags {
+    BY_HEADS = 1 << 0, /* The first axis counts heads. */
+    HEADS_FIRST = 1 << 1 | BY_HEADS,
+    OVER_KEYS = 1 << 2,
+    READ_ONLY = 1 << 3,
+    ON_REQUEST = 1 << 4,
+    STEPWISE = 1 << 5,
+    INTEGERS = 1 << 6,
+} PointFlags;
+
+Value tap(Plan *p, const char *name, Value x);
+Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [heads, size]. */
+Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);
+
+/* Each of these four follows the op that it looks into, and returns that op's result. */
+Value tap_norm(Plan *p, const char *name);
+Value tap_attention(Plan *p);
+Value tap_router(Plan *p, Value *shares);
+Value tap_recurrence_out(Plan *p, size_t probe);
+
+/* Comes before a recurrence, which is not yet recorded, and gives the `probe` for its result. */
+size_t tap_recurrence_in(Plan *p, const Op *recurrence);
+
+/* Each head's share of matrix x, times `factors` unless NULL. The heads of `x` are in the order of
+ * tiled_head(). */
+void tap_results(Plan *p, const char *name, const Weight *matrix, const Weight *factors, Value x,
+                 size_t heads, size_t key_heads);
+
+/* Shows latent attention's two-part queries as one, and the keys and values that it never forms. */
+struct LatentInputs;
+void tap_latent_heads(Plan *p, struct LatentInputs *x);
+
+#endif
