@@ -2,6 +2,7 @@
 
 #if GANDER_HUB
 
+#include "base/file.h"
 #include "base/machine.h"
 #include "base/memory.h"
 
@@ -134,6 +135,22 @@ static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_
     return transfer->status != GANDER_OK || transfer->stalled;
 }
 
+/* NULL leaves the choice to libcurl. But a wheel's libcurl was built for another system, and may
+ * look where this one keeps nothing. */
+static const char *authorities_file(const HubSettings *settings)
+{
+    static const char *const places[] = {"/etc/ssl/certs/ca-certificates.crt",
+                                         "/etc/pki/tls/certs/ca-bundle.crt",
+                                         "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"};
+    const char *built_in = curl_version_info(CURLVERSION_NOW)->cainfo;
+    if (settings->ca_file || !built_in || path_exists(built_in))
+        return settings->ca_file;
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (path_exists(places[i]))
+            return places[i];
+    return NULL;
+}
+
 /* Whether every option was taken. They fail only for want of memory. */
 static bool set_options(Transfer *transfer, const char *url)
 {
@@ -144,6 +161,7 @@ static bool set_options(Transfer *transfer, const char *url)
     snprintf(range, sizeof range, "%llu-", body ? (unsigned long long)body->received : 0);
     bool resume = body && body->total > 0 && body->received > 0;
     bool sign = transfer->reply->from_hub && settings->token[0];
+    const char *ca_file = authorities_file(settings);
 
     curl_easy_reset(curl);
 #define SET(option, value) (curl_easy_setopt(curl, CURLOPT_##option, value) == CURLE_OK)
@@ -154,7 +172,7 @@ static bool set_options(Transfer *transfer, const char *url)
            SET(WRITEFUNCTION, on_body) && SET(WRITEDATA, transfer) &&
            SET(XFERINFOFUNCTION, on_tick) && SET(XFERINFODATA, transfer) &&
            (!sign || (SET(HTTPAUTH, CURLAUTH_BEARER) && SET(XOAUTH2_BEARER, settings->token))) &&
-           (!settings->ca_file || SET(CAINFO, settings->ca_file)) &&
+           (!ca_file || SET(CAINFO, ca_file)) &&
            (!settings->ca_folder || SET(CAPATH, settings->ca_folder));
 #undef SET
 }

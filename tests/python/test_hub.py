@@ -562,13 +562,28 @@ class TestAccess:
         timeouts = {"HF_HUB_ETAG_TIMEOUT": "1500000000", "HF_HUB_DOWNLOAD_TIMEOUT": "4294967296"}
         assert pull(HF_ENDPOINT=hub.url + "/", **timeouts) == snapshot
 
-    def test_certificates_are_checked(self, pull, refused, tmp_path):
+    @pytest.fixture
+    def pem(self, tmp_path):
         pem = tmp_path / "hub.pem"
         request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=mock"
         address = ["-addext", "subjectAltName=IP:127.0.0.1"]
         subprocess.run(
             ["openssl", *request.split(), *address, "-keyout", pem, "-out", pem], check=True
         )
+        return pem
+
+    def test_certificates_are_found_where_another_system_keeps_them(self, gander, pem, tmp_path):
+        private = ["unshare", "--map-root-user", "--mount"]
+        if subprocess.run([*private, "true"]).returncode:
+            pytest.skip("mount namespaces are not allowed")
+        move = 'mount -t tmpfs none /etc/ssl && cp "$0" /etc/ssl/cert.pem && exec "$@"'
+        with MockHub(tmp_path / "secure", certificate=pem) as secure:
+            snapshot = secure.add(REPO, MODEL)
+            env = gander.environment({**secure.env, "SSL_CERT_FILE": None, "SSL_CERT_DIR": None})
+            subprocess.run([*private, "sh", "-c", move, pem, gander.path, "pull", REPO], env=env)
+        assert contents(snapshot) == MODEL
+
+    def test_certificates_are_checked(self, pull, refused, pem, tmp_path):
         with MockHub(tmp_path / "secure", certificate=pem) as secure:
             secure.add(REPO, MODEL)
             assert "SSL_CERT_FILE" in refused(**secure.env)
