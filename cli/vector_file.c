@@ -74,7 +74,7 @@ static int read_npy(const char *path, Prompt *file, Vector *out)
 static int read_numbers(const char *path, const Prompt *file, Vector *out)
 {
     static const char separators[] = ", []\t\r\n";
-    int status = 0;
+    int status = refuse_utf16(file->text, file->length, path);
     char *text = status ? NULL : calloc(file->length + 1, 1);
     out->values = text ? calloc(file->length / 2 + 1, sizeof *out->values) : NULL;
     if (!out->values) {
@@ -82,6 +82,7 @@ static int read_numbers(const char *path, const Prompt *file, Vector *out)
         return status ? status : out_of_memory();
     }
     const char *at = memcpy(text, file->text, file->length), *end = text + file->length;
+    at += mark_length(text, file->length);
     for (double value; !status && (at += strspn(at, separators)) < end;) {
         if (parse_number(at, &at, &value) && (at == end || strspn(at, separators)))
             out->values[out->count++] = (float)value;
@@ -96,7 +97,7 @@ static int read_numbers(const char *path, const Prompt *file, Vector *out)
 int vector_read(const char *path, Vector *out)
 {
     Prompt file = {0};
-    int status = prompt_read(&(Arguments){.file = path}, &file);
+    int status = prompt_read_bytes(&(Arguments){.file = path}, &file);
     bool is_npy = !status && file.length >= strlen(NPY_MAGIC) &&
                   memcmp(file.text, NPY_MAGIC, strlen(NPY_MAGIC)) == 0;
     if (!status)
