@@ -103,7 +103,7 @@ int vector_read(const char *path, Vector *out)
     if (!status)
         status = is_npy ? read_npy(path, &file, out) : read_numbers(path, &file, out);
     prompt_free(&file);
-    for (size_t i = 0; !status && i < out->count; i++)
+    for (size_t i = 0; !status && out->values && i < out->count; i++)
         if (!isfinite(out->values[i]))
             status = failure("item %zu of %s is not a finite F32 number", i + 1, path);
     return status || out->count ? status : failure("%s holds no numbers", path);

@@ -25,10 +25,10 @@ Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags
 Value tap_norm(Plan *p, const char *name);
 Value tap_attention(Plan *p);
 Value tap_router(Plan *p, Value *shares);
-Value tap_recurrence_out(Plan *p, size_t probe);
+Value tap_recurrence_out(Plan *p, size_t index);
 
-/* Comes before a recurrence, which is not yet recorded, and gives the `probe` for its result. */
-size_t tap_recurrence_in(Plan *p, const Op *recurrence);
+/* Comes before a recurrence, which is not yet recorded, and gives the `index` for its result. */
+size_t tap_recurrence_in(Plan *p, const Op *op);
 
 /* Each head's share of matrix x, times `factors` unless NULL. The heads of `x` are in the order of
  * tiled_head(). */
