@@ -1,9 +1,11 @@
 pkg_check_modules(CLI REQUIRED IMPORTED_TARGET libedit json-c libutf8proc libxxhash)
-file(GLOB cli_sources CONFIGURE_DEPENDS *.c)
+file(GLOB cli_sources CONFIGURE_DEPENDS *.c inspect/*.c)
 add_executable(gander_cli ${cli_sources})
 set_target_properties(gander_cli PROPERTIES
   OUTPUT_NAME gander RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(gander_cli PRIVATE server gander PkgConfig::CLI m)
+gander_embed(gander_cli inspect/page/*.html inspect/page/*.css inspect/page/*.js
+  ${PROJECT_SOURCE_DIR}/server/page/theme.css ${PROJECT_SOURCE_DIR}/server/page/goose.svg)
 
 # The program writes its own man page and completion scripts, so it must be able to run here.
 if(CMAKE_CROSSCOMPILING AND NOT CMAKE_CROSSCOMPILING_EMULATOR)

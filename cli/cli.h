@@ -38,6 +38,9 @@ typedef struct Arguments {
     double port, parallel, queue, timeout;
     TextList origins, hosts;
     bool no_cache, match_text;
+    const char *layers, *heads, *positions;
+    TextList references;
+    double tolerance;
 } Arguments;
 
 /* Sets of options. */
@@ -59,6 +62,7 @@ enum {
     FOR_CONVERT = 1 << 14,
     FOR_DUMMY = 1 << 15,
     FOR_SERVE = 1 << 16,
+    FOR_INSPECT = 1 << 17,
 };
 
 typedef struct Command {
@@ -70,7 +74,7 @@ typedef struct Command {
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
     devices_command, bench_command, chat_command, template_command, convert_command, dummy_command,
-    perplexity_command, serve_command;
+    perplexity_command, serve_command, inspect_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
@@ -181,6 +185,11 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
 gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
 
 void sequence_close(Sequence *sequence);
+
+/* vocabulary.c */
+int check_token_ids(const Sequence *sequence);
+int check_same_vocabulary(const char *name, const Sequence *own, const char *reference_name,
+                          const gander_model *reference);
 
 /* batch.c */
 bool is_batch(const Arguments *arguments);

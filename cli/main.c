@@ -7,6 +7,7 @@ const Command *const commands[] = {
     &chat_command,
     &serve_command,
     &trace_command,
+    &inspect_command,
     &tokenize_command,
     &template_command,
     &convert_command,

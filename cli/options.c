@@ -65,6 +65,13 @@ static const Option options[] = {
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
 
+    {FOR_INSPECT, 'o', "output", "OUT", TEXT, AT(output), "the HTML file to write"},
+    {FOR_INSPECT, 0, "positions", "A-B", TEXT, AT(positions), "draw these tokens, counted from 0 (the last 128)"},
+    {FOR_INSPECT, 0, "layers", "0,4-7", TEXT, AT(layers), "draw only these layers"},
+    {FOR_INSPECT, 0, "heads", "0,4-7", TEXT, AT(heads), "draw only these heads"},
+    {FOR_INSPECT, 0, "against", "WHAT", LIST, AT(references), "compare with this model, device, type or precision; repeatable"},
+    {FOR_INSPECT, 0, "tolerance", "X", REAL, AT(tolerance), "the relative squared error that is a departure (1e-5)", 0, 1000},
+
     {FOR_CONVERT, 0, "type", "TYPE", TEXT, AT(type), TYPES},
     {FOR_DUMMY, 0, "type", "TYPE", TEXT, AT(type), TYPES " (f32)"},
     {FOR_DUMMY, 0, "config", "FILE", TEXT, AT(config), "take the sizes from this config.json"},

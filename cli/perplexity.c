@@ -4,7 +4,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum {
     DEFAULT_WINDOW = 512,
@@ -38,35 +37,6 @@ static int open_reference(const Arguments *a, Sequence *s)
     return 0;
 }
 
-static bool spell_alike(const gander_tokenizer *one, const gander_tokenizer *other, int32_t token)
-{
-    size_t length, other_length;
-    const char *bytes = gander_token_bytes(one, token, &length);
-    const char *other_bytes = gander_token_bytes(other, token, &other_length);
-    /* Formats differ in whether a control token has a text at all. */
-    return !length || !other_length ||
-           (length == other_length && memcmp(bytes, other_bytes, length) == 0);
-}
-
-/* Only the text's own tokens are compared, since formats name the padding differently. */
-static int check_vocabularies(const Arguments *a, const Evaluation *e)
-{
-    const Sequence *own = &e->sequences[0], *reference = &e->sequences[1];
-    size_t size = gander_model_describe(reference->model)->vocabulary;
-    if (size != e->vocabulary)
-        return failure("%s has a vocabulary of %zu tokens, but %s has %zu; compare models that "
-                       "share a vocabulary",
-                       a->model, e->vocabulary, a->against, size);
-    const gander_tokenizer *ours = gander_model_tokenizer(own->model, NULL);
-    const gander_tokenizer *theirs = gander_model_tokenizer(reference->model, NULL);
-    for (size_t i = 0; ours && theirs && i < own->prompt.n_tokens; i++)
-        if (!spell_alike(ours, theirs, own->prompt.tokens[i]))
-            return failure("token %d has one text in %s and another in %s; compare models that "
-                           "share a vocabulary",
-                           own->prompt.tokens[i], a->model, a->against);
-    return 0;
-}
-
 static int choose_windows(const Arguments *a, Evaluation *e)
 {
     const Prompt *text = &e->sequences[0].prompt;
@@ -75,11 +45,9 @@ static int choose_windows(const Arguments *a, Evaluation *e)
             "the text is too short: scoring takes %d tokens, and it has %zu; give a longer one",
             SHORTEST_WINDOW, text->n_tokens);
     /* A window's last token is never fed, so no step would check it. */
-    for (size_t i = 0; i < text->n_tokens; i++)
-        if (text->tokens[i] < 0 || (size_t)text->tokens[i] >= e->vocabulary)
-            return failure("the text has token %d, but the model's ids are 0 to %zu; use the "
-                           "model's own tokenizer",
-                           text->tokens[i], e->vocabulary - 1);
+    int status = check_token_ids(&e->sequences[0]);
+    if (status)
+        return status;
     e->window = size_or(a->context, DEFAULT_WINDOW);
     e->window = text->n_tokens < e->window ? text->n_tokens : e->window;
     for (size_t m = 0; m < e->n_models; m++) {
@@ -183,8 +151,9 @@ static int evaluate(const Arguments *a, Evaluation *e)
     if (status)
         return status;
     e->vocabulary = gander_model_describe(e->sequences[0].model)->vocabulary;
-    if (a->against &&
-        ((status = open_reference(a, &e->sequences[1])) || (status = check_vocabularies(a, e))))
+    if (a->against && ((status = open_reference(a, &e->sequences[1])) ||
+                       (status = check_same_vocabulary(a->model, &e->sequences[0], a->against,
+                                                       e->sequences[1].model))))
         return status;
     if ((status = choose_windows(a, e)))
         return status;

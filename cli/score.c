@@ -2,11 +2,6 @@
 
 #include <math.h>
 
-typedef struct Softmax {
-    size_t likeliest;
-    double log_total; /* A logit less this is a log-probability. */
-} Softmax;
-
 static void add_sample(Mean *mean, double sample)
 {
     double deviation = sample - mean->value;
@@ -19,7 +14,7 @@ double standard_error(const Mean *mean)
     return sqrt(mean->squared_deviations / (double)(mean->count - 1) / (double)mean->count);
 }
 
-static Softmax softmax_of(const float *logits, size_t n)
+Softmax softmax_of(const float *logits, size_t n)
 {
     size_t likeliest = 0;
     for (size_t i = 1; i < n; i++)

@@ -17,6 +17,12 @@ typedef struct Scores {
     Mean loss, reference_loss, divergence, agreement;
 } Scores;
 
+typedef struct Softmax {
+    size_t likeliest;
+    double log_total; /* A logit less this is a log-probability. */
+} Softmax;
+
+Softmax softmax_of(const float *logits, size_t n);
 double standard_error(const Mean *mean); /* Of two samples or more. */
 
 /* Adds one prediction of `next`. `reference` may be NULL. False if a logit is not finite. */

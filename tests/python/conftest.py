@@ -9,6 +9,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from chromium import browser  # noqa: F401
+from inspection import altered, dummy_of, inspect  # noqa: F401
 from mock_hub import MockHub
 from safetensors.numpy import load_file
 from serving import recurrent, serve, server, thinker  # noqa: F401

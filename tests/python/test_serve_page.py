@@ -1,9 +1,6 @@
 """The chat page, in headless Chromium."""
 
-import shutil
-
 import pytest
-from selenium import webdriver
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 from serving import saying, wait_until
@@ -18,21 +15,6 @@ window.fetch = (path, options) => {
 };
 """
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    driver = shutil.which("chromedriver")
-    if not driver:
-        pytest.skip("chromedriver is not installed; `make test` installs it")
-    options = webdriver.ChromeOptions()
-    options.add_argument("--headless")
-    options.add_argument("--no-sandbox")  # It has none as root, as in a container.
-    options.add_argument("--disable-dev-shm-usage")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
-        yield chromium
 
 
 class Page:

@@ -1,0 +1,31 @@
+// The prompt, tinted by surprise, and what the model expects after the token in focus.
+
+function guessesAt(layer, t) {
+  const probabilities = grid("lens.probabilities", layer).row(t);
+  return grid("lens.tokens", layer).row(t).map((id, i) => ({ id, probability: probabilities[i] }));
+}
+
+function promptSection() {
+  const MOST_BITS = 20;
+  const chance = (t) => grid("lens.next_probability", lastLayer).at(t - 1);
+  const text = runningText(
+    (word, t) => paint(word, t ? .7 * Math.max(-1, Math.log2(chance(t)) / MOST_BITS) : 0),
+    (t) => [placeOf(t), ["id", tokens[t]], ...t ? [["was given", percent(chance(t))],
+      ["rank", grid("lens.next_rank", lastLayer).at(t - 1)]] : []]);
+  const next = element("div.card");
+  focus.watchers.push((t) => next.replaceChildren(
+    element("h3", `After ${placeOf(t)}`),
+    element("div.guesses", guessesAt(lastLayer, t).flatMap(({ id, probability }) => [
+      element("span", label(id)),
+      styled(element("i"), { width: `${100 * probability}%` }),
+      element("span", percent(probability)),
+    ]))));
+  const part = run.count < run.length && element("p.note",
+    `These are positions ${run.first} to ${run.first + run.count - 1}, of ${run.start} to ` +
+    `${run.start + run.length - 1}. Choose others with --positions.`);
+  return section("prompt", "Prompt", "Click a token, or use the arrow keys, to follow it through the page.",
+    part, element("div.pair",
+      element("div.card", element("div.bar", element("h3", "Surprise"),
+        legend("expected", `${MOST_BITS} bits`, 0, -.7)), text),
+      next));
+}
