@@ -59,8 +59,9 @@ GANDER_API gander_status gander_generator_create(gander_runner *runner, gander_s
 GANDER_API void gander_generator_free(gander_generator *generator);
 
 /* Gives the next piece, which lasts until the next call. A token enters the state only when its
- * successor is asked for, so the last one is the caller's to feed or to drop. Asking after a piece
- * with a `finish` is an error. */
+ * successor is asked for, so the last one is the caller's to feed or to drop. A token that the
+ * caller has fed, as in a step that many replies share, is not fed again. Asking after a piece with
+ * a `finish` is an error. */
 GANDER_API gander_status gander_generate(gander_generator *generator, const gander_piece **piece,
                                          gander_error *err);
 

@@ -6,6 +6,7 @@ struct gander_generator {
     gander_state *state;
     Continuation reply;
     bool piece_is_fed;
+    size_t drawn_at; /* The state's position when the piece was drawn. */
 };
 
 gander_status gander_generator_create(gander_runner *runner, gander_state *state,
@@ -39,6 +40,7 @@ gander_status gander_generate(gander_generator *g, const gander_piece **piece, g
     *piece = NULL;
     if (g->reply.piece.finish)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the reply has already finished");
+    g->piece_is_fed |= g->state->position > g->drawn_at;
     if (!g->piece_is_fed) {
         gander_input input = {sizeof input, g->state, &g->reply.piece.token, 1};
         TRY(gander_step(g->runner, &input, 1, err));
@@ -51,6 +53,7 @@ gander_status gander_generate(gander_generator *g, const gander_piece **piece, g
                     "there is nothing to continue; feed a prompt first");
     TRY(continuation_choose(&g->reply, g->state, 0, logits, err));
     g->piece_is_fed = false;
+    g->drawn_at = g->state->position;
     *piece = &g->reply.piece;
     return GANDER_OK;
 }
