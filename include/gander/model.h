@@ -96,6 +96,7 @@ typedef struct gander_model_info {
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
     /* The same for one model in any container or precision; 0 if it is only described. */
     uint64_t fingerprint;
+    float norm_epsilon; /* Of the norms on the residual stream. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

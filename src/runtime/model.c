@@ -57,6 +57,7 @@ static void describe(gander_model *model, const gander_model_options *options)
         .vocabulary = network->dims[DIM_VOCABULARY],
         .state_bytes = model->plan.slot_floats * sizeof(float),
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
+        .norm_epsilon = network->epsilon,
     };
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
