@@ -1,0 +1,148 @@
+"""The C library, declared by its own headers. cffi releases the GIL for every call."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import cffi
+
+from gander import errors
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def _locate() -> tuple[Path, Path]:
+    """The headers and the library: a wheel's own, or those of the checkout around the package."""
+    if (_PACKAGE / "include").is_dir():
+        return _PACKAGE / "include", _PACKAGE / "lib" / "libgander.so.0"
+    checkout = _PACKAGE.parents[1]
+    library = Path(os.environ.get("GANDER_LIBRARY", checkout / "build" / "libgander.so"))
+    if not library.exists():
+        raise ImportError(f"{library} does not exist; run `make`, or set GANDER_LIBRARY")
+    return checkout / "include", library
+
+
+def _declarations(folder: Path, header: str, seen: set[str]) -> str:
+    """A header after those that it includes, with no directives but those that name numbers."""
+    if header in seen:
+        return ""
+    seen.add(header)
+    text = (folder / header).read_text(encoding="utf-8")
+    includes = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    before = "".join(_declarations(folder, include, seen) for include in includes)
+    return before + re.sub(r"^#(?!define \w+ \d+$).*|\bGANDER_API\b", "", text, flags=re.MULTILINE)
+
+
+_headers, _library = _locate()
+ffi: Any = cffi.FFI()
+ffi.cdef(_declarations(_headers, "gander/gander.h", set()))
+lib: Any = ffi.dlopen(str(_library))
+
+_ERRORS: dict[int, type[errors.Error]] = {
+    lib.GANDER_ERROR_ARGUMENT: errors.ArgumentError,
+    lib.GANDER_ERROR_MEMORY: errors.OutOfMemoryError,
+    lib.GANDER_ERROR_IO: errors.FileError,
+    lib.GANDER_ERROR_NOT_FOUND: errors.NotFoundError,
+    lib.GANDER_ERROR_FORMAT: errors.FormatError,
+    lib.GANDER_ERROR_UNSUPPORTED: errors.UnsupportedError,
+    lib.GANDER_ERROR_NETWORK: errors.NetworkError,
+    lib.GANDER_ERROR_CONTEXT: errors.ContextError,
+    lib.GANDER_ERROR_STATE: errors.StateError,
+    lib.GANDER_ERROR_DEVICE: errors.DeviceError,
+}
+
+_this_thread = threading.local()
+
+
+def _remember(kind: object, exception: BaseException, traceback: TracebackType) -> None:
+    _this_thread.raised = exception.with_traceback(traceback)
+
+
+def callback(signature: str, function: Callable[..., object]) -> Any:
+    """Makes a C callback that returns false if `function` raises, and `call` then raises the same.
+
+    Signal handlers run as a callback begins, before any `try` could, so Ctrl-C goes this way too.
+    """
+
+    def succeeds(user: object, *arguments: object) -> bool:
+        function(*arguments)
+        return True
+
+    return ffi.callback(signature, succeeds, error=False, onerror=_remember)
+
+
+def error_from(err: Any) -> errors.Error:
+    return _ERRORS.get(err.status, errors.Error)(from_c(err.message))
+
+
+def call(function: Any, *arguments: object) -> None:
+    """Calls a function whose last parameter is a `gander_error`."""
+    err = ffi.new("gander_error *")
+    try:
+        status = function(*arguments, err)
+    finally:
+        raised = vars(_this_thread).pop("raised", None)
+    if raised is not None:
+        raise raised
+    if status != lib.GANDER_OK:
+        raise error_from(err)
+
+
+def output(ctype: str, function: Any, *arguments: object) -> Any:
+    """The same, for one that gives a `ctype` through the parameter before that."""
+    out = ffi.new(f"{ctype} *")
+    call(function, *arguments, out)
+    return out[0]
+
+
+def _release(free: Any, pointer: Any, needed: tuple[object, ...]) -> None:
+    free(pointer)
+
+
+class Handle:
+    """Owns a `gander_KIND`, and keeps what that needs alive until after it is freed.
+
+    `ffi.gc` would not do: within a cycle of garbage, its destructors run in any order.
+    """
+
+    def __init__(self, kind: str, create: Any, *arguments: object, needs: tuple[object, ...] = ()):
+        self.pointer = output(f"gander_{kind} *", create, *arguments)
+        free = getattr(lib, f"gander_{kind}_free")
+        # At exit, another thread may still be using it.
+        weakref.finalize(self, _release, free, self.pointer, needs).atexit = False
+
+
+def sized(ctype: str, **fields: object) -> Any:
+    """An options struct. The caller keeps whatever its fields point to."""
+    return ffi.new(f"{ctype} *", {"size": ffi.sizeof(ctype), **fields})
+
+
+def to_c(text: str | os.PathLike[str]) -> Any:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise errors.ArgumentError(f"{text!r} holds a NUL character; take it out")
+    return ffi.new("char[]", encoded)
+
+
+def from_c(text: Any, length: int | None = None) -> str:
+    raw: bytes = ffi.string(text) if length is None else ffi.unpack(text, length) if length else b""
+    return raw.decode(errors="replace")
+
+
+def enum_word(ctype: str, value: int) -> str:
+    """What sets an enumerator apart from its kin, such as "eos" for GANDER_FINISH_EOS."""
+    return next(word for word, number in enum_words(ffi.typeof(ctype)).items() if number == value)
+
+
+def enum_words(ctype: Any) -> dict[str, int]:
+    names = {name: number for number, name in sorted(ctype.elements.items())}
+    words = [name.lower().split("_") for name in names]
+    start = next(i for i, column in enumerate(zip(*words, strict=False)) if len(set(column)) > 1)
+    return {"_".join(w[start:]): number for w, number in zip(words, names.values(), strict=True)}

@@ -1,0 +1,145 @@
+"""Passing a batch through the model, for its logits, loss, log-probabilities or activations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from gander._arrays import Array, allocate, check_room, floats
+from gander._batch import Batch, pad
+from gander._core import Core
+from gander._ffi import lib
+from gander._frames import LESS, Part, Recording
+from gander._options import one_of, whole_number
+from gander._run import Run, Span
+from gander.errors import ArgumentError
+from gander.hooks import Hook, HookPoint, Target
+
+ReturnType: TypeAlias = Literal["logits", "loss", "both"] | None
+
+
+class _Enough(Exception):
+    """Ends a pass at `stop_at_layer`."""
+
+
+def forward(
+    core: Core,
+    batch: Batch,
+    hooks: Sequence[Hook],
+    recordings: Sequence[Recording] = (),
+    return_type: ReturnType = "logits",
+    loss_per_token: bool = False,
+) -> Any:
+    one_of("return_type", return_type, "logits", "loss", "both", None)
+    batch.check_not_empty()
+    gives_logits = return_type in ("logits", "both")
+    gives_loss = return_type in ("loss", "both")
+    if gives_loss and batch.width < 2:
+        raise ArgumentError("a loss needs at least two tokens; give more")
+    shape = (len(batch.rows), batch.width, core.info.vocabulary) if gives_logits else (0, 0, 0)
+    _check_room(recordings, 4 * shape[0] * shape[1] * shape[2])
+    logits = np.zeros(shape, np.float32)
+    scores = _Scores(core, batch)
+
+    def place(row: int, at: slice) -> Array:
+        return logits[row, batch.columns(row)][at] if gives_logits else scores.scratch(row, at)
+
+    with Run(core, batch, hooks, core.progress) as run:
+        _begin(run, recordings)
+        run.feed(place if return_type else None, scores.take if gives_loss else None)
+    if not gives_loss:
+        return core.wrap(logits) if gives_logits else None
+    losses = pad([-row[1:] for row in scores.rows], 0, batch.side)
+    mean = losses.sum(dtype=np.float64) / sum(len(row) - 1 for row in batch.rows)
+    loss = core.wrap(losses if loss_per_token else np.array(mean, np.float32))
+    return (core.wrap(logits), loss) if gives_logits else loss
+
+
+def score(core: Core, batch: Batch, hooks: Sequence[Hook]) -> Array:
+    batch.check_not_empty()
+    scores = _Scores(core, batch)
+    for row, tokens, state in zip(scores.rows, batch.rows, batch.states, strict=True):
+        if (logits := state.logits) is not None:
+            row[0] = _logprob(logits, tokens[0])
+    with Run(core, batch, hooks, core.progress) as run:
+        run.feed(scores.scratch, scores.take)
+    return pad(scores.rows, np.nan, batch.side)
+
+
+def comes_before(point: HookPoint, layer: int) -> bool:
+    return point.index == 0 if point.block is None else point.block < layer
+
+
+def stop_layer(core: Core, stop_at_layer: int) -> int:
+    n_layers: int = core.info.layers
+    layer = whole_number("stop_at_layer", stop_at_layer, -n_layers, n_layers)
+    return layer + n_layers if layer < 0 else layer
+
+
+def forward_until(
+    core: Core, batch: Batch, hooks: Sequence[Hook], recordings: Sequence[Recording], layer: int
+) -> Array:
+    """Gives the residual that enters `layer`. The batch's states are left invalid."""
+    batch.check_not_empty()
+    name = f"blocks.{layer - 1}.hook_resid_post" if layer else "blocks.0.hook_resid_pre"
+    residual = Recording(Target(core.points.find(name)), batch.positions(), 0)
+    _check_room([*recordings, residual], 0)
+    n_left = sum(map(len, batch.rows))
+
+    def stop(parts: list[Part]) -> None:
+        nonlocal n_left
+        n_left -= sum(len(part.positions) for part in parts)
+        if not n_left:
+            raise _Enough
+
+    hooks = [hook for hook in hooks if comes_before(hook.target.point, layer)]
+    with Run(core, batch, hooks, core.progress) as run, suppress(_Enough):
+        run.in_one_pass = True
+        _begin(run, [*recordings, residual])
+        run.attach(Target(residual.point), stop)
+        run.feed()
+    return residual.values
+
+
+def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
+    cache_bytes = sum(recording.n_bytes for recording in recordings)
+    if cache_bytes > logit_bytes:
+        check_room("the cache and logits", cache_bytes + logit_bytes, LESS)
+    else:
+        advice = "use fewer tokens, score(), or return_type=None"
+        check_room("the logits", cache_bytes + logit_bytes, advice)
+
+
+def _begin(run: Run, recordings: Sequence[Recording]) -> None:
+    everything = run.batch.positions()
+    for recording in recordings:
+        recording.begin()
+        if np.array_equal(recording.positions, everything):
+            run.attach(Target(recording.point), recording.record)
+        elif positions := np.unique(recording.positions[recording.positions >= 0]).tolist():
+            run.attach(Target(recording.point, tuple(positions)), recording.record)
+
+
+def _logprob(logits: Array, token: int) -> float:
+    return float(lib.gander_logprob(floats(logits), len(logits), int(token)))
+
+
+class _Scores:
+    """Each token's log-probability, from the logits of one pass at a time."""
+
+    def __init__(self, core: Core, batch: Batch):
+        self._vocabulary = core.info.vocabulary
+        self._tokens = batch.rows
+        self.rows = [np.full(len(row), np.nan, np.float32) for row in batch.rows]
+
+    def scratch(self, row: int, at: slice) -> Array:
+        return allocate("the logits", (at.stop - at.start, self._vocabulary), "use fewer tokens")
+
+    def take(self, span: Span, at: slice) -> None:
+        assert span.logits is not None
+        following = slice(at.start + 1, at.stop + 1)
+        pairs = zip(span.logits, self._tokens[span.row][following], strict=False)
+        self.rows[span.row][following] = [_logprob(logits, token) for logits, token in pairs]

@@ -1,0 +1,160 @@
+"""A turn of the assistant: from messages and tools to thought, answer and tool calls."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, cast
+
+import numpy as np
+
+from gander._arrays import Array, borrow
+from gander._batch import Batch
+from gander._core import Core
+from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, sized
+from gander._options import one_of
+from gander._run import Run
+from gander.generation import Finish, Piece
+from gander.hooks import Hook
+from gander.sampling import Settings
+from gander.state import State
+
+Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
+"""One message of the user, or a conversation as for OpenAI's chat completions."""
+
+Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
+DeltaKind: TypeAlias = Literal["thought", "answer", "call", "arguments"]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of a reply. A "call" has the function's name, and its "arguments" add up to JSON."""
+
+    kind: DeltaKind
+    text: str
+    call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, unless the reply was cut off."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    thought: str
+    tool_calls: list[ToolCall]
+    finish: Finish
+
+    @classmethod
+    def of(cls, deltas: Sequence[Delta], finish: Finish) -> Reply:
+        def join(kind: DeltaKind, call_id: str | None = None) -> str:
+            return "".join(d.text for d in deltas if (d.kind, d.call_id) == (kind, call_id))
+
+        calls = [
+            ToolCall(delta.call_id, delta.text, join("arguments", delta.call_id))
+            for delta in deltas
+            if delta.kind == "call" and delta.call_id
+        ]
+        return cls(join("answer"), join("thought"), calls, finish)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply, to be appended to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.thought:
+            message["reasoning_content"] = self.thought
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": c.id,
+                    "type": "function",
+                    "function": {"name": c.name, "arguments": c.arguments},
+                }
+                for c in self.tool_calls
+            ]
+        return message
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Turn:
+    def __init__(self, core: Core, request: Mapping[str, Any], thinking: bool | None):
+        one_of("thinking", thinking, True, False, None)
+        self._core = core
+        options = sized("gander_template_options", tokenizer=core.tokenizer._pointer)
+        template = Handle("template", lib.gander_template_create, options, needs=(core.handle,))
+        assistant = Handle(
+            "assistant", lib.gander_assistant_create, template.pointer, needs=(template,)
+        )
+        given = {name: value for name, value in request.items() if value is not None}
+        text = ffi.from_buffer(json.dumps(given).encode())
+        modes = {None: lib.GANDER_THINKING_DEFAULT, True: lib.GANDER_THINKING_ON}
+        mode = modes.get(thinking, lib.GANDER_THINKING_OFF)
+        options = sized("gander_turn_options", json=text, length=len(text), thinking=mode)
+        self._handle = Handle(
+            "turn", lib.gander_turn_create, assistant.pointer, options, needs=(assistant,)
+        )
+
+    def begin(self, settings: Settings, hooks: Sequence[Hook]) -> Batch:
+        """Adds the format's rules to `settings`, and gives what is left to read of the prompt."""
+        prompt = lib.gander_turn_describe(self._handle.pointer)
+        settings.add_stops([from_c(prompt.stops[i]) for i in range(prompt.n_stops)])
+        if prompt.grammar:
+            settings.constrain(prompt.grammar, self._handle)
+        tokens = borrow(prompt.tokens, [prompt.n_tokens], np.int32).copy()
+        state = State(self._core.handle)
+        if not hooks:  # They must see every token, and their states are not the model's own.
+            branches = [prompt.branches[i] for i in range(prompt.n_branches)]
+            state = self._shared_state(tokens[: max(branches, default=0)], prompt.context_keep)
+        return Batch.read(self._core, tokens[state.position :], state, None, "left")
+
+    def _shared_state(self, tokens: Array, context_keep: int) -> State:
+        """The state after the tokens that the next turn will share. The model keeps the latest."""
+        core, kept = self._core, self._core.chat_prefix
+        if kept is not None and np.array_equal(kept.tokens, tokens[: kept.position]):
+            state = kept.fork()
+        else:
+            state = State(core.handle)
+        lib.gander_state_keep(state._handle.pointer, context_keep)
+        rest = Batch.read(core, tokens[state.position :], state, None, "left")
+        with Run(core, rest, (), core.progress) as run:
+            run.feed()
+        core.chat_prefix = state.fork()
+        return state
+
+    def read(self, pieces: Iterable[Piece]) -> Iterator[Delta]:
+        finishes = enum_words(ffi.typeof("gander_finish"))
+        for piece in pieces:
+            text = ffi.new("char[]", piece.text.encode())
+            fields = {"token": piece.token, "text": text, "length": len(text) - 1}
+            given = ffi.new(
+                "gander_piece *", {**fields, "finish": finishes[piece.finish or "none"]}
+            )
+            call(lib.gander_turn_read, self._handle.pointer, given)
+            while delta := lib.gander_turn_next(self._handle.pointer):
+                kind = cast(DeltaKind, enum_word("gander_delta_kind", delta.kind))
+                call_id = from_c(delta.call_id) if kind in ("call", "arguments") else None
+                yield Delta(kind, from_c(delta.text, delta.length), call_id)
+
+
+def request_of(
+    messages: Messages, system: str | None, tools: Tools, tool_choice: object, schema: object
+) -> dict[str, Any]:
+    listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    if not isinstance(listed, list | tuple):
+        raise TypeError(f"messages is a text or a list of messages, not {type(messages).__name__}")
+    first = [] if system is None else [{"role": "system", "content": system}]
+    response = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    return {
+        "messages": [*first, *listed],
+        "tools": tools,
+        "tool_choice": tool_choice,
+        "response_format": None if schema is None else response,
+    }

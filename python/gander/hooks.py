@@ -1,0 +1,210 @@
+"""Hook points, and choosing among them."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, pairwise, takewhile
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gander._arrays import DTYPES, Array, shape_of
+from gander._ffi import Handle, ffi, from_c, lib, output, to_c
+from gander._options import whole_number
+from gander.errors import ArgumentError, NotFoundError
+
+
+@dataclass(frozen=True, eq=False)
+class HookPoint:
+    """A place where hooks can go. A hook function gets one as `hook`."""
+
+    name: str
+    """As it was asked for, which may be by an alias."""
+    aliases: tuple[str, ...]
+    shape: tuple[int, ...]
+    """Of one token's values. With `over_keys`, the last axis is 0 here."""
+    dtype: np.dtype[Any]
+    has_heads: bool
+    """The first axis of `shape` counts heads."""
+    heads_first: bool
+    """Values are [batch, heads, tokens, ...], and not [batch, tokens, heads, ...]."""
+    over_keys: bool
+    """The last axis has an entry for each position of the sequence so far."""
+    writable: bool
+    on_request: bool
+    """It is computed on the side, and may be large."""
+    stepwise: bool
+    """Hooks see it one position at a time, since an edit changes the next."""
+    index: int = field(repr=False)
+    block: int | None = field(repr=False)
+    ctx: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """For hooks to keep things in. It lasts until `reset_hooks`."""
+    heads: tuple[int, ...] | None = None
+    """Those that were selected, or None for all."""
+    positions: Array = field(default_factory=lambda: np.empty((0, 0), np.int64), repr=False)
+    """In a hook: each token's place in its sequence, [batch, tokens]. Padding has -1."""
+
+    def layer(self) -> int:
+        if self.block is None:
+            raise ArgumentError(f"{self.name} is outside the blocks, so it has no layer")
+        return self.block
+
+
+@dataclass(frozen=True)
+class Select:
+    """Narrows a filter. What it leaves out is neither computed on the side nor copied.
+
+    Each list is in rising order. `positions` count from the start of each sequence.
+    """
+
+    names: Filter = "*"
+    layers: int | Iterable[int] | None = None
+    heads: int | Iterable[int] | None = None
+    positions: int | Iterable[int] | None = None
+
+    def __post_init__(self) -> None:
+        for axis in ("layers", "heads", "positions"):
+            object.__setattr__(self, axis, _indices(axis, getattr(self, axis)))
+
+
+Filter: TypeAlias = str | Select | Callable[[str], object] | Sequence["Filter"]
+"""A name, an alias, a pattern in which `*` is any text, a test of names, or a list of filters."""
+
+HookFunction: TypeAlias = Callable[..., Any]
+"""`fn(value, hook)` gives a replacement, or None after reading `value` or editing it in place."""
+
+
+def _indices(axis: str, given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    given = given.tolist() if hasattr(given, "tolist") else given
+    items = tuple(
+        whole_number(axis, i) for i in (given if isinstance(given, Iterable) else [given])
+    )
+    if not items or any(a >= b for a, b in pairwise(items)):
+        raise ArgumentError(f"{axis} takes one or more numbers in rising order, not {list(items)}")
+    return items
+
+
+@dataclass(frozen=True)
+class Target:
+    """One point that a filter matched."""
+
+    point: HookPoint
+    positions: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    target: Target
+    function: Callable[[Any, HookPoint], Any]
+    reads_only: bool = False
+    permanent: bool = False
+
+
+class Points:
+    """A model's points, in the order that a step reaches them."""
+
+    def __init__(self, model: Handle):
+        self._model = model
+        self._n_layers = lib.gander_model_describe(model.pointer).layers
+        found = takewhile(bool, (lib.gander_hook_point(model.pointer, i) for i in count()))
+        self.all = [_describe(point, index) for index, point in enumerate(found)]
+        self.by_name = {name: p for p in self.all for name in (p.name, *p.aliases)}
+
+    def find(self, name: str) -> HookPoint:
+        point = self.by_name.get(name)
+        if point is None:  # The library's refusal names the nearest.
+            point = self.all[
+                output("size_t", lib.gander_hook_find, self._model.pointer, to_c(name))
+            ]
+        return point if point.name == name else replace(point, name=name)
+
+    def select(self, names: Filter) -> list[Target]:
+        """A filter that matches nothing is a mistake, so it fails."""
+        if isinstance(names, Select):
+            return self._narrow(self.select(names.names), names)
+        if isinstance(names, str):
+            return [Target(point) for point in self._matching(names) or [self.find(names)]]
+        if callable(names):
+            if not (points := list(self._passing(names))):
+                raise NotFoundError("the filter passes no hook point; model.hook_dict has them all")
+            return [Target(point) for point in points]
+        if not isinstance(names, Iterable):
+            raise TypeError(f"a filter is a name, a function, a Select or a list, not {names!r}")
+        return [target for part in names for target in self.select(part)]
+
+    def hooks(
+        self,
+        names: Filter,
+        function: HookFunction,
+        reads_only: bool = False,
+        permanent: bool = False,
+    ) -> list[Hook]:
+        adapted = _adapt(function)
+        return [Hook(target, adapted, reads_only, permanent) for target in self.select(names)]
+
+    def _matching(self, pattern: str) -> list[HookPoint]:
+        if "*" not in pattern:
+            return []
+        expression = re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))))
+        return list(self._passing(expression.fullmatch))
+
+    def _passing(self, test: Callable[[str], object]) -> Iterator[HookPoint]:
+        for point in self.all:
+            if name := next(filter(test, (point.name, *point.aliases)), None):
+                yield self.find(name)
+
+    def _narrow(self, targets: list[Target], select: Select) -> list[Target]:
+        layers = _indices("layers", select.layers)
+        heads = _indices("heads", select.heads)
+        positions = _indices("positions", select.positions)
+        if layers:
+            if layers[-1] >= self._n_layers:
+                raise ArgumentError(
+                    f"no layer {layers[-1]}: this model has blocks 0 to {self._n_layers - 1}"
+                )
+            if not (targets := [target for target in targets if target.point.block in layers]):
+                raise NotFoundError(f"{select.names!r} matches nothing in layers {list(layers)}")
+        if heads and not any(target.point.has_heads for target in targets):
+            raise ArgumentError(f"{select.names!r} matches nothing with heads; leave out heads")
+        return [Target(_with_heads(t.point, heads), positions or t.positions) for t in targets]
+
+
+def _with_heads(point: HookPoint, heads: tuple[int, ...] | None) -> HookPoint:
+    if not heads or not point.has_heads:
+        return point
+    if heads[-1] >= point.shape[0]:
+        raise ArgumentError(f"no head {heads[-1]}: {point.name} has 0 to {point.shape[0] - 1}")
+    return replace(point, heads=heads)
+
+
+def _describe(point: Any, index: int) -> HookPoint:
+    return HookPoint(
+        name=from_c(point.token.name),
+        aliases=tuple(from_c(point.aliases[i]) for i in range(point.n_aliases)),
+        shape=shape_of(point.token),
+        dtype=DTYPES[point.token.element],
+        has_heads=point.has_heads,
+        heads_first=point.heads_first,
+        over_keys=point.over_keys,
+        writable=point.writable,
+        on_request=point.on_request,
+        stepwise=point.stepwise,
+        index=index,
+        block=None if point.layer == int(ffi.cast("size_t", -1)) else point.layer,
+    )
+
+
+def _adapt(function: HookFunction) -> Callable[[Any, HookPoint], Any]:
+    """TransformerLens passes `hook` by keyword, which a `partial` may rely on."""
+    if not callable(function):
+        raise TypeError(f"a hook must be a function of (value, hook), not {function!r}")
+    try:
+        inspect.signature(function).bind(None, hook=None)
+    except (TypeError, ValueError):
+        return function
+    return lambda value, hook: function(value, hook=hook)

@@ -1,0 +1,119 @@
+"""How tokens are drawn, and when a text ends."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from gander._core import Core
+from gander._ffi import Handle, ffi, lib, sized
+from gander._options import check_keywords, field_value, whole_number
+from gander.errors import ArgumentError
+
+
+class Sampling(TypedDict, total=False):
+    """The keywords of `generate`, `stream` and `chat`. By default, the model's own settings."""
+
+    do_sample: bool
+    """False takes the likeliest token, as a temperature of 0 does."""
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    freq_penalty: float | None
+    """TransformerLens's name for the same."""
+    penalty_decay: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | Sequence[int] | None
+    """One for each row; or one number, and row i draws as it would alone with `seed + i`."""
+    stop: str | Sequence[str] | None
+    """Texts that end the reply, and are left out of it."""
+    stop_at_eos: bool
+    json_schema: Mapping[str, Any] | None
+    """The text is a JSON value of this schema."""
+
+
+class Settings:
+    """A `gander_generate_options`, with all that it points to."""
+
+    def __init__(
+        self, core: Core, function: str, n_rows: int, max_new_tokens: int | None, given: Sampling
+    ):
+        check_keywords(function, given, Sampling.__annotations__)
+        self._seeds = _read_seeds(given.get("seed"), n_rows)
+        self._sampling = _read_sampling(core, given)
+        self._biases = ffi.new("gander_logit_bias[]", _read_biases(given.get("logit_bias") or {}))
+        self._sampling.biases, self._sampling.n_biases = self._biases, len(self._biases)
+        self.limit = (
+            None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens)
+        )
+        self._options = sized(
+            "gander_generate_options",
+            max_tokens=self.limit or 0,
+            sampling=self._sampling,
+            ignore_eos=not given.get("stop_at_eos", True),
+            logprobs=True,
+        )
+        stop = given.get("stop") or ()
+        self._stops: list[Any] = []
+        self.add_stops([stop] if isinstance(stop, str) else stop)
+        if (schema := given.get("json_schema")) is not None:
+            if self._stops or self._options.ignore_eos:
+                raise ArgumentError("json_schema ends the text; leave out stop and stop_at_eos")
+            text = json.dumps(schema).encode()
+            grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
+            self.constrain(grammar.pointer, grammar)
+
+    def add_stops(self, texts: Sequence[str]) -> None:
+        self._stops += [field_value("stop", ffi.typeof("char *"), text) for text in texts]
+        self._stop_list = ffi.new("char *[]", self._stops)
+        self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
+
+    def constrain(self, grammar: Any, owner: Handle) -> None:
+        self._options.grammar, self._grammar_owner = grammar, owner
+
+    def for_row(self, row: int) -> Any:
+        """The options, until the next call."""
+        self._sampling.seed = self._seeds[row]
+        return self._options
+
+
+def _read_seeds(seed: int | Sequence[int] | None, n_rows: int) -> list[int]:
+    if not isinstance(seed, Sequence):
+        first = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
+        return [(first + row) % 2**64 for row in range(n_rows)]
+    if len(seed) != n_rows:
+        raise ArgumentError(f"{n_rows} rows need one seed or as many, not {len(seed)}")
+    return [whole_number("seed", each, 0, 2**64 - 1) for each in seed]
+
+
+def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:
+    sampling = sized("gander_sampling")
+    lib.gander_model_sampling(core.handle.pointer, sampling)
+    chosen = {name: value for name, value in given.items() if value is not None}
+    if "freq_penalty" in chosen:
+        chosen["frequency_penalty"] = chosen["freq_penalty"]
+    if not chosen.get("do_sample", True):
+        chosen["temperature"] = 0
+    if (
+        chosen.get("temperature") == 0
+    ):  # Whoever asks for the likeliest token means the model's own.
+        sampling.presence_penalty = sampling.frequency_penalty = 0
+    if chosen.get("top_p") == 0:  # To the library, 0 is off.
+        chosen["top_k"] = 1
+    for name, layout in ffi.typeof("gander_sampling").fields:
+        if name in chosen and name != "seed":
+            setattr(sampling, name, field_value(name, layout.type, chosen[name]))
+    return sampling
+
+
+def _read_biases(biases: Mapping[int, float]) -> list[tuple[int, float]]:
+    real = ffi.typeof("float")
+    return [
+        (whole_number("a token of logit_bias", token), field_value("logit_bias", real, bias))
+        for token, bias in biases.items()
+    ]
