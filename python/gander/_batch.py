@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from gander._arrays import Array, check_room, to_numpy
 from gander._core import Core
 from gander._options import one_of
-from gander.errors import ArgumentError, ContextError
+from gander.errors import ArgumentError, ContextError, Error
 from gander.state import State
 from gander.tokenizer import token_ids
 
@@ -38,8 +38,11 @@ def pad(rows: Sequence[Array], filler: float, side: Side) -> Array:
 
 def pad_tokens(core: Core, rows: Sequence[Array], side: Side) -> Array:
     """As 64-bit ids, which PyTorch indexes with."""
-    ragged = len(set(map(len, rows))) > 1
-    return pad(rows, (core.tokenizer.eos_token_id or 0) if ragged else 0, side).astype(np.int64)
+    try:
+        filler = core.tokenizer.eos_token_id or 0
+    except Error:  # Ids need no tokenizer.
+        filler = 0
+    return pad(rows, filler, side).astype(np.int64)
 
 
 def split_rows(input: Input) -> tuple[list[Any], bool]:

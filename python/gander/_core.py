@@ -67,7 +67,9 @@ class Core:
     def take_runner(self) -> Handle:
         """Each call has one to itself, so threads, streams and hooks may all use the model."""
         with suppress(IndexError):
-            return self._idle_runners.pop()
+            while (runner := self._idle_runners.pop()).process != os.getpid():
+                continue  # Its threads stayed in the parent process.
+            return runner
         return Handle("runner", lib.gander_runner_create, self.handle.pointer, needs=(self.handle,))
 
     def return_runner(self, runner: Handle) -> None:

@@ -65,8 +65,8 @@ def _remember(kind: object, exception: BaseException, traceback: TracebackType) 
     _this_thread.raised = exception.with_traceback(traceback)
 
 
-def callback(signature: str, function: Callable[..., object]) -> Any:
-    """Makes a C callback that returns false if `function` raises, and `call` then raises the same.
+def callback(signature: str, function: Callable[..., object], stops: bool = True) -> Any:
+    """Makes a C callback. If `function` raises, so does `call`; with `stops`, the work ends early.
 
     Signal handlers run as a callback begins, before any `try` could, so Ctrl-C goes this way too.
     """
@@ -75,7 +75,7 @@ def callback(signature: str, function: Callable[..., object]) -> Any:
         function(*arguments)
         return True
 
-    return ffi.callback(signature, succeeds, error=False, onerror=_remember)
+    return ffi.callback(signature, succeeds, error=not stops, onerror=_remember)
 
 
 def error_from(err: Any) -> errors.Error:
@@ -102,8 +102,9 @@ def output(ctype: str, function: Any, *arguments: object) -> Any:
     return out[0]
 
 
-def _release(free: Any, pointer: Any, needed: tuple[object, ...]) -> None:
-    free(pointer)
+def _release(free: Any, pointer: Any, process: int, needed: tuple[object, ...]) -> None:
+    if process == os.getpid():  # A forked child would wait for threads that it does not have.
+        free(pointer)
 
 
 class Handle:
@@ -115,8 +116,9 @@ class Handle:
     def __init__(self, kind: str, create: Any, *arguments: object, needs: tuple[object, ...] = ()):
         self.pointer = output(f"gander_{kind} *", create, *arguments)
         free = getattr(lib, f"gander_{kind}_free")
+        self.process = os.getpid()
         # At exit, another thread may still be using it.
-        weakref.finalize(self, _release, free, self.pointer, needs).atexit = False
+        weakref.finalize(self, _release, free, self.pointer, self.process, needs).atexit = False
 
 
 def sized(ctype: str, **fields: object) -> Any:

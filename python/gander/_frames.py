@@ -114,5 +114,8 @@ class Recording:
                 continue
             found = filled[np.searchsorted(wanted[filled], part.positions) % len(filled)]
             matches = wanted[found] == part.positions
-            values = part.values if matches.all() else part.values[matches]
-            _row_of(self.values, self.point, part)[found[matches]] = values
+            row = _row_of(self.values, self.point, part)
+            if matches.all() and found[-1] - found[0] + 1 == len(found):
+                row[found[0] : found[-1] + 1] = part.values  # The usual case is one plain copy.
+            else:
+                row[found[matches]] = part.values[matches]

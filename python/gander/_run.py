@@ -84,7 +84,10 @@ class Run:
             heads=(heads, len(heads)),
             positions=(positions, len(positions)),
         )
-        hook = callback("gander_hook", lambda found: function(read_parts(found, point, rows)))
+        # A chunk that is only being recorded may as well end, and leave its states valid.
+        hook = callback(
+            "gander_hook", lambda found: function(read_parts(found, point, rows)), self.in_one_pass
+        )
         self._callbacks.append(hook)
         options = sized(
             "gander_hook_options",

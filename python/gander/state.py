@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import threading
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from gander._arrays import Array, allocate, borrow, floats, shape_of, to_numpy, view
 from gander._ffi import Handle, call, ffi, from_c, lib, output, to_c
 from gander._options import whole_number
-from gander.errors import ArgumentError, StateError
+from gander.errors import ArgumentError, NotFoundError, StateError
 
 Saved: TypeAlias = str | os.PathLike[str] | bytes
 """A state file's path, or its bytes."""
@@ -124,11 +125,7 @@ class State:
     def keys(self) -> list[str]:
         """The names of the recurrent tensors, and then of the KV cache's."""
         with self._use() as state:
-            count = lib.gander_state_tensor_count(state)
-            tensors = [
-                output("gander_tensor", lib.gander_state_tensor, state, i) for i in range(count)
-            ]
-            return [from_c(tensor.name) for tensor in tensors] + list(_cache_shapes(state))
+            return _names(state)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -172,10 +169,22 @@ def _cache_shapes(state: Any) -> dict[str, tuple[int, ...]]:
     return {from_c(tensor.name): shape_of(tensor) for tensor in tensors}
 
 
+def _names(state: Any) -> list[str]:
+    count = lib.gander_state_tensor_count(state)
+    tensors = (output("gander_tensor", lib.gander_state_tensor, state, i) for i in range(count))
+    return [from_c(tensor.name) for tensor in tensors] + list(_cache_shapes(state))
+
+
 def _open(state: Any, name: str) -> Array:
     """A recurrent tensor where it lies, or a copy of one of the KV cache's."""
     if (shape := _cache_shapes(state).get(name)) is None:
-        return view(output("gander_tensor", lib.gander_state_find, state, to_c(name)))
+        try:
+            return view(output("gander_tensor", lib.gander_state_find, state, to_c(name)))
+        except NotFoundError:
+            (nearest,) = difflib.get_close_matches(name, _names(state), n=1, cutoff=0)
+            raise NotFoundError(
+                f'no array "{name}" in this state; the nearest is {nearest}'
+            ) from None
     rows = allocate(name, shape, "use a shorter sequence")
     call(lib.gander_state_cache_read, state, to_c(name), 0, len(rows), floats(rows))
     return rows

@@ -35,7 +35,7 @@ class Inspection:
         """[heads, queries, 1 + keys], where the first column sums the keys that are not drawn."""
         triangles, count = self.grids[name, layer], self.data["count"]
         maps = np.zeros((len(triangles), count, count + 1), np.float32)
-        maps[:, *np.tril_indices(count, 1, count + 1)] = triangles
+        maps[(slice(None), *np.tril_indices(count, 1, count + 1))] = triangles
         return maps
 
 

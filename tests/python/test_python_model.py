@@ -3,6 +3,7 @@
 import copy
 import gc
 import json
+import multiprocessing
 import signal
 import threading
 import weakref
@@ -224,6 +225,29 @@ def test_threads_share_a_model_and_run_at_once():
     same(np.concatenate([run.result() for run in runs]), model(["a", "b"]))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_can_use_and_drop_the_model():
+    model = load(threads=2)
+    expected = model(TOKENS)
+
+    def work():
+        same(model(TOKENS), expected)
+        model.close()
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_ids_need_no_tokenizer():
+    model = load(tokenizer_need="unused")
+    assert model.generate([[1, 2], [3]], 2, stop_at_eos=False)[:, -1].tolist()[1] == 0
+    with pytest.raises(gander.Error, match="without its tokenizer"):
+        model("Hello")
+
+
 def interrupt_at(n_calls):
     calls = []
 
@@ -248,6 +272,17 @@ def test_ctrl_c_stops_a_long_prompt_between_chunks_and_keeps_the_state():
         model(TOKENS, state=state)
     assert calls == [("reading the prompt", 4, 12), ("reading the prompt", 8, 12)]
     same(model(TOKENS[:, 8:], state=state), model(TOKENS)[:, 8:])
+
+
+def test_ctrl_c_while_caching_lets_the_chunk_end(monkeypatch):
+    model = load(chunk=4)
+    state = model.new_state()
+    monkeypatch.setattr(
+        "gander._frames.Recording.record", lambda *_: signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        model.run_with_cache(TOKENS, "hook_embed", state=state)
+    same(model(TOKENS[:, 4:], state=state), model(TOKENS)[:, 4:])
 
 
 def test_ctrl_c_stops_a_long_hooked_pass_between_layers():

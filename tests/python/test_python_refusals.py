@@ -80,7 +80,7 @@ CASES = [
     (lambda m: m(["a", "b"], state=[m.new_state()] * 2), Argument, "fork one for each"),
     (lambda m: m("a", state=load().new_state()), Argument, "another model"),
     (lambda m: m.load_state(b"goose"), gander.FormatError, ""),
-    (lambda m: m.new_state()["stat.0"], NotFound, "stat.0"),
+    (lambda m: m.new_state()["key.3"], NotFound, "the nearest is keys.3"),
     (assigned("state.0", np.zeros(3)), Argument, "not [3]"),
     (assigned("state.0", "zero"), TypeError, "holds numbers"),
     (use_own_state, gander.StateError, "a state of its own step"),
