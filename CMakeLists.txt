@@ -33,6 +33,8 @@ if(GANDER_KERNELS_ONLY)
   return()
 endif()
 
+add_subdirectory(src/backend/vulkan)
+
 set(packages json-c libpcre2-8 libutf8proc libxxhash>=0.8)
 if(GANDER_HUB)
   list(APPEND packages libcurl libcrypto)
@@ -65,4 +67,7 @@ target_link_libraries(complete PRIVATE gander::static)
 
 if(GANDER_TESTS)
   add_subdirectory(tests/c)
+endif()
+if(GANDER_TESTS AND TARGET gander_vulkan)
+  add_subdirectory(tests/vulkan)
 endif()

@@ -1,0 +1,56 @@
+/* Arithmetic on single numbers. Built-in tanh() overflows on some drivers, and there is no log1p(). */
+
+float sigmoid(float x)
+{
+    return 1 / (1 + exp(min(-x, 80)));
+}
+
+float softplus(float x)
+{
+    float e = exp(-abs(x));
+    float small = e < 0.03 ? e * (1 - e * (0.5 - e * (1.0 / 3 - e / 4))) : log(1 + e);
+    return max(x, 0) + small;
+}
+
+float hyperbolic_tangent(float x)
+{
+    float square = x * x;
+    return square < 0.01 ? x * (1 - square * (1.0 / 3 - square * (2.0 / 15)))
+                         : 2 * sigmoid(2 * x) - 1;
+}
+
+float activate(uint activation, float x)
+{
+    if (activation == ACT_NONE || is_nan(x))
+        return x;
+    switch (activation) {
+    case ACT_SIGMOID:
+        return sigmoid(x);
+    case ACT_TANH:
+        return hyperbolic_tangent(x);
+    case ACT_SILU:
+        return x * sigmoid(x);
+    case ACT_RELU_SQUARED:
+        return x < 0 ? 0 : x * x;
+    case ACT_RWKV7_DECAY:
+        return -exp(-0.5) * sigmoid(x);
+    case ACT_NEGATIVE_EXP:
+        return -exp(x);
+    default:
+        return softplus(x);
+    }
+}
+
+/* These two may run alone or folded into a product, and `precise` makes them round the same. */
+
+vec4 normalised(vec4 x, vec2 mean_and_factor, vec4 gain, vec4 bias)
+{
+    precise vec4 y = (x - mean_and_factor.x) * mean_and_factor.y * gain + bias;
+    return y;
+}
+
+vec4 blended(vec4 from, vec4 to, vec4 fraction)
+{
+    precise vec4 y = from + fraction * (to - from);
+    return y;
+}

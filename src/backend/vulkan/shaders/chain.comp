@@ -1,0 +1,105 @@
+/* GPU_CHAIN. A workgroup takes one slice of one row through the steps. */
+#version 450
+#define SHARING coherent
+#include "base.glsl"
+#include "activations.glsl"
+#include "formats.glsl"
+#include "bytes.glsl"
+#include "cache.glsl"
+#include "team.glsl"
+#include "recurrence.glsl"
+
+PARAMETERS(GpuChain)
+layout(constant_id = CONSTANT_A) const uint KINDS = 0; /* A bit for each kind of step it has. */
+
+GpuStep s;
+GpuRow row;
+GpuSpan span;
+uint row_index;
+uint first, end; /* The slice's numbers, in this step. */
+
+bool step_is(uint kind)
+{
+    return (KINDS >> kind & 1) != 0 && s.kind == kind;
+}
+
+Floats own_row(uint64_t rows, uint width)
+{
+    return Floats(place(rows, row_index, width, 0));
+}
+
+#include "chain_numbers.glsl"
+#include "chain_heads.glsl"
+
+void embed()
+{
+    GpuMatrix table = PARAMS.table;
+    if (row.token - s.first >= table.rows)
+        return;
+    Floats result = own_row(s.out_[0], s.width);
+    uint64_t stored = matrix_row(table, 0, row.token - s.first);
+    for (uint group = first / GROUP + THREAD; group * GROUP < end; group += THREADS) {
+        vec4 w[GROUP / 4];
+        load_weights(table.type, stored, group, table.columns, w);
+        UNROLLED(i, GROUP)
+            if (group * GROUP + i >= first && group * GROUP + i < end)
+                result.at[group * GROUP + i] = w[i / 4][i % 4];
+    }
+}
+
+void cache()
+{
+    GpuCache cache = PARAMS.cache;
+    uint size = s.width / s.heads, pieces = divide_up(size, CACHE_PIECE);
+    for (uint i = first / size * pieces + THREAD; i < end / size * pieces; i += THREADS)
+        store_cached(cached_run(cache, span.pages, row.position, i / pieces, s.count == 1),
+                     i % pieces, place(s.in_[0], row_index, s.width, i / pieces * size), size);
+}
+
+void recur()
+{
+    uint size = s.width / s.heads;
+    GpuScan scan =
+        GpuScan(PARAMS.rows, s.in_, s.out_[0], s.kind, s.heads, s.count, s.first, size, s.slot);
+    for (uint head = first / size; head < end / size; head++) {
+        for (uint strip = 0; strip * 4 * STRIP < size; strip++) {
+            Holding h = load_state(scan, span.slot, head, strip);
+            advance(scan, row_index, h);
+            store_state(scan, span.slot, h);
+        }
+    }
+}
+
+void main()
+{
+    row_index = WORKGROUP_INDEX;
+    if (row_index >= push.n_groups)
+        return;
+    uint slices = PARAMS.slices, slice = take(row_index, slices);
+    row = Rows(PARAMS.rows.rows).at[row_index];
+    span = Spans(PARAMS.rows.spans).at[row.span];
+    for (uint i = 0; i < PARAMS.n_steps; i++) {
+        s = PARAMS.steps[i];
+        first = slice * (s.width / slices);
+        end = first + s.width / slices;
+        if (step_is(GPU_STEP_EMBED))
+            embed();
+        else if (step_is(GPU_STEP_CACHE))
+            cache();
+        else if (step_is(GPU_STEP_KEEP))
+            keep();
+        else if (step_is(GPU_STEP_JOURNAL))
+            journal();
+        else if (step_is(GPU_STEP_RMS_NORM) || step_is(GPU_STEP_LAYER_NORM))
+            norm();
+        else if (step_is(GPU_STEP_RWKV7_KEYS))
+            rwkv7_keys();
+        else if (step_is(GPU_STEP_WKV_BONUS))
+            wkv_bonus();
+        else if (step_is(RECURRENCE))
+            recur();
+        else
+            each_number();
+        meet();
+    }
+}

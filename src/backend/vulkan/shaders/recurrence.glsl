@@ -1,0 +1,122 @@
+/* The three recurrences, as one:
+ *
+ *     S <- diag(w) S + restore (probe^T S) + k v^T
+ *
+ * and y = S^T r, which WKV-6 reads before the update and the others after it.
+ *
+ * Value channels are independent, so a workgroup takes a strip of them. A team holds four columns of
+ * the state in registers, LANE_KEYS rows to each lane. */
+
+layout(constant_id = CONSTANT_B) const uint RECURRENCE = GPU_STEP_WKV7;
+layout(constant_id = CONSTANT_C) const uint KEY_LANES = 8;
+
+const bool ERASES = RECURRENCE != GPU_STEP_WKV6;
+const uint STRIP = THREADS / KEY_LANES; /* Quads of values. */
+
+/* Four keys' part in one token. */
+struct Terms {
+    vec4 r, w, k, probe, restore;
+};
+
+/* A decay near 1 compounds over thousands of tokens, so there exp() is not accurate enough. */
+vec4 decay_of(vec4 x)
+{
+    vec4 series = 1 + x * (1 + x * (0.5 + x * (1.0 / 6 + x * (1.0 / 24))));
+    return mix(exp(x), series, lessThan(abs(x), vec4(0.05)));
+}
+
+vec4 load_keyed(GpuScan s, uint operand, uint row, uint head, uint quad)
+{
+    uint first = head * s.key_heads / s.heads * s.key_size;
+    return load_floats(place(s.in_[operand], row, s.key_heads * s.key_size, first), quad,
+                       s.key_size);
+}
+
+Terms load_terms(GpuScan s, uint row, uint head, uint quad)
+{
+    Terms t = Terms(load_keyed(s, 0, row, head, quad), vec4(0), load_keyed(s, 2, row, head, quad),
+                    vec4(0), vec4(0));
+    if (RECURRENCE == GPU_STEP_DELTA_RULE) {
+        t.w = decay_of(vec4(Floats(place(s.in_[1], row, s.heads, head)).at[0]));
+        t.probe = -t.w * t.k;
+        t.k *= Floats(place(s.in_[4], row, s.heads, head)).at[0];
+        t.restore = t.k;
+    } else {
+        t.w = decay_of(load_keyed(s, 1, row, head, quad));
+    }
+    if (RECURRENCE == GPU_STEP_WKV7) {
+        t.probe = -load_keyed(s, 5, row, head, quad);
+        t.restore = -t.probe * load_keyed(s, 4, row, head, quad);
+    }
+    return t;
+}
+
+/* A head's run in a row of values or of results. */
+uint64_t values_of(GpuScan s, uint64_t rows, uint row, uint head)
+{
+    return place(rows, row, s.heads * s.value_size, head * s.value_size);
+}
+
+/* One thread's part of a head. Each matrix has four keys for columns. */
+struct Holding {
+    uint head, quad;
+    mat4 state[LANE_KEYS / 4];
+};
+
+uint key_quad(uint i)
+{
+    return THREAD % KEY_LANES + i * KEY_LANES;
+}
+
+uint64_t state_row(GpuScan s, uint64_t slot, uint head, uint key)
+{
+    return place(slot, head * s.key_size + key, s.value_size, s.slot);
+}
+
+Holding load_state(GpuScan s, uint64_t slot, uint head, uint strip)
+{
+    Holding h;
+    h.head = head;
+    h.quad = strip * STRIP + THREAD / KEY_LANES;
+    UNROLLED(j, LANE_KEYS) {
+        uint key = 4 * key_quad(j / 4) + j % 4;
+        h.state[j / 4][j % 4] =
+            load_floats(state_row(s, slot, head, key), h.quad, key < s.key_size ? s.value_size : 0);
+    }
+    return h;
+}
+
+void store_state(GpuScan s, uint64_t slot, Holding h)
+{
+    UNROLLED(j, LANE_KEYS) {
+        uint key = 4 * key_quad(j / 4) + j % 4;
+        store_floats(state_row(s, slot, h.head, key), h.quad, key < s.key_size ? s.value_size : 0,
+                     h.state[j / 4][j % 4]);
+    }
+}
+
+mat4 decayed(mat4 state, vec4 w)
+{
+    return mat4(state[0] * w.x, state[1] * w.y, state[2] * w.z, state[3] * w.w);
+}
+
+void advance(GpuScan s, uint row, inout Holding h)
+{
+    Terms t[LANE_KEYS / 4];
+    vec4 v = load_floats(values_of(s, s.in_[3], row, h.head), h.quad, s.value_size);
+    vec4 recalled = vec4(0), y = vec4(0);
+    UNROLLED(i, LANE_KEYS / 4) {
+        t[i] = load_terms(s, row, h.head, key_quad(i));
+        recalled += h.state[i] * (ERASES ? t[i].probe : t[i].r);
+    }
+    recalled = team_sum(recalled, KEY_LANES);
+    UNROLLED(i, LANE_KEYS / 4) {
+        h.state[i] = decayed(h.state[i], t[i].w) + outerProduct(v, t[i].k);
+        if (ERASES)
+            h.state[i] += outerProduct(recalled, t[i].restore);
+        y += h.state[i] * t[i].r;
+    }
+    y = ERASES ? team_sum(y, KEY_LANES) : recalled;
+    if (THREAD % KEY_LANES == 0)
+        store_floats(values_of(s, s.out_, row, h.head), h.quad, s.value_size, y);
+}
