@@ -54,6 +54,15 @@ def new_frame(point: HookPoint, shape: Sequence[int]) -> Array:
     return np.zeros(shape, point.dtype)
 
 
+def pad_keys(point: HookPoint, values: Array, n_keys: int) -> Array:
+    """Lengthens the axis over keys, if the point has one."""
+    if not point.over_keys:
+        return values
+    frame = new_frame(point, [*values.shape[:-1], n_keys])
+    frame[..., : values.shape[-1]] = values
+    return frame
+
+
 def _row_of(frame: Array, point: HookPoint, part: Part) -> Array:
     """The view of `frame` that is laid out as `part.values` is."""
     row: Array = frame[part.row]

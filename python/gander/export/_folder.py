@@ -1,0 +1,145 @@
+"""The files of an export. Each appears whole or not at all, so a kill loses only one shard."""
+
+import fcntl
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gander._arrays import Array
+from gander.errors import ArgumentError, FileError, FormatError, NotFoundError, UnsupportedError
+
+FORMAT, VERSION = "gander export", 1
+MANIFEST, LOCK, PARTIAL = "export.json", ".lock", ".partial-"
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+
+    def shard(self, index: int) -> Path:
+        return self.path / f"{index:05}"
+
+    def load(self, index: int, name: str) -> Array:
+        """Maps one array of a shard."""
+        path = self.shard(index) / f"{name}.npy"
+        try:
+            array: Array = np.load(path, mmap_mode="r")
+        except (FileNotFoundError, EOFError, ValueError) as error:
+            raise FormatError(
+                f"{path} is missing or damaged; delete {path.parent} and export again"
+            ) from error
+        return array
+
+    def texts(self, index: int) -> list[Array]:
+        """The ids of each text in a shard; none if it is not written yet."""
+        if not self.shard(index).exists():
+            return []
+        ends = self.load(index, "token_offsets")[1:-1]
+        return np.split(self.load(index, "tokens"), ends)
+
+    def manifest(self) -> dict[str, Any]:
+        path = self.path / MANIFEST
+        try:
+            manifest = json.loads(path.read_bytes())
+        except FileNotFoundError:
+            raise NotFoundError(f"{self.path} is not an export: it has no {MANIFEST}") from None
+        except ValueError as error:
+            raise FormatError(f"{path} is damaged: {error}") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise FormatError(f"{path} is not from an export of gander's")
+        if manifest.get("version") != VERSION:
+            raise UnsupportedError(
+                f"{path} has version {manifest.get('version')}, but this gander reads version "
+                f"{VERSION}; upgrade gander"
+            )
+        return manifest
+
+    def adopt(self, recipe: dict[str, Any]) -> None:
+        """Records how the shards are made, or checks that it is how they were."""
+        if not (self.path / MANIFEST).exists():
+            self._write_manifest({"format": FORMAT, "version": VERSION, "texts": None} | recipe)
+        manifest = self.manifest()
+        for key, value in recipe.items():
+            if manifest.get(key) != value:
+                raise ArgumentError(
+                    f"{self.path} was begun with {key} {manifest.get(key)}, but this export has "
+                    f"{value}; choose another folder"
+                )
+
+    def finish(self, n_texts: int) -> None:
+        if n_texts == 0:
+            raise ArgumentError("there are no texts to export")
+        manifest = self.manifest()
+        if self.shard(-(-n_texts // manifest["shard_size"])).exists():
+            raise ArgumentError(f"{self.path} holds more than these {n_texts} texts; give them all")
+        self._write_manifest(manifest | {"texts": n_texts})
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other exports out, and clears away what a killed one left."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in self.path.iterdir()}
+        if MANIFEST not in names and any(not name.startswith(".") for name in names):
+            raise ArgumentError(f"{self.path} holds other files; choose an empty folder")
+        with open(self.path / LOCK, "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FileError(f"another export is writing to {self.path}") from None
+            self._sweep()
+            try:
+                yield
+            finally:
+                self._sweep()
+
+    def is_visible(self) -> bool:
+        """Whether this machine sees the folder that was claimed."""
+        return (self.path / LOCK).exists()
+
+    @contextmanager
+    def new_shard(self, index: int) -> Iterator[Path]:
+        """A folder to fill, which then takes the shard's place."""
+        with self._scratch() as scratch:
+            filled, place = scratch / "new", self.shard(index)
+            filled.mkdir()
+            yield filled
+            for path in [*filled.iterdir(), filled]:
+                _flush(path)
+            if place.exists():
+                place.rename(scratch / "old")
+            filled.rename(place)
+            _flush(self.path)
+
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        with self._scratch() as scratch:
+            (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            _flush(scratch / MANIFEST)
+            (scratch / MANIFEST).replace(self.path / MANIFEST)
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        path = self.path / f"{PARTIAL}{uuid.uuid4().hex}"
+        path.mkdir()
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _sweep(self) -> None:
+        for path in self.path.glob(f"{PARTIAL}*"):
+            shutil.rmtree(path, ignore_errors=True)

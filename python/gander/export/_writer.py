@@ -1,0 +1,166 @@
+"""Computing the shards of an export."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gander._arrays import Array, to_numpy
+from gander._frames import pad_keys
+from gander._options import whole_number
+from gander.errors import ArgumentError, ContextError, FileError
+from gander.export._contents import Contents, Layout, Options, shard_size
+from gander.export._folder import Folder
+from gander.hooks import Filter, Select
+from gander.model import Model
+from gander.tokenizer import token_ids
+
+Text: TypeAlias = str | ArrayLike
+
+
+def shards_of(texts: Iterable[Text], options: Options) -> Iterator[list[Text]]:
+    left, size = iter(texts), shard_size(options)
+    return iter(lambda: list(islice(left, size)), [])
+
+
+def _offsets(parts: Sequence[Array]) -> Array:
+    return np.cumsum([0, *map(len, parts)], dtype=np.int64)
+
+
+def _begin_array(file: BinaryIO, shape: Sequence[int], dtype: str) -> None:
+    """Writes the header, and reserves the rest, so that a full disk is found before the work."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": tuple(shape)}
+    np.lib.format.write_array_header_1_0(file, header)
+    size = file.tell() + math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        os.posix_fallocate(file.fileno(), 0, size)
+    except OSError as error:
+        raise FileError(
+            f"{Path(file.name).stem} takes {size:,} bytes for one shard: {error.strerror}; make "
+            "room and export again, or select fewer layers, heads or positions"
+        ) from error
+
+
+def _narrow(values: Array, name: str, layout: Layout, number: int) -> Array:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            return values.astype(layout.dtype, order="C")
+    except FloatingPointError:
+        peak = np.abs(values[np.isfinite(values)]).max()
+        raise ArgumentError(
+            f"{name} reaches {peak:.6g} in text {number}, which is too much for float16; export "
+            'to another folder with dtype="float32"'
+        ) from None
+
+
+class Writer:
+    def __init__(self, model: Model, folder: Folder, options: Options):
+        self._model, self._folder = model, folder
+        self._contents = contents = Contents(model, options)
+        self._shard_size = shard_size(options)
+        self._batch_size = whole_number("batch_size", options.get("batch_size", 16), 1)
+        info = model.info
+        self._recipe = {
+            "architecture": info.architecture,
+            "fingerprint": model.fingerprint,
+            "type": info.type,
+            "precision": info.precision,
+            "shard_size": self._shard_size,
+            "max_tokens": contents.max_tokens,
+            "positions": contents.positions,
+            "arrays": {name: asdict(layout) for name, layout in contents.layouts.items()},
+        }
+
+    def write(self, index: int, texts: Sequence[Text], report: Callable[[int], object]) -> None:
+        """Makes one shard unless it is there. `report` hears how many texts of the export are."""
+        first = index * self._shard_size
+        tokens = [self._encode(text, number) for number, text in enumerate(texts, first)]
+        self._folder.adopt(self._recipe)
+        if not self._is_written(index, tokens):
+            with self._folder.new_shard(index) as path:
+                self._fill(path, tokens, first, report)
+        report(first + len(texts))
+
+    def _encode(self, text: Text, number: int) -> Array:
+        info = self._model.info
+        try:
+            encoded = self._model.tokenizer.encode(text) if isinstance(text, str) else text
+            ids = token_ids(encoded, info.vocabulary)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(f"text {number}: {error}") from error
+        if ids.ndim != 1 or not len(ids):
+            raise ArgumentError(f"text {number} is {text!r:.40}; give some text, or a list of ids")
+        ids = ids[: self._contents.max_tokens]
+        if 0 < info.context < len(ids):
+            raise ContextError(
+                f"text {number} has {len(ids)} tokens, but the context is {info.context}; give "
+                "max_tokens= to cut it"
+            )
+        return ids
+
+    def _is_written(self, index: int, tokens: Sequence[Array]) -> bool:
+        """A last shard that has since gained texts is not."""
+        written, first = self._folder.texts(index), index * self._shard_size
+        for place, ids in enumerate(written):
+            if place == len(tokens) or not np.array_equal(ids, tokens[place]):
+                raise ArgumentError(
+                    f"text {first + place} is missing, or is not the one that {self._folder.path} "
+                    "holds; give the same texts in the same order, or choose another folder"
+                )
+        return len(written) == len(tokens)
+
+    def _fill(
+        self, path: Path, tokens: Sequence[Array], first: int, report: Callable[[int], object]
+    ) -> None:
+        layouts, longest = self._contents.layouts, max(map(len, tokens))
+        positions = [self._contents.rows(len(ids)) for ids in tokens]
+        np.save(path / "tokens.npy", np.concatenate(tokens))
+        np.save(path / "token_offsets.npy", _offsets(tokens))
+        np.save(path / "positions.npy", np.concatenate(positions))
+        np.save(path / "row_offsets.npy", _offsets(positions))
+        ends = {}
+        for name, layout in layouts.items():
+            n_rows = len(tokens) if layout.per == "text" else sum(map(len, positions))
+            row = [*layout.shape[:-1], longest] if layout.over_keys else layout.shape
+            with open(path / f"{name}.npy", "wb") as file:
+                _begin_array(file, [n_rows, *row], layout.dtype)
+                ends[name] = file.tell()
+        for start in range(0, len(tokens), self._batch_size):
+            report(first + start)
+            batch = slice(start, start + self._batch_size)
+            for name, texts in self._run(tokens[batch], positions[batch], longest):
+                # One file at a time, since there may be more arrays than descriptors.
+                with open(path / f"{name}.npy", "r+b") as file:
+                    file.seek(ends[name])
+                    for number, values in enumerate(texts, first + start):
+                        file.write(_narrow(values, name, layouts[name], number).data)
+                    ends[name] = file.tell()
+
+    def _run(
+        self, tokens: Sequence[Array], positions: Sequence[Array], n_keys: int
+    ) -> Iterator[tuple[str, list[Array]]]:
+        """Each array's name, and its rows for each text."""
+        contents = self._contents
+        states = [self._model.new_state() for _ in tokens]
+        wanted = np.unique(np.concatenate(positions))
+        points = contents.points if len(wanted) else {}
+        names: Filter = Select(contents.hooks, positions=wanted) if points else []
+        _, cache = self._model.run_with_cache(list(tokens), names, state=states, return_type=None)
+        for name, point in points.items():
+            values = to_numpy(cache[name])
+            values = values.swapaxes(1, 2) if point.heads_first else values
+            texts = [
+                row[wanted.searchsorted(at)] for row, at in zip(values, positions, strict=True)
+            ]
+            yield name, [pad_keys(point, rows, n_keys) for rows in texts]
+        for name, layout in contents.layouts.items():
+            if layout.per == "text":
+                yield name, [state[name, layout.heads or slice(None)] for state in states]

@@ -1,0 +1,228 @@
+"""gander.export: its values, its files, and resuming."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from conftest import ROOT
+from package import gander as package
+
+from gander import export
+
+TEXTS = [f"Goose {i}" + " flies" * (i % 4) for i in range(11)]
+RESIDUAL = "blocks.1.hook_resid_post"
+USUAL = {"hooks": RESIDUAL, "states": "state.0", "shard_size": 4, "batch_size": 3}
+
+
+@pytest.fixture(scope="module")
+def path(gander, tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "hybrid.gguf"
+    gander("dummy", "qwen35moe", "-o", path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(path):
+    return package.load(path, threads=1)
+
+
+def files(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def shard_times(folder):
+    return {path.parent.name: path.stat().st_mtime_ns for path in folder.glob("*/tokens.npy")}
+
+
+@pytest.mark.parametrize("positions", [None, -1, [0, 9, -1], 25])
+def test_each_text_gets_what_it_gets_alone(model, tmp_path, positions):
+    hooks = [
+        "blocks.1.hook_out",  # An alias.
+        "blocks.0.mlp.hook_expert_indices",
+        "blocks.3.attn.hook_attn_scores",
+        "blocks.3.attn.hook_q_normed",
+        package.Select("*.hook_state", layers=[0, 2], heads=1),
+        package.Select("*.hook_effective_attention", layers=1, heads=[0, 3]),
+    ]
+    chosen = {"hooks": hooks, "positions": positions, "states": ["state.2", "conv_*.0"]}
+    done = export.write(model, TEXTS, tmp_path, **USUAL | chosen, state_heads=[3])
+    assert len(done) == len(TEXTS) and len(done.names) == 7 + 4
+    for text, got in zip(TEXTS, done, strict=True):
+        state = model.new_state()
+        _, cache = model.run_with_cache(text, hooks, state=state, remove_batch_dim=True)
+        everywhere = np.arange(state.position)
+        asked = everywhere if positions is None else np.atleast_1d(positions)
+        rows = np.unique(everywhere[asked[asked < state.position]])
+        wanted = {"tokens": state.tokens, "positions": rows.astype(np.int32)}
+        for name, values in cache.items():
+            values = values.swapaxes(0, 1) if model.hook_point(name).heads_first else values
+            wanted[name] = values[rows]
+        wanted |= {name: state[name] for name in ("conv_q.0", "conv_k.0", "conv_v.0")}
+        wanted["state.2"] = state["state.2"][[3]]
+        assert got.keys() == wanted.keys()
+        for name, values in wanted.items():
+            values = values.astype(np.float16) if values.dtype.kind == "f" else values
+            np.testing.assert_array_equal(got[name], values, name, strict=True)
+
+
+def test_numpy_alone_maps_the_files(model, tmp_path):
+    done = export.write(model, iter(TEXTS), tmp_path, **USUAL, max_tokens=9, dtype="float32")
+    manifest = json.loads((tmp_path / "export.json").read_text())
+    assert (manifest["version"], manifest["texts"]) == (1, 11)
+    rows = np.load(tmp_path / "00002" / f"{RESIDUAL}.npy", mmap_mode="r")
+    offsets = np.load(tmp_path / "00002" / "row_offsets.npy")
+    assert offsets.tolist() == [0, 7, 16, 25]
+    _, cache = model.run_with_cache(model.to_tokens(TEXTS[9])[:, :9], RESIDUAL)
+    np.testing.assert_array_equal(rows[7:16], cache[RESIDUAL][0])
+    np.testing.assert_array_equal(done[-2][RESIDUAL], rows[7:16])
+    assert [len(shard["state.0"]) for shard in done.shards()] == [4, 4, 3]
+    with pytest.raises(IndexError):
+        done[11]
+
+
+KILLED = """
+import json, os, signal, sys
+import gander.export
+
+def die(task, done, total):
+    if done == 7:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+texts, options = json.load(sys.stdin)
+model = gander.load(sys.argv[1], threads=1)
+gander.export.write(model, texts, sys.argv[2], progress=die, **options)
+"""
+
+
+def test_a_killed_export_resumes_to_the_same_files(gander, model, path, tmp_path):
+    whole, resumed = tmp_path / "whole", tmp_path / "my café"
+    export.write(model, TEXTS, whole, **USUAL | {"batch_size": 1})
+    run = subprocess.run(
+        [sys.executable, "-c", KILLED, path, resumed],
+        input=json.dumps([TEXTS, USUAL]).encode(),
+        env=gander.environment({"PYTHONPATH": ROOT / "python"}),
+    )
+    assert run.returncode == -signal.SIGKILL
+    assert list(resumed.glob(f".partial-*/*/{RESIDUAL}.npy")), "it was not killed within a shard"
+    with pytest.raises(package.FormatError, match="unfinished"):
+        export.read(resumed)
+    before = shard_times(resumed)
+    export.write(model, TEXTS, resumed, **USUAL)
+    assert files(resumed) == files(whole)
+    assert list(before) == ["00000"] and before.items() < shard_times(resumed).items()
+
+
+def test_texts_can_be_appended(model, tmp_path):
+    export.write(model, TEXTS, tmp_path / "whole", **USUAL)
+    export.write(model, TEXTS[:6], tmp_path / "grown", **USUAL)
+    export.write(model, TEXTS, tmp_path / "grown", **USUAL)
+    assert files(tmp_path / "grown") == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("texts", "loading", "options", "words"),
+    [
+        ([*TEXTS[:5], "Duck", *TEXTS[6:]], {}, {}, "text 5 is missing, or is not the one"),
+        (TEXTS[:10], {}, {}, "text 10 is missing"),
+        (TEXTS[:8], {}, {}, "holds more than these 8"),
+        (TEXTS, {"type": "q8_0"}, {}, "begun with type"),
+        (TEXTS, {"precision": "exact"}, {}, "begun with precision"),
+        (TEXTS, {}, {"states": "state.1"}, "begun with arrays"),
+        (TEXTS, {}, {"positions": -1}, "begun with positions"),
+        (TEXTS, {}, {"shard_size": 5}, "begun with shard_size 4"),
+    ],
+)
+def test_another_export_leaves_the_folder_alone(
+    model, path, tmp_path, texts, loading, options, words
+):
+    export.write(model, TEXTS, tmp_path, **USUAL)
+    before = files(tmp_path)
+    other = package.load(path, threads=1, **loading) if loading else model
+    with pytest.raises(package.ArgumentError, match=words):
+        export.write(other, texts, tmp_path, **USUAL | options)
+    assert files(tmp_path) == before
+
+
+def test_other_weights_of_the_same_shape_are_refused(gander, model, tmp_path):
+    export.write(model, TEXTS[:1], tmp_path / "out", **USUAL)
+    gander("dummy", "qwen35moe", "--seed", 5, "-o", tmp_path / "other.gguf")
+    with pytest.raises(package.ArgumentError, match="begun with fingerprint"):
+        export.write(package.load(tmp_path / "other.gguf"), TEXTS, tmp_path / "out", **USUAL)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options", "words"),
+    [
+        ("Goose", {}, "one string"),
+        ([], {}, "no texts"),
+        (["Goose", ""], {}, "text 1 is ''"),
+        (["Goose", None], {}, "text 1: "),
+        ([[1], [2, 99999]], {}, "text 1: token id 99999"),
+        ([[1], [1] * 5000], {}, "text 1 has 5000 tokens.*max_tokens"),
+        (TEXTS, {"hooks": "blocks.1.hook_resid_pots"}, RESIDUAL),
+        (TEXTS, {"hooks": [package.Select(RESIDUAL, positions=1)]}, "outside of Select"),
+        (TEXTS, {"hooks": [], "states": []}, "nothing is chosen"),
+        (TEXTS, {"states": "keys.3"}, "no recurrent array.*state.0"),
+        (TEXTS, {"state_heads": 4}, "no head 4"),
+        (TEXTS, {"states": "conv_q.0", "state_heads": 0}, "needs a matrix"),
+        (TEXTS, {"dtype": "int8"}, "dtype is one of"),
+        (TEXTS, {"shard_size": 0}, "shard_size"),
+        (TEXTS, {"hook": RESIDUAL}, "did you mean hooks"),
+    ],
+)
+def test_bad_input_is_named(model, tmp_path, texts, options, words):
+    with pytest.raises((package.Error, TypeError), match=words):
+        export.write(model, texts, tmp_path, **USUAL | options)
+    assert files(tmp_path).keys() <= {".lock"}
+
+
+def test_a_value_too_large_for_float16_is_not_stored(model, tmp_path):
+    def enlarge(value, hook):
+        value[1, 2, 0] = 70000
+
+    refusal = pytest.raises(package.ArgumentError, match=r"reaches 70000 in text 1.*float32")
+    with model.hooks([(RESIDUAL, enlarge)]), refusal:
+        export.write(model, TEXTS, tmp_path, **USUAL)
+    assert not list(tmp_path.rglob("*.npy"))
+
+
+def test_a_shard_without_room_is_refused_with_its_size(model, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(package.FileError, match=r"state.0 takes 131,200 bytes"):
+            export.write(model, TEXTS, tmp_path, **USUAL)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_folder_in_other_use_is_refused(model, tmp_path):
+    def intrude(task, done, total):
+        export.write(model, TEXTS, tmp_path / "out", **USUAL)
+
+    with pytest.raises(package.FileError, match="another export is writing"):
+        export.write(model, TEXTS, tmp_path / "out", progress=intrude, **USUAL)
+    with pytest.raises(package.ArgumentError, match="holds other files"):
+        export.write(model, TEXTS, tmp_path, **USUAL)
+
+
+def test_damage_and_later_versions_are_named(model, tmp_path):
+    done = export.write(model, TEXTS, tmp_path, **USUAL)
+    before = files(tmp_path)
+    (tmp_path / "00001" / "state.0.npy").write_bytes(before["00001/state.0.npy"][:-1])
+    with pytest.raises(package.FormatError, match=r"state.0.npy is missing or damaged"):
+        done[4]
+    for manifest, words in [
+        (json.dumps(done.manifest | {"version": 2}), "has version 2"),
+        ("[]", "not from an export"),
+        ("{", "is damaged"),
+    ]:
+        (tmp_path / "export.json").write_text(manifest)
+        with pytest.raises(package.Error, match=words):
+            export.read(tmp_path)
+    with pytest.raises(package.NotFoundError, match="is not an export"):
+        export.read(tmp_path / "00000")
