@@ -37,9 +37,11 @@ wheel: $(VENV)/installed
 	$(VENV)/bin/python scripts/make_wheel.py dist
 
 $(VENV)/installed: tests/requirements.txt
+$(VENV)-extras/installed: tests/requirements-extras.txt
+$(VENV)/installed $(VENV)-extras/installed:
 	@scripts/need-packages python
-	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -r $<
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
 	@touch $@
 
 test: $(VENV)/installed
@@ -49,9 +51,13 @@ test: $(VENV)/installed
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
 
 # What takes too long for every change.
-test-full: test
+test-full: test test-extras
 	@scripts/need-packages clang
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS) -m slow
+
+# Against PyTorch, TransformerLens and Ray, which are several gigabytes to install.
+test-extras: all $(VENV)-extras/installed
+	GANDER=$(BUILD)/gander $(VENV)-extras/bin/pytest -q -m slow tests/python/extras
 
 test-sanitized: $(VENV)/installed
 	@scripts/need-packages build test

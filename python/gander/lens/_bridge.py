@@ -1,0 +1,175 @@
+"""TransformerLens's model class, on the driver.
+
+Its `RemoteBridge` shows hooks their values once the pass is over, and drops their edits. gander can
+call them during the pass, so this one does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
+from transformer_lens.model_bridge.bridge_core import BridgeCore
+from transformer_lens.model_bridge.remote_bridge import RemoteBridge
+
+from gander.errors import UnsupportedError
+from gander.hooks import Filter, HookFunction, HookPoint
+from gander.lens._driver import Driver
+
+# These have TransformerLens's meaning on a gander model already.
+BORROWED = {
+    *("W_E", "W_U", "ln_final", "tokens_to_residual_directions"),
+    *("to_single_token", "to_string"),
+}
+# Of the points that gander computes on request, TransformerLens's users expect these in a cache.
+EXPECTED = (".attn.hook_attn_scores", ".attn.hook_pattern", ".attn.hook_k", ".attn.hook_v")
+
+
+def _fire(point: Any, functions: Sequence[Callable[..., Any]], value: Any, hook: HookPoint) -> Any:
+    point.ctx["positions"] = hook.positions
+    value = torch.as_tensor(value)
+    for function in functions:
+        result = function(value, hook=point)
+        value = value if result is None else result
+    return value
+
+
+def _outline(points: dict[str, HookPoint], layer: int) -> Any:
+    """An empty block, from whose parts an `ActivationCache` learns what kind of layer it is."""
+    block = torch.nn.Module()
+    mixer = "attn" if f"blocks.{layer}.attn.hook_z" in points else "linear_attn"
+    for part in (mixer, "mlp"):
+        block.add_module(part, torch.nn.Module())
+    return block
+
+
+def _refuse_extras(gradients: object, start_at_layer: int | None) -> None:
+    if gradients:
+        raise UnsupportedError("gander computes no gradients, so it has only forward hooks")
+    if start_at_layer is not None:
+        raise UnsupportedError("gander has no start_at_layer; set hook_resid_pre with a hook")
+
+
+class Bridge(RemoteBridge):  # type: ignore[misc]
+    def __init__(self, driver: Driver):
+        self.driver, self.model = driver, driver.model
+        self._points = points = self.model.hook_dict
+        adapter = ArchitectureAdapter(driver.bridge_config)
+        adapter.component_mapping = {}
+        super().__init__(adapter, driver.tokenizer, driver)
+        self.hook_aliases = {alias: name for name in points for alias in points[name].aliases}
+        self.blocks = [_outline(points, layer) for layer in range(self.cfg.n_layers)]
+        for point in self.hook_points():
+            point.pos_dim = 2 if points[point.name].heads_first else 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in BORROWED:
+            raise AttributeError(f"a bridge to gander has no {name}")
+        return getattr(self.model, name)
+
+    def __del__(self) -> None:
+        """The model may be in use elsewhere, and is freed with its last user."""
+
+    def set_use_attn_result(self, use_attn_result: bool) -> None:
+        self.cfg.use_attn_result = use_attn_result
+
+    def to_tokens(self, input: Any, prepend_bos: bool | None = None, **options: Any) -> Any:
+        return torch.as_tensor(self.model.to_tokens(input, self._bos(prepend_bos), **options))
+
+    def to_str_tokens(self, input: Any, prepend_bos: bool | None = None) -> list[Any]:
+        return self.model.to_str_tokens(input, self._bos(prepend_bos))
+
+    def forward(
+        self,
+        input: Any = None,
+        return_type: str | None = "logits",
+        loss_per_token: bool = False,
+        *,
+        prepend_bos: bool | None = None,
+        labels: Any = None,
+        start_at_layer: int | None = None,
+        **options: Any,
+    ) -> Any:
+        """`options` are the driver's, such as `intervene` and `stop_at_layer`."""
+        _refuse_extras(False, start_at_layer)
+        given = options.pop("input_ids", input)
+        tokens = self.to_tokens(given, prepend_bos)
+        if isinstance(given, list) and given and isinstance(given[0], str):
+            lengths = torch.tensor([self.to_tokens(text, prepend_bos).shape[1] for text in given])
+            options.setdefault("attention_mask", torch.arange(tokens.shape[1]) < lengths[:, None])
+        self._note_run(options.get("stop_at_layer"))
+        during, after = self._sort_hooks()
+        options.setdefault("return_logits", return_type is not None)
+        result = self.driver.forward(tokens, capture=tuple(after), fwd_hooks=during, **options)
+        for name, values in result.captured.items():
+            after[name](values, self._points[name])
+        if options.get("stop_at_layer") is not None:
+            return result.logits
+        mask = options.get("attention_mask")
+        return self._finalize_return(
+            return_type,
+            result.logits,
+            tokens,
+            attention_mask=mask,
+            labels=labels,
+            loss_per_token=loss_per_token,
+        )
+
+    __call__ = forward
+
+    def generate(
+        self,
+        input: Any = "",
+        max_new_tokens: int | None = 10,
+        prepend_bos: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """As `gander.Model.generate`, with this bridge's hooks."""
+        during, after = self._sort_hooks()
+        with self.model.hooks([*during, *after.items()]):
+            return self.model.generate(
+                input, max_new_tokens, prepend_bos=self._bos(prepend_bos), **options
+            )
+
+    def run_with_hooks(
+        self,
+        input: Any,
+        fwd_hooks: Sequence[Any] = (),
+        bwd_hooks: Sequence[Any] = (),
+        **options: Any,
+    ) -> Any:
+        _refuse_extras(bwd_hooks, options.get("start_at_layer"))
+        return BridgeCore.run_with_hooks(self, input, fwd_hooks, **options)
+
+    def run_with_cache(
+        self, input: Any, *args: Any, names_filter: Any = None, **options: Any
+    ) -> Any:
+        _refuse_extras(options.get("incl_bwd"), options.get("start_at_layer"))
+        names_filter = self._is_usual if names_filter is None else names_filter
+        return BridgeCore.run_with_cache(self, input, *args, names_filter=names_filter, **options)
+
+    def _bos(self, prepend_bos: bool | None) -> bool:
+        return bool(self.cfg.default_prepend_bos if prepend_bos is None else prepend_bos)
+
+    def _is_usual(self, name: str) -> bool:
+        point = self._points[self.hook_aliases.get(name, name)]
+        if point.name.endswith(".hook_result"):
+            return bool(self.cfg.use_attn_result)
+        return not point.on_request or point.name.endswith(EXPECTED)
+
+    def _sort_hooks(self) -> tuple[list[tuple[Filter, HookFunction]], dict[str, HookFunction]]:
+        """Those to call during the pass; and those after it, which cache a stepwise point whole."""
+        during: list[tuple[Filter, HookFunction]] = []
+        after: dict[str, HookFunction] = {}
+        for point in self.hook_points():
+            _refuse_extras(point.bwd_hooks, None)
+            functions = [handle.user_hook for handle in point.fwd_hooks]
+            stepwise = self._points[point.name].stepwise
+            late = [f for f in functions if stepwise and getattr(f, "_is_caching_hook", False)]
+            if late:
+                after[point.name] = partial(_fire, point, late)
+            if early := [f for f in functions if f not in late]:
+                during.append((point.name, partial(_fire, point, early)))
+        return during, after

@@ -1,0 +1,124 @@
+"""The protocol that TransformerLens runs a model through."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from transformer_lens.config import TransformerBridgeConfig
+from transformer_lens.model_bridge.driver_protocol import ForwardResult
+
+from gander._arrays import Array, to_numpy
+from gander._frames import pad_keys
+from gander._options import whole_number
+from gander.errors import ArgumentError, Error, UnsupportedError
+from gander.hooks import Filter, HookFunction, HookPoint
+from gander.lens._edits import as_hook
+from gander.model import Model
+from gander.tokenizer import Tokenizer
+
+UNLIMITED = 2**31 - 1
+
+
+def _configure(model: Model) -> Any:
+    cfg, architecture = model.cfg, model.info.architecture
+    keys = [point for name, point in model.hook_dict.items() if name.endswith(".attn.hook_k")]
+    return TransformerBridgeConfig(
+        **vars(cfg) | {"n_ctx": cfg.n_ctx or UNLIMITED},
+        architecture=architecture,
+        n_key_value_heads=keys[0].shape[0] if keys else None,
+        default_prepend_bos=not architecture.startswith("qwen"),  # As its own adapters have it.
+    )
+
+
+def _is_padded(mask: Any, ids: Array) -> bool:
+    """Padding on the right is harmless, since no token sees a later one."""
+    if mask is None:
+        return False
+    kept = np.atleast_2d(to_numpy(mask)) != 0
+    if kept.shape != ids.shape or (kept[:, 1:] > kept[:, :-1]).any():
+        raise UnsupportedError("attention_mask can hide only the ends of rows; pad on the right")
+    return not kept.all()
+
+
+def _join(point: HookPoint, steps: Sequence[Array]) -> Any:
+    n_keys = steps[-1].shape[-1]
+    padded = [pad_keys(point, values, n_keys) for values in steps]
+    return torch.from_numpy(np.concatenate(padded, 2 if point.heads_first else 1))
+
+
+class Driver:
+    """Serves every hook point of a gander model, to a `Bridge` or to a plain `RemoteBridge`."""
+
+    non_fireable_hook_points: frozenset[str] = frozenset()
+    provides_sequence_logits = True
+
+    def __init__(self, model: Model):
+        self.model = model
+        self.architecture: str = model.info.architecture
+        self.bridge_config = _configure(model)
+        self.supported_hook_points = frozenset(model.hook_dict)
+        self.tokenizer: Tokenizer | None = None
+        with suppress(Error):  # Ids need none.
+            self.tokenizer = model.tokenizer
+
+    def supports(self, feature: str) -> bool:
+        return feature == "intervention_callbacks"
+
+    def close(self) -> None:
+        self.model.close()
+
+    def forward(
+        self,
+        input_ids: Any = None,
+        *,
+        capture: tuple[str, ...] = (),
+        intervene: Mapping[str, Any] | None = None,
+        max_new_tokens: int = 1,
+        return_logits: bool = True,
+        attention_mask: Any = None,
+        fwd_hooks: Sequence[tuple[Filter, HookFunction]] = (),
+        stop_at_layer: int | None = None,
+        output_attentions: bool = False,  # TransformerLens passes these two for transformers.
+        use_cache: bool = False,
+    ) -> Any:
+        """Takes the likeliest tokens. Logits and captures cover all but the last of those.
+
+        `fwd_hooks` are gander's own, and follow the interventions."""
+        model, ids = self.model, np.atleast_2d(to_numpy(input_ids))
+        n_steps = whole_number("max_new_tokens", max_new_tokens, 1)
+        only_reads = _is_padded(attention_mask, ids) or stop_at_layer is not None
+        if only_reads and n_steps > 1:
+            raise ArgumentError("generating takes neither padding nor stop_at_layer")
+        n_tokens = ids.shape[-1] + n_steps - 1
+        edits = [
+            as_hook(model.hook_point(n), edit, n_tokens) for n, edit in (intervene or {}).items()
+        ]
+        states = [model.new_state() for _ in ids]
+        outputs, caches, new_tokens = [], [], []
+        with model.hooks([*edits, *fwd_hooks]):
+            for _ in range(n_steps):
+                output, cache = model.run_with_cache(
+                    ids,
+                    list(capture),
+                    state=states,
+                    return_type="logits" if return_logits else None,
+                    stop_at_layer=stop_at_layer,
+                )
+                outputs += [] if output is None else [torch.as_tensor(output)]
+                caches.append(cache)
+                if not only_reads:
+                    ids = np.array([state.logits for state in states]).argmax(1, keepdims=True)
+                    new_tokens.append(torch.from_numpy(ids))
+        return ForwardResult(
+            logits=torch.cat(outputs, 1) if outputs else None,
+            captured={
+                name: _join(model.hook_point(name), [to_numpy(cache[name]) for cache in caches])
+                for name in caches[0]
+            },
+            new_tokens=torch.cat(new_tokens, 1) if new_tokens else None,
+            raw_output=states,
+        )
