@@ -11,6 +11,10 @@ option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitiz
 option(GANDER_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/embed.cmake)
+if(CMAKE_INSTALL_PREFIX) # `make install PREFIX=out` means the checkout's.
+  get_filename_component(CMAKE_INSTALL_PREFIX "${CMAKE_INSTALL_PREFIX}" ABSOLUTE)
+endif()
+include(GNUInstallDirs)
 include(cmake/flags.cmake)
 include(cmake/isa.cmake)
 include(cmake/modules.cmake)

@@ -1,5 +1,4 @@
 # Device backends that are loaded at run time: where they are built, installed and sought.
-include(GNUInstallDirs)
 set(module_destination ${CMAKE_INSTALL_LIBDIR}/gander)
 
 # Makes a MODULE library the backend of `device`, which installs and wheels then carry.

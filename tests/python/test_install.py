@@ -103,6 +103,12 @@ def test_the_manual_is_where_man_and_the_shells_look(gander, prefix):
         assert (prefix / "share" / path).read_text() == gander(*command).stdout
 
 
+def test_a_relative_prefix_starts_from_the_checkout(tmp_path):
+    options = "-DCMAKE_INSTALL_PREFIX:PATH=my out", "-DGANDER_GPU=OFF"
+    run("cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *options)
+    assert f'PREFIX "{ROOT}/my out"' in (tmp_path / "cmake_install.cmake").read_text()
+
+
 @pytest.mark.slow
 def test_make_install_with_clang(gander, tmp_path):
     source = copy_sources(tmp_path / "source")
