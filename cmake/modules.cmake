@@ -8,6 +8,15 @@ function(gander_module target device)
   install(TARGETS ${target} LIBRARY DESTINATION ${module_destination})
 endfunction()
 
+# Installs the licence of others' code that is compiled into a module.
+function(gander_module_licence file name)
+  set(destination ${CMAKE_INSTALL_DOCDIR})
+  if(SKBUILD)
+    set(destination ${SKBUILD_METADATA_DIR}/licenses/compiled-in)
+  endif()
+  install(FILES ${file} DESTINATION ${destination} RENAME ${name}.txt)
+endfunction()
+
 # Relative folders start from the file that holds the engine, so an install can be moved. In order,
 # they serve the build folder, the shared library, the program, and others' static programs.
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})

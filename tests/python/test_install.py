@@ -59,6 +59,8 @@ def test_device_modules_come_along_and_need_no_driver(gander, prefix, libdir):
     built = {path.name for path in gander.path.parent.glob("modules/*.so")}
     installed = {path.name for path in libdir.glob("gander/*")}
     assert installed == built <= {"gander-vulkan.so", "gander-cuda.so"}
+    if "gander-vulkan.so" in installed:
+        assert "Permission is hereby granted" in (prefix / "share/doc/gander/volk.txt").read_text()
     for name in installed:
         assert not re.search("vulkan|libcu", " ".join(needed(libdir / "gander" / name)))
     assert run(prefix / "bin" / "gander", "devices") == run(gander.path, "devices")

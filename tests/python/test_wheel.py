@@ -116,6 +116,8 @@ def test_a_release_wheel_has_the_device_modules(gander, tmp_path):
     check_self_contained(venv)
     carried = {path.name for path in site_of(venv).glob("gander/lib/gander/*")}
     assert carried == {path.name for path in gander.path.parent.glob("modules/*.so")}
+    licences = list(site_of(venv).glob("gander_llm-*.dist-info/licenses/compiled-in/*"))
+    assert len(licences) == len(carried)
     assert run(venv / "bin" / "gander", "devices") == run(gander.path, "devices")
 
 

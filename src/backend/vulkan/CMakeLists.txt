@@ -70,3 +70,11 @@ target_include_directories(gander_vulkan SYSTEM PRIVATE
   ${GANDER_VOLK} ${GANDER_VULKAN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(gander_vulkan PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 gander_module(gander_vulkan vulkan)
+
+# volk's header ends with its licence.
+file(READ ${GANDER_VOLK}/volk.h volk)
+string(FIND "${volk}" " * Copyright" start REVERSE)
+string(SUBSTRING "${volk}" ${start} -1 licence)
+string(REGEX REPLACE "\n ?\\*/.*" "\n" licence "${licence}")
+file(CONFIGURE OUTPUT volk.txt CONTENT "${licence}")
+gander_module_licence(${CMAKE_CURRENT_BINARY_DIR}/volk.txt volk)
