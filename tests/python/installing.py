@@ -8,6 +8,7 @@ import subprocess
 import pytest
 from conftest import ROOT, Gander
 
+NO_MODULES = ["-DGANDER_VULKAN=OFF", "-DGANDER_CUDA=OFF"]
 STORY = ["-p", "Geese fly south", "-n", 8, "--temperature", 0, "--threads", 1, "--json"]
 
 # A sanitized library cannot be loaded by a program that is not.

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, Gander
-from installing import STORY, check_main_job, copy_sources, run, unsanitized
+from installing import NO_MODULES, STORY, check_main_job, copy_sources, run, unsanitized
 
 pytestmark = unsanitized
 
@@ -21,7 +21,7 @@ pytestmark = unsanitized
 HASTY = {
     "SKBUILD_CMAKE_BUILD_TYPE": "None",
     "CFLAGS": "-DCOMPACT_KERNELS",
-    "CMAKE_ARGS": "-DGANDER_GPU=OFF",
+    "CMAKE_ARGS": " ".join(NO_MODULES),
 }
 OF_EVERY_SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|resolv|z)\.so")
 USE_FROM_PYTHON = """
