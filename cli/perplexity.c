@@ -155,11 +155,10 @@ static int evaluate(const Arguments *a, Evaluation *e)
                        (status = check_same_vocabulary(a->model, &e->sequences[0], a->against,
                                                        e->sequences[1].model))))
         return status;
-    if ((status = choose_windows(a, e)))
-        return status;
     e->logits = calloc(e->n_models * SLICE, e->vocabulary * sizeof *e->logits);
     if (!e->logits)
         return out_of_memory();
+    status = choose_windows(a, e);
     for (size_t i = 0; i < e->n_windows && !status; i++)
         status = score_window(e, i);
     if (!status)

@@ -62,6 +62,11 @@ static Series find_series(const Sequence *s, size_t layer, const Quantity *quant
     return found;
 }
 
+static size_t room_for_a_token(const Series *series)
+{
+    return series->point ? series->width : 2 * series->width;
+}
+
 static int declare_series(Inspection *inspection, size_t layer, const Quantity *quantity,
                           size_t columns)
 {
@@ -77,6 +82,7 @@ static int declare_series(Inspection *inspection, size_t layer, const Quantity *
         ours.inspection = inspection;
         ours.grid = grid_declare(&inspection->grids, quantity->grid, layer, CELL_F32, 1, columns);
         c->series[c->n_series++] = ours;
+        c->token_bytes += room_for_a_token(&ours) * sizeof(float);
     }
     return 0;
 }
@@ -191,11 +197,6 @@ static int compare_slice(Inspection *inspection, gander_state *state, size_t don
     return status;
 }
 
-static size_t room_for_a_token(const Series *series)
-{
-    return series->point ? series->width : 2 * series->width;
-}
-
 /* Gives each series its part of `room`, and its hooks. */
 static int attach_series(Inspection *inspection, float *room, size_t slice)
 {
@@ -234,16 +235,13 @@ int comparison_run(Inspection *inspection)
 {
     const Comparison *c = &inspection->comparison;
     const Sequence *own = &inspection->sequence;
-    size_t token_bytes = 0;
-    for (size_t i = 0; i < c->n_series; i++)
-        token_bytes += room_for_a_token(&c->series[i]) * sizeof(float);
     size_t slice = smaller(own->prompt.n_tokens, gander_model_describe(own->model)->chunk);
-    while (slice > 1 && slice * token_bytes > SLICE_BYTES)
+    while (slice > 1 && slice * c->token_bytes > SLICE_BYTES)
         slice /= 2;
-    int status = check_memory((double)(slice * token_bytes), "comparing", "try --chunk 1");
+    int status = check_memory((double)(slice * c->token_bytes), "comparing", "try --chunk 1");
     if (status)
         return status;
-    float *room = calloc(slice, token_bytes);
+    float *room = calloc(slice, c->token_bytes);
     status = room ? attach_series(inspection, room, slice) : out_of_memory();
     if (!status)
         status = compare_slices(inspection, slice);

@@ -47,6 +47,7 @@ typedef struct Comparison {
     Place departure, difference; /* The first beyond the tolerance, and the first at all. */
     struct Series *series;
     size_t n_series;
+    size_t token_bytes; /* What all of them hold for one token. */
 } Comparison;
 
 typedef struct Inspection {
