@@ -1,0 +1,147 @@
+/* Runs the prompts that have no result yet, and writes their results in order. */
+#include "batch_run.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool on_event(void *user, const gander_event *event)
+{
+    Result *result = user;
+    Batch *b = result->batch;
+    if (event->kind == GANDER_EVENT_TOKEN && !b->status &&
+        !completion_add(&result->completion, event->piece))
+        b->status = out_of_memory();
+    if (event->kind != GANDER_EVENT_END)
+        return !b->status;
+    b->n_running--;
+    result->ended = !event->error && !b->status;
+    result->reused_tokens = event->usage->reused_tokens;
+    if (event->error && !b->status)
+        b->status = line_failure(&(Lines){.name = b->lines.name, .number = result->line_number},
+                                 "%s", event->error->message);
+    return true;
+}
+
+static void result_clear(Result *result)
+{
+    completion_free(&result->completion);
+    free(result->id);
+    *result = (Result){0};
+}
+
+static int write_result(Batch *b, Result *result)
+{
+    if (isatty(STDOUT_FILENO))
+        erase_progress();
+    fputs(result->opening.text, stdout);
+    if (result->id)
+        printf("\"id\": %s, ", result->id);
+    completion_print(&result->completion, result->prompt_tokens);
+    /* It depends on what ran before, and a file must not show where a run was resumed. */
+    if (!b->arguments->output)
+        printf(", \"reused_tokens\": %zu", result->reused_tokens);
+    puts("}");
+    b->prompt_tokens += result->prompt_tokens;
+    b->reused_tokens += result->reused_tokens;
+    b->n_written++;
+    result_clear(result);
+    return flush_output();
+}
+
+static int advance(Batch *b)
+{
+    gander_scheduler_step(b->scheduler);
+    int status = 0;
+    while (!status && b->results[b->n_written % WINDOW].ended)
+        status = write_result(b, &b->results[b->n_written % WINDOW]);
+    gander_progress bar = progress_bar();
+    if (!status && !b->status && !bar.report(bar.user, "prompts", b->n_written, b->n_prompts))
+        status = failure("interrupted");
+    return status ? status : b->status;
+}
+
+static int submit(Batch *b, Task *task, size_t index)
+{
+    Order order = {0};
+    int status = make_order(b, task, index, &order);
+    while (!status && (b->n_running == MOST_RUNNING || index - b->n_written == WINDOW))
+        status = advance(b);
+    if (status)
+        return status;
+    Result *result = &b->results[index % WINDOW];
+    *result = (Result){b,
+                       b->lines.number,
+                       order.opening,
+                       task->id ? strdup(task->id) : NULL,
+                       .completion.finish = GANDER_FINISH_LENGTH,
+                       .prompt_tokens = task->prompt.n_tokens};
+    if (task->id && !result->id)
+        return out_of_memory();
+    gander_request request = {
+        .size = sizeof request,
+        .tokens = task->prompt.tokens,
+        .n_tokens = task->prompt.n_tokens,
+        .generate = &order.generate,
+        .listener = on_event,
+        .user = result,
+        .start = b->arguments->load_state ? b->start.state : NULL,
+        .context_keep = size_or(b->arguments->keep, 0),
+        .prompt_only = task->arguments.n_tokens == 0,
+    };
+    gander_error err;
+    if (gander_scheduler_submit(b->scheduler, &request, NULL, &err))
+        return line_failure(&b->lines, "%s", err.message);
+    b->n_running++;
+    return 0;
+}
+
+/* Left to itself, the cache would fill all that it may with ends that no later prompt continues. */
+static uint64_t memory_worth_taking(const Batch *b)
+{
+    enum { LEAST = 256 << 20 };
+    const gander_model_info *info = gander_model_describe(b->start.model);
+    size_t length = gander_state_position(b->start.state) + b->longest;
+    uint64_t each = info->state_bytes + info->vocabulary * sizeof(float) +
+                    info->cache_bytes_per_token * (length < info->context ? length : info->context);
+    return LEAST + 2 * MOST_RUNNING * each;
+}
+
+static gander_status create_scheduler(Batch *b, gander_error *err)
+{
+    gander_scheduler_options options = {sizeof options, .max_running = MOST_RUNNING,
+                                        .no_drafts = b->arguments->no_draft};
+    gander_status status = gander_scheduler_create(b->start.runner, &options, &b->scheduler, err);
+    if (status)
+        return status;
+    gander_scheduler_stats by_default = {sizeof by_default};
+    gander_scheduler_describe(b->scheduler, &by_default);
+    options.memory = memory_worth_taking(b);
+    if (options.memory >= by_default.memory)
+        return GANDER_OK;
+    gander_scheduler_free(b->scheduler);
+    return gander_scheduler_create(b->start.runner, &options, &b->scheduler, err);
+}
+
+int run_missing(Batch *b)
+{
+    gander_error err;
+    if (create_scheduler(b, &err))
+        return report(&err);
+    b->n_written = b->earlier.n_results;
+    int status = visit_tasks(b, b->n_written, submit);
+    while (!status && b->n_running)
+        status = advance(b);
+    b->status = status; /* So that the cancellations that follow are not reported. */
+    gander_scheduler_free(b->scheduler);
+    for (size_t i = 0; i < WINDOW; i++)
+        result_clear(&b->results[i]);
+    erase_progress();
+    if (!status && (b->arguments->output || isatty(STDERR_FILENO)))
+        fprintf(stderr,
+                "[%zu results, %zu of them new; %" PRIu64 " of %" PRIu64 " prompt tokens reused]\n",
+                b->n_written, b->n_written - b->earlier.n_results, b->reused_tokens,
+                b->prompt_tokens);
+    return status;
+}
