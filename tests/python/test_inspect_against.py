@@ -89,6 +89,7 @@ def test_another_device_differs_but_does_not_depart(dummy_of, inspect, architect
     assert page.stdout.startswith("no departure: no error is above 1e-09\nfirst difference: ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["llama", "qwen35moe", "deepseek2", "rwkv7"])
 def test_another_layout_does_not_depart(gander, dummy_of, inspect, tmp_path, architecture):
     gander("dummy", architecture, "-t", 1, "-o", tmp_path / "folder")

@@ -1,11 +1,13 @@
 """The page of `gander inspect`, in headless Chromium."""
 
 import json
+import os
 
 import pytest
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
+pytestmark = pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="the script is the same")
 MARKUP = ['</script><script>document.title="x"</script>', "<!--<script>", "<img src=x>{{data}}"]
 
 
