@@ -14,6 +14,7 @@ from gander._core import Core
 from gander._ffi import lib
 from gander._frames import LESS, Part, Recording
 from gander._options import one_of, whole_number
+from gander._pages import zeroed_blocks
 from gander._run import Run, Span
 from gander.errors import ArgumentError
 from gander.hooks import Hook, HookPoint, Target
@@ -115,8 +116,9 @@ def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
 
 def _begin(run: Run, recordings: Sequence[Recording]) -> None:
     everything = run.batch.positions()
-    for recording in recordings:
-        recording.begin()
+    blocks = zeroed_blocks([recording.n_bytes for recording in recordings])
+    for recording, block in zip(recordings, blocks, strict=True):
+        recording.begin(block)
         if np.array_equal(recording.positions, everything):
             run.attach(Target(recording.point), recording.record)
         elif positions := np.unique(recording.positions[recording.positions >= 0]).tolist():

@@ -47,11 +47,11 @@ def frame_shape(point: HookPoint, n_rows: int, n_tokens: int, n_keys: int) -> li
     return [n_rows, n_tokens, *token]
 
 
-def new_frame(point: HookPoint, shape: Sequence[int]) -> Array:
-    """Filled with what a key that cannot be seen gets. Untouched zeros take no time or memory."""
+def _hide_keys(frame: Array, point: HookPoint) -> Array:
+    """Gives zeros the value of a key that cannot be seen."""
     if point.over_keys and point.name.endswith("scores"):
-        return np.full(shape, -np.inf, point.dtype)
-    return np.zeros(shape, point.dtype)
+        frame.fill(-np.inf)
+    return frame
 
 
 def pad_keys(point: HookPoint, values: Array, n_keys: int) -> Array:
@@ -78,7 +78,7 @@ def call_hook(
     width = max(len(part.positions) for part in parts)
     shape = frame_shape(point, n_rows, width, max(part.values.shape[-1] for part in parts))
     check_room(f"{point.name} {shape}", 4 * math.prod(shape), LESS)
-    frame = new_frame(point, shape)
+    frame = _hide_keys(np.zeros(shape, point.dtype), point)
     positions = np.full((n_rows, width), -1)
     places = [(part, columns(len(part.positions), width, side)) for part in parts]
     for part, place in places:
@@ -111,8 +111,8 @@ class Recording:
     def n_bytes(self) -> int:
         return math.prod(self.shape) * self.point.dtype.itemsize
 
-    def begin(self) -> None:
-        self.values = new_frame(self.point, self.shape)
+    def begin(self, zeros: Array) -> None:
+        self.values = _hide_keys(zeros.view(self.point.dtype).reshape(self.shape), self.point)
 
     def record(self, parts: list[Part]) -> None:
         for part in parts:

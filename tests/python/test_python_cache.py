@@ -1,5 +1,8 @@
 """The activation cache: its keys, and TransformerLens's ways of taking a residual apart."""
 
+import mmap
+from pathlib import Path
+
 import numpy as np
 import pytest
 from package import ARCHITECTURES, TOKENS, close, gander, load, same
@@ -14,6 +17,21 @@ def test_the_default_cache_leaves_out_what_is_on_request():
     assert ("state", 0) not in cache and cache.get("nothing") is None
     with pytest.raises(KeyError, match="only on request; add it to names_filter"):
         cache["pattern", 3]
+
+
+def test_part_of_a_large_cache_outlives_the_rest_and_does_not_hold_its_memory():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    model = load()
+    _, cache = model.run_with_cache(np.arange(301) % 256)
+    size = sum(array.nbytes for array in cache.values())
+    kept = [cache["resid_mid", layer][0, :, ::2] for layer in (0, 2)]
+    copies, before = [array.copy() for array in kept], resident()
+    del cache
+    assert before - resident() > size / 2
+    for array, expected in zip(kept, copies, strict=True):
+        same(array, expected)
 
 
 def test_short_keys_and_aliases():
