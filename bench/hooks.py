@@ -4,7 +4,7 @@
     gander dummy qwen35 --config bench/qwen35-0.8b.json --type q4_0 -o q4_0.gguf
     PYTHONPATH=python bench/hooks.py q4_0.gguf...
 
-It needs torch and transformers, which get random weights of the same shape, in the faster of their
+It needs torch and transformers, which get random weights of the same shape, in the fastest of their
 CPU types. Run it with nothing else going on. The sides alternate, and each figure is a median.
 """
 
@@ -29,7 +29,7 @@ import gander
 torch: Any = importlib.import_module("torch")
 transformers: Any = importlib.import_module("transformers")
 
-PROMPT_TOKENS = 16
+PROMPT_TOKENS = 8
 SCALE = 0.5
 
 Figures = dict[object, list[float]]
@@ -76,12 +76,10 @@ class Gander:
 class Transformers:
     """It has no hook on the state, so it is given a token at a time, and its cache is used."""
 
-    def __init__(self, dtype: str, args: argparse.Namespace):
+    def __init__(self, model: Any, args: argparse.Namespace):
         self.args = args
-        self.label = f"transformers {transformers.__version__} ({dtype})"
-        config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
-        auto = transformers.AutoModelForCausalLM
-        self.model = auto.from_config(config, dtype=getattr(torch, dtype)).eval()
+        self.label = f"transformers {transformers.__version__} ({model.dtype})"
+        self.model = model
         self.prompt = self.model(
             torch.arange(PROMPT_TOKENS)[None], use_cache=True, logits_to_keep=1
         )
@@ -111,11 +109,13 @@ class Transformers:
         return seconds(record)
 
 
-def faster_transformers(args: argparse.Namespace) -> Transformers:
+def fastest_transformers(args: argparse.Namespace) -> Transformers:
+    config = transformers.AutoConfig.for_model(**json.loads(args.config.read_text()))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     speeds = {}
-    for dtype in ("bfloat16", "float32"):
-        side = Transformers(dtype, args)
-        speeds[side] = 2 / min(side.edit(2) for _ in range(3))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        side = Transformers(copy.deepcopy(model).to(dtype), args)
+        speeds[side] = 1 / min(side.edit(1) for _ in range(4))
         print(f"{side.label} generates {speeds[side]:.1f} tokens/s", file=sys.stderr)
     return max(speeds, key=speeds.__getitem__)
 
@@ -140,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--head", type=int, default=4)
     parser.add_argument("--new-tokens", type=int, default=16)
     parser.add_argument("--trajectory-tokens", type=int, default=48)
-    parser.add_argument("--cache-tokens", type=int, default=128)
+    parser.add_argument("--cache-tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args()
 
@@ -151,10 +151,11 @@ def main() -> None:
     threads = ours[0].model.info.threads
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)  # As gander does: a decaying state would slow it.
-    theirs = faster_transformers(args)
+    theirs = fastest_transformers(args)
     for model in ours:
         check_same_shape(model, theirs)
-        model.caching_cost(cached_first=True)  # The first pass also pays for its working memory.
+        model.edit(1)  # First calls also pay for their working memory.
+        model.caching_cost(cached_first=True)
 
     sides: list[Transformers | Gander] = [theirs, *ours]
     edits: Figures = defaultdict(list)
