@@ -220,6 +220,7 @@ static int open_talk(Talk *t)
         gander_chat_create(t->runner, t->chat_template, &options, &t->chat, &err) ||
         (a->load_state && gander_chat_load(t->chat, a->load_state, &err)))
         return report(&err);
+    tell_placement(t->model);
     warn_of_unfit_tokenizer(t->model);
     return input_open(&t->input);
 }

@@ -20,6 +20,8 @@ typedef struct Arguments {
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
+    const char *prefill_device, *split;
+    bool cpu_experts, random_weights;
     const char *against, *json_schema;
     const char *load_state, *save_state, *batch_file;
     double windows;
@@ -167,6 +169,7 @@ typedef struct Sequence {
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);
+void tell_placement(const gander_model *model);
 void warn_of_unfit_tokenizer(const gander_model *model);
 
 /* Fails, before any long work, if --load-state cannot be read or --save-state cannot be written. */

@@ -105,6 +105,7 @@ static int info(const Arguments *a)
     gander_error err;
     if (gander_model_load(a->model, &options, &model, &err))
         return report(&err);
+    tell_placement(model);
     warn_of_unfit_tokenizer(model);
     gander_sampling sampling = {.size = sizeof sampling};
     gander_model_sampling(model, &sampling);

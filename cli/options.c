@@ -87,14 +87,18 @@ static const Option options[] = {
     {FOR_BENCH, 0, "depth", "D", WHOLE, AT(depth), "tokens already in each sequence (0)", 0, MANY},
     {FOR_BENCH, 'r', "repeat", "R", WHOLE, AT(repeat), "runs to take the median of (1)", 1, 1000},
     {FOR_BENCH, 0, "no-limits", NULL, FLAG, AT(no_limits), "do not measure the machine's limits"},
-    {FOR_BENCH, 0, "profile", NULL, FLAG, AT(profile), "also show the time that each kind of operation takes"},
+    {FOR_BENCH, 0, "profile", NULL, FLAG, AT(profile), "also show each operation's time, or a GPU's counts"},
+    {FOR_BENCH, 0, "random", NULL, FLAG, AT(random_weights), "make random weights: MODEL is a config.json, or a shape"},
 
     {FOR_PERPLEXITY, 0, "against", "MODEL", TEXT, AT(against), "the reference to compare with"},
     {FOR_PERPLEXITY, 0, "windows", "N", WHOLE, AT(windows), "score only the first N windows", 1, MANY},
 
     {TAKES_JSON, 0, "json", NULL, FLAG, AT(json), "print the result as JSON"},
 
-    {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, or one from `gander devices`"},
+    {TAKES_MODEL_OPTIONS, 0, "device", "NAME", TEXT, AT(device), "auto, one from `gander devices`, or several with commas"},
+    {TAKES_MODEL_OPTIONS, 0, "prefill-device", "NAME", TEXT, AT(prefill_device), "read prompts there, and only decode on --device"},
+    {TAKES_MODEL_OPTIONS, 0, "split", "2,2,1", TEXT, AT(split), "each device's share of the layers (its free memory)"},
+    {TAKES_MODEL_OPTIONS, 0, "cpu-experts", NULL, FLAG, AT(cpu_experts), "keep routed experts in host memory"},
     {TAKES_MODEL_OPTIONS | FOR_CONVERT | FOR_DUMMY, 't', "threads", "N", WHOLE, AT(threads), "threads (one for each usable core)", 1, 1024},
     {TAKES_MODEL_OPTIONS, 0, "isa", "NAME", TEXT, AT(isa), "auto, or a CPU instruction set from `gander devices`"},
     {TAKES_MODEL_OPTIONS, 0, "precision", "MODE", TEXT, AT(precision), "fast (the default), or exact for F32 arithmetic"},

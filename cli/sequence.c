@@ -36,6 +36,10 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .cache_type = arguments->cache_type,
         .context_shift = arguments->context_shift,
         .context_keep = size_or(arguments->keep, 0),
+        .prefill_device = arguments->prefill_device,
+        .split = arguments->split,
+        .cpu_experts = arguments->cpu_experts,
+        .random_weights = arguments->random_weights,
     };
     if (precision < 0)
         return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
@@ -51,6 +55,15 @@ int model_options(const Arguments *arguments, gander_model_options *options)
     if (status == GANDER_ERROR_ARGUMENT)
         return usage_error(arguments->command, "%s", err.message);
     return status ? report(&err) : 0;
+}
+
+void tell_placement(const gander_model *model)
+{
+    const char *placement = gander_model_describe(model)->placement;
+    if (!placement)
+        return;
+    erase_progress();
+    fputs(placement, stderr);
 }
 
 void warn_of_unfit_tokenizer(const gander_model *model)
@@ -102,6 +115,7 @@ int sequence_load(const Arguments *arguments, const gander_model_options *option
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
+    tell_placement(s->model);
     warn_of_unfit_tokenizer(s->model);
     status = edits_attach(s);
     return status ? status : load_state(arguments, s->state);

@@ -125,6 +125,7 @@ static int open_service(const Arguments *a, Service *s)
     gander_error err;
     if (gander_model_load(a->model, &model, &s->model, &err))
         return report(&err);
+    tell_placement(s->model);
     warn_of_unfit_tokenizer(s->model);
     if ((status = open_chat(a, s)))
         return status;

@@ -25,5 +25,5 @@ if(NOT SKBUILD) # A wheel's prefix is a temporary folder, which anyone could mak
   list(APPEND folders ${CMAKE_INSTALL_FULL_LIBDIR}/gander)
 endif()
 list(JOIN folders "\",\"" folders)
-set_property(SOURCE src/backend/module.c APPEND PROPERTY
+set_property(SOURCE src/backend/gpu/module.c APPEND PROPERTY
   COMPILE_DEFINITIONS "GANDER_MODULE_FOLDERS=\"${folders}\"")

@@ -58,7 +58,12 @@ void serve_model(Exchange *x)
 void serve_health(Exchange *x)
 {
     bool is_draining = x->server->is_draining;
+    gander_error err;
+    bool is_lost = gander_model_check_devices(x->server->options.model, &err) != GANDER_OK;
     Buffer out = {0};
-    json_write(&out, "{'status':%s}", is_draining ? "draining" : "ok");
-    exchange_send(x, is_draining ? 503 : 200, JSON_TYPE, &out);
+    if (is_lost)
+        json_write(&out, "{'status':'device lost','error':%s}", err.message);
+    else
+        json_write(&out, "{'status':%s}", is_draining ? "draining" : "ok");
+    exchange_send(x, is_draining || is_lost ? 503 : 200, JSON_TYPE, &out);
 }

@@ -4,10 +4,26 @@
 
 #include "gander/base.h"
 
-/* Each of these lists ends where its function returns NULL. */
+/* The devices that every build has. Each of these lists ends where its function returns NULL. */
 GANDER_API const char *gander_device_name(size_t index);
 GANDER_API const char *gander_device_description(size_t index);
 GANDER_API const char *gander_cpu_isa(size_t index); /* Those that this CPU has, best first. */
+
+/* Calls `row` for each GPU, such as "vulkan:0". For one that cannot be used, or a kind of which
+ * there is none, `text` says why. This loads the drivers, which nothing else does unasked. */
+typedef void (*gander_gpu_row)(void *user, const char *name, const char *text, bool usable);
+GANDER_API void gander_list_gpus(gander_gpu_row row, void *user);
+
+/* What a model has asked of its GPUs since it was loaded; see gander_model_counts(). */
+typedef struct gander_counts {
+    size_t size;
+    uint64_t dispatches;  /* Kernels run. */
+    uint64_t submits;     /* Command buffers, graphs or batches of copies, each with one wait. */
+    uint64_t recordings;  /* Of those. */
+    uint64_t allocations; /* From the driver. */
+    uint64_t bytes_to_device, bytes_from_device;
+    uint64_t memory; /* The bytes of device memory that it holds now. */
+} gander_counts;
 
 /* The cores that this process may use: one thread for each, within its affinity and cgroup. */
 GANDER_API size_t gander_default_threads(void);

@@ -2,6 +2,7 @@
 #ifndef GANDER_MODEL_H
 #define GANDER_MODEL_H
 
+#include "gander/device.h"
 #include "gander/sampler.h"
 #include "gander/tokenizer.h"
 
@@ -35,12 +36,14 @@ typedef enum gander_tokenizer_need {
 
 typedef struct gander_model_options {
     size_t size;
-    const char *device; /* "auto", or a gander_device_name(), alone or with ":0". */
-    const char *isa;    /* "auto", or a gander_cpu_isa(). */
-    const char *type;   /* Converts the large matrices while loading: "q8_0", "q4_k_m", "f16"... */
-    size_t threads;     /* For loading, and for each runner. */
-    size_t chunk;       /* The most tokens that pass through the weights at once; 512. */
-    size_t context;     /* The most tokens in a sequence's KV cache; the trained length. */
+    /* "auto", which is the CPU, or a name such as "vulkan" or "cuda:1". A list with commas divides
+     * the layers among its devices. */
+    const char *device;
+    const char *isa;  /* "auto", or a gander_cpu_isa(). */
+    const char *type; /* Converts the large matrices while loading: "q8_0", "q4_k_m", "f16"... */
+    size_t threads;   /* For loading, and for each runner. */
+    size_t chunk;     /* The most tokens that pass through the weights at once; 512. */
+    size_t context;   /* The most tokens in a sequence's KV cache; the trained length. */
     gander_precision precision;
     gander_tokenizer_need tokenizer_need;
     const char *tokenizer; /* Takes the tokenizer from this file or model instead. */
@@ -54,6 +57,11 @@ typedef struct gander_model_options {
     size_t context_keep; /* How many first tokens stay; 4. At most three quarters of the context. */
     const char *cache_type; /* Of the KV cache: "f32", "f16" or "q8_0"; the precision's. */
     gander_residence residence;
+    const char *prefill_device; /* Takes each input of more than one token; as `device`. */
+    const char *split;          /* A list's shares of the layers, as "2,2,1"; their free memory. */
+    bool cpu_experts;           /* Routed experts stay in host memory, and the CPU runs them. */
+    /* For timing: `name` is a config.json or a gander_shape_name(), and no weights are read. */
+    bool random_weights;
 } gander_model_options;
 
 /* Checks what needs no file, as loading does first. A device, ISA or type that is not among the
@@ -96,10 +104,17 @@ typedef struct gander_model_info {
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
     /* The same for one model in any container or precision; 0 if it is only described. */
     uint64_t fingerprint;
-    float norm_epsilon; /* Of the norms on the residual stream. */
+    float norm_epsilon;    /* Of the norms on the residual stream. */
+    const char *placement; /* A line for each device, on what it has; NULL for the CPU alone. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);
+
+/* Fails once one of the model's GPUs is lost, as every step then does. Any thread may ask. */
+GANDER_API gander_status gander_model_check_devices(const gander_model *model, gander_error *err);
+
+/* Fills `counts`, whose size is set. All are 0 without a GPU. */
+GANDER_API void gander_model_counts(const gander_model *model, gander_counts *counts);
 
 /* The model's tokenizer, which it owns; or NULL, and `err` says why there is none. */
 GANDER_API const gander_tokenizer *gander_model_tokenizer(const gander_model *model,

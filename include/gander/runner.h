@@ -28,8 +28,8 @@ typedef struct gander_input {
 /* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a
  * sequence's logits are the same bits however its tokens are divided or batched.
  *
- * After a failure every state is as it was, unless a hook stopped the step: its states are then
- * invalid until they are reset. */
+ * After a failure every state is as it was, unless a hook or a GPU stopped the step midway: its
+ * states are then invalid until they are reset. */
 GANDER_API gander_status gander_step(gander_runner *runner, const gander_input *inputs,
                                      size_t n_inputs, gander_error *err);
 

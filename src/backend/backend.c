@@ -7,16 +7,14 @@
 #include <stdio.h>
 #include <string.h>
 
-static const Backend *const backends[] = {&cpu_backend, &ref_backend}; /* Best first. */
-
 const char *gander_device_name(size_t index)
 {
-    return index < COUNT_OF(backends) ? backends[index]->name : NULL;
+    return host_backend(index) ? host_backend(index)->name : NULL;
 }
 
 const char *gander_device_description(size_t index)
 {
-    return index < COUNT_OF(backends) ? backends[index]->description : NULL;
+    return host_backend(index) ? host_backend(index)->description : NULL;
 }
 
 size_t gander_usable_memory(void)
@@ -48,14 +46,6 @@ static gander_status check_isa(const char *isa, gander_error *err)
                 isa, choices);
 }
 
-/* Each backend has one device, so it is NAME or NAME:0. */
-static bool names_backend(const char *name, const Backend *backend)
-{
-    size_t length = strlen(backend->name);
-    return strncmp(name, backend->name, length) == 0 &&
-           (!name[length] || strcmp(name + length, ":0") == 0);
-}
-
 static gander_status choose_cache_type(const gander_model_options *options, DataType *type,
                                        gander_error *err)
 {
@@ -80,22 +70,17 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no MLA mode %d: choose auto, latent or expanded",
                     (int)options->mla);
     TRY(check_isa(unless_auto(options->isa), err));
-    const char *name = unless_auto(options->device);
-    for (size_t i = 0; i < COUNT_OF(backends); i++) {
-        if (name && !names_backend(name, backends[i]))
-            continue;
-        *out = (Device){
-            .backend = backends[i],
-            .precision = options->precision,
-            .mla = options->mla,
-            .threads = options->threads ? options->threads : usable_cores(),
-            .isa = unless_auto(options->isa),
-        };
-        TRY(choose_cache_type(options, &out->cache_type, err));
-        return backends[i]->open(out, err);
-    }
-    return FAIL(err, GANDER_ERROR_ARGUMENT,
-                "no device \"%s\": `gander devices` lists those that there are", name);
+    DeviceList decode, prefill;
+    TRY(read_device_lists(options, &decode, &prefill, err));
+    *out = (Device){
+        .backend = decode.host,
+        .precision = options->precision,
+        .mla = options->mla,
+        .threads = options->threads ? options->threads : usable_cores(),
+        .isa = unless_auto(options->isa),
+    };
+    TRY(choose_cache_type(options, &out->cache_type, err));
+    return decode.host->open(out, err);
 }
 
 size_t device_place_caches(const Device *device, Plan *plan)

@@ -10,6 +10,38 @@ enum {
     WEIGHT_ROW_GROUP = 32, /* Rows reach a backend in groups that start at multiples of this. */
 };
 
+/* In a model on GPUs, the cache line before a slot or a page ends with its mirrors. */
+typedef enum BlockKind { BLOCK_SLOT, BLOCK_PAGE } BlockKind;
+
+static inline struct Mirror **block_mirrors(const void *block)
+{
+    return (struct Mirror **)block - 1;
+}
+
+/* A sampler, as a GPU needs it to draw the next token in the step that makes its logits. */
+typedef struct Draw {
+    const gander_sampling *settings;
+    float uniform;
+    uint64_t n_accepted; /* Tokens of the reply so far. */
+    int32_t last_accepted;
+    /* Each token's bias, or its count or else -1. The result lasts until the next call. */
+    const float *(*spell_out)(struct Draw *draw, bool counts);
+
+    int32_t token; /* The result. It stays -1 if the host must draw. */
+    float logprob;
+
+    struct Gpu *gpu; /* Which holds those two tables, with this many tokens counted. */
+    struct GpuBuffer *buffer;
+    uint64_t n_counted;
+} Draw;
+
+#define NOT_COUNTED (UINT64_MAX / 2)
+
+static inline bool draw_penalizes(const Draw *draw)
+{
+    return draw->settings->presence_penalty != 0 || draw->settings->frequency_penalty != 0;
+}
+
 /* One sequence's consecutive rows in a step. */
 typedef struct Span {
     size_t first_row, n_rows;
@@ -18,6 +50,7 @@ typedef struct Span {
     uint8_t *const *pages;
     float *journal; /* For the first n_journaled rows; see journal.h. */
     size_t n_journaled;
+    Draw *draw; /* For its last wanted row, if the device can. */
 } Span;
 
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
@@ -35,6 +68,8 @@ typedef struct Batch {
     /* Hands out all rows of each of a tap's values, dense. Returning false stops the step. */
     bool (*on_tap)(void *context, const Op *tap, float *const values[MAX_OPERANDS]);
     void *context;
+    bool prefills;      /* It is for the device that reads prompts. */
+    bool defers_logits; /* A GPU may leave each span's last logits with its slot. */
 } Batch;
 
 static inline const Span *span_of(const Rows *rows, size_t row)
@@ -57,6 +92,7 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
 }
 
 typedef struct Backend Backend;
+typedef struct Spread Spread;
 struct Replay;
 
 /* A backend with a model's settings. It does not change once opened. */
@@ -68,6 +104,7 @@ typedef struct Device {
     size_t threads;
     const char *isa;
     const void *own; /* The backend's. */
+    Spread *spread;  /* Set if it stands for GPUs, or several devices. */
 } Device;
 
 /* A plan made ready to run. Each backend's program begins with this. */
@@ -78,6 +115,10 @@ typedef struct Program {
     size_t arena_sizes[ROW_SET_COUNT];
     const Batch *batch; /* While it runs. */
     double *seconds; /* If set, [threads][ops]: a backend that can adds the time that each takes. */
+    size_t first_op, ops_left_out; /* To run only from one tap to another. */
+    /* Why a device stopped a step, and whether that was before it touched any sequence. */
+    gander_error failure;
+    bool changed_nothing;
 } Program;
 
 struct Backend {
@@ -104,7 +145,8 @@ struct Backend {
     gander_status (*compile)(const Device *device, Plan *plan, Program **out, gander_error *err);
     void (*release)(Program *program);
 
-    /* Runs program->batch, for which there is room. Returns false if a hook stopped it. */
+    /* Runs program->batch, for which there is room. Returns false if a hook stopped it, or if it
+     * has set program->failure. Logits that were deferred are NULL. */
     bool (*run)(Program *program);
     const float *(*logits)(const Program *program, size_t wanted_row);
 
@@ -118,6 +160,31 @@ struct Backend {
 
 extern const Backend cpu_backend, ref_backend;
 
+/* names.c. Each of these lists ends where its function returns NULL. */
+const Backend *host_backend(size_t index);
+const char *gpu_kind(size_t index);
+
+enum { MAX_LISTED = 8 };
+
+typedef struct DeviceName {
+    const char *kind;
+    size_t number;
+    bool is_gpu;
+    double share;
+} DeviceName;
+
+typedef struct DeviceList {
+    DeviceName names[MAX_LISTED];
+    size_t count;
+    bool has_shares;
+    const Backend *host; /* Of `decode`: whose layouts host memory has, for both lists. */
+} DeviceList;
+
+/* `prefill` is empty unless it differs. */
+gander_status read_device_lists(const gander_model_options *options, DeviceList *decode,
+                                DeviceList *prefill, gander_error *err);
+
+/* Checks the options, and opens the host's backend. spread_open() adds any GPUs. */
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
 
 /* Gives each of the plan's caches its place in a page, and returns a page's size. */

@@ -21,6 +21,9 @@ size_t cgroup_memory(const char *membership, const char *root); /* The same, in 
 /* The bytes that the system can give without swapping, within the cgroup's limit. */
 size_t usable_memory(void);
 
+/* The folder of the program or shared library that this code is in. */
+bool own_folder(char *path, size_t size);
+
 double seconds_now(void); /* Monotonic. */
 
 /* A decaying state reaches denormals, which are slow. Flushing them also has to be the same on

@@ -1,5 +1,6 @@
 #include "generate/continuation.h"
 
+#include "generate/sampler.h"
 #include "text/tokenizer.h"
 
 #include <math.h>
@@ -133,6 +134,37 @@ static void write_text(Continuation *c, const gander_state *state)
     piece->text = c->stops.released;
 }
 
+Draw *continuation_draw(Continuation *c)
+{
+    bool needs_logits = c->constraint || c->options.top_logprobs;
+    return c->draw = c->model->device.spread && !needs_logits ? sampler_draw(c->sampler) : NULL;
+}
+
+static gander_status choose_token(Continuation *c, const gander_state *state, const float *logits,
+                                  size_t n_left, gander_error *err)
+{
+    const Draw *draw = c->draw;
+    c->draw = NULL;
+    if (!logits && draw && draw->token >= 0) {
+        sampler_accept(c->sampler, c->piece.token = draw->token);
+        if (c->options.logprobs) {
+            c->piece.logprob = draw->logprob;
+            c->piece.top = c->top;
+        }
+        return GANDER_OK;
+    }
+    if (!logits) {
+        TRY(state_fetch_logits(state, err));
+        logits = state->logits;
+    }
+    TRY(c->constraint
+            ? constraint_choose(c->constraint, c->sampler, logits, n_left, &c->piece.token, err)
+            : gander_sample(c->sampler, logits, &c->piece.token, err));
+    if (c->options.logprobs || c->options.top_logprobs)
+        score_piece(&c->piece, logits, c->model->info.vocabulary, c->top, c->options.top_logprobs);
+    return GANDER_OK;
+}
+
 gander_status continuation_choose(Continuation *c, const gander_state *state, size_t ahead,
                                   const float *logits, gander_error *err)
 {
@@ -142,12 +174,8 @@ gander_status continuation_choose(Continuation *c, const gander_state *state, si
         model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
     size_t n_left =
         c->options.max_tokens ? min_size(room, c->options.max_tokens - c->n_generated - 1) : room;
-    TRY(c->constraint
-            ? constraint_choose(c->constraint, c->sampler, logits, n_left, &c->piece.token, err)
-            : gander_sample(c->sampler, logits, &c->piece.token, err));
+    TRY(choose_token(c, state, logits, n_left, err));
     c->n_generated++;
-    if (c->options.logprobs || c->options.top_logprobs)
-        score_piece(&c->piece, logits, model->info.vocabulary, c->top, c->options.top_logprobs);
     c->piece.finish = finish_of(c, room);
     write_text(c, state);
     return GANDER_OK;

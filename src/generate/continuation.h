@@ -12,6 +12,7 @@ typedef struct Continuation {
     const gander_model *model;
     gander_generate_options options; /* Without its sampling and stops. */
     gander_sampler *sampler;
+    Draw *draw; /* The sampler's, from when a step is given it until the token is chosen. */
     Constraint *constraint;  /* NULL without a grammar. */
     gander_decoder *decoder; /* NULL without a tokenizer. */
     Stops stops;
@@ -26,7 +27,12 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
                                 const gander_generate_options *options, gander_error *err);
 void continuation_free(Continuation *c);
 
-/* Makes c->piece from `logits`, which follow all but the last `ahead` tokens of `state`. */
+/* For the step that feeds the latest token, so that a GPU draws the next without handing over the
+ * logits. NULL where the host needs them. */
+Draw *continuation_draw(Continuation *c);
+
+/* Makes c->piece from `logits`, which follow all but the last `ahead` tokens of `state`. NULL is
+ * the state's own. */
 gander_status continuation_choose(Continuation *c, const gander_state *state, size_t ahead,
                                   const float *logits, gander_error *err);
 

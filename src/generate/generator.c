@@ -43,15 +43,15 @@ gander_status gander_generate(gander_generator *g, const gander_piece **piece, g
     g->piece_is_fed |= g->state->position > g->drawn_at;
     if (!g->piece_is_fed) {
         gander_input input = {sizeof input, g->state, &g->reply.piece.token, 1};
-        TRY(gander_step(g->runner, &input, 1, err));
+        Draw *draw = continuation_draw(&g->reply);
+        TRY(step_and_draw(g->runner, &input, &draw, 1, err));
         g->piece_is_fed = true;
     }
     TRY(state_check_valid(g->state, err));
-    const float *logits = gander_state_logits(g->state);
-    if (!logits)
+    if (!g->state->has_logits)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "there is nothing to continue; feed a prompt first");
-    TRY(continuation_choose(&g->reply, g->state, 0, logits, err));
+    TRY(continuation_choose(&g->reply, g->state, 0, NULL, err));
     g->piece_is_fed = false;
     g->drawn_at = g->state->position;
     *piece = &g->reply.piece;

@@ -5,6 +5,7 @@
  * again. */
 #include "generate/sampler.h"
 
+#include "backend/gpu/spread.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "generate/rank.h"
@@ -20,6 +21,7 @@ typedef struct Seen {
 } Seen;
 
 struct gander_sampler {
+    Draw draw; /* First, so that spell_out() finds the rest. */
     gander_sampling settings;
     size_t n_logits;
     uint64_t n_draws;
@@ -194,6 +196,30 @@ void sampler_accept(gander_sampler *sampler, int32_t token)
 {
     count_token(sampler, token);
     sampler->n_draws++;
+    sampler->draw.last_accepted = token;
+}
+
+static const float *spell_out(Draw *own, bool counts)
+{
+    gander_sampler *s = (gander_sampler *)own;
+    for (size_t i = 0; i < s->n_logits; i++)
+        s->scores[i] = counts ? -1 : 0;
+    for (size_t i = 0; counts && i < s->n_seen; i++)
+        s->scores[s->seen[i].token] = s->seen[i].count;
+    for (size_t i = 0; !counts && i < s->settings.n_biases; i++)
+        s->scores[s->settings.biases[i].token] += s->settings.biases[i].bias;
+    return s->scores;
+}
+
+Draw *sampler_draw(gander_sampler *sampler)
+{
+    Draw *own = &sampler->draw;
+    own->settings = &sampler->settings;
+    own->spell_out = spell_out;
+    own->uniform = fminf((float)nth_uniform(own->settings->seed, sampler->n_draws), 1 - 0x1p-24f);
+    own->n_accepted = sampler->n_draws;
+    own->token = -1;
+    return own;
 }
 
 gander_status gander_sample(gander_sampler *sampler, const float *logits, int32_t *token,
@@ -259,7 +285,9 @@ gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_lo
 
 void gander_sampler_free(gander_sampler *sampler)
 {
-    if (sampler)
-        arena_free(&sampler->memory);
+    if (!sampler)
+        return;
+    draw_release(&sampler->draw);
+    arena_free(&sampler->memory);
     free(sampler);
 }

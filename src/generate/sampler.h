@@ -2,6 +2,7 @@
 #ifndef GENERATE_SAMPLER_H
 #define GENERATE_SAMPLER_H
 
+#include "backend/backend.h"
 #include "gander/sampler.h"
 
 /* Draws among the tokens that are `allowed`, or with NULL among all. The others are banned before
@@ -11,6 +12,9 @@ gander_status sampler_propose(gander_sampler *sampler, const float *logits, cons
 
 /* Counts the reply's next token, which need not be one that was proposed. */
 void sampler_accept(gander_sampler *sampler, int32_t token);
+
+/* The next draw, for a GPU to make in place of sampler_propose(). The sampler owns it. */
+Draw *sampler_draw(gander_sampler *sampler);
 
 gander_status sampling_check(const gander_sampling *settings, size_t n_logits, gander_error *err);
 

@@ -101,13 +101,15 @@ static void insert_selections(Plan *p, Usage *usage)
     Op *ops = p->ops;
     size_t n_ops = p->n_ops;
     p->ops = NULL;
-    p->n_ops = p->op_capacity = 0;
+    p->n_ops = p->op_capacity = p->journal_floats = 0;
     for (size_t i = 0; i < n_ops; i++) {
+        p->layer = ops[i].layer;
         if (ops[i].rows == ROWS_WANTED)
             FOR_EACH (in, ops[i].in)
                 *in = wanted_rows_of(p, usage, *in);
         plan_add_op(p, &ops[i]);
     }
+    p->layer = NO_LAYER;
     p->logits = wanted_rows_of(p, usage, p->logits);
     free(ops);
 }
@@ -164,18 +166,18 @@ gander_status plan_optimize(Plan *p, gander_error *err)
     return p->out_of_memory ? FAIL_MEMORY(err) : GANDER_OK;
 }
 
-/* The buffers in use in one arena, by offset. */
-typedef struct Tenant {
-    size_t start, end, last_stage;
-} Tenant;
+gander_status plan_restage(Plan *p, gander_error *err)
+{
+    Usage *usage = mem_alloc(p->n_values, sizeof *usage);
+    if (!usage)
+        return FAIL_MEMORY(err);
+    assign_stages(p, usage);
+    sort_by_stage(p);
+    free(usage);
+    return GANDER_OK;
+}
 
-typedef struct Tenants {
-    Tenant *list;
-    size_t count;
-} Tenants;
-
-/* Evicts those whose last reader has run, and takes the first gap that is large enough. */
-static size_t move_in(Tenants *tenants, size_t stage, size_t size, size_t last_stage)
+size_t tenant_move_in(Tenants *tenants, size_t stage, size_t size, size_t last_stage)
 {
     size_t kept = 0, at = 0, start = 0;
     Tenant *list = tenants->list;
@@ -211,7 +213,7 @@ gander_status plan_assign_buffers(Plan *p, const size_t *row_bytes, gander_error
     for (Op *op = p->ops; op < p->ops + p->n_ops; op++) {
         FOR_EACH (out, op->out) {
             size_t size = round_up(row_bytes[*out], CACHE_LINE);
-            size_t offset = move_in(&arenas[op->rows], op->stage, size, last_stage[*out]);
+            size_t offset = tenant_move_in(&arenas[op->rows], op->stage, size, last_stage[*out]);
             p->values[*out].offset = offset;
             p->arena_row_bytes[op->rows] = max_size(p->arena_row_bytes[op->rows], offset + size);
         }

@@ -8,6 +8,22 @@
  * wanted rows, and sorts the rest into stages. It also reports a failure while recording. */
 gander_status plan_optimize(Plan *p, gander_error *err);
 
+/* Finds the stages anew, after a change to an optimised plan. No op passes a tap. */
+gander_status plan_restage(Plan *p, gander_error *err);
+
+/* The buffers in use in one arena, by offset. The list has room for all that ever come. */
+typedef struct Tenant {
+    size_t start, end, last_stage;
+} Tenant;
+
+typedef struct Tenants {
+    Tenant *list;
+    size_t count;
+} Tenants;
+
+/* Evicts those whose last reader has run, and takes the first gap that is large enough. */
+size_t tenant_move_in(Tenants *tenants, size_t stage, size_t size, size_t last_stage);
+
 /* Sets each value's offset and the arenas' sizes, given the bytes that a backend needs for one row
  * of each value. Values whose stages do not overlap share memory. */
 gander_status plan_assign_buffers(Plan *p, const size_t *row_bytes, gander_error *err);

@@ -75,6 +75,7 @@ void plan_add_op(Plan *p, const Op *op)
     if (p->out_of_memory)
         return;
     p->ops[p->n_ops] = *op;
+    p->ops[p->n_ops].layer = p->layer;
     p->ops[p->n_ops++].journal = p->journal_floats;
     for (size_t i = 0; op_traits(op->kind)->writes_slot && i < MAX_OPERANDS; i++)
         p->journal_floats += plan_width(p, op->in[i]);

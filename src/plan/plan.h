@@ -19,13 +19,18 @@ typedef struct Weight {
     size_t count, stride;
     /* Set if the matrices stay in their file, as dense rows. Then this says where each begins. */
     const uint8_t *const *mapped;
+    struct Copies *copies; /* On GPUs, in a model that has any. */
+    bool away;             /* Those are the only ones, so there is no `data`. */
+    size_t entry;          /* Which of its stack it is. */
 } Weight;
 
 static inline Weight weight_entry(const Weight *stack, size_t index)
 {
     Weight entry = *stack;
-    entry.data = stack->mapped ? (void *)stack->mapped[index]
-                               : (uint8_t *)stack->data + index * stack->stride;
+    if (!stack->away)
+        entry.data = stack->mapped ? (void *)stack->mapped[index]
+                                   : (uint8_t *)stack->data + index * stack->stride;
+    entry.entry = index;
     entry.count = 1;
     return entry;
 }
@@ -114,6 +119,7 @@ typedef struct Op {
     Reach reach;
     RowSet rows;  /* Of its results. */
     size_t stage; /* The ops of a stage can run side by side; see OpTraits. */
+    size_t layer; /* Which decides its device. */
 } Op;
 
 typedef struct OpTraits {
@@ -218,6 +224,14 @@ const char *plan_name(Plan *p, const char *format, ...) PRINTF_LIKE(2); /* The p
 static inline size_t plan_width(const Plan *p, Value x)
 {
     return x ? p->values[x].width : 0;
+}
+
+/* How many floats of the slot an op that writes it has. */
+static inline size_t op_slot_floats(const Plan *p, const Op *op)
+{
+    if (op->kind == OP_SHIFT_MIX || op->kind == OP_CONVOLVE)
+        return (op->kind == OP_CONVOLVE ? op->weight[0]->rows - 1 : 1) * plan_width(p, op->in[0]);
+    return plan_width(p, op->in[2]) / op->key_heads * plan_width(p, op->in[3]);
 }
 
 /* Where a head goes when each key head's first head comes first, then each one's second, and so on.

@@ -139,8 +139,7 @@ Value tap_router(Plan *p, Value *shares)
 
 static Reach reach_state(const Plan *p, const Op *op, bool writes)
 {
-    size_t floats = plan_width(p, op->in[2]) / op->key_heads * plan_width(p, op->in[3]);
-    return (Reach){writes ? REACH_WRITES_SLOT : REACH_READS_SLOT, op->slot, floats};
+    return (Reach){writes ? REACH_WRITES_SLOT : REACH_READS_SLOT, op->slot, op_slot_floats(p, op)};
 }
 
 size_t tap_recurrence_in(Plan *p, const Op *op)

@@ -96,7 +96,8 @@ static gander_status pass(const gander_model *model, Program *program, const flo
     Batch batch = {1, {rows, rows}, tokens, insert, &given};
     TRY(program_reserve(program, (size_t[ROW_SET_COUNT]){n_rows, n_rows}, err));
     program->batch = &batch;
-    model->device.backend->run(program);
+    if (!model->device.backend->run(program))
+        return FAIL(err, program->failure.status, "%s", program->failure.message);
     for (size_t i = 0, width = model->info.vocabulary; i < n_rows; i++)
         memcpy(logits + i * width, model->device.backend->logits(program, i),
                width * sizeof *logits);

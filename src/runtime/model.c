@@ -2,6 +2,7 @@
 
 #include "hooks/names.h"
 
+#include "backend/gpu/spread.h"
 #include "hub/pull.h"
 #include "models/binding.h"
 #include "text/tokenizer.h"
@@ -40,12 +41,13 @@ static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
     gander_model_info *info = &model->info;
+    const Spread *spread = model->device.spread;
     *info = (gander_model_info){
         .architecture = network->architecture->name,
         .layout = network->layout->name,
         .type = type_info(model->main_type)->name,
-        .device = model->device.backend->name,
-        .isa = model->device.isa,
+        .device = spread ? spread_name(spread) : model->device.backend->name,
+        .isa = !spread || spread_uses_host(spread) ? model->device.isa : NULL,
         .precision = model->device.precision,
         .threads = model->device.threads,
         .chunk = options->chunk ? min_size(options->chunk, MAX_CHUNK) : DEFAULT_CHUNK,
@@ -58,6 +60,7 @@ static void describe(gander_model *model, const gander_model_options *options)
         .state_bytes = model->plan.slot_floats * sizeof(float),
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
+        .placement = spread ? spread_placement(spread) : NULL,
     };
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
@@ -67,12 +70,12 @@ static void describe(gander_model *model, const gander_model_options *options)
         info->parameters += b->computed ? 0 : w->count * values;
         info->weight_bytes += w->count * w->stride;
         info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
+        model->weights_size += w->mapped || w->away ? 0 : w->count * w->stride;
         info->layer_parameters += in_layer ? used * values : 0;
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }
     model->context_shift = options->context_shift;
     model->context_keep = options->context_keep;
-    model->weights_size = info->weight_bytes - info->mapped_bytes;
 }
 
 static gander_status find_tokenizer(gander_model *model, const gander_model_options *options,
@@ -111,10 +114,13 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     model->device = r->device;
     TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
     choose_weight_types(model, r->options.type ? &r->mix : NULL);
+    TRY(place_weights(model, &r->options, err));
     TRY(choose_residence(model, r->options.residence, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
+    if (model->device.spread)
+        TRY(spread_hold(model->device.spread, &model->plan, err));
     describe(model, &r->options);
     TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
@@ -198,6 +204,7 @@ void gander_model_free(gander_model *model)
         return;
     free(model->lexicon);
     gander_tokenizer_free(model->tokenizer);
+    spread_free(model->device.spread);
     pages_free(model->weights, model->weights_size);
     checkpoint_close(model->file);
     plan_free(&model->plan);

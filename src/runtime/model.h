@@ -35,6 +35,10 @@ bool model_is_end(const gander_model *model, int32_t token);
  */
 void choose_weight_types(gander_model *model, const Mix *mix);
 
+/* Opens any GPUs, and decides which weights each gets. */
+gander_status place_weights(gander_model *model, const gander_model_options *options,
+                            gander_error *err);
+
 gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err);
 
 /* Reads a little of every weight, so the checkpoint must be open. */

@@ -23,7 +23,7 @@ static bool fits_in_memory(const gander_model *model)
 {
     size_t bytes = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
-        bytes += b->weight.count * b->weight.stride;
+        bytes += b->weight.away ? 0 : b->weight.count * b->weight.stride;
     bytes += bytes / 8; /* For sequences and working memory. */
     /* Only asking shows a limit on the process itself. Untouched pages cost nothing. */
     void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
@@ -39,7 +39,8 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
         return GANDER_OK;
     bool any_layer_stays = false;
     for (Binding *b = model->network.bindings; b; b = b->next) {
-        if (!lies_dense(b))
+        any_layer_stays |= b->weight.away; /* It takes no host memory either. */
+        if (b->weight.away || !lies_dense(b))
             continue;
         const uint8_t **entries =
             arena_alloc(&model->network.arena, b->weight.count, sizeof *entries);

@@ -14,7 +14,7 @@ void gander_state_unmark(gander_state *state)
 {
     const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    slot_free(model, mark->slot);
+    block_free(model, BLOCK_SLOT, mark->slot);
     pages_free(mark->journal, journal_bytes(model, mark->capacity));
     free(mark->logits);
     *mark = (Mark){0};
@@ -25,7 +25,7 @@ static bool reserve_mark(gander_state *state, size_t n_tokens)
 {
     const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    if ((!mark->slot && !(mark->slot = slot_create(model))) ||
+    if ((!mark->slot && !(mark->slot = block_create(model, BLOCK_SLOT))) ||
         (!mark->logits && !(mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))))
         return false;
     if (n_tokens <= mark->capacity || journal_bytes(model, 1) == 0)
@@ -48,6 +48,8 @@ gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_err
     if (!reserve_mark(state, n_tokens))
         return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for a mark that reaches %zu tokens",
                     n_tokens);
+    TRY(block_fetch(state->model, BLOCK_SLOT, state->slot, err));
+    TRY(state_fetch_logits(state, err));
     Mark *mark = &state->mark;
     memcpy(mark->slot, state->slot, info->state_bytes);
     if ((mark->has_logits = state->has_logits))
@@ -97,7 +99,7 @@ bool state_reaches(const gander_state *state, size_t position)
 static const float *logits_at(const gander_state *state, size_t position)
 {
     const Mark *mark = &state->mark;
-    if (position == state->position && gander_state_logits(state))
+    if (position == state->position && state_has_logits(state))
         return state->logits;
     return mark->is_set && mark->has_logits && position == mark->position ? mark->logits : NULL;
 }
@@ -106,6 +108,13 @@ gander_status state_recall(const gander_state *past, size_t position, gander_sta
                            gander_error *err)
 {
     const gander_model *model = past->model;
+    bool is_now = position == past->position && !past->invalid;
+    if (is_now && to == past && (past->has_logits || !logits_at(past, position)))
+        return GANDER_OK;
+    if (is_now) {
+        TRY(block_fetch(model, BLOCK_SLOT, past->slot, err));
+        TRY(state_fetch_logits(past, err));
+    }
     if (model->info.state_bytes && (position < past->position || past->invalid)) {
         const Mark *mark = &past->mark;
         Replay replay = {
@@ -115,6 +124,8 @@ gander_status state_recall(const gander_state *past, size_t position, gander_sta
     } else if (to != past) {
         memcpy(to->slot, past->slot, model->info.state_bytes);
     }
+    block_changed(model, to->slot, false);
+    state_logits_changed(to);
     const float *logits = logits_at(past, position);
     if (logits && logits != to->logits)
         memcpy(to->logits, logits, model->info.vocabulary * sizeof *logits);

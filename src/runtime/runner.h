@@ -14,6 +14,7 @@ typedef struct Lens {
 typedef struct Part {
     gander_input input;
     size_t fed;
+    Draw *draw;
 } Part;
 
 /* Its arrays only grow, so that steps of a size already seen allocate nothing. */
@@ -43,6 +44,10 @@ struct gander_runner {
 
 /* Records and compiles the plan for the current hooks, unless that is done. */
 gander_status runner_compile(gander_runner *runner, gander_error *err);
+
+/* gander_step(), where each input may have a draw for a GPU to make from its last logits. */
+gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, Draw *const *draws,
+                            size_t n_inputs, gander_error *err);
 
 /* Whether a step would take `input`, memory aside. */
 gander_status step_check_input(const gander_model *model, const gander_input *input,

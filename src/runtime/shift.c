@@ -38,12 +38,14 @@ static void rotate(float *head, const float *cosines, const float *sines, size_t
     }
 }
 
-void state_shift(gander_state *state, float *scratch)
+gander_status state_shift(gander_state *state, float *scratch, gander_error *err)
 {
     const gander_model *model = state->model;
     const Device *device = &model->device;
     size_t keep = state_kept(state), length = state_cached(state);
     size_t drop = max_size((length - keep) / 2, 1), pairs = model->network.dims[DIM_PAIRS];
+    TRY(state_fetch_pages(state, keep, length, err));
+    state_pages_changed(state, keep, length);
     const float *frequencies = model->network.frequencies->data;
     float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
     for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
@@ -66,4 +68,5 @@ void state_shift(gander_state *state, float *scratch)
     }
     state->dropped += drop;
     state->shifted_at = state->position;
+    return GANDER_OK;
 }

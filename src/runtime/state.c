@@ -24,38 +24,18 @@ static atomic_size_t *holders(uint8_t *page)
 /* Zeroed, because attention multiplies the unused part by shares of 0. */
 static uint8_t *page_create(const gander_model *model)
 {
-    uint8_t *block = mem_alloc_aligned(1, CACHE_LINE + model->page_bytes);
-    if (!block)
+    uint8_t *page = block_create(model, BLOCK_PAGE);
+    if (!page)
         return NULL;
-    atomic_init(holders(block + CACHE_LINE), 1);
-    atomic_init(&header_of(block + CACHE_LINE)->counters, 0);
-    return block + CACHE_LINE;
+    atomic_init(holders(page), 1);
+    atomic_init(&header_of(page)->counters, 0);
+    return page;
 }
 
-static void page_release(uint8_t *page)
+static void page_release(const gander_model *model, uint8_t *page)
 {
     if (atomic_fetch_sub(holders(page), 1) == 1)
-        free(page - CACHE_LINE);
-}
-
-/* Small slots come from the heap, since a process may have only so many mappings. */
-static bool maps_slots(const gander_model *model)
-{
-    return model->info.state_bytes >= (size_t)1 << 20;
-}
-
-float *slot_create(const gander_model *model)
-{
-    size_t bytes = model->info.state_bytes;
-    return maps_slots(model) ? pages_alloc(bytes) : mem_alloc_aligned(1, bytes);
-}
-
-void slot_free(const gander_model *model, float *slot)
-{
-    if (maps_slots(model))
-        pages_free(slot, model->info.state_bytes);
-    else
-        free(slot);
+        block_free(model, BLOCK_PAGE, page);
 }
 
 gander_status gander_state_create(const gander_model *model, gander_state **out, gander_error *err)
@@ -65,7 +45,7 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     if (!state)
         return FAIL_MEMORY(err);
     state->model = model;
-    state->slot = slot_create(model);
+    state->slot = block_create(model, BLOCK_SLOT);
     state->logits = mem_alloc(model->info.vocabulary, sizeof *state->logits);
     if (!state->slot || !state->logits ||
         !RESERVE(state->tokens, state->token_capacity, FIRST_TOKEN_CAPACITY)) {
@@ -82,11 +62,12 @@ gander_status state_fork_at(const gander_state *state, size_t position, gander_s
     gander_state *fork;
     TRY(gander_state_create(state->model, &fork, err));
     size_t n_pages = min_size(state->n_pages, divide_up(position - state->dropped, PAGE_TOKENS));
-    if (!RESERVE(fork->tokens, fork->token_capacity, position) ||
-        !RESERVE(fork->pages, fork->page_capacity, n_pages) ||
-        state_recall(state, position, fork, err) != GANDER_OK) {
+    bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
+                    RESERVE(fork->pages, fork->page_capacity, n_pages);
+    gander_status status = has_room ? state_recall(state, position, fork, err) : FAIL_MEMORY(err);
+    if (status != GANDER_OK) {
         gander_state_free(fork);
-        return FAIL_MEMORY(err);
+        return status;
     }
     for (; fork->n_pages < n_pages; fork->n_pages++) {
         fork->pages[fork->n_pages] = state->pages[fork->n_pages];
@@ -142,7 +123,7 @@ size_t state_uncounted_bytes(const gander_state *state)
 static void release_pages(gander_state *state)
 {
     while (state->n_pages)
-        page_release(state->pages[--state->n_pages]);
+        page_release(state->model, state->pages[--state->n_pages]);
 }
 
 void gander_state_reset(gander_state *state)
@@ -151,6 +132,7 @@ void gander_state_reset(gander_state *state)
     gander_state_unmark(state);
     trails_free(&state->trails);
     memset(state->slot, 0, state->model->info.state_bytes);
+    block_changed(state->model, state->slot, true);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
 }
@@ -162,7 +144,7 @@ void gander_state_free(gander_state *state)
     release_pages(state);
     gander_state_unmark(state);
     trails_free(&state->trails);
-    slot_free(state->model, state->slot);
+    block_free(state->model, BLOCK_SLOT, state->slot);
     free(state->note);
     free(state->pages);
     free(state->tokens);
@@ -170,52 +152,56 @@ void gander_state_free(gander_state *state)
     free(state);
 }
 
-static bool unshare_page(gander_state *state, size_t index)
+static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
 {
+    const gander_model *model = state->model;
     if (atomic_load(holders(state->pages[index])) == 1)
-        return true;
-    uint8_t *page = page_create(state->model);
+        return GANDER_OK;
+    TRY(block_fetch(model, BLOCK_PAGE, state->pages[index], err));
+    uint8_t *page = page_create(model);
     if (!page)
-        return false;
-    memcpy(page, state->pages[index], state->model->page_bytes);
-    page_release(state->pages[index]);
+        return FAIL_MEMORY(err);
+    memcpy(page, state->pages[index], model->page_bytes);
+    block_changed(model, page, false);
+    page_release(model, state->pages[index]);
     state->pages[index] = page;
-    return true;
+    return GANDER_OK;
 }
 
 gander_status state_unshare(gander_state *state, gander_error *err)
 {
     for (size_t i = 0; i < state->n_pages; i++)
-        if (!unshare_page(state, i))
-            return FAIL_MEMORY(err);
+        TRY(unshare_page(state, i, err));
     return GANDER_OK;
 }
 
-static bool reserve_pages(gander_state *state, size_t n_tokens)
+static gander_status reserve_pages(gander_state *state, size_t n_tokens, gander_error *err)
 {
     bool shifts = n_tokens > state_room(state);
     size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
     size_t n_pages =
         divide_up(state_cached(state) + min_size(n_tokens, state_room(state)), PAGE_TOKENS);
     if (!RESERVE(state->pages, state->page_capacity, n_pages))
-        return false;
+        return GANDER_ERROR_MEMORY;
     for (size_t i = first / PAGE_TOKENS; i < min_size(n_pages, state->n_pages); i++)
-        if (!unshare_page(state, i))
-            return false;
+        TRY(unshare_page(state, i, err));
     for (; state->n_pages < n_pages; state->n_pages++)
         if (!(state->pages[state->n_pages] = page_create(state->model)))
-            return false;
-    return true;
+            return GANDER_ERROR_MEMORY;
+    return GANDER_OK;
 }
 
 gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
 {
     size_t end = state->position + n_tokens;
-    if (!RESERVE(state->tokens, state->token_capacity, end) ||
-        (state->model->page_bytes && n_tokens && !reserve_pages(state, n_tokens)))
-        return FAIL(err, GANDER_ERROR_MEMORY,
+    gander_status status = !RESERVE(state->tokens, state->token_capacity, end) ? GANDER_ERROR_MEMORY
+                           : state->model->page_bytes && n_tokens
+                               ? reserve_pages(state, n_tokens, err)
+                               : GANDER_OK;
+    if (status == GANDER_ERROR_MEMORY)
+        return FAIL(err, status,
                     "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
-    return GANDER_OK;
+    return status;
 }
 
 gander_status state_check_valid(const gander_state *state, gander_error *err)
@@ -249,7 +235,8 @@ const int32_t *gander_state_tokens(const gander_state *state)
 
 const float *gander_state_logits(const gander_state *state)
 {
-    return state->has_logits && !state->invalid ? state->logits : NULL;
+    bool has_them = state_has_logits(state) && state_fetch_logits(state, NULL) == GANDER_OK;
+    return has_them ? state->logits : NULL;
 }
 
 const char *gander_state_note(const gander_state *state)
@@ -280,6 +267,8 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
     if (index >= plan->n_slot_tensors)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no state tensor %zu: this model has %zu", index,
                     plan->n_slot_tensors);
+    TRY(block_fetch(state->model, BLOCK_SLOT, state->slot, err));
+    block_changed(state->model, state->slot, false);
     state->mark.is_set = false; /* The journal would miss an edit. */
     *out = plan->slot_tensors[index].tensor;
     out->data = state->slot + plan->slot_tensors[index].offset;

@@ -30,9 +30,6 @@ struct gander_state {
     bool in_step; /* To notice a state that is given twice. */
 };
 
-float *slot_create(const gander_model *model); /* Zeroed; NULL when out of memory. */
-void slot_free(const gander_model *model, float *slot);
-
 /* A fork as it was at `position`, which `state` reaches. */
 gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
                             gander_error *err);
@@ -67,6 +64,37 @@ static inline size_t state_room(const gander_state *state)
     return context ? context - state_cached(state) : SIZE_MAX;
 }
 
+/* A prompt, as against the one token of a reply. */
+static inline bool is_prefill(size_t n_tokens)
+{
+    return n_tokens > 1;
+}
+
+/* state_devices.c. A slot or a page: zeroed, and NULL when out of memory. A page has a cache line
+ * before it, all but the end of which is state.c's. */
+void *block_create(const gander_model *model, BlockKind kind);
+void block_free(const gander_model *model, BlockKind kind, void *block);
+
+/* The host fetches what it is about to read or partly write, and tells what it has written. Without
+ * a GPU these do nothing. Pages are given by the positions that they hold. */
+gander_status block_fetch(const gander_model *model, BlockKind kind, void *block,
+                          gander_error *err);
+gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
+                                gander_error *err);
+gander_status state_fetch_logits(const gander_state *state, gander_error *err);
+gander_status state_fetch(const gander_state *state, gander_error *err); /* All three. */
+void block_changed(const gander_model *model, void *block, bool to_zeros);
+void state_pages_changed(gander_state *state, size_t first, size_t end);
+void state_logits_changed(gander_state *state);
+
+/* After state_reserve(), for a step. */
+gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err);
+
+static inline bool state_has_logits(const gander_state *state)
+{
+    return state->has_logits && !state->invalid;
+}
+
 /* rewind.c */
 bool state_reaches(const gander_state *state, size_t position);
 size_t mark_bytes(const gander_state *state);
@@ -84,6 +112,6 @@ size_t mark_journal(const gander_state *state, float **rows);
 /* shift.c. A shift needs the pages that state_reserve() gets for the tokens that cause it. */
 size_t state_kept(const gander_state *state);
 size_t shift_scratch_floats(const gander_model *model);
-void state_shift(gander_state *state, float *scratch);
+gander_status state_shift(gander_state *state, float *scratch, gander_error *err);
 
 #endif

@@ -53,6 +53,7 @@ static gander_status transfer(const gander_state *state, size_t index, size_t fi
     const Device *device = &state->model->device;
     const Cache *cache = &state->model->plan.caches[index / 2];
     size_t n_keys = cache->heads * cache->key_size, n_values = cache->heads * cache->value_size;
+    TRY(state_fetch_pages(state, first_row, first_row + n_rows, err));
     float *keys = mem_alloc(n_keys + n_values, sizeof *keys);
     if (!keys)
         return FAIL_MEMORY(err);
@@ -94,5 +95,7 @@ gander_status gander_state_cache_write(gander_state *state, const char *name, si
     if (check_finite(values, n_rows * tensor.shape[1] * tensor.shape[2], name, NULL))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the rows for %s hold an infinity or a NaN", name);
     TRY(state_unshare(state, err));
-    return transfer(state, index, first_row, n_rows, NULL, values, err);
+    TRY(transfer(state, index, first_row, n_rows, NULL, values, err));
+    state_pages_changed(state, first_row, first_row + n_rows);
+    return GANDER_OK;
 }

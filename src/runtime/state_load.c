@@ -124,6 +124,8 @@ static gander_status load(gander_state *state, Mapping bytes, const char *name, 
                      ? read_tuning_file(loaded, file, err)
                      : read_state_file(loaded, file, &bytes, err);
     if (status == GANDER_OK) {
+        block_changed(state->model, loaded->slot, false);
+        state_pages_changed(loaded, 0, state_cached(loaded));
         gander_state old = *state;
         *state = *loaded;
         *loaded = old;

@@ -161,6 +161,7 @@ static gander_status write_state(Writer *w, gander_error *err)
 {
     TRY(state_check_valid(w->state, err));
     TRY(check_model_is_whole(w->state->model, err));
+    TRY(state_fetch(w->state, err));
     w->hash = XXH3_createState();
     gander_status status = w->hash ? put_all(w, err) : FAIL_MEMORY(err);
     XXH3_freeState(w->hash);

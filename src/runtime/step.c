@@ -2,6 +2,8 @@
  * anything. Then it passes their tokens through the model in ragged batches of at most a chunk. */
 #include "runtime/runner.h"
 
+#include "backend/gpu/spread.h"
+
 #include <string.h>
 
 gander_status step_check_input(const gander_model *model, const gander_input *input,
@@ -39,8 +41,8 @@ static bool has_repeated_state(const gander_runner *runner)
     return repeated;
 }
 
-static gander_status read_inputs(gander_runner *runner, const gander_input *inputs, size_t n_inputs,
-                                 gander_error *err)
+static gander_status read_inputs(gander_runner *runner, const gander_input *inputs,
+                                 Draw *const *draws, size_t n_inputs, gander_error *err)
 {
     if (!RESERVE(runner->parts, runner->part_capacity, n_inputs))
         return FAIL_MEMORY(err);
@@ -48,6 +50,7 @@ static gander_status read_inputs(gander_runner *runner, const gander_input *inpu
         Part *part = &runner->parts[runner->n_parts];
         const void *given = (const uint8_t *)inputs + runner->n_parts * inputs->size;
         part->fed = 0;
+        part->draw = draws ? draws[runner->n_parts] : NULL;
         TRY(options_read(&part->input, sizeof part->input, given, err));
         TRY(step_check_input(runner->model, &part->input, err));
     }
@@ -89,6 +92,7 @@ static gander_status reserve(gander_runner *runner, gander_error *err)
     for (const Part *part = runner->parts; part < runner->parts + runner->n_parts; part++) {
         size_t n_tokens = part->input.n_tokens;
         TRY(state_reserve(part->input.state, n_tokens, err));
+        TRY(state_reserve_on_devices(part->input.state, n_tokens, err));
         rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
         rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
     }
@@ -110,13 +114,22 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }
 
-/* Takes tokens from the parts in order, from *next on. Returns false when none are left. A context
+/* A batch runs on one device, so prompts and replies are apart where their devices are. */
+static bool fits_batch(const gander_runner *runner, const Part *part)
+{
+    const Spread *spread = runner->model->device.spread;
+    return runner->batch.n_spans == 0 || !spread || !spread_prefills_apart(spread) ||
+           runner->batch.prefills == is_prefill(part->input.n_tokens);
+}
+
+/* Takes tokens from the parts in order, from *next on, and none when none are left. A context
  * shifts exactly when it is full, so that where does not depend on how the tokens are divided. */
-static bool fill_batch(gander_runner *runner, size_t *next)
+static gander_status fill_batch(gander_runner *runner, size_t *next, gander_error *err)
 {
     Batch *batch = &runner->batch;
     Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
     batch->n_spans = all->count = wanted->count = 0;
+    batch->defers_logits = true;
     while (*next < runner->n_parts && all->count < runner->chunk) {
         Part *part = &runner->parts[*next];
         gander_state *state = part->input.state;
@@ -125,8 +138,12 @@ static bool fill_batch(gander_runner *runner, size_t *next)
             ++*next;
             continue;
         }
+        if (!fits_batch(runner, part))
+            break;
+        batch->prefills = is_prefill(part->input.n_tokens);
+        batch->defers_logits &= !part->input.all_logits;
         if (state_room(state) == 0)
-            state_shift(state, runner->shift_scratch);
+            TRY(state_shift(state, runner->shift_scratch, err));
         bool fills_context = n > state_room(state);
         n = min_size(n, state_room(state));
         size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
@@ -134,13 +151,14 @@ static bool fill_batch(gander_runner *runner, size_t *next)
         add_span(all, index, state, state_cached(state), n);
         all->spans[index].n_journaled =
             min_size(n, mark_journal(state, &all->spans[index].journal));
+        all->spans[index].draw = part->draw;
         add_span(wanted, index, state, state_cached(state) + n - n_wanted, n_wanted);
         runner->part_of_span[index] = *next;
         part->fed += n;
         if (fills_context)
             break;
     }
-    return all->count > 0;
+    return GANDER_OK;
 }
 
 static void deliver(const gander_runner *runner, size_t index)
@@ -157,6 +175,8 @@ static void deliver(const gander_runner *runner, size_t index)
     for (size_t i = 0; i < wanted->n_rows; i++) {
         const float *logits =
             runner->model->device.backend->logits(runner->program, wanted->first_row + i);
+        if (!logits) /* They wait on a GPU, in case anyone asks. */
+            return;
         if (part->input.all_logits)
             memcpy(part->input.all_logits + (part->fed - wanted->n_rows + i) * width, logits,
                    width * sizeof *logits);
@@ -165,34 +185,47 @@ static void deliver(const gander_runner *runner, size_t index)
     }
 }
 
-static bool run_batches(gander_runner *runner)
+/* Sets *changed once the states are no longer as they were. */
+static gander_status run_batches(gander_runner *runner, bool *changed, gander_error *err)
 {
-    runner->program->batch = &runner->batch;
-    for (size_t next = 0; fill_batch(runner, &next);) {
-        if (!runner->model->device.backend->run(runner->program))
-            return false;
+    Program *program = runner->program;
+    program->batch = &runner->batch;
+    for (size_t next = 0;;) {
+        TRY(fill_batch(runner, &next, err));
+        if (runner->batch.n_spans == 0)
+            return GANDER_OK;
+        bool finished = runner->model->device.backend->run(program);
+        *changed |= !program->changed_nothing;
+        if (!finished) {
+            const gander_error *why =
+                program->failure.status ? &program->failure : &runner->hooks.failure;
+            return error_is_failure(FAIL(err, why->status, "%s", why->message));
+        }
         for (size_t i = 0; i < runner->batch.n_spans; i++)
             deliver(runner, i);
     }
-    return true;
+}
+
+gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, Draw *const *draws,
+                            size_t n_inputs, gander_error *err)
+{
+    if (runner->stepping)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
+    TRY(read_inputs(runner, inputs, draws, n_inputs, err));
+    TRY(reserve(runner, err));
+    bool changed = false;
+    runner->stepping = true;
+    gander_status status = run_batches(runner, &changed, err);
+    runner->stepping = false;
+    for (size_t i = 0; status != GANDER_OK && changed && i < runner->n_parts; i++)
+        runner->parts[i].input.state->invalid = true;
+    return status;
 }
 
 gander_status gander_step(gander_runner *runner, const gander_input *inputs, size_t n_inputs,
                           gander_error *err)
 {
-    if (runner->stepping)
-        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
-    TRY(read_inputs(runner, inputs, n_inputs, err));
-    TRY(reserve(runner, err));
-    runner->stepping = true;
-    bool finished = run_batches(runner);
-    runner->stepping = false;
-    if (finished)
-        return GANDER_OK;
-    for (size_t i = 0; i < runner->n_parts; i++)
-        runner->parts[i].input.state->invalid = true;
-    const gander_error *failure = &runner->hooks.failure;
-    return error_is_failure(FAIL(err, failure->status, "%s", failure->message));
+    return step_and_draw(runner, inputs, NULL, n_inputs, err);
 }
 
 gander_status gander_feed(gander_runner *runner, const gander_input *input,

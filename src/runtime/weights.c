@@ -1,6 +1,7 @@
 /* From the checkpoint's bytes to the backend's: converting and packing on all threads. */
 #include "runtime/model.h"
 
+#include "backend/gpu/spread.h"
 #include "base/pool.h"
 #include "models/range.h"
 
@@ -33,6 +34,7 @@ typedef struct Loading {
     size_t first_group, entry_groups; /* Groups of rows are numbered through all entries. */
     float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
+    size_t done, total; /* Bytes. */
     Pool *pool;
     RangeFaults faults;
 } Loading;
@@ -85,11 +87,10 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
         type_bytes(l->binding->sources->tensor->type, round_up(w->columns, LARGEST_BLOCK));
     size_t burst = BURST_BYTES / (WEIGHT_ROW_GROUP * row_bytes) + 1,
            n_groups = w->count * l->entry_groups;
-    size_t done = (size_t)((uint8_t *)w->data - l->model->weights);
     for (l->first_group = 0; l->first_group < n_groups; l->first_group += burst) {
         TRY(progress_report(progress, "loading",
-                            done + l->first_group * (w->stride / l->entry_groups),
-                            l->model->weights_size, err));
+                            l->done + l->first_group * (w->stride / l->entry_groups), l->total,
+                            err));
         size_t end = min_size(l->first_group + burst, n_groups);
         pool_run(l->pool, end - l->first_group, load_group, l);
         release_groups(l, end);
@@ -98,8 +99,17 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
     return GANDER_OK;
 }
 
+/* One that stays in its file is read only for a GPU's copy. */
+static bool needs_loading(const Weight *w)
+{
+    return !w->mapped || (w->copies && spread_has_copy(w));
+}
+
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err)
 {
+    Spread *spread = model->device.spread;
+    if (spread)
+        TRY(spread_allocate(spread, err));
     uint8_t *next = model->weights = pages_alloc(model->weights_size);
     if (!next)
         return FAIL(err, GANDER_ERROR_MEMORY,
@@ -108,11 +118,14 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {
-        if (b->weight.mapped)
+        if (!needs_loading(&b->weight))
+            continue;
+        l.total += b->weight.count * b->weight.stride;
+        l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
+        if (b->weight.mapped || b->weight.away)
             continue;
         b->weight.data = next;
         next += b->weight.count * b->weight.stride;
-        l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
     }
     l.scratch = mem_alloc(model->device.threads, l.scratch_floats * sizeof *l.scratch);
     gander_status status =
@@ -121,11 +134,14 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
         const Weight *w = &l.binding->weight;
         if (w->is_vector)
             binding_read(l.binding, 0, 0, w->rows, w->data);
-        else if (!w->mapped)
+        else if (needs_loading(w))
             status = load_matrix(&l, progress, err);
+        l.done += needs_loading(w) ? w->count * w->stride : 0;
     }
     pool_free(l.pool);
     free(l.scratch);
     TRY(status);
-    return progress_report(progress, "loading", model->weights_size, model->weights_size, err);
+    if (spread)
+        TRY(spread_finish(spread, err));
+    return progress_report(progress, "loading", l.total, l.total, err);
 }

@@ -46,7 +46,7 @@ static gander_status check_request(const gander_model *model, const gander_reque
     gander_input input = {sizeof input, r->start ? (gander_state *)r->start : &empty, r->tokens,
                           r->n_tokens};
     TRY(step_check_input(model, &input, err));
-    if (r->n_tokens == 0 && !(r->start && (r->prompt_only || gander_state_logits(r->start))))
+    if (r->n_tokens == 0 && !(r->start && (r->prompt_only || state_has_logits(r->start))))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "there is nothing to continue; give a prompt");
     if (r->n_branches && !r->branches)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "n_branches is set, but branches is NULL");

@@ -187,7 +187,8 @@ void begin_reading(gander_scheduler *s, Job *job)
         s->totals.prompt_tokens += job->usage.prompt_tokens;
         s->totals.reused_tokens += job->usage.reused_tokens;
     }
-    if (r->prompt_logprobs && job->usage.prompt_tokens)
+    if (r->prompt_logprobs && job->usage.prompt_tokens &&
+        job_check(job, state_fetch_logits(job->state, &job->error)))
         score_prompt_token(job, 0, gander_state_logits(job->state));
     arrive(s, job);
 }

@@ -30,7 +30,7 @@ void begin_replying(gander_scheduler *s, Job *job)
     if (job->phase == PHASE_REPLYING && !atomic_load(&job->cancelled) &&
         job_check(job,
                   continuation_init(&job->reply, s->model, job->request.generate, &job->error)))
-        give_token(s, job, job->state->logits, 0);
+        give_token(s, job, NULL, 0);
 }
 
 /* How many of the draft's tokens are likely to save more time than checking them takes. The more
@@ -93,6 +93,8 @@ void plan_replying(gander_scheduler *s, Job *job, size_t n_replying, bool may_dr
         (gander_input){.tokens = share->tokens,
                        .n_tokens = 1 + draft.count,
                        .all_logits = draft.count ? take_logit_rows(s, 1 + draft.count) : NULL});
+    if (job->phase == PHASE_REPLYING && !draft.count)
+        s->draws[s->n_inputs - 1] = continuation_draw(&job->reply);
 }
 
 void take_replying(gander_scheduler *s, Job *job, const gander_input *input)
@@ -104,9 +106,9 @@ void take_replying(gander_scheduler *s, Job *job, const gander_input *input)
     size_t n_drafted = input->n_tokens - 1, right = 0;
     job->usage.drafted_tokens += n_drafted;
     s->totals.drafted_tokens += n_drafted;
-    const float *logits = n_drafted ? input->all_logits : job->state->logits;
+    size_t width = s->model->info.vocabulary;
     for (;; right++, job->usage.accepted_tokens++, s->totals.accepted_tokens++) {
-        give_token(s, job, logits + right * s->model->info.vocabulary, n_drafted - right);
+        give_token(s, job, n_drafted ? input->all_logits + right * width : NULL, n_drafted - right);
         if (right == n_drafted || job->phase != PHASE_REPLYING || atomic_load(&job->cancelled) ||
             job->reply.piece.token != input->tokens[1 + right])
             break;

@@ -29,9 +29,10 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
     s->totals.memory = o->memory;
     s->running = mem_alloc(o->max_running, sizeof(Job *));
     s->inputs = mem_alloc(o->max_running, sizeof *s->inputs);
+    s->draws = mem_alloc(o->max_running, sizeof(Draw *));
     s->shares = mem_alloc(o->max_running, sizeof *s->shares);
     s->logits = pages_alloc(logit_bytes(s));
-    if (!s->running || !s->inputs || !s->shares || !s->logits)
+    if (!s->running || !s->inputs || !s->draws || !s->shares || !s->logits)
         return FAIL_MEMORY(err);
     return cache_open(&s->cache, s->model, o->cache_folder,
                       o->folder_bytes ? o->folder_bytes : (uint64_t)16 << 30, err);
@@ -165,6 +166,7 @@ void gander_scheduler_free(gander_scheduler *s)
     free(s->idle.items);
     free(s->running);
     free(s->inputs);
+    free(s->draws);
     free(s->shares);
     free(s);
 }

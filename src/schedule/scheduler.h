@@ -45,6 +45,7 @@ struct gander_scheduler {
     PrefixCache cache;
     gander_scheduler_stats totals;
     gander_input *inputs;
+    Draw **draws;
     Share *shares;
     size_t n_inputs;
     float *logits; /* [LOGIT_ROWS, vocabulary] */

@@ -1,4 +1,5 @@
 /* One step for all running jobs: every reply gets a token, and prompts get what is left. */
+#include "backend/gpu/spread.h"
 #include "schedule/scheduler.h"
 
 enum {
@@ -17,6 +18,7 @@ void add_share(gander_scheduler *s, Job *job, gander_input input)
     input.size = sizeof input;
     input.state = job->state;
     s->shares[s->n_inputs].job = job;
+    s->draws[s->n_inputs] = NULL;
     s->inputs[s->n_inputs++] = input;
 }
 
@@ -48,6 +50,14 @@ static void plan_prompts(gander_scheduler *s, size_t most)
             taken += plan_reading(s, s->running[i], most - taken);
 }
 
+/* On a GPU, marking a recurrent state copies it to the host. And a draft would count as a prompt.
+ */
+static bool drafts_pay(const gander_model *model)
+{
+    const Spread *spread = model->device.spread;
+    return !spread || (!model->info.state_bytes && !spread_prefills_apart(spread));
+}
+
 static void plan(gander_scheduler *s)
 {
     size_t n_replying = 0, n_reading = 0, chunk = s->model->info.chunk;
@@ -56,7 +66,8 @@ static void plan(gander_scheduler *s)
         n_reading += s->running[i]->phase == PHASE_READING;
     }
     /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
-    bool may_draft = !s->options.no_drafts && !s->runner->hooks.count && n_reading == 0;
+    bool may_draft =
+        !s->options.no_drafts && !s->runner->hooks.count && n_reading == 0 && drafts_pay(s->model);
     s->n_inputs = s->n_logit_rows = 0;
     for (size_t i = 0; i < s->n_running; i++)
         if (is_replying(s->running[i]))
@@ -71,7 +82,8 @@ static void run(gander_scheduler *s)
 {
     gander_error err;
     gander_status status;
-    while (s->n_inputs && (status = gander_step(s->runner, s->inputs, s->n_inputs, &err))) {
+    while (s->n_inputs &&
+           (status = step_and_draw(s->runner, s->inputs, s->draws, s->n_inputs, &err))) {
         if (status == GANDER_ERROR_MEMORY && s->cache.n_states) {
             s->cache.room = 0;
             cache_make_room(&s->cache, 0);

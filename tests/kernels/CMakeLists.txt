@@ -1,5 +1,8 @@
-add_executable(check_kernels main.c check_ops.c check_rows.c rig.c timing.c)
-target_link_libraries(check_kernels PRIVATE compute)
+add_library(kernel_cases OBJECT check.c check_ops.c rig.c)
+target_link_libraries(kernel_cases PRIVATE compute)
+
+add_executable(check_kernels main.c check_rows.c timing.c)
+target_link_libraries(check_kernels PRIVATE kernel_cases compute)
 add_test(NAME check_kernels COMMAND check_kernels)
 
 # On a CPU without AVX-512, its kernels are checked with SIMDe standing in for the instructions.

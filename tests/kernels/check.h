@@ -5,8 +5,11 @@
 
 #include "backend/cpu/kernels.h"
 
+struct Case;
+
 typedef struct Check {
-    const Isa *isa;
+    const Isa *isa;                                            /* Only its name, for a GPU. */
+    void (*check_case)(struct Check *c, const struct Case *k); /* In place of the CPU's. */
     size_t passed, failed;
 } Check;
 

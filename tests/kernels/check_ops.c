@@ -4,31 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-typedef struct Shape {
-    size_t heads, size, other;
-    int variant;
-} Shape;
-
-typedef Value Recorder(Rig *rig, Shape s);
-
-static double nmse(const float *got, const float *want, size_t n)
-{
-    double error = 0, total = 0;
-    for (size_t i = 0; i < n; i++) {
-        error += pow((double)got[i] - want[i], 2);
-        total += pow(want[i], 2);
-    }
-    return error / total;
-}
-
-typedef struct Case {
-    const char *name;
-    Recorder *record;
-    Shape shape;
-    size_t n_tokens;
-    double fast_bound; /* Where `fast` rounds more than F32 does. */
-} Case;
-
 static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
 {
     static const double F32_BOUND = 1e-12;
@@ -70,10 +45,12 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
 
 static void check_case(Check *c, Case k)
 {
+    if (c->check_case) {
+        c->check_case(c, &k);
+        return;
+    }
     Rig ref;
-    rig_open(&ref, NULL, GANDER_PRECISION_EXACT, 1, k.n_tokens);
-    rig_compile(&ref, k.record(&ref, k.shape));
-    const float *want = rig_run(&ref, (size_t[]){k.n_tokens, k.n_tokens});
+    const float *want = rig_define(&ref, &k);
     if (!c->isa->extend) /* An extension has no float kernels of its own. */
         check_precision(c, &k, want, GANDER_PRECISION_EXACT);
     check_precision(c, &k, want, GANDER_PRECISION_FAST);

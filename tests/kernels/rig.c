@@ -1,10 +1,18 @@
 #include "rig.h"
 
+#include "backend/gpu/spread.h"
 #include "plan/passes.h"
 
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+
+/* A GPU takes its weights once they are all known. */
+typedef struct Stored {
+    Weight *weight;
+    const uint8_t *rows;
+    struct Stored *next;
+} Stored;
 
 static void must(gander_status status, const gander_error *err)
 {
@@ -32,9 +40,24 @@ void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threa
     rig->plan.layer = 0;
 }
 
+void rig_open_gpu(Rig *rig, const char *device, gander_precision precision, size_t n_tokens)
+{
+    rig_open(rig, available_isa(0), precision, 1, n_tokens);
+    rig->gpu = device;
+}
+
+static const Weight *keep_for_gpu(Rig *rig, Weight *weight, const uint8_t *rows)
+{
+    Stored *stored = zeroed(rig, 1, sizeof *stored);
+    *stored = (Stored){weight, rows, rig->stored};
+    rig->stored = stored;
+    return weight;
+}
+
 void rig_close(Rig *rig)
 {
     program_free(rig->program);
+    spread_free(rig->device.spread);
     plan_free(&rig->plan);
     arena_free(&rig->arena);
 }
@@ -51,7 +74,7 @@ const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread)
 {
     Weight *vector = zeroed(rig, 1, sizeof *vector);
     *vector = (Weight){1, size, TYPE_F32, true, random_values(rig, size, middle, spread)};
-    return vector;
+    return keep_for_gpu(rig, vector, NULL);
 }
 
 const Weight *rig_taps(Rig *rig, size_t n_taps, size_t width)
@@ -62,10 +85,24 @@ const Weight *rig_taps(Rig *rig, size_t n_taps, size_t width)
     return taps;
 }
 
+static void store_stack(const Rig *rig, const Weight *stack, const uint8_t *rows)
+{
+    size_t row_bytes = type_bytes(stack->type, stack->columns);
+    for (size_t entry = 0; entry < stack->count; entry++, rows += stack->rows * row_bytes) {
+        Weight matrix = weight_entry(stack, entry);
+        for (size_t row = 0; row < stack->rows; row += WEIGHT_ROW_GROUP)
+            rig->device.backend->store_rows(&matrix, row,
+                                            min_size(WEIGHT_ROW_GROUP, stack->rows - row),
+                                            rows + row * row_bytes);
+    }
+}
+
 static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
 {
     Weight *stack = zeroed(rig, 1, sizeof *stack);
     *stack = shape;
+    if (rig->gpu)
+        return keep_for_gpu(rig, stack, rows);
     stack->stride = round_up(rig->device.backend->matrix_bytes(stack), CACHE_LINE);
     stack->data = zeroed(rig, stack->count, stack->stride);
     size_t row_bytes = type_bytes(shape.type, shape.columns);
@@ -77,12 +114,7 @@ static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
         stack->mapped = entries;
         return stack;
     }
-    for (size_t entry = 0; entry < shape.count; entry++, rows += shape.rows * row_bytes) {
-        Weight matrix = weight_entry(stack, entry);
-        for (size_t row = 0; row < shape.rows; row += WEIGHT_ROW_GROUP)
-            rig->device.backend->store_rows(
-                &matrix, row, min_size(WEIGHT_ROW_GROUP, shape.rows - row), rows + row * row_bytes);
-    }
+    store_stack(rig, stack, rows);
     return stack;
 }
 
@@ -152,16 +184,40 @@ Value rig_whole_input(Rig *rig, size_t width)
     return embed(rig, values, width);
 }
 
+static gander_status move_to_gpu(Rig *rig, gander_error *err)
+{
+    TRY(spread_open(&(gander_model_options){.device = rig->gpu}, &rig->device, err));
+    Spread *spread = rig->device.spread;
+    if (!spread)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%s is no GPU", rig->gpu);
+    TRY(spread_divide(spread, 1, err));
+    for (Stored *s = rig->stored; s; s = s->next)
+        TRY(spread_place(spread, s->weight, (Site){0}, err));
+    TRY(spread_hold(spread, &rig->plan, err));
+    TRY(spread_allocate(spread, err));
+    for (Stored *s = rig->stored; s; s = s->next)
+        if (s->rows)
+            store_stack(rig, s->weight, s->rows);
+    return spread_finish(spread, err);
+}
+
 void rig_compile(Rig *rig, Value result)
 {
-    const Backend *backend = rig->device.backend;
     gander_error err;
     rig->plan.logits = result;
     must(plan_optimize(&rig->plan, &err), &err);
     rig->page_bytes = device_place_caches(&rig->device, &rig->plan);
-    must(backend->compile(&rig->device, &rig->plan, &rig->program, &err), &err);
+    if (rig->gpu)
+        must(move_to_gpu(rig, &err), &err);
+    must(rig->device.backend->compile(&rig->device, &rig->plan, &rig->program, &err), &err);
     size_t rows[ROW_SET_COUNT] = {SEQUENCES * rig->n_tokens, SEQUENCES * rig->n_tokens};
     must(program_reserve(rig->program, rows, &err), &err);
+}
+
+static void *fresh_block(Rig *rig, size_t bytes)
+{
+    uint8_t *block = (uint8_t *)zeroed(rig, 1, CACHE_LINE + bytes) + CACHE_LINE;
+    return must_have(!rig->gpu || spread_attach(rig->device.spread, block) ? block : NULL);
 }
 
 static Span fresh_sequence(Rig *rig)
@@ -169,8 +225,17 @@ static Span fresh_sequence(Rig *rig)
     size_t n_pages = divide_up(rig->n_tokens, PAGE_TOKENS);
     uint8_t **pages = zeroed(rig, n_pages, sizeof *pages);
     for (size_t i = 0; i < n_pages; i++)
-        pages[i] = zeroed(rig, 1, rig->page_bytes);
-    return (Span){.slot = zeroed(rig, rig->plan.slot_floats, sizeof(float)), .pages = pages};
+        pages[i] = fresh_block(rig, rig->page_bytes);
+    return (Span){.slot = fresh_block(rig, rig->plan.slot_floats * sizeof(float)), .pages = pages};
+}
+
+static void end_sequences(const Rig *rig, const Span sequences[SEQUENCES])
+{
+    for (size_t i = 0; rig->gpu && i < SEQUENCES; i++) {
+        spread_detach(rig->device.spread, sequences[i].slot);
+        for (size_t page = 0; page < divide_up(rig->n_tokens, PAGE_TOKENS); page++)
+            spread_detach(rig->device.spread, sequences[i].pages[page]);
+    }
 }
 
 const float *rig_run(Rig *rig, const size_t strides[SEQUENCES])
@@ -196,14 +261,34 @@ const float *rig_run(Rig *rig, const size_t strides[SEQUENCES])
             }
             batch.n_spans += s->n_rows > 0;
         }
-        if (rows.count == 0)
+        if (rows.count == 0) {
+            end_sequences(rig, sequences);
             return results;
+        }
         batch.rows[ROWS_ALL] = batch.rows[ROWS_WANTED] = rows;
         rig->program->batch = &batch;
-        rig->device.backend->run(rig->program);
+        if (!rig->device.backend->run(rig->program))
+            must(GANDER_ERROR_DEVICE, &rig->program->failure);
         for (size_t row = 0; row < rows.count; row++)
             memcpy(results + (size_t)tokens[row] * width,
                    rig->device.backend->logits(rig->program, row), width * sizeof *results);
         rig->program->batch = NULL;
     }
+}
+
+const float *rig_define(Rig *ref, const Case *k)
+{
+    rig_open(ref, NULL, GANDER_PRECISION_EXACT, 1, k->n_tokens);
+    rig_compile(ref, k->record(ref, k->shape));
+    return rig_run(ref, (size_t[]){k->n_tokens, k->n_tokens});
+}
+
+double nmse(const float *got, const float *want, size_t n)
+{
+    double error = 0, total = 0;
+    for (size_t i = 0; i < n; i++) {
+        error += pow((double)got[i] - want[i], 2);
+        total += pow(want[i], 2);
+    }
+    return error / total;
 }

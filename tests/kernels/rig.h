@@ -14,12 +14,15 @@ typedef struct Rig {
     size_t page_bytes, n_tokens;
     uint64_t seed;
     bool maps_weights;
+    const char *gpu; /* The device, if it is one. */
+    struct Stored *stored;
     Arena arena;
 } Rig;
 
 /* A NULL `isa` opens the reference backend. Each sequence will have `n_tokens`. */
 void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threads,
               size_t n_tokens);
+void rig_open_gpu(Rig *rig, const char *device, gander_precision precision, size_t n_tokens);
 void rig_close(Rig *rig);
 
 const Weight *rig_vector(Rig *rig, size_t size, float middle, float spread);
@@ -39,5 +42,24 @@ void rig_compile(Rig *rig, Value result);
 /* Runs fresh sequences, sequence i giving strides[i] tokens to each step, and returns the result
  * for every token: [SEQUENCES][n_tokens][width]. A stride of 0 leaves a sequence out. */
 const float *rig_run(Rig *rig, const size_t strides[SEQUENCES]);
+
+typedef struct Shape {
+    size_t heads, size, other;
+    int variant;
+} Shape;
+
+typedef Value Recorder(Rig *rig, Shape s);
+
+typedef struct Case {
+    const char *name;
+    Recorder *record;
+    Shape shape;
+    size_t n_tokens;
+    double fast_bound; /* Where `fast` rounds more than F32 does. */
+} Case;
+
+/* Opens `ref`, and returns what it makes of a case. */
+const float *rig_define(Rig *ref, const Case *k);
+double nmse(const float *got, const float *want, size_t n);
 
 #endif

@@ -174,10 +174,10 @@ static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mo
 {
     const Batch *batch = program->base.batch;
     float *values[MAX_OPERANDS] = {0};
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++) {
+    for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
         size_t width = plan_width(program->base.plan, op->in[i]);
         values[i] = cpu_floats(program, op->out[i], 0);
-        for (size_t row = 0; row < batch->rows[ROWS_ALL].count; row++)
+        for (size_t row = 0; op->in[i] && row < batch->rows[op->rows].count; row++)
             memcpy(values[i] + row * width, cpu_floats(program, op->in[i], row),
                    width * sizeof(float));
     }
@@ -219,10 +219,11 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
 static bool cpu_run(Program *base)
 {
     CpuProgram *program = (CpuProgram *)base;
-    const Op *end = base->plan->ops + base->plan->n_ops;
+    const Op *end = base->plan->ops + base->plan->n_ops - base->ops_left_out;
     uint64_t callers_mode = denormals_flush();
     bool going = true;
-    for (program->stage_end = base->plan->ops; going && program->stage_end < end;) {
+    program->stage_end = base->plan->ops + base->first_op;
+    while (going && program->stage_end < end) {
         program->stage = program->stage_end;
         while (program->stage_end < end && program->stage_end->stage == program->stage->stage)
             program->stage_end++;

@@ -102,10 +102,10 @@ static bool run_tap(const RefProgram *program, const Op *op)
 {
     const Batch *batch = program->base.batch;
     float *values[MAX_OPERANDS] = {0};
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++) {
+    for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
         values[i] = ref_row(program, op->out[i], 0);
         memcpy(values[i], ref_row(program, op->in[i], 0),
-               batch->rows[ROWS_ALL].count * plan_width(program->base.plan, op->in[i]) *
+               batch->rows[op->rows].count * plan_width(program->base.plan, op->in[i]) *
                    sizeof(float));
     }
     return batch->on_tap(batch->context, op, values);
@@ -115,7 +115,8 @@ static bool ref_run(Program *base)
 {
     const RefProgram *program = (RefProgram *)base;
     const Batch *batch = base->batch;
-    for (const Op *op = base->plan->ops; op < base->plan->ops + base->plan->n_ops; op++) {
+    const Op *end = base->plan->ops + base->plan->n_ops - base->ops_left_out;
+    for (const Op *op = base->plan->ops + base->first_op; op < end; op++) {
         if (op_traits(op->kind)->writes_slot)
             journal_record(base, op, row_of);
         for (size_t row = 0; row < batch->rows[op->rows].count; row++)

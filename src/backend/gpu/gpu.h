@@ -1,0 +1,103 @@
+/* One open GPU: its memory, and moving bytes to and from it. */
+#ifndef BACKEND_GPU_GPU_H
+#define BACKEND_GPU_GPU_H
+
+#include "backend/backend.h"
+#include "backend/gpu/driver.h"
+#include "gander/device.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+enum {
+    MAX_GPUS = 16,
+    GPU_ALIGNMENT = 256,
+    STAGING_BYTES = 8 << 20,
+    MAX_QUEUED = 256,
+};
+
+typedef struct Module {
+    void *handle;
+    const GpuDriver *driver;
+} Module;
+
+/* module.c */
+gander_status module_open(const char *name, Module *out, gander_error *err);
+void module_close(Module *module);
+
+/* A piece of device memory. */
+typedef struct GpuBuffer {
+    GpuAddress address;
+    uint64_t bytes;
+    struct Heap *heap;
+    struct GpuBuffer *next; /* While it is spare. */
+} GpuBuffer;
+
+/* Threads share one. All but opening and closing needs its lock. */
+typedef struct Gpu {
+    char name[32];
+    size_t index; /* Among its model's GPUs. */
+    Module module;
+    const GpuDriver *driver;
+    GpuDevice *device;
+    GpuInfo info;
+    bool separates, fuses; /* See docs/gpu.md for the switches. */
+    uint64_t largest_matrix;
+
+    pthread_mutex_t lock;
+    gander_error loss;   /* Once set, all work fails with it. */
+    atomic_bool is_lost; /* Tells threads without the lock that they may read that. */
+    gander_counts counts;
+
+    struct Heap *heap; /* The one that is being filled. */
+    GpuBuffer *spares;
+
+    /* Writes wait here until something must see them. */
+    GpuMemory staging;
+    size_t staged;
+    GpuLaunch *queue;
+    size_t n_queued;
+} Gpu;
+
+gander_status gpu_open(const char *kind, size_t number, bool exact, Gpu **out, gander_error *err);
+void gpu_close(Gpu *gpu);
+
+/* heap.c. Memory holds anything at first. */
+gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err);
+void gpu_release(Gpu *gpu, GpuBuffer *buffer);
+gander_status gpu_allocate_host(Gpu *gpu, uint64_t bytes, GpuMemory *out, gander_error *err);
+void gpu_release_host(Gpu *gpu, GpuMemory *memory);
+
+/* A recorded list, and what a run of it adds to the counts. */
+typedef struct Commands {
+    GpuList *list;
+    size_t n_dispatches;
+    uint64_t bytes_to_device, bytes_from_device;
+} Commands;
+
+gander_status gpu_record(Gpu *gpu, const GpuLaunch *launches, size_t n_launches, bool reused,
+                         Commands *commands, gander_error *err);
+gander_status gpu_run(Gpu *gpu, const Commands *commands, gander_error *err);
+void gpu_forget(Gpu *gpu, Commands *commands);
+
+/* Queues a write of up to STAGING_BYTES, whose contents the caller then puts at *bytes. */
+gander_status gpu_stage(Gpu *gpu, GpuAddress to, size_t size, uint8_t **bytes, gander_error *err);
+gander_status gpu_write(Gpu *gpu, GpuAddress to, const void *from, size_t size, gander_error *err);
+/* Queues a copy within the device, or zeros if `from` is 0. */
+gander_status gpu_copy(Gpu *gpu, GpuAddress to, GpuAddress from, uint64_t size, gander_error *err);
+gander_status gpu_flush(Gpu *gpu, gander_error *err);
+
+/* Reads up to STAGING_BYTES, which stay at *bytes until the next call on this GPU. */
+gander_status gpu_view(Gpu *gpu, GpuAddress from, size_t size, const uint8_t **bytes,
+                       gander_error *err);
+gander_status gpu_read(Gpu *gpu, void *to, GpuAddress from, size_t size, gander_error *err);
+
+/* measure.c */
+gander_status gpu_measure(Gpu *gpu, gander_limits *limits, gander_error *err);
+
+static inline double in_mebibytes(uint64_t bytes)
+{
+    return (double)bytes / (1 << 20);
+}
+
+#endif

@@ -1,0 +1,60 @@
+/* The part of every sequence that one GPU holds, and keeping that in step with the host.
+ *
+ * A slot or a page always has host memory, in the CPU's layout, which is what files, forks, hooks
+ * and rewinding see. A GPU keeps a mirror of its own layers' part. Bytes cross only when the other
+ * side asks for them, so a sequence that stays on a GPU never touches its host memory. */
+#ifndef BACKEND_GPU_HOLDING_H
+#define BACKEND_GPU_HOLDING_H
+
+#include "backend/gpu/gpu.h"
+
+typedef enum Freshness {
+    MIRROR_BLANK, /* The host's part is all zeros, and the GPU's holds anything. */
+    MIRROR_STALE,
+    MIRROR_SAME,
+    MIRROR_NEWER,
+} Freshness;
+
+typedef struct Mirror {
+    GpuBuffer *buffer;
+    Freshness freshness;
+    bool has_logits; /* After a slot's floats, and newer than any others. */
+} Mirror;
+
+typedef struct Holding {
+    Gpu *gpu;
+    const Device *host;
+    const Plan *plan;
+    size_t first_float, end_float; /* Of the slot. */
+    size_t n_logits;               /* Room for them follows, on the GPU that makes them. */
+    GpuCache *caches;              /* For each of the plan's. Another device's has no heads. */
+    uint64_t page_bytes;
+    float *entry; /* Room for the widest, under the GPU's lock. */
+} Holding;
+
+/* Takes the slot tensors and caches of the ops for which `runs` is set. */
+gander_status holding_init(Holding *h, const bool *runs, gander_error *err);
+void holding_free(Holding *h);
+
+static inline Mirror *mirror_of(const Holding *h, const void *block)
+{
+    return &(*block_mirrors(block))[h->gpu->index];
+}
+
+/* Where the slot's float 0 would be, which is what kernels count from. */
+static inline GpuAddress slot_address(const Holding *h, const float *slot)
+{
+    return mirror_of(h, slot)->buffer->address - h->first_float * sizeof(float);
+}
+
+/* These need the GPU's lock. */
+gander_status mirror_reserve(const Holding *h, BlockKind kind, void *block, gander_error *err);
+gander_status mirror_push(const Holding *h, BlockKind kind, void *block, gander_error *err);
+gander_status mirror_fetch(const Holding *h, BlockKind kind, void *block, gander_error *err);
+
+/* For a hook in the middle of a step: some floats of a slot, or one cache's part of a page. */
+gander_status mirror_read_floats(const Holding *h, float *slot, size_t first, size_t count,
+                                 gander_error *err);
+gander_status mirror_read_cache(const Holding *h, size_t index, uint8_t *page, gander_error *err);
+
+#endif

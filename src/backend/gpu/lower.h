@@ -1,0 +1,147 @@
+/* From a plan's ops to a GPU's launches, for steps of one shape.
+ *
+ * It runs twice. The first time finds the buffers and their lives, so that those which never meet
+ * can share memory; the second has their addresses. No choice depends on an address. */
+#ifndef BACKEND_GPU_LOWER_H
+#define BACKEND_GPU_LOWER_H
+
+#include "backend/gpu/barriers.h"
+#include "backend/gpu/holding.h"
+#include "backend/gpu/weights.h"
+
+/* All that the launches depend on. Bounds are rounded up, so that steps often share a shape. */
+typedef struct StepShape {
+    size_t n_rows[ROW_SET_COUNT], longest[ROW_SET_COUNT], n_spans;
+    size_t n_keys;  /* The most that any row attends to. */
+    size_t n_pages; /* In all the page tables. */
+    size_t n_journaled;
+    size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
+} StepShape;
+
+/* Where things begin in the host's side of a step. The tables come first, and are one copy. */
+typedef struct Mailbox {
+    size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
+    size_t drawn, journal;
+    size_t values; /* Those of a tap, one after the other; or the logits. */
+    size_t bytes;
+} Mailbox;
+
+typedef uint32_t BufferId; /* A Value, or one of the lowering's own after those. */
+
+typedef struct Buffer {
+    uint64_t bytes;
+    size_t first, last; /* The launches that use it, counted from 1. 0 if none does. */
+    size_t writer;      /* The latest. */
+    bool scattered;     /* A slice's workgroup wrote more than that slice of it. */
+    GpuAddress address;
+} Buffer;
+
+/* Where one list ends, for the host to act at a tap, or so that no submit is too long. */
+typedef struct Cut {
+    size_t end;
+    const Op *tap;
+    uint64_t bytes_to_device, bytes_from_device;
+} Cut;
+
+/* What is known of a value. */
+typedef struct ValueSource {
+    Value same; /* Itself, or the value of which it selects every row. */
+    const Op *producer;
+    size_t n_readers, n_products; /* The latter multiply it by a matrix. */
+    const Op *last_reader;
+    bool folded;           /* Products compute it for themselves. */
+    BufferId order, tiles; /* Of a choice of experts, once it is grouped. */
+    uint32_t n_tiles;
+} ValueSource;
+
+typedef struct Lowering {
+    const Holding *holding;
+    Gpu *gpu;
+    const Plan *plan;
+    GpuAddress turns; /* For GPU_STEP_ANGLES. */
+    StepShape shape;
+    Mailbox mailbox;
+    GpuAddress host; /* Of the mailbox. */
+
+    ValueSource *sources;
+    Buffer *buffers;
+    GpuLaunch *launches;
+    Access *accesses;
+    Cut *cuts;
+    size_t n_buffers, n_launches, n_accesses, n_cuts;
+    size_t buffer_capacity, launch_capacity, access_capacity, cut_capacity;
+    BufferId tables, journal;
+    bool placed;        /* This is the second time. */
+    bool out_of_memory; /* Sticky. What is written meanwhile goes to `spare`. */
+    GpuLaunch spare;
+
+    /* The latest launch, if more may join it. */
+    GpuLaunch *open;
+    RowSet open_rows;
+    size_t open_stage;
+    size_t grain, least_slices, widest; /* Of an open chain; see steps.c. */
+
+    const Op *unkept; /* A folded shift that has yet to store its token. */
+    Cut list;         /* The one being filled. */
+    double work;      /* Its multiply-adds. */
+    bool has_tables;
+} Lowering;
+
+/* lower.c. The caller sets the first five fields, and then the addresses between the two passes. */
+gander_status lower(Lowering *l, gander_error *err);
+void lowering_free(Lowering *l);
+
+static inline size_t tap_value_bytes(const Plan *plan, const StepShape *shape, const Op *tap,
+                                     size_t index)
+{
+    return shape->n_rows[tap->rows] * plan_width(plan, tap->out[index]) * sizeof(float);
+}
+
+/* launches.c */
+GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel);
+void end_launch(Lowering *l);
+void end_list(Lowering *l, const Op *tap);
+void add_copy(Lowering *l, BufferId buffer, size_t mailbox_offset, uint64_t bytes, bool to_device);
+BufferId add_buffer(Lowering *l, uint64_t bytes);
+
+/* These note what the latest launch touches. NO_VALUE and NULL have the address 0. */
+GpuAddress reads(Lowering *l, BufferId x);
+GpuAddress writes(Lowering *l, BufferId x);
+void touches(Lowering *l, Space space, uint64_t start, uint64_t count, bool changes);
+GpuAddress vector_address(const Lowering *l, const Weight *vector);
+GpuRows rows_table(Lowering *l, RowSet set);
+Buffer *buffer_of(const Lowering *l, BufferId x);
+
+/* Gives each buffer an offset in one arena, as its address, and returns the arena's size. */
+gander_status pack_buffers(Lowering *l, uint64_t *bytes, gander_error *err);
+
+/* Where every row is wanted, the two sets are one. */
+static inline RowSet row_set(const Lowering *l, RowSet set)
+{
+    return l->shape.n_rows[ROWS_WANTED] == l->shape.n_rows[ROWS_ALL] ? ROWS_ALL : set;
+}
+
+static inline uint32_t width_of(const Lowering *l, Value x)
+{
+    return (uint32_t)plan_width(l->plan, x);
+}
+
+/* steps.c */
+void lower_row_wise(Lowering *l, const Op *op);
+void lower_recurrence(Lowering *l, const Op *op);
+void lower_journal(Lowering *l, const Op *op);
+void lower_merge(Lowering *l, const Op *op, const GpuAttend *attend, BufferId sums,
+                 BufferId weights, BufferId out);
+void lower_keep(Lowering *l, RowSet set, BufferId x, size_t width, size_t slot, size_t count);
+void lower_unkept(Lowering *l);
+void choose_slices(Lowering *l);
+
+/* products.c */
+void choose_folds(Lowering *l);
+/* Whether a shift is waiting to store its token, and is done with the old one before an op. */
+bool can_keep(const Lowering *l, const Op *before);
+void lower_product(Lowering *l, const Op *op);
+void lower_attention(Lowering *l, const Op *op);
+void lower_route(Lowering *l, const Op *op);
+
+#endif

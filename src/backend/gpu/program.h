@@ -1,0 +1,66 @@
+/* A plan, or one device's share of it, made ready for a GPU. Its functions take the lock. */
+#ifndef BACKEND_GPU_PROGRAM_H
+#define BACKEND_GPU_PROGRAM_H
+
+#include "backend/gpu/lower.h"
+
+/* One list, and the tap that follows it, if any. */
+typedef struct Leg {
+    Commands commands;
+    const Op *tap;
+} Leg;
+
+/* The lists for steps of one shape. */
+typedef struct Recording {
+    StepShape shape;
+    Mailbox mailbox;
+    GpuAddress tables, journal, logits;
+    Leg *legs;
+    size_t n_legs;
+    GpuBuffer **own; /* Its buffers, with the switch `separate`. */
+    size_t n_own;
+    struct Recording *next; /* The one that ran before it. */
+} Recording;
+
+typedef struct GpuProgram {
+    const Holding *holding;
+    Gpu *gpu;
+    const Plan *plan;
+    GpuBuffer *turns, *arena;
+    GpuMemory mailbox;
+    uint64_t mailbox_bytes;
+    Recording *recordings; /* The first is the current step's. */
+    const Batch *batch;
+    size_t next_leg;
+} GpuProgram;
+
+/* The program must be zeroed, and is passed to gpu_program_free() even after a failure. */
+gander_status gpu_program_init(GpuProgram *program, const Holding *holding, const Plan *plan,
+                               gander_error *err);
+void gpu_program_free(GpuProgram *program);
+
+/* Does all that can run out of memory, and changes no sequence. */
+gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gander_error *err);
+
+/* Runs on, up to and including the op before `end`, which is a tap or the plan's last. A tap that
+ * stops the step is GANDER_ERROR_CANCELLED. */
+gander_status gpu_program_run(GpuProgram *program, size_t end, gander_error *err);
+
+/* NULL if they stayed on the GPU. */
+const float *gpu_program_logits(const GpuProgram *program, size_t wanted_row);
+
+static inline void *in_mailbox(const GpuProgram *program, size_t offset)
+{
+    return (uint8_t *)program->mailbox.host + offset;
+}
+
+/* These need the lock. recording.c puts one for the shape first among the program's. */
+gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err);
+void drop_recordings(GpuProgram *program, Recording **from);
+
+/* tables.c */
+StepShape shape_of(const GpuProgram *program);
+gander_status fill_tables(const GpuProgram *program, gander_error *err);
+void take_results(const GpuProgram *program);
+
+#endif

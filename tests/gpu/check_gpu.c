@@ -1,0 +1,156 @@
+/* check_gpu DEVICE [--every N] [NAME]... checks a GPU's kernels against `ref`: all cases, every
+ * Nth, or those whose names hold one of the NAMEs. */
+#include "rig.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct GpuCheck {
+    Check base;
+    size_t every, n_seen;
+    char **names;
+} GpuCheck;
+
+/* Fast intrinsics are a few units off in the last place. At `fast`, BF16 operands are allowed. */
+static const double EXACT_BOUND = 1e-11, FAST_BOUND = 5e-5;
+
+static bool is_chosen(GpuCheck *g, const Case *k)
+{
+    bool named = !g->names[0];
+    for (char **name = g->names; *name; name++)
+        named |= strstr(k->name, *name) != NULL;
+    return named && g->n_seen++ % g->every == 0;
+}
+
+static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
+{
+    /* Whole; decoding; the most rows of a GEMV; and a prompt beside a reply. */
+    const size_t strides[][SEQUENCES] = {{k->n_tokens, k->n_tokens}, {1, 1}, {5, 3}, {37, 1}};
+    double bound =
+        precision == GANDER_PRECISION_FAST ? fmax(k->fast_bound, FAST_BOUND) : EXACT_BOUND;
+    Rig rig;
+    rig_open_gpu(&rig, c->isa->name, precision, k->n_tokens);
+    rig_compile(&rig, k->record(&rig, k->shape));
+    size_t count = SEQUENCES * k->n_tokens * plan_width(&rig.plan, rig.plan.logits);
+    for (size_t i = 0; i < COUNT_OF(strides); i++) {
+        double error = nmse(rig_run(&rig, strides[i]), want, count);
+        const Shape *s = &k->shape;
+        expect(c, error < bound, "%s {%zu, %zu, %zu, %d} at %s, in steps of %zu and %zu: NMSE %.1e",
+               k->name, s->heads, s->size, s->other, s->variant,
+               precision == GANDER_PRECISION_FAST ? "fast" : "exact", strides[i][0], strides[i][1],
+               error);
+    }
+    rig_close(&rig);
+}
+
+static void check_case(Check *c, const Case *k)
+{
+    if (!is_chosen((GpuCheck *)c, k))
+        return;
+    Rig ref;
+    const float *want = rig_define(&ref, k);
+    check_precision(c, k, want, GANDER_PRECISION_EXACT);
+    check_precision(c, k, want, GANDER_PRECISION_FAST);
+    rig_close(&ref);
+    fflush(stdout);
+}
+
+/* A norm, a shift and products of two types, of which a GEMV makes two launches. With `heads` 0
+ * it is an RMS norm alone, and with 1 no later product can store the token. */
+static Value folded(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = rig_input(rig, s.size, 0.5f, 1), mixed[2];
+    Norm norm = {rig_vector(rig, s.size, 1, 0.5f), s.heads ? rig_vector(rig, s.size, 0, 1) : NULL};
+    mixed[0] = mixed[1] = (s.heads ? op_layer_norm : op_rms_norm)(p, x, norm, 1, 0.01f);
+    const Weight *mixes[2] = {rig_vector(rig, s.size, 0.5f, 1), rig_vector(rig, s.size, 0.5f, 1)};
+    if (s.heads)
+        op_shift_mix(p, "shift", mixed[0], mixes, 2, mixed);
+    Value a = op_matmul(p, rig_matrix(rig, s.other, s.size, s.variant), mixed[0]);
+    Value b = op_matmul(p, rig_matrix(rig, s.other, s.size, TYPE_F16), mixed[1]);
+    Value y = op_multiply(p, a, b);
+    return s.heads == 1 ? y
+                        : op_add(p, op_matmul(p, rig_matrix(rig, s.size, s.other, TYPE_F32), y), x);
+}
+
+/* Every decay is the fastest that RWKV-7 can make. With `variant`, every key is nearly the same, as
+ * in a repeated token, which the triangular solve must bear. */
+static Value harsh_wkv7(Rig *rig, Shape s)
+{
+    size_t width = s.heads * s.size;
+    Recurrence x = {rig_input(rig, width, 0, 1)};
+    x.log_decay = rig_input(rig, width, s.variant ? -0.001f : -0.6065f, 0);
+    x.k = s.variant ? rig_input(rig, width, 4, 0.01f) : rig_input(rig, width, 0, 8);
+    x.v = rig_input(rig, width, 0, 1);
+    x.rate = rig_input(rig, width, 0.9f, 0.1f);
+    op_rwkv7_keys(&rig->plan, &x, rig_vector(rig, width, 1, 0.5f), rig_vector(rig, width, 1, 0.5f),
+                  s.heads);
+    return op_wkv7(&rig->plan, &x, s.heads);
+}
+
+/* These two have no bound on their decays: from -exp(-other) to -exp(other). */
+static Value harsh_decay(Rig *rig, size_t width, Shape s)
+{
+    return op_activate(&rig->plan, ACT_NEGATIVE_EXP, rig_input(rig, width, 0, (float)s.other));
+}
+
+static Value harsh_wkv6(Rig *rig, Shape s)
+{
+    size_t width = s.heads * s.size;
+    Recurrence x = {rig_input(rig, width, 0, 1)};
+    x.log_decay = harsh_decay(rig, width, s);
+    x.k = rig_input(rig, width, 0, 1);
+    x.v = rig_input(rig, width, 0, 1);
+    return op_wkv6(&rig->plan, &x, s.heads);
+}
+
+static Value harsh_delta_rule(Rig *rig, Shape s)
+{
+    Recurrence x = {rig_input(rig, s.size, 0, 1)};
+    x.log_decay = harsh_decay(rig, s.heads, s);
+    x.k = rig_input(rig, s.size, 0, 1.5f / sqrtf((float)s.size));
+    x.v = rig_input(rig, s.heads * s.size, 0, 1);
+    x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
+    return op_delta_rule(&rig->plan, &x, s.heads, 1);
+}
+
+/* Enough keys to be split over workgroups, and over launches. */
+static Value long_attention(Rig *rig, Shape s)
+{
+    Value q = rig_input(rig, s.heads * s.size, 0, 3), k = rig_input(rig, s.size, 0, 3);
+    Value v = rig_input(rig, s.size, 0, 1);
+    return op_attention(&rig->plan, q, k, v, s.heads, 1, 1 / sqrtf((float)s.size));
+}
+
+static void check_gpu_cases(Check *c)
+{
+    static const Case cases[] = {
+        {"folded norm", folded, {0, 96, 40, TYPE_Q8_0}, 9, 5e-4},
+        {"folded shift", folded, {1, 67, 33, TYPE_F32}, 9},
+        {"folded shift", folded, {2, 512, 40, TYPE_Q4_K}, 9, 5e-4},
+        {"wkv7 at the fastest decay", harsh_wkv7, {2, 64, 0, 0}, 150},
+        {"wkv7 on one key", harsh_wkv7, {1, 64, 0, 1}, 150},
+        {"wkv6 at any decay", harsh_wkv6, {2, 64, 10}, 150},
+        {"delta rule at any decay", harsh_delta_rule, {2, 128, 6}, 150},
+        {"long attention", long_attention, {2, 16}, 300},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        check_case(c, &cases[i]);
+}
+
+int main(int argc, char **argv)
+{
+    bool strides = argc > 3 && strcmp(argv[2], "--every") == 0;
+    size_t every = strides ? strtoul(argv[3], NULL, 10) : 1;
+    if (argc < 2 || every == 0) {
+        puts("usage: check_gpu DEVICE [--every N] [NAME]...");
+        return 2;
+    }
+    GpuCheck g = {{&(Isa){argv[1]}, check_case}, every, .names = argv + (strides ? 4 : 2)};
+    check_ops(&g.base);
+    g.every = 1;
+    check_gpu_cases(&g.base);
+    printf("%zu passed, %zu failed\n", g.base.passed, g.base.failed);
+    return g.base.failed || !g.base.passed;
+}

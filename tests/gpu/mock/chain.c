@@ -1,0 +1,227 @@
+/* GPU_CHAIN, one workgroup at a time. */
+#include "mock.h"
+
+#include "quant/half.h"
+
+#include <math.h>
+
+/* One step, in one workgroup. */
+typedef struct Work {
+    const GpuChain *chain;
+    const GpuStep *step;
+    const GpuRow *info;
+    const GpuSpan *span;
+    size_t row, first, end; /* The numbers of its slice. */
+} Work;
+
+static float *row_of(const Work *w, GpuAddress value, size_t width)
+{
+    return floats_at(value, w->row * width, width);
+}
+
+static float *window_of(const Work *w)
+{
+    return floats_at(w->span->slot, w->step->slot, (size_t)w->step->count * w->step->width);
+}
+
+/* The input so many rows before this one. */
+static float earlier(const Work *w, size_t back, size_t i)
+{
+    size_t width = w->step->width, t = w->row - w->span->first_row;
+    return back <= t ? *floats_at(w->step->in[0], (w->row - back) * width + i, 1)
+                     : window_of(w)[(w->step->count + t - back) * width + i];
+}
+
+static double merge(const Work *w, size_t i)
+{
+    const GpuStep *s = w->step;
+    size_t size = s->width / s->heads, at = (w->row * s->heads + i / size) * s->count;
+    const float *weights = floats_at(s->in[1], 2 * at, 2 * (size_t)s->count);
+    double highest = -INFINITY, sum = 0, total = 0;
+    for (size_t j = 0; j < s->count; j++)
+        highest = weights[2 * j + 1] ? fmax(highest, weights[2 * j]) : highest;
+    for (size_t j = 0; j < s->count; j++) {
+        double share = weights[2 * j + 1] ? exp(weights[2 * j] - highest) : 0;
+        sum += share * *floats_at(s->in[0], (at + j) * size + i % size, 1);
+        total += share * weights[2 * j + 1];
+    }
+    return sum / total;
+}
+
+static double angle(const Work *w, size_t i)
+{
+    size_t pairs = w->step->width / 2;
+    uint64_t turns = *ITEM(uint64_t, w->step->vector[0], i % pairs) * w->info->position;
+    return w->step->scalar * (i < pairs ? cos : sin)((int32_t)(turns >> 32) * M_PI / 0x1p31);
+}
+
+static double rotate(const Work *w, size_t i)
+{
+    const GpuStep *s = w->step;
+    size_t pairs = s->count, j = i % (s->width / s->heads);
+    const float *x = row_of(w, s->in[0], s->width), *y = row_of(w, s->in[1], 2 * pairs);
+    return j < pairs       ? (double)x[i] * y[j] - (double)x[i + pairs] * y[pairs + j]
+           : j < 2 * pairs ? (double)x[i] * y[j - pairs] + (double)x[i - pairs] * y[j]
+                           : x[i];
+}
+
+static double operand(const Work *w, size_t index, size_t i)
+{
+    const GpuStep *s = w->step;
+    return s->in[index] ? row_of(w, s->in[index], s->width)[i] : *floats_at(s->vector[0], i, 1);
+}
+
+static double number(const Work *w, size_t i)
+{
+    const GpuStep *s = w->step;
+    double sum = 0;
+    switch (s->kind) {
+    case GPU_STEP_SELECT:
+        return *floats_at(s->in[0], (size_t)w->info->source * s->width + i, 1);
+    case GPU_STEP_ACTIVATE:
+        return ref_activate(s->activation, operand(w, 0, i));
+    case GPU_STEP_ADD:
+        return operand(w, 0, i) + operand(w, 1, i);
+    case GPU_STEP_MULTIPLY:
+        return operand(w, 0, i) * operand(w, 1, i);
+    case GPU_STEP_LERP:
+        return operand(w, 0, i) + operand(w, 2, i) * (operand(w, 1, i) - operand(w, 0, i));
+    case GPU_STEP_COMBINE:
+        for (size_t p = 0; p < s->count; p++)
+            sum += (double)row_of(w, s->in[1], s->count)[p] *
+                   row_of(w, s->in[0], (size_t)s->count * s->width)[p * s->width + i];
+        return sum;
+    case GPU_STEP_ANGLES:
+        return angle(w, i);
+    case GPU_STEP_ROPE:
+        return rotate(w, i);
+    case GPU_STEP_MERGE:
+        return merge(w, i);
+    case GPU_STEP_SHIFT:
+        return !s->vector[0]
+                   ? earlier(w, 1, i)
+                   : operand(w, 0, i) + operand(w, 1, i) * (earlier(w, 1, i) - operand(w, 0, i));
+    default:
+        for (size_t j = 0; j <= s->count; j++)
+            sum +=
+                (double)*floats_at(s->vector[0], j * s->width + i, 1) * earlier(w, s->count - j, i);
+        return ref_activate(ACT_SILU, sum);
+    }
+}
+
+static void store_run(const GpuCache *cache, GpuAddress run, const float *x, size_t n)
+{
+    for (size_t i = 0; i < n; i++) {
+        if (cache->type == TYPE_F32) {
+            *ITEM(float, run, i) = x[i];
+        } else if (cache->type == TYPE_F16) {
+            *ITEM(uint16_t, run, i) = f16_from_float(x[i]);
+        } else {
+            size_t start = i - i % GPU_Q8_NUMBERS;
+            GpuAddress block = run + start / GPU_Q8_NUMBERS * GPU_Q8_BYTES;
+            float scale = 0;
+            for (size_t j = start; j < min_size(n, start + GPU_Q8_NUMBERS); j++)
+                scale = fmaxf(scale, fabsf(x[j]) / 127);
+            *ITEM(float, block, 0) = scale;
+            *ITEM(int8_t, block, sizeof scale + i - start) =
+                (int8_t)(scale > 0 ? rintf(x[i] / scale) : 0);
+        }
+    }
+}
+
+static void run_head(const Work *w, size_t head)
+{
+    const GpuStep *s = w->step;
+    size_t size = s->width / s->heads, at = head * size;
+    const float *x = row_of(w, s->in[0], s->width) + at;
+    float *out = row_of(w, s->out[0], s->width);
+    if (s->kind == GPU_STEP_CACHE) {
+        const GpuCache *cache = &w->chain->cache;
+        store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
+    } else if (s->kind == GPU_STEP_TILE_HEADS) {
+        memcpy(out + tiled_head(head, s->heads, s->count) * size, x, size * sizeof *x);
+    } else if (s->kind == GPU_STEP_RMS_NORM || s->kind == GPU_STEP_LAYER_NORM) {
+        const float *gain = floats_at(s->vector[0], at % s->count, size);
+        const float *bias = floats_at(s->vector[1], at % s->count, size);
+        normalize(x, size, s->kind == GPU_STEP_LAYER_NORM, s->scalar, out + at);
+        for (size_t i = 0; i < size; i++)
+            out[at + i] = out[at + i] * gain[i] + (bias ? bias[i] : 0);
+    } else {
+        Call call = {.op = &(Op){.heads = 1}, .width = size};
+        for (size_t i = 0; i < 3; i++)
+            call.in[i] = floats_at(s->in[i], w->row * s->width + at, size);
+        for (size_t i = 0; i < 2; i++) {
+            call.vector[i] = floats_at(s->vector[i], at, size);
+            call.out[i] = floats_at(s->out[i], w->row * s->width + at, size);
+        }
+        (s->kind == GPU_STEP_RWKV7_KEYS ? ref_rwkv7_keys : ref_wkv_bonus)(&call);
+    }
+}
+
+static void embed(const Work *w)
+{
+    const GpuStep *s = w->step;
+    if (w->info->token - s->first >= w->chain->table.rows)
+        return;
+    float *row = zeroed(s->width, sizeof *row);
+    decode_row(&w->chain->table, 0, w->info->token - s->first, row);
+    memcpy(row_of(w, s->out[0], s->width) + w->first, row + w->first,
+           (w->end - w->first) * sizeof *row);
+    free(row);
+}
+
+static void run_step(const Work *w)
+{
+    const GpuStep *s = w->step;
+    size_t t = w->row - w->span->first_row, size = s->heads ? s->width / s->heads : 1;
+    switch (s->kind) {
+    case GPU_STEP_EMBED:
+        embed(w);
+        break;
+    case GPU_STEP_KEEP:
+        for (size_t j = 0; t + 1 == w->span->n_rows && j < s->count; j++)
+            for (size_t i = w->first; i < w->end; i++)
+                window_of(w)[j * s->width + i] = earlier(w, s->count - 1 - j, i);
+        break;
+    case GPU_STEP_JOURNAL:
+        for (size_t i = w->first; t < w->span->n_journaled && i < w->end; i++)
+            *floats_at(w->span->journal, t * s->count + s->slot + i, 1) = (float)operand(w, 0, i);
+        break;
+    case GPU_STEP_WKV6:
+    case GPU_STEP_WKV7:
+    case GPU_STEP_DELTA_RULE:
+        for (size_t i = w->first; i < w->end; i += size)
+            recur(&(Scanned){s->in, s->out[0], s->kind, s->heads, s->count, s->first,
+                             (uint32_t)size,
+                             floats_at(w->span->slot, s->slot, (size_t)s->first * s->width)},
+                  w->row, i / size);
+        break;
+    case GPU_STEP_RMS_NORM:
+    case GPU_STEP_LAYER_NORM:
+    case GPU_STEP_TILE_HEADS:
+    case GPU_STEP_CACHE:
+    case GPU_STEP_RWKV7_KEYS:
+    case GPU_STEP_WKV_BONUS:
+        for (size_t i = w->first; i < w->end; i += size)
+            run_head(w, i / size);
+        break;
+    default:
+        for (size_t i = w->first; i < w->end; i++)
+            row_of(w, s->out[0], s->width)[i] = (float)number(w, i);
+    }
+}
+
+void run_chain(const GpuChain *chain)
+{
+    for (size_t row = chain->rows.n_rows; row-- > 0;) {
+        Work w = {chain, .info = ITEM(GpuRow, chain->rows.rows, row), .row = row};
+        w.span = ITEM(GpuSpan, chain->rows.spans, w.info->span);
+        for (size_t slice = chain->slices; slice-- > 0;) {
+            for (w.step = chain->steps; w.step < chain->steps + chain->n_steps; w.step++) {
+                w.first = slice * (w.step->width / chain->slices);
+                w.end = w.first + w.step->width / chain->slices;
+                run_step(&w);
+            }
+        }
+    }
+}

@@ -1,0 +1,298 @@
+/* The other kernels. Where `ref` defines the same thing, they call it. */
+#include "mock.h"
+
+#include <math.h>
+
+void decode_row(const GpuMatrix *m, size_t entry, size_t row, float *out)
+{
+    GpuAddress address = m->data + entry * m->entry_bytes + row * m->row_bytes;
+    type_info(m->type)->decode(out, device_bytes(address, m->row_bytes), m->columns);
+}
+
+void normalize(const float *x, size_t n, bool centres, float epsilon, float *out)
+{
+    double mean = 0, squares = 0;
+    for (size_t i = 0; centres && i < n; i++)
+        mean += x[i];
+    mean /= (double)n;
+    for (size_t i = 0; i < n; i++)
+        squares += pow(x[i] - mean, 2);
+    for (size_t i = 0; i < n; i++)
+        out[i] = (float)((x[i] - mean) / sqrt(squares / (double)n + epsilon));
+}
+
+static float *slot_of(const GpuRows *rows, size_t row, const GpuInput *in)
+{
+    return floats_at(ITEM(GpuSpan, rows->spans, row)->slot, in->slot, in->width);
+}
+
+static void read_input(const GpuInput *in, const GpuRows *rows, size_t row, float *x)
+{
+    memcpy(x, floats_at(in->x, row * in->width, in->width), in->width * sizeof *x);
+    const float *gain = floats_at(in->gain, 0, in->width),
+                *bias = floats_at(in->bias, 0, in->width);
+    if (in->norm)
+        normalize(x, in->width, in->norm == GPU_NORM_LAYER, in->epsilon, x);
+    for (size_t i = 0; in->norm && i < in->width; i++)
+        x[i] = x[i] * gain[i] + (bias ? bias[i] : 0);
+    const float *mix = floats_at(in->mix, 0, in->width),
+                *before = mix ? slot_of(rows, row, in) : NULL;
+    for (size_t i = 0; mix && i < in->width; i++)
+        x[i] = (float)(x[i] + mix[i] * ((double)before[i] - x[i]));
+}
+
+static void multiply(const GpuProduct *p, const GpuRows *rows, size_t pair, size_t entry)
+{
+    size_t row = pair / p->parts, part = pair % p->parts, n = p->matrix.rows;
+    size_t at = row * p->out_width + part * p->out_step;
+    float *x = zeroed(p->input.width + p->matrix.columns, sizeof *x), *w = x + p->input.width;
+    const float *bias = floats_at(p->bias, 0, n), *residual = floats_at(p->residual, at, n);
+    float *out = floats_at(p->out, at, n);
+    read_input(&p->input, rows, row, x);
+    for (size_t i = 0; i < n; i++) {
+        decode_row(&p->matrix, entry, i, w);
+        float y =
+            (float)ref_dot(w, x + part * p->in_step, p->matrix.columns) + (bias ? bias[i] : 0);
+        out[i] = (float)ref_activate(p->activation, y) + (residual ? residual[i] : 0);
+    }
+    free(x);
+}
+
+static void gemv(const GpuGemv *g)
+{
+    for (size_t row = 0; g->keep.x && row < g->rows.n_rows; row++)
+        read_input(&g->keep, &g->rows, row, slot_of(&g->rows, row, &g->keep));
+    for (const GpuProduct *p = g->products + g->n_products; p-- > g->products;)
+        for (size_t pair = 0; pair < (size_t)g->rows.n_rows * p->parts; pair++)
+            multiply(p, &g->rows, pair,
+                     p->chosen ? (size_t)*floats_at(p->chosen, pair, 1) : pair % p->parts);
+}
+
+static void gemm(const GpuGemm *g)
+{
+    const GpuProduct *p = &g->product;
+    for (size_t pair = 0; !p->chosen && pair < (size_t)g->n_rows * p->parts; pair++)
+        multiply(p, NULL, pair, pair % p->parts);
+    for (size_t i = 0; i < g->n_tiles; i++) {
+        const GpuTile *tile = ITEM(GpuTile, g->tiles, i);
+        for (size_t j = 0; j < tile->count; j++)
+            multiply(p, NULL, *ITEM(uint32_t, g->order, tile->first + j), tile->entry);
+    }
+}
+
+static void group(const GpuGroup *g)
+{
+    memset(device_bytes(g->tiles, g->n_tiles * sizeof(GpuTile)), 0, g->n_tiles * sizeof(GpuTile));
+    uint32_t n_tiles = 0, n_sorted = 0;
+    for (uint32_t entry = 0; entry < g->entries; entry++) {
+        for (uint32_t pair = 0, count = 0; pair < g->n_pairs; pair++) {
+            if (*floats_at(g->chosen, pair, 1) != (float)entry)
+                continue;
+            if (count++ % g->tile_pairs == 0)
+                *ITEM(GpuTile, g->tiles, n_tiles++) = (GpuTile){entry, n_sorted};
+            ITEM(GpuTile, g->tiles, n_tiles - 1)->count++;
+            *ITEM(uint32_t, g->order, n_sorted++) = pair;
+        }
+    }
+}
+
+static void route(const GpuRoute *r)
+{
+    Plan plan = {.values = (ValueInfo[]){{0}, {r->experts}}};
+    RefProgram program = {{.plan = &plan}, .sums = zeroed(3 * (size_t)r->experts, sizeof(double))};
+    Op op = {
+        OP_ROUTE,
+        {1},
+        .routing = {r->n_chosen, r->groups, r->chosen_groups, r->sigmoid, r->normalize, r->scale}};
+    for (size_t row = 0; row < r->n_rows; row++)
+        ref_route(&(Call){&program,
+                          &op,
+                          {floats_at(r->logits, row * r->experts, r->experts)},
+                          {floats_at(r->bias, 0, r->experts)},
+                          {floats_at(r->chosen, row * r->n_chosen, r->n_chosen),
+                           floats_at(r->shares, row * r->n_chosen, r->n_chosen)}});
+    free(program.sums);
+}
+
+void recur(const Scanned *s, size_t row, size_t head)
+{
+    size_t keys = (size_t)s->key_heads * s->key_size, values = (size_t)s->heads * s->value_size;
+    size_t rates = s->kind == GPU_STEP_DELTA_RULE ? s->heads : keys;
+    const size_t widths[] = {keys, rates, keys, values, rates, keys};
+    double sums[2 * GPU_MAX_STATE_SIZE];
+    Plan plan = {.values = (ValueInfo[]){{0}, {keys}}};
+    Op op = {OP_WKV6 + (s->kind - GPU_STEP_WKV6), {[2] = 1}, .heads = s->heads, s->key_heads};
+    Call call = {&(RefProgram){{.plan = &plan}, .sums = sums}, &op,
+                 .out = {floats_at(s->out, row * values, values)}, values,
+                 &(Span){.slot = s->state}};
+    for (size_t i = 0; i < MAX_OPERANDS; i++)
+        call.in[i] = floats_at(s->in[i], row * widths[i], widths[i]);
+    ref_recur(&call, head);
+}
+
+static void scan(const GpuScan *s)
+{
+    for (size_t row = 0; row < s->rows.n_rows; row++) {
+        const GpuSpan *span = ITEM(GpuSpan, s->rows.spans, ITEM(GpuRow, s->rows.rows, row)->span);
+        float *state =
+            floats_at(span->slot, s->slot, (size_t)s->heads * s->key_size * s->value_size);
+        for (size_t head = 0; head < s->heads; head++)
+            recur(&(Scanned){s->in, s->out, s->kind, s->heads, s->key_heads, s->key_size,
+                             s->value_size, state},
+                  row, head);
+    }
+}
+
+GpuAddress cached_run(const GpuCache *cache, const GpuSpan *span, size_t position, size_t head,
+                      bool is_value)
+{
+    return *ITEM(GpuAddress, span->pages, position / GPU_PAGE_TOKENS) + cache->offset +
+           position % GPU_PAGE_TOKENS * cache->entry_bytes +
+           (is_value ? (size_t)cache->heads * cache->key_bytes + head * cache->value_bytes
+                     : head * cache->key_bytes);
+}
+
+static void load_run(const GpuCache *cache, GpuAddress run, size_t n, float *x)
+{
+    if (cache->type != TYPE_Q8_0)
+        type_info(cache->type)->decode(x, device_bytes(run, type_bytes(cache->type, n)), n);
+    for (size_t i = 0; cache->type == TYPE_Q8_0 && i < n; i++) {
+        GpuAddress block = run + i / GPU_Q8_NUMBERS * GPU_Q8_BYTES;
+        x[i] = *ITEM(float, block, 0) * (float)*ITEM(int8_t, block, 4 + i % GPU_Q8_NUMBERS);
+    }
+}
+
+static void attend(const GpuAttend *a, size_t query, size_t split)
+{
+    const GpuCache *c = &a->cache;
+    const GpuRow *row = ITEM(GpuRow, a->rows.rows, query / a->heads);
+    const GpuSpan *span = ITEM(GpuSpan, a->rows.spans, row->span);
+    size_t size = c->latent ? c->key_size : c->value_size, at = query * a->n_splits + split;
+    size_t head = query % a->heads * c->heads / a->heads,
+           first = a->first_key + split * a->split_keys;
+    float *sums = floats_at(a->sums, at * size, size), *weights = floats_at(a->weights, 2 * at, 2);
+    float key[GPU_MAX_HEAD_SIZE], value[GPU_MAX_HEAD_SIZE];
+    if (a->first_key == 0) {
+        memset(sums, 0, size * sizeof *sums);
+        weights[0] = weights[1] = 0;
+    }
+    for (size_t t = first; t < first + a->split_keys && t <= row->position; t++) {
+        load_run(c, cached_run(c, span, t, head, false), c->key_size, key);
+        load_run(c, cached_run(c, span, t, head, true), c->value_size, value);
+        double score =
+            ref_dot(floats_at(a->queries, query * c->key_size, c->key_size), key, c->key_size);
+        if (c->latent)
+            score += ref_dot(floats_at(a->rotated_queries, query * c->value_size, c->value_size),
+                             value, c->value_size);
+        score *= a->scale;
+        float highest = weights[1] > 0 ? fmaxf(weights[0], (float)score) : (float)score;
+        double kept = weights[1] > 0 ? exp((double)weights[0] - highest) : 0,
+               share = exp(score - highest);
+        for (size_t i = 0; i < size; i++)
+            sums[i] = (float)(sums[i] * kept + share * (c->latent ? key : value)[i]);
+        weights[0] = highest;
+        weights[1] = (float)(weights[1] * kept + share);
+    }
+}
+
+typedef struct Ranked {
+    float score;
+    int32_t id;
+} Ranked;
+
+static int better_first(const void *a, const void *b)
+{
+    const Ranked *x = a, *y = b;
+    return x->score != y->score ? (x->score < y->score) - (x->score > y->score) : x->id - y->id;
+}
+
+static int lower_id_first(const void *a, const void *b)
+{
+    return ((const Ranked *)a)->id - ((const Ranked *)b)->id;
+}
+
+/* Leaves weights in place of the scores. */
+static int32_t pick(const GpuDraw *d, Ranked *tokens, size_t n)
+{
+    qsort(tokens, n, sizeof *tokens, better_first);
+    float best = tokens[0].score;
+    if (best == -INFINITY || d->temperature == 0)
+        return best == -INFINITY ? -1 : tokens[0].id;
+    double total = 0, kept = 0;
+    n = d->top_k ? d->top_k : n;
+    for (size_t i = 0; i < n; i++) {
+        float exponent = (tokens[i].score - best) / d->temperature;
+        total += tokens[i].score = exponent < -40 ? 0 : expf(exponent);
+    }
+    size_t count = 0;
+    while (count < n && tokens[count].score > 0 && tokens[count].score >= d->min_p &&
+           (d->top_p == 0 || kept < d->top_p * total))
+        kept += tokens[count++].score;
+    qsort(tokens, count, sizeof *tokens, lower_id_first);
+    size_t i = 0;
+    for (double left = d->uniform * kept; i + 1 < count && left >= tokens[i].score; i++)
+        left -= tokens[i].score;
+    return tokens[i].id;
+}
+
+static GpuDrawn draw(const GpuDraw *d, size_t n)
+{
+    const float *logits = floats_at(d->logits, 0, n), *biases = floats_at(d->biases, 0, n);
+    float *counts = floats_at(d->counts, 0, n);
+    Ranked *tokens = zeroed(n, sizeof *tokens);
+    bool sound = true;
+    double odds = 0;
+    for (size_t i = 0; i < n; i++) {
+        if (d->counted >= 0 && counts[i] >= 0)
+            counts[i] *= d->penalty_decay;
+        if (i == (size_t)d->counted)
+            counts[i] = fmaxf(counts[i], 0) + 1;
+        tokens[i] = (Ranked){logits[i] + (biases ? biases[i] : 0), (int32_t)i};
+        if (counts && counts[i] >= 0)
+            tokens[i].score -= d->presence_penalty + counts[i] * d->frequency_penalty;
+        sound &= tokens[i].score < INFINITY;
+    }
+    int32_t token = sound ? pick(d, tokens, n) : -1;
+    for (size_t i = 0; token >= 0 && i < n; i++)
+        odds += exp((double)logits[i] - logits[token]);
+    free(tokens);
+    return (GpuDrawn){token, (float)-log(odds)};
+}
+
+static void sample(const GpuSample *s)
+{
+    size_t n_scores = (size_t)s->n_draws * s->vocabulary;
+    memset(floats_at(s->scores, 0, n_scores), 0xff, n_scores * sizeof(float));
+    for (size_t i = 0; i < s->n_draws; i++)
+        if (ITEM(GpuDraw, s->draws, i)->logits)
+            *ITEM(GpuDrawn, s->drawn, i) = draw(ITEM(GpuDraw, s->draws, i), s->vocabulary);
+}
+
+void run_kernel(const GpuLaunch *launch)
+{
+    const GpuAttend *a = &launch->attend;
+    switch (launch->kernel) {
+    case GPU_GEMV:
+        gemv(&launch->gemv);
+        break;
+    case GPU_GEMM:
+        gemm(&launch->gemm);
+        break;
+    case GPU_GROUP:
+        group(&launch->group);
+        break;
+    case GPU_ROUTE:
+        route(&launch->route);
+        break;
+    case GPU_ATTEND:
+    case GPU_ATTEND_TILED:
+        for (size_t i = 0; i < (size_t)a->rows.n_rows * a->heads * a->n_splits; i++)
+            attend(a, i / a->n_splits, i % a->n_splits);
+        break;
+    case GPU_SAMPLE:
+        sample(&launch->sample);
+        break;
+    default:
+        scan(&launch->scan);
+    }
+}
