@@ -58,7 +58,7 @@ def pad_keys(point: HookPoint, values: Array, n_keys: int) -> Array:
     """Lengthens the axis over keys, if the point has one."""
     if not point.over_keys:
         return values
-    frame = new_frame(point, [*values.shape[:-1], n_keys])
+    frame = _hide_keys(np.zeros((*values.shape[:-1], n_keys), point.dtype), point)
     frame[..., : values.shape[-1]] = values
     return frame
 
