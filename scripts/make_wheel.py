@@ -1,4 +1,4 @@
-"""make_wheel.py FOLDER: builds the sdist, and from it a wheel that needs only glibc and zlib."""
+"""make_wheel.py FOLDER: builds the sdist, and from it a wheel that carries its libraries."""
 
 import os
 import platform
@@ -11,6 +11,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COMMON_LICENCES = Path("/usr/share/common-licenses")
+# A wheel is for other machines' cards too. Those in CMAKE_ARGS come later, and so prevail.
+FOR_ANY_CARD = "-DGANDER_CUDA=ON -DGANDER_CUDA_ARCHITECTURES=75;80;90"
 PREFACE = """\
 This wheel carries the libraries below in gander_llm.libs. They are the packages' own builds, with
 only their names and search paths changed, and are linked dynamically, so any can be replaced.
@@ -65,6 +67,7 @@ def main() -> None:
         sys.exit("make_wheel.py: the libraries' licences are taken from dpkg; build on Debian")
     out = Path(sys.argv[1])
     out.mkdir(parents=True, exist_ok=True)
+    os.environ["CMAKE_ARGS"] = f"{FOR_ANY_CARD} {os.environ.get('CMAKE_ARGS', '')}".strip()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         tool("build", "--no-isolation", "--outdir", work, ROOT)

@@ -4,12 +4,18 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from conftest import ROOT, Gander
 
-NO_MODULES = ["-DGANDER_VULKAN=OFF", "-DGANDER_CUDA=OFF"]
 STORY = ["-p", "Geese fly south", "-n", 8, "--temperature", 0, "--threads", 1, "--json"]
+LIST_GPUS = """
+import sys
+from ctypes import CDLL, CFUNCTYPE, c_bool, c_char_p, c_void_p
+Row = CFUNCTYPE(None, c_void_p, c_char_p, c_char_p, c_bool)
+CDLL(sys.argv[1]).gander_list_gpus(Row(lambda user, name, text, usable: print(name, text)), None)
+"""
 
 # A sanitized library cannot be loaded by a program that is not.
 unsanitized = pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="the build is sanitized")
@@ -48,3 +54,12 @@ def check_main_job(program: Gander, built: Gander, folder):
     assert got == json.loads(built("run", model, *STORY, "--device", "cpu").stdout)
     assert got["tokens"]
     return model
+
+
+def check_modules(program, library, names):
+    """The program and the shared library each load exactly these modules, driver or not."""
+    assert {path.name for path in library.parent.glob("gander/*")} == names
+    for said in (run(program, "devices"), run(sys.executable, "-c", LIST_GPUS, library)):
+        assert "cannot load" not in said
+        for name in ("gander-vulkan.so", "gander-cuda.so"):
+            assert (f"built without {name}" in said) == (name not in names)

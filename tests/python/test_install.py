@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 from conftest import ROOT, Gander
-from installing import NO_MODULES, check_main_job, copy_sources, run, unsanitized
+from installing import check_main_job, check_modules, copy_sources, run, unsanitized
 
 pytestmark = unsanitized
 EXAMPLE = ROOT / "examples" / "complete.c"
@@ -57,13 +57,12 @@ def test_each_header_stands_alone(prefix):
 
 def test_device_modules_come_along_and_need_no_driver(gander, prefix, libdir):
     built = {path.name for path in gander.path.parent.glob("modules/*.so")}
-    installed = {path.name for path in libdir.glob("gander/*")}
-    assert installed == built <= {"gander-vulkan.so", "gander-cuda.so"}
-    if "gander-vulkan.so" in installed:
-        assert "Permission is hereby granted" in (prefix / "share/doc/gander/volk.txt").read_text()
-    for name in installed:
+    assert built <= {"gander-vulkan.so", "gander-cuda.so"}
+    check_modules(prefix / "bin" / "gander", libdir / "libgander.so", built)
+    for name in built:
         assert not re.search("vulkan|libcu", " ".join(needed(libdir / "gander" / name)))
-    assert run(prefix / "bin" / "gander", "devices") == run(gander.path, "devices")
+    if "gander-vulkan.so" in built:
+        assert "Permission is hereby granted" in (prefix / "share/doc/gander/volk.txt").read_text()
 
 
 @pytest.mark.parametrize("package", ["gander", "gander-static"])
@@ -106,7 +105,7 @@ def test_the_manual_is_where_man_and_the_shells_look(gander, prefix):
 
 
 def test_a_relative_prefix_starts_from_the_checkout(tmp_path):
-    options = "-DCMAKE_INSTALL_PREFIX:PATH=my out", *NO_MODULES
+    options = "-DCMAKE_INSTALL_PREFIX:PATH=my out", "-DGANDER_GPU=OFF"
     run("cmake", "-G", "Ninja", "-S", ROOT, "-B", tmp_path, *options)
     assert f'PREFIX "{ROOT}/my out"' in (tmp_path / "cmake_install.cmake").read_text()
 
@@ -133,7 +132,7 @@ def test_the_library_alone_needs_no_curl(model, tmp_path):
         folder = run("pkg-config", "--variable=pcfiledir", name).strip()
         (tmp_path / "packages" / f"{name}.pc").symlink_to(f"{folder}/{name}.pc")
     env = {"PKG_CONFIG_LIBDIR": tmp_path / "packages", "PKG_CONFIG_PATH": ""}
-    options = "-DGANDER_HUB=OFF", "-DGANDER_PROGRAM=OFF", *NO_MODULES, "-DGANDER_WERROR=ON"
+    options = "-DGANDER_HUB=OFF", "-DGANDER_PROGRAM=OFF", "-DGANDER_GPU=OFF", "-DGANDER_WERROR=ON"
     build = tmp_path / "build"
     run("cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *options, env=env)
     run("cmake", "--build", build, "-j", os.cpu_count())

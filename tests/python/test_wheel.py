@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, Gander
-from installing import NO_MODULES, STORY, check_main_job, copy_sources, run, unsanitized
+from installing import STORY, check_main_job, check_modules, copy_sources, run, unsanitized
 
 pytestmark = unsanitized
 
@@ -21,9 +21,9 @@ pytestmark = unsanitized
 HASTY = {
     "SKBUILD_CMAKE_BUILD_TYPE": "None",
     "CFLAGS": "-DCOMPACT_KERNELS",
-    "CMAKE_ARGS": " ".join(NO_MODULES),
+    "CMAKE_ARGS": "-DGANDER_GPU=OFF",
 }
-OF_EVERY_SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|resolv|z)\.so")
+OF_EVERY_SYSTEM = re.compile(r"lib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\+\+)\.so")
 USE_FROM_PYTHON = """
 import sys, gander
 assert gander.__file__.startswith(sys.prefix), gander.__file__
@@ -114,11 +114,10 @@ def test_a_release_wheel_has_the_device_modules(gander, tmp_path):
     venv = install(tmp_path, make_wheel(tmp_path))
     check_installed(gander, venv)
     check_self_contained(venv)
-    carried = {path.name for path in site_of(venv).glob("gander/lib/gander/*")}
-    assert carried == {path.name for path in gander.path.parent.glob("modules/*.so")}
+    modules = {"gander-vulkan.so", *(["gander-cuda.so"] if shutil.which("nvcc") else [])}
+    check_modules(venv / "bin" / "gander", site_of(venv) / "gander/lib/libgander.so.0", modules)
     licences = list(site_of(venv).glob("gander_llm-*.dist-info/licenses/compiled-in/*"))
-    assert len(licences) == len(carried)
-    assert run(venv / "bin" / "gander", "devices") == run(gander.path, "devices")
+    assert len(licences) == len(modules)
 
 
 @pytest.mark.slow
