@@ -41,6 +41,9 @@ def _declarations(folder: Path, header: str, seen: set[str]) -> str:
 
 
 _headers, _library = _locate()
+PROGRAM = (
+    _PACKAGE / "bin" / "gander" if _PACKAGE in _headers.parents else _library.with_name("gander")
+)
 ffi: Any = cffi.FFI()
 ffi.cdef(_declarations(_headers, "gander/gander.h", set()))
 lib: Any = ffi.dlopen(str(_library))
