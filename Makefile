@@ -16,7 +16,7 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
-.PHONY: all run install wheel test test-full lint format test-sanitized test-arm clean
+.PHONY: all gpu-check run install wheel test test-full lint format test-sanitized test-arm clean
 
 all:
 	@scripts/need-packages build
@@ -49,6 +49,13 @@ test: $(VENV)/installed
 	@$(call compile,$(BUILD),$(TESTING))
 	ctest --test-dir $(BUILD) --output-on-failure
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
+
+# Checks and times each GPU that is here, or DEVICE=..., and prints a report for a bug.
+gpu-check:
+	@scripts/need-packages build test
+	@cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DGANDER_TESTS=ON >/dev/null
+	@cmake --build $(BUILD) -j $(JOBS) --target gpu_check_programs >&2
+	@scripts/gpu-check $(BUILD) $(DEVICE)
 
 # What takes too long for every change.
 test-full: test test-extras

@@ -88,6 +88,40 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     return fed;
 }
 
+/* They leave out a sequence's first step, which gives it its memory. */
+static bool count_work(Bench *b, size_t count, bool decode)
+{
+    const gander_model_info *info = gander_model_describe(b->model);
+    size_t stride = decode ? 1 : info->chunk, n_steps = (count + stride - 1) / stride;
+    gander_counts before = {sizeof before}, after = before;
+    if (!return_to_depth(b) || !feed(b, 1, 1, true))
+        return false;
+    gander_model_counts(b->model, &before);
+    if (!feed(b, count, stride, decode))
+        return false;
+    gander_model_counts(b->model, &after);
+    const struct {
+        const char *name;
+        double total;
+    } rows[] = {
+        {"dispatches", (double)(after.dispatches - before.dispatches)},
+        {"dispatches per layer",
+         (double)(after.dispatches - before.dispatches) / (double)info->layers},
+        {"submits", (double)(after.submits - before.submits)},
+        {"lists recorded", (double)(after.recordings - before.recordings)},
+        {"allocations", (double)(after.allocations - before.allocations)},
+        {"bytes to the device", (double)(after.bytes_to_device - before.bytes_to_device)},
+        {"bytes from the device", (double)(after.bytes_from_device - before.bytes_from_device)},
+    };
+    erase_progress();
+    fprintf(b->profile, "%s of %zu tokens, for each step\n", decode ? "decode" : "prefill", count);
+    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
+        fprintf(b->profile, "  %-36s %9.2f\n", rows[i].name, rows[i].total / (double)n_steps);
+    fprintf(b->profile, "  %-36s %9.2f\n", "MiB of device memory",
+            (double)after.memory / (1 << 20));
+    return true;
+}
+
 /* A run of its own, since timing each operation slows it. */
 static bool profile(Bench *b, size_t count, bool decode)
 {
@@ -112,7 +146,8 @@ static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_seco
     for (size_t run = 0; run < b->repeat; run++)
         if (!time_run(b, count, decode, false, &b->seconds[run]))
             return false;
-    if (b->profile && !profile(b, count, decode))
+    bool on_gpu = gander_model_describe(b->model)->placement;
+    if (b->profile && !(on_gpu ? count_work : profile)(b, count, decode))
         return false;
     for (size_t i = 0; i < b->batch; i++)
         gander_state_reset(b->inputs[i].state);
@@ -171,6 +206,7 @@ static void print_table(const Bench *b, const Results *r)
 static int time_sequences(Bench *b, Results *r)
 {
     const gander_model_info *info = gander_model_describe(b->description);
+    tell_placement(b->model);
     uint64_t random = 1;
     for (size_t i = 0; i < b->batch * b->longest; i++) {
         random = random * 6364136223846793005u + 1442695040888963407u;
@@ -264,7 +300,8 @@ const Command bench_command = {
     "Speeds are tokens per second, summed over the batch. Prefill is compared with the measured\n"
     "peak of the instructions that it uses, and decode with the measured memory bandwidth.",
     "  gander bench model.gguf\n"
-    "  gander bench model.pth --type q4_0 --batch 16 -p 16 -n 32 --json",
+    "  gander bench model.pth --type q4_0 --batch 16 -p 16 -n 32 --json\n"
+    "  gander bench rwkv7-7.2b --random --device vulkan --profile",
     TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_BENCH,
     bench,
 };

@@ -69,6 +69,9 @@ typedef struct gander_model_options {
 GANDER_API gander_status gander_model_check_options(const gander_model_options *options,
                                                     gander_error *err);
 
+/* The published shapes that `random_weights` knows, such as "rwkv7-7.2b"; NULL after the last. */
+GANDER_API const char *gander_shape_name(size_t index);
+
 /* `name` is a file, a folder or a hub name, as for gander_pull(). */
 GANDER_API gander_status gander_model_load(const char *name, const gander_model_options *options,
                                            gander_model **out, gander_error *err);

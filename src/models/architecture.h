@@ -90,6 +90,8 @@ const Architecture *architecture_at(size_t index);
 gander_status architecture_named(const char *name, const Architecture **out, gander_error *err);
 const Layout *layout_for_writing(const Architecture *architecture, bool gguf);
 
+const Architecture *architecture_with_model_type(const char *model_type); /* Or NULL. */
+
 /* Fails if no architecture has this model_type of config.json. */
 gander_status check_model_type(const char *model_type, gander_error *err);
 

@@ -73,12 +73,17 @@ const Layout *layout_for_writing(const Architecture *a, bool gguf)
     return layout;
 }
 
-gander_status check_model_type(const char *model_type, gander_error *err)
+const Architecture *architecture_with_model_type(const char *model_type)
 {
     for (size_t i = 0; i < COUNT_OF(architectures); i++)
         if (has_model_type(architectures[i], model_type))
-            return GANDER_OK;
-    return refuse_stated(model_type, err);
+            return architectures[i];
+    return NULL;
+}
+
+gander_status check_model_type(const char *model_type, gander_error *err)
+{
+    return architecture_with_model_type(model_type) ? GANDER_OK : refuse_stated(model_type, err);
 }
 
 static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recognized,

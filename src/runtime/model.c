@@ -28,6 +28,10 @@ static gander_status read_request(const gander_model_options *options, Request *
     if ((unsigned)r->options.residence > GANDER_RESIDENCE_FILE)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no residence %d: choose auto, memory or file",
                     (int)r->options.residence);
+    if (r->options.random_weights) { /* There is no file. */
+        r->options.residence = GANDER_RESIDENCE_MEMORY;
+        r->options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
+    }
     return device_open(&r->options, &r->device, err);
 }
 
@@ -112,7 +116,9 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
                            gander_error *err)
 {
     model->device = r->device;
-    TRY(error_at(err, network_open(&model->network, checkpoint, err), checkpoint_name(checkpoint)));
+    gander_status status = (r->options.random_weights ? invent_network : network_open)(
+        &model->network, checkpoint, err);
+    TRY(error_at(err, status, checkpoint_name(checkpoint)));
     choose_weight_types(model, r->options.type ? &r->mix : NULL);
     TRY(place_weights(model, &r->options, err));
     TRY(choose_residence(model, r->options.residence, err));
@@ -127,7 +133,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     if (r->options.describe_only)
         return GANDER_OK;
-    TRY(take_fingerprint(model, err));
+    if (!r->options.random_weights)
+        TRY(take_fingerprint(model, err));
     return load_weights(model, &r->options.progress, err);
 }
 
@@ -156,10 +163,14 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
     *out = NULL;
     Request r;
     TRY(read_request(options, &r, err));
+    Checkpoint *checkpoint;
+    if (r.options.random_weights) {
+        TRY(open_shape(name, &checkpoint, err));
+        return load(checkpoint, &r, out, err);
+    }
     char *path;
     gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
     TRY(pull_checked(name, &pull, check_model_type, &path, err));
-    Checkpoint *checkpoint;
     gander_status status = checkpoint_open(path, &checkpoint, err);
     free(path);
     return status == GANDER_OK ? load(checkpoint, &r, out, err) : status;
@@ -244,6 +255,12 @@ gander_status gander_measure_limits(const gander_model *model, gander_limits *li
     if (!device->backend->measure)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
                     device->backend->name);
+    gander_limits found = {0};
+    if (device->spread && spread_decodes_on_gpu(device->spread)) {
+        gander_status status = spread_measure(device->spread, &found, err);
+        options_write(limits, &found, sizeof found);
+        return status;
+    }
     size_t room =
         model->weights ? SPARE : min_size(model->info.weight_bytes + SPARE, BEYOND_CACHES);
     bool own_memory = !model->weights || model->weights_size < room;
@@ -253,7 +270,6 @@ gander_status gander_measure_limits(const gander_model *model, gander_limits *li
         return FAIL_MEMORY(err);
     if (own_memory) /* Untouched pages would all be the same one. */
         memset(memory, 1, size);
-    gander_limits found = {0};
     gander_status status =
         device->backend->measure(device, model->main_type, memory, size, &found, err);
     if (own_memory)

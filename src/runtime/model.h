@@ -41,6 +41,12 @@ gander_status place_weights(gander_model *model, const gander_model_options *opt
 
 gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err);
 
+/* random_weights.c. `scratch` has room for a group of rows as floats, twice. */
+gander_status open_shape(const char *name, Checkpoint **out, gander_error *err);
+gander_status invent_network(Network *network, const Checkpoint *settings, gander_error *err);
+gander_status fill_at_random(const gander_model *model, const struct Binding *b, uint64_t *n_drawn,
+                             float *scratch, gander_error *err);
+
 /* Reads a little of every weight, so the checkpoint must be open. */
 gander_status take_fingerprint(gander_model *model, gander_error *err);
 

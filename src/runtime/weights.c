@@ -35,6 +35,7 @@ typedef struct Loading {
     float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
     size_t done, total; /* Bytes. */
+    uint64_t n_drawn;   /* Random numbers. */
     Pool *pool;
     RangeFaults faults;
 } Loading;
@@ -132,7 +133,9 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
         l.scratch ? pool_create(model->device.threads, &l.pool, err) : FAIL_MEMORY(err);
     for (l.binding = model->network.bindings; l.binding && !status; l.binding = l.binding->next) {
         const Weight *w = &l.binding->weight;
-        if (w->is_vector)
+        if (model->network.invented)
+            status = fill_at_random(model, l.binding, &l.n_drawn, l.scratch, err);
+        else if (w->is_vector)
             binding_read(l.binding, 0, 0, w->rows, w->data);
         else if (needs_loading(w))
             status = load_matrix(&l, progress, err);

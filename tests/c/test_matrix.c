@@ -1,5 +1,7 @@
 /* Every architecture, on every device and instruction set, in every weight type. The lists come
- * from the library, so whatever is registered there is tested here. */
+ * from the library, so whatever is registered there is tested here.
+ *
+ * test_matrix GPU [TYPE]... has rows for that device instead, alone and beside the CPU. */
 #include "harness.h"
 
 #include "gander/gander.h"
@@ -8,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_ROUTER_LOGITS = 1 << 14 };
@@ -138,11 +141,11 @@ static double nmse(const float *got, const float *want, size_t count)
 }
 
 typedef struct Row {
-    const char *architecture, *type, *path;
+    const char *architecture, *type, *path, *gpu;
     float *reference;
     Routes routes;
     double rounding; /* The NMSE that 8-bit weights cause. */
-    bool has_latent;
+    bool has_latent, has_experts;
     size_t failures;
 } Row;
 
@@ -154,11 +157,17 @@ static void print_error_cell(Row *row, double error, double bound)
 }
 
 /* The CPU promises the same bits, and other devices a tolerance. */
+static bool promises_bits(const Session *s)
+{
+    const gander_model_info *info = gander_model_describe(s->model);
+    return info->isa && !info->placement;
+}
+
 static void compare_schedule(Row *row, const Session *s, const Schedule *schedule,
                              const float *alone, double bound)
 {
     float *logits = run(s, schedule);
-    bool promised = gander_model_describe(s->model)->isa;
+    bool promised = promises_bits(s);
     if (memcmp(logits, alone, TOKENS * s->vocabulary * sizeof *logits) == 0)
         printf(" %8s ", "same");
     else
@@ -169,8 +178,13 @@ static void compare_schedule(Row *row, const Session *s, const Schedule *schedul
 static void check_setup(Row *row, gander_model_options options)
 {
     static const char *const forms[] = {"", "latent", "expanded"};
-    printf("%-10s %-7s %-7s %-9s %-8s", row->architecture, row->type, options.device,
-           options.isa ? options.isa : "", forms[options.mla]);
+    const char *way = options.isa              ? options.isa
+                      : options.split          ? "and cpu"
+                      : options.prefill_device ? "prefill"
+                      : options.cpu_experts    ? "experts"
+                                               : "";
+    printf("%-10s %-7s %-7s %-9s %-8s", row->architecture, row->type,
+           row->gpu ? row->gpu : options.device, way, forms[options.mla]);
     options.precision = GANDER_PRECISION_EXACT;
     Session s = open_session(row->path, options);
     float *logits = run(&s, &whole);
@@ -185,6 +199,12 @@ static void check_setup(Row *row, gander_model_options options)
     double bound = quantised ? ROUNDING_MULTIPLE * row->rounding : FLOAT_BOUND;
     print_error_cell(row, nmse(logits, row->reference, TOKENS * s.vocabulary), bound);
     free(logits);
+    if (!promises_bits(&s)) { /* Rounding could tip a router, and a schedule cannot pin it. */
+        close_session(&s);
+        options.precision = GANDER_PRECISION_EXACT;
+        s = open_session(row->path, options);
+        bound = EXACT_BOUND;
+    }
     logits = run(&s, &whole);
     compare_schedule(row, &s, &pieces, logits, bound);
     compare_schedule(row, &s, &ragged, logits, bound);
@@ -215,6 +235,20 @@ static void check_device(Row *row, const char *device)
         check_forms(row, device, NULL);
 }
 
+/* A GPU has one form of latent attention. */
+static void check_gpu(Row *row)
+{
+    check_setup(row, (gander_model_options){.device = row->gpu});
+    if (strcmp(row->type, "F32") != 0)
+        return;
+    char list[64];
+    snprintf(list, sizeof list, "%s,cpu", row->gpu);
+    check_setup(row, (gander_model_options){.device = list, .split = "1,1"});
+    check_setup(row, (gander_model_options){.device = "cpu", .prefill_device = row->gpu});
+    if (row->has_experts)
+        check_setup(row, (gander_model_options){.device = row->gpu, .cpu_experts = true});
+}
+
 static Session open_reference(const char *path, const char *type)
 {
     return open_session(
@@ -230,6 +264,7 @@ static void make_model(Row *row, const char *type)
     char *plan;
     OK(gander_model_plan(ref.model, &plan, &err));
     row->has_latent = strstr(plan, "latent_attention");
+    row->has_experts = strstr(plan, "experts");
     gander_free(plan);
     row->type = type;
     row->routes.replaying = false;
@@ -249,38 +284,59 @@ static void measure_rounding(Row *row)
     close_session(&ref);
 }
 
-static size_t check_architecture(const char *architecture, const char *path)
+typedef struct Request {
+    const char *path, *gpu;
+    char **types; /* None is all. */
+} Request;
+
+static bool is_requested(const Request *r, const char *type)
 {
-    Row row = {architecture, .path = path};
+    bool named = !r->types[0];
+    for (char **name = r->types; *name; name++)
+        named |= strcasecmp(*name, type) == 0;
+    return named;
+}
+
+static size_t check_architecture(const char *architecture, const Request *r)
+{
+    Row row = {architecture, .path = r->path, r->gpu};
     measure_rounding(&row);
+    size_t n_types = 0;
     for (size_t t = 0; gander_type_name(t); t++) {
+        if (!is_requested(r, gander_type_name(t)))
+            continue;
+        n_types++;
         make_model(&row, gander_type_name(t));
-        for (size_t i = 0; gander_device_name(i); i++)
+        if (r->gpu)
+            check_gpu(&row);
+        for (size_t i = 0; !r->gpu && gander_device_name(i); i++)
             check_device(&row, gander_device_name(i));
     }
     free(row.reference);
+    assert_true(n_types > 0);
     return row.failures;
 }
 
-static void test_the_matrix(void **path)
+static void test_the_matrix(void **request)
 {
     size_t failures = 0;
     printf("%-10s %-7s %-7s %-9s %-8s %8s  %8s  %8s  %8s  %8s\n", "model", "type", "device", "isa",
            "mla", "exact", "fast", "pieces", "batch", "resumed");
     for (size_t a = 0; gander_architecture_name(a); a++)
-        failures += check_architecture(gander_architecture_name(a), *path);
+        failures += check_architecture(gander_architecture_name(a), *request);
     fflush(stdout);
     if (failures)
         fail_msg("%zu cells, marked with !, are beyond their bounds", failures);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     char path[] = "matrix-XXXXXX.gguf";
     int fd = mkstemps(path, strlen(".gguf"));
     if (fd < 0 || close(fd) != 0)
         return 1;
-    const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(test_the_matrix, path)};
+    Request request = {path, argv[1], argv + (argc > 1 ? 2 : 1)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(test_the_matrix, &request)};
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     unlink(path);
     return failed;

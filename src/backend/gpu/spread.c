@@ -60,8 +60,7 @@ void spread_free(Spread *spread)
 {
     if (!spread)
         return;
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         for (Copies *copies = spread->copies; copies; copies = copies->next)
             gpu_weight_free(m->gpu, copies->gpu[m->gpu->index]);
         holding_free(&m->holding);
@@ -90,8 +89,7 @@ bool spread_prefills_apart(const Spread *spread)
 
 void spread_count(const Spread *spread, gander_counts *counts)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         pthread_mutex_lock(&m->gpu->lock);
         const gander_counts *own = &m->gpu->counts;
         counts->dispatches += own->dispatches;
@@ -108,9 +106,9 @@ void spread_count(const Spread *spread, gander_counts *counts)
 /* Without the lock, which a step holds for as long as it runs. */
 gander_status spread_check(const Spread *spread, gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    if (atomic_load(&m->gpu->is_lost))
-        return FAIL(err, GANDER_ERROR_DEVICE, "%s", m->gpu->loss.message);
+    FOR_EACH_GPU (m, spread)
+        if (atomic_load(&m->gpu->is_lost))
+            return FAIL(err, GANDER_ERROR_DEVICE, "%s", m->gpu->loss.message);
     return GANDER_OK;
 }
 
@@ -124,8 +122,7 @@ static void store_rows(const Weight *matrix, size_t first_row, size_t n_rows, co
     const Spread *spread = matrix->copies->spread;
     if (!matrix->away && !matrix->mapped)
         spread->host.backend->store_rows(matrix, first_row, n_rows, rows);
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         pthread_mutex_lock(&m->gpu->lock);
         if (gpu_weight(m->gpu, matrix) && !m->failure.status)
             gpu_store_rows(m->gpu, matrix, first_row, n_rows, rows, &m->failure);
@@ -136,8 +133,7 @@ static void store_rows(const Weight *matrix, size_t first_row, size_t n_rows, co
 static gander_status read_rows(const Device *device, const Weight *matrix, size_t first_row,
                                size_t n_rows, float *rows, gander_error *err)
 {
-    FOR_EACH_GPU(m, device->spread)
-    {
+    FOR_EACH_GPU (m, device->spread) {
         if (!matrix->away || !gpu_weight(m->gpu, matrix))
             continue;
         pthread_mutex_lock(&m->gpu->lock);
@@ -173,17 +169,24 @@ static gander_status replay(const Replay *given, gander_error *err)
     return own.device->backend->replay(&own, err);
 }
 
-/* Of the first device that decodes. */
 static gander_status measure(const Device *device, DataType type, const void *memory, size_t size,
                              gander_limits *limits, gander_error *err)
 {
     const Device *host = host_of(device);
-    Gpu *gpu = device->spread->teams[TEAM_DECODE].first->gpu;
-    if (!gpu && !host->backend->measure)
+    if (!host->backend->measure)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
                     host->backend->name);
-    if (!gpu)
-        return host->backend->measure(host, type, memory, size, limits, err);
+    return host->backend->measure(host, type, memory, size, limits, err);
+}
+
+bool spread_decodes_on_gpu(const Spread *spread)
+{
+    return spread->teams[TEAM_DECODE].first->gpu;
+}
+
+gander_status spread_measure(const Spread *spread, gander_limits *limits, gander_error *err)
+{
+    Gpu *gpu = spread->teams[TEAM_DECODE].first->gpu;
     pthread_mutex_lock(&gpu->lock);
     gander_status status = gpu_measure(gpu, limits, err);
     pthread_mutex_unlock(&gpu->lock);

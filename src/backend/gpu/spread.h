@@ -37,6 +37,10 @@ bool spread_prefills_apart(const Spread *spread);
 void spread_count(const Spread *spread, gander_counts *counts);
 gander_status spread_check(const Spread *spread, gander_error *err); /* Fails once a GPU is lost. */
 
+/* Backend.measure() is the host's. These are for the first device that decodes. */
+bool spread_decodes_on_gpu(const Spread *spread);
+gander_status spread_measure(const Spread *spread, gander_limits *limits, gander_error *err);
+
 /* Slots and pages; see holding.h. A new block is all zeros. */
 bool spread_attach(const Spread *spread, void *block);
 void spread_detach(const Spread *spread, void *block);

@@ -163,11 +163,10 @@ static void embed(const Work *w)
     const GpuStep *s = w->step;
     if (w->info->token - s->first >= w->chain->table.rows)
         return;
-    float *row = zeroed(s->width, sizeof *row);
+    float *row = spare_floats(s->width);
     decode_row(&w->chain->table, 0, w->info->token - s->first, row);
     memcpy(row_of(w, s->out[0], s->width) + w->first, row + w->first,
            (w->end - w->first) * sizeof *row);
-    free(row);
 }
 
 static void run_step(const Work *w)

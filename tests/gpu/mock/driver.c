@@ -33,11 +33,12 @@ static void require(bool holds, const char *rule)
     abort();
 }
 
-void *zeroed(size_t count, size_t size)
+/* Not from malloc(), which tests make fail. */
+float *spare_floats(size_t count)
 {
-    void *memory = calloc(count + 1, size);
-    require(memory, "out of memory");
-    return memory;
+    static _Thread_local _Alignas(double) float spare[1 << 17];
+    require(count <= COUNT_OF(spare), "the model is too wide for the mock");
+    return spare;
 }
 
 static void *find_bytes(GpuAddress address, size_t bytes, bool may_be_host)

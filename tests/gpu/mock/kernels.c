@@ -45,7 +45,7 @@ static void multiply(const GpuProduct *p, const GpuRows *rows, size_t pair, size
 {
     size_t row = pair / p->parts, part = pair % p->parts, n = p->matrix.rows;
     size_t at = row * p->out_width + part * p->out_step;
-    float *x = zeroed(p->input.width + p->matrix.columns, sizeof *x), *w = x + p->input.width;
+    float *x = spare_floats(p->input.width + p->matrix.columns), *w = x + p->input.width;
     const float *bias = floats_at(p->bias, 0, n), *residual = floats_at(p->residual, at, n);
     float *out = floats_at(p->out, at, n);
     read_input(&p->input, rows, row, x);
@@ -55,7 +55,6 @@ static void multiply(const GpuProduct *p, const GpuRows *rows, size_t pair, size
             (float)ref_dot(w, x + part * p->in_step, p->matrix.columns) + (bias ? bias[i] : 0);
         out[i] = (float)ref_activate(p->activation, y) + (residual ? residual[i] : 0);
     }
-    free(x);
 }
 
 static void gemv(const GpuGemv *g)
@@ -99,7 +98,7 @@ static void group(const GpuGroup *g)
 static void route(const GpuRoute *r)
 {
     Plan plan = {.values = (ValueInfo[]){{0}, {r->experts}}};
-    RefProgram program = {{.plan = &plan}, .sums = zeroed(3 * (size_t)r->experts, sizeof(double))};
+    RefProgram program = {{.plan = &plan}, .sums = (double *)spare_floats(6 * (size_t)r->experts)};
     Op op = {
         OP_ROUTE,
         {1},
@@ -111,7 +110,6 @@ static void route(const GpuRoute *r)
                           {floats_at(r->bias, 0, r->experts)},
                           {floats_at(r->chosen, row * r->n_chosen, r->n_chosen),
                            floats_at(r->shares, row * r->n_chosen, r->n_chosen)}});
-    free(program.sums);
 }
 
 void recur(const Scanned *s, size_t row, size_t head)
@@ -239,7 +237,7 @@ static GpuDrawn draw(const GpuDraw *d, size_t n)
 {
     const float *logits = floats_at(d->logits, 0, n), *biases = floats_at(d->biases, 0, n);
     float *counts = floats_at(d->counts, 0, n);
-    Ranked *tokens = zeroed(n, sizeof *tokens);
+    Ranked *tokens = (Ranked *)spare_floats(2 * n);
     bool sound = true;
     double odds = 0;
     for (size_t i = 0; i < n; i++) {
@@ -255,7 +253,6 @@ static GpuDrawn draw(const GpuDraw *d, size_t n)
     int32_t token = sound ? pick(d, tokens, n) : -1;
     for (size_t i = 0; token >= 0 && i < n; i++)
         odds += exp((double)logits[i] - logits[token]);
-    free(tokens);
     return (GpuDrawn){token, (float)-log(odds)};
 }
 

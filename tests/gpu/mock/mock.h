@@ -23,7 +23,7 @@ static inline float *floats_at(GpuAddress address, size_t first, size_t count)
     return address ? device_bytes(address + first * sizeof(float), count * sizeof(float)) : NULL;
 }
 
-void *zeroed(size_t count, size_t size);
+float *spare_floats(size_t count); /* They last until the next call. */
 
 /* The values that ref_recur() reads and writes for one row. */
 typedef struct Scanned {
