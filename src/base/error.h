@@ -29,7 +29,8 @@ void advise_download(gander_error *err);
 /* Records "cannot VERB PATH: " and errno's text, with advice where there is some. */
 #define FAIL_ERRNO(err, verb, path) error_is_failure(error_from_errno(err, verb, path))
 
-/* Control characters become '?': names from files must not break the line or drive a terminal. */
+/* Control characters and bytes that are not UTF-8 become '?': names from files must not break the
+ * line, drive a terminal or upset a caller's decoder. */
 void error_set(gander_error *err, gander_status status, const char *format, ...) PRINTF_LIKE(3);
 gander_status error_from_errno(gander_error *err, const char *verb, const char *path);
 

@@ -51,6 +51,14 @@ def test_not_a_model(refuses, tmp_path, content, cause):
     refuses(tmp_path, "model.safetensors", cause)
 
 
+def test_a_name_from_a_file_cannot_spoil_the_message(refuses, tmp_path):
+    """Both forms of escape, and an overlong, a surrogate and an unfinished character."""
+    name = "é雁🦆\x1b\x9b".encode() + b"\xc0\xaf \xed\xa0\x80 \xe9\x9b"
+    header = b'{"%s": 1}' % name.replace(b"\x1b", b"\\u001b")
+    (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    refuses(tmp_path / "a.safetensors", "tensor é雁🦆????? ??? ?? lacks")
+
+
 def test_folder_without_a_model(refuses, tmp_path):
     (tmp_path / "README.md").touch()
     refuses(tmp_path, "this folder has no")
