@@ -8,6 +8,15 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef SANITIZES_ADDRESSES /* It sees an arena's block as one object unless it is told more. */
+#include <sanitizer/asan_interface.h>
+enum { ARENA_GAP = 1 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
+enum { ARENA_GAP = 0 };
+#endif
+
 enum { HUGE_PAGE = 2 << 20, ARENA_BLOCK = 32 << 10 };
 
 typedef struct ArenaBlock {
@@ -109,17 +118,20 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     size_t total;
     if (!total_size(count, size, &total))
         return NULL;
-    total = round_up(total, alignof(max_align_t));
+    total = round_up(total + ARENA_GAP, alignof(max_align_t));
     if (!arena->newest || total > arena->capacity - arena->used) {
         size_t capacity = max_size(total, ARENA_BLOCK);
         ArenaBlock *block = calloc(1, sizeof *block + capacity);
         if (!block)
             return NULL;
+        ASAN_POISON_MEMORY_REGION(block->bytes, capacity);
         block->older = arena->newest;
         *arena = (Arena){.newest = block, .capacity = capacity};
     }
+    void *memory = arena->newest->bytes + arena->used;
     arena->used += total;
-    return arena->newest->bytes + arena->used - total;
+    ASAN_UNPOISON_MEMORY_REGION(memory, count * size);
+    return memory;
 }
 
 char *arena_string(Arena *arena, const char *text, size_t length)
