@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LONGEST_LINE = 64 << 20 };
-
 static int cannot_read(const Lines *lines)
 {
     return failure("cannot read %s: %s", lines->name, strerror(errno));

@@ -170,8 +170,26 @@ static int read_member(const Lines *lines, Task *task, const char *name, json_ob
     return expected ? line_failure(lines, "\"%s\" takes %s", name, expected) : 0;
 }
 
+/* json-c takes up to 800 bytes for an object and 80 for a number, however short their text. No
+ * prompt has so many brackets or commas either, so strings need not be told apart. */
+static int check_counts(const Lines *lines)
+{
+    enum { MOST_BRACKETS = 1 << 18, MOST_COMMAS = 1 << 22 };
+    size_t n_brackets = 0, n_commas = 0;
+    for (const char *c = lines->text; c < lines->text + lines->length; c++) {
+        n_brackets += *c == '{' || *c == '[';
+        n_commas += *c == ',';
+    }
+    if (n_brackets > MOST_BRACKETS || n_commas > MOST_COMMAS)
+        return line_failure(lines, "it has more than %d opening brackets or %d commas",
+                            MOST_BRACKETS, MOST_COMMAS);
+    return 0;
+}
+
 static int parse(const Lines *lines, json_object **root)
 {
+    if (check_counts(lines))
+        return EXIT_FAILED;
     json_tokener *tokener = json_tokener_new();
     if (!tokener)
         return out_of_memory();

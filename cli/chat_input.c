@@ -103,7 +103,7 @@ static bool read_typed(Input *input)
 
 static bool read_piped(Input *input)
 {
-    for (int c; (c = getchar()) != '\n';) {
+    for (int c, length = 0; length <= LONGEST_LINE && (c = getchar()) != '\n'; length++) {
         if (c == EOF)
             return feof(stdin) && ftell(input->message) > 0;
         fputc(c, input->message);
@@ -121,6 +121,8 @@ int input_read(Input *input, const char **text, size_t *length)
                    : 0;
     if (fflush(input->message) || ferror(input->message))
         return out_of_memory();
+    if (input->length > LONGEST_LINE)
+        return failure("a message is longer than %d MiB; give each on a line", LONGEST_LINE >> 20);
     size_t end = input->length - (input->length && input->text[input->length - 1] == '\r');
     input->text[end] = '\0';
     bool is_first = input->n_read++ == 0;

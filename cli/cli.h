@@ -8,6 +8,7 @@
 
 /* A command returns its exit status: one of these, 0, or 128 plus the signal that stopped it. */
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
+enum { LONGEST_INPUT = 256 << 20, LONGEST_LINE = 64 << 20 }; /* A stream may never end. */
 
 typedef struct TextList {
     const char **items;

@@ -7,7 +7,7 @@
 
 static int read_stream(FILE *stream, const char *path, Prompt *prompt)
 {
-    for (size_t capacity = 4096;; capacity *= 2) {
+    for (size_t capacity = 4096 + 1;; capacity = 2 * capacity - 1) { /* One more tells of more. */
         char *text = realloc(prompt->text, capacity);
         if (!text)
             return out_of_memory();
@@ -17,6 +17,9 @@ static int read_stream(FILE *stream, const char *path, Prompt *prompt)
             return failure("cannot read %s: %s", path, strerror(errno));
         if (prompt->length < capacity)
             return 0;
+        if (prompt->length > LONGEST_INPUT)
+            return failure("%s is longer than %d MiB; give a part of it", path,
+                           LONGEST_INPUT >> 20);
     }
 }
 

@@ -64,6 +64,16 @@ void file_release(const Mapping *mapping, const void *from, size_t size)
     madvise((uint8_t *)mapping->pages + start, end - start, MADV_DONTNEED);
 }
 
+gander_status check_text_length(size_t length, const char *name, gander_error *err)
+{
+    if (length > LONGEST_TEXT)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: it has %zu bytes, but gander reads up to %d MiB of text; check that it is "
+                    "the right file",
+                    name, length, LONGEST_TEXT >> 20);
+    return GANDER_OK;
+}
+
 bool path_exists(const char *path)
 {
     return access(path, F_OK) == 0;

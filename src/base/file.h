@@ -25,6 +25,11 @@ void file_unmap(Mapping *mapping);
 /* Stops a range that has been read from counting as this process's memory. It stays readable. */
 void file_release(const Mapping *mapping, const void *from, size_t size);
 
+/* Fails for a text that is too long to parse, which takes many times its
+ * size in memory. A large tokenizer.json has some tens of MiB. */
+enum { LONGEST_TEXT = 256 << 20 };
+gander_status check_text_length(size_t length, const char *name, gander_error *err);
+
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool path_has_suffix(const char *path, const char *suffix);

@@ -5,10 +5,35 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <limits.h>
 #include <string.h>
 
-enum { MAX_DEPTH = 64 };
+/* json-c takes up to 800 bytes for an object and 80 for a number, however short their text. A
+ * tokenizer has about four values a token, and a safetensors file an object for each tensor. */
+enum { MAX_DEPTH = 64, MAX_OBJECTS = 1 << 18, MAX_VALUES = 1 << 24 };
+
+static gander_status check_counts(const char *text, size_t length, const char *name,
+                                  gander_error *err)
+{
+    size_t n_objects = 0, n_values = 1;
+    char quote = '\0'; /* Even when strict, json-c takes a key in single quotes. */
+    for (size_t at = 0; at < length; at++) {
+        char c = text[at];
+        if (quote) {
+            at += c == '\\';
+            quote = (char)(c == quote ? '\0' : quote);
+        } else if (c == '"' || c == '\'') {
+            quote = c;
+        } else {
+            n_objects += c == '{';
+            n_values += c == '{' || c == '[' || c == ',';
+        }
+    }
+    if (n_objects > MAX_OBJECTS || n_values > MAX_VALUES)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: it has more than %d objects or %d values; check that it is the right JSON",
+                    name, MAX_OBJECTS, MAX_VALUES);
+    return GANDER_OK;
+}
 
 /* json-c has no error code for a failed allocation, so errno tells. It also crashes when it stores
  * a value under a key that it failed to copy, so it is stopped at each colon, between the two. */
@@ -50,9 +75,9 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
 {
     *out = NULL;
     const char *start = text;
+    TRY(check_text_length(length, name, err));
     TRY(encoding_expect_utf8(&start, &length, name, err));
-    if (length >= INT_MAX)
-        return FAIL(err, GANDER_ERROR_FORMAT, "%s: %zu bytes is too much JSON", name, length);
+    TRY(check_counts(start, length, name, err));
     json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
     if (!tokener)
         return FAIL_MEMORY(err);

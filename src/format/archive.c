@@ -137,6 +137,8 @@ gander_status archive_read(const Mapping *file, Arena *arena, Archive *out, gand
 {
     Cursor directory;
     TRY(find_directory(file, &directory, &out->n_entries, err));
+    if (out->n_entries > MAX_TENSORS)
+        return FAIL_DAMAGED(err, "the zip archive has more than %d entries", MAX_TENSORS);
     out->entries = arena_alloc(arena, out->n_entries, sizeof(Entry));
     if (!out->entries)
         return FAIL_MEMORY(err);

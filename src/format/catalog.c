@@ -12,6 +12,16 @@ gander_status catalog_add_file(Checkpoint *checkpoint, Mapping file, gander_erro
     return GANDER_OK;
 }
 
+gander_status catalog_check_room(const Checkpoint *checkpoint, size_t n_tensors, size_t n_settings,
+                                 gander_error *err)
+{
+    if (n_tensors > MAX_TENSORS - checkpoint->n_tensors)
+        return FAIL_DAMAGED(err, "it has more than %d tensors", MAX_TENSORS);
+    if (n_settings > MAX_SETTINGS - checkpoint->n_settings)
+        return FAIL_DAMAGED(err, "it has more than %d settings", MAX_SETTINGS);
+    return GANDER_OK;
+}
+
 gander_status catalog_name(Checkpoint *checkpoint, const char *text, size_t length,
                            const char **out, gander_error *err)
 {
@@ -24,6 +34,7 @@ gander_status catalog_name(Checkpoint *checkpoint, const char *text, size_t leng
 
 gander_status catalog_add_tensor(Checkpoint *checkpoint, const Tensor *tensor, gander_error *err)
 {
+    TRY(catalog_check_room(checkpoint, 1, 0, err));
     if (!RESERVE(checkpoint->tensors, checkpoint->tensors_capacity, checkpoint->n_tensors + 1))
         return FAIL_MEMORY(err);
     checkpoint->tensors[checkpoint->n_tensors++] = *tensor;
@@ -33,6 +44,7 @@ gander_status catalog_add_tensor(Checkpoint *checkpoint, const Tensor *tensor, g
 gander_status catalog_add_setting(Checkpoint *checkpoint, const char *key, Setting value,
                                   gander_error *err)
 {
+    TRY(catalog_check_room(checkpoint, 0, 1, err));
     if (!RESERVE(checkpoint->settings, checkpoint->settings_capacity, checkpoint->n_settings + 1))
         return FAIL_MEMORY(err);
     checkpoint->settings[checkpoint->n_settings++] = (NamedSetting){key, value};

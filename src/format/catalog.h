@@ -9,6 +9,7 @@ _Static_assert(SIZE_MAX == UINT64_MAX, "sizes in files are 64 bits wide");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files hold little-endian numbers");
 
 enum { MAX_NAME = 1024 }; /* Bytes in a name or key, so that no file can make them costly. */
+enum { MAX_TENSORS = 1 << 20, MAX_SETTINGS = 1 << 18 }; /* In all of a model's files. */
 
 typedef struct NamedSetting {
     const char *key;
@@ -31,6 +32,10 @@ struct Checkpoint {
 
 /* Takes over `file` even if it fails. */
 gander_status catalog_add_file(Checkpoint *checkpoint, Mapping file, gander_error *err);
+
+/* Fails if so many more tensors and settings would be too many. Adding either checks that too. */
+gander_status catalog_check_room(const Checkpoint *checkpoint, size_t n_tensors, size_t n_settings,
+                                 gander_error *err);
 
 /* A checked copy of a tensor's name or a setting's key, which lasts as long as the checkpoint. */
 gander_status catalog_name(Checkpoint *checkpoint, const char *text, size_t length,

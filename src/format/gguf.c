@@ -7,7 +7,7 @@
 enum {
     DEFAULT_ALIGNMENT = 32,
     MAX_NESTING = 4,
-    MAX_LIST = 1 << 24, /* A setting takes more memory than its bytes do. Vocabularies fit well. */
+    MAX_ITEMS = 1 << 24, /* Of all lists: each takes more memory than its bytes do. */
     MIN_PAIR_BYTES = 13,
     MIN_TENSOR_BYTES = 24,
 };
@@ -32,6 +32,7 @@ typedef struct Reader {
     const Mapping *file;
     Cursor cursor;
     const char *key; /* The one being read, for messages. */
+    size_t n_items;
     gander_error *err;
 } Reader;
 
@@ -44,7 +45,11 @@ static gander_status read_text(Reader *r, const char **text, size_t *length)
 {
     *length = cursor_unsigned(&r->cursor, 8);
     *text = (const char *)cursor_bytes(&r->cursor, *length);
-    return *text ? GANDER_OK : truncated(r);
+    if (!*text)
+        return truncated(r);
+    if (r->file->size - r->cursor.left > LONGEST_TEXT)
+        return FAIL_DAMAGED(r->err, "the GGUF header is longer than %d MiB", LONGEST_TEXT >> 20);
+    return GANDER_OK;
 }
 
 static gander_status read_name(Reader *r, const char **out)
@@ -99,8 +104,10 @@ static gander_status read_list(Reader *r, int depth, Setting *out)
     out->length = cursor_unsigned(&r->cursor, 8);
     if (out->length > r->cursor.left / type->width)
         return truncated(r);
-    if (out->length > MAX_LIST || depth == MAX_NESTING)
-        return FAIL_DAMAGED(r->err, "key %s has an implausibly long or deep list", r->key);
+    r->n_items += out->length;
+    if (r->n_items > MAX_ITEMS || depth == MAX_NESTING)
+        return FAIL_DAMAGED(r->err, "at key %s, lists have more than %d items or %d levels", r->key,
+                            MAX_ITEMS, MAX_NESTING);
     Setting *items = arena_alloc(&r->checkpoint->arena, out->length, sizeof *items);
     if (!items)
         return FAIL_MEMORY(r->err);
@@ -238,6 +245,7 @@ gander_status gguf_read(Checkpoint *checkpoint, const Mapping *file, GgufSplit *
     if (r.cursor.overrun || n_tensors > r.cursor.left / MIN_TENSOR_BYTES ||
         n_settings > r.cursor.left / MIN_PAIR_BYTES)
         return truncated(&r);
+    TRY(catalog_check_room(checkpoint, n_tensors, n_settings, err));
     size_t alignment = DEFAULT_ALIGNMENT;
     *split = (GgufSplit){0};
     TRY(read_settings(&r, n_settings, &alignment, split));

@@ -9,9 +9,9 @@
 #define REBUILD_TENSOR "torch._utils._rebuild_tensor_v2"
 #define REBUILD_PARAMETER "torch._utils._rebuild_parameter"
 
-/* A stride of 0 lets a tiny storage stand for any size, so copies may total this many files. */
 enum {
-    MAX_COPY_RATIO = 4,
+    /* With shared storages or a stride of 0, a small file can stand for tensors of any size. */
+    MAX_EXPANSION = 4,
     LONGEST_PICKLE = 8 << 20, /* A tensor takes 200 bytes of it, but each byte can be an object. */
 };
 
@@ -31,7 +31,7 @@ typedef struct Reader {
     Checkpoint *checkpoint;
     const Mapping *file;
     Archive archive;
-    size_t copy_allowance; /* In bytes. */
+    size_t allowance; /* The bytes that tensors may yet have. */
     gander_error *err;
 } Reader;
 
@@ -130,12 +130,6 @@ static bool is_dense(const Tensor *tensor, const View *view)
 /* Points the tensor, which points at the view's first value, at a row-major copy. */
 static gander_status make_dense(Reader *r, Tensor *tensor, const View *view)
 {
-    if (tensor->size > r->copy_allowance)
-        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
-                    "tensor %s is a view that expands far beyond the file's size; save it "
-                    "contiguous()",
-                    tensor->name);
-    r->copy_allowance -= tensor->size;
     uint8_t *copy = arena_alloc(&r->checkpoint->arena, tensor->size, 1);
     if (!copy)
         return FAIL_MEMORY(r->err);
@@ -169,6 +163,12 @@ static gander_status find_values(Reader *r, Tensor *tensor, const View *view)
     if (!fits(tensor, view, storage->size / width))
         return FAIL_DAMAGED(r->err, "tensor %s reaches past the %zu bytes of its storage",
                             tensor->name, storage->size);
+    if (tensor->size > r->allowance)
+        return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
+                    "tensor %s is a view that expands far beyond the file's size; save a "
+                    "contiguous() clone() of it",
+                    tensor->name);
+    r->allowance -= tensor->size;
     tensor->data += view->offset * width;
     if (is_dense(tensor, view))
         return GANDER_OK;
@@ -225,14 +225,19 @@ static gander_status read_state_dict(Reader *r, Arena *scratch)
     if (!is_state_dict)
         return FAIL(r->err, GANDER_ERROR_UNSUPPORTED,
                     "it does not hold a dict of named tensors; save the model's state_dict()");
-    for (size_t i = 0; i < root->length; i += 2)
+    TRY(catalog_check_room(r->checkpoint, root->length / 2, 0, r->err));
+    for (size_t i = 0, name_bytes = 0; i < root->length; i += 2) {
+        name_bytes += root->items[i]->length; /* Two bytes of a pickle can repeat any name. */
+        if (name_bytes > pickle->size)
+            return FAIL_DAMAGED(r->err, "the pickle repeats the names of tensors");
         TRY(read_tensor(r, root->items[i], root->items[i + 1]));
+    }
     return GANDER_OK;
 }
 
 gander_status pytorch_read(Checkpoint *checkpoint, const Mapping *file, gander_error *err)
 {
-    Reader r = {checkpoint, file, .copy_allowance = MAX_COPY_RATIO * file->size, .err = err};
+    Reader r = {checkpoint, file, .allowance = MAX_EXPANSION * file->size, .err = err};
     Arena scratch = {0};
     gander_status status = read_state_dict(&r, &scratch);
     arena_free(&scratch);

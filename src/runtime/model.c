@@ -112,6 +112,18 @@ static gander_status check_window(const gander_model *model, gander_error *err)
     return GANDER_OK;
 }
 
+/* A matrix state is the product of two sizes, so a small file can ask for any amount. */
+static gander_status check_state_size(const gander_model *model, gander_error *err)
+{
+    enum { MOST_MIB = 2048 };
+    if (model->info.state_bytes > (uint64_t)MOST_MIB << 20)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "a sequence's recurrent state would take %zu MiB, but gander allows %d; check "
+                    "the sizes of its heads",
+                    (size_t)(model->info.state_bytes >> 20), MOST_MIB);
+    return GANDER_OK;
+}
+
 static gander_status build(gander_model *model, const Checkpoint *checkpoint, const Request *r,
                            gander_error *err)
 {
@@ -129,6 +141,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
         TRY(spread_hold(model->device.spread, &model->plan, err));
     describe(model, &r->options);
     TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));
+    TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     if (r->options.describe_only)

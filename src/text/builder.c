@@ -181,6 +181,14 @@ gander_status builder_read_prefix(Builder *builder, const char *scheme, SpacePre
     return FAIL_LACKING(builder->err, "the prepend_scheme \"%s\"", scheme);
 }
 
+gander_status builder_list_id(Builder *builder, IdList *list, int32_t id)
+{
+    enum { MOST_IDS = 1024 };
+    if (list->count == MOST_IDS)
+        return FAIL_DAMAGED(builder->err, "more than %d tokens begin or end a text", MOST_IDS);
+    return id_list_append(list, id, builder->err);
+}
+
 int32_t builder_find(const Builder *builder, Text spelling)
 {
     const Vocabulary *vocabulary = &builder->tokenizer->vocabulary;
@@ -219,7 +227,7 @@ gander_status builder_add_end(Builder *builder, int64_t id)
         return GANDER_OK;
     if (tokenizer->eos < 0)
         tokenizer->eos = (int32_t)id;
-    return id_list_append(&tokenizer->ends, (int32_t)id, builder->err);
+    return builder_list_id(builder, &tokenizer->ends, (int32_t)id);
 }
 
 gander_status builder_add_usual_ends(Builder *builder)

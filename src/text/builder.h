@@ -85,6 +85,9 @@ gander_status builder_add_space_steps(Builder *builder, Steps *steps, SpaceRules
 /* Reads "always", "first" or "never". */
 gander_status builder_read_prefix(Builder *builder, const char *scheme, SpacePrefix *out);
 
+/* Appends to the ids that end a text, or to those put before or after every text. */
+gander_status builder_list_id(Builder *builder, IdList *list, int32_t id);
+
 /* The id of the token that is spelled so, or -1. */
 int32_t builder_find(const Builder *builder, Text spelling);
 

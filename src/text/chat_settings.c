@@ -42,7 +42,9 @@ gander_status chat_settings_read_file(ChatSettings *chat, const char *path, gand
     }
     Mapping file;
     TRY(file_map(path, &file, err));
-    status = keep(chat, &chat->source, (Text){(const char *)file.data, file.size}, err);
+    status = check_text_length(file.size, path, err);
+    if (status == GANDER_OK)
+        status = keep(chat, &chat->source, (Text){(const char *)file.data, file.size}, err);
     file_unmap(&file);
     return status;
 }

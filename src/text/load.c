@@ -71,6 +71,7 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
     Text text = {(const char *)file->data, file->size};
     gander_error *err = builder->err;
     TRY(check_download(file, path, err));
+    TRY(check_text_length(file->size, path, err));
     if (is_sentencepiece(text))
         return error_at(err, read_sentencepiece_file(builder, text), path);
     TRY(encoding_expect_utf8(&text.bytes, &text.length, path, err));

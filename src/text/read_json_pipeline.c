@@ -158,7 +158,7 @@ static gander_status read_template(Builder *builder, const Section *section,
             return FAIL_DAMAGED(builder->err, "the %s has no ids for \"%s\"", section->key, name);
         for (size_t at = 0; at < json_object_array_length(ids); at++) {
             int64_t id = json_id(json_object_array_get_idx(ids, at));
-            TRY(id_list_append(frame, id >= 0 && id < MAX_TOKENS ? (int32_t)id : -1, builder->err));
+            TRY(builder_list_id(builder, frame, id >= 0 && id < MAX_TOKENS ? (int32_t)id : -1));
         }
     }
     return GANDER_OK;

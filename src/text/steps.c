@@ -35,10 +35,28 @@ void steps_free(Steps *steps)
     steps->count = 0;
 }
 
+/* Steps that each double a text would soon fill any memory. NFKC makes 11 bytes of one at most. */
+enum { MOST_GROWTH = 32 };
+
+static gander_status enter_chain(void *self, Piece piece, gander_error *err)
+{
+    StepChain *chain = self;
+    chain->longest = MOST_GROWTH * piece.text.length;
+    return chain->first.take(chain->first.self, piece, err);
+}
+
+static gander_status check_rewritten(const StepStage *stage, gander_error *err)
+{
+    if (stage->rewritten.length > stage->chain->longest)
+        return FAIL_LACKING(err, "a tokenizer that makes a text over %d times as long",
+                            MOST_GROWTH);
+    return text_buffer_status(&stage->rewritten, err);
+}
+
 /* Hands on what `piece` has been rewritten to, and clears the way for the next. */
 static gander_status give_rewritten(StepStage *stage, Piece piece, gander_error *err)
 {
-    TRY(text_buffer_status(&stage->rewritten, err));
+    TRY(check_rewritten(stage, err));
     piece.text = text_buffer_view(&stage->rewritten);
     piece.own = NULL;
     stage->rewritten.length = 0;
@@ -74,6 +92,7 @@ static gander_status replace(void *self, Piece piece, gander_error *err)
         text_buffer_append(&stage->rewritten, text_slice(piece.text, done, match.start));
         if (match.found)
             text_buffer_append(&stage->rewritten, stage->step->text);
+        TRY(check_rewritten(stage, err));
     } while (match.found);
     return give_rewritten(stage, piece, err);
 }
@@ -102,10 +121,11 @@ Stage step_chain_start(StepChain *chain, const Steps *steps, Stage next)
     };
     chain->count = steps->count;
     for (size_t i = steps->count; i-- > 0;) {
-        chain->stages[i] = (StepStage){.step = &steps->items[i], .next = next};
+        chain->stages[i] = (StepStage){.step = &steps->items[i], .chain = chain, .next = next};
         next = (Stage){take[steps->items[i].kind], &chain->stages[i]};
     }
-    return next;
+    chain->first = next;
+    return steps->count ? (Stage){enter_chain, chain} : next;
 }
 
 void step_chain_free(StepChain *chain)

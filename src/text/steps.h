@@ -46,11 +46,14 @@ void steps_free(Steps *steps);
 typedef struct StepChain {
     struct StepStage {
         const Step *step;
+        const struct StepChain *chain;
         Stage next;
         TextBuffer rewritten;
         Search search;
     } stages[MAX_STEPS];
     size_t count;
+    Stage first;
+    size_t longest; /* What any step may make of the piece that is passing through. */
 } StepChain;
 
 /* Returns a stage that takes pieces through all of `steps`, and then to `next`. */

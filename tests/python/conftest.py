@@ -18,6 +18,7 @@ from serving import recurrent, serve, server, thinker  # noqa: F401
 from models import BOUND, Model, nmse
 
 ROOT = Path(__file__).resolve().parents[2]
+TINY = ROOT / "tests" / "tiny.json"  # Sizes that suit a dummy of any architecture.
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 N_TOKENS = 70  # More than a block of keys, and not a whole number of tiles.
 

@@ -126,10 +126,15 @@ float *frame_add_rope_divisors(Network *n)
 
 static gander_status make_layers(Network *n, Layer each, gander_error *err)
 {
-    enum { MOST_INVENTED = 4096 };
+    enum { MOST_LAYERS = 4096, MOST_DRAFT_LAYERS = 16 };
+    if (n->n_layers > MOST_LAYERS || n->n_draft_layers > MOST_DRAFT_LAYERS)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "it has %zu layers and %zu of a draft head, but gander runs up to %d and %d; "
+                    "check its settings",
+                    n->n_layers, n->n_draft_layers, MOST_LAYERS, MOST_DRAFT_LAYERS);
     size_t n_tensors;
     checkpoint_tensors(n->checkpoint, &n_tensors);
-    if (n->n_layers + n->n_draft_layers > (n->invented ? MOST_INVENTED : n_tensors))
+    if (!n->invented && n->n_layers + n->n_draft_layers > n_tensors)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "the settings give %zu layers, but there are only %zu tensors; download the "
                     "model again",
