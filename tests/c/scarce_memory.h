@@ -22,7 +22,8 @@ BEFORE_SANITIZERS static bool allocation_fails(void)
 {
     if (!allocations_until_failure)
         return false;
-    if (gettid() != getpid()) {
+    static _Thread_local bool is_main; /* Asking takes longer than allocating. */
+    if (!is_main && !(is_main = gettid() == getpid())) {
         allocations_on_other_threads++;
         return false;
     }
