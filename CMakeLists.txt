@@ -9,6 +9,8 @@ option(GANDER_GPU "Build the GPU modules whose toolkits are installed" ON)
 option(GANDER_TESTS "Build the tests (needs cmocka)" OFF)
 option(GANDER_KERNELS_ONLY "Build only the backends and their tests" OFF)
 option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GANDER_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
+option(GANDER_FUZZ "Link tests/fuzz with libFuzzer (needs clang and GANDER_SANITIZE)" OFF)
 option(GANDER_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/embed.cmake)
@@ -55,6 +57,9 @@ file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
   src/jinja/*.c src/grammar/*.c src/chat/*.c)
 
+if(GANDER_FUZZ) # Only from here on: tracing the kernels would be slow, and they parse nothing.
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
 add_library(engine OBJECT ${sources})
 target_compile_definitions(engine PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
 target_link_libraries(engine PUBLIC compute PkgConfig::LIBRARIES)
@@ -77,6 +82,7 @@ if(GANDER_TESTS)
   add_subdirectory(tests/gpu)
   add_subdirectory(tests/c)
   add_subdirectory(tests/cuda)
+  add_subdirectory(tests/fuzz)
 endif()
 if(GANDER_TESTS AND TARGET gander_vulkan)
   add_subdirectory(tests/vulkan)

@@ -16,7 +16,8 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
-.PHONY: all gpu-check run install wheel test test-full lint format test-sanitized test-arm clean
+.PHONY: all gpu-check run install wheel test test-full lint format test-sanitized
+.PHONY: test-threads test-arm fuzz clean
 
 all:
 	@scripts/need-packages build
@@ -72,6 +73,23 @@ test-sanitized: $(VENV)/installed
 	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS)
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS)
 
+# Only what has threads of its own, under ThreadSanitizer.
+test-threads: $(VENV)/installed
+	@scripts/need-packages build test
+	@$(call compile,$(BUILD)-threads,$(TESTING) -DGANDER_SANITIZE_THREADS=ON -DGANDER_HUB=OFF) \
+		--target gander_cli test_scheduler_stress
+	ctest --test-dir $(BUILD)-threads --output-on-failure -R test_scheduler_stress
+	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
+		tests/python/test_serve_threads.py tests/python/test_serve_clients.py
+
+# Ten minutes for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
+fuzz: all $(VENV)/installed
+	@scripts/need-packages test fuzz
+	@$(call compile,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DGANDER_TESTS=ON -DGANDER_HUB=OFF \
+		-DGANDER_SANITIZE=ON -DGANDER_FUZZ=ON) --target fuzzers
+	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/campaign.py --gander $(BUILD)/gander \
+		--fuzzers $(BUILD)-fuzz/tests/fuzz --work $(BUILD)-fuzz/work $(FUZZ)
+
 # SVE and pointer authentication only slow qemu down. The last processor has no dot-product
 # instructions, and must get the portable kernels.
 test-arm:
@@ -100,4 +118,4 @@ format: $(VENV)/installed
 	$(VENV)/bin/ruff format
 
 clean:
-	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-arm
+	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-arm $(BUILD)-fuzz

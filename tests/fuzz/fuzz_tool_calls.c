@@ -1,0 +1,66 @@
+/* The input is a byte that picks the format, a byte of flags, and what a model wrote. The result
+ * must not depend on how that is divided, and every call's arguments must be an object. */
+#include "fuzz.h"
+
+#include "chat/reply.h"
+#include "text/unicode.h"
+
+enum { SINGLE_CALL = 1, ONLY_AT_START = 2, OPENS_THOUGHT = 4, ENDS_IN_TAG = 8, SKIPS_SPACE = 16 };
+
+static const char tools_text[] =
+    "[{\"function\": {\"name\": \"g\"}}, {\"function\": {\"name\": \"f\", \"parameters\": "
+    "{\"properties\": {\"s\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"}, "
+    "\"o\": {\"type\": \"object\"}, \"b\": {\"type\": [\"boolean\", \"null\"]}, "
+    "\"e\": {\"anyOf\": [{\"enum\": [1, \"1\"]}, {\"$ref\": \"#/properties/o\"}]}}}}}]";
+
+static Reply sort(Text text, const CallRules *rules, unsigned flags, bool by_character)
+{
+    gander_prompt prompt = {.opens_thought = flags & OPENS_THOUGHT,
+                            .ends_in_tag = flags & ENDS_IN_TAG};
+    Reply reply = reply_after(&prompt, flags & SKIPS_SPACE);
+    reply.rules = rules;
+    while (by_character && text.length) {
+        size_t length = utf8_first(text).length;
+        REQUIRE(succeeds(reply_add(&reply, text_slice(text, 0, length), false, &why)));
+        text = text_from(text, length);
+    }
+    REQUIRE(succeeds(reply_add(&reply, text, true, &why)));
+    return reply;
+}
+
+static bool same_text(const TextBuffer *a, const TextBuffer *b)
+{
+    return text_equals(text_buffer_view(a), text_buffer_view(b));
+}
+
+static void compare(const Reply *a, const Reply *b)
+{
+    REQUIRE(same_text(&a->thought, &b->thought));
+    REQUIRE(same_text(&a->answer, &b->answer));
+    REQUIRE(a->calls.count == b->calls.count);
+    for (size_t i = 0; i < a->calls.count; i++) {
+        ToolCall call = call_list_get(&a->calls, i), other = call_list_get(&b->calls, i);
+        json_type type;
+        REQUIRE(text_equals(call.name, other.name) && is_function_name(call.name));
+        REQUIRE(text_equals(call.arguments, other.arguments));
+        REQUIRE(json_text_type(call.arguments, &type) && type == json_type_object);
+    }
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    static json_object *tools;
+    if (!tools)
+        REQUIRE(succeeds(json_parse(tools_text, strlen(tools_text), "tools", &tools, &why)));
+    if (size < 2)
+        return 0;
+    unsigned flags = data[1];
+    CallRules rules = {data[0] % N_CALL_FORMATS, tools, flags & SINGLE_CALL, flags & ONLY_AT_START};
+    Text text = {(const char *)data + 2, size - 2};
+    text.length = utf8_valid_length(text); /* A decoder gives nothing else. */
+    Reply whole = sort(text, &rules, flags, false), divided = sort(text, &rules, flags, true);
+    compare(&whole, &divided);
+    reply_free(&whole);
+    reply_free(&divided);
+    return 0;
+}

@@ -1,0 +1,196 @@
+"""Sound inputs for each fuzz target to start from, made by gander and by its tests' writers.
+
+Each target's C file says what its input holds.
+"""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import jinja_cases
+import numpy as np
+import test_schemas
+import test_tool_calls
+import tokenizer_files as files
+import turns
+from models.rwkv6 import Rwkv6
+from models.rwkv7 import Rwkv7
+from sentencepiece import sentencepiece_model_pb2
+
+from models import dense_view, pytorch
+
+Inputs = Iterator[bytes]
+
+TINY = Path(__file__).resolve().parents[1] / "tiny.json"
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3next", "qwen35", "qwen35moe", "deepseek2"]
+ARCHITECTURES += ["rwkv6", "rwkv7", "arwkv7"]
+REQUESTS = Path(__file__).with_name("requests.json")
+PIECES = ["<unk>", "<s>", "</s>", "<0x0A>", "<0xFF>", "▁", "a", "b", "g", "o", "▁a", "ab", "oo"]
+PIECE_TYPES = [2, 3, 3, 6, 6, 1, 1, 1, 1, 4, 1, 1, 1]
+MERGES = [("a", "b"), ("o", "o"), ("Ġ", "a"), ("Ġa", "b")]
+BYTE_TOKENS = [*files.ALPHABET, *map("".join, MERGES)]
+WORLD_TOKENS = [*(bytes([byte]) for byte in range(256)), b"ab", "雁".encode(), b"\n\n"]
+
+
+def joined(*parts: object) -> bytes:
+    """Texts as they are and other values as JSON, with a NUL between them."""
+    texts = (
+        part if isinstance(part, str | bytes) else json.dumps(part, separators=(",", ":"))
+        for part in parts
+    )
+    return b"\0".join(text.encode() if isinstance(text, str) else text for text in texts)
+
+
+def split_safetensors(path: Path) -> tuple[bytes, bytes]:
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[8:end], data[end:]
+
+
+def with_storage_of_zeros(tensors: dict[str, np.ndarray]) -> bytes:
+    storage = pytorch.Storage("F16", b"", 0)
+    views = {name: dense_view(values) for name, values in tensors.items()}
+    for view in views.values():
+        view.storage = storage
+    return pytorch.archive_entries(views)["data.pkl"]
+
+
+class Seeds:
+    """A method for each target, which may write in `scratch`."""
+
+    def __init__(self, gander: Path, scratch: Path) -> None:
+        self.gander, self.scratch = gander, scratch
+
+    def _run(self, *arguments: object) -> None:
+        subprocess.run([self.gander, *map(str, arguments)], check=True, capture_output=True)
+
+    def _dummy(self, architecture: str, suffix: str = ".gguf", kind: str = "f32") -> Path:
+        path = self.scratch / f"{architecture}{suffix}"
+        self._run("dummy", architecture, "--config", TINY, "--type", kind, "-o", path)
+        return path
+
+    def _saved_state(self, architecture: str, n_tokens: int) -> Path:
+        path, tokens = self.scratch / "saved.state", ",".join(["7"] * 3)
+        options = ["-n", n_tokens, "--ignore-eos", "--context", 16, "--context-shift"]
+        self._run(
+            "run", self._dummy(architecture), "--tokens", tokens, *options, "--save-state", path
+        )
+        return path
+
+    def gguf(self) -> Inputs:
+        for index, architecture in enumerate(ARCHITECTURES):
+            path = self._dummy(architecture, kind=("f16", "q8_0", "q4_0")[index % 3])
+            yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+        path = self.scratch / "tokenizer.gguf"
+        scores = [-float(id) for id in range(len(PIECES))]
+        world = ["<s>", *(repr(token)[2:-1] for token in WORLD_TOKENS)]
+        merges = [" ".join(merge) for merge in MERGES]
+        for keys in (
+            {"model": "llama", "tokens": PIECES, "scores": scores, "token_type": PIECE_TYPES},
+            {"model": "gpt2", "pre": "qwen2", "tokens": BYTE_TOKENS, "merges": merges},
+            {"model": "rwkv", "tokens": world, "eot_token_id": 259},
+        ):
+            yield files.write_gguf(path, **keys, bos_token_id=1, add_bos_token=True).read_bytes()
+
+    def safetensors(self) -> Inputs:
+        for architecture in ARCHITECTURES:
+            folder = self._dummy(architecture, "", "bf16")
+            header, _ = split_safetensors(folder / "model.safetensors")
+            yield joined(header, json.loads((folder / "config.json").read_text()))
+        yield self._saved_state("llama", 1).read_bytes()
+
+    def pickle(self) -> Inputs:
+        for family in (Rwkv6, Rwkv7):
+            model = family(vocab=8, width=16, head_size=8, layers=1)
+            yield with_storage_of_zeros(model.release("pth").tensors)
+        storage = pytorch.Storage("F32", bytes(48), 12)
+        transposed = pytorch.View(storage, 1, (2, 3), (1, 2))
+        root = {"a": transposed, "b": pytorch.Parameter(transposed)}
+        for protocol in (2, 4):
+            entries = pytorch.archive_entries(root, protocol)
+            yield entries["data.pkl"]
+            yield pytorch.write_archive(self.scratch / "model.pth", entries).read_bytes()
+
+    def sentencepiece(self) -> Inputs:
+        for plain in (False, True):
+            model = sentencepiece_model_pb2.ModelProto()
+            for id, (piece, kind) in enumerate(zip(PIECES, PIECE_TYPES, strict=True)):
+                if not (plain and kind == 6):
+                    model.pieces.add(piece=piece, score=-id, type=kind)
+            model.trainer_spec.model_type = model.trainer_spec.BPE
+            model.trainer_spec.eos_id = 2
+            model.normalizer_spec.name = "identity"
+            model.normalizer_spec.add_dummy_prefix = not plain
+            model.normalizer_spec.remove_extra_whitespaces = plain
+            yield model.SerializeToString()
+
+    def tokenizer(self) -> Inputs:
+        def bpe(tokens: list[str], merges: object, **more: object) -> dict[str, object]:
+            vocab = {token: id for id, token in enumerate(tokens)}
+            return {"type": "BPE", "vocab": vocab, "merges": merges, **more}
+
+        for family in ("smollm", "qwen2", "deepseek-v3"):
+            end = files.added_token(len(BYTE_TOKENS), "<|end|>", special=True, lstrip=True)
+            yield joined(
+                files.tokenizer_json(
+                    bpe(BYTE_TOKENS, MERGES),
+                    added_tokens=[end],
+                    normalizer={"type": "NFC"},
+                    pre_tokenizer={"type": "Sequence", "pretokenizers": files.FAMILIES[family]},
+                    decoder=files.byte_level_step(),
+                )
+            )
+        model = bpe(PIECES, ["▁ a", "a b"], unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+        prepend = {"type": "Prepend", "prepend": "▁"}
+        metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"}
+        config = {
+            "add_bos_token": True,
+            "bos_token": "<s>",
+            "legacy": False,
+            "added_tokens_decoder": {"13": files.added_token(13, "ab ", normalized=True)},
+            "chat_template": [{"name": "default", "template": "x"}],
+        }
+        sidecars = [config, {"eos_token": {"content": "</s>"}}, {"<x>": 14}, {"eos_token_id": [2]}]
+        for sections in (
+            {"normalizer": {"type": "Sequence", "normalizers": [prepend, files.replace(" ", "▁")]}},
+            {"pre_tokenizer": metaspace, "decoder": metaspace},
+        ):
+            pieces = files.tokenizer_json(
+                model, post_processor=files.template("<s>", 1), **sections
+            )
+            yield joined(pieces)
+            yield joined(pieces, *sidecars, {"bos_token_id": 1}, {"chat_template": "y"})
+        lines = (f"{id} {token!r} {len(token)}\n" for id, token in enumerate(WORLD_TOKENS, 1))
+        yield "".join(lines).encode()
+        yield (self._dummy("rwkv7", "") / "tokenizer.json").read_bytes()
+
+    def jinja(self) -> Inputs:
+        yield from (f"{{{{ {line} }}}}".encode() for line in jinja_cases.EXPRESSIONS)
+        yield from (statement.encode() for statement in jinja_cases.STATEMENTS)
+        yield from (turns.tool_template(name, thinks=True).encode() for name in turns.FORMATS)
+        yield joined("{{ messages | tojson(indent=2) }}{{ schema }}", jinja_cases.VARIABLES)
+
+    def schema(self) -> Inputs:
+        yield from (joined(schema, values[-1]) for schema, values in test_schemas.CASES)
+
+    def tool_calls(self) -> Inputs:
+        for index, name in enumerate(turns.FORMATS):
+            calls = test_tool_calls.written(name, test_tool_calls.BOTH)
+            yield bytes([index, 0]) + f"<think>\nHm.\n</think>\n\nSo:\n{calls} Done.".encode()
+            yield bytes([index, 3]) + calls.encode()
+
+    def state(self) -> Inputs:
+        for architecture, n_tokens in (("llama", 1), ("llama", 20), ("qwen35", 20), ("rwkv7", 1)):
+            header, data = split_safetensors(self._saved_state(architecture, n_tokens))
+            fingerprint = json.loads(header)["__metadata__"]["fingerprint"].encode()
+            yield joined(header.replace(fingerprint, b"any fingerprint."), data[:16])
+        names = [f"blocks.{layer}.att.time_state" for layer in range(2)]
+        entry = {"dtype": "F16", "shape": [2, 16, 16]}
+        ranges = ({"data_offsets": [start, start + 1024]} for start in (0, 1024))
+        yield joined({name: entry | place for name, place in zip(names, ranges, strict=True)})
+
+    def request(self) -> Inputs:
+        yield from (joined(*request) for request in json.loads(REQUESTS.read_text()))
+        yield joined("POST /v1/states", self._saved_state("qwen35", 1).read_bytes())
