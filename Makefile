@@ -14,6 +14,7 @@ export MODEL PROMPT
 compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) >&2
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
+CORE_ONLY := -DGANDER_HUB=OFF -DGANDER_GPU=OFF
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
 .PHONY: all gpu-check run install wheel test test-full lint format test-sanitized
@@ -76,7 +77,7 @@ test-sanitized: $(VENV)/installed
 # Only what has threads of its own, under ThreadSanitizer.
 test-threads: $(VENV)/installed
 	@scripts/need-packages build test
-	@$(call compile,$(BUILD)-threads,$(TESTING) -DGANDER_SANITIZE_THREADS=ON -DGANDER_HUB=OFF) \
+	@$(call compile,$(BUILD)-threads,$(TESTING) -DGANDER_SANITIZE_THREADS=ON $(CORE_ONLY)) \
 		--target gander_cli test_scheduler_stress
 	ctest --test-dir $(BUILD)-threads --output-on-failure -R test_scheduler_stress
 	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
@@ -85,7 +86,7 @@ test-threads: $(VENV)/installed
 # Ten minutes for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
 fuzz: all $(VENV)/installed
 	@scripts/need-packages test fuzz
-	@$(call compile,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DGANDER_TESTS=ON -DGANDER_HUB=OFF \
+	@$(call compile,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DGANDER_TESTS=ON $(CORE_ONLY) \
 		-DGANDER_SANITIZE=ON -DGANDER_FUZZ=ON) --target fuzzers
 	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/campaign.py --gander $(BUILD)/gander \
 		--fuzzers $(BUILD)-fuzz/tests/fuzz --work $(BUILD)-fuzz/work $(FUZZ)
