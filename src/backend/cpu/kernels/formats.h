@@ -136,7 +136,7 @@ INLINE Ints load_quad(PanelFormat format, Group g, int quad)
 {
     Ints codes = load_codes(format, g, quad);
     bool offset =
-        BYTES_OFFSET && panel_traits[format].unpacked == PANEL_BYTES && format != PANEL_BYTES;
+        BYTES_OFFSET != 0 && panel_traits[format].unpacked == PANEL_BYTES && format != PANEL_BYTES;
     return offset ? (Ints)((Bits)codes ^ 0x80808080) : codes;
 }
 
