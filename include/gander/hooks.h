@@ -59,7 +59,7 @@ typedef struct gander_selection {
      * again for an alias. */
     const char *pattern;
     gander_indices layers;    /* If any are given, points outside the blocks are left out. */
-    gander_indices heads;     /* No effect on points without heads. */
+    gander_indices heads;     /* Some point must have heads. Those without are shown whole. */
     gander_indices positions; /* Counted from the start of each sequence. */
     bool skip_on_request;     /* Leaves out the points that are `on_request`. */
 } gander_selection;

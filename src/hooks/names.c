@@ -82,18 +82,35 @@ static size_t count_layers(const Plan *plan)
     return layers;
 }
 
+/* The last word, such as "z" of "blocks.3.attn.hook_z". */
+static const char *leaf_of(const char *name)
+{
+    const char *dot = strrchr(name, '.'), *leaf = dot ? dot + 1 : name;
+    const char *hook = strstr(leaf, "hook_");
+    return hook ? hook + strlen("hook_") : leaf;
+}
+
+/* People leave out or mistake a path more often than its last word. So that counts first, then the
+ * layer, and then the rest. */
+static size_t remoteness(const char *given, const char *name, bool same_layer)
+{
+    size_t rank = 2 * distance(leaf_of(given), leaf_of(name)) + !same_layer;
+    return rank * (LONGEST_COMPARED + 1) + distance(given, name);
+}
+
 static gander_status fail_unknown(const Plan *plan, const char *name, gander_error *err)
 {
     static const char prefix[] = "blocks.";
+    bool in_block = strncmp(name, prefix, strlen(prefix)) == 0;
+    size_t layer = in_block ? strtoull(name + strlen(prefix), NULL, 10) : NO_LAYER;
     size_t layers = count_layers(plan), least = SIZE_MAX;
-    if (strncmp(name, prefix, strlen(prefix)) == 0 &&
-        strtoull(name + strlen(prefix), NULL, 10) >= layers)
+    if (in_block && layer >= layers)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "no hook point \"%s\": this model has blocks 0 to %zu", name, layers - 1);
     const char *nearest = "";
     for (const gander_point *point = plan->points; point < plan->points + plan->n_points; point++) {
         for (size_t i = 0; i <= point->n_aliases; i++) {
-            size_t apart = distance(name, name_at(point, i));
+            size_t apart = remoteness(name, name_at(point, i), point->layer == layer);
             nearest = apart < least ? name_at(point, i) : nearest;
             least = min_size(least, apart);
         }
@@ -154,8 +171,11 @@ gander_status selection_read(const Plan *plan, const gander_selection *given, ga
     }
     if (!matches)
         return fail_unknown(plan, out->pattern, err);
+    if (out->heads.count && !heads) /* An edit meant for one head would reach everything. */
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "\"%s\" matches nothing with heads; leave out heads", out->pattern);
     TRY(check_indices(out->layers, "layer", count_layers(plan), err));
-    TRY(check_indices(out->heads, "head", heads ? heads : SIZE_MAX, err));
+    TRY(check_indices(out->heads, "head", heads, err));
     TRY(check_indices(out->positions, "position", SIZE_MAX, err));
     for (const gander_point *point = plan->points; point < end; point++)
         if (selection_name(out, point))

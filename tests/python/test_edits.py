@@ -66,6 +66,11 @@ def test_generating_under_a_state_edit_equals_one_pass(gander, model):
     [
         ("--hook", "blocks.1.hook_resid_pots", 'the nearest is "blocks.1.hook_resid_post"'),
         ("--hook", "blocks.*.attn.hook_patern", 'the nearest is "blocks.3.attn.hook_pattern"'),
+        ("--hook", "resid_post", 'the nearest is "blocks.0.hook_resid_post"'),
+        ("--hook", "blocks.1.hook_state", 'the nearest is "blocks.1.linear_attn.hook_state"'),
+        ("--hook", "blocks.1.hook_scale", 'the nearest is "blocks.1.ln1.hook_scale"'),
+        ("--hook", "blocks.3.atn.o.hook_in", 'the nearest is "blocks.3.attn.o.hook_in"'),
+        ("--edit", "blocks.1.hook_attn_out:heads=0:zero", "nothing with heads"),
         ("--hook", "blocks.12.hook_resid_post", "blocks 0 to 3"),
         ("--hook", "*:layers=4", "no layer 4: choose from 0 to 3"),
         ("--hook", f"{POINT}:heads=1,4", "no head 4: choose from 0 to 3"),
