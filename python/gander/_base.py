@@ -85,14 +85,14 @@ class Base:
 
     def to_str_tokens(self, input: Input, prepend_bos: bool | None = None) -> list[Any]:
         """Each token's text; for a batch, a list of such lists. An array of one row is no batch."""
-        rows, alone = split_rows(input)
+        rows, alone = split_rows(to_numpy(input)[None] if _is_one_id(input) else input)
         ids = [encode(self._core, row, prepend_bos).tolist() for row in rows]
         spelled = [list(map(self.tokenizer.spell, row)) for row in ids]
         return spelled[0] if alone or (len(rows) == 1 and hasattr(input, "shape")) else spelled
 
     def to_string(self, tokens: ArrayLike) -> Any:
         """A string; for a batch, a list of them."""
-        if not isinstance(tokens, list | tuple) and to_numpy(tokens).ndim == 0:
+        if _is_one_id(tokens):
             return self.tokenizer.decode(tokens)
         rows, alone = split_rows(tokens)
         texts = [self.tokenizer.decode(row) for row in rows]
@@ -127,3 +127,7 @@ class Base:
         """Passes [..., width] through the final norm and the head, as a step does, to logits."""
         checked = _weights.check_residuals(self._core, to_numpy(residuals))
         return self._core.wrap(_weights.unembed(self._core, checked))
+
+
+def _is_one_id(tokens: Any) -> bool:
+    return isinstance(tokens, int) or getattr(tokens, "ndim", None) == 0

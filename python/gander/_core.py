@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from gander._arrays import Array
 from gander._ffi import Handle, callback, from_c, lib, to_c
@@ -57,6 +57,12 @@ class Core:
         self.chat_prefix: State | None = None
         self._tokenizer: Tokenizer | None = None
         self._idle_runners: list[Handle] = []
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model and its caches cannot be pickled or copied; load the model again, and take "
+            "dict(cache) for a cache's arrays"
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:

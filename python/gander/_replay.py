@@ -14,7 +14,7 @@ from gander._core import Core
 from gander._forward import comes_before, forward_until
 from gander._frames import Recording
 from gander.errors import NotFoundError
-from gander.hooks import Hook, Target
+from gander.hooks import Hook, HookPoint, Target
 from gander.state import State
 
 
@@ -59,7 +59,14 @@ class Replay:
                 "it to names_filter"
             )
 
-        def patch(value: Any, hook: object) -> None:
-            to_numpy(value)[...] = edited.values
+        def patch(value: Any, hook: HookPoint) -> None:
+            """A context shift divides the input, so `value` may hold only some of its tokens."""
+            shown, cached = to_numpy(value), edited.values
+            if hook.heads_first:
+                shown, cached = shown.swapaxes(1, 2), cached.swapaxes(1, 2)
+            for row, positions in enumerate(hook.positions):
+                real = positions >= 0
+                found = np.isin(edited.positions[row], positions[real])
+                shown[row, real] = cached[row, found, ..., : shown.shape[-1]]
 
         return Hook(Target(edited.point), patch)

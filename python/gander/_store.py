@@ -21,12 +21,18 @@ Slice: TypeAlias = int | slice | tuple[int | None, ...] | Sequence[int] | Array 
 """An index, a slice, its bounds as a tuple, a list of indices, or None for all."""
 
 
-def take(array: Array, chosen: Slice, axis: int) -> Array:
+def take(array: Array, chosen: Slice, axis: int, option: str = "pos_slice") -> Array:
     if chosen is None:
         return array
     index = slice(*chosen) if isinstance(chosen, tuple) else chosen
     index = index if isinstance(index, slice) else to_numpy(index)
-    taken: Array = array[(slice(None),) * (axis % array.ndim) + (index,)]
+    try:
+        taken: Array = array[(slice(None),) * (axis % array.ndim) + (index,)]
+    except IndexError as error:
+        counted = "tokens" if option == "pos_slice" else "rows"
+        raise ArgumentError(
+            f"{option} does not fit {array.shape[axis]} {counted}: {error}"
+        ) from None
     return taken
 
 
@@ -34,12 +40,7 @@ def slice_positions(positions: Array, pos_slice: Slice) -> Array:
     """Keeps the axis even for one index."""
     if pos_slice is None:
         return positions
-    try:
-        chosen = np.atleast_1d(take(np.arange(positions.shape[1]), pos_slice, 0))
-    except IndexError as error:
-        raise ArgumentError(
-            f"pos_slice does not fit {positions.shape[1]} tokens: {error}"
-        ) from None
+    chosen = np.atleast_1d(take(np.arange(positions.shape[1]), pos_slice, 0))
     if (np.diff(chosen) <= 0).any():
         raise ArgumentError(f"pos_slice takes positions in rising order, not {chosen.tolist()}")
     return positions[:, chosen]

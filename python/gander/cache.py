@@ -107,6 +107,8 @@ class ActivationCache(Store):
         self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
     ) -> Array:
         keys = [(activation_name, i, sublayer_type) for i in range(self._layer(layer))]
+        if not keys:
+            raise ArgumentError("there is nothing to stack before layer 0; give a later layer")
         return self._core.wrap(np.stack([self._array(key) for key in keys]))
 
     def apply_ln_to_stack(
@@ -126,7 +128,9 @@ class ActivationCache(Store):
         layer = self._layer(layer)
         stack = _weights.check_residuals(self._core, to_numpy(residual_stack))
         if has_batch_dim and self.has_batch_dim:
-            stack = take(stack, batch_slice, 1)
+            stack = take(stack, batch_slice, 1, "batch_slice")
+        elif batch_slice is None and len(self._positions) == 1:
+            batch_slice = 0
         if recompute_ln and layer == self._core.info.layers:
             return self._core.wrap(_weights.final_norm(self._core, stack))
         return self._core.wrap(self._scaled(stack, layer, mlp_input, pos_slice, batch_slice))
@@ -153,7 +157,13 @@ class ActivationCache(Store):
         )
         if stack.ndim == 4 and directions.shape[:-1] == stack.shape[1:2]:
             directions = directions[:, None]  # A token for each row.
-        return self._core.wrap((stack * directions).sum(-1))
+        try:
+            return self._core.wrap((stack * directions).sum(-1))
+        except ValueError:
+            raise ArgumentError(
+                f"tokens of shape {list(directions.shape[:-1])} do not fit a stack of "
+                f"{list(stack.shape)}; give one, one for each row, or one for each row and position"
+            ) from None
 
     def ssm_layers(self) -> list[int]:
         """The recurrent layers."""
@@ -166,6 +176,9 @@ class ActivationCache(Store):
         Without `layer`: stacked if every layer is recurrent, and otherwise a dictionary by layer.
         """
         points = self._recurrent(layer, "hook_state")
+        if time_step is not None:
+            n_tokens = self._positions.shape[1]
+            time_step = whole_number("time_step", time_step, -n_tokens, n_tokens - 1)
         states = self._computed(points, time_step)
         states = states if time_step is None else [state.squeeze(-4) for state in states]
         return self._by_layer(layer, states)
@@ -211,7 +224,12 @@ class ActivationCache(Store):
             "scale" if is_final else ("scale", layer, "ln2" if mlp_input else "ln1")
         )
         scale = take(scale, pos_slice, -2)
-        scale = take(scale, batch_slice, 0) if self.has_batch_dim else scale
+        scale = take(scale, batch_slice, 0, "batch_slice") if self.has_batch_dim else scale
+        if stack.shape[-scale.ndim : -1] != scale.shape[:-1]:  # Or it may broadcast, and wrongly.
+            raise ArgumentError(
+                f"a stack of shape {list(stack.shape)} does not fit scales of {list(scale.shape)}; "
+                "give the pos_slice that the stack was made with"
+            )
         scaled: Array = _weights.centre(self._core, stack) / np.where(scale, scale, 1)  # Padding.
         return scaled
 

@@ -12,7 +12,7 @@ from gander._batch import Batch, fits
 from gander._core import Core
 from gander._ffi import Handle, enum_word, from_c, lib, output
 from gander._run import Run, Span
-from gander.errors import ArgumentError
+from gander.errors import ArgumentError, StateError
 from gander.hooks import Hook
 from gander.sampling import Settings
 
@@ -74,6 +74,7 @@ class Generation:
             if settings.limit != 0
         }
         run.feed()
+        self._reached = [state.position for state in batch.states]
 
     def advance(self) -> list[Piece]:
         """Draws a token for each row that goes on, and feeds them all in one step."""
@@ -81,10 +82,18 @@ class Generation:
         spans = [Span(p.row, np.array([p.token], np.int32)) for p in pieces if self._is_fed(p)]
         if spans:
             self._run.step(spans)
+        for span in spans:
+            self._reached[span.row] = self._run.batch.states[span.row].position
         return pieces
 
     def _draw(self, row: int) -> Piece:
-        with self._run.batch.states[row]._use():
+        state = self._run.batch.states[row]
+        if state.position < self._reached[row]:  # The library would feed the last token again.
+            raise StateError(
+                f"the state of a stream went back from token {self._reached[row]} to "
+                f"{state.position}; start a new stream from there"
+            )
+        with state._use():
             piece = output("gander_piece *", lib.gander_generate, self._generators[row].pointer)
         finish = cast(Finish, enum_word("gander_finish", piece.finish)) if piece.finish else None
         drawn = Piece(row, piece.token, from_c(piece.text, piece.length), piece.logprob, finish)
@@ -115,7 +124,13 @@ def stream(
     core: Core, batch: Batch, hooks: Sequence[Hook], settings: Settings, keeps: bool
 ) -> Iterator[Piece]:
     with Run(core, batch, hooks, core.progress) as run:
-        generation = Generation(run, settings, keeps)
-        run.end_report()  # The caller is about to print.
-        while pieces := generation.advance():
-            yield from pieces
+        try:
+            generation = Generation(run, settings, keeps)
+            run.end_report()  # The caller is about to print.
+            while pieces := generation.advance():
+                yield from pieces
+        except StopIteration as raised:
+            raise RuntimeError(
+                "a hook raised StopIteration, which a loop would take for the end of the stream; "
+                "raise another exception, or break out of the loop"
+            ) from raised

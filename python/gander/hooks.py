@@ -145,7 +145,10 @@ class Points:
         permanent: bool = False,
     ) -> list[Hook]:
         adapted = _adapt(function)
-        return [Hook(target, adapted, reads_only, permanent) for target in self.select(names)]
+        once: dict[object, Target] = {}  # Or filters that overlap would apply an edit twice.
+        for target in self.select(names):
+            once.setdefault((target.point.index, target.point.heads, target.positions), target)
+        return [Hook(target, adapted, reads_only, permanent) for target in once.values()]
 
     def _matching(self, pattern: str) -> list[HookPoint]:
         if "*" not in pattern:

@@ -82,7 +82,8 @@ class Settings:
         return self._options
 
 
-def _read_seeds(seed: int | Sequence[int] | None, n_rows: int) -> list[int]:
+def _read_seeds(seed: Any, n_rows: int) -> list[int]:
+    seed = seed.tolist() if hasattr(seed, "tolist") else seed
     if not isinstance(seed, Sequence):
         first = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
         return [(first + row) % 2**64 for row in range(n_rows)]

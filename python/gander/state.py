@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,6 +86,9 @@ class State:
 
     def __deepcopy__(self, memo: object) -> State:
         return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a state cannot be pickled; use to_bytes() and model.load_state()")
 
     def reset(self) -> None:
         with self._use() as state:

@@ -152,3 +152,20 @@ def test_what_is_computed_later_follows_the_edits_without_calling_their_hooks():
         _, cache = model.run_with_cache(TOKENS)
     with pytest.raises(gander.NotFoundError, match=r"hook at blocks\.0\.linear_attn\.hook_state"):
         cache.compute_ssm_state(1)
+
+
+@pytest.mark.parametrize("name", ["hook_embed", "blocks.0.attn.hook_pattern"])
+def test_what_is_computed_later_follows_the_edits_across_a_context_shift(name):
+    model = load("llama", context=64, context_shift=True)
+    rows = [np.arange(100), np.arange(70)]
+    model.add_hook(name, lambda value, hook: value * 2)
+    _, whole = model.run_with_cache(rows, [name, "*.hook_result"], padding_side="left")
+    _, lacking = model.run_with_cache(rows, name, padding_side="left")
+    same(lacking.stack_head_results(), whole.stack_head_results())
+
+
+def test_a_stack_may_lack_the_batch_axis_of_its_cache():
+    _, cache = load().run_with_cache(TOKENS)
+    stack = cache.decompose_resid()
+    scaled = cache.apply_ln_to_stack(stack[:, 0], has_batch_dim=False)
+    same(scaled, cache.apply_ln_to_stack(stack)[:, 0])

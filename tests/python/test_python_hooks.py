@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from package import ARCHITECTURES, TOKENS, dummy, gander, load, program, same
+from package import ARCHITECTURES, TOKENS, close, dummy, gander, load, program, same
 from safetensors.numpy import load_file
 
 GREEDY = {"do_sample": False, "stop_at_eos": False, "return_type": "completion"}
@@ -168,6 +168,12 @@ def test_a_hook_knows_its_alias_and_keeps_a_context():
     assert got == model.generate(TOKENS, 3, **GREEDY) and not model.hook_dict[RESIDUAL].ctx
 
 
+def test_filters_that_overlap_hook_a_point_once():
+    log = Log()
+    load().run_with_hooks(TOKENS, [([RESIDUAL, "blocks.1.hook_in", "*.hook_resid_pre"], log)])
+    assert [hook.layer() for hook, _ in log] == [0, 1, 2, 3]
+
+
 def test_a_hook_may_use_the_model():
     model, lens = load(), []
     last = f"blocks.{model.cfg.n_layers - 1}.hook_resid_post"
@@ -216,3 +222,41 @@ def test_stop_at_layer_gives_its_input_and_runs_no_further(architecture, layer):
     assert list(cache) == list(whole)[: list(whole).index(f"blocks.{stop}.hook_resid_pre")]
     for name in cache:
         same(cache[name], whole[name])
+
+
+@pytest.mark.parametrize("method", ["stream", "stream_chat"])
+def test_stop_iteration_in_a_hook_does_not_pass_for_the_end_of_a_stream(method):
+    model = load()
+    model.add_hook(RESIDUAL, lambda value, hook: next(iter(())))
+    with pytest.raises(RuntimeError, match="a hook raised StopIteration") as caught:
+        list(getattr(model, method)("Hello"))
+    assert isinstance(caught.value.__cause__, StopIteration)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35moe", "deepseek2", "rwkv7", "rwkv6"])
+def test_every_edit_is_causal_and_the_same_however_the_tokens_are_batched(architecture):
+    model, tokens = load(architecture), TOKENS[0, :6]
+    plain = model(tokens)
+
+    def change(value):
+        if value.dtype == np.int32:
+            value ^= 1
+        else:
+            value[..., ::2] *= 0.5  # Unevenly, or a norm would undo it.
+
+    def change_by_hand(value, hook):
+        by_token = value.swapaxes(1, 2) if hook.heads_first else value
+        for row, column in np.argwhere(hook.positions == 2):
+            change(by_token[row, column])
+
+    kinds = {name.split(".", 2)[-1]: p for name, p in model.hook_dict.items() if p.writable}
+    for point in kinds.values():
+        chosen = gander.Select(point.name, positions=2)
+        whole = model.run_with_hooks(tokens, [(chosen, lambda value, hook: change(value))])
+        same(whole[:, :2], plain[:, :2])
+        assert (whole != plain).any(), point.name
+        states = [model.new_state(), model.new_state()]
+        model([[9], tokens[:2]], state=states)
+        with model.hooks([(point.name, change_by_hand)]):
+            logits = model([[5, 6, 7], tokens[2:]], state=states, padding_side="left")
+        close(logits[1], whole[0, 2:])

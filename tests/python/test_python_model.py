@@ -303,3 +303,11 @@ def test_the_bar_shows_only_on_long_work(capsys, monkeypatch):
     model(TOKENS)
     shown = capsys.readouterr().err
     assert "reading the prompt [############            ] 50%" in shown and shown.endswith(" \r")
+
+
+def test_numpys_numbers_serve_as_a_token_and_as_seeds():
+    model = load()
+    assert model.to_str_tokens(np.int64(97)) == model.to_str_tokens(97) == ["a"]
+    draw = {"temperature": 1, "return_type": "completion"}
+    expected = model.generate(["a", "b"], seed=[0, 1], **draw)
+    assert model.generate(["a", "b"], seed=np.arange(2), **draw) == expected

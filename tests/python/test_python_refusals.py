@@ -1,5 +1,8 @@
 """Bad input to the Python package gets one clear error, and the model goes on working."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from package import TOKENS, gander, load, same
@@ -20,6 +23,23 @@ def cached(*arguments, **options):
 
 def assigned(key, value):
     return lambda model: model.new_state().__setitem__(key, value)
+
+
+def of_cache(use):
+    return lambda model: use(model.run_with_cache(TOKENS)[1])
+
+
+def scaled(made_with, given):
+    return of_cache(
+        lambda c: c.apply_ln_to_stack(c.accumulated_resid(pos_slice=made_with), pos_slice=given)
+    )
+
+
+def take_back_a_streams_token(model):
+    state = model.new_state()
+    state.mark(20)
+    for _ in model.stream(TOKENS, 3, state=state, stop_at_eos=False):
+        state.rewind(12)
 
 
 def use_own_state(model):
@@ -59,6 +79,18 @@ CASES = [
     (cached(name_filter=RESIDUAL), TypeError, "no option name_filter"),
     (lambda m: m.run_with_cache(["a", "b"], remove_batch_dim=True), Argument, "one row, not 2"),
     (lambda m: m.run_with_cache(TOKENS)[1].compute_ssm_state(3), Argument, "3 is not recurrent"),
+    (scaled(-1, None), Argument, "the pos_slice that the stack was made with"),
+    (scaled(None, -1), Argument, "the pos_slice that the stack was made with"),
+    (scaled((0, 3), None), Argument, "the pos_slice that the stack was made with"),
+    (of_cache(lambda c: c.decompose_resid(pos_slice=12)), Argument, "does not fit 12 tokens"),
+    (of_cache(lambda c: c.logit_attrs(c.decompose_resid(), [1, 2])), Argument, "shape [2] do not"),
+    (of_cache(lambda c: c.logit_attrs(c.decompose_resid(), 1, batch_slice=1)), Argument, "1 rows"),
+    (of_cache(lambda c: c.stack_activation("resid_pre", 0)), Argument, "nothing to stack"),
+    (of_cache(lambda c: c.compute_ssm_state(0, [1, 2])), TypeError, "time_step takes a whole"),
+    (of_cache(pickle.dumps), TypeError, "dict(cache)"),
+    (copy.deepcopy, TypeError, "load the model again"),
+    (lambda m: pickle.dumps(m.new_state()), TypeError, "to_bytes"),
+    (take_back_a_streams_token, gander.StateError, "went back from token 13 to 12"),
     (lambda m: m([1, 2**32 + 5]), Argument, "token id 4294967301 is out of range"),
     (lambda m: m([1.5]), TypeError, "whole numbers, not float64"),
     (lambda m: m(np.ones((1, 2, 3), int)), TypeError, "not shape [1, 2, 3]"),
