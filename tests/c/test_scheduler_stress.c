@@ -8,21 +8,21 @@ enum { CROWD = 12, CONTEXT = 96, LONGEST_REPLY = 16, MOST_PAGES = 4096 };
 
 static unsigned long n_rounds = 4;
 
-typedef struct Client {
+typedef struct Caller {
     Tokens prompt;
     gander_sampling sampling;
     gander_generate_options options;
     gander_request request;
     size_t branch, n_scored;
     Answer answer;
-} Client;
+} Caller;
 
 typedef struct Traffic {
     Served served;
     uint32_t seed;
     size_t longest;        /* Of a prompt. */
     Tokens history[CROWD]; /* Prompts and their replies, for later prompts to share. */
-    Client clients[CROWD];
+    Caller clients[CROWD];
     _Atomic uint64_t victim; /* The id that the other thread is to cancel. */
     atomic_bool is_over;
 } Traffic;
@@ -56,7 +56,7 @@ static void *meddle(void *traffic)
 
 static bool listen_to(void *user, const gander_event *event)
 {
-    Client *c = user;
+    Caller *c = user;
     if (event->kind != GANDER_EVENT_PROMPT_TOKEN)
         return collect(&c->answer, event);
     assert_int_equal(event->piece->token, c->prompt.ids[c->n_scored++]);
@@ -74,11 +74,11 @@ static Tokens random_prompt(Traffic *t)
 }
 
 /* Replies are mostly one letter, so that drafts and stop strings both hit and miss. */
-static void invent_client(Traffic *t, Client *c)
+static void invent_client(Traffic *t, Caller *c)
 {
     static const gander_logit_bias biases[] = {{'a', 104}, {'b', 100}};
     static const char *const stops[] = {"aaaab", "bab"};
-    *c = (Client){random_prompt(t)};
+    *c = (Caller){random_prompt(t)};
     c->sampling = (gander_sampling){sizeof c->sampling, one_in(t, 4) ? 40 : 2, .seed = t->seed,
                                     .biases = biases, .n_biases = COUNT_OF(biases)};
     c->options = drawing(1 + below(t, LONGEST_REPLY), &c->sampling);
@@ -96,7 +96,7 @@ static void invent_client(Traffic *t, Client *c)
     r->keep_state = one_in(t, 3);
 }
 
-static gander_state *cold_state(const Served *s, const Client *c, const Tokens *tokens)
+static gander_state *cold_state(const Served *s, const Caller *c, const Tokens *tokens)
 {
     gander_state *state;
     OK(gander_state_create(s->model, &state, &err));
@@ -107,7 +107,7 @@ static gander_state *cold_state(const Served *s, const Client *c, const Tokens *
 }
 
 /* As far as it went, the reply has the bits of the plain generator's. */
-static void check_reply(const Served *s, const Client *c)
+static void check_reply(const Served *s, const Caller *c)
 {
     gander_state *state = cold_state(s, c, &c->prompt);
     gander_generator *generator;
@@ -122,7 +122,7 @@ static void check_reply(const Served *s, const Client *c)
     assert_memory_equal(c->answer.logprobs, alone.logprobs, sizeof alone.logprobs);
 }
 
-static void check_kept_state(const Served *s, const Client *c)
+static void check_kept_state(const Served *s, const Caller *c)
 {
     Tokens all = with_answer(c->prompt, &c->answer);
     all.count -= c->answer.finish && all.count > CONTEXT && s->model->page_bytes &&
@@ -133,7 +133,7 @@ static void check_kept_state(const Served *s, const Client *c)
     gander_state_free(state);
 }
 
-static void check_client(const Served *s, const Client *c)
+static void check_client(const Served *s, const Caller *c)
 {
     const Answer *answer = &c->answer;
     assert_int_equal(answer->n_ends, 1);
@@ -210,7 +210,7 @@ static void take_steps(const Served *s, size_t most)
 static void submit_crowd(Traffic *t)
 {
     gander_scheduler *scheduler = t->served.scheduler;
-    for (Client *c = t->clients; c < t->clients + CROWD; c++) {
+    for (Caller *c = t->clients; c < t->clients + CROWD; c++) {
         uint64_t id;
         invent_client(t, c);
         OK(gander_scheduler_submit(scheduler, &c->request, &id, &err));
@@ -242,7 +242,7 @@ static void play_round(Traffic *t)
     assert_int_equal(stats.requests - requests_before, CROWD);
     if (stats.snapshots)
         assert_in_range(stats.memory_used, 1, stats.memory);
-    for (Client *c = t->clients; c < t->clients + CROWD; c++) {
+    for (Caller *c = t->clients; c < t->clients + CROWD; c++) {
         check_client(s, c);
         gander_state_free(c->answer.state);
         t->history[below(t, CROWD)] = with_answer(c->prompt, &c->answer);
