@@ -71,5 +71,9 @@ int reference_options(const Arguments *a, Arguments *reference, gander_model_opt
     for (size_t i = 0; i < a->references.count && !status; i++)
         if (a->references.items[i] != model)
             status = apply_setting(a->references.items[i], reference);
+    if (reference->device != a->device) { /* It then runs there alone. */
+        reference->prefill_device = reference->split = NULL;
+        reference->cpu_experts = false;
+    }
     return status ? status : model_options(reference, options);
 }

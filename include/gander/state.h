@@ -49,7 +49,8 @@ GANDER_API const float *gander_state_logits(const gander_state *state);
 
 /* The recurrent tensors, which may be edited between steps. `state.L` is layer L's matrix,
  * [heads, key, value]; `time_shift.L` and `channel_shift.L` are its token shifts, and
- * `conv_q.L`, `conv_k.L` and `conv_v.L` the inputs that its convolutions remember. */
+ * `conv_q.L`, `conv_k.L` and `conv_v.L` the inputs that its convolutions remember. On a GPU, the
+ * data is a copy that goes back with the next step, so ask again after each. */
 GANDER_API size_t gander_state_tensor_count(const gander_state *state);
 GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
                                              gander_error *err);

@@ -1,8 +1,8 @@
-/* Too little memory, on the host or the mock GPU, and losing that. */
+/* Limits on memory, on the host and the mock GPU, and losing that GPU. */
 #include "pair.h"
 #include "scarce_memory.h"
 
-static Dummy hybrid = HYBRID_DUMMY;
+static Dummy hybrid = HYBRID_DUMMY, rwkv7 = RWKV7_DUMMY;
 
 static void test_a_step_that_does_not_fit_changes_nothing(void **unused)
 {
@@ -40,6 +40,26 @@ static void test_a_lost_device_fails_everything_that_needs_it(void **unused)
     close_side(&s);
 }
 
+/* Prompts of many lengths must neither pile up nor push out what replies use. */
+static void test_old_prompts_lists_are_dropped(void **unused)
+{
+    (void)unused;
+    enum { LONGEST = 36 };
+    setenv("GANDER_GPU", "", true);
+    Side s = open_side(&rwkv7, (gander_model_options){.device = "vulkan"});
+    feed(&s, LONGEST, 0);
+    feed(&s, 1, 0);
+    uint64_t before = counts_of(&s).recordings;
+    for (size_t length = LONGEST; length > 1; length--)
+        feed(&s, length, 0);
+    feed(&s, 2, 0);
+    feed(&s, 1, 0);
+    assert_int_equal(counts_of(&s).recordings - before, LONGEST - 2);
+    feed(&s, LONGEST, 0);
+    assert_int_equal(counts_of(&s).recordings - before, LONGEST - 1);
+    close_side(&s);
+}
+
 /* Each allocation of a step fails in turn, until one goes through untouched. */
 static void test_a_step_survives_any_failed_allocation(void **unused)
 {
@@ -70,12 +90,15 @@ static void test_a_step_survives_any_failed_allocation(void **unused)
 int main(void)
 {
     make_dummy(&hybrid);
+    make_dummy(&rwkv7);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_a_step_that_does_not_fit_changes_nothing),
         cmocka_unit_test(test_a_lost_device_fails_everything_that_needs_it),
+        cmocka_unit_test(test_old_prompts_lists_are_dropped),
         cmocka_unit_test(test_a_step_survives_any_failed_allocation),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     unlink(hybrid.path);
+    unlink(rwkv7.path);
     return failed;
 }

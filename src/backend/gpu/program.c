@@ -36,7 +36,7 @@ void gpu_program_free(GpuProgram *program)
     if (!gpu)
         return;
     pthread_mutex_lock(&gpu->lock);
-    drop_recordings(program, &program->recordings);
+    drop_recordings(program);
     gpu_release(gpu, program->turns);
     gpu_release(gpu, program->arena);
     gpu_release_host(gpu, &program->mailbox);

@@ -56,7 +56,7 @@ static inline void *in_mailbox(const GpuProgram *program, size_t offset)
 
 /* These need the lock. recording.c puts one for the shape first among the program's. */
 gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err);
-void drop_recordings(GpuProgram *program, Recording **from);
+void drop_recordings(GpuProgram *program);
 
 /* tables.c */
 StepShape shape_of(const GpuProgram *program);

@@ -2,7 +2,8 @@
 #include "backend/gpu/program.h"
 
 enum {
-    MOST_RECORDINGS = 320,    /* Every batch size of a busy server, and some prompts'. */
+    MOST_FOR_REPLIES = 320,   /* Every batch size of a busy server. */
+    MOST_FOR_PROMPTS = 32,    /* Their shapes come back less often. */
     DOUBLES_UP_TO = 64 << 20, /* Growing discards every list, so small memory grows boldly. */
 };
 
@@ -17,10 +18,10 @@ static void free_recording(Gpu *gpu, Recording *r)
     free(r);
 }
 
-void drop_recordings(GpuProgram *program, Recording **from)
+void drop_recordings(GpuProgram *program)
 {
-    for (Recording *r; (r = *from);) {
-        *from = r->next;
+    for (Recording *r; (r = program->recordings);) {
+        program->recordings = r->next;
         free_recording(program->gpu, r);
     }
 }
@@ -34,7 +35,7 @@ static gander_status reserve_mailbox(GpuProgram *program, uint64_t bytes, gander
 {
     if (bytes <= program->mailbox_bytes)
         return GANDER_OK;
-    drop_recordings(program, &program->recordings);
+    drop_recordings(program);
     gpu_release_host(program->gpu, &program->mailbox);
     program->mailbox_bytes = 0;
     TRY(gpu_allocate_host(program->gpu, grown(bytes), &program->mailbox, err));
@@ -46,7 +47,7 @@ static gander_status reserve_arena(GpuProgram *program, uint64_t bytes, gander_e
 {
     if (program->arena && bytes <= program->arena->bytes)
         return GANDER_OK;
-    drop_recordings(program, &program->recordings);
+    drop_recordings(program);
     gpu_release(program->gpu, program->arena);
     program->arena = NULL;
     if (gpu_allocate(program->gpu, grown(bytes), &program->arena, NULL) == GANDER_OK)
@@ -78,6 +79,11 @@ static gander_status place_in_arena(GpuProgram *program, Lowering *l, gander_err
     return GANDER_OK;
 }
 
+static bool is_decoding(const StepShape *shape)
+{
+    return shape->longest[ROWS_ALL] == 1;
+}
+
 static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gander_error *err)
 {
     TRY(lower(l, err));
@@ -99,8 +105,8 @@ static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gand
         Leg *leg = &r->legs[r->n_legs];
         *leg = (Leg){{.bytes_to_device = cut->bytes_to_device, cut->bytes_from_device}, cut->tap};
         if (cut->end > start)
-            TRY(gpu_record(l->gpu, l->launches + start, cut->end - start,
-                           l->shape.longest[ROWS_ALL] == 1, &leg->commands, err));
+            TRY(gpu_record(l->gpu, l->launches + start, cut->end - start, is_decoding(&l->shape),
+                           &leg->commands, err));
     }
     return GANDER_OK;
 }
@@ -122,16 +128,19 @@ static gander_status make_recording(GpuProgram *program, const StepShape *shape,
     return status;
 }
 
+/* On its way, it drops the least recent of the shape's kind, if there are as many as may be. */
 gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err)
 {
-    Recording **link = &program->recordings;
-    for (size_t i = 1; *link && memcmp(&(*link)->shape, shape, sizeof *shape) != 0; i++) {
-        if (i == MOST_RECORDINGS)
-            drop_recordings(program, link);
-        else
-            link = &(*link)->next;
+    size_t room = is_decoding(shape) ? MOST_FOR_REPLIES : MOST_FOR_PROMPTS;
+    Recording **link = &program->recordings, *found;
+    while ((found = *link) && memcmp(&found->shape, shape, sizeof *shape) != 0) {
+        if (room && is_decoding(&found->shape) == is_decoding(shape) && --room == 0) {
+            *link = found->next;
+            free_recording(program->gpu, found);
+        } else {
+            link = &found->next;
+        }
     }
-    Recording *found = *link;
     if (found)
         *link = found->next;
     else

@@ -45,12 +45,13 @@ StepShape shape_of(const GpuProgram *program)
     for (size_t i = 0; i < batch->n_spans; i++) {
         const Span *span = &batch->rows[ROWS_ALL].spans[i];
         most_pages = max_size(most_pages, pages_of(program, span));
+        shape.n_pages += max_size(pages_of(program, span), FEWEST_KEYS / PAGE_TOKENS);
         shape.n_journaled += journaled_rows(program, span);
         shape.draws |= shape.keeps_logits && draws_for(program, i);
     }
     if (most_pages)
         shape.n_keys = max_size(power_of_two_from(most_pages) * PAGE_TOKENS, FEWEST_KEYS);
-    shape.n_pages = shape.n_spans * (shape.n_keys / PAGE_TOKENS);
+    shape.n_pages = most_pages ? power_of_two_from(shape.n_pages) : 0;
     return shape;
 }
 

@@ -160,6 +160,8 @@ static void run_launch(GpuDevice *device, const GpuLaunch *launch)
     const GpuCopy *copy = &launch->copy;
     if (scratch_bytes(device, launch))
         memset(device_bytes(launch->scratch, ALIGNMENT), 0xff, ALIGNMENT);
+    if (launch->kernel == GPU_ATTEND || launch->kernel == GPU_ATTEND_TILED)
+        require(launch->attend.split_keys <= GPU_PAGE_TOKENS, "a launch walks too many keys");
     if (launch->kernel == GPU_CHAIN) {
         run_chain(&launch->chain);
     } else if (launch->kernel != GPU_COPY) {
