@@ -15,6 +15,7 @@ struct GpuDevice {
     Allocation *allocations;
     uint64_t free_bytes, lists_left;
     size_t n_lists;
+    _Alignas(double) float spare[1 << 17];
 };
 
 struct GpuList {
@@ -23,7 +24,8 @@ struct GpuList {
     GpuLaunch launches[];
 };
 
-static _Thread_local const GpuDevice *running;
+/* In static storage, since tests make malloc() fail, and the loader would abort. */
+static _Thread_local GpuDevice *running __attribute__((tls_model("initial-exec")));
 
 static void require(bool holds, const char *rule)
 {
@@ -33,12 +35,10 @@ static void require(bool holds, const char *rule)
     abort();
 }
 
-/* Not from malloc(), which tests make fail. */
 float *spare_floats(size_t count)
 {
-    static _Thread_local _Alignas(double) float spare[1 << 17];
-    require(count <= COUNT_OF(spare), "the model is too wide for the mock");
-    return spare;
+    require(count <= COUNT_OF(running->spare), "the model is too wide for the mock");
+    return running->spare;
 }
 
 static void *find_bytes(GpuAddress address, size_t bytes, bool may_be_host)
