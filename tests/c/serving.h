@@ -12,6 +12,12 @@
 
 enum { MOST_TOKENS = 1700, MOST_REPLY = 96 };
 
+#ifdef __SANITIZE_THREAD__ /* It makes arithmetic very slow. */
+#define DUMMY_CONFIG TINY_CONFIG
+#else
+#define DUMMY_CONFIG NULL
+#endif
+
 typedef struct Served {
     gander_model *model;
     gander_runner *runner;
@@ -30,7 +36,7 @@ static inline Served serve_dummy(const char *architecture, gander_model_options 
     Served s = {0};
     char path[] = "served-XXXXXX.gguf";
     assert_int_equal(close(mkstemps(path, strlen(".gguf"))), 0);
-    gander_dummy_options dummy = {sizeof dummy, "q8_0", .threads = 1};
+    gander_dummy_options dummy = {sizeof dummy, "q8_0", DUMMY_CONFIG, .threads = 1};
     OK(gander_dummy(architecture, path, &dummy, &err));
     options.size = sizeof options;
     options.threads = 1;
