@@ -18,7 +18,7 @@ CORE_ONLY := -DGANDER_HUB=OFF -DGANDER_GPU=OFF
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
 
 .PHONY: all gpu-check run install wheel test test-full lint format test-sanitized
-.PHONY: test-threads test-arm fuzz clean
+.PHONY: test-threads test-arm test-vulkan fuzz clean
 
 all:
 	@scripts/need-packages build
@@ -60,9 +60,9 @@ gpu-check:
 	@scripts/gpu-check $(BUILD) $(DEVICE)
 
 # What takes too long for every change.
-test-full: test test-extras
+test-full: test test-extras test-vulkan
 	@scripts/need-packages clang
-	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS) -m slow
+	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) -m slow
 
 # Against PyTorch, TransformerLens and Ray, which are several gigabytes to install.
 test-extras: all $(VENV)-extras/installed
@@ -90,6 +90,17 @@ fuzz: all $(VENV)/installed
 		-DGANDER_SANITIZE=ON -DGANDER_FUZZ=ON) --target fuzzers
 	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/campaign.py --gander $(BUILD)/gander \
 		--fuzzers $(BUILD)-fuzz/tests/fuzz --work $(BUILD)-fuzz/work $(FUZZ)
+
+# Builds the Vulkan module again with conda-forge's compiler, and tests it on that driver and layer.
+NEWER_VULKAN = $(abspath $(BUILD)-vulkan)
+test-vulkan: $(VENV)/installed
+	@scripts/need-packages build test
+	@$(call compile,$(BUILD),$(TESTING))
+	@scripts/need-newer-vulkan "$(NEWER_VULKAN)/tools"
+	@[ ! -e "$(NEWER_VULKAN)/tools/installed" ] || { $(call compile,"$(NEWER_VULKAN)", \
+		-DGANDER_GLSLC="$(NEWER_VULKAN)/tools/bin/glslc") --target gander_vulkan; }
+	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) \
+		tests/python/test_vulkan_newer.py
 
 # SVE and pointer authentication only slow qemu down. The last processor has no dot-product
 # instructions, and must get the portable kernels.
@@ -120,3 +131,5 @@ format: $(VENV)/installed
 
 clean:
 	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-arm $(BUILD)-fuzz
+
+	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-vulkan

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from chromium import browser  # noqa: F401
 from inspection import altered, dummy_of, inspect  # noqa: F401
+from lavapipe import bounded, debian, newer, newer_folder, watched  # noqa: F401
 from mock_hub import MockHub
 from safetensors.numpy import load_file
 from serving import recurrent, serve, server, thinker  # noqa: F401

@@ -21,18 +21,24 @@ add_custom_command(OUTPUT interface.glsl
   DEPENDS ${headers} to_glsl.cmake VERBATIM)
 file(GLOB included CONFIGURE_DEPENDS shaders/*.glsl ${src}/backend/gpu/formats.inc)
 
-# Compiles a shader once for each of the given sums of features: 1 for subgroups, 2 for int8 dot
-# products and 4 for cooperative matrices, as in vulkan.h.
+# Compiles a shader once for each variant, which has a letter for each of its features.
 macro(add_shader name)
-  foreach(features ${ARGN})
-    math(EXPR subgroups "${features} & 1")
-    math(EXPR int8_dot "${features} >> 1 & 1")
-    math(EXPR matrices "${features} >> 2")
-    set(code ${name}_${features})
+  foreach(variant ${ARGN})
+    set(definitions "")
+    set(features 0)
+    foreach(feature SUBGROUPS INT8_DOT MATRICES BLOCKS)
+      string(SUBSTRING ${feature} 0 1 letter)
+      set(has 0)
+      if("${variant}" MATCHES "${letter}")
+        set(has 1)
+        string(APPEND features " | WITH_${feature}")
+      endif()
+      list(APPEND definitions -D${feature}=${has})
+    endforeach()
+    set(code ${name}_${variant})
     add_custom_command(OUTPUT ${code}.inc
-      COMMAND ${GANDER_GLSLC} --target-env=vulkan1.2 -mfmt=c -I . -I ${src} -DSUBGROUPS=${subgroups}
-        -DINT8_DOT=${int8_dot} -DMATRICES=${matrices} -o ${code}.inc
-        ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${name}.comp
+      COMMAND ${GANDER_GLSLC} --target-env=vulkan1.2 -mfmt=c -I . -I ${src} ${definitions}
+        -o ${code}.inc ${CMAKE_CURRENT_SOURCE_DIR}/shaders/${name}.comp
       DEPENDS shaders/${name}.comp ${included} ${CMAKE_CURRENT_BINARY_DIR}/interface.glsl
         ${GANDER_GLSLC}
       VERBATIM)
@@ -42,14 +48,15 @@ macro(add_shader name)
   endforeach()
 endmacro()
 
-foreach(name attend chain chunks route scan)
-  add_shader(${name} 0 1)
+foreach(name attend chunks route scan)
+  add_shader(${name} plain S)
 endforeach()
-add_shader(gemv 0 1 2 3)
-add_shader(gemm 0 2)
-add_shader(pack 2)
-add_shader(group 0)
-add_shader(sample 0)
+add_shader(chain plain S B SB)
+add_shader(gemv plain S B SB IB SIB)
+add_shader(gemm plain B IB)
+add_shader(pack I)
+add_shader(group plain)
+add_shader(sample plain)
 
 file(CONFIGURE OUTPUT probe.comp
   CONTENT "#version 450\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}\n")
@@ -58,8 +65,8 @@ execute_process(COMMAND ${GANDER_GLSLC} --target-env=vulkan1.2 -o probe.spv prob
 if(too_old)
   message(STATUS "Vulkan without cooperative matrices: ${GANDER_GLSLC} is too old for them")
 else()
-  add_shader(gemm 5)
-  add_shader(pack 1)
+  add_shader(gemm SM SMB)
+  add_shader(pack S)
 endif()
 file(CONFIGURE OUTPUT shaders.inc CONTENT "${arrays}static const Shader shaders[] = {\n${rows}};\n")
 

@@ -28,7 +28,7 @@ static const char *reason(VkResult result)
     case VK_ERROR_LAYER_NOT_PRESENT:
         return "a layer that VK_INSTANCE_LAYERS names is not installed";
     default:
-        return "the driver refused; update it, or use --device cpu";
+        return "the driver refused, as a newer one may not";
     }
 }
 
@@ -105,7 +105,7 @@ static void find_cards(void)
     if (volkInitialize() != VK_SUCCESS || volkGetInstanceVersion() < VK_API_VERSION_1_2) {
         gpu_fail(&found.failure, GANDER_ERROR_DEVICE,
                  "no Vulkan loader of version 1.2 or later (libvulkan.so.1): install one, such as "
-                 "Debian's libvulkan1, or use --device cpu");
+                 "Debian's libvulkan1");
         return;
     }
     /* A loader with no driver, or whose drivers find no card, may give either error. */
@@ -116,7 +116,7 @@ static void find_cards(void)
     else if (!found.n_cards)
         gpu_fail(&found.failure, GANDER_ERROR_DEVICE,
                  "Vulkan finds no device: install the GPU's Vulkan driver, such as Debian's "
-                 "mesa-vulkan-drivers, or use --device cpu");
+                 "mesa-vulkan-drivers");
 }
 
 gander_status cards_count(size_t *n_cards, gander_error *err)
@@ -139,7 +139,7 @@ gander_status cards_get(size_t index, Card *card, gander_error *err)
     *card = found.cards[index];
     if (card->lacks)
         return gpu_fail(err, GANDER_ERROR_DEVICE,
-                        "%s lacks %s: update its driver, or use --device cpu",
+                        "%s lacks %s: a newer driver may have it",
                         card->properties.deviceName, card->lacks);
     return GANDER_OK;
 }

@@ -25,9 +25,15 @@ static Dispatch dispatch_of(const GpuDevice *device, const char *shader, size_t 
                       {.n_groups = (uint32_t)n_groups}};
 }
 
+static bool is_blocks(uint32_t type)
+{
+    return type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16;
+}
+
 static void note_type(Dispatch *d, uint32_t type)
 {
     d->variant.constants[CONSTANT_TYPES_LOW + type / 32] |= 1u << type % 32;
+    d->variant.features |= is_blocks(type) ? WITH_BLOCKS : 0;
 }
 
 /* `floats` is an OR of sizes and offsets. */
@@ -36,15 +42,9 @@ static void note_floats(Dispatch *d, uint64_t floats)
     d->variant.constants[CONSTANT_RAGGED] |= floats % 4 != 0;
 }
 
-static void note_product(Dispatch *d, const GpuProduct *p)
+static void note_input(Dispatch *d, const GpuProduct *p)
 {
-    note_type(d, p->matrix.type);
     note_floats(d, p->matrix.columns | p->in_step | p->input.width | p->input.x / sizeof(float));
-}
-
-static bool is_blocks(uint32_t type)
-{
-    return type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16 && type != TYPE_F8_E4M3;
 }
 
 static uint32_t key_lanes(uint32_t key_size)
@@ -88,11 +88,12 @@ static uint32_t gemv_lanes(const GpuMatrix *matrix, uint32_t tokens)
 static Dispatch gemv(const GpuDevice *device, const GpuGemv *g)
 {
     Dispatch d = dispatch_of(device, "gemv", 0);
-    uint32_t n_rows = g->rows.n_rows, tokens = power_of_two_from(n_rows);
+    uint32_t n_rows = g->rows.n_rows, tokens = n_rows == 1 ? 1 : n_rows <= 4 ? 4 : GPU_GEMV_ROWS;
     d.variant.constants[CONSTANT_A] = 1;
     for (size_t i = 0; i < g->n_products; i++) {
         const GpuProduct *p = &g->products[i];
-        note_product(&d, p);
+        note_type(&d, p->matrix.type);
+        note_input(&d, p);
         if (!p->chosen)
             d.variant.constants[CONSTANT_A] = tokens;
         d.variant.constants[CONSTANT_B] |= p->input.norm != GPU_NORM_NONE || p->input.mix;
@@ -103,6 +104,7 @@ static Dispatch gemv(const GpuDevice *device, const GpuGemv *g)
         d.push.ends[i] = d.push.n_groups += (uint32_t)blocks * p->parts * (p->chosen ? n_rows : 1);
     }
     if (g->keep.x) {
+        d.variant.constants[CONSTANT_C] = true;
         d.push.n_groups += n_rows;
         note_floats(&d, g->keep.width);
     }
@@ -127,8 +129,7 @@ static size_t gemm_inputs(const GpuGemm *g)
 static Dispatch pack(const GpuDevice *device, const GpuGemm *g)
 {
     Dispatch d = dispatch_of(device, "pack", gemm_inputs(g));
-    note_product(&d, &g->product);
-    d.variant.constants[CONSTANT_TYPES_LOW] = d.variant.constants[CONSTANT_TYPES_HIGH] = 0;
+    note_input(&d, &g->product);
     if (gemm_form(device, g) == WITH_INT8_DOT)
         d.variant.features = WITH_INT8_DOT;
     return d;
@@ -142,10 +143,11 @@ static Dispatch gemm(const GpuDevice *device, const GpuGemm *g)
     size_t pairs = is_wide ? wide : TILE_PAIRS;
     size_t tiles = p->chosen ? g->n_tiles : divide_up(g->n_rows, pairs) * p->parts;
     Dispatch d = dispatch_of(device, "gemm", row_tiles * tiles);
-    note_product(&d, p);
     d.variant.features = gemm_form(device, g);
+    note_type(&d, p->matrix.type);
+    note_input(&d, p);
     d.variant.constants[CONSTANT_A] = (uint32_t)pairs;
-    if (d.variant.features == WITH_MATRICES) {
+    if (d.variant.features & WITH_MATRICES) {
         d.variant.features |= WITH_SUBGROUPS;
         d.variant.constants[CONSTANT_B] = device->card.fast.matrices.m;
         d.variant.constants[CONSTANT_C] = device->card.fast.matrices.n;

@@ -86,7 +86,7 @@ void parameters_release(GpuDevice *device, Buffer *slab, uint64_t offset, uint64
 /* ---- Pipelines ---- */
 
 /* What a shader may be compiled with. */
-enum { WITH_SUBGROUPS = 1, WITH_INT8_DOT = 2, WITH_MATRICES = 4 };
+enum { WITH_SUBGROUPS = 1, WITH_INT8_DOT = 2, WITH_MATRICES = 4, WITH_BLOCKS = 8 };
 
 typedef struct Variant {
     const char *shader; /* Its file's name. */

@@ -1,4 +1,4 @@
-/* What every shader begins with. The build defines SUBGROUPS, INT8_DOT and MATRICES as 0 or 1. */
+/* What every shader begins with. The build defines SUBGROUPS, INT8_DOT, MATRICES and BLOCKS. */
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_explicit_arithmetic_types_int64 : require

@@ -38,13 +38,8 @@ void embed()
         return;
     Floats result = own_row(s.out_[0], s.width);
     uint64_t stored = matrix_row(table, 0, row.token - s.first);
-    for (uint group = first / GROUP + THREAD; group * GROUP < end; group += THREADS) {
-        vec4 w[GROUP / 4];
-        load_weights(table.type, stored, group, table.columns, w);
-        UNROLLED(i, GROUP)
-            if (group * GROUP + i >= first && group * GROUP + i < end)
-                result.at[group * GROUP + i] = w[i / 4][i % 4];
-    }
+    for (uint i = first + THREAD; i < end; i += THREADS)
+        result.at[i] = load_weight(table.type, stored, i, table.columns);
 }
 
 void cache()

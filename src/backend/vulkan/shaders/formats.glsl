@@ -11,15 +11,13 @@ bool is(uint type, uint wanted)
 
 bool is_float(uint type)
 {
-    return is(type, TYPE_F32) || is(type, TYPE_F16) || is(type, TYPE_BF16) ||
-           is(type, TYPE_F8_E4M3);
+    return is(type, TYPE_F32) || is(type, TYPE_F16) || is(type, TYPE_BF16);
 }
 
 bool is_block(uint type)
 {
     uint low = TYPES_LOW & ~(1 << TYPE_F32 | 1 << TYPE_F16 | 1 << TYPE_BF16);
-    uint high = TYPES_HIGH & ~(1 << TYPE_F8_E4M3 - 32);
-    return (low | high) != 0 && !is_float(type);
+    return (low | TYPES_HIGH) != 0 && !is_float(type);
 }
 
 uint64_t matrix_row(GpuMatrix matrix, uint entry, uint row)
@@ -32,6 +30,12 @@ uint64_t matrix_row(GpuMatrix matrix, uint entry, uint row)
 #define float_from_bits uintBitsToFloat
 #include "backend/gpu/formats.inc"
 
+/* Drivers inline every format before they drop the unused, which takes most of their time. */
+#if !BLOCKS
+Group no_group;
+#define load_group(type, row, index) no_group
+#endif
+
 /* Weights 4 i to 4 i + 3 of a group. */
 vec4 group_quad(Group g, uint i)
 {
@@ -43,14 +47,6 @@ vec4 unpack_bfloats(uvec2 words)
     return uintBitsToFloat(words.xxyy << uvec4(16, 0, 16, 0) & 0xffff0000);
 }
 
-/* Moved into a half, its bits mean 256 times less. */
-vec4 unpack_e4m3(uint word)
-{
-    uvec4 bytes = uvec4(word) >> uvec4(0, 8, 16, 24), rest = bytes & 0x7f;
-    uvec4 h = (bytes & 0x80) << 8 | mix(rest << 7, uvec4(0x7e00), equal(rest, uvec4(0x7f)));
-    return 256 * unpack_halves(h.xz | h.yw << 16);
-}
-
 /* Weights 8 index to 8 index + 7 of a row of floats, which has the first of them. Its padding gives
  * 0 for those that it lacks. */
 mat2x4 load_eight(uint type, uint64_t row, uint index, uint columns)
@@ -60,10 +56,6 @@ mat2x4 load_eight(uint type, uint64_t row, uint index, uint columns)
         if (8 * index + 4 < columns)
             w[1] = FloatQuads(row).at[2 * index + 1];
         return w;
-    }
-    if (is(type, TYPE_F8_E4M3)) {
-        uvec2 bytes = WordPairs(row).at[index];
-        return mat2x4(unpack_e4m3(bytes.x), unpack_e4m3(bytes.y));
     }
     uvec4 pairs = WordQuads(row).at[index];
     return is(type, TYPE_F16) ? mat2x4(unpack_halves(pairs.xy), unpack_halves(pairs.zw))
@@ -87,4 +79,11 @@ void load_weights(uint type, uint64_t row, uint index, uint columns, out vec4 w[
         w[2 * i] = eight[0];
         w[2 * i + 1] = eight[1];
     }
+}
+
+float load_weight(uint type, uint64_t row, uint column, uint columns)
+{
+    if (is_block(type))
+        return group_quad(load_group(type, row, column / GROUP), column % GROUP / 4)[column % 4];
+    return load_eight(type, row, column / 8, columns)[column % 8 / 4][column % 4];
 }

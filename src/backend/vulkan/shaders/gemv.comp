@@ -9,6 +9,7 @@
 PARAMETERS(GpuGemv)
 layout(constant_id = CONSTANT_A) const uint TOKENS = 1; /* A power of two. */
 layout(constant_id = CONSTANT_B) const bool FOLDS = false; /* Some input has a norm or a mix. */
+layout(constant_id = CONSTANT_C) const bool KEEPS = false;
 
 const uint STRETCH = GEMV_STAGED / TOKENS; /* Columns. */
 
@@ -182,7 +183,7 @@ void main()
     while (which < n_products && index >= push.ends[which])
         which++;
     index -= which > 0 ? push.ends[which - 1] : 0;
-    if (which == n_products) {
+    if (KEEPS && which == n_products) {
         keep(index);
         return;
     }

@@ -26,9 +26,8 @@ vec4 team_reduce(bool highest, vec4 x, uint lanes)
         exchanged[THREAD] = x;
         barrier();
         x = exchanged[first];
-        UNROLLED(i, 7)
-            if (i + 1 < joined)
-                x = combine(highest, x, exchanged[first + (i + 1) * stride]);
+        for (uint i = 1; i < joined; i++)
+            x = combine(highest, x, exchanged[first + i * stride]);
     }
     return x;
 }
