@@ -130,6 +130,4 @@ format: $(VENV)/installed
 	$(VENV)/bin/ruff format
 
 clean:
-	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-arm $(BUILD)-fuzz
-
-	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-arm $(BUILD)-vulkan
+	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-arm $(BUILD)-fuzz $(BUILD)-vulkan

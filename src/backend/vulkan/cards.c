@@ -138,8 +138,7 @@ gander_status cards_get(size_t index, Card *card, gander_error *err)
                         index, n_cards);
     *card = found.cards[index];
     if (card->lacks)
-        return gpu_fail(err, GANDER_ERROR_DEVICE,
-                        "%s lacks %s: a newer driver may have it",
+        return gpu_fail(err, GANDER_ERROR_DEVICE, "%s lacks %s: a newer driver may have it",
                         card->properties.deviceName, card->lacks);
     return GANDER_OK;
 }

@@ -214,7 +214,7 @@ VkResult card_examine(VkInstance instance, Card *card)
     card->fast.int8_dot = has.dot.shaderIntegerDotProduct &&
                           (dot.integerDotProduct4x8BitPackedSignedAccelerated || is_software(card));
     if (shaders_have(WITH_MATRICES) && card->fast.subgroup_size && has.matrices.cooperativeMatrix &&
-        has.v1_2.shaderFloat16 && has.v1_2.vulkanMemoryModel &&
+        has.v1_2.shaderFloat16 && has.v1_2.vulkanMemoryModelDeviceScope &&
         trusts_matrices(card, dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated,
                         sizes.minSubgroupSize))
         return choose_matrices(instance, card);
@@ -230,7 +230,7 @@ VkResult card_create_device(const Card *card, VkDevice *out)
     f.sizes.subgroupSizeControl = card->pins_subgroups;
     f.dot.shaderIntegerDotProduct = card->fast.int8_dot;
     f.matrices.cooperativeMatrix = f.v1_2.shaderFloat16 = f.v1_2.vulkanMemoryModel =
-        card->fast.matrices.m != 0;
+        f.v1_2.vulkanMemoryModelDeviceScope = card->fast.matrices.m != 0;
 
     float priority = 1;
     VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
