@@ -85,6 +85,19 @@ def test_every_kernel(watched, subgroup, switches):
 
 
 @slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gpu/test_gpu_decoding vulkan",
+        "gpu/test_gpu_states vulkan",
+        "c/test_matrix vulkan F32 Q4_K_M",
+    ],
+)
+def test_what_every_gpu_must_pass(watched, command):
+    assert not complaints(watched.output(*command.split()))
+
+
+@slow
 @pytest.mark.parametrize("chunk", [512, 4096])
 def test_a_long_prompt_on_a_recurrent_model(gander, debian, dummy_of, chunk):
     agrees_with_cpu(gander, debian, dummy_of("rwkv7"), "--chunk", chunk, n_tokens=4096)

@@ -8,9 +8,11 @@ enum {
     ENOUGH_GROUPS = 2048, /* To fill any GPU. */
 };
 
-static bool takes_gemv(const Lowering *l, RowSet set)
+/* By all of the step's rows, since a hook can widen an op to them, and the two kernels sum in
+ * different orders. */
+static bool takes_gemv(const Lowering *l)
 {
-    return l->shape.n_rows[set] <= GPU_GEMV_ROWS;
+    return l->shape.n_rows[ROWS_ALL] <= GPU_GEMV_ROWS;
 }
 
 static bool only_multiplied(const Lowering *l, Value x)
@@ -56,9 +58,8 @@ void choose_folds(Lowering *l)
     for (size_t index = l->plan->n_ops; l->gpu->fuses && index-- > 0;) {
         const Op *op = &l->plan->ops[index];
         bool is_norm = op->kind == OP_RMS_NORM || op->kind == OP_LAYER_NORM;
-        bool folds =
-            takes_gemv(l, op->rows) &&
-            (is_norm ? can_fold_norm(l, op) : op->kind == OP_SHIFT_MIX && can_fold_shift(l, op));
+        bool folds = takes_gemv(l) && (is_norm ? can_fold_norm(l, op)
+                                               : op->kind == OP_SHIFT_MIX && can_fold_shift(l, op));
         for (size_t i = 0; folds && i < MAX_OPERANDS && op->out[i]; i++)
             l->sources[op->out[i]].folded = true;
     }
@@ -161,7 +162,7 @@ static uint32_t group_pairs(Lowering *l, const Product *p, BufferId *order, Buff
 
 static void add_product(Lowering *l, Product p)
 {
-    bool few = takes_gemv(l, p.op->rows);
+    bool few = takes_gemv(l);
     ValueSource *choice = &l->sources[p.chosen];
     if (!few && p.chosen && !choice->n_tiles) /* Gate, up and down share their tiles. */
         choice->n_tiles = group_pairs(l, &p, &choice->order, &choice->tiles);

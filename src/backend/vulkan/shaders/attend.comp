@@ -195,10 +195,12 @@ void main()
     task.split = take(index, a.n_splits);
     task.first = index * push.count + within;
     uint end = task.first + min(QUERIES, push.count - within);
-    for (; task.first < end; task.first += task.count) {
+    /* Tested last: lavapipe 26 runs a body once more with no lanes, and follows its addresses. */
+    do {
         GpuSpan span = Spans(a.rows.spans).at[Rows(a.rows.rows).at[task.first / task.sharing].span];
         task.count = min(end, (span.first_row + span.n_rows) * task.sharing) - task.first;
         task.pages = span.pages;
         attend(task);
-    }
+        task.first += task.count;
+    } while (task.first < end);
 }

@@ -73,7 +73,8 @@ void main()
     uint slices = PARAMS.slices, slice = take(row_index, slices);
     row = Rows(PARAMS.rows.rows).at[row_index];
     span = Spans(PARAMS.rows.spans).at[row.span];
-    for (uint i = 0; i < PARAMS.n_steps; i++) {
+    uint i = 0;
+    do { /* Tested last, for the reason given in attend.comp. */
         s = PARAMS.steps[i];
         first = slice * (s.width / slices);
         end = first + s.width / slices;
@@ -96,5 +97,5 @@ void main()
         else
             each_number();
         meet();
-    }
+    } while (++i < PARAMS.n_steps);
 }
