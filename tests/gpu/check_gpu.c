@@ -123,6 +123,13 @@ static Value long_attention(Rig *rig, Shape s)
     return op_attention(&rig->plan, q, k, v, s.heads, 1, 1 / sqrtf((float)s.size));
 }
 
+/* Wide enough to be sliced, so that heads move between the workgroups that made them. */
+static Value tiled_result(Rig *rig, Shape s)
+{
+    Value x = op_activate(&rig->plan, ACT_SILU, rig_input(rig, s.heads * s.size, 0, 1));
+    return op_activate(&rig->plan, ACT_TANH, op_tile_heads(&rig->plan, x, s.heads, s.other));
+}
+
 static void check_gpu_cases(Check *c)
 {
     static const Case cases[] = {
@@ -133,6 +140,7 @@ static void check_gpu_cases(Check *c)
         {"wkv7 on one key", harsh_wkv7, {1, 64, 0, 1}, 150},
         {"wkv6 at any decay", harsh_wkv6, {2, 64, 10}, 150},
         {"delta rule at any decay", harsh_delta_rule, {2, 128, 6}, 150},
+        {"tile heads within a chain", tiled_result, {8, 128, 4}, 5},
         {"long attention", long_attention, {2, 16}, 300},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)

@@ -32,7 +32,6 @@ typedef struct Buffer {
     uint64_t bytes;
     size_t first, last; /* The launches that use it, counted from 1. 0 if none does. */
     size_t writer;      /* The latest. */
-    bool scattered;     /* A slice's workgroup wrote more than that slice of it. */
     GpuAddress address;
 } Buffer;
 

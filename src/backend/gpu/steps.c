@@ -43,9 +43,8 @@ static bool can_join(const Lowering *l, const Step *s)
         return false;
     for (size_t i = 0; i < MAX_OPERANDS; i++) {
         const Buffer *input = buffer_of(l, s->in[i]);
-        bool beyond_slice = s->extent[i] == WHOLE_ROW || input->scattered;
         if (s->in[i] && input->writer == l->n_launches &&
-            (s->extent[i] == OTHER_ROWS || (beyond_slice && grain > 1)))
+            (s->extent[i] == OTHER_ROWS || (s->extent[i] == WHOLE_ROW && grain > 1)))
             return false;
     }
     return true;
@@ -267,6 +266,7 @@ static Step plain_step(const Lowering *l, const Op *op)
         s.extent[0] = s.extent[1] = WHOLE_ROW;
     } else if (op->kind == OP_TILE_HEADS) {
         s.block.count = (uint32_t)op->key_heads;
+        s.extent[0] = WHOLE_ROW;
     } else if (op->kind == OP_SELECT) {
         s.extent[0] = OTHER_ROWS;
     }
@@ -292,6 +292,5 @@ void lower_row_wise(Lowering *l, const Op *op)
         break;
     default:
         add_step(l, plain_step(l, op));
-        buffer_of(l, op->out[0])->scattered = op->kind == OP_TILE_HEADS;
     }
 }

@@ -139,7 +139,8 @@ static void run_head(const Work *w, size_t head)
         const GpuCache *cache = &w->chain->cache;
         store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
     } else if (s->kind == GPU_STEP_TILE_HEADS) {
-        memcpy(out + tiled_head(head, s->heads, s->count) * size, x, size * sizeof *x);
+        size_t source = tiled_head(head, s->heads, s->heads / s->count); /* The inverse. */
+        memcpy(out + at, x - at + source * size, size * sizeof *x);
     } else if (s->kind == GPU_STEP_RMS_NORM || s->kind == GPU_STEP_LAYER_NORM) {
         const float *gain = floats_at(s->vector[0], at % s->count, size);
         const float *bias = floats_at(s->vector[1], at % s->count, size);
