@@ -154,7 +154,8 @@ void lower_keep(Lowering *l, RowSet set, BufferId x, size_t width, size_t slot, 
 /* A token shift, or a convolution. */
 static void lower_window(Lowering *l, const Op *op)
 {
-    size_t width = width_of(l, op->in[0]), length = op_slot_floats(l->plan, op) / width;
+    size_t width = width_of(l, op->in[0]);
+    size_t length = op->kind == OP_CONVOLVE ? op->weight[0]->rows - 1 : 1;
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
         Step s = step_for(l, op, op->kind == OP_CONVOLVE ? GPU_STEP_CONVOLVE : GPU_STEP_SHIFT);
         s.block.vector[0] = vector_address(l, op->weight[i]);
