@@ -34,16 +34,18 @@ class Lavapipe:
         """With the loader of tests/vulkan/faulty_loader.c."""
         return self.but(LD_LIBRARY_PATH=self.build / "tests/vulkan/faulty", **faults)
 
-    def output(self, program, *args):
-        """All that a test program prints. It must succeed, but a layer may have spoken."""
+    def output(self, program, *args, may_crash=False):
+        """All that a test program prints. A layer's errors leave its status 0."""
         env = {name: str(value) for name, value in {**os.environ, **self.env}.items()}
         command = [self.build / "tests" / program, *map(str, args)]
         run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=3600)
-        assert run.returncode == 0, run.stdout + run.stderr
+        assert may_crash or run.returncode == 0, run.stdout + run.stderr
         return run.stdout + run.stderr
 
-    def case(self, name):
-        return self.output("vulkan/check_driver", self.modules / "gander-vulkan.so", name)
+    def case(self, name, **options):
+        return self.output(
+            "vulkan/check_driver", self.modules / "gander-vulkan.so", name, **options
+        )
 
     def features(self):
         return self.case("nothing").splitlines()[-1].split(", ")

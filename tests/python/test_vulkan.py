@@ -39,6 +39,11 @@ def test_no_fast_path_is_needed(gander, watched, dummy_of):
     agrees_with_cpu(gander, watched.switched(PLAIN), dummy_of("rwkv7"))
 
 
+def test_int8_products_in_subgroups_of_16(gander, watched, dummy_of):
+    wide = watched.switched("", subgroup=16)
+    agrees_with_cpu(gander, wide, dummy_of("llama"), "--type", "q8_0", fast=True)
+
+
 def test_switches_turn_features_off(debian):
     assert debian.features()[:2] == ["subgroups of 8", "int8 dot"]
     assert debian.switched("", subgroup=4).features()[0] == "subgroups of 4"

@@ -1,5 +1,5 @@
-/* Every block format, as the file has it (quant/blocks.h), for all GPU kernels: a format is one case
- * of load_group(). This is both GLSL and C++. Whoever includes it supplies
+/* Every block format, as the file has it (quant/blocks.h), for all GPU kernels: a format is one
+ * case of load_group(). This is both GLSL and C++. Whoever includes it supplies
  *
  *     FUNCTION, UNROLLED(i, n)        what goes before a function; an unrolled loop over uint i < n
  *     is(type, wanted)                type == wanted, in a way that lets unused cases be dropped

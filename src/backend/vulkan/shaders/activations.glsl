@@ -1,4 +1,4 @@
-/* Arithmetic on single numbers. Built-in tanh() overflows on some drivers, and there is no log1p(). */
+/* Elementwise arithmetic. Built-in tanh() overflows on some drivers, and there is no log1p(). */
 
 float sigmoid(float x)
 {

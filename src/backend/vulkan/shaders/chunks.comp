@@ -106,7 +106,8 @@ void main()
         bool is_key = i < n_keys;
         uint offset = 4 * (is_key ? i : i - n_keys);
         uint64_t recalled = is_key ? keyed_row(chunk, PROBES, 0) : recalled_row(s, chunk, 0);
-        uint64_t read = is_key ? keyed_row(chunk, QUERIES, 0) : values_of(s, s.out_, first_row, head);
+        uint64_t read =
+            is_key ? keyed_row(chunk, QUERIES, 0) : values_of(s, s.out_, first_row, head);
         substitute(Floats(recalled + offset), is_key ? KEY_PITCH : value_pitch(s),
                    Floats(read + offset), is_key ? KEY_PITCH : s.heads * s.value_size,
                    is_key ? 0 : values_of(s, s.in_[3], first_row, head) + offset);

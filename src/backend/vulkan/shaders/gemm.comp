@@ -59,6 +59,7 @@ void main()
     }
     task.first_row = index * WORKGROUP;
     task.n_pairs = tile.count;
-    task.own_row = matrix_row(p.matrix, tile.entry, min(task.first_row + THREAD, p.matrix.rows - 1));
+    task.own_row =
+        matrix_row(p.matrix, tile.entry, min(task.first_row + THREAD, p.matrix.rows - 1));
     multiply(task);
 }

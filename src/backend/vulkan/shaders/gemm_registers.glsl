@@ -36,7 +36,8 @@ void accumulate()
     WeightBytes w[OWN_ROWS];
     UNROLLED(i, OWN_ROWS) {
         uint at = own_row(i) * PITCH;
-        w[i] = WeightBytes(uvec4[2](weights[at], weights[at + 1]), uintBitsToFloat(weights[at + 2]));
+        w[i] = WeightBytes(uvec4[2](weights[at], weights[at + 1]),
+                           uintBitsToFloat(weights[at + 2]));
     }
     UNROLLED(j, OWN_PAIRS) {
         uint at = own_pair(j) * PITCH;

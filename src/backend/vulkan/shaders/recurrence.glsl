@@ -4,8 +4,8 @@
  *
  * and y = S^T r, which WKV-6 reads before the update and the others after it.
  *
- * Value channels are independent, so a workgroup takes a strip of them. A team holds four columns of
- * the state in registers, LANE_KEYS rows to each lane. */
+ * Value channels are independent, so a workgroup takes a strip of them. A team holds four columns
+ * of the state in registers, LANE_KEYS rows to each lane. */
 
 layout(constant_id = CONSTANT_B) const uint RECURRENCE = GPU_STEP_WKV7;
 layout(constant_id = CONSTANT_C) const uint KEY_LANES = 8;

@@ -114,7 +114,8 @@ uint choose()
     }
     uint64_t found = 0;
     [[dont_unroll]] for (uint stage = TOP_K; stage <= DRAW; stage++) {
-        if (stage == TOP_K ? draw.top_k == 0 : stage == TOP_P && (draw.top_p == 0 || draw.top_p >= 1))
+        if (stage == TOP_K ? draw.top_k == 0
+                           : stage == TOP_P && (draw.top_p == 0 || draw.top_p >= 1))
             continue;
         least = stage == DRAW ? draw.min_p : 0;
         float fraction = stage == TOP_P ? draw.top_p : draw.uniform_;
@@ -135,7 +136,7 @@ void main()
     id_bits = divide_up(findMSB(vocabulary) + 1, 4) * 4;
     scores = Floats(place(PARAMS.scores, index, vocabulary, 0));
 
-    /* The best score, the highest logit, whether any score is invalid, and whether any is finite. */
+    /* The best score, the highest logit, whether any score is invalid, and if any is finite. */
     vec4 peaks = vec4(LOWEST, LOWEST, 0, 0);
     EACH_TOKEN(id) {
         float score = scores.at[id] = score_of(id);

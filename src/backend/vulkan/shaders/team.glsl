@@ -1,5 +1,5 @@
-/* Sums and maxima over teams: runs of `lanes` threads, a power of two. Every thread of the workgroup
- * makes the call, and all of a team get the same result. */
+/* Sums and maxima over teams: runs of `lanes` threads, a power of two. Every thread of the
+ * workgroup makes the call, and all of a team get the same result. */
 
 shared vec4 exchanged[THREADS];
 
