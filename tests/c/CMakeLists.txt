@@ -11,3 +11,5 @@ foreach(source IN LISTS tests)
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
+# So that LeakSanitizer sees who called its malloc().
+target_compile_options(test_faults PRIVATE -fno-omit-frame-pointer)
