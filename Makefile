@@ -75,6 +75,7 @@ test-sanitized: $(VENV)/installed
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS)
 
 # Only what has threads of its own, under ThreadSanitizer.
+test-threads: export TSAN_OPTIONS := halt_on_error=1
 test-threads: $(VENV)/installed
 	@scripts/need-packages build test
 	@$(call compile,$(BUILD)-threads,$(TESTING) -DGANDER_SANITIZE_THREADS=ON $(CORE_ONLY)) \
