@@ -15,7 +15,7 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) >&2
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 CORE_ONLY := -DGANDER_HUB=OFF -DGANDER_GPU=OFF
-C_FILES = $(shell find include src server cli examples tests -name '*.[ch]')
+C_FILES = $(shell find include src server cli examples tests -name '*.[ch]' -o -name '*.cu*' -o -name '*.cpp')
 
 .PHONY: all gpu-check run install wheel test test-full lint format test-sanitized
 .PHONY: test-threads test-arm test-vulkan fuzz clean
@@ -48,7 +48,7 @@ $(VENV)/installed $(VENV)-extras/installed:
 
 test: $(VENV)/installed
 	@scripts/need-packages build test
-	@$(call compile,$(BUILD),$(TESTING))
+	@$(call compile,$(BUILD),$(TESTING) -DGANDER_CUDA=ON)
 	ctest --test-dir $(BUILD) --output-on-failure
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
 
@@ -63,6 +63,9 @@ gpu-check:
 test-full: test test-extras test-vulkan
 	@scripts/need-packages clang
 	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) -m slow
+	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON)
+	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) -m slow \
+		tests/python/test_cuda.py -k all_kernels
 
 # Against PyTorch, TransformerLens and Ray, which are several gigabytes to install.
 test-extras: all $(VENV)-extras/installed

@@ -27,9 +27,9 @@ target_compile_options(emulated_cuda PRIVATE -xc++)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(emulated_cuda PRIVATE -mfma)
 endif()
-# The module stands in for cuBLASLt too.
-target_compile_definitions(emulated_cuda PRIVATE CUBLAS_PLACES="$<TARGET_FILE:emulated_cuda>")
-target_link_options(emulated_cuda PRIVATE LINKER:-z,nodelete,-Bsymbolic)
+# The module stands in for cuBLASLt too, and finds itself by its soname.
+target_compile_definitions(emulated_cuda PRIVATE CUBLAS_PLACES="cuda-emulator")
+target_link_options(emulated_cuda PRIVATE LINKER:-z,nodelete,-Bsymbolic,-soname,cuda-emulator)
 set_target_properties(emulated_cuda PROPERTIES PREFIX "" OUTPUT_NAME gander-cuda
   LIBRARY_OUTPUT_DIRECTORY modules EXPORT_COMPILE_COMMANDS OFF)
 

@@ -5,7 +5,7 @@ target_link_libraries(mock_gpu PRIVATE compute)
 set_target_properties(mock_gpu PROPERTIES PREFIX "" OUTPUT_NAME gander-vulkan
   LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
 
-add_executable(check_gpu check_gpu.c)
+add_executable(check_gpu check_gpu.c large_cases.c)
 target_include_directories(check_gpu PRIVATE ../kernels)
 target_link_libraries(check_gpu PRIVATE kernel_cases compute)
 

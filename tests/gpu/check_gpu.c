@@ -1,5 +1,6 @@
 /* check_gpu DEVICE [--every N] [NAME]... checks a GPU's kernels against `ref`: all cases, every
  * Nth, or those whose names hold one of the NAMEs. */
+#include "large_cases.h"
 #include "rig.h"
 
 #include <math.h>
@@ -157,6 +158,7 @@ int main(int argc, char **argv)
     }
     GpuCheck g = {{&(Isa){argv[1]}, check_case}, every, .names = argv + (strides ? 4 : 2)};
     check_ops(&g.base);
+    check_large_cases(&g.base);
     g.every = 1;
     check_gpu_cases(&g.base);
     printf("%zu passed, %zu failed\n", g.base.passed, g.base.failed);

@@ -1,5 +1,5 @@
 # The CUDA module. It is built where there is a card, or with -DGANDER_CUDA=ON, if nvcc is found.
-# GANDER_CUDA_ARCHITECTURES lists compute capabilities, such as "75;90".
+# GANDER_CUDA_ARCHITECTURES lists compute capabilities, such as 75,90.
 find_program(GANDER_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
   PATH_SUFFIXES bin)
 if(NOT DEFINED GANDER_CUDA AND (EXISTS /dev/nvidiactl OR EXISTS /usr/lib/wsl/lib/libcuda.so.1))
@@ -33,7 +33,7 @@ if(NOT GANDER_CUDA)
 endif()
 
 # By default, this machine's cards; or with none, the oldest and one that has every feature.
-set(architectures ${GANDER_CUDA_ARCHITECTURES})
+string(REPLACE "," ";" architectures "${GANDER_CUDA_ARCHITECTURES}")
 if(NOT architectures)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
     OUTPUT_VARIABLE cards ERROR_QUIET)

@@ -165,7 +165,7 @@ DEVICE void for_own_sums(Sums &sums, const GpuAttend &a, size_t result, uint32_t
 }
 
 __global__ void __launch_bounds__(MOST_WARPS *WARP)
-    tensor_attention(const __grid_constant__ Attention p)
+    tensor_attention(const Attention __grid_constant__ p)
 {
     wait_for_inputs();
     const GpuAttend &a = p.a;

@@ -303,7 +303,7 @@ __host__ __device__ bool is_recurrence(uint32_t kind)
     return kind == GPU_STEP_WKV6 || kind == GPU_STEP_WKV7 || kind == GPU_STEP_DELTA_RULE;
 }
 
-__global__ void __launch_bounds__(MOST_THREADS, 1) run_chain(const __grid_constant__ GpuChain chain)
+__global__ void __launch_bounds__(MOST_THREADS, 1) run_chain(const GpuChain __grid_constant__ chain)
 {
     wait_for_inputs();
     ROLLED_FOR (uint32_t i = 0; i < chain.n_steps; i++) {

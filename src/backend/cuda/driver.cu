@@ -8,7 +8,8 @@ namespace
 {
 
 constexpr int OLDEST_CAPABILITY = 75;
-constexpr uint32_t CUBLAS_FROM = 128, CHUNKED_FROM = 2 * CHUNK_TOKENS, SPLIT_KEYS = 4096;
+constexpr uint64_t LARGEST_ALLOCATION = 1ull << 40; /* CUDA has no limit of its own. */
+constexpr uint32_t CUBLAS_FROM = 128, CHUNKED_FROM = 2 * CHUNK_TOKENS, SPLIT_PAGES = 64;
 
 gander_status status_of(cudaError_t error, const char *task, gander_error *err)
 {
@@ -77,6 +78,13 @@ gander_status enter_card(int index, cudaDeviceProp *card, int *capability, gande
     return status_of(error, "load the kernels", err);
 }
 
+uint32_t switched_number(const GpuOptions &options, const char *name, uint32_t usual)
+{
+    const char *text = gpu_switch(options.switches, name);
+    unsigned long number = text ? strtoul(text, nullptr, 10) : 0;
+    return number ? uint32_t(lesser(number, 1ul << 20)) : usual;
+}
+
 Paths choose_paths(const GpuOptions &options, int capability)
 {
     Paths paths = {};
@@ -122,12 +130,18 @@ gander_status open_device(const GpuOptions *options, GpuDevice **out, GpuInfo *i
     GpuDevice *device = static_cast<GpuDevice *>(malloc(sizeof *device));
     if (!device)
         return gpu_fail(err, GANDER_ERROR_MEMORY, "out of memory");
-    const char *from = gpu_switch(options->switches, "cublas-from");
     *device = {int(options->index), uint32_t(card.multiProcessorCount),
                card.sharedMemPerBlockOptin};
     device->paths = choose_paths(*options, capability);
-    device->cublas_from = from ? uint32_t(strtoul(from, nullptr, 10)) : CUBLAS_FROM;
-    *info = {"", "", card.totalGlobalMem, TILE_PAIRS, GPU_GEMV_ROWS + 1, CHUNKED_FROM, SPLIT_KEYS};
+    device->cublas_from = switched_number(*options, "cublas-from", CUBLAS_FROM);
+    uint32_t pages = switched_number(*options, "split-pages", SPLIT_PAGES);
+    *info = {"",
+             "",
+             LARGEST_ALLOCATION,
+             TILE_PAIRS,
+             GPU_GEMV_ROWS + 1,
+             CHUNKED_FROM,
+             pages * GPU_PAGE_TOKENS};
     cudaError_t error = cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking);
     if (device->paths.cublas && device->paths.tensor_gemm)
         device->cublas = cublas_open();
@@ -136,7 +150,9 @@ gander_status open_device(const GpuOptions *options, GpuDevice **out, GpuInfo *i
         error = check_paths(device, info);
     if (error) {
         close_device(device);
-        return status_of(error, "check the card", err);
+        char task[64];
+        snprintf(task, sizeof task, "check the card, which takes %zu bytes", check_bytes());
+        return status_of(error, task, err);
     }
     list_features(*device, info);
     *out = device;
@@ -181,8 +197,9 @@ gander_status record(GpuDevice *device, const GpuLaunch *launches, size_t n_laun
     Queue rehearsal = issue(device, launches, n_launches, true);
     GpuList list = {nullptr, launches, n_launches};
     TRY(status_of(rehearsal.error, "prepare a step", err));
+    /* Another library's thread can ruin a capture. Then the kernels are started one by one. */
     if (reused && device->paths.graphs && n_launches)
-        TRY(status_of(capture(device, &list), "capture a graph", err));
+        capture(device, &list);
 
     size_t bytes = list.graph ? 0 : n_launches * sizeof *launches;
     *out = static_cast<GpuList *>(malloc(sizeof list + bytes));

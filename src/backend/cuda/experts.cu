@@ -37,7 +37,7 @@ DEVICE void drop_worse_groups(const GpuRoute &r, float *ranked, float *merits)
 }
 
 /* A warp takes a row. Without a bias, logits rank as scores do, and are not rounded into ties. */
-__global__ void __launch_bounds__(WARP) route(const __grid_constant__ GpuRoute r)
+__global__ void __launch_bounds__(WARP) route(const GpuRoute __grid_constant__ r)
 {
     wait_for_inputs();
     const float *logits = global<const float>(r.logits) + size_t(blockIdx.x) * r.experts;
@@ -75,7 +75,7 @@ struct Bucket {
 };
 
 /* A counting sort by one block. An expert's pairs come in any order, on which no sum depends. */
-__global__ void __launch_bounds__(GROUP_THREADS) group(const __grid_constant__ GpuGroup g)
+__global__ void __launch_bounds__(GROUP_THREADS) group(const GpuGroup __grid_constant__ g)
 {
     wait_for_inputs();
     Bucket *buckets = &shared<Bucket>();

@@ -32,7 +32,7 @@ DEVICE void stage(Shared &s, const GpuProduct &p, const GpuTile &tile, uint32_t 
     }
 }
 
-__global__ void __launch_bounds__(THREADS) plain_gemm(const __grid_constant__ GpuGemm g)
+__global__ void __launch_bounds__(THREADS) plain_gemm(const GpuGemm __grid_constant__ g)
 {
     wait_for_inputs();
     Shared &s = shared<Shared>();

@@ -27,7 +27,7 @@ DEVICE uint32_t input_index(const GpuProduct &p, uint32_t pair)
     return p.in_step ? pair : pair / p.parts;
 }
 
-__global__ void __launch_bounds__(THREADS) narrow_inputs(const __grid_constant__ Gemm g)
+__global__ void __launch_bounds__(THREADS) narrow_inputs(const Gemm __grid_constant__ g)
 {
     wait_for_inputs();
     const GpuProduct &p = g.gemm.product;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(THREADS) narrow_inputs(const __grid_constant__
         global<float>(g.scales)[blockIdx.x] = __uint_as_float(exponent << 23);
 }
 
-__global__ void __launch_bounds__(THREADS) expand_weights(const __grid_constant__ Gemm g)
+__global__ void __launch_bounds__(THREADS) expand_weights(const Gemm __grid_constant__ g)
 {
     wait_for_inputs();
     const GpuMatrix &m = g.gemm.product.matrix;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(THREADS) expand_weights(const __grid_constant_
 
 constexpr uint32_t FINISHED_PER_BLOCK = 4 * THREADS;
 
-__global__ void __launch_bounds__(THREADS) finish(const __grid_constant__ Gemm g)
+__global__ void __launch_bounds__(THREADS) finish(const Gemm __grid_constant__ g)
 {
     wait_for_inputs();
     const GpuProduct &p = g.gemm.product;
@@ -178,7 +178,7 @@ DEVICE void store_tile(const float (&sums)[PAIRS / 32][4][4], const Gemm &g, con
 }
 
 template <uint32_t PAIRS>
-__global__ void __launch_bounds__(THREADS, 2) tensor_gemm(const __grid_constant__ Gemm g)
+__global__ void __launch_bounds__(THREADS, 2) tensor_gemm(const Gemm __grid_constant__ g)
 {
     constexpr uint32_t APART = THREADS / VECTORS; /* The pairs that one thread copies. */
     wait_for_inputs();

@@ -9,9 +9,9 @@
 namespace
 {
 
-constexpr uint32_t THREADS = 768, MOST_ROWS = 256;
+constexpr uint32_t MOST_THREADS = 768, MOST_ROWS = 256;
 constexpr uint32_t FLOAT_COLUMNS = 8192, INT8_COLUMNS = 24576; /* In a stretch, over all tokens. */
-constexpr uint32_t LINE = 64, PREFETCHED_BYTES = LINE * THREADS;
+constexpr uint32_t LINE = 64;
 
 /* A task is a part of a product for all tokens, or an expert for one. */
 struct Share {
@@ -87,7 +87,7 @@ DEVICE void keep_row(const GpuGemv &g, uint32_t row, Shared &s)
     Moments m = in.norm ? row_moments(in, row, s.exchange) : Moments{};
     const float *x = global<const float>(in.x) + size_t(row) * in.width;
     float *kept = global<float>(span_at(g.rows, row).slot) + in.slot;
-    for (uint32_t i = threadIdx.x; i < in.width; i += THREADS)
+    for (uint32_t i = threadIdx.x; i < in.width; i += blockDim.x)
         kept[i] = in.norm ? normalized(x[i], m, global<const float>(in.gain)[i],
                                        in.bias ? global<const float>(in.bias)[i] : 0)
                           : x[i];
@@ -185,7 +185,7 @@ DEVICE void add_blocks(Sums &sums, uint32_t type, const uint8_t *row, uint32_t l
 DEVICE void multiply(const GpuMatrix &m, const uint8_t *first, uint32_t n_rows, uint32_t lanes,
                      Stretch stretch, bool int8)
 {
-    uint32_t at_once = THREADS / lanes, lane = threadIdx.x & (lanes - 1);
+    uint32_t at_once = blockDim.x / lanes, lane = threadIdx.x & (lanes - 1);
     ROLLED_FOR (uint32_t base = threadIdx.x / WARP * WARP / lanes; base < n_rows; base += at_once) {
         uint32_t i = base + threadIdx.x % WARP / lanes;
         const uint8_t *row = first + size_t(i) * m.row_bytes;
@@ -223,7 +223,7 @@ DEVICE void stage(const GpuRows &rows, const GpuProduct &p, uint32_t first_token
     Shared &s = shared<Shared>();
     uint32_t quads = piece_size(p.matrix.type) / 4, n_quads = stretch.n_pieces * quads;
     ROLLED_FOR (uint32_t t = 0; t < stretch.n_tokens; t++) {
-        ROLLED_FOR (uint32_t q = threadIdx.x; q < parts_of(n_quads, WARP) * WARP; q += THREADS) {
+        ROLLED_FOR (uint32_t q = threadIdx.x; q < parts_of(n_quads, WARP) * WARP; q += blockDim.x) {
             uint32_t i = 4 * (stretch.first_piece * quads + q);
             bool real = q < n_quads;
             float4 x =
@@ -236,7 +236,7 @@ DEVICE void stage(const GpuRows &rows, const GpuProduct &p, uint32_t first_token
     }
 }
 
-__global__ void __launch_bounds__(THREADS, 1) gemv(const __grid_constant__ Gemv launch)
+__global__ void __launch_bounds__(MOST_THREADS, 1) gemv(const Gemv __grid_constant__ launch)
 {
     Shared &s = shared<Shared>();
     const GpuGemv &g = launch.gemv;
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(THREADS, 1) gemv(const __grid_constant__ Gemv 
         wait_for_inputs();
     const uint8_t *rows =
         matrix_row(m, p.chosen ? chosen_entry(p.chosen, task, p.entries) : part, first_row);
-    if (threadIdx.x * LINE < lesser(n_rows * m.row_bytes, PREFETCHED_BYTES))
+    if (threadIdx.x * LINE < n_rows * m.row_bytes)
         prefetch(rows + threadIdx.x * LINE);
     if (!p.chosen)
         wait_for_inputs();
@@ -282,7 +282,7 @@ __global__ void __launch_bounds__(THREADS, 1) gemv(const __grid_constant__ Gemv 
         multiply(m, rows, n_rows, share.lanes, stretch, int8);
     }
     __syncthreads();
-    ROLLED_FOR (uint32_t at = threadIdx.x; at < n_tokens * n_rows; at += THREADS) {
+    ROLLED_FOR (uint32_t at = threadIdx.x; at < n_tokens * n_rows; at += blockDim.x) {
         uint32_t t = at / n_rows, i = at % n_rows;
         store_result(p, output_of(p, first_token + t, part), first_row + i, s.sums[t][i]);
     }
@@ -316,6 +316,18 @@ uint32_t share_out(Gemv &launch, uint64_t bytes, uint32_t threads)
     return blocks;
 }
 
+/* A thread for each line of a block's weights, and for each four of its inputs. */
+uint32_t count_threads(const Gemv &launch)
+{
+    uint32_t threads = greater(WARP, launch.gemv.keep.x ? launch.gemv.keep.width / 4 : 0);
+    for (uint32_t i = 0; i < launch.gemv.n_products; i++) {
+        const GpuMatrix &m = launch.gemv.products[i].matrix;
+        threads = greater(
+            threads, greater(launch.shares[i].rows_per_block * m.row_bytes / LINE, m.columns / 4));
+    }
+    return lesser(parts_of(threads, WARP) * WARP, MOST_THREADS);
+}
+
 } // namespace
 
 void start_gemv(Queue &q, const GpuGemv &g)
@@ -328,10 +340,10 @@ void start_gemv(Queue &q, const GpuGemv &g)
         bytes += uint64_t(p->matrix.row_bytes) * p->matrix.rows * count_tasks(g, *p);
     /* Rounding can leave a few blocks over, and a second wave for those would double the time. */
     uint64_t each = parts_of(bytes, room);
-    launch.first_keeper = share_out(launch, each, room * THREADS);
+    launch.first_keeper = share_out(launch, each, room * MOST_THREADS);
     for (uint32_t tries = 0; tries < 8 && launch.first_keeper + keepers > room; tries++)
-        launch.first_keeper = share_out(launch, each += each / 32, room * THREADS);
-    start(q, gemv, {launch.first_keeper + keepers, THREADS, sizeof(Shared)}, launch);
+        launch.first_keeper = share_out(launch, each += each / 32, room * MOST_THREADS);
+    start(q, gemv, {launch.first_keeper + keepers, count_threads(launch), sizeof(Shared)}, launch);
 }
 
 cudaError_t compiled_capability(int *capability)

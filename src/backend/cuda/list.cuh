@@ -18,5 +18,6 @@ cudaError_t run_list(GpuDevice *device, const GpuList &list);
 /* Compares each fast path that is on with the plain one. One that differs is turned off, and named
  * in the notice. It fails only if a plain one cannot run. */
 cudaError_t check_paths(GpuDevice *device, GpuInfo *info);
+size_t check_bytes(); /* Of device memory. */
 
 #endif

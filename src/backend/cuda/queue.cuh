@@ -76,8 +76,8 @@ struct Grid {
     size_t shared_bytes;
 };
 
-template <typename Parameters>
-void start(Queue &q, void (*kernel)(Parameters), Grid grid, const Parameters &parameters)
+template <typename Kernel, typename Parameters>
+void start(Queue &q, Kernel *kernel, Grid grid, const Parameters &parameters)
 {
     constexpr size_t SHARED_WITHOUT_ASKING = 48 << 10;
     q.n_kernels++;

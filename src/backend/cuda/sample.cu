@@ -85,7 +85,7 @@ DEVICE float score_of(const GpuDraw &d, uint32_t i, float logit)
 }
 
 /* A thread only ever reads the scores that it wrote. */
-__global__ void __launch_bounds__(MOST_THREADS, 1) sample(const __grid_constant__ GpuSample s)
+__global__ void __launch_bounds__(MOST_THREADS, 1) sample(const GpuSample __grid_constant__ s)
 {
     wait_for_inputs();
     Exchange &exchange = shared<Exchange>();

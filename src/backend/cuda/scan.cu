@@ -14,7 +14,7 @@ struct Scan {
     bool after_chunks;
 };
 
-__global__ void __launch_bounds__(THREADS) scan_tokens(const __grid_constant__ Scan p)
+__global__ void __launch_bounds__(THREADS) scan_tokens(const Scan __grid_constant__ p)
 {
     wait_for_inputs();
     const GpuScan &s = p.scan;

@@ -96,7 +96,7 @@ DEVICE void solve_column(Chunk<K> &chunk, const Preparation<K> &p, uint32_t j, u
 }
 
 template <uint32_t K>
-__global__ void __launch_bounds__(PREPARE_THREADS) prepare_chunks(const __grid_constant__ Chunks c)
+__global__ void __launch_bounds__(PREPARE_THREADS) prepare_chunks(const Chunks __grid_constant__ c)
 {
     wait_for_inputs();
     const GpuScan &s = c.scan;
@@ -186,7 +186,7 @@ DEVICE void for_own(float (&x)[TILES][4], uint32_t first_column, Visit visit)
 }
 
 template <uint32_t K>
-__global__ void __launch_bounds__(CARRY_WARPS *WARP) carry_state(const __grid_constant__ Chunks c)
+__global__ void __launch_bounds__(CARRY_WARPS *WARP) carry_state(const Chunks __grid_constant__ c)
 {
     wait_for_inputs();
     const GpuScan &s = c.scan;

@@ -181,10 +181,15 @@ void report(char (&notice)[sizeof GpuInfo::notice], const char *name)
 
 } // namespace
 
+size_t check_bytes()
+{
+    return sizeof(Bench) + SCRATCH_BYTES;
+}
+
 cudaError_t check_paths(GpuDevice *device, GpuInfo *info)
 {
     void *bench = nullptr, *host = nullptr;
-    cudaError_t error = cudaMalloc(&bench, sizeof(Bench) + SCRATCH_BYTES);
+    cudaError_t error = cudaMalloc(&bench, check_bytes());
     if (!error)
         error = cudaHostAlloc(&host, sizeof(Pinned), cudaHostAllocDefault);
     Check c = {device, static_cast<Pinned *>(host), uintptr_t(bench)};

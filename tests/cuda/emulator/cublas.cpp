@@ -172,6 +172,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
     }
     float factor = *static_cast<const float *>(alpha) * (settings().wrong_cublas ? 2 : 1);
     cudaError_t error = enqueue(stream, [=] {
+        counts().cublas++;
+        if (is_idle())
+            return cudaSuccess;
         std::vector<float> left = rows_of(A, a, transposed), right = rows_of(B, b, true);
         for (size_t j = 0; j < d.columns; j++) {
             for (size_t i = 0; i < d.rows; i++) {
@@ -181,7 +184,6 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
                 static_cast<float *>(D)[j * d.stride + i] = factor * sum;
             }
         }
-        counts().cublas++;
         return cudaSuccess;
     });
     return error ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;

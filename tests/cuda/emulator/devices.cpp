@@ -29,6 +29,7 @@ Settings read_settings()
                                                       {"CUBLAS", &s.cublas},
                                                       {"WRONG_CUBLAS", &s.wrong_cublas},
                                                       {"KERNEL_IMAGE", &s.kernel_image},
+                                                      {"IDLE", &s.idle},
                                                       {"REPORT", &s.report},
                                                       {"WRONG_GRAPHS", &s.wrong_graphs}};
     for (const auto &[name, field] : fields)

@@ -28,6 +28,7 @@ struct Settings {
     long wrong_cublas = 0;
     long wrong_graphs = 0;
     long cublas = 1; /* Whether cuBLASLt starts. */
+    long idle = 0;   /* Past so many bytes of memory, work is checked and counted but not done. */
     long report = 0; /* Prints counts at exit. */
 };
 Settings &settings();

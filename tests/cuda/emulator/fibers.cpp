@@ -33,6 +33,8 @@ enum class Stop { READY, AT_WARP_OPERATION, AT_BARRIER, DONE };
 struct Fiber {
     context::fcontext_t context;
     char *stack;
+    const void *bottom; /* Of the stack, for the sanitizer. */
+    size_t size;
     uint3 index;
     Stop stop;
     Combine *combine;
@@ -41,44 +43,54 @@ struct Fiber {
     bool has_waited;
 };
 
-Fiber fibers[MOST_THREADS], *running;
-context::fcontext_t scheduler;
-const void *scheduler_stack;
-size_t scheduler_stack_bytes;
+/* `host` is the thread that runs the grid. It hands over to a warp's first lane, each lane to the
+ * next, and the last one back. */
+Fiber all[1 + MOST_THREADS], *const fibers = all + 1; /* Reversed, a warp ends before its first. */
+Fiber host, *running = &host, *previous;
+Fiber *next_lane, *end_lane;
+ptrdiff_t direction;
 const std::function<void()> *kernel;
 void *shared;
 size_t shared_bytes;
 cudaError_t failure;
 
-/* AddressSanitizer must be told of every change of stack. */
-context::fcontext_t jump(context::fcontext_t to, [[maybe_unused]] const void *stack,
-                         [[maybe_unused]] size_t size, [[maybe_unused]] bool from_fiber)
+/* AddressSanitizer must be told of every change of stack, and says where the host's is. */
+void arrive(context::transfer_t from, [[maybe_unused]] void *fake_stack)
 {
+    previous->context = from.fctx;
 #ifdef __SANITIZE_ADDRESS__
-    void *fake_stack;
-    __sanitizer_start_switch_fiber(&fake_stack, stack, size);
-    context::fcontext_t from = context::jump_fcontext(to, nullptr).fctx;
-    __sanitizer_finish_switch_fiber(fake_stack, from_fiber ? &scheduler_stack : nullptr,
-                                    from_fiber ? &scheduler_stack_bytes : nullptr);
-    return from;
-#else
-    return context::jump_fcontext(to, nullptr).fctx;
+    __sanitizer_finish_switch_fiber(fake_stack, &previous->bottom, &previous->size);
 #endif
+}
+
+void hand_over()
+{
+    while (next_lane != end_lane && next_lane->stop != Stop::READY)
+        next_lane += direction;
+    previous = running;
+    running = next_lane == end_lane || failure ? &host : next_lane;
+    if (running != &host)
+        next_lane += direction;
+    if (running == previous)
+        return;
+    threadIdx = running->index;
+    void *fake_stack = nullptr;
+#ifdef __SANITIZE_ADDRESS__
+    __sanitizer_start_switch_fiber(&fake_stack, running->bottom, running->size);
+#endif
+    arrive(context::jump_fcontext(running->context, nullptr), fake_stack);
 }
 
 void pause(Stop stop)
 {
     running->stop = stop;
-    scheduler = jump(scheduler, scheduler_stack, scheduler_stack_bytes, true);
+    hand_over();
 }
 
 /* A fiber serves the same thread of every block. */
 [[noreturn]] void serve(context::transfer_t from)
 {
-#ifdef __SANITIZE_ADDRESS__
-    __sanitizer_finish_switch_fiber(nullptr, &scheduler_stack, &scheduler_stack_bytes);
-#endif
-    scheduler = from.fctx;
+    arrive(from, nullptr);
     for (;;) {
         running->has_waited = false;
         (*kernel)();
@@ -96,7 +108,8 @@ void prepare(Fiber &fiber, unsigned i)
             mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (stack == MAP_FAILED)
             abort();
-        fiber.stack = static_cast<char *>(stack);
+        fiber.bottom = fiber.stack = static_cast<char *>(stack);
+        fiber.size = STACK_BYTES;
     }
     if (!fiber.context || fiber.stop != Stop::DONE) {
         ASAN_UNPOISON_MEMORY_REGION(fiber.stack, STACK_BYTES);
@@ -104,30 +117,27 @@ void prepare(Fiber &fiber, unsigned i)
         fiber.context = context::make_fcontext(fiber.stack + STACK_BYTES - stagger,
                                                STACK_BYTES - stagger, serve);
     }
-    fiber.index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+    fiber.index = i < blockDim.x ? uint3{i, 0, 0}
+                                 : uint3{i % blockDim.x, i / blockDim.x % blockDim.y,
+                                         i / blockDim.x / blockDim.y};
     fiber.stop = Stop::READY;
     fiber.copies.clear();
 }
 
 size_t in_order(size_t i, size_t n)
 {
-    static const Settings &s = settings();
-    return s.reversed ? n - 1 - i : i;
+    return direction < 0 ? n - 1 - i : i;
 }
 
 /* Until every lane has ended or stands at a barrier. */
 void run_warp(Fiber *lanes, size_t n)
 {
     for (;;) {
-        size_t waiting = 0;
-        for (size_t i = 0; i < n && !failure; i++) {
-            running = &lanes[in_order(i, n)];
-            if (running->stop != Stop::READY)
-                continue;
-            threadIdx = running->index;
-            running->context = jump(running->context, running->stack, STACK_BYTES, false);
-            waiting += running->stop == Stop::AT_WARP_OPERATION;
-        }
+        next_lane = lanes + in_order(0, n);
+        end_lane = next_lane + direction * ptrdiff_t(n);
+        hand_over();
+        size_t waiting = std::count_if(
+            lanes, lanes + n, [](const Fiber &f) { return f.stop == Stop::AT_WARP_OPERATION; });
         if (!waiting || failure)
             return;
         void *operands[WARP];
@@ -170,6 +180,7 @@ cudaError_t run_grid(dim3 grid, dim3 block, size_t bytes, const std::function<vo
 {
     gridDim = grid;
     blockDim = block;
+    direction = settings().reversed ? -1 : 1;
     kernel = &body;
     failure = cudaSuccess;
     shared_bytes = bytes;

@@ -28,6 +28,7 @@ struct Counts {
 };
 Counts &counts();
 
+bool is_idle();
 bool is_device_range(const void *start, size_t size, int device);
 void expose_device_memory(bool exposed);
 

@@ -12,8 +12,8 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, size_t 
                    const std::function<void()> &call);
 }
 
-template <typename Parameters>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters),
+template <typename Kernel, typename Parameters>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, Kernel *kernel,
                                const Parameters &parameters)
 {
     return emulator::launch(*config, reinterpret_cast<const void *>(kernel), sizeof parameters,

@@ -1,4 +1,4 @@
-/* Device memory and pinned memory. Each allocation lies between guard pages and starts as NaN. */
+/* Device memory and pinned memory. Each allocation lies between guard pages and begins with NaN. */
 #include "inside.h"
 
 #include <sanitizer/asan_interface.h>
@@ -15,7 +15,7 @@ namespace
 {
 
 constexpr int PINNED = -1;
-constexpr size_t ALIGNMENT = 256, MOST_FILLED = 4 << 20;
+constexpr size_t ALIGNMENT = 256, MOST_FILLED = 512 << 10;
 const size_t PAGE = sysconf(_SC_PAGESIZE);
 
 struct Allocation {
@@ -112,6 +112,11 @@ bool is_reachable(const void *start, size_t size)
 
 } // namespace
 
+bool is_idle()
+{
+    return settings().idle && counts().peak_memory > size_t(settings().idle);
+}
+
 bool is_device_range(const void *start, size_t size, int device)
 {
     const Allocation *allocation = find(start, size);
@@ -179,7 +184,11 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
     Lock lock(mutex());
     if (!is_device_range(devPtr, count, current_device()))
         return refuse(cudaErrorInvalidValue, "filling what is not device memory");
-    return enqueue(stream, [=] { return memset(devPtr, value, count), cudaSuccess; });
+    return enqueue(stream, [=] {
+        if (!is_idle())
+            memset(devPtr, value, count);
+        return cudaSuccess;
+    });
 }
 
 /* Stricter than CUDA, which also takes pageable memory, but may then block. */
@@ -191,5 +200,11 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpy
         return refuse(cudaErrorInvalidValue, "a copy leaves device memory and pinned memory");
     if (uintptr_t(dst) < uintptr_t(src) + count && uintptr_t(src) < uintptr_t(dst) + count)
         return refuse(cudaErrorInvalidValue, "a copy's ranges overlap");
-    return enqueue(stream, [=] { return memcpy(dst, src, count), cudaSuccess; });
+    return enqueue(stream, [=] {
+        if (!is_idle())
+            memcpy(dst, src, count);
+        else if (is_device_range(dst, count, PINNED))
+            memset(dst, 0, count);
+        return cudaSuccess;
+    });
 }

@@ -130,6 +130,8 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, size_t 
     return enqueue(config.stream, [=] {
         if (long(++counts().kernels) == settings().fail_at)
             return cudaErrorLaunchFailure;
+        if (is_idle())
+            return cudaSuccess;
         return run_grid(config.gridDim, config.blockDim, config.dynamicSmemBytes, call);
     });
 }
