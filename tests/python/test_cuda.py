@@ -189,8 +189,9 @@ def test_a_hook_that_reads_changes_no_bit_of_a_reply(gander, card, rwkv7, monkey
         ({"devices": 0}, "finds no card.*CUDA_VISIBLE_DEVICES"),
         ({"capability": 61}, r"capability 6\.1.*needs 7\.5.*--device vulkan"),
         ({"kernel_image": 0}, "no kernels.*GANDER_CUDA_ARCHITECTURES=90"),
+        ({"fail_at": 3}, "tensor-gemm failed its check.*GANDER_GPU=no-tensor-gemm"),
         ({"memory": 1000}, r"too little GPU memory.*\d+ bytes.*--device cpu"),
-        ({"memory": 300_000}, r"out of device memory: \d+ bytes.*--type"),
+        ({"memory": 300_000}, r"too little memory: .* \d+ bytes.*--type"),
     ],
 )
 def test_a_card_that_cannot_serve_says_why(gander, card, rwkv7, settings, message):

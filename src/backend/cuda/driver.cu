@@ -142,14 +142,20 @@ gander_status open_device(const GpuOptions *options, GpuDevice **out, GpuInfo *i
              GPU_GEMV_ROWS + 1,
              CHUNKED_FROM,
              pages * GPU_PAGE_TOKENS};
+    const char *fatal = nullptr;
     cudaError_t error = cudaStreamCreateWithFlags(&device->stream, cudaStreamNonBlocking);
     if (device->paths.cublas && device->paths.tensor_gemm)
         device->cublas = cublas_open();
     device->paths.cublas = device->cublas;
     if (!error)
-        error = check_paths(device, info);
+        error = check_paths(device, info, &fatal);
     if (error) {
         close_device(device);
+        if (fatal)
+            return gpu_fail(
+                err, GANDER_ERROR_DEVICE,
+                "%s failed its check on this card: %s; GANDER_GPU=no-%s does without it", fatal,
+                cudaGetErrorString(error), fatal);
         char task[64];
         snprintf(task, sizeof task, "check the card, which takes %zu bytes", check_bytes());
         return status_of(error, task, err);

@@ -16,8 +16,9 @@ cudaError_t capture(GpuDevice *device, GpuList *list);
 cudaError_t run_list(GpuDevice *device, const GpuList &list);
 
 /* Compares each fast path that is on with the plain one. One that differs is turned off, and named
- * in the notice. It fails only if a plain one cannot run. */
-cudaError_t check_paths(GpuDevice *device, GpuInfo *info);
+ * in the notice. It fails if a plain one cannot run, or if the one named in *fatal leaves the card
+ * unusable, as a kernel's fault does. */
+cudaError_t check_paths(GpuDevice *device, GpuInfo *info, const char **fatal);
 size_t check_bytes(); /* Of device memory. */
 
 #endif

@@ -186,7 +186,7 @@ size_t check_bytes()
     return sizeof(Bench) + SCRATCH_BYTES;
 }
 
-cudaError_t check_paths(GpuDevice *device, GpuInfo *info)
+cudaError_t check_paths(GpuDevice *device, GpuInfo *info, const char **fatal)
 {
     void *bench = nullptr, *host = nullptr;
     cudaError_t error = cudaMalloc(&bench, check_bytes());
@@ -201,9 +201,12 @@ cudaError_t check_paths(GpuDevice *device, GpuInfo *info)
         wanted.cublas &= path.field != &Paths::cublas || device->paths.tensor_gemm;
         if (error || wanted.*path.field == device->paths.*path.field)
             continue;
-        error = compute(c, path.field, false, &c.host->plain);
+        if ((error = compute(c, path.field, false, &c.host->plain)))
+            break;
         if (!compute(c, path.field, true, &c.host->fast) && agree(c.host->fast, c.host->plain))
             device->paths.*path.field = true;
+        else if ((error = cudaStreamSynchronize(device->stream)))
+            *fatal = path.name;
         else
             report(info->notice, path.name);
     }
