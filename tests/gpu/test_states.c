@@ -13,6 +13,7 @@ static Pair open_setting(void **setting)
     return open_pair(s->dummy, s->options);
 }
 
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): `side` is declared here. */
 #define FOR_BOTH(side, pair) for (Side *side = &(pair).gpu; side <= &(pair).cpu; side++)
 
 static void test_a_used_slot_carries_nothing_over(void **setting)

@@ -16,9 +16,13 @@ static gander_status ask_driver(Gpu *gpu, GpuMemoryKind kind, uint64_t bytes, Gp
     gander_error why = {0};
     if (gpu->loss.status)
         return FAIL(err, GANDER_ERROR_DEVICE, "%s", gpu->loss.message);
-    gander_status status = bytes > gpu->info.largest_allocation
-                               ? GANDER_ERROR_MEMORY
-                               : gpu->driver->allocate(gpu->device, kind, bytes, out, &why);
+    if (bytes > gpu->info.largest_allocation)
+        return FAIL(err, GANDER_ERROR_MEMORY,
+                    "a step needs %llu bytes in one piece, and %s allows %.0f MiB; use a smaller "
+                    "--chunk",
+                    (unsigned long long)bytes, gpu->name,
+                    in_mebibytes(gpu->info.largest_allocation));
+    gander_status status = gpu->driver->allocate(gpu->device, kind, bytes, out, &why);
     gpu->counts.allocations++;
     if (status == GANDER_OK)
         return GANDER_OK;

@@ -29,7 +29,7 @@ void end_launch(Lowering *l)
 GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel)
 {
     end_launch(l);
-    if (l->work > MOST_WORK && l->shape.longest[ROWS_ALL] > 1)
+    if (l->work > MOST_WORK && l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
         end_list(l, NULL);
     if (!l->has_tables)
         add_copy(l, l->tables, 0, l->mailbox.tables_bytes, l->has_tables = true);

@@ -26,9 +26,10 @@ void drop_recordings(GpuProgram *program)
     }
 }
 
-static uint64_t grown(uint64_t bytes)
+static uint64_t grown(const Gpu *gpu, uint64_t bytes)
 {
-    return bytes + min_size(bytes, DOUBLES_UP_TO);
+    uint64_t roomy = bytes + min_size(bytes, DOUBLES_UP_TO);
+    return roomy <= gpu->info.largest_allocation ? roomy : bytes;
 }
 
 static gander_status reserve_mailbox(GpuProgram *program, uint64_t bytes, gander_error *err)
@@ -38,8 +39,8 @@ static gander_status reserve_mailbox(GpuProgram *program, uint64_t bytes, gander
     drop_recordings(program);
     gpu_release_host(program->gpu, &program->mailbox);
     program->mailbox_bytes = 0;
-    TRY(gpu_allocate_host(program->gpu, grown(bytes), &program->mailbox, err));
-    program->mailbox_bytes = grown(bytes);
+    TRY(gpu_allocate_host(program->gpu, grown(program->gpu, bytes), &program->mailbox, err));
+    program->mailbox_bytes = grown(program->gpu, bytes);
     return GANDER_OK;
 }
 
@@ -50,7 +51,7 @@ static gander_status reserve_arena(GpuProgram *program, uint64_t bytes, gander_e
     drop_recordings(program);
     gpu_release(program->gpu, program->arena);
     program->arena = NULL;
-    if (gpu_allocate(program->gpu, grown(bytes), &program->arena, NULL) == GANDER_OK)
+    if (gpu_allocate(program->gpu, grown(program->gpu, bytes), &program->arena, NULL) == GANDER_OK)
         return GANDER_OK;
     return gpu_allocate(program->gpu, bytes, &program->arena, err);
 }

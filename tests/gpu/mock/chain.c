@@ -173,7 +173,7 @@ static void embed(const Work *w)
 static void run_step(const Work *w)
 {
     const GpuStep *s = w->step;
-    size_t t = w->row - w->span->first_row, size = s->heads ? s->width / s->heads : 1;
+    size_t t = w->row - w->span->first_row, size = s->width / max_size(s->heads, 1);
     switch (s->kind) {
     case GPU_STEP_EMBED:
         embed(w);

@@ -69,13 +69,14 @@ static void gemv(const GpuGemv *g)
 
 static void gemm(const GpuGemm *g)
 {
+    static const GpuRows no_rows; /* Only a mix needs them. */
     const GpuProduct *p = &g->product;
     for (size_t pair = 0; !p->chosen && pair < (size_t)g->n_rows * p->parts; pair++)
-        multiply(p, NULL, pair, pair % p->parts);
+        multiply(p, &no_rows, pair, pair % p->parts);
     for (size_t i = 0; i < g->n_tiles; i++) {
         const GpuTile *tile = ITEM(GpuTile, g->tiles, i);
         for (size_t j = 0; j < tile->count; j++)
-            multiply(p, NULL, *ITEM(uint32_t, g->order, tile->first + j), tile->entry);
+            multiply(p, &no_rows, *ITEM(uint32_t, g->order, tile->first + j), tile->entry);
     }
 }
 
