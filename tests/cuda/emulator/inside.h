@@ -39,7 +39,7 @@ cudaError_t finish_all_streams();
 cudaError_t check_not_capturing();
 
 void check_shared_vector(const uint4 *vector);
-cudaError_t run_grid(dim3 grid, dim3 block, size_t shared, const std::function<void()> &kernel);
+cudaError_t run_grid(dim3 grid, dim3 block, size_t bytes, const std::function<void()> &body);
 
 } // namespace emulator
 
