@@ -170,7 +170,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t computeDesc
         refuse(cudaErrorInvalidValue, "cuBLASLt is given operands that do not fit");
         return CUBLAS_STATUS_INVALID_VALUE;
     }
-    float factor = *static_cast<const float *>(alpha) * (settings().wrong_cublas ? 2 : 1);
+    float factor = *static_cast<const float *>(alpha) * (settings().wrong_cublas ? 2.0f : 1.0f);
     cudaError_t error = enqueue(stream, [=] {
         counts().cublas++;
         if (is_idle())
