@@ -10,8 +10,9 @@
 #define DEVICE static inline
 #define UNROLLED_FOR for
 #define ROLLED_FOR for
+/* As on a card, threads share one copy of the parameters. */
 #undef __grid_constant__
-#define __grid_constant__ &/* As on a card, threads share one copy of the parameters. */
+#define __grid_constant__ &/* NOLINT(bugprone-macro-parentheses) */
 #define __launch_bounds__(...)
 #define __noinline__ __attribute__((unused))
 
