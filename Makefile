@@ -49,7 +49,7 @@ $(VENV)/installed $(VENV)-extras/installed:
 test: $(VENV)/installed
 	@scripts/need-packages build test
 	@$(call compile,$(BUILD),$(TESTING) -DGANDER_CUDA=ON)
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
 	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
 
 # Checks and times each GPU that is here, or DEVICE=..., and prints a report for a bug.
@@ -63,7 +63,7 @@ gpu-check:
 test-full: test test-extras test-vulkan
 	@scripts/need-packages clang
 	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) -m slow
-	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON)
+	@$(MAKE) test-sanitized LONG_PROGRAMS=none LONG_SUITES=
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) -m slow \
 		tests/python/test_cuda.py -k all_kernels
 
@@ -71,11 +71,15 @@ test-full: test test-extras test-vulkan
 test-extras: all $(VENV)-extras/installed
 	GANDER=$(BUILD)/gander $(VENV)-extras/bin/pytest -q -m slow tests/python/extras
 
+# Sweeps over every type and layout are left to `make test-full`: here they take many times as long.
+LONG_PROGRAMS := _matrix$$
+LONG_SUITES := convert cuda deepseek dummy layouts qwen real_models rwkv vulkan
 test-sanitized: $(VENV)/installed
 	@scripts/need-packages build test
-	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON)
-	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS)
-	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS)
+	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON -DGANDER_CUDA=OFF)
+	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS) -E '$(LONG_PROGRAMS)'
+	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
+		$(LONG_SUITES:%=--ignore=tests/python/test_%.py)
 
 # Only what has threads of its own, under ThreadSanitizer.
 test-threads: export TSAN_OPTIONS := halt_on_error=1

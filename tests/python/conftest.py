@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -76,6 +77,12 @@ class Gander:
 
     def isas(self):
         return self("devices").stdout.split("isa:")[1].splitlines()[0].split()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A shell starts its background jobs with Ctrl-C ignored, and tests send it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

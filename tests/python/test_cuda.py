@@ -126,7 +126,11 @@ def test_a_token_takes_one_graph_and_few_kernels(gander, card, rwkv7):
 
 @unsanitized
 @pytest.mark.parametrize(
-    "load", [("-p", 4096, "-n", 1), ("-p", 0, "-n", 1, "--batch", 256)], ids=["prompt", "batch"]
+    "load",
+    [
+        pytest.param(("-p", 4096, "-n", 1), id="prompt"),
+        pytest.param(("-p", 0, "-n", 1, "--batch", 256), id="batch", marks=pytest.mark.slow),
+    ],
 )
 def test_memory_is_weights_and_state_and_under_2_gib_more(gander, card, load):
     """On an H100 that checks every launch's limits, and runs none."""
