@@ -1,6 +1,6 @@
 """The activation cache: its keys, and TransformerLens's ways of taking a residual apart."""
 
-import mmap
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,11 @@ def test_the_default_cache_leaves_out_what_is_on_request():
 
 def test_part_of_a_large_cache_outlives_the_rest_and_does_not_hold_its_memory():
     def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        """Without what the system may take at will."""
+        sizes = re.findall(
+            r"^(Rss|LazyFree): +(\d+) kB", Path("/proc/self/smaps").read_text(), re.M
+        )
+        return sum(int(size) << 10 if kind == "Rss" else -int(size) << 10 for kind, size in sizes)
 
     model = load()
     _, cache = model.run_with_cache(np.arange(301) % 256)
