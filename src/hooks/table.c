@@ -16,25 +16,25 @@ static bool needs_copy(const Table *t, const Client *client)
 
 static bool wants_head(const Table *t, size_t head)
 {
-    FOR_HOOKS(t)
-    if (indices_have(heads_at(t->point, hook->client->heads), head))
-        return true;
+    FOR_HOOKS (t)
+        if (indices_have(heads_at(t->point, hook->client->heads), head))
+            return true;
     return false;
 }
 
 static bool wants_position(const Table *t, size_t position)
 {
-    FOR_HOOKS(t)
-    if (indices_have(hook->client->positions, position))
-        return true;
+    FOR_HOOKS (t)
+        if (indices_have(hook->client->positions, position))
+            return true;
     return false;
 }
 
 static bool goes_one_by_one(const Table *t)
 {
     bool together = false, is_matrix = t->point->token.rank == 3;
-    FOR_HOOKS(t)
-    together |= hook->client->together;
+    FOR_HOOKS (t)
+        together |= hook->client->together;
     return t->point->stepwise || (is_matrix && !together);
 }
 
@@ -42,8 +42,8 @@ static size_t most_rows(const Table *t)
 {
     const Extent *extent = &t->look->hooks->extent;
     size_t each = 0;
-    FOR_HOOKS(t)
-    each = plus(each, hook->client->positions.count ? hook->client->positions.count : SIZE_MAX);
+    FOR_HOOKS (t)
+        each = plus(each, hook->client->positions.count ? hook->client->positions.count : SIZE_MAX);
     return min_size(extent->rows, times(t->one_by_one ? 1 : each, extent->spans));
 }
 
@@ -65,8 +65,8 @@ static Table create(Look *look, size_t which, bool is_value)
             t.head_places[head] = place;
     }
     bool copies = false;
-    FOR_HOOKS(&t)
-    copies |= needs_copy(&t, hook->client);
+    FOR_HOOKS (&t)
+        copies |= needs_copy(&t, hook->client);
     size_t rows = is_value ? hooks->extent.rows : most_rows(&t), cells = times(rows, t.n_heads);
     t.row_places = TAKE(look, size_t, hooks->extent.rows);
     t.cells = TAKE(look, float, is_value ? 0 : times(cells, t.cell));
@@ -126,8 +126,7 @@ size_t table_horizon(const Table *t, size_t span)
 {
     size_t first = t->look->hooks->subjects[span].position, horizon = 0;
     size_t end = first + t->look->rows->spans[span].n_rows;
-    FOR_HOOKS(t)
-    {
+    FOR_HOOKS (t) {
         size_t below = indices_below(hook->client->positions, end);
         size_t reached = below ? index_at(hook->client->positions, below - 1) + 1 : 0;
         horizon = max_size(horizon, reached - min_size(reached, first));
@@ -247,8 +246,7 @@ gander_status table_show(Table *t, gander_error *err)
 {
     if (!t->n_rows)
         return GANDER_OK;
-    FOR_HOOKS(t)
-    {
+    FOR_HOOKS (t) {
         lay_out(t, hook);
         if (!call(t, hook->client))
             return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");

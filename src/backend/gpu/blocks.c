@@ -9,8 +9,7 @@ bool spread_attach(const Spread *spread, void *block)
 
 void spread_detach(const Spread *spread, void *block)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         GpuBuffer *buffer = *block_mirrors(block) ? mirror_of(&m->holding, block)->buffer : NULL;
         if (!buffer)
             continue;
@@ -37,30 +36,29 @@ gander_status spread_reserve(const Spread *spread, bool prefills, BlockKind kind
                              gander_error *err)
 {
     TeamKind team = prefills && spread_prefills_apart(spread) ? TEAM_PREFILL : TEAM_DECODE;
-    FOR_EACH_GPU(m, spread)
-    if (m->team == team && (kind == BLOCK_SLOT || m->holding.page_bytes))
-        TRY(with_lock(m, mirror_reserve, kind, block, err));
+    FOR_EACH_GPU (m, spread)
+        if (m->team == team && (kind == BLOCK_SLOT || m->holding.page_bytes))
+            TRY(with_lock(m, mirror_reserve, kind, block, err));
     return GANDER_OK;
 }
 
 gander_status spread_fetch(const Spread *spread, BlockKind kind, void *block, gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    TRY(with_lock(m, mirror_fetch, kind, block, err));
+    FOR_EACH_GPU (m, spread)
+        TRY(with_lock(m, mirror_fetch, kind, block, err));
     return GANDER_OK;
 }
 
 void spread_changed(const Spread *spread, void *block, bool to_zeros)
 {
-    FOR_EACH_GPU(m, spread)
-    mirror_of(&m->holding, block)->freshness = to_zeros ? MIRROR_BLANK : MIRROR_STALE;
+    FOR_EACH_GPU (m, spread)
+        mirror_of(&m->holding, block)->freshness = to_zeros ? MIRROR_BLANK : MIRROR_STALE;
 }
 
 static gander_status hand_block(const Spread *spread, TeamKind to, BlockKind kind, void *block,
                                 bool written, gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         if (m->team == to)
             continue;
         TRY(with_lock(m, mirror_fetch, kind, block, err));
@@ -90,8 +88,7 @@ gander_status spread_fetch_logits(const Spread *spread, float *slot, float *logi
                                   gander_error *err)
 {
     gander_status status = GANDER_OK;
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         const Holding *h = &m->holding;
         Mirror *mirror = mirror_of(h, slot);
         pthread_mutex_lock(&m->gpu->lock);
@@ -107,8 +104,8 @@ gander_status spread_fetch_logits(const Spread *spread, float *slot, float *logi
 
 void spread_forget_logits(const Spread *spread, float *slot)
 {
-    FOR_EACH_GPU(m, spread)
-    mirror_of(&m->holding, slot)->has_logits = false;
+    FOR_EACH_GPU (m, spread)
+        mirror_of(&m->holding, slot)->has_logits = false;
 }
 
 void draw_release(Draw *draw)

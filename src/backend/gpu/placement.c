@@ -99,8 +99,7 @@ gander_status assign_ops(const Team *team, const Plan *plan, Member **runners, g
 static gander_status hold(Spread *spread, const Plan *plan, Member **runners, bool *runs,
                           gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         TRY(assign_ops(&spread->teams[m->team], plan, runners, err));
         for (size_t i = 0; i < plan->n_ops; i++)
             runs[i] = runners[i] == m;
@@ -190,8 +189,7 @@ static gander_status allocate_weights(const Spread *spread, const Member *m, gan
 /* Some drivers would grant more than there is, and then page it through the host. */
 gander_status spread_allocate(Spread *spread, gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         uint64_t free_bytes = m->gpu->driver->free_bytes(m->gpu->device);
         gander_status status =
             m->weight_bytes > free_bytes ? GANDER_ERROR_MEMORY : allocate_weights(spread, m, err);
@@ -202,8 +200,7 @@ gander_status spread_allocate(Spread *spread, gander_error *err)
 
 gander_status spread_finish(Spread *spread, gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    {
+    FOR_EACH_GPU (m, spread) {
         if (m->failure.status)
             return FAIL(err, m->failure.status, "%s", m->failure.message);
         for (const Copies *copies = spread->copies; copies; copies = copies->next) {
@@ -220,8 +217,8 @@ gander_status spread_finish(Spread *spread, gander_error *err)
 gander_status spread_repeat_rows(Spread *spread, const Weight *stack, size_t n_rows,
                                  gander_error *err)
 {
-    FOR_EACH_GPU(m, spread)
-    if (gpu_weight(m->gpu, stack))
-        TRY(gpu_repeat_rows(m->gpu, stack, n_rows, err));
+    FOR_EACH_GPU (m, spread)
+        if (gpu_weight(m->gpu, stack))
+            TRY(gpu_repeat_rows(m->gpu, stack, n_rows, err));
     return GANDER_OK;
 }
