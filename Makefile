@@ -63,7 +63,7 @@ gpu-check:
 test-full: test test-extras test-vulkan
 	@scripts/need-packages clang
 	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) -m slow
-	@$(MAKE) test-sanitized LONG_PROGRAMS=none LONG_SUITES=
+	@$(MAKE) test-sanitized LONG_PROGRAMS=none LONG_SUITES= LONG_TESTS=nothing_at_all
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) -m slow \
 		tests/python/test_cuda.py -k all_kernels
 
@@ -71,15 +71,16 @@ test-full: test test-extras test-vulkan
 test-extras: all $(VENV)-extras/installed
 	GANDER=$(BUILD)/gander $(VENV)-extras/bin/pytest -q -m slow tests/python/extras
 
-# Sweeps over every type and layout are left to `make test-full`: here they take many times as long.
+# Sweeps and real weights are left to `make test-full`: here they take many times as long.
 LONG_PROGRAMS := _matrix$$
 LONG_SUITES := convert cuda deepseek dummy layouts qwen real_models rwkv vulkan
+LONG_TESTS := smollm
 test-sanitized: $(VENV)/installed
 	@scripts/need-packages build test
 	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON -DGANDER_CUDA=OFF)
 	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS) -E '$(LONG_PROGRAMS)'
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
-		$(LONG_SUITES:%=--ignore=tests/python/test_%.py)
+		$(LONG_SUITES:%=--ignore=tests/python/test_%.py) -k 'not $(LONG_TESTS)'
 
 # Only what has threads of its own, under ThreadSanitizer.
 test-threads: export TSAN_OPTIONS := halt_on_error=1
@@ -117,9 +118,8 @@ test-arm:
 	@$(call compile,$(BUILD)-arm,$(TESTING) -DGANDER_KERNELS_ONLY=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_EXE_LINKER_FLAGS=-static)
-	qemu-aarch64 -cpu max,sve=off,pauth=off $(BUILD)-arm/tests/kernels/check_kernels i8mm
-	qemu-aarch64 -cpu neoverse-n1 $(BUILD)-arm/tests/kernels/check_kernels neon
-	qemu-aarch64 -cpu cortex-a53 $(BUILD)-arm/tests/kernels/check_kernels
+	printf -- '-cpu %s $(BUILD)-arm/tests/kernels/check_kernels%s\n' cortex-a53 '' \
+		neoverse-n1 ' neon' max,sve=off,pauth=off ' i8mm' | xargs -t -L 1 -P $(JOBS) qemu-aarch64
 
 # clang-tidy gets one file at a time, since version 14 mixes up their va_lists.
 lint: $(VENV)/installed
