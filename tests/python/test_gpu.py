@@ -19,19 +19,6 @@ def mock(gander):
     return lambda *switches: {"GANDER_MODULES": folder, "GANDER_GPU": ",".join(switches)}
 
 
-@pytest.fixture(scope="module")
-def dummy(gander, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gpu")
-
-    def dummy(architecture):
-        path = folder / f"{architecture}.gguf"
-        if not path.exists():
-            gander("dummy", architecture, "-o", path)
-        return path
-
-    return dummy
-
-
 def running(model, *options):
     return "run", model, "--tokens", "1,2,3", "-n", 3, "--threads", 1, "--json", *options
 
@@ -50,8 +37,8 @@ def test_devices_lists_gpus_and_why_others_are_missing(gander, mock):
     assert re.search(r"^vulkan +not available: no driver is installed", listing, re.M)
 
 
-def test_auto_stays_on_the_cpu(gander, mock, dummy):
-    bench = "bench", dummy("rwkv7"), "-p", 0, "-n", 1, "--no-limits", "--json"
+def test_auto_stays_on_the_cpu(gander, mock, dummy_of):
+    bench = "bench", dummy_of("rwkv7"), "-p", 0, "-n", 1, "--no-limits", "--json"
     assert json.loads(gander(*bench, env=mock()).stdout)["device"] == "cpu"
 
 
@@ -74,8 +61,8 @@ def test_auto_stays_on_the_cpu(gander, mock, dummy):
         ("--prefill-device vulkan", ["cpu decodes: layers 0", "vulkan:0 reads prompts: layers 0"]),
     ],
 )
-def test_it_says_where_it_put_what(gander, mock, dummy, options, lines):
-    command = running(dummy("qwen35moe"), "--precision", "exact", "--seed", 1)
+def test_it_says_where_it_put_what(gander, mock, dummy_of, options, lines):
+    command = running(dummy_of("qwen35moe"), "--precision", "exact", "--seed", 1)
     run = gander(*command, *options.split(), env=mock())
     said = [line for line in run.stderr.splitlines() if "MiB of weights" in line]
     assert [line[: len(want)] for line, want in zip(said, lines, strict=True)] == lines
@@ -83,14 +70,14 @@ def test_it_says_where_it_put_what(gander, mock, dummy, options, lines):
 
 
 @pytest.mark.parametrize("architecture", ["rwkv6", "qwen35moe", "deepseek2"])
-def test_every_hook_point_agrees(gander, mock, dummy, monkeypatch, architecture):
+def test_every_hook_point_agrees(gander, mock, dummy_of, monkeypatch, architecture):
     for name, value in mock("block=70000").items():
         monkeypatch.setenv(name, str(value))
     options = "--precision", "exact", "--threads", 1, "--hook", "*", "--hook", "*.hook_result"
     options += ("--hook", "*.hook_pattern") if architecture != "rwkv6" else ()
-    want = gander.trace(dummy(architecture), TOKENS, *options)
+    want = gander.trace(dummy_of(architecture), TOKENS, *options)
     devices = "--device", "vulkan,vulkan:1", "--split", "1,1", "--cpu-experts"
-    got = gander.trace(dummy(architecture), TOKENS, *options, *devices)
+    got = gander.trace(dummy_of(architecture), TOKENS, *options, *devices)
     assert got.keys() == want.keys() and len(got) > 40
     for name, value in want.items():
         pair = [np.nan_to_num(x, nan=np.nan, neginf=0) for x in (got[name], value)]  # Masked keys.
@@ -131,19 +118,19 @@ def test_wrong_usage_is_refused_before_any_file(gander, options, words):
         ),
     ],
 )
-def test_a_device_that_cannot_serve_says_why(gander, mock, dummy, switch, device, pattern):
-    line = gander.fails(*running(dummy("qwen35moe"), "--device", device), env=mock(switch))
+def test_a_device_that_cannot_serve_says_why(gander, mock, dummy_of, switch, device, pattern):
+    line = gander.fails(*running(dummy_of("qwen35moe"), "--device", device), env=mock(switch))
     assert re.search(pattern, line)
 
 
-def test_a_module_must_be_one(gander, dummy, tmp_path):
+def test_a_module_must_be_one(gander, dummy_of, tmp_path):
     (tmp_path / "gander-vulkan.so").write_text("not a library")
-    command = running(dummy("rwkv7"), "--device", "vulkan")
+    command = running(dummy_of("rwkv7"), "--device", "vulkan")
     assert "cannot load" in gander.fails(*command, env={"GANDER_MODULES": tmp_path})
 
 
-def test_the_servers_cache_serves_a_gpu(gander, mock, dummy):
-    options = dummy("qwen35moe"), "--precision", "exact", "--threads", 1
+def test_the_servers_cache_serves_a_gpu(gander, mock, dummy_of):
+    options = dummy_of("qwen35moe"), "--precision", "exact", "--threads", 1
     prompts = [TOKENS * 7, TOKENS * 7 + [5, 6]]
     replies = []
     for devices in [(), ("--device", "vulkan")]:
@@ -154,8 +141,10 @@ def test_the_servers_cache_serves_a_gpu(gander, mock, dummy):
     assert replies[0] == replies[1]
 
 
-def test_a_server_that_loses_its_device_says_so(gander, mock, dummy):
-    with Server(gander, dummy("rwkv7"), "--device", "vulkan", env=mock("lose-after=4")) as server:
+def test_a_server_that_loses_its_device_says_so(gander, mock, dummy_of):
+    with Server(
+        gander, dummy_of("rwkv7"), "--device", "vulkan", env=mock("lose-after=4")
+    ) as server:
         assert server.get("/health").json() == {"status": "ok"}
         request = {"prompt": [1, 2], "max_tokens": 20, "ignore_eos": True}
         for _ in range(2):

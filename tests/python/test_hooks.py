@@ -12,26 +12,15 @@ EXACT = ("--precision", "exact", "--mla", "latent")
 CLOSE = 1e-10
 
 
-@pytest.fixture(scope="module")
-def dummy(gander, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dummies")
-
-    def dummy(architecture):
-        path = folder / f"{architecture}.gguf"
-        if not path.exists():
-            gander("dummy", architecture, "-o", path)
-        return path
-
-    return dummy
-
-
 @pytest.fixture
-def trace(gander, dummy):
+def trace(gander, dummy_of):
     """One layer's points without their prefix, beside the logits, in float64."""
 
     def trace(architecture, layer, *options, tokens=TOKENS, only="*"):
         prefix = f"blocks.{layer}."
-        seen = gander.trace(dummy(architecture), tokens, *EXACT, "--hook", prefix + only, *options)
+        seen = gander.trace(
+            dummy_of(architecture), tokens, *EXACT, "--hook", prefix + only, *options
+        )
         return {
             name.removeprefix(prefix).removeprefix("linear_attn."): value.astype(np.float64)
             for name, value in seen.items()
@@ -145,10 +134,10 @@ def test_an_edit_of_ssm_state_changes_one_read_out(trace, architecture):
 
 @pytest.mark.parametrize("architecture", ["rwkv7", "rwkv6", "qwen35"])
 def test_effective_attention_is_exact_over_many_tokens_and_from_a_state(
-    gander, dummy, trace, tmp_path, architecture
+    gander, dummy_of, trace, tmp_path, architecture
 ):
     state = tmp_path / "start.state"
-    gander.trace(dummy(architecture), TOKENS[:10], *EXACT, "--save-state", state)
+    gander.trace(dummy_of(architecture), TOKENS[:10], *EXACT, "--save-state", state)
     names = ["hook_carried", "hook_v", "hook_recurrence_out"]
     hooks = [word for name in names for word in ("--hook", f"blocks.1.linear_attn.{name}")]
     seen = trace(
@@ -252,8 +241,8 @@ def test_a_heads_result_comes_from_quantised_weights_too(trace, kind):
     assert nmse(seen["hook_result"].sum(1), seen["hook_attn_out"]) < CLOSE
 
 
-def test_a_selection_is_a_slice_of_the_whole(gander, dummy):
-    path = dummy("qwen35")
+def test_a_selection_is_a_slice_of_the_whole(gander, dummy_of):
+    path = dummy_of("qwen35")
     whole = gander.trace(path, TOKENS[:12], "--hook", "*")
     some = gander.trace(
         path, TOKENS[:12], "--chunk", 5, "--hook", "*:layers=0,3:heads=1,3:positions=2,4-6,11,50"
@@ -272,7 +261,7 @@ def test_a_selection_is_a_slice_of_the_whole(gander, dummy):
         np.testing.assert_array_equal(some[name], want(whole[name]), name)
 
 
-def test_an_alias_is_recorded_under_its_own_name(gander, dummy):
+def test_an_alias_is_recorded_under_its_own_name(gander, dummy_of):
     pairs = {
         "embed.hook_out": "hook_embed",
         "blocks.1.hook_out": "blocks.1.hook_resid_post",
@@ -280,6 +269,6 @@ def test_an_alias_is_recorded_under_its_own_name(gander, dummy):
         "blocks.1.ffn.key.hook_out": "blocks.1.mlp.hook_pre",
     }
     hooks = [word for name in [*pairs, *pairs.values(), *pairs] for word in ("--hook", name)]
-    seen = gander.trace(dummy("rwkv7"), TOKENS[:3], *hooks)
+    seen = gander.trace(dummy_of("rwkv7"), TOKENS[:3], *hooks)
     for alias, name in pairs.items():
         np.testing.assert_array_equal(seen[alias], seen[name])

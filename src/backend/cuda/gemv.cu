@@ -200,7 +200,7 @@ DEVICE void multiply(const GpuMatrix &m, const uint8_t *first, uint32_t n_rows, 
         } else if (m.type == TYPE_F8_E4M3) {
             add_floats<TYPE_F8_E4M3>(sums, row, lanes, stretch);
         } else {
-            /* A group is too few bytes in flight, so the next row is asked for now. */
+            /* A group is too few bytes in flight, so the next row is asked for early. */
             if (i + at_once < n_rows && !stretch.first_piece)
                 ROLLED_FOR (uint32_t at = lane * LINE; at < m.row_bytes; at += lanes * LINE)
                     prefetch(row + size_t(at_once) * m.row_bytes + at);
