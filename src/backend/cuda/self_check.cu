@@ -7,12 +7,13 @@ namespace
 
 /* No size fills its tile, and the scan has two chunks and a tail. */
 constexpr uint32_t ROWS = 35, WIDTH = 64, OUTPUTS = 24, HEADS = 2, LATENT = 144, ROTATED = 16;
-constexpr uint32_t ATTENDING_ROWS = 5;
+constexpr uint32_t ATTENDING_ROWS = 5, WIDE_ROWS = TILE_PAIRS + 3;
 constexpr double MOST_ERROR = 1e-4; /* Squared and relative. Rounding gives 1e-7, and faults 1. */
 
 struct Results {
     float product[ROWS * OUTPUTS], again[OUTPUTS * OUTPUTS], scan[ROWS * WIDTH],
         state[WIDTH * WIDTH];
+    float quantised[WIDE_ROWS * OUTPUTS];
     float sums[2][ATTENDING_ROWS * HEADS * LATENT], softmax[2][ATTENDING_ROWS * HEADS * 2];
 };
 
@@ -21,6 +22,7 @@ struct Bench {
     alignas(16) Results results;
     alignas(16) float numbers[4][ROWS * WIDTH];
     alignas(16) float log_decays[ROWS * WIDTH];
+    alignas(16) float small[WIDE_ROWS * WIDTH]; /* So that 8-bit codes weigh like the rest. */
     alignas(16) uint16_t halves[GPU_PAGE_TOKENS * (LATENT + ROTATED)];
     GpuRow rows[ROWS];
     GpuSpan spans[2]; /* All the rows, and the last few as a step of their own. */
@@ -56,6 +58,8 @@ void fill(const Check &c)
             x = random() / 4;
     for (float &x : b.log_decays)
         x = (random() - 1) / 8;
+    for (float &x : b.small)
+        x = random() / 256;
     for (uint16_t &x : b.halves)
         x = f16_from_float(random());
     for (uint32_t i = 0; i < ROWS; i++)
@@ -76,6 +80,15 @@ GpuLaunch product(const Check &c, const float *x, uint32_t n_rows, uint32_t colu
     p.out = c.at(out), p.out_width = OUTPUTS;
     p.parts = p.entries = 1;
     launch.gemm.n_rows = n_rows;
+    return launch;
+}
+
+/* On the wider tiles. Any halves will do as Q8_0, since its scales lie at even bytes. */
+GpuLaunch quantised_product(const Check &c)
+{
+    Bench &b = c.host->before;
+    GpuLaunch launch = product(c, b.small, WIDE_ROWS, WIDTH, b.results.quantised);
+    launch.gemm.product.matrix.type = TYPE_Q8_0;
     return launch;
 }
 
@@ -135,6 +148,8 @@ cudaError_t compute(const Check &c, bool Paths::*tested, bool fast, Results *res
     } else {
         launches[n++] = product(c, b.numbers[0], ROWS, WIDTH, b.results.product);
         launches[n++] = product(c, b.results.product, OUTPUTS, OUTPUTS, b.results.again);
+        if (tested == &Paths::tensor_gemm || tested == &Paths::cublas)
+            launches[n++] = quantised_product(c);
     }
     launches[n++] = copy(uintptr_t(results), c.at(&b.results), sizeof *results);
     for (GpuLaunch &launch : launches)
