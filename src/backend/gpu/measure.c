@@ -1,8 +1,10 @@
-/* What a GPU can do at best, as far as its own kernels reach: F16 products of one row, which only
- * stream their matrix, and of many. */
+/* What a GPU can do at best. Bandwidth is the faster of the driver's copy and of an F16 product of
+ * one row, so that a slow kernel is not its own yardstick. Arithmetic is a product of many rows. */
 #include "backend/gpu/gpu.h"
 
 #include "base/machine.h"
+
+#include <math.h>
 
 enum { COLUMNS = 4096, MOST_ROWS = 65536, GEMM_ROWS = 4096, GEMM_TOKENS = 1024 };
 static const double SECONDS = 0.4;
@@ -58,6 +60,11 @@ static gander_status measure(Bench *b, gander_limits *limits, gander_error *err)
         GPU_GEMV, .gemv = {{zeros, zeros, 1, 1, 1}, .n_products = 1, .products = {product}}};
     TRY(time_launch(b, &seconds, err));
     limits->bytes_per_second = (double)(rows * row_bytes) / seconds;
+    size_t half = rows / 2 * row_bytes; /* Read once and written once, so as many bytes. */
+    b->launch =
+        (GpuLaunch){GPU_COPY, .copy = {b->matrix->address + half, b->matrix->address, half}};
+    TRY(time_launch(b, &seconds, err));
+    limits->bytes_per_second = fmax(limits->bytes_per_second, (double)(2 * half) / seconds);
 
     product.matrix.rows = product.out_width = GEMM_ROWS;
     b->launch = (GpuLaunch){GPU_GEMM, .gemm = {product, .n_rows = GEMM_TOKENS}};
