@@ -2,6 +2,7 @@
  * from the library, so whatever is registered there is tested here.
  *
  * test_matrix GPU [TYPE]... has rows for that device instead, alone and beside the CPU. */
+#include "allowance.h"
 #include "harness.h"
 
 #include "gander/gander.h"
@@ -300,12 +301,15 @@ static bool is_requested(const Request *r, const char *type)
 static size_t check_architecture(const char *architecture, const Request *r)
 {
     Row row = {architecture, .path = r->path, r->gpu};
-    measure_rounding(&row);
     size_t n_types = 0;
     for (size_t t = 0; gander_type_name(t); t++) {
         if (!is_requested(r, gander_type_name(t)))
             continue;
         n_types++;
+        if (!may_start_case())
+            continue;
+        if (!row.reference)
+            measure_rounding(&row);
         make_model(&row, gander_type_name(t));
         if (r->gpu)
             check_gpu(&row);
@@ -324,6 +328,7 @@ static void test_the_matrix(void **request)
            "mla", "exact", "fast", "pieces", "batch", "resumed");
     for (size_t a = 0; gander_architecture_name(a); a++)
         failures += check_architecture(gander_architecture_name(a), *request);
+    tell_cases_run();
     fflush(stdout);
     if (failures)
         fail_msg("%zu cells, marked with !, are beyond their bounds", failures);

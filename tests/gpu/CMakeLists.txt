@@ -6,7 +6,7 @@ set_target_properties(mock_gpu PROPERTIES PREFIX "" OUTPUT_NAME gander-vulkan
   LIBRARY_OUTPUT_DIRECTORY ${mock_folder})
 
 add_executable(check_gpu check_gpu.c large_cases.c)
-target_include_directories(check_gpu PRIVATE ../kernels)
+target_include_directories(check_gpu PRIVATE ../c ../kernels)
 target_link_libraries(check_gpu PRIVATE kernel_cases compute)
 
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)

@@ -1,5 +1,6 @@
 /* check_gpu DEVICE [--every N] [NAME]... checks a GPU's kernels against `ref`: all cases, every
  * Nth, or those whose names hold one of the NAMEs. */
+#include "allowance.h"
 #include "large_cases.h"
 #include "rig.h"
 
@@ -9,19 +10,22 @@
 
 typedef struct GpuCheck {
     Check base;
-    size_t every, n_seen;
+    size_t every, n_seen, round;
     char **names;
 } GpuCheck;
 
 /* Fast intrinsics are a few units off in the last place. At `fast`, BF16 operands are allowed. */
 static const double EXACT_BOUND = 1e-11, FAST_BOUND = 5e-5;
 
+/* The cases are taken in rounds over the whole list, in case time runs out. */
+enum { ROUNDS = 17 };
+
 static bool is_chosen(GpuCheck *g, const Case *k)
 {
     bool named = !g->names[0];
     for (char **name = g->names; *name; name++)
         named |= strstr(k->name, *name) != NULL;
-    return named && g->n_seen++ % g->every == 0;
+    return named && g->n_seen++ % (ROUNDS * g->every) == g->round * g->every && may_start_case();
 }
 
 static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
@@ -157,10 +161,16 @@ int main(int argc, char **argv)
         return 2;
     }
     GpuCheck g = {{&(Isa){argv[1]}, check_case}, every, .names = argv + (strides ? 4 : 2)};
-    check_ops(&g.base);
-    check_large_cases(&g.base);
-    g.every = 1;
-    check_gpu_cases(&g.base);
+    for (; g.round < ROUNDS; g.round++) {
+        g.n_seen = 0;
+        g.every = 1;
+        check_gpu_cases(&g.base);
+        g.n_seen = 0;
+        g.every = every;
+        check_ops(&g.base);
+        check_large_cases(&g.base);
+    }
+    tell_cases_run();
     printf("%zu passed, %zu failed\n", g.base.passed, g.base.failed);
     return g.base.failed || !g.base.passed;
 }

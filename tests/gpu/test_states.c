@@ -1,5 +1,6 @@
 /* test_states GPU: all that can be done to a state gives the CPU's logits, wherever the layers
  * are. */
+#include "allowance.h"
 #include "pair.h"
 
 typedef struct Setting {
@@ -10,6 +11,8 @@ typedef struct Setting {
 static Pair open_setting(void **setting)
 {
     const Setting *s = *setting;
+    if (!may_start_case())
+        skip();
     return open_pair(s->dummy, s->options);
 }
 
@@ -105,7 +108,7 @@ static void test_a_full_context_shifts(void **setting)
     Setting shifting = *(Setting *)*setting;
     shifting.options.context = 12;
     shifting.options.context_shift = true;
-    Pair p = open_pair(shifting.dummy, shifting.options);
+    Pair p = open_setting(&(void *){&shifting});
     agree(&p, 11, 0);
     agree(&p, 1, 0);
     agree(&p, 1, 0);
@@ -226,5 +229,6 @@ int main(int argc, char **argv)
                       {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
         unlink(d->path);
     }
+    tell_cases_run();
     return failed != 0;
 }
