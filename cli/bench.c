@@ -119,6 +119,8 @@ static bool count_work(Bench *b, size_t count, bool decode)
         fprintf(b->profile, "  %-36s %9.2f\n", rows[i].name, rows[i].total / (double)n_steps);
     fprintf(b->profile, "  %-36s %9.2f\n", "MiB of device memory",
             (double)after.memory / (1 << 20));
+    fprintf(b->profile, "  %-36s %9.2f\n", "largest dispatch yet, M products",
+            (double)after.largest_dispatch / 1e6);
     return true;
 }
 

@@ -143,6 +143,14 @@ def test_memory_is_weights_and_state_and_under_2_gib_more(gander, card, load):
     assert 13 << 30 < weights < counts(run)["peak_memory"] <= weights + states + (2 << 30)
 
 
+@unsanitized
+def test_a_large_batch_is_one_graph_too(gander, card):
+    h100 = card(processors=132, memory=80 << 30, idle=64 << 20)
+    command = ("bench", "rwkv7-1.5b", "--random", "--device", "cuda", "--profile", "--no-limits")
+    run = gander(*command, "-p", 0, "-n", 1, "--batch", 128, "-t", 1, env=h100)
+    assert re.search(r"submits +1\.00$", run.stdout, re.M)
+
+
 @pytest.mark.parametrize(
     ("fault", "lost"),
     [
@@ -193,7 +201,7 @@ def test_a_hook_that_reads_changes_no_bit_of_a_reply(gander, card, rwkv7, monkey
         ({"devices": 0}, "finds no card.*CUDA_VISIBLE_DEVICES"),
         ({"capability": 61}, r"capability 6\.1.*needs 7\.5.*--device vulkan"),
         ({"kernel_image": 0}, "no kernels.*GANDER_CUDA_ARCHITECTURES=90"),
-        ({"fail_at": 3}, "tensor-gemm failed its check.*GANDER_GPU=no-tensor-gemm"),
+        ({"fail_at": 4}, "tensor-gemm failed its check.*GANDER_GPU=no-tensor-gemm"),
         ({"memory": 1000}, r"too little GPU memory.*\d+ bytes.*--device cpu"),
         ({"memory": 300_000}, r"too little memory: .* \d+ bytes.*--type"),
     ],

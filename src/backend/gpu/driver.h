@@ -33,6 +33,7 @@ typedef struct GpuInfo {
     uint32_t tiled_from;   /* The longest span from which GPU_ATTEND_TILED is used. */
     uint32_t chunked_from; /* The same for GPU_SCAN_CHUNKED. */
     uint32_t split_keys;   /* The most that GpuAttend.split_keys may be. */
+    bool cuts_submits;     /* A watchdog may time a whole submit, and not just each dispatch. */
 } GpuInfo;
 
 typedef enum GpuMemoryKind {

@@ -96,6 +96,7 @@ static gander_status submit(Gpu *gpu, const Commands *commands, gander_error *er
     gpu->counts.dispatches += commands->n_dispatches;
     gpu->counts.bytes_to_device += commands->bytes_to_device;
     gpu->counts.bytes_from_device += commands->bytes_from_device;
+    gpu->counts.largest_dispatch = max_size(gpu->counts.largest_dispatch, commands->largest_launch);
     return check_alive(gpu, err);
 }
 

@@ -72,7 +72,7 @@ void gpu_release_host(Gpu *gpu, GpuMemory *memory);
 typedef struct Commands {
     GpuList *list;
     size_t n_dispatches;
-    uint64_t bytes_to_device, bytes_from_device;
+    uint64_t bytes_to_device, bytes_from_device, largest_launch;
 } Commands;
 
 gander_status gpu_record(Gpu *gpu, const GpuLaunch *launches, size_t n_launches, bool reused,

@@ -4,7 +4,7 @@
 #include "plan/passes.h"
 
 /* Multiply-adds in one submit, past which a driver's watchdog might take the device away. */
-static const double MOST_WORK = 1e11;
+static const uint64_t MOST_WORK = 100000000000;
 
 static GpuLaunch *append_launch(Lowering *l, GpuKernel kernel)
 {
@@ -23,13 +23,17 @@ void end_launch(Lowering *l)
         choose_slices(l);
     uint64_t bytes = l->gpu->driver->scratch_bytes(l->gpu->device, l->open);
     l->open->scratch = bytes ? writes(l, add_buffer(l, bytes)) : 0;
+    l->list.largest_launch = max_size(l->list.largest_launch, l->open_work);
+    l->work += l->open_work;
+    l->open_work = 0;
     l->open = NULL;
 }
 
 GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel)
 {
     end_launch(l);
-    if (l->work > MOST_WORK && l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
+    if (l->gpu->info.cuts_submits && l->work > MOST_WORK &&
+        l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
         end_list(l, NULL);
     if (!l->has_tables)
         add_copy(l, l->tables, 0, l->mailbox.tables_bytes, l->has_tables = true);

@@ -39,7 +39,7 @@ typedef struct Buffer {
 typedef struct Cut {
     size_t end;
     const Op *tap;
-    uint64_t bytes_to_device, bytes_from_device;
+    uint64_t bytes_to_device, bytes_from_device, largest_launch;
 } Cut;
 
 /* What is known of a value. */
@@ -78,11 +78,12 @@ typedef struct Lowering {
     GpuLaunch *open;
     RowSet open_rows;
     size_t open_stage;
+    uint64_t open_work;                 /* Multiply-adds. */
     size_t grain, least_slices, widest; /* Of an open chain; see steps.c. */
 
     const Op *unkept; /* A folded shift that has yet to store its token. */
     Cut list;         /* The one being filled. */
-    double work;      /* Its multiply-adds. */
+    uint64_t work;    /* Its multiply-adds, but for the open launch's. */
     bool has_tables;
 } Lowering;
 

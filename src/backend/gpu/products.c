@@ -122,8 +122,8 @@ static GpuProduct piece_of(Lowering *l, const Product *p, size_t piece)
     block.bias = p->bias ? vector_address(l, p->bias) + skipped : 0;
     block.residual = p->residual ? reads(l, p->residual) + skipped : 0;
     block.out = writes(l, p->out) + skipped;
-    l->work += (double)(l->shape.n_rows[p->op->rows] * p->parts) * block.matrix.rows *
-               block.matrix.columns;
+    l->open_work +=
+        l->shape.n_rows[p->op->rows] * p->parts * block.matrix.rows * block.matrix.columns;
     return block;
 }
 
@@ -244,7 +244,7 @@ static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
         block.weights = writes(l, weights);
         touches(l, SPACE_CACHE, op->slot, 1, false);
         launch->attend = block;
-        l->work += (double)(n_queries * n_splits * split_keys) * (double)(cache->key_size + size);
+        l->open_work += n_queries * n_splits * split_keys * (cache->key_size + size);
     }
     lower_merge(l, op, &block, sums, weights, out);
 }

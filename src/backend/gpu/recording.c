@@ -104,7 +104,9 @@ static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gand
     for (size_t start = 0; r->n_legs < l->n_cuts; start = l->cuts[r->n_legs++].end) {
         const Cut *cut = &l->cuts[r->n_legs];
         Leg *leg = &r->legs[r->n_legs];
-        *leg = (Leg){{.bytes_to_device = cut->bytes_to_device, cut->bytes_from_device}, cut->tap};
+        *leg = (Leg){
+            {.bytes_to_device = cut->bytes_to_device, cut->bytes_from_device, cut->largest_launch},
+            cut->tap};
         if (cut->end > start)
             TRY(gpu_record(l->gpu, l->launches + start, cut->end - start, is_decoding(&l->shape),
                            &leg->commands, err));

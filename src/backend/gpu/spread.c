@@ -99,6 +99,7 @@ void spread_count(const Spread *spread, gander_counts *counts)
         counts->bytes_to_device += own->bytes_to_device;
         counts->bytes_from_device += own->bytes_from_device;
         counts->memory += own->memory;
+        counts->largest_dispatch = max_size(counts->largest_dispatch, own->largest_dispatch);
         pthread_mutex_unlock(&m->gpu->lock);
     }
 }

@@ -235,7 +235,7 @@ void lower_recurrence(Lowering *l, const Op *op)
         scan->in[i] = reads(l, op->in[i]);
     scan->out = writes(l, op->out[0]);
     touches(l, SPACE_SLOT, op->slot, floats, true);
-    l->work += 4 * (double)floats * scan->rows.n_rows;
+    l->open_work += 4 * floats * scan->rows.n_rows;
 }
 
 static Step plain_step(const Lowering *l, const Op *op)

@@ -87,7 +87,7 @@ static gander_status open_device(const GpuOptions *options, GpuDevice **out, Gpu
     /* The second has half as much. */
     (*out)->free_bytes = number_or(options->switches, "memory", 1 << 30) >> options->index;
     (*out)->lists_left = number_or(options->switches, "lose-after", UINT64_MAX);
-    *info = (GpuInfo){"a mock", "", 1 << 30, .tile_pairs = 4, 8, 16, GPU_PAGE_TOKENS};
+    *info = (GpuInfo){"a mock", "", 1 << 30, .tile_pairs = 4, 8, 16, GPU_PAGE_TOKENS, true};
     return GANDER_OK;
 }
 
