@@ -4,6 +4,11 @@ target_include_directories(check_driver PRIVATE ../../include ../../src)
 target_link_libraries(check_driver PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(check_driver gander_vulkan)
 
+add_library(idle_vulkan MODULE idle_device.c)
+target_link_libraries(idle_vulkan PRIVATE vulkan_pipelines)
+set_target_properties(idle_vulkan PROPERTIES PREFIX "" OUTPUT_NAME gander-vulkan
+  LIBRARY_OUTPUT_DIRECTORY idle)
+
 find_library(GANDER_VULKAN_LOADER NAMES libvulkan.so.1)
 if(GANDER_VULKAN_LOADER)
   add_library(faulty_loader MODULE faulty_loader.c)

@@ -70,12 +70,16 @@ else()
 endif()
 file(CONFIGURE OUTPUT shaders.inc CONTENT "${arrays}static const Shader shaders[] = {\n${rows}};\n")
 
-add_library(gander_vulkan MODULE
-  cards.c dispatches.c driver.c features.c lists.c loader.c memory.c pipelines.c ${compiled})
-target_include_directories(gander_vulkan PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
-target_include_directories(gander_vulkan SYSTEM PRIVATE
+# All that needs no memory. A test links it to a device that only compiles.
+add_library(vulkan_pipelines OBJECT
+  cards.c dispatches.c driver.c features.c loader.c pipelines.c ${compiled})
+target_include_directories(vulkan_pipelines PUBLIC ${PROJECT_SOURCE_DIR}/include ${src})
+target_include_directories(vulkan_pipelines SYSTEM PUBLIC
   ${GANDER_VOLK} ${GANDER_VULKAN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(gander_vulkan PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(vulkan_pipelines PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(gander_vulkan MODULE lists.c memory.c)
+target_link_libraries(gander_vulkan PRIVATE vulkan_pipelines)
 gander_module(gander_vulkan vulkan)
 
 # volk's header ends with its licence.

@@ -43,6 +43,7 @@ static GpuInfo info_of(const GpuDevice *device)
         .tiled_from = TILED_FROM,
         .chunked_from = CHUNKED_FROM,
         .split_keys = SPLIT_KEYS,
+        .cuts_submits = true,
     };
     char subgroups[32] = "no subgroups", matrices[64] = "";
     if (fast->subgroup_size)
@@ -62,13 +63,7 @@ static VkResult start(GpuDevice *device)
     VK_TRY(card_create_device(&device->card, &handle));
     device->handle = handle;
     volkLoadDeviceTable(&device->vk, handle);
-    device->vk.vkGetDeviceQueue(handle, device->card.queue_family, 0, &device->queue);
-
-    VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
-                                    .queueFamilyIndex = device->card.queue_family};
-    VK_TRY(device->vk.vkCreateCommandPool(handle, &pool, NULL, &device->pool));
-    VkFenceCreateInfo fence = {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-    VK_TRY(device->vk.vkCreateFence(handle, &fence, NULL, &device->fence));
+    VK_TRY(lists_open(device));
     VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(GpuPush)};
     VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                          .pushConstantRangeCount = 1, .pPushConstantRanges = &push};
@@ -82,8 +77,7 @@ static void close_device(GpuDevice *device)
             buffer_destroy(device, device->slab);
         pipelines_destroy(device);
         device->vk.vkDestroyPipelineLayout(device->handle, device->layout, NULL);
-        device->vk.vkDestroyFence(device->handle, device->fence, NULL);
-        device->vk.vkDestroyCommandPool(device->handle, device->pool, NULL);
+        lists_close(device);
         device->vk.vkDestroyDevice(device->handle, NULL);
     }
     free(device);

@@ -14,6 +14,22 @@ struct GpuList {
     size_t n_dispatches;
 };
 
+VkResult lists_open(GpuDevice *device)
+{
+    device->vk.vkGetDeviceQueue(device->handle, device->card.queue_family, 0, &device->queue);
+    VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
+                                    .queueFamilyIndex = device->card.queue_family};
+    VK_TRY(device->vk.vkCreateCommandPool(device->handle, &pool, NULL, &device->pool));
+    VkFenceCreateInfo fence = {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+    return device->vk.vkCreateFence(device->handle, &fence, NULL, &device->fence);
+}
+
+void lists_close(GpuDevice *device)
+{
+    device->vk.vkDestroyFence(device->handle, device->fence, NULL);
+    device->vk.vkDestroyCommandPool(device->handle, device->pool, NULL);
+}
+
 /* Of a launch's parameters, as far as they are used. */
 static size_t block_bytes(const GpuLaunch *launch)
 {

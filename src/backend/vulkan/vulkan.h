@@ -123,6 +123,10 @@ bool launch_dispatch(const GpuDevice *device, const GpuLaunch *launch, uint32_t 
                      Dispatch *out);
 uint64_t launch_scratch_bytes(GpuDevice *device, const GpuLaunch *launch);
 
+/* What a device's lists share. Closing follows even an opening that failed. */
+VkResult lists_open(GpuDevice *device);
+void lists_close(GpuDevice *device);
+
 gander_status list_record(GpuDevice *device, const GpuLaunch *launches, size_t n_launches,
                           bool reused, GpuList **out, size_t *n_dispatches, gander_error *err);
 gander_status list_run(GpuDevice *device, GpuList *list, gander_error *err);
