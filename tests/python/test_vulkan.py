@@ -44,6 +44,10 @@ def test_int8_products_in_subgroups_of_16(gander, watched, dummy_of):
     agrees_with_cpu(gander, wide, dummy_of("llama"), "--type", "q8_0", fast=True)
 
 
+def test_chunks_bear_the_strongest_decays(watched):
+    watched.check_kernels("decay", "on one key")
+
+
 def test_switches_turn_features_off(debian):
     assert debian.features()[:2] == ["subgroups of 8", "int8 dot"]
     assert debian.switched("", subgroup=4).features()[0] == "subgroups of 4"

@@ -2,7 +2,7 @@
 #include "backend/vulkan/matrices.h"
 #include "backend/vulkan/vulkan.h"
 
-enum { SHARED_BYTES = 32768, VENDOR_INTEL = 0x8086 };
+enum { SHARED_BYTES = 32768, VENDOR_APPLE = 0x106b, VENDOR_INTEL = 0x8086 };
 
 static const char SIZE_CONTROL[] = "VK_EXT_subgroup_size_control";
 static const char DOT_PRODUCT[] = "VK_KHR_shader_integer_dot_product";
@@ -111,7 +111,8 @@ static bool is_software(const Card *card)
 }
 
 /* Shaders need full subgroups of a size that they know. Qualcomm's sums are not to be trusted, nor
- * MoltenVK's on other cards than Apple's, nor lavapipe's beyond 16 lanes. */
+ * MoltenVK's on other cards than Apple's, nor lavapipe's beyond 16 lanes. Apple's are always 32
+ * wide, though it cannot pin them. Intel's lanes share registers, and 32 get too few each. */
 static void choose_subgroups(Card *card, const Features *has,
                              const VkPhysicalDeviceSubgroupSizeControlProperties *sizes)
 {
@@ -119,19 +120,22 @@ static void choose_subgroups(Card *card, const Features *has,
     VkSubgroupFeatureFlags needed =
         VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
     VkDriverId driver = card->properties_1_2.driverID;
+    uint32_t vendor = card->properties.vendorID;
     if ((p->subgroupSupportedOperations & needed) != needed || !has->sizes.computeFullSubgroups ||
         driver == VK_DRIVER_ID_QUALCOMM_PROPRIETARY ||
-        (driver == VK_DRIVER_ID_MOLTENVK && p->subgroupSize != 32) ||
+        (driver == VK_DRIVER_ID_MOLTENVK && vendor != VENDOR_APPLE) ||
         (is_software(card) && p->subgroupSize > 16))
         return;
     uint32_t size = p->subgroupSize;
     if (has->sizes.subgroupSizeControl &&
         sizes->requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) {
-        size = (uint32_t)max_size(sizes->minSubgroupSize, min_size(32, sizes->maxSubgroupSize));
+        size_t wanted = min_size(vendor == VENDOR_INTEL ? 16 : 32, sizes->maxSubgroupSize);
+        size = (uint32_t)max_size(sizes->minSubgroupSize, wanted);
         card->pins_subgroups = size * sizes->maxComputeWorkgroupSubgroups >= WORKGROUP;
     }
     if (size <= WORKGROUP &&
-        (card->pins_subgroups || sizes->minSubgroupSize == sizes->maxSubgroupSize))
+        (card->pins_subgroups || sizes->minSubgroupSize == sizes->maxSubgroupSize ||
+         vendor == VENDOR_APPLE))
         card->fast.subgroup_size = size;
 }
 

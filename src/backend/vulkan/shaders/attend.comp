@@ -124,6 +124,17 @@ void add_values(Task task, uint first_key, uint n_keys)
 }
 
 /* Joins the threads that took different keys, and adds what an earlier launch left, faded. */
+void store_sum(Task task, uint q, uint quad)
+{
+    uint64_t result = result_of(task, task.a.sums, q, task.summed);
+    vec4 sum = vec4(0);
+    if (task.a.first_key != 0)
+        sum = fadings[q] * load_floats(result, quad, task.summed);
+    for (uint other = THREAD; other < WORKGROUP; other += VALUE_LANES)
+        sum += exchanged[other];
+    store_floats(result, quad, task.summed, sum);
+}
+
 void store_sums(Task task)
 {
     for (uint i = 0; i < VALUE_ROUNDS * QUERIES; i++) {
@@ -133,15 +144,9 @@ void store_sums(Task task)
         barrier();
         UNROLLED(later, VALUE_ROUNDS * QUERIES - 1) /* So that no index is computed. */
             sums[later] = sums[later + 1];
-        if (q >= task.count || THREAD >= VALUE_LANES)
-            continue;
-        uint64_t result = result_of(task, task.a.sums, q, task.summed);
-        vec4 sum = vec4(0);
-        if (task.a.first_key != 0)
-            sum = fadings[q] * load_floats(result, quad, task.summed);
-        for (uint other = THREAD; other < WORKGROUP; other += VALUE_LANES)
-            sum += exchanged[other];
-        store_floats(result, quad, task.summed, sum);
+        /* Not a `continue`, after which a subgroup need not be whole at the next barrier. */
+        if (q < task.count && THREAD < VALUE_LANES)
+            store_sum(task, q, quad);
     }
 }
 
