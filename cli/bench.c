@@ -14,6 +14,7 @@ typedef struct Bench {
     int32_t *tokens;       /* `longest` for each sequence. */
     double *seconds;       /* Of each run. */
     size_t prompt_tokens, new_tokens, batch, depth, repeat, longest;
+    const char *prefill_device;
     FILE *profile;           /* Where it goes, if one is wanted. */
     double total, accounted; /* The seconds of the profiled run. */
     gander_error err;
@@ -53,10 +54,12 @@ static void print_share(void *bench, const char *operation, double seconds)
     b->accounted += seconds;
 }
 
-/* Reaches the depth once, and returns to it through forks. */
+/* Reaches the depth once, and returns to it through forks. A fork is in host memory, so on a GPU it
+ * stops a token short, and that token's step takes it there. */
 static bool return_to_depth(Bench *b)
 {
     bool reached = b->depth && b->starts[0];
+    size_t short_by = b->depth && gander_model_describe(b->model)->placement;
     for (size_t i = 0; i < b->batch; i++) {
         gander_state **state = &b->inputs[i].state;
         if (!reached) {
@@ -67,14 +70,12 @@ static bool return_to_depth(Bench *b)
         if (gander_state_fork(b->starts[i], state, &b->err))
             return false;
     }
-    if (reached || !b->depth)
-        return true;
-    if (!feed(b, b->depth, gander_model_describe(b->description)->chunk, false))
+    if (!reached && !feed(b, b->depth - short_by, gander_model_describe(b->model)->chunk, false))
         return false;
-    for (size_t i = 0; i < b->batch; i++)
+    for (size_t i = 0; !reached && b->depth && i < b->batch; i++)
         if (gander_state_fork(b->inputs[i].state, &b->starts[i], &b->err))
             return false;
-    return true;
+    return feed(b, short_by, 1, true);
 }
 
 static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double *seconds)
@@ -88,13 +89,13 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     return fed;
 }
 
-/* They leave out a sequence's first step, which gives it its memory. */
+/* Decoding leaves out a sequence's first step, which gives it its memory. */
 static bool count_work(Bench *b, size_t count, bool decode)
 {
     const gander_model_info *info = gander_model_describe(b->model);
     size_t stride = decode ? 1 : info->chunk, n_steps = (count + stride - 1) / stride;
     gander_counts before = {sizeof before}, after = before;
-    if (!return_to_depth(b) || !feed(b, 1, 1, true))
+    if (!return_to_depth(b) || !feed(b, decode, 1, true))
         return false;
     gander_model_counts(b->model, &before);
     if (!feed(b, count, stride, decode))
@@ -180,6 +181,8 @@ static void print_json(const Bench *b, const Results *r)
            "\"new_tokens\": %zu, \"prefill_tps\": %.3f, \"decode_tps\": %.3f",
            info->architecture, info->type, info->device, info->isa ? info->isa : "", info->threads,
            b->batch, b->depth, b->prompt_tokens, b->new_tokens, r->prefill_tps, r->decode_tps);
+    if (b->prefill_device)
+        printf(", \"prefill_device\": \"%s\"", b->prefill_device);
     if (r->limits.instructions)
         printf(", \"instructions\": \"%s\", \"peak_gops\": %.1f, \"bandwidth_gbps\": %.2f, "
                "\"prefill_share\": %.4f, \"decode_share\": %.4f",
@@ -191,9 +194,11 @@ static void print_json(const Bench *b, const Results *r)
 static void print_table(const Bench *b, const Results *r)
 {
     const gander_model_info *info = gander_model_describe(b->description);
-    printf("%s %s on %s%s%s; threads %zu, batch %zu, depth %zu\n", info->architecture, info->type,
-           info->device, info->isa ? " " : "", info->isa ? info->isa : "", info->threads, b->batch,
-           b->depth);
+    printf("%s %s on %s%s%s", info->architecture, info->type, info->device, info->isa ? " " : "",
+           info->isa ? info->isa : "");
+    if (b->prefill_device)
+        printf(", with prompts on %s", b->prefill_device);
+    printf("; threads %zu, batch %zu, depth %zu\n", info->threads, b->batch, b->depth);
     printf("prefill %5zu tokens %9.1f tokens/s", b->prompt_tokens, r->prefill_tps);
     if (r->limits.instructions)
         printf("  %3.0f%% of the arithmetic peak, %.0f GOPS (%s)", 100 * r->prefill_share,
@@ -270,6 +275,7 @@ static int bench(const Arguments *a)
         .batch = size_or(a->batch, 1),
         .depth = size_or(a->depth, 0),
         .repeat = size_or(a->repeat, 1),
+        .prefill_device = a->prefill_device,
         .profile = !a->profile ? NULL
                    : a->json   ? stderr
                                : stdout,

@@ -34,6 +34,7 @@ static int open_reference(const Arguments *a, Sequence *s)
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
+    tell_placement(s->model);
     return 0;
 }
 

@@ -65,4 +65,9 @@ GANDER_API void gander_generator_free(gander_generator *generator);
 GANDER_API gander_status gander_generate(gander_generator *generator, const gander_piece **piece,
                                          gander_error *err);
 
+/* Feeds the latest token of each generator in one step of their common runner, a reply's last token
+ * too. Unlike gander_step(), it lets a GPU draw the next ones, so their logits stay there. */
+GANDER_API gander_status gander_generators_feed(gander_generator *const *generators, size_t count,
+                                                gander_error *err);
+
 #endif

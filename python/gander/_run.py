@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gander._arrays import Array, floats
 from gander._batch import Batch
 from gander._core import Core
-from gander._ffi import call, callback, ffi, lib, sized, to_c
+from gander._ffi import Handle, call, callback, ffi, lib, sized, to_c
 from gander._frames import Part, call_hook, read_parts
 from gander.hooks import Hook, Target
 from gander.progress import Progress, reporter
@@ -100,7 +100,8 @@ class Run:
         call(lib.gander_hook_attach, self.runner.pointer, options, hook_id)
         return int(hook_id[0])
 
-    def step(self, spans: Sequence[Span]) -> None:
+    def step(self, spans: Sequence[Span], generators: Sequence[Handle] = ()) -> None:
+        """If the spans are the latest tokens of `generators`, a GPU draws the next as it goes."""
         n_tokens = sum(len(span.tokens) for span in spans)
         self._largest_pass = max(self._largest_pass, n_tokens if self.in_one_pass else 0)
         whole = self.in_one_pass and n_tokens > self.core.info.chunk
@@ -120,7 +121,10 @@ class Run:
                 target.skip_logits = span.more_follows
             if whole:
                 self._report_layers(stack, self.batch.starts[spans[0].row])
-            call(lib.gander_step, self.runner.pointer, inputs, len(spans))
+            if generators:
+                call(lib.gander_generators_feed, [g.pointer for g in generators], len(generators))
+            else:
+                call(lib.gander_step, self.runner.pointer, inputs, len(spans))
 
     def _report_layers(self, stack: ExitStack, position: int) -> None:
         """A long pass calls back at each layer, which gives progress and Ctrl-C their turn."""

@@ -78,10 +78,11 @@ class Generation:
 
     def advance(self) -> list[Piece]:
         """Draws a token for each row that goes on, and feeds them all in one step."""
-        pieces = [self._draw(row) for row in list(self._generators)]
+        generators = dict(self._generators)
+        pieces = [self._draw(row) for row in generators]
         spans = [Span(p.row, np.array([p.token], np.int32)) for p in pieces if self._is_fed(p)]
         if spans:
-            self._run.step(spans)
+            self._run.step(spans, [generators[span.row] for span in spans])
         for span in spans:
             self._reached[span.row] = self._run.batch.states[span.row].position
         return pieces

@@ -55,7 +55,8 @@ gander_state *cache_read_file(PrefixCache *cache, Entry *entry);
 uint64_t cache_bytes(const PrefixCache *cache);
 bool cache_make_room(PrefixCache *cache, uint64_t bytes); /* Returns whether they now fit. */
 bool cache_make_file_room(PrefixCache *cache, uint64_t bytes);
-void cache_bury_ghosts(PrefixCache *cache); /* This alone frees entries and nodes. */
+void cache_leave_devices(PrefixCache *cache); /* Its states stay, in host memory. */
+void cache_bury_ghosts(PrefixCache *cache);   /* This alone frees entries and nodes. */
 void entry_drop_state(PrefixCache *cache, Entry *entry);
 void entry_drop_file(PrefixCache *cache, Entry *entry);
 void entry_free(PrefixCache *cache, Entry *entry);

@@ -119,6 +119,15 @@ bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
     return true;
 }
 
+void cache_leave_devices(PrefixCache *cache)
+{
+    for (size_t i = 0; i < cache->n_entries; i++) {
+        Entry *entry = cache->entries[i];
+        if (entry->state && state_leave_devices(entry->state, true, NULL) != GANDER_OK)
+            entry_drop_state(cache, entry);
+    }
+}
+
 /* A ghost costs only its tokens, but those must not crowd out states. */
 void cache_bury_ghosts(PrefixCache *cache)
 {

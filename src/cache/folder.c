@@ -72,7 +72,8 @@ static void *write_files(void *context)
     return NULL;
 }
 
-/* Whatever changes a state's bits picks another subfolder, so a cached reply equals a cold one. */
+/* Whatever changes a state's bits picks another subfolder, so a cached reply equals a cold one.
+ * GPUs promise only a tolerance, and share one. */
 static gander_status make_subfolder(Folder *folder, const char *path, gander_error *err)
 {
     const gander_model *model = folder->model;
@@ -80,7 +81,9 @@ static gander_status make_subfolder(Folder *folder, const char *path, gander_err
     int length = snprintf(folder->path, sizeof folder->path,
                           "%s/%016" PRIx64 "-%s-%" PRIu64 "-%s-%s-%s-mla%d-shift%zu-keep%zu", path,
                           model->info.fingerprint, info->type, info->weight_bytes,
-                          info->isa ? info->isa : info->device,
+                          info->placement ? "gpu"
+                          : info->isa     ? info->isa
+                                          : info->device,
                           info->precision == GANDER_PRECISION_EXACT ? "exact" : "fast",
                           type_info(model->device.cache_type)->name, (int)model->device.mla,
                           model->context_shift ? info->context : 0,

@@ -145,7 +145,7 @@ static gander_status choose_token(Continuation *c, const gander_state *state, co
 {
     const Draw *draw = c->draw;
     c->draw = NULL;
-    if (!logits && draw && draw->token >= 0) {
+    if (!logits && draw && draw == state->drawn_for && draw->token >= 0) {
         sampler_accept(c->sampler, c->piece.token = draw->token);
         if (c->options.logprobs) {
             c->piece.logprob = draw->logprob;

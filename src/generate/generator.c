@@ -35,18 +35,51 @@ void gander_generator_free(gander_generator *g)
     free(g);
 }
 
+static bool is_fed(gander_generator *g)
+{
+    return g->piece_is_fed |= g->state->position > g->drawn_at;
+}
+
+static gander_status feed_all(gander_generator *const *generators, size_t count,
+                              gander_input *inputs, Draw **draws, gander_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        gander_generator *g = generators[i];
+        if (g->runner != generators[0]->runner)
+            return FAIL(err, GANDER_ERROR_ARGUMENT, "generators in one step must share a runner");
+        if (is_fed(g))
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "generator %zu has no token to feed; call gander_generate() first", i);
+        inputs[i] = (gander_input){sizeof *inputs, g->state, &g->reply.piece.token, 1};
+        draws[i] = g->reply.piece.finish ? NULL : continuation_draw(&g->reply);
+    }
+    TRY(step_and_draw(generators[0]->runner, inputs, draws, count, err));
+    for (size_t i = 0; i < count; i++)
+        generators[i]->piece_is_fed = true;
+    return GANDER_OK;
+}
+
+gander_status gander_generators_feed(gander_generator *const *generators, size_t count,
+                                     gander_error *err)
+{
+    if (count == 0)
+        return GANDER_OK;
+    gander_input *inputs = mem_alloc(count, sizeof *inputs);
+    Draw **draws = mem_alloc(count, sizeof(Draw *));
+    gander_status status =
+        inputs && draws ? feed_all(generators, count, inputs, draws, err) : FAIL_MEMORY(err);
+    free(inputs);
+    free(draws);
+    return status;
+}
+
 gander_status gander_generate(gander_generator *g, const gander_piece **piece, gander_error *err)
 {
     *piece = NULL;
     if (g->reply.piece.finish)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the reply has already finished");
-    g->piece_is_fed |= g->state->position > g->drawn_at;
-    if (!g->piece_is_fed) {
-        gander_input input = {sizeof input, g->state, &g->reply.piece.token, 1};
-        Draw *draw = continuation_draw(&g->reply);
-        TRY(step_and_draw(g->runner, &input, &draw, 1, err));
-        g->piece_is_fed = true;
-    }
+    if (!is_fed(g))
+        TRY(feed_all(&g, 1, &(gander_input){0}, &(Draw *){NULL}, err));
     TRY(state_check_valid(g->state, err));
     if (!g->state->has_logits)
         return FAIL(err, GANDER_ERROR_ARGUMENT,

@@ -258,35 +258,3 @@ gander_status gander_model_plan(const gander_model *model, char **text, gander_e
     *text = plan_print(&model->plan);
     return *text ? GANDER_OK : FAIL_MEMORY(err);
 }
-
-gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
-                                    gander_error *err)
-{
-    /* A process may take 256 MiB beyond its weights, and needs a little of that for itself. */
-    enum { SPARE = 224 << 20, BEYOND_CACHES = 1 << 30 };
-    const Device *device = &model->device;
-    if (!device->backend->measure)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "device %s has no limits worth measuring",
-                    device->backend->name);
-    gander_limits found = {0};
-    if (device->spread && spread_decodes_on_gpu(device->spread)) {
-        gander_status status = spread_measure(device->spread, &found, err);
-        options_write(limits, &found, sizeof found);
-        return status;
-    }
-    size_t room =
-        model->weights ? SPARE : min_size(model->info.weight_bytes + SPARE, BEYOND_CACHES);
-    bool own_memory = !model->weights || model->weights_size < room;
-    size_t size = own_memory ? room : model->weights_size;
-    uint8_t *memory = own_memory ? pages_alloc(size) : model->weights;
-    if (!memory)
-        return FAIL_MEMORY(err);
-    if (own_memory) /* Untouched pages would all be the same one. */
-        memset(memory, 1, size);
-    gander_status status =
-        device->backend->measure(device, model->main_type, memory, size, &found, err);
-    if (own_memory)
-        pages_free(memory, size);
-    options_write(limits, &found, sizeof found);
-    return status;
-}

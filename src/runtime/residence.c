@@ -37,9 +37,9 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
     if (residence == GANDER_RESIDENCE_MEMORY ||
         (residence == GANDER_RESIDENCE_AUTO && fits_in_memory(model)))
         return GANDER_OK;
-    bool any_layer_stays = false;
+    bool any_layer_stays = false, has_layers = false;
     for (Binding *b = model->network.bindings; b; b = b->next) {
-        any_layer_stays |= b->weight.away; /* It takes no host memory either. */
+        has_layers |= b->role == ROLE_MATRIX && !b->weight.away;
         if (b->weight.away || !lies_dense(b))
             continue;
         const uint8_t **entries =
@@ -52,7 +52,7 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
         b->weight.data = (void *)entries[0];
         any_layer_stays |= b->role == ROLE_MATRIX;
     }
-    if (residence == GANDER_RESIDENCE_FILE && !any_layer_stays)
+    if (residence == GANDER_RESIDENCE_FILE && has_layers && !any_layer_stays)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "%s cannot stay in its file, since its matrices change type as they load; "
                     "write them with `gander convert`, and run that file without --type",

@@ -49,6 +49,10 @@ gander_status runner_compile(gander_runner *runner, gander_error *err);
 gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, Draw *const *draws,
                             size_t n_inputs, gander_error *err);
 
+/* How many of the first inputs, and at least one, a step would run as a single batch. */
+size_t inputs_in_one_batch(const gander_runner *runner, const gander_input *inputs,
+                           size_t n_inputs);
+
 /* Whether a step would take `input`, memory aside. */
 gander_status step_check_input(const gander_model *model, const gander_input *input,
                                gander_error *err);

@@ -1,5 +1,7 @@
 #include "runtime/state.h"
 
+#include "backend/gpu/spread.h"
+
 #include <stdatomic.h>
 #include <string.h>
 
@@ -120,6 +122,19 @@ size_t state_uncounted_bytes(const gander_state *state)
     return count * state->model->page_bytes;
 }
 
+gander_status state_leave_devices(const gander_state *state, bool is_counted, gander_error *err)
+{
+    const Spread *spread = state->model->device.spread;
+    TRY(state_fetch_logits(state, err));
+    TRY(spread_evict(spread, BLOCK_SLOT, state->slot, err));
+    for (size_t i = 0; i < state->n_pages; i++) {
+        PageHeader *header = header_of(state->pages[i]);
+        if (header->holders == header->counters + !is_counted)
+            TRY(spread_evict(spread, BLOCK_PAGE, state->pages[i], err));
+    }
+    return GANDER_OK;
+}
+
 static void release_pages(gander_state *state)
 {
     while (state->n_pages)
@@ -135,6 +150,7 @@ void gander_state_reset(gander_state *state)
     block_changed(state->model, state->slot, true);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
+    state->drawn_for = NULL;
 }
 
 void gander_state_free(gander_state *state)

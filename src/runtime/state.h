@@ -25,6 +25,7 @@ struct gander_state {
     Mark mark;
     Trails trails; /* While effective attention is hooked. */
     char *note;
+    const Draw *drawn_for; /* Whose token the step that made the logits drew. Never followed. */
     bool has_logits;
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */
@@ -42,6 +43,10 @@ size_t state_own_bytes(const gander_state *state);
 size_t state_count_pages(const gander_state *state);
 size_t state_uncount_pages(const gander_state *state);
 size_t state_uncounted_bytes(const gander_state *state);
+
+/* For a model on GPUs: moves the state to host memory until a step needs it, but for pages that
+ * another state outside the cache is using. `is_counted` says that it is one of the cache's. */
+gander_status state_leave_devices(const gander_state *state, bool is_counted, gander_error *err);
 
 /* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
 gander_status state_unshare(gander_state *state, gander_error *err);

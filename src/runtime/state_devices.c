@@ -82,6 +82,7 @@ gander_status state_fetch_logits(const gander_state *state, gander_error *err)
 
 void state_logits_changed(gander_state *state)
 {
+    state->drawn_for = NULL;
     if (state->model->device.spread)
         spread_forget_logits(state->model->device.spread, state->slot);
 }

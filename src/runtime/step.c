@@ -122,6 +122,18 @@ static bool fits_batch(const gander_runner *runner, const Part *part)
            runner->batch.prefills == is_prefill(part->input.n_tokens);
 }
 
+size_t inputs_in_one_batch(const gander_runner *runner, const gander_input *inputs, size_t n_inputs)
+{
+    const Spread *spread = runner->model->device.spread;
+    bool apart = spread && spread_prefills_apart(spread);
+    size_t count = 1;
+    for (size_t rows = inputs->n_tokens; count < n_inputs; count++)
+        if ((rows += inputs[count].n_tokens) > runner->chunk ||
+            (apart && is_prefill(inputs[count].n_tokens) != is_prefill(inputs->n_tokens)))
+            break;
+    return count;
+}
+
 /* Takes tokens from the parts in order, from *next on, and none when none are left. A context
  * shifts exactly when it is full, so that where does not depend on how the tokens are divided. */
 static gander_status fill_batch(gander_runner *runner, size_t *next, gander_error *err)
@@ -171,6 +183,7 @@ static void deliver(const gander_runner *runner, size_t index)
            all->n_rows * sizeof *state->tokens);
     state->position += all->n_rows;
     state->has_logits = wanted->n_rows > 0;
+    state->drawn_for = part->draw;
     size_t width = runner->model->info.vocabulary;
     for (size_t i = 0; i < wanted->n_rows; i++) {
         const float *logits =
@@ -212,6 +225,7 @@ gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, D
     if (runner->stepping)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
     TRY(read_inputs(runner, inputs, draws, n_inputs, err));
+    TRY(gander_model_check_devices(runner->model, err));
     TRY(reserve(runner, err));
     bool changed = false;
     runner->stepping = true;

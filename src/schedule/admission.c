@@ -40,13 +40,13 @@ static void end_job(gander_scheduler *s, Job *job)
     job_free(job);
 }
 
-/* Takes a job off the lists that is done, or that was cancelled before it ran. */
+/* Takes a job off the lists that is done, or that was cancelled while it waited. */
 static Job *take_ended(gander_scheduler *s)
 {
     Job *ended = NULL;
     pthread_mutex_lock(&s->lock);
     for (size_t i = 0; !ended && i < s->jobs.count; i++) {
-        if (s->jobs.items[i]->phase == PHASE_WAITING)
+        if (s->jobs.items[i]->phase == PHASE_WAITING || i >= s->n_admitted)
             job_heed_cancellation(s->jobs.items[i]);
         if (s->jobs.items[i]->phase != PHASE_DONE)
             continue;
@@ -54,6 +54,7 @@ static Job *take_ended(gander_scheduler *s)
         if (i < s->n_admitted) {
             s->n_running = --s->n_admitted;
             memcpy(s->running, s->jobs.items, s->n_running * sizeof(Job *));
+            s->most_running = min_size(s->most_running + 1, s->options.max_running);
         }
     }
     pthread_mutex_unlock(&s->lock);
@@ -93,10 +94,20 @@ static void pause_idle_job(gander_scheduler *s)
     pthread_mutex_unlock(&s->lock);
 }
 
+void pause_newest_job(gander_scheduler *s)
+{
+    pthread_mutex_lock(&s->lock);
+    s->most_running = s->n_running = --s->n_admitted;
+    Job *job = s->jobs.items[s->n_admitted];
+    pthread_mutex_unlock(&s->lock);
+    if (job->state && job->phase != PHASE_DONE)
+        job_check(job, state_leave_devices(job->state, false, &job->error));
+}
+
 static void admit(gander_scheduler *s)
 {
     pthread_mutex_lock(&s->lock);
-    while (s->n_admitted < min_size(s->jobs.count, s->options.max_running) &&
+    while (s->n_admitted < min_size(s->jobs.count, s->most_running) &&
            budget_admits(s, s->jobs.items[s->n_admitted]))
         s->running[s->n_running++] = s->jobs.items[s->n_admitted++];
     for (size_t i = 0; s->n_admitted && i < s->idle.count; i++)

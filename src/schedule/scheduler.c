@@ -27,6 +27,7 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
     o->memory = o->memory ? o->memory : budget_default();
     s->totals.memory = o->memory;
+    s->most_running = o->max_running;
     s->running = mem_alloc(o->max_running, sizeof(Job *));
     s->inputs = mem_alloc(o->max_running, sizeof *s->inputs);
     s->draws = mem_alloc(o->max_running, sizeof(Draw *));
@@ -101,6 +102,7 @@ gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request 
                                       uint64_t *id, gander_error *err)
 {
     Job *job;
+    TRY(gander_model_check_devices(s->model, err));
     TRY(job_create(s->model, request, &job, err));
     pthread_mutex_lock(&s->lock);
     job->id = ++s->last_id;

@@ -41,7 +41,8 @@ struct gander_scheduler {
     /* The stepping thread's own. */
     Job **running;
     size_t n_running;
-    Job *idle_job; /* Taken from `idle`, while no other runs. */
+    size_t most_running; /* Below the options' after a GPU has run out of memory. */
+    Job *idle_job;       /* Taken from `idle`, while no other runs. */
     PrefixCache cache;
     gander_scheduler_stats totals;
     gander_input *inputs;
@@ -59,6 +60,8 @@ void publish(gander_scheduler *s);
 
 /* admission.c */
 void cancel_all(gander_scheduler *s);
+/* The newest of several running jobs waits again, with its state in host memory. */
+void pause_newest_job(gander_scheduler *s);
 
 /* budget.c */
 uint64_t budget_default(void);

@@ -77,25 +77,56 @@ static void plan(gander_scheduler *s)
                                                  : chunk));
 }
 
-/* When the system has less memory than the budget, the cache goes first, and then the last job. */
-static void run(gander_scheduler *s)
+static void fail_inputs(gander_scheduler *s, size_t first, const gander_error *err)
 {
-    gander_error err;
-    gander_status status;
-    while (s->n_inputs &&
-           (status = step_and_draw(s->runner, s->inputs, s->draws, s->n_inputs, &err))) {
-        if (status == GANDER_ERROR_MEMORY && s->cache.n_states) {
-            s->cache.room = 0;
-            cache_make_room(&s->cache, 0);
-            continue;
-        }
-        for (size_t left = status == GANDER_ERROR_MEMORY ? s->n_inputs - 1 : 0;
-             s->n_inputs > left;) {
-            Job *job = s->shares[--s->n_inputs].job;
-            job->error = err;
-            job_check(job, status);
+    while (s->n_inputs > first) {
+        Job *job = s->shares[--s->n_inputs].job;
+        job->error = *err;
+        job_check(job, err->status);
+    }
+}
+
+/* When the system has less memory than the budget, the cache goes first, and then the last job. */
+static void make_room(gander_scheduler *s, const gander_error *err)
+{
+    if (s->cache.n_states) {
+        s->cache.room = 0;
+        cache_make_room(&s->cache, 0);
+        return;
+    }
+    Job *last = s->shares[s->n_inputs - 1].job;
+    fail_inputs(s, s->n_inputs - 1, err);
+    gander_state_free(last->state); /* Now, or the others would find no more room than before. */
+    last->state = NULL;
+}
+
+/* A full GPU loses nothing: the cache moves to the host, and then the newest jobs wait there. Each
+ * call is one batch, so that a lack of memory leaves every state as it was. Returns false if a job
+ * must wait. */
+static bool run(gander_scheduler *s)
+{
+    bool on_gpu = s->model->device.spread, cache_is_on_gpu = on_gpu;
+    for (size_t done = 0; done < s->n_inputs;) {
+        size_t count = s->n_inputs - done;
+        count = on_gpu ? inputs_in_one_batch(s->runner, s->inputs + done, count) : count;
+        gander_error err;
+        gander_status status =
+            step_and_draw(s->runner, s->inputs + done, s->draws + done, count, &err);
+        if (status == GANDER_OK) {
+            done += count;
+        } else if (status != GANDER_ERROR_MEMORY) {
+            fail_inputs(s, done, &err);
+        } else if (cache_is_on_gpu) {
+            cache_leave_devices(&s->cache);
+            cache_is_on_gpu = false;
+        } else if (on_gpu && s->n_running > 1) {
+            s->n_inputs = done;
+            return false;
+        } else {
+            make_room(s, &err);
         }
     }
+    return true;
 }
 
 void step_jobs(gander_scheduler *s)
@@ -109,7 +140,7 @@ void step_jobs(gander_scheduler *s)
         job_heed_cancellation(s->running[i]);
     plan(s);
     fit_cache(s);
-    run(s);
+    bool has_room = run(s);
     s->totals.steps += s->n_inputs > 0;
     for (size_t i = 0; i < s->n_inputs; i++) {
         Job *job = s->shares[i].job;
@@ -117,4 +148,6 @@ void step_jobs(gander_scheduler *s)
         job->usage.dropped_tokens = job->state->dropped;
         (job->phase == PHASE_READING ? take_reading : take_replying)(s, job, &s->inputs[i]);
     }
+    if (!has_room)
+        pause_newest_job(s);
 }

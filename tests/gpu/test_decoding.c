@@ -62,6 +62,25 @@ static void test_the_device_draws_as_the_host_would(void **unused)
     close_side(&s);
 }
 
+/* Between feeding a reply's token and asking for the next, the caller may feed more. */
+static void test_a_draw_from_older_logits_is_dropped(void **unused)
+{
+    (void)unused;
+    Side s = open_side(&rwkv7, (gander_model_options){.device = gpu});
+    gander_generator *generator = start_reply(&s, &(gander_sampling){sizeof(gander_sampling)});
+    gander_error why;
+    assert_int_equal(gander_generators_feed(&generator, 1, &why), GANDER_ERROR_ARGUMENT);
+    next_piece(generator);
+    OK(gander_generators_feed(&generator, 1, &err));
+    feed(&s, 1, 5);
+    const gander_piece *piece = next_piece(generator);
+    const float *logits = gander_state_logits(s.state);
+    for (size_t i = 0; i < VOCABULARY; i++)
+        assert_true(logits[i] <= logits[piece->token]);
+    gander_generator_free(generator);
+    close_side(&s);
+}
+
 static bool spoil(void *user, const gander_activation *activation)
 {
     (void)user;
@@ -152,6 +171,7 @@ int main(int argc, char **argv)
     make_dummy(&rwkv7);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_the_device_draws_as_the_host_would),
+        cmocka_unit_test(test_a_draw_from_older_logits_is_dropped),
         cmocka_unit_test(test_a_nan_is_refused_as_on_the_host),
         cmocka_unit_test(test_a_token_is_one_replayed_submit),
         cmocka_unit_test(test_the_state_crosses_once),

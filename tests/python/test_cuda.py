@@ -94,13 +94,18 @@ def test_all_kernels_agree_with_ref(passes, name):
     passes("gpu/check_gpu", **CARDS[name])
 
 
+@unsanitized
+def test_every_architecture(passes):
+    passes("c/test_matrix", "F32", "F16", "Q4_K_M")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"reversed": 1, **TURING}], ids=["hopper", "turing"])
 def test_every_architecture_and_type(passes, settings):
     passes("c/test_matrix", **settings)
 
 
-@pytest.mark.slow
+@unsanitized
 def test_states_hooks_and_splits(passes):
     passes("gpu/test_gpu_states", devices=2)
 
@@ -134,10 +139,10 @@ def test_a_token_takes_one_graph_and_few_kernels(gander, card, rwkv7):
 )
 def test_memory_is_weights_and_state_and_under_2_gib_more(gander, card, load):
     """On an H100 that checks every launch's limits, and runs none."""
-    h100 = card(processors=132, memory=80 << 30, idle=64 << 20, report=1)
+    h100 = card(processors=132, memory=80 << 30, idle=128 << 20, report=1)
     command = ("bench", "rwkv7-7.2b", "--random", "--type", "f16", "--device", "cuda", "-t", 1)
     run = gander(*command, "--no-limits", *load, env=h100)
-    assert "CUDA emulator:" not in run.stderr
+    assert "CUDA emulator:" not in run.stderr and len(features(run)) == 7
     weights = float(re.search("([0-9.]+) MiB of weights", run.stderr)[1]) * 2**20
     states = (256 if "--batch" in load else 1) * 32 * 4096 * (64 + 2) * 4
     assert 13 << 30 < weights < counts(run)["peak_memory"] <= weights + states + (2 << 30)
@@ -145,10 +150,10 @@ def test_memory_is_weights_and_state_and_under_2_gib_more(gander, card, load):
 
 @unsanitized
 def test_a_large_batch_is_one_graph_too(gander, card):
-    h100 = card(processors=132, memory=80 << 30, idle=64 << 20)
+    h100 = card(processors=132, memory=80 << 30, idle=128 << 20)
     command = ("bench", "rwkv7-1.5b", "--random", "--device", "cuda", "--profile", "--no-limits")
     run = gander(*command, "-p", 0, "-n", 1, "--batch", 128, "-t", 1, env=h100)
-    assert re.search(r"submits +1\.00$", run.stdout, re.M)
+    assert "graphs" in features(run) and re.search(r"submits +1\.00$", run.stdout, re.M)
 
 
 @pytest.mark.parametrize(
@@ -209,6 +214,12 @@ def test_a_hook_that_reads_changes_no_bit_of_a_reply(gander, card, rwkv7, monkey
 def test_a_card_that_cannot_serve_says_why(gander, card, rwkv7, settings, message):
     line = gander.fails("run", rwkv7(4), *GREEDY, "--device", "cuda", env=card(**settings))
     assert re.search(message, line)
+
+
+def test_an_old_card_is_listed_as_such(gander, card):
+    assert re.search(
+        "cuda:0 +not available: .* 7.0", gander("devices", env=card(capability=70)).stdout
+    )
 
 
 def test_a_cuda_error_reaches_the_caller(gander, card, rwkv7):

@@ -2,9 +2,13 @@
 
 import json
 import re
+from bisect import bisect
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
+from conftest import TINY
 from serving import Server
 
 from models import nmse
@@ -114,13 +118,29 @@ def test_wrong_usage_is_refused_before_any_file(gander, options, words):
         (
             "memory=1000000",
             "vulkan",
-            r"too little memory: .* need \d{7,} bytes .* --type, --cpu-experts, or --device vul",
+            r"too little memory: .* need \d{7,} bytes .* --type, --cpu-experts, or --device ",
         ),
     ],
 )
 def test_a_device_that_cannot_serve_says_why(gander, mock, dummy_of, switch, device, pattern):
     line = gander.fails(*running(dummy_of("qwen35moe"), "--device", device), env=mock(switch))
     assert re.search(pattern, line)
+
+
+@pytest.mark.parametrize("option", ["--device", "--prefill-device"])
+def test_the_split_that_it_advises_fits(gander, mock, dummy_of, option):
+    command = running(dummy_of("rwkv7"), option, "vulkan")
+    needed = re.search(r"need (\d+) bytes", gander.fails(*command, env=mock("memory=1")))[1]
+    small = mock(f"memory={int(needed) * 9 // 10}")
+    advice = re.search(f"or ({option} .*)", gander.fails(*command, env=small))[1]
+    run = gander(*running(dummy_of("rwkv7"), *advice.split()), env=small)
+    assert re.search("vulkan:0.*: layers? 0", run.stderr)
+
+
+def test_a_misspelt_switch_is_named(gander, mock, dummy_of):
+    command = running(dummy_of("rwkv7"), "--device", "vulkan")
+    assert "switch" not in gander(*command, env=mock("no-fusion", "memory=99999999")).stderr
+    assert '"no-fuson", which is no switch' in gander(*command, env=mock("no-fuson")).stderr
 
 
 def test_a_module_must_be_one(gander, dummy_of, tmp_path):
@@ -141,6 +161,49 @@ def test_the_servers_cache_serves_a_gpu(gander, mock, dummy_of):
     assert replies[0] == replies[1]
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+@pytest.mark.parametrize("option", ["--device", "--prefill-device"])
+def test_a_full_gpu_loses_no_request_and_no_cache(gander, mock, tmp_path, architecture, option):
+    """It has room for two of these sequences, and not for all eight."""
+    model = tmp_path / "model.gguf"
+    gander("dummy", architecture, "--config", TINY, "-o", model)
+    options = "--precision", "exact", "--threads", 1, "--chunk", 16
+
+    def fits(size, batch):
+        load = "--device", "vulkan", "-p", 140, "-n", 0, "--batch", batch, "--no-limits"
+        run = gander("bench", model, *options, *load, env=mock(f"memory={size}"), status=None)
+        return run.returncode == 0
+
+    sizes = range(0, 1 << 20, 1 << 14)
+    size = sizes[bisect(sizes, False, key=partial(fits, batch=2))]
+    assert not fits(size, 5)
+    full = mock(f"memory={size}")
+    prompts = [[20 + i, *TOKENS * 9] for i in range(8)]
+
+    def replies(*devices):
+        with Server(gander, model, *options, *devices, env=full) as server:
+            ask = partial(server.complete, max_tokens=40)
+            with ThreadPoolExecutor(len(prompts)) as clients:
+                first, again = (list(clients.map(ask, prompts)) for _ in range(2))
+        assert all(a["usage"]["prompt_tokens_details"]["cached_tokens"] >= 99 for a in again)
+        return [answer["choices"][0]["token_ids"] for answer in first + again]
+
+    assert replies(option, "vulkan") == replies()
+
+
+def test_the_cpu_takes_no_snapshot_from_a_gpu(gander, mock, dummy_of, tmp_path):
+    """Or it would not give the bits of a cold run."""
+
+    def cached(*devices):
+        options = "--threads", 1, "--cache-dir", tmp_path, *devices
+        with Server(gander, dummy_of("rwkv7"), *options, env=mock()) as server:
+            usage = server.complete(TOKENS * 3, max_tokens=1)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    on_gpu = "--prefill-device", "vulkan"
+    assert [cached(*on_gpu), cached(), cached(*on_gpu)] == [False, False, True]
+
+
 def test_a_server_that_loses_its_device_says_so(gander, mock, dummy_of):
     with Server(
         gander, dummy_of("rwkv7"), "--device", "vulkan", env=mock("lose-after=4")
@@ -151,6 +214,7 @@ def test_a_server_that_loses_its_device_says_so(gander, mock, dummy_of):
             response = server.request("POST", "/v1/completions", request)
             assert response.status == 500
             assert "vulkan:0 was lost" in response.json()["error"]["message"]
+        assert server.request("POST", "/v1/completions", {**request, "stream": True}).status == 500
         health = server.request("GET", "/health")
         assert (health.status, health.json()["status"]) == (503, "device lost")
         assert "unplugged" in health.json()["error"]
@@ -174,6 +238,12 @@ def test_bench_counts_on_random_weights(gander, mock, tmp_path):
 def test_published_shapes_have_their_sizes(gander, mock, shape, billions):
     line = gander.fails("bench", shape, "--random", "--device", "vulkan", env=mock())
     assert int(re.search(r"need (\d+) bytes", line)[1]) == pytest.approx(2e9 * billions, rel=0.01)
+
+
+def test_bench_takes_a_deep_state_to_the_gpu_before_it_counts(gander, mock, dummy_of):
+    options = "--device", "vulkan", "--profile", "--no-limits", "--depth", 8, "-p", 2, "-n", 0
+    got = counts(gander("bench", dummy_of("rwkv7"), *options, env=mock()).stdout)
+    assert got["bytes to the device"] < 1000
 
 
 def test_an_unknown_shape_lists_the_others(gander):

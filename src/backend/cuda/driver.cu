@@ -46,11 +46,22 @@ gander_status count(size_t *n_devices, gander_error *err)
     return status_of(error, "list its cards", err);
 }
 
+gander_status examine(int index, cudaDeviceProp *card, gander_error *err)
+{
+    TRY(status_of(cudaGetDeviceProperties(card, index), "describe the card", err));
+    if (10 * card->major + card->minor < OLDEST_CAPABILITY)
+        return gpu_fail(
+            err, GANDER_ERROR_DEVICE,
+            "%s has compute capability %d.%d, but gander needs 7.5; use --device vulkan",
+            card->name, card->major, card->minor);
+    return GANDER_OK;
+}
+
 gander_status describe(size_t index, char *text, size_t size, gander_error *err)
 {
     cudaDeviceProp card;
     int version = 0;
-    TRY(status_of(cudaGetDeviceProperties(&card, int(index)), "describe the card", err));
+    TRY(examine(int(index), &card, err));
     cudaDriverGetVersion(&version);
     snprintf(text, size, "%s, %zu MiB, compute capability %d.%d, driver for CUDA %d.%d", card.name,
              card.totalGlobalMem >> 20, card.major, card.minor, version / 1000,
@@ -61,12 +72,7 @@ gander_status describe(size_t index, char *text, size_t size, gander_error *err)
 /* *capability gets that of the code which the card will run. It may be less than the card's. */
 gander_status enter_card(int index, cudaDeviceProp *card, int *capability, gander_error *err)
 {
-    TRY(status_of(cudaGetDeviceProperties(card, index), "describe the card", err));
-    if (10 * card->major + card->minor < OLDEST_CAPABILITY)
-        return gpu_fail(
-            err, GANDER_ERROR_DEVICE,
-            "%s has compute capability %d.%d, but gander needs 7.5; use --device vulkan",
-            card->name, card->major, card->minor);
+    TRY(examine(index, card, err));
     TRY(status_of(cudaSetDevice(index), "open the card", err));
     cudaError_t error = compiled_capability(capability);
     if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction ||
@@ -158,7 +164,7 @@ gander_status open_device(const GpuOptions *options, GpuDevice **out, GpuInfo *i
                 cudaGetErrorString(error), fatal);
         char task[64];
         snprintf(task, sizeof task, "check the card, which takes %zu bytes", check_bytes());
-        return status_of(error, task, err);
+        return status_of(error, error == cudaErrorMemoryAllocation ? task : "check the card", err);
     }
     list_features(*device, info);
     *out = device;
@@ -243,6 +249,8 @@ const GpuDriver *gander_gpu_driver()
 {
     static const GpuDriver driver = {GPU_DRIVER_VERSION,
                                      sizeof(GpuLaunch),
+                                     "no-int8,no-tensor-gemm,no-cublas,no-tensor-attention,no-"
+                                     "chunks,no-graphs,no-overlap,cublas-from,split-pages",
                                      count,
                                      describe,
                                      open_device,

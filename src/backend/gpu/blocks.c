@@ -35,7 +35,7 @@ static gander_status with_lock(const Member *m, MirrorAction *act, BlockKind kin
 gander_status spread_reserve(const Spread *spread, bool prefills, BlockKind kind, void *block,
                              gander_error *err)
 {
-    TeamKind team = prefills && spread_prefills_apart(spread) ? TEAM_PREFILL : TEAM_DECODE;
+    TeamKind team = team_for(spread, prefills);
     FOR_EACH_GPU (m, spread)
         if (m->team == team && (kind == BLOCK_SLOT || m->holding.page_bytes))
             TRY(with_lock(m, mirror_reserve, kind, block, err));
@@ -46,6 +46,13 @@ gander_status spread_fetch(const Spread *spread, BlockKind kind, void *block, ga
 {
     FOR_EACH_GPU (m, spread)
         TRY(with_lock(m, mirror_fetch, kind, block, err));
+    return GANDER_OK;
+}
+
+gander_status spread_evict(const Spread *spread, BlockKind kind, void *block, gander_error *err)
+{
+    FOR_EACH_GPU (m, spread)
+        TRY(with_lock(m, mirror_evict, kind, block, err));
     return GANDER_OK;
 }
 

@@ -33,7 +33,7 @@ typedef struct GpuInfo {
     uint32_t tiled_from;   /* The longest span from which GPU_ATTEND_TILED is used. */
     uint32_t chunked_from; /* The same for GPU_SCAN_CHUNKED. */
     uint32_t split_keys;   /* The most that GpuAttend.split_keys may be. */
-    bool cuts_submits;     /* A watchdog may time a whole submit, and not just each dispatch. */
+    uint64_t submit_work;  /* Multiply-adds past which a watchdog might end a submit, or 0. */
 } GpuInfo;
 
 typedef enum GpuMemoryKind {
@@ -54,6 +54,7 @@ typedef struct GpuMemory {
  * from run(), the device counts as lost, and is only asked to release things. */
 typedef struct GpuDriver {
     uint32_t version, launch_bytes; /* GPU_DRIVER_VERSION, sizeof(GpuLaunch) */
+    const char *switches;           /* The names of those that it knows, with commas between. */
 
     /* Fails, saying why, where there would be none: no loader, no driver, too old a driver. */
     gander_status (*count)(size_t *n_devices, gander_error *err);

@@ -12,6 +12,22 @@ static gander_status open_device(Gpu *gpu, const char *kind, const GpuOptions *o
     return gpu->driver->open(options, &gpu->device, &gpu->info, err);
 }
 
+/* No error, as it may be meant for a GPU of another kind. But a misspelt one would mislead. */
+static void notice_unknown_switches(Gpu *gpu, const char *switches)
+{
+    for (const char *at = switches; *at; at += strcspn(at, ","), at += *at == ',') {
+        char name[32], *notice = gpu->info.notice;
+        snprintf(name, sizeof name, "%.*s", (int)strcspn(at, ",="), at);
+        if (!*name || gpu_switch("separate,no-fusion,block", name) ||
+            gpu_switch(gpu->driver->switches, name))
+            continue;
+        size_t length = strlen(notice);
+        snprintf(notice + length, sizeof gpu->info.notice - length,
+                 "%sGANDER_GPU has \"%s\", which is no switch of this device", length ? "; " : "",
+                 name);
+    }
+}
+
 static gander_status start(Gpu *gpu, const char *kind, size_t number, bool exact, gander_error *err)
 {
     const char *switches = secure_getenv("GANDER_GPU");
@@ -23,6 +39,7 @@ static gander_status start(Gpu *gpu, const char *kind, size_t number, bool exact
                     "%s: %s; `gander devices` lists the choices, and --device cpu "
                     "always works",
                     gpu->name, why.message);
+    notice_unknown_switches(gpu, options.switches);
     gpu->separates = gpu_switch(options.switches, "separate");
     gpu->fuses = !gpu_switch(options.switches, "no-fusion");
     const char *block = gpu_switch(options.switches, "block");

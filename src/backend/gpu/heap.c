@@ -31,9 +31,10 @@ static gander_status ask_driver(Gpu *gpu, GpuMemoryKind kind, uint64_t bytes, Gp
         return FAIL(err, status, "%s: %s", gpu->name, why.message);
     return FAIL(err, status,
                 "%s is out of %s memory: %llu bytes more are needed, with %.0f MiB in use; use a "
-                "smaller --chunk, --type or --cache-type, fewer sequences, or --device %s,cpu",
+                "smaller --chunk, --type or --cache-type, or leave it fewer layers, with cpu in a "
+                "list of devices and a --split",
                 gpu->name, kind == GPU_MEMORY_HOST ? "host" : "device", (unsigned long long)bytes,
-                in_mebibytes(gpu->counts.memory), gpu->name);
+                in_mebibytes(gpu->counts.memory));
 }
 
 gander_status gpu_allocate_host(Gpu *gpu, uint64_t bytes, GpuMemory *out, gander_error *err)

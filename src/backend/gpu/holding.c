@@ -206,3 +206,13 @@ gander_status mirror_fetch(const Holding *h, BlockKind kind, void *block, gander
     mirror->freshness = MIRROR_SAME;
     return GANDER_OK;
 }
+
+gander_status mirror_evict(const Holding *h, BlockKind kind, void *block, gander_error *err)
+{
+    TRY(mirror_fetch(h, kind, block, err));
+    Mirror *mirror = mirror_of(h, block);
+    gpu_release(h->gpu, mirror->buffer);
+    *mirror =
+        (Mirror){.freshness = mirror->freshness == MIRROR_BLANK ? MIRROR_BLANK : MIRROR_STALE};
+    return GANDER_OK;
+}

@@ -51,6 +51,7 @@ static inline GpuAddress slot_address(const Holding *h, const float *slot)
 gander_status mirror_reserve(const Holding *h, BlockKind kind, void *block, gander_error *err);
 gander_status mirror_push(const Holding *h, BlockKind kind, void *block, gander_error *err);
 gander_status mirror_fetch(const Holding *h, BlockKind kind, void *block, gander_error *err);
+gander_status mirror_evict(const Holding *h, BlockKind kind, void *block, gander_error *err);
 
 /* For a hook in the middle of a step: some floats of a slot, or one cache's part of a page. */
 gander_status mirror_read_floats(const Holding *h, float *slot, size_t first, size_t count,

@@ -3,9 +3,6 @@
 
 #include "plan/passes.h"
 
-/* Multiply-adds in one submit, past which a driver's watchdog might take the device away. */
-static const uint64_t MOST_WORK = 100000000000;
-
 static GpuLaunch *append_launch(Lowering *l, GpuKernel kernel)
 {
     l->out_of_memory |= !RESERVE(l->launches, l->launch_capacity, l->n_launches + 1);
@@ -32,8 +29,8 @@ void end_launch(Lowering *l)
 GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel)
 {
     end_launch(l);
-    if (l->gpu->info.cuts_submits && l->work > MOST_WORK &&
-        l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
+    uint64_t most = l->gpu->info.submit_work;
+    if (most && l->work > most && l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
         end_list(l, NULL);
     if (!l->has_tables)
         add_copy(l, l->tables, 0, l->mailbox.tables_bytes, l->has_tables = true);

@@ -18,7 +18,7 @@ typedef struct Member {
     TeamKind team;
     double share;
     size_t first_layer, end_layer;
-    uint64_t weight_bytes;
+    uint64_t weight_bytes, layer_bytes; /* The latter without the embedding and the head. */
     Holding holding;
     gander_error failure; /* Of storing rows. */
 } Member;
@@ -49,6 +49,11 @@ struct Spread {
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 extern const Backend spread_backend;
+
+static inline TeamKind team_for(const Spread *spread, bool prefills)
+{
+    return prefills && spread_prefills_apart(spread) ? TEAM_PREFILL : TEAM_DECODE;
+}
 
 Member *member_with_layer(const Team *team, size_t layer);
 

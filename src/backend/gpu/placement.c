@@ -59,6 +59,7 @@ gander_status spread_place(Spread *spread, Weight *weight, Site site, gander_err
         else
             weight->away = false;
         m->weight_bytes += gpu_weight_bytes(weight);
+        m->layer_bytes += site.layer == NO_LAYER ? 0 : gpu_weight_bytes(weight);
     }
     return GANDER_OK;
 }
@@ -161,14 +162,26 @@ const char *spread_placement(const Spread *spread)
     return spread->placement;
 }
 
+/* Of a model that it was to hold alone, with an eighth of its memory left for states and steps. */
+static size_t layers_that_fit(const Member *m, uint64_t free_bytes)
+{
+    double room = 0.875 * (double)free_bytes - (double)(m->weight_bytes - m->layer_bytes);
+    double layers = (double)m->end_layer * room / (double)m->layer_bytes;
+    return layers >= 1 ? min_size((size_t)layers, m->end_layer - 1) : 0;
+}
+
 static gander_status refuse_weights(const Spread *spread, const Member *m, uint64_t free_bytes,
                                     gander_error *err)
 {
     const Team *team = &spread->teams[m->team];
-    char division[64] = "a --split that gives it less";
-    if (team->first == team->last)
-        snprintf(division, sizeof division, "--%sdevice %s,cpu",
-                 m->team == TEAM_PREFILL ? "prefill-" : "", m->gpu->name);
+    const char *option = m->team == TEAM_PREFILL ? "--prefill-device" : "--device";
+    char division[128] = "a --split that gives it less";
+    size_t fit = team->first == team->last ? layers_that_fit(m, free_bytes) : 0;
+    if (fit)
+        snprintf(division, sizeof division, "%s %s,cpu --split %zu,%zu", option, m->gpu->name, fit,
+                 m->end_layer - fit);
+    else if (team->first == team->last)
+        snprintf(division, sizeof division, "%s cpu", option);
     return FAIL(err, GANDER_ERROR_MEMORY,
                 "%s has too little memory: its weights need %llu bytes (%.0f MiB), and %.0f MiB "
                 "are free; use a smaller --type, %sor %s",

@@ -88,7 +88,7 @@ static gander_status prepare(Relay *relay, gander_error *err)
     *batch = *relay->base.batch;
     batch->on_tap = on_tap;
     batch->context = relay;
-    TeamKind team = batch->prefills && spread_prefills_apart(spread) ? TEAM_PREFILL : TEAM_DECODE;
+    TeamKind team = team_for(spread, batch->prefills);
     Crew *crew = relay->crew = &relay->crews[team];
     for (Value x = 0; spread->teams[team].n_members > 1 && x < crew->shares.n_parcels; x++) {
         Parcel *parcel = &crew->shares.parcels[x];

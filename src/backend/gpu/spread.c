@@ -180,14 +180,15 @@ static gander_status measure(const Device *device, DataType type, const void *me
     return host->backend->measure(host, type, memory, size, limits, err);
 }
 
-bool spread_decodes_on_gpu(const Spread *spread)
+bool spread_starts_on_gpu(const Spread *spread, bool prefills)
 {
-    return spread->teams[TEAM_DECODE].first->gpu;
+    return spread->teams[team_for(spread, prefills)].first->gpu;
 }
 
-gander_status spread_measure(const Spread *spread, gander_limits *limits, gander_error *err)
+gander_status spread_measure(const Spread *spread, bool prefills, gander_limits *limits,
+                             gander_error *err)
 {
-    Gpu *gpu = spread->teams[TEAM_DECODE].first->gpu;
+    Gpu *gpu = spread->teams[team_for(spread, prefills)].first->gpu;
     pthread_mutex_lock(&gpu->lock);
     gander_status status = gpu_measure(gpu, limits, err);
     pthread_mutex_unlock(&gpu->lock);

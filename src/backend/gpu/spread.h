@@ -37,9 +37,11 @@ bool spread_prefills_apart(const Spread *spread);
 void spread_count(const Spread *spread, gander_counts *counts);
 gander_status spread_check(const Spread *spread, gander_error *err); /* Fails once a GPU is lost. */
 
-/* Backend.measure() is the host's. These are for the first device that decodes. */
-bool spread_decodes_on_gpu(const Spread *spread);
-gander_status spread_measure(const Spread *spread, gander_limits *limits, gander_error *err);
+/* Backend.measure() is the host's. These are for the first device that decodes, or reads prompts.
+ */
+bool spread_starts_on_gpu(const Spread *spread, bool prefills);
+gander_status spread_measure(const Spread *spread, bool prefills, gander_limits *limits,
+                             gander_error *err);
 
 /* Slots and pages; see holding.h. A new block is all zeros. */
 bool spread_attach(const Spread *spread, void *block);
@@ -50,6 +52,9 @@ gander_status spread_reserve(const Spread *spread, bool prefills, BlockKind kind
 /* Brings the host's memory up to date. After the host has changed it, the GPUs must be told. */
 gander_status spread_fetch(const Spread *spread, BlockKind kind, void *block, gander_error *err);
 void spread_changed(const Spread *spread, void *block, bool to_zeros);
+
+/* Fetches a block, and gives its device memory back. A slot's logits must have been fetched. */
+gander_status spread_evict(const Spread *spread, BlockKind kind, void *block, gander_error *err);
 
 /* Copies the logits that a step left with `slot`, unless that has been done. */
 gander_status spread_fetch_logits(const Spread *spread, float *slot, float *logits,

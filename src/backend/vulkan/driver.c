@@ -8,6 +8,9 @@ enum {
     CHUNKED_FROM = 4 * CHUNK,
 };
 
+/* Multiply-adds in a submit. Watchdogs allow as little as two seconds. */
+static const uint64_t DISCRETE_WORK = 100000000000, INTEGRATED_WORK = 10000000000;
+
 static gander_status describe(size_t index, char *text, size_t size, gander_error *err)
 {
     Card card;
@@ -36,6 +39,7 @@ static void apply_switches(GpuDevice *device, const GpuOptions *options)
 static GpuInfo info_of(const GpuDevice *device)
 {
     const FastPaths *fast = &device->card.fast;
+    bool discrete = device->card.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
     GpuInfo info = {
         .largest_allocation =
             min_size(LARGEST_ALLOCATION, device->card.properties_1_1.maxMemoryAllocationSize),
@@ -43,7 +47,7 @@ static GpuInfo info_of(const GpuDevice *device)
         .tiled_from = TILED_FROM,
         .chunked_from = CHUNKED_FROM,
         .split_keys = SPLIT_KEYS,
-        .cuts_submits = true,
+        .submit_work = discrete ? DISCRETE_WORK : INTEGRATED_WORK,
     };
     char subgroups[32] = "no subgroups", matrices[64] = "";
     if (fast->subgroup_size)
@@ -126,6 +130,7 @@ const GpuDriver *gander_gpu_driver(void)
     static const GpuDriver driver = {
         GPU_DRIVER_VERSION,
         sizeof(GpuLaunch),
+        .switches = "no-subgroups,no-int8,no-matrices,no-chunks,staging",
         .count = cards_count,
         .describe = describe,
         .open = open_device,

@@ -87,7 +87,9 @@ static gander_status open_device(const GpuOptions *options, GpuDevice **out, Gpu
     /* The second has half as much. */
     (*out)->free_bytes = number_or(options->switches, "memory", 1 << 30) >> options->index;
     (*out)->lists_left = number_or(options->switches, "lose-after", UINT64_MAX);
-    *info = (GpuInfo){"a mock", "", 1 << 30, .tile_pairs = 4, 8, 16, GPU_PAGE_TOKENS, true};
+    *info =
+        (GpuInfo){"a mock", "", 1 << 30,         .tile_pairs = 4,
+                  8,        16, GPU_PAGE_TOKENS, number_or(options->switches, "submit-work", 0)};
     return GANDER_OK;
 }
 
@@ -202,6 +204,7 @@ const GpuDriver *gander_gpu_driver(void)
     static const GpuDriver driver = {
         GPU_DRIVER_VERSION,
         sizeof(GpuLaunch),
+        "no-driver,memory,lose-after,submit-work",
         count,
         describe,
         open_device,
