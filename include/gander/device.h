@@ -24,6 +24,7 @@ typedef struct gander_counts {
     uint64_t bytes_to_device, bytes_from_device;
     uint64_t memory;           /* The bytes of device memory that it holds now. */
     uint64_t largest_dispatch; /* The most multiply-adds that one of them was sized for. */
+    uint64_t refusals;         /* Times that it asked for device memory in vain. */
 } gander_counts;
 
 /* The cores that this process may use: one thread for each, within its affinity and cgroup. */

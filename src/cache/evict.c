@@ -121,11 +121,9 @@ bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
 
 void cache_leave_devices(PrefixCache *cache)
 {
-    for (size_t i = 0; i < cache->n_entries; i++) {
-        Entry *entry = cache->entries[i];
-        if (entry->state && state_leave_devices(entry->state, true, NULL) != GANDER_OK)
-            entry_drop_state(cache, entry);
-    }
+    for (size_t i = 0; i < cache->n_entries; i++)
+        if (cache->entries[i]->state)
+            state_leave_devices(cache->entries[i]->state, NULL); /* What fails to leave stays. */
 }
 
 /* A ghost costs only its tokens, but those must not crowd out states. */

@@ -122,14 +122,14 @@ size_t state_uncounted_bytes(const gander_state *state)
     return count * state->model->page_bytes;
 }
 
-gander_status state_leave_devices(const gander_state *state, bool is_counted, gander_error *err)
+gander_status state_leave_devices(const gander_state *state, gander_error *err)
 {
     const Spread *spread = state->model->device.spread;
     TRY(state_fetch_logits(state, err));
     TRY(spread_evict(spread, BLOCK_SLOT, state->slot, err));
     for (size_t i = 0; i < state->n_pages; i++) {
         PageHeader *header = header_of(state->pages[i]);
-        if (header->holders == header->counters + !is_counted)
+        if (header->holders == header->counters)
             TRY(spread_evict(spread, BLOCK_PAGE, state->pages[i], err));
     }
     return GANDER_OK;

@@ -44,9 +44,9 @@ size_t state_count_pages(const gander_state *state);
 size_t state_uncount_pages(const gander_state *state);
 size_t state_uncounted_bytes(const gander_state *state);
 
-/* For a model on GPUs: moves the state to host memory until a step needs it, but for pages that
- * another state outside the cache is using. `is_counted` says that it is one of the cache's. */
-gander_status state_leave_devices(const gander_state *state, bool is_counted, gander_error *err);
+/* For a model on GPUs: moves the slot to host memory until a step needs it, and those pages whose
+ * holders are all counted. Any other holder may be in a step. */
+gander_status state_leave_devices(const gander_state *state, gander_error *err);
 
 /* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
 gander_status state_unshare(gander_state *state, gander_error *err);

@@ -51,11 +51,12 @@ static Job *take_ended(gander_scheduler *s)
         if (s->jobs.items[i]->phase != PHASE_DONE)
             continue;
         ended = take_job(&s->jobs, i);
-        if (i < s->n_admitted) {
-            s->n_running = --s->n_admitted;
-            memcpy(s->running, s->jobs.items, s->n_running * sizeof(Job *));
-            s->most_running = min_size(s->most_running + 1, s->options.max_running);
-        }
+        if (i >= s->n_admitted + s->n_paused)
+            continue;
+        s->n_paused -= i >= s->n_admitted;
+        s->n_running = s->n_admitted -= i < s->n_admitted;
+        memcpy(s->running, s->jobs.items, (s->n_running + s->n_paused) * sizeof(Job *));
+        s->most_running = min_size(s->most_running + 1, s->options.max_running);
     }
     pthread_mutex_unlock(&s->lock);
     return ended;
@@ -98,18 +99,19 @@ void pause_newest_job(gander_scheduler *s)
 {
     pthread_mutex_lock(&s->lock);
     s->most_running = s->n_running = --s->n_admitted;
-    Job *job = s->jobs.items[s->n_admitted];
     pthread_mutex_unlock(&s->lock);
-    if (job->state && job->phase != PHASE_DONE)
-        job_check(job, state_leave_devices(job->state, false, &job->error));
+    s->n_paused++;
+    leave_devices(s, s->n_running);
 }
 
 static void admit(gander_scheduler *s)
 {
     pthread_mutex_lock(&s->lock);
     while (s->n_admitted < min_size(s->jobs.count, s->most_running) &&
-           budget_admits(s, s->jobs.items[s->n_admitted]))
+           (s->n_paused || budget_admits(s, s->jobs.items[s->n_admitted]))) {
         s->running[s->n_running++] = s->jobs.items[s->n_admitted++];
+        s->n_paused -= s->n_paused > 0;
+    }
     for (size_t i = 0; s->n_admitted && i < s->idle.count; i++)
         s->idle.items[i]->overtaken = true;
     if (s->n_admitted == 0 && s->idle.count) {

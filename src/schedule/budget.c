@@ -29,7 +29,7 @@ static uint64_t job_bytes(const gander_model *model, const Job *job)
 uint64_t running_bytes(const gander_scheduler *s)
 {
     uint64_t bytes = 0;
-    for (size_t i = 0; i < s->n_running; i++)
+    for (size_t i = 0; i < s->n_running + s->n_paused; i++)
         if (s->running[i]->state) /* One that waits may yet find its pages in the cache. */
             bytes += job_bytes(s->model, s->running[i]);
     return bytes;

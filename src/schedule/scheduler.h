@@ -39,8 +39,8 @@ struct gander_scheduler {
     gander_scheduler_stats published;
 
     /* The stepping thread's own. */
-    Job **running;
-    size_t n_running;
+    Job **running; /* Followed by those that are paused, as in `jobs`. */
+    size_t n_running, n_paused;
     size_t most_running; /* Below the options' after a GPU has run out of memory. */
     Job *idle_job;       /* Taken from `idle`, while no other runs. */
     PrefixCache cache;
@@ -60,7 +60,7 @@ void publish(gander_scheduler *s);
 
 /* admission.c */
 void cancel_all(gander_scheduler *s);
-/* The newest of several running jobs waits again, with its state in host memory. */
+/* The newest of several running jobs waits again, and keeps its state. */
 void pause_newest_job(gander_scheduler *s);
 
 /* budget.c */
@@ -73,6 +73,13 @@ PrefixCache *fit_cache(gander_scheduler *s); /* Into what the running jobs leave
 void step_jobs(gander_scheduler *s);
 float *take_logit_rows(gander_scheduler *s, size_t count);
 void add_share(gander_scheduler *s, Job *job, gander_input input);
+
+/* shortage.c. What the scheduler does when a step runs out of memory. */
+uint64_t device_refusals(const gander_scheduler *s);
+/* Moves the cache to host memory, and the states of s->running from `first` on, paused ones too. */
+void leave_devices(gander_scheduler *s, size_t first);
+void make_host_room(gander_scheduler *s, const gander_error *err);
+void fail_inputs(gander_scheduler *s, size_t first, const gander_error *err);
 
 /* reading.c. A job may stay waiting, while another computes what they share. */
 void begin_reading(gander_scheduler *s, Job *job);

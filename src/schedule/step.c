@@ -77,53 +77,30 @@ static void plan(gander_scheduler *s)
                                                  : chunk));
 }
 
-static void fail_inputs(gander_scheduler *s, size_t first, const gander_error *err)
-{
-    while (s->n_inputs > first) {
-        Job *job = s->shares[--s->n_inputs].job;
-        job->error = *err;
-        job_check(job, err->status);
-    }
-}
-
-/* When the system has less memory than the budget, the cache goes first, and then the last job. */
-static void make_room(gander_scheduler *s, const gander_error *err)
-{
-    if (s->cache.n_states) {
-        s->cache.room = 0;
-        cache_make_room(&s->cache, 0);
-        return;
-    }
-    Job *last = s->shares[s->n_inputs - 1].job;
-    fail_inputs(s, s->n_inputs - 1, err);
-    gander_state_free(last->state); /* Now, or the others would find no more room than before. */
-    last->state = NULL;
-}
-
-/* A full GPU loses nothing: the cache moves to the host, and then the newest jobs wait there. Each
- * call is one batch, so that a lack of memory leaves every state as it was. Returns false if a job
- * must wait. */
+/* A full GPU loses nothing. The cache moves to the host; then the newest job must wait there, for
+ * which this returns false; and a job alone moves out and in again, which packs its memory. Each
+ * call on a GPU is one batch, so that a lack of memory leaves every state as it was. */
 static bool run(gander_scheduler *s)
 {
-    bool on_gpu = s->model->device.spread, cache_is_on_gpu = on_gpu;
-    for (size_t done = 0; done < s->n_inputs;) {
+    for (size_t done = 0, n_clearings = 0; done < s->n_inputs;) {
         size_t count = s->n_inputs - done;
-        count = on_gpu ? inputs_in_one_batch(s->runner, s->inputs + done, count) : count;
+        if (s->model->device.spread)
+            count = inputs_in_one_batch(s->runner, s->inputs + done, count);
+        uint64_t refusals = device_refusals(s);
         gander_error err;
         gander_status status =
             step_and_draw(s->runner, s->inputs + done, s->draws + done, count, &err);
         if (status == GANDER_OK) {
             done += count;
-        } else if (status != GANDER_ERROR_MEMORY) {
+        } else if (status == GANDER_ERROR_MEMORY && device_refusals(s) == refusals) {
+            make_host_room(s, &err);
+        } else if (status != GANDER_ERROR_MEMORY || n_clearings == 2) {
             fail_inputs(s, done, &err);
-        } else if (cache_is_on_gpu) {
-            cache_leave_devices(&s->cache);
-            cache_is_on_gpu = false;
-        } else if (on_gpu && s->n_running > 1) {
+        } else if (n_clearings == 0 || s->n_running == 1) {
+            leave_devices(s, n_clearings++ ? 0 : s->n_running);
+        } else {
             s->n_inputs = done;
             return false;
-        } else {
-            make_room(s, &err);
         }
     }
     return true;

@@ -140,3 +140,10 @@ def smollm(gander):
     if pull.returncode:
         pytest.skip(f"the hub is out of reach: {pull.stderr.strip()}")
     return Path(pull.stdout.strip())
+
+
+@pytest.fixture(scope="session")
+def mock(gander):
+    """Gives the environment, with switches, in which tests/gpu/mock answers to `vulkan`."""
+    folder = gander.path.parent / "tests" / "gpu" / "mock"
+    return lambda *switches: {"GANDER_MODULES": folder, "GANDER_GPU": ",".join(switches)}

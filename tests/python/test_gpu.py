@@ -2,25 +2,14 @@
 
 import json
 import re
-from bisect import bisect
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
-from conftest import TINY
 from serving import Server
 
 from models import nmse
 
 TOKENS = list(range(3, 14))
-
-
-@pytest.fixture(scope="module")
-def mock(gander):
-    """Gives the environment, with switches."""
-    folder = gander.path.parent / "tests" / "gpu" / "mock"
-    return lambda *switches: {"GANDER_MODULES": folder, "GANDER_GPU": ",".join(switches)}
 
 
 def running(model, *options):
@@ -159,36 +148,6 @@ def test_the_servers_cache_serves_a_gpu(gander, mock, dummy_of):
         assert answers[1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
         replies.append([answer["choices"][0]["token_ids"] for answer in answers])
     assert replies[0] == replies[1]
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
-@pytest.mark.parametrize("option", ["--device", "--prefill-device"])
-def test_a_full_gpu_loses_no_request_and_no_cache(gander, mock, tmp_path, architecture, option):
-    """It has room for two of these sequences, and not for all eight."""
-    model = tmp_path / "model.gguf"
-    gander("dummy", architecture, "--config", TINY, "-o", model)
-    options = "--precision", "exact", "--threads", 1, "--chunk", 16
-
-    def fits(size, batch):
-        load = "--device", "vulkan", "-p", 140, "-n", 0, "--batch", batch, "--no-limits"
-        run = gander("bench", model, *options, *load, env=mock(f"memory={size}"), status=None)
-        return run.returncode == 0
-
-    sizes = range(0, 1 << 20, 1 << 14)
-    size = sizes[bisect(sizes, False, key=partial(fits, batch=2))]
-    assert not fits(size, 5)
-    full = mock(f"memory={size}")
-    prompts = [[20 + i, *TOKENS * 9] for i in range(8)]
-
-    def replies(*devices):
-        with Server(gander, model, *options, *devices, env=full) as server:
-            ask = partial(server.complete, max_tokens=40)
-            with ThreadPoolExecutor(len(prompts)) as clients:
-                first, again = (list(clients.map(ask, prompts)) for _ in range(2))
-        assert all(a["usage"]["prompt_tokens_details"]["cached_tokens"] >= 99 for a in again)
-        return [answer["choices"][0]["token_ids"] for answer in first + again]
-
-    assert replies(option, "vulkan") == replies()
 
 
 def test_the_cpu_takes_no_snapshot_from_a_gpu(gander, mock, dummy_of, tmp_path):

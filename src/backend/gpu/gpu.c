@@ -93,6 +93,7 @@ gander_status gpu_record(Gpu *gpu, const GpuLaunch *launches, size_t n_launches,
     gander_status status = gpu->driver->record(gpu->device, launches, n_launches, reused,
                                                &commands->list, &commands->n_dispatches, &why);
     gpu->counts.recordings++;
+    gpu->counts.refusals += status == GANDER_ERROR_MEMORY;
     if (status == GANDER_OK)
         return GANDER_OK;
     commands->list = NULL;

@@ -49,7 +49,7 @@ typedef struct Gpu {
     atomic_bool is_lost; /* Tells threads without the lock that they may read that. */
     gander_counts counts;
 
-    struct Heap *heap; /* The one that is being filled. */
+    struct Heap *heaps[2]; /* Those being filled: for slots and pages the second, else the first. */
     GpuBuffer *spares;
 
     /* Writes wait here until something must see them. */
@@ -64,6 +64,7 @@ void gpu_close(Gpu *gpu);
 
 /* heap.c. Memory holds anything at first. */
 gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err);
+gander_status gpu_allocate_block(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err);
 void gpu_release(Gpu *gpu, GpuBuffer *buffer);
 gander_status gpu_allocate_host(Gpu *gpu, uint64_t bytes, GpuMemory *out, gander_error *err);
 void gpu_release_host(Gpu *gpu, GpuMemory *memory);

@@ -1,5 +1,6 @@
 /* Drivers allow only a few thousand allocations, so small buffers share them. Slots and pages come
- * in few sizes, so a released buffer simply waits for the next of its own. */
+ * in few sizes, so a released buffer simply waits for the next of its own. They have
+ * heaps to themselves, which go back to the driver once the states have left. */
 #include "backend/gpu/gpu.h"
 
 enum { SMALLEST_HEAP = 1 << 20, LARGEST_HEAP = 128 << 20, OWN_HEAP_FROM = 16 << 20 };
@@ -8,6 +9,7 @@ typedef struct Heap {
     GpuMemory memory;
     uint64_t bytes, used;
     size_t n_live;
+    bool for_blocks;
 } Heap;
 
 static gander_status ask_driver(Gpu *gpu, GpuMemoryKind kind, uint64_t bytes, GpuMemory *out,
@@ -49,7 +51,8 @@ void gpu_release_host(Gpu *gpu, GpuMemory *memory)
     *memory = (GpuMemory){0};
 }
 
-static gander_status create_heap(Gpu *gpu, uint64_t bytes, Heap **out, gander_error *err)
+static gander_status create_heap(Gpu *gpu, uint64_t bytes, bool for_blocks, Heap **out,
+                                 gander_error *err)
 {
     Heap *heap = mem_alloc(1, sizeof *heap);
     if (!heap)
@@ -60,29 +63,35 @@ static gander_status create_heap(Gpu *gpu, uint64_t bytes, Heap **out, gander_er
         return status;
     }
     gpu->counts.memory += heap->bytes = bytes;
+    heap->for_blocks = for_blocks;
     *out = heap;
     return GANDER_OK;
 }
 
 /* Shared heaps grow with what is in use, so that a small model wastes little. */
-static gander_status find_heap(Gpu *gpu, uint64_t bytes, Heap **out, gander_error *err)
+static gander_status find_heap(Gpu *gpu, uint64_t bytes, bool for_blocks, Heap **out,
+                               gander_error *err)
 {
     if (gpu->separates || bytes >= OWN_HEAP_FROM)
-        return create_heap(gpu, bytes, out, err);
-    if (!gpu->heap || gpu->heap->bytes - gpu->heap->used < bytes) {
+        return create_heap(gpu, bytes, for_blocks, out, err);
+    Heap **heap = &gpu->heaps[for_blocks];
+    if (!*heap || (*heap)->bytes - (*heap)->used < bytes) {
         uint64_t size = min_size(max_size(gpu->counts.memory / 2, SMALLEST_HEAP), LARGEST_HEAP);
-        if (create_heap(gpu, round_up(size, bytes), &gpu->heap, NULL) != GANDER_OK)
-            return create_heap(gpu, bytes, out, err);
+        /* They shrink again as the memory runs out, so that little of the last lies unused. */
+        size = max_size(min_size(size, gpu->driver->free_bytes(gpu->device) / 4), 1);
+        if (create_heap(gpu, round_up(size, bytes), for_blocks, heap, NULL) != GANDER_OK)
+            return create_heap(gpu, bytes, for_blocks, out, err);
     }
-    *out = gpu->heap;
+    *out = *heap;
     return GANDER_OK;
 }
 
-gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err)
+static gander_status allocate(Gpu *gpu, uint64_t bytes, bool for_blocks, GpuBuffer **out,
+                              gander_error *err)
 {
     bytes = round_up(max_size(bytes, 1), gpu->separates ? sizeof(float) : GPU_ALIGNMENT);
     for (GpuBuffer **link = &gpu->spares; *link; link = &(*link)->next) {
-        if ((*link)->bytes == bytes) {
+        if ((*link)->bytes == bytes && (*link)->heap->for_blocks == for_blocks) {
             *out = *link;
             *link = (*link)->next;
             (*out)->heap->n_live++;
@@ -91,8 +100,10 @@ gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_err
     }
     GpuBuffer *buffer = mem_alloc(1, sizeof *buffer);
     Heap *heap = NULL;
-    gander_status status = buffer ? find_heap(gpu, bytes, &heap, err) : FAIL_MEMORY(err);
+    gander_status status =
+        buffer ? find_heap(gpu, bytes, for_blocks, &heap, err) : FAIL_MEMORY(err);
     if (status != GANDER_OK) {
+        gpu->counts.refusals += status == GANDER_ERROR_MEMORY && buffer;
         free(buffer);
         return status;
     }
@@ -101,6 +112,16 @@ gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_err
     heap->n_live++;
     *out = buffer;
     return GANDER_OK;
+}
+
+gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err)
+{
+    return allocate(gpu, bytes, false, out, err);
+}
+
+gander_status gpu_allocate_block(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err)
+{
+    return allocate(gpu, bytes, true, out, err);
 }
 
 static bool is_within(const Heap *heap, GpuAddress address)
@@ -124,7 +145,8 @@ static void destroy_heap(Gpu *gpu, Heap *heap)
             link = &spare->next;
         }
     }
-    gpu->heap = gpu->heap == heap ? NULL : gpu->heap;
+    if (gpu->heaps[heap->for_blocks] == heap)
+        gpu->heaps[heap->for_blocks] = NULL;
     gpu->counts.memory -= heap->bytes;
     gpu->driver->release(gpu->device, &heap->memory);
     free(heap);

@@ -171,7 +171,7 @@ gander_status mirror_reserve(const Holding *h, BlockKind kind, void *block, gand
 {
     Mirror *mirror = mirror_of(h, block);
     uint64_t bytes = held_bytes(h, kind) + (kind == BLOCK_SLOT ? h->n_logits * sizeof(float) : 0);
-    return mirror->buffer ? GANDER_OK : gpu_allocate(h->gpu, bytes, &mirror->buffer, err);
+    return mirror->buffer ? GANDER_OK : gpu_allocate_block(h->gpu, bytes, &mirror->buffer, err);
 }
 
 gander_status mirror_push(const Holding *h, BlockKind kind, void *block, gander_error *err)

@@ -96,6 +96,7 @@ void spread_count(const Spread *spread, gander_counts *counts)
         counts->submits += own->submits;
         counts->recordings += own->recordings;
         counts->allocations += own->allocations;
+        counts->refusals += own->refusals;
         counts->bytes_to_device += own->bytes_to_device;
         counts->bytes_from_device += own->bytes_from_device;
         counts->memory += own->memory;
