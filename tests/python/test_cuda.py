@@ -107,7 +107,7 @@ def test_every_architecture_and_type(passes, settings):
 
 @unsanitized
 def test_states_hooks_and_splits(passes):
-    passes("gpu/test_gpu_states", devices=2)
+    passes("gpu/test_gpu_states", switches="separate", devices=2)
 
 
 @unsanitized

@@ -205,7 +205,7 @@ DEVICE float earlier(const Slice &s, uint32_t n, uint32_t back, uint32_t i)
     const GpuSpan &span = s.span();
     uint32_t t = s.row - span.first_row, width = s.step.width;
     return back <= t ? (s.in(0) - size_t(back) * width)[i]
-                     : global<const float>(span.slot)[s.step.slot + (n + t - back) * width + i];
+                     : slot_floats(span, s.step.slot)[(n + t - back) * width + i];
 }
 
 DEVICE float convolve(const Slice &s, uint32_t i)
@@ -222,7 +222,7 @@ DEVICE void keep_window(const Slice &s)
     const GpuSpan &span = s.span();
     if (s.row + 1 != span.first_row + span.n_rows)
         return;
-    float *window = global<float>(span.slot) + s.step.slot;
+    float *window = slot_floats(span, s.step.slot);
     for_numbers(s, [&](uint32_t i) {
         ROLLED_FOR (uint32_t n = s.step.count, j = 0; j < n; j++)
             window[j * s.step.width + i] = earlier(s, n, n - 1 - j, i);

@@ -173,4 +173,10 @@ DEVICE const GpuSpan &span_at(const GpuRows &rows, uint32_t span)
     return global<const GpuSpan>(rows.spans)[span];
 }
 
+/* Where the card has only later layers, the slot's own address lies before its memory. */
+DEVICE float *slot_floats(const GpuSpan &span, uint32_t first)
+{
+    return global<float>(span.slot + uint64_t(first) * sizeof(float));
+}
+
 #endif

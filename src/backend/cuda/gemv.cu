@@ -76,7 +76,7 @@ DEVICE float4 input_quad(const GpuRows &rows, const GpuProduct &p, uint32_t row,
     if (!in.mix)
         return x;
     float4 mix = load_quad(global<const float>(in.mix), i, in.width);
-    float4 last = load_quad(global<const float>(span_at(rows, row).slot) + in.slot, i, in.width);
+    float4 last = load_quad(slot_floats(span_at(rows, row), in.slot), i, in.width);
     return {blend(x.x, last.x, mix.x), blend(x.y, last.y, mix.y), blend(x.z, last.z, mix.z),
             blend(x.w, last.w, mix.w)};
 }
@@ -86,7 +86,7 @@ DEVICE void keep_row(const GpuGemv &g, uint32_t row, Shared &s)
     const GpuInput &in = g.keep;
     Moments m = in.norm ? row_moments(in, row, s.exchange) : Moments{};
     const float *x = global<const float>(in.x) + size_t(row) * in.width;
-    float *kept = global<float>(span_at(g.rows, row).slot) + in.slot;
+    float *kept = slot_floats(span_at(g.rows, row), in.slot);
     for (uint32_t i = threadIdx.x; i < in.width; i += blockDim.x)
         kept[i] = in.norm ? normalized(x[i], m, global<const float>(in.gain)[i],
                                        in.bias ? global<const float>(in.bias)[i] : 0)

@@ -35,7 +35,7 @@ DEVICE size_t value_index(const GpuScan &s, uint32_t row, uint32_t head, uint32_
 
 DEVICE float *state_of(const GpuScan &s, const GpuSpan &span, uint32_t head)
 {
-    return global<float>(span.slot) + s.slot + size_t(head) * s.key_size * s.value_size;
+    return slot_floats(span, s.slot) + size_t(head) * s.key_size * s.value_size;
 }
 
 /* A column of the state stays in the registers of a few neighbouring lanes. */
