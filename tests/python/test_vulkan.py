@@ -146,20 +146,22 @@ def test_a_missing_feature(gander, debian, dummy_of):
 
 def test_too_little_memory(gander, debian, dummy_of):
     line = gander.fails("run", dummy_of("rwkv7"), *RUN, env=debian.faulty(FAULT_MEMORY=1000).env)
-    assert all(word in line for word in ("out of", "bytes", "--type", ",cpu")), line
+    assert all(word in line for word in ("out of", "bytes", "--type", "cpu", "--split")), line
 
 
 def test_any_call_may_fail(gander, watched, dummy_of, tmp_path):
-    """The first and the last of each kind. The layer would report whatever was left behind."""
+    """The first and the last of each kind. The layer would report whatever was left behind.
+
+    `run` would try a failed step again, and hide its error."""
     log = tmp_path / "calls.txt"
-    gander("run", dummy_of("rwkv7"), *RUN, env=watched.faulty(COUNT_CALLS=log).env)
+    options = "--tokens", "1,2", "--chunk", 1, "--device", "vulkan", *EXACT
+    trace = "trace", dummy_of("rwkv7"), *options, "-o", tmp_path / "trace.safetensors"
+    gander(*trace, env=watched.faulty(COUNT_CALLS=log).env)
     calls = [call for call in log.read_text().split() if call != "vkQueueSubmit"]
     last = {call: n for n, call in enumerate(calls, 1)}
     failures = 0
     for n in sorted({*last.values(), *(calls.index(call) + 1 for call in calls)}):
-        run = gander(
-            "run", dummy_of("rwkv7"), *RUN, env=watched.faulty(FAULT_CALL=n).env, status=None
-        )
+        run = gander(*trace, env=watched.faulty(FAULT_CALL=n).env, status=None)
         assert not complaints(run.stdout + run.stderr), calls[n - 1]
         if run.returncode:  # Otherwise it found other memory.
             assert run.returncode == 1 and "memory" in run.stderr.splitlines()[-1], run.stderr
