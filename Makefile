@@ -73,7 +73,7 @@ test-extras: all $(VENV)-extras/installed
 
 # Sweeps and real weights are left to `make test-full`: here they take many times as long.
 LONG_PROGRAMS := _matrix$$
-LONG_SUITES := convert cuda deepseek dummy layouts qwen real_models rwkv vulkan
+LONG_SUITES := convert cuda deepseek dummy layouts qwen real_models rwkv vulkan vulkan_compiler
 LONG_TESTS := smollm
 test-sanitized: $(VENV)/installed
 	@scripts/need-packages build test

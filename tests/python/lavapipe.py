@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 LAYER = {"VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation"}
+LEAKS = Path(__file__).parents[1] / "vulkan/leaks.txt"
+OTHERS_LEAKS = {"LSAN_OPTIONS": f"suppressions='{LEAKS}':print_suppressions=0"}
 EXACT = ["--precision", "exact"]
 ON_VULKAN = ["--device", "vulkan"]
 
@@ -90,7 +92,7 @@ def lavapipe_of(gander, prefix, modules):
     if not drivers:
         pytest.skip(f"{prefix} has no lavapipe")
     env = {"VK_ICD_FILENAMES": drivers[0], "GANDER_MODULES": modules, "LP_NUM_THREADS": 1}
-    return Lavapipe(gander.path.parent, modules, env).switched("")
+    return Lavapipe(gander.path.parent, modules, env).but(**OTHERS_LEAKS).switched("")
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
+from lavapipe import OTHERS_LEAKS
 
 DRIVERS = sorted(Path("/usr/share/vulkan/icd.d").glob("radeon_icd*.json"))
 RDNA2, GCN4 = "navi21", "polaris10"
@@ -28,6 +29,7 @@ def bench(gander):
             "VK_ICD_FILENAMES": DRIVERS[0],
             "RADV_FORCE_FAMILY": family,
             "RADV_DEBUG": "shaderstats,nocache",
+            **OTHERS_LEAKS,
         }
         return gander("bench", model, "--random", "--device", "vulkan", "-t", 1, *options, env=env)
 
