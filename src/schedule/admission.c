@@ -51,10 +51,12 @@ static Job *take_ended(gander_scheduler *s)
         if (s->jobs.items[i]->phase != PHASE_DONE)
             continue;
         ended = take_job(&s->jobs, i);
-        if (i >= s->n_admitted + s->n_paused)
+        if (i < s->n_admitted)
+            s->n_running = --s->n_admitted;
+        else if (i < s->n_admitted + s->n_paused)
+            s->n_paused--;
+        else
             continue;
-        s->n_paused -= i >= s->n_admitted;
-        s->n_running = s->n_admitted -= i < s->n_admitted;
         memcpy(s->running, s->jobs.items, (s->n_running + s->n_paused) * sizeof(Job *));
         s->most_running = min_size(s->most_running + 1, s->options.max_running);
     }
@@ -110,7 +112,8 @@ static void admit(gander_scheduler *s)
     while (s->n_admitted < min_size(s->jobs.count, s->most_running) &&
            (s->n_paused || budget_admits(s, s->jobs.items[s->n_admitted]))) {
         s->running[s->n_running++] = s->jobs.items[s->n_admitted++];
-        s->n_paused -= s->n_paused > 0;
+        if (s->n_paused)
+            s->n_paused--;
     }
     for (size_t i = 0; s->n_admitted && i < s->idle.count; i++)
         s->idle.items[i]->overtaken = true;

@@ -1,6 +1,6 @@
 /* Drivers allow only a few thousand allocations, so small buffers share them. Slots and pages come
- * in few sizes, so a released buffer simply waits for the next of its own. They have
- * heaps to themselves, which go back to the driver once the states have left. */
+ * in few sizes, so a released buffer simply waits for the next of its own. They have heaps to
+ * themselves, which go back to the driver once the states have left. */
 #include "backend/gpu/gpu.h"
 
 enum { SMALLEST_HEAP = 1 << 20, LARGEST_HEAP = 128 << 20, OWN_HEAP_FROM = 16 << 20 };
