@@ -1,5 +1,7 @@
 #include "hub/api.h"
 
+#include "base/file.h"
+
 #include <string.h>
 
 /* Far above any real repository, so that a broken server cannot keep us for ever. */
@@ -17,6 +19,13 @@ static gander_status fail_nonsense(const char *what, gander_error *err)
     return FAIL(err, GANDER_ERROR_NETWORK,
                 "the hub sent %s; check HF_ENDPOINT, and that no proxy or login page is in the way",
                 what);
+}
+
+/* The same, for a reply from which a mirror has left something out. */
+static gander_status fail_unanswered(Client *client, const char *what, gander_error *err)
+{
+    client->unanswered = true;
+    return fail_nonsense(what, err);
 }
 
 static gander_status write_buffer(void *user, uint64_t offset, const void *bytes, size_t size,
@@ -46,45 +55,40 @@ static gander_status get_json(Client *client, const char *url, json_type type, R
     if (status != GANDER_OK || json_object_is_type(*out, type))
         return status;
     json_object_put(*out);
-    return fail_nonsense("something other than the JSON expected", err);
+    return fail_unanswered(client, "something other than the JSON expected", err);
 }
 
-static gander_status api_url(const Client *client, const char *question, const char *revision,
-                             const char *query, Path out, gander_error *err)
-{
-    return path_format(out, err, "%s/api/models/%s/%s/%s/%s%s", client->settings.endpoint,
-                       client->name->owner, client->name->model, question, revision, query);
-}
-
-gander_status api_newest_commit(Client *client, Commit out, gander_error *err)
+gander_status api_find_commit(Client *client, Commit out, gander_error *err)
 {
     Path url;
     Reply reply;
     json_object *revision;
-    TRY(api_url(client, "revision", "main", "", url, err));
+    TRY(client_api_url(client, "revision", client->name->revision, "", url, err));
     TRY(get_json(client, url, json_type_object, &reply, &revision, err));
     const char *commit = json_member_string(revision, "sha");
     bool sound = is_hash(commit, SHA1_DIGITS);
     if (sound)
         memcpy(out, commit, sizeof(Commit));
     json_object_put(revision);
-    return sound ? GANDER_OK : fail_nonsense("an invalid commit", err);
+    return sound ? GANDER_OK : fail_unanswered(client, "an invalid commit", err);
 }
 
 /* A gated repository may hide its hashes from strangers. Asking for the file tells if so. */
-static gander_status explain_unsound(Client *client, const char *commit, const RepoFile *file,
+static gander_status explain_unsound(Client *client, const char *revision, const RepoFile *file,
                                      gander_error *err)
 {
     if (!path_stays_inside(file->path))
         return fail_nonsense("an invalid path in its list of files", err);
+    if (!file->git_hash)
+        return fail_unanswered(client, "a list of files without their hashes", err);
     Path url;
     Reply reply;
-    TRY(client_file_url(client, commit, file->path, url, err));
+    TRY(client_file_url(client, revision, file->path, url, err));
     TRY(client_send(client, (Request){url, TASK, client->settings.metadata_timeout}, &reply, err));
     return error_at(err, fail_nonsense("an invalid hash or size", err), file->path);
 }
 
-static gander_status add_page(Client *client, const char *commit, const json_object *page,
+static gander_status add_page(Client *client, const char *revision, const json_object *page,
                               Listing *listing, gander_error *err)
 {
     for (size_t i = 0; i < json_object_array_length(page); i++) {
@@ -97,23 +101,23 @@ static gander_status add_page(Client *client, const char *commit, const json_obj
                          .git_hash = json_member_string(entry, "oid"),
                          .sha256 = json_member_string(json_member(entry, "lfs"), "oid")};
         if (!repo_file_is_sound(&file))
-            return explain_unsound(client, commit, &file, err);
+            return explain_unsound(client, revision, &file, err);
         TRY(listing_add(listing, &file, err));
     }
     return GANDER_OK;
 }
 
-gander_status api_list_files(Client *client, const char *commit, Listing *out, gander_error *err)
+gander_status api_list_files(Client *client, const char *revision, Listing *out, gander_error *err)
 {
     Path url;
-    TRY(api_url(client, "tree", commit, "?recursive=true", url, err));
+    TRY(client_api_url(client, "tree", revision, "?recursive=true", url, err));
     for (int pages = 0; url[0]; pages++) {
         if (pages == MAX_PAGES)
             return fail_nonsense("a list of files with no end", err);
         Reply reply;
         json_object *page;
         TRY(get_json(client, url, json_type_array, &reply, &page, err));
-        gander_status status = add_page(client, commit, page, out, err);
+        gander_status status = add_page(client, revision, page, out, err);
         json_object_put(page);
         TRY(status);
         TRY(path_format(url, err, "%s%s", reply.next_page[0] == '/' ? reply.origin : "",
@@ -121,4 +125,53 @@ gander_status api_list_files(Client *client, const char *commit, Listing *out, g
     }
     listing_sort(out);
     return GANDER_OK;
+}
+
+static bool read_probe(const FileHeaders *headers, Probe *out)
+{
+    const char *etag = headers->etag + strspn(headers->etag, "W/\""); /* As in W/"HASH". */
+    char *end;
+    out->size = strtoull(headers->size, &end, 10);
+    snprintf(out->hash, sizeof out->hash, "%.*s", (int)strcspn(etag, "\""), etag);
+    memcpy(out->commit, headers->commit, SHA1_DIGITS);
+    return is_hash(headers->commit, SHA1_DIGITS) && end > headers->size && out->size <= INT64_MAX &&
+           (is_hash(out->hash, SHA1_DIGITS) || is_hash(out->hash, SHA256_DIGITS));
+}
+
+gander_status api_probe_file(Client *client, const char *path, Probe *out, gander_error *err)
+{
+    *out = (Probe){0};
+    Path url;
+    Reply reply;
+    TRY(client_file_url(client, client->name->revision, path, url, err));
+    gander_status status =
+        client_send(client, (Request){url, TASK, client->settings.metadata_timeout}, &reply, err);
+    if (status == GANDER_ERROR_NOT_FOUND && reply.status == 404 && client->unanswered) {
+        client->unanswered = false;
+        return GANDER_OK;
+    }
+    TRY(status);
+    out->found = read_probe(&reply.file, out);
+    return out->found ? GANDER_OK
+                      : fail_unanswered(client, "a file without its commit, hash and size", err);
+}
+
+static gander_status write_prefix(void *user, uint64_t offset, const void *bytes, size_t size,
+                                  gander_error *err)
+{
+    (void)err;
+    memcpy((uint8_t *)user + offset, bytes, size);
+    return GANDER_OK;
+}
+
+gander_status api_read_prefix(Client *client, const char *revision, const RepoFile *file,
+                              void *bytes, size_t have, size_t want, gander_error *err)
+{
+    Path url, task;
+    Reply reply;
+    TRY(client_file_url(client, revision, file->path, url, err));
+    TRY(path_format(task, err, "the header of %s", path_file_name(file->path)));
+    Body body = {write_prefix, bytes, .received = have, .total = want, .is_prefix = true};
+    return client_send(client, (Request){url, task, client->settings.download_timeout, &body},
+                       &reply, err);
 }

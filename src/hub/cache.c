@@ -14,6 +14,7 @@
 gander_status cache_locate(Cache *out, const HubName *name, gander_error *err)
 {
     Path root, repo;
+    out->revision = name->revision;
     TRY(settings_cache_root(root, err));
     TRY(path_format(repo, err, "models--%s--%s", name->owner, name->model));
     TRY(path_format(out->folder, err, "%s/%s", root, repo));
@@ -39,11 +40,15 @@ gander_status cache_snapshot_path(const Cache *cache, const char *commit, const 
 
 static gander_status ref_path(const Cache *cache, Path out, gander_error *err)
 {
-    return path_format(out, err, "%s/refs/main", cache->folder);
+    return path_format(out, err, "%s/refs/%s", cache->folder, cache->revision);
 }
 
 gander_status cache_read_ref(const Cache *cache, Commit out, gander_error *err)
 {
+    if (is_hash(cache->revision, SHA1_DIGITS)) {
+        memcpy(out, cache->revision, sizeof(Commit));
+        return GANDER_OK;
+    }
     Path path;
     TRY(ref_path(cache, path, err));
     if (!path_exists(path))

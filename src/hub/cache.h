@@ -3,7 +3,7 @@
  *     models--OWNER--MODEL/blobs/HASH              the content of a file
  *                          snapshots/COMMIT/PATH   a relative link to a blob
  *                          trees/COMMIT.json       all the files of that commit, cached or not
- *                          refs/main               the commit in use
+ *                          refs/REVISION           the commit in use for a branch or a git tag
  *     .locks/models--OWNER--MODEL/HASH.lock        held by whoever writes that blob
  */
 #ifndef HUB_CACHE_H
@@ -15,9 +15,10 @@
 
 typedef struct Cache {
     Path folder, locks;
+    const char *revision; /* The one whose ref is read and written. */
 } Cache;
 
-/* Creates nothing. */
+/* Creates nothing. `name` must outlive *out. */
 gander_status cache_locate(Cache *out, const HubName *name, gander_error *err);
 
 gander_status cache_blob_path(const Cache *cache, const RepoFile *file, Path out,
@@ -29,6 +30,7 @@ gander_status cache_record_path(const Cache *cache, const char *commit, Path out
 gander_status cache_snapshot_path(const Cache *cache, const char *commit, const char *path,
                                   Path out, gander_error *err);
 
+/* A revision that is a whole commit stands for itself, and has no file. */
 gander_status cache_read_ref(const Cache *cache, Commit out, gander_error *err);
 gander_status cache_write_ref(const Cache *cache, const char *commit, gander_error *err);
 

@@ -9,7 +9,13 @@
 /* Of these, only the first that the folder has is needed. */
 static const char *const WEIGHTS[] = {"model.safetensors", "model.safetensors.index.json",
                                       "pytorch_model.bin", "pytorch_model.bin.index.json"};
-static const char *const VOCABULARIES[] = {"tokenizer.json", "tokenizer.model", "rwkv_vocab*.txt"};
+static const char *const VOCABULARIES[] = {
+    "tokenizer.json",  "tokenizer.model", "rwkv_vocab_v20230424.txt",
+    "rwkv_vocab*.txt", "tiktoken.model",  "*.tiktoken",
+    "vocab.json"};
+
+/* This is the other half of vocab.json. */
+static const char *const MERGES = "merges.txt";
 
 /* Of these, all that it has. */
 static const char *const SETTINGS[] = {"config.json",           "generation_config.json",
@@ -49,7 +55,8 @@ static RepoFile *find_first(const Chooser *c, const char *const *patterns, size_
 
 static RepoFile *find_vocabulary(const Chooser *c)
 {
-    return find_first(c, VOCABULARIES, COUNT_OF(VOCABULARIES));
+    RepoFile *file = find_first(c, VOCABULARIES, COUNT_OF(VOCABULARIES));
+    return file == find(c, "vocab.json") && !find(c, MERGES) ? NULL : file;
 }
 
 static void want(RepoFile *file)
@@ -58,14 +65,23 @@ static void want(RepoFile *file)
         file->wanted = true;
 }
 
+static void want_vocabulary(const Chooser *c, RepoFile *vocabulary)
+{
+    want(vocabulary);
+    if (vocabulary && vocabulary == find(c, "vocab.json"))
+        want(find(c, MERGES));
+}
+
 static void want_settings(const Chooser *c)
 {
     for (size_t i = 0; i < COUNT_OF(SETTINGS); i++)
         want(find(c, SETTINGS[i]));
 }
 
+/* This may move the files of the listing, though not their paths. */
 static gander_status want_part(const Chooser *c, const char *path)
 {
+    TRY(snapshot_look_for(c->snapshot, path, c->err));
     RepoFile *part = listing_find(c->listing, path);
     if (!part)
         return FAIL(c->err, GANDER_ERROR_NOT_FOUND,
@@ -79,13 +95,14 @@ static gander_status want_part(const Chooser *c, const char *path)
 static gander_status want_numbered_parts(const Chooser *c, RepoFile *file)
 {
     want(file);
+    const char *given = file->path;
     PartName part;
-    if (!part_name_parse(file->path, &part))
+    if (!part_name_parse(given, &part))
         return GANDER_OK;
     for (unsigned long number = part.count; number > 0; number--) {
         Path path;
-        TRY(path_format(path, c->err, "%.*s%0*lu%s", part.stem_length, file->path, part.n_digits,
-                        number, file->path + part.stem_length + part.n_digits));
+        TRY(path_format(path, c->err, "%.*s%0*lu%s", part.stem_length, given, part.n_digits, number,
+                        given + part.stem_length + part.n_digits));
         TRY(want_part(c, path));
         if (number == 1 && path_has_suffix(path, ".gguf")) /* The first holds the settings. */
             memcpy(c->result, path, sizeof path);
@@ -153,9 +170,8 @@ static gander_status choose_tokenizer(const Chooser *c)
     RepoFile *vocabulary = find_vocabulary(c);
     if (!vocabulary)
         return FAIL(c->err, GANDER_ERROR_NOT_FOUND,
-                    "it has no tokenizer.json, tokenizer.model or RWKV vocabulary; name a "
-                    "tokenizer file instead");
-    want(vocabulary);
+                    "it has no tokenizer.json or other vocabulary; name a tokenizer file instead");
+    want_vocabulary(c, vocabulary);
     want_settings(c);
     return give_folder(c);
 }
@@ -165,17 +181,25 @@ static gander_status choose_transformers(const Chooser *c, RepoFile *weights)
 {
     if (c->snapshot->scanned && !(find(c, "config.json") && find_vocabulary(c)))
         return FAIL(c->err, GANDER_ERROR_NOT_FOUND, "the cache lacks config.json or the tokenizer");
-    want(find_vocabulary(c));
+    want_vocabulary(c, find_vocabulary(c));
     want_settings(c);
     if (path_has_suffix(weights->path, ".index.json")) {
         TRY(want_indexed_shards(c, weights, NULL));
         return give_folder(c);
     }
-    bool pytorch = path_has_suffix(weights->path, ".bin");
+    const char *path = weights->path;
+    bool pytorch = path_has_suffix(path, ".bin");
     RepoFile *index = find(c, pytorch ? "*.bin.index.json" : "*.safetensors.index.json");
     if (index && weights != find_first(c, WEIGHTS, COUNT_OF(WEIGHTS)))
         TRY(want_indexed_shards(c, index, weights));
+    weights = listing_find(c->listing, path);
     return weights->wanted ? GANDER_OK : want_numbered_parts(c, weights);
+}
+
+static bool is_vocabulary(const char *name)
+{
+    return strncmp(name, "tokenizer.", strlen("tokenizer.")) == 0 || strstr(name, "tiktoken") ||
+           strcmp(name, "vocab.json") == 0;
 }
 
 static gander_status choose_file(Chooser *c, RepoFile *file)
@@ -192,10 +216,10 @@ static gander_status choose_file(Chooser *c, RepoFile *file)
         return choose_tokenizer(c);
     if (configured)
         return choose_transformers(c, file);
-    want(file);
+    want_vocabulary(c, file);
     if (bare)
-        want(find_vocabulary(c));
-    else if (strncmp(name, "tokenizer.", strlen("tokenizer.")) == 0)
+        want_vocabulary(c, find_vocabulary(c));
+    else if (is_vocabulary(name))
         want_settings(c); /* They say which of its tokens are special. */
     return GANDER_OK;
 }
@@ -221,10 +245,40 @@ static bool has_folder(const Listing *listing, const char *folder)
     return false;
 }
 
+static gander_status look_for(const Chooser *c, const char *const *names, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        Path path;
+        TRY(path_format(path, c->err, "%s%s", c->folder, names[i]));
+        if (!strchr(names[i], '*'))
+            TRY(snapshot_look_for(c->snapshot, path, c->err));
+    }
+    return GANDER_OK;
+}
+
+/* Without a listing, all that can be found is the file that is named and those with usual names. */
+static gander_status look_for_usual_files(Chooser c, const char *file)
+{
+    if (file) {
+        TRY(snapshot_look_for(c.snapshot, file, c.err));
+        if (!listing_find(c.listing, file))
+            TRY(path_format(c.folder, c.err, "%s/", file));
+        else if (path_has_suffix(file, ".gguf"))
+            return GANDER_OK;
+        else
+            TRY(path_format(c.folder, c.err, "%.*s", (int)(path_file_name(file) - file), file));
+    }
+    TRY(look_for(&c, WEIGHTS, COUNT_OF(WEIGHTS)));
+    TRY(look_for(&c, SETTINGS, COUNT_OF(SETTINGS)));
+    TRY(look_for(&c, VOCABULARIES, COUNT_OF(VOCABULARIES)));
+    return look_for(&c, &MERGES, 1);
+}
+
 gander_status choose_files(Snapshot *snapshot, const HubName *name, bool tokenizer_only, Path out,
                            gander_error *err)
 {
     Chooser c = {snapshot, &snapshot->listing, tokenizer_only, .result = out, .err = err};
+    TRY(look_for_usual_files(c, name->file));
     if (name->file) {
         RepoFile *file = listing_find(c.listing, name->file);
         if (file)
@@ -233,8 +287,8 @@ gander_status choose_files(Snapshot *snapshot, const HubName *name, bool tokeniz
         if (!has_folder(c.listing, c.folder))
             return FAIL(err, GANDER_ERROR_NOT_FOUND,
                         "the repository has no such file; see its files at "
-                        "https://huggingface.co/%s/%s/tree/main",
-                        name->owner, name->model);
+                        "https://huggingface.co/%s/%s/tree/%s",
+                        name->owner, name->model, name->revision);
     }
     return choose_in_folder(&c, name->tag);
 }

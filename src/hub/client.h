@@ -10,7 +10,9 @@ typedef struct Client {
     const gander_progress *progress;
     HubSettings settings;
     Http *http;
-    bool hurried; /* Try once, and briefly: there is a cached model to fall back on. */
+    bool hurried;    /* Try once, and briefly: there is a cached model to fall back on. */
+    bool anonymous;  /* The hub has refused the token, and answers without it. */
+    bool unanswered; /* The last request failed in a way that asking differently may get around. */
 } Client;
 
 /* Sends nothing yet. `client` must not move until it is closed. */
@@ -21,8 +23,10 @@ void client_close(Client *client);
 /* Succeeds once the whole body has arrived. */
 gander_status client_send(Client *client, Request request, Reply *reply, gander_error *err);
 
-/* The address of a file's content. */
-gander_status client_file_url(const Client *client, const char *commit, const char *path, Path out,
-                              gander_error *err);
+/* The address of a question about a revision, and that of a file's content in a revision. */
+gander_status client_api_url(const Client *client, const char *question, const char *revision,
+                             const char *query, Path out, gander_error *err);
+gander_status client_file_url(const Client *client, const char *revision, const char *path,
+                              Path out, gander_error *err);
 
 #endif

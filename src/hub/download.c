@@ -95,11 +95,11 @@ static gander_status fill_partial(Download *download, gander_error *err)
     return fsync(download->fd) == 0 ? GANDER_OK : FAIL_ERRNO(err, "write", download->partial);
 }
 
-gander_status download_blob(Client *client, const char *commit, const RepoFile *file,
+gander_status download_blob(Client *client, const char *revision, const RepoFile *file,
                             const char *blob, gander_error *err)
 {
     Download download = {.client = client, .file = file};
-    TRY(client_file_url(client, commit, file->path, download.url, err));
+    TRY(client_file_url(client, revision, file->path, download.url, err));
     TRY(path_format(download.partial, err, "%s.gander-part", blob));
     TRY(path_make_folders(blob, 0777, err));
     download.fd = open(download.partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);

@@ -6,7 +6,7 @@
 #include "hub/listing.h"
 
 /* The caller holds the lock of `blob`. What has arrived by a failure is kept for the next call. */
-gander_status download_blob(Client *client, const char *commit, const RepoFile *file,
+gander_status download_blob(Client *client, const char *revision, const RepoFile *file,
                             const char *blob, gander_error *err);
 
 #endif

@@ -7,6 +7,7 @@
 #include "base/memory.h"
 
 #include <curl/curl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -25,7 +26,8 @@ typedef struct Transfer {
     Http *http;
     const Request *request;
     Reply *reply;
-    bool body_started, stalled;
+    FileHeaders own; /* ETag and Content-Length, which describe a file only in the last reply. */
+    bool body_started, stalled, has_enough;
     double last_heard;
     gander_status status; /* Why a callback gave up. */
     gander_error *err;
@@ -80,6 +82,26 @@ static void read_links(const char *links, Reply *reply)
     }
 }
 
+/* Keeps the first value that a chain of redirects gives for the header `name`. */
+static void keep_header(const char *line, const char *name, char *out, size_t size)
+{
+    const char *value = header_value(line, name);
+    if (value && !*out)
+        snprintf(out, size, "%s", value);
+}
+
+static void read_file_headers(const char *line, Transfer *transfer)
+{
+    FileHeaders *linked = &transfer->reply->file, *own = &transfer->own;
+    keep_header(line, "X-Repo-Commit", linked->commit, sizeof linked->commit);
+    keep_header(line, "X-Linked-Etag", linked->etag, sizeof linked->etag);
+    keep_header(line, "X-Linked-Size", linked->size, sizeof linked->size);
+    if (strncmp(line, "HTTP/", strlen("HTTP/")) == 0) /* A proxy's reply may have come first. */
+        *own = (FileHeaders){0};
+    keep_header(line, "ETag", own->etag, sizeof own->etag);
+    keep_header(line, "Content-Length", own->size, sizeof own->size);
+}
+
 static size_t on_header(char *bytes, size_t one, size_t size, void *user)
 {
     Transfer *transfer = user;
@@ -98,6 +120,7 @@ static size_t on_header(char *bytes, size_t one, size_t size, void *user)
         read_links(links, reply);
     if (wait || reset)
         reply->retry_after = strtol(wait ? wait : reset + 2, NULL, 10);
+    read_file_headers(line, transfer);
     return one * size;
 }
 
@@ -112,12 +135,16 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *user)
     if (!transfer->body_started && status == 200)
         body->received = 0;
     transfer->body_started = true;
+    /* A server that ignores the range is hung up on once it has sent what was asked for. */
+    transfer->has_enough = body->is_prefix && size > body->total - body->received;
+    if (transfer->has_enough)
+        size = body->total - body->received;
     transfer->status = body->write(body->user, body->received, bytes, size, transfer->err);
     if (transfer->status != GANDER_OK)
         return 0;
     body->received += size;
     transfer->last_heard = seconds_now();
-    return one * size;
+    return transfer->has_enough ? 0 : one * size;
 }
 
 /* libcurl calls this at least once a second, whether or not anything arrives. */
@@ -157,15 +184,17 @@ static bool set_options(Transfer *transfer, const char *url)
     CURL *curl = transfer->http->curl;
     const HubSettings *settings = transfer->http->settings;
     const Body *body = transfer->request->body;
-    char range[32];
-    snprintf(range, sizeof range, "%llu-", body ? (unsigned long long)body->received : 0);
-    bool resume = body && body->total > 0 && body->received > 0;
-    bool sign = transfer->reply->from_hub && settings->token[0];
+    char range[48] = "";
+    if (body && body->is_prefix)
+        snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, body->received, body->total - 1);
+    else if (body && body->total > 0 && body->received > 0)
+        snprintf(range, sizeof range, "%" PRIu64 "-", body->received);
+    bool sign = transfer->reply->from_hub && settings->token[0] && !transfer->request->anonymous;
     const char *ca_file = authorities_file(settings);
 
     curl_easy_reset(curl);
 #define SET(option, value) (curl_easy_setopt(curl, CURLOPT_##option, value) == CURLE_OK)
-    return SET(URL, url) && SET(NOBODY, (long)!body) && SET(RANGE, resume ? range : NULL) &&
+    return SET(URL, url) && SET(NOBODY, (long)!body) && SET(RANGE, *range ? range : NULL) &&
            SET(USERAGENT, "gander/" GANDER_VERSION) && SET(ACCEPT_ENCODING, "identity") &&
            SET(NOSIGNAL, 1L) && SET(NOPROGRESS, 0L) && SET(BUFFERSIZE, 256L << 10) &&
            SET(HEADERFUNCTION, on_header) && SET(HEADERDATA, transfer) &&
@@ -181,7 +210,7 @@ static bool set_options(Transfer *transfer, const char *url)
 static gander_status exchange(Http *http, const Request *request, const char *url, Reply *reply,
                               gander_error *err)
 {
-    *reply = (Reply){0};
+    *reply = (Reply){.file = reply->file};
     TRY(find_origin(url, "a redirect or link from the hub", reply->origin, err));
     reply->from_hub = strcasecmp(reply->origin, http->hub) == 0;
     Transfer transfer = {http, request, reply, .last_heard = seconds_now(), .err = err};
@@ -195,18 +224,23 @@ static gander_status exchange(Http *http, const Request *request, const char *ur
                     "cannot verify the certificate of %s; set SSL_CERT_FILE to a file that holds "
                     "its authority's certificate",
                     reply->origin);
-    if (code == CURLE_OK)
+    if (code == CURLE_OK || transfer.has_enough)
         curl_easy_getinfo(http->curl, CURLINFO_RESPONSE_CODE, &reply->status);
     else if (transfer.stalled)
         snprintf(reply->breakdown, sizeof reply->breakdown, "silent for %g s", request->timeout);
     else
         snprintf(reply->breakdown, sizeof reply->breakdown, "%s", curl_easy_strerror(code));
+    if (reply->status == 200 && !reply->file.etag[0])
+        memcpy(reply->file.etag, transfer.own.etag, sizeof reply->file.etag);
+    if (reply->status == 200 && !reply->file.size[0])
+        memcpy(reply->file.size, transfer.own.size, sizeof reply->file.size);
     return GANDER_OK;
 }
 
 /* Redirects are followed here, so that each server is judged before it is sent the token. */
 gander_status http_send(Http *http, const Request *request, Reply *reply, gander_error *err)
 {
+    *reply = (Reply){0};
     TRY(exchange(http, request, request->url, reply, err));
     for (int redirects = 0; reply->status / 100 == 3; redirects++) {
         const char *location = NULL;

@@ -16,6 +16,7 @@ typedef struct Body {
     void *user;
     uint64_t received;
     uint64_t total; /* 0 if unknown. Only a body of known size is resumed. */
+    bool is_prefix; /* Only the first `total` bytes of a longer file are wanted. */
 } Body;
 
 typedef struct Request {
@@ -23,7 +24,14 @@ typedef struct Request {
     const char *task; /* For progress reports. */
     double timeout;   /* The longest silence, in seconds. */
     Body *body;       /* NULL asks for the headers alone. */
+    bool anonymous;   /* Send no token. */
 } Request;
+
+/* What the headers of a reply say about a file. The hub says it of a large file in the redirect to
+ * its storage, whose own headers then do not count. Nothing here has been checked. */
+typedef struct FileHeaders {
+    char commit[SHA256_DIGITS], etag[2 * SHA256_DIGITS], size[24]; /* Empty if not stated. */
+} FileHeaders;
 
 typedef struct Reply {
     long status;         /* 0 if the exchange broke down. */
@@ -33,6 +41,7 @@ typedef struct Reply {
     char error_code[32]; /* X-Error-Code. */
     long retry_after;    /* The seconds that the server asks us to wait, or 0. */
     Path next_page;      /* Empty on the last page. */
+    FileHeaders file;
 } Reply;
 
 /* `settings` and `progress` must outlive *out. */

@@ -8,8 +8,9 @@
 typedef struct RepoFile {
     const char *path;
     uint64_t size;
-    const char *git_hash; /* NULL if the file was found by listing_scan(). */
-    const char *sha256;   /* NULL unless the file is a large one, kept outside git. */
+    const char
+        *git_hash; /* NULL if the file was found by listing_scan(), or is large and was probed. */
+    const char *sha256; /* NULL unless the file is a large one, kept outside git. */
     bool wanted;
 } RepoFile;
 

@@ -45,6 +45,7 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
     Path chosen;
     TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
+    TRY(snapshot_confirm(snapshot, err));
     if (pull->check && snapshot->client)
         TRY(check_config(pull, snapshot, err));
     TRY(snapshot_fetch_wanted(snapshot, err));
@@ -53,8 +54,7 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 
 static gander_status resolve_cached(Pull *pull, gander_error *err)
 {
-    TRY(cache_read_ref(&pull->cache, pull->cached.commit, err));
-    TRY(snapshot_list(&pull->cached, err));
+    TRY(snapshot_list_cached(&pull->cached, err));
     gander_status status = resolve(pull, &pull->cached, err);
     /* What a scan does not find, the repository may still have. */
     if (status == GANDER_ERROR_NOT_FOUND && pull->cached.scanned)
@@ -62,20 +62,33 @@ static gander_status resolve_cached(Pull *pull, gander_error *err)
     return status;
 }
 
-static gander_status list_newest(Pull *pull, bool have_cached, gander_error *err)
-{
-    Client *client = &pull->client;
-    TRY(client_open(client, &pull->name, &pull->options.progress, err));
-    client->hurried = have_cached;
-    TRY(api_newest_commit(client, pull->newest.commit, err));
-    client->hurried = false;
-    return snapshot_list(&pull->newest, err);
-}
-
 /* These end a pull, whichever other source might still serve. */
 static bool is_fatal(gander_status status)
 {
     return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
+}
+
+/* Tries each route until the hub answers one, for better or worse. If it answers none, the first
+ * failure is the one that says most. *listed tells whether the last try got as far as a listing. */
+static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, gander_error *err)
+{
+    Client *client = &pull->client;
+    TRY(client_open(client, &pull->name, &pull->options.progress, err));
+    gander_error first = {0};
+    for (Route route = ROUTE_COMMIT; route < N_ROUTES; route++) {
+        client->hurried = have_cached;
+        gander_status status = snapshot_list(&pull->newest, route, err);
+        client->hurried = false;
+        *listed = status == GANDER_OK;
+        if (*listed)
+            status = resolve(pull, &pull->newest, err);
+        if (status == GANDER_OK || is_fatal(status) || !client->unanswered)
+            return status;
+        if (route == ROUTE_COMMIT)
+            first = *err;
+    }
+    *err = first;
+    return first.status;
 }
 
 static gander_status pull_from_hub(Pull *pull, gander_error *err)
@@ -86,7 +99,8 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
 
     gander_status status = resolve_cached(pull, err);
     bool have_cached = status == GANDER_OK;
-    if (is_fatal(status) || (have_cached && pull->options.prefer_cache && !pull->cached.scanned))
+    bool settled = pull->options.prefer_cache || is_hash(pull->name.revision, SHA1_DIGITS);
+    if (is_fatal(status) || (have_cached && settled && !pull->cached.scanned))
         return status;
     if (pull->options.offline || settings_offline()) {
         if (!have_cached)
@@ -95,10 +109,10 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
         return status;
     }
 
-    status = list_newest(pull, have_cached, err);
+    bool listed = false;
+    status = resolve_newest(pull, have_cached, &listed, err);
     if (status != GANDER_OK)
-        return have_cached && !is_fatal(status) ? GANDER_OK : status;
-    TRY(resolve(pull, &pull->newest, err));
+        return have_cached && !listed && !is_fatal(status) ? GANDER_OK : status;
     /* A tokenizer or a setting alone must not put a cached model out of reach. */
     if (!snapshot_wants_weights(&pull->newest) && snapshot_holds_weights(&pull->cached))
         return GANDER_OK;
@@ -110,7 +124,9 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
 {
     if (path_exists(name))
         return path_format(pull->path, err, "%s", name);
-    TRY(hub_name_parse(name, &pull->name, err));
+    Path endpoint;
+    TRY(settings_endpoint(endpoint, err));
+    TRY(hub_name_parse(name, endpoint, &pull->name, err));
     gander_status status = pull_from_hub(pull, err);
     /* With a folder "models" at hand, "models/gose" was more likely meant as a path. */
     if ((status == GANDER_ERROR_NOT_FOUND || status == GANDER_ERROR_NETWORK) &&

@@ -99,14 +99,20 @@ static gander_status read_seconds(const char *name, double *out, gander_error *e
     return GANDER_OK;
 }
 
+gander_status settings_endpoint(Path out, gander_error *err)
+{
+    const char *endpoint = variable("HF_ENDPOINT");
+    TRY(path_format(out, err, "%s", endpoint ? endpoint : "https://huggingface.co"));
+    while (path_has_suffix(out, "/"))
+        out[strlen(out) - 1] = '\0';
+    return GANDER_OK;
+}
+
 gander_status settings_read(HubSettings *out, gander_error *err)
 {
     *out =
         (HubSettings){.ca_file = variable("SSL_CERT_FILE"), .ca_folder = variable("SSL_CERT_DIR")};
-    const char *endpoint = variable("HF_ENDPOINT");
-    TRY(path_format(out->endpoint, err, "%s", endpoint ? endpoint : "https://huggingface.co"));
-    while (path_has_suffix(out->endpoint, "/"))
-        out->endpoint[strlen(out->endpoint) - 1] = '\0';
+    TRY(settings_endpoint(out->endpoint, err));
     TRY(read_seconds("HF_HUB_ETAG_TIMEOUT", &out->metadata_timeout, err));
     TRY(read_seconds("HF_HUB_DOWNLOAD_TIMEOUT", &out->download_timeout, err));
     return read_token(out->token, err);

@@ -14,6 +14,7 @@ typedef struct HubSettings {
 /* What is needed to go online. The cache needs none of it. */
 gander_status settings_read(HubSettings *out, gander_error *err);
 
+gander_status settings_endpoint(Path out, gander_error *err);
 gander_status settings_cache_root(Path out, gander_error *err);
 bool settings_offline(void);
 

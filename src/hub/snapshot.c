@@ -4,24 +4,146 @@
 #include "hub/api.h"
 #include "hub/download.h"
 
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-gander_status snapshot_list(Snapshot *snapshot, gander_error *err)
+/* A record that is missing or damaged leaves the listing empty. */
+static gander_status read_record(Snapshot *snapshot, gander_error *err)
 {
-    Path record, folder;
+    Path record;
     TRY(cache_record_path(snapshot->cache, snapshot->commit, record, err));
     gander_status status = listing_read(&snapshot->listing, record, err);
-    if (status == GANDER_OK || status == GANDER_ERROR_MEMORY)
-        return status;
-    if (snapshot->client) {
-        /* Recorded before any file arrives, so that it always shows what is still missing. */
-        TRY(api_list_files(snapshot->client, snapshot->commit, &snapshot->listing, err));
-        return listing_write(&snapshot->listing, record, err);
-    }
+    return status == GANDER_ERROR_MEMORY ? status : GANDER_OK;
+}
+
+static gander_status write_record(const Snapshot *snapshot, gander_error *err)
+{
+    Path record;
+    TRY(cache_record_path(snapshot->cache, snapshot->commit, record, err));
+    return listing_write(&snapshot->listing, record, err);
+}
+
+gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err)
+{
+    TRY(cache_read_ref(snapshot->cache, snapshot->commit, err));
+    TRY(read_record(snapshot, err));
+    if (snapshot->listing.count > 0)
+        return GANDER_OK;
+    Path folder;
     snapshot->scanned = true;
     TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, "", folder, err));
     return listing_scan(&snapshot->listing, folder, err);
+}
+
+static gander_status fail_unanswered(const Snapshot *snapshot, gander_error *err)
+{
+    snapshot->client->unanswered = true;
+    return FAIL(err, GANDER_ERROR_NETWORK,
+                "the hub does not serve the files that it should; try again, or use another "
+                "HF_ENDPOINT");
+}
+
+/* Takes the commit from the headers of the file at `path`. */
+static gander_status learn_commit(Snapshot *snapshot, const char *path, gander_error *err)
+{
+    Probe probe;
+    TRY(api_probe_file(snapshot->client, path, &probe, err));
+    if (!probe.found)
+        return fail_unanswered(snapshot, err);
+    memcpy(snapshot->commit, probe.commit, sizeof(Commit));
+    return GANDER_OK;
+}
+
+static gander_status list_commit(Snapshot *snapshot, gander_error *err)
+{
+    Client *client = snapshot->client;
+    TRY(api_find_commit(client, snapshot->commit, err));
+    client->hurried = false;
+    TRY(read_record(snapshot, err));
+    if (snapshot->listing.count > 0)
+        return GANDER_OK;
+    /* Recorded before any file arrives, so that it always shows what is still missing. */
+    TRY(api_list_files(client, snapshot->commit, &snapshot->listing, err));
+    return write_record(snapshot, err);
+}
+
+static gander_status list_revision(Snapshot *snapshot, gander_error *err)
+{
+    Listing *listing = &snapshot->listing;
+    TRY(api_list_files(snapshot->client, snapshot_source(snapshot), listing, err));
+    if (listing->count == 0)
+        return fail_unanswered(snapshot, err);
+    /* A mirror may list files that it withholds, but config.json is never among those. */
+    const RepoFile *config = listing_find(listing, "config.json");
+    return learn_commit(snapshot, (config ? config : listing->files)->path, err);
+}
+
+/* The listing starts empty, and grows through snapshot_look_for(). */
+static gander_status start_probing(Snapshot *snapshot, gander_error *err)
+{
+    const HubName *name = snapshot->client->name;
+    if (name->tag) /* Only a listing can tell which file has it. */
+        return fail_unanswered(snapshot, err);
+    if (!name->file)
+        return learn_commit(snapshot, "config.json", err);
+    gander_status status = learn_commit(snapshot, name->file, err);
+    if (status == GANDER_OK || !snapshot->client->unanswered)
+        return status;
+    Path config; /* The name may be a folder's. */
+    TRY(path_format(config, err, "%s/config.json", name->file));
+    return learn_commit(snapshot, config, err);
+}
+
+gander_status snapshot_list(Snapshot *snapshot, Route route, gander_error *err)
+{
+    listing_free(&snapshot->listing);
+    snapshot->route = route;
+    return route == ROUTE_COMMIT     ? list_commit(snapshot, err)
+           : route == ROUTE_REVISION ? list_revision(snapshot, err)
+                                     : start_probing(snapshot, err);
+}
+
+const char *snapshot_source(const Snapshot *snapshot)
+{
+    return snapshot->route == ROUTE_COMMIT ? snapshot->commit : snapshot->client->name->revision;
+}
+
+gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_error *err)
+{
+    if (snapshot->route != ROUTE_PROBE || !path_stays_inside(path) ||
+        listing_find(&snapshot->listing, path))
+        return GANDER_OK;
+    Probe probe;
+    TRY(api_probe_file(snapshot->client, path, &probe, err));
+    if (!probe.found)
+        return GANDER_OK;
+    RepoFile file = {path, probe.size};
+    *(is_hash(probe.hash, SHA256_DIGITS) ? &file.sha256 : &file.git_hash) = probe.hash;
+    TRY(listing_add(&snapshot->listing, &file, err));
+    listing_sort(&snapshot->listing);
+    return GANDER_OK;
+}
+
+gander_status snapshot_confirm(const Snapshot *snapshot, gander_error *err)
+{
+    if (snapshot->route != ROUTE_REVISION)
+        return GANDER_OK;
+    for (size_t i = 0; i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        if (!file->wanted)
+            continue;
+        Probe probe;
+        TRY(api_probe_file(snapshot->client, file->path, &probe, err));
+        if (!probe.found || strcmp(probe.hash, blob_name(file)) != 0)
+            return fail_unanswered(snapshot, err);
+    }
+    Snapshot known = {snapshot->cache}; /* The cache may be read-only, if it holds all this. */
+    memcpy(known.commit, snapshot->commit, sizeof(Commit));
+    TRY(read_record(&known, err));
+    bool recorded = known.listing.count > 0;
+    listing_free(&known.listing);
+    return recorded ? GANDER_OK : write_record(snapshot, err);
 }
 
 /* The hash was checked on arrival. The size is cheap, and catches a copy that was cut short. */
@@ -37,7 +159,7 @@ static gander_status fetch_locked(const Snapshot *snapshot, const RepoFile *file
     if (holds(entry, file)) /* Whoever held the lock has done the work. */
         return GANDER_OK;
     if (snapshot->client && !holds(blob, file))
-        TRY(download_blob(snapshot->client, snapshot->commit, file, blob, err));
+        TRY(download_blob(snapshot->client, snapshot_source(snapshot), file, blob, err));
     return cache_link(snapshot->cache, file, entry, err);
 }
 

@@ -5,17 +5,41 @@
 #include "hub/cache.h"
 #include "hub/client.h"
 
+/* The ways to learn what a revision holds, best first. The hub takes them all, but a mirror may
+ * name a commit that it cannot list or serve, or have no API at all. */
+typedef enum Route {
+    ROUTE_COMMIT,   /* The API names the commit, and all else is asked of that commit. */
+    ROUTE_REVISION, /* All is asked of the branch or tag, and a file's headers name the commit. */
+    ROUTE_PROBE,    /* There is no listing: each file is asked for by name, as transformers does. */
+    N_ROUTES,
+} Route;
+
 typedef struct Snapshot {
     const Cache *cache;
     const gander_progress *progress;
     Client *client; /* NULL keeps to the cache. */
+    Route route;
     Commit commit;
     Listing listing;
     bool scanned; /* The listing is only what another program left here, which may not be all. */
 } Snapshot;
 
-/* Fills in the listing: from its record, or else from the hub, or else by scanning. */
-gander_status snapshot_list(Snapshot *snapshot, gander_error *err);
+/* Fills in the commit and the listing from the cache: by its record, or else by scanning. */
+gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err);
+
+/* Fills them in from the hub, in place of what any other route gave. */
+gander_status snapshot_list(Snapshot *snapshot, Route route, gander_error *err);
+
+/* Where there is no listing from the hub, adds `path` to ours if the repository has it. That moves
+ * the listing's other files. */
+gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_error *err);
+
+/* A branch may move, and a mirror's listing of it may lag. This fails unless the wanted files are
+ * what the listing says, and only then records it for the commit. */
+gander_status snapshot_confirm(const Snapshot *snapshot, gander_error *err);
+
+/* The revision under which the hub serves the snapshot's files. */
+const char *snapshot_source(const Snapshot *snapshot);
 
 /* Makes sure that `file` is there, and gives its path. */
 gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Path out,

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import tempfile
+import urllib.request
 from pathlib import Path
 
 import gguf
@@ -133,13 +134,24 @@ def world_vocab():
     return Path(folder) / "rwkv_vocab_v20230424.txt"
 
 
+def real_model(gander, name, env=None):
+    """Pulls a model. It skips only if the hub refuses a plain request too, as that is no fault of
+    gander's."""
+    pull = gander("pull", name, env=env, status=None)
+    if pull.returncode == 1:
+        endpoint = gander.environment(env).get("HF_ENDPOINT") or "https://huggingface.co"
+        url = f"{endpoint.rstrip('/')}/{name}/resolve/main/config.json"
+        try:
+            urllib.request.urlopen(url, timeout=60).close()
+        except OSError as error:
+            pytest.skip(f"the hub is out of reach: {url}: {error}")
+    assert pull.returncode == 0, pull.stderr
+    return Path(pull.stdout.strip())
+
+
 @pytest.fixture(scope="session")
 def smollm(gander):
-    pull = gander("pull", SMOLLM, status=None)
-    assert pull.returncode in (0, 1), pull.stderr
-    if pull.returncode:
-        pytest.skip(f"the hub is out of reach: {pull.stderr.strip()}")
-    return Path(pull.stdout.strip())
+    return real_model(gander, SMOLLM)
 
 
 @pytest.fixture(scope="session")

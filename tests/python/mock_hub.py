@@ -61,14 +61,15 @@ def json_reply(value: object, headers: dict[str, str] | None = None) -> Reply:
 
 
 def content_reply(request: Request, content: bytes, headers: dict[str, str]) -> Reply:
-    wanted = re.fullmatch(r"bytes=(\d+)-", request.headers.get("range", ""))
+    wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))
     if not wanted:
         return Reply(200, headers, content)
     start, size = int(wanted[1]), len(content)
     if start >= size:
         return Reply(416)
+    end = min(int(wanted[2] or size) + 1, size)
     return Reply(
-        206, {**headers, "Content-Range": f"bytes {start}-{size - 1}/{size}"}, content[start:]
+        206, {**headers, "Content-Range": f"bytes {start}-{end - 1}/{size}"}, content[start:end]
     )
 
 
@@ -119,10 +120,11 @@ class MockHub:
         self.requests: list[Request] = []
         self.page_size = 1000
         self.gated: dict[str, str] = {}  # The token that opens each gated repository.
+        self.expired: set[str] = set()  # Tokens with which every request is refused.
         self.stalled = threading.Event()
         self.resumed = threading.Event()
         self._certificate = certificate
-        self._heads: dict[str, str] = {}
+        self._heads: dict[tuple[str, str], str] = {}  # By repository and branch.
         self._commits: dict[str, dict[str, bytes]] = {}
         self._faults: list[Fault] = []
         self._lock = threading.Lock()
@@ -148,11 +150,11 @@ class MockHub:
             "no_proxy": "127.0.0.1",
         }
 
-    def add(self, repo: str, files: dict[str, bytes]) -> Path:
-        """Makes `files` the repository's main branch. Returns where its snapshot would be."""
+    def add(self, repo: str, files: dict[str, bytes], branch: str = "main") -> Path:
+        """Makes `files` a branch of the repository. Returns where its snapshot would be."""
         contents = [(path, git_hash(content)) for path, content in sorted(files.items())]
         commit = git_hash(repr((repo, contents)).encode())
-        self._heads[repo] = commit
+        self._heads[repo, branch] = commit
         self._commits[commit] = dict(files)
         return self.cache / f"models--{repo.replace('/', '--')}" / "snapshots" / commit
 
@@ -202,15 +204,17 @@ class MockHub:
         route = re.fullmatch(
             r"(?:/api/models|/api/resolve-cache|/storage)?/([^/]+/[^/]+)"
             r"(?:/(revision|tree|resolve|content)/([^/]+)(?:/(.+))?)?",
-            unquote(url.path),
+            url.path,
         )
-        if not route or route[1] not in self._heads:
+        if not route or (route[1], "main") not in self._heads:
             return refusal(401, "RepoNotFound")
-        repo, action, revision, path = route.groups()
-        commit = self._heads[repo] if revision in (None, "main") else revision
+        repo, action, revision, path = (part and unquote(part) for part in route.groups())
+        commit = self._heads.get((repo, revision or "main"), revision)
         if commit not in self._commits:
             return refusal(404, "RevisionNotFound")
         token = request.headers.get("authorization")
+        if token and token.removeprefix("Bearer ") in self.expired:
+            return Reply(401)
         barred = repo in self.gated and token != f"Bearer {self.gated[repo]}"
         if action in (None, "revision"):
             return json_reply({"id": repo, "sha": commit})

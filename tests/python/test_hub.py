@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from mock_hub import MockHub, Reply, etag, json_reply, refusal
+from mock_hub import MockHub, Reply, etag, json_reply, refusal, tree_entry
 
 REPO = "org/goose"
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -25,6 +25,7 @@ STORAGE = "^/storage/"
 VOCABULARY = "rwkv_vocab_v20230424.txt"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
+N_ROUTES = 3  # The ways in which a pull asks what a repository holds.
 
 
 def files(*paths):
@@ -101,7 +102,8 @@ class TestNames:
         "name",
         [
             *("goose", "./x", "/no/such", "~/x", "../a/b", "models/x.gguf", "a b/c", "a--b/c"),
-            *("org/goose/../x", "org/goose/", "org/goose:", "local/folder/x.gguf"),
+            *("org/goose@..", "org/goose@..%2Fx", "org/goose/blob/main/%2E%2E/x"),
+            *("org/goose/../x", "org/goose@", "org/goose:", "local/folder/x.gguf"),
         ],
     )
     def test_a_mistyped_path_is_not_sent(self, hub, refused, name, tmp_path, monkeypatch):
@@ -115,6 +117,122 @@ class TestNames:
         monkeypatch.chdir(tmp_path)
         line = refused("models/gose")
         assert "no such file" in line and "no such repository" in line
+
+    @pytest.mark.parametrize(
+        ("name", "result"),
+        [
+            *(
+                (f"{site}/org/goose", "m-Q8_0.gguf")
+                for site in ("hf.co", "HTTP://www.hf.co", "hf:/")
+            ),
+            (" org/goose/ \n", "m-Q8_0.gguf"),
+            ("hf.co/org/goose:latest", "m-Q8_0.gguf"),
+            ("hf.co/org/goose:m-F16.gguf", "a b/m-F16.gguf"),
+            ("huggingface.co//org//goose.git", "m-Q8_0.gguf"),
+            ("https://huggingface.co/org/goose?library=x#use", "m-Q8_0.gguf"),
+            (
+                "https://huggingface.co/org/goose?show_file_info=a%20b%2Fm-F16.gguf",
+                "a b/m-F16.gguf",
+            ),
+            ("https://huggingface.co/org/goose/tree/main/", "m-Q8_0.gguf"),
+            ("https://huggingface.co/org/goose/tree/main/a%20b", "a b/m-F16.gguf"),
+            ("https://hf.co/org/goose/resolve/v1/old-Q8_0.gguf?download=true", "old-Q8_0.gguf"),
+            ("https://hf.co/org/goose/blob/refs%2Fpr%2F7/new-Q8_0.gguf", "new-Q8_0.gguf"),
+            ("{hub}/org/goose/tree/refs/pr/7", "new-Q8_0.gguf"),
+            ("org/goose/blob/v1/old-Q8_0.gguf", "old-Q8_0.gguf"),
+            ("org/goose/m-Q8_0.gguf?download=true", "m-Q8_0.gguf"),
+            ("hf://models/org/goose@refs/pr/7/new-Q8_0.gguf", "new-Q8_0.gguf"),
+            *((f"org/goose{end}", "old-Q8_0.gguf") for end in ("@v1", "@v1:Q8_0", ":Q8_0@v1")),
+        ],
+    )
+    def test_as_people_paste_them(self, hub, pull, name, result):
+        branches = {
+            "main": files("m-Q8_0.gguf", "a b/m-F16.gguf"),
+            "v1": files("old-Q8_0.gguf"),
+            "refs/pr/7": files("new-Q8_0.gguf"),
+        }
+        places = {
+            path: hub.add(REPO, content, branch) / path
+            for branch, content in branches.items()
+            for path in content
+        }
+        name = name.format(hub=hub.url)
+        assert pull(name) == pull(name, HF_HUB_OFFLINE="1") == places[result]
+
+    @pytest.mark.parametrize(
+        ("name", "cause"),
+        [
+            ("https://huggingface.co/datasets/org/goose", "holds no models"),
+            ("https://huggingface.co/org", "names no model"),
+            ("https://huggingface.co.invalid/org/goose", "not on the hub"),
+        ],
+    )
+    def test_a_link_to_something_else_is_not_sent(self, hub, refused, name, cause):
+        assert cause in refused(name)
+        assert hub.requests == []
+
+    def test_revisions_leave_one_another_alone(self, hub, pull, refused, snapshot):
+        older = hub.add(REPO, MODEL | files("model.safetensors"), "v1")
+        assert (pull(), pull(f"{REPO}@v1")) == (snapshot, older)
+        assert "no branch, tag or commit v2" in refused(f"{REPO}@v2")
+        hub.requests.clear()
+        assert (pull(HF_HUB_OFFLINE="1"), pull(f"{REPO}@{older.name}")) == (snapshot, older)
+        assert hub.requests == []
+        refs = {"main": snapshot.name.encode(), "v1": older.name.encode()}
+        assert contents(snapshot.parents[1] / "refs") == refs
+
+
+def name_an_unknown_commit(hub):
+    hub.alter("/revision/", lambda _: json_reply({"sha": "b" * 40}))
+
+
+def list_older_files(hub):
+    name_an_unknown_commit(hub)
+    hub.alter("/tree/main", lambda _: json_reply([tree_entry(p, b"older") for p in MODEL]))
+
+
+MIRRORS = {
+    "names a commit that it cannot list": name_an_unknown_commit,
+    "lists older files than it serves": list_older_files,
+    "serves files by branch alone": lambda hub: hub.fault("/resolve/[0-9a-f]{40}/", status=404),
+    "names no commit": lambda hub: hub.fault("/revision/", status=403),
+    "lists nothing": lambda hub: hub.fault("/tree/", status=404),
+    "lists no hashes": lambda hub: change_listing(hub, "config.json", oid=None),
+    "has a page for an API": lambda hub: hub.fault("^/api/models/", body=b"<html>"),
+}
+
+
+class TestMirrors:
+    @pytest.mark.parametrize("flaw", MIRRORS)
+    def test_one_that_serves_transformers_serves_gander(self, hub, pull, flaw):
+        model = {**CONFIG, **files(*SHARDS, "tokenizer_config.json"), INDEX: index_of(*SHARDS)}
+        snapshot = hub.add(REPO, model | files("README.md"))
+        MIRRORS[flaw](hub)
+        assert pull() == pull() == pull(HF_HUB_OFFLINE="1") == snapshot
+        assert contents(snapshot) == model
+        assert contents(blob_path(hub).parent) == {etag(*file): file[1] for file in model.items()}
+        newer = hub.add(REPO, model | {"config.json": b"[]"})
+        assert pull() == pull(HF_HUB_OFFLINE="1") == newer
+
+    @pytest.mark.parametrize(
+        ("name", "needed"),
+        [
+            ("b", "b/config.json b/model.safetensors"),
+            ("m-1-of-2.gguf", "m-1-of-2.gguf m-2-of-2.gguf"),
+        ],
+    )
+    def test_a_file_or_folder_needs_no_api(self, hub, pull, name, needed):
+        snapshot = hub.add(REPO, MODEL | files(*needed.split()))
+        hub.fault("^/api/models/", status=404)
+        assert pull(f"{REPO}/{name}") == snapshot / name
+        assert contents(snapshot) == files(*needed.split())
+
+    @pytest.mark.parametrize("header", ["X-Linked-Etag", "X-Repo-Commit"])
+    def test_headers_cannot_lead_out_of_the_cache(self, hub, refused, snapshot, header):
+        hub.fault("^/api/models/", status=404)
+        hub.alter("", lambda reply: replace(reply, headers=reply.headers | {header: "../../x"}))
+        refused()
+        assert not hub.cache.exists()
 
 
 class TestChoice:
@@ -136,6 +254,10 @@ class TestChoice:
             ("/b/x.bin", "b/x.bin b/config.json b/tokenizer.json", "b/y.bin", "b/x.bin"),
             ("/" + SHARDS[1], " ".join([*SHARDS, "config.json"]), "x.safetensors", SHARDS[1]),
             ("/a.pth", f"a.pth {VOCABULARY}", "b.pth config.json", "a.pth"),
+            ("", "model.safetensors vocab.json merges.txt", "README.md", ""),
+            ("", "model.safetensors tokenizer.json", "vocab.json merges.txt tiktoken.model", ""),
+            ("", "model.safetensors tiktoken.model", "vocab.json", ""),
+            ("", "model.safetensors qwen.tiktoken", "tokenization_qwen.py", ""),
             ("", "only.pth", "README.md", "only.pth"),
             ("/tokenizer.json", "tokenizer.json tokenizer_config.json", "a.pth", "tokenizer.json"),
             ("", "m-Q8_0.gguf", "m-F16.gguf m-Q4_0.gguf mmproj-Q8_0.gguf", "m-Q8_0.gguf"),
@@ -270,15 +392,19 @@ class TestCache:
         assert pull(HF_HUB_OFFLINE="1") == snapshot
 
     @pytest.mark.parametrize(
-        "fault",
-        [{"status": 503}, {"status": 403}, {"body": b"<html>"}, {"cut_at": 0, "stall": True}],
+        ("fault", "n_requests"),
+        [
+            *((fault, N_ROUTES) for fault in ({"status": 503}, {"status": 403})),
+            ({"body": b"<html>", "headers": {}}, N_ROUTES),
+            ({"cut_at": 0, "stall": True}, 1),
+        ],
     )
-    def test_the_cache_serves_when_the_hub_does_not(self, hub, pull, snapshot, fault):
+    def test_the_cache_serves_when_the_hub_does_not(self, hub, pull, snapshot, fault, n_requests):
         pull()
         hub.requests.clear()
         hub.fault("", **fault)
         assert pull(HF_HUB_ETAG_TIMEOUT="1500000000") == snapshot
-        assert len(hub.requests) == 1
+        assert len(hub.requests) == n_requests
 
     def test_without_a_network(self, hub, pull, refused, snapshot):
         pull()
@@ -298,7 +424,7 @@ class TestCache:
         assert pull(HF_HUB_OFFLINE="1") == snapshot
         (snapshot / lost).resolve().unlink()
         assert "unset HF_HUB_OFFLINE" in refused(HF_HUB_OFFLINE="1")
-        hub.fault("", times=1, status=404)
+        hub.fault("", times=N_ROUTES, status=404)
         assert "HTTP 404" in refused()
         assert contents(pull()) == model
 
@@ -460,20 +586,20 @@ class TestReplies:
     @pytest.mark.parametrize(
         ("reply", "cause", "n_tries"),
         [
-            (Reply(401), "no such repository, or it is private", 1),
+            (Reply(401), "no such repository, or it is private", N_ROUTES),
             (refusal(404, "RepoNotFound"), "no such repository", 1),
-            (refusal(404, "RevisionNotFound"), "no main branch", 1),
-            (Reply(403), "mirror", 1),
-            (Reply(404), "HTTP 404", 1),
+            (refusal(404, "RevisionNotFound"), "no branch, tag or commit main", N_ROUTES),
+            (Reply(403), "mirror", N_ROUTES),
+            (Reply(404), "HTTP 404", N_ROUTES),
             (Reply(429, {"RateLimit": '"api";r=0;t=240'}), "in 240 s", 1),
             (Reply(429, {"Retry-After": "100"}), "in 100 s", 1),
-            (Reply(500), "HTTP 500", 4),
-            (Reply(body=b"<html>Log in</html>"), "login page", 1),
-            (Reply(), "JSON", 1),
+            (Reply(500), "HTTP 500", 4 * N_ROUTES),
+            (Reply(body=b"<html>Log in</html>"), "login page", N_ROUTES),
+            (Reply(), "JSON", N_ROUTES),
             (Reply(302), "redirects", 1),
             (Reply(302, {"Location": "/again"}), "redirects", 11),
             (Reply(302, {"Location": "file:///no/such/file"}), "http://", 1),
-            (json_reply({"sha": "../../../escape"}), "invalid commit", 1),
+            (json_reply({"sha": "../../../escape"}), "invalid commit", N_ROUTES),
         ],
     )
     def test_failures_name_their_cause(self, hub, refused, reply, cause, n_tries):
@@ -522,6 +648,18 @@ class TestAccess:
         hub.gated[REPO] = "hf_right"
         assert "gated" in (line := refused()) and "set HF_TOKEN" in line
         assert "gated" in (line := refused(HF_TOKEN="hf_wrong")) and "hf_wrong" not in line
+        assert contents(pull(HF_TOKEN="hf_right")) == MODEL
+
+    def test_a_refused_token_is_dropped(self, hub, pull, refused):
+        hub.expired.add("hf_old")
+        assert contents(pull(HF_TOKEN="hf_old")) == MODEL
+        assert [bool(r.headers.get("authorization")) for r in hub.requests].count(True) == 1
+        assert "that your token is valid" in refused("org/private", HF_TOKEN="hf_old")
+
+    def test_a_dropped_token_is_taken_up_where_it_is_needed(self, hub, pull):
+        hub.gated[REPO] = "hf_right"
+        hub.fault("/revision/", times=1, status=401)
+        hub.alter("/tree/", lambda _: json_reply([tree_entry(*file) for file in MODEL.items()]))
         assert contents(pull(HF_TOKEN="hf_right")) == MODEL
 
     def test_the_token_stays_with_the_hub(self, hub, pull):

@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import ROOT, SMOLLM
+from conftest import ROOT, SMOLLM, real_model
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from models import Rwkv7
@@ -21,6 +21,15 @@ def test_smollm_says_what_transformers_says(gander, smollm, case):
     got = json.loads(gander("run", smollm, "-p", case["prompt"], "-n", 32, *GREEDY).stdout)
     assert (got["tokens"], got["text"]) == (case["tokens"], case["text"])
     np.testing.assert_allclose(got["logprobs"], case["logprobs"], atol=1e-3)
+
+
+def test_only_a_hub_that_is_out_of_reach_skips_these(gander, hub):
+    with pytest.raises(pytest.skip.Exception):
+        real_model(gander, SMOLLM, hub.env)
+    hub.add(SMOLLM, {"config.json": b"{}"})
+    with pytest.raises((AssertionError, pytest.skip.Exception)) as raised:
+        real_model(gander, SMOLLM, hub.env)
+    assert raised.type is AssertionError
 
 
 @pytest.fixture(scope="module")
