@@ -13,6 +13,7 @@ typedef struct Field {
 static const Field NIBBLES = {4, 0, 16}, FIFTH_BITS = {1, 4, 1};
 static const Field K_PAIRS = {2, 0, 32}, K_THIRD_BITS = {1, 2, 32};
 static const Field K_NIBBLES = {4, 0, 32}, K_FIFTH_BITS = {1, 4, 32};
+static const Field DOUBLED_BITS = {1, 1, 1}, PAIRS = {2, 0, 1}, NVFP4_NIBBLES = {4, 0, 8};
 static const Field Q6_NIBBLES = {4, 0, 64}, Q6_HIGH_PAIRS = {2, 4, 32};
 
 /* Adds a field to `n` codes. */

@@ -9,6 +9,9 @@
 enum {
     QUANT_BLOCK = 32,  /* Values that share a scale. */
     SUPER_BLOCK = 256, /* Values whose groups have small integer multiples of one scale. */
+    Q1_0_BLOCK = 128,
+    Q2_0_BLOCK = 64,
+    NVFP4_BLOCK = 64,
     NARROW_GROUP = 16,
     WIDE_GROUP = 32,
     LARGEST_BLOCK = SUPER_BLOCK,
@@ -95,6 +98,81 @@ typedef struct BlockIQ4_XS { /* scale s IQ4_LEVELS[code], in groups laid out lik
     uint8_t codes[SUPER_BLOCK / 2];
 } BlockIQ4_XS;
 
+typedef struct BlockNVFP4 { /* nvfp4_scale(s) FP4_DOUBLED[code], in groups of 16 */
+    uint8_t groups[NVFP4_BLOCK / 16];
+    uint8_t codes[NVFP4_BLOCK / 2]; /* A group's low nibbles are its first eight values. */
+} BlockNVFP4;
+
+/* IQ1, IQ2 and IQ3 name entries of the codebooks in codebooks.h, one for each octet of weights, or
+ * in IQ3 for each four. `entries` has the low eight bits of each index, and `high` the rest. Fields
+ * of under a byte fill it from its lowest bit up. A sign bit that is set makes a weight negative.
+ * Where an octet has only seven, the eighth makes the number of negative weights even. */
+
+typedef struct BlockIQ1_S { /* scale (2 s + 1) (entry + 1/8), in groups of 32 */
+    uint16_t scale;
+    uint8_t entries[SUPER_BLOCK / 8];
+    /* 16 bits each: the three high bits of four indices, three of s, and the sign of the 1/8. */
+    uint8_t groups[SUPER_BLOCK / 16];
+} BlockIQ1_S;
+
+typedef struct BlockIQ1_M { /* The same, in groups of 16 */
+    uint8_t entries[SUPER_BLOCK / 8];
+    uint8_t high[SUPER_BLOCK / 16]; /* For each octet, three bits and then the sign of its 1/8. */
+    uint8_t groups[8]; /* Each 16 bits have four s of three bits, then a nibble of the F16 scale. */
+} BlockIQ1_M;
+
+typedef struct BlockIQ2_XXS { /* scale (2 s + 1) / 8 sign entry, in groups of 32 */
+    uint16_t scale;
+    struct {
+        uint8_t entries[4];
+        uint8_t signs[4]; /* Seven bits for each octet, then four of s. */
+    } groups[SUPER_BLOCK / 32];
+} BlockIQ2_XXS;
+
+typedef struct BlockIQ2_XS { /* The same, in groups of 16 */
+    uint16_t scale;
+    uint8_t octets[SUPER_BLOCK / 4]; /* 16 bits each: an index of nine, then seven signs. */
+    uint8_t groups[SUPER_BLOCK / 32];
+} BlockIQ2_XS;
+
+typedef struct BlockIQ2_S { /* The same, in groups of 16 */
+    uint16_t scale;
+    uint8_t entries[SUPER_BLOCK / 8], signs[SUPER_BLOCK / 8], high[SUPER_BLOCK / 32];
+    uint8_t groups[SUPER_BLOCK / 32];
+} BlockIQ2_S;
+
+typedef struct BlockIQ3_XXS { /* scale (2 s + 1) / 4 sign entry, in groups of 32 */
+    uint16_t scale;
+    uint8_t entries[SUPER_BLOCK / 4];
+    uint8_t signs[SUPER_BLOCK / 8]; /* With s, as in IQ2_XXS. */
+} BlockIQ3_XXS;
+
+typedef struct BlockIQ3_S { /* scale (2 s + 1) sign entry, in groups of 32 */
+    uint16_t scale;
+    uint8_t entries[SUPER_BLOCK / 4], high[SUPER_BLOCK / 32], signs[SUPER_BLOCK / 8];
+    uint8_t groups[SUPER_BLOCK / 64];
+} BlockIQ3_S;
+
+typedef struct BlockTQ1_0 {                  /* scale (code - 1), with codes as digits in base 3 */
+    uint8_t first[32], second[16], third[4]; /* Five digits to a byte, but four in the third. */
+    uint16_t scale;
+} BlockTQ1_0;
+
+typedef struct BlockTQ2_0 { /* scale (code - 1), with codes laid out like Q2_K's */
+    uint8_t codes[SUPER_BLOCK / 4];
+    uint16_t scale;
+} BlockTQ2_0;
+
+typedef struct BlockQ1_0 { /* scale (2 code - 1), with eight codes in a row to a byte */
+    uint16_t scale;
+    uint8_t codes[Q1_0_BLOCK / 8];
+} BlockQ1_0;
+
+typedef struct BlockQ2_0 { /* scale (code - 1), with four codes in a row to a byte */
+    uint16_t scale;
+    uint8_t codes[Q2_0_BLOCK / 4];
+} BlockQ2_0;
+
 static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  113};
 static const int8_t FP4_DOUBLED[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
@@ -126,6 +204,12 @@ static inline int iq4_xs_group_scale(const BlockIQ4_XS *block, size_t g)
 static inline float mxfp4_scale(uint8_t exponent)
 {
     return float_from_bits(exponent < 2 ? 1u << (21 + exponent) : (exponent - 1u) << 23);
+}
+
+/* Half of an E4M3 number without its sign, to go with the doubled table. Its NaN counts as 0. */
+static inline float nvfp4_scale(uint8_t s)
+{
+    return s == 0x7f ? 0 : 128 * f16_to_float((uint16_t)((s & 0x7f) << 7));
 }
 
 #endif

@@ -34,5 +34,19 @@ void q6_k_encode(void *blocks, const float *values, size_t n);
 void iq4_nl_decode(float *out, const void *blocks, size_t n);
 void iq4_xs_decode(float *out, const void *blocks, size_t n);
 void mxfp4_decode(float *out, const void *blocks, size_t n);
+void nvfp4_decode(float *out, const void *blocks, size_t n);
+
+void iq1_s_decode(float *out, const void *blocks, size_t n);
+void iq1_m_decode(float *out, const void *blocks, size_t n);
+void iq2_xxs_decode(float *out, const void *blocks, size_t n);
+void iq2_xs_decode(float *out, const void *blocks, size_t n);
+void iq2_s_decode(float *out, const void *blocks, size_t n);
+void iq3_xxs_decode(float *out, const void *blocks, size_t n);
+void iq3_s_decode(float *out, const void *blocks, size_t n);
+
+void tq1_0_decode(float *out, const void *blocks, size_t n);
+void tq2_0_decode(float *out, const void *blocks, size_t n);
+void q1_0_decode(float *out, const void *blocks, size_t n);
+void q2_0_decode(float *out, const void *blocks, size_t n);
 
 #endif

@@ -1,4 +1,4 @@
-/* IQ4_NL, IQ4_XS and MXFP4: four bits choose among unevenly spaced levels. */
+/* IQ4_NL, IQ4_XS, MXFP4 and NVFP4: four bits choose among unevenly spaced levels. */
 #include "quant/bits.h"
 #include "quant/codecs.h"
 
@@ -40,5 +40,17 @@ void mxfp4_decode(float *out, const void *blocks, size_t n)
         uint8_t codes[QUANT_BLOCK] = {0};
         unpack_field(codes, block.codes, QUANT_BLOCK, NIBBLES);
         look_up(out, codes, FP4_DOUBLED, mxfp4_scale(block.exponent));
+    }
+}
+
+void nvfp4_decode(float *out, const void *blocks, size_t n)
+{
+    for (size_t b = 0; b < n / NVFP4_BLOCK; b++, out += NVFP4_BLOCK) {
+        BlockNVFP4 block;
+        memcpy(&block, (const uint8_t *)blocks + b * sizeof block, sizeof block);
+        uint8_t codes[NVFP4_BLOCK] = {0};
+        unpack_field(codes, block.codes, NVFP4_BLOCK, NVFP4_NIBBLES);
+        for (size_t i = 0; i < NVFP4_BLOCK; i++)
+            out[i] = nvfp4_scale(block.groups[i / NARROW_GROUP]) * (float)FP4_DOUBLED[codes[i]];
     }
 }

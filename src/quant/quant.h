@@ -19,15 +19,27 @@ typedef enum DataType {
     TYPE_Q4_K = 12,
     TYPE_Q5_K = 13,
     TYPE_Q6_K = 14,
+    TYPE_IQ2_XXS = 16,
+    TYPE_IQ2_XS = 17,
+    TYPE_IQ3_XXS = 18,
+    TYPE_IQ1_S = 19,
     TYPE_IQ4_NL = 20,
+    TYPE_IQ3_S = 21,
+    TYPE_IQ2_S = 22,
     TYPE_IQ4_XS = 23,
     TYPE_I8 = 24,
     TYPE_I16 = 25,
     TYPE_I32 = 26,
     TYPE_I64 = 27,
     TYPE_F64 = 28,
+    TYPE_IQ1_M = 29,
     TYPE_BF16 = 30,
+    TYPE_TQ1_0 = 34,
+    TYPE_TQ2_0 = 35,
     TYPE_MXFP4 = 39,
+    TYPE_NVFP4 = 40,
+    TYPE_Q1_0 = 41,
+    TYPE_Q2_0 = 42,
     TYPE_F8_E4M3 = 43,
     GGUF_TYPE_COUNT,
 
@@ -44,7 +56,8 @@ typedef enum DataType {
 } DataType;
 
 /* For messages: what can be run, and what can also be written. */
-#define SUPPORTED_TYPES "F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL, IQ4_XS or MXFP4"
+#define SUPPORTED_TYPES \
+    "F32, F16, BF16, F8_E4M3, MXFP4, NVFP4, or any Q, IQ or TQ type of llama.cpp"
 #define ENCODED_TYPES "F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K or Q4_0"
 
 typedef struct TypeInfo {

@@ -257,6 +257,8 @@ void check_matmuls(Check *c)
         const TypeInfo *info = type_info((uint32_t)type);
         if (!info || !info->decode || type == TYPE_F8_E4M3) /* FP8 is widened at load. */
             continue;
+        if (type != TYPE_F32 && panel_format(type) == PANEL_F32) /* It has no kernels. */
+            continue;
         if (c->isa->extend && info->block_values == 1)
             continue;
         size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);

@@ -118,42 +118,78 @@ static const Weight *store(Rig *rig, Weight shape, const uint8_t *rows)
     return stack;
 }
 
-/* Random bits reach every code, and need no encoder. Only the scales have to be tamed. */
+/* Where a format has F16 scales, and roughly what its codes and groups multiply them by. */
+typedef struct Scales {
+    size_t offset, count;
+    float gain;
+} Scales;
+
+#define SCALES(type, count, gain) [TYPE_##type] = {offsetof(Block##type, scale), count, gain}
+
+static const Scales scales_of[TYPE_COUNT] = {
+    SCALES(Q8_0, 1, 100), SCALES(Q4_0, 1, 10),     SCALES(Q4_1, 2, 10),
+    SCALES(Q5_0, 1, 10),  SCALES(Q5_1, 2, 10),     SCALES(Q2_K, 2, 300),
+    SCALES(Q3_K, 1, 300), SCALES(Q4_K, 2, 300),    SCALES(Q5_K, 2, 300),
+    SCALES(Q6_K, 1, 300), SCALES(IQ4_NL, 1, 100),  SCALES(IQ4_XS, 1, 3000),
+    SCALES(IQ1_S, 1, 10), SCALES(IQ2_XXS, 1, 60),  SCALES(IQ2_XS, 1, 60),
+    SCALES(IQ2_S, 1, 60), SCALES(IQ3_XXS, 1, 150), SCALES(IQ3_S, 1, 150),
+    SCALES(TQ1_0, 1, 1),  SCALES(TQ2_0, 1, 1),     SCALES(Q1_0, 1, 1),
+    SCALES(Q2_0, 1, 1),
+};
+
+/* Gives a block scales that make its values about as large as `spread`. */
+static void tame_scales(Rig *rig, uint8_t *block, DataType type, float spread)
+{
+    const Scales *s = &scales_of[type];
+    if (type == TYPE_MXFP4) {
+        *block = (uint8_t)(120 + *block % 3);
+    } else if (type == TYPE_NVFP4) { /* Subnormal and normal scales, and the NaN that means 0. */
+        for (size_t g = 0; g < NVFP4_BLOCK / NARROW_GROUP; g++)
+            block[g] = block[g] % 16 == 3 ? 0x7f : block[g] & 0x8f;
+    } else if (type == TYPE_IQ1_M) {
+        unsigned scale = f16_from_float(spread / 10 * random_float(&rig->seed));
+        for (size_t at = offsetof(BlockIQ1_M, groups) + 1; at < sizeof(BlockIQ1_M); at += 2) {
+            block[at] = (uint8_t)((block[at] & 15) | scale << 4);
+            scale >>= 4;
+        }
+    } else {
+        type_info(TYPE_F16)->encode(block + s->offset, random_values(rig, 2, 0, spread / s->gain),
+                                    s->count);
+    }
+}
+
+/* Random bits reach every code, and need no encoder. */
 static void random_blocks(Rig *rig, uint8_t *bytes, size_t size, DataType type, float spread)
 {
-    const PanelTraits *t = &panel_traits[panel_format(type)];
-    size_t block_bytes = type_info(type)->block_bytes;
     for (size_t i = 0; i < size; i++)
         bytes[i] = (uint8_t)(128 + 127.99f * random_float(&rig->seed));
-    for (uint8_t *block = bytes; block < bytes + size; block += block_bytes) {
-        uint8_t *scales = t->before_quads ? block : block + block_bytes - t->after_quads;
-        size_t n_scales = type == TYPE_IQ4_XS ? 1 : (t->before_quads + t->after_quads) / 2;
-        float factor = spread / (t->unpacked == PANEL_BYTES ? 100.0f : 10.0f) /
-                       (t->block_values == SUPER_BLOCK ? 30.0f : 1.0f);
-        /* The first block is made constant. F32 rounds such terms all one way, so they must not
-         * dominate. */
-        factor /= block == bytes ? 64 : 1;
-        type_info(TYPE_F16)->encode(scales, random_values(rig, 2, 0, factor), n_scales);
-        if (type == TYPE_MXFP4)
-            *block = (uint8_t)(120 + *block % 3);
+    if (type == TYPE_F8_E4M3) {
+        for (size_t i = 0; i < size; i++)
+            bytes[i] &= 0x9f; /* Under a quarter. */
+        return;
     }
+    /* The first block gets the largest sums that its codes can make. F32 rounds such constant terms
+     * all one way, so they must not dominate. */
+    size_t block_bytes = type_info(type)->block_bytes;
+    memset(bytes, 0xff, block_bytes);
+    for (size_t at = 0; at < size; at += block_bytes)
+        tame_scales(rig, bytes + at, type, at ? spread : spread / 64);
 }
 
 const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type)
 {
+    size_t n = count * rows * columns;
+    float spread = 1 / sqrtf((float)columns), *values = random_values(rig, n, 0, spread);
     uint8_t *encoded = zeroed(rig, count * rows, type_bytes(type, columns));
-    float *values = random_values(rig, count * rows * columns, 0, 1 / sqrtf((float)columns));
     const TypeInfo *info = type_info(type);
-    if (type == TYPE_Q8_0 || type == TYPE_Q4_0 || info->block_values == 1)
-        info->encode(encoded, values, count * rows * columns);
+    if (type == TYPE_Q8_0 || type == TYPE_Q4_0 || (info->block_values == 1 && info->encode))
+        info->encode(encoded, values, n);
     else
-        random_blocks(rig, encoded, type_bytes(type, count * rows * columns), type,
-                      1 / sqrtf((float)columns));
-    /* The first block gets the largest sums that its codes can make. No encoder writes -128. */
-    const PanelTraits *t = &panel_traits[panel_format(type)];
-    if (info->block_values > 1)
-        memset(encoded + t->before_quads, type == TYPE_Q8_0 ? 0x80 : 0xff,
-               info->block_bytes - t->before_quads - t->after_quads);
+        random_blocks(rig, encoded, type_bytes(type, n), type, spread);
+    /* These get the largest sums too. No encoder writes -128. */
+    if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
+        memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
+               info->block_bytes - sizeof(uint16_t));
     return store(rig, (Weight){rows, columns, type, .count = count}, encoded);
 }
 

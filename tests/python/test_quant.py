@@ -8,8 +8,9 @@ from gguf import GGMLQuantizationType as Type
 from models import nmse
 
 LEVELS = {"Q8_0": 255, "Q4_0": 16, "Q5_0": 32, "Q5_1": 32, "Q4_K": 16, "Q5_K": 32, "Q6_K": 64}
-ONLY_READ = ["Q4_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
-F8_E4M3 = 43
+ONLY_READ = ["Q4_1", "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4", "TQ1_0", "TQ2_0"]
+ONLY_READ += ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+Q1_0, Q2_0, F8_E4M3 = 41, 42, 43  # The gguf package's release does not decode these.
 SHAPE = (200, 256)
 SAMPLES = {
     "normal": lambda random: random.normal(0, 0.02, SHAPE),
@@ -39,6 +40,16 @@ def test_random_blocks_decode_as_in_the_gguf_package(gander, name):
     with np.errstate(invalid="ignore", over="ignore"):
         want = gguf.dequantize(blocks, Type[name])
     assert_same_bits(gander.decode(blocks, Type[name]), want)
+
+
+@pytest.mark.parametrize(("kind", "bits", "step"), [(Q1_0, 1, 2), (Q2_0, 2, 1)])
+def test_q1_0_and_q2_0_follow_their_definitions(gander, kind, bits, step):
+    blocks = np.random.default_rng(0).integers(256, size=(4000, 18), dtype=np.uint8)
+    scales = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+    codes = blocks[:, 2:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    with np.errstate(invalid="ignore"):
+        want = scales * (step * codes.reshape(len(blocks), -1) - 1).astype(np.float32)
+    assert_same_bits(gander.decode(blocks, kind), want)
 
 
 def test_e4m3_follows_its_definition(gander):

@@ -128,13 +128,13 @@ def test_a_misshapen_tensor_comes_with_both_shapes(refuses, tmp_path, layout, na
     refuses(model.write(tmp_path), name, *shapes)
 
 
-IQ3_S = Blocks(gguf.GGMLQuantizationType.IQ3_S, np.zeros((64, 110), np.uint8))
+INTEGERS = Blocks(gguf.GGMLQuantizationType.I8, np.zeros((64, 256), np.uint8))
 
 
 @pytest.mark.parametrize(
     ("layout", "name", "values", "kind"),
     [
-        ("llama/gguf", "blk.0.ffn_down.weight", IQ3_S, "IQ3_S"),
+        ("llama/gguf", "blk.0.ffn_down.weight", INTEGERS, "I8"),
         ("llama/hf", "model.norm.weight", np.ones(64, np.int64), "I64"),
         ("rwkv7/pth", "ln_out.bias", np.ones(64, np.int64), "I64"),
         ("llama/hf", "model.norm.weight", np.ones(64, np.uint8), "U8"),
