@@ -44,7 +44,8 @@ GANDER_API size_t gander_state_dropped(const gander_state *state);
 /* Sets how many first tokens later shifts keep, for this state and its forks; 0 is the model's. */
 GANDER_API void gander_state_keep(gander_state *state, size_t n_tokens);
 
-/* The logits that follow the last token, or NULL if the last step did not compute them. */
+/* The logits that follow the last token, or NULL if the last step did not compute them or a tensor
+ * or the KV cache has been edited since. Forks and files of an edited state have none either. */
 GANDER_API const float *gander_state_logits(const gander_state *state);
 
 /* The recurrent tensors, which may be edited between steps. `state.L` is layer L's matrix,

@@ -52,7 +52,7 @@ gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_err
     TRY(state_fetch_logits(state, err));
     Mark *mark = &state->mark;
     memcpy(mark->slot, state->slot, info->state_bytes);
-    if ((mark->has_logits = state->has_logits))
+    if ((mark->has_logits = state_has_logits(state)))
         memcpy(mark->logits, state->logits, info->vocabulary * sizeof(float));
     mark->position = state->position;
     mark->reach = n_tokens;
@@ -130,6 +130,7 @@ gander_status state_recall(const gander_state *past, size_t position, gander_sta
     if (logits && logits != to->logits)
         memcpy(to->logits, logits, model->info.vocabulary * sizeof *logits);
     to->has_logits = logits;
+    to->slot_lent = to->cache_edited = false;
     to->position = position;
     to->invalid = false;
     return GANDER_OK;

@@ -4,6 +4,7 @@
 
 #include <stdatomic.h>
 #include <string.h>
+#include <xxhash.h>
 
 enum { FIRST_TOKEN_CAPACITY = 4096 };
 
@@ -249,6 +250,17 @@ const int32_t *gander_state_tokens(const gander_state *state)
     return state->tokens;
 }
 
+static uint64_t hash_slot(const gander_state *state)
+{
+    return XXH3_64bits(state->slot, state->model->info.state_bytes);
+}
+
+bool state_has_logits(const gander_state *state)
+{
+    return state->has_logits && !state->invalid && !state->cache_edited &&
+           (!state->slot_lent || hash_slot(state) == state->lent_hash);
+}
+
 const float *gander_state_logits(const gander_state *state)
 {
     bool has_them = state_has_logits(state) && state_fetch_logits(state, NULL) == GANDER_OK;
@@ -286,6 +298,9 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
     TRY(block_fetch(state->model, BLOCK_SLOT, state->slot, err));
     block_changed(state->model, state->slot, false);
     state->mark.is_set = false; /* The journal would miss an edit. */
+    if (!state->slot_lent)
+        state->lent_hash = hash_slot(state);
+    state->slot_lent = true;
     *out = plan->slot_tensors[index].tensor;
     out->data = state->slot + plan->slot_tensors[index].offset;
     return GANDER_OK;

@@ -26,7 +26,10 @@ struct gander_state {
     Trails trails; /* While effective attention is hooked. */
     char *note;
     const Draw *drawn_for; /* Whose token the step that made the logits drew. Never followed. */
-    bool has_logits;
+    uint64_t lent_hash;    /* Of the slot when it was lent, by which an edit is noticed. */
+    bool has_logits;       /* The last step made some. They may be stale: see state_has_logits(). */
+    bool slot_lent;        /* Since that step, the caller was given a pointer into the slot. */
+    bool cache_edited;     /* Since that step, the caller wrote to the KV cache. */
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */
 };
@@ -95,10 +98,8 @@ void state_logits_changed(gander_state *state);
 /* After state_reserve(), for a step. */
 gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err);
 
-static inline bool state_has_logits(const gander_state *state)
-{
-    return state->has_logits && !state->invalid;
-}
+/* Whether it has logits that no edit has made stale. */
+bool state_has_logits(const gander_state *state);
 
 /* rewind.c */
 bool state_reaches(const gander_state *state, size_t position);

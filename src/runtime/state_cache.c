@@ -97,5 +97,8 @@ gander_status gander_state_cache_write(gander_state *state, const char *name, si
     TRY(state_unshare(state, err));
     TRY(transfer(state, index, first_row, n_rows, NULL, values, err));
     state_pages_changed(state, first_row, first_row + n_rows);
+    state->cache_edited |= n_rows > 0;
+    if (n_rows > 0 && first_row + state->dropped < state->mark.position)
+        state->mark.has_logits = false; /* They too were computed from the old rows. */
     return GANDER_OK;
 }

@@ -41,7 +41,7 @@ uint64_t state_file_bytes(const gander_state *state)
     uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + model->info.state_bytes +
                      state->position * sizeof *state->tokens +
                      (state->note ? strlen(state->note) : 0) +
-                     (state->has_logits ? model->info.vocabulary * sizeof *state->logits : 0);
+                     (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
         bytes += state_cache(cache, stored_cache_type(model), state_cached(state), &name).size;
@@ -64,7 +64,7 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     if (!names || !w->tensors)
         return FAIL_MEMORY(err);
     add_tensor(w, state_vector(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
-    if (state->has_logits)
+    if (state_has_logits(state))
         add_tensor(w, state_vector(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
     for (size_t i = 0; i < plan->n_slot_tensors; i++)
         add_tensor(w, state_recurrent(&plan->slot_tensors[i]),

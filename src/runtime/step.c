@@ -183,6 +183,7 @@ static void deliver(const gander_runner *runner, size_t index)
            all->n_rows * sizeof *state->tokens);
     state->position += all->n_rows;
     state->has_logits = wanted->n_rows > 0;
+    state->slot_lent = state->cache_edited = false;
     state->drawn_for = part->draw;
     size_t width = runner->model->info.vocabulary;
     for (size_t i = 0; i < wanted->n_rows; i++) {

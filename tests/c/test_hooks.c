@@ -264,6 +264,24 @@ static void cached_rows_are_read_and_written_by_name(void **unused)
     gander_state_free(plain);
 }
 
+static void an_edit_drops_the_logits_and_reading_does_not(void **unused)
+{
+    (void)unused;
+    gander_state *state = state_at(LENGTH), *fork;
+    gander_tensor matrix;
+    OK(gander_state_find(state, "state.0", &matrix, &err));
+    assert_non_null(gander_state_logits(state));
+    *(float *)matrix.data += 1;
+    OK(gander_state_find(state, "state.1", &matrix, &err));
+    assert_null(gander_state_logits(state));
+    OK(gander_state_fork(state, &fork, &err));
+    assert_null(gander_state_logits(fork));
+    OK(feed(state, LENGTH + 1, &err));
+    assert_non_null(gander_state_logits(state));
+    gander_state_free(fork);
+    gander_state_free(state);
+}
+
 static void a_step_that_cannot_fit_does_not_begin(void **unused)
 {
     (void)unused;
@@ -293,6 +311,7 @@ int main(void)
         cmocka_unit_test(experts_can_be_forced_but_not_invented),
         cmocka_unit_test(the_lens_and_the_weights_give_the_steps_own_numbers),
         cmocka_unit_test(cached_rows_are_read_and_written_by_name),
+        cmocka_unit_test(an_edit_drops_the_logits_and_reading_does_not),
         cmocka_unit_test(a_step_that_cannot_fit_does_not_begin),
     };
     return cmocka_run_group_tests(tests, load, unload);
