@@ -58,8 +58,11 @@ typedef struct gander_selection {
     /* A name or an alias, in which `*` is any text. A point that matches by its name is not shown
      * again for an alias. */
     const char *pattern;
-    gander_indices layers;    /* If any are given, points outside the blocks are left out. */
-    gander_indices heads;     /* Some point must have heads. Those without are shown whole. */
+    gander_indices layers; /* If any are given, points outside the blocks are left out. */
+    /* In each layer, these count the heads of the matching point that has most. A point with fewer,
+     * such as grouped keys, shows for each chosen head the one that it uses; a point with none is
+     * shown whole. Some point must have heads. */
+    gander_indices heads;
     gander_indices positions; /* Counted from the start of each sequence. */
     bool skip_on_request;     /* Leaves out the points that are `on_request`. */
 } gander_selection;
@@ -79,8 +82,9 @@ typedef struct gander_hook_options {
 /* Hooks every point that the selection matches, and fails if there is none. The hooks of a point
  * are called in the order that they were added. `id` may be NULL.
  *
- * An edit at a point that is not writable, or an expert's number out of range, stops the step with
- * GANDER_ERROR_ARGUMENT. A step whose hooks need more memory than there is does not begin. */
+ * An edit at a point that is not writable, one that would reach a head that was not chosen, or an
+ * expert's number out of range stops the step with GANDER_ERROR_ARGUMENT. A step whose hooks need
+ * more memory than there is does not begin. */
 GANDER_API gander_status gander_hook_attach(gander_runner *runner,
                                             const gander_hook_options *options, uint64_t *id,
                                             gander_error *err);

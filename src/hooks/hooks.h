@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "gander/hooks.h"
+#include "hooks/names.h"
 #include "hooks/trail.h"
 
 /* What one call of gander_hook_attach() asked for. */
@@ -19,7 +20,7 @@ typedef struct Client {
 
 typedef struct Hook {
     size_t point;
-    const char *name;
+    Match match;
     Client *client;
 } Hook;
 

@@ -42,9 +42,9 @@ gander_status hooks_attach(Hooks *hooks, const gander_hook_options *options, uin
     client->heads = copy_indices(selection.heads, client->indices);
     client->positions = copy_indices(selection.positions, client->indices + client->heads.count);
     for (size_t point = 0; point < plan->n_points; point++) {
-        const char *name = selection_name(&selection, &plan->points[point]);
-        if (name)
-            hooks->list[hooks->count + client->holders++] = (Hook){point, name, client};
+        Match match = selection_match(plan, &selection, &plan->points[point]);
+        if (match.name)
+            hooks->list[hooks->count + client->holders++] = (Hook){point, match, client};
     }
     hooks->count += client->holders; /* NOLINT(clang-analyzer-unix.Malloc): it has a holder. */
     qsort(hooks->list, hooks->count, sizeof *hooks->list, by_point_then_age);

@@ -129,13 +129,28 @@ gander_status find_point(const Plan *plan, const char *name, size_t *index, gand
     return fail_unknown(plan, name ? name : "", err);
 }
 
-const char *selection_name(const gander_selection *selection, const gander_point *point)
+/* The most heads of any point that `pattern` matches in a layer. */
+static size_t most_heads(const Plan *plan, const char *pattern, size_t layer)
 {
-    if ((selection->skip_on_request && point->on_request) ||
-        !indices_have(selection->layers, point->layer) ||
-        !indices_below(heads_at(point, selection->heads), point_heads(point)))
-        return NULL;
-    return matching_name(selection->pattern, point);
+    size_t heads = 1;
+    for (const gander_point *point = plan->points; point < plan->points + plan->n_points; point++)
+        if (point->layer == layer && point_heads(point) > heads && matching_name(pattern, point))
+            heads = point_heads(point);
+    return heads;
+}
+
+Match selection_match(const Plan *plan, const gander_selection *selection,
+                      const gander_point *point)
+{
+    const char *name = matching_name(selection->pattern, point);
+    if (!name || (selection->skip_on_request && point->on_request) ||
+        !indices_have(selection->layers, point->layer))
+        return (Match){0};
+    gander_indices chosen = heads_at(point, selection->heads);
+    size_t heads =
+        chosen.count ? most_heads(plan, selection->pattern, point->layer) : point_heads(point);
+    size_t n_heads = indices_below(chosen, heads);
+    return (Match){n_heads ? name : NULL, n_heads, heads / point_heads(point)};
 }
 
 static gander_status check_indices(gander_indices indices, const char *what, size_t limit,
@@ -178,7 +193,7 @@ gander_status selection_read(const Plan *plan, const gander_selection *given, ga
     TRY(check_indices(out->heads, "head", heads, err));
     TRY(check_indices(out->positions, "position", SIZE_MAX, err));
     for (const gander_point *point = plan->points; point < end; point++)
-        if (selection_name(out, point))
+        if (selection_match(plan, out, point).name)
             return GANDER_OK;
     return FAIL(err, GANDER_ERROR_NOT_FOUND,
                 "no hook point \"%s\" is among those chosen: choose other layers or heads",

@@ -14,8 +14,15 @@ gander_status find_point(const Plan *plan, const char *name, size_t *index, gand
 gander_status selection_read(const Plan *plan, const gander_selection *given, gander_selection *out,
                              gander_error *err);
 
-/* The name by which a selection chooses a point, or NULL. */
-const char *selection_name(const gander_selection *selection, const gander_point *point);
+/* What a selection takes of one point. */
+typedef struct Match {
+    const char *name; /* By which it chooses the point, or NULL if it does not. */
+    size_t n_heads;   /* That it shows. */
+    size_t group;     /* The selection's head h is the point's head h / group. */
+} Match;
+
+Match selection_match(const Plan *plan, const gander_selection *selection,
+                      const gander_point *point);
 
 /* How many chosen indices are below `limit`. */
 size_t indices_below(gander_indices indices, size_t limit);

@@ -16,9 +16,12 @@ static bool needs_copy(const Table *t, const Client *client)
 
 static bool wants_head(const Table *t, size_t head)
 {
-    FOR_HOOKS (t)
-        if (indices_have(heads_at(t->point, hook->client->heads), head))
+    FOR_HOOKS (t) {
+        gander_indices chosen = heads_at(t->point, hook->client->heads);
+        size_t first = head * hook->match.group;
+        if (indices_below(chosen, first + hook->match.group) > indices_below(chosen, first))
             return true;
+    }
     return false;
 }
 
@@ -64,16 +67,17 @@ static Table create(Look *look, size_t which, bool is_value)
         if (t.head_places)
             t.head_places[head] = place;
     }
-    bool copies = false;
+    size_t copied_heads = 0;
     FOR_HOOKS (&t)
-        copies |= needs_copy(&t, hook->client);
+        if (needs_copy(&t, hook->client))
+            copied_heads = max_size(copied_heads, hook->match.n_heads);
     size_t rows = is_value ? hooks->extent.rows : most_rows(&t), cells = times(rows, t.n_heads);
     t.row_places = TAKE(look, size_t, hooks->extent.rows);
     t.cells = TAKE(look, float, is_value ? 0 : times(cells, t.cell));
     t.edited = TAKE(look, bool, cells);
     t.activations = TAKE(look, gander_activation, hooks->extent.spans);
     t.positions = TAKE(look, size_t, rows);
-    t.copy = TAKE(look, float, copies ? times(cells, t.cell) : 0);
+    t.copy = TAKE(look, float, times(times(rows, copied_heads), t.cell));
     return t;
 }
 
@@ -148,23 +152,30 @@ typedef struct View {
     const Table *table;
     const gander_activation *activation;
     gander_indices heads;
-    size_t span, n_heads, cell;
+    size_t span, n_heads, group, cell;
 } View;
 
-static View view_of(const Table *t, const Client *client, size_t span)
+static View view_of(const Table *t, const Hook *hook, size_t span)
 {
-    View view = {t, &t->activations[span], heads_at(t->point, client->heads), span};
-    view.n_heads = indices_below(view.heads, point_heads(t->point));
+    View view = {t, &t->activations[span], heads_at(t->point, hook->client->heads), span};
+    view.n_heads = hook->match.n_heads;
+    view.group = hook->match.group;
     view.cell = point_cell(t->point, table_keys(t, span));
     return view;
+}
+
+/* The point's head that is shown in this place. A key head is shown once for each chosen head that
+ * shares it. */
+static size_t head_of(const View *v, size_t shown)
+{
+    return index_at(v->heads, shown) / v->group;
 }
 
 static size_t place_of(const View *v, size_t token, size_t head)
 {
     const Look *look = v->table->look;
     size_t offset = v->activation->positions[token] - look->hooks->subjects[v->span].position;
-    return table_place(v->table, look->rows->spans[v->span].first_row + offset,
-                       index_at(v->heads, head));
+    return table_place(v->table, look->rows->spans[v->span].first_row + offset, head_of(v, head));
 }
 
 static float *shown_at(const View *v, size_t token, size_t head)
@@ -189,11 +200,11 @@ static void lay_out(Table *t, const Hook *hook)
                 positions[a->n_tokens++] = subject->position + i;
         if (!a->n_tokens)
             continue;
-        View view = view_of(t, client, span);
+        View view = view_of(t, hook, span);
         a->position = positions[0];
         positions += a->n_tokens;
         a->tensor = point_tensor(t->point, a->n_tokens, view.n_heads, table_keys(t, span));
-        a->tensor.name = hook->name;
+        a->tensor.name = hook->match.name;
         if (!needs_copy(t, client)) {
             a->tensor.data = t->cells + place_of(&view, 0, 0) * t->cell;
             continue;
@@ -224,22 +235,55 @@ static bool call(const Table *t, const Client *client)
     return !first || !client->together || client->call(client->user, first);
 }
 
-/* Returns whether there were any. */
-static bool take_edits(const Table *t, const View *view)
+/* Whether all heads that share the head shown at `head` were chosen, and have the same values. */
+static bool group_agrees(const View *v, size_t token, size_t head)
 {
-    bool any = false;
-    for (size_t token = 0; token < view->activation->n_tokens; token++) {
-        for (size_t head = 0; head < view->n_heads; head++) {
-            size_t place = place_of(view, token, head), size = view->cell * sizeof(float);
-            const void *shown = shown_at(view, token, head);
+    size_t first = indices_below(v->heads, head_of(v, head) * v->group), end = first + v->group;
+    if (end > v->n_heads || head_of(v, end - 1) != head_of(v, head))
+        return false;
+    for (size_t i = first + 1; i < end; i++)
+        if (memcmp(shown_at(v, token, first), shown_at(v, token, i), v->cell * sizeof(float)) != 0)
+            return false;
+    return true;
+}
+
+static gander_status check_edit(const View *v, const Hook *hook, size_t token, size_t head,
+                                gander_error *err)
+{
+    const char *name = hook->match.name;
+    if (!v->table->point->writable)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a hook edited %s, which is read-only; edit what it is computed from", name);
+    if (hook->client->heads.count && !v->heads.count)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a hook for chosen heads edited %s, which is not divided into heads; leave "
+                    "that point out, or choose no heads",
+                    name);
+    size_t first = head_of(v, head) * v->group;
+    if (!group_agrees(v, token, head))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a hook edited %s for head %zu, but heads %zu to %zu share it; edit them all "
+                    "alike, or leave that point out",
+                    name, index_at(v->heads, head), first, first + v->group - 1);
+    return GANDER_OK;
+}
+
+static gander_status take_edits(const Table *t, const Hook *hook, size_t span, gander_error *err)
+{
+    View view = view_of(t, hook, span);
+    for (size_t token = 0; token < view.activation->n_tokens; token++) {
+        for (size_t head = 0; head < view.n_heads; head++) {
+            size_t place = place_of(&view, token, head), size = view.cell * sizeof(float);
+            const void *shown = shown_at(&view, token, head);
             void *kept = t->cells + place * t->cell;
             if (memcmp(kept, shown, size) == 0)
                 continue;
+            TRY(check_edit(&view, hook, token, head, err));
             memcpy(kept, shown, size);
-            any = t->edited[place] = true;
+            t->edited[place] = true;
         }
     }
-    return any;
+    return GANDER_OK;
 }
 
 gander_status table_show(Table *t, gander_error *err)
@@ -250,13 +294,8 @@ gander_status table_show(Table *t, gander_error *err)
         lay_out(t, hook);
         if (!call(t, hook->client))
             return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
-        for (size_t span = 0; !hook->client->reads_only && span < t->look->n_spans; span++) {
-            View view = view_of(t, hook->client, span);
-            if (take_edits(t, &view) && !t->point->writable)
-                return FAIL(err, GANDER_ERROR_ARGUMENT,
-                            "a hook edited %s, which is read-only; edit what it is computed from",
-                            hook->name);
-        }
+        for (size_t span = 0; !hook->client->reads_only && span < t->look->n_spans; span++)
+            TRY(take_edits(t, hook, span, err));
     }
     return GANDER_OK;
 }

@@ -85,6 +85,11 @@ Value tap(Plan *p, const char *name, Value x)
     return tap_value(p, name, x, (Axes){{plan_width(p, x)}}, 0);
 }
 
+Value tap_gates(Plan *p, const char *name, Value x)
+{
+    return tap_value(p, name, x, (Axes){{plan_width(p, x)}}, BY_HEADS);
+}
+
 Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags)
 {
     return tap_value(p, name, x, (Axes){{parts, plan_width(p, x) / max_size(parts, 1)}}, flags);

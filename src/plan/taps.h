@@ -19,6 +19,7 @@ typedef enum PointFlags {
 
 Value tap(Plan *p, const char *name, Value x);
 Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [heads, size]. */
+Value tap_gates(Plan *p, const char *name, Value x);               /* One number for each head. */
 Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);
 
 /* Each of these four follows the op that it looks into, and returns that op's result. */

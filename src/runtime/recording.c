@@ -89,7 +89,8 @@ static gander_status add_take(gander_recording *r, size_t index, const Reel *ree
                               gander_error *err)
 {
     const gander_point *point = &r->runner->model->plan.points[index];
-    const char *name = selection_name(&reel->selection, point);
+    Match match = selection_match(&r->runner->model->plan, &reel->selection, point);
+    const char *name = match.name;
     for (size_t i = r->first_take[index]; name && i < r->n_takes; i++)
         name = r->takes[i].tensor.name == name ? NULL : name;
     if (!name)
@@ -97,7 +98,7 @@ static gander_status add_take(gander_recording *r, size_t index, const Reel *ree
     if (!RESERVE(r->takes, r->take_capacity, r->n_takes + 1))
         return FAIL_MEMORY(err);
     size_t keys = plus(r->options.position, r->options.n_tokens);
-    size_t heads = indices_below(heads_at(point, reel->selection.heads), point_heads(point));
+    size_t heads = match.n_heads;
     Take *take = &r->takes[r->n_takes++];
     *take = (Take){point_tensor(point, reel->n_tokens, heads, keys), point, reel, heads,
                    point_cell(point, keys)};

@@ -41,6 +41,14 @@ def test_one_heads_vector_goes_to_each_chosen_head(gander, model, tmp_path, text
     np.testing.assert_allclose(change, want, atol=1e-5)
 
 
+def test_each_chosen_head_brings_its_key_head_and_a_whole_group_may_edit_it(gander, model):
+    pattern, keys = "blocks.1.*.hook_*_pre_conv", "blocks.1.linear_attn.hook_k_pre_conv"
+    whole = gander.trace(model, [1, 2], "--hook", keys)[keys]
+    edit = ("--edit", f"{pattern}:heads=2-3:scale=2")
+    seen = gander.trace(model, [1, 2], "--hook", f"{pattern}:heads=1-3", *edit)[keys]
+    np.testing.assert_array_equal(seen, np.stack([whole[:, 0], *[2 * whole[:, 1]] * 2], 1))
+
+
 def test_an_edit_steers_every_generated_token(gander, model, tmp_path):
     bias = np.zeros(320, np.float32)
     bias[42] = 1
@@ -71,6 +79,9 @@ def test_generating_under_a_state_edit_equals_one_pass(gander, model):
         ("--hook", "blocks.1.hook_scale", 'the nearest is "blocks.1.ln1.hook_scale"'),
         ("--hook", "blocks.3.atn.o.hook_in", 'the nearest is "blocks.3.attn.o.hook_in"'),
         ("--edit", "blocks.1.hook_attn_out:heads=0:zero", "nothing with heads"),
+        ("--edit", "blocks.1.*.hook_*_pre_conv:heads=1:zero", "heads 0 to 1 share it"),
+        ("--edit", "blocks.1.*.hook_*_pre_conv:heads=1-2:zero", "heads 0 to 1 share it"),
+        ("--edit", "blocks.3.attn.hook_q*:heads=1:zero", "hook_q_gate, which is not divided"),
         ("--hook", "blocks.12.hook_resid_post", "blocks 0 to 3"),
         ("--hook", "*:layers=4", "no layer 4: choose from 0 to 3"),
         ("--hook", f"{POINT}:heads=1,4", "no head 4: choose from 0 to 3"),

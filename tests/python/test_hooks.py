@@ -253,7 +253,8 @@ def test_a_selection_is_a_slice_of_the_whole(gander, dummy_of):
     for name, want in {
         "blocks.0.hook_resid_post": lambda x: x[rows],
         "blocks.0.linear_attn.hook_state": lambda x: x[rows][:, [1, 3]],
-        "blocks.0.linear_attn.hook_k": lambda x: x[rows][:, [1]],  # It has two heads.
+        "blocks.0.linear_attn.hook_k": lambda x: x[rows][:, [0, 1]],  # Two heads share each.
+        "blocks.0.linear_attn.hook_beta": lambda x: x[rows][:, [1, 3]],
         "blocks.0.linear_attn.hook_effective_attention": lambda x: x[[1, 3]][:, rows],
         "blocks.3.attn.hook_attn_scores": lambda x: x[[1, 3]][:, rows],
         "blocks.3.attn.hook_result": lambda x: x[rows][:, [1, 3]],

@@ -30,10 +30,10 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
     Recurrence in = {.v = v};
     in.r = tap_heads(p, "linear_attn.hook_q_normed", q, key_heads);
     in.k = tap_heads(p, "linear_attn.hook_k_normed", k, key_heads);
-    Value beta = tap(p, "linear_attn.hook_beta_logit", op_matmul(p, w->beta, x));
-    in.rate = tap(p, "linear_attn.hook_beta", op_activate(p, ACT_SIGMOID, beta));
+    Value beta = tap_gates(p, "linear_attn.hook_beta_logit", op_matmul(p, w->beta, x));
+    in.rate = tap_gates(p, "linear_attn.hook_beta", op_activate(p, ACT_SIGMOID, beta));
     Value step = op_activate(p, ACT_SOFTPLUS, op_bias(p, op_matmul(p, w->alpha, x), w->step_bias));
-    in.log_decay = tap(p, "linear_attn.hook_log_decay", op_scale(p, step, w->decay_rate));
+    in.log_decay = tap_gates(p, "linear_attn.hook_log_decay", op_scale(p, step, w->decay_rate));
     Value y = op_delta_rule(p, &in, heads, key_heads);
 
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
