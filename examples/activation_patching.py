@@ -18,7 +18,7 @@ CORRUPT = "When John and Mary went out, Mary gave a key to"
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    model = gander.load(name)
+    model = gander.load(name, precision="exact")  # 8-bit activations would drown small effects.
     clean_logits, clean = model.run_with_cache(CLEAN, "*.hook_resid_pre")
     tokens = model.to_tokens(CORRUPT)
     each = np.arange(tokens.shape[1])

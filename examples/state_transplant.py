@@ -14,7 +14,7 @@ DONOR, HOST, QUESTION = "The key is in the garden.", "The key is in the kitchen.
 
 
 def main(name: str = "fla-hub/rwkv7-0.4B-g1") -> None:
-    model = gander.load(name)
+    model = gander.load(name, precision="exact")  # 8-bit activations would drown small effects.
     donor, host = model.new_state(), model.new_state()
     model([DONOR, HOST], state=[donor, host], return_type=None)
     matrices = [array for array in host if array.startswith("state.")]

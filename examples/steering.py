@@ -23,7 +23,7 @@ def steer(residual: NDArray[np.float32], hook: gander.HookPoint, push: NDArray[n
 def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     model = gander.load(name)
     point = f"blocks.{model.cfg.n_layers // 2}.hook_resid_pre"
-    _, cache = model.run_with_cache([TOWARD, AWAY], point, pos_slice=-1, padding_side="left")
+    _, cache = model.run_with_cache([TOWARD, AWAY], point, pos_slice=-1)
     toward, away = cache[point]
     for strength in (-0.6, 0, 0.6):
         with model.hooks([(point, partial(steer, push=strength * (toward - away)))]):

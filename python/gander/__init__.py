@@ -27,11 +27,12 @@ from gander.generation import Completion, Piece
 from gander.hooks import HookPoint, Select
 from gander.model import Model, load
 from gander.state import State
-from gander.tokenizer import Tokenizer
+from gander.tokenizer import PADDING, Tokenizer
 
 __version__ = _ffi.from_c(_ffi.lib.gander_version())
 
 __all__ = [
+    "PADDING",
     "ActivationCache",
     "ArgumentError",
     "Completion",

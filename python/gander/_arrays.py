@@ -44,7 +44,10 @@ def floats(array: Array) -> Any:
 
 def to_numpy(value: Any) -> Array:
     """Takes PyTorch's tensors too, without importing it."""
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = value.float() if str(value.dtype) == "torch.bfloat16" else value  # NumPy lacks it.
+    return np.asarray(value)
 
 
 def check_room(what: str, n_bytes: int, advice: str) -> None:
@@ -60,14 +63,16 @@ def allocate(what: str, shape: Sequence[int], advice: str) -> Array:
     return np.zeros(shape, np.float32)
 
 
-def check_like(what: str, value: object, like: Array) -> Array:
-    """Refuses to broadcast or convert, either of which would hide a mistake."""
+def convert_like(what: str, value: object, like: Array) -> Array:
+    """Refuses to broadcast, or to round to whole numbers, either of which would hide a mistake."""
     if not isinstance(value, np.ndarray) and not hasattr(value, "detach"):
         raise TypeError(f"{what} must be an array or None, not {type(value).__name__}")
-    dtype = str(getattr(value, "dtype", None)).removeprefix("torch.")
-    if dtype != like.dtype.name:
-        raise TypeError(f"{what} must be {like.dtype}, not {dtype}; convert it")
     array = to_numpy(value)
+    if not np.can_cast(array.dtype, like.dtype, "same_kind"):
+        raise TypeError(f"{what} must be {like.dtype}, not {array.dtype}; convert it")
     if array.shape != like.shape:
         raise ArgumentError(f"{what} must have shape {list(like.shape)}, not {list(array.shape)}")
-    return array
+    converted = array.astype(like.dtype, copy=False)
+    if like.dtype.kind == "i" and (converted != array).any():
+        raise ArgumentError(f"{what} has a number that does not fit {like.dtype}")
+    return converted

@@ -15,7 +15,7 @@ from gander._core import Core
 from gander._options import one_of
 from gander.errors import ArgumentError
 from gander.state import Saved, State
-from gander.tokenizer import Tokenizer
+from gander.tokenizer import Tokenizer, text_span
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -78,16 +78,20 @@ class Base:
     def to_tokens(
         self, input: Input, prepend_bos: bool | None = None, padding_side: Side = "right"
     ) -> Array:
-        """[batch, tokens]. Shorter rows are padded with the end-of-text token."""
+        """[batch, tokens]. Shorter rows are filled with `gander.PADDING`, which no call reads."""
         one_of("padding_side", padding_side, "left", "right")
         rows = [encode(self._core, row, prepend_bos) for row in split_rows(input)[0]]
-        return self._core.wrap(pad_tokens(self._core, rows, padding_side))
+        return self._core.wrap(pad_tokens([ids[text_span(ids)] for ids in rows], padding_side))
 
     def to_str_tokens(self, input: Input, prepend_bos: bool | None = None) -> list[Any]:
-        """Each token's text; for a batch, a list of such lists. An array of one row is no batch."""
+        """Each token's text; for a batch, a list of such lists. An array of one row is no batch.
+
+        Padding before a text gives empty strings, so that an index is still a column.
+        """
         rows, alone = split_rows(to_numpy(input)[None] if _is_one_id(input) else input)
-        ids = [encode(self._core, row, prepend_bos).tolist() for row in rows]
-        spelled = [list(map(self.tokenizer.spell, row)) for row in ids]
+        ids = [encode(self._core, row, prepend_bos) for row in rows]
+        unpadded = (row[: text_span(row).stop].tolist() for row in ids)
+        spelled = [list(map(self.tokenizer.spell, row)) for row in unpadded]
         return spelled[0] if alone or (len(rows) == 1 and hasattr(input, "shape")) else spelled
 
     def to_string(self, tokens: ArrayLike) -> Any:

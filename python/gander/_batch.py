@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from gander._arrays import Array, check_room, to_numpy
 from gander._core import Core
 from gander._options import one_of
-from gander.errors import ArgumentError, ContextError, Error
+from gander.errors import ArgumentError, ContextError
 from gander.state import State
-from gander.tokenizer import token_ids
+from gander.tokenizer import PADDING, text_span, token_ids
 
 Input: TypeAlias = str | Sequence[str] | ArrayLike
 """A text, token ids, or a batch of either. The rows of a batch may differ in length."""
@@ -25,24 +25,16 @@ Side: TypeAlias = Literal["left", "right"]
 
 def columns(length: int, width: int, side: Side) -> slice:
     """Where a row lies once it is padded to `width`."""
-    return slice(width - length, width) if side == "left" else slice(length)
+    return slice(width - length, width) if side == "left" else slice(0, length)
 
 
-def pad(rows: Sequence[Array], filler: float, side: Side) -> Array:
+def pad_tokens(rows: Sequence[Array], side: Side) -> Array:
+    """As 64-bit ids, which PyTorch indexes with."""
     width = max(map(len, rows))
-    padded = np.full((len(rows), width), filler, rows[0].dtype)
+    padded = np.full((len(rows), width), PADDING, np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[columns(len(row), width, side)] = row
     return padded
-
-
-def pad_tokens(core: Core, rows: Sequence[Array], side: Side) -> Array:
-    """As 64-bit ids, which PyTorch indexes with."""
-    try:
-        filler = core.tokenizer.eos_token_id or 0
-    except Error:  # Ids need no tokenizer.
-        filler = 0
-    return pad(rows, filler, side).astype(np.int64)
 
 
 def split_rows(input: Input) -> tuple[list[Any], bool]:
@@ -63,6 +55,7 @@ def split_rows(input: Input) -> tuple[list[Any], bool]:
 
 
 def encode(core: Core, row: Any, prepend_bos: bool | None) -> Array:
+    """A row's ids, with any padding that it came with."""
     if isinstance(row, str):
         return core.tokenizer.encode(row, prepend_bos)
     ids = token_ids(row, core.info.vocabulary)
@@ -79,20 +72,26 @@ class Batch:
     states: list[State]
     starts: list[int]
     """Each state's position before its row."""
+    offsets: list[int]
+    """The column at which each row begins in results."""
+    width: int
     side: Side
 
     @classmethod
     def read(
         cls, core: Core, input: Input, state: States, prepend_bos: bool | None, side: Side
     ) -> Batch:
+        """Ids that come padded keep their columns, so that results line up with them."""
         one_of("padding_side", side, "left", "right")
         given, _ = split_rows(input)
         states = _states(core, state, len(given))
         starts = [state.position for state in states]
-        rows = [
+        padded = [
             encode(core, row, False if start and prepend_bos is None else prepend_bos)
             for row, start in zip(given, starts, strict=True)
         ]
+        spans = [text_span(ids) for ids in padded]
+        rows = [ids[span] for ids, span in zip(padded, spans, strict=True)]
         for row, own in zip(rows, states, strict=True):  # Now, while no state has changed.
             if not fits(core, own, len(row)):
                 raise ContextError(
@@ -100,19 +99,39 @@ class Batch:
                     f"{core.info.context}; shorten the input, or load with a larger context or "
                     "context_shift=True"
                 )
-        return cls(rows, states, starts, side)
+        width = max(map(len, padded))
+        offsets = [
+            columns(len(ids), width, side).start + span.start
+            for ids, span in zip(padded, spans, strict=True)
+        ]
+        if any(len(row) < len(ids) for row, ids in zip(rows, padded, strict=True)):
+            side = "left" if any(offsets) else "right"
+        return cls(rows, states, starts, offsets, width, side)
+
+    def aligned(self, side: Side) -> Batch:
+        """With all of its padding on one side."""
+        width = max(map(len, self.rows))
+        offsets = [columns(len(row), width, side).start for row in self.rows]
+        return replace(self, offsets=offsets, width=width, side=side)
 
     @property
-    def width(self) -> int:
-        return max(map(len, self.rows))
+    def ends(self) -> list[int]:
+        """Each state's position after its row."""
+        return [start + len(row) for start, row in zip(self.starts, self.rows, strict=True)]
 
     def columns(self, row: int) -> slice:
-        return columns(len(self.rows[row]), self.width, self.side)
+        return slice(self.offsets[row], self.offsets[row] + len(self.rows[row]))
+
+    def pad(self, rows: Sequence[Array], filler: float) -> Array:
+        """Lays out a number for each token as [batch, tokens]."""
+        padded = np.full((len(rows), self.width), filler, rows[0].dtype)
+        for index, row in enumerate(rows):
+            padded[index, self.columns(index)] = row
+        return padded
 
     def positions(self) -> Array:
         """[batch, tokens], with -1 for padding."""
-        spans = zip(self.starts, self.rows, strict=True)
-        return pad([np.arange(start, start + len(row)) for start, row in spans], -1, self.side)
+        return self.pad(list(map(np.arange, self.starts, self.ends)), -1)
 
     def check_not_empty(self) -> None:
         if not all(map(len, self.rows)):

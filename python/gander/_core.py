@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+from gander._added_hooks import AddedHooks
 from gander._arrays import Array
 from gander._ffi import Handle, callback, from_c, lib, to_c
 from gander._options import ModelOptions, one_of, struct_fields
@@ -53,7 +54,7 @@ class Core:
         self.handle = _load(name, options, progress)
         self.info = SimpleNamespace(**struct_fields(lib.gander_model_describe(self.handle.pointer)))
         self.points = Points(self.handle)
-        self.hooks: tuple[Hook, ...] = ()
+        self.added_hooks = AddedHooks()
         self.chat_prefix: State | None = None
         self._tokenizer: Tokenizer | None = None
         self._idle_runners: list[Handle] = []
@@ -63,6 +64,11 @@ class Core:
             "a model and its caches cannot be pickled or copied; load the model again, and take "
             "dict(cache) for a cache's arrays"
         )
+
+    @property
+    def hooks(self) -> tuple[Hook, ...]:
+        """Those for a call that begins here and now."""
+        return self.added_hooks.in_force()
 
     @property
     def tokenizer(self) -> Tokenizer:

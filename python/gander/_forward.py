@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gander._arrays import Array, allocate, check_room, floats
-from gander._batch import Batch, pad
+from gander._batch import Batch
 from gander._core import Core
 from gander._ffi import lib
 from gander._frames import LESS, Part, Recording
@@ -38,7 +38,7 @@ def forward(
     batch.check_not_empty()
     gives_logits = return_type in ("logits", "both")
     gives_loss = return_type in ("loss", "both")
-    if gives_loss and batch.width < 2:
+    if gives_loss and max(map(len, batch.rows)) < 2:
         raise ArgumentError("a loss needs at least two tokens; give more")
     shape = (len(batch.rows), batch.width, core.info.vocabulary) if gives_logits else (0, 0, 0)
     _check_room(recordings, 4 * shape[0] * shape[1] * shape[2])
@@ -53,7 +53,9 @@ def forward(
         run.feed(place if return_type else None, scores.take if gives_loss else None)
     if not gives_loss:
         return core.wrap(logits) if gives_logits else None
-    losses = pad([-row[1:] for row in scores.rows], 0, batch.side)
+    losses = batch.pad([np.append(-row[1:], np.float32(0)) for row in scores.rows], 0)[
+        :, :-1
+    ].copy()
     mean = losses.sum(dtype=np.float64) / sum(len(row) - 1 for row in batch.rows)
     loss = core.wrap(losses if loss_per_token else np.array(mean, np.float32))
     return (core.wrap(logits), loss) if gives_logits else loss
@@ -67,7 +69,7 @@ def score(core: Core, batch: Batch, hooks: Sequence[Hook]) -> Array:
             row[0] = _logprob(logits, tokens[0])
     with Run(core, batch, hooks, core.progress) as run:
         run.feed(scores.scratch, scores.take)
-    return pad(scores.rows, np.nan, batch.side)
+    return batch.pad(scores.rows, np.nan)
 
 
 def comes_before(point: HookPoint, layer: int) -> bool:
@@ -86,7 +88,7 @@ def forward_until(
     """Gives the residual that enters `layer`. The batch's states are left invalid."""
     batch.check_not_empty()
     name = f"blocks.{layer - 1}.hook_resid_post" if layer else "blocks.0.hook_resid_pre"
-    residual = Recording(Target(core.points.find(name)), batch.positions(), 0)
+    residual = Recording(Target(core.points.find(name)), batch, batch.positions())
     _check_room([*recordings, residual], 0)
     n_left = sum(map(len, batch.rows))
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gander._arrays import Array, borrow, check_like, check_room, view
-from gander._batch import Side, columns
+from gander._arrays import Array, borrow, check_room, convert_like, view
+from gander._batch import Batch, columns
+from gander.errors import ArgumentError
 from gander.hooks import Hook, HookPoint, Target
 
 LESS = "select fewer hook points, layers, heads or positions"
@@ -21,7 +23,7 @@ class Part(NamedTuple):
 
     row: int
     values: Array
-    """[tokens, ...], whatever the point's order of axes."""
+    """[tokens, ...], whatever the point's order of axes. Heads and tokens are in rising order."""
     positions: Array
 
 
@@ -70,41 +72,109 @@ def _row_of(frame: Array, point: HookPoint, part: Part) -> Array:
     return row[..., : part.values.shape[-1]] if point.over_keys else row
 
 
+def _head_order(point: HookPoint) -> Array | slice:
+    """Takes a part's heads to the order in which they were chosen."""
+    if not point.heads or list(point.heads) == sorted(set(point.heads)):
+        return slice(None)
+    return np.unique(point.heads, return_inverse=True)[1]
+
+
+def _locate(wanted: Array, part: Part) -> tuple[Array, Array]:
+    """The indices in `wanted` of the positions that a part has, and their indices in the part."""
+    found = np.searchsorted(part.positions, wanted) % len(part.positions)
+    (present,) = np.nonzero(part.positions[found] == wanted)
+    return present, found[present]
+
+
+def _chosen_tokens(target: Target, part: Part, end: int) -> list[int] | slice:
+    """The library was asked for the positions of every row, so a part may hold others."""
+    if not target.positions:
+        return slice(None)
+    return list(dict.fromkeys(_locate(target.positions_before(end), part)[1].tolist()))
+
+
+def _check_heads(target: Target, before: Array, after: Array) -> None:
+    """Refuses an edit that would reach a head that was not chosen."""
+    point, same = target.point, partial(np.array_equal, equal_nan=True)
+    if not target.heads or (point.heads and target.group == 1) or same(before, after):
+        return
+    if not point.heads:
+        raise ArgumentError(
+            f"a hook for chosen heads edited {point.name}, which is not divided into heads; leave "
+            "that point out, or choose no heads"
+        )
+    for entry, own in enumerate(point.heads):
+        sharers = [i for i, other in enumerate(point.heads) if other == own]
+        alike = sum(same(after[:, i], after[:, entry]) for i in sharers)
+        if alike < target.group and not same(before[:, entry], after[:, entry]):
+            first = own * target.group
+            raise ArgumentError(
+                f"a hook edited {point.name} for head {target.heads[entry]}, but heads {first} to "
+                f"{first + target.group - 1} share it; edit them all alike, or leave that point out"
+            )
+
+
+def _arrange(
+    target: Target, parts: list[Part], batch: Batch, in_prompt: bool
+) -> tuple[int, list[slice]]:
+    """A frame's width, and each part's columns. Whole rows lie as they do in the results."""
+    is_whole = all(len(part.positions) == len(batch.rows[part.row]) for part in parts)
+    is_narrowed = target.positions or target.point.stepwise or len(parts) < len(batch.rows)
+    if in_prompt and is_whole and not is_narrowed:
+        return batch.width, [batch.columns(part.row) for part in parts]
+    width = max(len(part.positions) for part in parts)
+    return width, [columns(len(part.positions), width, batch.side) for part in parts]
+
+
 def call_hook(
-    hook: Hook, parts: list[Part], n_rows: int, side: Side, wrap: Callable[[Array], Array]
+    hook: Hook, parts: list[Part], batch: Batch, in_prompt: bool, wrap: Callable[[Array], Array]
 ) -> None:
     """Shows a hook function its own copy of the whole batch, and writes the result back."""
-    point = hook.target.point
-    width = max(len(part.positions) for part in parts)
-    shape = frame_shape(point, n_rows, width, max(part.values.shape[-1] for part in parts))
+    target, point = hook.target, hook.target.point
+    heads, ends = _head_order(point), batch.ends
+    shown, sources = [], []
+    for part in parts:
+        tokens = _chosen_tokens(
+            target, part, ends[part.row] if in_prompt else part.positions[0] + 1
+        )
+        if tokens:
+            shown.append(Part(part.row, part.values[tokens][:, heads], part.positions[tokens]))
+            sources.append((part.values, tokens))
+    if not shown:
+        return
+    width, places = _arrange(target, shown, batch, in_prompt)
+    shape = frame_shape(point, len(batch.rows), width, max(p.values.shape[-1] for p in shown))
     check_room(f"{point.name} {shape}", 4 * math.prod(shape), LESS)
     frame = _hide_keys(np.zeros(shape, point.dtype), point)
-    positions = np.full((n_rows, width), -1)
-    places = [(part, columns(len(part.positions), width, side)) for part in parts]
-    for part, place in places:
+    positions = np.full((len(batch.rows), width), -1)
+    for part, place in zip(shown, places, strict=True):
         _row_of(frame, point, part)[place] = part.values
         positions[part.row, place] = part.positions
     # A view, so that reshaping it in place cannot move the frame's rows.
-    result = hook.function(wrap(frame.view()), replace(point, positions=positions))
+    result = hook(wrap(frame.view()), replace(point, positions=positions))
     if hook.reads_only:
         return
     if result is not None:
-        frame = check_like(f"what a hook returns at {point.name}", result, frame)
-    for part, place in places:
-        part.values[...] = _row_of(frame, point, part)[place]
+        frame = convert_like(f"what a hook returns at {point.name}", result, frame)
+    rising = heads if isinstance(heads, slice) else np.unique(heads, return_index=True)[1]
+    for part, place, (values, tokens) in zip(shown, places, sources, strict=True):
+        edited = _row_of(frame, point, part)[place]
+        _check_heads(target, part.values, edited)
+        values[tokens] = edited[:, rising]
 
 
 class Recording:
     """Gathers one point's values into one array, however the tokens are divided among passes."""
 
-    def __init__(self, target: Target, positions: Array, n_keys: int):
+    def __init__(self, target: Target, batch: Batch, positions: Array):
         """`positions` is [batch, tokens]: the position that each entry is for, or -1."""
         if target.positions:
-            chosen = np.intersect1d(target.positions, positions)
-            positions = np.array([np.where(np.isin(chosen, row), chosen, -1) for row in positions])
+            chosen = np.array([target.positions_before(end) for end in batch.ends])
+            present = (chosen >= 0) & np.array(list(map(np.isin, chosen, positions)))
+            positions = np.where(present, chosen, -1)[:, present.any(0)]
         self.point = target.point
         self.positions = positions
-        self.shape = frame_shape(self.point, len(positions), positions.shape[1], n_keys)
+        self.shape = frame_shape(self.point, len(positions), positions.shape[1], max(batch.ends))
         self.values: Array = np.empty(0)
 
     @property
@@ -115,16 +185,14 @@ class Recording:
         self.values = _hide_keys(zeros.view(self.point.dtype).reshape(self.shape), self.point)
 
     def record(self, parts: list[Part]) -> None:
+        heads = _head_order(self.point)
         for part in parts:
-            # Both are in rising order, but the library was asked for the positions of every row.
-            wanted = self.positions[part.row]
-            (filled,) = np.nonzero(wanted >= 0)
-            if not len(filled):
-                continue
-            found = filled[np.searchsorted(wanted[filled], part.positions) % len(filled)]
-            matches = wanted[found] == part.positions
+            entries, tokens = _locate(self.positions[part.row], part)
             row = _row_of(self.values, self.point, part)
-            if matches.all() and found[-1] - found[0] + 1 == len(found):
-                row[found[0] : found[-1] + 1] = part.values  # The usual case is one plain copy.
-            else:
-                row[found[matches]] = part.values[matches]
+            row[_as_slice(entries)] = part.values[_as_slice(tokens)][:, heads]
+
+
+def _as_slice(indices: Array) -> Array | slice:
+    """Indices usually form one run, and then a copy is much quicker through a slice."""
+    is_run = len(indices) and (indices[1:] - indices[:-1] == 1).all()
+    return slice(indices[0], indices[-1] + 1) if is_run else indices

@@ -13,7 +13,7 @@ from gander._batch import Batch, Input, Side, States
 from gander._frames import Recording
 from gander._options import check_keywords
 from gander._replay import Replay
-from gander._store import Slice, slice_positions
+from gander._slices import Slice, slice_positions
 from gander.cache import ActivationCache
 from gander.errors import ArgumentError, UnsupportedError
 from gander.hooks import Filter, Hook, HookFunction, HookPoint, Target
@@ -34,7 +34,8 @@ class Forward(TypedDict, total=False):
     """Goes on from this state, or one for each row, and advances it."""
     prepend_bos: bool | None
     padding_side: Side
-    """Where results have zeros for a row that is shorter than the rest; "right"."""
+    """Where results have zeros for a row that is shorter than the rest; "right". Ids that come
+    padded keep their columns."""
     stop_at_layer: int | None
     """Gives the residual that enters this layer, runs no further, and leaves `state` as it was."""
 
@@ -61,28 +62,25 @@ class Hooked(Base):
         prepend: bool = False,
         reads_only: bool = False,
     ) -> None:
-        """Hooks every later call. With `reads_only`, what the hook does to its value is ignored."""
+        """Hooks every later call, on any thread.
+
+        With `reads_only`, what the hook does to its value is ignored.
+        """
         _refuse_gradients(dir != "fwd")
         core = self._core
-        added = core.points.hooks(name, hook, reads_only, is_permanent)
-        core.hooks = (*added, *core.hooks) if prepend else (*core.hooks, *added)
+        core.added_hooks.add(core.points.hooks(name, hook, reads_only, is_permanent), prepend)
 
     def reset_hooks(self, clear_contexts: bool = True, including_permanent: bool = False) -> None:
         core = self._core
-        core.hooks = () if including_permanent else tuple(h for h in core.hooks if h.permanent)
+        core.added_hooks.remove([h for h in core.hooks if including_permanent or not h.permanent])
         for point in core.points.all if clear_contexts else ():
             point.ctx.clear()
 
     @contextmanager
     def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = ()) -> Iterator[Self]:
-        """Hooks the calls that begin within the `with` block."""
-        core = self._core
-        added = self._read_hooks(fwd_hooks, bwd_hooks)
-        core.hooks = (*core.hooks, *added)
-        try:
+        """Hooks the calls that this thread or task begins within the `with` block."""
+        with self._core.added_hooks.block(self._read_hooks(fwd_hooks, bwd_hooks)):
             yield self
-        finally:
-            core.hooks = tuple(hook for hook in core.hooks if hook not in added)
 
     def forward(self, input: Input, **options: Unpack[Forward]) -> Any:
         batch = self._read_batch("forward", input, options)
@@ -112,9 +110,8 @@ class Hooked(Base):
         if remove_batch_dim and len(batch.rows) != 1:
             raise ArgumentError(f"remove_batch_dim needs one row, not {len(batch.rows)}")
         positions = slice_positions(batch.positions(), pos_slice)
-        n_keys = int(batch.positions().max()) + 1
         targets = self._targets(names_filter, options.get("stop_at_layer"))
-        recordings = [Recording(target, positions, n_keys) for target in targets]
+        recordings = [Recording(target, batch, positions) for target in targets]
         replay = Replay(core, batch, hooks, had_states=options.get("state") is not None)
         result = self._forward(batch, hooks, recordings, options)
         cache = ActivationCache(core, recordings, positions, replay)

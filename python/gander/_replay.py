@@ -34,8 +34,7 @@ class Replay:
         batch = replace(
             batch, states=batch.states or [State(self._core.handle) for _ in batch.rows]
         )
-        n_keys = int(batch.positions().max()) + 1
-        recordings = [Recording(target, positions, n_keys) for target in targets]
+        recordings = [Recording(target, batch, positions) for target in targets]
         layer = 1 + max(target.point.layer() for target in targets)
         last = max(target.point.index for target in targets)
         patches = [

@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gander._arrays import Array, floats
 from gander._batch import Batch
 from gander._core import Core
@@ -39,6 +41,7 @@ class Run:
         self._callbacks: list[Any] = []
         self._rows: list[int] = []
         self._largest_pass = 0
+        self._in_prompt = True
 
     def __enter__(self) -> Run:
         with ExitStack() as stack:
@@ -46,8 +49,7 @@ class Run:
             self.report = self._reporting.enter_context(reporter(self._progress))
             self.runner = self.core.take_runner()
             stack.callback(self._release)
-            for hook in self._hooks:
-                self.attach(hook.target, partial(self._call, hook), hook.reads_only, together=True)
+            self._attach_hooks()
             self._cleanup = stack.pop_all()
         return self
 
@@ -57,6 +59,27 @@ class Run:
     def end_report(self) -> None:
         self._reporting.close()
 
+    def end_prompt(self) -> None:
+        """From here on each step feeds a row one token, which is the one at position -1."""
+        self._in_prompt = False
+        if any(min(hook.target.positions or [0]) < 0 for hook in self._hooks):
+            lib.gander_hooks_clear(self.runner.pointer)
+            self._attach_hooks()
+
+    def _attach_hooks(self) -> None:
+        """The library counts positions from the start, and takes one list for all rows."""
+        for hook in self._hooks:
+            target = hook.target
+            if target.positions and (self._in_prompt or -1 not in target.positions):
+                wanted = np.unique([target.positions_before(end) for end in set(self.batch.ends)])
+                positions = tuple(wanted[wanted >= 0].tolist())
+                if not positions:
+                    continue
+            else:
+                positions = None
+            call_it = partial(self._call, hook)
+            self.attach(Target(target.point, positions), call_it, hook.reads_only, together=True)
+
     def _release(self) -> None:
         lib.gander_hooks_clear(self.runner.pointer)
         self._callbacks.clear()
@@ -65,7 +88,7 @@ class Run:
         del self.runner
 
     def _call(self, hook: Hook, parts: list[Part]) -> None:
-        call_hook(hook, parts, len(self.batch.rows), self.batch.side, self.core.wrap)
+        call_hook(hook, parts, self.batch, self._in_prompt, self.core.wrap)
 
     def attach(
         self,
@@ -76,7 +99,7 @@ class Run:
     ) -> int:
         point, rows = target.point, self._rows
         pattern = to_c(point.name)
-        heads = ffi.new("size_t[]", point.heads or ())
+        heads = ffi.new("size_t[]", sorted(set(point.heads or ())))
         positions = ffi.new("size_t[]", target.positions or ())
         selection = sized(
             "gander_selection",

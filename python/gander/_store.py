@@ -7,43 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gander._arrays import Array, to_numpy
+from gander._arrays import Array
 from gander._core import Core
 from gander._frames import Recording
 from gander._names import get_act_name
 from gander._replay import Replay
-from gander.errors import ArgumentError, NotFoundError
+from gander._slices import Slice, is_one_index, slice_positions, slice_tokens
+from gander.errors import NotFoundError
 from gander.hooks import HookPoint, Target
 
 Key: TypeAlias = str | tuple[str] | tuple[str, int | None] | tuple[str, int | None, str | None]
-
-Slice: TypeAlias = int | slice | tuple[int | None, ...] | Sequence[int] | Array | None
-"""An index, a slice, its bounds as a tuple, a list of indices, or None for all."""
-
-
-def take(array: Array, chosen: Slice, axis: int, option: str = "pos_slice") -> Array:
-    if chosen is None:
-        return array
-    index = slice(*chosen) if isinstance(chosen, tuple) else chosen
-    index = index if isinstance(index, slice) else to_numpy(index)
-    try:
-        taken: Array = array[(slice(None),) * (axis % array.ndim) + (index,)]
-    except IndexError as error:
-        counted = "tokens" if option == "pos_slice" else "rows"
-        raise ArgumentError(
-            f"{option} does not fit {array.shape[axis]} {counted}: {error}"
-        ) from None
-    return taken
-
-
-def slice_positions(positions: Array, pos_slice: Slice) -> Array:
-    """Keeps the axis even for one index."""
-    if pos_slice is None:
-        return positions
-    chosen = np.atleast_1d(take(np.arange(positions.shape[1]), pos_slice, 0))
-    if (np.diff(chosen) <= 0).any():
-        raise ArgumentError(f"pos_slice takes positions in rising order, not {chosen.tolist()}")
-    return positions[:, chosen]
 
 
 class Store(Mapping[Key, Array]):
@@ -103,7 +76,6 @@ class Store(Mapping[Key, Array]):
 
     def _computed(self, points: Sequence[HookPoint], pos_slice: Slice = None) -> list[Array]:
         """Whole values, from the cache if they are there. `pos_slice` keeps its axis."""
-        positions = slice_positions(self._positions, pos_slice)
         found = {}
         for point in points:
             cached = self._by_point.get(point.index)
@@ -112,9 +84,16 @@ class Store(Mapping[Key, Array]):
                 and not cached.point.heads
                 and np.array_equal(cached.positions, self._positions)
             ):
-                columns = slice_positions(np.arange(self._positions.shape[1])[None], pos_slice)[0]
-                found[point.index] = cached.values.take(columns, 2 if point.heads_first else 1)
+                axis = 2 if point.heads_first else 1
+                found[point.index] = slice_tokens(cached.values, self._positions, pos_slice, axis)
         if missing := [Target(point) for point in points if point.index not in found]:
+            positions = slice_positions(self._positions, pos_slice)
             values = self._replay.record(missing, positions, self._by_point)
             found.update({t.point.index: v for t, v in zip(missing, values, strict=True)})
         return [self._shaped(found[point.index]) for point in points]
+
+    def _sliced(self, key: Key, pos_slice: Slice) -> Array:
+        """A point's values, [batch, tokens, size]. One index takes the axis of tokens away."""
+        recording = self._recording(key)
+        values = self._shaped(slice_tokens(recording.values, recording.positions, pos_slice))
+        return values.squeeze(-2) if is_one_index(pos_slice) else values

@@ -12,7 +12,7 @@ from gander._arrays import Array, allocate, floats, shape_of
 from gander._core import Core
 from gander._ffi import call, lib, output, to_c
 from gander.errors import ArgumentError, NotFoundError
-from gander.tokenizer import token_ids
+from gander.tokenizer import PADDING, token_ids
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,38 @@ def read(core: Core, name: str) -> Array:
 
 
 def directions(core: Core, tokens: str | ArrayLike) -> Array:
-    """The head's rows for `tokens`, without reading the rest."""
+    """The head's rows for `tokens`, without reading the rest. Padding gets zeros."""
     given = core.tokenizer.single_token(tokens) if isinstance(tokens, str) else tokens
     ids = token_ids(given, core.info.vocabulary)
     rows = allocate("the directions", (ids.size, core.info.width), "use fewer tokens")
     name = to_c("unembed.weight")
     for token, row in zip(ids.ravel().tolist(), rows, strict=True):
-        call(lib.gander_weight_read, core.handle.pointer, name, token, 1, floats(row))
+        if token != PADDING:
+            call(lib.gander_weight_read, core.handle.pointer, name, token, 1, floats(row))
     return rows.reshape(*ids.shape, core.info.width)
+
+
+def logit_shares(
+    core: Core, stack: Array, tokens: str | ArrayLike, incorrect_tokens: str | ArrayLike | None
+) -> Array:
+    """What each entry of a stack adds to a logit, once the final norm's scale has divided it."""
+    weights = directions(core, tokens)
+    if incorrect_tokens is not None:
+        wrong = directions(core, incorrect_tokens)
+        if wrong.shape != weights.shape:
+            raise ArgumentError("tokens and incorrect_tokens must have the same shape")
+        weights -= wrong
+    weights *= read(core, "ln_final.weight")  # It is not folded into W_U.
+    if stack.ndim == 4 and weights.shape[:-1] == stack.shape[1:2]:
+        weights = weights[:, None]  # A token for each row.
+    try:
+        shares: Array = (stack * weights).sum(-1)
+    except ValueError:
+        raise ArgumentError(
+            f"tokens of shape {list(weights.shape[:-1])} do not fit a stack of "
+            f"{list(stack.shape)}; give one, one for each row, or one for each row and position"
+        ) from None
+    return shares
 
 
 def check_residuals(core: Core, residuals: Array) -> Array:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from gander import _weights
 from gander._arrays import Array, to_numpy
 from gander._options import one_of, whole_number
-from gander._store import Key, Slice, Store, take
+from gander._slices import Slice, is_one_index, slice_positions, take
+from gander._store import Key, Store
 from gander.errors import ArgumentError
 from gander.hooks import HookPoint
 
@@ -89,12 +90,10 @@ class ActivationCache(Store):
     ) -> Any:
         """Each head's share of the residual, recurrent heads included."""
         layer = self._layer(layer)
-        order, places = np.unique(
-            columns := take(np.arange(self._positions.shape[1]), pos_slice, 0), return_inverse=True
-        )
-        results = self._computed([self._point(("result", i)) for i in range(layer)], order)
+        results = self._computed([self._point(("result", i)) for i in range(layer)], pos_slice)
+        results = [result.squeeze(-3) for result in results] if is_one_index(pos_slice) else results
         labels = [f"L{i}H{h}" for i, result in enumerate(results) for h in range(result.shape[-2])]
-        heads = [np.moveaxis(r.take(places.reshape(np.shape(columns)), -3), -2, 0) for r in results]
+        heads = [np.moveaxis(result, -2, 0) for result in results]
         if incl_remainder:
             residual = ("resid_post", layer - 1) if layer else ("resid_pre", 0)
             heads.append(self._stack({"": residual}, pos_slice) - sum(h.sum(0) for h in heads))
@@ -128,7 +127,7 @@ class ActivationCache(Store):
         layer = self._layer(layer)
         stack = _weights.check_residuals(self._core, to_numpy(residual_stack))
         if has_batch_dim and self.has_batch_dim:
-            stack = take(stack, batch_slice, 1, "batch_slice")
+            stack = take(stack, batch_slice, 1)
         elif batch_slice is None and len(self._positions) == 1:
             batch_slice = 0
         if recompute_ln and layer == self._core.info.layers:
@@ -145,25 +144,10 @@ class ActivationCache(Store):
         has_batch_dim: bool = True,
     ) -> Array:
         """What each entry adds to the logit of `tokens`, less that of `incorrect_tokens`."""
-        directions = _weights.directions(self._core, tokens)
-        if incorrect_tokens is not None:
-            wrong = _weights.directions(self._core, incorrect_tokens)
-            if wrong.shape != directions.shape:
-                raise ArgumentError("tokens and incorrect_tokens must have the same shape")
-            directions -= wrong
-        directions *= _weights.read(self._core, "ln_final.weight")  # It is not folded into W_U.
         stack = to_numpy(
             self.apply_ln_to_stack(residual_stack, -1, False, pos_slice, batch_slice, has_batch_dim)
         )
-        if stack.ndim == 4 and directions.shape[:-1] == stack.shape[1:2]:
-            directions = directions[:, None]  # A token for each row.
-        try:
-            return self._core.wrap((stack * directions).sum(-1))
-        except ValueError:
-            raise ArgumentError(
-                f"tokens of shape {list(directions.shape[:-1])} do not fit a stack of "
-                f"{list(stack.shape)}; give one, one for each row, or one for each row and position"
-            ) from None
+        return self._core.wrap(_weights.logit_shares(self._core, stack, tokens, incorrect_tokens))
 
     def ssm_layers(self) -> list[int]:
         """The recurrent layers."""
@@ -212,19 +196,18 @@ class ActivationCache(Store):
 
     def _stack(self, keys: dict[str, Key], pos_slice: Slice) -> Array:
         if not keys:
-            empty = np.empty((0, *self._shaped(self._positions).shape, self._core.info.width))
-            return take(empty.astype(np.float32), pos_slice, -2)
-        return np.stack([take(self._array(key), pos_slice, -2) for key in keys.values()])
+            shape = self._shaped(slice_positions(self._positions, pos_slice)).shape
+            shape = shape[:-1] if is_one_index(pos_slice) else shape
+            return np.empty((0, *shape, self._core.info.width), np.float32)
+        return np.stack([self._sliced(key, pos_slice) for key in keys.values()])
 
     def _scaled(
         self, stack: Array, layer: int, mlp_input: bool, pos_slice: Slice, batch_slice: Slice = None
     ) -> Array:
         is_final = layer == self._core.info.layers
-        scale = self._array(
-            "scale" if is_final else ("scale", layer, "ln2" if mlp_input else "ln1")
-        )
-        scale = take(scale, pos_slice, -2)
-        scale = take(scale, batch_slice, 0, "batch_slice") if self.has_batch_dim else scale
+        key: Key = "scale" if is_final else ("scale", layer, "ln2" if mlp_input else "ln1")
+        scale = self._sliced(key, pos_slice)
+        scale = take(scale, batch_slice, 0) if self.has_batch_dim else scale
         if stack.shape[-scale.ndim : -1] != scale.shape[:-1]:  # Or it may broadcast, and wrongly.
             raise ArgumentError(
                 f"a stack of shape {list(stack.shape)} does not fit scales of {list(scale.shape)}; "

@@ -60,7 +60,8 @@ class Generation:
         batch = run.batch
         for tokens, state in zip(batch.rows, batch.states, strict=True):
             if not len(tokens) and state.logits is None:
-                raise ArgumentError("there is nothing to continue; give a prompt")
+                why = ": the state has no logits, as after an edit" if state.position else ""
+                raise ArgumentError(f"there is nothing to continue{why}; give a prompt")
         self._generators = {
             row: Handle(
                 "generator",
@@ -74,6 +75,7 @@ class Generation:
             if settings.limit != 0
         }
         run.feed()
+        run.end_prompt()
         self._reached = [state.position for state in batch.states]
 
     def advance(self) -> list[Piece]:

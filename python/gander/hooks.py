@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count, pairwise, takewhile
+from itertools import count, takewhile
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,7 +43,7 @@ class HookPoint:
     ctx: dict[Any, Any] = field(default_factory=dict, repr=False)
     """For hooks to keep things in. It lasts until `reset_hooks`."""
     heads: tuple[int, ...] | None = None
-    """Those that were selected, or None for all."""
+    """Which of its heads each entry is, or None for all. Heads that share a key head repeat it."""
     positions: Array = field(default_factory=lambda: np.empty((0, 0), np.int64), repr=False)
     """In a hook: each token's place in its sequence, [batch, tokens]. Padding has -1."""
 
@@ -57,7 +57,9 @@ class HookPoint:
 class Select:
     """Narrows a filter. What it leaves out is neither computed on the side nor copied.
 
-    Each list is in rising order. `positions` count from the start of each sequence.
+    Heads and positions come in the order given. `positions` count from the start of each sequence,
+    and negative ones from the end of what each row is being fed. In each layer, `heads` count those
+    of the point that has most; a point with fewer gives each the key head that it uses.
     """
 
     names: Filter = "*"
@@ -81,11 +83,10 @@ def _indices(axis: str, given: Any) -> tuple[int, ...] | None:
     if given is None:
         return None
     given = given.tolist() if hasattr(given, "tolist") else given
-    items = tuple(
-        whole_number(axis, i) for i in (given if isinstance(given, Iterable) else [given])
-    )
-    if not items or any(a >= b for a, b in pairwise(items)):
-        raise ArgumentError(f"{axis} takes one or more numbers in rising order, not {list(items)}")
+    listed = given if isinstance(given, Iterable) else [given]
+    items = tuple(whole_number(axis, i, -(2**31)) for i in listed)
+    if not items or len(set(items)) < len(items):
+        raise ArgumentError(f"{axis} takes one or more different numbers, not {list(items)}")
     return items
 
 
@@ -95,14 +96,28 @@ class Target:
 
     point: HookPoint
     positions: tuple[int, ...] | None = None
+    heads: tuple[int, ...] | None = None
+    """As they were chosen, even if the point has fewer or none."""
+    group: int = 1
+    """How many heads share each of the point's."""
+
+    def positions_before(self, end: int) -> Array:
+        """The chosen positions, in a row that ends there."""
+        chosen = np.array(self.positions, np.intp)
+        return np.where(chosen < 0, chosen + end, chosen)
 
 
 @dataclass(frozen=True, eq=False)
 class Hook:
     target: Target
-    function: Callable[[Any, HookPoint], Any]
+    function: HookFunction
     reads_only: bool = False
     permanent: bool = False
+    by_keyword: bool = False
+    """TransformerLens passes `hook` by keyword, which a `partial` may rely on."""
+
+    def __call__(self, value: Any, hook: HookPoint) -> Any:
+        return self.function(value, hook=hook) if self.by_keyword else self.function(value, hook)
 
 
 class Points:
@@ -144,11 +159,11 @@ class Points:
         reads_only: bool = False,
         permanent: bool = False,
     ) -> list[Hook]:
-        adapted = _adapt(function)
+        by_keyword = _takes_keyword(function)
         once: dict[object, Target] = {}  # Or filters that overlap would apply an edit twice.
         for target in self.select(names):
             once.setdefault((target.point.index, target.point.heads, target.positions), target)
-        return [Hook(target, adapted, reads_only, permanent) for target in once.values()]
+        return [Hook(t, function, reads_only, permanent, by_keyword) for t in once.values()]
 
     def _matching(self, pattern: str) -> list[HookPoint]:
         if "*" not in pattern:
@@ -166,23 +181,39 @@ class Points:
         heads = _indices("heads", select.heads)
         positions = _indices("positions", select.positions)
         if layers:
-            if layers[-1] >= self._n_layers:
-                raise ArgumentError(
-                    f"no layer {layers[-1]}: this model has blocks 0 to {self._n_layers - 1}"
-                )
-            if not (targets := [target for target in targets if target.point.block in layers]):
+            blocks = _within(layers, self._n_layers, "layer", "this model has blocks")
+            if not (targets := [target for target in targets if target.point.block in blocks]):
                 raise NotFoundError(f"{select.names!r} matches nothing in layers {list(layers)}")
-        if heads and not any(target.point.has_heads for target in targets):
-            raise ArgumentError(f"{select.names!r} matches nothing with heads; leave out heads")
-        return [Target(_with_heads(t.point, heads), positions or t.positions) for t in targets]
+        if heads:
+            if not any(target.point.has_heads for target in targets):
+                raise ArgumentError(f"{select.names!r} matches nothing with heads; leave out heads")
+            targets = _with_heads(targets, heads)
+        return [replace(target, positions=positions or target.positions) for target in targets]
 
 
-def _with_heads(point: HookPoint, heads: tuple[int, ...] | None) -> HookPoint:
-    if not heads or not point.has_heads:
-        return point
-    if heads[-1] >= point.shape[0]:
-        raise ArgumentError(f"no head {heads[-1]}: {point.name} has 0 to {point.shape[0] - 1}")
-    return replace(point, heads=heads)
+def _within(indices: tuple[int, ...], n: int, what: str, owner: str) -> tuple[int, ...]:
+    """Counts negative indices from the end."""
+    if wrong := [i for i in indices if not -n <= i < n]:
+        raise ArgumentError(f"no {what} {wrong[0]}: {owner} 0 to {n - 1}")
+    if len(set(counted := tuple(i % n for i in indices))) < len(counted):
+        raise ArgumentError(f"{list(indices)} names a {what} twice; give each once")
+    return counted
+
+
+def _with_heads(targets: list[Target], heads: tuple[int, ...]) -> list[Target]:
+    with_heads = (target.point for target in targets if target.point.has_heads)
+    widest = {point.block: point for point in sorted(with_heads, key=lambda p: p.shape[0])}
+
+    def choose(target: Target) -> Target:
+        if not (point := target.point).has_heads:
+            return replace(target, heads=heads)
+        most = widest[point.block]
+        chosen = _within(heads, most.shape[0], "head", f"{most.name} has")
+        group = most.shape[0] // point.shape[0]
+        own = tuple(head // group for head in chosen)
+        return Target(replace(point, heads=own), target.positions, chosen, group)
+
+    return list(map(choose, targets))
 
 
 def _describe(point: Any, index: int) -> HookPoint:
@@ -202,12 +233,11 @@ def _describe(point: Any, index: int) -> HookPoint:
     )
 
 
-def _adapt(function: HookFunction) -> Callable[[Any, HookPoint], Any]:
-    """TransformerLens passes `hook` by keyword, which a `partial` may rely on."""
+def _takes_keyword(function: HookFunction) -> bool:
     if not callable(function):
         raise TypeError(f"a hook must be a function of (value, hook), not {function!r}")
     try:
         inspect.signature(function).bind(None, hook=None)
     except (TypeError, ValueError):
-        return function
-    return lambda value, hook: function(value, hook=hook)
+        return False
+    return True

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gander import generation
-from gander._batch import Batch, Input, Side, States, pad_tokens, split_rows
+from gander._batch import Batch, Input, Side, States, encode, pad_tokens, split_rows
 from gander._core import Core
 from gander._hooked import Hooked
 from gander._options import one_of
@@ -17,6 +17,7 @@ from gander.chat import Delta, Messages, Reply, Tools, Turn, request_of
 from gander.generation import Completion, Piece
 from gander.progress import Progress
 from gander.sampling import Sampling, Settings
+from gander.tokenizer import text_span
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -37,7 +38,7 @@ def load(
 
 
 class Model(Hooked):
-    """Made by `load`. Threads may share one, and then share the hooks that are added to it."""
+    """Made by `load`. Threads may share one, and then share the hooks of `add_hook`."""
 
     def generate(
         self,
@@ -61,7 +62,7 @@ class Model(Hooked):
         core = self._core
         given, alone = split_rows(input)
         settings = Settings(core, "generate", len(given), max_new_tokens, sampling)
-        batch = Batch.read(core, input, state, prepend_bos, padding_side)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
         if return_type == "input":
             return_type = "str" if isinstance(given[0], str) else "tokens"
         prompts = given
@@ -70,9 +71,12 @@ class Model(Hooked):
         rows = generation.complete(core, batch, core.hooks, settings, state is not None, verbose)
         results: list[Any] = [Completion.of(pieces) for pieces in rows]
         if return_type == "tokens":
-            whole = zip(batch.rows, results, strict=True)
-            joined = [np.append(row, np.array(new.tokens, np.int32)) for row, new in whole]
-            return core.wrap(pad_tokens(core, joined, "right"))
+            joined = []
+            for prompt, row, new in zip(given, batch.rows, results, strict=True):
+                # Padding on the left stays, so that the new tokens begin in one column.
+                ids = row if isinstance(prompt, str) else encode(core, prompt, None)
+                joined.append(np.append(ids[: text_span(ids).stop], np.array(new.tokens, np.int32)))
+            return core.wrap(pad_tokens(joined, "right"))
         if return_type == "str":
             results = [prompt + new.text for prompt, new in zip(prompts, results, strict=True)]
         return results[0] if alone else results
@@ -89,7 +93,7 @@ class Model(Hooked):
     ) -> Iterator[Piece]:
         """As `generate`, but gives each token as it comes. `state` may be edited between them."""
         core = self._core
-        batch = Batch.read(core, input, state, prepend_bos, padding_side)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
         settings = Settings(core, "stream", len(batch.rows), max_new_tokens, sampling)
         return generation.stream(core, batch, core.hooks, settings, state is not None)
 

@@ -12,6 +12,8 @@ from gander._ffi import Handle, ffi, lib, sized
 from gander._options import check_keywords, field_value, whole_number
 from gander.errors import ArgumentError
 
+_FRESH = 2**64 - 1  # How the library spells the seed -1.
+
 
 class Sampling(TypedDict, total=False):
     """The keywords of `generate`, `stream` and `chat`. By default, the model's own settings."""
@@ -28,8 +30,9 @@ class Sampling(TypedDict, total=False):
     """TransformerLens's name for the same."""
     penalty_decay: float | None
     logit_bias: Mapping[int, float] | None
-    seed: int | Sequence[int] | None
-    """One for each row; or one number, and row i draws as it would alone with `seed + i`."""
+    seed: int | Sequence[int | None] | None
+    """One for each row; or one number, and row i draws as it would alone with `seed + i`.
+    None and -1 draw afresh."""
     stop: str | Sequence[str] | None
     """Texts that end the reply, and are left out of it."""
     stop_at_eos: bool
@@ -82,14 +85,24 @@ class Settings:
         return self._options
 
 
+def read_seed(seed: object) -> int | None:
+    """None stands for fresh draws."""
+    number = -1 if seed is None else whole_number("seed", seed, -1, _FRESH)
+    return None if number in (-1, _FRESH) else number
+
+
+def derive_seed(seed: int | None, offset: int) -> int:
+    """One of a family of seeds, or with None, one that nobody has had."""
+    return secrets.randbits(63) if seed is None else (seed + offset) % _FRESH
+
+
 def _read_seeds(seed: Any, n_rows: int) -> list[int]:
     seed = seed.tolist() if hasattr(seed, "tolist") else seed
     if not isinstance(seed, Sequence):
-        first = secrets.randbits(64) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
-        return [(first + row) % 2**64 for row in range(n_rows)]
+        return [derive_seed(read_seed(seed), row) for row in range(n_rows)]
     if len(seed) != n_rows:
         raise ArgumentError(f"{n_rows} rows need one seed or as many, not {len(seed)}")
-    return [whole_number("seed", each, 0, 2**64 - 1) for each in seed]
+    return [derive_seed(read_seed(each), 0) for each in seed]
 
 
 def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:

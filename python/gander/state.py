@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeAlias
 
@@ -22,6 +22,28 @@ Saved: TypeAlias = str | os.PathLike[str] | bytes
 
 Key: TypeAlias = str | tuple[Any, ...]
 """An array's name, or that and an index into the array."""
+
+
+def _in_place(name: str) -> Callable[[Array, Any], Any]:
+    def operate(array: Array, other: Any) -> Any:
+        return getattr(np.ndarray, name)(array, other) if array.flags.writeable else NotImplemented
+
+    return operate
+
+
+class _Copy(np.ndarray[Any, Any]):
+    """A read-only array that lets `state[name] *= x` work, by falling back on `state[name] * x`."""
+
+    __iadd__, __isub__ = _in_place("__iadd__"), _in_place("__isub__")
+    __imul__, __itruediv__ = _in_place("__imul__"), _in_place("__itruediv__")
+    __ipow__, __imatmul__ = _in_place("__ipow__"), _in_place("__imatmul__")
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array or number."""
+        return np.asarray(array)[()]
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
 
 
 class State:
@@ -70,7 +92,7 @@ class State:
 
     @property
     def logits(self) -> Array | None:
-        """Those that followed the last token. An edit shows only in the logits of later ones."""
+        """Those that followed the last token. An edit drops them, until another token is fed."""
         vocabulary = lib.gander_model_describe(self._model.pointer).vocabulary
         with self._use() as state:
             logits = lib.gander_state_logits(state)
@@ -136,7 +158,7 @@ class State:
     def __getitem__(self, key: Key) -> Array:
         name, index = _split(key)
         with self._use() as state:
-            array = np.array(_open(state, name)[index])
+            array = np.array(_open(state, name)[index]).view(_Copy)
         array.flags.writeable = False  # An edit of the copy would be lost without a word.
         return array
 
@@ -151,9 +173,10 @@ class State:
                 raise ArgumentError(
                     f"{key!r} takes a number or shape {list(shape)}, not {list(given.shape)}"
                 )
+            before = array.copy() if name in _cache_shapes(state) else None
             array[index] = given
-            if name in _cache_shapes(state):
-                call(lib.gander_state_cache_write, state, to_c(name), 0, len(array), floats(array))
+            if before is not None:
+                _write_changes(state, name, before, array)
 
     def __repr__(self) -> str:
         return f"<gander.State after {lib.gander_state_position(self._handle.pointer)} tokens>"
@@ -176,6 +199,13 @@ def _names(state: Any) -> list[str]:
     count = lib.gander_state_tensor_count(state)
     tensors = (output("gander_tensor", lib.gander_state_tensor, state, i) for i in range(count))
     return [from_c(tensor.name) for tensor in tensors] + list(_cache_shapes(state))
+
+
+def _write_changes(state: Any, name: str, before: Array, after: Array) -> None:
+    """Rows that stay as they were spoil neither the state's logits nor its mark's."""
+    if len(changed := np.flatnonzero((before != after).any((1, 2)))):
+        first, rows = int(changed[0]), after[changed[0] : changed[-1] + 1]
+        call(lib.gander_state_cache_write, state, to_c(name), first, len(rows), floats(rows))
 
 
 def _open(state: Any, name: str) -> Array:

@@ -11,17 +11,33 @@ from gander._arrays import Array, borrow, to_numpy
 from gander._ffi import Handle, call, error_from, ffi, from_c, lib
 from gander.errors import ArgumentError
 
+PADDING = -100
+"""Fills out the shorter rows of an array of ids. Any real token could be taken for text; this is
+none, and PyTorch's losses ignore it."""
+
 
 def token_ids(tokens: ArrayLike, vocabulary: int) -> Array:
     """Checks ids of any shape, before narrowing them could change one."""
     ids = to_numpy(tokens)
     if ids.size and ids.dtype.kind not in "iu":
         raise TypeError(f"token ids are whole numbers, not {ids.dtype}")
-    if (wrong := ids[(ids < 0) | (ids >= vocabulary)]).size:
+    if (wrong := ids[((ids < 0) & (ids != PADDING)) | (ids >= vocabulary)]).size:
         raise ArgumentError(
             f"token id {wrong[0]} is out of range: this model has ids 0 to {vocabulary - 1}"
         )
     return ids.astype(np.int32, order="C")
+
+
+def text_span(ids: Array) -> slice:
+    """Where a row's tokens lie within its padding."""
+    (real,) = np.nonzero(ids != PADDING)
+    if not len(real):
+        return slice(0, 0)
+    if real[-1] - real[0] >= len(real):
+        raise ArgumentError(
+            'a row has padding between its tokens; use padding_side="left" before appending to rows'
+        )
+    return slice(int(real[0]), int(real[-1]) + 1)
 
 
 class Tokenizer:
@@ -67,7 +83,8 @@ class Tokenizer:
 
     def decode(self, tokens: ArrayLike, skip_special_tokens: bool = False) -> str:
         """The text that `tokens` begin. Bytes that make no character become U+FFFD."""
-        ids = token_ids(tokens, self._vocabulary).ravel().tolist()
+        given = token_ids(tokens, self._vocabulary)
+        ids = given[given != PADDING].tolist()
         if skip_special_tokens:
             return self._plain_text(ids)
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
@@ -83,7 +100,7 @@ class Tokenizer:
 
     def spell(self, token: int) -> str:
         """One token as it stands within a text."""
-        return self.token_bytes(token).decode(errors="replace")
+        return "" if token == PADDING else self.token_bytes(token).decode(errors="replace")
 
     def _plain_text(self, ids: list[int]) -> str:
         decoder = Handle("decoder", lib.gander_decoder_create, self._pointer, True, needs=(self,))

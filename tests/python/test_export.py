@@ -3,8 +3,10 @@
 import json
 import resource
 import signal
+import stat
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -145,6 +147,86 @@ def test_another_export_leaves_the_folder_alone(
     with pytest.raises(package.ArgumentError, match=words):
         export.write(other, texts, tmp_path, **USUAL | options)
     assert files(tmp_path) == before
+
+
+def test_padded_ids_are_exported_as_their_texts(model, tmp_path):
+    export.write(model, TEXTS, tmp_path / "texts", **USUAL)
+    export.write(model, model.to_tokens(TEXTS, padding_side="left"), tmp_path / "ids", **USUAL)
+    assert files(tmp_path / "ids") == files(tmp_path / "texts")
+
+
+def test_a_rewritten_shard_and_manifest_keep_their_modes_and_their_owners_files(model, tmp_path):
+    export.write(model, TEXTS[:1], tmp_path, **USUAL)
+    (tmp_path / "00000" / "mine.txt").write_text("honk")
+    modes = {"export.json": 0o600, "00000": 0o750, "00000/state.0.npy": 0o440}
+    for name, mode in modes.items():
+        (tmp_path / name).chmod(mode)
+    assert len(export.write(model, TEXTS[:2], tmp_path, **USUAL)[1]["tokens"]) == len(TEXTS[1])
+    assert {name: stat.S_IMODE((tmp_path / name).stat().st_mode) for name in modes} == modes
+    assert (tmp_path / "00000" / "mine.txt").read_text() == "honk"
+
+
+def scale(value, hook, factor):
+    return value * factor
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factors = {"all": np.full(1, factor)}
+
+    def __call__(self, value, hook):
+        return value * self.factors["all"]
+
+
+EARLY = "blocks.0.hook_resid_post"
+STEERING = {
+    "argument": lambda x: (EARLY, partial(scale, factor=x)),
+    "closure": lambda x: (EARLY, lambda value, hook: value * x),
+    "global": lambda x: (EARLY, eval("lambda value, hook: value * x", {"x": x})),
+    "code": lambda x: (EARLY, eval(f"lambda value, hook: value * {x}")),
+    "object": lambda x: (EARLY, Scale(x)),
+    "position": lambda x: (package.Select(EARLY, positions=x), Scale(2)),
+}
+
+
+@pytest.mark.parametrize("steering", STEERING.values(), ids=STEERING)
+def test_only_the_hooks_that_began_an_export_resume_it(model, tmp_path, steering):
+    with model.hooks([steering(2)]):
+        done = export.write(model, TEXTS[:1], tmp_path, **USUAL)
+    assert [edit["point"] for edit in done.manifest["edits"]] == [EARLY]
+    for others in ([], [steering(3)], [steering(2)] * 2):
+        with model.hooks(others), pytest.raises(package.ArgumentError, match="begun with the hook"):
+            export.write(model, TEXTS[:2], tmp_path, **USUAL)
+    with model.hooks([steering(2)]):
+        assert len(export.write(model, TEXTS[:2], tmp_path, **USUAL)) == 2
+
+
+STEERED = """
+import sys, numpy as np, gander.export
+model, words, push = gander.load(sys.argv[1], threads=1), set("goose"), np.arange(256) / 256
+model.add_hook("hook_embed", lambda x, hook: x + np.sqrt(push) * len(words) / model.cfg.d_model)
+gander.export.write(model, sys.argv[3:], sys.argv[2], states="state.0")
+"""
+
+
+def test_another_process_knows_the_same_hooks(gander, path, tmp_path):
+    for n in (1, 2):
+        env = gander.environment({"PYTHONPATH": ROOT / "python", "PYTHONHASHSEED": n})
+        subprocess.check_call([sys.executable, "-c", STEERED, path, tmp_path, *TEXTS[:n]], env=env)
+    assert len(export.read(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("steered", [False, True])
+def test_an_export_that_does_not_name_its_hooks_is_known_by_its_values(model, tmp_path, steered):
+    hooks = [[], [STEERING["argument"](2)]]
+    with model.hooks(hooks[steered]):
+        manifest = export.write(model, TEXTS[:2], tmp_path, **USUAL).manifest
+    del manifest["edits"]
+    (tmp_path / "export.json").write_text(json.dumps(manifest))
+    with model.hooks(hooks[not steered]), pytest.raises(ValueError, match="other hooks made it"):
+        export.write(model, TEXTS[:5], tmp_path, **USUAL)
+    with model.hooks(hooks[steered]):
+        assert len(export.write(model, TEXTS[:5], tmp_path, **USUAL)) == 5
 
 
 def test_other_weights_of_the_same_shape_are_refused(gander, model, tmp_path):

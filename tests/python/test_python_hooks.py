@@ -1,5 +1,7 @@
 """Hook functions in Python: what they see, and what their edits do."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -152,6 +154,39 @@ def test_hooks_come_and_go_in_order():
     assert labels() == "b"
     model.reset_hooks(including_permanent=True)
     assert labels() == ""
+
+
+def test_a_block_hooks_only_its_own_thread():
+    model, log, everywhere = load(), Log(), Log()
+    with model.hooks([(RESIDUAL, log)]), ThreadPoolExecutor(1) as pool:
+        model.add_hook(RESIDUAL, everywhere)
+        pool.submit(model, "a").result()
+        pool.submit(model.reset_hooks).result()
+        model("ab")
+    assert (log.positions(), everywhere.positions()) == ([[[0, 1]]], [[[0]]])
+
+
+def test_a_block_hooks_only_its_own_task():
+    model = load()
+
+    async def run(text):
+        with model.hooks([(RESIDUAL, log := Log())]):
+            await asyncio.sleep(0)
+            model(text)
+            await asyncio.sleep(0)
+        return log.positions()
+
+    async def both():
+        return await asyncio.gather(run("a"), run("ab"))
+
+    assert asyncio.run(both()) == [[[[0]]], [[[0, 1]]]]
+
+
+def test_a_hook_may_return_wider_numbers():
+    run = partial(load("qwen35moe").run_with_hooks, TOKENS)
+    for name, wide in ((RESIDUAL, np.float64), ("blocks.1.mlp.hook_expert_indices", np.int64)):
+        flipped = run([(name, lambda x, _: x[:, ::-1])])
+        same(run([(name, lambda x, _, wide=wide: x[:, ::-1].astype(wide))]), flipped)
 
 
 def test_a_hook_knows_its_alias_and_keeps_a_context():

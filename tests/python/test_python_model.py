@@ -47,7 +47,7 @@ def test_tokens_and_texts():
     assert model.to_str_tokens(["ab", "c"]) == [["a", "b"], ["c"]]
     assert (model.to_single_token("H"), model.to_string(72)) == (72, "H")
     end, begin = model.tokenizer.eos_token_id, model.tokenizer.bos_token_id
-    assert model.to_tokens(["ab", "c"], padding_side="left").tolist() == [[97, 98], [end, 99]]
+    assert model.to_tokens(["ab", "c"], padding_side="left").tolist() == [[97, 98], [-100, 99]]
     assert model.to_tokens("a", prepend_bos=True).tolist() == [[begin or end, 97]]
     assert model.tokenizer.decode([97, end], skip_special_tokens=True) == "a"
     assert model.tokenizer.decode([97, end]).startswith("a<")
@@ -101,6 +101,19 @@ def test_a_batch_and_a_stream_draw_what_each_row_draws_alone():
     for i, row in enumerate(rows):
         assert batch[i] == model.generate(row, 40, seed=3 + i, return_type="completion", **options)
         assert batch[i] == gander.Completion.of([piece for piece in pieces if piece.row == i])
+
+
+@pytest.mark.parametrize("seed", [None, -1, [-1, None]])
+def test_without_a_seed_each_row_and_call_draws_afresh(seed):
+    model = load("llama")
+    options = {"temperature": 9, "stop_at_eos": False, "seed": seed}
+    rows = np.concatenate([model.generate([[1], [1]], 16, **options) for _ in range(2)])
+    assert len(np.unique(rows, axis=0)) == 4
+
+
+def test_no_row_of_a_given_seed_runs_into_the_fresh_one():
+    model = load("llama")
+    same(*(model.generate([[1], [1]], 16, temperature=9, seed=2**64 - 2) for _ in range(2)))
 
 
 def test_stops_schemas_and_a_full_context_end_a_text():
@@ -184,6 +197,59 @@ def test_one_head_of_a_state_is_edited_by_assigning():
     same(state["state.1", 0], before[0])
 
 
+def test_arithmetic_in_place_edits_a_state_or_raises():
+    model = load()
+    model(TOKENS, state=(state := model.new_state()))
+    expected = {name: state[name].copy() for name in ("state.0", "values.3")}
+    for name, array in expected.items():
+        for target, key in ((state, (name, 1)), (array, 1)):
+            target[key] *= 0.5
+            target[key] -= target[key]
+        same(state[name], array)
+        with pytest.raises(ValueError, match="read-only"):
+            state[name][0] *= 2
+    assert type(state["state.0"] * 2) is np.ndarray and type(state["state.0"].sum()) is np.float32
+
+
+@pytest.mark.parametrize("name", ["state.0", "conv_k.1", "keys.3"])
+def test_an_edit_drops_the_logits_until_a_token_is_fed(name):
+    model = load()
+    model(TOKENS, state=(state := model.new_state()))
+    logits, earlier = state.logits, state.fork()
+    state[name] = state[name]
+    same(model.load_state(state.to_bytes()).logits, logits)
+    state[name] *= -5
+    state.mark(0)
+    state.rewind(12)
+    for edited in (state.fork(), model.load_state(state.to_bytes()), state):
+        assert edited.logits is None
+        with pytest.raises(gander.ArgumentError, match="no logits, as after an edit"):
+            model.generate(state=edited)
+        assert np.isnan(model.score([17], state=edited)[0, 0]) and edited.logits is not None
+    same(earlier.logits, logits)
+
+
+def test_a_mark_keeps_its_logits_unless_a_row_before_it_is_edited():
+    model = load("llama")
+    model(TOKENS, state=(state := model.new_state()))
+    state.mark(2)
+    for row in (12, 11):
+        model([1, 2], state=state)
+        state["values.0", row] = 0
+        state.rewind(12)
+        assert (state.logits is None) == (row == 11)
+
+
+def test_a_stream_goes_on_after_an_edit_which_shows_from_the_next_token_fed():
+    model = load("rwkv7")
+    state, pieces = model.new_state(), []
+    for piece in model.stream(TOKENS, 3, state=state, do_sample=False, stop_at_eos=False):
+        pieces.append(piece.logprob)
+        state["state.0"] *= -5
+    plain = model.generate(TOKENS[0], 3, **GREEDY).logprobs
+    assert pieces[:2] == plain[:2] and pieces[2] != plain[2]
+
+
 def test_a_state_holds_every_token_that_a_stream_has_given():
     model = load()
     state, expected = model.new_state(), model.generate(TOKENS[0], 8, **GREEDY).tokens
@@ -243,7 +309,7 @@ def test_a_forked_process_can_use_and_drop_the_model():
 
 def test_ids_need_no_tokenizer():
     model = load(tokenizer_need="unused")
-    assert model.generate([[1, 2], [3]], 2, stop_at_eos=False)[:, -1].tolist()[1] == 0
+    assert model.generate([[1, 2], [3]], 2, stop_at_eos=False)[:, -1].tolist()[1] == -100
     with pytest.raises(gander.Error, match="without its tokenizer"):
         model("Hello")
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,30 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _inherit(old: Path, new: Path) -> None:
+    """A rewritten shard keeps its modes, and whatever else its owner has put there."""
+    written = {path.name for path in new.iterdir()}
+    for name in written & {path.name for path in old.iterdir()}:
+        shutil.copymode(old / name, new / name)
+    shutil.copytree(
+        old,
+        new,
+        symlinks=True,
+        ignore=lambda folder, names: written if Path(folder) == old else (),
+        dirs_exist_ok=True,
+    )
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
 
     def shard(self, index: int) -> Path:
         return self.path / f"{index:05}"
+
+    def first_shard(self) -> int | None:
+        """Workers finish shards in any order, so it need not be number 0."""
+        return min((int(p.name) for p in self.path.iterdir() if p.name.isdecimal()), default=None)
 
     def load(self, index: int, name: str) -> Array:
         """Maps one array of a shard."""
@@ -69,17 +87,11 @@ class Folder:
             )
         return manifest
 
-    def adopt(self, recipe: dict[str, Any]) -> None:
-        """Records how the shards are made, or checks that it is how they were."""
+    def begin(self, recipe: dict[str, Any]) -> dict[str, Any]:
+        """The manifest, which a new folder gets from `recipe`."""
         if not (self.path / MANIFEST).exists():
             self._write_manifest({"format": FORMAT, "version": VERSION, "texts": None} | recipe)
-        manifest = self.manifest()
-        for key, value in recipe.items():
-            if manifest.get(key) != value:
-                raise ArgumentError(
-                    f"{self.path} was begun with {key} {manifest.get(key)}, but this export has "
-                    f"{value}; choose another folder"
-                )
+        return self.manifest()
 
     def finish(self, n_texts: int) -> None:
         if n_texts == 0:
@@ -118,8 +130,11 @@ class Folder:
             filled, place = scratch / "new", self.shard(index)
             filled.mkdir()
             yield filled
-            for path in [*filled.iterdir(), filled]:
+            for path in filled.iterdir():
                 _flush(path)
+            if place.exists():
+                _inherit(place, filled)
+            _flush(filled)
             if place.exists():
                 place.rename(scratch / "old")
             filled.rename(place)
@@ -129,12 +144,14 @@ class Folder:
         with self._scratch() as scratch:
             (scratch / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
             _flush(scratch / MANIFEST)
+            with suppress(FileNotFoundError):
+                shutil.copymode(self.path / MANIFEST, scratch / MANIFEST)
             (scratch / MANIFEST).replace(self.path / MANIFEST)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
         path = self.path / f"{PARTIAL}{uuid.uuid4().hex}"
-        path.mkdir()
+        path.mkdir(0o700)  # What it holds may be about to replace a private file.
         try:
             yield path
         finally:

@@ -17,11 +17,12 @@ from gander._arrays import Array, to_numpy
 from gander._frames import pad_keys
 from gander._options import whole_number
 from gander.errors import ArgumentError, ContextError, FileError
+from gander.export import _edits
 from gander.export._contents import Contents, Layout, Options, shard_size
 from gander.export._folder import Folder
 from gander.hooks import Filter, Select
 from gander.model import Model
-from gander.tokenizer import token_ids
+from gander.tokenizer import text_span, token_ids
 
 Text: TypeAlias = str | ArrayLike
 
@@ -77,23 +78,68 @@ class Writer:
             "max_tokens": contents.max_tokens,
             "positions": contents.positions,
             "arrays": {name: asdict(layout) for name, layout in contents.layouts.items()},
+            "edits": _edits.describe(model._core.hooks),
         }
+        self._has_adopted = False
 
     def write(self, index: int, texts: Sequence[Text], report: Callable[[int], object]) -> None:
         """Makes one shard unless it is there. `report` hears how many texts of the export are."""
         first = index * self._shard_size
         tokens = [self._encode(text, number) for number, text in enumerate(texts, first)]
-        self._folder.adopt(self._recipe)
+        if not self._has_adopted:
+            self._adopt()
         if not self._is_written(index, tokens):
             with self._folder.new_shard(index) as path:
                 self._fill(path, tokens, first, report)
         report(first + len(texts))
+
+    def _adopt(self) -> None:
+        """Records how the shards are made, or checks that it is how they were."""
+        manifest = self._folder.begin(self._recipe)
+        for key, value in self._recipe.items():
+            if key != "edits" and manifest.get(key) != value:
+                raise ArgumentError(
+                    f"{self._folder.path} was begun with {key} {manifest.get(key)}, but this "
+                    f"export has {value}; choose another folder"
+                )
+        if "edits" not in manifest:
+            self._check_by_computing()
+        elif manifest["edits"] != self._recipe["edits"]:
+            before, now = map(_edits.summary, (manifest["edits"], self._recipe["edits"]))
+            raise ArgumentError(
+                f"{self._folder.path} was begun with {before}, but this export has {now}; choose "
+                "another folder, or add hooks that only read with reads_only=True"
+            )
+        self._has_adopted = True
+
+    def _check_by_computing(self) -> None:
+        """A manifest without `edits` does not say which hooks made it, but its values do."""
+        if (index := self._folder.first_shard()) is None:
+            return
+        tokens = self._folder.texts(index)
+        n_keys, tokens = max(map(len, tokens)), tokens[: self._batch_size]
+        # Another device moves values a little, and so may a gentle edit. With edits, only the same
+        # values will do.
+        bound = 1e-6 if self._recipe["edits"] else 1e-2
+        for name, texts in self._run(tokens, [self._contents.rows(len(t)) for t in tokens], n_keys):
+            now = np.concatenate([values.ravel() for values in texts])
+            stored = self._folder.load(index, name).ravel()[: len(now)].astype(np.float64)
+            seen = np.isfinite(stored) & (now.dtype.kind == "f")
+            if (
+                not np.square(now[seen] - stored[seen]).sum()
+                <= bound * np.square(stored[seen]).sum()
+            ):
+                raise ArgumentError(
+                    f"{self._folder.path} holds other values of {name} than this export computes, "
+                    "so other hooks made it; choose another folder"
+                )
 
     def _encode(self, text: Text, number: int) -> Array:
         info = self._model.info
         try:
             encoded = self._model.tokenizer.encode(text) if isinstance(text, str) else text
             ids = token_ids(encoded, info.vocabulary)
+            ids = ids[text_span(ids)] if ids.ndim == 1 else ids
         except (TypeError, ValueError) as error:
             raise ArgumentError(f"text {number}: {error}") from error
         if ids.ndim != 1 or not len(ids):

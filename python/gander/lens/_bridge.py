@@ -5,18 +5,28 @@ call them during the pass, so this one does."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from transformer_lens import ActivationCache, hook_points
 from transformer_lens.model_bridge.architecture_adapter import ArchitectureAdapter
 from transformer_lens.model_bridge.bridge_core import BridgeCore
 from transformer_lens.model_bridge.remote_bridge import RemoteBridge
+from transformer_lens.utilities import Slice
 
+from gander._arrays import Array
+from gander._batch import Side, encode, pad_tokens, split_rows
+from gander._options import one_of
+from gander._slices import slice_positions
 from gander.errors import UnsupportedError
 from gander.hooks import Filter, HookFunction, HookPoint
-from gander.lens._driver import Driver
+from gander.lens._cache import Cache, RowSlice
+from gander.lens._driver import Driver, hide
+from gander.tokenizer import PADDING
 
 # These have TransformerLens's meaning on a gander model already.
 BORROWED = {
@@ -25,6 +35,10 @@ BORROWED = {
 }
 # Of the points that gander computes on request, TransformerLens's users expect these in a cache.
 EXPECTED = (".attn.hook_attn_scores", ".attn.hook_pattern", ".attn.hook_k", ".attn.hook_v")
+# The options of a call that decide which columns hold its tokens.
+LAYOUT = ("prepend_bos", "padding_side", "attention_mask")
+# No thread may see a hook between its being added and its getting an owner.
+_ADDING = threading.RLock()
 
 
 def _fire(point: Any, functions: Sequence[Callable[..., Any]], value: Any, hook: HookPoint) -> Any:
@@ -52,6 +66,22 @@ def _refuse_extras(gradients: object, start_at_layer: int | None) -> None:
         raise UnsupportedError("gander has no start_at_layer; set hook_resid_pre with a hook")
 
 
+class _Point(hook_points.HookPoint):  # type: ignore[misc]
+    """Keeps the hooks of a call or a `with` block, which have a level, to their own thread."""
+
+    def add_hook(self, *arguments: Any, **options: Any) -> Any:
+        with _ADDING:
+            handle = super().add_hook(*arguments, **options)
+            if handle.context_level is not None:
+                handle.thread = threading.current_thread()
+        return handle
+
+    def functions(self) -> list[Callable[..., Any]]:
+        here = threading.current_thread()
+        with _ADDING:
+            return [h.user_hook for h in self.fwd_hooks if getattr(h, "thread", here) is here]
+
+
 class Bridge(RemoteBridge):  # type: ignore[misc]
     def __init__(self, driver: Driver):
         self.driver, self.model = driver, driver.model
@@ -61,8 +91,9 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
         super().__init__(adapter, driver.tokenizer, driver)
         self.hook_aliases = {alias: name for name in points for alias in points[name].aliases}
         self.blocks = [_outline(points, layer) for layer in range(self.cfg.n_layers)]
-        for point in self.hook_points():
-            point.pos_dim = 2 if points[point.name].heads_first else 1
+        for name in points:
+            point = self._hook_registry[name] = _Point()
+            point.name, point.pos_dim = name, 2 if points[name].heads_first else 1
 
     def __getattr__(self, name: str) -> Any:
         if name not in BORROWED:
@@ -88,6 +119,8 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
         loss_per_token: bool = False,
         *,
         prepend_bos: bool | None = None,
+        padding_side: Side = "right",
+        attention_mask: Any = None,
         labels: Any = None,
         start_at_layer: int | None = None,
         **options: Any,
@@ -95,10 +128,7 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
         """`options` are the driver's, such as `intervene` and `stop_at_layer`."""
         _refuse_extras(False, start_at_layer)
         given = options.pop("input_ids", input)
-        tokens = self.to_tokens(given, prepend_bos)
-        if isinstance(given, list) and given and isinstance(given[0], str):
-            lengths = torch.tensor([self.to_tokens(text, prepend_bos).shape[1] for text in given])
-            options.setdefault("attention_mask", torch.arange(tokens.shape[1]) < lengths[:, None])
+        tokens = torch.from_numpy(self._ids(given, prepend_bos, padding_side, attention_mask))
         self._note_run(options.get("stop_at_layer"))
         during, after = self._sort_hooks()
         options.setdefault("return_logits", return_type is not None)
@@ -107,12 +137,11 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
             after[name](values, self._points[name])
         if options.get("stop_at_layer") is not None:
             return result.logits
-        mask = options.get("attention_mask")
         return self._finalize_return(
             return_type,
             result.logits,
-            tokens,
-            attention_mask=mask,
+            tokens.clamp(min=0),
+            attention_mask=tokens != PADDING,
             labels=labels,
             loss_per_token=loss_per_token,
         )
@@ -148,7 +177,29 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
     ) -> Any:
         _refuse_extras(options.get("incl_bwd"), options.get("start_at_layer"))
         names_filter = self._is_usual if names_filter is None else names_filter
-        return BridgeCore.run_with_cache(self, input, *args, names_filter=names_filter, **options)
+        layout = {name: options[name] for name in LAYOUT if name in options}
+        real = self._ids(input, **layout) != PADDING
+        positions = np.where(real, real.cumsum(1) - 1, -1)
+        if options.get("pos_slice") is not None:
+            options["pos_slice"] = chosen = RowSlice(Slice.unwrap(options["pos_slice"]), positions)
+            positions = slice_positions(positions, chosen.slice)
+        output, cache = BridgeCore.run_with_cache(
+            self, input, *args, names_filter=names_filter, **options
+        )
+        return output, Cache(cache, positions) if isinstance(cache, ActivationCache) else cache
+
+    def _ids(
+        self,
+        input: Any,
+        prepend_bos: bool | None = None,
+        padding_side: Side = "right",
+        attention_mask: Any = None,
+    ) -> Array:
+        """[batch, tokens], with all that is not text as padding. An array keeps its columns."""
+        one_of("padding_side", padding_side, "left", "right")
+        core, bos = self.model._core, self._bos(prepend_bos)
+        rows = [encode(core, row, bos) for row in split_rows(input)[0]]
+        return hide(pad_tokens(rows, padding_side), attention_mask)
 
     def _bos(self, prepend_bos: bool | None) -> bool:
         return bool(self.cfg.default_prepend_bos if prepend_bos is None else prepend_bos)
@@ -165,7 +216,7 @@ class Bridge(RemoteBridge):  # type: ignore[misc]
         after: dict[str, HookFunction] = {}
         for point in self.hook_points():
             _refuse_extras(point.bwd_hooks, None)
-            functions = [handle.user_hook for handle in point.fwd_hooks]
+            functions = point.functions()
             stepwise = self._points[point.name].stepwise
             late = [f for f in functions if stepwise and getattr(f, "_is_caching_hook", False)]
             if late:

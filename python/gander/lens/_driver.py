@@ -14,11 +14,11 @@ from transformer_lens.model_bridge.driver_protocol import ForwardResult
 from gander._arrays import Array, to_numpy
 from gander._frames import pad_keys
 from gander._options import whole_number
-from gander.errors import ArgumentError, Error, UnsupportedError
+from gander.errors import ArgumentError, Error
 from gander.hooks import Filter, HookFunction, HookPoint
 from gander.lens._edits import as_hook
 from gander.model import Model
-from gander.tokenizer import Tokenizer
+from gander.tokenizer import PADDING, Tokenizer
 
 UNLIMITED = 2**31 - 1
 
@@ -34,14 +34,16 @@ def _configure(model: Model) -> Any:
     )
 
 
-def _is_padded(mask: Any, ids: Array) -> bool:
-    """Padding on the right is harmless, since no token sees a later one."""
-    if mask is None:
-        return False
-    kept = np.atleast_2d(to_numpy(mask)) != 0
-    if kept.shape != ids.shape or (kept[:, 1:] > kept[:, :-1]).any():
-        raise UnsupportedError("attention_mask can hide only the ends of rows; pad on the right")
-    return not kept.all()
+def hide(ids: Array, attention_mask: Any) -> Array:
+    """Turns the tokens that a mask hides into padding, which the model is never fed."""
+    if attention_mask is None:
+        return ids
+    kept = np.atleast_2d(to_numpy(attention_mask)) != 0
+    if kept.shape != ids.shape:
+        raise ArgumentError(
+            f"attention_mask must have the tokens' shape {list(ids.shape)}, not {list(kept.shape)}"
+        )
+    return np.where(kept, ids.astype(np.int64, casting="same_kind"), PADDING)
 
 
 def _join(point: HookPoint, steps: Sequence[Array]) -> Any:
@@ -88,9 +90,9 @@ class Driver:
         """Takes the likeliest tokens. Logits and captures cover all but the last of those.
 
         `fwd_hooks` are gander's own, and follow the interventions."""
-        model, ids = self.model, np.atleast_2d(to_numpy(input_ids))
+        model, ids = self.model, hide(np.atleast_2d(to_numpy(input_ids)), attention_mask)
         n_steps = whole_number("max_new_tokens", max_new_tokens, 1)
-        only_reads = _is_padded(attention_mask, ids) or stop_at_layer is not None
+        only_reads = (ids == PADDING).any() or stop_at_layer is not None
         if only_reads and n_steps > 1:
             raise ArgumentError("generating takes neither padding nor stop_at_layer")
         n_tokens = ids.shape[-1] + n_steps - 1

@@ -1,5 +1,5 @@
-"""Jobs over a Ray Dataset. A row's result depends on nothing but the row, so it is the same on any
-worker, in any batch, and when Ray runs it again after a failure."""
+"""Jobs over a Ray Dataset. A row's result depends on nothing but the row and its seed, so it is the
+same on any worker, in any batch, and when Ray runs it again after a failure."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gander.export import Export, Options
 from gander.export._folder import Folder
 from gander.export._writer import Writer, shards_of
 from gander.model import Model, load
-from gander.sampling import Sampling
+from gander.sampling import Sampling, derive_seed, read_seed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -81,15 +81,16 @@ class Generate:
     def __init__(self, pool: Pool, column: str, max_new_tokens: int | None, sampling: Any):
         self._model, self._column, self._limit = pool.load(), column, max_new_tokens
         self._sampling = dict(sampling)
-        self._seed = self._sampling.pop("seed", None) or 0
+        self._seed = read_seed(self._sampling.pop("seed", None))
 
     def __call__(self, batch: Any) -> Any:
         prompts = _read(batch, self._column)
         if "seed" not in batch.column_names:
             spelled = (str(prompt).encode() for prompt in prompts)
-            seeds = [(self._seed + zlib.crc32(each)) % 2**64 for each in spelled]
+            seeds = [derive_seed(self._seed, zlib.crc32(each)) for each in spelled]
             batch = _extend(batch, seed=pa.array(seeds, pa.uint64()))
-        settings: Any = self._sampling | {"seed": _read(batch, "seed"), "return_type": "completion"}
+        settings: Any = {"seed": batch["seed"].to_pylist(), "return_type": "completion"}
+        settings |= self._sampling
         replies = self._model.generate(prompts, self._limit, **settings)
         return _extend(
             batch,
@@ -111,9 +112,10 @@ def generate(
 ) -> Any:
     """Continues each text or list of ids. Adds `reply`, `reply_tokens`, `reply_logprobs`, `finish`.
 
-    A row draws with its `seed` column. Without one, it gets `seed` plus a hash of its prompt."""
+    A row draws with its `seed` column. Without one, it gets `seed` plus a hash of its prompt; or
+    if that is None or -1, a fresh seed. Either is added as the column."""
     check_keywords("generate", sampling, Sampling.__annotations__)
-    whole_number("seed", sampling.get("seed") or 0, 0, 2**64 - 1)
+    read_seed(sampling.get("seed"))
     return _spread(dataset, pool, batch_size, Generate, column, max_new_tokens, sampling)
 
 
@@ -139,14 +141,13 @@ def score(dataset: Any, pool: Pool, *, column: str = "text", batch_size: int = 3
 
 class WriteShard:
     def __init__(self, pool: Pool, folder: Folder, options: Options):
-        self._model, self._folder, self._options = pool.load(), folder, options
+        self._folder, self._writer = folder, Writer(pool.load(), folder, options)
 
     def __call__(self, batch: Any) -> Any:
         if not self._folder.is_visible():
             raise FileError(f"a worker cannot see {self._folder.path}; use storage that all share")
-        writer = Writer(self._model, self._folder, self._options)
         for shard in batch.to_pylist():
-            writer.write(shard["index"], shard["texts"], lambda done: None)
+            self._writer.write(shard["index"], shard["texts"], lambda done: None)
         return batch.select(["index"])
 
 

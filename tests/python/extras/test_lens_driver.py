@@ -1,5 +1,6 @@
 """gander.lens under TransformerLens's own classes and tools, against the same on transformers."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from models import BOUND, nmse
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 
 TEXT, OTHER = "A goose", "A moose"
+RAGGED = [TEXT, "Geese and moose"]
 RESIDUAL = "blocks.1.hook_resid_pre"
 STATE = "blocks.0.linear_attn.hook_state"
 
@@ -57,7 +59,7 @@ def logit_lens(model):
 
 def attribution(model):
     _, cache = model.run_with_cache(TEXT)
-    return cache.logit_attrs(cache.decompose_resid(), "a", "b")
+    return cache.decompose_resid(apply_ln=True) @ model.tokens_to_residual_directions("a")
 
 
 def head_results(model):
@@ -96,7 +98,7 @@ def early_stop(model):
 
 
 def ragged_loss(model):
-    return model([TEXT, "Geese and moose"], return_type="loss")
+    return model(RAGGED, return_type="loss")
 
 
 NOTEBOOKS = [logit_lens, attribution, head_results, activation_patching, ablation, steering]
@@ -134,6 +136,45 @@ def test_it_keeps_the_protocol_on_a_quantised_model(dummy, architecture):
     assert torch.equal(logits, bridge.model(bridge.to_tokens(TEXT)))
     parts = cache.decompose_resid(incl_embeds=False).sum(0) + cache["resid_pre", 0]
     assert nmse(parts.numpy(), cache["resid_post", -1].numpy()) < BOUND
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35", "rwkv7"])
+@pytest.mark.parametrize("pos_slice", [None, -1, (-2, None)])
+def test_logit_attrs_is_the_native_one(dummy, architecture, pos_slice):
+    bridge = lens.boot(dummy(architecture), precision="exact", threads=1)
+    tokens = bridge.to_tokens(RAGGED)
+    caches = [model.run_with_cache(tokens)[1] for model in (bridge, bridge.model)]
+    ours, native = (
+        cache.logit_attrs(cache.decompose_resid(pos_slice=pos_slice), [5, 6], [7, 8], pos_slice)
+        for cache in caches
+    )
+    assert ours.shape == native.shape and nmse(ours.numpy(), native.numpy()) < BOUND
+    row = caches[0].apply_slice_to_batch_dim(0)
+    parts = row.decompose_resid(pos_slice=pos_slice)
+    alone = row.logit_attrs(parts, 5, 7, pos_slice, has_batch_dim=False)
+    assert nmse(alone.numpy(), native[:, 0].numpy()) < BOUND
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_is_not_read_and_each_row_has_its_own_end(hybrid, side):
+    tokens = hybrid.to_tokens(RAGGED, padding_side=side)
+    masked = {"input": tokens.clamp(min=0), "attention_mask": tokens >= 0}
+    loss = hybrid.model(tokens, return_type="loss")
+    names = {"names_filter": [RESIDUAL, STATE], "pos_slice": -1}
+    _, alone = hybrid.run_with_cache(RAGGED[0], **names)
+    for given in ({"input": tokens}, {"input": RAGGED, "padding_side": side}, masked):
+        assert torch.allclose(hybrid(**given, return_type="loss"), loss)
+        _, cache = hybrid.run_with_cache(**given, **names)
+        assert all(torch.equal(cache[name][0], alone[name][0]) for name in (RESIDUAL, STATE))
+    drawn = partial(hybrid.generate, max_new_tokens=2, do_sample=False, return_type="completion")
+    assert drawn(tokens) == drawn(RAGGED)
+
+
+def test_a_block_hooks_only_its_own_thread(hybrid):
+    plain = hybrid(TEXT)
+    with hybrid.hooks([(RESIDUAL, lambda value, hook: -value)]), ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(hybrid, TEXT).result(), plain)
+        assert not torch.equal(hybrid(TEXT), plain)
 
 
 def test_a_plain_remote_bridge_runs_on_it(dummy, hybrid):
@@ -202,7 +243,7 @@ def test_the_driver_captures_and_edits_while_it_generates(hybrid):
         ({"intervene": {RESIDUAL: {"op": "add", "value": [1, 2]}}}, r"shape \[256\], not \[2\]"),
         ({"intervene": {RESIDUAL: {"op": "suppress", "pos": 7}}}, "past the 7 tokens"),
         ({"intervene": {"blocks.0.linear_attn.hook_write": {"op": "suppress"}}}, "read"),
-        ({"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1, 1]])}, "pad on the right"),
+        ({"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1, 1]])}, "padding between"),
         ({"incl_bwd": True}, "no gradients"),
         ({"start_at_layer": 1}, "no start_at_layer"),
         ({"position_ids": torch.arange(7)}, "position_ids"),

@@ -36,5 +36,8 @@ def test_hooks_edit_tensors():
 
     for hook in (in_place, lambda value, hook: value * double):
         same(model.run_with_hooks(TOKENS, [(RESIDUAL, hook)]).numpy(), expected)
-    with pytest.raises(TypeError, match="must be float32, not bfloat16"):
-        model.run_with_hooks(TOKENS, [(RESIDUAL, lambda value, hook: value.bfloat16())])
+    narrow, widened = (
+        model.run_with_hooks(TOKENS, [(RESIDUAL, hook)])
+        for hook in (lambda x, _: x.bfloat16(), lambda x, _: x.bfloat16().float())
+    )
+    assert torch.equal(narrow, widened)

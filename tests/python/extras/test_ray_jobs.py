@@ -119,6 +119,21 @@ def test_a_row_may_bring_its_ids_and_seed(jobs, thinker, model):
         assert row["reply_logprobs"] == alone.logprobs
 
 
+def test_without_a_seed_each_row_and_job_draws_afresh(jobs, thinker, model):
+    import ray.data
+
+    dataset, pool = ray.data.from_items([{"prompt": "Goose"}] * 3), jobs.Pool(thinker[0], workers=1)
+    rows = [
+        row
+        for seed in (None, -1)
+        for row in jobs.generate(dataset, pool, 16, batch_size=2, seed=seed, **SAMPLING).take_all()
+    ]
+    assert len({tuple(row["reply_tokens"]) for row in rows}) == 6
+    for row in rows:
+        again = model.generate("Goose", 16, seed=row["seed"], return_type="completion", **SAMPLING)
+        assert again.tokens == row["reply_tokens"]
+
+
 def test_mistakes_are_named(jobs, dataset, thinker, tmp_path):
     from ray.exceptions import RayError
 
