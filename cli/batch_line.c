@@ -144,6 +144,7 @@ static const struct {
     {"top_k", .option = "top-k"},
     {"top_p", .option = "top-p"},
     {"min_p", .option = "min-p"},
+    {"repetition_penalty", .option = "repetition-penalty"},
     {"presence_penalty", .option = "presence-penalty"},
     {"frequency_penalty", .option = "frequency-penalty"},
     {"penalty_decay", .option = "penalty-decay"},

@@ -38,7 +38,8 @@ static int reply(Talk *t, const char *message, size_t length)
 {
     const Arguments *a = t->arguments;
     gander_sampling sampling = choose_sampling(a, &t->choices, t->model);
-    t->choices.seed++; /* Or /retry would say the same again. */
+    if (t->choices.seed != GANDER_SEED_FRESH)
+        t->choices.seed++; /* Or /retry would say the same again. */
     size_t most = input_is_typed(t->input) ? 0 : PIPED_TOKENS;
     gander_generate_options generate = {
         .size = sizeof generate,

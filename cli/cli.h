@@ -29,14 +29,14 @@ typedef struct Arguments {
     bool context_shift;
     double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
-    double presence_penalty, frequency_penalty, penalty_decay;
+    double repetition_penalty, presence_penalty, frequency_penalty, penalty_decay;
     double prompt_tokens, batch, depth, repeat;
     const char *seed, *config;
     const char *chat_template, *system, *think;
     bool show_ids;
     bool no_draft;
     TextList hooks, edits, stops, biases;
-    bool json, no_bos, ignore_eos, list_hooks, show_plan, no_limits, profile;
+    bool json, no_bos, ignore_eos, force_close, list_hooks, show_plan, no_limits, profile;
     const char *host, *api_key, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
     double port, parallel, queue, timeout;
     TextList origins, hosts;
@@ -82,7 +82,7 @@ extern const Command run_command, trace_command, tokenize_command, info_command,
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
 bool parse_number(const char *text, const char **end, double *out);
-int parse_seed(const Arguments *arguments, uint64_t *seed); /* Leaves it, if none was given. */
+int parse_seed(const Arguments *arguments, uint64_t *seed); /* Leaves it for none, or -1. */
 size_t size_or(double given, size_t fallback);
 
 typedef struct Range {

@@ -16,6 +16,7 @@ gander_generate_options completion_options(const Arguments *a, const gander_samp
         .n_stops = a->stops.count,
         .ignore_eos = a->ignore_eos,
         .logprobs = a->json,
+        .force_close = a->force_close,
     };
 }
 

@@ -10,7 +10,7 @@ int choices_read(const Arguments *a, Choices *choices)
 {
     if (!(choices->biases = calloc(a->biases.count + 1, sizeof *choices->biases)))
         return out_of_memory();
-    choices->seed = (uint64_t)(now() * 1e9) ^ (uint64_t)getpid() << 40;
+    choices->seed = GANDER_SEED_FRESH;
     int status = parse_seed(a, &choices->seed);
     if (status)
         return status;
@@ -38,10 +38,11 @@ gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
     gander_sampling s = {.size = sizeof s};
     gander_model_sampling(model, &s);
     if (a->temperature == 0) /* Whoever asks for the likeliest token means the model's own. */
-        s.presence_penalty = s.frequency_penalty = 0;
+        s.repetition_penalty = s.presence_penalty = s.frequency_penalty = 0;
     override(&s.temperature, a->temperature);
     override(&s.top_p, a->top_p);
     override(&s.min_p, a->min_p);
+    override(&s.repetition_penalty, a->repetition_penalty);
     override(&s.presence_penalty, a->presence_penalty);
     override(&s.frequency_penalty, a->frequency_penalty);
     override(&s.penalty_decay, a->penalty_decay);

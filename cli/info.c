@@ -38,6 +38,8 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
     if (s->presence_penalty != 0 || s->frequency_penalty != 0)
         printf("penalties     presence %g, frequency %g, decay %g\n", s->presence_penalty,
                s->frequency_penalty, s->penalty_decay);
+    if (s->repetition_penalty != 0 && s->repetition_penalty != 1)
+        printf("repetition    penalty %g\n", s->repetition_penalty);
 }
 
 static void print_json(const gander_model *model, const gander_sampling *s)
@@ -56,9 +58,10 @@ static void print_json(const gander_model *model, const gander_sampling *s)
     else
         fputs(", \"tokenizer\": null", stdout);
     printf(", \"sampling\": {\"temperature\": %g, \"top_k\": %d, \"top_p\": %g, \"min_p\": %g, "
-           "\"presence_penalty\": %g, \"frequency_penalty\": %g, \"penalty_decay\": %g}}\n",
+           "\"presence_penalty\": %g, \"frequency_penalty\": %g, \"penalty_decay\": %g, "
+           "\"repetition_penalty\": %g}}\n",
            s->temperature, s->top_k, s->top_p, s->min_p, s->presence_penalty, s->frequency_penalty,
-           s->penalty_decay);
+           s->penalty_decay, s->repetition_penalty);
 }
 
 static void print_point(const gander_point *point)

@@ -49,15 +49,17 @@ static const Option options[] = {
     {TAKES_SAMPLING, 0, "top-k", "K", WHOLE, AT(top_k), "draw from the K likeliest tokens; 0 is off", 0, MANY},
     {TAKES_SAMPLING, 0, "top-p", "P", REAL, AT(top_p), "draw from the fewest tokens that sum to P; 1 is off", 0, 1},
     {TAKES_SAMPLING, 0, "min-p", "P", REAL, AT(min_p), "drop tokens below P times the likeliest; 0 is off", 0, 1},
+    {TAKES_SAMPLING, 0, "repetition-penalty", "X", REAL, AT(repetition_penalty), "divide the logit of every token in the text; 1 is off", 0, 1000},
     {TAKES_SAMPLING, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "lower every token already generated", -1000, 1000},
     {TAKES_SAMPLING, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "lower it again for each use", -1000, 1000},
     {TAKES_SAMPLING, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "fade those uses by X at each token; 1 is off", 0, 1},
     {TAKES_SAMPLING, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
-    {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable"},
+    {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "make the draws repeatable; -1 draws afresh"},
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end before this text; repeatable"},
     {TAKES_SAMPLING | FOR_SERVE, 0, "no-draft", NULL, FLAG, AT(no_draft), "check no guessed tokens ahead; the text is the same"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "go on past the end-of-text token"},
     {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "write a JSON value of this schema"},
+    {FOR_RUN, 0, "force-close", NULL, FLAG, AT(force_close), "if tokens run out, complete it with made-up values"},
     {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each line of a JSON Lines file as a prompt"},
     {FOR_RUN, 'o', "output", "OUT", TEXT, AT(output), "write a batch's results here, or finish those that are"},
 
@@ -107,7 +109,7 @@ static const Option options[] = {
     {TAKES_MODEL_OPTIONS, 0, "context", "N", WHOLE, AT(context), "the most tokens in a sequence (as trained)", 1, MANY},
     {TAKES_MODEL_OPTIONS, 0, "context-shift", NULL, FLAG, AT(context_shift), "when the context is full, drop old tokens and go on"},
     {TAKES_MODEL_OPTIONS, 0, "keep", "N", WHOLE, AT(keep), "the first tokens that a shift keeps (4)", 1, MANY},
-    {TAKES_MODEL_OPTIONS, 0, "mla", "FORM", TEXT, AT(mla), "DeepSeek's attention: auto, latent or expanded"},
+    {TAKES_MODEL_OPTIONS, 0, "mla", "FORM", TEXT, AT(mla), "DeepSeek's attention: latent (the default), expanded or auto"},
     {TAKES_MODEL_OPTIONS, 0, "cache-type", "TYPE", TEXT, AT(cache_type), "of the KV cache: f16, q8_0, or f32 as at exact"},
     {TAKES_MODEL_OPTIONS, 0, "weights", "WHERE", TEXT, AT(weights), "memory, or file for models larger than it (auto)"},
     {TAKES_TOKENIZER, 0, "tokenizer", "FILE", TEXT, AT(tokenizer), "take the tokenizer from here"},
@@ -149,7 +151,7 @@ bool parse_number(const char *text, const char **end, double *out)
 
 int parse_seed(const Arguments *a, uint64_t *seed)
 {
-    if (!a->seed)
+    if (!a->seed || strcmp(a->seed, "-1") == 0)
         return 0;
     char *end;
     errno = 0;

@@ -18,7 +18,7 @@ static int choice_of(const char *given, const char *const *choices)
 int model_options(const Arguments *arguments, gander_model_options *options)
 {
     int precision = choice_of(arguments->precision, (const char *[]){"fast", "exact", NULL});
-    int mla = choice_of(arguments->mla, (const char *[]){"auto", "latent", "expanded", NULL});
+    int mla = choice_of(arguments->mla, (const char *[]){"latent", "expanded", "auto", NULL});
     int residence = choice_of(arguments->weights, (const char *[]){"auto", "memory", "file", NULL});
     *options = (gander_model_options){
         .size = sizeof *options,
@@ -31,7 +31,7 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .precision = (gander_precision)precision,
         .tokenizer = arguments->tokenizer,
         .progress = progress_bar(),
-        .mla = (gander_mla)mla,
+        .mla = (gander_mla)(GANDER_MLA_LATENT + mla),
         .residence = (gander_residence)residence,
         .cache_type = arguments->cache_type,
         .context_shift = arguments->context_shift,
@@ -48,7 +48,7 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         return usage_error(arguments->command, "--weights is auto, memory or file, not \"%s\"",
                            arguments->weights);
     if (mla < 0)
-        return usage_error(arguments->command, "--mla is auto, latent or expanded, not \"%s\"",
+        return usage_error(arguments->command, "--mla is latent, expanded or auto, not \"%s\"",
                            arguments->mla);
     gander_error err;
     gander_status status = gander_model_check_options(options, &err);

@@ -1,6 +1,5 @@
 #include "settings.h"
 
-#include <event2/util.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,10 +16,12 @@ static void read_sampling(Exchange *x, gander_sampling *s)
     Problem *p = &x->problem;
     gander_model_sampling(x->server->options.model, s);
     read_real(x, "temperature", 0, MAX_SETTING, &s->temperature);
-    if (s->temperature == 0) /* Whoever asks for the likeliest token means the model's own. */
-        s->presence_penalty = s->frequency_penalty = 0;
+    /* Whoever asks for the likeliest token means the model's own. */
+    if (field(x->json, "temperature") && s->temperature == 0)
+        s->repetition_penalty = s->presence_penalty = s->frequency_penalty = 0;
     read_real(x, "top_p", 0, 1, &s->top_p);
     read_real(x, "min_p", 0, 1, &s->min_p);
+    read_real(x, "repetition_penalty", 0, MAX_SETTING, &s->repetition_penalty);
     read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING, &s->presence_penalty);
     read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING, &s->frequency_penalty);
     read_real(x, "penalty_decay", 0, 1, &s->penalty_decay);
@@ -29,14 +30,11 @@ static void read_sampling(Exchange *x, gander_sampling *s)
         s->top_k = 0;
     if (field(x->json, "top_p") && s->top_p == 0)
         s->top_k = 1;
-    int64_t random;
-    evutil_secure_rng_get_bytes(&random, sizeof random);
-    s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, random);
+    s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, -1);
     if (s->seed == INT64_MAX) /* Where json-c saturates. */
         s->seed = json_object_get_uint64(field(x->json, "seed"));
-    if (field_number(p, x->json, "repetition_penalty", 0, MAX_SETTING, 1) != 1)
-        refuse(p, PROBLEM_UNSUPPORTED, "repetition_penalty",
-               "\"repetition_penalty\" is not supported; use \"presence_penalty\"");
+    if (s->seed == GANDER_SEED_FRESH) /* Each choice adds its index to a seed. */
+        s->seed = gander_fresh_seed();
 }
 
 static void read_biases(Exchange *x, Buffer *biases)
@@ -102,6 +100,7 @@ Settings settings_read(Exchange *x, const char *stop_key)
     field_text(p, x->json, "model"); /* Any name will do. */
     s.streams = field_flag(p, x->json, "stream", false);
     s.generate.ignore_eos = field_flag(p, x->json, "ignore_eos", false);
+    s.generate.force_close = field_flag(p, x->json, "force_close", false);
     s.start = read_start(x);
     read_sampling(x, &s.sampling);
     read_biases(x, &s.biases);

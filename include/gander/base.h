@@ -38,6 +38,7 @@ typedef enum gander_status {
     GANDER_ERROR_CANCELLED,   /* A callback asked to stop. */
     GANDER_ERROR_BUSY,        /* A queue is full. */
     GANDER_ERROR_DEVICE,      /* A GPU is missing, lacks a feature, or was lost. */
+    GANDER_ERROR_NOT_FINITE,  /* The model has computed a NaN or an infinity. */
 } gander_status;
 
 typedef struct gander_error {

@@ -20,8 +20,11 @@ typedef struct gander_generate_options {
     bool logprobs;       /* Fill in gander_piece.logprob. */
     size_t top_logprobs; /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
     /* The reply is one of its texts, and `stops` and `ignore_eos` have no effect. If tokens run
-     * short, the text is completed in the shortest way. It must outlive the reply. */
+     * out, the text is cut off. It must outlive the reply. */
     const gander_grammar *grammar;
+    /* If tokens run short, completes the grammar's text in the shortest way, with values that the
+     * model did not choose. The finish is still GANDER_FINISH_LENGTH. */
+    bool force_close;
 } gander_generate_options;
 
 typedef enum gander_finish {

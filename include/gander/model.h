@@ -15,9 +15,10 @@ typedef enum gander_precision {
 
 /* How DeepSeek's attention is computed. Its cache holds the compressed latent either way. */
 typedef enum gander_mla {
-    GANDER_MLA_AUTO,   /* The cheaper for each sequence in each step, so the last bits can vary. */
-    GANDER_MLA_LATENT, /* On the latent itself: best for few tokens. */
+    GANDER_MLA_DEFAULT,  /* As GANDER_MLA_LATENT. */
+    GANDER_MLA_LATENT,   /* On the latent itself: best for few tokens. */
     GANDER_MLA_EXPANDED, /* On ordinary heads, made from it anew in each step: best for many. */
+    GANDER_MLA_AUTO, /* The cheaper for each sequence in each step, so the last bits can vary. */
 } gander_mla;
 
 /* Where the large matrices live. Results are the same bits either way. */

@@ -66,7 +66,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
     if ((unsigned)options->precision > GANDER_PRECISION_EXACT)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no precision %d: choose fast or exact",
                     (int)options->precision);
-    if ((unsigned)options->mla > GANDER_MLA_EXPANDED)
+    if ((unsigned)options->mla > GANDER_MLA_AUTO)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no MLA mode %d: choose auto, latent or expanded",
                     (int)options->mla);
     TRY(check_isa(unless_auto(options->isa), err));
@@ -75,7 +75,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
     *out = (Device){
         .backend = decode.host,
         .precision = options->precision,
-        .mla = options->mla,
+        .mla = options->mla == GANDER_MLA_DEFAULT ? GANDER_MLA_LATENT : options->mla,
         .threads = options->threads ? options->threads : usable_cores(),
         .isa = unless_auto(options->isa),
     };

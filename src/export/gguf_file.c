@@ -4,6 +4,7 @@
 #include "models/settings.h"
 #include "text/write_gguf.h"
 
+#include <float.h>
 #include <string.h>
 
 static void put_general(GgufHeader *header, const Network *network, const Mix *mix)
@@ -29,9 +30,9 @@ static void put_notes(GgufHeader *header, const Network *network)
 
 static bool find_advice(const Checkpoint *checkpoint, const char *key, Setting *out)
 {
-    *out = (Setting){SETTING_REAL, .real = -1};
+    *out = (Setting){SETTING_REAL, .real = -DBL_MAX};
     checkpoint_real(checkpoint, key, &out->real, NULL);
-    return out->real >= 0 && out->real <= INT32_MAX;
+    return out->real >= INT32_MIN && out->real <= INT32_MAX;
 }
 
 static void put_sampling(GgufHeader *header, const Checkpoint *checkpoint)
@@ -43,12 +44,19 @@ static void put_sampling(GgufHeader *header, const Checkpoint *checkpoint)
         gguf_put(header, "general.sampling.temp", (Setting){SETTING_REAL, .real = 0});
     else if (find_advice(checkpoint, "generation_config.temperature", &value))
         gguf_put(header, "general.sampling.temp", value);
-    if (find_advice(checkpoint, "generation_config.top_k", &value))
+    if (find_advice(checkpoint, "generation_config.top_k", &value) && value.real >= 0)
         gguf_put_integer(header, "general.sampling.top_k", (int64_t)value.real);
     if (find_advice(checkpoint, "generation_config.top_p", &value))
         gguf_put(header, "general.sampling.top_p", value);
     if (find_advice(checkpoint, "generation_config.min_p", &value))
         gguf_put(header, "general.sampling.min_p", value);
+    if (find_advice(checkpoint, "generation_config.repetition_penalty", &value))
+        gguf_put(header, "general.sampling.penalty_repeat", value);
+    /* GGUF has no keys for these two, so they take the names of llama.cpp's sampler. */
+    if (find_advice(checkpoint, "generation_config.presence_penalty", &value))
+        gguf_put(header, "general.sampling.penalty_present", value);
+    if (find_advice(checkpoint, "generation_config.frequency_penalty", &value))
+        gguf_put(header, "general.sampling.penalty_freq", value);
 }
 
 /* Those that describe the old file and not the model stay behind. */

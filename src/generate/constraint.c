@@ -5,9 +5,9 @@
 #include "runtime/model.h"
 
 typedef enum Course {
-    COURSE_FREE,     /* The model chooses, for as long as the text can still be completed. */
-    COURSE_STEERED,  /* The rest is `ending`. */
-    COURSE_HOPELESS, /* No valid text fits, so the model's own is cut short. */
+    COURSE_FREE,    /* The model chooses, and is cut off if tokens run out. */
+    COURSE_WATCHED, /* The model chooses, for as long as the text can still be completed. */
+    COURSE_STEERED, /* The rest is `ending`. */
 } Course;
 
 struct Constraint {
@@ -24,7 +24,7 @@ struct Constraint {
 };
 
 gander_status constraint_create(const gander_model *model, const gander_grammar *grammar,
-                                Constraint **out, gander_error *err)
+                                bool force_close, Constraint **out, gander_error *err)
 {
     *out = NULL;
     if (!model->tokenizer)
@@ -37,6 +37,7 @@ gander_status constraint_create(const gander_model *model, const gander_grammar 
         return FAIL_MEMORY(err);
     c->model = model;
     c->lexicon = lexicon;
+    c->course = force_close ? COURSE_WATCHED : COURSE_FREE;
     c->at.position = matcher_init(&c->reader.matcher, grammar);
     gander_status status = matcher_status(&c->reader.matcher, err);
     if (status == GANDER_OK)
@@ -105,14 +106,14 @@ static bool plan_ending(Constraint *c, size_t n_tokens)
     return c->ending.count;
 }
 
-/* Keeps the model's token, unless that gives up the last chance of a valid text. */
+/* Keeps the model's token, unless it is watched and gives up the last chance of a valid text. */
 static gander_status choose_freely(Constraint *c, gander_sampler *sampler, const float *logits,
                                    size_t n_left, int32_t *token, gander_error *err)
 {
     Bookmark after;
     TRY(draw(c, sampler, logits, token, &after, err));
-    if (c->course == COURSE_FREE && !can_complete(c, after, n_left))
-        c->course = plan_ending(c, n_left + 1) ? COURSE_STEERED : COURSE_HOPELESS;
+    if (c->course == COURSE_WATCHED && !can_complete(c, after, n_left))
+        c->course = plan_ending(c, n_left + 1) ? COURSE_STEERED : COURSE_FREE;
     if (c->course != COURSE_STEERED && (model_is_end(c->model, *token) ||
                                         (lexicon_read(c->lexicon, &c->reader, &c->at, *token) &&
                                          matcher_n_paths(&c->reader.matcher, c->at.position) == 0)))

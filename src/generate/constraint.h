@@ -1,4 +1,5 @@
-/* Keeps a reply within a grammar, and brings it to a valid end before its tokens run out. */
+/* Keeps a reply within a grammar, and if asked brings it to a valid end before its tokens run out.
+ */
 #ifndef GENERATE_CONSTRAINT_H
 #define GENERATE_CONSTRAINT_H
 
@@ -7,7 +8,7 @@
 typedef struct Constraint Constraint;
 
 gander_status constraint_create(const gander_model *model, const gander_grammar *grammar,
-                                Constraint **out, gander_error *err);
+                                bool force_close, Constraint **out, gander_error *err);
 void constraint_free(Constraint *constraint);
 
 /* Chooses a token, which at most `n_left` may follow. After a failure, it can only be freed. */

@@ -46,7 +46,8 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
                     c->options.top_logprobs, GANDER_MAX_TOP);
     TRY(create_sampler(c, err));
     if (c->options.grammar) {
-        TRY(constraint_create(model, c->options.grammar, &c->constraint, err));
+        TRY(constraint_create(model, c->options.grammar, c->options.force_close, &c->constraint,
+                              err));
         c->options.n_stops = 0; /* Only the grammar knows where its text may end. */
     }
     size_t longest = 0;
@@ -174,6 +175,8 @@ gander_status continuation_choose(Continuation *c, const gander_state *state, si
         model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
     size_t n_left =
         c->options.max_tokens ? min_size(room, c->options.max_tokens - c->n_generated - 1) : room;
+    if (c->n_generated == 0)
+        gander_sampler_add_prompt(c->sampler, state->tokens, state->position - ahead);
     TRY(choose_token(c, state, logits, n_left, err));
     c->n_generated++;
     c->piece.finish = finish_of(c, room);

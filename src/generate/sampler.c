@@ -14,6 +14,7 @@
 #include <float.h>
 #include <math.h>
 #include <string.h>
+#include <sys/random.h>
 
 typedef struct Seen {
     int32_t token;
@@ -27,9 +28,10 @@ struct gander_sampler {
     uint64_t n_draws;
     Seen *seen;
     size_t n_seen;
-    float *scores; /* [n_logits], after biases and penalties. */
-    float *peaks;  /* The highest score in each block. */
-    float best;    /* The highest of all. */
+    uint8_t *repeats; /* [n_logits]: which tokens the text has. NULL with no repetition penalty. */
+    float *scores;    /* [n_logits], after biases and penalties. */
+    float *peaks;     /* The highest score in each block. */
+    float best;       /* The highest of all. */
     Candidates kept;
     Arena memory;
 };
@@ -145,6 +147,24 @@ static void ban_others(float *restrict scores, const uint8_t *restrict allowed, 
         scores[i] = allowed[i] ? scores[i] : -INFINITY;
 }
 
+static void penalize_repeats(float *restrict scores, const uint8_t *restrict repeats, size_t n,
+                             float penalty)
+{
+    for (size_t i = 0; i < n; i++) {
+        float lowered = scores[i] < 0 ? scores[i] * penalty : scores[i] / penalty;
+        scores[i] = repeats[i] ? lowered : scores[i];
+    }
+}
+
+gander_status check_logits(const float *logits, size_t n_logits, gander_error *err)
+{
+    if (has_nan_or_infinity(logits, n_logits))
+        return FAIL(err, GANDER_ERROR_NOT_FINITE,
+                    "a logit is NaN or infinite; check the weights and any hooks, or try "
+                    "--precision exact");
+    return GANDER_OK;
+}
+
 static gander_status score_tokens(gander_sampler *s, const float *logits, const bool *allowed,
                                   gander_error *err)
 {
@@ -153,13 +173,12 @@ static gander_status score_tokens(gander_sampler *s, const float *logits, const 
         s->scores[i] = logits[i] + 0.0f; /* Turns -0 into 0, so that the two rank alike. */
     for (size_t i = 0; i < settings->n_biases; i++)
         s->scores[settings->biases[i].token] += settings->biases[i].bias;
+    if (s->repeats)
+        penalize_repeats(s->scores, s->repeats, s->n_logits, settings->repetition_penalty);
     for (size_t i = 0; i < s->n_seen; i++)
         s->scores[s->seen[i].token] -=
             settings->presence_penalty + s->seen[i].count * settings->frequency_penalty;
-    if (has_nan_or_infinity(s->scores, s->n_logits))
-        return FAIL(err, GANDER_ERROR_ARGUMENT,
-                    "a logit is NaN or infinite; check the weights and any hooks, or try "
-                    "--precision exact");
+    TRY(check_logits(s->scores, s->n_logits, err));
     if (allowed)
         ban_others(s->scores, (const uint8_t *)allowed, s->n_logits);
     for (size_t start = 0; start < s->n_logits; start += BLOCK)
@@ -192,8 +211,17 @@ gander_status sampler_propose(gander_sampler *sampler, const float *logits, cons
     return GANDER_OK;
 }
 
+void gander_sampler_add_prompt(gander_sampler *sampler, const int32_t *tokens, size_t n_tokens)
+{
+    for (size_t i = 0; sampler->repeats && i < n_tokens; i++)
+        if (tokens[i] >= 0 && (size_t)tokens[i] < sampler->n_logits)
+            sampler->repeats[tokens[i]] = true;
+}
+
 void sampler_accept(gander_sampler *sampler, int32_t token)
 {
+    if (sampler->repeats)
+        sampler->repeats[token] = true;
     count_token(sampler, token);
     sampler->n_draws++;
     sampler->draw.last_accepted = token;
@@ -213,6 +241,8 @@ static const float *spell_out(Draw *own, bool counts)
 
 Draw *sampler_draw(gander_sampler *sampler)
 {
+    if (sampler->repeats)
+        return NULL;
     Draw *own = &sampler->draw;
     own->settings = &sampler->settings;
     own->spell_out = spell_out;
@@ -241,6 +271,13 @@ float gander_logprob(const float *logits, size_t n_logits, int32_t token)
     return (float)((double)logits[token] - best - log(total));
 }
 
+uint64_t gander_fresh_seed(void)
+{
+    uint64_t bits = 0;
+    (void)!getentropy(&bits, sizeof bits); /* It fails only for a bad buffer. */
+    return bits >> 11;
+}
+
 static bool allocate(gander_sampler *s)
 {
     size_t n = s->n_logits, n_biases = s->settings.n_biases;
@@ -253,6 +290,8 @@ static bool allocate(gander_sampler *s)
     s->kept.ids = arena_alloc(&s->memory, n, sizeof(int32_t));
     s->kept.scores = arena_alloc(&s->memory, n, sizeof(float));
     s->kept.weights = arena_alloc(&s->memory, n, sizeof(float));
+    if (s->settings.repetition_penalty != 0 && !(s->repeats = arena_alloc(&s->memory, n, 1)))
+        return false;
     return biases && s->seen && s->scores && s->peaks && s->kept.ids && s->kept.scores &&
            s->kept.weights;
 }
@@ -271,6 +310,10 @@ gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_lo
         settings.top_p = 0;
     if (settings.penalty_decay == 0)
         settings.penalty_decay = 1;
+    if (settings.repetition_penalty == 1)
+        settings.repetition_penalty = 0;
+    if (settings.seed == GANDER_SEED_FRESH)
+        settings.seed = gander_fresh_seed();
 
     gander_sampler *sampler = mem_alloc(1, sizeof *sampler);
     if (sampler)

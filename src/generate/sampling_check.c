@@ -35,6 +35,8 @@ gander_status sampling_check(const gander_sampling *settings, size_t n_logits, g
         {"top-k", settings->top_k, 0, INT32_MAX, "0 or more"},
         {"top-p", settings->top_p, 0, 1, "a number from 0 to 1"},
         {"min-p", settings->min_p, 0, 1, "a number from 0 to 1"},
+        {"the repetition penalty", settings->repetition_penalty, 0, FLT_MAX,
+         "a finite number, 0 or more"},
         {"the presence penalty", settings->presence_penalty, -FLT_MAX, FLT_MAX, "a finite number"},
         {"the frequency penalty", settings->frequency_penalty, -FLT_MAX, FLT_MAX,
          "a finite number"},

@@ -2,14 +2,16 @@
 #include "runtime/model.h"
 #include "text/tokenizer.h"
 
+#include <math.h>
+
 /* Advice that makes no sense is passed over: it is no reason to refuse a model. */
 static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
-                        double most, float *out)
+                        double least, double most, float *out)
 {
-    double value = -1;
+    double value = NAN;
     checkpoint_real(checkpoint, gguf_key, &value, NULL);
     checkpoint_real(checkpoint, config_key, &value, NULL);
-    if (value >= 0 && value <= most)
+    if (value >= least && value <= most)
         *out = (float)value;
 }
 
@@ -19,12 +21,20 @@ static gander_sampling recommended_sampling(const Network *network)
     gander_sampling s = network->architecture->sampling;
     float top_k = (float)s.top_k;
     bool samples = true;
-    take_advice(c, "general.sampling.temp", "generation_config.temperature", 100, &s.temperature);
-    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 1 << 24, &top_k);
-    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 1, &s.top_p);
-    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 1, &s.min_p);
+    take_advice(c, "general.sampling.temp", "generation_config.temperature", 0, 100,
+                &s.temperature);
+    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 0, 1 << 24, &top_k);
+    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 0, 1, &s.top_p);
+    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 0, 1, &s.min_p);
+    take_advice(c, "general.sampling.penalty_repeat", "generation_config.repetition_penalty", 0,
+                100, &s.repetition_penalty);
+    take_advice(c, "general.sampling.penalty_present", "generation_config.presence_penalty", -100,
+                100, &s.presence_penalty);
+    take_advice(c, "general.sampling.penalty_freq", "generation_config.frequency_penalty", -100,
+                100, &s.frequency_penalty);
     checkpoint_bool(c, "generation_config.do_sample", &samples, NULL);
     s.size = sizeof s;
+    s.seed = GANDER_SEED_FRESH;
     s.top_k = (int32_t)top_k;
     s.temperature = samples ? s.temperature : 0;
     return s;
