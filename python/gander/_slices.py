@@ -47,7 +47,8 @@ def _columns(positions: Array, pos_slice: Slice) -> Array:
     ends = ((positions >= 0) * np.arange(1, width + 1)).max(1, initial=0)
     if not isinstance(index := _index(pos_slice), slice):
         is_negative = index < 0 if index.dtype.kind == "i" else False
-        return np.maximum(usual - is_negative * (width - ends[:, None]), -1)
+        moved: Array = usual - is_negative * (width - ends[:, None])
+        return moved.clip(-1)
     rows = [np.arange(end)[index] for end in ends]
     taken = np.full((len(rows), max(len(usual), *map(len, rows))), -1)
     side: Side = "left" if (index.start or 0) < 0 < (index.step or 1) else "right"

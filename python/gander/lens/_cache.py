@@ -53,7 +53,8 @@ def _by_row(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class Cache(ActivationCache):  # type: ignore[misc]
     def __init__(self, plain: Any, positions: Array):
-        vars(self).update(vars(plain))
+        super().__init__(plain.cache_dict, plain.model, plain.has_batch_dim)
+        self.input_ids = plain.input_ids
         self._positions = positions
 
     accumulated_resid = _by_row(ActivationCache.accumulated_resid)
