@@ -41,10 +41,10 @@ void error_set(gander_error *err, gander_status status, const char *format, ...)
     memcpy(err->message, message, strlen(message) + 1);
 }
 
-void advise_download(gander_error *err)
+void error_advise(gander_error *err, const char *advice)
 {
     if (err)
-        error_set(err, err->status, "%s; download it again", err->message);
+        error_set(err, err->status, "%s; %s", err->message, advice);
 }
 
 gander_status error_from_errno(gander_error *err, const char *verb, const char *path)

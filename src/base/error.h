@@ -21,10 +21,18 @@
     FAIL(err, GANDER_ERROR_MEMORY, "out of memory; free some, or use a smaller model or --type")
 #define FAIL_CANCELLED(err) FAIL(err, GANDER_ERROR_CANCELLED, "interrupted")
 
-/* Records that a file contradicts itself, and the one remedy for that. */
-#define FAIL_DAMAGED(err, ...) \
-    (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), advise_download(err), GANDER_ERROR_FORMAT)
-void advise_download(gander_error *err);
+/* Records that a file contradicts itself, and the remedy. Weights are damaged only on their way.
+ * But a config, a vocabulary or any other text may have been typed or edited, and then there is
+ * nothing to download. */
+#define FAIL_DAMAGED(err, ...) FAIL_ADVISING(err, "download it again", __VA_ARGS__)
+#define FAIL_MISWRITTEN(err, ...) FAIL_ADVISING(err, CORRECT_IT, __VA_ARGS__)
+#define CORRECT_IT "correct it, or restore the original"
+#define CORRECT_SETTINGS "correct the model's settings, or restore the originals"
+
+#define FAIL_ADVISING(err, advice, ...)                                           \
+    (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), error_advise(err, advice), \
+     GANDER_ERROR_FORMAT)
+void error_advise(gander_error *err, const char *advice);
 
 /* Records "cannot VERB PATH: " and errno's text, with advice where there is some. */
 #define FAIL_ERRNO(err, verb, path) error_is_failure(error_from_errno(err, verb, path))

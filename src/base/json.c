@@ -96,8 +96,8 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     if (out_of_memory)
         return FAIL_MEMORY(err);
     return FAIL(err, GANDER_ERROR_FORMAT,
-                "%s: invalid JSON at byte %zu, in line %zu: %s; mend it or download it again", name,
-                end, line_number_at(start, end), cause_of(code, start, length, end));
+                "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, end,
+                line_number_at(start, end), cause_of(code, start, length, end));
 }
 
 gander_status json_read_file(const char *path, json_object **out, gander_error *err)

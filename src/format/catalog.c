@@ -18,7 +18,7 @@ gander_status catalog_check_room(const Checkpoint *checkpoint, size_t n_tensors,
     if (n_tensors > MAX_TENSORS - checkpoint->n_tensors)
         return FAIL_DAMAGED(err, "it has more than %d tensors", MAX_TENSORS);
     if (n_settings > MAX_SETTINGS - checkpoint->n_settings)
-        return FAIL_DAMAGED(err, "it has more than %d settings", MAX_SETTINGS);
+        return FAIL_MISWRITTEN(err, "it has more than %d settings", MAX_SETTINGS);
     return GANDER_OK;
 }
 
@@ -80,7 +80,7 @@ gander_status catalog_sort(Checkpoint *checkpoint, gander_error *err)
     if (name)
         return FAIL_DAMAGED(err, "tensor %s appears twice", name);
     name = sort_by_name(checkpoint->settings, checkpoint->n_settings, sizeof(NamedSetting));
-    return name ? FAIL_DAMAGED(err, "key %s appears twice", name) : GANDER_OK;
+    return name ? FAIL_MISWRITTEN(err, "key %s appears twice", name) : GANDER_OK;
 }
 
 static const char *name_of(const void *item)

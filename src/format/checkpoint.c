@@ -46,8 +46,7 @@ const Setting *checkpoint_setting(const Checkpoint *checkpoint, const char *key)
 
 static gander_status wrong_kind(const char *key, const char *expected, gander_error *err)
 {
-    return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is not %s; mend it or download it again", key,
-                expected);
+    return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is not %s; " CORRECT_IT, key, expected);
 }
 
 gander_status checkpoint_size(const Checkpoint *checkpoint, const char *key, size_t *out,

@@ -38,7 +38,7 @@ gander_status config_read(Checkpoint *checkpoint, json_object *config, const cha
                           gander_error *err)
 {
     if (!json_object_is_type(config, json_type_object))
-        return FAIL_DAMAGED(err, "expected a JSON object, but found a list");
+        return FAIL_MISWRITTEN(err, "expected a JSON object, but found a list");
     json_object_iter member;
     json_object_object_foreachC(config, member)
     {

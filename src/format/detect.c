@@ -29,7 +29,7 @@ static bool is_web_page(const Mapping *bytes)
 gander_status check_download(const Mapping *bytes, const char *name, gander_error *err)
 {
     if (bytes->size == 0)
-        return FAIL_DAMAGED(err, "%s: the file is empty", name);
+        return FAIL_MISWRITTEN(err, "%s: the file is empty", name);
     if (has_at(bytes, 0, "version https://git-lfs"))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%s: this is a Git LFS pointer, not the file itself; run `git lfs pull`, or "
@@ -80,11 +80,19 @@ static bool is_legacy_ggml(const Mapping *bytes)
     return has_at(bytes, 0, "lmgg") || has_at(bytes, 0, "fmgg") || has_at(bytes, 0, "tjgg");
 }
 
+/* Text in UTF-8 has no NUL, and in UTF-16 it begins with a byte order mark. */
+static bool looks_typed(const Mapping *bytes)
+{
+    return has_at(bytes, 0, "\xff\xfe") || !memchr(bytes->data, '\0', min_size(bytes->size, 4096));
+}
+
 gander_status detect_container(const Mapping *file, const char *name, Container *out,
                                gander_error *err)
 {
     if (recognise_container(file, out))
         return GANDER_OK;
+    if (file->size == 0)
+        return FAIL_DAMAGED(err, "%s: the file is empty", name);
     TRY(check_download(file, name, err));
     if (is_legacy_pytorch(file))
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
@@ -98,6 +106,6 @@ gander_status detect_container(const Mapping *file, const char *name, Container 
                     name);
     return FAIL(err, GANDER_ERROR_FORMAT,
                 "%s: this is not a GGUF, safetensors or PyTorch file; name the model's weights or "
-                "their folder, or download it again",
-                name);
+                "their folder%s",
+                name, looks_typed(file) ? "" : ", or download it again");
 }

@@ -82,8 +82,8 @@ static gander_status add_listed_shards(Checkpoint *checkpoint, const char *index
     {
         const char *file = json_member_string(map, entry.key);
         if (!file || strchr(file, '/')) /* An index must not reach outside its folder. */
-            return FAIL_DAMAGED(err, "%s: tensor %s is not in a file beside the index", index,
-                                entry.key);
+            return FAIL_MISWRITTEN(err, "%s: tensor %s is not in a file beside the index", index,
+                                   entry.key);
         files[count++] = file;
     }
     sort_by_name(files, count, sizeof *files);
@@ -97,8 +97,8 @@ static gander_status add_listed_shards(Checkpoint *checkpoint, const char *index
     json_object_object_foreachC(map, entry)
     {
         if (!checkpoint_tensor(checkpoint, entry.key))
-            return FAIL_DAMAGED(err, "%s: tensor %s is not in %s as listed", index, entry.key,
-                                json_object_get_string(entry.val));
+            return FAIL_MISWRITTEN(err, "%s: tensor %s is not in %s as listed", index, entry.key,
+                                   json_object_get_string(entry.val));
     }
     return GANDER_OK;
 }
@@ -128,7 +128,7 @@ static gander_status add_index(Checkpoint *checkpoint, const char *path, gander_
     json_object *map = json_member_of_type(index, "weight_map", json_type_object);
     size_t count = map ? (size_t)json_object_object_length(map) : 0;
     const char **files = mem_alloc(count, sizeof *files);
-    gander_status status = count == 0 ? FAIL_DAMAGED(err, "%s: it has no weight_map", path)
+    gander_status status = count == 0 ? FAIL_MISWRITTEN(err, "%s: it has no weight_map", path)
                            : files    ? add_listed_shards(checkpoint, path, map, files, err)
                                       : FAIL_MEMORY(err);
     free(files);

@@ -91,10 +91,10 @@ static gander_status missing(const Binder *b, const char *name, const Place *pla
 {
     char shape[SHAPE_SIZE];
     spell_expected_shape(place, shape);
-    return FAIL(
-        b->err, GANDER_ERROR_FORMAT,
-        "tensor %s is missing, and the model needs it as %s; download or convert the model again",
-        name, shape);
+    return FAIL(b->err, GANDER_ERROR_FORMAT,
+                "tensor %s is missing, and the model needs it as %s; check that the weights are "
+                "complete, and that the settings belong to them",
+                name, shape);
 }
 
 /* DeepSeek's X.weight_scale_inv has a scale for each block, and GGUF's X.scale for each matrix. */

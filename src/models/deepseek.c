@@ -85,10 +85,9 @@ static gander_status read_head_sizes(Network *n, gander_error *err)
                       "v_head_dim", &dims[DIM_VALUE_SIZE], err));
     key_size += is_gguf(n) ? 0 : rotated;
     if (key_size <= rotated)
-        return FAIL(
-            err, GANDER_ERROR_FORMAT,
-            "RoPE cannot turn %zu of a head's %zu dimensions; download or convert the model again",
-            rotated, key_size);
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
+                    key_size);
     dims[DIM_PLAIN_SIZE] = key_size - rotated;
     n->attention_scale = 1 / sqrtf((float)key_size);
     note_size(n, "attention.head_count_kv", 1);

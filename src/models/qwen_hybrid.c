@@ -15,7 +15,7 @@ static gander_status read_layer_type(const Network *n, const Setting *list, size
 {
     if (list->kind != SETTING_LIST || list->length < n->n_layers)
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "setting %s does not list %zu layers; download it again",
+                    "setting %s does not list %zu layers; " CORRECT_SETTINGS,
                     is_gguf(n) ? "attention.recurrent_layers" : "layer_types", n->n_layers);
     const Setting *type = &list->items[layer];
     *recurrent = type->kind == SETTING_STRING ? strcmp(type->string, "linear_attention") == 0

@@ -137,7 +137,7 @@ static gander_status recognize(Network *network, gander_error *err)
     if (stated)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "it claims to be %s, but its tensors have none of that architecture's names; "
-                    "download or convert it again",
+                    "check that the settings belong to these weights",
                     stated);
     return refuse("unknown architecture", "no config.json names it, and no tensor shows it", err);
 }

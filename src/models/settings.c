@@ -85,7 +85,7 @@ gander_status setting_real(Network *network, const char *gguf_key, const char *c
     if (*key.text)
         TRY(checkpoint_real(network->checkpoint, key.text, &value, err));
     if (fabs(value) > FLT_MAX)
-        return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is too large; download it again",
+        return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is too large; " CORRECT_SETTINGS,
                     key.text);
     *out = (float)value;
     note(network, gguf_key, (Setting){SETTING_REAL, .real = value});
@@ -115,7 +115,7 @@ gander_status setting_text(Network *network, const char *gguf_key, const char *c
 static gander_status not_positive(const Network *network, const char *gguf_key,
                                   const char *config_key, gander_error *err)
 {
-    return FAIL(err, GANDER_ERROR_FORMAT, "setting %s %s; download or convert the model again",
+    return FAIL(err, GANDER_ERROR_FORMAT, "setting %s %s; " CORRECT_SETTINGS,
                 key_for(network, gguf_key, config_key).text,
                 find_setting(network, gguf_key, config_key) ? "must be above 0" : "is missing");
 }

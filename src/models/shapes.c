@@ -9,7 +9,7 @@ gander_status check_dims(const Network *network, gander_error *err)
     for (size_t i = 0; i < DIM_COUNT; i++)
         if (network->dims[i] > INT32_MAX)
             return FAIL(err, GANDER_ERROR_FORMAT,
-                        "the settings give a size of %zu, which no model has; download it again",
+                        "the settings give a size of %zu, which no model has; " CORRECT_SETTINGS,
                         network->dims[i]);
     return GANDER_OK;
 }
@@ -51,7 +51,8 @@ static gander_status misshapen(const Tensor *tensor, const Place *place, gander_
     spell_shape(tensor->shape, tensor->rank, found);
     spell_expected_shape(place, expected);
     return FAIL(err, GANDER_ERROR_FORMAT,
-                "tensor %s has shape %s, but the model needs %s; download or convert it again",
+                "tensor %s has shape %s, but the model needs %s; check that the settings belong to "
+                "these weights",
                 tensor->name, found, expected);
 }
 
@@ -111,7 +112,7 @@ static gander_status read_block_size(const Network *network, Source *source, gan
     if (!valid)
         return FAIL(
             err, GANDER_ERROR_FORMAT,
-            "setting quantization_config.weight_block_size is not two sizes; download it again");
+            "setting quantization_config.weight_block_size is not two sizes; " CORRECT_SETTINGS);
     source->block_rows = (size_t)size->items[0].integer;
     source->block_columns = (size_t)size->items[1].integer;
     return GANDER_OK;

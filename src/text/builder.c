@@ -44,8 +44,8 @@ gander_status builder_make_byte(Builder *builder, int64_t id, Text spelling)
 {
     int byte = spelling_read_byte_piece(spelling);
     if (byte < 0)
-        return FAIL_DAMAGED(builder->err, "the byte token \"%.*s\" is not like <0x0A>",
-                            TEXT_SHOWN(spelling));
+        return FAIL_MISWRITTEN(builder->err, "the byte token \"%.*s\" is not like <0x0A>",
+                               TEXT_SHOWN(spelling));
     const char text = (char)byte;
     builder->tokenizer->bpe.byte_ids[byte] = (int32_t)id;
     return vocabulary_set(&builder->tokenizer->vocabulary, id, TOKEN_NORMAL, (Text){&text, 1},
@@ -100,10 +100,11 @@ gander_status builder_add_merge(Builder *builder, Text left, Text right)
         TRY(bpe_add_merge(&tokenizer->bpe, &tokenizer->vocabulary, text_buffer_view(joined),
                           left_length, &is_sound, builder->err));
     if (!is_sound)
-        return FAIL_DAMAGED(builder->err,
-                            "the merge of \"%.*s\" and \"%.*s\" needs a token that the vocabulary "
-                            "lacks",
-                            TEXT_SHOWN(left), TEXT_SHOWN(right));
+        return FAIL_MISWRITTEN(
+            builder->err,
+            "the merge of \"%.*s\" and \"%.*s\" needs a token that the vocabulary "
+            "lacks",
+            TEXT_SHOWN(left), TEXT_SHOWN(right));
     return GANDER_OK;
 }
 
@@ -111,7 +112,8 @@ gander_status builder_add_merge_line(Builder *builder, Text line)
 {
     const char *space = memchr(line.bytes, ' ', line.length);
     if (!space)
-        return FAIL_DAMAGED(builder->err, "the merge \"%.*s\" is not two tokens", TEXT_SHOWN(line));
+        return FAIL_MISWRITTEN(builder->err, "the merge \"%.*s\" is not two tokens",
+                               TEXT_SHOWN(line));
     size_t at = (size_t)(space - line.bytes);
     return builder_add_merge(builder, text_slice(line, 0, at), text_from(line, at + 1));
 }
@@ -185,7 +187,7 @@ gander_status builder_list_id(Builder *builder, IdList *list, int32_t id)
 {
     enum { MOST_IDS = 1024 };
     if (list->count == MOST_IDS)
-        return FAIL_DAMAGED(builder->err, "more than %d tokens begin or end a text", MOST_IDS);
+        return FAIL_MISWRITTEN(builder->err, "more than %d tokens begin or end a text", MOST_IDS);
     return id_list_append(list, id, builder->err);
 }
 
@@ -253,7 +255,8 @@ static gander_status build_world_trie(gander_tokenizer *tokenizer, gander_error 
     for (unsigned byte = 0; byte <= UINT8_MAX; byte++) {
         const char text = (char)byte;
         if (trie_longest(&tokenizer->world, (Text){&text, 1}).length == 0)
-            return FAIL_DAMAGED(err, "the World vocabulary has no token for the byte 0x%02x", byte);
+            return FAIL_MISWRITTEN(err, "the World vocabulary has no token for the byte 0x%02x",
+                                   byte);
     }
     return GANDER_OK;
 }
@@ -271,7 +274,7 @@ gander_status builder_finish(Builder *builder)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
     if (tokenizer->vocabulary.count == 0)
-        return FAIL_DAMAGED(builder->err, "the vocabulary is empty");
+        return FAIL_MISWRITTEN(builder->err, "the vocabulary is empty");
     if (tokenizer->kind == TOKENIZER_WORLD)
         TRY(build_world_trie(tokenizer, builder->err));
     if (tokenizer->eos < 0)

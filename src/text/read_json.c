@@ -44,7 +44,7 @@ static gander_status read_vocabulary(Builder *builder, const json_object *model)
     const TokenizerKind kind = builder->tokenizer->kind;
     json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
     if (!vocabulary)
-        return FAIL_DAMAGED(builder->err, "model.vocab is missing, or is not an object");
+        return FAIL_MISWRITTEN(builder->err, "model.vocab is missing, or is not an object");
     bool has_byte_pieces =
         kind == TOKENIZER_SENTENCEPIECE && json_member_bool(model, "byte_fallback", false);
     json_object_iter entry;
@@ -72,7 +72,7 @@ static gander_status read_bpe(Builder *builder, const json_object *model)
 
     const json_object *merges = json_member_of_type(model, "merges", json_type_array);
     if (!merges)
-        return FAIL_DAMAGED(builder->err, "model.merges is missing, or is not a list");
+        return FAIL_MISWRITTEN(builder->err, "model.merges is missing, or is not a list");
     for (size_t i = 0; i < json_object_array_length(merges); i++) {
         json_object *merge = json_object_array_get_idx(merges, i);
         if (json_object_is_type(merge, json_type_array) && json_object_array_length(merge) == 2)
@@ -96,7 +96,7 @@ gander_status read_json_added_token(Builder *builder, const json_object *entry, 
         .single_word = json_member_bool(entry, "single_word", false),
     };
     if (content.length == 0)
-        return FAIL_DAMAGED(builder->err, "an added token has no content");
+        return FAIL_MISWRITTEN(builder->err, "an added token has no content");
     return builder_add_whole(builder, content, token, is_normalized);
 }
 
@@ -118,8 +118,8 @@ static gander_status check_frame(const Builder *builder, const IdList *frame)
 {
     for (size_t i = 0; i < frame->count; i++)
         if (tokenizer_is_padding(builder->tokenizer, frame->ids[i]))
-            return FAIL_DAMAGED(builder->err, "the post_processor adds id %d, which is no token",
-                                frame->ids[i]);
+            return FAIL_MISWRITTEN(builder->err, "the post_processor adds id %d, which is no token",
+                                   frame->ids[i]);
     return GANDER_OK;
 }
 

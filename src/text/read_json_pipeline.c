@@ -31,7 +31,7 @@ static gander_status read_component(Builder *builder, const Section *section,
 {
     const char *type = json_member_string(json, "type");
     if (!type)
-        return FAIL_DAMAGED(builder->err, "a %s has no type", section->key);
+        return FAIL_MISWRITTEN(builder->err, "a %s has no type", section->key);
     /* It would see the printable stand-ins of the bytes, which are never formed here. */
     if (section->steps && builder->tokenizer->bpe.starts_from_bytes)
         return FAIL_LACKING(builder->err, "the %s %s after ByteLevel", section->key, type);
@@ -46,7 +46,7 @@ static gander_status read_sequence(Builder *builder, const Section *section,
 {
     const json_object *list = json_member_of_type(json, section->sequence_key, json_type_array);
     if (!list)
-        return FAIL_DAMAGED(builder->err, "a Sequence has no list of %s", section->sequence_key);
+        return FAIL_MISWRITTEN(builder->err, "a Sequence has no list of %s", section->sequence_key);
     for (size_t i = 0; i < json_object_array_length(list); i++)
         TRY(read_component(builder, section, json_object_array_get_idx(list, i)));
     return GANDER_OK;
@@ -77,7 +77,7 @@ static gander_status add_with_pattern(Builder *builder, const Section *section,
     step.is_literal = json_member(pattern, "String") != NULL;
     step.source = member_text(pattern, step.is_literal ? "String" : "Regex");
     if (step.source.length == 0)
-        return FAIL_DAMAGED(builder->err, "a %s has no pattern", section->key);
+        return FAIL_MISWRITTEN(builder->err, "a %s has no pattern", section->key);
     return steps_add(section->steps, step, builder->err);
 }
 
@@ -144,7 +144,8 @@ static gander_status read_template(Builder *builder, const Section *section,
     const json_object *items = json_member_of_type(json, "single", json_type_array);
     IdList *frame = &builder->tokenizer->before;
     if (!items)
-        return FAIL_DAMAGED(builder->err, "the %s has no template for a single text", section->key);
+        return FAIL_MISWRITTEN(builder->err, "the %s has no template for a single text",
+                               section->key);
     for (size_t i = 0; i < json_object_array_length(items); i++) {
         const json_object *item = json_object_array_get_idx(items, i);
         if (json_member(item, "Sequence")) { /* The text itself. */
@@ -155,7 +156,8 @@ static gander_status read_template(Builder *builder, const Section *section,
         const json_object *token = json_member(json_member(json, "special_tokens"), name);
         const json_object *ids = json_member_of_type(token, "ids", json_type_array);
         if (!ids)
-            return FAIL_DAMAGED(builder->err, "the %s has no ids for \"%s\"", section->key, name);
+            return FAIL_MISWRITTEN(builder->err, "the %s has no ids for \"%s\"", section->key,
+                                   name);
         for (size_t at = 0; at < json_object_array_length(ids); at++) {
             int64_t id = json_id(json_object_array_get_idx(ids, at));
             TRY(builder_list_id(builder, frame, id >= 0 && id < MAX_TOKENS ? (int32_t)id : -1));

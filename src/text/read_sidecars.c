@@ -66,7 +66,7 @@ static gander_status read_tokens_by_id(Builder *builder, json_object *tokens)
     {
         uint32_t id;
         if (!text_to_number(text_of(entry.key), 10, &id))
-            return FAIL_DAMAGED(builder->err, "\"%s\" is not an id", entry.key);
+            return FAIL_MISWRITTEN(builder->err, "\"%s\" is not an id", entry.key);
         if (is_new(builder, json_text(json_member(entry.val, "content")), id))
             TRY(read_json_added_token(builder, entry.val, id, false));
     }

@@ -44,13 +44,13 @@ static gander_status read_line(Builder *builder, Text line, size_t line_number)
     if (!text_to_number(text_slice(line, 0, start), 10, &id) ||
         !text_to_number(text_from(line, end), 10, &length) ||
         !read_literal(trimmed(text_slice(line, start, end)), &builder->scratch))
-        return FAIL_DAMAGED(builder->err, "line %zu is not an id, a quoted token and a length",
-                            line_number);
+        return FAIL_MISWRITTEN(builder->err, "line %zu is not an id, a quoted token and a length",
+                               line_number);
     TRY(text_buffer_status(&builder->scratch, builder->err));
     Text token = text_buffer_view(&builder->scratch);
     if (token.length != length)
-        return FAIL_DAMAGED(builder->err, "line %zu has a token of %zu bytes, but says %u",
-                            line_number, token.length, length);
+        return FAIL_MISWRITTEN(builder->err, "line %zu has a token of %zu bytes, but says %u",
+                               line_number, token.length, length);
     if (id == 0) /* Some copies give it a line, but it has no text. */
         return GANDER_OK;
     return vocabulary_add(&builder->tokenizer->vocabulary, id, token, token, builder->err);

@@ -5,7 +5,7 @@
 static gander_status store(Vocabulary *vocabulary, Text text, StoredText *out, gander_error *err)
 {
     if (text.length > MAX_TOKEN_LENGTH || vocabulary->store.length > INT32_MAX)
-        return FAIL_DAMAGED(err, "the token \"%.*s\" is too long", TEXT_SHOWN(text));
+        return FAIL_MISWRITTEN(err, "the token \"%.*s\" is too long", TEXT_SHOWN(text));
     *out = (StoredText){(uint32_t)vocabulary->store.length, (uint32_t)text.length};
     text_buffer_append(&vocabulary->store, text);
     return text_buffer_status(&vocabulary->store, err);
@@ -20,8 +20,8 @@ gander_status vocabulary_set(Vocabulary *vocabulary, int64_t id, TokenKind kind,
                              gander_error *err)
 {
     if (id < 0 || id >= MAX_TOKENS)
-        return FAIL_DAMAGED(err, "the token \"%.*s\" has no id from 0 to %d", TEXT_SHOWN(text),
-                            MAX_TOKENS - 1);
+        return FAIL_MISWRITTEN(err, "the token \"%.*s\" has no id from 0 to %d", TEXT_SHOWN(text),
+                               MAX_TOKENS - 1);
     if (!RESERVE(vocabulary->tokens, vocabulary->capacity, (size_t)id + 1))
         return FAIL_MEMORY(err);
     while (vocabulary->count <= (size_t)id)
@@ -35,7 +35,7 @@ gander_status vocabulary_add(Vocabulary *vocabulary, int64_t id, Text text, Text
                              gander_error *err)
 {
     if (vocabulary_kind(vocabulary, id) != TOKEN_PADDING)
-        return FAIL_DAMAGED(err, "two tokens have id %" PRId64, id);
+        return FAIL_MISWRITTEN(err, "two tokens have id %" PRId64, id);
     TRY(vocabulary_set(vocabulary, id, TOKEN_NORMAL, text, err));
     Token *token = &vocabulary->tokens[id];
     token->key = token->text;

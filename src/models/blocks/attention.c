@@ -127,15 +127,14 @@ gander_status attention_configure(Network *n, size_t head_size, float rotated_sh
     TRY(read_kv_heads(n, &dims[DIM_KV_HEADS], err));
     if (dims[DIM_HEADS] % dims[DIM_KV_HEADS])
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "%zu query heads cannot share %zu key heads; download the model again",
+                    "%zu query heads cannot share %zu key heads; " CORRECT_SETTINGS,
                     dims[DIM_HEADS], dims[DIM_KV_HEADS]);
     dims[DIM_HEAD_SIZE] = head_size && !is_gguf(n) ? head_size : dims[DIM_WIDTH] / dims[DIM_HEADS];
     TRY(setting_size(n, "attention.key_length", "head_dim", &dims[DIM_HEAD_SIZE], err));
     if (dims[DIM_HEAD_SIZE] == 0)
-        return FAIL(
-            err, GANDER_ERROR_FORMAT,
-            "the settings leave no dimensions for each of %zu heads; download the model again",
-            dims[DIM_HEADS]);
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "the settings leave no dimensions for each of %zu heads; " CORRECT_SETTINGS,
+                    dims[DIM_HEADS]);
     note_dim(n, "attention.value_length", DIM_HEAD_SIZE);
     dims[DIM_QUERIES] = dims[DIM_HEADS] * dims[DIM_HEAD_SIZE];
     dims[DIM_KEYS] = dims[DIM_KV_HEADS] * dims[DIM_HEAD_SIZE];

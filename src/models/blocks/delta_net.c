@@ -111,7 +111,7 @@ gander_status delta_net_configure(Network *n, gander_error *err)
     if (dims[DIM_STATE_HEADS] % dims[DIM_STATE_KEY_HEADS] ||
         dims[DIM_STATE_VALUES] % dims[DIM_STATE_HEADS])
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "%zu values in %zu heads cannot share %zu key heads; download the model again",
+                    "%zu values in %zu heads cannot share %zu key heads; " CORRECT_SETTINGS,
                     dims[DIM_STATE_VALUES], dims[DIM_STATE_HEADS], dims[DIM_STATE_KEY_HEADS]);
     dims[DIM_STATE_KEYS] = dims[DIM_STATE_KEY_HEADS] * key_size;
     dims[DIM_STATE_VALUE_SIZE] = dims[DIM_STATE_VALUES] / dims[DIM_STATE_HEADS];

@@ -112,9 +112,9 @@ gander_status experts_configure(Network *n, const char *count_key, gander_error 
     if (*count > MOST_EXPERTS || *count % routing->groups ||
         routing->chosen_groups > routing->groups ||
         routing->chosen > *count / routing->groups * routing->chosen_groups)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "a router cannot choose %zu of %zu experts from %zu of %zu groups; download "
-                    "the model again",
-                    routing->chosen, *count, routing->chosen_groups, routing->groups);
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "a router cannot choose %zu of %zu experts from %zu of %zu groups; " CORRECT_SETTINGS,
+            routing->chosen, *count, routing->chosen_groups, routing->groups);
     return GANDER_OK;
 }

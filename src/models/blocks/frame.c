@@ -135,10 +135,10 @@ static gander_status make_layers(Network *n, Layer each, gander_error *err)
     size_t n_tensors;
     checkpoint_tensors(n->checkpoint, &n_tensors);
     if (!n->invented && n->n_layers + n->n_draft_layers > n_tensors)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "the settings give %zu layers, but there are only %zu tensors; download the "
-                    "model again",
-                    n->n_layers + n->n_draft_layers, n_tensors);
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "the settings give %zu layers, but there are only %zu tensors; " CORRECT_SETTINGS,
+            n->n_layers + n->n_draft_layers, n_tensors);
     n->layers = arena_alloc(&n->arena, n->n_layers, sizeof *n->layers);
     for (size_t i = 0; n->layers && i < n->n_layers; i++)
         n->layers[i] = each;

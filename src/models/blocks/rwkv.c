@@ -45,7 +45,7 @@ gander_status rwkv_complete(Network *n, gander_error *err)
 {
     if (n->dims[DIM_WIDTH] % n->dims[DIM_HEAD_SIZE])
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "a width of %zu does not divide into heads of %zu; download the model again",
+                    "a width of %zu does not divide into heads of %zu; " CORRECT_SETTINGS,
                     n->dims[DIM_WIDTH], n->dims[DIM_HEAD_SIZE]);
     n->dims[DIM_HEADS] = n->dims[DIM_WIDTH] / n->dims[DIM_HEAD_SIZE];
     return GANDER_OK;
