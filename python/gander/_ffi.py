@@ -59,6 +59,7 @@ _ERRORS: dict[int, type[errors.Error]] = {
     lib.GANDER_ERROR_CONTEXT: errors.ContextError,
     lib.GANDER_ERROR_STATE: errors.StateError,
     lib.GANDER_ERROR_DEVICE: errors.DeviceError,
+    lib.GANDER_ERROR_NOT_FINITE: errors.NotFiniteError,
 }
 
 _this_thread = threading.local()

@@ -39,6 +39,10 @@ class DeviceError(Error):
     """A device failed, or was lost."""
 
 
+class NotFiniteError(Error, ValueError):
+    """The model has computed a NaN or an infinity, or a state holds one."""
+
+
 class ContextError(Error, ValueError):
     """The tokens do not fit the context."""
 

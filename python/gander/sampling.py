@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -12,7 +11,7 @@ from gander._ffi import Handle, ffi, lib, sized
 from gander._options import check_keywords, field_value, whole_number
 from gander.errors import ArgumentError
 
-_FRESH = 2**64 - 1  # How the library spells the seed -1.
+_FRESH = 2**64 - 1  # GANDER_SEED_FRESH, which is how the library spells the seed -1.
 
 
 class Sampling(TypedDict, total=False):
@@ -24,6 +23,7 @@ class Sampling(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
     freq_penalty: float | None
@@ -37,7 +37,9 @@ class Sampling(TypedDict, total=False):
     """Texts that end the reply, and are left out of it."""
     stop_at_eos: bool
     json_schema: Mapping[str, Any] | None
-    """The text is a JSON value of this schema."""
+    """The text is a JSON value of this schema. It is cut off if tokens run out."""
+    force_close: bool
+    """Ends a schema's text or a tool call in time instead, with values the model did not choose."""
 
 
 class Settings:
@@ -60,6 +62,7 @@ class Settings:
             sampling=self._sampling,
             ignore_eos=not given.get("stop_at_eos", True),
             logprobs=True,
+            force_close=bool(given.get("force_close")),
         )
         stop = given.get("stop") or ()
         self._stops: list[Any] = []
@@ -93,7 +96,7 @@ def read_seed(seed: object) -> int | None:
 
 def derive_seed(seed: int | None, offset: int) -> int:
     """One of a family of seeds, or with None, one that nobody has had."""
-    return secrets.randbits(63) if seed is None else (seed + offset) % _FRESH
+    return int(lib.gander_fresh_seed()) if seed is None else (seed + offset) % _FRESH
 
 
 def _read_seeds(seed: Any, n_rows: int) -> list[int]:
@@ -113,10 +116,9 @@ def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:
         chosen["frequency_penalty"] = chosen["freq_penalty"]
     if not chosen.get("do_sample", True):
         chosen["temperature"] = 0
-    if (
-        chosen.get("temperature") == 0
-    ):  # Whoever asks for the likeliest token means the model's own.
-        sampling.presence_penalty = sampling.frequency_penalty = 0
+    # Whoever asks for the likeliest token means the model's own.
+    if chosen.get("temperature") == 0:
+        sampling.repetition_penalty = sampling.presence_penalty = sampling.frequency_penalty = 0
     if chosen.get("top_p") == 0:  # To the library, 0 is off.
         chosen["top_k"] = 1
     for name, layout in ffi.typeof("gander_sampling").fields:

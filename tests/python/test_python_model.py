@@ -5,13 +5,14 @@ import gc
 import json
 import multiprocessing
 import signal
+import subprocess
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from package import ARCHITECTURES, TOKENS, close, dummy, gander, load, program, same
+from package import ARCHITECTURES, PROGRAM, TOKENS, close, dummy, gander, load, program, same
 from safetensors.numpy import load_file
 
 GREEDY = {"do_sample": False, "stop_at_eos": False, "return_type": "completion"}
@@ -125,6 +126,38 @@ def test_stops_schemas_and_a_full_context_end_a_text():
     state = model.new_state()
     assert model.generate(TOKENS[0], None, state=state, **GREEDY).finish == "context"
     assert state.position == 20
+
+
+def test_a_schemas_text_is_cut_off_unless_it_is_to_be_closed():
+    model, schema = load("llama"), {"type": "string"}
+    options = {"json_schema": schema, "logit_bias": {97: 99, 34: 50}, "return_type": "completion"}
+    cut, closed = (model.generate("Hi", 4, force_close=on, **options) for on in (False, True))
+    assert (cut.text, cut.finish, closed.text, closed.finish) == (
+        '"aaa',
+        "length",
+        '"aa"',
+        "length",
+    )
+
+
+def test_a_models_own_repetition_penalty_applies_as_in_the_program(tmp_path):
+    subprocess.run([PROGRAM, "dummy", "llama", "-o", tmp_path], check=True, capture_output=True)
+    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 50.0}')
+    model, ids = gander.load(tmp_path, threads=1, precision="exact"), list(range(200))
+    run = ["run", tmp_path, "--tokens", ",".join(map(str, ids)), "-n", 9, "--top-k", 1, "--json"]
+    own, without = (
+        model.generate(ids, 9, top_k=1, return_type="completion", repetition_penalty=penalty).tokens
+        for penalty in (None, 1)
+    )
+    assert own == json.loads(program(*run))["tokens"] != without
+    assert min(own) >= 200, "the prompt's tokens count too"
+
+
+def test_logits_that_are_not_finite_have_an_error_of_their_own():
+    model = load("llama")
+    model.add_hook("hook_unembed", lambda logits, hook: logits * np.nan)
+    with pytest.raises(gander.NotFiniteError):
+        model.generate("Hi")
 
 
 def test_chat_continues_the_template_and_reads_only_what_is_new(tmp_path):
