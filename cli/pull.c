@@ -20,7 +20,8 @@ const Command pull_command = {
     "Files go to the Hugging Face cache. HF_HOME, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE apply.\n"
     "An interrupted download resumes.",
     "  gander pull HuggingFaceTB/SmolLM2-135M-Instruct\n"
-    "  gander pull org/repo-GGUF:Q8_0",
+    "  gander pull org/repo-GGUF:Q8_0\n"
+    "  gander pull hf.co/org/repo@v1",
     0,
     pull,
 };

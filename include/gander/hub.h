@@ -13,9 +13,10 @@ typedef struct gander_pull_options {
 } gander_pull_options;
 
 /* Gives the local file or folder for `name`, downloading what the cache lacks. `name` is a path
- * that exists, which is returned as it is, or `org/repo`, `org/repo:Q8_0` or `org/repo/file`.
- * The caller frees *path with gander_free(). An interrupted download resumes at the next call.
- * If the hub does not answer, a model that is cached whole is used. */
+ * that exists, which is returned as it is, or `org/repo`, `org/repo:Q8_0`, `org/repo/file`,
+ * `org/repo@revision` or a link to the hub. The caller frees *path with gander_free(). An
+ * interrupted download resumes at the next call. If the hub does not answer, a model that is cached
+ * whole is used. */
 GANDER_API gander_status gander_pull(const char *name, const gander_pull_options *options,
                                      char **path, gander_error *err);
 

@@ -93,6 +93,16 @@ static gander_status find_tokenizer(Conversion *c, gander_error *err)
     return GANDER_OK;
 }
 
+static gander_status check_outline(Checkpoint *outline, const void *user, gander_error *err)
+{
+    (void)user;
+    Network network;
+    gander_status status = network_open(&network, outline, err);
+    network_free(&network);
+    checkpoint_close(outline);
+    return status;
+}
+
 static gander_status convert(Conversion *c, const char *name, const char *path, gander_error *err)
 {
     if (!name || !c->options.type)
@@ -100,7 +110,8 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(job_make(&c->job, c->options.type, c->options.threads, c->options.progress, err));
     TRY(gander_check_writable(path, err));
     gander_pull_options pull = {sizeof pull, c->job.progress, .prefer_cache = true};
-    TRY(pull_checked(name, &pull, check_model_type, &c->input, err));
+    const PullScreen screen = {check_config, check_outline};
+    TRY(pull_screened(name, &pull, &screen, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(check_replaceable(c, path, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));

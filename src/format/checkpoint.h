@@ -57,6 +57,22 @@ gander_status checkpoint_open_bytes(Mapping bytes, const char *name, const char 
 /* The settings in the text of a config.json, with no tensors. */
 gander_status checkpoint_open_config(const char *config, const char *name, Checkpoint **out,
                                      gander_error *err);
+
+/* What stands for a file of weights that has not been downloaded: its header, and then zeros. */
+typedef struct Outline {
+    Mapping bytes;
+    const char *name;
+} Outline;
+
+/* Opens the model that would be at `path`, from outlines of all its shards and the settings that
+ * lie beside it. It takes each outline's bytes that it comes to, and leaves those zeroed. */
+gander_status checkpoint_open_outline(const char *path, Outline *outlines, size_t count,
+                                      Checkpoint **out, gander_error *err);
+
+/* How many bytes to have of a GGUF or safetensors file, of which `start` is the first so many, to
+ * have its header. Ask again with those, until it says no more than there are. */
+size_t header_size_guess(const Mapping *start);
+
 void checkpoint_close(Checkpoint *checkpoint);
 
 Container checkpoint_container(const Checkpoint *checkpoint);

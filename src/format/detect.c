@@ -1,5 +1,6 @@
 /* Telling what a file is from its first bytes. Names mislead: a hub cache's blobs have none, and a
  * failed download has the right one. */
+#include "format/names.h"
 #include "format/readers.h"
 
 #include <string.h>
@@ -91,7 +92,7 @@ gander_status detect_container(const Mapping *file, const char *name, Container 
 {
     if (recognise_container(file, out))
         return GANDER_OK;
-    if (file->size == 0)
+    if (file->size == 0 && names_weights(name))
         return FAIL_DAMAGED(err, "%s: the file is empty", name);
     TRY(check_download(file, name, err));
     if (is_legacy_pytorch(file))

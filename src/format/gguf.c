@@ -38,6 +38,7 @@ typedef struct Reader {
 
 static gander_status truncated(const Reader *r)
 {
+    r->checkpoint->header_cut_short = true;
     return FAIL_DAMAGED(r->err, "the GGUF header runs past the file's %zu bytes", r->file->size);
 }
 

@@ -1,9 +1,19 @@
 #include "format/names.h"
 
 #include "base/file.h"
+#include "format/companions.h"
 
 #include <dirent.h>
 #include <string.h>
+
+bool names_weights(const char *path)
+{
+    static const char *const suffixes[] = {".gguf", ".safetensors", ".st", ".pth", ".bin"};
+    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
+        if (path_has_suffix(path, suffixes[i]))
+            return true;
+    return false;
+}
 
 /* Moves a string from the heap to the arena. */
 static const char *keep(Arena *arena, char *text)
@@ -82,7 +92,8 @@ static int could_be_model(const struct dirent *entry)
     return false;
 }
 
-/* Picks the one model among sorted entries, where a set of shards counts once. */
+/* Picks the one model among sorted entries, where a set of shards counts once, and a companion not
+ * at all. */
 static gander_status choose(struct dirent *const *entries, size_t count, const char **out,
                             gander_error *err)
 {
@@ -90,20 +101,30 @@ static gander_status choose(struct dirent *const *entries, size_t count, const c
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "this folder has no pytorch_model.bin and no .safetensors, .gguf, .pth or .st "
                     "file; name a model's folder or file");
+    unsigned shared_words = ~0u;
+    for (size_t i = 0; i < count; i++)
+        if (!is_companion(entries[i]->d_name))
+            shared_words &= companion_words(entries[i]->d_name);
     char choices[sizeof err->message];
     size_t n_models = 0, length = 0;
+    const char *model = NULL;
     for (size_t i = 0; i < count; i++) {
-        if (i > 0 && are_shards_of_one_model(entries[i - 1]->d_name, entries[i]->d_name))
+        const char *name = entries[i]->d_name;
+        if (is_companion(name) || companion_words(name) != shared_words ||
+            (model && are_shards_of_one_model(model, name)))
             continue;
         if (length < sizeof choices)
             length += (size_t)snprintf(choices + length, sizeof choices - length, "%s%s",
-                                       n_models ? ", " : "", entries[i]->d_name);
+                                       n_models ? ", " : "", name);
+        model = name;
         n_models++;
     }
+    if (n_models == 0)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "%s is " ONLY_COMPANIONS, entries[0]->d_name);
     if (n_models > 1)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "this folder has %zu models; name one of them: %s",
                     n_models, choices);
-    *out = entries[0]->d_name;
+    *out = model;
     return GANDER_OK;
 }
 

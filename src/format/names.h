@@ -7,6 +7,9 @@
 
 #define INDEX_SUFFIX ".index.json"
 
+/* Whether `path` ends as a file of weights does. */
+bool names_weights(const char *path);
+
 /* The parts of a path like "folder/model-00002-of-00003.gguf". */
 typedef struct ShardName {
     const char *path;

@@ -1,4 +1,5 @@
 /* Opening a checkpoint: gathering its files, and handing each to its reader. */
+#include "format/cursor.h"
 #include "format/names.h"
 #include "format/readers.h"
 
@@ -172,11 +173,13 @@ static gander_status add_config_file(Checkpoint *checkpoint, const char *name, c
     return error_at(err, catalog_sort(checkpoint, err), path);
 }
 
-static gander_status add_config_files(Checkpoint *checkpoint, const char *weights,
-                                      gander_error *err)
+/* Completes a checkpoint whose weights, which are at `weights`, have been read. */
+static gander_status add_settings(Checkpoint *checkpoint, const char *weights, gander_error *err)
 {
-    /* These come without settings, so a config.json in their folder is another model's. */
-    if (path_has_suffix(weights, ".pth") || path_has_suffix(weights, ".st"))
+    TRY(error_at(err, catalog_sort(checkpoint, err), weights));
+    /* GGUF has its own, and these come without, so a config.json beside them is another model's. */
+    if (checkpoint->container == CONTAINER_GGUF || path_has_suffix(weights, ".pth") ||
+        path_has_suffix(weights, ".st"))
         return GANDER_OK;
     TRY(add_config_file(checkpoint, "config.json", "", err));
     return add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
@@ -193,10 +196,23 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
             return FAIL_MEMORY(err);
     }
     TRY(add_weights(checkpoint, path, err));
-    TRY(error_at(err, catalog_sort(checkpoint, err), path));
-    if (checkpoint->container == CONTAINER_GGUF)
-        return GANDER_OK;
-    return add_config_files(checkpoint, path, err);
+    return add_settings(checkpoint, path, err);
+}
+
+static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Outline *outlines,
+                                   size_t count, gander_error *err)
+{
+    checkpoint->container = CONTAINER_SAFETENSORS;
+    checkpoint->folder = folder_of(&checkpoint->arena, path);
+    if (!checkpoint->folder)
+        return FAIL_MEMORY(err);
+    for (Outline *outline = outlines; count-- > 0; outline++) {
+        Mapping bytes = outline->bytes;
+        outline->bytes = (Mapping){0};
+        GgufSplit unused;
+        TRY(add_mapping(checkpoint, bytes, outline->name, &unused, err));
+    }
+    return add_settings(checkpoint, path, err);
 }
 
 static gander_status add_config_text(Checkpoint *checkpoint, const char *text, gander_error *err)
@@ -265,6 +281,41 @@ gander_status checkpoint_open_config(const char *config, const char *name, Check
         return finish(NULL, FAIL_MEMORY(err), out);
     checkpoint->container = CONTAINER_SAFETENSORS;
     return finish(checkpoint, add_config_text(checkpoint, config, err), out);
+}
+
+gander_status checkpoint_open_outline(const char *path, Outline *outlines, size_t count,
+                                      Checkpoint **out, gander_error *err)
+{
+    Checkpoint *checkpoint = create(path_file_name(path));
+    if (!checkpoint)
+        return finish(NULL, FAIL_MEMORY(err), out);
+    return finish(checkpoint, read_outlines(checkpoint, path, outlines, count, err), out);
+}
+
+static bool gguf_header_runs_past(const Mapping *start)
+{
+    Checkpoint *scratch = create("");
+    GgufSplit unused;
+    bool runs_past = scratch && gguf_read(scratch, start, &unused, NULL) != GANDER_OK &&
+                     scratch->header_cut_short;
+    checkpoint_close(scratch);
+    return runs_past;
+}
+
+size_t header_size_guess(const Mapping *start)
+{
+    enum { FIRST_GUESS = 4096, LENGTH_BYTES = 8 };
+    Container container;
+    if (start->size == 0)
+        return FIRST_GUESS;
+    if (!recognise_container(start, &container) || container == CONTAINER_PYTORCH)
+        return 0;
+    if (container == CONTAINER_SAFETENSORS)
+        return min_size(LENGTH_BYTES +
+                            cursor_unsigned(&(Cursor){start->data, start->size}, LENGTH_BYTES),
+                        LONGEST_TEXT);
+    /* GGUF states no length, and a vocabulary can make its header many megabytes long. */
+    return gguf_header_runs_past(start) ? min_size(start->size * 4, LONGEST_TEXT) : 0;
 }
 
 void checkpoint_close(Checkpoint *checkpoint)

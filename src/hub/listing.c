@@ -1,6 +1,7 @@
 #include "hub/listing.h"
 
 #include "base/file.h"
+#include "format/names.h"
 #include "hub/path.h"
 
 #include <errno.h>
@@ -23,6 +24,11 @@ bool repo_file_is_sound(const RepoFile *file)
     return file->size != UINT64_MAX && path_stays_inside(file->path) &&
            is_hash(file->git_hash, SHA1_DIGITS) &&
            (!file->sha256 || is_hash(file->sha256, SHA256_DIGITS));
+}
+
+bool is_weights(const RepoFile *file)
+{
+    return names_weights(file->path);
 }
 
 /* Replaces *text, unless it is NULL, by the listing's own copy. */

@@ -33,6 +33,8 @@ uint64_t listed_size(const json_object *entry);
 /* Whether a file has a size, and a path and hashes that cannot lead out of the cache. */
 bool repo_file_is_sound(const RepoFile *file);
 
+bool is_weights(const RepoFile *file);
+
 gander_status listing_add(Listing *listing, const RepoFile *file, gander_error *err);
 void listing_sort(Listing *listing);
 RepoFile *listing_find(const Listing *sorted, const char *path); /* NULL when absent. */

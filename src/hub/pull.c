@@ -2,14 +2,14 @@
 #include "hub/pull.h"
 
 #include "base/file.h"
-#include "hub/api.h"
 #include "hub/choose.h"
+#include "hub/preview.h"
 
 #include <string.h>
 
 typedef struct Pull {
     gander_pull_options options;
-    ModelTypeCheck *check;
+    const PullScreen *screen;
     HubName name;
     Cache cache;
     Client client;
@@ -17,37 +17,14 @@ typedef struct Pull {
     Path path; /* The answer so far. */
 } Pull;
 
-static const RepoFile *wanted_config(const Listing *listing)
-{
-    for (const RepoFile *file = listing->files; file < listing->files + listing->count; file++)
-        if (file->wanted && strcmp(path_file_name(file->path), "config.json") == 0)
-            return file;
-    return NULL;
-}
-
-static gander_status check_config(const Pull *pull, const Snapshot *snapshot, gander_error *err)
-{
-    const RepoFile *file = wanted_config(&snapshot->listing);
-    if (!file)
-        return GANDER_OK;
-    Path path;
-    json_object *config;
-    TRY(snapshot_fetch(snapshot, file, path, err));
-    TRY(json_read_file(path, &config, err));
-    const char *model_type = json_member_string(config, "model_type");
-    gander_status status = model_type ? pull->check(model_type, err) : GANDER_OK;
-    json_object_put(config);
-    return status;
-}
-
 /* Sets the answer, if all that the name needs from `snapshot` can be had. */
 static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
     Path chosen;
     TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
     TRY(snapshot_confirm(snapshot, err));
-    if (pull->check && snapshot->client)
-        TRY(check_config(pull, snapshot, err));
+    if (pull->screen && snapshot->client)
+        TRY(preview_snapshot(snapshot, pull->screen, err));
     TRY(snapshot_fetch_wanted(snapshot, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
@@ -135,8 +112,8 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
     return status;
 }
 
-gander_status pull_checked(const char *name, const gander_pull_options *options,
-                           ModelTypeCheck *check, char **path, gander_error *err)
+gander_status pull_screened(const char *name, const gander_pull_options *options,
+                            const PullScreen *screen, char **path, gander_error *err)
 {
     if (path)
         *path = NULL;
@@ -145,7 +122,7 @@ gander_status pull_checked(const char *name, const gander_pull_options *options,
     Pull *pull = mem_alloc(1, sizeof *pull);
     if (!pull)
         return FAIL_MEMORY(err);
-    pull->check = check;
+    pull->screen = screen;
     gander_error cause = {0}; /* Setbacks on the way to success must not show in `err`. */
     gander_status status = options_read(&pull->options, sizeof pull->options, options, &cause);
     if (status == GANDER_OK)
@@ -164,5 +141,5 @@ gander_status pull_checked(const char *name, const gander_pull_options *options,
 gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
                           gander_error *err)
 {
-    return pull_checked(name, options, NULL, path, err);
+    return pull_screened(name, options, NULL, path, err);
 }

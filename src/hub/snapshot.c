@@ -1,6 +1,7 @@
 #include "hub/snapshot.h"
 
 #include "base/file.h"
+#include "format/companions.h"
 #include "hub/api.h"
 #include "hub/download.h"
 
@@ -180,28 +181,47 @@ gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Pat
     return error_at(err, status, file->path);
 }
 
-gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err)
+bool snapshot_holds(const Snapshot *snapshot, const RepoFile *file)
+{
+    Path entry, blob;
+    return cache_snapshot_path(snapshot->cache, snapshot->commit, file->path, entry, NULL) ==
+               GANDER_OK &&
+           cache_blob_path(snapshot->cache, file, blob, NULL) == GANDER_OK &&
+           (holds(entry, file) || holds(blob, file));
+}
+
+static gander_status fetch_some(const Snapshot *snapshot, bool weights, gander_error *err)
 {
     Path path;
-    for (size_t i = 0; i < snapshot->listing.count; i++)
-        if (snapshot->listing.files[i].wanted)
-            TRY(snapshot_fetch(snapshot, &snapshot->listing.files[i], path, err));
+    for (size_t i = 0; i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        if (file->wanted && is_weights(file) == weights)
+            TRY(snapshot_fetch(snapshot, file, path, err));
+    }
     return GANDER_OK;
 }
 
-static bool is_weights(const RepoFile *file)
+gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *err)
 {
-    static const char *const suffixes[] = {".gguf", ".safetensors", ".st", ".pth", ".bin"};
-    for (size_t i = 0; i < COUNT_OF(suffixes); i++)
-        if (path_has_suffix(file->path, suffixes[i]))
-            return true;
-    return false;
+    return fetch_some(snapshot, false, err);
+}
+
+/* The weights come last, so that a scan that finds them all finds the rest too. */
+gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err)
+{
+    TRY(snapshot_fetch_settings(snapshot, err));
+    return fetch_some(snapshot, true, err);
+}
+
+static bool is_model(const RepoFile *file)
+{
+    return is_weights(file) && !is_companion(file->path);
 }
 
 bool snapshot_wants_weights(const Snapshot *snapshot)
 {
     for (size_t i = 0; i < snapshot->listing.count; i++)
-        if (snapshot->listing.files[i].wanted && is_weights(&snapshot->listing.files[i]))
+        if (snapshot->listing.files[i].wanted && is_model(&snapshot->listing.files[i]))
             return true;
     return false;
 }
@@ -211,7 +231,7 @@ bool snapshot_holds_weights(const Snapshot *snapshot)
     for (size_t i = 0; i < snapshot->listing.count; i++) {
         const RepoFile *file = &snapshot->listing.files[i];
         Path path;
-        if (is_weights(file) &&
+        if (is_model(file) &&
             cache_snapshot_path(snapshot->cache, snapshot->commit, file->path, path, NULL) ==
                 GANDER_OK &&
             path_exists(path))

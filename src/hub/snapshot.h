@@ -44,9 +44,13 @@ const char *snapshot_source(const Snapshot *snapshot);
 /* Makes sure that `file` is there, and gives its path. */
 gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Path out,
                              gander_error *err);
-gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err);
+bool snapshot_holds(const Snapshot *snapshot, const RepoFile *file); /* It needs no download. */
 
-/* Whether any file of weights is wanted, and whether any is in the cache. */
+/* Fetches the wanted files: all of them, or all but the weights. */
+gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err);
+gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *err);
+
+/* Whether any of a model's weights are wanted, and whether any are in the cache. */
 bool snapshot_wants_weights(const Snapshot *snapshot);
 bool snapshot_holds_weights(const Snapshot *snapshot);
 

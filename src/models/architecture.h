@@ -95,6 +95,9 @@ const Architecture *architecture_with_model_type(const char *model_type); /* Or 
 /* Fails if no architecture has this model_type of config.json. */
 gander_status check_model_type(const char *model_type, gander_error *err);
 
+/* Fails where a config.json alone shows that network_open() would. */
+gander_status check_config(const Checkpoint *config, gander_error *err);
+
 /* Recognises the checkpoint and binds every weight, reading none. It refuses a tensor that it does
  * not understand. Even after a failure, the caller passes `network` to network_free(). */
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err);

@@ -2,6 +2,7 @@
 #include "base/pattern.h"
 #include "models/binding.h"
 #include "models/blocks/frame.h"
+#include "models/screen.h"
 #include "models/settings.h"
 #include "plan/passes.h"
 
@@ -86,6 +87,14 @@ gander_status check_model_type(const char *model_type, gander_error *err)
     return architecture_with_model_type(model_type) ? GANDER_OK : refuse_stated(model_type, err);
 }
 
+gander_status check_config(const Checkpoint *config, gander_error *err)
+{
+    const char *stated = NULL;
+    TRY(screen_checkpoint(config, err));
+    TRY(checkpoint_string(config, "model_type", &stated, err));
+    return stated ? check_model_type(stated, err) : GANDER_OK;
+}
+
 static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recognized,
                                       gander_error *err)
 {
@@ -142,16 +151,6 @@ static gander_status recognize(Network *network, gander_error *err)
     return refuse("unknown architecture", "no config.json names it, and no tensor shows it", err);
 }
 
-static gander_status refuse_other_codings(Network *network, gander_error *err)
-{
-    if (checkpoint_setting(network->checkpoint, "prism.hadamard.version"))
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "its weights are in a rotated basis (prism.hadamard); use a plain file");
-    TRY(require_absent(network, NULL, "quantization.bits", "MLX's quantised weights", err));
-    TRY(require_text(network, "quantization_config.quant_method", "fp8", err));
-    return require_text(network, "quantization_config.fmt", "e4m3", err);
-}
-
 static gander_status assemble(Network *network, gander_error *err)
 {
     TRY(network->architecture->configure(network, err));
@@ -162,8 +161,8 @@ static gander_status assemble(Network *network, gander_error *err)
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err)
 {
     *network = (Network){.checkpoint = checkpoint, .dims[DIM_ONE] = 1};
+    TRY(screen_checkpoint(checkpoint, err));
     TRY(recognize(network, err));
-    TRY(refuse_other_codings(network, err));
     return assemble(network, err);
 }
 

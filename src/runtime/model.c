@@ -170,6 +170,25 @@ static gander_status load(Checkpoint *checkpoint, const Request *r, gander_model
     return GANDER_OK;
 }
 
+/* Goes through loading as far as that needs no weights, so it refuses just what loading would. */
+static gander_status rehearse_load(Checkpoint *outline, const void *user, gander_error *err)
+{
+    const gander_model_options *asked = user;
+    const gander_model_options options = {
+        sizeof options, .context = asked->context,
+        .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
+        .progress = asked->progress, .describe_only = true};
+    Request r;
+    gander_model *model = NULL;
+    gander_status status = read_request(&options, &r, err);
+    if (status == GANDER_OK)
+        status = load(outline, &r, &model, err);
+    else
+        checkpoint_close(outline);
+    gander_model_free(model);
+    return status;
+}
+
 gander_status gander_model_load(const char *name, const gander_model_options *options,
                                 gander_model **out, gander_error *err)
 {
@@ -183,7 +202,8 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
     }
     char *path;
     gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
-    TRY(pull_checked(name, &pull, check_model_type, &path, err));
+    const PullScreen screen = {check_config, rehearse_load, &r.options};
+    TRY(pull_screened(name, &pull, &screen, &path, err));
     gander_status status = checkpoint_open(path, &checkpoint, err);
     free(path);
     return status == GANDER_OK ? load(checkpoint, &r, out, err) : status;

@@ -32,6 +32,7 @@ TARGETS = {
     "schema": (2048, ["src/grammar/*.c"]),
     "tool_calls": (1024, ["src/chat/call_*", "src/chat/parameter.c", "src/chat/reply.c"]),
     "state": (4096, ["src/runtime/state_*", "src/quant/quant.c"]),
+    "hub_name": (256, ["src/hub/name.c"]),
     "request": (2048, ["server/*.c", "src/chat/messages.c", "src/chat/demands.c"]),
 }
 EDGES = "0 -1 0.5 1e308 65536 2147483647 4294967296 9223372036854775807 null true [] {} \\u0000"

@@ -191,6 +191,9 @@ class Seeds:
         ranges = ({"data_offsets": [start, start + 1024]} for start in (0, 1024))
         yield joined({name: entry | place for name, place in zip(names, ranges, strict=True)})
 
+    def hub_name(self) -> Inputs:
+        yield from (b"org/goose@v1:Q8_0", b"https://hf.co/org/goose/blob/main/a%20b.gguf?x#y")
+
     def request(self) -> Inputs:
         yield from (joined(*request) for request in json.loads(REQUESTS.read_text()))
         yield joined("POST /v1/states", self._saved_state("qwen35", 1).read_bytes())

@@ -25,6 +25,11 @@ STORAGE = "^/storage/"
 VOCABULARY = "rwkv_vocab_v20230424.txt"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
+COMPANIONS = [
+    *("mtp-m-Q8_0.gguf", "MTP/m-Q8_0.gguf", "m-Q8_0-MTP.gguf", "dflash-m-Q8_0.gguf"),
+    *("m.EAGLE3.Q8_0.gguf", "m-draft-Q8_0.gguf", "m.mmproj-Q8_0.gguf", "m-LoRA-Q8_0.gguf"),
+    *("imatrix_m.gguf", "m-imatrix-wiki.gguf", "adapter_model.safetensors", "mtp.safetensors"),
+]
 N_ROUTES = 3  # The ways in which a pull asks what a repository holds.
 
 
@@ -264,6 +269,15 @@ class TestChoice:
             ("", "m.q4_0.gguf", "m.f16.gguf m.q4_0_4_4.gguf config.json", "m.q4_0.gguf"),
             ("", "m-F16.gguf", "m-BF16.gguf m-F32.gguf", "m-F16.gguf"),
             ("", "m.gguf", "mmproj.gguf imatrix.gguf", "m.gguf"),
+            ("", "m-Q4_K_M.gguf", "m-Q2_K.gguf m-Q6_K.gguf", "m-Q4_K_M.gguf"),
+            ("", "m-F16.gguf", " ".join(COMPANIONS), "m-F16.gguf"),
+            ("", "m-MTP-Q8_0.gguf", "m-MTP-F16.gguf mtp-m-Q8_0.gguf", "m-MTP-Q8_0.gguf"),
+            (":MTP-Q8_0", "m-MTP-Q8_0.gguf", "m-Q8_0.gguf", "m-MTP-Q8_0.gguf"),
+            (":IQ3_M", "m-imatrix-IQ3_M.gguf", "m-F16.gguf", "m-imatrix-IQ3_M.gguf"),
+            (":Q6_K", "m-Q6_K.gguf", "m-UD-Q6_K.gguf m.i1-Q6_K.gguf m-Q6_K-x.gguf", "m-Q6_K.gguf"),
+            (":Q6_K", "m-UD-Q6_K.gguf", "m-Q8_0.gguf", "m-UD-Q6_K.gguf"),
+            (":Q6_K", "m-Q6_K.gguf", "m-Q6_K-1-of-2.gguf m-Q6_K-2-of-2.gguf", "m-Q6_K.gguf"),
+            (":Q6_K", "m-Q6_K-1-of-1.gguf", "UD-Q6_K/m.gguf", "m-Q6_K-1-of-1.gguf"),
             (":q4_k", "m-Q4_K.gguf", "m-Q4_K_M.gguf m-IQ4_K.gguf model.safetensors", "m-Q4_K.gguf"),
             (":F16", "m_f16.gguf", "m_bf16.gguf mmproj-m-f16.gguf", "m_f16.gguf"),
             (":Q6_K", "Q6_K/m-1-of-2.gguf Q6_K/m-2-of-2.gguf", "m.gguf", "Q6_K/m-1-of-2.gguf"),
@@ -297,6 +311,9 @@ class TestChoice:
             ("", files("a-Q8_0.gguf", "b-Q8_0.gguf", "c-F16.gguf"), "a-Q8_0.gguf, b-Q8_0.gguf"),
             (":K_M", files("m-Q4_K_M.gguf"), "no GGUF file has that tag"),
             (":F16", files("m-Q8_0.gguf", "mmproj-F16.gguf"), "from m-Q8_0.gguf"),
+            (":Q8_0", files("m-F16.gguf", *COMPANIONS), "no GGUF file has that tag"),
+            ("", files("mtp-m-Q8_0.gguf"), "mtp-m-Q8_0.gguf is a draft head"),
+            ("", files("adapter_model.safetensors", "adapter_config.json"), "merged"),
             ("", files("model.onnx"), "no safetensors, GGUF or PyTorch weights"),
             ("", {}, "no safetensors"),
             ("/b.gguf", files("a.gguf"), "no such file"),
@@ -318,14 +335,22 @@ class TestChoice:
         assert json.loads(gander("tokenize", REPO, "-p", "a", env=hub.env).stdout) == [98]
         assert contents(snapshot) == needed
 
-    @pytest.mark.parametrize("folder", ["", "/b"])
-    def test_an_unknown_architecture_is_refused_before_its_weights(self, gander, hub, pull, folder):
-        model = MODEL | {"config.json": b'{"model_type": "gemma"}'}
-        hub.add(REPO, {f"{folder}/{path}".lstrip("/"): data for path, data in model.items()})
-        line = gander.fails("run", REPO + folder, "-p", "a", env=hub.env)
-        assert REPO in line and "unknown architecture (gemma)" in line
-        assert downloads(hub) == []
-        assert contents(pull(REPO + folder)) == model
+    def test_a_folder_passes_over_companions(self, gander, tmp_path):
+        for name in COMPANIONS:
+            (tmp_path / name.replace("/", "-")).write_bytes(b"no model")
+        assert "no model by itself" in gander.fails("info", tmp_path)
+        gander("dummy", "llama", "-o", tmp_path / "m-F16.gguf")
+        gander("info", tmp_path)
+
+    def test_a_companion_in_the_cache_is_no_model(self, hub, pull, refused):
+        older = hub.add(REPO, files("m-F16.gguf", "mtp-m-Q8_0.gguf"))
+        pull(f"{REPO}/mtp-m-Q8_0.gguf")
+        shutil.rmtree(older.parents[1] / "trees")
+        refused(HF_HUB_OFFLINE="1")
+        assert pull() == older / "m-F16.gguf"
+        hub.add(REPO, files("m-F16.gguf", "mtp-m-Q8_0.gguf", "README.md"))
+        pull(f"{REPO}/mtp-m-Q8_0.gguf")
+        assert pull(HF_HUB_OFFLINE="1") == older / "m-F16.gguf"
 
     def test_every_page_of_a_listing_is_read(self, hub, pull, snapshot):
         hub.page_size = 1

@@ -1,0 +1,103 @@
+#include "hub/preview.h"
+
+#include "hub/api.h"
+
+#include <string.h>
+#include <sys/mman.h>
+
+/* Any other failure may lie with the zeros that stand for the weights, or with a server that takes
+ * no ranges. If it is real, downloading or loading meets it again. */
+static gander_status keep_refusal(gander_status status)
+{
+    return status == GANDER_ERROR_UNSUPPORTED || status == GANDER_ERROR_CANCELLED ? status
+                                                                                  : GANDER_OK;
+}
+
+static gander_status show_config(const Snapshot *snapshot, const RepoFile *file,
+                                 const PullScreen *screen, gander_error *err)
+{
+    Path path;
+    Checkpoint *config;
+    TRY(snapshot_fetch(snapshot, file, path, err));
+    TRY(checkpoint_open_outline(path, NULL, 0, &config, err));
+    gander_status status = screen->config(config, err);
+    checkpoint_close(config);
+    return status;
+}
+
+/* Maps zeros of the file's size, which take no memory, and reads its header over the first. */
+static gander_status read_outline(const Snapshot *snapshot, const RepoFile *file, Mapping *out,
+                                  gander_error *err)
+{
+    void *pages = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) /* It is empty or too large, which downloading will explain. */
+        return GANDER_OK;
+    *out = (Mapping){.data = pages, .size = file->size, .pages = pages, .pages_size = file->size};
+    for (size_t have = 0;;) {
+        size_t want = min_size(header_size_guess(&(Mapping){pages, have}), file->size);
+        if (want <= have)
+            return GANDER_OK;
+        if (mprotect(pages, want, PROT_READ | PROT_WRITE) != 0)
+            return FAIL_MEMORY(err);
+        TRY(api_read_prefix(snapshot->client, snapshot_source(snapshot), file, pages, have, want,
+                            err));
+        have = want;
+    }
+}
+
+/* `outlines` has room for every file. *count is how many the caller must unmap. */
+static gander_status read_outlines(const Snapshot *snapshot, Outline *outlines, size_t *count,
+                                   gander_error *err)
+{
+    for (size_t i = 0; i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        if (!file->wanted || !is_weights(file))
+            continue;
+        Outline *outline = &outlines[(*count)++];
+        outline->name = file->path;
+        TRY(read_outline(snapshot, file, &outline->bytes, err));
+    }
+    return GANDER_OK;
+}
+
+static gander_status show_headers(const Snapshot *snapshot, const RepoFile *first,
+                                  const PullScreen *screen, gander_error *err)
+{
+    Path path;
+    TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, first->path, path, err));
+    Outline *outlines = mem_alloc(snapshot->listing.count, sizeof *outlines);
+    if (!outlines)
+        return FAIL_MEMORY(err);
+    size_t count = 0;
+    gander_status status = read_outlines(snapshot, outlines, &count, err);
+    Checkpoint *model;
+    if (status == GANDER_OK)
+        status = checkpoint_open_outline(path, outlines, count, &model, err);
+    if (status == GANDER_OK)
+        status = screen->model(model, screen->user, err);
+    for (size_t i = 0; i < count; i++)
+        file_unmap(&outlines[i].bytes);
+    free(outlines);
+    return keep_refusal(status);
+}
+
+/* PyTorch's files keep their directory at the end, and so have no header to look at. */
+static bool has_header(const RepoFile *file)
+{
+    return is_weights(file) && !path_has_suffix(file->path, ".bin") &&
+           !path_has_suffix(file->path, ".pth");
+}
+
+gander_status preview_snapshot(const Snapshot *snapshot, const PullScreen *screen,
+                               gander_error *err)
+{
+    const RepoFile *files = snapshot->listing.files, *end = files + snapshot->listing.count;
+    for (const RepoFile *file = files; file < end; file++)
+        if (file->wanted && strcmp(path_file_name(file->path), "config.json") == 0)
+            TRY(show_config(snapshot, file, screen, err));
+    TRY(snapshot_fetch_settings(snapshot, err));
+    for (const RepoFile *file = files; file < end; file++)
+        if (file->wanted && has_header(file) && !snapshot_holds(snapshot, file))
+            return show_headers(snapshot, file, screen, err);
+    return GANDER_OK;
+}
