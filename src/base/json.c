@@ -5,6 +5,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* json-c takes up to 800 bytes for an object and 80 for a number, however short their text. A
@@ -15,14 +16,13 @@ static gander_status check_counts(const char *text, size_t length, const char *n
                                   gander_error *err)
 {
     size_t n_objects = 0, n_values = 1;
-    char quote = '\0'; /* Even when strict, json-c takes a key in single quotes. */
+    bool in_string = false;
     for (size_t at = 0; at < length; at++) {
         char c = text[at];
-        if (quote) {
+        if (c == '"') {
+            in_string = !in_string;
+        } else if (in_string) {
             at += c == '\\';
-            quote = (char)(c == quote ? '\0' : quote);
-        } else if (c == '"' || c == '\'') {
-            quote = c;
         } else {
             n_objects += c == '{';
             n_values += c == '{' || c == '[' || c == ',';
@@ -35,22 +35,133 @@ static gander_status check_counts(const char *text, size_t length, const char *n
     return GANDER_OK;
 }
 
-/* json-c has no error code for a failed allocation, so errno tells. It also crashes when it stores
- * a value under a key that it failed to copy, so it is stopped at each colon, between the two. */
-static json_object *parse_in_pieces(json_tokener *tokener, const char *text, size_t length,
-                                    size_t *end)
+/* json-c reads numbers, words and escapes, but objects and arrays are put together here: when
+ * memory runs out, its own parser leaks the member that it cannot store, or crashes on a key that
+ * it could not copy. */
+typedef struct Parser {
+    const char *text;
+    size_t length, at;
+    json_tokener *scalars;
+    enum json_tokener_error error; /* json_tokener_continue if the text ends too soon. */
+    bool out_of_memory;
+} Parser;
+
+static bool has_failed(const Parser *p)
 {
-    json_object *root;
-    errno = 0;
-    *end = 0;
-    do {
-        const char *piece = text + *end, *colon = memchr(piece, ':', length - *end);
-        root = json_tokener_parse_ex(tokener, piece,
-                                     (int)((colon ? colon + 1 : text + length) - piece));
-        *end += json_tokener_get_parse_end(tokener);
-    } while (json_tokener_get_error(tokener) == json_tokener_continue && *end < length &&
-             errno != ENOMEM);
-    return root;
+    return p->error != json_tokener_success || p->out_of_memory;
+}
+
+/* The next byte after any white space, or NUL at the end. */
+static char peek(Parser *p)
+{
+    for (; p->at < p->length; p->at++) {
+        char c = p->text[p->at];
+        if (c != ' ' && c != '\n' && c != '\r' && c != '\t')
+            return c;
+    }
+    return '\0';
+}
+
+static bool take(Parser *p, char wanted)
+{
+    bool found = peek(p) == wanted;
+    p->at += found;
+    return found;
+}
+
+static void reject(Parser *p, enum json_tokener_error error)
+{
+    if (!has_failed(p))
+        p->error = p->at < p->length ? error : json_tokener_continue;
+}
+
+/* Sets up no tokener, which is slow beside the short strings that fill a vocabulary. Returns false
+ * unless a string without escapes is next. */
+static bool parse_plain_string(Parser *p, json_object **out)
+{
+    if (peek(p) != '"')
+        return false;
+    size_t first = p->at + 1, end = first;
+    while (end < p->length && p->text[end] != '"' && p->text[end] != '\\' && p->text[end])
+        end++;
+    if (end == p->length || p->text[end] != '"')
+        return false;
+    *out = json_object_new_string_len(p->text + first, (int)(end - first));
+    p->out_of_memory = !*out;
+    p->at = end + 1;
+    return true;
+}
+
+static json_object *parse_scalar(Parser *p)
+{
+    json_object *value;
+    if (parse_plain_string(p, &value))
+        return value;
+    errno = 0; /* json-c 0.16 has no error code for a failed allocation. */
+    value = json_tokener_parse_ex(p->scalars, p->text + p->at, (int)(p->length - p->at));
+    p->out_of_memory = errno == ENOMEM;
+    p->error = json_tokener_get_error(p->scalars);
+    p->at += json_tokener_get_parse_end(p->scalars);
+    return value;
+}
+
+static json_object *parse_value(Parser *p, int depth);
+
+static void parse_item(Parser *p, json_object *array, int depth)
+{
+    json_object *item = parse_value(p, depth);
+    if (!has_failed(p))
+        p->out_of_memory = json_object_array_add(array, item) != 0;
+    if (has_failed(p))
+        json_object_put(item);
+}
+
+static void parse_member(Parser *p, json_object *object, int depth)
+{
+    if (peek(p) != '"') {
+        reject(p, json_tokener_error_parse_object_key_name);
+        return;
+    }
+    json_object *key = parse_scalar(p);
+    if (!has_failed(p) && !take(p, ':'))
+        reject(p, json_tokener_error_parse_object_key_sep);
+    json_object *value = has_failed(p) ? NULL : parse_value(p, depth);
+    if (!has_failed(p))
+        p->out_of_memory = !json_set_member(object, json_object_get_string(key), value);
+    if (has_failed(p))
+        json_object_put(value);
+    json_object_put(key);
+}
+
+/* Reads an object or an array, from after its opening bracket. */
+static json_object *parse_container(Parser *p, bool is_object, int depth)
+{
+    json_object *container = is_object ? json_object_new_object() : json_object_new_array_ext(2);
+    char closing = is_object ? '}' : ']';
+    p->out_of_memory = !container;
+    if (!container || take(p, closing))
+        return container;
+    do
+        (is_object ? parse_member : parse_item)(p, container, depth + 1);
+    while (!has_failed(p) && take(p, ','));
+    if (!has_failed(p) && !take(p, closing))
+        reject(p, is_object ? json_tokener_error_parse_object_value_sep
+                            : json_tokener_error_parse_array);
+    return container;
+}
+
+/* The caller releases the result, even after a failure. JSON's null is NULL. */
+static json_object *parse_value(Parser *p, int depth)
+{
+    char first = peek(p);
+    if (depth == MAX_DEPTH || !first) {
+        reject(p, first ? json_tokener_error_depth : json_tokener_error_parse_unexpected);
+        return NULL;
+    }
+    if (first != '{' && first != '[')
+        return parse_scalar(p);
+    p->at++;
+    return parse_container(p, first == '{', depth);
 }
 
 /* Names the slips of hand-edited files, which to json-c are all an unexpected character. */
@@ -78,26 +189,25 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     TRY(check_text_length(length, name, err));
     TRY(encoding_expect_utf8(&start, &length, name, err));
     TRY(check_counts(start, length, name, err));
-    json_tokener *tokener = json_tokener_new_ex(MAX_DEPTH);
-    if (!tokener)
+    Parser p = {start, length, .scalars = json_tokener_new()};
+    if (!p.scalars)
         return FAIL_MEMORY(err);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    size_t end;
-    json_object *root = parse_in_pieces(tokener, start, length, &end);
-    bool out_of_memory = errno == ENOMEM;
-    enum json_tokener_error code = json_tokener_get_error(tokener);
-    json_tokener_free(tokener);
-    if (!out_of_memory && (json_object_is_type(root, json_type_object) ||
-                           json_object_is_type(root, json_type_array))) {
+    json_tokener_set_flags(p.scalars, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    json_object *root = parse_value(&p, 0);
+    json_tokener_free(p.scalars);
+    if (!has_failed(&p) && peek(&p))
+        reject(&p, json_tokener_error_parse_unexpected);
+    if (!has_failed(&p) && (json_object_is_type(root, json_type_object) ||
+                            json_object_is_type(root, json_type_array))) {
         *out = root;
         return GANDER_OK;
     }
     json_object_put(root);
-    if (out_of_memory)
+    if (p.out_of_memory)
         return FAIL_MEMORY(err);
     return FAIL(err, GANDER_ERROR_FORMAT,
-                "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, end,
-                line_number_at(start, end), cause_of(code, start, length, end));
+                "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, p.at,
+                line_number_at(start, p.at), cause_of(p.error, start, length, p.at));
 }
 
 gander_status json_read_file(const char *path, json_object **out, gander_error *err)
@@ -108,6 +218,22 @@ gander_status json_read_file(const char *path, json_object **out, gander_error *
     gander_status status = json_parse(file.data, file.size, path, out, err);
     file_unmap(&file);
     return status;
+}
+
+bool json_set_member(json_object *object, const char *key, json_object *value)
+{
+    if (json_object_object_get_ex(object, key, NULL))
+        return json_object_object_add(object, key, value) == 0;
+    /* json-c leaks its own copy of a key if the table cannot grow. So it borrows this one, and is
+     * told afterwards that the copy is its to free. */
+    char *copy = strdup(key);
+    unsigned options = JSON_C_OBJECT_ADD_KEY_IS_NEW | JSON_C_OBJECT_ADD_CONSTANT_KEY;
+    if (!copy || json_object_object_add_ex(object, copy, value, options) != 0) {
+        free(copy);
+        return false;
+    }
+    json_object_get_object(object)->tail->k_is_constant = 0;
+    return true;
 }
 
 json_object *json_member(const json_object *object, const char *key)

@@ -12,6 +12,10 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
                          gander_error *err);
 gander_status json_read_file(const char *path, json_object **out, gander_error *err);
 
+/* Adds or replaces a member, and takes over `value`. Without memory it returns false, and the
+ * caller still owns `value`. */
+bool json_set_member(json_object *object, const char *key, json_object *value);
+
 /* The member `key`, or NULL if it is absent or null, or `object` is NULL or no object. */
 json_object *json_member(const json_object *object, const char *key);
 

@@ -6,7 +6,7 @@
 static gander_status set(json_object *config, const char *key, json_object *value,
                          gander_error *err)
 {
-    if (value && json_object_object_add(config, key, value) == 0)
+    if (value && json_set_member(config, key, value))
         return GANDER_OK;
     json_object_put(value);
     return FAIL_MEMORY(err);

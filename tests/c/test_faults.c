@@ -1,6 +1,7 @@
 /* Fails each allocation and each mapping in turn, from loading a model to saving a state. The call
  * must report it and change nothing, and must work when it is repeated. Leaks of mappings and
  * descriptors are counted here; those of the heap show under the sanitizers. */
+#include "base/json.h"
 #include "base/memory.h"
 #include "scarce_memory.h"
 #include "tiny_model.h"
@@ -9,14 +10,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
-
-/* json-c 0.16 loses a member's key and value if it cannot enlarge the object's table. The tests of
- * each reader, whose objects are small, still see trees that gander fails to release. */
-GANDER_API const char *__lsan_default_suppressions(void); /* NOLINT: the sanitizer's name. */
-const char *__lsan_default_suppressions(void)             /* NOLINT */
-{
-    return "leak:libjson-c.so";
-}
 
 static size_t mapped_pages;
 
@@ -307,6 +300,30 @@ static void while_looking_inside(void **unused)
     fail_each("qwen35", "model.gguf", with_hooks, (gander_model_options){0});
 }
 
+/* The object outgrows its first table, the array its first room, and the string json-c's buffer. */
+static void in_json(void **unused)
+{
+    (void)unused;
+    const char *text = "{\"a\":[1,\"two\",3.5,[],{},null,true],\"b\":{\"c\":{}},\"d\":1,\"e\":2,"
+                       "\"f\":3,\"g\":4,\"h\":5,\"i\":6,\"j\":7,\"k\":8,\"l\":9,\"m\":[0],"
+                       "\"n\\n\":\"a string with an \\\"escape\\\", of more than 32 bytes\"}";
+    size_t n_reported = 0;
+    for (long nth = 1, left = 0; !left; nth++) {
+        json_object *root;
+        allocations_until_failure = nth;
+        gander_status status = json_parse(text, strlen(text), "text", &root, NULL);
+        left = allocations_until_failure;
+        allocations_until_failure = 0;
+        if (status == GANDER_OK)
+            assert_string_equal(json_object_to_json_string_ext(root, JSON_C_TO_STRING_PLAIN), text);
+        else
+            assert_true(status == GANDER_ERROR_MEMORY && !left && !root);
+        n_reported += status != GANDER_OK;
+        json_object_put(root);
+    }
+    assert_true(n_reported > 0);
+}
+
 static int set_up(void **unused)
 {
     return enter_scratch_folder(unused) || mkdir("saved", S_IRWXU);
@@ -318,6 +335,7 @@ int main(void)
         cmocka_unit_test(in_each_family),
         cmocka_unit_test(from_a_folder_on_the_reference_device),
         cmocka_unit_test(while_looking_inside),
+        cmocka_unit_test(in_json),
     };
     return cmocka_run_group_tests(tests, set_up, remove_scratch_folder);
 }

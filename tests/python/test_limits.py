@@ -174,7 +174,7 @@ def test_a_state_file(refusal, write, model):
 JSON_BOMBS = {
     "262144 objects": lambda: repeated("{}", 2**18),
     "16777216 values": lambda: repeated("0", 2**24),
-    "more than 262144": lambda: "{'\"':" + repeated("{}", 2**18) + "}",
+    "property name expected": lambda: "{'\"':" + repeated("{}", 2**18) + "}",
     "nesting too deep": lambda: '{"a":' * 65,
 }
 
