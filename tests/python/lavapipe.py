@@ -34,7 +34,8 @@ class Lavapipe:
 
     def faulty(self, **faults):
         """With the loader of tests/vulkan/faulty_loader.c."""
-        return self.but(LD_LIBRARY_PATH=self.build / "tests/vulkan/faulty", **faults)
+        folders = [self.build / "tests/vulkan/faulty", self.env.get("LD_LIBRARY_PATH")]
+        return self.but(LD_LIBRARY_PATH=":".join(str(f) for f in folders if f), **faults)
 
     def output(self, program, *args, may_crash=False):
         """All that a test program prints. A layer's errors leave its status 0."""
@@ -138,6 +139,12 @@ def newer(gander, newer_folder):
 @pytest.fixture(scope="session")
 def bounded(debian, newer_folder):
     """Checks every address, with each tensor in a buffer of its own. The newer layer can do that
-    only on the older driver."""
+    only on the older driver.
+
+    In this mode the layer of 1.4.341 looks, at each submission, at all those that its own thread
+    has yet to forget. That thread lets a wait for a fence end first, so the layer may crash on a
+    command buffer that has since been freed, as Vulkan allows. A wait for the whole queue does not
+    end until the thread has forgotten them."""
     checks = {"VK_LAYER_GPUAV_ENABLE": 1, "VK_LAYER_VALIDATE_CORE": 0}
-    return debian.but(**newer_layer(newer_folder), **checks).switched("separate")
+    checking = debian.but(**newer_layer(newer_folder), **checks).switched("separate")
+    return checking.faulty(DRAIN_QUEUE=1)

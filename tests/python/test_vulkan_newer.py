@@ -34,10 +34,4 @@ def test_every_kernel(newer, switches):
 
 @slow
 def test_no_kernel_leaves_its_tensors(bounded):
-    """The layer now and then crashes in its own PostSubmit(), so it gets three tries to finish."""
-    for _ in range(3):
-        output = bounded.output("gpu/check_gpu", "vulkan", "--every", 11, may_crash=True)
-        assert not complaints(output) and "FAIL" not in output
-        if "passed, 0 failed" in output:
-            return
-    pytest.fail(f"no run finished: {output[-2000:]}")
+    bounded.check_kernels("--every", 11)

@@ -5,7 +5,8 @@
  *     FAULT_LOST=FILE        the device is lost once that file exists
  *     FAULT_CALL=N           the Nth call that makes or begins something runs out of memory
  *
- * With COUNT_CALLS=FILE, it writes a line there for each such call and each submission. */
+ * With COUNT_CALLS=FILE, it writes a line there for each such call and each submission. With
+ * DRAIN_QUEUE, each submission first waits until the queue is idle. */
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan.h>
 
@@ -66,6 +67,7 @@ FALLIBLE(WRAP)
 static PFN_vkGetPhysicalDeviceFeatures2 real_vkGetPhysicalDeviceFeatures2;
 static PFN_vkAllocateMemory real_vkAllocateMemory;
 static PFN_vkQueueSubmit real_vkQueueSubmit;
+static PFN_vkQueueWaitIdle real_vkQueueWaitIdle;
 static PFN_vkGetDeviceProcAddr real_vkGetDeviceProcAddr;
 
 static void faulty_vkGetPhysicalDeviceFeatures2(VkPhysicalDevice card,
@@ -97,7 +99,8 @@ static VkResult faulty_vkQueueSubmit(VkQueue queue, uint32_t count, const VkSubm
     note("vkQueueSubmit");
     if (sign && access(sign, F_OK) == 0)
         return VK_ERROR_DEVICE_LOST;
-    return real_vkQueueSubmit(queue, count, submits, fence);
+    VkResult result = getenv("DRAIN_QUEUE") ? real_vkQueueWaitIdle(queue) : VK_SUCCESS;
+    return result == VK_SUCCESS ? real_vkQueueSubmit(queue, count, submits, fence) : result;
 }
 
 static PFN_vkVoidFunction faulty_vkGetDeviceProcAddr(VkDevice device, const char *name);
@@ -119,6 +122,7 @@ static PFN_vkVoidFunction intercept(const char *name, PFN_vkVoidFunction real)
 
 static PFN_vkVoidFunction faulty_vkGetDeviceProcAddr(VkDevice device, const char *name)
 {
+    real_vkQueueWaitIdle = (PFN_vkQueueWaitIdle)real_vkGetDeviceProcAddr(device, "vkQueueWaitIdle");
     return intercept(name, real_vkGetDeviceProcAddr(device, name));
 }
 
