@@ -9,6 +9,7 @@ import os
 import re
 import resource
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,21 @@ def cpu_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def cpu_seconds_of(process: subprocess.Popen[bytes]) -> float:
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def let_run(process: subprocess.Popen[bytes], seconds: int) -> int:
+    """Stops a fuzzer after that much CPU time, so that a busy machine fuzzes no less than an idle
+    one. Returns its status."""
+    while process.poll() is None and cpu_seconds_of(process) < seconds:
+        time.sleep(1)
+    process.send_signal(signal.SIGUSR1)  # libFuzzer finishes its input, and reports.
+    return process.wait()
+
+
 def last_number(pattern: str, text: str) -> int:
     return int((re.findall(pattern, text) or [0])[-1])
 
@@ -71,12 +87,12 @@ def fuzz(name: str, fuzzer: Path, work: Path, seconds: int) -> bool:
     longest, sources = TARGETS[name]
     words, log = work / f"{name}.dict", work / f"{name}.log"
     words.write_text(dictionary(sources))
-    options = [f"-dict={words}", f"-max_len={longest}", f"-max_total_time={seconds}", "-timeout=60"]
+    options = [f"-dict={words}", f"-max_len={longest}"]
     options += [f"-artifact_prefix={work}/{name}-", "-print_final_stats=1"]
     started, cpu = time.monotonic(), cpu_seconds()
     with log.open("w") as stream:
         command = [fuzzer, *options, work / name, *HERE.glob(f"corpus/{name}")]
-        status = subprocess.run(command, stderr=stream).returncode
+        status = let_run(subprocess.Popen(command, stderr=stream), seconds)
     text = log.read_text(errors="replace")
     runs, edges = last_number(r"executed_units: (\d+)", text), last_number(r" cov: (\d+)", text)
     print(
@@ -121,7 +137,7 @@ def main() -> None:
     parser.add_argument("--gander", type=Path, default=ROOT / "build/gander")
     parser.add_argument("--fuzzers", type=Path, default=ROOT / "build-fuzz/tests/fuzz")
     parser.add_argument("--work", type=Path, default=ROOT / "build-fuzz/work")
-    parser.add_argument("--seconds", type=int, default=600, help="for each target; 0 for none")
+    parser.add_argument("--seconds", type=int, default=600, help="of CPU time for each; 0 for none")
     parser.add_argument("--keep", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - set(TARGETS):
