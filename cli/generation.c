@@ -57,7 +57,7 @@ gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
 void print_text(FILE *out, const char *text, size_t length)
 {
     bool terminal = isatty(fileno(out));
-    for (const char *c = text; c < text + length; c++)
+    for (const char *c = text; length--; c++)
         fputc(terminal && iscntrl((unsigned char)*c) && !isspace((unsigned char)*c) ? '?' : *c,
               out);
 }

@@ -185,7 +185,7 @@ int flush_output(void)
 
 void print_json_text(const char *text, size_t length)
 {
-    for (const char *c = text; c < text + length; c++) {
+    for (const char *c = text; length--; c++) {
         if (*c == '"' || *c == '\\')
             printf("\\%c", *c);
         else if (*c == '\n')

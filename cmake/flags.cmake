@@ -20,8 +20,6 @@ endif()
 if(GANDER_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1)
   add_compile_definitions(COMPACT_KERNELS)
-  # clang's check also forbids NULL + 0, which is how the end of an empty array is found here.
-  add_compile_options($<$<COMPILE_LANG_AND_ID:C,Clang>:-fno-sanitize=pointer-overflow>)
   set_source_files_properties(src/base/memory.c PROPERTIES COMPILE_DEFINITIONS SANITIZES_ADDRESSES)
   add_link_options(-fsanitize=address,undefined)
 endif()

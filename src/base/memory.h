@@ -63,4 +63,8 @@ void *arena_alloc(Arena *arena, size_t count, size_t size);        /* Zeroed. */
 char *arena_string(Arena *arena, const char *text, size_t length); /* A copy that ends in NUL. */
 void arena_free(Arena *arena);
 
+/* Where the first `count` items end. An array that has never grown is NULL, and C allows neither
+ * adding 0 to that nor comparing it with <, so a loop over one runs while `item != END_OF(...)`. */
+#define END_OF(items, count) ((count) ? (items) + (count) : (items))
+
 #endif

@@ -21,7 +21,7 @@ json_object *find_function(json_object *tools, Text name)
 ToolCall call_list_get(const CallList *calls, size_t index)
 {
     const ParsedCall *call = &calls->items[index];
-    const char *name = calls->text.bytes + call->start;
+    const char *name = text_buffer_view(&calls->text).bytes + call->start;
     return (ToolCall){.name = {name, call->name_length},
                       .arguments = {name + call->name_length, call->arguments_length}};
 }

@@ -104,7 +104,7 @@ static void write_member(DraftWriter *w, const char *key, Text text)
 static void write_calls(DraftWriter *w, const Message *m)
 {
     append_string(&w->json, "\"tool_calls\": [");
-    for (const ToolCall *call = m->calls; call < m->calls + m->n_calls; call++) {
+    for (const ToolCall *call = m->calls; call != END_OF(m->calls, m->n_calls); call++) {
         append_string(&w->json, "{");
         write_member(w, "id", call->id);
         append_string(&w->json, "\"type\": \"function\", \"function\": {");

@@ -131,7 +131,7 @@ static gander_status restore(const Recall *r, ToolCall *call, Arena *arena, gand
 
 gander_status recall_arguments(const Recall *r, Conversation *c, gander_error *err)
 {
-    for (const Message *m = c->messages; m < c->messages + c->n_messages; m++)
+    for (const Message *m = c->messages; m != END_OF(c->messages, c->n_messages); m++)
         for (size_t i = 0; i < m->n_calls; i++)
             TRY(restore(r, &m->calls[i], &c->arena, err));
     return GANDER_OK;

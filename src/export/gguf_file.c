@@ -65,7 +65,8 @@ static void copy_keys(GgufHeader *header, const Checkpoint *gguf, const char *pa
     static const char *const stale[] = {"general.architecture", "general.quantization_version",
                                         "general.file_type", "general.alignment",
                                         "general.tensor_extra.*"};
-    for (const NamedSetting *s = gguf->settings; s < gguf->settings + gguf->n_settings; s++) {
+    for (const NamedSetting *s = gguf->settings; s != END_OF(gguf->settings, gguf->n_settings);
+         s++) {
         bool wanted = pattern_matches(pattern, s->key);
         for (size_t i = 0; i < COUNT_OF(stale); i++)
             wanted &= !pattern_matches(stale[i], s->key);

@@ -92,7 +92,7 @@ static gander_status add_block(Lister *l, Instance instance, size_t layer)
 {
     const Block *block = instance.block;
     l->block_start = l->manifest->count;
-    for (const WeightSpec *spec = block->weights; spec < block->weights + block->n_weights;
+    for (const WeightSpec *spec = block->weights; spec != END_OF(block->weights, block->n_weights);
          spec++) {
         const Weight *weight = *(const Weight **)((uint8_t *)instance.weights + spec->field);
         Form form = {block, spec, NULL, layer};

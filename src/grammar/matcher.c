@@ -75,7 +75,7 @@ static Position make_set(Matcher *m, PathSet *head, Path *paths, size_t count)
     if (count)
         qsort(paths, count, sizeof *paths, by_place);
     head->shortest = head->is_complete ? 0 : UNBOUNDED;
-    for (const Path *path = paths; count && path < paths + count; path++) {
+    for (const Path *path = paths; path != END_OF(paths, count); path++) {
         uint64_t length = (uint64_t)grammar_shortest(m->grammar, path->node, path->n_done) +
                           matcher_set(m, path->callers)->shortest;
         if (length < head->shortest) {

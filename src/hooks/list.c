@@ -92,5 +92,5 @@ const Hook *hooks_at(const Hooks *hooks, size_t point, size_t *count)
     }
     for (*count = 0; first + *count < hooks->count && hooks->list[first + *count].point == point;)
         ++*count;
-    return hooks->list + first;
+    return END_OF(hooks->list, first);
 }

@@ -108,7 +108,8 @@ static gander_status fail_unknown(const Plan *plan, const char *name, gander_err
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "no hook point \"%s\": this model has blocks 0 to %zu", name, layers - 1);
     const char *nearest = "";
-    for (const gander_point *point = plan->points; point < plan->points + plan->n_points; point++) {
+    for (const gander_point *point = plan->points; point != END_OF(plan->points, plan->n_points);
+         point++) {
         for (size_t i = 0; i <= point->n_aliases; i++) {
             size_t apart = remoteness(name, name_at(point, i), point->layer == layer);
             nearest = apart < least ? name_at(point, i) : nearest;

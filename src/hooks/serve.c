@@ -104,7 +104,7 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
 gander_status hooks_reserve_trails(const Hooks *hooks, const Plan *plan, Trails *trails,
                                    size_t n_tokens, gander_error *err)
 {
-    for (const Probe *probe = plan->probes; probe < plan->probes + plan->n_probes; probe++)
+    for (const Probe *probe = plan->probes; probe != END_OF(plan->probes, plan->n_probes); probe++)
         for (size_t head = 0; head < probe->subject.heads; head++)
             if (has_trail(hooks, probe, head) &&
                 !trail_reserve(trails, trail_index(plan, probe, head),

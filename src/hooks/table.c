@@ -4,8 +4,9 @@
 
 #include <string.h>
 
-#define FOR_HOOKS(table) \
-    for (const Hook *hook = (table)->hooks; hook < (table)->hooks + (table)->n_hooks; hook++)
+#define FOR_HOOKS(table)                                                                      \
+    for (const Hook *hook = (table)->hooks; hook != END_OF((table)->hooks, (table)->n_hooks); \
+         hook++)
 
 /* A hook that reads all of a table can have its very cells. */
 static bool needs_copy(const Table *t, const Client *client)

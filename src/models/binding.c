@@ -192,7 +192,8 @@ static gander_status bind_block(Binder *b, Instance *instance, size_t layer)
     uint8_t *weights = instance->weights = arena_alloc(&b->network->arena, 1, block->size);
     if (!weights)
         return FAIL_MEMORY(b->err);
-    for (const WeightSpec *spec = block->weights; spec < block->weights + block->n_weights; spec++)
+    for (const WeightSpec *spec = block->weights; spec != END_OF(block->weights, block->n_weights);
+         spec++)
         TRY(bind_weight(b, (Form){block, spec, NULL, layer},
                         (const Weight **)(weights + spec->field)));
     return GANDER_OK;

@@ -101,7 +101,7 @@ static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recogni
     size_t n_tensors;
     const Tensor *tensors = checkpoint_tensors(checkpoint, &n_tensors);
     for (size_t i = 0; i < COUNT_OF(relatives); i++) {
-        for (const Tensor *tensor = tensors; tensor < tensors + n_tensors; tensor++) {
+        for (const Tensor *tensor = tensors; tensor != END_OF(tensors, n_tensors); tensor++) {
             if ((recognized && relatives[i].unless_recognized) ||
                 !pattern_matches(relatives[i].pattern, tensor->name))
                 continue;

@@ -47,15 +47,15 @@ void gander_hooks_clear(gander_runner *runner)
 
 gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gander_error *err)
 {
-    const Part *end = runner->parts + runner->n_parts;
+    const Part *end = END_OF(runner->parts, runner->n_parts);
     Extent extent = {n_rows, min_size(n_rows, runner->n_parts)};
     size_t n_tokens = 0;
-    for (const Part *part = runner->parts; part < end; part++) {
+    for (const Part *part = runner->parts; part != end; part++) {
         extent.keys = max_size(extent.keys, part->input.state->position + part->input.n_tokens);
         n_tokens += part->input.n_tokens;
     }
     TRY(hooks_reserve(&runner->hooks, &runner->plan, extent, n_tokens, err));
-    for (const Part *part = runner->parts; part < end; part++)
+    for (const Part *part = runner->parts; part != end; part++)
         TRY(hooks_reserve_trails(&runner->hooks, &runner->plan, &part->input.state->trails,
                                  part->input.n_tokens, err));
     return GANDER_OK;

@@ -118,7 +118,7 @@ static gander_status give_memory(gander_recording *r, gander_error *err)
             "positions",
             r->size >> 20);
     uint8_t *next = r->memory;
-    for (Take *take = r->takes; take < r->takes + r->n_takes; next += bytes_of(take++)) {
+    for (Take *take = r->takes; take != END_OF(r->takes, r->n_takes); next += bytes_of(take++)) {
         take->tensor.data = next;
         bool masked = pattern_matches("*.hook_attn_scores", take->point->token.name);
         for (size_t i = 0; masked && i < bytes_of(take) / sizeof(float); i++)
@@ -141,7 +141,7 @@ static gander_status set_up(gander_recording *r, gander_error *err)
             TRY(add_take(r, point, &r->reels[i], err));
     if (n_reels)
         TRY(give_memory(r, err));
-    for (Reel *reel = r->reels; reel < r->reels + n_reels; reel++) {
+    for (Reel *reel = r->reels; reel != END_OF(r->reels, n_reels); reel++) {
         reel->selection.size = sizeof reel->selection;
         gander_hook_options hook = {sizeof hook, &reel->selection, record, reel,
                                     .reads_only = true};

@@ -19,7 +19,7 @@ size_t state_kept(const gander_state *state)
 static size_t widest_entry(const Plan *plan)
 {
     size_t widest = 0;
-    for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
         widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
     return widest;
 }

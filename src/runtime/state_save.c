@@ -43,7 +43,7 @@ uint64_t state_file_bytes(const gander_state *state)
                      (state->note ? strlen(state->note) : 0) +
                      (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
-    for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
         bytes += state_cache(cache, stored_cache_type(model), state_cached(state), &name).size;
     return bytes;
 }

@@ -89,7 +89,7 @@ static size_t wanted_of(const Part *part, size_t n_tokens)
 static gander_status reserve(gander_runner *runner, gander_error *err)
 {
     size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk;
-    for (const Part *part = runner->parts; part < runner->parts + runner->n_parts; part++) {
+    for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
         size_t n_tokens = part->input.n_tokens;
         TRY(state_reserve(part->input.state, n_tokens, err));
         TRY(state_reserve_on_devices(part->input.state, n_tokens, err));

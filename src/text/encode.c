@@ -117,7 +117,8 @@ gander_status gander_encode(const gander_tokenizer *tokenizer, const char *text,
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "gander_encode() needs a tokenizer, a text, and flags from GANDER_ENCODE_*");
     IdList out = {0};
-    gander_status status = encode_framed(tokenizer, (Text){text, length}, flags, &out, err);
+    gander_status status =
+        encode_framed(tokenizer, (Text){text ? text : "", length}, flags, &out, err);
     if (status != GANDER_OK) {
         free(out.ids);
         return status;

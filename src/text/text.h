@@ -23,7 +23,7 @@ static inline Text text_of(const char *string)
 
 static inline Text text_slice(Text text, size_t start, size_t end)
 {
-    return (Text){text.bytes + start, end - start};
+    return (Text){END_OF(text.bytes, start), end - start};
 }
 
 static inline Text text_from(Text text, size_t start)

@@ -173,7 +173,7 @@ static gander_status put_model(Writer *w)
 
 static gander_status check_added(const Writer *w, const AddedTokens *added)
 {
-    for (const AddedToken *t = added->items; t < added->items + added->count; t++) {
+    for (const AddedToken *t = added->items; t != END_OF(added->items, added->count); t++) {
         const char *rule = t->lstrip        ? "lstrip"
                            : t->rstrip      ? "rstrip"
                            : t->single_word ? "single_word"
@@ -205,7 +205,7 @@ static void put_ends(const Writer *w)
 {
     const gander_tokenizer *t = w->tokenizer;
     int32_t turn = -1, message = -1;
-    for (const int32_t *id = t->ends.ids; id < t->ends.ids + t->ends.count; id++)
+    for (const int32_t *id = t->ends.ids; id != END_OF(t->ends.ids, t->ends.count); id++)
         if (*id != t->eos && *id != turn && message < 0)
             *(turn < 0 ? &turn : &message) = *id;
     put_id(w, KEY("eos_token_id"), t->eos);

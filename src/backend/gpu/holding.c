@@ -62,7 +62,7 @@ gander_status holding_init(Holding *h, const bool *runs, gander_error *err)
 {
     const Plan *plan = h->plan;
     size_t widest = 0;
-    for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
         widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
     h->entry = mem_alloc(widest, sizeof *h->entry);
     h->caches = mem_alloc(plan->n_caches, sizeof *h->caches);

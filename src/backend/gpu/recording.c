@@ -61,7 +61,7 @@ static gander_status place_separately(Lowering *l, Recording *r, gander_error *e
     r->own = (GpuBuffer **)mem_alloc(l->n_buffers, sizeof(GpuBuffer *));
     if (!r->own)
         return FAIL_MEMORY(err);
-    for (Buffer *buffer = l->buffers; buffer < l->buffers + l->n_buffers; buffer++) {
+    for (Buffer *buffer = l->buffers; buffer != END_OF(l->buffers, l->n_buffers); buffer++) {
         if (!buffer->first)
             continue;
         TRY(gpu_allocate(l->gpu, buffer->bytes, &r->own[r->n_own], err));

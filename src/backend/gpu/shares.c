@@ -120,7 +120,8 @@ static bool begin_plan(Plan *plan, const Plan *whole)
     plan->n_ops = plan->op_capacity = 0;
     plan->logits = NO_VALUE;
     plan->values = mem_alloc(plan->value_capacity = whole->n_values, sizeof *plan->values);
-    return plan->values &&
+    /* A member may get no ops, and the passes expect an array all the same. */
+    return plan->values && RESERVE(plan->ops, plan->op_capacity, 1) &&
            memcpy(plan->values, whole->values, whole->n_values * sizeof *plan->values);
 }
 
