@@ -15,10 +15,15 @@ compile = cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) >/dev/null && \
 	cmake --build $(1) -j $(JOBS) >&2
 TESTING := -DGANDER_TESTS=ON -DGANDER_WERROR=ON
 CORE_ONLY := -DGANDER_HUB=OFF -DGANDER_GPU=OFF
+SANITIZING := -DCMAKE_C_COMPILER=clang -DGANDER_SANITIZE=ON
+CTEST = ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
+# A worker keeps to whole runs of tests, so that few fixtures are made twice. Each has one core, on
+# which NumPy's threads would only spin.
+PYTEST = OPENBLAS_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]' -o -name '*.cu*' -o -name '*.cpp')
 
-.PHONY: all gpu-check run install wheel test test-full lint format test-sanitized
-.PHONY: test-threads test-arm test-vulkan fuzz clean
+.PHONY: all gpu-check run install wheel test test-extended test-full test-extras test-programs
+.PHONY: lint format test-sanitized test-threads test-arm test-vulkan fuzz clean
 
 all:
 	@scripts/need-packages build
@@ -46,11 +51,22 @@ $(VENV)/installed $(VENV)-extras/installed:
 	$(@D)/bin/pip install --quiet -r $<
 	@touch $@
 
-test: $(VENV)/installed
-	@scripts/need-packages build test
-	@$(call compile,$(BUILD),$(TESTING) -DGANDER_CUDA=ON)
-	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
-	GANDER=$(BUILD)/gander $(VENV)/bin/pytest -q -n $(JOBS)
+test-programs:
+	@$(call compile,$(BUILD),$(TESTING))
+
+# For a newcomer: it is quick, and needs little more than the build does. pip works meanwhile.
+test:
+	@scripts/need-packages build test python
+	@$(MAKE) -j 2 $(VENV)/installed test-programs
+	$(CTEST) $(BUILD) -LE extended
+	GANDER=$(BUILD)/gander $(PYTEST) -m 'not extended and not slow'
+
+# What `make test` leaves out: whatever needs a browser, a shell or a GPU's tools, and long sweeps.
+test-extended: $(VENV)/installed
+	@scripts/need-packages build test extended
+	@$(call compile,$(BUILD),$(TESTING) -DGANDER_CUDA=ON) --target all cuda_emulation
+	$(CTEST) $(BUILD) -C Emulated -L extended
+	GANDER=$(BUILD)/gander $(PYTEST) -m 'extended and not slow' --ignore $(NEWER_VULKAN_TESTS)
 
 # Checks and times each GPU that is here, or DEVICE=..., and prints a report for a bug.
 gpu-check:
@@ -60,11 +76,12 @@ gpu-check:
 	@scripts/gpu-check $(BUILD) $(DEVICE)
 
 # What takes too long for every change.
-test-full: test test-extras test-vulkan
+test-full: test test-extended test-extras test-vulkan
 	@scripts/need-packages clang
-	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) -m slow
-	@$(MAKE) test-sanitized LONG_PROGRAMS=none LONG_SUITES= LONG_TESTS=nothing_at_all
-	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) -m slow \
+	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(PYTEST) -m slow
+	@$(MAKE) test-sanitized EMULATION=cuda_emulation LONG_PROGRAMS=none LONG_SUITES= \
+		LONG_TESTS=nothing_at_all
+	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(PYTEST) -m slow \
 		tests/python/test_cuda.py -k all_kernels
 
 # Against PyTorch, TransformerLens and Ray, which are several gigabytes to install.
@@ -75,11 +92,14 @@ test-extras: all $(VENV)-extras/installed
 LONG_PROGRAMS := _matrix$$
 LONG_SUITES := convert cuda deepseek dummy layouts qwen real_models rwkv vulkan vulkan_compiler
 LONG_TESTS := smollm
+EMULATION := cuda_emulator_tests
+# With clang, since GCC does not report an offset that is added to NULL.
 test-sanitized: $(VENV)/installed
-	@scripts/need-packages build test
-	@$(call compile,$(BUILD)-sanitized,$(TESTING) -DGANDER_SANITIZE=ON -DGANDER_CUDA=OFF)
-	ctest --test-dir $(BUILD)-sanitized --output-on-failure -j $(JOBS) -E '$(LONG_PROGRAMS)'
-	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
+	@scripts/need-packages build test extended clang
+	@$(call compile,$(BUILD)-sanitized,$(TESTING) $(SANITIZING) -DCMAKE_CXX_COMPILER=clang++ \
+		-DGANDER_CUDA=OFF) --target all $(EMULATION)
+	$(CTEST) $(BUILD)-sanitized -C Emulated -E '$(LONG_PROGRAMS)'
+	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(PYTEST) \
 		$(LONG_SUITES:%=--ignore=tests/python/test_%.py) -k 'not $(LONG_TESTS)'
 
 # Only what has threads of its own, under ThreadSanitizer.
@@ -88,28 +108,28 @@ test-threads: $(VENV)/installed
 	@scripts/need-packages build test
 	@$(call compile,$(BUILD)-threads,$(TESTING) -DGANDER_SANITIZE_THREADS=ON $(CORE_ONLY)) \
 		--target gander_cli test_scheduler_stress
-	ctest --test-dir $(BUILD)-threads --output-on-failure -R test_scheduler_stress
-	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(VENV)/bin/pytest -q -n $(JOBS) \
+	$(CTEST) $(BUILD)-threads -R test_scheduler_stress
+	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(PYTEST) \
 		tests/python/test_serve_threads.py tests/python/test_serve_clients.py
 
-# Ten minutes for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
+# Ten minutes of CPU for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
 fuzz: all $(VENV)/installed
-	@scripts/need-packages test fuzz
-	@$(call compile,$(BUILD)-fuzz,-DCMAKE_C_COMPILER=clang -DGANDER_TESTS=ON $(CORE_ONLY) \
-		-DGANDER_SANITIZE=ON -DGANDER_FUZZ=ON) --target fuzzers
+	@scripts/need-packages test clang
+	@$(call compile,$(BUILD)-fuzz,$(SANITIZING) $(CORE_ONLY) -DGANDER_TESTS=ON -DGANDER_FUZZ=ON) \
+		--target fuzzers
 	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/campaign.py --gander $(BUILD)/gander \
 		--fuzzers $(BUILD)-fuzz/tests/fuzz --work $(BUILD)-fuzz/work $(FUZZ)
 
 # Builds the Vulkan module again with conda-forge's compiler, and tests it on that driver and layer.
 NEWER_VULKAN = $(abspath $(BUILD)-vulkan)
+NEWER_VULKAN_TESTS := tests/python/test_vulkan_newer.py
 test-vulkan: $(VENV)/installed
-	@scripts/need-packages build test
+	@scripts/need-packages build test extended
 	@$(call compile,$(BUILD),$(TESTING))
 	@scripts/need-newer-vulkan "$(NEWER_VULKAN)/tools"
 	@[ ! -e "$(NEWER_VULKAN)/tools/installed" ] || { $(call compile,"$(NEWER_VULKAN)", \
 		-DGANDER_GLSLC="$(NEWER_VULKAN)/tools/bin/glslc") --target gander_vulkan; }
-	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(VENV)/bin/pytest -q -n $(JOBS) \
-		tests/python/test_vulkan_newer.py
+	GANDER=$(BUILD)/gander NEWER_VULKAN="$(NEWER_VULKAN)" $(PYTEST) $(NEWER_VULKAN_TESTS)
 
 # SVE and pointer authentication only slow qemu down. The last processor has no dot-product
 # instructions, and must get the portable kernels.
@@ -121,13 +141,15 @@ test-arm:
 	printf -- '-cpu %s $(BUILD)-arm/tests/kernels/check_kernels%s\n' cortex-a53 '' \
 		neoverse-n1 ' neon' max,sve=off,pauth=off ' i8mm' | xargs -t -L 1 -P $(JOBS) qemu-aarch64
 
-# clang-tidy gets one file at a time, since version 14 mixes up their va_lists.
+# clang-tidy gets one file at a time, since version 14 mixes up their va_lists. It needs only the
+# generated sources, in a folder of its own, so that it can run beside another target.
 lint: $(VENV)/installed
-	@scripts/need-packages build test lint
-	@cmake -S . -B $(BUILD) -G Ninja $(TESTING) >/dev/null
+	@scripts/need-packages build test extended lint
+	@$(call compile,$(BUILD)-lint,$(TESTING) -DGANDER_CUDA=OFF) --target vulkan_shaders
 	@clang-format --dry-run --Werror $(C_FILES)
-	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)/compile_commands.json | \
-		xargs -d '\n' -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-fno-caret-diagnostics
+	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)-lint/compile_commands.json | \
+		xargs -d '\n' -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)-lint \
+		--extra-arg=-fno-caret-diagnostics
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy
@@ -138,4 +160,4 @@ format: $(VENV)/installed
 	$(VENV)/bin/ruff format
 
 clean:
-	rm -rf dist $(BUILD) $(BUILD)-sanitized $(BUILD)-threads $(BUILD)-arm $(BUILD)-fuzz $(BUILD)-vulkan
+	rm -rf dist $(BUILD) $(addprefix $(BUILD)-,arm fuzz lint sanitized threads vulkan)

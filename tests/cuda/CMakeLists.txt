@@ -1,5 +1,12 @@
 # The CUDA backend, compiled as C++ against the emulator. It is never installed: tests find it with
 # GANDER_MODULES=<build>/tests/cuda/modules.
+#
+# It takes long to compile, so only these two targets build it, and only `ctest -C Emulated` runs its
+# own tests.
+add_custom_target(cuda_emulator_tests)
+add_custom_target(cuda_emulation)
+add_dependencies(cuda_emulation cuda_emulator_tests)
+
 find_library(GANDER_BOOST_CONTEXT libboost_context.a)
 if(NOT cuda_sources OR NOT GANDER_BOOST_CONTEXT)
   message(STATUS "No CUDA emulator, which needs the CUDA toolkit and Boost.Context")
@@ -36,4 +43,8 @@ set_target_properties(emulated_cuda PROPERTIES PREFIX "" OUTPUT_NAME gander-cuda
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 add_executable(test_emulator test_emulator.cpp)
 target_link_libraries(test_emulator PRIVATE cuda_emulator PkgConfig::CMOCKA)
-add_test(NAME test_emulator COMMAND test_emulator)
+add_test(NAME test_emulator COMMAND test_emulator CONFIGURATIONS Emulated)
+set_tests_properties(test_emulator PROPERTIES LABELS extended)
+
+add_dependencies(cuda_emulator_tests test_emulator)
+add_dependencies(cuda_emulation emulated_cuda)

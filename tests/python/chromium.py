@@ -9,8 +9,7 @@ from selenium import webdriver
 @pytest.fixture(scope="module")
 def browser():
     driver = shutil.which("chromedriver")
-    if not driver:
-        pytest.skip("chromedriver is not installed; `make test` installs it")
+    assert driver, "chromedriver is not installed; `make test-extended` installs it"
     options = webdriver.ChromeOptions()
     options.add_argument("--headless")
     options.add_argument("--no-sandbox")  # It has none as root, as in a container.

@@ -80,6 +80,14 @@ class Gander:
         return self("devices").stdout.split("isa:")[1].splitlines()[0].split()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` needs no browser, GPU driver or emulator, so it leaves out whatever uses one."""
+    for item in items:
+        if {"browser", "card", "debian", "newer"} & set(item.fixturenames):
+            item.add_marker("extended")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c():
     """A shell starts its background jobs with Ctrl-C ignored, and tests send it."""

@@ -1,7 +1,7 @@
 """Runs gander's Vulkan module on Mesa's software driver, under a validation layer.
 
-Debian's driver, compiler and layer serve `make test`. `make test-vulkan` sets NEWER_VULKAN to a
-folder that holds conda-forge's in tools/, and a module compiled by them in modules/.
+Debian's driver, compiler and layer serve `make test-extended`. `make test-vulkan` sets NEWER_VULKAN
+to a folder that holds conda-forge's in tools/, and a module compiled by them in modules/.
 """
 
 import json
@@ -88,10 +88,8 @@ def agrees_with_cpu(gander, lavapipe, model, *options, devices=ON_VULKAN, n_toke
 
 def lavapipe_of(gander, prefix, modules):
     drivers = sorted(prefix.glob("share/vulkan/icd.d/lvp_icd.*.json"))
-    if not (modules / "gander-vulkan.so").exists():
-        pytest.skip(f"{modules} has no Vulkan module")
-    if not drivers:
-        pytest.skip(f"{prefix} has no lavapipe")
+    assert (modules / "gander-vulkan.so").exists(), f"{modules} has no Vulkan module"
+    assert drivers, f"{prefix} has no lavapipe; `make test-extended` installs it"
     env = {"VK_ICD_FILENAMES": drivers[0], "GANDER_MODULES": modules, "LP_NUM_THREADS": 1}
     return Lavapipe(gander.path.parent, modules, env).but(**OTHERS_LEAKS).switched("")
 
@@ -104,8 +102,8 @@ def debian(gander):
 @pytest.fixture(scope="session")
 def watched(debian):
     """Debian's layer, checking calls and barriers."""
-    if not Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json").exists():
-        pytest.skip("the validation layer is not installed")
+    layer = Path("/usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json")
+    assert layer.exists(), "there is no validation layer; `make test-extended` installs it"
     barriers = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
     return debian.but(**LAYER, VK_LAYER_ENABLES=barriers)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,6 +16,7 @@ TURING = {"capability": 75}
 GREEDY = ("--tokens", "1,2,3", "--temperature", 0, "--ignore-eos", "--json", "-t", 1)
 TOKENS = [(37 * i + 11) % 320 for i in range(35)]
 SMALL_RWKV7 = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 320}
+pytestmark = pytest.mark.extended
 unsanitized = pytest.mark.skipif(SANITIZED, reason="other tests take the sanitizers through this")
 
 
@@ -23,6 +25,7 @@ def card(gander):
     """The environment of an emulated card. Its settings are in tests/cuda/emulator/emulator.h."""
     folder = gander.path.parent / "tests" / "cuda" / "modules"
     if not (folder / "gander-cuda.so").exists():
+        assert not shutil.which("nvcc"), "there is no emulator; `make test-extended` builds it"
         pytest.skip("the emulator needs the CUDA toolkit's headers")
 
     def card(switches="", **settings):

@@ -735,6 +735,7 @@ class TestAccess:
         )
         return pem
 
+    @pytest.mark.extended  # Not every system allows a mount namespace.
     def test_certificates_are_found_where_another_system_keeps_them(self, gander, pem, tmp_path):
         private = ["unshare", "--map-root-user", "--mount"]
         if subprocess.run([*private, "true"]).returncode:

@@ -55,6 +55,7 @@ def test_each_header_stands_alone(prefix):
     run("cc", *strict, "-I", prefix / "include", "-xc", *(prefix / "include" / "gander").iterdir())
 
 
+@pytest.mark.extended  # Which builds the CUDA module too.
 def test_device_modules_come_along_and_need_no_driver(gander, prefix, libdir):
     built = {path.name for path in gander.path.parent.glob("modules/*.so")}
     assert built <= {"gander-vulkan.so", "gander-cuda.so"}

@@ -59,6 +59,7 @@ def output(*command, folder, **options):
     return result.stdout
 
 
+@pytest.mark.extended
 def test_the_man_page_has_every_option_and_example(gander, options, folder):
     source = gander("manual").stdout
     complaints = output("mandoc", "-Tlint", "-Wwarning", input=source, folder=folder).splitlines()
@@ -82,7 +83,7 @@ def test_bash_offers_exactly_a_commands_options(gander, options, folder):
         assert set(offered.split()) == expected
 
 
-@pytest.mark.parametrize("shell", SHELLS)
+@pytest.mark.parametrize("shell", ["bash", pytest.param("zsh", marks=pytest.mark.extended)])
 def test_tab_completes(gander, folder, shell):
     def send(keys, until):
         os.write(terminal, keys.encode())
@@ -110,6 +111,7 @@ def test_tab_completes(gander, folder, shell):
         os.close(its_end)
 
 
+@pytest.mark.extended
 def test_fish_completes(gander, folder):
     (folder / "script").write_text(gander("completion", "fish").stdout)
     for typed, expected in COMPLETIONS.items():

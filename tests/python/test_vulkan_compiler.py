@@ -15,13 +15,13 @@ DRIVERS = sorted(Path("/usr/share/vulkan/icd.d").glob("radeon_icd*.json"))
 RDNA2, GCN4 = "navi21", "polaris10"
 FEATURES = {RDNA2: "subgroups of 32, int8 dot, chunked", GCN4: "subgroups of 64, chunked"}
 slow = pytest.mark.slow
+pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(scope="module")
 def bench(gander):
     modules = gander.path.parent / "tests/vulkan/idle"
-    if not DRIVERS or not modules.exists():
-        pytest.skip("needs the Vulkan module and Mesa's AMD driver")
+    assert DRIVERS, "there is no AMD driver of Mesa's; `make test-extended` installs it"
 
     def bench(family, model, *options):
         env = {

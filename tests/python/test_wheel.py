@@ -15,7 +15,7 @@ import pytest
 from conftest import ROOT, Gander
 from installing import STORY, check_main_job, check_modules, copy_sources, run, unsanitized
 
-pytestmark = unsanitized
+pytestmark = [unsanitized, pytest.mark.extended]
 
 # The same files as a release, in a fraction of the time.
 HASTY = {

@@ -70,6 +70,8 @@ else()
 endif()
 file(CONFIGURE OUTPUT shaders.inc CONTENT "${arrays}static const Shader shaders[] = {\n${rows}};\n")
 
+add_custom_target(vulkan_shaders DEPENDS ${compiled}) # All that `make lint` has to build.
+
 # All that needs no memory. A test links it to a device that only compiles.
 add_library(vulkan_pipelines OBJECT
   cards.c dispatches.c driver.c features.c loader.c pipelines.c ${compiled})
