@@ -2,8 +2,26 @@
  * for what the model and an earlier run make of them, and last to run them. */
 #include "batch_run.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+/* A file of version 1 is finished under the defaults that it was begun with, so that it ends as it
+ * would have: seeds by index, closed JSON, and no penalties but RWKV's, which alone decay. */
+static void keep_first_defaults(const Batch *b, const Arguments *a, size_t index, Order *order)
+{
+    gander_sampling *s = &order->sampling, own = {.size = sizeof own};
+    gander_model_sampling(b->start.model, &own);
+    if (s->seed == GANDER_SEED_FRESH)
+        s->seed = index;
+    if (isnan(a->repetition_penalty))
+        s->repetition_penalty = 0;
+    if (isnan(a->presence_penalty) && own.penalty_decay == 0)
+        s->presence_penalty = 0;
+    if (isnan(a->frequency_penalty) && own.penalty_decay == 0)
+        s->frequency_penalty = 0;
+    order->generate.force_close = true;
+}
 
 int make_order(const Batch *b, Task *task, size_t index, Order *order)
 {
@@ -18,7 +36,15 @@ int make_order(const Batch *b, Task *task, size_t index, Order *order)
     order->generate = completion_options(a, &order->sampling);
     order->generate.logprobs = true;
     order->generate.grammar = b->grammar;
-    order->opening = result_opening(index, hash_task(b->setup, task, &order->generate));
+    if (b->earlier.version == 1)
+        keep_first_defaults(b, a, index, order);
+    order->opening =
+        result_opening(b->earlier.version, index, hash_task(b->setup, task, &order->generate));
+    gander_sampling *s = &order->sampling;
+    if (s->seed == GANDER_SEED_FRESH && s->temperature > 0 && s->top_k != 1 && a->n_tokens != 0) {
+        order->opening.has_seed = true;
+        order->opening.seed = s->seed = b->earlier.first_seed + index;
+    }
     return 0;
 }
 
@@ -77,8 +103,6 @@ int visit_tasks(Batch *b, size_t first, Visit *visit)
         if (index < first)
             continue;
         Task task = {.arguments = *b->arguments, .choices = b->choices};
-        if (!b->arguments->seed) /* Equal prompts then differ, and yet a batch can be resumed. */
-            task.choices.seed = index;
         if (!(status = task_read(&b->lines, &task)))
             status = visit(b, &task, index);
         task_free(&task);
@@ -103,7 +127,7 @@ static int check_and_run(Batch *b)
         b->needs_tokenizer ? GANDER_TOKENIZER_REQUIRED : GANDER_TOKENIZER_WANTED;
     if ((status = earlier_open(a->output, &b->earlier)) ||
         (status = sequence_load(a, &options, &b->start)) ||
-        (status = hash_setup(a, &b->start, &b->schema, &b->setup)) ||
+        (status = hash_setup(a, &b->start, &b->schema, b->earlier.version, &b->setup)) ||
         (status = visit_tasks(b, 0, check)) || (status = earlier_continue(&b->earlier)))
         return status;
     return run_missing(b);

@@ -36,21 +36,28 @@ int task_read(const Lines *lines, Task *task);
 void task_free(Task *task);
 
 /* batch_key.c */
-int hash_setup(const Arguments *arguments, const Sequence *start, const Prompt *schema,
+int hash_setup(const Arguments *arguments, const Sequence *start, const Prompt *schema, int version,
                uint64_t *hash);
 uint64_t hash_task(uint64_t setup, const Task *task, const gander_generate_options *generate);
 
 /* batch_output.c. A result opens with its index and its task's hash. */
+enum { RESULTS_VERSION = 2 };
+
 typedef struct Opening {
     char text[80];
+    bool has_seed; /* The task draws with no seed given, so the one that it got follows. */
+    uint64_t seed;
 } Opening;
 
-Opening result_opening(size_t index, uint64_t key);
+Opening result_opening(int version, size_t index, uint64_t key);
+void print_opening(const Opening *opening);
 
 /* What an earlier run left in the output file. */
 typedef struct Earlier {
     const char *path;
-    FILE *stream; /* NULL if there is no such file. It is locked while open. */
+    FILE *stream;        /* NULL if there is no such file. It is locked while open. */
+    int version;         /* A file goes on in the version that it was begun in. */
+    uint64_t first_seed; /* With no seed given, a prompt's is this plus its index. */
     bool is_read;
     size_t n_results;
     long long size; /* Of those. */

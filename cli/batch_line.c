@@ -64,9 +64,9 @@ static const char *read_id(Task *task, json_object *value)
 
 static const char *read_seed(Task *task, json_object *value)
 {
-    task->choices.seed = json_object_get_uint64(value);
-    bool suits = is_exact_integer(value) && json_object_get_int64(value) >= 0;
-    return suits ? NULL : "a whole number from 0 to 2^64 - 2";
+    int64_t seed = json_object_get_int64(value);
+    task->choices.seed = seed < 0 ? GANDER_SEED_FRESH : json_object_get_uint64(value);
+    return is_exact_integer(value) && seed >= -1 ? NULL : "a whole number from -1 to 2^64 - 2";
 }
 
 static const char *read_stops(Task *task, json_object *value)

@@ -4,19 +4,27 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum { RESULTS_VERSION = 1 };
+#define SEED_MEMBER "\"seed\": "
 
-Opening result_opening(size_t index, uint64_t key)
+Opening result_opening(int version, size_t index, uint64_t key)
 {
-    Opening opening;
+    Opening opening = {0};
     snprintf(opening.text, sizeof opening.text,
-             "{\"index\": %zu, \"key\": \"v%d-%016" PRIx64 "\", ", index, RESULTS_VERSION, key);
+             "{\"index\": %zu, \"key\": \"v%d-%016" PRIx64 "\", ", index, version, key);
     return opening;
+}
+
+void print_opening(const Opening *opening)
+{
+    fputs(opening->text, stdout);
+    if (opening->has_seed)
+        printf(SEED_MEMBER "%" PRIu64 ", ", opening->seed);
 }
 
 static int cannot_write(const Earlier *earlier)
@@ -34,16 +42,38 @@ static int open_locked(Earlier *earlier, const char *mode)
     return 0;
 }
 
+static int read_version(Earlier *earlier)
+{
+    static const char first[] = "{\"index\": 0, \"key\": \"v1";
+    char start[sizeof first] = "";
+    if (fgets(start, sizeof start, earlier->stream) && strcmp(start, first) == 0)
+        earlier->version = 1;
+    return fseeko(earlier->stream, 0, SEEK_SET) == 0 ? 0 : cannot_write(earlier);
+}
+
 int earlier_open(const char *path, Earlier *earlier)
 {
-    *earlier = (Earlier){path, .is_read = true};
+    *earlier = (Earlier){path, .version = RESULTS_VERSION, .first_seed = gander_fresh_seed(),
+                         .is_read = true};
     struct stat info;
     if (path && stat(path, &info) == 0 && S_ISREG(info.st_mode)) {
         earlier->is_read = false;
-        return open_locked(earlier, "r+be");
+        int status = open_locked(earlier, "r+be");
+        return status ? status : read_version(earlier);
     }
     gander_error err;
     return path && gander_check_writable(path, &err) ? report(&err) : 0;
+}
+
+/* So the missing results are drawn as the earlier run would have drawn them. */
+static void take_up_seed(Earlier *earlier, const char *members)
+{
+    char *end;
+    if (strncmp(members, SEED_MEMBER, strlen(SEED_MEMBER)) != 0)
+        return;
+    uint64_t seed = strtoull(members + strlen(SEED_MEMBER), &end, 10);
+    if (*end == ',')
+        earlier->first_seed = seed - earlier->n_results;
 }
 
 int earlier_match(Earlier *earlier, const Opening *opening)
@@ -54,8 +84,13 @@ int earlier_match(Earlier *earlier, const Opening *opening)
     int c = getc_unlocked(earlier->stream);
     for (; *expected && c == *expected; expected++)
         c = getc_unlocked(earlier->stream);
-    while (!*expected && c != EOF && c != '\n' && c != '\0')
+    char members[32] = "";
+    for (size_t n = 0; !*expected && c != EOF && c != '\n' && c != '\0'; n++) {
+        if (n + 1 < sizeof members)
+            members[n] = (char)c;
         c = getc_unlocked(earlier->stream);
+    }
+    take_up_seed(earlier, members);
     while (c == '\0') /* What a power cut leaves where data had not reached the disk. */
         c = getc_unlocked(earlier->stream);
     if (ferror(earlier->stream))

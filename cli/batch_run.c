@@ -35,7 +35,7 @@ static int write_result(Batch *b, Result *result)
 {
     if (isatty(STDOUT_FILENO))
         erase_progress();
-    fputs(result->opening.text, stdout);
+    print_opening(&result->opening);
     if (result->id)
         printf("\"id\": %s, ", result->id);
     completion_print(&result->completion, result->prompt_tokens);

@@ -99,7 +99,9 @@ static int use_file(Talk *t, FileAction *action, const char *given, const char *
     if (asprintf(&path, "%s%.*s", home ? home : "", length - !!home, given + !!home) < 0)
         return out_of_memory();
     gander_error err;
-    int status = action(t->chat, path, &err) ? report(&err) : 0;
+    int status = action == gander_chat_save ? check_spares_inputs(t->arguments, path) : 0;
+    if (!status && action(t->chat, path, &err))
+        status = report(&err);
     if (!status)
         remark("%s %s", done, path);
     free(path);
@@ -160,6 +162,7 @@ static int read_line(Talk *t, const char **line, size_t *length)
 {
     sigset_t all, before;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* The library handles it, if the model's file is cut. */
     pthread_sigmask(SIG_BLOCK, &all, &before);
     atomic_store(&t->has_line, false);
     pthread_t thread;

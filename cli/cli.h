@@ -37,9 +37,9 @@ typedef struct Arguments {
     bool no_draft;
     TextList hooks, edits, stops, biases;
     bool json, no_bos, ignore_eos, force_close, list_hooks, show_plan, no_limits, profile;
-    const char *host, *api_key, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
+    const char *host, *api_key_file, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
     double port, parallel, queue, timeout;
-    TextList origins, hosts;
+    TextList api_keys, origins, hosts;
     bool no_cache, match_text;
     const char *layers, *heads, *positions;
     TextList references;
@@ -92,6 +92,12 @@ typedef struct Range {
 /* Sets the command's numeric option of that name, or else returns what it takes, in `range`. */
 const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
                        Range *range);
+
+/* outputs.c. The outputs are -o and --save-state. Each check fails if a file would be lost. */
+int check_outputs(const Arguments *arguments); /* Against each other, and the options' files. */
+int check_input_spared(const Arguments *arguments, const char *input, const char *option);
+int check_model_spared(const Arguments *arguments, const gander_model *model);
+int check_spares_inputs(const Arguments *arguments, const char *output); /* For a third output. */
 
 /* indices.c: reads the value of `option`. Without `text` the list is empty, which means all. */
 int parse_indices(const Arguments *arguments, const char *option, const char *text,

@@ -31,7 +31,8 @@ static int read_edit(const Arguments *a, const char *text, Edit *edit)
         return 0;
     read_factor(&rest, ":times=", &edit->times);
     if (skip_prefix(&rest, ":add=") && *rest)
-        return vector_read(rest, &edit->vector);
+        return check_input_spared(a, rest, "--edit") ? EXIT_FAILED
+                                                     : vector_read(rest, &edit->vector);
     return usage_error(a->command, "an --edit ends in :zero, :scale=X or :add=FILE, unlike \"%s\"",
                        text);
 }

@@ -22,7 +22,8 @@ static const Option options[] = {
 
     {FOR_SERVE, 0, "host", "HOST", TEXT, AT(host), "the address to listen on (127.0.0.1)"},
     {FOR_SERVE, 0, "port", "PORT", WHOLE, AT(port), "its port (8080); 0 picks one", 0, 65535},
-    {FOR_SERVE, 0, "api-key", "KEY", TEXT, AT(api_key), "demand this key; or set GANDER_API_KEY"},
+    {FOR_SERVE, 0, "api-key", "KEY", LIST, AT(api_keys), "demand a key, with its own cache (GANDER_API_KEY); repeatable"},
+    {FOR_SERVE, 0, "api-key-file", "FILE", TEXT, AT(api_key_file), "take such keys from a file, one on each line"},
     {FOR_SERVE, 0, "allow-origin", "ORIGIN", LIST, AT(origins), "let pages of this origin call; * is any; repeatable"},
     {FOR_SERVE, 0, "allow-host", "NAME", LIST, AT(hosts), "also answer to this name; * is any; repeatable"},
     {FOR_SERVE, 0, "parallel", "N", WHOLE, AT(parallel), "replies at once (32)", 1, 4096},
@@ -267,7 +268,7 @@ int run_command_line(const Command *command, int argc, char **argv)
     int status = parse(command, argc, argv, &arguments, &help);
     if (help)
         print_help(command);
-    else if (!status)
+    else if (!status && !(status = check_outputs(&arguments)))
         status = command->run(&arguments);
     for (const Option *o = options; o->name; o++)
         if (o->kind == LIST)

@@ -115,6 +115,8 @@ int sequence_load(const Arguments *arguments, const gander_model_options *option
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
+    if ((status = check_model_spared(arguments, s->model)))
+        return status;
     tell_placement(s->model);
     warn_of_unfit_tokenizer(s->model);
     status = edits_attach(s);

@@ -1,4 +1,4 @@
-#include "cli.h"
+#include "keys.h"
 #include "server.h"
 
 #include <ctype.h>
@@ -10,6 +10,7 @@ enum { MIB = 1 << 20, DEFAULT_BODY = 32 * MIB, DEFAULT_STATE_MEMORY = 1024 * MIB
 
 typedef struct Service {
     ServerOptions options;
+    Keys keys;
     gander_model *model;
     gander_template *chat_template;
     gander_error no_chat;
@@ -40,11 +41,6 @@ static int read_size(const char *option, const char *text, uint64_t *out)
 
 static int read_access(const Arguments *a, ServerOptions *o)
 {
-    const char *inherited = getenv("GANDER_API_KEY");
-    o->api_key = a->api_key ? a->api_key : inherited;
-    if (o->api_key && !*o->api_key) /* A variable that was never set must not open the door. */
-        return usage_error(a->command, "%s is empty; give a key, or leave it out",
-                           a->api_key ? "--api-key" : "GANDER_API_KEY");
     for (size_t i = 0; i < a->origins.count; i++) {
         const char *origin = a->origins.items[i], *host = strstr(origin, "://");
         if (strcmp(origin, "*") != 0 && (!host || strchr(host + 3, '/')))
@@ -120,8 +116,9 @@ static int open_service(const Arguments *a, Service *s)
     ServerOptions *o = &s->options;
     gander_model_options model;
     int status = read_options(a, o);
-    if (status || (status = model_options(a, &model)))
+    if (status || (status = keys_read(a, &s->keys)) || (status = model_options(a, &model)))
         return status;
+    o->api_keys = (Names){s->keys.list.items, s->keys.list.count};
     gander_error err;
     if (gander_model_load(a->model, &model, &s->model, &err))
         return report(&err);
@@ -143,7 +140,7 @@ static int open_service(const Arguments *a, Service *s)
 static void announce(const Service *s)
 {
     const char *host = s->options.host;
-    if (!server_is_local(s->server) && !s->options.api_key)
+    if (!server_is_local(s->server) && !s->options.api_keys.count)
         warning("whoever can reach %s can use this server; consider --api-key", host);
     erase_progress();
     fprintf(stderr,
@@ -162,6 +159,7 @@ static int serve(const Arguments *a)
     server_free(s.server);
     gander_template_free(s.chat_template);
     gander_model_free(s.model);
+    keys_free(&s.keys);
     return status;
 }
 

@@ -1,5 +1,5 @@
 pkg_check_modules(SERVING REQUIRED IMPORTED_TARGET
-  libevent>=2.1 libevent_pthreads json-c libutf8proc)
+  libevent>=2.1 libevent_pthreads json-c libutf8proc libxxhash)
 file(GLOB server_sources CONFIGURE_DEPENDS *.c)
 add_library(server STATIC ${server_sources})
 target_include_directories(server INTERFACE .)

@@ -18,6 +18,7 @@ typedef struct Exchange {
     Server *server;
     struct evhttp_request *request;
     Api api;
+    Tenant *tenant; /* Once its key is checked. */
     Problem problem;
     /* These three last while the route's function runs. */
     const char *name; /* The end of the path, for a route that takes one. */

@@ -94,12 +94,24 @@ static const char *bearer_token(const char *header)
     return header + strlen(scheme) + strspn(header + strlen(scheme), " ");
 }
 
+static Tenant *find_tenant(const Server *server, const char *given)
+{
+    Tenant *found = NULL;
+    for (Tenant *t = server->tenants; t < server->tenants + server->n_tenants; t++)
+        if (!t->key || is_key(given, t->key))
+            found = t;
+    return found;
+}
+
 void guard_key(Exchange *x)
 {
-    const char *key = x->server->options.api_key;
+    const Server *server = x->server;
     const char *bearer = bearer_token(exchange_header(x, "Authorization"));
     const char *plain = exchange_header(x, "x-api-key");
-    if (key && !is_key(bearer, key) && !is_key(plain, key))
+    x->tenant = find_tenant(server, bearer);
+    if (!x->tenant)
+        x->tenant = find_tenant(server, plain);
+    if (!x->tenant)
         refuse(&x->problem, PROBLEM_KEY, NULL, "%s",
                bearer || plain ? "the API key is wrong"
                                : "an API key is needed, as \"Authorization: Bearer KEY\" or "

@@ -9,7 +9,7 @@
 void guard_host(Exchange *x);
 void guard_origin(Exchange *x);
 
-void guard_key(Exchange *x);
+void guard_key(Exchange *x); /* It sets the exchange's tenant. */
 
 /* Answers a browser that asks what an allowed origin may send. */
 void answer_preflight(Exchange *x);

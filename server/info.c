@@ -32,7 +32,7 @@ static void write_model(const Exchange *x, Buffer *out)
     }
     json_write(out, ",'gander':{'architecture':%s,'type':%s,'parameters':%zu,'chat':%i}}",
                server->info->architecture, server->info->type, (size_t)server->info->parameters,
-               server->assistant != NULL);
+               server->options.chat_template != NULL);
 }
 
 void serve_models(Exchange *x)
@@ -59,11 +59,14 @@ void serve_health(Exchange *x)
 {
     bool is_draining = x->server->is_draining;
     gander_error err;
-    bool is_lost = gander_model_check_devices(x->server->options.model, &err) != GANDER_OK;
+    const gander_model *model = x->server->options.model;
+    const char *fault = gander_model_check_devices(model, &err) ? "device lost"
+                        : gander_model_check_files(model, &err) ? "model changed"
+                                                                : NULL;
     Buffer out = {0};
-    if (is_lost)
-        json_write(&out, "{'status':'device lost','error':%s}", err.message);
+    if (fault)
+        json_write(&out, "{'status':%s,'error':%s}", fault, err.message);
     else
         json_write(&out, "{'status':%s}", is_draining ? "draining" : "ok");
-    exchange_send(x, is_draining || is_lost ? 503 : 200, JSON_TYPE, &out);
+    exchange_send(x, is_draining || fault ? 503 : 200, JSON_TYPE, &out);
 }

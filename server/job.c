@@ -34,6 +34,8 @@ Job *job_create(Exchange *x, const Dialect *dialect, const Settings *s, size_t n
     }
     *job = (Job){
         .server = x->server,
+        .tenant = x->tenant,
+        .salt = s->salt,
         .exchange = x,
         .dialect = dialect,
         .id = id_create(dialect->id_prefix),
@@ -97,11 +99,12 @@ static void remember(const Choice *c)
     Trail trail = {.id = job->id,
                    .choice = c->index,
                    .start = job->start,
+                   .salt = job->salt,
                    .context_keep = c->context_keep,
                    .n_tokens = choice_length(c) - c->n_skipped};
     if (c->finish == GANDER_FINISH_CONTEXT) /* The last token has no room. */
         trail.n_tokens--;
-    store_remember(&job->server->store, &trail, choice_tokens(c) + c->n_skipped);
+    store_remember(&job->tenant->store, &trail, choice_tokens(c) + c->n_skipped);
 }
 
 static void end_choice(Choice *c, const gander_event *event)

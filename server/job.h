@@ -59,6 +59,8 @@ typedef struct Dialect {
 
 struct Job {
     Server *server;
+    Tenant *tenant;
+    CacheSalt salt;
     Exchange *exchange; /* NULL once it is answered, or its client is gone. */
     const Dialect *dialect;
     Id id, start;

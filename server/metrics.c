@@ -90,7 +90,7 @@ void serve_metrics(Exchange *x)
     Buffer out = {0};
     write_scheduler(&out, x->server->scheduler);
     write_replies(&out, m);
-    gauge(&out, "uploaded_bytes", x->server->store.upload_bytes, "What uploaded states take.");
+    gauge(&out, "uploaded_bytes", x->tenant->store.upload_bytes, "What this key's uploads take.");
     counter(&out, "abandoned_total", m->abandoned, "Requests whose client left or stalled.");
     declare(&out, "http_responses_total", "counter", "Responses, by status.");
     for (int status = 0; status < N_STATUSES; status++)

@@ -78,6 +78,27 @@ static void ignore_log(int severity, const char *message)
     (void)severity, (void)message;
 }
 
+static gander_status create_tenants(Server *s, gander_error *err)
+{
+    size_t count = s->options.api_keys.count ? s->options.api_keys.count : 1;
+    if (!(s->tenants = calloc(count, sizeof *s->tenants)))
+        return server_fail(err, GANDER_ERROR_MEMORY, "out of memory for the API keys");
+    gander_status status = GANDER_OK;
+    for (; !status && s->n_tenants < count; s->n_tenants++)
+        status = tenant_init(&s->tenants[s->n_tenants], &s->options, s->n_tenants, err);
+    return status;
+}
+
+/* Cache files from before there were salts do not say whose they are. A lone key is taken to be
+ * the one that made them, and among several, none gets them. */
+static gander_status create_scheduler(Server *s, gander_error *err)
+{
+    gander_scheduler_options options = s->options.scheduler;
+    CacheSalt heir = tenant_salt(s->tenants, text_of(""));
+    options.inheriting_salt = s->n_tenants == 1 ? heir.text : NULL;
+    return gander_scheduler_create(s->runner, &options, &s->scheduler, err);
+}
+
 gander_status server_create(const ServerOptions *options, Server **out, gander_error *err)
 {
     Server *s = *out = calloc(1, sizeof *s);
@@ -88,12 +109,8 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     s->info = gander_model_describe(options->model);
     s->tokenizer = gander_model_tokenizer(options->model, NULL);
     s->started = (size_t)time(NULL);
-    store_init(&s->store, options->state_memory);
-    if (server_listen(s, err) ||
-        (options->chat_template &&
-         gander_assistant_create(options->chat_template, &s->assistant, err)) ||
-        gander_runner_create(options->model, &s->runner, err) ||
-        gander_scheduler_create(s->runner, &options->scheduler, &s->scheduler, err))
+    if (server_listen(s, err) || create_tenants(s, err) ||
+        gander_runner_create(options->model, &s->runner, err) || create_scheduler(s, err))
         return err->status;
     if (!(s->engine = engine_start(s->scheduler, s->base)) || !catch_stop_signals(s))
         return server_fail(err, GANDER_ERROR_MEMORY, "cannot start the server's thread");
@@ -124,8 +141,9 @@ void server_free(Server *server)
         evhttp_free(server->http);
     engine_stop(server->engine);
     gander_scheduler_free(server->scheduler);
-    store_free(&server->store);
-    gander_assistant_free(server->assistant);
+    for (size_t i = 0; i < server->n_tenants; i++)
+        tenant_free(&server->tenants[i]);
+    free(server->tenants);
     gander_runner_free(server->runner);
     if (server->base)
         event_base_free(server->base);

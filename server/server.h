@@ -15,7 +15,7 @@ typedef struct Names {
 typedef struct ServerOptions {
     const char *host;
     uint16_t port;
-    const char *api_key;  /* Or NULL. */
+    Names api_keys; /* Each has its own cache, uploads and replies. With none, all may call. */
     Names origins, hosts; /* Allowed besides the server's own; "*" is any. */
     uint64_t max_body;
     unsigned timeout; /* The seconds for which a client may neither send nor read. */
@@ -26,7 +26,7 @@ typedef struct ServerOptions {
     const char *why_no_chat;              /* ...and then the reason. */
     gander_thinking thinking;
     size_t max_tokens;     /* For a request that sets no limit. */
-    uint64_t state_memory; /* For uploaded states. */
+    uint64_t state_memory; /* For uploaded states, in equal shares among the keys. */
     gander_scheduler_options scheduler;
 } ServerOptions;
 

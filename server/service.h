@@ -5,7 +5,7 @@
 #include "engine.h"
 #include "metrics.h"
 #include "server.h"
-#include "store.h"
+#include "tenant.h"
 
 enum { N_STOP_SIGNALS = 3 };
 
@@ -13,11 +13,11 @@ struct Server {
     ServerOptions options;
     const gander_model_info *info;
     const gander_tokenizer *tokenizer; /* Or NULL. */
-    gander_assistant *assistant;       /* Or NULL. */
     gander_runner *runner;
     gander_scheduler *scheduler;
     Engine *engine;
-    Store store;
+    Tenant *tenants;
+    size_t n_tenants;
     Metrics metrics;
 
     struct event_base *base;

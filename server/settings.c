@@ -81,7 +81,7 @@ static void read_stops(Exchange *x, const char *key, Buffer *stops)
 static const Upload *read_start(Exchange *x)
 {
     Text id = field_text(&x->problem, x->json, "state");
-    const Upload *upload = id.bytes ? store_find_upload(&x->server->store, id) : NULL;
+    const Upload *upload = id.bytes ? store_find_upload(&x->tenant->store, id) : NULL;
     if (id.bytes && !upload)
         refuse(&x->problem, PROBLEM_NOT_FOUND, "state",
                "no state \"%.80s\" is uploaded; POST its file to /v1/states", id.bytes);
@@ -101,6 +101,7 @@ Settings settings_read(Exchange *x, const char *stop_key)
     s.streams = field_flag(p, x->json, "stream", false);
     s.generate.ignore_eos = field_flag(p, x->json, "ignore_eos", false);
     s.generate.force_close = field_flag(p, x->json, "force_close", false);
+    s.salt = tenant_salt(x->tenant, field_text(p, x->json, "cache_salt"));
     s.start = read_start(x);
     read_sampling(x, &s.sampling);
     read_biases(x, &s.biases);

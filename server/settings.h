@@ -12,6 +12,7 @@ typedef struct Settings {
     size_t n; /* Choices for each prompt. */
     bool streams, prompt_logprobs;
     gander_thinking thinking;
+    CacheSalt salt;
     const Upload *start;
     bool follows_start; /* Even a prompt that begins with its tokens. */
 } Settings;

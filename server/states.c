@@ -5,6 +5,7 @@
 #include <event2/http.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define STATE_TYPE "application/octet-stream"
 
@@ -19,17 +20,30 @@ void serve_states(Exchange *x)
 {
     Buffer out = {0};
     json_write(&out, "{'object':'list','data':[");
-    for (const Upload *u = TAILQ_FIRST(&x->server->store.uploads); u; u = TAILQ_NEXT(u, link))
+    for (const Upload *u = TAILQ_FIRST(&x->tenant->store.uploads); u; u = TAILQ_NEXT(u, link))
         write_upload(u, &out);
     json_write(&out, "]}");
     exchange_answer(x, &out);
 }
 
+static gander_orientation read_orientation(Exchange *x)
+{
+    const char *query = evhttp_uri_get_query(evhttp_request_get_evhttp_uri(x->request));
+    if (!query || !strstr(query, "orientation"))
+        return GANDER_ORIENTATION_UNKNOWN;
+    if (strcmp(query, "orientation=key_value") == 0)
+        return GANDER_ORIENTATION_KEY_VALUE;
+    if (strcmp(query, "orientation=value_key") != 0)
+        refuse(&x->problem, PROBLEM_INVALID, "orientation",
+               "the only query is ?orientation=value_key or ?orientation=key_value");
+    return GANDER_ORIENTATION_VALUE_KEY;
+}
+
 void serve_upload(Exchange *x)
 {
     Buffer out = {0};
-    const Upload *upload =
-        store_upload(&x->server->store, x->server->options.model, x->body, &x->problem);
+    const Upload *upload = store_upload(&x->tenant->store, x->server->options.model, x->body,
+                                        read_orientation(x), &x->problem);
     if (upload)
         write_upload(upload, &out);
     exchange_answer(x, &out);
@@ -37,11 +51,11 @@ void serve_upload(Exchange *x)
 
 void serve_delete(Exchange *x)
 {
-    Upload *upload = store_find_upload(&x->server->store, text_of(x->name));
+    Upload *upload = store_find_upload(&x->tenant->store, text_of(x->name));
     Buffer out = {0};
     json_write(&out, "{'id':%s,'object':'state','deleted':true}", x->name);
     if (upload)
-        store_delete(&x->server->store, upload);
+        store_delete(&x->tenant->store, upload);
     else
         refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "no state \"%.80s\" is uploaded", x->name);
     exchange_answer(x, &out);
@@ -80,11 +94,12 @@ static size_t read_choice(Exchange *x)
 /* A reply keeps no state. Its tokens are read again, which the cache mostly spares. */
 static void export_reply(Exchange *x)
 {
-    const Store *store = &x->server->store;
+    const Store *store = &x->tenant->store;
     const Trail *trail = store_find_trail(store, text_of(x->name), read_choice(x));
     Settings s = {.sampling = {.size = sizeof s.sampling},
                   .generate = {.size = sizeof s.generate},
                   .n = 1,
+                  .salt = trail ? trail->salt : (CacheSalt){""},
                   .follows_start = true};
     if (!trail)
         refuse(&x->problem, PROBLEM_NOT_FOUND, NULL,
@@ -106,7 +121,7 @@ static void export_reply(Exchange *x)
 
 void serve_export(Exchange *x)
 {
-    const Upload *upload = store_find_upload(&x->server->store, text_of(x->name));
+    const Upload *upload = store_find_upload(&x->tenant->store, text_of(x->name));
     if (!upload) {
         export_reply(x);
         return;

@@ -66,7 +66,8 @@ static uint64_t bytes_of(const gander_state *state, const gander_model_info *inf
     return bytes > file_size ? bytes : file_size;
 }
 
-const Upload *store_upload(Store *store, const gander_model *model, Text file, Problem *p)
+const Upload *store_upload(Store *store, const gander_model *model, Text file,
+                           gander_orientation orientation, Problem *p)
 {
     if (!has_room(store, file.length, p))
         return NULL;
@@ -77,7 +78,7 @@ const Upload *store_upload(Store *store, const gander_model *model, Text file, P
         return NULL;
     }
     if (gander_state_create(model, &upload->state, &err) ||
-        gander_state_load_buffer(upload->state, file.bytes, file.length, &err))
+        gander_state_load_oriented(upload->state, file.bytes, file.length, orientation, &err))
         refuse_for(p, &err);
     else
         upload->bytes = bytes_of(upload->state, gander_model_describe(model), file.length);

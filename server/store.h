@@ -14,6 +14,11 @@ typedef struct Id {
 
 Id id_create(const char *prefix);
 
+/* What a request passes to the scheduler as its `cache_salt`. */
+typedef struct CacheSalt {
+    char text[65];
+} CacheSalt;
+
 typedef struct Upload {
     TAILQ_ENTRY(Upload) link;
     Id id;
@@ -27,6 +32,7 @@ typedef struct Trail {
     Id id;
     size_t choice;
     Id start; /* The upload that the tokens follow, or empty. */
+    CacheSalt salt;
     size_t context_keep, n_tokens;
     int32_t tokens[];
 } Trail;
@@ -43,7 +49,8 @@ void store_init(Store *store, uint64_t budget);
 void store_free(Store *store);
 
 /* Loads the bytes of a state file, or says in `p` why not. */
-const Upload *store_upload(Store *store, const gander_model *model, Text file, Problem *p);
+const Upload *store_upload(Store *store, const gander_model *model, Text file,
+                           gander_orientation orientation, Problem *p);
 Upload *store_find_upload(const Store *store, Text id);
 void store_delete(Store *store, Upload *upload);
 

@@ -51,6 +51,7 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
         .prompt_only = !generate.max_tokens,
         .prompt_logprobs = s->prompt_logprobs,
         .keep_state = job->keeps_state,
+        .cache_salt = job->salt.text,
     };
     c->ticket = (Ticket){job_receive, c, job->streams};
     gander_error err;
@@ -102,16 +103,17 @@ gander_turn *turn_create(Exchange *x, const gander_turn_options *options)
 {
     gander_turn *turn = NULL;
     gander_error err;
-    if (!x->server->assistant)
+    if (!x->tenant->assistant)
         refuse(&x->problem, PROBLEM_INVALID, NULL, "%s", x->server->options.why_no_chat);
-    if (!x->problem.kind && gander_turn_create(x->server->assistant, options, &turn, &err))
+    if (!x->problem.kind && gander_turn_create(x->tenant->assistant, options, &turn, &err))
         refuse_for(&x->problem, &err);
     return turn;
 }
 
 void job_add_chat(Job *job, const Settings *s, Text chat)
 {
-    gander_turn_options options = {sizeof options, chat.bytes, chat.length, s->thinking};
+    gander_turn_options options = {sizeof options, chat.bytes, chat.length, s->thinking,
+                                   .cache_salt = job->salt.text};
     for (size_t i = 0; i < job->n; i++) {
         gander_turn *turn = turn_create(job->exchange, &options);
         if (turn)

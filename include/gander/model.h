@@ -25,8 +25,7 @@ typedef enum gander_mla {
 typedef enum gander_residence {
     GANDER_RESIDENCE_AUTO,   /* In memory if they fit. */
     GANDER_RESIDENCE_MEMORY, /* Copied and packed: the fastest. */
-    GANDER_RESIDENCE_FILE,   /* Read from the mapped file at each use. It must not change meanwhile.
-                              */
+    GANDER_RESIDENCE_FILE,   /* Read from the mapped file at each use. If it changes, steps fail. */
 } gander_residence;
 
 typedef enum gander_tokenizer_need {
@@ -106,13 +105,33 @@ typedef struct gander_model_info {
     uint64_t layer_parameters;      /* Multiplied for each token of a prompt. */
     uint64_t decode_weight_bytes;   /* Read for each generated token. */
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
-    /* The same for one model in any container or precision; 0 if it is only described. */
+    /* Of the settings and a few rows of each weight, unlike gander_model_fingerprint(); 0 if the
+     * model is only described. */
     uint64_t fingerprint;
     float norm_epsilon;    /* Of the norms on the residual stream. */
     const char *placement; /* A line for each device, on what it has; NULL for the CPU alone. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);
+
+/* A hash of the settings and of every weight, which is the same in any container and with any
+ * options. The first call reads all weights, unless an earlier process has done so for the same
+ * files. Any thread may ask. */
+GANDER_API gander_status gander_model_fingerprint(const gander_model *model, uint64_t *out,
+                                                  gander_error *err);
+
+/* Whether a fingerprint that was stored is this model's: that one, or gander_model_info's. */
+GANDER_API gander_status gander_model_has_fingerprint(const gander_model *model, uint64_t stored,
+                                                      bool *out, gander_error *err);
+
+/* Fails if `path` leads to one of the files that the model came from, so that saving there would
+ * destroy it. NULL passes. */
+GANDER_API gander_status gander_model_check_output(const gander_model *model, const char *path,
+                                                   gander_error *err);
+
+/* Fails once a file in which weights stay has changed, as every step then does. Any thread may ask.
+ */
+GANDER_API gander_status gander_model_check_files(const gander_model *model, gander_error *err);
 
 /* Fails once one of the model's GPUs is lost, as every step then does. Any thread may ask. */
 GANDER_API gander_status gander_model_check_devices(const gander_model *model, gander_error *err);

@@ -27,6 +27,8 @@ typedef struct gander_scheduler_options {
      * a tuned state, which has no tokens, starts them all. It is copied, and excludes a cache
      * folder. */
     const gander_state *origin;
+    /* A cache folder of format 1 has no salts. Its states go to the requests with this one. */
+    const char *inheriting_salt;
 } gander_scheduler_options;
 
 /* The scheduler has the use of the runner, which must outlive it. While the runner has hooks, there
@@ -109,6 +111,9 @@ typedef struct gander_request {
     /* Only fills the cache, and only while no other request needs the time. It has no listener,
      * cannot be cancelled, and is forgotten if many newer ones wait. */
     bool when_idle;
+    /* Requests share cached states, on disk too, only if they have the same salt or none. So one
+     * user cannot learn another's prompt from what was reused. */
+    const char *cache_salt;
 } gander_request;
 
 /* Checks and queues a request; `id`, unless NULL, gets its number. A full queue is

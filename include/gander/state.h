@@ -80,7 +80,9 @@ GANDER_API gander_status gander_state_set_note(gander_state *state, const char *
                                                gander_error *err);
 
 /* Writes a state file, whole or not at all; or its bytes, which the caller frees with
- * gander_free(). Threads may save and fork one state at once, while none changes it. */
+ * gander_free(). A state with a NaN or an infinity is GANDER_ERROR_NOT_FINITE, and a path to one of
+ * the model's files is refused. Threads may save and fork one state at once, while none changes it.
+ */
 GANDER_API gander_status gander_state_save(const gander_state *state, const char *path,
                                            gander_error *err);
 GANDER_API gander_status gander_state_save_buffer(const gander_state *state, void **bytes,
@@ -92,5 +94,17 @@ GANDER_API gander_status gander_state_load(gander_state *state, const char *path
                                            gander_error *err);
 GANDER_API gander_status gander_state_load_buffer(gander_state *state, const void *bytes,
                                                   size_t size, gander_error *err);
+
+/* How a state-tuning file holds each head's matrix, which is square. */
+typedef enum gander_orientation {
+    GANDER_ORIENTATION_UNKNOWN,   /* Loading fails, unless the file's kind tells. */
+    GANDER_ORIENTATION_VALUE_KEY, /* As trainers write it. */
+    GANDER_ORIENTATION_KEY_VALUE, /* As web-rwkv's converter does. */
+} gander_orientation;
+
+/* As gander_state_load_buffer(), for the bytes of a tuned state whose file name would have told. */
+GANDER_API gander_status gander_state_load_oriented(gander_state *state, const void *bytes,
+                                                    size_t size, gander_orientation orientation,
+                                                    gander_error *err);
 
 #endif

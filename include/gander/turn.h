@@ -32,6 +32,7 @@ typedef struct gander_turn_options {
     size_t length;
     gander_thinking thinking; /* Unless "chat_template_kwargs" say. */
     bool count_only;          /* Only the prompt's tokens are wanted. */
+    const char *cache_salt;   /* That of the turn's request, for gander_turn_prepare_next(). */
 } gander_turn_options;
 
 /* What is wrong with the JSON, or what the template refuses, is GANDER_ERROR_ARGUMENT; and what

@@ -1,5 +1,6 @@
 #include "base/file.h"
 
+#include "base/inputs.h"
 #include "base/memory.h"
 
 #include <errno.h>
@@ -21,6 +22,19 @@ gander_status file_map(const char *path, Mapping *out, gander_error *err)
     return status;
 }
 
+/* The watch has a descriptor of its own, since a path may come to name another file. */
+static gander_status watch_mapping(Mapping *mapping, int fd, const char *name, gander_error *err)
+{
+    int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (own < 0)
+        return FAIL_ERRNO(err, "open", name);
+    if ((mapping->watch = watch_begin(own, mapping->pages, mapping->pages_size)))
+        return GANDER_OK;
+    close(own);
+    return FAIL(err, GANDER_ERROR_IO, "cannot map %s: too many files are mapped; free a model",
+                name);
+}
+
 gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const char *name,
                                   Mapping *out, gander_error *err)
 {
@@ -30,6 +44,7 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
         return FAIL_ERRNO(err, "read", name);
     if (!S_ISREG(info.st_mode))
         return FAIL(err, GANDER_ERROR_IO, "%s is not a regular file; name a file on disk", name);
+    TRY(inputs_note(&info, err));
     uint64_t length = (uint64_t)info.st_size;
     if (offset > length || size > length - offset)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -43,15 +58,25 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
     uint8_t *pages = mmap(NULL, lead + size, PROT_READ, MAP_PRIVATE, fd, (off_t)(offset - lead));
     if (pages == MAP_FAILED)
         return FAIL_ERRNO(err, "map", name);
-    *out = (Mapping){pages + lead, size, pages, lead + size, info.st_dev, info.st_ino};
-    return GANDER_OK;
+    *out = (Mapping){pages + lead, size, pages, lead + size, file_stamp(&info)};
+    gander_status status = watch_mapping(out, fd, name, err);
+    if (status != GANDER_OK)
+        file_unmap(out);
+    return status;
 }
 
 void file_unmap(Mapping *mapping)
 {
+    if (mapping->watch)
+        watch_end(mapping->watch);
     if (mapping->pages)
         munmap(mapping->pages, mapping->pages_size);
     *mapping = (Mapping){0};
+}
+
+bool file_has_changed(const Mapping *mapping)
+{
+    return mapping->watch && watch_sees_change(mapping->watch, &mapping->stamp);
 }
 
 void file_release(const Mapping *mapping, const void *from, size_t size)
@@ -134,10 +159,10 @@ static DescriptorPath descriptor_path(int fd)
 
 /* A file with no name is gone with the process, however that ends. NULL if the file system has no
  * such files, or there is no /proc to name one through. */
-static FILE *open_unnamed(const char *beside)
+static FILE *open_unnamed(const char *beside, unsigned mode)
 {
     char *folder = path_folder(beside);
-    int fd = folder ? open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+    int fd = folder ? open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, mode) : -1;
     free(folder);
     if (fd < 0)
         return NULL;
@@ -156,7 +181,12 @@ static bool link_unnamed(OutputFile *file, const char *name)
 
 static bool create_named(OutputFile *file, const char *name)
 {
-    file->stream = fopen(name, "wbxe");
+    int fd = open(name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, file->first_mode);
+    if (fd >= 0 && !(file->stream = fdopen(fd, "wb"))) {
+        close(fd);
+        unlink(name);
+        errno = ENOMEM;
+    }
     return file->stream;
 }
 
@@ -180,11 +210,26 @@ static gander_status take_temporary_name(OutputFile *file, bool (*take)(OutputFi
     return status;
 }
 
-static gander_status open_temporary(OutputFile *file, gander_error *err)
+/* Only root may give a file away, so its group is tried by itself. A group that cannot be kept
+ * must not pass its rights on to another. */
+static void inherit_access(int fd, const struct stat *old)
 {
-    file->stream = open_unnamed(file->path);
+    bool keeps_group =
+        fchown(fd, old->st_uid, old->st_gid) == 0 || fchown(fd, (uid_t)-1, old->st_gid) == 0;
+    fchmod(fd, old->st_mode & (keeps_group ? 0777 : 0707));
+}
+
+/* `old` is the file that it will replace, or NULL. Until it has that one's mode, it is private. */
+static gander_status open_temporary(OutputFile *file, const struct stat *old, gander_error *err)
+{
+    file->first_mode = old ? 0600 : 0666;
+    file->stream = open_unnamed(file->path, file->first_mode);
     file->unnamed = file->stream;
-    return file->unnamed ? GANDER_OK : take_temporary_name(file, create_named, err);
+    if (!file->unnamed)
+        TRY(take_temporary_name(file, create_named, err));
+    if (old)
+        inherit_access(fileno(file->stream), old);
+    return GANDER_OK;
 }
 
 /* A link cannot replace a file, so then it gets a name of its own for the moment until the rename.
@@ -208,7 +253,7 @@ gander_status output_open(OutputFile *file, const char *path, gander_error *err)
     if (!file->path || (direct && !file->stream))
         status = FAIL_ERRNO(err, "write", path);
     else if (!direct)
-        status = open_temporary(file, err);
+        status = open_temporary(file, exists ? &info : NULL, err);
     if (status != GANDER_OK) {
         free(file->path);
         *file = (OutputFile){0};

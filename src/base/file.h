@@ -2,7 +2,7 @@
 #ifndef BASE_FILE_H
 #define BASE_FILE_H
 
-#include "base/error.h"
+#include "base/watch.h"
 
 #include <stdio.h>
 
@@ -12,7 +12,8 @@ typedef struct Mapping {
     size_t size;
     void *pages;
     size_t pages_size;
-    uint64_t device, inode; /* Which file it is, under any name. */
+    FileStamp stamp; /* As it was mapped. */
+    Watch *watch;    /* Set if `pages` is. */
 } Mapping;
 
 gander_status file_map(const char *path, Mapping *out, gander_error *err);
@@ -21,6 +22,9 @@ gander_status file_map(const char *path, Mapping *out, gander_error *err);
 gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const char *name,
                                   Mapping *out, gander_error *err);
 void file_unmap(Mapping *mapping);
+
+/* Whether the file has been written or cut since it was mapped, so that what was read is void. */
+bool file_has_changed(const Mapping *mapping);
 
 /* Stops a range that has been read from counting as this process's memory. It stays readable. */
 void file_release(const Mapping *mapping, const void *from, size_t size);
@@ -39,11 +43,12 @@ char *path_folder(const char *path); /* "." for a bare name; NULL when out of me
 /* Makes each missing folder that a '/' in `path` ends. */
 gander_status path_make_folders(const char *path, unsigned mode, gander_error *err);
 
-/* A file that appears under its name only once it is complete. A device or pipe is written
- * directly. */
+/* A file that appears under its name only once it is complete, with the mode of any that it
+ * replaces. A device or pipe is written directly. */
 typedef struct OutputFile {
     FILE *stream;
     char *path;
+    unsigned first_mode; /* What it is created with. */
     bool unnamed;
     char *temporary; /* Its name until then, where it must have one. */
 } OutputFile;

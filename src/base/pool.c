@@ -104,6 +104,7 @@ static void start_workers(Pool *pool)
 {
     sigset_t all, callers; /* Signals are for the program's own threads. */
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* But a fault that is blocked would end the process. See watch.h. */
     pthread_sigmask(SIG_SETMASK, &all, &callers);
     for (pool->n_started = 1; pool->n_started < pool->n_threads; pool->n_started++) {
         Worker *worker = &pool->workers[pool->n_started];

@@ -53,14 +53,21 @@ static Entry *least_worth(const PrefixCache *cache, Tier tier)
     return least;
 }
 
-void entry_drop_file(PrefixCache *cache, Entry *entry)
+void entry_forget_file(PrefixCache *cache, Entry *entry)
 {
     if (!entry->file.bytes)
         return;
     cache->n_files--;
     cache->n_ghosts += !entry->state;
     cache->file_bytes -= entry->file.bytes;
-    folder_remove(cache->folder, &entry->file);
+    folder_forget(cache->folder, &entry->file);
+}
+
+void entry_drop_file(PrefixCache *cache, Entry *entry)
+{
+    if (entry->file.bytes)
+        folder_remove(cache->folder, &entry->file);
+    entry_forget_file(cache, entry);
 }
 
 static void free_state(PrefixCache *cache, Entry *entry)
@@ -77,7 +84,7 @@ void entry_drop_state(PrefixCache *cache, Entry *entry)
     if (!entry->state)
         return;
     if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
-        entry_drop_file(cache, entry);
+        entry_forget_file(cache, entry);
     free_state(cache, entry);
 }
 
@@ -114,6 +121,10 @@ bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
 {
     if (bytes > cache->file_room)
         return false;
+    /* Files that could not be written take no room, so no good one should make way for them. */
+    for (size_t i = 0; i < cache->n_entries && cache->file_bytes + bytes > cache->file_room; i++)
+        if (folder_has_failed(cache->folder, &cache->entries[i]->file))
+            entry_forget_file(cache, cache->entries[i]);
     while (cache->file_bytes + bytes > cache->file_room)
         entry_drop_file(cache, least_worth(cache, IN_FOLDER));
     return true;

@@ -1,20 +1,12 @@
 #include "cache/folder.h"
 
-#include "base/file.h"
-
 #include <dirent.h>
-#include <inttypes.h>
-#include <limits.h>
 #include <pthread.h>
-#include <string.h>
 #include <unistd.h>
-
-#define FILE_NAME "%016" PRIx64 ".safetensors"
-enum { NAME_ROOM = 32 };
 
 struct Folder {
     const gander_model *model;
-    char path[PATH_MAX - NAME_ROOM];
+    Path path;
     pthread_t writer;
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -24,26 +16,6 @@ struct Folder {
     uint64_t n_failures;
     bool closing;
 };
-
-typedef struct Path {
-    char text[PATH_MAX];
-} Path;
-
-static Path path_of(const Folder *folder, uint64_t name)
-{
-    Path path;
-    snprintf(path.text, sizeof path.text, "%s/" FILE_NAME, folder->path, name);
-    return path;
-}
-
-/* FNV-1a, a token at a time. A clash would only make one file replace another. */
-static uint64_t name_of(const gander_state *state)
-{
-    uint64_t hash = 0xcbf29ce484222325u;
-    for (size_t i = 0; i < state->position; i++)
-        hash = (hash ^ (uint32_t)state->tokens[i]) * 0x100000001b3u;
-    return hash;
-}
 
 static void *write_files(void *context)
 {
@@ -58,7 +30,7 @@ static void *write_files(void *context)
         folder->queue = file->next;
         folder->writing = file;
         pthread_mutex_unlock(&folder->lock);
-        Path path = path_of(folder, file->name);
+        Path path = file_path(&folder->path, file->name);
         bool failed = gander_state_save(file->unwritten, path.text, NULL) != GANDER_OK;
         pthread_mutex_lock(&folder->lock);
         file->failed = failed;
@@ -72,30 +44,7 @@ static void *write_files(void *context)
     return NULL;
 }
 
-/* Whatever changes a state's bits picks another subfolder, so a cached reply equals a cold one.
- * GPUs promise only a tolerance, and share one. */
-static gander_status make_subfolder(Folder *folder, const char *path, gander_error *err)
-{
-    const gander_model *model = folder->model;
-    const gander_model_info *info = &model->info;
-    int length = snprintf(folder->path, sizeof folder->path,
-                          "%s/%016" PRIx64 "-%s-%" PRIu64 "-%s-%s-%s-mla%d-shift%zu-keep%zu", path,
-                          model->info.fingerprint, info->type, info->weight_bytes,
-                          info->placement ? "gpu"
-                          : info->isa     ? info->isa
-                                          : info->device,
-                          info->precision == GANDER_PRECISION_EXACT ? "exact" : "fast",
-                          type_info(model->device.cache_type)->name, (int)model->device.mla,
-                          model->context_shift ? info->context : 0,
-                          model->context_shift ? model->context_keep : 0);
-    if (!*path || length < 0 || (size_t)length >= sizeof folder->path)
-        return FAIL(err, GANDER_ERROR_ARGUMENT, "the cache folder's path is empty or too long");
-    Path probe = path_of(folder, 0);
-    TRY(path_make_folders(probe.text, 0700, err)); /* Its files hold what users said. */
-    return gander_check_writable(probe.text, err);
-}
-
-gander_status folder_open(const char *path, const gander_model *model, Folder **out,
+gander_status folder_open(const char *path, const gander_model *model, Salt heir, Folder **out,
                           gander_error *err)
 {
     Folder *folder = mem_alloc(1, sizeof *folder);
@@ -103,7 +52,7 @@ gander_status folder_open(const char *path, const gander_model *model, Folder **
         return FAIL_MEMORY(err);
     *folder =
         (Folder){model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    gander_status status = make_subfolder(folder, path, err);
+    gander_status status = make_subfolder(path, model, heir, &folder->path, err);
     if (status == GANDER_OK && pthread_create(&folder->writer, NULL, write_files, folder) != 0)
         status = FAIL(err, GANDER_ERROR_MEMORY, "cannot start a thread for the cache folder");
     if (status == GANDER_OK)
@@ -131,10 +80,10 @@ void folder_close(Folder *folder)
 static gander_status scan_file(Folder *folder, const char *file_name, FileFound *found,
                                void *context, gander_error *err)
 {
-    CacheFile file = {strtoull(file_name, NULL, 16)};
-    Path path = path_of(folder, file.name);
-    if (strcmp(file_name, path_file_name(path.text)) != 0)
+    CacheFile file = {0};
+    if (!file_name_parse(file_name, &file.name))
         return GANDER_OK;
+    Path path = file_path(&folder->path, file.name);
     StateSummary summary = {0};
     gander_status status = state_file_summary(folder->model, path.text, &summary, NULL);
     if (status == GANDER_ERROR_FORMAT)
@@ -149,9 +98,9 @@ static gander_status scan_file(Folder *folder, const char *file_name, FileFound 
 
 gander_status folder_scan(Folder *folder, FileFound *found, void *context, gander_error *err)
 {
-    DIR *listing = opendir(folder->path);
+    DIR *listing = opendir(folder->path.text);
     if (!listing)
-        return FAIL_ERRNO(err, "list", folder->path);
+        return FAIL_ERRNO(err, "list", folder->path.text);
     gander_status status = GANDER_OK;
     for (const struct dirent *item; status == GANDER_OK && (item = readdir(listing));)
         status = scan_file(folder, item->d_name, found, context, err);
@@ -168,9 +117,9 @@ static CacheFile **link_to(Folder *folder, const CacheFile *file)
     return link;
 }
 
-void folder_write(Folder *folder, CacheFile *file, const gander_state *state)
+void folder_write(Folder *folder, CacheFile *file, Salt salt, const gander_state *state)
 {
-    *file = (CacheFile){name_of(state), state_file_bytes(state), state};
+    *file = (CacheFile){file_name_of(salt, state), state_file_bytes(state), state};
     pthread_mutex_lock(&folder->lock);
     *link_to(folder, NULL) = file;
     folder->n_unwritten++;
@@ -189,6 +138,7 @@ static bool settle(Folder *folder, CacheFile *file, bool wanted)
             folder->queue = file;
         } else {
             file->unwritten = NULL;
+            file->failed = true;
             folder->n_unwritten--;
         }
     }
@@ -203,18 +153,31 @@ bool folder_settle(Folder *folder, CacheFile *file)
     return settle(folder, file, true);
 }
 
+bool folder_has_failed(Folder *folder, const CacheFile *file)
+{
+    pthread_mutex_lock(&folder->lock);
+    bool failed = file->failed;
+    pthread_mutex_unlock(&folder->lock);
+    return failed;
+}
+
+/* If this one was never written, a file of its name is an earlier one, and may well be good. */
 void folder_remove(Folder *folder, CacheFile *file)
 {
+    if (settle(folder, file, false))
+        unlink(file_path(&folder->path, file->name).text);
+}
+
+void folder_forget(Folder *folder, CacheFile *file)
+{
     settle(folder, file, false);
-    Path path = path_of(folder, file->name);
-    unlink(path.text);
     *file = (CacheFile){0};
 }
 
 gander_status folder_load(Folder *folder, const CacheFile *file, gander_state **out,
                           gander_error *err)
 {
-    Path path = path_of(folder, file->name);
+    Path path = file_path(&folder->path, file->name);
     TRY(gander_state_create(folder->model, out, err));
     gander_status status = gander_state_load(*out, path.text, err);
     if (status != GANDER_OK) {

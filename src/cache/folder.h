@@ -3,13 +3,14 @@
 #ifndef CACHE_FOLDER_H
 #define CACHE_FOLDER_H
 
+#include "cache/layout.h"
 #include "runtime/state_file.h"
 
 typedef struct Folder Folder;
 
 typedef struct CacheFile CacheFile;
 struct CacheFile {
-    uint64_t name;
+    FileName name;
     uint64_t bytes; /* 0 if there is no file. */
     /* The folder's own, until the file is settled. */
     const gander_state *unwritten;
@@ -17,7 +18,7 @@ struct CacheFile {
     bool failed;
 };
 
-gander_status folder_open(const char *path, const gander_model *model, Folder **out,
+gander_status folder_open(const char *path, const gander_model *model, Salt heir, Folder **out,
                           gander_error *err);
 void folder_close(Folder *folder); /* Writes what is left first. */
 
@@ -26,12 +27,16 @@ typedef gander_status FileFound(void *context, CacheFile file, const StateSummar
                                 gander_error *err);
 gander_status folder_scan(Folder *folder, FileFound *found, void *context, gander_error *err);
 
-/* `file` and `state` must stay as they are until folder_settle() or folder_remove(). */
-void folder_write(Folder *folder, CacheFile *file, const gander_state *state);
+/* `file` and `state` must stay as they are until the file is settled, removed or forgotten. */
+void folder_write(Folder *folder, CacheFile *file, Salt salt, const gander_state *state);
 
 /* Waits for the file to be written, and returns whether it was. */
 bool folder_settle(Folder *folder, CacheFile *file);
+bool folder_has_failed(Folder *folder, const CacheFile *file); /* It does not wait. */
+
+/* With either, a file that still waits is not written. Forgetting empties `file`. */
 void folder_remove(Folder *folder, CacheFile *file);
+void folder_forget(Folder *folder, CacheFile *file);
 
 gander_status folder_load(Folder *folder, const CacheFile *file, gander_state **out,
                           gander_error *err);

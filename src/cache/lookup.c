@@ -18,7 +18,8 @@ static bool serves(const PrefixCache *cache, const Entry *entry, const Query *qu
         return state_reaches(entry->state, position);
     bool can_be_cut = cache->model->info.state_bytes == 0 && position >= entry->shifted_at &&
                       position * LEAST_FILE_SHARE >= depth;
-    return entry->file.bytes && (depth == position || can_be_cut);
+    return entry->file.bytes && entry->unreadable_in != cache->n_lookups &&
+           (depth == position || can_be_cut);
 }
 
 /* An entry at or below `top`, but not below `searched`; one in memory if there is one. */
@@ -73,11 +74,13 @@ static gander_gap explain(const Node *node, size_t reused, size_t matched, size_
 Hit cache_lookup(PrefixCache *cache, const Query *query)
 {
     Hit hit = {0};
-    Node *node = tree_match(&cache->tree, query->tokens, query->n_tokens, &hit.matched);
+    cache->n_lookups++;
+    Node *node =
+        tree_match(&cache->tree, query->salt, query->tokens, query->n_tokens, &hit.matched);
     gander_state *from_file = NULL;
     size_t position;
     Entry *entry;
-    do { /* A file that fails is forgotten, and the next best is tried. */
+    do { /* If a file fails, the next best is tried. */
         position = hit.matched;
         entry = latest_entry(cache, node, query, &position);
     } while (entry && !entry->state && !(from_file = cache_read_file(cache, entry)));
@@ -88,6 +91,6 @@ Hit cache_lookup(PrefixCache *cache, const Query *query)
     }
     hit.gap = explain(node, position, hit.matched, query->n_tokens);
     if (from_file)
-        cache_adopt(cache, from_file);
+        cache_adopt(cache, query->salt, from_file);
     return hit;
 }

@@ -57,11 +57,11 @@ typedef struct Match {
     size_t depth, replaced;
 } Match;
 
-static Match longest_match(Tree *tree, const Spelling *s, size_t to_beat)
+static Match longest_match(const Node *root, const Spelling *s, size_t to_beat)
 {
     Match best = {.replaced = to_beat};
     bool whole = true;
-    for (Node *node = tree->root.child; node; node = tree_next(&tree->root, node, whole)) {
+    for (Node *node = root->child; node; node = tree_next(root, node, whole)) {
         node->spelled = node->parent->spelled;
         size_t i = 0;
         for (; i < node->length && follow(s, node->tokens[i], &node->spelled); i++)
@@ -72,14 +72,15 @@ static Match longest_match(Tree *tree, const Spelling *s, size_t to_beat)
     return best;
 }
 
-gander_status cache_respell(PrefixCache *cache, const int32_t *tokens, size_t n_tokens, IdList *out,
-                            size_t *replaced, gander_error *err)
+gander_status cache_respell(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens,
+                            IdList *out, size_t *replaced, gander_error *err)
 {
     size_t matched;
-    tree_match(&cache->tree, tokens, n_tokens, &matched);
+    tree_match(&cache->tree, salt, tokens, n_tokens, &matched);
     Spelling spelling = {cache->model->tokenizer};
     bool is_spelled = spell(&spelling, tokens, n_tokens);
-    Match match = is_spelled ? longest_match(&cache->tree, &spelling, matched) : (Match){0};
+    Match match =
+        is_spelled ? longest_match(tree_root(&cache->tree, salt), &spelling, matched) : (Match){0};
     free(spelling.symbols);
     free(spelling.tokens_before);
     if (!match.node)

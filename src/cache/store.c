@@ -1,21 +1,21 @@
 /* Putting states in the cache. */
 #include "cache/cache.h"
 
-static Entry *find_entry(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+static Entry *find_entry(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens)
 {
     size_t matched;
-    const Node *node = tree_match(&cache->tree, tokens, n_tokens, &matched);
+    const Node *node = tree_match(&cache->tree, salt, tokens, n_tokens, &matched);
     return matched == n_tokens && node->depth == n_tokens ? node->entry : NULL;
 }
 
 /* A new entry is a ghost. NULL when out of memory. */
-static Entry *entry_for(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+static Entry *entry_for(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens)
 {
-    Entry *entry = find_entry(cache, tokens, n_tokens);
+    Entry *entry = find_entry(cache, salt, tokens, n_tokens);
     if (entry || !RESERVE(cache->entries, cache->capacity, cache->n_entries + 1) ||
         !(entry = mem_alloc(1, sizeof *entry)))
         return entry;
-    if (!(entry->node = tree_insert(&cache->tree, tokens, n_tokens))) {
+    if (!(entry->node = tree_insert(&cache->tree, salt, tokens, n_tokens))) {
         free(entry);
         return NULL;
     }
@@ -28,9 +28,10 @@ static gander_status add_file(void *context, CacheFile file, const StateSummary 
                               gander_error *err)
 {
     PrefixCache *cache = context;
-    if (summary->position == 0 || find_entry(cache, summary->tokens, summary->position))
+    if (summary->position == 0 ||
+        find_entry(cache, file.name.salt, summary->tokens, summary->position))
         return GANDER_OK;
-    Entry *entry = entry_for(cache, summary->tokens, summary->position);
+    Entry *entry = entry_for(cache, file.name.salt, summary->tokens, summary->position);
     if (!entry)
         return FAIL_MEMORY(err);
     entry->file = file;
@@ -44,12 +45,12 @@ static gander_status add_file(void *context, CacheFile file, const StateSummary 
 }
 
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
-                         uint64_t file_room, gander_error *err)
+                         uint64_t file_room, Salt heir, gander_error *err)
 {
     *cache = (PrefixCache){model, .file_room = file_room};
     if (!folder)
         return GANDER_OK;
-    TRY(folder_open(folder, model, &cache->folder, err));
+    TRY(folder_open(folder, model, heir, &cache->folder, err));
     TRY(folder_scan(cache->folder, add_file, cache, err));
     cache_make_file_room(cache, 0);
     return GANDER_OK;
@@ -76,20 +77,26 @@ static void write_file(PrefixCache *cache, Entry *entry, const gander_state *sta
     if (!cache->folder || entry->file.bytes ||
         !cache_make_file_room(cache, state_file_bytes(state)))
         return;
-    folder_write(cache->folder, &entry->file, state);
+    folder_write(cache->folder, &entry->file, entry->node->salt, state);
     cache->n_ghosts -= !entry->state;
     cache->n_files++;
     cache->file_bytes += entry->file.bytes;
 }
 
+/* A GPU's state would have to be fetched for this. There, a NaN is found once a token is drawn. */
+static bool is_poisoned(const gander_state *state)
+{
+    return !state->model->device.spread && !state_is_finite(state);
+}
+
 /* Makes room for `state`. Returns NULL if it need not or cannot be in memory; in
  * the second case it still goes to the folder. */
-static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint64_t bytes,
-                            bool is_branch, bool with_mark)
+static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *state,
+                            uint64_t bytes, bool is_branch, bool with_mark)
 {
     cache_bury_ghosts(cache);
-    Entry *entry = state->position && !state->invalid
-                       ? entry_for(cache, state->tokens, state->position)
+    Entry *entry = state->position && !state->invalid && !is_poisoned(state)
+                       ? entry_for(cache, salt, state->tokens, state->position)
                        : NULL;
     if (!entry)
         return NULL;
@@ -99,8 +106,8 @@ static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint6
                      (state->has_logits || !entry->has_logits);
     if (entry->state && covers(entry, state) && !adds_mark)
         return NULL;
-    if (!covers(entry, state))
-        entry_drop_file(cache, entry);
+    if (!covers(entry, state)) /* The new file will take its place, if it can be written. */
+        entry_forget_file(cache, entry);
     entry_drop_state(cache, entry);
     entry->has_logits = state->has_logits || (entry->file.bytes && entry->has_logits);
     entry->shifted_at = state->shifted_at;
@@ -111,7 +118,7 @@ static Entry *prepare_entry(PrefixCache *cache, const gander_state *state, uint6
         return entry;
     write_file(cache, entry, state);
     if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
-        entry_drop_file(cache, entry);
+        entry_forget_file(cache, entry);
     return NULL;
 }
 
@@ -124,12 +131,12 @@ static void fill_entry(PrefixCache *cache, Entry *entry, gander_state *state)
     write_file(cache, entry, state);
 }
 
-void cache_keep(PrefixCache *cache, gander_state *state, bool is_branch, bool with_mark)
+void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_branch, bool with_mark)
 {
     with_mark &= state->mark.is_set;
     /* The pages are a running job's, and the room already allows for them. */
     uint64_t bytes = state_own_bytes(state) - mark_bytes(state);
-    Entry *entry = prepare_entry(cache, state, bytes, is_branch, with_mark);
+    Entry *entry = prepare_entry(cache, salt, state, bytes, is_branch, with_mark);
     gander_state *copy;
     if (!entry || gander_state_fork(state, &copy, NULL) != GANDER_OK)
         return;
@@ -140,37 +147,49 @@ void cache_keep(PrefixCache *cache, gander_state *state, bool is_branch, bool wi
     fill_entry(cache, entry, copy);
 }
 
-void cache_adopt(PrefixCache *cache, gander_state *state)
+void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state)
 {
     if (!state->mark.is_set)
         gander_state_unmark(state);
     uint64_t bytes = state_own_bytes(state) + state_uncounted_bytes(state);
-    Entry *entry = prepare_entry(cache, state, bytes, false, state->mark.is_set);
+    Entry *entry = prepare_entry(cache, salt, state, bytes, false, state->mark.is_set);
     if (entry)
         fill_entry(cache, entry, state);
     else
         gander_state_free(state);
 }
 
-void cache_touch(PrefixCache *cache, const int32_t *tokens, size_t n_tokens)
+void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens)
 {
-    Entry *entry = find_entry(cache, tokens, n_tokens);
+    Entry *entry = find_entry(cache, salt, tokens, n_tokens);
     if (entry) {
         entry->used = cache->clock;
         entry->is_branch = true;
     }
 }
 
+static bool is_state_of(PrefixCache *cache, const Entry *entry, const gander_state *state)
+{
+    return find_entry(cache, entry->node->salt, state->tokens, state->position) == entry &&
+           state->has_logits == entry->has_logits && state->shifted_at == entry->shifted_at &&
+           covers(entry, state);
+}
+
 gander_state *cache_read_file(PrefixCache *cache, Entry *entry)
 {
     cache_make_room(cache, entry->file.bytes);
+    if (!entry->file.bytes)
+        return NULL;
     gander_state *state = NULL;
-    if (entry->file.bytes && folder_load(cache->folder, &entry->file, &state, NULL) == GANDER_OK &&
-        find_entry(cache, state->tokens, state->position) == entry &&
-        state->has_logits == entry->has_logits && state->shifted_at == entry->shifted_at &&
-        covers(entry, state))
+    gander_status status = folder_load(cache->folder, &entry->file, &state, NULL);
+    if (status == GANDER_OK && is_state_of(cache, entry, state))
         return state;
     gander_state_free(state);
-    entry_drop_file(cache, entry);
+    if (status == GANDER_ERROR_FORMAT)
+        entry_drop_file(cache, entry);
+    else if (status == GANDER_ERROR_IO || status == GANDER_ERROR_MEMORY)
+        entry->unreadable_in = cache->n_lookups; /* Such a shortage may pass. */
+    else
+        entry_forget_file(cache, entry); /* It is gone, or another process has put another there. */
     return NULL;
 }

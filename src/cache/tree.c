@@ -10,9 +10,17 @@ size_t common_prefix(const int32_t *a, const int32_t *b, size_t most)
     return count;
 }
 
-Node *tree_match(Tree *tree, const int32_t *tokens, size_t n_tokens, size_t *matched)
+Node *tree_root(Tree *tree, Salt salt)
 {
-    Node *node = &tree->root;
+    Node *root = tree->roots;
+    while (root && !salts_equal(root->salt, salt))
+        root = root->sibling;
+    return root ? root : &tree->nothing;
+}
+
+Node *tree_match(Tree *tree, Salt salt, const int32_t *tokens, size_t n_tokens, size_t *matched)
+{
+    Node *node = tree_root(tree, salt);
     for (*matched = 0; *matched == node->depth && *matched < n_tokens;) {
         Node *child = node->child;
         while (child && child->tokens[0] != tokens[*matched])
@@ -36,14 +44,25 @@ static Node *add_child(Tree *tree, Node *parent, const int32_t *tokens, size_t l
         return NULL;
     }
     memcpy(copy, tokens, length * sizeof *copy);
-    *node = (Node){parent, NULL, parent->child, copy, length, parent->depth + length};
+    *node = (Node){
+        parent, NULL, parent->child, copy, length, parent->depth + length, .salt = parent->salt};
     tree->bytes += sizeof *node + length * sizeof *copy;
     return parent->child = node;
 }
 
-static void detach(Node *node)
+static Node *add_root(Tree *tree, Salt salt)
 {
-    Node **link = &node->parent->child;
+    Node *root = mem_alloc(1, sizeof *root);
+    if (!root)
+        return NULL;
+    *root = (Node){.sibling = tree->roots, .salt = salt};
+    tree->bytes += sizeof *root;
+    return tree->roots = root;
+}
+
+static void detach(Tree *tree, Node *node)
+{
+    Node **link = node->parent ? &node->parent->child : &tree->roots;
     while (*link != node)
         link = &(*link)->sibling;
     *link = node->sibling;
@@ -62,7 +81,7 @@ static Node *split(Tree *tree, Node *node, size_t length)
     }
     memcpy(tail, node->tokens + length, rest * sizeof *tail);
     free(node->tokens);
-    detach(node);
+    detach(tree, node);
     node->tokens = tail;
     node->length = rest;
     node->parent = head;
@@ -71,22 +90,27 @@ static Node *split(Tree *tree, Node *node, size_t length)
     return head;
 }
 
-Node *tree_insert(Tree *tree, const int32_t *tokens, size_t n_tokens)
+Node *tree_insert(Tree *tree, Salt salt, const int32_t *tokens, size_t n_tokens)
 {
     size_t matched;
-    Node *node = tree_match(tree, tokens, n_tokens, &matched);
-    if (matched < node->depth)
+    Node *node = tree_match(tree, salt, tokens, n_tokens, &matched);
+    if (node == &tree->nothing)
+        node = add_root(tree, salt);
+    else if (matched < node->depth)
         node = split(tree, node, node->length - (node->depth - matched));
-    if (node && matched < n_tokens)
-        node = add_child(tree, node, tokens + matched, n_tokens - matched);
-    return node;
+    if (!node || matched == n_tokens)
+        return node;
+    Node *leaf = add_child(tree, node, tokens + matched, n_tokens - matched);
+    if (!leaf)
+        tree_prune(tree, node);
+    return leaf;
 }
 
 void tree_prune(Tree *tree, Node *node)
 {
-    while (node->parent && !node->entry && !node->child) {
+    while (node && !node->entry && !node->child) {
         Node *parent = node->parent;
-        detach(node);
+        detach(tree, node);
         tree->bytes -= sizeof *node + node->length * sizeof *node->tokens;
         free(node->tokens);
         free(node);

@@ -1,8 +1,9 @@
-/* A radix tree of token sequences. */
+/* A radix tree of token sequences, with a root for each salt. */
 #ifndef CACHE_TREE_H
 #define CACHE_TREE_H
 
 #include "base/memory.h"
+#include "cache/salt.h"
 
 typedef struct Node Node;
 struct Node {
@@ -10,20 +11,24 @@ struct Node {
     int32_t *tokens; /* Those that lead here from the parent. */
     size_t length, depth;
     struct Entry *entry; /* What is known of the sequence that ends here, or NULL. */
-    size_t spelled;      /* Scratch for respell.c. */
+    Salt salt;
+    size_t spelled; /* Scratch for respell.c. */
 };
 
 /* A zeroed Tree is empty. */
 typedef struct Tree {
-    Node root;
+    Node *roots;  /* Siblings of each other, with no parent and no tokens. */
+    Node nothing; /* Stands for the root of a salt that has no sequences. */
     size_t bytes;
 } Tree;
 
+Node *tree_root(Tree *tree, Salt salt);
+
 /* Follows `tokens` as far as the tree does. Returns the node that holds the last one matched. */
-Node *tree_match(Tree *tree, const int32_t *tokens, size_t n_tokens, size_t *matched);
+Node *tree_match(Tree *tree, Salt salt, const int32_t *tokens, size_t n_tokens, size_t *matched);
 
 /* The node at which exactly these tokens end. NULL when out of memory. */
-Node *tree_insert(Tree *tree, const int32_t *tokens, size_t n_tokens);
+Node *tree_insert(Tree *tree, Salt salt, const int32_t *tokens, size_t n_tokens);
 
 /* Removes `node` and its ancestors, for as long as they have no entry and no child. */
 void tree_prune(Tree *tree, Node *node);

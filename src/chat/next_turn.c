@@ -37,7 +37,8 @@ static gander_status submit(const Forecast *f, const Draft *draft, const gander_
                               .n_branches = branch > 0 && branch < count,
                               .context_keep = f->turn->branches.before_user,
                               .prompt_only = true,
-                              .when_idle = true};
+                              .when_idle = true,
+                              .cache_salt = f->turn->cache_salt};
     /* If it does not fit, the next request will hear of that. */
     if (count && gander_scheduler_submit(f->scheduler, &request, NULL, NULL) == GANDER_ERROR_MEMORY)
         return FAIL_MEMORY(f->err);

@@ -85,6 +85,8 @@ static gander_status prepare(gander_turn *turn, const gander_turn_options *given
 {
     gander_turn_options o;
     TRY(options_read(&o, sizeof o, given, err));
+    if (o.cache_salt && !(turn->cache_salt = strdup(o.cache_salt)))
+        return FAIL_MEMORY(err);
     const Dialect *dialect = &turn->assistant->dialect;
     Conversation *c = &turn->conversation;
     Demands demands;
@@ -132,6 +134,7 @@ void gander_turn_free(gander_turn *turn)
     reply_free(&turn->reply);
     free(turn->ids);
     free(turn->delta_text);
+    free(turn->cache_salt);
     free(turn);
 }
 

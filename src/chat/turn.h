@@ -20,6 +20,7 @@ typedef struct Given {
 struct gander_turn {
     gander_assistant *assistant;
     Conversation conversation;
+    char *cache_salt;
     gander_prompt *prompt;
     BranchList branches;
     gander_grammar *grammar;

@@ -1,3 +1,4 @@
+#include "base/inputs.h"
 #include "export/gguf_file.h"
 #include "gander/export.h"
 #include "hub/pull.h"
@@ -10,6 +11,7 @@ typedef struct Conversion {
     gander_convert_options options;
     Job job;
     char *input;
+    Inputs inputs;
     Checkpoint *checkpoint;
     Network network;
     Manifest manifest;
@@ -28,33 +30,13 @@ static void warn(const Conversion *c, const gander_error *warning)
         c->options.warn(c->options.warn_user, warning->message);
 }
 
-/* The tokenizer may come from another model, which is an input too. */
-static gander_status check_tokenizer_spared(const char *tokenizer, const char *path,
-                                            const struct stat *info, gander_error *err)
-{
-    Checkpoint *donor;
-    gander_status status = checkpoint_open(tokenizer, &donor, NULL);
-    if (status != GANDER_OK)
-        return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
-    bool is_donor = checkpoint_has_file(donor, info->st_dev, info->st_ino);
-    checkpoint_close(donor);
-    if (is_donor)
-        return FAIL(err, GANDER_ERROR_IO,
-                    "%s is the input that gives the tokenizer; write to another file", path);
-    return GANDER_OK;
-}
-
-/* The rule on names guards the files that come with weights, such as config.json. */
+/* The rule on names guards the files that come with weights but are not read. */
 static gander_status check_replaceable(const Conversion *c, const char *path, gander_error *err)
 {
+    TRY(inputs_check_spared(&c->inputs, path, err));
     struct stat info;
-    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode))
-        return GANDER_OK;
-    if (checkpoint_has_file(c->checkpoint, info.st_dev, info.st_ino))
-        return FAIL(err, GANDER_ERROR_IO, "%s is the input itself; write to another file", path);
-    if (c->options.tokenizer)
-        TRY(check_tokenizer_spared(c->options.tokenizer, path, &info, err));
-    if (info.st_size > 0 && !path_has_suffix(path, ".gguf"))
+    if (stat(path, &info) == 0 && S_ISREG(info.st_mode) && info.st_size > 0 &&
+        !path_has_suffix(path, ".gguf"))
         return FAIL(err, GANDER_ERROR_IO,
                     "%s exists, and only a .gguf file is replaced; write to another file", path);
     return GANDER_OK;
@@ -113,10 +95,10 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     const PullScreen screen = {check_config, check_outline};
     TRY(pull_screened(name, &pull, &screen, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
-    TRY(check_replaceable(c, path, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->job.mix, err));
     TRY(find_tokenizer(c, err));
+    TRY(check_replaceable(c, path, err));
     warn_of_second_rounding(c);
     return write_gguf_file(&c->manifest, c->tokenizer, &c->job, path, err);
 }
@@ -126,7 +108,10 @@ gander_status gander_convert(const char *name, const char *path,
 {
     Conversion c = {0};
     TRY(options_read(&c.options, sizeof c.options, options, err));
+    Inputs *outer = inputs_collect(&c.inputs);
     gander_status status = convert(&c, name, path, err);
+    inputs_collect(outer);
+    inputs_free(&c.inputs);
     gander_tokenizer_free(c.tokenizer);
     manifest_free(&c.manifest);
     network_free(&c.network);

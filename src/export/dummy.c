@@ -1,3 +1,4 @@
+#include "base/inputs.h"
 #include "export/dummy_config.h"
 #include "export/folder.h"
 #include "export/gguf_file.h"
@@ -14,6 +15,7 @@ typedef struct Dummy {
     Manifest manifest;
     TextBuffer tokenizer_json, tokenizer_config;
     gander_tokenizer *tokenizer;
+    Inputs inputs;
 } Dummy;
 
 const char *gander_architecture_name(size_t index)
@@ -62,6 +64,10 @@ static gander_status save_gguf(Dummy *d, const char *path, gander_error *err)
 
 static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
 {
+    char *config = mem_printf("%s/config.json", path);
+    gander_status status = config ? inputs_check_spared(&d->inputs, config, err) : FAIL_MEMORY(err);
+    free(config);
+    TRY(status);
     TRY(byte_vocabulary_config(d->vocabulary, &d->tokenizer_config, err));
     const Text texts[N_TEXT_FILES] = {
         [TOKENIZER_FILE] = text_buffer_view(&d->tokenizer_json),
@@ -97,7 +103,10 @@ gander_status gander_dummy(const char *architecture, const char *path,
     gander_dummy_options own;
     TRY(options_read(&own, sizeof own, options, err));
     Dummy d = {0};
+    Inputs *outer = inputs_collect(&d.inputs);
     gander_status status = make(&d, architecture, path, &own, err);
+    inputs_collect(outer);
+    inputs_free(&d.inputs);
     gander_tokenizer_free(d.tokenizer);
     free(d.tokenizer_json.bytes);
     free(d.tokenizer_config.bytes);

@@ -143,5 +143,6 @@ gander_status stream_tensors(const Manifest *manifest, const Job *job, size_t al
     pool_free(s.pool);
     pages_free(s.data, s.data_size);
     free(s.scratch);
+    TRY(checkpoint_check_unchanged(s.network->checkpoint, err));
     return status;
 }

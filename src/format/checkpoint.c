@@ -18,12 +18,15 @@ const char *checkpoint_folder(const Checkpoint *checkpoint)
     return checkpoint->folder;
 }
 
-bool checkpoint_has_file(const Checkpoint *checkpoint, uint64_t device, uint64_t inode)
+gander_status checkpoint_check_unchanged(const Checkpoint *checkpoint, gander_error *err)
 {
     for (size_t i = 0; i < checkpoint->n_files; i++)
-        if (checkpoint->files[i].device == device && checkpoint->files[i].inode == inode)
-            return true;
-    return false;
+        if (file_has_changed(&checkpoint->files[i]))
+            return FAIL(err, GANDER_ERROR_IO,
+                        "%s has changed on disk while in use; load it again, and replace such a "
+                        "file only by renaming another over it",
+                        path_file_name(checkpoint->name));
+    return GANDER_OK;
 }
 
 const Tensor *checkpoint_tensors(const Checkpoint *checkpoint, size_t *count)

@@ -79,8 +79,8 @@ Container checkpoint_container(const Checkpoint *checkpoint);
 const char *checkpoint_name(const Checkpoint *checkpoint);   /* The path or name given. */
 const char *checkpoint_folder(const Checkpoint *checkpoint); /* NULL if opened from bytes. */
 
-/* Whether its tensors come, in part, from the file that stat() knows by these numbers. */
-bool checkpoint_has_file(const Checkpoint *checkpoint, uint64_t device, uint64_t inode);
+/* Fails if one of its files has changed since it was opened, so that what was read is void. */
+gander_status checkpoint_check_unchanged(const Checkpoint *checkpoint, gander_error *err);
 
 /* All tensors, as one array in the order of their names. */
 const Tensor *checkpoint_tensors(const Checkpoint *checkpoint, size_t *count);

@@ -2,6 +2,7 @@
 #ifndef QUANT_HALF_H
 #define QUANT_HALF_H
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -50,6 +51,15 @@ static inline uint16_t bf16_from_float(float value)
     if ((bits & 0x7fffffff) > 0x7f800000)
         return (uint16_t)(bits >> 16 | 0x40);
     return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+static inline bool all_finite(const float *values, size_t count)
+{
+    enum { EXPONENT = 0x7f800000 };
+    uint32_t found = 0;
+    for (size_t i = 0; i < count; i++) /* With no early exit, so that it is vectorised. */
+        found |= (float_to_bits(values[i]) & EXPONENT) == EXPONENT;
+    return !found;
 }
 
 #endif

@@ -1,83 +1,185 @@
-/* A number that tells one model from another, whatever container holds it and however it is run.
- *
- * State files record it, so it must not change between releases. It is therefore a sum of hashes,
- * which does not depend on the order in which weights are bound, and it uses no enum's value. */
+/* The sum of a hash of every row. Being a sum, it does not depend on the order of the rows, so each
+ * is hashed where that is cheapest: as it is converted, or much later from where the model has it.
+ */
+#include "runtime/fingerprint.h"
+
+#include "base/pool.h"
+#include "base/random.h"
+#include "quant/half.h"
 #include "runtime/model.h"
 
-#include "models/binding.h"
-#include "models/blocks/frame.h"
-#include "quant/half.h"
-
-#include <string.h>
+#include <pthread.h>
+#include <stdatomic.h>
 #include <xxhash.h>
 
-enum { FEWEST_SAMPLES = 8, MOST_SAMPLES = 64 }; /* Rows of a matrix, or of a stack of them. */
+struct Fingerprint {
+    uint64_t memo_key;
+    _Atomic uint64_t converted; /* The sum over the rows that fingerprint_add_rows() was given. */
+    pthread_mutex_t lock;       /* For these two, once the model is loaded. */
+    bool is_known;
+    uint64_t value;
+};
 
-#define HASH_SIZES(seed, ...) \
-    XXH3_64bits_withSeed((uint64_t[]){__VA_ARGS__}, sizeof((uint64_t[]){__VA_ARGS__}), seed)
-
-/* Vectors and settings pass through converters' arithmetic, which differs in the last bits. */
-static uint16_t coarse(float value)
+/* Decoders differ in the sign of zero, and threads in whether they flush subnormal numbers. */
+static void flush_to_zero(float *values, size_t count)
 {
-    return bf16_from_float(value);
-}
-
-static uint64_t hash_row(uint64_t seed, const Binding *b, size_t index, float *row)
-{
-    const Weight *w = &b->weight;
-    binding_read(b, index / w->rows, index % w->rows, 1, row);
-    for (size_t i = 0; w->is_vector && i < w->columns; i++)
-        row[i] = bf16_to_float(coarse(row[i]));
-    return XXH3_64bits_withSeed(row, w->columns * sizeof *row, seed);
-}
-
-static uint64_t hash_weight(const Network *network, const Binding *b, float *row)
-{
-    const Weight *w = &b->weight;
-    size_t n_rows = w->count * w->rows;
-    size_t n_samples = min_size(n_rows, min_size(max_size(w->count, FEWEST_SAMPLES), MOST_SAMPLES));
-    uint64_t hash = HASH_SIZES(0, b->form.layer, w->count, w->rows, w->columns);
-    for (size_t i = 0; i < n_samples; i++) {
-        size_t index = (2 * i + 1) * n_rows / (2 * n_samples);
-        hash = hash_row(hash, b, index, row);
-        binding_release(b, network->checkpoint, index / w->rows, 0, w->rows);
+    enum { EXPONENT = 0x7f800000 };
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = float_to_bits(values[i]);
+        values[i] = float_from_bits(bits & EXPONENT ? bits : 0);
     }
-    return hash;
 }
 
-/* What is computed follows from the rest. RoPE's frequencies stand for all of its settings. */
-static bool is_telling(const Network *network, const Binding *b)
+static uint64_t sum_of_rows(const Binding *b, size_t entry, size_t first_row, size_t n_rows,
+                            float *values)
 {
-    return &b->weight == network->frequencies ||
-           (!b->computed && &b->weight != frame_rope_divisors(network));
+    const Weight *w = &b->weight;
+    uint64_t sum = 0;
+    for (size_t row = first_row; row < first_row + n_rows; row++, values += w->columns) {
+        flush_to_zero(values, w->columns);
+        uint64_t place = nth_random(b->sample, entry * w->rows + row);
+        sum += scramble(place ^ XXH3_64bits(values, w->columns * sizeof *values));
+    }
+    return sum;
 }
 
-static uint64_t hash_settings(const Network *n)
+void fingerprint_add_rows(Fingerprint *f, const Binding *b, size_t entry, size_t first_row,
+                          size_t n_rows, float *values)
 {
-    const char *name = n->architecture->name;
-    uint64_t hash =
-        HASH_SIZES(XXH3_64bits(name, strlen(name)), n->dims[DIM_HEADS], n->dims[DIM_STATE_HEADS],
-                   coarse(n->epsilon), coarse(n->group_epsilon), coarse(n->attention_scale),
-                   coarse(n->rope_amplitude));
-    const Routing *r = &n->routing;
-    return r->chosen ? HASH_SIZES(hash, r->chosen, r->groups, r->chosen_groups, r->sigmoid,
-                                  r->normalize, coarse(r->scale))
-                     : hash;
+    if (!f->is_known)
+        atomic_fetch_add(&f->converted, sum_of_rows(b, entry, first_row, n_rows, values));
 }
 
-gander_status take_fingerprint(gander_model *model, gander_error *err)
+/* Converters take an exponential of some vectors, which each library rounds in its own way. Those
+ * count only in the sample, at a lower precision. */
+static gander_status add_vector(Fingerprint *f, const Binding *b, gander_error *err)
 {
-    const Network *network = &model->network;
-    size_t widest = 0;
-    for (const Binding *b = network->bindings; b; b = b->next)
-        widest = max_size(widest, b->weight.columns);
-    float *row = mem_alloc(widest, sizeof *row);
-    if (!row)
+    const Weight *w = &b->weight;
+    if (b->form.spec->flags & WEIGHT_LOGARITHM)
+        return GANDER_OK;
+    float *values = mem_alloc(w->rows, w->columns * sizeof *values);
+    if (!values)
         return FAIL_MEMORY(err);
-    model->info.fingerprint = hash_settings(network);
+    binding_read(b, 0, 0, w->rows, values);
+    fingerprint_add_rows(f, b, 0, 0, w->rows, values);
+    free(values);
+    return GANDER_OK;
+}
+
+gander_status fingerprint_begin(gander_model *model, gander_error *err)
+{
+    Network *network = &model->network;
+    Fingerprint *f = model->fingerprint = mem_alloc(1, sizeof *f);
+    if (!f)
+        return FAIL_MEMORY(err);
+    pthread_mutex_init(&f->lock, NULL);
+    f->is_known = network->invented; /* Random weights have none. */
+    if (f->is_known)
+        return GANDER_OK;
+    TRY(sample_weights(network, &model->info.fingerprint, err));
+    f->memo_key = memo_key(network->checkpoint, model->info.fingerprint);
+    f->is_known = memo_recall(f->memo_key, &f->value);
     for (const Binding *b = network->bindings; b; b = b->next)
-        if (is_telling(network, b))
-            model->info.fingerprint += hash_weight(network, b, row);
-    free(row);
+        if (b->weight.is_vector && !b->computed && is_telling(network, b))
+            TRY(add_vector(f, b, err));
+    return GANDER_OK;
+}
+
+void fingerprint_free(Fingerprint *f)
+{
+    if (f)
+        pthread_mutex_destroy(&f->lock);
+    free(f);
+}
+
+/* One thread's part in reading the matrices back. */
+typedef struct Reader {
+    float *rows;
+    uint64_t sum;
+    gander_error error;
+} Reader;
+
+typedef struct Reading {
+    const Device *device;
+    const Binding *binding;
+    Reader *readers;
+} Reading;
+
+static void read_group(void *context, size_t task, size_t thread)
+{
+    const Reading *r = context;
+    Reader *reader = &r->readers[thread];
+    size_t entry_groups = divide_up(r->binding->weight.rows, WEIGHT_ROW_GROUP);
+    size_t entry = task / entry_groups, first = task % entry_groups * WEIGHT_ROW_GROUP;
+    Weight w = weight_entry(&r->binding->weight, entry);
+    size_t n_rows = min_size(WEIGHT_ROW_GROUP, w.rows - first);
+    if (!reader->error.status &&
+        !r->device->backend->read_rows(r->device, &w, first, n_rows, reader->rows, &reader->error))
+        reader->sum += sum_of_rows(r->binding, entry, first, n_rows, reader->rows);
+}
+
+static gander_status read_matrices(const gander_model *model, Arena *arena, uint64_t *sum,
+                                   gander_error *err)
+{
+    size_t threads = model->device.threads, widest = 0;
+    for (const Binding *b = model->network.bindings; b; b = b->next)
+        widest = max_size(widest, b->is_verbatim ? b->weight.columns : 0);
+    Reading r = {&model->device, .readers = arena_alloc(arena, threads, sizeof *r.readers)};
+    for (size_t i = 0; i < threads; i++)
+        if (!r.readers ||
+            !(r.readers[i].rows = arena_alloc(arena, WEIGHT_ROW_GROUP * widest, sizeof(float))))
+            return FAIL_MEMORY(err);
+    Pool *pool;
+    TRY(pool_create(threads, &pool, err));
+    for (r.binding = model->network.bindings; r.binding; r.binding = r.binding->next) {
+        const Weight *w = &r.binding->weight;
+        if (r.binding->is_verbatim)
+            pool_run(pool, w->count * divide_up(w->rows, WEIGHT_ROW_GROUP), read_group, &r);
+    }
+    pool_free(pool);
+    for (const Reader *reader = r.readers; reader < r.readers + threads; reader++) {
+        if (reader->error.status)
+            return FAIL(err, reader->error.status, "%s", reader->error.message);
+        *sum += reader->sum;
+    }
+    return gander_model_check_files(model, err);
+}
+
+static gander_status complete(const gander_model *model, Fingerprint *f, gander_error *err)
+{
+    Arena arena = {0};
+    uint64_t sum = model->info.fingerprint + atomic_load(&f->converted);
+    gander_status status = read_matrices(model, &arena, &sum, err);
+    arena_free(&arena);
+    TRY(status);
+    f->value = sum;
+    f->is_known = true;
+    memo_keep(f->memo_key, f->value);
+    return GANDER_OK;
+}
+
+gander_status gander_model_fingerprint(const gander_model *model, uint64_t *out, gander_error *err)
+{
+    Fingerprint *f = model->fingerprint;
+    *out = 0;
+    if (!f)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this model was loaded with describe_only, so its states cannot be told apart");
+    pthread_mutex_lock(&f->lock);
+    gander_status status = f->is_known ? GANDER_OK : complete(model, f, err);
+    *out = f->value;
+    pthread_mutex_unlock(&f->lock);
+    return status;
+}
+
+gander_status gander_model_has_fingerprint(const gander_model *model, uint64_t stored, bool *out,
+                                           gander_error *err)
+{
+    *out = model->fingerprint && stored == model->info.fingerprint;
+    if (*out)
+        return GANDER_OK;
+    uint64_t own;
+    TRY(gander_model_fingerprint(model, &own, err));
+    *out = stored == own;
     return GANDER_OK;
 }

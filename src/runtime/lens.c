@@ -52,8 +52,8 @@ gander_status gander_weight_read(const gander_model *model, const char *name, si
         return GANDER_OK;
     }
     Weight matrix = weight_entry(weight, 0);
-    return model->device.backend->read_rows(&model->device, &matrix, first_row, n_rows, values,
-                                            err);
+    TRY(model->device.backend->read_rows(&model->device, &matrix, first_row, n_rows, values, err));
+    return gander_model_check_files(model, err);
 }
 
 typedef struct Residuals {
@@ -102,7 +102,7 @@ static gander_status pass(const gander_model *model, Program *program, const flo
         memcpy(logits + i * width, model->device.backend->logits(program, i),
                width * sizeof *logits);
     program->batch = NULL;
-    return GANDER_OK;
+    return gander_model_check_files(model, err);
 }
 
 gander_status gander_unembed(gander_runner *runner, const float *residuals, size_t n_rows,

@@ -5,6 +5,7 @@
 #include "backend/gpu/spread.h"
 #include "hub/pull.h"
 #include "models/binding.h"
+#include "runtime/fingerprint.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
@@ -144,19 +145,39 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
+    TRY(note_unread_files(checkpoint, err));
     if (r->options.describe_only)
         return GANDER_OK;
-    if (!r->options.random_weights)
-        TRY(take_fingerprint(model, err));
-    return load_weights(model, &r->options.progress, err);
+    TRY(fingerprint_begin(model, err));
+    status = load_weights(model, &r->options.progress, err);
+    TRY(checkpoint_check_unchanged(checkpoint, err)); /* That would explain a failure too. */
+    return status;
 }
 
-/* Closes the checkpoint. */
-static gander_status load(Checkpoint *checkpoint, const Request *r, gander_model **out,
-                          gander_error *err)
+/* Where a model is to be loaded from. */
+typedef struct Origin {
+    gander_status (*open)(const struct Origin *origin, const Request *r, Checkpoint **out,
+                          gander_error *err);
+    const char *name;
+    int fd;
+    uint64_t offset, size;
+    const void *bytes;
+    Checkpoint *outline; /* Already open. Loading closes it. */
+} Origin;
+
+static gander_status load(Origin origin, const Request *r, gander_model **out, gander_error *err)
 {
     gander_model *model = mem_alloc(1, sizeof *model);
-    gander_status status = model ? build(model, checkpoint, r, err) : FAIL_MEMORY(err);
+    if (!model) {
+        checkpoint_close(origin.outline);
+        return FAIL_MEMORY(err);
+    }
+    Inputs *outer = inputs_collect(&model->inputs);
+    Checkpoint *checkpoint = NULL;
+    gander_status status = origin.open(&origin, r, &checkpoint, err);
+    if (status == GANDER_OK)
+        status = build(model, checkpoint, r, err);
+    inputs_collect(outer);
     if (status == GANDER_OK && model->info.mapped_bytes)
         model->file = checkpoint;
     else
@@ -167,6 +188,14 @@ static gander_status load(Checkpoint *checkpoint, const Request *r, gander_model
     }
     model->network.checkpoint = NULL;
     *out = model;
+    return GANDER_OK;
+}
+
+static gander_status take_outline(const Origin *origin, const Request *r, Checkpoint **out,
+                                  gander_error *err)
+{
+    (void)r, (void)err;
+    *out = origin->outline;
     return GANDER_OK;
 }
 
@@ -182,10 +211,24 @@ static gander_status rehearse_load(Checkpoint *outline, const void *user, gander
     gander_model *model = NULL;
     gander_status status = read_request(&options, &r, err);
     if (status == GANDER_OK)
-        status = load(outline, &r, &model, err);
+        status = load((Origin){take_outline, .outline = outline}, &r, &model, err);
     else
         checkpoint_close(outline);
     gander_model_free(model);
+    return status;
+}
+
+static gander_status open_by_name(const Origin *origin, const Request *r, Checkpoint **out,
+                                  gander_error *err)
+{
+    if (r->options.random_weights)
+        return open_shape(origin->name, out, err);
+    char *path;
+    gander_pull_options pull = {sizeof pull, r->options.progress, .prefer_cache = true};
+    const PullScreen screen = {check_config, rehearse_load, &r->options};
+    TRY(pull_screened(origin->name, &pull, &screen, &path, err));
+    gander_status status = checkpoint_open(path, out, err);
+    free(path);
     return status;
 }
 
@@ -195,18 +238,17 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
     *out = NULL;
     Request r;
     TRY(read_request(options, &r, err));
-    Checkpoint *checkpoint;
-    if (r.options.random_weights) {
-        TRY(open_shape(name, &checkpoint, err));
-        return load(checkpoint, &r, out, err);
-    }
-    char *path;
-    gander_pull_options pull = {sizeof pull, r.options.progress, .prefer_cache = true};
-    const PullScreen screen = {check_config, rehearse_load, &r.options};
-    TRY(pull_screened(name, &pull, &screen, &path, err));
-    gander_status status = checkpoint_open(path, &checkpoint, err);
-    free(path);
-    return status == GANDER_OK ? load(checkpoint, &r, out, err) : status;
+    return load((Origin){open_by_name, name}, &r, out, err);
+}
+
+static gander_status open_descriptor(const Origin *origin, const Request *r, Checkpoint **out,
+                                     gander_error *err)
+{
+    char name[32];
+    snprintf(name, sizeof name, "descriptor %d", origin->fd);
+    Mapping bytes;
+    TRY(file_map_descriptor(origin->fd, origin->offset, origin->size, name, &bytes, err));
+    return checkpoint_open_bytes(bytes, name, r->options.config, out, err);
 }
 
 gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
@@ -216,13 +258,14 @@ gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t siz
     *out = NULL;
     Request r;
     TRY(read_request(options, &r, err));
-    char name[32];
-    snprintf(name, sizeof name, "descriptor %d", fd);
-    Mapping bytes;
-    TRY(file_map_descriptor(fd, offset, size, name, &bytes, err));
-    Checkpoint *checkpoint;
-    TRY(checkpoint_open_bytes(bytes, name, r.options.config, &checkpoint, err));
-    return load(checkpoint, &r, out, err);
+    return load((Origin){open_descriptor, .fd = fd, .offset = offset, .size = size}, &r, out, err);
+}
+
+static gander_status open_memory(const Origin *origin, const Request *r, Checkpoint **out,
+                                 gander_error *err)
+{
+    return checkpoint_open_bytes((Mapping){origin->bytes, origin->size}, "the model in memory",
+                                 r->options.config, out, err);
 }
 
 gander_status gander_model_load_memory(const void *bytes, size_t size,
@@ -236,10 +279,7 @@ gander_status gander_model_load_memory(const void *bytes, size_t size,
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a model in memory has no file to stay in; load it by path or descriptor");
     r.options.residence = GANDER_RESIDENCE_MEMORY;
-    Checkpoint *checkpoint;
-    TRY(checkpoint_open_bytes((Mapping){bytes, size}, "the model in memory", r.options.config,
-                              &checkpoint, err));
-    return load(checkpoint, &r, out, err);
+    return load((Origin){open_memory, .size = size, .bytes = bytes}, &r, out, err);
 }
 
 void gander_model_free(gander_model *model)
@@ -251,6 +291,8 @@ void gander_model_free(gander_model *model)
     spread_free(model->device.spread);
     pages_free(model->weights, model->weights_size);
     checkpoint_close(model->file);
+    fingerprint_free(model->fingerprint);
+    inputs_free(&model->inputs);
     plan_free(&model->plan);
     network_free(&model->network);
     free(model);

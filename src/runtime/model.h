@@ -2,6 +2,7 @@
 #define RUNTIME_MODEL_H
 
 #include "backend/backend.h"
+#include "base/inputs.h"
 #include "models/mix.h"
 
 enum { MAX_ENDS = 16 };
@@ -16,6 +17,8 @@ struct gander_model {
     Checkpoint *file; /* Kept open if some weights stay in it. */
     uint8_t *weights; /* The others, in one block; NULL if only described. */
     size_t weights_size;
+    Inputs inputs;
+    struct Fingerprint *fingerprint; /* NULL if only described. */
     DataType main_type;
     gander_tokenizer *tokenizer;
     gander_error no_tokenizer;       /* Why there is none. */
@@ -47,8 +50,8 @@ gander_status invent_network(Network *network, const Checkpoint *settings, gande
 gander_status fill_at_random(const gander_model *model, const struct Binding *b, uint64_t *n_drawn,
                              float *scratch, gander_error *err);
 
-/* Reads a little of every weight, so the checkpoint must be open. */
-gander_status take_fingerprint(gander_model *model, gander_error *err);
+/* files.c. Counts the tokenizer's files among the inputs, even if it is not loaded. */
+gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err);
 
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);

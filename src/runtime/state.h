@@ -59,6 +59,10 @@ gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *
 
 gander_status state_check_valid(const gander_state *state, gander_error *err);
 
+/* state_cache.c. For a state in host memory. Of the KV cache it reads only the last token's
+ * entries, which a NaN at any position reaches through attention, but for one in the last layer. */
+bool state_is_finite(const gander_state *state);
+
 /* The tokens that the KV cache holds. */
 static inline size_t state_cached(const gander_state *state)
 {

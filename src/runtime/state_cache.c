@@ -102,3 +102,28 @@ gander_status gander_state_cache_write(gander_state *state, const char *name, si
         state->mark.has_logits = false; /* They too were computed from the old rows. */
     return GANDER_OK;
 }
+
+static bool last_entry_is_finite(const gander_state *state, const Cache *cache)
+{
+    const Device *device = &state->model->device;
+    size_t last = state_cached(state) - 1, n_keys = cache->heads * cache->key_size;
+    size_t width = n_keys + cache->heads * cache->value_size;
+    float *entry = mem_alloc(width, sizeof *entry);
+    if (entry)
+        device->backend->read_entry(device, cache, state->pages[last / PAGE_TOKENS],
+                                    last % PAGE_TOKENS, entry, entry + n_keys);
+    bool is_finite = entry && all_finite(entry, width);
+    free(entry);
+    return is_finite;
+}
+
+bool state_is_finite(const gander_state *state)
+{
+    const gander_model *model = state->model;
+    const Plan *plan = &model->plan;
+    for (size_t i = 0; state_cached(state) && i < plan->n_caches; i++)
+        if (!last_entry_is_finite(state, &plan->caches[i]))
+            return false;
+    return all_finite(state->slot, plan->slot_floats) &&
+           (!state->has_logits || all_finite(state->logits, model->info.vocabulary));
+}

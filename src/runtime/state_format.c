@@ -37,21 +37,9 @@ Tensor state_cache(const Cache *cache, DataType type, size_t n_entries, TensorNa
     return measured((Tensor){name->text, type, 2, {n_entries, width}});
 }
 
-gander_status check_model_is_whole(const gander_model *model, gander_error *err)
-{
-    if (!model->weights)
-        return FAIL(err, GANDER_ERROR_ARGUMENT,
-                    "this model was loaded with describe_only, so its states cannot be told apart");
-    return GANDER_OK;
-}
-
 gander_status check_finite(const float *values, size_t count, const char *name, gander_error *err)
 {
-    enum { EXPONENT = 0x7f800000 };
-    uint32_t found = 0;
-    for (size_t i = 0; i < count; i++) /* With no early exit, so that it is vectorised. */
-        found |= (float_to_bits(values[i]) & EXPONENT) == EXPONENT;
-    if (found)
+    if (!all_finite(values, count))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "tensor %s holds an infinity or a NaN; make the state again", name);
     return GANDER_OK;

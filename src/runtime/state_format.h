@@ -12,7 +12,7 @@
 #define NOTE_NAME "note"
 #define CHECKSUM_NAME "checksum" /* The last tensor: a hash of every byte before it. */
 
-enum { STATE_VERSION = 1, CHECKSUM_BYTES = sizeof(XXH64_canonical_t) };
+enum { STATE_VERSION = 2, CHECKSUM_BYTES = sizeof(XXH64_canonical_t) };
 
 #define FAIL_STATE(err, ...) \
     (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), advise_on_state(err), GANDER_ERROR_FORMAT)
@@ -30,9 +30,6 @@ Tensor state_vector(const char *name, DataType type, size_t length);
 Tensor state_recurrent(const SlotTensor *recurrent);
 Tensor state_cache(const Cache *cache, DataType type, size_t n_entries, TensorName *name);
 
-/* Fails for a model that has no fingerprint. */
-gander_status check_model_is_whole(const gander_model *model, gander_error *err);
-
 /* Fails, naming the tensor that they came from, unless all of the values are finite. */
 gander_status check_finite(const float *values, size_t count, const char *name, gander_error *err);
 
@@ -43,8 +40,9 @@ gander_status state_check_version(const Checkpoint *file, gander_error *err);
 gander_status state_read_summary(const gander_model *model, const Checkpoint *file,
                                  StateSummary *out, gander_error *err);
 
-/* state_tuning.c. Loads an RWKV state-tuning file into an empty state. */
+/* state_tuning.c. Loads an RWKV state-tuning file into an empty state. `path` is NULL for bytes. */
 bool is_tuning_file(const Checkpoint *file);
-gander_status read_tuning_file(gander_state *state, const Checkpoint *file, gander_error *err);
+gander_status read_tuning_file(gander_state *state, const Checkpoint *file, const char *path,
+                               gander_orientation orientation, gander_error *err);
 
 #endif

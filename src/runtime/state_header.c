@@ -83,17 +83,17 @@ gander_status state_check_version(const Checkpoint *file, gander_error *err)
 static gander_status check_origin(const gander_model *model, const Checkpoint *file,
                                   gander_error *err)
 {
-    TRY(check_model_is_whole(model, err));
-    char own[2 * sizeof model->info.fingerprint + 1];
-    snprintf(own, sizeof own, "%016" PRIx64, model->info.fingerprint);
     const char *theirs = fact(file, METADATA "fingerprint");
-    if (strcmp(theirs, own) != 0)
-        return FAIL(
-            err, GANDER_ERROR_ARGUMENT,
-            "this state is from another model (%.32s with fingerprint %.16s, but this is %s "
-            "with %s); load it with the weights that saved it",
-            fact(file, METADATA "architecture"), theirs, model->info.architecture, own);
-    return GANDER_OK;
+    bool is_own;
+    TRY(gander_model_has_fingerprint(model, strtoull(theirs, NULL, 16), &is_own, err));
+    if (is_own)
+        return GANDER_OK;
+    uint64_t own;
+    TRY(gander_model_fingerprint(model, &own, err));
+    return FAIL(err, GANDER_ERROR_ARGUMENT,
+                "this state is from another model (%.32s with fingerprint %.16s, but this is %s "
+                "with %016" PRIx64 "); load it with the weights that saved it",
+                fact(file, METADATA "architecture"), theirs, model->info.architecture, own);
 }
 
 static gander_status read_shifts(const gander_model *model, const Checkpoint *file, StateSummary *s,

@@ -112,17 +112,21 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
     return GANDER_OK;
 }
 
-/* Takes over `bytes`. */
-static gander_status load(gander_state *state, Mapping bytes, const char *name, gander_error *err)
+/* Takes over `bytes`. `path` is NULL if they come from no file. */
+static gander_status load(gander_state *state, Mapping bytes, const char *path,
+                          gander_orientation orientation, gander_error *err)
 {
+    const char *name = path ? path : "the given state";
     Checkpoint *file;
     TRY(state_file_open(bytes, name, &file, err));
     gander_state *loaded;
     gander_status status = gander_state_create(state->model, &loaded, err);
     if (status == GANDER_OK)
         status = !is_state_file(file) && is_tuning_file(file)
-                     ? read_tuning_file(loaded, file, err)
+                     ? read_tuning_file(loaded, file, path, orientation, err)
                      : read_state_file(loaded, file, &bytes, err);
+    if (file_has_changed(&bytes))
+        status = FAIL(err, GANDER_ERROR_IO, "it changed while it was read; try again");
     if (status == GANDER_OK) {
         block_changed(state->model, loaded->slot, false);
         state_pages_changed(loaded, 0, state_cached(loaded));
@@ -141,11 +145,19 @@ gander_status gander_state_load(gander_state *state, const char *path, gander_er
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the state file has no name; give a path");
     Mapping bytes;
     TRY(file_map(path, &bytes, err));
-    return load(state, bytes, path, err);
+    return load(state, bytes, path, GANDER_ORIENTATION_UNKNOWN, err);
 }
 
 gander_status gander_state_load_buffer(gander_state *state, const void *bytes, size_t size,
                                        gander_error *err)
 {
-    return load(state, (Mapping){bytes, bytes ? size : 0}, "the given state", err);
+    return gander_state_load_oriented(state, bytes, size, GANDER_ORIENTATION_UNKNOWN, err);
+}
+
+gander_status gander_state_load_oriented(gander_state *state, const void *bytes, size_t size,
+                                         gander_orientation orientation, gander_error *err)
+{
+    if ((unsigned)orientation > GANDER_ORIENTATION_KEY_VALUE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "`orientation` is none of GANDER_ORIENTATION_*");
+    return load(state, (Mapping){bytes, bytes ? size : 0}, NULL, orientation, err);
 }

@@ -2,6 +2,7 @@
 #include "runtime/state_format.h"
 
 #include "format/safetensors_save.h"
+#include "quant/half.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -96,13 +97,15 @@ static gander_status put(Writer *w, const void *bytes, size_t size, gander_error
 static gander_status put_header(Writer *w, gander_error *err)
 {
     const gander_state *state = w->state;
+    uint64_t fingerprint;
+    TRY(gander_model_fingerprint(state->model, &fingerprint, err));
     char metadata[METADATA_BYTES];
     snprintf(metadata, sizeof metadata,
              "{\"format\":\"" STATE_FORMAT "\",\"version\":\"%d\",\"architecture\":\"%s\","
              "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
              "\"keep\":\"%zu\"}",
-             STATE_VERSION, state->model->info.architecture, state->model->info.fingerprint,
-             state->dropped, state->shifted_at, state->keep);
+             STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
+             state->shifted_at, state->keep);
     char *header = safetensors_header(w->tensors, w->n_tensors, metadata);
     if (!header)
         return FAIL_MEMORY(err);
@@ -112,6 +115,18 @@ static gander_status put_header(Writer *w, gander_error *err)
         status = put(w, header, length, err);
     free(header);
     return status;
+}
+
+/* Such a file would not load, and must not take the place of one that does. */
+static gander_status check_worth_saving(const Tensor *tensor, const float *values, size_t count,
+                                        gander_error *err)
+{
+    if (!all_finite(values, count))
+        return FAIL(err, GANDER_ERROR_NOT_FINITE,
+                    "the state is not saved, since its %s holds an infinity or a NaN; check the "
+                    "weights and any edits, or try --precision exact",
+                    tensor->name);
+    return GANDER_OK;
 }
 
 static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tensor,
@@ -127,12 +142,14 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
     gander_status status = GANDER_OK;
     for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, n_entries - first);
-        for (size_t i = 0; i < count; i++) {
+        for (size_t i = 0; i < count && status == GANDER_OK; i++) {
             device->backend->read_entry(device, cache, w->state->pages[first / PAGE_TOKENS], i,
                                         entry, entry + cache->heads * cache->key_size);
+            status = check_worth_saving(tensor, entry, width, err);
             type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
         }
-        status = put(w, rows, count * row_bytes, err);
+        if (status == GANDER_OK)
+            status = put(w, rows, count * row_bytes, err);
     }
     free(entry);
     return status;
@@ -146,8 +163,11 @@ static gander_status put_all(Writer *w, gander_error *err)
     const Plan *plan = &w->state->model->plan;
     const char *note = w->state->note;
     const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - plan->n_caches;
-    for (const Tensor *tensor = w->tensors; tensor < caches; tensor++)
+    for (const Tensor *tensor = w->tensors; tensor < caches; tensor++) {
+        if (tensor->type == TYPE_F32)
+            TRY(check_worth_saving(tensor, (const float *)tensor->data, tensor->n_values, err));
         TRY(put(w, tensor->data, tensor->size, err));
+    }
     for (size_t i = 0; i < plan->n_caches; i++)
         TRY(put_cache(w, &plan->caches[i], &caches[i], err));
     if (note)
@@ -160,7 +180,6 @@ static gander_status put_all(Writer *w, gander_error *err)
 static gander_status write_state(Writer *w, gander_error *err)
 {
     TRY(state_check_valid(w->state, err));
-    TRY(check_model_is_whole(w->state->model, err));
     TRY(state_fetch(w->state, err));
     w->hash = XXH3_createState();
     gander_status status = w->hash ? put_all(w, err) : FAIL_MEMORY(err);
@@ -173,6 +192,7 @@ gander_status gander_state_save(const gander_state *state, const char *path, gan
 {
     if (!path || !*path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the state file has no name; give a path");
+    TRY(gander_model_check_output(state->model, path, err));
     OutputFile file;
     TRY(output_open(&file, path, err));
     return output_close(&file, write_state(&(Writer){state, &file}, err), err);

@@ -21,13 +21,31 @@ bool is_tuning_file(const Checkpoint *file)
 }
 
 /* Trainers write [heads, value, key]. web-rwkv's converter transposes that, and leaves no mark but
- * its habits: safetensors, always in F16, named .st or .state. */
-static bool has_keys_first(const Checkpoint *file, const Tensor *tensor)
+ * its habits: safetensors, always in F16, named .st or .state. So bytes alone tell of all but F16
+ * safetensors, and a name never makes them mean something else. */
+static gander_status find_orientation(const Checkpoint *file, const Tensor *tensor,
+                                      const char *path, gander_orientation *out, gander_error *err)
 {
-    const char *name = checkpoint_name(file);
-    return checkpoint_container(file) == CONTAINER_SAFETENSORS &&
-           (path_has_suffix(name, ".st") ||
-            (tensor->type == TYPE_F16 && !path_has_suffix(name, ".safetensors")));
+    bool is_safetensors = checkpoint_container(file) == CONTAINER_SAFETENSORS;
+    bool is_named_st = path && path_has_suffix(path, ".st");
+    *out = GANDER_ORIENTATION_VALUE_KEY;
+    if (is_safetensors && is_named_st && tensor->type != TYPE_F16)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this tuned state is named as web-rwkv's are, but those are F16, so its "
+                    "orientation is unknown; if a trainer wrote it, rename it to .safetensors, or "
+                    "else convert it again");
+    if (!is_safetensors || tensor->type != TYPE_F16 ||
+        (path && path_has_suffix(path, ".safetensors")))
+        return GANDER_OK;
+    *out = GANDER_ORIENTATION_KEY_VALUE;
+    if (is_named_st || (path && path_has_suffix(path, ".state")))
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_ARGUMENT,
+                "an F16 tuned state does not say which way round its matrices are; %s",
+                path ? "rename it to .safetensors if a trainer wrote it, or to .st if web-rwkv's "
+                       "converter did"
+                     : "give the orientation value_key if a trainer wrote it, or key_value if "
+                       "web-rwkv's converter did");
 }
 
 static void transpose(float *matrix, size_t size)
@@ -42,7 +60,7 @@ static void transpose(float *matrix, size_t size)
 }
 
 static gander_status read_layer(gander_state *state, const Checkpoint *file, size_t layer,
-                                gander_error *err)
+                                const char *path, gander_orientation orientation, gander_error *err)
 {
     TensorName name;
     gander_tensor own;
@@ -59,14 +77,17 @@ static gander_status read_layer(gander_state *state, const Checkpoint *file, siz
     if (tuned->type != TYPE_F32 && tuned->type != TYPE_F16 && tuned->type != TYPE_BF16)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "tensor %s is %s; save it in F32, F16 or BF16",
                     name.text, type_info(tuned->type)->name);
+    if (orientation == GANDER_ORIENTATION_UNKNOWN)
+        TRY(find_orientation(file, tuned, path, &orientation, err));
     float *values = own.data;
     type_info(tuned->type)->decode(values, tuned->data, tuned->n_values);
-    for (size_t head = 0; head < heads && !has_keys_first(file, tuned); head++)
+    for (size_t head = 0; head < heads && orientation == GANDER_ORIENTATION_VALUE_KEY; head++)
         transpose(values + head * size * size, size);
     return check_finite(values, tuned->n_values, name.text, err);
 }
 
-gander_status read_tuning_file(gander_state *state, const Checkpoint *file, gander_error *err)
+gander_status read_tuning_file(gander_state *state, const Checkpoint *file, const char *path,
+                               gander_orientation orientation, gander_error *err)
 {
     const gander_model *model = state->model;
     const Architecture *architecture = model->network.architecture;
@@ -79,6 +100,6 @@ gander_status read_tuning_file(gander_state *state, const Checkpoint *file, gand
                     "this state was tuned for another model: it has %zu layers, and this one %zu",
                     count_layers(file), model->info.layers);
     for (size_t layer = 0; layer < model->info.layers; layer++)
-        TRY(read_layer(state, file, layer, err));
+        TRY(read_layer(state, file, layer, path, orientation, err));
     return GANDER_OK;
 }

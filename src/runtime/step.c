@@ -227,11 +227,14 @@ gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, D
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
     TRY(read_inputs(runner, inputs, draws, n_inputs, err));
     TRY(gander_model_check_devices(runner->model, err));
+    TRY(gander_model_check_files(runner->model, err));
     TRY(reserve(runner, err));
     bool changed = false;
     runner->stepping = true;
     gander_status status = run_batches(runner, &changed, err);
     runner->stepping = false;
+    if (status == GANDER_OK) /* The weights may have changed under the step. */
+        status = gander_model_check_files(runner->model, err);
     for (size_t i = 0; status != GANDER_OK && changed && i < runner->n_parts; i++)
         runner->parts[i].input.state->invalid = true;
     return status;

@@ -4,6 +4,7 @@
 #include "backend/gpu/spread.h"
 #include "base/pool.h"
 #include "models/range.h"
+#include "runtime/fingerprint.h"
 
 #include <string.h>
 
@@ -19,6 +20,7 @@ void choose_weight_types(gander_model *model, const Mix *mix)
         w->stride = round_up(w->is_vector ? w->rows * w->columns * sizeof(float)
                                           : model->device.backend->matrix_bytes(w),
                              CACHE_LINE);
+        b->is_verbatim = !w->is_vector && binding_has_rows(b, w->type);
         if (b->role != ROLE_MATRIX)
             continue;
         values[w->type] += w->count * w->rows * w->columns;
@@ -30,7 +32,6 @@ void choose_weight_types(gander_model *model, const Mix *mix)
 typedef struct Loading {
     const gander_model *model;
     const Binding *binding;
-    bool as_it_lies;
     size_t first_group, entry_groups; /* Groups of rows are numbered through all entries. */
     float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
@@ -51,8 +52,8 @@ static void load_group(void *context, size_t task, size_t thread)
            row_bytes = type_bytes(w.type, w.columns);
     float *values = l->scratch + thread * l->scratch_floats;
     uint8_t *converted = (uint8_t *)(values + WEIGHT_ROW_GROUP * w.columns);
-    const uint8_t *rows = l->as_it_lies ? binding_row(b, entry, first) : converted;
-    if (l->as_it_lies) {
+    const uint8_t *rows = b->is_verbatim ? binding_row(b, entry, first) : converted;
+    if (b->is_verbatim) {
         size_t in_order = 1;
         while (in_order < n_rows &&
                binding_row(b, entry, first + in_order) == rows + in_order * row_bytes)
@@ -64,6 +65,7 @@ static void load_group(void *context, size_t task, size_t thread)
         binding_read(b, entry, first, n_rows, values);
         range_check(&l->faults, b, entry, values, n_rows, w.type);
         type_info(w.type)->encode(converted, values, n_rows * w.columns);
+        fingerprint_add_rows(l->model->fingerprint, b, entry, first, n_rows, values);
     }
     l->model->device.backend->store_rows(&w, first, n_rows, rows);
 }
@@ -82,7 +84,6 @@ static void release_groups(const Loading *l, size_t end)
 static gander_status load_matrix(Loading *l, const gander_progress *progress, gander_error *err)
 {
     const Weight *w = &l->binding->weight;
-    l->as_it_lies = binding_has_rows(l->binding, w->type);
     l->entry_groups = divide_up(w->rows, WEIGHT_ROW_GROUP);
     size_t row_bytes =
         type_bytes(l->binding->sources->tensor->type, round_up(w->columns, LARGEST_BLOCK));

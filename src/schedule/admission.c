@@ -20,9 +20,9 @@ static gander_state *part_with_state(gander_scheduler *s, Job *job)
     if (is_wanted)
         gander_state_fork(state, &wanted, &job->error);
     state->mark.is_set &= job->reply.piece.finish == GANDER_FINISH_STOP;
-    cache_adopt(fit_cache(s), state);
+    cache_adopt(fit_cache(s), job->salt, state);
     if (job->request.when_idle && !job->error.status)
-        cache_touch(&s->cache, job->tokens.ids, job->tokens.count);
+        cache_touch(&s->cache, job->salt, job->tokens.ids, job->tokens.count);
     return wanted;
 }
 
@@ -85,7 +85,7 @@ static void pause_idle_job(gander_scheduler *s)
     s->idle_job = NULL;
     s->n_running = 0;
     if (job->uses_cache)
-        cache_adopt(fit_cache(s), job->state);
+        cache_adopt(fit_cache(s), job->salt, job->state);
     else
         gander_state_free(job->state);
     job->state = NULL;

@@ -77,6 +77,8 @@ static gander_status copy_request(Job *job, const gander_model *model, const gan
         memcpy(job->tokens.ids, r->tokens, r->n_tokens * sizeof *r->tokens);
     job->usage.prompt_tokens = job->tokens.count = r->n_tokens;
     r->tokens = NULL;
+    job->salt = salt_of(r->cache_salt);
+    r->cache_salt = NULL;
     if (r->start) {
         TRY(gander_state_fork(r->start, &job->state, err));
         job->start_position = job->state->position;
@@ -152,6 +154,8 @@ void job_tell(Job *job, gander_event_kind kind, const gander_piece *piece)
 
 bool job_check(Job *job, gander_status status)
 {
+    if (status == GANDER_ERROR_NOT_FINITE && job->state)
+        job->state->invalid = true; /* So the cache does not take it. */
     if (status != GANDER_OK)
         job_enter(job, PHASE_DONE);
     return status == GANDER_OK;

@@ -2,6 +2,7 @@
 #ifndef SCHEDULE_JOB_H
 #define SCHEDULE_JOB_H
 
+#include "cache/salt.h"
 #include "gander/scheduler.h"
 #include "generate/continuation.h"
 #include "schedule/drafter.h"
@@ -39,6 +40,7 @@ typedef struct Job {
 
     Phase phase;
     bool uses_cache;
+    Salt salt;
     IdList tokens; /* The prompt, and then the reply. */
     gander_state *state;
     size_t start_position; /* Of the state, before the first of `tokens`. */

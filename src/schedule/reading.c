@@ -1,4 +1,5 @@
 /* Reading a prompt: from the cache's latest state, halting wherever the cache should get one. */
+#include "generate/sampler.h"
 #include "schedule/scheduler.h"
 
 #include <math.h>
@@ -15,7 +16,8 @@ static bool waits_for_another(gander_scheduler *s, const Job *job)
     size_t length = job->usage.prompt_tokens;
     for (size_t i = 0; i < s->n_running; i++) {
         Job *other = s->running[i];
-        if (other->phase != PHASE_READING || !other->uses_cache)
+        if (other->phase != PHASE_READING || !other->uses_cache ||
+            !salts_equal(other->salt, job->salt))
             continue;
         size_t shared = common_prefix(job->tokens.ids, other->tokens.ids,
                                       min_size(length, other->usage.prompt_tokens));
@@ -27,9 +29,9 @@ static bool waits_for_another(gander_scheduler *s, const Job *job)
             return true;
         }
         size_t known;
-        tree_match(&s->cache.tree, job->tokens.ids, length, &known);
+        tree_match(&s->cache.tree, job->salt, job->tokens.ids, length, &known);
         if (known < shared) /* It has passed the branch, and the tree does not show that yet. */
-            cache_keep(fit_cache(s), other->state, false, false);
+            cache_keep(fit_cache(s), job->salt, other->state, false, false);
     }
     return false;
 }
@@ -38,7 +40,7 @@ static void respell(gander_scheduler *s, Job *job)
 {
     IdList other = {0};
     size_t replaced, length = job->tokens.count, context = s->model->info.context;
-    if (cache_respell(&s->cache, job->tokens.ids, length, &other, &replaced, NULL) ||
+    if (cache_respell(&s->cache, job->salt, job->tokens.ids, length, &other, &replaced, NULL) ||
         !other.count || (context && other.count > context)) {
         free(other.ids);
         return;
@@ -64,14 +66,15 @@ static void look_up(gander_scheduler *s, Job *job)
 {
     gander_usage *usage = &job->usage;
     if (job->request.prompt_logprobs) {
-        tree_match(&s->cache.tree, job->tokens.ids, usage->prompt_tokens, &usage->matched_tokens);
+        tree_match(&s->cache.tree, job->salt, job->tokens.ids, usage->prompt_tokens,
+                   &usage->matched_tokens);
         usage->gap = GANDER_GAP_LOGPROBS;
         return;
     }
     if (s->options.match_text && s->model->tokenizer && !job->request.keep_state)
         respell(s, job);
     size_t kept = state_kept(&(gander_state){s->model, .keep = job->request.context_keep});
-    Query query = {job->tokens.ids, usage->prompt_tokens, kept, needs_logits(job)};
+    Query query = {job->salt, job->tokens.ids, usage->prompt_tokens, kept, needs_logits(job)};
     Hit hit = cache_lookup(fit_cache(s), &query);
     job->state = hit.state;
     usage->matched_tokens = hit.matched;
@@ -114,7 +117,7 @@ static void plan_halts(gander_scheduler *s, Job *job)
         if (r->branches[i] > reused && r->branches[i] <= length)
             job_add_halt(job, r->branches[i], HALT_KEEPS | HALT_AT_BRANCH);
         else if (r->branches[i] <= length)
-            cache_touch(&s->cache, job->tokens.ids, r->branches[i]);
+            cache_touch(&s->cache, job->salt, job->tokens.ids, r->branches[i]);
     if (r->when_idle)
         return;
     if (matched > reused && !r->prompt_logprobs) {
@@ -124,14 +127,18 @@ static void plan_halts(gander_scheduler *s, Job *job)
     }
 }
 
-static void score_prompt_token(Job *job, size_t index, const float *logits)
+/* Returns whether the job goes on. */
+static bool score_prompt_token(Job *job, size_t index, const float *logits)
 {
     gander_piece piece = {job->tokens.ids[index], NAN, ""};
     gander_candidate top[GANDER_MAX_TOP];
+    size_t n_logits = job->state->model->info.vocabulary;
+    if (logits && !job_check(job, check_logits(logits, n_logits, &job->error)))
+        return false;
     if (logits)
-        score_piece(&piece, logits, job->state->model->info.vocabulary, top,
-                    job->request.generate->top_logprobs);
+        score_piece(&piece, logits, n_logits, top, job->request.generate->top_logprobs);
     job_tell(job, GANDER_EVENT_PROMPT_TOKEN, &piece);
+    return true;
 }
 
 /* Does what is due at the place that the job has reached. */
@@ -147,8 +154,8 @@ static void arrive(gander_scheduler *s, Job *job)
         begin_replying(s, job); /* First, so that the first token does not wait for the copy. */
     }
     if (job->uses_cache && (flags & HALT_KEEPS))
-        cache_keep(fit_cache(s), job->state, (flags & HALT_AT_BRANCH) || job->request.when_idle,
-                   flags & HALT_GIVES_MARK);
+        cache_keep(fit_cache(s), job->salt, job->state,
+                   (flags & HALT_AT_BRANCH) || job->request.when_idle, flags & HALT_GIVES_MARK);
     if (flags & HALT_GIVES_MARK)
         gander_state_unmark(job->state);
     if (flags & HALT_MARKS)
@@ -188,8 +195,9 @@ void begin_reading(gander_scheduler *s, Job *job)
         s->totals.reused_tokens += job->usage.reused_tokens;
     }
     if (r->prompt_logprobs && job->usage.prompt_tokens &&
-        job_check(job, state_fetch_logits(job->state, &job->error)))
-        score_prompt_token(job, 0, gander_state_logits(job->state));
+        !(job_check(job, state_fetch_logits(job->state, &job->error)) &&
+          score_prompt_token(job, 0, gander_state_logits(job->state))))
+        return;
     arrive(s, job);
 }
 
@@ -223,8 +231,9 @@ void take_reading(gander_scheduler *s, Job *job, const gander_input *input)
 {
     size_t first = job_fed(job) - input->n_tokens + 1;
     for (size_t i = 0; input->all_logits && i < input->n_tokens; i++)
-        if (first + i < job->usage.prompt_tokens)
-            score_prompt_token(job, first + i, input->all_logits + i * s->model->info.vocabulary);
+        if (first + i < job->usage.prompt_tokens &&
+            !score_prompt_token(job, first + i, input->all_logits + i * s->model->info.vocabulary))
+            return;
     s->totals.idle_tokens += job->request.when_idle ? input->n_tokens : 0;
     arrive(s, job);
 }

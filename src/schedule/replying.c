@@ -113,6 +113,8 @@ void take_replying(gander_scheduler *s, Job *job, const gander_input *input)
             job->reply.piece.token != input->tokens[1 + right])
             break;
     }
+    if (job->state->invalid) /* Rewinding would make it valid. */
+        return;
     size_t position = job->state->position - (n_drafted - right);
     job_check(job, gander_state_rewind(job->state, position, &job->error));
 }

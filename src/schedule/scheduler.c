@@ -36,7 +36,8 @@ static gander_status prepare(gander_scheduler *s, const gander_scheduler_options
     if (!s->running || !s->inputs || !s->draws || !s->shares || !s->logits)
         return FAIL_MEMORY(err);
     return cache_open(&s->cache, s->model, o->cache_folder,
-                      o->folder_bytes ? o->folder_bytes : (uint64_t)16 << 30, err);
+                      o->folder_bytes ? o->folder_bytes : (uint64_t)16 << 30,
+                      salt_of(o->inheriting_salt), err);
 }
 
 void publish(gander_scheduler *s)
@@ -103,6 +104,7 @@ gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request 
 {
     Job *job;
     TRY(gander_model_check_devices(s->model, err));
+    TRY(gander_model_check_files(s->model, err));
     TRY(job_create(s->model, request, &job, err));
     pthread_mutex_lock(&s->lock);
     job->id = ++s->last_id;

@@ -172,8 +172,7 @@ static void recount(const PrefixCache *cache)
     PrefixCache sum = {0};
     const uint8_t *pages[MOST_PAGES];
     size_t n_pages = 0;
-    const Node *root = &cache->tree.root;
-    for (const Node *node = root->child; node; node = tree_next(root, node, true)) {
+    for (const Node *node = cache->tree.roots; node; node = tree_next(NULL, node, true)) {
         const Entry *entry = node->entry;
         sum.tree.bytes += sizeof *node + node->length * sizeof *node->tokens;
         assert_true(entry || node->child);

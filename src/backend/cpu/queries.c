@@ -1,5 +1,7 @@
 #include "backend/cpu/queries.h"
 
+#include "quant/half.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -85,25 +87,50 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
     }
 }
 
-/* A key that a query may not see gets a share of exactly 0, which leaves its sums as they are. */
+/* Adds the first `n_keys` values, times their shares, to the sums of `count` queries. */
+static void add_values(const Queries *q, const KeyPage *page, size_t n_keys, const float *shares,
+                       size_t count, float *sums, size_t panel_step)
+{
+    for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
+        multiply(q, page->format,
+                 (Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), n_keys,
+                        (const uint8_t *)shares, PAGE_TOKENS * sizeof(float), count,
+                        sums + i * panel_step, q->sums.stride, .accumulate = true});
+}
+
+/* Zero times a value is NaN unless the value is finite. */
+static bool values_are_finite(const Queries *q, const KeyPage *page)
+{
+    _Alignas(CACHE_LINE) float zeros[PAGE_TOKENS] = {0}, sums[PANEL_ROWS] = {0};
+    add_values(q, page, page->n_keys, zeros, 1, sums, 0);
+    return all_finite(sums, PANEL_ROWS);
+}
+
+static size_t visible_keys(const Queries *q, const KeyPage *page, size_t query)
+{
+    return min_size(q->position + query / q->heads + 1 - page->start, PAGE_TOKENS);
+}
+
+/* A key that a query may not see gets a share of exactly 0, which leaves its sums as they are. That
+ * does not hold for a value that is NaN or infinite, so then each query takes only what it sees. */
 static void attend_with(const Queries *q, const KeyPage *page, size_t first, size_t count)
 {
     float *sums = q->sums.data + first * q->sums.stride;
     score(q, page, first, count);
     for (size_t i = 0; i < count; i++) {
-        size_t visible =
-            min_size(q->position + (first + i) / q->heads + 1 - page->start, PAGE_TOKENS);
-        float shrink =
-            q->kernels->softmax_page(&q->softmax[first + i], q->scores + i * PAGE_TOKENS, visible);
+        float shrink = q->kernels->softmax_page(&q->softmax[first + i], q->scores + i * PAGE_TOKENS,
+                                                visible_keys(q, page, first + i));
         if (shrink != 1)
             q->kernels->scale(sums + i * q->sums.stride, sums + i * q->sums.stride, shrink,
                               q->value_size);
     }
-    for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
-        multiply(q, page->format,
-                 (Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), page->n_keys,
-                        (const uint8_t *)q->scores, PAGE_TOKENS * sizeof(float), count,
-                        sums + i * PANEL_ROWS, q->sums.stride, .accumulate = true});
+    if (visible_keys(q, page, first) >= page->n_keys || values_are_finite(q, page)) {
+        add_values(q, page, page->n_keys, q->scores, count, sums, PANEL_ROWS);
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
+        add_values(q, page, visible_keys(q, page, first + i), q->scores + i * PAGE_TOKENS, 1,
+                   sums + i * q->sums.stride, PANEL_ROWS);
 }
 
 void queries_attend(const Queries *q, const KeyPage *page)

@@ -1,0 +1,24 @@
+/* All that belongs to the clients of one API key. Those of another can neither read it nor tell
+ * that it is there. A server without keys has one tenant. */
+#ifndef SERVER_TENANT_H
+#define SERVER_TENANT_H
+
+#include "server.h"
+#include "store.h"
+
+typedef struct Tenant {
+    const char *key; /* Or NULL. */
+    Store store;
+    gander_assistant *assistant; /* NULL if the server does not chat. */
+} Tenant;
+
+/* Even after a failure, the caller calls tenant_free(). */
+gander_status tenant_init(Tenant *tenant, const ServerOptions *options, size_t index,
+                          gander_error *err);
+void tenant_free(Tenant *tenant);
+
+/* The scheduler's salt for a request with this `cache_salt`, which may be empty. It follows from
+ * the key itself, so a cache folder serves the same clients however the keys are listed. */
+CacheSalt tenant_salt(const Tenant *tenant, Text cache_salt);
+
+#endif

@@ -1,0 +1,32 @@
+/* A number that tells one model from another, whatever container holds it and however it is run.
+ * Stored states record it, so it must not change between releases.
+ *
+ * It has two parts. The sample covers the settings and a few rows of each weight, and is taken as
+ * the model loads. The sum covers every row, and is taken only once someone asks. */
+#ifndef RUNTIME_FINGERPRINT_H
+#define RUNTIME_FINGERPRINT_H
+
+#include "models/binding.h"
+
+typedef struct Fingerprint Fingerprint;
+
+/* fingerprint_sample.c. Reads the checkpoint, and gives each binding its `sample`. */
+gander_status sample_weights(Network *network, uint64_t *out, gander_error *err);
+bool is_telling(const Network *network, const Binding *b);
+
+/* fingerprint.c. Before the weights load, with the checkpoint open. */
+gander_status fingerprint_begin(gander_model *model, gander_error *err);
+void fingerprint_free(Fingerprint *fingerprint);
+
+/* Takes the file's values of rows that are converted as they load, and so cannot be read back
+ * later. It overwrites them. Threads call it at once. */
+void fingerprint_add_rows(Fingerprint *fingerprint, const Binding *b, size_t entry,
+                          size_t first_row, size_t n_rows, float *values);
+
+/* fingerprint_memo.c. Fingerprints that earlier processes took, in the user's cache folder. It
+ * never fails: what it cannot keep is only computed again. A key of 0 is never kept. */
+uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample);
+bool memo_recall(uint64_t key, uint64_t *fingerprint);
+void memo_keep(uint64_t key, uint64_t fingerprint);
+
+#endif
