@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -12,9 +13,10 @@ from gander import _weights
 from gander._arrays import Array, to_numpy
 from gander._batch import Input, Side, encode, pad_tokens, split_rows
 from gander._core import Core
+from gander._ffi import lib, output
 from gander._options import one_of
 from gander.errors import ArgumentError
-from gander.state import Saved, State
+from gander.state import Orientation, Saved, State
 from gander.tokenizer import Tokenizer, text_span
 
 if TYPE_CHECKING:
@@ -59,16 +61,25 @@ class Base:
 
     @property
     def fingerprint(self) -> str:
-        """What state files know this model by."""
-        return f"{self._core.info.fingerprint:016x}"
+        """What state files and exports know this model by. It covers every weight, so the first use
+        reads them all, unless an earlier process has.
+        """
+        return f"{output('uint64_t', lib.gander_model_fingerprint, self._core.handle.pointer):016x}"
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Whether a stored fingerprint is this model's, which may be of an earlier kind."""
+        if not re.fullmatch(r"[0-9a-f]{16}", stored):
+            return False
+        model = self._core.handle.pointer
+        return bool(output("bool", lib.gander_model_has_fingerprint, model, int(stored, 16)))
 
     def new_state(self) -> State:
         """That of an empty sequence."""
         return State(self._core.handle)
 
-    def load_state(self, saved: Saved) -> State:
+    def load_state(self, saved: Saved, orientation: Orientation = None) -> State:
         state = self.new_state()
-        state.load(saved)
+        state.load(saved, orientation)
         return state
 
     @property

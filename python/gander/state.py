@@ -7,18 +7,22 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeAlias
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gander._arrays import Array, allocate, borrow, floats, shape_of, to_numpy, view
 from gander._ffi import Handle, call, ffi, from_c, lib, output, to_c
-from gander._options import whole_number
+from gander._options import field_value, whole_number
 from gander.errors import ArgumentError, NotFoundError, StateError
 
 Saved: TypeAlias = str | os.PathLike[str] | bytes
 """A state file's path, or its bytes."""
+
+Orientation: TypeAlias = Literal["value_key", "key_value"] | None
+"""Of a tuned state's matrices: as trainers write them, or as web-rwkv's converter does."""
 
 Key: TypeAlias = str | tuple[Any, ...]
 """An array's name, or that and an index into the array."""
@@ -126,7 +130,7 @@ class State:
             call(lib.gander_state_rewind, state, whole_number("position", position))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a state file, whole or not at all."""
+        """Writes a state file, whole or not at all, and never over one of the model's files."""
         with self._use() as state:
             call(lib.gander_state_save, state, to_c(path))
 
@@ -139,11 +143,16 @@ class State:
         finally:
             lib.gander_free(start[0])
 
-    def load(self, saved: Saved) -> None:
-        """Takes on what was saved from the same model. After a failure it is as it was."""
+    def load(self, saved: Saved, orientation: Orientation = None) -> None:
+        """Takes on a saved or a tuned state of the same model. After a failure it is as it was."""
+        told = field_value(
+            "orientation", ffi.typeof("gander_orientation"), orientation or "unknown"
+        )
+        if orientation and not isinstance(saved, bytes):
+            saved = Path(saved).read_bytes()
         with self._use() as state:
             if isinstance(saved, bytes):
-                call(lib.gander_state_load_buffer, state, saved, len(saved))
+                call(lib.gander_state_load_oriented, state, saved, len(saved), told)
             else:
                 call(lib.gander_state_load, state, to_c(saved))
 

@@ -222,6 +222,7 @@ def test_an_export_that_does_not_name_its_hooks_is_known_by_its_values(model, tm
     with model.hooks(hooks[steered]):
         manifest = export.write(model, TEXTS[:2], tmp_path, **USUAL).manifest
     del manifest["edits"]
+    manifest["fingerprint"] = f"{model.info.fingerprint:016x}"  # Those have the sampled kind.
     (tmp_path / "export.json").write_text(json.dumps(manifest))
     with model.hooks(hooks[not steered]), pytest.raises(ValueError, match="other hooks made it"):
         export.write(model, TEXTS[:5], tmp_path, **USUAL)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from package import ARCHITECTURES, PROGRAM, TOKENS, close, dummy, gander, load, program, same
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save
 
 GREEDY = {"do_sample": False, "stop_at_eos": False, "return_type": "completion"}
 IDS = ",".join(map(str, TOKENS[0]))
@@ -216,6 +216,37 @@ def test_the_named_arrays_are_all_that_a_state_remembers(architecture):
         host[name] = donor[name]
     same(model("!", state=host), model("Hello!")[:, -1:])
     same(model("!", state=untouched), model("World!")[:, -1:])
+
+
+def test_a_state_is_not_saved_over_the_model_nor_if_it_is_not_finite(tmp_path):
+    weights = dummy("rwkv7").read_bytes()
+    (path := tmp_path / "model.gguf").write_bytes(weights)
+    (tmp_path / "link").symlink_to(path)
+    state = gander.load(path, threads=1).new_state()
+    for target in (path, tmp_path / "link"):
+        with pytest.raises(gander.Error):
+            state.save(target)
+    assert path.read_bytes() == weights
+    state.save(saved := tmp_path / "saved")
+    saved.chmod(0o640)
+    state.save(saved)
+    good = saved.read_bytes()
+    state["state.0", 0] = np.nan
+    with pytest.raises(gander.NotFiniteError):
+        state.save(saved)
+    assert (saved.read_bytes(), saved.stat().st_mode & 0o777) == (good, 0o640)
+
+
+def test_a_tuned_state_is_loaded_in_the_orientation_that_it_is_given(tmp_path):
+    model = load("rwkv7")
+    matrix = np.random.default_rng(0).random(model.new_state()["state.0"].shape).astype(np.float16)
+    tuned = save({f"blocks.{i}.att.time_state": matrix for i in range(model.cfg.n_layers)})
+    (tmp_path / "tuned").write_bytes(tuned)
+    for saved in (tuned, tmp_path / "tuned"):
+        with pytest.raises(gander.ArgumentError, match="which way round"):
+            model.load_state(saved)
+        close(model.load_state(saved, "key_value")["state.1"], matrix)
+        close(model.load_state(saved, "value_key")["state.1"], matrix.swapaxes(1, 2))
 
 
 def test_one_head_of_a_state_is_edited_by_assigning():

@@ -96,6 +96,8 @@ class Writer:
     def _adopt(self) -> None:
         """Records how the shards are made, or checks that it is how they were."""
         manifest = self._folder.begin(self._recipe)
+        if self._model.has_fingerprint(str(manifest.get("fingerprint"))):
+            manifest["fingerprint"] = self._recipe["fingerprint"]  # It may be of an earlier kind.
         for key, value in self._recipe.items():
             if key != "edits" and manifest.get(key) != value:
                 raise ArgumentError(
