@@ -11,8 +11,8 @@ static const char *const WEIGHTS[] = {"model.safetensors", "model.safetensors.in
                                       "pytorch_model.bin", "pytorch_model.bin.index.json"};
 static const char *const VOCABULARIES[] = {
     "tokenizer.json",  "tokenizer.model", "rwkv_vocab_v20230424.txt",
-    "rwkv_vocab*.txt", "tiktoken.model",  "*.tiktoken",
-    "vocab.json"};
+    "rwkv_vocab*.txt", "tiktoken.model",  "qwen.tiktoken",
+    "*.tiktoken",      "tekken.json",     "vocab.json"};
 
 /* This is the other half of vocab.json. */
 static const char *const MERGES = "merges.txt";
@@ -199,7 +199,7 @@ static gander_status choose_transformers(const Chooser *c, RepoFile *weights)
 static bool is_vocabulary(const char *name)
 {
     return strncmp(name, "tokenizer.", strlen("tokenizer.")) == 0 || strstr(name, "tiktoken") ||
-           strcmp(name, "vocab.json") == 0;
+           strcmp(name, "tekken.json") == 0 || strcmp(name, "vocab.json") == 0;
 }
 
 static gander_status choose_file(Chooser *c, RepoFile *file)

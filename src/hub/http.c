@@ -243,6 +243,11 @@ gander_status http_send(Http *http, const Request *request, Reply *reply, gander
     *reply = (Reply){0};
     TRY(exchange(http, request, request->url, reply, err));
     for (int redirects = 0; reply->status / 100 == 3; redirects++) {
+        /* The headers are all here, and storage may take nothing but a GET at a signed address. */
+        if (!request->body && reply->file.etag[0] && reply->file.size[0]) {
+            reply->status = 200;
+            break;
+        }
         const char *location = NULL;
         curl_easy_getinfo(http->curl, CURLINFO_REDIRECT_URL, &location);
         if (!location || redirects == MAX_REDIRECTS)

@@ -82,7 +82,8 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     if (pull->options.offline || settings_offline()) {
         if (!have_cached)
             error_set(err, status, "%s; to download, %s", err->message,
-                      pull->options.offline ? "leave offline mode" : "unset HF_HUB_OFFLINE");
+                      pull->options.offline ? "leave offline mode"
+                                            : "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE");
         return status;
     }
 

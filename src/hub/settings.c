@@ -75,9 +75,10 @@ static gander_status read_token(Path token, gander_error *err)
 {
     if (is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
         return GANDER_OK;
-    const char *given = variable("HF_TOKEN");
+    const char *name = variable("HF_TOKEN") ? "HF_TOKEN" : "HUGGING_FACE_HUB_TOKEN";
+    const char *given = variable(name);
     if (given)
-        return set_token(token, given, strlen(given), "HF_TOKEN", err);
+        return set_token(token, given, strlen(given), name, err);
     Path path;
     if (locate(path, variable("HF_TOKEN_PATH"), "token", NULL) != GANDER_OK || !path_exists(path))
         return GANDER_OK;
@@ -126,5 +127,5 @@ gander_status settings_cache_root(Path out, gander_error *err)
 
 bool settings_offline(void)
 {
-    return is_on("HF_HUB_OFFLINE");
+    return is_on(variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
 }

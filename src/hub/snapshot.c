@@ -75,9 +75,11 @@ static gander_status list_revision(Snapshot *snapshot, gander_error *err)
     TRY(api_list_files(snapshot->client, snapshot_source(snapshot), listing, err));
     if (listing->count == 0)
         return fail_unanswered(snapshot, err);
-    /* A mirror may list files that it withholds, but config.json is never among those. */
+    const RepoFile *asked = listing->files; /* A mirror may withhold the likes of .gitattributes. */
+    while (!is_weights(asked) && asked < listing->files + listing->count - 1)
+        asked++;
     const RepoFile *config = listing_find(listing, "config.json");
-    return learn_commit(snapshot, (config ? config : listing->files)->path, err);
+    return learn_commit(snapshot, (config ? config : asked)->path, err);
 }
 
 /* The listing starts empty, and grows through snapshot_look_for(). */

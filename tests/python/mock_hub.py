@@ -146,6 +146,7 @@ class MockHub:
             "HF_HUB_CACHE": str(self.cache),
             "HF_HUB_OFFLINE": "0",
             "HF_TOKEN": "",
+            "HUGGING_FACE_HUB_TOKEN": "",
             "HF_TOKEN_PATH": str(home / "token"),
             "no_proxy": "127.0.0.1",
         }

@@ -232,6 +232,12 @@ class TestMirrors:
         assert pull(f"{REPO}/{name}") == snapshot / name
         assert contents(snapshot) == files(*needed.split())
 
+    def test_a_tag_needs_no_commit_from_the_api(self, hub, pull):
+        snapshot = hub.add(REPO, files(".gitattributes", "m-F16.gguf", "m-Q8_0.gguf"))
+        name_an_unknown_commit(hub)
+        hub.fault("gitattributes", status=403)
+        assert pull(f"{REPO}:F16") == snapshot / "m-F16.gguf"
+
     @pytest.mark.parametrize("header", ["X-Linked-Etag", "X-Repo-Commit"])
     def test_headers_cannot_lead_out_of_the_cache(self, hub, refused, snapshot, header):
         hub.fault("^/api/models/", status=404)
@@ -263,6 +269,7 @@ class TestChoice:
             ("", "model.safetensors tokenizer.json", "vocab.json merges.txt tiktoken.model", ""),
             ("", "model.safetensors tiktoken.model", "vocab.json", ""),
             ("", "model.safetensors qwen.tiktoken", "tokenization_qwen.py", ""),
+            ("", "model.safetensors tekken.json", "params.json", ""),
             ("", "only.pth", "README.md", "only.pth"),
             ("/tokenizer.json", "tokenizer.json tokenizer_config.json", "a.pth", "tokenizer.json"),
             ("", "m-Q8_0.gguf", "m-F16.gguf m-Q4_0.gguf mmproj-Q8_0.gguf", "m-Q8_0.gguf"),
@@ -383,6 +390,7 @@ class TestCache:
     def test_a_cached_model_costs_one_request_or_offline_none(self, hub, pull, snapshot):
         pull()
         hub.requests.clear()
+        assert pull(HF_HUB_OFFLINE=None, TRANSFORMERS_OFFLINE="1") == snapshot
         assert pull(HF_HUB_OFFLINE="true") == pull() == snapshot
         assert len(hub.requests) == 1
 
@@ -483,6 +491,17 @@ class TestSharingWithHuggingfaceHub:
         )
         expected = [snapshot, snapshot / "model.safetensors", len(WEIGHTS), 0]
         assert self.python(hub, code) == [str(value) for value in expected]
+        assert downloads(hub) == [None]
+
+    def test_it_reads_a_revision_that_came_without_the_api(self, hub, pull, snapshot):
+        other = hub.add(REPO, MODEL | files("model.safetensors"), "refs/pr/7")
+        hub.fault("^/api/models/", status=404)
+        pull(f"{REPO}@refs/pr/7")
+        code = "".join(
+            f"print(hf.hf_hub_download('{REPO}', 'model.safetensors', revision='refs/pr/7', {how}))\n"
+            for how in ("local_files_only=True", "")
+        )
+        assert self.python(hub, code) == [str(other / "model.safetensors")] * 2
         assert downloads(hub) == [None]
 
     @pytest.mark.parametrize(
@@ -704,6 +723,7 @@ class TestAccess:
             ({"HF_TOKEN_PATH": None}, "Bearer hf_file"),
             ({"HF_TOKEN_PATH": "/no/such/file"}, None),
             ({"HF_TOKEN": "hf_variable"}, "Bearer hf_variable"),
+            ({"HUGGING_FACE_HUB_TOKEN": "hf_older"}, "Bearer hf_older"),
             ({"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
         ],
     )
