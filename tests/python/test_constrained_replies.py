@@ -219,5 +219,7 @@ def test_smollm_fills_in_a_schema(gander, smollm, tmp_path):
     whole = json.loads(gander(*command, "--temperature", 0).stdout)
     assert strict_json(whole["text"]) == {"name": "Alice", "age": 31}
     assert json.loads(gander(*command, "--temperature", 0, "--no-draft").stdout) == whole
-    short = json.loads(gander(*command, "--temperature", 0, "-n", 9).stdout)
+    cut = json.loads(gander(*command, "--temperature", 0, "-n", 9).stdout)
+    assert cut["finish"] == "length" and whole["text"].startswith(cut["text"])
+    short = json.loads(gander(*command, "--temperature", 0, "-n", 9, "--force-close").stdout)
     assert short["finish"] == "length" and validator(PERSON).is_valid(strict_json(short["text"]))

@@ -497,10 +497,8 @@ class TestSharingWithHuggingfaceHub:
         other = hub.add(REPO, MODEL | files("model.safetensors"), "refs/pr/7")
         hub.fault("^/api/models/", status=404)
         pull(f"{REPO}@refs/pr/7")
-        code = "".join(
-            f"print(hf.hf_hub_download('{REPO}', 'model.safetensors', revision='refs/pr/7', {how}))\n"
-            for how in ("local_files_only=True", "")
-        )
+        call = f"hf.hf_hub_download('{REPO}', 'model.safetensors', revision='refs/pr/7'"
+        code = f"print({call}, local_files_only=True), {call}))"
         assert self.python(hub, code) == [str(other / "model.safetensors")] * 2
         assert downloads(hub) == [None]
 
