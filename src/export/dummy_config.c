@@ -24,8 +24,7 @@ static gander_status parse_own(const Architecture *a, json_object **out, gander_
     char *text = strdup(a->dummy_config);
     if (!text)
         return FAIL_MEMORY(err);
-    for (char *quote = text; (quote = strchr(quote, '\''));)
-        *quote = '"';
+    restore_quotes(text);
     gander_status status = json_parse(text, strlen(text), a->name, out, err);
     free(text);
     return status;
@@ -61,7 +60,7 @@ static gander_status complete(json_object *config, const Architecture *a, const 
     for (size_t i = 0; i < COUNT_OF(untrue); i++)
         json_object_object_del(config, untrue[i]);
     if (!json_member(config, "model_type"))
-        TRY(set(config, "model_type", json_object_new_string(a->model_types[0]), err));
+        TRY(set(config, "model_type", json_object_new_string(a->model_types[0].name), err));
     const char *dtype = type == TYPE_F32 ? "float32" : type == TYPE_F16 ? "float16" : "bfloat16";
     TRY(set(config, "dtype", json_object_new_string(dtype), err));
     TRY(set(config, DUMMY_MARK, json_object_new_boolean(true), err));

@@ -58,9 +58,12 @@ gander_status checkpoint_size(const Checkpoint *checkpoint, const char *key, siz
     const Setting *setting = checkpoint_setting(checkpoint, key);
     if (!setting)
         return GANDER_OK;
-    if (setting->kind != SETTING_INTEGER || setting->integer < 0 || setting->integer > INT32_MAX)
+    double value = setting->kind == SETTING_INTEGER ? (double)setting->integer
+                   : setting->kind == SETTING_REAL  ? setting->real /* As in 32768.0. */
+                                                    : -1;
+    if (value != floor(value) || value < 0 || value > INT32_MAX)
         return wrong_kind(key, "a whole number from 0 to 2147483647", err);
-    *out = (size_t)setting->integer;
+    *out = (size_t)value;
     return GANDER_OK;
 }
 

@@ -30,10 +30,12 @@ typedef enum SettingKind {
     SETTING_LIST,
 } SettingKind;
 
+#define NULL_PREFIX "__null__."
+
 /* A GGUF value, or a leaf of config.json. Nested keys are joined with dots, as in
- * "rope_scaling.factor"; nulls are absent; generation_config.json's keys follow
- * "generation_config.", and those in the first safetensors file's header follow "__metadata__.".
- * Inside a list, an object or a null reads as an empty list. */
+ * "rope_scaling.factor"; the key of a null follows NULL_PREFIX; generation_config.json's keys
+ * follow "generation_config.", and those in the first safetensors file's header follow
+ * "__metadata__.". Inside a list, an object or a null reads as an empty list. */
 typedef struct Setting {
     SettingKind kind;
     size_t length; /* Of a string, in bytes, or of a list. */

@@ -45,8 +45,9 @@ gander_status config_read(Checkpoint *checkpoint, json_object *config, const cha
         char path[MAX_NAME];
         bool nested = json_object_is_type(member.val, json_type_object);
         size_t length =
-            (size_t)snprintf(path, sizeof path, "%s%s%s", prefix, member.key, nested ? "." : "");
-        if (!member.val || length >= sizeof path) /* No model asks for so long a key. */
+            (size_t)snprintf(path, sizeof path, "%s%s%s%s", member.val ? "" : NULL_PREFIX, prefix,
+                             member.key, nested ? "." : "");
+        if (length >= sizeof path) /* No model asks for so long a key. */
             continue;
         if (nested) {
             TRY(config_read(checkpoint, member.val, path, err));

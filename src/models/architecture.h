@@ -7,7 +7,7 @@
 #include "gander/sampler.h"
 #include "models/block.h"
 
-enum { MAX_RENAMES = 6, MAX_MODEL_TYPES = 2, MAX_NOTES = 64 };
+enum { MAX_RENAMES = 6, MAX_MODEL_TYPES = 4, MAX_NOTES = 64 };
 
 /* One way in which files spell the weights. */
 typedef struct Layout {
@@ -19,6 +19,12 @@ typedef struct Layout {
     bool (*confirm)(const Checkpoint *checkpoint); /* A further test, or NULL. */
     const char *renames[MAX_RENAMES][2];           /* Parts of the names to replace, in turn. */
 } Layout;
+
+/* transformers' base classes, which have no head, save their tensors without "model.". The
+ * arguments are further renames. */
+#define BASE_MODEL_LAYOUT(...)                                                 \
+    "Hugging Face (base model)", "layers.0.input_layernorm.weight", NAMING_HF, \
+        .renames = {{"model.", ""}, __VA_ARGS__}
 
 /* A block, with one layer's weights. */
 typedef struct Instance {
@@ -37,6 +43,19 @@ typedef struct Note {
     Dim dim; /* If set, the value is that size, once the tensors have shown it. */
 } Note;
 
+/* A model_type of config.json. Several can share an architecture, and differ in what transformers
+ * assumes for a key that the config leaves out. */
+typedef struct ModelType {
+    const char *name;
+    const char *defaults; /* Members of a JSON object, with ' for "; or NULL. */
+} ModelType;
+
+/* Past this many tokens, the model needs something that gander lacks. */
+typedef struct ContextLimit {
+    size_t length;     /* 0 for no limit. */
+    const char *cause; /* The setting, and what it would do there. */
+} ContextLimit;
+
 typedef struct Architecture Architecture;
 
 /* An architecture with one checkpoint's sizes and weights. */
@@ -45,13 +64,15 @@ struct Network {
     const Layout *layout;
     const Checkpoint *checkpoint; /* While loading. */
     bool invented;                /* The checkpoint has settings, but no tensors. */
+    const char *model_type;       /* Empty for GGUF, and for weights without a config. */
+    Checkpoint *defaults;         /* The model type's, or NULL. */
 
     size_t dims[DIM_COUNT];
     unsigned features;
     unsigned allowed; /* Features that it has if the tensors are there. */
     size_t context;   /* 0 for no limit. */
-    size_t window;    /* Of sliding attention, which gander lacks; 0 for none. */
-    bool tied;        /* The head may be the embedding. */
+    ContextLimit limit;
+    bool tied; /* The head may be the embedding. */
     float epsilon, group_epsilon;
     float attention_scale, rope_amplitude;
     const Weight *frequencies; /* NULL without RoPE. */
@@ -69,9 +90,9 @@ struct Network {
 };
 
 struct Architecture {
-    const char *name;                         /* GGUF's general.architecture */
-    const char *model_types[MAX_MODEL_TYPES]; /* config.json's */
-    const Layout *layouts;                    /* Folders are written in the first. */
+    const char *name;                       /* GGUF's general.architecture */
+    ModelType model_types[MAX_MODEL_TYPES]; /* Folders are written with the first. */
+    const Layout *layouts;                  /* Folders are written in the first. */
     size_t n_layouts;
     gander_status (*configure)(Network *network, gander_error *err); /* Before binding. */
     gander_status (*complete)(Network *network, gander_error *err);  /* After it. */
@@ -82,8 +103,8 @@ struct Architecture {
 };
 
 extern const Architecture rwkv7_architecture, arwkv7_architecture, rwkv6_architecture,
-    llama_architecture, qwen2_architecture, qwen3_architecture, qwen3next_architecture,
-    qwen35_architecture, qwen35moe_architecture, deepseek2_architecture;
+    llama_architecture, qwen2_architecture, qwen3_architecture, qwen3moe_architecture,
+    qwen3next_architecture, qwen35_architecture, qwen35moe_architecture, deepseek2_architecture;
 
 /* NULL after the last. */
 const Architecture *architecture_at(size_t index);
@@ -91,6 +112,9 @@ gander_status architecture_named(const char *name, const Architecture **out, gan
 const Layout *layout_for_writing(const Architecture *architecture, bool gguf);
 
 const Architecture *architecture_with_model_type(const char *model_type); /* Or NULL. */
+
+/* Turns each ' of a config that is written in this source into ". */
+void restore_quotes(char *config);
 
 /* Fails if no architecture has this model_type of config.json. */
 gander_status check_model_type(const char *model_type, gander_error *err);
@@ -106,6 +130,9 @@ gander_status network_open(Network *network, const Checkpoint *checkpoint, gande
 gander_status network_invent(Network *network, const Architecture *architecture,
                              const Checkpoint *settings, gander_error *err);
 void network_free(Network *network);
+
+/* Refuses a context in which the model's results would be wrong. */
+gander_status network_check_context(const Network *network, size_t context, gander_error *err);
 
 /* Records and optimises the plan. Even after a failure, the caller passes it to plan_free(). */
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,

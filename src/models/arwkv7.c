@@ -47,7 +47,7 @@ static const Layout layouts[] = {
 
 const Architecture arwkv7_architecture = {
     "arwkv7",
-    {"rwkv_hybrid"},
+    {{"rwkv_hybrid"}},
     TABLE(layouts),
     configure,
     rwkv_complete,

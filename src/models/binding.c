@@ -6,19 +6,32 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A cached table of 2023; scales for activations and caches narrower than gander's; and the parts
- * of a checkpoint that see pictures or draft tokens. */
 static const char *const ignored[] = {
-    "*.rotary_emb.inv_freq",
+    /* Tables and masks that older code saved, and that are computed here. */
+    "*rotary_emb.*",
+    "*position_ids",
+    "*causal_mask",
+    "*.masked_bias",
+    "*attn.bias",
+    "*._extra_state",
+    /* Scales for activations and caches narrower than gander's. */
     "*.input_scale",
     "*.k_scale",
     "*.v_scale",
+    "*.kv_scale",
+    /* The parts of a checkpoint that see pictures, draft tokens or score texts in training. */
     "model.visual.*",
     "visual.*",
     "vision_tower.*",
+    "model.vision_tower.*",
+    "model.mm_projector.*",
     "v.*",
     "mtp.*",
     "*.mtp.*",
+    "medusa_head.*",
+    "v_head.*",
+    "value_head.*",
+    "score.*",
 };
 
 typedef struct Binder {
@@ -142,6 +155,8 @@ static const Tensor *find_form(Binder *b, Form *form)
     const Tensor *found = NULL;
     Form other = *form;
     for (size_t cursor = 0; next_form(b->network->layout, &other, &cursor);) {
+        if (other.fusion && other.fusion->only_if_tied && !b->network->tied)
+            continue;
         char name[NAME_SIZE];
         form_name(b->network->layout, &other, 0, name);
         const Tensor *tensor = take(b, name);

@@ -121,9 +121,10 @@ typedef struct Fusion {
     /* The first n_grouped parts take turns, each giving its share of rows to each group. */
     size_t n_grouped;
     Dim groups;
-    bool stacked;     /* The parts have one shape, and an axis of their own. */
-    bool flat;        /* The parts' `count` has no axis. */
-    bool turns_first; /* It holds the transpose of its first part. */
+    bool stacked;      /* The parts have one shape, and an axis of their own. */
+    bool flat;         /* The parts' `count` has no axis. */
+    bool turns_first;  /* It holds the transpose of its first part. */
+    bool only_if_tied; /* In other models, a tensor of this name is another weight. */
     /* A weight is written under its own name, or else in its first fusion; unless a later one is
      * preferred, always or for models with some feature. */
     bool preferred;

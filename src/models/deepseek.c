@@ -1,6 +1,6 @@
 /* DeepSeek V2 and V3: attention whose keys and values are maps of one small latent, beside a
  * rotated key that all heads share; and many small experts. (DeepSeek-AI, 2024, arXiv:2405.04434.)
- */
+ * Kimi K2, Moonlight and GLM-4.7-Flash are V3 with other sizes. */
 #include "models/binding.h"
 #include "models/blocks/feed_forward.h"
 #include "models/blocks/frame.h"
@@ -182,11 +182,9 @@ static gander_status read_groups(Network *n, gander_error *err)
 
 static gander_status configure_routing(Network *n, gander_error *err)
 {
-    const char *model_type = "";
-    TRY(setting_text(n, NULL, "model_type", &model_type, err));
-    bool v3 =
-        strcmp(model_type, "deepseek_v3") == 0 ||
-        LAYER_TENSOR(n, n->n_layers - 1, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
+    bool v3 = !is_gguf(n) && !is_model_type(n, "deepseek_v2");
+    for (size_t i = 0; !v3 && i < n->n_layers; i++)
+        v3 = LAYER_TENSOR(n, i, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
     bool by_groups = true;
     Routing *r = &n->routing;
     TRY(is_gguf(n) ? read_gguf_routing(n, v3, err) : read_config_routing(n, v3, &by_groups, err));
@@ -202,17 +200,39 @@ static gander_status configure_routing(Network *n, gander_error *err)
     return setting_positive(n, "expert_weights_scale", "routed_scaling_factor", &r->scale, err);
 }
 
+/* The first layers are dense, unless the config lists each layer's kind, as GLM's can. */
+static gander_status choose_feed_forwards(Network *n, bool *has_experts, gander_error *err)
+{
+    const Setting *kinds = find_setting(n, NULL, "mlp_layer_types");
+    size_t n_first = 0, n_leading = 0;
+    TRY(setting_size(n, "leading_dense_block_count", "first_k_dense_replace", &n_first, err));
+    if (kinds && (kinds->kind != SETTING_LIST || kinds->length < n->n_layers))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting mlp_layer_types does not list %zu layers; mend it", n->n_layers);
+    for (size_t i = 0; i < n->n_layers; i++) {
+        bool dense = i < n_first || layer_has_dense_weights(n, i);
+        if (kinds)
+            dense = kinds->items[i].kind != SETTING_STRING ||
+                    strcmp(kinds->items[i].string, "sparse") != 0;
+        if (dense)
+            n->layers[i].feed_forward.block = &dense_block;
+        *has_experts |= !dense;
+        n_leading += !*has_experts;
+    }
+    note_size(n, "leading_dense_block_count", n_leading);
+    return GANDER_OK;
+}
+
 static gander_status configure(Network *n, gander_error *err)
 {
-    size_t n_dense = 0, n_shared = 0;
+    size_t n_shared = 0;
+    bool has_experts = false;
     TRY(transformer_frame(n, &latent_block, &experts_block, err));
     TRY(configure_attention(n, err));
-    TRY(require_size(n, "moe_layer_freq", 1, err));
-    TRY(setting_size(n, "leading_dense_block_count", "first_k_dense_replace", &n_dense, err));
+    TRY(choose_feed_forwards(n, &has_experts, err));
     TRY(setting_size(n, "expert_shared_count", "n_shared_experts", &n_shared, err));
-    for (size_t i = 0; i < min_size(n_dense, n->n_layers); i++)
-        n->layers[i].feed_forward.block = &dense_block;
-    if (n_dense >= n->n_layers && !find_setting(n, "expert_used_count", "num_experts_per_tok"))
+    if (!has_experts && !find_setting(n, "expert_used_count", NULL) &&
+        !config_states(n, "num_experts_per_tok"))
         return GANDER_OK;
     TRY(configure_routing(n, err));
     TRY(experts_configure(n, "n_routed_experts", err));
@@ -224,12 +244,34 @@ static gander_status configure(Network *n, gander_error *err)
 static const Layout layouts[] = {
     {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF,
      .renames = {{"shared_expert.", "shared_experts."}}, .interleaves_rotation = true},
+    {BASE_MODEL_LAYOUT({"shared_expert.", "shared_experts."}), .interleaves_rotation = true},
     {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF, .interleaves_rotation = true},
 };
 
+#define LATENT_DEFAULTS "'kv_lora_rank': 512, 'qk_rope_head_dim': 64,"
+#define DEEPSEEK_DEFAULTS LATENT_DEFAULTS "'qk_nope_head_dim': 128, 'v_head_dim': 128,"
+
+static const char v2_defaults[] = DEEPSEEK_DEFAULTS
+    "'num_hidden_layers': 32, 'hidden_size': 4096, 'num_attention_heads': 32,"
+    "'n_routed_experts': 64, 'n_shared_experts': 2, 'moe_intermediate_size': 1407";
+static const char v3_defaults[] = DEEPSEEK_DEFAULTS
+    "'num_hidden_layers': 61, 'hidden_size': 7168, 'num_attention_heads': 128,"
+    "'max_position_embeddings': 4096, 'first_k_dense_replace': 3, 'n_routed_experts': 256,"
+    "'n_shared_experts': 1, 'num_experts_per_tok': 8, 'moe_intermediate_size': 2048,"
+    "'n_group': 8, 'topk_group': 4, 'routed_scaling_factor': 2.5";
+static const char glm_defaults[] = LATENT_DEFAULTS
+    "'num_hidden_layers': 47, 'hidden_size': 2048, 'num_attention_heads': 20,"
+    "'qk_nope_head_dim': 192, 'v_head_dim': 256, 'max_position_embeddings': 202752,"
+    "'rms_norm_eps': 1e-5, 'first_k_dense_replace': 1, 'n_routed_experts': 64,"
+    "'n_shared_experts': 1, 'num_experts_per_tok': 4, 'moe_intermediate_size': 1536,"
+    "'routed_scaling_factor': 1.8";
+
 const Architecture deepseek2_architecture = {
     "deepseek2",
-    {"deepseek_v3", "deepseek_v2"},
+    {{"deepseek_v3", v3_defaults},
+     {"deepseek_v2", v2_defaults},
+     {"kimi_k2", v3_defaults},
+     {"glm4_moe_lite", glm_defaults}},
     TABLE(layouts),
     configure,
     rope_complete,

@@ -65,32 +65,23 @@ static gander_status configure_hybrid(Network *n, const Block *feed_forward, gan
     TRY(require_flag(n, "attn_output_gate", true, err));
     TRY(require_silu(n, "output_gate_type", err));
     TRY(delta_net_configure(n, err));
-    TRY(attention_configure(n, 256, 0.25f, err));
+    TRY(attention_configure(n, 0.25f, err));
     return choose_mixers(n, err);
 }
 
-static gander_status configure_experts(Network *n, gander_error *err)
+static gander_status configure_shared_expert(Network *n, gander_error *err)
 {
     n->features |= HAS_SHARED_EXPERT | HAS_SHARED_GATE;
-    n->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
-    TRY(setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
-                      DIM_SHARED_FFN, 0, err));
-    return experts_configure(n, "num_experts", err);
+    return setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
+                         DIM_SHARED_FFN, 0, err);
 }
 
 static gander_status configure_qwen3next(Network *n, gander_error *err)
 {
     n->features |= HAS_GROUPED_PROJECTIONS;
     TRY(configure_hybrid(n, &experts_block, err));
-    TRY(configure_experts(n, err));
-    TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &n->routing.normalize, err));
-    size_t step = 1;
-    TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
-    for (size_t i = 0; i < n->n_layers; i++)
-        if ((i + 1) % step || setting_lists(find_setting(n, NULL, "mlp_only_layers"), i) ||
-            LAYER_TENSOR(n, i, "mlp.up_proj.weight", "ffn_up.weight"))
-            n->layers[i].feed_forward.block = &dense_block;
-    return GANDER_OK;
+    TRY(configure_shared_expert(n, err));
+    return experts_configure_qwen(n, err);
 }
 
 /* For text, the sections of multimodal RoPE all turn by the same position. */
@@ -119,7 +110,9 @@ static gander_status configure_qwen35(Network *n, gander_error *err)
 static gander_status configure_qwen35moe(Network *n, gander_error *err)
 {
     TRY(configure_qwen35_with(n, &experts_block, err));
-    return configure_experts(n, err);
+    TRY(configure_shared_expert(n, err));
+    n->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
+    return experts_configure(n, "num_experts", err);
 }
 
 static gander_status complete(Network *n, gander_error *err)
@@ -132,11 +125,28 @@ static const Layout layouts[] = {
     {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF},
     {"Hugging Face (multimodal)", "model.language_model.layers.0.input_layernorm.weight", NAMING_HF,
      .renames = {{"model.", "model.language_model."}}},
+    {BASE_MODEL_LAYOUT()},
+    {"Hugging Face (multimodal base model)", "language_model.layers.0.input_layernorm.weight",
+     NAMING_HF, .renames = {{"model.", "language_model."}}},
     {"MLX", "language_model.model.layers.0.input_layernorm.weight", NAMING_HF,
      .renames = {{"model.", "language_model.model."}, {"lm_head", "language_model.lm_head"}}},
     {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF,
      .renames = {{"ffn_norm", "post_attention_norm"}}},
 };
+
+#define DEFAULTS                                                                              \
+    "'num_attention_heads': 16, 'head_dim': 256, 'max_position_embeddings': 32768,"           \
+    "'partial_rotary_factor': 0.25, 'linear_conv_kernel_dim': 4, 'linear_key_head_dim': 128," \
+    "'linear_value_head_dim': 128, 'linear_num_key_heads': 16, 'linear_num_value_heads': 32,"
+#define EXPERT_DEFAULTS \
+    DEFAULTS "'hidden_size': 2048, 'num_key_value_heads': 2, 'moe_intermediate_size': 512,"
+
+static const char next_defaults[] =
+    EXPERT_DEFAULTS "'num_hidden_layers': 48, 'num_experts': 512, 'num_experts_per_tok': 10";
+static const char dense_defaults[] =
+    DEFAULTS "'num_hidden_layers': 32, 'hidden_size': 4096, 'num_key_value_heads': 4";
+static const char moe_defaults[] =
+    EXPERT_DEFAULTS "'num_hidden_layers': 40, 'num_experts': 256, 'num_experts_per_tok': 8";
 
 #define DUMMY_SIZES                                                                           \
     "'num_hidden_layers': 4, 'hidden_size': 256, 'intermediate_size': 256, 'head_dim': 64,"   \
@@ -151,7 +161,7 @@ static const Layout layouts[] = {
 
 const Architecture qwen3next_architecture = {
     "qwen3next",
-    {"qwen3_next"},
+    {{"qwen3_next", next_defaults}},
     TABLE(layouts),
     configure_qwen3next,
     complete,
@@ -161,7 +171,7 @@ const Architecture qwen3next_architecture = {
 
 const Architecture qwen35_architecture = {
     "qwen35",
-    {"qwen3_5_text", "qwen3_5"},
+    {{"qwen3_5_text", dense_defaults}, {"qwen3_5", dense_defaults}},
     TABLE(layouts),
     configure_qwen35,
     complete,
@@ -171,7 +181,7 @@ const Architecture qwen35_architecture = {
 
 const Architecture qwen35moe_architecture = {
     "qwen35moe",
-    {"qwen3_5_moe_text", "qwen3_5_moe"},
+    {{"qwen3_5_moe_text", moe_defaults}, {"qwen3_5_moe", moe_defaults}},
     TABLE(layouts),
     configure_qwen35moe,
     complete,

@@ -10,9 +10,9 @@
 #include <string.h>
 
 static const Architecture *const architectures[] = {
-    &rwkv7_architecture,     &arwkv7_architecture,    &rwkv6_architecture,     &llama_architecture,
-    &qwen2_architecture,     &qwen3_architecture,     &qwen3next_architecture, &qwen35_architecture,
-    &qwen35moe_architecture, &deepseek2_architecture,
+    &rwkv7_architecture,  &arwkv7_architecture,    &rwkv6_architecture,     &llama_architecture,
+    &qwen2_architecture,  &qwen3_architecture,     &qwen3moe_architecture,  &qwen3next_architecture,
+    &qwen35_architecture, &qwen35moe_architecture, &deepseek2_architecture,
 };
 
 /* Files that state no architecture, or that of a close relative, but that a tensor gives away. */
@@ -58,12 +58,12 @@ gander_status architecture_named(const char *name, const Architecture **out, gan
     return refuse_stated(name, err);
 }
 
-static bool has_model_type(const Architecture *a, const char *model_type)
+static const ModelType *find_model_type(const Architecture *a, const char *name)
 {
-    for (size_t i = 0; i < MAX_MODEL_TYPES && a->model_types[i]; i++)
-        if (strcmp(model_type, a->model_types[i]) == 0)
-            return true;
-    return false;
+    for (size_t i = 0; i < MAX_MODEL_TYPES && a->model_types[i].name; i++)
+        if (strcmp(name, a->model_types[i].name) == 0)
+            return &a->model_types[i];
+    return NULL;
 }
 
 const Layout *layout_for_writing(const Architecture *a, bool gguf)
@@ -77,7 +77,7 @@ const Layout *layout_for_writing(const Architecture *a, bool gguf)
 const Architecture *architecture_with_model_type(const char *model_type)
 {
     for (size_t i = 0; i < COUNT_OF(architectures); i++)
-        if (has_model_type(architectures[i], model_type))
+        if (find_model_type(architectures[i], model_type))
             return architectures[i];
     return NULL;
 }
@@ -133,7 +133,7 @@ static gander_status recognize(Network *network, gander_error *err)
         return refuse("unknown architecture", "general.architecture is missing", err);
     for (size_t i = 0; i < COUNT_OF(architectures); i++) {
         const Architecture *a = architectures[i];
-        if (stated && !(gguf ? strcmp(stated, a->name) == 0 : has_model_type(a, stated)))
+        if (stated && !(gguf ? strcmp(stated, a->name) == 0 : find_model_type(a, stated) != NULL))
             continue;
         network->architecture = a;
         network->layout = find_layout(a, checkpoint);
@@ -151,8 +151,43 @@ static gander_status recognize(Network *network, gander_error *err)
     return refuse("unknown architecture", "no config.json names it, and no tensor shows it", err);
 }
 
+static gander_status refuse_other_codings(Network *network, gander_error *err)
+{
+    if (checkpoint_setting(network->checkpoint, "prism.hadamard.version"))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "its weights are in a rotated basis (prism.hadamard); use a plain file");
+    TRY(require_absent(network, NULL, "quantization.bits", "MLX's quantised weights", err));
+    TRY(require_text(network, "quantization_config.quant_method", "fp8", err));
+    return require_text(network, "quantization_config.fmt", "e4m3", err);
+}
+
+void restore_quotes(char *config)
+{
+    for (char *quote = config; (quote = strchr(quote, '\''));)
+        *quote = '"';
+}
+
+static gander_status open_defaults(Network *network, gander_error *err)
+{
+    const char *stated = "";
+    if (!is_gguf(network))
+        TRY(checkpoint_string(network->checkpoint, "model_type", &stated, err));
+    const ModelType *type = find_model_type(network->architecture, stated);
+    network->model_type = type ? type->name : "";
+    if (!type || !type->defaults)
+        return GANDER_OK;
+    char *config = mem_printf("{%s}", type->defaults);
+    if (!config)
+        return FAIL_MEMORY(err);
+    restore_quotes(config);
+    gander_status status = checkpoint_open_config(config, type->name, &network->defaults, err);
+    free(config);
+    return status;
+}
+
 static gander_status assemble(Network *network, gander_error *err)
 {
+    TRY(open_defaults(network, err));
     TRY(network->architecture->configure(network, err));
     TRY(bind_weights(network, err));
     return network->architecture->complete(network, err);
@@ -170,17 +205,29 @@ gander_status network_invent(Network *network, const Architecture *a, const Chec
                              gander_error *err)
 {
     *network = (Network){a, layout_for_writing(a, false), settings, true, .dims[DIM_ONE] = 1};
-    const char *stated = a->model_types[0];
+    const char *stated = a->model_types[0].name;
     TRY(checkpoint_string(settings, "model_type", &stated, err));
-    if (!has_model_type(a, stated))
+    if (!find_model_type(a, stated))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "its model_type is \"%s\", but %s needs \"%s\"",
-                    stated, a->name, a->model_types[0]);
+                    stated, a->name, a->model_types[0].name);
     return assemble(network, err);
 }
 
 void network_free(Network *network)
 {
+    checkpoint_close(network->defaults);
     arena_free(&network->arena);
+}
+
+gander_status network_check_context(const Network *network, size_t context, gander_error *err)
+{
+    const ContextLimit *limit = &network->limit;
+    if (limit->length && limit->length < context)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "past %zu tokens, %s, which gander cannot do; --context %zu runs the model "
+                    "within that",
+                    limit->length, limit->cause, limit->length);
+    return GANDER_OK;
 }
 
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,

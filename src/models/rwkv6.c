@@ -156,7 +156,7 @@ static gander_status complete(Network *n, gander_error *err)
 
 const Architecture rwkv6_architecture = {
     "rwkv6",
-    {"rwkv6"},
+    {{"rwkv6"}},
     TABLE(layouts),
     configure,
     complete,

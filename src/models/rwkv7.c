@@ -190,7 +190,7 @@ static gander_status configure(Network *n, gander_error *err)
 
 const Architecture rwkv7_architecture = {
     "rwkv7",
-    {"rwkv7"},
+    {{"rwkv7"}},
     TABLE(layouts),
     configure,
     rwkv_complete,

@@ -6,7 +6,8 @@
 #include <string.h>
 
 typedef struct Key {
-    char text[128]; /* Empty where this container has none. */
+    char text[128];           /* Empty where this container has none. */
+    const Checkpoint *holder; /* The model's own settings, or its type's defaults. */
 } Key;
 
 bool is_gguf(const Network *network)
@@ -14,15 +15,28 @@ bool is_gguf(const Network *network)
     return checkpoint_container(network->checkpoint) == CONTAINER_GGUF;
 }
 
+/* A null is the config's word that there is no such value, so no default replaces it. */
+static bool is_null(const Network *network, const char *config_key)
+{
+    char outer[sizeof(Key) + 32], inner[sizeof outer];
+    snprintf(outer, sizeof outer, NULL_PREFIX "%s", config_key);
+    snprintf(inner, sizeof inner, NULL_PREFIX "text_config.%s", config_key);
+    return checkpoint_setting(network->checkpoint, outer) ||
+           checkpoint_setting(network->checkpoint, inner);
+}
+
 static Key key_for(const Network *network, const char *gguf_key, const char *config_key)
 {
-    Key key = {""};
+    Key key = {"", network->checkpoint};
     if (is_gguf(network) && gguf_key) {
         snprintf(key.text, sizeof key.text, "%s.%s", network->architecture->name, gguf_key);
     } else if (!is_gguf(network) && config_key) {
         snprintf(key.text, sizeof key.text, "text_config.%s", config_key);
-        if (!checkpoint_setting(network->checkpoint, key.text))
+        if (!checkpoint_setting(key.holder, key.text))
             snprintf(key.text, sizeof key.text, "%s", config_key);
+        if (network->defaults && !checkpoint_setting(key.holder, key.text) &&
+            !is_null(network, config_key))
+            key.holder = network->defaults;
     }
     return key;
 }
@@ -30,7 +44,24 @@ static Key key_for(const Network *network, const char *gguf_key, const char *con
 const Setting *find_setting(const Network *network, const char *gguf_key, const char *config_key)
 {
     Key key = key_for(network, gguf_key, config_key);
-    return *key.text ? checkpoint_setting(network->checkpoint, key.text) : NULL;
+    return *key.text ? checkpoint_setting(key.holder, key.text) : NULL;
+}
+
+bool config_states(const Network *network, const char *key)
+{
+    return find_setting(network, NULL, key) &&
+           key_for(network, NULL, key).holder == network->checkpoint;
+}
+
+bool is_model_type(const Network *network, const char *name)
+{
+    return strcmp(network->model_type, name) == 0;
+}
+
+void limit_context(Network *network, size_t length, const char *cause)
+{
+    if (length && (!network->limit.length || length < network->limit.length))
+        network->limit = (ContextLimit){length, cause};
 }
 
 bool setting_lists(const Setting *list, size_t number)
@@ -72,7 +103,7 @@ gander_status setting_size(Network *network, const char *gguf_key, const char *c
 {
     Key key = key_for(network, gguf_key, config_key);
     if (*key.text)
-        TRY(checkpoint_size(network->checkpoint, key.text, out, err));
+        TRY(checkpoint_size(key.holder, key.text, out, err));
     note_size(network, gguf_key, *out);
     return GANDER_OK;
 }
@@ -83,7 +114,7 @@ gander_status setting_real(Network *network, const char *gguf_key, const char *c
     Key key = key_for(network, gguf_key, config_key);
     double value = *out;
     if (*key.text)
-        TRY(checkpoint_real(network->checkpoint, key.text, &value, err));
+        TRY(checkpoint_real(key.holder, key.text, &value, err));
     if (fabs(value) > FLT_MAX)
         return FAIL(err, GANDER_ERROR_FORMAT, "setting %s is too large; " CORRECT_SETTINGS,
                     key.text);
@@ -97,7 +128,7 @@ gander_status setting_flag(Network *network, const char *gguf_key, const char *c
 {
     Key key = key_for(network, gguf_key, config_key);
     if (*key.text)
-        TRY(checkpoint_bool(network->checkpoint, key.text, out, err));
+        TRY(checkpoint_bool(key.holder, key.text, out, err));
     note(network, gguf_key, (Setting){SETTING_BOOL, .integer = *out});
     return GANDER_OK;
 }
@@ -107,7 +138,7 @@ gander_status setting_text(Network *network, const char *gguf_key, const char *c
 {
     Key key = key_for(network, gguf_key, config_key);
     if (*key.text)
-        TRY(checkpoint_string(network->checkpoint, key.text, out, err));
+        TRY(checkpoint_string(key.holder, key.text, out, err));
     note(network, gguf_key, (Setting){SETTING_STRING, strlen(*out), .string = *out});
     return GANDER_OK;
 }

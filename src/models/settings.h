@@ -1,6 +1,6 @@
 /* Reading a setting that GGUF and config.json name differently. A GGUF key follows the
- * architecture's name, and a config key may be within text_config; either may be NULL. An absent
- * setting leaves *out alone.
+ * architecture's name, and a config key may be within text_config; either may be NULL. A setting
+ * that is absent, and has no default in the model's ModelType, leaves *out alone.
  *
  * Each result is also noted under its GGUF key, so reading a model's settings is what converts
  * them. */
@@ -10,10 +10,15 @@
 #include "models/architecture.h"
 
 bool is_gguf(const Network *network);
+bool is_model_type(const Network *network, const char *name);
+
+/* Records a ContextLimit, unless there is a shorter one. */
+void limit_context(Network *network, size_t length, const char *cause);
 
 /* NULL when absent. */
 const Setting *find_setting(const Network *network, const char *gguf_key, const char *config_key);
-bool setting_lists(const Setting *list, size_t number); /* False for what is no list. */
+bool config_states(const Network *network, const char *key); /* A default does not count. */
+bool setting_lists(const Setting *list, size_t number);      /* False for what is no list. */
 
 gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *out, gander_error *err);

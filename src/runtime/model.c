@@ -102,17 +102,6 @@ static gander_status find_tokenizer(gander_model *model, const gander_model_opti
     return FAIL(err, status, "%s", why->message);
 }
 
-static gander_status check_window(const gander_model *model, gander_error *err)
-{
-    size_t window = model->network.window;
-    if (window && window < model->info.context)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "setting sliding_window is %zu, and gander has no sliding window; --context "
-                    "%zu runs the model within it",
-                    window, window);
-    return GANDER_OK;
-}
-
 /* A matrix state is the product of two sizes, so a small file can ask for any amount. */
 static gander_status check_state_size(const gander_model *model, gander_error *err)
 {
@@ -141,7 +130,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     if (model->device.spread)
         TRY(spread_hold(model->device.spread, &model->plan, err));
     describe(model, &r->options);
-    TRY(error_at(err, check_window(model, err), checkpoint_name(checkpoint)));
+    TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
+                 checkpoint_name(checkpoint)));
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
     read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */

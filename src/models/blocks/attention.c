@@ -75,31 +75,41 @@ static const Fusion fusions[] = {QUERIES(matrix, ".weight"), QUERIES(bias, ".bia
 
 const Block attention_block = {sizeof(Attention), TABLE(weights), TABLE(fusions), attend};
 
-static gander_status check_layer_types(const Network *n, gander_error *err)
+/* Sets *slides to whether any layer is listed as sliding, if there is a list. */
+static gander_status read_layer_types(const Network *n, bool *slides, gander_error *err)
 {
     const Setting *types = find_setting(n, NULL, "layer_types");
-    for (size_t i = 0; types && types->kind == SETTING_LIST && i < types->length; i++) {
+    if (!types || types->kind != SETTING_LIST)
+        return GANDER_OK;
+    const char *other = n->dims[DIM_STATE_HEADS] ? "linear_attention" : "sliding_attention";
+    *slides = false;
+    for (size_t i = 0; i < types->length; i++) {
         const char *name = types->items[i].kind == SETTING_STRING ? types->items[i].string : "";
-        if (strcmp(name, "full_attention") != 0 &&
-            (strcmp(name, "linear_attention") != 0 || !n->dims[DIM_STATE_HEADS]))
+        if (strcmp(name, "full_attention") != 0 && strcmp(name, other) != 0)
             return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                         "setting layer_types has \"%s\", which gander cannot run in %s; choose "
                         "another model",
                         name, n->architecture->name);
+        *slides |= strcmp(name, "sliding_attention") == 0;
     }
     return GANDER_OK;
 }
 
-/* Whether it is in force depends on the context, which the caller may yet choose. */
+/* Mistral's window needs no switch. Qwen's does, and in its dense models spares the first layers.
+ * Whether a window is in force depends on the context, which the caller may yet choose. */
 static gander_status read_window(Network *n, gander_error *err)
 {
-    bool in_use = is_gguf(n);
-    size_t first_layer = 0;
-    TRY(setting_flag(n, NULL, "use_sliding_window", &in_use, err));
-    TRY(setting_size(n, NULL, "max_window_layers", &first_layer, err));
-    if (in_use && first_layer < n->n_layers &&
-        find_setting(n, "attention.sliding_window", "sliding_window"))
-        return setting_size(n, "attention.sliding_window", "sliding_window", &n->window, err);
+    bool slides = is_gguf(n) || is_model_type(n, "mistral");
+    size_t first_layer = 0, window = 0;
+    if (!slides && !is_model_type(n, "llama"))
+        TRY(setting_flag(n, NULL, "use_sliding_window", &slides, err));
+    if (is_model_type(n, "qwen2") || is_model_type(n, "qwen3"))
+        TRY(setting_size(n, NULL, "max_window_layers", &first_layer, err));
+    slides &= first_layer < n->n_layers;
+    TRY(read_layer_types(n, &slides, err));
+    if (slides && find_setting(n, "attention.sliding_window", "sliding_window"))
+        TRY(setting_size(n, "attention.sliding_window", "sliding_window", &window, err));
+    limit_context(n, window, "setting sliding_window hides the oldest");
     return GANDER_OK;
 }
 
@@ -116,11 +126,9 @@ static gander_status read_kv_heads(Network *n, size_t *out, gander_error *err)
     return GANDER_OK;
 }
 
-gander_status attention_configure(Network *n, size_t head_size, float rotated_share,
-                                  gander_error *err)
+gander_status attention_configure(Network *n, float rotated_share, gander_error *err)
 {
     size_t *dims = n->dims;
-    TRY(check_layer_types(n, err));
     TRY(read_window(n, err));
     TRY(setting_count(n, "attention.head_count", "num_attention_heads", &dims[DIM_HEADS], err));
     dims[DIM_KV_HEADS] = dims[DIM_HEADS];
@@ -129,7 +137,7 @@ gander_status attention_configure(Network *n, size_t head_size, float rotated_sh
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%zu query heads cannot share %zu key heads; " CORRECT_SETTINGS,
                     dims[DIM_HEADS], dims[DIM_KV_HEADS]);
-    dims[DIM_HEAD_SIZE] = head_size && !is_gguf(n) ? head_size : dims[DIM_WIDTH] / dims[DIM_HEADS];
+    dims[DIM_HEAD_SIZE] = dims[DIM_WIDTH] / dims[DIM_HEADS];
     TRY(setting_size(n, "attention.key_length", "head_dim", &dims[DIM_HEAD_SIZE], err));
     if (dims[DIM_HEAD_SIZE] == 0)
         return FAIL(err, GANDER_ERROR_FORMAT,

@@ -6,9 +6,8 @@
 
 extern const Block attention_block;
 
-/* The defaults, where the settings are silent. A head size of 0 divides the width among the heads.
- * The architecture's `complete` is rope_complete(), or calls it. */
-gander_status attention_configure(Network *network, size_t head_size, float rotated_share,
-                                  gander_error *err);
+/* `rotated_share` is as for rope_configure(). The architecture's `complete` is rope_complete(), or
+ * calls it. */
+gander_status attention_configure(Network *network, float rotated_share, gander_error *err);
 
 #endif

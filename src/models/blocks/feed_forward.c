@@ -1,5 +1,6 @@
 #include "models/blocks/feed_forward.h"
 
+#include "models/binding.h"
 #include "models/blocks/linear.h"
 #include "models/settings.h"
 
@@ -105,6 +106,10 @@ gander_status experts_configure(Network *n, const char *count_key, gander_error 
     enum { MOST_EXPERTS = 1 << 24 }; /* Their numbers travel as floats. */
     Routing *routing = &n->routing;
     size_t *count = &n->dims[DIM_EXPERTS];
+    static const char *const aliases[] = {"num_local_experts", "num_experts"};
+    for (size_t i = 0; i < COUNT_OF(aliases); i++) /* transformers saves some under these. */
+        if (!config_states(n, count_key) && config_states(n, aliases[i]))
+            count_key = aliases[i];
     TRY(setting_count(n, "expert_count", count_key, count, err));
     TRY(setting_count(n, "expert_used_count", "num_experts_per_tok", &routing->chosen, err));
     TRY(setting_count(n, "expert_feed_forward_length", "moe_intermediate_size",
@@ -116,5 +121,24 @@ gander_status experts_configure(Network *n, const char *count_key, gander_error 
             err, GANDER_ERROR_FORMAT,
             "a router cannot choose %zu of %zu experts from %zu of %zu groups; " CORRECT_SETTINGS,
             routing->chosen, *count, routing->chosen_groups, routing->groups);
+    return GANDER_OK;
+}
+
+bool layer_has_dense_weights(const Network *n, size_t layer)
+{
+    return LAYER_TENSOR(n, layer, "mlp.up_proj.weight", "ffn_up.weight");
+}
+
+gander_status experts_configure_qwen(Network *n, gander_error *err)
+{
+    size_t step = 1;
+    n->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
+    TRY(experts_configure(n, "num_experts", err));
+    TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &n->routing.normalize, err));
+    TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
+    for (size_t i = 0; i < n->n_layers; i++)
+        if ((i + 1) % step || setting_lists(find_setting(n, NULL, "mlp_only_layers"), i) ||
+            layer_has_dense_weights(n, i))
+            n->layers[i].feed_forward.block = &dense_block;
     return GANDER_OK;
 }

@@ -94,6 +94,11 @@ static const WeightSpec transformer_ends[] = {
      {"lm_head.weight", "output.weight"}},
 };
 
+/* Of two tied tensors, some savers keep the head. */
+static const Fusion transformer_tie[] = {
+    {{"lm_head.weight"}, PARTS(offsetof(Ends, embedding)), .only_if_tied = true},
+};
+
 static const WeightSpec transformer_norms[] = {
     RMS_NORM(Norms, mixer, "input_layernorm", "attn_norm"),
     RMS_NORM(Norms, feed_forward, "post_attention_layernorm", "ffn_norm"),
@@ -201,7 +206,7 @@ static gander_status refuse_variants(Network *n, gander_error *err)
 gander_status transformer_frame(Network *n, const Block *mixer, const Block *feed_forward,
                                 gander_error *err)
 {
-    static const Block ends = {sizeof(Ends), TABLE(transformer_ends)};
+    static const Block ends = {sizeof(Ends), TABLE(transformer_ends), TABLE(transformer_tie)};
     static const Block norms = {sizeof(Norms), TABLE(transformer_norms)};
     if (!is_gguf(n) && !n->invented && !checkpoint_setting(n->checkpoint, "model_type"))
         return FAIL(err, GANDER_ERROR_FORMAT,

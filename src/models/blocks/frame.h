@@ -25,7 +25,8 @@ typedef struct NamedWeight {
 
 NamedWeight frame_weight(const Network *network, size_t index);
 
-/* GGUF's form of llama3 scaling: those that the file has, or room for some to be written. */
+/* GGUF's form of scalings that differ by pair: those that the file has, or room for some to be
+ * written. */
 const Weight *frame_rope_divisors(const Network *network);
 float *frame_add_rope_divisors(Network *network);
 

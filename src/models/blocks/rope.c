@@ -4,11 +4,21 @@
 #include "models/blocks/frame.h"
 #include "models/settings.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
-typedef enum Kind { UNSCALED, LINEAR, LLAMA3, YARN } Kind;
+typedef enum Kind {
+    UNSCALED,
+    LINEAR,
+    YARN,
+    DYNAMIC, /* GGUF has no name for this, or for those that follow. */
+    LLAMA3,
+    LONGROPE,
+    PROPORTIONAL, /* It holds these three as a divisor for each pair. */
+    N_KINDS,
+} Kind;
 
 /* Each frequency is divided by `factor`. Under llama3 and YaRN that fades out between wavelengths
  * that fit `low` and `high` times into the original context. */
@@ -17,6 +27,8 @@ typedef struct Scaling {
     float base, factor, low, high;
     size_t original_context;
     bool truncate;
+    const Setting *factors; /* LongRoPE's: one for each pair. */
+    size_t turning_pairs;   /* Proportional RoPE's: the rest stand still. */
 } Scaling;
 
 typedef struct Key {
@@ -43,24 +55,10 @@ static gander_status read_number(Network *n, const char *gguf_key, const char *n
     return setting_positive(n, gguf_key, config_key(n, name).text, out, err);
 }
 
-gander_status rope_configure(Network *n, float share, gander_error *err)
-{
-    size_t head_size = n->dims[DIM_HEAD_SIZE];
-    TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
-    size_t rotated = (size_t)((float)head_size * fminf(share, 2));
-    TRY(setting_size(n, "rope.dimension_count", NULL, &rotated, err));
-    if (rotated == 0 || rotated % 2 || rotated > head_size)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
-                    head_size);
-    n->dims[DIM_PAIRS] = rotated / 2;
-    n->allowed |= HAS_ROPE_DIVISORS;
-    return GANDER_OK;
-}
-
 static gander_status read_kind(Network *n, Kind *kind, gander_error *err)
 {
-    static const char *const names[] = {"none", "linear", "llama3", "yarn"};
+    static const char *const names[N_KINDS] = {"none",   "linear",   "yarn",        "dynamic",
+                                               "llama3", "longrope", "proportional"};
     if (find_setting(n, NULL, "rope_scaling") || find_setting(n, NULL, "rope_parameters"))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "setting rope_scaling or rope_parameters is not an object; mend it");
@@ -76,17 +74,38 @@ static gander_status read_kind(Network *n, Kind *kind, gander_error *err)
                     config_key(n, "factor").text);
     if (!*name || strcmp(name, "default") == 0)
         name = names[UNSCALED];
-    for (*kind = UNSCALED; *kind <= YARN; ++*kind) {
-        if (strcmp(name, names[*kind]) != 0 || (*kind == LLAMA3 && is_gguf(n)))
+    for (*kind = UNSCALED; *kind < (is_gguf(n) ? DYNAMIC : N_KINDS); ++*kind) {
+        if (strcmp(name, names[*kind]) != 0)
             continue;
-        name = names[*kind == LLAMA3 ? UNSCALED : *kind]; /* GGUF has divisors for that. */
+        name = names[*kind < DYNAMIC ? *kind : UNSCALED];
         note(n, "rope.scaling.type", (Setting){SETTING_STRING, strlen(name), .string = name});
         return GANDER_OK;
     }
-    return FAIL(
-        err, GANDER_ERROR_UNSUPPORTED,
-        "RoPE scaling \"%s\" is not supported; choose a model with none, linear, llama3 or yarn",
-        name);
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                "RoPE scaling \"%s\" is not supported; choose a model with none, linear, %s", name,
+                is_gguf(n) ? "or yarn, or run this one's safetensors"
+                           : "yarn, dynamic, llama3, longrope or proportional");
+}
+
+gander_status rope_configure(Network *n, float share, gander_error *err)
+{
+    size_t head_size = n->dims[DIM_HEAD_SIZE];
+    Kind kind;
+    TRY(read_kind(n, &kind, err));
+    if (kind == PROPORTIONAL) /* It pairs the whole head, and gives some pairs no frequency. */
+        share = 1;
+    if (share < 1) /* transformers' other models turn the whole head, whatever this key says. */
+        TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
+    size_t rotated = (size_t)((float)head_size * fminf(share, 2));
+    TRY(setting_size(n, "rope.dimension_count", NULL, &rotated, err));
+    if (rotated == 0 || rotated % 2 || rotated > head_size)
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "RoPE cannot turn %zu of a head's %zu dimensions; download or convert the model again",
+            rotated, head_size);
+    n->dims[DIM_PAIRS] = rotated / 2;
+    n->allowed |= HAS_ROPE_DIVISORS;
+    return GANDER_OK;
 }
 
 static float yarn_magnitude(const Scaling *s, float strength)
@@ -118,12 +137,17 @@ static gander_status read_yarn_strength(Network *n, const Scaling *s, gander_err
     return GANDER_OK;
 }
 
-static gander_status read_yarn(Network *n, Scaling *s, gander_error *err)
+static gander_status read_original_context(Network *n, const char *gguf_key, Scaling *s,
+                                           gander_error *err)
 {
     s->original_context = n->context;
-    TRY(setting_count(n, "rope.scaling.original_context_length",
-                      config_key(n, "original_max_position_embeddings").text, &s->original_context,
-                      err));
+    return setting_count(n, gguf_key, config_key(n, "original_max_position_embeddings").text,
+                         &s->original_context, err);
+}
+
+static gander_status read_yarn(Network *n, Scaling *s, gander_error *err)
+{
+    TRY(read_original_context(n, "rope.scaling.original_context_length", s, err));
     s->factor = (float)n->context / (float)s->original_context;
     TRY(read_number(n, "rope.scaling.factor", "factor", &s->factor, err));
     s->low = 1;
@@ -138,30 +162,110 @@ static gander_status read_yarn(Network *n, Scaling *s, gander_error *err)
     return read_yarn_strength(n, s, err);
 }
 
-static gander_status read_scaling(Network *n, Scaling *s, gander_error *err)
+/* Dynamic scaling and LongRoPE change every frequency once a sequence passes some length, and so
+ * every cached key. Up to there they are static. The key is gander's own, for converted files. */
+static gander_status limit_to_static_length(Network *n, size_t length, gander_error *err)
 {
-    *s = (Scaling){.base = 10000, .factor = 1};
-    TRY(read_number(n, "rope.freq_base", "rope_theta", &s->base, err));
-    TRY(read_kind(n, &s->kind, err));
-    if (s->kind == UNSCALED)
-        return GANDER_OK;
-    if (s->kind == YARN)
-        return read_yarn(n, s, err);
-    if (is_gguf(n)) { /* There, 0 means none. */
-        TRY(setting_real(n, "rope.scale_linear", NULL, &s->factor, err));
-        TRY(setting_real(n, "rope.scaling.factor", NULL, &s->factor, err));
-        s->factor = s->factor > 0 ? s->factor : 1;
-        return GANDER_OK;
-    }
+    TRY(setting_size(n, "rope.scaling.static_length", NULL, &length, err));
+    limit_context(n, length, "its dynamic or longrope scaling changes RoPE's frequencies");
+    n->context = length ? min_size(n->context, length) : n->context;
+    note_size(n, "context_length", n->context);
+    return GANDER_OK;
+}
+
+static double factor_at(const Setting *list, size_t pair)
+{
+    const Setting *item = &list->items[pair];
+    return item->kind == SETTING_REAL      ? item->real
+           : item->kind == SETTING_INTEGER ? (double)item->integer
+                                           : 0;
+}
+
+static gander_status read_factors(Network *n, const char *name, const Setting **out,
+                                  gander_error *err)
+{
+    const Setting *list = *out = find_setting(n, NULL, config_key(n, name).text);
+    bool valid = list && list->kind == SETTING_LIST && list->length == n->dims[DIM_PAIRS];
+    for (size_t i = 0; valid && i < list->length; i++)
+        valid = factor_at(list, i) >= FLT_MIN && factor_at(list, i) <= FLT_MAX;
+    if (!valid)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "longrope needs %s to list %zu numbers above 0; mend it", name,
+                    n->dims[DIM_PAIRS]);
+    return GANDER_OK;
+}
+
+static gander_status read_longrope(Network *n, Scaling *s, gander_error *err)
+{
+    const Setting *long_factors;
+    TRY(read_factors(n, "short_factor", &s->factors, err));
+    TRY(read_factors(n, "long_factor", &long_factors, err));
+    TRY(read_original_context(n, NULL, s, err));
+    float stretch = (float)n->context / (float)s->original_context;
+    TRY(read_number(n, NULL, "factor", &stretch, err));
+    if (stretch > 1 && s->original_context > 1)
+        n->rope_amplitude = sqrtf(1 + logf(stretch) / logf((float)s->original_context));
+    TRY(read_number(n, "rope.scaling.attn_factor", "attention_factor", &n->rope_amplitude, err));
+    for (size_t i = 0; i < long_factors->length; i++)
+        if (factor_at(long_factors, i) != factor_at(s->factors, i))
+            return limit_to_static_length(n, s->original_context, err);
+    return GANDER_OK;
+}
+
+static gander_status read_proportional(Network *n, Scaling *s, gander_error *err)
+{
+    float share = 1;
+    TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
+    s->turning_pairs = (size_t)((float)n->dims[DIM_PAIRS] * fminf(share, 1));
+    return read_number(n, NULL, "factor", &s->factor, err);
+}
+
+static gander_status read_llama3(Network *n, Scaling *s, gander_error *err)
+{
     s->factor = 0; /* Required. */
-    TRY(read_number(n, s->kind == LINEAR ? "rope.scaling.factor" : NULL, "factor", &s->factor,
-                    err));
-    if (s->kind == LINEAR)
-        return GANDER_OK;
+    TRY(read_number(n, NULL, "factor", &s->factor, err));
     TRY(read_number(n, NULL, "low_freq_factor", &s->low, err));
     TRY(read_number(n, NULL, "high_freq_factor", &s->high, err));
-    return setting_count(n, NULL, config_key(n, "original_max_position_embeddings").text,
-                         &s->original_context, err);
+    return read_original_context(n, NULL, s, err);
+}
+
+static gander_status read_linear(Network *n, Scaling *s, gander_error *err)
+{
+    if (!is_gguf(n)) {
+        s->factor = 0; /* Required. */
+        return read_number(n, "rope.scaling.factor", "factor", &s->factor, err);
+    }
+    TRY(setting_real(n, "rope.scale_linear", NULL, &s->factor, err));
+    TRY(setting_real(n, "rope.scaling.factor", NULL, &s->factor, err));
+    s->factor = s->factor > 0 ? s->factor : 1; /* In GGUF, 0 means none. */
+    return GANDER_OK;
+}
+
+static gander_status read_scaling(Network *n, Scaling *s, gander_error *err)
+{
+    *s = (Scaling){.base = 10000, .factor = 1, .turning_pairs = n->dims[DIM_PAIRS]};
+    TRY(read_number(n, "rope.freq_base", "rope_theta", &s->base, err));
+    TRY(read_kind(n, &s->kind, err));
+    if (find_setting(n, "rope.scaling.static_length", NULL))
+        TRY(limit_to_static_length(n, 0, err));
+    if (s->kind == UNSCALED && find_setting(n, "rope.scaling.attn_factor", NULL))
+        TRY(setting_positive(n, "rope.scaling.attn_factor", NULL, &n->rope_amplitude, err));
+    switch (s->kind) {
+    case LINEAR:
+        return read_linear(n, s, err);
+    case YARN:
+        return read_yarn(n, s, err);
+    case DYNAMIC:
+        return limit_to_static_length(n, n->context, err);
+    case LLAMA3:
+        return read_llama3(n, s, err);
+    case LONGROPE:
+        return read_longrope(n, s, err);
+    case PROPORTIONAL:
+        return read_proportional(n, s, err);
+    default:
+        return GANDER_OK;
+    }
 }
 
 /* The pair, as a fraction, whose wave fits `turns` times into the original context. */
@@ -184,6 +288,16 @@ static double unscaled_share(const Scaling *s, size_t pair, size_t pairs, double
     return 1 - ((double)pair - first) / fmax(last - first, 0.001);
 }
 
+static float divisor_of(const Scaling *s, size_t pair, size_t pairs, double frequency)
+{
+    if (s->factors)
+        return (float)factor_at(s->factors, pair);
+    if (pair >= s->turning_pairs)
+        return 1e30f; /* As good as infinite, which no file may hold. */
+    double share = fmin(fmax(unscaled_share(s, pair, pairs, frequency), 0), 1);
+    return (float)(1 / (share + (1 - share) / s->factor));
+}
+
 gander_status rope_complete(Network *n, gander_error *err)
 {
     Scaling s;
@@ -192,16 +306,14 @@ gander_status rope_complete(Network *n, gander_error *err)
     size_t pairs = n->dims[DIM_PAIRS];
     const Weight *given = frame_rope_divisors(n);
     float *frequencies = bind_computed(n, pairs, 1, &n->frequencies);
-    float *divisors = s.kind == LLAMA3 ? frame_add_rope_divisors(n) : frequencies;
+    float *divisors = s.kind >= LLAMA3 ? frame_add_rope_divisors(n) : frequencies;
     if (!frequencies || !divisors)
         return FAIL_MEMORY(err);
     if (given)
         binding_read(binding_of(given), 0, 0, 1, frequencies);
     for (size_t i = 0; i < pairs; i++) {
         double own = pow(s.base, -(double)i / (double)pairs), divided = own / frequencies[i];
-        double share = fmin(fmax(unscaled_share(&s, i, pairs, own), 0), 1);
-        double multiple = share + (1 - share) / s.factor;
-        divisors[i] = (float)(1 / multiple);
+        divisors[i] = divisor_of(&s, i, pairs, own);
         frequencies[i] = (float)(divided / divisors[i]); /* As from a GGUF that holds them. */
     }
     return GANDER_OK;

@@ -4,7 +4,8 @@
 
 #include "models/architecture.h"
 
-/* Sets DIM_PAIRS from DIM_HEAD_SIZE, of which `share` turns unless the settings say otherwise. */
+/* Sets DIM_PAIRS from DIM_HEAD_SIZE, of which `share` turns. A config can only change a share
+ * below 1. */
 gander_status rope_configure(Network *network, float share, gander_error *err);
 
 /* Sets the frequencies and their amplitude, after binding. YaRN also lengthens the context, and in
