@@ -58,6 +58,9 @@ static gander_status save_gguf(Dummy *d, const char *path, gander_error *err)
 {
     TRY(tokenizer_from_text(text_buffer_view(&d->tokenizer_json), path, &d->tokenizer, err));
     d->tokenizer->bos = d->tokenizer->eos;
+    Text *names = d->tokenizer->chat.named_tokens;
+    names[NAMED_BOS] = names[NAMED_EOS] =
+        vocabulary_text(&d->tokenizer->vocabulary, d->tokenizer->eos);
     d->tokenizer->chat.source = text_of(d->vocabulary->chat_template);
     return write_gguf_file(&d->manifest, d->tokenizer, &d->job, path, err);
 }

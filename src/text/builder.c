@@ -1,5 +1,7 @@
 #include "text/builder.h"
 
+#include "text/presets.h"
+
 #include <inttypes.h>
 
 /* World's id 0 is not in its vocabulary file, and each packager has named it differently. */
@@ -24,6 +26,29 @@ gander_status builder_start_world(Builder *builder)
     TRY(id_list_append(&tokenizer->ends, 0, builder->err));
     return vocabulary_set(&tokenizer->vocabulary, 0, TOKEN_SPECIAL, text_of(world_end_spellings[0]),
                           builder->err);
+}
+
+void builder_start_byte_level(Builder *builder)
+{
+    builder->tokenizer->kind = TOKENIZER_BYTE_LEVEL;
+    builder->tokenizer->bpe.starts_from_bytes = true;
+}
+
+void builder_merge_by_id(Builder *builder)
+{
+    gander_tokenizer *tokenizer = builder->tokenizer;
+    tokenizer->bpe.by_score = tokenizer->bpe.ignore_merges = true;
+    for (size_t id = 0; id < tokenizer->vocabulary.count; id++)
+        tokenizer->vocabulary.tokens[id].score = -(float)id;
+}
+
+gander_status builder_use_preset(Builder *builder, const char *name, bool leading_space)
+{
+    const SplitPreset *preset = split_preset_find(name);
+    if (preset->nfc)
+        TRY(steps_add_nfc(&builder->tokenizer->normalizer, builder->err));
+    return split_preset_add_steps(preset, leading_space, &builder->tokenizer->pre_tokenizer,
+                                  builder->err);
 }
 
 gander_status builder_add_spelled(Builder *builder, int64_t id, Text spelling)
@@ -229,18 +254,31 @@ gander_status builder_add_end(Builder *builder, int64_t id)
         return GANDER_OK;
     if (tokenizer->eos < 0)
         tokenizer->eos = (int32_t)id;
+    if (tokenizer_is_end(tokenizer, (int32_t)id))
+        return GANDER_OK;
     return builder_list_id(builder, &tokenizer->ends, (int32_t)id);
+}
+
+static const char *const usual_ends[] = {
+    "</s>",       "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
+    "<|im_end|>", "<|eot_id|>",    "<|eom_id|>",      "[EOS]",
+    "[EOT]",
+};
+
+bool is_usual_end(const Vocabulary *vocabulary, int32_t id)
+{
+    for (size_t i = 0; vocabulary_kind(vocabulary, id) == TOKEN_SPECIAL && i < COUNT_OF(usual_ends);
+         i++)
+        if (text_equals(vocabulary_text(vocabulary, id), text_of(usual_ends[i])))
+            return true;
+    return false;
 }
 
 gander_status builder_add_usual_ends(Builder *builder)
 {
-    static const char *const spellings[] = {
-        "</s>",       "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
-        "<|im_end|>", "<|eot_id|>",    "<|eom_id|>",
-    };
-    for (size_t i = 0; i < COUNT_OF(spellings); i++) {
-        int32_t id = builder_find(builder, text_of(spellings[i]));
-        if (vocabulary_kind(&builder->tokenizer->vocabulary, id) == TOKEN_SPECIAL)
+    for (size_t i = 0; i < COUNT_OF(usual_ends); i++) {
+        int32_t id = builder_find(builder, text_of(usual_ends[i]));
+        if (is_usual_end(&builder->tokenizer->vocabulary, id))
             TRY(builder_add_end(builder, id));
     }
     return GANDER_OK;

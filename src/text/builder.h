@@ -13,18 +13,32 @@ typedef enum Framing { FRAMING_AS_IS, FRAMING_ADD, FRAMING_OMIT } Framing;
 /* Which pieces of a text SentencePiece begins with a space. */
 typedef enum SpacePrefix { PREFIX_ALWAYS, PREFIX_FIRST, PREFIX_NEVER } SpacePrefix;
 
+/* The JSON files beside a tokenizer's own, each NULL where it is absent. */
+typedef struct Sidecars {
+    json_object *tokenizer_config, *special_tokens, *added_tokens, *generation_config, *config;
+} Sidecars;
+
 typedef struct Builder {
     gander_tokenizer *tokenizer;
     Framing add_bos, add_eos;
-    SpacePrefix space_prefix; /* For tokenizer.model, which leaves this to the files beside it. */
+    Sidecars sidecars; /* Files that hold only a vocabulary leave the rest to these. */
     TextBuffer scratch;
     gander_error *err;
 } Builder;
 
 gander_status read_world_file(Builder *builder, Text file);
 gander_status read_sentencepiece_file(Builder *builder, Text file);
+gander_status read_tiktoken_file(Builder *builder, Text file, const char *path);
+gander_status read_tekken_json(Builder *builder, const json_object *root);
+gander_status read_vocab_and_merges(Builder *builder, json_object *vocab, Text merges);
 gander_status read_tokenizer_json(Builder *builder, const json_object *root);
 gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf);
+
+/* Whether a file's first line is a token in base64 and its rank. */
+bool is_tiktoken(Text file);
+
+/* An object from spellings to ids, as in tokenizer.json and vocab.json. */
+gander_status read_json_vocabulary(Builder *builder, json_object *vocabulary, bool has_byte_pieces);
 
 /* The parts of tokenizer.json that surround its model. */
 gander_status read_json_pipeline(Builder *builder, const json_object *root);
@@ -41,6 +55,15 @@ int64_t json_id(const json_object *value);
 
 /* Makes the tokenizer a World one, with its id 0. */
 gander_status builder_start_world(Builder *builder);
+
+void builder_start_byte_level(Builder *builder);
+
+/* Has a byte-level tokenizer merge as tiktoken does: first the pair that makes the lowest id. Call
+ * it once the tokens are in. */
+void builder_merge_by_id(Builder *builder);
+
+/* Gives a byte-level tokenizer the normaliser and pre-tokenizer of the preset of this name. */
+gander_status builder_use_preset(Builder *builder, const char *name, bool leading_space);
 
 /* Adds a token of the vocabulary, as tokenizer.json spells it for this kind of tokenizer. */
 gander_status builder_add_spelled(Builder *builder, int64_t id, Text spelling);
@@ -97,27 +120,29 @@ void builder_set_bos(Builder *builder, int64_t id);
 gander_status builder_set_eos(Builder *builder, int64_t id);
 gander_status builder_add_end(Builder *builder, int64_t id);
 
-/* Adds the ends that are known by their spelling, for files that may not list them. */
+/* Whether an id is one of the special tokens that usually end a text, such as </s>. */
+bool is_usual_end(const Vocabulary *vocabulary, int32_t id);
+
+/* Adds those, for files that may not list their ends. */
 gander_status builder_add_usual_ends(Builder *builder);
 
 /* Checks and completes the tokenizer, once all its files are read. */
 gander_status builder_finish(Builder *builder);
-
-/* The JSON files beside a tokenizer's own, each NULL where it is absent. */
-typedef struct Sidecars {
-    json_object *tokenizer_config, *special_tokens, *added_tokens, *generation_config, *config;
-} Sidecars;
 
 /* Names a file that it cannot read. Call sidecars_close() even then. */
 gander_status sidecars_open(Sidecars *sidecars, const char *folder, gander_error *err);
 void sidecars_close(Sidecars *sidecars);
 SpacePrefix sidecars_space_prefix(const Sidecars *sidecars);
 
-/* Takes from them more added tokens, the BOS and the ends. */
-gander_status read_sidecars(Builder *builder, const Sidecars *sidecars);
+/* The class of transformers that would read the vocabulary, and the model's type; or "". */
+const char *sidecars_class(const Sidecars *sidecars);
+const char *sidecars_model_type(const Sidecars *sidecars);
+
+/* Takes from the builder's more added tokens, the BOS and the ends. */
+gander_status read_sidecars(Builder *builder);
 
 /* These take the chat template and the named tokens, once the rest has been read. */
-gander_status read_chat_sidecars(Builder *builder, const Sidecars *sidecars, const char *folder);
+gander_status read_chat_sidecars(Builder *builder, const char *folder);
 gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf);
 
 #endif

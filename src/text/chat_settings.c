@@ -1,4 +1,5 @@
 #include "text/builder.h"
+#include "text/gguf_keys.h"
 
 const char *const named_token_keys[] = {"bos_token", "eos_token", "unk_token", "pad_token",
                                         "sep_token"};
@@ -30,23 +31,32 @@ static gander_status read_templates(ChatSettings *chat, const json_object *file,
     return GANDER_OK;
 }
 
-gander_status chat_settings_read_file(ChatSettings *chat, const char *path, gander_error *err)
+static gander_status read_jinja_file(ChatSettings *chat, Text *place, const char *path,
+                                     gander_error *err)
 {
-    gander_status status;
-    if (path_has_suffix(path, ".json")) {
-        json_object *json;
-        TRY(json_read_file(path, &json, err));
-        status = read_templates(chat, json, err);
-        json_object_put(json);
-        return status;
-    }
     Mapping file;
     TRY(file_map(path, &file, err));
-    status = check_text_length(file.size, path, err);
+    gander_status status = check_text_length(file.size, path, err);
     if (status == GANDER_OK)
-        status = keep(chat, &chat->source, (Text){(const char *)file.data, file.size}, err);
+        status = keep(chat, place, (Text){(const char *)file.data, file.size}, err);
     file_unmap(&file);
     return status;
+}
+
+static gander_status read_file(ChatSettings *chat, Text *place, const char *path, gander_error *err)
+{
+    if (!path_has_suffix(path, ".json"))
+        return read_jinja_file(chat, place, path, err);
+    json_object *json;
+    TRY(json_read_file(path, &json, err));
+    gander_status status = read_templates(chat, json, err);
+    json_object_put(json);
+    return status;
+}
+
+gander_status chat_settings_read_file(ChatSettings *chat, const char *path, gander_error *err)
+{
+    return read_file(chat, &chat->source, path, err);
 }
 
 static gander_status keep_spelling(Builder *builder, size_t which, int64_t id)
@@ -77,28 +87,41 @@ static gander_status read_named_tokens(Builder *builder, const Sidecars *sidecar
                                                        : GANDER_OK;
 }
 
-gander_status read_chat_sidecars(Builder *builder, const Sidecars *sidecars, const char *folder)
+gander_status read_chat_sidecars(Builder *builder, const char *folder)
 {
-    static const char *const overruling[] = {"chat_template.json", "chat_template.jinja"};
+    const Sidecars *sidecars = &builder->sidecars;
     ChatSettings *chat = &builder->tokenizer->chat;
+    const struct {
+        const char *name;
+        Text *place;
+    } overruling[] = {
+        {"chat_template.json", &chat->source},
+        {"chat_template.jinja", &chat->source},
+        {"additional_chat_templates/tool_use.jinja", &chat->tool_source},
+    };
     TRY(read_templates(chat, sidecars->tokenizer_config, builder->err));
     for (size_t i = 0; i < COUNT_OF(overruling); i++) {
-        char *path = mem_printf("%s/%s", folder, overruling[i]);
+        char *path = mem_printf("%s/%s", folder, overruling[i].name);
         if (!path)
             return FAIL_MEMORY(builder->err);
-        gander_status status =
-            path_exists(path) ? chat_settings_read_file(chat, path, builder->err) : GANDER_OK;
+        gander_status status = path_exists(path)
+                                   ? read_file(chat, overruling[i].place, path, builder->err)
+                                   : GANDER_OK;
         free(path);
         TRY(status);
     }
     return read_named_tokens(builder, sidecars);
 }
 
-static Text gguf_text(const Checkpoint *gguf, const char *key)
+static Text text_in(const Setting *setting)
 {
-    const Setting *setting = checkpoint_setting(gguf, key);
     return setting && setting->kind == SETTING_STRING ? (Text){setting->string, setting->length}
                                                       : text_of("");
+}
+
+static Text gguf_text(const Checkpoint *gguf, const char *key)
+{
+    return text_in(checkpoint_setting(gguf, key));
 }
 
 gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf)
@@ -116,6 +139,12 @@ gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf)
     }
     TRY(keep_spelling(builder, NAMED_BOS, builder->tokenizer->bos));
     TRY(keep_spelling(builder, NAMED_EOS, builder->tokenizer->eos));
+    const Setting *names = checkpoint_setting(gguf, KEY_NAMED_TOKENS);
+    for (size_t i = 0;
+         names && names->kind == SETTING_LIST && i < min_size(names->length, N_NAMED_TOKENS); i++) {
+        chat->named_tokens[i] = (Text){0};
+        TRY(keep(chat, &chat->named_tokens[i], text_in(&names->items[i]), builder->err));
+    }
     TRY(keep(chat, &chat->source, gguf_text(gguf, "tokenizer.chat_template"), builder->err));
     return keep(chat, &chat->tool_source, gguf_text(gguf, "tokenizer.chat_template.tool_use"),
                 builder->err);

@@ -9,11 +9,13 @@ enum { WORLD_SIZE = 65530, WORLD_ROWS = 65536, NEOX_SIZE = 50277, NEOX_ROWS = 50
 
 /* Where a tokenizer may be. Each list ends with NULL. */
 typedef struct Places {
-    const char *files[4]; /* In the model's folder. */
+    const char *files[8]; /* In the model's folder. */
     const char *hub_names[3];
 } Places;
 
-static const Places usual_places = {{"tokenizer.json", "tokenizer.model", WORLD_FILE}};
+static const Places usual_places = {{"tokenizer.json", "tokenizer.model", WORLD_FILE,
+                                     "tiktoken.model", "qwen.tiktoken", "tekken.json",
+                                     "vocab.json"}};
 static const Places world_places = {
     {WORLD_FILE, "tokenizer.json"},
     {"fla-hub/rwkv7-0.4B-g1/" WORLD_FILE, "RWKV/v6-Finch-1B6-HF/" WORLD_FILE},
@@ -39,6 +41,7 @@ static gander_status stop_building(Builder *builder, gander_status status, const
         *out = builder->tokenizer;
     else
         gander_tokenizer_free(builder->tokenizer);
+    sidecars_close(&builder->sidecars);
     free(builder->scratch.bytes);
     return status;
 }
@@ -65,6 +68,46 @@ static char first_visible(Text text)
     return '\0';
 }
 
+static gander_status read_with_merges(Builder *builder, json_object *vocab, const Mapping *file)
+{
+    Text merges = {file->size ? (const char *)file->data : "", file->size};
+    TRY(check_download(file, "merges.txt", builder->err));
+    TRY(check_text_length(file->size, "merges.txt", builder->err));
+    TRY(encoding_expect_utf8(&merges.bytes, &merges.length, "merges.txt", builder->err));
+    TRY(utf8_check(merges, "merges.txt", builder->err));
+    return read_vocab_and_merges(builder, vocab, merges);
+}
+
+static gander_status read_vocab_json(Builder *builder, json_object *vocab, const char *path)
+{
+    char *folder = path_folder(path),
+         *merges_path = folder ? mem_printf("%s/merges.txt", folder) : NULL;
+    Mapping merges = {0};
+    gander_status status = !merges_path ? FAIL_MEMORY(builder->err)
+                           : path_exists(merges_path)
+                               ? file_map(merges_path, &merges, builder->err)
+                               : FAIL(builder->err, GANDER_ERROR_FORMAT,
+                                      "it has no merges.txt beside it; put the model's there");
+    if (status == GANDER_OK)
+        status = read_with_merges(builder, vocab, &merges);
+    file_unmap(&merges);
+    free(merges_path);
+    free(folder);
+    return status;
+}
+
+/* A vocab.json that has been renamed is known by its id for the letter a. */
+static gander_status read_json_file(Builder *builder, json_object *root, const char *path)
+{
+    if (json_member_of_type(root, "a", json_type_int) ||
+        (path_has_suffix(path, "vocab.json") &&
+         !json_member_of_type(root, "model", json_type_object)))
+        return read_vocab_json(builder, root, path);
+    if (json_member_of_type(root, "vocab", json_type_array))
+        return read_tekken_json(builder, root);
+    return read_tokenizer_json(builder, root);
+}
+
 /* The form is told from the content, since users rename files. */
 static gander_status read_file(Builder *builder, const Mapping *file, const char *path)
 {
@@ -75,19 +118,22 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
     if (is_sentencepiece(text))
         return error_at(err, read_sentencepiece_file(builder, text), path);
     TRY(encoding_expect_utf8(&text.bytes, &text.length, path, err));
+    if (is_tiktoken(text))
+        return error_at(err, read_tiktoken_file(builder, text, path), path);
     char first = first_visible(text);
     bool is_world = first >= '0' && first <= '9';
     if (!is_world && first != '{')
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%s is not a model or a tokenizer; name a model, a tokenizer.json, a "
-                    "SentencePiece tokenizer.model or an RWKV World vocabulary",
+                    "SentencePiece tokenizer.model, a vocab.json, or a vocabulary of tiktoken or "
+                    "RWKV World",
                     path);
     TRY(utf8_check(text, path, err));
     if (is_world)
         return error_at(err, read_world_file(builder, text), path);
     json_object *root;
     TRY(json_parse(file->data, file->size, path, &root, err));
-    gander_status status = read_tokenizer_json(builder, root);
+    gander_status status = read_json_file(builder, root, path);
     json_object_put(root);
     mem_trim(); /* The tree was many times the size of the tokenizer. */
     return error_at(err, status, path);
@@ -98,20 +144,17 @@ static gander_status load_file(const char *path, gander_tokenizer **out, gander_
 {
     Builder builder;
     TRY(start_building(&builder, err));
-    Sidecars sidecars = {0};
     Mapping file = {0};
     char *folder = path_folder(path);
     gander_status status = folder ? file_map(path, &file, err) : FAIL_MEMORY(err);
     if (status == GANDER_OK)
-        status = sidecars_open(&sidecars, folder, err);
-    builder.space_prefix = sidecars_space_prefix(&sidecars);
+        status = sidecars_open(&builder.sidecars, folder, err);
     if (status == GANDER_OK)
         status = read_file(&builder, &file, path);
     if (status == GANDER_OK)
-        status = error_at(err, read_sidecars(&builder, &sidecars), folder);
+        status = error_at(err, read_sidecars(&builder), folder);
     if (status == GANDER_OK)
-        status = read_chat_sidecars(&builder, &sidecars, folder);
-    sidecars_close(&sidecars);
+        status = read_chat_sidecars(&builder, folder);
     file_unmap(&file);
     free(folder);
     return stop_building(&builder, status, path, out);
@@ -249,8 +292,8 @@ static gander_status load_path(const char *path, const gander_progress *progress
     gander_status status = checkpoint_open(path, &checkpoint, err);
     if (status == GANDER_ERROR_NOT_FOUND && path_is_folder(path))
         return FAIL(err, status,
-                    "%s has no tokenizer.json, tokenizer.model or " WORLD_FILE
-                    "; name the tokenizer's file",
+                    "%s has no tokenizer.json, tokenizer.model, tiktoken.model, tekken.json, "
+                    "vocab.json or " WORLD_FILE "; name the tokenizer's file",
                     path);
     TRY(status);
     status = tokenizer_for_checkpoint(checkpoint, true, progress, out, err);

@@ -2,26 +2,85 @@
 
 #include "text/unicode.h"
 
+#include <stdio.h>
+
 /* Unicode's white space. PCRE2's own \s also takes U+180E, which left that set in 2013. */
 #define SPACES "\\t-\\r\\x85\\p{Z}"
 
-/* Rewrites what the two dialects read differently. False where PCRE2 has no equivalent: nested or
- * intersected classes, and \h, which is a hex digit in one and a blank in the other. */
+/* If `source` begins with a script, as in \p{Han}, appends it and returns its length. Since 10.40,
+ * PCRE2 takes a bare name to include the punctuation that is used with the script, and has "sc:"
+ * for the script alone. Only PCRE2 knows which names are scripts. */
+static size_t translate_script(Text source, TextBuffer *out)
+{
+    enum { OPENING = sizeof "\\p{" - 1, LONGEST = 40 };
+    const char *close = memchr(source.bytes, '}', min_size(source.length, LONGEST));
+    if (!close ||
+        !(text_starts_with(source, text_of("\\p{")) || text_starts_with(source, text_of("\\P{"))))
+        return 0;
+    size_t length = (size_t)(close - source.bytes) + 1, offset;
+    char strict[LONGEST + 8];
+    snprintf(strict, sizeof strict, "%.*ssc:%.*s", OPENING, source.bytes, (int)(length - OPENING),
+             source.bytes + OPENING);
+    int code;
+    Pattern *trial =
+        pcre2_compile((PCRE2_SPTR)strict, PCRE2_ZERO_TERMINATED, PCRE2_UTF, &code, &offset, NULL);
+    out->failed |= !trial && code == PCRE2_ERROR_HEAP_FAILED;
+    if (!trial)
+        return 0;
+    pcre2_code_free(trial);
+    append_string(out, strict);
+    return length;
+}
+
+static void open_group_at(TextBuffer *out, size_t at)
+{
+    const Text opening = text_of("(?:");
+    size_t moved = out->length - at;
+    text_buffer_append(out, opening);
+    if (out->failed)
+        return;
+    memmove(out->bytes + at + opening.length, out->bytes + at, moved);
+    memcpy(out->bytes + at, opening.bytes, opening.length);
+}
+
+/* Rewrites what the two dialects read differently. A class that ends by subtracting another,
+ * [A&&[^B]], becomes a look behind: (?:[A](?<![B])). False where PCRE2 has no equivalent: other
+ * nested classes, and \h, which is a hex digit in one and a blank in the other. */
 static bool translate(Text source, TextBuffer *out)
 {
-    bool in_class = false;
+    enum { OUTSIDE, IN_CLASS, IN_SUBTRACTED } place = OUTSIDE;
+    size_t class_start = 0;
     while (source.length) {
-        Text item = text_slice(source, 0, source.bytes[0] == '\\' && source.length > 1 ? 2 : 1);
-        if (text_equals(item, text_of("\\h")) || text_equals(item, text_of("\\H")) ||
-            (in_class && (item.bytes[0] == '[' || text_starts_with(source, text_of("&&")))))
+        size_t taken = translate_script(source, out);
+        if (taken) {
+            source = text_from(source, taken);
+            continue;
+        }
+        taken = source.bytes[0] == '\\' && source.length > 1 ? 2 : 1;
+        Text item = text_slice(source, 0, taken);
+        if (place == IN_CLASS && text_starts_with(source, text_of("&&[^"))) {
+            open_group_at(out, class_start);
+            item = text_of("](?<![");
+            taken = 4;
+            place = IN_SUBTRACTED;
+        } else if (place == IN_SUBTRACTED && text_starts_with(source, text_of("]]"))) {
+            item = text_of("]))");
+            taken = 2;
+            place = OUTSIDE;
+        } else if (text_equals(item, text_of("\\h")) || text_equals(item, text_of("\\H")) ||
+                   (place == IN_SUBTRACTED && item.bytes[0] == ']') ||
+                   (place != OUTSIDE &&
+                    (item.bytes[0] == '[' || text_starts_with(source, text_of("&&"))))) {
             return false;
-        source = text_from(source, item.length);
-        if (item.bytes[0] == '[' || item.bytes[0] == ']')
-            in_class = item.bytes[0] == '[';
-        else if (text_equals(item, text_of("\\s")))
-            item = text_of(in_class ? SPACES : "[" SPACES "]");
-        else if (text_equals(item, text_of("\\S")) && !in_class)
+        } else if (item.bytes[0] == '[' || item.bytes[0] == ']') {
+            place = item.bytes[0] == '[' ? IN_CLASS : OUTSIDE;
+            class_start = out->length;
+        } else if (text_equals(item, text_of("\\s"))) {
+            item = text_of(place != OUTSIDE ? SPACES : "[" SPACES "]");
+        } else if (text_equals(item, text_of("\\S")) && place == OUTSIDE) {
             item = text_of("[^" SPACES "]");
+        }
+        source = text_from(source, taken);
         text_buffer_append(out, item);
     }
     return true;
@@ -97,6 +156,10 @@ static gander_status search_run(Search *search, Match *out, gander_error *err)
                        (search->run_end < search->text.length ? PCRE2_NOTEOL : 0);
     int code = pcre2_match(search->pattern, (PCRE2_SPTR)run.bytes, run.length,
                            search->at - search->run_start, options, search->match, search->limits);
+    if (code == PCRE2_ERROR_JIT_STACKLIMIT) /* A repeated group in a long word needs the heap. */
+        code = pcre2_match(search->pattern, (PCRE2_SPTR)run.bytes, run.length,
+                           search->at - search->run_start, options | PCRE2_NO_JIT, search->match,
+                           search->limits);
     if (code == PCRE2_ERROR_NOMATCH)
         return GANDER_OK;
     if (code == PCRE2_ERROR_NOMEMORY)

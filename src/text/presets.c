@@ -1,7 +1,5 @@
 #include "text/presets.h"
 
-#include "text/steps.h"
-
 /* The letters that have a case, as DeepSeek V2 lists them. They are written as numbers because an
  * editor that normalises Unicode would change some. */
 #define CASED_LETTERS                                                                           \
@@ -34,20 +32,48 @@
 #define SYMBOLS(letter) " ?[^\\s" letter "\\p{N}]+[\\r\\n]*"
 #define WORDS(letter, number) CONTRACTION "|" WORD(letter) "|" number "|" SYMBOLS(letter) "|" BLANKS
 
+/* Tekken, GPT-4o and Kimi end a word where lower case gives way to upper. Letters without a case,
+ * and marks, count as both. */
+#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
+#define CASED_WORD(upper, lower, suffix) \
+    LEAD upper "*" lower "+" suffix "|" LEAD upper "+" lower "*" suffix
+#define CASED_WORDS(suffix, number) \
+    CASED_WORD(UPPER, LOWER, suffix) "|" number "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" BLANKS
+
+/* Kimi leaves Han out of those classes. PCRE2 cannot subtract, so these list all else that is out.
+ */
+#define NO_WORD "\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}"
+#define KIMI_WORD \
+    CASED_WORD("[^\\p{Ll}" NO_WORD "]", "[^\\p{Lu}\\p{Lt}" NO_WORD "]", CONTRACTION "?")
+
+#define HAN_AND_KANA "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+"
+#define EASTERN_SCRIPTS "[\\x{800}-\\x{9fa5}\\x{ac00}-\\x{d7ff}]+"
+#define BLOOM_WORDS " ?[^(\\s|.,!?\\x{2026}\\x{3002}\\x{ff0c}\\x{3001}\\x{964}\\x{6d4}\\x{60c})]+"
+#define YOUTU_SCRIPTS                                                                             \
+    "[\\x{ac00}-\\x{d7a3}\\x{3131}-\\x{318e}]+|"                                                  \
+    "[\\x{ff01}\\x{2026}\\x{201c}\\x{201d}\\x{2018}\\x{2019}\\x{2014}\\x{ff1a}\\x{ff1b}\\x{ff0c}" \
+    "\\x{3001}-\\x{303f}\\x{fe30}-\\x{fe4f}]+|[\\x{3105}-\\x{312f}]+|" HAN_AND_KANA
+
 #define DEEPSEEK_V3_WORDS                          \
     "[!-/:-@\\[-`{-~][A-Za-z]+|"                   \
     "[^\\r\\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|" \
     " ?[\\p{P}\\p{S}]+[\\r\\n]*|" BLANKS
 
 static const SplitPreset presets[] = {
-    {{"gpt-2", "phi-2"}, {GPT2_WORDS}},
+    {{"gpt-2", "phi-2", "gigachat", "a.x-4.0", "mellum", "trillion", "exaone4", "jais",
+      "granite-docling"},
+     {GPT2_WORDS}},
     {{"olmo", "mpt", "gpt-neox"}, {GPT2_WORDS}, .nfc = true},
-    {{"smollm", "starcoder"}, {"\\p{N}", GPT2_WORDS}},
-    {{"llama-bpe", "llama3", "llama-v3"},
+    {{"smollm", "starcoder", "refact", "minerva-7b", "exaone", "codeshell", "command-r", "mellum2"},
+     {"\\p{N}", GPT2_WORDS}},
+    {{"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2",
+      "jina-v5-nano"},
      {WORDS("\\p{L}", "\\p{N}{1,3}")},
      .add_bos = true,
      .ignore_merges = true},
-    {{"qwen2", "deepseek-r1-qwen"}, {WORDS("\\p{L}", "\\p{N}")}, .nfc = true},
+    {{"qwen2", "deepseek-r1-qwen", "f2llmv2"}, {WORDS("\\p{L}", "\\p{N}")}, .nfc = true},
     {{"qwen35"}, {WORDS("\\p{L}\\p{M}", "\\p{N}")}, .nfc = true},
     {{"deepseek-llm"},
      {
@@ -55,13 +81,37 @@ static const SplitPreset presets[] = {
          ("\\s?[" CASED_LETTERS "]+"),
          ("\\s?[!-/:-~" WIDE_PUNCTUATION "]+"),
          "\\s+$",
-         "[\\x{800}-\\x{9fa5}\\x{ac00}-\\x{d7ff}]+",
+         EASTERN_SCRIPTS,
          "\\p{N}",
      },
      .add_bos = true},
-    {{"deepseek-v3"},
-     {"\\p{N}{1,3}", "[\\x{4e00}-\\x{9fa5}\\x{3040}-\\x{30ff}]+", (DEEPSEEK_V3_WORDS)},
-     .add_bos = true},
+    {{"deepseek-v3"}, {"\\p{N}{1,3}", HAN_AND_KANA, (DEEPSEEK_V3_WORDS)}, .add_bos = true},
+    {{"joyai-llm", "hunyuan-dense"}, {"\\p{N}{1,3}", HAN_AND_KANA, (DEEPSEEK_V3_WORDS)}},
+    {{"deepseek-coder"}, {"[\\r\\n]", "\\s?\\p{L}+", "\\s?\\p{P}+", EASTERN_SCRIPTS, "\\p{N}"}},
+    {{"tekken", "pixtral"}, {CASED_WORDS("", "\\p{N}")}, .add_bos = true, .ignore_merges = true},
+    {{"tekken-num3"},
+     {CASED_WORDS("", "\\p{N}{1,3}(?=(?:\\p{N}{3})*+(?!\\p{N}))|\\p{N}{1,2}")},
+     .add_bos = true,
+     .ignore_merges = true},
+    {{"kimi-k2"},
+     {"\\p{Han}+|" KIMI_WORD "|\\p{N}{1,3}|" SYMBOLS("\\p{L}") "|" BLANKS},
+     .ignore_merges = true},
+    {{"glm4", "glm5"}, {WORDS("\\p{L}", "\\p{N}{1,3}")}, .ignore_merges = true},
+    {{"dbrx", "smaug-bpe", "chatglm-bpe"}, {WORDS("\\p{L}", "\\p{N}{1,3}")}},
+    {{"kormo", "megrez", "stablelm2", "hunyuan", "solar-open", "grok-2", "domyn-edge", "bailingmoe",
+      "bailingmoe2", "llada-moe"},
+     {WORDS("\\p{L}", "\\p{N}")}},
+    {{"gpt-4o", "llama4", "kanana2", "talkie", "minimax-m2"},
+     {CASED_WORDS(CONTRACTION "?", "\\p{N}{1,3}")}},
+    {{"youtu"}, {(YOUTU_SCRIPTS), (CASED_WORDS(CONTRACTION "?", "\\p{N}"))}, .ignore_merges = true},
+    {{"minicpm5"}, {"\\p{N}{1,3}", (WORDS("\\p{L}", "\\p{N}+"))}, .ignore_merges = true},
+    {{"seed-coder"}, {CONTRACTION "|" WORD("\\p{L}") "|\\p{N}| ?[^\\s\\p{L}\\p{N}]+|" BLANKS}},
+    {{"ufakzeka"}, {WORD("\\p{L}") "|\\p{N}|" SYMBOLS("\\p{L}") "|" BLANKS}},
+    {{"poro-chat", "bloom", "gpt3-finnish"}, {BLOOM_WORDS}},
+    {{"viking"}, {BLOOM_WORDS, "\\p{N}"}},
+    {{"superbpe"}, {"\\p{N}+", "(?=(?:\\d{3})++(?!\\d))"}},
+    {{"falcon"}, {"[\\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}"}},
+    {{"default"}, {"[\\p{P}$+<=>^~|]+", GPT2_WORDS, "\\p{N}+", "[0-9]{3}"}},
 };
 
 const SplitPreset *split_preset_at(size_t index)
@@ -76,4 +126,14 @@ const SplitPreset *split_preset_find(const char *name)
             if (strcmp(presets[i].names[n], name) == 0)
                 return &presets[i];
     return NULL;
+}
+
+gander_status split_preset_add_steps(const SplitPreset *preset, bool leading_space, Steps *steps,
+                                     gander_error *err)
+{
+    if (leading_space)
+        TRY(steps_add_leading_space(steps, err));
+    for (size_t i = 0; i < PRESET_SPLITS && preset->splits[i]; i++)
+        TRY(steps_add_split(steps, preset->splits[i], err));
+    return GANDER_OK;
 }

@@ -3,10 +3,9 @@
 #ifndef TEXT_PRESETS_H
 #define TEXT_PRESETS_H
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "text/steps.h"
 
-enum { PRESET_NAMES = 4, PRESET_SPLITS = 6 };
+enum { PRESET_NAMES = 10, PRESET_SPLITS = 6 };
 
 /* Each list ends at its first NULL, or when it is full. */
 typedef struct SplitPreset {
@@ -21,5 +20,9 @@ const SplitPreset *split_preset_at(size_t index);
 
 /* NULL for an unknown name. */
 const SplitPreset *split_preset_find(const char *name);
+
+/* Appends the preset's pre-tokenizer. */
+gander_status split_preset_add_steps(const SplitPreset *preset, bool leading_space, Steps *steps,
+                                     gander_error *err);
 
 #endif

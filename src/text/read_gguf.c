@@ -1,8 +1,7 @@
 /* The tokenizer in a GGUF file's settings. */
 #include "text/builder.h"
+#include "text/gguf_keys.h"
 #include "text/presets.h"
-
-#define KEY(name) "tokenizer.ggml." name
 
 static Text setting_text(const Setting *setting)
 {
@@ -36,14 +35,27 @@ static gander_status add_world_token(Builder *builder, int64_t id, Text spelling
     return vocabulary_add(&builder->tokenizer->vocabulary, id, bytes, bytes, builder->err);
 }
 
+static gander_status add_flagged_token(Builder *builder, int64_t id, Text spelling, int64_t type,
+                                       int64_t flags)
+{
+    const AddedToken token = {id, .special = type != PIECE_USER_DEFINED,
+                              .lstrip = flags & FLAG_LSTRIP, .rstrip = flags & FLAG_RSTRIP,
+                              .single_word = flags & FLAG_SINGLE_WORD};
+    if (type == PIECE_UNKNOWN)
+        builder->tokenizer->bpe.unknown = (int32_t)id;
+    TRY(builder_add_spelled(builder, id, spelling));
+    return builder_add_whole(builder, spelling, token, flags & FLAG_NORMALIZED);
+}
+
 static gander_status read_tokens(Builder *builder, const Checkpoint *gguf)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
     const bool is_world = tokenizer->kind == TOKENIZER_WORLD;
-    const Setting *tokens, *types, *scores;
+    const Setting *tokens, *types, *scores, *flags;
     TRY(find_list(gguf, KEY("tokens"), SETTING_STRING, NULL, &tokens, builder->err));
     TRY(find_list(gguf, KEY("token_type"), SETTING_INTEGER, tokens, &types, builder->err));
     TRY(find_list(gguf, KEY("scores"), SETTING_REAL, tokens, &scores, builder->err));
+    TRY(find_list(gguf, KEY_TOKEN_FLAGS, SETTING_INTEGER, tokens, &flags, builder->err));
     if (!tokens || (tokenizer->bpe.by_score && !scores))
         return FAIL_DAMAGED(builder->err, "%s is missing", tokens ? KEY("scores") : KEY("tokens"));
     for (int64_t id = is_world ? 1 : 0; (size_t)id < tokens->length; id++) {
@@ -53,6 +65,8 @@ static gander_status read_tokens(Builder *builder, const Checkpoint *gguf)
             continue;
         if (is_world && type == PIECE_NORMAL)
             TRY(add_world_token(builder, id, spelling));
+        else if (flags && flags->items[id].integer)
+            TRY(add_flagged_token(builder, id, spelling, type, flags->items[id].integer));
         else
             TRY(builder_add_piece(builder, id, spelling, type,
                                   scores ? (float)scores->items[id].real : 0));
@@ -68,9 +82,8 @@ static gander_status read_world(Builder *builder, const Checkpoint *gguf)
 
 static gander_status read_nfc(Builder *builder, const Checkpoint *gguf, bool nfc)
 {
-    const Step step = {.kind = STEP_NORMALIZE, .form = FORM_NFC};
     TRY(checkpoint_bool(gguf, KEY("normalizer.nfc"), &nfc, builder->err));
-    return nfc ? steps_add(&builder->tokenizer->normalizer, step, builder->err) : GANDER_OK;
+    return nfc ? steps_add_nfc(&builder->tokenizer->normalizer, builder->err) : GANDER_OK;
 }
 
 /* A vocabulary of single bytes needs no merges, and no rule for finding words. */
@@ -83,35 +96,73 @@ static bool has_only_bytes(const Vocabulary *vocabulary)
     return true;
 }
 
-static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
+static bool lists_token(const Checkpoint *gguf, const char *spelling)
 {
-    gander_tokenizer *tokenizer = builder->tokenizer;
-    tokenizer->kind = TOKENIZER_BYTE_LEVEL;
-    tokenizer->bpe.starts_from_bytes = true;
-    TRY(read_tokens(builder, gguf));
-    const bool only_bytes = has_only_bytes(&tokenizer->vocabulary);
+    const Setting *tokens = checkpoint_setting(gguf, KEY("tokens"));
+    for (size_t i = 0; tokens && tokens->kind == SETTING_LIST && i < tokens->length; i++)
+        if (tokens->items[i].kind == SETTING_STRING &&
+            strcmp(tokens->items[i].string, spelling) == 0)
+            return true;
+    return false;
+}
 
+/* Files from before May 2024 name no pre-tokenizer. Qwen1.5 and Llama 3 can be told without. */
+static gander_status read_preset_name(const Checkpoint *gguf, const char **name, gander_error *err)
+{
+    const char *architecture = "";
+    TRY(checkpoint_string(gguf, KEY("pre"), name, err));
+    TRY(checkpoint_string(gguf, "general.architecture", &architecture, err));
+    if (!*name && strcmp(architecture, "qwen2") == 0)
+        *name = "qwen2";
+    if (!*name && lists_token(gguf, "<|start_header_id|>"))
+        *name = "llama-bpe";
+    return GANDER_OK;
+}
+
+static gander_status read_merges(Builder *builder, const Checkpoint *gguf, bool only_bytes)
+{
+    bool by_id = false;
+    TRY(checkpoint_bool(gguf, KEY_MERGES_BY_ID, &by_id, builder->err));
+    if (by_id) {
+        builder_merge_by_id(builder);
+        return GANDER_OK;
+    }
     const Setting *merges;
     TRY(find_list(gguf, KEY("merges"), SETTING_STRING, NULL, &merges, builder->err));
     if (!merges && !only_bytes)
         return FAIL_DAMAGED(builder->err, KEY("merges") " is missing");
     for (size_t i = 0; merges && i < merges->length; i++)
         TRY(builder_add_merge_line(builder, setting_text(&merges->items[i])));
+    return GANDER_OK;
+}
 
-    const char *name = "default"; /* Which says nothing of the model, so it has no preset. */
-    TRY(checkpoint_string(gguf, KEY("pre"), &name, builder->err));
-    const SplitPreset *preset = split_preset_find(name);
-    if (!preset)
-        return only_bytes ? GANDER_OK : FAIL_LACKING(builder->err, KEY("pre") " \"%s\"", name);
-    tokenizer->bpe.ignore_merges = preset->ignore_merges;
-    builder->add_bos = preset->add_bos ? FRAMING_ADD : FRAMING_OMIT;
+static gander_status use_preset(Builder *builder, const Checkpoint *gguf, const SplitPreset *preset)
+{
     bool add_space = false;
+    builder->tokenizer->bpe.ignore_merges = preset->ignore_merges;
+    builder->add_bos = preset->add_bos ? FRAMING_ADD : FRAMING_OMIT;
     TRY(checkpoint_bool(gguf, KEY("add_space_prefix"), &add_space, builder->err));
-    if (add_space)
-        TRY(steps_add_leading_space(&tokenizer->pre_tokenizer, builder->err));
-    for (size_t i = 0; i < PRESET_SPLITS && preset->splits[i]; i++)
-        TRY(steps_add_split(&tokenizer->pre_tokenizer, preset->splits[i], builder->err));
+    TRY(split_preset_add_steps(preset, add_space, &builder->tokenizer->pre_tokenizer,
+                               builder->err));
     return read_nfc(builder, gguf, preset->nfc);
+}
+
+static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
+{
+    const char *name = NULL;
+    builder_start_byte_level(builder);
+    TRY(read_preset_name(gguf, &name, builder->err));
+    const SplitPreset *preset = name ? split_preset_find(name) : NULL;
+    if (preset) /* First, as some added tokens pass through its normaliser. */
+        TRY(use_preset(builder, gguf, preset));
+    TRY(read_tokens(builder, gguf));
+    const bool only_bytes = has_only_bytes(&builder->tokenizer->vocabulary);
+    TRY(read_merges(builder, gguf, only_bytes));
+    if (preset || only_bytes)
+        return GANDER_OK;
+    return name ? FAIL_LACKING(builder->err, KEY("pre") " \"%s\"", name)
+                : FAIL_LACKING(builder->err,
+                               "a file without " KEY("pre") ", which says how words are found,");
 }
 
 static gander_status read_space_rules(Builder *builder, const Checkpoint *gguf, SpaceRules *rules)
@@ -162,6 +213,19 @@ static gander_status read_framing(const Checkpoint *gguf, const char *key, Frami
     return GANDER_OK;
 }
 
+static gander_status read_ends(Builder *builder, const Checkpoint *gguf)
+{
+    const Setting *all;
+    TRY(find_list(gguf, KEY_ENDS, SETTING_INTEGER, NULL, &all, builder->err));
+    TRY(builder_add_end(builder, find_id(gguf, KEY("eos_token_id"))));
+    TRY(builder_add_end(builder, find_id(gguf, KEY("eot_token_id"))));
+    TRY(builder_add_end(builder, find_id(gguf, KEY("eom_token_id"))));
+    for (size_t i = 0; all && i < all->length; i++)
+        TRY(builder_add_end(builder, all->items[i].integer));
+    /* Other converters keep one EOS from a model's list. */
+    return all ? GANDER_OK : builder_add_usual_ends(builder);
+}
+
 gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
 {
     const char *model = "none";
@@ -181,9 +245,7 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
     TRY(read_framing(gguf, KEY("add_bos_token"), &builder->add_bos, builder->err));
     TRY(read_framing(gguf, KEY("add_eos_token"), &builder->add_eos, builder->err));
     builder_set_bos(builder, find_id(gguf, KEY("bos_token_id")));
-    TRY(builder_add_end(builder, find_id(gguf, KEY("eos_token_id"))));
-    TRY(builder_add_end(builder, find_id(gguf, KEY("eot_token_id"))));
-    TRY(builder_add_end(builder, find_id(gguf, KEY("eom_token_id"))));
-    TRY(builder_add_usual_ends(builder)); /* Conversion keeps one EOS from a model's list. */
+    TRY(read_ends(builder, gguf));
+    TRY(checkpoint_bool(gguf, KEY_STRIPS_SPACE, &builder->tokenizer->strips_space, builder->err));
     return read_gguf_chat(builder, gguf);
 }

@@ -39,14 +39,9 @@ static gander_status check_bpe(const json_object *model, gander_error *err)
     return GANDER_OK;
 }
 
-static gander_status read_vocabulary(Builder *builder, const json_object *model)
+gander_status read_json_vocabulary(Builder *builder, json_object *vocabulary, bool has_byte_pieces)
 {
     const TokenizerKind kind = builder->tokenizer->kind;
-    json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
-    if (!vocabulary)
-        return FAIL_MISWRITTEN(builder->err, "model.vocab is missing, or is not an object");
-    bool has_byte_pieces =
-        kind == TOKENIZER_SENTENCEPIECE && json_member_bool(model, "byte_fallback", false);
     json_object_iter entry;
     json_object_object_foreachC(vocabulary, entry)
     {
@@ -141,7 +136,11 @@ gander_status read_tokenizer_json(Builder *builder, const json_object *root)
     if (is_world(model))
         TRY(builder_start_world(builder));
 
-    TRY(read_vocabulary(builder, model));
+    json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
+    if (!vocabulary)
+        return FAIL_DAMAGED(builder->err, "model.vocab is missing, or is not an object");
+    TRY(read_json_vocabulary(builder, vocabulary,
+                             !is_byte_level && json_member_bool(model, "byte_fallback", false)));
     if (!is_world(model))
         TRY(read_bpe(builder, model));
     TRY(read_added_tokens(builder, root));

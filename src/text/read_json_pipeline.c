@@ -8,6 +8,7 @@ typedef struct Component {
     const char *type;
     /* NULL for a component that changes neither ids nor text. */
     gander_status (*read)(Builder *builder, const Section *section, const json_object *json);
+    bool only_splits;
 } Component;
 
 struct Section {
@@ -31,14 +32,16 @@ static gander_status read_component(Builder *builder, const Section *section,
 {
     const char *type = json_member_string(json, "type");
     if (!type)
-        return FAIL_MISWRITTEN(builder->err, "a %s has no type", section->key);
-    /* It would see the printable stand-ins of the bytes, which are never formed here. */
-    if (section->steps && builder->tokenizer->bpe.starts_from_bytes)
+        return FAIL_DAMAGED(builder->err, "a %s has no type", section->key);
+    const Component *component = section->components;
+    while (component->type && strcmp(component->type, type) != 0)
+        component++;
+    if (!component->type)
+        return FAIL_LACKING(builder->err, "the %s %s", section->key, type);
+    /* It would rewrite the printable stand-ins of the bytes, which are never handed on here. */
+    if (section->steps && builder->tokenizer->bpe.starts_from_bytes && !component->only_splits)
         return FAIL_LACKING(builder->err, "the %s %s after ByteLevel", section->key, type);
-    for (const Component *component = section->components; component->type; component++)
-        if (strcmp(component->type, type) == 0)
-            return component->read ? component->read(builder, section, json) : GANDER_OK;
-    return FAIL_LACKING(builder->err, "the %s %s", section->key, type);
+    return component->read ? component->read(builder, section, json) : GANDER_OK;
 }
 
 static gander_status read_sequence(Builder *builder, const Section *section,
@@ -87,19 +90,53 @@ static gander_status read_replace(Builder *builder, const Section *section, cons
     return add_with_pattern(builder, section, json, step);
 }
 
+static gander_status read_behavior(Builder *builder, const json_object *json, Step *step)
+{
+    static const char *const names[] = {[SPLIT_ISOLATED] = "Isolated",
+                                        [SPLIT_CONTIGUOUS] = "Contiguous",
+                                        [SPLIT_WITH_PREVIOUS] = "MergedWithPrevious",
+                                        [SPLIT_WITH_NEXT] = "MergedWithNext",
+                                        [SPLIT_REMOVED] = "Removed"};
+    Text name = json_member(json, "behavior") ? member_text(json, "behavior") : text_of(names[0]);
+    size_t found = 0;
+    while (found < COUNT_OF(names) && !text_equals(name, text_of(names[found])))
+        found++;
+    /* "invert" swaps matches and gaps, which changes nothing when both are kept apart. */
+    bool inverts = json_member_bool(json, "invert", false) && found != SPLIT_ISOLATED;
+    if (found == COUNT_OF(names) || (inverts && found != SPLIT_REMOVED))
+        return FAIL_LACKING(builder->err, "Split with the behavior \"%.*s\"%s", TEXT_SHOWN(name),
+                            inverts ? ", inverted" : "");
+    step->behavior = inverts ? SPLIT_ONLY_MATCHES : (SplitBehavior)found;
+    return GANDER_OK;
+}
+
+static Step split_step(const Builder *builder, const char *source)
+{
+    return (Step){.kind = STEP_SPLIT,
+                  .source = text_of(source),
+                  .on_stand_ins = builder->tokenizer->bpe.starts_from_bytes};
+}
+
 static gander_status read_split(Builder *builder, const Section *section, const json_object *json)
 {
-    /* "invert" swaps matches and gaps, which changes nothing when both are kept apart. */
-    if (!member_is(json, "behavior", "Isolated"))
-        return FAIL_LACKING(builder->err, "Split with the behavior \"%.*s\"",
-                            TEXT_SHOWN(member_text(json, "behavior")));
-    return add_with_pattern(builder, section, json, (Step){.kind = STEP_SPLIT});
+    Step step = split_step(builder, "");
+    TRY(read_behavior(builder, json, &step));
+    return add_with_pattern(builder, section, json, step);
+}
+
+static gander_status read_punctuation(Builder *builder, const Section *section,
+                                      const json_object *json)
+{
+    Step step = split_step(builder, "[\\p{P}!-/:-@\\[-`{-~]");
+    TRY(read_behavior(builder, json, &step));
+    return steps_add(section->steps, step, builder->err);
 }
 
 static gander_status read_digits(Builder *builder, const Section *section, const json_object *json)
 {
     bool one_by_one = json_member_bool(json, "individual_digits", false);
-    return steps_add_split(section->steps, one_by_one ? "\\p{N}" : "\\p{N}+", builder->err);
+    return steps_add(section->steps, split_step(builder, one_by_one ? "\\p{N}" : "\\p{N}+"),
+                     builder->err);
 }
 
 static gander_status read_byte_level(Builder *builder, const Section *section,
@@ -208,8 +245,13 @@ static const Component normalizers[] = {
 };
 
 static const Component pre_tokenizers[] = {
-    {"Sequence", read_sequence},    {"Split", read_split},         {"Digits", read_digits},
-    {"ByteLevel", read_byte_level}, {"Metaspace", read_metaspace}, {NULL},
+    {"Sequence", read_sequence},
+    {"Split", read_split, true},
+    {"Digits", read_digits, true},
+    {"Punctuation", read_punctuation, true},
+    {"ByteLevel", read_byte_level},
+    {"Metaspace", read_metaspace},
+    {NULL},
 };
 
 static const Component post_processors[] = {

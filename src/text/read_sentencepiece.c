@@ -108,7 +108,9 @@ static gander_status read_normalizer(Builder *builder, Text rule)
     if (!find_field(rule, RULE_MARKS, true).value)
         return FAIL_LACKING(builder->err, "escape_whitespaces = false");
     SpaceRules rules = {
-        .prefix = find_field(rule, RULE_PREFIX, true).value ? builder->space_prefix : PREFIX_NEVER,
+        .prefix = find_field(rule, RULE_PREFIX, true).value
+                      ? sidecars_space_prefix(&builder->sidecars)
+                      : PREFIX_NEVER,
         .squeeze = find_field(rule, RULE_SQUEEZE, true).value != 0,
     };
     builder->tokenizer->strips_space = rules.prefix != PREFIX_NEVER;

@@ -60,14 +60,9 @@ gander_status read_world_file(Builder *builder, Text file)
 {
     TRY(builder_start_world(builder));
     for (size_t line_number = 1; file.length; line_number++) {
-        size_t end = 0;
-        while (end < file.length && file.bytes[end] != '\n' && file.bytes[end] != '\r')
-            end++;
-        Text line = trimmed(text_slice(file, 0, end));
+        Text line = trimmed(text_take_line(&file));
         if (line.length)
             TRY(read_line(builder, line, line_number));
-        size_t line_break = text_starts_with(text_from(file, end), text_of("\r\n")) ? 2 : 1;
-        file = text_from(file, min_size(end + line_break, file.length));
     }
     return GANDER_OK;
 }

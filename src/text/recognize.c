@@ -10,7 +10,7 @@ static const char *const fragments[] = {
     "a",      "word", "Z",    "Word",   "\u00e9",   "\u0301",     "\u044f", "\u4e2d", "\u304b",
     "\ud55c", "1",    "23",   "456",    "\u0663",   "'",          "'s",     "'LL",    "'re",
     ".",      "!?",   "/",    "_",      "$",        "\uff01",     " ",      " ",      "  ",
-    "\t",     "\n",   "\r\n", "\u00a0", SPACE_MARK, "\U0001f986",
+    "\t",     "\n",   "\r\n", "\u00a0", SPACE_MARK, "\U0001f986", "`",      "7890",
 };
 
 static void stir(uint64_t *hash, uint64_t value)
@@ -69,16 +69,13 @@ static gander_status fingerprint(const gander_tokenizer *t, uint64_t *hash, gand
 static gander_status add_steps(Builder *builder, TokenizerKind kind, const Pipeline *p)
 {
     gander_tokenizer *t = builder->tokenizer;
-    const Step nfc = {.kind = STEP_NORMALIZE, .form = FORM_NFC};
     if (p->nfc)
-        TRY(steps_add(&t->normalizer, nfc, builder->err));
+        TRY(steps_add_nfc(&t->normalizer, builder->err));
     if (kind == TOKENIZER_SENTENCEPIECE)
         return builder_add_space_steps(builder, &t->normalizer, p->spaces);
-    if (p->leading_space)
-        TRY(steps_add_leading_space(&t->pre_tokenizer, builder->err));
-    for (size_t i = 0; p->preset && i < PRESET_SPLITS && p->preset->splits[i]; i++)
-        TRY(steps_add_split(&t->pre_tokenizer, p->preset->splits[i], builder->err));
-    return GANDER_OK;
+    if (!p->preset)
+        return GANDER_OK;
+    return split_preset_add_steps(p->preset, p->leading_space, &t->pre_tokenizer, builder->err);
 }
 
 static gander_status fingerprint_choice(TokenizerKind kind, const Pipeline *p, uint64_t *hash,
@@ -116,6 +113,16 @@ static gander_status read_normal_form(const Steps *steps, bool *nfc, gander_erro
     return GANDER_OK;
 }
 
+static bool has_prefix(const gander_tokenizer *t)
+{
+    const Steps *both[] = {&t->normalizer, &t->pre_tokenizer};
+    for (size_t i = 0; i < COUNT_OF(both); i++)
+        for (const Step *step = both[i]->items; step < both[i]->items + both[i]->count; step++)
+            if (step->kind == STEP_PREFIX)
+                return true;
+    return false;
+}
+
 gander_status recognize_pipeline(const gander_tokenizer *tokenizer, Pipeline *out,
                                  gander_error *err)
 {
@@ -128,6 +135,8 @@ gander_status recognize_pipeline(const gander_tokenizer *tokenizer, Pipeline *ou
     for (size_t i = 0; choice_at(tokenizer->kind, i, &choice); i++) {
         if (found && (!choice.preset || choice.preset->nfc != choice.nfc))
             continue; /* Only a preset that also implies the normaliser would be better. */
+        if (choice.leading_space && !has_prefix(tokenizer))
+            continue;
         TRY(fingerprint_choice(tokenizer->kind, &choice, &hash, err));
         if (hash != wanted)
             continue;

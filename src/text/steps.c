@@ -1,5 +1,7 @@
 #include "text/steps.h"
 
+#include "text/spelling.h"
+
 typedef struct StepStage StepStage;
 
 gander_status steps_add(Steps *steps, Step step, gander_error *err)
@@ -25,6 +27,11 @@ gander_status steps_add_leading_space(Steps *steps, gander_error *err)
 {
     const Step step = {.kind = STEP_PREFIX, .text = text_of(" "), .unless_present = true};
     return steps_add(steps, step, err);
+}
+
+gander_status steps_add_nfc(Steps *steps, gander_error *err)
+{
+    return steps_add(steps, (Step){.kind = STEP_NORMALIZE, .form = FORM_NFC}, err);
 }
 
 void steps_free(Steps *steps)
@@ -97,16 +104,69 @@ static gander_status replace(void *self, Piece piece, gander_error *err)
     return give_rewritten(stage, piece, err);
 }
 
+/* A place in the stand-ins of a piece, and the byte of the piece that it stands for. */
+typedef struct StandInCursor {
+    size_t spelled, byte;
+} StandInCursor;
+
+static size_t byte_at(Text stand_ins, size_t offset, StandInCursor *cursor)
+{
+    for (; cursor->spelled < offset; cursor->byte++)
+        cursor->spelled += utf8_first(text_from(stand_ins, cursor->spelled)).length;
+    return cursor->byte;
+}
+
+/* Hands on the pieces that are complete once `match` is known. *done is where they end, and
+ * `gap` is where the match before it ended. */
+static gander_status cut(const StepStage *stage, Piece piece, size_t gap, Match match, size_t *done,
+                         gander_error *err)
+{
+    size_t start = *done;
+    switch (stage->step->behavior) {
+    case SPLIT_ISOLATED:
+        TRY(stage_give(stage->next, piece, gap, match.start, err));
+        return stage_give(stage->next, piece, match.start, match.end, err);
+    case SPLIT_ONLY_MATCHES:
+        return stage_give(stage->next, piece, match.start, match.end, err);
+    case SPLIT_REMOVED:
+        return stage_give(stage->next, piece, gap, match.start, err);
+    case SPLIT_WITH_PREVIOUS:
+        return stage_give(stage->next, piece, gap, match.end, err);
+    case SPLIT_WITH_NEXT:
+        *done = match.start;
+        return stage_give(stage->next, piece, start, match.start, err);
+    case SPLIT_CONTIGUOUS:
+        if (match.found && match.start == gap)
+            break;
+        *done = match.start;
+        TRY(stage_give(stage->next, piece, start, gap, err));
+        return stage_give(stage->next, piece, gap, match.start, err);
+    }
+    return GANDER_OK;
+}
+
 static gander_status split(void *self, Piece piece, gander_error *err)
 {
     StepStage *stage = self;
-    TRY(search_start(&stage->search, stage->step->pattern, piece.text, err));
+    Text searched = piece.text;
+    if (stage->step->on_stand_ins) {
+        stage->rewritten.length = 0;
+        spelling_write_byte_level(piece.text, &stage->rewritten);
+        TRY(text_buffer_status(&stage->rewritten, err));
+        searched = text_buffer_view(&stage->rewritten);
+    }
+    TRY(search_start(&stage->search, stage->step->pattern, searched, err));
+    StandInCursor cursor = {0};
     Match match = {0};
+    size_t done = 0;
     do {
-        size_t done = match.end;
+        size_t gap = match.end;
         TRY(search_next(&stage->search, &match, err));
-        TRY(stage_give(stage->next, piece, done, match.start, err));
-        TRY(stage_give(stage->next, piece, match.start, match.end, err));
+        if (stage->step->on_stand_ins) {
+            match.start = byte_at(searched, match.start, &cursor);
+            match.end = byte_at(searched, match.end, &cursor);
+        }
+        TRY(cut(stage, piece, gap, match, &done, err));
     } while (match.found);
     return GANDER_OK;
 }

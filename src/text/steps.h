@@ -16,15 +16,27 @@ typedef enum StepKind {
     STEP_NORMALIZE, /* To `form`. */
     STEP_PREFIX,    /* Puts `text` before a piece. */
     STEP_REPLACE,   /* Each match of `source` by `text`. */
-    STEP_SPLIT,     /* Each match of `source`, and each gap between two, becomes a piece. */
+    STEP_SPLIT,     /* At the matches of `source`, as `behavior` says. */
 } StepKind;
+
+/* What a split makes of the matches. The gaps between them become pieces. */
+typedef enum SplitBehavior {
+    SPLIT_ISOLATED,      /* Each is a piece. */
+    SPLIT_CONTIGUOUS,    /* Those that touch are one piece. */
+    SPLIT_WITH_PREVIOUS, /* Each ends the gap before it. */
+    SPLIT_WITH_NEXT,     /* Each begins the gap after it. */
+    SPLIT_REMOVED,       /* They are dropped. */
+    SPLIT_ONLY_MATCHES,  /* Each is a piece, and the gaps are dropped instead. */
+} SplitBehavior;
 
 typedef struct Step {
     StepKind kind;
     NormalForm form;
+    SplitBehavior behavior;
     Text text, source;
-    bool is_literal;     /* `source` is plain text, and no regular expression. */
-    bool first_only;     /* Only the first piece of a text gets the prefix. */
+    bool on_stand_ins; /* A split sees the printable character of each byte, as after ByteLevel. */
+    bool is_literal;   /* `source` is plain text, and no regular expression. */
+    bool first_only;   /* Only the first piece of a text gets the prefix. */
     bool unless_present; /* A piece that begins with the prefix gets no second one. */
     Pattern *pattern;    /* Made from `source` by steps_add(). */
 } Step;
@@ -40,6 +52,7 @@ typedef struct Steps {
 gander_status steps_add(Steps *steps, Step step, gander_error *err);
 gander_status steps_add_split(Steps *steps, const char *source, gander_error *err);
 gander_status steps_add_leading_space(Steps *steps, gander_error *err); /* Unless there is one. */
+gander_status steps_add_nfc(Steps *steps, gander_error *err);
 void steps_free(Steps *steps);
 
 /* Steps at work on one text, each with its own scratch space. */

@@ -63,3 +63,14 @@ void advise_other_tokenizer(gander_error *err)
                   "%s is not supported; pass another form of this tokenizer with --tokenizer FILE",
                   err->message);
 }
+
+Text text_take_line(Text *rest)
+{
+    size_t end = 0;
+    while (end < rest->length && rest->bytes[end] != '\n' && rest->bytes[end] != '\r')
+        end++;
+    Text line = text_slice(*rest, 0, end);
+    size_t line_break = text_starts_with(text_from(*rest, end), text_of("\r\n")) ? 2 : 1;
+    *rest = text_from(*rest, min_size(end + line_break, rest->length));
+    return line;
+}

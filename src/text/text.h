@@ -48,6 +48,9 @@ static inline int text_compare(Text a, Text b)
     return order ? order : (a.length > b.length) - (a.length < b.length);
 }
 
+/* Takes the first line off `rest`, and returns it without its line break: LF, CRLF or CR. */
+Text text_take_line(Text *rest);
+
 /* Reads all of `text` as 1 to 8 digits, in base 10 or 16. */
 bool text_to_number(Text text, unsigned base, uint32_t *out);
 

@@ -1,8 +1,7 @@
 #include "text/write_gguf.h"
 
+#include "text/gguf_keys.h"
 #include "text/recognize.h"
-
-#define KEY(name) "tokenizer.ggml." name
 
 typedef struct Writer {
     GgufHeader *header;
@@ -77,21 +76,32 @@ static int32_t rank_at(const Writer *w, Text key, size_t cut)
     return right < 0 ? NO_HALVES : pair_map_get(&w->tokenizer->bpe.ranks, left, right);
 }
 
+/* Lists the cuts of a token that have this rank. NO_MERGE takes all whose halves are tokens, in a
+ * tokenizer that has no list. */
+static void add_merges(Writer *w, int32_t id, int32_t rank)
+{
+    Text key = vocabulary_key(w->vocabulary, id);
+    for (size_t cut = 1; cut < key.length; cut++) {
+        if (rank_at(w, key, cut) != rank)
+            continue;
+        spelling_write_byte_level(text_slice(key, 0, cut), &w->scratch);
+        text_buffer_append_byte(&w->scratch, ' ');
+        spelling_write_byte_level(text_from(key, cut), &w->scratch);
+        add_scratch(w);
+    }
+}
+
 static void put_merges(Writer *w)
 {
-    const IdList *merged = &w->tokenizer->bpe.merged;
+    const Bpe *bpe = &w->tokenizer->bpe;
+    if (bpe->by_score)
+        gguf_put_flag(w->header, KEY_MERGES_BY_ID, true);
     gguf_begin_list(w->header, KEY("merges"), SETTING_STRING);
-    for (int32_t rank = 0; (size_t)rank < merged->count; rank++) {
-        Text key = vocabulary_key(w->vocabulary, merged->ids[rank]);
-        for (size_t cut = 1; cut < key.length; cut++) {
-            if (rank_at(w, key, cut) != rank)
-                continue;
-            spelling_write_byte_level(text_slice(key, 0, cut), &w->scratch);
-            text_buffer_append_byte(&w->scratch, ' ');
-            spelling_write_byte_level(text_from(key, cut), &w->scratch);
-            add_scratch(w);
-        }
-    }
+    for (int32_t rank = 0; (size_t)rank < bpe->merged.count; rank++)
+        add_merges(w, bpe->merged.ids[rank], rank);
+    for (int32_t id = 0; bpe->by_score && (size_t)id < w->vocabulary->count; id++)
+        if (vocabulary_kind(w->vocabulary, id) == TOKEN_NORMAL)
+            add_merges(w, id, NO_MERGE);
 }
 
 /* A score lets any two halves make a token, so it can stand only for a list that has them all. */
@@ -158,6 +168,10 @@ static gander_status put_model(Writer *w)
     gguf_put_string(w->header, KEY("model"), names[w->tokenizer->kind]);
     if (pipeline.nfc != (pipeline.preset && pipeline.preset->nfc))
         gguf_put_flag(w->header, KEY("normalizer.nfc"), pipeline.nfc);
+    bool prefixes =
+        w->tokenizer->kind == TOKENIZER_SENTENCEPIECE && pipeline.spaces.prefix != PREFIX_NEVER;
+    if (w->tokenizer->strips_space != prefixes)
+        gguf_put_flag(w->header, KEY_STRIPS_SPACE, w->tokenizer->strips_space);
     put_tokens(w);
     if (w->tokenizer->kind == TOKENIZER_SENTENCEPIECE) {
         put_space_rules(w->header, pipeline.spaces);
@@ -171,17 +185,32 @@ static gander_status put_model(Writer *w)
     return GANDER_OK;
 }
 
-static gander_status check_added(const Writer *w, const AddedTokens *added)
+static uint8_t flags_of(const Writer *w, const AddedToken *token, bool is_normalized)
 {
-    for (const AddedToken *t = added->items; t != END_OF(added->items, added->count); t++) {
-        const char *rule = t->lstrip        ? "lstrip"
-                           : t->rstrip      ? "rstrip"
-                           : t->single_word ? "single_word"
-                                            : NULL;
-        if (rule)
-            return FAIL_INEXPRESSIBLE(w->err, "%s on the token \"%.*s\"", rule,
-                                      TEXT_SHOWN(vocabulary_text(w->vocabulary, t->id)));
-    }
+    const gander_tokenizer *t = w->tokenizer;
+    /* SentencePiece's own symbols are told by their score, and are not normalised again. */
+    bool is_symbol = t->bpe.by_score && !token->special &&
+                     vocabulary_key(w->vocabulary, token->id).length &&
+                     w->vocabulary->tokens[token->id].score == 0;
+    return (uint8_t)((token->lstrip ? FLAG_LSTRIP : 0) | (token->rstrip ? FLAG_RSTRIP : 0) |
+                     (token->single_word ? FLAG_SINGLE_WORD : 0) |
+                     (is_normalized && t->normalizer.count && !is_symbol ? FLAG_NORMALIZED : 0));
+}
+
+static gander_status put_token_flags(const Writer *w)
+{
+    const AddedTokens *both[] = {&w->tokenizer->added, &w->tokenizer->added_normalized};
+    uint8_t *flags = mem_alloc(w->rows, 1), any = 0;
+    if (!flags)
+        return FAIL_MEMORY(w->err);
+    for (size_t i = 0; i < COUNT_OF(both); i++)
+        for (size_t at = 0; at < both[i]->count; at++)
+            any |= flags[both[i]->items[at].id] = flags_of(w, &both[i]->items[at], i == 1);
+    if (any)
+        gguf_begin_list(w->header, KEY_TOKEN_FLAGS, SETTING_INTEGER);
+    for (size_t id = 0; any && id < w->rows; id++)
+        gguf_add_item(w->header, (Setting){SETTING_INTEGER, .integer = flags[id]});
+    free(flags);
     return GANDER_OK;
 }
 
@@ -200,7 +229,8 @@ static gander_status put_frame(const Writer *w, const char *key, const IdList *f
     return GANDER_OK;
 }
 
-/* Beside the EOS there is room for two more ends. Readers know the usual ones by their spelling. */
+/* Beside the EOS there is room for two more ends, and readers add the usual ones by their spelling.
+ * Where that gives too few or too many, a list says which they are. */
 static void put_ends(const Writer *w)
 {
     const gander_tokenizer *t = w->tokenizer;
@@ -211,6 +241,16 @@ static void put_ends(const Writer *w)
     put_id(w, KEY("eos_token_id"), t->eos);
     put_id(w, KEY("eot_token_id"), turn);
     put_id(w, KEY("eom_token_id"), message);
+    bool needs_list = false;
+    for (int32_t id = 0; t->kind != TOKENIZER_WORLD && (size_t)id < w->vocabulary->count; id++) {
+        bool is_read =
+            id == t->eos || id == turn || id == message || is_usual_end(w->vocabulary, id);
+        needs_list |= is_read != tokenizer_is_end(t, id);
+    }
+    if (needs_list)
+        gguf_begin_list(w->header, KEY_ENDS, SETTING_INTEGER);
+    for (size_t i = 0; needs_list && i < t->ends.count; i++)
+        gguf_add_item(w->header, (Setting){SETTING_INTEGER, .integer = t->ends.ids[i]});
 }
 
 static int32_t named_id(const Writer *w, size_t which)
@@ -222,13 +262,37 @@ static int32_t named_id(const Writer *w, size_t which)
     return -1;
 }
 
+/* Readers spell these from the ids, but a folder can have a BOS and give its template none. */
+static void put_named_tokens(const Writer *w, const int32_t ids[N_NAMED_TOKENS])
+{
+    Text names[N_NAMED_TOKENS];
+    bool differ = false;
+    for (size_t i = 0; i < N_NAMED_TOKENS; i++) {
+        names[i] = w->tokenizer->chat.named_tokens[i];
+        names[i] = names[i].bytes ? names[i] : text_of("");
+        differ |= !text_equals(names[i], vocabulary_text(w->vocabulary, ids[i]));
+    }
+    if (differ)
+        gguf_begin_list(w->header, KEY_NAMED_TOKENS, SETTING_STRING);
+    for (size_t i = 0; differ && i < N_NAMED_TOKENS; i++)
+        gguf_add_item(w->header, text_setting(names[i]));
+}
+
 static void put_chat(const Writer *w)
 {
-    const ChatSettings *chat = &w->tokenizer->chat;
-    int32_t unknown = w->tokenizer->bpe.unknown;
-    put_id(w, KEY("unknown_token_id"), unknown >= 0 ? unknown : named_id(w, NAMED_UNKNOWN));
-    put_id(w, KEY("padding_token_id"), named_id(w, NAMED_PADDING));
-    put_id(w, KEY("seperator_token_id"), named_id(w, NAMED_SEPARATOR));
+    const gander_tokenizer *t = w->tokenizer;
+    const ChatSettings *chat = &t->chat;
+    const int32_t ids[N_NAMED_TOKENS] = {
+        [NAMED_BOS] = t->bos,
+        [NAMED_EOS] = t->eos,
+        [NAMED_UNKNOWN] = t->bpe.unknown >= 0 ? t->bpe.unknown : named_id(w, NAMED_UNKNOWN),
+        [NAMED_PADDING] = named_id(w, NAMED_PADDING),
+        [NAMED_SEPARATOR] = named_id(w, NAMED_SEPARATOR),
+    };
+    put_id(w, KEY("unknown_token_id"), ids[NAMED_UNKNOWN]);
+    put_id(w, KEY("padding_token_id"), ids[NAMED_PADDING]);
+    put_id(w, KEY("seperator_token_id"), ids[NAMED_SEPARATOR]);
+    put_named_tokens(w, ids);
     if (chat->source.length)
         gguf_put(w->header, "tokenizer.chat_template", text_setting(chat->source));
     if (chat->tool_source.length)
@@ -241,9 +305,8 @@ static gander_status put_tokenizer(Writer *w)
     if (w->vocabulary->count > w->rows)
         return FAIL_INEXPRESSIBLE(w->err, "%zu tokens for a model whose vocabulary has %zu",
                                   w->vocabulary->count, w->rows);
-    TRY(check_added(w, &t->added));
-    TRY(check_added(w, &t->added_normalized));
     TRY(put_model(w));
+    TRY(put_token_flags(w));
     TRY(put_frame(w, KEY("add_bos_token"), &t->before, t->bos));
     TRY(put_frame(w, KEY("add_eos_token"), &t->after, t->eos));
     put_id(w, KEY("bos_token_id"), t->bos);
