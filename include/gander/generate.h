@@ -14,7 +14,7 @@ typedef struct gander_generate_options {
     size_t size;
     size_t max_tokens;               /* 0 for no limit but the context. */
     const gander_sampling *sampling; /* NULL for gander_model_sampling(). */
-    const char *const *stops;        /* Texts that end the reply, and are left out of it. */
+    const char *const *stops;        /* Texts, or special tokens, that end the reply unseen. */
     size_t n_stops;
     bool ignore_eos;     /* Go on past the tokens that end a text. */
     bool logprobs;       /* Fill in gander_piece.logprob. */

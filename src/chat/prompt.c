@@ -47,33 +47,41 @@ gander_status prompt_render(const gander_template *chat_template, Variables vari
     return GANDER_OK;
 }
 
-/* The ids follow the struct in one block. */
-static gander_status hand_over(gander_prompt prompt, IdList ids, gander_prompt **out,
-                               gander_error *err)
+/* A prompt is one block, which may outlive its template. */
+typedef struct PromptBlock {
+    gander_prompt prompt;
+    const char *stops[1];
+    TurnEnd stop;
+    int32_t ids[];
+} PromptBlock;
+
+static gander_status hand_over(const gander_template *chat_template, gander_prompt prompt,
+                               IdList ids, gander_prompt **out, gander_error *err)
 {
     size_t size = ids.count * sizeof *ids.ids;
-    if (!(*out = mem_alloc(1, sizeof **out + size)))
+    PromptBlock *block = mem_alloc(1, sizeof *block + size);
+    if (!block)
         return FAIL_MEMORY(err);
+    *block = (PromptBlock){prompt, {block->stop.text}, chat_template->stop};
     if (size)
-        memcpy(*out + 1, ids.ids, size);
-    prompt.tokens = (const int32_t *)(*out + 1);
-    prompt.n_tokens = ids.count;
-    **out = prompt;
+        memcpy(block->ids, ids.ids, size);
+    *out = &block->prompt;
+    (*out)->tokens = block->ids;
+    (*out)->n_tokens = ids.count;
+    (*out)->stops = chat_template->is_rwkv ? rwkv_stops : block->stops;
+    (*out)->n_stops = chat_template->is_rwkv ? N_RWKV_STOPS : block->stop.text[0] != '\0';
     return GANDER_OK;
 }
 
 gander_status prompt_encode(const gander_template *chat_template, const Rendering *rendering,
                             gander_prompt **out, gander_error *err)
 {
-    gander_prompt prompt = read_ending(rendering);
-    prompt.stops = rwkv_stops;
-    prompt.n_stops = chat_template->is_rwkv ? N_RWKV_STOPS : 0;
     IdList ids = {0};
     gander_status status =
         tokenizer_encode_chat(chat_template->tokenizer, text_buffer_view(&rendering->text),
                               (const uint8_t *)rendering->own.bytes, &ids, err);
     if (status == GANDER_OK)
-        status = hand_over(prompt, ids, out, err);
+        status = hand_over(chat_template, read_ending(rendering), ids, out, err);
     free(ids.ids);
     return status;
 }

@@ -73,6 +73,15 @@ static gander_status parse_the_models(gander_template *t, gander_error *err)
                 "`gander run`, or give one with --chat-template FILE");
 }
 
+/* A model already ends a text at the token with which its own template ends a turn. */
+static gander_status find_stop(gander_template *t, bool is_the_models, gander_error *err)
+{
+    TRY(turn_end_find(t->usual, t->tokenizer, &t->stop, err));
+    if (t->stop.token >= 0 && (is_the_models || tokenizer_is_end(t->tokenizer, t->stop.token)))
+        t->stop.text[0] = '\0';
+    return GANDER_OK;
+}
+
 static gander_status prepare(gander_template *t, const gander_template_options *given,
                              gander_error *err)
 {
@@ -89,9 +98,10 @@ static gander_status prepare(gander_template *t, const gander_template_options *
     if (!(t->name = mem_printf("%s", o.file ? o.file : "the chat template")))
         return FAIL_MEMORY(err);
     TRY(read_settings(t, err));
-    if (o.text)
-        return parse(t, text_of(o.text), &t->usual, err);
-    return o.file ? parse_file(t, o.file, err) : parse_the_models(t, err);
+    TRY(o.text   ? parse(t, text_of(o.text), &t->usual, err)
+        : o.file ? parse_file(t, o.file, err)
+                 : parse_the_models(t, err));
+    return t->tokenizer && !t->is_rwkv ? find_stop(t, !o.text && !o.file, err) : GANDER_OK;
 }
 
 gander_status gander_template_create(const gander_template_options *options, gander_template **out,

@@ -2,7 +2,7 @@
 #define CHAT_TEMPLATE_H
 
 #include "gander/template.h"
-#include "jinja/jinja.h"
+#include "runtime/turn_end.h"
 
 struct gander_template {
     const gander_tokenizer *tokenizer; /* Or NULL. */
@@ -11,6 +11,7 @@ struct gander_template {
     json_object *settings;             /* The variables that need not be given. */
     JinjaLimits limits;
     bool is_rwkv; /* Turns end at a blank line, and not at a token. */
+    TurnEnd stop; /* Its text ends a turn. It is empty where the model knows that end itself. */
 };
 
 /* Parsed variables. The caller releases `json` with json_object_put(). */

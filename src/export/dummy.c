@@ -45,6 +45,10 @@ static gander_status invent(Dummy *d, const Architecture *architecture, const ch
                                                                    JSON_C_TO_STRING_SPACED);
     if (!d->config_text)
         return FAIL_MEMORY(err);
+    /* transformers' defaults for these are a model of many gigabytes. */
+    if (!json_member(d->config, "num_hidden_layers") || !json_member(d->config, "hidden_size"))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s lacks num_hidden_layers or hidden_size; give both", name);
     TRY(checkpoint_open_config(d->config_text, name, &d->settings, err));
     TRY(error_at(err, network_invent(&d->network, architecture, d->settings, err), name));
     for (Binding *b = d->network.bindings; b; b = b->next)

@@ -2,6 +2,9 @@
 
 #include "base/pattern.h"
 #include "models/settings.h"
+#include "runtime/model.h"
+#include "text/gguf_keys.h"
+#include "text/tokenizer.h"
 #include "text/write_gguf.h"
 
 #include <float.h>
@@ -75,6 +78,21 @@ static void copy_keys(GgufHeader *header, const Checkpoint *gguf, const char *pa
     }
 }
 
+/* A model's settings can name ends that its tokenizer does not, or it can have no tokenizer. */
+static void put_stated_ends(GgufHeader *header, const Network *network,
+                            const gander_tokenizer *tokenizer)
+{
+    int64_t ends[MAX_ENDS];
+    size_t count = network->architecture->ends_at_zero ? 0 : read_stated_ends(network, ends);
+    bool has_more = false;
+    for (size_t i = 0; i < count; i++)
+        has_more |= !tokenizer || !tokenizer_is_end(tokenizer, (int32_t)ends[i]);
+    if (has_more)
+        gguf_begin_list(header, KEY_CONFIG_ENDS, SETTING_INTEGER);
+    for (size_t i = 0; has_more && i < count; i++)
+        gguf_add_item(header, (Setting){SETTING_INTEGER, .integer = ends[i]});
+}
+
 static gander_status put_keys(GgufHeader *header, const Network *network,
                               const gander_tokenizer *tokenizer, const Mix *mix, gander_error *err)
 {
@@ -85,6 +103,8 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
     else
         put_sampling(header, checkpoint);
     put_notes(header, network);
+    if (tokenizer || !is_gguf(network))
+        put_stated_ends(header, network, tokenizer);
     if (tokenizer)
         return error_at(err,
                         write_gguf_tokenizer(header, tokenizer, network->dims[DIM_VOCABULARY], err),

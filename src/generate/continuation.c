@@ -114,6 +114,18 @@ static bool begins_text(const Continuation *c, const gander_state *state)
            state->tokens[0] == gander_tokenizer_bos(c->model->tokenizer);
 }
 
+/* A special token adds nothing to the text, so a stop string can only be all of its spelling. */
+static void add_special_stop(Continuation *c)
+{
+    Text spelling;
+    spelling.bytes = gander_token_bytes(c->model->tokenizer, c->piece.token, &spelling.length);
+    for (size_t i = 0; i < c->stops.count; i++)
+        if (text_equals(spelling, text_of(c->stops.texts[i]))) {
+            stops_add(&c->stops, spelling.bytes, spelling.length);
+            return;
+        }
+}
+
 static void write_text(Continuation *c, const gander_state *state)
 {
     gander_piece *piece = &c->piece;
@@ -123,6 +135,8 @@ static void write_text(Continuation *c, const gander_state *state)
     if (c->decoder && !is_end_of_text(c)) {
         const char *text = gander_decoder_push(c->decoder, piece->token, &length);
         stops_add(&c->stops, text, length);
+        if (tokenizer_is_special(c->model->tokenizer, piece->token))
+            add_special_stop(c);
     }
     if (c->decoder && piece->finish) {
         const char *text = gander_decoder_flush(c->decoder, &length);

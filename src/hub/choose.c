@@ -18,10 +18,11 @@ static const char *const VOCABULARIES[] = {
 static const char *const MERGES = "merges.txt";
 
 /* Of these, all that it has. */
-static const char *const SETTINGS[] = {"config.json",           "generation_config.json",
-                                       "tokenizer_config.json", "special_tokens_map.json",
-                                       "added_tokens.json",     "chat_template.jinja",
-                                       "chat_template.json"};
+static const char *const SETTINGS[] = {
+    "config.json",           "generation_config.json",
+    "tokenizer_config.json", "special_tokens_map.json",
+    "added_tokens.json",     "chat_template.jinja",
+    "chat_template.json",    "additional_chat_templates/tool_use.jinja"};
 
 typedef struct Chooser {
     Snapshot *snapshot;

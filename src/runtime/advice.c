@@ -1,5 +1,7 @@
 /* What a model's files say about generating with it. */
 #include "runtime/model.h"
+#include "runtime/turn_end.h"
+#include "text/gguf_keys.h"
 #include "text/tokenizer.h"
 
 #include <math.h>
@@ -40,28 +42,58 @@ static gander_sampling recommended_sampling(const Network *network)
     return s;
 }
 
-static void add_ends(gander_model *model, const Setting *setting)
+static size_t add_ends(const Setting *setting, int64_t ends[MAX_ENDS], size_t count)
 {
     bool is_list = setting && setting->kind == SETTING_LIST;
     for (size_t i = 0; setting && i < (is_list ? setting->length : 1); i++) {
         const Setting *id = is_list ? &setting->items[i] : setting;
-        if (id->kind == SETTING_INTEGER && model->n_ends < MAX_ENDS)
-            model->ends[model->n_ends++] = id->integer;
+        if (id->kind == SETTING_INTEGER && id->integer >= 0 && id->integer <= INT32_MAX &&
+            count < MAX_ENDS)
+            ends[count++] = id->integer;
     }
+    return count;
 }
 
-void read_advice(gander_model *model)
+size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS])
 {
-    static const char *const keys[] = {"generation_config.eos_token_id", "eos_token_id",
-                                       "text_config.eos_token_id", "tokenizer.ggml.eos_token_id",
-                                       "tokenizer.ggml.eot_token_id"};
-    const Network *network = &model->network;
-    model->sampling = recommended_sampling(network);
-    if (network->architecture->ends_at_zero)
-        model->ends[model->n_ends++] = 0;
-    else
-        for (size_t i = 0; i < COUNT_OF(keys); i++)
-            add_ends(model, checkpoint_setting(network->checkpoint, keys[i]));
+    static const char *const keys[] = {"eos_token_id", "text_config.eos_token_id",
+                                       KEY("eos_token_id"), KEY("eot_token_id"), KEY_CONFIG_ENDS};
+    const Checkpoint *c = network->checkpoint;
+    if (network->architecture->ends_at_zero) {
+        ends[0] = 0;
+        return 1;
+    }
+    /* As in transformers, these replace those of config.json. */
+    const Setting *own = checkpoint_setting(c, "generation_config.eos_token_id");
+    size_t count = add_ends(own, ends, 0);
+    for (size_t i = 0; !own && i < COUNT_OF(keys); i++)
+        count = add_ends(checkpoint_setting(c, keys[i]), ends, count);
+    return count;
+}
+
+static gander_status find_turn_end(gander_model *model, gander_error *err)
+{
+    const gander_tokenizer *tokenizer = model->tokenizer;
+    Text source = tokenizer ? tokenizer_chat_settings(tokenizer)->source : (Text){0};
+    model->turn_end = -1;
+    if (!source.bytes || tokenizer_is_world(tokenizer))
+        return GANDER_OK;
+    Jinja *chat_template;
+    gander_status status = jinja_parse(source, &chat_template, NULL);
+    if (status != GANDER_OK) /* A broken template is reported to those who chat. */
+        return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
+    TurnEnd end;
+    status = turn_end_find(chat_template, tokenizer, &end, err);
+    jinja_free(chat_template);
+    model->turn_end = end.token;
+    return status;
+}
+
+gander_status read_advice(gander_model *model, gander_error *err)
+{
+    model->sampling = recommended_sampling(&model->network);
+    model->n_ends = read_stated_ends(&model->network, model->ends);
+    return find_turn_end(model, err);
 }
 
 bool model_is_end(const gander_model *model, int32_t token)
@@ -69,5 +101,6 @@ bool model_is_end(const gander_model *model, int32_t token)
     for (size_t i = 0; i < model->n_ends; i++)
         if (model->ends[i] == token)
             return true;
-    return model->tokenizer && tokenizer_is_end(model->tokenizer, token);
+    return model->tokenizer &&
+           (token == model->turn_end || tokenizer_is_end(model->tokenizer, token));
 }

@@ -133,9 +133,9 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
                  checkpoint_name(checkpoint)));
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
-    read_advice(model);
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     TRY(note_unread_files(checkpoint, err));
+    TRY(read_advice(model, err));
     if (r->options.describe_only)
         return GANDER_OK;
     TRY(fingerprint_begin(model, err));

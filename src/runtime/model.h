@@ -5,7 +5,7 @@
 #include "base/inputs.h"
 #include "models/mix.h"
 
-enum { MAX_ENDS = 16 };
+enum { MAX_ENDS = 1024 };
 
 struct gander_model {
     Network network;
@@ -26,11 +26,16 @@ struct gander_model {
     gander_sampling sampling;
     int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
     size_t n_ends;
+    int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
     gander_model_info info;
 };
 
-/* Reads what the files advise for generating: sampling settings and end-of-text ids. */
-void read_advice(gander_model *model);
+/* Reads what the files advise for generating: sampling settings and end-of-text ids. Call
+ * it once the tokenizer is loaded. */
+gander_status read_advice(gander_model *model, gander_error *err);
+
+/* The end-of-text ids in a model's own settings. Returns how many there are. */
+size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS]);
 
 bool model_is_end(const gander_model *model, int32_t token);
 

@@ -44,6 +44,7 @@ static gander_status add_flagged_token(Builder *builder, int64_t id, Text spelli
     if (type == PIECE_UNKNOWN)
         builder->tokenizer->bpe.unknown = (int32_t)id;
     TRY(builder_add_spelled(builder, id, spelling));
+    builder->tokenizer->vocabulary.tokens[id].score = -1; /* 0 marks SentencePiece's own symbols. */
     return builder_add_whole(builder, spelling, token, flags & FLAG_NORMALIZED);
 }
 

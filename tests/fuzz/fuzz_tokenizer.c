@@ -1,10 +1,10 @@
-/* The input is a tokenizer.json or a World vocabulary, and then the files beside it, each after a
+/* The input is a tokenizer's file of any form, and then the files beside it, each after a
  * NUL. */
 #include "fuzz.h"
 
 static const char *const names[] = {
     "tokenizer.json", "tokenizer_config.json",  "special_tokens_map.json", "added_tokens.json",
-    "config.json",    "generation_config.json", "chat_template.json",
+    "config.json",    "generation_config.json", "chat_template.json",      "merges.txt",
 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

@@ -24,8 +24,8 @@ from models import dense_view, pytorch
 Inputs = Iterator[bytes]
 
 TINY = Path(__file__).resolve().parents[1] / "tiny.json"
-ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3next", "qwen35", "qwen35moe", "deepseek2"]
-ARCHITECTURES += ["rwkv6", "rwkv7", "arwkv7"]
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"]
+ARCHITECTURES += ["deepseek2", "rwkv6", "rwkv7", "arwkv7"]
 REQUESTS = Path(__file__).with_name("requests.json")
 PIECES = ["<unk>", "<s>", "</s>", "<0x0A>", "<0xFF>", "▁", "a", "b", "g", "o", "▁a", "ab", "oo"]
 PIECE_TYPES = [2, 3, 3, 6, 6, 1, 1, 1, 1, 4, 1, 1, 1]
@@ -131,7 +131,7 @@ class Seeds:
             vocab = {token: id for id, token in enumerate(tokens)}
             return {"type": "BPE", "vocab": vocab, "merges": merges, **more}
 
-        for family in ("smollm", "qwen2", "deepseek-v3"):
+        for family in ("smollm", "qwen2", "deepseek-v3", "kimi-k2"):
             end = files.added_token(len(BYTE_TOKENS), "<|end|>", special=True, lstrip=True)
             yield joined(
                 files.tokenizer_json(
@@ -162,6 +162,14 @@ class Seeds:
             )
             yield joined(pieces)
             yield joined(pieces, *sidecars, {"bos_token_id": 1}, {"chat_template": "y"})
+        named = {"eos_token": "<e>", "additional_special_tokens": ["<a>"]}
+        vocab = {token: id for id, token in enumerate(BYTE_TOKENS)}
+        merges = "\n".join(["#version: 0.2", *map(" ".join, MERGES)])
+        yield joined(vocab, named, {}, {}, {"model_type": "qwen2"}, {}, {}, merges)
+        ranked = [*(bytes([byte]) for byte in range(256)), b"ab", b"abc"]
+        kimi = named | {"tokenizer_class": "TikTokenTokenizer"}
+        yield joined(files.tiktoken_file(ranked).decode(), kimi)
+        yield joined(files.tekken_json(24, ranked))
         lines = (f"{id} {token!r} {len(token)}\n" for id, token in enumerate(WORLD_TOKENS, 1))
         yield "".join(lines).encode()
         yield (self._dummy("rwkv7", "") / "tokenizer.json").read_bytes()

@@ -164,6 +164,23 @@ def test_sentencepiece_from_json(keeps_tokenizer, tmp_path, scheme):
     keeps_tokenizer(write_json(tmp_path / "tokenizer.json", spec))
 
 
+@pytest.mark.parametrize("option", ["lstrip", "rstrip", "single_word", "normalized"])
+def test_how_an_added_token_is_found(keeps_tokenizer, tmp_path, option):
+    steps = [{"type": "Prepend", "prepend": "▁"}, files.replace(" ", "▁")]
+    spec = files.sentencepiece_json(normalizer={"type": "Sequence", "normalizers": steps})
+    spec["added_tokens"][1][option] = True
+    spec["added_tokens"].append(files.added_token(900, "<sep>", **{option: True}))
+    keeps_tokenizer(write_json(tmp_path / "tokenizer.json", spec))
+
+
+def test_tiktoken(keeps_tokenizer, tmp_path):
+    path = files.write_tiktoken(tmp_path / "tiktoken.model", tokenizer_class="TikTokenTokenizer")
+    got = keys(keeps_tokenizer(path))
+    assert got["tokenizer.ggml.pre"][1] == "kimi-k2"
+    merges = set(map(" ".join, files.trained_merges()))
+    assert merges <= set(got["tokenizer.ggml.merges"][1])  # Other programs read only these.
+
+
 def test_world(keeps_tokenizer, world_vocab):
     keeps_tokenizer(world_vocab, 65536)
 
@@ -173,7 +190,6 @@ def test_world(keeps_tokenizer, world_vocab):
     [
         ({"normalizer": {"type": "NFKC"}}, "NFKC"),
         ({"pre_tokenizer": files.BYTES}, "pre_tokenizer"),
-        ({"added_tokens": [files.added_token(990, "<mask>", lstrip=True)]}, "lstrip"),
         ({"added_tokens": [files.added_token(1000, "<far>")]}, "1001 tokens"),
     ],
 )

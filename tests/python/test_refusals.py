@@ -163,7 +163,7 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
     [
         ("llama/hf", {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "emma"),
         ("llama/gguf", {"general.architecture": "mamba"}, "mamba"),
-        ("llama/hf", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama/hf", {"rope_scaling": {"type": "xpos", "factor": 2.0}}, "xpos"),
         ("llama/hf-2026", {"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ("llama/gguf", {"llama.rope.scaling.type": "longrope"}, "longrope"),
         ("llama/gguf", {"prism.hadamard.version": 1}, "adamard"),
@@ -191,13 +191,13 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
         ("qwen35/hf", {"linear_num_key_heads": 4}, "heads"),
         ("qwen35/hf-multimodal", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ("qwen3next/hf", {"num_experts_per_tok": 9}, "experts"),
-        ("deepseek2/hf", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("deepseek2/hf", {"rope_scaling": {"type": "xpos", "factor": 2.0}}, "xpos"),
         ("deepseek2/hf", {"topk_method": "sinkhorn"}, "sinkhorn"),
         ("deepseek2/hf", {"scoring_func": "sqrtsoftplus"}, "sqrtsoftplus"),
         ("deepseek2/hf", {"attention_bias": True}, "bias"),
         ("deepseek3/hf", {"n_group": 5}, "group"),
         ("deepseek3/gguf", {"deepseek2.expert_gating_func": 4}, "expert_gating_func"),
-        ("llama/hf-2026", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama/hf-2026", {"rope_scaling": {"type": "xpos", "factor": 2.0}}, "xpos"),
         ("llama/hf-2026", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_par"),
         ("llama/hf", {"is_causal": False}, "is_causal"),
         ("llama/gguf", {"llama.attention.causal": False}, "attention.causal"),
@@ -207,6 +207,7 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
         ("arwkv7/hf", {"wkv_layers": [0, 0, 7]}, "wkv_layers"),
         ("deepseek3/hf", {"topk_group": None}, "topk_group"),
         ("deepseek3/hf", {"n_group": None}, "groups"),
+        ("deepseek3/hf", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("deepseek3/hf", V32, "V3.2"),
         ("deepseek3/gguf", {"general.architecture": "deepseek32"}, "deepseek32"),
     ],
@@ -272,7 +273,7 @@ def test_qwen35_with_only_its_prediction_head(refuses, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "xpos", "factor": 2.0}}, "xpos"),
         ({"hidden_act": "gelu"}, "gelu"),
     ],
 )

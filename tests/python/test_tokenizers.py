@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,45 @@ def test_normal_forms(check_json, form):
     check_json(files.byte_level_json() | {"normalizer": {"type": form}}, corpus(marks))
 
 
+BEHAVIORS = ["Isolated", "Contiguous", "MergedWithPrevious", "MergedWithNext", "Removed"]
+SPLITS = {
+    **{name: [files.split("[ e.]") | {"behavior": name}, files.BYTES] for name in BEHAVIORS},
+    "inverted": [files.split(r"\p{L}+") | {"behavior": "Removed", "invert": True}, files.BYTES],
+    "punctuation": [{"type": "Punctuation", "behavior": "Contiguous"}, files.byte_level_step()],
+}
+
+
+@pytest.mark.parametrize("name", SPLITS)
+def test_ways_to_split(check_json, name):
+    steps = {"type": "Sequence", "pretokenizers": SPLITS[name]}
+    check_json(files.byte_level_json() | {"pre_tokenizer": steps}, corpus(), "e. ", "aee")
+
+
+def test_a_split_after_byte_level_sees_its_alphabet(tokenize, tmp_path):
+    """There, the second byte of "ò" is the digit "²". tokenizers 1.0 no longer loads this."""
+    tokens = ["1", "Ã", "©", "²", "11", "Ã©", "Ã²"]
+    merges = [list(token) for token in tokens[4:]]
+    model = {"vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges}
+    steps = {"type": "Sequence", "pretokenizers": [files.BYTES, files.DIGITS]}
+    path = write_json(tmp_path / "file", files.tokenizer_json(model, pre_tokenizer=steps))
+    assert tokenize(path, "é11òé") == [5, 0, 0, 1, 3, 5]
+
+
+def test_a_subtracted_class_takes_a_long_word(check_json):
+    check_json(files.byte_level_json("kimi-k2"), "a" * 20_000)
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture", "marker"),
+    [("qwen2", "qwen2", "<|end|>"), ("llama-bpe", "llama", "<|start_header_id|>")],
+)
+def test_an_early_gguf_names_no_pre_tokenizer(tokenize, tmp_path, family, architecture, marker):
+    keys = files.byte_level_keys(family) | {"pre": None}
+    keys["tokens"][-2] = marker
+    gguf = write_gguf(tmp_path / "model.gguf", architecture, **keys)
+    assert tokenize(gguf, corpus()) == package_encoder(files.byte_level_json(family))(corpus())
+
+
 def test_prefix_space(check_json):
     spec = files.byte_level_json() | {"pre_tokenizer": files.byte_level_step(add_prefix_space=True)}
     check_json(spec, corpus(*files.SPECIALS), *EDGES)
@@ -120,6 +160,71 @@ def test_long_runs(tokenize, tmp_path, unit):
     ids = tokenize(write_json(tmp_path / "tokenizer.json", spec), text, "--no-bos")
     tokens = list(spec["model"]["vocab"])
     assert "".join(tokens[id] for id in ids) == files.spell(text.encode())
+
+
+# vocab.json and tiktoken
+
+
+@pytest.mark.parametrize(
+    ("family", "class_name", "model_type"),
+    [
+        ("gpt-2", "GPT2Tokenizer", "llama"),
+        ("qwen2", "Qwen2TokenizerFast", "llama"),
+        ("qwen2", None, "qwen3_moe"),
+        ("qwen35", "Qwen2Tokenizer", "qwen3_5"),
+    ],
+)
+def test_vocab_and_merges(tokenize, tmp_path, family, class_name, model_type):
+    spec, text = files.byte_level_json(family), corpus(*files.SPECIALS)
+    files.write_vocab_and_merges(tmp_path, spec, tokenizer_class=class_name)
+    write_json(tmp_path / "config.json", {"model_type": model_type})
+    assert tokenize(tmp_path, text) == package_encoder(spec)(text)
+
+
+def test_merges_as_an_editor_saves_them(tokenize, refusal, tmp_path):
+    spec, merges = files.byte_level_json(), tmp_path / "merges.txt"
+    files.write_vocab_and_merges(tmp_path, spec)
+    lines = merges.read_text(encoding="utf-8").splitlines()
+    merges.write_bytes("\r\n".join([*lines, "", ""]).encode("utf-8-sig"))
+    assert tokenize(tmp_path, files.PROSE) == package_encoder(spec)(files.PROSE)
+    merges.write_text("\n".join([*lines[:2], "goose"]), encoding="utf-8")
+    assert "line 3 of merges.txt" in refusal(tmp_path)
+
+
+def test_named_tokens_are_special_though_no_file_adds_them(tokenize, tmp_path):
+    write_json(tmp_path / "vocab.json", {"a": 0, "<": 1, ">": 2, "!": 3, "<e>": 4})
+    (tmp_path / "merges.txt").write_text("#version: 0.2\n")
+    names = {"eos_token": "<e>", "pad_token": "!", "additional_special_tokens": ["<a>", "<aa>"]}
+    write_json(tmp_path / "tokenizer_config.json", names)
+    write_json(tmp_path / "config.json", {"vocab_size": 6})  # The model has no row for <aa>.
+    assert tokenize(tmp_path, "<e><a><aa>!") == [4, 5, 1, 0, 0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "class_name"),
+    [
+        ("kimi-k2", "tiktoken.model", "TikTokenTokenizer"),
+        ("llama-bpe", "tokenizer.model", "PreTrainedTokenizerFast"),
+        ("qwen2", "qwen.tiktoken", "QWenTokenizer"),
+    ],
+)
+def test_tiktoken(tokenize, tmp_path, family, name, class_name):
+    files.write_tiktoken(tmp_path / name, tokenizer_class=class_name)
+    first, text = len(files.ranks()), unicodedata.normalize("NFC", corpus())
+    expected = [*files.tiktoken_ids(family, text), first + 1, ord("a")]
+    assert tokenize(tmp_path, text + files.SPECIALS[1] + "a") == expected
+
+
+def test_tiktoken_with_a_pattern_in_unknown_code(refusal, tmp_path):
+    code = {"AutoTokenizer": ["goose.GooseTokenizer", None]}
+    files.write_tiktoken(tmp_path / "tiktoken.model", tokenizer_class="Goose", auto_map=code)
+    assert "class Goose" in refusal(tmp_path)
+
+
+def test_tekken(tokenize, tmp_path):
+    write_json(tmp_path / "tekken.json", files.tekken_json(n_specials=30))
+    expected = [1, 3, *(30 + id for id in files.tiktoken_ids("tekken", corpus())), 25]
+    assert tokenize(tmp_path, f"[INST]{corpus()}<SPECIAL_25>") == expected
 
 
 # SentencePiece BPE
@@ -289,7 +394,13 @@ def test_folder_without_a_tokenizer(refusal, tmp_path):
         (b"<!DOCTYPE html><html></html>", "HTML"),
         (b'{"model": {"type": "BPE", "voc', "ends too soon"),
         (b'{"hidden_size": 64}', "no tokenizer"),
-        (b"IQ== 0\nIg== 1\n", "not a model or a tokenizer"),
+        (b"Geese fly south.\n", "not a model or a tokenizer"),
+        (b"IQ== 0\nIg== 1\n", "no token for the byte 0x00"),
+        (b"IQ== 0\nI?== 1\n", "line 2"),
+        (b"IQ== 0\nIg== 0\n", "two tokens have id 0"),
+        (b"QUFB" * 400 + b" 0\n", "over 1024 bytes"),
+        (b'{"a": 0}', "no merges.txt"),
+        (b'{"vocab": [], "config": {"pattern": "a"}}', "sizes that fit"),
         ("1 'a' 1\n".encode("utf-16"), "UTF-16"),
         (b"1 'a' 1\n2 'b", "line 2"),
         (b"1 'a' 1\r\n2 '\\q' 1", "line 2"),
@@ -337,10 +448,10 @@ def test_unsupported_sentencepiece(refusal, tmp_path, option, value, cause):
         ("model", {"vocab": {"a": "b"}}, "has no id"),
         ("normalizer", {"type": "Lowercase"}, "Lowercase"),
         ("pre_tokenizer", {"type": "Whitespace"}, "Whitespace"),
-        ("pre_tokenizer", files.split("a") | {"behavior": "Removed"}, "Removed"),
+        ("pre_tokenizer", files.split("a") | {"behavior": "Folded"}, "Folded"),
         ("pre_tokenizer", files.split("(a"), "parenthesis"),
-        ("pre_tokenizer", files.split("[a-z&&[^b]]"), "character class"),
-        ("pre_tokenizer", {"pretokenizers": [files.BYTES, files.DIGITS]}, "after ByteLevel"),
+        ("pre_tokenizer", files.split("[a-z&&[b-c]]"), "character class"),
+        ("pre_tokenizer", {"pretokenizers": [files.BYTES, files.BYTES]}, "after ByteLevel"),
         ("post_processor", {"type": "RobertaProcessing"}, "RobertaProcessing"),
         ("post_processor", files.template("<s>", 99999), "id 99999"),
         ("decoder", {"type": "CTC"}, "CTC"),
@@ -359,8 +470,8 @@ def test_refused_json(refusal, tmp_path, section, change, cause):
         ({"model": "none"}, "holds no tokenizer"),
         ({"model": "bert"}, '"bert"'),
         ({"model": "llama"}, "scores is missing"),
-        ({"pre": "tekken"}, '"tekken"'),
-        ({"pre": None}, '"default"'),
+        ({"pre": "goose"}, '"goose"'),
+        ({"pre": None}, "without tokenizer.ggml.pre"),
         ({"tokens": None}, "tokens is missing"),
         ({"tokens": [1, 2]}, "not a list of strings"),
         ({"token_type": [1, 1]}, "has 2 items"),

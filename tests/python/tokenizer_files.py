@@ -1,6 +1,7 @@
 """A corpus, and small tokenizers trained on it, in each form that gander reads."""
 
 import ast
+import base64
 import functools
 import io
 import json
@@ -11,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import sentencepiece
+import tiktoken
 from sentencepiece import sentencepiece_model_pb2
 
 from models import Release
@@ -47,9 +49,11 @@ def write_json(path: Path, value: object) -> Path:
     return path
 
 
-def write_gguf(path: Path, **keys: object) -> Path:
+def write_gguf(path: Path, architecture: str = "llama", **keys: object) -> Path:
     settings = {f"tokenizer.ggml.{key}": value for key, value in keys.items() if value is not None}
-    return Release(path.name, {}, {"general.architecture": "llama", **settings}).write(path.parent)
+    return Release(path.name, {}, {"general.architecture": architecture, **settings}).write(
+        path.parent
+    )
 
 
 def tokenizer_json(model: dict, **sections: object) -> dict:
@@ -108,6 +112,19 @@ def words(letter: str, number: str) -> dict:
     )
 
 
+def cased_words(number: str, suffix: str = "", less: str = "", breaks: str = r"\r\n/") -> str:
+    """The pattern of Tekken, GPT-4o and Kimi."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{less}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{less}]"
+    return (
+        rf"{lead}{upper}*{lower}+{suffix}|{lead}{upper}+{lower}*{suffix}|{number}"
+        rf"| ?[^\s\p{{L}}\p{{N}}]+[{breaks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI = r"[\p{Han}]+|" + cased_words(r"\p{N}{1,3}", CONTRACTION, r"&&[^\p{Han}]", r"\r\n")
 DIGITS = {"type": "Digits", "individual_digits": True}
 BYTES = byte_level_step(use_regex=False)
 # Of DeepSeek V2's cased letters, the ranges that the corpus reaches.
@@ -140,6 +157,16 @@ FAMILIES = {
         ),
         BYTES,
     ],
+    "deepseek-coder": [
+        *map(split, ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥\u0800-一가-\ud7ff]+")),
+        DIGITS,
+        BYTES,
+    ],
+    "tekken": [split(cased_words(r"\p{N}")), BYTES],
+    "gpt-4o": [split(cased_words(r"\p{N}{1,3}", CONTRACTION)), BYTES],
+    "kimi-k2": [split(KIMI), BYTES],
+    "dbrx": [words(r"\p{L}", r"\p{N}{1,3}"), BYTES],
+    "viking": [split(r" ?[^(\s|.,!?…。，、।۔،)]+"), DIGITS, BYTES],
 }
 
 
@@ -162,9 +189,9 @@ def byte_level_json(family: str = "gpt-2") -> dict:
         "type": "BPE",
         "vocab": {token: id for id, token in enumerate(tokens)},
         "merges": [list(merge) for merge in merges],
-        "ignore_merges": family == "llama-bpe",
+        "ignore_merges": family in ("llama-bpe", "tekken", "kimi-k2"),
     }
-    adds_bos = family.startswith(("llama", "deepseek"))
+    adds_bos = family in ("llama-bpe", "deepseek-llm", "deepseek-v3", "tekken")
     return tokenizer_json(
         model,
         added_tokens=[
@@ -188,6 +215,56 @@ def byte_level_keys(family: str = "gpt-2") -> dict:
         "merges": [" ".join(merge) for merge in trained_merges()],
         "bos_token_id": len(tokens),
     }
+
+
+def write_settings(folder: Path, first_special: int, **settings: object) -> None:
+    specials = enumerate(SPECIALS, first_special)
+    added = {id: {"content": content, "special": True} for id, content in specials}
+    write_json(folder / "tokenizer_config.json", {"added_tokens_decoder": added, **settings})
+
+
+def write_vocab_and_merges(folder: Path, spec: dict, **settings: object) -> None:
+    write_json(folder / "vocab.json", spec["model"]["vocab"])
+    lines = ["#version: 0.2", *map(" ".join, spec["model"]["merges"])]
+    (folder / "merges.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    write_settings(folder, len(spec["model"]["vocab"]), **settings)
+
+
+# tiktoken
+
+
+@functools.cache
+def ranks() -> dict[bytes, int]:
+    vocab = byte_level_json()["model"]["vocab"]
+    return {bytes(map(ALPHABET.index, token)): id for token, id in vocab.items()}
+
+
+def tiktoken_ids(family: str, text: str) -> list[int]:
+    pattern = FAMILIES[family][0]["pattern"]["Regex"]
+    package = tiktoken.Encoding(family, pat_str=pattern, mergeable_ranks=ranks(), special_tokens={})
+    return package.encode_ordinary(text)
+
+
+def tiktoken_file(tokens: list[bytes]) -> bytes:
+    return b"".join(b"%s %d\n" % (base64.b64encode(t), rank) for rank, t in enumerate(tokens))
+
+
+def write_tiktoken(path: Path, **settings: object) -> Path:
+    path.write_bytes(tiktoken_file(list(ranks())))
+    write_settings(path.parent, len(ranks()), **settings)
+    return path
+
+
+def tekken_json(n_specials: int, tokens: list[bytes] | None = None) -> dict:
+    """Like the real ones, it lists a token beyond the model's rows."""
+    tokens = tokens or list(ranks())
+    config = {
+        "pattern": cased_words(r"\p{N}"),
+        "default_vocab_size": n_specials + len(tokens),
+        "default_num_special_tokens": n_specials,
+    }
+    spelled = (base64.b64encode(token).decode() for token in [*tokens, b" leads"])
+    return {"config": config, "vocab": [dict(rank=r, token_bytes=t) for r, t in enumerate(spelled)]}
 
 
 # SentencePiece BPE

@@ -1,15 +1,15 @@
 """Small random models: written in every published layout, and run in NumPy as a reference."""
 
 from .arwkv7 import Arwkv7
-from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3
+from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite, KimiK2
 from .experts import Experts
-from .llama import Llama
+from .llama import Llama, Mistral
 from .model import BOUND, Model, nmse
-from .qwen import Qwen2, Qwen3
+from .qwen import Qwen2, Qwen3, Qwen3Moe
 from .qwen3_next import Qwen3Next
 from .qwen35 import Qwen35, Qwen35Moe
 from .release import Blocks, Release, dense_view
-from .rope import DEEPSEEK_YARN, LINEAR, LLAMA3, YARN
+from .rope import DEEPSEEK_YARN, DYNAMIC, LINEAR, LLAMA3, LONGROPE, YARN
 from .rwkv6 import Rwkv6
 from .rwkv7 import Rwkv7
 
@@ -17,20 +17,26 @@ __all__ = [
     "BIASED",
     "BOUND",
     "DEEPSEEK_YARN",
+    "DYNAMIC",
     "GREEDY",
     "GROUP_LIMITED",
     "LINEAR",
     "LLAMA3",
+    "LONGROPE",
     "YARN",
     "Arwkv7",
     "Blocks",
     "DeepSeekV2",
     "DeepSeekV3",
     "Experts",
+    "Glm4MoeLite",
+    "KimiK2",
     "Llama",
+    "Mistral",
     "Model",
     "Qwen2",
     "Qwen3",
+    "Qwen3Moe",
     "Qwen3Next",
     "Qwen35",
     "Qwen35Moe",

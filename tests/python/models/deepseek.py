@@ -18,6 +18,7 @@ GROUP_LIMITED = replace(
     GREEDY, rule="group_limited_greedy", count=12, groups=4, groups_kept=2, scale=4.0
 )
 BIASED = replace(GROUP_LIMITED, rule="noaux_tc", shared=1, normalised=True, scale=2.5)
+UNGROUPED = replace(BIASED, groups=1, groups_kept=1, scale=1.8)  # As V3's relatives have it.
 
 
 class DeepSeekV2(Decoder):
@@ -238,4 +239,36 @@ class DeepSeekV3(DeepSeekV2):
         release.tensors |= self._spare_tensors(block, "enorm", "hnorm", "eh_proj", "embed_tokens")
         release.tensors |= self._spare_tensors(f"{block}shared_head.", "norm", "head")
         release.settings["num_nextn_predict_layers"] = 1
+        return release
+
+
+class KimiK2(DeepSeekV3):
+    """Its config names V3's class. Moonlight's is V3's own, with no low rank for the queries."""
+
+    MODEL_TYPE = "kimi_k2"
+    LAYOUTS = ("hf", "gguf")
+
+    def __init__(self, **sizes) -> None:
+        scaling = DEEPSEEK_YARN | {"beta_fast": 1.0, "beta_slow": 1.0}
+        super().__init__(experts=UNGROUPED, rope_scaling=scaling, **sizes)
+
+
+class Glm4MoeLite(DeepSeekV3):
+    """No setting names its routing, and transformers 5 lists the kind of each feed-forward."""
+
+    MODEL_TYPE, CLASS_NAME = "glm4_moe_lite", "Glm4MoeLiteForCausalLM"
+    LAYOUTS = ("hf", "hf-2026", "hf-mtp", "gguf-implied", "gguf-mtp")
+
+    def __init__(self, experts: Experts = UNGROUPED, **sizes) -> None:
+        super().__init__(experts=experts, rope_scaling=None, **sizes)
+
+    def _mixer_config(self) -> dict:
+        return {k: v for k, v in super()._mixer_config().items() if k != "scoring_func"}
+
+    def _hf_2026(self) -> Release:
+        release = self._hf()
+        release.settings = self.rope.respelled(release.settings)
+        n_dense = release.settings.pop("first_k_dense_replace")
+        kinds = ["dense" if layer < n_dense else "sparse" for layer in range(self.layers)]
+        release.settings["mlp_layer_types"] = kinds
         return release

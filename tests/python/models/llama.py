@@ -64,3 +64,13 @@ class Llama(GroupedQueryDecoder):
             divisors = self.rope.plain_frequencies() / self.rope.frequencies()
             tensors["rope_freqs.weight"] = divisors.astype(np.float32)
         return tensors
+
+
+class Mistral(Llama):
+    """From v0.2 on, it has no window. GGUF calls it llama."""
+
+    MODEL_TYPE, CLASS_NAME = "mistral", "MistralForCausalLM"
+    LAYOUTS = ("hf", "hf-2026", "gguf")
+
+    def _mixer_config(self) -> dict:
+        return super()._mixer_config() | {"sliding_window": None}

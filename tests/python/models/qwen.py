@@ -1,8 +1,12 @@
-"""Qwen2 and Qwen3, which have attention in every block."""
+"""Qwen2, Qwen3 and Qwen3-MoE, which have attention in every block."""
 
 from .attention import GroupedQueryDecoder
+from .experts import Experts
+from .release import Release
 
 UNUSED_WINDOW = {"use_sliding_window": False, "sliding_window": 8, "max_window_layers": 0}
+
+UNSHARED = Experts(shared=0)
 
 
 class Qwen2(GroupedQueryDecoder):
@@ -34,3 +38,24 @@ class Qwen3(GroupedQueryDecoder):
 
     def _mixer_gguf_keys(self) -> dict:
         return {k: v for k, v in super()._mixer_gguf_keys().items() if k != "rope.dimension_count"}
+
+
+class Qwen3Moe(Qwen3):
+    GGUF_ARCHITECTURE, MODEL_TYPE, CLASS_NAME = "qwen3moe", "qwen3_moe", "Qwen3MoeForCausalLM"
+    LAYOUTS = (*Qwen3.LAYOUTS, "hf-fused-experts", "gguf-fused-experts")
+
+    def __init__(self, experts: Experts = UNSHARED, **sizes) -> None:
+        super().__init__(experts=experts, **sizes)
+
+    def _mixer_config(self) -> dict:
+        return {
+            **super()._mixer_config(),
+            **self.experts.config(),
+            "num_experts": self.experts.count,
+            "mlp_only_layers": list(range(self.experts.dense_layers)),
+        }
+
+    def _hf_2026(self) -> Release:
+        release = super()._hf_2026()
+        release.settings["num_local_experts"] = release.settings.pop("num_experts")
+        return release

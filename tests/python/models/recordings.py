@@ -6,13 +6,13 @@ No package implements ARWKV7. Its time mix is RWKV-7's code, and the rest of it 
 from dataclasses import replace
 from pathlib import Path
 
-from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3
-from .llama import Llama
+from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
+from .llama import Llama, Mistral
 from .model import Model
-from .qwen import Qwen2, Qwen3
+from .qwen import UNSHARED, Qwen2, Qwen3, Qwen3Moe
 from .qwen3_next import EXPERTS, Qwen3Next
 from .qwen35 import Qwen35, Qwen35Moe
-from .rope import DEEPSEEK_YARN, LINEAR, LLAMA3, YARN
+from .rope import DEEPSEEK_YARN, DYNAMIC, LINEAR, LLAMA3, LONGROPE, PROPORTIONAL, YARN
 from .rwkv6 import Rwkv6
 from .rwkv7 import Rwkv7
 
@@ -25,11 +25,18 @@ MODELS: dict[str, Model] = {
     "llama": Llama(vocab=48, width=96, heads=6, kv_heads=2, head_size=24),
     "llama-linear-biases": Llama(vocab=48, rope_scaling=LINEAR, biases=True),
     "llama-llama3-tied": Llama(vocab=48, rope_scaling=LLAMA3, tied=True),
+    "llama-longrope": Llama(vocab=48, rope_scaling=LONGROPE),
+    "llama-proportional": Llama(vocab=48, rope_scaling=PROPORTIONAL),
+    "mistral-dynamic": Mistral(vocab=48, head_size=24, rope_scaling=DYNAMIC),
     "rwkv7": Rwkv7(vocab=48),
     "rwkv7-head-32": Rwkv7(vocab=48, head_size=32),
     "rwkv6": Rwkv6(vocab=48),
     "qwen2-tuned-yarn": Qwen2(vocab=48, rope_scaling=TUNED_YARN),
     "qwen3-yarn-tied": Qwen3(vocab=48, head_size=24, rope_scaling=YARN, tied=True),
+    "qwen3moe-unnormalised": Qwen3Moe(
+        seed=1, vocab=48, experts=replace(UNSHARED, normalised=False, dense_layers=1)
+    ),
+    "glm4moelite": Glm4MoeLite(vocab=48),
     "qwen3next": Qwen3Next(vocab=48),
     "qwen3next-unnormalised": Qwen3Next(vocab=48, experts=replace(EXPERTS, normalised=False)),
     "qwen35-yarn": Qwen35(vocab=48, rotary_share=0.5, rope_scaling=YARN),

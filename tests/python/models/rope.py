@@ -14,6 +14,15 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+DYNAMIC = {"type": "dynamic", "factor": 2.0}
+LONGROPE = {  # For heads of 16.
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 128,
+    "factor": 8.0,
+    "short_factor": [1, 1.1, 1.3, 1.6, 2.0, 2.5, 3.0, 4.0],
+    "long_factor": [1, 2, 3, 4, 5, 6, 7, 8],
+}
+PROPORTIONAL = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 2.0}
 DEEPSEEK_YARN = {
     "type": "yarn",
     "factor": 4.0,
@@ -43,8 +52,14 @@ class Rope:
         return self.theta ** (-np.arange(0, self.size, 2) / self.size)
 
     def frequencies(self) -> np.ndarray:
-        if self.kind == "default":
+        """For sequences within the length at which dynamic scaling and longrope set in."""
+        if self.kind in ("default", "dynamic"):
             return self.plain_frequencies()
+        if self.kind == "longrope":
+            return self.plain_frequencies() / self.scaling["short_factor"]
+        if self.kind == "proportional":
+            turns = np.arange(0, self.size, 2) < self.size * self.scaling["partial_rotary_factor"]
+            return self.plain_frequencies() * turns / self.scaling["factor"]
         kept = {"linear": lambda: 0, "llama3": self._llama3_kept, "yarn": self._yarn_kept}
         share = kept[self.kind]()
         return self.plain_frequencies() * (share + (1 - share) / self.scaling["factor"])
@@ -77,6 +92,9 @@ class Rope:
         return self._yarn_gain(self.scaling.get("mscale_all_dim", 0)) ** 2
 
     def amplitude(self) -> float:
+        if self.kind == "longrope":
+            context = self.scaling["original_max_position_embeddings"]
+            return np.sqrt(1 + np.log(self.scaling["factor"]) / np.log(context))
         if self.kind != "yarn":
             return 1
         implied = self._yarn_gain(self.scaling.get("mscale", 1)) / self.score_gain() ** 0.5
