@@ -208,7 +208,8 @@ static gander_status choose_feed_forwards(Network *n, bool *has_experts, gander_
     TRY(setting_size(n, "leading_dense_block_count", "first_k_dense_replace", &n_first, err));
     if (kinds && (kinds->kind != SETTING_LIST || kinds->length < n->n_layers))
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "setting mlp_layer_types does not list %zu layers; mend it", n->n_layers);
+                    "setting mlp_layer_types does not list %zu layers; " CORRECT_SETTINGS,
+                    n->n_layers);
     for (size_t i = 0; i < n->n_layers; i++) {
         bool dense = i < n_first || layer_has_dense_weights(n, i);
         if (kinds)

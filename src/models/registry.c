@@ -151,16 +151,6 @@ static gander_status recognize(Network *network, gander_error *err)
     return refuse("unknown architecture", "no config.json names it, and no tensor shows it", err);
 }
 
-static gander_status refuse_other_codings(Network *network, gander_error *err)
-{
-    if (checkpoint_setting(network->checkpoint, "prism.hadamard.version"))
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "its weights are in a rotated basis (prism.hadamard); use a plain file");
-    TRY(require_absent(network, NULL, "quantization.bits", "MLX's quantised weights", err));
-    TRY(require_text(network, "quantization_config.quant_method", "fp8", err));
-    return require_text(network, "quantization_config.fmt", "e4m3", err);
-}
-
 void restore_quotes(char *config)
 {
     for (char *quote = config; (quote = strchr(quote, '\''));)

@@ -138,7 +138,7 @@ gander_status read_tokenizer_json(Builder *builder, const json_object *root)
 
     json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
     if (!vocabulary)
-        return FAIL_DAMAGED(builder->err, "model.vocab is missing, or is not an object");
+        return FAIL_MISWRITTEN(builder->err, "model.vocab is missing, or is not an object");
     TRY(read_json_vocabulary(builder, vocabulary,
                              !is_byte_level && json_member_bool(model, "byte_fallback", false)));
     if (!is_world(model))

@@ -32,7 +32,7 @@ static gander_status read_component(Builder *builder, const Section *section,
 {
     const char *type = json_member_string(json, "type");
     if (!type)
-        return FAIL_DAMAGED(builder->err, "a %s has no type", section->key);
+        return FAIL_MISWRITTEN(builder->err, "a %s has no type", section->key);
     const Component *component = section->components;
     while (component->type && strcmp(component->type, type) != 0)
         component++;

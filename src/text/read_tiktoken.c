@@ -35,8 +35,8 @@ static gander_status finish_ranks(Builder *builder)
     TRY(vocabulary_index(vocabulary, builder->err));
     for (unsigned byte = 0; byte <= UINT8_MAX; byte++)
         if (vocabulary_find(vocabulary, (Text){&(char){(char)byte}, 1}) < 0)
-            return FAIL_DAMAGED(builder->err,
-                                "the tiktoken vocabulary has no token for the byte 0x%02x", byte);
+            return FAIL_MISWRITTEN(
+                builder->err, "the tiktoken vocabulary has no token for the byte 0x%02x", byte);
     builder_merge_by_id(builder);
     return GANDER_OK;
 }
@@ -128,8 +128,8 @@ gander_status read_tiktoken_file(Builder *builder, Text file, const char *path)
         if (is_sound)
             TRY(add_token(builder, base64, rank, &is_sound));
         if (!is_sound && line.length)
-            return FAIL_DAMAGED(builder->err, "line %zu is not a token in base64 and its rank",
-                                line_number);
+            return FAIL_MISWRITTEN(builder->err, "line %zu is not a token in base64 and its rank",
+                                   line_number);
     }
     TRY(finish_ranks(builder));
     return add_family_specials(builder, family);
@@ -170,7 +170,7 @@ static gander_status read_tekken_specials(Builder *builder, const json_object *r
             : list        ? json_text(json_member(json_object_array_get_idx(list, id), "token_str"))
                           : text_of(early[id]);
         if (spelling.length == 0)
-            return FAIL_DAMAGED(builder->err, "special token %zu has no token_str", id);
+            return FAIL_MISWRITTEN(builder->err, "special token %zu has no token_str", id);
         TRY(add_special(builder, spelling, (int64_t)id));
     }
     builder->add_bos = FRAMING_ADD;
@@ -188,8 +188,8 @@ gander_status read_tekken_json(Builder *builder, const json_object *root)
     int64_t size = json_id(json_member(config, "default_vocab_size"));
     if (!pattern || n_specials < 0 || n_specials > MOST_SPECIALS || size < n_specials ||
         (uint64_t)(size - n_specials) > json_object_array_length(vocab))
-        return FAIL_DAMAGED(builder->err,
-                            "its config lacks a pattern, or sizes that fit its vocab");
+        return FAIL_MISWRITTEN(builder->err,
+                               "its config lacks a pattern, or sizes that fit its vocab");
     builder_start_byte_level(builder);
     TRY(steps_add_split(&builder->tokenizer->pre_tokenizer, pattern, builder->err));
     for (int64_t rank = 0; rank < size - n_specials;
@@ -199,9 +199,9 @@ gander_status read_tekken_json(Builder *builder, const json_object *root)
         TRY(add_token(builder, json_text(json_member(entry, "token_bytes")), n_specials + rank,
                       &is_sound));
         if (!is_sound || json_id(json_member(entry, "rank")) != rank)
-            return FAIL_DAMAGED(builder->err,
-                                "entry %" PRId64 " of its vocab is not that rank's token in base64",
-                                rank);
+            return FAIL_MISWRITTEN(
+                builder->err, "entry %" PRId64 " of its vocab is not that rank's token in base64",
+                rank);
     }
     TRY(finish_ranks(builder));
     return read_tekken_specials(builder, root, n_specials);

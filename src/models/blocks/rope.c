@@ -99,10 +99,9 @@ gander_status rope_configure(Network *n, float share, gander_error *err)
     size_t rotated = (size_t)((float)head_size * fminf(share, 2));
     TRY(setting_size(n, "rope.dimension_count", NULL, &rotated, err));
     if (rotated == 0 || rotated % 2 || rotated > head_size)
-        return FAIL(
-            err, GANDER_ERROR_FORMAT,
-            "RoPE cannot turn %zu of a head's %zu dimensions; download or convert the model again",
-            rotated, head_size);
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
+                    head_size);
     n->dims[DIM_PAIRS] = rotated / 2;
     n->allowed |= HAS_ROPE_DIVISORS;
     return GANDER_OK;
@@ -190,7 +189,7 @@ static gander_status read_factors(Network *n, const char *name, const Setting **
         valid = factor_at(list, i) >= FLT_MIN && factor_at(list, i) <= FLT_MAX;
     if (!valid)
         return FAIL(err, GANDER_ERROR_FORMAT,
-                    "longrope needs %s to list %zu numbers above 0; mend it", name,
+                    "longrope needs %s to list %zu numbers above 0; " CORRECT_SETTINGS, name,
                     n->dims[DIM_PAIRS]);
     return GANDER_OK;
 }
