@@ -4,11 +4,19 @@
 gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err)
 {
     static const char *const names[] = {
-        "tokenizer.json",      "tokenizer_config.json",
-        "tokenizer.model",     "tiktoken.model",
-        "vocab.json",          "merges.txt",
-        "added_tokens.json",   "chat_template.json",
-        "chat_template.jinja", "special_tokens_map.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "tokenizer.model",
+        "tiktoken.model",
+        "vocab.json",
+        "merges.txt",
+        "added_tokens.json",
+        "chat_template.json",
+        "chat_template.jinja",
+        "special_tokens_map.json",
+        "tekken.json",
+        "qwen.tiktoken",
+        "additional_chat_templates/tool_use.jinja",
     };
     const char *folder = checkpoint_folder(checkpoint);
     gander_status status = GANDER_OK;
