@@ -41,9 +41,12 @@ int make_order(const Batch *b, Task *task, size_t index, Order *order)
     order->opening =
         result_opening(b->earlier.version, index, hash_task(b->setup, task, &order->generate));
     gander_sampling *s = &order->sampling;
+    order->opening.seed = b->earlier.first_seed + index;
     if (s->seed == GANDER_SEED_FRESH && s->temperature > 0 && s->top_k != 1 && a->n_tokens != 0) {
-        order->opening.has_seed = true;
-        order->opening.seed = s->seed = b->earlier.first_seed + index;
+        order->opening.seed_member = SEED_MEMBER;
+        s->seed = order->opening.seed;
+    } else if (index == 0 && b->draws_afresh) {
+        order->opening.seed_member = BATCH_SEED_MEMBER;
     }
     return 0;
 }
@@ -81,6 +84,7 @@ static int check(Batch *b, Task *task, size_t index)
 {
     Order order = {0};
     int status = make_order(b, task, index, &order);
+    b->draws_afresh |= order.opening.seed_member != NULL;
     if (status || (status = earlier_match(&b->earlier, &order.opening)) ||
         index < b->earlier.n_results || (status = check_prompt(b, &task->prompt)))
         return status;

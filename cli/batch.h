@@ -43,9 +43,14 @@ uint64_t hash_task(uint64_t setup, const Task *task, const gander_generate_optio
 /* batch_output.c. A result opens with its index and its task's hash. */
 enum { RESULTS_VERSION = 2 };
 
+/* A result that was drawn with no seed given tells which it got. If the first is not such a one, it
+ * tells what it would have got, so that any start of the file decides the rest. */
+#define SEED_MEMBER "\"seed\": "
+#define BATCH_SEED_MEMBER "\"batch_seed\": "
+
 typedef struct Opening {
     char text[80];
-    bool has_seed; /* The task draws with no seed given, so the one that it got follows. */
+    const char *seed_member; /* SEED_MEMBER or BATCH_SEED_MEMBER, if a seed follows. */
     uint64_t seed;
 } Opening;
 

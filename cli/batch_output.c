@@ -10,8 +10,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define SEED_MEMBER "\"seed\": "
-
 Opening result_opening(int version, size_t index, uint64_t key)
 {
     Opening opening = {0};
@@ -23,8 +21,8 @@ Opening result_opening(int version, size_t index, uint64_t key)
 void print_opening(const Opening *opening)
 {
     fputs(opening->text, stdout);
-    if (opening->has_seed)
-        printf(SEED_MEMBER "%" PRIu64 ", ", opening->seed);
+    if (opening->seed_member)
+        printf("%s%" PRIu64 ", ", opening->seed_member, opening->seed);
 }
 
 static int cannot_write(const Earlier *earlier)
@@ -66,12 +64,12 @@ int earlier_open(const char *path, Earlier *earlier)
 }
 
 /* So the missing results are drawn as the earlier run would have drawn them. */
-static void take_up_seed(Earlier *earlier, const char *members)
+static void take_up_seed(Earlier *earlier, const char *members, const char *name)
 {
     char *end;
-    if (strncmp(members, SEED_MEMBER, strlen(SEED_MEMBER)) != 0)
+    if (strncmp(members, name, strlen(name)) != 0)
         return;
-    uint64_t seed = strtoull(members + strlen(SEED_MEMBER), &end, 10);
+    uint64_t seed = strtoull(members + strlen(name), &end, 10);
     if (*end == ',')
         earlier->first_seed = seed - earlier->n_results;
 }
@@ -84,13 +82,14 @@ int earlier_match(Earlier *earlier, const Opening *opening)
     int c = getc_unlocked(earlier->stream);
     for (; *expected && c == *expected; expected++)
         c = getc_unlocked(earlier->stream);
-    char members[32] = "";
+    char members[48] = "";
     for (size_t n = 0; !*expected && c != EOF && c != '\n' && c != '\0'; n++) {
         if (n + 1 < sizeof members)
             members[n] = (char)c;
         c = getc_unlocked(earlier->stream);
     }
-    take_up_seed(earlier, members);
+    take_up_seed(earlier, members, SEED_MEMBER);
+    take_up_seed(earlier, members, BATCH_SEED_MEMBER);
     while (c == '\0') /* What a power cut leaves where data had not reached the disk. */
         c = getc_unlocked(earlier->stream);
     if (ferror(earlier->stream))

@@ -34,7 +34,8 @@ struct Batch {
     uint64_t setup; /* A hash of what decides every result. */
     gander_scheduler *scheduler;
     bool needs_tokenizer;
-    size_t longest; /* The most tokens that a prompt and its reply can have. */
+    bool draws_afresh; /* Some prompt draws with no seed given. */
+    size_t longest;    /* The most tokens that a prompt and its reply can have. */
     size_t n_prompts, n_running, n_written;
     uint64_t prompt_tokens, reused_tokens;
     int status; /* The first failure that a listener saw. */

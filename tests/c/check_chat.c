@@ -9,6 +9,7 @@
 enum { REPLY_TOKENS = 2 };
 
 static gander_error err;
+static gander_model *model;
 static gander_runner *runner;
 static gander_template *chat_template;
 
@@ -82,9 +83,30 @@ static void a_cancelled_prompt_changes_nothing(void **unused)
     check_each_failure(NULL, GANDER_ERROR_CANCELLED);
 }
 
+static void a_retry_with_no_seed_draws_afresh(void **unused)
+{
+    (void)unused;
+    gander_sampling hot = {sizeof hot};
+    gander_model_sampling(model, &hot);
+    hot.temperature = 100;
+    hot.top_p = 1;
+    hot.top_k = 0;
+    gander_generate_options generate = {sizeof generate, .sampling = &hot, .ignore_eos = true};
+    gander_reply_options options = {sizeof options, .generate = &generate};
+    gander_chat *chat;
+    assert_int_equal(gander_chat_create(runner, chat_template, NULL, &chat, &err), GANDER_OK);
+    assert_int_equal(say(chat, "a"), GANDER_OK);
+    int32_t replies[2][4][REPLY_TOKENS];
+    for (size_t i = 0; i < 8; i++) {
+        assert_int_equal(gander_chat_retry(chat, &options, &err), GANDER_OK);
+        read_reply(chat, replies[i / 4][i % 4]);
+    }
+    assert_memory_not_equal(replies[0], replies[1], sizeof replies[0]);
+    gander_chat_free(chat);
+}
+
 int main(int argc, char **argv)
 {
-    gander_model *model;
     gander_model_options options = {sizeof options, .threads = 1};
     if (argc != 2 || gander_model_load(argv[1], &options, &model, &err))
         return fprintf(stderr, "usage: check_chat MODEL; %s\n", err.message), 2;
@@ -93,6 +115,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_failed_allocation_changes_nothing),
         cmocka_unit_test(a_cancelled_prompt_changes_nothing),
+        cmocka_unit_test(a_retry_with_no_seed_draws_afresh),
     };
     bool failed = gander_runner_create(model, &runner, &err) ||
                   gander_template_create(&source, &chat_template, &err) ||

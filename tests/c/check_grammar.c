@@ -93,9 +93,9 @@ static gander_status put_reply(TextBuffer *out, const gander_grammar *grammar, j
             (gander_logit_bias){json_object_get_int(json_object_array_get_idx(favoured, i)),
                                 (float)integer(order, "favour")};
     const char *stop = json_member_string(order, "stop");
-    gander_generate_options options = {sizeof options, integer(order, "max_tokens"),
-                                       &sampling,      &stop,
-                                       stop != NULL,   .grammar = grammar};
+    gander_generate_options options = {
+        sizeof options, integer(order, "max_tokens"), &sampling,          &stop,
+        stop != NULL,   .grammar = grammar,           .force_close = true};
     gander_state *state;
     gander_generator *generator;
     TRY(gander_state_fork(prompted, &state, &err));

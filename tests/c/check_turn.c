@@ -112,8 +112,9 @@ static gander_status compute(Reading *r, uint64_t seed)
 {
     const gander_turn_prompt *p = gander_turn_describe(r->turn);
     gander_sampling sampling = {sizeof sampling, .temperature = 1, .seed = seed};
-    gander_generate_options generate = {sizeof generate, 1000,       &sampling,
-                                        p->stops,        p->n_stops, .grammar = p->grammar};
+    gander_generate_options generate = {sizeof generate,    1000,       &sampling,
+                                        p->stops,           p->n_stops, .grammar = p->grammar,
+                                        .force_close = true};
     gander_request request = {sizeof request,
                               p->tokens,
                               p->n_tokens,

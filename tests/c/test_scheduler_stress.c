@@ -94,6 +94,7 @@ static void invent_client(Traffic *t, Caller *c)
     r->prompt_only = one_in(t, 8);
     r->prompt_logprobs = one_in(t, 10);
     r->keep_state = one_in(t, 3);
+    r->cache_salt = one_in(t, 4) ? "another user" : NULL;
 }
 
 static gander_state *cold_state(const Served *s, const Caller *c, const Tokens *tokens)

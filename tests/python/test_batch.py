@@ -7,7 +7,10 @@ import time
 
 import pytest
 
+from models import recordings
+
 OPTIONS = ("-n", "12", "--temperature", "1", "--threads", "1")
+SEEDED = (*OPTIONS, "--seed", "5")
 SHARED = "A flock of geese, flying south for the winter, passed over the village. " * 3
 
 # A line, and the options that ask for the same alone.
@@ -60,19 +63,47 @@ def replies(text):
 
 def test_each_result_is_as_alone(gander, model, prompts):
     path = prompts(line for line, _ in CASES)
-    results = parse(gander("run", model, "--batch", path, *OPTIONS, "--seed", "5").stdout)
+    results = parse(gander("run", model, "--batch", path, *SEEDED).stdout)
     assert [result["index"] for result in results] == list(range(len(CASES)))
     assert [result.get("id") for result in results[:3]] == [None, "é/\n", 7]
     for result, (_, options) in zip(results, CASES, strict=True):
-        alone = json.loads(gander("run", model, *OPTIONS, "--seed", "5", *options, "--json").stdout)
+        alone = json.loads(gander("run", model, *SEEDED, *options, "--json").stdout)
         assert {name: result[name] for name in alone} == alone
     assert results[-1]["finish"] == "stop"
 
 
-def test_without_a_seed_the_index_is_one(gander, model, prompts):
-    results = replies(gander("run", model, "-f", prompts(["a", "a"]), *OPTIONS).stdout)
-    alone = gander("run", model, "-p", "a", *OPTIONS, "--seed", "1", "--json").stdout
-    assert results[0] != results[1] == replies(alone)[0]
+def test_without_a_seed_each_result_draws_afresh_and_tells_how(gander, model, prompts):
+    command = ("run", model, "-f", prompts(["a", {"prompt": "a", "seed": -1}]), *OPTIONS)
+    results = parse(gander(*command).stdout + gander(*command).stdout)
+    assert len({result["seed"] for result in results}) == 4
+    alone = gander("run", model, "-p", "a", *OPTIONS, "--seed", results[1]["seed"], "--json")
+    assert replies(alone.stdout) == [(results[1]["tokens"], results[1]["logprobs"])]
+    greedy = (*command, "--temperature", "0")
+    assert gander(*greedy).stdout == gander(*greedy).stdout
+
+
+@pytest.mark.parametrize("first", ["a", {"prompt": "a", "temperature": 0}])
+def test_without_a_seed_it_still_ends_with_the_same_file(gander, model, prompts, out, first):
+    command = ("run", model, "-f", prompts([first, "b", "c"]), *OPTIONS, "-o", out)
+    gander(*command)
+    whole = out.read_bytes()
+    second = whole.index(b"\n") + 1
+    for cut in (second - 1, second, second + 50, len(whole) - 1):
+        out.write_bytes(whole[:cut])
+        gander(*command)
+        assert out.read_bytes() == whole
+
+
+def test_a_file_of_version_1_resumes(gander, out):
+    """The files are never to be made again: every release must read them."""
+    folder = recordings.FOLDER / "state-1"
+    whole = (folder / "results.jsonl").read_text()
+    out.write_text(whole[: whole.index("\n") + 20])
+    options = ("-n", "12", "--temperature", "2", "--precision", "exact", "-o", out)
+    run = gander("run", folder / "model.gguf", "--batch", folder / "prompts.jsonl", *options)
+    assert " 2 of them new" in run.stderr
+    for resumed, recorded in zip(parse(out.read_text()), parse(whole), strict=True):
+        assert resumed | {"logprobs": None} == recorded | {"logprobs": None}
 
 
 def test_many_prompts_keep_their_order_and_share_a_prefix(gander, model, prompts):
@@ -88,8 +119,8 @@ def test_every_prompt_follows_a_loaded_state(gander, model, prompts, tmp_path):
     state = tmp_path / "start.state"
     gander("trace", model, "-p", SHARED, "--save-state", state, "-o", tmp_path / "trace")
     ends = ["", "One", "Two"]
-    after = gander("run", model, "-f", prompts(ends), "--load-state", state, *OPTIONS).stdout
-    whole = gander("run", model, "-f", prompts(SHARED + end for end in ends), *OPTIONS).stdout
+    after = gander("run", model, "-f", prompts(ends), "--load-state", state, *SEEDED).stdout
+    whole = gander("run", model, "-f", prompts(SHARED + end for end in ends), *SEEDED).stdout
     assert replies(after) == replies(whole)
 
 
@@ -105,7 +136,7 @@ def test_a_schema_binds_every_result(gander, model, prompts, out, tmp_path):
 
 
 def test_it_resumes_from_any_cut(gander, model, prompts, out):
-    command = ("run", model, "--batch", prompts(line for line, _ in CASES), *OPTIONS, "-o", out)
+    command = ("run", model, "--batch", prompts(line for line, _ in CASES), *SEEDED, "-o", out)
     assert gander(*command).stdout == ""
     whole = out.read_bytes()
     second = whole.index(b"\n") + 1
@@ -128,7 +159,7 @@ def test_what_is_there_is_not_computed_again(gander, model, prompts, out):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_it_resumes_after_a_signal(gander, model, prompts, out, stop):
     endless = {"prompt": "b", "max_tokens": -1, "ignore_eos": True}
-    options = (*OPTIONS, "--context", "64", "--context-shift", "-o", out)
+    options = (*SEEDED, "--context", "64", "--context-shift", "-o", out)
     command = ("run", model, "-f", prompts(["a", endless]), *options)
     with subprocess.Popen([gander.path, *command], stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -163,6 +194,7 @@ def test_another_output_is_refused_and_kept(gander, model, prompts, out, tmp_pat
     assert "more lines" in refusal(["a"])
     for option in ("-n=13", "--seed=9", "--top-k=2", "--stop=x", "--type=q8_0", "--context=99"):
         assert "line 1" in refusal(["a", "b"], option)
+    assert "line 1" in refusal(["a", "b"], "--repetition-penalty=2")
     gander("dummy", "qwen35", "--seed", "1", "-o", tmp_path / "other.gguf")
     assert "line 1" in refusal(["a", "b"], weights=tmp_path / "other.gguf")
     out.write_text("my notes, with no line end")
@@ -185,7 +217,7 @@ def test_another_output_is_refused_and_kept(gander, model, prompts, out, tmp_pat
         (b'{"prompt": "a", "temprature": 1}', 'unknown key "temprature"'),
         (b'{"prompt": "a", "top_p": 2}', '"top_p" takes a number from 0 to 1'),
         (b'{"prompt": "a", "max_tokens": "9"}', '"max_tokens" takes a whole number'),
-        (b'{"prompt": "a", "seed": -1}', '"seed" takes'),
+        (b'{"prompt": "a", "seed": -2}', '"seed" takes'),
         (b'{"prompt": "a", "id": 99999999999999999999}', '"id" takes'),
         (b'{"prompt": "a", "stop": [1]}', '"stop" takes'),
         (b'{"prompt": "a", "logit_bias": {"999": 1}}', "999"),
@@ -206,7 +238,7 @@ def test_a_bad_line_is_named_before_any_work(gander, model, tmp_path, out, line,
 
 def test_files_as_people_save_them(gander, model, tmp_path):
     path, text = tmp_path / "prompts.txt", '"é"\n{"prompt": "b"}\n'
-    command = ("run", model, *OPTIONS, "--batch")
+    command = ("run", model, *SEEDED, "--batch")
     expected = gander(*command, "-", stdin=text).stdout
     assert len(parse(expected)) == 2
     ends = [text.replace("\n", end) for end in ("\r\n", "\r", "\n \t\n\n")]

@@ -73,7 +73,7 @@ def test_help_has_examples(gander, command):
         (["run", "m", "-p", "a", "-n", "1.5"], "whole number"),
         (["run", "m", "-p", "a", "--top-p", "2"], "from 0 to 1"),
         (["run", "m", "-p", "a", "--temperature", "nan"], "--temperature"),
-        (["run", "m", "-p", "a", "--seed", "-1"], "--seed"),
+        (["run", "m", "-p", "a", "--seed", "-2"], "--seed"),
         (["run", "m", "-p", "a", "--logit-bias", "7"], "ID=X"),
         (["run", "m", "-p", "a", "--precision", "high"], "fast or exact"),
         (["run", "m", "-p", "a", "--device", "abacus"], '"abacus"'),
@@ -324,9 +324,12 @@ def test_nohup_is_respected(gander, rwkv):
     assert start and int(ignored, 16) >> (signal.SIGHUP - 1) & 1
 
 
-def test_the_c_example(gander, rwkv):
-    example = gander.path.parent / "complete"
-    run = subprocess.run([example, rwkv, "Geese"], capture_output=True, check=True)
-    assert run.stdout == gander.bytes("run", rwkv, "-p", "Geese", "-n", 64, "--seed", 0)
+def test_the_c_example(gander, tmp_path):
+    example, model = gander.path.parent / "complete", tmp_path / "model"
+    gander("dummy", "rwkv7", "-o", model)
+    command = [example, model, "Geese"]
+    assert len({subprocess.check_output(command) for _ in range(4)}) > 1, "it has a fixed seed"
+    (model / "generation_config.json").write_text('{"do_sample": false}')
+    assert subprocess.check_output(command) == gander.bytes("run", model, "-p", "Geese", "-n", 64)
     failed = subprocess.run([example, "./absent", "Geese"], capture_output=True, text=True)
     assert failed.returncode == 1 and "absent" in failed.stderr

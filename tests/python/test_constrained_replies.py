@@ -199,7 +199,8 @@ def test_any_allocation_may_fail(engine):
 
 def test_run_takes_a_schema_as_editors_save_it(gander, dummy, tmp_path):
     file = tmp_path / "schema.json"
-    command = ["run", dummy, "-p", "A", "-n", 40, "--seed", 1, "--json-schema", file]
+    command = ["run", dummy, "-p", "A", "-n", 40, "--seed", 1, "--force-close"]
+    command += ["--json-schema", file]
     file.write_text(json.dumps(PERSON))
     text = gander(*command).stdout
     validator(PERSON).validate(strict_json(text))

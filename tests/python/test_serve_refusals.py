@@ -83,7 +83,7 @@ def test_only_json_is_taken_for_json(server):
         (CHAT, {"top_logprobs": 2}, "logprobs"),
         (CHAT, {"functions": [FUNCTION]}, "functions"),
         (CHAT, {"modalities": ["text", "audio"]}, "modality"),
-        (CHAT, {"repetition_penalty": 1.1}, "repetition_penalty"),
+        (CHAT, {"repetition_penalty": -1}, "repetition_penalty"),
         (CHAT, {"messages": says({"type": "image_url", "image_url": {"url": "a"}})}, "image_url"),
         (CHAT, {"messages": says({"type": "input_audio", "input_audio": {}})}, "input_audio"),
         (COMPLETIONS, {"prompt": ""}, "empty"),

@@ -2,9 +2,12 @@
 
 import copy
 import json
+import os
+import time
 
 import numpy as np
 import pytest
+from damage import overwrite
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -153,14 +156,44 @@ def test_a_fingerprint_is_of_the_weights_alone(fingerprint, tmp_path, model):
     assert [name for name in found if found[name] != own] == []
 
 
-def test_a_change_to_any_weight_shows(fingerprint, tmp_path):
+@pytest.mark.parametrize("options", [(), ("--type", "q8_0")])
+def test_the_least_change_to_any_weight_shows(fingerprint, tmp_path, options):
     model = Llama(layers=1)
-    found = {fingerprint(model.write(tmp_path, "hf"))}
-    for name, values in model.weights.items():
+    found = {fingerprint(model.write(tmp_path, "hf"), *options)}
+    for name in model.weights:
         tuned = copy.deepcopy(model)
-        tuned.weights[name] = values * np.float32(1.0001 if values.ndim > 1 else 1.01)
-        found.add(fingerprint(tuned.write(tmp_path, "hf")))
+        tuned.weights[name].flat[-1] = np.nextafter(tuned.weights[name].flat[-1] + 1e-6, 9)
+        found.add(fingerprint(tuned.write(tmp_path, "hf"), *options))
     assert len(found) == 1 + len(model.weights)
+
+
+def test_a_fingerprint_is_remembered_until_the_file_changes(
+    gander, fingerprint, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model, memos = tmp_path / "model", tmp_path / "cache" / "gander" / "fingerprints"
+    sizes = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 32}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 8192}
+    (tmp_path / "sizes.json").write_text(json.dumps(sizes))
+    gander("dummy", "llama", "--config", tmp_path / "sizes.json", "-o", model)
+    stamp = (model / "model.safetensors").stat()
+    time.sleep(0.05 if stamp.st_ctime_ns % 10**9 else 3)  # A file this new could change unseen.
+    gander.trace(model, [1])
+    assert not memos.exists(), "it was not needed"
+    own = fingerprint(model)
+    (memo,) = memos.iterdir()
+    written = memo.stat().st_ino
+    assert fingerprint(model) == fingerprint(model, "--type", "q8_0") == own
+    assert memo.stat().st_ino == written, "it was taken again"
+    memo.write_bytes(memo.read_bytes()[:8] + bytes(16))
+    assert fingerprint(model) == own
+    overwrite(model, "embed", 1, 0.5)
+    os.utime(model / "model.safetensors", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert fingerprint(model) != own
+
+
+def test_a_fingerprint_is_the_same_in_every_release(fingerprint):
+    assert fingerprint(VERSION_1 / "model.gguf") == "d6d4df6f5f297454"
 
 
 def test_a_change_of_settings_shows(fingerprint, tmp_path):
@@ -215,6 +248,32 @@ def test_a_tuned_state_is_the_start(gander, tmp_path, architecture, name, dtype,
     got = gander.trace(path, tokens, "--load-state", file, *EXACT)
     model.weights |= states
     assert nmse(got["logits"], model.forward(tokens)["logits"]) < BOUND
+
+
+def test_a_tuned_state_means_the_same_as_bytes_or_asks(gander, serve, refused, tmp_path):
+    model = Rwkv7()
+    path, states = model.write(tmp_path, "gguf"), tuned_states(model)
+    server = serve(path)
+
+    def from_path(file):
+        gander("trace", path, "--tokens", "1", "--load-state", file, "-o", tmp_path / "trace")
+        return load_file(tmp_path / "trace")["state.0"].tolist()
+
+    def from_bytes(file, query=""):
+        upload = server.post("/v1/states" + query, file.read_bytes())
+        (tmp_path / "again").write_bytes(server.get(f"/v1/states/{upload['id']}").body)
+        return from_path(tmp_path / "again")
+
+    for name, dtype in (("a.pth", "f16"), ("a.safetensors", "bf16")):
+        file = Release(name, states).write(tmp_path, dtype)
+        assert from_bytes(file) == from_path(file)
+    for name, orientation in (("b.safetensors", "value_key"), ("b.st", "key_value")):
+        file = Release(name, states).write(tmp_path, "f16")
+        question = server.request("POST", "/v1/states", file.read_bytes())
+        assert question.status == 400 and orientation.encode() in question.body
+        assert from_bytes(file, f"?orientation={orientation}") == from_path(file)
+    assert "rename it" in refused(path, file.rename(tmp_path / "download"))
+    assert "rename it" in refused(path, Release("c.st", states).write(tmp_path, "f32"))
 
 
 def test_an_unfit_tuned_state_is_refused(refused, tmp_path):
