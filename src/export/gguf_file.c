@@ -93,15 +93,27 @@ static void put_stated_ends(GgufHeader *header, const Network *network,
         gguf_add_item(header, (Setting){SETTING_INTEGER, .integer = ends[i]});
 }
 
+static void put_stated_stops(GgufHeader *header, const Checkpoint *checkpoint)
+{
+    const char *stops[MAX_OWN_STOPS];
+    size_t count = read_stated_stops(checkpoint, stops);
+    if (count)
+        gguf_begin_list(header, KEY_STOP_STRINGS, SETTING_STRING);
+    for (size_t i = 0; i < count; i++)
+        gguf_add_item(header, (Setting){SETTING_STRING, strlen(stops[i]), .string = stops[i]});
+}
+
 static gander_status put_keys(GgufHeader *header, const Network *network,
                               const gander_tokenizer *tokenizer, const Mix *mix, gander_error *err)
 {
     const Checkpoint *checkpoint = network->checkpoint;
     put_general(header, network, mix);
-    if (is_gguf(network))
+    if (is_gguf(network)) {
         copy_keys(header, checkpoint, "general.*");
-    else
+    } else {
         put_sampling(header, checkpoint);
+        put_stated_stops(header, checkpoint);
+    }
     put_notes(header, network);
     if (tokenizer || !is_gguf(network))
         put_stated_ends(header, network, tokenizer);

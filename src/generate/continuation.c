@@ -31,6 +31,19 @@ static gander_status create_sampler(Continuation *c, gander_error *err)
     return gander_sampler_create(&sampling, model->info.vocabulary, &c->sampler, err);
 }
 
+/* The model's own stop strings follow the caller's. */
+static gander_status init_stops(Continuation *c, size_t longest_addition, gander_error *err)
+{
+    size_t n_given = c->options.n_stops;
+    size_t count = n_given + (c->constraint || c->options.ignore_eos ? 0 : c->model->n_stops);
+    const char **texts = arena_alloc(&c->arena, count, sizeof *texts);
+    if (!texts)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < count; i++)
+        texts[i] = i < n_given ? c->options.stops[i] : c->model->stops[i - n_given];
+    return stops_init(&c->stops, texts, count, longest_addition, &c->arena, err);
+}
+
 gander_status continuation_init(Continuation *c, const gander_model *model,
                                 const gander_generate_options *options, gander_error *err)
 {
@@ -55,7 +68,7 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
         TRY(gander_decoder_create(model->tokenizer, false, &c->decoder, err));
         longest = 2 * tokenizer_longest_text(model->tokenizer); /* A push, and a flush. */
     }
-    return stops_init(&c->stops, c->options.stops, c->options.n_stops, longest, &c->arena, err);
+    return init_stops(c, longest, err);
 }
 
 void continuation_free(Continuation *c)
@@ -143,8 +156,9 @@ static void write_text(Continuation *c, const gander_state *state)
         stops_add(&c->stops, text, length);
     }
     if (stops_release(&c->stops, piece->finish, &piece->length)) {
-        piece->finish = GANDER_FINISH_STOP;
-        piece->stop = c->stops.matched;
+        bool is_given = c->stops.matched < c->options.n_stops;
+        piece->finish = is_given ? GANDER_FINISH_STOP : GANDER_FINISH_EOS;
+        piece->stop = is_given ? c->stops.matched : 0;
     }
     piece->text = c->stops.released;
 }

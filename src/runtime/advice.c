@@ -3,6 +3,7 @@
 #include "runtime/turn_end.h"
 #include "text/gguf_keys.h"
 #include "text/tokenizer.h"
+#include "text/unicode.h"
 
 #include <math.h>
 
@@ -71,6 +72,32 @@ size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS])
     return count;
 }
 
+size_t read_stated_stops(const Checkpoint *checkpoint, const char *stops[MAX_OWN_STOPS])
+{
+    enum { LONGEST = 1024 };
+    const Setting *stated = checkpoint_setting(checkpoint, "generation_config.stop_strings");
+    stated = stated ? stated : checkpoint_setting(checkpoint, KEY_STOP_STRINGS);
+    bool is_list = stated && stated->kind == SETTING_LIST;
+    size_t count = 0;
+    for (size_t i = 0; stated && i < (is_list ? stated->length : 1) && count < MAX_OWN_STOPS; i++) {
+        const Setting *stop = is_list ? &stated->items[i] : stated;
+        if (stop->kind == SETTING_STRING && stop->length > 0 && stop->length <= LONGEST &&
+            utf8_valid_length(text_of(stop->string)) == stop->length)
+            stops[count++] = stop->string;
+    }
+    return count;
+}
+
+static gander_status keep_stops(gander_model *model, gander_error *err)
+{
+    Network *network = &model->network;
+    model->n_stops = model->tokenizer ? read_stated_stops(network->checkpoint, model->stops) : 0;
+    for (const char **stop = model->stops; stop < model->stops + model->n_stops; stop++)
+        if (!(*stop = arena_string(&network->arena, *stop, strlen(*stop))))
+            return FAIL_MEMORY(err);
+    return GANDER_OK;
+}
+
 static gander_status find_turn_end(gander_model *model, gander_error *err)
 {
     const gander_tokenizer *tokenizer = model->tokenizer;
@@ -93,6 +120,7 @@ gander_status read_advice(gander_model *model, gander_error *err)
 {
     model->sampling = recommended_sampling(&model->network);
     model->n_ends = read_stated_ends(&model->network, model->ends);
+    TRY(keep_stops(model, err));
     return find_turn_end(model, err);
 }
 

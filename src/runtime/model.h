@@ -5,7 +5,7 @@
 #include "base/inputs.h"
 #include "models/mix.h"
 
-enum { MAX_ENDS = 1024 };
+enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64 };
 
 struct gander_model {
     Network network;
@@ -26,6 +26,9 @@ struct gander_model {
     gander_sampling sampling;
     int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
     size_t n_ends;
+    const char
+        *stops[MAX_OWN_STOPS]; /* The settings' stop strings, which end a text as an id does. */
+    size_t n_stops;
     int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
     gander_model_info info;
 };
@@ -36,6 +39,11 @@ gander_status read_advice(gander_model *model, gander_error *err);
 
 /* The end-of-text ids in a model's own settings. Returns how many there are. */
 size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS]);
+
+/* The same for its stop strings, which last as long as the checkpoint. In GGUF, the key is gander's
+ * own. */
+#define KEY_STOP_STRINGS "general.sampling.stop_strings"
+size_t read_stated_stops(const Checkpoint *checkpoint, const char *stops[MAX_OWN_STOPS]);
 
 bool model_is_end(const gander_model *model, int32_t token);
 

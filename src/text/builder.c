@@ -87,6 +87,11 @@ gander_status builder_add_whole(Builder *builder, Text content, AddedToken token
     else
         text_buffer_append(scratch, content);
     TRY(text_buffer_status(scratch, builder->err));
+    /* Its text has lost the difference between a mark and a space, which converting needs. */
+    if (tokenizer->kind == TOKENIZER_SENTENCEPIECE &&
+        !text_equals(content, text_buffer_view(scratch)) &&
+        vocabulary_kind(&tokenizer->vocabulary, token.id) == TOKEN_PADDING)
+        TRY(vocabulary_add(&tokenizer->vocabulary, token.id, content, content, builder->err));
     TRY(vocabulary_set(&tokenizer->vocabulary, token.id,
                        token.special ? TOKEN_SPECIAL : TOKEN_ADDED, text_buffer_view(scratch),
                        builder->err));

@@ -307,8 +307,13 @@ static void every_file_can_name_an_end(void **state)
     write_file(GENERATION_CONFIG, TEXT("{\"eos_token_id\": [8, 5, 99]}"));
     gander_tokenizer *tokenizer = load(json_sample);
     assert_int_equal(gander_tokenizer_eos(tokenizer), 6);
-    assert_ends(tokenizer, IDS(3, 5, 6, 8));
+    assert_ends(tokenizer, IDS(5, 6, 8)); /* The config's 3 is text, and is overruled. */
     assert_encodes(tokenizer, "", 0, IDS(5));
+    gander_tokenizer_free(tokenizer);
+
+    write_file(GENERATION_CONFIG, TEXT("{}"));
+    tokenizer = load(json_sample);
+    assert_ends(tokenizer, IDS(3, 6));
     gander_tokenizer_free(tokenizer);
 
     tokenizer = load(gguf_sample); /* Which has no use for the files beside it. */

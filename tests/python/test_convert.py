@@ -125,7 +125,7 @@ def keeps_tokenizer(gander, convert, tmp_path):
     def check(tokenizer, rows=1000):
         model = Llama(vocab=rows, layers=1).write(tmp_path / "in", "hf")
         out, text = convert(model, "f16", "--tokenizer", tokenizer), tmp_path / "text"
-        for sample in (corpus(*files.SPECIALS, "<s>", "<sep>"), " a", "a  "):
+        for sample in (corpus(*files.SPECIALS, "<s>", "<sep>", "<a▁b>"), " a", "a  "):
             text.write_bytes(sample.encode())
             assert gander("tokenize", out, "-f", text).stdout == (
                 gander("tokenize", tokenizer, "-f", text).stdout
@@ -170,6 +170,7 @@ def test_how_an_added_token_is_found(keeps_tokenizer, tmp_path, option):
     spec = files.sentencepiece_json(normalizer={"type": "Sequence", "normalizers": steps})
     spec["added_tokens"][1][option] = True
     spec["added_tokens"].append(files.added_token(900, "<sep>", **{option: True}))
+    spec["added_tokens"].append(files.added_token(901, "<a▁b>"))
     keeps_tokenizer(write_json(tmp_path / "tokenizer.json", spec))
 
 

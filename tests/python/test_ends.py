@@ -92,6 +92,12 @@ def test_every_listed_end_and_no_other(gander, folder):
         assert ends_among(gander, model, [35, *ends, TURN_END]) == ends
 
 
+def test_the_models_own_stop_strings(gander, folder):
+    patch(folder / "generation_config.json", stop_strings=["", "cd"])
+    for model in (folder, convert(gander, folder)):
+        assert reply(gander, model, list(b"abcde")) == ("ab", "stop")
+
+
 def test_the_ends_of_a_model_without_a_tokenizer(gander, folder):
     (folder / "tokenizer.json").unlink()
     patch(folder / "generation_config.json", eos_token_id=[7, 0])  # Ties go to id 0.

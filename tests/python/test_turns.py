@@ -163,7 +163,8 @@ def test_what_a_template_leaves_out_is_written_in_text(start, format):
         "fenced": "User: <｜tool▁output▁begin｜>R<｜tool▁output▁end｜>\n<｜tool▁output▁begin｜>S",
     }
     assert results[format] in rest
-    assert turn["stops"] == ["\n### Tool Output"] * (format == "markdown")
+    next_turn = ["\n\nUser:"] * (format != "list")  # The plain template has no token for that.
+    assert turn["stops"] == next_turn + ["\n### Tool Output"] * (format == "markdown")
     assert a.parts([opening + one + closing], tools=[tool()]) == [("f", {"n": 1})]
 
 
