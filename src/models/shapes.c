@@ -91,10 +91,7 @@ static gander_status unsupported_type(const Tensor *tensor, gander_error *err)
 
 gander_status check_tensor(const Tensor *tensor, const Place *place, gander_error *err)
 {
-    DataType t = tensor->type;
-    bool lacks_kernels = (t >= TYPE_IQ2_XXS && t <= TYPE_IQ2_S && t != TYPE_IQ4_NL) ||
-                         t == TYPE_IQ1_M || (t >= TYPE_TQ1_0 && t <= TYPE_Q2_0 && t != TYPE_MXFP4);
-    if (!type_info(tensor->type)->decode || lacks_kernels)
+    if (!type_info(tensor->type)->decode)
         return unsupported_type(tensor, err);
     return fits(tensor, place) ? GANDER_OK : misshapen(tensor, place, err);
 }

@@ -255,9 +255,7 @@ void check_matmuls(Check *c)
 {
     for (int type = 0; type < TYPE_COUNT; type++) {
         const TypeInfo *info = type_info((uint32_t)type);
-        if (!info || !info->decode || type == TYPE_F8_E4M3) /* FP8 is widened at load. */
-            continue;
-        if (type != TYPE_F32 && panel_format(type) == PANEL_F32) /* It has no kernels. */
+        if (!info || !info->decode)
             continue;
         if (c->isa->extend && info->block_values == 1)
             continue;

@@ -8,6 +8,7 @@ PanelFormat panel_format(DataType type)
     static const PanelFormat formats[TYPE_COUNT] = {[TYPE_F32] = PANEL_F32,
                                                     [TYPE_F16] = PANEL_F16,
                                                     [TYPE_BF16] = PANEL_BF16,
+                                                    [TYPE_F8_E4M3] = PANEL_F8_E4M3,
                                                     BLOCK_PANELS(PANEL_OF_TYPE)};
     return formats[type];
 }
@@ -41,12 +42,20 @@ typedef struct Packing {
 
 typedef uint32_t Quads __attribute__((vector_size(16)));
 typedef uint16_t Halves __attribute__((vector_size(16)));
+typedef uint8_t Bytes __attribute__((vector_size(16)));
 
 static inline Quads zip(Quads a, Quads b, size_t field, bool upper)
 {
     if (field == QUAD)
         return upper ? __builtin_shufflevector(a, b, 2, 6, 3, 7)
                      : __builtin_shufflevector(a, b, 0, 4, 1, 5);
+    if (field == 1) {
+        Bytes x = (Bytes)a, y = (Bytes)b;
+        return (Quads)(upper ? __builtin_shufflevector(x, y, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28,
+                                                       13, 29, 14, 30, 15, 31)
+                             : __builtin_shufflevector(x, y, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5,
+                                                       21, 6, 22, 7, 23));
+    }
     Halves x = (Halves)a, y = (Halves)b;
     return (Quads)(upper ? __builtin_shufflevector(x, y, 4, 12, 5, 13, 6, 14, 7, 15)
                          : __builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11));
@@ -57,7 +66,7 @@ static inline __attribute__((always_inline)) void transpose(Packing p, size_t at
 {
     size_t n = sizeof(Quads) / field;
     for (size_t row = 0; row < PANEL_ROWS; row += n) {
-        Quads x[8], zipped[8];
+        Quads x[sizeof(Quads)], zipped[sizeof(Quads)];
         for (size_t i = 0; i < n; i++)
             memcpy(&x[i], p.rows + (row + i) * p.row_bytes + at, sizeof(Quads));
         for (size_t round = 1; round < n; round *= 2) {
@@ -75,7 +84,7 @@ static inline __attribute__((always_inline)) void transpose(Packing p, size_t at
 static inline __attribute__((always_inline)) void pack_fields(Packing p, size_t at, size_t end,
                                                               size_t field)
 {
-    if (field > 1 && p.n_rows == PANEL_ROWS && end - at >= sizeof(Quads)) {
+    if (p.n_rows == PANEL_ROWS && end - at >= sizeof(Quads)) {
         for (; at < end; at += sizeof(Quads))
             transpose(p, min_size(at, end - sizeof(Quads)), field);
         return;
@@ -92,9 +101,9 @@ void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uin
                  n_rows};
     const PanelTraits *t = &panel_traits[format];
     size_t size = panel_is_float(format) ? p.row_bytes : t->block_bytes / PANEL_ROWS;
-    size_t before = format == PANEL_F16 || format == PANEL_BF16 ? size : t->before_quads;
+    size_t before = panel_is_float(format) && format != PANEL_F32 ? size : t->before_quads;
     for (size_t at = 0; at < p.row_bytes; at += size) {
-        if (before % 2)
+        if (before % 2 || format == PANEL_F8_E4M3)
             pack_fields(p, at, at + before, 1);
         else
             pack_fields(p, at, at + before, 2);

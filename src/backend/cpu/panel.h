@@ -18,20 +18,32 @@ enum {
  * row's block goes to offset 32 n, beside its fellows.
  *
  * X(type, values in a block, what it unpacks to, bytes before its quads, bytes after them) */
-#define BLOCK_PANELS(X)                 \
-    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0)   \
-    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0) \
-    X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)  \
-    X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)  \
-    X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)  \
-    X(Q2_K, SUPER_BLOCK, CODES3, 0, 4)  \
-    X(Q3_K, SUPER_BLOCK, CODES3, 0, 2)  \
-    X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)  \
-    X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)  \
-    X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)  \
-    X(IQ4_NL, QUANT_BLOCK, BYTES, 2, 0) \
-    X(IQ4_XS, SUPER_BLOCK, BYTES, 4, 0) \
-    X(MXFP4, QUANT_BLOCK, CODES5, 1, 0)
+#define BLOCK_PANELS(X)                   \
+    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0)     \
+    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0)   \
+    X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)    \
+    X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)    \
+    X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)    \
+    X(Q2_K, SUPER_BLOCK, CODES3, 0, 4)    \
+    X(Q3_K, SUPER_BLOCK, CODES3, 0, 2)    \
+    X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)    \
+    X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)    \
+    X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)    \
+    X(IQ4_NL, QUANT_BLOCK, BYTES, 2, 0)   \
+    X(IQ4_XS, SUPER_BLOCK, BYTES, 4, 0)   \
+    X(MXFP4, QUANT_BLOCK, CODES5, 1, 0)   \
+    X(NVFP4, NVFP4_BLOCK, CODES3, 0, 0)   \
+    X(Q1_0, Q1_0_BLOCK, CODES4, 2, 0)     \
+    X(Q2_0, Q2_0_BLOCK, CODES4, 2, 0)     \
+    X(TQ1_0, SUPER_BLOCK, CODES4, 0, 2)   \
+    X(TQ2_0, SUPER_BLOCK, CODES4, 0, 2)   \
+    X(IQ1_S, SUPER_BLOCK, CODES4, 2, 0)   \
+    X(IQ1_M, SUPER_BLOCK, CODES3, 0, 0)   \
+    X(IQ2_XXS, SUPER_BLOCK, CODES7, 2, 0) \
+    X(IQ2_XS, SUPER_BLOCK, CODES7, 2, 0)  \
+    X(IQ2_S, SUPER_BLOCK, CODES7, 2, 0)   \
+    X(IQ3_XXS, SUPER_BLOCK, CODES7, 2, 0) \
+    X(IQ3_S, SUPER_BLOCK, CODES4, 2, 0)
 
 #define PANEL_NAME(type, ...) PANEL_##type,
 
@@ -39,6 +51,7 @@ typedef enum PanelFormat {
     PANEL_F32,
     PANEL_F16,
     PANEL_BF16,
+    PANEL_F8_E4M3,
     PANEL_SCALED_BYTES, /* The 8-bit cache's: each column is 32 signed bytes, then an F32 scale. */
     BLOCK_PANELS(PANEL_NAME)
     /* For many tokens, every block format unpacks to one of these, which share one GEMM. 32 columns
@@ -46,7 +59,8 @@ typedef enum PanelFormat {
     PANEL_BYTES,   /* scale code, signed, as the ISA wants it */
     PANEL_NIBBLES, /* scale (code - 8) */
     PANEL_CODES6,  /* scale (code - 32), with a scale for every 16 columns */
-    PANEL_CODES3,  /* scale code + min, likewise, for codes of 3 bits */
+    PANEL_CODES7,  /* scale (code - 64), likewise */
+    PANEL_CODES3,  /* scale code + min, likewise, for codes of up to 5 bits */
     PANEL_CODES4,  /* scale code + min */
     PANEL_CODES5,
     PANEL_FORMAT_COUNT,
@@ -75,12 +89,14 @@ static const PanelTraits panel_traits[PANEL_FORMAT_COUNT] = {
     [PANEL_F32] = {1, PANEL_ROWS * sizeof(float)},
     [PANEL_F16] = {1, PANEL_ROWS * sizeof(uint16_t)},
     [PANEL_BF16] = {1, PANEL_ROWS * sizeof(uint16_t)},
+    [PANEL_F8_E4M3] = {1, PANEL_ROWS},
     [PANEL_SCALED_BYTES] = {1, PANEL_ROWS + sizeof(float)},
     [PANEL_BYTES] = {QUANT_BLOCK, (1 + BLOCK_QUADS) * QUAD_BYTES, PANEL_BYTES},
     [PANEL_NIBBLES] = {QUANT_BLOCK, (1 + BLOCK_QUADS) * QUAD_BYTES, PANEL_NIBBLES},
     [PANEL_CODES4] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES4},
     [PANEL_CODES5] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES5},
     [PANEL_CODES6] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES6},
+    [PANEL_CODES7] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES7},
     [PANEL_CODES3] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES3},
     BLOCK_PANELS(PANEL_TRAITS)};
 
@@ -94,14 +110,16 @@ static inline bool panel_is_unpacked(PanelFormat format)
     return format >= PANEL_BYTES;
 }
 
+static inline bool panel_has_codebook(PanelFormat format)
+{
+    return format >= PANEL_IQ1_S && format <= PANEL_IQ3_S;
+}
+
 /* The size of one panel's whole blocks among its first `columns` columns. */
 static inline size_t panel_bytes(PanelFormat format, size_t columns)
 {
-    size_t values = panel_traits[format].block_values;
-    size_t blocks = values == 1             ? columns
-                    : values == QUANT_BLOCK ? columns / QUANT_BLOCK
-                                            : columns / SUPER_BLOCK;
-    return blocks * panel_traits[format].block_bytes;
+    const PanelTraits *t = &panel_traits[format];
+    return (columns >> __builtin_ctzl(t->block_values)) * t->block_bytes; /* A power of two. */
 }
 
 PanelFormat panel_format(DataType type);

@@ -8,7 +8,6 @@
 enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, SCAN_VECTORS = 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
-typedef uint16_t ShortBits __attribute__((vector_size(sizeof(Ints))));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {
@@ -83,6 +82,11 @@ static __attribute__((noinline)) Ints look_up_bytes(const int8_t table[16], int8
 INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
 {
     return look_up_bytes(table, offset, nibbles);
+}
+
+INLINE Bits gather(const uint32_t *table, const uint16_t *at)
+{
+    return (Bits){table[at[0]], table[at[2]], table[at[4]], table[at[6]]};
 }
 
 INLINE void store_f16(void *to, Floats x)

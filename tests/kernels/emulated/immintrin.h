@@ -1,5 +1,8 @@
 /* The intrinsics of x86/avx512.c, for a CPU without them: SIMDe's, and lane by lane those that
  * Debian 12's SIMDe lacks. */
+#ifndef EMULATED_IMMINTRIN_H
+#define EMULATED_IMMINTRIN_H
+
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
@@ -50,3 +53,5 @@ static Halves emulated_to_f16(Floats x)
 #define _mm512_maskz_cvtps_ph(all, x, nearest) ((__m256i)emulated_to_f16(x))
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((Halves)(x), Bits)
 #define _mm512_cvtepi32_epi8(x) ((__m128i) __builtin_convertvector((Ints)(x), Bytes))
+
+#endif

@@ -58,6 +58,11 @@ INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
     return (Ints)vqtbl1q_s8(vaddq_s8(vld1q_s8(table), vdupq_n_s8(offset)), (uint8x16_t)nibbles);
 }
 
+INLINE Bits gather(const uint32_t *table, const uint16_t *at)
+{
+    return (Bits){table[at[0]], table[at[2]], table[at[4]], table[at[6]]};
+}
+
 INLINE void store_f16(void *to, Floats x)
 {
     vst1_u8(to, vreinterpret_u8_f16(vcvt_f16_f32(x)));

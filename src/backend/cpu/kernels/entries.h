@@ -1,10 +1,10 @@
 /* Macros that compile a kernel for one format, into a function that a table can hold. */
 
 /* clang-format off */
-#define FLOAT_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(SCALED_BYTES, )
+#define FLOAT_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(F8_E4M3, ) X(SCALED_BYTES, )
 #define SPARSE_PANELS(X) X(F32, ) X(F16, ) X(BF16, ) X(Q8_0, ) X(Q4_0, ) X(Q4_K, )
 #define UNPACKED_PANELS(X) \
-    X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, ) X(CODES3, )
+    X(BYTES, ) X(NIBBLES, ) X(CODES4, ) X(CODES5, ) X(CODES6, ) X(CODES7, ) X(CODES3, )
 
 #define DEFINE_MULTIPLY(format, ...) \
     static void multiply_##format(const Tile *tile) { multiply(tile, PANEL_##format); }

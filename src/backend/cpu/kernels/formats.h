@@ -1,95 +1,38 @@
 /* What each panel format means: a vector of codes, and the scale and minimum that go with it. This
  * is all that the multiply kernels know of a format, and a constant format leaves only its case. */
+#include "backend/cpu/kernels/fields.h"
 
-/* Vector `v` of a float panel's column. */
-INLINE Floats load_weights(PanelFormat format, const uint8_t *column, int v)
-{
-    if (format == PANEL_F32)
-        return load(column + v * sizeof(Floats));
-    if (format == PANEL_SCALED_BYTES)
-        return to_floats(load_bytes(column + v * LANES)) * *(const float *)(column + PANEL_ROWS);
-    const uint8_t *halves = column + v * LANES * sizeof(uint16_t);
-    return format == PANEL_F16 ? load_f16(halves) : load_bf16(halves);
-}
-
-/* 32 columns of a block, for the rows of one vector. */
-typedef struct Group {
-    const uint8_t *block, *quads; /* The second has moved on to the vector's lanes. */
-    int index;                    /* Within a super-block. */
-    int v;
-    size_t ahead; /* If set, loads also prefetch from so many bytes further on. */
-} Group;
-
-/* The compiler must not see through the pointers. It would keep what groups share, or each field's
- * offset, in registers that it does not have. */
-INLINE Group group_of(const uint8_t *block, int index, int v)
-{
-    const uint8_t *quads = block + v * sizeof(Ints);
-    __asm__ volatile("" : "+r"(block), "+r"(quads));
-    return (Group){block, quads, index, v};
-}
-
-INLINE Group vectors_on(Group g, int count)
-{
-    return (Group){g.block, g.quads + count * sizeof(Ints), g.index, g.v + count, g.ahead};
-}
-
-#define AT(type, field) offsetof(Block##type, field)
-
-/* These take offsets within the file's block. */
-INLINE Bits quad_at(Group g, size_t offset)
-{
-    prefetch(g.quads + offset * PANEL_ROWS, g.ahead,
-             g.ahead && g.v * sizeof(Ints) % CACHE_LINE == 0);
-    return (Bits)load_ints(g.quads + offset * PANEL_ROWS);
-}
-
-INLINE Floats half_at(Group g, size_t offset)
-{
-    prefetch(g.block + offset * PANEL_ROWS, g.ahead, g.ahead && g.v == 0);
-    return load_weights(PANEL_F16, g.block + offset * PANEL_ROWS, g.v);
-}
-
-/* `count` bits from bit `first` of byte `index` of an array. */
-INLINE Ints bits_at(Group g, size_t array, int index, int first, int count)
-{
-    return (Ints)(quad_at(g, array + index / QUAD * QUAD) >> (index % QUAD * 8 + first) &
-                  ((1u << count) - 1));
-}
-
-/* The same from four bytes in a row, which stay in their bytes and move to bit `to`. */
-INLINE Bits planes_at(Group g, size_t offset, int first, int count, int to)
-{
-    Bits bytes = quad_at(g, offset);
-    return (first > to ? bytes >> (first - to) : bytes << (to - first)) &
-           ((1u << count) - 1) * (0x01010101u << to);
-}
-
-INLINE Bits nibbles_at(Group g, size_t array, int quad)
-{
-    return planes_at(g, array + quad % (BLOCK_QUADS / 2) * QUAD, quad / (BLOCK_QUADS / 2) * 4, 4,
-                     0);
-}
-
-/* The product copies four neighbouring bits into bit 4 of a byte each. */
-INLINE Bits fifth_bits_at(Group g, size_t array, int quad)
-{
-    return (quad_at(g, array) >> quad * QUAD & 15) * 0x02040810u & 0x10101010u;
-}
-
-/* The K family's arrays of `count` bits to a code. */
-INLINE Bits k_planes_at(Group g, size_t array, int quad, int count, int to)
-{
-    int planes = 8 / count;
-    return planes_at(g, array + g.index / planes * QUANT_BLOCK + quad * QUAD,
-                     g.index % planes * count, count, to);
-}
+#include "backend/cpu/kernels/codebooks.h"
 
 enum { FP4_OFFSET = 12 }; /* Makes its levels unsigned. */
+
+/* A byte of TQ1_0 is a fraction of 256. Multiplying it by a power of three drops its first digits
+ * in base 3, and tripling what is left carries the next one out of the byte. */
+INLINE Bits ternary_digits(Group g, int quad)
+{
+    static const uint16_t powers[] = {1, 3, 9, 27, 81};
+    int at = g.index * BLOCK_QUADS + quad; /* The three arrays end at quads 40, 60 and 64. */
+    size_t offset = at < 40   ? AT(TQ1_0, first) + quad * QUAD
+                    : at < 60 ? AT(TQ1_0, second) + quad % 4 * QUAD
+                              : AT(TQ1_0, third);
+    uint16_t power = powers[at < 40 ? g.index : at < 60 ? (at - 40) / 4 : quad % 4];
+    ShortBits bytes = (ShortBits)quad_at(g, offset);
+    ShortBits even = bytes * power & 255, odd = (bytes >> 8) * power & 255;
+    return (Bits)(even * 3 >> 8 | (odd * 3 & 0x300));
+}
+
+/* The four pairs of bits in the lowest byte of each lane, each in a byte of its own. */
+INLINE Bits spread_pairs(Bits bits)
+{
+    Bits twice = (bits & 255) | (bits & 255) << 12;
+    return (twice | twice << 6) & 0x03030303;
+}
 
 /* Four columns, a byte to a code. */
 INLINE Ints load_codes(PanelFormat format, Group g, int quad)
 {
+    if (panel_has_codebook(format))
+        return load_octet(format, g, quad / 2).quads[quad % 2];
     switch (format) {
     case PANEL_Q8_0:
         return (Ints)quad_at(g, AT(Q8_0, codes) + quad * QUAD);
@@ -125,6 +68,18 @@ INLINE Ints load_codes(PanelFormat format, Group g, int quad)
                        nibbles_at(g, AT(IQ4_XS, codes) + g.index * QUANT_BLOCK / 2, quad));
     case PANEL_MXFP4:
         return look_up(FP4_DOUBLED, FP4_OFFSET, nibbles_at(g, AT(MXFP4, codes), quad));
+    case PANEL_NVFP4: {
+        size_t at = AT(NVFP4, codes) + (g.index * 4 + quad / 4 * 2 + quad % 2) * QUAD;
+        return look_up(FP4_DOUBLED, FP4_OFFSET, planes_at(g, at, quad / 2 % 2 * 4, 4, 0));
+    }
+    case PANEL_Q1_0:
+        return (Ints)spread_bits(quad_at(g, AT(Q1_0, codes) + g.index * QUAD), quad * QUAD, 0);
+    case PANEL_Q2_0:
+        return (Ints)spread_pairs(bytes_from(g, AT(Q2_0, codes) + g.index * BLOCK_QUADS, quad));
+    case PANEL_TQ1_0:
+        return (Ints)ternary_digits(g, quad);
+    case PANEL_TQ2_0:
+        return (Ints)k_planes_at(g, AT(TQ2_0, codes), quad, 2, 0);
     default:
         return (Ints)quad_at(g, panel_traits[format].block_bytes / PANEL_ROWS - QUANT_BLOCK +
                                     quad * QUAD);
@@ -155,7 +110,7 @@ INLINE bool has_minimum(PanelFormat format)
 INLINE int group_parts(PanelFormat format)
 {
     PanelFormat kind = panel_traits[format].unpacked;
-    return kind == PANEL_CODES6 || kind == PANEL_CODES3 ? 2 : 1;
+    return kind >= PANEL_CODES6 && kind <= PANEL_CODES3 ? 2 : 1;
 }
 
 /* The code that an ActivationBlock's offset takes to zero. */
@@ -164,9 +119,16 @@ INLINE int middle_code(PanelFormat format)
     return group_parts(format) == 1 ? 8 : 32;
 }
 
-INLINE Scaling centered(PanelFormat format, Floats scale, float zero_code)
+/* The code of a weight of zero, in a format without a minimum. */
+INLINE int zero_code(PanelFormat format)
 {
-    return (Scaling){scale, scale * (zero_code / (float)middle_code(format))};
+    PanelFormat kind = panel_traits[format].unpacked;
+    return kind == PANEL_BYTES ? 0 : kind == PANEL_CODES7 ? CODES7_ZERO : middle_code(format);
+}
+
+INLINE Scaling centered(PanelFormat format, Floats scale, float zero)
+{
+    return (Scaling){scale, scale * (zero / (float)middle_code(format))};
 }
 
 /* Six bits of s, or with `of_min` of m. */
@@ -222,6 +184,32 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
         Ints exponent = load_bytes(g.block + g.v * LANES) & 255;
         return centered(format, (Floats)(max_ints(exponent - 1, splat_int(0)) << 23), FP4_OFFSET);
     }
+    case PANEL_NVFP4: {
+        Ints s = bits_at(g, AT(NVFP4, groups), sixteenth, 0, 8);
+        return centered(format, 128 * from_halves((Bits)(s & (s != 0x7f) & 0x7f) << 7), FP4_OFFSET);
+    }
+    case PANEL_Q1_0:
+        return centered(format, 2 * half_at(g, 0), 0.5f);
+    case PANEL_Q2_0:
+        return centered(format, half_at(g, 0), 1);
+    case PANEL_TQ1_0:
+        return centered(format, half_at(g, AT(TQ1_0, scale)), 1);
+    case PANEL_TQ2_0:
+        return centered(format, half_at(g, AT(TQ2_0, scale)), 1);
+    case PANEL_IQ1_S: {
+        Floats zero = choose((iq1_s_group(g) & 0x8000) == 0, splat(0.875f), splat(1.125f));
+        Floats step = codebook_step(format, g, part);
+        return (Scaling){step, step * zero / (float)middle_code(format)};
+    }
+    case PANEL_IQ1_M:
+        return centered(format, codebook_step(format, g, part), IQ1_M_ZERO);
+    case PANEL_IQ2_XXS:
+    case PANEL_IQ2_XS:
+    case PANEL_IQ2_S:
+    case PANEL_IQ3_XXS:
+        return (Scaling){codebook_step(format, g, part)};
+    case PANEL_IQ3_S:
+        return centered(format, codebook_step(format, g, part), 7.5f);
     default:
         if (!has_minimum(format))
             return (Scaling){(Floats)quad_at(g, part * QUAD)};
@@ -229,6 +217,28 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
                          (Floats)quad_at(g, (2 * part + 1) * QUAD)};
     }
 }
+
+/* Unrolling a block's groups makes their shifts constant. Where codes take many instructions, that
+ * gains little, and the block would overflow the instruction cache. */
+INLINE bool unrolls_groups(PanelFormat format)
+{
+    return LANES > 4 && (format < PANEL_NVFP4 || panel_is_unpacked(format));
+}
+
+/* Runs the statement for each `index` of a group in a block. */
+#define FOR_EACH_GROUP(format, index, statement)                               \
+    do {                                                                       \
+        int n_groups = (int)(panel_traits[format].block_values / QUANT_BLOCK); \
+        if (unrolls_groups(format)) {                                          \
+            UNROLL                                                             \
+            for (int index = 0; index < n_groups; index++)                     \
+                statement;                                                     \
+        } else {                                                               \
+            ROLLED                                                             \
+            for (int index = 0; index < n_groups; index++)                     \
+                statement;                                                     \
+        }                                                                      \
+    } while (0)
 
 /* Unpacking: columns `first` to `end` of a panel, which are whole groups unless it is float. */
 
@@ -240,9 +250,9 @@ INLINE Group group_at(PanelFormat format, const uint8_t *panel, size_t column, i
 
 INLINE void unpack_group_floats(uint8_t *out, PanelFormat format, Group g)
 {
-    int middle = has_minimum(format) || panel_traits[format].unpacked == PANEL_BYTES
-                     ? 0
-                     : middle_code(format);
+    Indices indices;
+    g = with_indices(&indices, format, g, 1);
+    int middle = has_minimum(format) ? 0 : zero_code(format);
     for (int quad = 0; quad < BLOCK_QUADS; quad++) {
         Scaling s = load_scaling(format, g, quad * group_parts(format) / BLOCK_QUADS);
         Bits codes = (Bits)load_codes(format, g, quad);
@@ -273,6 +283,8 @@ INLINE void unpack_floats(uint8_t *out, const uint8_t *panel, size_t first, size
 
 INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
 {
+    Indices indices;
+    g = with_indices(&indices, format, g, 1);
     out += g.v * sizeof(Floats);
     UNROLL
     for (int part = 0; part < 2; part++) {
@@ -288,8 +300,13 @@ INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
     }
     Ints codes[BLOCK_QUADS]; /* All loads come first, as a store might change what they read. */
     UNROLL
-    for (int quad = 0; quad < BLOCK_QUADS; quad++)
-        codes[quad] = load_quad(format, g, quad);
+    for (int quad = 0; quad < BLOCK_QUADS; quad += 2) {
+        Octet octet = panel_has_codebook(format)
+                          ? load_octet(format, g, quad / 2)
+                          : (Octet){{load_quad(format, g, quad), load_quad(format, g, quad + 1)}};
+        codes[quad] = octet.quads[0];
+        codes[quad + 1] = octet.quads[1];
+    }
 #ifdef ARRANGE_CODES /* An ISA with a GEMM of its own may want them otherwise. */
     ARRANGE_CODES(codes);
 #endif
@@ -308,10 +325,10 @@ INLINE void unpack_blocks(uint8_t *out, const uint8_t *panel, size_t first, size
     for (size_t column = first; column < end;
          column += t->block_values, out += groups * group_bytes) {
         for (int v = 0; v < PANEL_VECTORS; v++) {
-            UNROLL_GROUPS
-            for (int index = 0; index < groups; index++)
+            FOR_EACH_GROUP(
+                format, index,
                 unpack_group_codes(out + index * group_bytes, format,
-                                   group_of(panel + panel_bytes(format, column), index, v));
+                                   group_of(panel + panel_bytes(format, column), index, v)));
         }
     }
 }

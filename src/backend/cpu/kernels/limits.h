@@ -32,7 +32,7 @@ static size_t spin(PanelFormat format, size_t rounds)
 {
     if (panel_is_float(format))
         spin_floats(rounds);
-    else if (format == PANEL_BYTES)
+    else if (format == PANEL_BYTES || format == PANEL_CODES7)
         spin_ints(rounds, PANEL_BYTES);
     else
         spin_ints(rounds, PANEL_NIBBLES);

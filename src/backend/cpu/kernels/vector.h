@@ -16,25 +16,22 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
-/* With narrow vectors, a super-block unrolled would overflow the instruction cache. */
-#if LANES > 4
-#define UNROLL_GROUPS UNROLL
-#else
-#define UNROLL_GROUPS _Pragma("GCC unroll 1")
-#endif
+#define ROLLED _Pragma("GCC unroll 1")
 
 /* Makes the compiler finish a vector here, and forget what it knows of it. */
 #if defined(__AVX512F__) || (defined(__x86_64__) && LANES <= 8)
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
+#define IN_REGISTER "+v"
 #elif defined(__aarch64__)
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+w"(x))
+#define IN_REGISTER "+w"
 #else
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+m"(x))
+#define IN_REGISTER "+m"
 #endif
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : IN_REGISTER(x))
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+typedef uint16_t ShortBits __attribute__((vector_size(LANES * 4)));
 
 enum {
     PANEL_VECTORS = PANEL_ROWS / LANES,
@@ -115,6 +112,14 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no)
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
+/* One multiplication. A compiler that knew the factor would make it many shifts and additions. */
+INLINE Bits times(Bits x, uint32_t factor)
+{
+    Bits factors = factor + (Bits){0};
+    __asm__("" : IN_REGISTER(factors));
+    return x * factors;
+}
+
 INLINE float *row_of(Strided rows, size_t row)
 {
     return rows.data + row * rows.stride;
@@ -166,6 +171,8 @@ INLINE Floats load_bf16(const void *from);
 INLINE Ints load_bytes(const void *from); /* Signed. */
 INLINE Ints look_up(const int8_t table[16], int8_t offset,
                     Bits nibbles); /* Each byte; plus `offset`. */
+/* A word of the table for each lane. The indices are every other one of `at`. */
+INLINE Bits gather(const uint32_t *table, const uint16_t *at);
 INLINE void store_f16(void *to, Floats x);
 INLINE void store_codes(int8_t *to, const Ints codes[BLOCK_VECTORS]); /* The low byte of each. */
 

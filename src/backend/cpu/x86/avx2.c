@@ -7,13 +7,18 @@ enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4, SCA
 
 /* vpmaddubsw multiplies unsigned bytes by signed ones, into 16-bit sums of pairs. A whole block of
  * nibbles fits those sums (16 * 15 * 127), so they are widened once; each further bit halves that
- * run. With bytes a single pair only just fits, and only once the weight's sign has moved to the
- * activation. */
+ * run. From seven bits on, each pair is widened at once. With bytes it only just fits, and only
+ * once the weight's sign has moved to the activation. */
 enum { BYTES_OFFSET = 0 };
 
 INLINE int dot_run(PanelFormat kind)
 {
     return kind == PANEL_CODES6 ? 2 : kind == PANEL_CODES5 ? 4 : BLOCK_QUADS;
+}
+
+INLINE bool widens_each_pair(PanelFormat kind)
+{
+    return kind == PANEL_BYTES || kind == PANEL_CODES7;
 }
 
 INLINE Ints widen_pairs(__m256i pairs)
@@ -24,8 +29,9 @@ INLINE Ints widen_pairs(__m256i pairs)
 INLINE Ints dot_bare(Ints sums, Ints a, Ints b, PanelFormat kind)
 {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-    return kind != PANEL_BYTES ? (Ints)_mm256_add_epi16((__m256i)sums, pairs)
-                               : (Ints)_mm256_add_epi32((__m256i)sums, (__m256i)widen_pairs(pairs));
+    return !widens_each_pair(kind)
+               ? (Ints)_mm256_add_epi16((__m256i)sums, pairs)
+               : (Ints)_mm256_add_epi32((__m256i)sums, (__m256i)widen_pairs(pairs));
 }
 
 INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad, PanelFormat kind)
@@ -39,14 +45,14 @@ INLINE Ints dot_quad(Ints sums, Ints weights, const ActivationBlock *x, int quad
 
 INLINE Ints dot_end(Ints sums, PanelFormat kind)
 {
-    return kind == PANEL_BYTES ? sums : widen_pairs((__m256i)sums);
+    return widens_each_pair(kind) ? sums : widen_pairs((__m256i)sums);
 }
 
 static const char *instructions(PanelFormat format)
 {
-    return panel_is_float(format)  ? "AVX2 vfmadd"
-           : format != PANEL_BYTES ? "AVX2 vpmaddubsw, vpaddw"
-                                   : "AVX2 vpmaddubsw, vpmaddwd, vpaddd";
+    return panel_is_float(format)      ? "AVX2 vfmadd"
+           : !widens_each_pair(format) ? "AVX2 vpmaddubsw, vpaddw"
+                                       : "AVX2 vpmaddubsw, vpmaddwd, vpaddd";
 }
 
 #include "backend/cpu/kernels/table.h"

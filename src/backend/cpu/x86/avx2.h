@@ -2,6 +2,8 @@
 #define LANES 8
 #include "backend/cpu/kernels/vector.h"
 
+#include "backend/cpu/x86/gather.h"
+
 #include <immintrin.h>
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
@@ -57,6 +59,11 @@ INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
 {
     __m128i levels = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8(offset));
     return (Ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(levels), (__m256i)nibbles);
+}
+
+INLINE Bits gather(const uint32_t *table, const uint16_t *at)
+{
+    return (Bits)_mm256_set_m128i(gather_four(table, at + 8), gather_four(table, at));
 }
 
 INLINE void store_f16(void *to, Floats x)

@@ -2,6 +2,7 @@
 #define LANES 16
 #include "backend/cpu/kernels/vector.h"
 
+#include "backend/cpu/x86/gather.h"
 #include "backend/cpu/x86/vnni.h"
 
 #include <immintrin.h>
@@ -58,6 +59,13 @@ INLINE Ints look_up(const int8_t table[16], int8_t offset, Bits nibbles)
 {
     __m128i levels = _mm_add_epi8(_mm_loadu_si128((const void *)table), _mm_set1_epi8(offset));
     return (Ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(levels), (__m512i)nibbles);
+}
+
+INLINE Bits gather(const uint32_t *table, const uint16_t *at)
+{
+    __m256i low = _mm256_set_m128i(gather_four(table, at + 8), gather_four(table, at));
+    __m256i high = _mm256_set_m128i(gather_four(table, at + 24), gather_four(table, at + 16));
+    return (Bits)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
 INLINE void store_f16(void *to, Floats x)
