@@ -20,6 +20,7 @@ typedef struct Binding {
     float *computed;
     uint64_t sample;  /* A hash of a few rows, which tells it from the other weights. */
     bool is_verbatim; /* A matrix that the model holds in the file's own numbers. */
+    bool keeps_scales; /* They go to weight.scales, and are not multiplied into the values. */
     struct Binding *next;
 } Binding;
 
@@ -47,6 +48,12 @@ static inline const Source *binding_source(const Binding *b, size_t entry)
 /* source.c. Whether the weight's rows can be taken from the file as they are, in `type`. */
 bool binding_has_rows(const Binding *b, DataType type);
 const uint8_t *binding_row(const Binding *b, size_t entry, size_t row);
+
+/* Whether the weight could keep its file's blocks or FP8, given at most a scale for each matrix. */
+bool binding_can_keep_scales(const Binding *b);
+
+/* Fills weight.scales, for a binding that keeps them. */
+gander_status binding_load_scales(Binding *b, Network *network, gander_error *err);
 
 /* Decodes rows of any weight: [n_rows][columns]. */
 void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_rows, float *out);

@@ -44,6 +44,13 @@ gander_status mix_named(const char *name, Mix *out, gander_error *err)
     for (size_t i = 0; mix_at(i, out); i++)
         if (strcasecmp(name, out->name) == 0)
             return GANDER_OK;
+    for (uint32_t type = 0; type < GGUF_TYPE_COUNT; type++) {
+        const TypeInfo *info = type_info(type);
+        if (info && info->decode && strcasecmp(name, info->name) == 0)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "gander runs files in %s but cannot write it: choose " MIX_NAMES,
+                        info->name);
+    }
     return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " MIX_NAMES, name);
 }
 

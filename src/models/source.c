@@ -85,14 +85,63 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
         out[i] = b->place.coding == CODING_LESS_ONE ? out[i] + 1 : -expf(out[i]);
 }
 
-bool binding_has_rows(const Binding *b, DataType type)
+static bool lies_in_rows(const Binding *b, DataType type)
 {
     if (!b->sources || reads_across(&b->place) || b->place.tile_columns)
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
-        if (binding_source(b, entry)->tensor->type != type || binding_source(b, entry)->scales)
+        if (binding_source(b, entry)->tensor->type != type)
             return false;
     return true;
+}
+
+static bool has_scales(const Binding *b)
+{
+    for (size_t entry = 0; entry < b->weight.count; entry++)
+        if (binding_source(b, entry)->scales)
+            return true;
+    return false;
+}
+
+bool binding_has_rows(const Binding *b, DataType type)
+{
+    return lies_in_rows(b, type) && (b->keeps_scales || !has_scales(b));
+}
+
+bool binding_can_keep_scales(const Binding *b)
+{
+    DataType type = b->weight.type;
+    if ((type_info(type)->block_values == 1 && type != TYPE_F8_E4M3) || !lies_in_rows(b, type))
+        return false;
+    for (size_t entry = 0; entry < b->weight.count; entry++) {
+        const Source *s = binding_source(b, entry);
+        if (!s->scales || s->scales->n_values == 1)
+            continue;
+        const Tensor *t = s->tensor;
+        bool one_each = t->rank == 3 && t->shape[0] == b->weight.count &&
+                        s->scales->n_values == b->weight.count;
+        if (!one_each)
+            return false;
+    }
+    return true;
+}
+
+gander_status binding_load_scales(Binding *b, Network *network, gander_error *err)
+{
+    if (!b->keeps_scales || !has_scales(b))
+        return GANDER_OK;
+    float *scales = arena_alloc(&network->arena, b->weight.count, sizeof *scales);
+    if (!scales)
+        return FAIL_MEMORY(err);
+    for (size_t entry = 0; entry < b->weight.count; entry++) {
+        const Source *s = binding_source(b, entry);
+        scales[entry] = s->scales ? scale_at(s, place_index(&b->place, entry, 0, 0)) : 1;
+        if (!isfinite(scales[entry]))
+            return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite",
+                                checkpoint_name(network->checkpoint), s->scales->name);
+    }
+    b->weight.scales = scales;
+    return GANDER_OK;
 }
 
 const uint8_t *binding_row(const Binding *b, size_t entry, size_t row)

@@ -22,7 +22,22 @@ typedef struct Weight {
     struct Copies *copies; /* On GPUs, in a model that has any. */
     bool away;             /* Those are the only ones, so there is no `data`. */
     size_t entry;          /* Which of its stack it is. */
+    const float *scales;   /* NULL, or a factor for each matrix of the stack. See weight_scale(). */
 } Weight;
+
+/* What the stored values of one matrix are to be multiplied by. NVFP4 and FP8 have too little range
+ * to do without. */
+static inline float weight_scale(const Weight *matrix)
+{
+    return matrix->scales ? matrix->scales[matrix->entry] : 1;
+}
+
+/* Applies that to `n` values that were decoded from the matrix. */
+static inline void apply_weight_scale(const Weight *matrix, float *values, size_t n)
+{
+    for (size_t i = 0; matrix->scales && i < n; i++)
+        values[i] *= weight_scale(matrix);
+}
 
 static inline Weight weight_entry(const Weight *stack, size_t index)
 {

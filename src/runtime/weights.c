@@ -16,7 +16,10 @@ void choose_weight_types(gander_model *model, const Mix *mix)
     size_t values[TYPE_COUNT] = {0};
     for (Binding *b = model->network.bindings; b; b = b->next) {
         Weight *w = &b->weight;
-        w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
+        /* Only the host's backends multiply by weight_scale(). */
+        b->keeps_scales = !mix && !model->device.spread && binding_can_keep_scales(b);
+        if (!b->keeps_scales)
+            w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
         w->stride = round_up(w->is_vector ? w->rows * w->columns * sizeof(float)
                                           : model->device.backend->matrix_bytes(w),
                              CACHE_LINE);
@@ -120,6 +123,7 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {
+        TRY(binding_load_scales(b, &model->network, err));
         if (!needs_loading(&b->weight))
             continue;
         l.total += b->weight.count * b->weight.stride;

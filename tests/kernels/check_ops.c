@@ -251,6 +251,14 @@ static Value experts(Rig *rig, Shape s)
     return op_combine(p, x, shares);
 }
 
+/* Every op that reads a matrix, with a scale for each matrix. `other` chooses the op. */
+static Value scaled(Rig *rig, Shape s)
+{
+    Value (*const records[])(Rig *, Shape) = {matmul, embedding, experts, absorbed, expanded};
+    rig->scales_weights = true;
+    return records[s.other](rig, (Shape){s.heads, s.size, s.size, s.variant});
+}
+
 void check_matmuls(Check *c)
 {
     for (int type = 0; type < TYPE_COUNT; type++) {
@@ -284,6 +292,8 @@ void check_matmuls(Check *c)
 void check_ops(Check *c)
 {
     check_matmuls(c);
+    for (size_t op = 0; op < 5 && !c->check_case; op++) /* GPUs get no such matrices. */
+        check_case(c, (Case){"scaled matrices", scaled, {3, 64, op, TYPE_NVFP4}, 20, 2e-4});
     static const size_t sizes[] = {2, 7, 16, 24, 33, 64, 80};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         size_t size = sizes[i];

@@ -190,7 +190,8 @@ const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, Dat
     if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
         memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
                info->block_bytes - sizeof(uint16_t));
-    return store(rig, (Weight){rows, columns, type, .count = count}, encoded);
+    const float *scales = rig->scales_weights ? random_values(rig, count, 1, 0.75f) : NULL;
+    return store(rig, (Weight){rows, columns, type, .count = count, .scales = scales}, encoded);
 }
 
 const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type)

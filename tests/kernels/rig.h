@@ -13,7 +13,7 @@ typedef struct Rig {
     Program *program;
     size_t page_bytes, n_tokens;
     uint64_t seed;
-    bool maps_weights;
+    bool maps_weights, scales_weights;
     const char *gpu; /* The device, if it is one. */
     struct Stored *stored;
     Arena arena;

@@ -218,17 +218,18 @@ static void attend_expanded(const CpuProgram *program, const Op *op, size_t firs
     Sizes s = sizes_of(program->base.plan, op);
     Expanded e = carve_expanded(&(Carving){scratch}, s);
     Queries *q = &e.q;
+    Weight to_latent = weight_entry(op->weight[0], head),
+           to_value = weight_entry(op->weight[1], head);
     queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows, 1);
     for (size_t i = 0; i < n_rows; i++) {
         float *query = q->queries.data + i * q->queries.stride;
         q->kernels->scale(query, cpu_floats(program, op->in[0], first_row + i) + head * s.plain,
-                          op->scalar, s.plain);
+                          op->scalar * weight_scale(&to_latent),
+                          s.plain); /* The key map lacks it. */
         q->kernels->scale(query + s.plain,
                           cpu_floats(program, op->in[2], first_row + i) + head * s.rotated,
                           op->scalar, s.rotated);
     }
-    Weight to_latent = weight_entry(op->weight[0], head),
-           to_value = weight_entry(op->weight[1], head);
     PanelFormat format = panel_format(to_latent.type);
     columns_to_rows(&e, format, to_latent.data, panel_bytes(format, s.plain), s.latent, s.plain,
                     e.key_map);

@@ -112,7 +112,7 @@ void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uin
     }
 }
 
-void unpack_row(float *out, const Weight *matrix, size_t row)
+static void decode_row(float *out, const Weight *matrix, size_t row)
 {
     const TypeInfo *info = type_info(matrix->type);
     if (matrix->mapped) {
@@ -135,4 +135,10 @@ void unpack_row(float *out, const Weight *matrix, size_t row)
         info->decode(out + column, piece, n);
         panel += size * PANEL_ROWS;
     }
+}
+
+void unpack_row(float *out, const Weight *matrix, size_t row)
+{
+    decode_row(out, matrix, row);
+    apply_weight_scale(matrix, out, matrix->columns);
 }

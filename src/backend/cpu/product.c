@@ -86,12 +86,8 @@ size_t piece_floats(const Weight *matrix)
 }
 
 /* A matrix that stays in its file is packed a panel at a time, and so gives the same bits. */
-void multiply_product(const Kernels *kernels, const Product *p, float *piece)
+static void multiply_mapped(const Kernels *kernels, const Product *p, float *piece)
 {
-    if (!p->matrix->mapped) {
-        multiply_packed(kernels, p, piece);
-        return;
-    }
     Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_FLOATS};
     Product part = *p;
     part.matrix = &panel;
@@ -102,6 +98,15 @@ void multiply_product(const Kernels *kernels, const Product *p, float *piece)
         part.out.data = p->out.data + row;
         pack_panel(&panel, 0, part.width, rows);
         multiply_packed(kernels, &part, piece);
+    }
+}
+
+void multiply_product(const Kernels *kernels, const Product *p, float *piece)
+{
+    (p->matrix->mapped ? multiply_mapped : multiply_packed)(kernels, p, piece);
+    for (size_t token = 0; p->matrix->scales && token < p->n_tokens; token++) {
+        float *sums = p->out.data + token * p->out.stride;
+        kernels->scale(sums, sums, weight_scale(p->matrix), p->width);
     }
 }
 

@@ -42,8 +42,10 @@ double ref_dot(const float *a, const float *b, size_t n)
 const float *ref_weight_row(const Call *c, const Weight *stack, size_t entry, size_t row)
 {
     size_t row_bytes = type_bytes(stack->type, stack->columns);
-    const uint8_t *stored = (uint8_t *)weight_entry(stack, entry).data + row * row_bytes;
+    Weight matrix = weight_entry(stack, entry);
+    const uint8_t *stored = (uint8_t *)matrix.data + row * row_bytes;
     type_info(stack->type)->decode(c->program->weight_row, stored, stack->columns);
+    apply_weight_scale(&matrix, c->program->weight_row, stack->columns);
     return c->program->weight_row;
 }
 
