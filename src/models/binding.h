@@ -18,8 +18,8 @@ typedef struct Binding {
     Place place;
     Source *sources; /* One, or one for each entry. They last as long as the checkpoint. */
     float *computed;
-    uint64_t sample;  /* A hash of a few rows, which tells it from the other weights. */
-    bool is_verbatim; /* A matrix that the model holds in the file's own numbers. */
+    uint64_t sample;   /* A hash of a few rows, which tells it from the other weights. */
+    bool is_verbatim;  /* A matrix that the model holds in the file's own numbers. */
     bool keeps_scales; /* They go to weight.scales, and are not multiplied into the values. */
     struct Binding *next;
 } Binding;

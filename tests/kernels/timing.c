@@ -36,7 +36,7 @@ void time_kernels(const Isa *isa)
 #define NAME(type, ...) #type,
     static const char *const names[] = {
         "F32",     "F16",    "BF16",   "F8_E4M3", "cache",  BLOCK_PANELS(NAME) "bytes",
-        "nibbles", "codes6", "codes7", "codes3",  "codes4", "codes5"};
+        "nibbles", "codes6", "codes7", "narrow5", "codes4", "codes5"};
     static const size_t tokens[] = {1, 2, 4, 8, MOST_TOKENS};
     uint8_t *panel = must_have(mem_alloc_aligned(1, 64 << 10));
     uint8_t *x = must_have(mem_alloc_aligned(MOST_TOKENS, X_STRIDE));

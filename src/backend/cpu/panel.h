@@ -18,27 +18,35 @@ enum {
  * row's block goes to offset 32 n, beside its fellows.
  *
  * X(type, values in a block, what it unpacks to, bytes before its quads, bytes after them) */
-#define BLOCK_PANELS(X)                   \
-    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0)     \
-    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0)   \
-    X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)    \
-    X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)    \
-    X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)    \
-    X(Q2_K, SUPER_BLOCK, CODES3, 0, 4)    \
-    X(Q3_K, SUPER_BLOCK, CODES3, 0, 2)    \
-    X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)    \
-    X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)    \
-    X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)    \
-    X(IQ4_NL, QUANT_BLOCK, BYTES, 2, 0)   \
-    X(IQ4_XS, SUPER_BLOCK, BYTES, 4, 0)   \
-    X(MXFP4, QUANT_BLOCK, CODES5, 1, 0)   \
-    X(NVFP4, NVFP4_BLOCK, CODES3, 0, 0)   \
-    X(Q1_0, Q1_0_BLOCK, CODES4, 2, 0)     \
-    X(Q2_0, Q2_0_BLOCK, CODES4, 2, 0)     \
-    X(TQ1_0, SUPER_BLOCK, CODES4, 0, 2)   \
-    X(TQ2_0, SUPER_BLOCK, CODES4, 0, 2)   \
+#define BLOCK_PANELS(X) DIRECT_PANELS(X) FIELD_PANELS(X) CODEBOOK_PANELS(X)
+
+/* These are so cheap to read that a few tokens multiply them without unpacking. */
+#define DIRECT_PANELS(X)              \
+    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0) \
+    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0)
+
+/* The others whose codes are bit fields. */
+#define FIELD_PANELS(X)                  \
+    X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)   \
+    X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)   \
+    X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)   \
+    X(Q2_K, SUPER_BLOCK, NARROW5, 0, 4)  \
+    X(Q3_K, SUPER_BLOCK, NARROW5, 0, 2)  \
+    X(Q4_K, SUPER_BLOCK, CODES4, 4, 0)   \
+    X(Q5_K, SUPER_BLOCK, CODES5, 4, 0)   \
+    X(Q6_K, SUPER_BLOCK, CODES6, 0, 2)   \
+    X(IQ4_NL, QUANT_BLOCK, BYTES, 2, 0)  \
+    X(IQ4_XS, SUPER_BLOCK, BYTES, 4, 0)  \
+    X(MXFP4, QUANT_BLOCK, CODES5, 1, 0)  \
+    X(NVFP4, NVFP4_BLOCK, NARROW5, 0, 0) \
+    X(Q1_0, Q1_0_BLOCK, CODES4, 2, 0)    \
+    X(Q2_0, Q2_0_BLOCK, CODES4, 2, 0)    \
+    X(TQ1_0, SUPER_BLOCK, CODES4, 0, 2)  \
+    X(TQ2_0, SUPER_BLOCK, CODES4, 0, 2)
+
+#define CODEBOOK_PANELS(X)                \
     X(IQ1_S, SUPER_BLOCK, CODES4, 2, 0)   \
-    X(IQ1_M, SUPER_BLOCK, CODES3, 0, 0)   \
+    X(IQ1_M, SUPER_BLOCK, NARROW5, 0, 0)  \
     X(IQ2_XXS, SUPER_BLOCK, CODES7, 2, 0) \
     X(IQ2_XS, SUPER_BLOCK, CODES7, 2, 0)  \
     X(IQ2_S, SUPER_BLOCK, CODES7, 2, 0)   \
@@ -60,7 +68,7 @@ typedef enum PanelFormat {
     PANEL_NIBBLES, /* scale (code - 8) */
     PANEL_CODES6,  /* scale (code - 32), with a scale for every 16 columns */
     PANEL_CODES7,  /* scale (code - 64), likewise */
-    PANEL_CODES3,  /* scale code + min, likewise, for codes of up to 5 bits */
+    PANEL_NARROW5, /* scale code + min, likewise, for codes of up to 5 bits */
     PANEL_CODES4,  /* scale code + min */
     PANEL_CODES5,
     PANEL_FORMAT_COUNT,
@@ -97,7 +105,7 @@ static const PanelTraits panel_traits[PANEL_FORMAT_COUNT] = {
     [PANEL_CODES5] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES5},
     [PANEL_CODES6] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES6},
     [PANEL_CODES7] = {QUANT_BLOCK, (2 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES7},
-    [PANEL_CODES3] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_CODES3},
+    [PANEL_NARROW5] = {QUANT_BLOCK, (4 + BLOCK_QUADS) * QUAD_BYTES, PANEL_NARROW5},
     BLOCK_PANELS(PANEL_TRAITS)};
 
 static inline bool panel_is_float(PanelFormat format)
@@ -108,11 +116,6 @@ static inline bool panel_is_float(PanelFormat format)
 static inline bool panel_is_unpacked(PanelFormat format)
 {
     return format >= PANEL_BYTES;
-}
-
-static inline bool panel_has_codebook(PanelFormat format)
-{
-    return format >= PANEL_IQ1_S && format <= PANEL_IQ3_S;
 }
 
 /* The size of one panel's whole blocks among its first `columns` columns. */

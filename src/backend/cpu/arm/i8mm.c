@@ -20,6 +20,8 @@ INLINE void pair_rows(Ints codes[BLOCK_QUADS])
 #include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/multiply.h"
 
+#include "backend/cpu/kernels/codebooks.h"
+
 INLINE Ints low_halves(Ints a, Ints b)
 {
     return (Ints)vzip1q_s64((int64x2_t)a, (int64x2_t)b);
@@ -134,7 +136,7 @@ static const char *instructions(PanelFormat format)
     return panel_is_float(format) ? kernels_neon.instructions(format) : "NEON smmla";
 }
 
-BLOCK_PANELS(DEFINE_CODES)
+DEFINE_BLOCK_CODES
 
 #define SET_PAIRS(format, ...) kernels->multiply[PANEL_##format] = pairs_##format;
 #define SET_CODES(format, ...) kernels->unpack_codes[PANEL_##format] = unpack_codes_##format;

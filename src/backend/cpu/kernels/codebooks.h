@@ -1,5 +1,6 @@
 /* IQ1, IQ2 and IQ3, whose codes come from codebooks. Each lane looks up its own row's entry, and
- * the entry's levels and signs then choose unsigned codes from a table of sixteen. */
+ * the entry's levels and signs then choose unsigned codes from a table of sixteen. A group takes so
+ * many instructions that these kernels loop over a block's groups, which the others unroll. */
 #include "quant/codebooks.h"
 
 /* Eight columns of codes, which in most of these formats take one look-up. */
@@ -16,7 +17,10 @@ static const int8_t IQ3_XXS_SIGNED[16] = {4,  12,  20,  28,  36,  44,  52,  62,
 /* The odd numbers from -15 to 15 are 2 (code - 7.5), so they multiply as fast as any nibbles. */
 static const int8_t IQ3_S_CODES[16] = {8, 9, 10, 11, 12, 13, 14, 15, 7, 6, 5, 4, 3, 2, 1, 0};
 
-enum { CODES7_ZERO = 64, IQ1_M_ZERO = 9 };
+/* A group's indices, in pairs: entries 0 and 2 of each row, then 1 and 3, 4 and 6, and 5 and 7. */
+typedef struct Indices {
+    _Alignas(Bits) uint16_t pairs[BLOCK_QUADS / 2][PANEL_ROWS][2];
+} Indices;
 
 /* Seven signs, which are all that `bits` holds, moved to the SIGN_BIT of an entry's nibbles. The
  * second product adds them up in the last nibble, whose sign makes their number even. */
@@ -88,10 +92,8 @@ INLINE Bits index_pair(PanelFormat format, Group g, int pair)
 
 /* Works out a group's indices, for `vectors` of rows. They go through memory, from which a look-up
  * takes them faster than from a vector's lanes, provided that they were stored a while ago. */
-INLINE Group with_indices(Indices *indices, PanelFormat format, Group g, int vectors)
+INLINE void find_indices(Indices *indices, PanelFormat format, Group g, int vectors)
 {
-    if (!panel_has_codebook(format))
-        return g;
     int pairs = format == PANEL_IQ3_XXS || format == PANEL_IQ3_S ? 4 : 2;
     UNROLL
     for (int v = 0; v < vectors; v++) {
@@ -101,60 +103,58 @@ INLINE Group with_indices(Indices *indices, PanelFormat format, Group g, int vec
                   (Floats)index_pair(format, vectors_on(g, v), pair));
     }
     __asm__("" : "+m"(*indices));
-    g.indices = indices;
-    return g;
 }
 
 /* Entry `i` of a group, for each row. */
-INLINE Bits entries_of(Codebook codebook, Group g, int i)
+INLINE Bits entries_of(Codebook codebook, const Indices *indices, Group g, int i)
 {
     bool neighbours = codebook == CODEBOOK_IQ2_XS;
     int pair = neighbours ? i / 2 : i / 4 * 2 + i % 2, half = neighbours ? i % 2 : i / 2 % 2;
-    const uint16_t *at = (const uint16_t *)g.indices + (pair * PANEL_ROWS + g.v * LANES) * 2;
+    const uint16_t *at = (const uint16_t *)indices + (pair * PANEL_ROWS + g.v * LANES) * 2;
     return gather(codebook_words + codebook, at + half);
 }
 
-INLINE Ints iq3_s_quad(Group g, int quad)
+INLINE Ints iq3_s_quad(const Indices *indices, Group g, int quad)
 {
     Bits signs = spread_bits(quad_at(g, AT(IQ3_S, signs) + g.index * QUAD), quad * QUAD, SIGN_BIT);
-    return look_up(IQ3_S_CODES, 0, entries_of(CODEBOOK_IQ3_S, g, quad) | signs);
+    return look_up(IQ3_S_CODES, 0, entries_of(CODEBOOK_IQ3_S, indices, g, quad) | signs);
 }
 
-INLINE Octet load_octet(PanelFormat format, Group g, int octet)
+INLINE Octet load_octet(PanelFormat format, const Indices *indices, Group g, int octet)
 {
     switch (format) {
     case PANEL_IQ1_S: {
-        Bits levels = entries_of(CODEBOOK_IQ1, g, octet);
+        Bits levels = entries_of(CODEBOOK_IQ1, indices, g, octet);
         return (Octet){{(Ints)low_nibbles(levels, 0), (Ints)low_nibbles(levels, 4)}};
     }
     case PANEL_IQ1_M: { /* Each octet has its own shift of 1/8, so codes count eighths. */
-        Bits levels = entries_of(CODEBOOK_IQ1, g, octet);
+        Bits levels = entries_of(CODEBOOK_IQ1, indices, g, octet);
         Bits down = bytes_from(g, AT(IQ1_M, high), 2 * g.index) & 8u << 4 * octet;
         Bits up = (Bits)(down == 0) & 0x02020202;
         return (Octet){
             {(Ints)(low_nibbles(levels, 0) << 3 | up), (Ints)(low_nibbles(levels, 4) << 3 | up)}};
     }
     case PANEL_IQ2_XXS:
-        return signed_octet(IQ2_SIGNED, entries_of(CODEBOOK_IQ2_XXS, g, octet) |
+        return signed_octet(IQ2_SIGNED, entries_of(CODEBOOK_IQ2_XXS, indices, g, octet) |
                                             even_signs(xxs_signs(format, g) >> 7 * octet & 127));
     case PANEL_IQ2_XS: {
         Bits own = bytes_from(g, AT(IQ2_XS, octets) + 2 * GROUP_OCTETS * g.index, 2 * octet);
-        return signed_octet(IQ2_SIGNED,
-                            entries_of(CODEBOOK_IQ2_XS, g, octet) | even_signs(own >> 9 & 127));
+        return signed_octet(IQ2_SIGNED, entries_of(CODEBOOK_IQ2_XS, indices, g, octet) |
+                                            even_signs(own >> 9 & 127));
     }
     case PANEL_IQ2_S: {
         Bits signs = quad_at(g, AT(IQ2_S, signs) + g.index * QUAD);
-        return signed_octet(IQ2_SIGNED, entries_of(CODEBOOK_IQ2_S, g, octet) |
+        return signed_octet(IQ2_SIGNED, entries_of(CODEBOOK_IQ2_S, indices, g, octet) |
                                             spread_bits(signs, 8 * octet, SIGN_BIT) |
                                             spread_bits(signs, 8 * octet + 4, SIGN_BIT + 4));
     }
     case PANEL_IQ3_XXS:
         return signed_octet(IQ3_XXS_SIGNED,
-                            entries_of(CODEBOOK_IQ3_XXS, g, 2 * octet) |
-                                entries_of(CODEBOOK_IQ3_XXS, g, 2 * octet + 1) << 4 |
+                            entries_of(CODEBOOK_IQ3_XXS, indices, g, 2 * octet) |
+                                entries_of(CODEBOOK_IQ3_XXS, indices, g, 2 * octet + 1) << 4 |
                                 even_signs(xxs_signs(format, g) >> 7 * octet & 127));
     default:
-        return (Octet){{iq3_s_quad(g, 2 * octet), iq3_s_quad(g, 2 * octet + 1)}};
+        return (Octet){{iq3_s_quad(indices, g, 2 * octet), iq3_s_quad(indices, g, 2 * octet + 1)}};
     }
 }
 
@@ -193,5 +193,118 @@ INLINE Floats codebook_step(PanelFormat format, Group g, int part)
         return odd_multiple(half_at(g, 0) / 4, xxs_signs(format, g) >> 28, 4);
     default:
         return odd_multiple(half_at(g, 0) * 2, quad_at(g, AT(IQ3_S, groups)) >> 4 * g.index, 4);
+    }
+}
+
+INLINE Scaling codebook_scaling(PanelFormat format, Group g, int part)
+{
+    Floats step = codebook_step(format, g, part);
+    if (!has_minimum(format))
+        return (Scaling){step};
+    if (format != PANEL_IQ1_S)
+        return centered(format, step, format == PANEL_IQ1_M ? 9 : 7.5f);
+    Floats zero = choose((iq1_s_group(g) & 0x8000) == 0, splat(0.875f), splat(1.125f));
+    return (Scaling){step, step * zero / (float)middle_code(format)};
+}
+
+/* Prefetches a group's share of its block. Shares may overlap. */
+INLINE void stream_group(PanelFormat format, Group g)
+{
+    size_t share = panel_traits[format].block_bytes / (SUPER_BLOCK / QUANT_BLOCK);
+    UNROLL
+    for (size_t at = 0; at < share; at += 2 * CACHE_LINE)
+        stream_two_lines(g.block + g.index * share + at);
+}
+
+/* The exact sums of one token over part `part` of a group. */
+INLINE Ints sum_entries(PanelFormat format, const Indices *indices, Group g, int part,
+                        const ActivationBlock *x)
+{
+    PanelFormat kind = panel_traits[format].unpacked;
+    int count = GROUP_OCTETS / group_parts(format);
+    Ints running = {0};
+    UNROLL
+    for (int i = 0; i < count; i++) {
+        int at = part * count + i;
+        Octet octet = load_octet(format, indices, g, at);
+        running = dot_quad(running, octet.quads[0], x, 2 * at, kind);
+        running = dot_quad(running, octet.quads[1], x, 2 * at + 1, kind);
+        KEEP_IN_REGISTER(running);
+    }
+    return dot_end(running, kind);
+}
+
+/* A panel times one token. */
+INLINE void multiply_entries(const Tile *tile, PanelFormat format)
+{
+    Floats totals[PANEL_VECTORS];
+    UNROLL
+    for (int v = 0; v < PANEL_VECTORS; v++)
+        totals[v] = tile->accumulate ? load(tile->out + v * LANES) : splat(0);
+    const ActivationBlock *x = token_block(tile->x, 0, 0);
+    for (size_t column = 0; column < tile->columns; column += QUANT_BLOCK, x++) {
+        Group g = group_at(format, tile->panel, column, 0);
+        stream_group(format, g);
+        Indices indices;
+        find_indices(&indices, format, g, PANEL_VECTORS);
+        UNROLL
+        for (int part = 0; part < 2; part++) {
+            if (part == group_parts(format))
+                break;
+            Ints sums[PANEL_VECTORS];
+            UNROLL_GROUPS
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                sums[v] = sum_entries(format, &indices, vectors_on(g, v), part, x);
+            UNROLL_GROUPS
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                totals[v] = add_sum(totals[v], sums[v], format,
+                                    codebook_scaling(format, vectors_on(g, v), part), part, x);
+        }
+    }
+    memcpy(tile->out, totals, sizeof totals);
+}
+
+INLINE void unpack_entry_codes(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
+                               PanelFormat format)
+{
+    size_t group_bytes = panel_bytes(panel_traits[format].unpacked, QUANT_BLOCK);
+    for (size_t column = first; column < end; column += QUANT_BLOCK, out += group_bytes) {
+        Indices indices;
+        find_indices(&indices, format, group_at(format, panel, column, 0), PANEL_VECTORS);
+        ROLLED
+        for (int v = 0; v < PANEL_VECTORS; v++) {
+            Group g = group_at(format, panel, column, v);
+            Scaling parts[2] = {codebook_scaling(format, g, 0),
+                                codebook_scaling(format, g, group_parts(format) - 1)};
+            Ints codes[BLOCK_QUADS];
+            UNROLL
+            for (int i = 0; i < GROUP_OCTETS; i++) {
+                Octet octet = load_octet(format, &indices, g, i);
+                codes[2 * i] = octet.quads[0];
+                codes[2 * i + 1] = octet.quads[1];
+            }
+            store_group(out + v * sizeof(Floats), format, parts, codes);
+        }
+    }
+}
+
+INLINE void unpack_entry_floats(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
+                                PanelFormat format)
+{
+    for (size_t column = first; column < end; column += QUANT_BLOCK) {
+        Indices indices;
+        find_indices(&indices, format, group_at(format, panel, column, 0), PANEL_VECTORS);
+        ROLLED
+        for (int i = 0; i < GROUP_OCTETS; i++, out += panel_bytes(PANEL_F32, 2 * QUAD)) {
+            ROLLED
+            for (int v = 0; v < PANEL_VECTORS; v++) {
+                Group g = group_at(format, panel, column, v);
+                Octet octet = load_octet(format, &indices, g, i);
+                Scaling s = codebook_scaling(format, g, i * group_parts(format) / GROUP_OCTETS);
+                uint8_t *lanes = out + v * sizeof(Floats);
+                store_quad_floats(lanes, format, octet.quads[0], s);
+                store_quad_floats(lanes + panel_bytes(PANEL_F32, QUAD), format, octet.quads[1], s);
+            }
+        }
     }
 }

@@ -4,8 +4,7 @@
  * top bit of the exponent. Two vectors are made at once, and the compiler shares the work. */
 INLINE Floats load_e4m3(const uint8_t *column, int v)
 {
-    typedef int8_t Bytes __attribute__((vector_size(2 * LANES)));
-    Bytes bytes;
+    int8_t __attribute__((vector_size(2 * LANES))) bytes;
     memcpy(&bytes, column + v / 2 * sizeof bytes, sizeof bytes);
     ShortBits halves = __builtin_convertvector(bytes, ShortBits) << 7 & 0xbf80;
     halves |= (halves + 0x80) & 0x4000;
@@ -33,19 +32,12 @@ INLINE Floats load_weights(PanelFormat format, const uint8_t *column, int v)
     return format == PANEL_F16 ? load_f16(halves) : load_bf16(halves);
 }
 
-/* The codebook indices of a group, in pairs: entries 0 and 2 of each row, 1 and 3, 4 and 6, 5
- * and 7. */
-typedef struct Indices {
-    _Alignas(Bits) uint16_t pairs[BLOCK_QUADS / 2][PANEL_ROWS][2];
-} Indices;
-
 /* 32 columns of a block, for the rows of one vector. */
 typedef struct Group {
     const uint8_t *block, *quads; /* The second has moved on to the vector's lanes. */
     int index;                    /* Within a super-block. */
     int v;
-    size_t ahead;           /* If set, loads also prefetch from so many bytes further on. */
-    const Indices *indices; /* In a format with a codebook. */
+    size_t ahead; /* If set, loads also prefetch from so many bytes further on. */
 } Group;
 
 /* The compiler must not see through the pointers. It would keep what groups share, or each field's

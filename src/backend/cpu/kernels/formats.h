@@ -1,8 +1,7 @@
 /* What each panel format means: a vector of codes, and the scale and minimum that go with it. This
- * is all that the multiply kernels know of a format, and a constant format leaves only its case. */
+ * is all that the multiply kernels know of a format, and a constant format leaves only its case.
+ * The formats with a codebook are in codebooks.h. */
 #include "backend/cpu/kernels/fields.h"
-
-#include "backend/cpu/kernels/codebooks.h"
 
 enum { FP4_OFFSET = 12 }; /* Makes its levels unsigned. */
 
@@ -31,8 +30,6 @@ INLINE Bits spread_pairs(Bits bits)
 /* Four columns, a byte to a code. */
 INLINE Ints load_codes(PanelFormat format, Group g, int quad)
 {
-    if (panel_has_codebook(format))
-        return load_octet(format, g, quad / 2).quads[quad % 2];
     switch (format) {
     case PANEL_Q8_0:
         return (Ints)quad_at(g, AT(Q8_0, codes) + quad * QUAD);
@@ -103,14 +100,14 @@ typedef struct Scaling {
 
 INLINE bool has_minimum(PanelFormat format)
 {
-    return panel_traits[format].unpacked >= PANEL_CODES3;
+    return panel_traits[format].unpacked >= PANEL_NARROW5;
 }
 
 /* How many scalings a group has. */
 INLINE int group_parts(PanelFormat format)
 {
     PanelFormat kind = panel_traits[format].unpacked;
-    return kind >= PANEL_CODES6 && kind <= PANEL_CODES3 ? 2 : 1;
+    return kind >= PANEL_CODES6 && kind <= PANEL_NARROW5 ? 2 : 1;
 }
 
 /* The code that an ActivationBlock's offset takes to zero. */
@@ -118,6 +115,8 @@ INLINE int middle_code(PanelFormat format)
 {
     return group_parts(format) == 1 ? 8 : 32;
 }
+
+enum { CODES7_ZERO = 64 };
 
 /* The code of a weight of zero, in a format without a minimum. */
 INLINE int zero_code(PanelFormat format)
@@ -196,20 +195,6 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
         return centered(format, half_at(g, AT(TQ1_0, scale)), 1);
     case PANEL_TQ2_0:
         return centered(format, half_at(g, AT(TQ2_0, scale)), 1);
-    case PANEL_IQ1_S: {
-        Floats zero = choose((iq1_s_group(g) & 0x8000) == 0, splat(0.875f), splat(1.125f));
-        Floats step = codebook_step(format, g, part);
-        return (Scaling){step, step * zero / (float)middle_code(format)};
-    }
-    case PANEL_IQ1_M:
-        return centered(format, codebook_step(format, g, part), IQ1_M_ZERO);
-    case PANEL_IQ2_XXS:
-    case PANEL_IQ2_XS:
-    case PANEL_IQ2_S:
-    case PANEL_IQ3_XXS:
-        return (Scaling){codebook_step(format, g, part)};
-    case PANEL_IQ3_S:
-        return centered(format, codebook_step(format, g, part), 7.5f);
     default:
         if (!has_minimum(format))
             return (Scaling){(Floats)quad_at(g, part * QUAD)};
@@ -217,28 +202,6 @@ INLINE Scaling load_scaling(PanelFormat format, Group g, int part)
                          (Floats)quad_at(g, (2 * part + 1) * QUAD)};
     }
 }
-
-/* Unrolling a block's groups makes their shifts constant. Where codes take many instructions, that
- * gains little, and the block would overflow the instruction cache. */
-INLINE bool unrolls_groups(PanelFormat format)
-{
-    return LANES > 4 && (format < PANEL_NVFP4 || panel_is_unpacked(format));
-}
-
-/* Runs the statement for each `index` of a group in a block. */
-#define FOR_EACH_GROUP(format, index, statement)                               \
-    do {                                                                       \
-        int n_groups = (int)(panel_traits[format].block_values / QUANT_BLOCK); \
-        if (unrolls_groups(format)) {                                          \
-            UNROLL                                                             \
-            for (int index = 0; index < n_groups; index++)                     \
-                statement;                                                     \
-        } else {                                                               \
-            ROLLED                                                             \
-            for (int index = 0; index < n_groups; index++)                     \
-                statement;                                                     \
-        }                                                                      \
-    } while (0)
 
 /* Unpacking: columns `first` to `end` of a panel, which are whole groups unless it is float. */
 
@@ -248,22 +211,23 @@ INLINE Group group_at(PanelFormat format, const uint8_t *panel, size_t column, i
     return group_of(panel + panel_bytes(format, column), index, v);
 }
 
+/* Writes one vector of rows of four columns. */
+INLINE void store_quad_floats(uint8_t *out, PanelFormat format, Ints codes, Scaling s)
+{
+    int zero = has_minimum(format) ? 0 : zero_code(format);
+    UNROLL
+    for (int byte = 0; byte < QUAD; byte++, out += panel_bytes(PANEL_F32, 1)) {
+        Floats scaled = to_floats(((Ints)((Bits)codes << (24 - 8 * byte)) >> 24) - zero) * s.scale;
+        store(out, has_minimum(format) ? scaled - s.min * (float)middle_code(format) : scaled);
+    }
+}
+
 INLINE void unpack_group_floats(uint8_t *out, PanelFormat format, Group g)
 {
-    Indices indices;
-    g = with_indices(&indices, format, g, 1);
-    int middle = has_minimum(format) ? 0 : zero_code(format);
-    for (int quad = 0; quad < BLOCK_QUADS; quad++) {
-        Scaling s = load_scaling(format, g, quad * group_parts(format) / BLOCK_QUADS);
-        Bits codes = (Bits)load_codes(format, g, quad);
-        UNROLL
-        for (int byte = 0; byte < QUAD; byte++, out += panel_bytes(PANEL_F32, 1)) {
-            Ints code = ((Ints)(codes << (24 - 8 * byte)) >> 24) - middle;
-            Floats scaled = to_floats(code) * s.scale;
-            store(out + g.v * sizeof(Floats),
-                  has_minimum(format) ? scaled - s.min * (float)middle_code(format) : scaled);
-        }
-    }
+    for (int quad = 0; quad < BLOCK_QUADS; quad++)
+        store_quad_floats(out + panel_bytes(PANEL_F32, quad * QUAD) + g.v * sizeof(Floats), format,
+                          load_codes(format, g, quad),
+                          load_scaling(format, g, quad * group_parts(format) / BLOCK_QUADS));
 }
 
 INLINE void unpack_floats(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
@@ -281,31 +245,20 @@ INLINE void unpack_floats(uint8_t *out, const uint8_t *panel, size_t first, size
     }
 }
 
-INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
+/* Writes one vector of rows of a group, as its unpacked kind. */
+INLINE void store_group(uint8_t *out, PanelFormat format, const Scaling parts[2],
+                        Ints codes[BLOCK_QUADS])
 {
-    Indices indices;
-    g = with_indices(&indices, format, g, 1);
-    out += g.v * sizeof(Floats);
     UNROLL
     for (int part = 0; part < 2; part++) {
         if (part == group_parts(format))
             break;
-        Scaling s = load_scaling(format, g, part);
-        store(out, s.scale);
+        store(out, parts[part].scale);
         out += QUAD_BYTES;
         if (has_minimum(format)) {
-            store(out, s.min);
+            store(out, parts[part].min);
             out += QUAD_BYTES;
         }
-    }
-    Ints codes[BLOCK_QUADS]; /* All loads come first, as a store might change what they read. */
-    UNROLL
-    for (int quad = 0; quad < BLOCK_QUADS; quad += 2) {
-        Octet octet = panel_has_codebook(format)
-                          ? load_octet(format, g, quad / 2)
-                          : (Octet){{load_quad(format, g, quad), load_quad(format, g, quad + 1)}};
-        codes[quad] = octet.quads[0];
-        codes[quad + 1] = octet.quads[1];
     }
 #ifdef ARRANGE_CODES /* An ISA with a GEMM of its own may want them otherwise. */
     ARRANGE_CODES(codes);
@@ -313,6 +266,20 @@ INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad++)
         store(out + quad * QUAD_BYTES, (Floats)codes[quad]);
+}
+
+/* All loads come first, as a store might change what they read. */
+INLINE void unpack_group_codes(uint8_t *out, PanelFormat format, Group g)
+{
+    Scaling parts[2];
+    Ints codes[BLOCK_QUADS];
+    UNROLL
+    for (int part = 0; part < 2; part++)
+        parts[part] = load_scaling(format, g, part % group_parts(format));
+    UNROLL
+    for (int quad = 0; quad < BLOCK_QUADS; quad++)
+        codes[quad] = load_quad(format, g, quad);
+    store_group(out + g.v * sizeof(Floats), format, parts, codes);
 }
 
 /* Here they are whole blocks. */
@@ -325,10 +292,10 @@ INLINE void unpack_blocks(uint8_t *out, const uint8_t *panel, size_t first, size
     for (size_t column = first; column < end;
          column += t->block_values, out += groups * group_bytes) {
         for (int v = 0; v < PANEL_VECTORS; v++) {
-            FOR_EACH_GROUP(
-                format, index,
+            UNROLL_GROUPS
+            for (int index = 0; index < groups; index++)
                 unpack_group_codes(out + index * group_bytes, format,
-                                   group_of(panel + panel_bytes(format, column), index, v)));
+                                   group_of(panel + panel_bytes(format, column), index, v));
         }
     }
 }

@@ -42,35 +42,6 @@ INLINE void stream_share(PanelFormat format, const uint8_t *block, int step)
             stream_two_lines(block + (step * pairs / steps + i) * 2 * CACHE_LINE);
 }
 
-/* A group's share of them, where its index is no constant. Shares may overlap. */
-INLINE void stream_group(PanelFormat format, Group g)
-{
-    size_t share =
-        panel_traits[format].block_bytes * QUANT_BLOCK / panel_traits[format].block_values;
-    UNROLL
-    for (size_t at = 0; at < share; at += 2 * CACHE_LINE)
-        stream_two_lines(g.block + g.index * share + at);
-}
-
-/* The exact sums of one token over `count` octets of a format with a codebook. */
-INLINE void sum_entries(Sums sums, PanelFormat format, Group g, int first, int count,
-                        const ActivationBlock *x, int vectors)
-{
-    PanelFormat kind = panel_traits[format].unpacked;
-    UNROLL
-    for (int v = 0; v < vectors; v++) {
-        Ints running = {0};
-        UNROLL
-        for (int i = first; i < first + count; i++) {
-            Octet octet = load_octet(format, vectors_on(g, v), i);
-            running = dot_quad(running, octet.quads[0], x, 2 * i, kind);
-            running = dot_quad(running, octet.quads[1], x, 2 * i + 1, kind);
-            KEEP_IN_REGISTER(running);
-        }
-        sums[0][v] = dot_end(running, kind);
-    }
-}
-
 /* Adds `count` quads' products to the exact `sums`. */
 INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int count, bool fresh,
                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
@@ -82,7 +53,7 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
     for (int step = 0; step < count; step++) {
         /* Where it can, this takes both nibbles of a byte in turn. */
         int quad = count < BLOCK_QUADS ? first + step : step / 2 + step % 2 * (BLOCK_QUADS / 2);
-        if (!panel_is_unpacked(format) && unrolls_groups(format))
+        if (!panel_is_unpacked(format))
             stream_share(format, g.block, g.index * BLOCK_QUADS + first + step);
         UNROLL
         for (int v = 0; v < vectors; v++) {
@@ -108,6 +79,21 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
     }
 }
 
+/* Scales the exact sums of one part of a group, and adds them. Every kernel rounds here, and so
+ * alike. */
+INLINE Floats add_sum(Floats total, Ints sums, PanelFormat format, Scaling s, int part,
+                      const ActivationBlock *x)
+{
+    bool bytes = panel_traits[format].unpacked == PANEL_BYTES;
+    Floats sum = to_floats(sums), scale = splat(x->scale);
+    Floats offset = splat(group_parts(format) == 1 ? x->offset : x->half_offsets[part]);
+    if (has_minimum(format))
+        return multiply_add(s.min, offset, multiply_add(sum, s.scale * scale, total));
+    offset *= (float)(bytes ? BYTES_OFFSET : zero_code(format)) / (float)middle_code(format);
+    return multiply_add(bytes && !BYTES_OFFSET ? sum * scale : multiply_add(sum, scale, offset),
+                        s.scale, total);
+}
+
 INLINE void add_scaled_sums(Totals totals, Sums sums, PanelFormat format, Group g, int part,
                             const uint8_t *x, size_t x_stride, int vectors, int tokens)
 {
@@ -117,23 +103,10 @@ INLINE void add_scaled_sums(Totals totals, Sums sums, PanelFormat format, Group 
         s[v] = load_scaling(format, vectors_on(g, v), part);
     UNROLL
     for (int t = 0; t < tokens; t++) {
-        const ActivationBlock *in = token_block(x, x_stride, t);
-        Floats scale = splat(in->scale);
-        Floats offset = splat(group_parts(format) == 1 ? in->offset : in->half_offsets[part]);
-        bool bytes = panel_traits[format].unpacked == PANEL_BYTES;
-        int zero = bytes ? BYTES_OFFSET : zero_code(format);
-        offset *= (float)zero / (float)middle_code(format);
         UNROLL
-        for (int v = 0; v < vectors; v++) {
-            Floats sum = to_floats(sums[t][v]), *total = &totals[t][v];
-            if (has_minimum(format))
-                *total =
-                    multiply_add(s[v].min, offset, multiply_add(sum, s[v].scale * scale, *total));
-            else
-                *total = multiply_add(bytes && !BYTES_OFFSET ? sum * scale
-                                                             : multiply_add(sum, scale, offset),
-                                      s[v].scale, *total);
-        }
+        for (int v = 0; v < vectors; v++)
+            totals[t][v] =
+                add_sum(totals[t][v], sums[t][v], format, s[v], part, token_block(x, x_stride, t));
     }
 }
 
@@ -156,18 +129,10 @@ INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t 
     int part_quads = BLOCK_QUADS / group_parts(format),
         run = dot_run(panel_traits[format].unpacked);
     run = run < part_quads ? run : part_quads;
-    if (!panel_is_unpacked(format) && !unrolls_groups(format))
-        stream_group(format, g);
-    Indices indices;
-    g = with_indices(&indices, format, g, vectors);
     Sums sums;
     UNROLL
     for (int quad = 0; quad < BLOCK_QUADS; quad += run) {
-        if (panel_has_codebook(format))
-            sum_entries(sums, format, g, quad / 2, run / 2, token_block(x, 0, 0), vectors);
-        else
-            add_quads(sums, format, g, quad, run, quad % part_quads == 0, x, x_stride, vectors,
-                      tokens);
+        add_quads(sums, format, g, quad, run, quad % part_quads == 0, x, x_stride, vectors, tokens);
         if ((quad + run) % part_quads == 0)
             add_scaled_sums(totals, sums, format, g, quad / part_quads, x, x_stride, vectors,
                             tokens);
@@ -215,10 +180,10 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
             prefetch(upcoming, trickle->fetched, TRICKLE_LINES * CACHE_LINE);
             trickle->fetched += trickle->step;
         }
-        FOR_EACH_GROUP(format, index,
-                       add_group(totals, format, group_of(weights, index, first_vector),
-                                 x + index * sizeof(ActivationBlock), x_stride, vectors, tokens));
-        x += groups * sizeof(ActivationBlock);
+        UNROLL_GROUPS
+        for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock))
+            add_group(totals, format, group_of(weights, index, first_vector), x, x_stride, vectors,
+                      tokens);
     }
     UNROLL
     for (int t = 0; t < tokens; t++) {
@@ -255,11 +220,16 @@ INLINE void multiply_group(const Tile *tile, Trickle *trickle, PanelFormat forma
     }
 }
 
+INLINE void multiply_token(const Tile *tile, PanelFormat format)
+{
+    multiply_strip(tile, NULL, format, 0, 0, PANEL_VECTORS, 1);
+}
+
 INLINE void multiply(const Tile *tile, PanelFormat format)
 {
     size_t most = (size_t)most_tokens(format);
-    if (tile->n_tokens == 1 || direct_tokens(format) == 1) {
-        multiply_strip(tile, NULL, format, 0, 0, PANEL_VECTORS, 1);
+    if (tile->n_tokens == 1) {
+        multiply_token(tile, format);
         return;
     }
     size_t n_groups = divide_up(tile->n_tokens, most),

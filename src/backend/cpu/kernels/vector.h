@@ -18,6 +18,13 @@
 
 #define ROLLED _Pragma("GCC unroll 1")
 
+/* With narrow vectors, a super-block unrolled would overflow the instruction cache. */
+#if LANES > 4
+#define UNROLL_GROUPS UNROLL
+#else
+#define UNROLL_GROUPS ROLLED
+#endif
+
 /* Makes the compiler finish a vector here, and forget what it knows of it. */
 #if defined(__AVX512F__) || (defined(__x86_64__) && LANES <= 8)
 #define IN_REGISTER "+v"

@@ -19,10 +19,12 @@ static const char *instructions(PanelFormat format)
 #include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
+
+#include "backend/cpu/kernels/codebooks.h"
 #include "backend/cpu/kernels/sparse.h"
 
 /* clang-format off */
-BLOCK_PANELS(DEFINE_MULTIPLY) UNPACKED_PANELS(DEFINE_MULTIPLY) BLOCK_PANELS(DEFINE_CODES)
+DEFINE_BLOCK_MULTIPLIES UNPACKED_PANELS(DEFINE_MULTIPLY) DEFINE_BLOCK_CODES
 DEFINE_SPARSE(Q8_0, )
 
 #define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
