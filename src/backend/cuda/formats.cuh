@@ -3,6 +3,7 @@
 #define BACKEND_CUDA_FORMATS_CUH
 
 #include "backend/cuda/common.cuh"
+#include "quant/codebooks.h"
 
 constexpr uint32_t GROUP = 32; /* Numbers that a thread unpacks at a time. */
 
@@ -86,15 +87,20 @@ DEVICE float float_from_bits(uint bits)
     return __uint_as_float(bits);
 }
 
+DEVICE float half_from_bits(uint bits)
+{
+    return from_half(bits);
+}
+
 #include "backend/gpu/formats.inc"
 
 } // namespace blocks
 
 using Codes = blocks::Group;
 
-DEVICE Codes unpack(uint32_t type, const uint8_t *row, uint32_t group)
+DEVICE Codes unpack(const GpuMatrix &m, const uint8_t *row, uint32_t group)
 {
-    return blocks::load_group(type, uintptr_t(row), group);
+    return blocks::load_group(m, uintptr_t(row), group);
 }
 
 /* Integer conversions are slow, so each byte is set into the low bits of 2^23 instead. */
@@ -118,29 +124,37 @@ DEVICE float from_e4m3(uint32_t byte)
     return (byte & 0x7f) == 0x7f ? NAN : 256 * from_half((byte & 0x80) << 8 | (byte & 0x7f) << 7);
 }
 
+/* What the numbers in a row's 16 bytes from byte `at` are multiplied by. Only FP8 has scales. */
+template <uint32_t TYPE> DEVICE float scale_at(const GpuMatrix &m, const uint8_t *row, uint32_t at)
+{
+    return TYPE == TYPE_F8_E4M3 ? blocks::row_scale(m, uintptr_t(row), at) : 1;
+}
+
 /* Four of the numbers in 16 bytes of a float format. */
-template <uint32_t TYPE> DEVICE float4 quad_of(const Quad &vector, uint32_t quad)
+template <uint32_t TYPE> DEVICE float4 quad_of(const Quad &vector, uint32_t quad, float scale)
 {
     auto number = [&](uint32_t i) {
         uint32_t byte = (4 * quad + i) * float_bytes(TYPE), bits = vector[byte / 4] >> byte % 4 * 8;
         return TYPE == TYPE_F32    ? __uint_as_float(bits)
                : TYPE == TYPE_F16  ? from_half(bits)
                : TYPE == TYPE_BF16 ? __uint_as_float(bits << 16)
-                                   : from_e4m3(bits);
+                                   : from_e4m3(bits) * scale;
     };
     return {number(0), number(1), number(2), number(3)};
 }
 
 template <uint32_t TYPE>
-DEVICE void decode_floats(float4 (&quads)[8], const uint8_t *row, uint32_t row_bytes,
+DEVICE void decode_floats(float4 (&quads)[8], const GpuMatrix &m, const uint8_t *row,
                           uint32_t group)
 {
     constexpr uint32_t QUADS = 4 / float_bytes(TYPE);
     UNROLLED_FOR (uint32_t i = 0; i < 8 / QUADS; i++) {
         uint32_t at = group * GROUP * float_bytes(TYPE) + 16 * i;
-        Quad vector = at < row_bytes ? load_vector(row + at) : Quad{};
+        bool present = at < m.columns * float_bytes(TYPE);
+        Quad vector = present ? load_vector(row + at) : Quad{};
+        float scale = scale_at<TYPE>(m, row, present ? at : 0);
         UNROLLED_FOR (uint32_t q = 0; q < QUADS; q++)
-            quads[i * QUADS + q] = quad_of<TYPE>(vector, q);
+            quads[i * QUADS + q] = quad_of<TYPE>(vector, q, scale);
     }
 }
 
@@ -153,15 +167,15 @@ DEVICE const uint8_t *matrix_row(const GpuMatrix &m, uint32_t entry, uint32_t ro
 DEVICE void decode(float4 (&quads)[8], const GpuMatrix &m, const uint8_t *row, uint32_t group)
 {
     if (m.type == TYPE_F32) {
-        decode_floats<TYPE_F32>(quads, row, m.row_bytes, group);
+        decode_floats<TYPE_F32>(quads, m, row, group);
     } else if (m.type == TYPE_F16) {
-        decode_floats<TYPE_F16>(quads, row, m.row_bytes, group);
+        decode_floats<TYPE_F16>(quads, m, row, group);
     } else if (m.type == TYPE_BF16) {
-        decode_floats<TYPE_BF16>(quads, row, m.row_bytes, group);
+        decode_floats<TYPE_BF16>(quads, m, row, group);
     } else if (m.type == TYPE_F8_E4M3) {
-        decode_floats<TYPE_F8_E4M3>(quads, row, m.row_bytes, group);
+        decode_floats<TYPE_F8_E4M3>(quads, m, row, group);
     } else {
-        Codes c = group * GROUP < m.columns ? unpack(m.type, row, group) : Codes{};
+        Codes c = group * GROUP < m.columns ? unpack(m, row, group) : Codes{};
         UNROLLED_FOR (uint32_t q = 0; q < 8; q++)
             quads[q] = quad_of(c, q);
     }

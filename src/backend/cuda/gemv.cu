@@ -126,22 +126,23 @@ DEVICE void add_piece(Sums &sums, const float4 (&weights)[QUADS], uint32_t piece
 }
 
 template <uint32_t TYPE>
-DEVICE void add_floats(Sums &sums, const uint8_t *row, uint32_t lanes, Stretch stretch)
+DEVICE void add_floats(Sums &sums, const GpuMatrix &m, const uint8_t *row, uint32_t lanes, Stretch stretch)
 {
     constexpr uint32_t QUADS = 4 / float_bytes(TYPE), IN_FLIGHT = TYPE == TYPE_F8_E4M3 ? 1 : 4;
-    row += 16 * size_t(stretch.first_piece);
+    const uint8_t *first = row + 16 * size_t(stretch.first_piece);
     ROLLED_FOR (uint32_t at = threadIdx.x & (lanes - 1); at < stretch.n_pieces;
                 at += IN_FLIGHT * lanes) {
         Quad vectors[IN_FLIGHT] = {};
         UNROLLED_FOR (uint32_t i = 0; i < IN_FLIGHT; i++)
             if (at + i * lanes < stretch.n_pieces)
-                vectors[i] = load_vector(row + 16 * (at + i * lanes));
+                vectors[i] = load_vector(first + 16 * (at + i * lanes));
         UNROLLED_FOR (uint32_t i = 0; i < IN_FLIGHT; i++) {
             if (at + i * lanes >= stretch.n_pieces)
                 break;
+            float scale = scale_at<TYPE>(m, row, 16 * (stretch.first_piece + at + i * lanes));
             float4 weights[QUADS];
             UNROLLED_FOR (uint32_t q = 0; q < QUADS; q++)
-                weights[q] = quad_of<TYPE>(vectors[i], q);
+                weights[q] = quad_of<TYPE>(vectors[i], q, scale);
             add_piece(sums, weights, at + i * lanes, stretch);
         }
     }
@@ -169,11 +170,11 @@ DEVICE float dot_group(const Codes &c, uint32_t token, uint32_t piece, uint32_t 
     return sum;
 }
 
-DEVICE void add_blocks(Sums &sums, uint32_t type, const uint8_t *row, uint32_t lanes,
+DEVICE void add_blocks(Sums &sums, const GpuMatrix &m, const uint8_t *row, uint32_t lanes,
                        Stretch stretch, bool int8)
 {
     ROLLED_FOR (uint32_t at = threadIdx.x & (lanes - 1); at < stretch.n_pieces; at += lanes) {
-        Codes c = unpack(type, row, stretch.first_piece + at);
+        Codes c = unpack(m, row, stretch.first_piece + at);
         UNROLLED_FOR (uint32_t t = 0; t < GPU_GEMV_ROWS; t++) {
             if (t == stretch.n_tokens)
                 break;
@@ -192,19 +193,19 @@ DEVICE void multiply(const GpuMatrix &m, const uint8_t *first, uint32_t n_rows, 
         Sums sums = {};
         if (i >= n_rows) {
         } else if (m.type == TYPE_F16) {
-            add_floats<TYPE_F16>(sums, row, lanes, stretch);
+            add_floats<TYPE_F16>(sums, m, row, lanes, stretch);
         } else if (m.type == TYPE_BF16) {
-            add_floats<TYPE_BF16>(sums, row, lanes, stretch);
+            add_floats<TYPE_BF16>(sums, m, row, lanes, stretch);
         } else if (m.type == TYPE_F32) {
-            add_floats<TYPE_F32>(sums, row, lanes, stretch);
+            add_floats<TYPE_F32>(sums, m, row, lanes, stretch);
         } else if (m.type == TYPE_F8_E4M3) {
-            add_floats<TYPE_F8_E4M3>(sums, row, lanes, stretch);
+            add_floats<TYPE_F8_E4M3>(sums, m, row, lanes, stretch);
         } else {
             /* A group is too few bytes in flight, so the next row is asked for early. */
             if (i + at_once < n_rows && !stretch.first_piece)
                 ROLLED_FOR (uint32_t at = lane * LINE; at < m.row_bytes; at += lanes * LINE)
                     prefetch(row + size_t(at_once) * m.row_bytes + at);
-            add_blocks(sums, m.type, row, lanes, stretch, int8);
+            add_blocks(sums, m, row, lanes, stretch, int8);
         }
         UNROLLED_FOR (uint32_t t = 0; t < GPU_GEMV_ROWS; t++) {
             if (t == stretch.n_tokens)

@@ -69,6 +69,7 @@ void gpu_close(Gpu *gpu)
 {
     if (!gpu)
         return;
+    gpu_release(gpu, gpu->codebooks);
     gpu_release_host(gpu, &gpu->staging);
     if (gpu->device)
         gpu->driver->close(gpu->device);

@@ -51,6 +51,7 @@ typedef struct Gpu {
 
     struct Heap *heaps[2]; /* Those being filled: for slots and pages the second, else the first. */
     GpuBuffer *spares;
+    GpuBuffer *codebooks; /* Made for the first matrix that needs them. */
 
     /* Writes wait here until something must see them. */
     GpuMemory staging;

@@ -19,13 +19,19 @@ enum {
 
 /* A stack of matrices, or the same run of rows from each, if one allocation cannot hold them all.
  * A row is the file's blocks, padded with zeros to a multiple of GPU_ROW_ALIGNMENT bytes. Row i of
- * entry e is at data + e * entry_bytes + i * row_bytes, and is aligned likewise. */
+ * entry e is at data + e * entry_bytes + i * row_bytes, and is aligned likewise.
+ *
+ * Rows of FP8 or of blocks may go on with F32 scales, from byte `scales_at`. The weight in column c
+ * is then its code's value times scale c >> scale_shift. At least 16 columns share a scale, and in
+ * a block format all do. */
 typedef struct GpuMatrix {
     GpuAddress data;
     uint64_t entry_bytes;
     uint32_t type; /* A DataType, which is GGUF's id: any that has a decoder in src/quant. */
     uint32_t rows, columns; /* Any numbers, but that a row is whole blocks. */
     uint32_t row_bytes;
+    uint32_t scales_at, scale_shift; /* Both are 0 if it has no scales. */
+    GpuAddress codebooks;            /* The words of quant/codebooks.h, if the type needs them. */
 } GpuMatrix;
 
 /* One layer's part of every KV page. A position's entry is each head's key, then each head's value:

@@ -1,5 +1,7 @@
 #include "backend/gpu/weights.h"
 
+#include "quant/codebooks.h"
+
 enum { SPARE_BYTES = 16 }; /* After a matrix, for wide loads. */
 
 static size_t row_bytes_of(const Weight *weight)
@@ -23,6 +25,18 @@ static size_t rows_in_piece(const Weight *weight, const GpuWeight *own, size_t p
     return min_size(own->piece_rows, weight->rows - piece * own->piece_rows);
 }
 
+static bool has_codebook(DataType type)
+{
+    return type == TYPE_IQ1_S || type == TYPE_IQ1_M || type == TYPE_IQ2_XXS ||
+           type == TYPE_IQ2_XS || type == TYPE_IQ2_S || type == TYPE_IQ3_XXS || type == TYPE_IQ3_S;
+}
+
+static gander_status upload_codebooks(Gpu *gpu, gander_error *err)
+{
+    TRY(gpu_allocate(gpu, sizeof codebook_words, &gpu->codebooks, err));
+    return gpu_write(gpu, gpu->codebooks->address, codebook_words, sizeof codebook_words, err);
+}
+
 gander_status gpu_weight_create(Gpu *gpu, const Weight *weight, GpuWeight **out, gander_error *err)
 {
     size_t across = entries_of(weight) * row_bytes_of(weight), piece_rows = weight->rows;
@@ -39,7 +53,7 @@ gander_status gpu_weight_create(Gpu *gpu, const Weight *weight, GpuWeight **out,
         TRY(gpu_allocate(gpu, bytes + (weight->is_vector ? 0 : SPARE_BYTES),
                          &own->pieces[own->n_pieces], err));
     }
-    return GANDER_OK;
+    return has_codebook(weight->type) && !gpu->codebooks ? upload_codebooks(gpu, err) : GANDER_OK;
 }
 
 void gpu_weight_free(Gpu *gpu, GpuWeight *weight)
@@ -54,7 +68,7 @@ GpuMatrix gpu_matrix(const Gpu *gpu, const Weight *stack, size_t piece)
     const GpuWeight *own = gpu_weight(gpu, stack);
     size_t rows = rows_in_piece(stack, own, piece), row_bytes = row_bytes_of(stack);
     return (GpuMatrix){own->pieces[piece]->address, rows * row_bytes,   stack->type, (uint32_t)rows,
-                       (uint32_t)stack->columns,    (uint32_t)row_bytes};
+                       (uint32_t)stack->columns,    (uint32_t)row_bytes, .codebooks = gpu->codebooks ? gpu->codebooks->address : 0};
 }
 
 /* Finds row `first`, and returns how many of `most` rows can cross with it in one copy. */

@@ -27,7 +27,7 @@ static Dispatch dispatch_of(const GpuDevice *device, const char *shader, size_t 
 
 static bool is_blocks(uint32_t type)
 {
-    return type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16;
+    return type != TYPE_F32 && type != TYPE_F16 && type != TYPE_BF16 && type != TYPE_F8_E4M3;
 }
 
 static void note_type(Dispatch *d, uint32_t type)

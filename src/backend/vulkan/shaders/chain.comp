@@ -39,7 +39,7 @@ void embed()
     Floats result = own_row(s.out_[0], s.width);
     uint64_t stored = matrix_row(table, 0, row.token - s.first);
     for (uint i = first + THREAD; i < end; i += THREADS)
-        result.at[i] = load_weight(table.type, stored, i, table.columns);
+        result.at[i] = load_weight(table, stored, i);
 }
 
 void cache()

@@ -27,7 +27,7 @@ void stage(Task task, uint group)
         }
     } else {
         vec4 w[GROUP / 4];
-        load_weights(matrix.type, task.own_row, group, matrix.columns, w);
+        load_weights(matrix, task.own_row, group, w);
         UNROLLED(i, 4) {
             f16vec4 low = f16vec4(w[2 * i]), high = f16vec4(w[2 * i + 1]);
             weights[THREAD * PITCH + i] = uvec4(packFloat2x16(low.xy), packFloat2x16(low.zw),

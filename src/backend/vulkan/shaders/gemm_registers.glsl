@@ -21,7 +21,7 @@ uint own_pair(uint j)
 #if INT8_DOT
 void stage(Task task, uint group)
 {
-    WeightBytes w = to_bytes(load_group(task.product.matrix.type, task.own_row, group));
+    WeightBytes w = to_bytes(load_group(task.product.matrix, task.own_row, group));
     weights[THREAD * PITCH] = w.codes[0];
     weights[THREAD * PITCH + 1] = w.codes[1];
     weights[THREAD * PITCH + 2] = floatBitsToUint(w.scales_and_mins);
@@ -51,7 +51,7 @@ void stage(Task task, uint group)
 {
     GpuMatrix matrix = task.product.matrix;
     vec4 w[GROUP / 4];
-    load_weights(matrix.type, task.own_row, group, matrix.columns, w);
+    load_weights(matrix, task.own_row, group, w);
     UNROLLED(quad, GROUP / 4)
         weights[THREAD * PITCH + quad] = floatBitsToUint(w[quad]);
     UNROLLED(i, PAIRS / 16) {

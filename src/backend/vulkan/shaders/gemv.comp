@@ -89,7 +89,7 @@ void multiply_floats(Task task, uint first_column, uint n_columns, inout vec4 su
     for (uint i = THREAD % task.lanes; 8 * i < n_columns; i += task.lanes) {
         mat2x4 w[GEMV_TEAM_ROWS];
         UNROLLED(r, GEMV_TEAM_ROWS)
-            w[r] = load_eight(matrix.type, task.rows[r], first_column / 8 + i, matrix.columns);
+            w[r] = load_eight(matrix, task.rows[r], first_column / 8 + i);
         UNROLLED(t, TOKENS) {
             vec4 low = staged_floats(t, 2 * i), high = staged_floats(t, 2 * i + 1);
             UNROLLED(r, GEMV_TEAM_ROWS)
@@ -145,7 +145,7 @@ void multiply_blocks(Task task, uint first_column, uint n_groups, inout vec4 sum
     for (uint i = THREAD % task.lanes; i < n_groups; i += task.lanes) {
         Group w[GEMV_TEAM_ROWS];
         UNROLLED(r, GEMV_TEAM_ROWS)
-            w[r] = load_group(task.product.matrix.type, task.rows[r], first_column / GROUP + i);
+            w[r] = load_group(task.product.matrix, task.rows[r], first_column / GROUP + i);
         add_groups(w, i, sums);
     }
 }
