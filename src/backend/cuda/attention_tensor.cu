@@ -58,6 +58,27 @@ DEVICE void stage(uint4 *tile, const Attention &p, const GpuSpan &span, uint32_t
     }
 }
 
+/* An earlier query gives a key a share of 0, which would not stop a NaN in its value. Scores are
+ * masked by selection, so a number that is not finite is moved from what is summed to what is only
+ * scored. The queries that see that key get NaN all the same. The whole block calls it. */
+DEVICE void move_nans_to_keys(uint4 *tile, const Attention &p)
+{
+    uint32_t summed = p.a.cache.latent ? 0 : 2 * p.key_steps, scored = 2 * p.key_steps - summed;
+    uint32_t n_vectors = 2 * (p.a.cache.latent ? p.key_steps : p.value_steps);
+    auto carried = [](uint32_t halves) { return (halves & 0x7c007c00) + 0x04000400; };
+    ROLLED_FOR (uint32_t key = threadIdx.x / WARP; key < KEYS; key += blockDim.x / WARP) {
+        uint4 *entry = tile + key * p.stride;
+        ROLLED_FOR (uint32_t i = threadIdx.x % WARP; i < n_vectors; i += WARP) {
+            uint4 x = entry[summed + i]; /* Only an exponent of all ones carries into the sign. */
+            if ((carried(x.x) | carried(x.y) | carried(x.z) | carried(x.w)) & 0x80008000) {
+                entry[summed + i] = {};
+                entry[scored].x = to_halves(NAN, NAN);
+            }
+        }
+    }
+    __syncthreads();
+}
+
 /* Two numbers of a query, whose columns are laid out as an entry's are. */
 DEVICE uint32_t query_pair(const Attention &p, size_t query, uint32_t column)
 {
@@ -219,6 +240,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         }
         finish_copies();
         __syncthreads();
+        if (lesser(key + KEYS, end) > span.position + tile_start / group + 1)
+            move_nans_to_keys(tile_of(key), p);
         if (p.stages > 1 && staged < end) {
             stage(tile_of(staged), p, span, head, staged, end);
             staged += KEYS;

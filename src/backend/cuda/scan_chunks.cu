@@ -150,11 +150,33 @@ DEVICE void add_product(float (&sums)[4], const Operand &left, const uint2 (&til
     mma_tf32_k8(sums, left.a, right.x, right.y);
 }
 
+/* `results` has zeros for a token's later values, which would not stop a NaN among them. So a value
+ * that is not finite becomes 0, and its column of `y` starts as NaN from its token on. The whole
+ * warp calls it. */
+DEVICE void move_nans_to_results(float (&v)[2][4], float (&y)[2][4])
+{
+    auto token = [](uint32_t at) { return at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2; };
+    UNROLLED_FOR (uint32_t column = 0; column < 2; column++) {
+        uint32_t spoilt = 0; /* How many of the last tokens are. */
+        UNROLLED_FOR (uint32_t at = 0; at < 4; at++) {
+            float &x = v[at / 2][2 * column + at % 2];
+            if (!(fabsf(x) < INFINITY))
+                spoilt = greater(spoilt, C - token(at)), x = 0;
+        }
+        spoilt = over_lanes<Greatest>(spoilt, 4);
+        UNROLLED_FOR (uint32_t at = 0; at < 4; at++)
+            y[at / 2][2 * column + at % 2] = C - token(at) <= spoilt ? NAN : 0;
+    }
+}
+
+/* U starts as `y` does, so that any NaN in that reaches the state. */
 template <uint32_t K>
 DEVICE void advance(float (&state)[K / 8][4], float (&y)[2][4], const Operand (&v)[2],
                     const Chunk<K> &chunk)
 {
-    float u[2][4] = {};
+    float u[2][4];
+    UNROLLED_FOR (uint32_t at = 0; at < 8; at++)
+        u[at / 4][at % 4] = y[at / 4][at % 4];
     UNROLLED_FOR (uint32_t j = 0; j < (K + C) / 8; j++) {
         Operand left = j < K / 8 ? as_operand(state[j % (K / 8)]) : v[j % 2];
         UNROLLED_FOR (uint32_t i = 0; i < 2; i++) {
@@ -208,6 +230,8 @@ __global__ void __launch_bounds__(CARRY_WARPS *WARP) carry_state(const Chunks __
 
     /* Each turn fetches one chunk and uses the one before. */
     ROLLED_FOR (uint32_t i = 0; i <= n_chunks; i++) {
+        float y[2][4];
+        move_nans_to_results(next_v, y);
         const Operand v[] = {as_operand(next_v[0]), as_operand(next_v[1])};
         uint32_t row = span.first_row + i * C;
         if (i < n_chunks) {
@@ -221,7 +245,6 @@ __global__ void __launch_bounds__(CARRY_WARPS *WARP) carry_state(const Chunks __
                 });
         }
         if (i && working) {
-            float y[2][4] = {};
             advance(state, y, v, stages[(i - 1) % 2]);
             for_own(y, first_column, [&](float x, uint32_t t, uint32_t column) {
                 global<float>(s.out)[value_index(s, row - C + t, head, column)] = x;

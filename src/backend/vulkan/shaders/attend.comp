@@ -117,8 +117,12 @@ void add_values(Task task, uint first_key, uint n_keys)
             vec4 value = vec4(0);
             if (4 * value_quad(turn) < task.summed)
                 value = load_cached(run, value_quad(turn), task.summed);
-            UNROLLED(q, QUERIES)
-                sums[turn * QUERIES + q] += shares[q * WORKGROUP + key] * value;
+            UNROLLED(q, QUERIES) {
+                /* A later key has a share of 0, which would not stop a NaN in its value. */
+                float share = shares[q * WORKGROUP + key];
+                if (share != 0)
+                    sums[turn * QUERIES + q] += share * value;
+            }
         }
     }
 }
