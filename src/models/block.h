@@ -96,6 +96,7 @@ enum {
     WEIGHT_BY_HEAD = 1 << 8,
     WEIGHT_FLAT_IN_GGUF = 1 << 9,
     WEIGHT_FAVOURED = 1 << 10, /* Some mixes give it more bits. So must its fusion's other parts. */
+    WEIGHT_PRECISE = 1 << 11, /* Every mix gives it 8 bits or more, as if it were ROLE_SENSITIVE. */
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'

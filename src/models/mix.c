@@ -79,7 +79,7 @@ static bool is_favoured_layer(size_t layer, size_t n_layers)
 /* The fewest bits that a matrix should have. */
 static DataType least_type(const Mix *mix, const Network *network, const Binding *b)
 {
-    if (b->role == ROLE_SENSITIVE)
+    if (b->role == ROLE_SENSITIVE || b->form.spec->flags & WEIGHT_PRECISE)
         return TYPE_Q8_0;
     bool favoured = mix->favours && b->form.spec->flags & WEIGHT_FAVOURED &&
                     is_favoured_layer(b->form.layer, network->n_layers);

@@ -97,7 +97,7 @@ static void test_a_nan_is_refused_as_on_the_host(void **unused)
     OK(gander_hook_add(s.runner, "hook_unembed", spoil, NULL, &err));
     const gander_piece *piece;
     gander_error why;
-    assert_int_equal(gander_generate(generator, &piece, &why), GANDER_ERROR_ARGUMENT);
+    assert_int_equal(gander_generate(generator, &piece, &why), GANDER_ERROR_NOT_FINITE);
     assert_non_null(strstr(why.message, "NaN"));
     gander_generator_free(generator);
     close_side(&s);

@@ -107,8 +107,15 @@ def test_a_mix(convert, tmp_path, width, dtype, base, favoured, head):
     [
         ("rwkv7", {"time_mix_w1": "BF16", "time_mix_g2": "BF16", "time_mix_w0": "F32"}),
         ("rwkv6", {"time_mix_w2": "BF16", "time_mix_decay_w1": "BF16"}),
-        ("qwen35moe", {"ffn_gate_inp": "F32", "ssm_alpha": "Q8_0", "ssm_conv1d": "F32"}),
-        ("deepseek2", {"attn_kv_a_mqa": "Q8_0", "attn_k_b": "Q8_0", "attn_v_b": "Q8_0"}),
+        (
+            "qwen35moe",
+            {"ffn_gate_inp": "F32", "ssm_conv1d": "F32", "ffn_up_exps": "Q4_0"}
+            | dict.fromkeys(["ssm_alpha", "ssm_out", "ffn_gate_shexp", "ffn_up_shexp"], "Q8_0"),
+        ),
+        (
+            "deepseek2",
+            dict.fromkeys(["attn_kv_a_mqa", "attn_k_b", "attn_v_b", "ffn_down_shexp"], "Q8_0"),
+        ),
     ],
 )
 def test_small_weights_keep_their_precision(gander, convert, tmp_path, architecture, kept):

@@ -71,7 +71,7 @@ static const WeightSpec weights[] = {
     {FIELD(norm.gain), ROLE_VECTOR, DIM_STATE_VALUE_SIZE, DIM_ONE,
      NAMES("norm.weight", "ssm_norm.weight"), WEIGHT_GAIN},
     {FIELD(o), ROLE_MATRIX, DIM_WIDTH, DIM_STATE_VALUES,
-     NAMES("out_proj.weight", "ssm_out.weight"), WEIGHT_TILED_COLUMNS},
+     NAMES("out_proj.weight", "ssm_out.weight"), WEIGHT_TILED_COLUMNS | WEIGHT_PRECISE},
 };
 
 #define QKVZ PARTS(FIELD(q), FIELD(k), FIELD(v), FIELD(z))

@@ -69,10 +69,11 @@ static Value experts(Plan *p, Scope *s, const void *weights, Value x)
     {FIELD(name), ROLE_MATRIX, rows, columns, \
      {"mlp.experts.@." #name "_proj.weight", "ffn_" #name "_exps.weight"}, flags, \
      .count = DIM_EXPERTS}
-#define SHARED(name, rows, columns, flags) \
+/* Every token passes through these, and they are few beside the routed experts. */
+#define SHARED(name, rows, columns) \
     {FIELD(shared.name.matrix), ROLE_MATRIX, rows, columns, \
      {"mlp.shared_expert." #name "_proj.weight", "ffn_" #name "_shexp.weight"}, \
-     flags, HAS_SHARED_EXPERT}
+     WEIGHT_PRECISE, HAS_SHARED_EXPERT}
 
 static const WeightSpec experts_weights[] = {
     {FIELD(router), ROLE_ROUTER, DIM_EXPERTS, DIM_WIDTH, {"mlp.gate.weight", "ffn_gate_inp.weight"}},
@@ -81,9 +82,9 @@ static const WeightSpec experts_weights[] = {
     ROUTED(gate, DIM_EXPERT_FFN, DIM_WIDTH, 0),
     ROUTED(up, DIM_EXPERT_FFN, DIM_WIDTH, 0),
     ROUTED(down, DIM_WIDTH, DIM_EXPERT_FFN, WEIGHT_FAVOURED),
-    SHARED(gate, DIM_SHARED_FFN, DIM_WIDTH, 0),
-    SHARED(up, DIM_SHARED_FFN, DIM_WIDTH, 0),
-    SHARED(down, DIM_WIDTH, DIM_SHARED_FFN, WEIGHT_FAVOURED),
+    SHARED(gate, DIM_SHARED_FFN, DIM_WIDTH),
+    SHARED(up, DIM_SHARED_FFN, DIM_WIDTH),
+    SHARED(down, DIM_WIDTH, DIM_SHARED_FFN),
     {FIELD(shared_gate), ROLE_ROUTER, DIM_ONE, DIM_WIDTH,
      {"mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"}, .features = HAS_SHARED_GATE},
 };
