@@ -55,13 +55,12 @@ bool file_name_parse(const char *text, FileName *out)
 
 /* Whatever changes a state's bits picks another subfolder, so a cached reply equals a cold one.
  * GPUs promise only a tolerance, and share one. Returns false if the path is too long. */
-static bool name_subfolder(const char *folder, const gander_model *model, uint64_t fingerprint,
-                           gander_mla mla, Path *out)
+static bool name_subfolder(const char *folder, const gander_model *model,
+                           const gander_model_info *info, gander_mla mla, Path *out)
 {
-    const gander_model_info *info = &model->info;
     int length = snprintf(
         out->text, sizeof out->text, "%s/" HEX "-%s-%" PRIu64 "-%s-%s-%s-mla%d-shift%zu-keep%zu",
-        folder, fingerprint, info->type, info->weight_bytes,
+        folder, info->fingerprint, info->type, info->weight_bytes,
         info->placement ? "gpu"
         : info->isa     ? info->isa
                         : info->device,
@@ -76,10 +75,11 @@ static bool name_subfolder(const char *folder, const gander_model *model, uint64
 static void inherit_files(const char *folder, const gander_model *model, gander_mla mla, Salt heir,
                           const Path *subfolder)
 {
+    gander_model_info then = model->info;
+    then.type = type_info(model->widened.type)->name;
+    then.weight_bytes = model->widened.weight_bytes;
     Path old;
-    DIR *listing = name_subfolder(folder, model, model->info.fingerprint, mla, &old)
-                       ? opendir(old.text)
-                       : NULL;
+    DIR *listing = name_subfolder(folder, model, &then, mla, &old) ? opendir(old.text) : NULL;
     if (!listing)
         return;
     FileName name;
@@ -94,15 +94,15 @@ static void inherit_files(const char *folder, const gander_model *model, gander_
 gander_status make_subfolder(const char *folder, const gander_model *model, Salt heir, Path *out,
                              gander_error *err)
 {
-    uint64_t fingerprint;
-    TRY(gander_model_fingerprint(model, &fingerprint, err));
+    gander_model_info now = model->info;
+    TRY(gander_model_fingerprint(model, &now.fingerprint, err));
     gander_mla mla = model->device.mla;
-    if (!*folder || !name_subfolder(folder, model, fingerprint, mla, out))
+    if (!*folder || !name_subfolder(folder, model, &now, mla, out))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the cache folder's path is empty or too long");
     Path probe = file_path(out, (FileName){0});
     TRY(path_make_folders(probe.text, 0700, err)); /* Its files hold what users said. */
     TRY(gander_check_writable(probe.text, err));
-    if (fingerprint == model->info.fingerprint) /* Random weights have neither. */
+    if (now.fingerprint == model->info.fingerprint) /* Random weights have neither. */
         return GANDER_OK;
     inherit_files(folder, model, mla, heir, out);
     if (mla != GANDER_MLA_EXPANDED) /* In format 1, this number stood for the default and auto. */

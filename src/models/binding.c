@@ -110,7 +110,8 @@ static gander_status missing(const Binder *b, const char *name, const Place *pla
                 name, shape);
 }
 
-/* DeepSeek's X.weight_scale_inv has a scale for each block, and GGUF's X.scale for each matrix. */
+/* GGUF has X.scale. FP8 safetensors have X.weight_scale_inv or X.weight_scale, which mean the same.
+ */
 static gander_status find_scales(Binder *b, Source *source)
 {
     const char *own = source->tensor->name, *suffix = strstr(own, ".weight");
@@ -121,7 +122,13 @@ static gander_status find_scales(Binder *b, Source *source)
     else
         snprintf(name, sizeof name, "%s_scale_inv", own);
     source->scales = take(b, name);
-    if (!source->scales && !gguf && source->tensor->type == TYPE_F8_E4M3)
+    bool needs_scales = !gguf && source->tensor->type == TYPE_F8_E4M3;
+    if (!source->scales && needs_scales) {
+        char other[sizeof name];
+        snprintf(other, sizeof other, "%s_scale", own);
+        source->scales = take(b, other);
+    }
+    if (!source->scales && needs_scales)
         return FAIL(b->err, GANDER_ERROR_FORMAT,
                     "tensor %s is missing, and FP8 weights need it; download the model again",
                     name);

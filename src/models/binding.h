@@ -49,8 +49,14 @@ static inline const Source *binding_source(const Binding *b, size_t entry)
 bool binding_has_rows(const Binding *b, DataType type);
 const uint8_t *binding_row(const Binding *b, size_t entry, size_t row);
 
-/* Whether the weight could keep its file's blocks or FP8, given at most a scale for each matrix. */
-bool binding_can_keep_scales(const Binding *b);
+/* Rows of a verbatim weight, one after another: in the file if they lie so, or else in `room`. */
+const uint8_t *binding_rows(const Binding *b, size_t entry, size_t first_row, size_t n_rows,
+                            uint8_t *room);
+
+/* Lets the weight keep its file's blocks or FP8, with any scales beside them, and gives
+ * weight.scales its sizes. False if WeightScales cannot express them, or the file has a transpose.
+ */
+bool binding_keep_scales(Binding *b);
 
 /* Fills weight.scales, for a binding that keeps them. */
 gander_status binding_load_scales(Binding *b, Network *network, gander_error *err);

@@ -4,6 +4,7 @@
 
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 static bool all_within(const float *values, size_t count, float limit)
 {
@@ -26,6 +27,16 @@ void range_check(RangeFaults *faults, const Binding *b, size_t entry, const floa
         faults->too_large = name;
     else
         faults->not_finite = name;
+}
+
+void range_check_codes(RangeFaults *faults, const Binding *b, size_t entry, const uint8_t *rows,
+                       size_t n_rows)
+{
+    enum { NAN_CODE = 0x7f, SIGN = 0x80 };
+    size_t count = n_rows * b->weight.columns;
+    if (b->weight.type == TYPE_F8_E4M3 &&
+        (memchr(rows, NAN_CODE, count) || memchr(rows, SIGN | NAN_CODE, count)))
+        faults->not_finite = binding_source(b, entry)->tensor->name;
 }
 
 gander_status range_status(const RangeFaults *faults, const Network *network, DataType type,

@@ -14,6 +14,10 @@ typedef struct RangeFaults {
 void range_check(RangeFaults *faults, const Binding *b, size_t entry, const float *values,
                  size_t n_rows, DataType type);
 
+/* The same for rows that stay as their file has them. Only FP8 is looked at, as that is cheap. */
+void range_check_codes(RangeFaults *faults, const Binding *b, size_t entry, const uint8_t *rows,
+                       size_t n_rows);
+
 gander_status range_status(const RangeFaults *faults, const Network *network, DataType type,
                            gander_error *err);
 

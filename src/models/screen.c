@@ -86,7 +86,10 @@ static gander_status require_coding(const Checkpoint *checkpoint, const char *ke
 
 gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_error *err)
 {
-    TRY(require_coding(checkpoint, "quantization_config.quant_method", "fp8", err));
+    /* That is compressed-tensors' name for plain FP8. */
+    const Setting *format = find(checkpoint, "quantization_config.format");
+    if (!format || strcmp(text_of(format), "float-quantized") != 0)
+        TRY(require_coding(checkpoint, "quantization_config.quant_method", "fp8", err));
     TRY(require_coding(checkpoint, "quantization_config.fmt", "e4m3", err));
     for (size_t i = 0; i < COUNT_OF(telling_settings); i++) {
         const Setting *setting = find(checkpoint, telling_settings[i].key);

@@ -96,9 +96,11 @@ gander_status check_tensor(const Tensor *tensor, const Place *place, gander_erro
     return fits(tensor, place) ? GANDER_OK : misshapen(tensor, place, err);
 }
 
+#define BLOCK_SIZE_KEY "quantization_config.weight_block_size"
+
 static gander_status read_block_size(const Network *network, Source *source, gander_error *err)
 {
-    const Setting *size = find_setting(network, NULL, "quantization_config.weight_block_size");
+    const Setting *size = find_setting(network, NULL, BLOCK_SIZE_KEY);
     source->block_rows = source->block_columns = is_gguf(network) ? INT32_MAX : 128;
     if (!size)
         return GANDER_OK;
@@ -122,8 +124,20 @@ gander_status check_scales(const Network *network, Source *source, gander_error 
     if (!type->decode || type->block_values > 1)
         return unsupported_type(scales, err);
     TRY(read_block_size(network, source, err));
-    if (scales->n_values == 1 && is_gguf(network))
-        return GANDER_OK;
+    /* Where no setting gives the blocks' size, a scale may be for the whole tensor, or for a row.
+     */
+    if (!find_setting(network, NULL, BLOCK_SIZE_KEY)) {
+        if (scales->n_values == 1) {
+            source->block_rows = source->block_columns = INT32_MAX;
+            return GANDER_OK;
+        }
+        if (!is_gguf(network) &&
+            scales->n_values * tensor->shape[tensor->rank - 1] == tensor->n_values &&
+            (scales->rank < tensor->rank || scales->shape[scales->rank - 1] == 1)) {
+            source->block_rows = 1;
+            source->block_columns = INT32_MAX;
+        }
+    }
     Place blocks = {.rank = tensor->rank, .rows = 1};
     for (size_t i = 0; i < tensor->rank; i++) {
         size_t block = i + 1 == tensor->rank   ? source->block_columns

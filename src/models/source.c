@@ -4,7 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-static float scale_at(const Source *s, size_t index)
+/* Which of its scales goes with a tensor's value. */
+static size_t scale_index(const Source *s, size_t index)
 {
     const Tensor *t = s->tensor;
     size_t columns = t->shape[t->rank - 1], rows = t->rank > 1 ? t->shape[t->rank - 2] : 1;
@@ -12,9 +13,14 @@ static float scale_at(const Source *s, size_t index)
     size_t block_row = row / rows * divide_up(rows, s->block_rows) + row % rows / s->block_rows;
     size_t at =
         block_row * divide_up(columns, s->block_columns) + index % columns / s->block_columns;
+    return at % s->scales->n_values;
+}
+
+static float scale_at(const Source *s, size_t index)
+{
     float scale;
     const TypeInfo *type = type_info(s->scales->type);
-    type->decode(&scale, s->scales->data + at % s->scales->n_values * type->block_bytes, 1);
+    type->decode(&scale, s->scales->data + scale_index(s, index) * type->block_bytes, 1);
     return scale;
 }
 
@@ -87,7 +93,7 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
 
 static bool lies_in_rows(const Binding *b, DataType type)
 {
-    if (!b->sources || reads_across(&b->place) || b->place.tile_columns)
+    if (!b->sources || reads_across(&b->place))
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
         if (binding_source(b, entry)->tensor->type != type)
@@ -105,43 +111,101 @@ static bool has_scales(const Binding *b)
 
 bool binding_has_rows(const Binding *b, DataType type)
 {
-    return lies_in_rows(b, type) && (b->keeps_scales || !has_scales(b));
+    return lies_in_rows(b, type) && !b->place.tile_columns && (b->keeps_scales || !has_scales(b));
 }
 
-bool binding_can_keep_scales(const Binding *b)
+/* Whether a row's first scale is always that of the first in its run of `n_rows`. */
+static bool rows_share_scales(const Binding *b, size_t n_rows)
 {
-    DataType type = b->weight.type;
-    if ((type_info(type)->block_values == 1 && type != TYPE_F8_E4M3) || !lies_in_rows(b, type))
-        return false;
+    const Place *p = &b->place;
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
-        if (!s->scales || s->scales->n_values == 1)
-            continue;
         const Tensor *t = s->tensor;
-        bool one_each = t->rank == 3 && t->shape[0] == b->weight.count &&
-                        s->scales->n_values == b->weight.count;
-        if (!one_each)
-            return false;
+        bool begins_matrix =
+            p->tensor_per_entry || (t->rank > 2 && p->entry_rows == t->shape[t->rank - 2]);
+        if (entry > 0 && begins_matrix && s->block_rows == b->sources->block_rows)
+            continue; /* It is like the first. */
+        for (size_t row = 0; s->scales && row < b->weight.rows; row++)
+            if (scale_index(s, place_index(p, entry, row, 0)) !=
+                scale_index(s, place_index(p, entry, row - row % n_rows, 0)))
+                return false;
     }
     return true;
 }
 
-gander_status binding_load_scales(Binding *b, Network *network, gander_error *err)
+/* All of them, or else the largest power of two whose runs never cross from one block to another.
+ */
+static size_t columns_sharing_scales(const Binding *b)
 {
-    if (!b->keeps_scales || !has_scales(b))
-        return GANDER_OK;
-    float *scales = arena_alloc(&network->arena, b->weight.count, sizeof *scales);
-    if (!scales)
-        return FAIL_MEMORY(err);
+    size_t sizes = 0;
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
-        scales[entry] = s->scales ? scale_at(s, place_index(&b->place, entry, 0, 0)) : 1;
-        if (!isfinite(scales[entry]))
-            return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite",
-                                checkpoint_name(network->checkpoint), s->scales->name);
+        if (s->scales && s->block_columns < b->weight.columns)
+            sizes |= s->block_columns | b->place.tile_columns;
     }
-    b->weight.scales = scales;
+    return sizes ? sizes & -sizes : b->weight.columns;
+}
+
+bool binding_keep_scales(Binding *b)
+{
+    Weight *w = &b->weight;
+    bool is_fp8 = w->type == TYPE_F8_E4M3;
+    if (!lies_in_rows(b, w->type) ||
+        (!is_fp8 && (type_info(w->type)->block_values == 1 || b->place.tile_columns)))
+        return false;
+    if (has_scales(b)) {
+        size_t columns = columns_sharing_scales(b);
+        if (columns == w->columns && rows_share_scales(b, w->rows))
+            w->scales = (WeightScales){w->rows, columns};
+        else if (is_fp8 && (columns == w->columns || columns >= FEWEST_SCALED_COLUMNS))
+            w->scales = (WeightScales){
+                rows_share_scales(b, WEIGHT_ROW_GROUP) ? WEIGHT_ROW_GROUP : 1, columns};
+        else
+            return false;
+    }
+    return b->keeps_scales = true;
+}
+
+gander_status binding_load_scales(Binding *b, Network *network, gander_error *err)
+{
+    Weight *w = &b->weight;
+    if (!scales_in_matrix(w))
+        return GANDER_OK;
+    float *next = arena_alloc(&network->arena, w->count, scales_in_matrix(w) * sizeof *next);
+    if (!next)
+        return FAIL_MEMORY(err);
+    w->scales.values = next;
+    for (size_t entry = 0; entry < w->count; entry++) {
+        const Source *s = binding_source(b, entry);
+        for (size_t row = 0; row < w->rows; row += w->scales.rows) {
+            for (size_t column = 0; column < w->columns; column += w->scales.columns) {
+                *next = s->scales ? scale_at(s, place_index(&b->place, entry, row, column)) : 1;
+                if (!isfinite(*next++))
+                    return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite",
+                                        checkpoint_name(network->checkpoint), s->scales->name);
+            }
+        }
+    }
     return GANDER_OK;
+}
+
+const uint8_t *binding_rows(const Binding *b, size_t entry, size_t first_row, size_t n_rows,
+                            uint8_t *room)
+{
+    const Tensor *t = binding_source(b, entry)->tensor;
+    size_t columns = b->weight.columns, run = place_run(&b->place), in_order = 1;
+    const uint8_t *first = binding_row(b, entry, first_row);
+    while (in_order < n_rows && binding_row(b, entry, first_row + in_order) ==
+                                    first + type_bytes(t->type, in_order * columns))
+        in_order++;
+    if (in_order == n_rows && run == columns)
+        return first;
+    for (size_t at = 0; at < n_rows * columns; at += run) {
+        size_t index = place_index(&b->place, entry, first_row + at / columns, at % columns);
+        memcpy(room + type_bytes(t->type, at), t->data + type_bytes(t->type, index),
+               type_bytes(t->type, run));
+    }
+    return room;
 }
 
 const uint8_t *binding_row(const Binding *b, size_t entry, size_t row)

@@ -9,6 +9,16 @@
 #include "gander/hooks.h"
 #include "quant/quant.h"
 
+/* NVFP4 and FP8 have too little range to do without factors for their stored values. There is one
+ * for each matrix or, in FP8, for each block of it. A block has 1 or WEIGHT_ROW_GROUP rows. Its
+ * columns are all of the matrix's, or a power of two from FEWEST_SCALED_COLUMNS. */
+typedef struct WeightScales {
+    size_t rows, columns; /* That share a factor. Both are 0 if the weight has none. */
+    const float *values;  /* [entries][blocks down][blocks across], once the weight is loaded. */
+} WeightScales;
+
+enum { FEWEST_SCALED_COLUMNS = 16 };
+
 /* `count` matrices [rows, columns] in their backend's layout, `stride` bytes apart: one, or one for
  * each expert or head. Or else vectors: rows of plain F32. */
 typedef struct Weight {
@@ -22,21 +32,40 @@ typedef struct Weight {
     struct Copies *copies; /* On GPUs, in a model that has any. */
     bool away;             /* Those are the only ones, so there is no `data`. */
     size_t entry;          /* Which of its stack it is. */
-    const float *scales;   /* NULL, or a factor for each matrix of the stack. See weight_scale(). */
+    WeightScales scales;
 } Weight;
 
-/* What the stored values of one matrix are to be multiplied by. NVFP4 and FP8 have too little range
- * to do without. */
-static inline float weight_scale(const Weight *matrix)
+static inline size_t scales_in_row(const Weight *w)
 {
-    return matrix->scales ? matrix->scales[matrix->entry] : 1;
+    return w->scales.columns ? divide_up(w->columns, w->scales.columns) : 0;
 }
 
-/* Applies that to `n` values that were decoded from the matrix. */
-static inline void apply_weight_scale(const Weight *matrix, float *values, size_t n)
+static inline size_t scales_in_matrix(const Weight *w)
 {
-    for (size_t i = 0; matrix->scales && i < n; i++)
-        values[i] *= weight_scale(matrix);
+    return w->scales.rows ? divide_up(w->rows, w->scales.rows) * scales_in_row(w) : 0;
+}
+
+/* The factors along one row of a matrix that has any. */
+static inline const float *row_scales(const Weight *matrix, size_t row)
+{
+    return matrix->scales.values + matrix->entry * scales_in_matrix(matrix) +
+           row / matrix->scales.rows * scales_in_row(matrix);
+}
+
+/* The factor of a matrix that has exactly one, and otherwise 1. */
+static inline float weight_scale(const Weight *matrix)
+{
+    return scales_in_matrix(matrix) == 1 ? *row_scales(matrix, 0) : 1;
+}
+
+/* Multiplies a decoded row by its factors. */
+static inline void apply_row_scales(const Weight *matrix, size_t row, float *values)
+{
+    for (size_t block = 0, i = 0; block < scales_in_row(matrix); block++) {
+        float scale = row_scales(matrix, row)[block];
+        for (size_t end = min_size(i + matrix->scales.columns, matrix->columns); i < end; i++)
+            values[i] *= scale;
+    }
 }
 
 static inline Weight weight_entry(const Weight *stack, size_t index)

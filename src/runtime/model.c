@@ -73,7 +73,7 @@ static void describe(gander_model *model, const gander_model_options *options)
         bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
         size_t values = w->rows * w->columns, used = routed ? network->routing.chosen : w->count;
         info->parameters += b->computed ? 0 : w->count * values;
-        info->weight_bytes += w->count * w->stride;
+        info->weight_bytes += w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
         model->weights_size += w->mapped || w->away ? 0 : w->count * w->stride;
         info->layer_parameters += in_layer ? used * values : 0;

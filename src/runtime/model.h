@@ -20,6 +20,12 @@ struct gander_model {
     Inputs inputs;
     struct Fingerprint *fingerprint; /* NULL if only described. */
     DataType main_type;
+    /* Its type and size if FP8 and scaled matrices are widened, which named cache folders of
+     * format 1. */
+    struct {
+        DataType type;
+        uint64_t weight_bytes;
+    } widened;
     gander_tokenizer *tokenizer;
     gander_error no_tokenizer;       /* Why there is none. */
     struct Lexicon *_Atomic lexicon; /* For grammars, once one has needed it. */

@@ -10,25 +10,34 @@
 
 enum { BURST_BYTES = 32 << 20 }; /* The most of a file that is in memory beside its copy. */
 
+static size_t stride_of(const gander_model *model, Weight w, DataType type)
+{
+    w.type = type;
+    return round_up(w.is_vector ? w.rows * w.columns * sizeof(float)
+                                : model->device.backend->matrix_bytes(&w),
+                    CACHE_LINE);
+}
+
 void choose_weight_types(gander_model *model, const Mix *mix)
 {
     DataType widened = model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
     size_t values[TYPE_COUNT] = {0};
     for (Binding *b = model->network.bindings; b; b = b->next) {
         Weight *w = &b->weight;
-        /* Only the host's backends multiply by weight_scale(). */
-        b->keeps_scales = !mix && !model->device.spread && binding_can_keep_scales(b);
-        if (!b->keeps_scales)
+        if (mix || !binding_keep_scales(b))
             w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
-        w->stride = round_up(w->is_vector ? w->rows * w->columns * sizeof(float)
-                                          : model->device.backend->matrix_bytes(w),
-                             CACHE_LINE);
-        b->is_verbatim = !w->is_vector && binding_has_rows(b, w->type);
+        w->stride = stride_of(model, *w, w->type);
+        bool was_widened = b->keeps_scales && (w->type == TYPE_F8_E4M3 || scales_in_matrix(w));
+        model->widened.weight_bytes +=
+            w->count * stride_of(model, *w, was_widened ? widened : w->type);
+        b->is_verbatim = b->keeps_scales || (!w->is_vector && binding_has_rows(b, w->type));
         if (b->role != ROLE_MATRIX)
             continue;
         values[w->type] += w->count * w->rows * w->columns;
-        if (values[w->type] > values[model->main_type])
+        if (w->type == model->main_type || values[w->type] > values[model->main_type]) {
             model->main_type = w->type;
+            model->widened.type = was_widened ? widened : w->type;
+        }
     }
 }
 
@@ -51,19 +60,13 @@ static void load_group(void *context, size_t task, size_t thread)
     size_t entry = (l->first_group + task) / l->entry_groups;
     size_t first = (l->first_group + task) % l->entry_groups * WEIGHT_ROW_GROUP;
     Weight w = weight_entry(&b->weight, entry);
-    size_t n_rows = min_size(WEIGHT_ROW_GROUP, w.rows - first),
-           row_bytes = type_bytes(w.type, w.columns);
+    size_t n_rows = min_size(WEIGHT_ROW_GROUP, w.rows - first);
     float *values = l->scratch + thread * l->scratch_floats;
     uint8_t *converted = (uint8_t *)(values + WEIGHT_ROW_GROUP * w.columns);
-    const uint8_t *rows = b->is_verbatim ? binding_row(b, entry, first) : converted;
+    const uint8_t *rows = converted;
     if (b->is_verbatim) {
-        size_t in_order = 1;
-        while (in_order < n_rows &&
-               binding_row(b, entry, first + in_order) == rows + in_order * row_bytes)
-            in_order++;
-        for (size_t i = 0; in_order < n_rows && i < n_rows; i++)
-            memcpy(converted + i * row_bytes, binding_row(b, entry, first + i), row_bytes);
-        rows = in_order < n_rows ? converted : rows;
+        rows = binding_rows(b, entry, first, n_rows, converted);
+        range_check_codes(&l->faults, b, entry, rows, n_rows);
     } else {
         binding_read(b, entry, first, n_rows, values);
         range_check(&l->faults, b, entry, values, n_rows, w.type);
@@ -119,7 +122,7 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     if (!next)
         return FAIL(err, GANDER_ERROR_MEMORY,
                     "out of memory for %zu MiB of weights; free some, or use a smaller --type, or "
-                    "--weights file, for which FP8 must be converted first",
+                    "--weights file",
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {

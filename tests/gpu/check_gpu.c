@@ -28,6 +28,30 @@ static bool is_chosen(GpuCheck *g, const Case *k)
     return named && g->n_seen++ % (ROUNDS * g->every) == g->round * g->every && may_start_case();
 }
 
+static bool is_finite_row(const float *row, size_t width)
+{
+    for (size_t i = 0; i < width; i++)
+        if (!isfinite(row[i]))
+            return false;
+    return true;
+}
+
+/* The NMSE of the rows that are finite in `want`, or NaN if `got` has other such rows. */
+static double finite_error(const float *got, const float *want, size_t n_rows, size_t width)
+{
+    double error = 0, total = 0;
+    for (size_t row = 0; row < n_rows; row++, got += width, want += width) {
+        bool finite = is_finite_row(want, width);
+        if (is_finite_row(got, width) != finite)
+            return NAN;
+        for (size_t i = 0; finite && i < width; i++) {
+            error += pow((double)got[i] - want[i], 2);
+            total += pow(want[i], 2);
+        }
+    }
+    return error / total;
+}
+
 static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
 {
     /* Whole; decoding; the most rows of a GEMV; and a prompt beside a reply. */
@@ -37,9 +61,10 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
     Rig rig;
     rig_open_gpu(&rig, c->isa->name, precision, k->n_tokens);
     rig_compile(&rig, k->record(&rig, k->shape));
-    size_t count = SEQUENCES * k->n_tokens * plan_width(&rig.plan, rig.plan.logits);
+    size_t width = plan_width(&rig.plan, rig.plan.logits);
     for (size_t i = 0; i < COUNT_OF(strides); i++) {
-        double error = nmse(rig_run(&rig, strides[i]), want, count);
+        double error =
+            finite_error(rig_run(&rig, strides[i]), want, SEQUENCES * k->n_tokens, width);
         const Shape *s = &k->shape;
         expect(c, error < bound, "%s {%zu, %zu, %zu, %d} at %s, in steps of %zu and %zu: NMSE %.1e",
                k->name, s->heads, s->size, s->other, s->variant,
@@ -135,6 +160,77 @@ static Value tiled_result(Rig *rig, Shape s)
     return op_activate(&rig->plan, ACT_TANH, op_tile_heads(&rig->plan, x, s.heads, s.other));
 }
 
+/* The sum of a product in each of eight types, from `variant` on. They are one launch, so a driver
+ * that compiles slowly still meets every format in a short test. */
+static Value many_formats(Rig *rig, Shape s)
+{
+    Value x = rig_whole_input(rig, s.size), products[8], sum = NO_VALUE;
+    size_t n = 0;
+    for (uint32_t type = (uint32_t)s.variant; type < GGUF_TYPE_COUNT && n < COUNT_OF(products);
+         type++) {
+        if (!type_info(type) || !type_info(type)->decode)
+            continue;
+        rig->scaled_rows = type == TYPE_NVFP4 ? s.other : type == TYPE_F8_E4M3;
+        rig->scaled_columns = type == TYPE_NVFP4 ? s.size : 16 * rig->scaled_rows;
+        products[n++] = op_matmul(&rig->plan, rig_matrix(rig, s.other, s.size, type), x);
+    }
+    for (size_t i = 0; i < n; i++)
+        sum = sum ? op_add(&rig->plan, sum, products[i]) : products[i];
+    return sum;
+}
+
+/* The cases below have a NaN in one token of one sequence. It must reach that token and the later
+ * ones, and no others. It lies within a chunk and a tile, which the earlier tokens share. */
+static Value spoilt_input(Rig *rig, size_t width, float spread)
+{
+    rig->nan_token = 21;
+    Value x = rig_input(rig, width, 0, spread);
+    rig->nan_token = 0;
+    return x;
+}
+
+/* It is in the value, or with `variant` in the key. */
+static Value nan_attention(Rig *rig, Shape s)
+{
+    Value q = rig_input(rig, s.heads * s.size, 0, 3);
+    Value spoilt = spoilt_input(rig, s.size, 1), sound = rig_input(rig, s.size, 0, 1);
+    return op_attention(&rig->plan, q, s.variant ? spoilt : sound, s.variant ? sound : spoilt,
+                        s.heads, 1, 1 / sqrtf((float)s.size));
+}
+
+static Value nan_latent(Rig *rig, Shape s)
+{
+    LatentInputs x = {rig_input(rig, s.heads * s.size, 0, 1)};
+    x.rotated_q = rig_input(rig, s.heads * s.other, 0, 1);
+    x.latent = spoilt_input(rig, s.size, 1);
+    x.rotated_k = rig_input(rig, s.other, 0, 1);
+    x.query_to_latent = rig_stack(rig, s.heads, s.size, s.size, TYPE_F16);
+    x.latent_to_value = rig_stack(rig, s.heads, s.size, s.size, TYPE_F16);
+    return op_latent_attention(&rig->plan, &x, 1 / sqrtf((float)s.size));
+}
+
+/* It is in the value, or with `variant` in the key. */
+static Value nan_delta_rule(Rig *rig, Shape s)
+{
+    Recurrence x = {rig_input(rig, s.size, 0, 1)};
+    x.log_decay = rig_input(rig, 1, -0.5f, 0.5f);
+    Value spoilt = spoilt_input(rig, s.size, 0.2f), sound = rig_input(rig, s.size, 0, 0.2f);
+    x.k = s.variant ? spoilt : sound;
+    x.v = s.variant ? sound : spoilt;
+    x.rate = rig_input(rig, 1, 0.5f, 0.5f);
+    return op_delta_rule(&rig->plan, &x, 1, 1);
+}
+
+/* It is in the router's logits and in the experts' input. Nothing carries it to later tokens. */
+static Value nan_experts(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = spoilt_input(rig, s.size, 1), logits = spoilt_input(rig, s.heads, 3), shares;
+    Value chosen = op_route(p, logits, NULL, (Routing){2, 1, 1, .scale = 1}, &shares);
+    x = op_experts(p, rig_stack(rig, s.heads, s.other, s.size, s.variant), x, chosen);
+    return op_combine(p, x, shares);
+}
+
 static void check_gpu_cases(Check *c)
 {
     static const Case cases[] = {
@@ -147,6 +243,14 @@ static void check_gpu_cases(Check *c)
         {"delta rule at any decay", harsh_delta_rule, {2, 128, 6}, 150},
         {"tile heads within a chain", tiled_result, {8, 128, 4}, 5},
         {"long attention", long_attention, {2, 16}, 300},
+        {"many formats", many_formats, {1, 512, 20, TYPE_IQ2_XXS}, 1},
+        {"many formats", many_formats, {1, 512, 20, TYPE_IQ1_M}, 1},
+        {"NaN in attention", nan_attention, {2, 16, 0, 0}, 40},
+        {"NaN in attention", nan_attention, {2, 16, 0, 1}, 40},
+        {"NaN in a latent", nan_latent, {2, 16, 8}, 40},
+        {"NaN in a recurrence", nan_delta_rule, {1, 32, 0, 0}, 70},
+        {"NaN in a recurrence", nan_delta_rule, {1, 32, 0, 1}, 70},
+        {"NaN in experts", nan_experts, {4, 32, 8, TYPE_Q8_0}, 24, 2e-4},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
         check_case(c, &cases[i]);

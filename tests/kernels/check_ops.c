@@ -255,8 +255,18 @@ static Value experts(Rig *rig, Shape s)
 static Value scaled(Rig *rig, Shape s)
 {
     Value (*const records[])(Rig *, Shape) = {matmul, embedding, experts, absorbed, expanded};
-    rig->scales_weights = true;
+    rig->scaled_rows = s.size + 8; /* The most that any of them has. */
+    rig->scaled_columns = s.size;
     return records[s.other](rig, (Shape){s.heads, s.size, s.size, s.variant});
+}
+
+/* FP8 with a scale for each block of `heads` rows and `variant` columns. `other` chooses the op. */
+static Value block_scaled(Rig *rig, Shape s)
+{
+    Value (*const records[])(Rig *, Shape) = {matmul, embedding, experts};
+    rig->scaled_rows = s.heads;
+    rig->scaled_columns = (size_t)s.variant;
+    return records[s.other](rig, (Shape){3, s.size, 70, TYPE_F8_E4M3});
 }
 
 void check_matmuls(Check *c)
@@ -292,8 +302,12 @@ void check_matmuls(Check *c)
 void check_ops(Check *c)
 {
     check_matmuls(c);
-    for (size_t op = 0; op < 5 && !c->check_case; op++) /* GPUs get no such matrices. */
+    for (size_t op = 0; op < 5; op++)
         check_case(c, (Case){"scaled matrices", scaled, {3, 64, op, TYPE_NVFP4}, 20, 2e-4});
+    for (size_t op = 0; op < 3; op++) {
+        check_case(c, (Case){"FP8 blocks", block_scaled, {32, 300, op, 256}, 20});
+        check_case(c, (Case){"FP8 blocks", block_scaled, {1, 147, op, op ? 147 : 16}, 20});
+    }
     static const size_t sizes[] = {2, 7, 16, 24, 33, 64, 80};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         size_t size = sizes[i];

@@ -190,8 +190,11 @@ const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, Dat
     if (type == TYPE_Q8_0 || type == TYPE_Q4_0)
         memset(encoded + sizeof(uint16_t), type == TYPE_Q8_0 ? 0x80 : 0xff,
                info->block_bytes - sizeof(uint16_t));
-    const float *scales = rig->scales_weights ? random_values(rig, count, 1, 0.75f) : NULL;
-    return store(rig, (Weight){rows, columns, type, .count = count, .scales = scales}, encoded);
+    Weight stack = {rows, columns, type, .count = count,
+                    .scales = {rig->scaled_rows, rig->scaled_columns}};
+    if (rig->scaled_rows)
+        stack.scales.values = random_values(rig, count * scales_in_matrix(&stack), 1, 0.75f);
+    return store(rig, stack, encoded);
 }
 
 const Weight *rig_matrix(Rig *rig, size_t rows, size_t columns, DataType type)
@@ -207,7 +210,10 @@ static Value embed(Rig *rig, const float *values, size_t width)
 
 Value rig_input(Rig *rig, size_t width, float middle, float spread)
 {
-    return embed(rig, random_values(rig, SEQUENCES * rig->n_tokens * width, middle, spread), width);
+    float *values = random_values(rig, SEQUENCES * rig->n_tokens * width, middle, spread);
+    if (rig->nan_token)
+        values[rig->nan_token * width + width / 2] = NAN;
+    return embed(rig, values, width);
 }
 
 Value rig_whole_input(Rig *rig, size_t width)

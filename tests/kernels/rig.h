@@ -13,8 +13,10 @@ typedef struct Rig {
     Program *program;
     size_t page_bytes, n_tokens;
     uint64_t seed;
-    bool maps_weights, scales_weights;
-    const char *gpu; /* The device, if it is one. */
+    bool maps_weights;
+    size_t scaled_rows, scaled_columns; /* If set, matrices have a scale for each such block. */
+    size_t nan_token; /* If set, inputs have a NaN at this token of the first sequence. */
+    const char *gpu;  /* The device, if it is one. */
     struct Stored *stored;
     Arena arena;
 } Rig;

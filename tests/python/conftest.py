@@ -58,10 +58,11 @@ class Gander:
         assert len(lines) == 1 and lines[0].startswith("gander: "), lines
         return lines[0]
 
-    def trace(self, model, tokens, *options):
+    def trace(self, model, tokens, *options, env=None):
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder) / "trace.safetensors"
-            self("trace", model, "--tokens", ",".join(map(str, tokens)), *options, "-o", out)
+            ids = ",".join(map(str, tokens))
+            self("trace", model, "--tokens", ids, *options, "-o", out, env=env)
             return load_file(out)
 
     def _codec(self, direction, kind, array):

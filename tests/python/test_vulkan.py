@@ -48,6 +48,14 @@ def test_chunks_bear_the_strongest_decays(watched):
     watched.check_kernels("decay", "on one key")
 
 
+def test_the_smallest_formats_and_their_scales(watched):
+    watched.check_kernels("many formats")
+
+
+def test_a_nan_reaches_no_earlier_token_and_no_other_sequence(watched):
+    watched.check_kernels("NaN")
+
+
 def test_switches_turn_features_off(debian):
     assert debian.features()[:2] == ["subgroups of 8", "int8 dot"]
     assert debian.switched("", subgroup=4).features()[0] == "subgroups of 4"

@@ -18,7 +18,8 @@ typedef struct Tile {
     size_t n_tokens;
     float *out; /* [n_tokens][PANEL_ROWS] */
     size_t out_stride;
-    bool accumulate; /* Continue the sums in `out`. */
+    bool accumulate;     /* Continue the sums in `out`. */
+    const float *scales; /* NULL, or for FP8 a factor for each row's weights. */
     /* Memory to bring into the cache meanwhile. */
     const uint8_t *upcoming;
     size_t upcoming_bytes;
@@ -84,6 +85,8 @@ typedef struct Kernels {
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */
     size_t bytes_group_size;            /* Of 32 columns of PANEL_BYTES. */
+    /* Multiplies each column of a PANEL_F32 by a factor for each row. */
+    void (*scale_panel)(float *panel, const float *scales, size_t columns);
     void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
 
     /* Elementwise; `out` may be an input. */

@@ -140,5 +140,5 @@ static void decode_row(float *out, const Weight *matrix, size_t row)
 void unpack_row(float *out, const Weight *matrix, size_t row)
 {
     decode_row(out, matrix, row);
-    apply_weight_scale(matrix, out, matrix->columns);
+    apply_row_scales(matrix, row, out);
 }

@@ -12,10 +12,54 @@ static size_t panel_stride(const Weight *matrix)
     return panel_bytes(panel_format(matrix->type), matrix->columns);
 }
 
-static void multiply_directly(const Kernels *kernels, const Product *p, Tile tile)
+/* The rows of a product, in a matrix with a scale for each of its blocks; or else a NULL matrix.
+ * Such scales multiply the weights, so the sums are those of the same values in F32. */
+typedef struct ScaledRows {
+    const Weight *matrix;
+    size_t first;
+} ScaledRows;
+
+/* Gets the scales at `column` of the panel at `row`. Returns the column at which they end. */
+static size_t gather_scales(float scales[PANEL_ROWS], ScaledRows s, size_t row, size_t column)
+{
+    const Weight *m = s.matrix;
+    size_t block = column / m->scales.columns, last = m->rows - 1 - (s.first + row);
+    size_t step = m->scales.rows == 1 ? scales_in_row(m) : 0;
+    const float *first = row_scales(m, s.first + row) + block;
+    for (size_t i = 0; i < PANEL_ROWS; i++)
+        scales[i] = first[min_size(i, last) * step];
+    return min_size((block + 1) * m->scales.columns, m->columns);
+}
+
+static void multiply_scaled(const Kernels *kernels, ScaledRows s, size_t row, Tile tile)
+{
+    float scales[PANEL_ROWS];
+    tile.scales = scales;
+    for (size_t column = 0; column < s.matrix->columns; column += tile.columns) {
+        tile.columns = gather_scales(scales, s, row, column) - column;
+        tile.accumulate = column > 0;
+        kernels->multiply[PANEL_F8_E4M3](&tile);
+        tile.panel += panel_bytes(PANEL_F8_E4M3, tile.columns);
+        tile.x += tile.columns * sizeof(float);
+    }
+}
+
+static void scale_piece(const Kernels *kernels, ScaledRows s, size_t row, size_t first_column,
+                        size_t end, float *piece)
+{
+    for (size_t column = first_column, next; column < end; column = next) {
+        float scales[PANEL_ROWS];
+        next = min_size(gather_scales(scales, s, row, column), end);
+        kernels->scale_panel(piece + (column - first_column) * PANEL_ROWS, scales, next - column);
+    }
+}
+
+static void multiply_directly(const Kernels *kernels, const Product *p, ScaledRows s, Tile tile)
 {
     for (size_t row = 0; row < p->width; row += PANEL_ROWS) {
-        if (p->nonzeros)
+        if (s.matrix)
+            multiply_scaled(kernels, s, row, tile);
+        else if (p->nonzeros)
             kernels->multiply_sparse[panel_format(p->matrix->type)](&tile, p->nonzeros);
         else
             kernels->multiply[panel_format(p->matrix->type)](&tile);
@@ -32,7 +76,8 @@ static size_t code_columns(const Kernels *kernels, PanelFormat unpacked)
                                                                                 : CODE_COLUMNS / 2;
 }
 
-static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile tile, uint8_t *piece)
+static void multiply_unpacked(const Kernels *kernels, const Product *p, ScaledRows s, Tile tile,
+                              uint8_t *piece)
 {
     PanelFormat format = panel_format(p->matrix->type);
     PanelFormat unpacked = p->blocks ? panel_traits[format].unpacked : PANEL_F32;
@@ -56,13 +101,16 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, Tile til
             tile.upcoming = i + 1 < n_panels ? packed + stride : after;
             tile.out = p->out.data + i * PANEL_ROWS;
             unpack(piece, panels + i * stride, column, column + tile.columns);
+            if (s.matrix)
+                scale_piece(kernels, s, i * PANEL_ROWS, column, column + tile.columns,
+                            (float *)piece);
             kernels->multiply[unpacked](&tile);
         }
         tile.x += p->blocks ? step / QUANT_BLOCK * sizeof(ActivationBlock) : step * sizeof(float);
     }
 }
 
-static void multiply_packed(const Kernels *kernels, const Product *p, float *piece)
+static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows s, float *piece)
 {
     PanelFormat format = panel_format(p->matrix->type);
     Tile tile = {
@@ -75,9 +123,9 @@ static void multiply_packed(const Kernels *kernels, const Product *p, float *pie
         .out_stride = p->out.stride,
     };
     if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
-        multiply_directly(kernels, p, tile);
+        multiply_directly(kernels, p, s, tile);
     else
-        multiply_unpacked(kernels, p, tile, (uint8_t *)piece);
+        multiply_unpacked(kernels, p, s, tile, (uint8_t *)piece);
 }
 
 size_t piece_floats(const Weight *matrix)
@@ -86,7 +134,7 @@ size_t piece_floats(const Weight *matrix)
 }
 
 /* A matrix that stays in its file is packed a panel at a time, and so gives the same bits. */
-static void multiply_mapped(const Kernels *kernels, const Product *p, float *piece)
+static void multiply_mapped(const Kernels *kernels, const Product *p, ScaledRows s, float *piece)
 {
     Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_FLOATS};
     Product part = *p;
@@ -97,14 +145,16 @@ static void multiply_mapped(const Kernels *kernels, const Product *p, float *pie
         part.width = min_size(PANEL_ROWS, p->width - row);
         part.out.data = p->out.data + row;
         pack_panel(&panel, 0, part.width, rows);
-        multiply_packed(kernels, &part, piece);
+        multiply_packed(kernels, &part, (ScaledRows){s.matrix, s.first + row}, piece);
     }
 }
 
 void multiply_product(const Kernels *kernels, const Product *p, float *piece)
 {
-    (p->matrix->mapped ? multiply_mapped : multiply_packed)(kernels, p, piece);
-    for (size_t token = 0; p->matrix->scales && token < p->n_tokens; token++) {
+    size_t n_scales = scales_in_matrix(p->matrix);
+    ScaledRows s = {n_scales > 1 ? p->matrix : NULL, p->first};
+    (p->matrix->mapped ? multiply_mapped : multiply_packed)(kernels, p, s, piece);
+    for (size_t token = 0; n_scales == 1 && token < p->n_tokens; token++) {
         float *sums = p->out.data + token * p->out.stride;
         kernels->scale(sums, sums, weight_scale(p->matrix), p->width);
     }

@@ -126,7 +126,8 @@ DEVICE void add_piece(Sums &sums, const float4 (&weights)[QUADS], uint32_t piece
 }
 
 template <uint32_t TYPE>
-DEVICE void add_floats(Sums &sums, const GpuMatrix &m, const uint8_t *row, uint32_t lanes, Stretch stretch)
+DEVICE void add_floats(Sums &sums, const GpuMatrix &m, const uint8_t *row, uint32_t lanes,
+                       Stretch stretch)
 {
     constexpr uint32_t QUADS = 4 / float_bytes(TYPE), IN_FLIGHT = TYPE == TYPE_F8_E4M3 ? 1 : 4;
     const uint8_t *first = row + 16 * size_t(stretch.first_piece);

@@ -4,10 +4,16 @@
 
 enum { SPARE_BYTES = 16 }; /* After a matrix, for wide loads. */
 
-static size_t row_bytes_of(const Weight *weight)
+static size_t codes_bytes_of(const Weight *weight)
 {
     size_t dense = type_bytes(weight->type, weight->columns);
     return weight->is_vector ? dense : round_up(dense, GPU_ROW_ALIGNMENT);
+}
+
+static size_t row_bytes_of(const Weight *weight)
+{
+    return codes_bytes_of(weight) +
+           round_up(scales_in_row(weight) * sizeof(float), GPU_ROW_ALIGNMENT);
 }
 
 static size_t entries_of(const Weight *weight)
@@ -67,8 +73,13 @@ GpuMatrix gpu_matrix(const Gpu *gpu, const Weight *stack, size_t piece)
 {
     const GpuWeight *own = gpu_weight(gpu, stack);
     size_t rows = rows_in_piece(stack, own, piece), row_bytes = row_bytes_of(stack);
-    return (GpuMatrix){own->pieces[piece]->address, rows * row_bytes,   stack->type, (uint32_t)rows,
-                       (uint32_t)stack->columns,    (uint32_t)row_bytes, .codebooks = gpu->codebooks ? gpu->codebooks->address : 0};
+    GpuMatrix m = {own->pieces[piece]->address, rows * row_bytes,   stack->type, (uint32_t)rows,
+                   (uint32_t)stack->columns,    (uint32_t)row_bytes};
+    m.codebooks = gpu->codebooks ? gpu->codebooks->address : 0;
+    m.scales_at = scales_in_row(stack) ? (uint32_t)codes_bytes_of(stack) : 0;
+    while (m.scales_at && (size_t)1 << m.scale_shift < stack->scales.columns)
+        m.scale_shift++;
+    return m;
 }
 
 /* Finds row `first`, and returns how many of `most` rows can cross with it in one copy. */
@@ -106,6 +117,9 @@ gander_status gpu_store_rows(Gpu *gpu, const Weight *matrix, size_t first_row, s
                 gpu->driver->pack_row(matrix->type, matrix->columns, to, rows);
             else
                 memcpy(to, rows, dense);
+            if (matrix->scales.values)
+                memcpy(to + codes_bytes_of(matrix), row_scales(matrix, first_row + done + i),
+                       scales_in_row(matrix) * sizeof(float));
         }
     }
     return GANDER_OK;
@@ -126,6 +140,7 @@ static gander_status decode_rows(Gpu *gpu, const Weight *matrix, size_t first_ro
                                         from);
             type_info(matrix->type)
                 ->decode(rows, gpu->driver->unpack_row ? unpacked : from, matrix->columns);
+            apply_row_scales(matrix, first_row + done + i, rows);
         }
     }
     return GANDER_OK;

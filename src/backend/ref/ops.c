@@ -45,7 +45,7 @@ const float *ref_weight_row(const Call *c, const Weight *stack, size_t entry, si
     Weight matrix = weight_entry(stack, entry);
     const uint8_t *stored = (uint8_t *)matrix.data + row * row_bytes;
     type_info(stack->type)->decode(c->program->weight_row, stored, stack->columns);
-    apply_weight_scale(&matrix, c->program->weight_row, stack->columns);
+    apply_row_scales(&matrix, row, c->program->weight_row);
     return c->program->weight_row;
 }
 

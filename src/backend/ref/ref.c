@@ -34,7 +34,8 @@ static gander_status ref_read_rows(const Device *device, const Weight *matrix, s
     size_t row_bytes = type_bytes(matrix->type, matrix->columns);
     type_info(matrix->type)
         ->decode(rows, (uint8_t *)matrix->data + first_row * row_bytes, n_rows * matrix->columns);
-    apply_weight_scale(matrix, rows, n_rows * matrix->columns);
+    for (size_t i = 0; i < n_rows; i++)
+        apply_row_scales(matrix, first_row + i, rows + i * matrix->columns);
     return GANDER_OK;
 }
 

@@ -7,6 +7,8 @@ void decode_row(const GpuMatrix *m, size_t entry, size_t row, float *out)
 {
     GpuAddress address = m->data + entry * m->entry_bytes + row * m->row_bytes;
     type_info(m->type)->decode(out, device_bytes(address, m->row_bytes), m->columns);
+    for (size_t i = 0; m->scales_at && i < m->columns; i++)
+        out[i] *= *floats_at(address + m->scales_at, i >> m->scale_shift, 1);
 }
 
 void normalize(const float *x, size_t n, bool centres, float epsilon, float *out)

@@ -1,14 +1,16 @@
 /* Loading the fields of a panel, as vectors with a row in each lane. */
 
+enum { E4M3_GAIN = 256 };
+
 /* Moved into a half, the bits of an E4M3 number mean 256 times less. Only its NaN carries into the
  * top bit of the exponent. Two vectors are made at once, and the compiler shares the work. */
-INLINE Floats load_e4m3(const uint8_t *column, int v)
+INLINE Floats load_e4m3_halves(const uint8_t *column, int v)
 {
     int8_t __attribute__((vector_size(2 * LANES))) bytes;
     memcpy(&bytes, column + v / 2 * sizeof bytes, sizeof bytes);
     ShortBits halves = __builtin_convertvector(bytes, ShortBits) << 7 & 0xbf80;
     halves |= (halves + 0x80) & 0x4000;
-    return 256 * load_f16((const uint16_t *)&halves + v % 2 * LANES);
+    return load_f16((const uint16_t *)&halves + v % 2 * LANES);
 }
 
 /* The F16 numbers in the low bits of the lanes. */
@@ -25,7 +27,7 @@ INLINE Floats load_weights(PanelFormat format, const uint8_t *column, int v)
     if (format == PANEL_F32)
         return load(column + v * sizeof(Floats));
     if (format == PANEL_F8_E4M3)
-        return load_e4m3(column, v);
+        return E4M3_GAIN * load_e4m3_halves(column, v);
     if (format == PANEL_SCALED_BYTES)
         return to_floats(load_bytes(column + v * LANES)) * *(const float *)(column + PANEL_ROWS);
     const uint8_t *halves = column + v * LANES * sizeof(uint16_t);

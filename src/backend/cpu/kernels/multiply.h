@@ -8,13 +8,16 @@ enum { MOST_TILE_TOKENS = 8 };
 
 typedef Floats Totals[MOST_TILE_TOKENS][PANEL_VECTORS];
 
-INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column, int first_vector,
-                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
+/* Only FP8 has `gains`: its rows' scales, times E4M3_GAIN. */
+INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column,
+                       const Floats *gains, int first_vector, const uint8_t *x, size_t x_stride,
+                       int vectors, int tokens)
 {
     Floats weights[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < vectors; v++)
-        weights[v] = load_weights(format, column, first_vector + v);
+        weights[v] = format == PANEL_F8_E4M3 ? gains[v] * load_e4m3_halves(column, first_vector + v)
+                                             : load_weights(format, column, first_vector + v);
     UNROLL
     for (int t = 0; t < tokens; t++) {
         Floats factor = splat(*(const float *)(x + t * x_stride));
@@ -163,6 +166,11 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
         for (int v = 0; v < vectors; v++)
             totals[t][v] = tile->accumulate ? load(out + t * out_stride + v * LANES) : splat(0);
     }
+    Floats gains[PANEL_VECTORS];
+    UNROLL
+    for (int v = 0; v < vectors && format == PANEL_F8_E4M3; v++)
+        gains[v] =
+            E4M3_GAIN * (tile->scales ? load(tile->scales + (first_vector + v) * LANES) : splat(1));
 
     int groups = (int)(panel_traits[format].block_values / QUANT_BLOCK);
     for (; weights < end; weights += step) {
@@ -173,7 +181,7 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
                 stream_line(weights);
             else if (format != PANEL_F32) /* Otherwise it was probably just unpacked. */
                 prefetch(weights, PREFETCH_AHEAD, step);
-            add_column(totals, format, weights, first_vector, x, x_stride, vectors, tokens);
+            add_column(totals, format, weights, gains, first_vector, x, x_stride, vectors, tokens);
             x += sizeof(float);
         }
         if (panel_is_unpacked(format) && trickle) {
@@ -247,6 +255,15 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
         size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
         multiply_group(tile, &trickle, format, first, (int)count);
         first += count;
+    }
+}
+
+static void scale_panel(float *panel, const float *scales, size_t columns)
+{
+    for (float *end = panel + columns * PANEL_ROWS; panel < end; panel += PANEL_ROWS) {
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            store(panel + v * LANES, load(panel + v * LANES) * load(scales + v * LANES));
     }
 }
 

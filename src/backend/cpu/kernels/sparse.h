@@ -8,7 +8,7 @@ INLINE void add_listed_columns(Totals totals, PanelFormat format, const Tile *ti
     for (size_t i = 0; i < list->count; i++) {
         const uint8_t *column = tile->panel + panel_bytes(format, list->items[i]);
         prefetch(column, list->ahead, panel_bytes(format, 1));
-        add_column(totals, format, column, 0, tile->x + list->items[i] * sizeof(float), 0,
+        add_column(totals, format, column, NULL, 0, tile->x + list->items[i] * sizeof(float), 0,
                    PANEL_VECTORS, 1);
     }
 }

@@ -30,6 +30,7 @@ const Kernels KERNELS = {
     .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
     .unpack_codes = {BLOCK_PANELS(CODES)},
     .bytes_group_size = OWN_GROUP_BYTES,
+    .scale_panel = scale_panel,
     .quantize = quantize,
     .add = add,
     .product = product,
