@@ -16,7 +16,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GANDER_VERSION "0.1.0"
+#define GANDER_VERSION "0.2.0"
 
 #ifdef __cplusplus
 #define GANDER_API extern "C" __attribute__((visibility("default")))
