@@ -137,7 +137,7 @@ static void compute(const Call *c, uint8_t *scratch)
     float *out = c->out[0];
     switch (op->kind) {
     case OP_EMBED:
-        unpack_row(out, op->weight[0], (size_t)batch->tokens[c->row]);
+        unpack_rows(out, op->weight[0], (size_t)batch->tokens[c->row], 1);
         break;
     case OP_RMS_NORM:
     case OP_LAYER_NORM:

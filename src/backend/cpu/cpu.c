@@ -242,8 +242,7 @@ static gander_status cpu_read_rows(const Device *device, const Weight *matrix, s
                                    size_t n_rows, float *rows, gander_error *err)
 {
     (void)device, (void)err;
-    for (size_t i = 0; i < n_rows; i++)
-        unpack_row(rows + i * matrix->columns, matrix, first_row + i);
+    unpack_rows(rows, matrix, first_row, n_rows);
     return GANDER_OK;
 }
 

@@ -24,21 +24,15 @@ static uint8_t *panel_of(const Weight *matrix, size_t row)
     return (uint8_t *)matrix->data + row / PANEL_ROWS * PANEL_ROWS * row_bytes;
 }
 
-/* Of the field at `offset` within a block. */
-static size_t field_bytes(PanelFormat format, size_t offset)
-{
-    const PanelTraits *t = &panel_traits[format];
-    size_t size = t->block_bytes / PANEL_ROWS;
-    if (panel_is_float(format))
-        return size;
-    return offset >= t->before_quads && offset < size - t->after_quads ? QUAD : size % 2 ? 1 : 2;
-}
-
+/* Rows, and their lanes of a panel. Either is made from the other by the same transposition. */
 typedef struct Packing {
-    uint8_t *panel;
-    const uint8_t *rows;
+    uint8_t *panel, *rows;
     size_t row_bytes, n_rows;
 } Packing;
+
+typedef enum Direction { TO_PANEL, TO_ROWS } Direction;
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 typedef uint32_t Quads __attribute__((vector_size(16)));
 typedef uint16_t Halves __attribute__((vector_size(16)));
@@ -61,14 +55,28 @@ static inline Quads zip(Quads a, Quads b, size_t field, bool upper)
                          : __builtin_shufflevector(x, y, 0, 8, 1, 9, 2, 10, 3, 11));
 }
 
+/* Where one side keeps the field at byte `at` of a row. */
+ALWAYS_INLINE uint8_t *in_panel(Packing p, size_t row, size_t at, size_t field)
+{
+    return p.panel + at * PANEL_ROWS + row * field;
+}
+
+ALWAYS_INLINE uint8_t *in_rows(Packing p, size_t row, size_t at)
+{
+    return p.rows + row * p.row_bytes + at;
+}
+
 /* 16 bytes of all 32 rows. Zipping n vectors with each other log2(n) times transposes them. */
-static inline __attribute__((always_inline)) void transpose(Packing p, size_t at, size_t field)
+ALWAYS_INLINE void transpose(Packing p, Direction direction, size_t at, size_t field)
 {
     size_t n = sizeof(Quads) / field;
     for (size_t row = 0; row < PANEL_ROWS; row += n) {
         Quads x[sizeof(Quads)], zipped[sizeof(Quads)];
         for (size_t i = 0; i < n; i++)
-            memcpy(&x[i], p.rows + (row + i) * p.row_bytes + at, sizeof(Quads));
+            memcpy(&x[i],
+                   direction == TO_PANEL ? in_rows(p, row + i, at)
+                                         : in_panel(p, row, at + i * field, field),
+                   sizeof(Quads));
         for (size_t round = 1; round < n; round *= 2) {
             for (size_t i = 0; i < n; i++)
                 zipped[i] = zip(x[i / 2], x[i / 2 + n / 2], field, i % 2);
@@ -76,69 +84,80 @@ static inline __attribute__((always_inline)) void transpose(Packing p, size_t at
                 x[i] = zipped[i];
         }
         for (size_t i = 0; i < n; i++)
-            memcpy(p.panel + (at + i * field) * PANEL_ROWS + row * field, &x[i], sizeof(Quads));
+            memcpy(direction == TO_PANEL ? in_panel(p, row, at + i * field, field)
+                                         : in_rows(p, row + i, at),
+                   &x[i], sizeof(Quads));
     }
 }
 
 /* Bytes `at` to `end` of each row, which are fields of one size. */
-static inline __attribute__((always_inline)) void pack_fields(Packing p, size_t at, size_t end,
-                                                              size_t field)
+ALWAYS_INLINE void copy_fields(Packing p, Direction direction, size_t first_lane, size_t at,
+                               size_t end, size_t field)
 {
     if (p.n_rows == PANEL_ROWS && end - at >= sizeof(Quads)) {
         for (; at < end; at += sizeof(Quads))
-            transpose(p, min_size(at, end - sizeof(Quads)), field);
+            transpose(p, direction, min_size(at, end - sizeof(Quads)), field);
         return;
     }
-    for (; at < end; at += field)
-        for (size_t row = 0; row < p.n_rows; row++)
-            memcpy(p.panel + at * PANEL_ROWS + row * field, p.rows + row * p.row_bytes + at, field);
+    for (; at < end; at += field) {
+        for (size_t row = 0; row < p.n_rows; row++) {
+            uint8_t *packed = in_panel(p, first_lane + row, at, field),
+                    *dense = in_rows(p, row, at);
+            memcpy(direction == TO_PANEL ? packed : dense, direction == TO_PANEL ? dense : packed,
+                   field);
+        }
+    }
 }
 
-void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows)
+ALWAYS_INLINE void copy_blocks(Packing p, Direction direction, PanelFormat format, size_t lane)
 {
-    PanelFormat format = panel_format(matrix->type);
-    Packing p = {panel_of(matrix, first_row), rows, type_bytes(matrix->type, matrix->columns),
-                 n_rows};
     const PanelTraits *t = &panel_traits[format];
     size_t size = panel_is_float(format) ? p.row_bytes : t->block_bytes / PANEL_ROWS;
     size_t before = panel_is_float(format) && format != PANEL_F32 ? size : t->before_quads;
     for (size_t at = 0; at < p.row_bytes; at += size) {
         if (before % 2 || format == PANEL_F8_E4M3)
-            pack_fields(p, at, at + before, 1);
+            copy_fields(p, direction, lane, at, at + before, 1);
         else
-            pack_fields(p, at, at + before, 2);
-        pack_fields(p, at + before, at + size - t->after_quads, QUAD);
-        pack_fields(p, at + size - t->after_quads, at + size, 2);
+            copy_fields(p, direction, lane, at, at + before, 2);
+        copy_fields(p, direction, lane, at + before, at + size - t->after_quads, QUAD);
+        copy_fields(p, direction, lane, at + size - t->after_quads, at + size, 2);
     }
 }
 
-static void decode_row(float *out, const Weight *matrix, size_t row)
+void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows)
 {
-    const TypeInfo *info = type_info(matrix->type);
-    if (matrix->mapped) {
-        info->decode(out, (uint8_t *)matrix->data + row * type_bytes(matrix->type, matrix->columns),
-                     matrix->columns);
-        return;
-    }
-    PanelFormat format = panel_format(matrix->type);
-    const uint8_t *panel = panel_of(matrix, row);
-    uint8_t piece[LARGEST_BLOCK * sizeof(float)];
+    Packing p = {panel_of(matrix, first_row), (uint8_t *)rows,
+                 type_bytes(matrix->type, matrix->columns), n_rows};
+    copy_blocks(p, TO_PANEL, panel_format(matrix->type), 0);
+}
+
+/* The rows lie in one panel. */
+static void decode_lanes(float *out, const Weight *matrix, size_t first_row, size_t n_rows)
+{
+    uint8_t pieces[PANEL_ROWS * LARGEST_BLOCK * sizeof(float)];
+    Packing p = {panel_of(matrix, first_row), pieces, .n_rows = n_rows};
     for (size_t column = 0; column < matrix->columns; column += LARGEST_BLOCK) {
-        size_t n = min_size(LARGEST_BLOCK, matrix->columns - column),
-               size = type_bytes(matrix->type, n);
-        for (size_t block = 0; block < size; block += info->block_bytes) {
-            for (size_t at = block, field; at < block + info->block_bytes; at += field) {
-                field = field_bytes(format, at - block);
-                memcpy(piece + at, panel + at * PANEL_ROWS + row % PANEL_ROWS * field, field);
-            }
-        }
-        info->decode(out + column, piece, n);
-        panel += size * PANEL_ROWS;
+        size_t n = min_size(LARGEST_BLOCK, matrix->columns - column);
+        p.row_bytes = type_bytes(matrix->type, n);
+        copy_blocks(p, TO_ROWS, panel_format(matrix->type), first_row % PANEL_ROWS);
+        for (size_t row = 0; row < n_rows; row++)
+            type_info(matrix->type)
+                ->decode(out + row * matrix->columns + column, in_rows(p, row, 0), n);
+        p.panel += p.row_bytes * PANEL_ROWS;
     }
 }
 
-void unpack_row(float *out, const Weight *matrix, size_t row)
+void unpack_rows(float *out, const Weight *matrix, size_t first_row, size_t n_rows)
 {
-    decode_row(out, matrix, row);
-    apply_row_scales(matrix, row, out);
+    size_t columns = matrix->columns;
+    if (matrix->mapped)
+        type_info(matrix->type)
+            ->decode(out, (uint8_t *)matrix->data + first_row * type_bytes(matrix->type, columns),
+                     n_rows * columns);
+    for (size_t done = 0, n; !matrix->mapped && done < n_rows; done += n) {
+        n = min_size(PANEL_ROWS - (first_row + done) % PANEL_ROWS, n_rows - done);
+        decode_lanes(out + done * columns, matrix, first_row + done, n);
+    }
+    for (size_t row = 0; row < n_rows; row++)
+        apply_row_scales(matrix, first_row + row, out + row * columns);
 }

@@ -132,7 +132,8 @@ size_t packed_bytes(const Weight *matrix);
 /* Packs up to 32 dense rows into their panel. The lanes of rows that it lacks stay as they are. */
 void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
 
-/* Decodes one row, so that a tied embedding needs no second copy. */
-void unpack_row(float *out, const Weight *matrix, size_t row);
+/* Decodes rows, so that a tied embedding needs no second copy. Whole panels are much the fastest.
+ */
+void unpack_rows(float *out, const Weight *matrix, size_t first_row, size_t n_rows);
 
 #endif

@@ -258,15 +258,6 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
     }
 }
 
-static void scale_panel(float *panel, const float *scales, size_t columns)
-{
-    for (float *end = panel + columns * PANEL_ROWS; panel < end; panel += PANEL_ROWS) {
-        UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++)
-            store(panel + v * LANES, load(panel + v * LANES) * load(scales + v * LANES));
-    }
-}
-
 INLINE void unpack_codes(uint8_t *out, const uint8_t *panel, size_t first, size_t end,
                          PanelFormat format)
 {

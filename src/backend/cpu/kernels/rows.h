@@ -77,6 +77,15 @@ static void scale(float *out, const float *x, float factor, size_t n)
         store_at(out, i, n, load_at(x, i, n) * factor);
 }
 
+static void scale_panel(float *panel, const float *scales, size_t columns)
+{
+    for (float *end = panel + columns * PANEL_ROWS; panel < end; panel += PANEL_ROWS) {
+        UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            store(panel + v * LANES, load(panel + v * LANES) * load(scales + v * LANES));
+    }
+}
+
 static void add_scaled(float *sums, const float *x, float factor, size_t n)
 {
     for (size_t i = 0; i < n; i += LANES)
