@@ -5,10 +5,7 @@
 #include "gander/model.h"
 #include "plan/plan.h"
 
-enum {
-    PAGE_TOKENS = 64,      /* A page holds every layer's keys and values for this many positions. */
-    WEIGHT_ROW_GROUP = 32, /* Rows reach a backend in groups that start at multiples of this. */
-};
+enum { PAGE_TOKENS = 64 }; /* A page holds every layer's keys and values for this many tokens. */
 
 /* In a model on GPUs, the cache line before a slot or a page ends with its mirrors. */
 typedef enum BlockKind { BLOCK_SLOT, BLOCK_PAGE } BlockKind;

@@ -9,6 +9,8 @@
 #include "gander/hooks.h"
 #include "quant/quant.h"
 
+enum { WEIGHT_ROW_GROUP = 32 }; /* Rows reach a backend in groups that start at multiples of it. */
+
 /* NVFP4 and FP8 have too little range to do without factors for their stored values. There is one
  * for each matrix or, in FP8, for each block of it. A block has 1 or WEIGHT_ROW_GROUP rows. Its
  * columns are all of the matrix's, or a power of two from FEWEST_SCALED_COLUMNS. */
