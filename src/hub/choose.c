@@ -12,7 +12,7 @@ static const char *const WEIGHTS[] = {"model.safetensors", "model.safetensors.in
 static const char *const VOCABULARIES[] = {
     "tokenizer.json",  "tokenizer.model", "rwkv_vocab_v20230424.txt",
     "rwkv_vocab*.txt", "tiktoken.model",  "qwen.tiktoken",
-    "*.tiktoken",      "tekken.json",     "vocab.json"};
+    "tekken.json",     "vocab.json"};
 
 /* This is the other half of vocab.json. */
 static const char *const MERGES = "merges.txt";

@@ -122,10 +122,11 @@ static gander_status check_worth_saving(const Tensor *tensor, const float *value
                                         gander_error *err)
 {
     if (!all_finite(values, count))
-        return FAIL(err, GANDER_ERROR_NOT_FINITE,
-                    "the state is not saved, since its %s holds an infinity or a NaN; check the "
-                    "weights and any edits, or try --precision exact",
-                    tensor->name);
+        return FAIL(
+            err, GANDER_ERROR_NOT_FINITE,
+            "the state is not saved, since its tensor %s holds an infinity or a NaN; check the "
+            "weights and any edits, or try --precision exact",
+            tensor->name);
     return GANDER_OK;
 }
 

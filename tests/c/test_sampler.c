@@ -271,14 +271,15 @@ static void bad_logits_are_refused_and_not_counted(void **state)
     gander_sampler *sampler = create((gander_sampling){.presence_penalty = 5}, 2);
     const struct {
         float logits[2];
+        gander_status status;
         const char *cause;
-    } cases[] = {
-        {{1, NAN}, "NaN"}, {{INFINITY, 1}, "infinite"}, {{-INFINITY, -INFINITY}, "banned"}};
+    } cases[] = {{{1, NAN}, GANDER_ERROR_NOT_FINITE, "NaN"},
+                 {{INFINITY, 1}, GANDER_ERROR_NOT_FINITE, "infinite"},
+                 {{-INFINITY, -INFINITY}, GANDER_ERROR_ARGUMENT, "banned"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         int32_t token;
         gander_error err;
-        assert_int_equal(gander_sample(sampler, cases[i].logits, &token, &err),
-                         GANDER_ERROR_ARGUMENT);
+        assert_int_equal(gander_sample(sampler, cases[i].logits, &token, &err), cases[i].status);
         assert_non_null(strstr(err.message, cases[i].cause));
         assert_true(isnan(gander_logprob(cases[i].logits, 2, 0)));
     }

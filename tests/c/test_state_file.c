@@ -199,17 +199,23 @@ static void assert_refused(const Session *s, Bytes file, gander_status status, c
     gander_free(before.data);
 }
 
-/* Saves with one piece of the header replaced, and a checksum that fits. */
+/* Replaces some bytes of a file, and gives it a checksum that fits. */
+static void forge(Bytes file, const void *old, const void *new, size_t size)
+{
+    uint8_t *at = memmem(file.data, file.size, old, size);
+    assert_non_null(at);
+    memcpy(at, new, size);
+    XXH64_canonical_t checksum;
+    XXH64_canonicalFromHash(&checksum, XXH3_64bits(file.data, file.size - sizeof checksum));
+    memcpy(file.data + file.size - sizeof checksum, &checksum, sizeof checksum);
+}
+
 static void check_forgery(const Session *s, const char *old, const char *new, gander_status status,
                           const char *reason)
 {
     Bytes file = save(s);
-    uint8_t *at = memmem(file.data, file.size, old, strlen(old));
-    assert_true(at && strlen(old) == strlen(new));
-    memcpy(at, new, strlen(old));
-    XXH64_canonical_t checksum;
-    XXH64_canonicalFromHash(&checksum, XXH3_64bits(file.data, file.size - sizeof checksum));
-    memcpy(file.data + file.size - sizeof checksum, &checksum, sizeof checksum);
+    assert_int_equal(strlen(old), strlen(new));
+    forge(file, old, new, strlen(old));
     assert_refused(s, file, status, reason);
     gander_free(file.data);
 }
@@ -226,6 +232,25 @@ static void check_poison(const Session *s, void *place, const void *poison, cons
     gander_free(file.data);
 }
 
+/* A state with `value` at that place is not saved, and a file that has it there is not loaded. */
+static void check_not_finite(const Session *s, void *place, float value, const char *reason)
+{
+    const float marker = 12345.678f;
+    float kept;
+    void *data;
+    size_t size;
+    memcpy(&kept, place, sizeof kept);
+    memcpy(place, &value, sizeof kept);
+    assert_int_equal(gander_state_save_buffer(s->state, &data, &size, NULL),
+                     GANDER_ERROR_NOT_FINITE);
+    memcpy(place, &marker, sizeof kept);
+    Bytes file = save(s);
+    memcpy(place, &kept, sizeof kept);
+    forge(file, &marker, &value, sizeof value);
+    assert_refused(s, file, GANDER_ERROR_FORMAT, reason);
+    gander_free(file.data);
+}
+
 static void test_unsound_contents_are_refused(void **unused)
 {
     (void)unused;
@@ -233,7 +258,7 @@ static void test_unsound_contents_are_refused(void **unused)
     Session s = open_session((gander_model_options){.cache_type = "f32"});
     feed(&s, SAVED);
     const gander_status damaged = GANDER_ERROR_FORMAT;
-    check_forgery(&s, "version\":\"1", "version\":\"2", GANDER_ERROR_UNSUPPORTED, "version 2");
+    check_forgery(&s, "version\":\"2", "version\":\"3", GANDER_ERROR_UNSUPPORTED, "version 3");
     check_forgery(&s, "gander state", "gosling file", damaged, "neither a state");
     check_forgery(&s, "dropped\":\"0", "dropped\":\"9", damaged, "no shift drops 9");
     check_forgery(&s, "shifted_at\":\"0", "shifted_at\":\"9", damaged, "at position 9");
@@ -244,9 +269,9 @@ static void test_unsound_contents_are_refused(void **unused)
     check_forgery(&s, "logits\":{\"dtype\":\"F", "logits\":{\"dtype\":\"I", damaged, "wrong type");
     check_poison(&s, &s.state->tokens[3], &(int32_t){-1}, "token id -1");
     check_poison(&s, &s.state->tokens[3], &(int32_t){(int32_t)s.model->info.vocabulary}, "range");
-    check_poison(&s, &s.state->logits[7], &(float){INFINITY}, "logits holds an infinity");
-    check_poison(&s, s.state->slot, &(float){NAN}, ".0 holds an infinity or a NaN");
-    check_poison(&s, s.state->pages[1], &(float){NAN}, "tensor cache.");
+    check_not_finite(&s, &s.state->logits[7], INFINITY, "logits holds an infinity");
+    check_not_finite(&s, s.state->slot, NAN, ".0 holds an infinity or a NaN");
+    check_not_finite(&s, s.state->pages[1], NAN, "tensor cache.");
     close_session(&s);
 }
 

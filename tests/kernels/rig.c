@@ -127,34 +127,37 @@ typedef struct Scales {
 #define SCALES(type, count, gain) [TYPE_##type] = {offsetof(Block##type, scale), count, gain}
 
 static const Scales scales_of[TYPE_COUNT] = {
-    SCALES(Q8_0, 1, 100), SCALES(Q4_0, 1, 10),     SCALES(Q4_1, 2, 10),
-    SCALES(Q5_0, 1, 10),  SCALES(Q5_1, 2, 10),     SCALES(Q2_K, 2, 300),
-    SCALES(Q3_K, 1, 300), SCALES(Q4_K, 2, 300),    SCALES(Q5_K, 2, 300),
-    SCALES(Q6_K, 1, 300), SCALES(IQ4_NL, 1, 100),  SCALES(IQ4_XS, 1, 3000),
-    SCALES(IQ1_S, 1, 10), SCALES(IQ2_XXS, 1, 60),  SCALES(IQ2_XS, 1, 60),
-    SCALES(IQ2_S, 1, 60), SCALES(IQ3_XXS, 1, 150), SCALES(IQ3_S, 1, 150),
-    SCALES(TQ1_0, 1, 1),  SCALES(TQ2_0, 1, 1),     SCALES(Q1_0, 1, 1),
-    SCALES(Q2_0, 1, 1),
+    SCALES(Q8_0, 1, 100), SCALES(Q4_0, 1, 10),         SCALES(Q4_1, 2, 10),
+    SCALES(Q5_0, 1, 10),  SCALES(Q5_1, 2, 10),         SCALES(Q2_K, 2, 300),
+    SCALES(Q3_K, 1, 300), SCALES(Q4_K, 2, 300),        SCALES(Q5_K, 2, 300),
+    SCALES(Q6_K, 1, 300), SCALES(IQ4_NL, 1, 100),      SCALES(IQ4_XS, 1, 3000),
+    SCALES(IQ1_S, 1, 10), SCALES(IQ2_XXS, 1, 60),      SCALES(IQ2_XS, 1, 60),
+    SCALES(IQ2_S, 1, 60), SCALES(IQ3_XXS, 1, 150),     SCALES(IQ3_S, 1, 150),
+    SCALES(TQ1_0, 1, 1),  SCALES(TQ2_0, 1, 1),         SCALES(Q1_0, 1, 1),
+    SCALES(Q2_0, 1, 1),   [TYPE_IQ1_M] = {.gain = 10},
 };
 
-/* Gives a block scales that make its values about as large as `spread`. */
-static void tame_scales(Rig *rig, uint8_t *block, DataType type, float spread)
+/* Gives a block scales that make its values about as large as `spread`. F32 would round the terms
+ * of a constant block all one way, so its scales are powers of two, whose products add exactly. */
+static void tame_scales(Rig *rig, uint8_t *block, DataType type, float spread, bool is_constant)
 {
     const Scales *s = &scales_of[type];
+    float *scales = random_values(rig, 2, 0, spread / fmaxf(s->gain, 1));
+    for (size_t i = 0; is_constant && i < 2; i++)
+        scales[i] = fmaxf(exp2f(logbf(scales[i])), 0x1p-24f); /* The least that F16 holds. */
     if (type == TYPE_MXFP4) {
         *block = (uint8_t)(120 + *block % 3);
     } else if (type == TYPE_NVFP4) { /* Subnormal and normal scales, and the NaN that means 0. */
         for (size_t g = 0; g < NVFP4_BLOCK / NARROW_GROUP; g++)
             block[g] = block[g] % 16 == 3 ? 0x7f : block[g] & 0x8f;
     } else if (type == TYPE_IQ1_M) {
-        unsigned scale = f16_from_float(spread / 10 * random_float(&rig->seed));
+        unsigned scale = f16_from_float(scales[0]);
         for (size_t at = offsetof(BlockIQ1_M, groups) + 1; at < sizeof(BlockIQ1_M); at += 2) {
             block[at] = (uint8_t)((block[at] & 15) | scale << 4);
             scale >>= 4;
         }
     } else {
-        type_info(TYPE_F16)->encode(block + s->offset, random_values(rig, 2, 0, spread / s->gain),
-                                    s->count);
+        type_info(TYPE_F16)->encode(block + s->offset, scales, s->count);
     }
 }
 
@@ -168,12 +171,13 @@ static void random_blocks(Rig *rig, uint8_t *bytes, size_t size, DataType type, 
             bytes[i] &= 0x9f; /* Under a quarter. */
         return;
     }
-    /* The first block gets the largest sums that its codes can make. F32 rounds such constant terms
-     * all one way, so they must not dominate. */
+    /* The first block gets the largest sums that its codes can make. They grow with its length,
+     * and must not hide the rest. */
+    float faint = spread / (float)(2 * type_info(type)->block_values);
     size_t block_bytes = type_info(type)->block_bytes;
     memset(bytes, 0xff, block_bytes);
     for (size_t at = 0; at < size; at += block_bytes)
-        tame_scales(rig, bytes + at, type, at ? spread : spread / 64);
+        tame_scales(rig, bytes + at, type, at ? spread : faint, at == 0);
 }
 
 const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type)
@@ -221,7 +225,8 @@ Value rig_whole_input(Rig *rig, size_t width)
     size_t count = SEQUENCES * rig->n_tokens * width;
     float *values = random_values(rig, count, 0, 127);
     for (size_t i = 0; i < count; i++) {
-        bool extreme = i % QUANT_BLOCK == 5 || i < 2 * width; /* The first two rows throughout. */
+        /* Two rows are extreme throughout the first block of any format. */
+        bool extreme = i % QUANT_BLOCK == 5 || (i < 2 * width && i % width < LARGEST_BLOCK);
         values[i] = !extreme ? rintf(values[i]) : i / width % 2 ? -127.0f : 127.0f;
     }
     return embed(rig, values, width);
