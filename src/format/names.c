@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <string.h>
+#include <sys/stat.h>
 
 bool names_weights(const char *path)
 {
@@ -92,31 +93,45 @@ static int could_be_model(const struct dirent *entry)
     return false;
 }
 
-/* Picks the one model among sorted entries, where a set of shards counts once, and a companion not
- * at all. */
-static gander_status choose(struct dirent *const *entries, size_t count, const char **out,
-                            gander_error *err)
+/* A set of shards counts once. */
+static gander_status gather(Arena *arena, const char *folder, struct dirent *const *entries,
+                            size_t n_entries, Candidate *out, size_t *count, gander_error *err)
 {
-    if (count == 0)
+    for (size_t i = 0; i < n_entries; i++) {
+        const char *name = entries[i]->d_name, *path = path_in(arena, folder, name);
+        if (!path)
+            return FAIL_MEMORY(err);
+        if (*count == 0 || !are_shards_of_one_model(out[*count - 1].path, name))
+            out[(*count)++] = (Candidate){name};
+        struct stat info;
+        out[*count - 1].size += stat(path, &info) == 0 ? (uint64_t)info.st_size : 0;
+    }
+    return GANDER_OK;
+}
+
+/* Picks the one model among sorted entries. */
+static gander_status choose(Arena *arena, const char *folder, struct dirent *const *entries,
+                            size_t n_entries, const char **out, gander_error *err)
+{
+    if (n_entries == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "this folder has no pytorch_model.bin and no .safetensors, .gguf, .pth or .st "
                     "file; name a model's folder or file");
-    unsigned shared_words = ~0u;
-    for (size_t i = 0; i < count; i++)
-        if (!is_companion(entries[i]->d_name))
-            shared_words &= companion_words(entries[i]->d_name);
+    Candidate *candidates = arena_alloc(arena, n_entries, sizeof *candidates);
+    if (!candidates)
+        return FAIL_MEMORY(err);
+    size_t count = 0, n_models = 0, length = 0;
+    TRY(gather(arena, folder, entries, n_entries, candidates, &count, err));
+    judge_candidates(candidates, count, NULL);
     char choices[sizeof err->message];
-    size_t n_models = 0, length = 0;
     const char *model = NULL;
-    for (size_t i = 0; i < count; i++) {
-        const char *name = entries[i]->d_name;
-        if (is_companion(name) || companion_words(name) != shared_words ||
-            (model && are_shards_of_one_model(model, name)))
+    for (const Candidate *c = candidates; c < candidates + count; c++) {
+        if (c->verdict != VERDICT_MODEL)
             continue;
         if (length < sizeof choices)
             length += (size_t)snprintf(choices + length, sizeof choices - length, "%s%s",
-                                       n_models ? ", " : "", name);
-        model = name;
+                                       n_models ? ", " : "", c->path);
+        model = c->path;
         n_models++;
     }
     if (n_models == 0)
@@ -136,7 +151,8 @@ static gander_status find_only_model(Arena *arena, const char *folder, const cha
     if (count < 0)
         return FAIL_ERRNO(err, "list", folder);
     const char *name = NULL;
-    gander_status status = error_at(err, choose(entries, (size_t)count, &name, err), folder);
+    gander_status status =
+        error_at(err, choose(arena, folder, entries, (size_t)count, &name, err), folder);
     if (name) {
         *out = path_in(arena, folder, name);
         status = *out ? GANDER_OK : FAIL_MEMORY(err);

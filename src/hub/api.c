@@ -2,7 +2,9 @@
 
 #include "base/file.h"
 
+#include <inttypes.h>
 #include <string.h>
+#include <xxhash.h>
 
 /* Far above any real repository, so that a broken server cannot keep us for ever. */
 enum { MAX_REPLY_SIZE = 32 << 20, MAX_PAGES = 500 };
@@ -127,15 +129,20 @@ gander_status api_list_files(Client *client, const char *revision, Listing *out,
     return GANDER_OK;
 }
 
-static bool read_probe(const FileHeaders *headers, Probe *out)
+static bool read_probe(const FileHeaders *headers, const char *path, Probe *out)
 {
     const char *etag = headers->etag + strspn(headers->etag, "W/\""); /* As in W/"HASH". */
     char *end;
     out->size = strtoull(headers->size, &end, 10);
     snprintf(out->hash, sizeof out->hash, "%.*s", (int)strcspn(etag, "\""), etag);
     memcpy(out->commit, headers->commit, SHA1_DIGITS);
+    out->is_opaque = !is_hash(out->hash, SHA1_DIGITS) && !is_hash(out->hash, SHA256_DIGITS);
+    if (out->is_opaque) /* A web server's ETag may be the same for two files, or unfit as a name. */
+        snprintf(out->hash, sizeof out->hash, "%016" PRIx64 "%016" PRIx64 "%08" PRIx32,
+                 XXH3_64bits(etag, strlen(etag)), XXH3_64bits(path, strlen(path)),
+                 (uint32_t)XXH3_64bits(out->commit, SHA1_DIGITS));
     return is_hash(headers->commit, SHA1_DIGITS) && end > headers->size && out->size <= INT64_MAX &&
-           (is_hash(out->hash, SHA1_DIGITS) || is_hash(out->hash, SHA256_DIGITS));
+           *etag;
 }
 
 gander_status api_probe_file(Client *client, const char *path, Probe *out, gander_error *err)
@@ -151,7 +158,7 @@ gander_status api_probe_file(Client *client, const char *path, Probe *out, gande
         return GANDER_OK;
     }
     TRY(status);
-    out->found = read_probe(&reply.file, out);
+    out->found = read_probe(&reply.file, path, out);
     return out->found ? GANDER_OK
                       : fail_unanswered(client, "a file without its commit, hash and size", err);
 }

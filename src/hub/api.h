@@ -17,6 +17,7 @@ typedef struct Probe {
     bool found;
     Commit commit;
     char hash[SHA256_DIGITS + 1]; /* SHA-256, or git's hash, which is shorter. */
+    bool is_opaque;               /* The ETag is neither, and `hash` is made from it. */
     uint64_t size;
 } Probe;
 

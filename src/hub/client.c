@@ -101,7 +101,7 @@ static gander_status explain_refusal(const Client *client, const Reply *reply, g
     if (strcmp(code, "RevisionNotFound") == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "the repository has no branch, tag or commit %s; name one that it has as "
-                    "org/repo@REVISION",
+                    "org/repo@REVISION, with %%2F for any slash in it",
                     client->name->revision);
     if (reply->status == 401 || strcmp(code, "RepoNotFound") == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
@@ -159,7 +159,7 @@ static gander_status send_either_way(Client *client, Request request, Reply *rep
 
 gander_status client_send(Client *client, Request request, Reply *reply, gander_error *err)
 {
-    client->unanswered = false;
+    client->unanswered = client->gave_up = false;
     if (client->hurried)
         request.timeout = fmin(request.timeout, HURRIED_TIMEOUT);
     const Body *resumable = request.body && request.body->total > 0 ? request.body : NULL;
@@ -183,6 +183,7 @@ gander_status client_send(Client *client, Request request, Reply *reply, gander_
         double asked = reply->status == 429 ? (double)reply->retry_after : 0;
         if (client->hurried || !may_pass(reply) || fruitless == MAX_FRUITLESS_TRIES ||
             asked > LONGEST_WAIT) {
+            client->gave_up = true;
             client->unanswered = leaves_unanswered(reply);
             return explain(client, reply, err);
         }

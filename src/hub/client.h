@@ -10,8 +10,9 @@ typedef struct Client {
     const gander_progress *progress;
     HubSettings settings;
     Http *http;
-    bool hurried;    /* Try once, and briefly: there is a cached model to fall back on. */
+    bool hurried;    /* Try once, and briefly: there is a cached model, or little hope. */
     bool anonymous;  /* The hub has refused the token, and answers without it. */
+    bool gave_up;    /* The last request was refused, or got no reply. */
     bool unanswered; /* The last request failed in a way that asking differently may get around. */
 } Client;
 

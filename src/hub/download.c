@@ -75,6 +75,9 @@ static gander_status complete(Download *download, uint64_t start, bool *sound, g
         TRY(client_send(client, request, &reply, err));
         TRY(progress_report(client->progress, request.task, file->size, file->size, err));
     }
+    *sound = file->is_opaque;
+    if (*sound)
+        return GANDER_OK;
     return digest_check(download->fd, download->partial, file, client->progress, sound, err);
 }
 

@@ -11,6 +11,7 @@ typedef struct RepoFile {
     const char
         *git_hash; /* NULL if the file was found by listing_scan(), or is large and was probed. */
     const char *sha256; /* NULL unless the file is a large one, kept outside git. */
+    bool is_opaque;     /* Its "hash" only tells it from other versions, and checks nothing. */
     bool wanted;
 } RepoFile;
 

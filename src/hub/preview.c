@@ -5,12 +5,15 @@
 #include <string.h>
 #include <sys/mman.h>
 
-/* Any other failure may lie with the zeros that stand for the weights, or with a server that takes
- * no ranges. If it is real, downloading or loading meets it again. */
-static gander_status keep_refusal(gander_status status)
+/* Any other failure may lie with a server that takes no ranges. If it is real, downloading or
+ * loading meets it again. */
+static gander_status keep_refusal(gander_status status, bool has_headers)
 {
-    return status == GANDER_ERROR_UNSUPPORTED || status == GANDER_ERROR_CANCELLED ? status
-                                                                                  : GANDER_OK;
+    bool is_unfit =
+        has_headers && (status == GANDER_ERROR_FORMAT || status == GANDER_ERROR_NOT_FOUND);
+    bool is_kept =
+        is_unfit || status == GANDER_ERROR_UNSUPPORTED || status == GANDER_ERROR_CANCELLED;
+    return is_kept ? status : GANDER_OK;
 }
 
 static gander_status show_config(const Snapshot *snapshot, const RepoFile *file,
@@ -73,12 +76,13 @@ static gander_status show_headers(const Snapshot *snapshot, const RepoFile *firs
     Checkpoint *model;
     if (status == GANDER_OK)
         status = checkpoint_open_outline(path, outlines, count, &model, err);
-    if (status == GANDER_OK)
+    bool has_headers = status == GANDER_OK;
+    if (has_headers)
         status = screen->model(model, screen->user, err);
     for (size_t i = 0; i < count; i++)
         file_unmap(&outlines[i].bytes);
     free(outlines);
-    return keep_refusal(status);
+    return keep_refusal(status, has_headers);
 }
 
 /* PyTorch's files keep their directory at the end, and so have no header to look at. */

@@ -52,14 +52,20 @@ static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, 
     Client *client = &pull->client;
     TRY(client_open(client, &pull->name, &pull->options.progress, err));
     gander_error first = {0};
+    bool is_api_down = false;
     for (Route route = ROUTE_COMMIT; route < N_ROUTES; route++) {
-        client->hurried = have_cached;
+        if (is_api_down && route != ROUTE_PROBE)
+            continue;
+        client->hurried = have_cached || is_api_down;
         gander_status status = snapshot_list(&pull->newest, route, err);
         client->hurried = false;
         *listed = status == GANDER_OK;
         if (*listed)
             status = resolve(pull, &pull->newest, err);
-        if (status == GANDER_OK || is_fatal(status) || !client->unanswered)
+        /* Files may be served while the API is silent or over its own rate limit. Most likely they
+         * are not, so they get one quick try. */
+        is_api_down = client->gave_up && !client->unanswered && !*listed && !have_cached;
+        if (status == GANDER_OK || is_fatal(status) || !(client->unanswered || is_api_down))
             return status;
         if (route == ROUTE_COMMIT)
             first = *err;

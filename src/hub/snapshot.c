@@ -66,6 +66,8 @@ static gander_status list_commit(Snapshot *snapshot, gander_error *err)
         return GANDER_OK;
     /* Recorded before any file arrives, so that it always shows what is still missing. */
     TRY(api_list_files(client, snapshot->commit, &snapshot->listing, err));
+    if (snapshot->listing.count == 0)
+        return fail_unanswered(snapshot, err);
     return write_record(snapshot, err);
 }
 
@@ -121,7 +123,7 @@ gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_err
     TRY(api_probe_file(snapshot->client, path, &probe, err));
     if (!probe.found)
         return GANDER_OK;
-    RepoFile file = {path, probe.size};
+    RepoFile file = {path, probe.size, .is_opaque = probe.is_opaque};
     *(is_hash(probe.hash, SHA256_DIGITS) ? &file.sha256 : &file.git_hash) = probe.hash;
     TRY(listing_add(&snapshot->listing, &file, err));
     listing_sort(&snapshot->listing);

@@ -24,10 +24,11 @@ typedef enum Fit {
 } Fit;
 
 typedef struct Filter {
-    const char *folder;
-    unsigned allowed_words; /* Those of companion_words() that mark no companion here. */
-    const char *tag;        /* NULL for any model, in any format. */
-    Fit fit;                /* The least that passes. */
+    const Candidate *candidates;
+    size_t count;
+    Verdict verdict; /* The least that passes. */
+    const char *tag; /* NULL for any model, in any format. */
+    Fit fit;         /* The least that passes. */
 } Filter;
 
 bool part_name_parse(const char *path, PartName *out)
@@ -79,80 +80,67 @@ static Fit fit_of(const char *path, const char *tag)
     return fit;
 }
 
-/* Whether `path` is a file of weights under `folder`, or the first part of one. */
-static bool is_candidate(const char *folder, const char *path)
+static bool is_weights_under(const char *folder, const char *path)
 {
-    PartName part;
-    if (strncmp(path, folder, strlen(folder)) != 0 ||
-        (part_name_parse(path, &part) && part.number != 1))
-        return false;
-    return path_has_suffix(path, ".gguf") || path_has_suffix(path, ".pth") ||
-           path_has_suffix(path, ".safetensors") || path_has_suffix(path, ".st");
+    return strncmp(path, folder, strlen(folder)) == 0 &&
+           (path_has_suffix(path, ".gguf") || path_has_suffix(path, ".pth") ||
+            path_has_suffix(path, ".safetensors") || path_has_suffix(path, ".st"));
 }
 
-static bool passes(const Filter *filter, const char *path)
+/* The files of weights under `folder`. A split one goes by its first part. Returns how many. */
+static size_t gather(const Listing *listing, const char *folder, Candidate *out)
 {
-    if (!is_candidate(filter->folder, path) || is_companion(path) ||
-        companion_words(path) & ~filter->allowed_words)
-        return false;
-    return !filter->tag ||
-           (path_has_suffix(path, ".gguf") && fit_of(path, filter->tag) >= filter->fit);
-}
-
-/* The words that every model has, and those that were asked for in the tag. */
-static unsigned allowed_words(const Listing *listing, const char *folder, const char *tag)
-{
-    unsigned shared = ~0u;
+    size_t count = 0;
     for (size_t i = 0; i < listing->count; i++) {
-        const char *path = listing->files[i].path;
-        if (is_candidate(folder, path) && !is_companion(path))
-            shared &= companion_words(path);
+        const RepoFile *file = &listing->files[i];
+        PartName part;
+        if (!is_weights_under(folder, file->path))
+            continue;
+        if (!part_name_parse(file->path, &part) || part.number == 1)
+            out[count++] = (Candidate){file->path, file->size};
+        else if (count && strncmp(out[count - 1].path, file->path, (size_t)part.stem_length) == 0)
+            out[count - 1].size += file->size;
     }
-    return shared | (tag ? companion_words(tag) : 0);
+    return count;
+}
+
+static bool passes(const Filter *filter, const Candidate *c)
+{
+    return c->verdict >= filter->verdict &&
+           (!filter->tag ||
+            (path_has_suffix(c->path, ".gguf") && fit_of(c->path, filter->tag) >= filter->fit));
 }
 
 /* Counts the models that pass, and gives the last. */
-static size_t search(const Listing *listing, const Filter *filter, RepoFile **last)
+static size_t search(const Filter *filter, const char **last)
 {
     size_t count = 0;
-    for (size_t i = 0; i < listing->count; i++)
-        if (passes(filter, listing->files[i].path)) {
-            *last = &listing->files[i];
+    for (size_t i = 0; i < filter->count; i++)
+        if (passes(filter, &filter->candidates[i])) {
+            *last = filter->candidates[i].path;
             count++;
         }
     return count;
 }
 
 /* The same for the models that fit `tag` best. It leaves `filter` passing just those. */
-static size_t search_tag(const Listing *listing, Filter *filter, const char *tag, RepoFile **last)
+static size_t search_tag(Filter *filter, const char *tag, const char **last)
 {
     filter->tag = tag;
     for (filter->fit = FIT_EXACT;; filter->fit--) {
-        size_t count = search(listing, filter, last);
+        size_t count = search(filter, last);
         if (count > 0 || filter->fit == FIT_LONGER)
             return count;
     }
 }
 
-static gander_status fail_without_model(const Listing *listing, const char *folder,
-                                        gander_error *err)
-{
-    for (size_t i = 0; i < listing->count; i++)
-        if (is_candidate(folder, listing->files[i].path))
-            return FAIL(err, GANDER_ERROR_NOT_FOUND, "%s is " ONLY_COMPANIONS,
-                        listing->files[i].path);
-    return FAIL(err, GANDER_ERROR_NOT_FOUND,
-                "it has no safetensors, GGUF or PyTorch weights; check the name");
-}
-
-static gander_status fail_with_choices(const Listing *listing, const Filter *filter,
-                                       const char *cause, gander_error *err)
+static gander_status fail_with_choices(const Filter *filter, const char *cause, gander_error *err)
 {
     char choices[600] = "", more[48] = "";
     size_t length = 0, left_out = 0;
-    for (size_t i = 0; i < listing->count; i++) {
-        const char *path = listing->files[i].path;
-        if (!passes(filter, path))
+    for (size_t i = 0; i < filter->count; i++) {
+        const char *path = filter->candidates[i].path;
+        if (!passes(filter, &filter->candidates[i]))
             continue;
         if (left_out > 0 || length + strlen(path) + sizeof ", " > sizeof choices)
             left_out++;
@@ -166,22 +154,41 @@ static gander_status fail_with_choices(const Listing *listing, const Filter *fil
                 choices, more);
 }
 
+static gander_status pick(const Filter *any, const char *tag, const char **out, gander_error *err)
+{
+    if (any->count == 0)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "it has no safetensors, GGUF or PyTorch weights; check the name");
+    if (search(any, out) == 0)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "%s is " ONLY_COMPANIONS, any->candidates->path);
+    Filter filter = *any;
+    size_t count = tag ? search_tag(&filter, tag, out) : 0;
+    if (tag && count == 0) {
+        filter.verdict = VERDICT_DOUBTFUL;
+        count = search_tag(&filter, tag, out);
+    }
+    if (tag && count == 0)
+        return fail_with_choices(any, "no GGUF file has that tag", err);
+    for (size_t i = 0; count == 0 && i < COUNT_OF(PREFERRED_TAGS); i++)
+        count = search_tag(&filter, PREFERRED_TAGS[i], out);
+    if (count == 0) {
+        filter = *any;
+        count = search(&filter, out);
+    }
+    return count == 1 ? GANDER_OK : fail_with_choices(&filter, "several models fit the name", err);
+}
+
 gander_status variant_pick(const Listing *listing, const char *folder, const char *tag,
                            RepoFile **out, gander_error *err)
 {
-    const Filter any = {folder, allowed_words(listing, folder, tag)};
-    if (search(listing, &any, out) == 0)
-        return fail_without_model(listing, folder, err);
-    Filter filter = any;
-    size_t count = tag ? search_tag(listing, &filter, tag, out) : 0;
-    if (tag && count == 0)
-        return fail_with_choices(listing, &any, "no GGUF file has that tag", err);
-    for (size_t i = 0; count == 0 && i < COUNT_OF(PREFERRED_TAGS); i++)
-        count = search_tag(listing, &filter, PREFERRED_TAGS[i], out);
-    if (count == 0) {
-        filter = any;
-        count = search(listing, &filter, out);
-    }
-    return count == 1 ? GANDER_OK
-                      : fail_with_choices(listing, &filter, "several models fit the name", err);
+    Candidate *candidates = mem_alloc(listing->count + 1, sizeof *candidates);
+    if (!candidates)
+        return FAIL_MEMORY(err);
+    size_t count = gather(listing, folder, candidates);
+    judge_candidates(candidates, count, tag);
+    const char *path = NULL;
+    gander_status status = pick(&(Filter){candidates, count, VERDICT_MODEL}, tag, &path, err);
+    *out = status == GANDER_OK ? listing_find(listing, path) : NULL;
+    free(candidates);
+    return status;
 }

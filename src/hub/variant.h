@@ -1,4 +1,4 @@
-/* Picks one model from a repository of several, by what their file names say. */
+/* Picks one model from a repository of several, by their files' names and sizes. */
 #ifndef HUB_VARIANT_H
 #define HUB_VARIANT_H
 

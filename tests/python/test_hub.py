@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from conftest import TINY
 from mock_hub import MockHub, Reply, etag, json_reply, refusal, tree_entry
 
 REPO = "org/goose"
@@ -203,6 +204,7 @@ MIRRORS = {
     "names no commit": lambda hub: hub.fault("/revision/", status=403),
     "lists nothing": lambda hub: hub.fault("/tree/", status=404),
     "lists no hashes": lambda hub: change_listing(hub, "config.json", oid=None),
+    "lists no files": lambda hub: hub.alter("/tree/", lambda _: json_reply([])),
     "has a page for an API": lambda hub: hub.fault("^/api/models/", body=b"<html>"),
 }
 
@@ -232,18 +234,32 @@ class TestMirrors:
         assert pull(f"{REPO}/{name}") == snapshot / name
         assert contents(snapshot) == files(*needed.split())
 
+    @pytest.mark.parametrize(
+        "fault",
+        [{"cut_at": 1}, {"status": 429, "headers": {"Retry-After": "100"}}],
+        ids=["hangs up", "is over its limit"],
+    )
+    def test_files_come_while_the_api_is_down(self, hub, pull, snapshot, fault):
+        hub.fault("^/api/models/", **fault)
+        assert contents(pull()) == MODEL
+
     def test_a_tag_needs_no_commit_from_the_api(self, hub, pull):
         snapshot = hub.add(REPO, files(".gitattributes", "m-F16.gguf", "m-Q8_0.gguf"))
         name_an_unknown_commit(hub)
         hub.fault("gitattributes", status=403)
         assert pull(f"{REPO}:F16") == snapshot / "m-F16.gguf"
 
-    @pytest.mark.parametrize("header", ["X-Linked-Etag", "X-Repo-Commit"])
-    def test_headers_cannot_lead_out_of_the_cache(self, hub, refused, snapshot, header):
+    def test_a_commit_cannot_lead_out_of_the_cache(self, hub, refused, snapshot):
         hub.fault("^/api/models/", status=404)
-        hub.alter("", lambda reply: replace(reply, headers=reply.headers | {header: "../../x"}))
+        hub.alter("", lambda r: replace(r, headers=r.headers | {"X-Repo-Commit": "../../x"}))
         refused()
         assert not hub.cache.exists()
+
+    def test_an_etag_that_is_no_hash_serves_but_names_no_file(self, hub, pull, snapshot):
+        hub.fault("^/api/models/", status=404)
+        hub.alter("", lambda r: replace(r, headers=r.headers | {"X-Linked-Etag": "../../x"}))
+        assert contents(pull()) == MODEL
+        assert {path.resolve().parent for path in snapshot.iterdir()} == {blob_path(hub).parent}
 
 
 class TestChoice:
@@ -322,7 +338,7 @@ class TestChoice:
             ("", files("mtp-m-Q8_0.gguf"), "mtp-m-Q8_0.gguf is a draft head"),
             ("", files("adapter_model.safetensors", "adapter_config.json"), "merged"),
             ("", files("model.onnx"), "no safetensors, GGUF or PyTorch weights"),
-            ("", {}, "no safetensors"),
+            ("", files(".gitattributes"), "no safetensors"),
             ("/b.gguf", files("a.gguf"), "no such file"),
             ("", files("m-1-of-2.gguf"), "lacks m-2-of-2.gguf"),
             ("", {INDEX: index_of(*SHARDS)} | files(SHARDS[0]), f"lacks {SHARDS[1]}"),
@@ -343,11 +359,35 @@ class TestChoice:
         assert contents(snapshot) == needed
 
     def test_a_folder_passes_over_companions(self, gander, tmp_path):
+        (tmp_path / COMPANIONS[0]).write_bytes(b"no model")
+        assert "no model by itself" in gander.fails("info", tmp_path)
         for name in COMPANIONS:
             (tmp_path / name.replace("/", "-")).write_bytes(b"no model")
-        assert "no model by itself" in gander.fails("info", tmp_path)
         gander("dummy", "llama", "-o", tmp_path / "m-F16.gguf")
         gander("info", tmp_path)
+
+    @pytest.mark.parametrize(
+        ("model", "head"),
+        [
+            ("m-MTP-Q4_K_M", "m-dflash-Q8_0"),
+            ("m-MTP-Q4_K_M", "MTP/m-MTP-Q8_0"),
+            ("m-MTP-Q4_K_M", "m-MTP-head-Q8_0"),
+            ("m-Vision-Q4_K_M", "m-mtp-Q8_0"),
+            ("m-Q4_K_M", "m-audio-encoder-F16"),
+        ],
+    )
+    def test_sizes_tell_what_names_do_not(self, gander, hub, pull, tmp_path, model, head):
+        (folder := tmp_path / "folder").mkdir()
+        gander("dummy", "llama", "--config", TINY, "-o", path := folder / f"{model}.gguf")
+        whole = path.read_bytes()
+        (folder / f"{head.replace('/', '-')}.gguf").write_bytes(part := whole[: len(whole) // 4])
+        gander("info", folder)
+        snapshot = hub.add(REPO, {path.name: whole, f"{head}.gguf": part})
+        assert pull() == snapshot / path.name
+
+    def test_a_tag_takes_a_model_that_holds_its_own_head(self, hub, pull):
+        snapshot = hub.add(REPO, {"m-Q8_0.gguf": bytes(850), "m-MTP-Q4_K_M.gguf": bytes(520)})
+        assert pull(f"{REPO}:Q4_K_M") == snapshot / "m-MTP-Q4_K_M.gguf"
 
     def test_a_companion_in_the_cache_is_no_model(self, hub, pull, refused):
         older = hub.add(REPO, files("m-F16.gguf", "mtp-m-Q8_0.gguf"))
@@ -629,12 +669,12 @@ class TestReplies:
         ("reply", "cause", "n_tries"),
         [
             (Reply(401), "no such repository, or it is private", N_ROUTES),
-            (refusal(404, "RepoNotFound"), "no such repository", 1),
+            (refusal(404, "RepoNotFound"), "no such repository", 2),
             (refusal(404, "RevisionNotFound"), "no branch, tag or commit main", N_ROUTES),
             (Reply(403), "mirror", N_ROUTES),
             (Reply(404), "HTTP 404", N_ROUTES),
-            (Reply(429, {"RateLimit": '"api";r=0;t=240'}), "in 240 s", 1),
-            (Reply(429, {"Retry-After": "100"}), "in 100 s", 1),
+            (Reply(429, {"RateLimit": '"api";r=0;t=240'}), "in 240 s", 2),
+            (Reply(429, {"Retry-After": "100"}), "in 100 s", 2),
             (Reply(500), "HTTP 500", 4 * N_ROUTES),
             (Reply(body=b"<html>Log in</html>"), "login page", N_ROUTES),
             (Reply(), "JSON", N_ROUTES),

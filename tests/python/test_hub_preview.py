@@ -91,6 +91,18 @@ def test_a_tensor_that_no_setting_announces(publish, refused_early, name, words)
     refused_early(publish(model), *words)
 
 
+def test_a_missing_tensor(publish, refused_early):
+    model = release("llama/hf-sharded")
+    del model.tensors["model.layers.0.mlp.up_proj.weight"]
+    refused_early(publish(model), "up_proj.weight is missing")
+
+
+def test_a_missing_tokenizer(gander, hub, publish):
+    publish(release("llama/hf"))
+    assert "no tokenizer" in gander.fails("run", REPO, "-p", "a", env=hub.env)
+    assert not [path for path in hub.cache.rglob("*") if path.name.endswith(WEIGHTS)]
+
+
 def test_an_unknown_type_in_the_last_shard(publish, refused_early):
     model = release("llama/gguf-split")
     model.tensors["v.last"] = np.zeros(100_000, np.float32)
