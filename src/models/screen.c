@@ -84,11 +84,28 @@ static gander_status require_coding(const Checkpoint *checkpoint, const char *ke
     return GANDER_OK;
 }
 
+/* Each tool has its own name for plain FP8. The tensors' types are checked in any case. */
+static bool states_fp8(const Checkpoint *checkpoint)
+{
+    static const struct {
+        const char *key, *value;
+    } labels[] = {
+        {"quantization_config.quant_method", "fbgemm_fp8"},
+        {"quantization_config.format", "float-quantized"},
+        {"quantization_config.format", "naive-quantized"},
+        {"quantization_config.quant_algo", "FP8"},
+    };
+    for (size_t i = 0; i < COUNT_OF(labels); i++) {
+        const Setting *setting = find(checkpoint, labels[i].key);
+        if (setting && strcmp(text_of(setting), labels[i].value) == 0)
+            return true;
+    }
+    return false;
+}
+
 gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_error *err)
 {
-    /* That is compressed-tensors' name for plain FP8. */
-    const Setting *format = find(checkpoint, "quantization_config.format");
-    if (!format || strcmp(text_of(format), "float-quantized") != 0)
+    if (!states_fp8(checkpoint))
         TRY(require_coding(checkpoint, "quantization_config.quant_method", "fp8", err));
     TRY(require_coding(checkpoint, "quantization_config.fmt", "e4m3", err));
     for (size_t i = 0; i < COUNT_OF(telling_settings); i++) {

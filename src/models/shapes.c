@@ -96,11 +96,17 @@ gander_status check_tensor(const Tensor *tensor, const Place *place, gander_erro
     return fits(tensor, place) ? GANDER_OK : misshapen(tensor, place, err);
 }
 
-#define BLOCK_SIZE_KEY "quantization_config.weight_block_size"
+static const Setting *find_block_size(const Network *network)
+{
+    const Setting *size = find_setting(network, NULL, "quantization_config.weight_block_size");
+    return size ? size
+                : find_setting(network, NULL,
+                               "quantization_config.config_groups.group_0.weights.block_structure");
+}
 
 static gander_status read_block_size(const Network *network, Source *source, gander_error *err)
 {
-    const Setting *size = find_setting(network, NULL, BLOCK_SIZE_KEY);
+    const Setting *size = find_block_size(network);
     source->block_rows = source->block_columns = is_gguf(network) ? INT32_MAX : 128;
     if (!size)
         return GANDER_OK;
@@ -126,7 +132,7 @@ gander_status check_scales(const Network *network, Source *source, gander_error 
     TRY(read_block_size(network, source, err));
     /* Where no setting gives the blocks' size, a scale may be for the whole tensor, or for a row.
      */
-    if (!find_setting(network, NULL, BLOCK_SIZE_KEY)) {
+    if (!find_block_size(network)) {
         if (scales->n_values == 1) {
             source->block_rows = source->block_columns = INT32_MAX;
             return GANDER_OK;

@@ -120,16 +120,18 @@ static gander_status read_preset_name(const Checkpoint *gguf, const char **name,
     return GANDER_OK;
 }
 
-static gander_status read_merges(Builder *builder, const Checkpoint *gguf, bool only_bytes)
+static gander_status read_merges(Builder *builder, const Checkpoint *gguf, const char *preset,
+                                 bool only_bytes)
 {
-    bool by_id = false;
+    const Setting *merges;
+    TRY(find_list(gguf, KEY("merges"), SETTING_STRING, NULL, &merges, builder->err));
+    /* llama.cpp lets Kimi's files do without, as its vocabulary is tiktoken's. */
+    bool by_id = !merges && preset && strcmp(preset, "kimi-k2") == 0;
     TRY(checkpoint_bool(gguf, KEY_MERGES_BY_ID, &by_id, builder->err));
     if (by_id) {
         builder_merge_by_id(builder);
         return GANDER_OK;
     }
-    const Setting *merges;
-    TRY(find_list(gguf, KEY("merges"), SETTING_STRING, NULL, &merges, builder->err));
     if (!merges && !only_bytes)
         return FAIL_DAMAGED(builder->err, KEY("merges") " is missing");
     for (size_t i = 0; merges && i < merges->length; i++)
@@ -158,7 +160,7 @@ static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
         TRY(use_preset(builder, gguf, preset));
     TRY(read_tokens(builder, gguf));
     const bool only_bytes = has_only_bytes(&builder->tokenizer->vocabulary);
-    TRY(read_merges(builder, gguf, only_bytes));
+    TRY(read_merges(builder, gguf, name, only_bytes));
     if (preset || only_bytes)
         return GANDER_OK;
     return name ? FAIL_LACKING(builder->err, KEY("pre") " \"%s\"", name)

@@ -200,7 +200,7 @@ static uint8_t flags_of(const Writer *w, const AddedToken *token, bool is_normal
 static gander_status put_token_flags(const Writer *w)
 {
     const AddedTokens *both[] = {&w->tokenizer->added, &w->tokenizer->added_normalized};
-    uint8_t *flags = mem_alloc(w->rows, 1), any = 0;
+    uint8_t *flags = mem_alloc(max_size(w->rows, w->vocabulary->count), 1), any = 0;
     if (!flags)
         return FAIL_MEMORY(w->err);
     for (size_t i = 0; i < COUNT_OF(both); i++)
@@ -216,7 +216,7 @@ static gander_status put_token_flags(const Writer *w)
 
 static void put_id(const Writer *w, const char *key, int32_t id)
 {
-    if (id >= 0)
+    if (id >= 0 && (size_t)id < w->rows)
         gguf_put_integer(w->header, key, id);
 }
 
@@ -299,10 +299,22 @@ static void put_chat(const Writer *w)
         gguf_put(w->header, "tokenizer.chat_template.tool_use", text_setting(chat->tool_source));
 }
 
+/* Fine-tunes often add a token for padding, and no row for it. Such tokens can be left out, since
+ * the model can neither read nor write them. */
+static bool needs_more_rows(const Writer *w)
+{
+    const gander_tokenizer *t = w->tokenizer;
+    for (int32_t id = (int32_t)w->rows; (size_t)id < w->vocabulary->count; id++)
+        if (vocabulary_kind(w->vocabulary, id) != TOKEN_SPECIAL || id == t->bos ||
+            tokenizer_is_end(t, id))
+            return true;
+    return false;
+}
+
 static gander_status put_tokenizer(Writer *w)
 {
     const gander_tokenizer *t = w->tokenizer;
-    if (w->vocabulary->count > w->rows)
+    if (needs_more_rows(w))
         return FAIL_INEXPRESSIBLE(w->err, "%zu tokens for a model whose vocabulary has %zu",
                                   w->vocabulary->count, w->rows);
     TRY(put_model(w));

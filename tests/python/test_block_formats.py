@@ -68,8 +68,8 @@ def test_a_model_keeps_its_size_and_its_numbers(gander, twins, name):
     assert nmse(gander.trace(coded, TOKENS, *EXACT)["logits"], want) < BOUND
     info = json.loads(gander("info", coded, "--json").stdout)
     assert info["type"] == name
-    # Only the matrices whose rows are no multiple of 32 are padded.
-    assert info["weight_bytes"] < 1.03 * coded.stat().st_size
+    padding = (32 - 3) * 256 * 4  # The router's 3 rows of F32 take a whole panel.
+    assert info["weight_bytes"] - padding < 1.02 * coded.stat().st_size
 
 
 @pytest.mark.parametrize("name", ["IQ2_XS", *SCALED])

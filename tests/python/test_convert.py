@@ -292,6 +292,19 @@ def test_the_model_that_gives_the_tokenizer_is_never_overwritten(gander, tmp_pat
     assert donor.read_bytes() == before
 
 
+def test_a_padding_token_without_a_row_is_left_out(gander, tmp_path):
+    gander("dummy", "llama", "-o", model := tmp_path / "model")
+    rows = json.loads((model / "config.json").read_text())["vocab_size"]
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    tokenizer["added_tokens"].append({"id": rows, "content": "<pad>", "special": True})
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert json.loads(gander("tokenize", model, "-p", "<pad>").stdout)[-1] == rows
+    gander("convert", model, "--type", "f32", "-o", out := tmp_path / "out.gguf")
+    run = ("-p", "abc", "-n", 5, "--temperature", 0, "--json")
+    want, got = (json.loads(gander("run", path, *run).stdout)["tokens"] for path in (model, out))
+    assert got == want
+
+
 def test_a_write_that_fails(refusal, tmp_path):
     def limit():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

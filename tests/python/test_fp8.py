@@ -1,6 +1,7 @@
 """FP8 safetensors stay at their size, whatever their scales stand for."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -13,10 +14,12 @@ VULKAN = ("--device", "vulkan")
 ALL = 1 << 20  # More rows or columns than any matrix has.
 WIDE = {"width": 256, "ffn": 320, "layers": 1, "vocab": 32}
 COMPRESSED = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+STRUCTURE = {"config_groups": {"group_0": {"weights": {"block_structure": [64, 32]}}}}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "FP8"}
 
 
 def restated(block, settings, name, shape):
-    """A release whose settings give no block size, and whose scales have that name and shape."""
+    """A release with those settings, whose scales have that name and, unless it is None, shape."""
     release, stored = fp8.block_scaled(Llama(**WIDE), block)
     release.settings["quantization_config"] = settings
     for old in [key for key in release.tensors if key.endswith("weight_scale_inv")]:
@@ -29,6 +32,9 @@ RELEASES = {
     "blocks": lambda: fp8.block_scaled(Llama(**WIDE), (128, 128)),
     "tensors": lambda: restated((ALL, ALL), {"quant_method": "fp8"}, "weight_scale_inv", ()),
     "channels": lambda: restated((1, ALL), COMPRESSED, "weight_scale", (-1, 1)),
+    "fbgemm": lambda: restated((1, ALL), {"quant_method": "fbgemm_fp8"}, "weight_scale", (-1, 1)),
+    "modelopt": lambda: restated((ALL, ALL), MODELOPT, "weight_scale", ()),
+    "structure": lambda: restated((64, 32), COMPRESSED | STRUCTURE, "weight_scale", None),
     # These two have rows, and columns, in another order in memory than in the file.
     "deepseek": lambda: fp8.block_scaled(DeepSeekV3(width=136), (24, 64)),
     "qwen": lambda: fp8.block_scaled(Qwen35(), (32, 32)),
@@ -62,10 +68,14 @@ def test_it_gives_the_same_bits_in_any_batch_and_from_its_file(gander, tmp_path,
 
 @pytest.mark.parametrize("kind", ["blocks", "tensors", "channels", "qwen"])
 def test_it_keeps_its_size(gander, tmp_path, kind):
-    path = RELEASES[kind]()[0].write(tmp_path)
+    release, _ = RELEASES[kind]()
+    path = release.write(tmp_path)
     info = json.loads(gander("info", path, "--json", *EXACT).stdout)
     assert info["type"] == "F8_E4M3"
-    assert info["weight_bytes"] < 1.05 * (path / "model.safetensors").stat().st_size
+    # DeltaNet's rates are F32 matrices of a few rows, which take a whole panel of 32.
+    rates = [t for name, t in release.tensors.items() if re.search(r"in_proj_[ab]\.", name)]
+    padding = sum((32 - len(t)) * t[0].size * 4 for t in rates)
+    assert info["weight_bytes"] - padding < 1.05 * (path / "model.safetensors").stat().st_size
 
 
 def test_blocks_too_narrow_for_the_kernels_are_widened(gander, check, tmp_path):

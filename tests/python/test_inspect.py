@@ -10,7 +10,7 @@ from inspection import TOKENS, ids
 from numpy.testing import assert_allclose, assert_array_equal
 
 ARCHITECTURES = ["rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"]
-ARCHITECTURES += ["qwen3next", "qwen35", "qwen35moe", "deepseek2"]
+ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2"]
 BF16 = 2**-8
 NORMS = {
     "hook_state": "state",

@@ -483,6 +483,16 @@ def test_refused_gguf(refusal, tmp_path, change, cause):
     assert cause in refusal(write_gguf(tmp_path / "model.gguf", **files.byte_level_keys() | change))
 
 
+def test_a_kimi_gguf_needs_no_merges(gander, tmp_path):
+    def ids(**change):
+        keys = files.byte_level_keys() | {"pre": "kimi-k2"} | change
+        return json.loads(
+            gander("tokenize", write_gguf(tmp_path / "m.gguf", **keys), "-p", " the").stdout
+        )
+
+    assert ids(merges=None) == ids() and len(ids()) < len(" the")
+
+
 def test_broken_settings_are_named(refusal, tmp_path):
     write_json(tmp_path / "tokenizer.json", files.byte_level_json())
     (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": tr')

@@ -21,7 +21,8 @@ def quantise(matrix: np.ndarray, block: tuple[int, int]) -> tuple[Fp8, np.ndarra
     for axis, size in enumerate(block):
         peaks = np.maximum.reduceat(peaks, range(0, matrix.shape[axis], size), axis)
     scales = (peaks / MAGNITUDES[-1]).astype(np.float32)
-    each = np.kron(scales, np.ones(block))[: matrix.shape[0], : matrix.shape[1]]
+    rows, columns = np.indices(matrix.shape)
+    each = scales[rows // block[0], columns // block[1]].astype(np.float64)
     codes = np.searchsorted((MAGNITUDES[1:] + MAGNITUDES[:-1]) / 2, np.abs(matrix) / each)
     values = np.copysign(MAGNITUDES[codes] * each, matrix).astype(np.float32)
     return Fp8((codes + 128 * (matrix < 0)).astype(np.uint8)), scales, values
