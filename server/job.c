@@ -133,9 +133,12 @@ void job_receive(void *user, const gander_event *event)
     if (event->error)
         refuse_for(&job->problem, event->error);
     bool is_live = job->streams && job->exchange && !job->problem.kind;
-    if (is_live && !job->has_begun && job->dialect->begin)
-        job->dialect->begin(job);
-    job->has_begun = true;
+    /* Until the stream begins, a prompt that fails can still get an error's status. */
+    if (event->kind != GANDER_EVENT_PROGRESS && !job->has_begun) {
+        job->has_begun = true;
+        if (is_live && job->dialect->begin)
+            job->dialect->begin(job);
+    }
     if (event->kind == GANDER_EVENT_PROMPT_TOKEN)
         choice_score(c, event->piece);
     else if (event->kind == GANDER_EVENT_TOKEN)

@@ -1,5 +1,6 @@
 #include "routes.h"
 
+#include "fingerprint.h"
 #include "guard.h"
 
 #include <event2/buffer.h>
@@ -13,6 +14,7 @@ enum {
     TAKES_NAME = 1 << 1, /* The path goes on. */
     NEEDS_NO_KEY = 1 << 2,
     WHILE_DRAINING = 1 << 3,
+    NEEDS_FINGERPRINT = 1 << 4,
 };
 
 typedef struct Route {
@@ -31,8 +33,8 @@ static const Route routes[] = {
     {GET, "/v1/models", serve_models},
     {GET, "/v1/models/", serve_model, TAKES_NAME},
     {GET, "/v1/states", serve_states},
-    {POST, "/v1/states", serve_upload},
-    {GET, "/v1/states/", serve_export, TAKES_NAME},
+    {POST, "/v1/states", serve_upload, NEEDS_FINGERPRINT},
+    {GET, "/v1/states/", serve_export, TAKES_NAME | NEEDS_FINGERPRINT},
     {DELETE, "/v1/states/", serve_delete, TAKES_NAME},
     {POST, "/tokenize", serve_tokenize, TAKES_JSON},
     {POST, "/detokenize", serve_detokenize, TAKES_JSON},
@@ -72,8 +74,9 @@ static const Route *find_route(Exchange *x, const char *path)
     return NULL;
 }
 
-static void follow(Exchange *x, const Route *route)
+static void follow(Exchange *x, const void *user)
 {
+    const Route *route = user;
     struct evbuffer *input = evhttp_request_get_input_buffer(x->request);
     size_t length = evbuffer_get_length(input);
     x->body = (Text){length ? (const char *)evbuffer_pullup(input, -1) : "", length};
@@ -111,8 +114,10 @@ void route_request(struct evhttp_request *request, void *server)
         guard_key(x);
     if (route && x->server->is_draining && !(route->traits & WHILE_DRAINING))
         refuse(&x->problem, PROBLEM_BUSY, NULL, "the server is shutting down");
-    if (route && !x->problem.kind)
-        follow(x, route);
-    else
+    if (!route || x->problem.kind)
         exchange_refuse(x, &x->problem);
+    else if (route->traits & NEEDS_FINGERPRINT)
+        await_fingerprint(x, follow, route);
+    else
+        follow(x, route);
 }

@@ -25,7 +25,8 @@ struct Server {
     struct event *signals[N_STOP_SIGNALS];
     uint16_t port;
     bool is_local, is_draining;
-    size_t started; /* In seconds since 1970. */
+    bool has_fingerprint; /* The model's is taken, so states are quick to read and write. */
+    size_t started;       /* In seconds since 1970. */
     size_t holds;
 };
 

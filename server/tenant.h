@@ -1,5 +1,5 @@
-/* All that belongs to the clients of one API key. Those of another can neither read it nor tell
- * that it is there. A server without keys has one tenant. */
+/* All that belongs to the clients of one API key. Those of another can neither read nor list
+ * it. A server without keys has one tenant. */
 #ifndef SERVER_TENANT_H
 #define SERVER_TENANT_H
 

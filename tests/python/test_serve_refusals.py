@@ -163,9 +163,10 @@ def test_no_wrong_type_does_harm(gander, serve, thinker, tmp_path):
 
 
 def test_an_error_after_the_first_event_ends_the_stream(server):
-    impossible = {"logit_bias": {str(ord("{")): -1e300}, "stream": True}
+    # Nothing may follow the opening brace.
+    impossible = {"logit_bias": {str(byte): -1e300 for byte in b'"} \t\r\n'}, "stream": True}
+    impossible |= {"max_tokens": 16, "max_output_tokens": 16}
     impossible |= {"chat_template_kwargs": {"enable_thinking": False}}
-    impossible["logit_bias"] |= {str(byte): -1e300 for byte in b" \t\r\n"}
     format = {"type": "json_schema", "schema": SCHEMA}
 
     def last_event(path, **fields):
