@@ -178,12 +178,21 @@ class Scale:
         return value * self.factors["all"]
 
 
+def with_factor(factor):
+    def steer(value, hook):
+        return value * steer.factor
+
+    steer.factor = factor
+    return steer
+
+
 EARLY = "blocks.0.hook_resid_post"
 STEERING = {
     "argument": lambda x: (EARLY, partial(scale, factor=x)),
     "closure": lambda x: (EARLY, lambda value, hook: value * x),
     "global": lambda x: (EARLY, eval("lambda value, hook: value * x", {"x": x})),
     "code": lambda x: (EARLY, eval(f"lambda value, hook: value * {x}")),
+    "attribute": lambda x: (EARLY, with_factor(x)),
     "object": lambda x: (EARLY, Scale(x)),
     "position": lambda x: (package.Select(EARLY, positions=x), Scale(2)),
 }
@@ -199,6 +208,26 @@ def test_only_the_hooks_that_began_an_export_resume_it(model, tmp_path, steering
             export.write(model, TEXTS[:2], tmp_path, **USUAL)
     with model.hooks([steering(2)]):
         assert len(export.write(model, TEXTS[:2], tmp_path, **USUAL)) == 2
+
+
+def test_what_a_hook_keeps_in_its_point_counts_too(path, tmp_path):
+    model = package.load(path)
+    model.add_hook(EARLY, lambda value, hook: value * hook.ctx["factor"])
+    model.hook_dict[EARLY].ctx["factor"] = 2
+    export.write(model, TEXTS[:1], tmp_path, **USUAL)
+    model.hook_dict[EARLY].ctx["factor"] = 3
+    with pytest.raises(package.ArgumentError, match="begun with the hook"):
+        export.write(model, TEXTS[:2], tmp_path, **USUAL)
+
+
+def test_an_export_from_widened_fp8_is_resumed(tmp_path):
+    model = package.load(ROOT / "tests" / "recorded" / "state-1" / "fp8" / "model")
+    texts, options = [[1, 2], [3, 4]], {"hooks": "hook_embed", "shard_size": 1}
+    manifest = export.write(model, texts[:1], tmp_path, **options).manifest
+    del manifest["edits"]
+    manifest |= {"fingerprint": f"{model.info.fingerprint:016x}", "type": "F16"}
+    (tmp_path / "export.json").write_text(json.dumps(manifest))
+    assert len(export.write(model, texts, tmp_path, **options)) == 2
 
 
 STEERED = """

@@ -1,7 +1,8 @@
 """Describes the hooks that edit an export's values, so that it is resumed only with the same ones.
 
 A function's name is not enough: one `steer` gives other values with another strength. So its digest
-covers its code and whatever that can reach: arguments, captured variables and globals.
+covers its code and whatever that can reach: arguments, attributes, captured variables, globals and
+the point's `ctx`.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def describe(hooks: Sequence[Hook]) -> list[dict[str, Any]]:
             "heads": hook.target.heads and list(hook.target.heads),
             "positions": hook.target.positions and list(hook.target.positions),
             "function": _name(hook.function),
-            "digest": digest.of(hook.function).hex(),
+            "digest": digest.of((hook.function, hook.target.point.ctx)).hex(),
         }
         for hook in sorted(editing, key=lambda hook: hook.target.point.index)
     ]
@@ -72,7 +73,7 @@ def _used(namespace: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
 
 
 def _function_parts(function: FunctionType) -> list[object]:
-    inputs: list[object] = [function.__defaults__, function.__kwdefaults__]
+    inputs: list[object] = [function.__defaults__, function.__kwdefaults__, vars(function)]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             inputs.append(cell.cell_contents)

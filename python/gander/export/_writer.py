@@ -98,6 +98,10 @@ class Writer:
         manifest = self._folder.begin(self._recipe)
         if self._model.has_fingerprint(str(manifest.get("fingerprint"))):
             manifest["fingerprint"] = self._recipe["fingerprint"]  # It may be of an earlier kind.
+        if "edits" not in manifest and self._recipe["type"] == "F8_E4M3":
+            manifest["type"] = self._recipe[
+                "type"
+            ]  # Format 1 gave the type that FP8 was widened to.
         for key, value in self._recipe.items():
             if key != "edits" and manifest.get(key) != value:
                 raise ArgumentError(
