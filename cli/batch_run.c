@@ -16,11 +16,10 @@ static bool on_event(void *user, const gander_event *event)
     if (event->kind != GANDER_EVENT_END)
         return !b->status;
     b->n_running--;
-    result->ended = !event->error && !b->status;
     result->reused_tokens = event->usage->reused_tokens;
-    if (event->error && !b->status)
-        b->status = line_failure(&(Lines){.name = b->lines.name, .number = result->line_number},
-                                 "%s", event->error->message);
+    if (event->error && !b->status && !(result->failure = strdup(event->error->message)))
+        b->status = out_of_memory();
+    result->ended = !b->status;
     return true;
 }
 
@@ -28,6 +27,7 @@ static void result_clear(Result *result)
 {
     completion_free(&result->completion);
     free(result->id);
+    free(result->failure);
     *result = (Result){0};
 }
 
@@ -35,6 +35,9 @@ static int write_result(Batch *b, Result *result)
 {
     if (isatty(STDOUT_FILENO))
         erase_progress();
+    if (result->failure)
+        return line_failure(&(Lines){.name = b->lines.name, .number = result->line_number}, "%s",
+                            result->failure);
     print_opening(&result->opening);
     if (result->id)
         printf("\"id\": %s, ", result->id);

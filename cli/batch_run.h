@@ -21,6 +21,7 @@ typedef struct Result {
     Completion completion;
     size_t prompt_tokens, reused_tokens;
     bool ended;
+    char *failure; /* It is reported in its turn, so that the results before it are kept. */
 } Result;
 
 struct Batch {

@@ -33,6 +33,7 @@ int check_spares_inputs(const Arguments *a, const char *output)
         {a->json_schema, "--json-schema"},
         {a->chat_template, "--chat-template"},
         {a->config, "--config"},
+        {"-", "a redirection"},
     };
     int status = 0;
     for (size_t i = 0; !status && i < sizeof inputs / sizeof *inputs; i++)

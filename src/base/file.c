@@ -23,14 +23,20 @@ gander_status file_map(const char *path, Mapping *out, gander_error *err)
 }
 
 /* The watch has a descriptor of its own, since a path may come to name another file. */
-static gander_status watch_mapping(Mapping *mapping, int fd, const char *name, gander_error *err)
+static gander_status watch_mapping(Mapping *mapping, int fd, const char *name,
+                                   const struct stat *info, gander_error *err)
 {
     int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
     if (own < 0)
         return FAIL_ERRNO(err, "open", name);
-    if ((mapping->watch = watch_begin(own, mapping->pages, mapping->pages_size)))
+    char *path = strdup(name);
+    if (path &&
+        (mapping->watch = watch_begin(own, path, info, mapping->pages, mapping->pages_size)))
         return GANDER_OK;
     close(own);
+    if (!path)
+        return FAIL_MEMORY(err);
+    free(path);
     return FAIL(err, GANDER_ERROR_IO, "cannot map %s: too many files are mapped; free a model",
                 name);
 }
@@ -44,7 +50,7 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
         return FAIL_ERRNO(err, "read", name);
     if (!S_ISREG(info.st_mode))
         return FAIL(err, GANDER_ERROR_IO, "%s is not a regular file; name a file on disk", name);
-    TRY(inputs_note(&info, err));
+    TRY(inputs_note(name, &info, err));
     uint64_t length = (uint64_t)info.st_size;
     if (offset > length || size > length - offset)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -59,7 +65,7 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
     if (pages == MAP_FAILED)
         return FAIL_ERRNO(err, "map", name);
     *out = (Mapping){pages + lead, size, pages, lead + size, file_stamp(&info)};
-    gander_status status = watch_mapping(out, fd, name, err);
+    gander_status status = watch_mapping(out, fd, name, &info, err);
     if (status != GANDER_OK)
         file_unmap(out);
     return status;

@@ -5,9 +5,14 @@
 
 #include "base/watch.h"
 
+typedef struct InputFile {
+    FileStamp stamp;
+    char *path;
+} InputFile;
+
 /* A zeroed Inputs is empty. */
 typedef struct Inputs {
-    FileStamp *files;
+    InputFile *files;
     size_t count, capacity;
 } Inputs;
 
@@ -15,7 +20,8 @@ typedef struct Inputs {
  * got them until now. */
 Inputs *inputs_collect(Inputs *inputs);
 
-gander_status inputs_note(const struct stat *info, gander_error *err);
+bool inputs_are_collected(void);
+gander_status inputs_note(const char *path, const struct stat *info, gander_error *err);
 
 /* Fails if `path` leads to one of them. */
 gander_status inputs_check_spared(const Inputs *inputs, const char *path, gander_error *err);

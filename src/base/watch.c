@@ -4,10 +4,19 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 enum { MOST_WATCHES = 1 << 14 };
+
+typedef struct Metadata {
+    int64_t changed;
+    mode_t mode;
+    uid_t owner;
+    gid_t group;
+    nlink_t links;
+} Metadata;
 
 /* The handler can take no lock, so what it reads is atomic and is never freed. */
 struct Watch {
@@ -15,12 +24,15 @@ struct Watch {
     atomic_size_t size;
     atomic_bool has_changed;
     int fd;
+    char *path;
+    Metadata seen; /* At the latest look. */
 };
 
 static Watch watches[MOST_WATCHES];
 static struct sigaction displaced; /* What SIGBUS did before. */
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* For taking a watch, and for these. */
+static pthread_mutex_t lock =
+    PTHREAD_MUTEX_INITIALIZER; /* For `seen`, taking a watch, and these. */
 static size_t n_in_use;
 static bool is_installed;
 
@@ -39,6 +51,18 @@ bool stamps_agree(const FileStamp *a, const FileStamp *b)
 {
     return a->device == b->device && a->inode == b->inode && a->size == b->size &&
            a->modified == b->modified;
+}
+
+bool path_leads_to(const char *path, const FileStamp *file)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && info.st_dev == file->device && info.st_ino == file->inode;
+}
+
+static Metadata metadata_of(const struct stat *info)
+{
+    return (Metadata){nanoseconds(info->st_ctim), info->st_mode, info->st_uid, info->st_gid,
+                      info->st_nlink};
 }
 
 /* Returns false if the address is in no watched file. */
@@ -86,7 +110,7 @@ static void remove_handler(void)
         is_installed = sigaction(SIGBUS, &displaced, NULL) != 0;
 }
 
-Watch *watch_begin(int fd, void *pages, size_t size)
+Watch *watch_begin(int fd, char *path, const struct stat *info, void *pages, size_t size)
 {
     Watch *w = NULL;
     pthread_mutex_lock(&lock);
@@ -94,6 +118,8 @@ Watch *watch_begin(int fd, void *pages, size_t size)
         for (w = watches; atomic_load(&w->pages);)
             w++;
         w->fd = fd;
+        w->path = path;
+        w->seen = metadata_of(info);
         atomic_store(&w->has_changed, false);
         atomic_store(&w->size, size);
         atomic_store(&w->pages, pages);
@@ -108,6 +134,7 @@ Watch *watch_begin(int fd, void *pages, size_t size)
 void watch_end(Watch *w)
 {
     close(w->fd);
+    free(w->path);
     pthread_mutex_lock(&lock);
     atomic_store(&w->pages, NULL);
     if (--n_in_use == 0)
@@ -115,11 +142,23 @@ void watch_end(Watch *w)
     pthread_mutex_unlock(&lock);
 }
 
+/* A program that rewrites a file may put its time of modification back, as `cp -p` can. Then only
+ * the time of change moves, with no new name, mode, owner or link to explain it. */
+static bool hides_a_rewrite(const Watch *w, Metadata now, const FileStamp *stamp)
+{
+    const Metadata *seen = &w->seen;
+    return now.changed != seen->changed && now.mode == seen->mode && now.owner == seen->owner &&
+           now.group == seen->group && now.links == seen->links && path_leads_to(w->path, stamp);
+}
+
 bool watch_sees_change(Watch *w, const FileStamp *stamp)
 {
-    struct stat info;
+    struct stat info = {0};
+    pthread_mutex_lock(&lock);
     FileStamp now = fstat(w->fd, &info) == 0 ? file_stamp(&info) : (FileStamp){0};
-    if (!stamps_agree(&now, stamp))
+    if (!stamps_agree(&now, stamp) || hides_a_rewrite(w, metadata_of(&info), stamp))
         atomic_store(&w->has_changed, true);
+    w->seen = metadata_of(&info);
+    pthread_mutex_unlock(&lock);
     return atomic_load(&w->has_changed);
 }

@@ -19,10 +19,13 @@ FileStamp file_stamp(const struct stat *info);
 /* Whether they are of one file with the same bytes, though it may have been renamed. */
 bool stamps_agree(const FileStamp *a, const FileStamp *b);
 
+bool path_leads_to(const char *path, const FileStamp *file);
+
 typedef struct Watch Watch;
 
-/* Takes over `fd`, unless it returns NULL, which means that too many files are watched. */
-Watch *watch_begin(int fd, void *pages, size_t size);
+/* Takes over `fd` and `path`, unless it returns NULL, which means that too many files are watched.
+ */
+Watch *watch_begin(int fd, char *path, const struct stat *info, void *pages, size_t size);
 void watch_end(Watch *watch); /* Before the pages are unmapped. */
 
 /* Whether the file is, or ever was found to be, other than `stamp` says. */

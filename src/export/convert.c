@@ -97,8 +97,9 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->job.mix, err));
-    TRY(find_tokenizer(c, err));
     TRY(check_replaceable(c, path, err));
+    TRY(find_tokenizer(c, err));
+    TRY(inputs_check_spared(&c->inputs, path, err)); /* They now include the tokenizer's files. */
     warn_of_second_rounding(c);
     return write_gguf_file(&c->manifest, c->tokenizer, &c->job, path, err);
 }

@@ -178,7 +178,11 @@ static gander_status score_tokens(gander_sampler *s, const float *logits, const 
     for (size_t i = 0; i < s->n_seen; i++)
         s->scores[s->seen[i].token] -=
             settings->presence_penalty + s->seen[i].count * settings->frequency_penalty;
-    TRY(check_logits(s->scores, s->n_logits, err));
+    if (has_nan_or_infinity(s->scores, s->n_logits)) {
+        TRY(check_logits(logits, s->n_logits, err));
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "the penalties or biases make a logit infinite; choose milder ones");
+    }
     if (allowed)
         ban_others(s->scores, (const uint8_t *)allowed, s->n_logits);
     for (size_t start = 0; start < s->n_logits; start += BLOCK)

@@ -26,7 +26,7 @@ gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err)
         if (!path)
             status = FAIL_MEMORY(err);
         else if (stat(path, &info) == 0)
-            status = inputs_note(&info, err);
+            status = inputs_note(path, &info, err);
         free(path);
     }
     return status;

@@ -1,5 +1,6 @@
 /* Finding a model's tokenizer, and handing it to the reader for its form. */
 #include "base/encoding.h"
+#include "base/inputs.h"
 #include "gander/hub.h"
 #include "text/builder.h"
 
@@ -273,13 +274,23 @@ gander_status tokenizer_for_checkpoint(const Checkpoint *checkpoint, bool use_hu
     return status;
 }
 
+/* A model that lends its tokenizer is an input too, so no output may replace its weights. */
+static void note_weights(const char *folder)
+{
+    Checkpoint *checkpoint;
+    if (inputs_are_collected() && checkpoint_open(folder, &checkpoint, NULL) == GANDER_OK)
+        checkpoint_close(checkpoint);
+}
+
 static gander_status load_path(const char *path, const gander_progress *progress,
                                gander_tokenizer **out, gander_error *err)
 {
     if (path_is_folder(path)) { /* Its weights are not needed, and may be absent. */
         TRY(try_folder(path, &usual_places, out, err));
-        if (*out)
+        if (*out) {
+            note_weights(path);
             return GANDER_OK;
+        }
     } else {
         Mapping file;
         TRY(file_map(path, &file, err));

@@ -57,6 +57,27 @@ def test_a_nan_is_the_servers_fault_and_is_not_cached(serve, spoiled, tmp_path, 
     assert server.complete([1, 2], max_tokens=1)["choices"][0]["token_ids"]
 
 
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages"])
+def test_a_stream_whose_prompt_has_a_nan_gets_an_errors_status(serve, spoiled, route):
+    server = serve(spoiled("llama"))
+    chat = {"messages": [{"role": "user", "content": chr(BAD)}], "max_tokens": 1, "stream": True}
+    assert server.request("POST", route, chat).status == 500
+
+
+def test_a_penalty_that_overflows_is_the_clients_fault(serve, spoiled):
+    request = {"prompt": list(range(1, 50)), "repetition_penalty": 1e-44}
+    response = serve(spoiled("llama")).request("POST", "/v1/completions", request)
+    assert response.status == 400 and b"penalties" in response.body
+
+
+def test_a_batch_keeps_the_results_before_a_nan(gander, spoiled, tmp_path):
+    prompts, results = tmp_path / "prompts.jsonl", tmp_path / "results.jsonl"
+    prompts.write_text(f'"abc"\n"{chr(BAD)}"\n"def"\n')
+    options = ("-n", 5, "--ignore-eos", "--logit-bias", f"{BAD}=-100", "-o", results)
+    message = gander.fails("run", spoiled("llama"), "--batch", prompts, *options)
+    assert "line 2" in message and len(results.read_text().splitlines()) == 1
+
+
 @pytest.mark.parametrize("architecture", ["llama", "rwkv7"])
 def test_a_state_with_a_nan_replaces_no_file(gander, spoiled, tmp_path, architecture):
     state = tmp_path / "state"
@@ -67,7 +88,7 @@ def test_a_state_with_a_nan_replaces_no_file(gander, spoiled, tmp_path, architec
     assert state.read_bytes() == before
 
 
-@pytest.mark.parametrize("change", ["cut", "edit"])
+@pytest.mark.parametrize("change", ["cut", "edit", "edit with the old time"])
 def test_a_mapped_model_that_changes_is_an_error(gander, serve, tmp_path, change):
     model, cache = tmp_path / "model", tmp_path / "cache"
     gander("dummy", "llama", "-o", model)
@@ -80,11 +101,22 @@ def test_a_mapped_model_that_changes_is_an_error(gander, serve, tmp_path, change
         os.truncate(model / "model.safetensors", 0)
     else:
         overwrite(model, "down_proj", 1, 0.5)
+    if "old time" in change:
+        os.utime(model / "model.safetensors", (1, 1))
     for prompt in ("abc", "other"):
         response = server.request("POST", "/v1/completions", {"prompt": prompt})
         assert response.status == 500 and b"has changed" in response.body
     assert server.request("GET", "/health").json()["status"] == "model changed"
     assert server.stop() == 0 and sorted(cache.glob("*/*")) == files != []
+
+
+def test_a_mapped_model_may_get_another_mode_link_or_name(gander, serve, tmp_path):
+    model = tmp_path / "model.gguf"
+    gander("dummy", "llama", "-o", model)
+    server = serve(model, "--weights", "file")
+    for change, argument in [(os.chmod, 0o400), (os.link, f"{model}.1"), (os.rename, f"{model}.2")]:
+        change(model, argument)
+        assert server.complete("abc", max_tokens=1)["choices"][0]["token_ids"]
 
 
 def test_a_mapped_model_may_be_replaced_by_renaming(gander, serve, tmp_path):

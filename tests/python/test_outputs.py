@@ -1,9 +1,11 @@
 """No output replaces an input, and a file that is rewritten stays as private as it was."""
 
 import os
+import subprocess
 
 import numpy as np
 import pytest
+from package import gander as package
 
 WRITERS = [
     ("run", "-n", "1", "--save-state"),
@@ -50,6 +52,27 @@ def test_other_models_are_spared(gander, spares, model, tmp_path):
     spares(other, "convert", model, "--type", "f16", "--tokenizer", other, "-o")
     spares(model / "config.json", "convert", model, "--type", "f16", "-o")
     assert "input" in gander.fails("dummy", "rwkv7", "--config", model / "config.json", "-o", model)
+
+
+def test_the_weights_beside_a_borrowed_tokenizer_are_spared(gander, spares, model, tmp_path):
+    gander("dummy", "llama", "-o", donor := tmp_path / "donor")
+    command = ("run", model, "-p", "a", "--tokenizer", donor, "--save-state")
+    spares(donor / "model.safetensors", *command)
+
+
+def test_redirected_input_is_spared(gander, model, tmp_path):
+    (messages := tmp_path / "messages").write_text("Hello\n")
+    with messages.open() as stdin:
+        command = [gander.path, "chat", model, "-n", "1", "--save-state", messages]
+        run = subprocess.run(command, stdin=stdin, capture_output=True, text=True)
+    assert "input" in run.stderr and messages.read_text() == "Hello\n"
+
+
+def test_a_model_that_was_touched_is_still_spared(model):
+    state, weights = package.load(model).new_state(), model / "model.safetensors"
+    os.utime(weights, (1, 1))
+    with pytest.raises(package.FileError, match="input"):
+        state.save(weights)
 
 
 def test_typed_files_are_spared(gander, spares, model, tmp_path):
