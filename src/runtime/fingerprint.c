@@ -10,6 +10,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#define XXH_INLINE_ALL /* Much faster on long rows than the shared library. */
 #include <xxhash.h>
 
 struct Fingerprint {
@@ -43,10 +44,16 @@ static uint64_t sum_of_rows(const Binding *b, size_t entry, size_t first_row, si
     return sum;
 }
 
+/* Whether the model holds the file's own values of a weight, so that they can be hashed later. */
+static bool can_read_back(const Binding *b)
+{
+    return b->is_verbatim || (!b->weight.is_vector && b->weight.type == TYPE_F32);
+}
+
 void fingerprint_add_rows(Fingerprint *f, const Binding *b, size_t entry, size_t first_row,
                           size_t n_rows, float *values)
 {
-    if (!f->is_known)
+    if (!f->is_known && !can_read_back(b))
         atomic_fetch_add(&f->converted, sum_of_rows(b, entry, first_row, n_rows, values));
 }
 
@@ -123,7 +130,7 @@ static gander_status read_matrices(const gander_model *model, Arena *arena, uint
 {
     size_t threads = model->device.threads, widest = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
-        widest = max_size(widest, b->is_verbatim ? b->weight.columns : 0);
+        widest = max_size(widest, can_read_back(b) ? b->weight.columns : 0);
     Reading r = {&model->device, .readers = arena_alloc(arena, threads, sizeof *r.readers)};
     for (size_t i = 0; i < threads; i++)
         if (!r.readers ||
@@ -133,7 +140,7 @@ static gander_status read_matrices(const gander_model *model, Arena *arena, uint
     TRY(pool_create(threads, &pool, err));
     for (r.binding = model->network.bindings; r.binding; r.binding = r.binding->next) {
         const Weight *w = &r.binding->weight;
-        if (r.binding->is_verbatim)
+        if (can_read_back(r.binding))
             pool_run(pool, w->count * divide_up(w->rows, WEIGHT_ROW_GROUP), read_group, &r);
     }
     pool_free(pool);
@@ -156,6 +163,16 @@ static gander_status complete(const gander_model *model, Fingerprint *f, gander_
     f->is_known = true;
     memo_keep(f->memo_key, f->value);
     return GANDER_OK;
+}
+
+void fingerprint_end_load(const gander_model *model)
+{
+    enum { NEARLY_ALL = 50 };
+    uint64_t left = 0, fingerprint;
+    for (const Binding *b = model->network.bindings; b; b = b->next)
+        left += can_read_back(b) ? b->weight.count * b->weight.rows * b->weight.columns : 0;
+    if (model->fingerprint->memo_key && left < model->info.parameters / NEARLY_ALL)
+        gander_model_fingerprint(model, &fingerprint, NULL);
 }
 
 gander_status gander_model_fingerprint(const gander_model *model, uint64_t *out, gander_error *err)

@@ -23,6 +23,10 @@ void fingerprint_free(Fingerprint *fingerprint);
 void fingerprint_add_rows(Fingerprint *fingerprint, const Binding *b, size_t entry,
                           size_t first_row, size_t n_rows, float *values);
 
+/* If loading has hashed nearly every row, finishes and remembers the fingerprint, so that the next
+ * load hashes none. A failure shows only once someone asks for it. */
+void fingerprint_end_load(const gander_model *model);
+
 /* fingerprint_memo.c. Fingerprints that earlier processes took, in the user's cache folder. It
  * never fails: what it cannot keep is only computed again. A key of 0 is never kept. */
 uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample);

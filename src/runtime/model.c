@@ -177,6 +177,8 @@ static gander_status load(Origin origin, const Request *r, gander_model **out, g
         return status;
     }
     model->network.checkpoint = NULL;
+    if (model->fingerprint)
+        fingerprint_end_load(model);
     *out = model;
     return GANDER_OK;
 }
