@@ -39,9 +39,9 @@ static double merge(const Work *w, size_t i)
     const float *weights = floats_at(s->in[1], 2 * at, 2 * (size_t)s->count);
     double highest = -INFINITY, sum = 0, total = 0;
     for (size_t j = 0; j < s->count; j++)
-        highest = weights[2 * j + 1] ? fmax(highest, weights[2 * j]) : highest;
+        highest = weights[2 * j + 1] != 0 ? fmax(highest, weights[2 * j]) : highest;
     for (size_t j = 0; j < s->count; j++) {
-        double share = weights[2 * j + 1] ? exp(weights[2 * j] - highest) : 0;
+        double share = weights[2 * j + 1] != 0 ? exp(weights[2 * j] - highest) : 0;
         sum += share * *floats_at(s->in[0], (at + j) * size + i % size, 1);
         total += share * weights[2 * j + 1];
     }
