@@ -146,11 +146,13 @@ Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
     return tap_attention(p);
 }
 
-Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps)
+Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
+                  Activation activation)
 {
     gander_tensor window = {.rank = 2, .shape = {taps->rows - 1, taps->columns}};
-    size_t slot = add_slot_tensor(p, name, window);
-    return record_elementwise(p, (Op){OP_CONVOLVE, .in = {x}, .weight = {taps}, .slot = slot});
+    Op op = {OP_CONVOLVE, .in = {x}, .weight = {taps, bias}, .activation = activation};
+    op.slot = add_slot_tensor(p, name, window);
+    return record_elementwise(p, op);
 }
 
 void op_rwkv7_keys(Plan *p, Recurrence *x, const Weight *k_k, const Weight *k_a, size_t heads)

@@ -43,8 +43,10 @@ typedef struct LatentInputs {
 
 Value op_latent_attention(Plan *p, const LatentInputs *x, float scale);
 
-/* A causal convolution of each channel, then SiLU. The sequence keeps its last inputs as `name`. */
-Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps);
+/* activation(a causal convolution of each channel + bias). `taps` has a row for each token that it
+ * spans, oldest first, and `bias` may be NULL. The sequence keeps its last inputs as `name`. */
+Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
+                  Activation activation);
 
 /* What a recurrence reads. Each brings the hook points of its state and its result.
  * RWKV's r is the delta rule's q, and RWKV-7's a is its beta. */

@@ -106,8 +106,8 @@ typedef enum OpKind {
      * its query to the latent, and from the latent to its value */
     OP_LATENT_ATTENTION,
 
-    OP_SHIFT_MIX, /* out[i] = x + weight[i] (previous x - x), or previous x; slot: the last x */
-    OP_CONVOLVE,  /* silu of the last rows of in[0] times the rows of weight[0]; slot: those rows */
+    OP_SHIFT_MIX,  /* out[i] = x + weight[i] (previous x - x), or previous x; slot: the last x */
+    OP_CONVOLVE,   /* activation(in[0] convolved with weight[0], + weight[1]); slot: its window */
     OP_RWKV7_KEYS, /* in: k, a; weight: k_k, k_a; out: the write key, the unit erase key */
     OP_WKV_BONUS,  /* in: r, k, v; v times each head's sum of r k weight[0] */
     /* Recurrences on the matrix state at `slot`. in: r, log decay, k, v, and then: */

@@ -118,11 +118,12 @@ static Value tile_heads(Rig *rig, Shape s)
     return op_tile_heads(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), s.heads, s.other);
 }
 
-/* `other` taps. */
+/* `other` taps, the activation `variant`, and a bias if `heads` is 1. */
 static Value convolve(Rig *rig, Shape s)
 {
     Value x = rig_input(rig, s.size, 0, 1);
-    return op_convolve(&rig->plan, "window", x, rig_taps(rig, s.other, s.size));
+    const Weight *bias = s.heads ? rig_vector(rig, s.size, 0, 1) : NULL;
+    return op_convolve(&rig->plan, "window", x, rig_taps(rig, s.other, s.size), bias, s.variant);
 }
 
 static Value shift_mix(Rig *rig, Shape s)
@@ -320,7 +321,6 @@ void check_ops(Check *c)
         check_case(c, (Case){"group norm", norm, {3, size, 0, 1}, 5});
         check_case(c, (Case){"shift mix", shift_mix, {1, size, 0, i % 2 == 1}, 40});
         check_case(c, (Case){"tile heads", tile_heads, {6, size, 2}, 5});
-        check_case(c, (Case){"convolve", convolve, {1, i ? size : 530, 1 + i % 5}, 12});
         check_case(c, (Case){"rope", rope, {3, size, size / 2}, 10});
         check_case(c, (Case){"partial rope", rope, {3, size, size / 4 + 1}, 10});
         check_case(c, (Case){"wkv7", wkv7, {2, size, 0, i != 1}, 40});
@@ -331,6 +331,12 @@ void check_ops(Check *c)
         check_case(c, (Case){"route", route, {1, size, 2, i % 2 == 1}, 30});
         check_case(c, (Case){"route by groups", route, {4, 4 * size, 3, i % 2 == 1}, 30});
     }
+    static const Shape convolutions[] = {
+        {0, 64, 4, ACT_SILU}, {1, 530, 4, ACT_SILU}, {0, 530, 3, ACT_NONE}, {1, 7, 3, ACT_NONE},
+        {0, 2, 1, ACT_SILU},  {1, 33, 2, ACT_TANH},  {0, 24, 3, ACT_SILU},  {1, 80, 5, ACT_NONE},
+    };
+    for (size_t i = 0; i < COUNT_OF(convolutions); i++)
+        check_case(c, (Case){"convolve", convolve, convolutions[i], 12});
     check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});
 
     static const Shape attentions[] = {

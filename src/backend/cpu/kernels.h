@@ -52,6 +52,8 @@ typedef struct Scan {
 typedef struct Convolution {
     size_t width, n_tokens, n_taps;
     Strided taps, window, x, out;
+    const float *bias; /* Or NULL. */
+    Activation activation;
 } Convolution;
 
 /* The product in the other direction: out[t][j] sums column j of the panels, over all of their

@@ -115,6 +115,8 @@ static void run_convolution(const CpuProgram *program, const Job *job, size_t ta
         .window = {span->slot + op->slot + first, taps->columns},
         .x = cpu_strided(program, op->in[0], span->first_row, first),
         .out = cpu_strided(program, op->out[0], span->first_row, first),
+        .bias = op->weight[1] ? (const float *)op->weight[1]->data + first : NULL,
+        .activation = op->activation,
     });
 }
 

@@ -210,10 +210,10 @@ DEVICE float earlier(const Slice &s, uint32_t n, uint32_t back, uint32_t i)
 
 DEVICE float convolve(const Slice &s, uint32_t i)
 {
-    float sum = 0;
+    float sum = s.step.vector[1] ? s.vector(1)[i] : 0;
     ROLLED_FOR (uint32_t n = s.step.count, j = 0; j <= n; j++)
         sum = fmaf(s.vector(0)[j * s.step.width + i], earlier(s, n, n - j, i), sum);
-    return activate(ACT_SILU, sum);
+    return activate(s.step.activation, sum);
 }
 
 /* Oldest first, so that what moves within the window is read before it is replaced. */

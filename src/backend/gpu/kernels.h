@@ -56,9 +56,11 @@ typedef enum GpuStepKind {
 
     /* The next three see a sequence's inputs as one series: the window in the slot, [n][width] and
      * oldest first, and then the span's rows of in[0]. */
-    GPU_STEP_SHIFT,    /* n = 1. x + u (the row before - x), or without u the row before. */
-    GPU_STEP_CONVOLVE, /* n = count. silu(sum over j <= n of u[j][i] times the row n - j back). */
-    GPU_STEP_KEEP,     /* n = count. Only a span's last row acts: the last n become the window. */
+    GPU_STEP_SHIFT, /* n = 1. x + u (the row before - x), or without u the row before. */
+    /* n = count. activation(the sum over j <= n of u[j][i] times the row n - j back, plus v if
+     * there is one). */
+    GPU_STEP_CONVOLVE,
+    GPU_STEP_KEEP, /* n = count. Only a span's last row acts: the last n become the window. */
     /* If this is row t < n_journaled of its span, x goes to journal[t * count + slot ...]. */
     GPU_STEP_JOURNAL,
 

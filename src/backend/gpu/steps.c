@@ -159,7 +159,8 @@ static void lower_window(Lowering *l, const Op *op)
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
         Step s = step_for(l, op, op->kind == OP_CONVOLVE ? GPU_STEP_CONVOLVE : GPU_STEP_SHIFT);
         s.block.vector[0] = vector_address(l, op->weight[i]);
-        s.block.vector[1] = s.out[1] = NO_VALUE;
+        s.block.vector[1] = op->kind == OP_CONVOLVE ? s.block.vector[1] : 0;
+        s.out[1] = NO_VALUE;
         s.block.count = (uint32_t)length;
         s.out[0] = op->out[i];
         s.extent[0] = l->shape.longest[ROWS_ALL] > 1 ? OTHER_ROWS : OWN_SLICE;

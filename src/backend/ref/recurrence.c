@@ -15,7 +15,8 @@ void ref_convolve(const Call *c)
             sum += (double)c->vector[0][j * c->width + i] * *seen;
             *seen = j + 1 < last ? seen[c->width] : c->in[0][i];
         }
-        c->out[0][i] = (float)ref_activate(ACT_SILU, sum);
+        c->out[0][i] =
+            (float)ref_activate(c->op->activation, sum + (c->vector[1] ? c->vector[1][i] : 0));
     }
 }
 

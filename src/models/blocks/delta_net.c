@@ -19,9 +19,12 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
     Value q = tap_heads(p, "linear_attn.hook_q_pre_conv", op_matmul(p, w->q, x), key_heads);
     Value k = tap_heads(p, "linear_attn.hook_k_pre_conv", op_matmul(p, w->k, x), key_heads);
     Value v = tap_heads(p, "linear_attn.hook_v_pre_conv", op_matmul(p, w->v, x), heads);
-    q = tap_heads(p, "linear_attn.hook_q", op_convolve(p, "conv_q", q, w->q_taps), key_heads);
-    k = tap_heads(p, "linear_attn.hook_k", op_convolve(p, "conv_k", k, w->k_taps), key_heads);
-    v = tap_heads(p, "linear_attn.hook_v", op_convolve(p, "conv_v", v, w->v_taps), heads);
+    q = tap_heads(p, "linear_attn.hook_q", op_convolve(p, "conv_q", q, w->q_taps, NULL, ACT_SILU),
+                  key_heads);
+    k = tap_heads(p, "linear_attn.hook_k", op_convolve(p, "conv_k", k, w->k_taps, NULL, ACT_SILU),
+                  key_heads);
+    v = tap_heads(p, "linear_attn.hook_v", op_convolve(p, "conv_v", v, w->v_taps, NULL, ACT_SILU),
+                  heads);
 
     /* x / sqrt(sum(x^2) + 1e-6) is an RMS norm, with that constant and its gain rescaled. */
     float epsilon = 1e-6f / (float)w->k_norm.gain->columns;

@@ -105,7 +105,8 @@ static double number(const Work *w, size_t i)
         for (size_t j = 0; j <= s->count; j++)
             sum +=
                 (double)*floats_at(s->vector[0], j * s->width + i, 1) * earlier(w, s->count - j, i);
-        return ref_activate(ACT_SILU, sum);
+        return ref_activate(s->activation,
+                            sum + (s->vector[1] ? *floats_at(s->vector[1], i, 1) : 0));
     }
 }
 

@@ -32,11 +32,13 @@ INLINE const float *input_before(const Convolution *c, size_t token, size_t age)
                         : row_of(c->window, c->n_taps - 1 + token - age);
 }
 
-/* Published models have four taps, which take one pass. Any other number takes a pass for each. */
-INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t count, bool is_last)
+/* Adds `count` taps, from `first` on, to a token's sums, which start at the bias. */
+INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t count,
+                     Activation activation)
 {
     const float *factors[4], *x[4];
     float *out = row_of(c->out, token);
+    const float *start = first ? out : c->bias;
     size_t n = c->width, ahead = (count + 2) * c->x.stride * sizeof(float);
     UNROLL
     for (size_t tap = 0; tap < count; tap++) {
@@ -44,23 +46,30 @@ INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t co
         x[tap] = input_before(c, token, c->n_taps - 1 - first - tap);
     }
     for (size_t i = 0; i < n; i += LANES) {
-        Floats sum = first ? load_at(out, i, n) : splat(0);
+        Floats sum = start ? load_at(start, i, n) : splat(0);
         prefetch(x[0] + i, ahead, 1);
         UNROLL
         for (size_t tap = 0; tap < count; tap++)
             sum = multiply_add(load_at(factors[tap], i, n), load_at(x[tap], i, n), sum);
-        store_at(out, i, n, is_last ? activated(sum, ACT_SILU) : sum);
+        store_at(out, i, n, activated(sum, activation));
     }
 }
 
+/* Published models have four taps and SiLU, or three taps and no activation, and those take one
+ * pass. Any other convolution takes a pass for each tap and one for its activation. */
 static void convolve(const Convolution *c)
 {
     size_t last = c->n_taps - 1;
     for (size_t token = 0; token < c->n_tokens; token++) {
-        if (c->n_taps == 4)
-            add_taps(c, token, 0, 4, true);
-        for (size_t tap = 0; c->n_taps != 4 && tap <= last; tap++)
-            add_taps(c, token, tap, 1, tap == last);
+        if (c->n_taps == 4 && c->activation == ACT_SILU) {
+            add_taps(c, token, 0, 4, ACT_SILU);
+        } else if (c->n_taps == 3 && c->activation == ACT_NONE) {
+            add_taps(c, token, 0, 3, ACT_NONE);
+        } else {
+            for (size_t tap = 0; tap <= last; tap++)
+                add_taps(c, token, tap, 1, ACT_NONE);
+            activate(row_of(c->out, token), row_of(c->out, token), c->activation, c->width);
+        }
     }
     for (size_t row = 0; row < last; row++)
         memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row),

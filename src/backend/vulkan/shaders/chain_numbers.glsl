@@ -112,10 +112,10 @@ float shifted(uint i)
 
 float convolved(uint i)
 {
-    float sum = 0;
+    float sum = s.vector[1] != 0 ? Floats(s.vector[1]).at[i] : 0;
     for (uint j = 0; j <= s.count; j++)
         sum += Floats(s.vector[0]).at[j * s.width + i] * earlier(s.count - j, s.count, i);
-    return sum * sigmoid(sum);
+    return activate(s.activation, sum);
 }
 
 float number(uint i)
