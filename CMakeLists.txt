@@ -26,7 +26,7 @@ include(cmake/modules.cmake)
 file(GLOB compute_sources CONFIGURE_DEPENDS
   src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c
   src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c)
-list(FILTER compute_sources EXCLUDE REGEX "/base/json.c$")
+list(FILTER compute_sources EXCLUDE REGEX "/base/json[a-z_]*.c$")
 add_library(compute OBJECT ${compute_sources} ${isa_sources})
 target_include_directories(compute PUBLIC include src)
 find_package(Threads REQUIRED)
@@ -52,7 +52,7 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
-file(GLOB sources CONFIGURE_DEPENDS src/base/json.c
+file(GLOB sources CONFIGURE_DEPENDS src/base/json*.c
   src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/models/blocks/*.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
   src/jinja/*.c src/grammar/*.c src/chat/*.c)
@@ -66,6 +66,11 @@ target_link_libraries(engine PUBLIC compute PkgConfig::LIBRARIES)
 
 include(cmake/libraries.cmake)
 if(GANDER_PROGRAM)
+  # The library hides these, so the program gets a copy of its own. None of them has any state.
+  add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json_write.c
+    src/base/memory.c src/base/text.c src/base/utf8.c)
+  target_include_directories(utilities PUBLIC include src)
+  target_link_libraries(utilities PUBLIC PkgConfig::LIBRARIES)
   add_subdirectory(server)
   add_subdirectory(cli)
 endif()

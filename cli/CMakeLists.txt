@@ -1,4 +1,4 @@
-pkg_check_modules(CLI REQUIRED IMPORTED_TARGET libedit json-c libutf8proc libxxhash)
+pkg_check_modules(CLI REQUIRED IMPORTED_TARGET libedit json-c libxxhash)
 file(GLOB cli_sources CONFIGURE_DEPENDS *.c inspect/*.c)
 add_executable(gander_cli ${cli_sources})
 set_target_properties(gander_cli PROPERTIES

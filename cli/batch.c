@@ -102,7 +102,7 @@ static int check(Batch *b, Task *task, size_t index)
 int visit_tasks(Batch *b, size_t first, Visit *visit)
 {
     int status = lines_rewind(&b->lines);
-    for (size_t index = 0; !status && !(status = lines_next(&b->lines)) && b->lines.length;
+    for (size_t index = 0; !status && !(status = lines_next(&b->lines)) && b->lines.text.length;
          index++) {
         if (index < first)
             continue;

@@ -9,8 +9,8 @@ typedef struct Lines {
     FILE *stream;
     const char *name;
     size_t number; /* Of the latest line, from 1. */
-    char *text;
-    size_t length, capacity;
+    Text text;     /* That line, with a NUL after it. */
+    TextBuffer buffer;
 } Lines;
 
 int lines_open(const char *path, Lines *lines); /* Even after a failure, the caller closes them. */

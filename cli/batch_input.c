@@ -39,45 +39,31 @@ int lines_open(const char *path, Lines *lines)
 int lines_rewind(Lines *lines)
 {
     lines->number = 0;
-    char first[4];
-    if (fseek(lines->stream, 0, SEEK_SET) != 0)
-        return cannot_read(lines);
-    size_t length = fread(first, 1, sizeof first, lines->stream);
-    if (ferror(lines->stream) ||
-        fseek(lines->stream, (long)mark_length(first, length), SEEK_SET) != 0)
-        return cannot_read(lines);
-    return refuse_utf16(first, length, lines->name);
-}
-
-static int add_byte(Lines *lines, int byte)
-{
-    if (lines->length == LONGEST_LINE)
-        return line_failure(lines, "it is longer than %d MiB", LONGEST_LINE >> 20);
-    if (lines->length + 2 > lines->capacity) {
-        char *larger = realloc(lines->text, 2 * lines->capacity + BUFSIZ);
-        if (!larger)
-            return out_of_memory();
-        lines->text = larger;
-        lines->capacity = 2 * lines->capacity + BUFSIZ;
-    }
-    lines->text[lines->length++] = (char)byte;
-    lines->text[lines->length] = '\0';
-    return 0;
+    return fseek(lines->stream, 0, SEEK_SET) == 0 ? 0 : cannot_read(lines);
 }
 
 /* It ends at LF, CRLF or CR, none of which a JSON string can hold. */
 static int read_line(Lines *lines)
 {
     lines->number++;
-    lines->length = 0;
-    int c, status = 0;
-    while (!status && (c = getc_unlocked(lines->stream)) != EOF && c != '\n' && c != '\r')
-        status = add_byte(lines, c);
+    TextBuffer *line = &lines->buffer;
+    line->length = 0;
+    int c;
+    while ((c = getc_unlocked(lines->stream)) != EOF && c != '\n' && c != '\r') {
+        if (line->length == LONGEST_LINE)
+            return line_failure(lines, "it is longer than %d MiB", LONGEST_LINE >> 20);
+        text_buffer_append_byte(line, (uint8_t)c);
+    }
     if (c == '\r' && (c = getc_unlocked(lines->stream)) != '\n')
         ungetc(c, lines->stream);
-    if (lines->length && strspn(lines->text, " \t") == lines->length)
-        lines->length = 0;
-    return !status && ferror(lines->stream) ? cannot_read(lines) : status;
+    text_buffer_append_byte(line, '\0');
+    if (line->failed)
+        return out_of_memory();
+    Text text = {line->bytes, line->length - 1};
+    lines->text = lines->number == 1 ? utf8_skip_mark(text) : text;
+    if (strspn(lines->text.bytes, " \t") == lines->text.length)
+        lines->text.length = 0;
+    return ferror(lines->stream) ? cannot_read(lines) : 0;
 }
 
 int lines_next(Lines *lines)
@@ -85,7 +71,7 @@ int lines_next(Lines *lines)
     int status;
     do
         status = interrupted() ? failure("interrupted") : read_line(lines);
-    while (!status && !lines->length && !feof(lines->stream));
+    while (!status && !lines->text.length && !feof(lines->stream));
     return status;
 }
 
@@ -93,7 +79,7 @@ void lines_close(Lines *lines)
 {
     if (lines->stream)
         fclose(lines->stream);
-    free(lines->text);
+    text_buffer_free(&lines->buffer);
 }
 
 int line_failure(const Lines *lines, const char *format, ...)

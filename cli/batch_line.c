@@ -177,7 +177,7 @@ static int check_counts(const Lines *lines)
 {
     enum { MOST_BRACKETS = 1 << 18, MOST_COMMAS = 1 << 22 };
     size_t n_brackets = 0, n_commas = 0;
-    for (const char *c = lines->text; c < lines->text + lines->length; c++) {
+    for (const char *c = lines->text.bytes; c < lines->text.bytes + lines->text.length; c++) {
         n_brackets += *c == '{' || *c == '[';
         n_commas += *c == ',';
     }
@@ -189,22 +189,22 @@ static int check_counts(const Lines *lines)
 
 static int parse(const Lines *lines, json_object **root)
 {
+    if (utf8_check(lines->text, lines->name, NULL))
+        return line_failure(lines, "it is not UTF-8 text; save the file as UTF-8");
     if (check_counts(lines))
         return EXIT_FAILED;
     json_tokener *tokener = json_tokener_new();
     if (!tokener)
         return out_of_memory();
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
-    *root = json_tokener_parse_ex(tokener, lines->text, (int)lines->length + 1);
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    *root = json_tokener_parse_ex(tokener, lines->text.bytes, (int)lines->text.length + 1);
     enum json_tokener_error code = json_tokener_get_error(tokener);
     size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
-    if (code == json_tokener_success && end >= lines->length)
+    if (code == json_tokener_success)
         return 0;
-    if (code == json_tokener_error_parse_utf8_string)
-        return line_failure(lines, "byte %zu is not UTF-8; save the file as UTF-8", end + 1);
     return line_failure(lines, "invalid JSON at byte %zu: %s; each line is one string or object",
-                        end + 1, code ? json_tokener_error_desc(code) : "a NUL");
+                        end + 1, json_tokener_error_desc(code));
 }
 
 int task_read(const Lines *lines, Task *task)

@@ -41,7 +41,9 @@ static int write_result(Batch *b, Result *result)
     print_opening(&result->opening);
     if (result->id)
         printf("\"id\": %s, ", result->id);
-    completion_print(&result->completion, result->prompt_tokens);
+    int status = completion_print(&result->completion, result->prompt_tokens);
+    if (status)
+        return status;
     /* It depends on what ran before, and a file must not show where a run was resumed. */
     if (!b->arguments->output)
         printf(", \"reused_tokens\": %zu", result->reused_tokens);

@@ -125,11 +125,13 @@ int input_read(Input *input, const char **text, size_t *length)
         return failure("a message is longer than %d MiB; give each on a line", LONGEST_LINE >> 20);
     size_t end = input->length - (input->length && input->text[input->length - 1] == '\r');
     input->text[end] = '\0';
-    bool is_first = input->n_read++ == 0;
-    if (is_first && is_utf16(input->text, end))
-        return refuse_utf16(input->text, end, "standard input");
-    size_t start = is_first ? mark_length(input->text, end) : 0;
-    *text = input->text + start;
-    *length = end - start;
+    Text message = {input->text, end};
+    if (input->n_read++ == 0) {
+        message = utf8_skip_mark(message);
+        if (check_prompt_text(message, "standard input"))
+            return EXIT_FAILED;
+    }
+    *text = message.bytes;
+    *length = message.length;
     return 0;
 }

@@ -1,14 +1,17 @@
 #include "chat.h"
 
+#include "base/json_write.h"
+
 #include <stdarg.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 /* Where a reply goes. Thoughts stay out of a pipe, so that it holds the answers alone. */
 typedef struct Output {
-    FILE *thoughts, *answers;
-    char *thought, *answer; /* What those two collect, for --json. */
-    size_t thought_length, answer_length, n_tokens;
+    FILE *thoughts;
+    bool as_json;
+    TextBuffer thought, answer; /* Gathered for --json. */
+    size_t n_tokens;
     bool in_thought;
     gander_finish finish;
 } Output;
@@ -33,14 +36,35 @@ void remark(const char *format, ...)
     va_end(arguments);
 }
 
-static void end_thought(Output *o, bool as_json)
+static void end_thought(Output *o)
 {
-    if (o->in_thought && !as_json)
+    if (o->in_thought)
         fputs("\n\n", o->thoughts);
     o->in_thought = false;
 }
 
-static int stream(gander_chat *chat, Output *o, bool as_json)
+static int show_piece(Output *o, const gander_chat_piece *piece)
+{
+    if (piece->thought_length) { /* Dimmed piece by piece, in case the program is killed. */
+        set_dim(o->thoughts, true);
+        print_text(o->thoughts, piece->thought, piece->thought_length);
+        set_dim(o->thoughts, false);
+        o->in_thought = true;
+    }
+    if (piece->answer_length)
+        end_thought(o);
+    print_text(stdout, piece->answer, piece->answer_length);
+    return flush_output();
+}
+
+static int gather_piece(Output *o, const gander_chat_piece *piece)
+{
+    text_buffer_add(&o->thought, piece->thought, piece->thought_length);
+    text_buffer_add(&o->answer, piece->answer, piece->answer_length);
+    return o->thought.failed || o->answer.failed ? out_of_memory() : 0;
+}
+
+static int stream(gander_chat *chat, Output *o)
 {
     int status = 0;
     for (; !status && !o->finish && !interrupted(); o->n_tokens++) {
@@ -48,55 +72,34 @@ static int stream(gander_chat *chat, Output *o, bool as_json)
         gander_error err;
         if (gander_chat_next(chat, &piece, &err))
             return report(&err);
-        if (piece->thought_length) { /* Dimmed piece by piece, in case the program is killed. */
-            set_dim(o->thoughts, true);
-            print_text(o->thoughts, piece->thought, piece->thought_length);
-            set_dim(o->thoughts, false);
-            o->in_thought = true;
-        }
-        if (piece->answer_length)
-            end_thought(o, as_json);
-        print_text(o->answers, piece->answer, piece->answer_length);
         o->finish = piece->finish;
-        status = flush_output();
+        status = (o->as_json ? gather_piece : show_piece)(o, piece);
     }
-    end_thought(o, as_json);
+    end_thought(o);
     return status;
 }
 
-static void print_json(const Output *o, const gander_chat_usage *usage)
+static int print_json(const Output *o, const gander_chat_usage *usage)
 {
-    fputs("{\"text\": \"", stdout);
-    print_json_text(o->answer, o->answer_length);
-    fputs("\", \"thought\": \"", stdout);
-    print_json_text(o->thought, o->thought_length);
-    printf("\", \"finish\": \"%s\", \"prompt_tokens\": %zu, \"reused_tokens\": %zu, "
-           "\"reply_tokens\": %zu, \"dropped_tokens\": %zu}",
-           finish_name(o->finish), usage->prompt_tokens, usage->reused_tokens, o->n_tokens,
-           usage->dropped_tokens);
-}
-
-static int collect(gander_chat *chat, Output *o)
-{
-    o->thoughts = open_memstream(&o->thought, &o->thought_length);
-    o->answers = open_memstream(&o->answer, &o->answer_length);
-    int status = o->thoughts && o->answers ? stream(chat, o, true) : out_of_memory();
-    FILE *streams[] = {o->thoughts, o->answers};
-    for (size_t i = 0; i < 2; i++)
-        if (streams[i] && (ferror(streams[i]) | fclose(streams[i])) && !status)
-            status = out_of_memory();
-    if (!status)
-        print_json(o, gander_chat_describe(chat));
-    free(o->thought);
-    free(o->answer);
-    return status;
+    TextBuffer json = {0};
+    json_printf(&json,
+                "{'text': %.*s, 'thought': %.*s, 'finish': %s, 'prompt_tokens': %zu, "
+                "'reused_tokens': %zu, 'reply_tokens': %zu, 'dropped_tokens': %zu}",
+                SPAN(text_buffer_view(&o->answer)), SPAN(text_buffer_view(&o->thought)),
+                finish_name(o->finish), usage->prompt_tokens, usage->reused_tokens, o->n_tokens,
+                usage->dropped_tokens);
+    return print_buffer(&json);
 }
 
 int show_reply(gander_chat *chat, bool as_json)
 {
-    Output o = {isatty(STDOUT_FILENO) ? stdout : stderr, stdout};
+    Output o = {isatty(STDOUT_FILENO) ? stdout : stderr, as_json};
     erase_progress();
-    int status = as_json ? collect(chat, &o) : stream(chat, &o, false);
+    int status = stream(chat, &o);
+    if (!status && as_json)
+        status = print_json(&o, gander_chat_describe(chat));
+    text_buffer_free(&o.thought);
+    text_buffer_free(&o.answer);
     if (status)
         return status;
     putchar('\n');

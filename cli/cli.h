@@ -1,7 +1,9 @@
-/* What the commands share. They use the library through its public headers alone. */
+/* What the commands share. They reach the engine through its public headers alone. */
 #ifndef CLI_CLI_H
 #define CLI_CLI_H
 
+#include "base/buffer.h"
+#include "base/utf8.h"
 #include "gander/gander.h"
 
 #include <stdio.h>
@@ -117,7 +119,7 @@ int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
 int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
 int out_of_memory(void);
 int flush_output(void);
-void print_json_text(const char *text, size_t length); /* Without the quotes. */
+int print_buffer(TextBuffer *text); /* It frees the buffer. */
 void print_json_ids(const int32_t *ids, size_t count);
 double now(void);
 
@@ -138,13 +140,9 @@ gander_status template_for_model(const Arguments *arguments, const gander_model 
                                  gander_template **out, gander_error *err);
 int think_option(const Arguments *arguments, gander_thinking *out);
 
-/* encoding.c */
-size_t mark_length(const char *text, size_t length); /* Of UTF-8's byte order mark, or 0. */
-bool is_utf16(const char *text, size_t length);
-int refuse_utf16(const char *text, size_t length, const char *name);
-void warn_unless_utf8(const char *text, size_t length, const char *name);
-
 /* prompt.c */
+int check_prompt_text(Text text, const char *name); /* Warns or fails unless it is UTF-8. */
+
 typedef struct Prompt {
     char *text; /* NULL if ids were given. */
     size_t length;

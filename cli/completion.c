@@ -1,5 +1,7 @@
 #include "completion.h"
 
+#include "base/json_write.h"
+
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,50 +22,36 @@ gander_generate_options completion_options(const Arguments *a, const gander_samp
     };
 }
 
-static bool append(void *array, size_t *capacity, size_t used, const void *bytes, size_t size)
-{
-    char *data;
-    memcpy(&data, array, sizeof data);
-    if (!data || used + size > *capacity) {
-        size_t larger = 2 * (used + size) + 4096;
-        if (!(data = realloc(data, larger)))
-            return false;
-        memcpy(array, &data, sizeof data);
-        *capacity = larger;
-    }
-    memcpy(data + used, bytes, size);
-    return true;
-}
-
 bool completion_add(Completion *c, const gander_piece *piece)
 {
-    if (!append(&c->tokens, &c->token_capacity, c->n_tokens * sizeof *c->tokens, &piece->token,
-                sizeof *c->tokens) ||
-        !append(&c->logprobs, &c->logprob_capacity, c->n_tokens * sizeof *c->logprobs,
-                &piece->logprob, sizeof *c->logprobs) ||
-        !append(&c->text, &c->text_capacity, c->length, piece->text, piece->length))
-        return false;
-    c->n_tokens++;
-    c->length += piece->length;
+    text_buffer_add(&c->text, piece->text, piece->length);
+    text_buffer_printf(&c->logprobs, "%s%.9g", c->tokens.count ? ", " : "",
+                       fmaxf(piece->logprob, -1e30f)); /* JSON has no infinity. */
     c->finish = piece->finish;
-    return true;
+    return !id_list_append(&c->tokens, piece->token, NULL) && !c->text.failed &&
+           !c->logprobs.failed;
 }
 
-void completion_print(const Completion *c, size_t prompt_tokens)
+int completion_print(const Completion *c, size_t prompt_tokens)
 {
-    fputs("\"tokens\": ", stdout);
-    print_json_ids(c->tokens, c->n_tokens);
-    fputs(", \"logprobs\": [", stdout);
-    for (size_t i = 0; i < c->n_tokens; i++) /* JSON has no infinity. */
-        printf("%s%.9g", i ? ", " : "", fmaxf(c->logprobs[i], -1e30f));
-    fputs("], \"text\": \"", stdout);
-    print_json_text(c->text ? c->text : "", c->length);
-    printf("\", \"finish\": \"%s\", \"prompt_tokens\": %zu", finish_name(c->finish), prompt_tokens);
+    TextBuffer json = {0};
+    json_printf(&json, "'tokens': [");
+    for (size_t i = 0; i < c->tokens.count; i++)
+        json_printf(&json, i ? ", %d" : "%d", c->tokens.ids[i]);
+    json_printf(&json, "], 'logprobs': [");
+    text_buffer_join(&json, &c->logprobs);
+    json_printf(&json, "], 'text': ");
+    /* Batch results have only these escapes by letter, and a resumed file must go on as it began.
+     */
+    json_write_escaped(&json, text_buffer_view(&c->text), "\"\\\n");
+    json_printf(&json, ", 'finish': %s, 'prompt_tokens': %zu", finish_name(c->finish),
+                prompt_tokens);
+    return print_buffer(&json);
 }
 
 void completion_free(Completion *c)
 {
-    free(c->tokens);
-    free(c->logprobs);
-    free(c->text);
+    free(c->tokens.ids);
+    text_buffer_free(&c->logprobs);
+    text_buffer_free(&c->text);
 }

@@ -6,10 +6,8 @@
 
 /* A zeroed one is empty. */
 typedef struct Completion {
-    int32_t *tokens;
-    float *logprobs;
-    char *text;
-    size_t n_tokens, length, token_capacity, logprob_capacity, text_capacity;
+    IdList tokens;
+    TextBuffer text, logprobs; /* The second holds JSON numbers. */
     gander_finish finish;
 } Completion;
 
@@ -20,7 +18,7 @@ gander_generate_options completion_options(const Arguments *arguments,
 bool completion_add(Completion *completion, const gander_piece *piece); /* False without memory. */
 
 /* Prints the members of `run --json`'s object, without its braces. */
-void completion_print(const Completion *completion, size_t prompt_tokens);
+int completion_print(const Completion *completion, size_t prompt_tokens);
 void completion_free(Completion *completion);
 
 #endif

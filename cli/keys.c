@@ -33,8 +33,6 @@ static int add_file(const Arguments *a, Keys *keys)
     int status = prompt_read(&(Arguments){a->command, .file = a->api_key_file}, &keys->file);
     if (status)
         return status;
-    if (memchr(keys->file.text, '\0', keys->file.length))
-        return failure("%s holds a NUL; save it as UTF-8, with a key on each line", name);
     char *text = realloc(keys->file.text, keys->file.length + 1), *lines, *words;
     if (!text)
         return out_of_memory();

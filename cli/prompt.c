@@ -83,17 +83,26 @@ int prompt_read_bytes(const Arguments *arguments, Prompt *prompt)
     return prompt->text ? 0 : out_of_memory();
 }
 
+int check_prompt_text(Text text, const char *name)
+{
+    gander_error err;
+    if (!utf8_check(text, name, &err))
+        return 0;
+    /* A stray byte, as where a corpus was cut, does little harm. A file with a NUL is no text. */
+    if (memchr(text.bytes, '\0', text.length))
+        return report(&err);
+    warning("%s", err.message);
+    return 0;
+}
+
 int prompt_read(const Arguments *arguments, Prompt *prompt)
 {
     int status = prompt_read_bytes(arguments, prompt);
-    if (status || !arguments->file ||
-        (status = refuse_utf16(prompt->text, prompt->length, input_name(arguments->file))))
+    if (status || !arguments->file)
         return status;
-    size_t mark = mark_length(prompt->text, prompt->length);
-    prompt->length -= mark;
-    memmove(prompt->text, prompt->text + mark, prompt->length);
-    warn_unless_utf8(prompt->text, prompt->length, input_name(arguments->file));
-    return 0;
+    Text text = utf8_skip_mark((Text){prompt->text, prompt->length});
+    memmove(prompt->text, text.bytes, prompt->length = text.length);
+    return check_prompt_text((Text){prompt->text, prompt->length}, input_name(arguments->file));
 }
 
 unsigned encode_flags(const Arguments *arguments, const gander_state *state)

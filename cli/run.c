@@ -73,7 +73,8 @@ static int conclude(const Arguments *a, const Reply *reply)
     const gander_usage *usage = &reply->usage;
     if (a->json) {
         putchar('{');
-        completion_print(&reply->whole, usage->prompt_tokens);
+        if (completion_print(&reply->whole, usage->prompt_tokens))
+            return EXIT_FAILED;
         putchar('}');
     }
     putchar('\n');

@@ -183,18 +183,13 @@ int flush_output(void)
                    strerror(errno));
 }
 
-void print_json_text(const char *text, size_t length)
+int print_buffer(TextBuffer *text)
 {
-    for (const char *c = text; length--; c++) {
-        if (*c == '"' || *c == '\\')
-            printf("\\%c", *c);
-        else if (*c == '\n')
-            fputs("\\n", stdout);
-        else if ((unsigned char)*c < ' ')
-            printf("\\u%04x", (unsigned)*c);
-        else
-            putchar(*c);
-    }
+    int status = text->failed ? out_of_memory() : 0;
+    if (!status)
+        fwrite(text_buffer_view(text).bytes, 1, text->length, stdout);
+    text_buffer_free(text);
+    return status;
 }
 
 void print_json_ids(const int32_t *ids, size_t count)

@@ -19,12 +19,12 @@ static int print_ids(const Arguments *a, Prompt *prompt)
 /* The ids are those of the file's very bytes, which other commands would not give a model. */
 static void warn_of_encoding(const Prompt *file, const char *name)
 {
-    if (is_utf16(file->text, file->length))
-        warning("%s is UTF-16, and is taken byte for byte; save it as UTF-8", name);
-    else if (mark_length(file->text, file->length))
+    Text text = {file->text, file->length};
+    gander_error err;
+    if (utf8_check(text, name, &err))
+        warning("%s", err.message);
+    else if (utf8_skip_mark(text).length < text.length)
         warning("%s starts with a byte order mark, which is tokenized too", name);
-    else
-        warn_unless_utf8(file->text, file->length, name);
 }
 
 static int tokenize(const Arguments *a)

@@ -74,15 +74,18 @@ static int read_npy(const char *path, Prompt *file, Vector *out)
 static int read_numbers(const char *path, const Prompt *file, Vector *out)
 {
     static const char separators[] = ", []\t\r\n";
-    int status = refuse_utf16(file->text, file->length, path);
-    char *text = status ? NULL : calloc(file->length + 1, 1);
+    Text numbers = utf8_skip_mark((Text){file->text, file->length});
+    gander_error err;
+    if (utf8_check(numbers, path, &err))
+        return failure("%s, or as a .npy file", err.message);
+    int status = 0;
+    char *text = strndup(numbers.bytes, numbers.length);
     out->values = text ? calloc(file->length / 2 + 1, sizeof *out->values) : NULL;
     if (!out->values) {
         free(text);
-        return status ? status : out_of_memory();
+        return out_of_memory();
     }
-    const char *at = memcpy(text, file->text, file->length), *end = text + file->length;
-    at += mark_length(text, file->length);
+    const char *at = text, *end = text + numbers.length;
     for (double value; !status && (at += strspn(at, separators)) < end;) {
         if (parse_number(at, &at, &value) && (at == end || strspn(at, separators)))
             out->values[out->count++] = (float)value;

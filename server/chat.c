@@ -8,14 +8,14 @@ static void open_candidate(Job *job, gander_candidate candidate)
 {
     Text text = token_text(job->server, candidate.token);
     json_separate(&job->out);
-    json_write(&job->out, "{'token':");
+    json_printf(&job->out, "{'token':");
     openai_write_token(job, candidate.token);
-    json_write(&job->out, ",'logprob':");
+    json_printf(&job->out, ",'logprob':");
     openai_write_logprob(job, candidate.logprob);
-    json_write(&job->out, ",'bytes':[");
+    json_printf(&job->out, ",'bytes':[");
     for (size_t i = 0; i < text.length; i++)
-        json_write(&job->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
-    json_write(&job->out, "]");
+        json_printf(&job->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
+    json_printf(&job->out, "]");
 }
 
 /* Of the tokens that are not yet written. */
@@ -23,50 +23,50 @@ static void write_logprobs(Choice *c)
 {
     Job *job = c->job;
     if (!job->has_logprobs) {
-        json_write(&job->out, ",'logprobs':null");
+        json_printf(&job->out, ",'logprobs':null");
         return;
     }
-    json_write(&job->out, ",'logprobs':{'refusal':null,'content':[");
+    json_printf(&job->out, ",'logprobs':{'refusal':null,'content':[");
     for (size_t at = c->n_written ? c->n_written : c->n_prompt; at < choice_length(c); at++) {
         const gander_candidate *scores = choice_scores(c, at);
         open_candidate(job, scores[0]);
-        json_write(&job->out, ",'top_logprobs':[");
+        json_printf(&job->out, ",'top_logprobs':[");
         for (size_t i = 1; i <= job->n_top && scores[i].token >= 0; i++) {
             open_candidate(job, scores[i]);
-            json_write(&job->out, "}");
+            json_printf(&job->out, "}");
         }
-        json_write(&job->out, "]}");
+        json_printf(&job->out, "]}");
     }
-    json_write(&job->out, "]}");
+    json_printf(&job->out, "]}");
 }
 
-static Buffer join_parts(const Choice *c, PartKind kind)
+static TextBuffer join_parts(const Choice *c, PartKind kind)
 {
-    Buffer joined = {0};
+    TextBuffer joined = {0};
     for (size_t i = 0; i < c->n_parts; i++)
         if (c->parts[i].kind == kind)
-            buffer_join(&joined, &c->parts[i].text);
+            text_buffer_join(&joined, &c->parts[i].text);
     c->job->out.failed |= joined.failed;
     return joined;
 }
 
-static void write_message(const Choice *c, Buffer *out)
+static void write_message(const Choice *c, TextBuffer *out)
 {
-    Buffer thought = join_parts(c, PART_THOUGHT), answer = join_parts(c, PART_ANSWER);
-    Text content = answer.length || !c->n_calls ? buffer_text(&answer) : (Text){0};
-    json_write(out, "{'role':'assistant','content':%.*s", SPAN(content));
+    TextBuffer thought = join_parts(c, PART_THOUGHT), answer = join_parts(c, PART_ANSWER);
+    Text content = answer.length || !c->n_calls ? text_buffer_view(&answer) : (Text){0};
+    json_printf(out, "{'role':'assistant','content':%.*s", SPAN(content));
     if (thought.length)
-        json_write(out, ",'reasoning_content':%.*s", SPAN(thought));
+        json_printf(out, ",'reasoning_content':%.*s", SPAN(thought));
     for (const Part *part = c->parts; c->n_calls && part < c->parts + c->n_parts; part++) {
         if (part->kind != PART_CALL)
             continue;
-        json_write(out, part->call ? "," : ",'tool_calls':[");
-        json_write(out, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%.*s}}",
-                   part->call_id, part->name, SPAN(buffer_text(&part->text)));
+        json_printf(out, part->call ? "," : ",'tool_calls':[");
+        json_printf(out, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%.*s}}",
+                    part->call_id, part->name, SPAN(text_buffer_view(&part->text)));
     }
-    json_write(out, c->n_calls ? "]}" : "}");
-    buffer_free(&thought);
-    buffer_free(&answer);
+    json_printf(out, c->n_calls ? "]}" : "}");
+    text_buffer_free(&thought);
+    text_buffer_free(&answer);
 }
 
 static void write_whole(Job *job)
@@ -74,7 +74,7 @@ static void write_whole(Job *job)
     openai_open(job, "chat.completion");
     for (Choice *c = job->choices; c < job->choices + job->n_choices; c++) {
         json_separate(&job->out);
-        json_write(&job->out, "{'index':%zu,'message':", c->index);
+        json_printf(&job->out, "{'index':%zu,'message':", c->index);
         write_message(c, &job->out);
         write_logprobs(c);
         openai_close_choice(c, true);
@@ -86,7 +86,7 @@ static void begin(Job *job)
 {
     for (Choice *c = job->choices; c < job->choices + job->n_choices; c++) {
         openai_open_chunk(c, CHUNK);
-        json_write(&job->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
+        json_printf(&job->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
         openai_close_chunk(c, false);
     }
 }
@@ -96,10 +96,10 @@ static void open_part(Choice *c, const Part *part)
     if (part->kind != PART_CALL)
         return;
     openai_open_chunk(c, CHUNK);
-    json_write(&c->job->out,
-               ",'delta':{'tool_calls':[{'index':%zu,'id':%s,'type':'function',"
-               "'function':{'name':%s,'arguments':''}}]}",
-               part->call, part->call_id, part->name);
+    json_printf(&c->job->out,
+                ",'delta':{'tool_calls':[{'index':%zu,'id':%s,'type':'function',"
+                "'function':{'name':%s,'arguments':''}}]}",
+                part->call, part->call_id, part->name);
     write_logprobs(c);
     openai_close_chunk(c, false);
 }
@@ -108,12 +108,12 @@ static void extend_part(Choice *c, const Part *part, Text more)
 {
     openai_open_chunk(c, CHUNK);
     if (part->kind == PART_CALL)
-        json_write(&c->job->out,
-                   ",'delta':{'tool_calls':[{'index':%zu,'function':{'arguments':%.*s}}]}",
-                   part->call, SPAN(more));
+        json_printf(&c->job->out,
+                    ",'delta':{'tool_calls':[{'index':%zu,'function':{'arguments':%.*s}}]}",
+                    part->call, SPAN(more));
     else
-        json_write(&c->job->out, ",'delta':{%s:%.*s}",
-                   part->kind == PART_THOUGHT ? "reasoning_content" : "content", SPAN(more));
+        json_printf(&c->job->out, ",'delta':{%s:%.*s}",
+                    part->kind == PART_THOUGHT ? "reasoning_content" : "content", SPAN(more));
     write_logprobs(c);
     openai_close_chunk(c, false);
 }
@@ -121,7 +121,7 @@ static void extend_part(Choice *c, const Part *part, Text more)
 static void end_choice(Choice *c)
 {
     openai_open_chunk(c, CHUNK);
-    json_write(&c->job->out, ",'delta':{}");
+    json_printf(&c->job->out, ",'delta':{}");
     write_logprobs(c);
     openai_close_chunk(c, true);
 }

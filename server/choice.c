@@ -31,7 +31,7 @@ void choice_score(Choice *c, const gander_piece *piece)
     gander_candidate row[1 + GANDER_MAX_TOP] = {{piece->token, piece->logprob}};
     for (size_t i = 0; i < c->job->n_top; i++)
         row[1 + i] = i < piece->n_top ? piece->top[i] : (gander_candidate){-1};
-    buffer_append(&c->scores, row, (1 + c->job->n_top) * sizeof *row);
+    text_buffer_add(&c->scores, row, (1 + c->job->n_top) * sizeof *row);
     if (c->scores.failed)
         refuse_for_memory(&c->job->problem);
 }
@@ -78,7 +78,7 @@ static void take_delta(Choice *c, const gander_delta *delta)
     if (delta->kind == GANDER_DELTA_CALL || c->job->problem.kind)
         return;
     Part *part = &c->parts[c->n_parts - 1];
-    buffer_append(&part->text, delta->text, delta->length);
+    text_buffer_add(&part->text, delta->text, delta->length);
     if (part->text.failed)
         refuse_for_memory(&c->job->problem);
     if (kind == PART_THOUGHT)
@@ -90,7 +90,7 @@ static void take_delta(Choice *c, const gander_delta *delta)
 void choice_read(Choice *c, const gander_piece *piece)
 {
     if (piece) {
-        buffer_append(&c->tokens, &piece->token, sizeof piece->token);
+        text_buffer_add(&c->tokens, &piece->token, sizeof piece->token);
         if (c->tokens.failed)
             refuse_for_memory(&c->job->problem);
         if (c->job->has_logprobs)
@@ -114,14 +114,14 @@ void choice_read(Choice *c, const gander_piece *piece)
 void choice_free(Choice *c)
 {
     for (size_t i = 0; i < c->n_parts; i++) {
-        buffer_free(&c->parts[i].text);
+        text_buffer_free(&c->parts[i].text);
         free(c->parts[i].name);
         free(c->parts[i].call_id);
     }
     free(c->parts);
-    buffer_free(&c->tokens);
-    buffer_free(&c->scores);
-    buffer_free(&c->echo);
+    text_buffer_free(&c->tokens);
+    text_buffer_free(&c->scores);
+    text_buffer_free(&c->echo);
     gander_turn_free(c->turn);
     gander_state_free(c->state);
 }

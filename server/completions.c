@@ -34,20 +34,20 @@ static bool is_listed(const Job *job, int32_t token, const gander_candidate *lis
 static void write_alternatives(Job *job, const gander_candidate *scores)
 {
     if (isnan(scores[0].logprob)) {
-        json_write(&job->out, "null");
+        json_printf(&job->out, "null");
         return;
     }
-    json_write(&job->out, "{");
+    json_printf(&job->out, "{");
     for (size_t i = 0; i <= job->n_top; i++) {
         gander_candidate candidate = scores[i < job->n_top ? 1 + i : 0];
         if (candidate.token < 0 || is_listed(job, candidate.token, scores + 1, i))
             continue;
         json_separate(&job->out);
         openai_write_token(job, candidate.token);
-        json_write(&job->out, ":");
+        json_printf(&job->out, ":");
         openai_write_logprob(job, candidate.logprob);
     }
-    json_write(&job->out, "}");
+    json_printf(&job->out, "}");
 }
 
 /* In characters from the start of the prompt. Its tokens may spell a BOS or a space before it. */
@@ -56,14 +56,14 @@ static void write_offsets(Choice *c, size_t from)
     const Server *server = c->job->server;
     size_t lead = 0;
     if (!c->n_written) {
-        size_t spelled = 0, given = count_characters(buffer_text(&c->echo));
+        size_t spelled = 0, given = count_characters(text_buffer_view(&c->echo));
         for (size_t at = 0; at < c->n_prompt; at++)
             spelled += count_characters(token_text(server, choice_tokens(c)[at]));
         lead = !from && spelled > given ? spelled - given : 0;
         c->text_offset = from ? given : 0;
     }
     for (size_t at = from; at < choice_length(c); at++) {
-        json_write(&c->job->out, at > from ? ",%zu" : "%zu", c->text_offset);
+        json_printf(&c->job->out, at > from ? ",%zu" : "%zu", c->text_offset);
         size_t length = count_characters(token_text(server, choice_tokens(c)[at]));
         size_t hidden = length < lead ? length : lead;
         lead -= hidden;
@@ -76,39 +76,39 @@ static void write_logprobs(Choice *c)
 {
     Job *job = c->job;
     if (!job->has_logprobs) {
-        json_write(&job->out, ",'logprobs':null");
+        json_printf(&job->out, ",'logprobs':null");
         return;
     }
     size_t from = c->n_written || job->echoes ? c->n_written : c->n_prompt, to = choice_length(c);
-    json_write(&job->out, ",'logprobs':{'tokens':[");
+    json_printf(&job->out, ",'logprobs':{'tokens':[");
     for (size_t at = from; at < to; at++) {
         json_separate(&job->out);
         openai_write_token(job, choice_tokens(c)[at]);
     }
-    json_write(&job->out, "],'token_logprobs':[");
+    json_printf(&job->out, "],'token_logprobs':[");
     for (size_t at = from; at < to; at++) {
         json_separate(&job->out);
         openai_write_logprob(job, choice_scores(c, at)->logprob);
     }
-    json_write(&job->out, "],'top_logprobs':[");
+    json_printf(&job->out, "],'top_logprobs':[");
     for (size_t at = from; at < to; at++) {
         json_separate(&job->out);
         write_alternatives(job, choice_scores(c, at));
     }
-    json_write(&job->out, "],'text_offset':[");
+    json_printf(&job->out, "],'text_offset':[");
     write_offsets(c, from);
-    json_write(&job->out, "]}");
+    json_printf(&job->out, "]}");
 }
 
 static void write_text(Choice *c, Text text)
 {
-    Buffer joined = {0};
+    TextBuffer joined = {0};
     if (c->job->echoes && !c->n_written)
-        buffer_join(&joined, &c->echo);
-    buffer_append(&joined, text.bytes, text.length);
-    json_write(&c->job->out, ",'text':%.*s", SPAN(buffer_text(&joined)));
+        text_buffer_join(&joined, &c->echo);
+    text_buffer_add(&joined, text.bytes, text.length);
+    json_printf(&c->job->out, ",'text':%.*s", SPAN(text_buffer_view(&joined)));
     c->job->out.failed |= joined.failed;
-    buffer_free(&joined);
+    text_buffer_free(&joined);
     write_logprobs(c);
 }
 
@@ -117,8 +117,8 @@ static void write_whole(Job *job)
     openai_open(job, OBJECT);
     for (Choice *c = job->choices; c < job->choices + job->n_choices; c++) {
         json_separate(&job->out);
-        json_write(&job->out, "{'index':%zu", c->index);
-        write_text(c, c->n_parts ? buffer_text(&c->parts->text) : text_of(""));
+        json_printf(&job->out, "{'index':%zu", c->index);
+        write_text(c, c->n_parts ? text_buffer_view(&c->parts->text) : text_of(""));
         openai_close_choice(c, true);
     }
     openai_close_whole(job);
@@ -165,12 +165,12 @@ static void read_format(Job *job)
     json_object *format =
         field_of_type(p, job->exchange->json, "response_format", json_type_object);
     Text type = format ? field_required_text(p, format, "type") : text_of("text");
-    Buffer schema = {0};
+    TextBuffer schema = {0};
     if (text_is(type, "json_object")) {
-        json_write(&schema, "{'type':'object'}");
+        json_printf(&schema, "{'type':'object'}");
     } else if (text_is(type, "json_schema")) {
         json_object *named = field_required(p, format, "json_schema", json_type_object);
-        json_write(&schema, "%p", (void *)field_required(p, named, "schema", json_type_object));
+        json_printf(&schema, "%p", (void *)field_required(p, named, "schema", json_type_object));
     } else if (!text_is(type, "text")) {
         refuse(p, PROBLEM_INVALID, "response_format",
                "the type of \"response_format\" must be text, json_object or json_schema");
@@ -181,11 +181,11 @@ static void read_format(Job *job)
     if (schema.length && !p->kind &&
         gander_grammar_from_schema(schema.bytes, schema.length, &job->grammar, &err))
         refuse_for(p, &err);
-    buffer_free(&schema);
+    text_buffer_free(&schema);
 }
 
 /* A text that is to follow the tokens of a state does not begin a sequence. */
-static void encode_prompt(Exchange *x, const Settings *s, Text text, Buffer *tokens)
+static void encode_prompt(Exchange *x, const Settings *s, Text text, TextBuffer *tokens)
 {
     encode_text(x, text, 0, tokens);
     if (start_begins(s, (const int32_t *)tokens->bytes, tokens->length / sizeof(int32_t)))
@@ -198,7 +198,7 @@ static void add_prompt(Job *job, const Settings *s, json_object *given)
 {
     Exchange *x = job->exchange;
     Text text = string_of(given);
-    Buffer tokens = {0};
+    TextBuffer tokens = {0};
     if (text.bytes)
         encode_prompt(x, s, text, &tokens);
     else if (json_object_is_type(given, json_type_array))
@@ -215,11 +215,11 @@ static void add_prompt(Job *job, const Settings *s, json_object *given)
     job_add_prompt(job, s, &prompt);
     for (size_t i = first; i < job->n_added && (job->echoes || job->has_logprobs); i++) {
         if (text.bytes)
-            buffer_append(&job->choices[i].echo, text.bytes, text.length);
+            text_buffer_add(&job->choices[i].echo, text.bytes, text.length);
         else
             spell_tokens(job->server, prompt.tokens, prompt.n_tokens, &job->choices[i].echo);
     }
-    buffer_free(&tokens);
+    text_buffer_free(&tokens);
 }
 
 void serve_completions(Exchange *x)

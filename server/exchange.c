@@ -164,7 +164,7 @@ static void begin_response(Exchange *x, int status, const char *type)
         exchange_set_header(x, "Connection", "close");
 }
 
-void exchange_stream(Exchange *x, Buffer *events)
+void exchange_stream(Exchange *x, TextBuffer *events)
 {
     if (!x->is_streaming) {
         x->is_streaming = true;
@@ -172,7 +172,7 @@ void exchange_stream(Exchange *x, Buffer *events)
         exchange_set_header(x, "X-Accel-Buffering", "no"); /* For nginx. */
         evhttp_send_reply_start(x->request, HTTP_OK, NULL);
     }
-    if (events->failed || evbuffer_add(x->unsent, buffer_text(events).bytes, events->length))
+    if (events->failed || evbuffer_add(x->unsent, text_buffer_view(events).bytes, events->length))
         shutdown(socket_of(x), SHUT_RDWR); /* A stream with a hole must not seem whole. */
     events->length = 0;
     restart_silence(x);
@@ -197,7 +197,7 @@ static void free_body(const void *bytes, size_t length, void *user)
     free((void *)bytes);
 }
 
-void exchange_send(Exchange *x, int status, const char *type, Buffer *body)
+void exchange_send(Exchange *x, int status, const char *type, TextBuffer *body)
 {
     stop_watching(x);
     bool is_wanted = body->length && evhttp_request_get_command(x->request) != EVHTTP_REQ_HEAD;
@@ -205,8 +205,8 @@ void exchange_send(Exchange *x, int status, const char *type, Buffer *body)
                                                              free_body, NULL)))
         status = HTTP_INTERNAL;
     else if (is_wanted)
-        *body = (Buffer){0};
-    buffer_free(body);
+        *body = (TextBuffer){0};
+    text_buffer_free(body);
     begin_response(x, status, type);
     evhttp_send_reply(x->request, status, NULL, x->unsent);
     stop_reading(x);
@@ -214,7 +214,7 @@ void exchange_send(Exchange *x, int status, const char *type, Buffer *body)
 
 void exchange_refuse(Exchange *x, const Problem *problem)
 {
-    Buffer body = {0};
+    TextBuffer body = {0};
     problem_write(problem, x->api, &body);
     if (problem->kind == PROBLEM_BUSY)
         exchange_set_header(x, "Retry-After", "1");
@@ -223,7 +223,7 @@ void exchange_refuse(Exchange *x, const Problem *problem)
     exchange_send(x, problem_status(problem, x->api), JSON_TYPE, &body);
 }
 
-void exchange_answer(Exchange *x, Buffer *json)
+void exchange_answer(Exchange *x, TextBuffer *json)
 {
     if (json->failed)
         refuse_for_memory(&x->problem);
@@ -231,5 +231,5 @@ void exchange_answer(Exchange *x, Buffer *json)
         exchange_refuse(x, &x->problem);
     else
         exchange_send(x, HTTP_OK, JSON_TYPE, json);
-    buffer_free(json);
+    text_buffer_free(json);
 }

@@ -41,14 +41,14 @@ void exchange_set_header(Exchange *x, const char *name, const char *value);
 void exchange_watch(Exchange *x, Watcher watcher);
 
 /* Sends server-sent events, after status 200 if they are the first. It empties `events`. */
-void exchange_stream(Exchange *x, Buffer *events);
+void exchange_stream(Exchange *x, TextBuffer *events);
 
 /* Each of these is the caller's last use of the exchange. */
 void exchange_end_stream(Exchange *x);
 void exchange_refuse(Exchange *x, const Problem *problem);
-void exchange_send(Exchange *x, int status, const char *type, Buffer *body); /* Frees it. */
+void exchange_send(Exchange *x, int status, const char *type, TextBuffer *body); /* Frees it. */
 
 /* Sends the exchange's problem if it has one, and otherwise `json`. It frees `json`. */
-void exchange_answer(Exchange *x, Buffer *json);
+void exchange_answer(Exchange *x, TextBuffer *json);
 
 #endif

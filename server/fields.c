@@ -79,7 +79,7 @@ static void check_values(Problem *p, Text text)
 
 json_object *parse_object(Problem *p, Text text)
 {
-    if (!text_is_utf8(text))
+    if (utf8_valid_length(text) < text.length)
         refuse(p, PROBLEM_INVALID, NULL, "the body is not valid JSON: it is not UTF-8");
     check_values(p, text);
     json_tokener *tokener = p->kind ? NULL : json_tokener_new_ex(MAX_DEPTH);
@@ -208,7 +208,7 @@ json_object *list_object(Problem *p, json_object *list, size_t index, const char
     return NULL;
 }
 
-void list_tokens(Problem *p, json_object *list, const char *key, size_t limit, Buffer *out)
+void list_tokens(Problem *p, json_object *list, const char *key, size_t limit, TextBuffer *out)
 {
     for (size_t i = 0; i < list_length(list) && !p->kind; i++) {
         json_object *member = json_object_array_get_idx(list, i);
@@ -217,7 +217,7 @@ void list_tokens(Problem *p, json_object *list, const char *key, size_t limit, B
         if (token < 0 || (size_t)token >= limit)
             refuse(p, PROBLEM_INVALID, key, "%s[%zu] must be a token id from 0 to %zu", key, i,
                    limit - 1);
-        buffer_append(out, &token, sizeof token);
+        text_buffer_add(out, &token, sizeof token);
     }
     if (out->failed)
         refuse_for_memory(p);

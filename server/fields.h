@@ -30,7 +30,7 @@ size_t list_length(json_object *list);
 json_object *list_object(Problem *p, json_object *list, size_t index, const char *key);
 
 /* Appends a list of ids, each below `limit`, to `out` as int32_t. */
-void list_tokens(Problem *p, json_object *list, const char *key, size_t limit, Buffer *out);
+void list_tokens(Problem *p, json_object *list, const char *key, size_t limit, TextBuffer *out);
 
 /* Refuses the first of `keys`, which ends in NULL, that is neither false nor empty. */
 void refuse_fields(Problem *p, json_object *object, const char *const *keys);

@@ -125,5 +125,5 @@ void answer_preflight(Exchange *x)
         exchange_set_header(x, "Access-Control-Allow-Headers", headers);
     exchange_set_header(x, "Access-Control-Allow-Methods", "GET, POST, DELETE");
     exchange_set_header(x, "Access-Control-Max-Age", "600");
-    exchange_send(x, HTTP_NOCONTENT, NULL, &(Buffer){0});
+    exchange_send(x, HTTP_NOCONTENT, NULL, &(TextBuffer){0});
 }

@@ -6,10 +6,10 @@
 #include "fields.h"
 
 typedef struct History {
-    Buffer json;
+    TextBuffer json;
     const char *role; /* Of the message that is gathering, or NULL. */
     Text call_id;
-    Buffer parts, thought, calls;
+    TextBuffer parts, thought, calls;
     bool is_marked;
 } History;
 
@@ -29,14 +29,15 @@ void history_call(History *history, Text id, Text name, Text arguments);
 void history_mark(History *history); /* The end of the message. */
 
 /* Leaves the object open, for more members. The caller frees it. */
-Buffer history_json(History *history);
+TextBuffer history_json(History *history);
 
 /* Appends a tool to a list. `schema` may be NULL, and the tool's object is left open. */
-void write_function(Problem *p, Buffer *out, json_object *tool, json_object *schema);
-void write_forced_function(Problem *p, Buffer *out, json_object *choice); /* As "tool_choice". */
+void write_function(Problem *p, TextBuffer *out, json_object *tool, json_object *schema);
+void write_forced_function(Problem *p, TextBuffer *out,
+                           json_object *choice); /* As "tool_choice". */
 
 /* Appends the member `key` of `object`, if it has one. */
-void copy_member(Buffer *out, json_object *object, const char *key);
+void copy_member(TextBuffer *out, json_object *object, const char *key);
 
 void refuse_part(Problem *p, Text type);
 

@@ -9,8 +9,8 @@ static void job_free(Job *job)
     for (size_t i = 0; i < job->n_added; i++)
         choice_free(&job->choices[i]);
     gander_grammar_free(job->grammar);
-    buffer_free(&job->out);
-    buffer_free(&job->kept);
+    text_buffer_free(&job->out);
+    text_buffer_free(&job->kept);
     server_release(job->server);
     free(job->choices);
     free(job);
@@ -163,7 +163,7 @@ static void keep_alive(void *user)
     Job *job = user;
     if (!job->streams)
         return;
-    buffer_printf(&job->out, "%s", job->dialect->ping);
+    text_buffer_printf(&job->out, "%s", job->dialect->ping);
     exchange_stream(job->exchange, &job->out);
 }
 

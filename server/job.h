@@ -14,7 +14,7 @@ typedef enum PartKind { PART_THOUGHT, PART_ANSWER, PART_CALL } PartKind;
 /* A run of one kind in a reply. */
 typedef struct Part {
     PartKind kind;
-    Buffer text;          /* Of a call, its arguments. */
+    TextBuffer text;      /* Of a call, its arguments. */
     char *name, *call_id; /* Of a call... */
     size_t call;          /* ...and which of the reply's it is. */
     bool is_cut;          /* The reply ran out of tokens here. */
@@ -28,9 +28,9 @@ typedef struct Choice {
     gander_turn *turn; /* NULL for a plain completion. */
     bool is_running;
 
-    Buffer tokens;                            /* The prompt's and then the reply's, as int32_t. */
+    TextBuffer tokens;                        /* The prompt's and then the reply's, as int32_t. */
     size_t n_prompt, n_skipped, context_keep; /* Skipped are those that the start holds. */
-    Buffer scores;                            /* See choice_scores(). */
+    TextBuffer scores;                        /* See choice_scores(). */
     Part *parts;
     size_t n_parts, n_calls, thought_tokens;
     gander_finish finish;
@@ -39,7 +39,7 @@ typedef struct Choice {
     gander_state *state; /* If the job keeps it. */
 
     /* For the dialect. */
-    Buffer echo;
+    TextBuffer echo;
     size_t n_written, text_offset;
 } Choice;
 
@@ -66,7 +66,7 @@ struct Job {
     Id id, start;
     size_t created, start_position;
     Problem problem;
-    Buffer out;
+    TextBuffer out;
 
     Choice *choices;
     size_t n_choices, n_added, n_running;
@@ -77,7 +77,7 @@ struct Job {
 
     /* For the dialect. */
     bool wants_usage, wants_ids, echoes;
-    Buffer kept;
+    TextBuffer kept;
     size_t n_events;
 };
 

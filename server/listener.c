@@ -36,7 +36,7 @@ static void replace_refusal(struct evbuffer *output, const struct evbuffer_cb_in
     evbuffer_unfreeze(output, true); /* Only the socket may otherwise read its front. */
     if (holds_at(output, 0, "HTTP/1.1 413 ") && holds_at(output, length - strlen(ending), ending)) {
         Problem problem = {0};
-        Buffer body = {0};
+        TextBuffer body = {0};
         refuse(&problem, PROBLEM_TOO_LARGE, NULL,
                "the body is larger than %zu bytes; send less, or raise --max-body",
                (size_t)server->options.max_body);
@@ -45,8 +45,8 @@ static void replace_refusal(struct evbuffer *output, const struct evbuffer_cb_in
         evbuffer_add_printf(output,
                             "HTTP/1.1 413 Content Too Large\r\nContent-Type: application/json\r\n"
                             "Content-Length: %zu\r\nConnection: close\r\n\r\n%.*s",
-                            body.length, SPAN(buffer_text(&body)));
-        buffer_free(&body);
+                            body.length, SPAN(text_buffer_view(&body)));
+        text_buffer_free(&body);
     }
     evbuffer_freeze(output, true);
 }

@@ -7,29 +7,29 @@
 
 static void open_event(Job *job, const char *type)
 {
-    buffer_printf(&job->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+    text_buffer_printf(&job->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
 }
 
 static void open_block_event(Choice *c, const char *type)
 {
     open_event(c->job, type);
-    json_write(&c->job->out, ",'index':%zu", c->n_parts - 1);
+    json_printf(&c->job->out, ",'index':%zu", c->n_parts - 1);
 }
 
 /* Unlike OpenAI's, these input tokens are without the cached ones. */
 static void write_usage(Job *job)
 {
     gander_usage u = job_usage(job);
-    json_write(&job->out,
-               "'usage':{'input_tokens':%zu,'cache_read_input_tokens':%zu,"
-               "'cache_creation_input_tokens':0,'output_tokens':%zu}",
-               u.prompt_tokens - u.reused_tokens, u.reused_tokens, u.reply_tokens);
+    json_printf(&job->out,
+                "'usage':{'input_tokens':%zu,'cache_read_input_tokens':%zu,"
+                "'cache_creation_input_tokens':0,'output_tokens':%zu}",
+                u.prompt_tokens - u.reused_tokens, u.reused_tokens, u.reply_tokens);
 }
 
 /* The job keeps the request's stop strings, each with its NUL. Later ones are the template's. */
 static const char *stop_sequence(const Choice *c)
 {
-    const Buffer *stops = &c->job->kept;
+    const TextBuffer *stops = &c->job->kept;
     size_t at = 0;
     for (size_t i = 0; i < c->stop && at < stops->length; i++)
         at += strlen(stops->bytes + at) + 1;
@@ -44,43 +44,43 @@ static void write_stop(const Choice *c)
                          : sequence                         ? "stop_sequence"
                          : c->n_calls                       ? "tool_use"
                                                             : "end_turn";
-    json_write(&c->job->out, "'stop_reason':%s,'stop_sequence':%s", reason, sequence);
+    json_printf(&c->job->out, "'stop_reason':%s,'stop_sequence':%s", reason, sequence);
 }
 
 /* A call that was cut off has no arguments that are an object. */
-static void write_input(Buffer *out, Text arguments)
+static void write_input(TextBuffer *out, Text arguments)
 {
     json_object *input = parse_object(&(Problem){0}, arguments);
     if (input)
-        buffer_append(out, arguments.bytes, arguments.length);
+        text_buffer_add(out, arguments.bytes, arguments.length);
     else
-        json_write(out, "{}");
+        json_printf(out, "{}");
     json_object_put(input);
 }
 
 /* Clients hand a thought's signature back, and nothing checks it, but some drop one without. */
 static void write_block(Job *job, const Part *part)
 {
-    Text text = buffer_text(&part->text);
+    Text text = text_buffer_view(&part->text);
     if (part->kind == PART_THOUGHT) {
-        json_write(&job->out, "{'type':'thinking','thinking':%.*s,'signature':%s", SPAN(text),
-                   job->streams ? "" : job->id.text);
+        json_printf(&job->out, "{'type':'thinking','thinking':%.*s,'signature':%s", SPAN(text),
+                    job->streams ? "" : job->id.text);
     } else if (part->kind == PART_ANSWER) {
-        json_write(&job->out, "{'type':'text','text':%.*s", SPAN(text));
+        json_printf(&job->out, "{'type':'text','text':%.*s", SPAN(text));
     } else {
-        json_write(&job->out, "{'type':'tool_use','id':%s,'name':%s,'input':", part->call_id,
-                   part->name);
+        json_printf(&job->out, "{'type':'tool_use','id':%s,'name':%s,'input':", part->call_id,
+                    part->name);
         write_input(&job->out, text);
     }
-    json_write(&job->out, "}");
+    json_printf(&job->out, "}");
 }
 
 static void open_message(Job *job)
 {
-    json_write(&job->out, "{'id':%s,'type':'message','role':'assistant','model':%s,", job->id.text,
-               job->server->options.model_name);
+    json_printf(&job->out, "{'id':%s,'type':'message','role':'assistant','model':%s,", job->id.text,
+                job->server->options.model_name);
     write_usage(job);
-    json_write(&job->out, ",'content':[");
+    json_printf(&job->out, ",'content':[");
 }
 
 static void write_whole(Job *job)
@@ -91,32 +91,32 @@ static void write_whole(Job *job)
         json_separate(&job->out);
         write_block(job, &c->parts[i]);
     }
-    json_write(&job->out, "],");
+    json_printf(&job->out, "],");
     write_stop(c);
     job_write_report(job);
-    json_write(&job->out, "}");
+    json_printf(&job->out, "}");
 }
 
 static void begin(Job *job)
 {
     open_event(job, "message_start");
-    json_write(&job->out, ",'message':");
+    json_printf(&job->out, ",'message':");
     open_message(job);
-    json_write(&job->out, "],'stop_reason':null,'stop_sequence':null}}\n\n");
+    json_printf(&job->out, "],'stop_reason':null,'stop_sequence':null}}\n\n");
 }
 
 static void open_part(Choice *c, const Part *part)
 {
     open_block_event(c, "content_block_start");
-    json_write(&c->job->out, ",'content_block':");
+    json_printf(&c->job->out, ",'content_block':");
     write_block(c->job, part);
-    json_write(&c->job->out, "}\n\n");
+    json_printf(&c->job->out, "}\n\n");
 }
 
 static void write_delta(Choice *c, const char *type, const char *key, Text text)
 {
     open_block_event(c, "content_block_delta");
-    json_write(&c->job->out, ",'delta':{'type':%s,%s:%.*s}}\n\n", type, key, SPAN(text));
+    json_printf(&c->job->out, ",'delta':{'type':%s,%s:%.*s}}\n\n", type, key, SPAN(text));
 }
 
 static void extend_part(Choice *c, const Part *part, Text more)
@@ -134,27 +134,27 @@ static void close_part(Choice *c, const Part *part)
     if (part->kind == PART_THOUGHT)
         write_delta(c, "signature_delta", "signature", text_of(c->job->id.text));
     open_block_event(c, "content_block_stop");
-    json_write(&c->job->out, "}\n\n");
+    json_printf(&c->job->out, "}\n\n");
 }
 
 static void end(Job *job)
 {
     open_event(job, "message_delta");
-    json_write(&job->out, ",'delta':{");
+    json_printf(&job->out, ",'delta':{");
     write_stop(job->choices);
-    json_write(&job->out, "},");
+    json_printf(&job->out, "},");
     write_usage(job);
     job_write_report(job);
-    json_write(&job->out, "}\n\n");
+    json_printf(&job->out, "}\n\n");
     open_event(job, "message_stop");
-    json_write(&job->out, "}\n\n");
+    json_printf(&job->out, "}\n\n");
 }
 
 static void fail(Job *job)
 {
-    json_write(&job->out, "event: error\ndata: ");
+    json_printf(&job->out, "event: error\ndata: ");
     problem_write(&job->problem, API_ANTHROPIC, &job->out);
-    json_write(&job->out, "\n\n");
+    json_printf(&job->out, "\n\n");
 }
 
 static const Dialect dialect = {
@@ -189,26 +189,26 @@ void serve_messages(Exchange *x)
     Settings s = settings_read(x, "stop_sequences");
     settings_read_limit(x, &s, "max_tokens", 0);
     s.thinking = read_thinking(x);
-    Buffer chat = translate_messages(&x->problem, x->json);
+    TextBuffer chat = translate_messages(&x->problem, x->json);
     Job *job = job_create(x, &dialect, &s, 1);
     if (job) {
         for (size_t i = 0; i < s.generate.n_stops; i++)
-            buffer_append(&job->kept, s.generate.stops[i], strlen(s.generate.stops[i]) + 1);
-        job_add_chat(job, &s, buffer_text(&chat));
+            text_buffer_add(&job->kept, s.generate.stops[i], strlen(s.generate.stops[i]) + 1);
+        job_add_chat(job, &s, text_buffer_view(&chat));
         job_launch(job);
     }
-    buffer_free(&chat);
+    text_buffer_free(&chat);
     settings_free(&s);
 }
 
 void serve_count_tokens(Exchange *x)
 {
-    Buffer chat = translate_messages(&x->problem, x->json), out = {0};
+    TextBuffer chat = translate_messages(&x->problem, x->json), out = {0};
     gander_turn_options options = {sizeof options, chat.bytes, chat.length, read_thinking(x), true};
     gander_turn *turn = turn_create(x, &options);
     if (turn)
-        json_write(&out, "{'input_tokens':%zu}", gander_turn_describe(turn)->n_tokens);
+        json_printf(&out, "{'input_tokens':%zu}", gander_turn_describe(turn)->n_tokens);
     gander_turn_free(turn);
-    buffer_free(&chat);
+    text_buffer_free(&chat);
     exchange_answer(x, &out);
 }

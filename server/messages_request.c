@@ -28,13 +28,13 @@ static void read_texts(Problem *p, History *h, json_object *owner, const char *k
 
 static void read_tool_use(Problem *p, History *h, json_object *block)
 {
-    Buffer input = {0};
-    json_write(&input, "%p", (void *)field_required(p, block, "input", json_type_object));
+    TextBuffer input = {0};
+    json_printf(&input, "%p", (void *)field_required(p, block, "input", json_type_object));
     Text id = field_required_text(p, block, "id"), name = field_required_text(p, block, "name");
-    history_call(h, id, name, buffer_text(&input));
+    history_call(h, id, name, text_buffer_view(&input));
     if (input.failed)
         refuse_for_memory(p);
-    buffer_free(&input);
+    text_buffer_free(&input);
 }
 
 static void read_block(Problem *p, History *h, const char *role, json_object *block)
@@ -81,10 +81,10 @@ static void read_message(Problem *p, History *h, json_object *message)
         read_block(p, h, role, list_object(p, blocks, i, "content"));
 }
 
-static void write_tools(Problem *p, json_object *body, Buffer *out)
+static void write_tools(Problem *p, json_object *body, TextBuffer *out)
 {
     json_object *tools = field_of_type(p, body, "tools", json_type_array);
-    json_write(out, ",'tools':[");
+    json_printf(out, ",'tools':[");
     for (size_t i = 0; i < list_length(tools) && !p->kind; i++) {
         json_object *tool = list_object(p, tools, i, "tools");
         Text type = field_text(p, tool, "type");
@@ -94,12 +94,12 @@ static void write_tools(Problem *p, json_object *body, Buffer *out)
                    type.bytes);
         write_function(p, out, tool, field_required(p, tool, "input_schema", json_type_object));
         copy_member(out, tool, "cache_control");
-        json_write(out, "}");
+        json_printf(out, "}");
     }
-    json_write(out, "]");
+    json_printf(out, "]");
 }
 
-static void write_tool_choice(Problem *p, json_object *body, Buffer *out)
+static void write_tool_choice(Problem *p, json_object *body, TextBuffer *out)
 {
     json_object *choice = field_of_type(p, body, "tool_choice", json_type_object);
     if (!choice)
@@ -108,28 +108,28 @@ static void write_tool_choice(Problem *p, json_object *body, Buffer *out)
     if (text_is(type, "tool"))
         write_forced_function(p, out, choice);
     else if (text_is(type, "any"))
-        json_write(out, ",'tool_choice':'required'");
+        json_printf(out, ",'tool_choice':'required'");
     else if (text_is(type, "auto") || text_is(type, "none"))
-        json_write(out, ",'tool_choice':%s", type.bytes);
+        json_printf(out, ",'tool_choice':%s", type.bytes);
     else
         refuse(p, PROBLEM_INVALID, "tool_choice",
                "the type of \"tool_choice\" must be auto, any, tool or none");
     if (field_flag(p, choice, "disable_parallel_tool_use", false))
-        json_write(out, ",'parallel_tool_calls':false");
+        json_printf(out, ",'parallel_tool_calls':false");
 }
 
-static void write_format(Problem *p, json_object *body, Buffer *out)
+static void write_format(Problem *p, json_object *body, TextBuffer *out)
 {
     json_object *config = field_of_type(p, body, "output_config", json_type_object);
     json_object *format = field(config, "format")
                               ? field_of_type(p, config, "format", json_type_object)
                               : field_of_type(p, body, "output_format", json_type_object);
     if (format)
-        json_write(out, ",'response_format':{'type':'json_schema','json_schema':{'schema':%p}}",
-                   (void *)field_required(p, format, "schema", json_type_object));
+        json_printf(out, ",'response_format':{'type':'json_schema','json_schema':{'schema':%p}}",
+                    (void *)field_required(p, format, "schema", json_type_object));
 }
 
-Buffer translate_messages(Problem *p, json_object *body)
+TextBuffer translate_messages(Problem *p, json_object *body)
 {
     refuse_fields(p, body, (const char *[]){"container", "mcp_servers", NULL});
     History h = history_begin();
@@ -143,12 +143,12 @@ Buffer translate_messages(Problem *p, json_object *body)
     for (size_t i = 0; i < list_length(messages) && !p->kind; i++)
         read_message(p, &h, list_object(p, messages, i, "messages"));
     bool is_prefilled = h.role && text_is(text_of(h.role), "assistant");
-    Buffer chat = history_json(&h);
+    TextBuffer chat = history_json(&h);
     write_tools(p, body, &chat);
     write_tool_choice(p, body, &chat);
     write_format(p, body, &chat);
     copy_member(&chat, body, "chat_template_kwargs");
-    json_write(&chat, ",'continue_final_message':%i}", is_prefilled);
+    json_printf(&chat, ",'continue_final_message':%i}", is_prefilled);
     if (chat.failed)
         refuse_for_memory(p);
     return chat;

@@ -23,24 +23,24 @@ void metrics_count_reply(Metrics *metrics, const gander_usage *usage)
     metrics->reply_seconds += usage->reply_seconds;
 }
 
-static void declare(Buffer *out, const char *name, const char *type, const char *help)
+static void declare(TextBuffer *out, const char *name, const char *type, const char *help)
 {
-    buffer_printf(out, "# HELP gander_%s %s\n# TYPE gander_%s %s\n", name, help, name, type);
+    text_buffer_printf(out, "# HELP gander_%s %s\n# TYPE gander_%s %s\n", name, help, name, type);
 }
 
-static void gauge(Buffer *out, const char *name, uint64_t value, const char *help)
+static void gauge(TextBuffer *out, const char *name, uint64_t value, const char *help)
 {
     declare(out, name, "gauge", help);
-    buffer_printf(out, "gander_%s %" PRIu64 "\n", name, value);
+    text_buffer_printf(out, "gander_%s %" PRIu64 "\n", name, value);
 }
 
-static void counter(Buffer *out, const char *name, uint64_t value, const char *help)
+static void counter(TextBuffer *out, const char *name, uint64_t value, const char *help)
 {
     declare(out, name, "counter", help);
-    buffer_printf(out, "gander_%s %" PRIu64 "\n", name, value);
+    text_buffer_printf(out, "gander_%s %" PRIu64 "\n", name, value);
 }
 
-static void write_scheduler(Buffer *out, gander_scheduler *scheduler)
+static void write_scheduler(TextBuffer *out, gander_scheduler *scheduler)
 {
     gander_scheduler_stats s = {.size = sizeof s};
     gander_scheduler_describe(scheduler, &s);
@@ -65,29 +65,29 @@ static void write_scheduler(Buffer *out, gander_scheduler *scheduler)
     counter(out, "cache_failed_writes_total", s.failed_writes, "Files that could not be written.");
 }
 
-static void write_replies(Buffer *out, const Metrics *m)
+static void write_replies(TextBuffer *out, const Metrics *m)
 {
     declare(out, "replies_total", "counter", "Replies, by why their prompt was not all reused.");
     for (int gap = 0; gap < N_GAPS; gap++)
-        buffer_printf(out, "gander_replies_total{gap=\"%s\"} %" PRIu64 "\n",
-                      gander_gap_name((gander_gap)gap), m->gaps[gap]);
+        text_buffer_printf(out, "gander_replies_total{gap=\"%s\"} %" PRIu64 "\n",
+                           gander_gap_name((gander_gap)gap), m->gaps[gap]);
     declare(out, "reply_seconds_total", "counter", "Time spent generating, summed over replies.");
-    buffer_printf(out, "gander_reply_seconds_total %f\n", m->reply_seconds);
+    text_buffer_printf(out, "gander_reply_seconds_total %f\n", m->reply_seconds);
     declare(out, "first_token_seconds", "histogram", "Time in the queue and on the prompt.");
     for (size_t i = 0; i < N_BUCKETS; i++)
-        buffer_printf(out, "gander_first_token_seconds_bucket{le=\"%g\"} %" PRIu64 "\n",
-                      bucket_ends[i], m->first_token_buckets[i]);
-    buffer_printf(out,
-                  "gander_first_token_seconds_bucket{le=\"+Inf\"} %" PRIu64 "\n"
-                  "gander_first_token_seconds_sum %f\n"
-                  "gander_first_token_seconds_count %" PRIu64 "\n",
-                  m->replies, m->first_token_seconds, m->replies);
+        text_buffer_printf(out, "gander_first_token_seconds_bucket{le=\"%g\"} %" PRIu64 "\n",
+                           bucket_ends[i], m->first_token_buckets[i]);
+    text_buffer_printf(out,
+                       "gander_first_token_seconds_bucket{le=\"+Inf\"} %" PRIu64 "\n"
+                       "gander_first_token_seconds_sum %f\n"
+                       "gander_first_token_seconds_count %" PRIu64 "\n",
+                       m->replies, m->first_token_seconds, m->replies);
 }
 
 void serve_metrics(Exchange *x)
 {
     const Metrics *m = &x->server->metrics;
-    Buffer out = {0};
+    TextBuffer out = {0};
     write_scheduler(&out, x->server->scheduler);
     write_replies(&out, m);
     gauge(&out, "uploaded_bytes", x->tenant->store.upload_bytes, "What this key's uploads take.");
@@ -95,7 +95,7 @@ void serve_metrics(Exchange *x)
     declare(&out, "http_responses_total", "counter", "Responses, by status.");
     for (int status = 0; status < N_STATUSES; status++)
         if (m->responses[status])
-            buffer_printf(&out, "gander_http_responses_total{status=\"%d\"} %" PRIu64 "\n", status,
-                          m->responses[status]);
+            text_buffer_printf(&out, "gander_http_responses_total{status=\"%d\"} %" PRIu64 "\n",
+                               status, m->responses[status]);
     exchange_send(x, HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
 }

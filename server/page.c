@@ -34,8 +34,8 @@ void serve_page(Exchange *x)
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         if (strcmp(name, files[i].name) != 0)
             continue;
-        Buffer out = {0};
-        buffer_append(&out, files[i].bytes, files[i].size);
+        TextBuffer out = {0};
+        text_buffer_add(&out, files[i].bytes, files[i].size);
         exchange_set_header(x, "Content-Security-Policy", POLICY);
         exchange_set_header(x, "Referrer-Policy", "same-origin");
         exchange_send(x, HTTP_OK, type_of(name), &out);

@@ -68,18 +68,18 @@ int problem_status(const Problem *problem, Api api)
                                                                  : kinds[problem->kind].status;
 }
 
-void problem_write(const Problem *p, Api api, Buffer *out)
+void problem_write(const Problem *p, Api api, TextBuffer *out)
 {
     if (api == API_ANTHROPIC)
-        json_write(out, "{'type':'error','error':{'type':%s,'message':%s}}",
-                   kinds[p->kind].anthropic_type, p->message);
+        json_printf(out, "{'type':'error','error':{'type':%s,'message':%s}}",
+                    kinds[p->kind].anthropic_type, p->message);
     else
-        json_write(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", p->message,
-                   kinds[p->kind].openai_type, p->field, kinds[p->kind].code);
+        json_printf(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", p->message,
+                    kinds[p->kind].openai_type, p->field, kinds[p->kind].code);
 }
 
-void problem_write_for_all(const Problem *p, Buffer *out)
+void problem_write_for_all(const Problem *p, TextBuffer *out)
 {
-    json_write(out, "{'type':'error','error':{'message':%s,'type':%s,'param':null,'code':%s}}",
-               p->message, kinds[p->kind].anthropic_type, kinds[p->kind].code);
+    json_printf(out, "{'type':'error','error':{'message':%s,'type':%s,'param':null,'code':%s}}",
+                p->message, kinds[p->kind].anthropic_type, kinds[p->kind].code);
 }

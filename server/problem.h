@@ -2,7 +2,8 @@
 #ifndef SERVER_PROBLEM_H
 #define SERVER_PROBLEM_H
 
-#include "buffer.h"
+#include "base/json_write.h"
+#include "base/utf8.h"
 #include "gander/base.h"
 
 typedef enum Api { API_OPENAI, API_ANTHROPIC } Api;
@@ -35,9 +36,9 @@ void refuse_for(Problem *problem, const gander_error *err);
 void refuse_for_memory(Problem *problem);
 
 int problem_status(const Problem *problem, Api api);
-void problem_write(const Problem *problem, Api api, Buffer *out);
+void problem_write(const Problem *problem, Api api, TextBuffer *out);
 
 /* In one object that clients of both APIs read, for when the route is not known. */
-void problem_write_for_all(const Problem *problem, Buffer *out);
+void problem_write_for_all(const Problem *problem, TextBuffer *out);
 
 #endif

@@ -61,18 +61,18 @@ static void read_item(Problem *p, History *h, json_object *item)
 }
 
 /* Tools that are not functions are left out: Codex always offers some, and works without them. */
-static void write_tools(Problem *p, json_object *body, Buffer *out)
+static void write_tools(Problem *p, json_object *body, TextBuffer *out)
 {
     json_object *tools = field_of_type(p, body, "tools", json_type_array);
-    json_write(out, ",'tools':[");
+    json_printf(out, ",'tools':[");
     for (size_t i = 0; i < list_length(tools) && !p->kind; i++) {
         json_object *tool = list_object(p, tools, i, "tools");
         if (!text_is(field_required_text(p, tool, "type"), "function"))
             continue;
         write_function(p, out, tool, field_of_type(p, tool, "parameters", json_type_object));
-        json_write(out, "}");
+        json_printf(out, "}");
     }
-    json_write(out, "]");
+    json_printf(out, "]");
     json_object *choice = field(body, "tool_choice");
     if (!json_object_is_type(choice, json_type_object))
         copy_member(out, body, "tool_choice");
@@ -83,20 +83,20 @@ static void write_tools(Problem *p, json_object *body, Buffer *out)
     copy_member(out, body, "parallel_tool_calls");
 }
 
-static void write_format(Problem *p, json_object *body, Buffer *out)
+static void write_format(Problem *p, json_object *body, TextBuffer *out)
 {
     json_object *text = field_of_type(p, body, "text", json_type_object);
     json_object *format = field_of_type(p, text, "format", json_type_object);
     if (!format)
         return;
     Text type = field_required_text(p, format, "type");
-    json_write(out, ",'response_format':{'type':%.*s", SPAN(type));
+    json_printf(out, ",'response_format':{'type':%.*s", SPAN(type));
     if (text_is(type, "json_schema"))
-        json_write(out, ",'json_schema':%p", (void *)format);
-    json_write(out, "}");
+        json_printf(out, ",'json_schema':%p", (void *)format);
+    json_printf(out, "}");
 }
 
-Buffer translate_responses(Problem *p, json_object *body)
+TextBuffer translate_responses(Problem *p, json_object *body)
 {
     History h = history_begin();
     Text instructions = field_text(p, body, "instructions"), text = string_of(field(body, "input"));
@@ -113,11 +113,11 @@ Buffer translate_responses(Problem *p, json_object *body)
         read_item(p, &h, list_object(p, items, i, "input"));
     if (!h.role)
         refuse(p, PROBLEM_INVALID, "input", "\"input\" is empty");
-    Buffer chat = history_json(&h);
+    TextBuffer chat = history_json(&h);
     write_tools(p, body, &chat);
     write_format(p, body, &chat);
     copy_member(&chat, body, "chat_template_kwargs");
-    json_write(&chat, "}");
+    json_printf(&chat, "}");
     if (chat.failed)
         refuse_for_memory(p);
     return chat;

@@ -37,7 +37,7 @@ static void read_sampling(Exchange *x, gander_sampling *s)
         s->seed = gander_fresh_seed();
 }
 
-static void read_biases(Exchange *x, Buffer *biases)
+static void read_biases(Exchange *x, TextBuffer *biases)
 {
     json_object *map = field_of_type(&x->problem, x->json, "logit_bias", json_type_object);
     if (!map)
@@ -56,12 +56,12 @@ static void read_biases(Exchange *x, Buffer *biases)
                    "\"logit_bias\" must map token ids below %zu to numbers; see its key \"%.40s\"",
                    vocabulary, key);
         else
-            buffer_append(biases, &(gander_logit_bias){(int32_t)token, (float)bias},
-                          sizeof(gander_logit_bias));
+            text_buffer_add(biases, &(gander_logit_bias){(int32_t)token, (float)bias},
+                            sizeof(gander_logit_bias));
     }
 }
 
-static void read_stops(Exchange *x, const char *key, Buffer *stops)
+static void read_stops(Exchange *x, const char *key, TextBuffer *stops)
 {
     json_object *given = field(x->json, key);
     bool is_list = json_object_is_type(given, json_type_array);
@@ -74,7 +74,7 @@ static void read_stops(Exchange *x, const char *key, Buffer *stops)
                    "\"%s\" must be up to %d strings, each of up to %d bytes and without NUL", key,
                    MAX_STOPS, MAX_STOP_BYTES);
         else if (stop.length)
-            buffer_append(stops, &stop.bytes, sizeof stop.bytes);
+            text_buffer_add(stops, &stop.bytes, sizeof stop.bytes);
     }
 }
 
@@ -118,8 +118,8 @@ Settings settings_read(Exchange *x, const char *stop_key)
 
 void settings_free(Settings *settings)
 {
-    buffer_free(&settings->biases);
-    buffer_free(&settings->stops);
+    text_buffer_free(&settings->biases);
+    text_buffer_free(&settings->stops);
 }
 
 void settings_read_limit(Exchange *x, Settings *s, const char *key, size_t least)

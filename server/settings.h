@@ -8,7 +8,7 @@
 typedef struct Settings {
     gander_sampling sampling;
     gander_generate_options generate; /* Its max_tokens is 0 only if no token is wanted. */
-    Buffer biases, stops;
+    TextBuffer biases, stops;
     size_t n; /* Choices for each prompt. */
     bool streams, prompt_logprobs;
     gander_thinking thinking;

@@ -9,20 +9,20 @@
 
 #define STATE_TYPE "application/octet-stream"
 
-static void write_upload(const Upload *upload, Buffer *out)
+static void write_upload(const Upload *upload, TextBuffer *out)
 {
     json_separate(out);
-    json_write(out, "{'id':%s,'object':'state','tokens':%zu,'bytes':%zu}", upload->id.text,
-               gander_state_position(upload->state), (size_t)upload->bytes);
+    json_printf(out, "{'id':%s,'object':'state','tokens':%zu,'bytes':%zu}", upload->id.text,
+                gander_state_position(upload->state), (size_t)upload->bytes);
 }
 
 void serve_states(Exchange *x)
 {
-    Buffer out = {0};
-    json_write(&out, "{'object':'list','data':[");
+    TextBuffer out = {0};
+    json_printf(&out, "{'object':'list','data':[");
     for (const Upload *u = TAILQ_FIRST(&x->tenant->store.uploads); u; u = TAILQ_NEXT(u, link))
         write_upload(u, &out);
-    json_write(&out, "]}");
+    json_printf(&out, "]}");
     exchange_answer(x, &out);
 }
 
@@ -41,7 +41,7 @@ static gander_orientation read_orientation(Exchange *x)
 
 void serve_upload(Exchange *x)
 {
-    Buffer out = {0};
+    TextBuffer out = {0};
     const Upload *upload = store_upload(&x->tenant->store, x->server->options.model, x->body,
                                         read_orientation(x), &x->problem);
     if (upload)
@@ -52,8 +52,8 @@ void serve_upload(Exchange *x)
 void serve_delete(Exchange *x)
 {
     Upload *upload = store_find_upload(&x->tenant->store, text_of(x->name));
-    Buffer out = {0};
-    json_write(&out, "{'id':%s,'object':'state','deleted':true}", x->name);
+    TextBuffer out = {0};
+    json_printf(&out, "{'id':%s,'object':'state','deleted':true}", x->name);
     if (upload)
         store_delete(&x->tenant->store, upload);
     else
@@ -61,7 +61,7 @@ void serve_delete(Exchange *x)
     exchange_answer(x, &out);
 }
 
-static void write_state(const gander_state *state, Buffer *out, Problem *p)
+static void write_state(const gander_state *state, TextBuffer *out, Problem *p)
 {
     void *bytes;
     size_t size;
@@ -70,7 +70,7 @@ static void write_state(const gander_state *state, Buffer *out, Problem *p)
         refuse_for(p, &err);
         return;
     }
-    buffer_append(out, bytes, size);
+    text_buffer_add(out, bytes, size);
     gander_free(bytes);
 }
 
@@ -126,7 +126,7 @@ void serve_export(Exchange *x)
         export_reply(x);
         return;
     }
-    Buffer out = {0};
+    TextBuffer out = {0};
     write_state(upload->state, &out, &x->problem);
     if (x->problem.kind)
         exchange_refuse(x, &x->problem);

@@ -29,7 +29,7 @@ bool start_begins(const Settings *s, const int32_t *tokens, size_t n_tokens)
 }
 
 static void submit(Choice *c, const Settings *s, const gander_turn_prompt *prompt,
-                   const Buffer *stops)
+                   const TextBuffer *stops)
 {
     Job *job = c->job;
     gander_sampling sampling = s->sampling;
@@ -80,17 +80,17 @@ static void add_choice(Job *job, const Settings *s, const gander_turn_prompt *pr
                MAX_ENTRIES);
         return;
     }
-    buffer_append(&c->tokens, prompt->tokens, prompt->n_tokens * sizeof *prompt->tokens);
+    text_buffer_add(&c->tokens, prompt->tokens, prompt->n_tokens * sizeof *prompt->tokens);
     for (size_t i = 0; s->prompt_logprobs && i < c->n_skipped; i++)
         choice_score(c, &(gander_piece){prompt->tokens[i], NAN});
-    Buffer stops = {0};
-    buffer_join(&stops, &s->stops);
-    buffer_append(&stops, prompt->stops, prompt->n_stops * sizeof *prompt->stops);
+    TextBuffer stops = {0};
+    text_buffer_join(&stops, &s->stops);
+    text_buffer_add(&stops, prompt->stops, prompt->n_stops * sizeof *prompt->stops);
     if (c->tokens.failed || stops.failed)
         refuse_for_memory(p);
     else
         submit(c, s, prompt, &stops);
-    buffer_free(&stops);
+    text_buffer_free(&stops);
 }
 
 void job_add_prompt(Job *job, const Settings *s, const gander_turn_prompt *prompt)

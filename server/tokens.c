@@ -21,7 +21,7 @@ static bool has_tokenizer(Exchange *x)
     return x->server->tokenizer;
 }
 
-void encode_text(Exchange *x, Text text, unsigned flags, Buffer *out)
+void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
 {
     int32_t *tokens;
     size_t count;
@@ -33,7 +33,7 @@ void encode_text(Exchange *x, Text text, unsigned flags, Buffer *out)
         refuse_for(&x->problem, &err);
         return;
     }
-    buffer_append(out, tokens, count * sizeof *tokens);
+    text_buffer_add(out, tokens, count * sizeof *tokens);
     gander_free(tokens);
     if (out->failed)
         refuse_for_memory(&x->problem);
@@ -52,28 +52,28 @@ static bool drops_first_space(const Server *server, int32_t token)
     return drops;
 }
 
-void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, Buffer *out)
+void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, TextBuffer *out)
 {
     for (size_t i = 0; i < n_tokens; i++) {
         Text text = token_text(server, tokens[i]);
         size_t skipped = i == 0 && drops_first_space(server, tokens[i]);
         if (text.length)
-            buffer_append(out, text.bytes + skipped, text.length - skipped);
+            text_buffer_add(out, text.bytes + skipped, text.length - skipped);
     }
 }
 
-void write_tokens(Buffer *out, const int32_t *tokens, size_t n_tokens)
+void write_tokens(TextBuffer *out, const int32_t *tokens, size_t n_tokens)
 {
-    json_write(out, "[");
+    json_printf(out, "[");
     for (size_t i = 0; i < n_tokens; i++)
-        json_write(out, i ? ",%d" : "%d", tokens[i]);
-    json_write(out, "]");
+        json_printf(out, i ? ",%d" : "%d", tokens[i]);
+    json_printf(out, "]");
 }
 
 void serve_tokenize(Exchange *x)
 {
     Problem *p = &x->problem;
-    Buffer ids = {0}, out = {0};
+    TextBuffer ids = {0}, out = {0};
     gander_turn *turn = NULL;
     if (field(x->json, "messages")) {
         Settings s = {.thinking = x->server->options.thinking};
@@ -89,51 +89,51 @@ void serve_tokenize(Exchange *x)
     gander_turn_prompt prompt = {(const int32_t *)ids.bytes, ids.length / sizeof(int32_t)};
     if (turn)
         prompt = *gander_turn_describe(turn);
-    json_write(&out, "{'count':%zu,'tokens':", prompt.n_tokens);
+    json_printf(&out, "{'count':%zu,'tokens':", prompt.n_tokens);
     write_tokens(&out, prompt.tokens, prompt.n_tokens);
-    json_write(&out, "}");
+    json_printf(&out, "}");
     gander_turn_free(turn);
-    buffer_free(&ids);
+    text_buffer_free(&ids);
     exchange_answer(x, &out);
 }
 
 void serve_detokenize(Exchange *x)
 {
-    Buffer ids = {0}, text = {0}, out = {0};
+    TextBuffer ids = {0}, text = {0}, out = {0};
     json_object *list = field_required(&x->problem, x->json, "tokens", json_type_array);
     if (has_tokenizer(x))
         list_tokens(&x->problem, list, "tokens", x->server->info->vocabulary, &ids);
     if (!x->problem.kind)
         spell_tokens(x->server, (const int32_t *)ids.bytes, ids.length / sizeof(int32_t), &text);
-    json_write(&out, "{'prompt':%.*s}", SPAN(buffer_text(&text)));
+    json_printf(&out, "{'prompt':%.*s}", SPAN(text_buffer_view(&text)));
     out.failed |= text.failed;
-    buffer_free(&ids);
-    buffer_free(&text);
+    text_buffer_free(&ids);
+    text_buffer_free(&text);
     exchange_answer(x, &out);
 }
 
 /* What the tokenizer's files call it, or else the spelling of `token`. */
-static void write_setting(const Server *server, const char *key, int32_t token, Buffer *out)
+static void write_setting(const Server *server, const char *key, int32_t token, TextBuffer *out)
 {
     Text text = {0};
     text.bytes = gander_tokenizer_setting(server->tokenizer, key, &text.length);
     if (!text.bytes && token_text(server, token).length)
         text = token_text(server, token);
-    json_write(out, ",%s:%.*s", key, SPAN(text));
+    json_printf(out, ",%s:%.*s", key, SPAN(text));
 }
 
 void serve_tokenizer_info(Exchange *x)
 {
     const gander_tokenizer *tokenizer = x->server->tokenizer;
-    Buffer out = {0};
+    TextBuffer out = {0};
     if (has_tokenizer(x)) {
-        json_write(&out, "{'tokenizer_class':%s,'vocab_size':%zu", gander_tokenizer_kind(tokenizer),
-                   gander_tokenizer_size(tokenizer));
+        json_printf(&out, "{'tokenizer_class':%s,'vocab_size':%zu",
+                    gander_tokenizer_kind(tokenizer), gander_tokenizer_size(tokenizer));
         write_setting(x->server, "bos_token", gander_tokenizer_bos(tokenizer), &out);
         write_setting(x->server, "eos_token", gander_tokenizer_eos(tokenizer), &out);
         write_setting(x->server, "pad_token", -1, &out);
         write_setting(x->server, "chat_template", -1, &out);
-        json_write(&out, "}");
+        json_printf(&out, "}");
     }
     exchange_answer(x, &out);
 }

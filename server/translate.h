@@ -4,7 +4,7 @@
 
 #include "fields.h"
 
-Buffer translate_messages(Problem *p, json_object *body);
-Buffer translate_responses(Problem *p, json_object *body);
+TextBuffer translate_messages(Problem *p, json_object *body);
+TextBuffer translate_responses(Problem *p, json_object *body);
 
 #endif

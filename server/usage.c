@@ -36,11 +36,12 @@ size_t job_thought_tokens(const Job *job)
 void job_write_report(Job *job)
 {
     gander_usage u = job_usage(job);
-    json_write(&job->out,
-               ",'gander':{'prompt_tokens':%zu,'matched_tokens':%zu,'reused_tokens':%zu,'gap':%s,"
-               "'reply_tokens':%zu,'drafted_tokens':%zu,'accepted_tokens':%zu,'dropped_tokens':%zu,"
-               "'wait_seconds':%g,'prompt_seconds':%g,'reply_seconds':%g}",
-               u.prompt_tokens, u.matched_tokens, u.reused_tokens, gander_gap_name(u.gap),
-               u.reply_tokens, u.drafted_tokens, u.accepted_tokens, u.dropped_tokens,
-               u.wait_seconds, u.prompt_seconds, u.reply_seconds);
+    json_printf(
+        &job->out,
+        ",'gander':{'prompt_tokens':%zu,'matched_tokens':%zu,'reused_tokens':%zu,'gap':%s,"
+        "'reply_tokens':%zu,'drafted_tokens':%zu,'accepted_tokens':%zu,'dropped_tokens':%zu,"
+        "'wait_seconds':%g,'prompt_seconds':%g,'reply_seconds':%g}",
+        u.prompt_tokens, u.matched_tokens, u.reused_tokens, gander_gap_name(u.gap), u.reply_tokens,
+        u.drafted_tokens, u.accepted_tokens, u.dropped_tokens, u.wait_seconds, u.prompt_seconds,
+        u.reply_seconds);
 }

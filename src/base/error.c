@@ -1,29 +1,11 @@
 #include "base/error.h"
 
+#include "base/utf8.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-const char *gander_version(void)
-{
-    return GANDER_VERSION;
-}
-
-/* The bytes of the character at `c`; 0 for a control character, and for what is not UTF-8. */
-static size_t printable_length(const unsigned char *c)
-{
-    static const uint32_t lowest[] = {0, ' ', 0xa0, 0x800, 0x10000};
-    size_t length = *c < 0x7f ? 1 : *c < 0xc0 ? 0 : *c < 0xe0 ? 2 : *c < 0xf0 ? 3 : 4;
-    uint32_t code = length > 1 ? *c & 0xff >> length : *c;
-    for (size_t i = 1; i < length; i++) {
-        if (c[i] >> 6 != 2)
-            return 0;
-        code = code << 6 | (c[i] & 0x3f);
-    }
-    bool is_surrogate = code >> 11 == 0xd800 >> 11;
-    return code >= lowest[length] && code <= 0x10ffff && !is_surrogate ? length : 0;
-}
 
 void error_set(gander_error *err, gander_status status, const char *format, ...)
 {
@@ -34,9 +16,13 @@ void error_set(gander_error *err, gander_status status, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    for (unsigned char *c = (unsigned char *)message; *c; c += printable_length(c))
-        if (!printable_length(c))
-            *c = '?';
+    for (size_t at = 0, length = strlen(message); at < length;) {
+        Character c = utf8_first((Text){message + at, length - at});
+        bool is_printable = c.code >= ' ' && (c.code < 0x7f || c.code >= 0xa0);
+        if (!is_printable)
+            message[at] = '?';
+        at += is_printable ? c.length : 1;
+    }
     err->status = status;
     memcpy(err->message, message, strlen(message) + 1);
 }

@@ -1,7 +1,7 @@
 #include "base/json.h"
 
-#include "base/encoding.h"
 #include "base/file.h"
+#include "base/utf8.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -185,11 +185,10 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
                          gander_error *err)
 {
     *out = NULL;
-    const char *start = text;
     TRY(check_text_length(length, name, err));
-    TRY(encoding_expect_utf8(&start, &length, name, err));
-    TRY(check_counts(start, length, name, err));
-    Parser p = {start, length, .scalars = json_tokener_new()};
+    Text json = utf8_skip_mark((Text){text, length});
+    TRY(check_counts(json.bytes, json.length, name, err));
+    Parser p = {json.bytes, json.length, .scalars = json_tokener_new()};
     if (!p.scalars)
         return FAIL_MEMORY(err);
     json_tokener_set_flags(p.scalars, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
@@ -205,9 +204,10 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     json_object_put(root);
     if (p.out_of_memory)
         return FAIL_MEMORY(err);
+    TRY(utf8_check(json, name, err)); /* That is then the cause. */
     return FAIL(err, GANDER_ERROR_FORMAT,
                 "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, p.at,
-                line_number_at(start, p.at), cause_of(p.error, start, length, p.at));
+                line_number_at(json.bytes, p.at), cause_of(p.error, json.bytes, json.length, p.at));
 }
 
 gander_status json_read_file(const char *path, json_object **out, gander_error *err)

@@ -2,7 +2,7 @@
 #ifndef BASE_JSON_H
 #define BASE_JSON_H
 
-#include "base/error.h"
+#include "base/text.h"
 
 #include <json-c/json.h>
 
@@ -15,6 +15,20 @@ gander_status json_read_file(const char *path, json_object **out, gander_error *
 /* Adds or replaces a member, and takes over `value`. Without memory it returns false, and the
  * caller still owns `value`. */
 bool json_set_member(json_object *object, const char *key, json_object *value);
+
+/* The text of a string. It is empty for any other value. */
+static inline Text json_text(json_object *value)
+{
+    if (!json_object_is_type(value, json_type_string))
+        return text_of("");
+    return (Text){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
+}
+
+/* The same, but with NULL bytes for any other value. */
+static inline Text json_string_text(json_object *value)
+{
+    return json_object_is_type(value, json_type_string) ? json_text(value) : (Text){0};
+}
 
 /* The member `key`, or NULL if it is absent or null, or `object` is NULL or no object. */
 json_object *json_member(const json_object *object, const char *key);

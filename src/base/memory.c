@@ -30,11 +30,6 @@ static bool total_size(size_t count, size_t size, size_t *total)
     return !__builtin_mul_overflow(count, size, total) && *total <= PTRDIFF_MAX / 2;
 }
 
-void gander_free(void *memory)
-{
-    free(memory);
-}
-
 void *mem_alloc(size_t count, size_t size)
 {
     size_t total;

@@ -4,10 +4,10 @@
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
+#include "base/buffer.h"
 #include "cache/folder.h"
 #include "cache/tree.h"
 #include "gander/scheduler.h"
-#include "text/text.h"
 
 /* With neither a state nor a file it is a ghost, which still shows where prompts branch. */
 typedef struct Entry {

@@ -2,8 +2,8 @@
 #ifndef CHAT_CALL_SYNTAX_H
 #define CHAT_CALL_SYNTAX_H
 
+#include "base/buffer.h"
 #include "chat/call_format.h"
-#include "text/text.h"
 
 enum { N_CALL_FORMATS = CALLS_MARKDOWN + 1 };
 

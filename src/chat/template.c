@@ -1,8 +1,8 @@
 /* Finding a model's chat template, and rendering it. */
 #include "chat/template.h"
 
-#include "base/encoding.h"
 #include "base/file.h"
+#include "base/utf8.h"
 #include "chat/json_text.h"
 #include "chat/rwkv.h"
 #include "text/tokenizer.h"
@@ -31,13 +31,12 @@ static gander_status read_settings(gander_template *t, gander_error *err)
 
 static gander_status parse(gander_template *t, Text source, Jinja **out, gander_error *err)
 {
-    TRY(encoding_expect_utf8(&source.bytes, &source.length, t->name, err));
+    source = utf8_skip_mark(source);
+    TRY(utf8_check(source, t->name, err));
     if (text_equals(source, text_of(GANDER_TEMPLATE_RWKV))) {
         t->is_rwkv = true;
         source = text_of(rwkv_template);
     }
-    if (memchr(source.bytes, 0, source.length))
-        return FAIL(err, GANDER_ERROR_FORMAT, "%s is not text in UTF-8; save it as that", t->name);
     return error_at(err, jinja_parse(source, out, err), t->name);
 }
 
@@ -135,7 +134,6 @@ gander_status variables_read(const gander_variables *given, Variables *out, gand
     TRY(options_read(&v, sizeof v, given, err));
     const char *name = v.name ? v.name : "the variables";
     Text json = v.json ? (Text){v.json, v.length} : text_of("{}");
-    TRY(encoding_expect_utf8(&json.bytes, &json.length, name, err));
     TRY(utf8_check(json, name, err));
     out->now = v.time ? (time_t)v.time : time(NULL);
     TRY(json_parse(json.bytes, json.length, name, &out->json, err));

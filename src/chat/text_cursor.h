@@ -3,7 +3,7 @@
 #ifndef CHAT_TEXT_CURSOR_H
 #define CHAT_TEXT_CURSOR_H
 
-#include "text/text.h"
+#include "base/buffer.h"
 
 typedef struct TextCursor {
     Text rest;

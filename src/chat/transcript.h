@@ -2,7 +2,7 @@
 #ifndef CHAT_TRANSCRIPT_H
 #define CHAT_TRANSCRIPT_H
 
-#include "text/text.h"
+#include "base/buffer.h"
 
 typedef struct Exchange {
     TextBuffer message, thought, answer;

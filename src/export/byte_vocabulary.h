@@ -3,7 +3,7 @@
 #ifndef EXPORT_BYTE_VOCABULARY_H
 #define EXPORT_BYTE_VOCABULARY_H
 
-#include "text/text.h"
+#include "base/buffer.h"
 
 typedef struct ByteVocabulary {
     bool is_world;

@@ -2,8 +2,8 @@
 #ifndef EXPORT_FOLDER_H
 #define EXPORT_FOLDER_H
 
+#include "base/buffer.h"
 #include "export/stream.h"
-#include "text/text.h"
 
 #define DUMMY_MARK                                                                \
     "gander_dummy" /* A key of config.json. A folder that has it may be replaced. \

@@ -1,45 +1,10 @@
 #include "format/safetensors_save.h"
 
+#include "base/json_write.h"
+#include "base/utf8.h"
 #include "format/catalog.h"
 
-#include <string.h>
-#include <utf8proc.h>
-
 enum { ELEMENT_BYTES = 4, LENGTH_BYTES = 8, BYTES_PER_REPORT = 16 << 20 };
-
-/* A growing string. Running out of memory is sticky, and is checked once at the end. */
-typedef struct Header {
-    char *text;
-    size_t length, capacity;
-    bool failed;
-} Header;
-
-static void append(Header *header, const char *text)
-{
-    size_t length = strlen(text);
-    header->failed |= !RESERVE(header->text, header->capacity, header->length + length + 1);
-    if (header->failed)
-        return;
-    memcpy(header->text + header->length, text, length + 1);
-    header->length += length;
-}
-
-static void append_size(Header *header, const char *before, size_t value)
-{
-    char digits[24];
-    snprintf(digits, sizeof digits, "%zu", value);
-    append(header, before);
-    append(header, digits);
-}
-
-static void append_escaped(Header *header, const char *text)
-{
-    for (const unsigned char *c = (const unsigned char *)text; *c; c++) {
-        char piece[8];
-        snprintf(piece, sizeof piece, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
-        append(header, piece);
-    }
-}
 
 /* False if the size is beyond any memory. */
 static bool measure(const gander_tensor *tensor, size_t *size)
@@ -60,10 +25,8 @@ static size_t size_of(const gander_tensor *checked)
 
 static bool is_valid_name(const char *name)
 {
-    if (!name || strlen(name) > MAX_NAME || strcmp(name, "__metadata__") == 0)
-        return false;
-    const uint8_t *text = (const uint8_t *)name;
-    return utf8proc_decompose(text, 0, NULL, 0, UTF8PROC_NULLTERM) >= 0; /* Is it UTF-8? */
+    return name && strlen(name) <= MAX_NAME && strcmp(name, "__metadata__") != 0 &&
+           utf8_valid_length(text_of(name)) == strlen(name);
 }
 
 static gander_status check_tensor(const gander_tensor *tensor, size_t index, gander_error *err)
@@ -101,34 +64,27 @@ static gander_status check_tensors(const gander_tensor *tensors, size_t count, g
 
 char *safetensors_header(const Tensor *tensors, size_t count, const char *metadata)
 {
-    Header header = {0};
+    TextBuffer header = {0};
     size_t offset = 0;
-    append(&header, "{");
-    if (metadata) {
-        append(&header, "\"__metadata__\":");
-        append(&header, metadata);
-    }
-    for (size_t i = 0; i < count; i++) {
-        const Tensor *tensor = &tensors[i];
-        append(&header, i || metadata ? ",\"" : "\"");
-        append_escaped(&header, tensor->name);
-        append(&header, "\":{\"dtype\":\"");
-        append(&header, type_info(tensor->type)->name);
-        append(&header, "\",\"shape\":[");
+    append_string(&header, "{");
+    if (metadata)
+        text_buffer_printf(&header, "\"__metadata__\":%s", metadata);
+    for (const Tensor *tensor = tensors; tensor != END_OF(tensors, count); tensor++) {
+        json_separate(&header);
+        json_printf(&header, "%s:{'dtype':%s,'shape':[", tensor->name,
+                    type_info(tensor->type)->name);
         for (size_t axis = 0; axis < tensor->rank; axis++)
-            append_size(&header, axis ? "," : "", tensor->shape[axis]);
-        append_size(&header, "],\"data_offsets\":[", offset);
+            json_printf(&header, axis ? ",%zu" : "%zu", tensor->shape[axis]);
+        json_printf(&header, "],'data_offsets':[%zu,%zu]}", offset, offset + tensor->size);
         offset += tensor->size;
-        append_size(&header, ",", offset);
-        append(&header, "]}");
     }
-    append(&header, "}");
+    append_string(&header, "}");
     for (size_t i = header.length; i % LENGTH_BYTES; i++) /* So that the data is aligned. */
-        append(&header, " ");
-    if (!header.failed)
-        return header.text;
-    free(header.text);
-    return NULL;
+        append_string(&header, " ");
+    text_buffer_append_byte(&header, '\0');
+    if (header.failed)
+        text_buffer_free(&header);
+    return header.bytes;
 }
 
 gander_status safetensors_write_header(const Tensor *tensors, size_t count, const char *metadata,

@@ -1,22 +1,15 @@
 #include "grammar/characters.h"
 
+#include "base/json_write.h"
 #include "text/unicode.h"
 
-#include <stdio.h>
 #include <utf8proc.h>
 
 static NodeId spelled_byte(GrammarBuilder *b, char byte, Spelling spelling, NodeId next)
 {
-    static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    const char *found = byte ? strchr(escaped, byte) : NULL;
-    if (spelling == SPELL_RAW || (!found && (uint8_t)byte >= ' '))
+    if (spelling == SPELL_RAW || !json_needs_escape((uint8_t)byte))
         return grammar_range(b, (uint8_t)byte, (uint8_t)byte, next);
-    char escape[8];
-    if (found)
-        snprintf(escape, sizeof escape, "\\%c", letters[found - escaped]);
-    else
-        snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)byte);
-    return grammar_text(b, escape, next);
+    return grammar_text(b, json_escape(byte, JSON_LETTERED).text, next);
 }
 
 NodeId grammar_spelled(GrammarBuilder *b, Text text, Spelling spelling, NodeId next)

@@ -3,8 +3,8 @@
 #ifndef GRAMMAR_GRAMMAR_H
 #define GRAMMAR_GRAMMAR_H
 
+#include "base/buffer.h"
 #include "gander/grammar.h"
-#include "text/text.h"
 
 typedef uint32_t NodeId;
 enum { NEVER, DONE }; /* The node that matches nothing, and the end of every rule. */

@@ -2,7 +2,7 @@
 #ifndef GRAMMAR_INTERNER_H
 #define GRAMMAR_INTERNER_H
 
-#include "text/text.h"
+#include "base/buffer.h"
 
 /* A zeroed Interner is empty. */
 typedef struct Interner {

@@ -2,8 +2,8 @@
 #ifndef GRAMMAR_POINTER_H
 #define GRAMMAR_POINTER_H
 
+#include "base/buffer.h"
 #include "base/json.h"
-#include "text/text.h"
 
 /* *out is NULL if `pointer`, which begins with '#', leads nowhere. False when out of memory. */
 bool pointer_follow(json_object *root, Text pointer, json_object **out);

@@ -1,6 +1,6 @@
 #include "grammar/schema.h"
 
-#include "base/encoding.h"
+#include "base/utf8.h"
 #include "grammar/compiler.h"
 #include "grammar/json_syntax.h"
 #include "text/unicode.h"
@@ -33,7 +33,7 @@ static gander_status parse_schema(Text text, json_object **out, gander_error *er
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "the schema has %zu bytes, and the most is %d MiB; shorten it", text.length,
                     MAX_SCHEMA_SIZE >> 20);
-    TRY(encoding_expect_utf8(&text.bytes, &text.length, "the schema", err));
+    text = utf8_skip_mark(text);
     TRY(utf8_check(text, "the schema", err));
     Text word = text_trim_end(text_trim_start(text));
     bool is_true = text_equals(word, text_of("true"));

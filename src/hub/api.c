@@ -1,5 +1,6 @@
 #include "hub/api.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 
 #include <inttypes.h>
@@ -10,11 +11,6 @@
 enum { MAX_REPLY_SIZE = 32 << 20, MAX_PAGES = 500 };
 
 static const char TASK[] = "asking the hub";
-
-typedef struct Buffer {
-    char *bytes;
-    size_t capacity;
-} Buffer;
 
 static gander_status fail_nonsense(const char *what, gander_error *err)
 {
@@ -33,20 +29,19 @@ static gander_status fail_unanswered(Client *client, const char *what, gander_er
 static gander_status write_buffer(void *user, uint64_t offset, const void *bytes, size_t size,
                                   gander_error *err)
 {
-    Buffer *buffer = user;
+    TextBuffer *buffer = user;
     if (offset + size > MAX_REPLY_SIZE)
         return fail_nonsense("far too long a reply", err);
-    if (!RESERVE(buffer->bytes, buffer->capacity, offset + size + 1))
-        return FAIL_MEMORY(err);
-    memcpy(buffer->bytes + offset, bytes, size);
-    return GANDER_OK;
+    buffer->length = offset; /* A second try begins again. */
+    text_buffer_add(buffer, bytes, size);
+    return text_buffer_status(buffer, err);
 }
 
 static gander_status get_json(Client *client, const char *url, json_type type, Reply *reply,
                               json_object **out, gander_error *err)
 {
     *out = NULL;
-    Buffer buffer = {0};
+    TextBuffer buffer = {0};
     Body body = {.write = write_buffer, .user = &buffer};
     Request request = {url, TASK, client->settings.metadata_timeout, &body};
     gander_status status = client_send(client, request, reply, err);

@@ -1,12 +1,12 @@
 #include "hub/listing.h"
 
 #include "base/file.h"
+#include "base/json_write.h"
 #include "format/names.h"
 #include "hub/path.h"
 
 #include <errno.h>
 #include <fts.h>
-#include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -108,31 +108,26 @@ gander_status listing_read(Listing *out, const char *path, gander_error *err)
     return status;
 }
 
-static void print_entry(FILE *stream, const RepoFile *file)
-{
-    fputc('"', stream);
-    for (const unsigned char *c = (const unsigned char *)file->path; *c; c++)
-        fprintf(stream, *c < ' ' || *c == '"' || *c == '\\' ? "\\u%04x" : "%c", *c);
-    fprintf(stream, "\": {\"size\": %" PRIu64 ", \"blob_id\": \"%s\"", file->size, file->git_hash);
-    if (file->sha256)
-        fprintf(stream, ", \"lfs_sha256\": \"%s\", \"lfs_size\": %" PRIu64, file->sha256,
-                file->size);
-    fputc('}', stream);
-}
-
 gander_status listing_write(const Listing *listing, const char *path, gander_error *err)
 {
-    OutputFile file;
     TRY(path_make_folders(path, 0777, err));
-    TRY(output_open(&file, path, err));
-    fprintf(file.stream, "{\"format_version\": %d, \"files\": {", RECORD_VERSION);
-    for (size_t i = 0; i < listing->count; i++) {
-        fputs(i > 0 ? ",\n " : "\n ", file.stream);
-        print_entry(file.stream, &listing->files[i]);
+    TextBuffer out = {0};
+    json_printf(&out, "{'format_version': %d, 'files': {", RECORD_VERSION);
+    for (const RepoFile *file = listing->files; file != END_OF(listing->files, listing->count);
+         file++) {
+        json_separate(&out);
+        json_printf(&out, "\n %s: {'size': %zu, 'blob_id': %s", file->path, (size_t)file->size,
+                    file->git_hash);
+        if (file->sha256)
+            json_printf(&out, ", 'lfs_sha256': %s, 'lfs_size': %zu", file->sha256,
+                        (size_t)file->size);
+        append_string(&out, "}");
     }
-    fputs("\n}}\n", file.stream);
-    gander_status status = ferror(file.stream) ? FAIL_ERRNO(err, "write", path) : GANDER_OK;
-    return output_close(&file, status, err);
+    append_string(&out, "\n}}\n");
+    gander_status status =
+        out.failed ? FAIL_MEMORY(err) : gander_file_save(path, out.bytes, out.length, err);
+    text_buffer_free(&out);
+    return status;
 }
 
 gander_status listing_scan(Listing *out, const char *folder, gander_error *err)

@@ -1,7 +1,7 @@
 #include "hub/settings.h"
 
-#include "base/encoding.h"
 #include "base/file.h"
+#include "base/utf8.h"
 
 #include <ctype.h>
 #include <pwd.h>
@@ -57,7 +57,9 @@ static gander_status locate(Path out, const char *chosen, const char *name, gand
 static gander_status set_token(Path token, const char *text, size_t length, const char *source,
                                gander_error *err)
 {
-    TRY(encoding_expect_utf8(&text, &length, source, err));
+    Text file = utf8_skip_mark((Text){text, length});
+    TRY(utf8_check(file, source, err));
+    text = file.bytes, length = file.length;
     for (; length > 0 && isspace((unsigned char)text[0]); length--)
         text++;
     while (length > 0 && isspace((unsigned char)text[length - 1]))

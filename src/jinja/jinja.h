@@ -3,8 +3,8 @@
 #ifndef JINJA_JINJA_H
 #define JINJA_JINJA_H
 
+#include "base/buffer.h"
 #include "base/json.h"
-#include "text/text.h"
 
 #include <time.h>
 

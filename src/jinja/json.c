@@ -1,9 +1,9 @@
 /* JSON into values, and out again as Python's json.dumps() writes it. */
+#include "base/json_write.h"
 #include "jinja/builtins.h"
 #include "text/unicode.h"
 
 #include <math.h>
-#include <stdio.h>
 
 /* A copy, so that the value does not depend on the tree. */
 static Value copy_text(Render *r, Text text, bool is_own)
@@ -64,31 +64,15 @@ typedef struct Dump {
 
 static void dump_value(Dump *d, Value value);
 
-static void dump_escape(Dump *d, int32_t code)
-{
-    static const char plain[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    const char *found = code < 0x80 ? memchr(plain, code, sizeof plain - 1) : NULL;
-    char escape[24];
-    if (found)
-        snprintf(escape, sizeof escape, "\\%c", letters[found - plain]);
-    else if (code <= 0xffff)
-        snprintf(escape, sizeof escape, "\\u%04x", (unsigned)code);
-    else
-        snprintf(escape, sizeof escape, "\\u%04x\\u%04x", 0xd800u + ((code - 0x10000) >> 10),
-                 0xdc00u + (code & 0x3ff));
-    write_own(d->r, &d->out, escape);
-}
-
 static void dump_string(Dump *d, String string)
 {
     size_t done = 0;
     write_own(d->r, &d->out, "\"");
     for (size_t at = 0; at < string.text.length && !d->r->status;) {
         Character c = utf8_first(text_from(string.text, at));
-        if ((c.code >= 0 && c.code < ' ') || c.code == '"' || c.code == '\\' ||
-            (d->only_ascii && c.code > '~')) {
+        if (json_needs_escape(c.code) || (d->only_ascii && c.code > '~')) {
             write_string(d->r, &d->out, string_slice(string, done, at));
-            dump_escape(d, c.code);
+            write_own(d->r, &d->out, json_escape(c.code, JSON_LETTERED).text);
             done = at + c.length;
         }
         at += c.length;

@@ -27,11 +27,6 @@ size_t text_find(Text text, Text part, size_t from)
     return found ? (size_t)(found - text.bytes) : SIZE_MAX;
 }
 
-bool text_is(Text text, const char *word)
-{
-    return text_equals(text, text_of(word));
-}
-
 bool is_python_space(int32_t code)
 {
     return (code >= 0x1c && code <= 0x1f) || (code >= 0 && unicode_is_space(code));

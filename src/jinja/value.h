@@ -160,7 +160,6 @@ String string_join(Render *r, String a, String b);
 String string_strip(Render *r, String string, Value characters, bool left, bool right);
 size_t text_count_characters(Text text);
 size_t text_find(Text text, Text part, size_t from); /* SIZE_MAX if it is not there. */
-bool text_is(Text text, const char *word);
 bool is_python_space(int32_t code);
 void write_string(Render *r, Writer *w, String string);
 void write_own(Render *r, Writer *w, const char *text);

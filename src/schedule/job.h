@@ -2,11 +2,11 @@
 #ifndef SCHEDULE_JOB_H
 #define SCHEDULE_JOB_H
 
+#include "base/buffer.h"
 #include "cache/salt.h"
 #include "gander/scheduler.h"
 #include "generate/continuation.h"
 #include "schedule/drafter.h"
-#include "text/text.h"
 
 #include <stdatomic.h>
 

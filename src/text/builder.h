@@ -47,9 +47,6 @@ gander_status read_json_pipeline(Builder *builder, const json_object *root);
 gander_status read_json_added_token(Builder *builder, const json_object *entry, int64_t id,
                                     bool is_normalized);
 
-/* The string that `value` holds, or an empty text. */
-Text json_text(json_object *value);
-
 /* The whole number that `value` holds, or -1. */
 int64_t json_id(const json_object *value);
 

@@ -2,7 +2,7 @@
 #ifndef TEXT_CHAT_SETTINGS_H
 #define TEXT_CHAT_SETTINGS_H
 
-#include "text/text.h"
+#include "text/stage.h"
 
 enum { NAMED_BOS, NAMED_EOS, NAMED_UNKNOWN, NAMED_PADDING, NAMED_SEPARATOR, N_NAMED_TOKENS };
 

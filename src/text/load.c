@@ -1,6 +1,6 @@
 /* Finding a model's tokenizer, and handing it to the reader for its form. */
-#include "base/encoding.h"
 #include "base/inputs.h"
+#include "base/utf8.h"
 #include "gander/hub.h"
 #include "text/builder.h"
 
@@ -74,7 +74,7 @@ static gander_status read_with_merges(Builder *builder, json_object *vocab, cons
     Text merges = {file->size ? (const char *)file->data : "", file->size};
     TRY(check_download(file, "merges.txt", builder->err));
     TRY(check_text_length(file->size, "merges.txt", builder->err));
-    TRY(encoding_expect_utf8(&merges.bytes, &merges.length, "merges.txt", builder->err));
+    merges = utf8_skip_mark(merges);
     TRY(utf8_check(merges, "merges.txt", builder->err));
     return read_vocab_and_merges(builder, vocab, merges);
 }
@@ -118,7 +118,8 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
     TRY(check_text_length(file->size, path, err));
     if (is_sentencepiece(text))
         return error_at(err, read_sentencepiece_file(builder, text), path);
-    TRY(encoding_expect_utf8(&text.bytes, &text.length, path, err));
+    text = utf8_skip_mark(text);
+    TRY(utf8_check(text, path, err));
     if (is_tiktoken(text))
         return error_at(err, read_tiktoken_file(builder, text, path), path);
     char first = first_visible(text);
@@ -129,7 +130,6 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
                     "SentencePiece tokenizer.model, a vocab.json, or a vocabulary of tiktoken or "
                     "RWKV World",
                     path);
-    TRY(utf8_check(text, path, err));
     if (is_world)
         return error_at(err, read_world_file(builder, text), path);
     json_object *root;

@@ -2,7 +2,7 @@
 #ifndef TEXT_PATTERN_H
 #define TEXT_PATTERN_H
 
-#include "text/text.h"
+#include "text/stage.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>

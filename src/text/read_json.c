@@ -1,13 +1,6 @@
 /* tokenizer.json: its model and its added tokens. */
 #include "text/builder.h"
 
-Text json_text(json_object *value)
-{
-    if (!json_object_is_type(value, json_type_string))
-        return text_of("");
-    return (Text){json_object_get_string(value), (size_t)json_object_get_string_len(value)};
-}
-
 int64_t json_id(const json_object *value)
 {
     return json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : -1;

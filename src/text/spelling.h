@@ -3,7 +3,7 @@
 #ifndef TEXT_SPELLING_H
 #define TEXT_SPELLING_H
 
-#include "text/text.h"
+#include "text/stage.h"
 
 #define SPACE_MARK "\xe2\x96\x81" /* U+2581, which SentencePiece writes for a space. */
 

@@ -3,7 +3,7 @@
 #define TEXT_TRIE_H
 
 #include "text/pair_map.h"
-#include "text/text.h"
+#include "text/stage.h"
 
 /* A zeroed Trie is empty. */
 typedef struct Trie {

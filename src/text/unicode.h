@@ -1,28 +1,10 @@
-/* UTF-8 that may be broken, classes of characters, and the normal forms. */
+/* Classes of characters, and the normal forms. */
 #ifndef TEXT_UNICODE_H
 #define TEXT_UNICODE_H
 
-#include "text/text.h"
+#include "base/buffer.h"
+#include "base/utf8.h"
 
-enum { LONGEST_CHARACTER = 4 };
-
-/* In place of a code point. */
-enum { CHARACTER_INVALID = -1, CHARACTER_UNFINISHED = -2 };
-
-typedef struct Character {
-    int32_t code;
-    size_t length; /* A byte that begins no whole character stands alone, with length 1. */
-} Character;
-
-/* The character at either end of `text`, which is not empty. */
-Character utf8_first(Text text);
-Character utf8_last(Text text);
-
-/* The length of the longest prefix that is UTF-8. */
-size_t utf8_valid_length(Text text);
-
-/* Fails, naming the line, unless all of a file is UTF-8. */
-gander_status utf8_check(Text file, const char *name, gander_error *err);
 void utf8_append(TextBuffer *buffer, int32_t code);
 
 /* What \s and \w match. */

@@ -2,7 +2,7 @@
 #ifndef TEXT_VOCABULARY_H
 #define TEXT_VOCABULARY_H
 
-#include "text/text.h"
+#include "text/stage.h"
 
 enum { MAX_TOKENS = 1 << 22, MAX_TOKEN_LENGTH = 1 << 16 };
 

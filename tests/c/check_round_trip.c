@@ -1,7 +1,7 @@
 /* For test_round_trips.py. Encodes each line of hex digits, and prints in hex the tokens' bytes, a
  * comma, and what a decoder makes of the tokens. */
+#include "base/buffer.h"
 #include "gander/tokenizer.h"
-#include "text/text.h"
 
 #include <stdio.h>
 

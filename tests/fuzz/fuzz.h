@@ -2,9 +2,9 @@
 #ifndef FUZZ_FUZZ_H
 #define FUZZ_FUZZ_H
 
+#include "base/buffer.h"
 #include "format/checkpoint.h"
 #include "gander/gander.h"
-#include "text/text.h"
 
 /* Each target defines this, for libFuzzer or for replay.c. */
 GANDER_API int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);

@@ -207,7 +207,7 @@ def test_another_output_is_refused_and_kept(gander, model, prompts, out, tmp_pat
         (b"plain text", "invalid JSON"),
         (b'{"prompt": "a"', "invalid JSON"),
         (b'"a" "b"', "invalid JSON"),
-        (b'"a"\0', "invalid JSON"),
+        (b'"a"\0', "not UTF-8 text"),
         (b'"caf\xe9 au lait"', "not UTF-8"),
         (b"[1, 2]", "found a JSON array"),
         (b"null", "found a JSON null"),
@@ -247,7 +247,7 @@ def test_files_as_people_save_them(gander, model, tmp_path):
         assert gander(*command, path).stdout == expected
     for encoding in ("utf-16", "utf-16-le", "utf-16-be"):
         path.write_text(text, encoding)
-        assert "is UTF-16" in gander.fails(*command, path)
+        assert "as UTF-8" in gander.fails(*command, path)
     path.write_text("\n")
     assert "no prompts" in gander.fails(*command, path)
 

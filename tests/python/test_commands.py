@@ -132,7 +132,7 @@ def test_an_unfit_tokenizer_gives_a_warning(gander, rwkv, tmp_path, rows, fits):
 def test_bad_prompts(gander, rwkv, tmp_path):
     assert "empty" in gander.fails("run", rwkv, "-p", "")
     (tmp_path / "wide").write_text("Geese", encoding="utf-16")
-    assert "UTF-16" in gander.fails("run", rwkv, "-f", tmp_path / "wide")
+    assert "as UTF-8" in gander.fails("run", rwkv, "-f", tmp_path / "wide")
     out = tmp_path / "out"
     assert "blocks 0 to 2" in gander.fails(
         "trace", rwkv, "-p", "a", "--hook", "blocks.3.*", "-o", out

@@ -208,7 +208,7 @@ def test_run_takes_a_schema_as_editors_save_it(gander, dummy, tmp_path):
     assert gander(*command).stdout == text
     assert "leave out --stop" in gander(*command, "--stop", "}", status=2).stderr
     file.write_text(json.dumps(PERSON), "utf-16")
-    assert "UTF-16" in gander.fails(*command)
+    assert "as UTF-8" in gander.fails(*command)
     file.write_text('{"not": {}}')
     assert f'{file}: the schema at #: the keyword "not"' in gander.fails(*command)
 

@@ -116,7 +116,7 @@ def test_a_wrong_vector_is_named(gander, model, tmp_path):
     assert "float32" in refusal(np.arange(256))
     assert "item 2" in refusal(np.array([1, np.nan]))
     assert "item 3" in refusal(b"1 2 three")
-    assert "UTF-16" in refusal("1 2".encode("utf-16"))
+    assert "as UTF-8" in refusal("1 2".encode("utf-16"))
     assert "no numbers" in refusal(b"")
 
 

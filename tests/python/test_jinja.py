@@ -120,7 +120,7 @@ def test_white_space(compare, seed):
         ("{% if n %}\n{% endfor %}", 'line 2: expected "endif", but found "endfor"'),
         ("\n{{ raise_exception('Roles must alternate') }}", "line 2: Roles must alternate"),
         ("{{ n | fly }}", 'no filter "fly"'),
-        (b"\ncaf\xe9", "line 2: this is not UTF-8"),
+        (b"\ncaf\xe9", "line 2: byte 0xe9 is not UTF-8"),
         ("{{ n }}".encode("utf-16"), "UTF-8"),
         ("", "holds no chat template"),
     ],

@@ -10,8 +10,8 @@ from conftest import ROOT
 
 TABLE = re.findall(r"^\| `(src/\w+)` \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
 CLIENTS = {
-    "server": [],
-    "cli": ["server"],
+    "server": ["src/base"],
+    "cli": ["server", "src/base"],
     "python": [],
     "examples": [],
 }  # And what else each sees.
@@ -94,7 +94,7 @@ def test_no_file_calls_upward(gander):
         ("src/runtime/a.c", '#include "backend/vulkan/b.h"', "src/backend/vulkan/b.h"),
         ("src/backend/cuda/a.cu", '#include "../vulkan/b.h"', "src/backend/vulkan/b.h"),
         ("include/gander/a.h", '#include "base/b.h"', "src/base/b.h"),
-        ("cli/a.c", '#include "../src/base/b.h"', "src/base/b.h"),
+        ("cli/a.c", '#include "../src/chat/b.h"', "src/chat/b.h"),
         ("server/a.c", '#include "../cli/b.h"', "cli/b.h"),
         ("python/gander/a.py", 'open(root / "src/base/b.h")', "src/base/b.h"),
     ],

@@ -86,7 +86,7 @@ def test_other_encodings_are_named(gander, prepare, name):
     for encoding in WIDE:
         path.write_text(text, encoding)
         line = gander.fails(*command)
-        assert "is UTF-16; save it as UTF-8" in line
+        assert "as UTF-8" in line
         assert name in line or "the chat template" in line
     if not text.isascii():
         path.write_text(text, "cp1252", errors="replace")
@@ -121,7 +121,7 @@ def test_a_prompt_loses_its_mark_and_nothing_else(gander, model, tmp_path):
     assert run("-f", "-", stdin="\ufeff" + PROMPT).stdout == clean
     for encoding in WIDE:
         path.write_bytes(PROMPT.encode(encoding))
-        assert f"{path} is UTF-16" in gander.fails("run", model, "-f", path)
+        assert "save it as UTF-8" in gander.fails("run", model, "-f", path)
     path.write_bytes(("\n" + PROMPT).encode("cp1252"))
     assert f"{path}, line 2: byte 0xe9 is not UTF-8" in run("-f", path).stderr
 
@@ -129,7 +129,7 @@ def test_a_prompt_loses_its_mark_and_nothing_else(gander, model, tmp_path):
 @pytest.mark.parametrize(
     ("encoding", "warning"),
     [("utf-8", ""), ("utf-8-sig", "byte order mark"), ("cp1252", "not UTF-8")]
-    + [(encoding, "UTF-16") for encoding in WIDE],
+    + [(encoding, "as UTF-8") for encoding in WIDE],
 )
 def test_tokenize_takes_every_byte(gander, model, tmp_path, encoding, warning):
     (tmp_path / "text").write_bytes(PROMPT.encode(encoding))
@@ -142,7 +142,7 @@ def test_tokenize_takes_every_byte(gander, model, tmp_path, encoding, warning):
 def test_a_piped_chat_in_utf16_is_refused(gander, model, encoding):
     command = [gander.path, "chat", model, "-n", "1", "--threads", "1"]
     result = subprocess.run(command, input="Hello\n".encode(encoding), capture_output=True)
-    assert result.returncode == 1 and b"standard input is UTF-16" in result.stderr
+    assert result.returncode == 1 and b"save it as UTF-8" in result.stderr
 
 
 @pytest.fixture
@@ -197,6 +197,6 @@ def test_a_token_file_from_notepad_serves(gander, model, hub, tmp_path):
     hub.gated["org/goose"] = "hf_secret"
     env = {**hub.env, "HF_TOKEN_PATH": tmp_path / "token"}
     (tmp_path / "token").write_bytes("hf_secret\r\n".encode("utf-16"))
-    assert "is UTF-16" in gander.fails("pull", "org/goose", env=env)
+    assert "as UTF-8" in gander.fails("pull", "org/goose", env=env)
     (tmp_path / "token").write_bytes("hf_secret\r\n".encode("utf-8-sig"))
     gander("pull", "org/goose", env=env)

@@ -401,7 +401,7 @@ def test_folder_without_a_tokenizer(refusal, tmp_path):
         (b"QUFB" * 400 + b" 0\n", "over 1024 bytes"),
         (b'{"a": 0}', "no merges.txt"),
         (b'{"vocab": [], "config": {"pattern": "a"}}', "sizes that fit"),
-        ("1 'a' 1\n".encode("utf-16"), "UTF-16"),
+        ("1 'a' 1\n".encode("utf-16"), "as UTF-8"),
         (b"1 'a' 1\n2 'b", "line 2"),
         (b"1 'a' 1\r\n2 '\\q' 1", "line 2"),
         (b"1 '\\x80' 1\n", "2 bytes, but says 1"),

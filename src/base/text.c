@@ -1,11 +1,18 @@
-#include "text/text.h"
+#include "base/text.h"
 
-#include "text/unicode.h"
+#include "base/utf8.h"
 
 int text_shown_length(Text text)
 {
     enum { MOST_SHOWN = 60 };
     return (int)utf8_valid_length(text_slice(text, 0, min_size(text.length, MOST_SHOWN)));
+}
+
+bool text_is_among(Text text, const char *const *strings)
+{
+    while (*strings && !text_is(text, *strings))
+        strings++;
+    return *strings;
 }
 
 static unsigned digit_value(char c)
@@ -29,39 +36,6 @@ bool text_to_number(Text text, unsigned base, uint32_t *out)
         *out = *out * base + digit;
     }
     return text.length >= 1 && text.length <= 8;
-}
-
-void text_buffer_append(TextBuffer *buffer, Text text)
-{
-    if (text.length == 0)
-        return;
-    if (!RESERVE(buffer->bytes, buffer->capacity, buffer->length + text.length)) {
-        buffer->failed = true;
-        return;
-    }
-    memcpy(buffer->bytes + buffer->length, text.bytes, text.length);
-    buffer->length += text.length;
-}
-
-void text_buffer_append_byte(TextBuffer *buffer, uint8_t byte)
-{
-    text_buffer_append(buffer, (Text){(const char *)&byte, 1});
-}
-
-gander_status id_list_append(IdList *list, int32_t id, gander_error *err)
-{
-    if (!RESERVE(list->ids, list->capacity, list->count + 1))
-        return FAIL_MEMORY(err);
-    list->ids[list->count++] = id;
-    return GANDER_OK;
-}
-
-void advise_other_tokenizer(gander_error *err)
-{
-    if (err)
-        error_set(err, err->status,
-                  "%s is not supported; pass another form of this tokenizer with --tokenizer FILE",
-                  err->message);
 }
 
 Text text_take_line(Text *rest)
