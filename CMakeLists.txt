@@ -80,8 +80,10 @@ else()
   include(cmake/install.cmake)
 endif()
 
-add_executable(complete examples/complete.c)
-target_link_libraries(complete PRIVATE gander::static)
+foreach(example complete tools)
+  add_executable(${example} examples/${example}.c)
+  target_link_libraries(${example} PRIVATE gander::static)
+endforeach()
 
 if(GANDER_TESTS)
   add_subdirectory(tests/gpu)

@@ -114,9 +114,12 @@ void job_add_chat(Job *job, const Settings *s, Text chat)
 {
     gander_turn_options options = {sizeof options, chat.bytes, chat.length, s->thinking,
                                    .cache_salt = job->salt.text};
-    for (size_t i = 0; i < job->n; i++) {
-        gander_turn *turn = turn_create(job->exchange, &options);
-        if (turn)
+    gander_turn *turn = turn_create(job->exchange, &options);
+    gander_error err;
+    for (size_t i = 0; i < job->n && !job->exchange->problem.kind; i++) {
+        if (i > 0 && gander_turn_fork(job->choices[0].turn, &turn, &err))
+            refuse_for(&job->exchange->problem, &err);
+        else
             add_choice(job, s, gander_turn_describe(turn), turn);
     }
 }

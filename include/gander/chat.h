@@ -14,9 +14,12 @@ typedef struct gander_chat_options {
     /* How many first tokens a context shift keeps; all before the first message of the user. */
     size_t context_keep;
     bool no_drafts;
+    /* Functions that the model may call: a JSON list, as "tools" in OpenAI's chat completions. */
+    const char *tools;
 } gander_chat_options;
 
-/* The runner and the template, which needs a tokenizer, must outlive the chat. */
+/* The runner and the template, which needs a tokenizer, must outlive the chat. With a NULL
+ * template, it uses the model's own. */
 GANDER_API gander_status gander_chat_create(gander_runner *runner,
                                             const gander_template *chat_template,
                                             const gander_chat_options *options, gander_chat **out,
@@ -27,6 +30,7 @@ typedef struct gander_reply_options {
     size_t size;
     gander_thinking thinking;
     const gander_generate_options *generate; /* The format's own stops are added to these. */
+    const char *tool_choice; /* "auto", "none", "required", or the name of the function to call. */
 } gander_reply_options;
 
 /* Adds a message of the user, in UTF-8, and begins the reply to it. After a failure or a
@@ -38,7 +42,14 @@ GANDER_API gander_status gander_chat_say(gander_chat *chat, const char *text, si
 GANDER_API gander_status gander_chat_retry(gander_chat *chat, const gander_reply_options *options,
                                            gander_error *err);
 
-/* Takes back the last message and its reply. Returns false if there is none. */
+/* Gives the result, in UTF-8, of the latest reply's first call that has none yet. Once each has
+ * one, it begins the next reply, with these options. After a failure the call still has none. */
+GANDER_API gander_status gander_chat_give_result(gander_chat *chat, const char *text, size_t length,
+                                                 const gander_reply_options *options,
+                                                 gander_error *err);
+
+/* Takes back the last reply, and the message or results that it answered. Returns false if there is
+ * none. */
 GANDER_API bool gander_chat_undo(gander_chat *chat);
 
 /* What one token adds to a reply: valid UTF-8, with no NUL after it and without the <think> tags.
@@ -54,6 +65,29 @@ typedef struct gander_chat_piece {
  * the reply is then what it has been given. */
 GANDER_API gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piece,
                                           gander_error *err);
+
+typedef struct gander_tool_call {
+    const char *id, *name;
+    const char *arguments; /* A JSON object. */
+} gander_tool_call;
+
+/* A whole reply. Its texts end in NUL. Later releases may append to this. */
+typedef struct gander_message {
+    const char *thought, *answer;
+    size_t thought_length, answer_length;
+    const gander_tool_call *calls;
+    size_t n_calls;
+    gander_finish finish;
+} gander_message;
+
+/* Called for each piece. Returning false stops the reply there. */
+typedef bool (*gander_chat_listener)(void *user, const gander_chat_piece *piece);
+
+/* Reads what is left of the latest reply, showing each piece to `listener` unless that is NULL, and
+ * gives the whole. *message lasts until this is called again, or that reply is taken back. */
+GANDER_API gander_status gander_chat_finish(gander_chat *chat, gander_chat_listener listener,
+                                            void *user, const gander_message **message,
+                                            gander_error *err);
 
 /* Ends any reply, and does a short step toward the next prompt, for a caller with time to spare.
  * Returns false when nothing is left to do. */

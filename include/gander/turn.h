@@ -42,6 +42,11 @@ GANDER_API gander_status gander_turn_create(gander_assistant *assistant,
                                             gander_error *err);
 GANDER_API void gander_turn_free(gander_turn *turn);
 
+/* Makes a turn for another reply to the same request. The two share their prompt and grammar, and
+ * may be freed in either order. */
+GANDER_API gander_status gander_turn_fork(const gander_turn *turn, gander_turn **out,
+                                          gander_error *err);
+
 /* For a gander_request and its options. It lasts as the turn does. Later releases may append. */
 typedef struct gander_turn_prompt {
     const int32_t *tokens;
@@ -55,6 +60,12 @@ typedef struct gander_turn_prompt {
 } gander_turn_prompt;
 
 GANDER_API const gander_turn_prompt *gander_turn_describe(const gander_turn *turn);
+
+/* Fills in all that `request` needs from the turn: the tokens, branches, salt and tokens to keep,
+ * and a copy of its `generate` with the turn's stops and grammar. Submit it before the turn is
+ * freed or this is called again. */
+GANDER_API gander_status gander_turn_fill_request(gander_turn *turn, gander_request *request,
+                                                  gander_error *err);
 
 typedef enum gander_delta_kind {
     GANDER_DELTA_THOUGHT,

@@ -43,6 +43,14 @@ void text_buffer_join(TextBuffer *buffer, const TextBuffer *more)
     buffer->failed |= more->failed;
 }
 
+const char *text_buffer_string(TextBuffer *buffer)
+{
+    if (!make_room(buffer, 1))
+        return NULL;
+    buffer->bytes[buffer->length] = '\0';
+    return buffer->bytes;
+}
+
 void text_buffer_free(TextBuffer *buffer)
 {
     free(buffer->bytes);

@@ -18,6 +18,9 @@ void text_buffer_printf(TextBuffer *buffer, const char *format, ...) PRINTF_LIKE
 void text_buffer_join(TextBuffer *buffer, const TextBuffer *more); /* It passes on a failure too. */
 void text_buffer_free(TextBuffer *buffer);                         /* Leaves it empty. */
 
+/* Its bytes, with a NUL after them that its length does not count. NULL after a failure. */
+const char *text_buffer_string(TextBuffer *buffer);
+
 /* Appends the bytes of any value, for a buffer that serves as an array. */
 static inline void text_buffer_add(TextBuffer *buffer, const void *bytes, size_t size)
 {

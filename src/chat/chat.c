@@ -12,6 +12,37 @@ static gander_status check_utf8(Text text, const char *what, gander_error *err)
                 valid + 1, what);
 }
 
+static gander_status copy_tools(const char *tools, char **out, gander_error *err)
+{
+    json_type type;
+    TRY(check_utf8(text_of(tools), "tools", err));
+    if (!json_text_type(text_of(tools), &type) || type != json_type_array)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "the tools are not a JSON list, such as "
+                    "[{\"type\": \"function\", \"function\": {\"name\": ...}}]");
+    return (*out = strdup(tools)) ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+static gander_status equip(gander_chat *chat, const gander_template *chat_template,
+                           gander_error *err)
+{
+    const gander_chat_options *o = &chat->options;
+    if (o->system && !(chat->transcript.system = strdup(o->system)))
+        return FAIL_MEMORY(err);
+    if (o->tools)
+        TRY(copy_tools(o->tools, &chat->tools, err));
+    if (!chat_template) {
+        gander_template_options own = {sizeof own,
+                                       gander_model_tokenizer(chat->runner->model, err)};
+        if (!own.tokenizer)
+            return chat->runner->model->no_tokenizer.status;
+        TRY(gander_template_create(&own, &chat->own_template, err));
+        chat_template = chat->own_template;
+    }
+    TRY(gander_assistant_create(chat_template, &chat->assistant, err));
+    return chat_start_from(chat, NULL, err);
+}
+
 gander_status gander_chat_create(gander_runner *runner, const gander_template *chat_template,
                                  const gander_chat_options *options, gander_chat **out,
                                  gander_error *err)
@@ -25,12 +56,8 @@ gander_status gander_chat_create(gander_runner *runner, const gander_template *c
     gander_chat *chat = mem_alloc(1, sizeof *chat);
     if (!chat)
         return FAIL_MEMORY(err);
-    *chat = (gander_chat){runner, o, .transcript.system = o.system ? strdup(o.system) : NULL};
-    gander_status status = o.system && !chat->transcript.system
-                               ? FAIL_MEMORY(err)
-                               : gander_assistant_create(chat_template, &chat->assistant, err);
-    if (status == GANDER_OK)
-        status = chat_start_from(chat, NULL, err);
+    *chat = (gander_chat){runner, o};
+    gander_status status = equip(chat, chat_template, err);
     if (status == GANDER_OK)
         *out = chat;
     else
@@ -52,61 +79,59 @@ void gander_chat_free(gander_chat *chat)
     end_reply(chat);
     gander_scheduler_free(chat->scheduler);
     gander_assistant_free(chat->assistant);
+    gander_template_free(chat->own_template);
     transcript_free(&chat->transcript);
+    free(chat->tools);
     free(chat);
+}
+
+/* How many entries there are up to and with the latest reply; 0 if that cannot be taken back. */
+static size_t through_open_reply(const gander_chat *chat)
+{
+    size_t count = transcript_through_reply(&chat->transcript, chat->transcript.count);
+    return count > chat->transcript.n_fixed ? count : 0;
 }
 
 bool gander_chat_undo(gander_chat *chat)
 {
-    if (chat->transcript.count == chat->transcript.n_fixed)
+    size_t count = through_open_reply(chat);
+    if (count == 0)
         return false;
     end_reply(chat);
-    transcript_drop_last(&chat->transcript);
+    chat->piece = (gander_chat_piece){0};
+    Transcript *t = &chat->transcript;
+    transcript_truncate(t, max_size(transcript_through_reply(t, count - 1), t->n_fixed));
     return true;
 }
 
-gander_status chat_make_turn(gander_chat *chat, size_t count, Text question, bool count_only,
-                             gander_turn **out, gander_error *err)
+gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
+                             bool count_only, gander_turn **out, gander_error *err)
 {
     TextBuffer json = {0};
-    gander_status status = transcript_write(&chat->transcript, count, &question, &json, err);
+    transcript_write(&chat->transcript, count, &json);
+    if (chat->tools)
+        text_buffer_printf(&json, ", \"tools\": %s", chat->tools);
+    if (!tool_choice ||
+        text_is_among(text_of(tool_choice), (const char *[]){"auto", "none", "required", NULL}))
+        json_printf(&json, ", 'tool_choice': %s}", tool_choice);
+    else
+        json_printf(&json, ", 'tool_choice': {'function': {'name': %s}}}", tool_choice);
     gander_turn_options options = {sizeof options, json.bytes, json.length, chat->thinking,
                                    count_only};
+    gander_status status = text_buffer_status(&json, err);
     if (status == GANDER_OK)
         status = gander_turn_create(chat->assistant, &options, out, err);
-    free(json.bytes);
+    text_buffer_free(&json);
     return status;
 }
 
-static gander_status request_reply(gander_chat *chat, const gander_generate_options *given,
+static gander_status request_reply(gander_chat *chat, const gander_generate_options *generate,
                                    gander_error *err)
 {
-    const gander_turn_prompt *prompt = gander_turn_describe(chat->turn);
-    gander_generate_options options;
-    TRY(options_read(&options, sizeof options, given, err));
-    if (options.n_stops && !options.stops)
-        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_stops is set, but stops is NULL");
-    size_t n_stops = options.n_stops + prompt->n_stops;
-    const char **stops = mem_alloc(n_stops, sizeof *stops);
-    if (!stops)
-        return FAIL_MEMORY(err);
-    for (size_t i = 0; i < n_stops; i++)
-        stops[i] = i < options.n_stops ? options.stops[i] : prompt->stops[i - options.n_stops];
-    options.size = sizeof options;
-    options.stops = stops;
-    options.n_stops = n_stops;
-    gander_request request = {
-        .size = sizeof request,
-        .tokens = prompt->tokens,
-        .n_tokens = prompt->n_tokens,
-        .generate = &options,
-        .branches = prompt->branches,
-        .n_branches = prompt->n_branches,
-        .context_keep = prompt->context_keep,
-    };
-    gander_status status = errand_begin(chat, request, err);
-    free(stops);
-    return status == GANDER_OK ? errand_wait(chat, err) : status;
+    gander_request request = {sizeof request, .generate = generate};
+    TRY(gander_turn_fill_request(chat->turn, &request, err));
+    TRY(errand_begin(chat, request, err));
+    return errand_wait(chat, err);
 }
 
 static void note_usage(gander_chat *chat)
@@ -118,8 +143,8 @@ static void note_usage(gander_chat *chat)
                                       usage->dropped_tokens, keeps_too_few, usage->shifts > 0};
 }
 
-/* Begins the reply to the last exchange's message, which keeps its old reply if this fails. */
-static gander_status begin_reply(gander_chat *chat, const gander_reply_options *given,
+/* Begins the reply that is to be entry `index`, and the last. A failure changes no entry. */
+static gander_status begin_reply(gander_chat *chat, size_t index, const gander_reply_options *given,
                                  gander_error *err)
 {
     gander_reply_options options;
@@ -128,38 +153,62 @@ static gander_status begin_reply(gander_chat *chat, const gander_reply_options *
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`thinking` is none of GANDER_THINKING_*");
     end_reply(chat);
     chat->thinking = options.thinking;
-    size_t last = chat->transcript.count - 1;
-    Exchange *exchange = &chat->transcript.exchanges[last];
-    TRY(chat_make_turn(chat, last, text_buffer_view(&exchange->message), false, &chat->turn, err));
+    TRY(chat_make_turn(chat, index, options.tool_choice, false, &chat->turn, err));
     gander_status status = request_reply(chat, options.generate, err);
     if (status != GANDER_OK) {
         end_reply(chat);
         return status;
     }
-    exchange->thought.length = exchange->answer.length = 0;
-    exchange->thought.failed = exchange->answer.failed = false;
+    transcript_truncate(&chat->transcript, index + 1);
+    entry_clear(&chat->transcript.entries[index]);
+    chat->piece = (gander_chat_piece){0};
     note_usage(chat);
     return GANDER_OK;
+}
+
+static gander_status add_message(gander_chat *chat, Role role, Text text, bool wants_reply,
+                                 const gander_reply_options *options, gander_error *err)
+{
+    Transcript *t = &chat->transcript;
+    size_t before = t->count;
+    text = text.bytes ? text : text_of("");
+    TRY(check_utf8(text, role == ROLE_TOOL ? "result" : "message", err));
+    gander_status status = transcript_add(t, role, text, err);
+    if (status == GANDER_OK && wants_reply)
+        status = transcript_add(t, ROLE_ASSISTANT, text_of(""), err);
+    if (status == GANDER_OK && wants_reply)
+        status = begin_reply(chat, t->count - 1, options, err);
+    if (status != GANDER_OK)
+        transcript_truncate(t, before);
+    return status;
 }
 
 gander_status gander_chat_say(gander_chat *chat, const char *text, size_t length,
                               const gander_reply_options *options, gander_error *err)
 {
-    Text message = text ? (Text){text, length} : text_of("");
-    TRY(check_utf8(message, "message", err));
-    TRY(transcript_add(&chat->transcript, message, err));
-    gander_status status = begin_reply(chat, options, err);
-    if (status != GANDER_OK)
-        transcript_drop_last(&chat->transcript);
-    return status;
+    return add_message(chat, ROLE_USER, (Text){text, length}, true, options, err);
+}
+
+gander_status gander_chat_give_result(gander_chat *chat, const char *text, size_t length,
+                                      const gander_reply_options *options, gander_error *err)
+{
+    const Transcript *t = &chat->transcript;
+    size_t first = transcript_through_reply(t, t->count), n_results = t->count - first;
+    size_t n_calls = first ? t->entries[first - 1].n_calls : 0;
+    if (n_results >= n_calls)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "no tool call is waiting for a result");
+    end_reply(chat); /* It must not grow once a message follows it. */
+    return add_message(chat, ROLE_TOOL, (Text){text, length}, n_results + 1 == n_calls, options,
+                       err);
 }
 
 gander_status gander_chat_retry(gander_chat *chat, const gander_reply_options *options,
                                 gander_error *err)
 {
-    if (chat->transcript.count == chat->transcript.n_fixed)
+    size_t count = through_open_reply(chat);
+    if (count == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND, "there is no message to reply to yet");
-    return begin_reply(chat, options, err);
+    return begin_reply(chat, count - 1, options, err);
 }
 
 gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piece,
@@ -175,19 +224,44 @@ gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piec
     gander_piece given = {next.token, .text = text_buffer_view(&errand->text).bytes + next.start,
                           .length = next.length, .finish = next.finish};
     TRY(gander_turn_read(chat->turn, &given, err));
-    Exchange *exchange = &chat->transcript.exchanges[chat->transcript.count - 1];
-    size_t thought_before = exchange->thought.length, answer_before = exchange->answer.length;
+    ChatEntry *reply = &chat->transcript.entries[chat->transcript.count - 1];
+    size_t thought_before = reply->thought.length, answer_before = reply->content.length;
     for (const gander_delta *delta; (delta = gander_turn_next(chat->turn));)
-        text_buffer_append(delta->kind == GANDER_DELTA_THOUGHT ? &exchange->thought
-                                                               : &exchange->answer,
-                           (Text){delta->text, delta->length});
-    if (exchange->thought.failed || exchange->answer.failed)
-        return FAIL_MEMORY(err);
-    Text thought = text_from(text_buffer_view(&exchange->thought), thought_before);
-    Text answer = text_from(text_buffer_view(&exchange->answer), answer_before);
+        TRY(entry_add_delta(reply, delta, err));
+    Text thought = text_from(text_buffer_view(&reply->thought), thought_before);
+    Text answer = text_from(text_buffer_view(&reply->content), answer_before);
     chat->piece = (gander_chat_piece){next.token,     thought.bytes, answer.bytes,
                                       thought.length, answer.length, next.finish};
     *piece = &chat->piece;
+    return GANDER_OK;
+}
+
+gander_status gander_chat_finish(gander_chat *chat, gander_chat_listener listener, void *user,
+                                 const gander_message **message, gander_error *err)
+{
+    *message = NULL;
+    size_t count = transcript_through_reply(&chat->transcript, chat->transcript.count);
+    if (count == 0)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "there is no reply yet");
+    const Errand *errand = &chat->errand;
+    while (!chat->piece.finish &&
+           (errand->is_running || errand->n_read < errand->n_unread || errand->error.status)) {
+        const gander_chat_piece *piece;
+        TRY(gander_chat_next(chat, &piece, err));
+        if (listener && !listener(user, piece))
+            errand_end(chat);
+    }
+    ChatEntry *reply = &chat->transcript.entries[count - 1];
+    chat->message = (gander_message){text_buffer_string(&reply->thought),
+                                     text_buffer_string(&reply->content),
+                                     reply->thought.length,
+                                     reply->content.length,
+                                     reply->calls,
+                                     reply->n_calls,
+                                     chat->piece.finish};
+    if (reply->thought.failed || reply->content.failed)
+        return FAIL_MEMORY(err);
+    *message = &chat->message;
     return GANDER_OK;
 }
 

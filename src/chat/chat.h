@@ -26,21 +26,24 @@ typedef struct Errand {
 struct gander_chat {
     gander_runner *runner;
     gander_chat_options options;
+    char *tools;                   /* Or NULL. */
+    gander_template *own_template; /* NULL if the caller gave one. */
     gander_assistant *assistant;
     gander_scheduler *scheduler;
     const gander_state *origin; /* The scheduler's, or NULL. */
     Transcript transcript;
     gander_thinking thinking; /* Of the latest reply. */
     size_t context_keep;
-    gander_turn *turn; /* Of the last exchange, while its reply can go on or be prepared for. */
+    gander_turn *turn; /* Of the latest reply, while that can go on or be prepared for. */
     Errand errand;
     gander_chat_piece piece;
+    gander_message message;
     gander_chat_usage usage;
 };
 
-/* The turn that answers `question` after the first `count` exchanges. */
-gander_status chat_make_turn(gander_chat *chat, size_t count, Text question, bool count_only,
-                             gander_turn **out, gander_error *err);
+/* The turn that replies to the first `count` entries. `tool_choice` may be NULL. */
+gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
+                             bool count_only, gander_turn **out, gander_error *err);
 
 /* errand.c. The request's tokens and counts are a turn's: any start of the chat's goes first. */
 gander_status errand_begin(gander_chat *chat, gander_request request, gander_error *err);

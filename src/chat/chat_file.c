@@ -5,14 +5,23 @@
 #include "chat/turn.h"
 #include "runtime/runner.h"
 
+static gander_status try_question(gander_chat *chat, const char *question, bool count_only,
+                                  gander_turn **out, gander_error *err)
+{
+    Transcript *t = &chat->transcript;
+    TRY(transcript_add(t, ROLE_USER, text_of(question), err));
+    gander_status status = chat_make_turn(chat, t->count, NULL, count_only, out, err);
+    transcript_truncate(t, t->count - 1);
+    return status;
+}
+
 /* Computes what any next prompt shares, which two different messages show. */
 static gander_status compute_shared(gander_chat *chat, gander_error *err)
 {
     gander_turn *why = NULL, *how = NULL;
-    size_t count = chat->transcript.count;
-    gander_status status = chat_make_turn(chat, count, text_of("Why"), false, &why, err);
+    gander_status status = try_question(chat, "Why", false, &why, err);
     if (status == GANDER_OK)
-        status = chat_make_turn(chat, count, text_of("How"), true, &how, err);
+        status = try_question(chat, "How", true, &how, err);
     if (status == GANDER_OK) {
         const gander_turn_prompt *a = gander_turn_describe(why), *b = gander_turn_describe(how);
         size_t shared = common_prefix(a->tokens, b->tokens, min_size(a->n_tokens, b->n_tokens));
@@ -41,11 +50,10 @@ gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error
     TRY(gander_check_writable(path, err));
     errand_end(chat);
     TextBuffer note = {0};
-    gander_status status =
-        transcript_write(&chat->transcript, chat->transcript.count, NULL, &note, err);
-    text_buffer_append_byte(&note, '\0');
-    if (status == GANDER_OK && (status = text_buffer_status(&note, err)) == GANDER_OK &&
-        (status = compute_shared(chat, err)) == GANDER_OK &&
+    transcript_write(&chat->transcript, chat->transcript.count, &note);
+    append_string(&note, "}");
+    gander_status status = text_buffer_string(&note) ? GANDER_OK : FAIL_MEMORY(err);
+    if (status == GANDER_OK && (status = compute_shared(chat, err)) == GANDER_OK &&
         (status = gander_state_set_note(chat->errand.state, note.bytes, err)) == GANDER_OK)
         status = gander_state_save(chat->errand.state, path, err);
     errand_end(chat);
@@ -84,6 +92,7 @@ gander_status gander_chat_load(gander_chat *chat, const char *path, gander_error
     }
     gander_turn_free(chat->turn);
     chat->turn = NULL;
+    chat->piece = (gander_chat_piece){0};
     transcript_free(&chat->transcript);
     chat->transcript = transcript;
     return GANDER_OK;

@@ -13,7 +13,7 @@ static Text hidden_marker(const gander_turn *turn, const gander_piece *piece)
         return spelling;
     spelling.bytes = gander_token_bytes(tokenizer, piece->token, &spelling.length);
     bool is_marker = is_thought_tag(spelling) ||
-                     (turn->reply.rules && is_call_marker(turn->rules.format, spelling));
+                     (turn->reply.rules && is_call_marker(turn->input->rules.format, spelling));
     return is_marker ? spelling : text_of("");
 }
 

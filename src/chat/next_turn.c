@@ -35,10 +35,10 @@ static gander_status submit(const Forecast *f, const Draft *draft, const gander_
                               count,
                               .branches = &branch,
                               .n_branches = branch > 0 && branch < count,
-                              .context_keep = f->turn->branches.before_user,
+                              .context_keep = f->turn->input->branches.before_user,
                               .prompt_only = true,
                               .when_idle = true,
-                              .cache_salt = f->turn->cache_salt};
+                              .cache_salt = f->turn->input->cache_salt};
     /* If it does not fit, the next request will hear of that. */
     if (count && gander_scheduler_submit(f->scheduler, &request, NULL, NULL) == GANDER_ERROR_MEMORY)
         return FAIL_MEMORY(f->err);
@@ -48,7 +48,7 @@ static gander_status submit(const Forecast *f, const Draft *draft, const gander_
 /* Nothing is prepared of what the template refuses, or renders as it did the case before. */
 static gander_status prepare_case(Forecast *f, Role next, bool keeps_thought)
 {
-    const Conversation *c = &f->turn->conversation;
+    const Conversation *c = &f->turn->input->conversation;
     const Dialect *dialect = &f->turn->assistant->dialect;
     Message pair[] = {f->reply, {next, text_of("")}};
     if (!keeps_thought)
@@ -84,7 +84,7 @@ static bool seems_to_keep_thoughts(const Conversation *c)
 /* The newest idle request runs first, so the likeliest case comes last. */
 static gander_status prepare_cases(Forecast *f, Role next)
 {
-    bool keeps = seems_to_keep_thoughts(&f->turn->conversation);
+    bool keeps = seems_to_keep_thoughts(&f->turn->input->conversation);
     if (f->reply.thought.bytes)
         TRY(prepare_case(f, next, !keeps));
     return prepare_case(f, next, keeps);
@@ -94,7 +94,7 @@ static gander_status prepare_cases(Forecast *f, Role next)
 static gander_status gather_reply(const gander_turn *turn, Arena *arena, TextBuffer *content,
                                   Message *out, gander_error *err)
 {
-    const Conversation *c = &turn->conversation;
+    const Conversation *c = &turn->input->conversation;
     const Reply *reply = &turn->reply;
     *out = c->continues ? c->messages[c->n_messages - 1] : (Message){ROLE_ASSISTANT};
     text_buffer_append(content, out->content);

@@ -1,92 +1,148 @@
 #include "chat/transcript.h"
 
-#include "chat/json_text.h"
-
-#include <stdio.h>
-
 #define NOTE_START "{\"gander_chat\": "
 enum { NOTE_VERSION = 1 };
 
-gander_status transcript_add(Transcript *t, Text message, gander_error *err)
+static const char *const role_names[] = {"system", "user", "assistant", "tool"};
+
+gander_status transcript_add(Transcript *t, Role role, Text content, gander_error *err)
 {
-    if (!RESERVE(t->exchanges, t->capacity, t->count + 1))
+    if (!RESERVE(t->entries, t->capacity, t->count + 1))
         return FAIL_MEMORY(err);
-    Exchange exchange = {0};
-    text_buffer_append(&exchange.message, message);
-    TRY(text_buffer_status(&exchange.message, err));
-    t->exchanges[t->count++] = exchange;
+    ChatEntry entry = {role};
+    text_buffer_append(&entry.content, content);
+    TRY(text_buffer_status(&entry.content, err));
+    t->entries[t->count++] = entry;
     return GANDER_OK;
 }
 
-void transcript_drop_last(Transcript *t)
+/* A call's three strings are one allocation, which begins with its id. */
+static gander_status set_call(gander_tool_call *call, Text id, Text name, Text arguments,
+                              Text more_arguments, gander_error *err)
 {
-    Exchange *last = &t->exchanges[--t->count];
-    free(last->message.bytes);
-    free(last->thought.bytes);
-    free(last->answer.bytes);
+    char *strings = mem_printf("%.*s%c%.*s%c%.*s%.*s", SPAN(id), 0, SPAN(name), 0, SPAN(arguments),
+                               SPAN(more_arguments));
+    if (!strings)
+        return FAIL_MEMORY(err);
+    free((char *)call->id);
+    const char *own_name = strings + strlen(strings) + 1;
+    *call = (gander_tool_call){strings, own_name, own_name + strlen(own_name) + 1};
+    return GANDER_OK;
+}
+
+static gander_status add_call(ChatEntry *e, Text id, Text name, Text arguments, gander_error *err)
+{
+    if (!RESERVE(e->calls, e->calls_capacity, e->n_calls + 1))
+        return FAIL_MEMORY(err);
+    e->calls[e->n_calls] = (gander_tool_call){0};
+    TRY(set_call(&e->calls[e->n_calls], id, name, arguments, text_of(""), err));
+    e->n_calls++;
+    return GANDER_OK;
+}
+
+gander_status entry_add_delta(ChatEntry *e, const gander_delta *delta, gander_error *err)
+{
+    Text text = {delta->text, delta->length};
+    if (delta->kind == GANDER_DELTA_CALL)
+        return add_call(e, text_of(delta->call_id), text, text_of(""), err);
+    if (delta->kind == GANDER_DELTA_ARGUMENTS) {
+        if (delta->call >= e->n_calls) /* Its beginning was lost. */
+            return FAIL_MEMORY(err);
+        gander_tool_call *call = &e->calls[delta->call];
+        return set_call(call, text_of(call->id), text_of(call->name), text_of(call->arguments),
+                        text, err);
+    }
+    TextBuffer *part = delta->kind == GANDER_DELTA_THOUGHT ? &e->thought : &e->content;
+    text_buffer_append(part, text);
+    return text_buffer_status(part, err);
+}
+
+void entry_clear(ChatEntry *e)
+{
+    text_buffer_free(&e->content);
+    text_buffer_free(&e->thought);
+    while (e->n_calls)
+        free((char *)e->calls[--e->n_calls].id);
+    free(e->calls);
+    *e = (ChatEntry){e->role};
+}
+
+void transcript_truncate(Transcript *t, size_t count)
+{
+    while (t->count > count)
+        entry_clear(&t->entries[--t->count]);
 }
 
 void transcript_free(Transcript *t)
 {
-    while (t->count)
-        transcript_drop_last(t);
-    free(t->exchanges);
+    transcript_truncate(t, 0);
+    free(t->entries);
     free(t->system);
     *t = (Transcript){0};
 }
 
-static void write_message(TextBuffer *out, const char *role, Text content, Text thought)
+size_t transcript_through_reply(const Transcript *t, size_t count)
 {
-    append_string(out, "{\"role\": ");
-    json_write_string(out, text_of(role));
-    append_string(out, ", \"content\": ");
-    json_write_string(out, content);
-    if (thought.length) {
-        append_string(out, ", \"reasoning_content\": ");
-        json_write_string(out, thought);
+    while (count > 0 && t->entries[count - 1].role != ROLE_ASSISTANT)
+        count--;
+    return count;
+}
+
+static void write_entry(const Transcript *t, size_t index, TextBuffer *out)
+{
+    const ChatEntry *e = &t->entries[index];
+    json_printf(out, "{'role': %s, 'content': %.*s", role_names[e->role],
+                SPAN(text_buffer_view(&e->content)));
+    if (e->thought.length)
+        json_printf(out, ", 'reasoning_content': %.*s", SPAN(e->thought));
+    for (size_t i = 0; i < e->n_calls; i++) {
+        const gander_tool_call *call = &e->calls[i];
+        json_printf(out, i == 0 ? ", 'tool_calls': [" : ", ");
+        json_printf(out, "{'id': %s, 'function': {'name': %s, 'arguments': %s}}", call->id,
+                    call->name, call->arguments);
     }
+    append_string(out, e->n_calls ? "]" : "");
+    size_t first = e->role == ROLE_TOOL ? transcript_through_reply(t, index) : 0;
+    if (first > 0 && index - first < t->entries[first - 1].n_calls)
+        json_printf(out, ", 'tool_call_id': %s", t->entries[first - 1].calls[index - first].id);
     append_string(out, "}, ");
 }
 
-gander_status transcript_write(const Transcript *t, size_t count, const Text *question,
-                               TextBuffer *out, gander_error *err)
+void transcript_write(const Transcript *t, size_t count, TextBuffer *out)
 {
-    const Text none = text_of("");
-    char start[96];
-    snprintf(start, sizeof start, NOTE_START "%d, \"own_start\": %s, \"start_tokens\": %zu, ",
-             NOTE_VERSION, t->has_own_start ? "true" : "false", t->n_start_tokens);
-    append_string(out, start);
-    append_string(out, "\"messages\": [");
+    json_printf(out, NOTE_START "%d, 'own_start': %i, 'start_tokens': %zu, 'messages': [",
+                NOTE_VERSION, t->has_own_start, t->n_start_tokens);
     if (t->system)
-        write_message(out, "system", text_of(t->system), none);
-    for (size_t i = 0; i < count; i++) {
-        const Exchange *exchange = &t->exchanges[i];
-        write_message(out, "user", text_buffer_view(&exchange->message), none);
-        write_message(out, "assistant", text_buffer_view(&exchange->answer),
-                      text_buffer_view(&exchange->thought));
-    }
-    if (question)
-        write_message(out, "user", *question, none);
+        json_printf(out, "{'role': 'system', 'content': %s}, ", t->system);
+    for (size_t i = 0; i < count; i++)
+        write_entry(t, i, out);
     json_write_end(out, ']');
-    text_buffer_append_byte(out, '}');
-    return text_buffer_status(out, err);
 }
 
 static gander_status read_message(Transcript *t, json_object *message, gander_error *err)
 {
-    const char *role = json_member_string(message, "role");
     Text content = json_string_text(json_member(message, "content"));
-    Text thought = json_string_text(json_member(message, "reasoning_content"));
-    if (role && content.bytes && strcmp(role, "user") == 0)
-        return transcript_add(t, content, err);
-    if (role && content.bytes && strcmp(role, "system") == 0 && !t->system)
-        return (t->system = strdup(content.bytes)) ? GANDER_OK : FAIL_MEMORY(err);
-    if (!role || !content.bytes || strcmp(role, "assistant") != 0 || t->count == 0)
+    size_t role = 0;
+    while (role < COUNT_OF(role_names) &&
+           !text_is(json_text(json_member(message, "role")), role_names[role]))
+        role++;
+    if (role == COUNT_OF(role_names) || !content.bytes || (role == ROLE_SYSTEM && t->system) ||
+        (role > ROLE_USER && t->count == 0))
         return FAIL(err, GANDER_ERROR_FORMAT, "its conversation has a malformed message");
-    Exchange *exchange = &t->exchanges[t->count - 1];
-    text_buffer_append(&exchange->answer, content);
-    text_buffer_append(&exchange->thought, thought.bytes ? thought : text_of(""));
-    return exchange->answer.failed || exchange->thought.failed ? FAIL_MEMORY(err) : GANDER_OK;
+    if (role == ROLE_SYSTEM)
+        return (t->system = strdup(content.bytes)) ? GANDER_OK : FAIL_MEMORY(err);
+    TRY(transcript_add(t, (Role)role, content, err));
+    ChatEntry *entry = &t->entries[t->count - 1];
+    json_object *calls = json_member_of_type(message, "tool_calls", json_type_array);
+    for (size_t i = 0; calls && i < json_object_array_length(calls); i++) {
+        json_object *call = json_object_array_get_idx(calls, i),
+                    *function = json_member(call, "function");
+        TRY(add_call(entry, json_text(json_member(call, "id")),
+                     json_text(json_member(function, "name")),
+                     json_text(json_member(function, "arguments")), err));
+    }
+    text_buffer_append(&entry->thought, json_text(json_member(message, "reasoning_content")));
+    return text_buffer_status(&entry->thought, err);
 }
 
 static gander_status read_root(Transcript *t, json_object *root, gander_error *err)

@@ -1,35 +1,46 @@
-/* The messages of a chat, as JSON for a turn and for a state file's note. */
+/* The messages of a chat, and their JSON, which serves a turn and a state file's note. */
 #ifndef CHAT_TRANSCRIPT_H
 #define CHAT_TRANSCRIPT_H
 
-#include "base/buffer.h"
+#include "chat/conversation.h"
+#include "gander/chat.h"
 
-typedef struct Exchange {
-    TextBuffer message, thought, answer;
-} Exchange;
+/* A message that owns its text. The results of tools follow a reply in the order of its calls. */
+typedef struct ChatEntry {
+    Role role;
+    TextBuffer content, thought;
+    gander_tool_call *calls;
+    size_t n_calls, calls_capacity;
+} ChatEntry;
 
 /* A zeroed Transcript is empty. */
 typedef struct Transcript {
     char *system; /* Or NULL. */
-    Exchange *exchanges;
+    ChatEntry *entries;
     size_t count, capacity;
-    /* If the chat began from a state that held no conversation: its tokens come before every
-     * prompt's. After saving and loading, only the saved state has what that one contributed, so
-     * the first n_fixed exchanges can no longer be taken back. */
+    /* Set if the chat began from a state that held no conversation. That state's tokens then come
+     * before every prompt's. Once such a chat is saved and loaded, its first n_fixed entries exist
+     * only in the saved state, and cannot be taken back. */
     bool has_own_start;
     size_t n_start_tokens, n_fixed;
 } Transcript;
 
-gander_status transcript_add(Transcript *transcript, Text message, gander_error *err);
-void transcript_drop_last(Transcript *transcript);
+gander_status transcript_add(Transcript *transcript, Role role, Text content, gander_error *err);
+void transcript_truncate(Transcript *transcript, size_t count);
 void transcript_free(Transcript *transcript);
 
-/* Writes an object with the first `count` exchanges as "messages", then `question` if it is set. */
-gander_status transcript_write(const Transcript *transcript, size_t count, const Text *question,
-                               TextBuffer *out, gander_error *err);
+/* How many of the first `count` entries there are up to and with the last reply among them. */
+size_t transcript_through_reply(const Transcript *transcript, size_t count);
 
-/* Reads what that wrote without a question. GANDER_ERROR_NOT_FOUND means that `note` is some other
- * text. The caller frees `out`, even after a failure. */
+/* Adds a part of a reply as it is read. */
+gander_status entry_add_delta(ChatEntry *entry, const gander_delta *delta, gander_error *err);
+void entry_clear(ChatEntry *entry);
+
+/* Begins a JSON object, whose "messages" are the first `count` entries. The caller ends it. */
+void transcript_write(const Transcript *transcript, size_t count, TextBuffer *out);
+
+/* Reads such an object. GANDER_ERROR_NOT_FOUND means that `note` is some other text. The caller
+ * frees `out`, even after a failure. */
 gander_status transcript_read(const char *note, Transcript *out, gander_error *err);
 
 #endif

@@ -17,8 +17,9 @@ typedef struct Given {
     bool name; /* Of the next call. */
 } Given;
 
-struct gander_turn {
-    gander_assistant *assistant;
+/* What a request comes to before any reply. A turn shares it with its forks. */
+typedef struct TurnInput {
+    size_t n_turns;
     Conversation conversation;
     char *cache_salt;
     gander_prompt *prompt;
@@ -26,8 +27,16 @@ struct gander_turn {
     gander_grammar *grammar;
     const char *stops[N_RWKV_STOPS + 1];
     gander_turn_prompt description;
-
     CallRules rules;
+    Reply empty_reply; /* It knows what the prompt has begun, and owns no memory. */
+} TurnInput;
+
+struct gander_turn {
+    gander_assistant *assistant;
+    TurnInput *input;
+    gander_generate_options generate; /* For gander_turn_fill_request(), which also... */
+    const char **stops;               /* ...joins the caller's stops and the turn's here. */
+
     Reply reply;
     bool has_ended, has_failed;
     CallId *ids; /* Of the reply's calls. */

@@ -1,5 +1,6 @@
 """What a program that embeds the library gets from it."""
 
+import json
 import re
 import subprocess
 
@@ -34,3 +35,11 @@ def test_no_function_of_the_program_hides_one_of_its_libraries(gander):
     libraries = [line.split()[2] for line in linked if "=>" in line]
     ours = symbols(*objects)
     assert "main" in ours and not ours & symbols("--dynamic", *libraries)
+
+
+def test_the_example_with_a_tool(gander, tmp_path):
+    gander("dummy", "llama", "-o", tmp_path / "model")
+    command = [gander.path.parent / "tools", tmp_path / "model", "Is it warm in Oslo?"]
+    said = subprocess.check_output(command, text=True)
+    call = re.match(r"\s*\[weather (\{.*?\}): (.*?)\]\n(.+)", said, re.S)
+    assert {"Oslo": "4 C", "Rome": "19 C"}[json.loads(call[1])["city"]] == call[2]
