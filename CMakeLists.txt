@@ -54,6 +54,7 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB sources CONFIGURE_DEPENDS src/base/json*.c
   src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/models/blocks/*.c
+  src/models/loading/*.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
   src/jinja/*.c src/grammar/*.c src/chat/*.c)
 

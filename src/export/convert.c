@@ -2,7 +2,7 @@
 #include "export/gguf_file.h"
 #include "gander/export.h"
 #include "hub/pull.h"
-#include "models/settings.h"
+#include "models/loading/settings.h"
 #include "text/tokenizer.h"
 
 #include <sys/stat.h>

@@ -53,7 +53,7 @@ static gander_status invent(Dummy *d, const Architecture *architecture, const ch
     TRY(error_at(err, network_invent(&d->network, architecture, d->settings, err), name));
     for (Binding *b = d->network.bindings; b; b = b->next)
         b->weight.type = b->weight.is_vector ? TYPE_F32 : original;
-    size_t rows = d->network.dims[DIM_VOCABULARY];
+    size_t rows = d->network.vocabulary;
     return error_at(err, byte_vocabulary_tokenizer(d->vocabulary, rows, &d->tokenizer_json, err),
                     name);
 }

@@ -1,7 +1,7 @@
 #include "export/gguf_file.h"
 
 #include "base/pattern.h"
-#include "models/settings.h"
+#include "models/loading/settings.h"
 #include "runtime/model.h"
 #include "text/gguf_keys.h"
 #include "text/tokenizer.h"
@@ -24,10 +24,7 @@ static void put_notes(GgufHeader *header, const Network *network)
     for (const Note *note = network->notes; note < network->notes + network->n_notes; note++) {
         char key[NAME_SIZE];
         snprintf(key, sizeof key, "%s.%s", network->architecture->name, note->key);
-        if (note->dim)
-            gguf_put_integer(header, key, (int64_t)network->dims[note->dim]);
-        else
-            gguf_put(header, key, note->value);
+        gguf_put(header, key, note->value);
     }
 }
 
@@ -118,8 +115,7 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
     if (tokenizer || !is_gguf(network))
         put_stated_ends(header, network, tokenizer);
     if (tokenizer)
-        return error_at(err,
-                        write_gguf_tokenizer(header, tokenizer, network->dims[DIM_VOCABULARY], err),
+        return error_at(err, write_gguf_tokenizer(header, tokenizer, network->vocabulary, err),
                         checkpoint_name(checkpoint));
     if (is_gguf(network))
         copy_keys(header, checkpoint, "tokenizer.*");

@@ -2,12 +2,12 @@
 #ifndef EXPORT_MANIFEST_H
 #define EXPORT_MANIFEST_H
 
-#include "models/mix.h"
+#include "models/loading/mix.h"
 
 /* A weight, and where it goes. */
 typedef struct Part {
     const Binding *binding;
-    Place place;
+    View view;
 } Part;
 
 /* A tensor with no parts is all zeros. */
@@ -25,7 +25,8 @@ typedef struct Manifest {
     Arena arena;
 } Manifest;
 
-/* Even after a failure, the caller passes `manifest` to manifest_free(). */
+/* Lists them as GGUF has them, or else in the network's own layout. Even after a failure, the
+ * caller passes `manifest` to manifest_free(). */
 gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
                             gander_error *err);
 void manifest_free(Manifest *manifest);

@@ -15,11 +15,11 @@ static float bell(uint64_t bits)
 static uint64_t stream_of(const Network *network, uint64_t seed, const Binding *b, size_t entry)
 {
     char name[NAME_SIZE];
-    form_name(network->layout, &b->form, entry, name);
+    form_name(&network->layout, &b->form, entry, name);
     uint64_t stream = nth_random(seed, entry);
     for (const char *c = name; *c; c++)
         stream = nth_random(stream, (uint8_t)*c);
-    return nth_random(stream, b->place.first); /* The parts of a fusion share their name. */
+    return nth_random(stream, b->view.first); /* The parts of a fusion share their name. */
 }
 
 static float spread_of(const Binding *b)

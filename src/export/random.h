@@ -2,7 +2,7 @@
 #ifndef EXPORT_RANDOM_H
 #define EXPORT_RANDOM_H
 
-#include "models/binding.h"
+#include "models/loading/binding.h"
 
 /* As binding_read(). A value depends only on the seed and on which value it is, so neither the
  * file's layout nor the number of threads changes the model. */

@@ -3,7 +3,7 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "export/random.h"
-#include "models/range.h"
+#include "models/loading/mix.h"
 
 #include <math.h>
 #include <string.h>
@@ -45,11 +45,11 @@ gander_status job_make(Job *job, const char *type, size_t threads, gander_progre
 static void put_row(const Stream *s, size_t row, const float *values)
 {
     const Binding *b = s->part->binding;
-    const Place *place = &s->part->place;
-    size_t columns = b->weight.columns, run = place_run(place);
+    const View *view = &s->part->view;
+    size_t columns = b->weight.columns, run = view_run(view);
     for (size_t column = 0; column < columns; column += run) {
-        size_t index = place->turned ? place_index(place, s->entry, column, row)
-                                     : place_index(place, s->entry, row, column);
+        size_t index = view->turned ? view_index(view, s->entry, column, row)
+                                    : view_index(view, s->entry, row, column);
         uint8_t *to = s->data + type_bytes(s->type, index);
         if (s->as_it_lies)
             memcpy(to, binding_row(b, s->entry, row) + type_bytes(s->type, column),
@@ -71,7 +71,7 @@ static void make_rows(void *context, size_t task, size_t thread)
     else
         binding_read(b, s->entry, first, n_rows, values);
     range_check(&s->faults, b, s->entry, values, n_rows, s->type);
-    Coding coding = s->part->place.coding;
+    Coding coding = s->part->view.coding;
     for (size_t i = 0; coding && i < count; i++)
         values[i] = coding == CODING_LESS_ONE ? values[i] - 1 : logf(-values[i]);
     for (size_t i = 0; i < n_rows; i++)
@@ -103,7 +103,7 @@ static gander_status make_tensor(Stream *s, const Tensor *tensor, const Contents
     }
     for (size_t i = 0; i < contents->n_parts; i++) {
         const Part *part = s->part = contents->parts[i];
-        size_t n_entries = part->place.tensor_per_entry ? 1 : part->binding->weight.count;
+        size_t n_entries = part->view.tensor_per_entry ? 1 : part->binding->weight.count;
         s->as_it_lies = binding_has_rows(part->binding, s->type);
         for (s->entry = contents->entry; s->entry < contents->entry + n_entries; s->entry++)
             TRY(make_entry(s, err));

@@ -1,5 +1,6 @@
-/* An architecture reads its settings, and chooses a block for each half of each layer. A new one is
- * a file like llama.c, and a line in registry.c. */
+/* An architecture is two functions. One reads a model's settings into its blocks and binds their
+ * weights, and the other records its forward pass. A new one is a file like llama.c, and a line in
+ * registry.c. */
 #ifndef MODELS_ARCHITECTURE_H
 #define MODELS_ARCHITECTURE_H
 
@@ -7,7 +8,7 @@
 #include "gander/sampler.h"
 #include "models/block.h"
 
-enum { MAX_RENAMES = 6, MAX_MODEL_TYPES = 4, MAX_NOTES = 64 };
+enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64 };
 
 /* One way in which files spell the weights. */
 typedef struct Layout {
@@ -16,6 +17,9 @@ typedef struct Layout {
     Naming naming;
     bool transposes_low_rank;
     bool interleaves_rotation; /* RoPE's pairs are adjacent rows; gander wants them in halves. */
+    bool centers_gains;        /* See WEIGHT_CENTERED. */
+    bool tiles_heads;          /* See WEIGHT_TILED. */
+    bool repeats_tied_head;    /* llama.cpp needs a head in it, even if that is the embedding. */
     bool (*confirm)(const Checkpoint *checkpoint); /* A further test, or NULL. */
     const char *renames[MAX_RENAMES][2];           /* Parts of the names to replace, in turn. */
 } Layout;
@@ -26,21 +30,19 @@ typedef struct Layout {
     "Hugging Face (base model)", "layers.0.input_layernorm.weight", NAMING_HF, \
         .renames = {{"model.", ""}, __VA_ARGS__}
 
-/* A block, with one layer's weights. */
-typedef struct Instance {
-    const Block *block;
-    void *weights;
-} Instance;
-
-typedef struct Layer {
-    Instance norms, mixer, feed_forward;
-} Layer;
+/* A block whose weights have been bound. A network lists them in the order that files are written.
+ */
+typedef struct BoundBlock {
+    const WeightTable *table;
+    const void *self;
+    size_t layer; /* NO_LAYER outside the layers. */
+    struct BoundBlock *next;
+} BoundBlock;
 
 /* A setting under its GGUF key, as it was understood. */
 typedef struct Note {
     const char *key;
     Setting value;
-    Dim dim; /* If set, the value is that size, once the tensors have shown it. */
 } Note;
 
 /* A model_type of config.json. Several can share an architecture, and differ in what transformers
@@ -59,58 +61,59 @@ typedef struct ContextLimit {
 typedef struct Architecture Architecture;
 
 /* An architecture with one checkpoint's sizes and weights. */
-struct Network {
+typedef struct Network {
     const Architecture *architecture;
-    const Layout *layout;
-    const Checkpoint *checkpoint; /* While loading. */
-    bool invented;                /* The checkpoint has settings, but no tensors. */
-    const char *model_type;       /* Empty for GGUF, and for weights without a config. */
-    Checkpoint *defaults;         /* The model type's, or NULL. */
+    void *model; /* The architecture's own struct, which holds its blocks. */
 
-    size_t dims[DIM_COUNT];
-    unsigned features;
-    unsigned allowed; /* Features that it has if the tensors are there. */
-    size_t context;   /* 0 for no limit. */
+    /* What the public API shows of every model. */
+    size_t vocabulary, width, n_layers;
+    size_t context; /* 0 for no limit. */
     ContextLimit limit;
-    bool tied; /* The head may be the embedding. */
-    float epsilon, group_epsilon;
-    float attention_scale, rope_amplitude;
-    const Weight *frequencies; /* NULL without RoPE. */
-    Routing routing;
+    float epsilon; /* Of the norms on the residual stream. */
+    const Weight *embedding, *head;
+    Norm final_norm;
+    bool has_experts;
+    uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
 
-    Instance ends;
-    Layer *layers;
-    size_t n_layers;
-    size_t n_draft_layers; /* These follow the layers in the file, and are not run. */
+    /* How the checkpoint holds it. */
+    const Checkpoint *checkpoint; /* While loading. */
+    Layout layout;          /* An architecture amends this copy where a file departs from it. */
+    bool invented;          /* The checkpoint has settings, but no tensors. */
+    const char *model_type; /* Empty for GGUF, and for weights without a config. */
+    Checkpoint *defaults;   /* The model type's, or NULL. */
+    bool tied;              /* The head may be the embedding. */
+    size_t n_draft_layers;  /* These follow the layers in the file, and are not run. */
+    bool *tensor_is_used;
 
+    BoundBlock *blocks, *last_block;
     struct Binding *bindings, *last_binding;
     Note notes[MAX_NOTES];
     size_t n_notes;
     Arena arena;
-};
+} Network;
+
+/* Allocates a network's `model`, a struct that ends in an array of `layers`, and points `m` to it.
+ */
+#define NEW_MODEL(network, m)              \
+    ((m) = (network)->model = arena_alloc( \
+         &(network)->arena, 1, sizeof *(m) + (network)->n_layers * sizeof *(m)->layers))
 
 struct Architecture {
     const char *name;                       /* GGUF's general.architecture */
     ModelType model_types[MAX_MODEL_TYPES]; /* Folders are written with the first. */
     const Layout *layouts;                  /* Folders are written in the first. */
     size_t n_layouts;
-    gander_status (*configure)(Network *network, gander_error *err); /* Before binding. */
-    gander_status (*complete)(Network *network, gander_error *err);  /* After it. */
+    gander_status (*load)(Network *network, gander_error *err);
+    Value (*forward)(Plan *p, const Network *network); /* Returns the logits. */
 
     const char *dummy_config; /* A small model's config.json, with ' for ". */
     gander_sampling sampling; /* For files that recommend none. */
     bool ends_at_zero;        /* Id 0 ends a text, whatever the settings say. */
 };
 
-extern const Architecture rwkv7_architecture, arwkv7_architecture, rwkv6_architecture,
-    llama_architecture, qwen2_architecture, qwen3_architecture, qwen3moe_architecture,
-    qwen3next_architecture, qwen35_architecture, qwen35moe_architecture, deepseek2_architecture;
-
 /* NULL after the last. */
 const Architecture *architecture_at(size_t index);
 gander_status architecture_named(const char *name, const Architecture **out, gander_error *err);
-const Layout *layout_for_writing(const Architecture *architecture, bool gguf);
-
 const Architecture *architecture_with_model_type(const char *model_type); /* Or NULL. */
 
 /* Turns each ' of a config that is written in this source into ". */

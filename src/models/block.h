@@ -1,5 +1,6 @@
-/* A block is a part of a layer: a table of its weights, and a function that records its ops. The
- * same table drives loading, converting and making dummies. */
+/* A block is a part of a model, such as attention. It has a struct that holds its sizes, settings
+ * and weights, a function that records its ops, and a table that says how files hold each weight.
+ * The same table serves loading, converting and making dummies. */
 #ifndef MODELS_BLOCK_H
 #define MODELS_BLOCK_H
 
@@ -7,68 +8,53 @@
 
 #include <stddef.h>
 
-/* The sizes that shapes are written in. One that the settings leave at 0 is taken from the first
- * matrix that has it. */
-typedef enum Dim {
-    DIM_ONE,
-    DIM_VOCABULARY,
-    DIM_WIDTH,
-    DIM_FFN,
+/* Whether a block has a weight that only some models do. A bool converts to one of the first two.
+ */
+typedef enum Presence { ABSENT, PRESENT, IF_IN_FILE } Presence;
 
-    DIM_HEADS,
-    DIM_KV_HEADS,
-    DIM_HEAD_SIZE, /* In latent attention, of the rotated part alone. */
-    DIM_PAIRS,     /* That RoPE turns. */
-    DIM_QUERIES,   /* All heads together, as are the keys. */
-    DIM_KEYS,
+/* A table refers to members of the block's struct, whose type its file has defined as SELF. FIELD()
+ * names a weight, SIZE() a size_t, and WHEN() a Presence. */
+typedef size_t Member;
+enum { ONE = 0, ALWAYS = 0 }; /* These stand for SIZE() and WHEN() where no member is needed. */
 
-    DIM_LATENT,
-    DIM_QUERY_RANK, /* The width, where queries are projected in one step. */
-    DIM_PLAIN_SIZE,
-    DIM_VALUE_SIZE,
-    DIM_PLAIN_QUERIES,
-    DIM_VALUES,
+/* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
+#define FIELD(name) offsetof(SELF, name)
+#define SIZE(name) _Generic(((SELF *)0)->name, size_t: FIELD(name) + 1)
+#define WHEN(name) _Generic(((SELF *)0)->name, Presence: FIELD(name) + 1)
 
-    DIM_EXPERTS,
-    DIM_EXPERT_FFN,
-    DIM_SHARED_FFN,
+/* Rows of a table. What follows the sizes fills the rest of a WeightSpec, from its names on. */
+#define MATRIX(field, role, rows, columns, ...) \
+    {FIELD(field), role, SIZE(rows), SIZE(columns), __VA_ARGS__}
+#define VECTOR(field, length, ...) {FIELD(field), ROLE_VECTOR, SIZE(length), ONE, __VA_ARGS__}
+#define LINEAR(field, rows, columns, hf, gguf, flags, has_bias) \
+    MATRIX(field.matrix, ROLE_MATRIX, rows, columns, {hf ".weight", gguf ".weight"}, flags), \
+    VECTOR(field.bias, rows, {hf ".bias", gguf ".bias"}, flags, WHEN(has_bias))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-    DIM_STATE_HEADS,
-    DIM_STATE_KEY_HEADS,
-    DIM_STATE_KEYS,
-    DIM_STATE_VALUES,
-    DIM_STATE_VALUE_SIZE,
-    DIM_TAPS,
+#define TABLE(rows) rows, COUNT_OF(rows)
+#define PARTS(...) sizeof((size_t[]){__VA_ARGS__}) / sizeof(size_t), {__VA_ARGS__}
+#define IN_GROUPS(n_parts, count) .n_grouped = (n_parts), .groups = SIZE(count)
+/* clang-format on */
 
-    DIM_MIX_RANK,
-    DIM_DECAY_RANK,
-    DIM_RATE_RANK,
-    DIM_VALUE_RANK,
-    DIM_GATE_RANK,
-    DIM_COUNT,
-} Dim;
+static inline size_t member_size(const void *self, Member size)
+{
+    return size == ONE ? 1 : *(const size_t *)((const char *)self + size - 1);
+}
 
-/* What only some models have. */
-enum {
-    HAS_QKV_BIAS = 1 << 0,
-    HAS_OUTPUT_BIAS = 1 << 1,
-    HAS_FFN_BIAS = 1 << 2,
-    HAS_QK_NORM = 1 << 3,
-    HAS_GATE = 1 << 4, /* On the output of attention, or of RWKV-7's time mix. */
-    HAS_GROUP_NORM = 1 << 5,
-    HAS_ROPE_DIVISORS = 1 << 6,
-    HAS_QUERY_RANK = 1 << 7,
-    HAS_ROUTER_BIAS = 1 << 8,
-    HAS_SHARED_EXPERT = 1 << 9,
-    HAS_SHARED_GATE = 1 << 10,
+static inline Presence member_presence(const void *self, Member when)
+{
+    return when == ALWAYS ? PRESENT : *(const Presence *)((const char *)self + when - 1);
+}
 
-    /* These say how files hold the weights. */
-    HAS_CENTERED_GAINS = 1 << 11, /* See WEIGHT_CENTERED. */
-    HAS_TILED_HEADS = 1 << 12,    /* See WEIGHT_TILED. */
-    HAS_GROUPED_PROJECTIONS = 1 << 13,
-    HAS_ROPE_IN_HALVES = 1 << 14, /* Against its layout's habit. */
-    HAS_UNTILED_GGUF = 1 << 15,   /* The same, for HAS_TILED_HEADS. */
-};
+typedef struct Linear {
+    const Weight *matrix, *bias; /* The bias may be NULL. */
+} Linear;
+
+static inline Value linear(Plan *p, Linear w, Value x)
+{
+    return op_bias(p, op_matmul(p, w.matrix, x), w.bias);
+}
 
 typedef enum WeightRole {
     ROLE_VECTOR,
@@ -84,11 +70,11 @@ enum {
     WEIGHT_DEAD_IN_FIRST_LAYER = 1 << 0, /* Whatever a file holds there is ignored. */
     WEIGHT_ROTATED = 1 << 1,             /* Its rows are heads that RoPE turns. */
     WEIGHT_GAIN = 1 << 2,                /* Its values lie around 1. */
-    WEIGHT_CENTERED = 1 << 3,            /* With HAS_CENTERED_GAINS, only GGUF includes that 1. */
+    WEIGHT_CENTERED = 1 << 3,            /* A layout that centers gains leaves that 1 out. */
     WEIGHT_LOGARITHM = 1 << 4,           /* Outside GGUF, files hold ln(-w). */
-    /* Its rows, or columns, are the state's heads. With HAS_TILED_HEADS, GGUF has the first head of
-     * each key head, then the second of each, and so on. Columns are so in memory too,
-     * whatever the file, since quantised blocks can span heads. */
+    /* Its rows, or its columns, are heads that a layout may tile: the first head of each group,
+     * then the second of each, and so on. Columns are tiled in memory whatever the file, since
+     * quantised blocks can span heads. */
     WEIGHT_TILED = 1 << 5,
     WEIGHT_TILED_COLUMNS = 1 << 6,
     /* The shapes in which a vector is written: [1, 1, n] outside GGUF, or [heads, size]. */
@@ -104,13 +90,13 @@ enum {
 typedef enum Naming { NAMING_HF, NAMING_GGUF, NAMING_BLINKDL, NAMING_COUNT } Naming;
 
 typedef struct WeightSpec {
-    size_t field; /* The offset of its `const Weight *` in the block's struct. */
+    size_t field;
     WeightRole role;
-    Dim rows, columns;               /* Vectors are columns here, and rows in memory. */
+    Member rows, columns;            /* Vectors are columns here, and rows in memory. */
     const char *names[NAMING_COUNT]; /* NULL where only a fusion holds it. */
     unsigned flags;
-    unsigned features; /* It exists in models that have all of these. */
-    Dim count;         /* Of such matrices. */
+    Member when;  /* The Presence that says whether the block has this weight. */
+    Member count; /* For a stack of matrices, such as one for each expert. */
 } WeightSpec;
 
 enum { MAX_PARTS = 6 };
@@ -121,44 +107,29 @@ typedef struct Fusion {
     size_t n_parts, fields[MAX_PARTS];
     /* The first n_grouped parts take turns, each giving its share of rows to each group. */
     size_t n_grouped;
-    Dim groups;
+    Member groups;
     bool stacked;      /* The parts have one shape, and an axis of their own. */
     bool flat;         /* The parts' `count` has no axis. */
     bool turns_first;  /* It holds the transpose of its first part. */
     bool only_if_tied; /* In other models, a tensor of this name is another weight. */
-    /* A weight is written under its own name, or else in its first fusion; unless a later one is
-     * preferred, always or for models with some feature. */
+    /* A weight is written under its own name, or else in its first fusion. A later fusion is used
+     * instead if it is `preferred` and its `when` is present. */
     bool preferred;
-    unsigned preferred_for;
+    Member when;
 } Fusion;
 
-#define PARTS(...)                                    \
-    sizeof((size_t[]){__VA_ARGS__}) / sizeof(size_t), \
-    {                                                 \
-        __VA_ARGS__                                   \
-    }
-
-#define IN_GROUPS(n_parts, dim) .n_grouped = (n_parts), .groups = (dim)
-
-typedef struct Network Network;
-
-/* What the blocks share while a plan is recorded. */
-typedef struct Scope {
-    const Network *network;
-    const size_t *dims;
-    Value angles;  /* RoPE's. */
-    Value first_v; /* RWKV-7: layer 0's value of the same token. */
-} Scope;
-
-typedef struct Block {
-    size_t size; /* Of the struct that holds its weights. */
+typedef struct WeightTable {
     const WeightSpec *weights;
     size_t n_weights;
     const Fusion *fusions;
     size_t n_fusions;
-    Value (*record)(Plan *p, Scope *s, const void *weights, Value x);
-} Block;
 
-#define TABLE(rows) rows, COUNT_OF(rows)
+    /* The sizes that some flags need. */
+    Member head_size;          /* WEIGHT_ROTATED and WEIGHT_BY_HEAD. */
+    Member pairs;              /* WEIGHT_ROTATED: how many pairs of a head's rows turn. */
+    Member heads, tile_groups; /* WEIGHT_TILED and WEIGHT_TILED_COLUMNS. */
+    /* WEIGHT_DEAD_IN_FIRST_LAYER: GGUF writes it with the second size in place of the first. */
+    Member dead_size[2];
+} WeightTable;
 
 #endif

@@ -1,25 +1,45 @@
 /* DeepSeek V2 and V3: attention whose keys and values are maps of one small latent, beside a
  * rotated key that all heads share; and many small experts. (DeepSeek-AI, 2024, arXiv:2405.04434.)
  * Kimi K2, Moonlight and GLM-4.7-Flash are V3 with other sizes. */
-#include "models/binding.h"
-#include "models/blocks/feed_forward.h"
-#include "models/blocks/frame.h"
+#include "models/blocks/decoder.h"
 #include "models/blocks/rope.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
 #include <math.h>
 #include <string.h>
 
 typedef struct Latent {
+    size_t width, heads, latent;
+    size_t query_rank; /* The width, where queries are projected in one step. */
+    size_t plain_size, rotated_size, value_size;   /* Of one head. A key has the first two. */
+    size_t plain_queries, rotated_queries, values; /* Of all heads together. */
+    Rope rope;
+    Presence low_rank_queries;
     const Weight *q_down, *q, *rotated_q, *down, *rotated_k, *query_to_latent, *latent_to_value, *o;
     Norm q_norm, norm;
 } Latent;
 
-static Value attend(Plan *p, Scope *s, const void *weights, Value x)
+typedef struct Layer {
+    Norms norms;
+    Latent attention;
+    FeedForward ffn;
+} Layer;
+
+typedef struct DeepSeek {
+    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer layers[];
+} DeepSeek;
+
+static float score_scale(const Latent *w)
+{
+    return 1 / sqrtf((float)(w->plain_size + w->rotated_size)) * w->rope.score_factor;
+}
+
+static Value attend(Plan *p, const Latent *w, Value x, Value angles)
 {
     static const float epsilon = 1e-6f; /* The authors' code and transformers fix this one. */
-    const Latent *w = weights;
-    size_t heads = s->dims[DIM_HEADS];
+    size_t heads = w->heads;
     Value query = x;
     if (w->q_down)
         query = tap(p, "attn.hook_q_latent",
@@ -29,101 +49,116 @@ static Value attend(Plan *p, Scope *s, const void *weights, Value x)
     in.q = op_matmul(p, w->q, query);
     in.latent = tap(p, "attn.hook_kv_latent",
                     op_rms_norm(p, op_matmul(p, w->down, x), w->norm, 1, epsilon));
-    in.rotated_q = op_rope(p, op_matmul(p, w->rotated_q, query), s->angles, heads);
+    in.rotated_q = op_rope(p, op_matmul(p, w->rotated_q, query), angles, heads);
     in.rotated_q = tap_heads(p, "attn.hook_rot_q", in.rotated_q, heads);
-    in.rotated_k = op_rope(p, op_matmul(p, w->rotated_k, x), s->angles, 1);
+    in.rotated_k = op_rope(p, op_matmul(p, w->rotated_k, x), angles, 1);
     in.rotated_k = tap_heads(p, "attn.hook_rot_k", in.rotated_k, 1);
     tap_latent_heads(p, &in);
-    Value z = op_latent_attention(p, &in, s->network->attention_scale);
+    Value z = op_latent_attention(p, &in, score_scale(w));
+    note_cache_rotation(p, w->rope.frequencies);
     z = tap_heads(p, "attn.hook_z", z, heads);
     tap_results(p, "attn.hook_result", w->o, NULL, z, heads, heads);
     return op_matmul(p, w->o, z);
 }
 
+static Value forward(Plan *p, const Network *n)
+{
+    const DeepSeek *m = n->model;
+    Value angles = rope_angles(p, &m->each.attention.rope);
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const Layer *w = &m->layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        x = add_mixer(p, x, attend(p, &w->attention, mixer_norm(p, &w->norms, x), angles));
+        x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+}
+
 /* clang-format off */
-#define FIELD(name) offsetof(Latent, name)
+#define SELF Latent
 #define NAMES(hf, gguf) {"self_attn." hf ".weight", "attn_" gguf ".weight"}
 
 static const WeightSpec weights[] = {
-    {FIELD(q_down), ROLE_MATRIX, DIM_QUERY_RANK, DIM_WIDTH, NAMES("q_a_proj", "q_a"),
-     .features = HAS_QUERY_RANK},
-    {FIELD(q_norm.gain), ROLE_VECTOR, DIM_QUERY_RANK, DIM_ONE, NAMES("q_a_layernorm", "q_a_norm"),
-     WEIGHT_GAIN, HAS_QUERY_RANK},
-    {FIELD(q), ROLE_MATRIX, DIM_PLAIN_QUERIES, DIM_QUERY_RANK},
-    {FIELD(down), ROLE_SENSITIVE, DIM_LATENT, DIM_WIDTH},
-    {FIELD(norm.gain), ROLE_VECTOR, DIM_LATENT, DIM_ONE, NAMES("kv_a_layernorm", "kv_a_norm"),
-     WEIGHT_GAIN},
-    {FIELD(rotated_q), ROLE_MATRIX, DIM_QUERIES, DIM_QUERY_RANK, {0}, WEIGHT_ROTATED},
-    {FIELD(rotated_k), ROLE_SENSITIVE, DIM_HEAD_SIZE, DIM_WIDTH, {0}, WEIGHT_ROTATED},
-    {FIELD(query_to_latent), ROLE_SENSITIVE, DIM_LATENT, DIM_PLAIN_SIZE,
-     {NULL, "attn_k_b.weight"}, .count = DIM_HEADS},
-    {FIELD(latent_to_value), ROLE_SENSITIVE, DIM_VALUE_SIZE, DIM_LATENT,
-     {NULL, "attn_v_b.weight"}, .count = DIM_HEADS},
-    {FIELD(o), ROLE_MATRIX, DIM_WIDTH, DIM_VALUES, NAMES("o_proj", "output")},
+    MATRIX(q_down, ROLE_MATRIX, query_rank, width, NAMES("q_a_proj", "q_a"),
+           .when = WHEN(low_rank_queries)),
+    VECTOR(q_norm.gain, query_rank, NAMES("q_a_layernorm", "q_a_norm"), WEIGHT_GAIN,
+           WHEN(low_rank_queries)),
+    MATRIX(q, ROLE_MATRIX, plain_queries, query_rank, {0}),
+    MATRIX(down, ROLE_SENSITIVE, latent, width, {0}),
+    VECTOR(norm.gain, latent, NAMES("kv_a_layernorm", "kv_a_norm"), WEIGHT_GAIN),
+    MATRIX(rotated_q, ROLE_MATRIX, rotated_queries, query_rank, {0}, WEIGHT_ROTATED),
+    MATRIX(rotated_k, ROLE_SENSITIVE, rotated_size, width, {0}, WEIGHT_ROTATED),
+    MATRIX(query_to_latent, ROLE_SENSITIVE, latent, plain_size, {NULL, "attn_k_b.weight"},
+           .count = SIZE(heads)),
+    MATRIX(latent_to_value, ROLE_SENSITIVE, value_size, latent, {NULL, "attn_v_b.weight"},
+           .count = SIZE(heads)),
+    MATRIX(o, ROLE_MATRIX, width, values, NAMES("o_proj", "output")),
 };
 
 static const Fusion fusions[] = {
-    {NAMES("q_proj", "q"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, DIM_HEADS)},
-    {NAMES("q_b_proj", "q_b"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, DIM_HEADS),
-     .preferred_for = HAS_QUERY_RANK},
+    {NAMES("q_proj", "q"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, heads)},
+    {NAMES("q_b_proj", "q_b"), PARTS(FIELD(q), FIELD(rotated_q)), IN_GROUPS(2, heads),
+     .preferred = true, WHEN(low_rank_queries)},
     {NAMES("kv_a_proj_with_mqa", "kv_a_mqa"), PARTS(FIELD(down), FIELD(rotated_k))},
     {NAMES("kv_b_proj", "kv_b"), PARTS(FIELD(query_to_latent), FIELD(latent_to_value)),
      .flat = true, .turns_first = true},
 };
 /* clang-format on */
 
-static const Block latent_block = {sizeof(Latent), TABLE(weights), TABLE(fusions), attend};
+static const WeightTable latent_weights = {TABLE(weights), TABLE(fusions), SIZE(rotated_size),
+                                           SIZE(rope.pairs)};
 
 /* An unsplit GGUF gives a head's sizes where a split one gives the cache's. */
-static gander_status read_head_sizes(Network *n, gander_error *err)
+static gander_status read_head_sizes(Network *n, Latent *w, gander_error *err)
 {
-    size_t *dims = n->dims, rotated = dims[DIM_HEAD_SIZE], key_size = 0;
+    size_t rotated = w->rotated_size, key_size = 0;
     bool split = !is_gguf(n) || find_setting(n, "attention.key_length_mla", NULL);
     TRY(setting_count(n, split ? "attention.key_length_mla" : "attention.key_length",
                       "qk_nope_head_dim", &key_size, err));
     TRY(setting_count(n, split ? "attention.value_length_mla" : "attention.value_length",
-                      "v_head_dim", &dims[DIM_VALUE_SIZE], err));
+                      "v_head_dim", &w->value_size, err));
     key_size += is_gguf(n) ? 0 : rotated;
     if (key_size <= rotated)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
                     key_size);
-    dims[DIM_PLAIN_SIZE] = key_size - rotated;
-    n->attention_scale = 1 / sqrtf((float)key_size);
+    w->plain_size = key_size - rotated;
     note_size(n, "attention.head_count_kv", 1);
-    note_size(n, "attention.key_length", dims[DIM_LATENT] + rotated);
-    note_dim(n, "attention.value_length", DIM_LATENT);
+    note_size(n, "attention.key_length", w->latent + rotated);
+    note_size(n, "attention.value_length", w->latent);
     note_size(n, "attention.key_length_mla", key_size);
-    note_dim(n, "attention.value_length_mla", DIM_VALUE_SIZE);
+    note_size(n, "attention.value_length_mla", w->value_size);
     return GANDER_OK;
 }
 
-static gander_status configure_attention(Network *n, gander_error *err)
+static gander_status configure_attention(Network *n, Latent *w, gander_error *err)
 {
-    size_t *dims = n->dims, rank = 0;
-    bool adjacent = true;
+    size_t rank = 0;
+    w->width = n->width;
     TRY(require_flag(n, "attention_bias", false, err));
     TRY(require_absent(n, "attention.indexer.top_k", "index_topk",
                        "DeepSeek V3.2's sparse attention", err));
     TRY(require_absent(n, "attention.temperature_scale", "llama_4_scaling.beta",
                        "attention a temperature", err));
-    TRY(setting_flag(n, NULL, "rope_interleave", &adjacent, err));
-    TRY(setting_count(n, "attention.head_count", "num_attention_heads", &dims[DIM_HEADS], err));
-    TRY(setting_count(n, "attention.kv_lora_rank", "kv_lora_rank", &dims[DIM_LATENT], err));
-    TRY(setting_count(n, "rope.dimension_count", "qk_rope_head_dim", &dims[DIM_HEAD_SIZE], err));
-    TRY(read_head_sizes(n, err));
+    TRY(setting_flag(n, NULL, "rope_interleave", &n->layout.interleaves_rotation, err));
+    TRY(setting_count(n, "attention.head_count", "num_attention_heads", &w->heads, err));
+    TRY(setting_count(n, "attention.kv_lora_rank", "kv_lora_rank", &w->latent, err));
+    TRY(setting_count(n, "rope.dimension_count", "qk_rope_head_dim", &w->rotated_size, err));
+    TRY(read_head_sizes(n, w, err));
     const Tensor *q_norm =
         LAYER_TENSOR(n, 0, "self_attn.q_a_layernorm.weight", "attn_q_a_norm.weight");
     rank = q_norm ? q_norm->n_values : 0;
     if (!LAYER_TENSOR(n, 0, "self_attn.q_proj.weight", "attn_q.weight"))
         TRY(setting_size(n, "attention.q_lora_rank", "q_lora_rank", &rank, err));
     note_size(n, "attention.q_lora_rank", rank);
-    n->features |= (rank ? HAS_QUERY_RANK : 0) | (adjacent ? 0 : HAS_ROPE_IN_HALVES);
-    dims[DIM_QUERY_RANK] = rank ? rank : dims[DIM_WIDTH];
-    dims[DIM_PLAIN_QUERIES] = dims[DIM_HEADS] * dims[DIM_PLAIN_SIZE];
-    dims[DIM_QUERIES] = dims[DIM_HEADS] * dims[DIM_HEAD_SIZE];
-    dims[DIM_VALUES] = dims[DIM_HEADS] * dims[DIM_VALUE_SIZE];
-    return rope_configure(n, 1, err);
+    w->low_rank_queries = rank > 0;
+    w->query_rank = rank ? rank : w->width;
+    w->plain_queries = w->heads * w->plain_size;
+    w->rotated_queries = w->heads * w->rotated_size;
+    w->values = w->heads * w->value_size;
+    w->rope.sharpens_scores = true;
+    return rope_configure(n, &w->rope, w->rotated_size, 1, err);
 }
 
 enum { GATING_UNSTATED, GATING_SOFTMAX, GATING_SIGMOID }; /* GGUF's numbers. */
@@ -136,7 +171,8 @@ static gander_status refuse_routing(const char *key, const char *value, gander_e
 }
 
 /* V3 ranks sigmoids plus a bias, and V2 a softmax, by groups or not. */
-static gander_status read_config_routing(Network *n, bool v3, bool *by_groups, gander_error *err)
+static gander_status read_config_routing(Network *n, Experts *w, bool v3, bool *by_groups,
+                                         gander_error *err)
 {
     const char *method = v3 ? "noaux_tc" : "greedy", *scoring = v3 ? "sigmoid" : "softmax";
     TRY(setting_text(n, NULL, "topk_method", &method, err));
@@ -145,51 +181,51 @@ static gander_status read_config_routing(Network *n, bool v3, bool *by_groups, g
     *by_groups = biased || strcmp(method, "group_limited_greedy") == 0;
     if (!*by_groups && strcmp(method, "greedy") != 0)
         return refuse_routing("topk_method", method, err);
-    n->routing.sigmoid = strcmp(scoring, "sigmoid") == 0;
-    if (!n->routing.sigmoid && strcmp(scoring, "softmax") != 0)
+    w->routing.sigmoid = strcmp(scoring, "sigmoid") == 0;
+    if (!w->routing.sigmoid && strcmp(scoring, "softmax") != 0)
         return refuse_routing("scoring_func", scoring, err);
-    n->routing.normalize = v3;
-    n->features |= biased ? HAS_ROUTER_BIAS : 0;
+    w->routing.normalize = v3;
+    w->biased = biased;
     return GANDER_OK;
 }
 
 /* GGUF has no key for the method, which the bias tells. Older files have none for the groups
  * either, so DeepSeek's own models are known by their number of experts. */
-static gander_status read_gguf_routing(Network *n, bool v3, gander_error *err)
+static gander_status read_gguf_routing(Network *n, Experts *w, bool v3, gander_error *err)
 {
     size_t gating = GATING_UNSTATED, experts = 0;
     TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
     if (gating > GATING_SIGMOID)
         return refuse_routing("expert_gating_func", "above 2", err);
-    n->routing.sigmoid = gating == GATING_UNSTATED ? v3 : gating == GATING_SIGMOID;
-    n->features |= v3 ? HAS_ROUTER_BIAS : 0;
+    w->routing.sigmoid = gating == GATING_UNSTATED ? v3 : gating == GATING_SIGMOID;
+    w->biased = v3;
     TRY(setting_size(n, "expert_count", NULL, &experts, err));
     if (experts == (v3 ? 256 : 160) && !find_setting(n, "expert_group_count", NULL)) {
-        n->routing.groups = 8;
-        n->routing.chosen_groups = v3 ? 4 : 3;
+        w->routing.groups = 8;
+        w->routing.chosen_groups = v3 ? 4 : 3;
     }
     return GANDER_OK;
 }
 
-static gander_status read_groups(Network *n, gander_error *err)
+static gander_status read_groups(Network *n, Routing *r, gander_error *err)
 {
-    Routing *r = &n->routing;
     TRY(setting_size(n, "expert_group_count", "n_group", &r->groups, err));
     if (r->groups > 1)
         return setting_count(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err);
     return setting_size(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err);
 }
 
-static gander_status configure_routing(Network *n, gander_error *err)
+static gander_status configure_routing(Network *n, Experts *w, gander_error *err)
 {
     bool v3 = !is_gguf(n) && !is_model_type(n, "deepseek_v2");
     for (size_t i = 0; !v3 && i < n->n_layers; i++)
         v3 = LAYER_TENSOR(n, i, "mlp.gate.e_score_correction_bias", "exp_probs_b.bias");
     bool by_groups = true;
-    Routing *r = &n->routing;
-    TRY(is_gguf(n) ? read_gguf_routing(n, v3, err) : read_config_routing(n, v3, &by_groups, err));
+    Routing *r = &w->routing;
+    TRY(is_gguf(n) ? read_gguf_routing(n, w, v3, err)
+                   : read_config_routing(n, w, v3, &by_groups, err));
     if (by_groups)
-        TRY(read_groups(n, err));
+        TRY(read_groups(n, r, err));
     r->groups = max_size(r->groups, 1);
     r->chosen_groups = max_size(r->chosen_groups, 1);
     note_size(n, "expert_gating_func", r->sigmoid ? GATING_SIGMOID : GATING_SOFTMAX);
@@ -201,7 +237,8 @@ static gander_status configure_routing(Network *n, gander_error *err)
 }
 
 /* The first layers are dense, unless the config lists each layer's kind, as GLM's can. */
-static gander_status choose_feed_forwards(Network *n, bool *has_experts, gander_error *err)
+static gander_status choose_feed_forwards(Network *n, DeepSeek *m, bool *has_experts,
+                                          gander_error *err)
 {
     const Setting *kinds = find_setting(n, NULL, "mlp_layer_types");
     size_t n_first = 0, n_leading = 0;
@@ -211,34 +248,60 @@ static gander_status choose_feed_forwards(Network *n, bool *has_experts, gander_
                     "setting mlp_layer_types does not list %zu layers; " CORRECT_SETTINGS,
                     n->n_layers);
     for (size_t i = 0; i < n->n_layers; i++) {
-        bool dense = i < n_first || layer_has_dense_weights(n, i);
+        bool is_dense = i < n_first || layer_has_dense_weights(n, i);
         if (kinds)
-            dense = kinds->items[i].kind != SETTING_STRING ||
-                    strcmp(kinds->items[i].string, "sparse") != 0;
-        if (dense)
-            n->layers[i].feed_forward.block = &dense_block;
-        *has_experts |= !dense;
+            is_dense = kinds->items[i].kind != SETTING_STRING ||
+                       strcmp(kinds->items[i].string, "sparse") != 0;
+        m->layers[i].ffn.is_dense = is_dense;
+        *has_experts |= !is_dense;
         n_leading += !*has_experts;
     }
     note_size(n, "leading_dense_block_count", n_leading);
     return GANDER_OK;
 }
 
-static gander_status configure(Network *n, gander_error *err)
+static gander_status configure_experts(Network *n, DeepSeek *m, gander_error *err)
 {
+    Experts *w = &m->each.ffn.experts;
     size_t n_shared = 0;
     bool has_experts = false;
-    TRY(transformer_frame(n, &latent_block, &experts_block, err));
-    TRY(configure_attention(n, err));
-    TRY(choose_feed_forwards(n, &has_experts, err));
+    TRY(choose_feed_forwards(n, m, &has_experts, err));
     TRY(setting_size(n, "expert_shared_count", "n_shared_experts", &n_shared, err));
     if (!has_experts && !find_setting(n, "expert_used_count", NULL) &&
         !config_states(n, "num_experts_per_tok"))
         return GANDER_OK;
-    TRY(configure_routing(n, err));
-    TRY(experts_configure(n, "n_routed_experts", err));
-    n->features |= n_shared ? HAS_SHARED_EXPERT : 0;
-    n->dims[DIM_SHARED_FFN] = n_shared * n->dims[DIM_EXPERT_FFN];
+    TRY(configure_routing(n, w, err));
+    TRY(experts_configure(n, w, "n_routed_experts", err));
+    w->has_shared = n_shared > 0;
+    w->shared.hidden = n_shared * w->hidden;
+    return GANDER_OK;
+}
+
+static gander_status load(Network *n, gander_error *err)
+{
+    Layer each = {0};
+    TRY(transformer_configure(n, &each.norms, &each.ffn.dense, err));
+    TRY(configure_attention(n, &each.attention, err));
+    DeepSeek *m;
+    if (!NEW_MODEL(n, m))
+        return FAIL_MEMORY(err);
+    m->each = each;
+    TRY(configure_experts(n, m, err));
+
+    Latent *a = &m->each.attention;
+    TRY(rope_load(n, &a->rope, err));
+    TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        Layer *w = &m->layers[i];
+        bool is_dense = w->ffn.is_dense;
+        *w = m->each;
+        TRY(bind_block(n, &rms_norms, &w->norms, i, err));
+        TRY(bind_block(n, &latent_weights, &w->attention, i, err));
+        TRY(feed_forward_bind(n, &w->ffn, is_dense, i, err));
+    }
+    HASH_SETTINGS(n, a->heads, 0, coarse(n->epsilon), 0, coarse(score_scale(a)),
+                  coarse(a->rope.amplitude));
+    experts_hash(n, &m->each.ffn.experts);
     return GANDER_OK;
 }
 
@@ -274,8 +337,8 @@ const Architecture deepseek2_architecture = {
      {"kimi_k2", v3_defaults},
      {"glm4_moe_lite", glm_defaults}},
     TABLE(layouts),
-    configure,
-    rope_complete,
+    load,
+    forward,
     "{'architectures': ['DeepseekV3ForCausalLM'], 'num_hidden_layers': 2, 'hidden_size': 256,"
     "'intermediate_size': 256, 'num_attention_heads': 4, 'num_key_value_heads': 4,"
     "'q_lora_rank': 64, 'kv_lora_rank': 64, 'qk_nope_head_dim': 32, 'qk_rope_head_dim': 16,"

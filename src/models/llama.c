@@ -2,39 +2,94 @@
  * to the queries, keys and values; Qwen3 has a norm on each head's query and key instead, and
  * Qwen3-MoE has experts as well. */
 #include "models/blocks/attention.h"
-#include "models/blocks/feed_forward.h"
-#include "models/blocks/frame.h"
-#include "models/blocks/rope.h"
-#include "models/settings.h"
+#include "models/blocks/decoder.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
-static gander_status configure_llama(Network *n, gander_error *err)
+typedef struct Layer {
+    Norms norms;
+    Attention attention;
+    FeedForward ffn;
+} Layer;
+
+typedef struct Llama {
+    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer layers[];
+} Llama;
+
+static Value forward(Plan *p, const Network *n)
 {
-    n->allowed |= HAS_FFN_BIAS;
-    TRY(setting_feature(n, "mlp_bias", false, HAS_FFN_BIAS, err));
-    TRY(transformer_frame(n, &attention_block, &dense_block, err));
-    return attention_configure(n, 1, err);
+    const Llama *m = n->model;
+    Value angles = rope_angles(p, &m->each.attention.rope);
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const Layer *w = &m->layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        x = add_mixer(p, x, attention(p, &w->attention, mixer_norm(p, &w->norms, x), angles));
+        x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
 }
 
-static gander_status configure_qwen2(Network *n, gander_error *err)
+/* Mistral's window needs no switch. Qwen's does, and in its dense models spares the first layers.
+ */
+static gander_status read_window(Network *n, gander_error *err)
 {
-    n->features |= HAS_QKV_BIAS;
-    TRY(transformer_frame(n, &attention_block, &dense_block, err));
-    return attention_configure(n, 1, err);
+    bool slides = is_gguf(n) || is_model_type(n, "mistral");
+    size_t first_layer = 0;
+    if (!slides && !is_model_type(n, "llama"))
+        TRY(setting_flag(n, NULL, "use_sliding_window", &slides, err));
+    if (is_model_type(n, "qwen2") || is_model_type(n, "qwen3"))
+        TRY(setting_size(n, NULL, "max_window_layers", &first_layer, err));
+    return attention_limit_window(n, slides && first_layer < n->n_layers, "sliding_attention", err);
 }
 
-static gander_status configure_qwen3(Network *n, gander_error *err)
+static gander_status load(Network *n, Layer each, bool has_experts, gander_error *err)
 {
-    n->features |= HAS_QK_NORM;
-    TRY(transformer_frame(n, &attention_block, &dense_block, err));
-    return attention_configure(n, 1, err);
+    TRY(transformer_configure(n, &each.norms, &each.ffn.dense, err));
+    TRY(read_window(n, err));
+    TRY(attention_configure(n, &each.attention, 1, err));
+    if (has_experts)
+        TRY(experts_configure_qwen(n, &each.ffn.experts, err));
+
+    Llama *m;
+    if (!NEW_MODEL(n, m))
+        return FAIL_MEMORY(err);
+    m->each = each;
+    TRY(rope_load(n, &m->each.attention.rope, err));
+    TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        Layer *w = &m->layers[i];
+        *w = m->each;
+        TRY(bind_block(n, &rms_norms, &w->norms, i, err));
+        TRY(bind_block(n, &attention_weights, &w->attention, i, err));
+        TRY(feed_forward_bind_qwen(n, &w->ffn, i, err));
+    }
+    attention_hash(n, &m->each.attention, 0);
+    experts_hash(n, &each.ffn.experts);
+    return GANDER_OK;
 }
 
-static gander_status configure_qwen3moe(Network *n, gander_error *err)
+static gander_status load_llama(Network *n, gander_error *err)
 {
-    n->features |= HAS_QK_NORM;
-    TRY(transformer_frame(n, &attention_block, &experts_block, err));
-    TRY(attention_configure(n, 1, err));
-    return experts_configure_qwen(n, err);
+    bool biased = false;
+    TRY(setting_flag(n, NULL, "mlp_bias", &biased, err));
+    return load(n, (Layer){.ffn.dense.bias = biased ? PRESENT : IF_IN_FILE}, false, err);
+}
+
+static gander_status load_qwen2(Network *n, gander_error *err)
+{
+    return load(n, (Layer){.attention.qkv_bias = PRESENT}, false, err);
+}
+
+static gander_status load_qwen3(Network *n, gander_error *err)
+{
+    return load(n, (Layer){.attention.qk_norm = PRESENT}, false, err);
+}
+
+static gander_status load_qwen3moe(Network *n, gander_error *err)
+{
+    return load(n, (Layer){.attention.qk_norm = PRESENT}, true, err);
 }
 
 static const Layout llama_layouts[] = {
@@ -65,8 +120,8 @@ const Architecture llama_architecture = {
      {"mistral", LLAMA_DEFAULTS ", 'num_key_value_heads': 8, 'max_position_embeddings': 131072,"
                                 "'sliding_window': 4096"}},
     TABLE(llama_layouts),
-    configure_llama,
-    rope_complete,
+    load_llama,
+    forward,
     "{'architectures': ['LlamaForCausalLM'], " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_p = 0.9f},
 };
@@ -75,8 +130,8 @@ const Architecture qwen2_architecture = {
     "qwen2",
     {{"qwen2", QWEN_DEFAULTS}},
     TABLE(qwen_layouts),
-    configure_qwen2,
-    rope_complete,
+    load_qwen2,
+    forward,
     "{'architectures': ['Qwen2ForCausalLM'], " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
 };
@@ -85,8 +140,8 @@ const Architecture qwen3_architecture = {
     "qwen3",
     {{"qwen3", QWEN_DEFAULTS ", 'head_dim': 128"}},
     TABLE(qwen_layouts),
-    configure_qwen3,
-    rope_complete,
+    load_qwen3,
+    forward,
     "{'architectures': ['Qwen3ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.6f, .top_k = 20, .top_p = 0.95f},
 };
@@ -99,8 +154,8 @@ const Architecture qwen3moe_architecture = {
       "'num_experts': 128, 'num_experts_per_tok': 8, 'moe_intermediate_size': 768,"
       "'norm_topk_prob': false"}},
     TABLE(qwen_layouts),
-    configure_qwen3moe,
-    rope_complete,
+    load_qwen3moe,
+    forward,
     "{'architectures': ['Qwen3MoeForCausalLM'], 'num_experts': 4, 'num_experts_per_tok': 2,"
     "'moe_intermediate_size': 64, 'norm_topk_prob': true, " DUMMY_SIZES "}",
     {.temperature = 0.6f, .top_k = 20, .top_p = 0.95f},

@@ -1,14 +1,42 @@
 /* Qwen3-Next and Qwen3.5: mostly Gated DeltaNet, with gated attention in every few layers, and a
  * dense feed-forward or experts. */
-#include "models/binding.h"
 #include "models/blocks/attention.h"
+#include "models/blocks/decoder.h"
 #include "models/blocks/delta_net.h"
-#include "models/blocks/feed_forward.h"
-#include "models/blocks/frame.h"
-#include "models/blocks/rope.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
 #include <string.h>
+
+typedef struct Layer {
+    Norms norms;
+    bool is_recurrent;
+    DeltaNet delta_net;
+    Attention attention;
+    FeedForward ffn;
+} Layer;
+
+typedef struct Hybrid {
+    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer layers[];
+} Hybrid;
+
+static Value forward(Plan *p, const Network *n)
+{
+    const Hybrid *m = n->model;
+    Value angles = rope_angles(p, &m->each.attention.rope);
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const Layer *w = &m->layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        Value u = mixer_norm(p, &w->norms, x);
+        x = add_mixer(p, x,
+                      w->is_recurrent ? delta_net(p, &w->delta_net, u)
+                                      : attention(p, &w->attention, u, angles));
+        x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+}
 
 static gander_status read_layer_type(const Network *n, const Setting *list, size_t layer,
                                      bool *recurrent, gander_error *err)
@@ -24,7 +52,7 @@ static gander_status read_layer_type(const Network *n, const Setting *list, size
 }
 
 /* A list decides. Without one the tensors do, since converters have written 4 for any interval. */
-static gander_status choose_mixers(Network *n, gander_error *err)
+static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
 {
     size_t interval = 4;
     const Setting *list = find_setting(n, "attention.recurrent_layers", "layer_types");
@@ -40,7 +68,7 @@ static gander_status choose_mixers(Network *n, gander_error *err)
                           (i + 1) % interval);
         if (list)
             TRY(read_layer_type(n, list, i, &recurrent, err));
-        n->layers[i].mixer.block = recurrent ? &delta_net_block : &attention_block;
+        m->layers[i].is_recurrent = recurrent;
         flags[i] = (Setting){SETTING_BOOL, .integer = recurrent};
     }
     note(n, "attention.recurrent_layers", (Setting){SETTING_LIST, n->n_layers, .items = flags});
@@ -58,67 +86,93 @@ static bool is_mlx(const Network *n)
     return false;
 }
 
-static gander_status configure_hybrid(Network *n, const Block *feed_forward, gander_error *err)
-{
-    TRY(transformer_frame(n, &attention_block, feed_forward, err));
-    n->features |= HAS_QK_NORM | HAS_GATE | (is_mlx(n) ? 0 : HAS_CENTERED_GAINS);
-    TRY(require_flag(n, "attn_output_gate", true, err));
-    TRY(require_silu(n, "output_gate_type", err));
-    TRY(delta_net_configure(n, err));
-    TRY(attention_configure(n, 0.25f, err));
-    return choose_mixers(n, err);
-}
-
-static gander_status configure_shared_expert(Network *n, gander_error *err)
-{
-    n->features |= HAS_SHARED_EXPERT | HAS_SHARED_GATE;
-    return setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
-                         DIM_SHARED_FFN, 0, err);
-}
-
-static gander_status configure_qwen3next(Network *n, gander_error *err)
-{
-    n->features |= HAS_GROUPED_PROJECTIONS;
-    TRY(configure_hybrid(n, &experts_block, err));
-    TRY(configure_shared_expert(n, err));
-    return experts_configure_qwen(n, err);
-}
-
 /* For text, the sections of multimodal RoPE all turn by the same position. */
-static gander_status configure_qwen35_with(Network *n, const Block *feed_forward, gander_error *err)
+static gander_status note_rope_sections(Network *n, size_t pairs, gander_error *err)
 {
-    bool tiled = true;
-    TRY(setting_flag(n, "ssm.v_head_reordered", NULL, &tiled, err));
-    note(n, "ssm.v_head_reordered", (Setting){SETTING_BOOL, .integer = true});
-    n->features |= HAS_TILED_HEADS | (tiled ? 0 : HAS_UNTILED_GGUF);
-    TRY(configure_hybrid(n, feed_forward, err));
     Setting *sections = arena_alloc(&n->arena, 4, sizeof *sections);
     if (!sections)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < 4; i++)
-        sections[i] = (Setting){SETTING_INTEGER,
-                                .integer = i < 3 ? (int64_t)(n->dims[DIM_PAIRS] + 2 - i) / 3 : 0};
+        sections[i] =
+            (Setting){SETTING_INTEGER, .integer = i < 3 ? (int64_t)(pairs + 2 - i) / 3 : 0};
     note(n, "rope.dimension_sections", (Setting){SETTING_LIST, 4, .items = sections});
     return GANDER_OK;
 }
 
-static gander_status configure_qwen35(Network *n, gander_error *err)
+static gander_status configure_experts(Network *n, Experts *w, bool is_next, gander_error *err)
 {
-    return configure_qwen35_with(n, &dense_block, err);
+    w->has_shared = w->gates_shared = PRESENT;
+    for (size_t i = 0; i < n->n_layers && !w->shared.hidden; i++)
+        learn_sizes(n, &experts_weights, w, i);
+    TRY(setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
+                      &w->shared.hidden, 0, err));
+    if (is_next)
+        return experts_configure_qwen(n, w, err);
+    w->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
+    return experts_configure(n, w, "num_experts", err);
 }
 
-static gander_status configure_qwen35moe(Network *n, gander_error *err)
+static gander_status configure_mixers(Network *n, Layer *each, bool is_next, gander_error *err)
 {
-    TRY(configure_qwen35_with(n, &experts_block, err));
-    TRY(configure_shared_expert(n, err));
-    n->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
-    return experts_configure(n, "num_experts", err);
+    bool slides = is_gguf(n);
+    n->layout.centers_gains = n->layout.naming != NAMING_GGUF && !is_mlx(n);
+    TRY(require_flag(n, "attn_output_gate", true, err));
+    TRY(require_silu(n, "output_gate_type", err));
+    TRY(delta_net_configure(n, &each->delta_net, !is_next, err));
+    TRY(setting_flag(n, NULL, "use_sliding_window", &slides, err));
+    TRY(attention_limit_window(n, slides, "linear_attention", err));
+    return attention_configure(n, &each->attention, 0.25f, err);
 }
 
-static gander_status complete(Network *n, gander_error *err)
+static gander_status load(Network *n, bool is_next, bool has_experts, gander_error *err)
 {
-    TRY(delta_net_complete(n, err));
-    return rope_complete(n, err);
+    Layer each = {.attention = {.qk_norm = PRESENT, .gated = PRESENT},
+                  .delta_net.grouped_projections = is_next};
+    if (!is_next) {
+        TRY(setting_flag(n, "ssm.v_head_reordered", NULL, &n->layout.tiles_heads, err));
+        note(n, "ssm.v_head_reordered", (Setting){SETTING_BOOL, .integer = true});
+    }
+    TRY(transformer_configure(n, &each.norms, &each.ffn.dense, err));
+    TRY(configure_mixers(n, &each, is_next, err));
+    Hybrid *m;
+    if (!NEW_MODEL(n, m))
+        return FAIL_MEMORY(err);
+    TRY(choose_mixers(n, m, err));
+    if (!is_next)
+        TRY(note_rope_sections(n, each.attention.rope.pairs, err));
+    if (has_experts)
+        TRY(configure_experts(n, &each.ffn.experts, is_next, err));
+
+    m->each = each;
+    TRY(rope_load(n, &m->each.attention.rope, err));
+    TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        Layer *w = &m->layers[i];
+        *w = (Layer){each.norms, w->is_recurrent, each.delta_net, m->each.attention, each.ffn};
+        TRY(bind_block(n, &rms_norms, &w->norms, i, err));
+        TRY(w->is_recurrent ? delta_net_bind(n, &w->delta_net, i, err)
+                            : bind_block(n, &attention_weights, &w->attention, i, err));
+        TRY(is_next ? feed_forward_bind_qwen(n, &w->ffn, i, err)
+                    : feed_forward_bind(n, &w->ffn, !has_experts, i, err));
+    }
+    attention_hash(n, &m->each.attention, each.delta_net.heads);
+    experts_hash(n, &each.ffn.experts);
+    return GANDER_OK;
+}
+
+static gander_status load_qwen3next(Network *n, gander_error *err)
+{
+    return load(n, true, true, err);
+}
+
+static gander_status load_qwen35(Network *n, gander_error *err)
+{
+    return load(n, false, false, err);
+}
+
+static gander_status load_qwen35moe(Network *n, gander_error *err)
+{
+    return load(n, false, true, err);
 }
 
 static const Layout layouts[] = {
@@ -130,7 +184,7 @@ static const Layout layouts[] = {
      NAMING_HF, .renames = {{"model.", "language_model."}}},
     {"MLX", "language_model.model.layers.0.input_layernorm.weight", NAMING_HF,
      .renames = {{"model.", "language_model.model."}, {"lm_head", "language_model.lm_head"}}},
-    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF,
+    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF, .tiles_heads = true,
      .renames = {{"ffn_norm", "post_attention_norm"}}},
 };
 
@@ -163,8 +217,8 @@ const Architecture qwen3next_architecture = {
     "qwen3next",
     {{"qwen3_next", next_defaults}},
     TABLE(layouts),
-    configure_qwen3next,
-    complete,
+    load_qwen3next,
+    forward,
     "{'architectures': ['Qwen3NextForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
 };
@@ -173,8 +227,8 @@ const Architecture qwen35_architecture = {
     "qwen35",
     {{"qwen3_5_text", dense_defaults}, {"qwen3_5", dense_defaults}},
     TABLE(layouts),
-    configure_qwen35,
-    complete,
+    load_qwen35,
+    forward,
     "{'architectures': ['Qwen3_5ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
 };
@@ -183,8 +237,8 @@ const Architecture qwen35moe_architecture = {
     "qwen35moe",
     {{"qwen3_5_moe_text", moe_defaults}, {"qwen3_5_moe", moe_defaults}},
     TABLE(layouts),
-    configure_qwen35moe,
-    complete,
+    load_qwen35moe,
+    forward,
     "{'architectures': ['Qwen3_5MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
 };

@@ -1,19 +1,148 @@
-/* The architectures, and how a checkpoint is matched to one. */
+/* The architectures, and how a checkpoint is matched to one or refused. */
 #include "base/pattern.h"
-#include "models/binding.h"
-#include "models/blocks/frame.h"
-#include "models/screen.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 #include "plan/passes.h"
 
 #include <stdio.h>
 #include <string.h>
+#include <xxhash.h>
 
-static const Architecture *const architectures[] = {
-    &rwkv7_architecture,  &arwkv7_architecture,    &rwkv6_architecture,     &llama_architecture,
-    &qwen2_architecture,  &qwen3_architecture,     &qwen3moe_architecture,  &qwen3next_architecture,
-    &qwen35_architecture, &qwen35moe_architecture, &deepseek2_architecture,
+/* X(name) stands for the name_architecture that a family's file defines. */
+/* clang-format off */
+#define ARCHITECTURES(X) \
+    X(rwkv7) \
+    X(arwkv7) \
+    X(rwkv6) \
+    X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
+    X(qwen3next) X(qwen35) X(qwen35moe) \
+    X(deepseek2)
+/* clang-format on */
+
+#define DECLARE(name) extern const Architecture name##_architecture;
+#define ADDRESS(name) &name##_architecture,
+ARCHITECTURES(DECLARE)
+static const Architecture *const architectures[] = {ARCHITECTURES(ADDRESS)};
+
+#define DRAFT_HEAD "this is a draft head"
+#define PROJECTOR "this is a vision or audio projector"
+#define OWN_MODEL ", which is no model by itself; name the model that it belongs to"
+#define ADAPTER                                                                            \
+    "this is an adapter, which is no model by itself; merge it into its model, as PEFT's " \
+    "merge_and_unload() and llama-export-lora do, and name the result"
+#define PLAIN_WEIGHTS                                                                        \
+    "; use a GGUF file of this model, such as its Q4_K_M, or its original BF16, F16 or FP8 " \
+    "weights"
+#define PACKED(how) "its weights are quantised with " how ", which gander cannot read" PLAIN_WEIGHTS
+
+/* A setting that gives a checkpoint away. With no `value`, any but false does. */
+static const struct {
+    const char *key, *value, *message;
+} telling_settings[] = {
+    {"general.type", "adapter", ADAPTER},
+    {"general.type", "imatrix", "this is an importance matrix" OWN_MODEL},
+    {"general.type", "mmproj", PROJECTOR OWN_MODEL},
+    {"general.architecture", "clip", PROJECTOR OWN_MODEL},
+    {"general.architecture", "eagle*", DRAFT_HEAD OWN_MODEL},
+    {"general.architecture", "dflash*", DRAFT_HEAD OWN_MODEL},
+    {"general.architecture", "*-assistant", DRAFT_HEAD OWN_MODEL},
+    {"architectures", "*Eagle*", DRAFT_HEAD OWN_MODEL},
+    {"architectures", "*Draft*", DRAFT_HEAD OWN_MODEL},
+    {"architectures", "*Medusa*", DRAFT_HEAD OWN_MODEL},
+    {"architectures", "*NextN", DRAFT_HEAD OWN_MODEL},
+    {"speculators_model_type", NULL, DRAFT_HEAD OWN_MODEL},
+    {"prism.hadamard.version", NULL,
+     "its weights are in a rotated basis (prism.hadamard), which gander cannot read" PLAIN_WEIGHTS},
+    {"quantization.bits", NULL, PACKED("MLX")},
+    {"quantization_config.load_in_4bit", NULL, PACKED("bitsandbytes")},
+    {"quantization_config.load_in_8bit", NULL, PACKED("bitsandbytes")},
 };
+
+/* Older tools state their method in a file of their own, or nowhere. */
+static const struct {
+    const char *pattern, *message;
+} telling_tensors[] = {
+    {"*.lora_A*", ADAPTER},
+    {"*.lora_a", ADAPTER},
+    {"*.qweight", PACKED("AWQ or GPTQ")},
+    {"*.q_weight", PACKED("EXL2")},
+    {"*.trellis", PACKED("EXL3")},
+    {"*.weight_packed", PACKED("compressed-tensors")},
+    {"*.weight_scale_2", PACKED("ModelOpt")},
+    {"*.weight.absmax", PACKED("bitsandbytes")},
+};
+
+/* A multimodal config may keep the setting with those of its text. */
+static const Setting *find(const Checkpoint *checkpoint, const char *key)
+{
+    char nested[128];
+    snprintf(nested, sizeof nested, "text_config.%s", key);
+    const Setting *setting = checkpoint_setting(checkpoint, nested);
+    return setting ? setting : checkpoint_setting(checkpoint, key);
+}
+
+/* A string, or the first of a list of them. Anything else reads as empty. */
+static const char *text_of(const Setting *setting)
+{
+    if (setting->kind == SETTING_LIST && setting->length > 0)
+        setting = setting->items;
+    return setting->kind == SETTING_STRING ? setting->string : "";
+}
+
+static bool is_false(const Setting *setting)
+{
+    return setting->kind == SETTING_BOOL && !setting->integer;
+}
+
+static gander_status require_coding(const Checkpoint *checkpoint, const char *key,
+                                    const char *readable, gander_error *err)
+{
+    const Setting *setting = find(checkpoint, key);
+    if (setting && strcmp(text_of(setting), readable) != 0)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, PACKED("\"%s\" (%s)"), text_of(setting), key);
+    return GANDER_OK;
+}
+
+/* Each tool has its own name for plain FP8. The tensors' types are checked in any case. */
+static bool states_fp8(const Checkpoint *checkpoint)
+{
+    static const struct {
+        const char *key, *value;
+    } labels[] = {
+        {"quantization_config.quant_method", "fbgemm_fp8"},
+        {"quantization_config.format", "float-quantized"},
+        {"quantization_config.format", "naive-quantized"},
+        {"quantization_config.quant_algo", "FP8"},
+    };
+    for (size_t i = 0; i < COUNT_OF(labels); i++) {
+        const Setting *setting = find(checkpoint, labels[i].key);
+        if (setting && strcmp(text_of(setting), labels[i].value) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Refuses a model's companion, such as a draft head, and weights in a quantisation that gander
+ * cannot decode, whichever architecture they state. The checkpoint may be a config.json alone. */
+static gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_error *err)
+{
+    if (!states_fp8(checkpoint))
+        TRY(require_coding(checkpoint, "quantization_config.quant_method", "fp8", err));
+    TRY(require_coding(checkpoint, "quantization_config.fmt", "e4m3", err));
+    for (size_t i = 0; i < COUNT_OF(telling_settings); i++) {
+        const Setting *setting = find(checkpoint, telling_settings[i].key);
+        const char *value = telling_settings[i].value;
+        if (setting && (value ? pattern_matches(value, text_of(setting)) : !is_false(setting)))
+            return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", telling_settings[i].message);
+    }
+    size_t n_tensors;
+    const Tensor *tensors = checkpoint_tensors(checkpoint, &n_tensors);
+    for (size_t i = 0; i < COUNT_OF(telling_tensors); i++)
+        for (size_t t = 0; t < n_tensors; t++)
+            if (pattern_matches(telling_tensors[i].pattern, tensors[t].name))
+                return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", telling_tensors[i].message);
+    return GANDER_OK;
+}
 
 /* Files that state no architecture, or that of a close relative, but that a tensor gives away. */
 static const struct {
@@ -64,14 +193,6 @@ static const ModelType *find_model_type(const Architecture *a, const char *name)
         if (strcmp(name, a->model_types[i].name) == 0)
             return &a->model_types[i];
     return NULL;
-}
-
-const Layout *layout_for_writing(const Architecture *a, bool gguf)
-{
-    const Layout *layout = a->layouts;
-    while (gguf && layout->naming != NAMING_GGUF)
-        layout++;
-    return layout;
 }
 
 const Architecture *architecture_with_model_type(const char *model_type)
@@ -136,9 +257,11 @@ static gander_status recognize(Network *network, gander_error *err)
         if (stated && !(gguf ? strcmp(stated, a->name) == 0 : find_model_type(a, stated) != NULL))
             continue;
         network->architecture = a;
-        network->layout = find_layout(a, checkpoint);
-        if (network->layout)
+        const Layout *layout = find_layout(a, checkpoint);
+        if (layout) {
+            network->layout = *layout;
             return refuse_relatives(checkpoint, true, err);
+        }
     }
     if (stated && !network->architecture)
         return refuse_stated(stated, err);
@@ -177,15 +300,21 @@ static gander_status open_defaults(Network *network, gander_error *err)
 
 static gander_status assemble(Network *network, gander_error *err)
 {
+    const Architecture *a = network->architecture;
+    size_t n_tensors;
+    checkpoint_tensors(network->checkpoint, &n_tensors);
+    network->tensor_is_used = arena_alloc(&network->arena, n_tensors, sizeof(bool));
+    if (!network->tensor_is_used)
+        return FAIL_MEMORY(err);
+    network->settings_hash = XXH3_64bits(a->name, strlen(a->name));
     TRY(open_defaults(network, err));
-    TRY(network->architecture->configure(network, err));
-    TRY(bind_weights(network, err));
-    return network->architecture->complete(network, err);
+    TRY(a->load(network, err));
+    return check_tensors_used(network, err);
 }
 
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err)
 {
-    *network = (Network){.checkpoint = checkpoint, .dims[DIM_ONE] = 1};
+    *network = (Network){.checkpoint = checkpoint};
     TRY(screen_checkpoint(checkpoint, err));
     TRY(recognize(network, err));
     return assemble(network, err);
@@ -194,7 +323,7 @@ gander_status network_open(Network *network, const Checkpoint *checkpoint, gande
 gander_status network_invent(Network *network, const Architecture *a, const Checkpoint *settings,
                              gander_error *err)
 {
-    *network = (Network){a, layout_for_writing(a, false), settings, true, .dims[DIM_ONE] = 1};
+    *network = (Network){a, .checkpoint = settings, .layout = a->layouts[0], .invented = true};
     const char *stated = a->model_types[0].name;
     TRY(checkpoint_string(settings, "model_type", &stated, err));
     if (!find_model_type(a, stated))
@@ -224,6 +353,6 @@ gander_status network_plan(const Network *network, const bool *hooked, Plan *pla
                            gander_error *err)
 {
     plan_begin(plan, hooked);
-    plan->logits = frame_record(plan, network);
+    plan->logits = network->architecture->forward(plan, network);
     return plan_optimize(plan, err);
 }

@@ -2,24 +2,28 @@
  * another. (Peng et al., 2025, arXiv:2503.14456.) */
 #include "models/rwkv7.h"
 
-#include "models/binding.h"
-#include "models/blocks/frame.h"
-#include "models/blocks/rwkv.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
-enum { MIX_R, MIX_W, MIX_K, MIX_V, MIX_A, MIX_G, MIX_COUNT };
+typedef struct ChannelMix {
+    size_t width, hidden;
+    const Weight *mix, *up, *down;
+} ChannelMix;
 
-typedef struct TimeMix {
-    const Weight *mix[MIX_COUNT], *r, *k, *v, *o, *k_k, *k_a, *r_k;
-    LowRank decay, rate, value, gate;
-    Norm group_norm;
-} TimeMix;
+typedef struct Layer {
+    Norms norms;
+    TimeMix time;
+    ChannelMix channel;
+} Layer;
 
-/* ARWKV may lack the gate and the group norm. */
-static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
+typedef struct Rwkv7 {
+    FirstNorm first;
+    Layer layers[];
+} Rwkv7;
+
+Value rwkv7_time_mix(Plan *p, const TimeMix *w, Value x, Value *first_v)
 {
-    const TimeMix *w = weights;
-    size_t heads = s->dims[DIM_HEADS];
+    size_t heads = w->width / w->heads.size;
     Value mixed[MIX_COUNT];
     op_shift_mix(p, "time_shift", x, w->mix, w->gate.up ? MIX_COUNT : MIX_G, mixed);
 
@@ -31,10 +35,10 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
     in.rate = low_rank(p, w->rate, mixed[MIX_A], ACT_NONE, ACT_SIGMOID);
     in.rate = tap_heads(p, "linear_attn.hook_a", in.rate, heads);
     if (p->layer == 0)
-        s->first_v = in.v;
+        *first_v = in.v;
     else
-        in.v = op_lerp(p, in.v, s->first_v,
-                       low_rank(p, w->value, mixed[MIX_V], ACT_NONE, ACT_SIGMOID));
+        in.v =
+            op_lerp(p, in.v, *first_v, low_rank(p, w->value, mixed[MIX_V], ACT_NONE, ACT_SIGMOID));
     op_rwkv7_keys(p, &in, w->k_k, w->k_a, heads);
 
     tap_recurrence(p, &in, heads);
@@ -42,7 +46,7 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
     Value y = op_wkv7(p, &in, heads);
 
     if (w->group_norm.gain)
-        y = op_layer_norm(p, y, w->group_norm, heads, s->network->group_epsilon);
+        y = op_layer_norm(p, y, w->group_norm, heads, w->heads.epsilon);
     y = op_add(p, y,
                tap_heads(p, "linear_attn.hook_bonus", op_wkv_bonus(p, &in, w->r_k, heads), heads));
     if (w->gate.up) {
@@ -53,57 +57,63 @@ static Value time_mix(Plan *p, Scope *s, const void *weights, Value x)
     return op_matmul(p, w->o, y);
 }
 
-typedef struct ChannelMix {
-    const Weight *mix, *up, *down;
-} ChannelMix;
-
-static Value channel_mix(Plan *p, Scope *s, const void *weights, Value x)
+static Value channel_mix(Plan *p, const ChannelMix *w, Value x)
 {
-    (void)s;
-    const ChannelMix *w = weights;
     Value mixed;
     op_shift_mix(p, "channel_shift", x, &w->mix, 1, &mixed);
     return squared_relu_network(p, w->up, w->down, mixed);
 }
 
+static Value forward(Plan *p, const Network *n)
+{
+    const Rwkv7 *m = n->model;
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding)), first_v = NO_VALUE;
+    x = normalize(p, m->first.norm, n->epsilon, x);
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const Layer *w = &m->layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        Value u = mixer_norm(p, &w->norms, x);
+        x = add_mixer(p, x, rwkv7_time_mix(p, &w->time, u, &first_v));
+        x = add_feed_forward(p, x, channel_mix(p, &w->channel, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+}
+
 /* Hugging Face's names here are those of flash-linear-attention (fla). */
 /* clang-format off */
-#define FIELD(name) offsetof(TimeMix, name)
+#define SELF TimeMix
 #define NAMES(fla, gguf, blinkdl) {"attn." fla, "time_mix_" gguf, "att." blinkdl}
-#define VECTOR(field, ...) {FIELD(field), ROLE_VECTOR, DIM_WIDTH, DIM_ONE, __VA_ARGS__}
-#define MIX(index, c, features) \
-    VECTOR(mix[index], {"attn.x_" c, NULL, "att.x_" c}, WEIGHT_BROADCAST, features)
-#define MATRIX(c, name) \
-    {FIELD(c), ROLE_MATRIX, DIM_WIDTH, DIM_WIDTH, \
-     NAMES(#c "_proj.weight", name ".weight", name ".weight")}
+#define MIX(index, c, when) \
+    VECTOR(mix[index], width, {"attn.x_" c, NULL, "att.x_" c}, WEIGHT_BROADCAST, when)
+#define SQUARE(c, name) \
+    MATRIX(c, ROLE_MATRIX, width, width, NAMES(#c "_proj.weight", name ".weight", name ".weight"))
 /* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
-#define PAIR(field, rank, c, flags, features) \
-    {FIELD(field.down), ROLE_LOW_RANK, rank, DIM_WIDTH, \
-     NAMES(c "_lora.lora.0.weight", c "1.weight", c "1"), flags, features}, \
-    {FIELD(field.up), ROLE_LOW_RANK, DIM_WIDTH, rank, \
-     NAMES(c "_lora.lora.2.weight", c "2.weight", c "2"), flags, features}
+#define PAIR(field, rank, c, flags, when) \
+    MATRIX(field.down, ROLE_LOW_RANK, rank, width, \
+           NAMES(c "_lora.lora.0.weight", c "1.weight", c "1"), flags, when), \
+    MATRIX(field.up, ROLE_LOW_RANK, width, rank, \
+           NAMES(c "_lora.lora.2.weight", c "2.weight", c "2"), flags, when)
 #define BIASED_PAIR(field, rank, c, flags) \
-    PAIR(field, rank, c, flags, 0), \
-    VECTOR(field.bias, NAMES(c "_lora.lora.2.bias", c "0.weight", c "0"), (flags) | WEIGHT_BROADCAST)
+    PAIR(field, rank, c, flags, ALWAYS), \
+    VECTOR(field.bias, width, NAMES(c "_lora.lora.2.bias", c "0.weight", c "0"), \
+           (flags) | WEIGHT_BROADCAST)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static const WeightSpec time_weights[] = {
-    MIX(MIX_R, "r", 0), MIX(MIX_W, "w", 0), MIX(MIX_K, "k", 0),
-    MIX(MIX_V, "v", 0), MIX(MIX_A, "a", 0), MIX(MIX_G, "g", HAS_GATE),
-    MATRIX(r, "receptance"),
-    MATRIX(k, "key"),
-    MATRIX(v, "value"),
-    BIASED_PAIR(decay, DIM_DECAY_RANK, "w", 0),
-    BIASED_PAIR(rate, DIM_RATE_RANK, "a", 0),
-    BIASED_PAIR(value, DIM_VALUE_RANK, "v", WEIGHT_DEAD_IN_FIRST_LAYER),
-    PAIR(gate, DIM_GATE_RANK, "g", 0, HAS_GATE),
-    VECTOR(k_k, NAMES("k_k", "k_k.weight", "k_k"), WEIGHT_GAIN | WEIGHT_BROADCAST),
-    VECTOR(k_a, NAMES("k_a", "k_a.weight", "k_a"), WEIGHT_GAIN | WEIGHT_BROADCAST),
-    VECTOR(r_k, NAMES("r_k", "r_k.weight", "r_k"), WEIGHT_BY_HEAD | WEIGHT_FLAT_IN_GGUF),
-    VECTOR(group_norm.gain, NAMES("g_norm.weight", "ln.weight", "ln_x.weight"), WEIGHT_GAIN,
-           HAS_GROUP_NORM),
-    VECTOR(group_norm.bias, NAMES("g_norm.bias", "ln.bias", "ln_x.bias"), 0, HAS_GROUP_NORM),
-    MATRIX(o, "output"),
+static const WeightSpec time_rows[] = {
+    MIX(MIX_R, "r", ALWAYS), MIX(MIX_W, "w", ALWAYS), MIX(MIX_K, "k", ALWAYS),
+    MIX(MIX_V, "v", ALWAYS), MIX(MIX_A, "a", ALWAYS), MIX(MIX_G, "g", WHEN(gated)),
+    SQUARE(r, "receptance"), SQUARE(k, "key"), SQUARE(v, "value"),
+    BIASED_PAIR(decay, decay_rank, "w", 0),
+    BIASED_PAIR(rate, rate_rank, "a", 0),
+    BIASED_PAIR(value, value_rank, "v", WEIGHT_DEAD_IN_FIRST_LAYER),
+    PAIR(gate, gate_rank, "g", 0, WHEN(gated)),
+    VECTOR(k_k, width, NAMES("k_k", "k_k.weight", "k_k"), WEIGHT_GAIN | WEIGHT_BROADCAST),
+    VECTOR(k_a, width, NAMES("k_a", "k_a.weight", "k_a"), WEIGHT_GAIN | WEIGHT_BROADCAST),
+    VECTOR(r_k, width, NAMES("r_k", "r_k.weight", "r_k"), WEIGHT_BY_HEAD | WEIGHT_FLAT_IN_GGUF),
+    VECTOR(group_norm.gain, width, NAMES("g_norm.weight", "ln.weight", "ln_x.weight"), WEIGHT_GAIN,
+           WHEN(normed)),
+    VECTOR(group_norm.bias, width, NAMES("g_norm.bias", "ln.bias", "ln_x.bias"), 0, WHEN(normed)),
+    SQUARE(o, "output"),
 };
 
 static const Fusion time_fusions[] = {
@@ -112,19 +122,22 @@ static const Fusion time_fusions[] = {
            FIELD(mix[MIX_A]), FIELD(mix[MIX_G])), .stacked = true},
 };
 
-static const WeightSpec channel_weights[] = {
-    {offsetof(ChannelMix, mix), ROLE_VECTOR, DIM_WIDTH, DIM_ONE,
-     {"ffn.x_k", "channel_mix_lerp_k.weight", "ffn.x_k"}, WEIGHT_BROADCAST},
-    {offsetof(ChannelMix, up), ROLE_MATRIX, DIM_FFN, DIM_WIDTH,
-     {"ffn.key.weight", "channel_mix_key.weight", "ffn.key.weight"}},
-    {offsetof(ChannelMix, down), ROLE_MATRIX, DIM_WIDTH, DIM_FFN,
-     {"ffn.value.weight", "channel_mix_value.weight", "ffn.value.weight"}},
+/* llama.cpp wants the first layer's value pair with the rank of the learning rate. */
+const WeightTable rwkv7_time_mix_weights = {TABLE(time_rows), TABLE(time_fusions), SIZE(heads.size),
+                                            .dead_size = {SIZE(value_rank), SIZE(rate_rank)}};
+#undef SELF
+
+#define SELF ChannelMix
+static const WeightSpec channel_rows[] = {
+    VECTOR(mix, width, {"ffn.x_k", "channel_mix_lerp_k.weight", "ffn.x_k"}, WEIGHT_BROADCAST),
+    MATRIX(up, ROLE_MATRIX, hidden, width,
+           {"ffn.key.weight", "channel_mix_key.weight", "ffn.key.weight"}),
+    MATRIX(down, ROLE_MATRIX, width, hidden,
+           {"ffn.value.weight", "channel_mix_value.weight", "ffn.value.weight"}),
 };
 /* clang-format on */
 
-const Block rwkv7_time_mix = {sizeof(TimeMix), TABLE(time_weights), TABLE(time_fusions), time_mix};
-static const Block channel_block = {sizeof(ChannelMix), TABLE(channel_weights),
-                                    .record = channel_mix};
+static const WeightTable channel_weights = {TABLE(channel_rows)};
 
 /* web-rwkv keeps BlinkDL's names but turns the low-rank matrices. Only where all of them are square
  * does the container alone decide. */
@@ -146,7 +159,7 @@ static const Layout layouts[] = {
     {"web-rwkv", "blocks.0.att.k_k", NAMING_BLINKDL, .confirm = is_web_rwkv},
     {"BlinkDL", "blocks.0.att.k_k", NAMING_BLINKDL, .transposes_low_rank = true},
     {"fla", "model.layers.0.attn.k_k", NAMING_HF},
-    {"GGUF", "blk.0.time_mix_k_k.weight", NAMING_GGUF},
+    {"GGUF", "blk.0.time_mix_k_k.weight", NAMING_GGUF, .repeats_tied_head = true},
     {"Hugging Face (2025)", "model.blocks.0.attention.k_k", NAMING_BLINKDL,
      .transposes_low_rank = true,
      .renames = {{"emb.", "model.embeddings."},
@@ -157,43 +170,66 @@ static const Layout layouts[] = {
                  {"ln_out", "model.ln_out"}}},
 };
 
-gander_status rwkv7_configure_time_mix(Network *n, gander_error *err)
+gander_status rwkv7_configure_time_mix(Network *n, TimeMix *w, gander_error *err)
 {
-    TRY(setting_shown(n, "attention.decay_lora_rank", "decay_low_rank_dim", DIM_DECAY_RANK, 64,
+    w->width = n->width;
+    for (size_t i = 0; i < min_size(n->n_layers, 2); i++) /* Layer 0 has no value pair. */
+        learn_sizes(n, &rwkv7_time_mix_weights, w, i);
+    TRY(setting_shown(n, "attention.decay_lora_rank", "decay_low_rank_dim", &w->decay_rank, 64,
                       err));
-    TRY(setting_shown(n, "attention.iclr_lora_rank", "a_low_rank_dim", DIM_RATE_RANK, 64, err));
-    TRY(setting_shown(n, "attention.value_residual_mix_lora_rank", "v_low_rank_dim", DIM_VALUE_RANK,
+    TRY(setting_shown(n, "attention.iclr_lora_rank", "a_low_rank_dim", &w->rate_rank, 64, err));
+    TRY(setting_shown(n, "attention.value_residual_mix_lora_rank", "v_low_rank_dim", &w->value_rank,
                       32, err));
     note_size(n, "attention.gate_lora_rank", 0);
-    if (n->features & HAS_GATE)
-        TRY(setting_shown(n, "attention.gate_lora_rank", "gate_low_rank_dim", DIM_GATE_RANK, 128,
+    if (w->gated)
+        TRY(setting_shown(n, "attention.gate_lora_rank", "gate_low_rank_dim", &w->gate_rank, 128,
                           err));
-    return rwkv_configure_heads(n, LAYER_TENSOR(n, 0, "attn.r_k", NULL, "att.r_k"), err);
+    return rwkv_configure_heads(n, &w->heads, LAYER_TENSOR(n, 0, "attn.r_k", NULL, "att.r_k"), err);
 }
 
-static gander_status configure(Network *n, gander_error *err)
+static gander_status configure(Network *n, Layer *each, gander_error *err)
 {
     TRY(require_text(n, "hidden_act", "sqrelu", err));
     TRY(require_flag(n, "norm_first", true, err));
     TRY(require_flag(n, "norm_bias", true, err));
     TRY(require_absent(n, NULL, "attn.layers", "some layers attention", err));
-    n->features |= HAS_GATE | HAS_GROUP_NORM;
-    TRY(rwkv_frame(n, &rwkv7_time_mix, &channel_block, err));
-    TRY(setting_shown(n, "feed_forward_length", "intermediate_size", DIM_FFN,
-                      4 * n->dims[DIM_WIDTH], err));
-    TRY(rwkv7_configure_time_mix(n, err));
+    TRY(rwkv_configure(n, &each->norms, err));
+    each->channel.width = n->width;
+    learn_sizes(n, &channel_weights, &each->channel, 0);
+    TRY(setting_shown(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
+                      4 * n->width, err));
+    TRY(rwkv7_configure_time_mix(n, &each->time, err));
+    RwkvHeads *heads = &each->time.heads;
     /* The authors' code and llama.cpp fix this one; the Hugging Face ports scale it by the head. */
     if (!is_gguf(n) && !checkpoint_tensor(n->checkpoint, "emb.weight"))
-        n->group_epsilon = (float)n->dims[DIM_HEAD_SIZE] * n->epsilon;
-    return setting_positive(n, "attention.group_norm_epsilon", NULL, &n->group_epsilon, err);
+        heads->epsilon = (float)heads->size * n->epsilon;
+    return setting_positive(n, "attention.group_norm_epsilon", NULL, &heads->epsilon, err);
+}
+
+static gander_status load(Network *n, gander_error *err)
+{
+    Layer each = {.time = {.gated = PRESENT, .normed = PRESENT}};
+    TRY(configure(n, &each, err));
+    Rwkv7 *m;
+    if (!NEW_MODEL(n, m))
+        return FAIL_MEMORY(err);
+    TRY(rwkv_bind_ends(n, &m->first, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        Layer *w = &m->layers[i];
+        *w = each;
+        TRY(bind_block(n, &layer_norms, &w->norms, i, err));
+        TRY(bind_block(n, &rwkv7_time_mix_weights, &w->time, i, err));
+        TRY(bind_block(n, &channel_weights, &w->channel, i, err));
+    }
+    return rwkv_check_heads(n, &each.time.heads, err);
 }
 
 const Architecture rwkv7_architecture = {
     "rwkv7",
     {{"rwkv7"}},
     TABLE(layouts),
-    configure,
-    rwkv_complete,
+    load,
+    forward,
     "{'architectures': ['Rwkv7ForCausalLM'], 'num_hidden_layers': 2, 'hidden_size': 256,"
     "'intermediate_size': 512, 'head_dim': 64, 'num_heads': 4, 'decay_low_rank_dim': 32,"
     "'a_low_rank_dim': 32, 'v_low_rank_dim': 32, 'gate_low_rank_dim': 64, 'norm_eps': 1e-5,"

@@ -146,6 +146,12 @@ Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
     return tap_attention(p);
 }
 
+void note_cache_rotation(Plan *p, const Weight *frequencies)
+{
+    if (!p->out_of_memory)
+        p->caches[p->n_caches - 1].frequencies = frequencies;
+}
+
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
                   Activation activation)
 {

@@ -43,6 +43,10 @@ typedef struct LatentInputs {
 
 Value op_latent_attention(Plan *p, const LatentInputs *x, float scale);
 
+/* Says that RoPE turned the keys of the latest attention, so that a context shift can turn them
+ * back. */
+void note_cache_rotation(Plan *p, const Weight *frequencies);
+
 /* activation(a causal convolution of each channel + bias). `taps` has a row for each token that it
  * spans, oldest first, and `bias` may be NULL. The sequence keeps its last inputs as `name`. */
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,

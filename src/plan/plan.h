@@ -198,8 +198,9 @@ typedef struct Cache {
     size_t heads, key_size, value_size;
     bool latent;
     size_t layer;
-    size_t offset;        /* In bytes, within a page. Set by the backend's layout. */
-    const char *names[2]; /* Of the keys and the values. */
+    size_t offset;             /* In bytes, within a page. Set by the backend's layout. */
+    const char *names[2];      /* Of the keys and the values. */
+    const Weight *frequencies; /* Of the RoPE that turned its keys, or NULL. */
 } Cache;
 
 /* What the host does at a tap; src/hooks has a function for each. */

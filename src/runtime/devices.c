@@ -1,6 +1,6 @@
 /* Putting a model on GPUs, and asking how they fare. */
 #include "backend/gpu/spread.h"
-#include "models/binding.h"
+#include "models/loading/binding.h"
 #include "runtime/model.h"
 
 gander_status place_weights(gander_model *model, const gander_model_options *options,
@@ -17,7 +17,7 @@ gander_status place_weights(gander_model *model, const gander_model_options *opt
         has_embedding |= b->role == ROLE_EMBEDDING;
     for (Binding *b = network->bindings; b; b = b->next) {
         Site site = {b->form.layer, b->role == (has_embedding ? ROLE_EMBEDDING : ROLE_HEAD),
-                     b->role == ROLE_HEAD, b->form.spec && b->form.spec->count == DIM_EXPERTS};
+                     b->role == ROLE_HEAD, b->n_chosen > 0};
         TRY(spread_place(spread, &b->weight, site, err));
     }
     return GANDER_OK;

@@ -87,7 +87,7 @@ gander_status fingerprint_begin(gander_model *model, gander_error *err)
     f->memo_key = memo_key(network->checkpoint, model->info.fingerprint);
     f->is_known = memo_recall(f->memo_key, &f->value);
     for (const Binding *b = network->bindings; b; b = b->next)
-        if (b->weight.is_vector && !b->computed && is_telling(network, b))
+        if (b->weight.is_vector && !b->computed && b->identifies)
             TRY(add_vector(f, b, err));
     return GANDER_OK;
 }

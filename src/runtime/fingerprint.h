@@ -6,13 +6,12 @@
 #ifndef RUNTIME_FINGERPRINT_H
 #define RUNTIME_FINGERPRINT_H
 
-#include "models/binding.h"
+#include "models/loading/binding.h"
 
 typedef struct Fingerprint Fingerprint;
 
 /* fingerprint_sample.c. Reads the checkpoint, and gives each binding its `sample`. */
 gander_status sample_weights(Network *network, uint64_t *out, gander_error *err);
-bool is_telling(const Network *network, const Binding *b);
 
 /* fingerprint.c. Before the weights load, with the checkpoint open. */
 gander_status fingerprint_begin(gander_model *model, gander_error *err);

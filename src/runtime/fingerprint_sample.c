@@ -3,7 +3,7 @@
  * the order in which weights are bound, and it uses no enum's value. */
 #include "runtime/fingerprint.h"
 
-#include "models/blocks/frame.h"
+#include "models/loading/settings.h"
 #include "quant/half.h"
 
 #include <string.h>
@@ -13,12 +13,6 @@ enum { FEWEST_SAMPLES = 8, MOST_SAMPLES = 64 }; /* Rows of a matrix, or of a sta
 
 #define HASH_SIZES(seed, ...) \
     XXH3_64bits_withSeed((uint64_t[]){__VA_ARGS__}, sizeof((uint64_t[]){__VA_ARGS__}), seed)
-
-/* Vectors and settings pass through converters' arithmetic, which differs in the last bits. */
-static uint16_t coarse(float value)
-{
-    return bf16_from_float(value);
-}
 
 static uint64_t hash_row(uint64_t seed, const Binding *b, size_t index, float *row)
 {
@@ -43,26 +37,6 @@ static uint64_t hash_weight(const Network *network, const Binding *b, float *row
     return hash;
 }
 
-/* What is computed follows from the rest. RoPE's frequencies stand for all of its settings. */
-bool is_telling(const Network *network, const Binding *b)
-{
-    return &b->weight == network->frequencies ||
-           (!b->computed && &b->weight != frame_rope_divisors(network));
-}
-
-static uint64_t hash_settings(const Network *n)
-{
-    const char *name = n->architecture->name;
-    uint64_t hash =
-        HASH_SIZES(XXH3_64bits(name, strlen(name)), n->dims[DIM_HEADS], n->dims[DIM_STATE_HEADS],
-                   coarse(n->epsilon), coarse(n->group_epsilon), coarse(n->attention_scale),
-                   coarse(n->rope_amplitude));
-    const Routing *r = &n->routing;
-    return r->chosen ? HASH_SIZES(hash, r->chosen, r->groups, r->chosen_groups, r->sigmoid,
-                                  r->normalize, coarse(r->scale))
-                     : hash;
-}
-
 gander_status sample_weights(Network *network, uint64_t *out, gander_error *err)
 {
     size_t widest = 0;
@@ -71,9 +45,9 @@ gander_status sample_weights(Network *network, uint64_t *out, gander_error *err)
     float *row = mem_alloc(widest, sizeof *row);
     if (!row)
         return FAIL_MEMORY(err);
-    *out = hash_settings(network);
+    *out = network->settings_hash;
     for (Binding *b = network->bindings; b; b = b->next) {
-        b->sample = is_telling(network, b) ? hash_weight(network, b, row) : 0;
+        b->sample = b->identifies ? hash_weight(network, b, row) : 0;
         *out += b->sample;
     }
     free(row);

@@ -1,6 +1,6 @@
 /* The weights at a model's ends, and a pass through the last of them alone. */
 #include "gander/weights.h"
-#include "models/blocks/frame.h"
+#include "models/blocks/decoder.h"
 #include "plan/passes.h"
 #include "runtime/runner.h"
 
@@ -11,13 +11,16 @@ enum { MOST_ROWS = 64 };
 static gander_status find_weight(const gander_model *model, const char *name, const Weight **weight,
                                  gander_tensor *out, gander_error *err)
 {
-    NamedWeight named;
-    for (size_t i = 0; name && (named = frame_weight(&model->network, i)).weight; i++) {
-        if (strcmp(name, named.name) != 0)
+    const Network *n = &model->network;
+    const char *const names[] = {"embed.weight", "unembed.weight", "ln_final.weight",
+                                 "ln_final.bias"};
+    const Weight *const weights[] = {n->embedding, n->head, n->final_norm.gain, n->final_norm.bias};
+    for (size_t i = 0; name && i < COUNT_OF(names); i++) {
+        if (!weights[i] || strcmp(name, names[i]) != 0)
             continue;
-        const Weight *w = *weight = named.weight;
-        *out = w->is_vector ? (gander_tensor){named.name, GANDER_F32, 1, {w->columns}}
-                            : (gander_tensor){named.name, GANDER_F32, 2, {w->rows, w->columns}};
+        const Weight *w = *weight = weights[i];
+        *out = w->is_vector ? (gander_tensor){names[i], GANDER_F32, 1, {w->columns}}
+                            : (gander_tensor){names[i], GANDER_F32, 2, {w->rows, w->columns}};
         return GANDER_OK;
     }
     return FAIL(
@@ -80,7 +83,10 @@ static gander_status compile(const gander_model *model, Lens *lens, gander_error
 {
     static const bool hooked = true;
     plan_begin(&lens->plan, &hooked);
-    lens->plan.logits = frame_record_lens(&lens->plan, &model->network);
+    const Network *n = &model->network;
+    Plan *p = &lens->plan;
+    Value x = tap(p, "ln_final.hook_in", op_embed(p, n->embedding));
+    p->logits = op_matmul(p, n->head, normalize(p, n->final_norm, n->epsilon, x));
     TRY(plan_optimize(&lens->plan, err));
     return model->device.backend->compile(&model->device, &lens->plan, &lens->program, err);
 }

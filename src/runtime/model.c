@@ -4,7 +4,7 @@
 
 #include "backend/gpu/spread.h"
 #include "hub/pull.h"
-#include "models/binding.h"
+#include "models/loading/binding.h"
 #include "runtime/fingerprint.h"
 #include "text/tokenizer.h"
 
@@ -49,7 +49,7 @@ static void describe(gander_model *model, const gander_model_options *options)
     const Spread *spread = model->device.spread;
     *info = (gander_model_info){
         .architecture = network->architecture->name,
-        .layout = network->layout->name,
+        .layout = network->layout.name,
         .type = type_info(model->main_type)->name,
         .device = spread ? spread_name(spread) : model->device.backend->name,
         .isa = !spread || spread_uses_host(spread) ? model->device.isa : NULL,
@@ -60,8 +60,8 @@ static void describe(gander_model *model, const gander_model_options *options)
                    : options->context ? options->context
                                       : network->context,
         .layers = network->n_layers,
-        .width = network->dims[DIM_WIDTH],
-        .vocabulary = network->dims[DIM_VOCABULARY],
+        .width = network->width,
+        .vocabulary = network->vocabulary,
         .state_bytes = model->plan.slot_floats * sizeof(float),
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
@@ -69,9 +69,8 @@ static void describe(gander_model *model, const gander_model_options *options)
     };
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
-        bool routed = b->form.spec && b->form.spec->count == DIM_EXPERTS;
         bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
-        size_t values = w->rows * w->columns, used = routed ? network->routing.chosen : w->count;
+        size_t values = w->rows * w->columns, used = b->n_chosen ? b->n_chosen : w->count;
         info->parameters += b->computed ? 0 : w->count * values;
         info->weight_bytes += w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         info->mapped_bytes += w->mapped ? w->count * w->stride : 0;

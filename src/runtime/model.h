@@ -3,7 +3,7 @@
 
 #include "backend/backend.h"
 #include "base/inputs.h"
-#include "models/mix.h"
+#include "models/loading/mix.h"
 
 enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64 };
 

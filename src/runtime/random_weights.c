@@ -3,7 +3,7 @@
 #include "backend/gpu/spread.h"
 #include "base/file.h"
 #include "base/random.h"
-#include "models/binding.h"
+#include "models/loading/binding.h"
 #include "runtime/model.h"
 
 #include <math.h>

@@ -3,7 +3,7 @@
 #include "runtime/model.h"
 
 #include "base/machine.h"
-#include "models/binding.h"
+#include "models/loading/binding.h"
 
 /* The kernels can pack such rows as they go. */
 static bool lies_dense(const Binding *b)

@@ -16,17 +16,19 @@ size_t state_kept(const gander_state *state)
     return min_size(wanted, model->info.context * 3 / 4);
 }
 
-static size_t widest_entry(const Plan *plan)
+static size_t pairs_of(const Cache *cache)
 {
-    size_t widest = 0;
-    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
-    return widest;
+    return cache->frequencies ? cache->frequencies->columns : 0;
 }
 
 size_t shift_scratch_floats(const gander_model *model)
 {
-    return 2 * model->network.dims[DIM_PAIRS] + widest_entry(&model->plan);
+    const Plan *plan = &model->plan;
+    size_t widest = 0;
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
+        widest = max_size(widest, 2 * pairs_of(cache) +
+                                      cache->heads * (cache->key_size + cache->value_size));
+    return widest;
 }
 
 static void rotate(float *head, const float *cosines, const float *sines, size_t pairs)
@@ -43,17 +45,18 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
     const gander_model *model = state->model;
     const Device *device = &model->device;
     size_t keep = state_kept(state), length = state_cached(state);
-    size_t drop = max_size((length - keep) / 2, 1), pairs = model->network.dims[DIM_PAIRS];
+    size_t drop = max_size((length - keep) / 2, 1);
     TRY(state_fetch_pages(state, keep, length, err));
     state_pages_changed(state, keep, length);
-    const float *frequencies = model->network.frequencies->data;
-    float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
-    for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
-        cosines[i] = (float)cos((double)drop * frequencies[i]);
-        sines[i] = (float)-sin((double)drop * frequencies[i]);
-    }
     for (size_t c = 0; c < model->plan.n_caches; c++) {
         const Cache *cache = &model->plan.caches[c];
+        size_t pairs = pairs_of(cache);
+        float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
+        for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
+            double angle = (double)drop * ((const float *)cache->frequencies->data)[i];
+            cosines[i] = (float)cos(angle);
+            sines[i] = (float)-sin(angle);
+        }
         float *values = keys + cache->heads * cache->key_size;
         for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
             device->backend->read_entry(device, cache, state->pages[from / PAGE_TOKENS],

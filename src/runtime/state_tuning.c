@@ -90,11 +90,11 @@ gander_status read_tuning_file(gander_state *state, const Checkpoint *file, cons
                                gander_orientation orientation, gander_error *err)
 {
     const gander_model *model = state->model;
-    const Architecture *architecture = model->network.architecture;
-    if (architecture != &rwkv6_architecture && architecture != &rwkv7_architecture)
+    const char *architecture = model->info.architecture;
+    if (strcmp(architecture, "rwkv6") != 0 && strcmp(architecture, "rwkv7") != 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "this is a tuned state for RWKV-6 or RWKV-7, but the model is %s",
-                    architecture->name);
+                    architecture);
     if (count_layers(file) != model->info.layers)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "this state was tuned for another model: it has %zu layers, and this one %zu",

@@ -3,7 +3,7 @@
 
 #include "backend/gpu/spread.h"
 #include "base/pool.h"
-#include "models/range.h"
+#include "models/loading/mix.h"
 #include "runtime/fingerprint.h"
 
 #include <string.h>

@@ -38,7 +38,7 @@ void begin_replying(gander_scheduler *s, Job *job)
 static size_t worthwhile(const gander_model *model, const Guess *draft, size_t most,
                          size_t n_replying)
 {
-    float cost = model->network.routing.chosen ? ROUTED_TOKEN_COST : TOKEN_COST;
+    float cost = model->network.has_experts ? ROUTED_TOKEN_COST : TOKEN_COST;
     float token_worth = 1 / (float)n_replying + cost, gain = 0;
     size_t count = 0;
     for (; count < min_size(draft->count, most); count++) {

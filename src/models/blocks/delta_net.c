@@ -1,21 +1,13 @@
 #include "models/blocks/delta_net.h"
 
-#include "models/binding.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
 #include <math.h>
 
-typedef struct DeltaNet {
-    const Weight *q, *k, *v, *z, *beta, *alpha, *o;
-    const Weight *q_taps, *k_taps, *v_taps;
-    const Weight *step_bias, *decay_rate; /* The rate is negative. */
-    Norm q_norm, k_norm, norm;            /* The first two have constant gains. */
-} DeltaNet;
-
-static Value mix(Plan *p, Scope *s, const void *weights, Value x)
+Value delta_net(Plan *p, const DeltaNet *w, Value x)
 {
-    const DeltaNet *w = weights;
-    size_t heads = s->dims[DIM_STATE_HEADS], key_heads = s->dims[DIM_STATE_KEY_HEADS];
+    size_t heads = w->heads, key_heads = w->key_heads;
     Value q = tap_heads(p, "linear_attn.hook_q_pre_conv", op_matmul(p, w->q, x), key_heads);
     Value k = tap_heads(p, "linear_attn.hook_k_pre_conv", op_matmul(p, w->k, x), key_heads);
     Value v = tap_heads(p, "linear_attn.hook_v_pre_conv", op_matmul(p, w->v, x), heads);
@@ -41,9 +33,9 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
 
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
     gate = op_activate(p, ACT_SILU, gate);
-    y = op_multiply(p, op_rms_norm(p, y, w->norm, heads, s->network->epsilon), gate);
+    y = op_multiply(p, op_rms_norm(p, y, w->norm, heads, w->epsilon), gate);
     /* Quantised blocks can span heads, so the matrix has GGUF's order of columns. */
-    bool tiled = has_tiled_columns(s->network);
+    bool tiled = w->tile_groups > 1;
     if (tiled)
         y = op_tile_heads(p, y, heads, key_heads);
     tap_results(p, "linear_attn.hook_result", w->o, NULL, y, heads, tiled ? key_heads : heads);
@@ -51,30 +43,27 @@ static Value mix(Plan *p, Scope *s, const void *weights, Value x)
 }
 
 /* clang-format off */
-#define FIELD(name) offsetof(DeltaNet, name)
+#define SELF DeltaNet
 #define NAMES(hf, gguf) {"linear_attn." hf, gguf}
 
 static const WeightSpec weights[] = {
-    {FIELD(q), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH, {0}, WEIGHT_FAVOURED},
-    {FIELD(k), ROLE_MATRIX, DIM_STATE_KEYS, DIM_WIDTH, {0}, WEIGHT_FAVOURED},
-    {FIELD(v), ROLE_MATRIX, DIM_STATE_VALUES, DIM_WIDTH, {0}, WEIGHT_FAVOURED | WEIGHT_TILED},
-    {FIELD(beta), ROLE_SENSITIVE, DIM_STATE_HEADS, DIM_WIDTH,
-     NAMES("in_proj_b.weight", "ssm_beta.weight"), WEIGHT_TILED},
-    {FIELD(alpha), ROLE_SENSITIVE, DIM_STATE_HEADS, DIM_WIDTH,
-     NAMES("in_proj_a.weight", "ssm_alpha.weight"), WEIGHT_TILED},
-    {FIELD(z), ROLE_MATRIX, DIM_STATE_VALUES, DIM_WIDTH,
-     NAMES("in_proj_z.weight", "attn_gate.weight"), WEIGHT_TILED},
-    {FIELD(q_taps), ROLE_VECTOR, DIM_STATE_KEYS, DIM_TAPS},
-    {FIELD(k_taps), ROLE_VECTOR, DIM_STATE_KEYS, DIM_TAPS},
-    {FIELD(v_taps), ROLE_VECTOR, DIM_STATE_VALUES, DIM_TAPS, {0}, WEIGHT_TILED},
-    {FIELD(step_bias), ROLE_VECTOR, DIM_STATE_HEADS, DIM_ONE,
-     NAMES("dt_bias", "ssm_dt.bias"), WEIGHT_TILED},
-    {FIELD(decay_rate), ROLE_VECTOR, DIM_STATE_HEADS, DIM_ONE,
-     NAMES("A_log", "ssm_a"), WEIGHT_TILED | WEIGHT_LOGARITHM},
-    {FIELD(norm.gain), ROLE_VECTOR, DIM_STATE_VALUE_SIZE, DIM_ONE,
-     NAMES("norm.weight", "ssm_norm.weight"), WEIGHT_GAIN},
-    {FIELD(o), ROLE_MATRIX, DIM_WIDTH, DIM_STATE_VALUES,
-     NAMES("out_proj.weight", "ssm_out.weight"), WEIGHT_TILED_COLUMNS | WEIGHT_PRECISE},
+    MATRIX(q, ROLE_MATRIX, keys, width, {0}, WEIGHT_FAVOURED),
+    MATRIX(k, ROLE_MATRIX, keys, width, {0}, WEIGHT_FAVOURED),
+    MATRIX(v, ROLE_MATRIX, values, width, {0}, WEIGHT_FAVOURED | WEIGHT_TILED),
+    MATRIX(beta, ROLE_SENSITIVE, heads, width, NAMES("in_proj_b.weight", "ssm_beta.weight"),
+           WEIGHT_TILED),
+    MATRIX(alpha, ROLE_SENSITIVE, heads, width, NAMES("in_proj_a.weight", "ssm_alpha.weight"),
+           WEIGHT_TILED),
+    MATRIX(z, ROLE_MATRIX, values, width, NAMES("in_proj_z.weight", "attn_gate.weight"),
+           WEIGHT_TILED),
+    MATRIX(q_taps, ROLE_VECTOR, keys, taps, {0}),
+    MATRIX(k_taps, ROLE_VECTOR, keys, taps, {0}),
+    MATRIX(v_taps, ROLE_VECTOR, values, taps, {0}, WEIGHT_TILED),
+    VECTOR(step_bias, heads, NAMES("dt_bias", "ssm_dt.bias"), WEIGHT_TILED),
+    VECTOR(decay_rate, heads, NAMES("A_log", "ssm_a"), WEIGHT_TILED | WEIGHT_LOGARITHM),
+    VECTOR(norm.gain, value_size, NAMES("norm.weight", "ssm_norm.weight"), WEIGHT_GAIN),
+    MATRIX(o, ROLE_MATRIX, width, values, NAMES("out_proj.weight", "ssm_out.weight"),
+           WEIGHT_TILED_COLUMNS | WEIGHT_PRECISE),
 };
 
 #define QKVZ PARTS(FIELD(q), FIELD(k), FIELD(v), FIELD(z))
@@ -87,49 +76,46 @@ static const Fusion fusions[] = {
     {{NULL, "ssm_beta_alpha.weight"}, BA},
     {{NULL, "ssm_dt"}, PARTS(FIELD(step_bias))}, /* Ollama */
     /* Qwen3-Next goes key head by key head. */
-    {{NULL, "ssm_in.weight"}, QKVZ, IN_GROUPS(4, DIM_STATE_KEY_HEADS)},
-    {NAMES("in_proj_qkvz.weight", NULL), QKVZ, IN_GROUPS(4, DIM_STATE_KEY_HEADS),
-     .preferred_for = HAS_GROUPED_PROJECTIONS},
-    {NAMES("in_proj_ba.weight", "ssm_ba.weight"), BA, IN_GROUPS(2, DIM_STATE_KEY_HEADS),
-     .preferred_for = HAS_GROUPED_PROJECTIONS},
+    {{NULL, "ssm_in.weight"}, QKVZ, IN_GROUPS(4, key_heads)},
+    {NAMES("in_proj_qkvz.weight", NULL), QKVZ, IN_GROUPS(4, key_heads),
+     .preferred = true, WHEN(grouped_projections)},
+    {NAMES("in_proj_ba.weight", "ssm_ba.weight"), BA, IN_GROUPS(2, key_heads),
+     .preferred = true, WHEN(grouped_projections)},
 };
 /* clang-format on */
 
-const Block delta_net_block = {sizeof(DeltaNet), TABLE(weights), TABLE(fusions), mix};
-
-gander_status delta_net_configure(Network *n, gander_error *err)
+gander_status delta_net_configure(Network *n, DeltaNet *w, bool tiled, gander_error *err)
 {
-    size_t *dims = n->dims, key_size = 0, value_size = 0;
-    TRY(setting_count(n, "ssm.group_count", "linear_num_key_heads", &dims[DIM_STATE_KEY_HEADS],
-                      err));
-    TRY(setting_count(n, "ssm.time_step_rank", "linear_num_value_heads", &dims[DIM_STATE_HEADS],
-                      err));
+    size_t key_size = 0;
+    w->width = n->width;
+    w->epsilon = n->epsilon;
+    TRY(setting_count(n, "ssm.group_count", "linear_num_key_heads", &w->key_heads, err));
+    TRY(setting_count(n, "ssm.time_step_rank", "linear_num_value_heads", &w->heads, err));
     TRY(setting_count(n, "ssm.state_size", "linear_key_head_dim", &key_size, err));
-    TRY(setting_count(n, "ssm.conv_kernel", "linear_conv_kernel_dim", &dims[DIM_TAPS], err));
+    TRY(setting_count(n, "ssm.conv_kernel", "linear_conv_kernel_dim", &w->taps, err));
     if (!is_gguf(n)) {
-        TRY(setting_count(n, NULL, "linear_value_head_dim", &value_size, err));
-        dims[DIM_STATE_VALUES] = dims[DIM_STATE_HEADS] * value_size;
+        TRY(setting_count(n, NULL, "linear_value_head_dim", &w->value_size, err));
+        w->values = w->heads * w->value_size;
     }
-    TRY(setting_count(n, "ssm.inner_size", NULL, &dims[DIM_STATE_VALUES], err));
-    if (dims[DIM_STATE_HEADS] % dims[DIM_STATE_KEY_HEADS] ||
-        dims[DIM_STATE_VALUES] % dims[DIM_STATE_HEADS])
+    TRY(setting_count(n, "ssm.inner_size", NULL, &w->values, err));
+    if (w->heads % w->key_heads || w->values % w->heads)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%zu values in %zu heads cannot share %zu key heads; " CORRECT_SETTINGS,
-                    dims[DIM_STATE_VALUES], dims[DIM_STATE_HEADS], dims[DIM_STATE_KEY_HEADS]);
-    dims[DIM_STATE_KEYS] = dims[DIM_STATE_KEY_HEADS] * key_size;
-    dims[DIM_STATE_VALUE_SIZE] = dims[DIM_STATE_VALUES] / dims[DIM_STATE_HEADS];
+                    w->values, w->heads, w->key_heads);
+    w->keys = w->key_heads * key_size;
+    w->value_size = w->values / w->heads;
+    w->tile_groups = tiled && w->heads > w->key_heads ? w->key_heads : 1;
     return GANDER_OK;
 }
 
-gander_status delta_net_complete(Network *n, gander_error *err)
+gander_status delta_net_bind(Network *n, DeltaNet *w, size_t layer, gander_error *err)
 {
-    size_t size = n->dims[DIM_STATE_KEYS] / n->dims[DIM_STATE_KEY_HEADS];
-    for (Layer *layer = n->layers; layer < n->layers + n->n_layers; layer++) {
-        DeltaNet *w = layer->mixer.weights;
-        if (layer->mixer.block == &delta_net_block &&
-            (!bind_computed(n, size, 1 / (float)size, &w->q_norm.gain) ||
-             !bind_computed(n, size, 1 / sqrtf((float)size), &w->k_norm.gain)))
-            return FAIL_MEMORY(err);
-    }
+    static const WeightTable table = {TABLE(weights), TABLE(fusions), .heads = SIZE(heads),
+                                      .tile_groups = SIZE(tile_groups)};
+    size_t size = w->keys / w->key_heads;
+    TRY(bind_block(n, &table, w, layer, err));
+    if (!bind_computed(n, size, 1 / (float)size, &w->q_norm.gain) ||
+        !bind_computed(n, size, 1 / sqrtf((float)size), &w->k_norm.gain))
+        return FAIL_MEMORY(err);
     return GANDER_OK;
 }

@@ -5,9 +5,22 @@
 
 #include "models/architecture.h"
 
-extern const Block delta_net_block;
+typedef struct DeltaNet {
+    size_t width, heads, key_heads, value_size, taps;
+    size_t keys, values; /* The sizes of all heads together. */
+    size_t tile_groups;  /* The key heads if the columns of `o` are tiled, and otherwise 1. */
+    float epsilon;
+    Presence grouped_projections; /* Files hold them key head by key head. */
+    const Weight *q, *k, *v, *z, *beta, *alpha, *o;
+    const Weight *q_taps, *k_taps, *v_taps;
+    const Weight *step_bias, *decay_rate; /* The rate is negative. */
+    Norm q_norm, k_norm, norm;            /* The first two have constant gains. */
+} DeltaNet;
 
-gander_status delta_net_configure(Network *network, gander_error *err);
-gander_status delta_net_complete(Network *network, gander_error *err);
+Value delta_net(Plan *p, const DeltaNet *w, Value x);
+
+/* `tiled` says that the architecture's GGUF files tile the value heads. */
+gander_status delta_net_configure(Network *n, DeltaNet *w, bool tiled, gander_error *err);
+gander_status delta_net_bind(Network *n, DeltaNet *w, size_t layer, gander_error *err);
 
 #endif

@@ -4,15 +4,47 @@
 
 #include "models/architecture.h"
 
-extern const Block dense_block, experts_block;
+typedef struct Dense {
+    size_t width, hidden;
+    Presence bias;
+    Linear gate, up, down;
+} Dense;
 
-/* Reads the sizes, into a network whose routing the architecture has filled in otherwise. */
-gander_status experts_configure(Network *network, const char *count_key, gander_error *err);
+typedef struct Experts {
+    size_t width, hidden, count; /* The count is 0 in a model without experts. */
+    Routing routing;
+    Presence biased, has_shared, gates_shared;
+    const Weight *router, *router_bias, *gate, *up, *down;
+    Dense shared;
+    const Weight *shared_gate;
+} Experts;
 
-/* All of Qwen3's routing, which is by a softmax, and which of its layers stay dense. */
-gander_status experts_configure_qwen(Network *network, gander_error *err);
+/* For the models whose layers have one or the other. */
+typedef struct FeedForward {
+    bool is_dense;
+    Dense dense;
+    Experts experts;
+} FeedForward;
+
+extern const WeightTable dense_weights, experts_weights;
+
+Value dense(Plan *p, const Dense *w, Value x);
+Value feed_forward(Plan *p, const FeedForward *w, Value x);
+
+gander_status feed_forward_bind(Network *n, FeedForward *w, bool is_dense, size_t layer,
+                                gander_error *err);
+
+/* Reads the sizes. The caller has filled in all of w->routing but the number that it chooses. */
+gander_status experts_configure(Network *n, Experts *w, const char *count_key, gander_error *err);
+
+/* Adds the routing to the fingerprint, if there are experts. It follows the token mixer's hash. */
+void experts_hash(Network *n, const Experts *w);
+
+/* Qwen3's routing, which is by a softmax, and its rule for which layers stay dense. */
+gander_status experts_configure_qwen(Network *n, Experts *w, gander_error *err);
+gander_status feed_forward_bind_qwen(Network *n, FeedForward *w, size_t layer, gander_error *err);
 
 /* GGUF has no key for dense layers that lie among those with experts, so their tensors tell. */
-bool layer_has_dense_weights(const Network *network, size_t layer);
+bool layer_has_dense_weights(const Network *n, size_t layer);
 
 #endif

@@ -1,8 +1,7 @@
 #include "models/blocks/rope.h"
 
-#include "models/binding.h"
-#include "models/blocks/frame.h"
-#include "models/settings.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
 
 #include <float.h>
 #include <math.h>
@@ -23,6 +22,7 @@ typedef enum Kind {
 /* Each frequency is divided by `factor`. Under llama3 and YaRN that fades out between wavelengths
  * that fit `low` and `high` times into the original context. */
 typedef struct Scaling {
+    Rope *rope;
     Kind kind;
     float base, factor, low, high;
     size_t original_context;
@@ -87,9 +87,9 @@ static gander_status read_kind(Network *n, Kind *kind, gander_error *err)
                            : "yarn, dynamic, llama3, longrope or proportional");
 }
 
-gander_status rope_configure(Network *n, float share, gander_error *err)
+gander_status rope_configure(Network *n, Rope *w, size_t head_size, float share, gander_error *err)
 {
-    size_t head_size = n->dims[DIM_HEAD_SIZE];
+    enum { MOST_ROTATED = 1 << 16 }; /* Frequencies are computed before any tensor is checked. */
     Kind kind;
     TRY(read_kind(n, &kind, err));
     if (kind == PROPORTIONAL) /* It pairs the whole head, and gives some pairs no frequency. */
@@ -98,12 +98,11 @@ gander_status rope_configure(Network *n, float share, gander_error *err)
         TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
     size_t rotated = (size_t)((float)head_size * fminf(share, 2));
     TRY(setting_size(n, "rope.dimension_count", NULL, &rotated, err));
-    if (rotated == 0 || rotated % 2 || rotated > head_size)
+    if (rotated == 0 || rotated % 2 || rotated > min_size(head_size, MOST_ROTATED))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
                     head_size);
-    n->dims[DIM_PAIRS] = rotated / 2;
-    n->allowed |= HAS_ROPE_DIVISORS;
+    w->pairs = rotated / 2;
     return GANDER_OK;
 }
 
@@ -112,17 +111,16 @@ static float yarn_magnitude(const Scaling *s, float strength)
     return s->factor > 1 ? 1 + 0.1f * strength * logf(s->factor) : 1;
 }
 
-/* YaRN makes attention sharper: by an amplitude on the rotated dimensions, or in DeepSeek by a
- * factor on the whole score. GGUF has the first only as a multiple of the usual one. */
+/* GGUF has the amplitude only as a multiple of the usual one. */
 static gander_status read_yarn_strength(Network *n, const Scaling *s, gander_error *err)
 {
     float own = 0, all = 0;
     TRY(setting_real(n, NULL, config_key(n, "mscale").text, &own, err));
     TRY(setting_real(n, NULL, config_key(n, "mscale_all_dim").text, &all, err));
     float usual = yarn_magnitude(s, 1), tenth = all / 10;
-    if (n->dims[DIM_LATENT]) {
+    if (s->rope->sharpens_scores) {
         TRY(setting_real(n, "rope.scaling.yarn_log_multiplier", NULL, &tenth, err));
-        n->attention_scale *= powf(yarn_magnitude(s, 10 * tenth), 2);
+        s->rope->score_factor = powf(yarn_magnitude(s, 10 * tenth), 2);
         usual = tenth != 0 ? 1 : usual;
     }
     float amplitude = own != 0 && all != 0 ? yarn_magnitude(s, own) / yarn_magnitude(s, all)
@@ -132,7 +130,7 @@ static gander_status read_yarn_strength(Network *n, const Scaling *s, gander_err
     TRY(read_number(n, stated, "attention_factor", &amplitude, err));
     float multiple = is_gguf(n) ? 1 : amplitude / usual;
     TRY(setting_positive(n, "rope.scaling.attn_factor", NULL, &multiple, err));
-    n->rope_amplitude = is_gguf(n) ? amplitude * multiple : amplitude;
+    s->rope->amplitude = is_gguf(n) ? amplitude * multiple : amplitude;
     return GANDER_OK;
 }
 
@@ -180,31 +178,31 @@ static double factor_at(const Setting *list, size_t pair)
                                            : 0;
 }
 
-static gander_status read_factors(Network *n, const char *name, const Setting **out,
+static gander_status read_factors(Network *n, size_t pairs, const char *name, const Setting **out,
                                   gander_error *err)
 {
     const Setting *list = *out = find_setting(n, NULL, config_key(n, name).text);
-    bool valid = list && list->kind == SETTING_LIST && list->length == n->dims[DIM_PAIRS];
+    bool valid = list && list->kind == SETTING_LIST && list->length == pairs;
     for (size_t i = 0; valid && i < list->length; i++)
         valid = factor_at(list, i) >= FLT_MIN && factor_at(list, i) <= FLT_MAX;
     if (!valid)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "longrope needs %s to list %zu numbers above 0; " CORRECT_SETTINGS, name,
-                    n->dims[DIM_PAIRS]);
+                    pairs);
     return GANDER_OK;
 }
 
 static gander_status read_longrope(Network *n, Scaling *s, gander_error *err)
 {
     const Setting *long_factors;
-    TRY(read_factors(n, "short_factor", &s->factors, err));
-    TRY(read_factors(n, "long_factor", &long_factors, err));
+    TRY(read_factors(n, s->rope->pairs, "short_factor", &s->factors, err));
+    TRY(read_factors(n, s->rope->pairs, "long_factor", &long_factors, err));
     TRY(read_original_context(n, NULL, s, err));
     float stretch = (float)n->context / (float)s->original_context;
     TRY(read_number(n, NULL, "factor", &stretch, err));
     if (stretch > 1 && s->original_context > 1)
-        n->rope_amplitude = sqrtf(1 + logf(stretch) / logf((float)s->original_context));
-    TRY(read_number(n, "rope.scaling.attn_factor", "attention_factor", &n->rope_amplitude, err));
+        s->rope->amplitude = sqrtf(1 + logf(stretch) / logf((float)s->original_context));
+    TRY(read_number(n, "rope.scaling.attn_factor", "attention_factor", &s->rope->amplitude, err));
     for (size_t i = 0; i < long_factors->length; i++)
         if (factor_at(long_factors, i) != factor_at(s->factors, i))
             return limit_to_static_length(n, s->original_context, err);
@@ -215,7 +213,7 @@ static gander_status read_proportional(Network *n, Scaling *s, gander_error *err
 {
     float share = 1;
     TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
-    s->turning_pairs = (size_t)((float)n->dims[DIM_PAIRS] * fminf(share, 1));
+    s->turning_pairs = (size_t)((float)s->rope->pairs * fminf(share, 1));
     return read_number(n, NULL, "factor", &s->factor, err);
 }
 
@@ -242,13 +240,12 @@ static gander_status read_linear(Network *n, Scaling *s, gander_error *err)
 
 static gander_status read_scaling(Network *n, Scaling *s, gander_error *err)
 {
-    *s = (Scaling){.base = 10000, .factor = 1, .turning_pairs = n->dims[DIM_PAIRS]};
     TRY(read_number(n, "rope.freq_base", "rope_theta", &s->base, err));
     TRY(read_kind(n, &s->kind, err));
     if (find_setting(n, "rope.scaling.static_length", NULL))
         TRY(limit_to_static_length(n, 0, err));
     if (s->kind == UNSCALED && find_setting(n, "rope.scaling.attn_factor", NULL))
-        TRY(setting_positive(n, "rope.scaling.attn_factor", NULL, &n->rope_amplitude, err));
+        TRY(setting_positive(n, "rope.scaling.attn_factor", NULL, &s->rope->amplitude, err));
     switch (s->kind) {
     case LINEAR:
         return read_linear(n, s, err);
@@ -297,19 +294,31 @@ static float divisor_of(const Scaling *s, size_t pair, size_t pairs, double freq
     return (float)(1 / (share + (1 - share) / s->factor));
 }
 
-gander_status rope_complete(Network *n, gander_error *err)
+#define SELF Rope
+static const WeightSpec weights[] = {
+    VECTOR(divisors, pairs, {NULL, "rope_freqs.weight"}, 0, WHEN(divided))};
+
+gander_status rope_load(Network *n, Rope *w, gander_error *err)
 {
-    Scaling s;
-    n->rope_amplitude = 1;
+    static const WeightTable table = {TABLE(weights)};
+    size_t pairs = w->pairs;
+    Scaling s = {w, .base = 10000, .factor = 1, .turning_pairs = pairs};
+    w->amplitude = w->score_factor = 1;
+    w->divided = IF_IN_FILE;
     TRY(read_scaling(n, &s, err));
-    size_t pairs = n->dims[DIM_PAIRS];
-    const Weight *given = frame_rope_divisors(n);
-    float *frequencies = bind_computed(n, pairs, 1, &n->frequencies);
-    float *divisors = s.kind >= LLAMA3 ? frame_add_rope_divisors(n) : frequencies;
+    TRY(bind_block(n, &table, w, NO_LAYER, err));
+    Binding *given = binding_of(w->divisors);
+    float *frequencies = bind_computed(n, pairs, 1, &w->frequencies);
+    float *divisors = s.kind >= LLAMA3 ? bind_computed(n, pairs, 1, &w->divisors) : frequencies;
     if (!frequencies || !divisors)
         return FAIL_MEMORY(err);
-    if (given)
-        binding_read(binding_of(given), 0, 0, 1, frequencies);
+    /* In a fingerprint the frequencies stand for all of RoPE's settings, however a file has them.
+     */
+    binding_of(w->frequencies)->identifies = true;
+    if (given) {
+        given->identifies = false;
+        binding_read(given, 0, 0, 1, frequencies);
+    }
     for (size_t i = 0; i < pairs; i++) {
         double own = pow(s.base, -(double)i / (double)pairs), divided = own / frequencies[i];
         divisors[i] = divisor_of(&s, i, pairs, own);

@@ -4,12 +4,26 @@
 
 #include "models/architecture.h"
 
-/* Sets DIM_PAIRS from DIM_HEAD_SIZE, of which `share` turns. A config can only change a share
- * below 1. */
-gander_status rope_configure(Network *network, float share, gander_error *err);
+typedef struct Rope {
+    size_t pairs; /* Of each head's dimensions, that turn. */
+    /* YaRN sharpens attention by an amplitude on the dimensions that turn. Where the architecture
+     * sets `sharpens_scores`, as DeepSeek does, it also gives a factor for the whole score. */
+    bool sharpens_scores;
+    float amplitude, score_factor;
+    Presence divided;
+    const Weight *frequencies;
+    const Weight *divisors; /* GGUF's form of a scaling that differs by pair, or NULL. */
+} Rope;
 
-/* Sets the frequencies and their amplitude, after binding. YaRN also lengthens the context, and in
- * latent attention sharpens attention_scale. */
-gander_status rope_complete(Network *network, gander_error *err);
+/* Decides how many pairs turn: those in `share` of a head. A config can change a share below 1. */
+gander_status rope_configure(Network *n, Rope *w, size_t head_size, float share, gander_error *err);
+
+/* Reads the scaling, which may lengthen or limit the context, and computes the frequencies. */
+gander_status rope_load(Network *n, Rope *w, gander_error *err);
+
+static inline Value rope_angles(Plan *p, const Rope *w)
+{
+    return op_angles(p, w->frequencies, w->amplitude);
+}
 
 #endif

@@ -1,8 +1,8 @@
 /* Finding an architecture's weights in a checkpoint, and reading them. */
-#ifndef MODELS_BINDING_H
-#define MODELS_BINDING_H
+#ifndef MODELS_LOADING_BINDING_H
+#define MODELS_LOADING_BINDING_H
 
-#include "models/place.h"
+#include "models/loading/view.h"
 
 /* A tensor, and what its values are to be multiplied by. */
 typedef struct Source {
@@ -15,16 +15,27 @@ typedef struct Binding {
     Weight weight; /* Of the file's type, and with no data, until it is loaded. */
     WeightRole role;
     Form form; /* With no spec for a computed vector. */
-    Place place;
+    View view;
     Source *sources; /* One, or one for each entry. They last as long as the checkpoint. */
     float *computed;
+    size_t n_chosen;   /* For routed experts, how many a token passes through. Otherwise 0. */
+    bool identifies;   /* It counts in the fingerprint, since it does not follow from the rest. */
     uint64_t sample;   /* A hash of a few rows, which tells it from the other weights. */
     bool is_verbatim;  /* A matrix that the model holds in the file's own numbers. */
     bool keeps_scales; /* They go to weight.scales, and are not multiplied into the values. */
     struct Binding *next;
 } Binding;
 
-gander_status bind_weights(Network *network, gander_error *err);
+/* Finds the tensor of each weight in the table, holds it to the sizes in `self`, and points the
+ * weight's field at a new Binding. `self` must last as long as the network. */
+gander_status bind_block(Network *network, const WeightTable *table, void *self, size_t layer,
+                         gander_error *err);
+
+/* Takes each size that is still 0 from the first of this layer's matrices that has it. */
+void learn_sizes(Network *network, const WeightTable *table, void *self, size_t layer);
+
+/* Once all blocks are bound, refuses a tensor that none of them took. */
+gander_status check_tensors_used(const Network *network, gander_error *err);
 
 /* A layer's tensor, by its names, or NULL. */
 #define LAYER_TENSOR(network, layer, ...) \
@@ -42,7 +53,7 @@ static inline Binding *binding_of(const Weight *weight)
 
 static inline const Source *binding_source(const Binding *b, size_t entry)
 {
-    return &b->sources[b->place.tensor_per_entry ? entry : 0];
+    return &b->sources[b->view.tensor_per_entry ? entry : 0];
 }
 
 /* source.c. Whether the weight's rows can be taken from the file as they are, in `type`. */

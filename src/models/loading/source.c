@@ -1,5 +1,5 @@
 /* Reading a bound weight's values from its tensors. */
-#include "models/binding.h"
+#include "models/loading/binding.h"
 
 #include <math.h>
 #include <string.h>
@@ -50,9 +50,9 @@ static void read_run(const Source *s, size_t index, size_t n, float *out)
     }
 }
 
-static bool reads_across(const Place *place)
+static bool reads_across(const View *view)
 {
-    return place->turned || place->transposed_rows;
+    return view->turned || view->transposed_rows;
 }
 
 static void read_across(const Binding *b, size_t entry, size_t first_row, size_t n_rows, float *out)
@@ -64,8 +64,8 @@ static void read_across(const Binding *b, size_t entry, size_t first_row, size_t
         for (size_t column = 0; column < columns; column++) {
             float run[RUN];
             read_run(binding_source(b, entry),
-                     b->place.turned ? place_index(&b->place, entry, column, row)
-                                     : place_index(&b->place, entry, row, column),
+                     b->view.turned ? view_index(&b->view, entry, column, row)
+                                    : view_index(&b->view, entry, row, column),
                      n, run);
             for (size_t i = 0; i < n; i++)
                 out[(done + i) * columns + column] = run[i];
@@ -80,20 +80,20 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
         memcpy(out, b->computed, columns * sizeof *out);
         return;
     }
-    if (reads_across(&b->place))
+    if (reads_across(&b->view))
         read_across(b, entry, first_row, n_rows, out);
     else
-        for (size_t at = 0, run = place_run(&b->place); at < n_rows * columns; at += run)
+        for (size_t at = 0, run = view_run(&b->view); at < n_rows * columns; at += run)
             read_run(binding_source(b, entry),
-                     place_index(&b->place, entry, first_row + at / columns, at % columns), run,
+                     view_index(&b->view, entry, first_row + at / columns, at % columns), run,
                      out + at);
-    for (size_t i = 0; b->place.coding && i < n_rows * columns; i++)
-        out[i] = b->place.coding == CODING_LESS_ONE ? out[i] + 1 : -expf(out[i]);
+    for (size_t i = 0; b->view.coding && i < n_rows * columns; i++)
+        out[i] = b->view.coding == CODING_LESS_ONE ? out[i] + 1 : -expf(out[i]);
 }
 
 static bool lies_in_rows(const Binding *b, DataType type)
 {
-    if (!b->sources || reads_across(&b->place))
+    if (!b->sources || reads_across(&b->view))
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
         if (binding_source(b, entry)->tensor->type != type)
@@ -111,13 +111,13 @@ static bool has_scales(const Binding *b)
 
 bool binding_has_rows(const Binding *b, DataType type)
 {
-    return lies_in_rows(b, type) && !b->place.tile_columns && (b->keeps_scales || !has_scales(b));
+    return lies_in_rows(b, type) && !b->view.tile_columns && (b->keeps_scales || !has_scales(b));
 }
 
 /* Whether a row's first scale is always that of the first in its run of `n_rows`. */
 static bool rows_share_scales(const Binding *b, size_t n_rows)
 {
-    const Place *p = &b->place;
+    const View *p = &b->view;
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
         const Tensor *t = s->tensor;
@@ -126,8 +126,8 @@ static bool rows_share_scales(const Binding *b, size_t n_rows)
         if (entry > 0 && begins_matrix && s->block_rows == b->sources->block_rows)
             continue; /* It is like the first. */
         for (size_t row = 0; s->scales && row < b->weight.rows; row++)
-            if (scale_index(s, place_index(p, entry, row, 0)) !=
-                scale_index(s, place_index(p, entry, row - row % n_rows, 0)))
+            if (scale_index(s, view_index(p, entry, row, 0)) !=
+                scale_index(s, view_index(p, entry, row - row % n_rows, 0)))
                 return false;
     }
     return true;
@@ -141,7 +141,7 @@ static size_t columns_sharing_scales(const Binding *b)
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
         if (s->scales && s->block_columns < b->weight.columns)
-            sizes |= s->block_columns | b->place.tile_columns;
+            sizes |= s->block_columns | b->view.tile_columns;
     }
     return sizes ? sizes & -sizes : b->weight.columns;
 }
@@ -151,7 +151,7 @@ bool binding_keep_scales(Binding *b)
     Weight *w = &b->weight;
     bool is_fp8 = w->type == TYPE_F8_E4M3;
     if (!lies_in_rows(b, w->type) ||
-        (!is_fp8 && (type_info(w->type)->block_values == 1 || b->place.tile_columns)))
+        (!is_fp8 && (type_info(w->type)->block_values == 1 || b->view.tile_columns)))
         return false;
     if (has_scales(b)) {
         size_t columns = columns_sharing_scales(b);
@@ -179,7 +179,7 @@ gander_status binding_load_scales(Binding *b, Network *network, gander_error *er
         const Source *s = binding_source(b, entry);
         for (size_t row = 0; row < w->rows; row += w->scales.rows) {
             for (size_t column = 0; column < w->columns; column += w->scales.columns) {
-                *next = s->scales ? scale_at(s, place_index(&b->place, entry, row, column)) : 1;
+                *next = s->scales ? scale_at(s, view_index(&b->view, entry, row, column)) : 1;
                 if (!isfinite(*next++))
                     return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite",
                                         checkpoint_name(network->checkpoint), s->scales->name);
@@ -193,7 +193,7 @@ const uint8_t *binding_rows(const Binding *b, size_t entry, size_t first_row, si
                             uint8_t *room)
 {
     const Tensor *t = binding_source(b, entry)->tensor;
-    size_t columns = b->weight.columns, run = place_run(&b->place), in_order = 1;
+    size_t columns = b->weight.columns, run = view_run(&b->view), in_order = 1;
     const uint8_t *first = binding_row(b, entry, first_row);
     while (in_order < n_rows && binding_row(b, entry, first_row + in_order) ==
                                     first + type_bytes(t->type, in_order * columns))
@@ -201,7 +201,7 @@ const uint8_t *binding_rows(const Binding *b, size_t entry, size_t first_row, si
     if (in_order == n_rows && run == columns)
         return first;
     for (size_t at = 0; at < n_rows * columns; at += run) {
-        size_t index = place_index(&b->place, entry, first_row + at / columns, at % columns);
+        size_t index = view_index(&b->view, entry, first_row + at / columns, at % columns);
         memcpy(room + type_bytes(t->type, at), t->data + type_bytes(t->type, index),
                type_bytes(t->type, run));
     }
@@ -211,7 +211,7 @@ const uint8_t *binding_rows(const Binding *b, size_t entry, size_t first_row, si
 const uint8_t *binding_row(const Binding *b, size_t entry, size_t row)
 {
     const Tensor *tensor = binding_source(b, entry)->tensor;
-    return tensor->data + type_bytes(tensor->type, place_index(&b->place, entry, row, 0));
+    return tensor->data + type_bytes(tensor->type, view_index(&b->view, entry, row, 0));
 }
 
 void binding_release(const Binding *b, const Checkpoint *checkpoint, size_t entry, size_t first_row,
@@ -221,7 +221,7 @@ void binding_release(const Binding *b, const Checkpoint *checkpoint, size_t entr
         return;
     const Tensor *tensor = binding_source(b, entry)->tensor;
     const uint8_t *from = tensor->data, *to = from + tensor->size;
-    if (!reads_across(&b->place) && !b->place.paired && !b->place.tile_rows) {
+    if (!reads_across(&b->view) && !b->view.paired && !b->view.tile_rows) {
         from = binding_row(b, entry, first_row);
         to = binding_row(b, entry, first_row + n_rows - 1) +
              type_bytes(tensor->type, b->weight.columns);

@@ -1,7 +1,7 @@
-/* Where a layout puts a weight: in which tensor, and where within it. Reading and writing share
+/* Where a layout keeps a weight: in which tensor, and where within it. Reading and writing share
  * this, so they cannot disagree. */
-#ifndef MODELS_PLACE_H
-#define MODELS_PLACE_H
+#ifndef MODELS_LOADING_VIEW_H
+#define MODELS_LOADING_VIEW_H
 
 #include "models/architecture.h"
 
@@ -9,28 +9,33 @@ enum { NAME_SIZE = 160 };
 
 /* A weight, in its own tensor or in one of its block's fusions. */
 typedef struct Form {
-    const Block *block;
+    const WeightTable *table;
+    const void *self; /* The block's struct, which has the sizes. */
     const WeightSpec *spec;
     const Fusion *fusion;
-    size_t layer; /* NO_LAYER for the ends. */
+    size_t layer; /* NO_LAYER outside the layers. */
 } Form;
+
+static inline bool is_dead(const Form *form)
+{
+    return form->layer == 0 && form->spec->flags & WEIGHT_DEAD_IN_FIRST_LAYER;
+}
 
 /* Steps through the forms that the layout has names for, starting from a zero `cursor`. */
 bool next_form(const Layout *layout, Form *form, size_t *cursor);
 
 /* False if the layout has no name for the weight. */
-bool choose_form_to_write(const Network *network, const Layout *layout, Form *form);
+bool choose_form_to_write(const Layout *layout, Form *form);
 
 void spell_name(const Layout *layout, const char *const names[NAMING_COUNT], size_t layer,
                 size_t entry, char out[NAME_SIZE]);
 void form_name(const Layout *layout, const Form *form, size_t entry, char out[NAME_SIZE]);
 
-bool spec_exists(const Network *network, const WeightSpec *spec);
-
 typedef enum Coding { CODING_PLAIN, CODING_LESS_ONE, CODING_LOGARITHM } Coding;
 
-/* A tensor is seen as rows, of which the weight has `rows` for each of its entries. */
-typedef struct Place {
+/* A weight as a part of its tensor. The tensor is seen as rows, of which the weight has `rows` for
+ * each of its entries. */
+typedef struct View {
     size_t rows, columns;
     bool turned;   /* Those rows are the columns of the weight in memory. */
     Coding coding; /* Of each value. */
@@ -44,24 +49,17 @@ typedef struct Place {
     size_t transposed_rows; /* If set, the tensor holds the transposes of so many rows at a time. */
 
     size_t rank, shape[GANDER_MAX_RANK]; /* The tensor's, as it is written. */
-} Place;
+} View;
 
-Place place_of(const Network *network, const Layout *layout, const Form *form);
+View view_of(const Layout *layout, const Form *form);
 
 /* The index of a value in its tensor. */
-size_t place_index(const Place *place, size_t entry, size_t row, size_t column);
+size_t view_index(const View *view, size_t entry, size_t row, size_t column);
 
 /* How many values of a row in memory lie side by side in the tensor. */
-static inline size_t place_run(const Place *p)
+static inline size_t view_run(const View *p)
 {
     return p->turned || p->transposed_rows ? 1 : p->tile_columns ? p->tile_columns : p->columns;
-}
-
-/* Whether the columns of WEIGHT_TILED_COLUMNS weights are tiled in memory. */
-static inline bool has_tiled_columns(const Network *n)
-{
-    size_t key_heads = n->dims[DIM_STATE_KEY_HEADS];
-    return n->features & HAS_TILED_HEADS && key_heads > 1 && n->dims[DIM_STATE_HEADS] > key_heads;
 }
 
 #endif

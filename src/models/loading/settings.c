@@ -1,9 +1,12 @@
-#include "models/settings.h"
+#include "models/loading/settings.h"
+
+#include "quant/half.h"
 
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
+#include <xxhash.h>
 
 typedef struct Key {
     char text[128];           /* Empty where this container has none. */
@@ -72,30 +75,20 @@ bool setting_lists(const Setting *list, size_t number)
     return false;
 }
 
-static void add_note(Network *network, Note added)
-{
-    size_t at = 0;
-    while (added.key && at < network->n_notes && strcmp(network->notes[at].key, added.key) != 0)
-        at++;
-    if (!added.key || at == MAX_NOTES)
-        return;
-    network->notes[at] = added;
-    network->n_notes = max_size(network->n_notes, at + 1);
-}
-
 void note(Network *network, const char *gguf_key, Setting value)
 {
-    add_note(network, (Note){gguf_key, value});
+    size_t at = 0;
+    while (gguf_key && at < network->n_notes && strcmp(network->notes[at].key, gguf_key) != 0)
+        at++;
+    if (!gguf_key || at == MAX_NOTES)
+        return;
+    network->notes[at] = (Note){gguf_key, value};
+    network->n_notes = max_size(network->n_notes, at + 1);
 }
 
 void note_size(Network *network, const char *gguf_key, size_t value)
 {
     note(network, gguf_key, (Setting){SETTING_INTEGER, .integer = (int64_t)value});
-}
-
-void note_dim(Network *network, const char *gguf_key, Dim dim)
-{
-    add_note(network, (Note){gguf_key, {SETTING_INTEGER}, dim});
 }
 
 gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
@@ -165,23 +158,25 @@ gander_status setting_positive(Network *network, const char *gguf_key, const cha
     return *out >= FLT_MIN ? GANDER_OK : not_positive(network, gguf_key, config_key, err);
 }
 
-gander_status setting_feature(Network *network, const char *config_key, bool fallback,
-                              unsigned feature, gander_error *err)
+gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key,
+                            size_t *size, size_t fallback, gander_error *err)
 {
-    TRY(setting_flag(network, NULL, config_key, &fallback, err));
-    network->features |= fallback ? feature : 0;
+    if (network->invented) {
+        *size = fallback;
+        TRY(setting_count(network, NULL, config_key, size, err));
+    }
+    note_size(network, gguf_key, *size);
     return GANDER_OK;
 }
 
-gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key, Dim dim,
-                            size_t fallback, gander_error *err)
+void hash_settings(Network *network, const void *bytes, size_t size)
 {
-    note_dim(network, gguf_key, dim);
-    size_t *size = &network->dims[dim];
-    if (!network->invented)
-        return GANDER_OK;
-    *size = fallback;
-    return setting_count(network, NULL, config_key, size, err);
+    network->settings_hash = XXH3_64bits_withSeed(bytes, size, network->settings_hash);
+}
+
+uint16_t coarse(float value)
+{
+    return bf16_from_float(value);
 }
 
 gander_status require_text(Network *network, const char *key, const char *value, gander_error *err)

@@ -4,8 +4,8 @@
  *
  * Each result is also noted under its GGUF key, so reading a model's settings is what converts
  * them. */
-#ifndef MODELS_SETTINGS_H
-#define MODELS_SETTINGS_H
+#ifndef MODELS_LOADING_SETTINGS_H
+#define MODELS_LOADING_SETTINGS_H
 
 #include "models/architecture.h"
 
@@ -35,18 +35,23 @@ gander_status setting_count(Network *network, const char *gguf_key, const char *
 gander_status setting_positive(Network *network, const char *gguf_key, const char *config_key,
                                float *out, gander_error *err);
 
-/* Gives the network `feature` if config.json's flag, or else `fallback`, is true. */
-gander_status setting_feature(Network *network, const char *config_key, bool fallback,
-                              unsigned feature, gander_error *err);
+/* For a size that the tensors tell best, after learn_sizes(). Only an invented network takes the
+ * setting, or else `fallback`. */
+gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key,
+                            size_t *size, size_t fallback, gander_error *err);
 
-/* A size that the tensors tell best. Only an invented network takes the setting, or `fallback`. */
-gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key, Dim dim,
-                            size_t fallback, gander_error *err);
+/* Adds numbers to the fingerprint, for the settings that change results but no weight's shape.
+ * Stored states record it, so an architecture's numbers and their order must never change. */
+#define HASH_SETTINGS(network, ...) \
+    hash_settings(network, (uint64_t[]){__VA_ARGS__}, sizeof((uint64_t[]){__VA_ARGS__}))
+void hash_settings(Network *network, const void *bytes, size_t size);
+
+/* A real as it is hashed: coarsely, since converters' arithmetic differs in the last bits. */
+uint16_t coarse(float value);
 
 /* For what GGUF states and nothing reads. Keys and values must outlive the network. */
 void note(Network *network, const char *gguf_key, Setting value);
 void note_size(Network *network, const char *gguf_key, size_t value);
-void note_dim(Network *network, const char *gguf_key, Dim dim);
 
 /* Refuses a model whose config.json has another value than the one that gander implements. */
 gander_status require_text(Network *network, const char *key, const char *value, gander_error *err);

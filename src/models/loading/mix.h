@@ -1,9 +1,9 @@
 /* A mix gives each weight a type, by its role. Loading with a type and converting to it share
  * this, so they make the same model. */
-#ifndef MODELS_MIX_H
-#define MODELS_MIX_H
+#ifndef MODELS_LOADING_MIX_H
+#define MODELS_LOADING_MIX_H
 
-#include "models/binding.h"
+#include "models/loading/binding.h"
 
 typedef struct Mix {
     const char *name;
@@ -33,5 +33,22 @@ static inline bool type_is_narrower(DataType a, DataType b)
 {
     return type_bytes(a, LARGEST_BLOCK) < type_bytes(b, LARGEST_BLOCK);
 }
+
+/* The names of tensors that do not survive a change of type, or NULL. An encoder would hide that,
+ * since it takes NaN for 0 and clips what is too large. Threads may share one of these. */
+typedef struct RangeFaults {
+    const char *_Atomic not_finite, *_Atomic too_large;
+} RangeFaults;
+
+/* Looks at `n_rows` rows of an entry, which are to become `type`. */
+void range_check(RangeFaults *faults, const Binding *b, size_t entry, const float *values,
+                 size_t n_rows, DataType type);
+
+/* The same for rows that stay as their file has them. Only FP8 is looked at, as that is cheap. */
+void range_check_codes(RangeFaults *faults, const Binding *b, size_t entry, const uint8_t *rows,
+                       size_t n_rows);
+
+gander_status range_status(const RangeFaults *faults, const Network *network, DataType type,
+                           gander_error *err);
 
 #endif
