@@ -5,12 +5,16 @@
 
 #include "backend/backend.h"
 
-/* Where input `index` of an op begins in a journal's row. */
-static inline size_t journal_offset(const Plan *plan, const Op *op, size_t index)
+/* Where `x`, which is an input of `op`, begins in a journal's row. For NO_VALUE, this is where the
+ * op's inputs end. */
+static inline size_t journal_offset(const Plan *plan, const Op *op, Value x)
 {
     size_t offset = op->journal;
-    for (size_t i = 0; i < index; i++)
-        offset += plan_width(plan, op->in[i]);
+    FOR_EACH_INPUT (input, op) {
+        if (*input == x)
+            break;
+        offset += plan_width(plan, *input);
+    }
     return offset;
 }
 

@@ -90,9 +90,9 @@ static gander_status make_queries(const Attention *a, size_t head, gander_error 
     const Look *look = a->look;
     if (!chooses_any(a, wanted, 0, look->rows->count, head, 1))
         return GANDER_OK;
-    size_t size = plan_width(look->plan, look->op->in[0]) / a->heads;
+    size_t size = plan_width(look->plan, look->op->attention.queries) / a->heads;
     if (a->cache->latent)
-        TRY(read_head_matrix(look, 0, head, a->matrix, err));
+        TRY(read_head_matrix(look, look->op->attention.to_latent, head, a->matrix, err));
     for (size_t row = 0, i = head; row < look->rows->count; row++, i += a->heads) {
         float *query = vector_of(a, row, head);
         if (wanted(a, row, head) && a->cache->latent) {
@@ -111,8 +111,9 @@ static void score(const Attention *a, size_t row, size_t head, float *scores, si
 {
     const float *query = vector_of(a, row, head);
     for (size_t i = 0; i < count; i++)
-        scores[i] = i < visible ? a->look->op->scalar * dot(query, key_in(a, i, head), a->key_size)
-                                : -INFINITY;
+        scores[i] = i < visible
+                        ? a->look->op->attention.scale * dot(query, key_in(a, i, head), a->key_size)
+                        : -INFINITY;
 }
 
 /* A row that may see nothing attends to nothing. */
@@ -164,7 +165,7 @@ static gander_status replace_results(const Attention *a, size_t head, gander_err
         return GANDER_OK;
     size_t size = plan_width(look->plan, look->op->out[0]) / a->heads;
     if (a->cache->latent)
-        TRY(read_head_matrix(look, 1, head, a->matrix, err));
+        TRY(read_head_matrix(look, look->op->attention.to_value, head, a->matrix, err));
     for (size_t row = 0; row < look->rows->count; row++) {
         float *z = look->values[0] + (row * a->heads + head) * size;
         if (edited(a, row, head) && a->cache->latent)
@@ -188,8 +189,8 @@ static gander_status follow_edits(const Attention *a, gander_error *err)
 
 static Attention prepare(Look *look)
 {
-    const Op *op = look->op;
-    const Cache *cache = &look->plan->caches[op->slot];
+    const AttentionOp *op = &look->op->attention;
+    const Cache *cache = &look->plan->caches[op->cache];
     Attention a = {look, cache, .heads = op->heads};
     a.scores = table_create(look, ATTENTION_SCORES);
     a.pattern = table_create(look, ATTENTION_PATTERN);
@@ -201,7 +202,7 @@ static Attention prepare(Look *look)
                      times(look->hooks->extent.rows, a.heads * max_size(a.key_size, a.value_size)));
     if (cache->latent)
         a.matrix = TAKE(look, float,
-                        cache->key_size *max_size(op->weight[0]->columns, op->weight[1]->rows));
+                        cache->key_size *max_size(op->to_latent->columns, op->to_value->rows));
     return a;
 }
 

@@ -6,14 +6,14 @@ enum { ROWS_AT_ONCE = 2 * WEIGHT_ROW_GROUP };
 
 gander_status look_at_results(Look *look, gander_error *err)
 {
-    const Op *op = look->op;
-    const Weight *matrix = op->weight[0];
+    const HeadResults *op = &look->probe->results;
+    const Weight *matrix = op->matrix;
     Table results = table_create(look, 0);
     float *rows = TAKE(look, float, ROWS_AT_ONCE * matrix->columns);
     if (!look->values || !results.n_rows)
         return GANDER_OK;
     const Device *device = look->hooks->device;
-    const float *factors = op->weight[1] ? op->weight[1]->data : NULL;
+    const float *factors = vector_floats(op->factors);
     size_t size = matrix->columns / op->heads;
     for (size_t first = 0; first < matrix->rows; first += ROWS_AT_ONCE) {
         size_t count = min_size(ROWS_AT_ONCE, matrix->rows - first);
@@ -32,11 +32,11 @@ gander_status look_at_results(Look *look, gander_error *err)
     return table_show(&results, err);
 }
 
-gander_status read_head_matrix(const Look *look, size_t weight, size_t head, float *out,
+gander_status read_head_matrix(const Look *look, const Weight *stack, size_t head, float *out,
                                gander_error *err)
 {
     const Device *device = look->hooks->device;
-    Weight matrix = weight_entry(look->op->weight[weight], head);
+    Weight matrix = weight_entry(stack, head);
     return device->backend->read_rows(device, &matrix, 0, matrix.rows, out, err);
 }
 
@@ -50,7 +50,7 @@ typedef struct Latent {
 static gander_status show_queries(const Latent *l, Table *queries, gander_error *err)
 {
     const Look *look = l->look;
-    size_t heads = look->op->heads, count = look->rows->count * heads;
+    size_t heads = look->op->attention.heads, count = look->rows->count * heads;
     float *plain = look->values[0], *rotated = look->values[1], *cell;
     for (size_t i = 0; i < count; i++) {
         if (!(cell = table_cell(queries, i / heads, i % heads)))
@@ -71,10 +71,12 @@ static gander_status show_queries(const Latent *l, Table *queries, gander_error 
 static gander_status show_expanded(const Latent *l, Table *table, bool values, gander_error *err)
 {
     const Look *look = l->look;
-    for (size_t head = 0; head < look->op->heads; head++) {
+    for (size_t head = 0; head < look->op->attention.heads; head++) {
         if (!table_wants_head(table, head))
             continue;
-        TRY(read_head_matrix(look, values, head, l->matrix, err));
+        TRY(read_head_matrix(look,
+                             values ? look->op->attention.to_value : look->op->attention.to_latent,
+                             head, l->matrix, err));
         for (size_t row = 0; row < look->rows->count; row++) {
             const float *latent = look->values[2] + row * l->latent;
             float *cell = table_cell(table, row, head);
@@ -92,9 +94,10 @@ static gander_status show_expanded(const Latent *l, Table *table, bool values, g
 
 gander_status look_at_latent_heads(Look *look, gander_error *err)
 {
-    const Weight *to_latent = look->op->weight[0], *to_value = look->op->weight[1];
-    Latent l = {look, to_latent->columns, plan_width(look->plan, look->op->in[3]), to_latent->rows,
-                to_value->rows};
+    const AttentionOp *op = &look->op->attention;
+    Latent l = {look, op->to_latent->columns,
+                plan_width(look->plan, op->rotated_queries) / op->heads, op->to_latent->rows,
+                op->to_value->rows};
     Table queries = table_create(look, LATENT_Q), keys = table_create(look, LATENT_K),
           values = table_create(look, LATENT_V);
     l.matrix = TAKE(look, float, l.latent *max_size(l.size, l.value_size));

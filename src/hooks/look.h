@@ -33,8 +33,8 @@ gander_status look_at_attention(Look *look, gander_error *err);
 gander_status look_before_recurrence(Look *look, gander_error *err);
 gander_status look_after_recurrence(Look *look, gander_error *err);
 
-/* The matrix that one head has in a weight of the op, as dense floats. */
-gander_status read_head_matrix(const Look *look, size_t weight, size_t head, float *out,
+/* The matrix that one head has in a stack, as dense floats. */
+gander_status read_head_matrix(const Look *look, const Weight *stack, size_t head, float *out,
                                gander_error *err);
 
 /* Whether some hook on one of a probe's points, from `first` to `last`, wants this head. */

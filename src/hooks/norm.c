@@ -3,26 +3,26 @@
 
 #include <math.h>
 
-static float mean_of(const Op *norm, const float *x, size_t width)
+static float mean_of(const Op *op, const float *x, size_t width)
 {
     double sum = 0;
-    for (size_t i = 0; norm->kind == OP_LAYER_NORM && i < width; i++)
+    for (size_t i = 0; op->kind == OP_LAYER_NORM && i < width; i++)
         sum += x[i];
     return (float)(sum / (double)width);
 }
 
-static float scale_of(const Op *norm, const float *x, size_t width)
+static float scale_of(const Op *op, const float *x, size_t width)
 {
-    double squares = 0, mean = mean_of(norm, x, width);
+    double squares = 0, mean = mean_of(op, x, width);
     for (size_t i = 0; i < width; i++)
         squares += (x[i] - mean) * (x[i] - mean);
-    return (float)sqrt(squares / (double)width + norm->scalar);
+    return (float)sqrt(squares / (double)width + op->norm.epsilon);
 }
 
 /* `given` is the divisor, if it is known. */
-static void normalize(const Op *norm, float *out, const float *x, const float *given, size_t width)
+static void normalize(const Op *op, float *out, const float *x, const float *given, size_t width)
 {
-    float mean = mean_of(norm, x, width), scale = given ? *given : scale_of(norm, x, width);
+    float mean = mean_of(op, x, width), scale = given ? *given : scale_of(op, x, width);
     for (size_t i = 0; i < width; i++)
         out[i] = (x[i] - mean) / scale;
 }
@@ -32,29 +32,29 @@ gander_status look_at_norm(Look *look, gander_error *err)
     Table scales = table_create(look, NORM_SCALE), normalized = table_create(look, NORM_NORMALIZED);
     if (!look->values)
         return GANDER_OK;
-    const Op *norm = look->op;
-    size_t width = plan_width(look->plan, norm->in[0]), n_rows = look->rows->count;
+    const Op *op = look->op;
+    size_t width = plan_width(look->plan, op->norm.x), n_rows = look->rows->count;
     const float *x = look->values[1];
     float *cell;
 
     for (size_t row = 0; row < n_rows; row++)
         if ((cell = table_cell(&scales, row, 0)))
-            *cell = scale_of(norm, x + row * width, width);
+            *cell = scale_of(op, x + row * width, width);
     TRY(table_show(&scales, err));
 
     for (size_t row = 0; row < n_rows; row++)
         if ((cell = table_cell(&normalized, row, 0)))
-            normalize(norm, cell, x + row * width, table_cell(&scales, row, 0), width);
+            normalize(op, cell, x + row * width, table_cell(&scales, row, 0), width);
     TRY(table_show(&normalized, err));
 
     for (size_t row = 0; row < n_rows; row++) {
         float *y = look->values[0] + row * width, *scale = table_edit(&scales, row, 0);
         if (!(cell = table_edit(&normalized, row, 0)) && scale)
-            normalize(norm, cell = y, x + row * width, scale, width);
+            normalize(op, cell = y, x + row * width, scale, width);
         if (cell)
-            look->kernels->product(y, cell, norm->weight[0]->data, width);
-        if (cell && norm->weight[1])
-            look->kernels->add(y, y, norm->weight[1]->data, width);
+            look->kernels->product(y, cell, op->norm.gain->data, width);
+        if (cell && op->norm.bias)
+            look->kernels->add(y, y, op->norm.bias->data, width);
     }
     return GANDER_OK;
 }

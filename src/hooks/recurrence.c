@@ -19,7 +19,7 @@ typedef struct Track {
 
 typedef struct Side {
     const Look *look;
-    const Op *op;
+    const RecurrenceOp *op;
     size_t heads, keys, values;
     Table tables[MAX_PROBE_POINTS];
     Track *tracks;
@@ -39,9 +39,9 @@ typedef struct Moment {
 
 static Side prepare(Look *look)
 {
-    HeadShape shape = head_shape(look->plan, look->op);
+    const RecurrenceOp *op = &look->op->recurrence;
     const Extent *extent = &look->hooks->extent;
-    Side s = {look, look->op, look->op->heads, shape.keys, shape.values};
+    Side s = {look, op, op->heads, op->key_size, op->value_size};
     size_t followed = 0, cells = times(extent->rows, s.heads);
     for (size_t head = 0; head < s.heads; head++)
         followed += probe_wants_head(look->hooks, look->probe, SCAN_WRITE, SCAN_READ_STATE, head);
@@ -58,7 +58,8 @@ static Side prepare(Look *look)
 
 static float *kept_state(const Side *s, const Track *track)
 {
-    return s->look->rows->spans[track->span].slot + s->op->slot + track->head * s->keys * s->values;
+    return s->look->rows->spans[track->span].slot + s->look->op->slot.first +
+           track->head * s->keys * s->values;
 }
 
 static void start_tracks(const Side *s)
@@ -79,12 +80,26 @@ static void start_tracks(const Side *s)
             state += floats;
         }
         if (probe_wants_head(look->hooks, look->probe, SCAN_ATTENTION, SCAN_CARRIED, track->head)) {
-            track->trail =
-                &subject->trails->items[trail_index(look->plan, look->probe, track->head)];
+            track->trail = &subject->trails->items[look->probe->first_head + track->head];
             trail_resume(track->trail, subject->position, kept_state(s, track));
         }
     }
     memset(s->replaced, 0, look->rows->count * s->heads * sizeof *s->replaced);
+}
+
+typedef struct InTap {
+    const Look *look;
+    size_t row;
+} InTap;
+
+/* The tap has the op's inputs, in their order. */
+static Strided locate_in_tap(const void *context, Value x)
+{
+    const InTap *tap = context;
+    size_t i = 0;
+    while (tap->look->op->inputs[i] != x)
+        i++;
+    return (Strided){tap->look->values[i] + tap->row * plan_width(tap->look->plan, x)};
 }
 
 static Moment moment_of(const Side *s, Track *track, size_t offset)
@@ -93,11 +108,8 @@ static Moment moment_of(const Side *s, Track *track, size_t offset)
     Moment m = {track, look->rows->spans[track->span].first_row + offset, track->head,
                 look->hooks->subjects[track->span].position + offset};
     m.at = m.row * s->heads + m.head;
-    Strided rows[MAX_OPERANDS + 1] = {0};
-    for (size_t i = 0; i < MAX_OPERANDS && s->op->in[i]; i++)
-        rows[i].data = look->values[i] + m.row * plan_width(look->plan, s->op->in[i]);
-    rows[MAX_OPERANDS].data = s->results + m.row * s->heads * s->values;
-    m.scan = scan_of_head(look->plan, s->op, rows, 1, m.head);
+    Strided out = {s->results + m.row * s->heads * s->values};
+    m.scan = scan_of_head(s->op, locate_in_tap, &(InTap){look, m.row}, out, 1, m.head);
     m.scan.state = offset < track->horizon || track->edited ? track->state : NULL;
     m.scan.scratch = s->scratch;
     return m;
@@ -118,19 +130,19 @@ static float *vector(const Side *s, size_t which)
     return s->vectors + which * s->keys;
 }
 
-/* Puts the three rules in one form. */
+/* Puts any rule in the form of trail.h. */
 static void make_vectors(const Side *s, const Scan *x)
 {
-    OpKind kind = s->op->kind;
-    float beta = kind == OP_DELTA_RULE ? *x->rate.data : 1;
+    RecurrenceRule rule = s->op->rule;
+    float beta = rule & RULE_ERASE_DELTA ? *x->rate.data : 1;
     for (size_t i = 0; i < s->keys; i++) {
-        float k = x->k.data[i], erase = kind == OP_WKV7 ? x->erase_key.data[i] : k;
+        float k = x->k.data[i], erase = rule & RULE_ERASE_KEY ? x->erase_key.data[i] : k;
         float decay =
-            kind == OP_DELTA_RULE && i ? *vector(s, TRAIL_DECAY) : expf(x->log_decay.data[i]);
+            rule & RULE_DECAY_PER_HEAD && i ? *vector(s, TRAIL_DECAY) : expf(x->log_decay.data[i]);
         vector(s, TRAIL_DECAY)[i] = decay;
-        vector(s, TRAIL_REMOVAL)[i] = kind == OP_WKV6   ? 0
-                                      : kind == OP_WKV7 ? erase * x->rate.data[i]
-                                                        : beta * decay * k;
+        vector(s, TRAIL_REMOVAL)[i] = rule & RULE_ERASE_KEY     ? erase * x->rate.data[i]
+                                      : rule & RULE_ERASE_DELTA ? beta * decay * k
+                                                                : 0;
         vector(s, TRAIL_ERASE)[i] = erase;
         vector(s, TRAIL_WRITE)[i] = beta * k;
     }
@@ -149,10 +161,9 @@ static void attend(const Side *s, const Moment *m)
                      table_keys(&s->tables[SCAN_ATTENTION], m->track->span), carried, s->scratch);
 }
 
-/* RWKV-6 reads the state before it writes, and the others after. */
 static bool reads_first(const Side *s)
 {
-    return s->op->kind == OP_WKV6;
+    return s->op->rule & RULE_READS_FIRST;
 }
 
 static void before_update(const Side *s, const Moment *m)
@@ -205,7 +216,7 @@ static void update(const Side *s, const Moment *m)
             kernels->add_scaled(x->state + i * s->values, delta, x->k.data[i], s->values);
         note_edit(s, m);
     } else {
-        scan_run(kernels, s->op, x);
+        scan_run(kernels, s->op->rule, x);
     }
     if (cell(s, SCAN_STATE, m))
         memcpy(cell(s, SCAN_STATE, m), x->state, s->keys * s->values * sizeof(float));

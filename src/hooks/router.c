@@ -19,8 +19,9 @@ static float *row_of(const Router *r, size_t value, size_t row)
 static void follow_scores(const Router *r, size_t row, const float *scores)
 {
     const Look *look = r->look;
-    route_choose(look->kernels, look->op, scores, r->experts, row_of(r, 0, row), r->scratch);
-    route_share(look->kernels, look->op, scores, row_of(r, 0, row), row_of(r, 1, row));
+    route_choose(look->kernels, &look->op->route, scores, r->experts, row_of(r, 0, row),
+                 r->scratch);
+    route_share(look->kernels, &look->op->route, scores, row_of(r, 0, row), row_of(r, 1, row));
 }
 
 /* The experts that a hook chose get the shares that their scores earn. */
@@ -37,15 +38,16 @@ static gander_status follow_indices(const Router *r, size_t row, const int32_t *
     }
     float *scores = table_cell(&r->scores, row, 0);
     if (!scores)
-        route_score(look->kernels, look->op, row_of(r, 2, row), r->experts, scores = r->scratch);
-    route_share(look->kernels, look->op, scores, row_of(r, 0, row), row_of(r, 1, row));
+        route_score(look->kernels, &look->op->route, row_of(r, 2, row), r->experts,
+                    scores = r->scratch);
+    route_share(look->kernels, &look->op->route, scores, row_of(r, 0, row), row_of(r, 1, row));
     return GANDER_OK;
 }
 
 gander_status look_at_router(Look *look, gander_error *err)
 {
-    Router r = {look, .experts = plan_width(look->plan, look->op->in[0]),
-                .chosen = look->op->routing.chosen};
+    Router r = {look, .experts = plan_width(look->plan, look->op->route.logits),
+                .chosen = look->op->route.routing.chosen};
     r.scores = table_create(look, ROUTER_SCORES);
     r.indices = table_create(look, ROUTER_INDICES);
     r.scratch = TAKE(look, float, 2 * r.experts);
@@ -54,7 +56,7 @@ gander_status look_at_router(Look *look, gander_error *err)
     float *scores;
     for (size_t row = 0; row < look->rows->count; row++)
         if ((scores = table_cell(&r.scores, row, 0)))
-            route_score(look->kernels, look->op, row_of(&r, 2, row), r.experts, scores);
+            route_score(look->kernels, &look->op->route, row_of(&r, 2, row), r.experts, scores);
     TRY(table_show(&r.scores, err));
 
     for (size_t row = 0; row < look->rows->count; row++) {

@@ -53,22 +53,26 @@ static gander_status run_probe(Look *look, gander_error *err)
         [PROBE_RECURRENCE_IN] = look_before_recurrence,
         [PROBE_RECURRENCE_OUT] = look_after_recurrence,
     };
-    look->op = &look->probe->subject;
+    look->op = &look->probe->op;
     return probes[look->probe->kind](look, err);
+}
+
+static size_t recurrent_heads(const Probe *probe)
+{
+    return probe->kind == PROBE_RECURRENCE_IN ? probe->op.recurrence.heads : 0;
 }
 
 static bool has_trail(const Hooks *hooks, const Probe *probe, size_t head)
 {
-    return probe->kind == PROBE_RECURRENCE_IN &&
-           probe_wants_head(hooks, probe, SCAN_ATTENTION, SCAN_CARRIED, head);
+    return probe_wants_head(hooks, probe, SCAN_ATTENTION, SCAN_CARRIED, head);
 }
 
-static size_t trail_bytes(const Hooks *hooks, const Plan *plan, const Probe *probe, size_t n_tokens)
+static size_t trail_bytes(const Hooks *hooks, const Probe *probe, size_t n_tokens)
 {
     size_t bytes = 0;
-    for (size_t head = 0; head < probe->subject.heads; head++)
+    for (size_t head = 0; head < recurrent_heads(probe); head++)
         if (has_trail(hooks, probe, head))
-            bytes += TRAIL_VECTORS * head_shape(plan, &probe->subject).keys * sizeof(float);
+            bytes += TRAIL_VECTORS * probe->op.recurrence.key_size * sizeof(float);
     return times(bytes, n_tokens);
 }
 
@@ -81,7 +85,7 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
         Look look = {hooks, plan, &plan->probes[i]};
         TRY(run_probe(&look, err));
         size = max_size(size, look.used);
-        trails = plus(trails, trail_bytes(hooks, plan, look.probe, n_tokens));
+        trails = plus(trails, trail_bytes(hooks, look.probe, n_tokens));
     }
     bool grows = size > hooks->memory_size;
     TRY(check_affordable(plus(grows ? size : 0, trails), "the hooks of this step", err));
@@ -105,10 +109,10 @@ gander_status hooks_reserve_trails(const Hooks *hooks, const Plan *plan, Trails 
                                    size_t n_tokens, gander_error *err)
 {
     for (const Probe *probe = plan->probes; probe != END_OF(plan->probes, plan->n_probes); probe++)
-        for (size_t head = 0; head < probe->subject.heads; head++)
+        for (size_t head = 0; head < recurrent_heads(probe); head++)
             if (has_trail(hooks, probe, head) &&
-                !trail_reserve(trails, trail_index(plan, probe, head),
-                               head_shape(plan, &probe->subject), n_tokens))
+                !trail_reserve(trails, probe->first_head + head, head_shape(&probe->op.recurrence),
+                               n_tokens))
                 return FAIL(err, GANDER_ERROR_MEMORY,
                             "out of memory for effective attention; choose fewer layers or heads");
     return GANDER_OK;
@@ -120,7 +124,7 @@ bool hooks_serve(Hooks *hooks, const Plan *plan, const Batch *batch, const Op *t
     Look look = {
         .hooks = hooks,
         .plan = plan,
-        .probe = &plan->probes[tap->slot],
+        .probe = &plan->probes[tap->tap.probe],
         .kernels = hooks->kernels,
         .memory = hooks->memory,
         .values = values,

@@ -23,21 +23,15 @@ typedef struct Trail {
     uint64_t seal; /* A hash of the state at the end. */
 } Trail;
 
-/* A sequence's, by trail_index(). */
+/* A sequence's, by Probe.first_head plus the head. */
 typedef struct Trails {
     Trail *items;
     size_t count, capacity;
 } Trails;
 
-static inline HeadShape head_shape(const Plan *plan, const Op *recurrence)
+static inline HeadShape head_shape(const RecurrenceOp *op)
 {
-    return (HeadShape){plan_width(plan, recurrence->in[2]) / recurrence->key_heads,
-                       plan_width(plan, recurrence->in[3]) / recurrence->heads};
-}
-
-static inline size_t trail_index(const Plan *plan, const Probe *probe, size_t head)
-{
-    return plan->points[probe->points[SCAN_STATE]].layer * probe->subject.heads + head;
+    return (HeadShape){op->key_size, op->value_size};
 }
 
 bool trail_reserve(Trails *trails, size_t index, HeadShape shape, size_t n_tokens);

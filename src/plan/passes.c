@@ -10,10 +10,11 @@ typedef struct Usage {
     Value selected;  /* Its wanted rows, once an op has asked for them. */
 } Usage;
 
-/* NOLINTBEGIN(bugprone-macro-parentheses): `operand` is declared here. */
-#define FOR_EACH(operand, operands) \
-    for (Value *operand = (operands); operand < (operands) + MAX_OPERANDS && *operand; operand++)
-/* NOLINTEND(bugprone-macro-parentheses) */
+/* An op that writes state or calls hooks must run, and on every row. */
+static bool has_effect(const Op *op)
+{
+    return op_traits(op)->state != STATE_NONE || op->kind == OP_TAP;
+}
 
 /* Also counts the readers that remain. */
 static void drop_unread(Plan *p, Usage *usage)
@@ -22,12 +23,12 @@ static void drop_unread(Plan *p, Usage *usage)
     size_t first_kept = p->n_ops;
     for (size_t i = p->n_ops; i-- > 0;) {
         Op op = p->ops[i];
-        bool needed = op_traits(op.kind)->has_effect;
-        FOR_EACH (out, op.out)
+        bool needed = has_effect(&op);
+        FOR_EACH_RESULT (out, &op)
             needed |= usage[*out].readers > 0;
         if (!needed)
             continue;
-        FOR_EACH (in, op.in)
+        FOR_EACH_INPUT (in, &op)
             usage[*in].readers++;
         p->ops[--first_kept] = op;
     }
@@ -37,22 +38,21 @@ static void drop_unread(Plan *p, Usage *usage)
 
 /* A matmul applies its bias, activation and residual in that order, so it can take on only what
  * comes later than all that it has. Experts take only an activation. */
-static bool absorb(Op *matmul, const Op *next)
+static bool absorb(Op *op, const Op *next)
 {
-    Value product = matmul->out[0];
-    bool can = matmul->kind == OP_MATMUL ? !matmul->in[1]
-                                         : matmul->kind == OP_EXPERTS && next->kind == OP_ACTIVATE;
-    if (!can || (next->in[0] != product && next->in[1] != product))
+    MatmulOp *m = &op->matmul;
+    Value product = op->out[0];
+    if (!op_traits(op)->multiplies || m->residual || (m->chosen && next->kind != OP_ACTIVATE))
         return false;
-    if (next->kind == OP_BIAS && !matmul->weight[1] && !matmul->activation)
-        matmul->weight[1] = next->weight[0];
-    else if (next->kind == OP_ACTIVATE && !matmul->activation)
-        matmul->activation = next->activation;
-    else if (next->kind == OP_ADD)
-        matmul->in[1] = next->in[next->in[0] == product];
+    if (next->kind == OP_BIAS && next->by_vector.x == product && !m->bias && !m->activation)
+        m->bias = next->by_vector.vector;
+    else if (next->kind == OP_ACTIVATE && next->activate.x == product && !m->activation)
+        m->activation = next->activate.activation;
+    else if (next->kind == OP_ADD && (next->binary.a == product || next->binary.b == product))
+        m->residual = next->binary.a == product ? next->binary.b : next->binary.a;
     else
         return false;
-    matmul->out[0] = next->out[0];
+    op->out[0] = next->out[0];
     return true;
 }
 
@@ -73,13 +73,13 @@ static void choose_rows(Plan *p, Usage *usage)
 {
     for (size_t i = p->n_ops; i-- > 0;) {
         Op *op = &p->ops[i];
-        bool all_rows = op_traits(op->kind)->has_effect;
-        FOR_EACH (out, op->out)
+        bool all_rows = has_effect(op);
+        FOR_EACH_RESULT (out, op)
             all_rows |= usage[*out].all_rows;
         op->rows = all_rows ? ROWS_ALL : ROWS_WANTED;
-        FOR_EACH (out, op->out)
+        FOR_EACH_RESULT (out, op)
             p->values[*out].rows = op->rows;
-        FOR_EACH (in, op->in)
+        FOR_EACH_INPUT (in, op)
             usage[*in].all_rows |= all_rows;
     }
 }
@@ -91,7 +91,7 @@ static Value wanted_rows_of(Plan *p, Usage *usage, Value x)
     if (!usage[x].selected) {
         Value selected = usage[x].selected = plan_add_value(p, plan_width(p, x));
         p->values[selected].rows = ROWS_WANTED;
-        plan_add_op(p, &(Op){OP_SELECT, .in = {x}, .out = {selected}, .rows = ROWS_WANTED});
+        plan_add_op(p, &(Op){OP_SELECT, .select = {x}, .out = {selected}, .rows = ROWS_WANTED});
     }
     return usage[x].selected;
 }
@@ -105,7 +105,7 @@ static void insert_selections(Plan *p, Usage *usage)
     for (size_t i = 0; i < n_ops; i++) {
         p->layer = ops[i].layer;
         if (ops[i].rows == ROWS_WANTED)
-            FOR_EACH (in, ops[i].in)
+            FOR_EACH_INPUT (in, &ops[i])
                 *in = wanted_rows_of(p, usage, *in);
         plan_add_op(p, &ops[i]);
     }
@@ -121,14 +121,14 @@ static void assign_stages(Plan *p, Usage *usage)
     size_t earliest = 0, n_stages = 0;
     for (size_t i = 0; i < p->n_ops; i++) {
         Op *op = &p->ops[i];
-        bool can_chain = op_traits(op->kind)->row_wise && !op_traits(op->kind)->reads_other_rows;
+        bool can_chain = op_traits(op)->row_wise && !op_traits(op)->reads_other_rows;
         op->stage = op->kind == OP_TAP ? n_stages : earliest;
-        FOR_EACH (in, op->in) {
+        FOR_EACH_INPUT (in, op) {
             const Op *producer = &p->ops[usage[*in].producer];
-            bool chained = can_chain && op_traits(producer->kind)->row_wise;
+            bool chained = can_chain && op_traits(producer)->row_wise;
             op->stage = max_size(op->stage, producer->stage + !chained);
         }
-        FOR_EACH (out, op->out)
+        FOR_EACH_RESULT (out, op)
             usage[*out].producer = i;
         n_stages = max_size(n_stages, op->stage + 1);
         if (op->kind == OP_TAP)
@@ -177,43 +177,43 @@ gander_status plan_restage(Plan *p, gander_error *err)
     return GANDER_OK;
 }
 
-size_t tenant_move_in(Tenants *tenants, size_t stage, size_t size, size_t last_stage)
+size_t place_buffer(LiveBuffers *live, size_t stage, size_t size, size_t last_stage)
 {
     size_t kept = 0, at = 0, start = 0;
-    Tenant *list = tenants->list;
-    for (size_t i = 0; i < tenants->count; i++)
+    LiveBuffer *list = live->list;
+    for (size_t i = 0; i < live->count; i++)
         if (list[i].last_stage >= stage)
             list[kept++] = list[i];
     for (; at < kept && list[at].start - start < size; at++)
         start = list[at].end;
     memmove(list + at + 1, list + at, (kept - at) * sizeof *list);
-    list[at] = (Tenant){start, start + size, last_stage};
-    tenants->count = kept + 1;
+    list[at] = (LiveBuffer){start, start + size, last_stage};
+    live->count = kept + 1;
     return start;
 }
 
 gander_status plan_assign_buffers(Plan *p, const size_t *row_bytes, gander_error *err)
 {
     size_t *last_stage = mem_alloc(p->n_values, sizeof *last_stage);
-    Tenant *room = mem_alloc(ROW_SET_COUNT * p->n_values, sizeof *room);
+    LiveBuffer *room = mem_alloc(ROW_SET_COUNT * p->n_values, sizeof *room);
     if (!last_stage || !room) {
         free(last_stage);
         free(room);
         return FAIL_MEMORY(err);
     }
     for (Op *op = p->ops; op < p->ops + p->n_ops; op++) {
-        FOR_EACH (in, op->in)
+        FOR_EACH_INPUT (in, op)
             last_stage[*in] = op->stage;
-        FOR_EACH (out, op->out)
+        FOR_EACH_RESULT (out, op)
             last_stage[*out] = op->stage;
     }
     last_stage[p->logits] = SIZE_MAX;
 
-    Tenants arenas[ROW_SET_COUNT] = {{room}, {room + p->n_values}};
+    LiveBuffers arenas[ROW_SET_COUNT] = {{room}, {room + p->n_values}};
     for (Op *op = p->ops; op < p->ops + p->n_ops; op++) {
-        FOR_EACH (out, op->out) {
+        FOR_EACH_RESULT (out, op) {
             size_t size = round_up(row_bytes[*out], CACHE_LINE);
-            size_t offset = tenant_move_in(&arenas[op->rows], op->stage, size, last_stage[*out]);
+            size_t offset = place_buffer(&arenas[op->rows], op->stage, size, last_stage[*out]);
             p->values[*out].offset = offset;
             p->arena_row_bytes[op->rows] = max_size(p->arena_row_bytes[op->rows], offset + size);
         }

@@ -12,17 +12,18 @@ gander_status plan_optimize(Plan *p, gander_error *err);
 gander_status plan_restage(Plan *p, gander_error *err);
 
 /* The buffers in use in one arena, by offset. The list has room for all that ever come. */
-typedef struct Tenant {
+typedef struct LiveBuffer {
     size_t start, end, last_stage;
-} Tenant;
+} LiveBuffer;
 
-typedef struct Tenants {
-    Tenant *list;
+typedef struct LiveBuffers {
+    LiveBuffer *list;
     size_t count;
-} Tenants;
+} LiveBuffers;
 
-/* Evicts those whose last reader has run, and takes the first gap that is large enough. */
-size_t tenant_move_in(Tenants *tenants, size_t stage, size_t size, size_t last_stage);
+/* Drops the buffers whose last reader ran before `stage`. Then it adds one of `size` bytes in the
+ * first gap that is large enough, and returns its offset. */
+size_t place_buffer(LiveBuffers *live, size_t stage, size_t size, size_t last_stage);
 
 /* Sets each value's offset and the arenas' sizes, given the bytes that a backend needs for one row
  * of each value. Values whose stages do not overlap share memory. */

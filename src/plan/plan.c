@@ -4,42 +4,53 @@
 #include <stdio.h>
 #include <string.h>
 
-const OpTraits *op_traits(OpKind kind)
+/* Counts the Values with which an op's struct begins, given the last of them. */
+#define UP_TO(last) ((offsetof(Op, last) - offsetof(Op, inputs)) / sizeof(Value) + 1)
+
+const OpTraits *op_traits(const Op *op)
 {
     static const OpTraits traits[] = {
-        [OP_EMBED] = {"embed", .row_wise = true},
-        [OP_RMS_NORM] = {"rms_norm", .row_wise = true},
-        [OP_LAYER_NORM] = {"layer_norm", .row_wise = true},
-        [OP_SHIFT_MIX] = {"shift_mix", .row_wise = true, .reads_other_rows = true,
-                          .has_effect = true, .writes_slot = true},
-        [OP_MATMUL] = {"matmul"},
-        [OP_BIAS] = {"bias", .row_wise = true},
-        [OP_SCALE] = {"scale", .row_wise = true},
-        [OP_ACTIVATE] = {"activate", .row_wise = true},
-        [OP_ADD] = {"add", .row_wise = true},
-        [OP_MULTIPLY] = {"multiply", .row_wise = true},
-        [OP_LERP] = {"lerp", .row_wise = true},
-        [OP_TILE_HEADS] = {"tile_heads", .row_wise = true},
-        [OP_ANGLES] = {"angles", .row_wise = true},
-        [OP_ROPE] = {"rope", .row_wise = true},
-        [OP_CACHE_WRITE] = {"cache_write", .row_wise = true, .has_effect = true},
-        [OP_ATTENTION] = {"attention", .reads_other_rows = true},
-        [OP_RWKV7_KEYS] = {"rwkv7_keys", .row_wise = true},
-        [OP_WKV7] = {"wkv7", .reads_other_rows = true, .has_effect = true, .writes_slot = true},
-        [OP_WKV_BONUS] = {"wkv_bonus", .row_wise = true},
-        [OP_LATENT_ATTENTION] = {"latent_attention", .reads_other_rows = true},
-        [OP_CONVOLVE] = {"convolve", .reads_other_rows = true, .has_effect = true,
-                         .writes_slot = true},
-        [OP_WKV6] = {"wkv6", .reads_other_rows = true, .has_effect = true, .writes_slot = true},
-        [OP_DELTA_RULE] = {"delta_rule", .reads_other_rows = true, .has_effect = true,
-                           .writes_slot = true},
-        [OP_ROUTE] = {"route", .row_wise = true},
-        [OP_EXPERTS] = {"experts"},
-        [OP_COMBINE] = {"combine", .row_wise = true},
-        [OP_SELECT] = {"select", .row_wise = true, .reads_other_rows = true},
-        [OP_TAP] = {"tap", .has_effect = true},
+        [OP_EMBED] = {"embed", 0, .row_wise = true},
+        [OP_RMS_NORM] = {"rms_norm", UP_TO(norm.x), .row_wise = true},
+        [OP_LAYER_NORM] = {"layer_norm", UP_TO(norm.x), .row_wise = true},
+        [OP_MATMUL] = {"matmul", UP_TO(matmul.residual), .multiplies = true},
+        [OP_BIAS] = {"bias", UP_TO(by_vector.x), .row_wise = true},
+        [OP_SCALE] = {"scale", UP_TO(by_vector.x), .row_wise = true},
+        [OP_ACTIVATE] = {"activate", UP_TO(activate.x), .row_wise = true},
+        [OP_ADD] = {"add", UP_TO(binary.b), .row_wise = true},
+        [OP_MULTIPLY] = {"multiply", UP_TO(binary.b), .row_wise = true},
+        [OP_LERP] = {"lerp", UP_TO(lerp.fraction), .row_wise = true},
+        [OP_TILE_HEADS] = {"tile_heads", UP_TO(tile_heads.x), .row_wise = true},
+        [OP_ANGLES] = {"angles", 0, .row_wise = true},
+        [OP_ROPE] = {"rope", UP_TO(rope.angles), .row_wise = true},
+        [OP_CACHE_WRITE] = {"cache_write", UP_TO(cache_write.values), .row_wise = true,
+                            .state = STATE_CACHE},
+        [OP_ATTENTION] = {"attention", UP_TO(attention.cache_write), .reads_other_rows = true},
+        [OP_LATENT_ATTENTION] = {"latent_attention", UP_TO(attention.rotated_queries),
+                                 .reads_other_rows = true},
+        [OP_SHIFT_MIX] = {"shift_mix", UP_TO(shift_mix.x), .row_wise = true,
+                          .reads_other_rows = true, .state = STATE_WINDOW},
+        [OP_CONVOLVE] = {"convolve", UP_TO(convolve.x), .reads_other_rows = true,
+                         .state = STATE_WINDOW},
+        [OP_RWKV7_KEYS] = {"rwkv7_keys", UP_TO(rwkv7_keys.rate), .row_wise = true},
+        [OP_WKV_BONUS] = {"wkv_bonus", UP_TO(wkv_bonus.v), .row_wise = true},
+        [OP_RECURRENCE] = {"recurrence", UP_TO(recurrence.erase_key), .reads_other_rows = true,
+                           .state = STATE_MATRIX},
+        [OP_ROUTE] = {"route", UP_TO(route.logits), .row_wise = true},
+        [OP_EXPERTS] = {"experts", UP_TO(matmul.chosen), .multiplies = true},
+        [OP_COMBINE] = {"combine", UP_TO(combine.shares), .row_wise = true},
+        [OP_SELECT] = {"select", UP_TO(select.x), .row_wise = true, .reads_other_rows = true},
+        [OP_TAP] = {"tap", MAX_OPERANDS},
     };
-    return &traits[kind];
+    return &traits[op->kind];
+}
+
+Activation op_activation(const Op *op)
+{
+    return op_traits(op)->multiplies ? op->matmul.activation
+           : op->kind == OP_ACTIVATE ? op->activate.activation
+           : op->kind == OP_CONVOLVE ? op->convolve.activation
+                                     : ACT_NONE;
 }
 
 void plan_begin(Plan *p, const bool *hooked)
@@ -77,8 +88,8 @@ void plan_add_op(Plan *p, const Op *op)
     p->ops[p->n_ops] = *op;
     p->ops[p->n_ops].layer = p->layer;
     p->ops[p->n_ops++].journal = p->journal_floats;
-    for (size_t i = 0; op_traits(op->kind)->writes_slot && i < MAX_OPERANDS; i++)
-        p->journal_floats += plan_width(p, op->in[i]);
+    FOR_EACH_INPUT (x, op)
+        p->journal_floats += op_writes_slot(op) ? plan_width(p, *x) : 0;
 }
 
 const char *plan_name(Plan *p, const char *format, ...)
@@ -98,18 +109,25 @@ static void print_op(FILE *out, const Plan *p, const Op *op)
     static const char *const activations[ACT_COUNT] = {
         NULL, "sigmoid", "tanh", "silu", "relu_squared", "rwkv7_decay", "negative_exp", "softplus",
     };
+    static const char *const rule_bits[] = {"decay_per_head", "erase_key", "erase_delta",
+                                            "reads_first"};
+    const OpTraits *traits = op_traits(op);
     fprintf(out, "%4zu %-6s", op->stage, op->rows == ROWS_ALL ? "all" : "wanted");
-    for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++)
-        fprintf(out, " v%u[%zu]", op->out[i], plan_width(p, op->out[i]));
-    fprintf(out, " = %s", op_traits(op->kind)->name);
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++)
-        fprintf(out, " %sv%u", op->kind == OP_MATMUL && i ? "+" : "", op->in[i]);
-    if (op->kind == OP_MATMUL || op->kind == OP_EXPERTS)
-        fprintf(out, " %s%s", type_info(op->weight[0]->type)->name, op->weight[1] ? " bias" : "");
-    if (op->activation)
-        fprintf(out, " %s", activations[op->activation]);
+    FOR_EACH_RESULT (x, op)
+        fprintf(out, " v%u[%zu]", *x, plan_width(p, *x));
+    fprintf(out, " = %s", traits->name);
+    FOR_EACH_INPUT (x, op)
+        fprintf(out, " %sv%u", traits->multiplies && x == &op->matmul.residual ? "+" : "", *x);
+    if (traits->multiplies)
+        fprintf(out, " %s%s", type_info(op->matmul.matrix->type)->name,
+                op->matmul.bias ? " bias" : "");
+    if (op_activation(op))
+        fprintf(out, " %s", activations[op_activation(op)]);
+    for (size_t i = 0; op->kind == OP_RECURRENCE && i < COUNT_OF(rule_bits); i++)
+        if (op->recurrence.rule >> i & 1)
+            fprintf(out, " %s", rule_bits[i]);
     if (op->kind == OP_TAP)
-        fprintf(out, " %s", p->points[p->probes[op->slot].points[0]].token.name);
+        fprintf(out, " %s", p->points[p->probes[op->tap.probe].points[0]].token.name);
     fputc('\n', out);
 }
 

@@ -25,9 +25,9 @@ gander_status gander_profile_start(gander_runner *runner, gander_error *err)
 static Row row_for(const Op *op)
 {
     Row row = {""};
-    const char *name = op_traits(op->kind)->name;
-    const Weight *w = op->weight[0];
-    if (op->kind == OP_MATMUL || op->kind == OP_EXPERTS)
+    const char *name = op_traits(op)->name;
+    const Weight *w = op_traits(op)->multiplies ? op->matmul.matrix : NULL;
+    if (w)
         snprintf(row.name, sizeof row.name, "%s %s %zux%zu", name, type_info(w->type)->name,
                  w->rows, w->columns);
     else

@@ -84,6 +84,6 @@ def test_a_profile_names_the_operations(gander, tmp_path):
     run = gander("bench", path, "-p", 8, "-n", 2, "--no-limits", "--profile", "--json")
     assert json.loads(run.stdout)["decode_tps"] > 0
     for table in run.stderr.split("by operation")[1:3]:
-        for operation in ("delta_rule", "experts F32", "attention", "rms_norm", "waiting"):
+        for operation in ("recurrence", "experts F32", "attention", "rms_norm", "waiting"):
             assert operation in table
     assert run.stderr.count("by operation") == 2

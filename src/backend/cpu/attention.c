@@ -3,7 +3,7 @@
 
 size_t attention_scratch(const Plan *plan, const Op *op)
 {
-    const Cache *cache = &plan->caches[op->slot];
+    const Cache *cache = &plan->caches[op->attention.cache];
     Carving counted = {0};
     queries_carve(&counted, cache->key_size, cache->value_size, TASK_QUERIES);
     return counted.used;
@@ -13,19 +13,20 @@ static void attend(const CpuProgram *program, const Op *op, size_t first_row, si
                    size_t first_head, size_t heads, uint8_t *scratch)
 {
     const Rows *rows = cpu_rows(program, op);
-    const Cache *cache = &program->base.plan->caches[op->slot];
+    const Cache *cache = &program->base.plan->caches[op->attention.cache];
     Queries q =
         queries_carve(&(Carving){scratch}, cache->key_size, cache->value_size, TASK_QUERIES);
     queries_begin(&q, program->kernels, position_of(rows, first_row), n_rows, heads);
     for (size_t i = 0; i < q.count; i++) {
-        const float *row = cpu_floats(program, op->in[0], first_row + i / heads);
+        const float *row = cpu_floats(program, op->attention.queries, first_row + i / heads);
         q.kernels->scale(q.queries.data + i * q.queries.stride,
-                         row + (first_head + i % heads) * q.key_size, op->scalar, q.key_size);
+                         row + (first_head + i % heads) * q.key_size, op->attention.scale,
+                         q.key_size);
     }
     KeyPage page = {cache_format(program->base.device)};
     if (key_format(page.format) == PANEL_Q8_0)
         queries_quantize(&q);
-    size_t kv_head = first_head * cache->heads / op->heads, end = q.position + n_rows;
+    size_t kv_head = first_head * cache->heads / op->attention.heads, end = q.position + n_rows;
     for (; page.start < end; page.start += PAGE_TOKENS) {
         page.keys = span_of(rows, first_row)->pages[page.start / PAGE_TOKENS] + cache->offset +
                     kv_head * cache_head_bytes(page.format, cache);
@@ -46,6 +47,6 @@ static void run_attention(const CpuProgram *program, const Job *job, size_t task
 
 void attention_jobs(CpuProgram *program, const Op *op)
 {
-    size_t group = op->heads / program->base.plan->caches[op->slot].heads;
+    size_t group = op->attention.heads / program->base.plan->caches[op->attention.cache].heads;
     add_job(program, queries_job(program, op, group, run_attention));
 }

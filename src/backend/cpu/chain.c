@@ -19,67 +19,66 @@ typedef struct Call {
     float *out[MAX_OPERANDS];
 } Call;
 
-static const float *input(const Call *c, size_t i)
+static const float *input(const Call *c, Value x)
 {
-    return cpu_floats(c->program, c->op->in[i], c->row);
-}
-
-static const float *vector(const Call *c, size_t i)
-{
-    return c->op->weight[i] ? c->op->weight[i]->data : NULL;
+    return cpu_floats(c->program, x, c->row);
 }
 
 static void norm(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
-    const float *x = input(c, 0), *gain = vector(c, 0), *bias = vector(c, 1);
-    size_t step = c->op->weight[0]->columns == size ? 0 : size;
+    const NormOp *op = &c->op->norm;
+    const float *x = input(c, op->x), *gain = op->gain->data, *bias = vector_floats(op->bias);
+    size_t size = c->width / op->heads, step = op->gain->columns == size ? 0 : size;
     for (size_t at = 0, own = 0; at < c->width; at += size, own += step)
         c->kernels->norm(c->out[0] + at, x + at, gain + own, bias ? bias + own : NULL,
-                         c->op->kind == OP_LAYER_NORM, c->op->scalar, size);
+                         c->op->kind == OP_LAYER_NORM, op->epsilon, size);
 }
 
 static void shift_mix(const Call *c)
 {
+    const ShiftMixOp *op = &c->op->shift_mix;
     const Span *span = span_of(cpu_rows(c->program, c->op), c->row);
-    Value x = c->op->in[0];
-    float *kept = span->slot + c->op->slot;
+    float *kept = span->slot + c->op->slot.first;
     bool is_first = c->row == span->first_row;
-    const float *previous = is_first ? kept : cpu_floats(c->program, x, c->row - 1);
+    const float *previous = is_first ? kept : cpu_floats(c->program, op->x, c->row - 1);
     for (size_t i = 0; i < MAX_OPERANDS && c->op->out[i]; i++) {
-        if (vector(c, i))
-            c->kernels->lerp(c->out[i], input(c, 0), previous, vector(c, i), c->width);
+        if (op->mixes[i])
+            c->kernels->lerp(c->out[i], input(c, op->x), previous, op->mixes[i]->data, c->width);
         else
             memcpy(c->out[i], previous, c->width * sizeof *previous);
     }
-    if (is_first) /* Its only reader replaces it, so no other task can come too early or late. */
-        memcpy(kept, cpu_floats(c->program, x, c->row + span->n_rows - 1), c->width * sizeof *kept);
+    /* The kept row is replaced by its only reader, so other tasks may run in any order. */
+    if (is_first)
+        memcpy(kept, cpu_floats(c->program, op->x, c->row + span->n_rows - 1),
+               c->width * sizeof *kept);
 }
 
 static void tile_heads(const Call *c)
 {
-    size_t heads = c->op->heads, size = c->width / heads;
-    for (size_t head = 0; head < heads; head++)
-        memcpy(c->out[0] + tiled_head(head, heads, c->op->key_heads) * size,
-               input(c, 0) + head * size, size * sizeof(float));
+    const TileHeadsOp *op = &c->op->tile_heads;
+    size_t size = c->width / op->heads;
+    for (size_t head = 0; head < op->heads; head++)
+        memcpy(c->out[0] + tiled_head(head, op->heads, op->key_heads) * size,
+               input(c, op->x) + head * size, size * sizeof(float));
 }
 
 static void angles(const Call *c)
 {
+    const AnglesOp *op = &c->op->angles;
     size_t pairs = c->width / 2, position = position_of(cpu_rows(c->program, c->op), c->row);
-    const float *frequencies = vector(c, 0);
+    const float *frequencies = op->frequencies->data;
     for (size_t i = 0; i < pairs; i++) {
         double angle = (double)position * frequencies[i];
-        c->out[0][i] = (float)(c->op->scalar * cos(angle));
-        c->out[0][pairs + i] = (float)(c->op->scalar * sin(angle));
+        c->out[0][i] = (float)(op->amplitude * cos(angle));
+        c->out[0][pairs + i] = (float)(op->amplitude * sin(angle));
     }
 }
 
 static void rope(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
-    size_t rotated = plan_width(c->program->base.plan, c->op->in[1]);
-    const float *x = input(c, 0), *turns = input(c, 1);
+    const RopeOp *op = &c->op->rope;
+    size_t size = c->width / op->heads, rotated = plan_width(c->program->base.plan, op->angles);
+    const float *x = input(c, op->x), *turns = input(c, op->angles);
     if (rotated < size)
         memcpy(c->out[0], x, c->width * sizeof *x);
     for (size_t at = 0; at < c->width; at += size)
@@ -88,45 +87,50 @@ static void rope(const Call *c)
 
 static void rwkv7_keys(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
-    const float *k = input(c, 0), *a = input(c, 1);
-    for (size_t at = 0; at < c->width; at += size)
-        c->kernels->rwkv7_keys(c->out[0] + at, c->out[1] + at, k + at, a + at, vector(c, 0) + at,
-                               vector(c, 1) + at, size);
+    const Rwkv7KeysOp *op = &c->op->rwkv7_keys;
+    const float *k = input(c, op->k), *rate = input(c, op->rate);
+    const float *k_k = op->k_k->data, *k_a = op->k_a->data;
+    for (size_t at = 0, size = c->width / op->heads; at < c->width; at += size)
+        c->kernels->rwkv7_keys(c->out[OUT_WRITE_KEY] + at, c->out[OUT_ERASE_KEY] + at, k + at,
+                               rate + at, k_k + at, k_a + at, size);
 }
 
 static void wkv_bonus(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
-    const float *r = input(c, 0), *k = input(c, 1), *v = input(c, 2);
-    for (size_t at = 0; at < c->width; at += size)
-        c->kernels->wkv_bonus(c->out[0] + at, r + at, k + at, v + at, vector(c, 0) + at, size);
+    const WkvBonusOp *op = &c->op->wkv_bonus;
+    const float *r = input(c, op->r), *k = input(c, op->k), *v = input(c, op->v);
+    const float *bonus = op->bonus->data;
+    for (size_t at = 0, size = c->width / op->heads; at < c->width; at += size)
+        c->kernels->wkv_bonus(c->out[0] + at, r + at, k + at, v + at, bonus + at, size);
 }
 
 static void cache_write(const Call *c)
 {
+    const CacheWriteOp *op = &c->op->cache_write;
     const Program *base = &c->program->base;
     const Rows *rows = cpu_rows(c->program, c->op);
     size_t position = position_of(rows, c->row);
-    cache_write_entry(base->device, &base->plan->caches[c->op->slot],
+    cache_write_entry(base->device, &base->plan->caches[op->cache],
                       span_of(rows, c->row)->pages[position / PAGE_TOKENS], position % PAGE_TOKENS,
-                      input(c, 0), input(c, 1));
+                      input(c, op->keys), input(c, op->values));
 }
 
 /* `scratch` holds three rows of logits. */
 static void route(const Call *c, float *scratch)
 {
-    size_t n_experts = plan_width(c->program->base.plan, c->op->in[0]);
-    route_score(c->kernels, c->op, input(c, 0), n_experts, scratch);
-    route_choose(c->kernels, c->op, scratch, n_experts, c->out[0], scratch + n_experts);
-    route_share(c->kernels, c->op, scratch, c->out[0], c->out[1]);
+    const RouteOp *op = &c->op->route;
+    size_t n_experts = plan_width(c->program->base.plan, op->logits);
+    route_score(c->kernels, op, input(c, op->logits), n_experts, scratch);
+    route_choose(c->kernels, op, scratch, n_experts, c->out[OUT_CHOSEN], scratch + n_experts);
+    route_share(c->kernels, op, scratch, c->out[OUT_CHOSEN], c->out[OUT_SHARES]);
 }
 
 static void combine(const Call *c)
 {
-    const float *parts = input(c, 0), *shares = input(c, 1);
+    const CombineOp *op = &c->op->combine;
+    const float *parts = input(c, op->parts), *shares = input(c, op->shares);
     c->kernels->scale(c->out[0], parts, shares[0], c->width);
-    for (size_t i = 1; i < plan_width(c->program->base.plan, c->op->in[1]); i++)
+    for (size_t i = 1; i < plan_width(c->program->base.plan, op->shares); i++)
         c->kernels->add_scaled(c->out[0], parts + i * c->width, shares[i], c->width);
 }
 
@@ -137,7 +141,7 @@ static void compute(const Call *c, uint8_t *scratch)
     float *out = c->out[0];
     switch (op->kind) {
     case OP_EMBED:
-        unpack_rows(out, op->weight[0], (size_t)batch->tokens[c->row], 1);
+        unpack_rows(out, op->embed.table, (size_t)batch->tokens[c->row], 1);
         break;
     case OP_RMS_NORM:
     case OP_LAYER_NORM:
@@ -147,22 +151,23 @@ static void compute(const Call *c, uint8_t *scratch)
         shift_mix(c);
         break;
     case OP_BIAS:
-        c->kernels->add(out, input(c, 0), vector(c, 0), c->width);
+        c->kernels->add(out, input(c, op->by_vector.x), op->by_vector.vector->data, c->width);
         break;
     case OP_SCALE:
-        c->kernels->product(out, input(c, 0), vector(c, 0), c->width);
+        c->kernels->product(out, input(c, op->by_vector.x), op->by_vector.vector->data, c->width);
         break;
     case OP_ACTIVATE:
-        c->kernels->activate(out, input(c, 0), op->activation, c->width);
+        c->kernels->activate(out, input(c, op->activate.x), op->activate.activation, c->width);
         break;
     case OP_ADD:
-        c->kernels->add(out, input(c, 0), input(c, 1), c->width);
+        c->kernels->add(out, input(c, op->binary.a), input(c, op->binary.b), c->width);
         break;
     case OP_MULTIPLY:
-        c->kernels->product(out, input(c, 0), input(c, 1), c->width);
+        c->kernels->product(out, input(c, op->binary.a), input(c, op->binary.b), c->width);
         break;
     case OP_LERP:
-        c->kernels->lerp(out, input(c, 0), input(c, 1), input(c, 2), c->width);
+        c->kernels->lerp(out, input(c, op->lerp.from), input(c, op->lerp.to),
+                         input(c, op->lerp.fraction), c->width);
         break;
     case OP_TILE_HEADS:
         tile_heads(c);
@@ -189,7 +194,7 @@ static void compute(const Call *c, uint8_t *scratch)
         combine(c);
         break;
     case OP_SELECT:
-        memcpy(out, cpu_floats(c->program, op->in[0], source_of_wanted(batch, c->row)),
+        memcpy(out, cpu_floats(c->program, op->select.x, source_of_wanted(batch, c->row)),
                c->width * sizeof *out);
         break;
     case OP_MATMUL:
@@ -197,9 +202,7 @@ static void compute(const Call *c, uint8_t *scratch)
     case OP_EXPERTS:
     case OP_LATENT_ATTENTION:
     case OP_CONVOLVE:
-    case OP_WKV6:
-    case OP_WKV7:
-    case OP_DELTA_RULE:
+    case OP_RECURRENCE:
     case OP_TAP:
         break; /* Not row-wise. */
     }
@@ -227,7 +230,7 @@ static void run_chain(const CpuProgram *program, const Job *job, size_t task, ui
     double start = program->base.seconds ? seconds_now() : 0;
     for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++) {
         for (const Op *op = job->op; op < program->stage_end; op++) {
-            if (op->rows != job->op->rows || !op_traits(op->kind)->row_wise)
+            if (op->rows != job->op->rows || !op_traits(op)->row_wise)
                 continue;
             run_row(program, op, row, scratch);
             if (program->base.seconds)
@@ -269,6 +272,8 @@ void quantize_jobs(CpuProgram *program, const Op *op)
 
 size_t chain_scratch(const Plan *plan, const Op *op)
 {
-    size_t widest = max_size(plan_width(plan, op->out[0]), plan_width(plan, op->in[0]));
+    size_t widest = plan_width(plan, op->out[0]);
+    FOR_EACH_INPUT (x, op)
+        widest = max_size(widest, plan_width(plan, *x));
     return MAX_OPERANDS * widest * sizeof(float);
 }

@@ -34,22 +34,22 @@ static void keep_floats(CpuProgram *program, Value x)
 /* Other ops cannot quantise as they go, since their tasks do not end on block boundaries. */
 static bool quantizes_results(const Op *op)
 {
-    return op->kind == OP_MATMUL || op_traits(op->kind)->row_wise;
+    return op->kind == OP_MATMUL || op_traits(op)->row_wise;
 }
 
 static void choose_storage(CpuProgram *program, const Op *op)
 {
     const Plan *plan = program->base.plan;
-    size_t first_float_input = 0;
-    bool multiplies = op->kind == OP_MATMUL || op->kind == OP_EXPERTS;
-    if (multiplies && cpu_takes_blocks(program->base.device, op->weight[0])) {
-        size_t blocks = plan_width(plan, op->in[0]) / QUANT_BLOCK;
-        program->storage[op->in[0]].block_stride = padded(blocks * sizeof(ActivationBlock));
-        first_float_input = 1;
+    bool takes_blocks =
+        op_traits(op)->multiplies && cpu_takes_blocks(program->base.device, op->matmul.matrix);
+    FOR_EACH_INPUT (x, op) {
+        if (takes_blocks && x == &op->matmul.x)
+            program->storage[*x].block_stride =
+                padded(plan_width(plan, *x) / QUANT_BLOCK * sizeof(ActivationBlock));
+        else
+            keep_floats(program, *x);
     }
-    for (size_t i = first_float_input; i < MAX_OPERANDS; i++)
-        keep_floats(program, op->in[i]);
-    program->storage[op->out[0]].sparse = op->activation == ACT_RELU_SQUARED;
+    program->storage[op->out[0]].sparse = op_activation(op) == ACT_RELU_SQUARED;
     for (size_t i = 0; op->kind == OP_TAP && i < MAX_OPERANDS; i++) /* Hooks see dense rows. */
         program->storage[op->out[i]].float_stride = plan_width(plan, op->out[i]);
     if (!quantizes_results(op))
@@ -72,9 +72,7 @@ static JobKind job_kind(const Op *op)
         return (JobKind){attention_jobs, attention_scratch};
     case OP_LATENT_ATTENTION:
         return (JobKind){latent_jobs, latent_scratch};
-    case OP_WKV6:
-    case OP_WKV7:
-    case OP_DELTA_RULE:
+    case OP_RECURRENCE:
         return (JobKind){scan_jobs, scan_scratch};
     case OP_CONVOLVE:
         return (JobKind){convolution_jobs, chain_scratch};
@@ -153,7 +151,7 @@ static void run_task(void *context, size_t task, size_t thread)
         task -= job->n_tasks;
     uint8_t *scratch = program->scratch + thread * program->scratch_bytes;
     bool timed =
-        program->base.seconds && !op_traits(job->op->kind)->row_wise; /* A chain times its own. */
+        program->base.seconds && !op_traits(job->op)->row_wise; /* A chain times its own. */
     double start = timed ? seconds_now() : 0;
     job->run(program, job, task, scratch);
     if (timed)
@@ -175,10 +173,10 @@ static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mo
     const Batch *batch = program->base.batch;
     float *values[MAX_OPERANDS] = {0};
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
-        size_t width = plan_width(program->base.plan, op->in[i]);
+        size_t width = plan_width(program->base.plan, op->tap.values[i]);
         values[i] = cpu_floats(program, op->out[i], 0);
-        for (size_t row = 0; op->in[i] && row < batch->rows[op->rows].count; row++)
-            memcpy(values[i] + row * width, cpu_floats(program, op->in[i], row),
+        for (size_t row = 0; op->tap.values[i] && row < batch->rows[op->rows].count; row++)
+            memcpy(values[i] + row * width, cpu_floats(program, op->tap.values[i], row),
                    width * sizeof(float));
     }
     denormals_restore(callers_mode);
@@ -198,13 +196,13 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
     for (const Op *op = program->stage; op < program->stage_end; op++) {
         if (cpu_rows(program, op)->count == 0)
             continue;
-        if (op_traits(op->kind)->writes_slot)
+        if (op_writes_slot(op))
             journal_record(&program->base, op, row_of);
         if (op->kind == OP_TAP) {
             if (!run_tap(program, op, callers_mode))
                 return false;
-        } else if (!op_traits(op->kind)->row_wise || !has_chain[op->rows]) {
-            has_chain[op->rows] |= op_traits(op->kind)->row_wise; /* The first runs them all. */
+        } else if (!op_traits(op)->row_wise || !has_chain[op->rows]) {
+            has_chain[op->rows] |= op_traits(op)->row_wise; /* The first runs them all. */
             job_kind(op).add_jobs(program, op);
         }
     }

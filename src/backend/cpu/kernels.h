@@ -113,6 +113,7 @@ typedef struct Kernels {
     void (*wkv_bonus)(float *out, const float *r, const float *k, const float *v, const float *r_k,
                       size_t n);
 
+    /* The recurrence, compiled for each RecurrenceRule that a model has. */
     void (*wkv6)(const Scan *scan);
     void (*wkv7)(const Scan *scan);
     void (*delta_rule)(const Scan *scan);

@@ -17,8 +17,8 @@ typedef struct Sizes {
 
 static Sizes sizes_of(const Plan *plan, const Op *op)
 {
-    return (Sizes){op->weight[0]->rows, plan->caches[op->slot].value_size, op->weight[0]->columns,
-                   op->weight[1]->rows};
+    return (Sizes){op->attention.to_latent->rows, plan->caches[op->attention.cache].value_size,
+                   op->attention.to_latent->columns, op->attention.to_value->rows};
 }
 
 /* Compares the multiply-adds of one head. Absorbing a query costs what expanding a key does, or a
@@ -33,14 +33,15 @@ static bool expands(const CpuProgram *program, const Op *op, const Span *span)
     size_t maps = s.latent * (s.plain + s.value), n = span->n_rows;
     size_t pairs = n * (span->position + (n + 1) / 2);
     size_t keys = divide_up(n, EXPANDED_QUERIES) * (span->position + n + SETUP_KEYS);
-    size_t absorbed = n * maps / (cpu_takes_blocks(device, op->weight[1]) ? 3 : 1);
+    size_t absorbed = n * maps / (cpu_takes_blocks(device, op->attention.to_value) ? 3 : 1);
     return keys * maps + pairs * (s.plain + s.value) < absorbed + pairs * 2 * s.latent;
 }
 
 static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Span *span,
                               size_t start)
 {
-    return span->pages[start / PAGE_TOKENS] + program->base.plan->caches[op->slot].offset;
+    return span->pages[start / PAGE_TOKENS] +
+           program->base.plan->caches[op->attention.cache].offset;
 }
 
 /* What a product works in. */
@@ -112,16 +113,17 @@ static void attend_absorbed(const CpuProgram *program, const Op *op, size_t firs
     queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows,
                   heads);
     for (size_t h = 0; h < heads; h++)
-        map(program, &a, weight_entry(op->weight[0], first_head + h),
-            cpu_strided(program, op->in[0], first_row, (first_head + h) * s.plain), n_rows,
-            rows_of_head(q->queries, h, heads));
+        map(program, &a, weight_entry(op->attention.to_latent, first_head + h),
+            cpu_strided(program, op->attention.queries, first_row, (first_head + h) * s.plain),
+            n_rows, rows_of_head(q->queries, h, heads));
     for (size_t i = 0; i < n_rows * heads; i++) {
         float *query = q->queries.data + i * q->queries.stride;
-        const float *rotated = cpu_floats(program, op->in[2], first_row + i / heads);
+        const float *rotated =
+            cpu_floats(program, op->attention.rotated_queries, first_row + i / heads);
         memcpy(query + s.latent, rotated + (first_head + i % heads) * s.rotated,
                s.rotated * sizeof *query);
         memset(query + q->key_size, 0, (q->queries.stride - q->key_size) * sizeof *query);
-        q->kernels->scale(query, query, op->scalar, q->key_size);
+        q->kernels->scale(query, query, op->attention.scale, q->key_size);
     }
 
     KeyPage page = {cache_format(program->base.device)};
@@ -135,7 +137,7 @@ static void attend_absorbed(const CpuProgram *program, const Op *op, size_t firs
         queries_result(q, i, q->sums.data + i * q->sums.stride);
     Strided values = {a.values, round_up(s.value, PANEL_ROWS)};
     for (size_t h = 0; h < heads; h++) {
-        map(program, &a, weight_entry(op->weight[1], first_head + h),
+        map(program, &a, weight_entry(op->attention.to_value, first_head + h),
             rows_of_head(q->sums, h, heads), n_rows, values);
         for (size_t row = 0; row < n_rows; row++)
             memcpy(cpu_floats(program, op->out[0], first_row + row) + (first_head + h) * s.value,
@@ -218,17 +220,18 @@ static void attend_expanded(const CpuProgram *program, const Op *op, size_t firs
     Sizes s = sizes_of(program->base.plan, op);
     Expanded e = carve_expanded(&(Carving){scratch}, s);
     Queries *q = &e.q;
-    Weight to_latent = weight_entry(op->weight[0], head),
-           to_value = weight_entry(op->weight[1], head);
+    Weight to_latent = weight_entry(op->attention.to_latent, head),
+           to_value = weight_entry(op->attention.to_value, head);
     queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows, 1);
     for (size_t i = 0; i < n_rows; i++) {
         float *query = q->queries.data + i * q->queries.stride;
-        q->kernels->scale(query, cpu_floats(program, op->in[0], first_row + i) + head * s.plain,
-                          op->scalar * weight_scale(&to_latent),
-                          s.plain); /* The key map lacks it. */
+        q->kernels->scale(
+            query, cpu_floats(program, op->attention.queries, first_row + i) + head * s.plain,
+            op->attention.scale * weight_scale(&to_latent), s.plain); /* The key map lacks it. */
         q->kernels->scale(query + s.plain,
-                          cpu_floats(program, op->in[2], first_row + i) + head * s.rotated,
-                          op->scalar, s.rotated);
+                          cpu_floats(program, op->attention.rotated_queries, first_row + i) +
+                              head * s.rotated,
+                          op->attention.scale, s.rotated);
     }
     PanelFormat format = panel_format(to_latent.type);
     columns_to_rows(&e, format, to_latent.data, panel_bytes(format, s.plain), s.latent, s.plain,
@@ -254,11 +257,12 @@ static void run_absorbed(const CpuProgram *program, const Job *job, size_t task,
 static void run_expanded(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
 {
     const Op *op = job->op;
-    const Span *span = &cpu_rows(program, op)->spans[task / op->heads];
+    const Span *span = &cpu_rows(program, op)->spans[task / op->attention.heads];
     for (size_t done = 0; done < span->n_rows && expands(program, op, span);
          done += EXPANDED_QUERIES)
         attend_expanded(program, op, span->first_row + done,
-                        min_size(EXPANDED_QUERIES, span->n_rows - done), task % op->heads, scratch);
+                        min_size(EXPANDED_QUERIES, span->n_rows - done), task % op->attention.heads,
+                        scratch);
 }
 
 /* Each form has its tasks, which pass over the sequences that take the other. */
@@ -269,9 +273,9 @@ void latent_jobs(CpuProgram *program, const Op *op)
     for (const Span *span = rows->spans; span < rows->spans + n_spans; span++)
         expanded_rows += expands(program, op, span) ? span->n_rows : 0;
     if (expanded_rows > 0)
-        add_job(program, (Job){run_expanded, op, n_spans * op->heads});
+        add_job(program, (Job){run_expanded, op, n_spans * op->attention.heads});
     if (expanded_rows < rows->count)
-        add_job(program, queries_job(program, op, op->heads, run_absorbed));
+        add_job(program, queries_job(program, op, op->attention.heads, run_absorbed));
 }
 
 size_t latent_scratch(const Plan *plan, const Op *op)

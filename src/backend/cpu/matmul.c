@@ -10,10 +10,10 @@ typedef struct Scratch {
 
 static Scratch carve_scratch(Carving *from, const Op *op)
 {
-    Scratch s = {carve(from, piece_floats(op->weight[0]))};
+    Scratch s = {carve(from, piece_floats(op->matmul.matrix))};
     s.sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
     s.gathered =
-        carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->weight[0]->columns + 32) : 0);
+        carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->matmul.matrix->columns + 32) : 0);
     return s;
 }
 
@@ -31,12 +31,12 @@ static void finish(const CpuProgram *program, const Op *op, size_t row, size_t f
 {
     const Kernels *kernels = program->kernels;
     const Storage *storage = &program->storage[op->out[0]];
-    if (op->weight[1])
-        kernels->add(sums, sums, (const float *)op->weight[1]->data + first, n);
-    if (op->activation)
-        kernels->activate(sums, sums, op->activation, n);
-    if (op->kind == OP_MATMUL && op->in[1])
-        kernels->add(sums, sums, cpu_floats(program, op->in[1], row) + first, n);
+    if (op->matmul.bias)
+        kernels->add(sums, sums, vector_floats(op->matmul.bias) + first, n);
+    if (op->matmul.activation)
+        kernels->activate(sums, sums, op->matmul.activation, n);
+    if (op->matmul.residual)
+        kernels->add(sums, sums, cpu_floats(program, op->matmul.residual, row) + first, n);
     if (storage->float_stride)
         memcpy(cpu_floats(program, op->out[0], row) + first, sums, n * sizeof *sums);
     if (op->kind == OP_MATMUL && storage->block_stride)
@@ -47,7 +47,7 @@ static void finish(const CpuProgram *program, const Op *op, size_t row, size_t f
 static Product product_at(const CpuProgram *program, const Job *job, const Weight *matrix,
                           size_t slice, size_t row, size_t column, float *sums)
 {
-    Value x = job->op->in[0];
+    Value x = job->op->matmul.x;
     Product p = {matrix, slice * job->task_width, .out = {sums, SUMS_STRIDE}};
     p.width = min_size(job->task_width, matrix->rows - p.first);
     p.blocks = cpu_takes_blocks(program->base.device, matrix);
@@ -67,7 +67,7 @@ static void run_matmul(const CpuProgram *program, const Job *job, size_t task, u
     Scratch s = carve_scratch(&(Carving){scratch}, op);
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, job->task_rows);
     size_t row = task % token_groups * job->task_rows;
-    Product p = product_at(program, job, op->weight[0], task / token_groups, row, 0, s.sums);
+    Product p = product_at(program, job, op->matmul.matrix, task / token_groups, row, 0, s.sums);
     p.n_tokens = min_size(job->task_rows, n_rows - row);
     p.nonzeros = job->nonzeros;
     multiply_product(program->kernels, &p, s.piece);
@@ -78,18 +78,18 @@ static void run_matmul(const CpuProgram *program, const Job *job, size_t task, u
 static bool skips_zeros(CpuProgram *program, const Job *job)
 {
     const Op *op = job->op;
-    if (cpu_rows(program, op)->count > 1 || !program->storage[op->in[0]].sparse)
+    if (cpu_rows(program, op)->count > 1 || !program->storage[op->matmul.x].sparse)
         return false;
     for (size_t i = 0; i < program->n_jobs; i++)
         if (program->jobs[i].nonzeros)
             return false;
-    Product p = product_at(program, job, op->weight[0], 0, 0, 0, NULL);
+    Product p = product_at(program, job, op->matmul.matrix, 0, 0, 0, NULL);
     return find_nonzeros(program->kernels, &p, &program->nonzeros);
 }
 
 void matmul_jobs(CpuProgram *program, const Op *op)
 {
-    const Weight *matrix = op->weight[0];
+    const Weight *matrix = op->matmul.matrix;
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, TASK_TOKENS);
     size_t width = task_width(matrix, n_rows, token_groups, program->base.device->threads);
     size_t n_tasks = token_groups * divide_up(matrix->rows, width);
@@ -107,9 +107,9 @@ static void multiply_choices(const CpuProgram *program, const Job *job, size_t e
                              const Choice *choices, size_t count, const Scratch *s)
 {
     const Op *op = job->op;
-    Weight matrix = weight_entry(op->weight[0], expert);
+    Weight matrix = weight_entry(op->matmul.matrix, expert);
     size_t part_width =
-        plan_width(program->base.plan, op->in[0]) == matrix.columns ? 0 : matrix.columns;
+        plan_width(program->base.plan, op->matmul.x) == matrix.columns ? 0 : matrix.columns;
     Product p = {0};
     for (size_t i = 0; i < count; i++) {
         p = product_at(program, job, &matrix, slice, choices[i].row, choices[i].part * part_width,
@@ -137,10 +137,10 @@ __attribute__((nonnull)) static void run_experts(const CpuProgram *program, cons
     const Op *op = job->op;
     Scratch s = carve_scratch(&(Carving){scratch}, op);
     size_t n_rows = cpu_rows(program, op)->count,
-           n_parts = plan_width(program->base.plan, op->in[1]);
-    size_t slices = divide_up(op->weight[0]->rows, job->task_width), number = task / slices;
-    Strided chosen = cpu_strided(program, op->in[1], 0, 0);
-    bool by_choice = n_parts && n_rows * n_parts < op->weight[0]->count;
+           n_parts = plan_width(program->base.plan, op->matmul.chosen);
+    size_t slices = divide_up(op->matmul.matrix->rows, job->task_width), number = task / slices;
+    Strided chosen = cpu_strided(program, op->matmul.chosen, 0, 0);
+    bool by_choice = n_parts && n_rows * n_parts < op->matmul.matrix->count;
     float expert = by_choice ? chosen.data[number / n_parts * chosen.stride + number % n_parts]
                              : (float)number;
     Choice choices[TASK_TOKENS];
@@ -164,9 +164,10 @@ __attribute__((nonnull)) static void run_experts(const CpuProgram *program, cons
 
 void experts_jobs(CpuProgram *program, const Op *op)
 {
-    const Weight *stack = op->weight[0];
+    const Weight *stack = op->matmul.matrix;
     size_t n_rows = cpu_rows(program, op)->count;
-    size_t n_groups = min_size(n_rows * plan_width(program->base.plan, op->in[1]), stack->count);
+    size_t n_groups =
+        min_size(n_rows * plan_width(program->base.plan, op->matmul.chosen), stack->count);
     size_t width = task_width(stack, n_rows, n_groups, program->base.device->threads);
     add_job(program,
             (Job){run_experts, op, n_groups * divide_up(stack->rows, width), .task_width = width});

@@ -151,9 +151,9 @@ Job queries_job(const CpuProgram *program, const Op *op, size_t group, RunTask *
     size_t n_rows = cpu_rows(program, op)->count, threads = program->base.device->threads;
     size_t heads = 1; /* The most that divide a group and leave work for every thread. */
     for (size_t more = 2; more <= min_size(group, TASK_QUERIES); more++)
-        if (group % more == 0 && n_rows * (op->heads / more) >= threads)
+        if (group % more == 0 && n_rows * (op->attention.heads / more) >= threads)
             heads = more;
-    size_t head_groups = op->heads / heads;
+    size_t head_groups = op->attention.heads / heads;
     size_t task_rows = min_size(TASK_QUERIES / heads, n_rows * head_groups / (4 * threads) + 1);
     return (Job){run, op, divide_up(n_rows, task_rows) * head_groups, task_rows, heads};
 }

@@ -12,8 +12,8 @@ static size_t take_best(const Kernels *kernels, float *values, size_t n, float *
     return best;
 }
 
-static void drop_worse_groups(const Kernels *kernels, const Op *op, float *ranked, size_t n_experts,
-                              float *merits)
+static void drop_worse_groups(const Kernels *kernels, const RouteOp *op, float *ranked,
+                              size_t n_experts, float *merits)
 {
     const Routing *routing = &op->routing;
     size_t size = n_experts / routing->groups;
@@ -21,7 +21,7 @@ static void drop_worse_groups(const Kernels *kernels, const Op *op, float *ranke
         float *members = ranked + group * size, first;
         size_t best = take_best(kernels, members, size, &first);
         merits[group] =
-            first + (op->weight[0] && size > 1 ? members[kernels->argmax(members, size)] : 0);
+            first + (op->bias && size > 1 ? members[kernels->argmax(members, size)] : 0);
         members[best] = first;
     }
     float merit;
@@ -32,7 +32,7 @@ static void drop_worse_groups(const Kernels *kernels, const Op *op, float *ranke
             ranked[group * size + i] = -INFINITY;
 }
 
-void route_score(const Kernels *kernels, const Op *op, const float *logits, size_t n_experts,
+void route_score(const Kernels *kernels, const RouteOp *op, const float *logits, size_t n_experts,
                  float *scores)
 {
     if (op->routing.sigmoid)
@@ -41,12 +41,12 @@ void route_score(const Kernels *kernels, const Op *op, const float *logits, size
         kernels->softmax(scores, logits, n_experts);
 }
 
-void route_choose(const Kernels *kernels, const Op *op, const float *scores, size_t n_experts,
+void route_choose(const Kernels *kernels, const RouteOp *op, const float *scores, size_t n_experts,
                   float *chosen, float *scratch)
 {
     float *ranked = scratch, rank;
-    if (op->weight[0])
-        kernels->add(ranked, scores, op->weight[0]->data, n_experts);
+    if (op->bias)
+        kernels->add(ranked, scores, op->bias->data, n_experts);
     else
         memcpy(ranked, scores, n_experts * sizeof *ranked);
     if (op->routing.chosen_groups < op->routing.groups)
@@ -55,8 +55,8 @@ void route_choose(const Kernels *kernels, const Op *op, const float *scores, siz
         chosen[i] = (float)take_best(kernels, ranked, n_experts, &rank);
 }
 
-void route_share(const Kernels *kernels, const Op *op, const float *scores, const float *chosen,
-                 float *shares)
+void route_share(const Kernels *kernels, const RouteOp *op, const float *scores,
+                 const float *chosen, float *shares)
 {
     const Routing *routing = &op->routing;
     float total = 1e-20f;

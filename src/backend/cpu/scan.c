@@ -5,78 +5,71 @@
 
 enum { CONVOLUTION_CHANNELS = 512 };
 
-static Strided from_column(Strided rows, size_t column)
+static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot, size_t head,
+                      void *scratch)
 {
-    return (Strided){rows.data ? rows.data + column : NULL, rows.stride};
-}
-
-Scan scan_of_head(const Plan *plan, const Op *op, const Strided rows[MAX_OPERANDS + 1],
-                  size_t n_tokens, size_t head)
-{
-    size_t keys = plan_width(plan, op->in[2]) / op->key_heads;
-    size_t values = plan_width(plan, op->in[3]) / op->heads;
-    size_t key = head * op->key_heads / op->heads * keys,
-           own = op->kind == OP_DELTA_RULE ? head : key;
-    return (Scan){
-        .keys = keys,
-        .values = values,
-        .n_tokens = n_tokens,
-        .r = from_column(rows[0], key),
-        .log_decay = from_column(rows[1], own),
-        .k = from_column(rows[2], key),
-        .v = from_column(rows[3], head * values),
-        .rate = from_column(rows[4], own),
-        .erase_key = from_column(rows[5], key),
-        .out = from_column(rows[MAX_OPERANDS], head * values),
-    };
-}
-
-static void scan_head(const Kernels *k, const Plan *plan, const Op *op, const Strided *rows,
-                      size_t n_tokens, float *slot, size_t head, void *scratch)
-{
-    Scan scan = scan_of_head(plan, op, rows, n_tokens, head);
-    scan.state = slot + op->slot + head * scan.keys * scan.values;
+    scan.state = slot + op->slot.first + head * scan.keys * scan.values;
     scan.scratch = scratch;
-    scan_run(k, op, &scan);
+    scan_run(k, op->recurrence.rule, &scan);
+}
+
+typedef struct InStep {
+    const CpuProgram *program;
+    size_t first_row;
+} InStep;
+
+static Strided locate_in_step(const void *context, Value x)
+{
+    const InStep *step = context;
+    return cpu_strided(step->program, x, step->first_row, 0);
 }
 
 static void run_scan(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
 {
     const Op *op = job->op;
-    const Span *span = &cpu_rows(program, op)->spans[task / op->heads];
-    Strided rows[MAX_OPERANDS + 1] = {0};
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++)
-        rows[i] = cpu_strided(program, op->in[i], span->first_row, 0);
-    rows[MAX_OPERANDS] = cpu_strided(program, op->out[0], span->first_row, 0);
-    scan_head(program->kernels, program->base.plan, op, rows, span->n_rows, span->slot,
-              task % op->heads, scratch);
+    const Span *span = &cpu_rows(program, op)->spans[task / op->recurrence.heads];
+    size_t head = task % op->recurrence.heads;
+    InStep step = {program, span->first_row};
+    Scan scan = scan_of_head(&op->recurrence, locate_in_step, &step,
+                             locate_in_step(&step, op->out[0]), span->n_rows, head);
+    scan_head(program->kernels, op, scan, span->slot, head, scratch);
 }
 
 void scan_jobs(CpuProgram *program, const Op *op)
 {
-    add_job(program, (Job){run_scan, op, program->base.batch->n_spans * op->heads});
+    add_job(program, (Job){run_scan, op, program->base.batch->n_spans * op->recurrence.heads});
 }
 
 size_t scan_scratch(const Plan *plan, const Op *op)
 {
-    size_t keys = plan_width(plan, op->in[2]) / op->key_heads;
-    size_t values = plan_width(plan, op->in[3]) / op->heads;
-    return ((2 * SCAN_TOKENS + WIDEST_STRIP) * keys + values) * sizeof(float);
+    (void)plan;
+    const RecurrenceOp *r = &op->recurrence;
+    return ((2 * SCAN_TOKENS + WIDEST_STRIP) * r->key_size + r->value_size) * sizeof(float);
+}
+
+typedef struct InJournal {
+    const Replay *replay;
+    const Op *op;
+} InJournal;
+
+static Strided locate_in_journal(const void *context, Value x)
+{
+    const InJournal *j = context;
+    const Plan *plan = j->replay->plan;
+    return (Strided){(float *)j->replay->journal + journal_offset(plan, j->op, x),
+                     plan->journal_floats};
 }
 
 /* The results, which nobody reads, follow the kernel's own scratch. */
 static void recur(const Replay *replay, const Op *op, void *scratch)
 {
-    const Plan *plan = replay->plan;
-    Strided rows[MAX_OPERANDS + 1] = {0};
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++)
-        rows[i] =
-            (Strided){(float *)replay->journal + journal_offset(plan, op, i), plan->journal_floats};
-    rows[MAX_OPERANDS] = (Strided){(float *)scratch + scan_scratch(plan, op) / sizeof(float),
-                                   plan_width(plan, op->out[0])};
-    for (size_t head = 0; head < op->heads; head++)
-        scan_head(replay->device->own, plan, op, rows, replay->n_tokens, replay->slot, head,
-                  scratch);
+    Strided out = {(float *)scratch + scan_scratch(replay->plan, op) / sizeof(float),
+                   plan_width(replay->plan, op->out[0])};
+    for (size_t head = 0; head < op->recurrence.heads; head++) {
+        Scan scan = scan_of_head(&op->recurrence, locate_in_journal, &(InJournal){replay, op}, out,
+                                 replay->n_tokens, head);
+        scan_head(replay->device->own, op, scan, replay->slot, head, scratch);
+    }
 }
 
 gander_status cpu_replay(const Replay *replay, gander_error *err)
@@ -85,7 +78,7 @@ gander_status cpu_replay(const Replay *replay, gander_error *err)
     size_t bytes = 0;
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         size_t results = replay->n_tokens * plan_width(plan, op->out[0]) * sizeof(float);
-        if (op_traits(op->kind)->writes_slot && op->heads)
+        if (op_traits(op)->state == STATE_MATRIX)
             bytes = max_size(bytes, scan_scratch(plan, op) + results);
     }
     void *scratch = mem_alloc_aligned(1, bytes);
@@ -103,7 +96,7 @@ static void run_convolution(const CpuProgram *program, const Job *job, size_t ta
 {
     (void)scratch;
     const Op *op = job->op;
-    const Weight *taps = op->weight[0];
+    const Weight *taps = op->convolve.taps;
     size_t strips = divide_up(taps->columns, CONVOLUTION_CHANNELS);
     size_t first = task % strips * CONVOLUTION_CHANNELS;
     const Span *span = &cpu_rows(program, op)->spans[task / strips];
@@ -112,16 +105,16 @@ static void run_convolution(const CpuProgram *program, const Job *job, size_t ta
         .n_tokens = span->n_rows,
         .n_taps = taps->rows,
         .taps = {(float *)taps->data + first, taps->columns},
-        .window = {span->slot + op->slot + first, taps->columns},
-        .x = cpu_strided(program, op->in[0], span->first_row, first),
+        .window = {span->slot + op->slot.first + first, taps->columns},
+        .x = cpu_strided(program, op->convolve.x, span->first_row, first),
         .out = cpu_strided(program, op->out[0], span->first_row, first),
-        .bias = op->weight[1] ? (const float *)op->weight[1]->data + first : NULL,
-        .activation = op->activation,
+        .bias = op->convolve.bias ? vector_floats(op->convolve.bias) + first : NULL,
+        .activation = op->convolve.activation,
     });
 }
 
 void convolution_jobs(CpuProgram *program, const Op *op)
 {
-    size_t strips = divide_up(op->weight[0]->columns, CONVOLUTION_CHANNELS);
+    size_t strips = divide_up(op->convolve.taps->columns, CONVOLUTION_CHANNELS);
     add_job(program, (Job){run_convolution, op, program->base.batch->n_spans * strips});
 }

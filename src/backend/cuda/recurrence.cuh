@@ -19,13 +19,16 @@ DEVICE Channel load_channel(const GpuScan &s, uint32_t row, uint32_t head, uint3
         return {};
     auto in = [&](uint32_t operand, size_t i) { return global<const float>(s.in[operand])[i]; };
     size_t at = (size_t(row) * s.key_heads + head * s.key_heads / s.heads) * s.key_size + j;
+    float r = in(GPU_IN_R, at), k = in(GPU_IN_K, at);
     if (s.kind == GPU_STEP_WKV6)
-        return {in(0, at), in(1, at), in(2, at), 0, 0};
-    if (s.kind == GPU_STEP_WKV7)
-        return {in(0, at), in(1, at), in(2, at), -in(5, at), in(5, at) * in(4, at)};
+        return {r, in(GPU_IN_LOG_DECAY, at), k, 0, 0};
+    if (s.kind == GPU_STEP_WKV7) {
+        float erase = in(GPU_IN_ERASE_KEY, at);
+        return {r, in(GPU_IN_LOG_DECAY, at), k, -erase, erase * in(GPU_IN_RATE, at)};
+    }
     size_t of_head = size_t(row) * s.heads + head;
-    float log_decay = in(1, of_head), k = in(2, at), written = in(4, of_head) * k;
-    return {in(0, at), log_decay, written, -expf(log_decay) * k, written};
+    float log_decay = in(GPU_IN_LOG_DECAY, of_head), written = in(GPU_IN_RATE, of_head) * k;
+    return {r, log_decay, written, -expf(log_decay) * k, written};
 }
 
 DEVICE size_t value_index(const GpuScan &s, uint32_t row, uint32_t head, uint32_t column)
@@ -78,7 +81,7 @@ DEVICE void scan_columns(const GpuScan &s, StagedTokens<TOKENS> &staged, float *
 
     auto value_at = [&](uint32_t row) {
         return real && row < end_row
-                   ? global<const float>(s.in[3])[value_index(s, row, head, column)]
+                   ? global<const float>(s.in[GPU_IN_V])[value_index(s, row, head, column)]
                    : 0;
     };
     float next_v = value_at(first_row);

@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(CARRY_WARPS *WARP) carry_state(const Chunks __
                 copy_async(reinterpret_cast<uint4 *>(&stages[i % 2]) + at, from + at, true);
             if (working)
                 for_own(next_v, first_column, [&](float &x, uint32_t t, uint32_t column) {
-                    x = global<const float>(s.in[3])[value_index(s, row + t, head, column)];
+                    x = global<const float>(s.in[GPU_IN_V])[value_index(s, row + t, head, column)];
                 });
         }
         if (i && working) {

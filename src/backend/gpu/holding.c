@@ -45,17 +45,13 @@ static gander_status hold_cache(Holding *h, size_t index, gander_error *err)
 
 static gander_status hold_tensor(Holding *h, const Op *op, gander_error *err)
 {
-    const SlotTensor *tensor = h->plan->slot_tensors, *end = tensor + h->plan->n_slot_tensors;
-    while (tensor + 1 < end && tensor[1].offset <= op->slot)
-        tensor++;
-    bool is_first = h->first_float == h->end_float;
-    h->first_float = is_first ? op->slot : min_size(h->first_float, op->slot);
-    h->end_float =
-        max_size(h->end_float, tensor + 1 < end ? tensor[1].offset : h->plan->slot_floats);
-    const size_t *shape = tensor->tensor.shape;
-    return tensor->tensor.rank == 3
-               ? refuse_size(h, max_size(shape[1], shape[2]), GPU_MAX_STATE_SIZE, err)
-               : GANDER_OK;
+    size_t first = op->slot.first, end = round_up(first + op->slot.count, SLOT_ALIGNMENT);
+    h->first_float = h->first_float == h->end_float ? first : min_size(h->first_float, first);
+    h->end_float = max_size(h->end_float, end);
+    if (op_traits(op)->state != STATE_MATRIX)
+        return GANDER_OK;
+    return refuse_size(h, max_size(op->recurrence.key_size, op->recurrence.value_size),
+                       GPU_MAX_STATE_SIZE, err);
 }
 
 gander_status holding_init(Holding *h, const bool *runs, gander_error *err)
@@ -70,9 +66,9 @@ gander_status holding_init(Holding *h, const bool *runs, gander_error *err)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < plan->n_ops; i++) {
         const Op *op = &plan->ops[i];
-        if (runs[i] && op->kind == OP_CACHE_WRITE)
-            TRY(hold_cache(h, op->slot, err));
-        if (runs[i] && op_traits(op->kind)->writes_slot && op_slot_floats(plan, op))
+        if (runs[i] && op_traits(op)->state == STATE_CACHE)
+            TRY(hold_cache(h, op->cache_write.cache, err));
+        if (runs[i] && op_writes_slot(op) && op->slot.count)
             TRY(hold_tensor(h, op, err));
         if (runs[i] && op->out[0] == plan->logits)
             h->n_logits = plan_width(plan, plan->logits);

@@ -64,10 +64,11 @@ typedef enum GpuStepKind {
     /* If this is row t < n_journaled of its span, x goes to journal[t * count + slot ...]. */
     GPU_STEP_JOURNAL,
 
-    GPU_STEP_RWKV7_KEYS, /* As OP_RWKV7_KEYS, on `heads`, into out[0] and out[1]. */
-    GPU_STEP_WKV_BONUS,  /* As OP_WKV_BONUS, on `heads`. */
-    /* One token of a recurrence, where every span has one row. Operands and state are as in
-     * GpuScan, with key_heads = count, key_size = first and value_size = width / heads. */
+    GPU_STEP_RWKV7_KEYS, /* Of k = x and rate = y, with k_k = u and k_a = v, on `heads`. */
+    GPU_STEP_WKV_BONUS,  /* Of r = x, k = y and v = z, with the bonus u, on `heads`. */
+    /* One token of a recurrence, where every span has one row: a step for each RecurrenceRule
+     * that has kernels. Operands and state are as in GpuScan, with key_heads = count, key_size =
+     * first and value_size = width / heads. */
     GPU_STEP_WKV6,
     GPU_STEP_WKV7,
     GPU_STEP_DELTA_RULE,
@@ -192,9 +193,10 @@ typedef struct GpuAttend {
  *
  * Takes each span's state, F32 [heads][key_size][value_size] at `slot`, through its rows, as
  * ref_recur() does. Spans differ in length, down to one row. */
+enum { GPU_IN_R, GPU_IN_LOG_DECAY, GPU_IN_K, GPU_IN_V, GPU_IN_RATE, GPU_IN_ERASE_KEY };
 typedef struct GpuScan {
     GpuRows rows;
-    GpuAddress in[6]; /* The op's: r, log decay, k, v, a or beta, the erase key. */
+    GpuAddress in[6]; /* Those of a RecurrenceOp, in the order above. */
     GpuAddress out;
     uint32_t kind; /* GPU_STEP_WKV6, GPU_STEP_WKV7 or GPU_STEP_DELTA_RULE. */
     uint32_t heads, key_heads, key_size, value_size, slot;

@@ -79,7 +79,7 @@ typedef struct Lowering {
     RowSet open_rows;
     size_t open_stage;
     uint64_t open_work;                 /* Multiply-adds. */
-    size_t grain, least_slices, widest; /* Of an open chain; see steps.c. */
+    size_t grain, least_slices, widest; /* Of an open chain; see Step. */
 
     const Op *unkept; /* A folded shift that has yet to store its token. */
     Cut list;         /* The one being filled. */
@@ -87,7 +87,7 @@ typedef struct Lowering {
     bool has_tables;
 } Lowering;
 
-/* lower.c. The caller sets the first five fields, and then the addresses between the two passes. */
+/* The caller sets the first five fields, and then the addresses between the two passes. */
 gander_status lower(Lowering *l, gander_error *err);
 void lowering_free(Lowering *l);
 
@@ -97,51 +97,9 @@ static inline size_t tap_value_bytes(const Plan *plan, const StepShape *shape, c
     return shape->n_rows[tap->rows] * plan_width(plan, tap->out[index]) * sizeof(float);
 }
 
-/* launches.c */
-GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel);
-void end_launch(Lowering *l);
-void end_list(Lowering *l, const Op *tap);
-void add_copy(Lowering *l, BufferId buffer, size_t mailbox_offset, uint64_t bytes, bool to_device);
-BufferId add_buffer(Lowering *l, uint64_t bytes);
-
-/* These note what the latest launch touches. NO_VALUE and NULL have the address 0. */
-GpuAddress reads(Lowering *l, BufferId x);
-GpuAddress writes(Lowering *l, BufferId x);
-void touches(Lowering *l, Space space, uint64_t start, uint64_t count, bool changes);
-GpuAddress vector_address(const Lowering *l, const Weight *vector);
-GpuRows rows_table(Lowering *l, RowSet set);
 Buffer *buffer_of(const Lowering *l, BufferId x);
 
 /* Gives each buffer an offset in one arena, as its address, and returns the arena's size. */
 gander_status pack_buffers(Lowering *l, uint64_t *bytes, gander_error *err);
-
-/* Where every row is wanted, the two sets are one. */
-static inline RowSet row_set(const Lowering *l, RowSet set)
-{
-    return l->shape.n_rows[ROWS_WANTED] == l->shape.n_rows[ROWS_ALL] ? ROWS_ALL : set;
-}
-
-static inline uint32_t width_of(const Lowering *l, Value x)
-{
-    return (uint32_t)plan_width(l->plan, x);
-}
-
-/* steps.c */
-void lower_row_wise(Lowering *l, const Op *op);
-void lower_recurrence(Lowering *l, const Op *op);
-void lower_journal(Lowering *l, const Op *op);
-void lower_merge(Lowering *l, const Op *op, const GpuAttend *attend, BufferId sums,
-                 BufferId weights, BufferId out);
-void lower_keep(Lowering *l, RowSet set, BufferId x, size_t width, size_t slot, size_t count);
-void lower_unkept(Lowering *l);
-void choose_slices(Lowering *l);
-
-/* products.c */
-void choose_folds(Lowering *l);
-/* Whether a shift is waiting to store its token, and is done with the old one before an op. */
-bool can_keep(const Lowering *l, const Op *before);
-void lower_product(Lowering *l, const Op *op);
-void lower_attention(Lowering *l, const Op *op);
-void lower_route(Lowering *l, const Op *op);
 
 #endif

@@ -74,7 +74,7 @@ bool spread_has_copy(const Weight *weight)
 static bool is_routed(const Op *op, const bool *routed_values)
 {
     bool follows = op->kind == OP_ACTIVATE || op->kind == OP_MULTIPLY || op->kind == OP_COMBINE;
-    return op->kind == OP_EXPERTS || (follows && routed_values[op->in[0]]);
+    return op->kind == OP_EXPERTS || (follows && routed_values[op->inputs[0]]);
 }
 
 gander_status assign_ops(const Team *team, const Plan *plan, Member **runners, gander_error *err)

@@ -25,7 +25,7 @@ gander_status gpu_program_init(GpuProgram *program, const Holding *holding, cons
     pthread_mutex_lock(&program->gpu->lock);
     for (size_t i = 0; i < plan->n_ops && !program->turns && !status; i++)
         if (plan->ops[i].kind == OP_ANGLES)
-            status = store_turns(program, plan->ops[i].weight[0], err);
+            status = store_turns(program, plan->ops[i].angles.frequencies, err);
     pthread_mutex_unlock(&program->gpu->lock);
     return status;
 }
@@ -69,29 +69,31 @@ static void claim_sequences(const GpuProgram *program)
     }
 }
 
-/* Brings the host what a tap reaches for. */
-static gander_status fetch_reach(const GpuProgram *program, const Reach *reach, gander_error *err)
+static gander_status fetch_for_tap(const GpuProgram *program, const TapAccess *access,
+                                   gander_error *err)
 {
     const Holding *h = program->holding;
     const Span *spans = program->batch->rows[ROWS_ALL].spans;
     for (const Span *span = spans; span < spans + program->batch->n_spans; span++) {
-        if (reach->kind == REACH_READS_SLOT || reach->kind == REACH_WRITES_SLOT)
-            TRY(mirror_read_floats(h, span->slot, reach->first, reach->count, err));
-        size_t end = reach->kind == REACH_READS_CACHE ? span->position + span->n_rows : 0;
+        if (access->slot.count)
+            TRY(mirror_read_floats(h, span->slot, access->slot.first, access->slot.count, err));
+        size_t end = access->reads_cache ? span->position + span->n_rows : 0;
         for (size_t i = 0; i < divide_up(end, PAGE_TOKENS); i++)
             if (mirror_of(h, span->pages[i])->freshness == MIRROR_NEWER)
-                TRY(mirror_read_cache(h, reach->first, span->pages[i], err));
+                TRY(mirror_read_cache(h, access->cache, span->pages[i], err));
     }
     return GANDER_OK;
 }
 
-static gander_status return_reach(const GpuProgram *program, const Reach *reach, gander_error *err)
+static gander_status return_from_tap(const GpuProgram *program, const TapAccess *access,
+                                     gander_error *err)
 {
     const Span *spans = program->batch->rows[ROWS_ALL].spans;
-    for (size_t i = 0; reach->kind == REACH_WRITES_SLOT && i < program->batch->n_spans; i++)
+    for (size_t i = 0; access->writes_slot && i < program->batch->n_spans; i++)
         TRY(gpu_write(program->gpu,
-                      slot_address(program->holding, spans[i].slot) + reach->first * sizeof(float),
-                      spans[i].slot + reach->first, reach->count * sizeof(float), err));
+                      slot_address(program->holding, spans[i].slot) +
+                          access->slot.first * sizeof(float),
+                      spans[i].slot + access->slot.first, access->slot.count * sizeof(float), err));
     return gpu_flush(program->gpu, err);
 }
 
@@ -105,11 +107,11 @@ static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_e
         values[i] = in_mailbox(program, offset);
         offset += tap_value_bytes(program->plan, &r->shape, tap, i);
     }
-    TRY(fetch_reach(program, &tap->reach, err));
+    TRY(fetch_for_tap(program, &tap->tap.access, err));
     pthread_mutex_unlock(&program->gpu->lock);
     bool go_on = program->batch->on_tap(program->batch->context, tap, values);
     pthread_mutex_lock(&program->gpu->lock);
-    return go_on ? return_reach(program, &tap->reach, err) : FAIL_CANCELLED(err);
+    return go_on ? return_from_tap(program, &tap->tap.access, err) : FAIL_CANCELLED(err);
 }
 
 static gander_status run_legs(GpuProgram *program, size_t end, gander_error *err)

@@ -69,13 +69,13 @@ static size_t floats_of(const Relay *relay, Value x)
 static bool on_tap(void *context, const Op *tap, float *const values[MAX_OPERANDS])
 {
     const Relay *relay = context;
-    if (tap->slot != CROSSING)
+    if (tap->tap.probe != CROSSING)
         return relay->base.batch->on_tap(relay->base.batch->context, tap, values);
     for (size_t i = 0; i < MAX_OPERANDS && tap->out[i]; i++) {
-        Value x = tap->in[i] ? tap->in[i] : tap->out[i];
+        Value x = tap->tap.values[i] ? tap->tap.values[i] : tap->out[i];
         float *parcel = relay->crew->shares.parcels[x].rows;
         if (floats_of(relay, x))
-            memcpy(tap->in[i] ? parcel : values[i], tap->in[i] ? values[i] : parcel,
+            memcpy(tap->tap.values[i] ? parcel : values[i], tap->tap.values[i] ? values[i] : parcel,
                    floats_of(relay, x) * sizeof *parcel);
     }
     return true;

@@ -20,8 +20,8 @@ static uint32_t bit_of(const Sharing *s, size_t op)
 
 static bool is_ready(const Sharing *s, const Op *op)
 {
-    for (size_t i = 0; i < MAX_OPERANDS && op->in[i]; i++)
-        if (!s->holders[op->in[i]])
+    FOR_EACH_INPUT (x, op)
+        if (!s->holders[*x])
             return false;
     return true;
 }
@@ -44,10 +44,10 @@ static void order_ops(Sharing *s)
                 continue;
             memmove(s->order + done + 1, s->order + done, (i - done) * sizeof *s->order);
             s->order[done++] = index;
-            for (size_t j = 0; j < MAX_OPERANDS; j++) {
-                s->holders[op->out[j]] = bit_of(s, index);
-                s->readers[op->in[j]] |= bit_of(s, index);
-            }
+            FOR_EACH_RESULT (x, op)
+                s->holders[*x] = bit_of(s, index);
+            FOR_EACH_INPUT (x, op)
+                s->readers[*x] |= bit_of(s, index);
         }
     }
 }
@@ -64,9 +64,9 @@ static void cross(Sharing *s, Plan *plan, size_t turn_start, Value x, bool leave
 {
     Op *tap = plan->n_ops > turn_start ? &plan->ops[plan->n_ops - 1] : NULL;
     RowSet rows = plan->values[x].rows;
-    if (!tap || tap->kind != OP_TAP || tap->slot != CROSSING || tap->rows != rows ||
-        tap->out[MAX_OPERANDS - 1] || (tap->in[0] != NO_VALUE) != leaves) {
-        append(s, plan, &(Op){OP_TAP, .slot = CROSSING, .rows = rows});
+    if (!tap || tap->kind != OP_TAP || tap->tap.probe != CROSSING || tap->rows != rows ||
+        tap->out[MAX_OPERANDS - 1] || (tap->tap.values[0] != NO_VALUE) != leaves) {
+        append(s, plan, &(Op){OP_TAP, .tap = {.probe = CROSSING}, .rows = rows});
         if (s->out_of_memory)
             return;
         tap = &plan->ops[plan->n_ops - 1];
@@ -74,7 +74,7 @@ static void cross(Sharing *s, Plan *plan, size_t turn_start, Value x, bool leave
     size_t i = 0;
     while (tap->out[i])
         i++;
-    tap->in[i] = leaves ? x : NO_VALUE;
+    tap->tap.values[i] = leaves ? x : NO_VALUE;
     tap->out[i] = leaves ? plan_add_value(plan, plan_width(plan, x)) : x;
     plan->values[tap->out[i]].rows = rows;
     s->out_of_memory |= plan->out_of_memory;
@@ -90,24 +90,24 @@ static void add_turn(Sharing *s, size_t first, size_t end)
     size_t start = plan->n_ops;
     for (size_t i = first; i < end; i++) {
         const Op *op = &s->whole->ops[s->order[i]];
-        for (size_t j = 0; j < MAX_OPERANDS && op->in[j]; j++) {
-            if (!(s->holders[op->in[j]] & bit))
-                cross(s, plan, start, op->in[j], false);
-            s->holders[op->in[j]] |= bit;
+        FOR_EACH_INPUT (x, op) {
+            if (!(s->holders[*x] & bit))
+                cross(s, plan, start, *x, false);
+            s->holders[*x] |= bit;
         }
     }
     for (size_t i = first; i < end; i++)
         append(s, plan, &s->whole->ops[s->order[i]]);
     for (size_t i = first; i < end; i++) {
         const Op *op = &s->whole->ops[s->order[i]];
-        for (size_t j = 0; j < MAX_OPERANDS && op->out[j]; j++) {
-            if (s->readers[op->out[j]] & ~bit)
-                cross(s, plan, start, op->out[j], true);
-            plan->logits = op->out[j] == s->whole->logits ? op->out[j] : plan->logits;
+        FOR_EACH_RESULT (x, op) {
+            if (s->readers[*x] & ~bit)
+                cross(s, plan, start, *x, true);
+            plan->logits = *x == s->whole->logits ? *x : plan->logits;
         }
     }
     if (end < s->whole->n_ops && !s->out_of_memory && plan->ops[plan->n_ops - 1].kind != OP_TAP)
-        append(s, plan, &(Op){OP_TAP, .slot = CROSSING}); /* A turn needs an end. */
+        append(s, plan, &(Op){OP_TAP, .tap = {.probe = CROSSING}}); /* A turn needs an end. */
     s->out_of_memory |= !RESERVE(shares->turns, shares->turn_capacity, shares->n_turns + 1);
     if (!s->out_of_memory)
         shares->turns[shares->n_turns++] = (Turn){member, start, plan->n_ops};

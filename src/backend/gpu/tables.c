@@ -166,9 +166,9 @@ static void take_journal(const GpuProgram *program, const Span *span, const floa
 {
     const Plan *plan = program->plan;
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        if (!op_traits(op->kind)->writes_slot)
+        if (!op_writes_slot(op))
             continue;
-        size_t count = journal_offset(plan, op, MAX_OPERANDS) - op->journal;
+        size_t count = journal_offset(plan, op, NO_VALUE) - op->journal;
         for (size_t t = 0, at = op->journal; t < span->n_journaled; t++, at += plan->journal_floats)
             memcpy(span->journal + at, rows + at, count * sizeof *rows);
     }

@@ -52,29 +52,31 @@ const float *ref_weight_row(const Call *c, const Weight *stack, size_t entry, si
 /* Rounds to F32 wherever the separate ops would, so that folding them in changes nothing. */
 static void matmul(const Call *c)
 {
-    const Weight *matrix = c->op->weight[0];
-    for (size_t i = 0; i < matrix->rows; i++) {
-        float y = (float)ref_dot(ref_weight_row(c, matrix, 0, i), c->in[0], matrix->columns);
-        if (c->vector[1])
-            y += c->vector[1][i];
-        y = (float)ref_activate(c->op->activation, y);
-        c->out[0][i] = c->in[1] ? y + c->in[1][i] : y;
+    const MatmulOp *op = &c->op->matmul;
+    const float *x = ref_value(c, op->x), *residual = ref_value(c, op->residual);
+    for (size_t i = 0; i < op->matrix->rows; i++) {
+        float y = (float)ref_dot(ref_weight_row(c, op->matrix, 0, i), x, op->matrix->columns);
+        if (op->bias)
+            y += vector_floats(op->bias)[i];
+        y = (float)ref_activate(op->activation, y);
+        c->out[i] = residual ? y + residual[i] : y;
     }
 }
 
 static void norm(const Call *c)
 {
-    size_t size = c->width / c->op->heads, n_gains = c->op->weight[0]->columns;
-    const float *x = c->in[0], *gain = c->vector[0], *bias = c->vector[1];
+    const NormOp *op = &c->op->norm;
+    size_t size = c->width / op->heads, n_gains = op->gain->columns;
+    const float *x = ref_value(c, op->x), *gain = op->gain->data, *bias = vector_floats(op->bias);
     for (size_t start = 0; start < c->width; start += size) {
         double mean = 0, variance = 0;
         for (size_t i = start; i < start + size && c->op->kind == OP_LAYER_NORM; i++)
             mean += x[i] / (double)size;
         for (size_t i = start; i < start + size; i++)
             variance += (x[i] - mean) * (x[i] - mean) / (double)size;
-        double scale = sqrt(variance + c->op->scalar);
+        double scale = sqrt(variance + op->epsilon);
         for (size_t i = start; i < start + size; i++)
-            c->out[0][i] =
+            c->out[i] =
                 (float)((x[i] - mean) / scale * gain[i % n_gains] + (bias ? bias[i % n_gains] : 0));
     }
 }
@@ -87,64 +89,85 @@ static void lerp(float *out, const float *from, const float *to, const float *fr
 
 static void shift_mix(const Call *c)
 {
-    float *previous = c->span->slot + c->op->slot;
-    for (size_t i = 0; i < MAX_OPERANDS && c->out[i]; i++) {
-        if (c->vector[i])
-            lerp(c->out[i], c->in[0], previous, c->vector[i], c->width);
+    const ShiftMixOp *op = &c->op->shift_mix;
+    float *x = ref_value(c, op->x), *previous = c->span->slot + c->op->slot.first;
+    for (size_t i = 0; i < MAX_OPERANDS && c->op->out[i]; i++) {
+        float *out = ref_value(c, c->op->out[i]);
+        if (op->mixes[i])
+            lerp(out, x, previous, op->mixes[i]->data, c->width);
         else
-            memcpy(c->out[i], previous, c->width * sizeof *previous);
+            memcpy(out, previous, c->width * sizeof *previous);
     }
-    memcpy(previous, c->in[0], c->width * sizeof *previous);
+    memcpy(previous, x, c->width * sizeof *previous);
 }
 
 static void tile_heads(const Call *c)
 {
-    size_t size = c->width / c->op->heads;
+    const TileHeadsOp *op = &c->op->tile_heads;
+    size_t size = c->width / op->heads;
     for (size_t i = 0; i < c->width; i++)
-        c->out[0][tiled_head(i / size, c->op->heads, c->op->key_heads) * size + i % size] =
-            c->in[0][i];
+        c->out[tiled_head(i / size, op->heads, op->key_heads) * size + i % size] =
+            ref_value(c, op->x)[i];
+}
+
+static void rwkv7_keys(const Call *c)
+{
+    const Rwkv7KeysOp *op = &c->op->rwkv7_keys;
+    for (size_t at = 0, size = c->width / op->heads; at < c->width; at += size)
+        ref_rwkv7_keys(c->out + at, ref_value(c, c->op->out[OUT_ERASE_KEY]) + at,
+                       ref_value(c, op->k) + at, ref_value(c, op->rate) + at,
+                       vector_floats(op->k_k) + at, vector_floats(op->k_a) + at, size);
+}
+
+static void wkv_bonus(const Call *c)
+{
+    const WkvBonusOp *op = &c->op->wkv_bonus;
+    for (size_t at = 0, size = c->width / op->heads; at < c->width; at += size)
+        ref_wkv_bonus(c->out + at, ref_value(c, op->r) + at, ref_value(c, op->k) + at,
+                      ref_value(c, op->v) + at, vector_floats(op->bonus) + at, size);
+}
+
+static void recur(const Call *c)
+{
+    const RecurrenceOp *op = &c->op->recurrence;
+    RecurrenceRow x = {ref_value(c, op->r),
+                       ref_value(c, op->log_decay),
+                       ref_value(c, op->k),
+                       ref_value(c, op->v),
+                       ref_value(c, op->rate),
+                       ref_value(c, op->erase_key),
+                       c->out};
+    for (size_t head = 0; head < op->heads; head++)
+        ref_recur(op, &x, c->span->slot + c->op->slot.first, head, c->program->sums);
 }
 
 static float elementwise(const Call *c, size_t i)
 {
-    switch (c->op->kind) {
+    const Op *op = c->op;
+    switch (op->kind) {
     case OP_BIAS:
-        return c->in[0][i] + c->vector[0][i];
+        return ref_value(c, op->by_vector.x)[i] + vector_floats(op->by_vector.vector)[i];
     case OP_SCALE:
-        return c->in[0][i] * c->vector[0][i];
+        return ref_value(c, op->by_vector.x)[i] * vector_floats(op->by_vector.vector)[i];
     case OP_ACTIVATE:
-        return (float)ref_activate(c->op->activation, c->in[0][i]);
+        return (float)ref_activate(op->activate.activation, ref_value(c, op->activate.x)[i]);
     case OP_ADD:
-        return c->in[0][i] + c->in[1][i];
-    case OP_MULTIPLY:
-        return c->in[0][i] * c->in[1][i];
+        return ref_value(c, op->binary.a)[i] + ref_value(c, op->binary.b)[i];
     default:
-        return c->in[0][i];
+        return ref_value(c, op->binary.a)[i] * ref_value(c, op->binary.b)[i];
     }
-}
-
-static Call bind(const RefProgram *program, const Op *op, size_t row)
-{
-    const Batch *batch = program->base.batch;
-    Call c = {program, op, .width = plan_width(program->base.plan, op->out[0])};
-    c.span = span_of(&batch->rows[op->rows], row);
-    c.position = position_of(&batch->rows[op->rows], row);
-    size_t in_row = op->kind == OP_SELECT ? source_of_wanted(batch, row) : row;
-    for (size_t i = 0; i < MAX_OPERANDS; i++) {
-        c.in[i] = op->in[i] ? ref_row(program, op->in[i], in_row) : NULL;
-        c.out[i] = op->out[i] ? ref_row(program, op->out[i], row) : NULL;
-        c.vector[i] = op->weight[i] ? op->weight[i]->data : NULL;
-    }
-    return c;
 }
 
 void ref_compute(const RefProgram *program, const Op *op, size_t row)
 {
-    Call c = bind(program, op, row);
+    const Batch *batch = program->base.batch;
+    const Rows *rows = &batch->rows[op->rows];
+    Call c = {program, op, row, position_of(rows, row), span_of(rows, row)};
+    c.out = ref_row(program, op->out[0], row);
+    c.width = plan_width(program->base.plan, op->out[0]);
     switch (op->kind) {
     case OP_EMBED:
-        memcpy(c.out[0],
-               ref_weight_row(&c, op->weight[0], 0, (size_t)program->base.batch->tokens[row]),
+        memcpy(c.out, ref_weight_row(&c, op->embed.table, 0, (size_t)batch->tokens[row]),
                c.width * sizeof(float));
         break;
     case OP_RMS_NORM:
@@ -158,7 +181,8 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
         matmul(&c);
         break;
     case OP_LERP:
-        lerp(c.out[0], c.in[0], c.in[1], c.in[2], c.width);
+        lerp(c.out, ref_value(&c, op->lerp.from), ref_value(&c, op->lerp.to),
+             ref_value(&c, op->lerp.fraction), c.width);
         break;
     case OP_TILE_HEADS:
         tile_heads(&c);
@@ -173,30 +197,26 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
         ref_cache_write(&c);
         break;
     case OP_ATTENTION:
-        for (size_t head = 0; head < op->heads; head++)
-            ref_attend(&c, head);
-        break;
     case OP_LATENT_ATTENTION:
-        for (size_t head = 0; head < op->heads; head++)
-            ref_attend_to_latent(&c, head);
+        for (size_t head = 0; head < op->attention.heads; head++)
+            (op->kind == OP_ATTENTION ? ref_attend : ref_attend_to_latent)(&c, head);
         break;
     case OP_CONVOLVE:
         ref_convolve(&c);
         break;
     case OP_RWKV7_KEYS:
-        ref_rwkv7_keys(&c);
+        rwkv7_keys(&c);
         break;
     case OP_WKV_BONUS:
-        ref_wkv_bonus(&c);
+        wkv_bonus(&c);
         break;
-    case OP_WKV6:
-    case OP_WKV7:
-    case OP_DELTA_RULE:
-        for (size_t head = 0; head < op->heads; head++)
-            ref_recur(&c, head);
+    case OP_RECURRENCE:
+        recur(&c);
         break;
     case OP_ROUTE:
-        ref_route(&c);
+        ref_route(&op->route.routing, ref_value(&c, op->route.logits),
+                  vector_floats(op->route.bias), plan_width(program->base.plan, op->route.logits),
+                  c.out, ref_value(&c, op->out[OUT_SHARES]), program->sums);
         break;
     case OP_EXPERTS:
         ref_experts(&c);
@@ -209,9 +229,12 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row)
     case OP_ACTIVATE:
     case OP_ADD:
     case OP_MULTIPLY:
-    case OP_SELECT:
         for (size_t i = 0; i < c.width; i++)
-            c.out[0][i] = elementwise(&c, i);
+            c.out[i] = elementwise(&c, i);
+        break;
+    case OP_SELECT:
+        memcpy(c.out, ref_row(program, op->select.x, source_of_wanted(batch, row)),
+               c.width * sizeof(float));
         break;
     case OP_TAP:
         break; /* It takes all rows at once. */

@@ -106,8 +106,8 @@ static bool run_tap(const RefProgram *program, const Op *op)
     float *values[MAX_OPERANDS] = {0};
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
         values[i] = ref_row(program, op->out[i], 0);
-        memcpy(values[i], ref_row(program, op->in[i], 0),
-               batch->rows[op->rows].count * plan_width(program->base.plan, op->in[i]) *
+        memcpy(values[i], ref_row(program, op->tap.values[i], 0),
+               batch->rows[op->rows].count * plan_width(program->base.plan, op->tap.values[i]) *
                    sizeof(float));
     }
     return batch->on_tap(batch->context, op, values);
@@ -119,7 +119,7 @@ static bool ref_run(Program *base)
     const Batch *batch = base->batch;
     const Op *end = base->plan->ops + base->plan->n_ops - base->ops_left_out;
     for (const Op *op = base->plan->ops + base->first_op; op < end; op++) {
-        if (op_traits(op->kind)->writes_slot)
+        if (op_writes_slot(op))
             journal_record(base, op, row_of);
         for (size_t row = 0; row < batch->rows[op->rows].count; row++)
             ref_compute(program, op, row);
@@ -138,15 +138,19 @@ static const float *ref_logits(const Program *base, size_t wanted_row)
 static void recur(const Replay *replay, const Op *op, void *scratch)
 {
     const Plan *plan = replay->plan;
-    size_t width = plan_width(plan, op->out[0]);
-    RefProgram program = {{replay->device, plan}, .sums = (double *)scratch + width};
-    Call call = {&program, op, .out = {scratch}, .width = width,
-                 .span = &(Span){.slot = replay->slot}};
+    const RecurrenceOp *r = &op->recurrence;
     for (size_t t = 0; t < replay->n_tokens; t++) {
-        for (size_t i = 0; i < MAX_OPERANDS; i++)
-            call.in[i] = replay->journal + t * plan->journal_floats + journal_offset(plan, op, i);
-        for (size_t head = 0; head < op->heads; head++)
-            ref_recur(&call, head);
+        const float *row = replay->journal + t * plan->journal_floats;
+        RecurrenceRow x = {row + journal_offset(plan, op, r->r),
+                           row + journal_offset(plan, op, r->log_decay),
+                           row + journal_offset(plan, op, r->k),
+                           row + journal_offset(plan, op, r->v),
+                           row + journal_offset(plan, op, r->rate),
+                           row + journal_offset(plan, op, r->erase_key),
+                           scratch};
+        for (size_t head = 0; head < r->heads; head++)
+            ref_recur(r, &x, replay->slot + op->slot.first, head,
+                      (double *)scratch + r->heads * r->value_size);
     }
 }
 

@@ -23,13 +23,17 @@ void ref_compute(const RefProgram *program, const Op *op, size_t row);
 typedef struct Call {
     const RefProgram *program;
     const Op *op;
-    const float *in[MAX_OPERANDS];
-    const float *vector[MAX_OPERANDS]; /* The weights that are vectors. */
-    float *out[MAX_OPERANDS];
-    size_t width; /* Of out[0]. */
+    size_t row, position;
     const Span *span;
-    size_t position;
+    float *out; /* The first result, which has `width` numbers. */
+    size_t width;
 } Call;
+
+/* This row of a value, or NULL for NO_VALUE. */
+static inline float *ref_value(const Call *c, Value x)
+{
+    return x ? ref_row(c->program, x, c->row) : NULL;
+}
 
 double ref_activate(Activation activation, double x);
 double ref_dot(const float *a, const float *b, size_t n);
@@ -50,11 +54,28 @@ void ref_attend(const Call *c, size_t head);
 void ref_attend_to_latent(const Call *c, size_t head);
 
 void ref_convolve(const Call *c);
-void ref_rwkv7_keys(const Call *c);
-void ref_wkv_bonus(const Call *c);
-void ref_recur(const Call *c, size_t head);
 
-void ref_route(const Call *c);
+/* The next four take plain rows, so that a replay and the mock GPU can use them too. The first two
+ * compute one head of `n` numbers. */
+void ref_rwkv7_keys(float *write_key, float *erase_key, const float *k, const float *rate,
+                    const float *k_k, const float *k_a, size_t n);
+void ref_wkv_bonus(float *out, const float *r, const float *k, const float *v, const float *bonus,
+                   size_t n);
+
+/* One token's operands, for all heads. */
+typedef struct RecurrenceRow {
+    const float *r, *log_decay, *k, *v, *rate, *erase_key;
+    float *out;
+} RecurrenceRow;
+
+/* `states` are those of all heads, and `sums` has room for two keys. */
+void ref_recur(const RecurrenceOp *op, const RecurrenceRow *x, float *states, size_t head,
+               double *sums);
+
+/* `sums` has room for three times `n_experts`. */
+void ref_route(const Routing *routing, const float *logits, const float *bias, size_t n_experts,
+               float *chosen, float *shares, double *sums);
+
 void ref_experts(const Call *c);
 void ref_combine(const Call *c);
 

@@ -148,15 +148,13 @@ static void run_head(const Work *w, size_t head)
         normalize(x, size, s->kind == GPU_STEP_LAYER_NORM, s->scalar, out + at);
         for (size_t i = 0; i < size; i++)
             out[at + i] = out[at + i] * gain[i] + (bias ? bias[i] : 0);
+    } else if (s->kind == GPU_STEP_RWKV7_KEYS) {
+        ref_rwkv7_keys(out + at, row_of(w, s->out[1], s->width) + at, x,
+                       row_of(w, s->in[1], s->width) + at, floats_at(s->vector[0], at, size),
+                       floats_at(s->vector[1], at, size), size);
     } else {
-        Call call = {.op = &(Op){.heads = 1}, .width = size};
-        for (size_t i = 0; i < 3; i++)
-            call.in[i] = floats_at(s->in[i], w->row * s->width + at, size);
-        for (size_t i = 0; i < 2; i++) {
-            call.vector[i] = floats_at(s->vector[i], at, size);
-            call.out[i] = floats_at(s->out[i], w->row * s->width + at, size);
-        }
-        (s->kind == GPU_STEP_RWKV7_KEYS ? ref_rwkv7_keys : ref_wkv_bonus)(&call);
+        ref_wkv_bonus(out + at, x, row_of(w, s->in[1], s->width) + at,
+                      row_of(w, s->in[2], s->width) + at, floats_at(s->vector[0], at, size), size);
     }
 }
 

@@ -100,35 +100,35 @@ static void group(const GpuGroup *g)
 
 static void route(const GpuRoute *r)
 {
-    Plan plan = {.values = (ValueInfo[]){{0}, {r->experts}}};
-    RefProgram program = {{.plan = &plan}, .sums = (double *)spare_floats(6 * (size_t)r->experts)};
-    Op op = {
-        OP_ROUTE,
-        {1},
-        .routing = {r->n_chosen, r->groups, r->chosen_groups, r->sigmoid, r->normalize, r->scale}};
+    double *sums = (double *)spare_floats(6 * (size_t)r->experts);
+    Routing routing = {r->n_chosen, r->groups,    r->chosen_groups,
+                       r->sigmoid,  r->normalize, r->scale};
     for (size_t row = 0; row < r->n_rows; row++)
-        ref_route(&(Call){&program,
-                          &op,
-                          {floats_at(r->logits, row * r->experts, r->experts)},
-                          {floats_at(r->bias, 0, r->experts)},
-                          {floats_at(r->chosen, row * r->n_chosen, r->n_chosen),
-                           floats_at(r->shares, row * r->n_chosen, r->n_chosen)}});
+        ref_route(&routing, floats_at(r->logits, row * r->experts, r->experts),
+                  floats_at(r->bias, 0, r->experts), r->experts,
+                  floats_at(r->chosen, row * r->n_chosen, r->n_chosen),
+                  floats_at(r->shares, row * r->n_chosen, r->n_chosen), sums);
 }
 
 void recur(const Scanned *s, size_t row, size_t head)
 {
     size_t keys = (size_t)s->key_heads * s->key_size, values = (size_t)s->heads * s->value_size;
     size_t rates = s->kind == GPU_STEP_DELTA_RULE ? s->heads : keys;
-    const size_t widths[] = {keys, rates, keys, values, rates, keys};
+    RecurrenceRule rule = s->kind == GPU_STEP_WKV6   ? RULE_WKV6
+                          : s->kind == GPU_STEP_WKV7 ? RULE_WKV7
+                                                     : RULE_GATED_DELTA;
+    RecurrenceOp op = {.rule = rule, s->heads, s->key_heads, s->key_size, s->value_size};
+    RecurrenceRow x = {
+        floats_at(s->in[GPU_IN_R], row * keys, keys),
+        floats_at(s->in[GPU_IN_LOG_DECAY], row * rates, rates),
+        floats_at(s->in[GPU_IN_K], row * keys, keys),
+        floats_at(s->in[GPU_IN_V], row * values, values),
+        floats_at(s->in[GPU_IN_RATE], row * rates, rates),
+        floats_at(s->in[GPU_IN_ERASE_KEY], row * keys, keys),
+        floats_at(s->out, row * values, values),
+    };
     double sums[2 * GPU_MAX_STATE_SIZE];
-    Plan plan = {.values = (ValueInfo[]){{0}, {keys}}};
-    Op op = {OP_WKV6 + (s->kind - GPU_STEP_WKV6), {[2] = 1}, .heads = s->heads, s->key_heads};
-    Call call = {&(RefProgram){{.plan = &plan}, .sums = sums}, &op,
-                 .out = {floats_at(s->out, row * values, values)}, values,
-                 &(Span){.slot = s->state}};
-    for (size_t i = 0; i < MAX_OPERANDS; i++)
-        call.in[i] = floats_at(s->in[i], row * widths[i], widths[i]);
-    ref_recur(&call, head);
+    ref_recur(&op, &x, s->state, head, sums);
 }
 
 static void scan(const GpuScan *s)

@@ -76,53 +76,59 @@ static void convolve(const Convolution *c)
                c->width * sizeof(float));
 }
 
-/* The three recurrences share a shape: decay the state, add outer products, read it. Value channels
+/* Every rule decays the state, adds outer products to it, and reads it. Value channels
  * are independent and lie in the lanes, so every product is by a broadcast, and a strip of channels
  * can go through a block of tokens by itself, in the L1 cache. */
 typedef struct Block {
-    size_t first, end;      /* Tokens. */
-    float *decay, *removal; /* [SCAN_TOKENS][keys]; for the delta rule, one decay to a token. */
-    float *recalled;        /* The state, read at the next token's erase key. */
+    size_t first, end; /* Tokens. */
+    float *decay,
+        *removal;    /* [SCAN_TOKENS][keys]; or with RULE_DECAY_PER_HEAD one decay to a token. */
+    float *recalled; /* The state, read at the next token's erase key. */
 } Block;
 
-/* One pass over a strip updates it, reads the output, and gathers what the next token erases. */
-INLINE void scan_token(const Scan *s, OpKind rule, const Block *b, size_t token, Strided strip,
-                       size_t channel, size_t width, int vectors)
+INLINE bool erases(RecurrenceRule rule)
 {
-    size_t keys = s->keys, in_block = (token - b->first) * (rule == OP_DELTA_RULE ? 1 : keys);
+    return rule & (RULE_ERASE_KEY | RULE_ERASE_DELTA);
+}
+
+/* One pass over a strip updates it, reads the output, and gathers what the next token erases. */
+INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_t token,
+                       Strided strip, size_t channel, size_t width, int vectors)
+{
+    size_t keys = s->keys, in_block = (token - b->first) * (rule & RULE_DECAY_PER_HEAD ? 1 : keys);
     const float *r = row_of(s->r, token), *k = row_of(s->k, token);
     const float *decays = b->decay + in_block, *removal = b->removal + in_block;
     const float *next_key =
-        row_of(rule == OP_WKV7 ? s->erase_key : s->k, min_size(token + 1, s->n_tokens - 1));
+        row_of(rule & RULE_ERASE_KEY ? s->erase_key : s->k, min_size(token + 1, s->n_tokens - 1));
     Floats v[SCAN_VECTORS], recalled[SCAN_VECTORS], y[SCAN_VECTORS], next[SCAN_VECTORS];
     Floats decay = splat(decays[0]);
     UNROLL
     for (int i = 0; i < vectors; i++) {
         v[i] = load_at(row_of(s->v, token) + channel, i * LANES, width);
-        recalled[i] = rule == OP_WKV6 ? splat(0) : load_at(b->recalled + channel, i * LANES, width);
-        if (rule == OP_DELTA_RULE) /* It erases and writes at one key: a single outer product. */
+        recalled[i] = erases(rule) ? load_at(b->recalled + channel, i * LANES, width) : splat(0);
+        if (rule & RULE_ERASE_DELTA) /* It erases and writes at one key, in one outer product. */
             v[i] = multiply_add(-decay, recalled[i], v[i]) * *row_of(s->rate, token);
         y[i] = next[i] = splat(0);
     }
     float *row = strip.data;
     for (size_t j = 0; j < keys; j++, row += strip.stride) {
-        decay = rule == OP_DELTA_RULE ? decay : splat(decays[j]);
+        decay = rule & RULE_DECAY_PER_HEAD ? decay : splat(decays[j]);
         Floats key = splat(k[j]), query = splat(r[j]), erase_key = splat(next_key[j]);
-        Floats removed = splat(rule == OP_WKV7 ? removal[j] : 0);
+        Floats removed = splat(rule & RULE_ERASE_KEY ? removal[j] : 0);
         UNROLL
         for (int i = 0; i < vectors; i++) {
             Floats before = load_at(row, i * LANES, width);
             Floats after = multiply_add(v[i], key, before * decay);
-            after = rule == OP_WKV7 ? multiply_add(recalled[i], removed, after) : after;
+            after = rule & RULE_ERASE_KEY ? multiply_add(recalled[i], removed, after) : after;
             store_at(row, i * LANES, width, after);
-            y[i] = multiply_add(rule == OP_WKV6 ? before : after, query, y[i]);
+            y[i] = multiply_add(rule & RULE_READS_FIRST ? before : after, query, y[i]);
             next[i] = multiply_add(after, erase_key, next[i]);
         }
     }
     UNROLL
     for (int i = 0; i < vectors; i++) {
         store_at(row_of(s->out, token) + channel, i * LANES, width, y[i]);
-        if (rule != OP_WKV6)
+        if (erases(rule))
             store_at(b->recalled + channel, i * LANES, width, next[i]);
     }
 }
@@ -135,8 +141,8 @@ INLINE void copy_strip(Strided to, Strided from, size_t rows, size_t width)
 
 /* A strip's rows, a power of two apart, would crowd into a few cache sets; a copy of it does not.
  */
-INLINE void scan_strip(const Scan *s, OpKind rule, const Block *b, size_t channel, size_t width,
-                       int vectors)
+INLINE void scan_strip(const Scan *s, RecurrenceRule rule, const Block *b, size_t channel,
+                       size_t width, int vectors)
 {
     Strided home = {s->state + channel, s->values};
     bool copied = b->end - b->first >= 4;
@@ -147,7 +153,7 @@ INLINE void scan_strip(const Scan *s, OpKind rule, const Block *b, size_t channe
         if (token + SCAN_TOKENS < s->n_tokens) { /* Tokens lie too far apart for the hardware. */
             const Strided operands[] = {s->r,         s->k,    s->v,        s->out,
                                         s->log_decay, s->rate, s->erase_key};
-            size_t n_operands = rule == OP_WKV7 ? 7 : 5;
+            size_t n_operands = rule & RULE_ERASE_KEY ? 7 : 5;
             UNROLL
             for (size_t i = 0; i < n_operands; i++)
                 prefetch(row_of(operands[i], token + SCAN_TOKENS), channel * sizeof(float),
@@ -175,30 +181,30 @@ static void recall(float *recalled, const Scan *s, const float *erase_key)
     }
 }
 
-INLINE void prepare_block(const Scan *s, OpKind rule, const Block *b)
+INLINE void prepare_block(const Scan *s, RecurrenceRule rule, const Block *b)
 {
-    size_t n = rule == OP_DELTA_RULE ? 1 : s->keys;
+    size_t n = rule & RULE_DECAY_PER_HEAD ? 1 : s->keys;
     for (size_t token = b->first, at = 0; token < b->end; token++, at += n) {
         const float *log_decay = row_of(s->log_decay, token);
-        if (rule == OP_DELTA_RULE)
+        if (rule & RULE_DECAY_PER_HEAD)
             b->decay[at] = exponential(splat(*log_decay))[0];
-        for (size_t i = 0; i < n && rule != OP_DELTA_RULE; i += LANES)
+        for (size_t i = 0; i < n && !(rule & RULE_DECAY_PER_HEAD); i += LANES)
             store_at(b->decay + at, i, n, exponential(load_at(log_decay, i, n)));
-        for (size_t i = 0; i < n && rule == OP_WKV7; i += LANES)
+        for (size_t i = 0; i < n && rule & RULE_ERASE_KEY; i += LANES)
             store_at(b->removal + at, i, n,
                      -load_at(row_of(s->erase_key, token), i, n) *
                          load_at(row_of(s->rate, token), i, n));
     }
 }
 
-INLINE void scan(const Scan *s, OpKind rule)
+INLINE void scan(const Scan *s, RecurrenceRule rule)
 {
     enum { STRIP = SCAN_VECTORS * LANES };
     _Static_assert((int)STRIP <= (int)WIDEST_STRIP, "the scratch holds one strip");
     Block b = {.decay = s->scratch + WIDEST_STRIP * s->keys};
     b.removal = b.decay + SCAN_TOKENS * s->keys;
     b.recalled = b.removal + SCAN_TOKENS * s->keys;
-    recall(b.recalled, s, rule == OP_WKV7 ? s->erase_key.data : s->k.data);
+    recall(b.recalled, s, rule & RULE_ERASE_KEY ? s->erase_key.data : s->k.data);
     for (; b.first < s->n_tokens; b.first = b.end) {
         b.end = min_size(b.first + SCAN_TOKENS, s->n_tokens);
         prepare_block(s, rule, &b);
@@ -212,15 +218,15 @@ INLINE void scan(const Scan *s, OpKind rule)
 
 static void wkv6(const Scan *s)
 {
-    scan(s, OP_WKV6);
+    scan(s, RULE_WKV6);
 }
 
 static void wkv7(const Scan *s)
 {
-    scan(s, OP_WKV7);
+    scan(s, RULE_WKV7);
 }
 
 static void delta_rule(const Scan *s)
 {
-    scan(s, OP_DELTA_RULE);
+    scan(s, RULE_GATED_DELTA);
 }

@@ -110,6 +110,6 @@ void main()
             is_key ? keyed_row(chunk, QUERIES, 0) : values_of(s, s.out_, first_row, head);
         substitute(Floats(recalled + offset), is_key ? KEY_PITCH : value_pitch(s),
                    Floats(read + offset), is_key ? KEY_PITCH : s.heads * s.value_size,
-                   is_key ? 0 : values_of(s, s.in_[3], first_row, head) + offset);
+                   is_key ? 0 : values_of(s, s.in_[GPU_IN_V], first_row, head) + offset);
     }
 }

@@ -34,19 +34,19 @@ vec4 load_keyed(GpuScan s, uint operand, uint row, uint head, uint quad)
 
 Terms load_terms(GpuScan s, uint row, uint head, uint quad)
 {
-    Terms t = Terms(load_keyed(s, 0, row, head, quad), vec4(0), load_keyed(s, 2, row, head, quad),
-                    vec4(0), vec4(0));
+    Terms t = Terms(load_keyed(s, GPU_IN_R, row, head, quad), vec4(0),
+                    load_keyed(s, GPU_IN_K, row, head, quad), vec4(0), vec4(0));
     if (RECURRENCE == GPU_STEP_DELTA_RULE) {
-        t.w = decay_of(vec4(Floats(place(s.in_[1], row, s.heads, head)).at[0]));
+        t.w = decay_of(vec4(Floats(place(s.in_[GPU_IN_LOG_DECAY], row, s.heads, head)).at[0]));
         t.probe = -t.w * t.k;
-        t.k *= Floats(place(s.in_[4], row, s.heads, head)).at[0];
+        t.k *= Floats(place(s.in_[GPU_IN_RATE], row, s.heads, head)).at[0];
         t.restore = t.k;
     } else {
-        t.w = decay_of(load_keyed(s, 1, row, head, quad));
+        t.w = decay_of(load_keyed(s, GPU_IN_LOG_DECAY, row, head, quad));
     }
     if (RECURRENCE == GPU_STEP_WKV7) {
-        t.probe = -load_keyed(s, 5, row, head, quad);
-        t.restore = -t.probe * load_keyed(s, 4, row, head, quad);
+        t.probe = -load_keyed(s, GPU_IN_ERASE_KEY, row, head, quad);
+        t.restore = -t.probe * load_keyed(s, GPU_IN_RATE, row, head, quad);
     }
     return t;
 }
@@ -103,7 +103,7 @@ mat4 decayed(mat4 state, vec4 w)
 void advance(GpuScan s, uint row, inout Holding h)
 {
     Terms t[LANE_KEYS / 4];
-    vec4 v = load_floats(values_of(s, s.in_[3], row, h.head), h.quad, s.value_size);
+    vec4 v = load_floats(values_of(s, s.in_[GPU_IN_V], row, h.head), h.quad, s.value_size);
     vec4 recalled = vec4(0), y = vec4(0);
     UNROLLED(i, LANE_KEYS / 4) {
         t[i] = load_terms(s, row, h.head, key_quad(i));

@@ -23,7 +23,7 @@ void advance_chunk(GpuScan s, uint first_row, inout Holding h)
         h.state[i] = decayed(before[i], own_keys(chunk, DECAY, 0, i));
     [[dont_unroll]] for (uint t = 0; t < CHUNK; t++) {
         uint64_t result = values_of(s, s.out_, first_row + t, h.head);
-        vec4 v = load_floats(values_of(s, s.in_[3], first_row + t, h.head), h.quad, s.value_size);
+        vec4 v = load_floats(values_of(s, s.in_[GPU_IN_V], first_row + t, h.head), h.quad, s.value_size);
         vec4 recalled = vec4(0), y = vec4(0);
         UNROLLED(i, LANE_KEYS / 4) {
             recalled += before[i] * own_keys(chunk, PROBES, t, i);

@@ -1,0 +1,303 @@
+/* The kinds of op, each with a struct of its operands and attributes. backend/ref defines what
+ * they compute. Unless its comment says otherwise, an op has one result, which is out[0]. */
+#ifndef PLAN_OP_H
+#define PLAN_OP_H
+
+#include "plan/weight.h"
+
+typedef uint32_t Value; /* An index into Plan.values. */
+enum { NO_VALUE = 0, MAX_OPERANDS = 6 };
+
+typedef enum Activation {
+    ACT_NONE,
+    ACT_SIGMOID,
+    ACT_TANH,
+    ACT_SILU,
+    ACT_RELU_SQUARED,
+    ACT_RWKV7_DECAY, /* -exp(-1/2) sigmoid(x), a logarithm */
+    ACT_NEGATIVE_EXP,
+    ACT_SOFTPLUS,
+    ACT_COUNT,
+} Activation;
+
+/* Some consecutive floats of a slot, which holds all of one sequence's recurrent tensors. */
+enum { SLOT_ALIGNMENT = CACHE_LINE / sizeof(float) }; /* Each tensor starts at a multiple. */
+typedef struct SlotRange {
+    size_t first, count;
+} SlotRange;
+
+/* Each struct below begins with the Values that its op reads, so that Op.inputs lists them. */
+
+typedef struct EmbedOp { /* table[token] */
+    const Weight *table;
+} EmbedOp;
+
+/* Each head of x is normalised by itself. The heads share a gain that is only as wide as one. */
+typedef struct NormOp {
+    Value x;
+    const Weight *gain, *bias; /* The bias may be NULL. */
+    size_t heads;
+    float epsilon;
+} NormOp;
+
+/* activation(matrix x + bias) + residual, where the passes fold in all but the product.
+ *
+ * For experts, `matrix` is a stack, and the result has a part for each entry that is `chosen`. They
+ * have no bias or residual, and x is one input for all of them or has a part for each. */
+typedef struct MatmulOp {
+    Value x, residual, chosen;
+    const Weight *matrix, *bias;
+    Activation activation;
+} MatmulOp;
+
+typedef struct VectorOp { /* x + vector, or x vector */
+    Value x;
+    const Weight *vector;
+} VectorOp;
+
+typedef struct ActivateOp {
+    Value x;
+    Activation activation;
+} ActivateOp;
+
+typedef struct BinaryOp { /* a + b, or a b */
+    Value a, b;
+} BinaryOp;
+
+typedef struct LerpOp { /* from + fraction (to - from) */
+    Value from, to, fraction;
+} LerpOp;
+
+typedef struct TileHeadsOp { /* x, with its heads moved by tiled_head() */
+    Value x;
+    size_t heads, key_heads;
+} TileHeadsOp;
+
+typedef struct AnglesOp { /* amplitude [cos | sin] of the position times each frequency */
+    const Weight *frequencies;
+    float amplitude;
+} AnglesOp;
+
+typedef struct RopeOp { /* Each head of x is rotated in halves, as far as the angles reach. */
+    Value x, angles;
+    size_t heads;
+} RopeOp;
+
+/* Its result has no width. Attention reads it only so as to run later. */
+typedef struct CacheWriteOp {
+    Value keys, values;
+    size_t cache; /* An index into Plan.caches. */
+} CacheWriteOp;
+
+/* Causal attention over a cache. Only latent attention has rotated queries, and the two stacks that
+ * map each head's query to the latent and the latent to its value. */
+typedef struct AttentionOp {
+    Value queries, cache_write, rotated_queries;
+    const Weight *to_latent, *to_value;
+    size_t cache, heads;
+    float scale; /* Of the scores. */
+} AttentionOp;
+
+/* out[i] = x + mixes[i] (the previous x - x), or the previous x itself where the mix is NULL. */
+typedef struct ShiftMixOp {
+    Value x;
+    const Weight *mixes[MAX_OPERANDS];
+} ShiftMixOp;
+
+/* activation(the last rows of x times the rows of `taps`, summed for each channel, + bias) */
+typedef struct ConvolveOp {
+    Value x;
+    const Weight *taps, *bias; /* The bias may be NULL. */
+    Activation activation;
+} ConvolveOp;
+
+/* Makes the key at which RWKV-7 writes, and the unit key at which it erases. */
+enum { OUT_WRITE_KEY, OUT_ERASE_KEY };
+typedef struct Rwkv7KeysOp {
+    Value k, rate;
+    const Weight *k_k, *k_a;
+    size_t heads;
+} Rwkv7KeysOp;
+
+typedef struct WkvBonusOp { /* v times each head's sum of r k bonus */
+    Value r, k, v;
+    const Weight *bonus;
+    size_t heads;
+} WkvBonusOp;
+
+/* The attributes of a recurrence. With a head's state S as [key, value], and w = exp(log_decay),
+ * the recurrence that has none of them is
+ *
+ *     S <- diag(w) S + k v^T,   and then   y = S^T r. */
+typedef enum RecurrenceRule {
+    RULE_DECAY_PER_HEAD = 1 << 0, /* w is one number for the head, and not one for each key. */
+    RULE_ERASE_KEY = 1 << 1,      /* S also loses (rate erase_key) erase_key^T S. */
+    /* S also loses rate w k k^T S, and gains only rate k v^T. Both rate and w are one to a head. */
+    RULE_ERASE_DELTA = 1 << 2,
+    RULE_READS_FIRST = 1 << 3, /* y is read before the update. */
+
+    /* `ref` and the hooks follow the attributes. The other backends have a kernel for each of these
+     * combinations, so a model with another one brings its kernels. */
+    RULE_WKV6 = RULE_READS_FIRST,
+    RULE_WKV7 = RULE_ERASE_KEY,
+    RULE_GATED_DELTA = RULE_DECAY_PER_HEAD | RULE_ERASE_DELTA,
+} RecurrenceRule;
+
+/* There are `heads` states, and consecutive ones share each of the `key_heads` of r and k. */
+typedef struct RecurrenceOp {
+    Value r, log_decay, k, v, rate, erase_key; /* The last two only if the rule uses them. */
+    RecurrenceRule rule;
+    size_t heads, key_heads, key_size, value_size;
+} RecurrenceOp;
+
+/* How a router's logits choose experts. Scores are their softmax or sigmoid. Experts come in
+ * groups, which rank by their best score, or with a bias by the sum of their best two. */
+typedef struct Routing {
+    size_t chosen, groups, chosen_groups;
+    bool sigmoid;
+    bool normalize; /* The chosen scores are made to sum to 1, before `scale`. */
+    float scale;
+} Routing;
+
+/* Gives the numbers of the chosen experts, best first, and each one's share of the sum. */
+enum { OUT_CHOSEN, OUT_SHARES };
+typedef struct RouteOp {
+    Value logits;
+    const Weight *bias; /* It changes only the ranking, and may be NULL. */
+    Routing routing;
+} RouteOp;
+
+typedef struct CombineOp { /* The sum of the parts, each times its share. */
+    Value parts, shares;
+} CombineOp;
+
+typedef struct SelectOp { /* The rows of x whose logits are wanted. */
+    Value x;
+} SelectOp;
+
+/* What the host uses of each sequence at a tap, which a GPU must therefore bring to it. */
+typedef struct TapAccess {
+    SlotRange slot;
+    bool writes_slot, reads_cache;
+    size_t cache;
+} TapAccess;
+
+/* Copies each of `values` to out[i] by way of the host, which may edit it. */
+typedef struct TapOp {
+    Value values[MAX_OPERANDS];
+    size_t probe; /* An index into Plan.probes. */
+    TapAccess access;
+} TapOp;
+
+/* Each comment names the member of Op that the kind uses, if that is not its own name. */
+typedef enum OpKind {
+    OP_EMBED,
+    OP_RMS_NORM,   /* norm */
+    OP_LAYER_NORM, /* norm. It first subtracts the mean. */
+    OP_MATMUL,
+    OP_BIAS,  /* by_vector */
+    OP_SCALE, /* by_vector */
+    OP_ACTIVATE,
+    OP_ADD,      /* binary */
+    OP_MULTIPLY, /* binary */
+    OP_LERP,
+    OP_TILE_HEADS,
+    OP_ANGLES,
+    OP_ROPE,
+    OP_CACHE_WRITE,
+    OP_ATTENTION,
+    OP_LATENT_ATTENTION, /* attention */
+    OP_SHIFT_MIX,
+    OP_CONVOLVE,
+    OP_RWKV7_KEYS,
+    OP_WKV_BONUS,
+    OP_RECURRENCE,
+    OP_ROUTE,
+    OP_EXPERTS, /* matmul */
+    OP_COMBINE,
+    OP_SELECT,
+    OP_TAP,
+} OpKind;
+
+/* A step's tokens, or only those whose logits are wanted. */
+typedef enum RowSet { ROWS_ALL, ROWS_WANTED, ROW_SET_COUNT } RowSet;
+
+typedef struct Op {
+    OpKind kind;
+    union {
+        Value inputs[MAX_OPERANDS]; /* Only OpTraits.n_inputs are valid: see FOR_EACH_INPUT. */
+        EmbedOp embed;
+        NormOp norm;
+        MatmulOp matmul;
+        VectorOp by_vector;
+        ActivateOp activate;
+        BinaryOp binary;
+        LerpOp lerp;
+        TileHeadsOp tile_heads;
+        AnglesOp angles;
+        RopeOp rope;
+        CacheWriteOp cache_write;
+        AttentionOp attention;
+        ShiftMixOp shift_mix;
+        ConvolveOp convolve;
+        Rwkv7KeysOp rwkv7_keys;
+        WkvBonusOp wkv_bonus;
+        RecurrenceOp recurrence;
+        RouteOp route;
+        CombineOp combine;
+        SelectOp select;
+        TapOp tap;
+    };
+    Value out[MAX_OPERANDS]; /* They end at the first NO_VALUE. */
+    SlotRange slot;          /* Its window or its matrices, if it has either. */
+    size_t journal;          /* If it does: where its inputs begin in a row of a journal. */
+    RowSet rows;             /* Of its results. */
+    size_t stage;            /* The ops of a stage can run side by side; see OpTraits. */
+    size_t layer;            /* It decides the op's device. */
+} Op;
+
+/* What an op writes that a sequence keeps from one step to the next. */
+typedef enum StateKind {
+    STATE_NONE,
+    STATE_WINDOW, /* The last rows of its first input, oldest first, in the slot. */
+    STATE_MATRIX, /* The [heads][key_size][value_size] of Op.recurrence, in the slot. */
+    STATE_CACHE,  /* An entry for each token, in the cache of Op.cache_write. */
+} StateKind;
+
+typedef struct OpTraits {
+    const char *name;
+    size_t n_inputs;
+    /* Its work divides by rows, so it can share a stage with a row-wise op that it feeds. */
+    bool row_wise;
+    bool reads_other_rows; /* Its inputs must be whole before it starts. */
+    bool multiplies;       /* It uses Op.matmul. */
+    StateKind state;
+} OpTraits;
+
+const OpTraits *op_traits(const Op *op);
+Activation op_activation(const Op *op); /* The one that it ends with, or ACT_NONE. */
+
+static inline bool op_writes_slot(const Op *op)
+{
+    StateKind state = op_traits(op)->state;
+    return state == STATE_WINDOW || state == STATE_MATRIX;
+}
+
+/* Each of these declares a pointer, and points it at every Value that is present. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `x` is declared here. */
+#define FOR_EACH_INPUT(x, op)                             \
+    for (__typeof__(&(op)->inputs[0]) x = (op)->inputs;   \
+         x < (op)->inputs + op_traits(op)->n_inputs; x++) \
+        if (*x)
+#define FOR_EACH_RESULT(x, op) \
+    for (const Value *x = (op)->out; x < (op)->out + MAX_OPERANDS && *x; x++)
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* Where a head goes if every key head's first head comes first, then each one's second, and so on.
+ */
+static inline size_t tiled_head(size_t head, size_t heads, size_t key_heads)
+{
+    return head % (heads / key_heads) * key_heads + head / (heads / key_heads);
+}
+
+#endif
