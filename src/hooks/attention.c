@@ -6,7 +6,7 @@
 #include <math.h>
 
 typedef struct Attention {
-    const Look *look;
+    const ProbeCall *call;
     const Cache *cache;
     Table scores, pattern;
     size_t heads, entry_size, key_size, value_size; /* The last two as they are cached. */
@@ -51,7 +51,7 @@ static bool chooses_any(const Attention *a, Choose *choose, size_t first_row, si
 
 static void walk_span(const Attention *a, const Span *span, Choose *choose, Visit *visit)
 {
-    const Device *device = a->look->hooks->device;
+    const Device *device = a->call->hooks->device;
     size_t keys = span->position + span->n_rows;
     for (size_t start = 0; start < keys; start += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, keys - start);
@@ -73,8 +73,8 @@ static void walk_span(const Attention *a, const Span *span, Choose *choose, Visi
 
 static void walk_cache(const Attention *a, Choose *choose, Visit *visit)
 {
-    const Span *spans = a->look->rows->spans;
-    for (const Span *span = spans; span < spans + a->look->n_spans; span++)
+    const Span *spans = a->call->rows->spans;
+    for (const Span *span = spans; span < spans + a->call->n_spans; span++)
         if (chooses_any(a, choose, span->first_row, span->n_rows, 0, a->heads))
             walk_span(a, span, choose, visit);
 }
@@ -87,20 +87,20 @@ static float *wanted(const Attention *a, size_t row, size_t head)
 
 static gander_status make_queries(const Attention *a, size_t head, gander_error *err)
 {
-    const Look *look = a->look;
-    if (!chooses_any(a, wanted, 0, look->rows->count, head, 1))
+    const ProbeCall *call = a->call;
+    if (!chooses_any(a, wanted, 0, call->rows->count, head, 1))
         return GANDER_OK;
-    size_t size = plan_width(look->plan, look->op->attention.queries) / a->heads;
+    size_t size = plan_width(call->plan, call->op->attention.queries) / a->heads;
     if (a->cache->latent)
-        TRY(read_head_matrix(look, look->op->attention.to_latent, head, a->matrix, err));
-    for (size_t row = 0, i = head; row < look->rows->count; row++, i += a->heads) {
+        TRY(read_head_matrix(call, call->op->attention.to_latent, head, a->matrix, err));
+    for (size_t row = 0, i = head; row < call->rows->count; row++, i += a->heads) {
         float *query = vector_of(a, row, head);
         if (wanted(a, row, head) && a->cache->latent) {
             size_t latent = a->cache->key_size, rotated = a->cache->value_size;
-            apply(query, a->matrix, look->values[1] + i * size, latent, size);
-            memcpy(query + latent, look->values[2] + i * rotated, rotated * sizeof *query);
+            apply(query, a->matrix, call->values[1] + i * size, latent, size);
+            memcpy(query + latent, call->values[2] + i * rotated, rotated * sizeof *query);
         } else if (wanted(a, row, head)) {
-            memcpy(query, look->values[1] + i * size, size * sizeof *query);
+            memcpy(query, call->values[1] + i * size, size * sizeof *query);
         }
     }
     return GANDER_OK;
@@ -112,7 +112,7 @@ static void score(const Attention *a, size_t row, size_t head, float *scores, si
     const float *query = vector_of(a, row, head);
     for (size_t i = 0; i < count; i++)
         scores[i] = i < visible
-                        ? a->look->op->attention.scale * dot(query, key_in(a, i, head), a->key_size)
+                        ? a->call->op->attention.scale * dot(query, key_in(a, i, head), a->key_size)
                         : -INFINITY;
 }
 
@@ -139,7 +139,7 @@ static float *edited(const Attention *a, size_t row, size_t head)
 /* Edited scores whose pattern nobody wants become it in place. */
 static void make_patterns(const Attention *a)
 {
-    const Rows *rows = a->look->rows;
+    const Rows *rows = a->call->rows;
     for (size_t i = 0; i < rows->count * a->heads; i++) {
         size_t row = i / a->heads, head = i % a->heads;
         float *pattern = table_cell(&a->pattern, row, head);
@@ -154,20 +154,20 @@ static void weigh(const Attention *a, size_t row, size_t head, float *shares, si
     (void)visible; /* A hook may let a token see later ones. */
     for (size_t i = 0; i < count; i++)
         if (shares[i] != 0)
-            a->look->kernels->add_scaled(vector_of(a, row, head), value_in(a, i, head), shares[i],
+            a->call->kernels->add_scaled(vector_of(a, row, head), value_in(a, i, head), shares[i],
                                          a->value_size);
 }
 
 static gander_status replace_results(const Attention *a, size_t head, gander_error *err)
 {
-    const Look *look = a->look;
-    if (!chooses_any(a, edited, 0, look->rows->count, head, 1))
+    const ProbeCall *call = a->call;
+    if (!chooses_any(a, edited, 0, call->rows->count, head, 1))
         return GANDER_OK;
-    size_t size = plan_width(look->plan, look->op->out[0]) / a->heads;
+    size_t size = plan_width(call->plan, call->op->out[0]) / a->heads;
     if (a->cache->latent)
-        TRY(read_head_matrix(look, look->op->attention.to_value, head, a->matrix, err));
-    for (size_t row = 0; row < look->rows->count; row++) {
-        float *z = look->values[0] + (row * a->heads + head) * size;
+        TRY(read_head_matrix(call, call->op->attention.to_value, head, a->matrix, err));
+    for (size_t row = 0; row < call->rows->count; row++) {
+        float *z = call->values[0] + (row * a->heads + head) * size;
         if (edited(a, row, head) && a->cache->latent)
             apply(z, a->matrix, vector_of(a, row, head), size, a->value_size);
         else if (edited(a, row, head))
@@ -178,7 +178,7 @@ static gander_status replace_results(const Attention *a, size_t head, gander_err
 
 static gander_status follow_edits(const Attention *a, gander_error *err)
 {
-    for (size_t i = 0; i < a->look->rows->count * a->heads; i++)
+    for (size_t i = 0; i < a->call->rows->count * a->heads; i++)
         if (edited(a, i / a->heads, i % a->heads))
             memset(vector_of(a, i / a->heads, i % a->heads), 0, a->value_size * sizeof(float));
     walk_cache(a, edited, weigh);
@@ -187,29 +187,29 @@ static gander_status follow_edits(const Attention *a, gander_error *err)
     return GANDER_OK;
 }
 
-static Attention prepare(Look *look)
+static Attention prepare(ProbeCall *call)
 {
-    const AttentionOp *op = &look->op->attention;
-    const Cache *cache = &look->plan->caches[op->cache];
-    Attention a = {look, cache, .heads = op->heads};
-    a.scores = table_create(look, ATTENTION_SCORES);
-    a.pattern = table_create(look, ATTENTION_PATTERN);
+    const AttentionOp *op = &call->op->attention;
+    const Cache *cache = &call->plan->caches[op->cache];
+    Attention a = {call, cache, .heads = op->heads};
+    a.scores = table_create(call, ATTENTION_SCORES);
+    a.pattern = table_create(call, ATTENTION_PATTERN);
     a.entry_size = cache->heads * (cache->key_size + cache->value_size);
     a.key_size = cache->latent ? a.entry_size : cache->key_size;
     a.value_size = cache->latent ? cache->key_size : cache->value_size;
-    a.entries = TAKE(look, float, PAGE_TOKENS *a.entry_size);
-    a.vectors = TAKE(look, float,
-                     times(look->hooks->extent.rows, a.heads * max_size(a.key_size, a.value_size)));
+    a.entries = TAKE(call, float, PAGE_TOKENS *a.entry_size);
+    a.vectors = TAKE(call, float,
+                     times(call->hooks->extent.rows, a.heads * max_size(a.key_size, a.value_size)));
     if (cache->latent)
-        a.matrix = TAKE(look, float,
+        a.matrix = TAKE(call, float,
                         cache->key_size *max_size(op->to_latent->columns, op->to_value->rows));
     return a;
 }
 
-gander_status look_at_attention(Look *look, gander_error *err)
+gander_status probe_attention(ProbeCall *call, gander_error *err)
 {
-    Attention a = prepare(look);
-    if (!look->values)
+    Attention a = prepare(call);
+    if (!call->values)
         return GANDER_OK;
     for (size_t head = 0; head < a.heads; head++)
         TRY(make_queries(&a, head, err));

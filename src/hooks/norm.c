@@ -27,14 +27,14 @@ static void normalize(const Op *op, float *out, const float *x, const float *giv
         out[i] = (x[i] - mean) / scale;
 }
 
-gander_status look_at_norm(Look *look, gander_error *err)
+gander_status probe_norm(ProbeCall *call, gander_error *err)
 {
-    Table scales = table_create(look, NORM_SCALE), normalized = table_create(look, NORM_NORMALIZED);
-    if (!look->values)
+    Table scales = table_create(call, NORM_SCALE), normalized = table_create(call, NORM_NORMALIZED);
+    if (!call->values)
         return GANDER_OK;
-    const Op *op = look->op;
-    size_t width = plan_width(look->plan, op->norm.x), n_rows = look->rows->count;
-    const float *x = look->values[1];
+    const Op *op = call->op;
+    size_t width = plan_width(call->plan, op->norm.x), n_rows = call->rows->count;
+    const float *x = call->values[1];
     float *cell;
 
     for (size_t row = 0; row < n_rows; row++)
@@ -48,13 +48,13 @@ gander_status look_at_norm(Look *look, gander_error *err)
     TRY(table_show(&normalized, err));
 
     for (size_t row = 0; row < n_rows; row++) {
-        float *y = look->values[0] + row * width, *scale = table_edit(&scales, row, 0);
+        float *y = call->values[0] + row * width, *scale = table_edit(&scales, row, 0);
         if (!(cell = table_edit(&normalized, row, 0)) && scale)
             normalize(op, cell = y, x + row * width, scale, width);
         if (cell)
-            look->kernels->product(y, cell, op->norm.gain->data, width);
+            call->kernels->product(y, cell, op->norm.gain->data, width);
         if (cell && op->norm.bias)
-            look->kernels->add(y, y, op->norm.bias->data, width);
+            call->kernels->add(y, y, op->norm.bias->data, width);
     }
     return GANDER_OK;
 }

@@ -9,86 +9,85 @@
 #include <math.h>
 
 /* One head of one span. */
-typedef struct Track {
+typedef struct HeadRun {
     size_t span, head;
     float *state;   /* NULL if no hook needs it. */
     size_t horizon; /* No hook needs it from this row on. */
     bool edited;
     Trail *trail; /* Or NULL. */
-} Track;
+} HeadRun;
 
-typedef struct Side {
-    const Look *look;
+typedef struct Rerun {
+    const ProbeCall *call;
     const RecurrenceOp *op;
     size_t heads, keys, values;
     Table tables[MAX_PROBE_POINTS];
-    Track *tracks;
+    HeadRun *runs;
     float *states;
     float *results, *unread; /* By row and head. A result is `unread` plus the state's read-out. */
     bool *replaced;
     float *vectors, *recalled, *scratch;
-} Side;
+} Rerun;
 
-/* A track at one of its rows. */
-typedef struct Moment {
-    Track *track;
+/* A run at one of its rows. */
+typedef struct HeadToken {
+    HeadRun *run;
     size_t row, head, position;
     size_t at; /* Among rows and heads. */
     Scan scan;
-} Moment;
+} HeadToken;
 
-static Side prepare(Look *look)
+static Rerun prepare(ProbeCall *call)
 {
-    const RecurrenceOp *op = &look->op->recurrence;
-    const Extent *extent = &look->hooks->extent;
-    Side s = {look, op, op->heads, op->key_size, op->value_size};
+    const RecurrenceOp *op = &call->op->recurrence;
+    const Extent *extent = &call->hooks->extent;
+    Rerun s = {call, op, op->heads, op->key_size, op->value_size};
     size_t followed = 0, cells = times(extent->rows, s.heads);
     for (size_t head = 0; head < s.heads; head++)
-        followed += probe_wants_head(look->hooks, look->probe, SCAN_WRITE, SCAN_READ_STATE, head);
-    s.tracks = TAKE(look, Track, extent->spans * s.heads);
-    s.states = TAKE(look, float, times(extent->spans, followed * s.keys * s.values));
-    s.results = TAKE(look, float, times(cells, s.values));
-    s.unread = TAKE(look, float, times(cells, s.values));
-    s.replaced = TAKE(look, bool, cells);
-    s.vectors = TAKE(look, float, TRAIL_VECTORS *s.keys);
-    s.recalled = TAKE(look, float, s.values);
-    s.scratch = look_take(look, 1, scan_scratch(look->plan, look->op));
+        followed += probe_wants_head(call->hooks, call->probe, SCAN_WRITE, SCAN_READ_STATE, head);
+    s.runs = TAKE(call, HeadRun, extent->spans * s.heads);
+    s.states = TAKE(call, float, times(extent->spans, followed * s.keys * s.values));
+    s.results = TAKE(call, float, times(cells, s.values));
+    s.unread = TAKE(call, float, times(cells, s.values));
+    s.replaced = TAKE(call, bool, cells);
+    s.vectors = TAKE(call, float, TRAIL_VECTORS *s.keys);
+    s.recalled = TAKE(call, float, s.values);
+    s.scratch = probe_take(call, 1, scan_scratch(call->plan, call->op));
     return s;
 }
 
-static float *kept_state(const Side *s, const Track *track)
+static float *kept_state(const Rerun *s, const HeadRun *run)
 {
-    return s->look->rows->spans[track->span].slot + s->look->op->slot.first +
-           track->head * s->keys * s->values;
+    return s->call->rows->spans[run->span].slot + s->call->op->slot.first +
+           run->head * s->keys * s->values;
 }
 
-static void start_tracks(const Side *s)
+static void start_runs(const Rerun *s)
 {
-    const Look *look = s->look;
+    const ProbeCall *call = s->call;
     size_t floats = s->keys * s->values;
     float *state = s->states;
-    for (size_t i = 0; i < look->n_spans * s->heads; i++) {
-        Track *track = &s->tracks[i];
-        *track = (Track){i / s->heads, i % s->heads};
-        const Subject *subject = &look->hooks->subjects[track->span];
+    for (size_t i = 0; i < call->n_spans * s->heads; i++) {
+        HeadRun *run = &s->runs[i];
+        *run = (HeadRun){i / s->heads, i % s->heads};
+        const Subject *subject = &call->hooks->subjects[run->span];
         for (size_t which = SCAN_WRITE; which <= SCAN_READ_STATE; which++)
-            if (probe_wants_head(look->hooks, look->probe, which, which, track->head))
-                track->horizon =
-                    max_size(track->horizon, table_horizon(&s->tables[which], track->span));
-        if (track->horizon) {
-            track->state = memcpy(state, kept_state(s, track), floats * sizeof *state);
+            if (probe_wants_head(call->hooks, call->probe, which, which, run->head))
+                run->horizon = max_size(run->horizon, table_horizon(&s->tables[which], run->span));
+        if (run->horizon) {
+            run->state = memcpy(state, kept_state(s, run), floats * sizeof *state);
             state += floats;
         }
-        if (probe_wants_head(look->hooks, look->probe, SCAN_ATTENTION, SCAN_CARRIED, track->head)) {
-            track->trail = &subject->trails->items[look->probe->first_head + track->head];
-            trail_resume(track->trail, subject->position, kept_state(s, track));
+        if (probe_wants_head(call->hooks, call->probe, SCAN_ATTENTION, SCAN_CARRIED, run->head)) {
+            run->trail = &subject->trails->items[call->probe->first_head + run->head];
+            trail_resume(run->trail, subject->position, kept_state(s, run));
         }
     }
-    memset(s->replaced, 0, look->rows->count * s->heads * sizeof *s->replaced);
+    memset(s->replaced, 0, call->rows->count * s->heads * sizeof *s->replaced);
 }
 
 typedef struct InTap {
-    const Look *look;
+    const ProbeCall *call;
     size_t row;
 } InTap;
 
@@ -97,41 +96,41 @@ static Strided locate_in_tap(const void *context, Value x)
 {
     const InTap *tap = context;
     size_t i = 0;
-    while (tap->look->op->inputs[i] != x)
+    while (tap->call->op->inputs[i] != x)
         i++;
-    return (Strided){tap->look->values[i] + tap->row * plan_width(tap->look->plan, x)};
+    return (Strided){tap->call->values[i] + tap->row * plan_width(tap->call->plan, x)};
 }
 
-static Moment moment_of(const Side *s, Track *track, size_t offset)
+static HeadToken head_token(const Rerun *s, HeadRun *run, size_t offset)
 {
-    const Look *look = s->look;
-    Moment m = {track, look->rows->spans[track->span].first_row + offset, track->head,
-                look->hooks->subjects[track->span].position + offset};
+    const ProbeCall *call = s->call;
+    HeadToken m = {run, call->rows->spans[run->span].first_row + offset, run->head,
+                   call->hooks->subjects[run->span].position + offset};
     m.at = m.row * s->heads + m.head;
     Strided out = {s->results + m.row * s->heads * s->values};
-    m.scan = scan_of_head(s->op, locate_in_tap, &(InTap){look, m.row}, out, 1, m.head);
-    m.scan.state = offset < track->horizon || track->edited ? track->state : NULL;
+    m.scan = scan_of_head(s->op, locate_in_tap, &(InTap){call, m.row}, out, 1, m.head);
+    m.scan.state = offset < run->horizon || run->edited ? run->state : NULL;
     m.scan.scratch = s->scratch;
     return m;
 }
 
-static float *cell(const Side *s, size_t which, const Moment *m)
+static float *cell(const Rerun *s, size_t which, const HeadToken *m)
 {
     return table_cell(&s->tables[which], m->row, m->head);
 }
 
-static const float *edit(const Side *s, size_t which, const Moment *m)
+static const float *edit(const Rerun *s, size_t which, const HeadToken *m)
 {
     return table_edit(&s->tables[which], m->row, m->head);
 }
 
-static float *vector(const Side *s, size_t which)
+static float *vector(const Rerun *s, size_t which)
 {
     return s->vectors + which * s->keys;
 }
 
 /* Puts any rule in the form of trail.h. */
-static void make_vectors(const Side *s, const Scan *x)
+static void make_vectors(const Rerun *s, const Scan *x)
 {
     RecurrenceRule rule = s->op->rule;
     float beta = rule & RULE_ERASE_DELTA ? *x->rate.data : 1;
@@ -148,36 +147,36 @@ static void make_vectors(const Side *s, const Scan *x)
     }
 }
 
-static void read_out(const Side *s, const Moment *m, const float *state, float *out)
+static void read_out(const Rerun *s, const HeadToken *m, const float *state, float *out)
 {
-    apply_transposed(s->look->kernels, out, state, m->scan.r.data, s->keys, s->values);
+    apply_transposed(s->call->kernels, out, state, m->scan.r.data, s->keys, s->values);
 }
 
-static void attend(const Side *s, const Moment *m)
+static void attend(const Rerun *s, const HeadToken *m)
 {
     float *weights = cell(s, SCAN_ATTENTION, m), *carried = cell(s, SCAN_CARRIED, m);
     if (weights || carried)
-        trail_attend(m->track->trail, s->look->kernels, m->scan.r.data, weights,
-                     table_keys(&s->tables[SCAN_ATTENTION], m->track->span), carried, s->scratch);
+        trail_attend(m->run->trail, s->call->kernels, m->scan.r.data, weights,
+                     table_keys(&s->tables[SCAN_ATTENTION], m->run->span), carried, s->scratch);
 }
 
-static bool reads_first(const Side *s)
+static bool reads_first(const Rerun *s)
 {
     return s->op->rule & RULE_READS_FIRST;
 }
 
-static void before_update(const Side *s, const Moment *m)
+static void before_update(const Rerun *s, const HeadToken *m)
 {
-    const Kernels *kernels = s->look->kernels;
+    const Kernels *kernels = s->call->kernels;
     const Scan *x = &m->scan;
     float *write = cell(s, SCAN_WRITE, m), *erase = cell(s, SCAN_ERASE, m),
           *delta = cell(s, SCAN_DELTA, m);
     if (reads_first(s))
         attend(s, m);
-    if (write || erase || delta || m->track->trail)
+    if (write || erase || delta || m->run->trail)
         make_vectors(s, x);
-    if (m->track->trail)
-        trail_append(m->track->trail, s->vectors);
+    if (m->run->trail)
+        trail_append(m->run->trail, s->vectors);
     if (write)
         outer(kernels, write, vector(s, TRAIL_WRITE), x->v.data, s->keys, s->values);
     if (erase || delta)
@@ -189,27 +188,27 @@ static void before_update(const Side *s, const Moment *m)
         delta[i] = *x->rate.data * (x->v.data[i] - *vector(s, TRAIL_DECAY) * s->recalled[i]);
 }
 
-static void note_edit(const Side *s, const Moment *m)
+static void note_edit(const Rerun *s, const HeadToken *m)
 {
-    Subject *subject = &s->look->hooks->subjects[m->track->span];
+    Subject *subject = &s->call->hooks->subjects[m->run->span];
     subject->edited_at = min_size(subject->edited_at, m->position);
-    m->track->edited = true;
-    if (m->track->trail)
-        trail_restart(m->track->trail, m->position + 1, m->scan.state);
+    m->run->edited = true;
+    if (m->run->trail)
+        trail_restart(m->run->trail, m->position + 1, m->scan.state);
     if (!reads_first(s)) {
         read_out(s, m, m->scan.state, m->scan.out.data);
         s->replaced[m->at] = true;
     }
 }
 
-static void update(const Side *s, const Moment *m)
+static void update(const Rerun *s, const HeadToken *m)
 {
-    const Kernels *kernels = s->look->kernels;
+    const Kernels *kernels = s->call->kernels;
     const Scan *x = &m->scan;
     const float *delta = edit(s, SCAN_DELTA, m);
     if (!x->state)
         return;
-    s->replaced[m->at] = m->track->edited;
+    s->replaced[m->at] = m->run->edited;
     if (delta) {
         kernels->scale(x->state, x->state, expf(*x->log_decay.data), s->keys * s->values);
         for (size_t i = 0; i < s->keys; i++)
@@ -222,7 +221,7 @@ static void update(const Side *s, const Moment *m)
         memcpy(cell(s, SCAN_STATE, m), x->state, s->keys * s->values * sizeof(float));
 }
 
-static void after_update(const Side *s, const Moment *m)
+static void after_update(const Rerun *s, const HeadToken *m)
 {
     size_t bytes = s->keys * s->values * sizeof(float);
     if (edit(s, SCAN_STATE, m)) {
@@ -242,31 +241,32 @@ static void after_update(const Side *s, const Moment *m)
     }
 }
 
-static void reread(const Side *s, const Moment *m)
+static void reread(const Rerun *s, const HeadToken *m)
 {
     float *out = m->scan.out.data;
     if (!edit(s, SCAN_READ_STATE, m))
         return;
     read_out(s, m, edit(s, SCAN_READ_STATE, m), out);
-    s->look->kernels->add(out, out, s->unread + m->at * s->values, s->values);
+    s->call->kernels->add(out, out, s->unread + m->at * s->values, s->values);
     s->replaced[m->at] = true;
 }
 
 /* In the floating-point mode of a step, so that the CPU's states are the same bits as here. */
-static void for_moments(const Side *s, size_t offset, void (*visit)(const Side *, const Moment *))
+static void for_each_head(const Rerun *s, size_t offset,
+                          void (*visit)(const Rerun *, const HeadToken *))
 {
     uint64_t hooks_mode = denormals_flush();
-    for (Track *track = s->tracks; track < s->tracks + s->look->n_spans * s->heads; track++) {
-        if (offset >= s->look->rows->spans[track->span].n_rows || !(track->state || track->trail))
+    for (HeadRun *run = s->runs; run < s->runs + s->call->n_spans * s->heads; run++) {
+        if (offset >= s->call->rows->spans[run->span].n_rows || !(run->state || run->trail))
             continue;
-        Moment m = moment_of(s, track, offset);
+        HeadToken m = head_token(s, run, offset);
         visit(s, &m);
     }
     denormals_restore(hooks_mode);
 }
 
 /* Those of the tables from `first` to `last` that go one by one, or those that do not. */
-static gander_status show(Side *s, size_t first, size_t last, bool one_by_one, gander_error *err)
+static gander_status show(Rerun *s, size_t first, size_t last, bool one_by_one, gander_error *err)
 {
     for (size_t which = first; which <= last; which++)
         if (s->tables[which].one_by_one == one_by_one)
@@ -274,56 +274,56 @@ static gander_status show(Side *s, size_t first, size_t last, bool one_by_one, g
     return GANDER_OK;
 }
 
-static gander_status take_one_token(Side *s, size_t offset, gander_error *err)
+static gander_status take_one_token(Rerun *s, size_t offset, gander_error *err)
 {
     for (size_t which = 0; which < MAX_PROBE_POINTS; which++)
         table_move(&s->tables[which], offset);
-    for_moments(s, offset, before_update);
+    for_each_head(s, offset, before_update);
     TRY(show(s, SCAN_WRITE, SCAN_DELTA, true, err));
-    for_moments(s, offset, update);
+    for_each_head(s, offset, update);
     TRY(show(s, SCAN_STATE, SCAN_STATE, true, err));
-    for_moments(s, offset, after_update);
+    for_each_head(s, offset, after_update);
     TRY(show(s, SCAN_READ_STATE, SCAN_READ_STATE, true, err));
     if (s->tables[SCAN_READ_STATE].one_by_one)
-        for_moments(s, offset, reread);
+        for_each_head(s, offset, reread);
     return GANDER_OK;
 }
 
-gander_status look_before_recurrence(Look *look, gander_error *err)
+gander_status probe_before_recurrence(ProbeCall *call, gander_error *err)
 {
-    Side s = prepare(look);
+    Rerun s = prepare(call);
     for (size_t which = 0; which < MAX_PROBE_POINTS; which++)
-        s.tables[which] = table_create(look, which);
-    if (!look->values)
+        s.tables[which] = table_create(call, which);
+    if (!call->values)
         return GANDER_OK;
-    start_tracks(&s);
+    start_runs(&s);
     size_t longest = 0;
-    for (size_t span = 0; span < look->n_spans; span++)
-        longest = max_size(longest, look->rows->spans[span].n_rows);
+    for (size_t span = 0; span < call->n_spans; span++)
+        longest = max_size(longest, call->rows->spans[span].n_rows);
     for (size_t offset = 0; offset < longest; offset++)
         TRY(take_one_token(&s, offset, err));
     TRY(show(&s, SCAN_WRITE, SCAN_CARRIED, false, err));
     for (size_t offset = 0; !s.tables[SCAN_READ_STATE].one_by_one && offset < longest; offset++)
-        for_moments(&s, offset, reread);
+        for_each_head(&s, offset, reread);
     return GANDER_OK;
 }
 
 /* No tap comes between the two, so the memory is as the first left it. */
-gander_status look_after_recurrence(Look *look, gander_error *err)
+gander_status probe_after_recurrence(ProbeCall *call, gander_error *err)
 {
     (void)err;
-    Side s = prepare(look);
-    if (!look->values)
+    Rerun s = prepare(call);
+    if (!call->values)
         return GANDER_OK;
-    for (size_t i = 0; i < look->rows->count * s.heads; i++)
+    for (size_t i = 0; i < call->rows->count * s.heads; i++)
         if (s.replaced[i])
-            memcpy(look->values[0] + i * s.values, s.results + i * s.values,
+            memcpy(call->values[0] + i * s.values, s.results + i * s.values,
                    s.values * sizeof(float));
-    for (const Track *track = s.tracks; track < s.tracks + look->n_spans * s.heads; track++) {
-        if (track->edited)
-            memcpy(kept_state(&s, track), track->state, s.keys * s.values * sizeof(float));
-        if (track->trail)
-            trail_seal(track->trail, kept_state(&s, track));
+    for (const HeadRun *run = s.runs; run < s.runs + call->n_spans * s.heads; run++) {
+        if (run->edited)
+            memcpy(kept_state(&s, run), run->state, s.keys * s.values * sizeof(float));
+        if (run->trail)
+            trail_seal(run->trail, kept_state(&s, run));
     }
     return GANDER_OK;
 }

@@ -16,11 +16,11 @@ gander_status check_affordable(size_t bytes, const char *what, gander_error *err
     return GANDER_OK;
 }
 
-void *look_take(Look *look, size_t count, size_t size)
+void *probe_take(ProbeCall *call, size_t count, size_t size)
 {
-    size_t at = look->used;
-    look->used = plus(at, plus(times(count, size), CACHE_LINE) / CACHE_LINE * CACHE_LINE);
-    return look->memory ? look->memory + at : NULL;
+    size_t at = call->used;
+    call->used = plus(at, plus(times(count, size), CACHE_LINE) / CACHE_LINE * CACHE_LINE);
+    return call->memory ? call->memory + at : NULL;
 }
 
 bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first, size_t last,
@@ -35,26 +35,26 @@ bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first, size
     return false;
 }
 
-static gander_status look_at_value(Look *look, gander_error *err)
+static gander_status probe_value(ProbeCall *call, gander_error *err)
 {
-    Table table = table_over_value(look);
-    return look->values ? table_show(&table, err) : GANDER_OK;
+    Table table = table_over_value(call);
+    return call->values ? table_show(&table, err) : GANDER_OK;
 }
 
-static gander_status run_probe(Look *look, gander_error *err)
+static gander_status run_probe(ProbeCall *call, gander_error *err)
 {
-    static gander_status (*const probes[])(Look *, gander_error *) = {
-        [PROBE_VALUE] = look_at_value,
-        [PROBE_NORM] = look_at_norm,
-        [PROBE_ROUTER] = look_at_router,
-        [PROBE_RESULTS] = look_at_results,
-        [PROBE_LATENT_HEADS] = look_at_latent_heads,
-        [PROBE_ATTENTION] = look_at_attention,
-        [PROBE_RECURRENCE_IN] = look_before_recurrence,
-        [PROBE_RECURRENCE_OUT] = look_after_recurrence,
+    static gander_status (*const probes[])(ProbeCall *, gander_error *) = {
+        [PROBE_VALUE] = probe_value,
+        [PROBE_NORM] = probe_norm,
+        [PROBE_ROUTER] = probe_router,
+        [PROBE_RESULTS] = probe_results,
+        [PROBE_LATENT_HEADS] = probe_latent_heads,
+        [PROBE_ATTENTION] = probe_attention,
+        [PROBE_RECURRENCE_IN] = probe_before_recurrence,
+        [PROBE_RECURRENCE_OUT] = probe_after_recurrence,
     };
-    look->op = &look->probe->op;
-    return probes[look->probe->kind](look, err);
+    call->op = &call->probe->op;
+    return probes[call->probe->kind](call, err);
 }
 
 static size_t recurrent_heads(const Probe *probe)
@@ -82,10 +82,10 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
     hooks->extent = extent;
     size_t size = 0, trails = 0;
     for (size_t i = 0; i < plan->n_probes; i++) {
-        Look look = {hooks, plan, &plan->probes[i]};
-        TRY(run_probe(&look, err));
-        size = max_size(size, look.used);
-        trails = plus(trails, trail_bytes(hooks, look.probe, n_tokens));
+        ProbeCall call = {hooks, plan, &plan->probes[i]};
+        TRY(run_probe(&call, err));
+        size = max_size(size, call.used);
+        trails = plus(trails, trail_bytes(hooks, call.probe, n_tokens));
     }
     bool grows = size > hooks->memory_size;
     TRY(check_affordable(plus(grows ? size : 0, trails), "the hooks of this step", err));
@@ -121,7 +121,7 @@ gander_status hooks_reserve_trails(const Hooks *hooks, const Plan *plan, Trails 
 bool hooks_serve(Hooks *hooks, const Plan *plan, const Batch *batch, const Op *tap,
                  float *const values[MAX_OPERANDS])
 {
-    Look look = {
+    ProbeCall call = {
         .hooks = hooks,
         .plan = plan,
         .probe = &plan->probes[tap->tap.probe],
@@ -131,5 +131,5 @@ bool hooks_serve(Hooks *hooks, const Plan *plan, const Batch *batch, const Op *t
         .rows = &batch->rows[ROWS_ALL],
         .n_spans = batch->n_spans,
     };
-    return run_probe(&look, &hooks->failure) == GANDER_OK;
+    return run_probe(&call, &hooks->failure) == GANDER_OK;
 }

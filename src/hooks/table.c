@@ -44,7 +44,7 @@ static bool goes_one_by_one(const Table *t)
 
 static size_t most_rows(const Table *t)
 {
-    const Extent *extent = &t->look->hooks->extent;
+    const Extent *extent = &t->call->hooks->extent;
     size_t each = 0;
     FOR_HOOKS (t)
         each = plus(each, hook->client->positions.count ? hook->client->positions.count : SIZE_MAX);
@@ -52,17 +52,17 @@ static size_t most_rows(const Table *t)
 }
 
 /* With `is_value`, every row and head has a cell, in memory that the table does not own. */
-static Table create(Look *look, size_t which, bool is_value)
+static Table create(ProbeCall *call, size_t which, bool is_value)
 {
-    const Hooks *hooks = look->hooks;
-    Table t = {look, look->probe->points[which], .to = SIZE_MAX};
+    const Hooks *hooks = call->hooks;
+    Table t = {call, call->probe->points[which], .to = SIZE_MAX};
     t.hooks = hooks_at(hooks, t.index, &t.n_hooks);
     if (!t.n_hooks)
         return t;
     t.point = &hooks->described->points[t.index];
     t.one_by_one = goes_one_by_one(&t);
     t.cell = point_cell(t.point, hooks->extent.keys);
-    t.head_places = TAKE(look, size_t, point_heads(t.point));
+    t.head_places = TAKE(call, size_t, point_heads(t.point));
     for (size_t head = 0; head < point_heads(t.point); head++) {
         size_t place = is_value || wants_head(&t, head) ? t.n_heads++ : UNWANTED;
         if (t.head_places)
@@ -73,46 +73,46 @@ static Table create(Look *look, size_t which, bool is_value)
         if (needs_copy(&t, hook->client))
             copied_heads = max_size(copied_heads, hook->match.n_heads);
     size_t rows = is_value ? hooks->extent.rows : most_rows(&t), cells = times(rows, t.n_heads);
-    t.row_places = TAKE(look, size_t, hooks->extent.rows);
-    t.cells = TAKE(look, float, is_value ? 0 : times(cells, t.cell));
-    t.edited = TAKE(look, bool, cells);
-    t.activations = TAKE(look, gander_activation, hooks->extent.spans);
-    t.positions = TAKE(look, size_t, rows);
-    t.copy = TAKE(look, float, times(times(rows, copied_heads), t.cell));
+    t.row_places = TAKE(call, size_t, hooks->extent.rows);
+    t.cells = TAKE(call, float, is_value ? 0 : times(cells, t.cell));
+    t.edited = TAKE(call, bool, cells);
+    t.activations = TAKE(call, gander_activation, hooks->extent.spans);
+    t.positions = TAKE(call, size_t, rows);
+    t.copy = TAKE(call, float, times(times(rows, copied_heads), t.cell));
     return t;
 }
 
 static size_t end_in(const Table *t, size_t span)
 {
-    return min_size(t->to, t->look->rows->spans[span].n_rows);
+    return min_size(t->to, t->call->rows->spans[span].n_rows);
 }
 
 static void place_rows(Table *t, bool all)
 {
-    const Look *look = t->look;
+    const ProbeCall *call = t->call;
     t->n_rows = 0;
-    for (size_t span = 0; span < look->n_spans; span++) {
-        size_t *places = t->row_places + look->rows->spans[span].first_row;
-        size_t position = look->hooks->subjects[span].position;
+    for (size_t span = 0; span < call->n_spans; span++) {
+        size_t *places = t->row_places + call->rows->spans[span].first_row;
+        size_t position = call->hooks->subjects[span].position;
         for (size_t i = t->from; i < end_in(t, span); i++)
             places[i] = all || wants_position(t, position + i) ? t->n_rows++ : UNWANTED;
     }
     memset(t->edited, 0, t->n_rows * t->n_heads * sizeof *t->edited);
 }
 
-Table table_create(Look *look, size_t which)
+Table table_create(ProbeCall *call, size_t which)
 {
-    Table t = create(look, which, false);
-    if (t.n_hooks && look->values && !t.one_by_one)
+    Table t = create(call, which, false);
+    if (t.n_hooks && call->values && !t.one_by_one)
         place_rows(&t, false);
     return t;
 }
 
-Table table_over_value(Look *look)
+Table table_over_value(ProbeCall *call)
 {
-    Table t = create(look, 0, true);
-    if (t.n_hooks && look->values) {
-        t.cells = look->values[0];
+    Table t = create(call, 0, true);
+    if (t.n_hooks && call->values) {
+        t.cells = call->values[0];
         place_rows(&t, true);
     }
     return t;
@@ -129,8 +129,8 @@ void table_move(Table *t, size_t offset)
 
 size_t table_horizon(const Table *t, size_t span)
 {
-    size_t first = t->look->hooks->subjects[span].position, horizon = 0;
-    size_t end = first + t->look->rows->spans[span].n_rows;
+    size_t first = t->call->hooks->subjects[span].position, horizon = 0;
+    size_t end = first + t->call->rows->spans[span].n_rows;
     FOR_HOOKS (t) {
         size_t below = indices_below(hook->client->positions, end);
         size_t reached = below ? index_at(hook->client->positions, below - 1) + 1 : 0;
@@ -142,10 +142,10 @@ size_t table_horizon(const Table *t, size_t span)
 /* Attention sees what the cache holds, and a recurrence all that there has been. */
 size_t table_keys(const Table *t, size_t span)
 {
-    const Look *look = t->look;
-    const Span *rows = &look->rows->spans[span];
-    bool cached = look->probe->kind == PROBE_ATTENTION;
-    return rows->n_rows + (cached ? rows->position : look->hooks->subjects[span].position);
+    const ProbeCall *call = t->call;
+    const Span *rows = &call->rows->spans[span];
+    bool cached = call->probe->kind == PROBE_ATTENTION;
+    return rows->n_rows + (cached ? rows->position : call->hooks->subjects[span].position);
 }
 
 /* One hook's share of one span. */
@@ -174,9 +174,9 @@ static size_t head_of(const View *v, size_t shown)
 
 static size_t place_of(const View *v, size_t token, size_t head)
 {
-    const Look *look = v->table->look;
-    size_t offset = v->activation->positions[token] - look->hooks->subjects[v->span].position;
-    return table_place(v->table, look->rows->spans[v->span].first_row + offset, head_of(v, head));
+    const ProbeCall *call = v->table->call;
+    size_t offset = v->activation->positions[token] - call->hooks->subjects[v->span].position;
+    return table_place(v->table, call->rows->spans[v->span].first_row + offset, head_of(v, head));
 }
 
 static float *shown_at(const View *v, size_t token, size_t head)
@@ -192,8 +192,8 @@ static void lay_out(Table *t, const Hook *hook)
     const Client *client = hook->client;
     size_t *positions = t->positions;
     float *copy = t->copy;
-    for (size_t span = 0; span < t->look->n_spans; span++) {
-        const Subject *subject = &t->look->hooks->subjects[span];
+    for (size_t span = 0; span < t->call->n_spans; span++) {
+        const Subject *subject = &t->call->hooks->subjects[span];
         gander_activation *a = &t->activations[span];
         *a = (gander_activation){.point = t->index, subject->input, .positions = positions};
         for (size_t i = t->from; i < end_in(t, span); i++)
@@ -223,7 +223,7 @@ static void lay_out(Table *t, const Hook *hook)
 static bool call(const Table *t, const Client *client)
 {
     gander_activation *first = NULL, *last = NULL;
-    for (gander_activation *a = t->activations; a < t->activations + t->look->n_spans; a++) {
+    for (gander_activation *a = t->activations; a < t->activations + t->call->n_spans; a++) {
         if (!a->n_tokens)
             continue;
         if (!client->together && !client->call(client->user, a))
@@ -295,7 +295,7 @@ gander_status table_show(Table *t, gander_error *err)
         lay_out(t, hook);
         if (!call(t, hook->client))
             return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
-        for (size_t span = 0; !hook->client->reads_only && span < t->look->n_spans; span++)
+        for (size_t span = 0; !hook->client->reads_only && span < t->call->n_spans; span++)
             TRY(take_edits(t, hook, span, err));
     }
     return GANDER_OK;

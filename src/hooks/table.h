@@ -3,12 +3,12 @@
 #ifndef HOOKS_TABLE_H
 #define HOOKS_TABLE_H
 
-#include "hooks/look.h"
+#include "hooks/probe.h"
 
 #define UNWANTED SIZE_MAX
 
 typedef struct Table {
-    Look *look;
+    ProbeCall *call;
     size_t index;
     const gander_point *point;
     const Hook *hooks;
@@ -28,10 +28,10 @@ typedef struct Table {
 
 /* For point `which` of the probe, which may be absent or unhooked. Unless it is `one_by_one`, it
  * holds all rows. */
-Table table_create(Look *look, size_t which);
+Table table_create(ProbeCall *call, size_t which);
 
 /* For a probe's only point, whose cells are the tap's first value. */
-Table table_over_value(Look *look);
+Table table_over_value(ProbeCall *call);
 
 /* Moves a table that is `one_by_one` to row `offset` of each span. */
 void table_move(Table *table, size_t offset);

@@ -40,13 +40,14 @@ static void attend(const CpuProgram *program, const Op *op, size_t first_row, si
     }
 }
 
-static void run_attention(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_attention(const CpuProgram *program, const TaskSet *set, size_t task,
+                          uint8_t *scratch)
 {
-    queries_run(program, job, task, attend, scratch);
+    queries_run(program, set, task, attend, scratch);
 }
 
-void attention_jobs(CpuProgram *program, const Op *op)
+void attention_tasks(CpuProgram *program, const Op *op)
 {
     size_t group = op->attention.heads / program->base.plan->caches[op->attention.cache].heads;
-    add_job(program, queries_job(program, op, group, run_attention));
+    add_task_set(program, queries_task_set(program, op, group, run_attention));
 }

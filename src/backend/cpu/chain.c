@@ -220,17 +220,17 @@ static void run_row(const CpuProgram *program, const Op *op, size_t row, uint8_t
             c.kernels->quantize(cpu_blocks(program, op->out[i], row), c.out[i], c.width);
 }
 
-static size_t task_end(const CpuProgram *program, const Job *job, size_t task)
+static size_t task_end(const CpuProgram *program, const TaskSet *set, size_t task)
 {
-    return min_size((task + 1) * job->task_rows, cpu_rows(program, job->op)->count);
+    return min_size((task + 1) * set->task_rows, cpu_rows(program, set->op)->count);
 }
 
-static void run_chain(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_chain(const CpuProgram *program, const TaskSet *set, size_t task, uint8_t *scratch)
 {
     double start = program->base.seconds ? seconds_now() : 0;
-    for (size_t row = task * job->task_rows; row < task_end(program, job, task); row++) {
-        for (const Op *op = job->op; op < program->stage_end; op++) {
-            if (op->rows != job->op->rows || !op_traits(op)->row_wise)
+    for (size_t row = task * set->task_rows; row < task_end(program, set, task); row++) {
+        for (const Op *op = set->op; op < program->stage_end; op++) {
+            if (op->rows != set->op->rows || !op_traits(op)->row_wise)
                 continue;
             run_row(program, op, row, scratch);
             if (program->base.seconds)
@@ -239,35 +239,36 @@ static void run_chain(const CpuProgram *program, const Job *job, size_t task, ui
     }
 }
 
-static void run_quantize(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_quantize(const CpuProgram *program, const TaskSet *set, size_t task,
+                         uint8_t *scratch)
 {
     (void)scratch;
-    for (const Value *x = job->op->out; x < job->op->out + MAX_OPERANDS; x++)
-        for (size_t row = task * job->task_rows;
-             program->storage[*x].block_stride && row < task_end(program, job, task); row++)
+    for (const Value *x = set->op->out; x < set->op->out + MAX_OPERANDS; x++)
+        for (size_t row = task * set->task_rows;
+             program->storage[*x].block_stride && row < task_end(program, set, task); row++)
             program->kernels->quantize(cpu_blocks(program, *x, row), cpu_floats(program, *x, row),
                                        plan_width(program->base.plan, *x));
 }
 
-static Job rows_job(const CpuProgram *program, const Op *op, RunTask *run)
+static TaskSet rows_task_set(const CpuProgram *program, const Op *op, RunTask *run)
 {
     size_t n_rows = cpu_rows(program, op)->count;
     size_t task_rows = min_size(n_rows / program->base.device->threads / 2 + 1, MOST_TASK_ROWS);
-    return (Job){run, op, divide_up(n_rows, task_rows), task_rows};
+    return (TaskSet){run, op, divide_up(n_rows, task_rows), task_rows};
 }
 
-void chain_jobs(CpuProgram *program, const Op *first)
+void chain_tasks(CpuProgram *program, const Op *first)
 {
-    add_job(program, rows_job(program, first, run_chain));
+    add_task_set(program, rows_task_set(program, first, run_chain));
 }
 
-void quantize_jobs(CpuProgram *program, const Op *op)
+void quantize_tasks(CpuProgram *program, const Op *op)
 {
     bool needed = false;
     for (size_t i = 0; i < MAX_OPERANDS; i++)
         needed |= program->storage[op->out[i]].block_stride > 0;
     if (needed)
-        add_job(program, rows_job(program, op, run_quantize));
+        add_task_set(program, rows_task_set(program, op, run_quantize));
 }
 
 size_t chain_scratch(const Plan *plan, const Op *op)

@@ -56,28 +56,28 @@ static void choose_storage(CpuProgram *program, const Op *op)
         keep_floats(program, op->out[0]);
 }
 
-typedef struct JobKind {
-    void (*add_jobs)(CpuProgram *program, const Op *op);
+typedef struct OpTasks {
+    void (*add_tasks)(CpuProgram *program, const Op *op);
     size_t (*scratch)(const Plan *plan, const Op *op);
-} JobKind;
+} OpTasks;
 
-static JobKind job_kind(const Op *op)
+static OpTasks op_tasks(const Op *op)
 {
     switch (op->kind) {
     case OP_MATMUL:
-        return (JobKind){matmul_jobs, matmul_scratch};
+        return (OpTasks){matmul_tasks, matmul_scratch};
     case OP_EXPERTS:
-        return (JobKind){experts_jobs, matmul_scratch};
+        return (OpTasks){experts_tasks, matmul_scratch};
     case OP_ATTENTION:
-        return (JobKind){attention_jobs, attention_scratch};
+        return (OpTasks){attention_tasks, attention_scratch};
     case OP_LATENT_ATTENTION:
-        return (JobKind){latent_jobs, latent_scratch};
+        return (OpTasks){latent_tasks, latent_scratch};
     case OP_RECURRENCE:
-        return (JobKind){scan_jobs, scan_scratch};
+        return (OpTasks){scan_tasks, scan_scratch};
     case OP_CONVOLVE:
-        return (JobKind){convolution_jobs, chain_scratch};
+        return (OpTasks){convolution_tasks, chain_scratch};
     default:
-        return (JobKind){chain_jobs, chain_scratch};
+        return (OpTasks){chain_tasks, chain_scratch};
     }
 }
 
@@ -89,7 +89,7 @@ static gander_status lay_out(CpuProgram *program, Plan *plan, gander_error *err)
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
         choose_storage(program, op);
         program->scratch_bytes =
-            max_size(program->scratch_bytes, padded(job_kind(op).scratch(plan, op)));
+            max_size(program->scratch_bytes, padded(op_tasks(op).scratch(plan, op)));
     }
     keep_floats(program, plan->logits);
     size_t widest_sparse = 0;
@@ -115,8 +115,8 @@ static gander_status cpu_compile(const Device *device, Plan *plan, Program **out
     program->base = (Program){.device = device, .plan = plan};
     program->kernels = device->own;
     program->storage = mem_alloc(plan->n_values, sizeof *program->storage);
-    program->jobs = mem_alloc(2 * plan->n_ops, sizeof *program->jobs);
-    if (!program->storage || !program->jobs)
+    program->sets = mem_alloc(2 * plan->n_ops, sizeof *program->sets);
+    if (!program->storage || !program->sets)
         return FAIL_MEMORY(err);
     TRY(lay_out(program, plan, err));
     program->scratch = pages_alloc(device->threads * program->scratch_bytes);
@@ -129,7 +129,7 @@ static void cpu_release(Program *base)
     pool_free(program->pool);
     pages_free(program->scratch, base->device->threads * program->scratch_bytes);
     free(program->storage);
-    free(program->jobs);
+    free(program->sets);
     free(program->nonzeros.items);
     free(program);
 }
@@ -146,25 +146,25 @@ double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scrat
 static void run_task(void *context, size_t task, size_t thread)
 {
     const CpuProgram *program = context;
-    const Job *job = program->jobs;
-    for (; task >= job->n_tasks; job++)
-        task -= job->n_tasks;
+    const TaskSet *set = program->sets;
+    for (; task >= set->n_tasks; set++)
+        task -= set->n_tasks;
     uint8_t *scratch = program->scratch + thread * program->scratch_bytes;
     bool timed =
-        program->base.seconds && !op_traits(job->op)->row_wise; /* A chain times its own. */
+        program->base.seconds && !op_traits(set->op)->row_wise; /* A chain times its own. */
     double start = timed ? seconds_now() : 0;
-    job->run(program, job, task, scratch);
+    set->run(program, set, task, scratch);
     if (timed)
-        cpu_account(program, job->op, scratch, start);
+        cpu_account(program, set->op, scratch, start);
 }
 
-static void run_jobs(CpuProgram *program)
+static void run_tasks(CpuProgram *program)
 {
     size_t n_tasks = 0;
-    for (size_t i = 0; i < program->n_jobs; i++)
-        n_tasks += program->jobs[i].n_tasks;
+    for (size_t i = 0; i < program->n_sets; i++)
+        n_tasks += program->sets[i].n_tasks;
     pool_run(program->pool, n_tasks, run_task, program);
-    program->n_jobs = 0;
+    program->n_sets = 0;
 }
 
 /* The hooks run in the caller's floating-point mode. */
@@ -203,14 +203,14 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
                 return false;
         } else if (!op_traits(op)->row_wise || !has_chain[op->rows]) {
             has_chain[op->rows] |= op_traits(op)->row_wise; /* The first runs them all. */
-            job_kind(op).add_jobs(program, op);
+            op_tasks(op).add_tasks(program, op);
         }
     }
-    run_jobs(program);
+    run_tasks(program);
     for (const Op *op = program->stage; op < program->stage_end; op++)
         if (!quantizes_results(op))
-            quantize_jobs(program, op);
-    run_jobs(program);
+            quantize_tasks(program, op);
+    run_tasks(program);
     return true;
 }
 

@@ -249,14 +249,16 @@ static void attend_expanded(const CpuProgram *program, const Op *op, size_t firs
         queries_result(q, i, cpu_floats(program, op->out[0], first_row + i) + head * s.value);
 }
 
-static void run_absorbed(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_absorbed(const CpuProgram *program, const TaskSet *set, size_t task,
+                         uint8_t *scratch)
 {
-    queries_run(program, job, task, attend_absorbed, scratch);
+    queries_run(program, set, task, attend_absorbed, scratch);
 }
 
-static void run_expanded(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_expanded(const CpuProgram *program, const TaskSet *set, size_t task,
+                         uint8_t *scratch)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     const Span *span = &cpu_rows(program, op)->spans[task / op->attention.heads];
     for (size_t done = 0; done < span->n_rows && expands(program, op, span);
          done += EXPANDED_QUERIES)
@@ -266,16 +268,16 @@ static void run_expanded(const CpuProgram *program, const Job *job, size_t task,
 }
 
 /* Each form has its tasks, which pass over the sequences that take the other. */
-void latent_jobs(CpuProgram *program, const Op *op)
+void latent_tasks(CpuProgram *program, const Op *op)
 {
     const Rows *rows = cpu_rows(program, op);
     size_t n_spans = program->base.batch->n_spans, expanded_rows = 0;
     for (const Span *span = rows->spans; span < rows->spans + n_spans; span++)
         expanded_rows += expands(program, op, span) ? span->n_rows : 0;
     if (expanded_rows > 0)
-        add_job(program, (Job){run_expanded, op, n_spans * op->attention.heads});
+        add_task_set(program, (TaskSet){run_expanded, op, n_spans * op->attention.heads});
     if (expanded_rows < rows->count)
-        add_job(program, queries_job(program, op, op->attention.heads, run_absorbed));
+        add_task_set(program, queries_task_set(program, op, op->attention.heads, run_absorbed));
 }
 
 size_t latent_scratch(const Plan *plan, const Op *op)

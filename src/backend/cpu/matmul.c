@@ -44,12 +44,12 @@ static void finish(const CpuProgram *program, const Op *op, size_t row, size_t f
 }
 
 /* Slice `slice` of a matrix, times the op's input from (`row`, `column`) on. */
-static Product product_at(const CpuProgram *program, const Job *job, const Weight *matrix,
+static Product product_at(const CpuProgram *program, const TaskSet *set, const Weight *matrix,
                           size_t slice, size_t row, size_t column, float *sums)
 {
-    Value x = job->op->matmul.x;
-    Product p = {matrix, slice * job->task_width, .out = {sums, SUMS_STRIDE}};
-    p.width = min_size(job->task_width, matrix->rows - p.first);
+    Value x = set->op->matmul.x;
+    Product p = {matrix, slice * set->task_width, .out = {sums, SUMS_STRIDE}};
+    p.width = min_size(set->task_width, matrix->rows - p.first);
     p.blocks = cpu_takes_blocks(program->base.device, matrix);
     if (p.blocks) {
         p.x = cpu_blocks(program, x, row) + column / QUANT_BLOCK;
@@ -61,41 +61,41 @@ static Product product_at(const CpuProgram *program, const Job *job, const Weigh
     return p;
 }
 
-static void run_matmul(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_matmul(const CpuProgram *program, const TaskSet *set, size_t task, uint8_t *scratch)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     Scratch s = carve_scratch(&(Carving){scratch}, op);
-    size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, job->task_rows);
-    size_t row = task % token_groups * job->task_rows;
-    Product p = product_at(program, job, op->matmul.matrix, task / token_groups, row, 0, s.sums);
-    p.n_tokens = min_size(job->task_rows, n_rows - row);
-    p.nonzeros = job->nonzeros;
+    size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, set->task_rows);
+    size_t row = task % token_groups * set->task_rows;
+    Product p = product_at(program, set, op->matmul.matrix, task / token_groups, row, 0, s.sums);
+    p.n_tokens = min_size(set->task_rows, n_rows - row);
+    p.nonzeros = set->nonzeros;
     multiply_product(program->kernels, &p, s.piece);
     for (size_t t = 0; t < p.n_tokens; t++)
         finish(program, op, row + t, p.first, s.sums + t * SUMS_STRIDE, p.width);
 }
 
-static bool skips_zeros(CpuProgram *program, const Job *job)
+static bool skips_zeros(CpuProgram *program, const TaskSet *set)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     if (cpu_rows(program, op)->count > 1 || !program->storage[op->matmul.x].sparse)
         return false;
-    for (size_t i = 0; i < program->n_jobs; i++)
-        if (program->jobs[i].nonzeros)
+    for (size_t i = 0; i < program->n_sets; i++)
+        if (program->sets[i].nonzeros)
             return false;
-    Product p = product_at(program, job, op->matmul.matrix, 0, 0, 0, NULL);
+    Product p = product_at(program, set, op->matmul.matrix, 0, 0, 0, NULL);
     return find_nonzeros(program->kernels, &p, &program->nonzeros);
 }
 
-void matmul_jobs(CpuProgram *program, const Op *op)
+void matmul_tasks(CpuProgram *program, const Op *op)
 {
     const Weight *matrix = op->matmul.matrix;
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, TASK_TOKENS);
     size_t width = task_width(matrix, n_rows, token_groups, program->base.device->threads);
     size_t n_tasks = token_groups * divide_up(matrix->rows, width);
-    Job job = {run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width};
-    job.nonzeros = skips_zeros(program, &job) ? &program->nonzeros : NULL;
-    add_job(program, job);
+    TaskSet set = {run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width};
+    set.nonzeros = skips_zeros(program, &set) ? &program->nonzeros : NULL;
+    add_task_set(program, set);
 }
 
 /* A row, and which of its chosen experts. */
@@ -103,16 +103,16 @@ typedef struct Choice {
     uint32_t row, part;
 } Choice;
 
-static void multiply_choices(const CpuProgram *program, const Job *job, size_t expert, size_t slice,
-                             const Choice *choices, size_t count, const Scratch *s)
+static void multiply_choices(const CpuProgram *program, const TaskSet *set, size_t expert,
+                             size_t slice, const Choice *choices, size_t count, const Scratch *s)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     Weight matrix = weight_entry(op->matmul.matrix, expert);
     size_t part_width =
         plan_width(program->base.plan, op->matmul.x) == matrix.columns ? 0 : matrix.columns;
     Product p = {0};
     for (size_t i = 0; i < count; i++) {
-        p = product_at(program, job, &matrix, slice, choices[i].row, choices[i].part * part_width,
+        p = product_at(program, set, &matrix, slice, choices[i].row, choices[i].part * part_width,
                        s->sums);
         if (count == 1)
             break;
@@ -131,14 +131,14 @@ static void multiply_choices(const CpuProgram *program, const Job *job, size_t e
 
 /* A task takes a slice of one expert, and finds the rows that chose it. While choices are fewer
  * than experts, tasks are numbered by choice, and the first choice of an expert serves them all. */
-__attribute__((nonnull)) static void run_experts(const CpuProgram *program, const Job *job,
+__attribute__((nonnull)) static void run_experts(const CpuProgram *program, const TaskSet *set,
                                                  size_t task, uint8_t *scratch)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     Scratch s = carve_scratch(&(Carving){scratch}, op);
     size_t n_rows = cpu_rows(program, op)->count,
            n_parts = plan_width(program->base.plan, op->matmul.chosen);
-    size_t slices = divide_up(op->matmul.matrix->rows, job->task_width), number = task / slices;
+    size_t slices = divide_up(op->matmul.matrix->rows, set->task_width), number = task / slices;
     Strided chosen = cpu_strided(program, op->matmul.chosen, 0, 0);
     bool by_choice = n_parts && n_rows * n_parts < op->matmul.matrix->count;
     float expert = by_choice ? chosen.data[number / n_parts * chosen.stride + number % n_parts]
@@ -152,23 +152,23 @@ __attribute__((nonnull)) static void run_experts(const CpuProgram *program, cons
             if (by_choice && row * n_parts + part < number)
                 return;
             if (count == TASK_TOKENS) {
-                multiply_choices(program, job, (size_t)expert, task % slices, choices, count, &s);
+                multiply_choices(program, set, (size_t)expert, task % slices, choices, count, &s);
                 count = 0;
             }
             choices[count++] = (Choice){row, part};
         }
     }
     if (count)
-        multiply_choices(program, job, (size_t)expert, task % slices, choices, count, &s);
+        multiply_choices(program, set, (size_t)expert, task % slices, choices, count, &s);
 }
 
-void experts_jobs(CpuProgram *program, const Op *op)
+void experts_tasks(CpuProgram *program, const Op *op)
 {
     const Weight *stack = op->matmul.matrix;
     size_t n_rows = cpu_rows(program, op)->count;
     size_t n_groups =
         min_size(n_rows * plan_width(program->base.plan, op->matmul.chosen), stack->count);
     size_t width = task_width(stack, n_rows, n_groups, program->base.device->threads);
-    add_job(program,
-            (Job){run_experts, op, n_groups * divide_up(stack->rows, width), .task_width = width});
+    add_task_set(program, (TaskSet){run_experts, op, n_groups * divide_up(stack->rows, width),
+                                    .task_width = width});
 }

@@ -15,16 +15,16 @@ typedef struct Storage {
 } Storage;
 
 typedef struct CpuProgram CpuProgram;
-typedef struct Job Job;
+typedef struct TaskSet TaskSet;
 
-typedef void RunTask(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch);
+typedef void RunTask(const CpuProgram *program, const TaskSet *set, size_t task, uint8_t *scratch);
 
 /* The work of one op in a step, or of a chain of row-wise ops, cut into tasks. */
-struct Job {
+struct TaskSet {
     RunTask *run;
     const Op *op;
     size_t n_tasks;
-    size_t task_rows, task_width; /* How it is cut; each kind of job says in what units. */
+    size_t task_rows, task_width; /* How it is cut; each kind of op says in what units. */
     const Nonzeros *nonzeros;
 };
 
@@ -33,17 +33,17 @@ struct CpuProgram {
     const Kernels *kernels;
     Pool *pool;
     Storage *storage; /* By value. */
-    Job *jobs;        /* Of the running stage. */
-    size_t n_jobs;
+    TaskSet *sets;    /* Of the running stage. */
+    size_t n_sets;
     const Op *stage, *stage_end;
     uint8_t *scratch; /* scratch_bytes for each thread. */
     size_t scratch_bytes;
-    Nonzeros nonzeros; /* For the running stage's first job that can use them. */
+    Nonzeros nonzeros; /* For the running stage's first matmul that can use them. */
 };
 
-static inline void add_job(CpuProgram *program, Job job)
+static inline void add_task_set(CpuProgram *program, TaskSet set)
 {
-    program->jobs[program->n_jobs++] = job;
+    program->sets[program->n_sets++] = set;
 }
 
 static inline const Rows *cpu_rows(const CpuProgram *program, const Op *op)
@@ -91,25 +91,25 @@ static inline float *carve(Carving *from, size_t count)
     return from->base ? (float *)(from->base + at) : NULL;
 }
 
-/* For each kind of op: adding its jobs, two at most, for the running batch; and the scratch that a
- * task needs. */
-void chain_jobs(CpuProgram *program, const Op *first);
-void quantize_jobs(CpuProgram *program, const Op *op);
+/* For each kind of op: one function adds its task sets, two at most, for the running batch, and one
+ * gives the scratch that a task needs. */
+void chain_tasks(CpuProgram *program, const Op *first);
+void quantize_tasks(CpuProgram *program, const Op *op);
 size_t chain_scratch(const Plan *plan, const Op *op);
 
-void matmul_jobs(CpuProgram *program, const Op *op);
+void matmul_tasks(CpuProgram *program, const Op *op);
 
-void experts_jobs(CpuProgram *program, const Op *op);
+void experts_tasks(CpuProgram *program, const Op *op);
 size_t matmul_scratch(const Plan *plan, const Op *op);
 
-void attention_jobs(CpuProgram *program, const Op *op);
+void attention_tasks(CpuProgram *program, const Op *op);
 size_t attention_scratch(const Plan *plan, const Op *op);
 
-void latent_jobs(CpuProgram *program, const Op *op);
+void latent_tasks(CpuProgram *program, const Op *op);
 size_t latent_scratch(const Plan *plan, const Op *op);
 
-void scan_jobs(CpuProgram *program, const Op *op);
-void convolution_jobs(CpuProgram *program, const Op *op);
+void scan_tasks(CpuProgram *program, const Op *op);
+void convolution_tasks(CpuProgram *program, const Op *op);
 
 gander_status cpu_replay(const Replay *replay, gander_error *err);
 

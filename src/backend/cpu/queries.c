@@ -146,7 +146,7 @@ void queries_result(const Queries *q, size_t i, float *out)
                       q->value_size);
 }
 
-Job queries_job(const CpuProgram *program, const Op *op, size_t group, RunTask *run)
+TaskSet queries_task_set(const CpuProgram *program, const Op *op, size_t group, RunTask *run)
 {
     size_t n_rows = cpu_rows(program, op)->count, threads = program->base.device->threads;
     size_t heads = 1; /* The most that divide a group and leave work for every thread. */
@@ -155,20 +155,20 @@ Job queries_job(const CpuProgram *program, const Op *op, size_t group, RunTask *
             heads = more;
     size_t head_groups = op->attention.heads / heads;
     size_t task_rows = min_size(TASK_QUERIES / heads, n_rows * head_groups / (4 * threads) + 1);
-    return (Job){run, op, divide_up(n_rows, task_rows) * head_groups, task_rows, heads};
+    return (TaskSet){run, op, divide_up(n_rows, task_rows) * head_groups, task_rows, heads};
 }
 
-void queries_run(const CpuProgram *program, const Job *job, size_t task, Attend *attend,
+void queries_run(const CpuProgram *program, const TaskSet *set, size_t task, Attend *attend,
                  uint8_t *scratch)
 {
-    const Rows *rows = cpu_rows(program, job->op);
-    size_t row_groups = divide_up(rows->count, job->task_rows);
-    size_t row = task % row_groups * job->task_rows;
-    size_t end = min_size(row + job->task_rows, rows->count);
+    const Rows *rows = cpu_rows(program, set->op);
+    size_t row_groups = divide_up(rows->count, set->task_rows);
+    size_t row = task % row_groups * set->task_rows;
+    size_t end = min_size(row + set->task_rows, rows->count);
     while (row < end) {
         const Span *span = span_of(rows, row);
         size_t n_rows = min_size(end, span->first_row + span->n_rows) - row;
-        attend(program, job->op, row, n_rows, task / row_groups * job->task_width, job->task_width,
+        attend(program, set->op, row, n_rows, task / row_groups * set->task_width, set->task_width,
                scratch);
         row += n_rows;
     }

@@ -43,12 +43,12 @@ void queries_result(const Queries *q, size_t i, float *out);
 
 /* Shares the rows and heads of an attention op among tasks of task_rows tokens by task_width heads,
  * where `group` heads share their keys. */
-Job queries_job(const CpuProgram *program, const Op *op, size_t group, RunTask *run);
+TaskSet queries_task_set(const CpuProgram *program, const Op *op, size_t group, RunTask *run);
 
 /* Calls `attend` for each sequence that has rows in such a task. */
 typedef void Attend(const CpuProgram *program, const Op *op, size_t first_row, size_t n_rows,
                     size_t first_head, size_t heads, uint8_t *scratch);
-void queries_run(const CpuProgram *program, const Job *job, size_t task, Attend *attend,
+void queries_run(const CpuProgram *program, const TaskSet *set, size_t task, Attend *attend,
                  uint8_t *scratch);
 
 #endif

@@ -24,9 +24,9 @@ static Strided locate_in_step(const void *context, Value x)
     return cpu_strided(step->program, x, step->first_row, 0);
 }
 
-static void run_scan(const CpuProgram *program, const Job *job, size_t task, uint8_t *scratch)
+static void run_scan(const CpuProgram *program, const TaskSet *set, size_t task, uint8_t *scratch)
 {
-    const Op *op = job->op;
+    const Op *op = set->op;
     const Span *span = &cpu_rows(program, op)->spans[task / op->recurrence.heads];
     size_t head = task % op->recurrence.heads;
     InStep step = {program, span->first_row};
@@ -35,9 +35,10 @@ static void run_scan(const CpuProgram *program, const Job *job, size_t task, uin
     scan_head(program->kernels, op, scan, span->slot, head, scratch);
 }
 
-void scan_jobs(CpuProgram *program, const Op *op)
+void scan_tasks(CpuProgram *program, const Op *op)
 {
-    add_job(program, (Job){run_scan, op, program->base.batch->n_spans * op->recurrence.heads});
+    add_task_set(program,
+                 (TaskSet){run_scan, op, program->base.batch->n_spans * op->recurrence.heads});
 }
 
 size_t scan_scratch(const Plan *plan, const Op *op)
@@ -91,11 +92,11 @@ gander_status cpu_replay(const Replay *replay, gander_error *err)
     return GANDER_OK;
 }
 
-static void run_convolution(const CpuProgram *program, const Job *job, size_t task,
+static void run_convolution(const CpuProgram *program, const TaskSet *set, size_t task,
                             uint8_t *scratch)
 {
     (void)scratch;
-    const Op *op = job->op;
+    const Op *op = set->op;
     const Weight *taps = op->convolve.taps;
     size_t strips = divide_up(taps->columns, CONVOLUTION_CHANNELS);
     size_t first = task % strips * CONVOLUTION_CHANNELS;
@@ -113,8 +114,8 @@ static void run_convolution(const CpuProgram *program, const Job *job, size_t ta
     });
 }
 
-void convolution_jobs(CpuProgram *program, const Op *op)
+void convolution_tasks(CpuProgram *program, const Op *op)
 {
     size_t strips = divide_up(op->convolve.taps->columns, CONVOLUTION_CHANNELS);
-    add_job(program, (Job){run_convolution, op, program->base.batch->n_spans * strips});
+    add_task_set(program, (TaskSet){run_convolution, op, program->base.batch->n_spans * strips});
 }
