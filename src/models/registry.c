@@ -16,7 +16,8 @@
     X(rwkv6) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
     X(qwen3next) X(qwen35) X(qwen35moe) \
-    X(deepseek2)
+    X(deepseek2) \
+    X(lfm2) X(lfm2moe)
 /* clang-format on */
 
 #define DECLARE(name) extern const Architecture name##_architecture;

@@ -25,7 +25,7 @@ Inputs = Iterator[bytes]
 
 TINY = Path(__file__).resolve().parents[1] / "tiny.json"
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"]
-ARCHITECTURES += ["deepseek2", "rwkv6", "rwkv7", "arwkv7"]
+ARCHITECTURES += ["deepseek2", "rwkv6", "rwkv7", "arwkv7", "lfm2", "lfm2moe"]
 REQUESTS = Path(__file__).with_name("requests.json")
 PIECES = ["<unk>", "<s>", "</s>", "<0x0A>", "<0xFF>", "▁", "a", "b", "g", "o", "▁a", "ab", "oo"]
 PIECE_TYPES = [2, 3, 3, 6, 6, 1, 1, 1, 1, 4, 1, 1, 1]

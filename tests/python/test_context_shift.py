@@ -7,7 +7,20 @@ import numpy as np
 import pytest
 from models.model import softmax
 
-from models import BIASED, BOUND, YARN, Arwkv7, DeepSeekV3, Llama, Qwen3, Qwen35, Rwkv6, Rwkv7, nmse
+from models import (
+    BIASED,
+    BOUND,
+    YARN,
+    Arwkv7,
+    DeepSeekV3,
+    Lfm2,
+    Llama,
+    Qwen3,
+    Qwen35,
+    Rwkv6,
+    Rwkv7,
+    nmse,
+)
 
 EXACT = ("--precision", "exact")
 DENSE = replace(BIASED, dense_layers=2)
@@ -59,7 +72,9 @@ def test_how_much_is_kept(gander, tmp_path, context, keep):
 
 
 @pytest.mark.parametrize(
-    "model", [Qwen35(pattern="dad"), DeepSeekV3(experts=DENSE)], ids=["hybrid", "deepseek"]
+    "model",
+    [Qwen35(pattern="dad"), DeepSeekV3(experts=DENSE), Lfm2()],
+    ids=["hybrid", "deepseek", "lfm2"],
 )
 def test_deeper_models_keep_what_dropped_tokens_left(gander, tmp_path, model):
     """Recurrent state and later layers' keys are not recomputed. Tokens move between key blocks."""

@@ -10,7 +10,7 @@ from inspection import TOKENS, ids
 from numpy.testing import assert_allclose, assert_array_equal
 
 ARCHITECTURES = ["rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"]
-ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2"]
+ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2", "lfm2", "lfm2moe"]
 BF16 = 2**-8
 NORMS = {
     "hook_state": "state",
@@ -68,7 +68,8 @@ def test_the_numbers_are_those_of_a_trace(gander, dummy_of, inspect, architectur
     layers = list(range(page.data["model"]["layers"]))
     assert page.stdout == page.stderr == ""
     assert page.grids["tokens", None].tolist() == [TOKENS]
-    assert sorted(page.layers("attention") + page.layers("effective_attention")) == layers
+    mapped = [1] if architecture.startswith("lfm2") else layers  # A convolution has no map.
+    assert sorted(page.layers("attention") + page.layers("effective_attention")) == mapped
     assert page.layers("lens.tokens") == layers
     check_lens(page, layers[-1], logits, TOKENS[1:])
     for layer, hook, values in points:

@@ -11,6 +11,8 @@ from models import (
     Blocks,
     DeepSeekV2,
     DeepSeekV3,
+    Lfm2,
+    Lfm2Moe,
     Llama,
     Qwen2,
     Qwen3,
@@ -35,6 +37,8 @@ MODELS = {
     "qwen35moe": Qwen35Moe(vocab=32),
     "deepseek2": DeepSeekV2(vocab=32),
     "deepseek3": DeepSeekV3(vocab=32),
+    "lfm2": Lfm2(vocab=32),
+    "lfm2moe": Lfm2Moe(vocab=32),
 }
 ONES = np.ones((2, 32), np.float32)
 
@@ -90,6 +94,9 @@ NEEDED = [
     ("deepseek2/hf", "model.layers.1.self_attn.kv_b_proj.weight"),
     ("deepseek3/hf", "model.layers.1.mlp.gate.e_score_correction_bias"),
     ("deepseek3/gguf", "blk.1.attn_v_b.weight"),
+    ("lfm2/hf", "model.layers.2.conv.conv.weight"),
+    ("lfm2/gguf", "blk.0.shortconv.in_proj.weight"),
+    ("lfm2moe/hf", "model.layers.1.feed_forward.expert_bias"),
 ]
 
 
@@ -208,6 +215,13 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
         ("deepseek3/hf", {"topk_group": None}, "topk_group"),
         ("deepseek3/hf", {"n_group": None}, "groups"),
         ("deepseek3/hf", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
+        ("lfm2/hf", {"conv_bias": True}, "conv_bias"),
+        ("lfm2/hf", {"layer_types": ["conv", "sliding_attention", "conv"]}, "sliding_attention"),
+        ("lfm2/hf", {"layer_types": ["conv", 1, "conv"]}, "layer_types"),
+        ("lfm2/hf", {"layer_types": ["conv"]}, "layer_types"),
+        ("lfm2/gguf", {"lfm2.attention.head_count_kv": [0, 2]}, "head_count_kv"),
+        ("lfm2moe/gguf", {"lfm2moe.expert_gating_func": 1}, "expert_gating_func"),
+        ("llama/hf", {"head_dim": 1 << 28}, "RoPE"),
         ("deepseek3/hf", V32, "V3.2"),
         ("deepseek3/gguf", {"general.architecture": "deepseek32"}, "deepseek32"),
     ],

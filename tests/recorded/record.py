@@ -6,8 +6,8 @@ Run it in an environment of its own, after changing how tests/python/models draw
     pip install torch transformers rwkv gguf
     PYTHONPATH=tests/python python tests/recorded/record.py [NAME...]
 
-The files here are from transformers 5.23.0 or 5.27.1 and rwkv 0.8.32, on PyTorch 2.13 or 2.16 in
-float32.
+The files here are from transformers 5.17.0, 5.23.0 or 5.27.1 and rwkv 0.8.32, on PyTorch 2.13 or
+2.16 in float32.
 """
 
 import json

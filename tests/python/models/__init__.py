@@ -3,6 +3,7 @@
 from .arwkv7 import Arwkv7
 from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite, KimiK2
 from .experts import Experts
+from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama, Mistral
 from .model import BOUND, Model, nmse
 from .qwen import Qwen2, Qwen3, Qwen3Moe
@@ -31,6 +32,8 @@ __all__ = [
     "Experts",
     "Glm4MoeLite",
     "KimiK2",
+    "Lfm2",
+    "Lfm2Moe",
     "Llama",
     "Mistral",
     "Model",

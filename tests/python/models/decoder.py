@@ -153,7 +153,7 @@ class Decoder(Model):
             n = self._norm(x, w, "post_attention_layernorm")
             x = x + (self._routed(n, w) if "mlp.gate.weight" in w else gated_ffn(n, w, "mlp"))
             values[f"blocks.{layer}.hook_resid_post"] = x
-            if self._is_recurrent(layer):
+            if "state" in carried:
                 values[f"state.{layer}"] = carried.pop("state")
         head = outer.get("lm_head.weight", embeddings)
         return {**values, "logits": self._norm(x, outer, "model.norm") @ head.T}

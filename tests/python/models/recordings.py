@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
+from .lfm2 import SIGMOID, Lfm2, Lfm2Moe
 from .llama import Llama, Mistral
 from .model import Model
 from .qwen import UNSHARED, Qwen2, Qwen3, Qwen3Moe
@@ -46,5 +47,10 @@ MODELS: dict[str, Model] = {
     "deepseek3": DeepSeekV3(vocab=48),
     "deepseek3-halves-mscale": DeepSeekV3(
         vocab=48, pairs_adjacent=False, rope_scaling=DEEPSEEK_YARN | {"mscale": 2.0}
+    ),
+    "lfm2": Lfm2(vocab=48),
+    "lfm2moe": Lfm2Moe(vocab=48),
+    "lfm2moe-unnormalised": Lfm2Moe(
+        replace(SIGMOID, normalised=False, scale=1.5), biased=False, vocab=48, taps=4, tied=False
     ),
 }

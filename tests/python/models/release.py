@@ -17,7 +17,9 @@ Tensors = dict[str, np.ndarray]
 # llama.cpp never quantises RWKV's low-rank matrices.
 LOW_RANK = re.compile(r"time_mix_([wavg]|decay_w)[12]\.")
 # These are F32 whatever the rest of a file is, in GGUF and then in safetensors.
-ALWAYS_F32 = re.compile(r"ssm_conv1d|ffn_gate_inp|time_mix_first|A_log|correction_bias|scale_inv")
+ALWAYS_F32 = re.compile(
+    r"ssm_conv1d|shortconv\.conv|ffn_gate_inp|time_mix_first|A_log|correction_bias|scale_inv"
+)
 
 
 @dataclass

@@ -1,0 +1,248 @@
+/* LFM2 and LFM2.5: most layers mix tokens by a short gated convolution, and the rest by Qwen3's
+ * attention. LFM2-MoE has experts after its first few layers. (Liquid AI, 2025.) */
+#include "models/blocks/attention.h"
+#include "models/blocks/decoder.h"
+#include "models/loading/binding.h"
+#include "models/loading/settings.h"
+
+#include <math.h>
+#include <string.h>
+
+typedef struct ShortConv {
+    size_t width, n_taps;
+    const Weight *b, *c, *z, *taps, *o;
+} ShortConv;
+
+typedef struct Layer {
+    Norms norms;
+    bool attends;
+    ShortConv conv;
+    Attention attention;
+    FeedForward ffn;
+} Layer;
+
+typedef struct Lfm2 {
+    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer layers[];
+} Lfm2;
+
+/* O (C conv(B z)), where B gates what enters the convolution, and C gates what leaves it. */
+static Value short_conv(Plan *p, const ShortConv *w, Value x)
+{
+    Value b = tap(p, "conv.hook_b", op_matmul(p, w->b, x));
+    Value c = tap(p, "conv.hook_c", op_matmul(p, w->c, x));
+    Value z = tap(p, "conv.hook_z", op_matmul(p, w->z, x));
+    Value y = tap(p, "conv.hook_pre_conv", op_multiply(p, b, z));
+    y = tap(p, "conv.hook_post_conv", op_convolve(p, "conv", y, w->taps, NULL, ACT_NONE));
+    return op_matmul(p, w->o, tap(p, "conv.hook_gated", op_multiply(p, c, y)));
+}
+
+static Value forward(Plan *p, const Network *n)
+{
+    const Lfm2 *m = n->model;
+    Value angles = rope_angles(p, &m->each.attention.rope);
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const Layer *w = &m->layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        Value u = mixer_norm(p, &w->norms, x);
+        x = add_mixer(
+            p, x, w->attends ? attention(p, &w->attention, u, angles) : short_conv(p, &w->conv, u));
+        x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+}
+
+/* clang-format off */
+#define SELF ShortConv
+#define NAMES(name) {"conv." name ".weight", "shortconv." name ".weight"}
+
+static const WeightSpec conv_rows[] = {
+    MATRIX(b, ROLE_MATRIX, width, width, {0}),
+    MATRIX(c, ROLE_MATRIX, width, width, {0}),
+    MATRIX(z, ROLE_MATRIX, width, width, {0}),
+    MATRIX(taps, ROLE_VECTOR, width, n_taps, NAMES("conv")),
+    MATRIX(o, ROLE_MATRIX, width, width, NAMES("out_proj")),
+};
+
+static const Fusion conv_fusions[] = {{NAMES("in_proj"), PARTS(FIELD(b), FIELD(c), FIELD(z))}};
+/* clang-format on */
+
+static const WeightTable conv_weights = {TABLE(conv_rows), TABLE(conv_fusions)};
+
+/* GGUF gives a convolution's layer no key heads. A config lists each layer's type, or in early
+ * models the layers that attend. With none of these lists, every layer attends. */
+static bool layer_attends(const Network *n, const Setting *list, size_t layer)
+{
+    if (list && is_gguf(n))
+        return list->items[layer].kind == SETTING_INTEGER && list->items[layer].integer > 0;
+    if (list) /* attention_limit_window() has checked the names. */
+        return strcmp(list->items[layer].string, "full_attention") == 0;
+    const Setting *numbers = find_setting(n, NULL, "full_attn_idxs");
+    return !numbers || setting_lists(numbers, layer);
+}
+
+static gander_status choose_mixers(Network *n, Lfm2 *m, gander_error *err)
+{
+    const Setting *list = find_setting(n, "attention.head_count_kv", "layer_types");
+    if (list && is_gguf(n) && list->kind != SETTING_LIST)
+        list = NULL;
+    if (list && (list->kind != SETTING_LIST || list->length < n->n_layers))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting %s does not list %zu layers; " CORRECT_SETTINGS,
+                    is_gguf(n) ? "attention.head_count_kv" : "layer_types", n->n_layers);
+    Setting *kv_heads = arena_alloc(&n->arena, n->n_layers, sizeof *kv_heads);
+    if (!kv_heads)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n->n_layers; i++) {
+        m->layers[i].attends = layer_attends(n, list, i);
+        size_t count = m->layers[i].attends ? m->each.attention.kv_heads : 0;
+        kv_heads[i] = (Setting){SETTING_INTEGER, .integer = (int64_t)count};
+    }
+    note(n, "attention.head_count_kv", (Setting){SETTING_LIST, n->n_layers, .items = kv_heads});
+    return GANDER_OK;
+}
+
+/* LFM2's config states a width of which the feed-forward has about two thirds. */
+static gander_status adjust_hidden(Network *n, size_t *hidden, gander_error *err)
+{
+    bool adjusts = !is_gguf(n);
+    size_t multiple = 256;
+    double factor = 1;
+    TRY(setting_count(n, NULL, "block_ff_dim", hidden, err));
+    TRY(setting_flag(n, NULL, "block_auto_adjust_ff_dim", &adjusts, err));
+    TRY(setting_count(n, NULL, "block_multiple_of", &multiple, err));
+    const Setting *stated = find_setting(n, NULL, "block_ffn_dim_multiplier");
+    TRY(checkpoint_real(n->checkpoint, "block_ffn_dim_multiplier", &factor, err));
+    if (adjusts)
+        *hidden = 2 * *hidden / 3;
+    if (adjusts && stated) /* A null skips the rounding too. */
+        *hidden = round_up((size_t)fmin(fmax(factor * (double)*hidden, 1), INT32_MAX), multiple);
+    note_size(n, "feed_forward_length", *hidden);
+    return GANDER_OK;
+}
+
+/* Experts are ranked by a sigmoid plus a bias. The original adds 1e-6 to the sum that divides their
+ * shares, which is too little to show. */
+static gander_status configure_experts(Network *n, Experts *w, size_t *n_dense, gander_error *err)
+{
+    enum { GATING_SIGMOID = 2 }; /* GGUF's number. */
+    size_t gating = GATING_SIGMOID;
+    bool biased = false;
+    Routing *r = &w->routing;
+    *r = (Routing){.groups = 1, .chosen_groups = 1, .sigmoid = true, .normalize = true, .scale = 1};
+    TRY(experts_configure(n, w, "num_experts", err));
+    TRY(setting_size(n, "leading_dense_block_count", "num_dense_layers", n_dense, err));
+    TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
+    if (gating != GATING_SIGMOID)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "setting expert_gating_func is %zu; gander runs lfm2moe only with %d", gating,
+                    GATING_SIGMOID);
+    TRY(setting_flag(n, NULL, "use_expert_bias", &biased, err));
+    w->biased = is_gguf(n) ? IF_IN_FILE : biased ? PRESENT : ABSENT;
+    TRY(setting_flag(n, "expert_weights_norm", "norm_topk_prob", &r->normalize, err));
+    return setting_positive(n, "expert_weights_scale", "routed_scaling_factor", &r->scale, err);
+}
+
+static gander_status configure(Network *n, Layer *each, gander_error *err)
+{
+    TRY(require_flag(n, "conv_bias", false, err));
+    TRY(transformer_configure(n, &each->norms, &each->ffn.dense, err));
+    TRY(setting_flag(n, NULL, "tie_embedding", &n->tied, err));
+    TRY(setting_positive(n, "attention.layer_norm_rms_epsilon", "norm_eps", &n->epsilon, err));
+    each->norms.epsilon = n->epsilon;
+    each->conv.width = n->width;
+    TRY(setting_count(n, "shortconv.l_cache", "conv_L_cache", &each->conv.n_taps, err));
+    TRY(attention_limit_window(n, is_gguf(n), "conv", err));
+    return attention_configure(n, &each->attention, 1, err);
+}
+
+static gander_status load(Network *n, bool has_experts, gander_error *err)
+{
+    Layer each = {.attention.qk_norm = PRESENT};
+    size_t n_dense = 0;
+    TRY(configure(n, &each, err));
+    TRY(has_experts ? configure_experts(n, &each.ffn.experts, &n_dense, err)
+                    : adjust_hidden(n, &each.ffn.dense.hidden, err));
+    Lfm2 *m;
+    if (!NEW_MODEL(n, m))
+        return FAIL_MEMORY(err);
+    m->each = each;
+    TRY(choose_mixers(n, m, err));
+
+    TRY(rope_load(n, &m->each.attention.rope, err));
+    TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        Layer *w = &m->layers[i];
+        *w = (Layer){each.norms, w->attends, each.conv, m->each.attention, each.ffn};
+        TRY(bind_block(n, &rms_norms, &w->norms, i, err));
+        TRY(w->attends ? bind_block(n, &attention_weights, &w->attention, i, err)
+                       : bind_block(n, &conv_weights, &w->conv, i, err));
+        TRY(feed_forward_bind(n, &w->ffn, !has_experts || i < n_dense, i, err));
+    }
+    attention_hash(n, &m->each.attention, 0);
+    experts_hash(n, &each.ffn.experts);
+    return GANDER_OK;
+}
+
+static gander_status load_lfm2(Network *n, gander_error *err)
+{
+    return load(n, false, err);
+}
+
+static gander_status load_lfm2moe(Network *n, gander_error *err)
+{
+    return load(n, true, err);
+}
+
+/* clang-format off */
+#define HF_NAMES \
+    {"model.norm", "model.embedding_norm"}, {"input_layernorm", "operator_norm"}, \
+    {"post_attention_layernorm", "ffn_norm"}, {"o_proj", "out_proj"}, \
+    {"q_norm", "q_layernorm"}, {"k_norm", "k_layernorm"}, {"mlp.", "feed_forward."}, \
+    {"gate_proj.weight", "w1.weight"}, {"down_proj.weight", "w2.weight"}, \
+    {"up_proj.weight", "w3.weight"}, {"gate.e_score_correction_bias", "expert_bias"}
+/* clang-format on */
+
+static const Layout layouts[] = {
+    {"Hugging Face", "model.layers.0.operator_norm.weight", NAMING_HF, .renames = {HF_NAMES}},
+    {"Hugging Face (base model)", "layers.0.operator_norm.weight", NAMING_HF,
+     .renames = {HF_NAMES, {"model.", ""}}},
+    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF,
+     .renames = {{"output_norm", "token_embd_norm"}}},
+};
+
+#define DEFAULTS                                                                                 \
+    "'num_hidden_layers': 32, 'num_attention_heads': 32, 'num_key_value_heads': 8,"              \
+    "'max_position_embeddings': 128000, 'norm_eps': 1e-5, 'rope_theta': 1e6, 'conv_L_cache': 3," \
+    "'tie_word_embeddings': true,"
+
+#define DUMMY_SIZES                                                                              \
+    "'num_hidden_layers': 3, 'layer_types': ['conv', 'full_attention', 'conv'],"                 \
+    "'hidden_size': 256, 'num_attention_heads': 4, 'num_key_value_heads': 2, 'conv_L_cache': 3," \
+    "'max_position_embeddings': 4096, 'vocab_size': 320, 'norm_eps': 1e-5, 'rope_theta': 10000.0"
+
+const Architecture lfm2_architecture = {
+    "lfm2",
+    {{"lfm2",
+      DEFAULTS "'hidden_size': 2560, 'intermediate_size': 12288, 'block_ffn_dim_multiplier': 1.0"}},
+    TABLE(layouts),
+    load_lfm2,
+    forward,
+    "{'architectures': ['Lfm2ForCausalLM'], 'intermediate_size': 384, " DUMMY_SIZES "}",
+    {.temperature = 0.3f, .min_p = 0.15f},
+};
+
+const Architecture lfm2moe_architecture = {
+    "lfm2moe",
+    {{"lfm2_moe",
+      DEFAULTS "'hidden_size': 2048, 'intermediate_size': 7168, 'num_dense_layers': 2,"
+               "'num_experts': 32, 'num_experts_per_tok': 4, 'moe_intermediate_size': 1792,"
+               "'use_expert_bias': true"}},
+    TABLE(layouts),
+    load_lfm2moe,
+    forward,
+    "{'architectures': ['Lfm2MoeForCausalLM'], 'intermediate_size': 256, 'num_dense_layers': 1,"
+    "'num_experts': 4, 'num_experts_per_tok': 2, 'moe_intermediate_size': 64, " DUMMY_SIZES "}",
+    {.temperature = 0.3f, .min_p = 0.15f},
+};
