@@ -8,7 +8,7 @@
 #include "gander/sampler.h"
 #include "models/block.h"
 
-enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64 };
+enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64, MAX_SIDE_PLANS = 4 };
 
 /* One way in which files spell the weights. */
 typedef struct Layout {
@@ -59,11 +59,24 @@ typedef struct ContextLimit {
 } ContextLimit;
 
 typedef struct Architecture Architecture;
+typedef struct Network Network;
+
+/* Records a pass through a model, and returns its logits, or NO_VALUE if it makes none. */
+typedef Value (*Recorder)(Plan *p, const Network *network);
+
+/* A pass other than the architecture's forward(), and one that keeps no state. It may embed tokens,
+ * and it names its other inputs and outputs with plan_input() and plan_output(). */
+typedef struct SidePlan {
+    const char *name;
+    Recorder record;
+} SidePlan;
 
 /* An architecture with one checkpoint's sizes and weights. */
-typedef struct Network {
+struct Network {
     const Architecture *architecture;
     void *model; /* The architecture's own struct, which holds its blocks. */
+    SidePlan side_plans[MAX_SIDE_PLANS];
+    size_t n_side_plans;
 
     /* What the public API shows of every model. */
     size_t vocabulary, width, n_layers;
@@ -90,7 +103,17 @@ typedef struct Network {
     Note notes[MAX_NOTES];
     size_t n_notes;
     Arena arena;
-} Network;
+};
+
+static inline gander_status network_add_plan(Network *n, const char *name, Recorder record,
+                                             gander_error *err)
+{
+    if (n->n_side_plans == MAX_SIDE_PLANS)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "a model has more than %d side plans",
+                    MAX_SIDE_PLANS);
+    n->side_plans[n->n_side_plans++] = (SidePlan){name, record};
+    return GANDER_OK;
+}
 
 /* Allocates a network's `model`, a struct that ends in an array of `layers`, and points `m` to it.
  */
@@ -104,7 +127,7 @@ struct Architecture {
     const Layout *layouts;                  /* Folders are written in the first. */
     size_t n_layouts;
     gander_status (*load)(Network *network, gander_error *err);
-    Value (*forward)(Plan *p, const Network *network); /* Returns the logits. */
+    Recorder forward; /* From token ids to logits. */
 
     const char *dummy_config; /* A small model's config.json, with ' for ". */
     gander_sampling sampling; /* For files that recommend none. */
@@ -137,7 +160,7 @@ void network_free(Network *network);
 /* Refuses a context in which the model's results would be wrong. */
 gander_status network_check_context(const Network *network, size_t context, gander_error *err);
 
-/* Records and optimises the plan. Even after a failure, the caller passes it to plan_free(). */
+/* Records and optimises forward(). Even after a failure, the caller passes it to plan_free(). */
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,
                            gander_error *err);
 

@@ -82,6 +82,29 @@ static Value tap_value(Plan *p, const char *name, Value x, Axes axes, unsigned f
     return values[0];
 }
 
+static Value record_port(Plan *p, const char *name, Value x, size_t width)
+{
+    Probe probe = new_probe(PROBE_VALUE, (Op){0});
+    probe.points[0] = add_point(p, name, (Axes){{width}}, 0);
+    p->out_of_memory |= !RESERVE(p->probes, p->probe_capacity, p->n_probes + 1);
+    if (p->out_of_memory)
+        return NO_VALUE;
+    Op op = {OP_TAP, .tap = {{x}, p->n_probes}, .out = {plan_add_value(p, width)}};
+    p->probes[p->n_probes++] = probe;
+    plan_add_op(p, &op);
+    return op.out[0];
+}
+
+Value plan_input(Plan *p, const char *name, size_t width)
+{
+    return record_port(p, name, NO_VALUE, width);
+}
+
+void plan_output(Plan *p, const char *name, Value x)
+{
+    record_port(p, name, x, plan_width(p, x));
+}
+
 Value tap(Plan *p, const char *name, Value x)
 {
     return tap_value(p, name, x, (Axes){{plan_width(p, x)}}, 0);

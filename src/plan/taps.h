@@ -22,6 +22,11 @@ Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [
 Value tap_gates(Plan *p, const char *name, Value x);               /* One number for each head. */
 Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);
 
+/* The named inputs and outputs of a side plan: taps that are always recorded, at which the host
+ * gives a row of floats for each token, or takes one. */
+Value plan_input(Plan *p, const char *name, size_t width);
+void plan_output(Plan *p, const char *name, Value x);
+
 /* Each of these four follows the op that it looks into, and returns that op's result. */
 Value tap_norm(Plan *p, const char *name);
 Value tap_attention(Plan *p);

@@ -65,7 +65,8 @@ void gander_runner_free(gander_runner *runner)
     drop_program(runner);
     arena_free(&runner->batch_memory);
     hooks_free(&runner->hooks);
-    lens_free(&runner->lens);
+    for (size_t i = 0; i < MAX_SIDE_PLANS; i++)
+        side_program_free(&runner->side_programs[i]);
     free(runner->hooked);
     free(runner->parts);
     free(runner->shift_scratch);

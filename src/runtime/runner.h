@@ -4,11 +4,18 @@
 #include "hooks/hooks.h"
 #include "runtime/state.h"
 
-/* The plan of gander_unembed(), once it has been called. */
-typedef struct Lens {
+/* One of the model's side plans, once it has been run. */
+typedef struct SideProgram {
     Plan plan;
     Program *program;
-} Lens;
+} SideProgram;
+
+/* Dense rows of floats for a side plan's input, or room for its output. */
+typedef struct NamedRows {
+    const char *name; /* NULL ends a list. */
+    const float *in;
+    float *out;
+} NamedRows;
 
 /* An input of the running step, and how many of its tokens have been batched. */
 typedef struct Part {
@@ -28,7 +35,7 @@ struct gander_runner {
     Hooks hooks;
     bool hooks_changed;
     bool *hooked; /* The points that `plan` taps. */
-    Lens lens;
+    SideProgram side_programs[MAX_SIDE_PLANS];
 
     Part *parts;
     size_t n_parts, part_capacity;
@@ -57,7 +64,12 @@ size_t inputs_in_one_batch(const gander_runner *runner, const gander_input *inpu
 gander_status step_check_input(const gander_model *model, const gander_input *input,
                                gander_error *err);
 
-void lens_free(Lens *lens);
+/* plans.c. Runs a side plan on `n_rows` independent rows. `rows` has each of its inputs, and room
+ * for those outputs that are wanted, of which "logits" may be one. `tokens` is NULL if it embeds
+ * none. */
+gander_status run_side_plan(gander_runner *runner, const char *name, const int32_t *tokens,
+                            const NamedRows *rows, size_t n_rows, gander_error *err);
+void side_program_free(SideProgram *side);
 
 /* hooking.c. For the running step, whose passes have at most `n_rows`. */
 gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gander_error *err);

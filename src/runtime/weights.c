@@ -1,9 +1,10 @@
-/* From the checkpoint's bytes to the backend's: converting and packing on all threads. */
+/* A model's weights: choosing their types, converting and packing them on all threads, and reading
+ * some back. */
 #include "runtime/model.h"
 
 #include "backend/gpu/spread.h"
 #include "base/pool.h"
-#include "models/loading/mix.h"
+#include "gander/weights.h"
 #include "runtime/fingerprint.h"
 
 #include <string.h>
@@ -155,4 +156,55 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     if (spread)
         TRY(spread_finish(spread, err));
     return progress_report(progress, "loading", l.total, l.total, err);
+}
+
+static gander_status find_weight(const gander_model *model, const char *name, const Weight **weight,
+                                 gander_tensor *out, gander_error *err)
+{
+    const Network *n = &model->network;
+    const char *const names[] = {"embed.weight", "unembed.weight", "ln_final.weight",
+                                 "ln_final.bias"};
+    const Weight *const weights[] = {n->embedding, n->head, n->final_norm.gain, n->final_norm.bias};
+    for (size_t i = 0; name && i < COUNT_OF(names); i++) {
+        if (!weights[i] || strcmp(name, names[i]) != 0)
+            continue;
+        const Weight *w = *weight = weights[i];
+        *out = w->is_vector ? (gander_tensor){names[i], GANDER_F32, 1, {w->columns}}
+                            : (gander_tensor){names[i], GANDER_F32, 2, {w->rows, w->columns}};
+        return GANDER_OK;
+    }
+    return FAIL(
+        err, GANDER_ERROR_NOT_FOUND,
+        "no weight \"%s\": choose embed.weight, unembed.weight, ln_final.weight, or after a "
+        "layer norm ln_final.bias",
+        name ? name : "");
+}
+
+gander_status gander_weight_describe(const gander_model *model, const char *name,
+                                     gander_tensor *out, gander_error *err)
+{
+    const Weight *weight;
+    return find_weight(model, name, &weight, out, err);
+}
+
+gander_status gander_weight_read(const gander_model *model, const char *name, size_t first_row,
+                                 size_t n_rows, float *values, gander_error *err)
+{
+    const Weight *weight;
+    gander_tensor shape;
+    TRY(find_weight(model, name, &weight, &shape, err));
+    if (!model->weights)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "this model was loaded with describe_only");
+    if (first_row > weight->rows || n_rows > weight->rows - first_row)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%s has %zu rows, so not %zu from row %zu on", name,
+                    weight->rows, n_rows, first_row);
+    if (n_rows == 0)
+        return GANDER_OK;
+    if (weight->is_vector) {
+        memcpy(values, weight->data, weight->columns * sizeof *values);
+        return GANDER_OK;
+    }
+    Weight matrix = weight_entry(weight, 0);
+    TRY(model->device.backend->read_rows(&model->device, &matrix, first_row, n_rows, values, err));
+    return gander_model_check_files(model, err);
 }

@@ -33,6 +33,7 @@ add_test(NAME gpu_barriers COMMAND test_gpu_barriers)
 on_the_mock(gpu_ops "" check_gpu vulkan --every 5)
 on_the_mock(gpu_ops_in_pieces separate,block=1,no-fusion check_gpu vulkan --every 13)
 on_the_mock(gpu_decoding "" test_gpu_decoding vulkan)
+on_the_mock(gpu_plans "" test_plans vulkan vulkan,cpu cpu,vulkan)
 on_the_mock(gpu_faults "" test_gpu_faults)
 on_the_mock(gpu_states block=40000,submit-work=500000 test_gpu_states vulkan)
 if(NOT GANDER_SANITIZE) # The others have met all of this code.

@@ -37,6 +37,12 @@ Value final_norm(Plan *p, const Network *n, Value x)
     return tap_norm(p, "ln_final");
 }
 
+/* The logit lens: the end of the forward pass, on residuals from any layer. */
+static Value unembed(Plan *p, const Network *n)
+{
+    return op_matmul(p, n->head, final_norm(p, n, plan_input(p, "residuals", n->width)));
+}
+
 /* clang-format off */
 #define RMS_NORM(gain, hf, gguf) \
     VECTOR(gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN | WEIGHT_CENTERED)
@@ -107,6 +113,7 @@ static gander_status count_layers(Network *n, gander_error *err)
 gander_status decoder_configure(Network *n, const WeightTable *embedding, gander_error *err)
 {
     TRY(check_layer_count(n, err));
+    TRY(network_add_plan(n, "unembed", unembed, err));
     TRY(setting_flag(n, NULL, "tie_word_embeddings", &n->tied, err));
     /* In a multimodal config, the outer setting wins. */
     TRY(checkpoint_bool(n->checkpoint, "tie_word_embeddings", &n->tied, err));
