@@ -1,5 +1,5 @@
 #include "base/inputs.h"
-#include "export/gguf_file.h"
+#include "export/writer.h"
 #include "gander/export.h"
 #include "hub/pull.h"
 #include "models/loading/settings.h"
@@ -9,7 +9,7 @@
 
 typedef struct Conversion {
     gander_convert_options options;
-    Job job;
+    WriteOptions write;
     char *input;
     Inputs inputs;
     Checkpoint *checkpoint;
@@ -45,7 +45,7 @@ static gander_status check_replaceable(const Conversion *c, const char *path, ga
 static void warn_of_second_rounding(const Conversion *c)
 {
     for (const Binding *b = c->network.bindings; b; b = b->next) {
-        DataType from = b->weight.type, to = mix_type(&c->job.mix, &c->network, b);
+        DataType from = b->weight.type, to = mix_type(&c->write.mix, &c->network, b);
         if (!type_is_quantised(from) || !type_is_quantised(to) || binding_has_rows(b, to))
             continue;
         gander_error warning;
@@ -60,7 +60,7 @@ static void warn_of_second_rounding(const Conversion *c)
 
 static gander_status find_tokenizer(Conversion *c, gander_error *err)
 {
-    const gander_progress *progress = &c->job.progress;
+    const gander_progress *progress = &c->write.progress;
     if (c->options.tokenizer)
         return gander_tokenizer_load(c->options.tokenizer, progress, &c->tokenizer, err);
     if (is_gguf(&c->network))
@@ -89,19 +89,20 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
 {
     if (!name || !c->options.type)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_convert() needs a model and a type");
-    TRY(job_make(&c->job, c->options.type, c->options.threads, c->options.progress, err));
+    TRY(write_options_make(&c->write, c->options.type, c->options.threads, c->options.progress,
+                           err));
     TRY(gander_check_writable(path, err));
-    gander_pull_options pull = {sizeof pull, c->job.progress, .prefer_cache = true};
+    gander_pull_options pull = {sizeof pull, c->write.progress, .prefer_cache = true};
     const PullScreen screen = {check_config, check_outline};
     TRY(pull_screened(name, &pull, &screen, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
-    TRY(manifest_make(&c->manifest, &c->network, true, &c->job.mix, err));
+    TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));
     TRY(check_replaceable(c, path, err));
     TRY(find_tokenizer(c, err));
     TRY(inputs_check_spared(&c->inputs, path, err)); /* They now include the tokenizer's files. */
     warn_of_second_rounding(c);
-    return write_gguf_file(&c->manifest, c->tokenizer, &c->job, path, err);
+    return write_gguf_file(&c->manifest, c->tokenizer, &c->write, path, err);
 }
 
 gander_status gander_convert(const char *name, const char *path,

@@ -1,12 +1,205 @@
+/* `gander dummy`: a model with random weights, as a GGUF file or as a Hugging Face folder. */
 #include "base/inputs.h"
-#include "export/dummy_config.h"
-#include "export/folder.h"
-#include "export/gguf_file.h"
+#include "base/json.h"
+#include "export/byte_vocabulary.h"
+#include "export/writer.h"
+#include "format/names.h"
+#include "format/safetensors_save.h"
 #include "gander/export.h"
 #include "text/tokenizer_parts.h"
 
+#include <dirent.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A key of config.json. A folder that has it may be replaced. */
+#define DUMMY_MARK "gander_dummy"
+
+/* Takes over `value`, which is NULL if there was no memory for it. */
+static gander_status set(json_object *config, const char *key, json_object *value,
+                         gander_error *err)
+{
+    if (value && json_set_member(config, key, value))
+        return GANDER_OK;
+    json_object_put(value);
+    return FAIL_MEMORY(err);
+}
+
+static gander_status copy_member(json_object *to, const json_object *from, const char *key,
+                                 gander_error *err)
+{
+    json_object *value = json_member(from, key);
+    return value ? set(to, key, json_object_get(value), err) : GANDER_OK;
+}
+
+static gander_status parse_own(const Architecture *a, json_object **out, gander_error *err)
+{
+    char *text = strdup(a->dummy_config);
+    if (!text)
+        return FAIL_MEMORY(err);
+    restore_quotes(text);
+    gander_status status = json_parse(text, strlen(text), a->name, out, err);
+    free(text);
+    return status;
+}
+
+/* A multimodal model's config gives its text model. */
+static gander_status choose_sizes(json_object *own, json_object *given, json_object **out,
+                                  gander_error *err)
+{
+    json_object *text = json_member_of_type(given, "text_config", json_type_object);
+    json_object *config = *out = json_object_get(text ? text : given ? given : own);
+    if (text)
+        TRY(copy_member(config, given, "tie_word_embeddings", err));
+    if (!json_member(config, "architectures"))
+        TRY(copy_member(config, own, "architectures", err));
+    return GANDER_OK;
+}
+
+/* The last special token ends a turn. */
+static gander_status set_ids(json_object *config, const ByteVocabulary *v, gander_error *err)
+{
+    int64_t first = (int64_t)v->first_special, last = first + (int64_t)v->n_specials - 1;
+    TRY(set(config, "bos_token_id", json_object_new_int64(first), err));
+    TRY(set(config, "pad_token_id", json_object_new_int64(first), err));
+    return set(config, "eos_token_id", json_object_new_int64(last), err);
+}
+
+static gander_status complete(json_object *config, const Architecture *a, const ByteVocabulary *v,
+                              DataType type, gander_error *err)
+{
+    static const char *const untrue[] = {"quantization_config", "quantization", "auto_map",
+                                         "torch_dtype", "_name_or_path"};
+    for (size_t i = 0; i < COUNT_OF(untrue); i++)
+        json_object_object_del(config, untrue[i]);
+    if (!json_member(config, "model_type"))
+        TRY(set(config, "model_type", json_object_new_string(a->model_types[0].name), err));
+    const char *dtype = type == TYPE_F32 ? "float32" : type == TYPE_F16 ? "float16" : "bfloat16";
+    TRY(set(config, "dtype", json_object_new_string(dtype), err));
+    TRY(set(config, DUMMY_MARK, json_object_new_boolean(true), err));
+    return set_ids(config, v, err);
+}
+
+/* Takes the sizes from the file `path`, or if that is NULL from the architecture, and the rest from
+ * the dummy. Even after a failure, the caller releases *out with json_object_put(). */
+static gander_status dummy_config(const Architecture *architecture, const char *path,
+                                  const ByteVocabulary *vocabulary, DataType type,
+                                  json_object **out, gander_error *err)
+{
+    json_object *own = NULL, *given = *out = NULL;
+    gander_status status = parse_own(architecture, &own, err);
+    if (status == GANDER_OK && path)
+        status = json_read_file(path, &given, err);
+    if (status == GANDER_OK && given && !json_object_is_type(given, json_type_object))
+        status = FAIL(err, GANDER_ERROR_FORMAT, "%s holds a list; name a config.json", path);
+    if (status == GANDER_OK)
+        status = choose_sizes(own, given, out, err);
+    json_object_put(own);
+    json_object_put(given);
+    return status == GANDER_OK ? complete(*out, architecture, vocabulary, type, err) : status;
+}
+
+enum { TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CONFIG_FILE, WEIGHTS_FILE, N_FILES };
+enum { N_TEXT_FILES = WEIGHTS_FILE };
+
+static const char *const file_names[N_FILES] = {
+    [TOKENIZER_FILE] = "tokenizer.json",
+    [TOKENIZER_CONFIG_FILE] = "tokenizer_config.json",
+    [CONFIG_FILE] = "config.json",
+    [WEIGHTS_FILE] = "model.safetensors",
+};
+
+typedef struct Folder {
+    const char *path, *file_paths[N_FILES];
+    OutputFile files[N_FILES];
+    bool created, was_empty;
+    Arena arena;
+} Folder;
+
+static bool is_own_name(const char *name)
+{
+    for (size_t i = 0; i < N_FILES; i++)
+        if (strcmp(name, file_names[i]) == 0)
+            return true;
+    return false;
+}
+
+static bool holds_dummy(const Folder *f)
+{
+    json_object *config = NULL;
+    json_read_file(f->file_paths[CONFIG_FILE], &config, NULL);
+    bool marked = json_member(config, DUMMY_MARK);
+    json_object_put(config);
+    return marked;
+}
+
+static gander_status check_replaceable(Folder *f, gander_error *err)
+{
+    DIR *listing = opendir(f->path);
+    if (!listing)
+        return FAIL_ERRNO(err, "write a folder as", f->path);
+    bool is_dummy = holds_dummy(f), empty = true;
+    gander_status status = GANDER_OK;
+    for (const struct dirent *entry; status == GANDER_OK && (entry = readdir(listing));) {
+        if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0)
+            continue;
+        empty = false;
+        if (!is_dummy || !is_own_name(entry->d_name))
+            status = FAIL(err, GANDER_ERROR_IO,
+                          "%s holds %s, which is no part of a dummy; name a new or empty folder",
+                          f->path, entry->d_name);
+    }
+    closedir(listing);
+    f->was_empty = empty;
+    return status;
+}
+
+static gander_status open_folder(Folder *f, gander_error *err)
+{
+    for (size_t i = 0; i < N_FILES; i++)
+        if (!(f->file_paths[i] = path_in(&f->arena, f->path, file_names[i])))
+            return FAIL_MEMORY(err);
+    if (path_exists(f->path))
+        return check_replaceable(f, err);
+    f->was_empty = f->created = mkdir(f->path, 0777) == 0;
+    return f->created ? GANDER_OK : FAIL_ERRNO(err, "write", f->path);
+}
+
+static gander_status fill(Folder *f, const Manifest *manifest, const Text texts[N_TEXT_FILES],
+                          const WriteOptions *options, gander_error *err)
+{
+    TRY(open_folder(f, err));
+    for (size_t i = 0; i < N_FILES; i++)
+        TRY(output_open(&f->files[i], f->file_paths[i], err));
+    for (size_t i = 0; i < N_TEXT_FILES; i++) {
+        TRY(output_write(&f->files[i], texts[i].bytes, texts[i].length, err));
+        if (fflush(f->files[i].stream) != 0)
+            return FAIL_ERRNO(err, "write", f->file_paths[i]);
+    }
+    OutputFile *weights = &f->files[WEIGHTS_FILE];
+    TRY(safetensors_write_header(manifest->tensors, manifest->count, "{\"format\":\"pt\"}", weights,
+                                 err));
+    return stream_tensors(manifest, options, 1, weights, err);
+}
+
+/* No file gets its name until all have been written, so a failure leaves the folder as it was. */
+static gander_status write_folder(const Manifest *manifest, const Text texts[N_TEXT_FILES],
+                                  const WriteOptions *options, const char *path, gander_error *err)
+{
+    Folder f = {path};
+    gander_status status = fill(&f, manifest, texts, options, err);
+    for (size_t i = N_FILES; i-- > 0;) /* The weights first, as the likeliest to fail. */
+        status = output_close(&f.files[i], status, err);
+    for (size_t i = 0; status != GANDER_OK && f.was_empty && i < N_FILES; i++)
+        unlink(f.file_paths[i]);
+    if (status != GANDER_OK && f.created)
+        rmdir(path);
+    arena_free(&f.arena);
+    return status;
+}
+
 typedef struct Dummy {
-    Job job;
+    WriteOptions write;
     const ByteVocabulary *vocabulary;
     json_object *config;
     const char *config_text;
@@ -37,7 +230,7 @@ static gander_status invent(Dummy *d, const Architecture *architecture, const ch
                             gander_error *err)
 {
     /* A quantised dummy is as if converted from 16 bits, which its low-rank matrices keep. */
-    DataType original = type_is_quantised(d->job.mix.base) ? TYPE_F16 : d->job.mix.base;
+    DataType original = type_is_quantised(d->write.mix.base) ? TYPE_F16 : d->write.mix.base;
     const char *name = config_path ? config_path : architecture->name;
     d->vocabulary = architecture->ends_at_zero ? &world_vocabulary : &chatml_vocabulary;
     TRY(dummy_config(architecture, config_path, d->vocabulary, original, &d->config, err));
@@ -66,7 +259,7 @@ static gander_status save_gguf(Dummy *d, const char *path, gander_error *err)
     names[NAMED_BOS] = names[NAMED_EOS] =
         vocabulary_text(&d->tokenizer->vocabulary, d->tokenizer->eos);
     d->tokenizer->chat.source = text_of(d->vocabulary->chat_template);
-    return write_gguf_file(&d->manifest, d->tokenizer, &d->job, path, err);
+    return write_gguf_file(&d->manifest, d->tokenizer, &d->write, path, err);
 }
 
 static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
@@ -81,7 +274,7 @@ static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
         [TOKENIZER_CONFIG_FILE] = text_buffer_view(&d->tokenizer_config),
         [CONFIG_FILE] = text_of(d->config_text),
     };
-    return write_folder(&d->manifest, texts, &d->job, path, err);
+    return write_folder(&d->manifest, texts, &d->write, path, err);
 }
 
 static gander_status make(Dummy *d, const char *name, const char *path,
@@ -91,16 +284,16 @@ static gander_status make(Dummy *d, const char *name, const char *path,
     TRY(find_architecture(name, &architecture, err));
     if (!path || !*path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the model to write has no name; give a path");
-    TRY(job_make(&d->job, options->type ? options->type : "F32", options->threads,
-                 options->progress, err));
-    d->job.seed = options->seed;
+    TRY(write_options_make(&d->write, options->type ? options->type : "F32", options->threads,
+                           options->progress, err));
+    d->write.seed = options->seed;
     bool gguf = path_has_suffix(path, ".gguf");
-    if (!gguf && type_is_quantised(d->job.mix.base))
+    if (!gguf && type_is_quantised(d->write.mix.base))
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a folder cannot hold %s; choose F32, F16 or BF16, or end the name in .gguf",
-                    d->job.mix.name);
+                    d->write.mix.name);
     TRY(invent(d, architecture, options->config, err));
-    TRY(manifest_make(&d->manifest, &d->network, gguf, &d->job.mix, err));
+    TRY(manifest_make(&d->manifest, &d->network, gguf, &d->write.mix, err));
     return gguf ? save_gguf(d, path, err) : save_folder(d, path, err);
 }
 

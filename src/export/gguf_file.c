@@ -1,4 +1,4 @@
-#include "export/gguf_file.h"
+#include "export/writer.h"
 
 #include "base/pattern.h"
 #include "models/loading/settings.h"
@@ -125,17 +125,17 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
 }
 
 gander_status write_gguf_file(const Manifest *manifest, const gander_tokenizer *tokenizer,
-                              const Job *job, const char *path, gander_error *err)
+                              const WriteOptions *options, const char *path, gander_error *err)
 {
     GgufHeader header = {0};
     OutputFile file = {0};
-    gander_status status = put_keys(&header, manifest->network, tokenizer, &job->mix, err);
+    gander_status status = put_keys(&header, manifest->network, tokenizer, &options->mix, err);
     if (status == GANDER_OK)
         status = output_open(&file, path, err);
     if (status == GANDER_OK)
         status = gguf_write_header(&header, manifest->tensors, manifest->count, &file, err);
     free(header.bytes);
     if (status == GANDER_OK)
-        status = stream_tensors(manifest, job, GGUF_ALIGNMENT, &file, err);
+        status = stream_tensors(manifest, options, GGUF_ALIGNMENT, &file, err);
     return output_close(&file, status, err);
 }

@@ -1,4 +1,4 @@
-#include "export/manifest.h"
+#include "export/writer.h"
 
 #include <string.h>
 
@@ -43,25 +43,25 @@ static size_t tensor_for(const Lister *l, const Form *form, const char *name)
 static gander_status add_weight(Lister *l, const Form *form, const Binding *binding)
 {
     Manifest *m = l->manifest;
-    Part *part = arena_alloc(&m->arena, 1, sizeof *part);
-    if (!part)
+    Slice *slice = arena_alloc(&m->arena, 1, sizeof *slice);
+    if (!slice)
         return FAIL_MEMORY(l->err);
-    *part = (Part){binding, view_of(l->layout, form)};
+    *slice = (Slice){binding, view_of(l->layout, form)};
     DataType type = mix_type(l->mix, m->network, binding);
-    size_t n_tensors = part->view.tensor_per_entry ? binding->weight.count : 1;
+    size_t n_tensors = slice->view.tensor_per_entry ? binding->weight.count : 1;
     for (size_t entry = 0; entry < n_tensors; entry++) {
         char name[NAME_SIZE];
         form_name(l->layout, form, entry, name);
         size_t at = tensor_for(l, form, name);
         if (at == m->count)
-            TRY(add_tensor(l, name, &part->view, type));
+            TRY(add_tensor(l, name, &slice->view, type));
         Tensor *tensor = &m->tensors[at];
-        if (type_is_narrower(tensor->type, type)) { /* Parts may come from tensors that differ. */
+        if (type_is_narrower(tensor->type, type)) { /* Slices may come from tensors that differ. */
             tensor->type = type;
             tensor->size = type_bytes(type, tensor->n_values);
         }
         Contents *contents = &m->contents[at];
-        contents->parts[contents->n_parts++] = part;
+        contents->slices[contents->n_slices++] = slice;
         contents->entry = entry;
     }
     return GANDER_OK;

@@ -30,8 +30,7 @@ typedef struct Layout {
     "Hugging Face (base model)", "layers.0.input_layernorm.weight", NAMING_HF, \
         .renames = {{"model.", ""}, __VA_ARGS__}
 
-/* A block whose weights have been bound. A network lists them in the order that files are written.
- */
+/* A block whose weights have been bound. A network lists them in the order of its files. */
 typedef struct BoundBlock {
     const WeightTable *table;
     const void *self;

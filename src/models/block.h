@@ -8,8 +8,7 @@
 
 #include <stddef.h>
 
-/* Whether a block has a weight that only some models do. A bool converts to one of the first two.
- */
+/* Whether a block has a weight that only some models do. A bool converts to it. */
 typedef enum Presence { ABSENT, PRESENT, IF_IN_FILE } Presence;
 
 /* A table refers to members of the block's struct, whose type its file has defined as SELF. FIELD()

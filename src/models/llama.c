@@ -31,8 +31,7 @@ static Value forward(Plan *p, const Network *n)
     return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
 }
 
-/* Mistral's window needs no switch. Qwen's does, and in its dense models spares the first layers.
- */
+/* Mistral's window needs no switch. Qwen's does, and its dense models spare the first layers. */
 static gander_status read_window(Network *n, gander_error *err)
 {
     bool slides = is_gguf(n) || is_model_type(n, "mistral");
@@ -63,7 +62,8 @@ static gander_status load(Network *n, Layer each, bool has_experts, gander_error
         *w = m->each;
         TRY(bind_block(n, &rms_norms, &w->norms, i, err));
         TRY(bind_block(n, &attention_weights, &w->attention, i, err));
-        TRY(feed_forward_bind_qwen(n, &w->ffn, i, err));
+        TRY(has_experts ? feed_forward_bind_qwen(n, &w->ffn, i, err)
+                        : feed_forward_bind(n, &w->ffn, true, i, err));
     }
     attention_hash(n, &m->each.attention, 0);
     experts_hash(n, &each.ffn.experts);

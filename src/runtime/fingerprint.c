@@ -1,17 +1,145 @@
-/* The sum of a hash of every row. Being a sum, it does not depend on the order of the rows, so each
- * is hashed where that is cheapest: as it is converted, or much later from where the model has it.
- */
 #include "runtime/fingerprint.h"
 
 #include "base/pool.h"
 #include "base/random.h"
+#include "format/catalog.h"
+#include "models/loading/settings.h"
 #include "quant/half.h"
 #include "runtime/model.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
+#include <time.h>
 #define XXH_INLINE_ALL /* Much faster on long rows than the shared library. */
 #include <xxhash.h>
+
+enum { FEWEST_SAMPLES = 8, MOST_SAMPLES = 64 }; /* Rows of a matrix, or of a stack of them. */
+
+#define HASH_SIZES(seed, ...) \
+    XXH3_64bits_withSeed((uint64_t[]){__VA_ARGS__}, sizeof((uint64_t[]){__VA_ARGS__}), seed)
+
+static uint64_t hash_row(uint64_t seed, const Binding *b, size_t index, float *row)
+{
+    const Weight *w = &b->weight;
+    binding_read(b, index / w->rows, index % w->rows, 1, row);
+    for (size_t i = 0; w->is_vector && i < w->columns; i++)
+        row[i] = bf16_to_float(coarse(row[i]));
+    return XXH3_64bits_withSeed(row, w->columns * sizeof *row, seed);
+}
+
+static uint64_t hash_weight(const Network *network, const Binding *b, float *row)
+{
+    const Weight *w = &b->weight;
+    size_t n_rows = w->count * w->rows;
+    size_t n_samples = min_size(n_rows, min_size(max_size(w->count, FEWEST_SAMPLES), MOST_SAMPLES));
+    uint64_t hash = HASH_SIZES(0, b->form.layer, w->count, w->rows, w->columns);
+    for (size_t i = 0; i < n_samples; i++) {
+        size_t index = (2 * i + 1) * n_rows / (2 * n_samples);
+        hash = hash_row(hash, b, index, row);
+        binding_release(b, network->checkpoint, index / w->rows, 0, w->rows);
+    }
+    return hash;
+}
+
+/* The sample is all that files of format 1 record. It is a sum of hashes, so it does not depend on
+ * the order in which weights are bound, and it uses no enum's value. */
+static gander_status sample_weights(Network *network, uint64_t *out, gander_error *err)
+{
+    size_t widest = 0;
+    for (const Binding *b = network->bindings; b; b = b->next)
+        widest = max_size(widest, b->weight.columns);
+    float *row = mem_alloc(widest, sizeof *row);
+    if (!row)
+        return FAIL_MEMORY(err);
+    *out = network->settings_hash;
+    for (Binding *b = network->bindings; b; b = b->next) {
+        b->sample = b->identifies ? hash_weight(network, b, row) : 0;
+        *out += b->sample;
+    }
+    free(row);
+    return GANDER_OK;
+}
+
+/* The memo keeps fingerprints in the user's cache folder, so that a model is read whole only once.
+ * It is a hash table with a file for each bucket, so it never grows beyond those. It never fails:
+ * what it cannot keep is only computed again. A key of 0 is never kept. */
+enum {
+    BUCKETS = 1024,
+    SMALLEST_MODEL = 4 << 20, /* In bytes. A smaller one is hashed faster than a file is written. */
+};
+
+typedef struct MemoEntry {
+    uint64_t key, fingerprint;
+    uint64_t check; /* A hash of those two. */
+} MemoEntry;
+
+/* A file system's clock moves in ticks, so a file that changes twice within one keeps its stamp.
+ * Where a time has no fraction, a tick may be two seconds. */
+static bool is_settled(const FileStamp *stamp)
+{
+    const int64_t second = 1000000000;
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    int64_t margin = stamp->changed % second ? second / 100 : 2 * second;
+    return stamp->changed < now.tv_sec * second + now.tv_nsec - margin;
+}
+
+static uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample)
+{
+    uint64_t key = sample, bytes = 0;
+    for (size_t i = 0; i < checkpoint->n_files; i++) {
+        const Mapping *file = &checkpoint->files[i];
+        bool is_whole_file = file->watch && file->size == file->stamp.size;
+        if (!is_whole_file || !is_settled(&file->stamp))
+            return 0;
+        key = XXH3_64bits_withSeed(&file->stamp, sizeof file->stamp, key);
+        bytes += file->size;
+    }
+    return bytes < SMALLEST_MODEL ? 0 : key;
+}
+
+/* NULL if there is no such place. */
+static char *bucket_path(uint64_t key)
+{
+    const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    bool has_cache = cache && *cache == '/';
+    if (!key || (!has_cache && !(home && *home)))
+        return NULL;
+    return mem_printf("%s%s/gander/fingerprints/%u", has_cache ? cache : home,
+                      has_cache ? "" : "/.cache", (unsigned)(key % BUCKETS));
+}
+
+static uint64_t check_of(const MemoEntry *entry)
+{
+    return XXH3_64bits(entry, offsetof(MemoEntry, check));
+}
+
+static bool memo_recall(uint64_t key, uint64_t *fingerprint)
+{
+    char *path = bucket_path(key);
+    FILE *stream = path ? fopen(path, "rbe") : NULL;
+    free(path);
+    if (!stream)
+        return false;
+    MemoEntry entry;
+    bool is_found = fread(&entry, sizeof entry, 1, stream) == 1 && entry.key == key &&
+                    entry.check == check_of(&entry);
+    fclose(stream);
+    if (is_found)
+        *fingerprint = entry.fingerprint;
+    return is_found;
+}
+
+static void memo_keep(uint64_t key, uint64_t fingerprint)
+{
+    char *path = bucket_path(key);
+    MemoEntry entry = {key, fingerprint};
+    entry.check = check_of(&entry);
+    if (path && path_make_folders(path, 0700, NULL) == GANDER_OK)
+        gander_file_save(path, &entry, sizeof entry, NULL);
+    free(path);
+}
 
 struct Fingerprint {
     uint64_t memo_key;
@@ -31,6 +159,8 @@ static void flush_to_zero(float *values, size_t count)
     }
 }
 
+/* A sum does not depend on the order of the rows, so each is hashed where that is cheapest: as it
+ * is converted, or much later from where the model has it. */
 static uint64_t sum_of_rows(const Binding *b, size_t entry, size_t first_row, size_t n_rows,
                             float *values)
 {
@@ -106,15 +236,15 @@ typedef struct Reader {
     gander_error error;
 } Reader;
 
-typedef struct Reading {
+typedef struct ReadBack {
     const Device *device;
     const Binding *binding;
     Reader *readers;
-} Reading;
+} ReadBack;
 
 static void read_group(void *context, size_t task, size_t thread)
 {
-    const Reading *r = context;
+    const ReadBack *r = context;
     Reader *reader = &r->readers[thread];
     size_t entry_groups = divide_up(r->binding->weight.rows, WEIGHT_ROW_GROUP);
     size_t entry = task / entry_groups, first = task % entry_groups * WEIGHT_ROW_GROUP;
@@ -131,7 +261,7 @@ static gander_status read_matrices(const gander_model *model, Arena *arena, uint
     size_t threads = model->device.threads, widest = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
         widest = max_size(widest, can_read_back(b) ? b->weight.columns : 0);
-    Reading r = {&model->device, .readers = arena_alloc(arena, threads, sizeof *r.readers)};
+    ReadBack r = {&model->device, .readers = arena_alloc(arena, threads, sizeof *r.readers)};
     for (size_t i = 0; i < threads; i++)
         if (!r.readers ||
             !(r.readers[i].rows = arena_alloc(arena, WEIGHT_ROW_GROUP * widest, sizeof(float))))

@@ -10,10 +10,7 @@
 
 typedef struct Fingerprint Fingerprint;
 
-/* fingerprint_sample.c. Reads the checkpoint, and gives each binding its `sample`. */
-gander_status sample_weights(Network *network, uint64_t *out, gander_error *err);
-
-/* fingerprint.c. Before the weights load, with the checkpoint open. */
+/* Takes the sample. Call it before the weights load, with the checkpoint open. */
 gander_status fingerprint_begin(gander_model *model, gander_error *err);
 void fingerprint_free(Fingerprint *fingerprint);
 
@@ -25,11 +22,5 @@ void fingerprint_add_rows(Fingerprint *fingerprint, const Binding *b, size_t ent
 /* If loading has hashed nearly every row, finishes and remembers the fingerprint, so that the next
  * load hashes none. A failure shows only once someone asks for it. */
 void fingerprint_end_load(const gander_model *model);
-
-/* fingerprint_memo.c. Fingerprints that earlier processes took, in the user's cache folder. It
- * never fails: what it cannot keep is only computed again. A key of 0 is never kept. */
-uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample);
-bool memo_recall(uint64_t key, uint64_t *fingerprint);
-void memo_keep(uint64_t key, uint64_t fingerprint);
 
 #endif

@@ -14,14 +14,14 @@
 enum { DEFAULT_CHUNK = 512, MAX_CHUNK = 1 << 20 };
 
 /* What the caller asked for, checked before any file is touched. */
-typedef struct Request {
+typedef struct LoadOptions {
     gander_model_options options;
     Device device;
     Mix mix;
-} Request;
+} LoadOptions;
 
-static gander_status read_request(const gander_model_options *options, Request *r,
-                                  gander_error *err)
+static gander_status check_options(const gander_model_options *options, LoadOptions *r,
+                                   gander_error *err)
 {
     TRY(options_read(&r->options, sizeof r->options, options, err));
     if (r->options.type)
@@ -38,8 +38,8 @@ static gander_status read_request(const gander_model_options *options, Request *
 
 gander_status gander_model_check_options(const gander_model_options *options, gander_error *err)
 {
-    Request r;
-    return read_request(options, &r, err);
+    LoadOptions r;
+    return check_options(options, &r, err);
 }
 
 static void describe(gander_model *model, const gander_model_options *options)
@@ -113,7 +113,7 @@ static gander_status check_state_size(const gander_model *model, gander_error *e
     return GANDER_OK;
 }
 
-static gander_status build(gander_model *model, const Checkpoint *checkpoint, const Request *r,
+static gander_status build(gander_model *model, const Checkpoint *checkpoint, const LoadOptions *r,
                            gander_error *err)
 {
     model->device = r->device;
@@ -145,7 +145,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
 
 /* Where a model is to be loaded from. */
 typedef struct Origin {
-    gander_status (*open)(const struct Origin *origin, const Request *r, Checkpoint **out,
+    gander_status (*open)(const struct Origin *origin, const LoadOptions *r, Checkpoint **out,
                           gander_error *err);
     const char *name;
     int fd;
@@ -154,7 +154,8 @@ typedef struct Origin {
     Checkpoint *outline; /* Already open. Loading closes it. */
 } Origin;
 
-static gander_status load(Origin origin, const Request *r, gander_model **out, gander_error *err)
+static gander_status load(Origin origin, const LoadOptions *r, gander_model **out,
+                          gander_error *err)
 {
     gander_model *model = mem_alloc(1, sizeof *model);
     if (!model) {
@@ -182,7 +183,7 @@ static gander_status load(Origin origin, const Request *r, gander_model **out, g
     return GANDER_OK;
 }
 
-static gander_status take_outline(const Origin *origin, const Request *r, Checkpoint **out,
+static gander_status take_outline(const Origin *origin, const LoadOptions *r, Checkpoint **out,
                                   gander_error *err)
 {
     (void)r, (void)err;
@@ -198,9 +199,9 @@ static gander_status rehearse_load(Checkpoint *outline, const void *user, gander
         sizeof options, .context = asked->context,
         .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
         .progress = asked->progress, .describe_only = true};
-    Request r;
+    LoadOptions r;
     gander_model *model = NULL;
-    gander_status status = read_request(&options, &r, err);
+    gander_status status = check_options(&options, &r, err);
     if (status == GANDER_OK)
         status = load((Origin){take_outline, .outline = outline}, &r, &model, err);
     else
@@ -209,7 +210,7 @@ static gander_status rehearse_load(Checkpoint *outline, const void *user, gander
     return status;
 }
 
-static gander_status open_by_name(const Origin *origin, const Request *r, Checkpoint **out,
+static gander_status open_by_name(const Origin *origin, const LoadOptions *r, Checkpoint **out,
                                   gander_error *err)
 {
     if (r->options.random_weights)
@@ -227,12 +228,12 @@ gander_status gander_model_load(const char *name, const gander_model_options *op
                                 gander_model **out, gander_error *err)
 {
     *out = NULL;
-    Request r;
-    TRY(read_request(options, &r, err));
+    LoadOptions r;
+    TRY(check_options(options, &r, err));
     return load((Origin){open_by_name, name}, &r, out, err);
 }
 
-static gander_status open_descriptor(const Origin *origin, const Request *r, Checkpoint **out,
+static gander_status open_descriptor(const Origin *origin, const LoadOptions *r, Checkpoint **out,
                                      gander_error *err)
 {
     char name[32];
@@ -247,12 +248,12 @@ gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t siz
                                            gander_error *err)
 {
     *out = NULL;
-    Request r;
-    TRY(read_request(options, &r, err));
+    LoadOptions r;
+    TRY(check_options(options, &r, err));
     return load((Origin){open_descriptor, .fd = fd, .offset = offset, .size = size}, &r, out, err);
 }
 
-static gander_status open_memory(const Origin *origin, const Request *r, Checkpoint **out,
+static gander_status open_memory(const Origin *origin, const LoadOptions *r, Checkpoint **out,
                                  gander_error *err)
 {
     return checkpoint_open_bytes((Mapping){origin->bytes, origin->size}, "the model in memory",
@@ -264,8 +265,8 @@ gander_status gander_model_load_memory(const void *bytes, size_t size,
                                        gander_error *err)
 {
     *out = NULL;
-    Request r;
-    TRY(read_request(options, &r, err));
+    LoadOptions r;
+    TRY(check_options(options, &r, err));
     if (r.options.residence == GANDER_RESIDENCE_FILE)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a model in memory has no file to stay in; load it by path or descriptor");

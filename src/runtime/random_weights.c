@@ -56,8 +56,8 @@ static gander_status read_config(const char *name, char **text, gander_error *er
         if (strcmp(name, shapes[i].name) != 0)
             continue;
         *text = strdup(shapes[i].config);
-        for (char *quote = *text; quote && (quote = strchr(quote, '\''));)
-            *quote = '"';
+        if (*text)
+            restore_quotes(*text);
         return GANDER_OK;
     }
     if (!path_exists(name))

@@ -149,9 +149,8 @@ gander_status experts_configure_qwen(Network *n, Experts *w, gander_error *err)
 gander_status feed_forward_bind_qwen(Network *n, FeedForward *w, size_t layer, gander_error *err)
 {
     size_t step = 1;
-    if (w->experts.count)
-        TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
-    bool is_dense = !w->experts.count || (layer + 1) % step ||
+    TRY(setting_count(n, NULL, "decoder_sparse_step", &step, err));
+    bool is_dense = (layer + 1) % step ||
                     setting_lists(find_setting(n, NULL, "mlp_only_layers"), layer) ||
                     layer_has_dense_weights(n, layer);
     return feed_forward_bind(n, w, is_dense, layer, err);

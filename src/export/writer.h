@@ -1,0 +1,56 @@
+/* Writing a network to a file, for `convert` and `dummy`: manifest.c lists its tensors, stream.c
+ * makes and writes their values, and gguf_file.c puts GGUF's header before them. */
+#ifndef EXPORT_WRITER_H
+#define EXPORT_WRITER_H
+
+#include "gander/tokenizer.h"
+#include "models/loading/mix.h"
+
+/* A weight, and where in a tensor it goes. */
+typedef struct Slice {
+    const Binding *binding;
+    View view;
+} Slice;
+
+/* A tensor with no slices is all zeros. */
+typedef struct Contents {
+    const Slice *slices[MAX_PARTS];
+    size_t n_slices;
+    size_t entry; /* The one that it holds, where each has a tensor. */
+} Contents;
+
+/* The tensors that a network has in some layout, and which weights make up each. */
+typedef struct Manifest {
+    const Network *network;
+    Tensor *tensors; /* Without data. */
+    Contents *contents;
+    size_t count, tensors_capacity, contents_capacity;
+    Arena arena;
+} Manifest;
+
+/* Lists them as GGUF has them, or else in the network's own layout. Even after a failure, the
+ * caller passes `manifest` to manifest_free(). */
+gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
+                            gander_error *err);
+void manifest_free(Manifest *manifest);
+
+typedef struct WriteOptions {
+    Mix mix;
+    uint64_t seed; /* For an invented network. */
+    size_t threads;
+    gander_progress progress;
+} WriteOptions;
+
+/* Checks the options, and fills in their defaults. */
+gander_status write_options_make(WriteOptions *options, const char *type, size_t threads,
+                                 gander_progress progress, gander_error *err);
+
+/* Pads each tensor to `alignment`. Refuses values that are not finite, or would not stay so. */
+gander_status stream_tensors(const Manifest *manifest, const WriteOptions *options,
+                             size_t alignment, OutputFile *file, gander_error *err);
+
+/* Without a `tokenizer`, a network from GGUF keeps that file's, and any other has none. */
+gander_status write_gguf_file(const Manifest *manifest, const gander_tokenizer *tokenizer,
+                              const WriteOptions *options, const char *path, gander_error *err);
+
+#endif
