@@ -1,4 +1,4 @@
-/* What the runtime asks of a device. */
+/* What a backend is given, and what it must supply, to run a plan. */
 #ifndef BACKEND_BACKEND_H
 #define BACKEND_BACKEND_H
 
@@ -6,14 +6,6 @@
 #include "plan/plan.h"
 
 enum { PAGE_TOKENS = 64 }; /* A page holds every layer's keys and values for this many tokens. */
-
-/* In a model on GPUs, the cache line before a slot or a page ends with its mirrors. */
-typedef enum BlockKind { BLOCK_SLOT, BLOCK_PAGE } BlockKind;
-
-static inline struct Mirror **block_mirrors(const void *block)
-{
-    return (struct Mirror **)block - 1;
-}
 
 /* A sampler, as a GPU needs it to draw the next token in the step that makes its logits. */
 typedef struct Draw {
@@ -65,7 +57,7 @@ typedef struct Batch {
     /* Hands out all rows of each of a tap's values, dense. Returning false stops the step. */
     bool (*on_tap)(void *context, const Op *tap, float *const values[MAX_OPERANDS]);
     void *context;
-    bool prefills;      /* It is for the device that reads prompts. */
+    bool prefills;      /* It holds prompts. This matters if Device.separates_prefill. */
     bool defers_logits; /* A GPU may leave each span's last logits with its slot. */
 } Batch;
 
@@ -89,7 +81,6 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
 }
 
 typedef struct Backend Backend;
-typedef struct Spread Spread;
 struct Replay;
 
 /* A backend with a model's settings. It does not change once opened. */
@@ -100,8 +91,14 @@ typedef struct Device {
     DataType cache_type;
     size_t threads;
     const char *isa;
-    const void *own; /* The backend's. */
-    Spread *spread;  /* Set if it stands for GPUs, or several devices. */
+    const void *own;             /* The backend's. */
+    struct Placement *placement; /* Private to backend/placement. */
+
+    /* States live in its own memory, so reading one costs a copy, and any batch may find that
+     * memory full. */
+    bool has_own_memory;
+    bool can_draw;          /* It takes a Span's `draw`. */
+    bool separates_prefill; /* A batch must be all prefill or all decode. */
 } Device;
 
 /* A plan made ready to run. Each backend's program begins with this. */
@@ -150,7 +147,8 @@ struct Backend {
     /* After a failure, the slot is as it was. */
     gander_status (*replay)(const struct Replay *replay, gander_error *err);
 
-    /* For layers of `type`, reading `size` bytes of `memory`. NULL where speed is not the point. */
+    /* Measures the limits for matrices of `type`, by reading `size` bytes of `memory`. It is NULL
+     * in a backend whose speed is not the point. */
     gander_status (*measure)(const Device *device, DataType type, const void *memory, size_t size,
                              gander_limits *limits, gander_error *err);
 };
@@ -181,7 +179,7 @@ typedef struct DeviceList {
 gander_status read_device_lists(const gander_model_options *options, DeviceList *decode,
                                 DeviceList *prefill, gander_error *err);
 
-/* Checks the options, and opens the host's backend. spread_open() adds any GPUs. */
+/* Checks the options, and opens the host's backend. device_start() adds any GPUs. */
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
 
 /* Gives each of the plan's caches its place in a page, and returns a page's size. */

@@ -86,7 +86,7 @@ static void write_file(PrefixCache *cache, Entry *entry, const gander_state *sta
 /* A GPU's state would have to be fetched for this. There, a NaN is found once a token is drawn. */
 static bool is_poisoned(const gander_state *state)
 {
-    return !state->model->device.spread && !state_is_finite(state);
+    return !state->model->device.has_own_memory && !state_is_finite(state);
 }
 
 /* Makes room for `state`. Returns NULL if it need not or cannot be in memory; in

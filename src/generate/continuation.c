@@ -166,7 +166,7 @@ static void write_text(Continuation *c, const gander_state *state)
 Draw *continuation_draw(Continuation *c)
 {
     bool needs_logits = c->constraint || c->options.top_logprobs;
-    return c->draw = c->model->device.spread && !needs_logits ? sampler_draw(c->sampler) : NULL;
+    return c->draw = c->model->device.can_draw && !needs_logits ? sampler_draw(c->sampler) : NULL;
 }
 
 static gander_status choose_token(Continuation *c, const gander_state *state, const float *logits,

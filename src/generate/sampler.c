@@ -5,7 +5,7 @@
  * again. */
 #include "generate/sampler.h"
 
-#include "backend/gpu/spread.h"
+#include "backend/device.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "generate/rank.h"

@@ -22,7 +22,13 @@ typedef struct ProbeCall {
 } ProbeCall;
 
 /* Not zeroed, and the same each time that a probe asks in the same order. */
-void *probe_take(ProbeCall *call, size_t count, size_t size);
+static inline void *probe_take(ProbeCall *call, size_t count, size_t size)
+{
+    size_t at = call->used;
+    call->used = plus(at, plus(times(count, size), CACHE_LINE) / CACHE_LINE * CACHE_LINE);
+    return call->memory ? call->memory + at : NULL;
+}
+
 #define TAKE(call, type, count) ((type *)probe_take(call, count, sizeof(type)))
 
 gander_status probe_norm(ProbeCall *call, gander_error *err);
@@ -38,7 +44,16 @@ gander_status read_head_matrix(const ProbeCall *call, const Weight *stack, size_
                                gander_error *err);
 
 /* Whether some hook on one of a probe's points, from `first` to `last`, wants this head. */
-bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first, size_t last,
-                      size_t head);
+static inline bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first,
+                                    size_t last, size_t head)
+{
+    for (size_t i = first, count; i <= last; i++) {
+        const Hook *hook = hooks_at(hooks, probe->points[i], &count);
+        for (; count > 0; count--, hook++)
+            if (indices_have(hook->client->heads, head))
+                return true;
+    }
+    return false;
+}
 
 #endif

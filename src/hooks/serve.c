@@ -16,25 +16,6 @@ gander_status check_affordable(size_t bytes, const char *what, gander_error *err
     return GANDER_OK;
 }
 
-void *probe_take(ProbeCall *call, size_t count, size_t size)
-{
-    size_t at = call->used;
-    call->used = plus(at, plus(times(count, size), CACHE_LINE) / CACHE_LINE * CACHE_LINE);
-    return call->memory ? call->memory + at : NULL;
-}
-
-bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first, size_t last,
-                      size_t head)
-{
-    for (size_t i = first, count; i <= last; i++) {
-        const Hook *hook = hooks_at(hooks, probe->points[i], &count);
-        for (; count > 0; count--, hook++)
-            if (indices_have(hook->client->heads, head))
-                return true;
-    }
-    return false;
-}
-
 static gander_status probe_value(ProbeCall *call, gander_error *err)
 {
     Table table = table_over_value(call);

@@ -27,9 +27,10 @@ typedef struct Weight {
     size_t count, stride;
     /* Set if the matrices stay in their file, as dense rows. Then this says where each begins. */
     const uint8_t *const *mapped;
-    struct Copies *copies; /* On GPUs, in a model that has any. */
-    bool away;             /* Those are the only ones, so there is no `data`. */
-    size_t entry;          /* Which of its stack it is. */
+    struct Replicas *replicas; /* Private to the backends. */
+    bool has_replica;          /* Some device has a copy in its own memory. */
+    bool device_only;          /* Those are the only copies, so there is no `data`. */
+    size_t entry;              /* Which of its stack it is. */
     WeightScales scales;
 } Weight;
 
@@ -75,7 +76,7 @@ static inline const float *vector_floats(const Weight *vector)
 static inline Weight weight_entry(const Weight *stack, size_t index)
 {
     Weight entry = *stack;
-    if (!stack->away)
+    if (!stack->device_only)
         entry.data = stack->mapped ? (void *)stack->mapped[index]
                                    : (uint8_t *)stack->data + index * stack->stride;
     entry.entry = index;

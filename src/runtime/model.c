@@ -2,7 +2,6 @@
 
 #include "hooks/names.h"
 
-#include "backend/gpu/spread.h"
 #include "hub/pull.h"
 #include "models/loading/binding.h"
 #include "runtime/fingerprint.h"
@@ -46,13 +45,10 @@ static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
     gander_model_info *info = &model->info;
-    const Spread *spread = model->device.spread;
     *info = (gander_model_info){
         .architecture = network->architecture->name,
         .layout = network->layout.name,
         .type = type_info(model->main_type)->name,
-        .device = spread ? spread_name(spread) : model->device.backend->name,
-        .isa = !spread || spread_uses_host(spread) ? model->device.isa : NULL,
         .precision = model->device.precision,
         .threads = model->device.threads,
         .chunk = options->chunk ? min_size(options->chunk, MAX_CHUNK) : DEFAULT_CHUNK,
@@ -65,7 +61,6 @@ static void describe(gander_model *model, const gander_model_options *options)
         .state_bytes = model->plan.slot_floats * sizeof(float),
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
-        .placement = spread ? spread_placement(spread) : NULL,
     };
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
@@ -74,10 +69,11 @@ static void describe(gander_model *model, const gander_model_options *options)
         info->parameters += b->computed ? 0 : w->count * values;
         info->weight_bytes += w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
-        model->weights_size += w->mapped || w->away ? 0 : w->count * w->stride;
+        model->weights_size += w->mapped || w->device_only ? 0 : w->count * w->stride;
         info->layer_parameters += in_layer ? used * values : 0;
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }
+    device_describe(&model->device, info);
     model->context_shift = options->context_shift;
     model->context_keep = options->context_keep;
 }
@@ -126,8 +122,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
-    if (model->device.spread)
-        TRY(spread_hold(model->device.spread, &model->plan, err));
+    TRY(device_add_plan(&model->device, &model->plan, err));
     describe(model, &r->options);
     TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
                  checkpoint_name(checkpoint)));
@@ -280,7 +275,7 @@ void gander_model_free(gander_model *model)
         return;
     free(model->lexicon);
     gander_tokenizer_free(model->tokenizer);
-    spread_free(model->device.spread);
+    device_close(&model->device);
     pages_free(model->weights, model->weights_size);
     checkpoint_close(model->file);
     fingerprint_free(model->fingerprint);

@@ -1,7 +1,7 @@
 #ifndef RUNTIME_MODEL_H
 #define RUNTIME_MODEL_H
 
-#include "backend/backend.h"
+#include "backend/device.h"
 #include "base/inputs.h"
 #include "models/loading/mix.h"
 

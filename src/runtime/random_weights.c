@@ -1,6 +1,5 @@
 /* A model of a published shape with weights that mean nothing, for timing a device that no large
  * file has reached. Each matrix repeats a few rows, which a GPU does for itself. */
-#include "backend/gpu/spread.h"
 #include "base/file.h"
 #include "base/random.h"
 #include "models/loading/binding.h"
@@ -114,8 +113,8 @@ static gander_status fill_matrix(const gander_model *model, const Binding *b, ui
                 type_info(stack->type)->encode(rows, values, n_rows * stack->columns);
             }
             model->device.backend->store_rows(&matrix, first, n_rows, rows);
-            if (stack->away && b->role != ROLE_ROUTER)
-                return spread_repeat_rows(model->device.spread, stack, n_rows, err);
+            if (stack->device_only && b->role != ROLE_ROUTER)
+                return device_repeat_rows(&model->device, stack, n_rows, err);
         }
     }
     return GANDER_OK;

@@ -1,31 +1,17 @@
-/* Going back. A KV cache is simply cut. A recurrent slot is restored from the mark's copy, and then
- * brought forward through the journal. */
+/* Rewinding and forking. A KV cache is simply cut. A recurrent slot is restored from the mark's
+ * copy, and then brought forward through the journal. */
 #include "backend/journal.h"
 #include "runtime/state.h"
 
 #include <string.h>
-
-static size_t journal_bytes(const gander_model *model, size_t n_tokens)
-{
-    return n_tokens * model->plan.journal_floats * sizeof(float);
-}
-
-void gander_state_unmark(gander_state *state)
-{
-    const gander_model *model = state->model;
-    Mark *mark = &state->mark;
-    block_free(model, BLOCK_SLOT, mark->slot);
-    pages_free(mark->journal, journal_bytes(model, mark->capacity));
-    free(mark->logits);
-    *mark = (Mark){0};
-}
 
 /* Marking again and again, as drafting does, allocates nothing. */
 static bool reserve_mark(gander_state *state, size_t n_tokens)
 {
     const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    if ((!mark->slot && !(mark->slot = block_create(model, BLOCK_SLOT))) ||
+    if ((!mark->slot &&
+         !(mark->slot = block_create(&model->device, BLOCK_SLOT, model->info.state_bytes))) ||
         (!mark->logits && !(mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))))
         return false;
     if (n_tokens <= mark->capacity || journal_bytes(model, 1) == 0)
@@ -48,7 +34,7 @@ gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_err
     if (!reserve_mark(state, n_tokens))
         return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for a mark that reaches %zu tokens",
                     n_tokens);
-    TRY(block_fetch(state->model, BLOCK_SLOT, state->slot, err));
+    TRY(block_fetch(&state->model->device, state->slot, err));
     TRY(state_fetch_logits(state, err));
     Mark *mark = &state->mark;
     memcpy(mark->slot, state->slot, info->state_bytes);
@@ -58,15 +44,6 @@ gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_err
     mark->reach = n_tokens;
     mark->is_set = true;
     return GANDER_OK;
-}
-
-size_t mark_bytes(const gander_state *state)
-{
-    const gander_model *model = state->model;
-    if (!state->mark.slot)
-        return 0;
-    return model->info.state_bytes + model->info.vocabulary * sizeof(float) +
-           journal_bytes(model, state->mark.capacity);
 }
 
 void mark_end_at(gander_state *state, size_t position)
@@ -104,15 +81,16 @@ static const float *logits_at(const gander_state *state, size_t position)
     return mark->is_set && mark->has_logits && position == mark->position ? mark->logits : NULL;
 }
 
-gander_status state_recall(const gander_state *past, size_t position, gander_state *to,
-                           gander_error *err)
+/* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
+static gander_status state_recall(const gander_state *past, size_t position, gander_state *to,
+                                  gander_error *err)
 {
     const gander_model *model = past->model;
     bool is_now = position == past->position && !past->invalid;
     if (is_now && to == past && (past->has_logits || !logits_at(past, position)))
         return GANDER_OK;
     if (is_now) {
-        TRY(block_fetch(model, BLOCK_SLOT, past->slot, err));
+        TRY(block_fetch(&model->device, past->slot, err));
         TRY(state_fetch_logits(past, err));
     }
     if (model->info.state_bytes && (position < past->position || past->invalid)) {
@@ -124,8 +102,9 @@ gander_status state_recall(const gander_state *past, size_t position, gander_sta
     } else if (to != past) {
         memcpy(to->slot, past->slot, model->info.state_bytes);
     }
-    block_changed(model, to->slot, false);
-    state_logits_changed(to);
+    block_changed(&model->device, to->slot, false);
+    slot_forget_logits(&model->device, to->slot);
+    to->drawn_for = NULL;
     const float *logits = logits_at(past, position);
     if (logits && logits != to->logits)
         memcpy(to->logits, logits, model->info.vocabulary * sizeof *logits);
@@ -134,6 +113,33 @@ gander_status state_recall(const gander_state *past, size_t position, gander_sta
     to->position = position;
     to->invalid = false;
     return GANDER_OK;
+}
+
+gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
+                            gander_error *err)
+{
+    gander_state *fork;
+    TRY(gander_state_create(state->model, &fork, err));
+    bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
+                    state_share_pages(state, position - state->dropped, fork);
+    gander_status status = has_room ? state_recall(state, position, fork, err) : FAIL_MEMORY(err);
+    if (status != GANDER_OK) {
+        gander_state_free(fork);
+        return status;
+    }
+    memcpy(fork->tokens, state->tokens, position * sizeof *state->tokens);
+    fork->dropped = state->dropped;
+    fork->shifted_at = state->shifted_at;
+    fork->keep = state->keep;
+    *out = fork;
+    return GANDER_OK;
+}
+
+gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+{
+    *out = NULL;
+    TRY(state_check_valid(state, err));
+    return state_fork_at(state, state->position, out, err);
 }
 
 static gander_status explain_unreachable(const gander_state *state, size_t position,

@@ -56,8 +56,10 @@ gander_status runner_compile(gander_runner *runner, gander_error *err);
 gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, Draw *const *draws,
                             size_t n_inputs, gander_error *err);
 
-/* How many of the first inputs, and at least one, a step would run as a single batch. */
-size_t inputs_in_one_batch(const gander_runner *runner, const gander_input *inputs,
+/* How many of the first inputs, and at least one, can share a step that leaves every state as it
+ * was if it runs out of memory. Where a later batch could run out, those are the inputs of one
+ * batch. */
+size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inputs,
                            size_t n_inputs);
 
 /* Whether a step would take `input`, memory aside. */

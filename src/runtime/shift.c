@@ -5,17 +5,6 @@
 
 #include <math.h>
 
-enum { DEFAULT_KEEP = 4 };
-
-size_t state_kept(const gander_state *state)
-{
-    const gander_model *model = state->model;
-    size_t wanted = state->keep           ? state->keep
-                    : model->context_keep ? model->context_keep
-                                          : DEFAULT_KEEP;
-    return min_size(wanted, model->info.context * 3 / 4);
-}
-
 static size_t pairs_of(const Cache *cache)
 {
     return cache->frequencies ? cache->frequencies->columns : 0;

@@ -1,45 +1,9 @@
 #include "runtime/state.h"
 
-#include "backend/gpu/spread.h"
-
-#include <stdatomic.h>
 #include <string.h>
 #include <xxhash.h>
 
 enum { FIRST_TOKEN_CAPACITY = 4096 };
-
-/* The cache line before a page. */
-typedef struct PageHeader {
-    atomic_size_t holders;  /* States. */
-    atomic_size_t counters; /* Those of them that a prefix cache has counted. */
-} PageHeader;
-
-static PageHeader *header_of(uint8_t *page)
-{
-    return (PageHeader *)(page - CACHE_LINE);
-}
-
-static atomic_size_t *holders(uint8_t *page)
-{
-    return &header_of(page)->holders;
-}
-
-/* Zeroed, because attention multiplies the unused part by shares of 0. */
-static uint8_t *page_create(const gander_model *model)
-{
-    uint8_t *page = block_create(model, BLOCK_PAGE);
-    if (!page)
-        return NULL;
-    atomic_init(holders(page), 1);
-    atomic_init(&header_of(page)->counters, 0);
-    return page;
-}
-
-static void page_release(const gander_model *model, uint8_t *page)
-{
-    if (atomic_fetch_sub(holders(page), 1) == 1)
-        block_free(model, BLOCK_PAGE, page);
-}
 
 gander_status gander_state_create(const gander_model *model, gander_state **out, gander_error *err)
 {
@@ -48,7 +12,7 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     if (!state)
         return FAIL_MEMORY(err);
     state->model = model;
-    state->slot = block_create(model, BLOCK_SLOT);
+    state->slot = block_create(&model->device, BLOCK_SLOT, model->info.state_bytes);
     state->logits = mem_alloc(model->info.vocabulary, sizeof *state->logits);
     if (!state->slot || !state->logits ||
         !RESERVE(state->tokens, state->token_capacity, FIRST_TOKEN_CAPACITY)) {
@@ -59,36 +23,23 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     return GANDER_OK;
 }
 
-gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
-                            gander_error *err)
+void gander_state_unmark(gander_state *state)
 {
-    gander_state *fork;
-    TRY(gander_state_create(state->model, &fork, err));
-    size_t n_pages = min_size(state->n_pages, divide_up(position - state->dropped, PAGE_TOKENS));
-    bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
-                    RESERVE(fork->pages, fork->page_capacity, n_pages);
-    gander_status status = has_room ? state_recall(state, position, fork, err) : FAIL_MEMORY(err);
-    if (status != GANDER_OK) {
-        gander_state_free(fork);
-        return status;
-    }
-    for (; fork->n_pages < n_pages; fork->n_pages++) {
-        fork->pages[fork->n_pages] = state->pages[fork->n_pages];
-        atomic_fetch_add(holders(fork->pages[fork->n_pages]), 1);
-    }
-    memcpy(fork->tokens, state->tokens, position * sizeof *state->tokens);
-    fork->dropped = state->dropped;
-    fork->shifted_at = state->shifted_at;
-    fork->keep = state->keep;
-    *out = fork;
-    return GANDER_OK;
+    const gander_model *model = state->model;
+    Mark *mark = &state->mark;
+    block_free(&model->device, mark->slot);
+    pages_free(mark->journal, journal_bytes(model, mark->capacity));
+    free(mark->logits);
+    *mark = (Mark){0};
 }
 
-gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+size_t mark_bytes(const gander_state *state)
 {
-    *out = NULL;
-    TRY(state_check_valid(state, err));
-    return state_fork_at(state, state->position, out, err);
+    const gander_model *model = state->model;
+    if (!state->mark.slot)
+        return 0;
+    return model->info.state_bytes + model->info.vocabulary * sizeof(float) +
+           journal_bytes(model, state->mark.capacity);
 }
 
 size_t state_own_bytes(const gander_state *state)
@@ -99,56 +50,13 @@ size_t state_own_bytes(const gander_state *state)
            state->page_capacity * sizeof *state->pages + mark_bytes(state);
 }
 
-size_t state_count_pages(const gander_state *state)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < state->n_pages; i++)
-        count += header_of(state->pages[i])->counters++ == 0;
-    return count * state->model->page_bytes;
-}
-
-size_t state_uncount_pages(const gander_state *state)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < state->n_pages; i++)
-        count += --header_of(state->pages[i])->counters == 0;
-    return count * state->model->page_bytes;
-}
-
-size_t state_uncounted_bytes(const gander_state *state)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < state->n_pages; i++)
-        count += header_of(state->pages[i])->counters == 0;
-    return count * state->model->page_bytes;
-}
-
-gander_status state_leave_devices(const gander_state *state, gander_error *err)
-{
-    const Spread *spread = state->model->device.spread;
-    TRY(state_fetch_logits(state, err));
-    TRY(spread_evict(spread, BLOCK_SLOT, state->slot, err));
-    for (size_t i = 0; i < state->n_pages; i++) {
-        PageHeader *header = header_of(state->pages[i]);
-        if (header->holders == header->counters)
-            TRY(spread_evict(spread, BLOCK_PAGE, state->pages[i], err));
-    }
-    return GANDER_OK;
-}
-
-static void release_pages(gander_state *state)
-{
-    while (state->n_pages)
-        page_release(state->model, state->pages[--state->n_pages]);
-}
-
 void gander_state_reset(gander_state *state)
 {
-    release_pages(state);
+    state_release_pages(state);
     gander_state_unmark(state);
     trails_free(&state->trails);
     memset(state->slot, 0, state->model->info.state_bytes);
-    block_changed(state->model, state->slot, true);
+    block_changed(&state->model->device, state->slot, true);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
     state->drawn_for = NULL;
@@ -158,67 +66,15 @@ void gander_state_free(gander_state *state)
 {
     if (!state)
         return;
-    release_pages(state);
+    state_release_pages(state);
     gander_state_unmark(state);
     trails_free(&state->trails);
-    block_free(state->model, BLOCK_SLOT, state->slot);
+    block_free(&state->model->device, state->slot);
     free(state->note);
     free(state->pages);
     free(state->tokens);
     free(state->logits);
     free(state);
-}
-
-static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
-{
-    const gander_model *model = state->model;
-    if (atomic_load(holders(state->pages[index])) == 1)
-        return GANDER_OK;
-    TRY(block_fetch(model, BLOCK_PAGE, state->pages[index], err));
-    uint8_t *page = page_create(model);
-    if (!page)
-        return FAIL_MEMORY(err);
-    memcpy(page, state->pages[index], model->page_bytes);
-    block_changed(model, page, false);
-    page_release(model, state->pages[index]);
-    state->pages[index] = page;
-    return GANDER_OK;
-}
-
-gander_status state_unshare(gander_state *state, gander_error *err)
-{
-    for (size_t i = 0; i < state->n_pages; i++)
-        TRY(unshare_page(state, i, err));
-    return GANDER_OK;
-}
-
-static gander_status reserve_pages(gander_state *state, size_t n_tokens, gander_error *err)
-{
-    bool shifts = n_tokens > state_room(state);
-    size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
-    size_t n_pages =
-        divide_up(state_cached(state) + min_size(n_tokens, state_room(state)), PAGE_TOKENS);
-    if (!RESERVE(state->pages, state->page_capacity, n_pages))
-        return GANDER_ERROR_MEMORY;
-    for (size_t i = first / PAGE_TOKENS; i < min_size(n_pages, state->n_pages); i++)
-        TRY(unshare_page(state, i, err));
-    for (; state->n_pages < n_pages; state->n_pages++)
-        if (!(state->pages[state->n_pages] = page_create(state->model)))
-            return GANDER_ERROR_MEMORY;
-    return GANDER_OK;
-}
-
-gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
-{
-    size_t end = state->position + n_tokens;
-    gander_status status = !RESERVE(state->tokens, state->token_capacity, end) ? GANDER_ERROR_MEMORY
-                           : state->model->page_bytes && n_tokens
-                               ? reserve_pages(state, n_tokens, err)
-                               : GANDER_OK;
-    if (status == GANDER_ERROR_MEMORY)
-        return FAIL(err, status,
-                    "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
-    return status;
 }
 
 gander_status state_check_valid(const gander_state *state, gander_error *err)
@@ -295,8 +151,8 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
     if (index >= plan->n_slot_tensors)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no state tensor %zu: this model has %zu", index,
                     plan->n_slot_tensors);
-    TRY(block_fetch(state->model, BLOCK_SLOT, state->slot, err));
-    block_changed(state->model, state->slot, false);
+    TRY(block_fetch(&state->model->device, state->slot, err));
+    block_changed(&state->model->device, state->slot, false);
     state->mark.is_set = false; /* The journal would miss an edit. */
     if (!state->slot_lent)
         state->lent_hash = hash_slot(state);

@@ -25,7 +25,7 @@ struct gander_state {
     Mark mark;
     Trails trails; /* While effective attention is hooked. */
     char *note;
-    const Draw *drawn_for; /* Whose token the step that made the logits drew. Never followed. */
+    const Draw *drawn_for; /* The sampler for which the last step drew. It is only compared. */
     uint64_t lent_hash;    /* Of the slot when it was lent, by which an edit is noticed. */
     bool has_logits;       /* The last step made some. They may be stale: see state_has_logits(). */
     bool slot_lent;        /* Since that step, the caller was given a pointer into the slot. */
@@ -34,28 +34,9 @@ struct gander_state {
     bool in_step; /* To notice a state that is given twice. */
 };
 
-/* A fork as it was at `position`, which `state` reaches. */
-gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
-                            gander_error *err);
-
-/* The memory that a state holds, apart from its pages. */
+/* The memory that a state holds apart from its pages, and the part of that which is its mark. */
 size_t state_own_bytes(const gander_state *state);
-
-/* For a cache that must count shared pages once: each returns the bytes of the pages that are now
- * counted for the first time, or no longer. */
-size_t state_count_pages(const gander_state *state);
-size_t state_uncount_pages(const gander_state *state);
-size_t state_uncounted_bytes(const gander_state *state);
-
-/* For a model on GPUs: moves the slot to host memory until a step needs it, and those pages whose
- * holders are all counted. Any other holder may be in a step. */
-gander_status state_leave_devices(const gander_state *state, gander_error *err);
-
-/* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
-gander_status state_unshare(gander_state *state, gander_error *err);
-
-/* Gets all the memory that `n_tokens` more need, and sole use of the pages that they go in. */
-gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err);
+size_t mark_bytes(const gander_state *state);
 
 gander_status state_check_valid(const gander_state *state, gander_error *err);
 
@@ -76,42 +57,61 @@ static inline size_t state_room(const gander_state *state)
     return context ? context - state_cached(state) : SIZE_MAX;
 }
 
-/* A prompt, as against the one token of a reply. */
+/* Whether an input is a prefill, as against the one token of a decode. */
 static inline bool is_prefill(size_t n_tokens)
 {
     return n_tokens > 1;
 }
 
-/* state_devices.c. A slot or a page: zeroed, and NULL when out of memory. A page has a cache line
- * before it, all but the end of which is state.c's. */
-void *block_create(const gander_model *model, BlockKind kind);
-void block_free(const gander_model *model, BlockKind kind, void *block);
-
-/* The host fetches what it is about to read or partly write, and tells what it has written. Without
- * a GPU these do nothing. Pages are given by the positions that they hold. */
-gander_status block_fetch(const gander_model *model, BlockKind kind, void *block,
-                          gander_error *err);
-gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
-                                gander_error *err);
-gander_status state_fetch_logits(const gander_state *state, gander_error *err);
-gander_status state_fetch(const gander_state *state, gander_error *err); /* All three. */
-void block_changed(const gander_model *model, void *block, bool to_zeros);
-void state_pages_changed(gander_state *state, size_t first, size_t end);
-void state_logits_changed(gander_state *state);
-
-/* After state_reserve(), for a step. */
-gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err);
+static inline size_t journal_bytes(const gander_model *model, size_t n_tokens)
+{
+    return n_tokens * model->plan.journal_floats * sizeof(float);
+}
 
 /* Whether it has logits that no edit has made stale. */
 bool state_has_logits(const gander_state *state);
 
-/* rewind.c */
-bool state_reaches(const gander_state *state, size_t position);
-size_t mark_bytes(const gander_state *state);
+/* ---- state_memory.c ---- */
 
-/* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
-gander_status state_recall(const gander_state *past, size_t position, gander_state *to,
-                           gander_error *err);
+/* Gives `fork` the pages of the first `n_cached` tokens. Returns false when out of memory. */
+bool state_share_pages(const gander_state *state, size_t n_cached, gander_state *fork);
+void state_release_pages(gander_state *state);
+
+/* For a cache that must count shared pages once: each returns the bytes of the pages that are now
+ * counted for the first time, or no longer. */
+size_t state_count_pages(const gander_state *state);
+size_t state_uncount_pages(const gander_state *state);
+size_t state_uncounted_bytes(const gander_state *state);
+
+/* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
+gander_status state_unshare(gander_state *state, gander_error *err);
+
+/* How many of its first tokens a context shift keeps. */
+size_t state_kept(const gander_state *state);
+
+/* Gets all the host memory that `n_tokens` more need, and sole use of the pages that they go in. A
+ * step then gets the device memory for them too. */
+gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err);
+gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err);
+
+/* Frees the device memory of the slot, until a step needs it again. It does the same for each page
+ * whose holders are all counted, since any other holder may be in a step. */
+gander_status state_leave_devices(const gander_state *state, gander_error *err);
+
+/* As block_fetch() and block_changed(). Pages are given by the positions that they hold. */
+gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
+                                gander_error *err);
+gander_status state_fetch_logits(const gander_state *state, gander_error *err);
+gander_status state_fetch(const gander_state *state, gander_error *err); /* The slot too. */
+void state_pages_changed(gander_state *state, size_t first, size_t end);
+
+/* ---- rewind.c ---- */
+
+bool state_reaches(const gander_state *state, size_t position);
+
+/* A fork as it was at `position`, which `state` reaches. */
+gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
+                            gander_error *err);
 
 /* The journal knows nothing of a hook's edit, so the mark reaches no further than `position`. */
 void mark_end_at(gander_state *state, size_t position);
@@ -119,8 +119,9 @@ void mark_end_at(gander_state *state, size_t position);
 /* How many of the next tokens go in the journal, and where. */
 size_t mark_journal(const gander_state *state, float **rows);
 
-/* shift.c. A shift needs the pages that state_reserve() gets for the tokens that cause it. */
-size_t state_kept(const gander_state *state);
+/* ---- shift.c ---- */
+
+/* A shift needs the pages that state_reserve() gets for the tokens that cause it. */
 size_t shift_scratch_floats(const gander_model *model);
 gander_status state_shift(gander_state *state, float *scratch, gander_error *err);
 

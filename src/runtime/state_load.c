@@ -128,7 +128,7 @@ static gander_status load(gander_state *state, Mapping bytes, const char *path,
     if (file_has_changed(&bytes))
         status = FAIL(err, GANDER_ERROR_IO, "it changed while it was read; try again");
     if (status == GANDER_OK) {
-        block_changed(state->model, loaded->slot, false);
+        block_changed(&state->model->device, loaded->slot, false);
         state_pages_changed(loaded, 0, state_cached(loaded));
         gander_state old = *state;
         *state = *loaded;

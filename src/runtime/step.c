@@ -2,8 +2,6 @@
  * anything. Then it passes their tokens through the model in ragged batches of at most a chunk. */
 #include "runtime/runner.h"
 
-#include "backend/gpu/spread.h"
-
 #include <string.h>
 
 gander_status step_check_input(const gander_model *model, const gander_input *input,
@@ -114,18 +112,17 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }
 
-/* A batch runs on one device, so prompts and replies are apart where their devices are. */
 static bool fits_batch(const gander_runner *runner, const Part *part)
 {
-    const Spread *spread = runner->model->device.spread;
-    return runner->batch.n_spans == 0 || !spread || !spread_prefills_apart(spread) ||
+    return runner->batch.n_spans == 0 || !runner->model->device.separates_prefill ||
            runner->batch.prefills == is_prefill(part->input.n_tokens);
 }
 
-size_t inputs_in_one_batch(const gander_runner *runner, const gander_input *inputs, size_t n_inputs)
+size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inputs, size_t n_inputs)
 {
-    const Spread *spread = runner->model->device.spread;
-    bool apart = spread && spread_prefills_apart(spread);
+    if (!runner->model->device.has_own_memory)
+        return n_inputs;
+    bool apart = runner->model->device.separates_prefill;
     size_t count = 1;
     for (size_t rows = inputs->n_tokens; count < n_inputs; count++)
         if ((rows += inputs[count].n_tokens) > runner->chunk ||
@@ -189,7 +186,7 @@ static void deliver(const gander_runner *runner, size_t index)
     for (size_t i = 0; i < wanted->n_rows; i++) {
         const float *logits =
             runner->model->device.backend->logits(runner->program, wanted->first_row + i);
-        if (!logits) /* They wait on a GPU, in case anyone asks. */
+        if (!logits) /* They stay on the device until someone asks for them. */
             return;
         if (part->input.all_logits)
             memcpy(part->input.all_logits + (part->fed - wanted->n_rows + i) * width, logits,

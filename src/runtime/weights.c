@@ -2,7 +2,6 @@
  * threads, and reading some back. */
 #include "runtime/model.h"
 
-#include "backend/gpu/spread.h"
 #include "base/machine.h"
 #include "base/pool.h"
 #include "gander/weights.h"
@@ -61,7 +60,7 @@ static bool fits_in_memory(const gander_model *model)
 {
     size_t bytes = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
-        bytes += b->weight.away ? 0 : b->weight.count * b->weight.stride;
+        bytes += b->weight.device_only ? 0 : b->weight.count * b->weight.stride;
     bytes += bytes / 8; /* For sequences and working memory. */
     /* Only asking shows a limit on the process itself. Untouched pages cost nothing. */
     void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
@@ -79,8 +78,8 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
         return GANDER_OK;
     bool any_layer_stays = false, has_layers = false;
     for (Binding *b = model->network.bindings; b; b = b->next) {
-        has_layers |= b->role == ROLE_MATRIX && !b->weight.away;
-        if (b->weight.away || !lies_dense(b))
+        has_layers |= b->role == ROLE_MATRIX && !b->weight.device_only;
+        if (b->weight.device_only || !lies_dense(b))
             continue;
         const uint8_t **entries =
             arena_alloc(&model->network.arena, b->weight.count, sizeof *entries);
@@ -169,14 +168,12 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
 /* One that stays in its file is read only for a GPU's copy. */
 static bool needs_loading(const Weight *w)
 {
-    return !w->mapped || (w->copies && spread_has_copy(w));
+    return !w->mapped || w->has_replica;
 }
 
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err)
 {
-    Spread *spread = model->device.spread;
-    if (spread)
-        TRY(spread_allocate(spread, err));
+    TRY(device_begin_weights(&model->device, err));
     uint8_t *next = model->weights = pages_alloc(model->weights_size);
     if (!next)
         return FAIL(err, GANDER_ERROR_MEMORY,
@@ -190,7 +187,7 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
             continue;
         l.total += b->weight.count * b->weight.stride;
         l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
-        if (b->weight.mapped || b->weight.away)
+        if (b->weight.mapped || b->weight.device_only)
             continue;
         b->weight.data = next;
         next += b->weight.count * b->weight.stride;
@@ -211,8 +208,7 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
     pool_free(l.pool);
     free(l.scratch);
     TRY(status);
-    if (spread)
-        TRY(spread_finish(spread, err));
+    TRY(device_end_weights(&model->device, err));
     return progress_report(progress, "loading", l.total, l.total, err);
 }
 

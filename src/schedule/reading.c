@@ -212,7 +212,7 @@ size_t plan_reading(gander_scheduler *s, Job *job, size_t most)
     bool scores = job->request.prompt_logprobs;
     size_t fed = job_fed(job), count = min_size(tokens_to_halt(job), most);
     count = scores ? min_size(count, LOGIT_ROWS - s->n_logit_rows) : count;
-    if (s->model->device.spread) /* A context that fills would end the batch. See step.c. */
+    if (s->model->device.has_own_memory) /* A context that fills would end the batch. See step.c. */
         count = min_size(count, max_size(state_room(job->state), 1));
     if (count == 0)
         return 0;

@@ -1,5 +1,4 @@
 /* One step for all running jobs: every reply gets a token, and prompts get what is left. */
-#include "backend/gpu/spread.h"
 #include "schedule/scheduler.h"
 
 enum {
@@ -54,8 +53,8 @@ static void plan_prompts(gander_scheduler *s, size_t most)
  */
 static bool drafts_pay(const gander_model *model)
 {
-    const Spread *spread = model->device.spread;
-    return !spread || (!model->info.state_bytes && !spread_prefills_apart(spread));
+    const Device *device = &model->device;
+    return !device->separates_prefill && !(device->has_own_memory && model->info.state_bytes);
 }
 
 static void plan(gander_scheduler *s)
@@ -83,9 +82,7 @@ static void plan(gander_scheduler *s)
 static bool run(gander_scheduler *s)
 {
     for (size_t done = 0, n_clearings = 0; done < s->n_inputs;) {
-        size_t count = s->n_inputs - done;
-        if (s->model->device.spread)
-            count = inputs_in_one_batch(s->runner, s->inputs + done, count);
+        size_t count = inputs_for_one_step(s->runner, s->inputs + done, s->n_inputs - done);
         uint64_t refusals = device_refusals(s);
         gander_error err;
         gander_status status =

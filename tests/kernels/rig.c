@@ -1,6 +1,6 @@
 #include "rig.h"
 
-#include "backend/gpu/spread.h"
+#include "backend/device.h"
 #include "plan/passes.h"
 
 #include <math.h>
@@ -57,7 +57,7 @@ static const Weight *keep_for_gpu(Rig *rig, Weight *weight, const uint8_t *rows)
 void rig_close(Rig *rig)
 {
     program_free(rig->program);
-    spread_free(rig->device.spread);
+    device_close(&rig->device);
     plan_free(&rig->plan);
     arena_free(&rig->arena);
 }
@@ -234,19 +234,17 @@ Value rig_whole_input(Rig *rig, size_t width)
 
 static gander_status move_to_gpu(Rig *rig, gander_error *err)
 {
-    TRY(spread_open(&(gander_model_options){.device = rig->gpu}, &rig->device, err));
-    Spread *spread = rig->device.spread;
-    if (!spread)
+    TRY(device_start(&rig->device, &(gander_model_options){.device = rig->gpu}, 1, err));
+    if (!rig->device.has_own_memory)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s is no GPU", rig->gpu);
-    TRY(spread_divide(spread, 1, err));
     for (Stored *s = rig->stored; s; s = s->next)
-        TRY(spread_place(spread, s->weight, (Site){0}, err));
-    TRY(spread_hold(spread, &rig->plan, err));
-    TRY(spread_allocate(spread, err));
+        TRY(device_add_weight(&rig->device, s->weight, (WeightUse){0}, err));
+    TRY(device_add_plan(&rig->device, &rig->plan, err));
+    TRY(device_begin_weights(&rig->device, err));
     for (Stored *s = rig->stored; s; s = s->next)
         if (s->rows)
             store_stack(rig, s->weight, s->rows);
-    return spread_finish(spread, err);
+    return device_end_weights(&rig->device, err);
 }
 
 void rig_compile(Rig *rig, Value result)
@@ -262,10 +260,9 @@ void rig_compile(Rig *rig, Value result)
     must(program_reserve(rig->program, rows, &err), &err);
 }
 
-static void *fresh_block(Rig *rig, size_t bytes)
+static void *fresh_block(const Rig *rig, BlockKind kind, size_t bytes)
 {
-    uint8_t *block = (uint8_t *)zeroed(rig, 1, CACHE_LINE + bytes) + CACHE_LINE;
-    return must_have(!rig->gpu || spread_attach(rig->device.spread, block) ? block : NULL);
+    return must_have(block_create(&rig->device, kind, bytes));
 }
 
 static Span fresh_sequence(Rig *rig)
@@ -273,16 +270,17 @@ static Span fresh_sequence(Rig *rig)
     size_t n_pages = divide_up(rig->n_tokens, PAGE_TOKENS);
     uint8_t **pages = zeroed(rig, n_pages, sizeof *pages);
     for (size_t i = 0; i < n_pages; i++)
-        pages[i] = fresh_block(rig, rig->page_bytes);
-    return (Span){.slot = fresh_block(rig, rig->plan.slot_floats * sizeof(float)), .pages = pages};
+        pages[i] = fresh_block(rig, BLOCK_PAGE, rig->page_bytes);
+    return (Span){.slot = fresh_block(rig, BLOCK_SLOT, rig->plan.slot_floats * sizeof(float)),
+                  .pages = pages};
 }
 
 static void end_sequences(const Rig *rig, const Span sequences[SEQUENCES])
 {
-    for (size_t i = 0; rig->gpu && i < SEQUENCES; i++) {
-        spread_detach(rig->device.spread, sequences[i].slot);
+    for (size_t i = 0; i < SEQUENCES; i++) {
+        block_free(&rig->device, sequences[i].slot);
         for (size_t page = 0; page < divide_up(rig->n_tokens, PAGE_TOKENS); page++)
-            spread_detach(rig->device.spread, sequences[i].pages[page]);
+            block_free(&rig->device, sequences[i].pages[page]);
     }
 }
 

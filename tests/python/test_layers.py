@@ -16,6 +16,7 @@ CLIENTS = {
     "examples": [],
 }  # And what else each sees.
 MODULES = ["src/backend/vulkan", "src/backend/cuda"]  # Loaded at run time, so nothing sees them.
+PRIVATE = ["src/backend/gpu", "src/backend/placement"]  # Only the backends know of placement.
 SUFFIXES = {".c", ".h", ".inc", ".cu", ".cuh", ".cpp", ".hpp", ".comp", ".glsl", ".py", ".pyi"}
 
 
@@ -71,6 +72,12 @@ def test_the_table_has_every_folder():
 
 def test_no_file_includes_upward():
     assert upward(mentions(ROOT)) == []
+
+
+def test_only_the_backends_know_how_a_model_is_placed():
+    outside = [pair for pair in mentions(ROOT) if folder_of(pair[0]) != "src/backend"]
+    assert any(used == "src/backend/device.h" for _, used in outside)
+    assert [pair for pair in outside if any(Path(pair[1]).is_relative_to(p) for p in PRIVATE)] == []
 
 
 def test_no_file_calls_upward(gander):

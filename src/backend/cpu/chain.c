@@ -3,7 +3,6 @@
 #include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/route.h"
-#include "base/machine.h"
 
 #include <math.h>
 #include <string.h>

@@ -2,7 +2,6 @@
 #include "backend/cpu/program.h"
 
 #include "backend/cpu/cache.h"
-#include "base/machine.h"
 #include "plan/passes.h"
 
 #include <string.h>
@@ -132,15 +131,6 @@ static void cpu_release(Program *base)
     free(program->sets);
     free(program->nonzeros.items);
     free(program);
-}
-
-double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scratch, double start)
-{
-    const Plan *plan = program->base.plan;
-    size_t thread = (size_t)(scratch - program->scratch) / program->scratch_bytes;
-    double now = seconds_now();
-    program->base.seconds[thread * plan->n_ops + (size_t)(op - plan->ops)] += now - start;
-    return now;
 }
 
 static void run_task(void *context, size_t task, size_t thread)

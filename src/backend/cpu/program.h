@@ -4,6 +4,7 @@
 
 #include "backend/cpu/scan.h"
 #include "backend/journal.h"
+#include "base/machine.h"
 #include "base/pool.h"
 
 /* How a value is kept: its rows of floats, then its rows of ActivationBlocks. A value that only
@@ -76,7 +77,15 @@ static inline bool cpu_takes_blocks(const Device *device, const Weight *matrix)
 }
 
 /* For profiling: adds the time since `start` to an op, and returns the time now. */
-double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scratch, double start);
+static inline double cpu_account(const CpuProgram *program, const Op *op, const uint8_t *scratch,
+                                 double start)
+{
+    const Plan *plan = program->base.plan;
+    size_t thread = (size_t)(scratch - program->scratch) / program->scratch_bytes;
+    double now = seconds_now();
+    program->base.seconds[thread * plan->n_ops + (size_t)(op - plan->ops)] += now - start;
+    return now;
+}
 
 /* Takes `count` floats from the front of a task's scratch. Given a NULL base, it only counts. */
 typedef struct Carving {

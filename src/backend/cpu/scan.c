@@ -1,7 +1,6 @@
 /* Ops that go through a sequence's tokens in order, updating its state in place. A task is one
  * head, or some channels, of one sequence. */
 #include "backend/cpu/program.h"
-#include "base/machine.h"
 
 enum { CONVOLUTION_CHANNELS = 512 };
 

@@ -120,10 +120,10 @@ static void end_list(Lowering *l, const Op *tap)
     end_launch(l);
     l->list.end = l->n_launches;
     l->list.tap = tap;
-    l->out_of_memory |= !RESERVE(l->cuts, l->cut_capacity, l->n_cuts + 1);
+    l->out_of_memory |= !RESERVE(l->ends, l->end_capacity, l->n_ends + 1);
     if (!l->out_of_memory)
-        l->cuts[l->n_cuts++] = l->list;
-    l->list = (Cut){0};
+        l->ends[l->n_ends++] = l->list;
+    l->list = (ListEnd){0};
     l->work = 0;
 }
 
@@ -300,7 +300,7 @@ static void lower_embed(Lowering *l, const Op *op)
 
 static void lower_cache_write(Lowering *l, const Op *op)
 {
-    const GpuCache *cache = &l->holding->caches[op->cache_write.cache];
+    const GpuCache *cache = &l->shard->caches[op->cache_write.cache];
     const Value halves[] = {op->cache_write.keys, op->cache_write.values};
     for (uint32_t i = 0; i < 2; i++) {
         add_step(l, (Step){{.kind = GPU_STEP_CACHE,
@@ -701,7 +701,7 @@ static void lower_route(Lowering *l, const Op *op)
 /* Few queries split their keys over workgroups. No launch walks more than a bounded run of keys. */
 static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
 {
-    const GpuCache *cache = &l->holding->caches[op->attention.cache];
+    const GpuCache *cache = &l->shard->caches[op->attention.cache];
     size_t n_queries = l->shape.n_rows[op->rows] * op->attention.heads, n_keys = l->shape.n_keys;
     size_t n_splits = min_size(divide_up(n_keys, SPLIT_KEYS),
                                min_size(MOST_SPLITS, divide_up(ENOUGH_GROUPS, n_queries)));
@@ -904,7 +904,7 @@ static void lower_results(Lowering *l)
     if (can_keep(l, NULL))
         lower_unkept(l);
     if (l->shape.keeps_logits)
-        lower_keep(l, ROWS_WANTED, logits, width_of(l, logits), l->holding->end_float, 1);
+        lower_keep(l, ROWS_WANTED, logits, width_of(l, logits), l->shard->end_float, 1);
     else
         add_copy(l, logits, l->mailbox.values, logit_bytes(l), false);
     if (l->shape.draws)
@@ -918,7 +918,7 @@ gander_status lower(Lowering *l, gander_error *err)
     const Plan *plan = l->plan;
     if (!l->sources && !(l->sources = mem_alloc(plan->n_values, sizeof *l->sources)))
         return FAIL_MEMORY(err);
-    l->n_buffers = l->n_launches = l->n_accesses = l->n_cuts = 0;
+    l->n_buffers = l->n_launches = l->n_accesses = l->n_ends = 0;
     l->has_tables = false;
     l->mailbox = lay_out_mailbox(l);
     find_sources(l);
@@ -947,5 +947,5 @@ void lowering_free(Lowering *l)
     free(l->buffers);
     free(l->launches);
     free(l->accesses);
-    free(l->cuts);
+    free(l->ends);
 }

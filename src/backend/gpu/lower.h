@@ -6,7 +6,7 @@
 #define BACKEND_GPU_LOWER_H
 
 #include "backend/gpu/barriers.h"
-#include "backend/gpu/holding.h"
+#include "backend/gpu/shard.h"
 #include "backend/gpu/weights.h"
 
 /* All that the launches depend on. Bounds are rounded up, so that steps often share a shape. */
@@ -18,7 +18,8 @@ typedef struct StepShape {
     size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
 } StepShape;
 
-/* Where things begin in the host's side of a step. The tables come first, and are one copy. */
+/* The mailbox is the host memory through which a step's inputs and results pass. These are the
+ * offsets of its parts. The tables come first, so that one copy takes them all to the GPU. */
 typedef struct Mailbox {
     size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
     size_t drawn, journal;
@@ -36,11 +37,11 @@ typedef struct Buffer {
 } Buffer;
 
 /* Where one list ends, for the host to act at a tap, or so that no submit is too long. */
-typedef struct Cut {
+typedef struct ListEnd {
     size_t end;
     const Op *tap;
     uint64_t bytes_to_device, bytes_from_device, largest_launch;
-} Cut;
+} ListEnd;
 
 /* What is known of a value. */
 typedef struct ValueSource {
@@ -54,7 +55,7 @@ typedef struct ValueSource {
 } ValueSource;
 
 typedef struct Lowering {
-    const Holding *holding;
+    const Shard *shard;
     Gpu *gpu;
     const Plan *plan;
     GpuAddress turns; /* For GPU_STEP_ANGLES. */
@@ -66,9 +67,9 @@ typedef struct Lowering {
     Buffer *buffers;
     GpuLaunch *launches;
     Access *accesses;
-    Cut *cuts;
-    size_t n_buffers, n_launches, n_accesses, n_cuts;
-    size_t buffer_capacity, launch_capacity, access_capacity, cut_capacity;
+    ListEnd *ends;
+    size_t n_buffers, n_launches, n_accesses, n_ends;
+    size_t buffer_capacity, launch_capacity, access_capacity, end_capacity;
     BufferId tables, journal;
     bool placed;        /* This is the second time. */
     bool out_of_memory; /* Sticky. What is written meanwhile goes to `spare`. */
@@ -82,7 +83,7 @@ typedef struct Lowering {
     size_t grain, least_slices, widest; /* Of an open chain; see Step. */
 
     const Op *unkept; /* A folded shift that has yet to store its token. */
-    Cut list;         /* The one being filled. */
+    ListEnd list;     /* The one being filled. */
     uint64_t work;    /* Its multiply-adds, but for the open launch's. */
     bool has_tables;
 } Lowering;

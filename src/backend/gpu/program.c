@@ -1,6 +1,364 @@
 #include "backend/gpu/program.h"
 
+#include "backend/journal.h"
+
 #include <math.h>
+
+enum {
+    MOST_FOR_DECODE = 320,    /* Recordings, for every batch size of a busy server. */
+    MOST_FOR_PREFILL = 32,    /* Its shapes come back less often. */
+    DOUBLES_UP_TO = 64 << 20, /* Growing discards every list, so small memory grows boldly. */
+    FEWEST_KEYS = 256,
+};
+
+/* ---- Recording: lists are recorded once for each shape of step, and then only replayed ---- */
+
+static void free_recording(Gpu *gpu, Recording *r)
+{
+    for (size_t i = 0; i < r->n_submits; i++)
+        gpu_forget(gpu, &r->submits[i].commands);
+    for (size_t i = 0; i < r->n_own; i++)
+        gpu_release(gpu, r->own[i]);
+    free((void *)r->own);
+    free(r->submits);
+    free(r);
+}
+
+static void drop_recordings(GpuProgram *program)
+{
+    for (Recording *r; (r = program->recordings);) {
+        program->recordings = r->next;
+        free_recording(program->gpu, r);
+    }
+}
+
+static uint64_t grown(const Gpu *gpu, uint64_t bytes)
+{
+    uint64_t roomy = bytes + min_size(bytes, DOUBLES_UP_TO);
+    return roomy <= gpu->info.largest_allocation ? roomy : bytes;
+}
+
+static gander_status reserve_mailbox(GpuProgram *program, uint64_t bytes, gander_error *err)
+{
+    if (bytes <= program->mailbox_bytes)
+        return GANDER_OK;
+    drop_recordings(program);
+    gpu_release_host(program->gpu, &program->mailbox);
+    program->mailbox_bytes = 0;
+    TRY(gpu_allocate_host(program->gpu, grown(program->gpu, bytes), &program->mailbox, err));
+    program->mailbox_bytes = grown(program->gpu, bytes);
+    return GANDER_OK;
+}
+
+static gander_status reserve_arena(GpuProgram *program, uint64_t bytes, gander_error *err)
+{
+    if (program->arena && bytes <= program->arena->bytes)
+        return GANDER_OK;
+    drop_recordings(program);
+    gpu_release(program->gpu, program->arena);
+    program->arena = NULL;
+    if (gpu_allocate(program->gpu, grown(program->gpu, bytes), &program->arena, NULL) == GANDER_OK)
+        return GANDER_OK;
+    return gpu_allocate(program->gpu, bytes, &program->arena, err);
+}
+
+static gander_status place_separately(Lowering *l, Recording *r, gander_error *err)
+{
+    r->own = (GpuBuffer **)mem_alloc(l->n_buffers, sizeof(GpuBuffer *));
+    if (!r->own)
+        return FAIL_MEMORY(err);
+    for (Buffer *buffer = l->buffers; buffer != END_OF(l->buffers, l->n_buffers); buffer++) {
+        if (!buffer->first)
+            continue;
+        TRY(gpu_allocate(l->gpu, buffer->bytes, &r->own[r->n_own], err));
+        buffer->address = r->own[r->n_own++]->address;
+    }
+    return GANDER_OK;
+}
+
+static gander_status place_in_arena(GpuProgram *program, Lowering *l, gander_error *err)
+{
+    uint64_t bytes;
+    TRY(pack_buffers(l, &bytes, err));
+    TRY(reserve_arena(program, bytes, err));
+    for (size_t i = 0; i < l->n_buffers; i++)
+        l->buffers[i].address += program->arena->address;
+    return GANDER_OK;
+}
+
+static bool is_decoding(const StepShape *shape)
+{
+    return shape->longest[ROWS_ALL] == 1;
+}
+
+static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gander_error *err)
+{
+    TRY(lower(l, err));
+    TRY(reserve_mailbox(program, l->mailbox.bytes, err));
+    TRY(l->gpu->separates ? place_separately(l, r, err) : place_in_arena(program, l, err));
+    l->host = program->mailbox.address;
+    l->placed = true;
+    TRY(lower(l, err));
+    r->shape = l->shape;
+    r->mailbox = l->mailbox;
+    r->tables = buffer_of(l, l->tables)->address;
+    r->journal = buffer_of(l, l->journal)->address;
+    r->logits = buffer_of(l, l->plan->logits)->address;
+    r->submits = mem_alloc(l->n_ends, sizeof *r->submits);
+    if (!r->submits)
+        return FAIL_MEMORY(err);
+    for (size_t start = 0; r->n_submits < l->n_ends; start = l->ends[r->n_submits++].end) {
+        const ListEnd *list = &l->ends[r->n_submits];
+        Submit *submit = &r->submits[r->n_submits];
+        *submit = (Submit){{.bytes_to_device = list->bytes_to_device,
+                            list->bytes_from_device,
+                            list->largest_launch},
+                           list->tap};
+        if (list->end > start)
+            TRY(gpu_record(l->gpu, l->launches + start, list->end - start, is_decoding(&l->shape),
+                           &submit->commands, err));
+    }
+    return GANDER_OK;
+}
+
+static gander_status make_recording(GpuProgram *program, const StepShape *shape, Recording **out,
+                                    gander_error *err)
+{
+    Recording *r = mem_alloc(1, sizeof *r);
+    if (!r)
+        return FAIL_MEMORY(err);
+    Lowering l = {program->shard, program->gpu, program->plan,
+                  program->turns ? program->turns->address : 0, *shape};
+    gander_status status = record(program, &l, r, err);
+    lowering_free(&l);
+    if (status == GANDER_OK)
+        *out = r;
+    else
+        free_recording(program->gpu, r);
+    return status;
+}
+
+/* Puts a recording for the shape first among the program's. If the search passes as many for
+ * decode, or for prefill, as may be kept, it drops the oldest of those. */
+static gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err)
+{
+    size_t room = is_decoding(shape) ? MOST_FOR_DECODE : MOST_FOR_PREFILL;
+    Recording **link = &program->recordings, *found;
+    while ((found = *link) && memcmp(&found->shape, shape, sizeof *shape) != 0) {
+        if (room && is_decoding(&found->shape) == is_decoding(shape) && --room == 0) {
+            *link = found->next;
+            free_recording(program->gpu, found);
+        } else {
+            link = &found->next;
+        }
+    }
+    if (found)
+        *link = found->next;
+    else
+        TRY(make_recording(program, shape, &found, err));
+    found->next = program->recordings;
+    program->recordings = found;
+    return GANDER_OK;
+}
+
+/* ---- What the host tells a GPU of each step, and what it hears back ---- */
+
+static void *in_mailbox(const GpuProgram *program, size_t offset)
+{
+    return (uint8_t *)program->mailbox.host + offset;
+}
+
+static size_t power_of_two_from(size_t n)
+{
+    size_t power = n > 0;
+    while (power < n)
+        power *= 2;
+    return power;
+}
+
+static size_t pages_of(const GpuProgram *program, const Span *span)
+{
+    bool attends = program->shard->page_bytes && span->pages;
+    return attends ? divide_up(span->position + span->n_rows, PAGE_TOKENS) : 0;
+}
+
+static size_t journaled_rows(const GpuProgram *program, const Span *span)
+{
+    return program->shard->end_float ? span->n_journaled : 0;
+}
+
+static bool draws_for(const GpuProgram *program, size_t span)
+{
+    const Batch *batch = program->batch;
+    return batch->rows[ROWS_ALL].spans[span].draw && batch->rows[ROWS_WANTED].spans[span].n_rows;
+}
+
+static StepShape shape_of(const GpuProgram *program)
+{
+    const Batch *batch = program->batch;
+    StepShape shape = {.n_spans = batch->n_spans};
+    for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
+        const Rows *rows = &batch->rows[set];
+        for (size_t i = 0; i < batch->n_spans; i++)
+            shape.longest[set] = max_size(shape.longest[set], rows->spans[i].n_rows);
+        shape.n_rows[set] = rows->count;
+    }
+    shape.keeps_logits = batch->defers_logits && program->plan->logits && shape.n_rows[ROWS_WANTED];
+    size_t most_pages = 0;
+    for (size_t i = 0; i < batch->n_spans; i++) {
+        const Span *span = &batch->rows[ROWS_ALL].spans[i];
+        most_pages = max_size(most_pages, pages_of(program, span));
+        shape.n_pages += max_size(pages_of(program, span), FEWEST_KEYS / PAGE_TOKENS);
+        shape.n_journaled += journaled_rows(program, span);
+        shape.draws |= shape.keeps_logits && draws_for(program, i);
+    }
+    if (most_pages)
+        shape.n_keys = max_size(power_of_two_from(most_pages) * PAGE_TOKENS, FEWEST_KEYS);
+    shape.n_pages = most_pages ? power_of_two_from(shape.n_pages) : 0;
+    return shape;
+}
+
+static void fill_rows(const GpuProgram *program, RowSet set)
+{
+    const Batch *batch = program->batch;
+    const Rows *rows = &batch->rows[set];
+    GpuRow *table = in_mailbox(program, program->recordings->mailbox.rows[set]);
+    for (size_t row = 0; row < rows->count; row++) {
+        size_t source = set == ROWS_ALL ? row : source_of_wanted(batch, row);
+        table[row] = (GpuRow){rows->span_of_row[row], (uint32_t)batch->tokens[source],
+                              (uint32_t)source, (uint32_t)position_of(rows, row)};
+    }
+}
+
+static gander_status list_pages(const GpuProgram *program, const Span *span, GpuAddress *table,
+                                gander_error *err)
+{
+    for (size_t i = 0; i < pages_of(program, span); i++) {
+        TRY(mirror_push(program->shard, span->pages[i], err));
+        table[i] = mirror_of(program->shard, span->pages[i])->buffer->address;
+    }
+    return GANDER_OK;
+}
+
+static gander_status fill_spans(const GpuProgram *program, gander_error *err)
+{
+    const Recording *r = program->recordings;
+    const Batch *batch = program->batch;
+    size_t pages = r->mailbox.pages, journal = 0;
+    for (size_t i = 0; i < batch->n_spans; i++) {
+        const Span *span = &batch->rows[ROWS_ALL].spans[i];
+        if (span->slot)
+            TRY(mirror_push(program->shard, span->slot, err));
+        TRY(list_pages(program, span, in_mailbox(program, pages), err));
+        size_t n_journaled = journaled_rows(program, span);
+        GpuSpan own = {span->slot ? slot_address(program->shard, span->slot) : 0, r->tables + pages,
+                       n_journaled ? r->journal + journal : 0,
+                       .n_journaled = (uint32_t)n_journaled};
+        for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
+            const Span *rows = &batch->rows[set].spans[i];
+            own.first_row = (uint32_t)rows->first_row;
+            own.n_rows = (uint32_t)rows->n_rows;
+            own.position = (uint32_t)rows->position;
+            ((GpuSpan *)in_mailbox(program, r->mailbox.spans[set]))[i] = own;
+        }
+        pages += pages_of(program, span) * sizeof(GpuAddress);
+        journal += n_journaled * program->plan->journal_floats * sizeof(float);
+    }
+    return GANDER_OK;
+}
+
+/* A reply's biases and counts cross once. After that the GPU counts each token for itself. */
+static gander_status push_draw(Gpu *gpu, Draw *draw, size_t bytes, gander_error *err)
+{
+    if (!draw->buffer) {
+        TRY(gpu_allocate(gpu, 2 * bytes, &draw->buffer, err));
+        draw->gpu = gpu;
+        draw->n_counted = NOT_COUNTED;
+    }
+    if (draw->n_counted == NOT_COUNTED && draw->settings->n_biases)
+        TRY(gpu_write(gpu, draw->buffer->address, draw->spell_out(draw, false), bytes, err));
+    if (draw_penalizes(draw) && draw->n_accepted != draw->n_counted + 1)
+        TRY(gpu_write(gpu, draw->buffer->address + bytes, draw->spell_out(draw, true), bytes, err));
+    return GANDER_OK;
+}
+
+static gander_status fill_draw(const GpuProgram *program, size_t span, GpuDraw *out,
+                               gander_error *err)
+{
+    Draw *draw = program->batch->rows[ROWS_ALL].spans[span].draw;
+    const Span *wanted = &program->batch->rows[ROWS_WANTED].spans[span];
+    const gander_sampling *s = draw->settings;
+    size_t bytes = plan_width(program->plan, program->plan->logits) * sizeof(float);
+    if (s->n_biases || draw_penalizes(draw))
+        TRY(push_draw(program->gpu, draw, bytes, err));
+    *out = (GpuDraw){
+        program->recordings->logits + (wanted->first_row + wanted->n_rows - 1) * bytes,
+        s->n_biases ? draw->buffer->address : 0,
+        draw_penalizes(draw) ? draw->buffer->address + bytes : 0,
+        s->temperature,
+        s->top_p,
+        s->min_p,
+        (uint32_t)s->top_k,
+        s->presence_penalty,
+        s->frequency_penalty,
+        s->penalty_decay,
+        draw->uniform,
+        draw_penalizes(draw) && draw->n_accepted == draw->n_counted + 1 ? draw->last_accepted : -1,
+    };
+    draw->n_counted = NOT_COUNTED; /* Until the step is known to have run. */
+    return GANDER_OK;
+}
+
+static gander_status fill_tables(const GpuProgram *program, gander_error *err)
+{
+    const Recording *r = program->recordings;
+    TRY(fill_spans(program, err));
+    for (RowSet set = 0; set < ROW_SET_COUNT; set++)
+        fill_rows(program, set);
+    GpuDraw *draws = in_mailbox(program, r->mailbox.draws);
+    for (size_t i = 0; r->shape.draws && i < r->shape.n_spans; i++) {
+        draws[i] = (GpuDraw){0};
+        if (draws_for(program, i))
+            TRY(fill_draw(program, i, &draws[i], err));
+    }
+    return gpu_flush(program->gpu, err);
+}
+
+/* Other devices write the other layers' part of each row. */
+static void take_journal(const GpuProgram *program, const Span *span, const float *rows)
+{
+    const Plan *plan = program->plan;
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        if (!op_writes_slot(op))
+            continue;
+        size_t count = journal_offset(plan, op, NO_VALUE) - op->journal;
+        for (size_t t = 0, at = op->journal; t < span->n_journaled; t++, at += plan->journal_floats)
+            memcpy(span->journal + at, rows + at, count * sizeof *rows);
+    }
+}
+
+static void take_results(const GpuProgram *program)
+{
+    const Recording *r = program->recordings;
+    const GpuDraw *draws = in_mailbox(program, r->mailbox.draws);
+    const GpuDrawn *drawn = in_mailbox(program, r->mailbox.drawn);
+    const float *journal = in_mailbox(program, r->mailbox.journal);
+    for (size_t i = 0; i < r->shape.n_spans; i++) {
+        const Span *span = &program->batch->rows[ROWS_ALL].spans[i];
+        if (journaled_rows(program, span))
+            take_journal(program, span, journal);
+        journal += journaled_rows(program, span) * program->plan->journal_floats;
+        if (r->shape.keeps_logits && program->batch->rows[ROWS_WANTED].spans[i].n_rows)
+            mirror_of(program->shard, span->slot)->has_logits = true;
+        if (r->shape.draws && draws[i].logits) {
+            span->draw->n_counted = span->draw->n_accepted;
+            span->draw->token = drawn[i].token;
+            span->draw->logprob = drawn[i].logprob;
+        }
+    }
+}
+
+/* ---- Running ---- */
 
 /* In fixed point, so that F32 hardware finds the angle at any position as exactly as double. */
 static gander_status store_turns(GpuProgram *program, const Weight *frequencies, gander_error *err)
@@ -17,10 +375,10 @@ static gander_status store_turns(GpuProgram *program, const Weight *frequencies,
     return GANDER_OK;
 }
 
-gander_status gpu_program_init(GpuProgram *program, const Holding *holding, const Plan *plan,
+gander_status gpu_program_init(GpuProgram *program, const Shard *shard, const Plan *plan,
                                gander_error *err)
 {
-    *program = (GpuProgram){holding, holding->gpu, plan};
+    *program = (GpuProgram){shard, shard->gpu, plan};
     gander_status status = GANDER_OK;
     pthread_mutex_lock(&program->gpu->lock);
     for (size_t i = 0; i < plan->n_ops && !program->turns && !status; i++)
@@ -46,7 +404,7 @@ void gpu_program_free(GpuProgram *program)
 gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gander_error *err)
 {
     program->batch = batch;
-    program->next_leg = 0;
+    program->next_submit = 0;
     StepShape shape = shape_of(program);
     pthread_mutex_lock(&program->gpu->lock);
     gander_status status = find_recording(program, &shape, err);
@@ -58,29 +416,29 @@ gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gande
 
 static void claim_sequences(const GpuProgram *program)
 {
-    const Holding *h = program->holding;
+    const Shard *shard = program->shard;
     const Span *spans = program->batch->rows[ROWS_ALL].spans;
     for (const Span *span = spans; span < spans + program->batch->n_spans; span++) {
         if (span->slot)
-            mirror_of(h, span->slot)->freshness = MIRROR_NEWER;
-        size_t end = h->page_bytes && span->pages ? span->position + span->n_rows : 0;
+            mirror_of(shard, span->slot)->freshness = MIRROR_NEWER;
+        size_t end = shard->page_bytes && span->pages ? span->position + span->n_rows : 0;
         for (size_t i = span->position / PAGE_TOKENS; i < divide_up(end, PAGE_TOKENS); i++)
-            mirror_of(h, span->pages[i])->freshness = MIRROR_NEWER;
+            mirror_of(shard, span->pages[i])->freshness = MIRROR_NEWER;
     }
 }
 
 static gander_status fetch_for_tap(const GpuProgram *program, const TapAccess *access,
                                    gander_error *err)
 {
-    const Holding *h = program->holding;
+    const Shard *shard = program->shard;
     const Span *spans = program->batch->rows[ROWS_ALL].spans;
     for (const Span *span = spans; span < spans + program->batch->n_spans; span++) {
         if (access->slot.count)
-            TRY(mirror_read_floats(h, span->slot, access->slot.first, access->slot.count, err));
+            TRY(mirror_read_floats(shard, span->slot, access->slot.first, access->slot.count, err));
         size_t end = access->reads_cache ? span->position + span->n_rows : 0;
         for (size_t i = 0; i < divide_up(end, PAGE_TOKENS); i++)
-            if (mirror_of(h, span->pages[i])->freshness == MIRROR_NEWER)
-                TRY(mirror_read_cache(h, access->cache, span->pages[i], err));
+            if (mirror_of(shard, span->pages[i])->freshness == MIRROR_NEWER)
+                TRY(mirror_read_cache(shard, access->cache, span->pages[i], err));
     }
     return GANDER_OK;
 }
@@ -91,7 +449,7 @@ static gander_status return_from_tap(const GpuProgram *program, const TapAccess 
     const Span *spans = program->batch->rows[ROWS_ALL].spans;
     for (size_t i = 0; access->writes_slot && i < program->batch->n_spans; i++)
         TRY(gpu_write(program->gpu,
-                      slot_address(program->holding, spans[i].slot) +
+                      slot_address(program->shard, spans[i].slot) +
                           access->slot.first * sizeof(float),
                       spans[i].slot + access->slot.first, access->slot.count * sizeof(float), err));
     return gpu_flush(program->gpu, err);
@@ -114,19 +472,19 @@ static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_e
     return go_on ? return_from_tap(program, &tap->tap.access, err) : FAIL_CANCELLED(err);
 }
 
-static gander_status run_legs(GpuProgram *program, size_t end, gander_error *err)
+static gander_status run_submits(GpuProgram *program, size_t end, gander_error *err)
 {
     const Recording *r = program->recordings;
     const Op *last = end < program->plan->n_ops ? &program->plan->ops[end - 1] : NULL;
-    if (program->next_leg == 0)
+    if (program->next_submit == 0)
         claim_sequences(program);
-    while (program->next_leg < r->n_legs) {
-        const Leg *leg = &r->legs[program->next_leg++];
-        if (leg->commands.list)
-            TRY(gpu_run(program->gpu, &leg->commands, err));
-        if (leg->tap && r->shape.n_rows[leg->tap->rows])
-            TRY(call_tap(program, leg->tap, err));
-        if (last && leg->tap == last)
+    while (program->next_submit < r->n_submits) {
+        const Submit *submit = &r->submits[program->next_submit++];
+        if (submit->commands.list)
+            TRY(gpu_run(program->gpu, &submit->commands, err));
+        if (submit->tap && r->shape.n_rows[submit->tap->rows])
+            TRY(call_tap(program, submit->tap, err));
+        if (last && submit->tap == last)
             return GANDER_OK;
     }
     take_results(program);
@@ -136,7 +494,7 @@ static gander_status run_legs(GpuProgram *program, size_t end, gander_error *err
 gander_status gpu_program_run(GpuProgram *program, size_t end, gander_error *err)
 {
     pthread_mutex_lock(&program->gpu->lock);
-    gander_status status = run_legs(program, end, err);
+    gander_status status = run_submits(program, end, err);
     pthread_mutex_unlock(&program->gpu->lock);
     return status;
 }

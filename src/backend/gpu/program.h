@@ -1,29 +1,29 @@
-/* A plan, or one device's share of it, made ready for a GPU. Its functions take the lock. */
+/* A plan, or one device's part of it, made ready for a GPU. Its functions take the lock. */
 #ifndef BACKEND_GPU_PROGRAM_H
 #define BACKEND_GPU_PROGRAM_H
 
 #include "backend/gpu/lower.h"
 
 /* One list, and the tap that follows it, if any. */
-typedef struct Leg {
+typedef struct Submit {
     Commands commands;
     const Op *tap;
-} Leg;
+} Submit;
 
 /* The lists for steps of one shape. */
 typedef struct Recording {
     StepShape shape;
     Mailbox mailbox;
     GpuAddress tables, journal, logits;
-    Leg *legs;
-    size_t n_legs;
+    Submit *submits;
+    size_t n_submits;
     GpuBuffer **own; /* Its buffers, with the switch `separate`. */
     size_t n_own;
-    struct Recording *next; /* The one that ran before it. */
+    struct Recording *next; /* The next most recently used. */
 } Recording;
 
 typedef struct GpuProgram {
-    const Holding *holding;
+    const Shard *shard;
     Gpu *gpu;
     const Plan *plan;
     GpuBuffer *turns, *arena;
@@ -31,11 +31,11 @@ typedef struct GpuProgram {
     uint64_t mailbox_bytes;
     Recording *recordings; /* The first is the current step's. */
     const Batch *batch;
-    size_t next_leg;
+    size_t next_submit;
 } GpuProgram;
 
 /* The program must be zeroed, and is passed to gpu_program_free() even after a failure. */
-gander_status gpu_program_init(GpuProgram *program, const Holding *holding, const Plan *plan,
+gander_status gpu_program_init(GpuProgram *program, const Shard *shard, const Plan *plan,
                                gander_error *err);
 void gpu_program_free(GpuProgram *program);
 
@@ -48,19 +48,5 @@ gander_status gpu_program_run(GpuProgram *program, size_t end, gander_error *err
 
 /* NULL if they stayed on the GPU. */
 const float *gpu_program_logits(const GpuProgram *program, size_t wanted_row);
-
-static inline void *in_mailbox(const GpuProgram *program, size_t offset)
-{
-    return (uint8_t *)program->mailbox.host + offset;
-}
-
-/* These need the lock. recording.c puts one for the shape first among the program's. */
-gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err);
-void drop_recordings(GpuProgram *program);
-
-/* tables.c */
-StepShape shape_of(const GpuProgram *program);
-gander_status fill_tables(const GpuProgram *program, gander_error *err);
-void take_results(const GpuProgram *program);
 
 #endif

@@ -10,14 +10,14 @@ typedef struct GpuWeight {
     GpuBuffer *pieces[];
 } GpuWeight;
 
-/* Where a weight lives: see Weight.copies. */
-typedef struct Copies {
+/* Which GPUs have a weight, and where. Each Weight of a model on GPUs points to one. */
+typedef struct Replicas {
     bool on_gpu[MAX_GPUS];
     GpuWeight *gpu[MAX_GPUS];
-    const struct Spread *spread;
+    const struct Placement *placement;
     Weight *weight;
-    struct Copies *next;
-} Copies;
+    struct Replicas *next;
+} Replicas;
 
 uint64_t gpu_weight_bytes(const Weight *weight);
 
@@ -27,7 +27,7 @@ void gpu_weight_free(Gpu *gpu, GpuWeight *weight);
 
 static inline const GpuWeight *gpu_weight(const Gpu *gpu, const Weight *weight)
 {
-    return weight->copies->gpu[gpu->index];
+    return weight->replicas->gpu[gpu->index];
 }
 
 GpuMatrix gpu_matrix(const Gpu *gpu, const Weight *stack, size_t piece);

@@ -55,16 +55,6 @@ static void ref_read_entry(const Device *device, const Cache *cache, const uint8
            cache->heads * cache->value_size * sizeof *entry);
 }
 
-static void ref_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
-                            const float *keys, const float *values)
-{
-    (void)device;
-    float *entry = (float *)(page + ref_entry_offset(cache, index));
-    memcpy(entry, keys, cache->heads * cache->key_size * sizeof *entry);
-    memcpy(entry + cache->heads * cache->key_size, values,
-           cache->heads * cache->value_size * sizeof *entry);
-}
-
 static void ref_release(Program *base)
 {
     RefProgram *program = (RefProgram *)base;

@@ -19,41 +19,18 @@ static inline float *ref_row(const RefProgram *program, Value x, size_t row)
 /* Computes one row of an op. Rows come in order. */
 void ref_compute(const RefProgram *program, const Op *op, size_t row);
 
-/* One row of one op. */
-typedef struct Call {
-    const RefProgram *program;
-    const Op *op;
-    size_t row, position;
-    const Span *span;
-    float *out; /* The first result, which has `width` numbers. */
-    size_t width;
-} Call;
-
-/* This row of a value, or NULL for NO_VALUE. */
-static inline float *ref_value(const Call *c, Value x)
-{
-    return x ? ref_row(c->program, x, c->row) : NULL;
-}
-
 double ref_activate(Activation activation, double x);
 double ref_dot(const float *a, const float *b, size_t n);
 
-/* Decoded; it lasts until the next call. */
-const float *ref_weight_row(const Call *c, const Weight *stack, size_t entry, size_t row);
-
+/* A page of a cache holds each position's keys and then its values, as floats. */
 static inline size_t ref_entry_offset(const Cache *cache, size_t index)
 {
     return cache->offset +
            index * cache->heads * (cache->key_size + cache->value_size) * sizeof(float);
 }
 
-void ref_angles(const Call *c);
-void ref_rope(const Call *c);
-void ref_cache_write(const Call *c);
-void ref_attend(const Call *c, size_t head);
-void ref_attend_to_latent(const Call *c, size_t head);
-
-void ref_convolve(const Call *c);
+void ref_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                     const float *keys, const float *values);
 
 /* The next four take plain rows, so that a replay and the mock GPU can use them too. The first two
  * compute one head of `n` numbers. */
@@ -75,8 +52,5 @@ void ref_recur(const RecurrenceOp *op, const RecurrenceRow *x, float *states, si
 /* `sums` has room for three times `n_experts`. */
 void ref_route(const Routing *routing, const float *logits, const float *bias, size_t n_experts,
                float *chosen, float *shares, double *sums);
-
-void ref_experts(const Call *c);
-void ref_combine(const Call *c);
 
 #endif

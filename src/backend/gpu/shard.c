@@ -1,4 +1,4 @@
-#include "backend/gpu/holding.h"
+#include "backend/gpu/shard.h"
 
 #include <math.h>
 
@@ -11,25 +11,25 @@ static uint32_t run_bytes(DataType type, size_t n)
     return (uint32_t)round_up(bytes, GPU_ROW_ALIGNMENT);
 }
 
-static gander_status refuse_size(const Holding *h, size_t size, size_t most, gander_error *err)
+static gander_status refuse_size(const Shard *shard, size_t size, size_t most, gander_error *err)
 {
     if (size <= most)
         return GANDER_OK;
     return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                 "this model has heads of %zu numbers, and %s takes at most %zu; use --device cpu",
-                size, h->gpu->name, most);
+                size, shard->gpu->name, most);
 }
 
-static gander_status hold_cache(Holding *h, size_t index, gander_error *err)
+static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
 {
-    const Cache *cache = &h->plan->caches[index];
-    TRY(refuse_size(h,
+    const Cache *cache = &shard->plan->caches[index];
+    TRY(refuse_size(shard,
                     cache->latent ? cache->key_size + cache->value_size
                                   : max_size(cache->key_size, cache->value_size),
                     GPU_MAX_HEAD_SIZE, err));
-    DataType type = h->host->cache_type;
-    GpuCache *own = &h->caches[index];
-    *own = (GpuCache){h->page_bytes,
+    DataType type = shard->host->cache_type;
+    GpuCache *own = &shard->caches[index];
+    *own = (GpuCache){shard->page_bytes,
                       type,
                       (uint32_t)cache->heads,
                       (uint32_t)cache->key_size,
@@ -38,48 +38,49 @@ static gander_status hold_cache(Holding *h, size_t index, gander_error *err)
                       run_bytes(type, cache->value_size),
                       .latent = cache->latent};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
-    h->page_bytes += (uint64_t)PAGE_TOKENS * own->entry_bytes;
-    return refuse_size(h, cache->heads * (cache->key_size + cache->value_size),
+    shard->page_bytes += (uint64_t)PAGE_TOKENS * own->entry_bytes;
+    return refuse_size(shard, cache->heads * (cache->key_size + cache->value_size),
                        STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2, err);
 }
 
-static gander_status hold_tensor(Holding *h, const Op *op, gander_error *err)
+static gander_status add_tensor(Shard *shard, const Op *op, gander_error *err)
 {
     size_t first = op->slot.first, end = round_up(first + op->slot.count, SLOT_ALIGNMENT);
-    h->first_float = h->first_float == h->end_float ? first : min_size(h->first_float, first);
-    h->end_float = max_size(h->end_float, end);
+    shard->first_float =
+        shard->first_float == shard->end_float ? first : min_size(shard->first_float, first);
+    shard->end_float = max_size(shard->end_float, end);
     if (op_traits(op)->state != STATE_MATRIX)
         return GANDER_OK;
-    return refuse_size(h, max_size(op->recurrence.key_size, op->recurrence.value_size),
+    return refuse_size(shard, max_size(op->recurrence.key_size, op->recurrence.value_size),
                        GPU_MAX_STATE_SIZE, err);
 }
 
-gander_status holding_init(Holding *h, const bool *runs, gander_error *err)
+gander_status shard_init(Shard *shard, const bool *runs, gander_error *err)
 {
-    const Plan *plan = h->plan;
+    const Plan *plan = shard->plan;
     size_t widest = 0;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
         widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
-    h->entry = mem_alloc(widest, sizeof *h->entry);
-    h->caches = mem_alloc(plan->n_caches, sizeof *h->caches);
-    if (!h->entry || !h->caches)
+    shard->entry = mem_alloc(widest, sizeof *shard->entry);
+    shard->caches = mem_alloc(plan->n_caches, sizeof *shard->caches);
+    if (!shard->entry || !shard->caches)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < plan->n_ops; i++) {
         const Op *op = &plan->ops[i];
         if (runs[i] && op_traits(op)->state == STATE_CACHE)
-            TRY(hold_cache(h, op->cache_write.cache, err));
+            TRY(add_cache(shard, op->cache_write.cache, err));
         if (runs[i] && op_writes_slot(op) && op->slot.count)
-            TRY(hold_tensor(h, op, err));
+            TRY(add_tensor(shard, op, err));
         if (runs[i] && op->out[0] == plan->logits)
-            h->n_logits = plan_width(plan, plan->logits);
+            shard->n_logits = plan_width(plan, plan->logits);
     }
     return GANDER_OK;
 }
 
-void holding_free(Holding *h)
+void shard_free(Shard *shard)
 {
-    free(h->caches);
-    free(h->entry);
+    free(shard->caches);
+    free(shard->entry);
 }
 
 static void encode_run(DataType type, uint8_t *run, const float *numbers, size_t n)
@@ -115,17 +116,19 @@ static void decode_run(DataType type, float *numbers, const uint8_t *run, size_t
     }
 }
 
-static gander_status write_cache(const Holding *h, size_t index, const uint8_t *page,
+static gander_status write_cache(const Shard *shard, size_t index, const uint8_t *page,
                                  gander_error *err)
 {
-    const GpuCache *own = &h->caches[index];
+    const GpuCache *own = &shard->caches[index];
     size_t size = (size_t)PAGE_TOKENS * own->entry_bytes;
-    float *keys = h->entry, *values = keys + (size_t)own->heads * own->key_size;
+    float *keys = shard->entry, *values = keys + (size_t)own->heads * own->key_size;
     uint8_t *run;
-    TRY(gpu_stage(h->gpu, mirror_of(h, page)->buffer->address + own->offset, size, &run, err));
+    TRY(gpu_stage(shard->gpu, mirror_of(shard, page)->buffer->address + own->offset, size, &run,
+                  err));
     memset(run, 0, size);
     for (size_t i = 0; i < PAGE_TOKENS; i++) {
-        h->host->backend->read_entry(h->host, &h->plan->caches[index], page, i, keys, values);
+        shard->host->backend->read_entry(shard->host, &shard->plan->caches[index], page, i, keys,
+                                         values);
         for (size_t head = 0; head < own->heads; head++, run += own->key_bytes)
             encode_run(own->type, run, keys + head * own->key_size, own->key_size);
         for (size_t head = 0; head < own->heads; head++, run += own->value_bytes)
@@ -134,80 +137,92 @@ static gander_status write_cache(const Holding *h, size_t index, const uint8_t *
     return GANDER_OK;
 }
 
-gander_status mirror_read_cache(const Holding *h, size_t index, uint8_t *page, gander_error *err)
+gander_status mirror_read_cache(const Shard *shard, size_t index, uint8_t *page, gander_error *err)
 {
-    const GpuCache *own = &h->caches[index];
-    float *keys = h->entry, *values = keys + (size_t)own->heads * own->key_size;
+    const GpuCache *own = &shard->caches[index];
+    float *keys = shard->entry, *values = keys + (size_t)own->heads * own->key_size;
     const uint8_t *run;
-    TRY(gpu_view(h->gpu, mirror_of(h, page)->buffer->address + own->offset,
+    TRY(gpu_view(shard->gpu, mirror_of(shard, page)->buffer->address + own->offset,
                  (size_t)PAGE_TOKENS * own->entry_bytes, &run, err));
     for (size_t i = 0; i < PAGE_TOKENS; i++) {
         for (size_t head = 0; head < own->heads; head++, run += own->key_bytes)
             decode_run(own->type, keys + head * own->key_size, run, own->key_size);
         for (size_t head = 0; head < own->heads; head++, run += own->value_bytes)
             decode_run(own->type, values + head * own->value_size, run, own->value_size);
-        h->host->backend->write_entry(h->host, &h->plan->caches[index], page, i, keys, values);
+        shard->host->backend->write_entry(shard->host, &shard->plan->caches[index], page, i, keys,
+                                          values);
     }
     return GANDER_OK;
 }
 
-gander_status mirror_read_floats(const Holding *h, float *slot, size_t first, size_t count,
+gander_status mirror_read_floats(const Shard *shard, float *slot, size_t first, size_t count,
                                  gander_error *err)
 {
-    return gpu_read(h->gpu, slot + first, slot_address(h, slot) + first * sizeof *slot,
+    return gpu_read(shard->gpu, slot + first, slot_address(shard, slot) + first * sizeof *slot,
                     count * sizeof *slot, err);
 }
 
-static uint64_t held_bytes(const Holding *h, BlockKind kind)
+static bool is_slot(const void *block)
 {
-    return kind == BLOCK_PAGE ? h->page_bytes : (h->end_float - h->first_float) * sizeof(float);
+    return block_header(block)->kind == BLOCK_SLOT;
 }
 
-gander_status mirror_reserve(const Holding *h, BlockKind kind, void *block, gander_error *err)
+static uint64_t held_bytes(const Shard *shard, const void *block)
 {
-    Mirror *mirror = mirror_of(h, block);
-    uint64_t bytes = held_bytes(h, kind) + (kind == BLOCK_SLOT ? h->n_logits * sizeof(float) : 0);
-    return mirror->buffer ? GANDER_OK : gpu_allocate_block(h->gpu, bytes, &mirror->buffer, err);
+    return is_slot(block) ? (shard->end_float - shard->first_float) * sizeof(float)
+                          : shard->page_bytes;
 }
 
-gander_status mirror_push(const Holding *h, BlockKind kind, void *block, gander_error *err)
+gander_status mirror_reserve(const Shard *shard, void *block, gander_error *err)
 {
-    Mirror *mirror = mirror_of(h, block);
+    Mirror *mirror = mirror_of(shard, block);
+    uint64_t bytes =
+        held_bytes(shard, block) + (is_slot(block) ? shard->n_logits * sizeof(float) : 0);
+    if (mirror->buffer || (bytes == 0 && !is_slot(block)))
+        return GANDER_OK;
+    return gpu_allocate_block(shard->gpu, bytes, &mirror->buffer, err);
+}
+
+gander_status mirror_push(const Shard *shard, void *block, gander_error *err)
+{
+    Mirror *mirror = mirror_of(shard, block);
     if (mirror->freshness >= MIRROR_SAME)
         return GANDER_OK;
-    TRY(mirror_reserve(h, kind, block, err));
+    TRY(mirror_reserve(shard, block, err));
     GpuAddress address = mirror->buffer->address;
     if (mirror->freshness == MIRROR_BLANK)
-        TRY(gpu_copy(h->gpu, address, 0, held_bytes(h, kind), err));
-    else if (kind == BLOCK_SLOT)
-        TRY(gpu_write(h->gpu, address, (float *)block + h->first_float, held_bytes(h, kind), err));
+        TRY(gpu_copy(shard->gpu, address, 0, held_bytes(shard, block), err));
+    else if (is_slot(block))
+        TRY(gpu_write(shard->gpu, address, (float *)block + shard->first_float,
+                      held_bytes(shard, block), err));
     else
-        for (size_t i = 0; i < h->plan->n_caches; i++)
-            if (h->caches[i].heads)
-                TRY(write_cache(h, i, block, err));
+        for (size_t i = 0; i < shard->plan->n_caches; i++)
+            if (shard->caches[i].heads)
+                TRY(write_cache(shard, i, block, err));
     mirror->freshness = MIRROR_SAME;
     return GANDER_OK;
 }
 
-gander_status mirror_fetch(const Holding *h, BlockKind kind, void *block, gander_error *err)
+gander_status mirror_fetch(const Shard *shard, void *block, gander_error *err)
 {
-    Mirror *mirror = mirror_of(h, block);
+    Mirror *mirror = mirror_of(shard, block);
     if (mirror->freshness != MIRROR_NEWER)
         return GANDER_OK;
-    if (kind == BLOCK_SLOT)
-        TRY(mirror_read_floats(h, block, h->first_float, h->end_float - h->first_float, err));
-    for (size_t i = 0; kind == BLOCK_PAGE && i < h->plan->n_caches; i++)
-        if (h->caches[i].heads)
-            TRY(mirror_read_cache(h, i, block, err));
+    if (is_slot(block))
+        TRY(mirror_read_floats(shard, block, shard->first_float,
+                               shard->end_float - shard->first_float, err));
+    for (size_t i = 0; !is_slot(block) && i < shard->plan->n_caches; i++)
+        if (shard->caches[i].heads)
+            TRY(mirror_read_cache(shard, i, block, err));
     mirror->freshness = MIRROR_SAME;
     return GANDER_OK;
 }
 
-gander_status mirror_evict(const Holding *h, BlockKind kind, void *block, gander_error *err)
+gander_status mirror_evict(const Shard *shard, void *block, gander_error *err)
 {
-    TRY(mirror_fetch(h, kind, block, err));
-    Mirror *mirror = mirror_of(h, block);
-    gpu_release(h->gpu, mirror->buffer);
+    TRY(mirror_fetch(shard, block, err));
+    Mirror *mirror = mirror_of(shard, block);
+    gpu_release(shard->gpu, mirror->buffer);
     *mirror =
         (Mirror){.freshness = mirror->freshness == MIRROR_BLANK ? MIRROR_BLANK : MIRROR_STALE};
     return GANDER_OK;

@@ -1,11 +1,12 @@
-/* The part of every sequence that one GPU holds, and keeping that in step with the host.
+/* A shard is the part of every sequence that one GPU holds. This keeps it in step with the host.
  *
  * A slot or a page always has host memory, in the CPU's layout, which is what files, forks, hooks
  * and rewinding see. A GPU keeps a mirror of its own layers' part. Bytes cross only when the other
  * side asks for them, so a sequence that stays on a GPU never touches its host memory. */
-#ifndef BACKEND_GPU_HOLDING_H
-#define BACKEND_GPU_HOLDING_H
+#ifndef BACKEND_GPU_SHARD_H
+#define BACKEND_GPU_SHARD_H
 
+#include "backend/device.h"
 #include "backend/gpu/gpu.h"
 
 typedef enum Freshness {
@@ -21,7 +22,7 @@ typedef struct Mirror {
     bool has_logits; /* After a slot's floats, and newer than any others. */
 } Mirror;
 
-typedef struct Holding {
+typedef struct Shard {
     Gpu *gpu;
     const Device *host;
     const Plan *plan;
@@ -30,32 +31,32 @@ typedef struct Holding {
     GpuCache *caches;              /* For each of the plan's. Another device's has no heads. */
     uint64_t page_bytes;
     float *entry; /* Room for the widest, under the GPU's lock. */
-} Holding;
+} Shard;
 
 /* Takes the slot tensors and caches of the ops for which `runs` is set. */
-gander_status holding_init(Holding *h, const bool *runs, gander_error *err);
-void holding_free(Holding *h);
+gander_status shard_init(Shard *shard, const bool *runs, gander_error *err);
+void shard_free(Shard *shard);
 
-static inline Mirror *mirror_of(const Holding *h, const void *block)
+static inline Mirror *mirror_of(const Shard *shard, const void *block)
 {
-    return &(*block_mirrors(block))[h->gpu->index];
+    return &block_header(block)->mirrors[shard->gpu->index];
 }
 
 /* Where the slot's float 0 would be, which is what kernels count from. */
-static inline GpuAddress slot_address(const Holding *h, const float *slot)
+static inline GpuAddress slot_address(const Shard *shard, const float *slot)
 {
-    return mirror_of(h, slot)->buffer->address - h->first_float * sizeof(float);
+    return mirror_of(shard, slot)->buffer->address - shard->first_float * sizeof(float);
 }
 
 /* These need the GPU's lock. */
-gander_status mirror_reserve(const Holding *h, BlockKind kind, void *block, gander_error *err);
-gander_status mirror_push(const Holding *h, BlockKind kind, void *block, gander_error *err);
-gander_status mirror_fetch(const Holding *h, BlockKind kind, void *block, gander_error *err);
-gander_status mirror_evict(const Holding *h, BlockKind kind, void *block, gander_error *err);
+gander_status mirror_reserve(const Shard *shard, void *block, gander_error *err);
+gander_status mirror_push(const Shard *shard, void *block, gander_error *err);
+gander_status mirror_fetch(const Shard *shard, void *block, gander_error *err);
+gander_status mirror_evict(const Shard *shard, void *block, gander_error *err);
 
 /* For a hook in the middle of a step: some floats of a slot, or one cache's part of a page. */
-gander_status mirror_read_floats(const Holding *h, float *slot, size_t first, size_t count,
+gander_status mirror_read_floats(const Shard *shard, float *slot, size_t first, size_t count,
                                  gander_error *err);
-gander_status mirror_read_cache(const Holding *h, size_t index, uint8_t *page, gander_error *err);
+gander_status mirror_read_cache(const Shard *shard, size_t index, uint8_t *page, gander_error *err);
 
 #endif
