@@ -52,9 +52,8 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
-file(GLOB sources CONFIGURE_DEPENDS src/base/json*.c
-  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c src/models/blocks/*.c
-  src/models/loading/*.c
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/json*.c
+  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
   src/jinja/*.c src/grammar/*.c src/chat/*.c)
 

@@ -1,10 +1,11 @@
 pkg_check_modules(CLI REQUIRED IMPORTED_TARGET libedit json-c libxxhash)
-file(GLOB cli_sources CONFIGURE_DEPENDS *.c inspect/*.c)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS *.c)
 add_executable(gander_cli ${cli_sources})
+target_include_directories(gander_cli PRIVATE .)
 set_target_properties(gander_cli PROPERTIES
   OUTPUT_NAME gander RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(gander_cli PRIVATE server gander PkgConfig::CLI m)
-gander_embed(gander_cli inspect/page/*.html inspect/page/*.css inspect/page/*.js
+gander_embed(gander_cli commands/inspect/page/*
   ${PROJECT_SOURCE_DIR}/server/page/theme.css ${PROJECT_SOURCE_DIR}/server/page/goose.svg)
 
 # The program writes its own man page and completion scripts, so it must be able to run here.

@@ -1,7 +1,7 @@
 pkg_check_modules(SERVING REQUIRED IMPORTED_TARGET
   libevent>=2.1 libevent_pthreads json-c libxxhash)
-file(GLOB server_sources CONFIGURE_DEPENDS *.c)
+file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS *.c)
 add_library(server STATIC ${server_sources})
-target_include_directories(server INTERFACE .)
+target_include_directories(server PUBLIC .)
 target_link_libraries(server PUBLIC gander utilities PRIVATE PkgConfig::SERVING Threads::Threads m)
 gander_embed(server page/*.html page/*.css page/*.js page/*.svg)

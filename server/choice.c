@@ -1,5 +1,5 @@
 /* One reply, as it grows from pieces. */
-#include "job.h"
+#include "generation.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,29 +22,30 @@ bool choice_is_cut(const Choice *c)
 
 const gander_candidate *choice_scores(const Choice *c, size_t position)
 {
-    size_t first = c->job->has_prompt_logprobs ? 0 : c->n_prompt;
-    return (const gander_candidate *)c->scores.bytes + (position - first) * (1 + c->job->n_top);
+    size_t first = c->generation->has_prompt_logprobs ? 0 : c->n_prompt;
+    return (const gander_candidate *)c->scores.bytes +
+           (position - first) * (1 + c->generation->n_top);
 }
 
 void choice_score(Choice *c, const gander_piece *piece)
 {
     gander_candidate row[1 + GANDER_MAX_TOP] = {{piece->token, piece->logprob}};
-    for (size_t i = 0; i < c->job->n_top; i++)
+    for (size_t i = 0; i < c->generation->n_top; i++)
         row[1 + i] = i < piece->n_top ? piece->top[i] : (gander_candidate){-1};
-    text_buffer_add(&c->scores, row, (1 + c->job->n_top) * sizeof *row);
+    text_buffer_add(&c->scores, row, (1 + c->generation->n_top) * sizeof *row);
     if (c->scores.failed)
-        refuse_for_memory(&c->job->problem);
+        refuse_for_memory(&c->generation->problem);
 }
 
 static bool is_live(const Choice *c)
 {
-    return c->job->streams && c->job->exchange && !c->job->problem.kind;
+    return c->generation->streams && c->generation->exchange && !c->generation->problem.kind;
 }
 
 static void close_part(Choice *c)
 {
-    if (c->n_parts && is_live(c) && c->job->dialect->close_part)
-        c->job->dialect->close_part(c, &c->parts[c->n_parts - 1]);
+    if (c->n_parts && is_live(c) && c->generation->writer->close_part)
+        c->generation->writer->close_part(c, &c->parts[c->n_parts - 1]);
 }
 
 static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
@@ -53,7 +54,7 @@ static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
     bool is_full = (c->n_parts & (c->n_parts - 1)) == 0; /* It doubles at each power of two. */
     Part *parts = is_full ? realloc(c->parts, (2 * c->n_parts + 1) * sizeof *parts) : c->parts;
     if (!parts) {
-        refuse_for_memory(&c->job->problem);
+        refuse_for_memory(&c->generation->problem);
         return;
     }
     c->parts = parts;
@@ -62,10 +63,10 @@ static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
     if (kind == PART_CALL) {
         part->call = c->n_calls++;
         if (!(part->name = strdup(delta->text)) || !(part->call_id = strdup(delta->call_id)))
-            refuse_for_memory(&c->job->problem);
+            refuse_for_memory(&c->generation->problem);
     }
-    if (is_live(c) && c->job->dialect->open_part)
-        c->job->dialect->open_part(c, part);
+    if (is_live(c) && c->generation->writer->open_part)
+        c->generation->writer->open_part(c, part);
 }
 
 static void take_delta(Choice *c, const gander_delta *delta)
@@ -75,16 +76,16 @@ static void take_delta(Choice *c, const gander_delta *delta)
                                                          : PART_CALL;
     if (delta->kind == GANDER_DELTA_CALL || !c->n_parts || c->parts[c->n_parts - 1].kind != kind)
         open_part(c, kind, delta);
-    if (delta->kind == GANDER_DELTA_CALL || c->job->problem.kind)
+    if (delta->kind == GANDER_DELTA_CALL || c->generation->problem.kind)
         return;
     Part *part = &c->parts[c->n_parts - 1];
     text_buffer_add(&part->text, delta->text, delta->length);
     if (part->text.failed)
-        refuse_for_memory(&c->job->problem);
+        refuse_for_memory(&c->generation->problem);
     if (kind == PART_THOUGHT)
         c->thought_tokens = choice_length(c) - c->n_prompt;
     if (is_live(c))
-        c->job->dialect->extend_part(c, part, (Text){delta->text, delta->length});
+        c->generation->writer->extend_part(c, part, (Text){delta->text, delta->length});
 }
 
 void choice_read(Choice *c, const gander_piece *piece)
@@ -92,15 +93,15 @@ void choice_read(Choice *c, const gander_piece *piece)
     if (piece) {
         text_buffer_add(&c->tokens, &piece->token, sizeof piece->token);
         if (c->tokens.failed)
-            refuse_for_memory(&c->job->problem);
-        if (c->job->has_logprobs)
+            refuse_for_memory(&c->generation->problem);
+        if (c->generation->has_logprobs)
             choice_score(c, piece);
         c->finish = piece->finish;
         c->stop = piece->stop;
     }
     gander_error err;
     if (c->turn && gander_turn_read(c->turn, piece, &err))
-        refuse_for(&c->job->problem, &err);
+        refuse_for(&c->generation->problem, &err);
     for (const gander_delta *delta; c->turn && (delta = gander_turn_next(c->turn));)
         take_delta(c, delta);
     if (!c->turn && piece)

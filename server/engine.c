@@ -17,45 +17,46 @@ struct Engine {
     atomic_bool is_stopping;
 
     pthread_mutex_t lock; /* For the rest. */
-    Note *first, **last;
+    QueuedEvent *first, **last;
     size_t n_waiting;
-    bool has_streamed, is_gathering; /* Whether a waiting note is for a stream; and see above. */
+    bool has_streamed, is_gathering; /* Whether a waiting event is for a stream; and see above. */
 };
 
-/* The piece's alternatives and text follow the note, in one allocation. */
-static Note *copy_piece(const gander_piece *piece)
+/* The piece's alternatives and text follow the event, in one allocation. */
+static QueuedEvent *copy_piece(const gander_piece *piece)
 {
     size_t top_bytes = piece->n_top * sizeof *piece->top;
-    Note *note = calloc(1, sizeof *note + top_bytes + piece->length + 1);
-    if (!note)
+    QueuedEvent *queued = calloc(1, sizeof *queued + top_bytes + piece->length + 1);
+    if (!queued)
         return NULL;
-    gander_candidate *top = (gander_candidate *)(note + 1);
+    gander_candidate *top = (gander_candidate *)(queued + 1);
     char *text = (char *)top + top_bytes;
     if (top_bytes)
         memcpy(top, piece->top, top_bytes);
     if (piece->length)
         memcpy(text, piece->text, piece->length);
-    note->piece = *piece;
-    note->piece.top = top;
-    note->piece.text = text;
-    return note;
+    queued->piece = *piece;
+    queued->piece.top = top;
+    queued->piece.text = text;
+    return queued;
 }
 
-static Note *copy_event(Ticket *ticket, const gander_event *event)
+static QueuedEvent *copy_event(Ticket *ticket, const gander_event *event)
 {
     bool is_end = event->kind == GANDER_EVENT_END;
-    Note *note =
+    QueuedEvent *queued =
         is_end ? &ticket->end : copy_piece(event->piece ? event->piece : &(gander_piece){0});
-    if (!note)
+    if (!queued)
         return NULL;
-    note->ticket = ticket;
-    note->usage = *event->usage;
-    note->event = (gander_event){event->kind, &note->usage, &note->piece, .state = event->state};
+    queued->ticket = ticket;
+    queued->usage = *event->usage;
+    queued->event =
+        (gander_event){event->kind, &queued->usage, &queued->piece, .state = event->state};
     if (event->error) {
         ticket->error = *event->error;
-        note->event.error = &ticket->error;
+        queued->event.error = &ticket->error;
     }
-    return note;
+    return queued;
 }
 
 static bool post(void *user, const gander_event *event)
@@ -63,12 +64,12 @@ static bool post(void *user, const gander_event *event)
     Ticket *ticket = user;
     Engine *engine = ticket->engine;
     bool is_first = event->kind == GANDER_EVENT_TOKEN && event->usage->reply_tokens <= 1;
-    Note *note = copy_event(ticket, event);
-    if (!note)
+    QueuedEvent *queued = copy_event(ticket, event);
+    if (!queued)
         return false;
     pthread_mutex_lock(&engine->lock);
-    *engine->last = note;
-    engine->last = &note->next;
+    *engine->last = queued;
+    engine->last = &queued->next;
     engine->has_streamed |= ticket->streams;
     bool is_urgent = ++engine->n_waiting == MOST_WAITING || event->kind == GANDER_EVENT_END ||
                      (ticket->streams && (is_first || !engine->is_gathering));
@@ -83,7 +84,7 @@ static void deliver(evutil_socket_t fd, short what, void *user)
     (void)fd, (void)what;
     Engine *engine = user;
     pthread_mutex_lock(&engine->lock);
-    Note *note = engine->first;
+    QueuedEvent *queued = engine->first;
     engine->first = NULL;
     engine->last = &engine->first;
     engine->n_waiting = 0;
@@ -91,13 +92,13 @@ static void deliver(evutil_socket_t fd, short what, void *user)
     engine->is_gathering = engine->has_streamed && event_add(engine->pause, &pause) == 0;
     engine->has_streamed = false;
     pthread_mutex_unlock(&engine->lock);
-    while (note) {
-        Note *next = note->next;
-        bool is_set_aside = note == &note->ticket->end;
-        note->ticket->receive(note->ticket->user, &note->event);
+    while (queued) {
+        QueuedEvent *next = queued->next;
+        bool is_set_aside = queued == &queued->ticket->end;
+        queued->ticket->receive(queued->ticket->user, &queued->event);
         if (!is_set_aside)
-            free(note);
-        note = next;
+            free(queued);
+        queued = next;
     }
 }
 

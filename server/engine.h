@@ -9,13 +9,13 @@ typedef struct Engine Engine;
 typedef struct Ticket Ticket;
 
 /* A copy of an event, on its way. */
-typedef struct Note {
-    struct Note *next;
+typedef struct QueuedEvent {
+    struct QueuedEvent *next;
     Ticket *ticket;
     gander_event event;
     gander_usage usage;
     gander_piece piece;
-} Note;
+} QueuedEvent;
 
 /* A request in the scheduler. It must last until `receive` has had GANDER_EVENT_END. */
 struct Ticket {
@@ -25,7 +25,7 @@ struct Ticket {
 
     Engine *engine;
     uint64_t id;
-    Note end; /* Set aside, so that it comes even when memory is short. */
+    QueuedEvent end; /* Set aside, so that it comes even when memory is short. */
     gander_error error;
 };
 

@@ -3,7 +3,7 @@
 #ifndef SERVER_FINGERPRINT_H
 #define SERVER_FINGERPRINT_H
 
-#include "exchange.h"
+#include "http/exchange.h"
 
 /* Calls `resume` once the fingerprint is taken, unless the client has left by then. */
 void await_fingerprint(Exchange *x, void (*resume)(Exchange *x, const void *user),

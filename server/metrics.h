@@ -6,6 +6,8 @@
 
 enum { N_STATUSES = 600, N_GAPS = GANDER_GAP_UNCACHED + 1, N_BUCKETS = 10 };
 
+extern const double bucket_ends[N_BUCKETS]; /* In seconds to the first token. */
+
 typedef struct Metrics {
     uint64_t responses[N_STATUSES], abandoned;
     uint64_t replies, gaps[N_GAPS];

@@ -5,38 +5,10 @@
 #include <event2/http.h>
 #include <event2/thread.h>
 #include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 
 static const int stop_signals[N_STOP_SIGNALS] = {SIGINT, SIGTERM, SIGHUP};
-
-gander_status server_fail(gander_error *err, gander_status status, const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(err->message, sizeof err->message, format, arguments);
-    va_end(arguments);
-    return err->status = status;
-}
-
-static void stop_if_drained(Server *server)
-{
-    if (server->is_draining && !server->holds)
-        event_base_loopexit(server->base, NULL);
-}
-
-void server_hold(Server *server)
-{
-    server->holds++;
-}
-
-void server_release(Server *server)
-{
-    server->holds--;
-    stop_if_drained(server);
-}
 
 static void forget_signals(Server *server)
 {
@@ -54,8 +26,7 @@ static void drain(evutil_socket_t signal_number, short what, void *user)
     (void)signal_number, (void)what;
     Server *server = user;
     forget_signals(server);
-    server->is_draining = true;
-    stop_if_drained(server);
+    server_drain(server);
 }
 
 static bool catch_stop_signals(Server *server)

@@ -30,7 +30,8 @@ struct Server {
     size_t holds;
 };
 
-/* A server that drains waits until each hold is released. */
+/* A server that drains takes no new work, and stops once each hold is released. */
+void server_drain(Server *server);
 void server_hold(Server *server);
 void server_release(Server *server);
 

@@ -22,16 +22,16 @@ void store_init(Store *store, uint64_t budget)
 {
     *store = (Store){.budget = budget};
     TAILQ_INIT(&store->uploads);
-    TAILQ_INIT(&store->trails);
+    TAILQ_INIT(&store->records);
 }
 
-static Trail *forget(Store *store, Trail *trail) /* Returns the next. */
+static ReplyRecord *forget(Store *store, ReplyRecord *record) /* Returns the next. */
 {
-    Trail *next = TAILQ_NEXT(trail, link);
-    TAILQ_REMOVE(&store->trails, trail, link);
-    store->n_trails--;
-    store->trail_tokens -= trail->n_tokens;
-    free(trail);
+    ReplyRecord *next = TAILQ_NEXT(record, link);
+    TAILQ_REMOVE(&store->records, record, link);
+    store->n_records--;
+    store->record_tokens -= record->n_tokens;
+    free(record);
     return next;
 }
 
@@ -41,8 +41,8 @@ void store_free(Store *store)
         next = TAILQ_NEXT(upload, link);
         store_delete(store, upload);
     }
-    for (Trail *trail = TAILQ_FIRST(&store->trails); trail;)
-        trail = forget(store, trail);
+    for (ReplyRecord *record = TAILQ_FIRST(&store->records); record;)
+        record = forget(store, record);
 }
 
 static bool has_room(const Store *store, uint64_t bytes, Problem *p)
@@ -111,27 +111,27 @@ void store_delete(Store *store, Upload *upload)
     free(upload);
 }
 
-void store_remember(Store *store, const Trail *trail, const int32_t *tokens)
+void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens)
 {
-    size_t bytes = trail->n_tokens * sizeof *tokens;
-    Trail *copy = trail->n_tokens <= MAX_TRAIL_TOKENS ? malloc(sizeof *copy + bytes) : NULL;
+    size_t bytes = record->n_tokens * sizeof *tokens;
+    ReplyRecord *copy = record->n_tokens <= MAX_TRAIL_TOKENS ? malloc(sizeof *copy + bytes) : NULL;
     if (!copy)
         return;
-    *copy = *trail;
+    *copy = *record;
     if (bytes)
         memcpy(copy->tokens, tokens, bytes);
-    TAILQ_INSERT_TAIL(&store->trails, copy, link);
-    store->n_trails++;
-    store->trail_tokens += copy->n_tokens;
-    Trail *oldest = TAILQ_FIRST(&store->trails);
-    while (oldest && (store->n_trails > MAX_TRAILS || store->trail_tokens > MAX_TRAIL_TOKENS))
+    TAILQ_INSERT_TAIL(&store->records, copy, link);
+    store->n_records++;
+    store->record_tokens += copy->n_tokens;
+    ReplyRecord *oldest = TAILQ_FIRST(&store->records);
+    while (oldest && (store->n_records > MAX_TRAILS || store->record_tokens > MAX_TRAIL_TOKENS))
         oldest = forget(store, oldest);
 }
 
-const Trail *store_find_trail(const Store *store, Text id, size_t choice)
+const ReplyRecord *store_find_record(const Store *store, Text id, size_t choice)
 {
-    const Trail *trail = TAILQ_FIRST(&store->trails);
-    while (trail && !(trail->choice == choice && text_is(id, trail->id.text)))
-        trail = TAILQ_NEXT(trail, link);
-    return trail;
+    const ReplyRecord *record = TAILQ_FIRST(&store->records);
+    while (record && !(record->choice == choice && text_is(id, record->id.text)))
+        record = TAILQ_NEXT(record, link);
+    return record;
 }

@@ -3,7 +3,7 @@
 #define SERVER_STORE_H
 
 #include "gander/state.h"
-#include "problem.h"
+#include "http/problem.h"
 
 #include <sys/queue.h>
 
@@ -27,22 +27,22 @@ typedef struct Upload {
 } Upload;
 
 /* All that it takes to reach a reply's state again. */
-typedef struct Trail {
-    TAILQ_ENTRY(Trail) link;
+typedef struct ReplyRecord {
+    TAILQ_ENTRY(ReplyRecord) link;
     Id id;
     size_t choice;
     Id start; /* The upload that the tokens follow, or empty. */
     CacheSalt salt;
     size_t context_keep, n_tokens;
     int32_t tokens[];
-} Trail;
+} ReplyRecord;
 
 typedef struct Store {
     TAILQ_HEAD(, Upload) uploads;
     uint64_t budget, upload_bytes;
     size_t n_uploads;
-    TAILQ_HEAD(, Trail) trails; /* The oldest first. */
-    size_t n_trails, trail_tokens;
+    TAILQ_HEAD(, ReplyRecord) records; /* The oldest first. */
+    size_t n_records, record_tokens;
 } Store;
 
 void store_init(Store *store, uint64_t budget);
@@ -54,8 +54,8 @@ const Upload *store_upload(Store *store, const gander_model *model, Text file,
 Upload *store_find_upload(const Store *store, Text id);
 void store_delete(Store *store, Upload *upload);
 
-/* Copies `trail` and its tokens, and forgets the oldest to make room. */
-void store_remember(Store *store, const Trail *trail, const int32_t *tokens);
-const Trail *store_find_trail(const Store *store, Text id, size_t choice);
+/* Copies `record` and its tokens, and forgets the oldest to make room. */
+void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens);
+const ReplyRecord *store_find_record(const Store *store, Text id, size_t choice);
 
 #endif

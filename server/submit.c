@@ -1,10 +1,11 @@
-/* From a job's prompts to requests in the scheduler. */
-#include "job.h"
+/* From a generation's prompts to requests in the scheduler. */
+#include "generation.h"
 
 #include <math.h>
 #include <string.h>
 
-/* Tokens of prompts in one job, each counted again for every alternative that it is to list. */
+/* Tokens of prompts in one generation, each counted again for every alternative that it is to list.
+ */
 enum { MAX_ENTRIES = 1 << 24 };
 
 /* Clients know a full context by these words, and then shorten the conversation. */
@@ -31,9 +32,9 @@ bool start_begins(const Settings *s, const int32_t *tokens, size_t n_tokens)
 static void submit(Choice *c, const Settings *s, const gander_turn_prompt *prompt,
                    const TextBuffer *stops)
 {
-    Job *job = c->job;
+    Generation *generation = c->generation;
     gander_sampling sampling = s->sampling;
-    sampling.seed += c->index % job->n;
+    sampling.seed += c->index % generation->n;
     gander_generate_options generate = s->generate;
     generate.sampling = &sampling;
     generate.stops = (const char *const *)stops->bytes;
@@ -50,31 +51,31 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
         .context_keep = prompt->context_keep,
         .prompt_only = !generate.max_tokens,
         .prompt_logprobs = s->prompt_logprobs,
-        .keep_state = job->keeps_state,
-        .cache_salt = job->salt.text,
+        .keep_state = generation->keeps_state,
+        .cache_salt = generation->salt.text,
     };
-    c->ticket = (Ticket){job_receive, c, job->streams};
+    c->ticket = (Ticket){generation_receive, c, generation->streams};
     gander_error err;
-    gander_status status = engine_submit(job->server->engine, request, &c->ticket, &err);
+    gander_status status = engine_submit(generation->server->engine, request, &c->ticket, &err);
     if (status == GANDER_ERROR_CONTEXT)
-        refuse_for_context(job->exchange, job->start_position + request.n_tokens);
+        refuse_for_context(generation->exchange, generation->start_position + request.n_tokens);
     else if (status)
-        refuse_for(&job->exchange->problem, &err);
+        refuse_for(&generation->exchange->problem, &err);
     c->is_running = status == GANDER_OK;
-    job->n_running += c->is_running;
+    generation->n_running += c->is_running;
 }
 
-static void add_choice(Job *job, const Settings *s, const gander_turn_prompt *prompt,
+static void add_choice(Generation *generation, const Settings *s, const gander_turn_prompt *prompt,
                        gander_turn *turn)
 {
-    Problem *p = &job->exchange->problem;
-    Choice *c = &job->choices[job->n_added];
-    *c = (Choice){job, job->n_added++, .turn = turn, .n_prompt = prompt->n_tokens,
+    Problem *p = &generation->exchange->problem;
+    Choice *c = &generation->choices[generation->n_added];
+    *c = (Choice){generation, generation->n_added++, .turn = turn, .n_prompt = prompt->n_tokens,
                   .context_keep = prompt->context_keep};
     if (!s->follows_start && start_begins(s, prompt->tokens, prompt->n_tokens))
-        c->n_skipped = job->start_position;
-    job->n_entries += prompt->n_tokens * (s->prompt_logprobs ? 1 + job->n_top : 1);
-    if (job->n_entries > MAX_ENTRIES) {
+        c->n_skipped = generation->start_position;
+    generation->n_entries += prompt->n_tokens * (s->prompt_logprobs ? 1 + generation->n_top : 1);
+    if (generation->n_entries > MAX_ENTRIES) {
         refuse(p, PROBLEM_TOO_LARGE, NULL,
                "the prompts come to more than %d tokens and alternatives; send fewer at once",
                MAX_ENTRIES);
@@ -93,10 +94,11 @@ static void add_choice(Job *job, const Settings *s, const gander_turn_prompt *pr
     text_buffer_free(&stops);
 }
 
-void job_add_prompt(Job *job, const Settings *s, const gander_turn_prompt *prompt)
+void generation_add_prompt(Generation *generation, const Settings *s,
+                           const gander_turn_prompt *prompt)
 {
-    for (size_t i = 0; i < job->n && !job->exchange->problem.kind; i++)
-        add_choice(job, s, prompt, NULL);
+    for (size_t i = 0; i < generation->n && !generation->exchange->problem.kind; i++)
+        add_choice(generation, s, prompt, NULL);
 }
 
 gander_turn *turn_create(Exchange *x, const gander_turn_options *options)
@@ -110,16 +112,16 @@ gander_turn *turn_create(Exchange *x, const gander_turn_options *options)
     return turn;
 }
 
-void job_add_chat(Job *job, const Settings *s, Text chat)
+void generation_add_chat(Generation *generation, const Settings *s, Text chat)
 {
     gander_turn_options options = {sizeof options, chat.bytes, chat.length, s->thinking,
-                                   .cache_salt = job->salt.text};
-    gander_turn *turn = turn_create(job->exchange, &options);
+                                   .cache_salt = generation->salt.text};
+    gander_turn *turn = turn_create(generation->exchange, &options);
     gander_error err;
-    for (size_t i = 0; i < job->n && !job->exchange->problem.kind; i++) {
-        if (i > 0 && gander_turn_fork(job->choices[0].turn, &turn, &err))
-            refuse_for(&job->exchange->problem, &err);
+    for (size_t i = 0; i < generation->n && !generation->exchange->problem.kind; i++) {
+        if (i > 0 && gander_turn_fork(generation->choices[0].turn, &turn, &err))
+            refuse_for(&generation->exchange->problem, &err);
         else
-            add_choice(job, s, gander_turn_describe(turn), turn);
+            add_choice(generation, s, gander_turn_describe(turn), turn);
     }
 }

@@ -1,28 +1,5 @@
 #include "base/utf8.h"
 
-Character utf8_first(Text text)
-{
-    const uint8_t *bytes = (const uint8_t *)text.bytes;
-    uint8_t lead = bytes[0];
-    if (lead < 0x80)
-        return (Character){lead, 1};
-    if (lead < 0xc2 || lead > 0xf4)
-        return (Character){CHARACTER_INVALID, 1};
-    size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-    /* The second byte's range rules out overlong forms, surrogates and codes past U+10FFFF. */
-    uint8_t lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    uint8_t highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    int32_t code = lead & (0x7f >> length);
-    for (size_t i = 1; i < length; i++, lowest = 0x80, highest = 0xbf) {
-        if (i == text.length)
-            return (Character){CHARACTER_UNFINISHED, 1};
-        if (bytes[i] < lowest || bytes[i] > highest)
-            return (Character){CHARACTER_INVALID, 1};
-        code = code << 6 | (bytes[i] & 0x3f);
-    }
-    return (Character){code, length};
-}
-
 Character utf8_last(Text text)
 {
     for (size_t length = 1; length <= min_size(text.length, LONGEST_CHARACTER); length++) {
@@ -37,8 +14,7 @@ size_t utf8_valid_length(Text text)
 {
     size_t at = 0;
     while (at < text.length) {
-        bool is_ascii = (uint8_t)text.bytes[at] < 0x80;
-        Character next = is_ascii ? (Character){.length = 1} : utf8_first(text_from(text, at));
+        Character next = utf8_first(text_from(text, at));
         if (next.code < 0)
             break;
         at += next.length;

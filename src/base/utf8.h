@@ -14,8 +14,31 @@ typedef struct Character {
     size_t length; /* A byte that begins no whole character stands alone, with length 1. */
 } Character;
 
-/* The character at either end of `text`, which is not empty. */
-Character utf8_first(Text text);
+/* The first character of `text`, which is not empty. */
+static inline Character utf8_first(Text text)
+{
+    const uint8_t *bytes = (const uint8_t *)text.bytes;
+    uint8_t lead = bytes[0];
+    if (lead < 0x80)
+        return (Character){lead, 1};
+    if (lead < 0xc2 || lead > 0xf4)
+        return (Character){CHARACTER_INVALID, 1};
+    size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
+    /* The second byte's range rules out overlong forms, surrogates and codes past U+10FFFF. */
+    uint8_t lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    uint8_t highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    int32_t code = lead & (0x7f >> length);
+    for (size_t i = 1; i < length; i++, lowest = 0x80, highest = 0xbf) {
+        if (i == text.length)
+            return (Character){CHARACTER_UNFINISHED, 1};
+        if (bytes[i] < lowest || bytes[i] > highest)
+            return (Character){CHARACTER_INVALID, 1};
+        code = code << 6 | (bytes[i] & 0x3f);
+    }
+    return (Character){code, length};
+}
+
+/* The same for its last character. */
 Character utf8_last(Text text);
 
 /* The length of the longest prefix that is UTF-8. */

@@ -67,7 +67,7 @@ gander_status gander_chat_create(gander_runner *runner, const gander_template *c
 
 static void end_reply(gander_chat *chat)
 {
-    errand_end(chat);
+    submission_end(chat);
     gander_turn_free(chat->turn);
     chat->turn = NULL;
 }
@@ -130,13 +130,13 @@ static gander_status request_reply(gander_chat *chat, const gander_generate_opti
 {
     gander_request request = {sizeof request, .generate = generate};
     TRY(gander_turn_fill_request(chat->turn, &request, err));
-    TRY(errand_begin(chat, request, err));
-    return errand_wait(chat, err);
+    TRY(submission_begin(chat, request, err));
+    return submission_wait(chat, err);
 }
 
 static void note_usage(gander_chat *chat)
 {
-    const gander_usage *usage = &chat->errand.usage;
+    const gander_usage *usage = &chat->submission.usage;
     size_t kept = state_kept(&(gander_state){chat->runner->model, .keep = chat->context_keep});
     bool keeps_too_few = usage->dropped_tokens && kept < chat->context_keep;
     chat->usage = (gander_chat_usage){usage->prompt_tokens, usage->reused_tokens,
@@ -215,13 +215,14 @@ gander_status gander_chat_next(gander_chat *chat, const gander_chat_piece **piec
                                gander_error *err)
 {
     *piece = NULL;
-    Errand *errand = &chat->errand;
-    TRY(errand_wait(chat, err));
-    if (errand->n_unread == 0)
+    Submission *submission = &chat->submission;
+    TRY(submission_wait(chat, err));
+    if (submission->n_unread == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no reply is under way");
     note_usage(chat);
-    Unread next = errand->unread[errand->n_read++];
-    gander_piece given = {next.token, .text = text_buffer_view(&errand->text).bytes + next.start,
+    QueuedPiece next = submission->unread[submission->n_read++];
+    gander_piece given = {next.token,
+                          .text = text_buffer_view(&submission->text).bytes + next.start,
                           .length = next.length, .finish = next.finish};
     TRY(gander_turn_read(chat->turn, &given, err));
     ChatEntry *reply = &chat->transcript.entries[chat->transcript.count - 1];
@@ -243,13 +244,14 @@ gander_status gander_chat_finish(gander_chat *chat, gander_chat_listener listene
     size_t count = transcript_through_reply(&chat->transcript, chat->transcript.count);
     if (count == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND, "there is no reply yet");
-    const Errand *errand = &chat->errand;
+    const Submission *submission = &chat->submission;
     while (!chat->piece.finish &&
-           (errand->is_running || errand->n_read < errand->n_unread || errand->error.status)) {
+           (submission->is_running || submission->n_read < submission->n_unread ||
+            submission->error.status)) {
         const gander_chat_piece *piece;
         TRY(gander_chat_next(chat, &piece, err));
         if (listener && !listener(user, piece))
-            errand_end(chat);
+            submission_end(chat);
     }
     ChatEntry *reply = &chat->transcript.entries[count - 1];
     chat->message = (gander_message){text_buffer_string(&reply->thought),
@@ -267,7 +269,7 @@ gander_status gander_chat_finish(gander_chat *chat, gander_chat_listener listene
 
 bool gander_chat_prepare(gander_chat *chat)
 {
-    errand_end(chat);
+    submission_end(chat);
     /* A turn knows neither of the chat's own start, nor of its own count to keep. */
     if (chat->turn && !chat->transcript.n_start_tokens && !chat->options.context_keep)
         gander_turn_prepare_next(chat->turn, chat->scheduler, NULL);

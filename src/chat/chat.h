@@ -5,23 +5,23 @@
 #include "gander/chat.h"
 
 /* A token of the reply that the caller has not asked for yet: one step may give several. */
-typedef struct Unread {
+typedef struct QueuedPiece {
     int32_t token;
     gander_finish finish;
     size_t start, length; /* Of its text. */
-} Unread;
+} QueuedPiece;
 
 /* The request under way. */
-typedef struct Errand {
+typedef struct Submission {
     uint64_t id;
     bool is_running;
     gander_error error;
     gander_usage usage;
     gander_state *state;
-    Unread *unread;
+    QueuedPiece *unread;
     size_t n_unread, n_read, capacity;
     TextBuffer text;
-} Errand;
+} Submission;
 
 struct gander_chat {
     gander_runner *runner;
@@ -35,7 +35,7 @@ struct gander_chat {
     gander_thinking thinking; /* Of the latest reply. */
     size_t context_keep;
     gander_turn *turn; /* Of the latest reply, while that can go on or be prepared for. */
-    Errand errand;
+    Submission submission;
     gander_chat_piece piece;
     gander_message message;
     gander_chat_usage usage;
@@ -45,10 +45,11 @@ struct gander_chat {
 gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
                              bool count_only, gander_turn **out, gander_error *err);
 
-/* errand.c. The request's tokens and counts are a turn's: any start of the chat's goes first. */
-gander_status errand_begin(gander_chat *chat, gander_request request, gander_error *err);
-gander_status errand_wait(gander_chat *chat, gander_error *err); /* For a token, or the end. */
-void errand_end(gander_chat *chat);
+/* submission.c. The request's tokens and counts are a turn's: any start of the chat's goes first.
+ */
+gander_status submission_begin(gander_chat *chat, gander_request request, gander_error *err);
+gander_status submission_wait(gander_chat *chat, gander_error *err); /* For a token, or the end. */
+void submission_end(gander_chat *chat);
 
 /* Replaces the scheduler, and with it the cache. `origin` may be NULL. */
 gander_status chat_start_from(gander_chat *chat, const gander_state *origin, gander_error *err);

@@ -2,7 +2,7 @@
  * its note. */
 #include "cache/tree.h"
 #include "chat/chat.h"
-#include "chat/turn.h"
+#include "chat/turns/turn.h"
 #include "runtime/runner.h"
 
 static gander_status try_question(gander_chat *chat, const char *question, bool count_only,
@@ -28,35 +28,35 @@ static gander_status compute_shared(gander_chat *chat, gander_error *err)
         gander_request request = {
             .size = sizeof request,
             .tokens = a->tokens,
-            .n_tokens = before_merges(&chat->assistant->dialect, a->tokens, shared),
+            .n_tokens = before_merges(&chat->assistant->traits, a->tokens, shared),
             .context_keep = a->context_keep,
             .prompt_only = true,
             .keep_state = true,
         };
         if (request.n_tokens + chat->transcript.n_start_tokens)
-            status = errand_begin(chat, request, err);
+            status = submission_begin(chat, request, err);
         else
             status = chat->origin
-                         ? gander_state_fork(chat->origin, &chat->errand.state, err)
-                         : gander_state_create(chat->runner->model, &chat->errand.state, err);
+                         ? gander_state_fork(chat->origin, &chat->submission.state, err)
+                         : gander_state_create(chat->runner->model, &chat->submission.state, err);
     }
     gander_turn_free(why);
     gander_turn_free(how);
-    return status == GANDER_OK ? errand_wait(chat, err) : status;
+    return status == GANDER_OK ? submission_wait(chat, err) : status;
 }
 
 gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error *err)
 {
     TRY(gander_check_writable(path, err));
-    errand_end(chat);
+    submission_end(chat);
     TextBuffer note = {0};
     transcript_write(&chat->transcript, chat->transcript.count, &note);
     append_string(&note, "}");
     gander_status status = text_buffer_string(&note) ? GANDER_OK : FAIL_MEMORY(err);
     if (status == GANDER_OK && (status = compute_shared(chat, err)) == GANDER_OK &&
-        (status = gander_state_set_note(chat->errand.state, note.bytes, err)) == GANDER_OK)
-        status = gander_state_save(chat->errand.state, path, err);
-    errand_end(chat);
+        (status = gander_state_set_note(chat->submission.state, note.bytes, err)) == GANDER_OK)
+        status = gander_state_save(chat->submission.state, path, err);
+    submission_end(chat);
     free(note.bytes);
     return status;
 }
@@ -76,7 +76,7 @@ static gander_status read_conversation(const gander_chat *chat, const gander_sta
 
 gander_status gander_chat_load(gander_chat *chat, const char *path, gander_error *err)
 {
-    errand_end(chat);
+    submission_end(chat);
     gander_state *state;
     TRY(gander_state_create(chat->runner->model, &state, err));
     Transcript transcript = {0};

@@ -2,7 +2,7 @@
 #ifndef CHAT_TRANSCRIPT_H
 #define CHAT_TRANSCRIPT_H
 
-#include "chat/conversation.h"
+#include "chat/conversation/conversation.h"
 #include "gander/chat.h"
 
 /* A message that owns its text. The results of tools follow a reply in the order of its calls. */

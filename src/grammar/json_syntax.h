@@ -4,7 +4,7 @@
 
 #include "base/json.h"
 #include "grammar/characters.h"
-#include "text/builder.h"
+#include "text/read/builder.h"
 
 /* Nothing, a space, or a new line and its indentation. */
 NodeId grammar_gap(GrammarBuilder *b, NodeId next);

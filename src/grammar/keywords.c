@@ -1,9 +1,33 @@
 #include "grammar/keywords.h"
 
 #include "grammar/json_syntax.h"
+#include "grammar/pointer.h"
 #include "text/unicode.h"
 
 #include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+NodeId document_fail(Document *d, json_object *schema, gander_status status, const char *format,
+                     ...)
+{
+    if (d->b->status)
+        return NEVER;
+    char cause[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    TextBuffer path = {0};
+    pointer_find(d->root, schema, &path);
+    Text steps = text_buffer_view(&path);
+    d->b->status = path.failed ? FAIL_MEMORY(d->b->err)
+                               : FAIL(d->b->err, status, "the schema%s%.100s at #%.*s: %s",
+                                      d->name ? " of " : "", d->name ? d->name : "",
+                                      (int)min_size(steps.length, 300), steps.bytes, cause);
+    free(path.bytes);
+    return NEVER;
+}
 
 bool is_schema(json_object *value)
 {

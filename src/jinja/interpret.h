@@ -7,14 +7,9 @@
 
 typedef enum Flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
 
-/* evaluate.c */
 Value jinja_evaluate(Render *r, Scope *scope, const Node *node);
-
-/* execute.c */
 Flow jinja_execute(Render *r, Scope *scope, const Node *first, Writer *out);
 Value jinja_capture(Render *r, Scope *scope, const Node *first);
-Value call_macro(Render *r, Value macro, Arguments arguments);
-Value call_loop(Render *r, const Loop *loop, Arguments arguments);
 
 /* NULL after a failure. Macros keep the scope of their definition, so it lives in the arena. */
 Scope *scope_create(Render *r, Scope *outer);

@@ -20,13 +20,6 @@ Value render_fail(Render *r, const char *format, ...)
     return UNDEFINED;
 }
 
-Value render_fail_type(Render *r, const char *expected, Value found)
-{
-    if (found.kind == KIND_UNDEFINED && found.missing.length)
-        return render_fail(r, "\"%.*s\" is undefined", TEXT_SHOWN(found.missing));
-    return render_fail(r, "expected %s, but found %s", expected, value_kind_name(found));
-}
-
 bool render_spend(Render *r, size_t steps)
 {
     if (steps > r->limits.steps - r->steps)

@@ -8,11 +8,6 @@ Value string_of_data(Text text)
     return STRING((String){text});
 }
 
-String string_slice(String string, size_t start, size_t end)
-{
-    return (String){text_slice(string.text, start, end), string.own ? string.own + start : NULL};
-}
-
 size_t text_count_characters(Text text)
 {
     size_t count = 0;

@@ -22,6 +22,13 @@ const char *value_kind_name(Value value)
     return value.flavour == FLAVOUR_TUPLE ? "a tuple" : names[value.kind];
 }
 
+Value render_fail_type(Render *r, const char *expected, Value found)
+{
+    if (found.kind == KIND_UNDEFINED && found.missing.length)
+        return render_fail(r, "\"%.*s\" is undefined", TEXT_SHOWN(found.missing));
+    return render_fail(r, "expected %s, but found %s", expected, value_kind_name(found));
+}
+
 bool value_is_number(Value value)
 {
     return value.kind >= KIND_BOOLEAN && value.kind <= KIND_REAL;

@@ -155,7 +155,11 @@ void entries_sort(Render *r, Entry *entries, size_t count, bool descending);
 
 /* string.c. Offsets are in bytes. */
 Value string_of_data(Text text);
-String string_slice(String string, size_t start, size_t end);
+static inline String string_slice(String string, size_t start, size_t end)
+{
+    return (String){text_slice(string.text, start, end), string.own ? string.own + start : NULL};
+}
+
 String string_join(Render *r, String a, String b);
 String string_strip(Render *r, String string, Value characters, bool left, bool right);
 size_t text_count_characters(Text text);

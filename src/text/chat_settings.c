@@ -1,5 +1,5 @@
-#include "text/builder.h"
 #include "text/gguf_keys.h"
+#include "text/read/builder.h"
 
 const char *const named_token_keys[] = {"bos_token", "eos_token", "unk_token", "pad_token",
                                         "sep_token"};

@@ -3,8 +3,8 @@
 #ifndef TEXT_RECOGNIZE_H
 #define TEXT_RECOGNIZE_H
 
-#include "text/builder.h"
 #include "text/presets.h"
+#include "text/read/builder.h"
 
 typedef struct Pipeline {
     bool nfc;

@@ -2,8 +2,8 @@
  *
  * In: "schema", as text, or the fields of ReplyRules; "texts" to match; and "n_replies" to make,
  * with the seeds from 0. With "scarce", each allocation is made to fail in turn. */
-#include "chat/json_text.h"
-#include "chat/reply_grammar.h"
+#include "chat/tools/json_text.h"
+#include "chat/turns/reply_grammar.h"
 #include "gander/gander.h"
 #include "grammar/reader.h"
 #include "scarce_memory.h"

@@ -24,17 +24,17 @@ KEPT_BYTES = 24_000  # For each target.
 
 # Each target's longest input, and the sources whose strings make its dictionary.
 TARGETS = {
-    "gguf": (16384, ["src/format/gguf.c", "src/text/read_gguf.c", "src/models/**/*.c"]),
+    "gguf": (16384, ["src/format/gguf.c", "src/text/read/gguf.c", "src/models/**/*.c"]),
     "safetensors": (12288, ["src/format/safetensors.c", "src/quant/quant.c", "src/models/**/*.c"]),
     "pickle": (8192, ["src/format/p*.c", "src/models/rwkv*.c"]),
-    "sentencepiece": (2048, ["src/text/read_sentencepiece.c", "src/text/builder.c"]),
-    "tokenizer": (8192, ["src/text/*.c"]),
+    "sentencepiece": (2048, ["src/text/read/sentencepiece.c", "src/text/read/builder.c"]),
+    "tokenizer": (8192, ["src/text/**/*.c"]),
     "jinja": (2048, ["src/jinja/*.c"]),
     "schema": (2048, ["src/grammar/*.c"]),
-    "tool_calls": (1024, ["src/chat/call_*", "src/chat/parameter.c", "src/chat/reply.c"]),
+    "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
     "state": (4096, ["src/runtime/state_*", "src/quant/quant.c"]),
     "hub_name": (256, ["src/hub/name.c"]),
-    "request": (2048, ["server/*.c", "src/chat/messages.c", "src/chat/demands.c"]),
+    "request": (2048, ["server/**/*.c", "src/chat/**/messages.c", "src/chat/**/constraints.c"]),
 }
 EDGES = "0 -1 0.5 1e308 65536 2147483647 4294967296 9223372036854775807 null true [] {} \\u0000"
 PUNCTUATION = "{{ }} {% %} {%- -%} {# #} ** // == \\ud83d"

@@ -2,7 +2,7 @@
  * must not depend on how that is divided, and every call's arguments must be an object. */
 #include "fuzz.h"
 
-#include "chat/reply.h"
+#include "chat/turns/reply.h"
 #include "text/unicode.h"
 
 enum { SINGLE_CALL = 1, ONLY_AT_START = 2, OPENS_THOUGHT = 4, ENDS_IN_TAG = 8, SKIPS_SPACE = 16 };

@@ -45,7 +45,14 @@ def mentions(root):
             is_python = path.suffix.startswith(".py")
             pattern = r"\bsrc/[\w/.]*" if is_python else r'^\s*#\s*include\s*["<](.+?)[">]'
             for name in re.findall(pattern, path.read_text(), re.M):
-                places = [path.parent, root / "include", root / "src", root / "server", root]
+                places = [
+                    path.parent,
+                    root / "include",
+                    root / "src",
+                    root / "server",
+                    root / "cli",
+                    root,
+                ]
                 found = next((p / name for p in places if (p / name).exists()), None)
                 if found:
                     yield os.path.relpath(path, root), os.path.relpath(found, root)

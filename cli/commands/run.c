@@ -1,0 +1,161 @@
+#include "json_reply.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct Reply {
+    const Arguments *arguments;
+    const Sequence *sequence;
+    int status;
+    gander_usage usage;
+    gander_state *state;
+    JsonReply whole; /* For --json. */
+    size_t n_tokens;
+    gander_finish finish;
+} Reply;
+
+static int show_piece(Reply *reply, const gander_piece *piece)
+{
+    const Arguments *a = reply->arguments;
+    if (a->json)
+        return json_reply_add(&reply->whole, piece) ? 0 : out_of_memory();
+    if (gander_model_tokenizer(reply->sequence->model, NULL))
+        print_text(stdout, piece->text, piece->length);
+    else
+        printf("%s%d", reply->n_tokens ? "," : "", piece->token);
+    return flush_output();
+}
+
+static void show_progress(const Reply *reply)
+{
+    const Arguments *a = reply->arguments;
+    const gander_usage *usage = &reply->usage;
+    gander_progress bar = progress_bar();
+    bar.report(bar.user, "reading the prompt", usage->read_tokens, usage->prompt_tokens);
+    if (usage->read_tokens == usage->prompt_tokens && !a->json && a->prompt &&
+        isatty(STDOUT_FILENO)) { /* So that the two read as one text. */
+        fputs("\033[2m", stdout);
+        print_text(stdout, reply->sequence->prompt.text, reply->sequence->prompt.length);
+        fputs("\033[0m", stdout);
+    }
+}
+
+static bool listen(void *user, const gander_event *event)
+{
+    Reply *reply = user;
+    reply->usage = *event->usage;
+    if (event->kind == GANDER_EVENT_PROGRESS) {
+        show_progress(reply);
+    } else if (event->kind == GANDER_EVENT_TOKEN) {
+        reply->finish = event->piece->finish;
+        reply->status = show_piece(reply, event->piece);
+        reply->n_tokens += !reply->status;
+    } else if (event->kind == GANDER_EVENT_END) {
+        reply->state = event->state;
+        bool has_begun = reply->n_tokens > 0; /* Then an interrupted reply is still shown. */
+        if (event->error && !reply->status &&
+            !(has_begun && event->error->status == GANDER_ERROR_CANCELLED))
+            reply->status = report(event->error);
+    }
+    return !reply->status && !interrupted();
+}
+
+static int save(const Arguments *a, const Reply *reply)
+{
+    size_t given = gander_state_position(reply->sequence->state) + reply->usage.prompt_tokens;
+    if (gander_state_position(reply->state) < given + reply->n_tokens)
+        warning("the context is full, so %s lacks the last token", a->save_state);
+    return save_state(a, reply->state);
+}
+
+static int conclude(const Arguments *a, const Reply *reply)
+{
+    const gander_usage *usage = &reply->usage;
+    if (a->json) {
+        putchar('{');
+        if (json_reply_print(&reply->whole, usage->prompt_tokens))
+            return EXIT_FAILED;
+        putchar('}');
+    }
+    putchar('\n');
+    int status = flush_output();
+    if (status || (reply->state && (status = save(a, reply))) || !reply->finish)
+        return status ? status : failure("interrupted");
+    if (reply->finish == GANDER_FINISH_CONTEXT)
+        fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
+    if (isatty(STDERR_FILENO) && reply->n_tokens > 1)
+        fprintf(stderr,
+                "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",
+                usage->prompt_tokens, (double)usage->prompt_tokens / usage->prompt_seconds,
+                reply->n_tokens, (double)(reply->n_tokens - 1) / usage->reply_seconds,
+                usage->accepted_tokens);
+    return 0;
+}
+
+static int generate(const Arguments *a, const Sequence *s, const gander_sampling *sampling,
+                    const gander_grammar *grammar)
+{
+    gander_generate_options options = generate_options(a, sampling);
+    options.grammar = grammar;
+    Reply reply = {a, s, .finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE};
+    reply.whole.finish = reply.finish;
+    gander_request request = {
+        .size = sizeof request,
+        .tokens = s->prompt.tokens,
+        .n_tokens = s->prompt.n_tokens,
+        .generate = &options,
+        .listener = listen,
+        .user = &reply,
+        .start = a->load_state ? s->state : NULL,
+        .prompt_only = a->n_tokens == 0,
+        .keep_state = a->save_state,
+    };
+    gander_scheduler_options alone = {sizeof alone, .no_cache = true, .no_drafts = a->no_draft};
+    gander_scheduler *scheduler;
+    gander_error err;
+    if (gander_scheduler_create(s->runner, &alone, &scheduler, &err) ||
+        gander_scheduler_submit(scheduler, &request, NULL, &err))
+        reply.status = report(&err);
+    while (!reply.status && gander_scheduler_step(scheduler))
+        continue;
+    gander_scheduler_free(scheduler);
+    int status = reply.status ? reply.status : conclude(a, &reply);
+    gander_state_free(reply.state);
+    json_reply_free(&reply.whole);
+    return status;
+}
+
+static int run(const Arguments *a)
+{
+    if (is_batch(a))
+        return run_batch(a);
+    Choices choices;
+    Sequence s = {0};
+    gander_grammar *grammar = NULL;
+    int status = choices_read(a, &choices);
+    status = status ? status : read_grammar(a, &grammar);
+    if (!status && !(status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s))) {
+        gander_sampling sampling = choose_sampling(a, &choices, s.model);
+        status = generate(a, &s, &sampling, grammar);
+    }
+    sequence_close(&s);
+    gander_grammar_free(grammar);
+    free(choices.biases);
+    return status;
+}
+
+const Command run_command = {
+    "run",
+    "MODEL (-p TEXT | -f FILE | --tokens 1,2,3 | --batch FILE) [OPTIONS]",
+    "Continue a text, with no chat template",
+    "Sampling follows the model's own files unless set here; `gander info` shows how.\n"
+    "--json prints the new tokens, their log-probabilities and the text.",
+    "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
+    "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
+    "  gander run model.gguf --batch prompts.jsonl -o results.jsonl\n"
+    "  gander run model.gguf -p \"I feel\" --edit blocks.9.hook_resid_post:times=4:add=joy.npy\n"
+    "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
+    TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
+        TAKES_SAMPLING | FOR_RUN,
+    run,
+};

@@ -1,0 +1,179 @@
+/* /v1/chat/completions. Its body is what gander_turn_create() takes, and goes there as it came. */
+#include "http/routes.h"
+#include "openai.h"
+
+#define CHUNK "chat.completion.chunk"
+
+static void open_candidate(Generation *generation, gander_candidate candidate)
+{
+    Text text = token_text(generation->server, candidate.token);
+    json_separate(&generation->out);
+    json_printf(&generation->out, "{'token':");
+    openai_write_token(generation, candidate.token);
+    json_printf(&generation->out, ",'logprob':");
+    openai_write_logprob(generation, candidate.logprob);
+    json_printf(&generation->out, ",'bytes':[");
+    for (size_t i = 0; i < text.length; i++)
+        json_printf(&generation->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
+    json_printf(&generation->out, "]");
+}
+
+/* Of the tokens that are not yet written. */
+static void write_logprobs(Choice *c)
+{
+    Generation *generation = c->generation;
+    if (!generation->has_logprobs) {
+        json_printf(&generation->out, ",'logprobs':null");
+        return;
+    }
+    json_printf(&generation->out, ",'logprobs':{'refusal':null,'content':[");
+    for (size_t at = c->n_written ? c->n_written : c->n_prompt; at < choice_length(c); at++) {
+        const gander_candidate *scores = choice_scores(c, at);
+        open_candidate(generation, scores[0]);
+        json_printf(&generation->out, ",'top_logprobs':[");
+        for (size_t i = 1; i <= generation->n_top && scores[i].token >= 0; i++) {
+            open_candidate(generation, scores[i]);
+            json_printf(&generation->out, "}");
+        }
+        json_printf(&generation->out, "]}");
+    }
+    json_printf(&generation->out, "]}");
+}
+
+static TextBuffer join_parts(const Choice *c, PartKind kind)
+{
+    TextBuffer joined = {0};
+    for (size_t i = 0; i < c->n_parts; i++)
+        if (c->parts[i].kind == kind)
+            text_buffer_join(&joined, &c->parts[i].text);
+    c->generation->out.failed |= joined.failed;
+    return joined;
+}
+
+static void write_message(const Choice *c, TextBuffer *out)
+{
+    TextBuffer thought = join_parts(c, PART_THOUGHT), answer = join_parts(c, PART_ANSWER);
+    Text content = answer.length || !c->n_calls ? text_buffer_view(&answer) : (Text){0};
+    json_printf(out, "{'role':'assistant','content':%.*s", SPAN(content));
+    if (thought.length)
+        json_printf(out, ",'reasoning_content':%.*s", SPAN(thought));
+    for (const Part *part = c->parts; c->n_calls && part < c->parts + c->n_parts; part++) {
+        if (part->kind != PART_CALL)
+            continue;
+        json_printf(out, part->call ? "," : ",'tool_calls':[");
+        json_printf(out, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%.*s}}",
+                    part->call_id, part->name, SPAN(text_buffer_view(&part->text)));
+    }
+    json_printf(out, c->n_calls ? "]}" : "}");
+    text_buffer_free(&thought);
+    text_buffer_free(&answer);
+}
+
+static void write_whole(Generation *generation)
+{
+    openai_open(generation, "chat.completion");
+    for (Choice *c = generation->choices; c < generation->choices + generation->n_choices; c++) {
+        json_separate(&generation->out);
+        json_printf(&generation->out, "{'index':%zu,'message':", c->index);
+        write_message(c, &generation->out);
+        write_logprobs(c);
+        openai_close_choice(c, true);
+    }
+    openai_close_whole(generation);
+}
+
+static void begin(Generation *generation)
+{
+    for (Choice *c = generation->choices; c < generation->choices + generation->n_choices; c++) {
+        openai_open_chunk(c, CHUNK);
+        json_printf(&generation->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
+        openai_close_chunk(c, false);
+    }
+}
+
+static void open_part(Choice *c, const Part *part)
+{
+    if (part->kind != PART_CALL)
+        return;
+    openai_open_chunk(c, CHUNK);
+    json_printf(&c->generation->out,
+                ",'delta':{'tool_calls':[{'index':%zu,'id':%s,'type':'function',"
+                "'function':{'name':%s,'arguments':''}}]}",
+                part->call, part->call_id, part->name);
+    write_logprobs(c);
+    openai_close_chunk(c, false);
+}
+
+static void extend_part(Choice *c, const Part *part, Text more)
+{
+    openai_open_chunk(c, CHUNK);
+    if (part->kind == PART_CALL)
+        json_printf(&c->generation->out,
+                    ",'delta':{'tool_calls':[{'index':%zu,'function':{'arguments':%.*s}}]}",
+                    part->call, SPAN(more));
+    else
+        json_printf(&c->generation->out, ",'delta':{%s:%.*s}",
+                    part->kind == PART_THOUGHT ? "reasoning_content" : "content", SPAN(more));
+    write_logprobs(c);
+    openai_close_chunk(c, false);
+}
+
+static void end_choice(Choice *c)
+{
+    openai_open_chunk(c, CHUNK);
+    json_printf(&c->generation->out, ",'delta':{}");
+    write_logprobs(c);
+    openai_close_chunk(c, true);
+}
+
+static void end(Generation *generation)
+{
+    openai_end(generation, CHUNK);
+}
+
+static const ApiWriter writer = {
+    .id_prefix = "chatcmpl-",
+    .content_type = JSON_TYPE,
+    .ping = COMMENT_PING,
+    .whole = write_whole,
+    .begin = begin,
+    .open_part = open_part,
+    .extend_part = extend_part,
+    .end_choice = end_choice,
+    .end = end,
+    .fail = openai_fail,
+};
+
+static void refuse_unsupported(Problem *p, json_object *body)
+{
+    static const char *const unsupported[] = {
+        "audio", "functions", "function_call", "web_search_options", "echo", NULL};
+    refuse_fields(p, body, unsupported);
+    json_object *modalities = field_of_type(p, body, "modalities", json_type_array);
+    for (size_t i = 0; i < list_length(modalities); i++)
+        if (!text_is(string_of(json_object_array_get_idx(modalities, i)), "text"))
+            refuse(p, PROBLEM_UNSUPPORTED, "modalities", "the only modality is \"text\"");
+}
+
+void serve_chat(Exchange *x)
+{
+    Problem *p = &x->problem;
+    refuse_unsupported(p, x->json);
+    field_required(p, x->json, "messages", json_type_array);
+    Settings s = openai_read_settings(x);
+    settings_read_limit(x, &s, "max_tokens", 1);
+    settings_read_limit(x, &s, "max_completion_tokens", 1);
+    settings_read_chat(x, &s);
+    s.generate.logprobs = field_flag(p, x->json, "logprobs", false);
+    s.generate.top_logprobs =
+        (size_t)field_integer(p, x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);
+    if (s.generate.top_logprobs && !s.generate.logprobs)
+        refuse(p, PROBLEM_INVALID, "top_logprobs", "\"top_logprobs\" needs \"logprobs\": true");
+    Generation *generation = generation_create(x, &writer, &s, 1);
+    if (generation) {
+        openai_read_generation(generation);
+        generation_add_chat(generation, &s, x->body);
+        generation_launch(generation);
+    }
+    settings_free(&s);
+}

@@ -1,0 +1,129 @@
+#include "openai.h"
+
+#include <math.h>
+
+enum { MAX_CHOICES = 128 };
+
+Settings openai_read_settings(Exchange *x)
+{
+    static const char *const unsupported[] = {"grammar",
+                                              "json_schema",
+                                              "guided_json",
+                                              "guided_regex",
+                                              "guided_choice",
+                                              "guided_grammar",
+                                              "structured_outputs",
+                                              "min_tokens",
+                                              "stop_token_ids",
+                                              "allowed_token_ids",
+                                              "bad_words",
+                                              "use_beam_search",
+                                              "truncate_prompt_tokens",
+                                              "include_stop_str_in_output",
+                                              NULL};
+    refuse_fields(&x->problem, x->json, unsupported);
+    Settings s = settings_read(x, "stop");
+    s.n = (size_t)field_integer(&x->problem, x->json, "n", 1, MAX_CHOICES, 1);
+    return s;
+}
+
+void openai_read_generation(Generation *generation)
+{
+    Exchange *x = generation->exchange;
+    json_object *options = field_of_type(&x->problem, x->json, "stream_options", json_type_object);
+    generation->wants_usage = field_flag(&x->problem, options, "include_usage", false);
+    generation->wants_ids =
+        field_flag(&x->problem, x->json, "return_token_ids", !generation->server->tokenizer);
+}
+
+void openai_open(Generation *generation, const char *object)
+{
+    json_printf(&generation->out, "{'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[",
+                generation->id.text, object, generation->created,
+                generation->server->options.model_name);
+}
+
+void openai_close_whole(Generation *generation)
+{
+    gander_usage u = generation_usage(generation);
+    json_printf(&generation->out,
+                "],'usage':{'prompt_tokens':%zu,'completion_tokens':%zu,'total_tokens':%zu,"
+                "'prompt_tokens_details':{'cached_tokens':%zu},"
+                "'completion_tokens_details':{'reasoning_tokens':%zu}}",
+                u.prompt_tokens, u.reply_tokens, u.prompt_tokens + u.reply_tokens, u.reused_tokens,
+                generation_thought_tokens(generation));
+    generation_write_report(generation);
+    json_printf(&generation->out, "}");
+}
+
+void openai_open_chunk(Choice *c, const char *object)
+{
+    json_printf(&c->generation->out, "data: ");
+    openai_open(c->generation, object);
+    json_printf(&c->generation->out, "{'index':%zu", c->index);
+}
+
+static void write_ids(Choice *c, const char *key, size_t from, size_t to)
+{
+    json_printf(&c->generation->out, ",%s:", key);
+    write_tokens(&c->generation->out, choice_tokens(c) + from, to - from);
+}
+
+void openai_close_choice(Choice *c, bool is_last)
+{
+    if (c->generation->wants_ids && is_last)
+        write_ids(c, "prompt_token_ids", 0, c->n_prompt);
+    if (c->generation->wants_ids)
+        write_ids(c, "token_ids", c->n_written > c->n_prompt ? c->n_written : c->n_prompt,
+                  choice_length(c));
+    c->n_written = choice_length(c);
+    const char *reason = choice_is_cut(c) ? "length" : c->n_calls ? "tool_calls" : "stop";
+    json_printf(&c->generation->out, ",'finish_reason':%s}", is_last ? reason : NULL);
+}
+
+void openai_close_chunk(Choice *c, bool is_last)
+{
+    openai_close_choice(c, is_last);
+    json_printf(&c->generation->out, "]");
+    if (is_last && !c->generation->n_running)
+        generation_write_report(c->generation);
+    json_printf(&c->generation->out, "}\n\n");
+}
+
+void openai_end(Generation *generation, const char *object)
+{
+    if (generation->wants_usage) {
+        json_printf(&generation->out, "data: ");
+        openai_open(generation, object);
+        openai_close_whole(generation);
+        json_printf(&generation->out, "\n\n");
+    }
+    json_printf(&generation->out, "data: [DONE]\n\n");
+}
+
+void openai_fail(Generation *generation)
+{
+    json_printf(&generation->out, "data: ");
+    problem_write(&generation->problem, API_OPENAI, &generation->out);
+    json_printf(&generation->out, "\n\ndata: [DONE]\n\n");
+}
+
+void openai_write_token(Generation *generation, int32_t token)
+{
+    Text text = token_text(generation->server, token);
+    if (!text.length) {
+        json_printf(&generation->out, "'token_id:%d'", token);
+    } else if (utf8_valid_length(text) == text.length) {
+        json_printf(&generation->out, "%.*s", SPAN(text));
+    } else {
+        json_printf(&generation->out, "'bytes:");
+        for (size_t i = 0; i < text.length; i++)
+            text_buffer_printf(&generation->out, "\\\\x%02x", (unsigned char)text.bytes[i]);
+        json_printf(&generation->out, "'");
+    }
+}
+
+void openai_write_logprob(Generation *generation, float logprob)
+{
+    json_printf(&generation->out, "%g", isinf(logprob) ? -9999 : logprob); /* As OpenAI has it. */
+}

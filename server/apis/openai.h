@@ -1,0 +1,29 @@
+/* What OpenAI's completions and chat completions share. */
+#ifndef SERVER_APIS_OPENAI_H
+#define SERVER_APIS_OPENAI_H
+
+#include "generation.h"
+#include "tokens.h"
+
+Settings openai_read_settings(Exchange *x);
+void openai_read_generation(Generation *generation);
+
+/* Opens an object of that type, up to and with the bracket of "choices". */
+void openai_open(Generation *generation, const char *object);
+void openai_close_whole(Generation *generation);
+
+/* The same for an event with one choice, which is left open after its index. */
+void openai_open_chunk(Choice *choice, const char *object);
+void openai_close_chunk(Choice *choice, bool is_last);
+
+/* Closes a choice. It lists the tokens that are not yet written, and counts them as written. */
+void openai_close_choice(Choice *choice, bool is_last);
+
+void openai_end(Generation *generation, const char *object);
+void openai_fail(Generation *generation);
+
+/* A token's text as a JSON string, which spells out the bytes of part of a character. */
+void openai_write_token(Generation *generation, int32_t token);
+void openai_write_logprob(Generation *generation, float logprob);
+
+#endif

@@ -1,0 +1,139 @@
+/* /tokenize, /detokenize and /tokenizer_info, in vLLM's shapes. */
+#include "tokens.h"
+
+#include "generation.h"
+#include "http/routes.h"
+
+Text token_text(const Server *server, int32_t token)
+{
+    Text text = {""};
+    if (server->tokenizer && token >= 0)
+        text.bytes = gander_token_bytes(server->tokenizer, token, &text.length);
+    return text;
+}
+
+static bool has_tokenizer(Exchange *x)
+{
+    gander_error err;
+    if (!gander_model_tokenizer(x->server->options.model, &err))
+        refuse(&x->problem, PROBLEM_INVALID, NULL, "this server takes only token ids: %s",
+               err.message);
+    return x->server->tokenizer;
+}
+
+void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
+{
+    int32_t *tokens;
+    size_t count;
+    gander_error err;
+    if (!has_tokenizer(x) || x->problem.kind)
+        return;
+    if (gander_encode(x->server->tokenizer, text.bytes, text.length, flags, &tokens, &count,
+                      &err)) {
+        refuse_for(&x->problem, &err);
+        return;
+    }
+    text_buffer_add(out, tokens, count * sizeof *tokens);
+    gander_free(tokens);
+    if (out->failed)
+        refuse_for_memory(&x->problem);
+}
+
+/* SentencePiece puts a space before a text, which its decoder drops. */
+static bool drops_first_space(const Server *server, int32_t token)
+{
+    Text text = token_text(server, token);
+    gander_decoder *decoder;
+    if (!text.length || *text.bytes != ' ' ||
+        gander_decoder_create(server->tokenizer, true, &decoder, NULL))
+        return false;
+    bool drops = *gander_decoder_push(decoder, token, &text.length) != ' ';
+    gander_decoder_free(decoder);
+    return drops;
+}
+
+void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, TextBuffer *out)
+{
+    for (size_t i = 0; i < n_tokens; i++) {
+        Text text = token_text(server, tokens[i]);
+        size_t skipped = i == 0 && drops_first_space(server, tokens[i]);
+        if (text.length)
+            text_buffer_add(out, text.bytes + skipped, text.length - skipped);
+    }
+}
+
+void write_tokens(TextBuffer *out, const int32_t *tokens, size_t n_tokens)
+{
+    json_printf(out, "[");
+    for (size_t i = 0; i < n_tokens; i++)
+        json_printf(out, i ? ",%d" : "%d", tokens[i]);
+    json_printf(out, "]");
+}
+
+void serve_tokenize(Exchange *x)
+{
+    Problem *p = &x->problem;
+    TextBuffer ids = {0}, out = {0};
+    gander_turn *turn = NULL;
+    if (field(x->json, "messages")) {
+        Settings s = {.thinking = x->server->options.thinking};
+        settings_read_chat(x, &s);
+        turn =
+            turn_create(x, &(gander_turn_options){sizeof(gander_turn_options), x->body.bytes,
+                                                  x->body.length, s.thinking, .count_only = true});
+    } else {
+        Text text = field_required_text(p, x->json, "prompt");
+        bool adds_special = field_flag(p, x->json, "add_special_tokens", true);
+        encode_text(x, text, adds_special ? 0 : GANDER_ENCODE_NO_BOS, &ids);
+    }
+    gander_turn_prompt prompt = {(const int32_t *)ids.bytes, ids.length / sizeof(int32_t)};
+    if (turn)
+        prompt = *gander_turn_describe(turn);
+    json_printf(&out, "{'count':%zu,'tokens':", prompt.n_tokens);
+    write_tokens(&out, prompt.tokens, prompt.n_tokens);
+    json_printf(&out, "}");
+    gander_turn_free(turn);
+    text_buffer_free(&ids);
+    exchange_answer(x, &out);
+}
+
+void serve_detokenize(Exchange *x)
+{
+    TextBuffer ids = {0}, text = {0}, out = {0};
+    json_object *list = field_required(&x->problem, x->json, "tokens", json_type_array);
+    if (has_tokenizer(x))
+        list_tokens(&x->problem, list, "tokens", x->server->info->vocabulary, &ids);
+    if (!x->problem.kind)
+        spell_tokens(x->server, (const int32_t *)ids.bytes, ids.length / sizeof(int32_t), &text);
+    json_printf(&out, "{'prompt':%.*s}", SPAN(text_buffer_view(&text)));
+    out.failed |= text.failed;
+    text_buffer_free(&ids);
+    text_buffer_free(&text);
+    exchange_answer(x, &out);
+}
+
+/* What the tokenizer's files call it, or else the spelling of `token`. */
+static void write_setting(const Server *server, const char *key, int32_t token, TextBuffer *out)
+{
+    Text text = {0};
+    text.bytes = gander_tokenizer_setting(server->tokenizer, key, &text.length);
+    if (!text.bytes && token_text(server, token).length)
+        text = token_text(server, token);
+    json_printf(out, ",%s:%.*s", key, SPAN(text));
+}
+
+void serve_tokenizer_info(Exchange *x)
+{
+    const gander_tokenizer *tokenizer = x->server->tokenizer;
+    TextBuffer out = {0};
+    if (has_tokenizer(x)) {
+        json_printf(&out, "{'tokenizer_class':%s,'vocab_size':%zu",
+                    gander_tokenizer_kind(tokenizer), gander_tokenizer_size(tokenizer));
+        write_setting(x->server, "bos_token", gander_tokenizer_bos(tokenizer), &out);
+        write_setting(x->server, "eos_token", gander_tokenizer_eos(tokenizer), &out);
+        write_setting(x->server, "pad_token", -1, &out);
+        write_setting(x->server, "chat_template", -1, &out);
+        json_printf(&out, "}");
+    }
+    exchange_answer(x, &out);
+}

@@ -1,0 +1,46 @@
+/* The chat page, whose files the build turns into lists of bytes. */
+#include "http/routes.h"
+
+#include <event2/http.h>
+#include <string.h>
+
+/* Only the page's own files may run or load, and no string can become markup. */
+#define POLICY                                                                              \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src " \
+    "'self'; "                                                                              \
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "                         \
+    "require-trusted-types-for 'script'"
+
+static const struct {
+    const char *name;
+    const unsigned char *bytes;
+    size_t size;
+} files[] = {
+#include "embedded.inc"
+};
+
+static const char *type_of(const char *name)
+{
+    const char *ending = strrchr(name, '.');
+    return strcmp(ending, ".html") == 0  ? "text/html; charset=utf-8"
+           : strcmp(ending, ".css") == 0 ? "text/css; charset=utf-8"
+           : strcmp(ending, ".js") == 0  ? "text/javascript; charset=utf-8"
+                                         : "image/svg+xml";
+}
+
+void serve_page(Exchange *x)
+{
+    const char *name = *x->name ? x->name : "index.html";
+    for (size_t i = 0; i < COUNT_OF(files); i++) {
+        if (strcmp(name, files[i].name) != 0)
+            continue;
+        TextBuffer out = {0};
+        text_buffer_add(&out, files[i].bytes, files[i].size);
+        exchange_set_header(x, "Content-Security-Policy", POLICY);
+        exchange_set_header(x, "Referrer-Policy", "same-origin");
+        exchange_send(x, HTTP_OK, type_of(name), &out);
+        return;
+    }
+    refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "the page has no file \"%.80s\"", name);
+    exchange_refuse(x, &x->problem);
+}

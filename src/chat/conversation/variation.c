@@ -1,0 +1,251 @@
+#include "chat/conversation/variation.h"
+
+#include "text/unicode.h"
+
+/* Signals that pass through the template. UTF-8 has no such bytes, so no request can hold them. */
+#define END "\xfd"
+#define OWN_BEGIN "\xfe" /* What lies between these is ours, and may spell a special token. */
+#define OWN_END "\xff"
+
+typedef struct VariationWriter {
+    const Variation *variation;
+    const TemplateTraits *traits;
+    const CallSyntax *syntax;
+    TextBuffer json, content;
+} VariationWriter;
+
+static const Message *message_at(const Variation *d, size_t index)
+{
+    if (index < d->n_messages)
+        return &d->conversation->messages[index];
+    return index - d->n_messages < d->n_more ? &d->more[index - d->n_messages] : NULL;
+}
+
+static bool ends_in(const Variation *d, size_t index, bool is_tool)
+{
+    return d->end && d->end->index == index && d->end->is_tool == is_tool;
+}
+
+static void write_tools(const Variation *d, TextBuffer *out, const char *separator)
+{
+    json_object *tools = d->conversation->tools;
+    for (size_t i = 0; i < json_object_array_length(tools); i++) {
+        append_string(out, i ? separator : "");
+        append_string(out, "{");
+        json_write_members(out, json_object_array_get_idx(tools, i), "cache_control");
+        json_write_end(out, '}');
+        if (ends_in(d, i, true)) {
+            append_string(out, separator);
+            append_string(out, "{\"type\": \"function\", \"function\": {\"name\": \"" END "\"}}");
+        }
+    }
+}
+
+/* Each of these adds to the content at hand. */
+
+static void add_own(VariationWriter *w, const char *syntax)
+{
+    append_string(&w->content, OWN_BEGIN);
+    append_string(&w->content, syntax);
+    append_string(&w->content, OWN_END);
+}
+
+static void add_calls(VariationWriter *w, const ToolCall *calls, size_t count)
+{
+    add_own(w, w->syntax->opening);
+    for (size_t i = 0; i < count; i++) {
+        add_own(w, i ? w->syntax->between : "");
+        add_own(w, w->syntax->before_name);
+        text_buffer_append(&w->content, calls[i].name);
+        add_own(w, w->syntax->after_name);
+        text_buffer_append(&w->content, calls[i].arguments);
+        add_own(w, w->syntax->after_arguments);
+    }
+    add_own(w, w->syntax->closing);
+}
+
+static void add_description(VariationWriter *w)
+{
+    const char *arguments = w->syntax->parameter ? w->syntax->parameter : "{\"KEY\": \"VALUE\"}";
+    append_string(&w->content, w->content.length ? "\n\n" : "");
+    append_string(&w->content, "You can call these functions:\n");
+    write_tools(w->variation, &w->content, "\n");
+    append_string(&w->content, "\n\nTo call one, reply in exactly this form:\n");
+    add_calls(w, &(ToolCall){.name = text_of("NAME"), .arguments = text_of(arguments)}, 1);
+    append_string(&w->content, "\nIf none is needed, just answer.");
+}
+
+static void add_content(VariationWriter *w, size_t index)
+{
+    Text content = message_at(w->variation, index)->content;
+    bool ends = ends_in(w->variation, index, false);
+    text_buffer_append(&w->content,
+                       ends ? text_slice(content, 0, w->variation->end->offset) : content);
+    append_string(&w->content, ends ? END " " : ""); /* The space shows if the template trims. */
+}
+
+/* Adds a run of results, and returns the index after it. */
+static size_t add_results(VariationWriter *w, size_t index)
+{
+    for (const Message *m; (m = message_at(w->variation, index)) && m->role == ROLE_TOOL; index++) {
+        append_string(&w->content, w->content.length ? "\n" : "");
+        add_own(w, w->syntax->before_result);
+        add_content(w, index);
+        add_own(w, w->syntax->after_result);
+    }
+    return index;
+}
+
+static void write_member(VariationWriter *w, const char *key, Text text)
+{
+    if (text.bytes)
+        json_write_member(&w->json, key, text);
+}
+
+static void write_calls(VariationWriter *w, const Message *m)
+{
+    append_string(&w->json, "\"tool_calls\": [");
+    for (const ToolCall *call = m->calls; call != END_OF(m->calls, m->n_calls); call++) {
+        append_string(&w->json, "{");
+        write_member(w, "id", call->id);
+        append_string(&w->json, "\"type\": \"function\", \"function\": {");
+        write_member(w, "name", call->name);
+        append_string(&w->json, "\"arguments\": ");
+        if (w->traits->wants_string_arguments)
+            json_write_string(&w->json, call->arguments);
+        else
+            text_buffer_append(&w->json, call->arguments);
+        append_string(&w->json, "}}, ");
+    }
+    json_write_end(&w->json, ']');
+}
+
+/* Writes `m`, with the content at hand in place of its own. */
+static void write_message(VariationWriter *w, const Message *m)
+{
+    static const char *const roles[] = {"system", "user", "assistant", "tool"};
+    append_string(&w->json, "{");
+    write_member(w, "role", text_of(roles[m->role]));
+    if (m->n_calls && w->content.length == 0 && w->traits->wants_null_content)
+        append_string(&w->json, "\"content\": null, ");
+    else
+        write_member(w, "content", text_buffer_view(&w->content));
+    w->content.length = 0;
+    write_member(w, "reasoning_content", m->thought);
+    write_member(w, "name", m->name);
+    write_member(w, "tool_call_id", m->call_id);
+    if (m->n_calls)
+        write_calls(w, m);
+    json_write_end(&w->json, '}');
+    append_string(&w->json, ", ");
+}
+
+static bool prints_calls_of(const VariationWriter *w, const Message *m)
+{
+    return w->traits->prints_calls &&
+           (w->traits->prints_calls_after_prose || m->content.length == 0 || w->syntax->parameter);
+}
+
+static void write_messages(VariationWriter *w)
+{
+    const Variation *d = w->variation;
+    size_t index = 0;
+    if (d->conversation->tools && !w->traits->prints_tools) {
+        if (message_at(d, 0)->role == ROLE_SYSTEM)
+            add_content(w, index++);
+        add_description(w);
+        write_message(w, &(Message){ROLE_SYSTEM});
+    }
+    while (message_at(d, index)) {
+        Message m = *message_at(d, index);
+        if (m.role == ROLE_TOOL && !w->traits->prints_results) {
+            index = add_results(w, index);
+            m = (Message){ROLE_USER};
+        } else {
+            add_content(w, index++);
+        }
+        if (m.n_calls && !prints_calls_of(w, &m)) {
+            append_string(&w->content, w->content.length ? "\n" : "");
+            add_calls(w, m.calls, m.n_calls);
+            m.n_calls = 0;
+        }
+        write_message(w, &m);
+    }
+}
+
+static void write_variables(VariationWriter *w)
+{
+    /* DeepSeek's templates call the switch "thinking". */
+    static const char *const switches[] = {
+        [GANDER_THINKING_DEFAULT] = "",
+        [GANDER_THINKING_ON] = ", \"enable_thinking\": true, \"thinking\": true",
+        [GANDER_THINKING_OFF] = ", \"enable_thinking\": false, \"thinking\": false",
+    };
+    const Conversation *c = w->variation->conversation;
+    append_string(&w->json, "{");
+    json_write_members(&w->json, c->variables, NULL);
+    append_string(&w->json, "\"messages\": [");
+    write_messages(w);
+    json_write_end(&w->json, ']');
+    if (c->tools && w->traits->prints_tools) {
+        append_string(&w->json, ", \"tools\": [");
+        write_tools(w->variation, &w->json, ", ");
+        append_string(&w->json, "]");
+    }
+    append_string(&w->json, switches[c->thinking]);
+    append_string(&w->json, ", \"add_generation_prompt\": true}");
+}
+
+/* As transformers continues a message: white space at the end goes if the template trims. */
+static bool cut_at_end(Rendering *r)
+{
+    Text text = text_buffer_view(&r->text);
+    const char *end = memchr(text.bytes, END[0], text.length);
+    if (!end)
+        return false;
+    Text kept = text_slice(text, 0, (size_t)(end - text.bytes));
+    bool trims = !text_starts_with(text_from(text, kept.length), text_of(END " "));
+    size_t length = kept.length, least = trims ? text_trim_end(kept).length : length;
+    while (length > least && !r->own.bytes[length - 1])
+        length--;
+    r->text.length = r->own.length = length;
+    return true;
+}
+
+static void claim_own(Rendering *r)
+{
+    size_t length = 0;
+    bool is_own = false;
+    for (size_t i = 0; i < r->text.length; i++) {
+        char byte = r->text.bytes[i];
+        if (byte == OWN_BEGIN[0] || byte == OWN_END[0]) {
+            is_own = byte == OWN_BEGIN[0];
+            continue;
+        }
+        r->own.bytes[length] = (char)(is_own || r->own.bytes[i]);
+        r->text.bytes[length++] = byte;
+    }
+    r->text.length = r->own.length = length;
+}
+
+gander_status variation_render(const Variation *variation, Rendering *out, gander_error *err)
+{
+    const gander_template *t = variation->traits->chat_template;
+    VariationWriter w = {variation, variation->traits, call_syntax(variation->traits->format)};
+    write_variables(&w);
+    Variables variables = {.now = variation->conversation->now};
+    gander_status status = w.json.failed || w.content.failed ? FAIL_MEMORY(err) : GANDER_OK;
+    if (status == GANDER_OK)
+        status = json_parse(w.json.bytes, w.json.length, "the messages", &variables.json, err);
+    free(w.json.bytes);
+    free(w.content.bytes);
+    if (status == GANDER_OK)
+        status = prompt_render(t, variables, out, err);
+    json_object_put(variables.json);
+    TRY(status);
+    if (variation->end && !cut_at_end(out))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%s leaves out the message that is to be continued",
+                    t->name);
+    claim_own(out);
+    return GANDER_OK;
+}

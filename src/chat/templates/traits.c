@@ -1,0 +1,129 @@
+#include "chat/templates/traits.h"
+
+#include "chat/conversation/variation.h"
+#include "text/tokenizer.h"
+
+#include <stdio.h>
+
+#define NAME "probe_function"
+#define PROSE "Probing prose."
+#define RESULT "Probing result."
+#define TOOL_WORDS "Probing tool."
+
+static const char sample_request[] =
+    "{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"},"
+    "{\"role\": \"assistant\", \"tool_calls\": [{\"id\": \"a1b2c3d4e\", \"function\":"
+    "{\"name\": \"" NAME "\", \"arguments\": {\"key\": \"value\"}}}]},"
+    "{\"role\": \"tool\", \"tool_call_id\": \"a1b2c3d4e\", \"content\": \"" RESULT "\"}],"
+    "\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" NAME "\","
+    "\"description\": \"" TOOL_WORDS "\", \"parameters\": {\"type\": \"object\", \"properties\":"
+    "{\"key\": {\"type\": \"string\", \"description\": \"A key.\"}}, \"required\": [\"key\"]}}}]}";
+
+typedef struct Trial {
+    TemplateTraits tried;
+    Conversation sample;
+    Rendering rendering;
+    bool out_of_memory;
+} Trial;
+
+/* What the template makes of the sample's first messages; nothing if it refuses them. */
+static Text try_rendering(Trial *t, size_t n_messages)
+{
+    rendering_free(&t->rendering);
+    Variation variation = {&t->tried, &t->sample, n_messages};
+    gander_status status = variation_render(&variation, &t->rendering, NULL);
+    t->out_of_memory |= status == GANDER_ERROR_MEMORY;
+    return status == GANDER_OK ? text_buffer_view(&t->rendering.text) : text_of("");
+}
+
+static const char *find(Text text, const char *part)
+{
+    return memmem(text.bytes, text.length, part, strlen(part));
+}
+
+/* Where the sample's call is, as `format` writes it; or NULL. */
+static const char *find_call(Text text, CallFormat format)
+{
+    const CallSyntax *s = call_syntax(format);
+    char start[256];
+    snprintf(start, sizeof start, "%s" NAME "%s%s", s->before_name, s->after_name,
+             s->parameter ? "<" : "{");
+    return find(text, s->trigger) ? find(text, start) : NULL;
+}
+
+static bool recognize_format(Text text, CallFormat *out)
+{
+    for (int format = 0; format < N_CALL_FORMATS; format++)
+        if (find_call(text, format)) {
+            *out = format;
+            return true;
+        }
+    return false;
+}
+
+static void find_calls(Trial *t, TemplateTraits *d)
+{
+    /* Some templates print the calls only of a message with no content, and others fail on one. */
+    for (int attempt = 0; attempt < 4 && !d->prints_calls; attempt++) {
+        t->tried.wants_string_arguments = d->wants_string_arguments = attempt >= 2;
+        t->tried.wants_null_content = d->wants_null_content = attempt % 2 == 0;
+        d->prints_calls = recognize_format(try_rendering(t, 3), &d->format);
+    }
+    if (!d->prints_calls)
+        return;
+    Text text = text_buffer_view(&t->rendering.text);
+    d->prints_tools = find(text, TOOL_WORDS);
+    d->prints_results = find(text, RESULT);
+    t->sample.messages[1].content = text_of(PROSE);
+    text = try_rendering(t, 3);
+    const char *call = find_call(text, d->format), *prose = find(text, PROSE);
+    d->prints_calls_after_prose = call && (!prose || prose < call);
+}
+
+static size_t count_tokens(Trial *t, const char *text)
+{
+    IdList ids = {0};
+    t->out_of_memory |= tokenizer_encode_chat(t->tried.chat_template->tokenizer, text_of(text),
+                                              NULL, &ids, NULL) == GANDER_ERROR_MEMORY;
+    free(ids.ids);
+    return ids.count;
+}
+
+/* For a template that prints no calls, or none that can be read back. */
+static CallFormat choose_format(Trial *t)
+{
+    if (count_tokens(t, DEEPSEEK_CALLS_BEGIN) == 1)
+        return CALLS_DEEPSEEK_FENCED;
+    return find(try_rendering(t, 1), "\nAssistant:") ? CALLS_MARKDOWN : CALLS_TAGGED_LIST;
+}
+
+static bool thinks_unasked(Trial *t)
+{
+    t->sample.thinking = GANDER_THINKING_ON;
+    if (find(try_rendering(t, 1), "<think"))
+        return false;
+    t->sample.thinking = GANDER_THINKING_OFF;
+    return find(try_rendering(t, 1), "</think");
+}
+
+gander_status template_traits_find(const gander_template *chat_template, TemplateTraits *out,
+                                   gander_error *err)
+{
+    static const char common_text[] = "the thing\n\n";
+    *out = (TemplateTraits){chat_template};
+    Trial t = {{chat_template, .prints_tools = true, .prints_calls = true,
+                .prints_calls_after_prose = true, .prints_results = true}};
+    gander_status status =
+        conversation_read(text_of(sample_request), GANDER_THINKING_DEFAULT, &t.sample, err);
+    if (status == GANDER_OK) {
+        find_calls(&t, out);
+        t.sample.tools = NULL;
+        if (!out->prints_calls)
+            out->format = choose_format(&t);
+        out->thinks_unasked = thinks_unasked(&t);
+        out->tokens_merge = count_tokens(&t, common_text) < strlen(common_text);
+    }
+    conversation_free(&t.sample);
+    rendering_free(&t.rendering);
+    return t.out_of_memory ? FAIL_MEMORY(err) : status;
+}

@@ -1,0 +1,58 @@
+#include "chat/tools/call_syntax.h"
+
+#define TAGGED_RESULT .before_result = "<tool_response>\n", .after_result = "\n</tool_response>"
+#define DEEPSEEK_RESULT \
+    .before_result = "<｜tool▁output▁begin｜>", .after_result = "<｜tool▁output▁end｜>"
+
+static const CallSyntax syntaxes[N_CALL_FORMATS] = {
+    [CALLS_TAGGED_JSON] = {"<tool_call>", "", "<tool_call>\n{\"name\": \"",
+                           "\", \"arguments\": ", "}\n</tool_call>", "\n", "", TAGGED_RESULT},
+    [CALLS_PARAMETERS] = {"<tool_call>", "", "<tool_call>\n<function=", ">\n",
+                          "</function>\n</tool_call>", "\n", "",
+                          "<parameter=KEY>\nVALUE\n</parameter>\n", TAGGED_RESULT},
+    [CALLS_DEEPSEEK_FENCED] = {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALLS_BEGIN,
+                               DEEPSEEK_CALL_BEGIN "function" DEEPSEEK_SEPARATOR, "\n```json\n",
+                               "\n```" DEEPSEEK_CALL_END, "\n", DEEPSEEK_CALLS_END,
+                               DEEPSEEK_RESULT},
+    [CALLS_DEEPSEEK_PLAIN] = {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALL_BEGIN,
+                              DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END, "", DEEPSEEK_CALLS_END,
+                              DEEPSEEK_RESULT},
+    [CALLS_DSML] = {DSML_OPEN "function_calls>", DSML_OPEN "function_calls>\n",
+                    DSML_OPEN "invoke name=\"", "\">\n", DSML_CLOSE "invoke>\n", "",
+                    DSML_CLOSE "function_calls>",
+                    DSML_OPEN "parameter name=\"KEY\" string=\"true\">VALUE" DSML_CLOSE
+                              "parameter>\n",
+                    "<result>", "</result>"},
+    [CALLS_BARE_JSON] = {"{", "", "{\"name\": \"", "\", \"parameters\": ", "}", "\n", "",
+                         TAGGED_RESULT},
+    [CALLS_TAGGED_LIST] = {"<tool_call>", "<tool_call>[", "{\"name\": \"",
+                           "\", \"arguments\": ", "}", ", ", "]</tool_call>", TAGGED_RESULT},
+    [CALLS_MARKDOWN] = {MARKDOWN_CALL, "", MARKDOWN_CALL "\n```json\n{\"name\": \"",
+                        "\", \"arguments\": ", "}\n```", "\n", "", NULL, MARKDOWN_RESULT "\n", "",
+                        "\n" MARKDOWN_RESULT},
+};
+
+const CallSyntax *call_syntax(CallFormat format)
+{
+    return &syntaxes[format];
+}
+
+bool is_call_marker(CallFormat format, Text spelling)
+{
+    const CallSyntax *s = &syntaxes[format];
+    const char *const parts[] = {s->opening,         s->before_name, s->after_name,
+                                 s->after_arguments, s->closing,     s->parameter};
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        if (parts[i] && memmem(parts[i], strlen(parts[i]), spelling.bytes, spelling.length))
+            return true;
+    return false;
+}
+
+bool is_function_name(Text name)
+{
+    enum { LONGEST_NAME = 1024 };
+    for (size_t i = 0; i < name.length; i++)
+        if ((uint8_t)name.bytes[i] < ' ' || strchr("\"\\<>", name.bytes[i]))
+            return false;
+    return name.length && name.length <= LONGEST_NAME;
+}

@@ -1,0 +1,29 @@
+/* Sorts a reply, as it streams, into the thought between <think> tags, the answer after it, and
+ * tool calls. What comes of it does not depend on how the text is divided. */
+#ifndef CHAT_TURNS_REPLY_H
+#define CHAT_TURNS_REPLY_H
+
+#include "chat/tools/call_parser.h"
+#include "gander/template.h"
+
+typedef enum ReplyPart { PART_UNKNOWN, PART_THOUGHT, PART_ANSWER } ReplyPart;
+
+/* A zeroed Reply is empty. */
+typedef struct Reply {
+    TextBuffer thought, answer;
+    CallList calls;
+    const CallRules *rules; /* NULL if the syntax of calls is text like any other. */
+    TextBuffer held;  /* What may yet turn out to be a tag or a call, or the white space around. */
+    size_t next_scan; /* The length of `held` at which it is read again. */
+    ReplyPart part;
+    bool skips_bracket, skips_space; /* Where the part begins. */
+} Reply;
+
+/* With `skips_space`, white space before the answer belongs to the format. */
+Reply reply_after(const gander_prompt *prompt, bool skips_space);
+gander_status reply_add(Reply *reply, Text text, bool is_last, gander_error *err);
+void reply_free(Reply *reply);
+
+bool is_thought_tag(Text text);
+
+#endif

@@ -1,0 +1,90 @@
+#include "chat/turns/reply_grammar.h"
+
+#include "chat/tools/call_syntax.h"
+#include "grammar/json_syntax.h"
+#include "grammar/regex.h"
+#include "grammar/schema.h"
+#include "text/unicode.h"
+
+/* NULL where arguments are JSON. */
+static const ParameterTags *parameter_tags(CallFormat format)
+{
+    static const ParameterTags qwen = {"<parameter=", ">\n", NULL, "\n</parameter>\n"};
+    static const ParameterTags dsml = {DSML_OPEN "parameter name=\"", "\" string=\"true\">",
+                                       "\" string=\"false\">", DSML_CLOSE "parameter>\n"};
+    return format == CALLS_PARAMETERS ? &qwen : format == CALLS_DSML ? &dsml : NULL;
+}
+
+static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules)
+{
+    const CallSyntax *syntax = call_syntax(rules->format);
+    const ParameterTags *tags = parameter_tags(rules->format);
+    NodeId end = grammar_markup(b, syntax->after_arguments, DONE), any = NEVER;
+    for (size_t i = 0; i < json_object_array_length(rules->functions); i++) {
+        json_object *function = json_object_array_get_idx(rules->functions, i);
+        json_object *schema = json_member(function, "parameters");
+        const char *name = json_member_string(function, "name");
+        if (!name)
+            return GRAMMAR_FAIL(b, GANDER_ERROR_ARGUMENT, "function %zu has no name", i);
+        NodeId arguments =
+            tags ? schema_parameters(b, schema, name, tags) : schema_arguments(b, schema, name);
+        NodeId rest = grammar_markup(b, syntax->after_name, grammar_call(b, arguments, end));
+        any = grammar_either(b, any, grammar_text(b, name, rest));
+    }
+    return grammar_markup(b, syntax->before_name, any);
+}
+
+static NodeId calls(GrammarBuilder *b, const ReplyRules *rules)
+{
+    const CallSyntax *syntax = call_syntax(rules->format);
+    NodeId call = one_call(b, rules), rest = grammar_markup(b, syntax->closing, DONE);
+    if (!rules->single_call && rules->format != CALLS_BARE_JSON) {
+        if (rules->format == CALLS_MARKDOWN) /* RWKV ends its turn with a blank line. */
+            rest = grammar_regex(b, "^\n{0,2}$", rest);
+        rest = grammar_repeat(b, grammar_markup(b, syntax->between, call), ANY_COUNT, rest);
+    }
+    return grammar_markup(b, syntax->opening, grammar_call(b, call, rest));
+}
+
+/* Any text, up to the first closing tag. There is a node for each length of a possible tag. */
+static NodeId thought(GrammarBuilder *b, NodeId next)
+{
+    Text tag = text_of("</think>");
+    NodeId outside = grammar_declare(b), after_bracket = grammar_declare(b);
+    NodeId bracket = grammar_markup(b, "<", after_bracket);
+    for (size_t i = tag.length; i-- > 0;) {
+        CodeRange taken[] = {{'<', '<'}, {tag.bytes[i], tag.bytes[i]}};
+        NodeId other = grammar_character(b, (CharacterSet){taken, 2, true}, SPELL_RAW, outside);
+        if (tag.bytes[i] != '>') /* The fence does not hold in a thought. */
+            other = grammar_either(b, other, grammar_markup(b, ">", outside));
+        NodeId on = i ? grammar_marked(b, text_slice(tag, i, i + 1), MARK_MARKUP, next) : NEVER;
+        next = grammar_either(b, grammar_either(b, other, bracket), on);
+        if (i <= 1)
+            grammar_define(b, i ? after_bracket : outside, next);
+    }
+    return outside;
+}
+
+static NodeId little_space(GrammarBuilder *b, NodeId next)
+{
+    return grammar_regex(b, "^[ \n]{0,3}$", next);
+}
+
+gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err)
+{
+    GrammarBuilder b;
+    grammar_begin(&b, err);
+    const ParameterTags *tags = rules->functions ? parameter_tags(rules->format) : NULL;
+    if (tags)
+        b.grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
+    NodeId value = rules->schema ? schema_values(&b, rules->schema) : NEVER;
+    NodeId root = grammar_either(&b, value, rules->functions ? calls(&b, rules) : NEVER);
+    root = little_space(&b, root);
+    if (rules->prompt->opens_thought) {
+        root = thought(&b, root);
+    } else if (rules->may_think && !rules->prompt->ends_in_tag) {
+        NodeId opening = grammar_markup(&b, "<think>", thought(&b, root));
+        root = grammar_either(&b, root, little_space(&b, opening));
+    }
+    return grammar_finish(&b, rules->prompt->ends_in_tag ? grammar_text(&b, ">", root) : root, out);
+}
