@@ -8,6 +8,7 @@
  *     gander_model_options options = {.size = sizeof options, .type = "q8_0"};
  *
  * Unless its comment says otherwise, a zero field means the default, and NULL means all defaults.
+ * A field named `padding` is never read.
  */
 #ifndef GANDER_BASE_H
 #define GANDER_BASE_H

@@ -25,6 +25,7 @@ typedef struct gander_generate_options {
     /* If tokens run short, completes the grammar's text in the shortest way, with values that the
      * model did not choose. The finish is still GANDER_FINISH_LENGTH. */
     bool force_close;
+    char padding[7];
 } gander_generate_options;
 
 typedef enum gander_finish {

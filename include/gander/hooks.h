@@ -65,6 +65,7 @@ typedef struct gander_selection {
     gander_indices heads;
     gander_indices positions; /* Counted from the start of each sequence. */
     bool skip_on_request;     /* Leaves out the points that are `on_request`. */
+    char padding[7];
 } gander_selection;
 
 typedef struct gander_hook_options {
@@ -77,6 +78,7 @@ typedef struct gander_hook_options {
      * with all of their tokens unless the point is `stepwise`. Otherwise there is a call for each
      * input, and state-sized values come one position at a time. */
     bool together;
+    char padding[6];
 } gander_hook_options;
 
 /* Hooks every point that the selection matches, and fails if there is none. The hooks of a point

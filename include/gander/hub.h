@@ -10,6 +10,7 @@ typedef struct gander_pull_options {
     bool tokenizer_only; /* Leave the weights, unless the tokenizer is inside them. */
     bool offline;        /* Use the cache alone, as HF_HUB_OFFLINE=1 does. */
     bool prefer_cache;   /* If the model is cached whole, do not ask the hub for a newer one. */
+    char padding[5];
 } gander_pull_options;
 
 /* Gives the local file or folder for `name`, downloading what the cache lacks. `name` is a path

@@ -62,6 +62,7 @@ typedef struct gander_model_options {
     bool cpu_experts;           /* Routed experts stay in host memory, and the CPU runs them. */
     /* For timing: `name` is a config.json or a gander_shape_name(), and no weights are read. */
     bool random_weights;
+    char padding[6];
 } gander_model_options;
 
 /* Checks what needs no file, as loading does first. A device, ISA or type that is not among the

@@ -23,6 +23,7 @@ typedef struct gander_input {
     size_t n_tokens;
     float *all_logits; /* If set, receives every token's logits: [n_tokens, vocabulary]. */
     bool skip_logits;  /* More of the prompt follows, so not even the last token's are needed. */
+    char padding[7];
 } gander_input;
 
 /* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a

@@ -34,6 +34,7 @@ typedef struct gander_sampling {
     /* Divides the positive logit, or multiplies the negative one, of each token that is in the
      * prompt or the reply so far. It comes before the other penalties. 0 and 1 are off. */
     float repetition_penalty;
+    char padding[4];
 } gander_sampling;
 
 /* Makes a sampler for one reply, over `n_logits` tokens. It copies what it needs of `sampling`. */

@@ -13,7 +13,7 @@ from gander.errors import ArgumentError
 
 # Where the command line's name for an option is not the field's.
 _OPTION_NAMES = {"context_keep": "keep", "residence": "weights"}
-_NOT_OPTIONS = {"size", "progress", "config"}
+_NOT_OPTIONS = {"padding", "size", "progress", "config"}
 
 
 def check_keywords(function: str, given: Iterable[str], known: Iterable[str]) -> None:

@@ -1,7 +1,37 @@
-/* The parts of gander/base.h that belong to no other file. */
-#include "gander/base.h"
+/* The parts of the public API that belong to no other file. */
+#include "gander/gander.h"
 
 #include <stdlib.h>
+
+/* A struct's `size` tells which fields a program knows only if every new field makes it larger. So
+ * none may end in padding of the compiler's, where a new flag would fit, and where an older program
+ * may have left anything. Add a field after the last, then a new `padding` if this asks for one. */
+#define ENDS_WITH(type, last)                                                        \
+    _Static_assert(offsetof(type, last) + sizeof(((type *)0)->last) == sizeof(type), \
+                   #type " must end with " #last ", and no padding after it")
+
+/* NOLINTBEGIN(bugprone-sizeof-expression): some of the fields are pointers. */
+ENDS_WITH(gander_chat_options, tools);
+ENDS_WITH(gander_reply_options, tool_choice);
+ENDS_WITH(gander_counts, refusals);
+ENDS_WITH(gander_convert_options, warn_user);
+ENDS_WITH(gander_dummy_options, progress);
+ENDS_WITH(gander_generate_options, padding);
+ENDS_WITH(gander_selection, padding);
+ENDS_WITH(gander_hook_options, padding);
+ENDS_WITH(gander_recording_options, n_tokens);
+ENDS_WITH(gander_pull_options, padding);
+ENDS_WITH(gander_model_options, padding);
+ENDS_WITH(gander_limits, instructions);
+ENDS_WITH(gander_input, padding);
+ENDS_WITH(gander_sampling, padding);
+ENDS_WITH(gander_scheduler_options, inheriting_salt);
+ENDS_WITH(gander_request, cache_salt);
+ENDS_WITH(gander_scheduler_stats, failed_writes);
+ENDS_WITH(gander_template_options, max_output);
+ENDS_WITH(gander_variables, time);
+ENDS_WITH(gander_turn_options, cache_salt);
+/* NOLINTEND(bugprone-sizeof-expression) */
 
 const char *gander_version(void)
 {

@@ -43,3 +43,10 @@ def test_the_example_with_a_tool(gander, tmp_path):
     said = subprocess.check_output(command, text=True)
     call = re.match(r"\s*\[weather (\{.*?\}): (.*?)\]\n(.+)", said, re.S)
     assert {"Oslo": "4 C", "Rome": "19 C"}[json.loads(call[1])["city"]] == call[2]
+
+
+def test_every_struct_with_a_size_is_held_to_grow_safely():
+    headers = "".join(path.read_text() for path in (ROOT / "include" / "gander").iterdir())
+    sized = re.findall(r"typedef struct (\w+) \{\s*size_t size;", headers)
+    held = re.findall(r"^ENDS_WITH\((\w+),", (ROOT / "src" / "base" / "api.c").read_text(), re.M)
+    assert sorted(held) == sorted(sized) != []
