@@ -33,6 +33,9 @@ static int add_file(const Arguments *a, Keys *keys)
     int status = prompt_read(&(Arguments){a->command, .file = a->api_key_file}, &keys->file);
     if (status)
         return status;
+    gander_error err;
+    if (utf8_check((Text){keys->file.text, keys->file.length}, name, &err))
+        return report(&err);
     char *text = realloc(keys->file.text, keys->file.length + 1), *lines, *words;
     if (!text)
         return out_of_memory();

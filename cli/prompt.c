@@ -86,9 +86,9 @@ int prompt_read_bytes(const Arguments *arguments, Prompt *prompt)
 int check_prompt_text(Text text, const char *name)
 {
     gander_error err;
-    if (!utf8_check(text, name, &err))
+    if (utf8_valid_length(text) == text.length || !utf8_check(text, name, &err))
         return 0;
-    /* A stray byte, as where a corpus was cut, does little harm. A file with a NUL is no text. */
+    /* A stray byte, as where a corpus was cut, does little harm. With NULs too, it is no text. */
     if (memchr(text.bytes, '\0', text.length))
         return report(&err);
     warning("%s", err.message);

@@ -21,7 +21,7 @@ static void warn_of_encoding(const Prompt *file, const char *name)
 {
     Text text = {file->text, file->length};
     gander_error err;
-    if (utf8_check(text, name, &err))
+    if (utf8_valid_length(text) < text.length && utf8_check(text, name, &err))
         warning("%s", err.message);
     else if (utf8_skip_mark(text).length < text.length)
         warning("%s starts with a byte order mark, which is tokenized too", name);

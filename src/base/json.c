@@ -232,7 +232,9 @@ bool json_set_member(json_object *object, const char *key, json_object *value)
         free(copy);
         return false;
     }
-    json_object_get_object(object)->tail->k_is_constant = 0;
+    struct lh_entry *added = json_object_get_object(object)->tail;
+    added->k = copy;
+    added->k_is_constant = 0;
     return true;
 }
 

@@ -49,8 +49,8 @@ static void iq1_octet(float *out, size_t entry, bool shifts_down, float scale)
 static void iq2_octet(float *out, Codebook codebook, size_t entry, unsigned signs, float scale)
 {
     for (size_t i = 0; i < OCTET; i++) {
-        int magnitude = IQ2_MAGNITUDES[codebook_level(codebook, entry, i)];
-        out[i] = scale / 8 * (float)(signs >> i & 1 ? -magnitude : magnitude);
+        float magnitude = IQ2_MAGNITUDES[codebook_level(codebook, entry, i)];
+        out[i] = scale / 8 * (signs >> i & 1 ? -magnitude : magnitude);
     }
 }
 
@@ -59,8 +59,8 @@ static void iq3_octet(float *out, Codebook codebook, const size_t entries[2], un
 {
     const int8_t *magnitudes = codebook == CODEBOOK_IQ3_S ? IQ3_S_MAGNITUDES : IQ3_XXS_MAGNITUDES;
     for (size_t i = 0; i < OCTET; i++) {
-        int magnitude = magnitudes[codebook_level(codebook, entries[i / 4], i % 4)];
-        out[i] = scale * (float)(signs >> i & 1 ? -magnitude : magnitude);
+        float magnitude = magnitudes[codebook_level(codebook, entries[i / 4], i % 4)];
+        out[i] = scale * (signs >> i & 1 ? -magnitude : magnitude);
     }
 }
 

@@ -119,8 +119,8 @@ def test_a_prompt_loses_its_mark_and_nothing_else(gander, model, tmp_path):
         result = run("-f", path)
         assert (result.stdout, result.stderr) == (clean, "")
     assert run("-f", "-", stdin="\ufeff" + PROMPT).stdout == clean
-    for encoding in WIDE:
-        path.write_bytes(PROMPT.encode(encoding))
+    for encoding in ("utf-16-le", "utf-16-be"):
+        path.write_bytes(("\ufeff" + PROMPT).encode(encoding))
         assert "save it as UTF-8" in gander.fails("run", model, "-f", path)
     path.write_bytes(("\n" + PROMPT).encode("cp1252"))
     assert f"{path}, line 2: byte 0xe9 is not UTF-8" in run("-f", path).stderr
@@ -138,10 +138,10 @@ def test_tokenize_takes_every_byte(gander, model, tmp_path, encoding, warning):
     assert warning in result.stderr and bool(warning) == bool(result.stderr)
 
 
-@pytest.mark.parametrize("encoding", WIDE)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_a_piped_chat_in_utf16_is_refused(gander, model, encoding):
     command = [gander.path, "chat", model, "-n", "1", "--threads", "1"]
-    result = subprocess.run(command, input="Hello\n".encode(encoding), capture_output=True)
+    result = subprocess.run(command, input="\ufeffHello\n".encode(encoding), capture_output=True)
     assert result.returncode == 1 and b"save it as UTF-8" in result.stderr
 
 

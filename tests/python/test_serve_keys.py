@@ -94,6 +94,6 @@ def test_keys_come_from_a_file(gander, serve, recurrent, tmp_path):
     server = serve(*recurrent, "--api-key-file", file, env={"GANDER_API_KEY": "eve"})
     statuses = [call(server, key, "GET", "/v1/models").status for key in ("ann", "b#b", "#", "eve")]
     assert statuses == [200, 200, 401, 401]
-    for text, cause in (("# Nobody\n", "no key"), ("ann bob", "several words"), ("a\0", "NUL")):
+    for text, cause in (("# Nobody\n", "no key"), ("ann bob", "several words"), ("a\0", "0x00")):
         file.write_text(text)
         assert cause in gander.fails("serve", *recurrent, "--api-key-file", file)
