@@ -21,7 +21,7 @@ typedef enum Activation {
 } Activation;
 
 /* Some consecutive floats of a slot, which holds all of one sequence's recurrent tensors. */
-enum { SLOT_ALIGNMENT = CACHE_LINE / sizeof(float) }; /* Each tensor starts at a multiple. */
+#define SLOT_ALIGNMENT (CACHE_LINE / sizeof(float)) /* Each tensor starts at a multiple. */
 typedef struct SlotRange {
     size_t first, count;
 } SlotRange;

@@ -63,7 +63,7 @@ endif()
 
 # CMake's own support for the language would stop the whole build where a toolkit is unusable.
 file(GLOB headers CONFIGURE_DEPENDS *.cuh ../gpu/*.inc ../gpu/driver.h ../gpu/kernels.h
-  ../gpu/layout.h ../../plan/plan.h ../../quant/quant.h ../../quant/codebooks.h
+  ../gpu/layout.h ../../plan/op.h ../../quant/quant.h ../../quant/codebooks.h
   ../../../include/gander/base.h)
 foreach(source IN LISTS cuda_sources)
   get_filename_component(name ${source} NAME_WE)

@@ -4,7 +4,7 @@
 
 #include "backend/cuda/hardware.cuh"
 #include "backend/gpu/kernels.h"
-#include "plan/plan.h"
+#include "plan/op.h"
 
 #include <math.h>
 

@@ -12,7 +12,7 @@ if(NOT GANDER_GLSLC OR NOT GANDER_VOLK OR NOT GANDER_VULKAN_HEADERS)
 endif()
 
 set(src ${PROJECT_SOURCE_DIR}/src)
-set(headers ${src}/quant/quant.h ${src}/quant/codebooks.h ${src}/plan/plan.h
+set(headers ${src}/quant/quant.h ${src}/quant/codebooks.h ${src}/plan/op.h
   ${src}/backend/gpu/layout.h ${src}/backend/gpu/kernels.h ${CMAKE_CURRENT_SOURCE_DIR}/interface.h)
 list(JOIN headers "," joined)
 add_custom_command(OUTPUT interface.glsl
