@@ -20,9 +20,11 @@ typedef enum Activation {
     ACT_COUNT,
 } Activation;
 
-/* Some consecutive floats of a slot, which holds all of one sequence's recurrent tensors. */
-#define SLOT_ALIGNMENT (CACHE_LINE / sizeof(float)) /* Each tensor starts at a multiple. */
-typedef struct SlotRange {
+/* A slot holds all of one sequence's recurrent tensors, each from a multiple of this many floats.
+ */
+#define SLOT_ALIGNMENT (CACHE_LINE / sizeof(float))
+
+typedef struct SlotRange { /* In floats. */
     size_t first, count;
 } SlotRange;
 
@@ -136,8 +138,8 @@ typedef enum RecurrenceRule {
     RULE_ERASE_DELTA = 1 << 2,
     RULE_READS_FIRST = 1 << 3, /* y is read before the update. */
 
-    /* `ref` and the hooks follow the attributes. The other backends have a kernel for each of these
-     * combinations, so a model with another one brings its kernels. */
+    /* `ref` follows the attributes. The other backends have a kernel for each of these
+     * combinations, so a model with another one must bring its kernels. */
     RULE_WKV6 = RULE_READS_FIRST,
     RULE_WKV7 = RULE_ERASE_KEY,
     RULE_GATED_DELTA = RULE_DECAY_PER_HEAD | RULE_ERASE_DELTA,

@@ -70,7 +70,7 @@ static inline void apply_row_scales(const Weight *matrix, size_t row, float *val
 /* The floats of a vector, or NULL if there is no such weight. */
 static inline const float *vector_floats(const Weight *vector)
 {
-    return vector ? vector->data : NULL;
+    return vector ? (const float *)vector->data : NULL;
 }
 
 static inline Weight weight_entry(const Weight *stack, size_t index)
