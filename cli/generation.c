@@ -26,30 +26,24 @@ int choices_read(const Arguments *a, Choices *choices)
     return 0;
 }
 
-static void override(float *setting, double given)
-{
-    if (!isnan(given))
-        *setting = (float)given;
-}
-
 gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
                                 const gander_model *model)
 {
-    gander_sampling s = {.size = sizeof s};
-    gander_model_sampling(model, &s);
-    if (a->temperature == 0) /* Whoever asks for the likeliest token means the model's own. */
-        s.repetition_penalty = s.presence_penalty = s.frequency_penalty = 0;
-    override(&s.temperature, a->temperature);
-    override(&s.top_p, a->top_p);
-    override(&s.min_p, a->min_p);
-    override(&s.repetition_penalty, a->repetition_penalty);
-    override(&s.presence_penalty, a->presence_penalty);
-    override(&s.frequency_penalty, a->frequency_penalty);
-    override(&s.penalty_decay, a->penalty_decay);
-    s.top_k = a->top_p == 0 ? 1 : (int32_t)size_or(a->top_k, (size_t)s.top_k);
-    s.seed = choices->seed;
-    s.biases = choices->biases;
-    s.n_biases = a->biases.count;
+    gander_sampling s = {
+        .size = sizeof s,
+        .temperature = (float)a->temperature,
+        .top_k = isnan(a->top_k) ? -1 : (int32_t)a->top_k,
+        .top_p = (float)a->top_p,
+        .min_p = (float)a->min_p,
+        .repetition_penalty = (float)a->repetition_penalty,
+        .presence_penalty = (float)a->presence_penalty,
+        .frequency_penalty = (float)a->frequency_penalty,
+        .penalty_decay = (float)a->penalty_decay,
+        .seed = choices->seed,
+        .biases = choices->biases,
+        .n_biases = a->biases.count,
+    };
+    gander_sampling_resolve(model, &s);
     return s;
 }
 

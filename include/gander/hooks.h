@@ -41,6 +41,7 @@ typedef struct gander_activation {
     const size_t *positions; /* Of each token. */
     size_t n_tokens;
     const struct gander_activation *next; /* With `together`: that of the next input, or NULL. */
+    size_t sequence; /* The `sequence` of its gander_input or gander_request. */
 } gander_activation;
 
 /* Called on the thread that steps. It must not use the runner, nor the states of the step.
@@ -98,6 +99,26 @@ GANDER_API gander_status gander_hook_add(gander_runner *runner, const char *patt
 /* Neither has an effect during a step. */
 GANDER_API void gander_hook_remove(gander_runner *runner, uint64_t id);
 GANDER_API void gander_hooks_clear(gander_runner *runner);
+
+/* An array of the caller's that is to hold one point's values, for a batch of sequences. */
+typedef struct gander_record_target {
+    size_t size;
+    const gander_point *point;
+    void *data; /* [n_sequences, ...], where each is shaped as an activation of these sizes is. */
+    size_t n_sequences, n_tokens;
+    size_t n_heads; /* 1 for a point without heads. */
+    size_t n_keys;  /* For a point that is `over_keys`. */
+    /* [n_sequences, n_tokens]: the position whose values go there, or SIZE_MAX for none. */
+    const size_t *positions;
+    /* [n_heads]: which of the activation's heads goes there. NULL takes them in order. */
+    const size_t *heads;
+} gander_record_target;
+
+/* A hook that only reads, and whose `user` is a gander_record_target. It copies an activation to
+ * the row of its `sequence`, and stops the step if the target has no such row or names a missing
+ * head.
+ */
+GANDER_API bool gander_record(void *target, const gander_activation *activation);
 
 /* A recording gathers what its hooks read of one sequence into whole tensors, however the tokens
  * are divided among steps. */

@@ -147,6 +147,11 @@ GANDER_API const gander_tokenizer *gander_model_tokenizer(const gander_model *mo
 /* Fills `sampling`, whose size is set, with what the model's files or authors recommend. */
 GANDER_API void gander_model_sampling(const gander_model *model, gander_sampling *sampling);
 
+/* Completes what a user asked for: each float of `sampling` that is NaN, and a negative `top_k`,
+ * become the model's own. As users expect, a temperature of 0 turns off the model's penalties too,
+ * and a `top_p` of 0 takes the likeliest token. The seed and the biases are left as they are. */
+GANDER_API void gander_sampling_resolve(const gander_model *model, gander_sampling *sampling);
+
 /* The operations that a step performs, one to a line. The caller frees *text with gander_free(). */
 GANDER_API gander_status gander_model_plan(const gander_model *model, char **text,
                                            gander_error *err);

@@ -6,6 +6,7 @@
 #define GANDER_SCHEDULER_H
 
 #include "gander/generate.h"
+#include "gander/hooks.h"
 
 typedef struct gander_scheduler gander_scheduler;
 
@@ -29,10 +30,17 @@ typedef struct gander_scheduler_options {
     const gander_state *origin;
     /* A cache folder of format 1 has no salts. Its states go to the requests with this one. */
     const char *inheriting_salt;
+    /* For a program with one user: the cache takes no more than 128 MiB and what this many
+     * sequences need, each as long as the longest so far. By default only `memory` limits it. */
+    size_t cached_sequences;
+    /* The most tokens in a step that are drafted or scored; 64, and at most 1024. Each takes a row
+     * of logits. */
+    size_t logit_rows;
 } gander_scheduler_options;
 
-/* The scheduler has the use of the runner, which must outlive it. While the runner has hooks, there
- * are no drafts and no cache. */
+/* The scheduler has the use of the runner, which must outlive it. Hooks usually belong to a
+ * request. Those on the runner see every request that has none, and turn off drafts and the cache.
+ */
 GANDER_API gander_status gander_scheduler_create(gander_runner *runner,
                                                  const gander_scheduler_options *options,
                                                  gander_scheduler **out, gander_error *err);
@@ -48,7 +56,7 @@ typedef enum gander_gap {
     GANDER_GAP_NO_SNAPSHOT, /* More matched, but no state was kept there. Now one is. */
     GANDER_GAP_EVICTED,     /* More matched, but that state was evicted, or its file is damaged. */
     GANDER_GAP_LOGPROBS,    /* The prompt's log-probabilities are wanted. */
-    GANDER_GAP_UNCACHED,    /* The cache is off, or the request has its own start. */
+    GANDER_GAP_UNCACHED,    /* The cache is off, or the request has its own state or hooks. */
 } gander_gap;
 
 /* The enumerator's last words in lower case, such as "no_snapshot". */
@@ -58,9 +66,9 @@ GANDER_API const char *gander_gap_name(gander_gap gap);
 typedef struct gander_usage {
     size_t prompt_tokens;  /* Without those of the request's `start`. */
     size_t matched_tokens; /* The most that an earlier sequence shares with the prompt. */
-    size_t reused_tokens;  /* Those that were not computed. */
+    size_t reused_tokens;  /* Those that came from the cache, and were not computed. */
     gander_gap gap;
-    size_t read_tokens; /* Of the prompt so far, the reused ones included. */
+    size_t read_tokens; /* How far prefill has come, the reused tokens included. */
     size_t reply_tokens;
     size_t drafted_tokens, accepted_tokens;
     size_t dropped_tokens; /* By context shifts, in the whole sequence. */
@@ -90,7 +98,8 @@ typedef struct gander_event {
 /* Called on the thread that steps. It may submit and cancel. Returning false cancels. */
 typedef bool (*gander_listener)(void *user, const gander_event *event);
 
-/* gander_scheduler_submit() copies all of it but the grammar, which must last until the end. */
+/* gander_scheduler_submit() copies all of it but the grammar, the hooks, `state`, `logits` and
+ * `logprobs`, which must last until the request's end. */
 typedef struct gander_request {
     size_t size;
     const int32_t *tokens;
@@ -98,10 +107,10 @@ typedef struct gander_request {
     const gander_generate_options *generate;
     gander_listener listener; /* May be NULL. */
     void *user;
-    /* The tokens follow this state, and may then be none. Such a request bypasses the cache. */
+    /* The tokens follow a copy of this state, and may be none. Such a request has no cache. */
     const gander_state *start;
-    /* Counts of first tokens that later prompts are likely to share. The cache keeps the state
-     * after each, besides the places that it finds itself. */
+    /* Lengths of prefixes that later prompts are likely to share. The cache keeps a snapshot at
+     * each, as well as at the points that it chooses itself. */
     const size_t *branches;
     size_t n_branches;
     size_t context_keep;  /* As for gander_state_keep(). */
@@ -114,6 +123,28 @@ typedef struct gander_request {
     /* Requests share cached states, on disk too, only if they have the same salt or none. So one
      * user cannot learn another's prompt from what was reused. */
     const char *cache_salt;
+    /* In place of `start`: the tokens follow this state, which is advanced in place. After each
+     * step it holds every token that has been reported. Between the steps of the reply the caller
+     * may read, edit or feed it, but not rewind it. Such a request has no cache and no drafts. */
+    gander_state *state;
+    float *logits; /* If set, receives those of each token of the prompt: [n_tokens, vocabulary]. */
+    /* If set, receives the log-probability of each token of the prompt, or NaN if no finite logits
+     * come before it. */
+    float *logprobs;
+    /* Hooks that see this request, which then has no drafts and neither reads nor fills the cache.
+     * Requests that point to the same lists share their passes through the weights, and all end if
+     * a hook stops one. No other request is in those passes. A hook that cannot be attached ends
+     * the request with that error. */
+    const gander_hook_options *hooks;
+    size_t n_hooks;
+    const gander_hook_options *decode_hooks; /* If set, these replace `hooks` after the prompt. */
+    size_t n_decode_hooks;
+    /* For a caller that works on a whole batch. Such requests, submitted one after another with the
+     * same hooks, start together whatever the scheduler's limits. Once all their prompts are read,
+     * each step draws and feeds one token of each. With hooks, the prompts are a single pass
+     * however long they are, unless they are scored without `logits`. */
+    bool lockstep;
+    size_t sequence; /* Any number by which the caller knows the request. Hooks are shown it. */
 } gander_request;
 
 /* Checks and queues a request; `id`, unless NULL, gets its number. A full queue is
@@ -126,7 +157,7 @@ GANDER_API gander_status gander_scheduler_submit(gander_scheduler *scheduler,
 /* The request ends before the next step, unless it has already. What it computed stays cached. */
 GANDER_API void gander_scheduler_cancel(gander_scheduler *scheduler, uint64_t id);
 
-/* Does one step for all running requests: a token for each reply, and pieces of prompts. A failure
+/* Does one step: it decodes a token of each reply, and prefills a chunk of the prompts. A failure
  * ends the requests that it concerns. Returns false if there was nothing to do. */
 GANDER_API bool gander_scheduler_step(gander_scheduler *scheduler);
 

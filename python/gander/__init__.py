@@ -24,7 +24,7 @@ from gander.errors import (
     StateError,
     UnsupportedError,
 )
-from gander.generation import Completion, Piece
+from gander.generation import Completion, Piece, Usage
 from gander.hooks import HookPoint, Select
 from gander.model import Model, load
 from gander.state import State
@@ -58,6 +58,7 @@ __all__ = [
     "Tokenizer",
     "ToolCall",
     "UnsupportedError",
+    "Usage",
     "get_act_name",
     "load",
 ]

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander._arrays import Array, check_room, to_numpy
+from gander._arrays import Array, to_numpy
 from gander._core import Core
 from gander._options import one_of
 from gander.errors import ArgumentError, ContextError
@@ -70,6 +70,7 @@ class Batch:
 
     rows: list[Array]
     states: list[State]
+    """The caller's, or none if each row starts from an empty one."""
     starts: list[int]
     """Each state's position before its row."""
     offsets: list[int]
@@ -85,17 +86,19 @@ class Batch:
         one_of("padding_side", side, "left", "right")
         given, _ = split_rows(input)
         states = _states(core, state, len(given))
-        starts = [state.position for state in states]
+        starts = [state.position for state in states] or [0] * len(given)
         padded = [
             encode(core, row, False if start and prepend_bos is None else prepend_bos)
             for row, start in zip(given, starts, strict=True)
         ]
         spans = [text_span(ids) for ids in padded]
         rows = [ids[span] for ids, span in zip(padded, spans, strict=True)]
-        for row, own in zip(rows, states, strict=True):  # Now, while no state has changed.
-            if not fits(core, own, len(row)):
+        for index, row in enumerate(rows):
+            end = starts[index] + len(row)
+            n_cached = end - (states[index].dropped if states else 0)
+            if 0 < core.info.context < n_cached and not core.shifts_context:
                 raise ContextError(
-                    f"{own.position + len(row)} tokens do not fit the context of "
+                    f"{end} tokens do not fit the context of "
                     f"{core.info.context}; shorten the input, or load with a larger context or "
                     "context_shift=True"
                 )
@@ -141,17 +144,9 @@ class Batch:
         return replace(self, states=[state.fork() for state in self.states])
 
 
-def fits(core: Core, state: State, n_tokens: int) -> bool:
-    if core.shifts_context or not core.info.context:
-        return True
-    return bool(state.position - state.dropped + n_tokens <= core.info.context)
-
-
 def _states(core: Core, given: States, count: int) -> list[State]:
     if given is None:
-        each = core.info.state_bytes + 4 * core.info.vocabulary
-        check_room(f"the states of {count} rows", count * each, "use a smaller batch")
-        return [State(core.handle) for _ in range(count)]
+        return []
     states: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for state in states:
         if not isinstance(state, State):

@@ -1,4 +1,4 @@
-"""What every part of a `Model` shares: the loaded weights, and runners to lend."""
+"""What every part of a `Model` shares: the loaded weights, and schedulers to lend."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from gander._added_hooks import AddedHooks
 from gander._arrays import Array
 from gander._ffi import Handle, callback, from_c, lib, to_c
-from gander._options import ModelOptions, one_of, struct_fields
+from gander._options import SCHEDULER_OPTIONS, ModelOptions, one_of, struct_fields
+from gander._scheduler import Scheduler
 from gander.hooks import Hook, Points
 from gander.progress import Progress, reporter
-from gander.state import State
 from gander.tokenizer import Tokenizer
 
 _PROGRESS = "bool(*)(void *, const char *, uint64_t, uint64_t)"
@@ -27,7 +27,7 @@ def _load(name: str, options: Mapping[str, object], progress: Progress) -> Handl
     settings = ModelOptions(options)
     with reporter(progress) as report:
         # Even with nothing to show, this is where Ctrl-C gets its turn.
-        hear = callback(_PROGRESS, lambda task, done, total: report(from_c(task), done, total))
+        hear = callback(_PROGRESS, lambda _, task, done, total: report(from_c(task), done, total))
         settings.pointer.progress.report = hear
         return Handle("model", lib.gander_model_load, to_c(name), settings.pointer)
 
@@ -51,13 +51,13 @@ class Core:
         self.wrap: Callable[[Array], Array] = _wrapper(tensors)
         self.progress = progress
         self.shifts_context = bool(options.get("context_shift"))
+        self._no_cache, self._no_draft = (bool(options.get(o)) for o in SCHEDULER_OPTIONS)
         self.handle = _load(name, options, progress)
         self.info = SimpleNamespace(**struct_fields(lib.gander_model_describe(self.handle.pointer)))
         self.points = Points(self.handle)
         self.added_hooks = AddedHooks()
-        self.chat_prefix: State | None = None
         self._tokenizer: Tokenizer | None = None
-        self._idle_runners: list[Handle] = []
+        self._idle_schedulers: list[Scheduler] = []
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -76,13 +76,16 @@ class Core:
             self._tokenizer = Tokenizer(self.handle)
         return self._tokenizer
 
-    def take_runner(self) -> Handle:
-        """Each call has one to itself, so threads, streams and hooks may all use the model."""
-        with suppress(IndexError):
-            while (runner := self._idle_runners.pop()).process != os.getpid():
-                continue  # Its threads stayed in the parent process.
-            return runner
-        return Handle("runner", lib.gander_runner_create, self.handle.pointer, needs=(self.handle,))
+    def take_scheduler(self) -> Scheduler:
+        """Each call has one to itself, so threads, streams and hooks may all use the model.
 
-    def return_runner(self, runner: Handle) -> None:
-        self._idle_runners.append(runner)
+        The last to be returned is the first to be taken, so successive calls share a prefix cache.
+        """
+        with suppress(IndexError):
+            while not (scheduler := self._idle_schedulers.pop()).handle.is_usable:
+                continue
+            return scheduler
+        return Scheduler(self.handle, self._no_cache, self._no_draft)
+
+    def return_scheduler(self, scheduler: Scheduler) -> None:
+        self._idle_schedulers.append(scheduler)

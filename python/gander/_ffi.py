@@ -70,12 +70,12 @@ def _remember(kind: object, exception: BaseException, traceback: TracebackType) 
 
 
 def callback(signature: str, function: Callable[..., object], stops: bool = True) -> Any:
-    """Makes a C callback. If `function` raises, so does `call`; with `stops`, the work ends early.
+    """Makes a C callback. If `function` raises, so does `invoke`; `stops` ends the work early.
 
     Signal handlers run as a callback begins, before any `try` could, so Ctrl-C goes this way too.
     """
 
-    def succeeds(user: object, *arguments: object) -> bool:
+    def succeeds(*arguments: object) -> bool:
         function(*arguments)
         return True
 
@@ -86,16 +86,21 @@ def error_from(err: Any) -> errors.Error:
     return _ERRORS.get(err.status, errors.Error)(from_c(err.message))
 
 
-def call(function: Any, *arguments: object) -> None:
-    """Calls a function whose last parameter is a `gander_error`."""
-    err = ffi.new("gander_error *")
+def invoke(function: Any, *arguments: object) -> Any:
+    """Calls a function of the library, and raises what one of its callbacks raised."""
     try:
-        status = function(*arguments, err)
+        result = function(*arguments)
     finally:
         raised = vars(_this_thread).pop("raised", None)
     if raised is not None:
         raise raised
-    if status != lib.GANDER_OK:
+    return result
+
+
+def call(function: Any, *arguments: object) -> None:
+    """The same, for a function whose last parameter is a `gander_error`."""
+    err = ffi.new("gander_error *")
+    if invoke(function, *arguments, err) != lib.GANDER_OK:
         raise error_from(err)
 
 
@@ -120,9 +125,14 @@ class Handle:
     def __init__(self, kind: str, create: Any, *arguments: object, needs: tuple[object, ...] = ()):
         self.pointer = output(f"gander_{kind} *", create, *arguments)
         free = getattr(lib, f"gander_{kind}_free")
-        self.process = os.getpid()
-        # At exit, another thread may still be using it.
-        weakref.finalize(self, _release, free, self.pointer, self.process, needs).atexit = False
+        self._process = os.getpid()
+        self._finalizer = weakref.finalize(self, _release, free, self.pointer, self._process, needs)
+        self._finalizer.atexit = False  # At exit, another thread may still be using it.
+
+    @property
+    def is_usable(self) -> bool:
+        """A forked child lacks its threads, and in a cycle of garbage it may be freed first."""
+        return self._finalizer.alive and self._process == os.getpid()
 
 
 def sized(ctype: str, **fields: object) -> Any:

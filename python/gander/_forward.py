@@ -11,11 +11,11 @@ import numpy as np
 from gander._arrays import Array, allocate, check_room, floats
 from gander._batch import Batch
 from gander._core import Core
-from gander._ffi import lib
+from gander._ffi import ffi, lib
 from gander._frames import LESS, Part, Recording
 from gander._options import one_of, whole_number
 from gander._pages import zeroed_blocks
-from gander._run import Run, Span
+from gander._run import Run
 from gander.errors import ArgumentError
 from gander.hooks import Hook, HookPoint, Target
 
@@ -43,19 +43,13 @@ def forward(
     shape = (len(batch.rows), batch.width, core.info.vocabulary) if gives_logits else (0, 0, 0)
     _check_room(recordings, 4 * shape[0] * shape[1] * shape[2])
     logits = np.zeros(shape, np.float32)
-    scores = _Scores(core, batch)
-
-    def place(row: int, at: slice) -> Array:
-        return logits[row, batch.columns(row)][at] if gives_logits else scores.scratch(row, at)
-
+    places = [row[batch.columns(i)] for i, row in enumerate(logits)]
     with Run(core, batch, hooks, core.progress) as run:
-        _begin(run, recordings)
-        run.feed(place if return_type else None, scores.take if gives_loss else None)
+        _record(run, recordings)
+        scores = _prefill(run, places, scores=gives_loss)
     if not gives_loss:
         return core.wrap(logits) if gives_logits else None
-    losses = batch.pad([np.append(-row[1:], np.float32(0)) for row in scores.rows], 0)[
-        :, :-1
-    ].copy()
+    losses = batch.pad([np.append(-row[1:], np.float32(0)) for row in scores], 0)[:, :-1].copy()
     mean = losses.sum(dtype=np.float64) / sum(len(row) - 1 for row in batch.rows)
     loss = core.wrap(losses if loss_per_token else np.array(mean, np.float32))
     return (core.wrap(logits), loss) if gives_logits else loss
@@ -63,13 +57,8 @@ def forward(
 
 def score(core: Core, batch: Batch, hooks: Sequence[Hook]) -> Array:
     batch.check_not_empty()
-    scores = _Scores(core, batch)
-    for row, tokens, state in zip(scores.rows, batch.rows, batch.states, strict=True):
-        if (logits := state.logits) is not None:
-            row[0] = _logprob(logits, tokens[0])
     with Run(core, batch, hooks, core.progress) as run:
-        run.feed(scores.scratch, scores.take)
-    return batch.pad(scores.rows, np.nan)
+        return batch.pad(_prefill(run, scores=True), np.nan)
 
 
 def comes_before(point: HookPoint, layer: int) -> bool:
@@ -100,10 +89,10 @@ def forward_until(
 
     hooks = [hook for hook in hooks if comes_before(hook.target.point, layer)]
     with Run(core, batch, hooks, core.progress) as run, suppress(_Enough):
-        run.in_one_pass = True
-        _begin(run, [*recordings, residual])
-        run.attach(Target(residual.point), stop)
-        run.feed()
+        run.lockstep = True
+        _record(run, [*recordings, residual])
+        run.hooks.add_function(Target(residual.point), stop)
+        _prefill(run)
     return residual.values
 
 
@@ -116,34 +105,33 @@ def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
         check_room("the logits", cache_bytes + logit_bytes, advice)
 
 
-def _begin(run: Run, recordings: Sequence[Recording]) -> None:
+def _record(run: Run, recordings: Sequence[Recording]) -> None:
     everything = run.batch.positions()
     blocks = zeroed_blocks([recording.n_bytes for recording in recordings])
     for recording, block in zip(recordings, blocks, strict=True):
-        recording.begin(block)
+        point = recording.point
+        target = recording.begin(block, lib.gander_hook_point(run.core.handle.pointer, point.index))
         if np.array_equal(recording.positions, everything):
-            run.attach(Target(recording.point), recording.record)
+            run.hooks.add(Target(point), lib.gander_record, target)
         elif positions := np.unique(recording.positions[recording.positions >= 0]).tolist():
-            run.attach(Target(recording.point, tuple(positions)), recording.record)
+            run.hooks.add(Target(point, tuple(positions)), lib.gander_record, target)
 
 
-def _logprob(logits: Array, token: int) -> float:
-    return float(lib.gander_logprob(floats(logits), len(logits), int(token)))
-
-
-class _Scores:
-    """Each token's log-probability, from the logits of one pass at a time."""
-
-    def __init__(self, core: Core, batch: Batch):
-        self._vocabulary = core.info.vocabulary
-        self._tokens = batch.rows
-        self.rows = [np.full(len(row), np.nan, np.float32) for row in batch.rows]
-
-    def scratch(self, row: int, at: slice) -> Array:
-        return allocate("the logits", (at.stop - at.start, self._vocabulary), "use fewer tokens")
-
-    def take(self, span: Span, at: slice) -> None:
-        assert span.logits is not None
-        following = slice(at.start + 1, at.stop + 1)
-        pairs = zip(span.logits, self._tokens[span.row][following], strict=False)
-        self.rows[span.row][following] = [_logprob(logits, token) for logits, token in pairs]
+def _prefill(run: Run, logits: Sequence[Array] = (), scores: bool = False) -> list[Array]:
+    """Feeds the batch, and fills in each row's `logits`. With `scores`, gives its logprobs."""
+    core, rows = run.core, run.batch.rows
+    if scores and run.lockstep and not logits:  # One pass needs room for all of them.
+        shapes = [(len(row), core.info.vocabulary) for row in rows]
+        logits = [allocate("the logits", shape, "use fewer tokens") for shape in shapes]
+    logprobs = [np.empty(len(row), np.float32) for row in rows if scores]
+    run.submit(
+        lambda row: {
+            "prompt_only": True,
+            "logits": floats(logits[row]) if logits else ffi.NULL,
+            "logprobs": floats(logprobs[row]) if scores else ffi.NULL,
+        },
+        bypass_cache=True,
+    )
+    while run.step() is not None:
+        continue
+    return logprobs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import numpy as np
 
 from gander._arrays import Array, borrow, check_room, convert_like, view
 from gander._batch import Batch, columns
+from gander._ffi import ffi, sized
 from gander.errors import ArgumentError
 from gander.hooks import Hook, HookPoint, Target
 
@@ -27,13 +28,13 @@ class Part(NamedTuple):
     positions: Array
 
 
-def read_parts(activation: Any, point: HookPoint, rows: Sequence[int]) -> list[Part]:
+def read_parts(activation: Any, point: HookPoint) -> list[Part]:
     parts = []
     while activation:
         values = view(activation.tensor)
         values = values.swapaxes(0, 1) if point.heads_first else values
         positions = borrow(activation.positions, [activation.n_tokens], np.intp)
-        parts.append(Part(rows[activation.input], values, positions))
+        parts.append(Part(activation.sequence, values, positions))
         activation = activation.next
     return parts
 
@@ -164,7 +165,7 @@ def call_hook(
 
 
 class Recording:
-    """Gathers one point's values into one array, however the tokens are divided among passes."""
+    """The array in which the library records one point, and the position of each of its entries."""
 
     def __init__(self, target: Target, batch: Batch, positions: Array):
         """`positions` is [batch, tokens]: the position that each entry is for, or -1."""
@@ -174,25 +175,29 @@ class Recording:
             positions = np.where(present, chosen, -1)[:, present.any(0)]
         self.point = target.point
         self.positions = positions
-        self.shape = frame_shape(self.point, len(positions), positions.shape[1], max(batch.ends))
+        self._n_keys = max(batch.ends)
+        self.shape = frame_shape(self.point, len(positions), positions.shape[1], self._n_keys)
         self.values: Array = np.empty(0)
 
     @property
     def n_bytes(self) -> int:
         return math.prod(self.shape) * self.point.dtype.itemsize
 
-    def begin(self, zeros: Array) -> None:
-        self.values = _hide_keys(zeros.view(self.point.dtype).reshape(self.shape), self.point)
-
-    def record(self, parts: list[Part]) -> None:
-        heads = _head_order(self.point)
-        for part in parts:
-            entries, tokens = _locate(self.positions[part.row], part)
-            row = _row_of(self.values, self.point, part)
-            row[_as_slice(entries)] = part.values[_as_slice(tokens)][:, heads]
-
-
-def _as_slice(indices: Array) -> Array | slice:
-    """Indices usually form one run, and then a copy is much quicker through a slice."""
-    is_run = len(indices) and (indices[1:] - indices[:-1] == 1).all()
-    return slice(indices[0], indices[-1] + 1) if is_run else indices
+    def begin(self, zeros: Array, described: Any) -> Any:
+        """Takes its memory, and gives a `gander_record_target` for the `gander_point`."""
+        point, heads = self.point, _head_order(self.point)
+        self.values = _hide_keys(zeros.view(point.dtype).reshape(self.shape), point)
+        # As a size_t, the -1 of padding is the library's SIZE_MAX.
+        self._positions = ffi.from_buffer("size_t[]", np.ascontiguousarray(self.positions, np.intp))
+        self._heads = ffi.NULL if isinstance(heads, slice) else ffi.new("size_t[]", heads.tolist())
+        return sized(
+            "gander_record_target",
+            point=described,
+            data=ffi.cast("void *", zeros.ctypes.data),
+            n_sequences=len(self.positions),
+            n_tokens=self.positions.shape[1],
+            n_heads=self.shape[1 if point.heads_first else 2] if point.has_heads else 1,
+            n_keys=self._n_keys,
+            positions=self._positions,
+            heads=self._heads,
+        )

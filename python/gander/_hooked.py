@@ -112,7 +112,7 @@ class Hooked(Base):
         positions = slice_positions(batch.positions(), pos_slice)
         targets = self._targets(names_filter, options.get("stop_at_layer"))
         recordings = [Recording(target, batch, positions) for target in targets]
-        replay = Replay(core, batch, hooks, had_states=options.get("state") is not None)
+        replay = Replay(core, batch, hooks)
         result = self._forward(batch, hooks, recordings, options)
         cache = ActivationCache(core, recordings, positions, replay)
         return result, cache.remove_batch_dim() if remove_batch_dim else cache
@@ -168,8 +168,7 @@ class Hooked(Base):
         core = self._core
         if (stop_at_layer := options.get("stop_at_layer")) is not None:
             layer = _forward.stop_layer(core, stop_at_layer)
-            batch = batch if options.get("state") is None else batch.fork()
-            return core.wrap(_forward.forward_until(core, batch, hooks, recordings, layer))
+            return core.wrap(_forward.forward_until(core, batch.fork(), hooks, recordings, layer))
         return_type, per_token = options.get("return_type", "logits"), options.get("loss_per_token")
         return _forward.forward(core, batch, hooks, recordings, return_type, bool(per_token))
 

@@ -14,6 +14,7 @@ from gander.errors import ArgumentError
 # Where the command line's name for an option is not the field's.
 _OPTION_NAMES = {"context_keep": "keep", "residence": "weights"}
 _NOT_OPTIONS = {"padding", "size", "progress", "config"}
+SCHEDULER_OPTIONS = ("no_cache", "no_draft")
 
 
 def check_keywords(function: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -67,7 +68,9 @@ class ModelOptions:
             for field, layout in ffi.typeof("gander_model_options").fields
             if field not in _NOT_OPTIONS
         }
-        check_keywords("load", options, [*fields, "progress", "tensors"])
+        check_keywords("load", options, [*fields, *SCHEDULER_OPTIONS, "progress", "tensors"])
+        for name in SCHEDULER_OPTIONS:
+            one_of(name, options.get(name), True, False, None)
         self._values = {
             field: field_value(name, ctype, options[name])
             for name, (field, ctype) in fields.items()

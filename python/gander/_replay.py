@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,14 @@ from gander._forward import comes_before, forward_until
 from gander._frames import Recording
 from gander.errors import NotFoundError
 from gander.hooks import Hook, HookPoint, Target
-from gander.state import State
 
 
 class Replay:
     """The user's hooks are not called again: what they left in the cache is patched in instead."""
 
-    def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook], had_states: bool):
+    def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook]):
         self._core = core
-        self._batch = batch.fork() if had_states else replace(batch, states=[])
+        self._batch = batch.fork()
         points = (hook.target.point for hook in hooks if not hook.reads_only)
         self._edited = {point.index: point for point in points if point.writable}
 
@@ -31,9 +29,6 @@ class Replay:
         self, targets: list[Target], positions: Array, cached: Mapping[int, Recording]
     ) -> list[Array]:
         batch = self._batch.fork()
-        batch = replace(
-            batch, states=batch.states or [State(self._core.handle) for _ in batch.rows]
-        )
         recordings = [Recording(target, batch, positions) for target in targets]
         layer = 1 + max(target.point.layer() for target in targets)
         last = max(target.point.index for target in targets)

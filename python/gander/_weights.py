@@ -129,11 +129,12 @@ def final_norm(core: Core, residuals: Array) -> Array:
 def unembed(core: Core, residuals: Array) -> Array:
     rows = residuals.reshape(-1, core.info.width)
     logits = allocate("the logits", (len(rows), core.info.vocabulary), "use fewer positions")
-    runner = core.take_runner()
+    scheduler = core.take_scheduler()
+    runner = scheduler.runner
     for start in range(0, len(rows), core.info.chunk):  # Ctrl-C is answered between them.
         at = slice(start, start + core.info.chunk)
         call(
             lib.gander_unembed, runner.pointer, floats(rows[at]), len(rows[at]), floats(logits[at])
         )
-    core.return_runner(runner)
+    core.return_scheduler(scheduler)
     return logits.reshape(*residuals.shape[:-1], core.info.vocabulary)

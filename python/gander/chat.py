@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 
-from gander._arrays import Array, borrow
+from gander._arrays import borrow
 from gander._batch import Batch
 from gander._core import Core
 from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, sized
 from gander._options import one_of
-from gander._run import Run
-from gander.generation import Finish, Piece
-from gander.hooks import Hook
+from gander.generation import Completion, Finish, Piece, Usage
 from gander.sampling import Settings
-from gander.state import State
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 """One message of the user, or a conversation as for OpenAI's chat completions."""
@@ -50,9 +47,10 @@ class Reply:
     thought: str
     tool_calls: list[ToolCall]
     finish: Finish
+    usage: Usage | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, deltas: Sequence[Delta], finish: Finish) -> Reply:
+    def of(cls, deltas: Sequence[Delta], completion: Completion) -> Reply:
         def join(kind: DeltaKind, call_id: str | None = None) -> str:
             return "".join(d.text for d in deltas if (d.kind, d.call_id) == (kind, call_id))
 
@@ -61,7 +59,7 @@ class Reply:
             for delta in deltas
             if delta.kind == "call" and delta.call_id
         ]
-        return cls(join("answer"), join("thought"), calls, finish)
+        return cls(join("answer"), join("thought"), calls, completion.finish, completion.usage)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -102,32 +100,16 @@ class Turn:
             "turn", lib.gander_turn_create, assistant.pointer, options, needs=(assistant,)
         )
 
-    def begin(self, settings: Settings, hooks: Sequence[Hook]) -> Batch:
-        """Adds the format's rules to `settings`, and gives what is left to read of the prompt."""
+    def begin(self, settings: Settings) -> Batch:
+        """Adds the format's rules to `settings`, and gives the prompt."""
         prompt = lib.gander_turn_describe(self._handle.pointer)
         settings.add_stops([from_c(prompt.stops[i]) for i in range(prompt.n_stops)])
         if prompt.grammar:
             settings.constrain(prompt.grammar, self._handle)
+        for name in ("branches", "n_branches", "context_keep"):
+            settings.request[name] = getattr(prompt, name)
         tokens = borrow(prompt.tokens, [prompt.n_tokens], np.int32).copy()
-        state = State(self._core.handle)
-        if not hooks:  # They must see every token, and their states are not the model's own.
-            branches = [prompt.branches[i] for i in range(prompt.n_branches)]
-            state = self._shared_state(tokens[: max(branches, default=0)], prompt.context_keep)
-        return Batch.read(self._core, tokens[state.position :], state, None, "left")
-
-    def _shared_state(self, tokens: Array, context_keep: int) -> State:
-        """The state after the tokens that the next turn will share. The model keeps the latest."""
-        core, kept = self._core, self._core.chat_prefix
-        if kept is not None and np.array_equal(kept.tokens, tokens[: kept.position]):
-            state = kept.fork()
-        else:
-            state = State(core.handle)
-        lib.gander_state_keep(state._handle.pointer, context_keep)
-        rest = Batch.read(core, tokens[state.position :], state, None, "left")
-        with Run(core, rest, (), core.progress) as run:
-            run.feed()
-        core.chat_prefix = state.fork()
-        return state
+        return Batch.read(self._core, tokens, None, None, "left")
 
     def read(self, pieces: Iterable[Piece]) -> Iterator[Delta]:
         finishes = enum_words(ffi.typeof("gander_finish"))

@@ -68,7 +68,7 @@ class Model(Hooked):
         prompts = given
         if return_type == "str":
             prompts = [p if isinstance(p, str) else core.tokenizer.decode(p, True) for p in given]
-        rows = generation.complete(core, batch, core.hooks, settings, state is not None, verbose)
+        rows = generation.complete(core, batch, core.hooks, settings, verbose)
         results: list[Any] = [Completion.of(pieces) for pieces in rows]
         if return_type == "tokens":
             joined = []
@@ -95,7 +95,7 @@ class Model(Hooked):
         core = self._core
         batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
         settings = Settings(core, "stream", len(batch.rows), max_new_tokens, sampling)
-        return generation.stream(core, batch, core.hooks, settings, state is not None)
+        return generation.stream(core, batch, core.hooks, settings)
 
     def chat(
         self,
@@ -115,9 +115,9 @@ class Model(Hooked):
         )
         settings = Settings(core, "chat", 1, max_new_tokens, sampling)
         turn = Turn(core, request, thinking)
-        batch = turn.begin(settings, hooks)
-        (pieces,) = generation.complete(core, batch, hooks, settings, keeps=False, verbose=True)
-        return Reply.of(list(turn.read(pieces)), Completion.of(pieces).finish)
+        batch = turn.begin(settings)
+        (pieces,) = generation.complete(core, batch, hooks, settings, verbose=True)
+        return Reply.of(list(turn.read(pieces)), Completion.of(pieces))
 
     def stream_chat(
         self,
@@ -137,5 +137,5 @@ class Model(Hooked):
         )
         settings = Settings(core, "stream_chat", 1, max_new_tokens, sampling)
         turn = Turn(core, request, thinking)
-        batch = turn.begin(settings, hooks)
-        return turn.read(generation.stream(core, batch, hooks, settings, keeps=False))
+        batch = turn.begin(settings)
+        return turn.read(generation.stream(core, batch, hooks, settings))

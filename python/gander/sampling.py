@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -43,7 +44,7 @@ class Sampling(TypedDict, total=False):
 
 
 class Settings:
-    """A `gander_generate_options`, with all that it points to."""
+    """What a request is to generate: its `gander_generate_options`, with all that they point to."""
 
     def __init__(
         self, core: Core, function: str, n_rows: int, max_new_tokens: int | None, given: Sampling
@@ -66,6 +67,7 @@ class Settings:
         )
         stop = given.get("stop") or ()
         self._stops: list[Any] = []
+        self.request: dict[str, Any] = {"generate": self._options, "prompt_only": self.limit == 0}
         self.add_stops([stop] if isinstance(stop, str) else stop)
         if (schema := given.get("json_schema")) is not None:
             if self._stops or self._options.ignore_eos:
@@ -82,10 +84,10 @@ class Settings:
     def constrain(self, grammar: Any, owner: Handle) -> None:
         self._options.grammar, self._grammar_owner = grammar, owner
 
-    def for_row(self, row: int) -> Any:
-        """The options, until the next call."""
+    def for_row(self, row: int) -> dict[str, Any]:
+        """Fields of the row's `gander_request`, which last until the next call."""
         self._sampling.seed = self._seeds[row]
-        return self._options
+        return self.request
 
 
 def read_seed(seed: object) -> int | None:
@@ -109,21 +111,20 @@ def _read_seeds(seed: Any, n_rows: int) -> list[int]:
 
 
 def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:
-    sampling = sized("gander_sampling")
-    lib.gander_model_sampling(core.handle.pointer, sampling)
     chosen = {name: value for name, value in given.items() if value is not None}
     if "freq_penalty" in chosen:
         chosen["frequency_penalty"] = chosen["freq_penalty"]
     if not chosen.get("do_sample", True):
         chosen["temperature"] = 0
-    # Whoever asks for the likeliest token means the model's own.
-    if chosen.get("temperature") == 0:
-        sampling.repetition_penalty = sampling.presence_penalty = sampling.frequency_penalty = 0
-    if chosen.get("top_p") == 0:  # To the library, 0 is off.
-        chosen["top_k"] = 1
+    sampling = sized("gander_sampling", top_k=-1)
     for name, layout in ffi.typeof("gander_sampling").fields:
         if name in chosen and name != "seed":
-            setattr(sampling, name, field_value(name, layout.type, chosen[name]))
+            setattr(sampling, name, value := field_value(name, layout.type, chosen[name]))
+            if math.isnan(value):  # The library would take it for a setting that was left out.
+                raise ArgumentError(f"{name} is nan; give a number, or None for the model's own")
+        elif layout.type.cname == "float":
+            setattr(sampling, name, math.nan)
+    lib.gander_sampling_resolve(core.handle.pointer, sampling)
     return sampling
 
 

@@ -6,30 +6,26 @@
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 4096, MAX_SETTING = 1000 };
 
-static void read_real(Exchange *x, const char *key, double least, double most, float *setting)
+/* NaN if the request leaves it out. */
+static float read_real(Exchange *x, const char *key, double least, double most)
 {
-    *setting = (float)field_number(&x->problem, x->json, key, least, most, *setting);
+    return (float)field_number(&x->problem, x->json, key, least, most, NAN);
 }
 
 static void read_sampling(Exchange *x, gander_sampling *s)
 {
     Problem *p = &x->problem;
-    gander_model_sampling(x->server->options.model, s);
-    read_real(x, "temperature", 0, MAX_SETTING, &s->temperature);
-    /* Whoever asks for the likeliest token means the model's own. */
-    if (field(x->json, "temperature") && s->temperature == 0)
-        s->repetition_penalty = s->presence_penalty = s->frequency_penalty = 0;
-    read_real(x, "top_p", 0, 1, &s->top_p);
-    read_real(x, "min_p", 0, 1, &s->min_p);
-    read_real(x, "repetition_penalty", 0, MAX_SETTING, &s->repetition_penalty);
-    read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING, &s->presence_penalty);
-    read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING, &s->frequency_penalty);
-    read_real(x, "penalty_decay", 0, 1, &s->penalty_decay);
-    s->top_k = (int32_t)field_integer(p, x->json, "top_k", -1, INT32_MAX, s->top_k);
-    if (s->top_k < 0)
+    s->temperature = read_real(x, "temperature", 0, MAX_SETTING);
+    s->top_p = read_real(x, "top_p", 0, 1);
+    s->min_p = read_real(x, "min_p", 0, 1);
+    s->repetition_penalty = read_real(x, "repetition_penalty", 0, MAX_SETTING);
+    s->presence_penalty = read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING);
+    s->frequency_penalty = read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING);
+    s->penalty_decay = read_real(x, "penalty_decay", 0, 1);
+    s->top_k = (int32_t)field_integer(p, x->json, "top_k", -1, INT32_MAX, -1);
+    if (s->top_k < 0 && field(x->json, "top_k")) /* Clients send -1 to turn it off. */
         s->top_k = 0;
-    if (field(x->json, "top_p") && s->top_p == 0)
-        s->top_k = 1;
+    gander_sampling_resolve(x->server->options.model, s);
     s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, -1);
     if (s->seed == INT64_MAX) /* Where json-c saturates. */
         s->seed = json_object_get_uint64(field(x->json, "seed"));

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-/* The caller's settings, with a ban on the rows that no text ever trained. */
+/* Takes the caller's settings, and bans the padding tokens, whose logits were never trained. */
 static gander_status create_sampler(Continuation *c, gander_error *err)
 {
     const gander_model *model = c->model;
@@ -66,7 +66,8 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
     size_t longest = 0;
     if (model->tokenizer) {
         TRY(gander_decoder_create(model->tokenizer, false, &c->decoder, err));
-        longest = 2 * tokenizer_longest_text(model->tokenizer); /* A push, and a flush. */
+        longest =
+            2 * tokenizer_longest_text(model->tokenizer); /* A token's text, and then a flush. */
     }
     return init_stops(c, longest, err);
 }
@@ -194,11 +195,23 @@ static gander_status choose_token(Continuation *c, const gander_state *state, co
     return GANDER_OK;
 }
 
+gander_status continuation_check_state(const Continuation *c, const gander_state *state,
+                                       gander_error *err)
+{
+    TRY(state_check_valid(state, err));
+    /* Within a reply, the logits from before an edit still serve. So an edit shows from the next
+     * token that is fed, whether it was made before or after the latest was fed. */
+    if (!(c->n_generated ? state->has_logits : state_has_logits(state)))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "there is nothing to continue; feed a prompt first, and a token after an edit");
+    return GANDER_OK;
+}
+
 gander_status continuation_choose(Continuation *c, const gander_state *state, size_t ahead,
                                   const float *logits, gander_error *err)
 {
     const gander_model *model = c->model;
-    /* How many tokens can be fed from here, so one more can be chosen. */
+    /* How many more tokens fit in the context. The reply may have one more, which is never fed. */
     size_t room =
         model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
     size_t n_left =

@@ -1,5 +1,5 @@
-/* A reply in the making: from each token's logits to its piece. It feeds no state, so that one
- * sequence, a batch and a draft all choose their tokens alike. */
+/* Turns each step's logits into the next piece of a reply: its token, text and finish. It never
+ * feeds a state, so the generator and the scheduler can both use it, and choose the same tokens. */
 #ifndef GENERATE_CONTINUATION_H
 #define GENERATE_CONTINUATION_H
 
@@ -12,7 +12,7 @@ typedef struct Continuation {
     const gander_model *model;
     gander_generate_options options; /* Without its sampling and stops. */
     gander_sampler *sampler;
-    Draw *draw; /* The sampler's, from when a step is given it until the token is chosen. */
+    Draw *draw; /* What continuation_draw() gave to a step, until the token is chosen. */
     Constraint *constraint;  /* NULL without a grammar. */
     gander_decoder *decoder; /* NULL without a tokenizer. */
     Stops stops;
@@ -27,12 +27,16 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
                                 const gander_generate_options *options, gander_error *err);
 void continuation_free(Continuation *c);
 
-/* For the step that feeds the latest token, so that a GPU draws the next without handing over the
- * logits. NULL where the host needs them. */
+/* Given to the step that feeds the latest token, this lets a GPU draw the next one without copying
+ * the logits to the host. It is NULL if the host needs them anyway. */
 Draw *continuation_draw(Continuation *c);
 
-/* Makes c->piece from `logits`, which follow all but the last `ahead` tokens of `state`. NULL is
- * the state's own. */
+/* Fails unless the next token can be drawn from the logits of `state`, which is a caller's. */
+gander_status continuation_check_state(const Continuation *c, const gander_state *state,
+                                       gander_error *err);
+
+/* Makes c->piece from `logits`, which follow all but the last `ahead` tokens of `state`. If
+ * `logits` is NULL, the state's own are used. */
 gander_status continuation_choose(Continuation *c, const gander_state *state, size_t ahead,
                                   const float *logits, gander_error *err);
 

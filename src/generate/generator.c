@@ -80,12 +80,7 @@ gander_status gander_generate(gander_generator *g, const gander_piece **piece, g
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the reply has already finished");
     if (!is_fed(g))
         TRY(feed_all(&g, 1, &(gander_input){0}, &(Draw *){NULL}, err));
-    TRY(state_check_valid(g->state, err));
-    /* Within a reply, an edit shows from the next token that is fed, whether it was made before or
-     * after the caller fed the latest. */
-    if (!(g->reply.n_generated ? g->state->has_logits : state_has_logits(g->state)))
-        return FAIL(err, GANDER_ERROR_ARGUMENT,
-                    "there is nothing to continue; feed a prompt first, and a token after an edit");
+    TRY(continuation_check_state(&g->reply, g->state, err));
     TRY(continuation_choose(&g->reply, g->state, 0, NULL, err));
     g->piece_is_fed = false;
     g->drawn_at = g->state->position;

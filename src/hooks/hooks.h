@@ -30,6 +30,7 @@ typedef struct Subject {
     size_t position; /* Of the span's first row. Unlike the span's own, it ignores shifts. */
     Trails *trails;
     size_t edited_at; /* The first position whose recurrent state a hook changed, or SIZE_MAX. */
+    size_t sequence;
 } Subject;
 
 /* The most that any pass of a step has. */

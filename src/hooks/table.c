@@ -196,6 +196,7 @@ static void lay_out(Table *t, const Hook *hook)
         const Subject *subject = &t->call->hooks->subjects[span];
         gander_activation *a = &t->activations[span];
         *a = (gander_activation){.point = t->index, subject->input, .positions = positions};
+        a->sequence = subject->sequence;
         for (size_t i = t->from; i < end_in(t, span); i++)
             if (indices_have(client->positions, subject->position + i))
                 positions[a->n_tokens++] = subject->position + i;

@@ -68,6 +68,7 @@ bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPERANDS])
     for (size_t i = 0; i < runner->batch.n_spans; i++) {
         gander_state *state = runner->parts[runner->part_of_span[i]].input.state;
         subjects[i] = (Subject){runner->part_of_span[i], state->position, &state->trails, SIZE_MAX};
+        subjects[i].sequence = runner->parts[runner->part_of_span[i]].input.sequence;
     }
     bool go_on = hooks_serve(&runner->hooks, &runner->plan, &runner->batch, tap, values);
     for (size_t i = 0; i < runner->batch.n_spans; i++)

@@ -1,10 +1,10 @@
 #include "schedule/drafter.h"
 
 enum {
-    GRAM = 3,
+    GRAM = 3, /* The fewest tokens that must match. */
     HASH_BITS = 14,
     MOST_CANDIDATES = 16,
-    LONGEST_MATCH = 32, /* A match of this length is not compared with others. */
+    LONGEST_MATCH = 32, /* A match of this length is good enough to end the search. */
 };
 
 static const float LEARNING_RATE = 0.125f;
@@ -37,7 +37,7 @@ static size_t match_length(const int32_t *tokens, size_t source, size_t end)
     return length;
 }
 
-/* Of matches that are as long, the latest wins. */
+/* Looks for a longer match than the current one. Among equals, the latest wins. */
 static void find_source(Drafter *d, const int32_t *tokens, size_t end)
 {
     size_t candidate = d->earlier[end];
@@ -59,7 +59,8 @@ static void learn(Drafter *d, const int32_t *tokens, size_t position)
     d->match = right ? d->match + 1 : 0;
 }
 
-/* A prompt's own repetitions say little of the reply's, so they are indexed but not learnt from. */
+/* Indexes the new tokens. Repetition within a prompt says little about repetition in its reply, so
+ * only the reply's tokens adjust the chances. */
 static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
 {
     bool is_prompt = d->n_seen == 0;
@@ -77,15 +78,15 @@ static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
     }
 }
 
-Guess drafter_guess(Drafter *d, const int32_t *tokens, size_t n_tokens)
+DraftTokens drafter_propose(Drafter *d, const int32_t *tokens, size_t n_tokens)
 {
-    Guess draft = {0};
+    DraftTokens draft = {0};
     if (n_tokens >= UINT32_MAX || !RESERVE(d->earlier, d->capacity, n_tokens + 1) ||
         (!d->latest && !(d->latest = mem_alloc((size_t)1 << HASH_BITS, sizeof *d->latest))))
         return draft;
     catch_up(d, tokens, n_tokens);
     for (float chance = 1; d->match && draft.count < LONGEST_DRAFT; draft.count++) {
-        size_t from = d->source + draft.count; /* A short cycle runs on into the draft itself. */
+        size_t from = d->source + draft.count; /* In a short cycle, this lies in the draft. */
         draft.tokens[draft.count] = from < n_tokens ? tokens[from] : draft.tokens[from - n_tokens];
         draft.chances[draft.count] = chance *= chance_of(d, d->match + draft.count);
     }

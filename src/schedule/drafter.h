@@ -1,6 +1,7 @@
-/* Guesses a sequence's next tokens, so that one step can check several. The guesses come from an
- * earlier place where the same last tokens stood. Another source, such as a model's own draft head,
- * need only give tokens and their chances: checking them does not depend on where they came from.
+/* N-gram drafts. Where a sequence's last tokens have occurred before, the tokens that followed them
+ * then are proposed, so that one step can check several. Another source, such as a model's own
+ * draft head, need only give tokens and their chances: the check does not depend on where they came
+ * from.
  */
 #ifndef SCHEDULE_DRAFTER_H
 #define SCHEDULE_DRAFTER_H
@@ -9,24 +10,25 @@
 
 enum { LONGEST_DRAFT = 15, N_MATCH_CLASSES = 5 };
 
-typedef struct Guess {
+typedef struct DraftTokens {
     int32_t tokens[LONGEST_DRAFT];
-    float chances[LONGEST_DRAFT]; /* That this token and all before it are right. */
+    float chances[LONGEST_DRAFT]; /* The chance that this token and all before it are right. */
     size_t count;
-} Guess;
+} DraftTokens;
 
 /* A zeroed Drafter has seen nothing. */
 typedef struct Drafter {
-    uint32_t *latest;  /* By the hash of some tokens: the position after their last occurrence. */
-    uint32_t *earlier; /* By position: the one before it with the same hash. */
+    uint32_t *latest;  /* For an n-gram's hash, the position after its last occurrence. */
+    uint32_t *earlier; /* For a position, the previous one whose n-gram has the same hash. */
     size_t capacity, n_seen;
     size_t source, match; /* The last `match` tokens also come before position `source`. */
-    float surprise[N_MATCH_CLASSES]; /* How much more often than expected such matches went on. */
+    /* For each class of match lengths, how much more often than expected the next token agreed. */
+    float surprise[N_MATCH_CLASSES];
 } Drafter;
 
-/* `tokens` is the whole sequence, which only grows. Every token shows whether it would have been
- * guessed, so the chances follow the text even while no draft is used. */
-Guess drafter_guess(Drafter *drafter, const int32_t *tokens, size_t n_tokens);
+/* `tokens` is the whole sequence, which only grows. Each new token is compared with what would have
+ * been proposed, so the chances adapt to the text even while no draft is used. */
+DraftTokens drafter_propose(Drafter *drafter, const int32_t *tokens, size_t n_tokens);
 void drafter_free(Drafter *drafter);
 
 #endif

@@ -1,56 +1,63 @@
-/* The queue, and what other threads see of it. */
 #include "schedule/scheduler.h"
 
-enum { DEFAULT_RUNNING = 32, DEFAULT_WAITING = 256, MOST_RUNNING = 1 << 16, MOST_IDLE = 64 };
+enum {
+    DEFAULT_RUNNING = 32,
+    DEFAULT_WAITING = 256,
+    DEFAULT_LOGIT_ROWS = 64,
+    MOST_RUNNING = 1 << 16,
+    MOST_LOGIT_ROWS = 1024,
+    MOST_IDLE = 64,
+};
 
-static size_t logit_bytes(const gander_scheduler *s)
+static bool reserve_running(gander_scheduler *s, size_t count)
 {
-    return LOGIT_ROWS * s->model->info.vocabulary * sizeof *s->logits;
+    return RESERVE(s->running.requests, s->running.capacity, count) &&
+           stepper_reserve(&s->stepper, count);
 }
 
-static gander_status prepare(gander_scheduler *s, const gander_scheduler_options *given,
-                             gander_error *err)
+static gander_status set_up(gander_scheduler *s, gander_runner *runner,
+                            const gander_scheduler_options *given, gander_error *err)
 {
     gander_scheduler_options *o = &s->options;
+    s->running = (Running){runner->model, o};
     TRY(options_read(o, sizeof *o, given, err));
     if (o->no_cache && o->cache_folder)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a cache folder needs the cache to be on");
-    if (o->origin && (o->cache_folder || o->origin->model != s->model || o->origin->invalid))
+    if (o->origin && (o->cache_folder || o->origin->model != runner->model || o->origin->invalid))
         return FAIL(
             err, GANDER_ERROR_ARGUMENT,
             "an origin is a valid state of the runner's model, and excludes a cache folder");
     if (o->origin) {
         TRY(gander_state_fork(o->origin, &s->origin, err));
         TRY(state_unshare(s->origin, err));
+        o->origin = s->origin;
     }
     o->max_running = o->max_running ? min_size(o->max_running, MOST_RUNNING) : DEFAULT_RUNNING;
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
-    o->memory = o->memory ? o->memory : budget_default();
+    o->logit_rows = o->logit_rows ? min_size(o->logit_rows, MOST_LOGIT_ROWS) : DEFAULT_LOGIT_ROWS;
+    o->memory = o->memory ? o->memory : default_budget();
     s->totals.memory = o->memory;
     s->most_running = o->max_running;
-    s->running = mem_alloc(o->max_running, sizeof(Job *));
-    s->inputs = mem_alloc(o->max_running, sizeof *s->inputs);
-    s->draws = mem_alloc(o->max_running, sizeof(Draw *));
-    s->shares = mem_alloc(o->max_running, sizeof *s->shares);
-    s->logits = pages_alloc(logit_bytes(s));
-    if (!s->running || !s->inputs || !s->draws || !s->shares || !s->logits)
+    if (!stepper_open(&s->stepper, runner, o->logit_rows) || !reserve_running(s, o->max_running))
         return FAIL_MEMORY(err);
-    return cache_open(&s->cache, s->model, o->cache_folder,
+    return cache_open(&s->running.cache, runner->model, o->cache_folder,
                       o->folder_bytes ? o->folder_bytes : (uint64_t)16 << 30,
                       salt_of(o->inheriting_salt), err);
 }
 
-void publish(gander_scheduler *s)
+/* Shows the stepping thread's counts to the other threads. */
+static void publish(gander_scheduler *s)
 {
-    uint64_t running = running_bytes(s);
+    const PrefixCache *cache = &s->running.cache;
+    uint64_t running = running_bytes(&s->running);
     pthread_mutex_lock(&s->lock);
     s->published = s->totals;
-    s->published.memory_used = running + cache_bytes(&s->cache);
-    s->published.snapshots = s->cache.n_states;
-    s->published.files = s->cache.n_files;
-    s->published.folder_used = s->cache.file_bytes;
-    s->published.evictions = s->cache.evictions;
-    s->published.idle_jobs = s->idle_job != NULL;
+    s->published.memory_used = running + cache_bytes(cache);
+    s->published.snapshots = cache->n_states;
+    s->published.files = cache->n_files;
+    s->published.folder_used = cache->file_bytes;
+    s->published.evictions = cache->evictions;
+    s->published.idle_jobs = s->idle_request != NULL;
     pthread_mutex_unlock(&s->lock);
 }
 
@@ -62,9 +69,9 @@ gander_status gander_scheduler_create(gander_runner *runner,
     gander_scheduler *s = mem_alloc(1, sizeof *s);
     if (!s)
         return FAIL_MEMORY(err);
-    *s = (gander_scheduler){runner, runner->model, .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .has_work = PTHREAD_COND_INITIALIZER};
-    gander_status status = prepare(s, options, err);
+    *s =
+        (gander_scheduler){.lock = PTHREAD_MUTEX_INITIALIZER, .has_work = PTHREAD_COND_INITIALIZER};
+    gander_status status = set_up(s, runner, options, err);
     if (status != GANDER_OK) {
         gander_scheduler_free(s);
         return status;
@@ -74,27 +81,28 @@ gander_status gander_scheduler_create(gander_runner *runner,
     return GANDER_OK;
 }
 
-Job *take_job(JobList *list, size_t index)
+/* The caller holds the lock, for this and for enqueue(). */
+static Request *dequeue(RequestQueue *queue, size_t index)
 {
-    Job *job = list->items[index];
-    memmove(list->items + index, list->items + index + 1, (--list->count - index) * sizeof(Job *));
-    return job;
+    Request **at = queue->items + index, *r = *at;
+    memmove(at, at + 1, (--queue->count - index) * sizeof(Request *));
+    return r;
 }
 
-gander_status enqueue(gander_scheduler *s, Job *job, gander_error *err)
+static gander_status enqueue(gander_scheduler *s, Request *r, gander_error *err)
 {
-    JobList *list = job->request.when_idle ? &s->idle : &s->jobs;
-    if (list == &s->jobs && list->count >= s->options.max_running + s->options.max_waiting)
+    RequestQueue *queue = r->given.when_idle ? &s->idle : &s->queue;
+    if (queue == &s->queue && queue->count >= s->options.max_running + s->options.max_waiting)
         return FAIL(err, GANDER_ERROR_BUSY, "the queue is full, with %zu requests; try again later",
-                    list->count);
-    if (!RESERVE(list->items, list->capacity, list->count + 1))
+                    queue->count);
+    if (!RESERVE(queue->items, queue->capacity, queue->count + 1))
         return FAIL_MEMORY(err);
-    if (list == &s->idle && list->count == MOST_IDLE)
-        job_free(take_job(list, 0));
-    size_t at = list->count++;
-    for (; at > 0 && list->items[at - 1]->id > job->id; at--) /* An idle job may come back. */
-        list->items[at] = list->items[at - 1];
-    list->items[at] = job;
+    if (queue == &s->idle && queue->count == MOST_IDLE)
+        request_free(dequeue(queue, 0));
+    size_t at = queue->count++;
+    for (; at > 0 && queue->items[at - 1]->id > r->id; at--) /* An idle request may come back. */
+        queue->items[at] = queue->items[at - 1];
+    queue->items[at] = r;
     pthread_cond_signal(&s->has_work);
     return GANDER_OK;
 }
@@ -102,34 +110,202 @@ gander_status enqueue(gander_scheduler *s, Job *job, gander_error *err)
 gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request *request,
                                       uint64_t *id, gander_error *err)
 {
-    Job *job;
-    TRY(gander_model_check_devices(s->model, err));
-    TRY(gander_model_check_files(s->model, err));
-    TRY(job_create(s->model, request, &job, err));
+    Request *r;
+    TRY(gander_model_check_devices(s->running.model, err));
+    TRY(gander_model_check_files(s->running.model, err));
+    TRY(request_create(s->running.model, request, &r, err));
+    r->totals = &s->totals;
     pthread_mutex_lock(&s->lock);
-    job->id = ++s->last_id;
+    r->id = ++s->last_id;
     if (id)
-        *id = job->id;
-    gander_status status = enqueue(s, job, err);
+        *id = r->id;
+    gander_status status = enqueue(s, r, err);
     pthread_mutex_unlock(&s->lock);
     if (status != GANDER_OK)
-        job_free(job);
+        request_free(r);
     return status;
 }
 
 void gander_scheduler_cancel(gander_scheduler *s, uint64_t id)
 {
     pthread_mutex_lock(&s->lock);
-    for (size_t i = 0; i < s->jobs.count; i++)
-        if (s->jobs.items[i]->id == id)
-            atomic_store(&s->jobs.items[i]->cancelled, true);
+    for (size_t i = 0; i < s->queue.count; i++)
+        if (s->queue.items[i]->id == id)
+            atomic_store(&s->queue.items[i]->cancelled, true);
     pthread_mutex_unlock(&s->lock);
+}
+
+/* Gives the request's state to the cache. Returns it, or a copy, if the listener asked for it. */
+static gander_state *hand_over_state(gander_scheduler *s, Request *r)
+{
+    gander_state *state = r->state, *copy = NULL;
+    bool is_wanted = state && r->given.keep_state &&
+                     r->usage.read_tokens == r->usage.prompt_tokens &&
+                     (!r->error.status || r->error.status == GANDER_ERROR_CANCELLED);
+    if (is_wanted && !r->uses_cache && !state->invalid) {
+        r->state = NULL;
+        gander_state_unmark(state);
+        return state;
+    }
+    if (!state || !r->uses_cache) {
+        request_drop_state(r);
+        return NULL;
+    }
+    r->state = NULL;
+    if (is_wanted)
+        gander_state_fork(state, &copy, &r->error);
+    /* The mark is worth its memory only if it lets the cache go back to before a stop string. */
+    state->mark.is_set &= r->reply.piece.finish == GANDER_FINISH_STOP;
+    cache_adopt(running_fit_cache(&s->running), r->salt, state);
+    if (r->given.when_idle && !r->error.status)
+        cache_touch(&s->running.cache, r->salt, r->tokens.ids, r->tokens.count);
+    return copy;
+}
+
+/* Sends the last event of a request that is no longer in any list, and frees it. */
+static void end_request(gander_scheduler *s, Request *r)
+{
+    stepper_release(&s->stepper, r);
+    gander_event event = {GANDER_EVENT_END, &r->usage, .state = hand_over_state(s, r)};
+    event.error = r->error.status ? &r->error : NULL;
+    s->totals.requests += !r->given.when_idle;
+    publish(s); /* First, so that a client that has its reply finds it counted. */
+    if (r->given.listener)
+        r->given.listener(r->given.user, &event);
+    else
+        gander_state_free(event.state);
+    request_free(r);
+}
+
+/* Takes a request out of the queue that is done, or that was cancelled while it waited. */
+static Request *dequeue_ended(gander_scheduler *s)
+{
+    Running *running = &s->running;
+    Request *ended = NULL;
+    pthread_mutex_lock(&s->lock);
+    for (size_t i = 0; !ended && i < s->queue.count; i++) {
+        if (s->queue.items[i]->phase == PHASE_WAITING || i >= s->n_admitted)
+            request_apply_cancel(s->queue.items[i]);
+        if (s->queue.items[i]->phase != PHASE_DONE)
+            continue;
+        ended = dequeue(&s->queue, i);
+        if (i < s->n_admitted)
+            running->count = --s->n_admitted;
+        else if (i < s->n_admitted + running->n_paused)
+            running->n_paused--;
+        else
+            continue;
+        memcpy(running->requests, s->queue.items,
+               (running->count + running->n_paused) * sizeof(Request *));
+        s->most_running = min_size(s->most_running + 1, s->options.max_running);
+    }
+    pthread_mutex_unlock(&s->lock);
+    return ended;
+}
+
+/* Returns whether there were any. */
+static bool end_finished_requests(gander_scheduler *s)
+{
+    bool any = false;
+    for (Request *r; (r = dequeue_ended(s)); any = true)
+        end_request(s, r);
+    return any;
+}
+
+static Request *take_idle_request(gander_scheduler *s)
+{
+    Request *r = s->idle_request;
+    s->idle_request = NULL;
+    s->running.count = 0;
+    return r;
+}
+
+/* The idle request goes back to its queue if an ordinary request or a newer idle one has come. The
+ * cache keeps what it has computed. */
+static void preempt_idle_request(gander_scheduler *s)
+{
+    pthread_mutex_lock(&s->lock);
+    bool yields = s->queue.count ||
+                  (s->idle.count && s->idle.items[s->idle.count - 1]->id > s->idle_request->id);
+    pthread_mutex_unlock(&s->lock);
+    if (!yields)
+        return;
+    Request *r = take_idle_request(s);
+    if (r->uses_cache)
+        cache_adopt(running_fit_cache(&s->running), r->salt, r->state);
+    else
+        gander_state_free(r->state);
+    r->state = NULL;
+    r->n_fed = r->n_snapshot_points = 0;
+    request_enter(r, PHASE_WAITING);
+    pthread_mutex_lock(&s->lock);
+    if (enqueue(s, r, NULL) != GANDER_OK)
+        request_free(r);
+    pthread_mutex_unlock(&s->lock);
+}
+
+/* The newest running request waits again, with its state in host memory. */
+static void pause_newest_request(gander_scheduler *s)
+{
+    pthread_mutex_lock(&s->lock);
+    s->most_running = s->running.count = --s->n_admitted;
+    pthread_mutex_unlock(&s->lock);
+    s->running.n_paused++;
+    running_leave_devices(&s->running, s->running.count);
+}
+
+static bool may_start(gander_scheduler *s, const Request *r)
+{
+    const Running *running = &s->running;
+    if (running->n_paused) /* Then `r` is the first of those, and is in the budget already. */
+        return running->count < s->most_running;
+    if (r->given.lockstep && running->count &&
+        in_same_group(r, running->requests[running->count - 1]))
+        return reserve_running(s, running->count + 1);
+    return running->count < s->most_running && running_has_room(running, r);
+}
+
+static void admit(gander_scheduler *s)
+{
+    Running *running = &s->running;
+    pthread_mutex_lock(&s->lock);
+    while (s->n_admitted < s->queue.count && may_start(s, s->queue.items[s->n_admitted])) {
+        running->requests[running->count++] = s->queue.items[s->n_admitted++];
+        running->n_paused -= running->n_paused > 0;
+    }
+    for (size_t i = 0; s->n_admitted && i < s->idle.count; i++)
+        s->idle.items[i]->overtaken = true;
+    if (s->n_admitted == 0 && s->idle.count) {
+        s->idle_request = dequeue(&s->idle, s->idle.count - 1);
+        running->requests[running->count++] = s->idle_request;
+        s->published.idle_jobs = 1;
+    }
+    pthread_mutex_unlock(&s->lock);
+}
+
+bool gander_scheduler_step(gander_scheduler *s)
+{
+    if (s->idle_request)
+        preempt_idle_request(s);
+    bool any_ended = !s->idle_request && end_finished_requests(s);
+    if (!s->idle_request)
+        admit(s);
+    if (s->running.count == 0)
+        return any_ended;
+    if (!stepper_run(&s->stepper, &s->running))
+        pause_newest_request(s);
+    if (!s->idle_request)
+        end_finished_requests(s);
+    else if (s->idle_request->phase == PHASE_DONE)
+        end_request(s, take_idle_request(s));
+    publish(s);
+    return true;
 }
 
 void gander_scheduler_wait(gander_scheduler *s)
 {
     pthread_mutex_lock(&s->lock);
-    while (!s->woken && !s->jobs.count && !s->idle.count && !s->published.idle_jobs)
+    while (!s->woken && !s->queue.count && !s->idle.count && !s->published.idle_jobs)
         pthread_cond_wait(&s->has_work, &s->lock);
     s->woken = false;
     pthread_mutex_unlock(&s->lock);
@@ -148,12 +324,29 @@ void gander_scheduler_describe(gander_scheduler *s, gander_scheduler_stats *stat
     pthread_mutex_lock(&s->lock);
     gander_scheduler_stats now = s->published;
     now.running = s->n_admitted;
-    now.waiting = s->jobs.count - s->n_admitted;
+    now.waiting = s->queue.count - s->n_admitted;
     now.idle_jobs += s->idle.count;
     pthread_mutex_unlock(&s->lock);
-    if (s->cache.folder)
-        folder_count(s->cache.folder, &now.unwritten_files, &now.failed_writes);
+    if (s->running.cache.folder)
+        folder_count(s->running.cache.folder, &now.unwritten_files, &now.failed_writes);
     options_write(stats, &now, sizeof now);
+}
+
+static void cancel_all(gander_scheduler *s)
+{
+    if (s->idle_request) {
+        request_check(s->idle_request, FAIL_CANCELLED(&s->idle_request->error));
+        end_request(s, take_idle_request(s));
+    }
+    while (s->queue.count) { /* A listener may submit more as its request ends. */
+        for (size_t i = 0; i < s->queue.count; i++) {
+            s->queue.items[i]->given.keep_state = false;
+            request_check(s->queue.items[i], FAIL_CANCELLED(&s->queue.items[i]->error));
+        }
+        end_finished_requests(s);
+    }
+    while (s->idle.count)
+        request_free(s->idle.items[--s->idle.count]);
 }
 
 void gander_scheduler_free(gander_scheduler *s)
@@ -161,16 +354,13 @@ void gander_scheduler_free(gander_scheduler *s)
     if (!s)
         return;
     cancel_all(s);
-    cache_close(&s->cache);
+    cache_close(&s->running.cache);
+    stepper_close(&s->stepper);
     gander_state_free(s->origin);
     pthread_cond_destroy(&s->has_work);
     pthread_mutex_destroy(&s->lock);
-    pages_free(s->logits, logit_bytes(s));
-    free(s->jobs.items);
+    free(s->queue.items);
     free(s->idle.items);
-    free(s->running);
-    free(s->inputs);
-    free(s->draws);
-    free(s->shares);
+    free(s->running.requests);
     free(s);
 }

@@ -204,7 +204,7 @@ static void recount(const PrefixCache *cache)
 static void take_steps(const Served *s, size_t most)
 {
     while (most-- && gander_scheduler_step(s->scheduler))
-        recount(&s->scheduler->cache);
+        recount(&s->scheduler->running.cache);
 }
 
 static void submit_crowd(Traffic *t)
@@ -260,7 +260,7 @@ static void restart_at_random(Traffic *t, const char *folder)
     options.cache_folder = one_in(t, 3) ? NULL : folder;
     options.folder_bytes = unit << below(t, 6);
     restart(&t->served, options);
-    recount(&t->served.scheduler->cache);
+    recount(&t->served.scheduler->running.cache);
 }
 
 static int remove_path(const char *path, const struct stat *status, int kind, struct FTW *walk)

@@ -404,12 +404,10 @@ def test_ctrl_c_stops_a_long_prompt_between_chunks_and_keeps_the_state():
     same(model(TOKENS[:, 8:], state=state), model(TOKENS)[:, 8:])
 
 
-def test_ctrl_c_while_caching_lets_the_chunk_end(monkeypatch):
+def test_ctrl_c_while_caching_lets_the_chunk_end():
     model = load(chunk=4)
     state = model.new_state()
-    monkeypatch.setattr(
-        "gander._frames.Recording.record", lambda *_: signal.raise_signal(signal.SIGINT)
-    )
+    model._core.progress, _ = interrupt_at(1)
     with pytest.raises(KeyboardInterrupt):
         model.run_with_cache(TOKENS, "hook_embed", state=state)
     same(model(TOKENS[:, 4:], state=state), model(TOKENS)[:, 4:])

@@ -1,5 +1,33 @@
+/* The settings of a sampler: their defaults, and which values are allowed. */
+#include "gander/model.h"
 #include "generate/sampler.h"
 #include "generate/weigh.h"
+
+static void fill_in(float *setting, float fallback)
+{
+    if (isnan(*setting))
+        *setting = fallback;
+}
+
+void gander_sampling_resolve(const gander_model *model, gander_sampling *sampling)
+{
+    gander_sampling s = {0}, own = {sizeof own};
+    memcpy(&s, sampling, min_size(sampling->size, sizeof s));
+    gander_model_sampling(model, &own);
+    if (s.temperature ==
+        0) /* With penalties, greedy decoding would not take the likeliest token. */
+        own.repetition_penalty = own.presence_penalty = own.frequency_penalty = 0;
+    /* To the sampler, a top_p of 0 means that it is off. */
+    s.top_k = s.top_p == 0 ? 1 : s.top_k < 0 ? own.top_k : s.top_k;
+    fill_in(&s.temperature, own.temperature);
+    fill_in(&s.top_p, own.top_p);
+    fill_in(&s.min_p, own.min_p);
+    fill_in(&s.repetition_penalty, own.repetition_penalty);
+    fill_in(&s.presence_penalty, own.presence_penalty);
+    fill_in(&s.frequency_penalty, own.frequency_penalty);
+    fill_in(&s.penalty_decay, own.penalty_decay);
+    options_write(sampling, &s, sizeof s);
+}
 
 static gander_status check_biases(const gander_sampling *settings, size_t n_logits,
                                   gander_error *err)

@@ -1,0 +1,175 @@
+#include "schedule/request.h"
+
+#include "base/machine.h"
+#include "runtime/runner.h"
+
+const char *gander_gap_name(gander_gap gap)
+{
+    static const char *const names[] = {"none",    "new",      "diverged", "no_snapshot",
+                                        "evicted", "logprobs", "uncached"};
+    return (size_t)gap < COUNT_OF(names) ? names[gap] : "unknown";
+}
+
+static void *copy_of(Request *r, const void *items, size_t count, size_t size)
+{
+    void *copy = arena_alloc(&r->copies, count, size);
+    return copy && count ? memcpy(copy, items, count * size) : copy;
+}
+
+static gander_status copy_options(Request *r, gander_error *err)
+{
+    gander_generate_options *options = arena_alloc(&r->copies, 1, sizeof *options);
+    gander_sampling *sampling = arena_alloc(&r->copies, 1, sizeof *sampling);
+    if (!options || !sampling)
+        return FAIL_MEMORY(err);
+    TRY(options_read(options, sizeof *options, r->given.generate, err));
+    TRY(options_read(sampling, sizeof *sampling, options->sampling, err));
+    options->size = sizeof *options;
+    sampling->size = sizeof *sampling;
+    const char **stops = copy_of(r, options->stops, options->n_stops, sizeof *stops);
+    sampling->biases = copy_of(r, sampling->biases, sampling->n_biases, sizeof *sampling->biases);
+    if (!stops || !sampling->biases)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < options->n_stops; i++)
+        if (!(stops[i] = copy_of(r, stops[i], strlen(stops[i]) + 1, 1)))
+            return FAIL_MEMORY(err);
+    options->stops = stops;
+    options->sampling = options->sampling ? sampling : NULL;
+    r->given.generate = options;
+    return GANDER_OK;
+}
+
+static gander_status check_request(const gander_model *model, const gander_request *given,
+                                   gander_error *err)
+{
+    const gander_state *start = given->state ? given->state : given->start, empty = {model};
+    gander_input input = {sizeof input, (gander_state *)(start ? start : &empty), given->tokens,
+                          given->n_tokens};
+    TRY(step_check_input(model, &input, err));
+    if (given->n_tokens == 0 && !(start && (given->prompt_only || state_has_logits(start))))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "there is nothing to continue%s; give a prompt",
+                    start && start->position ? ": the state has no logits, as after an edit" : "");
+    if ((given->n_branches && !given->branches) || (given->n_hooks && !given->hooks) ||
+        (given->n_decode_hooks && !given->decode_hooks))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a request has a count of branches or hooks, but their list is NULL");
+    if (given->state && (given->start || given->keep_state))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a request advances its `state` in place; leave out `start` and `keep_state`");
+    if (given->when_idle &&
+        (given->listener || start || given->keep_state || given->prompt_logprobs || given->logits ||
+         given->logprobs || given->n_hooks || given->n_decode_hooks))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a request for idle time only fills the cache, so it has no listener, state, "
+                    "hooks or results");
+    if (given->when_idle || (given->prompt_only && !given->generate))
+        return GANDER_OK;
+    /* This one only checks the options. A sampler is too large to keep while the request waits. */
+    Continuation trial = {0};
+    gander_status status = continuation_init(&trial, model, given->generate, err);
+    continuation_free(&trial);
+    return status;
+}
+
+static gander_status copy_request(Request *r, const gander_model *model,
+                                  const gander_request *submitted, gander_error *err)
+{
+    gander_request *given = &r->given;
+    TRY(options_read(given, sizeof *given, submitted, err));
+    TRY(check_request(model, given, err));
+    given->prompt_only |= given->when_idle;
+    given->lockstep &= !given->when_idle;
+    given->generate = given->when_idle ? NULL : given->generate;
+    if (!request_has_hooks(r)) /* All such requests are one group, whatever these fields held. */
+        given->hooks = given->decode_hooks = NULL;
+    TRY(copy_options(r, err));
+    given->branches = copy_of(r, given->branches, given->n_branches, sizeof *given->branches);
+    if (!given->branches || !RESERVE(r->tokens.ids, r->tokens.capacity, given->n_tokens + 1))
+        return FAIL_MEMORY(err);
+    if (given->n_tokens)
+        memcpy(r->tokens.ids, given->tokens, given->n_tokens * sizeof *given->tokens);
+    r->usage.prompt_tokens = r->tokens.count = given->n_tokens;
+    given->tokens = NULL;
+    r->salt = salt_of(given->cache_salt);
+    given->cache_salt = NULL;
+    r->state = given->state;
+    return given->start ? gander_state_fork(given->start, &r->state, err) : GANDER_OK;
+}
+
+gander_status request_create(const gander_model *model, const gander_request *given, Request **out,
+                             gander_error *err)
+{
+    Request *r = mem_alloc(1, sizeof *r);
+    if (!r)
+        return FAIL_MEMORY(err);
+    atomic_init(&r->cancelled, false);
+    r->since = seconds_now();
+    gander_status status = copy_request(r, model, given, err);
+    if (status == GANDER_OK)
+        *out = r;
+    else
+        request_free(r);
+    return status;
+}
+
+void request_drop_state(Request *r)
+{
+    if (!r->given.state)
+        gander_state_free(r->state);
+    r->state = NULL;
+}
+
+void request_free(Request *r)
+{
+    if (!r)
+        return;
+    continuation_free(&r->reply);
+    drafter_free(&r->drafter);
+    request_drop_state(r);
+    arena_free(&r->copies);
+    free(r->snapshot_points);
+    free(r->tokens.ids);
+    free(r);
+}
+
+static void count_time(Request *r)
+{
+    gander_usage *usage = &r->usage;
+    double now = seconds_now();
+    *(r->phase == PHASE_WAITING   ? &usage->wait_seconds
+      : r->phase == PHASE_PREFILL ? &usage->prompt_seconds
+                                  : &usage->reply_seconds) += now - r->since;
+    r->since = now;
+}
+
+void request_enter(Request *r, Phase phase)
+{
+    count_time(r);
+    r->phase = phase;
+}
+
+void request_notify(Request *r, gander_event_kind kind, const gander_piece *piece)
+{
+    count_time(r);
+    gander_event event = {kind, &r->usage, piece};
+    if (r->given.listener && !r->given.listener(r->given.user, &event))
+        atomic_store(&r->cancelled, true);
+}
+
+bool request_check(Request *r, gander_status status)
+{
+    if (status == GANDER_ERROR_NOT_FINITE && r->state && !r->given.state)
+        r->state->invalid = true; /* So that the cache does not take it. */
+    if (status != GANDER_OK)
+        request_enter(r, PHASE_DONE);
+    return status == GANDER_OK;
+}
+
+void request_apply_cancel(Request *r)
+{
+    if (r->phase > PHASE_DECODE || !atomic_load(&r->cancelled))
+        return;
+    error_set(&r->error, GANDER_ERROR_CANCELLED, "interrupted");
+    bool lacks_token = r->phase == PHASE_DECODE && r->n_fed < r->tokens.count;
+    request_enter(r, lacks_token && r->given.keep_state ? PHASE_LAST_TOKEN : PHASE_DONE);
+}

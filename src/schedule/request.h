@@ -1,0 +1,94 @@
+/* A request within the scheduler. It waits, prefills its prompt, decodes its reply, and ends. */
+#ifndef SCHEDULE_REQUEST_H
+#define SCHEDULE_REQUEST_H
+
+#include "base/buffer.h"
+#include "cache/salt.h"
+#include "gander/scheduler.h"
+#include "generate/continuation.h"
+#include "schedule/drafter.h"
+
+#include <stdatomic.h>
+
+typedef enum Phase {
+    PHASE_WAITING,
+    PHASE_PREFILL,
+    PHASE_DECODE,
+    PHASE_LAST_TOKEN, /* The reply is over, but the caller's state still lacks its last token. */
+    PHASE_DONE,
+} Phase;
+
+enum {
+    SNAPSHOT_KEEP = 1,         /* The cache gets a copy of the state. */
+    SNAPSHOT_BRANCH = 2,       /* Other prompts are known or expected to diverge here. */
+    SNAPSHOT_SET_MARK = 4,     /* The state is marked, for a later SNAPSHOT_WITH_MARK. */
+    SNAPSHOT_WITH_MARK = 8,    /* The copy gets the mark, so it can be rewound that far. */
+    SNAPSHOT_WITH_LOGITS = 16, /* Another prompt ends here, and will need the logits. */
+};
+
+/* A position in a prompt at which a step must end, because the cache needs the state there. */
+typedef struct SnapshotPoint {
+    size_t position;
+    unsigned flags;
+} SnapshotPoint;
+
+typedef struct Request {
+    uint64_t id;
+    gander_request given; /* What was submitted. Its arrays are in `copies`, but for the hooks. */
+    Arena copies;
+    atomic_bool cancelled;
+
+    Phase phase;
+    bool uses_cache;
+    Salt salt;
+    IdList tokens; /* The prompt, and then the reply. */
+    size_t n_fed;  /* How many of `tokens` the state holds. */
+    gander_state *state;
+    size_t position;                /* Where the scheduler last left the state. */
+    SnapshotPoint *snapshot_points; /* Those that lie ahead, the nearest last. */
+    size_t n_snapshot_points, snapshot_point_capacity;
+    Continuation reply;
+    Drafter drafter;
+    int32_t decode_input[1 + LONGEST_DRAFT]; /* The reply's latest token, and then a draft. */
+    bool has_stepped, has_input;             /* In the current gander_scheduler_step(). */
+
+    /* In a group of running requests with hooks, the oldest has a runner for them all. */
+    gander_runner *hooked_runner;
+    bool has_decode_hooks; /* Which of the two lists that runner has. */
+
+    gander_usage usage;
+    gander_scheduler_stats *totals;
+    double since; /* When `usage` last counted the time. */
+    gander_error error;
+    bool overtaken; /* It is an idle request, and an ordinary one has run since it came. */
+} Request;
+
+/* Checks and copies what the caller submits. */
+gander_status request_create(const gander_model *model, const gander_request *given, Request **out,
+                             gander_error *err);
+void request_free(Request *r);
+void request_drop_state(Request *r); /* It is freed, unless it is the caller's. */
+
+static inline bool request_has_hooks(const Request *r)
+{
+    return r->given.n_hooks || r->given.n_decode_hooks;
+}
+
+/* Whether the two can share a pass through the weights. */
+static inline bool in_same_group(const Request *a, const Request *b)
+{
+    const gander_request *x = &a->given, *y = &b->given;
+    return x->hooks == y->hooks && x->n_hooks == y->n_hooks && x->decode_hooks == y->decode_hooks &&
+           x->n_decode_hooks == y->n_decode_hooks && x->lockstep == y->lockstep;
+}
+
+void request_enter(Request *r, Phase phase);
+void request_notify(Request *r, gander_event_kind kind, const gander_piece *piece);
+
+/* Returns whether `status` is GANDER_OK. If not, the request is done, and r->error must say why. */
+bool request_check(Request *r, gander_status status);
+
+/* If the request has been cancelled, ends it where it stands. */
+void request_apply_cancel(Request *r);
+
+#endif
