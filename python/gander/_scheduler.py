@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from gander._ffi import (
     Handle,
+    call,
     callback,
     enum_word,
     error_from,
@@ -96,9 +97,12 @@ class Scheduler:
         create, needs = lib.gander_scheduler_create, (self.runner, self._listener)
         self.handle = Handle("scheduler", create, self.runner.pointer, options, needs=needs)
 
-    def submit(self, row: int, **given: object) -> None:
+    def submit(self, row: int, turn: Handle | None = None, **given: object) -> None:
+        """`given` are fields of a `gander_request`, to which a chat's `turn` adds its own."""
         user = ffi.cast("void *", row)
         request = sized("gander_request", listener=self._listener, user=user, sequence=row, **given)
+        if turn:
+            call(lib.gander_turn_fill_request, turn.pointer, request)
         self._ids.append(
             output("uint64_t", lib.gander_scheduler_submit, self.handle.pointer, request)
         )

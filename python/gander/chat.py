@@ -101,13 +101,9 @@ class Turn:
         )
 
     def begin(self, settings: Settings) -> Batch:
-        """Adds the format's rules to `settings`, and gives the prompt."""
+        """Gives the prompt, and has the request of `settings` follow this turn's rules."""
+        settings.request["turn"] = self._handle
         prompt = lib.gander_turn_describe(self._handle.pointer)
-        settings.add_stops([from_c(prompt.stops[i]) for i in range(prompt.n_stops)])
-        if prompt.grammar:
-            settings.constrain(prompt.grammar, self._handle)
-        for name in ("branches", "n_branches", "context_keep"):
-            settings.request[name] = getattr(prompt, name)
         tokens = borrow(prompt.tokens, [prompt.n_tokens], np.int32).copy()
         return Batch.read(self._core, tokens, None, None, "left")
 

@@ -66,23 +66,17 @@ class Settings:
             force_close=bool(given.get("force_close")),
         )
         stop = given.get("stop") or ()
-        self._stops: list[Any] = []
-        self.request: dict[str, Any] = {"generate": self._options, "prompt_only": self.limit == 0}
-        self.add_stops([stop] if isinstance(stop, str) else stop)
+        texts = [stop] if isinstance(stop, str) else stop
+        self._stops = [field_value("stop", ffi.typeof("char *"), text) for text in texts]
+        self._stop_list = ffi.new("char *[]", self._stops)
+        self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
         if (schema := given.get("json_schema")) is not None:
             if self._stops or self._options.ignore_eos:
                 raise ArgumentError("json_schema ends the text; leave out stop and stop_at_eos")
             text = json.dumps(schema).encode()
-            grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
-            self.constrain(grammar.pointer, grammar)
-
-    def add_stops(self, texts: Sequence[str]) -> None:
-        self._stops += [field_value("stop", ffi.typeof("char *"), text) for text in texts]
-        self._stop_list = ffi.new("char *[]", self._stops)
-        self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
-
-    def constrain(self, grammar: Any, owner: Handle) -> None:
-        self._options.grammar, self._grammar_owner = grammar, owner
+            self._grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
+            self._options.grammar = self._grammar.pointer
+        self.request: dict[str, Any] = {"generate": self._options, "prompt_only": self.limit == 0}
 
     def for_row(self, row: int) -> dict[str, Any]:
         """Fields of the row's `gander_request`, which last until the next call."""

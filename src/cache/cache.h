@@ -9,17 +9,18 @@
 #include "cache/tree.h"
 #include "gander/scheduler.h"
 
-/* With neither a state nor a file it is a ghost, which still shows where prompts branch. */
+/* What the cache knows of one sequence. Its snapshot may be in memory, in a file, or in both. With
+ * neither, the entry is a ghost, which still shows where prompts have diverged. */
 typedef struct Entry {
     Node *node;
     gander_state *state; /* It never changes. */
     CacheFile file;
     size_t shifted_at, kept; /* Once the context has shifted, `kept` is part of the key. */
-    uint64_t used;           /* By the cache's clock. */
+    uint64_t used;           /* When it was last used, by the cache's clock. */
     uint64_t unreadable_in;  /* The lookup in which its file last failed to open. */
     size_t index;
     bool has_logits;
-    bool is_branch; /* Prompts are known or said to part here. */
+    bool is_branch; /* Prompts are known or expected to diverge here. */
 } Entry;
 
 typedef struct PrefixCache {
@@ -36,24 +37,23 @@ typedef struct PrefixCache {
 } PrefixCache;
 
 /* store.c. The caller calls cache_close(), even after a failure. `folder` may be NULL.
- * `heir` is as for make_subfolder(). */
+ * `old_files_salt` is as for make_subfolder(). */
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
-                         uint64_t file_room, Salt heir, gander_error *err);
+                         uint64_t file_room, Salt old_files_salt, gander_error *err);
 void cache_close(PrefixCache *cache);
 
-/* Keeps a copy of `state`, unless it has one as good or this one is not finite. A state that is
- * marked gives its mark to the copy if `with_mark`, so that the copy serves the last few positions
- * too. */
+/* Keeps a snapshot of `state`, unless the cache has one as good, or the state is not finite. With
+ * `with_mark`, the state's mark moves to the snapshot, which can then be rewound a few tokens. */
 void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_branch, bool with_mark);
 
-/* The same for a state that the caller is done with, mark and all. */
+/* The same, but it takes over the state itself, with its mark, and frees it if it is not kept. */
 void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state);
 
-/* Notes that the entry for these tokens, if there is one, is still a wanted branch. */
+/* Counts the entry for these tokens, if there is one, as a branch that has just been used. */
 void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens);
 
 /* Reads an entry's file, and returns the state. The caller passes it to cache_adopt(). After a
- * failure, the entry serves this lookup no more. */
+ * failure, the current lookup passes over the entry. */
 gander_state *cache_read_file(PrefixCache *cache, Entry *entry);
 
 /* evict.c */
@@ -61,7 +61,7 @@ uint64_t cache_bytes(const PrefixCache *cache);
 bool cache_make_room(PrefixCache *cache, uint64_t bytes); /* Returns whether they now fit. */
 bool cache_make_file_room(PrefixCache *cache, uint64_t bytes);
 void cache_leave_devices(PrefixCache *cache); /* Its states stay, in host memory. */
-void cache_bury_ghosts(PrefixCache *cache);   /* This alone frees entries and nodes. */
+void cache_prune_ghosts(PrefixCache *cache);  /* No other eviction frees entries or nodes. */
 void entry_drop_state(PrefixCache *cache, Entry *entry);
 void entry_drop_file(PrefixCache *cache, Entry *entry);
 void entry_forget_file(PrefixCache *cache, Entry *entry); /* It stays on disk. */
@@ -72,7 +72,7 @@ typedef struct Query {
     Salt salt;
     const int32_t *tokens;
     size_t n_tokens;
-    size_t kept; /* What state_kept() will be. */
+    size_t kept; /* The first tokens that the request's context shifts will keep. */
     bool needs_logits;
 } Query;
 
@@ -84,8 +84,9 @@ typedef struct Hit {
 
 Hit cache_lookup(PrefixCache *cache, const Query *query);
 
-/* respell.c. Where the tree spells more of a prompt's text than it has of its ids, `out` gets the
- * prompt with its first `*replaced` ids in the tree's spelling. Otherwise it stays empty. */
+/* respell.c. A cached sequence may match more of a prompt's text than of its ids. If one does,
+ * `out` gets the prompt with its first `*replaced` ids exchanged for those of that sequence.
+ * Otherwise it stays empty. */
 gander_status cache_respell(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens,
                             IdList *out, size_t *replaced, gander_error *err);
 

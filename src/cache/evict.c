@@ -1,12 +1,12 @@
-/* Keeping the cache within its bytes. What goes first is what spares the least work for its size,
- * and has waited longest, so a run of snapshots thins out with age. */
+/* Eviction. The first snapshot to go is the one that spares the least prefill for its size, and has
+ * been unused longest. So the snapshots along one sequence thin out as they age. */
 #include "cache/cache.h"
 
 enum {
     MOST_GHOSTS = 256,
-    STEP_TOKENS = 64, /* What any hit spares, as tokens: a step, and the wait for it. */
+    STEP_TOKENS = 64, /* Any hit also spares a step and the wait for it, worth this many tokens. */
     BRANCH_WORTH = 4,
-    YOUTH = 8, /* Requests over which age hardly matters. */
+    YOUTH = 8, /* Added to each age, so that the last few requests count about alike. */
 };
 
 typedef enum Tier { IN_MEMORY, IN_FOLDER, GHOSTS } Tier;
@@ -83,7 +83,7 @@ void entry_drop_state(PrefixCache *cache, Entry *entry)
 {
     if (!entry->state)
         return;
-    if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
+    if (entry->file.bytes && !folder_flush(cache->folder, &entry->file))
         entry_forget_file(cache, entry);
     free_state(cache, entry);
 }
@@ -137,8 +137,8 @@ void cache_leave_devices(PrefixCache *cache)
             state_leave_devices(cache->entries[i]->state, NULL); /* What fails to leave stays. */
 }
 
-/* A ghost costs only its tokens, but those must not crowd out states. */
-void cache_bury_ghosts(PrefixCache *cache)
+/* A ghost takes memory only for its tokens, but those must not crowd out snapshots. */
+void cache_prune_ghosts(PrefixCache *cache)
 {
     while (cache->n_ghosts > MOST_GHOSTS ||
            (cache->n_ghosts && cache->tree.bytes > cache->room / 8))

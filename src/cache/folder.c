@@ -44,15 +44,15 @@ static void *write_files(void *context)
     return NULL;
 }
 
-gander_status folder_open(const char *path, const gander_model *model, Salt heir, Folder **out,
-                          gander_error *err)
+gander_status folder_open(const char *path, const gander_model *model, Salt old_files_salt,
+                          Folder **out, gander_error *err)
 {
     Folder *folder = mem_alloc(1, sizeof *folder);
     if (!folder)
         return FAIL_MEMORY(err);
     *folder =
         (Folder){model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    gander_status status = make_subfolder(path, model, heir, &folder->path, err);
+    gander_status status = make_subfolder(path, model, old_files_salt, &folder->path, err);
     if (status == GANDER_OK && pthread_create(&folder->writer, NULL, write_files, folder) != 0)
         status = FAIL(err, GANDER_ERROR_MEMORY, "cannot start a thread for the cache folder");
     if (status == GANDER_OK)
@@ -127,8 +127,9 @@ void folder_write(Folder *folder, CacheFile *file, Salt salt, const gander_state
     pthread_mutex_unlock(&folder->lock);
 }
 
-/* A file that still waits goes first, or else not at all. */
-static bool settle(Folder *folder, CacheFile *file, bool wanted)
+/* Waits until the writer is done with `file`. If it is still queued, it moves to the front if it is
+ * `wanted`, and otherwise is dropped. Returns whether it was written. */
+static bool finish_write(Folder *folder, CacheFile *file, bool wanted)
 {
     pthread_mutex_lock(&folder->lock);
     if (file->unwritten && file != folder->writing) {
@@ -148,9 +149,9 @@ static bool settle(Folder *folder, CacheFile *file, bool wanted)
     return !file->failed;
 }
 
-bool folder_settle(Folder *folder, CacheFile *file)
+bool folder_flush(Folder *folder, CacheFile *file)
 {
-    return settle(folder, file, true);
+    return finish_write(folder, file, true);
 }
 
 bool folder_has_failed(Folder *folder, const CacheFile *file)
@@ -161,16 +162,17 @@ bool folder_has_failed(Folder *folder, const CacheFile *file)
     return failed;
 }
 
-/* If this one was never written, a file of its name is an earlier one, and may well be good. */
+/* If this file was never written, one with its name on the disk is older and may be good, so that
+ * one stays. */
 void folder_remove(Folder *folder, CacheFile *file)
 {
-    if (settle(folder, file, false))
+    if (finish_write(folder, file, false))
         unlink(file_path(&folder->path, file->name).text);
 }
 
 void folder_forget(Folder *folder, CacheFile *file)
 {
-    settle(folder, file, false);
+    finish_write(folder, file, false);
     *file = (CacheFile){0};
 }
 

@@ -12,14 +12,14 @@ typedef struct CacheFile CacheFile;
 struct CacheFile {
     FileName name;
     uint64_t bytes; /* 0 if there is no file. */
-    /* The folder's own, until the file is settled. */
+    /* These belong to the folder's thread, until it has written the file or given up. */
     const gander_state *unwritten;
     CacheFile *next;
     bool failed;
 };
 
-gander_status folder_open(const char *path, const gander_model *model, Salt heir, Folder **out,
-                          gander_error *err);
+gander_status folder_open(const char *path, const gander_model *model, Salt old_files_salt,
+                          Folder **out, gander_error *err);
 void folder_close(Folder *folder); /* Writes what is left first. */
 
 /* Shows each sound file to `found`, and removes the damaged ones. */
@@ -27,14 +27,15 @@ typedef gander_status FileFound(void *context, CacheFile file, const StateSummar
                                 gander_error *err);
 gander_status folder_scan(Folder *folder, FileFound *found, void *context, gander_error *err);
 
-/* `file` and `state` must stay as they are until the file is settled, removed or forgotten. */
+/* `file` and `state` must stay as they are until the file is flushed, removed or forgotten. */
 void folder_write(Folder *folder, CacheFile *file, Salt salt, const gander_state *state);
 
 /* Waits for the file to be written, and returns whether it was. */
-bool folder_settle(Folder *folder, CacheFile *file);
+bool folder_flush(Folder *folder, CacheFile *file);
 bool folder_has_failed(Folder *folder, const CacheFile *file); /* It does not wait. */
 
-/* With either, a file that still waits is not written. Forgetting empties `file`. */
+/* Both cancel a write that has not begun. Removing deletes the file from the disk; forgetting
+ * leaves it there, and zeroes `file`. */
 void folder_remove(Folder *folder, CacheFile *file);
 void folder_forget(Folder *folder, CacheFile *file);
 

@@ -53,8 +53,9 @@ bool file_name_parse(const char *text, FileName *out)
     return strcmp(text, spell(*out).text) == 0;
 }
 
-/* Whatever changes a state's bits picks another subfolder, so a cached reply equals a cold one.
- * GPUs promise only a tolerance, and share one. Returns false if the path is too long. */
+/* The name has every option that changes a state's bits, so that a cached reply equals a cold one.
+ * GPUs promise only a tolerance, so they all share a name. Returns false if the path is too long.
+ */
 static bool name_subfolder(const char *folder, const gander_model *model,
                            const gander_model_info *info, gander_mla mla, Path *out)
 {
@@ -72,8 +73,8 @@ static bool name_subfolder(const char *folder, const gander_model *model,
 
 /* Format 1 named a subfolder by the sample of the fingerprint alone, and had no salts. What fails
  * to move stays for the next start. */
-static void inherit_files(const char *folder, const gander_model *model, gander_mla mla, Salt heir,
-                          const Path *subfolder)
+static void inherit_files(const char *folder, const gander_model *model, gander_mla mla,
+                          Salt old_files_salt, const Path *subfolder)
 {
     gander_model_info then = model->info;
     then.type = type_info(model->widened.type)->name;
@@ -86,13 +87,13 @@ static void inherit_files(const char *folder, const gander_model *model, gander_
     for (const struct dirent *item; (item = readdir(listing));)
         if (file_name_parse(item->d_name, &name))
             rename(file_path(&old, name).text,
-                   file_path(subfolder, (FileName){heir, name.tokens}).text);
+                   file_path(subfolder, (FileName){old_files_salt, name.tokens}).text);
     closedir(listing);
     rmdir(old.text);
 }
 
-gander_status make_subfolder(const char *folder, const gander_model *model, Salt heir, Path *out,
-                             gander_error *err)
+gander_status make_subfolder(const char *folder, const gander_model *model, Salt old_files_salt,
+                             Path *out, gander_error *err)
 {
     gander_model_info now = model->info;
     TRY(gander_model_fingerprint(model, &now.fingerprint, err));
@@ -102,10 +103,10 @@ gander_status make_subfolder(const char *folder, const gander_model *model, Salt
     Path probe = file_path(out, (FileName){0});
     TRY(path_make_folders(probe.text, 0700, err)); /* Its files hold what users said. */
     TRY(gander_check_writable(probe.text, err));
-    if (now.fingerprint == model->info.fingerprint) /* Random weights have neither. */
+    if (now.fingerprint == model->info.fingerprint) /* Random weights have only one fingerprint. */
         return GANDER_OK;
-    inherit_files(folder, model, mla, heir, out);
+    inherit_files(folder, model, mla, old_files_salt, out);
     if (mla != GANDER_MLA_EXPANDED) /* In format 1, this number stood for the default and auto. */
-        inherit_files(folder, model, GANDER_MLA_DEFAULT, heir, out);
+        inherit_files(folder, model, GANDER_MLA_DEFAULT, old_files_salt, out);
     return GANDER_OK;
 }

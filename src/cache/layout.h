@@ -12,9 +12,9 @@ typedef struct Path {
 } Path;
 
 /* Makes the subfolder for this model and its options. Files that format 1 of the cache holds for
- * them move into it, and get the salt `heir`. */
-gander_status make_subfolder(const char *folder, const gander_model *model, Salt heir, Path *out,
-                             gander_error *err);
+ * them move into it, and get the salt `old_files_salt`. */
+gander_status make_subfolder(const char *folder, const gander_model *model, Salt old_files_salt,
+                             Path *out, gander_error *err);
 
 typedef struct FileName {
     Salt salt;

@@ -1,8 +1,8 @@
-/* Finding the latest state on the way to a prompt. An entry serves its own position, and any
- * earlier one that it can be rewound to. */
+/* Finding the longest prefix of a prompt that the cache can supply. A snapshot serves its own
+ * position, and any earlier one that it can be rewound to. */
 #include "cache/cache.h"
 
-/* A file is read for a prefix only if that is at least this share of it. */
+/* A file is worth reading only for a prefix of at least 1/LEAST_FILE_SHARE of its tokens. */
 enum { LEAST_FILE_SHARE = 64 };
 
 static bool serves(const PrefixCache *cache, const Entry *entry, const Query *query,

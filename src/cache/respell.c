@@ -2,11 +2,13 @@
 #include "cache/cache.h"
 #include "text/tokenizer.h"
 
-/* A prompt as bytes. A token that shapes a conversation is one symbol, which no text matches. */
+/* A prompt as symbols, which are its bytes. A special token is one symbol, which no text matches.
+ */
 typedef struct Spelling {
     const gander_tokenizer *tokenizer;
     int32_t *symbols;
-    size_t *tokens_before; /* By symbol, where a token begins or the last one ends; else 0. */
+    size_t
+        *tokens_before; /* At each boundary between tokens, how many lie before it; elsewhere 0. */
     size_t length;
 } Spelling;
 
@@ -51,7 +53,8 @@ static bool follow(const Spelling *s, int32_t token, size_t *at)
     return true;
 }
 
-/* The first `depth` tokens on the way to `node` spell the prompt's first `replaced`. */
+/* The first `depth` tokens on the path to `node` have the same text as the prompt's first
+ * `replaced` tokens. */
 typedef struct Match {
     const Node *node;
     size_t depth, replaced;

@@ -45,12 +45,12 @@ static gander_status add_file(void *context, CacheFile file, const StateSummary 
 }
 
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
-                         uint64_t file_room, Salt heir, gander_error *err)
+                         uint64_t file_room, Salt old_files_salt, gander_error *err)
 {
     *cache = (PrefixCache){model, .file_room = file_room};
     if (!folder)
         return GANDER_OK;
-    TRY(folder_open(folder, model, heir, &cache->folder, err));
+    TRY(folder_open(folder, model, old_files_salt, &cache->folder, err));
     TRY(folder_scan(cache->folder, add_file, cache, err));
     cache_make_file_room(cache, 0);
     return GANDER_OK;
@@ -65,7 +65,7 @@ void cache_close(PrefixCache *cache)
     *cache = (PrefixCache){0};
 }
 
-/* Whether what is known of the entry says all that `state` would, but for a mark. */
+/* Whether the entry's snapshot can serve every lookup that `state` could, leaving marks aside. */
 static bool covers(const Entry *entry, const gander_state *state)
 {
     return (entry->has_logits || !state->has_logits) &&
@@ -83,19 +83,21 @@ static void write_file(PrefixCache *cache, Entry *entry, const gander_state *sta
     cache->file_bytes += entry->file.bytes;
 }
 
-/* A GPU's state would have to be fetched for this. There, a NaN is found once a token is drawn. */
-static bool is_poisoned(const gander_state *state)
+/* A state on a GPU is not checked, as it would have to be copied to the host. There a NaN is found
+ * only when a token is drawn. */
+static bool has_nan(const gander_state *state)
 {
     return !state->model->device.has_own_memory && !state_is_finite(state);
 }
 
-/* Makes room for `state`. Returns NULL if it need not or cannot be in memory; in
- * the second case it still goes to the folder. */
+/* Returns the entry that is to hold `state`, with room made for it. It returns NULL if the cache
+ * has a snapshot as good, or has no room in memory; in that case the state still goes to the
+ * folder. */
 static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *state,
                             uint64_t bytes, bool is_branch, bool with_mark)
 {
-    cache_bury_ghosts(cache);
-    Entry *entry = state->position && !state->invalid && !is_poisoned(state)
+    cache_prune_ghosts(cache);
+    Entry *entry = state->position && !state->invalid && !has_nan(state)
                        ? entry_for(cache, salt, state->tokens, state->position)
                        : NULL;
     if (!entry)
@@ -113,11 +115,11 @@ static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *s
     entry->shifted_at = state->shifted_at;
     entry->kept = state_kept(state);
     if (entry->has_logits && !state->has_logits)
-        return NULL; /* Its file is the better one. */
+        return NULL; /* The entry's file has logits, which this state lacks. */
     if (cache_make_room(cache, bytes))
         return entry;
     write_file(cache, entry, state);
-    if (entry->file.bytes && !folder_settle(cache->folder, &entry->file))
+    if (entry->file.bytes && !folder_flush(cache->folder, &entry->file))
         entry_forget_file(cache, entry);
     return NULL;
 }
@@ -134,7 +136,7 @@ static void fill_entry(PrefixCache *cache, Entry *entry, gander_state *state)
 void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_branch, bool with_mark)
 {
     with_mark &= state->mark.is_set;
-    /* The pages are a running job's, and the room already allows for them. */
+    /* The pages are shared with a running request, and are counted in the budget as its own. */
     uint64_t bytes = state_own_bytes(state) - mark_bytes(state);
     Entry *entry = prepare_entry(cache, salt, state, bytes, is_branch, with_mark);
     gander_state *copy;

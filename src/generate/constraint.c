@@ -4,19 +4,19 @@
 #include "grammar/lexicon.h"
 #include "runtime/model.h"
 
-typedef enum Course {
-    COURSE_FREE,    /* The model chooses, and is cut off if tokens run out. */
-    COURSE_WATCHED, /* The model chooses, for as long as the text can still be completed. */
-    COURSE_STEERED, /* The rest is `ending`. */
-} Course;
+typedef enum Mode {
+    MODE_FREE,     /* The model chooses, and is cut off if tokens run out. */
+    MODE_CLOSABLE, /* The model chooses, for as long as the text can still be completed. */
+    MODE_FORCED,   /* The remaining tokens are those of `ending`. */
+} Mode;
 
 struct Constraint {
     const gander_model *model;
     const Lexicon *lexicon;
     Reader reader;
     Bookmark at;
-    Course course;
-    IdList ending; /* Last first. */
+    Mode mode;
+    IdList ending; /* Its last token comes first. */
     gander_finish finish;
     /* Within a string most tokens lead back to one position, so its mask serves again. */
     Position allowed_at;
@@ -37,7 +37,7 @@ gander_status constraint_create(const gander_model *model, const gander_grammar 
         return FAIL_MEMORY(err);
     c->model = model;
     c->lexicon = lexicon;
-    c->course = force_close ? COURSE_WATCHED : COURSE_FREE;
+    c->mode = force_close ? MODE_CLOSABLE : MODE_FREE;
     c->at.position = matcher_init(&c->reader.matcher, grammar);
     gander_status status = matcher_status(&c->reader.matcher, err);
     if (status == GANDER_OK)
@@ -106,17 +106,18 @@ static bool plan_ending(Constraint *c, size_t n_tokens)
     return c->ending.count;
 }
 
-/* Keeps the model's token, unless it is watched and gives up the last chance of a valid text. */
+/* Keeps the model's token, unless the text must be closed and could no longer be closed in time
+ * after it. Then an ending is forced instead. */
 static gander_status choose_freely(Constraint *c, gander_sampler *sampler, const float *logits,
                                    size_t n_left, int32_t *token, gander_error *err)
 {
     Bookmark after;
     TRY(draw(c, sampler, logits, token, &after, err));
-    if (c->course == COURSE_WATCHED && !can_complete(c, after, n_left))
-        c->course = plan_ending(c, n_left + 1) ? COURSE_STEERED : COURSE_FREE;
-    if (c->course != COURSE_STEERED && (model_is_end(c->model, *token) ||
-                                        (lexicon_read(c->lexicon, &c->reader, &c->at, *token) &&
-                                         matcher_n_paths(&c->reader.matcher, c->at.position) == 0)))
+    if (c->mode == MODE_CLOSABLE && !can_complete(c, after, n_left))
+        c->mode = plan_ending(c, n_left + 1) ? MODE_FORCED : MODE_FREE;
+    if (c->mode != MODE_FORCED && (model_is_end(c->model, *token) ||
+                                   (lexicon_read(c->lexicon, &c->reader, &c->at, *token) &&
+                                    matcher_n_paths(&c->reader.matcher, c->at.position) == 0)))
         c->finish = GANDER_FINISH_EOS;
     return matcher_status(&c->reader.matcher, err);
 }
@@ -124,9 +125,9 @@ static gander_status choose_freely(Constraint *c, gander_sampler *sampler, const
 gander_status constraint_choose(Constraint *c, gander_sampler *sampler, const float *logits,
                                 size_t n_left, int32_t *token, gander_error *err)
 {
-    if (c->course != COURSE_STEERED)
+    if (c->mode != MODE_FORCED)
         TRY(choose_freely(c, sampler, logits, n_left, token, err));
-    if (c->course == COURSE_STEERED) {
+    if (c->mode == MODE_FORCED) {
         *token = c->ending.ids[--c->ending.count];
         c->finish = c->ending.count ? GANDER_FINISH_NONE : GANDER_FINISH_LENGTH;
     }

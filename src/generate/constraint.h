@@ -16,7 +16,8 @@ gander_status constraint_choose(Constraint *constraint, gander_sampler *sampler,
                                 const float *logits, size_t n_left, int32_t *token,
                                 gander_error *err);
 
-/* Once the text has ended: GANDER_FINISH_LENGTH if it was steered there, else GANDER_FINISH_EOS. */
+/* Once the text has ended: GANDER_FINISH_LENGTH if its ending was forced, else GANDER_FINISH_EOS.
+ */
 gander_finish constraint_finish(const Constraint *constraint);
 
 #endif

@@ -24,8 +24,8 @@ static inline Rank rank_of(float score, int32_t id)
     return (Rank)bits << 32 | ~(uint32_t)id;
 }
 
-/* The rank at which the weights, added from the best down, reach `target`; or if they never do, of
- * the last that has any. Each round settles some bits of it. The candidates are used up. */
+/* Adds the weights from the best token down, and returns the rank at which they reach `target`. If
+ * they never do, it is the rank of the last token with any weight. It overwrites the candidates. */
 Rank cut_at_total(Candidates *c, double target);
 Rank cut_at_count(Candidates *c, size_t count); /* The same, with a weight of 1 for each. */
 

@@ -22,7 +22,7 @@ typedef struct Seen {
 } Seen;
 
 struct gander_sampler {
-    Draw draw; /* First, so that spell_out() finds the rest. */
+    Draw draw; /* It comes first, so that a pointer to it is also one to the sampler. */
     gander_sampling settings;
     size_t n_logits;
     uint64_t n_draws;
@@ -95,7 +95,7 @@ static double weigh_all(gander_sampler *s)
 static Rank cut_top_p(gander_sampler *s, Rank cut)
 {
     double p = s->settings.top_p;
-    if (s->settings.top_k > 0) { /* The share is of what top-k has left. */
+    if (s->settings.top_k > 0) { /* Top-p then applies to the tokens that top-k has kept. */
         keep_from(s, cut);
         return cut_at_total(&s->kept, p * weigh_kept(s));
     }

@@ -209,6 +209,111 @@ static void a_cached_prompt_still_gets_its_logprobs(void **unused)
     stop_serving(&s);
 }
 
+typedef struct Watcher {
+    size_t n_tokens[4]; /* By sequence. */
+    size_t n_calls;
+    bool stops;
+} Watcher;
+
+static bool negate(void *user, const gander_activation *seen)
+{
+    Watcher *w = user;
+    w->n_calls++;
+    for (; seen; seen = seen->next) {
+        w->n_tokens[seen->sequence] += seen->n_tokens;
+        for (size_t i = 0; i < seen->n_tokens * seen->tensor.shape[1]; i++)
+            ((float *)seen->tensor.data)[i] *= -1;
+    }
+    return !w->stops;
+}
+
+static const gander_selection RESIDUAL = {sizeof RESIDUAL, "blocks.0.hook_resid_post"};
+
+/* The same prompt runs plain, steered, and under a hook that fails: at once, and then again. */
+static void hooks_reach_only_their_own_request(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("qwen35", (gander_model_options){.chunk = 16});
+    Tokens prompt = some_tokens(40, 1);
+    gander_sampling sampling = monotonous(0, 0);
+    gander_generate_options options = drawing(40, &sampling);
+    for (int round = 0; round < 2; round++) {
+        Watcher steering = {0}, failing = {.stops = true};
+        gander_hook_options hooks[] = {{sizeof *hooks, &RESIDUAL, negate, &steering},
+                                       {sizeof *hooks, &RESIDUAL, negate, &failing}};
+        Answer answers[3] = {0};
+        for (size_t i = 0; i < 3; i++) {
+            gander_request request = request_for(&prompt, &options, &answers[i]);
+            request.hooks = hooks + i;
+            request.n_hooks = i < 2;
+            request.sequence = i + 1;
+            OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+        }
+        drain(&s);
+        assert_memory_equal(steering.n_tokens, ((size_t[]){0, 79, 0, 0}), sizeof steering.n_tokens);
+        assert_int_equal(answers[0].usage.reused_tokens + answers[0].usage.drafted_tokens, 0);
+        assert_int_equal(answers[1].status, GANDER_ERROR_CANCELLED);
+        assert_int_equal(answers[2].usage.reused_tokens, round ? prompt.count : 0);
+        assert_true(answers[2].usage.accepted_tokens > 0);
+        check_answer(&s, &prompt, &options, &answers[2]);
+        assert_memory_not_equal(answers[0].logprobs, answers[2].logprobs, sizeof answers->logprobs);
+        OK(gander_hook_attach(s.runner, hooks, NULL, &err));
+        check_answer(&s, &prompt, &options, &answers[0]);
+        gander_hooks_clear(s.runner);
+    }
+    stop_serving(&s);
+}
+
+static void requests_in_lockstep_pass_the_limits_and_share_every_pass(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("rwkv7", (gander_model_options){.chunk = 2});
+    restart(&s, (gander_scheduler_options){.max_running = 1, .memory = 1});
+    Watcher prefill = {0}, decode = {0};
+    gander_hook_options hooks[] = {{sizeof *hooks, &RESIDUAL, negate, &prefill, .together = true},
+                                   {sizeof *hooks, &RESIDUAL, negate, &decode, .together = true}};
+    gander_generate_options options = drawing(5, NULL);
+    Answer answers[4] = {0};
+    for (size_t i = 0; i < 4; i++) {
+        Tokens prompt = some_tokens(3 + i, 1);
+        gander_request request = request_for(&prompt, &options, &answers[i]);
+        request.hooks = hooks;
+        request.decode_hooks = hooks + 1;
+        request.n_hooks = request.n_decode_hooks = 1;
+        request.lockstep = true;
+        request.sequence = i;
+        OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+    }
+    drain(&s);
+    assert_int_equal(prefill.n_calls, 1);
+    assert_int_equal(decode.n_calls, 4);
+    for (size_t i = 0; i < 4; i++) {
+        assert_int_equal(prefill.n_tokens[i], 3 + i);
+        assert_int_equal(decode.n_tokens[i], 4);
+        assert_int_equal(answers[i].count, 5);
+    }
+    stop_serving(&s);
+}
+
+static void a_hook_that_cannot_be_attached_ends_its_request(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){0});
+    Tokens prompt = some_tokens(4, 1);
+    gander_selection nowhere = {sizeof nowhere, "hook_nothing"};
+    gander_hook_options hook = {sizeof hook, &nowhere, negate};
+    Answer answer = {0};
+    gander_request request = request_for(&prompt, NULL, &answer);
+    request.n_hooks = 1;
+    assert_int_equal(gander_scheduler_submit(s.scheduler, &request, NULL, NULL),
+                     GANDER_ERROR_ARGUMENT);
+    request.hooks = &hook;
+    OK(gander_scheduler_submit(s.scheduler, &request, NULL, &err));
+    ask(&s, prompt);
+    assert_int_equal(answer.status, GANDER_ERROR_NOT_FOUND);
+    stop_serving(&s);
+}
+
 static void a_failed_allocation_ends_at_most_its_request(void **unused)
 {
     (void)unused;
@@ -246,6 +351,9 @@ int main(void)
         cmocka_unit_test(a_bad_request_is_refused_at_once),
         cmocka_unit_test(a_kept_state_holds_every_token_that_was_given),
         cmocka_unit_test(a_cached_prompt_still_gets_its_logprobs),
+        cmocka_unit_test(hooks_reach_only_their_own_request),
+        cmocka_unit_test(requests_in_lockstep_pass_the_limits_and_share_every_pass),
+        cmocka_unit_test(a_hook_that_cannot_be_attached_ends_its_request),
         cmocka_unit_test(a_failed_allocation_ends_at_most_its_request),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -7,7 +7,7 @@ from package import PROGRAM, gander, load
 def test_tokens_are_drawn_on_the_device(monkeypatch):
     monkeypatch.setenv("GANDER_MODULES", str(PROGRAM.parent / "tests/gpu/mock"))
     gpu, cpu = load("rwkv7", device="vulkan"), load("rwkv7")
-    prompts, settings = np.array([[1, 2, 3], [4, 5, 6]]), {"seed": 1, "verbose": False}
+    settings = {"seed": 1, "verbose": False}
 
     def bytes_read():
         counts = gander._ffi.sized("gander_counts")
@@ -15,6 +15,7 @@ def test_tokens_are_drawn_on_the_device(monkeypatch):
         return counts.bytes_from_device
 
     def bytes_for(n_tokens):
+        prompts = np.array([[1, 2, 3], [4, 5, 6]]) + n_tokens  # Or one would come from the cache.
         before = bytes_read()
         got = gpu.generate(prompts, max_new_tokens=n_tokens, **settings)
         assert (got == cpu.generate(prompts, max_new_tokens=n_tokens, **settings)).all()

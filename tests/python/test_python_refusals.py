@@ -109,6 +109,8 @@ CASES = [
     (lambda m: m.generate("a", -1), Argument, "max_new_tokens"),
     (lambda m: m.generate("a", temprature=1), TypeError, "did you mean temperature?"),
     (lambda m: m.generate("a", temperature=-1), Argument, "temperature"),
+    (lambda m: m.generate("a", top_p=np.nan), Argument, "top_p is nan"),
+    (lambda m: load(no_cache="yes"), Argument, "no_cache is one of"),
     (lambda m: m.generate("a", stop=[1]), TypeError, "stop takes a string"),
     (lambda m: m.generate("a", seed=[1, 2]), Argument, "one seed or as many"),
     (lambda m: m.chat([{"role": "goose", "content": "a"}]), Argument, "role"),
