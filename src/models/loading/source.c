@@ -117,17 +117,17 @@ bool binding_has_rows(const Binding *b, DataType type)
 /* Whether a row's first scale is always that of the first in its run of `n_rows`. */
 static bool rows_share_scales(const Binding *b, size_t n_rows)
 {
-    const View *p = &b->view;
+    const View *v = &b->view;
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
         const Tensor *t = s->tensor;
         bool begins_matrix =
-            p->tensor_per_entry || (t->rank > 2 && p->entry_rows == t->shape[t->rank - 2]);
+            v->tensor_per_entry || (t->rank > 2 && v->entry_rows == t->shape[t->rank - 2]);
         if (entry > 0 && begins_matrix && s->block_rows == b->sources->block_rows)
             continue; /* It is like the first. */
         for (size_t row = 0; s->scales && row < b->weight.rows; row++)
-            if (scale_index(s, view_index(p, entry, row, 0)) !=
-                scale_index(s, view_index(p, entry, row - row % n_rows, 0)))
+            if (scale_index(s, view_index(v, entry, row, 0)) !=
+                scale_index(s, view_index(v, entry, row - row % n_rows, 0)))
                 return false;
     }
     return true;

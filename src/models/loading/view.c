@@ -189,21 +189,21 @@ View view_of(const Layout *layout, const Form *form)
     return view;
 }
 
-size_t view_index(const View *p, size_t entry, size_t row, size_t column)
+size_t view_index(const View *v, size_t entry, size_t row, size_t column)
 {
-    if (p->paired && row % p->head_size < p->paired) {
-        size_t in_head = row % p->head_size, pairs = p->paired / 2;
+    if (v->paired && row % v->head_size < v->paired) {
+        size_t in_head = row % v->head_size, pairs = v->paired / 2;
         row += 2 * (in_head % pairs) + in_head / pairs - in_head;
     }
-    if (p->tile_rows)
-        row = tiled_head(row / p->tile_rows, p->heads, p->key_heads) * p->tile_rows +
-              row % p->tile_rows;
-    if (p->tile_columns) /* Tiling by the heads of a group undoes tiling by the groups. */
-        column = tiled_head(column / p->tile_columns, p->heads, p->heads / p->key_heads) *
-                     p->tile_columns +
-                 column % p->tile_columns;
-    row = p->first + row / p->run * p->run_stride + row % p->run;
-    row += p->tensor_per_entry ? 0 : entry * p->entry_rows;
-    size_t in_matrix = p->transposed_rows ? row % p->transposed_rows : 0;
-    return (row - in_matrix) * p->columns + column * max_size(p->transposed_rows, 1) + in_matrix;
+    if (v->tile_rows)
+        row = tiled_head(row / v->tile_rows, v->heads, v->key_heads) * v->tile_rows +
+              row % v->tile_rows;
+    if (v->tile_columns) /* Tiling by the heads of a group undoes tiling by the groups. */
+        column = tiled_head(column / v->tile_columns, v->heads, v->heads / v->key_heads) *
+                     v->tile_columns +
+                 column % v->tile_columns;
+    row = v->first + row / v->run * v->run_stride + row % v->run;
+    row += v->tensor_per_entry ? 0 : entry * v->entry_rows;
+    size_t in_matrix = v->transposed_rows ? row % v->transposed_rows : 0;
+    return (row - in_matrix) * v->columns + column * max_size(v->transposed_rows, 1) + in_matrix;
 }

@@ -54,12 +54,12 @@ typedef struct View {
 View view_of(const Layout *layout, const Form *form);
 
 /* The index of a value in its tensor. */
-size_t view_index(const View *view, size_t entry, size_t row, size_t column);
+size_t view_index(const View *v, size_t entry, size_t row, size_t column);
 
 /* How many values of a row in memory lie side by side in the tensor. */
-static inline size_t view_run(const View *p)
+static inline size_t view_run(const View *v)
 {
-    return p->turned || p->transposed_rows ? 1 : p->tile_columns ? p->tile_columns : p->columns;
+    return v->turned || v->transposed_rows ? 1 : v->tile_columns ? v->tile_columns : v->columns;
 }
 
 #endif
