@@ -157,8 +157,9 @@ static gander_status configure(Network *n, Layer *each, gander_error *err)
     return attention_configure(n, &each->attention, 1, err);
 }
 
-static gander_status load(Network *n, bool has_experts, gander_error *err)
+static gander_status load(Network *n, gander_error *err)
 {
+    bool has_experts = strcmp(n->architecture->name, "lfm2moe") == 0;
     Layer each = {.attention.qk_norm = PRESENT};
     size_t n_dense = 0;
     TRY(configure(n, &each, err));
@@ -183,16 +184,6 @@ static gander_status load(Network *n, bool has_experts, gander_error *err)
     attention_hash(n, &m->each.attention, 0);
     experts_hash(n, &each.ffn.experts);
     return GANDER_OK;
-}
-
-static gander_status load_lfm2(Network *n, gander_error *err)
-{
-    return load(n, false, err);
-}
-
-static gander_status load_lfm2moe(Network *n, gander_error *err)
-{
-    return load(n, true, err);
 }
 
 /* clang-format off */
@@ -227,7 +218,7 @@ const Architecture lfm2_architecture = {
     {{"lfm2",
       DEFAULTS "'hidden_size': 2560, 'intermediate_size': 12288, 'block_ffn_dim_multiplier': 1.0"}},
     TABLE(layouts),
-    load_lfm2,
+    load,
     forward,
     "{'architectures': ['Lfm2ForCausalLM'], 'intermediate_size': 384, " DUMMY_SIZES "}",
     {.temperature = 0.3f, .min_p = 0.15f},
@@ -240,7 +231,7 @@ const Architecture lfm2moe_architecture = {
                "'num_experts': 32, 'num_experts_per_tok': 4, 'moe_intermediate_size': 1792,"
                "'use_expert_bias': true"}},
     TABLE(layouts),
-    load_lfm2moe,
+    load,
     forward,
     "{'architectures': ['Lfm2MoeForCausalLM'], 'intermediate_size': 256, 'num_dense_layers': 1,"
     "'num_experts': 4, 'num_experts_per_tok': 2, 'moe_intermediate_size': 64, " DUMMY_SIZES "}",

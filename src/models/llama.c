@@ -6,6 +6,8 @@
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
 
+#include <string.h>
+
 typedef struct Layer {
     Norms norms;
     Attention attention;
@@ -43,8 +45,17 @@ static gander_status read_window(Network *n, gander_error *err)
     return attention_limit_window(n, slides && first_layer < n->n_layers, "sliding_attention", err);
 }
 
-static gander_status load(Network *n, Layer each, bool has_experts, gander_error *err)
+static gander_status load(Network *n, gander_error *err)
 {
+    const char *name = n->architecture->name;
+    bool has_experts = strcmp(name, "qwen3moe") == 0;
+    Layer each = {.attention = {.qkv_bias = strcmp(name, "qwen2") == 0,
+                                .qk_norm = strcmp(name, "qwen3") == 0 || has_experts}};
+    if (strcmp(name, "llama") == 0) {
+        bool biased = false;
+        TRY(setting_flag(n, NULL, "mlp_bias", &biased, err));
+        each.ffn.dense.bias = biased ? PRESENT : IF_IN_FILE;
+    }
     TRY(transformer_configure(n, &each.norms, &each.ffn.dense, err));
     TRY(read_window(n, err));
     TRY(attention_configure(n, &each.attention, 1, err));
@@ -68,28 +79,6 @@ static gander_status load(Network *n, Layer each, bool has_experts, gander_error
     attention_hash(n, &m->each.attention, 0);
     experts_hash(n, &each.ffn.experts);
     return GANDER_OK;
-}
-
-static gander_status load_llama(Network *n, gander_error *err)
-{
-    bool biased = false;
-    TRY(setting_flag(n, NULL, "mlp_bias", &biased, err));
-    return load(n, (Layer){.ffn.dense.bias = biased ? PRESENT : IF_IN_FILE}, false, err);
-}
-
-static gander_status load_qwen2(Network *n, gander_error *err)
-{
-    return load(n, (Layer){.attention.qkv_bias = PRESENT}, false, err);
-}
-
-static gander_status load_qwen3(Network *n, gander_error *err)
-{
-    return load(n, (Layer){.attention.qk_norm = PRESENT}, false, err);
-}
-
-static gander_status load_qwen3moe(Network *n, gander_error *err)
-{
-    return load(n, (Layer){.attention.qk_norm = PRESENT}, true, err);
 }
 
 static const Layout llama_layouts[] = {
@@ -120,7 +109,7 @@ const Architecture llama_architecture = {
      {"mistral", LLAMA_DEFAULTS ", 'num_key_value_heads': 8, 'max_position_embeddings': 131072,"
                                 "'sliding_window': 4096"}},
     TABLE(llama_layouts),
-    load_llama,
+    load,
     forward,
     "{'architectures': ['LlamaForCausalLM'], " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_p = 0.9f},
@@ -130,7 +119,7 @@ const Architecture qwen2_architecture = {
     "qwen2",
     {{"qwen2", QWEN_DEFAULTS}},
     TABLE(qwen_layouts),
-    load_qwen2,
+    load,
     forward,
     "{'architectures': ['Qwen2ForCausalLM'], " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
@@ -140,7 +129,7 @@ const Architecture qwen3_architecture = {
     "qwen3",
     {{"qwen3", QWEN_DEFAULTS ", 'head_dim': 128"}},
     TABLE(qwen_layouts),
-    load_qwen3,
+    load,
     forward,
     "{'architectures': ['Qwen3ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.6f, .top_k = 20, .top_p = 0.95f},
@@ -154,7 +143,7 @@ const Architecture qwen3moe_architecture = {
       "'num_experts': 128, 'num_experts_per_tok': 8, 'moe_intermediate_size': 768,"
       "'norm_topk_prob': false"}},
     TABLE(qwen_layouts),
-    load_qwen3moe,
+    load,
     forward,
     "{'architectures': ['Qwen3MoeForCausalLM'], 'num_experts': 4, 'num_experts_per_tok': 2,"
     "'moe_intermediate_size': 64, 'norm_topk_prob': true, " DUMMY_SIZES "}",

@@ -124,8 +124,10 @@ static gander_status configure_mixers(Network *n, Layer *each, bool is_next, gan
     return attention_configure(n, &each->attention, 0.25f, err);
 }
 
-static gander_status load(Network *n, bool is_next, bool has_experts, gander_error *err)
+static gander_status load(Network *n, gander_error *err)
 {
+    bool is_next = strcmp(n->architecture->name, "qwen3next") == 0;
+    bool has_experts = strcmp(n->architecture->name, "qwen35") != 0;
     Layer each = {.attention = {.qk_norm = PRESENT, .gated = PRESENT},
                   .delta_net.grouped_projections = is_next};
     if (!is_next) {
@@ -158,21 +160,6 @@ static gander_status load(Network *n, bool is_next, bool has_experts, gander_err
     attention_hash(n, &m->each.attention, each.delta_net.heads);
     experts_hash(n, &each.ffn.experts);
     return GANDER_OK;
-}
-
-static gander_status load_qwen3next(Network *n, gander_error *err)
-{
-    return load(n, true, true, err);
-}
-
-static gander_status load_qwen35(Network *n, gander_error *err)
-{
-    return load(n, false, false, err);
-}
-
-static gander_status load_qwen35moe(Network *n, gander_error *err)
-{
-    return load(n, false, true, err);
 }
 
 static const Layout layouts[] = {
@@ -217,7 +204,7 @@ const Architecture qwen3next_architecture = {
     "qwen3next",
     {{"qwen3_next", next_defaults}},
     TABLE(layouts),
-    load_qwen3next,
+    load,
     forward,
     "{'architectures': ['Qwen3NextForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
@@ -227,7 +214,7 @@ const Architecture qwen35_architecture = {
     "qwen35",
     {{"qwen3_5_text", dense_defaults}, {"qwen3_5", dense_defaults}},
     TABLE(layouts),
-    load_qwen35,
+    load,
     forward,
     "{'architectures': ['Qwen3_5ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
@@ -237,7 +224,7 @@ const Architecture qwen35moe_architecture = {
     "qwen35moe",
     {{"qwen3_5_moe_text", moe_defaults}, {"qwen3_5_moe", moe_defaults}},
     TABLE(layouts),
-    load_qwen35moe,
+    load,
     forward,
     "{'architectures': ['Qwen3_5MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},

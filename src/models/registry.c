@@ -11,8 +11,7 @@
 /* X(name) stands for the name_architecture that a family's file defines. */
 /* clang-format off */
 #define ARCHITECTURES(X) \
-    X(rwkv7) \
-    X(arwkv7) \
+    X(rwkv7) X(arwkv7) \
     X(rwkv6) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
     X(qwen3next) X(qwen35) X(qwen35moe) \

@@ -1,9 +1,21 @@
 /* RWKV-7 "Goose": each head keeps a matrix that decays, is erased at one key and written at
- * another. (Peng et al., 2025, arXiv:2503.14456.) */
-#include "models/rwkv7.h"
-
+ * another. (Peng et al., 2025, arXiv:2503.14456.) ARWKV, at the end, borrows its time mix. */
+#include "models/blocks/rwkv.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
+
+#include <string.h>
+
+enum { MIX_R, MIX_W, MIX_K, MIX_V, MIX_A, MIX_G, MIX_COUNT };
+
+typedef struct TimeMix {
+    size_t width, decay_rank, rate_rank, value_rank, gate_rank;
+    RwkvHeads heads;
+    Presence gated, normed; /* ARWKV may lack the gate and the group norm. */
+    const Weight *mix[MIX_COUNT], *r, *k, *v, *o, *k_k, *k_a, *r_k;
+    LowRank decay, rate, value, gate;
+    Norm group_norm;
+} TimeMix;
 
 typedef struct ChannelMix {
     size_t width, hidden;
@@ -21,7 +33,8 @@ typedef struct Rwkv7 {
     Layer layers[];
 } Rwkv7;
 
-Value rwkv7_time_mix(Plan *p, const TimeMix *w, Value x, Value *first_v)
+/* Layer 0 sets *first_v to its value, towards which every later layer moves its own. */
+static Value time_mix(Plan *p, const TimeMix *w, Value x, Value *first_v)
 {
     size_t heads = w->width / w->heads.size;
     Value mixed[MIX_COUNT];
@@ -72,8 +85,7 @@ static Value forward(Plan *p, const Network *n)
     for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
         const Layer *w = &m->layers[p->layer];
         x = tap(p, "hook_resid_pre", x);
-        Value u = mixer_norm(p, &w->norms, x);
-        x = add_mixer(p, x, rwkv7_time_mix(p, &w->time, u, &first_v));
+        x = add_mixer(p, x, time_mix(p, &w->time, mixer_norm(p, &w->norms, x), &first_v));
         x = add_feed_forward(p, x, channel_mix(p, &w->channel, feed_forward_norm(p, &w->norms, x)));
     }
     return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
@@ -123,8 +135,8 @@ static const Fusion time_fusions[] = {
 };
 
 /* llama.cpp wants the first layer's value pair with the rank of the learning rate. */
-const WeightTable rwkv7_time_mix_weights = {TABLE(time_rows), TABLE(time_fusions), SIZE(heads.size),
-                                            .dead_size = {SIZE(value_rank), SIZE(rate_rank)}};
+static const WeightTable time_weights = {TABLE(time_rows), TABLE(time_fusions), SIZE(heads.size),
+                                         .dead_size = {SIZE(value_rank), SIZE(rate_rank)}};
 #undef SELF
 
 #define SELF ChannelMix
@@ -170,11 +182,11 @@ static const Layout layouts[] = {
                  {"ln_out", "model.ln_out"}}},
 };
 
-gander_status rwkv7_configure_time_mix(Network *n, TimeMix *w, gander_error *err)
+static gander_status configure_time_mix(Network *n, TimeMix *w, gander_error *err)
 {
     w->width = n->width;
     for (size_t i = 0; i < min_size(n->n_layers, 2); i++) /* Layer 0 has no value pair. */
-        learn_sizes(n, &rwkv7_time_mix_weights, w, i);
+        learn_sizes(n, &time_weights, w, i);
     TRY(setting_shown(n, "attention.decay_lora_rank", "decay_low_rank_dim", &w->decay_rank, 64,
                       err));
     TRY(setting_shown(n, "attention.iclr_lora_rank", "a_low_rank_dim", &w->rate_rank, 64, err));
@@ -198,7 +210,7 @@ static gander_status configure(Network *n, Layer *each, gander_error *err)
     learn_sizes(n, &channel_weights, &each->channel, 0);
     TRY(setting_shown(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
                       4 * n->width, err));
-    TRY(rwkv7_configure_time_mix(n, &each->time, err));
+    TRY(configure_time_mix(n, &each->time, err));
     RwkvHeads *heads = &each->time.heads;
     /* The authors' code and llama.cpp fix this one; the Hugging Face ports scale it by the head. */
     if (!is_gguf(n) && !checkpoint_tensor(n->checkpoint, "emb.weight"))
@@ -218,7 +230,7 @@ static gander_status load(Network *n, gander_error *err)
         Layer *w = &m->layers[i];
         *w = each;
         TRY(bind_block(n, &layer_norms, &w->norms, i, err));
-        TRY(bind_block(n, &rwkv7_time_mix_weights, &w->time, i, err));
+        TRY(bind_block(n, &time_weights, &w->time, i, err));
         TRY(bind_block(n, &channel_weights, &w->channel, i, err));
     }
     return rwkv_check_heads(n, &each.time.heads, err);
@@ -236,4 +248,92 @@ const Architecture rwkv7_architecture = {
     "'vocab_size': 320}",
     RWKV_SAMPLING,
     .ends_at_zero = true,
+};
+
+/* ARWKV is Qwen2.5 with the time mix in place of attention. (Lin et al., 2025, arXiv:2501.15570.)
+ */
+typedef struct ArwkvLayer {
+    Norms norms;
+    TimeMix time;
+    Dense dense;
+} ArwkvLayer;
+
+static Value forward_arwkv(Plan *p, const Network *n)
+{
+    const ArwkvLayer *layers = n->model;
+    Value x = tap(p, "hook_embed", op_embed(p, n->embedding)), first_v = NO_VALUE;
+    for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
+        const ArwkvLayer *w = &layers[p->layer];
+        x = tap(p, "hook_resid_pre", x);
+        x = add_mixer(p, x, time_mix(p, &w->time, mixer_norm(p, &w->norms, x), &first_v));
+        x = add_feed_forward(p, x, dense(p, &w->dense, feed_forward_norm(p, &w->norms, x)));
+    }
+    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+}
+
+static gander_status require_all_recurrent(const Network *n, gander_error *err)
+{
+    const Setting *layers = find_setting(n, NULL, "wkv_layers");
+    bool all = !layers || (layers->kind == SETTING_STRING && strcmp(layers->string, "full") == 0);
+    size_t listed = 0;
+    while (!all && setting_lists(layers, listed))
+        listed++;
+    if (!all && listed < n->n_layers)
+        return FAIL(
+            err, GANDER_ERROR_UNSUPPORTED,
+            "setting wkv_layers leaves some layers attention; gander runs arwkv7 only without");
+    return GANDER_OK;
+}
+
+static gander_status configure_arwkv(Network *n, ArwkvLayer *each, gander_error *err)
+{
+    TRY(require_size(n, "wkv_version", 7, err));
+    TRY(require_flag(n, "wkv_use_vfirst", true, err));
+    TRY(transformer_configure(n, &each->norms, &each->dense, err));
+    TRY(require_all_recurrent(n, err));
+    bool gate = LAYER_TENSOR(n, 0, NULL, "time_mix_g1.weight", "att.g1");
+    bool group_norm = LAYER_TENSOR(n, 0, NULL, "time_mix_ln.weight", "att.ln_x.weight");
+    TRY(setting_flag(n, NULL, "wkv_has_gate", &gate, err));
+    TRY(setting_flag(n, NULL, "wkv_has_group_norm", &group_norm, err));
+    each->time = (TimeMix){.gated = gate, .normed = group_norm};
+    note_size(n, "token_shift_count", 1);
+    TRY(configure_time_mix(n, &each->time, err));
+    return setting_positive(n, "attention.group_norm_epsilon", NULL, &each->time.heads.epsilon,
+                            err);
+}
+
+static gander_status load_arwkv(Network *n, gander_error *err)
+{
+    ArwkvLayer each = {0};
+    TRY(configure_arwkv(n, &each, err));
+    ArwkvLayer *layers = n->model = arena_alloc(&n->arena, n->n_layers, sizeof *layers);
+    if (!layers)
+        return FAIL_MEMORY(err);
+    TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    for (size_t i = 0; i < n->n_layers; i++) {
+        layers[i] = each;
+        TRY(bind_block(n, &rms_norms, &layers[i].norms, i, err));
+        TRY(bind_block(n, &time_weights, &layers[i].time, i, err));
+        TRY(bind_block(n, &dense_weights, &layers[i].dense, i, err));
+    }
+    return rwkv_check_heads(n, &each.time.heads, err);
+}
+
+static const Layout arwkv_layouts[] = {
+    {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_BLINKDL,
+     .renames = {{"blocks.#.att.", "model.layers.#.self_attn.time_mixer."}},
+     .transposes_low_rank = true},
+    {"GGUF", "blk.0.attn_norm.weight", NAMING_GGUF, .repeats_tied_head = true},
+};
+
+const Architecture arwkv7_architecture = {
+    "arwkv7",
+    {{"rwkv_hybrid"}},
+    TABLE(arwkv_layouts),
+    load_arwkv,
+    forward_arwkv,
+    "{'architectures': ['RwkvHybridForCausalLM'], 'num_hidden_layers': 2, 'hidden_size': 256,"
+    "'intermediate_size': 256, 'head_size': 64, 'head_size_divisor': 8, 'wkv_version': 7,"
+    "'wkv_has_gate': true, 'wkv_has_group_norm': true, 'rms_norm_eps': 1e-6, 'vocab_size': 320}",
+    {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
 };
