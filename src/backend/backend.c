@@ -83,15 +83,29 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
     return decode.host->open(out, err);
 }
 
+size_t group_page_bytes(const Plan *plan, size_t group)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < plan->n_caches; i++)
+        bytes += plan->caches[i].group == group ? plan->caches[i].bytes : 0;
+    return bytes;
+}
+
 size_t device_place_caches(const Device *device, Plan *plan)
 {
-    size_t page_bytes = 0;
-    for (size_t i = 0; i < plan->n_caches; i++) {
-        plan->caches[i].offset = page_bytes;
-        page_bytes +=
-            round_up(device->backend->cache_page_bytes(device, &plan->caches[i]), CACHE_LINE);
+    size_t total = 0;
+    for (size_t group = 0; group < plan->n_cache_groups; group++) {
+        size_t end = 0;
+        for (Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++) {
+            if (cache->group != group)
+                continue;
+            cache->offset = end;
+            cache->bytes = round_up(device->backend->cache_page_bytes(device, cache), CACHE_LINE);
+            end += cache->bytes;
+        }
+        total += end;
     }
-    return page_bytes;
+    return total;
 }
 
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT], gander_error *err)

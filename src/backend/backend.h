@@ -5,7 +5,27 @@
 #include "gander/model.h"
 #include "plan/plan.h"
 
-enum { PAGE_TOKENS = 64 }; /* A page holds every layer's keys and values for this many tokens. */
+/* A page holds the keys and values of one group of caches, for this many tokens. A sequence's page
+ * table has a row for each such run of tokens, with a page for each group. */
+enum { PAGE_TOKENS = 64 };
+
+/* Where the row that holds `position` begins in a page table. */
+static inline size_t page_row(const Plan *plan, size_t position)
+{
+    return position / PAGE_TOKENS * plan->n_cache_groups;
+}
+
+/* How many entries of a page table the first `n_tokens` take. */
+static inline size_t pages_for(const Plan *plan, size_t n_tokens)
+{
+    return page_row(plan, n_tokens + PAGE_TOKENS - 1);
+}
+
+static inline uint8_t *cache_page(const Plan *plan, const Cache *cache, uint8_t *const *pages,
+                                  size_t position)
+{
+    return pages[page_row(plan, position) + cache->group];
+}
 
 /* A sampler, as a GPU needs it to draw the next token in the step that makes its logits. */
 typedef struct Draw {
@@ -34,10 +54,10 @@ static inline bool draw_penalizes(const Draw *draw)
 /* One sequence's consecutive rows in a step. */
 typedef struct Span {
     size_t first_row, n_rows;
-    size_t position; /* Of the first row, among the tokens that the cache holds. */
-    float *slot;     /* The sequence's recurrent tensors. */
-    uint8_t *const *pages;
-    float *journal; /* For the first n_journaled rows; see journal.h. */
+    size_t position;       /* Of the first row, among the tokens that the cache holds. */
+    float *slot;           /* The sequence's recurrent tensors. */
+    uint8_t *const *pages; /* Its page table. */
+    float *journal;        /* For the first n_journaled rows; see journal.h. */
     size_t n_journaled;
     Draw *draw; /* For its last wanted row, if the device can. */
 } Span;
@@ -182,8 +202,10 @@ gander_status read_device_lists(const gander_model_options *options, DeviceList 
 /* Checks the options, and opens the host's backend. device_start() adds any GPUs. */
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
 
-/* Gives each of the plan's caches its place in a page, and returns a page's size. */
+/* Gives each of the plan's caches its place in a page. Returns the size of one page of every group.
+ */
 size_t device_place_caches(const Device *device, Plan *plan);
+size_t group_page_bytes(const Plan *plan, size_t group);
 
 /* Makes room for steps of up to so many rows in each set. */
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT],

@@ -58,12 +58,11 @@ gander_status device_measure(const Device *device, DataType type, const void *we
  * newer contents. So the host fetches a block before it reads or partly writes it, and says when it
  * has changed one. */
 
-typedef enum BlockKind { BLOCK_SLOT, BLOCK_PAGE } BlockKind;
+#define SLOT_BLOCK SIZE_MAX /* It stands for the group of a block that is no page. */
 
 /* It lies in the cache line before each block. */
 typedef struct BlockHeader {
-    BlockKind kind;
-    size_t bytes;
+    size_t group, bytes;
     struct Mirror *mirrors; /* One for each GPU. */
     atomic_size_t holders;  /* The states that share a page. */
     atomic_size_t counters; /* Those of them that a prefix cache has counted. */
@@ -74,8 +73,9 @@ static inline BlockHeader *block_header(const void *block)
     return (BlockHeader *)((const uint8_t *)block - CACHE_LINE);
 }
 
-/* A new block is all zeros, and has one holder. Returns NULL when out of memory. */
-void *block_create(const Device *device, BlockKind kind, size_t bytes);
+/* Makes a page of one of the plan's groups, or a slot. It is all zeros, and has one holder. Returns
+ * NULL when out of memory. */
+void *block_create(const Device *device, const Plan *plan, size_t group);
 void block_free(const Device *device, void *block);
 
 /* Gets the device memory that a step will need for the block. */

@@ -57,7 +57,8 @@ static void walk_span(const Attention *a, const Span *span, Choose *choose, Visi
         size_t count = min_size(PAGE_TOKENS, keys - start);
         for (size_t i = 0; i < count; i++) {
             float *entry = a->entries + i * a->entry_size;
-            device->backend->read_entry(device, a->cache, span->pages[start / PAGE_TOKENS], i,
+            device->backend->read_entry(device, a->cache,
+                                        cache_page(a->call->plan, a->cache, span->pages, start), i,
                                         entry, entry + a->cache->heads * a->cache->key_size);
         }
         for (size_t i = 0; i < span->n_rows * a->heads; i++) {

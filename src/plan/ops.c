@@ -119,7 +119,10 @@ static void write_cache(Plan *p, AttentionOp *attention, Value k, Value v, size_
     bool latent = attention->to_latent;
     attention->cache = p->n_caches;
     p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, p->n_caches + 1);
-    Cache cache = {heads, plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer};
+    Cache cache = {
+        heads,         plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer,
+        p->cache_group};
+    p->n_cache_groups = max_size(p->n_cache_groups, cache.group + 1);
     cache.names[0] = plan_name(p, "%s.%zu", latent ? "latent" : "keys", p->layer);
     cache.names[1] = plan_name(p, "%s.%zu", latent ? "rotated_keys" : "values", p->layer);
     if (!p->out_of_memory)

@@ -22,12 +22,14 @@ typedef struct SlotTensor {
 } SlotTensor;
 
 /* A position's entry is each head's key, then each head's value. A latent cache has one head, whose
- * `key` is the latent, and whose `value` is the rotated key that all heads share. */
+ * `key` is the latent, and whose `value` is the rotated key that all heads share.
+ *
+ * The caches of one group share pages, and so their memory comes and goes together. */
 typedef struct Cache {
     size_t heads, key_size, value_size;
     bool latent;
-    size_t layer;
-    size_t offset;             /* In bytes, within a page. Set by the backend's layout. */
+    size_t layer, group;
+    size_t offset, bytes;      /* Its part of a page of its group. Set by device_place_caches(). */
     const char *names[2];      /* Of the keys and the values. */
     const Weight *frequencies; /* Of the RoPE that turned its keys, or NULL. */
 } Cache;
@@ -83,7 +85,7 @@ typedef struct Plan {
     Cache *caches;
     gander_point *points;
     Probe *probes;
-    size_t n_ops, n_values, n_slot_tensors, n_caches, n_points, n_probes;
+    size_t n_ops, n_values, n_slot_tensors, n_caches, n_cache_groups, n_points, n_probes;
     size_t slot_floats, journal_floats;
     Value logits;
     size_t arena_row_bytes[ROW_SET_COUNT];
@@ -91,6 +93,7 @@ typedef struct Plan {
     /* While recording. */
     const bool *hooked; /* By hook point; NULL for none. */
     size_t layer;       /* Names taps and state; NO_LAYER outside the blocks. */
+    size_t cache_group; /* For the next attention's cache. A model may set it, counting from 0. */
     bool out_of_memory; /* Sticky, so that models need no checks. */
     size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity;
     size_t point_capacity, probe_capacity, n_recurrent_heads;

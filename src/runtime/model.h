@@ -10,8 +10,8 @@ enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64 };
 struct gander_model {
     Network network;
     Device device;
-    Plan plan; /* With no hooks. It lists the hook points, and what a state holds. */
-    size_t page_bytes;
+    Plan plan;         /* With no hooks. It lists the hook points, and what a state holds. */
+    size_t page_bytes; /* Of one page of every group. */
     bool context_shift;
     size_t context_keep;
     Checkpoint *file; /* Kept open if some weights stay in it. */

@@ -10,8 +10,7 @@ static bool reserve_mark(gander_state *state, size_t n_tokens)
 {
     const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    if ((!mark->slot &&
-         !(mark->slot = block_create(&model->device, BLOCK_SLOT, model->info.state_bytes))) ||
+    if ((!mark->slot && !(mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK))) ||
         (!mark->logits && !(mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))))
         return false;
     if (n_tokens <= mark->capacity || journal_bytes(model, 1) == 0)

@@ -48,13 +48,13 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
         }
         float *values = keys + cache->heads * cache->key_size;
         for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
-            device->backend->read_entry(device, cache, state->pages[from / PAGE_TOKENS],
+            device->backend->read_entry(device, cache, state_page(state, cache, from),
                                         from % PAGE_TOKENS, keys, values);
             /* A latent cache keeps its rotated key where the others keep values. */
             for (size_t head = 0; head < cache->heads; head++)
                 rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines,
                        pairs);
-            device->backend->write_entry(device, cache, state->pages[to / PAGE_TOKENS],
+            device->backend->write_entry(device, cache, state_page(state, cache, to),
                                          to % PAGE_TOKENS, keys, values);
         }
     }

@@ -12,7 +12,7 @@ gander_status gander_state_create(const gander_model *model, gander_state **out,
     if (!state)
         return FAIL_MEMORY(err);
     state->model = model;
-    state->slot = block_create(&model->device, BLOCK_SLOT, model->info.state_bytes);
+    state->slot = block_create(&model->device, &model->plan, SLOT_BLOCK);
     state->logits = mem_alloc(model->info.vocabulary, sizeof *state->logits);
     if (!state->slot || !state->logits ||
         !RESERVE(state->tokens, state->token_capacity, FIRST_TOKEN_CAPACITY)) {

@@ -16,7 +16,7 @@ typedef struct Mark {
 struct gander_state {
     const gander_model *model;
     float *slot;     /* The recurrent tensors. */
-    uint8_t **pages; /* Of the KV cache. Forks share them until one writes. */
+    uint8_t **pages; /* The page table. Forks share a page until one writes to it. */
     int32_t *tokens;
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
@@ -48,6 +48,11 @@ bool state_is_finite(const gander_state *state);
 static inline size_t state_cached(const gander_state *state)
 {
     return state->position - state->dropped;
+}
+
+static inline uint8_t *state_page(const gander_state *state, const Cache *cache, size_t position)
+{
+    return cache_page(&state->model->plan, cache, state->pages, position);
 }
 
 /* How many more tokens fit before the context is full. */

@@ -60,7 +60,7 @@ static gander_status transfer(const gander_state *state, size_t index, size_t fi
     float *values = keys + n_keys, *half = index % 2 ? values : keys;
     size_t width = index % 2 ? n_values : n_keys;
     for (size_t i = 0, row = first_row; i < n_rows; i++, row++) {
-        uint8_t *page = state->pages[row / PAGE_TOKENS];
+        uint8_t *page = state_page(state, cache, row);
         device->backend->read_entry(device, cache, page, row % PAGE_TOKENS, keys, values);
         if (out) {
             memcpy(out + i * width, half, width * sizeof *half);
@@ -110,7 +110,7 @@ static bool last_entry_is_finite(const gander_state *state, const Cache *cache)
     size_t width = n_keys + cache->heads * cache->value_size;
     float *entry = mem_alloc(width, sizeof *entry);
     if (entry)
-        device->backend->read_entry(device, cache, state->pages[last / PAGE_TOKENS],
+        device->backend->read_entry(device, cache, state_page(state, cache, last),
                                     last % PAGE_TOKENS, entry, entry + n_keys);
     bool is_finite = entry && all_finite(entry, width);
     free(entry);

@@ -58,7 +58,7 @@ static gander_status read_cache(gander_state *state, const Checkpoint *file, con
     for (size_t i = 0; i < state_cached(state) && status == GANDER_OK; i++) {
         type_info(tensor->type)->decode(entry, tensor->data + i * row_bytes, width);
         status = check_finite(entry, width, tensor->name, err);
-        device->backend->write_entry(device, cache, state->pages[i / PAGE_TOKENS], i % PAGE_TOKENS,
+        device->backend->write_entry(device, cache, state_page(state, cache, i), i % PAGE_TOKENS,
                                      entry, entry + cache->heads * cache->key_size);
     }
     free(entry);

@@ -18,7 +18,7 @@ void state_release_pages(gander_state *state)
 /* How many of the state's pages hold any of its first `n_cached` tokens. */
 static size_t pages_before(const gander_state *state, size_t n_cached)
 {
-    return min_size(divide_up(n_cached, PAGE_TOKENS), state->n_pages);
+    return min_size(pages_for(&state->model->plan, n_cached), state->n_pages);
 }
 
 bool state_share_pages(const gander_state *state, size_t n_cached, gander_state *fork)
@@ -70,7 +70,7 @@ static gander_status unshare_page(gander_state *state, size_t index, gander_erro
     if (header->holders == 1)
         return GANDER_OK;
     TRY(block_fetch(device, state->pages[index], err));
-    uint8_t *page = block_create(device, header->kind, header->bytes);
+    uint8_t *page = block_create(device, &state->model->plan, header->group);
     if (!page)
         return FAIL_MEMORY(err);
     memcpy(page, state->pages[index], header->bytes);
@@ -101,19 +101,19 @@ size_t state_kept(const gander_state *state)
 /* New pages must be zeroed, because attention multiplies their unused part by shares of 0. */
 static gander_status reserve_pages(gander_state *state, size_t n_tokens, gander_error *err)
 {
-    const gander_model *model = state->model;
+    const Plan *plan = &state->model->plan;
     bool shifts = n_tokens > state_room(state);
     size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
-    size_t n_pages =
-        divide_up(state_cached(state) + min_size(n_tokens, state_room(state)), PAGE_TOKENS);
+    size_t n_pages = pages_for(plan, state_cached(state) + min_size(n_tokens, state_room(state)));
     if (!RESERVE(state->pages, state->page_capacity, n_pages))
         return GANDER_ERROR_MEMORY;
-    for (size_t i = first / PAGE_TOKENS; i < min_size(n_pages, state->n_pages); i++)
+    for (size_t i = page_row(plan, first); i < min_size(n_pages, state->n_pages); i++)
         TRY(unshare_page(state, i, err));
-    for (; state->n_pages < n_pages; state->n_pages++)
-        if (!(state->pages[state->n_pages] =
-                  block_create(&model->device, BLOCK_PAGE, model->page_bytes)))
+    for (; state->n_pages < n_pages; state->n_pages++) {
+        size_t group = state->n_pages % plan->n_cache_groups;
+        if (!(state->pages[state->n_pages] = block_create(&state->model->device, plan, group)))
             return GANDER_ERROR_MEMORY;
+    }
     return GANDER_OK;
 }
 
@@ -136,7 +136,7 @@ gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gan
     if (n_tokens == 0)
         return GANDER_OK;
     TRY(block_reserve(device, state->slot, is_prefill(n_tokens), err));
-    for (size_t i = state_cached(state) / PAGE_TOKENS; i < state->n_pages; i++)
+    for (size_t i = page_row(&state->model->plan, state_cached(state)); i < state->n_pages; i++)
         TRY(block_reserve(device, state->pages[i], is_prefill(n_tokens), err));
     return GANDER_OK;
 }
@@ -157,14 +157,14 @@ gander_status state_leave_devices(const gander_state *state, gander_error *err)
 gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
                                 gander_error *err)
 {
-    for (size_t i = first / PAGE_TOKENS; i < pages_before(state, end); i++)
+    for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
         TRY(block_fetch(&state->model->device, state->pages[i], err));
     return GANDER_OK;
 }
 
 void state_pages_changed(gander_state *state, size_t first, size_t end)
 {
-    for (size_t i = first / PAGE_TOKENS; i < pages_before(state, end); i++)
+    for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
         block_changed(&state->model->device, state->pages[i], false);
 }
 

@@ -144,8 +144,8 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
     for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, n_entries - first);
         for (size_t i = 0; i < count && status == GANDER_OK; i++) {
-            device->backend->read_entry(device, cache, w->state->pages[first / PAGE_TOKENS], i,
-                                        entry, entry + cache->heads * cache->key_size);
+            device->backend->read_entry(device, cache, state_page(w->state, cache, first), i, entry,
+                                        entry + cache->heads * cache->key_size);
             status = check_worth_saving(tensor, entry, width, err);
             type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
         }

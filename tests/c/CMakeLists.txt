@@ -13,3 +13,4 @@ foreach(source IN LISTS tests)
 endforeach()
 # So that LeakSanitizer sees who called its malloc().
 target_compile_options(test_faults PRIVATE -fno-omit-frame-pointer)
+target_link_options(test_cache_groups PRIVATE LINKER:--wrap=op_attention)

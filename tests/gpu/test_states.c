@@ -1,6 +1,7 @@
 /* test_states GPU: all that can be done to a state gives the CPU's logits, wherever the layers
  * are. */
 #include "allowance.h"
+#include "cache_groups.h"
 #include "pair.h"
 
 typedef struct Setting {
@@ -227,8 +228,14 @@ int main(int argc, char **argv)
             "without experts, and twice for prompts",
             (Setting){d,
                       {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
-        unlink(d->path);
     }
+    /* Decode has both groups on one GPU, and prefill one on each of two. */
+    n_cache_groups = 2;
+    failed +=
+        run_setting("with two groups of caches",
+                    (Setting){&dummies[1], {.device = gpu, .prefill_device = two, .split = "1,1"}});
+    for (Dummy *d = dummies; d < dummies + 2; d++)
+        unlink(d->path);
     tell_cases_run();
     return failed != 0;
 }

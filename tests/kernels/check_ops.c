@@ -142,6 +142,13 @@ static Value rope(Rig *rig, Shape s)
     return op_rope(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), angles, s.heads);
 }
 
+/* Each has frequencies of its own, as the layers of one model may. */
+static Value two_ropes(Rig *rig, Shape s)
+{
+    Value first = rope(rig, s);
+    return op_add(&rig->plan, first, rope(rig, (Shape){s.heads, s.size, s.other - 1}));
+}
+
 /* `variant` key heads, with values of size `other`. */
 static Value attention(Rig *rig, Shape s)
 {
@@ -189,6 +196,17 @@ static Value latent_in_bytes(Rig *rig, Shape s)
     if (rig->device.precision == GANDER_PRECISION_FAST)
         rig->device.cache_type = TYPE_Q8_0;
     return s.heads % 2 ? absorbed(rig, s) : expanded(rig, s);
+}
+
+/* Three caches of different sizes, of which the second has pages of its own. */
+static Value cache_groups(Rig *rig, Shape s)
+{
+    Value first = attention(rig, s);
+    rig->plan.cache_group = 1;
+    Value second = absorbed(rig, (Shape){s.heads, s.other - 8, 32, TYPE_F32});
+    rig->plan.cache_group = 0;
+    Value third = attention(rig, (Shape){s.heads, 2 * s.size, s.other, 1});
+    return op_add(&rig->plan, op_add(&rig->plan, first, second), third);
 }
 
 static Recurrence rwkv_inputs(Rig *rig, size_t width, float fastest_decay)
@@ -337,6 +355,8 @@ void check_ops(Check *c)
     };
     for (size_t i = 0; i < COUNT_OF(convolutions); i++)
         check_case(c, (Case){"convolve", convolve, convolutions[i], 12});
+    check_case(c, (Case){"two ropes", two_ropes, {3, 16, 5}, 10});
+    check_case(c, (Case){"cache groups", cache_groups, {2, 8, 24, 2}, 70, 2e-6});
     check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});
 
     static const Shape attentions[] = {

@@ -252,7 +252,7 @@ void rig_compile(Rig *rig, Value result)
     gander_error err;
     rig->plan.logits = result;
     must(plan_optimize(&rig->plan, &err), &err);
-    rig->page_bytes = device_place_caches(&rig->device, &rig->plan);
+    device_place_caches(&rig->device, &rig->plan);
     if (rig->gpu)
         must(move_to_gpu(rig, &err), &err);
     must(rig->device.backend->compile(&rig->device, &rig->plan, &rig->program, &err), &err);
@@ -260,26 +260,21 @@ void rig_compile(Rig *rig, Value result)
     must(program_reserve(rig->program, rows, &err), &err);
 }
 
-static void *fresh_block(const Rig *rig, BlockKind kind, size_t bytes)
-{
-    return must_have(block_create(&rig->device, kind, bytes));
-}
-
 static Span fresh_sequence(Rig *rig)
 {
-    size_t n_pages = divide_up(rig->n_tokens, PAGE_TOKENS);
+    const Plan *plan = &rig->plan;
+    size_t n_pages = pages_for(plan, rig->n_tokens);
     uint8_t **pages = zeroed(rig, n_pages, sizeof *pages);
     for (size_t i = 0; i < n_pages; i++)
-        pages[i] = fresh_block(rig, BLOCK_PAGE, rig->page_bytes);
-    return (Span){.slot = fresh_block(rig, BLOCK_SLOT, rig->plan.slot_floats * sizeof(float)),
-                  .pages = pages};
+        pages[i] = must_have(block_create(&rig->device, plan, i % plan->n_cache_groups));
+    return (Span){.slot = must_have(block_create(&rig->device, plan, SLOT_BLOCK)), .pages = pages};
 }
 
 static void end_sequences(const Rig *rig, const Span sequences[SEQUENCES])
 {
     for (size_t i = 0; i < SEQUENCES; i++) {
         block_free(&rig->device, sequences[i].slot);
-        for (size_t page = 0; page < divide_up(rig->n_tokens, PAGE_TOKENS); page++)
+        for (size_t page = 0; page < pages_for(&rig->plan, rig->n_tokens); page++)
             block_free(&rig->device, sequences[i].pages[page]);
     }
 }

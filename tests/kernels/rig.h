@@ -11,7 +11,7 @@ typedef struct Rig {
     Device device;
     Plan plan;
     Program *program;
-    size_t page_bytes, n_tokens;
+    size_t n_tokens;
     uint64_t seed;
     bool maps_weights;
     size_t scaled_rows, scaled_columns; /* If set, matrices have a scale for each such block. */

@@ -28,8 +28,9 @@ static void attend(const CpuProgram *program, const Op *op, size_t first_row, si
         queries_quantize(&q);
     size_t kv_head = first_head * cache->heads / op->attention.heads, end = q.position + n_rows;
     for (; page.start < end; page.start += PAGE_TOKENS) {
-        page.keys = span_of(rows, first_row)->pages[page.start / PAGE_TOKENS] + cache->offset +
-                    kv_head * cache_head_bytes(page.format, cache);
+        page.keys =
+            cache_page(program->base.plan, cache, span_of(rows, first_row)->pages, page.start) +
+            cache->offset + kv_head * cache_head_bytes(page.format, cache);
         page.values = page.keys + key_panels_bytes(page.format, q.key_size);
         page.n_keys = min_size(end - page.start, PAGE_TOKENS);
         queries_attend(&q, &page);

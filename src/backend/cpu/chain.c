@@ -109,9 +109,10 @@ static void cache_write(const Call *c)
     const Program *base = &c->program->base;
     const Rows *rows = cpu_rows(c->program, c->op);
     size_t position = position_of(rows, c->row);
-    cache_write_entry(base->device, &base->plan->caches[op->cache],
-                      span_of(rows, c->row)->pages[position / PAGE_TOKENS], position % PAGE_TOKENS,
-                      input(c, op->keys), input(c, op->values));
+    const Cache *cache = &base->plan->caches[op->cache];
+    uint8_t *page = cache_page(base->plan, cache, span_of(rows, c->row)->pages, position);
+    cache_write_entry(base->device, cache, page, position % PAGE_TOKENS, input(c, op->keys),
+                      input(c, op->values));
 }
 
 /* `scratch` holds three rows of logits. */

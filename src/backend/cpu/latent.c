@@ -40,8 +40,8 @@ static bool expands(const CpuProgram *program, const Op *op, const Span *span)
 static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Span *span,
                               size_t start)
 {
-    return span->pages[start / PAGE_TOKENS] +
-           program->base.plan->caches[op->attention.cache].offset;
+    const Cache *cache = &program->base.plan->caches[op->attention.cache];
+    return cache_page(program->base.plan, cache, span->pages, start) + cache->offset;
 }
 
 /* What a product works in. */

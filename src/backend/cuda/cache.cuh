@@ -6,7 +6,8 @@
 
 DEVICE uint8_t *cache_entry(const GpuCache &cache, const GpuSpan &span, uint32_t position)
 {
-    GpuAddress page = global<const GpuAddress>(span.pages)[position / GPU_PAGE_TOKENS];
+    uint32_t index = position / GPU_PAGE_TOKENS * cache.n_groups + cache.group;
+    GpuAddress page = global<const GpuAddress>(span.pages)[index];
     return global<uint8_t>(page) + cache.offset + position % GPU_PAGE_TOKENS * cache.entry_bytes;
 }
 

@@ -97,17 +97,18 @@ GpuLaunch attention(const Check &c, uint32_t latent)
     const Bench &b = c.host->before;
     uint32_t key = latent ? LATENT : WIDTH, value = latent ? ROTATED : WIDTH;
     GpuLaunch launch = {GPU_ATTEND_TILED};
-    launch.attend = {{c.at(b.attending), c.at(&b.spans[1]), ATTENDING_ROWS, 1, ATTENDING_ROWS},
-                     {0, TYPE_F16, 1, key, value, 2 * key, 2 * value, 2 * (key + value), latent},
-                     c.at(b.numbers[0]),
-                     c.at(b.numbers[1]),
-                     c.at(b.results.sums[latent]),
-                     c.at(b.results.softmax[latent]),
-                     HEADS,
-                     1,
-                     0,
-                     GPU_PAGE_TOKENS,
-                     1};
+    launch.attend = {
+        {c.at(b.attending), c.at(&b.spans[1]), ATTENDING_ROWS, 1, ATTENDING_ROWS},
+        {0, TYPE_F16, 1, key, value, 2 * key, 2 * value, 2 * (key + value), latent, 0, 1},
+        c.at(b.numbers[0]),
+        c.at(b.numbers[1]),
+        c.at(b.results.sums[latent]),
+        c.at(b.results.softmax[latent]),
+        HEADS,
+        1,
+        0,
+        GPU_PAGE_TOKENS,
+        1};
     return launch;
 }
 

@@ -34,9 +34,10 @@ typedef struct GpuMatrix {
     GpuAddress codebooks;            /* The words of quant/codebooks.h, if the type needs them. */
 } GpuMatrix;
 
-/* One layer's part of every KV page. A position's entry is each head's key, then each head's value:
+/* One cache's part of every page of its group. A position's entry is each head's key, then each
+ * head's value:
  *
- *     entry      = pages[position / 64] + offset + position % 64 * entry_bytes
+ *     entry      = pages[position / 64 * n_groups + group] + offset + position % 64 * entry_bytes
  *     key of h   = entry + h * key_bytes
  *     value of h = entry + heads * key_bytes + h * value_bytes
  *
@@ -49,6 +50,7 @@ typedef struct GpuCache {
     uint32_t heads, key_size, value_size;
     uint32_t key_bytes, value_bytes, entry_bytes;
     uint32_t latent; /* One head, whose key is the latent and whose value is the rotated key. */
+    uint32_t group, n_groups;
 } GpuCache;
 
 /* The step's tables hold all that differs between two runs of one list of launches. */
@@ -56,7 +58,7 @@ typedef struct GpuCache {
 /* One sequence's consecutive rows. Among the wanted rows, n_rows may be 0. */
 typedef struct GpuSpan {
     GpuAddress slot;    /* F32. A launch's `slot` counts floats from here, in multiples of 16. */
-    GpuAddress pages;   /* The GpuAddress of each of its KV pages. */
+    GpuAddress pages;   /* Its page table, of GpuAddress. A group that is not here has 0. */
     GpuAddress journal; /* F32 rows, for its first n_journaled rows. */
     uint32_t first_row, n_rows;
     uint32_t position; /* Of the first row, in the cache. */

@@ -220,7 +220,8 @@ static bool can_join(const Lowering *l, const Step *s)
     if (l->open_rows != row_set(l, s->rows) || chain->n_steps == GPU_MAX_STEPS ||
         grain < l->least_slices || (s->heavy && grain < s->grain) ||
         (s->table && chain->table.data) ||
-        (s->cache && chain->cache.heads && chain->cache.offset != s->cache->offset))
+        (s->cache && chain->cache.heads &&
+         (chain->cache.offset != s->cache->offset || chain->cache.group != s->cache->group)))
         return false;
     for (size_t i = 0; i < MAX_OPERANDS; i++) {
         const Buffer *input = buffer_of(l, s->in[i]);
@@ -461,7 +462,7 @@ static Step single_step(const Lowering *l, const Op *op)
         return step_for(l, op, GPU_STEP_LERP);
     case OP_ANGLES:
         s = step_for(l, op, GPU_STEP_ANGLES);
-        s.block.vector[0] = l->turns;
+        s.block.vector[0] = l->turns + turns_offset(l->plan, op);
         s.block.scalar = op->angles.amplitude;
         s.grain = 1;
         return s;

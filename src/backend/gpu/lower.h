@@ -92,6 +92,16 @@ typedef struct Lowering {
 gander_status lower(Lowering *l, gander_error *err);
 void lowering_free(Lowering *l);
 
+/* A program keeps the turns of each OP_ANGLES, in order. These bytes of them come before `op`. */
+static inline size_t turns_offset(const Plan *plan, const Op *op)
+{
+    size_t bytes = 0;
+    for (const Op *earlier = plan->ops; earlier < op; earlier++)
+        if (earlier->kind == OP_ANGLES)
+            bytes += earlier->angles.frequencies->columns * sizeof(uint64_t);
+    return bytes;
+}
+
 static inline size_t tap_value_bytes(const Plan *plan, const StepShape *shape, const Op *tap,
                                      size_t index)
 {

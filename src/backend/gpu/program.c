@@ -178,8 +178,8 @@ static size_t power_of_two_from(size_t n)
 
 static size_t pages_of(const GpuProgram *program, const Span *span)
 {
-    bool attends = program->shard->page_bytes && span->pages;
-    return attends ? divide_up(span->position + span->n_rows, PAGE_TOKENS) : 0;
+    bool attends = program->shard->has_caches && span->pages;
+    return attends ? pages_for(program->shard->plan, span->position + span->n_rows) : 0;
 }
 
 static size_t journaled_rows(const GpuProgram *program, const Span *span)
@@ -204,17 +204,18 @@ static StepShape shape_of(const GpuProgram *program)
         shape.n_rows[set] = rows->count;
     }
     shape.keeps_logits = batch->defers_logits && program->plan->logits && shape.n_rows[ROWS_WANTED];
-    size_t most_pages = 0;
+    size_t most_keys = 0;
     for (size_t i = 0; i < batch->n_spans; i++) {
         const Span *span = &batch->rows[ROWS_ALL].spans[i];
-        most_pages = max_size(most_pages, pages_of(program, span));
-        shape.n_pages += max_size(pages_of(program, span), FEWEST_KEYS / PAGE_TOKENS);
+        most_keys =
+            max_size(most_keys, pages_of(program, span) ? span->position + span->n_rows : 0);
+        shape.n_pages +=
+            max_size(pages_of(program, span), pages_for(program->shard->plan, FEWEST_KEYS));
         shape.n_journaled += journaled_rows(program, span);
         shape.draws |= shape.keeps_logits && draws_for(program, i);
     }
-    if (most_pages)
-        shape.n_keys = max_size(power_of_two_from(most_pages) * PAGE_TOKENS, FEWEST_KEYS);
-    shape.n_pages = most_pages ? power_of_two_from(shape.n_pages) : 0;
+    shape.n_keys = most_keys ? max_size(power_of_two_from(most_keys), FEWEST_KEYS) : 0;
+    shape.n_pages = most_keys ? power_of_two_from(shape.n_pages) : 0;
     return shape;
 }
 
@@ -235,7 +236,8 @@ static gander_status list_pages(const GpuProgram *program, const Span *span, Gpu
 {
     for (size_t i = 0; i < pages_of(program, span); i++) {
         TRY(mirror_push(program->shard, span->pages[i], err));
-        table[i] = mirror_of(program->shard, span->pages[i])->buffer->address;
+        const GpuBuffer *buffer = mirror_of(program->shard, span->pages[i])->buffer;
+        table[i] = buffer ? buffer->address : 0;
     }
     return GANDER_OK;
 }
@@ -361,12 +363,16 @@ static void take_results(const GpuProgram *program)
 /* ---- Running ---- */
 
 /* In fixed point, so that F32 hardware finds the angle at any position as exactly as double. */
-static gander_status store_turns(GpuProgram *program, const Weight *frequencies, gander_error *err)
+static gander_status store_turns(GpuProgram *program, const Op *op, gander_error *err)
 {
-    size_t bytes = frequencies->columns * sizeof(uint64_t);
+    const Plan *plan = program->plan;
+    const Weight *frequencies = op->angles.frequencies;
     uint8_t *turns;
-    TRY(gpu_allocate(program->gpu, bytes, &program->turns, err));
-    TRY(gpu_stage(program->gpu, program->turns->address, bytes, &turns, err));
+    if (!program->turns)
+        TRY(gpu_allocate(program->gpu, turns_offset(plan, plan->ops + plan->n_ops), &program->turns,
+                         err));
+    TRY(gpu_stage(program->gpu, program->turns->address + turns_offset(plan, op),
+                  frequencies->columns * sizeof(uint64_t), &turns, err));
     for (size_t i = 0; i < frequencies->columns; i++) {
         double each = ((const float *)frequencies->data)[i] / (2 * M_PI), part = each - floor(each);
         uint64_t fixed = part < 1 ? (uint64_t)(part * 0x1p64) : 0;
@@ -381,9 +387,9 @@ gander_status gpu_program_init(GpuProgram *program, const Shard *shard, const Pl
     *program = (GpuProgram){shard, shard->gpu, plan};
     gander_status status = GANDER_OK;
     pthread_mutex_lock(&program->gpu->lock);
-    for (size_t i = 0; i < plan->n_ops && !program->turns && !status; i++)
+    for (size_t i = 0; i < plan->n_ops && !status; i++)
         if (plan->ops[i].kind == OP_ANGLES)
-            status = store_turns(program, plan->ops[i].angles.frequencies, err);
+            status = store_turns(program, &plan->ops[i], err);
     pthread_mutex_unlock(&program->gpu->lock);
     return status;
 }
@@ -421,8 +427,7 @@ static void claim_sequences(const GpuProgram *program)
     for (const Span *span = spans; span < spans + program->batch->n_spans; span++) {
         if (span->slot)
             mirror_of(shard, span->slot)->freshness = MIRROR_NEWER;
-        size_t end = shard->page_bytes && span->pages ? span->position + span->n_rows : 0;
-        for (size_t i = span->position / PAGE_TOKENS; i < divide_up(end, PAGE_TOKENS); i++)
+        for (size_t i = page_row(shard->plan, span->position); i < pages_of(program, span); i++)
             mirror_of(shard, span->pages[i])->freshness = MIRROR_NEWER;
     }
 }
@@ -436,9 +441,12 @@ static gander_status fetch_for_tap(const GpuProgram *program, const TapAccess *a
         if (access->slot.count)
             TRY(mirror_read_floats(shard, span->slot, access->slot.first, access->slot.count, err));
         size_t end = access->reads_cache ? span->position + span->n_rows : 0;
-        for (size_t i = 0; i < divide_up(end, PAGE_TOKENS); i++)
-            if (mirror_of(shard, span->pages[i])->freshness == MIRROR_NEWER)
-                TRY(mirror_read_cache(shard, access->cache, span->pages[i], err));
+        for (size_t position = 0; position < end; position += PAGE_TOKENS) {
+            uint8_t *page =
+                cache_page(shard->plan, &shard->plan->caches[access->cache], span->pages, position);
+            if (mirror_of(shard, page)->freshness == MIRROR_NEWER)
+                TRY(mirror_read_cache(shard, access->cache, page, err));
+        }
     }
     return GANDER_OK;
 }

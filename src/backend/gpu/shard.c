@@ -20,6 +20,21 @@ static gander_status refuse_size(const Shard *shard, size_t size, size_t most, g
                 size, shard->gpu->name, most);
 }
 
+static bool holds_cache(const Shard *shard, size_t index, size_t group)
+{
+    return shard->caches[index].heads && shard->caches[index].group == group;
+}
+
+/* The size of this GPU's mirror of a page. */
+static uint64_t held_page_bytes(const Shard *shard, size_t group)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < shard->plan->n_caches; i++)
+        if (holds_cache(shard, i, group))
+            bytes += (uint64_t)PAGE_TOKENS * shard->caches[i].entry_bytes;
+    return bytes;
+}
+
 static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
 {
     const Cache *cache = &shard->plan->caches[index];
@@ -29,16 +44,18 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                     GPU_MAX_HEAD_SIZE, err));
     DataType type = shard->host->cache_type;
     GpuCache *own = &shard->caches[index];
-    *own = (GpuCache){shard->page_bytes,
+    *own = (GpuCache){held_page_bytes(shard, cache->group),
                       type,
                       (uint32_t)cache->heads,
                       (uint32_t)cache->key_size,
                       (uint32_t)cache->value_size,
                       run_bytes(type, cache->key_size),
                       run_bytes(type, cache->value_size),
-                      .latent = cache->latent};
+                      .latent = cache->latent,
+                      (uint32_t)cache->group,
+                      (uint32_t)shard->plan->n_cache_groups};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
-    shard->page_bytes += (uint64_t)PAGE_TOKENS * own->entry_bytes;
+    shard->has_caches = true;
     return refuse_size(shard, cache->heads * (cache->key_size + cache->value_size),
                        STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2, err);
 }
@@ -164,21 +181,23 @@ gander_status mirror_read_floats(const Shard *shard, float *slot, size_t first, 
 
 static bool is_slot(const void *block)
 {
-    return block_header(block)->kind == BLOCK_SLOT;
+    return block_header(block)->group == SLOT_BLOCK;
 }
 
 static uint64_t held_bytes(const Shard *shard, const void *block)
 {
     return is_slot(block) ? (shard->end_float - shard->first_float) * sizeof(float)
-                          : shard->page_bytes;
+                          : held_page_bytes(shard, block_header(block)->group);
 }
 
 gander_status mirror_reserve(const Shard *shard, void *block, gander_error *err)
 {
     Mirror *mirror = mirror_of(shard, block);
+    if (mirror->buffer)
+        return GANDER_OK;
     uint64_t bytes =
         held_bytes(shard, block) + (is_slot(block) ? shard->n_logits * sizeof(float) : 0);
-    if (mirror->buffer || (bytes == 0 && !is_slot(block)))
+    if (bytes == 0 && !is_slot(block)) /* Other devices have all of its caches. */
         return GANDER_OK;
     return gpu_allocate_block(shard->gpu, bytes, &mirror->buffer, err);
 }
@@ -189,6 +208,8 @@ gander_status mirror_push(const Shard *shard, void *block, gander_error *err)
     if (mirror->freshness >= MIRROR_SAME)
         return GANDER_OK;
     TRY(mirror_reserve(shard, block, err));
+    if (!mirror->buffer)
+        return GANDER_OK;
     GpuAddress address = mirror->buffer->address;
     if (mirror->freshness == MIRROR_BLANK)
         TRY(gpu_copy(shard->gpu, address, 0, held_bytes(shard, block), err));
@@ -197,7 +218,7 @@ gander_status mirror_push(const Shard *shard, void *block, gander_error *err)
                       held_bytes(shard, block), err));
     else
         for (size_t i = 0; i < shard->plan->n_caches; i++)
-            if (shard->caches[i].heads)
+            if (holds_cache(shard, i, block_header(block)->group))
                 TRY(write_cache(shard, i, block, err));
     mirror->freshness = MIRROR_SAME;
     return GANDER_OK;
@@ -211,8 +232,8 @@ gander_status mirror_fetch(const Shard *shard, void *block, gander_error *err)
     if (is_slot(block))
         TRY(mirror_read_floats(shard, block, shard->first_float,
                                shard->end_float - shard->first_float, err));
-    for (size_t i = 0; !is_slot(block) && i < shard->plan->n_caches; i++)
-        if (shard->caches[i].heads)
+    for (size_t i = 0; i < shard->plan->n_caches; i++)
+        if (holds_cache(shard, i, block_header(block)->group))
             TRY(mirror_read_cache(shard, i, block, err));
     mirror->freshness = MIRROR_SAME;
     return GANDER_OK;

@@ -29,7 +29,7 @@ typedef struct Shard {
     size_t first_float, end_float; /* Of the slot. */
     size_t n_logits;               /* Room for them follows, on the GPU that makes them. */
     GpuCache *caches;              /* For each of the plan's. Another device's has no heads. */
-    uint64_t page_bytes;
+    bool has_caches;
     float *entry; /* Room for the widest, under the GPU's lock. */
 } Shard;
 

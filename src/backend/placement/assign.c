@@ -152,7 +152,6 @@ gander_status device_add_plan(const Device *device, const Plan *plan, gander_err
     Placement *placement = device->placement;
     if (!placement)
         return GANDER_OK;
-    placement->has_pages = plan->n_caches > 0;
     Worker **owners = (Worker **)mem_alloc(plan->n_ops, sizeof(Worker *));
     bool *runs = mem_alloc(plan->n_ops, sizeof *runs);
     gander_status status =

@@ -6,18 +6,21 @@ _Static_assert(sizeof(BlockHeader) <= CACHE_LINE, "the header lies in one cache 
 
 /* Small blocks come from the heap, since a process may have only so many mappings. A large one that
  * stays on a GPU takes hardly any host memory if it is mapped. */
-static bool is_mapped(const Device *device, BlockKind kind, size_t bytes)
+static bool is_mapped(const Device *device, size_t group, size_t bytes)
 {
-    return bytes >= (size_t)1 << 20 && (kind == BLOCK_SLOT || device->placement);
+    return bytes >= (size_t)1 << 20 && (group == SLOT_BLOCK || device->placement);
 }
 
-void *block_create(const Device *device, BlockKind kind, size_t bytes)
+void *block_create(const Device *device, const Plan *plan, size_t group)
 {
-    BlockHeader *header = is_mapped(device, kind, bytes) ? pages_alloc(CACHE_LINE + bytes)
-                                                         : mem_alloc_aligned(1, CACHE_LINE + bytes);
+    size_t bytes =
+        group == SLOT_BLOCK ? plan->slot_floats * sizeof(float) : group_page_bytes(plan, group);
+    BlockHeader *header = is_mapped(device, group, bytes)
+                              ? pages_alloc(CACHE_LINE + bytes)
+                              : mem_alloc_aligned(1, CACHE_LINE + bytes);
     if (!header)
         return NULL;
-    *header = (BlockHeader){kind, bytes, .holders = 1};
+    *header = (BlockHeader){group, bytes, .holders = 1};
     void *block = (uint8_t *)header + CACHE_LINE;
     if (!device->placement ||
         (header->mirrors = mem_alloc(device->placement->n_gpus, sizeof(Mirror))))
@@ -40,7 +43,7 @@ void block_free(const Device *device, void *block)
         pthread_mutex_unlock(&worker->gpu->lock);
     }
     free(header->mirrors);
-    if (is_mapped(device, header->kind, header->bytes))
+    if (is_mapped(device, header->group, header->bytes))
         pages_free(header, CACHE_LINE + header->bytes);
     else
         free(header);
@@ -98,19 +101,18 @@ static gander_status hand_block(const Placement *placement, PipelineKind to, voi
     return GANDER_OK;
 }
 
-gander_status hand_over(const Placement *placement, PipelineKind to, const Batch *batch,
-                        gander_error *err)
+gander_status hand_over(const Placement *placement, PipelineKind to, const Plan *plan,
+                        const Batch *batch, gander_error *err)
 {
     const Span *spans = batch->rows[ROWS_ALL].spans;
     for (const Span *span = spans; placement->n_pipelines > 1 && span < spans + batch->n_spans;
          span++) {
         if (span->slot)
             TRY(hand_block(placement, to, span->slot, true, err));
-        size_t end = placement->has_pages && span->pages
-                         ? divide_up(span->position + span->n_rows, PAGE_TOKENS)
-                         : 0;
+        size_t end = span->pages ? pages_for(plan, span->position + span->n_rows) : 0;
         for (size_t i = 0; i < end; i++)
-            TRY(hand_block(placement, to, span->pages[i], i >= span->position / PAGE_TOKENS, err));
+            TRY(hand_block(placement, to, span->pages[i], i >= page_row(plan, span->position),
+                           err));
     }
     return GANDER_OK;
 }

@@ -100,7 +100,7 @@ static gander_status prepare(PlacedProgram *program, gander_error *err)
             !RESERVE(transfer->rows, transfer->capacity, floats_of(program, x)))
             return FAIL_MEMORY(err);
     }
-    TRY(hand_over(placement, pipeline, batch, err));
+    TRY(hand_over(placement, pipeline, program->base.plan, batch, err));
     size_t rows[ROW_SET_COUNT] = {batch->rows[ROWS_ALL].count, batch->rows[ROWS_WANTED].count};
     for (WorkerProgram *r = current->workers; r < current->workers + COUNT_OF(current->workers);
          r++) {

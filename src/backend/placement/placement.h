@@ -35,7 +35,7 @@ typedef struct Placement {
     Worker workers[MAX_WORKERS];
     Pipeline pipelines[PIPELINE_COUNT];
     size_t n_workers, n_pipelines, n_gpus;
-    bool has_experts, has_pages;
+    bool has_experts;
     Replicas *replicas;
     char *name, *description;
     Arena arena;
@@ -61,8 +61,8 @@ gander_status assign_ops(const Pipeline *pipeline, const Plan *plan, Worker **ow
                          gander_error *err);
 
 /* blocks.c. Takes a step's sequences from the other pipeline. */
-gander_status hand_over(const Placement *placement, PipelineKind to, const Batch *batch,
-                        gander_error *err);
+gander_status hand_over(const Placement *placement, PipelineKind to, const Plan *plan,
+                        const Batch *batch, gander_error *err);
 
 /* pipeline.c. These are the Backend's. */
 gander_status placed_compile(const Device *device, Plan *plan, Program **out, gander_error *err);

@@ -186,7 +186,7 @@ static void rope(const Call *c)
 
 static const float *entry_at(const Call *c, const Cache *cache, size_t position)
 {
-    const uint8_t *page = c->span->pages[position / PAGE_TOKENS];
+    const uint8_t *page = cache_page(c->program->base.plan, cache, c->span->pages, position);
     return (const float *)(page + ref_entry_offset(cache, position % PAGE_TOKENS));
 }
 
@@ -194,9 +194,10 @@ static void cache_write(const Call *c)
 {
     const Program *program = &c->program->base;
     const CacheWriteOp *op = &c->op->cache_write;
-    ref_write_entry(program->device, &program->plan->caches[op->cache],
-                    c->span->pages[c->position / PAGE_TOKENS], c->position % PAGE_TOKENS,
-                    value_row(c, op->keys), value_row(c, op->values));
+    const Cache *cache = &program->plan->caches[op->cache];
+    uint8_t *page = cache_page(program->plan, cache, c->span->pages, c->position);
+    ref_write_entry(program->device, cache, page, c->position % PAGE_TOKENS, value_row(c, op->keys),
+                    value_row(c, op->values));
 }
 
 /* A run of floats within each cached entry. */

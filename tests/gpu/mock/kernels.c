@@ -147,8 +147,9 @@ static void scan(const GpuScan *s)
 GpuAddress cached_run(const GpuCache *cache, const GpuSpan *span, size_t position, size_t head,
                       bool is_value)
 {
-    return *ITEM(GpuAddress, span->pages, position / GPU_PAGE_TOKENS) + cache->offset +
-           position % GPU_PAGE_TOKENS * cache->entry_bytes +
+    return *ITEM(GpuAddress, span->pages,
+                 position / GPU_PAGE_TOKENS * cache->n_groups + cache->group) +
+           cache->offset + position % GPU_PAGE_TOKENS * cache->entry_bytes +
            (is_value ? (size_t)cache->heads * cache->key_bytes + head * cache->value_bytes
                      : head * cache->key_bytes);
 }

@@ -6,7 +6,8 @@ uint64_t cached_run(GpuCache cache, uint64_t pages, uint position, uint head, bo
 {
     uint within = is_value ? cache.heads * cache.key_bytes + head * cache.value_bytes
                            : head * cache.key_bytes;
-    return Addresses(pages).at[position / GPU_PAGE_TOKENS] + cache.offset +
+    uint page = position / GPU_PAGE_TOKENS * cache.n_groups + cache.group;
+    return Addresses(pages).at[page] + cache.offset +
            (position % GPU_PAGE_TOKENS * cache.entry_bytes + within);
 }
 
