@@ -58,7 +58,7 @@ void recur()
         GpuScan(PARAMS.rows, s.in_, s.out_[0], s.kind, s.heads, s.count, s.first, size, s.slot);
     for (uint head = first / size; head < end / size; head++) {
         for (uint strip = 0; strip * 4 * STRIP < size; strip++) {
-            Holding h = load_state(scan, span.slot, head, strip);
+            StateTile h = load_state(scan, span.slot, head, strip);
             advance(scan, row_index, h);
             store_state(scan, span.slot, h);
         }

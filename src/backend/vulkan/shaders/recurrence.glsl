@@ -58,7 +58,7 @@ uint64_t values_of(GpuScan s, uint64_t rows, uint row, uint head)
 }
 
 /* One thread's part of a head. Each matrix has four keys for columns. */
-struct Holding {
+struct StateTile {
     uint head, quad;
     mat4 state[LANE_KEYS / 4];
 };
@@ -73,9 +73,9 @@ uint64_t state_row(GpuScan s, uint64_t slot, uint head, uint key)
     return place(slot, head * s.key_size + key, s.value_size, s.slot);
 }
 
-Holding load_state(GpuScan s, uint64_t slot, uint head, uint strip)
+StateTile load_state(GpuScan s, uint64_t slot, uint head, uint strip)
 {
-    Holding h;
+    StateTile h;
     h.head = head;
     h.quad = strip * STRIP + THREAD / KEY_LANES;
     UNROLLED(j, LANE_KEYS) {
@@ -86,7 +86,7 @@ Holding load_state(GpuScan s, uint64_t slot, uint head, uint strip)
     return h;
 }
 
-void store_state(GpuScan s, uint64_t slot, Holding h)
+void store_state(GpuScan s, uint64_t slot, StateTile h)
 {
     UNROLLED(j, LANE_KEYS) {
         uint key = 4 * key_quad(j / 4) + j % 4;
@@ -100,7 +100,7 @@ mat4 decayed(mat4 state, vec4 w)
     return mat4(state[0] * w.x, state[1] * w.y, state[2] * w.z, state[3] * w.w);
 }
 
-void advance(GpuScan s, uint row, inout Holding h)
+void advance(GpuScan s, uint row, inout StateTile h)
 {
     Terms t[LANE_KEYS / 4];
     vec4 v = load_floats(values_of(s, s.in_[GPU_IN_V], row, h.head), h.quad, s.value_size);

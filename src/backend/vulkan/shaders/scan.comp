@@ -15,7 +15,7 @@ vec4 own_keys(uint64_t chunk, uint table, uint t, uint i)
 }
 
 /* Every token reads the state as it was before the chunk, so none waits for another. */
-void advance_chunk(GpuScan s, uint first_row, inout Holding h)
+void advance_chunk(GpuScan s, uint first_row, inout StateTile h)
 {
     uint64_t chunk = chunk_at(s, first_row, h.head);
     mat4 before[LANE_KEYS / 4] = h.state;
@@ -57,7 +57,7 @@ void main()
     uint row = span.first_row + push.first;
     uint end = span.first_row + min(span.n_rows, push.first + push.count);
 
-    Holding h = load_state(s, span.slot, head, strip);
+    StateTile h = load_state(s, span.slot, head, strip);
     for (; CHUNKED && row + CHUNK <= end; row += CHUNK)
         advance_chunk(s, row, h);
     for (; row < end; row++)
