@@ -72,7 +72,7 @@ def _hook_list(core: Core, batch: Batch, hooks: Sequence[Hook], in_prompt: bool)
 
 
 class Run:
-    """It is not a Python generator, through which a hook's StopIteration could not pass."""
+    """The caller steps it. As a Python generator, it would swallow a hook's StopIteration."""
 
     def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook], progress: Progress):
         self.core = core
@@ -116,9 +116,12 @@ class Run:
     def submit(
         self, fields: Callable[[int], Mapping[str, Any]], bypass_cache: bool = False
     ) -> None:
-        """Submits a request for each row, with its `fields`."""
+        """Submits a request for each row, with its `fields`.
+
+        With `bypass_cache`, a row without a state is given an empty one, and so is computed whole.
+        """
         core, rows, states = self.core, self.batch.rows, self.batch.states
-        if not states and (bypass_cache or self.lockstep):  # No budget will hold them back.
+        if not states and (bypass_cache or self.lockstep):  # These all start at once.
             each = core.info.state_bytes + 4 * core.info.vocabulary
             check_room(f"the states of {len(rows)} rows", len(rows) * each, "use a smaller batch")
             states = [State(core.handle) for _ in rows if bypass_cache]
@@ -145,9 +148,7 @@ class Run:
     def _report_layers(self) -> None:
         """A long pass calls back at each layer, which gives progress and Ctrl-C their turn."""
         n_layers, batch = self.core.info.layers, self.batch
-        position = next(
-            start for start, row in zip(batch.starts, batch.rows, strict=True) if len(row)
-        )
+        position = next(batch.starts[row] for row, ids in enumerate(batch.rows) if len(ids))
         for layer in range(n_layers):
             point = self.core.points.find(f"blocks.{layer}.hook_resid_pre")
 

@@ -16,7 +16,6 @@ from gander._ffi import (
     from_c,
     invoke,
     lib,
-    output,
     sized,
 )
 from gander.errors import Error
@@ -82,7 +81,7 @@ class Scheduler:
     def __init__(self, model: Handle, no_cache: bool, no_drafts: bool):
         self.runner = Handle("runner", lib.gander_runner_create, model.pointer, needs=(model,))
         self._events: list[Event] = []
-        self._ids: list[int] = []
+        self._ids: list[Any] = []
         # After Ctrl-C the step may as well end, and leave its states valid.
         self._listener = callback("gander_listener", partial(_listen, self._events), stops=False)
         options = sized(
@@ -103,9 +102,9 @@ class Scheduler:
         request = sized("gander_request", listener=self._listener, user=user, sequence=row, **given)
         if turn:
             call(lib.gander_turn_fill_request, turn.pointer, request)
-        self._ids.append(
-            output("uint64_t", lib.gander_scheduler_submit, self.handle.pointer, request)
-        )
+        # It is listed first, so that Ctrl-C cannot leave a request that nobody would cancel.
+        self._ids.append(request_id := ffi.new("uint64_t *"))
+        call(lib.gander_scheduler_submit, self.handle.pointer, request, request_id)
 
     def step(self) -> list[Event] | None:
         """Gives the events of one step, or None once every request has ended."""
@@ -118,6 +117,6 @@ class Scheduler:
     def cancel_all(self) -> None:
         """This computes nothing, and touches no state of the caller's."""
         for request_id in self._ids:
-            lib.gander_scheduler_cancel(self.handle.pointer, request_id)
+            lib.gander_scheduler_cancel(self.handle.pointer, request_id[0])
         while self._ids:
             self.step()

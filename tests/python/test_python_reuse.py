@@ -109,6 +109,21 @@ def test_streams_interleave_and_one_that_is_dropped_leaves_nothing_behind():
     assert model.generate(TOKENS[0], 6, **GREEDY).tokens == expected
 
 
+def test_ctrl_c_just_after_a_request_is_submitted_cancels_it(monkeypatch):
+    model = load()
+
+    def call_and_interrupt(*arguments):
+        gander._ffi.call(*arguments)
+        raise KeyboardInterrupt
+
+    state = model.new_state()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("gander._scheduler.call", call_and_interrupt)
+        model(TOKENS, state=state)
+    model(TOKENS)
+    assert state.position == 0
+
+
 def test_a_score_is_nan_where_the_logits_are():
     model = load("llama")
     expected = model.score(TOKENS)
