@@ -361,12 +361,14 @@ static void wkv_bonus(const Call *c)
 static void recur(const Call *c)
 {
     const RecurrenceOp *op = &c->op->recurrence;
-    RecurrenceRow x = {value_row(c, op->r),
-                       value_row(c, op->log_decay),
-                       value_row(c, op->k),
-                       value_row(c, op->v),
-                       value_row(c, op->rate),
-                       value_row(c, op->erase_key),
+    const RefProgram *p = c->program;
+    /* An operand that the rule does not use has no width, and is never read. */
+    RecurrenceRow x = {ref_row(p, op->r, c->row),
+                       ref_row(p, op->log_decay, c->row),
+                       ref_row(p, op->k, c->row),
+                       ref_row(p, op->v, c->row),
+                       ref_row(p, op->rate, c->row),
+                       ref_row(p, op->erase_key, c->row),
                        c->out};
     for (size_t head = 0; head < op->heads; head++)
         ref_recur(op, &x, c->span->slot + c->op->slot.first, head, c->program->sums);
