@@ -183,7 +183,7 @@ const Command shell_completion_command = {
     "completion",
     "bash|zsh|fish",
     "Print a shell's completion script",
-    "An install already holds all three.",
+    "`make install` installs the scripts for all three shells.",
     "  source <(gander completion bash)\n"
     "  gander completion zsh > ~/.zfunc/_gander\n"
     "  gander completion fish | source",

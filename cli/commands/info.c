@@ -128,7 +128,7 @@ const Command info_command = {
     "info",
     "MODEL [OPTIONS]",
     "Check a model and describe it, without loading its weights",
-    "Sizes are those in memory, with the options given.",
+    "The sizes are what the model would take in memory with the options that you give.",
     "  gander info model.pth --type q4_0\n"
     "  gander info model.gguf --hooks",
     TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_INFO,

@@ -88,7 +88,7 @@ const Command manual_command = {
     "manual",
     "",
     "Print the man page",
-    "It has every command and option. An install already holds it, as `man gander`.",
+    "It has every command and option. `make install` installs it as `man gander`.",
     "  gander manual | man -l -",
     0,
     print_manual,
