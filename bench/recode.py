@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("type", choices=Type.__members__, metavar="type")
     parser.add_argument("output")
     args = parser.parse_args()
-    recode(args.model, Type[args.type], args.output)
+    recode(args.model, Type.__members__[args.type], args.output)
 
 
 if __name__ == "__main__":
