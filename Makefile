@@ -82,7 +82,7 @@ test-full: test test-extended test-extras test-vulkan
 	@$(MAKE) test-sanitized EMULATION=cuda_emulation LONG_PROGRAMS=none LONG_SUITES= \
 		LONG_TESTS=nothing_at_all
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(PYTEST) -m slow \
-		tests/python/test_cuda.py -k all_kernels
+		tests/python/gpu/test_cuda.py -k all_kernels
 
 # Against PyTorch, TransformerLens and Ray, which are several gigabytes to install.
 test-extras: all $(VENV)-extras/installed
@@ -100,7 +100,7 @@ test-sanitized: $(VENV)/installed
 		-DGANDER_CUDA=OFF) --target all $(EMULATION)
 	$(CTEST) $(BUILD)-sanitized -C Emulated -E '$(LONG_PROGRAMS)'
 	GANDER=$(BUILD)-sanitized/gander GANDER_SANITIZED=1 $(PYTEST) \
-		$(LONG_SUITES:%=--ignore=tests/python/test_%.py) -k 'not $(LONG_TESTS)'
+		$(LONG_SUITES:%=--ignore-glob='*/test_%.py') -k 'not $(LONG_TESTS)'
 
 # Only what has threads of its own, under ThreadSanitizer.
 test-threads: export TSAN_OPTIONS := halt_on_error=1
@@ -110,7 +110,7 @@ test-threads: $(VENV)/installed
 		--target gander_cli test_scheduler_stress
 	$(CTEST) $(BUILD)-threads -R test_scheduler_stress
 	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(PYTEST) \
-		tests/python/test_serve_threads.py tests/python/test_serve_clients.py
+		tests/python/server/test_serve_threads.py tests/python/server/test_serve_clients.py
 
 # Ten minutes of CPU for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
 fuzz: all $(VENV)/installed
@@ -122,7 +122,7 @@ fuzz: all $(VENV)/installed
 
 # Builds the Vulkan module again with conda-forge's compiler, and tests it on that driver and layer.
 NEWER_VULKAN = $(abspath $(BUILD)-vulkan)
-NEWER_VULKAN_TESTS := tests/python/test_vulkan_newer.py
+NEWER_VULKAN_TESTS := tests/python/gpu/test_vulkan_newer.py
 test-vulkan: $(VENV)/installed
 	@scripts/need-packages build test extended
 	@$(call compile,$(BUILD),$(TESTING))

@@ -1,5 +1,5 @@
 /* The readers on files built byte by byte: sound, truncated, mutated and short of memory.
- * tests/python/test_formats.py has the cases that need a folder, and the messages. */
+ * tests/python/formats/test_formats.py has the cases that need a folder, and the messages. */
 #include "base/memory.h"
 #include "format/checkpoint.h"
 #include "scarce_memory.h"

@@ -1,5 +1,5 @@
 /* What `gander tokenize` cannot show: decoding, flags, ends, and files that are cut, mutated or
- * loaded while memory is short. tests/python/test_tokenizers.py checks the ids themselves. */
+ * loaded while memory is short. tests/python/text/test_tokenizers.py checks the ids themselves. */
 #include "scarce_memory.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"

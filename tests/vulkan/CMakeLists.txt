@@ -1,4 +1,4 @@
-# Programs for tests/python/test_vulkan*.py.
+# Programs for tests/python/gpu/test_vulkan*.py.
 add_executable(check_driver check_driver.c)
 target_include_directories(check_driver PRIVATE ../../include ../../src)
 target_link_libraries(check_driver PRIVATE ${CMAKE_DL_LIBS})

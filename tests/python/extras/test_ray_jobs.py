@@ -7,9 +7,9 @@ from itertools import count
 
 import numpy as np
 import pytest
+from bindings.test_export import files
 from package import gander as package
 from ray_cluster import CORES, descendants, outward_sockets, two_nodes
-from test_export import files
 
 from gander import export
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import tokenizer_files as files
 import turns
-from test_tokenizers import package_encoder
+from text.test_tokenizers import package_encoder
 from turns import ANSWER, OFF, ON, THOUGHT, assistant, call, message_of, says, tool
 
 HI = says("user", "Hi")

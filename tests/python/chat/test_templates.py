@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizer_files as files
 from models.release import Release
-from test_tokenizers import package_encoder
+from text.test_tokenizers import package_encoder
 
 TURNS = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + eos_token }}{% endfor %}"
 

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -58,12 +59,12 @@ def mentions(root):
                     yield os.path.relpath(path, root), os.path.relpath(found, root)
 
 
-def calls(objects):
+def calls(objects, only_functions=False):
     """Pairs of a source and another whose symbol it uses, given the object of each source."""
     sources = {str(path): source for source, path in objects.items()}
     listing = subprocess.check_output(["nm", "-APg", *sources], text=True)
     symbols = [(sources[p], n, k) for p, n, k in re.findall(r"^(.+): (\S+) (\w)", listing, re.M)]
-    homes = {name: source for source, name, kind in symbols if kind != "U"}
+    homes = {n: s for s, n, kind in symbols if (kind == "T" if only_functions else kind != "U")}
     return [(source, homes[name]) for source, name, _ in symbols if name in homes]
 
 
@@ -87,14 +88,29 @@ def test_only_the_backends_know_how_a_model_is_placed():
     assert [pair for pair in outside if any(Path(pair[1]).is_relative_to(p) for p in PRIVATE)] == []
 
 
+def objects_of(gander, *tops):
+    """The object file of each source under those folders, but for the GPU modules'."""
+    build, objects = gander.path.parent, {}
+    for source in (path.relative_to(ROOT) for top in tops for path in ROOT.glob(f"{top}/**/*.c")):
+        top, *rest = source.parts
+        places = [f"CMakeFiles/{target}.dir/{source}.o" for target in ("compute", "engine")]
+        places += [f"{top}/CMakeFiles/{t}.dir/{Path(*rest)}.o" for t in ("gander_cli", "server")]
+        objects |= {str(source): build / place for place in places if (build / place).exists()}
+    return objects
+
+
+@pytest.mark.parametrize("tops", [["src"], ["cli", "server"]], ids=["library", "program"])
+def test_no_files_call_each_other_in_a_circle(gander, tops):
+    order = TopologicalSorter()
+    for user, used in calls(objects_of(gander, *tops), only_functions=True):
+        if user != used:
+            order.add(user, used)
+    assert len(list(order.static_order())) > 50  # It raises CycleError, which names the files.
+
+
 def test_no_file_calls_upward(gander):
     """Any file may include the public headers, so only the objects tell what it uses of them."""
-    objects = {}
-    for source in (path.relative_to(ROOT) for path in ROOT.glob("src/**/*.c")):
-        for target in ("compute", "engine"):
-            path = gander.path.parent / "CMakeFiles" / f"{target}.dir" / f"{source}.o"
-            if path.exists():
-                objects[str(source)] = path
+    objects = objects_of(gander, "src")
     assert {folder_of(source) for source in objects} == set(TABLE)
     assert upward(calls(objects)) == []
 

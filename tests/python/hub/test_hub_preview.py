@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from formats.test_refusals import MODELS, ONES, release
 from mock_hub import Reply, etag
-from test_refusals import MODELS, ONES, release
 
 REPO = "org/goose"
 RUN = ["--tokens", "1,2", "-n", "1"]

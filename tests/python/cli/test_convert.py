@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import tokenizer_files as files
-from test_engine import peak_bytes
+from engine.test_engine import peak_bytes
 from tokenizer_files import corpus, write_json
 
 from models import Arwkv7, Llama, Rwkv7, recordings
