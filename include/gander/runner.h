@@ -24,7 +24,7 @@ typedef struct gander_input {
     float *all_logits; /* If set, receives every token's logits: [n_tokens, vocabulary]. */
     bool skip_logits;  /* More of the prompt follows, so not even the last token's are needed. */
     char padding[7];
-    size_t sequence;   /* Any number by which the caller knows the sequence. Hooks are shown it. */
+    size_t sequence; /* Any number by which the caller knows the sequence. Hooks are shown it. */
 } gander_input;
 
 /* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a

@@ -128,7 +128,7 @@ class Run:
         is_one_pass = self.lockstep and (self._functions or bypass_cache)
         if is_one_pass and self._n_tokens > core.info.chunk:
             self._report_layers()
-        shared = {"lockstep": self.lockstep, **self.hooks.as_fields("hooks")}
+        shared: dict[str, Any] = {"lockstep": self.lockstep, **self.hooks.as_fields("hooks")}
         if not fields(0)["prompt_only"]:
             decode_hooks = _hook_list(core, self.batch, self._functions, in_prompt=False)
             shared |= decode_hooks.as_fields("decode_hooks")
