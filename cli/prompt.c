@@ -86,10 +86,12 @@ int prompt_read_bytes(const Arguments *arguments, Prompt *prompt)
 int check_prompt_text(Text text, const char *name)
 {
     gander_error err;
-    if (utf8_valid_length(text) == text.length || !utf8_check(text, name, &err))
+    size_t valid = utf8_valid_length(text);
+    if (valid == text.length || !utf8_check(text, name, &err))
         return 0;
-    /* A stray byte, as where a corpus was cut, does little harm. With NULs too, it is no text. */
-    if (memchr(text.bytes, '\0', text.length))
+    /* A stray byte, as where a corpus was cut, does little harm. But a file that begins with one
+     * and has NULs too is no text at all. */
+    if (valid == 0 && memchr(text.bytes, '\0', text.length))
         return report(&err);
     warning("%s", err.message);
     return 0;

@@ -4,7 +4,7 @@
 size_t attention_scratch(const Plan *plan, const Op *op)
 {
     const Cache *cache = &plan->caches[op->attention.cache];
-    Carving counted = {0};
+    Carving counted = {.only_counts = true};
     queries_carve(&counted, cache->key_size, cache->value_size, TASK_QUERIES);
     return counted.used;
 }

@@ -282,7 +282,7 @@ void latent_tasks(CpuProgram *program, const Op *op)
 
 size_t latent_scratch(const Plan *plan, const Op *op)
 {
-    Carving absorbed = {0}, expanded = {0};
+    Carving absorbed = {.only_counts = true}, expanded = {.only_counts = true};
     carve_absorbed(&absorbed, sizes_of(plan, op));
     carve_expanded(&expanded, sizes_of(plan, op));
     return max_size(absorbed.used, expanded.used);

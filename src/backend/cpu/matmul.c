@@ -20,7 +20,7 @@ static Scratch carve_scratch(Carving *from, const Op *op)
 size_t matmul_scratch(const Plan *plan, const Op *op)
 {
     (void)plan;
-    Carving counted = {0};
+    Carving counted = {.only_counts = true};
     carve_scratch(&counted, op);
     return counted.used;
 }

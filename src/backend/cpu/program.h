@@ -87,17 +87,18 @@ static inline double cpu_account(const CpuProgram *program, const Op *op, const 
     return now;
 }
 
-/* Takes `count` floats from the front of a task's scratch. Given a NULL base, it only counts. */
+/* Takes `count` floats from the front of a task's scratch. */
 typedef struct Carving {
     uint8_t *base;
     size_t used;
+    bool only_counts; /* Then there is no base. */
 } Carving;
 
 static inline float *carve(Carving *from, size_t count)
 {
     size_t at = from->used;
     from->used += round_up(count * sizeof(float), CACHE_LINE);
-    return from->base ? (float *)(from->base + at) : NULL;
+    return from->only_counts ? NULL : (float *)(from->base + at);
 }
 
 /* For each kind of op: one function adds its task sets, two at most, for the running batch, and one
