@@ -69,6 +69,8 @@ if(GANDER_PROGRAM)
   # The library hides these, so the program gets a copy of its own. None of them has any state.
   add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json_write.c
     src/base/memory.c src/base/text.c src/base/utf8.c)
+  # Listed twice, a file would be linted twice in one run, which confuses clang-tidy 14.
+  set_target_properties(utilities PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(utilities PUBLIC include src)
   target_link_libraries(utilities PUBLIC PkgConfig::LIBRARIES)
   add_subdirectory(server)

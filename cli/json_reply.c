@@ -22,36 +22,36 @@ gander_generate_options generate_options(const Arguments *a, const gander_sampli
     };
 }
 
-bool json_reply_add(JsonReply *c, const gander_piece *piece)
+bool json_reply_add(JsonReply *reply, const gander_piece *piece)
 {
-    text_buffer_add(&c->text, piece->text, piece->length);
-    text_buffer_printf(&c->logprobs, "%s%.9g", c->tokens.count ? ", " : "",
+    text_buffer_add(&reply->text, piece->text, piece->length);
+    text_buffer_printf(&reply->logprobs, "%s%.9g", reply->tokens.count ? ", " : "",
                        fmaxf(piece->logprob, -1e30f)); /* JSON has no infinity. */
-    c->finish = piece->finish;
-    return !id_list_append(&c->tokens, piece->token, NULL) && !c->text.failed &&
-           !c->logprobs.failed;
+    reply->finish = piece->finish;
+    return !id_list_append(&reply->tokens, piece->token, NULL) && !reply->text.failed &&
+           !reply->logprobs.failed;
 }
 
-int json_reply_print(const JsonReply *c, size_t prompt_tokens)
+int json_reply_print(const JsonReply *reply, size_t prompt_tokens)
 {
     TextBuffer json = {0};
     json_printf(&json, "'tokens': [");
-    for (size_t i = 0; i < c->tokens.count; i++)
-        json_printf(&json, i ? ", %d" : "%d", c->tokens.ids[i]);
+    for (size_t i = 0; i < reply->tokens.count; i++)
+        json_printf(&json, i ? ", %d" : "%d", reply->tokens.ids[i]);
     json_printf(&json, "], 'logprobs': [");
-    text_buffer_join(&json, &c->logprobs);
+    text_buffer_join(&json, &reply->logprobs);
     json_printf(&json, "], 'text': ");
     /* Batch results have only these escapes by letter, and a resumed file must go on as it began.
      */
-    json_write_escaped(&json, text_buffer_view(&c->text), "\"\\\n");
-    json_printf(&json, ", 'finish': %s, 'prompt_tokens': %zu", finish_name(c->finish),
+    json_write_escaped(&json, text_buffer_view(&reply->text), "\"\\\n");
+    json_printf(&json, ", 'finish': %s, 'prompt_tokens': %zu", finish_name(reply->finish),
                 prompt_tokens);
     return print_buffer(&json);
 }
 
-void json_reply_free(JsonReply *c)
+void json_reply_free(JsonReply *reply)
 {
-    free(c->tokens.ids);
-    text_buffer_free(&c->logprobs);
-    text_buffer_free(&c->text);
+    free(reply->tokens.ids);
+    text_buffer_free(&reply->logprobs);
+    text_buffer_free(&reply->text);
 }

@@ -36,7 +36,8 @@ static inline Text text_from(Text text, size_t start)
 
 static inline bool text_starts_with(Text text, Text prefix)
 {
-    return text.length >= prefix.length && memcmp(text.bytes, prefix.bytes, prefix.length) == 0;
+    return text.length >= prefix.length &&
+           (prefix.length == 0 || memcmp(text.bytes, prefix.bytes, prefix.length) == 0);
 }
 
 static inline bool text_equals(Text a, Text b)

@@ -180,9 +180,10 @@ gander_status binding_load_scales(Binding *b, Network *network, gander_error *er
         for (size_t row = 0; row < w->rows; row += w->scales.rows) {
             for (size_t column = 0; column < w->columns; column += w->scales.columns) {
                 *next = s->scales ? scale_at(s, view_index(&b->view, entry, row, column)) : 1;
-                if (!isfinite(*next++))
+                if (s->scales && !isfinite(*next))
                     return FAIL_DAMAGED(err, "%s: tensor %s has values that are not finite",
                                         checkpoint_name(network->checkpoint), s->scales->name);
+                next++;
             }
         }
     }
