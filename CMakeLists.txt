@@ -25,7 +25,7 @@ include(cmake/modules.cmake)
 # The plan and the backends need nothing but libc, so their tests cross-compile easily.
 file(GLOB compute_sources CONFIGURE_DEPENDS
   src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c
-  src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c src/backend/placement/*.c)
+  src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c)
 list(FILTER compute_sources EXCLUDE REGEX "/base/json[a-z_]*.c$")
 add_library(compute OBJECT ${compute_sources} ${isa_sources})
 target_include_directories(compute PUBLIC include src)

@@ -1,11 +1,148 @@
+/* What all backends share: reading the options that choose one, and the memory of programs and
+ * pages. */
 #include "backend/backend.h"
-
 #include "base/machine.h"
 #include "base/pool.h"
 #include "gander/device.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
+
+/* ---- Reading --device, --prefill-device and --split ---- */
+
+static const Backend *host_backend(size_t index)
+{
+    static const Backend *const backends[] = {&cpu_backend, &ref_backend}; /* Best first. */
+    return index < COUNT_OF(backends) ? backends[index] : NULL;
+}
+
+const char *gpu_kind(size_t index)
+{
+    static const char *const kinds[] = {"cuda", "vulkan"};
+    return index < COUNT_OF(kinds) ? kinds[index] : NULL;
+}
+
+static bool spells(const char *text, size_t length, const char *word)
+{
+    return strlen(word) == length && strncmp(text, word, length) == 0;
+}
+
+/* KIND or KIND:NUMBER. No GPU is chosen unasked, since none has yet run these kernels. */
+static bool read_name(const char *text, size_t length, DeviceName *name)
+{
+    enum { MOST_DIGITS = 4 };
+    size_t kind = strcspn(text, ":,"), digits = kind < length ? length - kind - 1 : 0;
+    if (kind < length &&
+        (digits == 0 || digits > MOST_DIGITS || strspn(text + kind + 1, "0123456789") != digits))
+        return false;
+    *name = (DeviceName){.number = digits ? strtoul(text + kind + 1, NULL, 10) : 0};
+    for (size_t i = 0; host_backend(i); i++)
+        if (spells(text, kind, host_backend(i)->name) || (i == 0 && spells(text, length, "auto")))
+            name->kind = host_backend(i)->name;
+    for (size_t i = 0; gpu_kind(i); i++)
+        if (spells(text, kind, gpu_kind(i)))
+            *name = (DeviceName){gpu_kind(i), name->number, .is_gpu = true};
+    return name->kind && (name->is_gpu || name->number == 0);
+}
+
+static gander_status read_list(const char *text, DeviceList *list, gander_error *err)
+{
+    *list = (DeviceList){0};
+    for (const char *at = text;; at++) {
+        size_t length = strcspn(at, ",");
+        if (list->count == MAX_LISTED)
+            return FAIL(err, GANDER_ERROR_ARGUMENT, "\"%s\" is too many devices: the most is %d",
+                        text, MAX_LISTED);
+        if (!read_name(at, length, &list->names[list->count++]))
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "no device \"%.*s\": `gander devices` lists those that there are",
+                        (int)min_size(length, 200), at);
+        if (!*(at += length))
+            return GANDER_OK;
+    }
+}
+
+/* Digits and a point alone, whatever the locale. */
+static bool read_share(const char **at, double *share)
+{
+    double unit = 1;
+    bool after_point = false, has_digit = false;
+    for (*share = 0; **at && **at != ','; ++*at) {
+        bool is_digit = **at >= '0' && **at <= '9';
+        if (!is_digit && (**at != '.' || after_point))
+            return false;
+        unit /= is_digit && after_point ? 10 : 1;
+        *share = !is_digit ? *share : *share * (after_point ? 1 : 10) + unit * (**at - '0');
+        after_point |= !is_digit;
+        has_digit |= is_digit;
+    }
+    return has_digit;
+}
+
+static gander_status read_split(const char *split, DeviceList *list, gander_error *err)
+{
+    const char *at = split;
+    double total = 0;
+    bool sound = true;
+    for (size_t i = 0; sound && i < list->count; i++) {
+        sound = (i == 0 || *at++ == ',') && read_share(&at, &list->names[i].share);
+        total += list->names[i].share;
+    }
+    if (!sound || *at || !(total > 0) || !isfinite(total))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "--split is \"%s\", for %zu device%s; give each a number, 0 or more, as in "
+                    "--device vulkan,cpu --split 3,1",
+                    split, list->count, list->count == 1 ? "" : "s");
+    list->has_shares = true;
+    return GANDER_OK;
+}
+
+static bool are_same(const DeviceList *a, const DeviceList *b)
+{
+    bool same = a->count == b->count;
+    for (size_t i = 0; same && i < a->count; i++)
+        same = a->names[i].kind == b->names[i].kind && a->names[i].number == b->names[i].number;
+    return same;
+}
+
+/* The CPU and `ref` lay out weights and pages differently, and host memory has one layout. */
+static gander_status choose_host(DeviceList *decode, const DeviceList *prefill, gander_error *err)
+{
+    for (size_t i = 0; i < decode->count + prefill->count; i++) {
+        const DeviceName *name =
+            i < decode->count ? &decode->names[i] : &prefill->names[i - decode->count];
+        for (size_t j = 0; host_backend(j); j++) {
+            if (name->kind != host_backend(j)->name)
+                continue;
+            if (decode->host && decode->host != host_backend(j))
+                return FAIL(err, GANDER_ERROR_ARGUMENT,
+                            "%s and %s cannot share a model; choose one", decode->host->name,
+                            name->kind);
+            decode->host = host_backend(j);
+        }
+    }
+    decode->host = decode->host ? decode->host : host_backend(0);
+    return GANDER_OK;
+}
+
+gander_status read_device_lists(const gander_model_options *options, DeviceList *decode,
+                                DeviceList *prefill, gander_error *err)
+{
+    TRY(read_list(options->device ? options->device : "auto", decode, err));
+    *prefill = (DeviceList){0};
+    if (options->prefill_device)
+        TRY(read_list(options->prefill_device, prefill, err));
+    if (are_same(decode, prefill))
+        prefill->count = 0;
+    if (options->split && prefill->count > 1)
+        TRY(read_split(options->split, prefill, err));
+    if (options->split && (decode->count > 1 || prefill->count <= 1))
+        TRY(read_split(options->split, decode, err));
+    return choose_host(decode, prefill, err);
+}
+
+/* ---- Devices and programs ---- */
 
 const char *gander_device_name(size_t index)
 {

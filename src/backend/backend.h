@@ -28,13 +28,13 @@ static inline uint8_t *cache_page(const Plan *plan, const Cache *cache, uint8_t 
 }
 
 /* A sampler, as a GPU needs it to draw the next token in the step that makes its logits. */
-typedef struct Draw {
+typedef struct DeviceSampler {
     const gander_sampling *settings;
     float uniform;
     uint64_t n_accepted; /* Tokens of the reply so far. */
     int32_t last_accepted;
     /* Each token's bias, or its count or else -1. The result lasts until the next call. */
-    const float *(*spell_out)(struct Draw *draw, bool counts);
+    const float *(*dense_table)(struct DeviceSampler *sampler, bool counts);
 
     int32_t token; /* The result. It stays -1 if the host must draw. */
     float logprob;
@@ -42,13 +42,13 @@ typedef struct Draw {
     struct Gpu *gpu; /* Which holds those two tables, with this many tokens counted. */
     struct GpuBuffer *buffer;
     uint64_t n_counted;
-} Draw;
+} DeviceSampler;
 
 #define NOT_COUNTED (UINT64_MAX / 2)
 
-static inline bool draw_penalizes(const Draw *draw)
+static inline bool sampler_penalizes(const DeviceSampler *sampler)
 {
-    return draw->settings->presence_penalty != 0 || draw->settings->frequency_penalty != 0;
+    return sampler->settings->presence_penalty != 0 || sampler->settings->frequency_penalty != 0;
 }
 
 /* One sequence's consecutive rows in a step. */
@@ -59,7 +59,7 @@ typedef struct Span {
     uint8_t *const *pages; /* Its page table. */
     float *journal;        /* For the first n_journaled rows; see journal.h. */
     size_t n_journaled;
-    Draw *draw; /* For its last wanted row, if the device can. */
+    DeviceSampler *sampler; /* For its last wanted row, if the device can. */
 } Span;
 
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
@@ -112,12 +112,12 @@ typedef struct Device {
     size_t threads;
     const char *isa;
     const void *own;             /* The backend's. */
-    struct Placement *placement; /* Private to backend/placement. */
+    struct Placement *placement; /* Private to placement.c. */
 
     /* States live in its own memory, so reading one costs a copy, and any batch may find that
      * memory full. */
     bool has_own_memory;
-    bool can_draw;          /* It takes a Span's `draw`. */
+    bool can_sample;        /* It takes a Span's `draw`. */
     bool separates_prefill; /* A batch must be all prefill or all decode. */
 } Device;
 
@@ -175,8 +175,7 @@ struct Backend {
 
 extern const Backend cpu_backend, ref_backend;
 
-/* names.c. Each of these lists ends where its function returns NULL. */
-const Backend *host_backend(size_t index);
+/* The kinds of GPU, such as "cuda". NULL follows the last. */
 const char *gpu_kind(size_t index);
 
 enum { MAX_LISTED = 8 };

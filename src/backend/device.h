@@ -1,7 +1,7 @@
 /* What the runtime asks of a model's Device, besides running plans on it.
  *
  * One Device may stand for several GPUs and the host. How the model is placed on them is known only
- * to backend/placement, which implements this file. For the host alone, most of it does nothing. */
+ * to placement.c, which implements this file. For the host alone, most of it does nothing. */
 #ifndef BACKEND_DEVICE_H
 #define BACKEND_DEVICE_H
 
@@ -92,6 +92,6 @@ gander_status slot_fetch_logits(const Device *device, float *slot, float *logits
 void slot_forget_logits(const Device *device, float *slot);
 
 /* Gives back the device memory that a sampler's tables took. */
-void draw_release(Draw *draw);
+void device_sampler_release(DeviceSampler *sampler);
 
 #endif

@@ -36,8 +36,8 @@ typedef struct PrefixCache {
     uint64_t n_lookups, evictions;
 } PrefixCache;
 
-/* store.c. The caller calls cache_close(), even after a failure. `folder` may be NULL.
- * `old_files_salt` is as for make_subfolder(). */
+/* The caller calls cache_close(), even after a failure. `folder` may be NULL.
+ * `old_files_salt` is as for folder_open(). */
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
                          uint64_t file_room, Salt old_files_salt, gander_error *err);
 void cache_close(PrefixCache *cache);
@@ -52,22 +52,10 @@ void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state);
 /* Counts the entry for these tokens, if there is one, as a branch that has just been used. */
 void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens);
 
-/* Reads an entry's file, and returns the state. The caller passes it to cache_adopt(). After a
- * failure, the current lookup passes over the entry. */
-gander_state *cache_read_file(PrefixCache *cache, Entry *entry);
-
-/* evict.c */
 uint64_t cache_bytes(const PrefixCache *cache);
 bool cache_make_room(PrefixCache *cache, uint64_t bytes); /* Returns whether they now fit. */
-bool cache_make_file_room(PrefixCache *cache, uint64_t bytes);
-void cache_leave_devices(PrefixCache *cache); /* Its states stay, in host memory. */
-void cache_prune_ghosts(PrefixCache *cache);  /* No other eviction frees entries or nodes. */
-void entry_drop_state(PrefixCache *cache, Entry *entry);
-void entry_drop_file(PrefixCache *cache, Entry *entry);
-void entry_forget_file(PrefixCache *cache, Entry *entry); /* It stays on disk. */
-void entry_free(PrefixCache *cache, Entry *entry);
+void cache_leave_devices(PrefixCache *cache);             /* Its states stay, in host memory. */
 
-/* lookup.c */
 typedef struct Query {
     Salt salt;
     const int32_t *tokens;
@@ -84,10 +72,10 @@ typedef struct Hit {
 
 Hit cache_lookup(PrefixCache *cache, const Query *query);
 
-/* respell.c. A cached sequence may match more of a prompt's text than of its ids. If one does,
+/* A cached sequence may match more of a prompt's text than of its ids. If one does,
  * `out` gets the prompt with its first `*replaced` ids exchanged for those of that sequence.
  * Otherwise it stays empty. */
-gander_status cache_respell(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens,
-                            IdList *out, size_t *replaced, gander_error *err);
+gander_status cache_match_text(PrefixCache *cache, Salt salt, const int32_t *tokens,
+                               size_t n_tokens, IdList *out, size_t *replaced, gander_error *err);
 
 #endif

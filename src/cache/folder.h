@@ -3,10 +3,15 @@
 #ifndef CACHE_FOLDER_H
 #define CACHE_FOLDER_H
 
-#include "cache/layout.h"
-#include "runtime/state_file.h"
+#include "cache/tree.h"
+#include "runtime/state.h"
 
 typedef struct Folder Folder;
+
+typedef struct FileName {
+    Salt salt;
+    uint64_t tokens; /* A hash of them. */
+} FileName;
 
 typedef struct CacheFile CacheFile;
 struct CacheFile {
@@ -18,6 +23,7 @@ struct CacheFile {
     bool failed;
 };
 
+/* Files that format 1 of the cache holds for this model get the salt `old_files_salt`. */
 gander_status folder_open(const char *path, const gander_model *model, Salt old_files_salt,
                           Folder **out, gander_error *err);
 void folder_close(Folder *folder); /* Writes what is left first. */

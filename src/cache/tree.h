@@ -1,9 +1,30 @@
-/* A radix tree of token sequences, with a root for each salt. */
+/* A radix tree of token sequences, with a root for each salt. Requests share cached states only if
+ * their salts are equal. */
 #ifndef CACHE_TREE_H
 #define CACHE_TREE_H
 
 #include "base/memory.h"
-#include "cache/salt.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+/* A hash of a request's `cache_salt`; all zeros for none. */
+typedef struct Salt {
+    uint64_t high, low;
+} Salt;
+
+static inline Salt salt_of(const char *text)
+{
+    if (!text || !*text)
+        return (Salt){0};
+    XXH128_hash_t hash = XXH3_128bits(text, strlen(text));
+    return (Salt){hash.high64, hash.low64};
+}
+
+static inline bool salts_equal(Salt a, Salt b)
+{
+    return a.high == b.high && a.low == b.low;
+}
 
 typedef struct Node Node;
 struct Node {
@@ -12,7 +33,7 @@ struct Node {
     size_t length, depth;
     struct Entry *entry; /* What is known of the sequence that ends here, or NULL. */
     Salt salt;
-    size_t spelled; /* Scratch for respell.c. */
+    size_t text_offset; /* Scratch for cache_match_text(). */
 };
 
 /* A zeroed Tree is empty. */

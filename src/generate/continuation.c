@@ -164,21 +164,23 @@ static void write_text(Continuation *c, const gander_state *state)
     piece->text = c->stops.released;
 }
 
-Draw *continuation_draw(Continuation *c)
+DeviceSampler *continuation_device_sampler(Continuation *c)
 {
     bool needs_logits = c->constraint || c->options.top_logprobs;
-    return c->draw = c->model->device.can_draw && !needs_logits ? sampler_draw(c->sampler) : NULL;
+    return c->device_sampler =
+               c->model->device.can_sample && !needs_logits ? sampler_for_device(c->sampler) : NULL;
 }
 
 static gander_status choose_token(Continuation *c, const gander_state *state, const float *logits,
                                   size_t n_left, gander_error *err)
 {
-    const Draw *draw = c->draw;
-    c->draw = NULL;
-    if (!logits && draw && draw == state->drawn_for && draw->token >= 0) {
-        sampler_accept(c->sampler, c->piece.token = draw->token);
+    const DeviceSampler *device_sampler = c->device_sampler;
+    c->device_sampler = NULL;
+    if (!logits && device_sampler && device_sampler == state->sampled_for &&
+        device_sampler->token >= 0) {
+        sampler_accept(c->sampler, c->piece.token = device_sampler->token);
         if (c->options.logprobs) {
-            c->piece.logprob = draw->logprob;
+            c->piece.logprob = device_sampler->logprob;
             c->piece.top = c->top;
         }
         return GANDER_OK;

@@ -12,9 +12,10 @@ typedef struct Continuation {
     const gander_model *model;
     gander_generate_options options; /* Without its sampling and stops. */
     gander_sampler *sampler;
-    Draw *draw; /* What continuation_draw() gave to a step, until the token is chosen. */
-    Constraint *constraint;  /* NULL without a grammar. */
-    gander_decoder *decoder; /* NULL without a tokenizer. */
+    DeviceSampler *device_sampler; /* What continuation_device_sampler() gave to a step, until the
+                                      token is chosen. */
+    Constraint *constraint;        /* NULL without a grammar. */
+    gander_decoder *decoder;       /* NULL without a tokenizer. */
     Stops stops;
     gander_piece piece; /* The latest. */
     gander_candidate top[GANDER_MAX_TOP];
@@ -29,7 +30,7 @@ void continuation_free(Continuation *c);
 
 /* Given to the step that feeds the latest token, this lets a GPU draw the next one without copying
  * the logits to the host. It is NULL if the host needs them anyway. */
-Draw *continuation_draw(Continuation *c);
+DeviceSampler *continuation_device_sampler(Continuation *c);
 
 /* Fails unless the next token can be drawn from the logits of `state`, which is a caller's. */
 gander_status continuation_check_state(const Continuation *c, const gander_state *state,

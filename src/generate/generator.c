@@ -41,7 +41,7 @@ static bool is_fed(gander_generator *g)
 }
 
 static gander_status feed_all(gander_generator *const *generators, size_t count,
-                              gander_input *inputs, Draw **draws, gander_error *err)
+                              gander_input *inputs, DeviceSampler **samplers, gander_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         gander_generator *g = generators[i];
@@ -51,9 +51,9 @@ static gander_status feed_all(gander_generator *const *generators, size_t count,
             return FAIL(err, GANDER_ERROR_ARGUMENT,
                         "generator %zu has no token to feed; call gander_generate() first", i);
         inputs[i] = (gander_input){sizeof *inputs, g->state, &g->reply.piece.token, 1};
-        draws[i] = g->reply.piece.finish ? NULL : continuation_draw(&g->reply);
+        samplers[i] = g->reply.piece.finish ? NULL : continuation_device_sampler(&g->reply);
     }
-    TRY(step_and_draw(generators[0]->runner, inputs, draws, count, err));
+    TRY(step_and_sample(generators[0]->runner, inputs, samplers, count, err));
     for (size_t i = 0; i < count; i++)
         generators[i]->piece_is_fed = true;
     return GANDER_OK;
@@ -65,11 +65,11 @@ gander_status gander_generators_feed(gander_generator *const *generators, size_t
     if (count == 0)
         return GANDER_OK;
     gander_input *inputs = mem_alloc(count, sizeof *inputs);
-    Draw **draws = mem_alloc(count, sizeof(Draw *));
+    DeviceSampler **samplers = mem_alloc(count, sizeof(DeviceSampler *));
     gander_status status =
-        inputs && draws ? feed_all(generators, count, inputs, draws, err) : FAIL_MEMORY(err);
+        inputs && samplers ? feed_all(generators, count, inputs, samplers, err) : FAIL_MEMORY(err);
     free(inputs);
-    free(draws);
+    free(samplers);
     return status;
 }
 
@@ -79,7 +79,7 @@ gander_status gander_generate(gander_generator *g, const gander_piece **piece, g
     if (g->reply.piece.finish)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the reply has already finished");
     if (!is_fed(g))
-        TRY(feed_all(&g, 1, &(gander_input){0}, &(Draw *){NULL}, err));
+        TRY(feed_all(&g, 1, &(gander_input){0}, &(DeviceSampler *){NULL}, err));
     TRY(continuation_check_state(&g->reply, g->state, err));
     TRY(continuation_choose(&g->reply, g->state, 0, NULL, err));
     g->piece_is_fed = false;

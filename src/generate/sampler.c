@@ -4,17 +4,272 @@
  * highest score of each block of tokens is noted, so that blocks wholly below a cut are never read
  * again. */
 #include "generate/sampler.h"
-
 #include "backend/device.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "generate/rank.h"
-#include "generate/weigh.h"
 
 #include <float.h>
 #include <math.h>
+#include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/random.h>
+
+/* ---- From scores to probabilities ----
+ *
+ * The compiler vectorises these loops. */
+
+enum {
+    LANES = 16,  /* Independent accumulators: the compiler may vectorise them, but not reorder. */
+    BLOCK = 128, /* Tokens that are skipped or summed together. */
+};
+
+/* Tokens less likely than exp(this) times the likeliest are never drawn. A million of them hold
+ * under 1e-11 of the probability, far less than the rounding of one logit moves. */
+static const float NEGLIGIBLE = -40;
+
+static inline size_t block_length(size_t n, size_t start)
+{
+    return min_size(BLOCK, n - start);
+}
+
+static inline float higher(float a, float b)
+{
+    return a > b ? a : b;
+}
+
+static inline float highest(const float *values, size_t n)
+{
+    float lanes[LANES], result = -INFINITY;
+    for (size_t lane = 0; lane < LANES; lane++)
+        lanes[lane] = -INFINITY;
+    for (size_t i = 0; i + LANES <= n; i += LANES)
+#pragma GCC unroll 1 /* Unrolled, GCC would not vectorise it. */
+        for (size_t lane = 0; lane < LANES; lane++)
+            lanes[lane] = higher(lanes[lane], values[i + lane]);
+    for (size_t i = n - n % LANES; i < n; i++)
+        result = higher(result, values[i]);
+    for (size_t lane = 0; lane < LANES; lane++)
+        result = higher(result, lanes[lane]);
+    return result;
+}
+
+/* For one block at most: longer sums need double. */
+static inline float block_sum(const float *values, size_t n)
+{
+    float lanes[LANES] = {0}, sum = 0;
+    for (size_t i = 0; i + LANES <= n; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            lanes[lane] += values[i + lane];
+    for (size_t i = n - n % LANES; i < n; i++)
+        sum += values[i];
+    for (size_t lane = 0; lane < LANES; lane++)
+        sum += lanes[lane];
+    return sum;
+}
+
+static inline bool has_nan_or_infinity(const float *values, size_t n)
+{
+    int found = 0;
+    for (size_t i = 0; i < n; i++)
+        found |= !(values[i] < INFINITY);
+    return found;
+}
+
+/* exp(x) for x <= 0 with a relative error under 3e-6, or 0 where negligible. Unlike expf() it
+ * vectorises, and gives the same bits with every C library. */
+static inline float exp_or_zero(float x)
+{
+    const float rounder = 0x1.8p23f + 127; /* Leaves an exponent field in a sum's low bits. */
+    float power = x * 1.44269504f, shifted = power + rounder, f = power - (shifted - rounder);
+    uint32_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    bits <<= 23;
+    float whole_power;
+    memcpy(&whole_power, &bits, sizeof whole_power);
+    /* Taylor's series of 2^f, for f from -1/2 to 1/2. */
+    float high = 9.6181291e-3f + f * (1.3333558e-3f + f * 1.5403530e-4f);
+    float series = 1 + f * (0.69314718f + f * (0.24022651f + f * (5.5504109e-2f + f * high)));
+    return x >= NEGLIGIBLE ? whole_power * series : 0;
+}
+
+/* Sets weights in proportion to probability, with 1 for the `best` score. Returns their sum. */
+static inline double exponentiate(float *weights, const float *scores, size_t n, float best,
+                                  float temperature)
+{
+    float scale = fminf(1 / temperature, FLT_MAX);
+    double total = 0;
+    for (size_t start = 0; start < n; start += BLOCK) {
+        size_t length = block_length(n, start);
+        for (size_t i = start; i < start + length; i++)
+            weights[i] = exp_or_zero((scores[i] - best) * scale);
+        total += block_sum(weights + start, length);
+    }
+    return total;
+}
+
+/* Where the running sum of `weights` passes `target`, or the last weight that is not 0 if rounding
+ * keeps it short. */
+static inline size_t find_share(const float *weights, size_t n, double target)
+{
+    size_t start = 0;
+    for (; start + BLOCK < n; start += BLOCK) {
+        float sum = block_sum(weights + start, BLOCK);
+        if (target < sum)
+            break;
+        target -= sum;
+    }
+    size_t i = start;
+    for (size_t last = start + block_length(n, start) - 1; i < last && target >= weights[i]; i++)
+        target -= weights[i];
+    while (i > 0 && weights[i] == 0)
+        i--;
+    return i;
+}
+
+/* ---- Ranks ----
+ *
+ * Tokens rank by score, and then by lowest id. A radix search finds a cut in that order. */
+
+/* A score in the high half and the inverted id in the low, so that a better token is greater. */
+typedef uint64_t Rank;
+
+/* Some of the tokens. */
+typedef struct Candidates {
+    int32_t *ids;
+    float *scores, *weights;
+    size_t count;
+} Candidates;
+
+static inline Rank rank_of(float score, int32_t id)
+{
+    uint32_t bits;
+    memcpy(&bits, &score, sizeof bits);
+    bits ^= -(bits >> 31) | 0x80000000u; /* Now they order as the floats do. */
+    return (Rank)bits << 32 | ~(uint32_t)id;
+}
+
+enum { RADIX_BITS = 10 };
+
+static size_t digit_of(const Candidates *c, size_t i, int shift)
+{
+    return rank_of(c->scores[i], c->ids[i]) >> shift & ((1 << RADIX_BITS) - 1);
+}
+
+/* Adds the weights from the best token down, and returns the rank at which they reach `target`. If
+ * they never do, it returns the rank of the last token with any weight. It overwrites the
+ * candidates. */
+static Rank cut_at_total(Candidates *c, double target)
+{
+    for (int shift = 64; c->count > 1;) {
+        shift = shift > RADIX_BITS ? shift - RADIX_BITS : 0;
+        double totals[1 << RADIX_BITS] = {0}, above = 0, passed = 0;
+        for (size_t i = 0; i < c->count; i++)
+            totals[digit_of(c, i, shift)] += c->weights[i];
+        size_t found = 0, count = 0;
+        for (size_t digit = COUNT_OF(totals); digit-- > 0 && passed < target;)
+            if (totals[digit] > 0) {
+                found = digit;
+                above = passed;
+                passed += totals[digit];
+            }
+        target -= above;
+        for (size_t i = 0; i < c->count; i++)
+            if (digit_of(c, i, shift) == found) {
+                c->ids[count] = c->ids[i];
+                c->scores[count] = c->scores[i];
+                c->weights[count++] = c->weights[i];
+            }
+        c->count = count;
+    }
+    return rank_of(c->scores[0], c->ids[0]);
+}
+
+/* Returns the rank of the last of the best `count` tokens. */
+static Rank cut_at_count(Candidates *c, size_t count)
+{
+    for (size_t i = 0; i < c->count; i++)
+        c->weights[i] = 1;
+    return cut_at_total(c, (double)count);
+}
+
+/* ---- Settings ---- */
+
+static void fill_in(float *setting, float fallback)
+{
+    if (isnan(*setting))
+        *setting = fallback;
+}
+
+void gander_sampling_resolve(const gander_model *model, gander_sampling *sampling)
+{
+    gander_sampling s = {0}, own = {sizeof own};
+    memcpy(&s, sampling, min_size(sampling->size, sizeof s));
+    gander_model_sampling(model, &own);
+    if (s.temperature == 0) /* With penalties, greedy decoding would miss the likeliest token. */
+        own.repetition_penalty = own.presence_penalty = own.frequency_penalty = 0;
+    /* To the sampler, a top_p of 0 means that it is off. */
+    s.top_k = s.top_p == 0 ? 1 : s.top_k < 0 ? own.top_k : s.top_k;
+    fill_in(&s.temperature, own.temperature);
+    fill_in(&s.top_p, own.top_p);
+    fill_in(&s.min_p, own.min_p);
+    fill_in(&s.repetition_penalty, own.repetition_penalty);
+    fill_in(&s.presence_penalty, own.presence_penalty);
+    fill_in(&s.frequency_penalty, own.frequency_penalty);
+    fill_in(&s.penalty_decay, own.penalty_decay);
+    options_write(sampling, &s, sizeof s);
+}
+
+static gander_status check_biases(const gander_sampling *settings, size_t n_logits,
+                                  gander_error *err)
+{
+    if (settings->n_biases > 0 && !settings->biases)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_biases is %zu, but biases is NULL",
+                    settings->n_biases);
+    for (size_t i = 0; i < settings->n_biases; i++) {
+        gander_logit_bias bias = settings->biases[i];
+        if (bias.token < 0 || (size_t)bias.token >= n_logits)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "a logit bias names token %d, but the model has tokens 0 to %zu",
+                        bias.token, n_logits - 1);
+        if (has_nan_or_infinity(&bias.bias, 1))
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "the logit bias of token %d is %g; give a finite number, or -inf to ban it",
+                        bias.token, bias.bias);
+    }
+    return GANDER_OK;
+}
+
+static gander_status sampling_check(const gander_sampling *settings, size_t n_logits,
+                                    gander_error *err)
+{
+    if (n_logits == 0 || n_logits > INT32_MAX)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a sampler needs from 1 to %d logits, not %zu",
+                    INT32_MAX, n_logits);
+    const struct {
+        const char *name;
+        double value, least, most;
+        const char *wanted;
+    } ranges[] = {
+        {"temperature", settings->temperature, 0, FLT_MAX, "a finite number, 0 or more"},
+        {"top-k", settings->top_k, 0, INT32_MAX, "0 or more"},
+        {"top-p", settings->top_p, 0, 1, "a number from 0 to 1"},
+        {"min-p", settings->min_p, 0, 1, "a number from 0 to 1"},
+        {"the repetition penalty", settings->repetition_penalty, 0, FLT_MAX,
+         "a finite number, 0 or more"},
+        {"the presence penalty", settings->presence_penalty, -FLT_MAX, FLT_MAX, "a finite number"},
+        {"the frequency penalty", settings->frequency_penalty, -FLT_MAX, FLT_MAX,
+         "a finite number"},
+        {"the penalty decay", settings->penalty_decay, 0, 1, "a number from 0 to 1"},
+    };
+    for (size_t i = 0; i < COUNT_OF(ranges); i++)
+        if (!(ranges[i].value >= ranges[i].least && ranges[i].value <= ranges[i].most))
+            return FAIL(err, GANDER_ERROR_ARGUMENT, "%s is %g; give %s", ranges[i].name,
+                        ranges[i].value, ranges[i].wanted);
+    return check_biases(settings, n_logits, err);
+}
+
+/* ---- The sampler ---- */
 
 typedef struct Seen {
     int32_t token;
@@ -22,7 +277,8 @@ typedef struct Seen {
 } Seen;
 
 struct gander_sampler {
-    Draw draw; /* It comes first, so that a pointer to it is also one to the sampler. */
+    DeviceSampler
+        on_device; /* It comes first, so that a pointer to it is also one to the sampler. */
     gander_sampling settings;
     size_t n_logits;
     uint64_t n_draws;
@@ -66,9 +322,10 @@ static void keep_from(gander_sampler *s, Rank cut)
     kept->count = count;
 }
 
-static double weigh_kept(gander_sampler *s)
+static double exponentiate_kept(gander_sampler *s)
 {
-    return weigh(s->kept.weights, s->kept.scores, s->kept.count, s->best, s->settings.temperature);
+    return exponentiate(s->kept.weights, s->kept.scores, s->kept.count, s->best,
+                        s->settings.temperature);
 }
 
 static Rank cut_top_k(gander_sampler *s, Rank cut)
@@ -87,9 +344,9 @@ static Rank cut_top_k(gander_sampler *s, Rank cut)
     return cut_at_count(&s->kept, k);
 }
 
-static double weigh_all(gander_sampler *s)
+static double exponentiate_all(gander_sampler *s)
 {
-    return weigh(s->kept.weights, s->scores, s->n_logits, s->best, s->settings.temperature);
+    return exponentiate(s->kept.weights, s->scores, s->n_logits, s->best, s->settings.temperature);
 }
 
 static Rank cut_top_p(gander_sampler *s, Rank cut)
@@ -97,12 +354,12 @@ static Rank cut_top_p(gander_sampler *s, Rank cut)
     double p = s->settings.top_p;
     if (s->settings.top_k > 0) { /* Top-p then applies to the tokens that top-k has kept. */
         keep_from(s, cut);
-        return cut_at_total(&s->kept, p * weigh_kept(s));
+        return cut_at_total(&s->kept, p * exponentiate_kept(s));
     }
     /* Tokens lighter than this cannot add up to the share 1 - p, so none of them is kept. */
-    double total = weigh_all(s), lightest = 0.99 * (1 - p) * total / (double)s->n_logits;
+    double total = exponentiate_all(s), lightest = 0.99 * (1 - p) * total / (double)s->n_logits;
     keep_from(s, stricter(cut, cut_at_weight(s, log(lightest))));
-    weigh_kept(s);
+    exponentiate_kept(s);
     return cut_at_total(&s->kept, p * total);
 }
 
@@ -117,7 +374,7 @@ static int32_t draw(gander_sampler *s, uint64_t attempt)
     const gander_sampling *settings = &s->settings;
     double uniform = nth_uniform(settings->seed, s->n_draws + (attempt << 40));
     if (settings->top_k == 0 && settings->top_p == 0 && settings->min_p == 0)
-        return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * weigh_all(s));
+        return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * exponentiate_all(s));
     Rank cut = cut_at_weight(s, NEGLIGIBLE);
     if (settings->top_k > 0)
         cut = cut_top_k(s, cut);
@@ -126,7 +383,7 @@ static int32_t draw(gander_sampler *s, uint64_t attempt)
     if (settings->min_p > 0)
         cut = stricter(cut, cut_at_weight(s, log((double)settings->min_p)));
     keep_from(s, cut);
-    double total = weigh_kept(s);
+    double total = exponentiate_kept(s);
     return s->kept.ids[find_share(s->kept.weights, s->kept.count, uniform * total)];
 }
 
@@ -228,10 +485,10 @@ void sampler_accept(gander_sampler *sampler, int32_t token)
         sampler->repeats[token] = true;
     count_token(sampler, token);
     sampler->n_draws++;
-    sampler->draw.last_accepted = token;
+    sampler->on_device.last_accepted = token;
 }
 
-static const float *spell_out(Draw *own, bool counts)
+static const float *dense_table(DeviceSampler *own, bool counts)
 {
     gander_sampler *s = (gander_sampler *)own;
     for (size_t i = 0; i < s->n_logits; i++)
@@ -243,13 +500,13 @@ static const float *spell_out(Draw *own, bool counts)
     return s->scores;
 }
 
-Draw *sampler_draw(gander_sampler *sampler)
+DeviceSampler *sampler_for_device(gander_sampler *sampler)
 {
     if (sampler->repeats)
         return NULL;
-    Draw *own = &sampler->draw;
+    DeviceSampler *own = &sampler->on_device;
     own->settings = &sampler->settings;
-    own->spell_out = spell_out;
+    own->dense_table = dense_table;
     own->uniform = fminf((float)nth_uniform(own->settings->seed, sampler->n_draws), 1 - 0x1p-24f);
     own->n_accepted = sampler->n_draws;
     own->token = -1;
@@ -271,7 +528,7 @@ float gander_logprob(const float *logits, size_t n_logits, int32_t token)
     float best = highest(logits, n_logits), weights[BLOCK];
     double total = 0;
     for (size_t start = 0; start < n_logits; start += BLOCK)
-        total += weigh(weights, logits + start, block_length(n_logits, start), best, 1);
+        total += exponentiate(weights, logits + start, block_length(n_logits, start), best, 1);
     return (float)((double)logits[token] - best - log(total));
 }
 
@@ -334,7 +591,7 @@ void gander_sampler_free(gander_sampler *sampler)
 {
     if (!sampler)
         return;
-    draw_release(&sampler->draw);
+    device_sampler_release(&sampler->on_device);
     arena_free(&sampler->memory);
     free(sampler);
 }

@@ -15,11 +15,9 @@ void sampler_accept(gander_sampler *sampler, int32_t token);
 
 /* The next draw, for a GPU to make in place of sampler_propose(). The sampler owns it.
  * NULL with a repetition penalty, which only the host applies. */
-Draw *sampler_draw(gander_sampler *sampler);
+DeviceSampler *sampler_for_device(gander_sampler *sampler);
 
 /* Fails for logits that no token can be drawn from, or scored by. */
 gander_status check_logits(const float *logits, size_t n_logits, gander_error *err);
-
-gander_status sampling_check(const gander_sampling *settings, size_t n_logits, gander_error *err);
 
 #endif

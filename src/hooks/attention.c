@@ -1,7 +1,6 @@
 /* Attention's scores and pattern, from the queries and the cache. The tap has the result, the
  * queries, and for a latent cache their rotated part. */
-#include "hooks/table.h"
-#include "hooks/vectors.h"
+#include "hooks/probe.h"
 
 #include <math.h>
 
@@ -14,6 +13,15 @@ typedef struct Attention {
     float *vectors; /* By row and head: first its query, and later the mean of its values. */
     float *matrix;  /* One head's map to or from the latent. */
 } Attention;
+
+/* Reads the matrix that one head has in a stack, as dense floats. */
+static gander_status read_head_matrix(const ProbeCall *call, const Weight *stack, size_t head,
+                                      float *out, gander_error *err)
+{
+    const Device *device = call->hooks->device;
+    Weight matrix = weight_entry(stack, head);
+    return device->backend->read_rows(device, &matrix, 0, matrix.rows, out, err);
+}
 
 static float *vector_of(const Attention *a, size_t row, size_t head)
 {
@@ -149,8 +157,8 @@ static void make_patterns(const Attention *a)
     }
 }
 
-static void weigh(const Attention *a, size_t row, size_t head, float *shares, size_t count,
-                  size_t visible)
+static void add_values(const Attention *a, size_t row, size_t head, float *shares, size_t count,
+                       size_t visible)
 {
     (void)visible; /* A hook may let a token see later ones. */
     for (size_t i = 0; i < count; i++)
@@ -182,7 +190,7 @@ static gander_status follow_edits(const Attention *a, gander_error *err)
     for (size_t i = 0; i < a->call->rows->count * a->heads; i++)
         if (edited(a, i / a->heads, i % a->heads))
             memset(vector_of(a, i / a->heads, i % a->heads), 0, a->value_size * sizeof(float));
-    walk_cache(a, edited, weigh);
+    walk_cache(a, edited, add_values);
     for (size_t head = 0; head < a->heads; head++)
         TRY(replace_results(a, head, err));
     return GANDER_OK;
@@ -195,7 +203,7 @@ static Attention prepare(ProbeCall *call)
     Attention a = {call, cache, .heads = op->heads};
     a.scores = table_create(call, ATTENTION_SCORES);
     a.pattern = table_create(call, ATTENTION_PATTERN);
-    a.entry_size = cache->heads * (cache->key_size + cache->value_size);
+    a.entry_size = entry_floats(cache);
     a.key_size = cache->latent ? a.entry_size : cache->key_size;
     a.value_size = cache->latent ? cache->key_size : cache->value_size;
     a.entries = TAKE(call, float, PAGE_TOKENS *a.entry_size);
@@ -219,4 +227,74 @@ gander_status probe_attention(ProbeCall *call, gander_error *err)
     make_patterns(&a);
     TRY(table_show(&a.pattern, err));
     return follow_edits(&a, err);
+}
+
+/* ---- Latent attention's heads ---- */
+
+/* The tap of latent attention has the queries' two parts, the latent, and the rotated key. */
+typedef struct Latent {
+    const ProbeCall *call;
+    size_t size, rotated, latent, value_size;
+    float *matrix;
+} Latent;
+
+static gander_status show_queries(const Latent *l, Table *queries, gander_error *err)
+{
+    const ProbeCall *call = l->call;
+    size_t heads = call->op->attention.heads, count = call->rows->count * heads;
+    float *plain = call->values[0], *rotated = call->values[1], *cell;
+    for (size_t i = 0; i < count; i++) {
+        if (!(cell = table_cell(queries, i / heads, i % heads)))
+            continue;
+        memcpy(cell, plain + i * l->size, l->size * sizeof *cell);
+        memcpy(cell + l->size, rotated + i * l->rotated, l->rotated * sizeof *cell);
+    }
+    TRY(table_show(queries, err));
+    for (size_t i = 0; i < count; i++) {
+        if (!(cell = table_edit(queries, i / heads, i % heads)))
+            continue;
+        memcpy(plain + i * l->size, cell, l->size * sizeof *cell);
+        memcpy(rotated + i * l->rotated, cell + l->size, l->rotated * sizeof *cell);
+    }
+    return GANDER_OK;
+}
+
+static gander_status show_expanded(const Latent *l, Table *table, bool values, gander_error *err)
+{
+    const ProbeCall *call = l->call;
+    for (size_t head = 0; head < call->op->attention.heads; head++) {
+        if (!table_wants_head(table, head))
+            continue;
+        TRY(read_head_matrix(call,
+                             values ? call->op->attention.to_value : call->op->attention.to_latent,
+                             head, l->matrix, err));
+        for (size_t row = 0; row < call->rows->count; row++) {
+            const float *latent = call->values[2] + row * l->latent;
+            float *cell = table_cell(table, row, head);
+            if (cell && values) {
+                apply(cell, l->matrix, latent, l->value_size, l->latent);
+            } else if (cell) {
+                apply_transposed(call->kernels, cell, l->matrix, latent, l->latent, l->size);
+                memcpy(cell + l->size, call->values[3] + row * l->rotated,
+                       l->rotated * sizeof *cell);
+            }
+        }
+    }
+    return table_show(table, err);
+}
+
+gander_status probe_latent_heads(ProbeCall *call, gander_error *err)
+{
+    const AttentionOp *op = &call->op->attention;
+    Latent l = {call, op->to_latent->columns,
+                plan_width(call->plan, op->rotated_queries) / op->heads, op->to_latent->rows,
+                op->to_value->rows};
+    Table queries = table_create(call, LATENT_Q), keys = table_create(call, LATENT_K),
+          values = table_create(call, LATENT_V);
+    l.matrix = TAKE(call, float, l.latent *max_size(l.size, l.value_size));
+    if (!call->values)
+        return GANDER_OK;
+    TRY(show_queries(&l, &queries, err));
+    TRY(show_expanded(&l, &keys, false, err));
+    return show_expanded(&l, &values, true, err);
 }

@@ -5,10 +5,9 @@
 #include "backend/backend.h"
 #include "gander/hooks.h"
 #include "hooks/names.h"
-#include "hooks/trail.h"
 
 /* What one call of gander_hook_attach() asked for. */
-typedef struct Client {
+typedef struct Attachment {
     uint64_t id;
     gander_hook call;
     void *user;
@@ -16,22 +15,30 @@ typedef struct Client {
     gander_indices heads, positions;
     size_t holders; /* Hooks. */
     size_t indices[];
-} Client;
+} Attachment;
 
 typedef struct Hook {
     size_t point;
     Match match;
-    Client *client;
+    Attachment *attachment;
 } Hook;
 
+/* What effective attention remembers of one sequence, by Probe.first_head plus the head. */
+typedef struct Histories {
+    struct History *items;
+    size_t count, capacity;
+} Histories;
+
+void histories_free(Histories *histories);
+
 /* The sequence that a span belongs to. */
-typedef struct Subject {
+typedef struct SpanOwner {
     size_t input;
     size_t position; /* Of the span's first row. Unlike the span's own, it ignores shifts. */
-    Trails *trails;
+    Histories *histories;
     size_t edited_at; /* The first position whose recurrent state a hook changed, or SIZE_MAX. */
     size_t sequence;
-} Subject;
+} SpanOwner;
 
 /* The most that any pass of a step has. */
 typedef struct Extent {
@@ -47,14 +54,13 @@ typedef struct Hooks {
     uint64_t last_id;
 
     Extent extent;
-    Subject *subjects; /* The caller fills them in for each pass. */
-    size_t subject_capacity;
+    SpanOwner *owners; /* The caller fills them in for each pass. */
+    size_t owner_capacity;
     uint8_t *memory;
     size_t memory_size;
     gander_error failure; /* Why a tap stopped the step. */
 } Hooks;
 
-/* list.c */
 Hooks hooks_create(const Device *device, const Plan *described);
 gander_status hooks_attach(Hooks *hooks, const gander_hook_options *options, uint64_t *id,
                            gander_error *err);
@@ -62,11 +68,11 @@ bool hooks_remove(Hooks *hooks, uint64_t id); /* 0 removes all. Returns whether 
 void hooks_free(Hooks *hooks);
 const Hook *hooks_at(const Hooks *hooks, size_t point, size_t *count);
 
-/* serve.c. `plan` is that of these hooks. `n_tokens` are those of all of a step's inputs. */
+/* `plan` is that of these hooks. `n_tokens` are those of all of a step's inputs. */
 gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_t n_tokens,
                             gander_error *err);
-gander_status hooks_reserve_trails(const Hooks *hooks, const Plan *plan, Trails *trails,
-                                   size_t n_tokens, gander_error *err);
+gander_status hooks_reserve_histories(const Hooks *hooks, const Plan *plan, Histories *histories,
+                                      size_t n_tokens, gander_error *err);
 bool hooks_serve(Hooks *hooks, const Plan *plan, const Batch *batch, const Op *tap,
                  float *const values[MAX_OPERANDS]);
 

@@ -5,7 +5,7 @@
 #include "gander/hooks.h"
 #include "plan/plan.h"
 
-/* aliases.c. Gives the points TransformerLens's other names for them. */
+/* Gives the points TransformerLens's other names for them. */
 gander_status add_aliases(Plan *plan, gander_error *err);
 
 gander_status find_point(const Plan *plan, const char *name, size_t *index, gander_error *err);

@@ -1,10 +1,12 @@
-/* Serving one tap. What hooks want and the step never formed is computed here, on the side, and
- * takes the place of the step's own result only where a hook has edited it. */
+/* A probe serves one tap. It computes on the side what hooks want and the step never formed. That
+ * replaces the step's own result only where a hook has edited it. */
 #ifndef HOOKS_PROBE_H
 #define HOOKS_PROBE_H
 
 #include "backend/cpu/kernels.h"
 #include "hooks/hooks.h"
+
+#include <string.h>
 
 typedef struct ProbeCall {
     Hooks *hooks;
@@ -31,17 +33,13 @@ static inline void *probe_take(ProbeCall *call, size_t count, size_t size)
 
 #define TAKE(call, type, count) ((type *)probe_take(call, count, sizeof(type)))
 
-gander_status probe_norm(ProbeCall *call, gander_error *err);
-gander_status probe_router(ProbeCall *call, gander_error *err);
-gander_status probe_results(ProbeCall *call, gander_error *err);
 gander_status probe_latent_heads(ProbeCall *call, gander_error *err);
 gander_status probe_attention(ProbeCall *call, gander_error *err);
 gander_status probe_before_recurrence(ProbeCall *call, gander_error *err);
 gander_status probe_after_recurrence(ProbeCall *call, gander_error *err);
 
-/* The matrix that one head has in a stack, as dense floats. */
-gander_status read_head_matrix(const ProbeCall *call, const Weight *stack, size_t head, float *out,
-                               gander_error *err);
+/* The memory that effective attention needs to remember `n_tokens` more. */
+size_t history_bytes(const Hooks *hooks, const Probe *probe, size_t n_tokens);
 
 /* Whether some hook on one of a probe's points, from `first` to `last`, wants this head. */
 static inline bool probe_wants_head(const Hooks *hooks, const Probe *probe, size_t first,
@@ -50,10 +48,121 @@ static inline bool probe_wants_head(const Hooks *hooks, const Probe *probe, size
     for (size_t i = first, count; i <= last; i++) {
         const Hook *hook = hooks_at(hooks, probe->points[i], &count);
         for (; count > 0; count--, hook++)
-            if (indices_have(hook->client->heads, head))
+            if (indices_have(hook->attachment->heads, head))
                 return true;
     }
     return false;
+}
+
+/* ---- Tables ----
+ *
+ * A table holds one point's values for one batch: a cell for each row and head that any of its
+ * hooks wants. A probe fills the cells, shows them to the hooks, and then applies those that were
+ * edited. */
+
+#define UNWANTED SIZE_MAX
+
+typedef struct Table {
+    ProbeCall *call;
+    size_t index;
+    const gander_point *point;
+    const Hook *hooks;
+    size_t n_hooks;
+    bool one_by_one; /* It has room for one row of each span. */
+    size_t from, to; /* The rows of each span that it holds now. */
+    size_t n_rows, n_heads, cell;
+    size_t *row_places, *head_places; /* By row of the batch, and by head; or UNWANTED. */
+    float *cells;
+    bool *edited;
+
+    /* What a hook is given. */
+    gander_activation *activations;
+    size_t *positions;
+    float *copy;
+} Table;
+
+/* For point `which` of the probe, which may be absent or unhooked. Unless it is `one_by_one`, it
+ * holds all rows. */
+Table table_create(ProbeCall *call, size_t which);
+
+/* For a probe's only point, whose cells are the tap's first value. */
+Table table_over_value(ProbeCall *call);
+
+/* Moves a table that is `one_by_one` to row `offset` of each span. */
+void table_move(Table *table, size_t offset);
+
+/* The rows of a span up to the last that is wanted. */
+size_t table_horizon(const Table *table, size_t span);
+
+size_t table_keys(const Table *table, size_t span);
+gander_status table_show(Table *table, gander_error *err);
+
+static inline size_t table_place(const Table *t, size_t row, size_t head)
+{
+    if (!t->n_rows || t->row_places[row] == UNWANTED || t->head_places[head] == UNWANTED)
+        return UNWANTED;
+    return t->row_places[row] * t->n_heads + t->head_places[head];
+}
+
+static inline bool table_wants_head(const Table *t, size_t head)
+{
+    return t->n_rows && t->head_places[head] != UNWANTED;
+}
+
+/* NULL unless it is wanted. */
+static inline float *table_cell(const Table *t, size_t row, size_t head)
+{
+    size_t place = table_place(t, row, head);
+    return place == UNWANTED ? NULL : t->cells + place * t->cell;
+}
+
+/* NULL unless a hook has changed it. */
+static inline float *table_edit(const Table *t, size_t row, size_t head)
+{
+    size_t place = table_place(t, row, head);
+    return place == UNWANTED || !t->edited[place] ? NULL : t->cells + place * t->cell;
+}
+
+/* ---- Arithmetic on dense, row-major matrices ---- */
+
+static inline float dot(const float *a, const float *b, size_t n)
+{
+    enum { LANES = 16 }; /* Separate sums, which the compiler can keep in vectors. */
+    float sums[LANES] = {0}, total = 0;
+    size_t i = 0;
+    for (; i + LANES <= n; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            sums[lane] += a[i + lane] * b[i + lane];
+    for (; i < n; i++)
+        total += a[i] * b[i];
+    for (size_t lane = 0; lane < LANES; lane++)
+        total += sums[lane];
+    return total;
+}
+
+/* out = matrix x */
+static inline void apply(float *out, const float *matrix, const float *x, size_t rows,
+                         size_t columns)
+{
+    for (size_t i = 0; i < rows; i++)
+        out[i] = dot(matrix + i * columns, x, columns);
+}
+
+/* out = matrix^T x */
+static inline void apply_transposed(const Kernels *kernels, float *out, const float *matrix,
+                                    const float *x, size_t rows, size_t columns)
+{
+    memset(out, 0, columns * sizeof *out);
+    for (size_t i = 0; i < rows; i++)
+        kernels->add_scaled(out, matrix + i * columns, x[i], columns);
+}
+
+/* out = a b^T */
+static inline void outer(const Kernels *kernels, float *out, const float *a, const float *b,
+                         size_t rows, size_t columns)
+{
+    for (size_t i = 0; i < rows; i++)
+        kernels->scale(out + i * columns, b, a[i], columns);
 }
 
 #endif

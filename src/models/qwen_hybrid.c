@@ -104,8 +104,8 @@ static gander_status configure_experts(Network *n, Experts *w, bool is_next, gan
     w->has_shared = w->gates_shared = PRESENT;
     for (size_t i = 0; i < n->n_layers && !w->shared.hidden; i++)
         learn_sizes(n, &experts_weights, w, i);
-    TRY(setting_shown(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
-                      &w->shared.hidden, 0, err));
+    TRY(setting_from_shapes(n, "expert_shared_feed_forward_length",
+                            "shared_expert_intermediate_size", &w->shared.hidden, 0, err));
     if (is_next)
         return experts_configure_qwen(n, w, err);
     w->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};

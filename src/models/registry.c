@@ -38,7 +38,7 @@ static const Architecture *const architectures[] = {ARCHITECTURES(ADDRESS)};
 /* A setting that gives a checkpoint away. With no `value`, any but false does. */
 static const struct {
     const char *key, *value, *message;
-} telling_settings[] = {
+} refused_settings[] = {
     {"general.type", "adapter", ADAPTER},
     {"general.type", "imatrix", "this is an importance matrix" OWN_MODEL},
     {"general.type", "mmproj", PROJECTOR OWN_MODEL},
@@ -61,7 +61,7 @@ static const struct {
 /* Older tools state their method in a file of their own, or nowhere. */
 static const struct {
     const char *pattern, *message;
-} telling_tensors[] = {
+} refused_tensors[] = {
     {"*.lora_A*", ADAPTER},
     {"*.lora_a", ADAPTER},
     {"*.qweight", PACKED("AWQ or GPTQ")},
@@ -129,18 +129,18 @@ static gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_erro
     if (!states_fp8(checkpoint))
         TRY(require_coding(checkpoint, "quantization_config.quant_method", "fp8", err));
     TRY(require_coding(checkpoint, "quantization_config.fmt", "e4m3", err));
-    for (size_t i = 0; i < COUNT_OF(telling_settings); i++) {
-        const Setting *setting = find(checkpoint, telling_settings[i].key);
-        const char *value = telling_settings[i].value;
+    for (size_t i = 0; i < COUNT_OF(refused_settings); i++) {
+        const Setting *setting = find(checkpoint, refused_settings[i].key);
+        const char *value = refused_settings[i].value;
         if (setting && (value ? pattern_matches(value, text_of(setting)) : !is_false(setting)))
-            return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", telling_settings[i].message);
+            return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", refused_settings[i].message);
     }
     size_t n_tensors;
     const Tensor *tensors = checkpoint_tensors(checkpoint, &n_tensors);
-    for (size_t i = 0; i < COUNT_OF(telling_tensors); i++)
+    for (size_t i = 0; i < COUNT_OF(refused_tensors); i++)
         for (size_t t = 0; t < n_tensors; t++)
-            if (pattern_matches(telling_tensors[i].pattern, tensors[t].name))
-                return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", telling_tensors[i].message);
+            if (pattern_matches(refused_tensors[i].pattern, tensors[t].name))
+                return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", refused_tensors[i].message);
     return GANDER_OK;
 }
 

@@ -155,10 +155,10 @@ static gander_status configure(Network *n, Layer *each, gander_error *err)
     learn_sizes(n, &time_weights, time, 0);
     learn_sizes(n, &channel_weights, &each->channel, 0);
     size_t rank = n->width == 4096 ? 64 : 32; /* As the authors choose. */
-    TRY(setting_shown(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
-                      n->width * 7 / 64 * 32, err));
-    TRY(setting_shown(n, "time_mix_extra_dim", NULL, &time->mix_rank, rank, err));
-    TRY(setting_shown(n, "time_decay_extra_dim", NULL, &time->decay_rank, 2 * rank, err));
+    TRY(setting_from_shapes(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
+                            n->width * 7 / 64 * 32, err));
+    TRY(setting_from_shapes(n, "time_mix_extra_dim", NULL, &time->mix_rank, rank, err));
+    TRY(setting_from_shapes(n, "time_decay_extra_dim", NULL, &time->decay_rank, 2 * rank, err));
     TRY(rwkv_configure_heads(n, &time->heads, LAYER_TENSOR(n, 0, NULL, NULL, "att.time_faaaa"),
                              err));
     return setting_positive(n, "attention.group_norm_epsilon", NULL, &time->heads.epsilon, err);

@@ -1,8 +1,9 @@
-/* The words that models are written in. Each records an op and returns its result. */
+/* The functions that models are written in. Each op_ function records an op, and returns its
+ * result. */
 #ifndef PLAN_OPS_H
 #define PLAN_OPS_H
 
-#include "plan/taps.h"
+#include "plan/plan.h"
 
 typedef struct Norm {
     const Weight *gain, *bias; /* The bias may be NULL. */
@@ -73,5 +74,43 @@ Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value
  */
 Value op_experts(Plan *p, const Weight *matrices, Value x, Value chosen);
 Value op_combine(Plan *p, Value parts, Value shares);
+
+/* ---- Hook points ----
+ *
+ * Each is named within the current layer. Unhooked, a tap function records nothing, and returns
+ * what it was given. Hooked, it records a tap and its Probe, which src/hooks serves on the host. So
+ * a backend knows one op for all hooks, and its own kernels compute the same bits either way. */
+
+/* How a point shows a value. */
+typedef enum PointFlags {
+    BY_HEADS = 1 << 0, /* The first axis counts heads. */
+    HEADS_FIRST = 1 << 1 | BY_HEADS,
+    OVER_KEYS = 1 << 2,
+    READ_ONLY = 1 << 3,
+    ON_REQUEST = 1 << 4,
+    STEPWISE = 1 << 5,
+    INTEGERS = 1 << 6,
+} PointFlags;
+
+Value tap(Plan *p, const char *name, Value x);
+Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [heads, size]. */
+Value tap_gates(Plan *p, const char *name, Value x);               /* One number for each head. */
+Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);
+
+/* The named inputs and outputs of a side plan: taps that are always recorded, at which the host
+ * gives a row of floats for each token, or takes one. */
+Value plan_input(Plan *p, const char *name, size_t width);
+void plan_output(Plan *p, const char *name, Value x);
+
+/* Adds the hook points of the norm that was just recorded, and returns that norm's result. */
+Value tap_norm(Plan *p, const char *name);
+
+/* Each head's share of matrix x, times `factors` unless NULL. The heads of `x` are in the order of
+ * tiled_head(). */
+void tap_results(Plan *p, const char *name, const Weight *matrix, const Weight *factors, Value x,
+                 size_t heads, size_t key_heads);
+
+/* Shows latent attention's two-part queries as one, and the keys and values that it never forms. */
+void tap_latent_heads(Plan *p, LatentInputs *x);
 
 #endif

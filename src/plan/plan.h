@@ -34,6 +34,16 @@ typedef struct Cache {
     const Weight *frequencies; /* Of the RoPE that turned its keys, or NULL. */
 } Cache;
 
+static inline size_t entry_key_floats(const Cache *cache)
+{
+    return cache->heads * cache->key_size;
+}
+
+static inline size_t entry_floats(const Cache *cache)
+{
+    return cache->heads * (cache->key_size + cache->value_size);
+}
+
 /* What the host does at a tap; src/hooks has a function for each. */
 typedef enum ProbeKind {
     PROBE_VALUE,

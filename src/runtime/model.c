@@ -1,7 +1,7 @@
+/* Loading a model, and what it reports of itself. */
 #include "runtime/model.h"
 
 #include "hooks/names.h"
-
 #include "hub/pull.h"
 #include "models/loading/binding.h"
 #include "runtime/fingerprint.h"
@@ -116,9 +116,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     gander_status status = (r->options.random_weights ? invent_network : network_open)(
         &model->network, checkpoint, err);
     TRY(error_at(err, status, checkpoint_name(checkpoint)));
-    choose_weight_types(model, r->options.type ? &r->mix : NULL);
-    TRY(place_weights(model, &r->options, err));
-    TRY(choose_residence(model, r->options.residence, err));
+    TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
@@ -129,7 +127,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
     TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
     TRY(note_unread_files(checkpoint, err));
-    TRY(read_advice(model, err));
+    TRY(read_generation_config(model, err));
     if (r->options.describe_only)
         return GANDER_OK;
     TRY(fingerprint_begin(model, err));
@@ -138,30 +136,86 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     return status;
 }
 
-/* Where a model is to be loaded from. */
-typedef struct Origin {
-    gander_status (*open)(const struct Origin *origin, const LoadOptions *r, Checkpoint **out,
-                          gander_error *err);
+/* Where a model is loaded from. */
+typedef struct ModelSource {
+    enum { FROM_NAME, FROM_DESCRIPTOR, FROM_MEMORY, FROM_OUTLINE } kind;
     const char *name;
     int fd;
     uint64_t offset, size;
     const void *bytes;
-    Checkpoint *outline; /* Already open. Loading closes it. */
-} Origin;
+    Checkpoint *outline; /* A model's headers without its weights. Loading closes it. */
+} ModelSource;
 
-static gander_status load(Origin origin, const LoadOptions *r, gander_model **out,
-                          gander_error *err)
+static gander_status load(ModelSource source, const gander_model_options *options,
+                          gander_model **out, gander_error *err);
+
+/* Before a download, loads the model as far as that needs no weights, and so refuses just what
+ * loading would. */
+static gander_status check_outline(Checkpoint *outline, const void *user, gander_error *err)
 {
+    const gander_model_options *asked = user;
+    const gander_model_options options = {
+        sizeof options, .context = asked->context,
+        .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
+        .progress = asked->progress, .describe_only = true};
+    gander_model *model;
+    gander_status status =
+        load((ModelSource){FROM_OUTLINE, .outline = outline}, &options, &model, err);
+    gander_model_free(model);
+    return status;
+}
+
+static gander_status open_by_name(const char *name, const gander_model_options *options,
+                                  Checkpoint **out, gander_error *err)
+{
+    if (options->random_weights)
+        return open_shape(name, out, err);
+    char *path;
+    gander_pull_options pull = {sizeof pull, options->progress, .prefer_cache = true};
+    const PullScreen screen = {check_config, check_outline, options};
+    TRY(pull_screened(name, &pull, &screen, &path, err));
+    gander_status status = checkpoint_open(path, out, err);
+    free(path);
+    return status;
+}
+
+static gander_status open_source(const ModelSource *source, gander_model_options *options,
+                                 Checkpoint **out, gander_error *err)
+{
+    if (source->kind == FROM_NAME)
+        return open_by_name(source->name, options, out, err);
+    if (source->kind == FROM_DESCRIPTOR) {
+        char name[32];
+        snprintf(name, sizeof name, "descriptor %d", source->fd);
+        Mapping bytes;
+        TRY(file_map_descriptor(source->fd, source->offset, source->size, name, &bytes, err));
+        return checkpoint_open_bytes(bytes, name, options->config, out, err);
+    }
+    if (options->residence == GANDER_RESIDENCE_FILE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a model in memory has no file to stay in; load it by path or descriptor");
+    options->residence = GANDER_RESIDENCE_MEMORY;
+    return checkpoint_open_bytes((Mapping){source->bytes, source->size}, "the model in memory",
+                                 options->config, out, err);
+}
+
+static gander_status load(ModelSource source, const gander_model_options *options,
+                          gander_model **out, gander_error *err)
+{
+    *out = NULL;
+    Checkpoint *checkpoint = source.outline;
     gander_model *model = mem_alloc(1, sizeof *model);
     if (!model) {
-        checkpoint_close(origin.outline);
+        checkpoint_close(checkpoint);
         return FAIL_MEMORY(err);
     }
+    LoadOptions r;
     Inputs *outer = inputs_collect(&model->inputs);
-    Checkpoint *checkpoint = NULL;
-    gander_status status = origin.open(&origin, r, &checkpoint, err);
+    gander_status status = check_options(options, &r, err);
+    if (status == GANDER_OK && source.kind != FROM_OUTLINE)
+        status = open_source(&source, &r.options, &checkpoint, err);
     if (status == GANDER_OK)
-        status = build(model, checkpoint, r, err);
+        status = build(model, checkpoint, &r, err);
     inputs_collect(outer);
     if (status == GANDER_OK && model->info.mapped_bytes)
         model->file = checkpoint;
@@ -178,95 +232,24 @@ static gander_status load(Origin origin, const LoadOptions *r, gander_model **ou
     return GANDER_OK;
 }
 
-static gander_status take_outline(const Origin *origin, const LoadOptions *r, Checkpoint **out,
-                                  gander_error *err)
-{
-    (void)r, (void)err;
-    *out = origin->outline;
-    return GANDER_OK;
-}
-
-/* Goes through loading as far as that needs no weights, so it refuses just what loading would. */
-static gander_status rehearse_load(Checkpoint *outline, const void *user, gander_error *err)
-{
-    const gander_model_options *asked = user;
-    const gander_model_options options = {
-        sizeof options, .context = asked->context,
-        .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
-        .progress = asked->progress, .describe_only = true};
-    LoadOptions r;
-    gander_model *model = NULL;
-    gander_status status = check_options(&options, &r, err);
-    if (status == GANDER_OK)
-        status = load((Origin){take_outline, .outline = outline}, &r, &model, err);
-    else
-        checkpoint_close(outline);
-    gander_model_free(model);
-    return status;
-}
-
-static gander_status open_by_name(const Origin *origin, const LoadOptions *r, Checkpoint **out,
-                                  gander_error *err)
-{
-    if (r->options.random_weights)
-        return open_shape(origin->name, out, err);
-    char *path;
-    gander_pull_options pull = {sizeof pull, r->options.progress, .prefer_cache = true};
-    const PullScreen screen = {check_config, rehearse_load, &r->options};
-    TRY(pull_screened(origin->name, &pull, &screen, &path, err));
-    gander_status status = checkpoint_open(path, out, err);
-    free(path);
-    return status;
-}
-
 gander_status gander_model_load(const char *name, const gander_model_options *options,
                                 gander_model **out, gander_error *err)
 {
-    *out = NULL;
-    LoadOptions r;
-    TRY(check_options(options, &r, err));
-    return load((Origin){open_by_name, name}, &r, out, err);
-}
-
-static gander_status open_descriptor(const Origin *origin, const LoadOptions *r, Checkpoint **out,
-                                     gander_error *err)
-{
-    char name[32];
-    snprintf(name, sizeof name, "descriptor %d", origin->fd);
-    Mapping bytes;
-    TRY(file_map_descriptor(origin->fd, origin->offset, origin->size, name, &bytes, err));
-    return checkpoint_open_bytes(bytes, name, r->options.config, out, err);
+    return load((ModelSource){FROM_NAME, name}, options, out, err);
 }
 
 gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
                                            const gander_model_options *options, gander_model **out,
                                            gander_error *err)
 {
-    *out = NULL;
-    LoadOptions r;
-    TRY(check_options(options, &r, err));
-    return load((Origin){open_descriptor, .fd = fd, .offset = offset, .size = size}, &r, out, err);
-}
-
-static gander_status open_memory(const Origin *origin, const LoadOptions *r, Checkpoint **out,
-                                 gander_error *err)
-{
-    return checkpoint_open_bytes((Mapping){origin->bytes, origin->size}, "the model in memory",
-                                 r->options.config, out, err);
+    return load((ModelSource){FROM_DESCRIPTOR, .fd = fd, offset, size}, options, out, err);
 }
 
 gander_status gander_model_load_memory(const void *bytes, size_t size,
                                        const gander_model_options *options, gander_model **out,
                                        gander_error *err)
 {
-    *out = NULL;
-    LoadOptions r;
-    TRY(check_options(options, &r, err));
-    if (r.options.residence == GANDER_RESIDENCE_FILE)
-        return FAIL(err, GANDER_ERROR_ARGUMENT,
-                    "a model in memory has no file to stay in; load it by path or descriptor");
-    r.options.residence = GANDER_RESIDENCE_MEMORY;
-    return load((Origin){open_memory, .size = size, .bytes = bytes}, &r, out, err);
+    return load((ModelSource){FROM_MEMORY, .size = size, bytes}, options, out, err);
 }
 
 void gander_model_free(gander_model *model)
@@ -306,4 +289,26 @@ gander_status gander_model_plan(const gander_model *model, char **text, gander_e
 {
     *text = plan_print(&model->plan);
     return *text ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+gander_status gander_model_check_devices(const gander_model *model, gander_error *err)
+{
+    return device_check(&model->device, err);
+}
+
+void gander_model_counts(const gander_model *model, gander_counts *counts)
+{
+    gander_counts own = {0};
+    device_count(&model->device, &own);
+    options_write(counts, &own, sizeof own);
+}
+
+gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
+                                    gander_error *err)
+{
+    gander_limits found = {0};
+    size_t size = model->weights ? model->weights_size : model->info.weight_bytes;
+    TRY(device_measure(&model->device, model->main_type, model->weights, size, &found, err));
+    options_write(limits, &found, sizeof found);
+    return GANDER_OK;
 }

@@ -41,7 +41,7 @@ struct gander_model {
 
 /* Reads what the files advise for generating: sampling settings and end-of-text ids. Call
  * it once the tokenizer is loaded. */
-gander_status read_advice(gander_model *model, gander_error *err);
+gander_status read_generation_config(gander_model *model, gander_error *err);
 
 /* The end-of-text ids in a model's own settings. Returns how many there are. */
 size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS]);
@@ -53,15 +53,9 @@ size_t read_stated_stops(const Checkpoint *checkpoint, const char *stops[MAX_OWN
 
 bool model_is_end(const gander_model *model, int32_t token);
 
-/* Gives each weight its stride, and its type: the file's, or that of `mix` where that is not NULL.
- */
-void choose_weight_types(gander_model *model, const Mix *mix);
-
-/* Opens any GPUs, and decides which weights each gets. */
-gander_status place_weights(gander_model *model, const gander_model_options *options,
-                            gander_error *err);
-
-gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err);
+/* Opens any GPUs, and decides each weight's type and where it will live. `mix` may be NULL. */
+gander_status lay_out_weights(gander_model *model, const gander_model_options *options,
+                              const Mix *mix, gander_error *err);
 
 /* random_weights.c. `scratch` has room for a group of rows as floats, twice. */
 gander_status open_shape(const char *name, Checkpoint **out, gander_error *err);

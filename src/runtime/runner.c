@@ -1,5 +1,8 @@
-/* A runner's life. Stepping is in step.c. */
+/* A runner: it compiles the plan for its hooks, and runs steps on it. */
 #include "runtime/runner.h"
+
+#include <stdio.h>
+#include <string.h>
 
 static void drop_program(gander_runner *runner)
 {
@@ -22,7 +25,8 @@ static bool update_hooked(gander_runner *runner)
     return changed;
 }
 
-gander_status runner_compile(gander_runner *runner, gander_error *err)
+/* Records and compiles the plan for the current hooks, unless that is done already. */
+static gander_status runner_compile(gander_runner *runner, gander_error *err)
 {
     if (runner->hooks_changed && update_hooked(runner))
         drop_program(runner);
@@ -77,4 +81,420 @@ void gander_runner_set_chunk(gander_runner *runner, size_t n_tokens)
 {
     if (!runner->stepping)
         runner->chunk = n_tokens ? n_tokens : runner->model->info.chunk;
+}
+
+/* ---- Hooks ----
+ *
+ * These join the runner to src/hooks, which serves them. */
+
+const gander_point *gander_hook_point(const gander_model *model, size_t index)
+{
+    return index < model->plan.n_points ? &model->plan.points[index] : NULL;
+}
+
+gander_status gander_hook_find(const gander_model *model, const char *name, size_t *index,
+                               gander_error *err)
+{
+    return find_point(&model->plan, name, index, err);
+}
+
+gander_status gander_hook_attach(gander_runner *runner, const gander_hook_options *options,
+                                 uint64_t *id, gander_error *err)
+{
+    gander_hook_options own;
+    TRY(options_read(&own, sizeof own, options, err));
+    if (runner->stepping || !own.hook)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook must be a function, added between steps");
+    TRY(hooks_attach(&runner->hooks, &own, id, err));
+    runner->hooks_changed = true;
+    return GANDER_OK;
+}
+
+gander_status gander_hook_add(gander_runner *runner, const char *pattern, gander_hook hook,
+                              void *user, gander_error *err)
+{
+    gander_selection selection = {sizeof selection, pattern};
+    gander_hook_options options = {sizeof options, &selection, hook, user};
+    return gander_hook_attach(runner, &options, NULL, err);
+}
+
+void gander_hook_remove(gander_runner *runner, uint64_t id)
+{
+    if (id && !runner->stepping)
+        runner->hooks_changed |= hooks_remove(&runner->hooks, id);
+}
+
+void gander_hooks_clear(gander_runner *runner)
+{
+    if (!runner->stepping)
+        runner->hooks_changed |= hooks_remove(&runner->hooks, 0);
+}
+
+/* Gets the memory that hooks need for the running step, whose batches have at most `n_rows`. */
+static gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gander_error *err)
+{
+    const Part *end = END_OF(runner->parts, runner->n_parts);
+    Extent extent = {n_rows, min_size(n_rows, runner->n_parts)};
+    size_t n_tokens = 0;
+    for (const Part *part = runner->parts; part != end; part++) {
+        extent.keys = max_size(extent.keys, part->input.state->position + part->input.n_tokens);
+        n_tokens += part->input.n_tokens;
+    }
+    TRY(hooks_reserve(&runner->hooks, &runner->plan, extent, n_tokens, err));
+    for (const Part *part = runner->parts; part != end; part++)
+        TRY(hooks_reserve_histories(&runner->hooks, &runner->plan, &part->input.state->histories,
+                                    part->input.n_tokens, err));
+    return GANDER_OK;
+}
+
+/* This is Batch.on_tap, with the runner for its context. */
+static bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPERANDS])
+{
+    gander_runner *runner = context;
+    SpanOwner *owners = runner->hooks.owners;
+    for (size_t i = 0; i < runner->batch.n_spans; i++) {
+        gander_state *state = runner->parts[runner->part_of_span[i]].input.state;
+        owners[i] =
+            (SpanOwner){runner->part_of_span[i], state->position, &state->histories, SIZE_MAX};
+        owners[i].sequence = runner->parts[runner->part_of_span[i]].input.sequence;
+    }
+    bool go_on = hooks_serve(&runner->hooks, &runner->plan, &runner->batch, tap, values);
+    for (size_t i = 0; i < runner->batch.n_spans; i++)
+        mark_end_at(runner->parts[owners[i].input].input.state, owners[i].edited_at);
+    return go_on;
+}
+
+/* ---- Steps ----
+ *
+ * A step happens whole or not at all: it checks its inputs and gets its memory before it changes
+ * anything. Then it passes their tokens through the model in ragged batches of at most a chunk. */
+
+gander_status step_check_input(const gander_model *model, const gander_input *input,
+                               gander_error *err)
+{
+    const gander_state *state = input->state;
+    if (!state || state->model != model)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "an input needs a state of the runner's model");
+    if (input->n_tokens && !input->tokens)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
+    TRY(state_check_valid(state, err));
+    if (input->n_tokens > state_room(state) && !model->context_shift)
+        return FAIL(err, GANDER_ERROR_CONTEXT,
+                    "%zu tokens do not fit the context of %zu; shorten the prompt, raise --context "
+                    "or use --context-shift",
+                    state->position + input->n_tokens, model->info.context);
+    for (size_t i = 0; i < input->n_tokens; i++)
+        if (input->tokens[i] < 0 || (size_t)input->tokens[i] >= model->info.vocabulary)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "token id %d is out of range: this model has ids 0 to %zu; use its own "
+                        "tokenizer",
+                        input->tokens[i], model->info.vocabulary - 1);
+    return GANDER_OK;
+}
+
+static bool has_repeated_state(const gander_runner *runner)
+{
+    bool repeated = false;
+    for (size_t i = 0; i < runner->n_parts; i++) {
+        repeated |= runner->parts[i].input.state->in_step;
+        runner->parts[i].input.state->in_step = true;
+    }
+    for (size_t i = 0; i < runner->n_parts; i++)
+        runner->parts[i].input.state->in_step = false;
+    return repeated;
+}
+
+static gander_status read_inputs(gander_runner *runner, const gander_input *inputs,
+                                 DeviceSampler *const *samplers, size_t n_inputs, gander_error *err)
+{
+    if (!RESERVE(runner->parts, runner->part_capacity, n_inputs))
+        return FAIL_MEMORY(err);
+    for (runner->n_parts = 0; runner->n_parts < n_inputs; runner->n_parts++) {
+        Part *part = &runner->parts[runner->n_parts];
+        const void *given = (const uint8_t *)inputs + runner->n_parts * inputs->size;
+        part->fed = 0;
+        part->sampler = samplers ? samplers[runner->n_parts] : NULL;
+        TRY(options_read(&part->input, sizeof part->input, given, err));
+        TRY(step_check_input(runner->model, &part->input, err));
+    }
+    if (has_repeated_state(runner))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a state is given twice in one step; fork it");
+    return GANDER_OK;
+}
+
+static bool reserve_batch(gander_runner *runner, size_t n_rows)
+{
+    if (n_rows <= runner->row_capacity)
+        return true;
+    Arena *memory = &runner->batch_memory;
+    arena_free(memory);
+    runner->tokens = arena_alloc(memory, n_rows, sizeof *runner->tokens);
+    runner->part_of_span = arena_alloc(memory, n_rows, sizeof *runner->part_of_span);
+    runner->batch = (Batch){.tokens = runner->tokens, .on_tap = call_hooks, .context = runner};
+    bool complete = runner->tokens && runner->part_of_span;
+    for (Rows *rows = runner->batch.rows; rows < runner->batch.rows + ROW_SET_COUNT; rows++) {
+        rows->spans = arena_alloc(memory, n_rows, sizeof *rows->spans);
+        rows->span_of_row = arena_alloc(memory, n_rows, sizeof *rows->span_of_row);
+        complete = complete && rows->spans && rows->span_of_row;
+    }
+    runner->row_capacity = complete ? n_rows : 0;
+    return complete;
+}
+
+/* How many of the next `n_tokens` of a part need logits. */
+static size_t wanted_of(const Part *part, size_t n_tokens)
+{
+    if (part->input.all_logits)
+        return n_tokens;
+    return !part->input.skip_logits && part->fed + n_tokens == part->input.n_tokens;
+}
+
+static gander_status reserve_step(gander_runner *runner, gander_error *err)
+{
+    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk;
+    for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
+        size_t n_tokens = part->input.n_tokens;
+        TRY(state_reserve(part->input.state, n_tokens, err));
+        TRY(state_reserve_on_devices(part->input.state, n_tokens, err));
+        rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
+        rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
+    }
+    if (!reserve_batch(runner, rows[ROWS_ALL]) ||
+        !RESERVE(runner->shift_scratch, runner->shift_capacity,
+                 shift_scratch_floats(runner->model)))
+        return FAIL_MEMORY(err);
+    TRY(runner_compile(runner, err));
+    if (runner->hooks.count)
+        TRY(reserve_for_hooks(runner, rows[ROWS_ALL], err));
+    return program_reserve(runner->program, rows, err);
+}
+
+static void add_span(Rows *rows, size_t index, const gander_state *state, size_t position,
+                     size_t n_rows)
+{
+    rows->spans[index] = (Span){rows->count, n_rows, position, state->slot, state->pages};
+    while (n_rows--)
+        rows->span_of_row[rows->count++] = (uint32_t)index;
+}
+
+static bool fits_batch(const gander_runner *runner, const Part *part)
+{
+    return runner->batch.n_spans == 0 || !runner->model->device.separates_prefill ||
+           runner->batch.prefills == is_prefill(part->input.n_tokens);
+}
+
+size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inputs, size_t n_inputs)
+{
+    if (!runner->model->device.has_own_memory)
+        return n_inputs;
+    bool apart = runner->model->device.separates_prefill;
+    size_t count = 1;
+    for (size_t rows = inputs->n_tokens; count < n_inputs; count++)
+        if ((rows += inputs[count].n_tokens) > runner->chunk ||
+            (apart && is_prefill(inputs[count].n_tokens) != is_prefill(inputs->n_tokens)))
+            break;
+    return count;
+}
+
+/* Takes tokens from the parts in order, from *next on, and none when none are left. A context
+ * shifts exactly when it is full, so that where does not depend on how the tokens are divided. */
+static gander_status fill_batch(gander_runner *runner, size_t *next, gander_error *err)
+{
+    Batch *batch = &runner->batch;
+    Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
+    batch->n_spans = all->count = wanted->count = 0;
+    batch->defers_logits = true;
+    while (*next < runner->n_parts && all->count < runner->chunk) {
+        Part *part = &runner->parts[*next];
+        gander_state *state = part->input.state;
+        size_t n = min_size(part->input.n_tokens - part->fed, runner->chunk - all->count);
+        if (n == 0) {
+            ++*next;
+            continue;
+        }
+        if (!fits_batch(runner, part))
+            break;
+        batch->prefills = is_prefill(part->input.n_tokens);
+        batch->defers_logits &= !part->input.all_logits;
+        if (state_room(state) == 0)
+            TRY(state_shift(state, runner->shift_scratch, err));
+        bool fills_context = n > state_room(state);
+        n = min_size(n, state_room(state));
+        size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
+        memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
+        add_span(all, index, state, state_cached(state), n);
+        all->spans[index].n_journaled =
+            min_size(n, mark_journal(state, &all->spans[index].journal));
+        all->spans[index].sampler = part->sampler;
+        add_span(wanted, index, state, state_cached(state) + n - n_wanted, n_wanted);
+        runner->part_of_span[index] = *next;
+        part->fed += n;
+        if (fills_context)
+            break;
+    }
+    return GANDER_OK;
+}
+
+static void finish_span(const gander_runner *runner, size_t index)
+{
+    const Part *part = &runner->parts[runner->part_of_span[index]];
+    const Span *all = &runner->batch.rows[ROWS_ALL].spans[index];
+    const Span *wanted = &runner->batch.rows[ROWS_WANTED].spans[index];
+    gander_state *state = part->input.state;
+    memcpy(state->tokens + state->position, runner->tokens + all->first_row,
+           all->n_rows * sizeof *state->tokens);
+    state->position += all->n_rows;
+    state->has_logits = wanted->n_rows > 0;
+    state->slot_lent = state->cache_edited = false;
+    state->sampled_for = part->sampler;
+    size_t width = runner->model->info.vocabulary;
+    for (size_t i = 0; i < wanted->n_rows; i++) {
+        const float *logits =
+            runner->model->device.backend->logits(runner->program, wanted->first_row + i);
+        if (!logits) /* They stay on the device until someone asks for them. */
+            return;
+        if (part->input.all_logits)
+            memcpy(part->input.all_logits + (part->fed - wanted->n_rows + i) * width, logits,
+                   width * sizeof *logits);
+        if (i + 1 == wanted->n_rows)
+            memcpy(state->logits, logits, width * sizeof *logits);
+    }
+}
+
+/* Sets *changed once the states are no longer as they were. */
+static gander_status run_batches(gander_runner *runner, bool *changed, gander_error *err)
+{
+    Program *program = runner->program;
+    program->batch = &runner->batch;
+    for (size_t next = 0;;) {
+        TRY(fill_batch(runner, &next, err));
+        if (runner->batch.n_spans == 0)
+            return GANDER_OK;
+        bool finished = runner->model->device.backend->run(program);
+        *changed |= !program->changed_nothing;
+        if (!finished) {
+            const gander_error *why =
+                program->failure.status ? &program->failure : &runner->hooks.failure;
+            return error_is_failure(FAIL(err, why->status, "%s", why->message));
+        }
+        for (size_t i = 0; i < runner->batch.n_spans; i++)
+            finish_span(runner, i);
+    }
+}
+
+gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
+                              DeviceSampler *const *samplers, size_t n_inputs, gander_error *err)
+{
+    if (runner->stepping)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot step its own runner; use another");
+    TRY(read_inputs(runner, inputs, samplers, n_inputs, err));
+    TRY(gander_model_check_devices(runner->model, err));
+    TRY(gander_model_check_files(runner->model, err));
+    TRY(reserve_step(runner, err));
+    bool changed = false;
+    runner->stepping = true;
+    gander_status status = run_batches(runner, &changed, err);
+    runner->stepping = false;
+    if (status == GANDER_OK) /* The weights may have changed under the step. */
+        status = gander_model_check_files(runner->model, err);
+    for (size_t i = 0; status != GANDER_OK && changed && i < runner->n_parts; i++)
+        runner->parts[i].input.state->invalid = true;
+    return status;
+}
+
+gander_status gander_step(gander_runner *runner, const gander_input *inputs, size_t n_inputs,
+                          gander_error *err)
+{
+    return step_and_sample(runner, inputs, NULL, n_inputs, err);
+}
+
+gander_status gander_feed(gander_runner *runner, const gander_input *input,
+                          const gander_progress *progress, gander_error *err)
+{
+    const gander_model_info *info = &runner->model->info;
+    gander_input whole;
+    TRY(options_read(&whole, sizeof whole, input, err));
+    TRY(step_check_input(runner->model, &whole, err));
+    for (size_t done = 0; done < whole.n_tokens; done += runner->chunk) {
+        TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
+        size_t n = min_size(runner->chunk, whole.n_tokens - done);
+        gander_input piece = {sizeof piece, whole.state, whole.tokens + done, n};
+        piece.all_logits = whole.all_logits ? whole.all_logits + done * info->vocabulary : NULL;
+        piece.skip_logits = whole.skip_logits || done + n < whole.n_tokens;
+        TRY(gander_step(runner, &piece, 1, err));
+    }
+    return progress_report(progress, "reading the prompt", whole.n_tokens, whole.n_tokens, err);
+}
+
+/* ---- Profiles ---- */
+
+typedef struct Row {
+    char name[64];
+    double seconds;
+} Row;
+
+gander_status gander_profile_start(gander_runner *runner, gander_error *err)
+{
+    if (runner->stepping)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a profile must start between steps");
+    TRY(runner_compile(runner, err));
+    Program *program = runner->program;
+    free(program->seconds);
+    program->seconds =
+        mem_alloc(runner->model->device.threads * runner->plan.n_ops, sizeof(double));
+    return program->seconds ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+/* Matrices differ too much to be counted together. */
+static Row row_for(const Op *op)
+{
+    Row row = {""};
+    const char *name = op_traits(op)->name;
+    const Weight *w = op_traits(op)->multiplies ? op->matmul.matrix : NULL;
+    if (w)
+        snprintf(row.name, sizeof row.name, "%s %s %zux%zu", name, type_info(w->type)->name,
+                 w->rows, w->columns);
+    else
+        snprintf(row.name, sizeof row.name, "%s", name);
+    return row;
+}
+
+static int longer_first(const void *a, const void *b)
+{
+    double x = ((const Row *)a)->seconds, y = ((const Row *)b)->seconds;
+    return (x < y) - (x > y);
+}
+
+static size_t sum_rows(const gander_runner *runner, Row *rows)
+{
+    size_t n_rows = 0, n_ops = runner->plan.n_ops, threads = runner->model->device.threads;
+    for (size_t i = 0; i < n_ops; i++) {
+        rows[n_rows] = row_for(&runner->plan.ops[i]);
+        Row *row = rows;
+        while (strcmp(row->name, rows[n_rows].name) != 0)
+            row++;
+        n_rows += row == &rows[n_rows];
+        for (size_t thread = 0; thread < threads; thread++)
+            row->seconds += runner->program->seconds[thread * n_ops + i] / (double)threads;
+    }
+    qsort(rows, n_rows, sizeof *rows, longer_first);
+    return n_rows;
+}
+
+gander_status gander_profile_stop(gander_runner *runner, gander_profile_row row, void *user,
+                                  gander_error *err)
+{
+    if (runner->stepping || runner->hooks_changed || !runner->program || !runner->program->seconds)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "no profile can stop: start one, and leave the hooks as they are");
+    Row *rows = mem_alloc(runner->plan.n_ops, sizeof *rows);
+    if (!rows)
+        return FAIL_MEMORY(err);
+    size_t n_rows = sum_rows(runner, rows);
+    free(runner->program->seconds);
+    runner->program->seconds = NULL;
+    for (size_t i = 0; row && i < n_rows && rows[i].seconds > 0; i++)
+        row(user, rows[i].name, rows[i].seconds);
+    free(rows);
+    return GANDER_OK;
 }

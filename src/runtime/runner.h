@@ -21,7 +21,7 @@ typedef struct NamedRows {
 typedef struct Part {
     gander_input input;
     size_t fed;
-    Draw *draw;
+    DeviceSampler *sampler;
 } Part;
 
 /* Its arrays only grow, so that steps of a size already seen allocate nothing. */
@@ -49,12 +49,9 @@ struct gander_runner {
     size_t shift_capacity;
 };
 
-/* Records and compiles the plan for the current hooks, unless that is done. */
-gander_status runner_compile(gander_runner *runner, gander_error *err);
-
 /* gander_step(), where each input may have a draw for a GPU to make from its last logits. */
-gander_status step_and_draw(gander_runner *runner, const gander_input *inputs, Draw *const *draws,
-                            size_t n_inputs, gander_error *err);
+gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
+                              DeviceSampler *const *samplers, size_t n_inputs, gander_error *err);
 
 /* How many of the first inputs, and at least one, can share a step that leaves every state as it
  * was if it runs out of memory. Where a later batch could run out, those are the inputs of one
@@ -72,11 +69,5 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
 gander_status run_side_plan(gander_runner *runner, const char *name, const int32_t *tokens,
                             const NamedRows *rows, size_t n_rows, gander_error *err);
 void side_program_free(SideProgram *side);
-
-/* hooking.c. For the running step, whose passes have at most `n_rows`. */
-gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gander_error *err);
-
-/* Batch.on_tap, with the runner for its context. */
-bool call_hooks(void *runner, const Op *tap, float *const values[MAX_OPERANDS]);
 
 #endif

@@ -1,7 +1,215 @@
+/* A sequence's state: its memory, forking and rewinding it, shifting its context, and reading and
+ * editing its tensors. state_file.c saves and loads it. */
 #include "runtime/state.h"
+#include "backend/journal.h"
+#include "quant/half.h"
 
+#include <math.h>
 #include <string.h>
 #include <xxhash.h>
+
+/* ---- Pages and device memory ----
+ *
+ * A state shares its pages with its forks until one of them writes. A GPU may hold newer contents
+ * than the host, which fetches them before it reads. */
+
+static void release_page(const Device *device, uint8_t *page)
+{
+    if (atomic_fetch_sub(&block_header(page)->holders, 1) == 1)
+        block_free(device, page);
+}
+
+static void state_release_pages(gander_state *state)
+{
+    while (state->n_pages)
+        release_page(&state->model->device, state->pages[--state->n_pages]);
+}
+
+/* How many of the state's pages hold any of its first `n_cached` tokens. */
+static size_t pages_before(const gander_state *state, size_t n_cached)
+{
+    return min_size(pages_for(&state->model->plan, n_cached), state->n_pages);
+}
+
+/* Gives `fork` the pages of the first `n_cached` tokens. Returns false when out of memory. */
+static bool state_share_pages(const gander_state *state, size_t n_cached, gander_state *fork)
+{
+    size_t n_pages = pages_before(state, n_cached);
+    if (!RESERVE(fork->pages, fork->page_capacity, n_pages))
+        return false;
+    for (; fork->n_pages < n_pages; fork->n_pages++) {
+        fork->pages[fork->n_pages] = state->pages[fork->n_pages];
+        block_header(fork->pages[fork->n_pages])->holders++;
+    }
+    return true;
+}
+
+size_t state_count_pages(const gander_state *state)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < state->n_pages; i++) {
+        BlockHeader *header = block_header(state->pages[i]);
+        bytes += header->counters++ == 0 ? header->bytes : 0;
+    }
+    return bytes;
+}
+
+size_t state_uncount_pages(const gander_state *state)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < state->n_pages; i++) {
+        BlockHeader *header = block_header(state->pages[i]);
+        bytes += --header->counters == 0 ? header->bytes : 0;
+    }
+    return bytes;
+}
+
+size_t state_uncounted_bytes(const gander_state *state)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < state->n_pages; i++) {
+        const BlockHeader *header = block_header(state->pages[i]);
+        bytes += header->counters == 0 ? header->bytes : 0;
+    }
+    return bytes;
+}
+
+static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
+{
+    const Device *device = &state->model->device;
+    const BlockHeader *header = block_header(state->pages[index]);
+    if (header->holders == 1)
+        return GANDER_OK;
+    TRY(block_fetch(device, state->pages[index], err));
+    uint8_t *page = block_create(device, &state->model->plan, header->group);
+    if (!page)
+        return FAIL_MEMORY(err);
+    memcpy(page, state->pages[index], header->bytes);
+    block_changed(device, page, false);
+    release_page(device, state->pages[index]);
+    state->pages[index] = page;
+    return GANDER_OK;
+}
+
+gander_status state_unshare(gander_state *state, gander_error *err)
+{
+    for (size_t i = 0; i < state->n_pages; i++)
+        TRY(unshare_page(state, i, err));
+    return GANDER_OK;
+}
+
+enum { DEFAULT_KEEP = 4 };
+
+size_t state_kept(const gander_state *state)
+{
+    const gander_model *model = state->model;
+    size_t wanted = state->keep           ? state->keep
+                    : model->context_keep ? model->context_keep
+                                          : DEFAULT_KEEP;
+    return min_size(wanted, model->info.context * 3 / 4);
+}
+
+/* New pages must be zeroed, because attention multiplies their unused part by shares of 0. */
+static gander_status reserve_pages(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    const Plan *plan = &state->model->plan;
+    bool shifts = n_tokens > state_room(state);
+    size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
+    size_t n_pages = pages_for(plan, state_cached(state) + min_size(n_tokens, state_room(state)));
+    if (!RESERVE(state->pages, state->page_capacity, n_pages))
+        return GANDER_ERROR_MEMORY;
+    for (size_t i = page_row(plan, first); i < min_size(n_pages, state->n_pages); i++)
+        TRY(unshare_page(state, i, err));
+    for (; state->n_pages < n_pages; state->n_pages++) {
+        size_t group = state->n_pages % plan->n_cache_groups;
+        if (!(state->pages[state->n_pages] = block_create(&state->model->device, plan, group)))
+            return GANDER_ERROR_MEMORY;
+    }
+    return GANDER_OK;
+}
+
+gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    size_t end = state->position + n_tokens;
+    gander_status status = !RESERVE(state->tokens, state->token_capacity, end) ? GANDER_ERROR_MEMORY
+                           : state->model->page_bytes && n_tokens
+                               ? reserve_pages(state, n_tokens, err)
+                               : GANDER_OK;
+    if (status == GANDER_ERROR_MEMORY)
+        return FAIL(err, status,
+                    "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
+    return status;
+}
+
+gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    const Device *device = &state->model->device;
+    if (n_tokens == 0)
+        return GANDER_OK;
+    TRY(block_reserve(device, state->slot, is_prefill(n_tokens), err));
+    for (size_t i = page_row(&state->model->plan, state_cached(state)); i < state->n_pages; i++)
+        TRY(block_reserve(device, state->pages[i], is_prefill(n_tokens), err));
+    return GANDER_OK;
+}
+
+gander_status state_leave_devices(const gander_state *state, gander_error *err)
+{
+    const Device *device = &state->model->device;
+    TRY(state_fetch_logits(state, err));
+    TRY(block_evict(device, state->slot, err));
+    for (size_t i = 0; i < state->n_pages; i++) {
+        const BlockHeader *header = block_header(state->pages[i]);
+        if (header->holders == header->counters)
+            TRY(block_evict(device, state->pages[i], err));
+    }
+    return GANDER_OK;
+}
+
+/* Fetches the pages that hold the positions from `first` up to `end`. */
+static gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
+                                       gander_error *err)
+{
+    for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
+        TRY(block_fetch(&state->model->device, state->pages[i], err));
+    return GANDER_OK;
+}
+
+void state_pages_changed(gander_state *state, size_t first, size_t end)
+{
+    for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
+        block_changed(&state->model->device, state->pages[i], false);
+}
+
+gander_status state_fetch_logits(const gander_state *state, gander_error *err)
+{
+    return state->has_logits
+               ? slot_fetch_logits(&state->model->device, state->slot, state->logits, err)
+               : GANDER_OK;
+}
+
+void state_read_entry(const gander_state *state, const Cache *cache, size_t position, float *entry)
+{
+    const Device *device = &state->model->device;
+    device->backend->read_entry(device, cache, state_page(state, cache, position),
+                                position % PAGE_TOKENS, entry, entry + entry_key_floats(cache));
+}
+
+void state_write_entry(const gander_state *state, const Cache *cache, size_t position,
+                       const float *entry)
+{
+    const Device *device = &state->model->device;
+    device->backend->write_entry(device, cache, state_page(state, cache, position),
+                                 position % PAGE_TOKENS, entry, entry + entry_key_floats(cache));
+}
+
+gander_status state_fetch(const gander_state *state, gander_error *err)
+{
+    TRY(block_fetch(&state->model->device, state->slot, err));
+    TRY(state_fetch_pages(state, 0, state_cached(state), err));
+    return state_fetch_logits(state, err);
+}
+
+/* ---- Creating and inspecting a state ---- */
 
 enum { FIRST_TOKEN_CAPACITY = 4096 };
 
@@ -54,12 +262,12 @@ void gander_state_reset(gander_state *state)
 {
     state_release_pages(state);
     gander_state_unmark(state);
-    trails_free(&state->trails);
+    histories_free(&state->histories);
     memset(state->slot, 0, state->model->info.state_bytes);
     block_changed(&state->model->device, state->slot, true);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
-    state->drawn_for = NULL;
+    state->sampled_for = NULL;
 }
 
 void gander_state_free(gander_state *state)
@@ -68,7 +276,7 @@ void gander_state_free(gander_state *state)
         return;
     state_release_pages(state);
     gander_state_unmark(state);
-    trails_free(&state->trails);
+    histories_free(&state->histories);
     block_free(&state->model->device, state->slot);
     free(state->note);
     free(state->pages);
@@ -175,4 +383,356 @@ gander_status gander_state_find(gander_state *state, const char *name, gander_te
     return FAIL(err, GANDER_ERROR_NOT_FOUND, "no state tensor \"%s\": this model has %s to %s",
                 name ? name : "", plan->slot_tensors[0].tensor.name,
                 plan->slot_tensors[plan->n_slot_tensors - 1].tensor.name);
+}
+
+/* ---- Rewinding and forking ----
+ *
+ * A KV cache is simply cut. A recurrent slot is restored from the mark's copy, and then brought
+ * forward through the journal. */
+
+/* Marking again and again, as drafting does, allocates nothing. */
+static bool reserve_mark(gander_state *state, size_t n_tokens)
+{
+    const gander_model *model = state->model;
+    Mark *mark = &state->mark;
+    if ((!mark->slot && !(mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK))) ||
+        (!mark->logits && !(mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))))
+        return false;
+    if (n_tokens <= mark->capacity || journal_bytes(model, 1) == 0)
+        return true;
+    float *journal = n_tokens <= SIZE_MAX / journal_bytes(model, 1)
+                         ? pages_alloc(journal_bytes(model, n_tokens))
+                         : NULL;
+    if (!journal)
+        return false;
+    pages_free(mark->journal, journal_bytes(model, mark->capacity));
+    mark->journal = journal;
+    mark->capacity = n_tokens;
+    return true;
+}
+
+gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    const gander_model_info *info = &state->model->info;
+    TRY(state_check_valid(state, err));
+    if (!reserve_mark(state, n_tokens))
+        return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for a mark that reaches %zu tokens",
+                    n_tokens);
+    TRY(block_fetch(&state->model->device, state->slot, err));
+    TRY(state_fetch_logits(state, err));
+    Mark *mark = &state->mark;
+    memcpy(mark->slot, state->slot, info->state_bytes);
+    if ((mark->has_logits = state_has_logits(state)))
+        memcpy(mark->logits, state->logits, info->vocabulary * sizeof(float));
+    mark->position = state->position;
+    mark->reach = n_tokens;
+    mark->is_set = true;
+    return GANDER_OK;
+}
+
+void mark_end_at(gander_state *state, size_t position)
+{
+    Mark *mark = &state->mark;
+    if (mark->is_set)
+        mark->reach = min_size(mark->reach, position - mark->position);
+}
+
+size_t mark_journal(const gander_state *state, float **rows)
+{
+    const Mark *mark = &state->mark;
+    size_t used = state->position - mark->position;
+    if (!mark->is_set || !mark->journal || used >= mark->reach)
+        return 0;
+    *rows = mark->journal + used * state->model->plan.journal_floats;
+    return mark->reach - used;
+}
+
+bool state_reaches(const gander_state *state, size_t position)
+{
+    const Mark *mark = &state->mark;
+    if (position > state->position || position < state->shifted_at)
+        return false;
+    return state->model->info.state_bytes == 0 ||
+           (position == state->position && !state->invalid) ||
+           (mark->is_set && position >= mark->position && position - mark->position <= mark->reach);
+}
+
+static const float *logits_at(const gander_state *state, size_t position)
+{
+    const Mark *mark = &state->mark;
+    if (position == state->position && state_has_logits(state))
+        return state->logits;
+    return mark->is_set && mark->has_logits && position == mark->position ? mark->logits : NULL;
+}
+
+/* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
+static gander_status restore(const gander_state *past, size_t position, gander_state *to,
+                             gander_error *err)
+{
+    const gander_model *model = past->model;
+    bool is_now = position == past->position && !past->invalid;
+    if (is_now && to == past && (past->has_logits || !logits_at(past, position)))
+        return GANDER_OK;
+    if (is_now) {
+        TRY(block_fetch(&model->device, past->slot, err));
+        TRY(state_fetch_logits(past, err));
+    }
+    if (model->info.state_bytes && (position < past->position || past->invalid)) {
+        const Mark *mark = &past->mark;
+        Replay replay = {
+            &model->device, &model->plan, mark->slot, mark->journal, position - mark->position,
+            to->slot};
+        TRY(model->device.backend->replay(&replay, err));
+    } else if (to != past) {
+        memcpy(to->slot, past->slot, model->info.state_bytes);
+    }
+    block_changed(&model->device, to->slot, false);
+    slot_forget_logits(&model->device, to->slot);
+    to->sampled_for = NULL;
+    const float *logits = logits_at(past, position);
+    if (logits && logits != to->logits)
+        memcpy(to->logits, logits, model->info.vocabulary * sizeof *logits);
+    to->has_logits = logits;
+    to->slot_lent = to->cache_edited = false;
+    to->position = position;
+    to->invalid = false;
+    return GANDER_OK;
+}
+
+gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
+                            gander_error *err)
+{
+    gander_state *fork;
+    TRY(gander_state_create(state->model, &fork, err));
+    bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
+                    state_share_pages(state, position - state->dropped, fork);
+    gander_status status = has_room ? restore(state, position, fork, err) : FAIL_MEMORY(err);
+    if (status != GANDER_OK) {
+        gander_state_free(fork);
+        return status;
+    }
+    memcpy(fork->tokens, state->tokens, position * sizeof *state->tokens);
+    fork->dropped = state->dropped;
+    fork->shifted_at = state->shifted_at;
+    fork->keep = state->keep;
+    *out = fork;
+    return GANDER_OK;
+}
+
+gander_status gander_state_fork(const gander_state *state, gander_state **out, gander_error *err)
+{
+    *out = NULL;
+    TRY(state_check_valid(state, err));
+    return state_fork_at(state, state->position, out, err);
+}
+
+static gander_status explain_unreachable(const gander_state *state, size_t position,
+                                         gander_error *err)
+{
+    const Mark *mark = &state->mark;
+    if (position > state->position)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "cannot rewind to token %zu: the state is at %zu",
+                    position, state->position);
+    if (position < state->shifted_at)
+        return FAIL(err, GANDER_ERROR_STATE,
+                    "cannot rewind to token %zu: the context shifted at token %zu; keep a fork",
+                    position, state->shifted_at);
+    if (!mark->is_set)
+        return FAIL(err, GANDER_ERROR_STATE,
+                    "cannot rewind to token %zu: a recurrent state goes back only to a mark; call "
+                    "gander_state_mark() beforehand, or keep a fork",
+                    position);
+    return FAIL(err, GANDER_ERROR_STATE,
+                "cannot rewind to token %zu: the mark reaches from %zu to %zu; keep a fork",
+                position, mark->position, mark->position + mark->reach);
+}
+
+gander_status gander_state_rewind(gander_state *state, size_t position, gander_error *err)
+{
+    if (!state_reaches(state, position))
+        return explain_unreachable(state, position, err);
+    TRY(restore(state, position, state, err));
+    state->mark.is_set &= position >= state->mark.position;
+    return GANDER_OK;
+}
+
+/* ---- Context shift ----
+ *
+ * A full KV cache drops its oldest tokens, after the first few. Later entries move up, and their
+ * keys are rotated back by as many positions. Recurrent state keeps all that it has seen. */
+
+static size_t pairs_of(const Cache *cache)
+{
+    return cache->frequencies ? cache->frequencies->columns : 0;
+}
+
+size_t shift_scratch_floats(const gander_model *model)
+{
+    const Plan *plan = &model->plan;
+    size_t widest = 0;
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
+        widest = max_size(widest, 2 * pairs_of(cache) + entry_floats(cache));
+    return widest;
+}
+
+static void rotate(float *head, const float *cosines, const float *sines, size_t pairs)
+{
+    for (size_t i = 0; i < pairs; i++) {
+        float a = head[i], b = head[pairs + i];
+        head[i] = a * cosines[i] - b * sines[i];
+        head[pairs + i] = b * cosines[i] + a * sines[i];
+    }
+}
+
+gander_status state_shift(gander_state *state, float *scratch, gander_error *err)
+{
+    const gander_model *model = state->model;
+    size_t keep = state_kept(state), length = state_cached(state);
+    size_t drop = max_size((length - keep) / 2, 1);
+    TRY(state_fetch_pages(state, keep, length, err));
+    state_pages_changed(state, keep, length);
+    for (size_t c = 0; c < model->plan.n_caches; c++) {
+        const Cache *cache = &model->plan.caches[c];
+        size_t pairs = pairs_of(cache);
+        float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
+        for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
+            double angle = (double)drop * ((const float *)cache->frequencies->data)[i];
+            cosines[i] = (float)cos(angle);
+            sines[i] = (float)-sin(angle);
+        }
+        float *values = keys + cache->heads * cache->key_size;
+        for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
+            state_read_entry(state, cache, from, keys);
+            /* A latent cache keeps its rotated key where the others keep values. */
+            for (size_t head = 0; head < cache->heads; head++)
+                rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines,
+                       pairs);
+            state_write_entry(state, cache, to, keys);
+        }
+    }
+    state->dropped += drop;
+    state->shifted_at = state->position;
+    return GANDER_OK;
+}
+
+/* ---- The KV cache by name ----
+ *
+ * Each cache shows as two tensors: its keys, and its values. */
+
+size_t gander_state_cache_count(const gander_state *state)
+{
+    return 2 * state->model->plan.n_caches;
+}
+
+static gander_tensor describe_cache(const gander_state *state, size_t index)
+{
+    const Cache *cache = &state->model->plan.caches[index / 2];
+    size_t size = index % 2 ? cache->value_size : cache->key_size;
+    return (gander_tensor){
+        cache->names[index % 2], GANDER_F32, 3, {state_cached(state), cache->heads, size}};
+}
+
+gander_status gander_state_cache(const gander_state *state, size_t index, gander_tensor *out,
+                                 gander_error *err)
+{
+    if (index >= gander_state_cache_count(state))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "no cache tensor %zu: this model has %zu", index,
+                    gander_state_cache_count(state));
+    *out = describe_cache(state, index);
+    return GANDER_OK;
+}
+
+static gander_status find_rows(const gander_state *state, const char *name, size_t first_row,
+                               size_t n_rows, size_t *index, gander_error *err)
+{
+    size_t count = gander_state_cache_count(state), rows = state_cached(state);
+    TRY(state_check_valid(state, err));
+    name = name ? name : "";
+    if (!count)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "no cache tensor \"%s\": this model has no attention layers", name);
+    for (*index = 0; strcmp(name, describe_cache(state, *index).name) != 0;)
+        if (++*index == count)
+            return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                        "no cache tensor \"%s\": this model has %s to %s", name,
+                        describe_cache(state, 0).name, describe_cache(state, count - 1).name);
+    if (first_row > rows || n_rows > rows - first_row)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%s has %zu rows, so not %zu from row %zu on", name,
+                    rows, n_rows, first_row);
+    return GANDER_OK;
+}
+
+/* Copies rows to `out`, or else from `in`. */
+static gander_status copy_rows(const gander_state *state, size_t index, size_t first_row,
+                               size_t n_rows, float *out, const float *in, gander_error *err)
+{
+    const Cache *cache = &state->model->plan.caches[index / 2];
+    TRY(state_fetch_pages(state, first_row, first_row + n_rows, err));
+    float *entry = mem_alloc(entry_floats(cache), sizeof *entry);
+    if (!entry)
+        return FAIL_MEMORY(err);
+    float *half = index % 2 ? entry + entry_key_floats(cache) : entry;
+    size_t width = cache->heads * (index % 2 ? cache->value_size : cache->key_size);
+    for (size_t i = 0; i < n_rows; i++) {
+        state_read_entry(state, cache, first_row + i, entry);
+        if (out) {
+            memcpy(out + i * width, half, width * sizeof *half);
+        } else {
+            memcpy(half, in + i * width, width * sizeof *half);
+            state_write_entry(state, cache, first_row + i, entry);
+        }
+    }
+    free(entry);
+    return GANDER_OK;
+}
+
+gander_status gander_state_cache_read(const gander_state *state, const char *name, size_t first_row,
+                                      size_t n_rows, float *values, gander_error *err)
+{
+    size_t index;
+    TRY(find_rows(state, name, first_row, n_rows, &index, err));
+    if (!values)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the rows of %s need somewhere to go", name);
+    return copy_rows(state, index, first_row, n_rows, values, NULL, err);
+}
+
+gander_status gander_state_cache_write(gander_state *state, const char *name, size_t first_row,
+                                       size_t n_rows, const float *values, gander_error *err)
+{
+    size_t index;
+    TRY(find_rows(state, name, first_row, n_rows, &index, err));
+    if (!values)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "there are no values for the rows of %s", name);
+    gander_tensor tensor = describe_cache(state, index);
+    /* Attention multiplies the rest of a page by 0, so these would reach earlier tokens too. */
+    if (!all_finite(values, n_rows * tensor.shape[1] * tensor.shape[2]))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the rows for %s hold an infinity or a NaN", name);
+    TRY(state_unshare(state, err));
+    TRY(copy_rows(state, index, first_row, n_rows, NULL, values, err));
+    state_pages_changed(state, first_row, first_row + n_rows);
+    state->cache_edited |= n_rows > 0;
+    if (n_rows > 0 && first_row + state->dropped < state->mark.position)
+        state->mark.has_logits = false; /* They too were computed from the old rows. */
+    return GANDER_OK;
+}
+
+static bool last_entry_is_finite(const gander_state *state, const Cache *cache)
+{
+    float *entry = mem_alloc(entry_floats(cache), sizeof *entry);
+    if (entry)
+        state_read_entry(state, cache, state_cached(state) - 1, entry);
+    bool is_finite = entry && all_finite(entry, entry_floats(cache));
+    free(entry);
+    return is_finite;
+}
+
+bool state_is_finite(const gander_state *state)
+{
+    const gander_model *model = state->model;
+    const Plan *plan = &model->plan;
+    for (size_t i = 0; state_cached(state) && i < plan->n_caches; i++)
+        if (!last_entry_is_finite(state, &plan->caches[i]))
+            return false;
+    return all_finite(state->slot, plan->slot_floats) &&
+           (!state->has_logits || all_finite(state->logits, model->info.vocabulary));
 }

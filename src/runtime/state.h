@@ -2,7 +2,7 @@
 #define RUNTIME_STATE_H
 
 #include "gander/state.h"
-#include "hooks/trail.h"
+#include "hooks/hooks.h"
 #include "runtime/model.h"
 
 /* A place that a state can be rewound to; see rewind.c. Its memory outlasts `is_set`. */
@@ -23,13 +23,14 @@ struct gander_state {
     size_t dropped, keep; /* See shift.c. */
     size_t shifted_at;    /* The position at the latest shift. */
     Mark mark;
-    Trails trails; /* While effective attention is hooked. */
+    Histories histories; /* While effective attention is hooked. */
     char *note;
-    const Draw *drawn_for; /* The sampler for which the last step drew. It is only compared. */
-    uint64_t lent_hash;    /* Of the slot when it was lent, by which an edit is noticed. */
-    bool has_logits;       /* The last step made some. They may be stale: see state_has_logits(). */
-    bool slot_lent;        /* Since that step, the caller was given a pointer into the slot. */
-    bool cache_edited;     /* Since that step, the caller wrote to the KV cache. */
+    const DeviceSampler
+        *sampled_for;   /* The sampler for which the last step drew. It is only compared. */
+    uint64_t lent_hash; /* Of the slot when it was lent, by which an edit is noticed. */
+    bool has_logits;    /* The last step made some. They may be stale: see state_has_logits(). */
+    bool slot_lent;     /* Since that step, the caller was given a pointer into the slot. */
+    bool cache_edited;  /* Since that step, the caller wrote to the KV cache. */
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */
 };
@@ -76,23 +77,16 @@ static inline size_t journal_bytes(const gander_model *model, size_t n_tokens)
 /* Whether it has logits that no edit has made stale. */
 bool state_has_logits(const gander_state *state);
 
-/* ---- state_memory.c ---- */
+/* ---- Pages and device memory ---- */
 
-/* Gives `fork` the pages of the first `n_cached` tokens. Returns false when out of memory. */
-bool state_share_pages(const gander_state *state, size_t n_cached, gander_state *fork);
-void state_release_pages(gander_state *state);
-
-/* For a cache that must count shared pages once: each returns the bytes of the pages that are now
- * counted for the first time, or no longer. */
+/* The prefix cache counts each shared page once. The first two return the bytes of the pages that
+ * the call has counted for the first time, or has left uncounted. */
 size_t state_count_pages(const gander_state *state);
 size_t state_uncount_pages(const gander_state *state);
 size_t state_uncounted_bytes(const gander_state *state);
 
-/* Gets sole use of all its pages. A page has one count, so two caches must not share it. */
+/* Copies each page that it shares. A page has one count, so two prefix caches must not share it. */
 gander_status state_unshare(gander_state *state, gander_error *err);
-
-/* How many of its first tokens a context shift keeps. */
-size_t state_kept(const gander_state *state);
 
 /* Gets all the host memory that `n_tokens` more need, and sole use of the pages that they go in. A
  * step then gets the device memory for them too. */
@@ -103,31 +97,51 @@ gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gan
  * whose holders are all counted, since any other holder may be in a step. */
 gander_status state_leave_devices(const gander_state *state, gander_error *err);
 
-/* As block_fetch() and block_changed(). Pages are given by the positions that they hold. */
-gander_status state_fetch_pages(const gander_state *state, size_t first, size_t end,
-                                gander_error *err);
+/* These bring the host's copy of the logits, or of the whole state, up to date with the devices. */
 gander_status state_fetch_logits(const gander_state *state, gander_error *err);
-gander_status state_fetch(const gander_state *state, gander_error *err); /* The slot too. */
+gander_status state_fetch(const gander_state *state, gander_error *err);
+
+/* These copy one position's entry_floats() out of or into host memory. After writing, the caller
+ * tells the devices which positions have changed. */
+void state_read_entry(const gander_state *state, const Cache *cache, size_t position, float *entry);
+void state_write_entry(const gander_state *state, const Cache *cache, size_t position,
+                       const float *entry);
 void state_pages_changed(gander_state *state, size_t first, size_t end);
 
-/* ---- rewind.c ---- */
+/* ---- Rewinding and context shifts ---- */
 
+/* Whether the state can be rewound to `position`. If so, it can also be forked as it was there. */
 bool state_reaches(const gander_state *state, size_t position);
-
-/* A fork as it was at `position`, which `state` reaches. */
 gander_status state_fork_at(const gander_state *state, size_t position, gander_state **out,
                             gander_error *err);
 
 /* The journal knows nothing of a hook's edit, so the mark reaches no further than `position`. */
 void mark_end_at(gander_state *state, size_t position);
 
-/* How many of the next tokens go in the journal, and where. */
+/* Returns how many of the next tokens go in the journal, and sets *rows to where they go. */
 size_t mark_journal(const gander_state *state, float **rows);
 
-/* ---- shift.c ---- */
+/* How many of its first tokens a context shift keeps. */
+size_t state_kept(const gander_state *state);
 
 /* A shift needs the pages that state_reserve() gets for the tokens that cause it. */
 size_t shift_scratch_floats(const gander_model *model);
 gander_status state_shift(gander_state *state, float *scratch, gander_error *err);
+
+/* ---- What the prefix cache needs of state files ---- */
+
+typedef struct StateSummary {
+    int32_t *tokens; /* Released with free(). */
+    size_t position, dropped, shifted_at, keep;
+    bool has_logits;
+    uint64_t file_bytes;
+} StateSummary;
+
+/* Reads a file's header and tokens alone, so the checksum is not checked. */
+gander_status state_file_summary(const gander_model *model, const char *path, StateSummary *out,
+                                 gander_error *err);
+
+/* At least the size of the file that gander_state_save() would write, and little more. */
+uint64_t state_file_bytes(const gander_state *state);
 
 #endif

@@ -19,7 +19,8 @@ static size_t stride_of(const gander_model *model, Weight w, DataType type)
                     CACHE_LINE);
 }
 
-void choose_weight_types(gander_model *model, const Mix *mix)
+/* Gives each weight its stride, and its type: the file's, or that of `mix` unless that is NULL. */
+static void choose_weight_types(gander_model *model, const Mix *mix)
 {
     DataType widened = model->device.precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
     size_t values[TYPE_COUNT] = {0};
@@ -40,6 +41,23 @@ void choose_weight_types(gander_model *model, const Mix *mix)
             model->widened.type = was_widened ? widened : w->type;
         }
     }
+}
+
+/* Opens any GPUs, and decides which weights each gets. */
+static gander_status place_weights(gander_model *model, const gander_model_options *options,
+                                   gander_error *err)
+{
+    const Network *network = &model->network;
+    TRY(device_start(&model->device, options, network->n_layers, err));
+    bool has_embedding = false; /* Or else the head serves as one. */
+    for (const Binding *b = network->bindings; b; b = b->next)
+        has_embedding |= b->role == ROLE_EMBEDDING;
+    for (Binding *b = network->bindings; b; b = b->next) {
+        WeightUse use = {b->form.layer, b->role == (has_embedding ? ROLE_EMBEDDING : ROLE_HEAD),
+                         b->role == ROLE_HEAD, b->n_chosen > 0};
+        TRY(device_add_weight(&model->device, &b->weight, use, err));
+    }
+    return GANDER_OK;
 }
 
 /* The kernels can pack such rows as they go. */
@@ -71,7 +89,8 @@ static bool fits_in_memory(const gander_model *model)
 
 /* Leaves the large matrices in their mapped file, for a model that memory cannot hold. The system
  * then keeps as much of it as fits, which for experts is the part most used. */
-gander_status choose_residence(gander_model *model, gander_residence residence, gander_error *err)
+static gander_status choose_residence(gander_model *model, gander_residence residence,
+                                      gander_error *err)
 {
     if (residence == GANDER_RESIDENCE_MEMORY ||
         (residence == GANDER_RESIDENCE_AUTO && fits_in_memory(model)))
@@ -97,6 +116,14 @@ gander_status choose_residence(gander_model *model, gander_residence residence, 
                     "write them with `gander convert`, and run that file without --type",
                     checkpoint_name(model->network.checkpoint));
     return GANDER_OK;
+}
+
+gander_status lay_out_weights(gander_model *model, const gander_model_options *options,
+                              const Mix *mix, gander_error *err)
+{
+    choose_weight_types(model, mix);
+    TRY(place_weights(model, options, err));
+    return choose_residence(model, options->residence, err);
 }
 
 typedef struct Loading {

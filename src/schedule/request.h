@@ -3,7 +3,7 @@
 #define SCHEDULE_REQUEST_H
 
 #include "base/buffer.h"
-#include "cache/salt.h"
+#include "cache/tree.h"
 #include "gander/scheduler.h"
 #include "generate/continuation.h"
 #include "schedule/drafter.h"

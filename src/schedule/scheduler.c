@@ -1,5 +1,7 @@
 #include "schedule/scheduler.h"
 
+#include "base/machine.h"
+
 enum {
     DEFAULT_RUNNING = 32,
     DEFAULT_WAITING = 256,
@@ -9,17 +11,11 @@ enum {
     MOST_IDLE = 64,
 };
 
-static bool reserve_running(gander_scheduler *s, size_t count)
-{
-    return RESERVE(s->running.requests, s->running.capacity, count) &&
-           stepper_reserve(&s->stepper, count);
-}
-
 static gander_status set_up(gander_scheduler *s, gander_runner *runner,
                             const gander_scheduler_options *given, gander_error *err)
 {
     gander_scheduler_options *o = &s->options;
-    s->running = (Running){runner->model, o};
+    s->running = (Running){runner->model};
     TRY(options_read(o, sizeof *o, given, err));
     if (o->no_cache && o->cache_folder)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a cache folder needs the cache to be on");
@@ -35,10 +31,10 @@ static gander_status set_up(gander_scheduler *s, gander_runner *runner,
     o->max_running = o->max_running ? min_size(o->max_running, MOST_RUNNING) : DEFAULT_RUNNING;
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
     o->logit_rows = o->logit_rows ? min_size(o->logit_rows, MOST_LOGIT_ROWS) : DEFAULT_LOGIT_ROWS;
-    o->memory = o->memory ? o->memory : default_budget();
+    o->memory = o->memory ? o->memory : min_size(usable_memory() / 4, (size_t)8 << 30);
     s->totals.memory = o->memory;
     s->most_running = o->max_running;
-    if (!stepper_open(&s->stepper, runner, o->logit_rows) || !reserve_running(s, o->max_running))
+    if (!running_open(&s->running, runner, o))
         return FAIL_MEMORY(err);
     return cache_open(&s->running.cache, runner->model, o->cache_folder,
                       o->folder_bytes ? o->folder_bytes : (uint64_t)16 << 30,
@@ -165,7 +161,7 @@ static gander_state *hand_over_state(gander_scheduler *s, Request *r)
 /* Sends the last event of a request that is no longer in any list, and frees it. */
 static void end_request(gander_scheduler *s, Request *r)
 {
-    stepper_release(&s->stepper, r);
+    running_release(&s->running, r);
     gander_event event = {GANDER_EVENT_END, &r->usage, .state = hand_over_state(s, r)};
     event.error = r->error.status ? &r->error : NULL;
     s->totals.requests += !r->given.when_idle;
@@ -261,7 +257,7 @@ static bool may_start(gander_scheduler *s, const Request *r)
         return running->count < s->most_running;
     if (r->given.lockstep && running->count &&
         in_same_group(r, running->requests[running->count - 1]))
-        return reserve_running(s, running->count + 1);
+        return running_reserve(&s->running, running->count + 1);
     return running->count < s->most_running && running_has_room(running, r);
 }
 
@@ -292,7 +288,7 @@ bool gander_scheduler_step(gander_scheduler *s)
         admit(s);
     if (s->running.count == 0)
         return any_ended;
-    if (!stepper_run(&s->stepper, &s->running))
+    if (!running_step(&s->running))
         pause_newest_request(s);
     if (!s->idle_request)
         end_finished_requests(s);
@@ -354,13 +350,11 @@ void gander_scheduler_free(gander_scheduler *s)
     if (!s)
         return;
     cancel_all(s);
-    cache_close(&s->running.cache);
-    stepper_close(&s->stepper);
+    running_close(&s->running);
     gander_state_free(s->origin);
     pthread_cond_destroy(&s->has_work);
     pthread_mutex_destroy(&s->lock);
     free(s->queue.items);
     free(s->idle.items);
-    free(s->running.requests);
     free(s);
 }

@@ -27,7 +27,6 @@ struct gander_scheduler {
 
     /* Only the stepping thread uses these. */
     Running running;
-    Stepper stepper;
     size_t most_running;   /* It falls below the option after a GPU has run out of memory. */
     Request *idle_request; /* Taken from `idle`, and running while no other is. */
     gander_scheduler_stats totals;

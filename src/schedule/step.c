@@ -1,8 +1,560 @@
+/* One step for all running requests: each reply gets a token, and prompts get what is left. Start
+ * reading at running_step(), at the end. */
 #include "schedule/step.h"
-
+#include "generate/sampler.h"
 #include "runtime/runner.h"
-#include "schedule/decode.h"
-#include "schedule/prefill.h"
+
+#include <math.h>
+
+/* ---- Memory ----
+ *
+ * The running requests and the prefix cache share one budget. The requests take what they need, and
+ * the cache has the rest. */
+
+enum { SAMPLER_BYTES_PER_LOGIT = 24, SNAPSHOTS_PER_SEQUENCE = 6, LEAST_CACHE_BYTES = 128 << 20 };
+
+/* An eighth of the budget is left for working memory, and for the program's own. */
+static uint64_t state_budget(const Running *running)
+{
+    return running->options->memory - running->options->memory / 8;
+}
+
+/* This includes the pages that the rest of the prompt will take. A state that the caller lends is
+ * not counted, and so is read only by a step that feeds it. */
+static uint64_t request_bytes(const gander_model *model, const Request *r)
+{
+    const gander_model_info *info = &model->info;
+    uint64_t sampler = SAMPLER_BYTES_PER_LOGIT * info->vocabulary;
+    if (r->given.state)
+        return sampler;
+    uint64_t own = r->state ? state_own_bytes(r->state) + state_uncounted_bytes(r->state)
+                            : state_own_bytes(&(gander_state){model});
+    size_t unfed = min_size(r->tokens.count - r->n_fed, info->context);
+    return sampler + own + (unfed + PAGE_TOKENS) * info->cache_bytes_per_token;
+}
+
+uint64_t running_bytes(const Running *running)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < running->count + running->n_paused; i++)
+        if (running->requests[i]->state) /* One that waits may yet find its pages in the cache. */
+            bytes += request_bytes(running->model, running->requests[i]);
+    return bytes;
+}
+
+bool running_has_room(const Running *running, const Request *newcomer)
+{
+    uint64_t bytes = request_bytes(running->model, newcomer);
+    for (size_t i = 0; i < running->count; i++)
+        bytes += request_bytes(running->model, running->requests[i]);
+    return running->count == 0 || bytes <= state_budget(running);
+}
+
+static uint64_t cache_limit(const Running *running)
+{
+    const gander_model_info *info = &running->model->info;
+    uint64_t snapshot = info->state_bytes + info->vocabulary * sizeof(float);
+    uint64_t pages = min_size(running->longest, info->context) * info->cache_bytes_per_token;
+    size_t count = min_size(running->options->cached_sequences, UINT16_MAX);
+    return count ? LEAST_CACHE_BYTES + count * (SNAPSHOTS_PER_SEQUENCE * snapshot + pages)
+                 : UINT64_MAX;
+}
+
+PrefixCache *running_fit_cache(Running *running)
+{
+    uint64_t used = running_bytes(running), budget = state_budget(running);
+    running->cache.room = min_size(used < budget ? budget - used : 0, cache_limit(running));
+    cache_make_room(&running->cache, 0);
+    return &running->cache;
+}
+
+/* A page leaves only if all of its holders are counted as the cache's. So the requests are counted
+ * too for the moment, which lets the pages go that only they and the cache share. */
+void running_leave_devices(Running *running, size_t first)
+{
+    Request **begin = running->requests + first;
+    Request **end = running->requests + running->count + running->n_paused;
+    for (Request **r = begin; r < end; r++)
+        if ((*r)->state)
+            state_count_pages((*r)->state);
+    cache_leave_devices(&running->cache);
+    for (Request **r = begin; r < end; r++)
+        if ((*r)->state)
+            state_leave_devices((*r)->state, NULL); /* What cannot leave stays, and is valid. */
+    for (Request **r = begin; r < end; r++)
+        if ((*r)->state)
+            state_uncount_pages((*r)->state);
+}
+
+/* ---- The inputs of the next step ----
+ *
+ * Prefill and decode each add theirs. */
+
+static size_t free_logit_rows(const StepInputs *inputs)
+{
+    return inputs->most_logit_rows - inputs->n_logit_rows;
+}
+
+static float *take_logit_rows(StepInputs *inputs, size_t count)
+{
+    inputs->n_logit_rows += count;
+    return inputs->logits + (inputs->n_logit_rows - count) * inputs->vocabulary;
+}
+
+static void add_input(StepInputs *inputs, Request *r, gander_input input, DeviceSampler *sampler)
+{
+    input.size = sizeof input;
+    input.state = r->state;
+    input.sequence = r->given.sequence;
+    r->has_input = true;
+    inputs->requests[inputs->count] = r;
+    inputs->samplers[inputs->count] = sampler;
+    inputs->items[inputs->count++] = input;
+}
+
+/* ---- Decode ----
+ *
+ * Every token is drawn from the model's own logits, in order, just as without a draft. A draft only
+ * supplies those logits early, for as long as it was right. */
+
+enum { MARK_REACH = LONGEST_DRAFT + 1 }; /* How many tokens the scheduler's marks cover. */
+
+/* What one more token adds to the time of a step, as a share of the time to read the weights. With
+ * routed experts it adds more, because it needs weights of its own. */
+static const float TOKEN_COST = 0.2f, ROUTED_TOKEN_COST = 0.5f;
+/* What a mark and a rewind add, on a recurrent model. */
+static const float MARK_COST = 0.25f;
+/* A draft must promise this many times its cost, since its chances are only estimates. */
+static const float CAUTION = 2.5f;
+
+/* A token is usually drawn as soon as its logits exist, and fed by the next step. But a caller who
+ * watches the state or the hooks between steps must find there every token that was reported. Such
+ * a request draws each token at the start of the step that feeds it, and has no drafts. */
+static bool draws_before_step(const Request *r)
+{
+    return r->given.state || r->given.lockstep;
+}
+
+/* Draws a token from `logits`, which follow all but the state's last `ahead` tokens. */
+static void draw_token(Request *r, const float *logits, size_t ahead)
+{
+    const gander_piece *piece = &r->reply.piece;
+    if (!request_check(r, continuation_choose(&r->reply, r->state, ahead, logits, &r->error)) ||
+        !request_check(r, id_list_append(&r->tokens, piece->token, &r->error)))
+        return;
+    r->usage.reply_tokens++;
+    r->totals->reply_tokens++;
+    request_notify(r, GANDER_EVENT_TOKEN, piece);
+    if (piece->finish)
+        request_enter(r, r->given.keep_state || r->given.state ? PHASE_LAST_TOKEN : PHASE_DONE);
+}
+
+/* Starts the reply, once the state holds the whole prompt. */
+static void decode_begin(Request *r)
+{
+    request_enter(r, r->given.prompt_only ? PHASE_DONE : PHASE_DECODE);
+    if (r->phase != PHASE_DECODE || atomic_load(&r->cancelled))
+        return;
+    if (request_check(
+            r, continuation_init(&r->reply, r->state->model, r->given.generate, &r->error)) &&
+        !draws_before_step(r))
+        draw_token(r, NULL, 0);
+}
+
+/* How many of the draft's tokens are likely to save more time than checking them takes. The more
+ * replies share a step, the less a token is worth. */
+static size_t worthwhile(const gander_model *model, const DraftTokens *draft, size_t most,
+                         size_t n_decoding)
+{
+    float cost = model->network.has_experts ? ROUTED_TOKEN_COST : TOKEN_COST;
+    float token_worth = 1 / (float)n_decoding + cost, gain = 0;
+    size_t count = 0;
+    for (; count < min_size(draft->count, most); count++) {
+        if (draft->chances[count] * token_worth < CAUTION * cost)
+            break;
+        gain += draft->chances[count] * token_worth - cost;
+    }
+    return model->info.state_bytes && gain < 2 * MARK_COST ? 0 : count;
+}
+
+/* A draft stops short of the reply's end, and of a context shift, which cannot be rewound. */
+static size_t longest_draft(const StepInputs *inputs, const Request *r)
+{
+    size_t most = min_size(state_room(r->state), free_logit_rows(inputs));
+    size_t max_tokens = r->reply.options.max_tokens;
+    most = max_tokens ? min_size(most, max_tokens - r->reply.n_generated) : most;
+    return most ? most - 1 : 0;
+}
+
+/* A recurrent state needs a mark so that a wrong draft can be rewound. It also needs one while text
+ * is held back: if that text becomes a stop string, the cache can then serve the reply without it.
+ * Returns whether a draft may run. */
+static bool mark_if_needed(Request *r, size_t n_drafted)
+{
+    gander_state *state = r->state;
+    bool holds_text = r->uses_cache && r->reply.stops.n_held > 0;
+    float *journal;
+    if (state->model->info.state_bytes == 0 ||
+        (holds_text && mark_journal(state, &journal) > n_drafted))
+        return true;
+    state->mark.is_set = false;
+    return (n_drafted || holds_text) && gander_state_mark(state, MARK_REACH, NULL) == GANDER_OK;
+}
+
+/* The caller may have done anything to a state of its own since the last step. */
+static gander_status check_state(Request *r)
+{
+    if (r->state->position < r->position)
+        return FAIL(&r->error, GANDER_ERROR_STATE,
+                    "the state of a reply went back from token %zu to %zu; start a new reply there",
+                    r->position, r->state->position);
+    return continuation_check_state(&r->reply, r->state, &r->error);
+}
+
+/* Adds the request's input, unless it ends here. `n_decoding` requests share the step. */
+static void decode_plan(StepInputs *inputs, Request *r, size_t n_decoding, bool may_draft)
+{
+    const gander_model *model = r->state->model;
+    if (r->n_fed == r->tokens.count && request_check(r, check_state(r)))
+        draw_token(r, NULL, 0);
+    if (r->phase == PHASE_LAST_TOKEN && state_room(r->state) == 0 && !model->context_shift)
+        request_enter(r, PHASE_DONE); /* The last token does not fit. */
+    if (r->phase == PHASE_DONE)
+        return;
+    DraftTokens draft = {0};
+    if (r->phase == PHASE_DECODE && !draws_before_step(r)) {
+        if (may_draft)
+            draft = drafter_propose(&r->drafter, r->tokens.ids, r->tokens.count);
+        draft.count = worthwhile(model, &draft, longest_draft(inputs, r), n_decoding);
+        draft.count = mark_if_needed(r, draft.count) ? draft.count : 0;
+    }
+    r->decode_input[0] = r->tokens.ids[r->tokens.count - 1];
+    memcpy(r->decode_input + 1, draft.tokens, draft.count * sizeof *draft.tokens);
+    gander_input input = {.tokens = r->decode_input, .n_tokens = 1 + draft.count};
+    input.all_logits = draft.count ? take_logit_rows(inputs, input.n_tokens) : NULL;
+    add_input(inputs, r, input,
+              r->phase == PHASE_DECODE && !draft.count ? continuation_device_sampler(&r->reply)
+                                                       : NULL);
+}
+
+/* After the step, draws the next tokens, and rewinds the part of a draft that was wrong. */
+static void decode_finish(Request *r, const gander_input *input)
+{
+    if (r->phase == PHASE_LAST_TOKEN)
+        request_enter(r, PHASE_DONE);
+    if (r->phase == PHASE_DONE || draws_before_step(r))
+        return;
+    size_t n_drafted = input->n_tokens - 1, n_accepted = 0;
+    r->usage.drafted_tokens += n_drafted;
+    r->totals->drafted_tokens += n_drafted;
+    size_t width = r->state->model->info.vocabulary;
+    for (;; n_accepted++, r->usage.accepted_tokens++, r->totals->accepted_tokens++) {
+        draw_token(r, n_drafted ? input->all_logits + n_accepted * width : NULL,
+                   n_drafted - n_accepted);
+        if (n_accepted == n_drafted || r->phase != PHASE_DECODE || atomic_load(&r->cancelled) ||
+            r->reply.piece.token != input->tokens[1 + n_accepted])
+            break;
+    }
+    if (r->state->invalid) /* Rewinding would make it valid again. */
+        return;
+    r->n_fed -= n_drafted - n_accepted;
+    r->position -= n_drafted - n_accepted;
+    request_check(r, gander_state_rewind(r->state, r->position, &r->error));
+}
+
+/* ---- Prefill ----
+ *
+ * A prompt starts from the longest prefix that the cache has, and ends a step at each point where
+ * the cache should get a snapshot. */
+
+enum {
+    WORTH_SHARING = 16, /* A shorter prefix is computed again rather than waited for. */
+    GRID_TOKENS = 1024, /* A long prompt gets snapshots at multiples of this. */
+    MOST_GRID_POINTS = 16,
+};
+
+/* Without memory for it, the point is left out, which costs only a later hit in the cache. */
+static void add_snapshot_point(Request *r, size_t position, unsigned flags)
+{
+    size_t at = r->n_snapshot_points;
+    while (at > 0 && r->snapshot_points[at - 1].position < position)
+        at--;
+    if (at > 0 && r->snapshot_points[at - 1].position == position) {
+        r->snapshot_points[at - 1].flags |= flags;
+    } else if (RESERVE(r->snapshot_points, r->snapshot_point_capacity, r->n_snapshot_points + 1)) {
+        SnapshotPoint *point = r->snapshot_points + at;
+        memmove(point + 1, point, (r->n_snapshot_points++ - at) * sizeof *point);
+        *point = (SnapshotPoint){position, flags};
+    }
+}
+
+/* The flags of the next snapshot point, if it is at `position`. */
+static unsigned snapshot_flags_at(const Request *r, size_t position)
+{
+    size_t count = r->n_snapshot_points;
+    bool is_next = count && r->snapshot_points[count - 1].position == position;
+    return is_next ? r->snapshot_points[count - 1].flags : 0;
+}
+
+/* If another request is about to compute a prefix of this one, it gets a snapshot point there. */
+static bool waits_for_another(Running *running, const Request *r)
+{
+    size_t length = r->usage.prompt_tokens;
+    for (size_t i = 0; i < running->count; i++) {
+        Request *other = running->requests[i];
+        if (other->phase != PHASE_PREFILL || !other->uses_cache ||
+            !salts_equal(other->salt, r->salt))
+            continue;
+        size_t shared = common_prefix(r->tokens.ids, other->tokens.ids,
+                                      min_size(length, other->usage.prompt_tokens));
+        if (shared < length && shared < other->usage.reused_tokens + WORTH_SHARING)
+            continue;
+        if (shared > other->n_fed) {
+            unsigned logits = shared == length ? SNAPSHOT_WITH_LOGITS : 0;
+            add_snapshot_point(other, shared, SNAPSHOT_KEEP | SNAPSHOT_BRANCH | logits);
+            return true;
+        }
+        size_t known;
+        tree_match(&running->cache.tree, r->salt, r->tokens.ids, length, &known);
+        if (known < shared) /* The other is past the shared part, but the cache has not seen it. */
+            cache_keep(running_fit_cache(running), r->salt, other->state, false, false);
+    }
+    return false;
+}
+
+/* For `match_text`: takes the cache's tokens for the start of the prompt, and moves the branches to
+ * where their text now lies. */
+static void match_text(Running *running, Request *r)
+{
+    IdList other = {0};
+    size_t replaced, length = r->tokens.count, context = running->model->info.context;
+    if (cache_match_text(&running->cache, r->salt, r->tokens.ids, length, &other, &replaced,
+                         NULL) ||
+        !other.count || (context && other.count > context)) {
+        free(other.ids);
+        return;
+    }
+    size_t *branches = (size_t *)r->given.branches;
+    for (size_t i = 0; i < r->given.n_branches; i++)
+        if (branches[i] >= replaced)
+            branches[i] = branches[i] + other.count - length;
+        else if (common_prefix(other.ids, r->tokens.ids, min_size(branches[i], other.count)) <
+                 branches[i])
+            branches[i] = 0;
+    free(r->tokens.ids);
+    r->tokens = other;
+    r->usage.prompt_tokens = other.count;
+}
+
+static bool needs_last_logits(const Request *r)
+{
+    return !r->given.prompt_only || r->given.keep_state || r->given.state;
+}
+
+static bool needs_all_logits(const Request *r)
+{
+    return r->given.prompt_logprobs || r->given.logits || r->given.logprobs;
+}
+
+static void look_up(Running *running, Request *r)
+{
+    gander_usage *usage = &r->usage;
+    if (needs_all_logits(r)) {
+        tree_match(&running->cache.tree, r->salt, r->tokens.ids, usage->prompt_tokens,
+                   &usage->matched_tokens);
+        usage->gap = GANDER_GAP_LOGPROBS;
+        return;
+    }
+    if (running->options->match_text && running->model->tokenizer && !r->given.keep_state)
+        match_text(running, r);
+    size_t kept = state_kept(&(gander_state){running->model, .keep = r->given.context_keep});
+    Query query = {r->salt, r->tokens.ids, usage->prompt_tokens, kept, needs_last_logits(r)};
+    Hit hit = cache_lookup(running_fit_cache(running), &query);
+    r->state = hit.state;
+    usage->matched_tokens = hit.matched;
+    usage->reused_tokens = hit.state ? hit.state->position : 0;
+    usage->gap = hit.gap;
+}
+
+static gander_status start_from_origin(const gander_state *origin, Request *r)
+{
+    gander_usage *usage = &r->usage;
+    if (!origin || (r->state && r->state->position >= origin->position) ||
+        origin->position > usage->prompt_tokens ||
+        common_prefix(origin->tokens, r->tokens.ids, origin->position) < origin->position)
+        return GANDER_OK;
+    if ((origin->position == usage->prompt_tokens && needs_last_logits(r) && !origin->has_logits) ||
+        (origin->position && needs_all_logits(r))) {
+        /* It must start from an empty state, and later prompts must not take its snapshots for
+         * continuations of the origin. */
+        r->uses_cache = false;
+        return GANDER_OK;
+    }
+    gander_state_free(r->state);
+    usage->reused_tokens = origin->position;
+    usage->matched_tokens = max_size(usage->matched_tokens, origin->position);
+    return gander_state_fork(origin, &r->state, &r->error);
+}
+
+/* A KV cache can be cut at any token until it shifts. So snapshots within the prompt are needed
+ * only for recurrent state, or for a prompt that overflows the context. */
+static void plan_snapshot_points(Running *running, Request *r)
+{
+    const gander_request *given = &r->given;
+    size_t reused = r->usage.reused_tokens, matched = r->usage.matched_tokens;
+    size_t length = r->usage.prompt_tokens;
+    if (running->model->info.state_bytes == 0 && length <= running->model->info.context)
+        return;
+    size_t spacing = round_up(divide_up(length, MOST_GRID_POINTS), GRID_TOKENS);
+    for (size_t at = (length - 1) / spacing * spacing; at > reused; at -= spacing)
+        if (at - reused >= spacing / 2 && length - at >= spacing / 2)
+            add_snapshot_point(r, at, SNAPSHOT_KEEP);
+    for (size_t i = given->n_branches; i-- > 0;)
+        if (given->branches[i] > reused && given->branches[i] <= length)
+            add_snapshot_point(r, given->branches[i], SNAPSHOT_KEEP | SNAPSHOT_BRANCH);
+        else if (given->branches[i] <= length)
+            cache_touch(&running->cache, r->salt, r->tokens.ids, given->branches[i]);
+    if (!given->when_idle && matched > reused && !needs_all_logits(r)) {
+        /* Two prompts may agree a little further, by chance, than a third will. With a mark, the
+         * snapshot also serves a prompt that diverges a few tokens earlier. */
+        add_snapshot_point(r, matched - min_size(MARK_REACH, matched - reused), SNAPSHOT_SET_MARK);
+        add_snapshot_point(r, matched, SNAPSHOT_KEEP | SNAPSHOT_BRANCH | SNAPSHOT_WITH_MARK);
+    }
+}
+
+/* `logits` are those before the token, or NULL. Returns whether the request goes on. */
+static bool score_token(Request *r, size_t index, const float *logits)
+{
+    gander_piece piece = {r->tokens.ids[index], NAN, ""};
+    size_t n_logits = r->state->model->info.vocabulary;
+    if (r->given.logprobs)
+        r->given.logprobs[index] = logits ? gander_logprob(logits, n_logits, piece.token) : NAN;
+    if (!r->given.prompt_logprobs)
+        return true;
+    if (logits && !request_check(r, check_logits(logits, n_logits, &r->error)))
+        return false;
+    gander_candidate top[GANDER_MAX_TOP];
+    if (logits)
+        score_piece(&piece, logits, n_logits, top, r->given.generate->top_logprobs);
+    request_notify(r, GANDER_EVENT_PROMPT_TOKEN, &piece);
+    return true;
+}
+
+/* Does what is due at the position that the prefill has reached. */
+static void reach_position(Running *running, Request *r)
+{
+    unsigned flags = snapshot_flags_at(r, r->n_fed);
+    r->n_snapshot_points -= flags != 0;
+    r->usage.read_tokens = r->n_fed;
+    request_notify(r, GANDER_EVENT_PROGRESS, NULL);
+    if (r->n_fed == r->usage.prompt_tokens) {
+        /* A request without a reply ends now, and the cache then takes its state with no copy. */
+        flags |= r->given.prompt_only ? 0 : SNAPSHOT_KEEP;
+        decode_begin(r); /* Before the snapshot, so that the first token does not wait for it. */
+    }
+    if (r->uses_cache && (flags & SNAPSHOT_KEEP))
+        cache_keep(running_fit_cache(running), r->salt, r->state,
+                   (flags & SNAPSHOT_BRANCH) || r->given.when_idle, flags & SNAPSHOT_WITH_MARK);
+    if (flags & SNAPSHOT_WITH_MARK)
+        gander_state_unmark(r->state);
+    if (flags & SNAPSHOT_SET_MARK)
+        gander_state_mark(r->state, MARK_REACH, NULL);
+}
+
+/* Gives a request that brought no state the best one to start from. Returns whether it goes on. */
+static bool find_start(Running *running, Request *r)
+{
+    if (r->uses_cache) {
+        running->cache.clock += !r->given.when_idle;
+        look_up(running, r);
+    }
+    if (!request_check(r, start_from_origin(running->options->origin, r)))
+        return false;
+    if (r->uses_cache)
+        plan_snapshot_points(running, r);
+    bool is_stale = r->overtaken && r->usage.matched_tokens == r->usage.prompt_tokens;
+    if (r->given.when_idle && (is_stale || !r->uses_cache)) {
+        request_drop_state(r);
+        request_enter(r, PHASE_DONE);
+        return false;
+    }
+    if (!r->state && !request_check(r, gander_state_create(running->model, &r->state, &r->error)))
+        return false;
+    gander_state_keep(r->state, r->given.context_keep);
+    r->n_fed = r->state->position;
+    return true;
+}
+
+/* The request stays waiting if another one is about to compute a prefix that the two share. */
+static void prefill_begin(Running *running, Request *r)
+{
+    if (r->uses_cache && !needs_all_logits(r) && waits_for_another(running, r))
+        return;
+    request_enter(r, PHASE_PREFILL);
+    r->usage.gap = GANDER_GAP_UNCACHED;
+    if (!r->state && !find_start(running, r))
+        return;
+    if (r->given.context_keep)
+        gander_state_keep(r->state, r->given.context_keep);
+    r->position = r->state->position;
+    r->usage.dropped_tokens = r->state->dropped;
+    if (!r->given.when_idle) {
+        r->totals->prompt_tokens += r->usage.prompt_tokens;
+        r->totals->reused_tokens += r->usage.reused_tokens;
+    }
+    if ((r->given.prompt_logprobs || r->given.logprobs) && r->usage.prompt_tokens &&
+        !(request_check(r, state_fetch_logits(r->state, &r->error)) &&
+          score_token(r, 0, gander_state_logits(r->state))))
+        return;
+    reach_position(running, r);
+}
+
+/* Counts the tokens up to the next snapshot point, or else to the end of the prompt. */
+static size_t prefill_tokens_ahead(const Request *r)
+{
+    size_t count = r->n_snapshot_points;
+    return (count ? r->snapshot_points[count - 1].position : r->usage.prompt_tokens) - r->n_fed;
+}
+
+/* Adds an input of at most `most` tokens, and returns how many it has. */
+static size_t prefill_plan(StepInputs *inputs, Request *r, size_t most)
+{
+    bool borrows_rows = needs_all_logits(r) && !r->given.logits;
+    size_t count = min_size(prefill_tokens_ahead(r), most);
+    count = borrows_rows ? min_size(count, free_logit_rows(inputs)) : count;
+    /* On a GPU each step must be a single batch, and a context shift would begin another. */
+    if (r->state->model->device.has_own_memory)
+        count = min_size(count, max_size(state_room(r->state), 1));
+    if (count == 0)
+        return 0;
+    size_t end = r->n_fed + count;
+    gander_input input = {.tokens = r->tokens.ids + r->n_fed, .n_tokens = count};
+    input.all_logits = borrows_rows      ? take_logit_rows(inputs, count)
+                       : r->given.logits ? r->given.logits + r->n_fed * inputs->vocabulary
+                                         : NULL;
+    input.skip_logits = !(end == r->usage.prompt_tokens && needs_last_logits(r)) &&
+                        !(snapshot_flags_at(r, end) & SNAPSHOT_WITH_LOGITS);
+    add_input(inputs, r, input, NULL);
+    return count;
+}
+
+/* After the step, scores its tokens, takes a snapshot if one is due, and at the end of the prompt
+ * starts decode. */
+static void prefill_finish(Running *running, Request *r, const gander_input *input)
+{
+    size_t first = r->n_fed - input->n_tokens + 1, width = running->model->info.vocabulary;
+    for (size_t i = 0; input->all_logits && i < input->n_tokens; i++)
+        if (first + i < r->usage.prompt_tokens &&
+            !score_token(r, first + i, input->all_logits + i * width))
+            return;
+    r->totals->idle_tokens += r->given.when_idle ? input->n_tokens : 0;
+    reach_position(running, r);
+}
+
+/* ---- Steps ----
+ *
+ * Requests with the same hooks form a group, and each group has its own pass through the weights.
+ * So a hook never sees, slows or stops the pass of another request. */
 
 enum {
     PREFILL_BESIDE_DECODE = 128, /* Enough for an efficient GEMM, and a short delay for replies. */
@@ -11,7 +563,6 @@ enum {
 
 /* The running requests that are in_same_group() as `oldest`. */
 typedef struct Group {
-    Stepper *stepper;
     Running *running;
     Request *oldest;
     gander_runner *runner;
@@ -23,45 +574,46 @@ static size_t logit_bytes(const StepInputs *inputs)
     return inputs->most_logit_rows * inputs->vocabulary * sizeof *inputs->logits;
 }
 
-bool stepper_open(Stepper *stepper, gander_runner *runner, size_t most_logit_rows)
+bool running_open(Running *running, gander_runner *runner, const gander_scheduler_options *options)
 {
-    *stepper = (Stepper){runner, .inputs.most_logit_rows = most_logit_rows,
-                         .inputs.vocabulary = runner->model->info.vocabulary};
-    return (stepper->inputs.logits = pages_alloc(logit_bytes(&stepper->inputs)));
+    StepInputs *inputs = &running->inputs;
+    inputs->most_logit_rows = options->logit_rows;
+    inputs->vocabulary = runner->model->info.vocabulary;
+    running->options = options;
+    running->runner = runner;
+    inputs->logits = pages_alloc(logit_bytes(inputs));
+    return inputs->logits && running_reserve(running, options->max_running);
 }
 
-void stepper_close(Stepper *stepper)
+void running_close(Running *running)
 {
-    gander_runner_free(stepper->spare);
-    pages_free(stepper->inputs.logits, logit_bytes(&stepper->inputs));
-    free(stepper->inputs.items);
-    free(stepper->inputs.draws);
-    free(stepper->inputs.requests);
+    cache_close(&running->cache);
+    gander_runner_free(running->spare);
+    pages_free(running->inputs.logits, logit_bytes(&running->inputs));
+    free(running->inputs.items);
+    free(running->inputs.samplers);
+    free(running->inputs.requests);
+    free(running->requests);
 }
 
-bool stepper_reserve(Stepper *stepper, size_t n_requests)
+bool running_reserve(Running *running, size_t n_requests)
 {
-    StepInputs *inputs = &stepper->inputs;
-    size_t of_items = inputs->capacity, of_draws = inputs->capacity;
-    return RESERVE(inputs->items, of_items, n_requests) &&
-           RESERVE(inputs->draws, of_draws, n_requests) &&
+    StepInputs *inputs = &running->inputs;
+    size_t of_items = inputs->capacity, of_samplers = inputs->capacity;
+    return RESERVE(running->requests, running->capacity, n_requests) &&
+           RESERVE(inputs->items, of_items, n_requests) &&
+           RESERVE(inputs->samplers, of_samplers, n_requests) &&
            RESERVE(inputs->requests, inputs->capacity, n_requests);
 }
 
-static void drop_spare(Stepper *stepper)
-{
-    gander_runner_free(stepper->spare);
-    stepper->spare = NULL;
-}
-
-void stepper_release(Stepper *stepper, Request *r)
+void running_release(Running *running, Request *r)
 {
     gander_runner *runner = r->hooked_runner;
     r->hooked_runner = NULL;
     /* After a pass of more than a chunk, it would hold on to too much working memory. */
-    if (runner && !stepper->spare && runner->chunk <= runner->model->info.chunk) {
+    if (runner && !running->spare && runner->chunk <= runner->model->info.chunk) {
         gander_hooks_clear(runner);
-        stepper->spare = runner;
+        running->spare = runner;
     } else {
         gander_runner_free(runner);
     }
@@ -92,8 +644,8 @@ static gander_status attach_hooks(Group *g, gander_error *err)
     if (r->hooked_runner && r->has_decode_hooks == decodes)
         return GANDER_OK;
     if (!r->hooked_runner) {
-        r->hooked_runner = g->stepper->spare;
-        g->stepper->spare = NULL;
+        r->hooked_runner = g->running->spare;
+        g->running->spare = NULL;
     }
     if (!r->hooked_runner)
         TRY(gander_runner_create(g->running->model, &r->hooked_runner, err));
@@ -104,7 +656,7 @@ static gander_status attach_hooks(Group *g, gander_error *err)
         const void *hook = (const uint8_t *)hooks + i * hooks->size;
         gander_status status = gander_hook_attach(r->hooked_runner, hook, NULL, err);
         if (status != GANDER_OK) {
-            stepper_release(g->stepper, r);
+            running_release(g->running, r);
             return status;
         }
     }
@@ -115,7 +667,7 @@ static gander_status attach_hooks(Group *g, gander_error *err)
  * The rest goes to the oldest, since a prompt is of use only once it is whole. */
 static void plan_prefill(Group *g, size_t most)
 {
-    StepInputs *inputs = &g->stepper->inputs;
+    StepInputs *inputs = &g->running->inputs;
     Request **requests = g->running->requests;
     size_t taken = 0;
     for (size_t i = 0; i < g->running->count; i++)
@@ -134,14 +686,14 @@ static bool drafts_pay(const gander_model *model)
     return !device->separates_prefill && !(device->has_own_memory && model->info.state_bytes);
 }
 
-static void plan(Group *g)
+static void plan_inputs(Group *g)
 {
     const Running *running = g->running;
     const gander_request *given = &g->oldest->given;
-    StepInputs *inputs = &g->stepper->inputs;
+    StepInputs *inputs = &g->running->inputs;
     /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
     bool may_draft = !running->options->no_drafts && !request_has_hooks(g->oldest) &&
-                     !g->stepper->runner->hooks.count && !g->n_prefilling &&
+                     !g->running->runner->hooks.count && !g->n_prefilling &&
                      drafts_pay(running->model);
     bool decode_waits = g->n_prefilling && (given->decode_hooks || given->lockstep);
     inputs->count = inputs->n_logit_rows = 0;
@@ -170,7 +722,7 @@ static void fail_inputs(StepInputs *inputs, size_t first, const gander_error *er
 static void make_host_room(Group *g, size_t n_done, const gander_error *err)
 {
     PrefixCache *cache = &g->running->cache;
-    StepInputs *inputs = &g->stepper->inputs;
+    StepInputs *inputs = &g->running->inputs;
     if (cache->n_states) {
         cache->room = 0;
         cache_make_room(cache, 0);
@@ -192,20 +744,21 @@ static uint64_t device_refusals(const gander_model *model)
  * leaves every state as it was, and can be answered in stages. First the cache moves to the host.
  * Next the newest request must pause there, for which this returns false. A request that is alone
  * moves out and in again instead, which packs its memory. */
-static bool run(Group *g)
+static bool run_inputs(Group *g)
 {
     Running *running = g->running;
-    StepInputs *inputs = &g->stepper->inputs;
+    StepInputs *inputs = &g->running->inputs;
     for (size_t done = 0, n_moves = 0; done < inputs->count;) {
         size_t count = inputs_for_one_step(g->runner, inputs->items + done, inputs->count - done);
         uint64_t refusals = device_refusals(running->model);
         gander_error err;
         gander_status status =
-            step_and_draw(g->runner, inputs->items + done, inputs->draws + done, count, &err);
+            step_and_sample(g->runner, inputs->items + done, inputs->samplers + done, count, &err);
         if (status == GANDER_OK) {
             done += count;
-        } else if (status == GANDER_ERROR_MEMORY && g->stepper->spare) {
-            drop_spare(g->stepper);
+        } else if (status == GANDER_ERROR_MEMORY && g->running->spare) {
+            gander_runner_free(running->spare);
+            running->spare = NULL;
         } else if (status == GANDER_ERROR_MEMORY && device_refusals(running->model) == refusals) {
             make_host_room(g, done, &err);
         } else if (status != GANDER_ERROR_MEMORY || n_moves == 2) {
@@ -220,9 +773,9 @@ static bool run(Group *g)
     return true;
 }
 
-static void finish(Group *g)
+static void finish_inputs(Group *g)
 {
-    const StepInputs *inputs = &g->stepper->inputs;
+    const StepInputs *inputs = &g->running->inputs;
     g->oldest->totals->steps += inputs->count > 0;
     for (size_t i = 0; i < inputs->count; i++) {
         Request *r = inputs->requests[i];
@@ -245,8 +798,8 @@ static bool step_group(Group *g)
         g->n_prefilling += is_prefilling(g, r);
         g->n_decoding += is_decoding(g, r);
     }
-    plan(g);
-    StepInputs *inputs = &g->stepper->inputs;
+    plan_inputs(g);
+    StepInputs *inputs = &g->running->inputs;
     if (inputs->count && request_has_hooks(g->oldest)) {
         gander_error err;
         if (attach_hooks(g, &err) != GANDER_OK)
@@ -259,12 +812,12 @@ static bool step_group(Group *g)
     if (n_tokens && n_tokens > g->runner->chunk)
         gander_runner_set_chunk(g->runner, n_tokens);
     running_fit_cache(g->running);
-    bool has_room = run(g);
-    finish(g);
+    bool has_room = run_inputs(g);
+    finish_inputs(g);
     return has_room;
 }
 
-bool stepper_run(Stepper *stepper, Running *running)
+bool running_step(Running *running)
 {
     Request **requests = running->requests;
     for (size_t i = 0; i < running->count; i++) {
@@ -272,7 +825,7 @@ bool stepper_run(Stepper *stepper, Running *running)
         r->has_stepped = r->has_input = false;
         if (r->phase == PHASE_WAITING)
             r->uses_cache = !running->options->no_cache && !r->state && !request_has_hooks(r);
-        if (stepper->runner->hooks.count) /* They may have come after the request began. */
+        if (running->runner->hooks.count) /* They may have come after the request began. */
             r->uses_cache = false;
         if (r->uses_cache)
             running->longest = max_size(running->longest, r->tokens.count);
@@ -284,7 +837,7 @@ bool stepper_run(Stepper *stepper, Running *running)
         request_apply_cancel(requests[i]);
     for (size_t i = 0; i < running->count; i++)
         if (!requests[i]->has_stepped &&
-            !step_group(&(Group){stepper, running, requests[i], stepper->runner}))
+            !step_group(&(Group){running, requests[i], running->runner}))
             return false;
     return true;
 }

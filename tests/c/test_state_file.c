@@ -3,7 +3,7 @@
 #include "scarce_memory.h"
 
 #include "gander/gander.h"
-#include "runtime/state_file.h"
+#include "runtime/state.h"
 
 #include <math.h>
 #include <stdio.h>

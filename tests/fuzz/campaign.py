@@ -32,7 +32,7 @@ TARGETS = {
     "jinja": (2048, ["src/jinja/*.c"]),
     "schema": (2048, ["src/grammar/*.c"]),
     "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
-    "state": (4096, ["src/runtime/state_*", "src/quant/quant.c"]),
+    "state": (4096, ["src/runtime/state*.c", "src/quant/quant.c"]),
     "hub_name": (256, ["src/hub/name.c"]),
     "request": (2048, ["server/**/*.c", "src/chat/**/messages.c", "src/chat/**/constraints.c"]),
 }

@@ -2,13 +2,14 @@
  * gets the model's fingerprint and the right checksum, as a forger would give it. */
 #include "fuzz.h"
 
-#include "runtime/state_format.h"
+#include "runtime/state.h"
 
 #include <inttypes.h>
+#include <xxhash.h>
 
 #define ANY_FINGERPRINT "any fingerprint."
 
-enum { CONTEXT = 16 };
+enum { CONTEXT = 16, CHECKSUM_BYTES = sizeof(XXH64_canonical_t) };
 
 typedef struct Subject {
     const char *architecture;

@@ -1,7 +1,7 @@
 /* Which launches must wait, given what each reads and writes. */
 #include "harness.h"
 
-#include "backend/gpu/barriers.h"
+#include "backend/gpu/lower.h"
 
 enum { LAUNCHES = 4 };
 

@@ -70,10 +70,10 @@ static PFN_vkQueueSubmit real_vkQueueSubmit;
 static PFN_vkQueueWaitIdle real_vkQueueWaitIdle;
 static PFN_vkGetDeviceProcAddr real_vkGetDeviceProcAddr;
 
-static void faulty_vkGetPhysicalDeviceFeatures2(VkPhysicalDevice card,
+static void faulty_vkGetPhysicalDeviceFeatures2(VkPhysicalDevice gpu,
                                                 VkPhysicalDeviceFeatures2 *features)
 {
-    real_vkGetPhysicalDeviceFeatures2(card, features);
+    real_vkGetPhysicalDeviceFeatures2(gpu, features);
     for (VkBaseOutStructure *link = features->pNext; link; link = link->pNext)
         if (link->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES &&
             getenv("FAULT_NO_ADDRESSES"))

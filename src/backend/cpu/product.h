@@ -9,7 +9,6 @@
 #include "backend/cpu/kernels.h"
 
 enum {
-
     PIECE_FLOATS = 5 << 10, /* Room for an unpacked piece. */
     /* These keep a task's sums and its piece of the activations in the L2 cache. */
     TASK_TOKENS = 128,

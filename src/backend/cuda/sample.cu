@@ -43,7 +43,7 @@ template <typename EntryOf> DEVICE uint64_t find_place(uint32_t n, float target,
     return high;
 }
 
-DEVICE uint32_t draw(const GpuDraw &d, const float *scores, uint32_t n, float best)
+DEVICE uint32_t draw(const GpuSampler &d, const float *scores, uint32_t n, float best)
 {
     float scale = fminf(1 / d.temperature, 3.4e38f), lightest = 0;
     uint64_t cut = 0;
@@ -71,7 +71,7 @@ DEVICE uint32_t draw(const GpuDraw &d, const float *scores, uint32_t n, float be
     return id_of(find_place(n, passing, [&](uint32_t i) { return Entry{~i, by_rank(i).weight}; }));
 }
 
-DEVICE float score_of(const GpuDraw &d, uint32_t i, float logit)
+DEVICE float score_of(const GpuSampler &d, uint32_t i, float logit)
 {
     float score = d.biases ? logit + global<const float>(d.biases)[i] : logit;
     if (!d.counts)
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(MOST_THREADS, 1) sample(const GpuSample __grid
 {
     wait_for_inputs();
     Exchange &exchange = shared<Exchange>();
-    const GpuDraw d = global<const GpuDraw>(s.draws)[blockIdx.x];
+    const GpuSampler d = global<const GpuSampler>(s.draws)[blockIdx.x];
     if (!d.logits)
         return;
     const float *logits = global<const float>(d.logits);
@@ -108,14 +108,14 @@ __global__ void __launch_bounds__(MOST_THREADS, 1) sample(const GpuSample __grid
         odds += expf(logits[i] - highest_logit);
     odds = over_block<Sum>(odds, exchange);
 
-    GpuDrawn drawn = {-1, 0};
+    GpuSampled drawn = {-1, 0};
     if (fabsf(best) < INFINITY) {
         uint32_t token = d.temperature > 0 ? draw(d, scores, s.vocabulary, best)
                                            : id_of(over_block<Greatest>(first, exchange));
         drawn = {int32_t(token), logits[token] - highest_logit - logf(odds)};
     }
     if (threadIdx.x == 0)
-        global<GpuDrawn>(s.drawn)[blockIdx.x] = drawn;
+        global<GpuSampled>(s.drawn)[blockIdx.x] = drawn;
 }
 
 } // namespace

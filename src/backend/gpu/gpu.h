@@ -63,7 +63,7 @@ typedef struct Gpu {
 gander_status gpu_open(const char *kind, size_t number, bool exact, Gpu **out, gander_error *err);
 void gpu_close(Gpu *gpu);
 
-/* heap.c. Memory holds anything at first. */
+/* New memory is not zeroed. */
 gander_status gpu_allocate(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err);
 gander_status gpu_allocate_block(Gpu *gpu, uint64_t bytes, GpuBuffer **out, gander_error *err);
 void gpu_release(Gpu *gpu, GpuBuffer *buffer);

@@ -216,7 +216,7 @@ typedef struct GpuScan {
  * 5. In order of id, draw the kept token at which the running weight passes `uniform` times their
  *    total, or the last with any weight. */
 typedef struct GpuSample {
-    GpuAddress draws, drawn; /* GpuDraw [n_draws]; out: GpuDrawn [n_draws] */
+    GpuAddress draws, drawn; /* GpuSampler [n_draws]; out: GpuSampled [n_draws] */
     GpuAddress scores;       /* Room for F32 [n_draws, vocabulary]. */
     uint32_t n_draws, vocabulary;
 } GpuSample;

@@ -80,7 +80,7 @@ typedef struct GpuRows {
 } GpuRows;
 
 /* How to choose one sequence's next token. See GpuSample. */
-typedef struct GpuDraw {
+typedef struct GpuSampler {
     GpuAddress logits; /* F32 [vocabulary], or 0 to leave this sequence out. */
     GpuAddress biases; /* The same shape, or 0. */
     GpuAddress counts; /* The same shape, or 0 for no penalties. -1 for a token never seen. */
@@ -90,11 +90,11 @@ typedef struct GpuDraw {
     float uniform;   /* From 0 up to 1. */
     int32_t counted; /* A token to count first, or -1. */
     uint32_t unused;
-} GpuDraw;
+} GpuSampler;
 
-typedef struct GpuDrawn {
+typedef struct GpuSampled {
     int32_t token; /* -1 if a score is NaN or +infinity, or all are -infinity. */
     float logprob; /* Of the token, from the raw logits. */
-} GpuDrawn;
+} GpuSampled;
 
 #endif

@@ -4,7 +4,7 @@
 #include "plan/passes.h"
 
 enum {
-    MAILBOX_ALIGNMENT = 16,
+    IO_ALIGNMENT = 16,
     NARROWEST_SLICE = 256,
     SPLIT_KEYS = 256,     /* Fewer are not worth a workgroup. */
     MOST_SPLITS = 32,     /* Merging reads them all. */
@@ -79,7 +79,7 @@ static GpuRows rows_table(Lowering *l, RowSet set)
 {
     GpuAddress tables = reads(l, l->tables);
     set = row_set(l, set);
-    return (GpuRows){tables + l->mailbox.rows[set], tables + l->mailbox.spans[set],
+    return (GpuRows){tables + l->io.rows[set], tables + l->io.spans[set],
                      (uint32_t)l->shape.n_rows[set], (uint32_t)l->shape.n_spans,
                      (uint32_t)l->shape.longest[set]};
 }
@@ -127,13 +127,12 @@ static void end_list(Lowering *l, const Op *tap)
     l->work = 0;
 }
 
-static void add_copy(Lowering *l, BufferId buffer, size_t mailbox_offset, uint64_t bytes,
-                     bool to_device)
+static void add_copy(Lowering *l, BufferId buffer, size_t io_offset, uint64_t bytes, bool to_device)
 {
     end_launch(l);
     if (bytes == 0)
         return;
-    GpuAddress host = l->host + mailbox_offset;
+    GpuAddress host = l->host + io_offset;
     GpuLaunch *launch = append_launch(l, GPU_COPY);
     launch->copy = to_device ? (GpuCopy){writes(l, buffer), host, bytes}
                              : (GpuCopy){host, reads(l, buffer), bytes};
@@ -148,7 +147,7 @@ static GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel)
     if (most && l->work > most && l->shape.n_rows[ROWS_ALL] > GPU_GEMV_ROWS)
         end_list(l, NULL);
     if (!l->has_tables)
-        add_copy(l, l->tables, 0, l->mailbox.tables_bytes, l->has_tables = true);
+        add_copy(l, l->tables, 0, l->io.tables_bytes, l->has_tables = true);
     return l->open = append_launch(l, kernel);
 }
 
@@ -178,6 +177,28 @@ gander_status pack_buffers(Lowering *l, uint64_t *bytes, gander_error *err)
     free((void *)order);
     free(arena.list);
     return has_room ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+static bool conflict(const Access *a, const Access *b)
+{
+    return a->space == b->space && (a->writes || b->writes) && a->start < a->end &&
+           b->start < b->end && a->start < b->end && b->start < a->end;
+}
+
+void place_barriers(GpuLaunch *launches, const Access *accesses, size_t n_accesses)
+{
+    size_t unordered = 0, own = 0; /* The first since the last barrier, and of this launch. */
+    for (size_t i = 0; i < n_accesses; i++) {
+        if (accesses[i].launch != accesses[own].launch)
+            own = i;
+        for (size_t earlier = unordered; earlier < own; earlier++) {
+            if (conflict(&accesses[earlier], &accesses[i])) {
+                launches[accesses[i].launch].barrier = true;
+                unordered = own;
+                break;
+            }
+        }
+    }
 }
 
 /* ---- Chains ----
@@ -758,7 +779,7 @@ static bool can_keep(const Lowering *l, const Op *before)
 static size_t take(size_t *end, size_t bytes)
 {
     size_t start = *end;
-    *end += round_up(bytes, MAILBOX_ALIGNMENT);
+    *end += round_up(bytes, IO_ALIGNMENT);
     return start;
 }
 
@@ -772,19 +793,19 @@ static size_t journal_bytes(const Lowering *l)
     return l->shape.n_journaled * l->plan->journal_floats * sizeof(float);
 }
 
-static Mailbox lay_out_mailbox(const Lowering *l)
+static IoLayout lay_out_io(const Lowering *l)
 {
     const StepShape *shape = &l->shape;
-    Mailbox m = {0};
+    IoLayout m = {0};
     for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
         bool own = row_set(l, set) == set;
         m.spans[set] = own ? take(&m.bytes, shape->n_spans * sizeof(GpuSpan)) : m.spans[ROWS_ALL];
         m.rows[set] = own ? take(&m.bytes, shape->n_rows[set] * sizeof(GpuRow)) : m.rows[ROWS_ALL];
     }
-    m.draws = take(&m.bytes, shape->draws ? shape->n_spans * sizeof(GpuDraw) : 0);
+    m.draws = take(&m.bytes, shape->draws ? shape->n_spans * sizeof(GpuSampler) : 0);
     m.pages = take(&m.bytes, shape->n_pages * sizeof(GpuAddress));
     m.tables_bytes = m.bytes;
-    m.drawn = take(&m.bytes, shape->n_spans * sizeof(GpuDrawn));
+    m.drawn = take(&m.bytes, shape->n_spans * sizeof(GpuSampled));
     m.journal = take(&m.bytes, journal_bytes(l));
     size_t most = shape->keeps_logits ? 0 : logit_bytes(l);
     for (const Op *op = l->plan->ops; op < l->plan->ops + l->plan->n_ops; op++) {
@@ -828,14 +849,14 @@ static void find_sources(Lowering *l)
 
 static void lower_tap(Lowering *l, const Op *tap)
 {
-    size_t offset = l->mailbox.values;
+    size_t offset = l->io.values;
     for (size_t i = 0; i < MAX_OPERANDS; i++) {
         size_t bytes = tap_value_bytes(l->plan, &l->shape, tap, i);
         add_copy(l, tap->tap.values[i], offset, tap->tap.values[i] ? bytes : 0, false);
         offset += bytes;
     }
     end_list(l, tap);
-    offset = l->mailbox.values;
+    offset = l->io.values;
     for (size_t i = 0; i < MAX_OPERANDS; i++) {
         size_t bytes = tap_value_bytes(l->plan, &l->shape, tap, i);
         add_copy(l, tap->out[i], offset, l->sources[tap->out[i]].n_readers ? bytes : 0, true);
@@ -886,17 +907,17 @@ static void lower_stage(Lowering *l, const Op *first, const Op *end)
                 lower_op(l, op);
 }
 
-static void lower_draws(Lowering *l)
+static void lower_sampling(Lowering *l)
 {
     size_t n_draws = l->shape.n_spans, vocabulary = width_of(l, l->plan->logits);
-    BufferId drawn = add_buffer(l, n_draws * sizeof(GpuDrawn));
+    BufferId drawn = add_buffer(l, n_draws * sizeof(GpuSampled));
     GpuSample *sample = &begin_launch(l, GPU_SAMPLE)->sample;
-    *sample = (GpuSample){reads(l, l->tables) + l->mailbox.draws, .n_draws = (uint32_t)n_draws,
+    *sample = (GpuSample){reads(l, l->tables) + l->io.draws, .n_draws = (uint32_t)n_draws,
                           (uint32_t)vocabulary};
     reads(l, l->plan->logits);
     sample->drawn = writes(l, drawn);
     sample->scores = writes(l, add_buffer(l, n_draws * vocabulary * sizeof(float)));
-    add_copy(l, drawn, l->mailbox.drawn, n_draws * sizeof(GpuDrawn), false);
+    add_copy(l, drawn, l->io.drawn, n_draws * sizeof(GpuSampled), false);
 }
 
 static void lower_results(Lowering *l)
@@ -907,10 +928,10 @@ static void lower_results(Lowering *l)
     if (l->shape.keeps_logits)
         lower_keep(l, ROWS_WANTED, logits, width_of(l, logits), l->shard->end_float, 1);
     else
-        add_copy(l, logits, l->mailbox.values, logit_bytes(l), false);
+        add_copy(l, logits, l->io.values, logit_bytes(l), false);
     if (l->shape.draws)
-        lower_draws(l);
-    add_copy(l, l->journal, l->mailbox.journal, journal_bytes(l), false);
+        lower_sampling(l);
+    add_copy(l, l->journal, l->io.journal, journal_bytes(l), false);
     end_list(l, NULL);
 }
 
@@ -921,9 +942,9 @@ gander_status lower(Lowering *l, gander_error *err)
         return FAIL_MEMORY(err);
     l->n_buffers = l->n_launches = l->n_accesses = l->n_ends = 0;
     l->has_tables = false;
-    l->mailbox = lay_out_mailbox(l);
+    l->io = lay_out_io(l);
     find_sources(l);
-    l->tables = add_buffer(l, l->mailbox.tables_bytes);
+    l->tables = add_buffer(l, l->io.tables_bytes);
     l->journal = add_buffer(l, journal_bytes(l));
     if (l->out_of_memory)
         return FAIL_MEMORY(err);

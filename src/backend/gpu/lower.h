@@ -5,9 +5,23 @@
 #ifndef BACKEND_GPU_LOWER_H
 #define BACKEND_GPU_LOWER_H
 
-#include "backend/gpu/barriers.h"
 #include "backend/gpu/shard.h"
 #include "backend/gpu/weights.h"
+
+/* Slots and pages are found through the step's tables, so their ranges stand for every sequence. */
+typedef enum Space { SPACE_MEMORY, SPACE_SLOT, SPACE_CACHE } Space;
+
+typedef struct Access {
+    size_t launch;
+    Space space;
+    uint64_t start, end; /* In addresses, floats of a slot, or caches. */
+    bool writes;
+} Access;
+
+/* Puts a barrier before each launch that touches what another has since the last barrier, unless
+ * both only read it. The accesses are in the order of their launches. Validation layers cannot
+ * check the result, as they do not see hazards through device addresses. */
+void place_barriers(GpuLaunch *launches, const Access *accesses, size_t n_accesses);
 
 /* All that the launches depend on. Bounds are rounded up, so that steps often share a shape. */
 typedef struct StepShape {
@@ -18,14 +32,14 @@ typedef struct StepShape {
     size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
 } StepShape;
 
-/* The mailbox is the host memory through which a step's inputs and results pass. These are the
+/* The I/O buffer is the host memory through which a step's inputs and results pass. These are the
  * offsets of its parts. The tables come first, so that one copy takes them all to the GPU. */
-typedef struct Mailbox {
+typedef struct IoLayout {
     size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
     size_t drawn, journal;
     size_t values; /* Those of a tap, one after the other; or the logits. */
     size_t bytes;
-} Mailbox;
+} IoLayout;
 
 typedef uint32_t BufferId; /* A Value, or one of the lowering's own after those. */
 
@@ -60,8 +74,8 @@ typedef struct Lowering {
     const Plan *plan;
     GpuAddress turns; /* For GPU_STEP_ANGLES. */
     StepShape shape;
-    Mailbox mailbox;
-    GpuAddress host; /* Of the mailbox. */
+    IoLayout io;
+    GpuAddress host; /* Of the I/O buffer. */
 
     ValueSource *sources;
     Buffer *buffers;

@@ -13,7 +13,7 @@ enum {
 
 /* ---- Recording: lists are recorded once for each shape of step, and then only replayed ---- */
 
-static void free_recording(Gpu *gpu, Recording *r)
+static void free_recording(Gpu *gpu, RecordedStep *r)
 {
     for (size_t i = 0; i < r->n_submits; i++)
         gpu_forget(gpu, &r->submits[i].commands);
@@ -26,7 +26,7 @@ static void free_recording(Gpu *gpu, Recording *r)
 
 static void drop_recordings(GpuProgram *program)
 {
-    for (Recording *r; (r = program->recordings);) {
+    for (RecordedStep *r; (r = program->recordings);) {
         program->recordings = r->next;
         free_recording(program->gpu, r);
     }
@@ -38,15 +38,15 @@ static uint64_t grown(const Gpu *gpu, uint64_t bytes)
     return roomy <= gpu->info.largest_allocation ? roomy : bytes;
 }
 
-static gander_status reserve_mailbox(GpuProgram *program, uint64_t bytes, gander_error *err)
+static gander_status reserve_io_buffer(GpuProgram *program, uint64_t bytes, gander_error *err)
 {
-    if (bytes <= program->mailbox_bytes)
+    if (bytes <= program->io_bytes)
         return GANDER_OK;
     drop_recordings(program);
-    gpu_release_host(program->gpu, &program->mailbox);
-    program->mailbox_bytes = 0;
-    TRY(gpu_allocate_host(program->gpu, grown(program->gpu, bytes), &program->mailbox, err));
-    program->mailbox_bytes = grown(program->gpu, bytes);
+    gpu_release_host(program->gpu, &program->io_buffer);
+    program->io_bytes = 0;
+    TRY(gpu_allocate_host(program->gpu, grown(program->gpu, bytes), &program->io_buffer, err));
+    program->io_bytes = grown(program->gpu, bytes);
     return GANDER_OK;
 }
 
@@ -62,7 +62,7 @@ static gander_status reserve_arena(GpuProgram *program, uint64_t bytes, gander_e
     return gpu_allocate(program->gpu, bytes, &program->arena, err);
 }
 
-static gander_status place_separately(Lowering *l, Recording *r, gander_error *err)
+static gander_status place_separately(Lowering *l, RecordedStep *r, gander_error *err)
 {
     r->own = (GpuBuffer **)mem_alloc(l->n_buffers, sizeof(GpuBuffer *));
     if (!r->own)
@@ -91,16 +91,16 @@ static bool is_decoding(const StepShape *shape)
     return shape->longest[ROWS_ALL] == 1;
 }
 
-static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gander_error *err)
+static gander_status record(GpuProgram *program, Lowering *l, RecordedStep *r, gander_error *err)
 {
     TRY(lower(l, err));
-    TRY(reserve_mailbox(program, l->mailbox.bytes, err));
+    TRY(reserve_io_buffer(program, l->io.bytes, err));
     TRY(l->gpu->separates ? place_separately(l, r, err) : place_in_arena(program, l, err));
-    l->host = program->mailbox.address;
+    l->host = program->io_buffer.address;
     l->placed = true;
     TRY(lower(l, err));
     r->shape = l->shape;
-    r->mailbox = l->mailbox;
+    r->io = l->io;
     r->tables = buffer_of(l, l->tables)->address;
     r->journal = buffer_of(l, l->journal)->address;
     r->logits = buffer_of(l, l->plan->logits)->address;
@@ -121,10 +121,10 @@ static gander_status record(GpuProgram *program, Lowering *l, Recording *r, gand
     return GANDER_OK;
 }
 
-static gander_status make_recording(GpuProgram *program, const StepShape *shape, Recording **out,
+static gander_status make_recording(GpuProgram *program, const StepShape *shape, RecordedStep **out,
                                     gander_error *err)
 {
-    Recording *r = mem_alloc(1, sizeof *r);
+    RecordedStep *r = mem_alloc(1, sizeof *r);
     if (!r)
         return FAIL_MEMORY(err);
     Lowering l = {program->shard, program->gpu, program->plan,
@@ -143,7 +143,7 @@ static gander_status make_recording(GpuProgram *program, const StepShape *shape,
 static gander_status find_recording(GpuProgram *program, const StepShape *shape, gander_error *err)
 {
     size_t room = is_decoding(shape) ? MOST_FOR_DECODE : MOST_FOR_PREFILL;
-    Recording **link = &program->recordings, *found;
+    RecordedStep **link = &program->recordings, *found;
     while ((found = *link) && memcmp(&found->shape, shape, sizeof *shape) != 0) {
         if (room && is_decoding(&found->shape) == is_decoding(shape) && --room == 0) {
             *link = found->next;
@@ -163,9 +163,9 @@ static gander_status find_recording(GpuProgram *program, const StepShape *shape,
 
 /* ---- What the host tells a GPU of each step, and what it hears back ---- */
 
-static void *in_mailbox(const GpuProgram *program, size_t offset)
+static void *in_io_buffer(const GpuProgram *program, size_t offset)
 {
-    return (uint8_t *)program->mailbox.host + offset;
+    return (uint8_t *)program->io_buffer.host + offset;
 }
 
 static size_t power_of_two_from(size_t n)
@@ -187,10 +187,10 @@ static size_t journaled_rows(const GpuProgram *program, const Span *span)
     return program->shard->end_float ? span->n_journaled : 0;
 }
 
-static bool draws_for(const GpuProgram *program, size_t span)
+static bool samples_for(const GpuProgram *program, size_t span)
 {
     const Batch *batch = program->batch;
-    return batch->rows[ROWS_ALL].spans[span].draw && batch->rows[ROWS_WANTED].spans[span].n_rows;
+    return batch->rows[ROWS_ALL].spans[span].sampler && batch->rows[ROWS_WANTED].spans[span].n_rows;
 }
 
 static StepShape shape_of(const GpuProgram *program)
@@ -212,7 +212,7 @@ static StepShape shape_of(const GpuProgram *program)
         shape.n_pages +=
             max_size(pages_of(program, span), pages_for(program->shard->plan, FEWEST_KEYS));
         shape.n_journaled += journaled_rows(program, span);
-        shape.draws |= shape.keeps_logits && draws_for(program, i);
+        shape.draws |= shape.keeps_logits && samples_for(program, i);
     }
     shape.n_keys = most_keys ? max_size(power_of_two_from(most_keys), FEWEST_KEYS) : 0;
     shape.n_pages = most_keys ? power_of_two_from(shape.n_pages) : 0;
@@ -223,7 +223,7 @@ static void fill_rows(const GpuProgram *program, RowSet set)
 {
     const Batch *batch = program->batch;
     const Rows *rows = &batch->rows[set];
-    GpuRow *table = in_mailbox(program, program->recordings->mailbox.rows[set]);
+    GpuRow *table = in_io_buffer(program, program->recordings->io.rows[set]);
     for (size_t row = 0; row < rows->count; row++) {
         size_t source = set == ROWS_ALL ? row : source_of_wanted(batch, row);
         table[row] = (GpuRow){rows->span_of_row[row], (uint32_t)batch->tokens[source],
@@ -244,14 +244,14 @@ static gander_status list_pages(const GpuProgram *program, const Span *span, Gpu
 
 static gander_status fill_spans(const GpuProgram *program, gander_error *err)
 {
-    const Recording *r = program->recordings;
+    const RecordedStep *r = program->recordings;
     const Batch *batch = program->batch;
-    size_t pages = r->mailbox.pages, journal = 0;
+    size_t pages = r->io.pages, journal = 0;
     for (size_t i = 0; i < batch->n_spans; i++) {
         const Span *span = &batch->rows[ROWS_ALL].spans[i];
         if (span->slot)
             TRY(mirror_push(program->shard, span->slot, err));
-        TRY(list_pages(program, span, in_mailbox(program, pages), err));
+        TRY(list_pages(program, span, in_io_buffer(program, pages), err));
         size_t n_journaled = journaled_rows(program, span);
         GpuSpan own = {span->slot ? slot_address(program->shard, span->slot) : 0, r->tables + pages,
                        n_journaled ? r->journal + journal : 0,
@@ -261,7 +261,7 @@ static gander_status fill_spans(const GpuProgram *program, gander_error *err)
             own.first_row = (uint32_t)rows->first_row;
             own.n_rows = (uint32_t)rows->n_rows;
             own.position = (uint32_t)rows->position;
-            ((GpuSpan *)in_mailbox(program, r->mailbox.spans[set]))[i] = own;
+            ((GpuSpan *)in_io_buffer(program, r->io.spans[set]))[i] = own;
         }
         pages += pages_of(program, span) * sizeof(GpuAddress);
         journal += n_journaled * program->plan->journal_floats * sizeof(float);
@@ -270,33 +270,35 @@ static gander_status fill_spans(const GpuProgram *program, gander_error *err)
 }
 
 /* A reply's biases and counts cross once. After that the GPU counts each token for itself. */
-static gander_status push_draw(Gpu *gpu, Draw *draw, size_t bytes, gander_error *err)
+static gander_status push_sampler(Gpu *gpu, DeviceSampler *sampler, size_t bytes, gander_error *err)
 {
-    if (!draw->buffer) {
-        TRY(gpu_allocate(gpu, 2 * bytes, &draw->buffer, err));
-        draw->gpu = gpu;
-        draw->n_counted = NOT_COUNTED;
+    if (!sampler->buffer) {
+        TRY(gpu_allocate(gpu, 2 * bytes, &sampler->buffer, err));
+        sampler->gpu = gpu;
+        sampler->n_counted = NOT_COUNTED;
     }
-    if (draw->n_counted == NOT_COUNTED && draw->settings->n_biases)
-        TRY(gpu_write(gpu, draw->buffer->address, draw->spell_out(draw, false), bytes, err));
-    if (draw_penalizes(draw) && draw->n_accepted != draw->n_counted + 1)
-        TRY(gpu_write(gpu, draw->buffer->address + bytes, draw->spell_out(draw, true), bytes, err));
+    if (sampler->n_counted == NOT_COUNTED && sampler->settings->n_biases)
+        TRY(gpu_write(gpu, sampler->buffer->address, sampler->dense_table(sampler, false), bytes,
+                      err));
+    if (sampler_penalizes(sampler) && sampler->n_accepted != sampler->n_counted + 1)
+        TRY(gpu_write(gpu, sampler->buffer->address + bytes, sampler->dense_table(sampler, true),
+                      bytes, err));
     return GANDER_OK;
 }
 
-static gander_status fill_draw(const GpuProgram *program, size_t span, GpuDraw *out,
-                               gander_error *err)
+static gander_status fill_sampler(const GpuProgram *program, size_t span, GpuSampler *out,
+                                  gander_error *err)
 {
-    Draw *draw = program->batch->rows[ROWS_ALL].spans[span].draw;
+    DeviceSampler *sampler = program->batch->rows[ROWS_ALL].spans[span].sampler;
     const Span *wanted = &program->batch->rows[ROWS_WANTED].spans[span];
-    const gander_sampling *s = draw->settings;
+    const gander_sampling *s = sampler->settings;
     size_t bytes = plan_width(program->plan, program->plan->logits) * sizeof(float);
-    if (s->n_biases || draw_penalizes(draw))
-        TRY(push_draw(program->gpu, draw, bytes, err));
-    *out = (GpuDraw){
+    if (s->n_biases || sampler_penalizes(sampler))
+        TRY(push_sampler(program->gpu, sampler, bytes, err));
+    *out = (GpuSampler){
         program->recordings->logits + (wanted->first_row + wanted->n_rows - 1) * bytes,
-        s->n_biases ? draw->buffer->address : 0,
-        draw_penalizes(draw) ? draw->buffer->address + bytes : 0,
+        s->n_biases ? sampler->buffer->address : 0,
+        sampler_penalizes(sampler) ? sampler->buffer->address + bytes : 0,
         s->temperature,
         s->top_p,
         s->min_p,
@@ -304,24 +306,26 @@ static gander_status fill_draw(const GpuProgram *program, size_t span, GpuDraw *
         s->presence_penalty,
         s->frequency_penalty,
         s->penalty_decay,
-        draw->uniform,
-        draw_penalizes(draw) && draw->n_accepted == draw->n_counted + 1 ? draw->last_accepted : -1,
+        sampler->uniform,
+        sampler_penalizes(sampler) && sampler->n_accepted == sampler->n_counted + 1
+            ? sampler->last_accepted
+            : -1,
     };
-    draw->n_counted = NOT_COUNTED; /* Until the step is known to have run. */
+    sampler->n_counted = NOT_COUNTED; /* Until the step is known to have run. */
     return GANDER_OK;
 }
 
 static gander_status fill_tables(const GpuProgram *program, gander_error *err)
 {
-    const Recording *r = program->recordings;
+    const RecordedStep *r = program->recordings;
     TRY(fill_spans(program, err));
     for (RowSet set = 0; set < ROW_SET_COUNT; set++)
         fill_rows(program, set);
-    GpuDraw *draws = in_mailbox(program, r->mailbox.draws);
+    GpuSampler *draws = in_io_buffer(program, r->io.draws);
     for (size_t i = 0; r->shape.draws && i < r->shape.n_spans; i++) {
-        draws[i] = (GpuDraw){0};
-        if (draws_for(program, i))
-            TRY(fill_draw(program, i, &draws[i], err));
+        draws[i] = (GpuSampler){0};
+        if (samples_for(program, i))
+            TRY(fill_sampler(program, i, &draws[i], err));
     }
     return gpu_flush(program->gpu, err);
 }
@@ -341,10 +345,10 @@ static void take_journal(const GpuProgram *program, const Span *span, const floa
 
 static void take_results(const GpuProgram *program)
 {
-    const Recording *r = program->recordings;
-    const GpuDraw *draws = in_mailbox(program, r->mailbox.draws);
-    const GpuDrawn *drawn = in_mailbox(program, r->mailbox.drawn);
-    const float *journal = in_mailbox(program, r->mailbox.journal);
+    const RecordedStep *r = program->recordings;
+    const GpuSampler *draws = in_io_buffer(program, r->io.draws);
+    const GpuSampled *drawn = in_io_buffer(program, r->io.drawn);
+    const float *journal = in_io_buffer(program, r->io.journal);
     for (size_t i = 0; i < r->shape.n_spans; i++) {
         const Span *span = &program->batch->rows[ROWS_ALL].spans[i];
         if (journaled_rows(program, span))
@@ -353,9 +357,9 @@ static void take_results(const GpuProgram *program)
         if (r->shape.keeps_logits && program->batch->rows[ROWS_WANTED].spans[i].n_rows)
             mirror_of(program->shard, span->slot)->has_logits = true;
         if (r->shape.draws && draws[i].logits) {
-            span->draw->n_counted = span->draw->n_accepted;
-            span->draw->token = drawn[i].token;
-            span->draw->logprob = drawn[i].logprob;
+            span->sampler->n_counted = span->sampler->n_accepted;
+            span->sampler->token = drawn[i].token;
+            span->sampler->logprob = drawn[i].logprob;
         }
     }
 }
@@ -403,7 +407,7 @@ void gpu_program_free(GpuProgram *program)
     drop_recordings(program);
     gpu_release(gpu, program->turns);
     gpu_release(gpu, program->arena);
-    gpu_release_host(gpu, &program->mailbox);
+    gpu_release_host(gpu, &program->io_buffer);
     pthread_mutex_unlock(&gpu->lock);
 }
 
@@ -466,11 +470,11 @@ static gander_status return_from_tap(const GpuProgram *program, const TapAccess 
 /* Without the lock, since a hook may use the GPU itself. */
 static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_error *err)
 {
-    const Recording *r = program->recordings;
+    const RecordedStep *r = program->recordings;
     float *values[MAX_OPERANDS] = {0};
-    size_t offset = r->mailbox.values;
+    size_t offset = r->io.values;
     for (size_t i = 0; i < MAX_OPERANDS && tap->out[i]; i++) {
-        values[i] = in_mailbox(program, offset);
+        values[i] = in_io_buffer(program, offset);
         offset += tap_value_bytes(program->plan, &r->shape, tap, i);
     }
     TRY(fetch_for_tap(program, &tap->tap.access, err));
@@ -482,7 +486,7 @@ static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_e
 
 static gander_status run_submits(GpuProgram *program, size_t end, gander_error *err)
 {
-    const Recording *r = program->recordings;
+    const RecordedStep *r = program->recordings;
     const Op *last = end < program->plan->n_ops ? &program->plan->ops[end - 1] : NULL;
     if (program->next_submit == 0)
         claim_sequences(program);
@@ -509,8 +513,8 @@ gander_status gpu_program_run(GpuProgram *program, size_t end, gander_error *err
 
 const float *gpu_program_logits(const GpuProgram *program, size_t wanted_row)
 {
-    const Recording *r = program->recordings;
-    const float *rows = in_mailbox(program, r->mailbox.values);
+    const RecordedStep *r = program->recordings;
+    const float *rows = in_io_buffer(program, r->io.values);
     return r->shape.keeps_logits
                ? NULL
                : rows + wanted_row * plan_width(program->plan, program->plan->logits);

@@ -11,25 +11,25 @@ typedef struct Submit {
 } Submit;
 
 /* The lists for steps of one shape. */
-typedef struct Recording {
+typedef struct RecordedStep {
     StepShape shape;
-    Mailbox mailbox;
+    IoLayout io;
     GpuAddress tables, journal, logits;
     Submit *submits;
     size_t n_submits;
     GpuBuffer **own; /* Its buffers, with the switch `separate`. */
     size_t n_own;
-    struct Recording *next; /* The next most recently used. */
-} Recording;
+    struct RecordedStep *next; /* The next most recently used. */
+} RecordedStep;
 
 typedef struct GpuProgram {
     const Shard *shard;
     Gpu *gpu;
     const Plan *plan;
     GpuBuffer *turns, *arena;
-    GpuMemory mailbox;
-    uint64_t mailbox_bytes;
-    Recording *recordings; /* The first is the current step's. */
+    GpuMemory io_buffer;
+    uint64_t io_bytes;
+    RecordedStep *recordings; /* The first is the current step's. */
     const Batch *batch;
     size_t next_submit;
 } GpuProgram;

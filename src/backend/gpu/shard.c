@@ -56,8 +56,8 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                       (uint32_t)shard->plan->n_cache_groups};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
     shard->has_caches = true;
-    return refuse_size(shard, cache->heads * (cache->key_size + cache->value_size),
-                       STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2, err);
+    return refuse_size(shard, entry_floats(cache), STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2,
+                       err);
 }
 
 static gander_status add_tensor(Shard *shard, const Op *op, gander_error *err)
@@ -77,7 +77,7 @@ gander_status shard_init(Shard *shard, const bool *runs, gander_error *err)
     const Plan *plan = shard->plan;
     size_t widest = 0;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        widest = max_size(widest, cache->heads * (cache->key_size + cache->value_size));
+        widest = max_size(widest, entry_floats(cache));
     shard->entry = mem_alloc(widest, sizeof *shard->entry);
     shard->caches = mem_alloc(plan->n_caches, sizeof *shard->caches);
     if (!shard->entry || !shard->caches)

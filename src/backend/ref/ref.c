@@ -42,7 +42,7 @@ static gander_status ref_read_rows(const Device *device, const Weight *matrix, s
 static size_t ref_cache_page_bytes(const Device *device, const Cache *cache)
 {
     (void)device;
-    return PAGE_TOKENS * cache->heads * (cache->key_size + cache->value_size) * sizeof(float);
+    return PAGE_TOKENS * entry_floats(cache) * sizeof(float);
 }
 
 static void ref_read_entry(const Device *device, const Cache *cache, const uint8_t *page,

@@ -25,8 +25,7 @@ double ref_dot(const float *a, const float *b, size_t n);
 /* A page of a cache holds each position's keys and then its values, as floats. */
 static inline size_t ref_entry_offset(const Cache *cache, size_t index)
 {
-    return cache->offset +
-           index * cache->heads * (cache->key_size + cache->value_size) * sizeof(float);
+    return cache->offset + index * entry_floats(cache) * sizeof(float);
 }
 
 void ref_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,

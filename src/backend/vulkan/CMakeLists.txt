@@ -74,7 +74,7 @@ add_custom_target(vulkan_shaders DEPENDS ${compiled}) # All that `make lint` has
 
 # All that needs no memory. A test links it to a device that only compiles.
 add_library(vulkan_pipelines OBJECT
-  cards.c dispatches.c driver.c features.c loader.c pipelines.c ${compiled})
+  dispatches.c driver.c loader.c physical_devices.c pipelines.c ${compiled})
 target_include_directories(vulkan_pipelines PUBLIC ${PROJECT_SOURCE_DIR}/include ${src})
 target_include_directories(vulkan_pipelines SYSTEM PUBLIC
   ${GANDER_VOLK} ${GANDER_VULKAN_HEADERS} ${CMAKE_CURRENT_BINARY_DIR})

@@ -18,7 +18,7 @@ static uint32_t power_of_two_from(size_t n)
 
 static Dispatch dispatch_of(const GpuDevice *device, const char *shader, size_t n_groups)
 {
-    uint32_t subgroup_size = device->card.fast.subgroup_size;
+    uint32_t subgroup_size = device->gpu.fast.subgroup_size;
     return (Dispatch){{shader,
                        subgroup_size ? WITH_SUBGROUPS : 0,
                        {[CONSTANT_THREADS] = WORKGROUP, [CONSTANT_SUBGROUP_SIZE] = subgroup_size}},
@@ -97,7 +97,7 @@ static Dispatch gemv(const GpuDevice *device, const GpuGemv *g)
         if (!p->chosen)
             d.variant.constants[CONSTANT_A] = tokens;
         d.variant.constants[CONSTANT_B] |= p->input.norm != GPU_NORM_NONE || p->input.mix;
-        if (device->card.fast.int8_dot && is_blocks(p->matrix.type))
+        if (device->gpu.fast.int8_dot && is_blocks(p->matrix.type))
             d.variant.features |= WITH_INT8_DOT;
         d.push.lanes[i] = gemv_lanes(&p->matrix, tokens);
         size_t blocks = divide_up(p->matrix.rows, WORKGROUP / d.push.lanes[i] * GEMV_TEAM_ROWS);
@@ -116,9 +116,9 @@ static Dispatch gemv(const GpuDevice *device, const GpuGemv *g)
 static uint32_t gemm_form(const GpuDevice *device, const GpuGemm *g)
 {
     uint32_t type = g->product.matrix.type;
-    if (device->card.fast.matrices.m && type != TYPE_F32)
+    if (device->gpu.fast.matrices.m && type != TYPE_F32)
         return WITH_MATRICES;
-    return device->card.fast.int8_dot && is_blocks(type) ? WITH_INT8_DOT : 0;
+    return device->gpu.fast.int8_dot && is_blocks(type) ? WITH_INT8_DOT : 0;
 }
 
 static size_t gemm_inputs(const GpuGemm *g)
@@ -149,9 +149,9 @@ static Dispatch gemm(const GpuDevice *device, const GpuGemm *g)
     d.variant.constants[CONSTANT_A] = (uint32_t)pairs;
     if (d.variant.features & WITH_MATRICES) {
         d.variant.features |= WITH_SUBGROUPS;
-        d.variant.constants[CONSTANT_B] = device->card.fast.matrices.m;
-        d.variant.constants[CONSTANT_C] = device->card.fast.matrices.n;
-        d.variant.constants[CONSTANT_D] = device->card.fast.matrices.k;
+        d.variant.constants[CONSTANT_B] = device->gpu.fast.matrices.m;
+        d.variant.constants[CONSTANT_C] = device->gpu.fast.matrices.n;
+        d.variant.constants[CONSTANT_D] = device->gpu.fast.matrices.k;
     }
     return d;
 }
@@ -223,7 +223,7 @@ static bool scan(const GpuDevice *device, const GpuLaunch *launch, uint32_t inde
 /* One workgroup walks a whole vocabulary, so it is as large as it may be. */
 static Dispatch sample(const GpuDevice *device, const GpuSample *s)
 {
-    const VkPhysicalDeviceLimits *limits = &device->card.properties.limits;
+    const VkPhysicalDeviceLimits *limits = &device->gpu.properties.limits;
     size_t most =
         min_size(limits->maxComputeWorkGroupInvocations, limits->maxComputeWorkGroupSize[0]);
     uint32_t threads = WORKGROUP;

@@ -13,19 +13,19 @@ static const uint64_t DISCRETE_WORK = 100000000000, INTEGRATED_WORK = 1000000000
 
 static gander_status describe(size_t index, char *text, size_t size, gander_error *err)
 {
-    Card card;
-    TRY(cards_get(index, &card, err));
-    bool software = card.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
-    snprintf(text, size, "%s, %s%.1f GiB, %s %s", card.properties.deviceName,
+    PhysicalDevice gpu;
+    TRY(physical_device_get(index, &gpu, err));
+    bool software = gpu.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+    snprintf(text, size, "%s, %s%.1f GiB, %s %s", gpu.properties.deviceName,
              software ? "software on the CPU, " : "",
-             (double)card.memory.memoryHeaps[card.heap].size / (1 << 30),
-             card.properties_1_2.driverName, card.properties_1_2.driverInfo);
+             (double)gpu.memory.memoryHeaps[gpu.heap].size / (1 << 30),
+             gpu.properties_1_2.driverName, gpu.properties_1_2.driverInfo);
     return GANDER_OK;
 }
 
 static void apply_switches(GpuDevice *device, const GpuOptions *options)
 {
-    FastPaths *fast = &device->card.fast;
+    FastPaths *fast = &device->gpu.fast;
     if (gpu_switch(options->switches, "no-subgroups"))
         fast->subgroup_size = 0;
     if (options->exact || gpu_switch(options->switches, "no-int8"))
@@ -38,11 +38,11 @@ static void apply_switches(GpuDevice *device, const GpuOptions *options)
 
 static GpuInfo info_of(const GpuDevice *device)
 {
-    const FastPaths *fast = &device->card.fast;
-    bool discrete = device->card.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
+    const FastPaths *fast = &device->gpu.fast;
+    bool discrete = device->gpu.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
     GpuInfo info = {
         .largest_allocation =
-            min_size(LARGEST_ALLOCATION, device->card.properties_1_1.maxMemoryAllocationSize),
+            min_size(LARGEST_ALLOCATION, device->gpu.properties_1_1.maxMemoryAllocationSize),
         .tile_pairs = TILE_PAIRS,
         .tiled_from = TILED_FROM,
         .chunked_from = CHUNKED_FROM,
@@ -64,7 +64,7 @@ static GpuInfo info_of(const GpuDevice *device)
 static VkResult start(GpuDevice *device)
 {
     VkDevice handle;
-    VK_TRY(card_create_device(&device->card, &handle));
+    VK_TRY(create_logical_device(&device->gpu, &handle));
     device->handle = handle;
     volkLoadDeviceTable(&device->vk, handle);
     VK_TRY(lists_open(device));
@@ -91,12 +91,12 @@ static gander_status open_device(const GpuOptions *options, GpuDevice **out, Gpu
                                  gander_error *err)
 {
     *out = NULL;
-    Card card;
-    TRY(cards_get(options->index, &card, err));
+    PhysicalDevice gpu;
+    TRY(physical_device_get(options->index, &gpu, err));
     GpuDevice *device = calloc(1, sizeof *device);
     if (!device)
         return vulkan_fail(err, VK_ERROR_OUT_OF_HOST_MEMORY, "open the device");
-    device->card = card;
+    device->gpu = gpu;
     apply_switches(device, options);
     VkResult result = start(device);
     if (result != VK_SUCCESS) {
@@ -131,7 +131,7 @@ const GpuDriver *gander_gpu_driver(void)
         GPU_DRIVER_VERSION,
         sizeof(GpuLaunch),
         .switches = "no-subgroups,no-int8,no-matrices,no-chunks,staging",
-        .count = cards_count,
+        .count = physical_device_count,
         .describe = describe,
         .open = open_device,
         .close = close_device,

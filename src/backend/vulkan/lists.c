@@ -16,9 +16,9 @@ struct GpuList {
 
 VkResult lists_open(GpuDevice *device)
 {
-    device->vk.vkGetDeviceQueue(device->handle, device->card.queue_family, 0, &device->queue);
+    device->vk.vkGetDeviceQueue(device->handle, device->gpu.queue_family, 0, &device->queue);
     VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
-                                    .queueFamilyIndex = device->card.queue_family};
+                                    .queueFamilyIndex = device->gpu.queue_family};
     VK_TRY(device->vk.vkCreateCommandPool(device->handle, &pool, NULL, &device->pool));
     VkFenceCreateInfo fence = {VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
     return device->vk.vkCreateFence(device->handle, &fence, NULL, &device->fence);

@@ -25,7 +25,7 @@ typedef struct VkCooperativeMatrixPropertiesKHR {
 } VkCooperativeMatrixPropertiesKHR;
 
 typedef VkResult(VKAPI_PTR *PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)(
-    VkPhysicalDevice card, uint32_t *count, VkCooperativeMatrixPropertiesKHR *shapes);
+    VkPhysicalDevice gpu, uint32_t *count, VkCooperativeMatrixPropertiesKHR *shapes);
 #endif
 
 #endif

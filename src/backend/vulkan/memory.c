@@ -13,12 +13,12 @@ enum {
 static VkResult allocate(GpuDevice *device, Buffer *buffer, const VkMemoryRequirements *needs,
                          VkMemoryPropertyFlags flags)
 {
-    const Card *card = &device->card;
-    for (uint32_t i = 0; i < card->memory.memoryTypeCount; i++) {
-        VkMemoryType type = card->memory.memoryTypes[i];
+    const PhysicalDevice *gpu = &device->gpu;
+    for (uint32_t i = 0; i < gpu->memory.memoryTypeCount; i++) {
+        VkMemoryType type = gpu->memory.memoryTypes[i];
         if (!(needs->memoryTypeBits >> i & 1) || (type.propertyFlags & flags) != flags ||
-            (flags == LOCAL && type.heapIndex != card->heap) ||
-            needs->size > card->memory.memoryHeaps[type.heapIndex].size)
+            (flags == LOCAL && type.heapIndex != gpu->heap) ||
+            needs->size > gpu->memory.memoryHeaps[type.heapIndex].size)
             continue;
         VkMemoryAllocateFlagsInfo addressed = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                                .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
@@ -27,7 +27,7 @@ static VkResult allocate(GpuDevice *device, Buffer *buffer, const VkMemoryRequir
         VkDeviceMemory memory;
         VK_TRY(device->vk.vkAllocateMemory(device->handle, &info, NULL, &memory));
         buffer->memory = memory;
-        buffer->on_device = type.heapIndex == card->heap;
+        buffer->on_device = type.heapIndex == gpu->heap;
         if (!(flags & MAPPABLE))
             return VK_SUCCESS;
         return device->vk.vkMapMemory(device->handle, memory, 0, VK_WHOLE_SIZE, 0,
@@ -38,7 +38,7 @@ static VkResult allocate(GpuDevice *device, Buffer *buffer, const VkMemoryRequir
 
 static VkResult make_buffer(GpuDevice *device, BufferUse use, Buffer *buffer)
 {
-    if (buffer->bytes > device->card.properties_1_1.maxMemoryAllocationSize)
+    if (buffer->bytes > device->gpu.properties_1_1.maxMemoryAllocationSize)
         return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     VkBufferCreateInfo info = {
         VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = buffer->bytes,
@@ -102,18 +102,18 @@ const Buffer *buffer_holding(const GpuDevice *device, GpuAddress address)
 /* Only the budget extension knows what other programs hold. */
 uint64_t memory_free_bytes(GpuDevice *device)
 {
-    const Card *card = &device->card;
-    uint64_t limit = card->memory.memoryHeaps[card->heap].size, used = 0;
+    const PhysicalDevice *gpu = &device->gpu;
+    uint64_t limit = gpu->memory.memoryHeaps[gpu->heap].size, used = 0;
     for (const Buffer *buffer = device->buffers; buffer; buffer = buffer->next)
         used += buffer->on_device ? buffer->bytes : 0;
-    if (card->has_budget) {
+    if (gpu->has_budget) {
         VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
             VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
         VkPhysicalDeviceMemoryProperties2 all = {
             VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, &budget};
-        vkGetPhysicalDeviceMemoryProperties2(card->handle, &all);
-        limit = budget.heapBudget[card->heap];
-        used = budget.heapUsage[card->heap];
+        vkGetPhysicalDeviceMemoryProperties2(gpu->handle, &all);
+        limit = budget.heapBudget[gpu->heap];
+        used = budget.heapUsage[gpu->heap];
     }
     return limit > used ? limit - used : 0;
 }

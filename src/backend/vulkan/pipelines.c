@@ -38,7 +38,7 @@ static VkResult create_pipeline(GpuDevice *device, const Variant *variant, VkPip
                                       variant->constants};
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo size = {
         VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
-        .requiredSubgroupSize = device->card.fast.subgroup_size};
+        .requiredSubgroupSize = device->gpu.fast.subgroup_size};
     VkComputePipelineCreateInfo info = {
         VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
         .stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
@@ -48,7 +48,7 @@ static VkResult create_pipeline(GpuDevice *device, const Variant *variant, VkPip
     };
     if (variant->features & WITH_SUBGROUPS) {
         info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
-        info.stage.pNext = device->card.pins_subgroups ? &size : NULL;
+        info.stage.pNext = device->gpu.pins_subgroups ? &size : NULL;
     }
     VK_TRY(create_module(device, variant, &info.stage.module));
     VkResult result =

@@ -8,7 +8,7 @@
 
 #include <volk.h>
 
-/* ---- Cards ---- */
+/* ---- Physical devices ---- */
 
 /* The shape of a cooperative product: m by k halves, times k by n. */
 typedef struct MatrixShape {
@@ -22,9 +22,9 @@ typedef struct FastPaths {
     MatrixShape matrices;
 } FastPaths;
 
-enum { MAX_CARD_EXTENSIONS = 5 };
+enum { MAX_KNOWN_EXTENSIONS = 5 };
 
-typedef struct Card {
+typedef struct PhysicalDevice {
     VkPhysicalDevice handle;
     VkPhysicalDeviceProperties properties;
     VkPhysicalDeviceVulkan11Properties properties_1_1;
@@ -34,18 +34,16 @@ typedef struct Card {
     uint32_t queue_family, heap;
     FastPaths fast;
     bool pins_subgroups, has_budget;
-    const char *extensions[MAX_CARD_EXTENSIONS]; /* Those that it has and gander knows. */
+    const char *extensions[MAX_KNOWN_EXTENSIONS]; /* Those that it has and gander knows. */
     uint32_t n_extensions;
-} Card;
+} PhysicalDevice;
 
 /* Discrete cards come first, and software last. One that lacks a feature cannot be got. */
-gander_status cards_count(size_t *n_cards, gander_error *err);
-gander_status cards_get(size_t index, Card *card, gander_error *err);
+gander_status physical_device_count(size_t *n_devices, gander_error *err);
+gander_status physical_device_get(size_t index, PhysicalDevice *gpu, gander_error *err);
 
-/* Completes a card of which only the handle is set. */
-VkResult card_examine(VkInstance instance, Card *card);
-/* With the features of `card->fast`. */
-VkResult card_create_device(const Card *card, VkDevice *out);
+/* With the features of `gpu->fast`. */
+VkResult create_logical_device(const PhysicalDevice *gpu, VkDevice *out);
 
 /* Says that `action` failed, and why. */
 gander_status vulkan_fail(gander_error *err, VkResult result, const char *action);
@@ -133,7 +131,7 @@ gander_status list_run(GpuDevice *device, GpuList *list, gander_error *err);
 void list_forget(GpuDevice *device, GpuList *list);
 
 struct GpuDevice {
-    Card card;
+    PhysicalDevice gpu;
     bool chunks;  /* Long spans are scanned chunkwise. */
     bool staging; /* Parameters reach the device by a copy, even where the host could write them. */
     struct VolkDeviceTable vk;

@@ -158,8 +158,8 @@ gander_status setting_positive(Network *network, const char *gguf_key, const cha
     return *out >= FLT_MIN ? GANDER_OK : not_positive(network, gguf_key, config_key, err);
 }
 
-gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key,
-                            size_t *size, size_t fallback, gander_error *err)
+gander_status setting_from_shapes(Network *network, const char *gguf_key, const char *config_key,
+                                  size_t *size, size_t fallback, gander_error *err)
 {
     if (network->invented) {
         *size = fallback;

@@ -37,8 +37,8 @@ gander_status setting_positive(Network *network, const char *gguf_key, const cha
 
 /* For a size that the tensors tell best, after learn_sizes(). Only an invented network takes the
  * setting, or else `fallback`. */
-gander_status setting_shown(Network *network, const char *gguf_key, const char *config_key,
-                            size_t *size, size_t fallback, gander_error *err);
+gander_status setting_from_shapes(Network *network, const char *gguf_key, const char *config_key,
+                                  size_t *size, size_t fallback, gander_error *err);
 
 /* Adds numbers to the fingerprint, for the settings that change results but no weight's shape.
  * Stored states record it, so an architecture's numbers and their order must never change. */

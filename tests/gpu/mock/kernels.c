@@ -214,7 +214,7 @@ static int lower_id_first(const void *a, const void *b)
 }
 
 /* Leaves weights in place of the scores. */
-static int32_t pick(const GpuDraw *d, Ranked *tokens, size_t n)
+static int32_t pick(const GpuSampler *d, Ranked *tokens, size_t n)
 {
     qsort(tokens, n, sizeof *tokens, better_first);
     float best = tokens[0].score;
@@ -237,7 +237,7 @@ static int32_t pick(const GpuDraw *d, Ranked *tokens, size_t n)
     return tokens[i].id;
 }
 
-static GpuDrawn draw(const GpuDraw *d, size_t n)
+static GpuSampled draw(const GpuSampler *d, size_t n)
 {
     const float *logits = floats_at(d->logits, 0, n), *biases = floats_at(d->biases, 0, n);
     float *counts = floats_at(d->counts, 0, n);
@@ -257,7 +257,7 @@ static GpuDrawn draw(const GpuDraw *d, size_t n)
     int32_t token = sound ? pick(d, tokens, n) : -1;
     for (size_t i = 0; token >= 0 && i < n; i++)
         odds += exp((double)logits[i] - logits[token]);
-    return (GpuDrawn){token, (float)-log(odds)};
+    return (GpuSampled){token, (float)-log(odds)};
 }
 
 static void sample(const GpuSample *s)
@@ -265,8 +265,8 @@ static void sample(const GpuSample *s)
     size_t n_scores = (size_t)s->n_draws * s->vocabulary;
     memset(floats_at(s->scores, 0, n_scores), 0xff, n_scores * sizeof(float));
     for (size_t i = 0; i < s->n_draws; i++)
-        if (ITEM(GpuDraw, s->draws, i)->logits)
-            *ITEM(GpuDrawn, s->drawn, i) = draw(ITEM(GpuDraw, s->draws, i), s->vocabulary);
+        if (ITEM(GpuSampler, s->draws, i)->logits)
+            *ITEM(GpuSampled, s->drawn, i) = draw(ITEM(GpuSampler, s->draws, i), s->vocabulary);
 }
 
 void run_kernel(const GpuLaunch *launch)

@@ -17,7 +17,7 @@ CLIENTS = {
     "examples": [],
 }  # And what else each sees.
 MODULES = ["src/backend/vulkan", "src/backend/cuda"]  # Loaded at run time, so nothing sees them.
-PRIVATE = ["src/backend/gpu", "src/backend/placement"]  # Only the backends know of placement.
+PRIVATE = ["src/backend/gpu"]  # Only the backends know of placement.
 SUFFIXES = {".c", ".h", ".inc", ".cu", ".cuh", ".cpp", ".hpp", ".comp", ".glsl", ".py", ".pyi"}
 
 

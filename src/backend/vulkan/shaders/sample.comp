@@ -7,14 +7,14 @@
 #include "team.glsl"
 
 PARAMETERS(GpuSample)
-ARRAY(Draws, GpuDraw, 8)
-ARRAY(Results, GpuDrawn, 4)
+ARRAY(Draws, GpuSampler, 8)
+ARRAY(Results, GpuSampled, 4)
 
 #define EACH_TOKEN(id) for (uint id = THREAD; id < vocabulary; id += THREADS)
 
 const uint INFINITY_BITS = 0x7f800000, SIGN = 0x80000000;
 
-GpuDraw draw;
+GpuSampler draw;
 Floats scores;
 uint vocabulary, id_bits;
 float best;
@@ -148,7 +148,7 @@ void main()
     peaks = team_reduce(true, peaks, THREADS);
     best = peaks.x;
 
-    GpuDrawn drawn = GpuDrawn(-1, 0);
+    GpuSampled drawn = GpuSampled(-1, 0);
     if (peaks.z == 0 && peaks.w != 0) {
         float sum = 0;
         EACH_TOKEN(id)

@@ -1,24 +1,117 @@
-#include "hooks/table.h"
-
-#include "hooks/names.h"
+/* A runner's list of hooks, and calling them with the values that a probe has put in a table. */
+#include "hooks/probe.h"
 
 #include <string.h>
+
+Hooks hooks_create(const Device *device, const Plan *described)
+{
+    return (Hooks){device, isa_named(device->isa)->kernels, described};
+}
+
+static gander_indices copy_indices(gander_indices from, size_t *to)
+{
+    if (from.count)
+        memcpy(to, from.items, from.count * sizeof *to);
+    return (gander_indices){to, from.count};
+}
+
+static int by_point_then_age(const void *a, const void *b)
+{
+    const Hook *x = a, *y = b;
+    if (x->point != y->point)
+        return x->point < y->point ? -1 : 1;
+    return (x->attachment->id > y->attachment->id) - (x->attachment->id < y->attachment->id);
+}
+
+gander_status hooks_attach(Hooks *hooks, const gander_hook_options *options, uint64_t *id,
+                           gander_error *err)
+{
+    const Plan *plan = hooks->described;
+    gander_selection selection;
+    TRY(selection_read(plan, options->selection, &selection, err));
+    size_t n_indices = selection.heads.count + selection.positions.count;
+    Attachment *attachment =
+        mem_alloc(1, sizeof *attachment + n_indices * sizeof *attachment->indices);
+    if (!attachment || !RESERVE(hooks->list, hooks->capacity, hooks->count + plan->n_points)) {
+        free(attachment);
+        return FAIL_MEMORY(err);
+    }
+    *attachment = (Attachment){++hooks->last_id, options->hook, options->user, options->reads_only,
+                               options->together};
+    attachment->heads = copy_indices(selection.heads, attachment->indices);
+    attachment->positions =
+        copy_indices(selection.positions, attachment->indices + attachment->heads.count);
+    for (size_t point = 0; point < plan->n_points; point++) {
+        Match match = selection_match(plan, &selection, &plan->points[point]);
+        if (match.name)
+            hooks->list[hooks->count + attachment->holders++] = (Hook){point, match, attachment};
+    }
+    hooks->count += attachment->holders; /* NOLINT(clang-analyzer-unix.Malloc): it has a holder. */
+    qsort(hooks->list, hooks->count, sizeof *hooks->list, by_point_then_age);
+    if (id)
+        *id = hooks->last_id;
+    return GANDER_OK;
+}
+
+bool hooks_remove(Hooks *hooks, uint64_t id)
+{
+    size_t before = hooks->count;
+    hooks->count = 0;
+    for (size_t i = 0; i < before; i++) {
+        Attachment *attachment = hooks->list[i].attachment;
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): only its last holder frees it. */
+        if (id && attachment->id != id)
+            hooks->list[hooks->count++] = hooks->list[i];
+        else if (--attachment->holders == 0)
+            free(attachment);
+    }
+    if (hooks->count == 0) {
+        pages_free(hooks->memory, hooks->memory_size);
+        hooks->memory = NULL;
+        hooks->memory_size = 0;
+    }
+    return hooks->count < before;
+}
+
+void hooks_free(Hooks *hooks)
+{
+    hooks_remove(hooks, 0);
+    free(hooks->list);
+    free(hooks->owners);
+}
+
+const Hook *hooks_at(const Hooks *hooks, size_t point, size_t *count)
+{
+    size_t first = 0, high = hooks->count;
+    while (first < high) {
+        size_t middle = (first + high) / 2;
+        if (hooks->list[middle].point < point)
+            first = middle + 1;
+        else
+            high = middle;
+    }
+    for (*count = 0; first + *count < hooks->count && hooks->list[first + *count].point == point;)
+        ++*count;
+    return END_OF(hooks->list, first);
+}
+
+/* ---- Tables ---- */
 
 #define FOR_HOOKS(table)                                                                      \
     for (const Hook *hook = (table)->hooks; hook != END_OF((table)->hooks, (table)->n_hooks); \
          hook++)
 
 /* A hook that reads all of a table can have its very cells. */
-static bool needs_copy(const Table *t, const Client *client)
+static bool needs_copy(const Table *t, const Attachment *attachment)
 {
-    return !client->reads_only || client->positions.count ||
-           heads_at(t->point, client->heads).count || t->point->heads_first;
+    return !attachment->reads_only || attachment->positions.count ||
+           heads_at(t->point, attachment->heads).count || t->point->heads_first;
 }
 
 static bool wants_head(const Table *t, size_t head)
 {
     FOR_HOOKS (t) {
-        gander_indices chosen = heads_at(t->point, hook->client->heads);
+        gander_indices chosen = heads_at(t->point, hook->attachment->heads);
         size_t first = head * hook->match.group;
         if (indices_below(chosen, first + hook->match.group) > indices_below(chosen, first))
             return true;
@@ -29,7 +122,7 @@ static bool wants_head(const Table *t, size_t head)
 static bool wants_position(const Table *t, size_t position)
 {
     FOR_HOOKS (t)
-        if (indices_have(hook->client->positions, position))
+        if (indices_have(hook->attachment->positions, position))
             return true;
     return false;
 }
@@ -38,7 +131,7 @@ static bool goes_one_by_one(const Table *t)
 {
     bool together = false, is_matrix = t->point->token.rank == 3;
     FOR_HOOKS (t)
-        together |= hook->client->together;
+        together |= hook->attachment->together;
     return t->point->stepwise || (is_matrix && !together);
 }
 
@@ -47,7 +140,8 @@ static size_t most_rows(const Table *t)
     const Extent *extent = &t->call->hooks->extent;
     size_t each = 0;
     FOR_HOOKS (t)
-        each = plus(each, hook->client->positions.count ? hook->client->positions.count : SIZE_MAX);
+        each = plus(each, hook->attachment->positions.count ? hook->attachment->positions.count
+                                                            : SIZE_MAX);
     return min_size(extent->rows, times(t->one_by_one ? 1 : each, extent->spans));
 }
 
@@ -70,7 +164,7 @@ static Table create(ProbeCall *call, size_t which, bool is_value)
     }
     size_t copied_heads = 0;
     FOR_HOOKS (&t)
-        if (needs_copy(&t, hook->client))
+        if (needs_copy(&t, hook->attachment))
             copied_heads = max_size(copied_heads, hook->match.n_heads);
     size_t rows = is_value ? hooks->extent.rows : most_rows(&t), cells = times(rows, t.n_heads);
     t.row_places = TAKE(call, size_t, hooks->extent.rows);
@@ -93,7 +187,7 @@ static void place_rows(Table *t, bool all)
     t->n_rows = 0;
     for (size_t span = 0; span < call->n_spans; span++) {
         size_t *places = t->row_places + call->rows->spans[span].first_row;
-        size_t position = call->hooks->subjects[span].position;
+        size_t position = call->hooks->owners[span].position;
         for (size_t i = t->from; i < end_in(t, span); i++)
             places[i] = all || wants_position(t, position + i) ? t->n_rows++ : UNWANTED;
     }
@@ -129,11 +223,11 @@ void table_move(Table *t, size_t offset)
 
 size_t table_horizon(const Table *t, size_t span)
 {
-    size_t first = t->call->hooks->subjects[span].position, horizon = 0;
+    size_t first = t->call->hooks->owners[span].position, horizon = 0;
     size_t end = first + t->call->rows->spans[span].n_rows;
     FOR_HOOKS (t) {
-        size_t below = indices_below(hook->client->positions, end);
-        size_t reached = below ? index_at(hook->client->positions, below - 1) + 1 : 0;
+        size_t below = indices_below(hook->attachment->positions, end);
+        size_t reached = below ? index_at(hook->attachment->positions, below - 1) + 1 : 0;
         horizon = max_size(horizon, reached - min_size(reached, first));
     }
     return horizon;
@@ -145,7 +239,7 @@ size_t table_keys(const Table *t, size_t span)
     const ProbeCall *call = t->call;
     const Span *rows = &call->rows->spans[span];
     bool cached = call->probe->kind == PROBE_ATTENTION;
-    return rows->n_rows + (cached ? rows->position : call->hooks->subjects[span].position);
+    return rows->n_rows + (cached ? rows->position : call->hooks->owners[span].position);
 }
 
 /* One hook's share of one span. */
@@ -158,7 +252,7 @@ typedef struct View {
 
 static View view_of(const Table *t, const Hook *hook, size_t span)
 {
-    View view = {t, &t->activations[span], heads_at(t->point, hook->client->heads), span};
+    View view = {t, &t->activations[span], heads_at(t->point, hook->attachment->heads), span};
     view.n_heads = hook->match.n_heads;
     view.group = hook->match.group;
     view.cell = point_cell(t->point, table_keys(t, span));
@@ -175,7 +269,7 @@ static size_t head_of(const View *v, size_t shown)
 static size_t place_of(const View *v, size_t token, size_t head)
 {
     const ProbeCall *call = v->table->call;
-    size_t offset = v->activation->positions[token] - call->hooks->subjects[v->span].position;
+    size_t offset = v->activation->positions[token] - call->hooks->owners[v->span].position;
     return table_place(v->table, call->rows->spans[v->span].first_row + offset, head_of(v, head));
 }
 
@@ -189,17 +283,17 @@ static float *shown_at(const View *v, size_t token, size_t head)
 /* Fills in each span's activation. Those of which the hook wants nothing have no tokens. */
 static void lay_out(Table *t, const Hook *hook)
 {
-    const Client *client = hook->client;
+    const Attachment *attachment = hook->attachment;
     size_t *positions = t->positions;
     float *copy = t->copy;
     for (size_t span = 0; span < t->call->n_spans; span++) {
-        const Subject *subject = &t->call->hooks->subjects[span];
+        const SpanOwner *owner = &t->call->hooks->owners[span];
         gander_activation *a = &t->activations[span];
-        *a = (gander_activation){.point = t->index, subject->input, .positions = positions};
-        a->sequence = subject->sequence;
+        *a = (gander_activation){.point = t->index, owner->input, .positions = positions};
+        a->sequence = owner->sequence;
         for (size_t i = t->from; i < end_in(t, span); i++)
-            if (indices_have(client->positions, subject->position + i))
-                positions[a->n_tokens++] = subject->position + i;
+            if (indices_have(attachment->positions, owner->position + i))
+                positions[a->n_tokens++] = owner->position + i;
         if (!a->n_tokens)
             continue;
         View view = view_of(t, hook, span);
@@ -207,7 +301,7 @@ static void lay_out(Table *t, const Hook *hook)
         positions += a->n_tokens;
         a->tensor = point_tensor(t->point, a->n_tokens, view.n_heads, table_keys(t, span));
         a->tensor.name = hook->match.name;
-        if (!needs_copy(t, client)) {
+        if (!needs_copy(t, attachment)) {
             a->tensor.data = t->cells + place_of(&view, 0, 0) * t->cell;
             continue;
         }
@@ -221,20 +315,20 @@ static void lay_out(Table *t, const Hook *hook)
     }
 }
 
-static bool call(const Table *t, const Client *client)
+static bool call(const Table *t, const Attachment *attachment)
 {
     gander_activation *first = NULL, *last = NULL;
     for (gander_activation *a = t->activations; a < t->activations + t->call->n_spans; a++) {
         if (!a->n_tokens)
             continue;
-        if (!client->together && !client->call(client->user, a))
+        if (!attachment->together && !attachment->call(attachment->user, a))
             return false;
-        if (last && client->together)
+        if (last && attachment->together)
             last->next = a;
         first = first ? first : a;
         last = a;
     }
-    return !first || !client->together || client->call(client->user, first);
+    return !first || !attachment->together || attachment->call(attachment->user, first);
 }
 
 /* Whether all heads that share the head shown at `head` were chosen, and have the same values. */
@@ -256,7 +350,7 @@ static gander_status check_edit(const View *v, const Hook *hook, size_t token, s
     if (!v->table->point->writable)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a hook edited %s, which is read-only; edit what it is computed from", name);
-    if (hook->client->heads.count && !v->heads.count)
+    if (hook->attachment->heads.count && !v->heads.count)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a hook for chosen heads edited %s, which is not divided into heads; leave "
                     "that point out, or choose no heads",
@@ -294,9 +388,9 @@ gander_status table_show(Table *t, gander_error *err)
         return GANDER_OK;
     FOR_HOOKS (t) {
         lay_out(t, hook);
-        if (!call(t, hook->client))
+        if (!call(t, hook->attachment))
             return FAIL(err, GANDER_ERROR_CANCELLED, "a hook stopped the step");
-        for (size_t span = 0; !hook->client->reads_only && span < t->call->n_spans; span++)
+        for (size_t span = 0; !hook->attachment->reads_only && span < t->call->n_spans; span++)
             TRY(take_edits(t, hook, span, err));
     }
     return GANDER_OK;

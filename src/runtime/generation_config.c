@@ -8,8 +8,8 @@
 #include <math.h>
 
 /* Advice that makes no sense is passed over: it is no reason to refuse a model. */
-static void take_advice(const Checkpoint *checkpoint, const char *gguf_key, const char *config_key,
-                        double least, double most, float *out)
+static void read_recommended(const Checkpoint *checkpoint, const char *gguf_key,
+                             const char *config_key, double least, double most, float *out)
 {
     double value = NAN;
     checkpoint_real(checkpoint, gguf_key, &value, NULL);
@@ -24,17 +24,17 @@ static gander_sampling recommended_sampling(const Network *network)
     gander_sampling s = network->architecture->sampling;
     float top_k = (float)s.top_k;
     bool samples = true;
-    take_advice(c, "general.sampling.temp", "generation_config.temperature", 0, 100,
-                &s.temperature);
-    take_advice(c, "general.sampling.top_k", "generation_config.top_k", 0, 1 << 24, &top_k);
-    take_advice(c, "general.sampling.top_p", "generation_config.top_p", 0, 1, &s.top_p);
-    take_advice(c, "general.sampling.min_p", "generation_config.min_p", 0, 1, &s.min_p);
-    take_advice(c, "general.sampling.penalty_repeat", "generation_config.repetition_penalty", 0,
-                100, &s.repetition_penalty);
-    take_advice(c, "general.sampling.penalty_present", "generation_config.presence_penalty", -100,
-                100, &s.presence_penalty);
-    take_advice(c, "general.sampling.penalty_freq", "generation_config.frequency_penalty", -100,
-                100, &s.frequency_penalty);
+    read_recommended(c, "general.sampling.temp", "generation_config.temperature", 0, 100,
+                     &s.temperature);
+    read_recommended(c, "general.sampling.top_k", "generation_config.top_k", 0, 1 << 24, &top_k);
+    read_recommended(c, "general.sampling.top_p", "generation_config.top_p", 0, 1, &s.top_p);
+    read_recommended(c, "general.sampling.min_p", "generation_config.min_p", 0, 1, &s.min_p);
+    read_recommended(c, "general.sampling.penalty_repeat", "generation_config.repetition_penalty",
+                     0, 100, &s.repetition_penalty);
+    read_recommended(c, "general.sampling.penalty_present", "generation_config.presence_penalty",
+                     -100, 100, &s.presence_penalty);
+    read_recommended(c, "general.sampling.penalty_freq", "generation_config.frequency_penalty",
+                     -100, 100, &s.frequency_penalty);
     checkpoint_bool(c, "generation_config.do_sample", &samples, NULL);
     s.size = sizeof s;
     s.seed = GANDER_SEED_FRESH;
@@ -116,7 +116,7 @@ static gander_status find_turn_end(gander_model *model, gander_error *err)
     return status;
 }
 
-gander_status read_advice(gander_model *model, gander_error *err)
+gander_status read_generation_config(gander_model *model, gander_error *err)
 {
     model->sampling = recommended_sampling(&model->network);
     model->n_ends = read_stated_ends(&model->network, model->ends);

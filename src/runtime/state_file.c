@@ -1,0 +1,706 @@
+/* Saving and loading states. docs/state.md describes the format. */
+#include "base/pattern.h"
+#include "format/cursor.h"
+#include "format/safetensors_save.h"
+#include "quant/half.h"
+#include "runtime/state.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <xxhash.h>
+
+#define STATE_FORMAT "gander state"
+#define TOKENS_NAME "tokens"
+#define LOGITS_NAME "logits"
+#define NOTE_NAME "note"
+#define CHECKSUM_NAME "checksum" /* The last tensor: a hash of every byte before it. */
+
+enum { STATE_VERSION = 2, CHECKSUM_BYTES = sizeof(XXH64_canonical_t) };
+
+#define FAIL_STATE(err, ...) \
+    (error_set(err, GANDER_ERROR_FORMAT, __VA_ARGS__), advise_on_state(err), GANDER_ERROR_FORMAT)
+#define FAIL_NOT_A_STATE(err)      \
+    FAIL(err, GANDER_ERROR_FORMAT, \
+         "this is neither a state that gander saved nor a tuned RWKV state")
+
+typedef struct TensorName {
+    char text[48];
+} TensorName;
+
+static void advise_on_state(gander_error *err)
+{
+    if (err)
+        error_set(err, err->status,
+                  "%s; this state is damaged, so use another copy or make it again", err->message);
+}
+
+static Tensor with_size(Tensor tensor)
+{
+    tensor.n_values = 1;
+    for (size_t i = 0; i < tensor.rank; i++)
+        tensor.n_values *= tensor.shape[i];
+    tensor.size = type_bytes(tensor.type, tensor.n_values);
+    return tensor;
+}
+
+/* This and the next two describe a file's tensors, without their data. */
+static Tensor vector_tensor(const char *name, DataType type, size_t length)
+{
+    return with_size((Tensor){name, type, 1, {length}});
+}
+
+static Tensor recurrent_tensor(const SlotTensor *recurrent)
+{
+    Tensor tensor = {recurrent->tensor.name, TYPE_F32, recurrent->tensor.rank};
+    memcpy(tensor.shape, recurrent->tensor.shape, sizeof tensor.shape);
+    return with_size(tensor);
+}
+
+static Tensor cache_tensor(const Cache *cache, DataType type, size_t n_entries, TensorName *name)
+{
+    snprintf(name->text, sizeof name->text, "cache.%zu", cache->layer);
+    return with_size((Tensor){name->text, type, 2, {n_entries, entry_floats(cache)}});
+}
+
+/* Fails unless all of the values are finite. `name` is that of the tensor they came from. */
+static gander_status check_finite(const float *values, size_t count, const char *name,
+                                  gander_error *err)
+{
+    if (!all_finite(values, count))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "tensor %s holds an infinity or a NaN; make the state again", name);
+    return GANDER_OK;
+}
+
+/* ---- The header ----
+ *
+ * A file may come from anyone, so all that its header and tokens say is checked. */
+
+#define METADATA "__metadata__."
+
+enum { LONGEST_HEADER = 1 << 20 }; /* A model of a hundred layers needs 40 KiB. */
+
+static gander_status check_container(const Mapping *bytes, gander_error *err)
+{
+    Container container;
+    if (bytes->size == 0)
+        return FAIL_STATE(err, "it is empty");
+    if (!recognise_container(bytes, &container) || container == CONTAINER_GGUF)
+        return FAIL_NOT_A_STATE(err);
+    size_t length = cursor_unsigned(&(Cursor){bytes->data, bytes->size}, sizeof(uint64_t));
+    if (container == CONTAINER_SAFETENSORS && length > LONGEST_HEADER)
+        return FAIL_STATE(err, "its header claims %zu bytes", length);
+    return GANDER_OK;
+}
+
+/* Takes over `bytes`, even if it fails. Its messages already begin with `name`. */
+static gander_status state_file_open(Mapping bytes, const char *name, Checkpoint **out,
+                                     gander_error *err)
+{
+    *out = NULL;
+    gander_status status = error_at(err, check_container(&bytes, err), name);
+    if (status != GANDER_OK) {
+        file_unmap(&bytes);
+        return status;
+    }
+    status = checkpoint_open_bytes(bytes, name, NULL, out, err);
+    bool is_advised = err && (status == GANDER_ERROR_FORMAT || status == GANDER_ERROR_UNSUPPORTED);
+    char *advice =
+        is_advised ? strrchr(err->message, ';') : NULL; /* That is for a model's files. */
+    if (advice) {
+        *advice = '\0';
+        advise_on_state(err);
+    }
+    return status;
+}
+
+/* Empty if it is absent. */
+static const char *metadata(const Checkpoint *file, const char *key)
+{
+    const Setting *setting = checkpoint_setting(file, key);
+    return setting && setting->kind == SETTING_STRING ? setting->string : "";
+}
+
+static gander_status read_number(const Checkpoint *file, const char *key, size_t *out,
+                                 gander_error *err)
+{
+    const char *text = metadata(file, key);
+    bool sound = *text;
+    for (*out = 0; sound && *text; text++)
+        sound = *text >= '0' && *text <= '9' && !__builtin_mul_overflow(*out, 10, out) &&
+                !__builtin_add_overflow(*out, *text - '0', out);
+    return sound ? GANDER_OK : FAIL_STATE(err, "%s is not a whole number", key + strlen(METADATA));
+}
+
+static bool is_state_file(const Checkpoint *file)
+{
+    return strcmp(metadata(file, METADATA "format"), STATE_FORMAT) == 0;
+}
+
+static gander_status state_check_version(const Checkpoint *file, gander_error *err)
+{
+    if (!is_state_file(file))
+        return FAIL_NOT_A_STATE(err);
+    size_t version;
+    TRY(read_number(file, METADATA "version", &version, err));
+    if (version > STATE_VERSION)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "this state file is of version %zu, but gander " GANDER_VERSION
+                    " reads up to version %d; upgrade gander",
+                    version, STATE_VERSION);
+    return version ? GANDER_OK : FAIL_STATE(err, "its version is 0");
+}
+
+static gander_status check_fingerprint(const gander_model *model, const Checkpoint *file,
+                                       gander_error *err)
+{
+    const char *theirs = metadata(file, METADATA "fingerprint");
+    bool is_own;
+    TRY(gander_model_has_fingerprint(model, strtoull(theirs, NULL, 16), &is_own, err));
+    if (is_own)
+        return GANDER_OK;
+    uint64_t own;
+    TRY(gander_model_fingerprint(model, &own, err));
+    return FAIL(err, GANDER_ERROR_ARGUMENT,
+                "this state is from another model (%.32s with fingerprint %.16s, but this is %s "
+                "with %016" PRIx64 "); load it with the weights that saved it",
+                metadata(file, METADATA "architecture"), theirs, model->info.architecture, own);
+}
+
+static gander_status read_shifts(const gander_model *model, const Checkpoint *file, StateSummary *s,
+                                 gander_error *err)
+{
+    TRY(read_number(file, METADATA "dropped", &s->dropped, err));
+    TRY(read_number(file, METADATA "shifted_at", &s->shifted_at, err));
+    TRY(read_number(file, METADATA "keep", &s->keep, err));
+    if (s->dropped > s->shifted_at || s->shifted_at > s->position ||
+        (s->shifted_at && (!s->dropped || !model->page_bytes)))
+        return FAIL_STATE(err, "no shift drops %zu tokens at position %zu of %zu", s->dropped,
+                          s->shifted_at, s->position);
+    if (model->info.context && s->position - s->dropped > model->info.context)
+        return FAIL(err, GANDER_ERROR_CONTEXT,
+                    "this state holds %zu tokens, but the context is %zu; raise --context",
+                    s->position - s->dropped, model->info.context);
+    return GANDER_OK;
+}
+
+static gander_status check_ids(const gander_model *model, const StateSummary *s, gander_error *err)
+{
+    for (size_t i = 0; i < s->position; i++)
+        if (s->tokens[i] < 0 || (size_t)s->tokens[i] >= model->info.vocabulary)
+            return FAIL_STATE(err, "token id %d is out of the model's range of 0 to %zu",
+                              s->tokens[i], model->info.vocabulary - 1);
+    return GANDER_OK;
+}
+
+static gander_status state_read_summary(const gander_model *model, const Checkpoint *file,
+                                        StateSummary *out, gander_error *err)
+{
+    TRY(check_fingerprint(model, file, err));
+    const Tensor *tokens = checkpoint_tensor(file, TOKENS_NAME);
+    if (!tokens || tokens->type != TYPE_I32 || tokens->rank != 1)
+        return FAIL_STATE(err, "it has no I32 vector named " TOKENS_NAME);
+    StateSummary s = {.position = tokens->n_values,
+                      .has_logits = checkpoint_tensor(file, LOGITS_NAME)};
+    if (s.has_logits && !s.position)
+        return FAIL_STATE(err, "it has logits but no tokens");
+    TRY(read_shifts(model, file, &s, err));
+    s.tokens = mem_alloc(s.position, sizeof *s.tokens);
+    if (!s.tokens)
+        return FAIL_MEMORY(err);
+    memcpy(s.tokens, tokens->data, tokens->size);
+    gander_status status = check_ids(model, &s, err);
+    if (status == GANDER_OK)
+        *out = s;
+    else
+        free(s.tokens);
+    return status;
+}
+
+gander_status state_file_summary(const gander_model *model, const char *path, StateSummary *out,
+                                 gander_error *err)
+{
+    *out = (StateSummary){0};
+    Mapping bytes;
+    Checkpoint *file;
+    TRY(file_map(path, &bytes, err));
+    TRY(state_file_open(bytes, path, &file, err));
+    gander_status status = state_check_version(file, err);
+    if (status == GANDER_OK)
+        status = state_read_summary(model, file, out, err);
+    out->file_bytes = bytes.size;
+    checkpoint_close(file);
+    return error_at(err, status, path);
+}
+
+/* ---- Tuned states ----
+ *
+ * RWKV state tuning trains only the matrix that each layer starts from. Its files name no model, so
+ * only their shapes can be checked. */
+
+static size_t count_layers(const Checkpoint *file)
+{
+    size_t n_tensors, count = 0;
+    const Tensor *tensors = checkpoint_tensors(file, &n_tensors);
+    for (size_t i = 0; i < n_tensors; i++)
+        count += pattern_matches("blocks.*.att.time_state", tensors[i].name);
+    return count;
+}
+
+static bool is_tuned_state(const Checkpoint *file)
+{
+    return count_layers(file) > 0;
+}
+
+/* Trainers write [heads, value, key]. web-rwkv's converter transposes that, and leaves no mark but
+ * its habits: safetensors, always in F16, named .st or .state. So bytes alone tell of all but F16
+ * safetensors, and a name never makes them mean something else. */
+static gander_status infer_orientation(const Checkpoint *file, const Tensor *tensor,
+                                       const char *path, gander_orientation *out, gander_error *err)
+{
+    bool is_safetensors = checkpoint_container(file) == CONTAINER_SAFETENSORS;
+    bool is_named_st = path && path_has_suffix(path, ".st");
+    *out = GANDER_ORIENTATION_VALUE_KEY;
+    if (is_safetensors && is_named_st && tensor->type != TYPE_F16)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this tuned state is named as web-rwkv's are, but those are F16, so its "
+                    "orientation is unknown; if a trainer wrote it, rename it to .safetensors, or "
+                    "else convert it again");
+    if (!is_safetensors || tensor->type != TYPE_F16 ||
+        (path && path_has_suffix(path, ".safetensors")))
+        return GANDER_OK;
+    *out = GANDER_ORIENTATION_KEY_VALUE;
+    if (is_named_st || (path && path_has_suffix(path, ".state")))
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_ARGUMENT,
+                "an F16 tuned state does not say which way round its matrices are; %s",
+                path ? "rename it to .safetensors if a trainer wrote it, or to .st if web-rwkv's "
+                       "converter did"
+                     : "give the orientation value_key if a trainer wrote it, or key_value if "
+                       "web-rwkv's converter did");
+}
+
+static void transpose(float *matrix, size_t size)
+{
+    for (size_t row = 1; row < size; row++) {
+        for (size_t column = 0; column < row; column++) {
+            float below = matrix[row * size + column];
+            matrix[row * size + column] = matrix[column * size + row];
+            matrix[column * size + row] = below;
+        }
+    }
+}
+
+static gander_status read_layer(gander_state *state, const Checkpoint *file, size_t layer,
+                                const char *path, gander_orientation orientation, gander_error *err)
+{
+    TensorName name;
+    gander_tensor own;
+    snprintf(name.text, sizeof name.text, "state.%zu", layer);
+    TRY(gander_state_find(state, name.text, &own, err));
+    snprintf(name.text, sizeof name.text, "blocks.%zu.att.time_state", layer);
+    const Tensor *tuned = checkpoint_tensor(file, name.text);
+    size_t heads = own.shape[0], size = own.shape[1];
+    if (!tuned || tuned->rank != own.rank ||
+        memcmp(tuned->shape, own.shape, own.rank * sizeof *own.shape) != 0)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this state was tuned for another model: it has no %s of shape [%zu, %zu, %zu]",
+                    name.text, heads, size, size);
+    if (tuned->type != TYPE_F32 && tuned->type != TYPE_F16 && tuned->type != TYPE_BF16)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "tensor %s is %s; save it in F32, F16 or BF16",
+                    name.text, type_info(tuned->type)->name);
+    if (orientation == GANDER_ORIENTATION_UNKNOWN)
+        TRY(infer_orientation(file, tuned, path, &orientation, err));
+    float *values = own.data;
+    type_info(tuned->type)->decode(values, tuned->data, tuned->n_values);
+    for (size_t head = 0; head < heads && orientation == GANDER_ORIENTATION_VALUE_KEY; head++)
+        transpose(values + head * size * size, size);
+    return check_finite(values, tuned->n_values, name.text, err);
+}
+
+/* Loads a tuned state into an empty one. `path` is NULL if the bytes come from no file. */
+static gander_status read_tuned_state(gander_state *state, const Checkpoint *file, const char *path,
+                                      gander_orientation orientation, gander_error *err)
+{
+    const gander_model *model = state->model;
+    const char *architecture = model->info.architecture;
+    if (strcmp(architecture, "rwkv6") != 0 && strcmp(architecture, "rwkv7") != 0)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this is a tuned state for RWKV-6 or RWKV-7, but the model is %s",
+                    architecture);
+    if (count_layers(file) != model->info.layers)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this state was tuned for another model: it has %zu layers, and this one %zu",
+                    count_layers(file), model->info.layers);
+    for (size_t layer = 0; layer < model->info.layers; layer++)
+        TRY(read_layer(state, file, layer, path, orientation, err));
+    return GANDER_OK;
+}
+
+/* ---- Loading ----
+ *
+ * The new state is built separately, and replaces the caller's only once it is whole. */
+
+static gander_status check_checksum(const Checkpoint *file, const Mapping *bytes, gander_error *err)
+{
+    const Tensor *stored = checkpoint_tensor(file, CHECKSUM_NAME);
+    if (!stored || !stored->data || stored->size != CHECKSUM_BYTES ||
+        stored->data + stored->size != bytes->data + bytes->size)
+        return FAIL_STATE(err, "it does not end with its checksum");
+    XXH64_canonical_t found;
+    XXH64_canonicalFromHash(&found, XXH3_64bits(bytes->data, bytes->size - CHECKSUM_BYTES));
+    if (memcmp(&found, stored->data, CHECKSUM_BYTES) != 0)
+        return FAIL_STATE(err, "its checksum does not match");
+    return GANDER_OK;
+}
+
+/* Finds the tensor of that name and shape. Only a cache may be in F16. */
+static gander_status find_tensor(const Checkpoint *file, Tensor wanted, const Tensor **out,
+                                 gander_error *err)
+{
+    const Tensor *found = *out = checkpoint_tensor(file, wanted.name);
+    if (!found)
+        return FAIL_STATE(err, "tensor %s is missing", wanted.name);
+    if ((found->type != TYPE_F32 && found->type != wanted.type) || found->rank != wanted.rank ||
+        memcmp(found->shape, wanted.shape, wanted.rank * sizeof *wanted.shape) != 0)
+        return FAIL_STATE(err, "tensor %s has the wrong type or shape", wanted.name);
+    return GANDER_OK;
+}
+
+static gander_status read_floats(const Checkpoint *file, Tensor wanted, float *out,
+                                 gander_error *err)
+{
+    const Tensor *tensor;
+    TRY(find_tensor(file, wanted, &tensor, err));
+    memcpy(out, tensor->data, tensor->size);
+    checkpoint_release(file, tensor->data, tensor->size);
+    return check_finite(out, tensor->n_values, tensor->name, err);
+}
+
+static gander_status find_cache(const Checkpoint *file, const Cache *cache, size_t n_entries,
+                                const Tensor **out, gander_error *err)
+{
+    TensorName name;
+    return find_tensor(file, cache_tensor(cache, TYPE_F16, n_entries, &name), out, err);
+}
+
+static gander_status read_cache(gander_state *state, const Checkpoint *file, const Cache *cache,
+                                gander_error *err)
+{
+    const Tensor *tensor;
+    TRY(find_cache(file, cache, state_cached(state), &tensor, err));
+    size_t width = tensor->shape[1], row_bytes = type_bytes(tensor->type, width);
+    float *entry = mem_alloc(width, sizeof *entry);
+    gander_status status = entry ? GANDER_OK : FAIL_MEMORY(err);
+    for (size_t i = 0; i < state_cached(state) && status == GANDER_OK; i++) {
+        type_info(tensor->type)->decode(entry, tensor->data + i * row_bytes, width);
+        status = check_finite(entry, width, tensor->name, err);
+        state_write_entry(state, cache, i, entry);
+    }
+    free(entry);
+    checkpoint_release(file, tensor->data, tensor->size);
+    return status;
+}
+
+static gander_status take_tokens(gander_state *state, const Checkpoint *file, const StateSummary *s,
+                                 gander_error *err)
+{
+    /* A few bytes of tokens must not claim pages that the file has nothing to fill with. */
+    const Plan *plan = &state->model->plan;
+    const Tensor *unused;
+    for (size_t i = 0; i < plan->n_caches; i++)
+        TRY(find_cache(file, &plan->caches[i], s->position - s->dropped, &unused, err));
+    TRY(state_reserve(state, s->position - s->dropped, err));
+    if (!RESERVE(state->tokens, state->token_capacity, s->position))
+        return FAIL_MEMORY(err);
+    memcpy(state->tokens, s->tokens, s->position * sizeof *s->tokens);
+    state->position = s->position;
+    state->dropped = s->dropped;
+    state->shifted_at = s->shifted_at;
+    state->keep = s->keep;
+    state->has_logits = s->has_logits;
+    return GANDER_OK;
+}
+
+static gander_status read_state_file(gander_state *state, const Checkpoint *file,
+                                     const Mapping *bytes, gander_error *err)
+{
+    const gander_model *model = state->model;
+    const Plan *plan = &model->plan;
+    TRY(state_check_version(file, err));
+    TRY(check_checksum(file, bytes, err));
+    StateSummary summary;
+    TRY(state_read_summary(model, file, &summary, err));
+    gander_status status = take_tokens(state, file, &summary, err);
+    free(summary.tokens);
+    TRY(status);
+    if (state->has_logits)
+        TRY(read_floats(file, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary),
+                        state->logits, err));
+    for (size_t i = 0; i < plan->n_slot_tensors; i++)
+        TRY(read_floats(file, recurrent_tensor(&plan->slot_tensors[i]),
+                        state->slot + plan->slot_tensors[i].offset, err));
+    for (size_t i = 0; i < plan->n_caches; i++)
+        TRY(read_cache(state, file, &plan->caches[i], err));
+    const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
+    if (note && !(state->note = strndup((const char *)note->data, note->size)))
+        return FAIL_MEMORY(err);
+    return GANDER_OK;
+}
+
+/* Takes over `bytes`. `path` is NULL if they come from no file. */
+static gander_status load(gander_state *state, Mapping bytes, const char *path,
+                          gander_orientation orientation, gander_error *err)
+{
+    const char *name = path ? path : "the given state";
+    Checkpoint *file;
+    TRY(state_file_open(bytes, name, &file, err));
+    gander_state *loaded;
+    gander_status status = gander_state_create(state->model, &loaded, err);
+    if (status == GANDER_OK)
+        status = !is_state_file(file) && is_tuned_state(file)
+                     ? read_tuned_state(loaded, file, path, orientation, err)
+                     : read_state_file(loaded, file, &bytes, err);
+    if (file_has_changed(&bytes))
+        status = FAIL(err, GANDER_ERROR_IO, "it changed while it was read; try again");
+    if (status == GANDER_OK) {
+        block_changed(&state->model->device, loaded->slot, false);
+        state_pages_changed(loaded, 0, state_cached(loaded));
+        gander_state old = *state;
+        *state = *loaded;
+        *loaded = old;
+    }
+    gander_state_free(loaded);
+    checkpoint_close(file);
+    return error_at(err, status, name);
+}
+
+gander_status gander_state_load(gander_state *state, const char *path, gander_error *err)
+{
+    if (!path || !*path)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the state file has no name; give a path");
+    Mapping bytes;
+    TRY(file_map(path, &bytes, err));
+    return load(state, bytes, path, GANDER_ORIENTATION_UNKNOWN, err);
+}
+
+gander_status gander_state_load_buffer(gander_state *state, const void *bytes, size_t size,
+                                       gander_error *err)
+{
+    return gander_state_load_oriented(state, bytes, size, GANDER_ORIENTATION_UNKNOWN, err);
+}
+
+gander_status gander_state_load_oriented(gander_state *state, const void *bytes, size_t size,
+                                         gander_orientation orientation, gander_error *err)
+{
+    if ((unsigned)orientation > GANDER_ORIENTATION_KEY_VALUE)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "`orientation` is none of GANDER_ORIENTATION_*");
+    return load(state, (Mapping){bytes, bytes ? size : 0}, NULL, orientation, err);
+}
+
+/* ---- Saving ----
+ *
+ * A state is written in one pass, to a file or to memory, with at most one page of its cache copied
+ * at a time. */
+
+enum {
+    METADATA_BYTES = 320, /* At most; and each tensor's entry in the header: */
+    ENTRY_BYTES = 160,
+    PIECE_BYTES = 1 << 18, /* Hashed, and then written while the CPU's cache still has it. */
+};
+
+typedef struct Writer {
+    const gander_state *state;
+    OutputFile *file; /* Or else: */
+    uint8_t *memory;
+    size_t written;
+    XXH3_state_t *hash;
+    Tensor *tensors; /* In the file's order. The caches and the checksum have no data. */
+    size_t n_tensors;
+    Arena arena;
+} Writer;
+
+/* F32 holds the 8-bit cache's values exactly, and they quantise to the same codes again. */
+static DataType stored_cache_type(const gander_model *model)
+{
+    return model->device.cache_type == TYPE_F16 ? TYPE_F16 : TYPE_F32;
+}
+
+static size_t most_tensors(const Plan *plan)
+{
+    return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
+}
+
+uint64_t state_file_bytes(const gander_state *state)
+{
+    const gander_model *model = state->model;
+    const Plan *plan = &model->plan;
+    uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + model->info.state_bytes +
+                     state->position * sizeof *state->tokens +
+                     (state->note ? strlen(state->note) : 0) +
+                     (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
+    TensorName name;
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
+        bytes += cache_tensor(cache, stored_cache_type(model), state_cached(state), &name).size;
+    return bytes;
+}
+
+static void add_tensor(Writer *w, Tensor tensor, const void *data)
+{
+    tensor.data = data;
+    w->tensors[w->n_tensors++] = tensor;
+}
+
+static gander_status list_tensors(Writer *w, gander_error *err)
+{
+    const gander_state *state = w->state;
+    const gander_model *model = state->model;
+    const Plan *plan = &model->plan;
+    TensorName *names = arena_alloc(&w->arena, plan->n_caches + 1, sizeof *names);
+    w->tensors = arena_alloc(&w->arena, most_tensors(plan), sizeof *w->tensors);
+    if (!names || !w->tensors)
+        return FAIL_MEMORY(err);
+    add_tensor(w, vector_tensor(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
+    if (state_has_logits(state))
+        add_tensor(w, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
+    for (size_t i = 0; i < plan->n_slot_tensors; i++)
+        add_tensor(w, recurrent_tensor(&plan->slot_tensors[i]),
+                   state->slot + plan->slot_tensors[i].offset);
+    DataType type = stored_cache_type(model);
+    for (size_t i = 0; i < plan->n_caches; i++)
+        add_tensor(w, cache_tensor(&plan->caches[i], type, state_cached(state), &names[i]), NULL);
+    if (state->note)
+        add_tensor(w, vector_tensor(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
+    add_tensor(w, vector_tensor(CHECKSUM_NAME, TYPE_U8, CHECKSUM_BYTES), NULL);
+    return GANDER_OK;
+}
+
+static gander_status put(Writer *w, const void *bytes, size_t size, gander_error *err)
+{
+    for (size_t at = 0; at < size; at += PIECE_BYTES) {
+        const uint8_t *piece = (const uint8_t *)bytes + at;
+        size_t length = min_size(PIECE_BYTES, size - at);
+        XXH3_64bits_update(w->hash, piece, length);
+        if (w->file)
+            TRY(output_write(w->file, piece, length, err));
+        else
+            memcpy(w->memory + w->written, piece, length);
+        w->written += length;
+    }
+    return GANDER_OK;
+}
+
+static gander_status put_header(Writer *w, gander_error *err)
+{
+    const gander_state *state = w->state;
+    uint64_t fingerprint;
+    TRY(gander_model_fingerprint(state->model, &fingerprint, err));
+    char json[METADATA_BYTES];
+    snprintf(json, sizeof json,
+             "{\"format\":\"" STATE_FORMAT "\",\"version\":\"%d\",\"architecture\":\"%s\","
+             "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
+             "\"keep\":\"%zu\"}",
+             STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
+             state->shifted_at, state->keep);
+    char *header = safetensors_header(w->tensors, w->n_tensors, json);
+    if (!header)
+        return FAIL_MEMORY(err);
+    uint64_t length = strlen(header);
+    gander_status status = put(w, &length, sizeof length, err);
+    if (status == GANDER_OK)
+        status = put(w, header, length, err);
+    free(header);
+    return status;
+}
+
+/* Such a file would not load, and must not take the place of one that does. */
+static gander_status check_finite_to_save(const Tensor *tensor, const float *values, size_t count,
+                                          gander_error *err)
+{
+    if (!all_finite(values, count))
+        return FAIL(
+            err, GANDER_ERROR_NOT_FINITE,
+            "the state is not saved, since its tensor %s holds an infinity or a NaN; check the "
+            "weights and any edits, or try --precision exact",
+            tensor->name);
+    return GANDER_OK;
+}
+
+static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tensor,
+                               gander_error *err)
+{
+    size_t n_entries = tensor->shape[0], width = tensor->shape[1];
+    size_t row_bytes = type_bytes(tensor->type, width);
+    float *entry = mem_alloc(1 + PAGE_TOKENS, width * sizeof *entry);
+    if (!entry)
+        return FAIL_MEMORY(err);
+    uint8_t *rows = (uint8_t *)(entry + width);
+    gander_status status = GANDER_OK;
+    for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
+        size_t count = min_size(PAGE_TOKENS, n_entries - first);
+        for (size_t i = 0; i < count && status == GANDER_OK; i++) {
+            state_read_entry(w->state, cache, first + i, entry);
+            status = check_finite_to_save(tensor, entry, width, err);
+            type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
+        }
+        if (status == GANDER_OK)
+            status = put(w, rows, count * row_bytes, err);
+    }
+    free(entry);
+    return status;
+}
+
+static gander_status put_all(Writer *w, gander_error *err)
+{
+    TRY(list_tensors(w, err));
+    XXH3_64bits_reset(w->hash);
+    TRY(put_header(w, err));
+    const Plan *plan = &w->state->model->plan;
+    const char *note = w->state->note;
+    const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - plan->n_caches;
+    for (const Tensor *tensor = w->tensors; tensor < caches; tensor++) {
+        if (tensor->type == TYPE_F32)
+            TRY(check_finite_to_save(tensor, (const float *)tensor->data, tensor->n_values, err));
+        TRY(put(w, tensor->data, tensor->size, err));
+    }
+    for (size_t i = 0; i < plan->n_caches; i++)
+        TRY(put_cache(w, &plan->caches[i], &caches[i], err));
+    if (note)
+        TRY(put(w, note, strlen(note), err));
+    XXH64_canonical_t checksum;
+    XXH64_canonicalFromHash(&checksum, XXH3_64bits_digest(w->hash));
+    return put(w, &checksum, sizeof checksum, err);
+}
+
+static gander_status write_state(Writer *w, gander_error *err)
+{
+    TRY(state_check_valid(w->state, err));
+    TRY(state_fetch(w->state, err));
+    w->hash = XXH3_createState();
+    gander_status status = w->hash ? put_all(w, err) : FAIL_MEMORY(err);
+    XXH3_freeState(w->hash);
+    arena_free(&w->arena);
+    return status;
+}
+
+gander_status gander_state_save(const gander_state *state, const char *path, gander_error *err)
+{
+    if (!path || !*path)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the state file has no name; give a path");
+    TRY(gander_model_check_output(state->model, path, err));
+    OutputFile file;
+    TRY(output_open(&file, path, err));
+    return output_close(&file, write_state(&(Writer){state, &file}, err), err);
+}
+
+gander_status gander_state_save_buffer(const gander_state *state, void **bytes, size_t *size,
+                                       gander_error *err)
+{
+    Writer w = {state, .memory = mem_alloc(state_file_bytes(state), 1)};
+    gander_status status = w.memory ? write_state(&w, err) : FAIL_MEMORY(err);
+    if (status != GANDER_OK)
+        free(w.memory);
+    *bytes = status == GANDER_OK ? w.memory : NULL;
+    *size = status == GANDER_OK ? w.written : 0;
+    return status;
+}
