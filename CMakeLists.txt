@@ -24,9 +24,9 @@ include(cmake/modules.cmake)
 
 # The plan and the backends need nothing but libc, so their tests cross-compile easily.
 file(GLOB compute_sources CONFIGURE_DEPENDS
-  src/base/*.c src/quant/*.c src/plan/*.c src/backend/*.c
+  src/base/*.c src/base/os/*.c src/quant/*.c src/plan/*.c src/backend/*.c
   src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c)
-list(FILTER compute_sources EXCLUDE REGEX "/base/json[a-z_]*.c$")
+list(FILTER compute_sources EXCLUDE REGEX "/base/(json[a-z_]*|os/program).c$")
 add_library(compute OBJECT ${compute_sources} ${isa_sources})
 target_include_directories(compute PUBLIC include src)
 find_package(Threads REQUIRED)
@@ -66,13 +66,16 @@ target_link_libraries(engine PUBLIC compute PkgConfig::LIBRARIES)
 
 include(cmake/libraries.cmake)
 if(GANDER_PROGRAM)
+  add_library(program_calls OBJECT src/base/os/program.c)
+  target_include_directories(program_calls PRIVATE src)
   # The library hides these, so the program gets a copy of its own. None of them has any state.
   add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json_write.c
-    src/base/memory.c src/base/text.c src/base/utf8.c)
+    src/base/memory.c src/base/text.c src/base/utf8.c
+    src/base/os/file.c src/base/os/process.c src/base/os/thread.c $<TARGET_OBJECTS:program_calls>)
   # Listed twice, a file would be linted twice in one run, which confuses clang-tidy 14.
   set_target_properties(utilities PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(utilities PUBLIC include src)
-  target_link_libraries(utilities PUBLIC PkgConfig::LIBRARIES)
+  target_link_libraries(utilities PUBLIC PkgConfig::LIBRARIES Threads::Threads ${CMAKE_DL_LIBS})
   add_subdirectory(server)
   add_subdirectory(cli)
 endif()

@@ -3,6 +3,9 @@
 #define CLI_CLI_H
 
 #include "base/buffer.h"
+#include "base/file.h"
+#include "base/machine.h"
+#include "base/program.h"
 #include "base/utf8.h"
 #include "gander/gander.h"
 
@@ -121,7 +124,6 @@ int out_of_memory(void);
 int flush_output(void);
 int print_buffer(TextBuffer *text); /* It frees the buffer. */
 void print_json_ids(const int32_t *ids, size_t count);
-double now(void);
 
 /* generation.c */
 typedef struct Choices {

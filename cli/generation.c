@@ -4,7 +4,6 @@
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 int choices_read(const Arguments *a, Choices *choices)
 {
@@ -50,7 +49,7 @@ gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
 /* A model's control characters must not drive a terminal. A pipe gets every byte. */
 void print_text(FILE *out, const char *text, size_t length)
 {
-    bool terminal = isatty(fileno(out));
+    bool terminal = is_terminal(out);
     for (const char *c = text; length--; c++)
         fputc(terminal && iscntrl((unsigned char)*c) && !isspace((unsigned char)*c) ? '?' : *c,
               out);

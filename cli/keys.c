@@ -36,14 +36,15 @@ static int add_file(const Arguments *a, Keys *keys)
     gander_error err;
     if (utf8_check((Text){keys->file.text, keys->file.length}, name, &err))
         return report(&err);
-    char *text = realloc(keys->file.text, keys->file.length + 1), *lines, *words;
+    char *text = realloc(keys->file.text, keys->file.length + 1);
     if (!text)
         return out_of_memory();
     keys->file.text = text;
-    text[keys->file.length] = '\0';
     bool has_any = false;
-    for (char *line; !status && (line = strtok_r(text, "\r\n", &lines)); text = NULL) {
-        const char *key = strtok_r(line, blanks, &words), *more = strtok_r(NULL, blanks, &words);
+    for (Text rest = {text, keys->file.length}; !status && rest.length;) {
+        char *line = text + (rest.bytes - text);
+        line[text_take_line(&rest).length] = '\0';
+        const char *key = strtok(line, blanks), *more = strtok(NULL, blanks);
         if (!key || *key == '#')
             continue;
         has_any = true;

@@ -3,22 +3,17 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* Devices and pipes lose nothing by being written. "-" is standard input. */
-static bool is_same_file(const char *input, const char *output)
+static bool would_overwrite(const char *input, const char *output)
 {
-    struct stat in, out;
-    if (!input || !output || stat(output, &out) != 0 || !S_ISREG(out.st_mode))
-        return false;
-    int found = strcmp(input, "-") == 0 ? fstat(STDIN_FILENO, &in) : stat(input, &in);
-    return found == 0 && in.st_dev == out.st_dev && in.st_ino == out.st_ino;
+    FileInfo in = input && strcmp(input, "-") == 0 ? stream_info(stdin) : file_info(input);
+    return in.kind == FILE_REGULAR && is_same_file(in.stamp, file_info(output).stamp);
 }
 
 static int spare(const char *input, const char *option, const char *output)
 {
-    if (is_same_file(input, output))
+    if (would_overwrite(input, output))
         return failure("%s is the input of %s; write to another file", output, option);
     return 0;
 }
@@ -59,26 +54,19 @@ int check_model_spared(const Arguments *a, const gander_model *model)
 /* Two names of a file that may not exist yet are one if their folders and last parts are. */
 static bool is_same_place(const char *a, const char *b)
 {
-    struct stat folders[2];
-    const char *paths[] = {a, b}, *names[2];
-    for (size_t i = 0; i < 2; i++) {
-        const char *slash = strrchr(paths[i], '/');
-        names[i] = slash ? slash + 1 : paths[i];
-        char *folder = slash ? strndup(paths[i], (size_t)(names[i] - paths[i])) : strdup(".");
-        bool exists = folder && stat(folder, &folders[i]) == 0;
-        free(folder);
-        if (!exists)
-            return false;
-    }
-    return strcmp(names[0], names[1]) == 0 && folders[0].st_dev == folders[1].st_dev &&
-           folders[0].st_ino == folders[1].st_ino;
+    char *folders[] = {path_folder(a), path_folder(b)};
+    FileInfo first = file_info(folders[0]), second = file_info(folders[1]);
+    free(folders[0]);
+    free(folders[1]);
+    return first.kind != FILE_MISSING && is_same_file(first.stamp, second.stamp) &&
+           strcmp(path_file_name(a), path_file_name(b)) == 0;
 }
 
 int check_outputs(const Arguments *a)
 {
     if (a->output && a->save_state &&
-        (access(a->output, F_OK) == 0 ? is_same_file(a->output, a->save_state)
-                                      : is_same_place(a->output, a->save_state)))
+        (path_exists(a->output) ? would_overwrite(a->output, a->save_state)
+                                : is_same_place(a->output, a->save_state)))
         return failure("-o and --save-state both name %s; give each its own file", a->output);
     int status = spare(a->load_state, "--load-state", a->output);
     status = status ? status : check_spares_inputs(a, a->output);

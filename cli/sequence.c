@@ -4,7 +4,6 @@
 #include <errno.h>
 #include <math.h>
 #include <string.h>
-#include <unistd.h>
 
 /* The index of `given` among `choices`, of which the first is the default; or -1. */
 static int choice_of(const char *given, const char *const *choices)
@@ -83,7 +82,7 @@ void warn_of_unfit_tokenizer(const gander_model *model)
 
 int check_state_paths(const Arguments *a)
 {
-    if (a->load_state && access(a->load_state, R_OK) != 0)
+    if (a->load_state && !path_is_readable(a->load_state))
         return failure("cannot open %s: %s; check the path", a->load_state, strerror(errno));
     gander_error err;
     return a->save_state && gander_check_writable(a->save_state, &err) ? report(&err) : 0;

@@ -5,8 +5,6 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <string.h>
-#include <time.h>
-#include <unistd.h>
 
 static volatile sig_atomic_t stop_requested;
 
@@ -24,20 +22,17 @@ static void request_stop(int signal_number)
 void catch_signals(void)
 {
     /* The first Ctrl-C ends the work at the next safe point, and a second one at once. */
-    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    struct sigaction inherited;
-    if (sigaction(SIGHUP, NULL, &inherited) == 0 && inherited.sa_handler != SIG_IGN) /* nohup */
-        sigaction(SIGHUP, &action, NULL);
+    signal_catch_once(SIGINT, request_stop, false);
+    signal_catch_once(SIGTERM, request_stop, false);
+    if (!signal_is_ignored(SIGHUP))
+        signal_catch_once(SIGHUP, request_stop, false);
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and its file is removed. */
 }
 
 bool forget_ctrl_c(void)
 {
     /* The program goes on afterwards, so a write that is waiting must not fail. */
-    struct sigaction action = {.sa_handler = request_stop, .sa_flags = SA_RESETHAND | SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
+    signal_catch_once(SIGINT, request_stop, true);
     if (stop_requested == SIGINT)
         stop_requested = 0;
     return !stop_requested;
@@ -56,13 +51,6 @@ void end_if_interrupted(void)
     fflush(stdout);
     signal(stop_requested, SIG_DFL);
     raise(stop_requested);
-}
-
-double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
 void erase_progress(void)
@@ -101,12 +89,12 @@ static bool show_progress(void *user, const char *task, uint64_t done, uint64_t 
     char name[sizeof bar.task];
     snprintf(name, sizeof name, "%s", task);
     make_printable(name);
-    double time = now();
+    double time = seconds_now();
     if (strcmp(name, bar.task) != 0) {
         memcpy(bar.task, name, sizeof name);
         bar.started = time;
     }
-    bool terminal = isatty(STDERR_FILENO);
+    bool terminal = is_terminal(stderr);
     double patience = terminal ? 0.2 : 5, pause = terminal ? 0.1 : 10;
     if (total && done >= total) {
         erase_progress();

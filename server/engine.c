@@ -1,7 +1,8 @@
 #include "engine.h"
 
+#include "base/thread.h"
+
 #include <event2/event.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,10 +14,10 @@ enum { GATHERING_MICROSECONDS = 40000, MOST_WAITING = 256 };
 struct Engine {
     gander_scheduler *scheduler;
     struct event *arrival, *pause;
-    pthread_t thread;
+    Thread thread;
     atomic_bool is_stopping;
 
-    pthread_mutex_t lock; /* For the rest. */
+    Mutex lock; /* For the rest. */
     QueuedEvent *first, **last;
     size_t n_waiting;
     bool has_streamed, is_gathering; /* Whether a waiting event is for a stream; and see above. */
@@ -67,13 +68,13 @@ static bool post(void *user, const gander_event *event)
     QueuedEvent *queued = copy_event(ticket, event);
     if (!queued)
         return false;
-    pthread_mutex_lock(&engine->lock);
+    mutex_lock(&engine->lock);
     *engine->last = queued;
     engine->last = &queued->next;
     engine->has_streamed |= ticket->streams;
     bool is_urgent = ++engine->n_waiting == MOST_WAITING || event->kind == GANDER_EVENT_END ||
                      (ticket->streams && (is_first || !engine->is_gathering));
-    pthread_mutex_unlock(&engine->lock);
+    mutex_unlock(&engine->lock);
     if (is_urgent)
         event_active(engine->arrival, 0, 0);
     return true;
@@ -83,7 +84,7 @@ static void deliver(evutil_socket_t fd, short what, void *user)
 {
     (void)fd, (void)what;
     Engine *engine = user;
-    pthread_mutex_lock(&engine->lock);
+    mutex_lock(&engine->lock);
     QueuedEvent *queued = engine->first;
     engine->first = NULL;
     engine->last = &engine->first;
@@ -91,7 +92,7 @@ static void deliver(evutil_socket_t fd, short what, void *user)
     const struct timeval pause = {.tv_usec = GATHERING_MICROSECONDS};
     engine->is_gathering = engine->has_streamed && event_add(engine->pause, &pause) == 0;
     engine->has_streamed = false;
-    pthread_mutex_unlock(&engine->lock);
+    mutex_unlock(&engine->lock);
     while (queued) {
         QueuedEvent *next = queued->next;
         bool is_set_aside = queued == &queued->ticket->end;
@@ -129,11 +130,10 @@ Engine *engine_start(gander_scheduler *scheduler, struct event_base *base)
         .scheduler = scheduler,
         .arrival = event_new(base, -1, 0, deliver, engine),
         .pause = evtimer_new(base, deliver, engine),
-        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .lock = MUTEX_INITIALIZER,
         .last = &engine->first,
     };
-    if (engine->arrival && engine->pause &&
-        pthread_create(&engine->thread, NULL, keep_stepping, engine) == 0)
+    if (engine->arrival && engine->pause && thread_start(&engine->thread, keep_stepping, engine))
         return engine;
     engine_free(engine);
     return NULL;
@@ -145,7 +145,7 @@ void engine_stop(Engine *engine)
         return;
     atomic_store(&engine->is_stopping, true);
     gander_scheduler_wake(engine->scheduler);
-    pthread_join(engine->thread, NULL);
+    thread_join(engine->thread);
     engine_free(engine);
 }
 

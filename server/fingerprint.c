@@ -1,7 +1,8 @@
 #include "fingerprint.h"
 
+#include "base/thread.h"
+
 #include <event2/event.h>
-#include <pthread.h>
 #include <stdlib.h>
 
 /* Each has a thread. The library lets one take the fingerprint, and the others wait for that. */
@@ -10,7 +11,7 @@ typedef struct Wait {
     Exchange *exchange; /* NULL once its client has left. */
     void (*resume)(Exchange *x, const void *user);
     const void *user;
-    pthread_t thread;
+    Thread thread;
     struct event *done;
     gander_error error;
 } Wait;
@@ -36,7 +37,7 @@ static void on_done(evutil_socket_t fd, short what, void *user)
     (void)fd, (void)what;
     Wait *wait = user;
     Exchange *x = wait->exchange;
-    pthread_join(wait->thread, NULL);
+    thread_join(wait->thread);
     wait->server->has_fingerprint |= !wait->error.status;
     if (x && wait->error.status)
         refuse_for(&x->problem, &wait->error);
@@ -66,7 +67,7 @@ void await_fingerprint(Exchange *x, void (*resume)(Exchange *x, const void *user
     if (wait)
         *wait = (Wait){x->server, x, resume, user,
                        .done = event_new(x->server->base, -1, 0, on_done, wait)};
-    if (wait && wait->done && pthread_create(&wait->thread, NULL, take_fingerprint, wait) == 0) {
+    if (wait && wait->done && thread_start(&wait->thread, take_fingerprint, wait)) {
         server_hold(x->server);
         exchange_watch(x, (Watcher){stay_silent, on_leave, wait});
         return;

@@ -1,6 +1,8 @@
 /* The server's life: starting, draining and stopping. */
 #include "service.h"
 
+#include "base/program.h"
+
 #include <event2/event.h>
 #include <event2/http.h>
 #include <event2/thread.h>
@@ -33,8 +35,7 @@ static bool catch_stop_signals(Server *server)
 {
     signal(SIGPIPE, SIG_IGN);
     for (size_t i = 0; i < N_STOP_SIGNALS; i++) {
-        struct sigaction inherited;
-        if (sigaction(stop_signals[i], NULL, &inherited) == 0 && inherited.sa_handler == SIG_IGN)
+        if (signal_is_ignored(stop_signals[i]))
             continue; /* nohup */
         server->signals[i] = evsignal_new(server->base, stop_signals[i], drain, server);
         if (!server->signals[i] || event_add(server->signals[i], NULL))

@@ -83,9 +83,9 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     size_t chunk = gander_model_describe(b->description)->chunk;
     if (!return_to_depth(b) || (profiled && gander_profile_start(b->runner, &b->err)))
         return false;
-    double start = now();
+    double start = seconds_now();
     bool fed = feed(b, count, decode ? 1 : chunk, decode);
-    *seconds = now() - start;
+    *seconds = seconds_now() - start;
     return fed;
 }
 

@@ -1,7 +1,6 @@
 #include "json_reply.h"
 
 #include <stdlib.h>
-#include <unistd.h>
 
 typedef struct Reply {
     const Arguments *arguments;
@@ -33,7 +32,7 @@ static void show_progress(const Reply *reply)
     gander_progress bar = progress_bar();
     bar.report(bar.user, "reading the prompt", usage->read_tokens, usage->prompt_tokens);
     if (usage->read_tokens == usage->prompt_tokens && !a->json && a->prompt &&
-        isatty(STDOUT_FILENO)) { /* So that the two read as one text. */
+        is_terminal(stdout)) { /* So that the two read as one text. */
         fputs("\033[2m", stdout);
         print_text(stdout, reply->sequence->prompt.text, reply->sequence->prompt.length);
         fputs("\033[0m", stdout);
@@ -83,7 +82,7 @@ static int conclude(const Arguments *a, const Reply *reply)
         return status ? status : failure("interrupted");
     if (reply->finish == GANDER_FINISH_CONTEXT)
         fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
-    if (isatty(STDERR_FILENO) && reply->n_tokens > 1)
+    if (is_terminal(stderr) && reply->n_tokens > 1)
         fprintf(stderr,
                 "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",
                 usage->prompt_tokens, (double)usage->prompt_tokens / usage->prompt_seconds,

@@ -32,7 +32,7 @@ static int read_size(const char *option, const char *text, uint64_t *out)
         size = ldexp(size, 10 * (int)(unit - units + 1));
         rest += rest[1] == 'i' ? 2 : 1;
     }
-    if (!is_number || (*rest && strcasecmp(rest, "B") != 0) || size < 1 || size > 0x1p60)
+    if (!is_number || (*rest && !caseless_equals(rest, "B")) || size < 1 || size > 0x1p60)
         return usage_error("serve", "--%s takes a size such as 512M or 2G, not \"%s\"", option,
                            text);
     *out = (uint64_t)size;
@@ -84,14 +84,13 @@ static int read_options(const Arguments *a, ServerOptions *o)
 /* A hub name as it is; of a path, which is no client's business, the last part. */
 static void name_model(const char *given, char *name, size_t size)
 {
-    char *path = realpath(given, NULL);
+    bool is_path = path_exists(given);
     size_t end = strlen(given), start = 0;
     while (end > 1 && given[end - 1] == '/')
         end--;
-    for (size_t i = 0; path && i + 1 < end; i++)
+    for (size_t i = 0; is_path && i + 1 < end; i++)
         start = given[i] == '/' ? i + 1 : start;
     snprintf(name, size, "%.*s", (int)(end - start), given + start);
-    free(path);
 }
 
 /* A model that cannot chat still completes. But a template that was asked for must load. */

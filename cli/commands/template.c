@@ -30,7 +30,7 @@ static bool names_a_template(const char *name)
     static const char *const endings[] = {".jinja", ".jinja2", ".j2", "chat_template.json"};
     for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
         size_t length = strlen(endings[i]);
-        if (strlen(name) >= length && strcasecmp(name + strlen(name) - length, endings[i]) == 0)
+        if (strlen(name) >= length && caseless_equals(name + strlen(name) - length, endings[i]))
             return true;
     }
     return strcmp(name, GANDER_TEMPLATE_RWKV) == 0;

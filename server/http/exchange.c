@@ -1,10 +1,11 @@
 #include "exchange.h"
 
+#include "base/program.h"
+
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
-#include <poll.h>
 #include <stdlib.h>
 
 enum { LONGEST_SILENCE_MS = 10000 };
@@ -53,8 +54,7 @@ static void on_closed(struct evhttp_connection *connection, void *user)
 /* libevent does not look at a socket while its request waits for an answer. */
 static bool close_if_client_left(Exchange *x)
 {
-    struct pollfd socket = {socket_of(x), POLLRDHUP};
-    bool has_left = poll(&socket, 1, 0) > 0;
+    bool has_left = socket_peer_has_left(socket_of(x));
     if (has_left)
         evhttp_connection_free(x->connection);
     return has_left;
@@ -173,7 +173,7 @@ void exchange_stream(Exchange *x, TextBuffer *events)
         evhttp_send_reply_start(x->request, HTTP_OK, NULL);
     }
     if (events->failed || evbuffer_add(x->unsent, text_buffer_view(events).bytes, events->length))
-        shutdown(socket_of(x), SHUT_RDWR); /* A stream with a hole must not seem whole. */
+        socket_shut_down(socket_of(x)); /* A stream with a hole must not seem whole. */
     events->length = 0;
     restart_silence(x);
     if (!x->is_writing) /* Later in this turn of the loop, with whatever else it brings. */

@@ -1,6 +1,7 @@
 #include "guard.h"
 
-#include <arpa/inet.h>
+#include "base/program.h"
+
 #include <event2/http.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,7 +9,7 @@
 static bool is_listed(Names names, const char *name)
 {
     for (size_t i = 0; i < names.count; i++)
-        if (strcmp(names.items[i], "*") == 0 || strcasecmp(names.items[i], name) == 0)
+        if (strcmp(names.items[i], "*") == 0 || caseless_equals(names.items[i], name))
             return true;
     return false;
 }
@@ -29,11 +30,8 @@ static bool read_host(const char *header, char *name, size_t size)
 /* Nobody can point an address elsewhere, and behind NAT a server does not know its own. */
 static bool is_own_address(const Server *server, const char *name)
 {
-    struct in_addr v4;
-    struct in6_addr v6;
-    if (inet_pton(AF_INET, name, &v4) == 1)
-        return !server->is_local || ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
-    return inet_pton(AF_INET6, name, &v6) == 1 && (!server->is_local || IN6_IS_ADDR_LOOPBACK(&v6));
+    AddressKind kind = address_kind(name);
+    return kind == ADDRESS_LOOPBACK || (kind == ADDRESS_OTHER && !server->is_local);
 }
 
 void guard_host(Exchange *x)
@@ -44,7 +42,7 @@ void guard_host(Exchange *x)
     if (!header) /* No browser leaves it out. */
         return;
     if (!read_host(header, name, sizeof name) ||
-        !(strcasecmp(name, "localhost") == 0 || strcasecmp(name, o->host) == 0 ||
+        !(caseless_equals(name, "localhost") || caseless_equals(name, o->host) ||
           is_own_address(x->server, name) || is_listed(o->hosts, name) ||
           is_listed(o->hosts, header)))
         refuse(&x->problem, PROBLEM_FOREIGN, NULL,
@@ -56,7 +54,7 @@ static bool is_own_origin(const char *origin, const char *host)
     static const char *const schemes[] = {"http://", "https://"}; /* A proxy may add TLS. */
     for (size_t i = 0; host && i < COUNT_OF(schemes); i++)
         if (strncmp(origin, schemes[i], strlen(schemes[i])) == 0)
-            return strcasecmp(origin + strlen(schemes[i]), host) == 0;
+            return caseless_equals(origin + strlen(schemes[i]), host);
     return false;
 }
 
@@ -89,7 +87,7 @@ static bool is_key(const char *given, const char *key)
 static const char *bearer_token(const char *header)
 {
     static const char scheme[] = "Bearer ";
-    if (!header || strncasecmp(header, scheme, strlen(scheme)) != 0)
+    if (!header || !caseless_starts_with(header, scheme))
         return NULL;
     return header + strlen(scheme) + strspn(header + strlen(scheme), " ");
 }

@@ -1,13 +1,13 @@
 /* The listening socket, and what libevent must be told about each connection. */
 #include "routes.h"
 
+#include "base/program.h"
+
 #include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/http.h>
 #include <event2/listener.h>
-#include <netdb.h>
-#include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -20,7 +20,7 @@ static bool holds_at(struct evbuffer *buffer, size_t offset, const char *text)
     size_t length = strlen(text);
     return evbuffer_ptr_set(buffer, &at, offset, EVBUFFER_PTR_SET) == 0 &&
            evbuffer_copyout_from(buffer, &at, found, length) == (ev_ssize_t)length &&
-           strncasecmp(found, text, length) == 0;
+           caseless_starts_with(found, text);
 }
 
 /* libevent itself answers a body that is too large, with a page of HTML, and version 2.1 has no
@@ -80,37 +80,24 @@ static gander_status bind_port(Server *server, struct evconnlistener **out, gand
     const ServerOptions *o = &server->options;
     char port[8];
     snprintf(port, sizeof port, "%u", o->port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
-    int code = getaddrinfo(o->host, port, &hints, &found);
+    struct evutil_addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
+    int code = evutil_getaddrinfo(o->host, port, &hints, &found);
     if (code)
         return server_fail(err, GANDER_ERROR_NETWORK, "cannot listen on %s: %s; check --host",
-                           o->host, gai_strerror(code));
+                           o->host, evutil_gai_strerror(code));
     unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
-    for (const struct addrinfo *a = found; a && !*out && code != EADDRINUSE; a = a->ai_next) {
+    for (const struct evutil_addrinfo *a = found; a && !*out && code != EADDRINUSE;
+         a = a->ai_next) {
         *out = evconnlistener_new_bind(server->base, NULL, NULL, flags, BACKLOG, a->ai_addr,
                                        (int)a->ai_addrlen);
         code = errno;
     }
-    freeaddrinfo(found);
+    evutil_freeaddrinfo(found);
     if (!*out)
         return server_fail(err, GANDER_ERROR_NETWORK,
                            "cannot listen on port %s of %s: %s; choose another --%s", port, o->host,
                            strerror(code), code == EADDRNOTAVAIL ? "host" : "port");
     return GANDER_OK;
-}
-
-static void read_address(Server *server, int fd)
-{
-    union {
-        struct sockaddr any;
-        struct sockaddr_in v4;
-        struct sockaddr_in6 v6;
-    } address = {.v6 = {0}};
-    getsockname(fd, &address.any, &(socklen_t){sizeof address});
-    bool is_v6 = address.any.sa_family == AF_INET6;
-    server->port = ntohs(is_v6 ? address.v6.sin6_port : address.v4.sin_port);
-    server->is_local = is_v6 ? IN6_IS_ADDR_LOOPBACK(&address.v6.sin6_addr)
-                             : ntohl(address.v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
 gander_status server_listen(Server *server, gander_error *err)
@@ -128,9 +115,8 @@ gander_status server_listen(Server *server, gander_error *err)
     /* Connections inherit these. A token leaves at once, and a client that stops reading is noticed
      * before the kernel has queued megabytes for it. */
     int fd = evconnlistener_get_fd(listener);
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &(int){MAX_UNSENT}, sizeof(int));
-    read_address(server, fd);
+    socket_send_promptly(fd, MAX_UNSENT);
+    server->is_local = socket_address(fd, &server->port) == ADDRESS_LOOPBACK;
 
     evhttp_set_allowed_methods(http, UINT16_MAX);
     evhttp_set_default_content_type(http, NULL);

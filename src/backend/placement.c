@@ -5,6 +5,7 @@
  * for whatever lies in host memory. */
 #include "backend/gpu/program.h"
 #include "backend/journal.h"
+#include "base/buffer.h"
 #include "base/machine.h"
 #include "plan/passes.h"
 
@@ -169,39 +170,37 @@ static gander_status make_shards(Placement *placement, const Plan *plan, Worker 
     return GANDER_OK;
 }
 
-static void describe_worker(FILE *out, const Placement *placement, const Worker *worker)
+static void describe_worker(TextBuffer *out, const Placement *placement, const Worker *worker)
 {
     const Pipeline *pipeline = &placement->pipelines[worker->pipeline];
-    fprintf(out, "%s", worker->gpu ? worker->gpu->name : placement->host.backend->name);
+    text_buffer_printf(out, "%s", worker->gpu ? worker->gpu->name : placement->host.backend->name);
     if (placement->n_pipelines > 1)
-        fputs(worker->pipeline == PIPELINE_PREFILL ? " reads prompts" : " decodes", out);
+        append_string(out, worker->pipeline == PIPELINE_PREFILL ? " reads prompts" : " decodes");
     if (worker->first_layer == worker->end_layer)
-        fputs(": no layers", out);
+        append_string(out, ": no layers");
     else if (worker->first_layer + 1 == worker->end_layer)
-        fprintf(out, ": layer %zu", worker->first_layer);
+        text_buffer_printf(out, ": layer %zu", worker->first_layer);
     else
-        fprintf(out, ": layers %zu to %zu", worker->first_layer, worker->end_layer - 1);
-    fprintf(out, "%s%s%s; %.1f MiB of weights", worker == pipeline->first ? ", the embedding" : "",
-            worker == pipeline->last ? ", the head" : "",
-            worker == pipeline->experts && placement->has_experts ? ", the routed experts" : "",
-            in_mebibytes(worker->weight_bytes));
+        text_buffer_printf(out, ": layers %zu to %zu", worker->first_layer, worker->end_layer - 1);
+    text_buffer_printf(
+        out, "%s%s%s; %.1f MiB of weights", worker == pipeline->first ? ", the embedding" : "",
+        worker == pipeline->last ? ", the head" : "",
+        worker == pipeline->experts && placement->has_experts ? ", the routed experts" : "",
+        in_mebibytes(worker->weight_bytes));
     if (worker->gpu && worker->gpu->info.features[0])
-        fprintf(out, "; %s", worker->gpu->info.features);
+        text_buffer_printf(out, "; %s", worker->gpu->info.features);
     if (worker->gpu && worker->gpu->info.notice[0])
-        fprintf(out, "\n%s: %s", worker->gpu->name, worker->gpu->info.notice);
-    fputc('\n', out);
+        text_buffer_printf(out, "\n%s: %s", worker->gpu->name, worker->gpu->info.notice);
+    append_string(out, "\n");
 }
 
 static gander_status describe(Placement *placement, gander_error *err)
 {
-    size_t length;
-    FILE *out = open_memstream(&placement->description, &length);
-    if (!out)
-        return FAIL_MEMORY(err);
+    TextBuffer out = {0};
     for (size_t i = 0; i < placement->n_workers; i++)
-        describe_worker(out, placement, &placement->workers[i]);
-    bool failed = ferror(out);
-    return fclose(out) != 0 || failed || !placement->description ? FAIL_MEMORY(err) : GANDER_OK;
+        describe_worker(&out, placement, &placement->workers[i]);
+    placement->description = text_buffer_release(&out);
+    return placement->description ? GANDER_OK : FAIL_MEMORY(err);
 }
 
 gander_status device_add_plan(const Device *device, const Plan *plan, gander_error *err)
@@ -339,9 +338,9 @@ void block_free(const Device *device, void *block)
         GpuBuffer *buffer = header->mirrors ? mirror_of(&worker->shard, block)->buffer : NULL;
         if (!buffer)
             continue;
-        pthread_mutex_lock(&worker->gpu->lock);
+        mutex_lock(&worker->gpu->lock);
         gpu_release(worker->gpu, buffer);
-        pthread_mutex_unlock(&worker->gpu->lock);
+        mutex_unlock(&worker->gpu->lock);
     }
     free(header->mirrors);
     if (is_mapped(device, header->group, header->bytes))
@@ -355,9 +354,9 @@ typedef gander_status MirrorAction(const Shard *shard, void *block, gander_error
 static gander_status with_lock(const Worker *worker, MirrorAction *act, void *block,
                                gander_error *err)
 {
-    pthread_mutex_lock(&worker->gpu->lock);
+    mutex_lock(&worker->gpu->lock);
     gander_status status = act(&worker->shard, block, err);
-    pthread_mutex_unlock(&worker->gpu->lock);
+    mutex_unlock(&worker->gpu->lock);
     return status;
 }
 
@@ -425,14 +424,14 @@ gander_status slot_fetch_logits(const Device *device, float *slot, float *logits
     FOR_EACH_GPU (worker, device->placement) {
         const Shard *shard = &worker->shard;
         Mirror *mirror = mirror_of(shard, slot);
-        pthread_mutex_lock(&worker->gpu->lock);
+        mutex_lock(&worker->gpu->lock);
         if (mirror->has_logits) {
             status = gpu_read(worker->gpu, logits,
                               slot_address(shard, slot) + shard->end_float * sizeof *slot,
                               shard->n_logits * sizeof *logits, err);
             mirror->has_logits = status != GANDER_OK;
         }
-        pthread_mutex_unlock(&worker->gpu->lock);
+        mutex_unlock(&worker->gpu->lock);
     }
     return status;
 }
@@ -447,9 +446,9 @@ void device_sampler_release(DeviceSampler *sampler)
 {
     if (!sampler->buffer)
         return;
-    pthread_mutex_lock(&sampler->gpu->lock);
+    mutex_lock(&sampler->gpu->lock);
     gpu_release(sampler->gpu, sampler->buffer);
-    pthread_mutex_unlock(&sampler->gpu->lock);
+    mutex_unlock(&sampler->gpu->lock);
     sampler->buffer = NULL;
 }
 
@@ -864,10 +863,10 @@ static void store_rows(const Weight *matrix, size_t first_row, size_t n_rows, co
     if (!matrix->device_only && !matrix->mapped)
         placement->host.backend->store_rows(matrix, first_row, n_rows, rows);
     FOR_EACH_GPU (worker, placement) {
-        pthread_mutex_lock(&worker->gpu->lock);
+        mutex_lock(&worker->gpu->lock);
         if (gpu_weight(worker->gpu, matrix) && !worker->failure.status)
             gpu_store_rows(worker->gpu, matrix, first_row, n_rows, rows, &worker->failure);
-        pthread_mutex_unlock(&worker->gpu->lock);
+        mutex_unlock(&worker->gpu->lock);
     }
 }
 
@@ -877,9 +876,9 @@ static gander_status read_rows(const Device *device, const Weight *matrix, size_
     FOR_EACH_GPU (worker, device->placement) {
         if (!matrix->device_only || !gpu_weight(worker->gpu, matrix))
             continue;
-        pthread_mutex_lock(&worker->gpu->lock);
+        mutex_lock(&worker->gpu->lock);
         gander_status status = gpu_read_rows(worker->gpu, matrix, first_row, n_rows, rows, err);
-        pthread_mutex_unlock(&worker->gpu->lock);
+        mutex_unlock(&worker->gpu->lock);
         return status;
     }
     const Device *host = host_of(device);
@@ -979,7 +978,7 @@ void device_describe(const Device *device, gander_model_info *info)
 void device_count(const Device *device, gander_counts *counts)
 {
     FOR_EACH_GPU (worker, device->placement) {
-        pthread_mutex_lock(&worker->gpu->lock);
+        mutex_lock(&worker->gpu->lock);
         const gander_counts *own = &worker->gpu->counts;
         counts->dispatches += own->dispatches;
         counts->submits += own->submits;
@@ -990,7 +989,7 @@ void device_count(const Device *device, gander_counts *counts)
         counts->bytes_from_device += own->bytes_from_device;
         counts->memory += own->memory;
         counts->largest_dispatch = max_size(counts->largest_dispatch, own->largest_dispatch);
-        pthread_mutex_unlock(&worker->gpu->lock);
+        mutex_unlock(&worker->gpu->lock);
     }
 }
 
@@ -1025,9 +1024,9 @@ static gander_status measure_host(const Device *host, DataType type, const void 
 
 static gander_status measure_gpu(Gpu *gpu, gander_limits *limits, gander_error *err)
 {
-    pthread_mutex_lock(&gpu->lock);
+    mutex_lock(&gpu->lock);
     gander_status status = gpu_measure(gpu, limits, err);
-    pthread_mutex_unlock(&gpu->lock);
+    mutex_unlock(&gpu->lock);
     return status;
 }
 

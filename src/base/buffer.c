@@ -51,6 +51,13 @@ const char *text_buffer_string(TextBuffer *buffer)
     return buffer->bytes;
 }
 
+char *text_buffer_release(TextBuffer *buffer)
+{
+    if (!text_buffer_string(buffer))
+        text_buffer_free(buffer);
+    return buffer->bytes;
+}
+
 void text_buffer_free(TextBuffer *buffer)
 {
     free(buffer->bytes);

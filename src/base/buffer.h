@@ -21,6 +21,9 @@ void text_buffer_free(TextBuffer *buffer);                         /* Leaves it 
 /* Its bytes, with a NUL after them that its length does not count. NULL after a failure. */
 const char *text_buffer_string(TextBuffer *buffer);
 
+/* The same, but the caller frees the string in place of the buffer. */
+char *text_buffer_release(TextBuffer *buffer);
+
 /* Appends the bytes of any value, for a buffer that serves as an array. */
 static inline void text_buffer_add(TextBuffer *buffer, const void *bytes, size_t size)
 {

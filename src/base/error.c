@@ -2,7 +2,6 @@
 
 #include "base/utf8.h"
 
-#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -31,27 +30,6 @@ void error_advise(gander_error *err, const char *advice)
 {
     if (err)
         error_set(err, err->status, "%s; %s", err->message, advice);
-}
-
-gander_status error_from_errno(gander_error *err, const char *verb, const char *path)
-{
-    int code = errno;
-    gander_status status = GANDER_ERROR_IO;
-    const char *advice = "";
-    if (code == ENOENT) {
-        status = GANDER_ERROR_NOT_FOUND;
-        advice = "; check the path";
-    } else if (code == ENOMEM) {
-        status = GANDER_ERROR_MEMORY;
-        advice = "; free some memory";
-    } else if (code == ENOSPC || code == EDQUOT || code == EFBIG) {
-        advice = "; free some space, or write elsewhere";
-    } else if (code == EACCES || code == EROFS) {
-        advice = "; check its permissions";
-    }
-    char buffer[128];
-    return FAIL(err, status, "cannot %s %s: %s%s", verb, path,
-                strerror_r(code, buffer, sizeof buffer), advice);
 }
 
 gander_status error_at(gander_error *err, gander_status status, const char *place)

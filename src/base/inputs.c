@@ -1,9 +1,5 @@
 #include "base/inputs.h"
 
-#include "base/memory.h"
-
-#include <string.h>
-
 static _Thread_local Inputs *collecting;
 
 Inputs *inputs_collect(Inputs *inputs)
@@ -18,7 +14,7 @@ bool inputs_are_collected(void)
     return collecting;
 }
 
-gander_status inputs_note(const char *path, const struct stat *info, gander_error *err)
+gander_status inputs_note(const char *path, FileStamp stamp, gander_error *err)
 {
     Inputs *inputs = collecting;
     if (!inputs)
@@ -26,26 +22,23 @@ gander_status inputs_note(const char *path, const struct stat *info, gander_erro
     char *copy = RESERVE(inputs->files, inputs->capacity, inputs->count + 1) ? strdup(path) : NULL;
     if (!copy)
         return FAIL_MEMORY(err);
-    inputs->files[inputs->count++] = (InputFile){file_stamp(info), copy};
+    inputs->files[inputs->count++] = (InputFile){stamp, copy};
     return GANDER_OK;
 }
 
 /* A new file may get the inode of one that was deleted, so that alone does not tell. An input that
  * has moved is known by its stamp, and one that was touched by its path. */
-static bool is_input(const InputFile *input, const FileStamp *file)
+static bool is_input(const InputFile *input, FileStamp file)
 {
-    return input->stamp.device == file->device && input->stamp.inode == file->inode &&
-           (stamps_agree(&input->stamp, file) || path_leads_to(input->path, file));
+    return is_same_file(input->stamp, file) &&
+           (stamps_agree(input->stamp, file) || is_same_file(file_info(input->path).stamp, file));
 }
 
 gander_status inputs_check_spared(const Inputs *inputs, const char *path, gander_error *err)
 {
-    struct stat info;
-    if (!path || stat(path, &info) != 0)
-        return GANDER_OK;
-    FileStamp output = file_stamp(&info);
-    for (size_t i = 0; i < inputs->count; i++)
-        if (is_input(&inputs->files[i], &output))
+    FileInfo output = file_info(path);
+    for (size_t i = 0; output.kind != FILE_MISSING && i < inputs->count; i++)
+        if (is_input(&inputs->files[i], output.stamp))
             return FAIL(err, GANDER_ERROR_IO,
                         "%s is one of the input's own files; write to another file", path);
     return GANDER_OK;

@@ -24,7 +24,28 @@ size_t usable_memory(void);
 /* The folder of the program or shared library that this code is in. */
 bool own_folder(char *path, size_t size);
 
+/* The user's home folder, or NULL. The result may point into `room`. */
+const char *home_folder(char *room, size_t size);
+
+/* As getenv(), but NULL in a program that has more privileges than its user. */
+const char *trusted_variable(const char *name);
+
+/* Loads a shared library, and finds its function `name`, or else NULL. The library is never
+ * unloaded, since GPU drivers leave threads and exit handlers behind. */
+typedef void Function(void);
+gander_status library_load(const char *path, const char *name, Function **out, gander_error *err);
+
+/* Gives this thread the "C" locale. Returns the previous one, or NULL when out of memory. */
+void *locale_enter_c(void);
+void locale_leave_c(void *previous);
+
+bool random_bytes(void *bytes, size_t size); /* Up to 256, which nobody can predict. */
+
 double seconds_now(void); /* Monotonic. */
+
+/* Sleeps, and reports `task` often enough that a cancellation takes effect at once. */
+gander_status progress_wait(double seconds, const gander_progress *progress, const char *task,
+                            gander_error *err);
 
 /* A decaying state reaches denormals, which are slow. Flushing them also has to be the same on
  * every thread, or results would depend on which one ran a task. Returns the mode to restore. */

@@ -1,12 +1,9 @@
 #include "base/memory.h"
 
-#include <malloc.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #ifdef SANITIZES_ADDRESSES /* It sees an arena's block as one object unless it is told more. */
 #include <sanitizer/asan_interface.h>
@@ -17,7 +14,7 @@ enum { ARENA_GAP = 1 };
 enum { ARENA_GAP = 0 };
 #endif
 
-enum { HUGE_PAGE = 2 << 20, ARENA_BLOCK = 32 << 10 };
+enum { ARENA_BLOCK = 32 << 10 };
 
 typedef struct ArenaBlock {
     struct ArenaBlock *older;
@@ -65,47 +62,16 @@ bool mem_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size)
 
 char *mem_printf(const char *format, ...)
 {
-    char *text;
     va_list arguments;
     va_start(arguments, format);
-    int length = vasprintf(&text, format, arguments);
+    int length = vsnprintf(NULL, 0, format, arguments);
     va_end(arguments);
-    return length < 0 ? NULL : text;
-}
-
-void mem_trim(void)
-{
-#ifdef __GLIBC__
-    malloc_trim(0);
-#endif
-}
-
-static size_t whole_pages(size_t size)
-{
-    return round_up(max_size(size, 1), (size_t)sysconf(_SC_PAGESIZE));
-}
-
-void *pages_alloc(size_t size)
-{
-    if (size > PTRDIFF_MAX / 2)
-        return NULL;
-    size = whole_pages(size);
-    uint8_t *raw =
-        mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (raw == MAP_FAILED)
-        return NULL;
-    size_t lead = -(uintptr_t)raw % HUGE_PAGE; /* Only aligned ranges get huge pages. */
-    if (lead)
-        munmap(raw, lead);
-    munmap(raw + lead + size, HUGE_PAGE - lead);
-    madvise(raw + lead, size, MADV_HUGEPAGE);
-    return raw + lead;
-}
-
-void pages_free(void *pages, size_t size)
-{
-    if (pages)
-        munmap(pages, whole_pages(size));
+    char *text = length < 0 ? NULL : malloc((size_t)length + 1);
+    va_start(arguments, format);
+    if (text)
+        vsnprintf(text, (size_t)length + 1, format, arguments);
+    va_end(arguments);
+    return text;
 }
 
 void *arena_alloc(Arena *arena, size_t count, size_t size)
@@ -133,6 +99,13 @@ char *arena_string(Arena *arena, const char *text, size_t length)
 {
     char *copy = arena_alloc(arena, length + 1, 1);
     return copy && length ? memcpy(copy, text, length) : copy;
+}
+
+const char *arena_take(Arena *arena, char *string)
+{
+    const char *copy = string ? arena_string(arena, string, strlen(string)) : NULL;
+    free(string);
+    return copy;
 }
 
 void arena_free(Arena *arena)

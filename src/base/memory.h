@@ -63,6 +63,13 @@ void *arena_alloc(Arena *arena, size_t count, size_t size);        /* Zeroed. */
 char *arena_string(Arena *arena, const char *text, size_t length); /* A copy that ends in NUL. */
 void arena_free(Arena *arena);
 
+/* Moves a string from the heap into the arena. A NULL string gives NULL. */
+const char *arena_take(Arena *arena, char *string);
+
+/* As qsort(), for an order that depends on `context`. */
+void sort_with(void *items, size_t count, size_t size,
+               int (*compare)(const void *a, const void *b, void *context), void *context);
+
 /* Where the first `count` items end. An array that has never grown is NULL, and C allows neither
  * adding 0 to that nor comparing it with <, so a loop over one runs while `item != END_OF(...)`. */
 #define END_OF(items, count) ((count) ? (items) + (count) : (items))

@@ -2,10 +2,8 @@
 
 #include "base/machine.h"
 #include "base/memory.h"
+#include "base/thread.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 
@@ -18,7 +16,7 @@ typedef struct Worker {
     /* The tasks that nobody has claimed: the first in the low half, the end in the high half. */
     alignas(CACHE_LINE) _Atomic uint64_t unclaimed;
     Pool *pool;
-    pthread_t thread;
+    Thread thread;
 } Worker;
 
 /* A burst ends when its tasks are done, not when every thread has reported: a thread that the
@@ -32,8 +30,8 @@ struct Pool {
     void *context;
     Worker *workers;
     size_t n_threads, n_started;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Mutex lock;
+    Condition wake;
 };
 
 static bool claim(Worker *owner, bool from_front, size_t *task)
@@ -61,28 +59,28 @@ static void work(Pool *pool, size_t self)
 
 static void await_burst(Pool *pool, size_t last)
 {
-    for (double start = seconds_now(); seconds_now() - start < SPIN_SECONDS; sched_yield()) {
+    for (double start = seconds_now(); seconds_now() - start < SPIN_SECONDS; thread_yield()) {
         for (int i = 0; i < SPINS_PER_YIELD; i++) {
             if (atomic_load(&pool->burst) != last)
                 return;
             cpu_relax();
         }
     }
-    pthread_mutex_lock(&pool->lock);
+    mutex_lock(&pool->lock);
     atomic_fetch_add(&pool->sleepers, 1);
     while (atomic_load(&pool->burst) == last)
-        pthread_cond_wait(&pool->wake, &pool->lock);
+        condition_wait(&pool->wake, &pool->lock);
     atomic_fetch_sub(&pool->sleepers, 1);
-    pthread_mutex_unlock(&pool->lock);
+    mutex_unlock(&pool->lock);
 }
 
 static void announce_burst(Pool *pool)
 {
     atomic_fetch_add(&pool->burst, 1);
     if (atomic_load(&pool->sleepers)) {
-        pthread_mutex_lock(&pool->lock);
-        pthread_cond_broadcast(&pool->wake);
-        pthread_mutex_unlock(&pool->lock);
+        mutex_lock(&pool->lock);
+        condition_broadcast(&pool->wake);
+        mutex_unlock(&pool->lock);
     }
 }
 
@@ -102,17 +100,12 @@ static void *worker_main(void *argument)
 
 static void start_workers(Pool *pool)
 {
-    sigset_t all, callers; /* Signals are for the program's own threads. */
-    sigfillset(&all);
-    sigdelset(&all, SIGBUS); /* But a fault that is blocked would end the process. See watch.h. */
-    pthread_sigmask(SIG_SETMASK, &all, &callers);
     for (pool->n_started = 1; pool->n_started < pool->n_threads; pool->n_started++) {
         Worker *worker = &pool->workers[pool->n_started];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, NULL, worker_main, worker) != 0)
+        if (!thread_start(&worker->thread, worker_main, worker))
             break;
     }
-    pthread_sigmask(SIG_SETMASK, &callers, NULL);
 }
 
 gander_status pool_create(size_t n_threads, Pool **out, gander_error *err)
@@ -127,8 +120,8 @@ gander_status pool_create(size_t n_threads, Pool **out, gander_error *err)
     }
     pool->workers = workers;
     pool->n_threads = n_threads;
-    pthread_mutex_init(&pool->lock, NULL);
-    pthread_cond_init(&pool->wake, NULL);
+    pool->lock = (Mutex)MUTEX_INITIALIZER;
+    pool->wake = (Condition)CONDITION_INITIALIZER;
     start_workers(pool);
     if (pool->n_started < n_threads) {
         pool_free(pool);
@@ -146,9 +139,7 @@ void pool_free(Pool *pool)
     atomic_store(&pool->closing, true);
     announce_burst(pool);
     for (size_t i = 1; i < pool->n_started; i++)
-        pthread_join(pool->workers[i].thread, NULL);
-    pthread_mutex_destroy(&pool->lock);
-    pthread_cond_destroy(&pool->wake);
+        thread_join(pool->workers[i].thread);
     free(pool->workers);
     free(pool);
 }
@@ -173,6 +164,6 @@ void pool_run(Pool *pool, size_t n_tasks, PoolTask *task, void *context)
     for (size_t spins = 1; atomic_load(&pool->unfinished); spins++) {
         cpu_relax();
         if (spins % SPINS_PER_YIELD == 0)
-            sched_yield();
+            thread_yield();
     }
 }

@@ -48,3 +48,38 @@ Text text_take_line(Text *rest)
     *rest = text_from(*rest, min_size(end + line_break, rest->length));
     return line;
 }
+
+gander_status check_text_length(size_t length, const char *name, gander_error *err)
+{
+    if (length > LONGEST_TEXT)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: it has %zu bytes, but gander reads up to %d MiB of text; check that it is "
+                    "the right file",
+                    name, length, LONGEST_TEXT >> 20);
+    return GANDER_OK;
+}
+
+static char lower_case(char c)
+{
+    return (char)(c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c);
+}
+
+bool caseless_starts_with(const char *string, const char *prefix)
+{
+    while (*prefix && lower_case(*string++) == lower_case(*prefix))
+        prefix++;
+    return !*prefix;
+}
+
+bool caseless_equals(const char *a, const char *b)
+{
+    return caseless_starts_with(a, b) && !a[strlen(b)];
+}
+
+const char *caseless_find(const char *string, const char *part)
+{
+    for (; *string; string++)
+        if (caseless_starts_with(string, part))
+            return string;
+    return NULL;
+}

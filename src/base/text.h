@@ -60,6 +60,19 @@ static inline int text_compare(Text a, Text b)
     return order ? order : (a.length > b.length) - (a.length < b.length);
 }
 
+/* The first place of `part` in `text`, or NULL. It takes linear time. */
+const char *text_search(Text text, Text part);
+
+/* These ignore the case of ASCII letters, whatever the locale. */
+bool caseless_equals(const char *a, const char *b);
+bool caseless_starts_with(const char *string, const char *prefix);
+const char *caseless_find(const char *string, const char *part); /* NULL if it is absent. */
+
+/* Fails for a text that is too long to parse, since parsing takes many times its size in memory. A
+ * large tokenizer.json has some tens of MiB. */
+enum { LONGEST_TEXT = 256 << 20 };
+gander_status check_text_length(size_t length, const char *name, gander_error *err);
+
 /* Takes the first line off `rest`, and returns it without its line break: LF, CRLF or CR. */
 Text text_take_line(Text *rest);
 

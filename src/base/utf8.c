@@ -30,7 +30,8 @@ Text utf8_skip_mark(Text file)
 
 gander_status utf8_check(Text file, const char *name, gander_error *err)
 {
-    size_t at = utf8_valid_length(text_slice(file, 0, strnlen(file.bytes, file.length)));
+    const char *nul = file.length ? memchr(file.bytes, '\0', file.length) : NULL;
+    size_t at = utf8_valid_length(nul ? text_slice(file, 0, (size_t)(nul - file.bytes)) : file);
     if (at == file.length)
         return GANDER_OK;
     return FAIL(err, GANDER_ERROR_FORMAT,

@@ -1,12 +1,10 @@
 /* The prefix cache's folder: where its files lie, and the thread that writes them. */
 #include "cache/folder.h"
 #include "base/file.h"
+#include "base/thread.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <limits.h>
-#include <pthread.h>
-#include <unistd.h>
 
 typedef struct Path {
     char text[PATH_MAX];
@@ -87,16 +85,17 @@ static void inherit_files(const char *folder, const gander_model *model, gander_
     then.type = type_info(model->widened.type)->name;
     then.weight_bytes = model->widened.weight_bytes;
     Path old;
-    DIR *listing = name_subfolder(folder, model, &then, mla, &old) ? opendir(old.text) : NULL;
-    if (!listing)
-        return;
-    FileName name;
-    for (const struct dirent *item; (item = readdir(listing));)
-        if (file_name_parse(item->d_name, &name))
-            rename(file_path(&old, name).text,
-                   file_path(subfolder, (FileName){old_files_salt, name.tokens}).text);
-    closedir(listing);
-    rmdir(old.text);
+    Arena arena = {0};
+    const FolderEntry *entry;
+    if (name_subfolder(folder, model, &then, mla, &old) &&
+        !folder_list(old.text, &arena, &entry, NULL)) {
+        for (FileName name; entry->name; entry++)
+            if (file_name_parse(entry->name, &name))
+                rename(entry->path,
+                       file_path(subfolder, (FileName){old_files_salt, name.tokens}).text);
+        remove(old.text);
+    }
+    arena_free(&arena);
 }
 
 /* Makes the subfolder for this model and its options, and moves older files into it. */
@@ -124,9 +123,9 @@ static gander_status make_subfolder(const char *folder, const gander_model *mode
 struct Folder {
     const gander_model *model;
     Path path;
-    pthread_t writer;
-    pthread_mutex_t lock;
-    pthread_cond_t changed;
+    Thread writer;
+    Mutex lock;
+    Condition changed;
     CacheFile *queue; /* Oldest first. */
     const CacheFile *writing;
     size_t n_unwritten;
@@ -137,27 +136,27 @@ struct Folder {
 static void *write_files(void *context)
 {
     Folder *folder = context;
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     while (folder->queue || !folder->closing) {
         CacheFile *file = folder->queue;
         if (!file) {
-            pthread_cond_wait(&folder->changed, &folder->lock);
+            condition_wait(&folder->changed, &folder->lock);
             continue;
         }
         folder->queue = file->next;
         folder->writing = file;
-        pthread_mutex_unlock(&folder->lock);
+        mutex_unlock(&folder->lock);
         Path path = file_path(&folder->path, file->name);
         bool failed = gander_state_save(file->unwritten, path.text, NULL) != GANDER_OK;
-        pthread_mutex_lock(&folder->lock);
+        mutex_lock(&folder->lock);
         file->failed = failed;
         file->unwritten = NULL;
         folder->writing = NULL;
         folder->n_failures += failed;
         folder->n_unwritten--;
-        pthread_cond_broadcast(&folder->changed);
+        condition_broadcast(&folder->changed);
     }
-    pthread_mutex_unlock(&folder->lock);
+    mutex_unlock(&folder->lock);
     return NULL;
 }
 
@@ -167,10 +166,9 @@ gander_status folder_open(const char *path, const gander_model *model, Salt old_
     Folder *folder = mem_alloc(1, sizeof *folder);
     if (!folder)
         return FAIL_MEMORY(err);
-    *folder =
-        (Folder){model, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    *folder = (Folder){model, .lock = MUTEX_INITIALIZER, .changed = CONDITION_INITIALIZER};
     gander_status status = make_subfolder(path, model, old_files_salt, &folder->path, err);
-    if (status == GANDER_OK && pthread_create(&folder->writer, NULL, write_files, folder) != 0)
+    if (status == GANDER_OK && !thread_start(&folder->writer, write_files, folder))
         status = FAIL(err, GANDER_ERROR_MEMORY, "cannot start a thread for the cache folder");
     if (status == GANDER_OK)
         *out = folder;
@@ -183,13 +181,11 @@ void folder_close(Folder *folder)
 {
     if (!folder)
         return;
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     folder->closing = true;
-    pthread_cond_broadcast(&folder->changed);
-    pthread_mutex_unlock(&folder->lock);
-    pthread_join(folder->writer, NULL);
-    pthread_cond_destroy(&folder->changed);
-    pthread_mutex_destroy(&folder->lock);
+    condition_broadcast(&folder->changed);
+    mutex_unlock(&folder->lock);
+    thread_join(folder->writer);
     free(folder);
 }
 
@@ -204,7 +200,7 @@ static gander_status scan_file(Folder *folder, const char *file_name, FileFound 
     StateSummary summary = {0};
     gander_status status = state_file_summary(folder->model, path.text, &summary, NULL);
     if (status == GANDER_ERROR_FORMAT)
-        unlink(path.text);
+        remove(path.text);
     if (status != GANDER_OK)
         return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
     file.bytes = summary.file_bytes;
@@ -215,13 +211,12 @@ static gander_status scan_file(Folder *folder, const char *file_name, FileFound 
 
 gander_status folder_scan(Folder *folder, FileFound *found, void *context, gander_error *err)
 {
-    DIR *listing = opendir(folder->path.text);
-    if (!listing)
-        return FAIL_ERRNO(err, "list", folder->path.text);
-    gander_status status = GANDER_OK;
-    for (const struct dirent *item; status == GANDER_OK && (item = readdir(listing));)
-        status = scan_file(folder, item->d_name, found, context, err);
-    closedir(listing);
+    Arena arena = {0};
+    const FolderEntry *entry;
+    gander_status status = folder_list(folder->path.text, &arena, &entry, err);
+    for (; status == GANDER_OK && entry->name; entry++)
+        status = scan_file(folder, entry->name, found, context, err);
+    arena_free(&arena);
     return status;
 }
 
@@ -237,18 +232,18 @@ static CacheFile **link_to(Folder *folder, const CacheFile *file)
 void folder_write(Folder *folder, CacheFile *file, Salt salt, const gander_state *state)
 {
     *file = (CacheFile){file_name_of(salt, state), state_file_bytes(state), state};
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     *link_to(folder, NULL) = file;
     folder->n_unwritten++;
-    pthread_cond_broadcast(&folder->changed);
-    pthread_mutex_unlock(&folder->lock);
+    condition_broadcast(&folder->changed);
+    mutex_unlock(&folder->lock);
 }
 
 /* Waits until the writer is done with `file`. If it is still queued, it moves to the front if it is
  * `wanted`, and otherwise is dropped. Returns whether it was written. */
 static bool finish_write(Folder *folder, CacheFile *file, bool wanted)
 {
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     if (file->unwritten && file != folder->writing) {
         *link_to(folder, file) = file->next;
         if (wanted) {
@@ -261,8 +256,8 @@ static bool finish_write(Folder *folder, CacheFile *file, bool wanted)
         }
     }
     while (file->unwritten)
-        pthread_cond_wait(&folder->changed, &folder->lock);
-    pthread_mutex_unlock(&folder->lock);
+        condition_wait(&folder->changed, &folder->lock);
+    mutex_unlock(&folder->lock);
     return !file->failed;
 }
 
@@ -273,9 +268,9 @@ bool folder_flush(Folder *folder, CacheFile *file)
 
 bool folder_has_failed(Folder *folder, const CacheFile *file)
 {
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     bool failed = file->failed;
-    pthread_mutex_unlock(&folder->lock);
+    mutex_unlock(&folder->lock);
     return failed;
 }
 
@@ -284,7 +279,7 @@ bool folder_has_failed(Folder *folder, const CacheFile *file)
 void folder_remove(Folder *folder, CacheFile *file)
 {
     if (finish_write(folder, file, false))
-        unlink(file_path(&folder->path, file->name).text);
+        remove(file_path(&folder->path, file->name).text);
 }
 
 void folder_forget(Folder *folder, CacheFile *file)
@@ -308,8 +303,8 @@ gander_status folder_load(Folder *folder, const CacheFile *file, gander_state **
 
 void folder_count(Folder *folder, size_t *unwritten, uint64_t *failures)
 {
-    pthread_mutex_lock(&folder->lock);
+    mutex_lock(&folder->lock);
     *unwritten = folder->n_unwritten;
     *failures = folder->n_failures;
-    pthread_mutex_unlock(&folder->lock);
+    mutex_unlock(&folder->lock);
 }

@@ -5,8 +5,6 @@
 #include "models/loading/settings.h"
 #include "text/tokenizer.h"
 
-#include <sys/stat.h>
-
 typedef struct Conversion {
     gander_convert_options options;
     WriteOptions write;
@@ -34,9 +32,8 @@ static void warn(const Conversion *c, const gander_error *warning)
 static gander_status check_replaceable(const Conversion *c, const char *path, gander_error *err)
 {
     TRY(inputs_check_spared(&c->inputs, path, err));
-    struct stat info;
-    if (stat(path, &info) == 0 && S_ISREG(info.st_mode) && info.st_size > 0 &&
-        !path_has_suffix(path, ".gguf"))
+    FileInfo info = file_info(path);
+    if (info.kind == FILE_REGULAR && info.stamp.size > 0 && !path_has_suffix(path, ".gguf"))
         return FAIL(err, GANDER_ERROR_IO,
                     "%s exists, and only a .gguf file is replaced; write to another file", path);
     return GANDER_OK;

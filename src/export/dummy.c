@@ -2,17 +2,13 @@
 #include "base/inputs.h"
 #include "base/json.h"
 #include "export/writer.h"
-#include "format/names.h"
 #include "format/safetensors_save.h"
 #include "gander/export.h"
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"
 #include "text/vocabulary.h"
 
-#include <dirent.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* A dummy's tokenizer has a token for each byte, a few special ones, and one that reads "<N>" for
  * each further row N of the model. */
@@ -269,23 +265,15 @@ static bool holds_dummy(const Folder *f)
 
 static gander_status check_replaceable(Folder *f, gander_error *err)
 {
-    DIR *listing = opendir(f->path);
-    if (!listing)
-        return FAIL_ERRNO(err, "write a folder as", f->path);
-    bool is_dummy = holds_dummy(f), empty = true;
-    gander_status status = GANDER_OK;
-    for (const struct dirent *entry; status == GANDER_OK && (entry = readdir(listing));) {
-        if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0)
-            continue;
-        empty = false;
-        if (!is_dummy || !is_own_name(entry->d_name))
-            status = FAIL(err, GANDER_ERROR_IO,
-                          "%s holds %s, which is no part of a dummy; name a new or empty folder",
-                          f->path, entry->d_name);
-    }
-    closedir(listing);
-    f->was_empty = empty;
-    return status;
+    const FolderEntry *entry;
+    TRY(folder_list(f->path, &f->arena, &entry, err));
+    f->was_empty = !entry->name;
+    for (bool is_dummy = holds_dummy(f); entry->name; entry++)
+        if (!is_dummy || !is_own_name(entry->name))
+            return FAIL(err, GANDER_ERROR_IO,
+                        "%s holds %s, which is no part of a dummy; name a new or empty folder",
+                        f->path, entry->name);
+    return GANDER_OK;
 }
 
 static gander_status open_folder(Folder *f, gander_error *err)
@@ -293,10 +281,11 @@ static gander_status open_folder(Folder *f, gander_error *err)
     for (size_t i = 0; i < N_FILES; i++)
         if (!(f->file_paths[i] = path_in(&f->arena, f->path, file_names[i])))
             return FAIL_MEMORY(err);
-    if (path_exists(f->path))
+    if (path_is_folder(f->path))
         return check_replaceable(f, err);
-    f->was_empty = f->created = mkdir(f->path, 0777) == 0;
-    return f->created ? GANDER_OK : FAIL_ERRNO(err, "write", f->path);
+    const char *verb = path_exists(f->path) ? "write a folder as" : "write";
+    f->was_empty = f->created = folder_create(f->path, 0777);
+    return f->created ? GANDER_OK : FAIL_ERRNO(err, verb, f->path);
 }
 
 static gander_status fill(Folder *f, const Manifest *manifest, const Text texts[N_TEXT_FILES],
@@ -325,9 +314,9 @@ static gander_status write_folder(const Manifest *manifest, const Text texts[N_T
     for (size_t i = N_FILES; i-- > 0;) /* The weights first, as the likeliest to fail. */
         status = output_close(&f.files[i], status, err);
     for (size_t i = 0; status != GANDER_OK && f.was_empty && i < N_FILES; i++)
-        unlink(f.file_paths[i]);
+        remove(f.file_paths[i]);
     if (status != GANDER_OK && f.created)
-        rmdir(path);
+        remove(path);
     arena_free(&f.arena);
     return status;
 }

@@ -5,7 +5,6 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 /* No model's name begins with one of these, though it may have them further on. */
 static const char *const PREFIXES[] = {"mtp",     "dflash",    "dspark", "eagle3",
@@ -21,7 +20,7 @@ static const char *const WORDS[] = {
 static bool is_word_at(const char *at, const char *word)
 {
     size_t length = strlen(word);
-    if (strncasecmp(at, word, length) != 0)
+    if (!caseless_starts_with(at, word))
         return false;
     return !isalpha((unsigned char)at[length + strspn(at + length, "0123456789")]);
 }
@@ -38,7 +37,7 @@ static bool has_word(const char *text, const char *word)
 static bool is_importance_matrix(const char *name)
 {
     bool is_quantised = has_word(name, "q") || has_word(name, "iq");
-    return strcasestr(name, "imatrix.gguf") || (has_word(name, "imatrix") && !is_quantised);
+    return caseless_find(name, "imatrix.gguf") || (has_word(name, "imatrix") && !is_quantised);
 }
 
 bool is_companion(const char *path)
@@ -47,7 +46,7 @@ bool is_companion(const char *path)
     for (size_t i = 0; i < COUNT_OF(PREFIXES); i++)
         if (is_word_at(name, PREFIXES[i]))
             return true;
-    return strcasestr(name, "mmproj") || is_importance_matrix(name);
+    return caseless_find(name, "mmproj") || is_importance_matrix(name);
 }
 
 static unsigned companion_words(const char *path)

@@ -4,7 +4,6 @@
 #include "format/readers.h"
 
 #include <string.h>
-#include <strings.h>
 
 static bool has_at(const Mapping *bytes, size_t offset, const char *text)
 {
@@ -21,7 +20,7 @@ static bool is_web_page(const Mapping *bytes)
     for (size_t i = 0; i < COUNT_OF(openings); i++) {
         size_t length = strlen(openings[i]);
         if (length <= bytes->size - at &&
-            strncasecmp((const char *)bytes->data + at, openings[i], length) == 0)
+            caseless_starts_with((const char *)bytes->data + at, openings[i]))
             return true;
     }
     return false;

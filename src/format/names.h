@@ -3,7 +3,7 @@
 #ifndef FORMAT_NAMES_H
 #define FORMAT_NAMES_H
 
-#include "base/memory.h"
+#include "base/file.h"
 
 #define INDEX_SUFFIX ".index.json"
 
@@ -23,7 +23,6 @@ bool shard_name_parse(const char *path, ShardName *out);
 /* These make paths in `arena`, and return NULL when out of memory. */
 const char *shard_path(Arena *arena, const ShardName *shard, size_t number);
 const char *shard_index_path(Arena *arena, const ShardName *shard);
-const char *path_in(Arena *arena, const char *folder, const char *name);
 const char *folder_of(Arena *arena, const char *path);
 
 /* The path of the model, or of its index or one of its shards, in a folder. */

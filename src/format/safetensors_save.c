@@ -81,10 +81,7 @@ char *safetensors_header(const Tensor *tensors, size_t count, const char *metada
     append_string(&header, "}");
     for (size_t i = header.length; i % LENGTH_BYTES; i++) /* So that the data is aligned. */
         append_string(&header, " ");
-    text_buffer_append_byte(&header, '\0');
-    if (header.failed)
-        text_buffer_free(&header);
-    return header.bytes;
+    return text_buffer_release(&header);
 }
 
 gander_status safetensors_write_header(const Tensor *tensors, size_t count, const char *metadata,

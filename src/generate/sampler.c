@@ -5,6 +5,7 @@
  * again. */
 #include "generate/sampler.h"
 #include "backend/device.h"
+#include "base/machine.h"
 #include "base/memory.h"
 #include "base/random.h"
 
@@ -13,7 +14,6 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
-#include <sys/random.h>
 
 /* ---- From scores to probabilities ----
  *
@@ -535,7 +535,7 @@ float gander_logprob(const float *logits, size_t n_logits, int32_t token)
 uint64_t gander_fresh_seed(void)
 {
     uint64_t bits = 0;
-    (void)!getentropy(&bits, sizeof bits); /* It fails only for a bad buffer. */
+    random_bytes(&bits, sizeof bits); /* It fails only for a bad buffer. */
     return bits >> 11;
 }
 

@@ -16,7 +16,7 @@ NodeId grammar_spelled(GrammarBuilder *b, Text text, Spelling spelling, NodeId n
 {
     Text fence = b->grammar.fence;
     if (!grammar_spend(b, text.length) || utf8_valid_length(text) < text.length ||
-        (fence.length && memmem(text.bytes, text.length, fence.bytes, fence.length)))
+        (fence.length && text_search(text, fence)))
         return NEVER;
     for (size_t i = text.length; i-- > 0;)
         next = spelled_byte(b, text.bytes[i], spelling, next);

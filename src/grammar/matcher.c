@@ -146,7 +146,7 @@ static void enter_rules(Matcher *m)
 {
     GrammarNode *nodes = m->grammar->nodes;
     Path *calls = m->calls.paths;
-    qsort_r(calls, m->calls.count, sizeof *calls, by_rule, nodes);
+    sort_with(calls, m->calls.count, sizeof *calls, by_rule, nodes);
     for (size_t first = 0, end = 0; first < m->calls.count; first = end) {
         NodeId rule = nodes[calls[first].node].other;
         while (end < m->calls.count && nodes[calls[end].node].other == rule)

@@ -5,6 +5,8 @@
 #include "grammar/json_syntax.h"
 #include "grammar/string_shapes.h"
 
+#include <stdio.h>
+
 typedef struct Writer {
     Compiler c;
     const ParameterTags *tags;
@@ -53,9 +55,9 @@ static void find_misleading(Values *v)
     char *end = v->misleading;
     for (size_t i = 0; i < COUNT_OF(starts); i++)
         if (v->some & ~v->whole & starts[i].types)
-            end = stpcpy(end, starts[i].first_bytes);
+            end += sprintf(end, "%s", starts[i].first_bytes);
     if (end > v->misleading)
-        stpcpy(end, " \t\r\n");
+        sprintf(end, " \t\r\n");
 }
 
 static NodeId free_text(GrammarBuilder *b, Count length, const char *misleading)

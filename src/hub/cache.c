@@ -1,15 +1,10 @@
 #include "hub/cache.h"
 
 #include "base/file.h"
-#include "hub/clock.h"
+#include "base/machine.h"
 #include "hub/settings.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 gander_status cache_locate(Cache *out, const HubName *name, gander_error *err)
 {
@@ -76,49 +71,32 @@ gander_status cache_write_ref(const Cache *cache, const char *commit, gander_err
     return output_close(&file, output_write(&file, commit, SHA1_DIGITS, err), err);
 }
 
-static bool try_lock(int fd)
-{
-    /* On a file system without locks, the hash check is the only guard. */
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0)
-        return errno != EWOULDBLOCK && errno != EINTR;
-    /* Some holders delete the file as they leave, and a lock on a deleted file excludes nobody. */
-    struct stat info;
-    return fstat(fd, &info) != 0 || info.st_nlink > 0;
-}
-
 gander_status cache_lock(const Cache *cache, const RepoFile *file, const gander_progress *progress,
-                         int *lock, gander_error *err)
+                         FILE **lock, gander_error *err)
 {
     Path path, task;
     TRY(path_format(path, err, "%s/%s.lock", cache->locks, blob_name(file)));
     TRY(path_format(task, err, "waiting for another download of %s", path_file_name(file->path)));
     TRY(path_make_folders(path, 0777, err));
     for (;;) {
-        *lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0664);
-        if (*lock < 0)
+        if (!(*lock = stream_open_or_create(path, 0664)))
             return FAIL_ERRNO(err, "create", path);
-        if (try_lock(*lock))
+        if (stream_try_lock(*lock))
             return GANDER_OK;
-        close(*lock);
-        TRY(clock_wait(0.1, progress, task, err));
+        fclose(*lock);
+        TRY(progress_wait(0.1, progress, task, err));
     }
 }
 
 gander_status cache_link(const Cache *cache, const RepoFile *file, const char *entry,
                          gander_error *err)
 {
-    Path ascent = "", target;
+    Path ascent = "", target, blob;
     for (const char *c = file->path; *c; c++)
         if (*c == '/')
             strncat(ascent, "../", sizeof ascent - strlen(ascent) - 1);
     TRY(path_format(target, err, "%s../../blobs/%s", ascent, blob_name(file)));
     TRY(path_make_folders(entry, 0777, err));
-    unlink(entry); /* A broken link or a damaged copy may be in the way. */
-    if (symlink(target, entry) == 0)
-        return GANDER_OK;
-    if (errno != EPERM && errno != EOPNOTSUPP && errno != ENOSYS)
-        return FAIL_ERRNO(err, "create", entry);
-    Path blob; /* This file system has no links, so the snapshot takes the file itself. */
     TRY(cache_blob_path(cache, file, blob, err));
-    return rename(blob, entry) == 0 ? GANDER_OK : FAIL_ERRNO(err, "create", entry);
+    return file_link_or_move(blob, target, entry, err);
 }

@@ -9,6 +9,7 @@
 #ifndef HUB_CACHE_H
 #define HUB_CACHE_H
 
+#include "base/file.h"
 #include "hub/listing.h"
 #include "hub/name.h"
 #include "hub/path.h"
@@ -34,9 +35,10 @@ gander_status cache_snapshot_path(const Cache *cache, const char *commit, const 
 gander_status cache_read_ref(const Cache *cache, Commit out, gander_error *err);
 gander_status cache_write_ref(const Cache *cache, const char *commit, gander_error *err);
 
-/* Waits for the right to write a file's blob. Closing the descriptor *lock gives it up. */
+/* Waits for the right to write a file's blob. Closing *lock gives it up. On a file system without
+ * locks, the hash check is the only guard. */
 gander_status cache_lock(const Cache *cache, const RepoFile *file, const gander_progress *progress,
-                         int *lock, gander_error *err);
+                         FILE **lock, gander_error *err);
 
 /* Makes `entry`, the file's path in a snapshot, lead to its blob. */
 gander_status cache_link(const Cache *cache, const RepoFile *file, const char *entry,

@@ -1,9 +1,9 @@
 #include "hub/choose.h"
 
 #include "base/file.h"
+#include "base/pattern.h"
 #include "hub/variant.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 /* Of these, only the first that the folder has is needed. */
@@ -40,7 +40,8 @@ static RepoFile *find(const Chooser *c, const char *pattern)
     for (size_t i = 0; i < c->listing->count; i++) {
         RepoFile *file = &c->listing->files[i];
         if (strncmp(file->path, c->folder, length) == 0 &&
-            fnmatch(pattern, file->path + length, FNM_PATHNAME) == 0)
+            pattern_matches(pattern, file->path + length) &&
+            (strchr(pattern, '/') || !strchr(file->path + length, '/')))
             return file;
     }
     return NULL;

@@ -1,6 +1,6 @@
 #include "hub/client.h"
 
-#include "hub/clock.h"
+#include "base/machine.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -187,7 +187,7 @@ gander_status client_send(Client *client, Request request, Reply *reply, gander_
             client->unanswered = leaves_unanswered(reply);
             return explain(client, reply, err);
         }
-        TRY(clock_wait(fmax(asked, ldexp(0.1, fruitless)), client->progress, "waiting to try again",
-                       err));
+        TRY(progress_wait(fmax(asked, ldexp(0.1, fruitless)), client->progress,
+                          "waiting to try again", err));
     }
 }

@@ -8,7 +8,6 @@
 #include <inttypes.h>
 #include <openssl/evp.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { PIECE = 1 << 20 };
 
@@ -33,7 +32,7 @@ static bool finish(EVP_MD_CTX *digest, char hash[SHA256_DIGITS + 1])
     return true;
 }
 
-gander_status digest_check(int fd, const char *path, const RepoFile *file,
+gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
                            const gander_progress *progress, bool *matches, gander_error *err)
 {
     Path task;
@@ -41,14 +40,13 @@ gander_status digest_check(int fd, const char *path, const RepoFile *file,
     EVP_MD_CTX *digest = EVP_MD_CTX_new();
     void *piece = malloc(PIECE);
     gander_status status = digest && piece && begin(digest, file) ? GANDER_OK : FAIL_MEMORY(err);
-    for (uint64_t done = 0; status == GANDER_OK;) {
-        ssize_t size = pread(fd, piece, PIECE, (off_t)done);
-        if (size == 0)
-            break;
-        done += (uint64_t)size;
-        if (size < 0)
+    rewind(stream);
+    for (uint64_t done = 0; status == GANDER_OK && !feof(stream);) {
+        size_t size = fread(piece, 1, PIECE, stream);
+        done += size;
+        if (ferror(stream))
             status = FAIL_ERRNO(err, "read", path);
-        else if (!EVP_DigestUpdate(digest, piece, (size_t)size))
+        else if (!EVP_DigestUpdate(digest, piece, size))
             status = FAIL_MEMORY(err);
         else if (file->size > PIECE)
             status = progress_report(progress, task, done, file->size, err);

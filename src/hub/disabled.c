@@ -30,10 +30,10 @@ gander_status http_send(Http *http, const Request *request, Reply *reply, gander
     return refuse(err);
 }
 
-gander_status digest_check(int fd, const char *path, const RepoFile *file,
+gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
                            const gander_progress *progress, bool *matches, gander_error *err)
 {
-    (void)fd, (void)path, (void)file, (void)progress, (void)matches;
+    (void)stream, (void)path, (void)file, (void)progress, (void)matches;
     return refuse(err);
 }
 

@@ -3,22 +3,19 @@
 #include "base/file.h"
 #include "hub/digest.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
 
 typedef struct Download {
     Client *client;
     const RepoFile *file;
     Path url;
     Path partial; /* Not ".incomplete": huggingface_hub takes those for its own. */
-    int fd;
+    FILE *stream;
 } Download;
 
 static gander_status cut_to(const Download *download, uint64_t size, gander_error *err)
 {
-    if (ftruncate(download->fd, (off_t)size) != 0)
+    if (!stream_truncate(download->stream, size))
         return FAIL_ERRNO(err, "write", download->partial);
     return GANDER_OK;
 }
@@ -35,23 +32,16 @@ static gander_status write_partial(void *user, uint64_t offset, const void *byte
     }
     if (offset == 0)
         TRY(cut_to(download, 0, err));
-    for (size_t done = 0; done < size;) {
-        ssize_t written =
-            pwrite(download->fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
-        if (written < 0)
-            return FAIL_ERRNO(err, "write", download->partial);
-        done += (size_t)written;
-    }
+    if (fseek(download->stream, (long)offset, SEEK_SET) != 0 ||
+        fwrite(bytes, 1, size, download->stream) != size)
+        return FAIL_ERRNO(err, "write", download->partial);
     return GANDER_OK;
 }
 
 /* Better to say so now than to fill the disk first. */
 static gander_status check_room(const Download *download, uint64_t needed, gander_error *err)
 {
-    struct statvfs disk;
-    if (fstatvfs(download->fd, &disk) != 0 || disk.f_blocks == 0)
-        return GANDER_OK; /* Some network file systems do not know. */
-    uint64_t room = (uint64_t)disk.f_bavail * disk.f_frsize;
+    uint64_t room = stream_free_space(download->stream);
     if (needed <= room)
         return GANDER_OK;
     return FAIL(err, GANDER_ERROR_IO,
@@ -78,13 +68,13 @@ static gander_status complete(Download *download, uint64_t start, bool *sound, g
     *sound = file->is_opaque;
     if (*sound)
         return GANDER_OK;
-    return digest_check(download->fd, download->partial, file, client->progress, sound, err);
+    return digest_check(download->stream, download->partial, file, client->progress, sound, err);
 }
 
 static gander_status fill_partial(Download *download, gander_error *err)
 {
-    off_t kept = lseek(download->fd, 0, SEEK_END);
-    uint64_t start = kept > 0 && (uint64_t)kept <= download->file->size ? (uint64_t)kept : 0;
+    uint64_t kept = stream_info(download->stream).stamp.size;
+    uint64_t start = kept <= download->file->size ? kept : 0;
     bool sound = false;
     TRY(complete(download, start, &sound, err));
     if (!sound && start > 0) /* The damage may be in what an earlier run left. */
@@ -95,7 +85,7 @@ static gander_status fill_partial(Download *download, gander_error *err)
                     "what arrived does not match its hash, and was discarded; try again, or use "
                     "another HF_ENDPOINT");
     }
-    return fsync(download->fd) == 0 ? GANDER_OK : FAIL_ERRNO(err, "write", download->partial);
+    return stream_sync(download->stream) ? GANDER_OK : FAIL_ERRNO(err, "write", download->partial);
 }
 
 gander_status download_blob(Client *client, const char *revision, const RepoFile *file,
@@ -105,14 +95,13 @@ gander_status download_blob(Client *client, const char *revision, const RepoFile
     TRY(client_file_url(client, revision, file->path, download.url, err));
     TRY(path_format(download.partial, err, "%s.gander-part", blob));
     TRY(path_make_folders(blob, 0777, err));
-    download.fd = open(download.partial, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (download.fd < 0)
+    if (!(download.stream = stream_open_or_create(download.partial, 0666)))
         return FAIL_ERRNO(err, "write", download.partial);
     gander_status status = fill_partial(&download, err);
     if (status == GANDER_OK && rename(download.partial, blob) != 0)
         status = FAIL_ERRNO(err, "write", blob);
-    if (status != GANDER_OK && lseek(download.fd, 0, SEEK_END) == 0)
-        unlink(download.partial);
-    close(download.fd);
+    if (status != GANDER_OK && stream_info(download.stream).stamp.size == 0)
+        remove(download.partial);
+    fclose(download.stream);
     return status;
 }

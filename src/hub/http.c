@@ -10,7 +10,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <strings.h>
 
 enum { MAX_REDIRECTS = 10 };
 
@@ -66,7 +65,7 @@ static gander_status find_origin(const char *url, const char *source, Origin out
 static const char *header_value(const char *line, const char *name)
 {
     size_t length = strlen(name);
-    if (strncasecmp(line, name, length) != 0 || line[length] != ':')
+    if (!caseless_starts_with(line, name) || line[length] != ':')
         return NULL;
     return line + length + 1 + strspn(line + length + 1, " \t");
 }
@@ -212,7 +211,7 @@ static gander_status exchange(Http *http, const Request *request, const char *ur
 {
     *reply = (Reply){.file = reply->file};
     TRY(find_origin(url, "a redirect or link from the hub", reply->origin, err));
-    reply->from_hub = strcasecmp(reply->origin, http->hub) == 0;
+    reply->from_hub = caseless_equals(reply->origin, http->hub);
     Transfer transfer = {http, request, reply, .last_heard = seconds_now(), .err = err};
     CURLcode code =
         set_options(&transfer, url) ? curl_easy_perform(http->curl) : CURLE_OUT_OF_MEMORY;

@@ -5,10 +5,7 @@
 #include "format/names.h"
 #include "hub/path.h"
 
-#include <errno.h>
-#include <fts.h>
 #include <string.h>
-#include <sys/stat.h>
 
 enum { RECORD_VERSION = 1 };
 
@@ -130,27 +127,36 @@ gander_status listing_write(const Listing *listing, const char *path, gander_err
     return status;
 }
 
+/* The folders that a scan is inside, by which it notices a link that leads back to one. */
+typedef struct Ancestor {
+    FileStamp stamp;
+    const struct Ancestor *parent;
+} Ancestor;
+
+/* Paths are listed without their first `skipped` bytes. A folder that cannot be read is empty. */
+/* NOLINTNEXTLINE(misc-no-recursion): the longest path bounds the depth. */
+static gander_status scan(Listing *out, const char *folder, size_t skipped, const Ancestor *parent,
+                          gander_error *err)
+{
+    const Ancestor self = {file_info(folder).stamp, parent};
+    for (; parent; parent = parent->parent)
+        if (is_same_file(parent->stamp, self.stamp))
+            return GANDER_OK;
+    const FolderEntry *entry;
+    gander_status status = folder_list(folder, &out->strings, &entry, err);
+    if (status != GANDER_OK)
+        return status == GANDER_ERROR_MEMORY ? status : GANDER_OK;
+    for (; entry->name; entry++)
+        if (entry->info.kind == FILE_FOLDER)
+            TRY(scan(out, entry->path, skipped, &self, err));
+        else if (entry->info.kind == FILE_REGULAR)
+            TRY(listing_add(out, &(RepoFile){entry->path + skipped, entry->info.stamp.size}, err));
+    return GANDER_OK;
+}
+
 gander_status listing_scan(Listing *out, const char *folder, gander_error *err)
 {
-    char *roots[] = {(char *)folder, NULL};
-    FTS *walk = fts_open(roots, FTS_LOGICAL | FTS_NOCHDIR, NULL);
-    if (!walk)
-        return FAIL_ERRNO(err, "read", folder);
-    gander_status status = GANDER_OK;
-    while (status == GANDER_OK) {
-        errno = 0;
-        const FTSENT *entry = fts_read(walk);
-        if (!entry) {
-            status = errno ? FAIL_ERRNO(err, "read", folder) : GANDER_OK;
-            break;
-        }
-        if (entry->fts_info == FTS_F && entry->fts_level > 0) {
-            RepoFile file = {.path = entry->fts_path + strlen(folder) + 1,
-                             .size = (uint64_t)entry->fts_statp->st_size};
-            status = listing_add(out, &file, err);
-        }
-    }
-    fts_close(walk);
+    TRY(scan(out, folder, strlen(folder) + 1, NULL, err));
     listing_sort(out);
-    return status;
+    return GANDER_OK;
 }

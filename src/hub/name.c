@@ -10,7 +10,6 @@
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
@@ -18,7 +17,7 @@
 static bool take(char **text, const char *prefix)
 {
     size_t length = strlen(prefix);
-    if (strncasecmp(*text, prefix, length) != 0)
+    if (!caseless_starts_with(*text, prefix))
         return false;
     *text += length;
     return true;
@@ -126,7 +125,7 @@ static bool take_tag(char *text, HubName *out)
         *at++ = '\0';
         take_revision(&at, out->revision);
     }
-    out->tag = strcasecmp(text, "latest") == 0 ? NULL : text; /* Ollama's word for no tag. */
+    out->tag = caseless_equals(text, "latest") ? NULL : text; /* Ollama's word for no tag. */
     return *text && !(at && *at);
 }
 

@@ -1,10 +1,8 @@
 #include "hub/path.h"
 
-#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 
 gander_status path_format(Path out, gander_error *err, const char *format, ...)
 {

@@ -3,7 +3,6 @@
 #include "hub/api.h"
 
 #include <string.h>
-#include <sys/mman.h>
 
 /* Any other failure may lie with a server that takes no ranges. If it is real, downloading or
  * loading meets it again. */
@@ -32,18 +31,17 @@ static gander_status show_config(const Snapshot *snapshot, const RepoFile *file,
 static gander_status read_outline(const Snapshot *snapshot, const RepoFile *file, Mapping *out,
                                   gander_error *err)
 {
-    void *pages = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (pages == MAP_FAILED) /* It is empty or too large, which downloading will explain. */
+    if (!mapping_of_zeros(file->size,
+                          out)) /* It is empty or too large, as downloading will tell. */
         return GANDER_OK;
-    *out = (Mapping){.data = pages, .size = file->size, .pages = pages, .pages_size = file->size};
     for (size_t have = 0;;) {
-        size_t want = min_size(header_size_guess(&(Mapping){pages, have}), file->size);
+        size_t want = min_size(header_size_guess(&(Mapping){out->data, have}), file->size);
         if (want <= have)
             return GANDER_OK;
-        if (mprotect(pages, want, PROT_READ | PROT_WRITE) != 0)
+        if (!mapping_make_writable(out, want))
             return FAIL_MEMORY(err);
-        TRY(api_read_prefix(snapshot->client, snapshot_source(snapshot), file, pages, have, want,
-                            err));
+        TRY(api_read_prefix(snapshot->client, snapshot_source(snapshot), file, out->pages, have,
+                            want, err));
         have = want;
     }
 }

@@ -1,14 +1,12 @@
 #include "hub/settings.h"
 
 #include "base/file.h"
+#include "base/machine.h"
 #include "base/utf8.h"
 
 #include <ctype.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <unistd.h>
 
 enum { DEFAULT_TIMEOUT = 10 };
 
@@ -23,7 +21,7 @@ static bool is_on(const char *name)
     static const char *const yes[] = {"1", "on", "yes", "true"};
     const char *value = variable(name);
     for (size_t i = 0; value && i < COUNT_OF(yes); i++)
-        if (strcasecmp(value, yes[i]) == 0)
+        if (caseless_equals(value, yes[i]))
             return true;
     return false;
 }
@@ -33,11 +31,8 @@ static gander_status expand(Path out, const char *start, const char *rest, gande
 {
     if (start[0] != '~' || (start[1] != '/' && start[1] != '\0'))
         return path_format(out, err, "%s%s", start, rest);
-    const char *home = variable("HOME");
-    struct passwd entry, *user = NULL;
-    Path strings;
-    if (!home && getpwuid_r(getuid(), &entry, strings, sizeof strings, &user) == 0 && user)
-        home = user->pw_dir;
+    Path room;
+    const char *home = home_folder(room, sizeof room);
     if (!home)
         return FAIL(err, GANDER_ERROR_IO, "there is no home folder for the cache; set HF_HOME");
     return path_format(out, err, "%s%s%s", home, start + 1, rest);

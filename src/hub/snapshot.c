@@ -6,8 +6,6 @@
 #include "hub/download.h"
 
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* A record that is missing or damaged leaves the listing empty. */
 static gander_status read_record(Snapshot *snapshot, gander_error *err)
@@ -154,8 +152,8 @@ gander_status snapshot_confirm(const Snapshot *snapshot, gander_error *err)
 /* The hash was checked on arrival. The size is cheap, and catches a copy that was cut short. */
 static bool holds(const char *path, const RepoFile *file)
 {
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size == file->size;
+    FileInfo info = file_info(path);
+    return info.kind == FILE_REGULAR && info.stamp.size == file->size;
 }
 
 static gander_status fetch_locked(const Snapshot *snapshot, const RepoFile *file, const char *blob,
@@ -178,10 +176,10 @@ gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Pat
     TRY(cache_blob_path(snapshot->cache, file, blob, err));
     if (!snapshot->client && !holds(blob, file))
         return FAIL(err, GANDER_ERROR_NOT_FOUND, "the cache lacks %s", file->path);
-    int lock;
+    FILE *lock;
     TRY(cache_lock(snapshot->cache, file, snapshot->progress, &lock, err));
     gander_status status = fetch_locked(snapshot, file, blob, out, err);
-    close(lock);
+    fclose(lock);
     return error_at(err, status, file->path);
 }
 

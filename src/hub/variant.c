@@ -5,7 +5,6 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <strings.h>
 
 /* What a name with no tag gets, best first. */
 static const char *const PREFERRED_TAGS[] = {
@@ -55,8 +54,7 @@ static bool follows_qualifier(const char *path, const char *tag)
     while (word > path && isalnum((unsigned char)word[-1]))
         word--;
     for (size_t i = 0; i < COUNT_OF(QUALIFIERS); i++)
-        if (word + strlen(QUALIFIERS[i]) + 1 == tag &&
-            strncasecmp(word, QUALIFIERS[i], strlen(QUALIFIERS[i])) == 0)
+        if (word + strlen(QUALIFIERS[i]) + 1 == tag && caseless_starts_with(word, QUALIFIERS[i]))
             return true;
     return false;
 }
@@ -70,7 +68,7 @@ static Fit fit_of(const char *path, const char *tag)
     bool split = part_name_parse(path, &part);
     const char *stem_end = split ? path + part.stem_length - 1 : strrchr(path, '.');
     Fit fit = FIT_NONE; /* The last place counts, so a file's name goes before its folder's. */
-    for (const char *at = strcasestr(path, tag); at; at = strcasestr(at + 1, tag)) {
+    for (const char *at = caseless_find(path, tag); at; at = caseless_find(at + 1, tag)) {
         bool starts = at == path || strchr("-./", at[-1]) || (at[-1] == '_' && names_type);
         if (!starts || !strchr("-./", at[length]))
             continue;

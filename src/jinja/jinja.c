@@ -1,26 +1,18 @@
+#include "base/machine.h"
 #include "jinja/interpret.h"
-
-#include <locale.h>
 
 struct Jinja {
     Arena arena;
     const Node *body;
 };
 
-/* Numbers and dates must not follow the locale of the program that embeds the library. Returns the
- * thread's own, for leave_c_locale(). */
-static locale_t enter_c_locale(Render *r)
+/* Numbers and dates must not follow the locale of the program that embeds the library. */
+static void *enter_c_locale(Render *r)
 {
-    locale_t c = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    if (!c)
+    void *previous = locale_enter_c();
+    if (!previous)
         r->status = FAIL_MEMORY(r->err);
-    return c ? uselocale(c) : c;
-}
-
-static void leave_c_locale(locale_t own)
-{
-    if (own)
-        freelocale(uselocale(own));
+    return previous;
 }
 
 /* Every line break becomes \n, and one that ends the template is dropped. */
@@ -44,13 +36,13 @@ gander_status jinja_parse(Text source, Jinja **out, gander_error *err)
         return FAIL(err, GANDER_ERROR_FORMAT, "%zu bytes is too long for a chat template",
                     source.length);
     Render r = {.limits = {SIZE_MAX, DEEPEST_SOURCE, LONGEST_SOURCE}, .err = err};
-    locale_t locale = enter_c_locale(&r);
+    void *locale = enter_c_locale(&r);
     Jinja *jinja = render_alloc(&r, 1, sizeof *jinja);
     Lexeme *lexemes = jinja_lex(&r, copy_source(&r, source));
     Parser parser = {&r, lexemes};
     const Node *body = lexemes ? parse_template(&parser) : NULL;
     free(lexemes);
-    leave_c_locale(locale);
+    locale_leave_c(locale);
     if (r.status == GANDER_OK) {
         *jinja = (Jinja){r.arena, body};
         *out = jinja;
@@ -81,11 +73,11 @@ gander_status jinja_render(const Jinja *jinja, const JinjaInput *input, Renderin
                            gander_error *err)
 {
     Render r = {.limits = input->limits, .now = input->now, .err = err};
-    locale_t locale = enter_c_locale(&r);
+    void *locale = enter_c_locale(&r);
     Scope settings = scope_of(value_from_json(&r, input->settings, NULL, true), NULL);
     Scope data = scope_of(value_from_json(&r, input->data, input->own_words, false), &settings);
     String result = jinja_capture(&r, &data, jinja->body).string;
-    leave_c_locale(locale);
+    locale_leave_c(locale);
     if (r.status == GANDER_OK && result.text.length) {
         text_buffer_append(&out->text, result.text);
         text_buffer_append(&out->own, (Text){(const char *)result.own, result.text.length});

@@ -18,7 +18,7 @@ size_t text_count_characters(Text text)
 
 size_t text_find(Text text, Text part, size_t from)
 {
-    const char *found = memmem(text.bytes + from, text.length - from, part.bytes, part.length);
+    const char *found = text_search(text_from(text, from), part);
     return found ? (size_t)(found - text.bytes) : SIZE_MAX;
 }
 

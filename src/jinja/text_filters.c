@@ -87,9 +87,11 @@ static Value truncate_text(Render *r, const Call *call)
     if ((int64_t)text_count_characters(string.text) - length <= leeway)
         return STRING(string);
     String kept = value_slice(r, STRING(string), NONE, INTEGER(length - end_length), NONE).string;
-    const char *space = memrchr(kept.text.bytes, ' ', kept.text.length);
-    if (space && !value_is_true(call->at[1]))
-        kept = string_slice(kept, 0, (size_t)(space - kept.text.bytes));
+    size_t last_word = kept.text.length;
+    while (last_word && kept.text.bytes[last_word - 1] != ' ')
+        last_word--;
+    if (last_word && !value_is_true(call->at[1]))
+        kept = string_slice(kept, 0, last_word - 1);
     return STRING(string_join(r, kept, end));
 }
 

@@ -82,7 +82,7 @@ static const Setting *find(const Checkpoint *checkpoint, const char *key)
 }
 
 /* A string, or the first of a list of them. Anything else reads as empty. */
-static const char *text_of(const Setting *setting)
+static const char *string_or_empty(const Setting *setting)
 {
     if (setting->kind == SETTING_LIST && setting->length > 0)
         setting = setting->items;
@@ -98,8 +98,9 @@ static gander_status require_coding(const Checkpoint *checkpoint, const char *ke
                                     const char *readable, gander_error *err)
 {
     const Setting *setting = find(checkpoint, key);
-    if (setting && strcmp(text_of(setting), readable) != 0)
-        return FAIL(err, GANDER_ERROR_UNSUPPORTED, PACKED("\"%s\" (%s)"), text_of(setting), key);
+    if (setting && strcmp(string_or_empty(setting), readable) != 0)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, PACKED("\"%s\" (%s)"), string_or_empty(setting),
+                    key);
     return GANDER_OK;
 }
 
@@ -116,7 +117,7 @@ static bool states_fp8(const Checkpoint *checkpoint)
     };
     for (size_t i = 0; i < COUNT_OF(labels); i++) {
         const Setting *setting = find(checkpoint, labels[i].key);
-        if (setting && strcmp(text_of(setting), labels[i].value) == 0)
+        if (setting && strcmp(string_or_empty(setting), labels[i].value) == 0)
             return true;
     }
     return false;
@@ -132,7 +133,8 @@ static gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_erro
     for (size_t i = 0; i < COUNT_OF(refused_settings); i++) {
         const Setting *setting = find(checkpoint, refused_settings[i].key);
         const char *value = refused_settings[i].value;
-        if (setting && (value ? pattern_matches(value, text_of(setting)) : !is_false(setting)))
+        if (setting &&
+            (value ? pattern_matches(value, string_or_empty(setting)) : !is_false(setting)))
             return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s", refused_settings[i].message);
     }
     size_t n_tensors;

@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include "base/buffer.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -104,7 +106,7 @@ const char *plan_name(Plan *p, const char *format, ...)
     return kept;
 }
 
-static void print_op(FILE *out, const Plan *p, const Op *op)
+static void print_op(TextBuffer *out, const Plan *p, const Op *op)
 {
     static const char *const activations[ACT_COUNT] = {
         NULL, "sigmoid", "tanh", "silu", "relu_squared", "rwkv7_decay", "negative_exp", "softplus",
@@ -112,38 +114,30 @@ static void print_op(FILE *out, const Plan *p, const Op *op)
     static const char *const rule_bits[] = {"decay_per_head", "erase_key", "erase_delta",
                                             "reads_first"};
     const OpTraits *traits = op_traits(op);
-    fprintf(out, "%4zu %-6s", op->stage, op->rows == ROWS_ALL ? "all" : "wanted");
+    text_buffer_printf(out, "%4zu %-6s", op->stage, op->rows == ROWS_ALL ? "all" : "wanted");
     FOR_EACH_RESULT (x, op)
-        fprintf(out, " v%u[%zu]", *x, plan_width(p, *x));
-    fprintf(out, " = %s", traits->name);
+        text_buffer_printf(out, " v%u[%zu]", *x, plan_width(p, *x));
+    text_buffer_printf(out, " = %s", traits->name);
     FOR_EACH_INPUT (x, op)
-        fprintf(out, " %sv%u", traits->multiplies && x == &op->matmul.residual ? "+" : "", *x);
+        text_buffer_printf(out, " %sv%u",
+                           traits->multiplies && x == &op->matmul.residual ? "+" : "", *x);
     if (traits->multiplies)
-        fprintf(out, " %s%s", type_info(op->matmul.matrix->type)->name,
-                op->matmul.bias ? " bias" : "");
+        text_buffer_printf(out, " %s%s", type_info(op->matmul.matrix->type)->name,
+                           op->matmul.bias ? " bias" : "");
     if (op_activation(op))
-        fprintf(out, " %s", activations[op_activation(op)]);
+        text_buffer_printf(out, " %s", activations[op_activation(op)]);
     for (size_t i = 0; op->kind == OP_RECURRENCE && i < COUNT_OF(rule_bits); i++)
         if (op->recurrence.rule >> i & 1)
-            fprintf(out, " %s", rule_bits[i]);
+            text_buffer_printf(out, " %s", rule_bits[i]);
     if (op->kind == OP_TAP)
-        fprintf(out, " %s", p->points[p->probes[op->tap.probe].points[0]].token.name);
-    fputc('\n', out);
+        text_buffer_printf(out, " %s", p->points[p->probes[op->tap.probe].points[0]].token.name);
+    append_string(out, "\n");
 }
 
 char *plan_print(const Plan *p)
 {
-    char *text = NULL;
-    size_t length;
-    FILE *out = open_memstream(&text, &length);
-    if (!out)
-        return NULL;
+    TextBuffer out = {0};
     for (size_t i = 0; i < p->n_ops; i++)
-        print_op(out, p, &p->ops[i]);
-    bool failed = ferror(out);
-    if (fclose(out) != 0 || failed) {
-        free(text);
-        return NULL;
-    }
-    return text;
+        print_op(&out, p, &p->ops[i]);
+    return text_buffer_release(&out);
 }

@@ -1,11 +1,11 @@
 /* The table of number formats, and the decoder of each. */
 #include "quant/quant.h"
+#include "base/text.h"
 #include "quant/codebooks.h"
 #include "quant/codecs.h"
 #include "quant/half.h"
 
 #include <stdbool.h>
-#include <strings.h>
 
 /* Defines name_decode(), which decodes a run of blocks of any alignment. The function body that
  * follows decodes one `block` into `out`. */
@@ -490,7 +490,7 @@ const TypeInfo *type_info(uint32_t type)
 gander_status type_parse(const char *name, DataType *out, gander_error *err)
 {
     for (int type = 0; type < TYPE_COUNT; type++) {
-        if (types[type].encode && strcasecmp(name, types[type].name) == 0) {
+        if (types[type].encode && caseless_equals(name, types[type].name)) {
             *out = (DataType)type;
             return GANDER_OK;
         }

@@ -22,11 +22,11 @@ gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err)
     gander_status status = GANDER_OK;
     for (size_t i = 0; folder && status == GANDER_OK && i < COUNT_OF(names); i++) {
         char *path = mem_printf("%s/%s", folder, names[i]);
-        struct stat info;
+        FileInfo info = file_info(path);
         if (!path)
             status = FAIL_MEMORY(err);
-        else if (stat(path, &info) == 0)
-            status = inputs_note(path, &info, err);
+        else if (info.kind != FILE_MISSING)
+            status = inputs_note(path, info.stamp, err);
         free(path);
     }
     return status;

@@ -2,15 +2,14 @@
 
 #include "base/pool.h"
 #include "base/random.h"
+#include "base/thread.h"
 #include "format/catalog.h"
 #include "models/loading/settings.h"
 #include "quant/half.h"
 #include "runtime/model.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
-#include <time.h>
 #define XXH_INLINE_ALL /* Much faster on long rows than the shared library. */
 #include <xxhash.h>
 
@@ -74,24 +73,13 @@ typedef struct MemoEntry {
     uint64_t check; /* A hash of those two. */
 } MemoEntry;
 
-/* A file system's clock moves in ticks, so a file that changes twice within one keeps its stamp.
- * Where a time has no fraction, a tick may be two seconds. */
-static bool is_settled(const FileStamp *stamp)
-{
-    const int64_t second = 1000000000;
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME_COARSE, &now);
-    int64_t margin = stamp->changed % second ? second / 100 : 2 * second;
-    return stamp->changed < now.tv_sec * second + now.tv_nsec - margin;
-}
-
 static uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample)
 {
     uint64_t key = sample, bytes = 0;
     for (size_t i = 0; i < checkpoint->n_files; i++) {
         const Mapping *file = &checkpoint->files[i];
         bool is_whole_file = file->watch && file->size == file->stamp.size;
-        if (!is_whole_file || !is_settled(&file->stamp))
+        if (!is_whole_file || !stamp_is_settled(file->stamp))
             return 0;
         key = XXH3_64bits_withSeed(&file->stamp, sizeof file->stamp, key);
         bytes += file->size;
@@ -144,7 +132,7 @@ static void memo_keep(uint64_t key, uint64_t fingerprint)
 struct Fingerprint {
     uint64_t memo_key;
     _Atomic uint64_t converted; /* The sum over the rows that fingerprint_add_rows() was given. */
-    pthread_mutex_t lock;       /* For these two, once the model is loaded. */
+    Mutex lock;                 /* For these two, once the model is loaded. */
     bool is_known;
     uint64_t value;
 };
@@ -209,7 +197,7 @@ gander_status fingerprint_begin(gander_model *model, gander_error *err)
     Fingerprint *f = model->fingerprint = mem_alloc(1, sizeof *f);
     if (!f)
         return FAIL_MEMORY(err);
-    pthread_mutex_init(&f->lock, NULL);
+    f->lock = (Mutex)MUTEX_INITIALIZER;
     f->is_known = network->invented; /* Random weights have none. */
     if (f->is_known)
         return GANDER_OK;
@@ -224,8 +212,6 @@ gander_status fingerprint_begin(gander_model *model, gander_error *err)
 
 void fingerprint_free(Fingerprint *f)
 {
-    if (f)
-        pthread_mutex_destroy(&f->lock);
     free(f);
 }
 
@@ -312,10 +298,10 @@ gander_status gander_model_fingerprint(const gander_model *model, uint64_t *out,
     if (!f)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "this model was loaded with describe_only, so its states cannot be told apart");
-    pthread_mutex_lock(&f->lock);
+    mutex_lock(&f->lock);
     gander_status status = f->is_known ? GANDER_OK : complete(model, f, err);
     *out = f->value;
-    pthread_mutex_unlock(&f->lock);
+    mutex_unlock(&f->lock);
     return status;
 }
 

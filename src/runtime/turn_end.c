@@ -44,11 +44,11 @@ static gander_status render_sample(const Jinja *chat_template, const gander_toke
 
 static Text between_turns(Text text)
 {
-    const char *reply = memmem(text.bytes, text.length, REPLY, strlen(REPLY));
+    const char *reply = text_search(text, text_of(REPLY));
     if (!reply)
         return text_of("");
     text = text_from(text, (size_t)(reply - text.bytes) + strlen(REPLY));
-    const char *question = memmem(text.bytes, text.length, QUESTION, strlen(QUESTION));
+    const char *question = text_search(text, text_of(QUESTION));
     return text_slice(text, 0, question ? (size_t)(question - text.bytes) : 0);
 }
 

@@ -46,7 +46,7 @@ static void publish(gander_scheduler *s)
 {
     const PrefixCache *cache = &s->running.cache;
     uint64_t running = running_bytes(&s->running);
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     s->published = s->totals;
     s->published.memory_used = running + cache_bytes(cache);
     s->published.snapshots = cache->n_states;
@@ -54,7 +54,7 @@ static void publish(gander_scheduler *s)
     s->published.folder_used = cache->file_bytes;
     s->published.evictions = cache->evictions;
     s->published.idle_jobs = s->idle_request != NULL;
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
 }
 
 gander_status gander_scheduler_create(gander_runner *runner,
@@ -65,8 +65,7 @@ gander_status gander_scheduler_create(gander_runner *runner,
     gander_scheduler *s = mem_alloc(1, sizeof *s);
     if (!s)
         return FAIL_MEMORY(err);
-    *s =
-        (gander_scheduler){.lock = PTHREAD_MUTEX_INITIALIZER, .has_work = PTHREAD_COND_INITIALIZER};
+    *s = (gander_scheduler){.lock = MUTEX_INITIALIZER, .has_work = CONDITION_INITIALIZER};
     gander_status status = set_up(s, runner, options, err);
     if (status != GANDER_OK) {
         gander_scheduler_free(s);
@@ -99,7 +98,7 @@ static gander_status enqueue(gander_scheduler *s, Request *r, gander_error *err)
     for (; at > 0 && queue->items[at - 1]->id > r->id; at--) /* An idle request may come back. */
         queue->items[at] = queue->items[at - 1];
     queue->items[at] = r;
-    pthread_cond_signal(&s->has_work);
+    condition_broadcast(&s->has_work);
     return GANDER_OK;
 }
 
@@ -111,12 +110,12 @@ gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request 
     TRY(gander_model_check_files(s->running.model, err));
     TRY(request_create(s->running.model, request, &r, err));
     r->totals = &s->totals;
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     r->id = ++s->last_id;
     if (id)
         *id = r->id;
     gander_status status = enqueue(s, r, err);
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
     if (status != GANDER_OK)
         request_free(r);
     return status;
@@ -124,11 +123,11 @@ gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request 
 
 void gander_scheduler_cancel(gander_scheduler *s, uint64_t id)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     for (size_t i = 0; i < s->queue.count; i++)
         if (s->queue.items[i]->id == id)
             atomic_store(&s->queue.items[i]->cancelled, true);
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
 }
 
 /* Gives the request's state to the cache. Returns it, or a copy, if the listener asked for it. */
@@ -178,7 +177,7 @@ static Request *dequeue_ended(gander_scheduler *s)
 {
     Running *running = &s->running;
     Request *ended = NULL;
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     for (size_t i = 0; !ended && i < s->queue.count; i++) {
         if (s->queue.items[i]->phase == PHASE_WAITING || i >= s->n_admitted)
             request_apply_cancel(s->queue.items[i]);
@@ -195,7 +194,7 @@ static Request *dequeue_ended(gander_scheduler *s)
                (running->count + running->n_paused) * sizeof(Request *));
         s->most_running = min_size(s->most_running + 1, s->options.max_running);
     }
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
     return ended;
 }
 
@@ -220,10 +219,10 @@ static Request *take_idle_request(gander_scheduler *s)
  * cache keeps what it has computed. */
 static void preempt_idle_request(gander_scheduler *s)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     bool yields = s->queue.count ||
                   (s->idle.count && s->idle.items[s->idle.count - 1]->id > s->idle_request->id);
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
     if (!yields)
         return;
     Request *r = take_idle_request(s);
@@ -234,18 +233,18 @@ static void preempt_idle_request(gander_scheduler *s)
     r->state = NULL;
     r->n_fed = r->n_snapshot_points = 0;
     request_enter(r, PHASE_WAITING);
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     if (enqueue(s, r, NULL) != GANDER_OK)
         request_free(r);
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
 }
 
 /* The newest running request waits again, with its state in host memory. */
 static void pause_newest_request(gander_scheduler *s)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     s->most_running = s->running.count = --s->n_admitted;
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
     s->running.n_paused++;
     running_leave_devices(&s->running, s->running.count);
 }
@@ -264,7 +263,7 @@ static bool may_start(gander_scheduler *s, const Request *r)
 static void admit(gander_scheduler *s)
 {
     Running *running = &s->running;
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     while (s->n_admitted < s->queue.count && may_start(s, s->queue.items[s->n_admitted])) {
         running->requests[running->count++] = s->queue.items[s->n_admitted++];
         running->n_paused -= running->n_paused > 0;
@@ -276,7 +275,7 @@ static void admit(gander_scheduler *s)
         running->requests[running->count++] = s->idle_request;
         s->published.idle_jobs = 1;
     }
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
 }
 
 bool gander_scheduler_step(gander_scheduler *s)
@@ -300,29 +299,29 @@ bool gander_scheduler_step(gander_scheduler *s)
 
 void gander_scheduler_wait(gander_scheduler *s)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     while (!s->woken && !s->queue.count && !s->idle.count && !s->published.idle_jobs)
-        pthread_cond_wait(&s->has_work, &s->lock);
+        condition_wait(&s->has_work, &s->lock);
     s->woken = false;
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
 }
 
 void gander_scheduler_wake(gander_scheduler *s)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     s->woken = true;
-    pthread_cond_signal(&s->has_work);
-    pthread_mutex_unlock(&s->lock);
+    condition_broadcast(&s->has_work);
+    mutex_unlock(&s->lock);
 }
 
 void gander_scheduler_describe(gander_scheduler *s, gander_scheduler_stats *stats)
 {
-    pthread_mutex_lock(&s->lock);
+    mutex_lock(&s->lock);
     gander_scheduler_stats now = s->published;
     now.running = s->n_admitted;
     now.waiting = s->queue.count - s->n_admitted;
     now.idle_jobs += s->idle.count;
-    pthread_mutex_unlock(&s->lock);
+    mutex_unlock(&s->lock);
     if (s->running.cache.folder)
         folder_count(s->running.cache.folder, &now.unwritten_files, &now.failed_writes);
     options_write(stats, &now, sizeof now);
@@ -352,8 +351,6 @@ void gander_scheduler_free(gander_scheduler *s)
     cancel_all(s);
     running_close(&s->running);
     gander_state_free(s->origin);
-    pthread_cond_destroy(&s->has_work);
-    pthread_mutex_destroy(&s->lock);
     free(s->queue.items);
     free(s->idle.items);
     free(s);

@@ -2,10 +2,9 @@
 #ifndef SCHEDULE_SCHEDULER_H
 #define SCHEDULE_SCHEDULER_H
 
+#include "base/thread.h"
 #include "runtime/runner.h"
 #include "schedule/step.h"
-
-#include <pthread.h>
 
 typedef struct RequestQueue {
     Request **items; /* Oldest first. */
@@ -16,8 +15,8 @@ struct gander_scheduler {
     gander_scheduler_options options;
     gander_state *origin; /* A copy of the caller's, which `options` points to; or NULL. */
 
-    pthread_mutex_t lock; /* It guards the fields up to the next blank line. */
-    pthread_cond_t has_work;
+    Mutex lock; /* It guards the fields up to the next blank line. */
+    Condition has_work;
     RequestQueue queue; /* Its first `n_admitted` are running. */
     RequestQueue idle;  /* The requests that are `when_idle`. */
     size_t n_admitted;

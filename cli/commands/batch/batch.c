@@ -79,7 +79,7 @@ static int check_and_run(Batch *b)
 static bool has_batch_file(const Arguments *a)
 {
     const char *suffix = a->file ? strrchr(a->file, '.') : NULL;
-    return a->batch_file || (suffix && strcasecmp(suffix, ".jsonl") == 0);
+    return a->batch_file || (suffix && caseless_equals(suffix, ".jsonl"));
 }
 
 bool is_batch(const Arguments *a)

@@ -49,12 +49,12 @@ static int read_line(Lines *lines)
     TextBuffer *line = &lines->buffer;
     line->length = 0;
     int c;
-    while ((c = getc_unlocked(lines->stream)) != EOF && c != '\n' && c != '\r') {
+    while ((c = getc(lines->stream)) != EOF && c != '\n' && c != '\r') {
         if (line->length == LONGEST_LINE)
             return line_failure(lines, "it is longer than %d MiB", LONGEST_LINE >> 20);
         text_buffer_append_byte(line, (uint8_t)c);
     }
-    if (c == '\r' && (c = getc_unlocked(lines->stream)) != '\n')
+    if (c == '\r' && (c = getc(lines->stream)) != '\n')
         ungetc(c, lines->stream);
     text_buffer_append_byte(line, '\0');
     if (line->failed)

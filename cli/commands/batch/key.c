@@ -17,7 +17,7 @@ static uint64_t hash_text(uint64_t seed, const char *text)
 
 static void overwrite_fact(char *bytes, size_t size, const char *key, const char *value)
 {
-    char *found = memmem(bytes, size, key, strlen(key));
+    char *found = (char *)text_search((Text){bytes, size}, text_of(key));
     for (size_t i = 0; found && value[i]; i++)
         found[strlen(key) + i] = value[i];
 }

@@ -2,13 +2,9 @@
 #include "batch.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 Opening result_opening(int version, size_t index, uint64_t key)
 {
@@ -34,8 +30,7 @@ static int open_locked(Earlier *earlier, const char *mode)
 {
     if (!(earlier->stream = fopen(earlier->path, mode)))
         return cannot_write(earlier);
-    /* A file system without locks is no reason to refuse. */
-    if (flock(fileno(earlier->stream), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    if (!stream_try_lock(earlier->stream))
         return failure("another run is writing %s; wait for it, or write elsewhere", earlier->path);
     return 0;
 }
@@ -46,15 +41,14 @@ static int read_version(Earlier *earlier)
     char start[sizeof first] = "";
     if (fgets(start, sizeof start, earlier->stream) && strcmp(start, first) == 0)
         earlier->version = 1;
-    return fseeko(earlier->stream, 0, SEEK_SET) == 0 ? 0 : cannot_write(earlier);
+    return fseek(earlier->stream, 0, SEEK_SET) == 0 ? 0 : cannot_write(earlier);
 }
 
 int earlier_open(const char *path, Earlier *earlier)
 {
     *earlier = (Earlier){path, .version = RESULTS_VERSION, .first_seed = gander_fresh_seed(),
                          .is_read = true};
-    struct stat info;
-    if (path && stat(path, &info) == 0 && S_ISREG(info.st_mode)) {
+    if (file_info(path).kind == FILE_REGULAR) {
         earlier->is_read = false;
         int status = open_locked(earlier, "r+be");
         return status ? status : read_version(earlier);
@@ -79,19 +73,19 @@ int earlier_match(Earlier *earlier, const Opening *opening)
     if (earlier->is_read)
         return 0;
     const char *expected = opening->text;
-    int c = getc_unlocked(earlier->stream);
+    int c = getc(earlier->stream);
     for (; *expected && c == *expected; expected++)
-        c = getc_unlocked(earlier->stream);
+        c = getc(earlier->stream);
     char members[48] = "";
     for (size_t n = 0; !*expected && c != EOF && c != '\n' && c != '\0'; n++) {
         if (n + 1 < sizeof members)
             members[n] = (char)c;
-        c = getc_unlocked(earlier->stream);
+        c = getc(earlier->stream);
     }
     take_up_seed(earlier, members, SEED_MEMBER);
     take_up_seed(earlier, members, BATCH_SEED_MEMBER);
     while (c == '\0') /* What a power cut leaves where data had not reached the disk. */
-        c = getc_unlocked(earlier->stream);
+        c = getc(earlier->stream);
     if (ferror(earlier->stream))
         return failure("cannot read %s: %s", earlier->path, strerror(errno));
     earlier->is_read = c == EOF;
@@ -102,7 +96,7 @@ int earlier_match(Earlier *earlier, const Opening *opening)
                        "these options; remove the file, or write elsewhere",
                        earlier->path, earlier->n_results + 1);
     earlier->n_results++;
-    earlier->size = ftello(earlier->stream);
+    earlier->size = ftell(earlier->stream);
     return 0;
 }
 
@@ -113,15 +107,12 @@ int earlier_continue(Earlier *earlier)
     if (!earlier->is_read && getc(earlier->stream) != EOF)
         return failure("%s has more lines than there are prompts; remove it, or write elsewhere",
                        earlier->path);
-    if (earlier->stream && ftruncate(fileno(earlier->stream), earlier->size) != 0)
+    if (earlier->stream && !stream_truncate(earlier->stream, earlier->size))
         return cannot_write(earlier);
     int status = earlier->stream ? 0 : open_locked(earlier, "abe");
     if (status)
         return status;
-    int fd = fileno(earlier->stream);
-    if (fcntl(fd, F_SETFL, O_APPEND) != 0 || dup2(fd, STDOUT_FILENO) < 0)
-        return cannot_write(earlier);
-    return 0;
+    return freopen(earlier->path, "ab", stdout) ? 0 : cannot_write(earlier);
 }
 
 void earlier_close(Earlier *earlier)

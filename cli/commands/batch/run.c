@@ -5,7 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* A file of version 1 is finished under the defaults that it was begun with, so that it ends as it
  * would have: seeds by index, closed JSON, and no penalties but RWKV's, which alone decay. */
@@ -94,7 +93,7 @@ static void result_clear(Result *result)
 
 static int write_result(Batch *b, Result *result)
 {
-    if (isatty(STDOUT_FILENO))
+    if (is_terminal(stdout))
         erase_progress();
     if (result->failure)
         return line_failure(&(Lines){.name = b->lines.name, .number = result->line_number}, "%s",
@@ -204,7 +203,7 @@ int run_missing(Batch *b)
     for (size_t i = 0; i < WINDOW; i++)
         result_clear(&b->results[i]);
     erase_progress();
-    if (!status && (b->arguments->output || isatty(STDERR_FILENO)))
+    if (!status && (b->arguments->output || is_terminal(stderr)))
         fprintf(stderr,
                 "[%zu results, %zu of them new; %" PRIu64 " of %" PRIu64 " prompt tokens reused]\n",
                 b->n_written, b->n_written - b->earlier.n_results, b->reused_tokens,

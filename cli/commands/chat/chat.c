@@ -1,8 +1,8 @@
 #include "chat.h"
 
+#include "base/thread.h"
+
 #include <ctype.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -95,8 +95,8 @@ static int use_file(Talk *t, FileAction *action, const char *given, const char *
         return 0;
     }
     const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    char *path;
-    if (asprintf(&path, "%s%.*s", home ? home : "", length - !!home, given + !!home) < 0)
+    char *path = mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home);
+    if (!path)
         return out_of_memory();
     gander_error err;
     int status = action == gander_chat_save ? check_spares_inputs(t->arguments, path) : 0;
@@ -156,22 +156,16 @@ static void *prepare(void *talk)
     return NULL;
 }
 
-/* While a person reads and types, another thread computes what the next prompt will begin with.
- * It blocks signals, which must interrupt the editor. */
+/* While a person reads and types, another thread computes what the next prompt will begin with. */
 static int read_line(Talk *t, const char **line, size_t *length)
 {
-    sigset_t all, before;
-    sigfillset(&all);
-    sigdelset(&all, SIGBUS); /* The library handles it, if the model's file is cut. */
-    pthread_sigmask(SIG_BLOCK, &all, &before);
     atomic_store(&t->has_line, false);
-    pthread_t thread;
-    bool prepares = input_is_typed(t->input) && pthread_create(&thread, NULL, prepare, t) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    Thread thread;
+    bool prepares = input_is_typed(t->input) && thread_start(&thread, prepare, t);
     int status = input_read(t->input, line, length);
     atomic_store(&t->has_line, true);
     if (prepares)
-        pthread_join(thread, NULL);
+        thread_join(thread);
     return status;
 }
 

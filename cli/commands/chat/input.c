@@ -2,20 +2,16 @@
 
 #include <errno.h>
 #include <histedit.h>
-#include <langinfo.h>
-#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { HISTORY_LINES = 1000 };
 
 struct Input {
     EditLine *editor; /* NULL for a pipe or a file. */
     History *history;
-    FILE *message; /* Writes to `text`. */
-    char *text;
-    size_t length, n_read;
+    TextBuffer message;
+    size_t n_read;
     bool continues; /* The line before ended in a backslash. */
 };
 
@@ -29,9 +25,8 @@ static const char *prompt_of(EditLine *editor)
 static int open_editor(Input *input)
 {
     /* Messages are UTF-8, and under another locale libedit would drop all but ASCII. */
-    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
-        setlocale(LC_CTYPE, "C.UTF-8");
-    input->editor = el_init("gander", stdin, isatty(STDOUT_FILENO) ? stdout : stderr, stderr);
+    use_utf8_locale();
+    input->editor = el_init("gander", stdin, is_terminal(stdout) ? stdout : stderr, stderr);
     input->history = history_init();
     if (!input->editor || !input->history)
         return out_of_memory();
@@ -50,9 +45,9 @@ static int open_editor(Input *input)
 int input_open(Input **out)
 {
     Input *input = *out = calloc(1, sizeof *input);
-    if (!input || !(input->message = open_memstream(&input->text, &input->length)))
+    if (!input)
         return out_of_memory();
-    return isatty(STDIN_FILENO) ? open_editor(input) : 0;
+    return is_terminal(stdin) ? open_editor(input) : 0;
 }
 
 void input_close(Input *input)
@@ -63,9 +58,7 @@ void input_close(Input *input)
         el_end(input->editor);
     if (input->history)
         history_end(input->history);
-    if (input->message)
-        fclose(input->message);
-    free(input->text);
+    text_buffer_free(&input->message);
     free(input);
 }
 
@@ -84,7 +77,7 @@ static bool read_typed(Input *input)
         const char *line = el_gets(input->editor, &count);
         if (!line) {
             fputc('\n', stderr);
-            rewind(input->message); /* Ctrl-C drops what was typed. */
+            input->message.length = 0; /* Ctrl-C drops what was typed. */
             return interrupted() && forget_ctrl_c();
         }
         size_t length = strlen(line);
@@ -95,8 +88,8 @@ static bool read_typed(Input *input)
             history(input->history, &event, H_ENTER, entry);
         free(entry);
         input->continues = length && line[length - 1] == '\\';
-        fwrite(line, 1, length - input->continues, input->message);
-        fputs(input->continues ? "\n" : "", input->message);
+        text_buffer_add(&input->message, line, length - input->continues);
+        append_string(&input->message, input->continues ? "\n" : "");
     } while (input->continues);
     return true;
 }
@@ -105,8 +98,8 @@ static bool read_piped(Input *input)
 {
     for (int c, length = 0; length <= LONGEST_LINE && (c = getchar()) != '\n'; length++) {
         if (c == EOF)
-            return feof(stdin) && ftell(input->message) > 0;
-        fputc(c, input->message);
+            return feof(stdin) && length > 0;
+        text_buffer_append_byte(&input->message, (uint8_t)c);
     }
     return true;
 }
@@ -114,18 +107,18 @@ static bool read_piped(Input *input)
 int input_read(Input *input, const char **text, size_t *length)
 {
     *text = NULL;
-    rewind(input->message);
+    input->message.length = 0;
     if (!(input->editor ? read_typed(input) : read_piped(input)))
         return interrupted() || (!input->editor && ferror(stdin))
                    ? failure("cannot read standard input: %s", strerror(errno))
                    : 0;
-    if (fflush(input->message) || ferror(input->message))
-        return out_of_memory();
-    if (input->length > LONGEST_LINE)
+    TextBuffer *line = &input->message;
+    if (line->length > LONGEST_LINE)
         return failure("a message is longer than %d MiB; give each on a line", LONGEST_LINE >> 20);
-    size_t end = input->length - (input->length && input->text[input->length - 1] == '\r');
-    input->text[end] = '\0';
-    Text message = {input->text, end};
+    line->length -= line->length && line->bytes[line->length - 1] == '\r';
+    if (!text_buffer_string(line))
+        return out_of_memory();
+    Text message = text_buffer_view(line);
     if (input->n_read++ == 0) {
         message = utf8_skip_mark(message);
         if (check_prompt_text(message, "standard input"))

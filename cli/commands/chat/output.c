@@ -4,7 +4,6 @@
 
 #include <stdarg.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 /* Where a reply goes. Thoughts stay out of a pipe, so that it holds the answers alone. */
 typedef struct Output {
@@ -18,7 +17,7 @@ typedef struct Output {
 
 static void set_dim(FILE *out, bool dim)
 {
-    if (isatty(fileno(out)))
+    if (is_terminal(out))
         fputs(dim ? "\033[2m" : "\033[0m", out);
 }
 
@@ -93,7 +92,7 @@ static int print_json(const Output *o, const gander_chat_usage *usage)
 
 int show_reply(gander_chat *chat, bool as_json)
 {
-    Output o = {isatty(STDOUT_FILENO) ? stdout : stderr, as_json};
+    Output o = {is_terminal(stdout) ? stdout : stderr, as_json};
     erase_progress();
     int status = stream(chat, &o);
     if (!status && as_json)

@@ -2,7 +2,6 @@
 #include "inspect.h"
 
 #include <string.h>
-#include <unistd.h>
 
 static const struct Setting {
     const char *name;
@@ -20,7 +19,7 @@ static const char **setting_in(Arguments *arguments, const struct Setting *setti
 
 static bool is_model(const char *word)
 {
-    return strpbrk(word, "/.") || access(word, F_OK) == 0;
+    return strpbrk(word, "/.") || path_exists(word);
 }
 
 static bool is_accepted(gander_model_options options)

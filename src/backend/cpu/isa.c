@@ -1,8 +1,8 @@
 #include "backend/cpu/kernels.h"
 #include "base/machine.h"
+#include "base/thread.h"
 #include "gander/device.h"
 
-#include <pthread.h>
 #include <string.h>
 
 static Kernels extended; /* No CPU has two extensions. */
@@ -28,8 +28,8 @@ static void fill_extended(void)
 
 const Isa *available_isa(size_t index)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, fill_extended);
+    static Once once = ONCE_INITIALIZER;
+    run_once(&once, fill_extended);
     for (size_t i = 0; i < COUNT_OF(isas); i++)
         if ((!isas[i].is_available || isas[i].is_available()) && index-- == 0)
             return &isas[i];

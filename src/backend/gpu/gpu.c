@@ -1,6 +1,8 @@
 /* One open GPU: its memory, and moving bytes to and from it. */
 #include "backend/gpu/gpu.h"
 
+#include "base/machine.h"
+
 /* ---- Memory ----
  *
  * Drivers allow only a few thousand allocations, so small buffers share them. Slots and pages come
@@ -172,8 +174,7 @@ static gander_status open_device(Gpu *gpu, const char *kind, const GpuOptions *o
                                  gander_error *err)
 {
     size_t count = 0;
-    TRY(module_open(kind, &gpu->module, err));
-    gpu->driver = gpu->module.driver;
+    TRY(module_open(kind, &gpu->driver, err));
     TRY(gpu->driver->count(&count, err));
     if (options->index >= count)
         return FAIL(err, GANDER_ERROR_DEVICE, "no such device, as this machine has %zu", count);
@@ -198,7 +199,7 @@ static void notice_unknown_switches(Gpu *gpu, const char *switches)
 
 static gander_status start(Gpu *gpu, const char *kind, size_t number, bool exact, gander_error *err)
 {
-    const char *switches = secure_getenv("GANDER_GPU");
+    const char *switches = trusted_variable("GANDER_GPU");
     GpuOptions options = {number, exact, switches ? switches : ""};
     gander_error why = {0};
     gander_status status = open_device(gpu, kind, &options, &why);
@@ -223,7 +224,7 @@ gander_status gpu_open(const char *kind, size_t number, bool exact, Gpu **out, g
     Gpu *gpu = *out = mem_alloc(1, sizeof *gpu);
     if (!gpu)
         return FAIL_MEMORY(err);
-    pthread_mutex_init(&gpu->lock, NULL);
+    gpu->lock = (Mutex)MUTEX_INITIALIZER;
     snprintf(gpu->name, sizeof gpu->name, "%s:%zu", kind, number);
     gander_status status = start(gpu, kind, number, exact, err);
     if (status != GANDER_OK) {
@@ -241,8 +242,6 @@ void gpu_close(Gpu *gpu)
     gpu_release_host(gpu, &gpu->staging);
     if (gpu->device)
         gpu->driver->close(gpu->device);
-    module_close(&gpu->module);
-    pthread_mutex_destroy(&gpu->lock);
     free(gpu->queue);
     free(gpu);
 }

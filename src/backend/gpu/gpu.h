@@ -4,9 +4,9 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/driver.h"
+#include "base/thread.h"
 #include "gander/device.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 
 enum {
@@ -16,14 +16,8 @@ enum {
     MAX_QUEUED = 256,
 };
 
-typedef struct Module {
-    void *handle;
-    const GpuDriver *driver;
-} Module;
-
 /* module.c */
-gander_status module_open(const char *name, Module *out, gander_error *err);
-void module_close(Module *module);
+gander_status module_open(const char *name, const GpuDriver **out, gander_error *err);
 
 /* A piece of device memory. */
 typedef struct GpuBuffer {
@@ -37,14 +31,13 @@ typedef struct GpuBuffer {
 typedef struct Gpu {
     char name[32];
     size_t index; /* Among its model's GPUs. */
-    Module module;
     const GpuDriver *driver;
     GpuDevice *device;
     GpuInfo info;
     bool separates, fuses; /* See docs/gpu.md for the switches. */
     uint64_t largest_matrix;
 
-    pthread_mutex_t lock;
+    Mutex lock;
     gander_error loss;   /* Once set, all work fails with it. */
     atomic_bool is_lost; /* Tells threads without the lock that they may read that. */
     gander_counts counts;

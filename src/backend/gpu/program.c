@@ -390,11 +390,11 @@ gander_status gpu_program_init(GpuProgram *program, const Shard *shard, const Pl
 {
     *program = (GpuProgram){shard, shard->gpu, plan};
     gander_status status = GANDER_OK;
-    pthread_mutex_lock(&program->gpu->lock);
+    mutex_lock(&program->gpu->lock);
     for (size_t i = 0; i < plan->n_ops && !status; i++)
         if (plan->ops[i].kind == OP_ANGLES)
             status = store_turns(program, &plan->ops[i], err);
-    pthread_mutex_unlock(&program->gpu->lock);
+    mutex_unlock(&program->gpu->lock);
     return status;
 }
 
@@ -403,12 +403,12 @@ void gpu_program_free(GpuProgram *program)
     Gpu *gpu = program->gpu;
     if (!gpu)
         return;
-    pthread_mutex_lock(&gpu->lock);
+    mutex_lock(&gpu->lock);
     drop_recordings(program);
     gpu_release(gpu, program->turns);
     gpu_release(gpu, program->arena);
     gpu_release_host(gpu, &program->io_buffer);
-    pthread_mutex_unlock(&gpu->lock);
+    mutex_unlock(&gpu->lock);
 }
 
 gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gander_error *err)
@@ -416,11 +416,11 @@ gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gande
     program->batch = batch;
     program->next_submit = 0;
     StepShape shape = shape_of(program);
-    pthread_mutex_lock(&program->gpu->lock);
+    mutex_lock(&program->gpu->lock);
     gander_status status = find_recording(program, &shape, err);
     if (status == GANDER_OK)
         status = fill_tables(program, err);
-    pthread_mutex_unlock(&program->gpu->lock);
+    mutex_unlock(&program->gpu->lock);
     return status;
 }
 
@@ -478,9 +478,9 @@ static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_e
         offset += tap_value_bytes(program->plan, &r->shape, tap, i);
     }
     TRY(fetch_for_tap(program, &tap->tap.access, err));
-    pthread_mutex_unlock(&program->gpu->lock);
+    mutex_unlock(&program->gpu->lock);
     bool go_on = program->batch->on_tap(program->batch->context, tap, values);
-    pthread_mutex_lock(&program->gpu->lock);
+    mutex_lock(&program->gpu->lock);
     return go_on ? return_from_tap(program, &tap->tap.access, err) : FAIL_CANCELLED(err);
 }
 
@@ -505,9 +505,9 @@ static gander_status run_submits(GpuProgram *program, size_t end, gander_error *
 
 gander_status gpu_program_run(GpuProgram *program, size_t end, gander_error *err)
 {
-    pthread_mutex_lock(&program->gpu->lock);
+    mutex_lock(&program->gpu->lock);
     gander_status status = run_submits(program, end, err);
-    pthread_mutex_unlock(&program->gpu->lock);
+    mutex_unlock(&program->gpu->lock);
     return status;
 }
 

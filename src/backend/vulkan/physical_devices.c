@@ -2,7 +2,7 @@
 #include "backend/vulkan/matrices.h"
 #include "backend/vulkan/vulkan.h"
 
-#include <pthread.h>
+#include <threads.h>
 
 enum { SHARED_BYTES = 32768, VENDOR_APPLE = 0x106b, VENDOR_INTEL = 0x8086 };
 
@@ -260,11 +260,11 @@ enum { MAX_DEVICES = 32 };
 /* volk's instance functions are global, so a process has one instance. It is made once, and nothing
  * here changes afterwards. */
 static struct {
-    pthread_once_t once;
+    once_flag once;
     gander_error failure;
     PhysicalDevice devices[MAX_DEVICES];
     size_t n_devices;
-} found = {PTHREAD_ONCE_INIT};
+} found = {ONCE_FLAG_INIT};
 
 static const char *reason(VkResult result)
 {
@@ -373,7 +373,7 @@ static void find_devices(void)
 
 gander_status physical_device_count(size_t *n_devices, gander_error *err)
 {
-    pthread_once(&found.once, find_devices);
+    call_once(&found.once, find_devices);
     *n_devices = found.failure.status ? 0 : found.n_devices;
     if (found.failure.status)
         *err = found.failure;

@@ -38,7 +38,7 @@ static Text try_rendering(Trial *t, size_t n_messages)
 
 static const char *find(Text text, const char *part)
 {
-    return memmem(text.bytes, text.length, part, strlen(part));
+    return text_search(text, text_of(part));
 }
 
 /* Where the sample's call is, as `format` writes it; or NULL. */

@@ -73,7 +73,7 @@ static bool take_word(TextCursor *c, const char *end, Text *word)
 
 static bool take_through(TextCursor *c, const char *end, Text *before)
 {
-    const char *found = memmem(c->rest.bytes, c->rest.length, end, strlen(end));
+    const char *found = text_search(c->rest, text_of(end));
     *before = take_bytes(c, found ? (size_t)(found - c->rest.bytes) : c->rest.length);
     return take_text(c, end);
 }

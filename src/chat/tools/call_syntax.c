@@ -43,7 +43,7 @@ bool is_call_marker(CallFormat format, Text spelling)
     const char *const parts[] = {s->opening,         s->before_name, s->after_name,
                                  s->after_arguments, s->closing,     s->parameter};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
-        if (parts[i] && memmem(parts[i], strlen(parts[i]), spelling.bytes, spelling.length))
+        if (parts[i] && text_search(text_of(parts[i]), spelling))
             return true;
     return false;
 }

@@ -11,7 +11,7 @@ typedef struct Anchor {
 static bool find_own(const Rendering *r, Text part, size_t from, size_t end, size_t *at)
 {
     for (; from < end; from = *at + 1) {
-        const char *found = memmem(r->text.bytes + from, end - from, part.bytes, part.length);
+        const char *found = text_search(text_slice(text_buffer_view(&r->text), from, end), part);
         if (!found)
             return false;
         *at = (size_t)(found - r->text.bytes);

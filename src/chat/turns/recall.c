@@ -1,8 +1,9 @@
 #include "chat/turns/recall.h"
 
+#include "base/machine.h"
+
 #include <inttypes.h>
 #include <stdio.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 enum { ID_DIGITS = 16 };
@@ -44,7 +45,7 @@ static void forget_oldest_call(Recall *r)
 gander_status recall_add_call(Recall *r, Text arguments, CallId *id, gander_error *err)
 {
     uint64_t number;
-    if (getentropy(&number, sizeof number) != 0)
+    if (!random_bytes(&number, sizeof number))
         return FAIL_ERRNO(err, "draw", "a random id for a tool call");
     snprintf(id->text, sizeof id->text, "call_%016" PRIx64, number);
     if (arguments.length > MOST_CALL_BYTES)

@@ -1,11 +1,11 @@
 #include "models/loading/mix.h"
 
+#include "base/text.h"
 #include "quant/half.h"
 
 #include <float.h>
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 
 #define MIX_NAMES "F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_K_M or Q4_0"
 
@@ -47,11 +47,11 @@ bool mix_at(size_t index, Mix *out)
 gander_status mix_named(const char *name, Mix *out, gander_error *err)
 {
     for (size_t i = 0; mix_at(i, out); i++)
-        if (strcasecmp(name, out->name) == 0)
+        if (caseless_equals(name, out->name))
             return GANDER_OK;
     for (uint32_t type = 0; type < GGUF_TYPE_COUNT; type++) {
         const TypeInfo *info = type_info(type);
-        if (info && info->decode && strcasecmp(name, info->name) == 0)
+        if (info && info->decode && caseless_equals(name, info->name))
             return FAIL(err, GANDER_ERROR_ARGUMENT,
                         "gander runs files in %s but cannot write it: choose " MIX_NAMES,
                         info->name);

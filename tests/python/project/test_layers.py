@@ -18,6 +18,9 @@ CLIENTS = {
 }  # And what else each sees.
 MODULES = ["src/backend/vulkan", "src/backend/cuda"]  # Loaded at run time, so nothing sees them.
 PRIVATE = ["src/backend/gpu"]  # Only the backends know of placement.
+ISO_HEADERS = "ctype errno fenv inttypes locale math setjmp signal stdio stdlib string time"
+ISO_C23 = {"gmtime_r", "localtime_r", "strdup", "strndup"}
+SUBSTITUTES = {"bcmp", "exp10", "sincos", "sincosf", "stpcpy"}  # Compilers call these for ISO's.
 SUFFIXES = {".c", ".h", ".inc", ".cu", ".cuh", ".cpp", ".hpp", ".comp", ".glsl", ".py", ".pyi"}
 
 
@@ -113,6 +116,39 @@ def test_no_file_calls_upward(gander):
     objects = objects_of(gander, "src")
     assert {folder_of(source) for source in objects} == set(TABLE)
     assert upward(calls(objects)) == []
+
+
+def system_calls(objects):
+    """What each source uses of the C library that ISO C lacks, given the object of each source."""
+    headers = "".join(f"#include <{name}.h>\n" for name in ISO_HEADERS.split())
+    declared = subprocess.check_output(
+        ["cc", "-std=c11", "-E", "-P", "-"], input=headers, text=True
+    )
+    allowed = set(re.findall(r"\w+", declared)) | ISO_C23 | SUBSTITUTES
+    libraries = [
+        subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libc.so.6", "libm.so.6", "libpthread.so.0", "libdl.so.2")
+    ]
+    listing = subprocess.check_output(["nm", "-DP", "--defined-only", *libraries], text=True)
+    beyond = set(re.findall(r"^[a-z]\w*", listing, re.M)) - allowed
+    sources = {str(path): source for source, path in objects.items()}
+    listing = subprocess.check_output(["nm", "-APu", *sources], text=True)
+    used = re.findall(r"^(.+): (?:__)?(\w+?)(?:_chk)? U", listing, re.M)  # As when fortified.
+    return {(sources[path], name) for path, name in used if name in beyond}
+
+
+def test_only_one_folder_calls_what_iso_c_lacks(gander):
+    found = system_calls(objects_of(gander, "src", "cli", "server"))
+    assert ("src/base/os/thread.c", "pthread_create") in found
+    assert sorted(pair for pair in found if not pair[0].startswith("src/base/os/")) == []
+
+
+def test_a_call_beyond_iso_c_is_found(tmp_path):
+    text = (
+        b"#include <stdio.h>\n#include <unistd.h>\nint f(char *p) { return remove(p) + unlink(p); }"
+    )
+    subprocess.run(["cc", "-xc", "-c", "-", "-o", tmp_path / "a.o"], input=text, check=True)
+    assert system_calls({"cli/a.c": tmp_path / "a.o"}) == {("cli/a.c", "unlink")}
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,12 @@
 
 #include "base/memory.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <link.h>
 #include <sched.h>
 #include <stdio.h>
 #include <string.h>
 
-#include <time.h>
 #include <unistd.h>
 
 #if defined(__x86_64__)
@@ -168,29 +165,6 @@ size_t usable_cores(void)
     }
     size_t quota = cgroup_cores("/proc/self/cgroup", "/sys/fs/cgroup");
     return max_size(1, min_size((size_t)CPU_COUNT(&cores), quota));
-}
-
-bool own_folder(char *path, size_t size)
-{
-    static const char anchor = 0;
-    Dl_info info;
-    struct link_map *object = NULL;
-    if (!dladdr1(&anchor, &info, (void **)&object, RTLD_DL_LINKMAP) || size < PATH_MAX)
-        return false;
-    /* The loader gives the program itself no name. */
-    char *slash = realpath(*object->l_name ? object->l_name : "/proc/self/exe", path)
-                      ? strrchr(path, '/')
-                      : NULL;
-    if (slash)
-        *slash = '\0';
-    return slash;
-}
-
-double seconds_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 uint64_t denormals_flush(void)
