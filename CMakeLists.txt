@@ -69,9 +69,10 @@ if(GANDER_PROGRAM)
   add_library(program_calls OBJECT src/base/os/program.c)
   target_include_directories(program_calls PRIVATE src)
   # The library hides these, so the program gets a copy of its own. None of them has any state.
-  add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json_write.c
-    src/base/memory.c src/base/text.c src/base/utf8.c
-    src/base/os/file.c src/base/os/process.c src/base/os/thread.c $<TARGET_OBJECTS:program_calls>)
+  add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json.c
+    src/base/json_field.c src/base/json_text.c src/base/json_write.c src/base/memory.c
+    src/base/text.c src/base/utf8.c src/base/os/file.c src/base/os/process.c src/base/os/thread.c
+    $<TARGET_OBJECTS:program_calls>)
   # Listed twice, a file would be linted twice in one run, which confuses clang-tidy 14.
   set_target_properties(utilities PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(utilities PUBLIC include src)

@@ -8,7 +8,7 @@
 #include <string.h>
 
 /* Waking the loop, and then a client, takes a core from the model. So after a delivery to a stream,
- * tokens gather for as long as a frame of film; only a reply's first and its end do not wait. */
+ * tokens gather for 40 ms. Only a reply's first token and its end do not wait. */
 enum { GATHERING_MICROSECONDS = 40000, MOST_WAITING = 256 };
 
 struct Engine {
@@ -20,7 +20,8 @@ struct Engine {
     Mutex lock; /* For the rest. */
     QueuedEvent *first, **last;
     size_t n_waiting;
-    bool has_streamed, is_gathering; /* Whether a waiting event is for a stream; and see above. */
+    bool has_streamed; /* One of the waiting events is for a stream. */
+    bool is_gathering; /* The pause after a delivery is running. */
 };
 
 /* The piece's alternatives and text follow the event, in one allocation. */

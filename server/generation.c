@@ -1,19 +1,145 @@
 #include "generation.h"
 
 #include <event2/http.h>
-#include <stdlib.h>
+#include <math.h>
 #include <time.h>
 
-static void generation_free(Generation *generation)
+/* One reply, as it grows from pieces. */
+
+size_t choice_length(const Choice *c)
 {
-    for (size_t i = 0; i < generation->n_added; i++)
-        choice_free(&generation->choices[i]);
-    gander_grammar_free(generation->grammar);
-    text_buffer_free(&generation->out);
-    text_buffer_free(&generation->kept);
-    server_release(generation->server);
-    free(generation->choices);
-    free(generation);
+    return c->tokens.length / sizeof(int32_t);
+}
+
+const int32_t *choice_tokens(const Choice *c)
+{
+    static const int32_t none[1];
+    return c->tokens.bytes ? (const int32_t *)c->tokens.bytes : none;
+}
+
+bool choice_is_cut(const Choice *c)
+{
+    return c->finish != GANDER_FINISH_EOS && c->finish != GANDER_FINISH_STOP;
+}
+
+const gander_candidate *choice_scores(const Choice *c, size_t position)
+{
+    size_t first = c->generation->has_prompt_logprobs ? 0 : c->n_prompt;
+    return (const gander_candidate *)c->scores.bytes +
+           (position - first) * (1 + c->generation->n_top);
+}
+
+static void choice_score(Choice *c, const gander_piece *piece)
+{
+    gander_candidate row[1 + GANDER_MAX_TOP] = {{piece->token, piece->logprob}};
+    for (size_t i = 0; i < c->generation->n_top; i++)
+        row[1 + i] = i < piece->n_top ? piece->top[i] : (gander_candidate){-1};
+    text_buffer_add(&c->scores, row, (1 + c->generation->n_top) * sizeof *row);
+    if (c->scores.failed)
+        refuse_for_memory(&c->generation->problem);
+}
+
+static bool is_live(const Choice *c)
+{
+    return c->generation->streams && c->generation->exchange &&
+           !has_problem(&c->generation->problem);
+}
+
+static void close_part(Choice *c)
+{
+    if (c->n_parts && is_live(c) && c->generation->writer->close_part)
+        c->generation->writer->close_part(c, &c->parts[c->n_parts - 1]);
+}
+
+static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
+{
+    close_part(c);
+    if (!RESERVE(c->parts, c->parts_capacity, c->n_parts + 1)) {
+        refuse_for_memory(&c->generation->problem);
+        return;
+    }
+    Part *part = &c->parts[c->n_parts++];
+    *part = (Part){kind};
+    if (kind == PART_CALL) {
+        part->call = c->n_calls++;
+        if (!(part->name = strdup(delta->text)) || !(part->call_id = strdup(delta->call_id)))
+            refuse_for_memory(&c->generation->problem);
+    }
+    if (is_live(c) && c->generation->writer->open_part)
+        c->generation->writer->open_part(c, part);
+}
+
+static void take_delta(Choice *c, const gander_delta *delta)
+{
+    PartKind kind = delta->kind == GANDER_DELTA_THOUGHT  ? PART_THOUGHT
+                    : delta->kind == GANDER_DELTA_ANSWER ? PART_ANSWER
+                                                         : PART_CALL;
+    if (delta->kind == GANDER_DELTA_CALL || !c->n_parts || c->parts[c->n_parts - 1].kind != kind)
+        open_part(c, kind, delta);
+    if (delta->kind == GANDER_DELTA_CALL || has_problem(&c->generation->problem))
+        return;
+    Part *part = &c->parts[c->n_parts - 1];
+    text_buffer_add(&part->text, delta->text, delta->length);
+    if (part->text.failed)
+        refuse_for_memory(&c->generation->problem);
+    if (kind == PART_THOUGHT)
+        c->thought_tokens = choice_length(c) - c->n_prompt;
+    if (is_live(c))
+        c->generation->writer->extend_part(c, part, (Text){delta->text, delta->length});
+}
+
+/* `piece` is NULL if the reply was cut off. */
+static void choice_read(Choice *c, const gander_piece *piece)
+{
+    if (piece) {
+        text_buffer_add(&c->tokens, &piece->token, sizeof piece->token);
+        if (c->tokens.failed)
+            refuse_for_memory(&c->generation->problem);
+        if (c->generation->has_logprobs)
+            choice_score(c, piece);
+        c->finish = piece->finish;
+        c->stop = piece->stop;
+    }
+    gander_error err;
+    if (c->turn && gander_turn_read(c->turn, piece, &err))
+        refuse_for(&c->generation->problem, &err);
+    for (const gander_delta *delta; c->turn && (delta = gander_turn_next(c->turn));)
+        take_delta(c, delta);
+    if (!c->turn && piece)
+        take_delta(c, &(gander_delta){GANDER_DELTA_ANSWER, piece->text, piece->length});
+    if (c->n_parts && (!piece || piece->finish)) {
+        c->parts[c->n_parts - 1].is_cut = choice_is_cut(c);
+        close_part(c);
+    }
+}
+
+static void choice_free(Choice *c)
+{
+    for (size_t i = 0; i < c->n_parts; i++) {
+        text_buffer_free(&c->parts[i].text);
+        free(c->parts[i].name);
+        free(c->parts[i].call_id);
+    }
+    free(c->parts);
+    text_buffer_free(&c->tokens);
+    text_buffer_free(&c->scores);
+    text_buffer_free(&c->echo);
+    gander_turn_free(c->turn);
+    gander_state_free(c->state);
+}
+
+/* The life of a generation. */
+
+static void generation_free(Generation *g)
+{
+    for (size_t i = 0; i < g->n_added; i++)
+        choice_free(&g->choices[i]);
+    gander_grammar_free(g->grammar);
+    text_buffer_free(&g->out);
+    text_buffer_free(&g->kept);
+    server_release(g->server);
+    free(g->choices);
+    free(g);
 }
 
 Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settings *s,
@@ -22,18 +148,18 @@ Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settin
     const gander_scheduler_options *limits = &x->server->options.scheduler;
     size_t n_choices = n_prompts * s->n, most = limits->max_running + limits->max_waiting;
     if (n_choices > most)
-        refuse(&x->problem, PROBLEM_INVALID, NULL,
+        refuse(&x->problem, PROBLEM_INVALID,
                "%zu choices are more than the %zu that the queue holds; ask for fewer at once",
                n_choices, most);
-    Generation *generation = x->problem.kind ? NULL : malloc(sizeof *generation);
-    Choice *choices = generation ? calloc(n_choices, sizeof *choices) : NULL;
+    Generation *g = has_problem(&x->problem) ? NULL : malloc(sizeof *g);
+    Choice *choices = g ? calloc(n_choices, sizeof *choices) : NULL;
     if (!choices) {
-        free(generation);
+        free(g);
         refuse_for_memory(&x->problem);
         exchange_refuse(x, &x->problem);
         return NULL;
     }
-    *generation = (Generation){
+    *g = (Generation){
         .server = x->server,
         .tenant = x->tenant,
         .salt = s->salt,
@@ -52,94 +178,94 @@ Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settin
         .has_prompt_logprobs = s->prompt_logprobs,
     };
     server_hold(x->server);
-    return generation;
+    return g;
 }
 
 /* The generation goes on without an exchange until each of its choices has ended. */
 static void abandon(void *user)
 {
-    Generation *generation = user;
-    generation->exchange = NULL;
-    for (size_t i = 0; i < generation->n_added; i++)
-        if (generation->choices[i].is_running)
-            gander_scheduler_cancel(generation->server->scheduler,
-                                    generation->choices[i].ticket.id);
+    Generation *g = user;
+    g->exchange = NULL;
+    for (size_t i = 0; i < g->n_added; i++)
+        if (g->choices[i].is_running)
+            gander_scheduler_cancel(g->server->scheduler, g->choices[i].ticket.id);
 }
 
-static void report_problem(Generation *generation)
+static void report_problem(Generation *g)
 {
-    Exchange *x = generation->exchange;
-    abandon(generation);
+    Exchange *x = g->exchange;
+    abandon(g);
     if (!x->is_streaming) {
-        exchange_refuse(x, &generation->problem);
+        exchange_refuse(x, &g->problem);
         return;
     }
-    generation->writer->fail(generation);
-    exchange_stream(x, &generation->out);
+    g->writer->fail(g);
+    exchange_stream(x, &g->out);
     exchange_end_stream(x);
 }
 
-static void answer(Generation *generation)
+static void answer(Generation *g)
 {
-    Exchange *x = generation->exchange;
-    (generation->streams ? generation->writer->end : generation->writer->whole)(generation);
-    if (generation->out.failed)
-        refuse_for_memory(&generation->problem);
-    if (generation->problem.kind) {
-        report_problem(generation);
-    } else if (generation->streams) {
-        exchange_stream(x, &generation->out);
+    Exchange *x = g->exchange;
+    (g->streams ? g->writer->end : g->writer->whole)(g);
+    if (g->out.failed)
+        refuse_for_memory(&g->problem);
+    if (has_problem(&g->problem)) {
+        report_problem(g);
+    } else if (g->streams) {
+        exchange_stream(x, &g->out);
         exchange_end_stream(x);
     } else {
-        exchange_send(x, HTTP_OK, generation->writer->content_type, &generation->out);
+        exchange_send(x, HTTP_OK, g->writer->content_type, &g->out);
     }
 }
 
 static void remember(const Choice *c)
 {
-    const Generation *generation = c->generation;
-    ReplyRecord record = {.id = generation->id,
+    const Generation *g = c->generation;
+    ReplyRecord record = {.id = g->id,
                           .choice = c->index,
-                          .start = generation->start,
-                          .salt = generation->salt,
+                          .start = g->start,
+                          .salt = g->salt,
                           .context_keep = c->context_keep,
                           .n_tokens = choice_length(c) - c->n_skipped};
     if (c->finish == GANDER_FINISH_CONTEXT) /* The last token has no room. */
         record.n_tokens--;
-    store_remember(&generation->tenant->store, &record, choice_tokens(c) + c->n_skipped);
+    store_remember(&g->tenant->store, &record, choice_tokens(c) + c->n_skipped);
 }
 
 static void end_choice(Choice *c, const gander_event *event)
 {
-    Generation *generation = c->generation;
+    Generation *g = c->generation;
     c->is_running = false;
     c->state = event->state;
-    generation->n_running--;
+    g->n_running--;
     if (!c->finish)
         choice_read(c, NULL);
     bool has_begun = c->usage.read_tokens > 0 || !event->error;
-    if (!has_begun || generation->keeps_state || c->tokens.failed)
+    if (!has_begun || g->keeps_state || c->tokens.failed)
         return;
     remember(c);
-    metrics_count_reply(&generation->server->metrics, &c->usage);
-    /* A failure here costs the next turn only time. */
-    if (c->turn && !*generation->start.text && !generation->server->is_draining)
-        gander_turn_prepare_next(c->turn, generation->server->scheduler, NULL);
+    metrics_count_reply(&g->server->metrics, &c->usage);
+    /* If this fails, the next turn only takes longer. */
+    if (c->turn && !*g->start.text && !g->server->is_draining)
+        gander_turn_prepare_next(c->turn, g->server->scheduler, NULL);
 }
 
-void generation_receive(void *user, const gander_event *event)
+/* Takes each of the scheduler's events for a Choice, on the event loop. */
+static void generation_receive(void *user, const gander_event *event)
 {
     Choice *c = user;
-    Generation *generation = c->generation;
+    Generation *g = c->generation;
     c->usage = *event->usage;
     if (event->error)
-        refuse_for(&generation->problem, event->error);
-    bool is_live = generation->streams && generation->exchange && !generation->problem.kind;
+        refuse_for(&g->problem, event->error);
+    bool was_live = is_live(c);
     /* Until the stream begins, a prompt that fails can still get an error's status. */
-    if (event->kind != GANDER_EVENT_PROGRESS && !generation->has_begun) {
-        generation->has_begun = true;
-        if (is_live && generation->writer->begin)
-            generation->writer->begin(generation);
+    if (event->kind != GANDER_EVENT_PROGRESS && !g->has_begun) {
+        g->has_begun = true;
+        if (was_live && g->writer->begin)
+            g->writer->begin(g);
     }
     if (event->kind == GANDER_EVENT_PROMPT_TOKEN)
         choice_score(c, event->piece);
@@ -147,37 +273,206 @@ void generation_receive(void *user, const gander_event *event)
         choice_read(c, event->piece);
     else if (event->kind == GANDER_EVENT_END)
         end_choice(c, event);
-    if (is_live && !c->is_running && generation->writer->end_choice && !generation->problem.kind)
-        generation->writer->end_choice(c);
+    if (was_live && !c->is_running && g->writer->end_choice && !has_problem(&g->problem))
+        g->writer->end_choice(c);
 
-    if (generation->exchange && generation->problem.kind)
-        report_problem(generation);
-    else if (generation->exchange && !generation->n_running)
-        answer(generation);
-    else if (is_live && generation->out.length)
-        exchange_stream(generation->exchange, &generation->out);
-    if (!generation->n_running)
-        generation_free(generation);
+    if (g->exchange && has_problem(&g->problem))
+        report_problem(g);
+    else if (g->exchange && !g->n_running)
+        answer(g);
+    else if (was_live && g->out.length)
+        exchange_stream(g->exchange, &g->out);
+    if (!g->n_running)
+        generation_free(g);
 }
 
 static void keep_alive(void *user)
 {
-    Generation *generation = user;
-    if (!generation->streams)
+    Generation *g = user;
+    if (!g->streams)
         return;
-    text_buffer_printf(&generation->out, "%s", generation->writer->ping);
-    exchange_stream(generation->exchange, &generation->out);
+    text_buffer_printf(&g->out, "%s", g->writer->ping);
+    exchange_stream(g->exchange, &g->out);
 }
 
-void generation_launch(Generation *generation)
+void generation_launch(Generation *g)
 {
-    if (generation->kept.failed)
-        refuse_for_memory(&generation->exchange->problem);
-    generation->problem = generation->exchange->problem;
-    if (generation->problem.kind)
-        report_problem(generation);
+    if (g->kept.failed)
+        refuse_for_memory(&g->exchange->problem);
+    g->problem = g->exchange->problem;
+    if (has_problem(&g->problem))
+        report_problem(g);
     else
-        exchange_watch(generation->exchange, (Watcher){keep_alive, abandon, generation});
-    if (!generation->n_running)
-        generation_free(generation);
+        exchange_watch(g->exchange, (Watcher){keep_alive, abandon, g});
+    if (!g->n_running)
+        generation_free(g);
+}
+
+/* From its prompts to requests in the scheduler. */
+
+/* The most prompt tokens in a generation. Each counts again for every alternative that it lists. */
+enum { MAX_ENTRIES = 1 << 24 };
+
+/* Clients know a full context by these words, and then shorten the conversation. */
+static void refuse_for_context(Exchange *x, size_t n_tokens)
+{
+    size_t context = x->server->info->context, most = n_tokens > context ? context : context - 1;
+    if (x->api == API_ANTHROPIC)
+        refuse(&x->problem, PROBLEM_CONTEXT, "prompt is too long: %zu tokens > %zu maximum",
+               n_tokens, most);
+    else
+        refuse(&x->problem, PROBLEM_CONTEXT,
+               "the request (%zu tokens and a reply) exceeds the available context size (%zu "
+               "tokens); shorten it",
+               n_tokens, context);
+}
+
+bool start_begins(const Settings *s, const int32_t *tokens, size_t n_tokens)
+{
+    size_t held = s->start ? gander_state_position(s->start->state) : 0;
+    return !held || (held <= n_tokens && memcmp(gander_state_tokens(s->start->state), tokens,
+                                                held * sizeof *tokens) == 0);
+}
+
+static void submit(Choice *c, const Settings *s, const gander_turn_prompt *prompt,
+                   const TextBuffer *stops)
+{
+    Generation *g = c->generation;
+    gander_sampling sampling = s->sampling;
+    sampling.seed += c->index % g->n;
+    gander_generate_options generate = s->generate;
+    generate.sampling = &sampling;
+    generate.stops = (const char *const *)stops->bytes;
+    generate.n_stops = stops->length / sizeof *generate.stops;
+    generate.grammar = prompt->grammar;
+    gander_request request = {
+        .size = sizeof request,
+        .tokens = c->n_skipped ? prompt->tokens + c->n_skipped : prompt->tokens,
+        .n_tokens = prompt->n_tokens - c->n_skipped,
+        .generate = &generate,
+        .start = s->start ? s->start->state : NULL,
+        .branches = prompt->branches,
+        .n_branches = s->start ? 0 : prompt->n_branches,
+        .context_keep = prompt->context_keep,
+        .prompt_only = !generate.max_tokens,
+        .prompt_logprobs = s->prompt_logprobs,
+        .keep_state = g->keeps_state,
+        .cache_salt = g->salt.text,
+    };
+    c->ticket = (Ticket){generation_receive, c, g->streams};
+    gander_error err;
+    gander_status status = engine_submit(g->server->engine, request, &c->ticket, &err);
+    if (status == GANDER_ERROR_CONTEXT)
+        refuse_for_context(g->exchange, g->start_position + request.n_tokens);
+    else if (status)
+        refuse_for(&g->exchange->problem, &err);
+    c->is_running = status == GANDER_OK;
+    g->n_running += c->is_running;
+}
+
+static void add_choice(Generation *g, const Settings *s, const gander_turn_prompt *prompt,
+                       gander_turn *turn)
+{
+    Problem *p = &g->exchange->problem;
+    Choice *c = &g->choices[g->n_added];
+    *c = (Choice){g, g->n_added++, .turn = turn, .n_prompt = prompt->n_tokens,
+                  .context_keep = prompt->context_keep};
+    if (!s->follows_start && start_begins(s, prompt->tokens, prompt->n_tokens))
+        c->n_skipped = g->start_position;
+    g->n_entries += prompt->n_tokens * (s->prompt_logprobs ? 1 + g->n_top : 1);
+    if (g->n_entries > MAX_ENTRIES) {
+        refuse(p, PROBLEM_TOO_LARGE,
+               "the prompts come to more than %d tokens and alternatives; send fewer at once",
+               MAX_ENTRIES);
+        return;
+    }
+    text_buffer_add(&c->tokens, prompt->tokens, prompt->n_tokens * sizeof *prompt->tokens);
+    for (size_t i = 0; s->prompt_logprobs && i < c->n_skipped; i++)
+        choice_score(c, &(gander_piece){prompt->tokens[i], NAN});
+    TextBuffer stops = {0};
+    text_buffer_join(&stops, &s->stops);
+    text_buffer_add(&stops, prompt->stops, prompt->n_stops * sizeof *prompt->stops);
+    if (c->tokens.failed || stops.failed)
+        refuse_for_memory(p);
+    else
+        submit(c, s, prompt, &stops);
+    text_buffer_free(&stops);
+}
+
+void generation_add_prompt(Generation *g, const Settings *s, const gander_turn_prompt *prompt)
+{
+    for (size_t i = 0; i < g->n && !has_problem(&g->exchange->problem); i++)
+        add_choice(g, s, prompt, NULL);
+}
+
+gander_turn *turn_create(Exchange *x, gander_turn_options options)
+{
+    options.size = sizeof options;
+    options.parsed = x->json.value;
+    gander_turn *turn = NULL;
+    gander_error err;
+    if (!x->tenant->assistant)
+        refuse(&x->problem, PROBLEM_INVALID, "%s", x->server->options.why_no_chat);
+    if (!has_problem(&x->problem) &&
+        gander_turn_create(x->tenant->assistant, &options, &turn, &err))
+        refuse_for(&x->problem, &err);
+    return turn;
+}
+
+void generation_add_chat(Generation *g, const Settings *s, gander_chat_api api)
+{
+    gander_turn_options options = {.api = api, .thinking = s->thinking, .cache_salt = g->salt.text};
+    gander_turn *turn = turn_create(g->exchange, options);
+    gander_error err;
+    for (size_t i = 0; i < g->n && !has_problem(&g->exchange->problem); i++) {
+        if (i > 0 && gander_turn_fork(g->choices[0].turn, &turn, &err))
+            refuse_for(&g->exchange->problem, &err);
+        else
+            add_choice(g, s, gander_turn_describe(turn), turn);
+    }
+}
+
+/* What it cost. */
+
+gander_usage generation_usage(const Generation *g)
+{
+    gander_usage sum = {0};
+    for (const Choice *c = g->choices; c < g->choices + g->n_choices; c++) {
+        const gander_usage *u = &c->usage;
+        if (c->index % g->n == 0) {
+            sum.prompt_tokens += c->n_prompt;
+            sum.matched_tokens += c->n_skipped + u->matched_tokens;
+            sum.reused_tokens += c->n_skipped + u->reused_tokens;
+            sum.gap = sum.gap ? sum.gap : u->gap;
+        }
+        sum.reply_tokens += choice_length(c) - c->n_prompt;
+        sum.drafted_tokens += u->drafted_tokens;
+        sum.accepted_tokens += u->accepted_tokens;
+        sum.dropped_tokens += u->dropped_tokens;
+        sum.wait_seconds = fmax(sum.wait_seconds, u->wait_seconds);
+        sum.prompt_seconds = fmax(sum.prompt_seconds, u->prompt_seconds);
+        sum.reply_seconds = fmax(sum.reply_seconds, u->reply_seconds);
+    }
+    return sum;
+}
+
+size_t generation_thought_tokens(const Generation *g)
+{
+    size_t sum = 0;
+    for (size_t i = 0; i < g->n_choices; i++)
+        sum += g->choices[i].thought_tokens;
+    return sum;
+}
+
+void generation_write_report(Generation *g)
+{
+    gander_usage u = generation_usage(g);
+    json_printf(
+        &g->out,
+        ",'gander':{'prompt_tokens':%zu,'matched_tokens':%zu,'reused_tokens':%zu,'gap':%s,"
+        "'reply_tokens':%zu,'drafted_tokens':%zu,'accepted_tokens':%zu,'dropped_tokens':%zu,"
+        "'wait_seconds':%g,'prompt_seconds':%g,'reply_seconds':%g}",
+        u.prompt_tokens, u.matched_tokens, u.reused_tokens, gander_gap_name(u.gap), u.reply_tokens,
+        u.drafted_tokens, u.accepted_tokens, u.dropped_tokens, u.wait_seconds, u.prompt_seconds,
+        u.reply_seconds);
 }

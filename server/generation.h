@@ -1,5 +1,6 @@
-/* A request that runs the model. A generation gathers each choice's reply, and an ApiWriter words
- * it for one API: as it grows, or when it is whole. Both read the same record, so they agree. */
+/* A generation is an HTTP request that runs the model. It gathers the reply of each choice, and an
+ * ApiWriter turns that into one API's JSON, either as it grows or when it is whole. Both ways read
+ * the same record, so a stream and a whole response always agree. */
 #ifndef SERVER_GENERATION_H
 #define SERVER_GENERATION_H
 
@@ -11,12 +12,12 @@ typedef struct Generation Generation;
 
 typedef enum PartKind { PART_THOUGHT, PART_ANSWER, PART_CALL } PartKind;
 
-/* A run of one kind in a reply. */
+/* A stretch of a reply that is all thought, all answer, or one tool call. */
 typedef struct Part {
     PartKind kind;
-    TextBuffer text;      /* Of a call, its arguments. */
-    char *name, *call_id; /* Of a call... */
-    size_t call;          /* ...and which of the reply's it is. */
+    TextBuffer text;      /* For a call, its arguments. */
+    char *name, *call_id; /* Only for a call. */
+    size_t call;          /* Which of the reply's calls it is. */
     bool is_cut;          /* The reply ran out of tokens here. */
 } Part;
 
@@ -29,12 +30,12 @@ typedef struct Choice {
     bool is_running;
 
     TextBuffer tokens;                        /* The prompt's and then the reply's, as int32_t. */
-    size_t n_prompt, n_skipped, context_keep; /* Skipped are those that the start holds. */
+    size_t n_prompt, n_skipped, context_keep; /* The uploaded state holds the skipped ones. */
     TextBuffer scores;                        /* See choice_scores(). */
     Part *parts;
-    size_t n_parts, n_calls, thought_tokens;
+    size_t n_parts, parts_capacity, n_calls, thought_tokens;
     gander_finish finish;
-    size_t stop; /* With GANDER_FINISH_STOP: which. The request's own come first. */
+    size_t stop; /* Which stop string ended it. The request's own are numbered first. */
     gander_usage usage;
     gander_state *state; /* If the generation keeps it. */
 
@@ -43,8 +44,8 @@ typedef struct Choice {
     size_t n_written, text_offset;
 } Choice;
 
-/* Its functions append to the generation's `out`. All but `whole` serve streams, and may be NULL.
- */
+/* These functions append to the generation's `out`. `whole` writes a response that is not streamed.
+ * The others write a stream's events, and those that an API has no use for are NULL. */
 typedef struct ApiWriter {
     const char *id_prefix, *content_type;
     const char *ping;
@@ -64,48 +65,44 @@ struct Generation {
     CacheSalt salt;
     Exchange *exchange; /* NULL once it is answered, or its client is gone. */
     const ApiWriter *writer;
-    Id id, start;
+    Id id;
+    Id start; /* The uploaded state that it goes on from, or empty. */
     size_t created, start_position;
     Problem problem;
     TextBuffer out;
 
     Choice *choices;
     size_t n_choices, n_added, n_running;
-    size_t n, n_top, n_entries;
+    size_t n, n_top;  /* Choices for each prompt, and alternatives for each token. */
+    size_t n_entries; /* Counted against MAX_ENTRIES. */
     bool streams, has_begun, keeps_state;
     bool has_logprobs, has_prompt_logprobs;
     gander_grammar *grammar; /* Of plain completions. */
 
     /* For the API's writer. */
     bool wants_usage, wants_ids, echoes;
-    TextBuffer kept;
+    TextBuffer kept; /* What it must repeat of the request, which is gone by then. */
     size_t n_events;
 };
 
-/* A route makes a generation, adds its prompts, and launches it. A problem, the exchange's
- * included, makes each of these do nothing, until generation_launch() reports it. If
- * generation_create() gives NULL, it has refused the exchange. */
+/* A route makes a generation, adds its prompts, and launches it. Once the exchange has a problem,
+ * adding does nothing, and generation_launch() reports the problem. If generation_create() gives
+ * NULL, it has already answered the exchange with an error. */
 Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settings *settings,
                               size_t n_prompts);
 void generation_launch(Generation *generation);
-void generation_receive(void *user, const gander_event *event); /* Of a Choice. */
 
-/* submit.c: each adds the settings' `n` choices. A chat is JSON as gander_turn_create() takes it.
- */
+/* Each of these adds the settings' `n` choices. A chat's messages are in the exchange's body. */
 void generation_add_prompt(Generation *generation, const Settings *settings,
                            const gander_turn_prompt *prompt);
-void generation_add_chat(Generation *generation, const Settings *settings, Text chat);
+void generation_add_chat(Generation *generation, const Settings *settings, gander_chat_api api);
 
-/* The caller frees it. */
-gander_turn *turn_create(Exchange *x, const gander_turn_options *options);
+/* Makes a turn of the exchange's body, for the caller to free, or records the exchange's problem.
+ */
+gander_turn *turn_create(Exchange *x, gander_turn_options options);
 
 /* Whether the tokens begin with all of those that the settings' start holds. */
 bool start_begins(const Settings *settings, const int32_t *tokens, size_t n_tokens);
-
-/* choice.c */
-void choice_score(Choice *choice, const gander_piece *piece);
-void choice_read(Choice *choice, const gander_piece *piece); /* NULL if it was cut off. */
-void choice_free(Choice *choice);
 
 size_t choice_length(const Choice *choice);
 const int32_t *choice_tokens(const Choice *choice);
@@ -115,7 +112,7 @@ bool choice_is_cut(const Choice *choice);
  * -1. */
 const gander_candidate *choice_scores(const Choice *choice, size_t position);
 
-/* usage.c: the sums over the choices, in which each prompt counts once. */
+/* The sums over the choices, in which each prompt counts once. */
 gander_usage generation_usage(const Generation *generation);
 size_t generation_thought_tokens(const Generation *generation);
 void generation_write_report(Generation *generation); /* A comma, and the member "gander". */

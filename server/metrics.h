@@ -6,8 +6,6 @@
 
 enum { N_STATUSES = 600, N_GAPS = GANDER_GAP_UNCACHED + 1, N_BUCKETS = 10 };
 
-extern const double bucket_ends[N_BUCKETS]; /* In seconds to the first token. */
-
 typedef struct Metrics {
     uint64_t responses[N_STATUSES], abandoned;
     uint64_t replies, gaps[N_GAPS];
@@ -15,7 +13,6 @@ typedef struct Metrics {
     double first_token_seconds, reply_seconds;
 } Metrics;
 
-void metrics_count_response(Metrics *metrics, int status);
 void metrics_count_reply(Metrics *metrics, const gander_usage *usage);
 
 #endif

@@ -54,7 +54,7 @@ static gander_status create_tenants(Server *s, gander_error *err)
 {
     size_t count = s->options.api_keys.count ? s->options.api_keys.count : 1;
     if (!(s->tenants = calloc(count, sizeof *s->tenants)))
-        return server_fail(err, GANDER_ERROR_MEMORY, "out of memory for the API keys");
+        return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for the API keys");
     gander_status status = GANDER_OK;
     for (; !status && s->n_tenants < count; s->n_tenants++)
         status = tenant_init(&s->tenants[s->n_tenants], &s->options, s->n_tenants, err);
@@ -76,7 +76,7 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     Server *s = *out = calloc(1, sizeof *s);
     event_set_log_callback(ignore_log);
     if (!s || evthread_use_pthreads() || !(s->base = event_base_new()))
-        return server_fail(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
+        return FAIL(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
     s->options = *options;
     s->info = gander_model_describe(options->model);
     s->tokenizer = gander_model_tokenizer(options->model, NULL);
@@ -85,7 +85,7 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
         gander_runner_create(options->model, &s->runner, err) || create_scheduler(s, err))
         return err->status;
     if (!(s->engine = engine_start(s->scheduler, s->base)) || !catch_stop_signals(s))
-        return server_fail(err, GANDER_ERROR_MEMORY, "cannot start the server's thread");
+        return FAIL(err, GANDER_ERROR_MEMORY, "cannot start the server's thread");
     return GANDER_OK;
 }
 

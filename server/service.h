@@ -25,21 +25,18 @@ struct Server {
     struct event *signals[N_STOP_SIGNALS];
     uint16_t port;
     bool is_local, is_draining;
-    bool has_fingerprint; /* The model's is taken, so states are quick to read and write. */
+    bool has_fingerprint; /* The model's fingerprint is known. See fingerprint.h. */
     size_t started;       /* In seconds since 1970. */
     size_t holds;
 };
 
-/* A server that drains takes no new work, and stops once each hold is released. */
+/* Each exchange and generation holds the server. After server_drain() it takes no new work, and it
+ * stops when the last hold is released. */
 void server_drain(Server *server);
 void server_hold(Server *server);
 void server_release(Server *server);
 
 /* listener.c: makes `http` and binds it. */
 gander_status server_listen(Server *server, gander_error *err);
-
-/* Fills in `err`, for what fails as the server starts. */
-gander_status server_fail(gander_error *err, gander_status status, const char *format, ...)
-    PRINTF_LIKE(3);
 
 #endif

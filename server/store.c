@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_UPLOADS = 1024, MAX_TRAILS = 1024, MAX_TRAIL_TOKENS = 1 << 21 };
+enum { MAX_UPLOADS = 1024, MAX_RECORDS = 1024, MAX_RECORD_TOKENS = 1 << 21 };
 
 Id id_create(const char *prefix)
 {
@@ -48,14 +48,13 @@ void store_free(Store *store)
 static bool has_room(const Store *store, uint64_t bytes, Problem *p)
 {
     if (store->n_uploads == MAX_UPLOADS)
-        refuse(p, PROBLEM_TOO_LARGE, NULL, "%d states are uploaded already; delete one",
-               MAX_UPLOADS);
+        refuse(p, PROBLEM_TOO_LARGE, "%d states are uploaded already; delete one", MAX_UPLOADS);
     if (bytes > store->budget - store->upload_bytes)
-        refuse(p, PROBLEM_TOO_LARGE, NULL,
+        refuse(p, PROBLEM_TOO_LARGE,
                "the state takes %" PRIu64 " bytes, but %" PRIu64
                " are left for uploads; delete one, or raise --state-memory",
                bytes, store->budget - store->upload_bytes);
-    return !p->kind;
+    return !has_problem(p);
 }
 
 /* A file may be the smaller: a tuned state has 16-bit numbers, and only some of the tensors. */
@@ -114,7 +113,7 @@ void store_delete(Store *store, Upload *upload)
 void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens)
 {
     size_t bytes = record->n_tokens * sizeof *tokens;
-    ReplyRecord *copy = record->n_tokens <= MAX_TRAIL_TOKENS ? malloc(sizeof *copy + bytes) : NULL;
+    ReplyRecord *copy = record->n_tokens <= MAX_RECORD_TOKENS ? malloc(sizeof *copy + bytes) : NULL;
     if (!copy)
         return;
     *copy = *record;
@@ -124,7 +123,7 @@ void store_remember(Store *store, const ReplyRecord *record, const int32_t *toke
     store->n_records++;
     store->record_tokens += copy->n_tokens;
     ReplyRecord *oldest = TAILQ_FIRST(&store->records);
-    while (oldest && (store->n_records > MAX_TRAILS || store->record_tokens > MAX_TRAIL_TOKENS))
+    while (oldest && (store->n_records > MAX_RECORDS || store->record_tokens > MAX_RECORD_TOKENS))
         oldest = forget(store, oldest);
 }
 

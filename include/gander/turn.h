@@ -1,17 +1,19 @@
-/* One turn of the assistant, for a program whose clients bring their own messages: from messages
- * and tools to a request, and from its pieces to thought, answer and tool calls. */
+/* One turn of the assistant, for a program whose clients send their own messages. A turn makes a
+ * scheduler request of the messages and tools, and then sorts the reply's pieces into thought,
+ * answer and tool calls. */
 #ifndef GANDER_TURN_H
 #define GANDER_TURN_H
 
 #include "gander/scheduler.h"
 #include "gander/template.h"
 
-/* A template, its way of calling tools, and the little that keeps a conversation's prompts alike
- * from turn to turn. It and its turns serve one thread at a time. */
+/* An assistant holds a chat template, and what was found out about its format of tool calls. It
+ * also remembers dates and call arguments, so that a conversation's next prompt extends the last.
+ * An assistant and its turns serve one thread at a time. */
 typedef struct gander_assistant gander_assistant;
 typedef struct gander_turn gander_turn;
 
-/* The template, which needs a tokenizer, must outlive the assistant, and that its turns. */
+/* The template needs a tokenizer. It must outlive the assistant, which must outlive its turns. */
 GANDER_API gander_status gander_assistant_create(const gander_template *chat_template,
                                                  gander_assistant **out, gander_error *err);
 GANDER_API void gander_assistant_free(gander_assistant *assistant);
@@ -22,21 +24,35 @@ typedef enum gander_thinking {
     GANDER_THINKING_OFF,
 } gander_thinking;
 
+/* The API whose request a turn is made from. */
+typedef enum gander_chat_api {
+    GANDER_API_CHAT_COMPLETIONS, /* OpenAI's /v1/chat/completions. */
+    GANDER_API_RESPONSES,        /* OpenAI's /v1/responses. */
+    GANDER_API_MESSAGES,         /* Anthropic's /v1/messages. */
+} gander_chat_api;
+
+struct json_object;
+
 typedef struct gander_turn_options {
     size_t size;
-    /* An object as for OpenAI's chat completions. Read are "messages", "tools", "tool_choice",
-     * "parallel_tool_calls", "response_format" and "chat_template_kwargs". A message, part or tool
-     * with a "cache_control" marks a branch. With "continue_final_message", the reply goes on from
-     * a last message of the assistant. */
+    /* The request, a JSON object. A turn reads the fields that shape the prompt and constrain the
+     * reply. For chat completions those are "messages", "tools", "tool_choice",
+     * "parallel_tool_calls", "response_format", "chat_template_kwargs" and
+     * "continue_final_message". The cache keeps a snapshot after each message, part or tool that
+     * has a "cache_control". */
     const char *json;
     size_t length;
-    gander_thinking thinking; /* Unless "chat_template_kwargs" say. */
+    gander_thinking thinking; /* "chat_template_kwargs" override this. */
     bool count_only;          /* Only the prompt's tokens are wanted. */
-    const char *cache_salt;   /* That of the turn's request, for gander_turn_prepare_next(). */
+    const char *cache_salt; /* The salt of the turn's request, and of the next that it prepares. */
+    gander_chat_api api;
+    /* In place of `json`, for a program that has parsed the request with json-c. The turn holds a
+     * reference to it, and the program must not change it meanwhile. */
+    struct json_object *parsed;
 } gander_turn_options;
 
-/* What is wrong with the JSON, or what the template refuses, is GANDER_ERROR_ARGUMENT; and what
- * gander lacks, such as images, is GANDER_ERROR_UNSUPPORTED. */
+/* A malformed request, or one that the template refuses, gives GANDER_ERROR_ARGUMENT. One that
+ * needs what gander lacks, such as images, gives GANDER_ERROR_UNSUPPORTED. */
 GANDER_API gander_status gander_turn_create(gander_assistant *assistant,
                                             const gander_turn_options *options, gander_turn **out,
                                             gander_error *err);
@@ -47,14 +63,15 @@ GANDER_API void gander_turn_free(gander_turn *turn);
 GANDER_API gander_status gander_turn_fork(const gander_turn *turn, gander_turn **out,
                                           gander_error *err);
 
-/* For a gander_request and its options. It lasts as the turn does. Later releases may append. */
+/* What a gander_request needs from a turn. It lasts as long as the turn. Later releases may append
+ * to it. */
 typedef struct gander_turn_prompt {
     const int32_t *tokens;
     size_t n_tokens;
     const size_t *branches;
     size_t n_branches;
     size_t context_keep;      /* The tokens before the user's first message. */
-    const char *const *stops; /* The format's own. */
+    const char *const *stops; /* Stop strings that the chat format needs. */
     size_t n_stops;
     const gander_grammar *grammar; /* Or NULL. */
 } gander_turn_prompt;
@@ -71,17 +88,18 @@ typedef enum gander_delta_kind {
     GANDER_DELTA_THOUGHT,
     GANDER_DELTA_ANSWER,
     GANDER_DELTA_CALL,      /* A tool call begins. The text is the function's name. */
-    GANDER_DELTA_ARGUMENTS, /* More of the latest call's arguments, which add up to a JSON object.
-                             */
+    GANDER_DELTA_ARGUMENTS, /* More of that call's arguments, which add up to a JSON object. */
 } gander_delta_kind;
 
 /* Later releases may append to this, and add kinds. */
 typedef struct gander_delta {
     gander_delta_kind kind;
-    const char *text; /* Valid UTF-8, not empty, and a NUL. */
+    const char *text; /* Valid UTF-8, never empty, with a NUL after it. */
     size_t length;
-    size_t call;         /* For the last two kinds: which, counted from 0... */
-    const char *call_id; /* ...and its id, such as "call_3fa85f64b2c1d7e9". */
+    /* For the last two kinds: the call's number from 0, and its id, as in "call_3fa85f64b2c1d7e9".
+     */
+    size_t call;
+    const char *call_id;
 } gander_delta;
 
 /* Takes the reply's next piece, of which it reads `token`, `text`, `length` and `finish`. NULL ends

@@ -1,43 +1,43 @@
-/* /v1/chat/completions. Its body is what gander_turn_create() takes, and goes there as it came. */
+/* /v1/chat/completions. */
 #include "http/routes.h"
 #include "openai.h"
 
 #define CHUNK "chat.completion.chunk"
 
-static void open_candidate(Generation *generation, gander_candidate candidate)
+static void open_candidate(Generation *g, gander_candidate candidate)
 {
-    Text text = token_text(generation->server, candidate.token);
-    json_separate(&generation->out);
-    json_printf(&generation->out, "{'token':");
-    openai_write_token(generation, candidate.token);
-    json_printf(&generation->out, ",'logprob':");
-    openai_write_logprob(generation, candidate.logprob);
-    json_printf(&generation->out, ",'bytes':[");
+    Text text = token_text(g->server, candidate.token);
+    json_separate(&g->out);
+    json_printf(&g->out, "{'token':");
+    openai_write_token(g, candidate.token);
+    json_printf(&g->out, ",'logprob':");
+    openai_write_logprob(g, candidate.logprob);
+    json_printf(&g->out, ",'bytes':[");
     for (size_t i = 0; i < text.length; i++)
-        json_printf(&generation->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
-    json_printf(&generation->out, "]");
+        json_printf(&g->out, i ? ",%d" : "%d", (unsigned char)text.bytes[i]);
+    json_printf(&g->out, "]");
 }
 
-/* Of the tokens that are not yet written. */
+/* Writes the log-probabilities of the tokens that have not been written yet. */
 static void write_logprobs(Choice *c)
 {
-    Generation *generation = c->generation;
-    if (!generation->has_logprobs) {
-        json_printf(&generation->out, ",'logprobs':null");
+    Generation *g = c->generation;
+    if (!g->has_logprobs) {
+        json_printf(&g->out, ",'logprobs':null");
         return;
     }
-    json_printf(&generation->out, ",'logprobs':{'refusal':null,'content':[");
+    json_printf(&g->out, ",'logprobs':{'refusal':null,'content':[");
     for (size_t at = c->n_written ? c->n_written : c->n_prompt; at < choice_length(c); at++) {
         const gander_candidate *scores = choice_scores(c, at);
-        open_candidate(generation, scores[0]);
-        json_printf(&generation->out, ",'top_logprobs':[");
-        for (size_t i = 1; i <= generation->n_top && scores[i].token >= 0; i++) {
-            open_candidate(generation, scores[i]);
-            json_printf(&generation->out, "}");
+        open_candidate(g, scores[0]);
+        json_printf(&g->out, ",'top_logprobs':[");
+        for (size_t i = 1; i <= g->n_top && scores[i].token >= 0; i++) {
+            open_candidate(g, scores[i]);
+            json_printf(&g->out, "}");
         }
-        json_printf(&generation->out, "]}");
+        json_printf(&g->out, "]}");
     }
-    json_printf(&generation->out, "]}");
+    json_printf(&g->out, "]}");
 }
 
 static TextBuffer join_parts(const Choice *c, PartKind kind)
@@ -69,24 +69,24 @@ static void write_message(const Choice *c, TextBuffer *out)
     text_buffer_free(&answer);
 }
 
-static void write_whole(Generation *generation)
+static void write_whole(Generation *g)
 {
-    openai_open(generation, "chat.completion");
-    for (Choice *c = generation->choices; c < generation->choices + generation->n_choices; c++) {
-        json_separate(&generation->out);
-        json_printf(&generation->out, "{'index':%zu,'message':", c->index);
-        write_message(c, &generation->out);
+    openai_open(g, "chat.completion");
+    for (Choice *c = g->choices; c < g->choices + g->n_choices; c++) {
+        json_separate(&g->out);
+        json_printf(&g->out, "{'index':%zu,'message':", c->index);
+        write_message(c, &g->out);
         write_logprobs(c);
         openai_close_choice(c, true);
     }
-    openai_close_whole(generation);
+    openai_close_whole(g);
 }
 
-static void begin(Generation *generation)
+static void begin(Generation *g)
 {
-    for (Choice *c = generation->choices; c < generation->choices + generation->n_choices; c++) {
+    for (Choice *c = g->choices; c < g->choices + g->n_choices; c++) {
         openai_open_chunk(c, CHUNK);
-        json_printf(&generation->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
+        json_printf(&g->out, ",'delta':{'role':'assistant','content':''},'logprobs':null");
         openai_close_chunk(c, false);
     }
 }
@@ -126,9 +126,9 @@ static void end_choice(Choice *c)
     openai_close_chunk(c, true);
 }
 
-static void end(Generation *generation)
+static void end(Generation *g)
 {
-    openai_end(generation, CHUNK);
+    openai_end(g, CHUNK);
 }
 
 static const ApiWriter writer = {
@@ -144,36 +144,30 @@ static const ApiWriter writer = {
     .fail = openai_fail,
 };
 
-static void refuse_unsupported(Problem *p, json_object *body)
+void serve_chat(Exchange *x)
 {
     static const char *const unsupported[] = {
         "audio", "functions", "function_call", "web_search_options", "echo", NULL};
-    refuse_fields(p, body, unsupported);
-    json_object *modalities = field_of_type(p, body, "modalities", json_type_array);
-    for (size_t i = 0; i < list_length(modalities); i++)
-        if (!text_is(string_of(json_object_array_get_idx(modalities, i)), "text"))
-            refuse(p, PROBLEM_UNSUPPORTED, "modalities", "the only modality is \"text\"");
-}
-
-void serve_chat(Exchange *x)
-{
     Problem *p = &x->problem;
-    refuse_unsupported(p, x->json);
-    field_required(p, x->json, "messages", json_type_array);
+    field_refuse_unsupported(x->json, unsupported);
+    Field modalities = field_optional(x->json, "modalities", json_type_array);
+    for (size_t i = 0; i < field_count(modalities); i++)
+        if (!text_is(json_text(json_object_array_get_idx(modalities.value, i)), "text"))
+            field_refuse(modalities, GANDER_ERROR_UNSUPPORTED,
+                         "can hold only one modality, \"text\"");
     Settings s = openai_read_settings(x);
     settings_read_limit(x, &s, "max_tokens", 1);
     settings_read_limit(x, &s, "max_completion_tokens", 1);
     settings_read_chat(x, &s);
-    s.generate.logprobs = field_flag(p, x->json, "logprobs", false);
-    s.generate.top_logprobs =
-        (size_t)field_integer(p, x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);
+    s.generate.logprobs = field_flag(x->json, "logprobs", false);
+    s.generate.top_logprobs = (size_t)field_integer(x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);
     if (s.generate.top_logprobs && !s.generate.logprobs)
-        refuse(p, PROBLEM_INVALID, "top_logprobs", "\"top_logprobs\" needs \"logprobs\": true");
-    Generation *generation = generation_create(x, &writer, &s, 1);
-    if (generation) {
-        openai_read_generation(generation);
-        generation_add_chat(generation, &s, x->body);
-        generation_launch(generation);
+        refuse(p, PROBLEM_INVALID, "\"top_logprobs\" needs \"logprobs\": true");
+    Generation *g = generation_create(x, &writer, &s, 1);
+    if (g) {
+        openai_read_generation(g);
+        generation_add_chat(g, &s, GANDER_API_CHAT_COMPLETIONS);
+        generation_launch(g);
     }
     settings_free(&s);
 }

@@ -9,97 +9,88 @@
 
 enum { DEFAULT_TOKENS = 16 };
 
-static size_t count_characters(Text text)
-{
-    size_t count = 0;
-    for (size_t i = 0; i < text.length; i++)
-        count += ((unsigned char)text.bytes[i] & 0xc0) != 0x80;
-    return count;
-}
-
-/* Two tokens can have one text, and a key must not come twice: the likelier has it. */
-static bool is_listed(const Generation *generation, int32_t token, const gander_candidate *list,
+/* Two tokens can have the same text, but a key must not repeat, so only the likelier is listed. */
+static bool is_listed(const Generation *g, int32_t token, const gander_candidate *list,
                       size_t count)
 {
-    Text text = token_text(generation->server, token);
+    Text text = token_text(g->server, token);
     for (size_t i = 0; i < count; i++) {
-        Text other = token_text(generation->server, list[i].token);
-        if (list[i].token == token || (text.length && text.length == other.length &&
-                                       memcmp(text.bytes, other.bytes, text.length) == 0))
+        Text other = token_text(g->server, list[i].token);
+        if (list[i].token == token || (text.length && text_equals(text, other)))
             return true;
     }
     return false;
 }
 
 /* The likeliest tokens, and then the one that came. */
-static void write_alternatives(Generation *generation, const gander_candidate *scores)
+static void write_alternatives(Generation *g, const gander_candidate *scores)
 {
     if (isnan(scores[0].logprob)) {
-        json_printf(&generation->out, "null");
+        json_printf(&g->out, "null");
         return;
     }
-    json_printf(&generation->out, "{");
-    for (size_t i = 0; i <= generation->n_top; i++) {
-        gander_candidate candidate = scores[i < generation->n_top ? 1 + i : 0];
-        if (candidate.token < 0 || is_listed(generation, candidate.token, scores + 1, i))
+    json_printf(&g->out, "{");
+    for (size_t i = 0; i <= g->n_top; i++) {
+        gander_candidate candidate = scores[i < g->n_top ? 1 + i : 0];
+        if (candidate.token < 0 || is_listed(g, candidate.token, scores + 1, i))
             continue;
-        json_separate(&generation->out);
-        openai_write_token(generation, candidate.token);
-        json_printf(&generation->out, ":");
-        openai_write_logprob(generation, candidate.logprob);
+        json_separate(&g->out);
+        openai_write_token(g, candidate.token);
+        json_printf(&g->out, ":");
+        openai_write_logprob(g, candidate.logprob);
     }
-    json_printf(&generation->out, "}");
+    json_printf(&g->out, "}");
 }
 
-/* In characters from the start of the prompt. Its tokens may spell a BOS or a space before it. */
+/* Offsets count characters from the start of the prompt's text. A BOS or a space that the tokenizer
+ * put before that text takes up no room. */
 static void write_offsets(Choice *c, size_t from)
 {
     const Server *server = c->generation->server;
     size_t lead = 0;
     if (!c->n_written) {
-        size_t spelled = 0, given = count_characters(text_buffer_view(&c->echo));
+        size_t spelled = 0, given = utf8_count(text_buffer_view(&c->echo));
         for (size_t at = 0; at < c->n_prompt; at++)
-            spelled += count_characters(token_text(server, choice_tokens(c)[at]));
+            spelled += utf8_count(token_text(server, choice_tokens(c)[at]));
         lead = !from && spelled > given ? spelled - given : 0;
         c->text_offset = from ? given : 0;
     }
     for (size_t at = from; at < choice_length(c); at++) {
         json_printf(&c->generation->out, at > from ? ",%zu" : "%zu", c->text_offset);
-        size_t length = count_characters(token_text(server, choice_tokens(c)[at]));
+        size_t length = utf8_count(token_text(server, choice_tokens(c)[at]));
         size_t hidden = length < lead ? length : lead;
         lead -= hidden;
         c->text_offset += length - hidden;
     }
 }
 
-/* Of the tokens that are not yet written. */
+/* Writes the log-probabilities of the tokens that have not been written yet. */
 static void write_logprobs(Choice *c)
 {
-    Generation *generation = c->generation;
-    if (!generation->has_logprobs) {
-        json_printf(&generation->out, ",'logprobs':null");
+    Generation *g = c->generation;
+    if (!g->has_logprobs) {
+        json_printf(&g->out, ",'logprobs':null");
         return;
     }
-    size_t from = c->n_written || generation->echoes ? c->n_written : c->n_prompt,
-           to = choice_length(c);
-    json_printf(&generation->out, ",'logprobs':{'tokens':[");
+    size_t from = c->n_written || g->echoes ? c->n_written : c->n_prompt, to = choice_length(c);
+    json_printf(&g->out, ",'logprobs':{'tokens':[");
     for (size_t at = from; at < to; at++) {
-        json_separate(&generation->out);
-        openai_write_token(generation, choice_tokens(c)[at]);
+        json_separate(&g->out);
+        openai_write_token(g, choice_tokens(c)[at]);
     }
-    json_printf(&generation->out, "],'token_logprobs':[");
+    json_printf(&g->out, "],'token_logprobs':[");
     for (size_t at = from; at < to; at++) {
-        json_separate(&generation->out);
-        openai_write_logprob(generation, choice_scores(c, at)->logprob);
+        json_separate(&g->out);
+        openai_write_logprob(g, choice_scores(c, at)->logprob);
     }
-    json_printf(&generation->out, "],'top_logprobs':[");
+    json_printf(&g->out, "],'top_logprobs':[");
     for (size_t at = from; at < to; at++) {
-        json_separate(&generation->out);
-        write_alternatives(generation, choice_scores(c, at));
+        json_separate(&g->out);
+        write_alternatives(g, choice_scores(c, at));
     }
-    json_printf(&generation->out, "],'text_offset':[");
+    json_printf(&g->out, "],'text_offset':[");
     write_offsets(c, from);
-    json_printf(&generation->out, "]}");
+    json_printf(&g->out, "]}");
 }
 
 static void write_text(Choice *c, Text text)
@@ -114,16 +105,16 @@ static void write_text(Choice *c, Text text)
     write_logprobs(c);
 }
 
-static void write_whole(Generation *generation)
+static void write_whole(Generation *g)
 {
-    openai_open(generation, OBJECT);
-    for (Choice *c = generation->choices; c < generation->choices + generation->n_choices; c++) {
-        json_separate(&generation->out);
-        json_printf(&generation->out, "{'index':%zu", c->index);
+    openai_open(g, OBJECT);
+    for (Choice *c = g->choices; c < g->choices + g->n_choices; c++) {
+        json_separate(&g->out);
+        json_printf(&g->out, "{'index':%zu", c->index);
         write_text(c, c->n_parts ? text_buffer_view(&c->parts->text) : text_of(""));
         openai_close_choice(c, true);
     }
-    openai_close_whole(generation);
+    openai_close_whole(g);
 }
 
 static void write_chunk(Choice *c, Text text, bool is_last)
@@ -145,9 +136,9 @@ static void end_choice(Choice *c)
     write_chunk(c, text_of(""), true);
 }
 
-static void end(Generation *generation)
+static void end(Generation *g)
 {
-    openai_end(generation, OBJECT);
+    openai_end(g, OBJECT);
 }
 
 static const ApiWriter writer = {
@@ -161,27 +152,27 @@ static const ApiWriter writer = {
     .fail = openai_fail,
 };
 
-static void read_format(Generation *generation)
+static void read_format(Generation *g)
 {
-    Problem *p = &generation->exchange->problem;
-    json_object *format =
-        field_of_type(p, generation->exchange->json, "response_format", json_type_object);
-    Text type = format ? field_required_text(p, format, "type") : text_of("text");
+    enum { TEXT, JSON_OBJECT, JSON_SCHEMA };
+    Problem *p = &g->exchange->problem;
+    Field format = field_optional(g->exchange->json, "response_format", json_type_object);
+    if (!format.value)
+        return;
+    int type = field_choice(field_required(format, "type", json_type_string),
+                            (const char *[]){"text", "json_object", "json_schema", NULL});
     TextBuffer schema = {0};
-    if (text_is(type, "json_object")) {
+    if (type == JSON_OBJECT) {
         json_printf(&schema, "{'type':'object'}");
-    } else if (text_is(type, "json_schema")) {
-        json_object *named = field_required(p, format, "json_schema", json_type_object);
-        json_printf(&schema, "%p", (void *)field_required(p, named, "schema", json_type_object));
-    } else if (!text_is(type, "text")) {
-        refuse(p, PROBLEM_INVALID, "response_format",
-               "the type of \"response_format\" must be text, json_object or json_schema");
+    } else if (type == JSON_SCHEMA) {
+        Field named = field_required(format, "json_schema", json_type_object);
+        json_write(&schema, field_required(named, "schema", json_type_object).value);
     }
     gander_error err;
     if (schema.failed)
         refuse_for_memory(p);
-    if (schema.length && !p->kind &&
-        gander_grammar_from_schema(schema.bytes, schema.length, &generation->grammar, &err))
+    if (schema.length && !has_problem(p) &&
+        gander_grammar_from_schema(schema.bytes, schema.length, &g->grammar, &err))
         refuse_for(p, &err);
     text_buffer_free(&schema);
 }
@@ -196,32 +187,30 @@ static void encode_prompt(Exchange *x, const Settings *s, Text text, TextBuffer 
     encode_text(x, text, GANDER_ENCODE_NO_BOS, tokens);
 }
 
-static void add_prompt(Generation *generation, const Settings *s, json_object *given)
+static void add_prompt(Generation *g, const Settings *s, json_object *given)
 {
-    Exchange *x = generation->exchange;
-    Text text = string_of(given);
+    Exchange *x = g->exchange;
+    Text text = json_string_text(given);
     TextBuffer tokens = {0};
     if (text.bytes)
         encode_prompt(x, s, text, &tokens);
     else if (json_object_is_type(given, json_type_array))
-        list_tokens(&x->problem, given, "prompt", generation->server->info->vocabulary, &tokens);
+        read_tokens(x, given, "prompt", &tokens);
     else
-        refuse(&x->problem, PROBLEM_INVALID, "prompt",
+        refuse(&x->problem, PROBLEM_INVALID,
                "\"prompt\" must be a string, a list of token ids, or a list of either");
     gander_turn_prompt prompt = {(const int32_t *)tokens.bytes, tokens.length / sizeof(int32_t),
-                                 .grammar = generation->grammar};
+                                 .grammar = g->grammar};
     if (!prompt.n_tokens && !s->start)
-        refuse(&x->problem, PROBLEM_INVALID, "prompt",
-               "the prompt is empty, and this model puts no token before it");
-    size_t first = generation->n_added;
-    generation_add_prompt(generation, s, &prompt);
-    for (size_t i = first;
-         i < generation->n_added && (generation->echoes || generation->has_logprobs); i++) {
+        refuse(&x->problem, PROBLEM_INVALID,
+               "\"prompt\" is empty, and this model puts no token before it");
+    size_t first = g->n_added;
+    generation_add_prompt(g, s, &prompt);
+    for (size_t i = first; i < g->n_added && (g->echoes || g->has_logprobs); i++) {
         if (text.bytes)
-            text_buffer_add(&generation->choices[i].echo, text.bytes, text.length);
+            text_buffer_add(&g->choices[i].echo, text.bytes, text.length);
         else
-            spell_tokens(generation->server, prompt.tokens, prompt.n_tokens,
-                         &generation->choices[i].echo);
+            spell_tokens(g->server, prompt.tokens, prompt.n_tokens, &g->choices[i].echo);
     }
     text_buffer_free(&tokens);
 }
@@ -229,29 +218,30 @@ static void add_prompt(Generation *generation, const Settings *s, json_object *g
 void serve_completions(Exchange *x)
 {
     Problem *p = &x->problem;
-    refuse_fields(p, x->json, (const char *[]){"suffix", NULL});
+    field_refuse_unsupported(x->json, (const char *[]){"suffix", NULL});
     Settings s = openai_read_settings(x);
-    if (field_integer(p, x->json, "best_of", 1, INT32_MAX, 1) > (int64_t)s.n)
-        refuse(p, PROBLEM_UNSUPPORTED, "best_of", "\"best_of\" is not supported; use \"n\"");
+    if (field_integer(x->json, "best_of", 1, INT32_MAX, 1) > (int64_t)s.n)
+        refuse(p, PROBLEM_UNSUPPORTED, "\"best_of\" is not supported; use \"n\"");
     s.generate.max_tokens = DEFAULT_TOKENS;
     settings_read_limit(x, &s, "max_tokens", 0);
-    s.generate.logprobs = field(x->json, "logprobs");
-    s.generate.top_logprobs = (size_t)field_integer(p, x->json, "logprobs", 0, GANDER_MAX_TOP, 0);
-    bool echoes = field_flag(p, x->json, "echo", false);
+    s.generate.logprobs = json_member(x->json.value, "logprobs");
+    s.generate.top_logprobs = (size_t)field_integer(x->json, "logprobs", 0, GANDER_MAX_TOP, 0);
+    bool echoes = field_flag(x->json, "echo", false);
     s.prompt_logprobs = echoes && s.generate.logprobs;
 
-    json_object *prompt = field(x->json, "prompt");
-    bool is_batch = list_length(prompt) &&
-                    !json_object_is_type(json_object_array_get_idx(prompt, 0), json_type_int);
-    size_t n_prompts = is_batch ? list_length(prompt) : 1;
-    Generation *generation = generation_create(x, &writer, &s, n_prompts);
-    if (generation) {
-        generation->echoes = echoes;
-        openai_read_generation(generation);
-        read_format(generation);
-        for (size_t i = 0; i < n_prompts && !p->kind; i++)
-            add_prompt(generation, &s, is_batch ? json_object_array_get_idx(prompt, i) : prompt);
-        generation_launch(generation);
+    json_object *prompt = json_member(x->json.value, "prompt");
+    size_t count = field_count(field_member(x->json, "prompt"));
+    bool is_batch =
+        count && !json_object_is_type(json_object_array_get_idx(prompt, 0), json_type_int);
+    size_t n_prompts = is_batch ? count : 1;
+    Generation *g = generation_create(x, &writer, &s, n_prompts);
+    if (g) {
+        g->echoes = echoes;
+        openai_read_generation(g);
+        read_format(g);
+        for (size_t i = 0; i < n_prompts && !has_problem(p); i++)
+            add_prompt(g, &s, is_batch ? json_object_array_get_idx(prompt, i) : prompt);
+        generation_launch(g);
     }
     settings_free(&s);
 }

@@ -1,13 +1,13 @@
 /* /v1/messages and its count_tokens: Anthropic's API. */
+#include "base/json_text.h"
 #include "generation.h"
 #include "http/routes.h"
-#include "translate.h"
 
 #include <string.h>
 
-static void open_event(Generation *generation, const char *type)
+static void open_event(Generation *g, const char *type)
 {
-    text_buffer_printf(&generation->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
+    text_buffer_printf(&g->out, "event: %s\ndata: {\"type\":\"%s\"", type, type);
 }
 
 static void open_block_event(Choice *c, const char *type)
@@ -17,10 +17,10 @@ static void open_block_event(Choice *c, const char *type)
 }
 
 /* Unlike OpenAI's, these input tokens are without the cached ones. */
-static void write_usage(Generation *generation)
+static void write_usage(Generation *g)
 {
-    gander_usage u = generation_usage(generation);
-    json_printf(&generation->out,
+    gander_usage u = generation_usage(g);
+    json_printf(&g->out,
                 "'usage':{'input_tokens':%zu,'cache_read_input_tokens':%zu,"
                 "'cache_creation_input_tokens':0,'output_tokens':%zu}",
                 u.prompt_tokens - u.reused_tokens, u.reused_tokens, u.reply_tokens);
@@ -48,62 +48,59 @@ static void write_stop(const Choice *c)
     json_printf(&c->generation->out, "'stop_reason':%s,'stop_sequence':%s", reason, sequence);
 }
 
-/* A call that was cut off has no arguments that are an object. */
+/* A block needs an object even while its arguments have not come, or if they were cut off. */
 static void write_input(TextBuffer *out, Text arguments)
 {
-    json_object *input = parse_object(&(Problem){0}, arguments);
-    if (input)
-        text_buffer_add(out, arguments.bytes, arguments.length);
-    else
-        json_printf(out, "{}");
-    json_object_put(input);
+    json_type type;
+    bool is_whole = json_text_type(arguments, &type) && type == json_type_object;
+    text_buffer_append(out, is_whole ? arguments : text_of("{}"));
 }
 
-/* Clients hand a thought's signature back, and nothing checks it, but some drop one without. */
-static void write_block(Generation *generation, const Part *part)
+/* Nothing checks a thought's signature, but some clients drop a thought that has none. */
+static void write_block(Generation *g, const Part *part)
 {
     Text text = text_buffer_view(&part->text);
     if (part->kind == PART_THOUGHT) {
-        json_printf(&generation->out, "{'type':'thinking','thinking':%.*s,'signature':%s",
-                    SPAN(text), generation->streams ? "" : generation->id.text);
+        json_printf(&g->out, "{'type':'thinking','thinking':%.*s,'signature':%s", SPAN(text),
+                    g->streams ? "" : g->id.text);
     } else if (part->kind == PART_ANSWER) {
-        json_printf(&generation->out, "{'type':'text','text':%.*s", SPAN(text));
+        json_printf(&g->out, "{'type':'text','text':%.*s", SPAN(text));
     } else {
-        json_printf(&generation->out,
-                    "{'type':'tool_use','id':%s,'name':%s,'input':", part->call_id, part->name);
-        write_input(&generation->out, text);
+        json_printf(&g->out, "{'type':'tool_use','id':%s,'name':%s,'input':", part->call_id,
+                    part->name);
+        write_input(&g->out, text);
     }
-    json_printf(&generation->out, "}");
+    json_printf(&g->out, "}");
 }
 
-static void open_message(Generation *generation)
+static void open_message(Generation *g)
 {
-    json_printf(&generation->out, "{'id':%s,'type':'message','role':'assistant','model':%s,",
-                generation->id.text, generation->server->options.model_name);
-    write_usage(generation);
-    json_printf(&generation->out, ",'content':[");
+    json_printf(&g->out, "{'id':%s,'type':'message','role':'assistant','model':%s,", g->id.text,
+                g->server->options.model_name);
+    write_usage(g);
+    json_printf(&g->out, ",'content':[");
 }
 
-static void write_whole(Generation *generation)
+static void write_whole(Generation *g)
 {
-    const Choice *c = generation->choices;
-    open_message(generation);
+    const Choice *c = g->choices;
+    open_message(g);
     for (size_t i = 0; i < c->n_parts; i++) {
-        json_separate(&generation->out);
-        write_block(generation, &c->parts[i]);
+        json_separate(&g->out);
+        write_block(g, &c->parts[i]);
     }
-    json_printf(&generation->out, "],");
+    json_printf(&g->out, "],");
     write_stop(c);
-    generation_write_report(generation);
-    json_printf(&generation->out, "}");
+    generation_write_report(g);
+    json_printf(&g->out, "}");
 }
 
-static void begin(Generation *generation)
+static void begin(Generation *g)
 {
-    open_event(generation, "message_start");
-    json_printf(&generation->out, ",'message':");
-    open_message(generation);
-    json_printf(&generation->out, "],'stop_reason':null,'stop_sequence':null}}\n\n");
+    open_event(g, "message_start");
+    json_printf(&g->out, ",'message':");
+    open_message(g);
+    json_printf(&g->out, "],'stop_reason':null,'stop_sequence':null}}\n\n");
 }
 
 static void open_part(Choice *c, const Part *part)
@@ -138,24 +135,24 @@ static void close_part(Choice *c, const Part *part)
     json_printf(&c->generation->out, "}\n\n");
 }
 
-static void end(Generation *generation)
+static void end(Generation *g)
 {
-    open_event(generation, "message_delta");
-    json_printf(&generation->out, ",'delta':{");
-    write_stop(generation->choices);
-    json_printf(&generation->out, "},");
-    write_usage(generation);
-    generation_write_report(generation);
-    json_printf(&generation->out, "}\n\n");
-    open_event(generation, "message_stop");
-    json_printf(&generation->out, "}\n\n");
+    open_event(g, "message_delta");
+    json_printf(&g->out, ",'delta':{");
+    write_stop(g->choices);
+    json_printf(&g->out, "},");
+    write_usage(g);
+    generation_write_report(g);
+    json_printf(&g->out, "}\n\n");
+    open_event(g, "message_stop");
+    json_printf(&g->out, "}\n\n");
 }
 
-static void fail(Generation *generation)
+static void fail(Generation *g)
 {
-    json_printf(&generation->out, "event: error\ndata: ");
-    problem_write(&generation->problem, API_ANTHROPIC, &generation->out);
-    json_printf(&generation->out, "\n\n");
+    json_printf(&g->out, "event: error\ndata: ");
+    problem_write(&g->problem, API_ANTHROPIC, &g->out);
+    json_printf(&g->out, "\n\n");
 }
 
 static const ApiWriter writer = {
@@ -174,15 +171,13 @@ static const ApiWriter writer = {
 /* A client that does not ask for a thought expects the first block to be the answer. */
 static gander_thinking read_thinking(Exchange *x)
 {
-    json_object *thinking = field_of_type(&x->problem, x->json, "thinking", json_type_object);
-    if (!thinking)
+    enum { DISABLED };
+    static const char *const types[] = {"disabled", "enabled", "adaptive", "between_tools", NULL};
+    Field thinking = field_optional(x->json, "thinking", json_type_object);
+    if (!thinking.value)
         return x->server->options.thinking ? x->server->options.thinking : GANDER_THINKING_OFF;
-    Text type = field_required_text(&x->problem, thinking, "type");
-    if (!text_is_among(type,
-                       (const char *[]){"enabled", "adaptive", "between_tools", "disabled", NULL}))
-        refuse(&x->problem, PROBLEM_INVALID, "thinking",
-               "the type of \"thinking\" must be enabled, adaptive, between_tools or disabled");
-    return text_is(type, "disabled") ? GANDER_THINKING_OFF : GANDER_THINKING_ON;
+    int type = field_choice(field_required(thinking, "type", json_type_string), types);
+    return type == DISABLED ? GANDER_THINKING_OFF : GANDER_THINKING_ON;
 }
 
 void serve_messages(Exchange *x)
@@ -190,27 +185,24 @@ void serve_messages(Exchange *x)
     Settings s = settings_read(x, "stop_sequences");
     settings_read_limit(x, &s, "max_tokens", 0);
     s.thinking = read_thinking(x);
-    TextBuffer chat = translate_messages(&x->problem, x->json);
-    Generation *generation = generation_create(x, &writer, &s, 1);
-    if (generation) {
+    Generation *g = generation_create(x, &writer, &s, 1);
+    if (g) {
         for (size_t i = 0; i < s.generate.n_stops; i++)
-            text_buffer_add(&generation->kept, s.generate.stops[i],
-                            strlen(s.generate.stops[i]) + 1);
-        generation_add_chat(generation, &s, text_buffer_view(&chat));
-        generation_launch(generation);
+            text_buffer_add(&g->kept, s.generate.stops[i], strlen(s.generate.stops[i]) + 1);
+        generation_add_chat(g, &s, GANDER_API_MESSAGES);
+        generation_launch(g);
     }
-    text_buffer_free(&chat);
     settings_free(&s);
 }
 
 void serve_count_tokens(Exchange *x)
 {
-    TextBuffer chat = translate_messages(&x->problem, x->json), out = {0};
-    gander_turn_options options = {sizeof options, chat.bytes, chat.length, read_thinking(x), true};
-    gander_turn *turn = turn_create(x, &options);
+    TextBuffer out = {0};
+    gander_turn_options options = {
+        .api = GANDER_API_MESSAGES, .thinking = read_thinking(x), .count_only = true};
+    gander_turn *turn = turn_create(x, options);
     if (turn)
         json_printf(&out, "{'input_tokens':%zu}", gander_turn_describe(turn)->n_tokens);
     gander_turn_free(turn);
-    text_buffer_free(&chat);
     exchange_answer(x, &out);
 }

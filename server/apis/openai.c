@@ -21,39 +21,37 @@ Settings openai_read_settings(Exchange *x)
                                               "truncate_prompt_tokens",
                                               "include_stop_str_in_output",
                                               NULL};
-    refuse_fields(&x->problem, x->json, unsupported);
+    field_refuse_unsupported(x->json, unsupported);
     Settings s = settings_read(x, "stop");
-    s.n = (size_t)field_integer(&x->problem, x->json, "n", 1, MAX_CHOICES, 1);
+    s.n = (size_t)field_integer(x->json, "n", 1, MAX_CHOICES, 1);
     return s;
 }
 
-void openai_read_generation(Generation *generation)
+void openai_read_generation(Generation *g)
 {
-    Exchange *x = generation->exchange;
-    json_object *options = field_of_type(&x->problem, x->json, "stream_options", json_type_object);
-    generation->wants_usage = field_flag(&x->problem, options, "include_usage", false);
-    generation->wants_ids =
-        field_flag(&x->problem, x->json, "return_token_ids", !generation->server->tokenizer);
+    Exchange *x = g->exchange;
+    Field options = field_optional(x->json, "stream_options", json_type_object);
+    g->wants_usage = field_flag(options, "include_usage", false);
+    g->wants_ids = field_flag(x->json, "return_token_ids", !g->server->tokenizer);
 }
 
-void openai_open(Generation *generation, const char *object)
+void openai_open(Generation *g, const char *object)
 {
-    json_printf(&generation->out, "{'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[",
-                generation->id.text, object, generation->created,
-                generation->server->options.model_name);
+    json_printf(&g->out, "{'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[", g->id.text,
+                object, g->created, g->server->options.model_name);
 }
 
-void openai_close_whole(Generation *generation)
+void openai_close_whole(Generation *g)
 {
-    gander_usage u = generation_usage(generation);
-    json_printf(&generation->out,
+    gander_usage u = generation_usage(g);
+    json_printf(&g->out,
                 "],'usage':{'prompt_tokens':%zu,'completion_tokens':%zu,'total_tokens':%zu,"
                 "'prompt_tokens_details':{'cached_tokens':%zu},"
                 "'completion_tokens_details':{'reasoning_tokens':%zu}}",
                 u.prompt_tokens, u.reply_tokens, u.prompt_tokens + u.reply_tokens, u.reused_tokens,
-                generation_thought_tokens(generation));
-    generation_write_report(generation);
-    json_printf(&generation->out, "}");
+                generation_thought_tokens(g));
+    generation_write_report(g);
+    json_printf(&g->out, "}");
 }
 
 void openai_open_chunk(Choice *c, const char *object)
@@ -90,40 +88,40 @@ void openai_close_chunk(Choice *c, bool is_last)
     json_printf(&c->generation->out, "}\n\n");
 }
 
-void openai_end(Generation *generation, const char *object)
+void openai_end(Generation *g, const char *object)
 {
-    if (generation->wants_usage) {
-        json_printf(&generation->out, "data: ");
-        openai_open(generation, object);
-        openai_close_whole(generation);
-        json_printf(&generation->out, "\n\n");
+    if (g->wants_usage) {
+        json_printf(&g->out, "data: ");
+        openai_open(g, object);
+        openai_close_whole(g);
+        json_printf(&g->out, "\n\n");
     }
-    json_printf(&generation->out, "data: [DONE]\n\n");
+    json_printf(&g->out, "data: [DONE]\n\n");
 }
 
-void openai_fail(Generation *generation)
+void openai_fail(Generation *g)
 {
-    json_printf(&generation->out, "data: ");
-    problem_write(&generation->problem, API_OPENAI, &generation->out);
-    json_printf(&generation->out, "\n\ndata: [DONE]\n\n");
+    json_printf(&g->out, "data: ");
+    problem_write(&g->problem, API_OPENAI, &g->out);
+    json_printf(&g->out, "\n\ndata: [DONE]\n\n");
 }
 
-void openai_write_token(Generation *generation, int32_t token)
+void openai_write_token(Generation *g, int32_t token)
 {
-    Text text = token_text(generation->server, token);
+    Text text = token_text(g->server, token);
     if (!text.length) {
-        json_printf(&generation->out, "'token_id:%d'", token);
+        json_printf(&g->out, "'token_id:%d'", token);
     } else if (utf8_valid_length(text) == text.length) {
-        json_printf(&generation->out, "%.*s", SPAN(text));
+        json_printf(&g->out, "%.*s", SPAN(text));
     } else {
-        json_printf(&generation->out, "'bytes:");
+        json_printf(&g->out, "'bytes:");
         for (size_t i = 0; i < text.length; i++)
-            text_buffer_printf(&generation->out, "\\\\x%02x", (unsigned char)text.bytes[i]);
-        json_printf(&generation->out, "'");
+            text_buffer_printf(&g->out, "\\\\x%02x", (unsigned char)text.bytes[i]);
+        json_printf(&g->out, "'");
     }
 }
 
-void openai_write_logprob(Generation *generation, float logprob)
+void openai_write_logprob(Generation *g, float logprob)
 {
-    json_printf(&generation->out, "%g", isinf(logprob) ? -9999 : logprob); /* As OpenAI has it. */
+    json_printf(&g->out, "%g", isinf(logprob) ? -9999 : logprob); /* As OpenAI has it. */
 }

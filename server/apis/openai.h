@@ -8,7 +8,7 @@
 Settings openai_read_settings(Exchange *x);
 void openai_read_generation(Generation *generation);
 
-/* Opens an object of that type, up to and with the bracket of "choices". */
+/* Writes an object of that type as far as the opening bracket of "choices". */
 void openai_open(Generation *generation, const char *object);
 void openai_close_whole(Generation *generation);
 

@@ -1,8 +1,6 @@
 /* /v1/responses. Each part of the reply is an item of the output. */
 #include "generation.h"
-#include "history.h"
 #include "http/routes.h"
-#include "translate.h"
 
 #include <string.h>
 
@@ -17,30 +15,30 @@ static const struct {
                    "arguments"},
 };
 
-static size_t index_of(const Generation *generation, const Part *part)
+static size_t index_of(const Generation *g, const Part *part)
 {
-    return (size_t)(part - generation->choices->parts);
+    return (size_t)(part - g->choices->parts);
 }
 
-static void write_item_id(Generation *generation, const Part *part)
+static void write_item_id(Generation *g, const Part *part)
 {
-    text_buffer_printf(&generation->out, "\"%s_%s_%zu\"", kinds[part->kind].id_prefix,
-                       generation->id.text + strlen(ID_PREFIX), index_of(generation, part));
+    text_buffer_printf(&g->out, "\"%s_%s_%zu\"", kinds[part->kind].id_prefix,
+                       g->id.text + strlen(ID_PREFIX), index_of(g, part));
 }
 
-static void write_content(Generation *generation, const Part *part)
+static void write_content(Generation *g, const Part *part)
 {
-    json_printf(&generation->out,
+    json_printf(&g->out,
                 part->kind == PART_THOUGHT ? "{'type':'reasoning_text','text':%.*s}"
                                            : "{'type':'output_text','text':%.*s,'annotations':[]}",
                 SPAN(text_buffer_view(&part->text)));
 }
 
-static void write_item(Generation *generation, const Part *part, bool is_done)
+static void write_item(Generation *g, const Part *part, bool is_done)
 {
-    TextBuffer *out = &generation->out;
+    TextBuffer *out = &g->out;
     json_printf(out, "{'id':");
-    write_item_id(generation, part);
+    write_item_id(g, part);
     json_printf(out, ",'status':%s,",
                 !is_done       ? "in_progress"
                 : part->is_cut ? "incomplete"
@@ -54,93 +52,90 @@ static void write_item(Generation *generation, const Part *part, bool is_done)
                          ? "'type':'reasoning','summary':[],'content':["
                          : "'type':'message','role':'assistant','content':[");
     if (is_done)
-        write_content(generation, part);
+        write_content(g, part);
     json_printf(out, "]}");
 }
 
-/* Up to and with the bracket of "output". */
-static void open_response(Generation *generation, const char *status)
+/* Writes a response as far as the opening bracket of "output". */
+static void open_response(Generation *g, const char *status)
 {
-    json_printf(
-        &generation->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s",
-        generation->id.text, generation->created, generation->server->options.model_name, status);
-    text_buffer_join(&generation->out, &generation->kept);
-    json_printf(&generation->out, ",'output':[");
+    json_printf(&g->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s",
+                g->id.text, g->created, g->server->options.model_name, status);
+    text_buffer_join(&g->out, &g->kept);
+    json_printf(&g->out, ",'output':[");
 }
 
-static void write_whole(Generation *generation)
+static void write_whole(Generation *g)
 {
-    const Choice *c = generation->choices;
-    open_response(generation, choice_is_cut(c) ? "incomplete" : "completed");
+    const Choice *c = g->choices;
+    open_response(g, choice_is_cut(c) ? "incomplete" : "completed");
     for (size_t i = 0; i < c->n_parts; i++) {
-        json_separate(&generation->out);
-        write_item(generation, &c->parts[i], true);
+        json_separate(&g->out);
+        write_item(g, &c->parts[i], true);
     }
-    gander_usage u = generation_usage(generation);
-    json_printf(&generation->out, "],'error':null,'incomplete_details':");
-    json_printf(&generation->out, choice_is_cut(c) ? "{'reason':'max_output_tokens'}" : "null");
-    json_printf(&generation->out,
+    gander_usage u = generation_usage(g);
+    json_printf(&g->out, "],'error':null,'incomplete_details':");
+    json_printf(&g->out, choice_is_cut(c) ? "{'reason':'max_output_tokens'}" : "null");
+    json_printf(&g->out,
                 ",'usage':{'input_tokens':%zu,'output_tokens':%zu,'total_tokens':%zu,"
                 "'input_tokens_details':{'cached_tokens':%zu,'cache_write_tokens':0},"
                 "'output_tokens_details':{'reasoning_tokens':%zu}}",
                 u.prompt_tokens, u.reply_tokens, u.prompt_tokens + u.reply_tokens, u.reused_tokens,
-                generation_thought_tokens(generation));
-    generation_write_report(generation);
-    json_printf(&generation->out, "}");
+                generation_thought_tokens(g));
+    generation_write_report(g);
+    json_printf(&g->out, "}");
 }
 
-static void open_event(Generation *generation, const char *type)
+static void open_event(Generation *g, const char *type)
 {
     text_buffer_printf(
-        &generation->out,
-        "event: response.%s\ndata: {\"type\":\"response.%s\",\"sequence_number\":%zu,", type, type,
-        generation->n_events++);
+        &g->out, "event: response.%s\ndata: {\"type\":\"response.%s\",\"sequence_number\":%zu,",
+        type, type, g->n_events++);
 }
 
-static void write_item_event(Generation *generation, const Part *part, const char *type,
-                             bool is_done)
+static void write_item_event(Generation *g, const Part *part, const char *type, bool is_done)
 {
-    open_event(generation, type);
-    json_printf(&generation->out, "'output_index':%zu,'item':", index_of(generation, part));
-    write_item(generation, part, is_done);
-    json_printf(&generation->out, "}\n\n");
+    open_event(g, type);
+    json_printf(&g->out, "'output_index':%zu,'item':", index_of(g, part));
+    write_item(g, part, is_done);
+    json_printf(&g->out, "}\n\n");
 }
 
-static void open_part_event(Generation *generation, const Part *part, const char *type)
+static void open_part_event(Generation *g, const Part *part, const char *type)
 {
-    open_event(generation, type);
-    json_printf(&generation->out, "'output_index':%zu,'item_id':", index_of(generation, part));
-    write_item_id(generation, part);
-    json_printf(&generation->out, part->kind == PART_CALL ? "," : ",'content_index':0,");
+    open_event(g, type);
+    json_printf(&g->out, "'output_index':%zu,'item_id':", index_of(g, part));
+    write_item_id(g, part);
+    json_printf(&g->out, part->kind == PART_CALL ? "," : ",'content_index':0,");
 }
 
-static void write_content_event(Generation *generation, const Part *part, const char *type)
+static void write_content_event(Generation *g, const Part *part, const char *type)
 {
     if (part->kind == PART_CALL)
         return;
-    open_part_event(generation, part, type);
-    json_printf(&generation->out, "'part':");
-    write_content(generation, part);
-    json_printf(&generation->out, "}\n\n");
+    open_part_event(g, part, type);
+    json_printf(&g->out, "'part':");
+    write_content(g, part);
+    json_printf(&g->out, "}\n\n");
 }
 
-static void write_text_event(Generation *generation, const Part *part, const char *type,
-                             const char *key, Text text)
+static void write_text_event(Generation *g, const Part *part, const char *type, const char *key,
+                             Text text)
 {
-    open_part_event(generation, part, type);
+    open_part_event(g, part, type);
     if (part->kind == PART_ANSWER)
-        json_printf(&generation->out, "'logprobs':[],");
-    json_printf(&generation->out, "%s:%.*s}\n\n", key, SPAN(text));
+        json_printf(&g->out, "'logprobs':[],");
+    json_printf(&g->out, "%s:%.*s}\n\n", key, SPAN(text));
 }
 
-static void begin(Generation *generation)
+static void begin(Generation *g)
 {
     static const char *const types[] = {"created", "in_progress"};
     for (size_t i = 0; i < COUNT_OF(types); i++) {
-        open_event(generation, types[i]);
-        json_printf(&generation->out, "'response':");
-        open_response(generation, "in_progress");
-        json_printf(&generation->out, "]}}\n\n");
+        open_event(g, types[i]);
+        json_printf(&g->out, "'response':");
+        open_response(g, "in_progress");
+        json_printf(&g->out, "]}}\n\n");
     }
 }
 
@@ -163,21 +158,21 @@ static void close_part(Choice *c, const Part *part)
     write_item_event(c->generation, part, "output_item.done", true);
 }
 
-static void end(Generation *generation)
+static void end(Generation *g)
 {
-    open_event(generation, choice_is_cut(generation->choices) ? "incomplete" : "completed");
-    json_printf(&generation->out, "'response':");
-    write_whole(generation);
-    json_printf(&generation->out, "}\n\n");
+    open_event(g, choice_is_cut(g->choices) ? "incomplete" : "completed");
+    json_printf(&g->out, "'response':");
+    write_whole(g);
+    json_printf(&g->out, "}\n\n");
 }
 
-static void fail(Generation *generation)
+static void fail(Generation *g)
 {
-    open_event(generation, "failed");
-    json_printf(&generation->out, "'response':");
-    open_response(generation, "failed");
-    json_printf(&generation->out, "],'error':{'code':'server_error','message':%s}}}\n\n",
-                generation->problem.message);
+    open_event(g, "failed");
+    json_printf(&g->out, "'response':");
+    open_response(g, "failed");
+    json_printf(&g->out, "],'error':{'code':'server_error','message':%s}}}\n\n",
+                g->problem.error.message);
 }
 
 static const ApiWriter writer = {
@@ -193,8 +188,8 @@ static const ApiWriter writer = {
     .fail = fail,
 };
 
-/* A response repeats these of its request. */
-static void keep_request(Generation *generation, json_object *body)
+/* A response repeats these fields of its request. */
+static void keep_request(Generation *g, json_object *body)
 {
     static const struct {
         const char *key, *fallback;
@@ -211,10 +206,11 @@ static void keep_request(Generation *generation, json_object *body)
         {"top_p"},
     };
     for (size_t i = 0; i < COUNT_OF(repeated); i++) {
-        copy_member(&generation->kept, body, repeated[i].key);
-        if (!field(body, repeated[i].key) && repeated[i].fallback)
-            text_buffer_printf(&generation->kept, ",\"%s\":%s", repeated[i].key,
-                               repeated[i].fallback);
+        json_object *value = json_member(body, repeated[i].key);
+        if (value)
+            json_printf(&g->kept, ",%s:%p", repeated[i].key, (void *)value);
+        else if (repeated[i].fallback)
+            text_buffer_printf(&g->kept, ",\"%s\":%s", repeated[i].key, repeated[i].fallback);
     }
 }
 
@@ -222,18 +218,16 @@ void serve_responses(Exchange *x)
 {
     static const char *const unsupported[] = {
         "previous_response_id", "conversation", "background", "prompt", "top_logprobs", NULL};
-    Problem *p = &x->problem;
-    refuse_fields(p, x->json, unsupported);
+    field_refuse_unsupported(x->json, unsupported);
     Settings s = settings_read(x, NULL);
     settings_read_limit(x, &s, "max_output_tokens", 1);
-    settings_read_effort(x, &s, field_of_type(p, x->json, "reasoning", json_type_object), "effort");
-    TextBuffer chat = translate_responses(p, x->json);
-    Generation *generation = generation_create(x, &writer, &s, 1);
-    if (generation) {
-        keep_request(generation, x->json);
-        generation_add_chat(generation, &s, text_buffer_view(&chat));
-        generation_launch(generation);
+    Field reasoning = field_optional(x->json, "reasoning", json_type_object);
+    settings_read_effort(&s, field_member(reasoning, "effort"));
+    Generation *g = generation_create(x, &writer, &s, 1);
+    if (g) {
+        keep_request(g, x->json.value);
+        generation_add_chat(g, &s, GANDER_API_RESPONSES);
+        generation_launch(g);
     }
-    text_buffer_free(&chat);
     settings_free(&s);
 }

@@ -9,12 +9,11 @@ enum { MAX_STOPS = 256, MAX_STOP_BYTES = 4096, MAX_SETTING = 1000 };
 /* NaN if the request leaves it out. */
 static float read_real(Exchange *x, const char *key, double least, double most)
 {
-    return (float)field_number(&x->problem, x->json, key, least, most, NAN);
+    return (float)field_number(x->json, key, least, most, NAN);
 }
 
 static void read_sampling(Exchange *x, gander_sampling *s)
 {
-    Problem *p = &x->problem;
     s->temperature = read_real(x, "temperature", 0, MAX_SETTING);
     s->top_p = read_real(x, "top_p", 0, 1);
     s->min_p = read_real(x, "min_p", 0, 1);
@@ -22,25 +21,27 @@ static void read_sampling(Exchange *x, gander_sampling *s)
     s->presence_penalty = read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING);
     s->frequency_penalty = read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING);
     s->penalty_decay = read_real(x, "penalty_decay", 0, 1);
-    s->top_k = (int32_t)field_integer(p, x->json, "top_k", -1, INT32_MAX, -1);
-    if (s->top_k < 0 && field(x->json, "top_k")) /* Clients send -1 to turn it off. */
+    s->top_k = (int32_t)field_integer(x->json, "top_k", -1, INT32_MAX, -1);
+    if (s->top_k < 0 && json_member(x->json.value, "top_k")) /* Clients send -1 to turn it off. */
         s->top_k = 0;
     gander_sampling_resolve(x->server->options.model, s);
-    s->seed = (uint64_t)field_integer(p, x->json, "seed", INT64_MIN, INT64_MAX, -1);
+    s->seed = (uint64_t)field_integer(x->json, "seed", INT64_MIN, INT64_MAX, -1);
     if (s->seed == INT64_MAX) /* Where json-c saturates. */
-        s->seed = json_object_get_uint64(field(x->json, "seed"));
+        s->seed = json_object_get_uint64(json_member(x->json.value, "seed"));
     if (s->seed == GANDER_SEED_FRESH) /* Each choice adds its index to a seed. */
         s->seed = gander_fresh_seed();
 }
 
 static void read_biases(Exchange *x, TextBuffer *biases)
 {
-    json_object *map = field_of_type(&x->problem, x->json, "logit_bias", json_type_object);
+    Field field = field_optional(x->json, "logit_bias", json_type_object);
+    json_object *map = field.value;
     if (!map)
         return;
     size_t vocabulary = x->server->info->vocabulary;
     struct json_object_iterator at = json_object_iter_begin(map), end = json_object_iter_end(map);
-    for (; !json_object_iter_equal(&at, &end) && !x->problem.kind; json_object_iter_next(&at)) {
+    for (; !json_object_iter_equal(&at, &end) && !has_problem(&x->problem);
+         json_object_iter_next(&at)) {
         const char *key = json_object_iter_peek_name(&at);
         json_object *value = json_object_iter_peek_value(&at);
         unsigned long token = strtoul(key, NULL, 10);
@@ -48,9 +49,9 @@ static void read_biases(Exchange *x, TextBuffer *biases)
                          json_object_is_type(value, json_type_double);
         double bias = is_number ? json_object_get_double(value) : NAN;
         if (!*key || key[strspn(key, "0123456789")] || token >= vocabulary || !(bias <= 1e30))
-            refuse(&x->problem, PROBLEM_INVALID, "logit_bias",
-                   "\"logit_bias\" must map token ids below %zu to numbers; see its key \"%.40s\"",
-                   vocabulary, key);
+            field_refuse(field, GANDER_ERROR_ARGUMENT,
+                         "must map token ids below %zu to numbers; see its key \"%.40s\"",
+                         vocabulary, key);
         else
             text_buffer_add(biases, &(gander_logit_bias){(int32_t)token, (float)bias},
                             sizeof(gander_logit_bias));
@@ -59,16 +60,17 @@ static void read_biases(Exchange *x, TextBuffer *biases)
 
 static void read_stops(Exchange *x, const char *key, TextBuffer *stops)
 {
-    json_object *given = field(x->json, key);
-    bool is_list = json_object_is_type(given, json_type_array);
-    size_t count = is_list ? list_length(given) : given != NULL;
-    for (size_t i = 0; i < count && !x->problem.kind; i++) {
-        Text stop = string_of(is_list ? json_object_array_get_idx(given, i) : given);
+    Field given = field_member(x->json, key);
+    bool is_list = json_object_is_type(given.value, json_type_array);
+    size_t count = is_list ? field_count(given) : given.value != NULL;
+    for (size_t i = 0; i < count && !has_problem(&x->problem); i++) {
+        Text stop =
+            json_string_text(is_list ? json_object_array_get_idx(given.value, i) : given.value);
         if (!stop.bytes || count > MAX_STOPS || stop.length > MAX_STOP_BYTES ||
             strlen(stop.bytes) != stop.length)
-            refuse(&x->problem, PROBLEM_INVALID, key,
-                   "\"%s\" must be up to %d strings, each of up to %d bytes and without NUL", key,
-                   MAX_STOPS, MAX_STOP_BYTES);
+            field_refuse(given, GANDER_ERROR_ARGUMENT,
+                         "must be up to %d strings, each of up to %d bytes and without NUL",
+                         MAX_STOPS, MAX_STOP_BYTES);
         else if (stop.length)
             text_buffer_add(stops, &stop.bytes, sizeof stop.bytes);
     }
@@ -76,35 +78,35 @@ static void read_stops(Exchange *x, const char *key, TextBuffer *stops)
 
 static const Upload *read_start(Exchange *x)
 {
-    Text id = field_text(&x->problem, x->json, "state");
+    Text id = field_text(x->json, "state");
     const Upload *upload = id.bytes ? store_find_upload(&x->tenant->store, id) : NULL;
     if (id.bytes && !upload)
-        refuse(&x->problem, PROBLEM_NOT_FOUND, "state",
-               "no state \"%.80s\" is uploaded; POST its file to /v1/states", id.bytes);
+        refuse(&x->problem, PROBLEM_NOT_FOUND,
+               "\"state\" is \"%.80s\", which is not uploaded; POST its file to /v1/states",
+               id.bytes);
     return upload;
 }
 
 Settings settings_read(Exchange *x, const char *stop_key)
 {
-    Problem *p = &x->problem;
     Settings s = {
         .sampling = {.size = sizeof s.sampling},
         .generate = {.size = sizeof s.generate, .max_tokens = x->server->options.max_tokens},
         .n = 1,
         .thinking = x->server->options.thinking,
     };
-    field_text(p, x->json, "model"); /* Any name will do. */
-    s.streams = field_flag(p, x->json, "stream", false);
-    s.generate.ignore_eos = field_flag(p, x->json, "ignore_eos", false);
-    s.generate.force_close = field_flag(p, x->json, "force_close", false);
-    s.salt = tenant_salt(x->tenant, field_text(p, x->json, "cache_salt"));
+    field_text(x->json, "model"); /* Any name will do. */
+    s.streams = field_flag(x->json, "stream", false);
+    s.generate.ignore_eos = field_flag(x->json, "ignore_eos", false);
+    s.generate.force_close = field_flag(x->json, "force_close", false);
+    s.salt = tenant_salt(x->tenant, field_text(x->json, "cache_salt"));
     s.start = read_start(x);
     read_sampling(x, &s.sampling);
     read_biases(x, &s.biases);
     if (stop_key)
         read_stops(x, stop_key, &s.stops);
     if (s.biases.failed || s.stops.failed)
-        refuse_for_memory(p);
+        refuse_for_memory(&x->problem);
     s.sampling.biases = (const gander_logit_bias *)s.biases.bytes;
     s.sampling.n_biases = s.biases.length / sizeof *s.sampling.biases;
     s.generate.stops = (const char *const *)s.stops.bytes;
@@ -120,30 +122,27 @@ void settings_free(Settings *settings)
 
 void settings_read_limit(Exchange *x, Settings *s, const char *key, size_t least)
 {
-    s->generate.max_tokens = (size_t)field_integer(&x->problem, x->json, key, (int64_t)least,
-                                                   INT64_MAX, (int64_t)s->generate.max_tokens);
+    s->generate.max_tokens = (size_t)field_integer(x->json, key, (int64_t)least, INT64_MAX,
+                                                   (int64_t)s->generate.max_tokens);
 }
 
-/* These models think or do not; none has degrees. */
-void settings_read_effort(Exchange *x, Settings *s, json_object *object, const char *key)
+/* These models either think or do not, so the levels of effort come down to off and on. */
+void settings_read_effort(Settings *s, Field effort)
 {
-    Text effort = field_text(&x->problem, object, key);
-    if (text_is(effort, "none") || text_is(effort, "minimal"))
-        s->thinking = GANDER_THINKING_OFF;
-    else if (text_is_among(effort, (const char *[]){"low", "medium", "high", "xhigh", "max", NULL}))
-        s->thinking = GANDER_THINKING_ON;
-    else if (effort.bytes)
-        refuse(&x->problem, PROBLEM_INVALID, key,
-               "\"%s\" must be none, minimal, low, medium, high, xhigh or max", key);
+    enum { FIRST_THAT_THINKS = 2 };
+    static const char *const levels[] = {"none", "minimal", "low", "medium",
+                                         "high", "xhigh",   "max", NULL};
+    int level = field_choice(effort, levels);
+    if (level >= 0)
+        s->thinking = level >= FIRST_THAT_THINKS ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
 }
 
 void settings_read_chat(Exchange *x, Settings *s)
 {
-    Problem *p = &x->problem;
-    settings_read_effort(x, s, x->json, "reasoning_effort");
-    refuse_fields(p, x->json, (const char *[]){"chat_template", NULL});
-    if (!field_flag(p, x->json, "add_generation_prompt", true) &&
-        !field_flag(p, x->json, "continue_final_message", false))
-        refuse(p, PROBLEM_UNSUPPORTED, "add_generation_prompt",
+    settings_read_effort(s, field_member(x->json, "reasoning_effort"));
+    field_refuse_unsupported(x->json, (const char *[]){"chat_template", NULL});
+    if (!field_flag(x->json, "add_generation_prompt", true) &&
+        !field_flag(x->json, "continue_final_message", false))
+        refuse(&x->problem, PROBLEM_UNSUPPORTED,
                "\"add_generation_prompt\" can be false only with \"continue_final_message\"");
 }

@@ -1,10 +1,10 @@
-/* How to generate: what the APIs have in common, over the model's own defaults. */
+/* Reads the settings for generating that all the APIs share. The model's defaults fill the rest. */
 #ifndef SERVER_APIS_SETTINGS_H
 #define SERVER_APIS_SETTINGS_H
 
 #include "http/exchange.h"
 
-/* Its stops and `start` last while the route's function runs. */
+/* The stop strings and `start` are borrowed, and last while the route's function runs. */
 typedef struct Settings {
     gander_sampling sampling;
     gander_generate_options generate; /* Its max_tokens is 0 only if no token is wanted. */
@@ -13,8 +13,10 @@ typedef struct Settings {
     bool streams, prompt_logprobs;
     gander_thinking thinking;
     CacheSalt salt;
-    const Upload *start;
-    bool follows_start; /* Even a prompt that begins with its tokens. */
+    const Upload *start; /* The uploaded state to go on from, or NULL. */
+    /* A prompt that begins with the start's tokens usually skips them. With this set, it does not.
+     */
+    bool follows_start;
 } Settings;
 
 /* `stop_key` names the stop strings, or is NULL. Even after a problem, the caller frees them. */
@@ -23,9 +25,9 @@ void settings_free(Settings *settings);
 
 /* Each of these reads a field that may be absent. */
 void settings_read_limit(Exchange *x, Settings *settings, const char *key, size_t least);
-void settings_read_effort(Exchange *x, Settings *settings, json_object *object, const char *key);
+void settings_read_effort(Settings *settings, Field effort);
 
-/* What shapes the prompt in a body of OpenAI's "messages", and is not read by its turn. */
+/* Reads the fields of a chat completion that affect the prompt, but that a turn does not read. */
 void settings_read_chat(Exchange *x, Settings *settings);
 
 #endif

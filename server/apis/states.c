@@ -34,7 +34,7 @@ static gander_orientation read_orientation(Exchange *x)
     if (strcmp(query, "orientation=key_value") == 0)
         return GANDER_ORIENTATION_KEY_VALUE;
     if (strcmp(query, "orientation=value_key") != 0)
-        refuse(&x->problem, PROBLEM_INVALID, "orientation",
+        refuse(&x->problem, PROBLEM_INVALID,
                "the only query is ?orientation=value_key or ?orientation=key_value");
     return GANDER_ORIENTATION_VALUE_KEY;
 }
@@ -57,7 +57,7 @@ void serve_delete(Exchange *x)
     if (upload)
         store_delete(&x->tenant->store, upload);
     else
-        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "no state \"%.80s\" is uploaded", x->name);
+        refuse(&x->problem, PROBLEM_NOT_FOUND, "no state \"%.80s\" is uploaded", x->name);
     exchange_answer(x, &out);
 }
 
@@ -74,9 +74,9 @@ static void write_state(const gander_state *state, TextBuffer *out, Problem *p)
     gander_free(bytes);
 }
 
-static void write_reached_state(Generation *generation)
+static void write_reached_state(Generation *g)
 {
-    write_state(generation->choices->state, &generation->out, &generation->problem);
+    write_state(g->choices->state, &g->out, &g->problem);
 }
 
 static const ApiWriter writer = {"", STATE_TYPE, .whole = write_reached_state};
@@ -87,11 +87,12 @@ static size_t read_choice(Exchange *x)
     char digits[8] = "0";
     int end = 0;
     if (query && (sscanf(query, "choice=%7[0-9]%n", digits, &end) != 1 || query[end]))
-        refuse(&x->problem, PROBLEM_INVALID, "choice", "the only query is ?choice=N");
+        refuse(&x->problem, PROBLEM_INVALID, "the only query is ?choice=N");
     return strtoul(digits, NULL, 10);
 }
 
-/* A reply keeps no state. Its tokens are read again, which the cache mostly spares. */
+/* Only a reply's tokens are kept, so they are submitted again. The cache usually has their state.
+ */
 static void export_reply(Exchange *x)
 {
     const Store *store = &x->tenant->store;
@@ -102,20 +103,20 @@ static void export_reply(Exchange *x)
                   .salt = record ? record->salt : (CacheSalt){""},
                   .follows_start = true};
     if (!record)
-        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL,
-               "\"%.80s\" is neither an uploaded state nor a recent reply with that choice",
+        refuse(&x->problem, PROBLEM_NOT_FOUND,
+               "the id \"%.80s\" is neither an uploaded state nor a recent reply with that choice",
                x->name);
     else if (*record->start.text &&
              !(s.start = store_find_upload(store, text_of(record->start.text))))
-        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "that reply began from %s, which is deleted",
+        refuse(&x->problem, PROBLEM_NOT_FOUND, "that reply began from %s, which is deleted",
                record->start.text);
-    Generation *generation = generation_create(x, &writer, &s, 1);
-    if (generation && record) {
-        generation->keeps_state = true;
-        generation_add_prompt(generation, &s,
+    Generation *g = generation_create(x, &writer, &s, 1);
+    if (g && record) {
+        g->keeps_state = true;
+        generation_add_prompt(g, &s,
                               &(gander_turn_prompt){record->tokens, record->n_tokens,
                                                     .context_keep = record->context_keep});
-        generation_launch(generation);
+        generation_launch(g);
     }
 }
 
@@ -128,7 +129,7 @@ void serve_export(Exchange *x)
     }
     TextBuffer out = {0};
     write_state(upload->state, &out, &x->problem);
-    if (x->problem.kind)
+    if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else
         exchange_send(x, HTTP_OK, STATE_TYPE, &out);

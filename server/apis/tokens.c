@@ -16,8 +16,7 @@ static bool has_tokenizer(Exchange *x)
 {
     gander_error err;
     if (!gander_model_tokenizer(x->server->options.model, &err))
-        refuse(&x->problem, PROBLEM_INVALID, NULL, "this server takes only token ids: %s",
-               err.message);
+        refuse(&x->problem, PROBLEM_INVALID, "this server takes only token ids: %s", err.message);
     return x->server->tokenizer;
 }
 
@@ -26,7 +25,7 @@ void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
     int32_t *tokens;
     size_t count;
     gander_error err;
-    if (!has_tokenizer(x) || x->problem.kind)
+    if (!has_tokenizer(x) || has_problem(&x->problem))
         return;
     if (gander_encode(x->server->tokenizer, text.bytes, text.length, flags, &tokens, &count,
                       &err)) {
@@ -35,6 +34,21 @@ void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
     }
     text_buffer_add(out, tokens, count * sizeof *tokens);
     gander_free(tokens);
+    if (out->failed)
+        refuse_for_memory(&x->problem);
+}
+
+void read_tokens(Exchange *x, json_object *list, const char *key, TextBuffer *out)
+{
+    size_t limit = x->server->info->vocabulary;
+    for (size_t i = 0; !has_problem(&x->problem) && i < json_object_array_length(list); i++) {
+        json_object *item = json_object_array_get_idx(list, i);
+        int32_t token = json_object_is_type(item, json_type_int) ? json_object_get_int(item) : -1;
+        if (token < 0 || (size_t)token >= limit)
+            refuse(&x->problem, PROBLEM_INVALID, "\"%s[%zu]\" must be a token id from 0 to %zu",
+                   key, i, limit - 1);
+        text_buffer_add(out, &token, sizeof token);
+    }
     if (out->failed)
         refuse_for_memory(&x->problem);
 }
@@ -72,18 +86,15 @@ void write_tokens(TextBuffer *out, const int32_t *tokens, size_t n_tokens)
 
 void serve_tokenize(Exchange *x)
 {
-    Problem *p = &x->problem;
     TextBuffer ids = {0}, out = {0};
     gander_turn *turn = NULL;
-    if (field(x->json, "messages")) {
+    if (json_member(x->json.value, "messages")) {
         Settings s = {.thinking = x->server->options.thinking};
         settings_read_chat(x, &s);
-        turn =
-            turn_create(x, &(gander_turn_options){sizeof(gander_turn_options), x->body.bytes,
-                                                  x->body.length, s.thinking, .count_only = true});
+        turn = turn_create(x, (gander_turn_options){.thinking = s.thinking, .count_only = true});
     } else {
-        Text text = field_required_text(p, x->json, "prompt");
-        bool adds_special = field_flag(p, x->json, "add_special_tokens", true);
+        Text text = field_required_text(x->json, "prompt");
+        bool adds_special = field_flag(x->json, "add_special_tokens", true);
         encode_text(x, text, adds_special ? 0 : GANDER_ENCODE_NO_BOS, &ids);
     }
     gander_turn_prompt prompt = {(const int32_t *)ids.bytes, ids.length / sizeof(int32_t)};
@@ -100,10 +111,10 @@ void serve_tokenize(Exchange *x)
 void serve_detokenize(Exchange *x)
 {
     TextBuffer ids = {0}, text = {0}, out = {0};
-    json_object *list = field_required(&x->problem, x->json, "tokens", json_type_array);
+    json_object *list = field_required(x->json, "tokens", json_type_array).value;
     if (has_tokenizer(x))
-        list_tokens(&x->problem, list, "tokens", x->server->info->vocabulary, &ids);
-    if (!x->problem.kind)
+        read_tokens(x, list, "tokens", &ids);
+    if (!has_problem(&x->problem))
         spell_tokens(x->server, (const int32_t *)ids.bytes, ids.length / sizeof(int32_t), &text);
     json_printf(&out, "{'prompt':%.*s}", SPAN(text_buffer_view(&text)));
     out.failed |= text.failed;

@@ -6,8 +6,9 @@
 
 Text token_text(const Server *server, int32_t token); /* Empty without a tokenizer. */
 
-/* Appends the ids as int32_t, or records the exchange's problem. */
+/* These append ids as int32_t, or record the exchange's problem. `key` names the JSON list. */
 void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out);
+void read_tokens(Exchange *x, json_object *list, const char *key, TextBuffer *out);
 
 /* Appends the text, in which special tokens are spelled out. */
 void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, TextBuffer *out);

@@ -155,7 +155,7 @@ static void stop_watching(Exchange *x)
 
 static void begin_response(Exchange *x, int status, const char *type)
 {
-    metrics_count_response(&x->server->metrics, status);
+    x->server->metrics.responses[status]++;
     if (type)
         exchange_set_header(x, "Content-Type", type);
     exchange_set_header(x, "X-Content-Type-Options", "nosniff");
@@ -216,9 +216,9 @@ void exchange_refuse(Exchange *x, const Problem *problem)
 {
     TextBuffer body = {0};
     problem_write(problem, x->api, &body);
-    if (problem->kind == PROBLEM_BUSY)
+    if (problem_kind(problem) == PROBLEM_BUSY)
         exchange_set_header(x, "Retry-After", "1");
-    if (problem->kind == PROBLEM_KEY)
+    if (problem_kind(problem) == PROBLEM_KEY)
         exchange_set_header(x, "WWW-Authenticate", "Bearer");
     exchange_send(x, problem_status(problem, x->api), JSON_TYPE, &body);
 }
@@ -227,7 +227,7 @@ void exchange_answer(Exchange *x, TextBuffer *json)
 {
     if (json->failed)
         refuse_for_memory(&x->problem);
-    if (x->problem.kind)
+    if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else
         exchange_send(x, HTTP_OK, JSON_TYPE, json);

@@ -2,12 +2,11 @@
 #ifndef SERVER_HTTP_EXCHANGE_H
 #define SERVER_HTTP_EXCHANGE_H
 
-#include "fields.h"
 #include "service.h"
 
 #define JSON_TYPE "application/json"
 
-/* Whoever answers later, and must know what happens meanwhile. */
+/* Callbacks for code that will answer the exchange later, and must know what happens meanwhile. */
 typedef struct Watcher {
     void (*on_silence)(void *user); /* Nothing was sent for some seconds. */
     void (*on_leave)(void *user);   /* The client left or stalled, and the exchange is no more. */
@@ -23,7 +22,7 @@ typedef struct Exchange {
     /* These three last while the route's function runs. */
     const char *name; /* The end of the path, for a route that takes one. */
     Text body;
-    json_object *json;
+    Field json; /* The parsed body. Its errors become the problem. */
 
     Watcher watcher;
     struct evhttp_connection *connection;

@@ -45,7 +45,7 @@ void guard_host(Exchange *x)
         !(caseless_equals(name, "localhost") || caseless_equals(name, o->host) ||
           is_own_address(x->server, name) || is_listed(o->hosts, name) ||
           is_listed(o->hosts, header)))
-        refuse(&x->problem, PROBLEM_FOREIGN, NULL,
+        refuse(&x->problem, PROBLEM_FOREIGN,
                "the host \"%.200s\" is not this server's; allow it with --allow-host", header);
 }
 
@@ -67,7 +67,7 @@ void guard_origin(Exchange *x)
         exchange_set_header(x, "Access-Control-Allow-Origin", origin);
         exchange_set_header(x, "Vary", "Origin");
     } else {
-        refuse(&x->problem, PROBLEM_FOREIGN, NULL,
+        refuse(&x->problem, PROBLEM_FOREIGN,
                "the origin \"%.200s\" is not this server's; allow it with --allow-origin", origin);
     }
 }
@@ -110,7 +110,7 @@ void guard_key(Exchange *x)
     if (!x->tenant)
         x->tenant = find_tenant(server, plain);
     if (!x->tenant)
-        refuse(&x->problem, PROBLEM_KEY, NULL, "%s",
+        refuse(&x->problem, PROBLEM_KEY, "%s",
                bearer || plain ? "the API key is wrong"
                                : "an API key is needed, as \"Authorization: Bearer KEY\" or "
                                  "\"x-api-key: KEY\"");

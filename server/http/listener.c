@@ -37,7 +37,7 @@ static void replace_refusal(struct evbuffer *output, const struct evbuffer_cb_in
     if (holds_at(output, 0, "HTTP/1.1 413 ") && holds_at(output, length - strlen(ending), ending)) {
         Problem problem = {0};
         TextBuffer body = {0};
-        refuse(&problem, PROBLEM_TOO_LARGE, NULL,
+        refuse(&problem, PROBLEM_TOO_LARGE,
                "the body is larger than %zu bytes; send less, or raise --max-body",
                (size_t)server->options.max_body);
         problem_write_for_all(&problem, &body);
@@ -83,8 +83,8 @@ static gander_status bind_port(Server *server, struct evconnlistener **out, gand
     struct evutil_addrinfo hints = {.ai_socktype = SOCK_STREAM}, *found;
     int code = evutil_getaddrinfo(o->host, port, &hints, &found);
     if (code)
-        return server_fail(err, GANDER_ERROR_NETWORK, "cannot listen on %s: %s; check --host",
-                           o->host, evutil_gai_strerror(code));
+        return FAIL(err, GANDER_ERROR_NETWORK, "cannot listen on %s: %s; check --host", o->host,
+                    evutil_gai_strerror(code));
     unsigned flags = LEV_OPT_CLOSE_ON_FREE | LEV_OPT_CLOSE_ON_EXEC | LEV_OPT_REUSEABLE;
     for (const struct evutil_addrinfo *a = found; a && !*out && code != EADDRINUSE;
          a = a->ai_next) {
@@ -94,9 +94,9 @@ static gander_status bind_port(Server *server, struct evconnlistener **out, gand
     }
     evutil_freeaddrinfo(found);
     if (!*out)
-        return server_fail(err, GANDER_ERROR_NETWORK,
-                           "cannot listen on port %s of %s: %s; choose another --%s", port, o->host,
-                           strerror(code), code == EADDRNOTAVAIL ? "host" : "port");
+        return FAIL(err, GANDER_ERROR_NETWORK,
+                    "cannot listen on port %s of %s: %s; choose another --%s", port, o->host,
+                    strerror(code), code == EADDRNOTAVAIL ? "host" : "port");
     return GANDER_OK;
 }
 
@@ -108,7 +108,7 @@ gander_status server_listen(Server *server, gander_error *err)
     struct evhttp *http = server->http = evhttp_new(server->base);
     if (!http || !evhttp_bind_listener(http, listener)) {
         evconnlistener_free(listener);
-        return server_fail(err, GANDER_ERROR_MEMORY, "out of memory");
+        return FAIL_MEMORY(err);
     }
     evconnlistener_set_error_cb(listener, pause_accepting);
 

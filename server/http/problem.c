@@ -21,21 +21,22 @@ static const struct {
     [PROBLEM_INTERNAL] = {500, "server_error", "server_error", "api_error"},
 };
 
-void refuse(Problem *problem, ProblemKind kind, const char *field, const char *format, ...)
+void refuse(Problem *problem, ProblemKind kind, const char *format, ...)
 {
-    if (problem->kind)
+    if (has_problem(problem))
         return;
-    problem->kind = kind;
-    problem->field = field;
+    *problem = (Problem){{GANDER_ERROR_ARGUMENT}, kind};
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(problem->message, sizeof problem->message, format, arguments);
+    vsnprintf(problem->error.message, sizeof problem->error.message, format, arguments);
     va_end(arguments);
 }
 
-static ProblemKind kind_of(gander_status status)
+ProblemKind problem_kind(const Problem *problem)
 {
-    switch (status) {
+    if (problem->kind)
+        return problem->kind;
+    switch (problem->error.status) {
     case GANDER_ERROR_ARGUMENT:
     case GANDER_ERROR_FORMAT:
     case GANDER_ERROR_NOT_FOUND:
@@ -53,33 +54,39 @@ static ProblemKind kind_of(gander_status status)
 
 void refuse_for(Problem *problem, const gander_error *err)
 {
-    refuse(problem, kind_of(err->status), NULL, "%s", err->message);
+    if (!has_problem(problem))
+        problem->error = *err;
 }
 
 void refuse_for_memory(Problem *problem)
 {
-    refuse(problem, PROBLEM_INTERNAL, NULL, "the server is out of memory");
+    refuse(problem, PROBLEM_INTERNAL, "the server is out of memory");
 }
 
 int problem_status(const Problem *problem, Api api)
 {
     enum { ANTHROPIC_OVERLOADED = 529 };
-    return problem->kind == PROBLEM_BUSY && api == API_ANTHROPIC ? ANTHROPIC_OVERLOADED
-                                                                 : kinds[problem->kind].status;
+    ProblemKind kind = problem_kind(problem);
+    return kind == PROBLEM_BUSY && api == API_ANTHROPIC ? ANTHROPIC_OVERLOADED : kinds[kind].status;
 }
 
-void problem_write(const Problem *p, Api api, TextBuffer *out)
+void problem_write(const Problem *problem, Api api, TextBuffer *out)
 {
+    ProblemKind kind = problem_kind(problem);
+    const char *message = problem->error.message;
+    /* A message about a field begins with the field's path in quotes. */
+    Text param = *message == '"' ? (Text){message + 1, strcspn(message + 1, "\"")} : (Text){0};
     if (api == API_ANTHROPIC)
         json_printf(out, "{'type':'error','error':{'type':%s,'message':%s}}",
-                    kinds[p->kind].anthropic_type, p->message);
+                    kinds[kind].anthropic_type, message);
     else
-        json_printf(out, "{'error':{'message':%s,'type':%s,'param':%s,'code':%s}}", p->message,
-                    kinds[p->kind].openai_type, p->field, kinds[p->kind].code);
+        json_printf(out, "{'error':{'message':%s,'type':%s,'param':%.*s,'code':%s}}", message,
+                    kinds[kind].openai_type, SPAN(param), kinds[kind].code);
 }
 
-void problem_write_for_all(const Problem *p, TextBuffer *out)
+void problem_write_for_all(const Problem *problem, TextBuffer *out)
 {
+    ProblemKind kind = problem_kind(problem);
     json_printf(out, "{'type':'error','error':{'message':%s,'type':%s,'param':null,'code':%s}}",
-                p->message, kinds[p->kind].anthropic_type, kinds[p->kind].code);
+                problem->error.message, kinds[kind].anthropic_type, kinds[kind].code);
 }

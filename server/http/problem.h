@@ -2,6 +2,7 @@
 #ifndef SERVER_HTTP_PROBLEM_H
 #define SERVER_HTTP_PROBLEM_H
 
+#include "base/json_field.h"
 #include "base/json_write.h"
 #include "base/utf8.h"
 #include "gander/base.h"
@@ -22,23 +23,27 @@ typedef enum ProblemKind {
     PROBLEM_INTERNAL,
 } ProblemKind;
 
-/* A zeroed Problem is none. It keeps the first that it is told of, so that code can read a whole
- * request and check once. */
+/* A zeroed Problem is none. Only the first is kept, so that code can read a whole request and check
+ * once. The request's Fields write to `error` directly. */
 typedef struct Problem {
-    ProblemKind kind;
-    const char *field; /* A literal, or NULL. */
-    char message[sizeof(gander_error)];
+    gander_error error;
+    ProblemKind kind; /* If it is not set, it follows from the error's status. */
 } Problem;
 
-void refuse(Problem *problem, ProblemKind kind, const char *field, const char *format, ...)
-    PRINTF_LIKE(4);
+static inline bool has_problem(const Problem *problem)
+{
+    return problem->error.status != GANDER_OK;
+}
+
+void refuse(Problem *problem, ProblemKind kind, const char *format, ...) PRINTF_LIKE(3);
 void refuse_for(Problem *problem, const gander_error *err);
 void refuse_for_memory(Problem *problem);
 
+ProblemKind problem_kind(const Problem *problem);
 int problem_status(const Problem *problem, Api api);
 void problem_write(const Problem *problem, Api api, TextBuffer *out);
 
-/* In one object that clients of both APIs read, for when the route is not known. */
+/* Writes one object that clients of both APIs understand, for when the route is not known. */
 void problem_write_for_all(const Problem *problem, TextBuffer *out);
 
 #endif

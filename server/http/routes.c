@@ -62,7 +62,7 @@ static const Route *find_route(Exchange *x, const char *path)
         allowed |= r->methods;
     }
     if (!allowed) {
-        refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "there is no route %.200s", path);
+        refuse(&x->problem, PROBLEM_NOT_FOUND, "there is no route %.200s", path);
         return NULL;
     }
     const char *methods = allowed == POST    ? "POST"
@@ -70,11 +70,26 @@ static const Route *find_route(Exchange *x, const char *path)
                           : allowed & DELETE ? "GET, DELETE"
                                              : "GET";
     exchange_set_header(x, "Allow", methods);
-    refuse(&x->problem, PROBLEM_METHOD, NULL, "%.200s takes only %s", path, methods);
+    refuse(&x->problem, PROBLEM_METHOD, "%.200s takes only %s", path, methods);
     return NULL;
 }
 
-static void follow(Exchange *x, const void *user)
+static json_object *parse_body(Exchange *x)
+{
+    enum { MAX_CONTAINERS = 1 << 18, MAX_VALUES = 1 << 22 };
+    JsonCounts counts = json_count_values(x->body);
+    if (counts.objects + counts.lists > MAX_CONTAINERS || counts.values > MAX_VALUES)
+        refuse(&x->problem, PROBLEM_TOO_LARGE,
+               "the body has more than %d values, or %d lists and objects", MAX_VALUES,
+               MAX_CONTAINERS);
+    json_object *json = NULL;
+    if (!has_problem(&x->problem))
+        json_parse_body(x->body, &json, &x->problem.error);
+    x->json = (Field){json, &x->problem.error};
+    return json;
+}
+
+static void run_handler(Exchange *x, const void *user)
 {
     const Route *route = user;
     struct evbuffer *input = evhttp_request_get_input_buffer(x->request);
@@ -84,8 +99,8 @@ static void follow(Exchange *x, const void *user)
     if (!x->body.bytes)
         refuse_for_memory(&x->problem);
     else if (route->traits & TAKES_JSON)
-        json = x->json = parse_object(&x->problem, x->body);
-    if (x->problem.kind)
+        json = parse_body(x);
+    if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else
         route->handler(x);
@@ -105,7 +120,7 @@ void route_request(struct evhttp_request *request, void *server)
     x->api = is_anthropic ? API_ANTHROPIC : API_OPENAI;
     guard_host(x);
     guard_origin(x);
-    if (!x->problem.kind && evhttp_request_get_command(request) == EVHTTP_REQ_OPTIONS) {
+    if (!has_problem(&x->problem) && evhttp_request_get_command(request) == EVHTTP_REQ_OPTIONS) {
         answer_preflight(x);
         return;
     }
@@ -113,11 +128,11 @@ void route_request(struct evhttp_request *request, void *server)
     if (route && !(route->traits & NEEDS_NO_KEY))
         guard_key(x);
     if (route && x->server->is_draining && !(route->traits & WHILE_DRAINING))
-        refuse(&x->problem, PROBLEM_BUSY, NULL, "the server is shutting down");
-    if (!route || x->problem.kind)
+        refuse(&x->problem, PROBLEM_BUSY, "the server is shutting down");
+    if (!route || has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else if (route->traits & NEEDS_FINGERPRINT)
-        await_fingerprint(x, follow, route);
+        await_fingerprint(x, run_handler, route);
     else
-        follow(x, route);
+        run_handler(x, route);
 }

@@ -41,6 +41,6 @@ void serve_page(Exchange *x)
         exchange_send(x, HTTP_OK, type_of(name), &out);
         return;
     }
-    refuse(&x->problem, PROBLEM_NOT_FOUND, NULL, "the page has no file \"%.80s\"", name);
+    refuse(&x->problem, PROBLEM_NOT_FOUND, "the page has no file \"%.80s\"", name);
     exchange_refuse(x, &x->problem);
 }

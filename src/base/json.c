@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include "base/file.h"
+#include "base/json_text.h"
 #include "base/utf8.h"
 
 #include <ctype.h>
@@ -8,31 +9,26 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* json-c takes up to 800 bytes for an object and 80 for a number, however short their text. A
- * tokenizer has about four values a token, and a safetensors file an object for each tensor. */
+/* A tokenizer has about four values a token, and a safetensors file an object for each tensor. */
 enum { MAX_DEPTH = 64, MAX_OBJECTS = 1 << 18, MAX_VALUES = 1 << 24 };
 
-static gander_status check_counts(const char *text, size_t length, const char *name,
-                                  gander_error *err)
+JsonCounts json_count_values(Text json)
 {
-    size_t n_objects = 0, n_values = 1;
+    JsonCounts counts = {.values = 1};
     bool in_string = false;
-    for (size_t at = 0; at < length; at++) {
-        char c = text[at];
+    for (size_t at = 0; at < json.length; at++) {
+        char c = json.bytes[at];
         if (c == '"') {
             in_string = !in_string;
         } else if (in_string) {
             at += c == '\\';
         } else {
-            n_objects += c == '{';
-            n_values += c == '{' || c == '[' || c == ',';
+            counts.objects += c == '{';
+            counts.lists += c == '[';
+            counts.values += c == '{' || c == '[' || c == ',';
         }
     }
-    if (n_objects > MAX_OBJECTS || n_values > MAX_VALUES)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "%s: it has more than %d objects or %d values; check that it is the right JSON",
-                    name, MAX_OBJECTS, MAX_VALUES);
-    return GANDER_OK;
+    return counts;
 }
 
 /* json-c reads numbers, words and escapes, but objects and arrays are put together here: when
@@ -41,6 +37,7 @@ static gander_status check_counts(const char *text, size_t length, const char *n
 typedef struct Parser {
     const char *text;
     size_t length, at;
+    bool is_strict;
     json_tokener *scalars;
     enum json_tokener_error error; /* json_tokener_continue if the text ends too soon. */
     bool out_of_memory;
@@ -97,11 +94,16 @@ static json_object *parse_scalar(Parser *p)
     json_object *value;
     if (parse_plain_string(p, &value))
         return value;
+    Text word = {p->text + p->at};
     errno = 0; /* json-c 0.16 has no error code for a failed allocation. */
     value = json_tokener_parse_ex(p->scalars, p->text + p->at, (int)(p->length - p->at));
     p->out_of_memory = errno == ENOMEM;
     p->error = json_tokener_get_error(p->scalars);
-    p->at += json_tokener_get_parse_end(p->scalars);
+    word.length = json_tokener_get_parse_end(p->scalars);
+    if (p->is_strict && *word.bytes != '"' && !json_text_type(word, &(json_type){0}))
+        reject(p, json_tokener_error_parse_unexpected);
+    else
+        p->at += word.length;
     return value;
 }
 
@@ -165,20 +167,35 @@ static json_object *parse_value(Parser *p, int depth)
 }
 
 /* Names the slips of hand-edited files, which to json-c are all an unexpected character. */
-static const char *cause_of(enum json_tokener_error code, const char *text, size_t length,
-                            size_t end)
+static const char *cause_of(const Parser *p)
 {
-    if (code == json_tokener_continue)
+    if (p->error == json_tokener_continue)
         return "it ends too soon";
-    if (code == json_tokener_success)
+    if (p->error == json_tokener_success)
         return "expected an object";
-    int found = end < length ? text[end] : 0;
+    size_t end = p->at;
+    int found = end < p->length ? p->text[end] : 0;
     if (found == '/' || found == '#')
         return "JSON has no comments";
-    while (end > 0 && isspace((unsigned char)text[end - 1]))
+    while (end > 0 && isspace((unsigned char)p->text[end - 1]))
         end--;
-    bool ends_in_comma = (found == '}' || found == ']') && end > 0 && text[end - 1] == ',';
-    return ends_in_comma ? "a comma follows the last item" : json_tokener_error_desc(code);
+    bool ends_in_comma = (found == '}' || found == ']') && end > 0 && p->text[end - 1] == ',';
+    return ends_in_comma ? "a comma follows the last item" : json_tokener_error_desc(p->error);
+}
+
+/* The caller releases the result, even after a failure. */
+static json_object *parse_root(Parser *p)
+{
+    p->scalars = json_tokener_new();
+    p->out_of_memory = !p->scalars;
+    if (!p->scalars)
+        return NULL;
+    json_tokener_set_flags(p->scalars, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    json_object *root = parse_value(p, 0);
+    json_tokener_free(p->scalars);
+    if (!has_failed(p) && (peek(p) || (p->is_strict && p->at < p->length)))
+        reject(p, json_tokener_error_parse_unexpected);
+    return root;
 }
 
 gander_status json_parse(const void *text, size_t length, const char *name, json_object **out,
@@ -187,15 +204,13 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     *out = NULL;
     TRY(check_text_length(length, name, err));
     Text json = utf8_skip_mark((Text){text, length});
-    TRY(check_counts(json.bytes, json.length, name, err));
-    Parser p = {json.bytes, json.length, .scalars = json_tokener_new()};
-    if (!p.scalars)
-        return FAIL_MEMORY(err);
-    json_tokener_set_flags(p.scalars, JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS);
-    json_object *root = parse_value(&p, 0);
-    json_tokener_free(p.scalars);
-    if (!has_failed(&p) && peek(&p))
-        reject(&p, json_tokener_error_parse_unexpected);
+    JsonCounts counts = json_count_values(json);
+    if (counts.objects > MAX_OBJECTS || counts.values > MAX_VALUES)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: it has more than %d objects or %d values; check that it is the right JSON",
+                    name, MAX_OBJECTS, MAX_VALUES);
+    Parser p = {json.bytes, json.length};
+    json_object *root = parse_root(&p);
     if (!has_failed(&p) && (json_object_is_type(root, json_type_object) ||
                             json_object_is_type(root, json_type_array))) {
         *out = root;
@@ -207,7 +222,26 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     TRY(utf8_check(json, name, err)); /* That is then the cause. */
     return FAIL(err, GANDER_ERROR_FORMAT,
                 "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, p.at,
-                line_number_at(json.bytes, p.at), cause_of(p.error, json.bytes, json.length, p.at));
+                line_number_at(json.bytes, p.at), cause_of(&p));
+}
+
+gander_status json_parse_body(Text body, json_object **out, gander_error *err)
+{
+    *out = NULL;
+    TRY(check_text_length(body.length, "the body", err));
+    if (utf8_valid_length(body) < body.length)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the body is not valid JSON: it is not UTF-8");
+    Parser p = {body.bytes, body.length, .is_strict = true};
+    json_object *root = parse_root(&p);
+    if (!has_failed(&p) && json_object_is_type(root, json_type_object)) {
+        *out = root;
+        return GANDER_OK;
+    }
+    json_object_put(root);
+    if (p.out_of_memory)
+        return FAIL_MEMORY(err);
+    return FAIL(err, GANDER_ERROR_ARGUMENT, "the body is not valid JSON at byte %zu: %s", p.at,
+                cause_of(&p));
 }
 
 gander_status json_read_file(const char *path, json_object **out, gander_error *err)

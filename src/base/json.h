@@ -6,11 +6,22 @@
 
 #include <json-c/json.h>
 
-/* Parses strict JSON whose root is an object or an array, after any byte order mark. `name` is
+/* Parses JSON whose root is an object or an array, after any byte order mark. `name` is
  * for messages. The caller releases *out with json_object_put(). */
 gander_status json_parse(const void *text, size_t length, const char *name, json_object **out,
                          gander_error *err);
 gander_status json_read_file(const char *path, json_object **out, gander_error *err);
+
+/* Parses the body of a request, which must be an object in UTF-8. Unlike json_parse(), it refuses
+ * what json-c takes beyond the standard, such as NaN and "1.", since a reply may repeat values. */
+gander_status json_parse_body(Text body, json_object **out, gander_error *err);
+
+/* Counted from the text, since json-c takes up to 800 bytes for an object and 80 for a number. */
+typedef struct JsonCounts {
+    size_t objects, lists, values;
+} JsonCounts;
+
+JsonCounts json_count_values(Text json);
 
 /* Adds or replaces a member, and takes over `value`. Without memory it returns false, and the
  * caller still owns `value`. */

@@ -10,6 +10,14 @@ Character utf8_last(Text text)
     return (Character){CHARACTER_INVALID, 1};
 }
 
+size_t utf8_count(Text text)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < text.length; i++)
+        count += (text.bytes[i] & 0xc0) != 0x80;
+    return count;
+}
+
 size_t utf8_valid_length(Text text)
 {
     size_t at = 0;

@@ -41,6 +41,9 @@ static inline Character utf8_first(Text text)
 /* The same for its last character. */
 Character utf8_last(Text text);
 
+/* The number of characters in a text that is UTF-8. */
+size_t utf8_count(Text text);
+
 /* The length of the longest prefix that is UTF-8. */
 size_t utf8_valid_length(Text text);
 

@@ -1,7 +1,176 @@
-#include "chat/chat.h"
+/* A chat keeps a transcript, makes a turn of it for each reply, and steps a scheduler of its own on
+ * the caller's thread. */
+#include "gander/chat.h"
 
+#include "base/json_text.h"
+#include "chat/transcript.h"
+#include "chat/turns/turn.h"
 #include "runtime/runner.h"
+#include "schedule/scheduler.h"
 #include "text/unicode.h"
+
+/* A token of the reply that the caller has not asked for yet: one step may give several. */
+typedef struct QueuedPiece {
+    int32_t token;
+    gander_finish finish;
+    size_t start, length; /* Of its text. */
+} QueuedPiece;
+
+/* The request under way. */
+typedef struct Submission {
+    uint64_t id;
+    bool is_running;
+    gander_error error;
+    gander_usage usage;
+    gander_state *state;
+    QueuedPiece *unread;
+    size_t n_unread, n_read, capacity;
+    TextBuffer text;
+} Submission;
+
+struct gander_chat {
+    gander_runner *runner;
+    gander_chat_options options;
+    char *tools;                   /* Or NULL. */
+    gander_template *own_template; /* NULL if the caller gave one. */
+    gander_assistant *assistant;
+    gander_scheduler *scheduler;
+    const gander_state *origin; /* The scheduler's, or NULL. */
+    Transcript transcript;
+    gander_thinking thinking; /* Of the latest reply. */
+    size_t context_keep;
+    gander_turn *turn; /* Of the latest reply, while that can go on or be prepared for. */
+    Submission submission;
+    gander_chat_piece piece;
+    gander_message message;
+    gander_chat_usage usage;
+};
+
+/* Requests to the scheduler. */
+
+/* Replaces the scheduler, and with it the cache. `origin` may be NULL. One conversation needs only
+ * its recent snapshots, but it needs those however long it grows, so there is no fixed budget. */
+static gander_status chat_start_from(gander_chat *chat, const gander_state *origin,
+                                     gander_error *err)
+{
+    gander_scheduler_options options = {sizeof options, .memory = UINT64_MAX,
+                                        .no_drafts = chat->options.no_drafts, .origin = origin,
+                                        .cached_sequences = 2};
+    gander_scheduler *scheduler;
+    TRY(gander_scheduler_create(chat->runner, &options, &scheduler, err));
+    gander_scheduler_free(chat->scheduler);
+    chat->scheduler = scheduler;
+    chat->origin = scheduler->origin;
+    return GANDER_OK;
+}
+
+static bool keep_piece(Submission *submission, const gander_piece *piece)
+{
+    size_t start = submission->text.length;
+    text_buffer_append(&submission->text, (Text){piece->text, piece->length});
+    if (submission->text.failed ||
+        !RESERVE(submission->unread, submission->capacity, submission->n_unread + 1))
+        return false;
+    submission->unread[submission->n_unread++] =
+        (QueuedPiece){piece->token, piece->finish, start, piece->length};
+    return true;
+}
+
+static bool listen(void *user, const gander_event *event)
+{
+    gander_chat *chat = user;
+    Submission *submission = &chat->submission;
+    const gander_usage *usage = event->usage;
+    submission->usage = *usage;
+    if (event->kind == GANDER_EVENT_PROGRESS && !submission->error.status)
+        progress_report(&chat->options.progress, "reading the prompt",
+                        usage->read_tokens - usage->reused_tokens,
+                        usage->prompt_tokens - usage->reused_tokens, &submission->error);
+    if (event->kind == GANDER_EVENT_TOKEN && !keep_piece(submission, event->piece))
+        (void)FAIL_MEMORY(&submission->error);
+    if (event->kind == GANDER_EVENT_END) {
+        submission->is_running = false;
+        submission->state = event->state;
+        if (event->error && !submission->error.status)
+            submission->error = *event->error;
+    }
+    return !submission->error.status;
+}
+
+/* A chat that began from a state, such as a tuned one, cannot compute its origin again. So every
+ * prompt must still begin with the origin's tokens. */
+static gander_status check_start(const gander_chat *chat, const gander_request *request,
+                                 gander_error *err)
+{
+    const gander_state *origin = chat->origin;
+    if (!chat->transcript.has_own_start ||
+        common_prefix(origin->tokens, request->tokens,
+                      min_size(origin->position, request->n_tokens)) == origin->position)
+        return GANDER_OK;
+    return FAIL(err, GANDER_ERROR_STATE,
+                "the template no longer renders the start of the loaded conversation as it was "
+                "saved; use the same template and --think as then");
+}
+
+static void submission_end(gander_chat *chat)
+{
+    Submission *submission = &chat->submission;
+    if (submission->is_running)
+        gander_scheduler_cancel(chat->scheduler, submission->id);
+    while (submission->is_running)
+        gander_scheduler_step(chat->scheduler);
+    gander_state_free(submission->state);
+    free(submission->unread);
+    free(submission->text.bytes);
+    *submission = (Submission){0};
+}
+
+/* Submits the request of a turn, after the tokens of any state that the chat began from. */
+static gander_status submission_begin(gander_chat *chat, gander_request request, gander_error *err)
+{
+    submission_end(chat);
+    size_t n_first = chat->transcript.n_start_tokens;
+    int32_t *tokens = mem_alloc(n_first + request.n_tokens, sizeof *tokens);
+    size_t *branches = mem_alloc(request.n_branches, sizeof *branches);
+    gander_status status = tokens && branches ? GANDER_OK : FAIL_MEMORY(err);
+    if (status == GANDER_OK) {
+        if (n_first)
+            memcpy(tokens, chat->origin->tokens, n_first * sizeof *tokens);
+        memcpy(tokens + n_first, request.tokens, request.n_tokens * sizeof *tokens);
+        for (size_t i = 0; i < request.n_branches; i++)
+            branches[i] = n_first + request.branches[i];
+        request.tokens = tokens;
+        request.n_tokens += n_first;
+        request.branches = branches;
+        request.context_keep = chat->context_keep = chat->options.context_keep
+                                                        ? chat->options.context_keep
+                                                        : n_first + request.context_keep;
+        request.listener = listen;
+        request.user = chat;
+        status = check_start(chat, &request, err);
+    }
+    if (status == GANDER_OK)
+        status = gander_scheduler_submit(chat->scheduler, &request, &chat->submission.id, err);
+    chat->submission.is_running = status == GANDER_OK;
+    free(tokens);
+    free(branches);
+    return status;
+}
+
+/* Steps until there is a token to read, or the request has ended. */
+static gander_status submission_wait(gander_chat *chat, gander_error *err)
+{
+    Submission *submission = &chat->submission;
+    if (submission->n_read == submission->n_unread)
+        submission->n_read = submission->n_unread = submission->text.length = 0;
+    while (submission->is_running && submission->n_unread == 0)
+        gander_scheduler_step(chat->scheduler);
+    if (submission->n_unread || !submission->error.status)
+        return GANDER_OK;
+    return FAIL(err, submission->error.status, "%s", submission->error.message);
+}
+
+/* The conversation. */
 
 static gander_status check_utf8(Text text, const char *what, gander_error *err)
 {
@@ -104,8 +273,9 @@ bool gander_chat_undo(gander_chat *chat)
     return true;
 }
 
-gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
-                             bool count_only, gander_turn **out, gander_error *err)
+/* Makes the turn that replies to the first `count` entries. `tool_choice` may be NULL. */
+static gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
+                                    bool count_only, gander_turn **out, gander_error *err)
 {
     TextBuffer json = {0};
     transcript_write(&chat->transcript, count, &json);
@@ -270,7 +440,8 @@ gander_status gander_chat_finish(gander_chat *chat, gander_chat_listener listene
 bool gander_chat_prepare(gander_chat *chat)
 {
     submission_end(chat);
-    /* A turn knows neither of the chat's own start, nor of its own count to keep. */
+    /* A turn knows of neither the chat's starting tokens nor its context_keep, so with either it
+     * would prepare the wrong prompt. */
     if (chat->turn && !chat->transcript.n_start_tokens && !chat->options.context_keep)
         gander_turn_prepare_next(chat->turn, chat->scheduler, NULL);
     end_reply(chat);
@@ -280,4 +451,99 @@ bool gander_chat_prepare(gander_chat *chat)
 const gander_chat_usage *gander_chat_describe(const gander_chat *chat)
 {
     return &chat->usage;
+}
+
+/* A saved chat is a state file. Its state is the one from which the next message would go on, and
+ * its note holds the messages. */
+
+static gander_status try_question(gander_chat *chat, const char *question, bool count_only,
+                                  gander_turn **out, gander_error *err)
+{
+    Transcript *t = &chat->transcript;
+    TRY(transcript_add(t, ROLE_USER, text_of(question), err));
+    gander_status status = chat_make_turn(chat, t->count, NULL, count_only, out, err);
+    transcript_truncate(t, t->count - 1);
+    return status;
+}
+
+/* Prefills what every next prompt will begin with. Two different next messages show how much. */
+static gander_status compute_shared(gander_chat *chat, gander_error *err)
+{
+    gander_turn *why = NULL, *how = NULL;
+    gander_status status = try_question(chat, "Why", false, &why, err);
+    if (status == GANDER_OK)
+        status = try_question(chat, "How", true, &how, err);
+    if (status == GANDER_OK) {
+        const gander_turn_prompt *a = gander_turn_describe(why);
+        gander_request request = {
+            .size = sizeof request,
+            .tokens = a->tokens,
+            .n_tokens = turns_shared_tokens(why, how),
+            .context_keep = a->context_keep,
+            .prompt_only = true,
+            .keep_state = true,
+        };
+        if (request.n_tokens + chat->transcript.n_start_tokens)
+            status = submission_begin(chat, request, err);
+        else
+            status = chat->origin
+                         ? gander_state_fork(chat->origin, &chat->submission.state, err)
+                         : gander_state_create(chat->runner->model, &chat->submission.state, err);
+    }
+    gander_turn_free(why);
+    gander_turn_free(how);
+    return status == GANDER_OK ? submission_wait(chat, err) : status;
+}
+
+gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error *err)
+{
+    TRY(gander_check_writable(path, err));
+    submission_end(chat);
+    TextBuffer note = {0};
+    transcript_write(&chat->transcript, chat->transcript.count, &note);
+    append_string(&note, "}");
+    gander_status status = text_buffer_string(&note) ? GANDER_OK : FAIL_MEMORY(err);
+    if (status == GANDER_OK && (status = compute_shared(chat, err)) == GANDER_OK &&
+        (status = gander_state_set_note(chat->submission.state, note.bytes, err)) == GANDER_OK)
+        status = gander_state_save(chat->submission.state, path, err);
+    submission_end(chat);
+    free(note.bytes);
+    return status;
+}
+
+static gander_status read_conversation(const gander_chat *chat, const gander_state *state,
+                                       Transcript *out, gander_error *err)
+{
+    gander_status status = transcript_read(gander_state_note(state), out, err);
+    if (status == GANDER_OK && out->n_start_tokens > state->position)
+        return FAIL(err, GANDER_ERROR_FORMAT, "its conversation begins after its last token");
+    if (status != GANDER_ERROR_NOT_FOUND)
+        return status;
+    *out = (Transcript){.has_own_start = true, .n_start_tokens = state->position};
+    const char *system = chat->transcript.system;
+    return system && !(out->system = strdup(system)) ? FAIL_MEMORY(err) : GANDER_OK;
+}
+
+gander_status gander_chat_load(gander_chat *chat, const char *path, gander_error *err)
+{
+    submission_end(chat);
+    gander_state *state;
+    TRY(gander_state_create(chat->runner->model, &state, err));
+    Transcript transcript = {0};
+    gander_status status = gander_state_load(state, path, err);
+    if (status == GANDER_OK)
+        status = error_at(err, read_conversation(chat, state, &transcript, err), path);
+    if (status == GANDER_OK)
+        status = chat_start_from(chat, state, err);
+    gander_state_free(state);
+    if (status != GANDER_OK) {
+        transcript_free(&transcript);
+        return status;
+    }
+    gander_turn_free(chat->turn);
+    chat->turn = NULL;
+    chat->piece = (gander_chat_piece){0};
+    transcript_free(&chat->transcript);
+    chat->transcript = transcript;
+    return GANDER_OK;
 }

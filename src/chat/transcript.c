@@ -1,9 +1,11 @@
 #include "chat/transcript.h"
 
+#include "base/json_write.h"
+
 #define NOTE_START "{\"gander_chat\": "
 enum { NOTE_VERSION = 1 };
 
-static const char *const role_names[] = {"system", "user", "assistant", "tool"};
+static const char *const role_names[] = {ROLE_NAMES};
 
 gander_status transcript_add(Transcript *t, Role role, Text content, gander_error *err)
 {

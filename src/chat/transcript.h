@@ -1,4 +1,4 @@
-/* The messages of a chat, and their JSON, which serves a turn and a state file's note. */
+/* The messages of a chat. Their JSON is both the request for a turn and a state file's note. */
 #ifndef CHAT_TRANSCRIPT_H
 #define CHAT_TRANSCRIPT_H
 

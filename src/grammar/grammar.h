@@ -32,8 +32,8 @@ static inline Count count_after(Count count, uint32_t n)
 
 /* What a byte is part of. */
 enum {
-    MARK_MARKUP = 1, /* A special token may spell it, and it may complete the fence. */
-    /* No grammar can keep the keys of an object apart, so a Constraint does, by these. */
+    MARK_MARKUP = 1, /* Syntax, not content. A special token may spell it. */
+    /* A grammar cannot forbid a repeated key, so a Reader does that with the help of these. */
     MARK_OBJECT_START = 2,
     MARK_OBJECT_END = 4,
     MARK_KEY_START = 8,
@@ -58,7 +58,8 @@ struct gander_grammar {
     GrammarNode *nodes;
     size_t n_nodes, capacity;
     NodeId root;
-    /* A closing tag that only markup may spell, or empty. Its first byte occurs in it once. */
+    /* The tag that ends a raw string, such as </parameter>, or empty. A string must not contain it,
+     * so only markup may spell it. Its first byte occurs in it once. */
     Text fence;
 };
 

@@ -4,7 +4,6 @@
 
 #include "base/json.h"
 #include "grammar/characters.h"
-#include "text/read/builder.h"
 
 /* Nothing, a space, or a new line and its indentation. */
 NodeId grammar_gap(GrammarBuilder *b, NodeId next);
@@ -26,7 +25,7 @@ NodeId grammar_other_key(GrammarBuilder *b, Text *names, size_t n_names, NodeId 
 /* Exactly `value`, with gaps. NEVER if it holds a number that json-c could not keep. */
 NodeId grammar_constant(GrammarBuilder *b, json_object *value, NodeId next);
 
-/* Of a number, exactly. */
+/* A JSON number's exact value. */
 long double number_value(json_object *number);
 
 #endif

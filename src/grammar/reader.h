@@ -1,4 +1,4 @@
-/* A matcher that also keeps the keys of each JSON object apart. */
+/* A matcher that also refuses a key that its JSON object already has. */
 #ifndef GRAMMAR_READER_H
 #define GRAMMAR_READER_H
 
@@ -11,7 +11,8 @@ typedef struct Reader {
     size_t capacity;
 } Reader;
 
-/* All that has been read. To try a text, read it with a copy: that spoils only other copies. */
+/* How far the reader has come. To try a text, read it with a copy of the bookmark. That leaves the
+ * original valid, but not any other copy that was advanced. */
 typedef struct Bookmark {
     Position position;
     uint32_t n_keys;

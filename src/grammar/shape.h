@@ -1,5 +1,6 @@
-/* References, allOf, anyOf and oneOf are multiplied out: a schema is any of several shapes, and a
- * shape is all of several terms. */
+/* A schema in disjunctive normal form. References, allOf, anyOf and oneOf are multiplied out, so
+ * that a value fits a schema if it fits any of its shapes, and a shape if it fits all of its terms.
+ */
 #ifndef GRAMMAR_SHAPE_H
 #define GRAMMAR_SHAPE_H
 

@@ -1,4 +1,5 @@
-/* The keywords of one schema object, checked and read once. */
+/* A term is one object of a JSON Schema, with its keywords checked and read once. It only points to
+ * the schemas that it combines or contains, each of which is a term of its own. */
 #ifndef GRAMMAR_TERM_H
 #define GRAMMAR_TERM_H
 
@@ -29,11 +30,11 @@ typedef struct Limits {
 extern const Limits no_limits;
 void limits_narrow(Limits *limits, const Limits *by);
 
-/* What is absent is NULL. */
+/* A keyword that is absent is NULL. */
 typedef struct Term {
     json_object *schema;
     uint32_t number;
-    bool constrains; /* By itself, apart from the schemas that it combines. */
+    bool constrains; /* It rules out some values, even without the schemas it combines. */
     bool lists_values;
     Limits limits;
     json_object *target, *all_of, *any_of, *one_of;
@@ -61,7 +62,7 @@ void document_free(Document *d);
 NodeId document_fail(Document *d, json_object *schema, gander_status status, const char *format,
                      ...) PRINTF_LIKE(4);
 
-/* Of an array that may be NULL. */
+/* The length of an array that may be NULL. */
 static inline size_t json_count(const json_object *array)
 {
     return array ? json_object_array_length(array) : 0;

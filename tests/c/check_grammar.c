@@ -2,7 +2,7 @@
  *
  * In: "schema", as text, or the fields of ReplyRules; "texts" to match; and "n_replies" to make,
  * with the seeds from 0. With "scarce", each allocation is made to fail in turn. */
-#include "chat/tools/json_text.h"
+#include "base/json_text.h"
 #include "chat/turns/reply_grammar.h"
 #include "gander/gander.h"
 #include "grammar/reader.h"
@@ -10,7 +10,7 @@
 
 #include <stdio.h>
 
-enum { MAX_BIASES = 64 };
+enum { MAX_BIASES = 64, MAX_TOOLS = 256 };
 
 static gander_error err;
 static gander_runner *runner;
@@ -40,10 +40,19 @@ static gander_status make_grammar(json_object *order, gander_grammar **out)
         return gander_grammar_from_schema(schema.bytes, schema.length, out, &err);
     gander_prompt prompt = {.opens_thought = json_member_bool(order, "opens_thought", false),
                             .ends_in_tag = json_member_bool(order, "ends_in_tag", false)};
+    Tool tools[MAX_TOOLS];
+    json_object *functions = json_member(order, "functions");
+    ToolList listed = {tools, min_size(count_of(functions), MAX_TOOLS)};
+    for (size_t i = 0; i < listed.count; i++) {
+        json_object *function = json_object_array_get_idx(functions, i);
+        tools[i] =
+            (Tool){json_text(json_member(function, "name")), json_member(function, "parameters")};
+    }
     ReplyRules rules = {&prompt,
                         json_member_bool(order, "may_think", false),
+                        json_member(order, "value") != NULL,
                         json_member(order, "value"),
-                        json_member(order, "functions"),
+                        listed,
                         (CallFormat)integer(order, "format"),
                         json_member_bool(order, "single_call", false)};
     return reply_grammar(&rules, out, &err);

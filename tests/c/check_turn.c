@@ -3,7 +3,7 @@
  * In: "request", as text; "thinking"; "time"; and a reply, as "pieces" of [token, text].
  * With "scarce", each allocation is made to fail in turn. Given a whole model, each prompt is also
  * computed; with "idle" the next turn is prepared, and with a "seed" the model writes the reply. */
-#include "chat/tools/json_text.h"
+#include "base/json_text.h"
 #include "gander/gander.h"
 #include "scarce_memory.h"
 

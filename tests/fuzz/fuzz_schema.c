@@ -2,7 +2,7 @@
  * lets that reply be must be JSON. */
 #include "fuzz.h"
 
-#include "chat/tools/json_text.h"
+#include "base/json_text.h"
 #include "grammar/reader.h"
 
 enum { LONGEST_START = 48, LONGEST_END = 256 };

@@ -7,11 +7,10 @@
 
 enum { SINGLE_CALL = 1, ONLY_AT_START = 2, OPENS_THOUGHT = 4, ENDS_IN_TAG = 8, SKIPS_SPACE = 16 };
 
-static const char tools_text[] =
-    "[{\"function\": {\"name\": \"g\"}}, {\"function\": {\"name\": \"f\", \"parameters\": "
+static const char schema_text[] =
     "{\"properties\": {\"s\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"}, "
     "\"o\": {\"type\": \"object\"}, \"b\": {\"type\": [\"boolean\", \"null\"]}, "
-    "\"e\": {\"anyOf\": [{\"enum\": [1, \"1\"]}, {\"$ref\": \"#/properties/o\"}]}}}}}]";
+    "\"e\": {\"anyOf\": [{\"enum\": [1, \"1\"]}, {\"$ref\": \"#/properties/o\"}]}}}";
 
 static Reply sort(Text text, const CallRules *rules, unsigned flags, bool by_character)
 {
@@ -49,9 +48,11 @@ static void compare(const Reply *a, const Reply *b)
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static json_object *tools;
-    if (!tools)
-        REQUIRE(succeeds(json_parse(tools_text, strlen(tools_text), "tools", &tools, &why)));
+    static json_object *schema;
+    if (!schema)
+        REQUIRE(succeeds(json_parse(schema_text, strlen(schema_text), "f", &schema, &why)));
+    const Tool listed[] = {{text_of("g")}, {text_of("f"), schema}};
+    ToolList tools = {listed, COUNT_OF(listed)};
     if (size < 2)
         return 0;
     unsigned flags = data[1];

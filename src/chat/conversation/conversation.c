@@ -1,51 +1,55 @@
 #include "chat/conversation/conversation.h"
 
-#include "chat/conversation/messages.h"
+#include "base/utf8.h"
+#include "chat/conversation/builder.h"
 #include "text/chat_settings.h"
-#include "text/unicode.h"
 
-static gander_status refuse_variable(const Field *variables, const char *key, gander_error *err)
+static void refuse_variable(Field variables, const char *key)
 {
-    if (!json_object_object_get_ex(variables->value, key, NULL))
-        return GANDER_OK;
-    return FAIL(err, GANDER_ERROR_ARGUMENT, "%s cannot set \"%s\"; leave it out", variables->path,
-                key);
+    if (json_object_object_get_ex(variables.value, key, NULL))
+        field_refuse(variables, GANDER_ERROR_ARGUMENT, "cannot set \"%s\"; leave it out", key);
 }
 
-static gander_status read_variables(Conversation *c, const Field *request, gander_error *err)
+/* Every API takes vLLM's "chat_template_kwargs". */
+static void read_variables(Conversation *c, Field request)
 {
     static const char *const reserved[] = {"messages", "tools", "add_generation_prompt"};
-    Field variables, thinking;
-    TRY(field_optional(request, "chat_template_kwargs", json_type_object, &variables, err));
+    Field variables = field_optional(request, "chat_template_kwargs", json_type_object);
     for (size_t i = 0; i < COUNT_OF(reserved); i++)
-        TRY(refuse_variable(&variables, reserved[i], err));
+        refuse_variable(variables, reserved[i]);
     for (size_t i = 0; i < N_NAMED_TOKENS; i++)
-        TRY(refuse_variable(&variables, named_token_keys[i], err));
+        refuse_variable(variables, named_token_keys[i]);
     c->variables = variables.value;
-    TRY(field_optional(&variables, "enable_thinking", json_type_boolean, &thinking, err));
-    if (thinking.value || json_member(c->variables, "thinking"))
+    if (field_optional(variables, "enable_thinking", json_type_boolean).value ||
+        json_member(c->variables, "thinking"))
         c->thinking = GANDER_THINKING_DEFAULT;
-    return GANDER_OK;
 }
 
-static gander_status read_continuation(Conversation *c, const Field *request, gander_error *err)
+static gander_status check_demands(const Conversation *c, gander_error *err)
 {
-    Field field;
-    TRY(field_optional(request, "continue_final_message", json_type_boolean, &field, err));
-    c->continues = json_object_get_boolean(field.value);
     const Message *last = &c->messages[c->n_messages - 1];
+    if (c->must_call && c->callable.count == 0)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "\"tool_choice\" demands a call, but there are no tools");
     if (c->continues && (last->role != ROLE_ASSISTANT || last->n_calls))
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "only a last message of the assistant, with no tool calls, can be continued");
+    if (c->continues && (c->must_call || c->wants_json))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "a message cannot be continued under a response_format or a forced "
+                    "tool_choice; leave one of them out");
     return GANDER_OK;
 }
 
-static gander_status parse_request(Text json, json_object **out, gander_error *err)
+static gander_status get_request(const gander_turn_options *o, json_object **out, gander_error *err)
 {
+    Text json = o->json ? (Text){o->json, o->length} : text_of("");
     size_t valid = utf8_valid_length(json);
     if (valid < json.length)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "byte %zu of the request is not UTF-8", valid + 1);
-    if (json_parse(json.bytes, json.length, "", out, NULL) == GANDER_ERROR_MEMORY)
+    if (o->parsed)
+        *out = json_object_get(o->parsed);
+    else if (json_parse(json.bytes, json.length, "", out, NULL) == GANDER_ERROR_MEMORY)
         return FAIL_MEMORY(err);
     if (!json_object_is_type(*out, json_type_object))
         return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -53,22 +57,31 @@ static gander_status parse_request(Text json, json_object **out, gander_error *e
     return GANDER_OK;
 }
 
-gander_status conversation_read(Text json, gander_thinking thinking, Conversation *out,
+gander_status conversation_read(const gander_turn_options *options, Conversation *out,
                                 gander_error *err)
 {
-    *out = (Conversation){.thinking = thinking};
-    if ((unsigned)thinking > GANDER_THINKING_OFF)
+    static RequestReader *const readers[] = {
+        [GANDER_API_CHAT_COMPLETIONS] = read_chat_completions_request,
+        [GANDER_API_RESPONSES] = read_responses_request,
+        [GANDER_API_MESSAGES] = read_messages_request,
+    };
+    *out = (Conversation){.thinking = options->thinking};
+    if ((unsigned)options->thinking > GANDER_THINKING_OFF)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`thinking` is none of GANDER_THINKING_*");
-    TRY(parse_request(json, &out->request, err));
-    Field request = {out->request};
-    TRY(read_tools(out, &request, err));
-    TRY(read_messages(out, &request, err));
-    TRY(read_variables(out, &request, err));
-    return read_continuation(out, &request, err);
+    if ((unsigned)options->api >= COUNT_OF(readers))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "`api` is none of GANDER_API_*");
+    TRY(get_request(options, &out->request, err));
+    ConversationBuilder builder = {out};
+    Field request = {out->request, &builder.error};
+    readers[options->api](&builder, request);
+    read_variables(out, request);
+    TRY(conversation_finish(&builder, err));
+    return check_demands(out, err);
 }
 
 void conversation_free(Conversation *conversation)
 {
+    free(conversation->messages);
     json_object_put(conversation->request);
     arena_free(&conversation->arena);
 }

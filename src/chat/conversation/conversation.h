@@ -1,48 +1,58 @@
-/* The messages and tools of a request, checked and in the one shape that every template takes. */
+/* A chat request, whichever API it came by: its messages, its tools, and what it demands of the
+ * reply. All that follows works on this, and never looks at the request's JSON again. */
 #ifndef CHAT_CONVERSATION_CONVERSATION_H
 #define CHAT_CONVERSATION_CONVERSATION_H
 
 #include "chat/tools/call_syntax.h"
-#include "chat/tools/json_text.h"
 #include "gander/turn.h"
 
 #include <time.h>
 
-typedef enum Role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL } Role;
+typedef enum Role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, N_ROLES } Role;
+
+#define ROLE_NAMES "system", "user", "assistant", "tool"
 
 typedef struct Message {
     Role role;
     Text content;
-    Text thought, name, call_id; /* Those that it lacks have NULL bytes. */
+    Text thought, name, call_id; /* Those that the message lacks have NULL bytes. */
     ToolCall *calls;
     size_t n_calls;
 } Message;
 
-/* A byte of a message's content, or else the end of a tool. */
-typedef struct Position {
+/* A place in a conversation: a byte of a message's content, or else the end of a tool. */
+typedef struct Place {
     size_t index, offset;
     bool is_tool;
-} Position;
+} Place;
 
-enum { MOST_MARKS = 4 };
+enum { MAX_BREAKPOINTS = 4 };
 
 /* A zeroed Conversation is empty. */
 typedef struct Conversation {
-    Message *messages; /* Only the first can be the system's. */
+    Message *messages; /* Only the first can be a system message. */
     size_t n_messages;
-    json_object *tools;     /* A list that is not empty, or NULL. */
-    json_object *variables; /* More for the template, or NULL. */
+    bool continues; /* The reply goes on from the last message, which is the assistant's. */
+    /* Where the client expects later prompts to part from this one: its last "cache_control"s. */
+    Place breakpoints[MAX_BREAKPOINTS];
+    size_t n_breakpoints;
+
+    ToolList tools;    /* All that the prompt describes. */
+    ToolList callable; /* Those that the reply may call. */
+    bool must_call, single_call;
+    bool wants_json;
+    json_object *schema; /* Of that JSON. NULL stands for any object. */
+
     gander_thinking thinking;
-    bool continues;             /* The reply goes on from the last message. */
-    Position marks[MOST_MARKS]; /* The last that have a "cache_control". */
-    size_t n_marks;
-    time_t now;
-    json_object *request;
+    json_object *variables; /* More variables for the template, or NULL. */
+    time_t now;             /* What the template is told the time is. */
+
+    json_object *request; /* These two own all that the fields above point to. */
     Arena arena;
 } Conversation;
 
-/* The caller frees `out`, even after a failure. */
-gander_status conversation_read(Text json, gander_thinking thinking, Conversation *out,
+/* Reads the request of `options`. The caller frees `out`, even after a failure. */
+gander_status conversation_read(const gander_turn_options *options, Conversation *out,
                                 gander_error *err);
 void conversation_free(Conversation *conversation);
 

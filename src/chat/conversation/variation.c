@@ -1,10 +1,12 @@
 #include "chat/conversation/variation.h"
 
+#include "base/json_write.h"
 #include "text/unicode.h"
 
-/* Signals that pass through the template. UTF-8 has no such bytes, so no request can hold them. */
+/* Marker bytes that pass through the template, to be found in its output. UTF-8 has no such bytes,
+ * so no request can hold them. END shows where the variation is to be cut off. */
 #define END "\xfd"
-#define OWN_BEGIN "\xfe" /* What lies between these is ours, and may spell a special token. */
+#define OWN_BEGIN "\xfe" /* Text between these two is gander's, and may spell a special token. */
 #define OWN_END "\xff"
 
 typedef struct VariationWriter {
@@ -14,34 +16,32 @@ typedef struct VariationWriter {
     TextBuffer json, content;
 } VariationWriter;
 
-static const Message *message_at(const Variation *d, size_t index)
+static const Message *message_at(const Variation *v, size_t index)
 {
-    if (index < d->n_messages)
-        return &d->conversation->messages[index];
-    return index - d->n_messages < d->n_more ? &d->more[index - d->n_messages] : NULL;
+    if (index < v->n_messages)
+        return &v->conversation->messages[index];
+    return index - v->n_messages < v->n_more ? &v->more[index - v->n_messages] : NULL;
 }
 
-static bool ends_in(const Variation *d, size_t index, bool is_tool)
+static bool ends_in(const Variation *v, size_t index, bool is_tool)
 {
-    return d->end && d->end->index == index && d->end->is_tool == is_tool;
+    return v->end && v->end->index == index && v->end->is_tool == is_tool;
 }
 
-static void write_tools(const Variation *d, TextBuffer *out, const char *separator)
+static void write_tools(const Variation *v, TextBuffer *out, const char *separator)
 {
-    json_object *tools = d->conversation->tools;
-    for (size_t i = 0; i < json_object_array_length(tools); i++) {
+    ToolList tools = v->conversation->tools;
+    for (size_t i = 0; i < tools.count; i++) {
         append_string(out, i ? separator : "");
-        append_string(out, "{");
-        json_write_members(out, json_object_array_get_idx(tools, i), "cache_control");
-        json_write_end(out, '}');
-        if (ends_in(d, i, true)) {
+        text_buffer_append(out, tools.items[i].json);
+        if (ends_in(v, i, true)) {
             append_string(out, separator);
             append_string(out, "{\"type\": \"function\", \"function\": {\"name\": \"" END "\"}}");
         }
     }
 }
 
-/* Each of these adds to the content at hand. */
+/* The add_ functions append to `content`, the text of the message that is being written. */
 
 static void add_own(VariationWriter *w, const char *syntax)
 {
@@ -120,10 +120,10 @@ static void write_calls(VariationWriter *w, const Message *m)
     json_write_end(&w->json, ']');
 }
 
-/* Writes `m`, with the content at hand in place of its own. */
+/* Writes `m` as JSON, with the writer's `content` in place of its own. */
 static void write_message(VariationWriter *w, const Message *m)
 {
-    static const char *const roles[] = {"system", "user", "assistant", "tool"};
+    static const char *const roles[] = {ROLE_NAMES};
     append_string(&w->json, "{");
     write_member(w, "role", text_of(roles[m->role]));
     if (m->n_calls && w->content.length == 0 && w->traits->wants_null_content)
@@ -148,16 +148,16 @@ static bool prints_calls_of(const VariationWriter *w, const Message *m)
 
 static void write_messages(VariationWriter *w)
 {
-    const Variation *d = w->variation;
+    const Variation *v = w->variation;
     size_t index = 0;
-    if (d->conversation->tools && !w->traits->prints_tools) {
-        if (message_at(d, 0)->role == ROLE_SYSTEM)
+    if (v->conversation->tools.count && !w->traits->prints_tools) {
+        if (message_at(v, 0)->role == ROLE_SYSTEM)
             add_content(w, index++);
         add_description(w);
         write_message(w, &(Message){ROLE_SYSTEM});
     }
-    while (message_at(d, index)) {
-        Message m = *message_at(d, index);
+    while (message_at(v, index)) {
+        Message m = *message_at(v, index);
         if (m.role == ROLE_TOOL && !w->traits->prints_results) {
             index = add_results(w, index);
             m = (Message){ROLE_USER};
@@ -187,7 +187,7 @@ static void write_variables(VariationWriter *w)
     append_string(&w->json, "\"messages\": [");
     write_messages(w);
     json_write_end(&w->json, ']');
-    if (c->tools && w->traits->prints_tools) {
+    if (c->tools.count && w->traits->prints_tools) {
         append_string(&w->json, ", \"tools\": [");
         write_tools(w->variation, &w->json, ", ");
         append_string(&w->json, "]");
@@ -196,7 +196,8 @@ static void write_variables(VariationWriter *w)
     append_string(&w->json, ", \"add_generation_prompt\": true}");
 }
 
-/* As transformers continues a message: white space at the end goes if the template trims. */
+/* Cuts the text at END. If the template trims messages, white space before END goes too, as when
+ * transformers continues a message. */
 static bool cut_at_end(Rendering *r)
 {
     Text text = text_buffer_view(&r->text);
@@ -212,6 +213,7 @@ static bool cut_at_end(Rendering *r)
     return true;
 }
 
+/* Removes the OWN markers, and records the text between them as the template's own. */
 static void claim_own(Rendering *r)
 {
     size_t length = 0;

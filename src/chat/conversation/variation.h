@@ -1,4 +1,5 @@
-/* A conversation, or a variation on it, put to the template in the way that this one needs. */
+/* Renders a conversation with its chat template. To learn what later prompts will look like, gander
+ * also renders variations: the first few messages, perhaps with made-up ones after them. */
 #ifndef CHAT_CONVERSATION_VARIATION_H
 #define CHAT_CONVERSATION_VARIATION_H
 
@@ -8,10 +9,10 @@
 typedef struct Variation {
     const TemplateTraits *traits;
     const Conversation *conversation;
-    size_t n_messages;   /* The first of the conversation's... */
-    const Message *more; /* ...and then these. */
+    size_t n_messages;   /* How many of the conversation's messages it has. */
+    const Message *more; /* The messages that follow those. */
     size_t n_more;
-    const Position *end; /* Unless NULL, the rendering is cut off where this comes to stand. */
+    const Place *end; /* Unless this is NULL, the rendered text is cut off at that place. */
 } Variation;
 
 /* The caller frees `out`, even after a failure. */

@@ -1,14 +1,15 @@
 #ifndef CHAT_TEMPLATES_TEMPLATE_H
 #define CHAT_TEMPLATES_TEMPLATE_H
 
+#include "chat/templates/rwkv.h"
 #include "gander/template.h"
 #include "runtime/turn_end.h"
 
 struct gander_template {
     const gander_tokenizer *tokenizer; /* Or NULL. */
     char *name;                        /* For messages. */
-    Jinja *usual, *for_tools;          /* The second is mostly NULL. */
-    json_object *settings;             /* The variables that need not be given. */
+    Jinja *usual, *for_tools;          /* Few models have a second template for tools. */
+    json_object *settings;             /* Defaults for variables, such as bos_token. */
     JinjaLimits limits;
     bool is_rwkv; /* Turns end at a blank line, and not at a token. */
     TurnEnd stop; /* Its text ends a turn. It is empty where the model knows that end itself. */
@@ -20,13 +21,8 @@ typedef struct Variables {
     time_t now;
 } Variables;
 
-gander_status variables_read(const gander_variables *given, Variables *out, gander_error *err);
-
-/* The caller frees `out`, even after a failure. */
-gander_status template_render(const gander_template *chat_template, Variables variables,
-                              Rendering *out, gander_error *err);
-
-/* The two halves of gander_template_encode(). The first may change the variables. */
+/* The two halves of gander_template_encode(). The first may change the variables, and its caller
+ * frees `out` even after a failure. */
 gander_status prompt_render(const gander_template *chat_template, Variables variables,
                             Rendering *out, gander_error *err);
 gander_status prompt_encode(const gander_template *chat_template, const Rendering *rendering,

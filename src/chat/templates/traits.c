@@ -19,15 +19,15 @@ static const char sample_request[] =
     "\"description\": \"" TOOL_WORDS "\", \"parameters\": {\"type\": \"object\", \"properties\":"
     "{\"key\": {\"type\": \"string\", \"description\": \"A key.\"}}, \"required\": [\"key\"]}}}]}";
 
-typedef struct Trial {
+typedef struct Probe {
     TemplateTraits tried;
     Conversation sample;
     Rendering rendering;
     bool out_of_memory;
-} Trial;
+} Probe;
 
 /* What the template makes of the sample's first messages; nothing if it refuses them. */
-static Text try_rendering(Trial *t, size_t n_messages)
+static Text try_rendering(Probe *t, size_t n_messages)
 {
     rendering_free(&t->rendering);
     Variation variation = {&t->tried, &t->sample, n_messages};
@@ -61,26 +61,26 @@ static bool recognize_format(Text text, CallFormat *out)
     return false;
 }
 
-static void find_calls(Trial *t, TemplateTraits *d)
+static void find_calls(Probe *t, TemplateTraits *found)
 {
     /* Some templates print the calls only of a message with no content, and others fail on one. */
-    for (int attempt = 0; attempt < 4 && !d->prints_calls; attempt++) {
-        t->tried.wants_string_arguments = d->wants_string_arguments = attempt >= 2;
-        t->tried.wants_null_content = d->wants_null_content = attempt % 2 == 0;
-        d->prints_calls = recognize_format(try_rendering(t, 3), &d->format);
+    for (int attempt = 0; attempt < 4 && !found->prints_calls; attempt++) {
+        t->tried.wants_string_arguments = found->wants_string_arguments = attempt >= 2;
+        t->tried.wants_null_content = found->wants_null_content = attempt % 2 == 0;
+        found->prints_calls = recognize_format(try_rendering(t, 3), &found->format);
     }
-    if (!d->prints_calls)
+    if (!found->prints_calls)
         return;
     Text text = text_buffer_view(&t->rendering.text);
-    d->prints_tools = find(text, TOOL_WORDS);
-    d->prints_results = find(text, RESULT);
+    found->prints_tools = find(text, TOOL_WORDS);
+    found->prints_results = find(text, RESULT);
     t->sample.messages[1].content = text_of(PROSE);
     text = try_rendering(t, 3);
-    const char *call = find_call(text, d->format), *prose = find(text, PROSE);
-    d->prints_calls_after_prose = call && (!prose || prose < call);
+    const char *call = find_call(text, found->format), *prose = find(text, PROSE);
+    found->prints_calls_after_prose = call && (!prose || prose < call);
 }
 
-static size_t count_tokens(Trial *t, const char *text)
+static size_t count_tokens(Probe *t, const char *text)
 {
     IdList ids = {0};
     t->out_of_memory |= tokenizer_encode_chat(t->tried.chat_template->tokenizer, text_of(text),
@@ -90,14 +90,14 @@ static size_t count_tokens(Trial *t, const char *text)
 }
 
 /* For a template that prints no calls, or none that can be read back. */
-static CallFormat choose_format(Trial *t)
+static CallFormat choose_format(Probe *t)
 {
     if (count_tokens(t, DEEPSEEK_CALLS_BEGIN) == 1)
         return CALLS_DEEPSEEK_FENCED;
     return find(try_rendering(t, 1), "\nAssistant:") ? CALLS_MARKDOWN : CALLS_TAGGED_LIST;
 }
 
-static bool thinks_unasked(Trial *t)
+static bool thinks_unasked(Probe *t)
 {
     t->sample.thinking = GANDER_THINKING_ON;
     if (find(try_rendering(t, 1), "<think"))
@@ -111,13 +111,13 @@ gander_status template_traits_find(const gander_template *chat_template, Templat
 {
     static const char common_text[] = "the thing\n\n";
     *out = (TemplateTraits){chat_template};
-    Trial t = {{chat_template, .prints_tools = true, .prints_calls = true,
+    Probe t = {{chat_template, .prints_tools = true, .prints_calls = true,
                 .prints_calls_after_prose = true, .prints_results = true}};
-    gander_status status =
-        conversation_read(text_of(sample_request), GANDER_THINKING_DEFAULT, &t.sample, err);
+    gander_turn_options request = {sizeof request, sample_request, strlen(sample_request)};
+    gander_status status = conversation_read(&request, &t.sample, err);
     if (status == GANDER_OK) {
         find_calls(&t, out);
-        t.sample.tools = NULL;
+        t.sample.tools.count = 0;
         if (!out->prints_calls)
             out->format = choose_format(&t);
         out->thinks_unasked = thinks_unasked(&t);

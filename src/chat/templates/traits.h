@@ -1,20 +1,20 @@
-/* What a template does with tools and thoughts. It is found by trying, so it needs no model's name.
- */
+/* What a template does with tools and thoughts. gander finds out by rendering a sample
+ * conversation, so it needs no list of models. */
 #ifndef CHAT_TEMPLATES_TRAITS_H
 #define CHAT_TEMPLATES_TRAITS_H
 
 #include "chat/templates/template.h"
-#include "chat/tools/call_format.h"
+#include "chat/tools/call_syntax.h"
 
 typedef struct TemplateTraits {
     const gander_template *chat_template;
     CallFormat format;
-    /* What it does not print is written into the text of the messages. */
+    /* Whatever the template does not print, gander writes into the content of the messages. */
     bool prints_tools, prints_calls, prints_calls_after_prose, prints_results;
     bool wants_string_arguments;
     bool wants_null_content; /* In a message that has only calls. */
     bool thinks_unasked;     /* The model opens its thought itself. */
-    bool tokens_merge;       /* It has more than a vocabulary of bytes. */
+    bool tokens_merge;       /* Some tokens are longer than a byte. */
 } TemplateTraits;
 
 gander_status template_traits_find(const gander_template *chat_template, TemplateTraits *out,

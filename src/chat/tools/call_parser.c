@@ -8,16 +8,6 @@ typedef struct CallParser {
     CallList *calls;
 } CallParser;
 
-json_object *find_function(json_object *tools, Text name)
-{
-    for (size_t i = 0; tools && i < json_object_array_length(tools); i++) {
-        json_object *function = json_member(json_object_array_get_idx(tools, i), "function");
-        if (text_equals(json_string_text(json_member(function, "name")), name))
-            return function;
-    }
-    return NULL;
-}
-
 ToolCall call_list_get(const CallList *calls, size_t index)
 {
     const ParsedCall *call = &calls->items[index];
@@ -99,7 +89,7 @@ static bool take_call_object(CallParser *p)
     name = text_slice(name, 1, name.length - 1);
     /* With no marker, only the name tells a call from an answer in JSON. */
     bool is_bare = p->rules->format == CALLS_BARE_JSON;
-    if (is_bare && !find_function(p->rules->tools, name))
+    if (is_bare && !find_tool(p->rules->tools, name))
         return false;
     Text arguments = json_text_member(object, "arguments");
     if (arguments.length == 0)
@@ -183,7 +173,8 @@ static bool take_tagged_call(CallParser *p, const TaggedSyntax *syntax)
     Text name;
     if (!take_word(p->c, syntax->after_name, &name) || !is_function_name(name))
         return false;
-    json_object *schema = json_member(find_function(p->rules->tools, name), "parameters");
+    const Tool *tool = find_tool(p->rules->tools, name);
+    json_object *schema = tool ? tool->parameters : NULL;
     TextBuffer *out = &p->calls->text;
     size_t start = out->length;
     text_buffer_append(out, name);

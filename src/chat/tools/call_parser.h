@@ -2,14 +2,14 @@
 #ifndef CHAT_TOOLS_CALL_PARSER_H
 #define CHAT_TOOLS_CALL_PARSER_H
 
+#include "base/json_text.h"
 #include "chat/tools/call_syntax.h"
-#include "chat/tools/json_text.h"
 
 typedef struct CallRules {
     CallFormat format;
-    json_object *tools; /* As OpenAI has them. */
-    bool single_call;   /* Any after the first are dropped. */
-    bool only_at_start; /* The answer is otherwise JSON, whose strings may hold anything. */
+    ToolList tools;
+    bool single_call;   /* Calls after the first are dropped. */
+    bool only_at_start; /* For an answer in JSON, whose strings may look like calls. */
 } CallRules;
 
 /* Its name, and then its arguments, begin at `start` in the list's text. */
@@ -31,8 +31,5 @@ bool take_calls(TextCursor *c, const CallRules *rules, CallList *calls);
 
 ToolCall call_list_get(const CallList *calls, size_t index); /* Without an id. */
 void call_list_truncate(CallList *calls, size_t count);
-
-/* The "function" of the tool that has this name, or NULL. */
-json_object *find_function(json_object *tools, Text name);
 
 #endif

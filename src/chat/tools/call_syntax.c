@@ -56,3 +56,11 @@ bool is_function_name(Text name)
             return false;
     return name.length && name.length <= LONGEST_NAME;
 }
+
+const Tool *find_tool(ToolList tools, Text name)
+{
+    for (size_t i = 0; i < tools.count; i++)
+        if (text_equals(tools.items[i].name, name))
+            return &tools.items[i];
+    return NULL;
+}

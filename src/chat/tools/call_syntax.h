@@ -1,9 +1,21 @@
-/* How each format spells tool calls and their results. */
+/* Tools and their calls, and how each format spells a call and its result. */
 #ifndef CHAT_TOOLS_CALL_SYNTAX_H
 #define CHAT_TOOLS_CALL_SYNTAX_H
 
 #include "base/buffer.h"
-#include "chat/tools/call_format.h"
+#include "base/json.h"
+
+/* The ways in which models write a tool call. */
+typedef enum CallFormat {
+    CALLS_TAGGED_JSON,     /* Qwen2.5, Qwen3, Qwen3-Next: <tool_call>{"name", "arguments"} */
+    CALLS_PARAMETERS,      /* Qwen3.5, Qwen3-Coder: <tool_call><function=NAME><parameter=KEY> */
+    CALLS_DEEPSEEK_FENCED, /* V3 and R1: markers, the name, and fenced JSON */
+    CALLS_DEEPSEEK_PLAIN,  /* V3.1: markers around the name and JSON */
+    CALLS_DSML,            /* V3.2: invoke and parameter tags */
+    CALLS_BARE_JSON,       /* Llama 3: {"name", "parameters"} */
+    CALLS_TAGGED_LIST,     /* SmolLM2: <tool_call>[{"name", "arguments"}] */
+    CALLS_MARKDOWN,        /* RWKV-7 G1: **Tool Call:** and fenced JSON */
+} CallFormat;
 
 enum { N_CALL_FORMATS = CALLS_MARKDOWN + 1 };
 
@@ -16,6 +28,19 @@ enum { N_CALL_FORMATS = CALLS_MARKDOWN + 1 };
 #define DSML_CLOSE "</｜DSML｜"
 #define MARKDOWN_CALL "**Tool Call:**"
 #define MARKDOWN_RESULT "### Tool Output"
+
+typedef struct Tool {
+    Text name;
+    json_object *parameters; /* A JSON Schema, or NULL. */
+    Text json;               /* The whole tool, as a template is shown it. */
+} Tool;
+
+typedef struct ToolList {
+    const Tool *items;
+    size_t count;
+} ToolList;
+
+const Tool *find_tool(ToolList tools, Text name); /* NULL if none has that name. */
 
 typedef struct ToolCall {
     Text id, name;

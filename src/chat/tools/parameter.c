@@ -1,5 +1,6 @@
 #include "chat/tools/parameter.h"
 
+#include "grammar/pointer.h"
 #include "text/unicode.h"
 
 typedef unsigned Types; /* A bit for each json_type. */
@@ -7,11 +8,12 @@ typedef unsigned Types; /* A bit for each json_type. */
 #define TYPE(name) (1u << json_type_##name)
 #define ANY_TYPE (~0u)
 
-enum { LONGEST_KEY = 256, MOST_VISITS = 256 };
+enum { LONGEST_KEY = 256, MAX_VISITS = 256 };
 
 typedef struct Search {
     json_object *root;
-    size_t visits; /* References may form a circle. */
+    TextBuffer *out; /* It records a lack of memory. */
+    size_t visits;   /* References may form a circle. */
 } Search;
 
 static json_object *member_named(json_object *object, Text key)
@@ -26,15 +28,10 @@ static json_object *member_named(json_object *object, Text key)
 /* What a "$ref" such as "#/$defs/Unit" points to, or NULL. */
 static json_object *referent(const Search *search, json_object *schema)
 {
-    const char *path = json_member_string(schema, "$ref");
-    if (!path || *path++ != '#')
-        return NULL;
-    json_object *found = search->root;
-    while (*path++ == '/') {
-        Text step = {path, strcspn(path, "/")};
-        found = member_named(found, step);
-        path += step.length;
-    }
+    Text pointer = json_text(json_member(schema, "$ref"));
+    json_object *found = NULL;
+    if (text_starts_with(pointer, text_of("#")))
+        search->out->failed |= !pointer_follow(search->root, pointer, &found);
     return found;
 }
 
@@ -72,10 +69,10 @@ static Types union_of(json_object *list, Types (*types_of_item)(json_object *))
 
 static const char *const combiners[] = {"allOf", "anyOf", "oneOf"};
 
-/* NOLINTBEGIN(misc-no-recursion): no deeper than MOST_VISITS. */
+/* NOLINTBEGIN(misc-no-recursion): no deeper than MAX_VISITS. */
 static Types allowed_types(Search *search, json_object *schema)
 {
-    if (!schema || ++search->visits > MOST_VISITS)
+    if (!schema || ++search->visits > MAX_VISITS)
         return ANY_TYPE;
     json_object *type = json_member(schema, "type"), *constant;
     Types types = types_named(type) & union_of(type, types_named) &
@@ -98,7 +95,7 @@ static Types allowed_types(Search *search, json_object *schema)
 
 static json_object *find_property(Search *search, json_object *schema, Text key)
 {
-    if (!schema || ++search->visits > MOST_VISITS)
+    if (!schema || ++search->visits > MAX_VISITS)
         return NULL;
     json_object *found = member_named(json_member(schema, "properties"), key);
     for (size_t i = 0; i < COUNT_OF(combiners); i++) {
@@ -124,8 +121,8 @@ static Text without_python(Text text)
 
 void write_parameter(TextBuffer *out, json_object *schema, Text key, Text text)
 {
-    json_object *property = find_property(&(Search){schema}, schema, key);
-    Types allowed = allowed_types(&(Search){schema}, property);
+    json_object *property = find_property(&(Search){schema, out}, schema, key);
+    Types allowed = allowed_types(&(Search){schema, out}, property);
     Text value = without_python(text_trim_end(text_trim_start(text)));
     json_type type;
     if (json_text_type(value, &type) && type != json_type_string &&

@@ -2,7 +2,7 @@
 #ifndef CHAT_TOOLS_PARAMETER_H
 #define CHAT_TOOLS_PARAMETER_H
 
-#include "chat/tools/json_text.h"
+#include "base/json_text.h"
 
 /* Writes `text` as the JSON value that the member `key` of `schema` makes of it. Text that is no
  * such value becomes a string, as does all text where the schema allows nothing else. */

@@ -1,27 +1,35 @@
-/* Where later prompts will part from this one. Only the template knows what it rewrites, so it is
- * tried on conversations that differ. */
+/* What the later prompts of a conversation will share with this one. A recurrent state cannot be
+ * cut short as a KV cache can, so the prefix cache needs a snapshot at each point where a later
+ * prompt parts from this one. Those points are the prompt's branches. Only the template knows what
+ * it will rewrite, so they are found by rendering variations of the conversation and comparing
+ * tokens. */
 #ifndef CHAT_TURNS_BRANCHES_H
 #define CHAT_TURNS_BRANCHES_H
 
-#include "chat/turns/overlap.h"
+#include "chat/conversation/variation.h"
 
-enum { MOST_BRANCHES = MOST_MARKS + 4 };
+enum { MAX_BRANCHES = MAX_BREAKPOINTS + 4 };
+
+typedef struct RenderedPrompt {
+    const Rendering *rendering;
+    const gander_prompt *prompt;
+} RenderedPrompt;
 
 typedef struct BranchList {
-    size_t counts[MOST_BRANCHES]; /* Of first tokens, ascending. */
+    size_t counts[MAX_BRANCHES]; /* How many tokens come before each branch, in ascending order. */
     size_t count;
-    size_t before_user; /* The tokens before the first message that is not the system's. */
+    size_t before_user; /* The tokens before the first message that is not a system message. */
 } BranchList;
 
 gander_status branches_find(const TemplateTraits *traits, const Conversation *conversation,
                             RenderedPrompt known, BranchList *out, gander_error *err);
 
-/* The variation in which `pair`, a reply and the message after it, follow the conversation. */
-Variation variation_going_on(const TemplateTraits *traits, const Conversation *conversation,
-                             const Message pair[2], const Position *end);
+/* Submits copies of `request` that prefill the conversation with `reply` as history. */
+gander_status branches_prepare_next(const TemplateTraits *traits, const Conversation *conversation,
+                                    Message reply, gander_request request,
+                                    gander_scheduler *scheduler, gander_error *err);
 
-/* Where the content of the reply (0), or of the message after it (1), begins in such a variation.
- */
-Position position_in_pair(const Conversation *conversation, size_t which);
+/* How many of the first `count` tokens stay the same whatever text follows them. */
+size_t before_merges(const TemplateTraits *traits, const int32_t *tokens, size_t count);
 
 #endif

@@ -8,7 +8,8 @@
 
 enum { ID_DIGITS = 16 };
 
-/* Of what comes before the first reply. Two that collide only share a date. */
+/* Hashes the messages before the first reply. If two conversations collide, they only share a date.
+ */
 static uint64_t hash_opening(const Conversation *c, bool *has_reply)
 {
     uint64_t hash = 0;
@@ -24,13 +25,13 @@ time_t recall_date(Recall *r, const Conversation *conversation, time_t now)
 {
     bool has_reply;
     uint64_t opening = hash_opening(conversation, &has_reply);
-    for (RecalledDate *d = r->dates; d < r->dates + min_size(r->n_dates, MOST_DATES); d++)
+    for (RecalledDate *d = r->dates; d < r->dates + min_size(r->n_dates, MAX_DATES); d++)
         if (d->opening == opening) {
             if (!has_reply) /* Another conversation begins in the same way. */
                 d->date = now;
             return d->date;
         }
-    r->dates[r->n_dates++ % MOST_DATES] = (RecalledDate){opening, now};
+    r->dates[r->n_dates++ % MAX_DATES] = (RecalledDate){opening, now};
     return now;
 }
 
@@ -38,7 +39,7 @@ static void forget_oldest_call(Recall *r)
 {
     free(r->calls[r->first_call].arguments);
     r->call_bytes -= r->calls[r->first_call].length;
-    r->first_call = (r->first_call + 1) % MOST_CALLS;
+    r->first_call = (r->first_call + 1) % MAX_CALLS;
     r->n_calls--;
 }
 
@@ -48,25 +49,25 @@ gander_status recall_add_call(Recall *r, Text arguments, CallId *id, gander_erro
     if (!random_bytes(&number, sizeof number))
         return FAIL_ERRNO(err, "draw", "a random id for a tool call");
     snprintf(id->text, sizeof id->text, "call_%016" PRIx64, number);
-    if (arguments.length > MOST_CALL_BYTES)
+    if (arguments.length > MAX_CALL_BYTES)
         return GANDER_OK;
-    while (r->n_calls == MOST_CALLS || r->call_bytes + arguments.length > MOST_CALL_BYTES)
+    while (r->n_calls == MAX_CALLS || r->call_bytes + arguments.length > MAX_CALL_BYTES)
         forget_oldest_call(r);
     char *copy = mem_alloc(arguments.length, 1);
     if (!copy)
         return FAIL_MEMORY(err);
     memcpy(copy, arguments.bytes, arguments.length);
-    r->calls[(r->first_call + r->n_calls++) % MOST_CALLS] =
+    r->calls[(r->first_call + r->n_calls++) % MAX_CALLS] =
         (RecalledCall){*id, copy, arguments.length};
     r->call_bytes += arguments.length;
     return GANDER_OK;
 }
 
-/* By the digits alone, since an API may want another prefix. */
+/* Only the digits of the id are compared, since a client may change its prefix. */
 static const RecalledCall *find_call(const Recall *r, Text id)
 {
     for (size_t i = r->n_calls; id.length >= ID_DIGITS && i-- > 0;) {
-        const RecalledCall *call = &r->calls[(r->first_call + i) % MOST_CALLS];
+        const RecalledCall *call = &r->calls[(r->first_call + i) % MAX_CALLS];
         const char *digits = call->id.text + strlen("call_");
         if (memcmp(digits, id.bytes + id.length - ID_DIGITS, ID_DIGITS) == 0)
             return call;

@@ -1,11 +1,12 @@
-/* The little that is remembered between requests, so that a conversation's prompts stay alike.
- * The oldest is forgotten first, which costs only computing. */
+/* What an assistant recalls between requests, so that a conversation's next prompt extends the
+ * last: the date that the template printed, and each call's arguments as the model spelled them.
+ * The oldest entries are forgotten first, which costs only some prefill. */
 #ifndef CHAT_TURNS_RECALL_H
 #define CHAT_TURNS_RECALL_H
 
 #include "chat/conversation/conversation.h"
 
-enum { MOST_DATES = 1024, MOST_CALLS = 4096, MOST_CALL_BYTES = 16 << 20 };
+enum { MAX_DATES = 1024, MAX_CALLS = 4096, MAX_CALL_BYTES = 16 << 20 };
 
 typedef struct CallId {
     char text[sizeof "call_0123456789abcdef"];
@@ -22,11 +23,11 @@ typedef struct RecalledCall {
     size_t length;
 } RecalledCall;
 
-/* Two rings. A zeroed Recall is empty. */
+/* Two ring buffers. A zeroed Recall is empty. */
 typedef struct Recall {
-    RecalledDate dates[MOST_DATES];
+    RecalledDate dates[MAX_DATES];
     size_t n_dates;
-    RecalledCall calls[MOST_CALLS];
+    RecalledCall calls[MAX_CALLS];
     size_t first_call, n_calls, call_bytes;
 } Recall;
 
@@ -36,7 +37,8 @@ time_t recall_date(Recall *recall, const Conversation *conversation, time_t now)
 /* Remembers what a model wrote, under a new random id. */
 gander_status recall_add_call(Recall *recall, Text arguments, CallId *id, gander_error *err);
 
-/* Gives each call that a client has only spaced or ordered anew the arguments as they were sent. */
+/* Clients parse a call's arguments and write them again, with other spacing or order. Where the
+ * values are unchanged, this puts back the model's own spelling. */
 gander_status recall_arguments(const Recall *recall, Conversation *conversation, gander_error *err);
 void recall_free(Recall *recall);
 

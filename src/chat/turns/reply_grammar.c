@@ -1,6 +1,5 @@
 #include "chat/turns/reply_grammar.h"
 
-#include "chat/tools/call_syntax.h"
 #include "grammar/json_syntax.h"
 #include "grammar/regex.h"
 #include "grammar/schema.h"
@@ -15,17 +14,16 @@ static const ParameterTags *parameter_tags(CallFormat format)
     return format == CALLS_PARAMETERS ? &qwen : format == CALLS_DSML ? &dsml : NULL;
 }
 
-static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules)
+/* `no_parameters` is the schema for a tool that has none. */
+static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *no_parameters)
 {
     const CallSyntax *syntax = call_syntax(rules->format);
     const ParameterTags *tags = parameter_tags(rules->format);
     NodeId end = grammar_markup(b, syntax->after_arguments, DONE), any = NEVER;
-    for (size_t i = 0; i < json_object_array_length(rules->functions); i++) {
-        json_object *function = json_object_array_get_idx(rules->functions, i);
-        json_object *schema = json_member(function, "parameters");
-        const char *name = json_member_string(function, "name");
-        if (!name)
-            return GRAMMAR_FAIL(b, GANDER_ERROR_ARGUMENT, "function %zu has no name", i);
+    for (size_t i = 0; i < rules->tools.count; i++) {
+        const Tool *tool = &rules->tools.items[i];
+        json_object *schema = tool->parameters ? tool->parameters : no_parameters;
+        const char *name = tool->name.bytes;
         NodeId arguments =
             tags ? schema_parameters(b, schema, name, tags) : schema_arguments(b, schema, name);
         NodeId rest = grammar_markup(b, syntax->after_name, grammar_call(b, arguments, end));
@@ -34,10 +32,10 @@ static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules)
     return grammar_markup(b, syntax->before_name, any);
 }
 
-static NodeId calls(GrammarBuilder *b, const ReplyRules *rules)
+static NodeId calls(GrammarBuilder *b, const ReplyRules *rules, NodeId call)
 {
     const CallSyntax *syntax = call_syntax(rules->format);
-    NodeId call = one_call(b, rules), rest = grammar_markup(b, syntax->closing, DONE);
+    NodeId rest = grammar_markup(b, syntax->closing, DONE);
     if (!rules->single_call && rules->format != CALLS_BARE_JSON) {
         if (rules->format == CALLS_MARKDOWN) /* RWKV ends its turn with a blank line. */
             rest = grammar_regex(b, "^\n{0,2}$", rest);
@@ -72,13 +70,23 @@ static NodeId little_space(GrammarBuilder *b, NodeId next)
 
 gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err)
 {
+    static const char defaults_text[] = "{\"any\": {\"type\": \"object\"}, \"empty\": "
+                                        "{\"type\": \"object\", \"additionalProperties\": false}}";
+    json_object *defaults;
+    TRY(json_parse(defaults_text, strlen(defaults_text), "a schema", &defaults, err));
     GrammarBuilder b;
     grammar_begin(&b, err);
-    const ParameterTags *tags = rules->functions ? parameter_tags(rules->format) : NULL;
+    const ParameterTags *tags = rules->tools.count ? parameter_tags(rules->format) : NULL;
     if (tags)
         b.grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
-    NodeId value = rules->schema ? schema_values(&b, rules->schema) : NEVER;
-    NodeId root = grammar_either(&b, value, rules->functions ? calls(&b, rules) : NEVER);
+    NodeId root = NEVER;
+    if (rules->may_be_json)
+        root = schema_values(&b, rules->schema ? rules->schema : json_member(defaults, "any"));
+    if (rules->tools.count) {
+        NodeId call = one_call(&b, rules, json_member(defaults, "empty"));
+        root = grammar_either(&b, root, calls(&b, rules, call));
+    }
+    json_object_put(defaults);
     root = little_space(&b, root);
     if (rules->prompt->opens_thought) {
         root = thought(&b, root);

@@ -1,7 +1,55 @@
-/* From a request to the prompt of a turn. */
+/* A turn makes a prompt of a request, and then deltas of the reply's pieces. */
 #include "chat/turns/turn.h"
 
-#include "chat/turns/constraints.h"
+#include "cache/tree.h"
+#include "chat/turns/branches.h"
+#include "chat/turns/recall.h"
+#include "chat/turns/reply.h"
+#include "chat/turns/reply_grammar.h"
+#include "text/tokenizer.h"
+#include "text/unicode.h"
+
+struct gander_assistant {
+    TemplateTraits traits;
+    Recall recall;
+};
+
+/* How much of the reply has been given out as deltas. */
+typedef struct Delivered {
+    size_t thought, answer, calls;
+    bool name; /* Whether the next call's name is out already. */
+} Delivered;
+
+/* All that is made of a request before the reply begins. A turn shares it with its forks. */
+typedef struct TurnInput {
+    size_t n_turns;
+    Conversation conversation;
+    char *cache_salt;
+    gander_prompt *prompt;
+    BranchList branches;
+    gander_grammar *grammar;
+    const char *stops[N_RWKV_STOPS + 1];
+    gander_turn_prompt description;
+    CallRules rules;
+    Reply empty_reply; /* It knows what the prompt has begun, and owns no memory. */
+} TurnInput;
+
+struct gander_turn {
+    gander_assistant *assistant;
+    TurnInput *input;
+    /* Made by gander_turn_fill_request(). The stops are the caller's and then the turn's. */
+    gander_generate_options generate;
+    const char **stops;
+
+    Reply reply;
+    bool has_ended, has_failed;
+    CallId *ids; /* Of the reply's calls. */
+    size_t n_ids, ids_capacity;
+    Delivered delivered;
+    gander_delta delta;
+    char *delta_text; /* With room for whatever has not been delivered. */
+    size_t delta_capacity;
+};
 
 gander_status gander_assistant_create(const gander_template *chat_template, gander_assistant **out,
                                       gander_error *err)
@@ -30,7 +78,7 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     const TemplateTraits *traits = &turn->assistant->traits;
     c->now = recall_date(&turn->assistant->recall, c, time(NULL));
     TRY(recall_arguments(&turn->assistant->recall, c, err));
-    Position end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
+    Place end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
     Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
     TRY(variation_render(&variation, rendering, err));
     TRY(prompt_encode(traits->chat_template, rendering, &turn->input->prompt, err));
@@ -49,61 +97,76 @@ static bool format_owns_space(const gander_template *t, const gander_prompt *pro
     return t->is_rwkv || (length && last[length - 1] == ':');
 }
 
-static void expect_reply(gander_turn *turn, const Constraints *constraints)
+static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits, gander_error *err)
 {
-    const TemplateTraits *traits = &turn->assistant->traits;
-    turn->input->rules =
-        (CallRules){traits->format, turn->input->conversation.tools, constraints->single_call,
-                    .only_at_start = constraints->wants_json};
-    turn->reply = turn->input->conversation.continues
-                      ? (Reply){.part = PART_ANSWER}
-                      : reply_after(turn->input->prompt,
-                                    format_owns_space(traits->chat_template, turn->input->prompt));
-    turn->reply.rules = constraints->may_call ? &turn->input->rules : NULL;
-    turn->input->empty_reply = turn->reply;
+    const Conversation *c = &input->conversation;
+    if (!c->must_call && !c->wants_json)
+        return GANDER_OK;
+    bool thinks =
+        json_member_bool(c->variables, "enable_thinking", c->thinking != GANDER_THINKING_OFF);
+    ReplyRules rules = {
+        .prompt = input->prompt,
+        .may_think = traits->thinks_unasked && thinks,
+        .may_be_json = !c->must_call,
+        .schema = c->schema,
+        .tools = c->callable,
+        .format = traits->format,
+        .single_call = c->single_call,
+    };
+    return reply_grammar(&rules, &input->grammar, err);
 }
 
-static void describe(gander_turn *turn)
+static void expect_reply(TurnInput *input, const TemplateTraits *traits)
 {
-    const gander_prompt *prompt = turn->input->prompt;
+    const Conversation *c = &input->conversation;
+    bool skips_space = format_owns_space(traits->chat_template, input->prompt);
+    input->rules =
+        (CallRules){traits->format, c->tools, c->single_call, .only_at_start = c->wants_json};
+    input->empty_reply =
+        c->continues ? (Reply){.part = PART_ANSWER} : reply_after(input->prompt, skips_space);
+    input->empty_reply.rules = c->callable.count ? &input->rules : NULL;
+}
+
+static void describe(TurnInput *input)
+{
+    const gander_prompt *prompt = input->prompt;
     size_t n_stops = 0;
     for (; n_stops < prompt->n_stops; n_stops++)
-        turn->input->stops[n_stops] = prompt->stops[n_stops];
-    const char *stop = call_syntax(turn->input->rules.format)->stop;
-    if (turn->reply.rules && stop)
-        turn->input->stops[n_stops++] = stop;
-    turn->input->description = (gander_turn_prompt){prompt->tokens,
-                                                    prompt->n_tokens,
-                                                    turn->input->branches.counts,
-                                                    turn->input->branches.count,
-                                                    turn->input->branches.before_user,
-                                                    turn->input->stops,
-                                                    n_stops,
-                                                    turn->input->grammar};
+        input->stops[n_stops] = prompt->stops[n_stops];
+    const char *stop = call_syntax(input->rules.format)->stop;
+    if (input->empty_reply.rules && stop)
+        input->stops[n_stops++] = stop;
+    input->description = (gander_turn_prompt){prompt->tokens,
+                                              prompt->n_tokens,
+                                              input->branches.counts,
+                                              input->branches.count,
+                                              input->branches.before_user,
+                                              input->stops,
+                                              n_stops,
+                                              input->grammar};
 }
 
 static gander_status prepare(gander_turn *turn, const gander_turn_options *given,
                              Rendering *rendering, gander_error *err)
 {
+    TurnInput *input = turn->input;
+    const TemplateTraits *traits = &turn->assistant->traits;
+    Conversation *c = &input->conversation;
     gander_turn_options o;
     TRY(options_read(&o, sizeof o, given, err));
-    if (o.cache_salt && !(turn->input->cache_salt = strdup(o.cache_salt)))
+    if (o.cache_salt && !(input->cache_salt = strdup(o.cache_salt)))
         return FAIL_MEMORY(err);
-    const TemplateTraits *traits = &turn->assistant->traits;
-    Conversation *c = &turn->input->conversation;
-    Constraints constraints;
-    TRY(conversation_read(o.json ? (Text){o.json, o.length} : text_of(""), o.thinking, c, err));
-    TRY(constraints_read(c, &constraints, err));
-    constraints.single_call |= traits->format == CALLS_BARE_JSON; /* Its templates refuse more. */
+    TRY(conversation_read(&o, c, err));
+    c->single_call |= traits->format == CALLS_BARE_JSON; /* Llama 3's templates refuse a second. */
     TRY(make_prompt(turn, rendering, err));
     if (!o.count_only) {
-        TRY(constraints_grammar(&constraints, traits, c, turn->input->prompt, &turn->input->grammar,
-                                err));
-        TRY(branches_find(traits, c, (RenderedPrompt){rendering, turn->input->prompt},
-                          &turn->input->branches, err));
+        TRY(make_grammar(input, traits, err));
+        TRY(branches_find(traits, c, (RenderedPrompt){rendering, input->prompt}, &input->branches,
+                          err));
     }
-    expect_reply(turn, &constraints);
-    describe(turn);
+    expect_reply(input, traits);
+    describe(input);
+    turn->reply = input->empty_reply;
     return GANDER_OK;
 }
 
@@ -209,4 +272,158 @@ gander_status gander_turn_fill_request(gander_turn *turn, gander_request *reques
     r.cache_salt = turn->input->cache_salt ? turn->input->cache_salt : r.cache_salt;
     options_write(request, &r, sizeof r);
     return GANDER_OK;
+}
+
+size_t turns_shared_tokens(const gander_turn *one, const gander_turn *other)
+{
+    const gander_prompt *a = one->input->prompt, *b = other->input->prompt;
+    size_t shared = common_prefix(a->tokens, b->tokens, min_size(a->n_tokens, b->n_tokens));
+    return before_merges(&one->assistant->traits, a->tokens, shared);
+}
+
+/* Reading the reply. */
+
+/* Some vocabularies make the tags of thoughts and calls special tokens, which decode to nothing. */
+static Text hidden_marker(const gander_turn *turn, const gander_piece *piece)
+{
+    const gander_tokenizer *tokenizer = turn->assistant->traits.chat_template->tokenizer;
+    Text spelling = text_of("");
+    if (piece->finish == GANDER_FINISH_EOS || piece->finish == GANDER_FINISH_STOP ||
+        !tokenizer_is_special(tokenizer, piece->token))
+        return spelling;
+    spelling.bytes = gander_token_bytes(tokenizer, piece->token, &spelling.length);
+    bool is_marker = is_thought_tag(spelling) ||
+                     (turn->reply.rules && is_call_marker(turn->input->rules.format, spelling));
+    return is_marker ? spelling : text_of("");
+}
+
+static gander_status name_calls(gander_turn *turn, gander_error *err)
+{
+    const CallList *calls = &turn->reply.calls;
+    if (!RESERVE(turn->ids, turn->ids_capacity, calls->count))
+        return FAIL_MEMORY(err);
+    for (; turn->n_ids < calls->count; turn->n_ids++)
+        TRY(recall_add_call(&turn->assistant->recall, call_list_get(calls, turn->n_ids).arguments,
+                            &turn->ids[turn->n_ids], err));
+    return GANDER_OK;
+}
+
+static gander_status add_text(gander_turn *turn, Text text, Text marker, gander_error *err)
+{
+    Reply *reply = &turn->reply;
+    TRY(reply_add(reply, text, false, err));
+    if (marker.length || turn->has_ended)
+        TRY(reply_add(reply, marker, turn->has_ended, err));
+    TRY(name_calls(turn, err));
+    size_t longest = max_size(max_size(reply->thought.length - turn->delivered.thought,
+                                       reply->answer.length - turn->delivered.answer),
+                              reply->calls.text.length);
+    return RESERVE(turn->delta_text, turn->delta_capacity, longest + 1) ? GANDER_OK
+                                                                        : FAIL_MEMORY(err);
+}
+
+gander_status gander_turn_read(gander_turn *turn, const gander_piece *piece, gander_error *err)
+{
+    Text text = piece && piece->text ? (Text){piece->text, piece->length} : text_of("");
+    if (turn->has_failed)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "an earlier piece of this reply was lost");
+    if (turn->has_ended)
+        return piece ? FAIL(err, GANDER_ERROR_ARGUMENT, "the reply has already ended") : GANDER_OK;
+    if (utf8_valid_length(text) < text.length)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "the text of a piece must be UTF-8");
+    turn->has_ended = !piece || piece->finish;
+    gander_status status =
+        add_text(turn, text, piece ? hidden_marker(turn, piece) : text_of(""), err);
+    turn->has_failed = status != GANDER_OK;
+    return status;
+}
+
+static const gander_delta *give(gander_turn *turn, gander_delta_kind kind, Text text)
+{
+    memcpy(turn->delta_text, text.bytes, text.length);
+    turn->delta_text[text.length] = '\0';
+    turn->delta = (gander_delta){kind, turn->delta_text, text.length};
+    return &turn->delta;
+}
+
+static const gander_delta *give_up_to(gander_turn *turn, gander_delta_kind kind,
+                                      const TextBuffer *part, size_t *given, size_t end)
+{
+    Text text = text_slice(text_buffer_view(part), *given, end);
+    *given = end;
+    return give(turn, kind, text);
+}
+
+static const gander_delta *give_call(gander_turn *turn)
+{
+    Delivered *delivered = &turn->delivered;
+    ToolCall call = call_list_get(&turn->reply.calls, delivered->calls);
+    give(turn, delivered->name ? GANDER_DELTA_ARGUMENTS : GANDER_DELTA_CALL,
+         delivered->name ? call.arguments : call.name);
+    turn->delta.call = delivered->calls;
+    turn->delta.call_id = turn->ids[delivered->calls].text;
+    delivered->calls += delivered->name;
+    delivered->name = !delivered->name;
+    return &turn->delta;
+}
+
+const gander_delta *gander_turn_next(gander_turn *turn)
+{
+    const Reply *reply = &turn->reply;
+    Delivered *delivered = &turn->delivered;
+    if (turn->has_failed)
+        return NULL;
+    if (delivered->thought < reply->thought.length)
+        return give_up_to(turn, GANDER_DELTA_THOUGHT, &reply->thought, &delivered->thought,
+                          reply->thought.length);
+    bool has_call = delivered->calls < reply->calls.count;
+    size_t end =
+        has_call ? reply->calls.items[delivered->calls].answer_length : reply->answer.length;
+    if (delivered->answer < end)
+        return give_up_to(turn, GANDER_DELTA_ANSWER, &reply->answer, &delivered->answer, end);
+    return has_call ? give_call(turn) : NULL;
+}
+
+/* The reply as a client will send it back. */
+static gander_status gather_reply(const gander_turn *turn, Arena *arena, TextBuffer *content,
+                                  Message *out, gander_error *err)
+{
+    const Conversation *c = &turn->input->conversation;
+    const Reply *reply = &turn->reply;
+    *out = c->continues ? c->messages[c->n_messages - 1] : (Message){ROLE_ASSISTANT};
+    text_buffer_append(content, out->content);
+    text_buffer_append(content, text_buffer_view(&reply->answer));
+    out->content = text_buffer_view(content);
+    if (reply->thought.length)
+        out->thought = text_buffer_view(&reply->thought);
+    out->n_calls = turn->n_ids;
+    if (out->n_calls && !(out->calls = arena_alloc(arena, out->n_calls, sizeof *out->calls)))
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < out->n_calls; i++) {
+        out->calls[i] = call_list_get(&reply->calls, i);
+        out->calls[i].id = text_of(turn->ids[i].text);
+    }
+    return text_buffer_status(content, err);
+}
+
+gander_status gander_turn_prepare_next(gander_turn *turn, gander_scheduler *scheduler,
+                                       gander_error *err)
+{
+    if (!scheduler || turn->has_failed)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "preparing the next turn needs a scheduler, and a reply that was read whole");
+    const TurnInput *input = turn->input;
+    gander_request request = {sizeof request, .context_keep = input->branches.before_user,
+                              .prompt_only = true, .when_idle = true,
+                              .cache_salt = input->cache_salt};
+    Arena arena = {0};
+    TextBuffer content = {0};
+    Message reply;
+    gander_status status = gather_reply(turn, &arena, &content, &reply, err);
+    if (status == GANDER_OK)
+        status = branches_prepare_next(&turn->assistant->traits, &input->conversation, reply,
+                                       request, scheduler, err);
+    text_buffer_free(&content);
+    arena_free(&arena);
+    return status;
 }

@@ -93,25 +93,25 @@ def test_bad_requests_are_refused_by_path(start):
 
     named = {"type": "function", "function": {"name": "g"}}
     for request, words in [
-        ({"messages": None}, "messages: expected a list, but found nothing"),
-        ({"messages": []}, "messages: expected from 1"),
+        ({"messages": None}, '"messages" is required'),
+        ({"messages": []}, '"messages" is empty'),
         ({"messages": [says("user", "No")]}, "Not today"),
-        (second(3), "messages[1]: expected an object, but found a number"),
-        (second(says("robot", "")), "messages[1].role: expected system, "),
-        (second(says("user", 3)), "messages[1].content: expected a string or a list"),
+        (second(3), '"messages[1]" must be an object, not a number'),
+        (second(says("robot", "")), '"messages[1].role" must be system, '),
+        (second(says("user", 3)), '"messages[1].content" must be a string or a list'),
         (second(says("user", None)), "messages[1].content"),
-        (second(says("user", ["a"])), "messages[1].content[0]: expected an object"),
+        (second(says("user", ["a"])), '"messages[1].content[0]" must be an object'),
         (second(says("user", [part(3)])), "messages[1].content[0].text"),
         (second(says("assistant", "", reasoning=[])), "messages[1].reasoning"),
         (calling(call("[1]")), "messages[1].tool_calls[0].function.arguments"),
         (calling(call("{", name="f")), "messages[1].tool_calls[0].function.arguments"),
         (calling(call({}, name='a"')), "messages[1].tool_calls[0].function.name"),
-        ({"tools": {}}, "tools: expected a list"),
+        ({"tools": {}}, '"tools" must be a list'),
         ({"tools": [{"function": {"name": "f", "parameters": 1}}]}, "[0].function.parameters"),
         ({"tool_choice": "required"}, "no tools"),
-        ({"tool_choice": "any"}, "tool_choice: expected none, auto, required or a function, but"),
-        ({"tool_choice": named, "tools": [tool()]}, 'named "g"'),
-        ({"parallel_tool_calls": 0}, "parallel_tool_calls: expected a boolean"),
+        ({"tool_choice": "any"}, '"tool_choice" must be none, auto or required, not "any"'),
+        ({"tool_choice": named, "tools": [tool()]}, 'one of the tools, not "g"'),
+        ({"parallel_tool_calls": 0}, '"parallel_tool_calls" must be a boolean'),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
         ({"chat_template_kwargs": {"messages": []}}, 'cannot set "messages"'),
@@ -128,7 +128,7 @@ def test_bad_requests_are_refused_by_path(start):
         ({"messages": [HI], "tools": [{"type": "web_search"}]}, "web_search"),
     ]:
         result = a.ask(request)
-        assert f'"{name}" is not supported' in result["error"] and result["unsupported"]
+        assert f'"{name}", which is not supported' in result["error"] and result["unsupported"]
 
 
 def test_arguments_and_content_are_as_the_template_needs(start):

@@ -94,7 +94,7 @@ def test_only_json_is_taken_for_json(server):
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": []}, '"input" is empty'),
-        (RESPONSES, {"input": [{"role": "goose", "content": "Hi"}]}, '"role" must'),
+        (RESPONSES, {"input": [{"role": "goose", "content": "Hi"}]}, '"input[0].role" must'),
         (RESPONSES, {"input": says({"type": "input_image"})}, "input_image"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (MESSAGES, {"messages": says({"type": "image", "source": {}})}, "image"),
@@ -107,6 +107,18 @@ def test_only_json_is_taken_for_json(server):
 def test_a_bad_field_is_named_before_any_stream(server, path, fields, word):
     response = server.request("POST", path, GOOD[path] | fields | {"stream": True})
     assert word in error_of(response, 400, path)["message"]
+
+
+def test_param_is_the_path_of_the_bad_field(server):
+    for path, fields, param in [
+        (CHAT, {"top_p": 2}, "top_p"),
+        (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        (CHAT, {"messages": says({"type": "text"})}, "messages[0].content[0].text"),
+        (COMPLETIONS, {"prompt": [1, -1]}, "prompt[1]"),
+        (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input[0].call_id"),
+        (COMPLETIONS, {"prompt": ["a"] * 289}, None),
+    ]:
+        assert error_of(server.request("POST", path, GOOD[path] | fields), 400)["param"] == param
 
 
 def test_unknown_and_null_fields_are_ignored(server):

@@ -1,4 +1,4 @@
-#include "chat/tools/json_text.h"
+#include "base/json_text.h"
 
 enum { DEEPEST = 48 }; /* What json_parse() takes, less the messages around a call's arguments. */
 

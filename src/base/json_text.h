@@ -1,10 +1,10 @@
 /* Reading JSON as text. What a model wrote is checked to the letter of RFC 8259 and handed on as it
  * is, since json-c takes more than clients do, and saturates large numbers. */
-#ifndef CHAT_TOOLS_JSON_TEXT_H
-#define CHAT_TOOLS_JSON_TEXT_H
+#ifndef BASE_JSON_TEXT_H
+#define BASE_JSON_TEXT_H
 
 #include "base/json_write.h"
-#include "chat/tools/text_cursor.h"
+#include "base/text_cursor.h"
 
 /* Takes a value, after any white space. After a failure the cursor is at the fault. */
 bool json_take_value(TextCursor *c, Text *value);

@@ -1,7 +1,7 @@
 /* Reads a text of which more may yet come. A parser that never looked at the end has found what it
  * would find in any longer text, so it needs no state of its own: it is just run again. */
-#ifndef CHAT_TOOLS_TEXT_CURSOR_H
-#define CHAT_TOOLS_TEXT_CURSOR_H
+#ifndef BASE_TEXT_CURSOR_H
+#define BASE_TEXT_CURSOR_H
 
 #include "base/buffer.h"
 
