@@ -1,6 +1,5 @@
 #include "base/json.h"
 
-#include "base/file.h"
 #include "base/json_text.h"
 #include "base/utf8.h"
 
@@ -242,16 +241,6 @@ gander_status json_parse_body(Text body, json_object **out, gander_error *err)
         return FAIL_MEMORY(err);
     return FAIL(err, GANDER_ERROR_ARGUMENT, "the body is not valid JSON at byte %zu: %s", p.at,
                 cause_of(&p));
-}
-
-gander_status json_read_file(const char *path, json_object **out, gander_error *err)
-{
-    *out = NULL;
-    Mapping file;
-    TRY(file_map(path, &file, err));
-    gander_status status = json_parse(file.data, file.size, path, out, err);
-    file_unmap(&file);
-    return status;
 }
 
 bool json_set_member(json_object *object, const char *key, json_object *value)

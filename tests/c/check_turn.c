@@ -151,9 +151,12 @@ static gander_status put_reply(Reading *r, json_object *order)
 static gander_status take_turn(gander_assistant *assistant, json_object *order, TextBuffer *out)
 {
     Text request = json_string_text(json_member(order, "request"));
-    gander_turn_options options = {sizeof options, request.bytes, request.length,
+    gander_turn_options options = {sizeof options,
+                                   request.bytes,
+                                   request.length,
                                    (gander_thinking)integer(order, "thinking"),
-                                   json_member_bool(order, "count_only", false)};
+                                   json_member_bool(order, "count_only", false),
+                                   .api = (gander_chat_api)integer(order, "api")};
     clock_shows = (time_t)integer(order, "time");
     gander_turn *turn;
     TRY(gander_turn_create(assistant, &options, &turn, &err));

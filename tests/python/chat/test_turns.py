@@ -71,6 +71,52 @@ def test_messages_are_normalised(start):
     ]
 
 
+def test_every_api_gives_the_same_conversation(start):
+    a = start(CHATML + "{{ messages | tojson }}{{ tools | tojson }}")
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    function = {"name": "f", "description": "D", "parameters": schema}
+    made = {"id": "a", "function": {"name": "f", "arguments": '{"n": 1}'}}
+    chat = {
+        "messages": [
+            says("system", "S"),
+            HI,
+            says("assistant", "So.", reasoning_content="T", tool_calls=[made]),
+            says("tool", "R", tool_call_id="a"),
+            says("user", "More"),
+        ],
+        "tools": [{"type": "function", "function": function}],
+    }
+    responses = {
+        "instructions": "S",
+        "input": [
+            HI,
+            {"type": "reasoning", "summary": [{"text": "T"}]},
+            says("assistant", [{"type": "output_text", "text": "So."}]),
+            {"type": "function_call", "call_id": "a", **made["function"]},
+            {"type": "function_call_output", "call_id": "a", "output": "R"},
+            says("user", "More"),
+        ],
+        "tools": [{"type": "web_search"}, {"type": "function", **function}],
+    }
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {"n": 1}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [part("R")]}
+    messages = {
+        "system": [part("S")],
+        "messages": [
+            HI,
+            says("assistant", [{"type": "thinking", "thinking": "T"}]),
+            says("assistant", [part("So."), use]),
+            says("user", [result, part("More")]),
+        ],
+        "tools": [{"name": "f", "description": "D", "input_schema": schema}],
+    }
+    requests = [chat, responses, messages]
+    texts = [a.decode(a.ask(request, api=api)["tokens"]) for api, request in enumerate(requests)]
+    assert '"reasoning_content": "T"' in texts[0] and json.dumps(function) in texts[0]
+    assert texts[1] == texts[0] == texts[2]
+    assert "GANDER_API" in a.ask(chat, api=3)["error"]
+
+
 def test_variables_reach_the_template(start):
     a = start(
         "{{ [tools, enable_thinking, thinking, preserve_thinking] | select('defined') | list }}"
