@@ -47,8 +47,8 @@ typedef struct gander_error {
     char message[1020]; /* One line: where, what was found, and what to do. */
 } gander_error;
 
-/* Reports long work on the calling thread: `done` of `total` bytes or tokens of `task` (0 is
- * unknown). Returning false cancels the work. */
+/* Long work calls `report` on the calling thread, to say that `done` of the `total` bytes or tokens
+ * of `task` are finished. A total of 0 is unknown. Returning false cancels the work. */
 typedef struct gander_progress {
     bool (*report)(void *user, const char *task, uint64_t done, uint64_t total);
     void *user;

@@ -4,13 +4,14 @@
 
 #include "gander/base.h"
 
-/* The devices that every build has. Each of these lists ends where its function returns NULL. */
+/* These list the devices that every build has. Each list ends where its function returns NULL. */
 GANDER_API const char *gander_device_name(size_t index);
 GANDER_API const char *gander_device_description(size_t index);
-GANDER_API const char *gander_cpu_isa(size_t index); /* Those that this CPU has, best first. */
+GANDER_API const char *gander_cpu_isa(size_t index); /* This CPU's ISAs, best first. */
 
-/* Calls `row` for each GPU, such as "vulkan:0". For one that cannot be used, or a kind of which
- * there is none, `text` says why. This loads the drivers, which nothing else does unasked. */
+/* Calls `row` for each GPU, such as "vulkan:0". If a GPU cannot be used, or a kind such as "cuda"
+ * has none, `text` says why. This loads the GPU drivers, which otherwise happens only when a
+ * model's options name a GPU. */
 typedef void (*gander_gpu_row)(void *user, const char *name, const char *text, bool usable);
 GANDER_API void gander_list_gpus(gander_gpu_row row, void *user);
 
@@ -19,15 +20,15 @@ typedef struct gander_counts {
     size_t size;
     uint64_t dispatches;  /* Kernels run. */
     uint64_t submits;     /* Command buffers, graphs or batches of copies, each with one wait. */
-    uint64_t recordings;  /* Of those. */
-    uint64_t allocations; /* From the driver. */
+    uint64_t recordings;  /* How many times such a list was built. */
+    uint64_t allocations; /* Requests to the driver for memory. */
     uint64_t bytes_to_device, bytes_from_device;
     uint64_t memory;           /* The bytes of device memory that it holds now. */
-    uint64_t largest_dispatch; /* The most multiply-adds that one of them was sized for. */
-    uint64_t refusals;         /* Times that it asked for device memory in vain. */
+    uint64_t largest_dispatch; /* The most multiply-adds that one kernel was sized for. */
+    uint64_t refusals;         /* Requests for device memory that failed. */
 } gander_counts;
 
-/* The cores that this process may use: one thread for each, within its affinity and cgroup. */
+/* The default number of threads: one for each core that the process's affinity and cgroup allow. */
 GANDER_API size_t gander_default_threads(void);
 
 /* The bytes that the system can still give this process without swapping, within its cgroup. */

@@ -1,5 +1,5 @@
-/* Writing models: converted ones, and random ones for tests and benchmarks. Either appears whole
- * or not at all, and takes about as much memory as its largest tensor. */
+/* Writing models: converted ones, and random ones for tests and benchmarks. The output appears
+ * whole or not at all. Writing takes about as much memory as the largest tensor. */
 #ifndef GANDER_EXPORT_H
 #define GANDER_EXPORT_H
 
@@ -15,22 +15,23 @@ typedef struct gander_convert_options {
     const char *tokenizer; /* Takes the tokenizer from this file or model instead. */
     size_t threads;
     gander_progress progress;
-    /* Hears, before the long work, of what will make the file worse than it could be. */
+    /* Is called before the long work, for each thing that will make the file worse than it could
+     * be. */
     void (*warn)(void *user, const char *message);
     void *warn_user;
 } gander_convert_options;
 
-/* Writes the model `name`, which is as for gander_model_load(), as the GGUF file `path`. That has
- * the weights which loading with the same type gives. It replaces no file that it reads, and
- * none whose name does not end in .gguf. */
+/* Writes the model `name`, which is as for gander_model_load(), as the GGUF file `path`. The file
+ * has the same weights as loading with that type gives. The call never replaces a file that it
+ * reads, or one whose name does not end in .gguf. */
 GANDER_API gander_status gander_convert(const char *name, const char *path,
                                         const gander_convert_options *options, gander_error *err);
 
 typedef struct gander_dummy_options {
     size_t size;
-    const char *type;   /* "f32". A folder takes only that, "f16" and "bf16". */
-    const char *config; /* The path of a config.json that gives the sizes; small ones. */
-    uint64_t seed;      /* The same seed gives the same weights, in either container. */
+    const char *type;   /* By default "f32". A folder can also be "f16" or "bf16". */
+    const char *config; /* A config.json that gives the sizes. By default they are small. */
+    uint64_t seed;      /* The same seed gives the same weights, in GGUF or a folder. */
     size_t threads;
     gander_progress progress;
 } gander_dummy_options;

@@ -14,13 +14,13 @@ typedef struct gander_generate_options {
     size_t size;
     size_t max_tokens;               /* 0 for no limit but the context. */
     const gander_sampling *sampling; /* NULL for gander_model_sampling(). */
-    const char *const *stops;        /* Texts, or special tokens, that end the reply unseen. */
+    const char *const *stops; /* Texts or special tokens that end the reply, and are cut off. */
     size_t n_stops;
     bool ignore_eos;     /* Go on past the tokens that end a text. */
     bool logprobs;       /* Fill in gander_piece.logprob. */
     size_t top_logprobs; /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
-    /* The reply is one of its texts, and `stops` and `ignore_eos` have no effect. If tokens run
-     * out, the text is cut off. It must outlive the reply. */
+    /* The reply must match this grammar, and `stops` and `ignore_eos` then have no effect. If
+     * tokens run out, the text is cut off. The grammar must outlive the reply. */
     const gander_grammar *grammar;
     /* If tokens run short, completes the grammar's text in the shortest way, with values that the
      * model did not choose. The finish is still GANDER_FINISH_LENGTH. */
@@ -30,7 +30,7 @@ typedef struct gander_generate_options {
 
 typedef enum gander_finish {
     GANDER_FINISH_NONE,    /* More follows. */
-    GANDER_FINISH_EOS,     /* The token ends a text, or is the last of a grammar's. */
+    GANDER_FINISH_EOS,     /* The token ends a text, or completes the grammar. */
     GANDER_FINISH_STOP,    /* The token completed a stop string. */
     GANDER_FINISH_LENGTH,  /* max_tokens is reached. */
     GANDER_FINISH_CONTEXT, /* The context is full. */
@@ -41,10 +41,10 @@ typedef struct gander_candidate {
     float logprob;
 } gander_candidate;
 
-/* Later releases may append to this. */
+/* One generated token, with its text. Later releases may append to this. */
 typedef struct gander_piece {
     int32_t token;
-    float logprob; /* From the raw logits. */
+    float logprob; /* From the logits before any bias, penalty or temperature. */
     /* The text that is now certain: valid UTF-8 and a NUL. What may yet become a character or a
      * stop string comes with a later piece. Empty if the model has no tokenizer. */
     const char *text;
@@ -62,15 +62,15 @@ GANDER_API gander_status gander_generator_create(gander_runner *runner, gander_s
                                                  gander_generator **out, gander_error *err);
 GANDER_API void gander_generator_free(gander_generator *generator);
 
-/* Gives the next piece, which lasts until the next call. A token enters the state only when its
- * successor is asked for, so the last one is the caller's to feed or to drop. A token that the
- * caller has fed, as in a step that many replies share, is not fed again. Asking after a piece with
- * a `finish` is an error. */
+/* Gives the next piece, which lasts until the next call. A token enters the state only when the
+ * next one is asked for, so the caller may feed the last token or drop it. A token that the caller
+ * has already fed is not fed again. It is an error to ask again after a piece with a `finish`. */
 GANDER_API gander_status gander_generate(gander_generator *generator, const gander_piece **piece,
                                          gander_error *err);
 
-/* Feeds the latest token of each generator in one step of their common runner, a reply's last token
- * too. Unlike gander_step(), it lets a GPU draw the next ones, so their logits stay there. */
+/* Feeds the latest token of each generator, even one that ends its reply, in one step of their
+ * common runner. Unlike gander_step(), it lets a GPU sample the next tokens, so their logits need
+ * not be copied to the host. */
 GANDER_API gander_status gander_generators_feed(gander_generator *const *generators, size_t count,
                                                 gander_error *err);
 

@@ -6,8 +6,8 @@
 
 typedef struct gander_grammar gander_grammar;
 
-/* The JSON values that fit a JSON Schema. A keyword that gander cannot enforce is refused by name,
- * as GANDER_ERROR_UNSUPPORTED. */
+/* Makes the grammar of the JSON values that fit a JSON Schema. A keyword that gander cannot enforce
+ * is GANDER_ERROR_UNSUPPORTED, and the message names it. */
 GANDER_API gander_status gander_grammar_from_schema(const char *json, size_t length,
                                                     gander_grammar **out, gander_error *err);
 GANDER_API void gander_grammar_free(gander_grammar *grammar);

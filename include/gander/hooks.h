@@ -17,20 +17,21 @@ typedef struct gander_point {
     bool heads_first; /* An activation is [heads, tokens, ...], and not [tokens, heads, ...]. */
     /* The last axis, 0 in `token`, has an entry for each position of the sequence so far. */
     bool over_keys;
-    bool writable;   /* An edit changes all that follows. Elsewhere it is an error. */
-    bool on_request; /* A step does not need it, so it is computed on the side, and may be large. */
+    bool writable;   /* A hook may edit it. Editing any other point is an error. */
+    bool on_request; /* It is computed only for hooks, as no step needs it. It may be large. */
     bool stepwise;   /* It is shown one position at a time, since an edit changes the next. */
 } gander_point;
 
 /* The points, in the order that a step reaches them. NULL follows the last. */
 GANDER_API const gander_point *gander_hook_point(const gander_model *model, size_t index);
 
-/* The point of this name or alias. Otherwise GANDER_ERROR_NOT_FOUND, with the nearest name. */
+/* Finds the point with this name or alias. If there is none, the error suggests the nearest
+ * name. */
 GANDER_API gander_status gander_hook_find(const gander_model *model, const char *name,
                                           size_t *index, gander_error *err);
 
-/* Some tokens of one input, at one point. It lasts for the call. Later releases may append to it.
- */
+/* One point's values, for some tokens of one input. It lasts only until the hook returns. Later
+ * releases may append to it. */
 typedef struct gander_activation {
     /* [tokens, ...] or [heads, tokens, ...], with only the tokens and heads that were chosen. It is
      * named as it was asked for, which may be by an alias. */
@@ -40,11 +41,11 @@ typedef struct gander_activation {
     size_t position;         /* Of the first token, in its sequence. */
     const size_t *positions; /* Of each token. */
     size_t n_tokens;
-    const struct gander_activation *next; /* With `together`: that of the next input, or NULL. */
+    const struct gander_activation *next; /* With `together`: the next input's, or NULL. */
     size_t sequence; /* The `sequence` of its gander_input or gander_request. */
 } gander_activation;
 
-/* Called on the thread that steps. It must not use the runner, nor the states of the step.
+/* A hook is called on the thread that steps. It must not use the runner, or any state of the step.
  * Returning false stops the step. */
 typedef bool (*gander_hook)(void *user, const gander_activation *activation);
 
@@ -53,16 +54,17 @@ typedef struct gander_indices {
     size_t count;        /* 0 for all. */
 } gander_indices;
 
-/* What to look at. Whatever is not chosen is neither computed on the side nor copied. */
+/* The points, heads and positions that a hook sees. The rest is neither computed for it nor
+ * copied. */
 typedef struct gander_selection {
     size_t size;
     /* A name or an alias, in which `*` is any text. A point that matches by its name is not shown
      * again for an alias. */
     const char *pattern;
     gander_indices layers; /* If any are given, points outside the blocks are left out. */
-    /* In each layer, these count the heads of the matching point that has most. A point with fewer,
-     * such as grouped keys, shows for each chosen head the one that it uses; a point with none is
-     * shown whole. Some point must have heads. */
+    /* In each layer, heads are numbered as in the matching point that has the most. A point with
+     * fewer, such as grouped keys, shows the head that each chosen one uses, and a point without
+     * heads is shown whole. At least one matching point must have heads. */
     gander_indices heads;
     gander_indices positions; /* Counted from the start of each sequence. */
     bool skip_on_request;     /* Leaves out the points that are `on_request`. */
@@ -75,9 +77,9 @@ typedef struct gander_hook_options {
     gander_hook hook;
     void *user;
     bool reads_only; /* A promise not to edit, which saves a copy. */
-    /* One call for each pass through the weights, with all of its inputs linked by `next`, and
-     * with all of their tokens unless the point is `stepwise`. Otherwise there is a call for each
-     * input, and state-sized values come one position at a time. */
+    /* If set, the hook is called once for each pass through the weights. The inputs are linked by
+     * `next`, and have all of their tokens unless the point is `stepwise`. If not, it is called for
+     * each input, and values as large as a recurrent state come one position at a time. */
     bool together;
     char padding[6];
 } gander_hook_options;
@@ -85,18 +87,18 @@ typedef struct gander_hook_options {
 /* Hooks every point that the selection matches, and fails if there is none. The hooks of a point
  * are called in the order that they were added. `id` may be NULL.
  *
- * An edit at a point that is not writable, one that would reach a head that was not chosen, or an
- * expert's number out of range stops the step with GANDER_ERROR_ARGUMENT. A step whose hooks need
- * more memory than there is does not begin. */
+ * A step stops with GANDER_ERROR_ARGUMENT if a hook edits a point that is not writable, makes an
+ * edit that would reach a head that was not chosen, or chooses an expert that does not exist. A
+ * step whose hooks need more memory than there is does not begin. */
 GANDER_API gander_status gander_hook_attach(gander_runner *runner,
                                             const gander_hook_options *options, uint64_t *id,
                                             gander_error *err);
 
-/* The same, for all tokens and heads of the points that match `pattern`. */
+/* As gander_hook_attach(), for all tokens and heads of the points that match `pattern`. */
 GANDER_API gander_status gander_hook_add(gander_runner *runner, const char *pattern,
                                          gander_hook hook, void *user, gander_error *err);
 
-/* Neither has an effect during a step. */
+/* These remove one hook, or all. During a step they do nothing. */
 GANDER_API void gander_hook_remove(gander_runner *runner, uint64_t id);
 GANDER_API void gander_hooks_clear(gander_runner *runner);
 
@@ -114,10 +116,8 @@ typedef struct gander_record_target {
     const size_t *heads;
 } gander_record_target;
 
-/* A hook that only reads, and whose `user` is a gander_record_target. It copies an activation to
- * the row of its `sequence`, and stops the step if the target has no such row or names a missing
- * head.
- */
+/* A ready-made hook that only reads. Its `user` is a gander_record_target. It copies an activation
+ * to the row of its `sequence`, and stops the step if that row or a named head is missing. */
 GANDER_API bool gander_record(void *target, const gander_activation *activation);
 
 /* A recording gathers what its hooks read of one sequence into whole tensors, however the tokens
@@ -129,20 +129,21 @@ typedef struct gander_recording_options {
     const gander_selection *selections; /* A name that two of them match is recorded once. */
     size_t n_selections;
     size_t input;              /* The sequence's index among each step's inputs. */
-    size_t position, n_tokens; /* The stretch of it to record. */
+    size_t position, n_tokens; /* The first position to record, and how many. */
 } gander_recording_options;
 
-/* Takes all of its memory now, or fails with the size. The runner must outlive it. */
+/* Allocates the whole recording now, or says how large it would be. The runner must outlive it. */
 GANDER_API gander_status gander_recording_create(gander_runner *runner,
                                                  const gander_recording_options *options,
                                                  gander_recording **out, gander_error *err);
 
-/* Its tensors, in the order of their points; NULL follows the last. They are shaped as activations
- * are. Keys that a token cannot see have a score of minus infinity, and otherwise 0. */
+/* The recording's tensors, in the order of their points; NULL follows the last. They are shaped as
+ * activations are. Where a token cannot see a key, attention scores hold minus infinity, and other
+ * points hold 0. */
 GANDER_API const gander_tensor *gander_recording_tensor(const gander_recording *recording,
                                                         size_t index);
 
-/* Also removes its hooks. Not during a step. */
+/* This also removes the recording's hooks, so do not call it during a step. */
 GANDER_API void gander_recording_free(gander_recording *recording);
 
 #endif

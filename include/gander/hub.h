@@ -7,7 +7,7 @@
 typedef struct gander_pull_options {
     size_t size;
     gander_progress progress;
-    bool tokenizer_only; /* Leave the weights, unless the tokenizer is inside them. */
+    bool tokenizer_only; /* Download no weights, unless the tokenizer is inside them. */
     bool offline;        /* Use the cache alone, as HF_HUB_OFFLINE=1 does. */
     bool prefer_cache;   /* If the model is cached whole, do not ask the hub for a newer one. */
     char padding[5];

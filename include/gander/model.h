@@ -15,9 +15,9 @@ typedef enum gander_precision {
 
 /* How DeepSeek's attention is computed. Its cache holds the compressed latent either way. */
 typedef enum gander_mla {
-    GANDER_MLA_DEFAULT,  /* As GANDER_MLA_LATENT. */
+    GANDER_MLA_DEFAULT,  /* The same as GANDER_MLA_LATENT. */
     GANDER_MLA_LATENT,   /* On the latent itself: best for few tokens. */
-    GANDER_MLA_EXPANDED, /* On ordinary heads, made from it anew in each step: best for many. */
+    GANDER_MLA_EXPANDED, /* On heads that each step expands from the latent: best for many. */
     GANDER_MLA_AUTO, /* The cheaper for each sequence in each step, so the last bits can vary. */
 } gander_mla;
 
@@ -41,32 +41,34 @@ typedef struct gander_model_options {
     const char *device;
     const char *isa;  /* "auto", or a gander_cpu_isa(). */
     const char *type; /* Converts the large matrices while loading: "q8_0", "q4_k_m", "f16"... */
-    size_t threads;   /* For loading, and for each runner. */
-    size_t chunk;     /* The most tokens that pass through the weights at once; 512. */
-    size_t context;   /* The most tokens in a sequence's KV cache; the trained length. */
+    size_t threads;   /* For loading, and for each runner; gander_default_threads(). */
+    size_t chunk;     /* The most tokens that pass through the weights at once. By default 512. */
+    size_t context;   /* The most tokens in a KV cache. By default the trained length. */
     gander_precision precision;
     gander_tokenizer_need tokenizer_need;
     const char *tokenizer; /* Takes the tokenizer from this file or model instead. */
-    const char *config;    /* From a descriptor or memory: the text of the model's config.json. */
+    const char *config;    /* The text of config.json, to load from a descriptor or memory. */
     gander_progress progress;
     bool describe_only; /* Checks the weights but reads none. Such a model cannot run. */
     gander_mla mla;
     /* When the context is full, keeps the first tokens, drops the older half of the rest from the
      * KV cache, and goes on. */
     bool context_shift;
-    size_t context_keep; /* How many first tokens stay; 4. At most three quarters of the context. */
-    const char *cache_type; /* Of the KV cache: "f32", "f16" or "q8_0"; the precision's. */
+    /* How many first tokens stay: by default 4, and at most 3/4 of the context. */
+    size_t context_keep;
+    const char *cache_type; /* "f32", "f16" or "q8_0". By default it follows the precision. */
     gander_residence residence;
-    const char *prefill_device; /* Takes each input of more than one token; as `device`. */
-    const char *split;          /* A list's shares of the layers, as "2,2,1"; their free memory. */
-    bool cpu_experts;           /* Routed experts stay in host memory, and the CPU runs them. */
+    const char *prefill_device; /* Runs inputs of more than one token. By default, `device`. */
+    /* Each listed device's share of the layers, as in "2,2,1". By default, by free memory. */
+    const char *split;
+    bool cpu_experts; /* Routed experts stay in host memory, and the CPU runs them. */
     /* For timing: `name` is a config.json or a gander_shape_name(), and no weights are read. */
     bool random_weights;
     char padding[6];
 } gander_model_options;
 
-/* Checks what needs no file, as loading does first. A device, ISA or type that is not among the
- * choices is GANDER_ERROR_ARGUMENT. */
+/* Checks the options without opening any file, as loading does first. An unknown device, ISA or
+ * type is GANDER_ERROR_ARGUMENT. */
 GANDER_API gander_status gander_model_check_options(const gander_model_options *options,
                                                     gander_error *err);
 
@@ -77,9 +79,9 @@ GANDER_API const char *gander_shape_name(size_t index);
 GANDER_API gander_status gander_model_load(const char *name, const gander_model_options *options,
                                            gander_model **out, gander_error *err);
 
-/* Load one GGUF, safetensors or PyTorch file from part of a larger file, where a size of 0 runs to
- * the end, or from memory. The descriptor may be closed, or the memory freed, as soon as they
- * return. */
+/* These load one GGUF, safetensors or PyTorch file: from part of a larger file, where a size of 0
+ * runs to the end, or from memory. The descriptor may be closed, or the memory freed, as soon as
+ * they return. */
 GANDER_API gander_status gander_model_load_descriptor(int fd, uint64_t offset, uint64_t size,
                                                       const gander_model_options *options,
                                                       gander_model **out, gander_error *err);
@@ -87,7 +89,7 @@ GANDER_API gander_status gander_model_load_memory(const void *bytes, size_t size
                                                   const gander_model_options *options,
                                                   gander_model **out, gander_error *err);
 
-/* Free its runners and states first. */
+/* The caller must free the model's runners and states first. */
 GANDER_API void gander_model_free(gander_model *model);
 
 /* Later releases may append to this. */
@@ -103,14 +105,14 @@ typedef struct gander_model_info {
     uint64_t parameters, weight_bytes;
     uint64_t state_bytes;           /* The recurrent state of one sequence. */
     uint64_t cache_bytes_per_token; /* The KV cache of one sequence. */
-    uint64_t layer_parameters;      /* Multiplied for each token of a prompt. */
-    uint64_t decode_weight_bytes;   /* Read for each generated token. */
+    uint64_t layer_parameters;      /* The weights that prefill multiplies for each token. */
+    uint64_t decode_weight_bytes;   /* The bytes that decode reads for each token. */
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
-    /* Of the settings and a few rows of each weight, unlike gander_model_fingerprint(); 0 if the
-     * model is only described. */
+    /* A quick hash of the settings and a few rows of each weight, while gander_model_fingerprint()
+     * covers every row. It is 0 with `describe_only`. */
     uint64_t fingerprint;
     float norm_epsilon;    /* Of the norms on the residual stream. */
-    const char *placement; /* A line for each device, on what it has; NULL for the CPU alone. */
+    const char *placement; /* A line on what each device holds, or NULL for the CPU alone. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);
@@ -121,7 +123,8 @@ GANDER_API const gander_model_info *gander_model_describe(const gander_model *mo
 GANDER_API gander_status gander_model_fingerprint(const gander_model *model, uint64_t *out,
                                                   gander_error *err);
 
-/* Whether a fingerprint that was stored is this model's: that one, or gander_model_info's. */
+/* Whether `stored` is this model's fingerprint: either the full one, or that of
+ * gander_model_info. */
 GANDER_API gander_status gander_model_has_fingerprint(const gander_model *model, uint64_t stored,
                                                       bool *out, gander_error *err);
 
@@ -130,26 +133,27 @@ GANDER_API gander_status gander_model_has_fingerprint(const gander_model *model,
 GANDER_API gander_status gander_model_check_output(const gander_model *model, const char *path,
                                                    gander_error *err);
 
-/* Fails once a file in which weights stay has changed, as every step then does. Any thread may ask.
- */
+/* Fails if weights are read from a file that has changed, as every step then does. Any thread may
+ * call it. */
 GANDER_API gander_status gander_model_check_files(const gander_model *model, gander_error *err);
 
 /* Fails once one of the model's GPUs is lost, as every step then does. Any thread may ask. */
 GANDER_API gander_status gander_model_check_devices(const gander_model *model, gander_error *err);
 
-/* Fills `counts`, whose size is set. All are 0 without a GPU. */
+/* Fills `counts`, whose `size` the caller has set. All are 0 without a GPU. */
 GANDER_API void gander_model_counts(const gander_model *model, gander_counts *counts);
 
 /* The model's tokenizer, which it owns; or NULL, and `err` says why there is none. */
 GANDER_API const gander_tokenizer *gander_model_tokenizer(const gander_model *model,
                                                           gander_error *err);
 
-/* Fills `sampling`, whose size is set, with what the model's files or authors recommend. */
+/* Fills `sampling`, whose `size` the caller has set, with the model's recommended settings. */
 GANDER_API void gander_model_sampling(const gander_model *model, gander_sampling *sampling);
 
-/* Completes what a user asked for: each float of `sampling` that is NaN, and a negative `top_k`,
- * become the model's own. As users expect, a temperature of 0 turns off the model's penalties too,
- * and a `top_p` of 0 takes the likeliest token. The seed and the biases are left as they are. */
+/* Fills in the settings that a user left out: a float that is NaN, or a negative `top_k`, gets the
+ * model's recommended value. As users expect, a temperature of 0 turns off the model's penalties
+ * too, and a `top_p` of 0 takes the likeliest token. The seed and the biases are left as they
+ * are. */
 GANDER_API void gander_sampling_resolve(const gander_model *model, gander_sampling *sampling);
 
 /* The operations that a step performs, one to a line. The caller frees *text with gander_free(). */
@@ -160,12 +164,13 @@ typedef struct gander_limits {
     size_t size;
     double bytes_per_second;      /* Reading memory far larger than the caches. */
     double operations_per_second; /* A multiply-add is two. */
-    const char *instructions;     /* Those that were timed, which this model's layers use. */
+    const char *instructions; /* The instructions that were timed, as this model's layers use. */
 } gander_limits;
 
-/* Measures, for about a second, what the model's device can do at best with the model's threads. It
- * reads the weights, or 224 MiB of its own if they are fewer. For a `describe_only` model it takes
- * the weights' size on top, up to 1 GiB in all. Set limits->size first. */
+/* Measures the best bandwidth and arithmetic of the model's device, with the model's threads, in
+ * about a second. It reads the weights, or a buffer of 224 MiB if they are smaller. For a
+ * `describe_only` model, that buffer grows by the weights' size, up to 1 GiB. The caller sets
+ * limits->size first. */
 GANDER_API gander_status gander_measure_limits(const gander_model *model, gander_limits *limits,
                                                gander_error *err);
 

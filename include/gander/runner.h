@@ -11,8 +11,8 @@ GANDER_API gander_status gander_runner_create(const gander_model *model, gander_
                                               gander_error *err);
 GANDER_API void gander_runner_free(gander_runner *runner);
 
-/* Sets the most tokens that pass through the weights at once, and so that a hook sees at once; 0 is
- * the model's `chunk`. It has no effect during a step. */
+/* Sets the most tokens that pass through the weights at once, which is also the most that a hook
+ * sees at once. With 0 it is the model's `chunk`. It has no effect during a step. */
 GANDER_API void gander_runner_set_chunk(gander_runner *runner, size_t n_tokens);
 
 /* One sequence's part in a step. Parts may differ in length. */
@@ -22,7 +22,7 @@ typedef struct gander_input {
     const int32_t *tokens;
     size_t n_tokens;
     float *all_logits; /* If set, receives every token's logits: [n_tokens, vocabulary]. */
-    bool skip_logits;  /* More of the prompt follows, so not even the last token's are needed. */
+    bool skip_logits;  /* Computes no logits, as when more of the prompt follows. */
     char padding[7];
     size_t sequence; /* Any number by which the caller knows the sequence. Hooks are shown it. */
 } gander_input;
@@ -35,14 +35,14 @@ typedef struct gander_input {
 GANDER_API gander_status gander_step(gander_runner *runner, const gander_input *inputs,
                                      size_t n_inputs, gander_error *err);
 
-/* Feeds one long input a chunk at a time, and reports tokens done to `progress`, which may be
- * NULL, before each. A cancelled call leaves the state valid, at the position that it reached. */
+/* Feeds one long input a chunk at a time, and before each chunk reports to `progress`, which may be
+ * NULL. A cancelled call leaves the state valid, at the position that it reached. */
 GANDER_API gander_status gander_feed(gander_runner *runner, const gander_input *input,
                                      const gander_progress *progress, gander_error *err);
 
-/* Times the steps between the two calls, which slows them a little; hooks must not change
- * meanwhile. `row` then gets each kind of operation, longest first, with its seconds averaged over
- * the threads. What is left of the steps' time, the threads spent waiting. */
+/* A profile times the steps between these two calls, which slows them a little. Hooks must not
+ * change meanwhile. `row` then gets each kind of operation, longest first, with its seconds
+ * averaged over the threads. The threads spent the rest of the steps' time waiting. */
 typedef void (*gander_profile_row)(void *user, const char *operation, double seconds);
 GANDER_API gander_status gander_profile_start(gander_runner *runner, gander_error *err);
 GANDER_API gander_status gander_profile_stop(gander_runner *runner, gander_profile_row row,

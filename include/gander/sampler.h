@@ -11,14 +11,14 @@ typedef struct gander_logit_bias {
     float bias; /* -INFINITY bans the token. */
 } gander_logit_bias;
 
-/* In place of a seed: each sampler takes a new one. */
+/* With this for its seed, each sampler picks a new random one. */
 #define GANDER_SEED_FRESH UINT64_MAX
 
 /* A random seed, for a caller that wants to know it. It is below 2^53, so JSON holds it exactly. */
 GANDER_API uint64_t gander_fresh_seed(void);
 
-/* Applied in this order: bias, penalties, temperature, top-k, top-p, min-p. All zeros is greedy
- * decoding; gander_model_sampling() gives a model's own settings, with GANDER_SEED_FRESH. */
+/* Settings apply in this order: bias, penalties, temperature, top-k, top-p, min-p. All zeros is
+ * greedy decoding; gander_model_sampling() gives a model's own settings, with GANDER_SEED_FRESH. */
 typedef struct gander_sampling {
     size_t size;
     float temperature; /* 0 takes the likeliest token. */
@@ -42,13 +42,14 @@ GANDER_API gander_status gander_sampler_create(const gander_sampling *sampling, 
                                                gander_sampler **out, gander_error *err);
 GANDER_API void gander_sampler_free(gander_sampler *sampler);
 
-/* Tells the repetition penalty of the tokens before the reply. It passes over ids out of range. */
+/* Makes the repetition penalty count the prompt's tokens too. It ignores ids that are out of
+ * range. */
 GANDER_API void gander_sampler_add_prompt(gander_sampler *sampler, const int32_t *tokens,
                                           size_t n_tokens);
 
-/* Draws a token and counts it for the penalties. It never allocates. Of tokens that tie,
- * for the likeliest or at a cut, the lowest ids win. It fails, counting nothing, if every token is
- * banned, or with GANDER_ERROR_NOT_FINITE if a logit is NaN or +INFINITY. */
+/* Draws a token and counts it for the penalties. It never allocates. Where tokens tie, the lowest
+ * id wins. It fails, counting nothing, if every token is banned, or with GANDER_ERROR_NOT_FINITE if
+ * a logit is NaN or +INFINITY. */
 GANDER_API gander_status gander_sample(gander_sampler *sampler, const float *logits, int32_t *token,
                                        gander_error *err);
 

@@ -12,35 +12,35 @@ typedef struct gander_scheduler gander_scheduler;
 
 typedef struct gander_scheduler_options {
     size_t size;
-    size_t max_running; /* Requests that share a step; 32. */
-    size_t max_waiting; /* Requests that wait beyond those; 256. */
-    /* Bytes for all states, running and cached; a quarter of the free memory, up to 8 GiB. Cached
-     * states give way to running ones, and requests wait if running ones fill it. */
+    size_t max_running; /* The most requests that share a step. By default 32. */
+    size_t max_waiting; /* The most that may wait beyond those. By default 256. */
+    /* The bytes for all states, running and cached. By default it is a quarter of the free memory,
+     * up to 8 GiB. Cached states give way to running ones, and requests wait if running ones fill
+     * it. */
     uint64_t memory;
     bool no_cache;
     const char *cache_folder; /* Keeps the cache for later processes too. It is made if need be. */
-    uint64_t folder_bytes;    /* The most that this model's files take there; 16 GiB. */
-    /* Also reuses cached tokens that spell a prompt's text but split it otherwise, as sampled ones
-     * may. The model then sees those ids, so a reply can differ from a cold one. */
+    uint64_t folder_bytes;    /* The most that this model's files take there. By default 16 GiB. */
+    /* Also reuses cached tokens that have the prompt's text but split it differently, as sampled
+     * tokens may. The model then sees those ids, so a reply can differ from a cold one. */
     bool match_text;
     bool no_drafts;
-    /* A prompt that begins with this state's tokens goes on from it, and not from an empty one. So
-     * a tuned state, which has no tokens, starts them all. It is copied, and excludes a cache
-     * folder. */
+    /* A prompt that begins with this state's tokens goes on from it, and not from an empty state. A
+     * tuned state has no tokens, so every prompt starts from it. The scheduler copies it, and
+     * cannot then have a cache folder. */
     const gander_state *origin;
     /* A cache folder of format 1 has no salts. Its states go to the requests with this one. */
     const char *inheriting_salt;
     /* For a program with one user: the cache takes no more than 128 MiB and what this many
      * sequences need, each as long as the longest so far. By default only `memory` limits it. */
     size_t cached_sequences;
-    /* The most tokens in a step that are drafted or scored; 64, and at most 1024. Each takes a row
-     * of logits. */
+    /* The most tokens in a step that are drafted or scored: by default 64, and at most 1024. Each
+     * takes a row of logits. */
     size_t logit_rows;
 } gander_scheduler_options;
 
-/* The scheduler has the use of the runner, which must outlive it. Hooks usually belong to a
- * request. Those on the runner see every request that has none, and turn off drafts and the cache.
- */
+/* The scheduler steps `runner`, which must outlive it. Hooks usually belong to a request. Hooks on
+ * the runner see every request that has none of its own, and they turn off drafts and the cache. */
 GANDER_API gander_status gander_scheduler_create(gander_runner *runner,
                                                  const gander_scheduler_options *options,
                                                  gander_scheduler **out, gander_error *err);
@@ -50,8 +50,8 @@ GANDER_API void gander_scheduler_free(gander_scheduler *scheduler);
 
 /* Why fewer tokens of a prompt were reused than it has. */
 typedef enum gander_gap {
-    GANDER_GAP_NONE,        /* All were. */
-    GANDER_GAP_NEW,         /* The rest continues what was cached. */
+    GANDER_GAP_NONE,        /* The whole prompt was reused. */
+    GANDER_GAP_NEW,         /* The rest of the prompt extends a cached sequence. */
     GANDER_GAP_DIVERGED,    /* The prompt departs from all earlier ones after `matched_tokens`. */
     GANDER_GAP_NO_SNAPSHOT, /* More matched, but no state was kept there. Now one is. */
     GANDER_GAP_EVICTED,     /* More matched, but that state was evicted, or its file is damaged. */
@@ -77,21 +77,23 @@ typedef struct gander_usage {
 } gander_usage;
 
 typedef enum gander_event_kind {
-    GANDER_EVENT_PROGRESS,     /* The request has begun, or more of its prompt is read. */
-    GANDER_EVENT_PROMPT_TOKEN, /* With `prompt_logprobs`, for each. A piece without text, whose
-                                  logprob is NaN if no logits come before it. */
-    GANDER_EVENT_TOKEN,        /* A piece of the reply. */
-    GANDER_EVENT_END,          /* The last event of every request that was accepted. */
+    GANDER_EVENT_PROGRESS, /* The request has begun, or its prefill has advanced. */
+    /* With `prompt_logprobs`: one token of the prompt, as a piece without text. Its logprob is NaN
+     * if no logits come before it. */
+    GANDER_EVENT_PROMPT_TOKEN,
+    GANDER_EVENT_TOKEN, /* A piece of the reply. */
+    GANDER_EVENT_END,   /* The last event of every request that was accepted. */
 } gander_event_kind;
 
-/* It and what it points to last for the call. Later releases may append to it, and add kinds. */
+/* An event, and what it points to, last until the listener returns. Later releases may append to
+ * it, and add kinds. */
 typedef struct gander_event {
     gander_event_kind kind;
     const gander_usage *usage;
     const gander_piece *piece;
     const gander_error *error; /* At the end: NULL, or why the request did not finish. */
     /* At the end, with `keep_state`: the state after every token given so far, with its logits, for
-     * the listener to free. NULL if the prompt was not read whole. */
+     * the listener to free. It is NULL if prefill did not finish. */
     gander_state *state;
 } gander_event;
 
@@ -117,7 +119,7 @@ typedef struct gander_request {
     bool prompt_only;     /* Generates nothing. */
     bool prompt_logprobs; /* With as many alternatives as generate->top_logprobs. */
     bool keep_state;
-    /* Only fills the cache, and only while no other request needs the time. It has no listener,
+    /* The request only fills the cache, and runs only while no other does. It has no listener,
      * cannot be cancelled, and is forgotten if many newer ones wait. */
     bool when_idle;
     /* Requests share cached states, on disk too, only if they have the same salt or none. So one
@@ -127,7 +129,7 @@ typedef struct gander_request {
      * step it holds every token that has been reported. Between the steps of the reply the caller
      * may read, edit or feed it, but not rewind it. Such a request has no cache and no drafts. */
     gander_state *state;
-    float *logits; /* If set, receives those of each token of the prompt: [n_tokens, vocabulary]. */
+    float *logits; /* If set, receives the prompt's logits: [n_tokens, vocabulary]. */
     /* If set, receives the log-probability of each token of the prompt, or NaN if no finite logits
      * come before it. */
     float *logprobs;
@@ -140,8 +142,8 @@ typedef struct gander_request {
     const gander_hook_options *decode_hooks; /* If set, these replace `hooks` after the prompt. */
     size_t n_decode_hooks;
     /* For a caller that works on a whole batch. Such requests, submitted one after another with the
-     * same hooks, start together whatever the scheduler's limits. Once all their prompts are read,
-     * each step draws and feeds one token of each. With hooks, the prompts are a single pass
+     * same hooks, start together whatever the scheduler's limits. Once all of them are prefilled,
+     * each step samples and feeds one token of each. With hooks, the prompts are a single pass
      * however long they are, unless they are scored without `logits`. */
     bool lockstep;
     size_t sequence; /* Any number by which the caller knows the request. Hooks are shown it. */
@@ -161,7 +163,8 @@ GANDER_API void gander_scheduler_cancel(gander_scheduler *scheduler, uint64_t id
  * ends the requests that it concerns. Returns false if there was nothing to do. */
 GANDER_API bool gander_scheduler_step(gander_scheduler *scheduler);
 
-/* Sleeps until there is something to do, or until gander_scheduler_wake(), which may come first. */
+/* Sleeps until there is something to do, or until gander_scheduler_wake() is called. A wake that
+ * comes before the wait is not lost. */
 GANDER_API void gander_scheduler_wait(gander_scheduler *scheduler);
 GANDER_API void gander_scheduler_wake(gander_scheduler *scheduler);
 
@@ -171,12 +174,12 @@ typedef struct gander_scheduler_stats {
     uint64_t memory, memory_used; /* The budget, and what states take of it. */
     size_t snapshots, files, unwritten_files;
     uint64_t folder_used;
-    /* Since the start. */
+    /* Totals since the scheduler was created. */
     uint64_t requests, steps, prompt_tokens, reused_tokens, reply_tokens, idle_tokens;
     uint64_t drafted_tokens, accepted_tokens, evictions, failed_writes;
 } gander_scheduler_stats;
 
-/* Fills `stats`, whose size is set. */
+/* Fills `stats`, whose `size` the caller has set. */
 GANDER_API void gander_scheduler_describe(gander_scheduler *scheduler,
                                           gander_scheduler_stats *stats);
 

@@ -12,8 +12,7 @@ typedef struct gander_state gander_state;
 GANDER_API gander_status gander_state_create(const gander_model *model, gander_state **out,
                                              gander_error *err);
 
-/* Makes a copy of `state`, without its mark. The two share their KV cache until one writes to it.
- */
+/* Copies `state`, without its mark. The two share their KV cache until one writes to it. */
 GANDER_API gander_status gander_state_fork(const gander_state *state, gander_state **out,
                                            gander_error *err);
 
@@ -22,19 +21,20 @@ GANDER_API void gander_state_reset(gander_state *state);
 GANDER_API void gander_state_free(gander_state *state);
 
 /* Goes back to how the state was after its first `position` tokens, bit for bit, and makes an
- * invalid state usable again. It has logits there only if that is its mark. A model with recurrent
- * layers reaches only what the mark covers, and none reaches back past a context shift: such a call
- * is GANDER_ERROR_STATE and changes nothing. */
+ * invalid state usable again. The state then has logits only if `position` is that of its mark. A
+ * model with recurrent layers can go back only to positions that the mark covers, and no model can
+ * go back past a context shift. Such a call is GANDER_ERROR_STATE, and changes nothing. */
 GANDER_API gander_status gander_state_rewind(gander_state *state, size_t position,
                                              gander_error *err);
 
-/* Covers this position and the next `n_tokens` for rewinding, in place of any earlier mark. That
- * takes a copy of the recurrent state, and the recurrences' inputs for each of those tokens. Asking
- * for a tensor of the state removes the mark. */
+/* Sets a mark, in place of any earlier one, so that the state can be rewound to this position or to
+ * any of the next `n_tokens`. It costs a copy of the recurrent state, and the recurrences' inputs
+ * for each of those tokens. Asking for a tensor of the state removes the mark. */
 GANDER_API gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err);
 GANDER_API void gander_state_unmark(gander_state *state);
 
-/* The tokens so far. The pointers that follow last until the state next changes. */
+/* The number of tokens so far, and their ids. Pointers that these functions return last until the
+ * state next changes. */
 GANDER_API size_t gander_state_position(const gander_state *state);
 GANDER_API const int32_t *gander_state_tokens(const gander_state *state);
 
@@ -56,14 +56,14 @@ GANDER_API size_t gander_state_tensor_count(const gander_state *state);
 GANDER_API gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
                                              gander_error *err);
 
-/* The same by name. A name that the model lacks is GANDER_ERROR_NOT_FOUND. */
+/* Finds such a tensor by name. A name that the model lacks is GANDER_ERROR_NOT_FOUND. */
 GANDER_API gander_status gander_state_find(gander_state *state, const char *name,
                                            gander_tensor *out, gander_error *err);
 
 /* The KV cache, by name: `keys.L` and `values.L` are [tokens, heads, size], with the keys rotated.
- * A latent cache has `latent.L` and `rotated_keys.L`, each [tokens, 1, size]. `out` gets no data:
- * the rows are stored otherwise, so they are copied out and in. Writing rounds them to the cache's
- * type, and leaves forks as they are. */
+ * A latent cache has `latent.L` and `rotated_keys.L`, each [tokens, 1, size]. `out` gets no data,
+ * because the rows are stored in another layout. Use the read and write functions to copy them.
+ * Writing rounds them to the cache's type, and leaves forks as they are. */
 GANDER_API size_t gander_state_cache_count(const gander_state *state);
 GANDER_API gander_status gander_state_cache(const gander_state *state, size_t index,
                                             gander_tensor *out, gander_error *err);
@@ -79,10 +79,10 @@ GANDER_API const char *gander_state_note(const gander_state *state);
 GANDER_API gander_status gander_state_set_note(gander_state *state, const char *note,
                                                gander_error *err);
 
-/* Writes a state file, whole or not at all; or its bytes, which the caller frees with
+/* These write a state file, whole or not at all, or give its bytes, which the caller frees with
  * gander_free(). A state with a NaN or an infinity is GANDER_ERROR_NOT_FINITE, and a path to one of
- * the model's files is refused. Threads may save and fork one state at once, while none changes it.
- */
+ * the model's files is refused. Threads may save and fork one state at once, while none changes
+ * it. */
 GANDER_API gander_status gander_state_save(const gander_state *state, const char *path,
                                            gander_error *err);
 GANDER_API gander_status gander_state_save_buffer(const gander_state *state, void **bytes,
@@ -97,12 +97,13 @@ GANDER_API gander_status gander_state_load_buffer(gander_state *state, const voi
 
 /* How a state-tuning file holds each head's matrix, which is square. */
 typedef enum gander_orientation {
-    GANDER_ORIENTATION_UNKNOWN,   /* Loading fails, unless the file's kind tells. */
+    GANDER_ORIENTATION_UNKNOWN,   /* Loading infers it from the file, or else fails. */
     GANDER_ORIENTATION_VALUE_KEY, /* As trainers write it. */
     GANDER_ORIENTATION_KEY_VALUE, /* As web-rwkv's converter does. */
 } gander_orientation;
 
-/* As gander_state_load_buffer(), for the bytes of a tuned state whose file name would have told. */
+/* As gander_state_load_buffer(), for a tuned state whose bytes alone do not show its
+ * orientation. */
 GANDER_API gander_status gander_state_load_oriented(gander_state *state, const void *bytes,
                                                     size_t size, gander_orientation orientation,
                                                     gander_error *err);

@@ -31,8 +31,9 @@ GANDER_API size_t gander_tokenizer_size(const gander_tokenizer *tokenizer);
 GANDER_API int32_t gander_tokenizer_bos(const gander_tokenizer *tokenizer);
 GANDER_API int32_t gander_tokenizer_eos(const gander_tokenizer *tokenizer);
 
-/* What its files give as "chat_template", "bos_token", "eos_token", "unk_token", "pad_token" or
- * "sep_token"; or NULL. The bytes belong to the tokenizer and need not end in NUL. */
+/* Returns what the tokenizer's files give for `key`, or NULL. The keys are "chat_template",
+ * "bos_token", "eos_token", "unk_token", "pad_token" and "sep_token". The bytes belong to the
+ * tokenizer and need not end in NUL. */
 GANDER_API const char *gander_tokenizer_setting(const gander_tokenizer *tokenizer, const char *key,
                                                 size_t *length);
 

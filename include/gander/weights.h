@@ -1,4 +1,4 @@
-/* The weights that the study of activations needs, as F32, and never folded or centred. */
+/* Reading the embedding, the final norm and the head, as F32. They are never folded or centred. */
 #ifndef GANDER_WEIGHTS_H
 #define GANDER_WEIGHTS_H
 
@@ -9,7 +9,7 @@
 GANDER_API gander_status gander_weight_describe(const gander_model *model, const char *name,
                                                 gander_tensor *out, gander_error *err);
 
-/* Some rows of one. A vector is a single row. */
+/* Reads some rows of such a weight. A vector is a single row. */
 GANDER_API gander_status gander_weight_read(const gander_model *model, const char *name,
                                             size_t first_row, size_t n_rows, float *values,
                                             gander_error *err);

@@ -6,7 +6,7 @@
 """
 
 from gander import _ffi
-from gander._names import get_act_name
+from gander._core import Piece, Usage
 from gander._weights import Config
 from gander.cache import ActivationCache
 from gander.chat import Delta, Reply, ToolCall
@@ -24,8 +24,8 @@ from gander.errors import (
     StateError,
     UnsupportedError,
 )
-from gander.generation import Completion, Piece, Usage
-from gander.hooks import HookPoint, Select
+from gander.generation import Completion
+from gander.hooks import HookPoint, Select, get_act_name
 from gander.model import Model, load
 from gander.state import State
 from gander.tokenizer import PADDING, Tokenizer

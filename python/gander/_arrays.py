@@ -1,4 +1,4 @@
-"""Arrays on their way in and out. No array that a user gets points into the library's memory."""
+"""Arrays to and from the library. No array that a user gets points into the library's memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gander._ffi import ffi, lib
 from gander.errors import ArgumentError, OutOfMemoryError
 
 Array: TypeAlias = NDArray[Any]
-"""Or a PyTorch tensor, from a model loaded with `tensors="torch"`."""
+"""A NumPy array, or a PyTorch tensor if the model was loaded with `tensors="torch"`."""
 
 DTYPES: dict[int, np.dtype[Any]] = {
     lib.GANDER_F32: np.dtype(np.float32),
@@ -34,7 +34,7 @@ def borrow(pointer: Any, shape: Sequence[int], dtype: DTypeLike) -> Array:
 
 
 def view(tensor: Any) -> Array:
-    """The same, of a `gander_tensor`."""
+    """Borrows the data of a `gander_tensor`."""
     return borrow(tensor.data, shape_of(tensor), DTYPES[tensor.element])
 
 

@@ -1,4 +1,4 @@
-"""What every part of a `Model` shares: the loaded weights, and schedulers to lend."""
+"""What every part of a `Model` shares: the loaded weights, and the library's schedulers."""
 
 from __future__ import annotations
 
@@ -6,17 +6,132 @@ import importlib
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, cast
 
-from gander._added_hooks import AddedHooks
 from gander._arrays import Array
-from gander._ffi import Handle, callback, from_c, lib, to_c
+from gander._ffi import (
+    Handle,
+    call,
+    callback,
+    enum_word,
+    error_from,
+    ffi,
+    from_c,
+    invoke,
+    lib,
+    sized,
+    to_c,
+)
 from gander._options import SCHEDULER_OPTIONS, ModelOptions, one_of, struct_fields
-from gander._scheduler import Scheduler
-from gander.hooks import Hook, Points
+from gander.errors import Error
+from gander.hooks import AddedHooks, Hook, Points
 from gander.progress import Progress, reporter
 from gander.tokenizer import Tokenizer
+
+Finish: TypeAlias = Literal["eos", "stop", "length", "context"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The tokens that one row took."""
+
+    prompt_tokens: int
+    reused_tokens: int
+    """The tokens of the prompt that came from the prefix cache."""
+    reply_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
+    """Those of the drafted tokens that were right, each of which spared a step."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One generated token."""
+
+    row: int
+    token: int
+    text: str
+    """The text that is now certain. Part of a character or a stop string waits for more."""
+    logprob: float
+    """From the logits before any bias, penalty or temperature."""
+    finish: Finish | None
+    usage: Usage | None = field(default=None, compare=False)
+    """Only a row's last piece has it."""
+
+
+class Prefilled(NamedTuple):
+    """How far a row's prompt has come. The count includes the reused tokens."""
+
+    row: int
+    n_tokens: int
+    n_reused: int
+
+
+Event: TypeAlias = Piece | Prefilled | Error
+
+
+def _listen(events: list[Event], user: Any, event: Any) -> None:
+    row, usage, piece = int(ffi.cast("size_t", user)), event.usage, event.piece
+    if event.kind == lib.GANDER_EVENT_PROGRESS:
+        events.append(Prefilled(row, usage.read_tokens, usage.reused_tokens))
+    elif event.kind == lib.GANDER_EVENT_TOKEN:
+        finish = cast(Finish, enum_word("gander_finish", piece.finish)) if piece.finish else None
+        cost = Usage(*(getattr(usage, f.name) for f in fields(Usage))) if finish else None
+        text = from_c(piece.text, piece.length)
+        events.append(Piece(row, piece.token, text, piece.logprob, finish, cost))
+    elif event.error:
+        events.append(error_from(event.error))
+
+
+class Scheduler:
+    """A scheduler serves one call at a time, on its thread, and keeps its cache for the next."""
+
+    def __init__(self, model: Handle, no_cache: bool, no_drafts: bool):
+        self.runner = Handle("runner", lib.gander_runner_create, model.pointer, needs=(model,))
+        self._events: list[Event] = []
+        self._ids: list[Any] = []
+        # Ctrl-C in the listener lets the step finish, so that its states stay valid.
+        self._listener = callback("gander_listener", partial(_listen, self._events), stops=False)
+        options = sized(
+            "gander_scheduler_options",
+            max_running=256,
+            max_waiting=2**31,
+            no_cache=no_cache,
+            no_drafts=no_drafts,
+            cached_sequences=2,  # The process has other uses for its memory.
+            logit_rows=lib.gander_model_describe(model.pointer).chunk,
+        )
+        create, needs = lib.gander_scheduler_create, (self.runner, self._listener)
+        self.handle = Handle("scheduler", create, self.runner.pointer, options, needs=needs)
+
+    def submit(self, row: int, turn: Handle | None = None, **given: object) -> None:
+        """`given` are fields of a `gander_request`, to which a chat's `turn` adds its own."""
+        user = ffi.cast("void *", row)
+        request = sized("gander_request", listener=self._listener, user=user, sequence=row, **given)
+        if turn:
+            call(lib.gander_turn_fill_request, turn.pointer, request)
+        # It is listed first, so that Ctrl-C cannot leave a request that nobody would cancel.
+        self._ids.append(request_id := ffi.new("uint64_t *"))
+        call(lib.gander_scheduler_submit, self.handle.pointer, request, request_id)
+
+    def step(self) -> list[Event] | None:
+        """Gives the events of one step, or None once every request has ended."""
+        self._events.clear()
+        if invoke(lib.gander_scheduler_step, self.handle.pointer):
+            return self._events.copy()
+        self._ids.clear()
+        return None
+
+    def cancel_all(self) -> None:
+        """This computes nothing, and touches no state of the caller's."""
+        for request_id in self._ids:
+            lib.gander_scheduler_cancel(self.handle.pointer, request_id[0])
+        while self._ids:
+            self.step()
+
 
 _PROGRESS = "bool(*)(void *, const char *, uint64_t, uint64_t)"
 
@@ -26,7 +141,7 @@ def _load(name: str, options: Mapping[str, object], progress: Progress) -> Handl
         options = {"tokenizer_need": "required", **options}
     settings = ModelOptions(options)
     with reporter(progress) as report:
-        # Even with nothing to show, this is where Ctrl-C gets its turn.
+        # The callback is set even if it shows nothing, since Ctrl-C is handled only within it.
         hear = callback(_PROGRESS, lambda _, task, done, total: report(from_c(task), done, total))
         settings.pointer.progress.report = hear
         return Handle("model", lib.gander_model_load, to_c(name), settings.pointer)
@@ -67,7 +182,7 @@ class Core:
 
     @property
     def hooks(self) -> tuple[Hook, ...]:
-        """Those for a call that begins here and now."""
+        """The hooks in force for a call that this thread or task begins now."""
         return self.added_hooks.in_force()
 
     @property
@@ -77,7 +192,7 @@ class Core:
         return self._tokenizer
 
     def take_scheduler(self) -> Scheduler:
-        """Each call has one to itself, so threads, streams and hooks may all use the model.
+        """Each call has its own scheduler, so threads, streams and hooks may all use the model.
 
         The last to be returned is the first to be taken, so successive calls share a prefix cache.
         """

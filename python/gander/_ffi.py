@@ -72,7 +72,7 @@ def _remember(kind: object, exception: BaseException, traceback: TracebackType) 
 def callback(signature: str, function: Callable[..., object], stops: bool = True) -> Any:
     """Makes a C callback. If `function` raises, so does `invoke`; `stops` ends the work early.
 
-    Signal handlers run as a callback begins, before any `try` could, so Ctrl-C goes this way too.
+    Ctrl-C is raised as a callback begins, where no `try` could catch it, so `onerror` is used.
     """
 
     def succeeds(*arguments: object) -> bool:
@@ -98,14 +98,14 @@ def invoke(function: Any, *arguments: object) -> Any:
 
 
 def call(function: Any, *arguments: object) -> None:
-    """The same, for a function whose last parameter is a `gander_error`."""
+    """Invokes a function whose last parameter is a `gander_error`, and raises if it fails."""
     err = ffi.new("gander_error *")
     if invoke(function, *arguments, err) != lib.GANDER_OK:
         raise error_from(err)
 
 
 def output(ctype: str, function: Any, *arguments: object) -> Any:
-    """The same, for one that gives a `ctype` through the parameter before that."""
+    """Calls a function that gives a `ctype` through the parameter before its error."""
     out = ffi.new(f"{ctype} *")
     call(function, *arguments, out)
     return out[0]
@@ -131,7 +131,7 @@ class Handle:
 
     @property
     def is_usable(self) -> bool:
-        """A forked child lacks its threads, and in a cycle of garbage it may be freed first."""
+        """False in a forked child, which lacks its threads, or once the collector has freed it."""
         return self._finalizer.alive and self._process == os.getpid()
 
 
@@ -153,7 +153,7 @@ def from_c(text: Any, length: int | None = None) -> str:
 
 
 def enum_word(ctype: str, value: int) -> str:
-    """What sets an enumerator apart from its kin, such as "eos" for GANDER_FINISH_EOS."""
+    """An enumerator's name without the common prefix, such as "eos" for GANDER_FINISH_EOS."""
     return next(word for word, number in enum_words(ffi.typeof(ctype)).items() if number == value)
 
 

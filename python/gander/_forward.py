@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias
@@ -12,11 +16,9 @@ from gander._arrays import Array, allocate, check_room, floats
 from gander._batch import Batch
 from gander._core import Core
 from gander._ffi import ffi, lib
-from gander._frames import LESS, Part, Recording
 from gander._options import one_of, whole_number
-from gander._pages import zeroed_blocks
-from gander._run import Run
-from gander.errors import ArgumentError
+from gander._run import SELECT_FEWER, Activation, Recording, Run
+from gander.errors import ArgumentError, OutOfMemoryError
 from gander.hooks import Hook, HookPoint, Target
 
 ReturnType: TypeAlias = Literal["logits", "loss", "both"] | None
@@ -81,7 +83,7 @@ def forward_until(
     _check_room([*recordings, residual], 0)
     n_left = sum(map(len, batch.rows))
 
-    def stop(parts: list[Part]) -> None:
+    def stop(parts: list[Activation]) -> None:
         nonlocal n_left
         n_left -= sum(len(part.positions) for part in parts)
         if not n_left:
@@ -99,7 +101,7 @@ def forward_until(
 def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
     cache_bytes = sum(recording.n_bytes for recording in recordings)
     if cache_bytes > logit_bytes:
-        check_room("the cache and logits", cache_bytes + logit_bytes, LESS)
+        check_room("the cache and logits", cache_bytes + logit_bytes, SELECT_FEWER)
     else:
         advice = "use fewer tokens, score(), or return_type=None"
         check_room("the logits", cache_bytes + logit_bytes, advice)
@@ -135,3 +137,61 @@ def _prefill(run: Run, logits: Sequence[Array] = (), scores: bool = False) -> li
     while run.step() is not None:
         continue
     return logprobs
+
+
+_WORTH_SHARING = 256 << 10
+
+# The last mapping whose arrays have all gone. The system takes its pages when it needs them, and
+# until then a study's next run is spared faulting them in, which costs more than filling them.
+_spare: deque[mmap.mmap] = deque(maxlen=1)
+
+
+class _Lease:
+    """The use of a mapping, which each of its arrays keeps alive."""
+
+    def __init__(self, size: int):
+        self.mapping = _reused(size) or _fresh(size)
+        weakref.finalize(self, _spare.append, self.mapping).atexit = False
+
+    def block(self, start: int, size: int) -> Array:
+        owner = (ctypes.c_char * size).from_buffer(self.mapping, start)  # Views keep this alive.
+        weakref.finalize(owner, self._release, start, size).atexit = False
+        return np.frombuffer(memoryview(owner), np.uint8)
+
+    def _release(self, start: int, size: int) -> None:
+        try:
+            self.mapping.madvise(mmap.MADV_FREE, start, size)
+        except OSError:  # Some sandboxes lack it.
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, size)
+
+
+def _reused(size: int) -> mmap.mmap | None:
+    with suppress(IndexError):
+        if len(mapping := _spare.pop()) >= size:
+            np.frombuffer(mapping, np.uint8, size).fill(0)
+            return mapping
+    return None
+
+
+def _fresh(size: int) -> mmap.mmap:
+    try:
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise OutOfMemoryError(f"cannot map {size:,} bytes for a cache: {error}") from None
+    with suppress(OSError):  # The kernel may have no huge pages.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def zeroed_blocks(sizes: Sequence[int]) -> list[Array]:
+    """Arrays of bytes. The larger ones share a mapping of huge pages, and each gives its own pages
+    back to the system when it is collected.
+    """
+    spans = [size + -size % mmap.PAGESIZE if size >= _WORTH_SHARING else 0 for size in sizes]
+    if not any(spans):
+        return [np.zeros(size, np.uint8) for size in sizes]
+    lease, blocks, start = _Lease(sum(spans)), [], 0
+    for size, span in zip(sizes, spans, strict=True):
+        blocks.append(lease.block(start, size) if span else np.zeros(size, np.uint8))
+        start += span
+    return blocks

@@ -115,7 +115,7 @@ def check_residuals(core: Core, residuals: Array) -> Array:
 
 
 def centre(core: Core, residuals: Array) -> Array:
-    """What the model's norms do before they divide."""
+    """Subtracts the mean if the model has layer norms, as those do before they divide."""
     return residuals - residuals.mean(-1, keepdims=True) if has_layer_norms(core) else residuals
 
 

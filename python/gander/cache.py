@@ -2,27 +2,111 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gander import _weights
 from gander._arrays import Array, to_numpy
+from gander._batch import Batch, Slice, is_one_index, slice_positions, slice_tokens, take
+from gander._core import Core
+from gander._forward import comes_before, forward_until
 from gander._options import one_of, whole_number
-from gander._slices import Slice, is_one_index, slice_positions, take
-from gander._store import Key, Store
-from gander.errors import ArgumentError
-from gander.hooks import HookPoint
+from gander._run import Recording
+from gander.errors import ArgumentError, NotFoundError
+from gander.hooks import Hook, HookPoint, Target, get_act_name
+
+Key: TypeAlias = str | tuple[str] | tuple[str, int | None] | tuple[str, int | None, str | None]
 
 
-class ActivationCache(Store):
+class Replay:
+    """Runs a cached input again, for a point that the cache left out.
+
+    The user's hooks are not called again: what they left in the cache is patched in instead.
+    """
+
+    def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook]):
+        self._core = core
+        self._batch = batch.fork()
+        points = (hook.target.point for hook in hooks if not hook.reads_only)
+        self._edited = {point.index: point for point in points if point.writable}
+
+    def record(
+        self, targets: list[Target], positions: Array, cached: Mapping[int, Recording]
+    ) -> list[Array]:
+        batch = self._batch.fork()
+        recordings = [Recording(target, batch, positions) for target in targets]
+        layer = 1 + max(target.point.layer() for target in targets)
+        last = max(target.point.index for target in targets)
+        patches = [
+            self._patch(cached.get(index), targets[0].point.name, point.name)
+            for index, point in self._edited.items()
+            if comes_before(point, layer) and (index <= last or point.stepwise)
+        ]
+        forward_until(self._core, batch, patches, recordings, layer)
+        return [recording.values for recording in recordings]
+
+    def _patch(self, edited: Recording | None, wanted: str, name: str) -> Hook:
+        is_whole = (
+            edited is not None
+            and not edited.point.heads
+            and not edited.point.stepwise
+            and np.array_equal(edited.positions, self._batch.positions())
+        )
+        if edited is None or not is_whole:
+            raise NotFoundError(
+                f"{wanted} is not in the cache, and the hook at {name} may have changed it; add "
+                "it to names_filter"
+            )
+
+        def patch(value: Any, hook: HookPoint) -> None:
+            """A context shift divides the input, so `value` may hold only some of its tokens."""
+            shown, cached = to_numpy(value), edited.values
+            if hook.heads_first:
+                shown, cached = shown.swapaxes(1, 2), cached.swapaxes(1, 2)
+            for row, positions in enumerate(hook.positions):
+                real = positions >= 0
+                found = np.isin(edited.positions[row], positions[real])
+                shown[row, real] = cached[row, found, ..., : shown.shape[-1]]
+
+        return Hook(Target(edited.point), patch)
+
+
+class ActivationCache(Mapping[Key, Array]):
     """Maps names, aliases and short keys such as `("k", 6)` or `("scale", 4, "ln1")` to arrays.
 
     In the methods, `layer` means the input of that layer; None and -1 are the final residual. With
     `return_labels` they give a stack and a label for each of its entries. Those that need a point
     which is computed only on request run the input again, unless the cache has it.
     """
+
+    def __init__(
+        self, core: Core, recordings: Sequence[Recording], positions: Array, replay: Replay
+    ):
+        self._core = core
+        self._by_name = {recording.point.name: recording for recording in recordings}
+        self._by_point = {recording.point.index: recording for recording in recordings}
+        self._positions = positions
+        self._replay = replay
+        self.has_batch_dim = True
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __getitem__(self, key: Key) -> Array:
+        return self._core.wrap(self._array(key))
+
+    def __repr__(self) -> str:
+        return f"<gander.ActivationCache of {len(self)} hook points>"
+
+    def positions(self, key: Key) -> Array:
+        """The position that each entry of `cache[key]` is from, [batch, tokens]. Padding has -1."""
+        return self._core.wrap(self._shaped(self._recording(key).positions).copy())
 
     def remove_batch_dim(self) -> ActivationCache:
         if len(self._positions) != 1:
@@ -171,6 +255,58 @@ class ActivationCache(Store):
         """[batch, heads, tokens, keys], which times the values is the recurrence's output."""
         points = self._recurrent(layer, "hook_effective_attention")
         return self._by_layer(layer, self._computed(points))
+
+    def _shaped(self, array: Array) -> Array:
+        return array if self.has_batch_dim else array[0]
+
+    def _array(self, key: Key) -> Array:
+        return self._shaped(self._recording(key).values)
+
+    def _recording(self, key: Key) -> Recording:
+        point = self._point(key)
+        recording = self._by_name.get(point.name) or self._by_point.get(point.index)
+        if recording is None:
+            why = ", as it is computed only on request" if point.on_request else ""
+            raise NotFoundError(f"{point.name} is not in the cache{why}; add it to names_filter")
+        return recording
+
+    def _point(self, key: Key) -> HookPoint:
+        parts: list[Any] = list(key) if isinstance(key, tuple) else [key]
+        if not 1 <= len(parts) <= 3 or not isinstance(parts[0], str):
+            raise NotFoundError(f'a key is a name, or a tuple such as ("k", 6), not {key!r}')
+        name = parts[0]
+        layer, part = [*parts, None, None][1:3]
+        if isinstance(layer, int | np.integer) and layer < 0:
+            layer += self._core.info.layers
+        usual, points = get_act_name(name, layer, part), self._core.points
+        # A layer has one mixer, so a short key can go without naming it.
+        others = [get_act_name(name, layer, other) for other in ("linear_attn", "attn", "mlp")]
+        candidates = [usual] if part else [usual, *others]
+        return points.find(next((c for c in candidates if c in points.by_name), usual))
+
+    def _computed(self, points: Sequence[HookPoint], pos_slice: Slice = None) -> list[Array]:
+        """Whole values, from the cache if they are there. `pos_slice` keeps its axis."""
+        found = {}
+        for point in points:
+            cached = self._by_point.get(point.index)
+            if (
+                cached
+                and not cached.point.heads
+                and np.array_equal(cached.positions, self._positions)
+            ):
+                axis = 2 if point.heads_first else 1
+                found[point.index] = slice_tokens(cached.values, self._positions, pos_slice, axis)
+        if missing := [Target(point) for point in points if point.index not in found]:
+            positions = slice_positions(self._positions, pos_slice)
+            values = self._replay.record(missing, positions, self._by_point)
+            found.update({t.point.index: v for t, v in zip(missing, values, strict=True)})
+        return [self._shaped(found[point.index]) for point in points]
+
+    def _sliced(self, key: Key, pos_slice: Slice) -> Array:
+        """A point's values, [batch, tokens, size]. One index takes the axis of tokens away."""
+        recording = self._recording(key)
+        values = self._shaped(slice_tokens(recording.values, recording.positions, pos_slice))
+        return values.squeeze(-2) if is_one_index(pos_slice) else values
 
     def _recurrent(self, layer: int | None, name: str) -> list[HookPoint]:
         layers = self.ssm_layers()

@@ -11,11 +11,10 @@ import numpy as np
 
 from gander._arrays import borrow
 from gander._batch import Batch
-from gander._core import Core
+from gander._core import Core, Finish, Piece, Usage
 from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, sized
 from gander._options import one_of
-from gander.generation import Completion, Finish, Piece, Usage
-from gander.sampling import Settings
+from gander.generation import Completion, Settings
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 """One message of the user, or a conversation as for OpenAI's chat completions."""

@@ -1,18 +1,137 @@
-"""Continuing a batch of sequences."""
+"""Continuing a batch of sequences: how tokens are drawn, and when a text ends."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 from gander._batch import Batch
-from gander._core import Core
+from gander._core import Core, Finish, Piece, Usage
+from gander._ffi import Handle, ffi, lib, sized
+from gander._options import check_keywords, field_value, whole_number
 from gander._run import Run
-from gander._scheduler import Finish, Piece, Usage
+from gander.errors import ArgumentError
 from gander.hooks import Hook
-from gander.sampling import Settings
 
-__all__ = ["Completion", "Finish", "Piece", "Usage"]
+_FRESH = 2**64 - 1  # GANDER_SEED_FRESH, which is how the library spells the seed -1.
+
+
+class Sampling(TypedDict, total=False):
+    """The keywords of `generate`, `stream` and `chat`. By default, the model's own settings."""
+
+    do_sample: bool
+    """False takes the likeliest token, as a temperature of 0 does."""
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    freq_penalty: float | None
+    """TransformerLens's name for the same."""
+    penalty_decay: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | Sequence[int | None] | None
+    """A seed for each row, or one number, in which case row i uses `seed + i`.
+    None and -1 draw afresh."""
+    stop: str | Sequence[str] | None
+    """Texts that end the reply, and are left out of it."""
+    stop_at_eos: bool
+    json_schema: Mapping[str, Any] | None
+    """The text is a JSON value of this schema. It is cut off if tokens run out."""
+    force_close: bool
+    """If tokens run short, completes a schema or tool call with values the model did not choose."""
+
+
+class Settings:
+    """A call's `gander_generate_options`, and the memory that they point to."""
+
+    def __init__(
+        self, core: Core, function: str, n_rows: int, max_new_tokens: int | None, given: Sampling
+    ):
+        check_keywords(function, given, Sampling.__annotations__)
+        self._seeds = _read_seeds(given.get("seed"), n_rows)
+        self._sampling = _read_sampling(core, given)
+        self._biases = ffi.new("gander_logit_bias[]", _read_biases(given.get("logit_bias") or {}))
+        self._sampling.biases, self._sampling.n_biases = self._biases, len(self._biases)
+        self.limit = (
+            None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens)
+        )
+        self._options = sized(
+            "gander_generate_options",
+            max_tokens=self.limit or 0,
+            sampling=self._sampling,
+            ignore_eos=not given.get("stop_at_eos", True),
+            logprobs=True,
+            force_close=bool(given.get("force_close")),
+        )
+        stop = given.get("stop") or ()
+        texts = [stop] if isinstance(stop, str) else stop
+        self._stops = [field_value("stop", ffi.typeof("char *"), text) for text in texts]
+        self._stop_list = ffi.new("char *[]", self._stops)
+        self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
+        if (schema := given.get("json_schema")) is not None:
+            if self._stops or self._options.ignore_eos:
+                raise ArgumentError("json_schema ends the text; leave out stop and stop_at_eos")
+            text = json.dumps(schema).encode()
+            self._grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
+            self._options.grammar = self._grammar.pointer
+        self.request: dict[str, Any] = {"generate": self._options, "prompt_only": self.limit == 0}
+
+    def for_row(self, row: int) -> dict[str, Any]:
+        """Fields of the row's `gander_request`, which last until the next call."""
+        self._sampling.seed = self._seeds[row]
+        return self.request
+
+
+def read_seed(seed: object) -> int | None:
+    """None stands for fresh draws."""
+    number = -1 if seed is None else whole_number("seed", seed, -1, _FRESH)
+    return None if number in (-1, _FRESH) else number
+
+
+def derive_seed(seed: int | None, offset: int) -> int:
+    """The seed plus `offset`, or a fresh random seed if `seed` is None."""
+    return int(lib.gander_fresh_seed()) if seed is None else (seed + offset) % _FRESH
+
+
+def _read_seeds(seed: Any, n_rows: int) -> list[int]:
+    seed = seed.tolist() if hasattr(seed, "tolist") else seed
+    if not isinstance(seed, Sequence):
+        return [derive_seed(read_seed(seed), row) for row in range(n_rows)]
+    if len(seed) != n_rows:
+        raise ArgumentError(f"{n_rows} rows need one seed or as many, not {len(seed)}")
+    return [derive_seed(read_seed(each), 0) for each in seed]
+
+
+def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:
+    chosen = {name: value for name, value in given.items() if value is not None}
+    if "freq_penalty" in chosen:
+        chosen["frequency_penalty"] = chosen["freq_penalty"]
+    if not chosen.get("do_sample", True):
+        chosen["temperature"] = 0
+    sampling = sized("gander_sampling", top_k=-1)
+    for name, layout in ffi.typeof("gander_sampling").fields:
+        if name in chosen and name != "seed":
+            setattr(sampling, name, value := field_value(name, layout.type, chosen[name]))
+            if math.isnan(value):  # The library would take it for a setting that was left out.
+                raise ArgumentError(f"{name} is nan; give a number, or None for the model's own")
+        elif layout.type.cname == "float":
+            setattr(sampling, name, math.nan)
+    lib.gander_sampling_resolve(core.handle.pointer, sampling)
+    return sampling
+
+
+def _read_biases(biases: Mapping[int, float]) -> list[tuple[int, float]]:
+    real = ffi.typeof("float")
+    return [
+        (whole_number("a token of logit_bias", token), field_value("logit_bias", real, bias))
+        for token, bias in biases.items()
+    ]
 
 
 @dataclass(frozen=True)

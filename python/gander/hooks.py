@@ -1,10 +1,13 @@
-"""Hook points, and choosing among them."""
+"""Hook points, choosing among them, and the hooks that a model keeps."""
 
 from __future__ import annotations
 
 import inspect
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 from typing import Any, TypeAlias
@@ -22,10 +25,10 @@ class HookPoint:
     """A place where hooks can go. A hook function gets one as `hook`."""
 
     name: str
-    """As it was asked for, which may be by an alias."""
+    """The name or alias by which it was asked for."""
     aliases: tuple[str, ...]
     shape: tuple[int, ...]
-    """Of one token's values. With `over_keys`, the last axis is 0 here."""
+    """The shape of one token's values. With `over_keys`, the last axis is 0 here."""
     dtype: np.dtype[Any]
     has_heads: bool
     """The first axis of `shape` counts heads."""
@@ -35,15 +38,15 @@ class HookPoint:
     """The last axis has an entry for each position of the sequence so far."""
     writable: bool
     on_request: bool
-    """It is computed on the side, and may be large."""
+    """It is computed only for hooks, and may be large."""
     stepwise: bool
     """Hooks see it one position at a time, since an edit changes the next."""
     index: int = field(repr=False)
     block: int | None = field(repr=False)
     ctx: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """For hooks to keep things in. It lasts until `reset_hooks`."""
+    """Storage for hooks, which lasts until `reset_hooks`."""
     heads: tuple[int, ...] | None = None
-    """Which of its heads each entry is, or None for all. Heads that share a key head repeat it."""
+    """The head that each entry is, or None for all. A shared key head may appear repeatedly."""
     positions: Array = field(default_factory=lambda: np.empty((0, 0), np.int64), repr=False)
     """In a hook: each token's place in its sequence, [batch, tokens]. Padding has -1."""
 
@@ -97,7 +100,7 @@ class Target:
     point: HookPoint
     positions: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
-    """As they were chosen, even if the point has fewer or none."""
+    """The heads that were chosen, even if the point has fewer or none."""
     group: int = 1
     """How many heads share each of the point's."""
 
@@ -139,7 +142,7 @@ class Points:
         return point if point.name == name else replace(point, name=name)
 
     def select(self, names: Filter) -> list[Target]:
-        """A filter that matches nothing is a mistake, so it fails."""
+        """The points that a filter matches. It is an error if there are none."""
         if isinstance(names, Select):
             return self._narrow(self.select(names.names), names)
         if isinstance(names, str):
@@ -160,7 +163,7 @@ class Points:
         permanent: bool = False,
     ) -> list[Hook]:
         by_keyword = _takes_keyword(function)
-        once: dict[object, Target] = {}  # Or filters that overlap would apply an edit twice.
+        once: dict[object, Target] = {}  # Overlapping filters must not apply an edit twice.
         for target in self.select(names):
             once.setdefault((target.point.index, target.point.heads, target.positions), target)
         return [Hook(t, function, reads_only, permanent, by_keyword) for t in once.values()]
@@ -241,3 +244,71 @@ def _takes_keyword(function: HookFunction) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+# The blocks that the running code is inside. Each thread and each asyncio task has its own value.
+_entered: ContextVar[frozenset[object]] = ContextVar("gander_hook_blocks", default=frozenset())
+
+
+class AddedHooks:
+    """The hooks that outlast a call: a model's own, and those of `with model.hooks()` blocks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A collected generator may leave its block at any moment.
+        self._blocks: dict[Hook, object] = {}  # In the order of calling, each with its block.
+
+    def in_force(self) -> tuple[Hook, ...]:
+        entered = _entered.get()
+        return tuple(h for h, block in self._blocks.items() if block is None or block in entered)
+
+    def add(self, hooks: Sequence[Hook], prepend: bool = False, block: object = None) -> None:
+        added = dict.fromkeys(hooks, block)
+        with self._lock:
+            self._blocks = added | self._blocks if prepend else self._blocks | added
+
+    def remove(self, hooks: Sequence[Hook]) -> None:
+        gone = set(hooks)
+        with self._lock:
+            self._blocks = {h: block for h, block in self._blocks.items() if h not in gone}
+
+    @contextmanager
+    def block(self, hooks: Sequence[Hook]) -> Iterator[None]:
+        block = object()
+        try:
+            self.add(hooks, block=block)
+            _entered.set(_entered.get() | {block})
+            yield
+        finally:
+            _entered.set(_entered.get() - {block})
+            self.remove(hooks)
+
+
+_ACTIVATIONS = {
+    "attn": "pattern",
+    "attn_logits": "attn_scores",
+    "query": "q",
+    "key": "k",
+    "value": "v",
+    "mlp_pre": "pre",
+    "mlp_post": "post",
+}
+_PARTS = {"a": "attn", "attention": "attn", "m": "mlp", "b": "", "block": "", "blocks": ""}
+_USUAL_PARTS = {
+    **dict.fromkeys(
+        ["q", "k", "v", "z", "rot_q", "rot_k", "attn_scores", "pattern", "result"], "attn"
+    ),
+    **dict.fromkeys(["pre", "pre_linear", "post"], "mlp"),
+}
+
+
+def get_act_name(name: str, layer: int | str | None = None, layer_type: str | None = None) -> str:
+    """Spells out a short name: `("k", 6)`, `"k6"`, `("scale", 4, "ln1")` or `"scale4ln1"`."""
+    if layer is None and layer_type is None and ("." in name or name.startswith("hook_")):
+        return name
+    if joined := re.fullmatch(r"([a-z_]+)(\d+)(.*)", name):
+        name, layer, layer_type = joined.groups()
+    name = _ACTIVATIONS.get(name, name)
+    part = _PARTS.get(layer_type, layer_type) if layer_type else _USUAL_PARTS.get(name)
+    if layer is None:
+        return f"ln_final.hook_{name}" if name in ("scale", "normalized") else f"hook_{name}"
+    return ".".join(filter(None, ["blocks", str(layer), part, f"hook_{name}"]))

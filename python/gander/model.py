@@ -1,26 +1,64 @@
-"""Loading a model, and having it write."""
+"""Loading a model, and all that can be done with it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gander import generation
-from gander._batch import Batch, Input, Side, States, encode, pad_tokens, split_rows
-from gander._core import Core
-from gander._hooked import Hooked
-from gander._options import one_of
+from gander import _forward, _weights, generation
+from gander._arrays import Array, to_numpy
+from gander._batch import (
+    Batch,
+    Input,
+    Side,
+    Slice,
+    States,
+    encode,
+    pad_tokens,
+    slice_positions,
+    split_rows,
+)
+from gander._core import Core, Piece
+from gander._ffi import lib, output
+from gander._options import check_keywords, one_of
+from gander._run import Recording
+from gander.cache import ActivationCache, Replay
 from gander.chat import Delta, Messages, Reply, Tools, Turn, request_of
-from gander.generation import Completion, Piece
+from gander.errors import ArgumentError, UnsupportedError
+from gander.generation import Completion, Sampling, Settings
+from gander.hooks import Filter, Hook, HookFunction, HookPoint, Target
 from gander.progress import Progress
-from gander.sampling import Sampling, Settings
-from gander.tokenizer import text_span
+from gander.state import Orientation, Saved, State
+from gander.tokenizer import Tokenizer, text_span
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
+
+Hooks: TypeAlias = Iterable[tuple[Filter, HookFunction]]
+
+
+class Forward(TypedDict, total=False):
+    """The keywords of `forward`, `run_with_hooks` and `run_with_cache`."""
+
+    return_type: _forward.ReturnType
+    """By default the logits, [batch, tokens, vocabulary]. None computes only the last token's."""
+    loss_per_token: bool
+    state: States
+    """Goes on from this state, or one for each row, and advances it."""
+    prepend_bos: bool | None
+    padding_side: Side
+    """The side on which a shorter row's results have zeros; "right" by default. Ids that come
+    padded keep their columns."""
+    stop_at_layer: int | None
+    """Gives the residual that enters this layer, runs no further, and leaves `state` as it was."""
 
 
 def load(
@@ -37,8 +75,262 @@ def load(
     return Model(Core(os.fsdecode(name), tensors, progress, options))
 
 
-class Model(Hooked):
+class Model:
     """Made by `load`. Threads may share one, and then share the hooks of `add_hook`."""
+
+    def __init__(self, core: Core):
+        self._open_core = core
+
+    @property
+    def _core(self) -> Core:
+        try:
+            return self._open_core
+        except AttributeError:
+            raise ArgumentError("the model is closed; load it again") from None
+
+    def close(self) -> None:
+        """Lets go of the weights. They are freed once no state, cache or stream needs them."""
+        vars(self).clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if not vars(self):
+            return "<gander.Model, closed>"
+        info = self.info
+        return f"<gander.Model {self._core.name}: {info.architecture}, {info.type}, {info.device}>"
+
+    @property
+    def info(self) -> SimpleNamespace:
+        """The fields of `gander_model_info`: `architecture`, `type`, `device`, `parameters`..."""
+        return SimpleNamespace(**vars(self._core.info))
+
+    @cached_property
+    def cfg(self) -> _weights.Config:
+        return _weights.describe(self._core)
+
+    @property
+    def fingerprint(self) -> str:
+        """The hash that state files and exports record. It covers every weight, so the first use
+        reads them all, unless an earlier process has.
+        """
+        return f"{output('uint64_t', lib.gander_model_fingerprint, self._core.handle.pointer):016x}"
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Whether `stored` is this model's fingerprint, of the present kind or an earlier one."""
+        if not re.fullmatch(r"[0-9a-f]{16}", stored):
+            return False
+        model = self._core.handle.pointer
+        return bool(output("bool", lib.gander_model_has_fingerprint, model, int(stored, 16)))
+
+    def new_state(self) -> State:
+        """The state of an empty sequence."""
+        return State(self._core.handle)
+
+    def load_state(self, saved: Saved, orientation: Orientation = None) -> State:
+        state = self.new_state()
+        state.load(saved, orientation)
+        return state
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._core.tokenizer
+
+    def to_tokens(
+        self, input: Input, prepend_bos: bool | None = None, padding_side: Side = "right"
+    ) -> Array:
+        """Ids, [batch, tokens]. Shorter rows are filled with `gander.PADDING`, which is skipped."""
+        one_of("padding_side", padding_side, "left", "right")
+        rows = [encode(self._core, row, prepend_bos) for row in split_rows(input)[0]]
+        return self._core.wrap(pad_tokens([ids[text_span(ids)] for ids in rows], padding_side))
+
+    def to_str_tokens(self, input: Input, prepend_bos: bool | None = None) -> list[Any]:
+        """Each token's text; for a batch, a list of such lists. An array of one row is no batch.
+
+        Padding before a text gives empty strings, so that an index is still a column.
+        """
+        rows, alone = split_rows(to_numpy(input)[None] if _is_one_id(input) else input)
+        ids = [encode(self._core, row, prepend_bos) for row in rows]
+        unpadded = (row[: text_span(row).stop].tolist() for row in ids)
+        spelled = [list(map(self.tokenizer.spell, row)) for row in unpadded]
+        return spelled[0] if alone or (len(rows) == 1 and hasattr(input, "shape")) else spelled
+
+    def to_string(self, tokens: ArrayLike) -> Any:
+        """The text of some tokens; for a batch, a list of texts."""
+        if _is_one_id(tokens):
+            return self.tokenizer.decode(tokens)
+        rows, alone = split_rows(tokens)
+        texts = [self.tokenizer.decode(row) for row in rows]
+        return texts[0] if alone else texts
+
+    def to_single_token(self, string: str) -> int:
+        return self.tokenizer.single_token(string)
+
+    def weight(self, name: str) -> Array:
+        """`embed.weight`, `unembed.weight`, `ln_final.weight` or `ln_final.bias`, as float32."""
+        return self._core.wrap(_weights.read(self._core, name))
+
+    @cached_property
+    def W_E(self) -> Array:
+        """A copy of the embedding, [vocabulary, width]. Editing it does not change the model."""
+        return self.weight("embed.weight")
+
+    @cached_property
+    def W_U(self) -> Array:
+        """A copy of the head, [width, vocabulary]. The final norm is not folded into it."""
+        return self.weight("unembed.weight").T
+
+    def tokens_to_residual_directions(self, tokens: str | ArrayLike) -> Array:
+        """The columns of `W_U` for these tokens, [..., width]."""
+        return self._core.wrap(_weights.directions(self._core, tokens))
+
+    def ln_final(self, residuals: ArrayLike) -> Array:
+        checked = _weights.check_residuals(self._core, to_numpy(residuals))
+        return self._core.wrap(_weights.final_norm(self._core, checked))
+
+    def logit_lens(self, residuals: ArrayLike) -> Array:
+        """Passes [..., width] through the final norm and the head, as a step does, to logits."""
+        checked = _weights.check_residuals(self._core, to_numpy(residuals))
+        return self._core.wrap(_weights.unembed(self._core, checked))
+
+    # Forward passes, with TransformerLens's hooks and cache.
+
+    @property
+    def hook_dict(self) -> dict[str, HookPoint]:
+        """Every point by its name, in the order that a step reaches them."""
+        return {point.name: point for point in self._core.points.all}
+
+    def hook_point(self, name: str) -> HookPoint:
+        """The point of this name or alias."""
+        return self._core.points.find(name)
+
+    def hook_points(self, names: Filter) -> list[HookPoint]:
+        return [target.point for target in self._core.points.select(names)]
+
+    def add_hook(
+        self,
+        name: Filter,
+        hook: HookFunction,
+        dir: str = "fwd",
+        is_permanent: bool = False,
+        prepend: bool = False,
+        reads_only: bool = False,
+    ) -> None:
+        """Hooks every later call, on any thread.
+
+        With `reads_only`, what the hook does to its value is ignored.
+        """
+        _refuse_gradients(dir != "fwd")
+        core = self._core
+        core.added_hooks.add(core.points.hooks(name, hook, reads_only, is_permanent), prepend)
+
+    def reset_hooks(self, clear_contexts: bool = True, including_permanent: bool = False) -> None:
+        core = self._core
+        core.added_hooks.remove([h for h in core.hooks if including_permanent or not h.permanent])
+        for point in core.points.all if clear_contexts else ():
+            point.ctx.clear()
+
+    @contextmanager
+    def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = ()) -> Iterator[Self]:
+        """Hooks the calls that this thread or task begins within the `with` block."""
+        with self._core.added_hooks.block(self._read_hooks(fwd_hooks, bwd_hooks)):
+            yield self
+
+    def forward(self, input: Input, **options: Unpack[Forward]) -> Any:
+        batch = self._read_batch("forward", input, options)
+        return self._forward(batch, self._core.hooks, (), options)
+
+    __call__ = forward
+
+    def run_with_hooks(
+        self, input: Input, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), **options: Unpack[Forward]
+    ) -> Any:
+        """A forward pass that, for each `(filter, fn)`, calls `fn(value, hook)` at its points."""
+        hooks = (*self._core.hooks, *self._read_hooks(fwd_hooks, bwd_hooks))
+        return self._forward(self._read_batch("run_with_hooks", input, options), hooks, (), options)
+
+    def run_with_cache(
+        self,
+        input: Input,
+        names_filter: Filter | None = None,
+        remove_batch_dim: bool = False,
+        pos_slice: Slice = None,
+        **options: Unpack[Forward],
+    ) -> tuple[Any, ActivationCache]:
+        """A forward pass that records the filter's points; by default, all but those on request."""
+        core, hooks = self._core, self._core.hooks
+        batch = self._read_batch("run_with_cache", input, options)
+        batch.check_not_empty()
+        if remove_batch_dim and len(batch.rows) != 1:
+            raise ArgumentError(f"remove_batch_dim needs one row, not {len(batch.rows)}")
+        positions = slice_positions(batch.positions(), pos_slice)
+        targets = self._targets(names_filter, options.get("stop_at_layer"))
+        recordings = [Recording(target, batch, positions) for target in targets]
+        replay = Replay(core, batch, hooks)
+        result = self._forward(batch, hooks, recordings, options)
+        cache = ActivationCache(core, recordings, positions, replay)
+        return result, cache.remove_batch_dim() if remove_batch_dim else cache
+
+    def score(
+        self,
+        input: Input,
+        state: States = None,
+        prepend_bos: bool | None = None,
+        padding_side: Side = "right",
+    ) -> Array:
+        """Each token's log-probability, [batch, tokens], keeping the logits of one chunk at a time.
+
+        It is NaN for padding, and for a first token with no logits before it.
+        """
+        core = self._core
+        batch = Batch.read(core, input, state, prepend_bos, padding_side)
+        return core.wrap(_forward.score(core, batch, core.hooks))
+
+    def _read_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks) -> list[Hook]:
+        _refuse_gradients(bool(bwd_hooks))
+        hooks = []
+        for pair in fwd_hooks:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"fwd_hooks is a list of (name, function), and holds {pair!r}")
+            hooks += self._core.points.hooks(*pair)
+        return hooks
+
+    def _read_batch(self, function: str, input: Input, options: Forward) -> Batch:
+        check_keywords(function, options, Forward.__annotations__)
+        state, side = options.get("state"), options.get("padding_side", "right")
+        return Batch.read(self._core, input, state, options.get("prepend_bos"), side)
+
+    def _targets(self, names: Filter | None, stop_at_layer: int | None) -> list[Target]:
+        points = self._core.points
+        usual = [Target(point) for point in points.all if not point.on_request]
+        by_name: dict[str, Target] = {}
+        for target in usual if names is None else points.select(names):
+            first = by_name.setdefault(target.point.name, target)
+            if (first.point.heads, first.positions) != (target.point.heads, target.positions):
+                raise ArgumentError(
+                    f"names_filter selects {target.point.name} in two ways; merge them"
+                )
+        targets = sorted(by_name.values(), key=lambda target: target.point.index)
+        if stop_at_layer is None:
+            return targets
+        layer = _forward.stop_layer(self._core, stop_at_layer)
+        return [target for target in targets if _forward.comes_before(target.point, layer)]
+
+    def _forward(
+        self, batch: Batch, hooks: Sequence[Hook], recordings: Sequence[Recording], options: Forward
+    ) -> Any:
+        core = self._core
+        if (stop_at_layer := options.get("stop_at_layer")) is not None:
+            layer = _forward.stop_layer(core, stop_at_layer)
+            return core.wrap(_forward.forward_until(core, batch.fork(), hooks, recordings, layer))
+        return_type, per_token = options.get("return_type", "logits"), options.get("loss_per_token")
+        return _forward.forward(core, batch, hooks, recordings, return_type, bool(per_token))
+
+    # Generating.
 
     def generate(
         self,
@@ -109,14 +401,10 @@ class Model(Hooked):
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """The assistant's next message, in the model's template."""
-        core, hooks = self._core, self._core.hooks
-        request = request_of(
-            messages, system, tools, tool_choice, sampling.pop("json_schema", None)
-        )
+        core, schema = self._core, sampling.pop("json_schema", None)
         settings = Settings(core, "chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request, thinking)
-        batch = turn.begin(settings)
-        (pieces,) = generation.complete(core, batch, hooks, settings, verbose=True)
+        turn = Turn(core, request_of(messages, system, tools, tool_choice, schema), thinking)
+        (pieces,) = generation.complete(core, turn.begin(settings), core.hooks, settings, True)
         return Reply.of(list(turn.read(pieces)), Completion.of(pieces))
 
     def stream_chat(
@@ -131,11 +419,16 @@ class Model(Hooked):
         **sampling: Unpack[Sampling],
     ) -> Iterator[Delta]:
         """As `chat`, but gives the reply as it comes."""
-        core, hooks = self._core, self._core.hooks
-        request = request_of(
-            messages, system, tools, tool_choice, sampling.pop("json_schema", None)
-        )
+        core, schema = self._core, sampling.pop("json_schema", None)
         settings = Settings(core, "stream_chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request, thinking)
-        batch = turn.begin(settings)
-        return turn.read(generation.stream(core, batch, hooks, settings))
+        turn = Turn(core, request_of(messages, system, tools, tool_choice, schema), thinking)
+        return turn.read(generation.stream(core, turn.begin(settings), core.hooks, settings))
+
+
+def _is_one_id(tokens: Any) -> bool:
+    return isinstance(tokens, int) or getattr(tokens, "ndim", None) == 0
+
+
+def _refuse_gradients(wanted: bool) -> None:
+    if wanted:
+        raise UnsupportedError("gander computes no gradients, so it has only forward hooks")

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 Report: TypeAlias = Callable[[str, int, int], object]
-"""Hears the task, how much of it is done, and its total, which is 0 if unknown."""
+"""Is given the task, how much of it is done, and its total, which is 0 if unknown."""
 
 Progress: TypeAlias = bool | Report | None
-"""Whether to draw a bar, or a function to call instead. None draws it if somebody is watching."""
+"""Whether to draw a bar, or a function to call instead. None draws on terminals and notebooks."""
 
 _QUIET_SECONDS = 1.0  # Short work shows nothing.
 _REDRAW_SECONDS = 0.1

@@ -22,7 +22,7 @@ Saved: TypeAlias = str | os.PathLike[str] | bytes
 """A state file's path, or its bytes."""
 
 Orientation: TypeAlias = Literal["value_key", "key_value"] | None
-"""Of a tuned state's matrices: as trainers write them, or as web-rwkv's converter does."""
+"""How a tuned state holds its matrices: as trainers write them, or as web-rwkv does."""
 
 Key: TypeAlias = str | tuple[Any, ...]
 """An array's name, or that and an index into the array."""
@@ -66,7 +66,7 @@ class State:
 
     @contextmanager
     def _use(self) -> Iterator[Any]:
-        """Other threads wait. This thread can come back only from within a hook."""
+        """Locks the state. Only a hook could make this thread ask again, and that is refused."""
         with self._lock:
             if self._in_use:
                 raise StateError("a hook cannot use a state of its own step; hook hook_state")
@@ -96,7 +96,7 @@ class State:
 
     @property
     def logits(self) -> Array | None:
-        """Those that followed the last token. An edit drops them, until another token is fed."""
+        """The logits after the last token. After an edit they are None, until a token is fed."""
         vocabulary = lib.gander_model_describe(self._model.pointer).vocabulary
         with self._use() as state:
             logits = lib.gander_state_logits(state)
@@ -144,7 +144,7 @@ class State:
             lib.gander_free(start[0])
 
     def load(self, saved: Saved, orientation: Orientation = None) -> None:
-        """Takes on a saved or a tuned state of the same model. After a failure it is as it was."""
+        """Replaces this with a saved or tuned state, or after a failure leaves it as it was."""
         told = field_value(
             "orientation", ffi.typeof("gander_orientation"), orientation or "unknown"
         )
@@ -211,7 +211,7 @@ def _names(state: Any) -> list[str]:
 
 
 def _write_changes(state: Any, name: str, before: Array, after: Array) -> None:
-    """Rows that stay as they were spoil neither the state's logits nor its mark's."""
+    """Writes only the rows that changed, since a write drops the logits that depend on them."""
     if len(changed := np.flatnonzero((before != after).any((1, 2)))):
         first, rows = int(changed[0]), after[changed[0] : changed[-1] + 1]
         call(lib.gander_state_cache_write, state, to_c(name), first, len(rows), floats(rows))

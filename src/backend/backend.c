@@ -1,8 +1,9 @@
-/* What all backends share: reading the options that choose one, and the memory of programs and
- * pages. */
+/* What all backends share: the options that choose one, the memory of programs and pages, and
+ * journals. */
 #include "backend/backend.h"
 #include "base/machine.h"
 #include "base/pool.h"
+#include "base/text.h"
 #include "gander/device.h"
 
 #include <math.h>
@@ -28,7 +29,7 @@ static bool spells(const char *text, size_t length, const char *word)
     return strlen(word) == length && strncmp(text, word, length) == 0;
 }
 
-/* KIND or KIND:NUMBER. No GPU is chosen unasked, since none has yet run these kernels. */
+/* KIND or KIND:NUMBER. "auto" never chooses a GPU, since none has yet run these kernels. */
 static bool read_name(const char *text, size_t length, DeviceName *name)
 {
     enum { MOST_DIGITS = 4 };
@@ -63,7 +64,7 @@ static gander_status read_list(const char *text, DeviceList *list, gander_error 
     }
 }
 
-/* Digits and a point alone, whatever the locale. */
+/* Reads digits and a decimal point. strtod() would depend on the locale. */
 static bool read_share(const char **at, double *share)
 {
     double unit = 1;
@@ -186,10 +187,13 @@ static gander_status check_isa(const char *isa, gander_error *err)
 static gander_status choose_cache_type(const gander_model_options *options, DataType *type,
                                        gander_error *err)
 {
+    static const DataType choices[] = {TYPE_F32, TYPE_F16, TYPE_Q8_0};
     const char *name = unless_auto(options->cache_type);
     *type = options->precision == GANDER_PRECISION_EXACT ? TYPE_F32 : TYPE_F16;
-    if (name && (type_parse(name, type, NULL) ||
-                 (*type != TYPE_F32 && *type != TYPE_F16 && *type != TYPE_Q8_0)))
+    for (size_t i = 0; name && i < COUNT_OF(choices); i++)
+        if (caseless_equals(name, type_info(*type = choices[i])->name))
+            return GANDER_OK;
+    if (name)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no cache type \"%s\": choose f32, f16 or q8_0",
                     name);
     return GANDER_OK;
@@ -217,7 +221,8 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
         .isa = unless_auto(options->isa),
     };
     TRY(choose_cache_type(options, &out->cache_type, err));
-    return decode.host->open(out, err);
+    decode.host->open(out);
+    return GANDER_OK;
 }
 
 size_t group_page_bytes(const Plan *plan, size_t group)
@@ -273,4 +278,41 @@ void program_free(Program *program)
         pages_free(program->arenas[set], program->arena_sizes[set]);
     free(program->seconds);
     program->device->backend->release(program);
+}
+
+/* ---- Journals ---- */
+
+void journal_record(const Program *program, const Op *op, RowOf *row_of)
+{
+    const Plan *plan = program->plan;
+    const Span *spans = program->batch->rows[ROWS_ALL].spans;
+    for (const Span *span = spans; span < spans + program->batch->n_spans; span++)
+        for (size_t t = 0; t < span->n_journaled; t++)
+            FOR_EACH_INPUT (x, op)
+                memcpy(span->journal + t * plan->journal_floats + journal_offset(plan, op, *x),
+                       row_of(program, *x, span->first_row + t),
+                       plan_width(plan, *x) * sizeof(float));
+}
+
+static void slide_window(const Replay *r, const Op *op)
+{
+    size_t width = plan_width(r->plan, op->inputs[0]), length = window_rows(r->plan, op);
+    for (size_t i = 0, from = r->n_tokens; i < length; i++, from++) {
+        const float *row =
+            from < length ? r->before + op->slot.first + from * width
+                          : r->journal + (from - length) * r->plan->journal_floats + op->journal;
+        memcpy(r->slot + op->slot.first + i * width, row, width * sizeof *row);
+    }
+}
+
+void journal_replay(const Replay *replay, Recur *recur, void *scratch)
+{
+    const Plan *plan = replay->plan;
+    memcpy(replay->slot, replay->before, plan->slot_floats * sizeof(float));
+    for (const Op *op = plan->ops; replay->n_tokens && op < plan->ops + plan->n_ops; op++) {
+        if (op_traits(op)->state == STATE_WINDOW)
+            slide_window(replay, op);
+        else if (op_traits(op)->state == STATE_MATRIX)
+            recur(replay, op, scratch);
+    }
 }

@@ -27,19 +27,20 @@ static inline uint8_t *cache_page(const Plan *plan, const Cache *cache, uint8_t 
     return pages[page_row(plan, position) + cache->group];
 }
 
-/* A sampler, as a GPU needs it to draw the next token in the step that makes its logits. */
+/* What a GPU needs of a sampler to draw the next token in the step that computes its logits. */
 typedef struct DeviceSampler {
     const gander_sampling *settings;
     float uniform;
     uint64_t n_accepted; /* Tokens of the reply so far. */
     int32_t last_accepted;
-    /* Each token's bias, or its count or else -1. The result lasts until the next call. */
+    /* Gives a number for every token: its bias or, with `counts`, how often it has occurred, with
+     * -1 for never. The result lasts until the next call. */
     const float *(*dense_table)(struct DeviceSampler *sampler, bool counts);
 
     int32_t token; /* The result. It stays -1 if the host must draw. */
     float logprob;
 
-    struct Gpu *gpu; /* Which holds those two tables, with this many tokens counted. */
+    struct Gpu *gpu; /* The GPU whose `buffer` has both tables, as of `n_counted` tokens. */
     struct GpuBuffer *buffer;
     uint64_t n_counted;
 } DeviceSampler;
@@ -57,9 +58,9 @@ typedef struct Span {
     size_t position;       /* Of the first row, among the tokens that the cache holds. */
     float *slot;           /* The sequence's recurrent tensors. */
     uint8_t *const *pages; /* Its page table. */
-    float *journal;        /* For the first n_journaled rows; see journal.h. */
+    float *journal;        /* For the first n_journaled rows; see Replay. */
     size_t n_journaled;
-    DeviceSampler *sampler; /* For its last wanted row, if the device can. */
+    DeviceSampler *sampler; /* For its last wanted row, or NULL. */
 } Span;
 
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
@@ -101,7 +102,6 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
 }
 
 typedef struct Backend Backend;
-struct Replay;
 
 /* A backend with a model's settings. It does not change once opened. */
 typedef struct Device {
@@ -111,13 +111,13 @@ typedef struct Device {
     DataType cache_type;
     size_t threads;
     const char *isa;
-    const void *own;             /* The backend's. */
+    const void *own;             /* Private to the backend. */
     struct Placement *placement; /* Private to placement.c. */
 
     /* States live in its own memory, so reading one costs a copy, and any batch may find that
      * memory full. */
     bool has_own_memory;
-    bool can_sample;        /* It takes a Span's `draw`. */
+    bool can_sample;        /* It can run a Span's `sampler`. */
     bool separates_prefill; /* A batch must be all prefill or all decode. */
 } Device;
 
@@ -127,19 +127,30 @@ typedef struct Program {
     const Plan *plan;
     uint8_t *arenas[ROW_SET_COUNT];
     size_t arena_sizes[ROW_SET_COUNT];
-    const Batch *batch; /* While it runs. */
-    double *seconds; /* If set, [threads][ops]: a backend that can adds the time that each takes. */
-    size_t first_op, ops_left_out; /* To run only from one tap to another. */
+    const Batch *batch;            /* While it runs. */
+    double *seconds;               /* If set, the CPU adds each op's time here: [threads][ops]. */
+    size_t first_op, ops_left_out; /* Ops to skip at each end, to run only between two taps. */
     /* Why a device stopped a step, and whether that was before it touched any sequence. */
     gander_error failure;
     bool changed_nothing;
 } Program;
 
+/* A journal holds, for each token, the inputs of every op that writes the sequence's slot. With it
+ * the slot can be brought from an earlier copy to any later token, without the weights. */
+typedef struct Replay {
+    const Device *device;
+    const Plan *plan;
+    const float *before; /* The slot before the journal's first token. */
+    const float *journal;
+    size_t n_tokens;
+    float *slot; /* The result. */
+} Replay;
+
 struct Backend {
     const char *name, *description;
 
     /* Completes `device`, which holds what the user asked for. */
-    gander_status (*open)(Device *device, gander_error *err);
+    void (*open)(Device *device);
 
     size_t (*matrix_bytes)(const Weight *matrix);
     /* Stores one group of rows, given dense and in the matrix's type. Threads call it at once. */
@@ -165,10 +176,10 @@ struct Backend {
     const float *(*logits)(const Program *program, size_t wanted_row);
 
     /* After a failure, the slot is as it was. */
-    gander_status (*replay)(const struct Replay *replay, gander_error *err);
+    gander_status (*replay)(const Replay *replay, gander_error *err);
 
     /* Measures the limits for matrices of `type`, by reading `size` bytes of `memory`. It is NULL
-     * in a backend whose speed is not the point. */
+     * in `ref`, whose speed does not matter. */
     gander_status (*measure)(const Device *device, DataType type, const void *memory, size_t size,
                              gander_limits *limits, gander_error *err);
 };
@@ -191,18 +202,17 @@ typedef struct DeviceList {
     DeviceName names[MAX_LISTED];
     size_t count;
     bool has_shares;
-    const Backend *host; /* Of `decode`: whose layouts host memory has, for both lists. */
+    const Backend *host; /* In `decode` only: the backend that lays out host memory. */
 } DeviceList;
 
-/* `prefill` is empty unless it differs. */
+/* Reads the options' two lists. `prefill` is left empty unless it differs from `decode`. */
 gander_status read_device_lists(const gander_model_options *options, DeviceList *decode,
                                 DeviceList *prefill, gander_error *err);
 
 /* Checks the options, and opens the host's backend. device_start() adds any GPUs. */
 gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
 
-/* Gives each of the plan's caches its place in a page. Returns the size of one page of every group.
- */
+/* Gives each cache its place in a page. Returns the size of one page from every group. */
 size_t device_place_caches(const Device *device, Plan *plan);
 size_t group_page_bytes(const Plan *plan, size_t group);
 
@@ -217,5 +227,26 @@ static inline uint8_t *program_buffer(const Program *program, Value x)
     const ValueInfo *value = &program->plan->values[x];
     return program->arenas[value->rows] + program->batch->rows[value->rows].count * value->offset;
 }
+
+/* Where `x`, which is an input of `op`, begins in a journal's row. For NO_VALUE, this is where the
+ * op's inputs end. */
+static inline size_t journal_offset(const Plan *plan, const Op *op, Value x)
+{
+    size_t offset = op->journal;
+    FOR_EACH_INPUT (input, op) {
+        if (*input == x)
+            break;
+        offset += plan_width(plan, *input);
+    }
+    return offset;
+}
+
+/* Notes the inputs of `op`, which `row_of` finds, for the spans that keep a journal. */
+typedef const float *RowOf(const Program *program, Value x, size_t row);
+void journal_record(const Program *program, const Op *op, RowOf *row_of);
+
+/* Runs a recurrence over the journal, with the same arithmetic as in a step. */
+typedef void Recur(const Replay *replay, const Op *op, void *scratch);
+void journal_replay(const Replay *replay, Recur *recur, void *scratch);
 
 #endif

@@ -22,7 +22,7 @@ typedef struct WeightUse {
     bool embeds, is_head, is_routed;
 } WeightUse;
 
-/* Finds the weight a home, and sets its `device_only` and `has_replica`. */
+/* Decides which devices hold the weight, and sets its `device_only` and `has_replica`. */
 gander_status device_add_weight(const Device *device, Weight *weight, WeightUse use,
                                 gander_error *err);
 
@@ -58,14 +58,14 @@ gander_status device_measure(const Device *device, DataType type, const void *we
  * newer contents. So the host fetches a block before it reads or partly writes it, and says when it
  * has changed one. */
 
-#define SLOT_BLOCK SIZE_MAX /* It stands for the group of a block that is no page. */
+#define SLOT_BLOCK SIZE_MAX /* The `group` of a block that is a slot. */
 
 /* It lies in the cache line before each block. */
 typedef struct BlockHeader {
     size_t group, bytes;
     struct Mirror *mirrors; /* One for each GPU. */
     atomic_size_t holders;  /* The states that share a page. */
-    atomic_size_t counters; /* Those of them that a prefix cache has counted. */
+    atomic_size_t counters; /* The holders that a prefix cache has counted. */
 } BlockHeader;
 
 static inline BlockHeader *block_header(const void *block)

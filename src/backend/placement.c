@@ -4,10 +4,8 @@
  * if prefill has devices of its own. The runtime sees one Backend, which uses the host's layouts
  * for whatever lies in host memory. */
 #include "backend/gpu/program.h"
-#include "backend/journal.h"
 #include "base/buffer.h"
 #include "base/machine.h"
-#include "plan/passes.h"
 
 #include <math.h>
 
@@ -24,7 +22,7 @@ typedef struct Worker {
     size_t first_layer, end_layer;
     uint64_t weight_bytes, layer_bytes; /* The latter without the embedding and the head. */
     Shard shard;
-    gander_error failure; /* Of storing rows. */
+    gander_error failure; /* The first failure to store a weight's rows. */
 } Worker;
 
 typedef struct Pipeline {
@@ -36,6 +34,7 @@ typedef struct Pipeline {
 
 typedef struct Placement {
     Device host;
+    Backend backend; /* It stands for all of the workers. */
     Worker workers[MAX_WORKERS];
     Pipeline pipelines[PIPELINE_COUNT];
     size_t n_workers, n_pipelines, n_gpus;
@@ -127,8 +126,8 @@ gander_status device_add_weight(const Device *device, Weight *weight, WeightUse 
     return GANDER_OK;
 }
 
-/* What lies between the experts' matrices stays with them, so that only a layer's input, its choice
- * and its sum cross. */
+/* The ops between the experts' matmuls run where those do, so that only a layer's input, its chosen
+ * experts and their sum move between devices. */
 static bool is_routed(const Op *op, const bool *routed_values)
 {
     bool follows = op->kind == OP_ACTIVATE || op->kind == OP_MULTIPLY || op->kind == OP_COMBINE;
@@ -329,19 +328,23 @@ void *block_create(const Device *device, const Plan *plan, size_t group)
     return NULL;
 }
 
+static void release_with_lock(Gpu *gpu, GpuBuffer *buffer)
+{
+    if (!buffer)
+        return;
+    mutex_lock(&gpu->lock);
+    gpu_release(gpu, buffer);
+    mutex_unlock(&gpu->lock);
+}
+
 void block_free(const Device *device, void *block)
 {
     if (!block)
         return;
     BlockHeader *header = block_header(block);
-    FOR_EACH_GPU (worker, device->placement) {
-        GpuBuffer *buffer = header->mirrors ? mirror_of(&worker->shard, block)->buffer : NULL;
-        if (!buffer)
-            continue;
-        mutex_lock(&worker->gpu->lock);
-        gpu_release(worker->gpu, buffer);
-        mutex_unlock(&worker->gpu->lock);
-    }
+    FOR_EACH_GPU (worker, device->placement)
+        if (header->mirrors)
+            release_with_lock(worker->gpu, mirror_of(&worker->shard, block)->buffer);
     free(header->mirrors);
     if (is_mapped(device, header->group, header->bytes))
         pages_free(header, CACHE_LINE + header->bytes);
@@ -444,11 +447,7 @@ void slot_forget_logits(const Device *device, float *slot)
 
 void device_sampler_release(DeviceSampler *sampler)
 {
-    if (!sampler->buffer)
-        return;
-    mutex_lock(&sampler->gpu->lock);
-    gpu_release(sampler->gpu, sampler->buffer);
-    mutex_unlock(&sampler->gpu->lock);
+    release_with_lock(sampler->gpu, sampler->buffer);
     sampler->buffer = NULL;
 }
 
@@ -484,9 +483,9 @@ typedef struct Partitioner {
     const Plan *whole;
     Partition *partition;
     Worker **owners;   /* Of each op. */
-    size_t *order;     /* In which the ops run. */
+    size_t *order;     /* The ops' indices, in the order that they run. */
     uint32_t *readers; /* Of each value: a bit for each worker. */
-    uint32_t *holders; /* The same, for those that have it so far. */
+    uint32_t *holders; /* For each value, a bit for each worker that has it so far. */
     bool out_of_memory;
 } Partitioner;
 
@@ -885,43 +884,17 @@ static gander_status read_rows(const Device *device, const Weight *matrix, size_
     return host->backend->read_rows(host, matrix, first_row, n_rows, rows, err);
 }
 
-static size_t cache_page_bytes(const Device *device, const Cache *cache)
+/* The host's backend still serves whatever lies in host memory: pages, and replaying a journal. */
+static Backend placed_backend(Backend host)
 {
-    return host_of(device)->backend->cache_page_bytes(host_of(device), cache);
+    host.store_rows = store_rows;
+    host.read_rows = read_rows;
+    host.compile = placed_compile;
+    host.release = placed_release;
+    host.run = placed_run;
+    host.logits = placed_logits;
+    return host;
 }
-
-static void read_entry(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
-                       float *keys, float *values)
-{
-    host_of(device)->backend->read_entry(host_of(device), cache, page, index, keys, values);
-}
-
-static void write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
-                        const float *keys, const float *values)
-{
-    host_of(device)->backend->write_entry(host_of(device), cache, page, index, keys, values);
-}
-
-static gander_status replay(const Replay *given, gander_error *err)
-{
-    Replay own = *given;
-    own.device = host_of(given->device);
-    return own.device->backend->replay(&own, err);
-}
-
-/* Host memory is sized before the devices are opened, so there is no matrix_bytes(). */
-static const Backend placed_backend = {
-    .store_rows = store_rows,
-    .read_rows = read_rows,
-    .cache_page_bytes = cache_page_bytes,
-    .read_entry = read_entry,
-    .write_entry = write_entry,
-    .compile = placed_compile,
-    .release = placed_release,
-    .run = placed_run,
-    .logits = placed_logits,
-    .replay = replay,
-};
 
 gander_status device_start(Device *device, const gander_model_options *options, size_t n_layers,
                            gander_error *err)
@@ -935,7 +908,8 @@ gander_status device_start(Device *device, const gander_model_options *options, 
         return FAIL_MEMORY(err);
     placement->host = *device;
     device->placement = placement;
-    device->backend = &placed_backend;
+    placement->backend = placed_backend(*device->backend);
+    device->backend = &placement->backend;
     device->has_own_memory = device->can_sample = true;
     device->separates_prefill = prefill.count > 0;
     placement->name =

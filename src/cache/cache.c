@@ -80,7 +80,7 @@ static void free_state(PrefixCache *cache, Entry *entry)
 {
     cache->n_states--;
     cache->n_ghosts += !entry->file.bytes;
-    cache->state_bytes -= state_own_bytes(entry->state) + state_uncount_pages(entry->state);
+    cache->state_bytes -= state_own_bytes(entry->state) + state_count_pages(entry->state, -1);
     gander_state_free(entry->state);
     entry->state = NULL;
 }
@@ -281,7 +281,7 @@ static void fill_entry(PrefixCache *cache, Entry *entry, gander_state *state)
 {
     cache->n_ghosts -= !entry->file.bytes;
     cache->n_states++;
-    cache->state_bytes += state_own_bytes(state) + state_count_pages(state);
+    cache->state_bytes += state_own_bytes(state) + state_count_pages(state, 1);
     entry->state = state;
     write_file(cache, entry, state);
 }
@@ -306,7 +306,7 @@ void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state)
 {
     if (!state->mark.is_set)
         gander_state_unmark(state);
-    uint64_t bytes = state_own_bytes(state) + state_uncounted_bytes(state);
+    uint64_t bytes = state_own_bytes(state) + state_count_pages(state, 0);
     Entry *entry = prepare_entry(cache, salt, state, bytes, false, state->mark.is_set);
     if (entry)
         fill_entry(cache, entry, state);
@@ -345,7 +345,7 @@ static gander_state *cache_read_file(PrefixCache *cache, Entry *entry)
     if (status == GANDER_ERROR_FORMAT)
         entry_drop_file(cache, entry);
     else if (status == GANDER_ERROR_IO || status == GANDER_ERROR_MEMORY)
-        entry->unreadable_in = cache->n_lookups; /* Such a shortage may pass. */
+        entry->unreadable_in = cache->n_lookups; /* The failure may be temporary. */
     else
         entry_forget_file(cache, entry); /* It is gone, or another process has put another there. */
     return NULL;
@@ -452,17 +452,15 @@ Hit cache_lookup(PrefixCache *cache, const Query *query)
  *
  * A model may sample other tokens than the tokenizer makes of the same text. */
 
-/* A prompt as symbols, which are its bytes. A special token is one symbol, which no text matches.
- */
+/* A prompt as symbols: one for each byte, and for a special token one that no text matches. */
 typedef struct PromptText {
     const gander_tokenizer *tokenizer;
     int32_t *symbols;
-    size_t
-        *tokens_before; /* At each boundary between tokens, how many lie before it; elsewhere 0. */
+    size_t *tokens_before; /* At a boundary between tokens, how many precede it; elsewhere 0. */
     size_t length;
 } PromptText;
 
-/* Empty for a token that is a symbol by itself. */
+/* Returns no bytes for a special token, which is a symbol by itself. */
 static Text bytes_of(const gander_tokenizer *tokenizer, int32_t token)
 {
     Text text;

@@ -1,6 +1,5 @@
-/* The prefix cache: one tree of the sequences of each salt, with states at some of its nodes. It
- * serves one thread. It never fails a request: what it cannot keep or read is only computed again.
- */
+/* The prefix cache: a tree of token sequences for each salt, with states at some nodes. It serves
+ * one thread. It never fails a request, since what it cannot keep or read is computed again. */
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
@@ -46,7 +45,8 @@ void cache_close(PrefixCache *cache);
  * `with_mark`, the state's mark moves to the snapshot, which can then be rewound a few tokens. */
 void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_branch, bool with_mark);
 
-/* The same, but it takes over the state itself, with its mark, and frees it if it is not kept. */
+/* As cache_keep(), but it takes over the state and its mark, and frees them if they are not
+ * kept. */
 void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state);
 
 /* Counts the entry for these tokens, if there is one, as a branch that has just been used. */

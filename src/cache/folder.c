@@ -59,8 +59,7 @@ static bool file_name_parse(const char *text, FileName *out)
 }
 
 /* The name has every option that changes a state's bits, so that a cached reply equals a cold one.
- * GPUs promise only a tolerance, so they all share a name. Returns false if the path is too long.
- */
+ * GPUs do not promise the same bits, so they share a name. Returns false if it is too long. */
 static bool name_subfolder(const char *folder, const gander_model *model,
                            const gander_model_info *info, gander_mla mla, Path *out)
 {
@@ -220,7 +219,7 @@ gander_status folder_scan(Folder *folder, FileFound *found, void *context, gande
     return status;
 }
 
-/* The link that leads to `file`; for NULL, the queue's end. */
+/* Returns the link that leads to `file`, or for NULL the one at the queue's end. */
 static CacheFile **link_to(Folder *folder, const CacheFile *file)
 {
     CacheFile **link = &folder->queue;

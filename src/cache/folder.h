@@ -1,5 +1,5 @@
-/* The prefix cache's files. Each is a whole state file, which a thread of the folder's own writes,
- * so that only an eviction waits for the disk, and no file depends on another. */
+/* The prefix cache's files. Each is a whole state file, so none depends on another. A background
+ * thread writes them, so only an eviction waits for the disk. */
 #ifndef CACHE_FOLDER_H
 #define CACHE_FOLDER_H
 
@@ -10,7 +10,7 @@ typedef struct Folder Folder;
 
 typedef struct FileName {
     Salt salt;
-    uint64_t tokens; /* A hash of them. */
+    uint64_t tokens; /* A hash of the sequence's tokens. */
 } FileName;
 
 typedef struct CacheFile CacheFile;

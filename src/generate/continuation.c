@@ -1,9 +1,146 @@
+/* Choosing a reply's next token, and turning it into text. */
 #include "generate/continuation.h"
-
 #include "generate/sampler.h"
+#include "grammar/lexicon.h"
 #include "text/tokenizer.h"
 
 #include <math.h>
+
+/* ---- Constraints ----
+ *
+ * A constraint keeps a reply within a grammar. If asked, it also brings the reply to a valid end
+ * before its tokens run out. */
+
+typedef enum Mode {
+    MODE_FREE,     /* The model chooses, and is cut off if tokens run out. */
+    MODE_CLOSABLE, /* The model chooses, for as long as the text can still be completed. */
+    MODE_FORCED,   /* The remaining tokens are those of `ending`. */
+} Mode;
+
+struct Constraint {
+    const gander_model *model;
+    const Lexicon *lexicon;
+    Reader reader;
+    Bookmark at;
+    Mode mode;
+    IdList ending;        /* Its last token comes first. */
+    gander_finish finish; /* It is GANDER_FINISH_LENGTH if the ending was forced. */
+    /* Within a string, most tokens lead back to the same position, so its mask can be reused. */
+    Position allowed_at;
+    bool allowed[];
+};
+
+static void constraint_free(Constraint *c)
+{
+    if (!c)
+        return;
+    reader_free(&c->reader);
+    free(c->ending.ids);
+    free(c);
+}
+
+/* If *out is set, even by a failure, the caller frees it. */
+static gander_status constraint_create(const gander_model *model, const gander_grammar *grammar,
+                                       bool force_close, Constraint **out, gander_error *err)
+{
+    if (!model->tokenizer)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a schema needs a tokenizer: %s",
+                    model->no_tokenizer.message);
+    const Lexicon *lexicon;
+    TRY(lexicon_of(model, &lexicon, err));
+    Constraint *c = mem_alloc(1, sizeof *c + model->info.vocabulary);
+    if (!c)
+        return FAIL_MEMORY(err);
+    c->model = model;
+    c->lexicon = lexicon;
+    c->mode = force_close ? MODE_CLOSABLE : MODE_FREE;
+    c->at.position = matcher_init(&c->reader.matcher, grammar);
+    *out = c;
+    return matcher_status(&c->reader.matcher, err);
+}
+
+static gander_status update_allowed(Constraint *c, gander_error *err)
+{
+    Matcher *matcher = &c->reader.matcher;
+    if (matcher_settle(matcher, &c->at.position))
+        c->allowed_at = NOWHERE;
+    TRY(matcher_status(matcher, err));
+    if (c->allowed_at == c->at.position)
+        return GANDER_OK;
+    bool has_any = lexicon_allow(c->lexicon, &c->reader, c->at, c->allowed);
+    TRY(matcher_status(matcher, err));
+    if (!has_any)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "this model has no token for what the schema needs next; loosen the schema");
+    c->allowed_at = c->at.position;
+    return GANDER_OK;
+}
+
+/* Draws a token, and sets `after` to the place that follows it. A token that would repeat an
+ * object's key is banned, and another is drawn. */
+static gander_status draw(Constraint *c, gander_sampler *sampler, const float *logits,
+                          int32_t *token, Bookmark *after, gander_error *err)
+{
+    TRY(update_allowed(c, err));
+    *after = c->at;
+    for (uint64_t attempt = 0;; attempt++) {
+        TRY(sampler_propose(sampler, logits, c->allowed, attempt, token, err));
+        if (model_is_end(c->model, *token) || lexicon_read(c->lexicon, &c->reader, after, *token))
+            return GANDER_OK;
+        TRY(matcher_status(&c->reader.matcher, err));
+        c->allowed[*token] = false;
+        c->allowed_at = NOWHERE;
+    }
+}
+
+static bool can_complete(Constraint *c, Bookmark at, size_t n_tokens)
+{
+    return reader_completion_bound(&c->reader, at) <= n_tokens ||
+           lexicon_complete(c->lexicon, &c->reader, at, n_tokens, &c->ending);
+}
+
+/* Finds an ending of 1 to `n_tokens`. A text that is complete already needs a token to say so. */
+static bool plan_ending(Constraint *c, size_t n_tokens)
+{
+    if (!lexicon_complete(c->lexicon, &c->reader, c->at, n_tokens, &c->ending))
+        return false;
+    for (int32_t token = 0; !c->ending.count && (size_t)token < c->model->info.vocabulary; token++)
+        if (model_is_end(c->model, token) && id_list_append(&c->ending, token, NULL))
+            c->reader.matcher.is_out_of_memory = true;
+    return c->ending.count;
+}
+
+/* Keeps the model's token, unless the text must be closed and could no longer be closed in time
+ * after it. Then an ending is forced instead. */
+static gander_status choose_freely(Constraint *c, gander_sampler *sampler, const float *logits,
+                                   size_t n_left, int32_t *token, gander_error *err)
+{
+    Bookmark after;
+    TRY(draw(c, sampler, logits, token, &after, err));
+    if (c->mode == MODE_CLOSABLE && !can_complete(c, after, n_left))
+        c->mode = plan_ending(c, n_left + 1) ? MODE_FORCED : MODE_FREE;
+    if (c->mode != MODE_FORCED && (model_is_end(c->model, *token) ||
+                                   (lexicon_read(c->lexicon, &c->reader, &c->at, *token) &&
+                                    matcher_n_paths(&c->reader.matcher, c->at.position) == 0)))
+        c->finish = GANDER_FINISH_EOS;
+    return matcher_status(&c->reader.matcher, err);
+}
+
+/* Chooses a token, which at most `n_left` may follow. After a failure, `c` can only be freed. */
+static gander_status constraint_choose(Constraint *c, gander_sampler *sampler, const float *logits,
+                                       size_t n_left, int32_t *token, gander_error *err)
+{
+    if (c->mode != MODE_FORCED)
+        TRY(choose_freely(c, sampler, logits, n_left, token, err));
+    if (c->mode == MODE_FORCED) {
+        *token = c->ending.ids[--c->ending.count];
+        c->finish = c->ending.count ? GANDER_FINISH_NONE : GANDER_FINISH_LENGTH;
+    }
+    sampler_accept(sampler, *token);
+    return GANDER_OK;
+}
+
+/* ---- Continuations ---- */
 
 /* Takes the caller's settings, and bans the padding tokens, whose logits were never trained. */
 static gander_status create_sampler(Continuation *c, gander_error *err)
@@ -66,8 +203,7 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
     size_t longest = 0;
     if (model->tokenizer) {
         TRY(gander_decoder_create(model->tokenizer, false, &c->decoder, err));
-        longest =
-            2 * tokenizer_longest_text(model->tokenizer); /* A token's text, and then a flush. */
+        longest = 2 * tokenizer_longest_text(model->tokenizer); /* One token, and then a flush. */
     }
     return init_stops(c, longest, err);
 }
@@ -112,8 +248,8 @@ static bool is_end_of_text(const Continuation *c)
 
 static gander_finish finish_of(const Continuation *c, size_t room)
 {
-    if (c->constraint && constraint_finish(c->constraint))
-        return constraint_finish(c->constraint);
+    if (c->constraint && c->constraint->finish)
+        return c->constraint->finish;
     if (is_end_of_text(c))
         return GANDER_FINISH_EOS;
     if (c->n_generated == c->options.max_tokens)

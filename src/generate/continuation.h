@@ -4,16 +4,16 @@
 #define GENERATE_CONTINUATION_H
 
 #include "gander/generate.h"
-#include "generate/constraint.h"
 #include "generate/stops.h"
 #include "runtime/state.h"
+
+typedef struct Constraint Constraint;
 
 typedef struct Continuation {
     const gander_model *model;
     gander_generate_options options; /* Without its sampling and stops. */
     gander_sampler *sampler;
-    DeviceSampler *device_sampler; /* What continuation_device_sampler() gave to a step, until the
-                                      token is chosen. */
+    DeviceSampler *device_sampler; /* What a step was given, until the token is chosen. */
     Constraint *constraint;        /* NULL without a grammar. */
     gander_decoder *decoder;       /* NULL without a tokenizer. */
     Stops stops;
@@ -28,8 +28,8 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
                                 const gander_generate_options *options, gander_error *err);
 void continuation_free(Continuation *c);
 
-/* Given to the step that feeds the latest token, this lets a GPU draw the next one without copying
- * the logits to the host. It is NULL if the host needs them anyway. */
+/* Returns a sampler for the step that feeds the latest token, so that a GPU can draw the next one
+ * without copying the logits to the host. Returns NULL if the host needs the logits anyway. */
 DeviceSampler *continuation_device_sampler(Continuation *c);
 
 /* Fails unless the next token can be drawn from the logits of `state`, which is a caller's. */

@@ -54,7 +54,7 @@ static inline float highest(const float *values, size_t n)
     return result;
 }
 
-/* For one block at most: longer sums need double. */
+/* Sums one block at most, as longer sums need double. */
 static inline float block_sum(const float *values, size_t n)
 {
     float lanes[LANES] = {0}, sum = 0;
@@ -134,7 +134,7 @@ static inline size_t find_share(const float *weights, size_t n, double target)
 /* A score in the high half and the inverted id in the low, so that a better token is greater. */
 typedef uint64_t Rank;
 
-/* Some of the tokens. */
+/* The tokens that are still in the running. A weight is an unnormalised probability. */
 typedef struct Candidates {
     int32_t *ids;
     float *scores, *weights;

@@ -13,11 +13,11 @@ gander_status sampler_propose(gander_sampler *sampler, const float *logits, cons
 /* Counts the reply's next token, which need not be one that was proposed. */
 void sampler_accept(gander_sampler *sampler, int32_t token);
 
-/* The next draw, for a GPU to make in place of sampler_propose(). The sampler owns it.
- * NULL with a repetition penalty, which only the host applies. */
+/* Prepares the next draw for a GPU, in place of sampler_propose(). The sampler owns the result.
+ * Returns NULL if there is a repetition penalty, which only the host applies. */
 DeviceSampler *sampler_for_device(gander_sampler *sampler);
 
-/* Fails for logits that no token can be drawn from, or scored by. */
+/* Fails if a logit is NaN or +INFINITY, since no token could then be drawn or scored. */
 gander_status check_logits(const float *logits, size_t n_logits, gander_error *err);
 
 #endif

@@ -18,8 +18,9 @@ gander_status stops_init(Stops *stops, const char *const *texts, size_t count,
 
 void stops_add(Stops *stops, const char *text, size_t length);
 
-/* Moves what is certain to stops->released, ends it with NUL, and gives its length: all before a
- * stop string, and all that is left `at_end`. Returns whether a stop string is complete. */
+/* Moves the text that is certain to stops->released, ends it with NUL, and gives its length. That
+ * is the text before a whole or possible stop string; `at_end`, a possible one is released too.
+ * Returns whether a stop string is complete. */
 bool stops_release(Stops *stops, bool at_end, size_t *length);
 
 #endif

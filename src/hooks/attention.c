@@ -8,7 +8,7 @@ typedef struct Attention {
     const ProbeCall *call;
     const Cache *cache;
     Table scores, pattern;
-    size_t heads, entry_size, key_size, value_size; /* The last two as they are cached. */
+    size_t heads, entry_size, key_size, value_size; /* The last two are sizes in the cache. */
     float *entries;                                 /* One page. */
     float *vectors; /* By row and head: first its query, and later the mean of its values. */
     float *matrix;  /* One head's map to or from the latent. */

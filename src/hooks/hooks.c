@@ -101,7 +101,7 @@ const Hook *hooks_at(const Hooks *hooks, size_t point, size_t *count)
     for (const Hook *hook = (table)->hooks; hook != END_OF((table)->hooks, (table)->n_hooks); \
          hook++)
 
-/* A hook that reads all of a table can have its very cells. */
+/* A hook that only reads, and reads the whole table, can be shown the cells without a copy. */
 static bool needs_copy(const Table *t, const Attachment *attachment)
 {
     return !attachment->reads_only || attachment->positions.count ||
@@ -233,7 +233,7 @@ size_t table_horizon(const Table *t, size_t span)
     return horizon;
 }
 
-/* Attention sees what the cache holds, and a recurrence all that there has been. */
+/* Attention has a key for each cached token. A recurrence has one for every token so far. */
 size_t table_keys(const Table *t, size_t span)
 {
     const ProbeCall *call = t->call;
@@ -242,7 +242,7 @@ size_t table_keys(const Table *t, size_t span)
     return rows->n_rows + (cached ? rows->position : call->hooks->owners[span].position);
 }
 
-/* One hook's share of one span. */
+/* The part of a table that one hook sees of one span. */
 typedef struct View {
     const Table *table;
     const gander_activation *activation;

@@ -1,6 +1,6 @@
 /* Finding hook points by name, alias or selection. */
-#include "hooks/names.h"
 #include "base/pattern.h"
+#include "hooks/hooks.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -55,7 +55,7 @@ static const char *matching_name(const char *pattern, const gander_point *point)
     return NULL;
 }
 
-/* Levenshtein's, except that a `*` of the pattern stands for any text at no cost. */
+/* The edit distance, except that a `*` of the pattern stands for any text at no cost. */
 static size_t distance(const char *pattern, const char *name)
 {
     size_t length = min_size(strlen(name), LONGEST_COMPARED), row[LONGEST_COMPARED + 1];
@@ -208,8 +208,8 @@ gander_status selection_read(const Plan *plan, const gander_selection *given, ga
 
 enum { MOST_ALIASES = 8 };
 
-/* Within a layer, or outside all. It holds where there is also a point named `given`, or if that
- * begins with "!", where there is none. */
+/* Names are without "blocks.L.". With a `given`, the alias applies only in layers that also have a
+ * point of that name or, if it begins with "!", in layers that have none. */
 typedef struct Alias {
     const char *point, *alias, *given;
 } Alias;

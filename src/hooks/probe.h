@@ -12,18 +12,19 @@ typedef struct ProbeCall {
     Hooks *hooks;
     const Plan *plan;
     const Probe *probe;
-    const Op *op; /* The one that is looked into. */
+    const Op *op; /* The op that the probe looks into. */
     const Kernels *kernels;
     uint8_t *memory;
     size_t used;
 
-    /* Without these, a probe only takes its memory and returns: that is how it is measured. */
+    /* If `values` is NULL, a probe only takes its memory and returns, which measures that
+     * memory. */
     float *const *values;
     const Rows *rows;
     size_t n_spans;
 } ProbeCall;
 
-/* Not zeroed, and the same each time that a probe asks in the same order. */
+/* The memory is not zeroed. A probe that asks in the same order always gets the same addresses. */
 static inline void *probe_take(ProbeCall *call, size_t count, size_t size)
 {
     size_t at = call->used;
@@ -81,17 +82,17 @@ typedef struct Table {
     float *copy;
 } Table;
 
-/* For point `which` of the probe, which may be absent or unhooked. Unless it is `one_by_one`, it
- * holds all rows. */
+/* Makes the table for point `which` of the probe, which may be absent or unhooked. The table holds
+ * all rows, unless it is `one_by_one`. */
 Table table_create(ProbeCall *call, size_t which);
 
-/* For a probe's only point, whose cells are the tap's first value. */
+/* Makes the table for a probe's only point. Its cells are the tap's first value itself. */
 Table table_over_value(ProbeCall *call);
 
 /* Moves a table that is `one_by_one` to row `offset` of each span. */
 void table_move(Table *table, size_t offset);
 
-/* The rows of a span up to the last that is wanted. */
+/* Counts a span's rows up to the last one that a hook wants. */
 size_t table_horizon(const Table *table, size_t span);
 
 size_t table_keys(const Table *table, size_t span);
@@ -109,14 +110,14 @@ static inline bool table_wants_head(const Table *t, size_t head)
     return t->n_rows && t->head_places[head] != UNWANTED;
 }
 
-/* NULL unless it is wanted. */
+/* Returns NULL unless a hook wants this cell. */
 static inline float *table_cell(const Table *t, size_t row, size_t head)
 {
     size_t place = table_place(t, row, head);
     return place == UNWANTED ? NULL : t->cells + place * t->cell;
 }
 
-/* NULL unless a hook has changed it. */
+/* Returns NULL unless a hook has changed this cell. */
 static inline float *table_edit(const Table *t, size_t row, size_t head)
 {
     size_t place = table_place(t, row, head);

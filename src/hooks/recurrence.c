@@ -84,7 +84,7 @@ static void history_resume(History *history, size_t position, const float *state
 {
     if (history->start + history->count != position || history->end_hash != hash_of(history, state))
         history_restart(history, position, state);
-    history->end_hash = 0; /* In case the step stops. */
+    history->end_hash = 0; /* If the step stops, the history must not be resumed. */
 }
 
 static void history_append(History *history, const float *vectors)
@@ -175,7 +175,7 @@ typedef struct Rerun {
     float *vectors, *recalled, *scratch;
 } Rerun;
 
-/* A run at one of its rows. */
+/* One token of a HeadRun. */
 typedef struct HeadToken {
     HeadRun *run;
     size_t row, head, position;
@@ -380,7 +380,8 @@ static void after_update(const Rerun *s, const HeadToken *m)
         return;
     memcpy(cell(s, SCAN_READ_STATE, m), m->scan.state, bytes);
     float *unread = memset(s->unread + m->at * s->values, 0, s->values * sizeof(float));
-    if (reads_first(s)) { /* Its read-out then gains the read-out of the change. */
+    /* The result came before the update, so an edit only adds the read-out of the change. */
+    if (reads_first(s)) {
         read_out(s, m, m->scan.state, s->recalled);
         for (size_t i = 0; i < s->values; i++)
             unread[i] = m->scan.out.data[i] - s->recalled[i];
@@ -397,7 +398,7 @@ static void reread(const Rerun *s, const HeadToken *m)
     s->replaced[m->at] = true;
 }
 
-/* In the floating-point mode of a step, so that the CPU's states are the same bits as here. */
+/* This runs in a step's floating-point mode, so that its states are the same bits as the CPU's. */
 static void for_each_head(const Rerun *s, size_t offset,
                           void (*visit)(const Rerun *, const HeadToken *))
 {
@@ -411,7 +412,7 @@ static void for_each_head(const Rerun *s, size_t offset,
     denormals_restore(hooks_mode);
 }
 
-/* Those of the tables from `first` to `last` that go one by one, or those that do not. */
+/* Shows each of the tables from `first` to `last` whose `one_by_one` is as given. */
 static gander_status show(Rerun *s, size_t first, size_t last, bool one_by_one, gander_error *err)
 {
     for (size_t which = first; which <= last; which++)
@@ -454,7 +455,7 @@ gander_status probe_before_recurrence(ProbeCall *call, gander_error *err)
     return GANDER_OK;
 }
 
-/* No tap comes between the two, so the memory is as the first left it. */
+/* No other tap comes between a recurrence's two, so the memory is as the first probe left it. */
 gander_status probe_after_recurrence(ProbeCall *call, gander_error *err)
 {
     (void)err;

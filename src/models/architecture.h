@@ -13,7 +13,7 @@ enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64, MAX_SIDE_PLANS = 4
 /* One way in which files spell the weights. */
 typedef struct Layout {
     const char *name;
-    const char *marker; /* A tensor that tells it from those after it. */
+    const char *marker; /* A tensor that this layout has, and the later ones lack. */
     Naming naming;
     bool transposes_low_rank;
     bool interleaves_rotation; /* RoPE's pairs are adjacent rows; gander wants them in halves. */
@@ -38,7 +38,7 @@ typedef struct BoundBlock {
     struct BoundBlock *next;
 } BoundBlock;
 
-/* A setting under its GGUF key, as it was understood. */
+/* A setting as it was read, under its GGUF key, for `convert` to write. */
 typedef struct Note {
     const char *key;
     Setting value;
@@ -114,8 +114,8 @@ static inline gander_status network_add_plan(Network *n, const char *name, Recor
     return GANDER_OK;
 }
 
-/* Allocates a network's `model`, a struct that ends in an array of `layers`, and points `m` to it.
- */
+/* Allocates a network's `model`, a struct that ends in an array of `layers`, and points `m` at
+ * it. */
 #define NEW_MODEL(network, m)              \
     ((m) = (network)->model = arena_alloc( \
          &(network)->arena, 1, sizeof *(m) + (network)->n_layers * sizeof *(m)->layers))
@@ -151,7 +151,7 @@ gander_status check_config(const Checkpoint *config, gander_error *err);
  * not understand. Even after a failure, the caller passes `network` to network_free(). */
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err);
 
-/* The same from settings alone. Its weights have shapes, but no source. */
+/* Makes a network from settings alone, as for a dummy. Its weights have shapes, but no tensors. */
 gander_status network_invent(Network *network, const Architecture *architecture,
                              const Checkpoint *settings, gander_error *err);
 void network_free(Network *network);

@@ -109,7 +109,8 @@ static const Fusion fusions[] = {
 static const WeightTable latent_weights = {TABLE(weights), TABLE(fusions), SIZE(rotated_size),
                                            SIZE(rope.pairs)};
 
-/* An unsplit GGUF gives a head's sizes where a split one gives the cache's. */
+/* A GGUF with split key and value maps gives a head's sizes under the _mla keys. An older one gives
+ * them under the plain keys. */
 static gander_status read_head_sizes(Network *n, Latent *w, gander_error *err)
 {
     size_t rotated = w->rotated_size, key_size = 0;

@@ -33,7 +33,8 @@ static Value forward(Plan *p, const Network *n)
     return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
 }
 
-/* Mistral's window needs no switch. Qwen's does, and its dense models spare the first layers. */
+/* Mistral's sliding window is always on. Qwen's has a switch, and in its dense models does not
+ * apply to the first layers. */
 static gander_status read_window(Network *n, gander_error *err)
 {
     bool slides = is_gguf(n) || is_model_type(n, "mistral");

@@ -75,7 +75,7 @@ static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
     return GANDER_OK;
 }
 
-/* MLX adds the 1 to the gains, and shows it only by how it turns the convolutions. */
+/* MLX stores gains with their 1 added. Its files differ only in the shape of the convolutions. */
 static bool is_mlx(const Network *n)
 {
     for (size_t i = 0; i < n->n_layers; i++) {
@@ -104,8 +104,8 @@ static gander_status configure_experts(Network *n, Experts *w, bool is_next, gan
     w->has_shared = w->gates_shared = PRESENT;
     for (size_t i = 0; i < n->n_layers && !w->shared.hidden; i++)
         learn_sizes(n, &experts_weights, w, i);
-    TRY(setting_from_shapes(n, "expert_shared_feed_forward_length",
-                            "shared_expert_intermediate_size", &w->shared.hidden, 0, err));
+    TRY(learned_size(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
+                     &w->shared.hidden, 0, err));
     if (is_next)
         return experts_configure_qwen(n, w, err);
     w->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};

@@ -2,7 +2,6 @@
 #include "base/pattern.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
-#include "plan/passes.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -35,7 +34,7 @@ static const Architecture *const architectures[] = {ARCHITECTURES(ADDRESS)};
     "weights"
 #define PACKED(how) "its weights are quantised with " how ", which gander cannot read" PLAIN_WEIGHTS
 
-/* A setting that gives a checkpoint away. With no `value`, any but false does. */
+/* Settings that show that gander cannot run a checkpoint. With no `value`, any but false counts. */
 static const struct {
     const char *key, *value, *message;
 } refused_settings[] = {
@@ -58,7 +57,7 @@ static const struct {
     {"quantization_config.load_in_8bit", NULL, PACKED("bitsandbytes")},
 };
 
-/* Older tools state their method in a file of their own, or nowhere. */
+/* Tensors that show the same. Older tools state their method in a separate file, or nowhere. */
 static const struct {
     const char *pattern, *message;
 } refused_tensors[] = {
@@ -146,7 +145,7 @@ static gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_erro
     return GANDER_OK;
 }
 
-/* Files that state no architecture, or that of a close relative, but that a tensor gives away. */
+/* Related models that state no architecture, or a supported one, and are known only by a tensor. */
 static const struct {
     const char *pattern, *what;
     bool unless_recognized; /* Some model that gander runs has that tensor too. */

@@ -47,7 +47,7 @@ static Value time_mix(Plan *p, const TimeMix *w, Value x)
     in.v = tap(p, "attn.v_proj.hook_out", op_matmul(p, w->v, mixed[MIX_V]));
     in.log_decay = low_rank(p, w->decay, mixed[MIX_W], ACT_TANH, ACT_NEGATIVE_EXP);
     tap_recurrence(p, &in, heads);
-    Value y = op_wkv6(p, &in, heads);
+    Value y = op_recurrence(p, RULE_WKV6, &in, heads, heads);
 
     y = op_add(
         p, y, tap_heads(p, "linear_attn.hook_bonus", op_wkv_bonus(p, &in, w->bonus, heads), heads));
@@ -155,10 +155,10 @@ static gander_status configure(Network *n, Layer *each, gander_error *err)
     learn_sizes(n, &time_weights, time, 0);
     learn_sizes(n, &channel_weights, &each->channel, 0);
     size_t rank = n->width == 4096 ? 64 : 32; /* As the authors choose. */
-    TRY(setting_from_shapes(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
-                            n->width * 7 / 64 * 32, err));
-    TRY(setting_from_shapes(n, "time_mix_extra_dim", NULL, &time->mix_rank, rank, err));
-    TRY(setting_from_shapes(n, "time_decay_extra_dim", NULL, &time->decay_rank, 2 * rank, err));
+    TRY(learned_size(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
+                     n->width * 7 / 64 * 32, err));
+    TRY(learned_size(n, "time_mix_extra_dim", NULL, &time->mix_rank, rank, err));
+    TRY(learned_size(n, "time_decay_extra_dim", NULL, &time->decay_rank, 2 * rank, err));
     TRY(rwkv_configure_heads(n, &time->heads, LAYER_TENSOR(n, 0, NULL, NULL, "att.time_faaaa"),
                              err));
     return setting_positive(n, "attention.group_norm_epsilon", NULL, &time->heads.epsilon, err);

@@ -56,7 +56,7 @@ static Value time_mix(Plan *p, const TimeMix *w, Value x, Value *first_v)
 
     tap_recurrence(p, &in, heads);
     in.erase_key = tap_heads(p, "linear_attn.hook_kk", in.erase_key, heads);
-    Value y = op_wkv7(p, &in, heads);
+    Value y = op_recurrence(p, RULE_WKV7, &in, heads, heads);
 
     if (w->group_norm.gain)
         y = op_layer_norm(p, y, w->group_norm, heads, w->heads.epsilon);
@@ -187,16 +187,15 @@ static gander_status configure_time_mix(Network *n, TimeMix *w, gander_error *er
     w->width = n->width;
     for (size_t i = 0; i < min_size(n->n_layers, 2); i++) /* Layer 0 has no value pair. */
         learn_sizes(n, &time_weights, w, i);
-    TRY(setting_from_shapes(n, "attention.decay_lora_rank", "decay_low_rank_dim", &w->decay_rank,
-                            64, err));
-    TRY(setting_from_shapes(n, "attention.iclr_lora_rank", "a_low_rank_dim", &w->rate_rank, 64,
-                            err));
-    TRY(setting_from_shapes(n, "attention.value_residual_mix_lora_rank", "v_low_rank_dim",
-                            &w->value_rank, 32, err));
+    TRY(learned_size(n, "attention.decay_lora_rank", "decay_low_rank_dim", &w->decay_rank, 64,
+                     err));
+    TRY(learned_size(n, "attention.iclr_lora_rank", "a_low_rank_dim", &w->rate_rank, 64, err));
+    TRY(learned_size(n, "attention.value_residual_mix_lora_rank", "v_low_rank_dim", &w->value_rank,
+                     32, err));
     note_size(n, "attention.gate_lora_rank", 0);
     if (w->gated)
-        TRY(setting_from_shapes(n, "attention.gate_lora_rank", "gate_low_rank_dim", &w->gate_rank,
-                                128, err));
+        TRY(learned_size(n, "attention.gate_lora_rank", "gate_low_rank_dim", &w->gate_rank, 128,
+                         err));
     return rwkv_configure_heads(n, &w->heads, LAYER_TENSOR(n, 0, "attn.r_k", NULL, "att.r_k"), err);
 }
 
@@ -209,8 +208,8 @@ static gander_status configure(Network *n, Layer *each, gander_error *err)
     TRY(rwkv_configure(n, &each->norms, err));
     each->channel.width = n->width;
     learn_sizes(n, &channel_weights, &each->channel, 0);
-    TRY(setting_from_shapes(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
-                            4 * n->width, err));
+    TRY(learned_size(n, "feed_forward_length", "intermediate_size", &each->channel.hidden,
+                     4 * n->width, err));
     TRY(configure_time_mix(n, &each->time, err));
     RwkvHeads *heads = &each->time.heads;
     /* The authors' code and llama.cpp fix this one; the Hugging Face ports scale it by the head. */
@@ -251,8 +250,7 @@ const Architecture rwkv7_architecture = {
     .ends_at_zero = true,
 };
 
-/* ARWKV is Qwen2.5 with the time mix in place of attention. (Lin et al., 2025, arXiv:2501.15570.)
- */
+/* ARWKV is Qwen2.5 with the time mix for its attention. (Lin et al., 2025, arXiv:2501.15570.) */
 typedef struct ArwkvLayer {
     Norms norms;
     TimeMix time;

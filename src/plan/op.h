@@ -20,8 +20,7 @@ typedef enum Activation {
     ACT_COUNT,
 } Activation;
 
-/* A slot holds all of one sequence's recurrent tensors, each from a multiple of this many floats.
- */
+/* A slot holds one sequence's recurrent tensors. Each starts at a multiple of this many floats. */
 #define SLOT_ALIGNMENT (CACHE_LINE / sizeof(float))
 
 typedef struct SlotRange { /* In floats. */
@@ -277,7 +276,7 @@ typedef struct OpTraits {
 } OpTraits;
 
 const OpTraits *op_traits(const Op *op);
-Activation op_activation(const Op *op); /* The one that it ends with, or ACT_NONE. */
+Activation op_activation(const Op *op); /* The activation that it ends with, or ACT_NONE. */
 
 static inline bool op_writes_slot(const Op *op)
 {
@@ -295,8 +294,8 @@ static inline bool op_writes_slot(const Op *op)
     for (const Value *x = (op)->out; x < (op)->out + MAX_OPERANDS && *x; x++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Where a head goes if every key head's first head comes first, then each one's second, and so on.
- */
+/* A head's place in tiled order: the first head of every key head, then each one's second, and so
+ * on. */
 static inline size_t tiled_head(size_t head, size_t heads, size_t key_heads)
 {
     return head % (heads / key_heads) * key_heads + head / (heads / key_heads);

@@ -314,19 +314,16 @@ Value op_tile_heads(Plan *p, Value x, size_t heads, size_t key_heads)
     return record_elementwise(p, (Op){OP_TILE_HEADS, .tile_heads = {x, heads, key_heads}});
 }
 
-static Value record_norm(Plan *p, OpKind kind, Value x, Norm norm, size_t heads, float epsilon)
-{
-    return record_elementwise(p, (Op){kind, .norm = {x, norm.gain, norm.bias, heads, epsilon}});
-}
-
 Value op_rms_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
 {
-    return record_norm(p, OP_RMS_NORM, x, norm, heads, epsilon);
+    Op op = {OP_RMS_NORM, .norm = {x, norm.gain, norm.bias, heads, epsilon}};
+    return record_elementwise(p, op);
 }
 
 Value op_layer_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
 {
-    return record_norm(p, OP_LAYER_NORM, x, norm, heads, epsilon);
+    Op op = {OP_LAYER_NORM, .norm = {x, norm.gain, norm.bias, heads, epsilon}};
+    return record_elementwise(p, op);
 }
 
 void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes, size_t n,
@@ -412,8 +409,8 @@ void op_rwkv7_keys(Plan *p, Recurrence *x, const Weight *k_k, const Weight *k_a,
     x->k = record_elementwise(p, op);
 }
 
-static Value record_recurrence(Plan *p, RecurrenceRule rule, const Recurrence *x, size_t heads,
-                               size_t key_heads)
+Value op_recurrence(Plan *p, RecurrenceRule rule, const Recurrence *x, size_t heads,
+                    size_t key_heads)
 {
     size_t key_size = plan_width(p, x->k) / key_heads, value_size = plan_width(p, x->v) / heads;
     Op op = {OP_RECURRENCE, .recurrence = {x->r, x->log_decay, x->k, x->v, x->rate, x->erase_key,
@@ -423,21 +420,6 @@ static Value record_recurrence(Plan *p, RecurrenceRule rule, const Recurrence *x
     size_t probe = tap_recurrence_in(p, &op);
     record(p, op, heads * value_size);
     return tap_recurrence_out(p, probe);
-}
-
-Value op_wkv6(Plan *p, const Recurrence *x, size_t heads)
-{
-    return record_recurrence(p, RULE_WKV6, x, heads, heads);
-}
-
-Value op_wkv7(Plan *p, const Recurrence *x, size_t heads)
-{
-    return record_recurrence(p, RULE_WKV7, x, heads, heads);
-}
-
-Value op_delta_rule(Plan *p, const Recurrence *x, size_t heads, size_t key_heads)
-{
-    return record_recurrence(p, RULE_GATED_DELTA, x, heads, key_heads);
 }
 
 Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t heads)

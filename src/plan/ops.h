@@ -32,8 +32,8 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
 Value op_angles(Plan *p, const Weight *frequencies, float amplitude);
 Value op_rope(Plan *p, Value x, Value angles, size_t heads);
 
-/* Causal attention over all that the sequence has seen. Keys and values enter its cache. It
- * brings the hook points of its scores and pattern. */
+/* Causal attention over all that the sequence has seen. Keys and values enter its cache. It adds
+ * the hook points of its scores and pattern. */
 Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale);
 
 /* The same, where every head's keys and values are linear maps of one cached latent. */
@@ -53,25 +53,25 @@ void note_cache_rotation(Plan *p, const Weight *frequencies);
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
                   Activation activation);
 
-/* What a recurrence reads. Each brings the hook points of its state and its result.
- * RWKV's r is the delta rule's q, and RWKV-7's a is its beta. */
+/* What a recurrence reads. The delta rule's q is `r`. Its beta, and RWKV-7's a, are `rate`. */
 typedef struct Recurrence {
     Value r, log_decay, k, v, rate, erase_key;
 } Recurrence;
 
 /* Turns the projection x->k into the keys that write and erase, given x->rate. */
 void op_rwkv7_keys(Plan *p, Recurrence *x, const Weight *k_k, const Weight *k_a, size_t heads);
-Value op_wkv6(Plan *p, const Recurrence *x, size_t heads);
-Value op_wkv7(Plan *p, const Recurrence *x, size_t heads);
-Value op_delta_rule(Plan *p, const Recurrence *x, size_t heads, size_t key_heads);
+
+/* Keeps `heads` states, which share the `key_heads` of r and k. It adds the hook points of its
+ * state and its result. */
+Value op_recurrence(Plan *p, RecurrenceRule rule, const Recurrence *x, size_t heads,
+                    size_t key_heads);
 Value op_wkv_bonus(Plan *p, const Recurrence *x, const Weight *bonus, size_t heads);
 
-/* Returns the chosen experts' numbers, best first. `bias` may be NULL. It brings its hook points.
- */
+/* Returns the chosen experts' numbers, best first, and adds its hook points. `bias` may be NULL. */
 Value op_route(Plan *p, Value logits, const Weight *bias, Routing routing, Value *shares);
 
-/* One part of the result for each chosen expert. `x` is one input for all, or has a part for each.
- */
+/* The result has a part for each chosen expert. `x` is one input for all, or has a part for
+ * each. */
 Value op_experts(Plan *p, const Weight *matrices, Value x, Value chosen);
 Value op_combine(Plan *p, Value parts, Value shares);
 

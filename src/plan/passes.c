@@ -1,4 +1,5 @@
-#include "plan/passes.h"
+/* The passes that every backend wants done to a recorded plan. */
+#include "plan/plan.h"
 
 #include <string.h>
 
@@ -16,7 +17,7 @@ static bool has_effect(const Op *op)
     return op_traits(op)->state != STATE_NONE || op->kind == OP_TAP;
 }
 
-/* Also counts the readers that remain. */
+/* Drops the ops whose results nobody reads, and counts the readers that remain. */
 static void drop_unread(Plan *p, Usage *usage)
 {
     usage[p->logits].readers = 1;

@@ -1,6 +1,6 @@
 /* A model as a flat list of coarse operations, which every backend runs.
  *
- * A model function records the list once (ops.h), passes tidy it (passes.h), and a backend turns it
+ * A model function records the list once (ops.h), passes tidy it (passes.c), and a backend turns it
  * into a program. Each value is [rows, width], one row to a token, and is written once. */
 #ifndef PLAN_PLAN_H
 #define PLAN_PLAN_H
@@ -133,5 +133,32 @@ static inline size_t window_rows(const Plan *p, const Op *op)
 
 /* One line for each op. Released with free(); NULL when out of memory. */
 char *plan_print(const Plan *p);
+
+/* ---- passes.c: no pass changes a bit of any result ---- */
+
+/* Drops what nobody reads, folds bias, activation and residual into matmuls, narrows ops to the
+ * wanted rows, and sorts the rest into stages. It also reports a failure while recording. */
+gander_status plan_optimize(Plan *p, gander_error *err);
+
+/* Finds the stages anew, after a change to an optimised plan. No op passes a tap. */
+gander_status plan_restage(Plan *p, gander_error *err);
+
+/* The buffers in use in one arena, by offset. The list has room for all that ever come. */
+typedef struct LiveBuffer {
+    size_t start, end, last_stage;
+} LiveBuffer;
+
+typedef struct LiveBuffers {
+    LiveBuffer *list;
+    size_t count;
+} LiveBuffers;
+
+/* Drops the buffers whose last reader ran before `stage`. Then it adds one of `size` bytes in the
+ * first gap that is large enough, and returns its offset. */
+size_t place_buffer(LiveBuffers *live, size_t stage, size_t size, size_t last_stage);
+
+/* Sets each value's offset and the arenas' sizes, given the bytes that a backend needs for one row
+ * of each value. Values whose stages do not overlap share memory. */
+gander_status plan_assign_buffers(Plan *p, const size_t *row_bytes, gander_error *err);
 
 #endif

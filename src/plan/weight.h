@@ -29,8 +29,8 @@ typedef struct Weight {
     const uint8_t *const *mapped;
     struct Replicas *replicas; /* Private to the backends. */
     bool has_replica;          /* Some device has a copy in its own memory. */
-    bool device_only;          /* Those are the only copies, so there is no `data`. */
-    size_t entry;              /* Which of its stack it is. */
+    bool device_only;          /* Only devices have it, so there is no `data`. */
+    size_t entry;              /* Its index in its stack. */
     WeightScales scales;
 } Weight;
 

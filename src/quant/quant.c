@@ -1,6 +1,5 @@
 /* The table of number formats, and the decoder of each. */
 #include "quant/quant.h"
-#include "base/text.h"
 #include "quant/codebooks.h"
 #include "quant/codecs.h"
 #include "quant/half.h"
@@ -25,13 +24,6 @@
 
 /* ---- F32, F16, BF16 and FP8 ---- */
 
-static uint16_t read_half(const void *halves, size_t i)
-{
-    uint16_t half;
-    memcpy(&half, (const uint8_t *)halves + i * sizeof half, sizeof half);
-    return half;
-}
-
 static void write_half(void *halves, size_t i, uint16_t half)
 {
     memcpy((uint8_t *)halves + i * sizeof half, &half, sizeof half);
@@ -47,10 +39,9 @@ static void f32_encode(void *blocks, const float *values, size_t n)
     memcpy(blocks, values, n * sizeof *values);
 }
 
-static void f16_decode(float *out, const void *blocks, size_t n)
+DECODER(f16, uint16_t, 1)
 {
-    for (size_t i = 0; i < n; i++)
-        out[i] = f16_to_float(read_half(blocks, i));
+    *out = f16_to_float(*block);
 }
 
 static void f16_encode(void *blocks, const float *values, size_t n)
@@ -59,10 +50,9 @@ static void f16_encode(void *blocks, const float *values, size_t n)
         write_half(blocks, i, f16_from_float(values[i]));
 }
 
-static void bf16_decode(float *out, const void *blocks, size_t n)
+DECODER(bf16, uint16_t, 1)
 {
-    for (size_t i = 0; i < n; i++)
-        out[i] = bf16_to_float(read_half(blocks, i));
+    *out = bf16_to_float(*block);
 }
 
 static void bf16_encode(void *blocks, const float *values, size_t n)
@@ -72,14 +62,10 @@ static void bf16_encode(void *blocks, const float *values, size_t n)
 }
 
 /* Moved into a half, its bits mean 256 times less, subnormals included. It has no infinity. */
-static void e4m3_decode(float *out, const void *blocks, size_t n)
+DECODER(e4m3, uint8_t, 1)
 {
-    const uint8_t *bytes = blocks;
-    for (size_t i = 0; i < n; i++) {
-        uint16_t magnitude =
-            (bytes[i] & 0x7f) == 0x7f ? 0x7e00 : (uint16_t)((bytes[i] & 0x7f) << 7);
-        out[i] = 256 * f16_to_float((uint16_t)((bytes[i] & 0x80) << 8 | magnitude));
-    }
+    uint16_t magnitude = (*block & 0x7f) == 0x7f ? 0x7e00 : (uint16_t)((*block & 0x7f) << 7);
+    *out = 256 * f16_to_float((uint16_t)((*block & 0x80) << 8 | magnitude));
 }
 
 /* ---- Q8_0, Q5_0 and Q4_0 ----
@@ -485,17 +471,6 @@ static const TypeInfo types[TYPE_COUNT] = {
 const TypeInfo *type_info(uint32_t type)
 {
     return type < TYPE_COUNT && types[type].name ? &types[type] : NULL;
-}
-
-gander_status type_parse(const char *name, DataType *out, gander_error *err)
-{
-    for (int type = 0; type < TYPE_COUNT; type++) {
-        if (types[type].encode && caseless_equals(name, types[type].name)) {
-            *out = (DataType)type;
-            return GANDER_OK;
-        }
-    }
-    return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " ENCODED_TYPES, name);
 }
 
 size_t type_bytes(DataType type, size_t n)

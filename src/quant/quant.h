@@ -55,10 +55,9 @@ typedef enum DataType {
     TYPE_COUNT,
 } DataType;
 
-/* For messages: what can be run, and what can also be written. */
+/* For messages: the types that can be run. */
 #define SUPPORTED_TYPES \
     "F32, F16, BF16, F8_E4M3, MXFP4, NVFP4, or any Q, IQ or TQ type of llama.cpp"
-#define ENCODED_TYPES "F32, F16, BF16, Q8_0, Q6_K, Q5_K, Q5_1, Q5_0, Q4_K or Q4_0"
 
 typedef struct TypeInfo {
     const char *name;
@@ -70,9 +69,6 @@ typedef struct TypeInfo {
 
 /* NULL for an id that no type has. */
 const TypeInfo *type_info(uint32_t type);
-
-/* Finds a type that can be encoded, by its name in either letter case. */
-gander_status type_parse(const char *name, DataType *out, gander_error *err);
 
 /* The size of `n` values, which are a whole number of blocks. */
 size_t type_bytes(DataType type, size_t n);

@@ -1,4 +1,9 @@
-#include "runtime/fingerprint.h"
+/* A fingerprint is a number that tells one model from another, whatever container holds it and
+ * however it is run. Stored states record it, so it must not change between releases.
+ *
+ * It has two parts. The sample covers the settings and a few rows of each weight, and is taken as
+ * the model loads. The sum covers every row, and is taken only once someone asks. */
+#include "runtime/model.h"
 
 #include "base/pool.h"
 #include "base/random.h"
@@ -6,7 +11,6 @@
 #include "format/catalog.h"
 #include "models/loading/settings.h"
 #include "quant/half.h"
-#include "runtime/model.h"
 
 #include <stdatomic.h>
 #include <string.h>
@@ -41,7 +45,7 @@ static uint64_t hash_weight(const Network *network, const Binding *b, float *row
     return hash;
 }
 
-/* The sample is all that files of format 1 record. It is a sum of hashes, so it does not depend on
+/* State files of format 1 record only the sample. It is a sum of hashes, so it does not depend on
  * the order in which weights are bound, and it uses no enum's value. */
 static gander_status sample_weights(Network *network, uint64_t *out, gander_error *err)
 {
@@ -87,7 +91,7 @@ static uint64_t memo_key(const Checkpoint *checkpoint, uint64_t sample)
     return bytes < SMALLEST_MODEL ? 0 : key;
 }
 
-/* NULL if there is no such place. */
+/* Returns NULL for a key of 0, or if the user has no cache folder. */
 static char *bucket_path(uint64_t key)
 {
     const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
@@ -132,7 +136,7 @@ static void memo_keep(uint64_t key, uint64_t fingerprint)
 struct Fingerprint {
     uint64_t memo_key;
     _Atomic uint64_t converted; /* The sum over the rows that fingerprint_add_rows() was given. */
-    Mutex lock;                 /* For these two, once the model is loaded. */
+    Mutex lock;                 /* It guards the next two, once the model is loaded. */
     bool is_known;
     uint64_t value;
 };

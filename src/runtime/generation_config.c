@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-/* Advice that makes no sense is passed over: it is no reason to refuse a model. */
+/* A value out of range is ignored, since it is no reason to refuse a model. */
 static void read_recommended(const Checkpoint *checkpoint, const char *gguf_key,
                              const char *config_key, double least, double most, float *out)
 {
@@ -64,7 +64,7 @@ size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS])
         ends[0] = 0;
         return 1;
     }
-    /* As in transformers, these replace those of config.json. */
+    /* As in transformers, the generation config's ids replace those of config.json. */
     const Setting *own = checkpoint_setting(c, "generation_config.eos_token_id");
     size_t count = add_ends(own, ends, 0);
     for (size_t i = 0; !own && i < COUNT_OF(keys); i++)
@@ -107,7 +107,7 @@ static gander_status find_turn_end(gander_model *model, gander_error *err)
         return GANDER_OK;
     Jinja *chat_template;
     gander_status status = jinja_parse(source, &chat_template, NULL);
-    if (status != GANDER_OK) /* A broken template is reported to those who chat. */
+    if (status != GANDER_OK) /* Only chatting reports a broken template. */
         return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
     TurnEnd end;
     status = turn_end_find(chat_template, tokenizer, &end, err);

@@ -1,10 +1,9 @@
 /* Loading a model, and what it reports of itself. */
 #include "runtime/model.h"
 
-#include "hooks/names.h"
+#include "hooks/hooks.h"
 #include "hub/pull.h"
 #include "models/loading/binding.h"
-#include "runtime/fingerprint.h"
 #include "text/tokenizer.h"
 
 #include <stdio.h>
@@ -12,7 +11,7 @@
 
 enum { DEFAULT_CHUNK = 512, MAX_CHUNK = 1 << 20 };
 
-/* What the caller asked for, checked before any file is touched. */
+/* The caller's options, which are checked before any file is touched. */
 typedef struct LoadOptions {
     gander_model_options options;
     Device device;
@@ -125,14 +124,16 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
     TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
                  checkpoint_name(checkpoint)));
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
-    TRY(find_tokenizer(model, &r->options, err)); /* First, as its peak then adds to nothing. */
+    /* Before the weights, to lower the peak of memory. */
+    TRY(find_tokenizer(model, &r->options, err));
     TRY(note_unread_files(checkpoint, err));
     TRY(read_generation_config(model, err));
     if (r->options.describe_only)
         return GANDER_OK;
     TRY(fingerprint_begin(model, err));
     status = load_weights(model, &r->options.progress, err);
-    TRY(checkpoint_check_unchanged(checkpoint, err)); /* That would explain a failure too. */
+    /* A changed file would explain a failure too. */
+    TRY(checkpoint_check_unchanged(checkpoint, err));
     return status;
 }
 

@@ -7,21 +7,23 @@
 
 enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64 };
 
+typedef struct Fingerprint Fingerprint;
+
 struct gander_model {
     Network network;
     Device device;
-    Plan plan;         /* With no hooks. It lists the hook points, and what a state holds. */
-    size_t page_bytes; /* Of one page of every group. */
+    Plan plan; /* The plan without hooks. It lists the hook points, and what a state holds. */
+    size_t page_bytes; /* The size of one page from every cache group. */
     bool context_shift;
     size_t context_keep;
     Checkpoint *file; /* Kept open if some weights stay in it. */
-    uint8_t *weights; /* The others, in one block; NULL if only described. */
+    uint8_t *weights; /* The other weights, in one block. NULL with `describe_only`. */
     size_t weights_size;
     Inputs inputs;
-    struct Fingerprint *fingerprint; /* NULL if only described. */
+    Fingerprint *fingerprint; /* NULL with `describe_only`. */
     DataType main_type;
-    /* Its type and size if FP8 and scaled matrices are widened, which named cache folders of
-     * format 1. */
+    /* Cache folders of format 1 are named by the type and size that the model has if its FP8 and
+     * scaled matrices are widened. */
     struct {
         DataType type;
         uint64_t weight_bytes;
@@ -32,22 +34,21 @@ struct gander_model {
     gander_sampling sampling;
     int64_t ends[MAX_ENDS]; /* The settings' end-of-text ids, which hold without a tokenizer too. */
     size_t n_ends;
-    const char
-        *stops[MAX_OWN_STOPS]; /* The settings' stop strings, which end a text as an id does. */
+    const char *stops[MAX_OWN_STOPS]; /* The settings' stop strings, which also end a text. */
     size_t n_stops;
     int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
     gander_model_info info;
 };
 
-/* Reads what the files advise for generating: sampling settings and end-of-text ids. Call
- * it once the tokenizer is loaded. */
+/* Reads what the files say about generating: sampling settings, and what ends a text. Call it once
+ * the tokenizer is loaded. */
 gander_status read_generation_config(gander_model *model, gander_error *err);
 
 /* The end-of-text ids in a model's own settings. Returns how many there are. */
 size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS]);
 
-/* The same for its stop strings, which last as long as the checkpoint. In GGUF, the key is gander's
- * own. */
+/* The stop strings in a model's own settings, which last as long as the checkpoint. GGUF has no key
+ * for them, so gander uses its own. */
 #define KEY_STOP_STRINGS "general.sampling.stop_strings"
 size_t read_stated_stops(const Checkpoint *checkpoint, const char *stops[MAX_OWN_STOPS]);
 
@@ -68,5 +69,18 @@ gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err)
 
 /* Copies the weights into the backend's layout, letting go of the file's pages as it goes. */
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err);
+
+/* fingerprint.c. Takes the sample, before the weights load and while the checkpoint is open. */
+gander_status fingerprint_begin(gander_model *model, gander_error *err);
+void fingerprint_free(Fingerprint *fingerprint);
+
+/* Hashes rows that are converted as they load, as the file's values cannot be read back later. It
+ * overwrites `values`. Threads may call it at the same time. */
+void fingerprint_add_rows(Fingerprint *fingerprint, const Binding *b, size_t entry,
+                          size_t first_row, size_t n_rows, float *values);
+
+/* If loading has hashed nearly every row, finishes and remembers the fingerprint, so that the next
+ * load hashes none. A failure shows only once someone asks for it. */
+void fingerprint_end_load(const gander_model *model);
 
 #endif

@@ -1,5 +1,5 @@
-/* A model of a published shape with weights that mean nothing, for timing a device that no large
- * file has reached. Each matrix repeats a few rows, which a GPU does for itself. */
+/* A model of a published shape with random weights, for timing a device without a large download.
+ * Each matrix repeats a few rows, and a GPU makes those copies itself. */
 #include "base/file.h"
 #include "base/random.h"
 #include "models/loading/binding.h"
@@ -98,7 +98,7 @@ static void draw_values(const Binding *b, uint64_t *n_drawn, float *values, size
         values[i] = middle + spread * ((float)(nth_random(0, (*n_drawn)++) >> 40) * 0x1p-23f - 1);
 }
 
-/* A router's rows all differ, so that tokens spread over the experts as they would in earnest. */
+/* A router's rows all differ, so that tokens spread over the experts as in a real model. */
 static gander_status fill_matrix(const gander_model *model, const Binding *b, uint64_t *n_drawn,
                                  float *values, gander_error *err)
 {

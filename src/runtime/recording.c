@@ -1,17 +1,17 @@
 /* Gathering what hooks read into whole tensors. */
 #include "base/pattern.h"
-#include "hooks/names.h"
+#include "hooks/hooks.h"
 #include "runtime/runner.h"
 
 #include <math.h>
 #include <string.h>
 
-/* What one of a recording's selections chooses. */
+/* One of a recording's selections, with the positions that it chooses. */
 typedef struct Selected {
     const gander_recording *recording;
     gander_selection selection;
-    size_t first, n_tokens; /* The recorded stretch, counted among the chosen positions. */
-    size_t *positions;      /* Those of that stretch. */
+    size_t first, n_tokens; /* The recorded range, as indices among the chosen positions. */
+    size_t *positions;      /* The positions in that range. */
     uint64_t hook;
 } Selected;
 

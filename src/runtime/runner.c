@@ -11,7 +11,7 @@ static void drop_program(gander_runner *runner)
     plan_free(&runner->plan);
 }
 
-/* Returns whether they changed. Hooks often come back at the same points. */
+/* Returns whether the hooked points changed. New hooks are often at the same points as the last. */
 static bool update_hooked(gander_runner *runner)
 {
     bool changed = false;
@@ -296,8 +296,9 @@ size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inpu
     return count;
 }
 
-/* Takes tokens from the parts in order, from *next on, and none when none are left. A context
- * shifts exactly when it is full, so that where does not depend on how the tokens are divided. */
+/* Fills the batch with tokens from the parts in order, from *next on. It stays empty when none are
+ * left. A context shifts exactly when it is full, so the result does not depend on how the tokens
+ * are divided. */
 static gander_status fill_batch(gander_runner *runner, size_t *next, gander_error *err)
 {
     Batch *batch = &runner->batch;
@@ -445,7 +446,7 @@ gander_status gander_profile_start(gander_runner *runner, gander_error *err)
     return program->seconds ? GANDER_OK : FAIL_MEMORY(err);
 }
 
-/* Matrices differ too much to be counted together. */
+/* Matmuls differ so much that each type and shape gets its own row. */
 static Row row_for(const Op *op)
 {
     Row row = {""};

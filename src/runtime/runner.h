@@ -49,23 +49,22 @@ struct gander_runner {
     size_t shift_capacity;
 };
 
-/* gander_step(), where each input may have a draw for a GPU to make from its last logits. */
+/* As gander_step(), where each input may have a sampler for a GPU to run on its last logits. */
 gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
                               DeviceSampler *const *samplers, size_t n_inputs, gander_error *err);
 
-/* How many of the first inputs, and at least one, can share a step that leaves every state as it
- * was if it runs out of memory. Where a later batch could run out, those are the inputs of one
- * batch. */
+/* Counts the first inputs, and at least one, that can share a step which changes no state if it
+ * runs out of memory. On a GPU any batch may run out, so those are the inputs of a single batch. */
 size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inputs,
                            size_t n_inputs);
 
-/* Whether a step would take `input`, memory aside. */
+/* Fails if a step would refuse `input` for any reason but memory. */
 gander_status step_check_input(const gander_model *model, const gander_input *input,
                                gander_error *err);
 
-/* plans.c. Runs a side plan on `n_rows` independent rows. `rows` has each of its inputs, and room
- * for those outputs that are wanted, of which "logits" may be one. `tokens` is NULL if it embeds
- * none. */
+/* side_plans.c. Runs a side plan on `n_rows` independent rows. `rows` has each of its inputs, and
+ * room for those outputs that are wanted, of which "logits" may be one. `tokens` is NULL if it
+ * embeds none. */
 gander_status run_side_plan(gander_runner *runner, const char *name, const int32_t *tokens,
                             const NamedRows *rows, size_t n_rows, gander_error *err);
 void side_program_free(SideProgram *side);

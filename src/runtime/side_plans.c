@@ -1,13 +1,12 @@
 /* Running a model's side plans: the passes that are not a step of a sequence. */
 #include "gander/weights.h"
-#include "plan/passes.h"
 #include "runtime/runner.h"
 
 #include <string.h>
 
 enum { MOST_ROWS = 64 };
 
-/* Some of the rows that a side plan was given, as they go through it. */
+/* The rows that go through a side plan in one batch. */
 typedef struct Pass {
     const Plan *plan;
     const NamedRows *rows;

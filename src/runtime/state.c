@@ -1,7 +1,6 @@
 /* A sequence's state: its memory, forking and rewinding it, shifting its context, and reading and
  * editing its tensors. state_file.c saves and loads it. */
 #include "runtime/state.h"
-#include "backend/journal.h"
 #include "quant/half.h"
 
 #include <math.h>
@@ -44,32 +43,14 @@ static bool state_share_pages(const gander_state *state, size_t n_cached, gander
     return true;
 }
 
-size_t state_count_pages(const gander_state *state)
+size_t state_count_pages(const gander_state *state, int change)
 {
     size_t bytes = 0;
     for (size_t i = 0; i < state->n_pages; i++) {
         BlockHeader *header = block_header(state->pages[i]);
-        bytes += header->counters++ == 0 ? header->bytes : 0;
-    }
-    return bytes;
-}
-
-size_t state_uncount_pages(const gander_state *state)
-{
-    size_t bytes = 0;
-    for (size_t i = 0; i < state->n_pages; i++) {
-        BlockHeader *header = block_header(state->pages[i]);
-        bytes += --header->counters == 0 ? header->bytes : 0;
-    }
-    return bytes;
-}
-
-size_t state_uncounted_bytes(const gander_state *state)
-{
-    size_t bytes = 0;
-    for (size_t i = 0; i < state->n_pages; i++) {
-        const BlockHeader *header = block_header(state->pages[i]);
-        bytes += header->counters == 0 ? header->bytes : 0;
+        size_t before = change ? atomic_fetch_add(&header->counters, change) : header->counters;
+        size_t others = change < 0 ? before - 1 : before;
+        bytes += others == 0 ? header->bytes : 0;
     }
     return bytes;
 }
@@ -465,7 +446,7 @@ static const float *logits_at(const gander_state *state, size_t position)
     return mark->is_set && mark->has_logits && position == mark->position ? mark->logits : NULL;
 }
 
-/* Gives `to`, which may be `past` itself, the position, slot and logits that `past` had. */
+/* Gives `to`, which may be `past` itself, the slot and logits that `past` had at `position`. */
 static gander_status restore(const gander_state *past, size_t position, gander_state *to,
                              gander_error *err)
 {

@@ -5,7 +5,7 @@
 #include "hooks/hooks.h"
 #include "runtime/model.h"
 
-/* A place that a state can be rewound to; see rewind.c. Its memory outlasts `is_set`. */
+/* A place that a state can be rewound to. Its memory is kept for reuse when `is_set` is cleared. */
 typedef struct Mark {
     bool is_set, has_logits;
     size_t position, reach;
@@ -20,14 +20,16 @@ struct gander_state {
     int32_t *tokens;
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
-    size_t dropped, keep; /* See shift.c. */
+    size_t dropped, keep; /* The tokens that context shifts have dropped, and that they keep. */
     size_t shifted_at;    /* The position at the latest shift. */
     Mark mark;
-    Histories histories; /* While effective attention is hooked. */
+    Histories histories; /* Kept only while effective attention is hooked. */
     char *note;
     const DeviceSampler
-        *sampled_for;   /* The sampler for which the last step drew. It is only compared. */
-    uint64_t lent_hash; /* Of the slot when it was lent, by which an edit is noticed. */
+        /* The sampler that the last step ran on a GPU. It may have been freed, so it is only
+         * compared. */
+        *sampled_for;
+    uint64_t lent_hash; /* The slot's hash when it was lent, to notice an edit. */
     bool has_logits;    /* The last step made some. They may be stale: see state_has_logits(). */
     bool slot_lent;     /* Since that step, the caller was given a pointer into the slot. */
     bool cache_edited;  /* Since that step, the caller wrote to the KV cache. */
@@ -41,8 +43,8 @@ size_t mark_bytes(const gander_state *state);
 
 gander_status state_check_valid(const gander_state *state, gander_error *err);
 
-/* state_cache.c. For a state in host memory. Of the KV cache it reads only the last token's
- * entries, which a NaN at any position reaches through attention, but for one in the last layer. */
+/* Checks a state that is in host memory. Of the KV cache it reads only the last token's entries. A
+ * NaN at any position reaches those through attention, unless it is in the last layer. */
 bool state_is_finite(const gander_state *state);
 
 /* The tokens that the KV cache holds. */
@@ -63,7 +65,7 @@ static inline size_t state_room(const gander_state *state)
     return context ? context - state_cached(state) : SIZE_MAX;
 }
 
-/* Whether an input is a prefill, as against the one token of a decode. */
+/* Whether an input is a prefill, and not the single token of a decode. */
 static inline bool is_prefill(size_t n_tokens)
 {
     return n_tokens > 1;
@@ -79,11 +81,9 @@ bool state_has_logits(const gander_state *state);
 
 /* ---- Pages and device memory ---- */
 
-/* The prefix cache counts each shared page once. The first two return the bytes of the pages that
- * the call has counted for the first time, or has left uncounted. */
-size_t state_count_pages(const gander_state *state);
-size_t state_uncount_pages(const gander_state *state);
-size_t state_uncounted_bytes(const gander_state *state);
+/* The prefix cache counts each shared page once. This adds `change`, which is 1, -1 or 0, to the
+ * count of each of the state's pages. It returns the bytes of those that nobody else counts. */
+size_t state_count_pages(const gander_state *state, int change);
 
 /* Copies each page that it shares. A page has one count, so two prefix caches must not share it. */
 gander_status state_unshare(gander_state *state, gander_error *err);

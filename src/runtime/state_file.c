@@ -105,9 +105,8 @@ static gander_status state_file_open(Mapping bytes, const char *name, Checkpoint
     }
     status = checkpoint_open_bytes(bytes, name, NULL, out, err);
     bool is_advised = err && (status == GANDER_ERROR_FORMAT || status == GANDER_ERROR_UNSUPPORTED);
-    char *advice =
-        is_advised ? strrchr(err->message, ';') : NULL; /* That is for a model's files. */
-    if (advice) {
+    char *advice = is_advised ? strrchr(err->message, ';') : NULL;
+    if (advice) { /* The message ends with the remedy for a model's files. */
         *advice = '\0';
         advise_on_state(err);
     }
@@ -253,8 +252,8 @@ static bool is_tuned_state(const Checkpoint *file)
 }
 
 /* Trainers write [heads, value, key]. web-rwkv's converter transposes that, and leaves no mark but
- * its habits: safetensors, always in F16, named .st or .state. So bytes alone tell of all but F16
- * safetensors, and a name never makes them mean something else. */
+ * its habits: safetensors, always in F16, named .st or .state. So the contents decide for every
+ * file but F16 safetensors, and only for those does the name count. */
 static gander_status infer_orientation(const Checkpoint *file, const Tensor *tensor,
                                        const char *path, gander_orientation *out, gander_error *err)
 {
@@ -405,7 +404,7 @@ static gander_status read_cache(gander_state *state, const Checkpoint *file, con
 static gander_status take_tokens(gander_state *state, const Checkpoint *file, const StateSummary *s,
                                  gander_error *err)
 {
-    /* A few bytes of tokens must not claim pages that the file has nothing to fill with. */
+    /* Check the caches first, or a small file could make the state allocate many pages. */
     const Plan *plan = &state->model->plan;
     const Tensor *unused;
     for (size_t i = 0; i < plan->n_caches; i++)
@@ -504,14 +503,14 @@ gander_status gander_state_load_oriented(gander_state *state, const void *bytes,
  * at a time. */
 
 enum {
-    METADATA_BYTES = 320, /* At most; and each tensor's entry in the header: */
+    METADATA_BYTES = 320, /* Upper bounds for the metadata, and for a tensor's entry. */
     ENTRY_BYTES = 160,
     PIECE_BYTES = 1 << 18, /* Hashed, and then written while the CPU's cache still has it. */
 };
 
 typedef struct Writer {
     const gander_state *state;
-    OutputFile *file; /* Or else: */
+    OutputFile *file; /* Or NULL, to write to `memory`. */
     uint8_t *memory;
     size_t written;
     XXH3_state_t *hash;
@@ -613,7 +612,7 @@ static gander_status put_header(Writer *w, gander_error *err)
     return status;
 }
 
-/* Such a file would not load, and must not take the place of one that does. */
+/* A file with a NaN or an infinity would not load, and must not replace one that does. */
 static gander_status check_finite_to_save(const Tensor *tensor, const float *values, size_t count,
                                           gander_error *err)
 {

@@ -59,8 +59,7 @@ static Text token_text(const gander_tokenizer *tokenizer, int32_t token)
     return text;
 }
 
-/* The first added token, though not one such as </answer>, which only closes a part of the reply.
- */
+/* Finds the first added token, but skips one like </answer>, which only closes part of a reply. */
 static int32_t choose_token(const gander_tokenizer *tokenizer, const IdList *ids)
 {
     for (size_t i = 0; i < ids->count; i++) {

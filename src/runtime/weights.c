@@ -5,7 +5,6 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "gander/weights.h"
-#include "runtime/fingerprint.h"
 
 #include <string.h>
 
@@ -60,7 +59,8 @@ static gander_status place_weights(gander_model *model, const gander_model_optio
     return GANDER_OK;
 }
 
-/* The kernels can pack such rows as they go. */
+/* Whether the file holds a matrix's rows one after another, so that kernels can pack them in
+ * use. */
 static bool lies_dense(const Binding *b)
 {
     const Weight *w = &b->weight;
@@ -80,7 +80,8 @@ static bool fits_in_memory(const gander_model *model)
     for (const Binding *b = model->network.bindings; b; b = b->next)
         bytes += b->weight.device_only ? 0 : b->weight.count * b->weight.stride;
     bytes += bytes / 8; /* For sequences and working memory. */
-    /* Only asking shows a limit on the process itself. Untouched pages cost nothing. */
+    /* A limit on the process itself shows only if it asks for the memory. Untouched pages are
+     * free. */
     void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
     bool fits = trial;
     pages_free(trial, bytes);
@@ -133,7 +134,7 @@ typedef struct Loading {
     float *scratch; /* For each thread: a group of rows as floats, and then converted. */
     size_t scratch_floats;
     size_t done, total; /* Bytes. */
-    uint64_t n_drawn;   /* Random numbers. */
+    uint64_t n_drawn;   /* Random numbers that have been used. */
     Pool *pool;
     RangeFaults faults;
 } Loading;
@@ -192,7 +193,7 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
     return GANDER_OK;
 }
 
-/* One that stays in its file is read only for a GPU's copy. */
+/* A weight that stays in its file is read only if a GPU needs a copy. */
 static bool needs_loading(const Weight *w)
 {
     return !w->mapped || w->has_replica;

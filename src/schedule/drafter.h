@@ -1,8 +1,6 @@
 /* N-gram drafts. Where a sequence's last tokens have occurred before, the tokens that followed them
- * then are proposed, so that one step can check several. Another source, such as a model's own
- * draft head, need only give tokens and their chances: the check does not depend on where they came
- * from.
- */
+ * then are proposed, so that one step can check several. Another source, such as a draft head, need
+ * only give tokens and their chances. */
 #ifndef SCHEDULE_DRAFTER_H
 #define SCHEDULE_DRAFTER_H
 

@@ -64,7 +64,7 @@ static gander_status check_request(const gander_model *model, const gander_reque
                     "hooks or results");
     if (given->when_idle || (given->prompt_only && !given->generate))
         return GANDER_OK;
-    /* This one only checks the options. A sampler is too large to keep while the request waits. */
+    /* This continuation only checks the options. Its sampler is too large to keep in the queue. */
     Continuation trial = {0};
     gander_status status = continuation_init(&trial, model, given->generate, err);
     continuation_free(&trial);

@@ -54,7 +54,7 @@ typedef struct Request {
 
     /* In a group of running requests with hooks, the oldest has a runner for them all. */
     gander_runner *hooked_runner;
-    bool has_decode_hooks; /* Which of the two lists that runner has. */
+    bool has_decode_hooks; /* That runner has `decode_hooks`, and not `hooks`. */
 
     gander_usage usage;
     gander_scheduler_stats *totals;

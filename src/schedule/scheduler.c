@@ -198,7 +198,7 @@ static Request *dequeue_ended(gander_scheduler *s)
     return ended;
 }
 
-/* Returns whether there were any. */
+/* Returns whether any request ended. */
 static bool end_finished_requests(gander_scheduler *s)
 {
     bool any = false;

@@ -27,7 +27,7 @@ static uint64_t request_bytes(const gander_model *model, const Request *r)
     uint64_t sampler = SAMPLER_BYTES_PER_LOGIT * info->vocabulary;
     if (r->given.state)
         return sampler;
-    uint64_t own = r->state ? state_own_bytes(r->state) + state_uncounted_bytes(r->state)
+    uint64_t own = r->state ? state_own_bytes(r->state) + state_count_pages(r->state, 0)
                             : state_own_bytes(&(gander_state){model});
     size_t unfed = min_size(r->tokens.count - r->n_fed, info->context);
     return sampler + own + (unfed + PAGE_TOKENS) * info->cache_bytes_per_token;
@@ -76,14 +76,14 @@ void running_leave_devices(Running *running, size_t first)
     Request **end = running->requests + running->count + running->n_paused;
     for (Request **r = begin; r < end; r++)
         if ((*r)->state)
-            state_count_pages((*r)->state);
+            state_count_pages((*r)->state, 1);
     cache_leave_devices(&running->cache);
     for (Request **r = begin; r < end; r++)
         if ((*r)->state)
             state_leave_devices((*r)->state, NULL); /* What cannot leave stays, and is valid. */
     for (Request **r = begin; r < end; r++)
         if ((*r)->state)
-            state_uncount_pages((*r)->state);
+            state_count_pages((*r)->state, -1);
 }
 
 /* ---- The inputs of the next step ----

@@ -58,15 +58,15 @@ static Outcome run_in_groups(size_t n_groups, const char *device)
     OK(gander_state_create(model, &state, &err));
     feed(runner, state, PROMPT, 0);
     Outcome o = {save(state), .prompt_pages = state->n_pages,
-                 .prompt_bytes = state_count_pages(state)};
+                 .prompt_bytes = state_count_pages(state, 1)};
 
     OK(gander_state_fork(state, &fork, &err));
     OK(gander_hook_add(runner, "blocks.*.attn.hook_pattern", halve, NULL, &err));
     feed(runner, fork, 3, 1);
     gander_hooks_clear(runner);
     o.fork = save(fork);
-    o.fork_bytes = state_uncounted_bytes(fork);
-    assert_int_equal(state_uncount_pages(state), o.prompt_bytes);
+    o.fork_bytes = state_count_pages(fork, 0);
+    assert_int_equal(state_count_pages(state, -1), o.prompt_bytes);
 
     OK(gander_state_load_buffer(state, o.fork.bytes, o.fork.size, &err));
     OK(gander_state_rewind(state, PAGE_TOKENS - 1, &err));

@@ -116,7 +116,7 @@ static Value harsh_wkv7(Rig *rig, Shape s)
     x.rate = rig_input(rig, width, 0.9f, 0.1f);
     op_rwkv7_keys(&rig->plan, &x, rig_vector(rig, width, 1, 0.5f), rig_vector(rig, width, 1, 0.5f),
                   s.heads);
-    return op_wkv7(&rig->plan, &x, s.heads);
+    return op_recurrence(&rig->plan, RULE_WKV7, &x, s.heads, s.heads);
 }
 
 /* These two have no bound on their decays: from -exp(-other) to -exp(other). */
@@ -132,7 +132,7 @@ static Value harsh_wkv6(Rig *rig, Shape s)
     x.log_decay = harsh_decay(rig, width, s);
     x.k = rig_input(rig, width, 0, 1);
     x.v = rig_input(rig, width, 0, 1);
-    return op_wkv6(&rig->plan, &x, s.heads);
+    return op_recurrence(&rig->plan, RULE_WKV6, &x, s.heads, s.heads);
 }
 
 static Value harsh_delta_rule(Rig *rig, Shape s)
@@ -142,7 +142,7 @@ static Value harsh_delta_rule(Rig *rig, Shape s)
     x.k = rig_input(rig, s.size, 0, 1.5f / sqrtf((float)s.size));
     x.v = rig_input(rig, s.heads * s.size, 0, 1);
     x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
-    return op_delta_rule(&rig->plan, &x, s.heads, 1);
+    return op_recurrence(&rig->plan, RULE_GATED_DELTA, &x, s.heads, 1);
 }
 
 /* Enough keys to be split over workgroups, and over launches. */
@@ -218,7 +218,7 @@ static Value nan_delta_rule(Rig *rig, Shape s)
     x.k = s.variant ? spoilt : sound;
     x.v = s.variant ? sound : spoilt;
     x.rate = rig_input(rig, 1, 0.5f, 0.5f);
-    return op_delta_rule(&rig->plan, &x, 1, 1);
+    return op_recurrence(&rig->plan, RULE_GATED_DELTA, &x, 1, 1);
 }
 
 /* It is in the router's logits and in the experts' input. Nothing carries it to later tokens. */

@@ -221,7 +221,7 @@ static Recurrence rwkv_inputs(Rig *rig, size_t width, float fastest_decay)
 static Value wkv6(Rig *rig, Shape s)
 {
     Recurrence x = rwkv_inputs(rig, s.heads * s.size, (float)s.other);
-    return op_wkv6(&rig->plan, &x, s.heads);
+    return op_recurrence(&rig->plan, RULE_WKV6, &x, s.heads, s.heads);
 }
 
 static Value wkv7(Rig *rig, Shape s)
@@ -232,7 +232,7 @@ static Value wkv7(Rig *rig, Shape s)
     x.rate = rig_input(rig, width, 0.5f, 0.5f);
     const Weight *k_k = rig_vector(rig, width, 0, (float)s.variant); /* 0 meets the norm's floor. */
     op_rwkv7_keys(p, &x, k_k, rig_vector(rig, width, 1, 0.5f), s.heads);
-    Value y = op_wkv7(p, &x, s.heads);
+    Value y = op_recurrence(p, RULE_WKV7, &x, s.heads, s.heads);
     return op_add(p, y, op_wkv_bonus(p, &x, rig_vector(rig, width, 0, 1), s.heads));
 }
 
@@ -245,7 +245,7 @@ static Value delta_rule(Rig *rig, Shape s)
     x.k = rig_input(rig, key_heads * s.size, 0, 1 / sqrtf((float)s.size));
     x.v = rig_input(rig, s.heads * s.other, 0, 1);
     x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
-    return op_delta_rule(&rig->plan, &x, s.heads, key_heads);
+    return op_recurrence(&rig->plan, RULE_GATED_DELTA, &x, s.heads, key_heads);
 }
 
 /* `size` experts in `heads` groups, of which half stay. `variant` is DeepSeek V3's rule. */

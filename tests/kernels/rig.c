@@ -1,7 +1,6 @@
 #include "rig.h"
 
 #include "backend/device.h"
-#include "plan/passes.h"
 
 #include <math.h>
 #include <stdio.h>

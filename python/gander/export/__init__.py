@@ -10,10 +10,8 @@ import os
 from collections.abc import Iterable, Sized
 from typing import TYPE_CHECKING
 
-from gander.export._contents import Options
-from gander.export._folder import Folder
-from gander.export._reader import Export
-from gander.export._writer import Text, Writer, shards_of
+from gander.export._folder import Export, Folder
+from gander.export._writer import Options, Text, Writer, shards_of
 from gander.model import Model
 from gander.progress import Progress, reporter
 

@@ -1,28 +1,133 @@
-"""Computing the shards of an export."""
+"""What an export holds, and computing its shards."""
 
 from __future__ import annotations
 
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, Literal, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gander._arrays import Array, to_numpy
-from gander._frames import pad_keys
-from gander._options import whole_number
-from gander.errors import ArgumentError, ContextError, FileError
+from gander._options import check_keywords, one_of, whole_number
+from gander._run import pad_keys
+from gander.errors import ArgumentError, ContextError, FileError, NotFoundError
 from gander.export import _edits
-from gander.export._contents import Contents, Layout, Options, shard_size
 from gander.export._folder import Folder
-from gander.hooks import Filter, Select
+from gander.hooks import Filter, HookPoint, Select
 from gander.model import Model
 from gander.tokenizer import text_span, token_ids
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `gander.export.write` and `gander.ray.export`."""
+
+    hooks: Filter
+    """Points to record. `Select` narrows them to some layers or heads."""
+    positions: int | Iterable[int] | None
+    """The tokens to record them at, where -1 is each text's last. By default, all."""
+    states: str | Sequence[str]
+    """Arrays of the state after each text, by name or pattern: "state.9", "conv_*"."""
+    state_heads: int | Iterable[int] | None
+    """The heads to keep of each `state.L`. By default, all."""
+    max_tokens: int | None
+    """Cuts longer texts."""
+    dtype: Literal["float16", "float32"]
+    shard_size: int
+    """The texts in a shard, and so the most that a kill loses. By default 256."""
+    batch_size: int
+    """The texts that are in memory at once, by default 16. It changes no value."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One array, as the manifest describes it."""
+
+    per: Literal["token", "text"]
+    dtype: str
+    shape: list[int]
+    """Of one row. With `over_keys` the last axis is 0 here, and a shard fits it to its texts."""
+    heads: list[int] | None
+    over_keys: bool = False
+
+
+def shard_size(options: Options) -> int:
+    return whole_number("shard_size", options.get("shard_size", 256), 1)
+
+
+def _numbers(name: str, given: int | Iterable[int] | None, least: int) -> list[int] | None:
+    if given is None:
+        return None
+    items = given if isinstance(given, Iterable) else [given]
+    if not (numbers := sorted({whole_number(name, item, least) for item in items})):
+        raise ArgumentError(f"{name} is empty; give None for all")
+    return numbers
+
+
+def _selects_positions(names: Filter) -> bool:
+    if isinstance(names, Select):
+        return names.positions is not None or _selects_positions(names.names)
+    return isinstance(names, list | tuple) and any(map(_selects_positions, names))
+
+
+def _hook_layout(point: HookPoint, dtype: str) -> Layout:
+    heads = list(point.heads) if point.heads else None
+    shape = [len(heads), *point.shape[1:]] if heads else list(point.shape)
+    dtype = dtype if point.dtype.kind == "f" else point.dtype.name
+    return Layout("token", dtype, shape, heads, point.over_keys)
+
+
+def _state_layouts(model: Model, options: Options, dtype: str) -> dict[str, Layout]:
+    empty = model.new_state()
+    shapes = {name: list(empty[name].shape) for name in empty if empty[name].size}
+    given = options.get("states", ())
+    heads = _numbers("state_heads", options.get("state_heads"), 0)
+    layouts = {}
+    for pattern in [given] if isinstance(given, str) else given:
+        if not (names := [name for name in shapes if fnmatchcase(name, pattern)]):
+            raise NotFoundError(
+                f'no recurrent array of the state matches "{pattern}"; it has '
+                + (", ".join(shapes) or "none. Export the hooks attn.hook_rot_k and attn.hook_v")
+            )
+        for name in names:
+            shape, kept = shapes[name], heads if name.startswith("state.") else None
+            if kept and kept[-1] >= shape[0]:
+                raise ArgumentError(f"no head {kept[-1]}: {name} has 0 to {shape[0] - 1}")
+            layouts[name] = Layout("text", dtype, [len(kept), *shape[1:]] if kept else shape, kept)
+    if heads and not any(layout.heads for layout in layouts.values()):
+        raise ArgumentError('state_heads needs a matrix among the states, such as "state.0"')
+    return layouts
+
+
+class Contents:
+    def __init__(self, model: Model, options: Options):
+        check_keywords("export", options, Options.__annotations__)
+        dtype, max_tokens = options.get("dtype", "float16"), options.get("max_tokens")
+        one_of("dtype", dtype, "float16", "float32")
+        self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
+        self.positions = _numbers("positions", options.get("positions"), -(2**31))
+        self.hooks = options.get("hooks", ())
+        if _selects_positions(self.hooks):
+            raise ArgumentError("all hooks share their rows, so give positions= outside of Select")
+        self.points = {point.name: point for point in model.hook_points(self.hooks)}
+        self.layouts = {name: _hook_layout(point, dtype) for name, point in self.points.items()}
+        self.layouts |= _state_layouts(model, options, dtype)
+        if not self.layouts:
+            raise ArgumentError("nothing is chosen to export; give hooks= or states=")
+
+    def rows(self, n_tokens: int) -> Array:
+        """The positions that a text of this length has rows for."""
+        if self.positions is None:
+            return np.arange(n_tokens, dtype=np.int32)
+        within = {at % n_tokens for at in self.positions if -n_tokens <= at < n_tokens}
+        return np.array(sorted(within), np.int32)
+
 
 Text: TypeAlias = str | ArrayLike
 
@@ -80,28 +185,26 @@ class Writer:
             "arrays": {name: asdict(layout) for name, layout in contents.layouts.items()},
             "edits": _edits.describe(model._core.hooks),
         }
-        self._has_adopted = False
+        self._has_checked = False
 
     def write(self, index: int, texts: Sequence[Text], report: Callable[[int], object]) -> None:
-        """Makes one shard unless it is there. `report` hears how many texts of the export are."""
+        """Makes one shard unless it exists. `report` is given the number of texts done so far."""
         first = index * self._shard_size
         tokens = [self._encode(text, number) for number, text in enumerate(texts, first)]
-        if not self._has_adopted:
-            self._adopt()
+        if not self._has_checked:
+            self._check_manifest()
         if not self._is_written(index, tokens):
             with self._folder.new_shard(index) as path:
                 self._fill(path, tokens, first, report)
         report(first + len(texts))
 
-    def _adopt(self) -> None:
-        """Records how the shards are made, or checks that it is how they were."""
+    def _check_manifest(self) -> None:
+        """Writes the manifest, or checks that the existing one describes this same export."""
         manifest = self._folder.begin(self._recipe)
         if self._model.has_fingerprint(str(manifest.get("fingerprint"))):
             manifest["fingerprint"] = self._recipe["fingerprint"]  # It may be of an earlier kind.
         if "edits" not in manifest and self._recipe["type"] == "F8_E4M3":
-            manifest["type"] = self._recipe[
-                "type"
-            ]  # Format 1 gave the type that FP8 was widened to.
+            manifest["type"] = "F8_E4M3"  # Format 1 gave the type that FP8 was widened to.
         for key, value in self._recipe.items():
             if key != "edits" and manifest.get(key) != value:
                 raise ArgumentError(
@@ -116,7 +219,7 @@ class Writer:
                 f"{self._folder.path} was begun with {before}, but this export has {now}; choose "
                 "another folder, or add hooks that only read with reads_only=True"
             )
-        self._has_adopted = True
+        self._has_checked = True
 
     def _check_by_computing(self) -> None:
         """A manifest without `edits` does not say which hooks made it, but its values do."""
@@ -159,7 +262,7 @@ class Writer:
         return ids
 
     def _is_written(self, index: int, tokens: Sequence[Array]) -> bool:
-        """A last shard that has since gained texts is not."""
+        """Whether the shard holds all these texts. The last one may not, if texts were appended."""
         written, first = self._folder.texts(index), index * self._shard_size
         for place, ids in enumerate(written):
             if place == len(tokens) or not np.array_equal(ids, tokens[place]):

@@ -18,8 +18,8 @@ from gander.errors import ArgumentError, FileError
 from gander.export import Export, Options
 from gander.export._folder import Folder
 from gander.export._writer import Writer, shards_of
+from gander.generation import Sampling, derive_seed, read_seed
 from gander.model import Model, load
-from gander.sampling import Sampling, derive_seed, read_seed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

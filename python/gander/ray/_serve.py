@@ -4,18 +4,141 @@ Each replica is a deployment of its own. Among the replicas of one deployment, R
 in place by hashing their ids. A restart changes an id, and so would move conversations away from
 replicas that are well."""
 
+import asyncio
+import ctypes
+import json
 import os
+import re
+import signal
+import sys
+import zlib
 from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import aiohttp
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
+from yarl import URL
 
-from gander.ray import _conversation
-from gander.ray._replica import Call, Headers, Replica
+from gander._ffi import PROGRAM
+
+Headers = list[tuple[str, str]]
+
+PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    target: str  # The path and query, as the client encoded them.
+    headers: Headers
+    body: bytes
+
+
+@dataclass(frozen=True)
+class Head:
+    status: int
+    headers: Headers
+
+
+class Replica:
+    """One `gander serve`, on the loopback of whichever node Ray chose, and the way in to it."""
+
+    # Ray awaits this on the thread of its event loop. That thread lasts as long as the replica,
+    # which matters because a child is told of its parent thread's death, not of the process's.
+    async def __init__(self, arguments: list[str], api_key: str | None) -> None:  # type: ignore[misc]
+        prctl = ctypes.CDLL(None).prctl
+        self._process = await asyncio.create_subprocess_exec(
+            PROGRAM,
+            *("serve", "--host", "127.0.0.1", "--port", "0", *arguments),
+            env=os.environ | ({"GANDER_API_KEY": api_key} if api_key else {}),
+            stderr=asyncio.subprocess.PIPE,
+            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        assert self._process.stderr
+        self._log = self._process.stderr
+        self._url = await self._await_address()
+        self._logging = asyncio.create_task(self._copy_log())
+        self._client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+        )
+
+    async def _await_address(self) -> str:
+        said = ""
+        async for line in self._log:
+            said += line.decode(errors="replace")
+            if ready := re.search(r"^listening on (\S+)$", said, re.MULTILINE):
+                return ready[1]
+        raise RuntimeError(said.strip() or f"gander serve ended with {await self._process.wait()}")
+
+    async def _copy_log(self) -> None:
+        async for line in self._log:
+            sys.stderr.write(line.decode(errors="replace"))
+
+    async def answer(self, call: Call) -> AsyncIterator[Head | bytes]:
+        """The head, and then the body as it comes. Cancelling this frees the request's slot."""
+        url = URL(self._url + call.target, encoded=True)
+        async with self._client.request(
+            call.method, url, headers=call.headers, data=call.body or None, allow_redirects=False
+        ) as response:
+            yield Head(response.status, list(response.headers.items()))
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    async def check_health(self) -> None:
+        if self._process.returncode is not None:
+            raise RuntimeError(f"gander serve ended with {self._process.returncode}")
+
+    async def __del__(self) -> None:
+        """Ray awaits this too. SIGTERM lets the server finish writing its cache."""
+        if hasattr(self, "_client"):
+            await self._client.close()
+            if self._process.returncode is None:
+                self._process.terminate()
+                await self._process.wait()
+
+
+PROMPT_HEAD = 256  # Characters or ids of a bare prompt.
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    """The fields of a request. If it is not JSON it has none, and a replica will say why."""
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _text(content: object) -> str:
+    """Clients move cache marks from turn to turn, and turn a string into blocks to hold one."""
+    if isinstance(content, list):
+        return "".join(str(block.get("text", "")) for block in content if isinstance(block, dict))
+    return str(content)
+
+
+def _opening(fields: dict[str, Any]) -> str:
+    """Leaves out the system prompt, which many conversations share, and which may hold the time."""
+    turns = fields.get("messages", fields.get("input"))
+    if isinstance(turns, list):
+        asked = (turn for turn in turns if isinstance(turn, dict) and turn.get("role") == "user")
+        return _text(next(asked, {}).get("content"))
+    if isinstance(turns, str):
+        return turns
+    prompt = fields.get("prompt")
+    return str(prompt[:PROMPT_HEAD]) if isinstance(prompt, str | list) else ""
+
+
+def _home(session: str | None, fields: dict[str, Any], n_replicas: int) -> int:
+    """The replica that holds a conversation, which is known by the part that stays as it grows."""
+    key = str(session or fields.get("prompt_cache_key") or _opening(fields))
+    return zlib.crc32(key.encode(errors="surrogatepass")) % n_replicas
+
 
 # They describe one connection, or are set anew by Ray's proxy.
 UNFORWARDED = {"connection", "content-length", "date", "expect", "keep-alive", "transfer-encoding"}
@@ -57,9 +180,9 @@ class Gateway:
         target = (path or "/") + (f"?{query}" if query else "")
         call = Call(request.method, target, _forwarded(request.headers.items()), bytes(body))
 
-        fields = _conversation.parse(call.body)
+        fields = _parse(call.body)
         count = len(self._replicas)
-        home = _conversation.home(request.headers.get("x-session-id"), fields, count)
+        home = _home(request.headers.get("x-session-id"), fields, count)
         # A state's id does not say where it is, but only one replica knows it.
         names_state = fields.get("state") is not None or path.startswith("/v1/states/")
         return await self._ask(

@@ -1,7 +1,6 @@
 /* Attention on the CPU. Queries go through the keys a page at a time, with a running softmax. Pages
  * are fixed by absolute position, so a query meets the same blocks however it is batched. */
 #include "backend/cpu/cache.h"
-#include "backend/cpu/product.h"
 #include "backend/cpu/program.h"
 #include "quant/half.h"
 
@@ -453,8 +452,8 @@ static void expand_page(const CpuProgram *program, const Expanded *e, Sizes s,
                     e->entries);
     for (size_t first = 0; first < page->n_keys; first += PANEL_ROWS) {
         size_t n = min_size(PANEL_ROWS, page->n_keys - first);
-        /* With positions for its rows, the latent is the matrix and the map's rows are the tokens.
-         */
+        /* In this product the latent, a row to a position, is the matrix, and the map is the
+         * input. */
         Weight turned = {n, e->entries.stride, TYPE_F32, .data = e->turned};
         pack_panel(&turned, 0, n, (const uint8_t *)(e->entries.data + first * e->entries.stride));
         turned.columns = s.latent;
@@ -532,7 +531,7 @@ static void run_expanded(const CpuProgram *program, const TaskSet *set, size_t t
                         scratch);
 }
 
-/* Each form has its tasks, which pass over the sequences that take the other. */
+/* Each form has its own tasks, which skip the sequences that take the other form. */
 void latent_tasks(CpuProgram *program, const Op *op)
 {
     const Rows *rows = cpu_rows(program, op);

@@ -2,19 +2,16 @@
 #include "backend/cpu/program.h"
 
 #include "backend/cpu/cache.h"
-#include "plan/passes.h"
 
 #include <string.h>
 
 _Static_assert((int)PANEL_ROWS == (int)WEIGHT_ROW_GROUP, "a group of rows is packed as one panel");
 
-static gander_status cpu_open(Device *device, gander_error *err)
+static void cpu_open(Device *device)
 {
-    (void)err;
     const Isa *isa = isa_named(device->isa); /* device_open() has checked the name. */
     device->isa = isa->name;
     device->own = isa->kernels;
-    return GANDER_OK;
 }
 
 /* An odd number of cache lines, so that a column's rows do not crowd into a few cache sets. */
@@ -140,8 +137,8 @@ static void run_task(void *context, size_t task, size_t thread)
     for (; task >= set->n_tasks; set++)
         task -= set->n_tasks;
     uint8_t *scratch = program->scratch + thread * program->scratch_bytes;
-    bool timed =
-        program->base.seconds && !op_traits(set->op)->row_wise; /* A chain times its own. */
+    /* A chain of row-wise ops times each of them itself. */
+    bool timed = program->base.seconds && !op_traits(set->op)->row_wise;
     double start = timed ? seconds_now() : 0;
     set->run(program, set, task, scratch);
     if (timed)
@@ -157,7 +154,7 @@ static void run_tasks(CpuProgram *program)
     program->n_sets = 0;
 }
 
-/* The hooks run in the caller's floating-point mode. */
+/* Hooks run in the caller's floating-point mode. */
 static bool run_tap(const CpuProgram *program, const Op *op, uint64_t callers_mode)
 {
     const Batch *batch = program->base.batch;
@@ -192,7 +189,8 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
             if (!run_tap(program, op, callers_mode))
                 return false;
         } else if (!op_traits(op)->row_wise || !has_chain[op->rows]) {
-            has_chain[op->rows] |= op_traits(op)->row_wise; /* The first runs them all. */
+            /* The first row-wise op's tasks run the whole chain. */
+            has_chain[op->rows] |= op_traits(op)->row_wise;
             op_tasks(op).add_tasks(program, op);
         }
     }

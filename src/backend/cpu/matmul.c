@@ -1,5 +1,4 @@
 /* Matmuls, and those of experts. A task is task_width rows of a matrix, times some tokens. */
-#include "backend/cpu/product.h"
 #include "backend/cpu/program.h"
 
 #include <string.h>

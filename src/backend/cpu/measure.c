@@ -47,7 +47,7 @@ gander_status cpu_measure(const Device *device, DataType type, const void *memor
     TRY(pool_create(device->threads, &pool, err));
     double spins = 0, sweeps = 0;
     for (size_t run = 0; run < RUNS; run++) {
-        trial.streams = (size_t)1 << run % 3; /* Machines differ in what they like. */
+        trial.streams = (size_t)1 << run % 3; /* The best number differs between machines. */
         trial.prefetches = run % 2;
         spins =
             fmax(spins, tasks_per_second(pool, SPIN_TASKS * device->threads, spin_task, &trial));

@@ -92,7 +92,7 @@ typedef struct PanelTraits {
 #define PANEL_TRAITS(type, values, unpacked, before, after) \
     [PANEL_##type] = {values, PANEL_ROWS * sizeof(Block##type), PANEL_##unpacked, before, after},
 
-/* Here, so that kernels for a constant format fold all of it. */
+/* This is in the header so that a kernel for a constant format can fold it at compile time. */
 static const PanelTraits panel_traits[PANEL_FORMAT_COUNT] = {
     [PANEL_F32] = {1, PANEL_ROWS * sizeof(float)},
     [PANEL_F16] = {1, PANEL_ROWS * sizeof(uint16_t)},
@@ -132,8 +132,7 @@ size_t packed_bytes(const Weight *matrix);
 /* Packs up to 32 dense rows into their panel. The lanes of rows that it lacks stay as they are. */
 void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
 
-/* Decodes rows, so that a tied embedding needs no second copy. Whole panels are much the fastest.
- */
+/* Decodes rows, so that a tied embedding needs no second copy. Whole panels are fastest. */
 void unpack_rows(float *out, const Weight *matrix, size_t first_row, size_t n_rows);
 
 #endif

@@ -1,5 +1,9 @@
-/* Some rows of a matrix times some tokens, on one thread. */
-#include "backend/cpu/product.h"
+/* Some rows of a matrix times some tokens, on one thread.
+ *
+ * A few tokens are bound by memory, and read each panel straight through. Many are bound by
+ * arithmetic: a piece of a panel is unpacked into the L1 cache once, and meets all of them there.
+ * Both ways make the same sums in the same order. */
+#include "backend/cpu/program.h"
 
 #include <string.h>
 
@@ -168,8 +172,7 @@ size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t
     if (n_tokens <= DIRECT_TOKENS)
         return min_size(TASK_WIDTH,
                         divide_up(DIRECT_TASK_BYTES, panel_stride(matrix)) * PANEL_ROWS);
-    size_t width =
-        TASK_WIDTH; /* Narrower, until the threads have enough tasks to finish together. */
+    size_t width = TASK_WIDTH; /* It halves until there are enough tasks to balance the threads. */
     while (width > PANEL_ROWS && n_groups * divide_up(matrix->rows, width) < 8 * threads)
         width /= 2;
     return width;
@@ -179,8 +182,8 @@ size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t
  *
  * Where most of a token is zero, listing the rest lets a kernel skip it. */
 
-/* The most that may be left, in percent. Scattered reads are slower, and quads share their lines.
- */
+/* Skipping pays only up to this percentage of nonzeros. Scattered reads are slower, and quads share
+ * cache lines. */
 enum { MOST_COLUMNS = 40, MOST_BYTE_QUADS = 45, MOST_NIBBLE_QUADS = 25 };
 
 static bool list_columns(Nonzeros *list, const float *x, size_t columns)

@@ -2,8 +2,8 @@
 #ifndef BACKEND_CPU_PROGRAM_H
 #define BACKEND_CPU_PROGRAM_H
 
+#include "backend/backend.h"
 #include "backend/cpu/scan.h"
-#include "backend/journal.h"
 #include "base/machine.h"
 #include "base/pool.h"
 
@@ -101,6 +101,36 @@ static inline float *carve(Carving *from, size_t count)
     return from->only_counts ? NULL : (float *)(from->base + at);
 }
 
+enum {
+    PIECE_FLOATS = 5 << 10, /* Room for an unpacked piece. */
+    /* These keep a task's sums and its piece of the activations in the L2 cache. */
+    TASK_TOKENS = 128,
+    TASK_WIDTH = 8 * PANEL_ROWS,
+    SUMS_STRIDE = TASK_WIDTH + CACHE_LINE / sizeof(float),
+};
+
+/* Some rows of a matrix times some tokens, which product.c computes on one thread. */
+typedef struct Product {
+    const Weight *matrix;
+    size_t first, width; /* Its rows; `first` starts a panel. */
+    bool blocks;         /* `x` is ActivationBlocks, and not floats. */
+    const void *x;
+    size_t x_stride, n_tokens; /* The stride is in bytes. */
+    Strided out;               /* With room for whole panels. */
+    const Nonzeros *nonzeros;  /* Of a single token, or NULL. */
+} Product;
+
+/* Fills a list that has room for every column. False if too much of the token is left for it to
+ * pay. */
+bool find_nonzeros(const Kernels *kernels, const Product *product, Nonzeros *list);
+
+/* The floats of `piece` that a matrix needs. */
+size_t piece_floats(const Weight *matrix);
+void multiply_product(const Kernels *kernels, const Product *product, float *piece);
+
+/* The rows that a task should take, when `n_tokens` meet each of `n_groups` such matrices. */
+size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t threads);
+
 /* For each kind of op: one function adds its task sets, two at most, for the running batch, and one
  * gives the scratch that a task needs. */
 void chain_tasks(CpuProgram *program, const Op *first);
@@ -108,7 +138,6 @@ void quantize_tasks(CpuProgram *program, const Op *op);
 size_t chain_scratch(const Plan *plan, const Op *op);
 
 void matmul_tasks(CpuProgram *program, const Op *op);
-
 void experts_tasks(CpuProgram *program, const Op *op);
 size_t matmul_scratch(const Plan *plan, const Op *op);
 

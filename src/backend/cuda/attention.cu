@@ -1,6 +1,5 @@
-/* Attention in F32: for `exact`, and beside the tensor-core kernel. A warp takes one split of one
- * head, 32 keys at a time: a lane scores a key, and then sums some of the numbers of every value.
- */
+/* Attention in F32, for `exact` and to check the tensor-core kernel. A warp takes one split of one
+ * head, 32 keys at a time. Each lane scores a key, and then sums part of every value. */
 #include "backend/cuda/cache.cuh"
 #include "backend/cuda/queue.cuh"
 

@@ -41,7 +41,7 @@ struct Cublas {
     cublasLtMatmulPreference_t preference;
     void *workspace;
     Choice choices[KEPT_CHOICES];
-    size_t n_choices; /* Ever made. The oldest give way. */
+    size_t n_choices; /* How many were ever made. New ones replace the oldest. */
 };
 
 namespace

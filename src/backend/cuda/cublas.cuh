@@ -1,5 +1,4 @@
-/* cuBLASLt, which is large and optional, and so is opened at run time by a device that can use it.
- */
+/* cuBLASLt is large and optional, so a device that can use it opens it at run time. */
 #ifndef BACKEND_CUDA_CUBLAS_CUH
 #define BACKEND_CUDA_CUBLAS_CUH
 

@@ -258,8 +258,6 @@ const GpuDriver *gander_gpu_driver()
                                      free_bytes,
                                      allocate,
                                      release,
-                                     nullptr,
-                                     nullptr,
                                      scratch_bytes,
                                      record,
                                      run,

@@ -273,7 +273,7 @@ void start_tensor_gemm(Queue &q, const GpuGemm &gemm)
     bool by_cublas = suits_cublas(*q.device, gemm) && cublas_serves(q.device->cublas, shape);
     if (by_cublas && m.type != TYPE_F16)
         g.expanded = take_scratch(q, expanded_bytes(m));
-    /* The scratch memory was measured without addresses, so only this late may one matter. */
+    /* Scratch memory was sized before addresses were known, so no earlier choice may use one. */
     if (by_cublas && p.out % CUBLAS_ALIGNMENT == 0) {
         uint64_t groups = expanded_bytes(m) / 2 / GROUP;
         if (groups)

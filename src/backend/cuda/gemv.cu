@@ -33,7 +33,8 @@ struct Shared {
         float4 quads[FLOAT_COLUMNS / 4];
         struct {
             uint4 codes[2][INT8_COLUMNS / GROUP];
-            float4 scales[INT8_COLUMNS / GROUP]; /* The scale; it times each half's sum. */
+            /* The scale, and the scale times each half's sum. */
+            float4 scales[INT8_COLUMNS / GROUP];
         } int8;
     };
     float sums[GPU_GEMV_ROWS][MOST_ROWS];

@@ -76,8 +76,8 @@ template <uint32_t K> DEVICE void relate_tokens(Preparation<K> &p, uint32_t lead
     p.read_write[t][s] = read_write, p.read_k[t][s] = read_k;
 }
 
-/* Column j of `recalls` and `results`, by forward substitution, which repeated keys do not upset.
- */
+/* Finds column j of `recalls` and `results` by forward substitution, which is stable even if keys
+ * repeat. */
 template <uint32_t K>
 DEVICE void solve_column(Chunk<K> &chunk, const Preparation<K> &p, uint32_t j, uint32_t lead)
 {
@@ -186,8 +186,7 @@ DEVICE void advance(float (&state)[K / 8][4], float (&y)[2][4], const Operand (&
     }
     const Operand added[] = {as_operand(u[0]), as_operand(u[1]), v[0], v[1]};
     UNROLLED_FOR (uint32_t j = 0; j < K / 8; j++) {
-        /* Tensor cores round their sums toward zero, which the state must not feel chunk on chunk.
-         */
+        /* Tensor cores round their sums toward zero, a bias that must not build up in the state. */
         float update[4] = {};
         UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
             add_product(update, added[i], chunk.updates.tiles[j][i]);

@@ -212,7 +212,7 @@ cudaError_t check_paths(GpuDevice *device, GpuInfo *info, const char **fatal)
     if (!error)
         fill(c);
     Paths wanted = device->paths;
-    device->paths = {wanted.int8}; /* Which needs no more of a card than the plain kernels do. */
+    device->paths = {wanted.int8}; /* This needs no more of a card than the plain kernels do. */
     for (const PathName &path : PATH_NAMES) {
         wanted.cublas &= path.field != &Paths::cublas || device->paths.tensor_gemm;
         if (error || wanted.*path.field == device->paths.*path.field)

@@ -13,7 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { GPU_DRIVER_VERSION = 4 };
+enum { GPU_DRIVER_VERSION = 5 };
 
 typedef struct GpuDevice GpuDevice; /* Each module defines these two. */
 typedef struct GpuList GpuList;
@@ -41,8 +41,8 @@ typedef enum GpuMemoryKind {
     GPU_MEMORY_HOST, /* Mapped, coherent and quick for the host to read. Only copies touch it. */
 } GpuMemoryKind;
 
-/* Aligned to 256 bytes, and holding anything. The engine asks for few, and divides them itself. It
- * leaves 16 spare bytes after a matrix, which a wide load may read. */
+/* An allocation is aligned to 256 bytes, and is not zeroed. The engine asks for few, and divides
+ * them itself. It leaves 16 spare bytes after a matrix, which a wide load may read. */
 typedef struct GpuMemory {
     GpuAddress address; /* No two allocations of a device overlap, whatever their kinds. */
     void *host;         /* For GPU_MEMORY_HOST. */
@@ -56,7 +56,7 @@ typedef struct GpuDriver {
     uint32_t version, launch_bytes; /* GPU_DRIVER_VERSION, sizeof(GpuLaunch) */
     const char *switches;           /* The names of those that it knows, with commas between. */
 
-    /* Fails, saying why, where there would be none: no loader, no driver, too old a driver. */
+    /* Fails, saying why, if there is no device: the loader or driver may be missing, or too old. */
     gander_status (*count)(size_t *n_devices, gander_error *err);
     /* One line for `gander devices`: the card, its memory and its driver. */
     gander_status (*describe)(size_t index, char *text, size_t size, gander_error *err);
@@ -70,12 +70,7 @@ typedef struct GpuDriver {
                               gander_error *err);
     void (*release)(GpuDevice *device, GpuMemory *memory);
 
-    /* Optional: a layout of its own for a matrix's row, in the same GpuMatrix.row_bytes, and the
-     * way back. `to` is zeroed, and neither side is aligned. Threads call them at once. */
-    void (*pack_row)(uint32_t type, size_t columns, void *to, const void *from);
-    void (*unpack_row)(uint32_t type, size_t columns, void *to, const void *from);
-
-    /* The launch's sizes are final. Of its addresses, it only tells which are 0. */
+    /* The launch's sizes are final, but its addresses are not: they only show which are 0. */
     uint64_t (*scratch_bytes)(GpuDevice *device, const GpuLaunch *launch);
 
     /* Makes a list, keeping no pointer to `launches`. Any list may run many times, but only one
@@ -101,7 +96,16 @@ static inline const char *gpu_switch(const char *switches, const char *name)
     return NULL;
 }
 
-/* A module's FAIL(). */
+/* The least power of two that is not below `n`. */
+static inline uint32_t power_of_two_from(size_t n)
+{
+    uint32_t power = 1;
+    while (power < n)
+        power *= 2;
+    return power;
+}
+
+/* This is FAIL() for modules, which cannot call the library. */
 __attribute__((format(printf, 3, 4))) static inline gander_status
 gpu_fail(gander_error *err, gander_status status, const char *format, ...)
 {

@@ -6,8 +6,8 @@
 /* ---- Memory ----
  *
  * Drivers allow only a few thousand allocations, so small buffers share them. Slots and pages come
- * in few sizes, so a released buffer simply waits for the next of its own. They have heaps to
- * themselves, which go back to the driver once the states have left. */
+ * in few sizes, so a released buffer simply waits for the next request of its size. They have heaps
+ * to themselves, which go back to the driver once the states have left. */
 
 enum { SMALLEST_HEAP = 1 << 20, LARGEST_HEAP = 128 << 20, OWN_HEAP_FROM = 16 << 20 };
 
@@ -181,7 +181,7 @@ static gander_status open_device(Gpu *gpu, const char *kind, const GpuOptions *o
     return gpu->driver->open(options, &gpu->device, &gpu->info, err);
 }
 
-/* No error, as it may be meant for a GPU of another kind. But a misspelt one would mislead. */
+/* An unknown switch is no error, as it may be for another kind of GPU. But it may be misspelt. */
 static void notice_unknown_switches(Gpu *gpu, const char *switches)
 {
     for (const char *at = switches; *at; at += strcspn(at, ","), at += *at == ',') {

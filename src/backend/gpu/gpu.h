@@ -27,7 +27,7 @@ typedef struct GpuBuffer {
     struct GpuBuffer *next; /* While it is spare. */
 } GpuBuffer;
 
-/* Threads share one. All but opening and closing needs its lock. */
+/* Threads share a Gpu. Every call but gpu_open() and gpu_close() needs its lock. */
 typedef struct Gpu {
     char name[32];
     size_t index; /* Among its model's GPUs. */
@@ -39,10 +39,10 @@ typedef struct Gpu {
 
     Mutex lock;
     gander_error loss;   /* Once set, all work fails with it. */
-    atomic_bool is_lost; /* Tells threads without the lock that they may read that. */
+    atomic_bool is_lost; /* Once this is set, `loss` may be read without the lock. */
     gander_counts counts;
 
-    struct Heap *heaps[2]; /* Those being filled: for slots and pages the second, else the first. */
+    struct Heap *heaps[2]; /* Those being filled. The second is for slots and pages. */
     GpuBuffer *spares;
     GpuBuffer *codebooks; /* Made for the first matrix that needs them. */
 
@@ -86,6 +86,45 @@ gander_status gpu_flush(Gpu *gpu, gander_error *err);
 gander_status gpu_view(Gpu *gpu, GpuAddress from, size_t size, const uint8_t **bytes,
                        gander_error *err);
 gander_status gpu_read(Gpu *gpu, void *to, GpuAddress from, size_t size, gander_error *err);
+
+/* ---- Weights ---- */
+
+/* A matrix that is too large for one allocation is cut into pieces by rows. A vector is one. */
+typedef struct GpuWeight {
+    size_t piece_rows, n_pieces;
+    GpuBuffer *pieces[];
+} GpuWeight;
+
+/* Which GPUs have a weight, and where. Each Weight of a model on GPUs points to one. */
+typedef struct Replicas {
+    bool on_gpu[MAX_GPUS];
+    GpuWeight *gpu[MAX_GPUS];
+    const struct Placement *placement;
+    Weight *weight;
+    struct Replicas *next;
+} Replicas;
+
+uint64_t gpu_weight_bytes(const Weight *weight);
+
+/* If *out is set, even by a failure, the caller passes it to gpu_weight_free(). */
+gander_status gpu_weight_create(Gpu *gpu, const Weight *weight, GpuWeight **out, gander_error *err);
+void gpu_weight_free(Gpu *gpu, GpuWeight *weight);
+
+static inline const GpuWeight *gpu_weight(const Gpu *gpu, const Weight *weight)
+{
+    return weight->replicas->gpu[gpu->index];
+}
+
+GpuMatrix gpu_matrix(const Gpu *gpu, const Weight *stack, size_t piece);
+
+/* These do Backend.store_rows() and read_rows(), on one entry of a stack. */
+gander_status gpu_store_rows(Gpu *gpu, const Weight *matrix, size_t first_row, size_t n_rows,
+                             const uint8_t *rows, gander_error *err);
+gander_status gpu_read_rows(Gpu *gpu, const Weight *matrix, size_t first_row, size_t n_rows,
+                            float *rows, gander_error *err);
+
+/* Fills a whole stack with copies of its first `n_rows` rows, without the host. */
+gander_status gpu_repeat_rows(Gpu *gpu, const Weight *stack, size_t n_rows, gander_error *err);
 
 /* measure.c */
 gander_status gpu_measure(Gpu *gpu, gander_limits *limits, gander_error *err);

@@ -248,8 +248,7 @@ typedef struct GpuLaunch {
     /* It must see all that earlier launches wrote, and they must have done their reading. Without
      * this it may run beside those since the last barrier. Copies count as launches. */
     uint32_t barrier;
-    GpuAddress
-        scratch; /* As many bytes as GpuDriver.scratch_bytes() asked for, holding anything. */
+    GpuAddress scratch; /* As large as GpuDriver.scratch_bytes() asked, and not zeroed. */
     union {
         GpuCopy copy;
         GpuChain chain;

@@ -1,8 +1,6 @@
 /* Lowering: a plan's ops become a GPU's launches, for steps of one shape. */
 #include "backend/gpu/lower.h"
 
-#include "plan/passes.h"
-
 enum {
     IO_ALIGNMENT = 16,
     NARROWEST_SLICE = 256,
@@ -100,7 +98,7 @@ static void end_launch(Lowering *l)
         choose_slices(l);
     uint64_t bytes = l->gpu->driver->scratch_bytes(l->gpu->device, l->open);
     l->open->scratch = bytes ? writes(l, add_buffer(l, bytes)) : 0;
-    l->list.largest_launch = max_size(l->list.largest_launch, l->open_work);
+    l->list.commands.largest_launch = max_size(l->list.commands.largest_launch, l->open_work);
     l->work += l->open_work;
     l->open_work = 0;
     l->open = NULL;
@@ -120,10 +118,10 @@ static void end_list(Lowering *l, const Op *tap)
     end_launch(l);
     l->list.end = l->n_launches;
     l->list.tap = tap;
-    l->out_of_memory |= !RESERVE(l->ends, l->end_capacity, l->n_ends + 1);
+    l->out_of_memory |= !RESERVE(l->submits, l->submit_capacity, l->n_submits + 1);
     if (!l->out_of_memory)
-        l->ends[l->n_ends++] = l->list;
-    l->list = (ListEnd){0};
+        l->submits[l->n_submits++] = l->list;
+    l->list = (Submit){0};
     l->work = 0;
 }
 
@@ -137,7 +135,7 @@ static void add_copy(Lowering *l, BufferId buffer, size_t io_offset, uint64_t by
     launch->copy = to_device ? (GpuCopy){writes(l, buffer), host, bytes}
                              : (GpuCopy){host, reads(l, buffer), bytes};
     touches(l, SPACE_MEMORY, host, bytes, !to_device);
-    *(to_device ? &l->list.bytes_to_device : &l->list.bytes_from_device) += bytes;
+    *(to_device ? &l->list.commands.bytes_to_device : &l->list.commands.bytes_from_device) += bytes;
 }
 
 static GpuLaunch *begin_launch(Lowering *l, GpuKernel kernel)
@@ -389,7 +387,7 @@ static void lower_convolution(Lowering *l, const Op *op)
     keep_window(l, op);
 }
 
-/* For a folded shift that no later product can end. */
+/* Stores the token of a folded shift, where no later GEMV can do that. */
 static void lower_unkept(Lowering *l)
 {
     const Op *shift = l->unkept;
@@ -519,8 +517,8 @@ static Step single_step(const Lowering *l, const Op *op)
  *
  * For a few rows, products share launches, and take on the norm and the token shift before them. */
 
-/* By all of the step's rows, since a hook can widen an op to them, and the two kernels sum in
- * different orders. */
+/* The choice goes by all of the step's rows, not the op's. A hook can widen an op to all rows, and
+ * must not change its kernel, since GEMV and GEMM sum in different orders. */
 static bool takes_gemv(const Lowering *l)
 {
     return l->shape.n_rows[ROWS_ALL] <= GPU_GEMV_ROWS;
@@ -612,7 +610,7 @@ typedef struct Product {
     const Weight *stack, *bias;
     BufferId x, out, residual, chosen;
     size_t parts;
-    bool shares_input; /* Among the parts. */
+    bool shares_input; /* All parts multiply the same input. */
     Activation activation;
 } Product;
 
@@ -768,7 +766,8 @@ static void lower_attention(Lowering *l, const Op *op)
                              .parts = op->attention.heads});
 }
 
-/* Whether a folded shift has yet to store its token, and is done with the old one before an op. */
+/* Whether a folded shift has yet to store its token, and no op from `before` on reads the old
+ * one. */
 static bool can_keep(const Lowering *l, const Op *before)
 {
     return l->unkept && (!before || last_product_of(l, l->unkept) < before);
@@ -940,7 +939,7 @@ gander_status lower(Lowering *l, gander_error *err)
     const Plan *plan = l->plan;
     if (!l->sources && !(l->sources = mem_alloc(plan->n_values, sizeof *l->sources)))
         return FAIL_MEMORY(err);
-    l->n_buffers = l->n_launches = l->n_accesses = l->n_ends = 0;
+    l->n_buffers = l->n_launches = l->n_accesses = l->n_submits = 0;
     l->has_tables = false;
     l->io = lay_out_io(l);
     find_sources(l);
@@ -969,5 +968,5 @@ void lowering_free(Lowering *l)
     free(l->buffers);
     free(l->launches);
     free(l->accesses);
-    free(l->ends);
+    free(l->submits);
 }

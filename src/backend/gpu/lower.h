@@ -6,7 +6,6 @@
 #define BACKEND_GPU_LOWER_H
 
 #include "backend/gpu/shard.h"
-#include "backend/gpu/weights.h"
 
 /* Slots and pages are found through the step's tables, so their ranges stand for every sequence. */
 typedef enum Space { SPACE_MEMORY, SPACE_SLOT, SPACE_CACHE } Space;
@@ -50,12 +49,12 @@ typedef struct Buffer {
     GpuAddress address;
 } Buffer;
 
-/* Where one list ends, for the host to act at a tap, or so that no submit is too long. */
-typedef struct ListEnd {
+/* One list of launches. It ends for the host to act at a tap, or so that it is not too long. */
+typedef struct Submit {
     size_t end;
     const Op *tap;
-    uint64_t bytes_to_device, bytes_from_device, largest_launch;
-} ListEnd;
+    Commands commands; /* Lowering sets its counts, and the program records its list. */
+} Submit;
 
 /* What is known of a value. */
 typedef struct ValueSource {
@@ -75,17 +74,17 @@ typedef struct Lowering {
     GpuAddress turns; /* For GPU_STEP_ANGLES. */
     StepShape shape;
     IoLayout io;
-    GpuAddress host; /* Of the I/O buffer. */
+    GpuAddress host; /* The address of the I/O buffer. */
 
     ValueSource *sources;
     Buffer *buffers;
     GpuLaunch *launches;
     Access *accesses;
-    ListEnd *ends;
-    size_t n_buffers, n_launches, n_accesses, n_ends;
-    size_t buffer_capacity, launch_capacity, access_capacity, end_capacity;
+    Submit *submits;
+    size_t n_buffers, n_launches, n_accesses, n_submits;
+    size_t buffer_capacity, launch_capacity, access_capacity, submit_capacity;
     BufferId tables, journal;
-    bool placed;        /* This is the second time. */
+    bool placed;        /* This is the second run, in which buffers have addresses. */
     bool out_of_memory; /* Sticky. What is written meanwhile goes to `spare`. */
     GpuLaunch spare;
 
@@ -97,7 +96,7 @@ typedef struct Lowering {
     size_t grain, least_slices, widest; /* Of an open chain; see Step. */
 
     const Op *unkept; /* A folded shift that has yet to store its token. */
-    ListEnd list;     /* The one being filled. */
+    Submit list;      /* The one being filled. */
     uint64_t work;    /* Its multiply-adds, but for the open launch's. */
     bool has_tables;
 } Lowering;

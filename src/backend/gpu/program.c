@@ -1,13 +1,11 @@
 #include "backend/gpu/program.h"
 
-#include "backend/journal.h"
-
 #include <math.h>
 
 enum {
     MOST_FOR_DECODE = 320,    /* Recordings, for every batch size of a busy server. */
-    MOST_FOR_PREFILL = 32,    /* Its shapes come back less often. */
-    DOUBLES_UP_TO = 64 << 20, /* Growing discards every list, so small memory grows boldly. */
+    MOST_FOR_PREFILL = 32,    /* Prefill's shapes recur less often. */
+    DOUBLES_UP_TO = 64 << 20, /* Growing discards every list, so small buffers double. */
     FEWEST_KEYS = 256,
 };
 
@@ -104,20 +102,13 @@ static gander_status record(GpuProgram *program, Lowering *l, RecordedStep *r, g
     r->tables = buffer_of(l, l->tables)->address;
     r->journal = buffer_of(l, l->journal)->address;
     r->logits = buffer_of(l, l->plan->logits)->address;
-    r->submits = mem_alloc(l->n_ends, sizeof *r->submits);
-    if (!r->submits)
-        return FAIL_MEMORY(err);
-    for (size_t start = 0; r->n_submits < l->n_ends; start = l->ends[r->n_submits++].end) {
-        const ListEnd *list = &l->ends[r->n_submits];
-        Submit *submit = &r->submits[r->n_submits];
-        *submit = (Submit){{.bytes_to_device = list->bytes_to_device,
-                            list->bytes_from_device,
-                            list->largest_launch},
-                           list->tap};
-        if (list->end > start)
-            TRY(gpu_record(l->gpu, l->launches + start, list->end - start, is_decoding(&l->shape),
-                           &submit->commands, err));
-    }
+    r->submits = l->submits;
+    r->n_submits = l->n_submits;
+    l->submits = NULL;
+    for (size_t i = 0, start = 0; i < r->n_submits; start = r->submits[i++].end)
+        if (r->submits[i].end > start)
+            TRY(gpu_record(l->gpu, l->launches + start, r->submits[i].end - start,
+                           is_decoding(&l->shape), &r->submits[i].commands, err));
     return GANDER_OK;
 }
 
@@ -166,14 +157,6 @@ static gander_status find_recording(GpuProgram *program, const StepShape *shape,
 static void *in_io_buffer(const GpuProgram *program, size_t offset)
 {
     return (uint8_t *)program->io_buffer.host + offset;
-}
-
-static size_t power_of_two_from(size_t n)
-{
-    size_t power = n > 0;
-    while (power < n)
-        power *= 2;
-    return power;
 }
 
 static size_t pages_of(const GpuProgram *program, const Span *span)
@@ -467,7 +450,7 @@ static gander_status return_from_tap(const GpuProgram *program, const TapAccess 
     return gpu_flush(program->gpu, err);
 }
 
-/* Without the lock, since a hook may use the GPU itself. */
+/* The hooks run without the lock, since they may use the GPU themselves. */
 static gander_status call_tap(const GpuProgram *program, const Op *tap, gander_error *err)
 {
     const RecordedStep *r = program->recordings;

@@ -4,12 +4,6 @@
 
 #include "backend/gpu/lower.h"
 
-/* One list, and the tap that follows it, if any. */
-typedef struct Submit {
-    Commands commands;
-    const Op *tap;
-} Submit;
-
 /* The lists for steps of one shape. */
 typedef struct RecordedStep {
     StepShape shape;

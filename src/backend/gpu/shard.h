@@ -10,7 +10,7 @@
 #include "backend/gpu/gpu.h"
 
 typedef enum Freshness {
-    MIRROR_BLANK, /* The host's part is all zeros, and the GPU's holds anything. */
+    MIRROR_BLANK, /* The host's copy is all zeros, and the GPU's is undefined. */
     MIRROR_STALE,
     MIRROR_SAME,
     MIRROR_NEWER,
@@ -19,18 +19,18 @@ typedef enum Freshness {
 typedef struct Mirror {
     GpuBuffer *buffer;
     Freshness freshness;
-    bool has_logits; /* After a slot's floats, and newer than any others. */
+    bool has_logits; /* The latest logits lie in `buffer`, after the slot's floats. */
 } Mirror;
 
 typedef struct Shard {
     Gpu *gpu;
     const Device *host;
     const Plan *plan;
-    size_t first_float, end_float; /* Of the slot. */
+    size_t first_float, end_float; /* This GPU's range of the slot. */
     size_t n_logits;               /* Room for them follows, on the GPU that makes them. */
     GpuCache *caches;              /* For each of the plan's. Another device's has no heads. */
     bool has_caches;
-    float *entry; /* Room for the widest, under the GPU's lock. */
+    float *entry; /* Room for the widest cache entry. It needs the GPU's lock. */
 } Shard;
 
 /* Takes the slot tensors and caches of the ops for which `runs` is set. */

@@ -1,4 +1,5 @@
-#include "backend/gpu/weights.h"
+/* A model's weights on a GPU. */
+#include "backend/gpu/gpu.h"
 
 #include "quant/codebooks.h"
 
@@ -113,10 +114,7 @@ gander_status gpu_store_rows(Gpu *gpu, const Weight *matrix, size_t first_row, s
         TRY(gpu_stage(gpu, address, n * padded, &to, err));
         memset(to, 0, n * padded);
         for (size_t i = 0; i < n; i++, to += padded, rows += dense) {
-            if (gpu->driver->pack_row)
-                gpu->driver->pack_row(matrix->type, matrix->columns, to, rows);
-            else
-                memcpy(to, rows, dense);
+            memcpy(to, rows, dense);
             if (matrix->scales.values)
                 memcpy(to + codes_bytes_of(matrix), row_scales(matrix, first_row + done + i),
                        scales_in_row(matrix) * sizeof(float));
@@ -125,8 +123,8 @@ gander_status gpu_store_rows(Gpu *gpu, const Weight *matrix, size_t first_row, s
     return GANDER_OK;
 }
 
-static gander_status decode_rows(Gpu *gpu, const Weight *matrix, size_t first_row, size_t n_rows,
-                                 float *rows, uint8_t *unpacked, gander_error *err)
+gander_status gpu_read_rows(Gpu *gpu, const Weight *matrix, size_t first_row, size_t n_rows,
+                            float *rows, gander_error *err)
 {
     size_t padded = row_bytes_of(matrix);
     for (size_t done = 0, n; done < n_rows; done += n) {
@@ -135,26 +133,11 @@ static gander_status decode_rows(Gpu *gpu, const Weight *matrix, size_t first_ro
         n = locate_rows(gpu, matrix, first_row + done, n_rows - done, &address);
         TRY(gpu_view(gpu, address, n * padded, &from, err));
         for (size_t i = 0; i < n; i++, from += padded, rows += matrix->columns) {
-            if (gpu->driver->unpack_row)
-                gpu->driver->unpack_row(matrix->type, matrix->columns, memset(unpacked, 0, padded),
-                                        from);
-            type_info(matrix->type)
-                ->decode(rows, gpu->driver->unpack_row ? unpacked : from, matrix->columns);
+            type_info(matrix->type)->decode(rows, from, matrix->columns);
             apply_row_scales(matrix, first_row + done + i, rows);
         }
     }
     return GANDER_OK;
-}
-
-gander_status gpu_read_rows(Gpu *gpu, const Weight *matrix, size_t first_row, size_t n_rows,
-                            float *rows, gander_error *err)
-{
-    uint8_t *unpacked = mem_alloc(1, row_bytes_of(matrix));
-    gander_status status = unpacked
-                               ? decode_rows(gpu, matrix, first_row, n_rows, rows, unpacked, err)
-                               : FAIL_MEMORY(err);
-    free(unpacked);
-    return status;
 }
 
 gander_status gpu_repeat_rows(Gpu *gpu, const Weight *stack, size_t n_rows, gander_error *err)

@@ -214,7 +214,7 @@ static double score(const Call *c, const double *query, const float *key, size_t
 }
 
 /* The mean of the values so far, weighted by the softmax of their keys' scores. */
-static void weigh(const Call *c, const double *query, Field key, Field value, double *mean)
+static void weighted_mean(const Call *c, const double *query, Field key, Field value, double *mean)
 {
     const Cache *cache = &c->program->base.plan->caches[c->op->attention.cache];
     double highest = -INFINITY, total = 0;
@@ -241,7 +241,7 @@ static void attend(const Call *c, size_t head)
     double *query = c->program->sums, *mean = query + key.size;
     for (size_t i = 0; i < key.size; i++)
         query[i] = value_row(c, c->op->attention.queries)[head * key.size + i];
-    weigh(c, query, key, value, mean);
+    weighted_mean(c, query, key, value, mean);
     for (size_t i = 0; i < value.size; i++)
         c->out[head * value.size + i] = (float)mean[i];
 }
@@ -260,7 +260,7 @@ static void attend_to_latent(const Call *c, size_t head)
                            value_row(c, op->queries) + head * size, size);
     for (size_t i = 0; i < rotated; i++)
         query[latent + i] = value_row(c, op->rotated_queries)[head * rotated + i];
-    weigh(c, query, (Field){0, latent + rotated}, (Field){0, latent}, mean);
+    weighted_mean(c, query, (Field){0, latent + rotated}, (Field){0, latent}, mean);
     for (size_t i = 0; i < to_value->rows; i++) {
         const float *row = decode_row(c, to_value, head, i);
         double sum = 0;

@@ -1,18 +1,15 @@
 #include "backend/ref/ref.h"
 
-#include "backend/journal.h"
-#include "plan/passes.h"
+#include "backend/backend.h"
 
 #include <string.h>
 
-static gander_status ref_open(Device *device, gander_error *err)
+static void ref_open(Device *device)
 {
-    (void)err;
     device->isa = NULL;
     device->threads = 1;
     device->precision = GANDER_PRECISION_EXACT;
     device->cache_type = TYPE_F32;
-    return GANDER_OK;
 }
 
 static size_t ref_matrix_bytes(const Weight *matrix)

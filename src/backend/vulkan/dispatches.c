@@ -8,14 +8,6 @@ enum {
     QUERY_BYTES = 18 << 10, /* Attention's queries in shared memory. */
 };
 
-static uint32_t power_of_two_from(size_t n)
-{
-    uint32_t power = 1;
-    while (power < n)
-        power *= 2;
-    return power;
-}
-
 static Dispatch dispatch_of(const GpuDevice *device, const char *shader, size_t n_groups)
 {
     uint32_t subgroup_size = device->gpu.fast.subgroup_size;

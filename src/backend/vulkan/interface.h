@@ -1,5 +1,4 @@
-/* What the driver and its shaders agree on, beyond gpu/kernels.h. The build turns both into GLSL.
- */
+/* What the driver and its shaders share, beyond gpu/kernels.h. The build turns both into GLSL. */
 #ifndef BACKEND_VULKAN_INTERFACE_H
 #define BACKEND_VULKAN_INTERFACE_H
 

@@ -30,7 +30,7 @@ void lists_close(GpuDevice *device)
     device->vk.vkDestroyCommandPool(device->handle, device->pool, NULL);
 }
 
-/* Of a launch's parameters, as far as they are used. */
+/* The size of the part of a launch's parameters that is in use. */
 static size_t block_bytes(const GpuLaunch *launch)
 {
     switch (launch->kernel) {

@@ -218,7 +218,7 @@ static VkResult examine(VkInstance instance, PhysicalDevice *gpu)
     vkGetPhysicalDeviceFeatures2(gpu->handle, &has.core);
     gpu->lacks = first_lack(gpu, &has);
     choose_subgroups(gpu, &has, &sizes);
-    /* Software is there for testing, so it takes the path without gaining from it. */
+    /* Software devices are for testing, so they take this path although it is no faster there. */
     gpu->fast.int8_dot = has.dot.shaderIntegerDotProduct &&
                          (dot.integerDotProduct4x8BitPackedSignedAccelerated || is_software(gpu));
     if (shaders_have(WITH_MATRICES) && gpu->fast.subgroup_size && has.matrices.cooperativeMatrix &&

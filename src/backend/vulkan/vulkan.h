@@ -38,7 +38,7 @@ typedef struct PhysicalDevice {
     uint32_t n_extensions;
 } PhysicalDevice;
 
-/* Discrete cards come first, and software last. One that lacks a feature cannot be got. */
+/* Discrete GPUs come first, and software last. Getting one that lacks a needed feature fails. */
 gander_status physical_device_count(size_t *n_devices, gander_error *err);
 gander_status physical_device_get(size_t index, PhysicalDevice *gpu, gander_error *err);
 
@@ -76,8 +76,7 @@ void buffer_destroy(GpuDevice *device, Buffer *buffer);
 const Buffer *buffer_holding(const GpuDevice *device, GpuAddress address); /* Or NULL. */
 uint64_t memory_free_bytes(GpuDevice *device);
 
-/* Room for a list's parameters. Lists share slabs, since a driver may allow only 4,096 allocations.
- */
+/* Finds room for a list's parameters. Lists share slabs, as drivers may allow few allocations. */
 VkResult parameters_reserve(GpuDevice *device, uint64_t bytes, Buffer **slab, uint64_t *offset);
 void parameters_release(GpuDevice *device, Buffer *slab, uint64_t offset, uint64_t bytes);
 

@@ -120,8 +120,8 @@ gander_status decoder_configure(Network *n, const WeightTable *embedding, gander
     TRY(setting_size(n, "embedding_length", "hidden_size", &n->width, err));
     TRY(setting_size(n, "vocab_size", "vocab_size", &n->vocabulary, err));
     learn_sizes(n, embedding, n, NO_LAYER);
-    TRY(setting_from_shapes(n, "embedding_length", "hidden_size", &n->width, 0, err));
-    return setting_from_shapes(n, "vocab_size", "vocab_size", &n->vocabulary, 0, err);
+    TRY(learned_size(n, "embedding_length", "hidden_size", &n->width, 0, err));
+    return learned_size(n, "vocab_size", "vocab_size", &n->vocabulary, 0, err);
 }
 
 /* Other models borrow these architectures, and add such settings. */

@@ -29,7 +29,7 @@ Value delta_net(Plan *p, const DeltaNet *w, Value x)
     in.rate = tap_gates(p, "linear_attn.hook_beta", op_activate(p, ACT_SIGMOID, beta));
     Value step = op_activate(p, ACT_SOFTPLUS, op_bias(p, op_matmul(p, w->alpha, x), w->step_bias));
     in.log_decay = tap_gates(p, "linear_attn.hook_log_decay", op_scale(p, step, w->decay_rate));
-    Value y = op_delta_rule(p, &in, heads, key_heads);
+    Value y = op_recurrence(p, RULE_GATED_DELTA, &in, heads, key_heads);
 
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
     gate = op_activate(p, ACT_SILU, gate);

@@ -106,11 +106,12 @@ gander_status feed_forward_bind(Network *n, FeedForward *w, bool is_dense, size_
 
 gander_status experts_configure(Network *n, Experts *w, const char *count_key, gander_error *err)
 {
-    enum { MOST_EXPERTS = 1 << 24 }; /* Their numbers travel as floats. */
+    enum { MOST_EXPERTS = 1 << 24 }; /* Their numbers are held in floats. */
     Routing *routing = &w->routing;
     w->width = n->width;
     static const char *const aliases[] = {"num_local_experts", "num_experts"};
-    for (size_t i = 0; i < COUNT_OF(aliases); i++) /* transformers saves some under these. */
+    /* transformers saves some counts under these keys. */
+    for (size_t i = 0; i < COUNT_OF(aliases); i++)
         if (!config_states(n, count_key) && config_states(n, aliases[i]))
             count_key = aliases[i];
     TRY(setting_count(n, "expert_count", count_key, &w->count, err));

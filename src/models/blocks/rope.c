@@ -312,8 +312,7 @@ gander_status rope_load(Network *n, Rope *w, gander_error *err)
     float *divisors = s.kind >= LLAMA3 ? bind_computed(n, pairs, 1, &w->divisors) : frequencies;
     if (!frequencies || !divisors)
         return FAIL_MEMORY(err);
-    /* In a fingerprint the frequencies stand for all of RoPE's settings, however a file has them.
-     */
+    /* The fingerprint takes the frequencies for all of RoPE's settings, which files vary in. */
     binding_of(w->frequencies)->identifies = true;
     if (given) {
         given->identifies = false;

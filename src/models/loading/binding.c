@@ -137,8 +137,7 @@ static gander_status check_scales(const Network *network, Source *source, gander
     if (!type->decode || type->block_values > 1)
         return unsupported_type(scales, err);
     TRY(read_block_size(network, source, err));
-    /* Where no setting gives the blocks' size, a scale may be for the whole tensor, or for a row.
-     */
+    /* If no setting gives the blocks' size, a scale may be for the whole tensor, or for a row. */
     if (!find_block_size(network)) {
         if (scales->n_values == 1) {
             source->block_rows = source->block_columns = INT32_MAX;
@@ -231,8 +230,7 @@ static gander_status missing(const char *name, const View *view, gander_error *e
                 name, shape);
 }
 
-/* GGUF has X.scale. FP8 safetensors have X.weight_scale_inv or X.weight_scale, which mean the same.
- */
+/* GGUF has X.scale. FP8 safetensors have X.weight_scale_inv or X.weight_scale, with one meaning. */
 static gander_status find_scales(Network *network, Source *source, gander_error *err)
 {
     const char *own = source->tensor->name, *suffix = strstr(own, ".weight");
@@ -278,7 +276,8 @@ static gander_status find_sources(Network *network, Binding *binding, gander_err
     return GANDER_OK;
 }
 
-/* Finds the first form that the file has. Any others are copies, so it `takes` those too. */
+/* Finds the first form that the file has. With `takes`, it marks that tensor as used, and any other
+ * forms too, since they are copies. */
 static const Tensor *find_form(Network *network, Form *form, bool takes)
 {
     const Tensor *found = NULL;

@@ -59,8 +59,7 @@ gander_status mix_named(const char *name, Mix *out, gander_error *err)
     return FAIL(err, GANDER_ERROR_ARGUMENT, "no weight type \"%s\": choose " MIX_NAMES, name);
 }
 
-/* A weight that cannot be taken as it lies is widened, so that it is never rounded coarsely twice.
- */
+/* A weight that cannot be used as it is stored is widened, so it is never quantised twice. */
 DataType own_type(const Binding *b, DataType widened)
 {
     DataType type = b->weight.type;
@@ -106,7 +105,7 @@ DataType mix_type(const Mix *mix, const Network *network, const Binding *b)
         return TYPE_F32;
     if (b->role == ROLE_LOW_RANK)
         return own_type(b, TYPE_F32);
-    if (binding_has_rows(b, mix->base)) /* More bits would bring nothing back. */
+    if (binding_has_rows(b, mix->base)) /* It is stored in that type, so more bits gain nothing. */
         return mix->base;
     DataType least = least_type(mix, network, b);
     DataType type = type_is_narrower(mix->base, least) ? least : mix->base;

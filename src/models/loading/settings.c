@@ -18,7 +18,7 @@ bool is_gguf(const Network *network)
     return checkpoint_container(network->checkpoint) == CONTAINER_GGUF;
 }
 
-/* A null is the config's word that there is no such value, so no default replaces it. */
+/* A null in the config says that there is no such value, so no default replaces it. */
 static bool is_null(const Network *network, const char *config_key)
 {
     char outer[sizeof(Key) + 32], inner[sizeof outer];
@@ -158,8 +158,8 @@ gander_status setting_positive(Network *network, const char *gguf_key, const cha
     return *out >= FLT_MIN ? GANDER_OK : not_positive(network, gguf_key, config_key, err);
 }
 
-gander_status setting_from_shapes(Network *network, const char *gguf_key, const char *config_key,
-                                  size_t *size, size_t fallback, gander_error *err)
+gander_status learned_size(Network *network, const char *gguf_key, const char *config_key,
+                           size_t *size, size_t fallback, gander_error *err)
 {
     if (network->invented) {
         *size = fallback;

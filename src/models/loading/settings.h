@@ -35,10 +35,10 @@ gander_status setting_count(Network *network, const char *gguf_key, const char *
 gander_status setting_positive(Network *network, const char *gguf_key, const char *config_key,
                                float *out, gander_error *err);
 
-/* For a size that the tensors tell best, after learn_sizes(). Only an invented network takes the
- * setting, or else `fallback`. */
-gander_status setting_from_shapes(Network *network, const char *gguf_key, const char *config_key,
-                                  size_t *size, size_t fallback, gander_error *err);
+/* Notes a size that learn_sizes() took from the tensors. A network without tensors takes the
+ * setting instead, or else `fallback`. */
+gander_status learned_size(Network *network, const char *gguf_key, const char *config_key,
+                           size_t *size, size_t fallback, gander_error *err);
 
 /* Adds numbers to the fingerprint, for the settings that change results but no weight's shape.
  * Stored states record it, so an architecture's numbers and their order must never change. */
@@ -49,7 +49,8 @@ void hash_settings(Network *network, const void *bytes, size_t size);
 /* A real as it is hashed: coarsely, since converters' arithmetic differs in the last bits. */
 uint16_t coarse(float value);
 
-/* For what GGUF states and nothing reads. Keys and values must outlive the network. */
+/* These note a setting that GGUF must state but gander does not read. Keys and values must outlive
+ * the network. */
 void note(Network *network, const char *gguf_key, Setting value);
 void note_size(Network *network, const char *gguf_key, size_t value);
 
@@ -59,7 +60,7 @@ gander_status require_flag(Network *network, const char *key, bool value, gander
 gander_status require_size(Network *network, const char *key, size_t value, gander_error *err);
 gander_status require_silu(Network *network, const char *key, gander_error *err);
 
-/* Refuses a model that has the setting at all, which gives it `what`. */
+/* Refuses a model that has the setting at all. `what` says what the setting would add. */
 gander_status require_absent(const Network *network, const char *gguf_key, const char *config_key,
                              const char *what, gander_error *err);
 

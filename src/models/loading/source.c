@@ -133,8 +133,7 @@ static bool rows_share_scales(const Binding *b, size_t n_rows)
     return true;
 }
 
-/* All of them, or else the largest power of two whose runs never cross from one block to another.
- */
+/* How many columns share a scale: all, or the largest power of two that never spans two blocks. */
 static size_t columns_sharing_scales(const Binding *b)
 {
     size_t sizes = 0;

@@ -1,4 +1,5 @@
-#include "models/loading/view.h"
+/* Finding the tensor in which a layout keeps a weight, and the weight's place within it. */
+#include "models/loading/binding.h"
 
 #include <stdio.h>
 #include <string.h>

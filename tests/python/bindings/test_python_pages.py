@@ -4,7 +4,7 @@ import gc
 
 from package import gander
 
-zeroed_blocks = gander._pages.zeroed_blocks
+zeroed_blocks = gander._forward.zeroed_blocks
 SIZES = [1 << 20, 100, 300_001]
 
 

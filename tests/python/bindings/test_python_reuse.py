@@ -118,7 +118,7 @@ def test_ctrl_c_just_after_a_request_is_submitted_cancels_it(monkeypatch):
 
     state = model.new_state()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("gander._scheduler.call", call_and_interrupt)
+        patch.setattr("gander._core.call", call_and_interrupt)
         model(TOKENS, state=state)
     model(TOKENS)
     assert state.position == 0

@@ -70,7 +70,8 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
             for (int v = 0; v < vectors; v++) {
                 Ints so_far = step ? running[t][v] : splat_int(0);
                 running[t][v] = dot_quad(so_far, weights[v], in, quad, kind);
-                KEEP_IN_REGISTER(running[t][v]); /* Or the sums are regrouped, and spill. */
+                /* Otherwise the compiler regroups the sums, and spills them. */
+                KEEP_IN_REGISTER(running[t][v]);
             }
         }
     }
@@ -249,7 +250,8 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
     for (size_t group = 1, first = 0; first < tile->n_tokens; group++) {
         for (; trickle.fetched + steps * trickle.step < group * share;
              trickle.fetched += CACHE_LINE)
-            prefetch(tile->upcoming, trickle.fetched, 1); /* What will not fit the trickle. */
+            /* What the gradual prefetches will not reach. */
+            prefetch(tile->upcoming, trickle.fetched, 1);
         /* The last two groups share what is left: 9 tokens go as 4, 3 and 2, and never 1. */
         size_t left = tile->n_tokens - first;
         size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;

@@ -139,8 +139,7 @@ INLINE void copy_strip(Strided to, Strided from, size_t rows, size_t width)
         memcpy(row_of(to, row), row_of(from, row), width * sizeof(float));
 }
 
-/* A strip's rows, a power of two apart, would crowd into a few cache sets; a copy of it does not.
- */
+/* A strip's rows lie a power of two apart and would crowd a few cache sets, so it is copied. */
 INLINE void scan_strip(const Scan *s, RecurrenceRule rule, const Block *b, size_t channel,
                        size_t width, int vectors)
 {
@@ -150,7 +149,8 @@ INLINE void scan_strip(const Scan *s, RecurrenceRule rule, const Block *b, size_
     if (copied)
         copy_strip(strip, home, s->keys, width);
     for (size_t token = b->first; token < b->end; token++) {
-        if (token + SCAN_TOKENS < s->n_tokens) { /* Tokens lie too far apart for the hardware. */
+        /* Tokens lie too far apart for the hardware to prefetch. */
+        if (token + SCAN_TOKENS < s->n_tokens) {
             const Strided operands[] = {s->r,         s->k,    s->v,        s->out,
                                         s->log_decay, s->rate, s->erase_key};
             size_t n_operands = rule & RULE_ERASE_KEY ? 7 : 5;
