@@ -6,8 +6,7 @@
 """
 
 from gander import _ffi
-from gander._core import Piece, Usage
-from gander._weights import Config
+from gander._core import Config, Piece, Usage
 from gander.cache import ActivationCache
 from gander.chat import Delta, Reply, ToolCall
 from gander.errors import (

@@ -11,7 +11,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias, cast
 
-from gander._arrays import Array
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gander._arrays import Array, allocate, floats, shape_of
 from gander._ffi import (
     Handle,
     call,
@@ -22,14 +25,15 @@ from gander._ffi import (
     from_c,
     invoke,
     lib,
+    output,
     sized,
     to_c,
 )
 from gander._options import SCHEDULER_OPTIONS, ModelOptions, one_of, struct_fields
-from gander.errors import Error
+from gander.errors import ArgumentError, Error, NotFoundError
 from gander.hooks import AddedHooks, Hook, Points
 from gander.progress import Progress, reporter
-from gander.tokenizer import Tokenizer
+from gander.tokenizer import PADDING, Tokenizer, token_ids
 
 Finish: TypeAlias = Literal["eos", "stop", "length", "context"]
 
@@ -158,6 +162,21 @@ def _wrapper(tensors: str) -> Callable[[Array], Any]:
     return from_numpy
 
 
+@dataclass(frozen=True)
+class Config:
+    model_name: str
+    n_layers: int
+    d_model: int
+    n_heads: int
+    """This and `d_head` are attention's, or in a model without any, the recurrence's."""
+    d_head: int
+    d_mlp: int | None
+    d_vocab: int
+    n_ctx: int | None
+    eps: float
+    normalization_type: Literal["LN", "RMS"]
+
+
 class Core:
     def __init__(self, name: str, tensors: str, progress: Progress, options: Mapping[str, object]):
         if not (progress is None or isinstance(progress, bool) or callable(progress)):
@@ -204,3 +223,111 @@ class Core:
 
     def return_scheduler(self, scheduler: Scheduler) -> None:
         self._idle_schedulers.append(scheduler)
+
+    def config(self) -> Config:
+        def first_shape(suffix: str) -> tuple[int, ...]:
+            return next((p.shape for p in self.points.all if p.name.endswith(suffix)), ())
+
+        n_heads, d_head = first_shape(".attn.hook_z") or first_shape(".hook_recurrence_out")
+        hidden = first_shape(".mlp.hook_post")
+        return Config(
+            model_name=self.name,
+            n_layers=self.info.layers,
+            d_model=self.info.width,
+            n_heads=n_heads,
+            d_head=d_head,
+            d_mlp=hidden[0] if hidden else None,
+            d_vocab=self.info.vocabulary,
+            n_ctx=self.info.context or None,
+            eps=self.info.norm_epsilon,
+            normalization_type="LN" if self.has_layer_norms() else "RMS",
+        )
+
+    def _weight_shape(self, name: str) -> tuple[int, ...]:
+        model = self.handle.pointer
+        return shape_of(output("gander_tensor", lib.gander_weight_describe, model, to_c(name)))
+
+    def has_layer_norms(self) -> bool:
+        try:
+            return bool(self._weight_shape("ln_final.bias"))
+        except NotFoundError:
+            return False
+
+    def read_weight(self, name: str) -> Array:
+        values = allocate(
+            name, self._weight_shape(name), "use tokens_to_residual_directions or logit_lens"
+        )
+        n_rows = len(values) if values.ndim == 2 else 1
+        call(lib.gander_weight_read, self.handle.pointer, to_c(name), 0, n_rows, floats(values))
+        return values
+
+    def directions(self, tokens: str | ArrayLike) -> Array:
+        """The head's rows for `tokens`, without reading the rest. Padding gets zeros."""
+        given = self.tokenizer.single_token(tokens) if isinstance(tokens, str) else tokens
+        ids = token_ids(given, self.info.vocabulary)
+        rows = allocate("the directions", (ids.size, self.info.width), "use fewer tokens")
+        name = to_c("unembed.weight")
+        for token, row in zip(ids.ravel().tolist(), rows, strict=True):
+            if token != PADDING:
+                call(lib.gander_weight_read, self.handle.pointer, name, token, 1, floats(row))
+        return rows.reshape(*ids.shape, self.info.width)
+
+    def logit_shares(
+        self, stack: Array, tokens: str | ArrayLike, incorrect_tokens: str | ArrayLike | None
+    ) -> Array:
+        """What each entry of a stack, divided by the final norm's scale, adds to a logit."""
+        weights = self.directions(tokens)
+        if incorrect_tokens is not None:
+            wrong = self.directions(incorrect_tokens)
+            if wrong.shape != weights.shape:
+                raise ArgumentError("tokens and incorrect_tokens must have the same shape")
+            weights -= wrong
+        weights *= self.read_weight("ln_final.weight")  # It is not folded into W_U.
+        if stack.ndim == 4 and weights.shape[:-1] == stack.shape[1:2]:
+            weights = weights[:, None]  # A token for each row.
+        try:
+            shares: Array = (stack * weights).sum(-1)
+        except ValueError:
+            raise ArgumentError(
+                f"tokens of shape {list(weights.shape[:-1])} do not fit a stack of "
+                f"{list(stack.shape)}; give one, one for each row, or one for each row and position"
+            ) from None
+        return shares
+
+    def check_residuals(self, residuals: Array) -> Array:
+        if residuals.dtype.kind != "f":
+            raise TypeError(f"residuals are floating-point numbers, not {residuals.dtype}")
+        if residuals.shape[-1:] != (self.info.width,):
+            raise ArgumentError(
+                f"residuals have shape [..., {self.info.width}], not {list(residuals.shape)}"
+            )
+        return np.ascontiguousarray(residuals, np.float32)
+
+    def centre(self, residuals: Array) -> Array:
+        """Subtracts the mean if the model has layer norms, as those do before they divide."""
+        return (
+            residuals - residuals.mean(-1, keepdims=True) if self.has_layer_norms() else residuals
+        )
+
+    def final_norm(self, residuals: Array) -> Array:
+        centred = self.centre(residuals)
+        scale = np.sqrt(np.square(centred).mean(-1, keepdims=True) + self.info.norm_epsilon)
+        normed: Array = centred / scale * self.read_weight("ln_final.weight")
+        return normed + self.read_weight("ln_final.bias") if self.has_layer_norms() else normed
+
+    def unembed(self, residuals: Array) -> Array:
+        rows = residuals.reshape(-1, self.info.width)
+        logits = allocate("the logits", (len(rows), self.info.vocabulary), "use fewer positions")
+        scheduler = self.take_scheduler()
+        runner = scheduler.runner
+        for start in range(0, len(rows), self.info.chunk):  # Ctrl-C is answered between them.
+            at = slice(start, start + self.info.chunk)
+            call(
+                lib.gander_unembed,
+                runner.pointer,
+                floats(rows[at]),
+                len(rows[at]),
+                floats(logits[at]),
+            )
+        self.return_scheduler(scheduler)
+        return logits.reshape(*residuals.shape[:-1], self.info.vocabulary)

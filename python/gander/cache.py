@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander import _weights
 from gander._arrays import Array, to_numpy
 from gander._batch import Batch, Slice, is_one_index, slice_positions, slice_tokens, take
 from gander._core import Core
@@ -134,7 +133,7 @@ class ActivationCache(Mapping[Key, Array]):
             keys["final_post"] = ("resid_post", -1)
         stack = self._stack(keys, pos_slice)
         if apply_ln and layer == n_layers:
-            stack = _weights.final_norm(self._core, stack)
+            stack = self._core.final_norm(stack)
         elif apply_ln:
             stack = self._scaled(stack, layer, mlp_input, pos_slice)
         return self._labelled(stack, list(keys), return_labels)
@@ -154,7 +153,7 @@ class ActivationCache(Mapping[Key, Array]):
         layer = self._layer(layer)
         keys: dict[str, Key] = {}
         if incl_embeds:  # RWKV normalises its embedding before that joins the residual.
-            keys["embed"] = ("resid_pre", 0) if _weights.has_layer_norms(self._core) else "embed"
+            keys["embed"] = ("resid_pre", 0) if self._core.has_layer_norms() else "embed"
         for i in range(min(layer + 1, self._core.info.layers)):
             if mode != "mlp" and (i < layer or mlp_input):
                 keys[f"{i}_attn_out"] = ("attn_out", i)
@@ -209,13 +208,13 @@ class ActivationCache(Mapping[Key, Array]):
         With `recompute_ln`, each entry of the final residual gets the whole final norm instead.
         """
         layer = self._layer(layer)
-        stack = _weights.check_residuals(self._core, to_numpy(residual_stack))
+        stack = self._core.check_residuals(to_numpy(residual_stack))
         if has_batch_dim and self.has_batch_dim:
             stack = take(stack, batch_slice, 1)
         elif batch_slice is None and len(self._positions) == 1:
             batch_slice = 0
         if recompute_ln and layer == self._core.info.layers:
-            return self._core.wrap(_weights.final_norm(self._core, stack))
+            return self._core.wrap(self._core.final_norm(stack))
         return self._core.wrap(self._scaled(stack, layer, mlp_input, pos_slice, batch_slice))
 
     def logit_attrs(
@@ -231,7 +230,7 @@ class ActivationCache(Mapping[Key, Array]):
         stack = to_numpy(
             self.apply_ln_to_stack(residual_stack, -1, False, pos_slice, batch_slice, has_batch_dim)
         )
-        return self._core.wrap(_weights.logit_shares(self._core, stack, tokens, incorrect_tokens))
+        return self._core.wrap(self._core.logit_shares(stack, tokens, incorrect_tokens))
 
     def ssm_layers(self) -> list[int]:
         """The recurrent layers."""
@@ -349,7 +348,7 @@ class ActivationCache(Mapping[Key, Array]):
                 f"a stack of shape {list(stack.shape)} does not fit scales of {list(scale.shape)}; "
                 "give the pos_slice that the stack was made with"
             )
-        scaled: Array = _weights.centre(self._core, stack) / np.where(scale, scale, 1)  # Padding.
+        scaled: Array = self._core.centre(stack) / np.where(scale, scale, 1)  # Padding.
         return scaled
 
     def _labelled(self, stack: Array, labels: list[str], return_labels: bool) -> Any:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander import _forward, _weights, generation
+from gander import _forward, generation
 from gander._arrays import Array, to_numpy
 from gander._batch import (
     Batch,
@@ -26,7 +26,7 @@ from gander._batch import (
     slice_positions,
     split_rows,
 )
-from gander._core import Core, Piece
+from gander._core import Config, Core, Piece
 from gander._ffi import lib, output
 from gander._options import check_keywords, one_of
 from gander._run import Recording
@@ -110,8 +110,8 @@ class Model:
         return SimpleNamespace(**vars(self._core.info))
 
     @cached_property
-    def cfg(self) -> _weights.Config:
-        return _weights.describe(self._core)
+    def cfg(self) -> Config:
+        return self._core.config()
 
     @property
     def fingerprint(self) -> str:
@@ -172,7 +172,7 @@ class Model:
 
     def weight(self, name: str) -> Array:
         """`embed.weight`, `unembed.weight`, `ln_final.weight` or `ln_final.bias`, as float32."""
-        return self._core.wrap(_weights.read(self._core, name))
+        return self._core.wrap(self._core.read_weight(name))
 
     @cached_property
     def W_E(self) -> Array:
@@ -186,16 +186,16 @@ class Model:
 
     def tokens_to_residual_directions(self, tokens: str | ArrayLike) -> Array:
         """The columns of `W_U` for these tokens, [..., width]."""
-        return self._core.wrap(_weights.directions(self._core, tokens))
+        return self._core.wrap(self._core.directions(tokens))
 
     def ln_final(self, residuals: ArrayLike) -> Array:
-        checked = _weights.check_residuals(self._core, to_numpy(residuals))
-        return self._core.wrap(_weights.final_norm(self._core, checked))
+        checked = self._core.check_residuals(to_numpy(residuals))
+        return self._core.wrap(self._core.final_norm(checked))
 
     def logit_lens(self, residuals: ArrayLike) -> Array:
         """Passes [..., width] through the final norm and the head, as a step does, to logits."""
-        checked = _weights.check_residuals(self._core, to_numpy(residuals))
-        return self._core.wrap(_weights.unembed(self._core, checked))
+        checked = self._core.check_residuals(to_numpy(residuals))
+        return self._core.wrap(self._core.unembed(checked))
 
     # Forward passes, with TransformerLens's hooks and cache.
 

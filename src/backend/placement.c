@@ -156,19 +156,6 @@ static gander_status assign_ops(const Pipeline *pipeline, const Plan *plan, Work
     return GANDER_OK;
 }
 
-static gander_status make_shards(Placement *placement, const Plan *plan, Worker **owners,
-                                 bool *runs, gander_error *err)
-{
-    FOR_EACH_GPU (worker, placement) {
-        TRY(assign_ops(&placement->pipelines[worker->pipeline], plan, owners, err));
-        for (size_t i = 0; i < plan->n_ops; i++)
-            runs[i] = owners[i] == worker;
-        worker->shard = (Shard){worker->gpu, &placement->host, plan};
-        TRY(shard_init(&worker->shard, runs, err));
-    }
-    return GANDER_OK;
-}
-
 static void describe_worker(TextBuffer *out, const Placement *placement, const Worker *worker)
 {
     const Pipeline *pipeline = &placement->pipelines[worker->pipeline];
@@ -207,13 +194,18 @@ gander_status device_add_plan(const Device *device, const Plan *plan, gander_err
     Placement *placement = device->placement;
     if (!placement)
         return GANDER_OK;
-    Worker **owners = (Worker **)mem_alloc(plan->n_ops, sizeof(Worker *));
-    bool *runs = mem_alloc(plan->n_ops, sizeof *runs);
-    gander_status status =
-        owners && runs ? make_shards(placement, plan, owners, runs, err) : FAIL_MEMORY(err);
-    free((void *)owners);
-    free(runs);
-    return status == GANDER_OK ? describe(placement, err) : status;
+    Worker **owners = (Worker **)arena_alloc(&placement->arena, plan->n_ops, sizeof(Worker *));
+    bool *runs = arena_alloc(&placement->arena, plan->n_ops, sizeof *runs);
+    if (!owners || !runs)
+        return FAIL_MEMORY(err);
+    FOR_EACH_GPU (worker, placement) {
+        TRY(assign_ops(&placement->pipelines[worker->pipeline], plan, owners, err));
+        for (size_t i = 0; i < plan->n_ops; i++)
+            runs[i] = owners[i] == worker;
+        worker->shard = (Shard){worker->gpu, &placement->host, plan};
+        TRY(shard_init(&worker->shard, runs, err));
+    }
+    return describe(placement, err);
 }
 
 /* For a GPU that was to hold the whole model: how many layers fit in it, if an eighth of its memory

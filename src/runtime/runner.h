@@ -62,11 +62,10 @@ size_t inputs_for_one_step(const gander_runner *runner, const gander_input *inpu
 gander_status step_check_input(const gander_model *model, const gander_input *input,
                                gander_error *err);
 
-/* side_plans.c. Runs a side plan on `n_rows` independent rows. `rows` has each of its inputs, and
+/* Runs a side plan on `n_rows` independent rows. `rows` has each of its inputs, and
  * room for those outputs that are wanted, of which "logits" may be one. `tokens` is NULL if it
  * embeds none. */
 gander_status run_side_plan(gander_runner *runner, const char *name, const int32_t *tokens,
                             const NamedRows *rows, size_t n_rows, gander_error *err);
-void side_program_free(SideProgram *side);
 
 #endif

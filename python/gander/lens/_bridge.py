@@ -20,7 +20,6 @@ from transformer_lens.model_bridge.bridge_core import BridgeCore
 from transformer_lens.model_bridge.remote_bridge import RemoteBridge
 from transformer_lens.utilities import Slice
 
-from gander import _weights
 from gander._arrays import Array, to_numpy
 from gander._batch import Side, encode, pad_tokens, slice_positions, slice_tokens, split_rows
 from gander._options import one_of
@@ -93,7 +92,7 @@ class Cache(ActivationCache):  # type: ignore[misc]
             residual_stack, -1, False, pos_slice, batch_slice, has_batch_dim
         )
         core = self.model.model._core
-        shares = _weights.logit_shares(core, to_numpy(stack), tokens, incorrect_tokens)
+        shares = core.logit_shares(to_numpy(stack), tokens, incorrect_tokens)
         return torch.from_numpy(shares).to(stack.device)
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Cache:
@@ -109,7 +108,7 @@ class Cache(ActivationCache):  # type: ignore[misc]
         return scale.where(scale != 0, 1)  # Padding has zeros, and keeps them.
 
     def _input_feature_terms(self) -> Any:
-        if _weights.has_layer_norms(self.model.model._core):
+        if self.model.model._core.has_layer_norms():
             return [("embed", self["resid_pre", 0])]  # RWKV normalises its embedding first.
         return super()._input_feature_terms()
 

@@ -1,6 +1,5 @@
 /* Row-wise ops. A task takes a few rows, and each row goes through all of the stage's row-wise ops
  * while it is in cache. A single token is a single task, which wakes no other thread. */
-#include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/route.h"
 

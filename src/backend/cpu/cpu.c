@@ -1,8 +1,6 @@
 /* The CPU backend: choosing kernels, laying out values, and running stages. */
 #include "backend/cpu/program.h"
 
-#include "backend/cpu/cache.h"
-
 #include <string.h>
 
 _Static_assert((int)PANEL_ROWS == (int)WEIGHT_ROW_GROUP, "a group of rows is packed as one panel");

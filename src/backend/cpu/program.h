@@ -150,6 +150,13 @@ size_t latent_scratch(const Plan *plan, const Op *op);
 void scan_tasks(CpuProgram *program, const Op *op);
 void convolution_tasks(CpuProgram *program, const Op *op);
 
+/* attention.c. These are the Backend's functions for a page of the KV cache. */
+size_t cache_page_bytes(const Device *device, const Cache *cache);
+void cache_read_entry(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
+                      float *keys, float *values);
+void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
+                       const float *keys, const float *values);
+
 gander_status cpu_replay(const Replay *replay, gander_error *err);
 
 gander_status cpu_measure(const Device *device, DataType type, const void *memory, size_t size,

@@ -1,4 +1,4 @@
-/* Everything that works a row at a time: a block takes one slice of a row through all the steps. */
+/* Everything that works a row at a time: a block takes one slice of a row through all the ops. */
 #include "backend/cuda/cache.cuh"
 #include "backend/cuda/norm.cuh"
 #include "backend/cuda/queue.cuh"
@@ -14,27 +14,27 @@ struct Shared {
     Exchange exchange;
 };
 
-/* One step, as this block sees it. */
+/* One op, as this block sees it. */
 struct Slice {
     const GpuChain &chain;
-    const GpuStep &step;
+    const GpuOp &op;
     uint32_t row, index;
 
     __device__ const float *in(uint32_t operand, uint32_t width) const
     {
-        return global<const float>(step.in[operand]) + size_t(row) * width;
+        return global<const float>(op.in[operand]) + size_t(row) * width;
     }
     __device__ const float *in(uint32_t operand) const
     {
-        return in(operand, step.width);
+        return in(operand, op.width);
     }
     __device__ float *out(uint32_t result = 0) const
     {
-        return global<float>(step.out[result]) + size_t(row) * step.width;
+        return global<float>(op.out[result]) + size_t(row) * op.width;
     }
     __device__ const float *vector(uint32_t weight) const
     {
-        return global<const float>(step.vector[weight]);
+        return global<const float>(op.vector[weight]);
     }
     __device__ const GpuSpan &span() const
     {
@@ -53,8 +53,8 @@ struct Slice {
 
 template <typename Visit> DEVICE void for_numbers(const Slice &s, Visit visit)
 {
-    ROLLED_FOR (uint32_t i = s.begin(s.step.width) + threadIdx.x, end = s.end(s.step.width);
-                i < end; i += blockDim.x)
+    ROLLED_FOR (uint32_t i = s.begin(s.op.width) + threadIdx.x, end = s.end(s.op.width); i < end;
+                i += blockDim.x)
         visit(i);
 }
 
@@ -87,7 +87,7 @@ struct Head {
 
 template <typename Visit> DEVICE void for_heads(const Slice &s, Visit visit)
 {
-    uint32_t heads = s.step.heads, size = s.step.width / heads;
+    uint32_t heads = s.op.heads, size = s.op.width / heads;
     uint32_t threads = heads == 1 ? blockDim.x : WARP;
     ROLLED_FOR (uint32_t head = s.begin(heads) + threadIdx.x / threads; head < s.end(heads);
                 head += blockDim.x / threads)
@@ -97,8 +97,8 @@ template <typename Visit> DEVICE void for_heads(const Slice &s, Visit visit)
 DEVICE void embed(const Slice &s)
 {
     const GpuMatrix &table = s.chain.table;
-    uint32_t row = row_at(s.chain.rows, s.row).token - s.step.first;
-    uint32_t begin = s.begin(s.step.width), end = s.end(s.step.width);
+    uint32_t row = row_at(s.chain.rows, s.row).token - s.op.first;
+    uint32_t begin = s.begin(s.op.width), end = s.end(s.op.width);
     ROLLED_FOR (uint32_t group = begin / GROUP + threadIdx.x;
                 group * GROUP < end && row < table.rows; group += blockDim.x) {
         float4 quads[8];
@@ -114,14 +114,14 @@ DEVICE void embed(const Slice &s)
 
 DEVICE void norm(const Slice &s)
 {
-    const GpuStep &step = s.step;
+    const GpuOp &op = s.op;
     const float *x = s.in(0);
     for_heads(s, [&](Head head) {
-        Moments m = find_moments(x, head.size, step.kind == GPU_STEP_LAYER_NORM, step.scalar,
+        Moments m = find_moments(x, head.size, op.kind == GPU_OP_LAYER_NORM, op.scalar,
                                  [&](auto term) { return head.sum(term); });
         head.for_numbers([&](uint32_t i) {
-            uint32_t j = i < step.count ? i : i % step.count;
-            s.out()[i] = normalized(x[i], m, s.vector(0)[j], step.vector[1] ? s.vector(1)[j] : 0);
+            uint32_t j = i < op.count ? i : i % op.count;
+            s.out()[i] = normalized(x[i], m, s.vector(0)[j], op.vector[1] ? s.vector(1)[j] : 0);
         });
     });
 }
@@ -149,16 +149,16 @@ DEVICE void wkv_bonus(const Slice &s)
 
 DEVICE float angle(const Slice &s, uint32_t i)
 {
-    uint32_t pairs = s.step.width / 2;
-    uint64_t turns = global<const uint64_t>(s.step.vector[0])[i % pairs];
+    uint32_t pairs = s.op.width / 2;
+    uint64_t turns = global<const uint64_t>(s.op.vector[0])[i % pairs];
     float half_turns =
         float(int32_t(turns * row_at(s.chain.rows, s.row).position >> 32)) * 0x1p-31f;
-    return s.step.scalar * (i < pairs ? cospif(half_turns) : sinpif(half_turns));
+    return s.op.scalar * (i < pairs ? cospif(half_turns) : sinpif(half_turns));
 }
 
 DEVICE float rope(const Slice &s, uint32_t i)
 {
-    uint32_t pairs = s.step.count, j = i % (s.step.width / s.step.heads);
+    uint32_t pairs = s.op.count, j = i % (s.op.width / s.op.heads);
     const float *x = s.in(0), *angles = s.in(1, 2 * pairs);
     if (j >= 2 * pairs)
         return x[i];
@@ -170,22 +170,22 @@ DEVICE void write_cache(const Slice &s)
 {
     const GpuCache &cache = s.chain.cache;
     uint8_t *entry = cache_entry(cache, s.span(), row_at(s.chain.rows, s.row).position);
-    uint32_t heads = s.step.heads, size = s.step.width / heads;
+    uint32_t heads = s.op.heads, size = s.op.width / heads;
     uint32_t units = parts_of(size, cache_unit(cache.type));
     ROLLED_FOR (uint32_t at = s.begin(heads) * units + threadIdx.x; at < s.end(heads) * units;
                 at += blockDim.x) {
         uint32_t head = at / units;
-        Run run = s.step.count ? value_run(cache, head) : key_run(cache, head);
+        Run run = s.op.count ? value_run(cache, head) : key_run(cache, head);
         store_cache_unit(cache.type, entry, run, at % units, s.in(0) + head * size);
     }
 }
 
 DEVICE float merge(const Slice &s, uint32_t i)
 {
-    uint32_t splits = s.step.count, size = s.step.width / s.step.heads;
-    size_t first = (size_t(s.row) * s.step.heads + i / size) * splits;
-    const Softmax *parts = global<const Softmax>(s.step.in[1]) + first;
-    const float *sums = global<const float>(s.step.in[0]) + first * size + i % size;
+    uint32_t splits = s.op.count, size = s.op.width / s.op.heads;
+    size_t first = (size_t(s.row) * s.op.heads + i / size) * splits;
+    const Softmax *parts = global<const Softmax>(s.op.in[1]) + first;
+    const float *sums = global<const float>(s.op.in[0]) + first * size + i % size;
     float highest = -INFINITY, total = 0, sum = 0;
     for (uint32_t split = 0; split < splits; split++)
         highest = parts[split].total == 0 ? highest : fmaxf(highest, parts[split].highest);
@@ -203,17 +203,17 @@ DEVICE float merge(const Slice &s, uint32_t i)
 DEVICE float earlier(const Slice &s, uint32_t n, uint32_t back, uint32_t i)
 {
     const GpuSpan &span = s.span();
-    uint32_t t = s.row - span.first_row, width = s.step.width;
+    uint32_t t = s.row - span.first_row, width = s.op.width;
     return back <= t ? (s.in(0) - size_t(back) * width)[i]
-                     : slot_floats(span, s.step.slot)[(n + t - back) * width + i];
+                     : slot_floats(span, s.op.slot)[(n + t - back) * width + i];
 }
 
 DEVICE float convolve(const Slice &s, uint32_t i)
 {
-    float sum = s.step.vector[1] ? s.vector(1)[i] : 0;
-    ROLLED_FOR (uint32_t n = s.step.count, j = 0; j <= n; j++)
-        sum = fmaf(s.vector(0)[j * s.step.width + i], earlier(s, n, n - j, i), sum);
-    return activate(s.step.activation, sum);
+    float sum = s.op.vector[1] ? s.vector(1)[i] : 0;
+    ROLLED_FOR (uint32_t n = s.op.count, j = 0; j <= n; j++)
+        sum = fmaf(s.vector(0)[j * s.op.width + i], earlier(s, n, n - j, i), sum);
+    return activate(s.op.activation, sum);
 }
 
 /* Oldest first, so that what moves within the window is read before it is replaced. */
@@ -222,10 +222,10 @@ DEVICE void keep_window(const Slice &s)
     const GpuSpan &span = s.span();
     if (s.row + 1 != span.first_row + span.n_rows)
         return;
-    float *window = slot_floats(span, s.step.slot);
+    float *window = slot_floats(span, s.op.slot);
     for_numbers(s, [&](uint32_t i) {
-        ROLLED_FOR (uint32_t n = s.step.count, j = 0; j < n; j++)
-            window[j * s.step.width + i] = earlier(s, n, n - 1 - j, i);
+        ROLLED_FOR (uint32_t n = s.op.count, j = 0; j < n; j++)
+            window[j * s.op.width + i] = earlier(s, n, n - 1 - j, i);
     });
 }
 
@@ -235,63 +235,61 @@ DEVICE void write_journal(const Slice &s)
     size_t t = s.row - span.first_row;
     if (t < span.n_journaled)
         for_numbers(s, [&](uint32_t i) {
-            global<float>(span.journal)[t * s.step.count + s.step.slot + i] = s.in(0)[i];
+            global<float>(span.journal)[t * s.op.count + s.op.slot + i] = s.in(0)[i];
         });
 }
 
 DEVICE void recur(const Slice &s)
 {
-    const GpuStep &step = s.step;
-    GpuScan scan = {
-        {},          {step.in[0], step.in[1], step.in[2], step.in[3], step.in[4], step.in[5]},
-        step.out[0], step.kind,
-        step.heads,  step.count,
-        step.first,  step.width / step.heads,
-        step.slot};
+    const GpuOp &op = s.op;
+    GpuScan scan = {{},        {op.in[0], op.in[1], op.in[2], op.in[3], op.in[4], op.in[5]},
+                    op.out[0], op.kind,
+                    op.heads,  op.count,
+                    op.first,  op.width / op.heads,
+                    op.slot};
     uint32_t at_once = blockDim.x / lanes_per_column(scan.key_size);
-    ROLLED_FOR (uint32_t head = s.begin(step.heads); head < s.end(step.heads); head++)
+    ROLLED_FOR (uint32_t head = s.begin(op.heads); head < s.end(op.heads); head++)
         ROLLED_FOR (uint32_t column = 0; column < scan.value_size; column += at_once)
             scan_columns(scan, shared<Shared>().staged, state_of(scan, s.span(), head), head,
                          column, s.row, s.row + 1);
 }
 
-/* A step whose every number stands alone. */
+/* An op whose every number stands alone. */
 DEVICE float number(const Slice &s, uint32_t i)
 {
-    const GpuStep &step = s.step;
-    switch (step.kind) {
-    case GPU_STEP_SELECT:
+    const GpuOp &op = s.op;
+    switch (op.kind) {
+    case GPU_OP_SELECT:
         return global<const float>(
-            step.in[0])[size_t(row_at(s.chain.rows, s.row).source) * step.width + i];
-    case GPU_STEP_ACTIVATE:
-        return activate(step.activation, s.in(0)[i]);
-    case GPU_STEP_ADD:
-        return s.in(0)[i] + (step.in[1] ? s.in(1) : s.vector(0))[i];
-    case GPU_STEP_MULTIPLY:
-        return s.in(0)[i] * (step.in[1] ? s.in(1) : s.vector(0))[i];
-    case GPU_STEP_LERP:
+            op.in[0])[size_t(row_at(s.chain.rows, s.row).source) * op.width + i];
+    case GPU_OP_ACTIVATE:
+        return activate(op.activation, s.in(0)[i]);
+    case GPU_OP_ADD:
+        return s.in(0)[i] + (op.in[1] ? s.in(1) : s.vector(0))[i];
+    case GPU_OP_MULTIPLY:
+        return s.in(0)[i] * (op.in[1] ? s.in(1) : s.vector(0))[i];
+    case GPU_OP_LERP:
         return blend(s.in(0)[i], s.in(1)[i], s.in(2)[i]);
-    case GPU_STEP_TILE_HEADS: { /* From the head that tiled_head() sends here. */
-        uint32_t size = step.width / step.heads, head = i / size;
-        return s.in(0)[(head % step.count * (step.heads / step.count) + head / step.count) * size +
-                       i % size];
+    case GPU_OP_TILE_HEADS: { /* From the head that tiled_head() sends here. */
+        uint32_t size = op.width / op.heads, head = i / size;
+        return s.in(
+            0)[(head % op.count * (op.heads / op.count) + head / op.count) * size + i % size];
     }
-    case GPU_STEP_COMBINE: {
+    case GPU_OP_COMBINE: {
         float sum = 0;
-        for (uint32_t p = 0; p < step.count; p++)
-            sum = fmaf(s.in(1, step.count)[p], s.in(0, step.count * step.width)[p * step.width + i],
-                       sum);
+        for (uint32_t p = 0; p < op.count; p++)
+            sum = fmaf(s.in(1, op.count)[p], s.in(0, op.count * op.width)[p * op.width + i], sum);
         return sum;
     }
-    case GPU_STEP_ANGLES:
+    case GPU_OP_ANGLES:
         return angle(s, i);
-    case GPU_STEP_ROPE:
+    case GPU_OP_ROPE:
         return rope(s, i);
-    case GPU_STEP_MERGE:
+    case GPU_OP_MERGE:
         return merge(s, i);
-    case GPU_STEP_SHIFT: {
+    case GPU_OP_SHIFT: {
         float x = s.in(0)[i], before = earlier(s, 1, 1, i);
-        return step.vector[0] ? blend(x, before, s.vector(0)[i]) : before;
+        return op.vector[0] ? blend(x, before, s.vector(0)[i]) : before;
     }
     default:
         return convolve(s, i);
@@ -300,28 +298,28 @@ DEVICE float number(const Slice &s, uint32_t i)
 
 __host__ __device__ bool is_recurrence(uint32_t kind)
 {
-    return kind == GPU_STEP_WKV6 || kind == GPU_STEP_WKV7 || kind == GPU_STEP_DELTA_RULE;
+    return kind == GPU_OP_WKV6 || kind == GPU_OP_WKV7 || kind == GPU_OP_DELTA_RULE;
 }
 
 __global__ void __launch_bounds__(MOST_THREADS, 1) run_chain(const GpuChain __grid_constant__ chain)
 {
     wait_for_inputs();
-    ROLLED_FOR (uint32_t i = 0; i < chain.n_steps; i++) {
-        Slice s = {chain, chain.steps[i], blockIdx.x / chain.slices, blockIdx.x % chain.slices};
-        uint32_t kind = s.step.kind;
-        if (kind == GPU_STEP_EMBED)
+    ROLLED_FOR (uint32_t i = 0; i < chain.n_ops; i++) {
+        Slice s = {chain, chain.ops[i], blockIdx.x / chain.slices, blockIdx.x % chain.slices};
+        uint32_t kind = s.op.kind;
+        if (kind == GPU_OP_EMBED)
             embed(s);
-        else if (kind == GPU_STEP_RMS_NORM || kind == GPU_STEP_LAYER_NORM)
+        else if (kind == GPU_OP_RMS_NORM || kind == GPU_OP_LAYER_NORM)
             norm(s);
-        else if (kind == GPU_STEP_RWKV7_KEYS)
+        else if (kind == GPU_OP_RWKV7_KEYS)
             rwkv7_keys(s);
-        else if (kind == GPU_STEP_WKV_BONUS)
+        else if (kind == GPU_OP_WKV_BONUS)
             wkv_bonus(s);
-        else if (kind == GPU_STEP_CACHE)
+        else if (kind == GPU_OP_CACHE)
             write_cache(s);
-        else if (kind == GPU_STEP_KEEP)
+        else if (kind == GPU_OP_KEEP)
             keep_window(s);
-        else if (kind == GPU_STEP_JOURNAL)
+        else if (kind == GPU_OP_JOURNAL)
             write_journal(s);
         else if (is_recurrence(kind))
             recur(s);
@@ -338,10 +336,10 @@ void start_chain(Queue &q, const GpuChain &chain)
     /* A thread for every number, unless there are blocks enough to fill the card without. */
     uint64_t blocks = uint64_t(chain.rows.n_rows) * chain.slices;
     uint32_t threads = WARP, each = blocks < 2 * q.device->processors ? 1 : 4;
-    for (const GpuStep *step = chain.steps; step < chain.steps + chain.n_steps; step++)
-        threads = greater(threads, is_recurrence(step->kind)
-                                       ? step->width / step->heads * lanes_per_column(step->first)
-                                       : step->width / chain.slices / each);
+    for (const GpuOp *op = chain.ops; op < chain.ops + chain.n_ops; op++)
+        threads = greater(threads, is_recurrence(op->kind)
+                                       ? op->width / op->heads * lanes_per_column(op->first)
+                                       : op->width / chain.slices / each);
     start(q, run_chain, {blocks, lesser(power_of_two(threads), MOST_THREADS), sizeof(Shared)},
           chain);
 }

@@ -20,9 +20,9 @@ DEVICE Channel load_channel(const GpuScan &s, uint32_t row, uint32_t head, uint3
     auto in = [&](uint32_t operand, size_t i) { return global<const float>(s.in[operand])[i]; };
     size_t at = (size_t(row) * s.key_heads + head * s.key_heads / s.heads) * s.key_size + j;
     float r = in(GPU_IN_R, at), k = in(GPU_IN_K, at);
-    if (s.kind == GPU_STEP_WKV6)
+    if (s.kind == GPU_OP_WKV6)
         return {r, in(GPU_IN_LOG_DECAY, at), k, 0, 0};
-    if (s.kind == GPU_STEP_WKV7) {
+    if (s.kind == GPU_OP_WKV7) {
         float erase = in(GPU_IN_ERASE_KEY, at);
         return {r, in(GPU_IN_LOG_DECAY, at), k, -erase, erase * in(GPU_IN_RATE, at)};
     }
@@ -103,7 +103,7 @@ DEVICE void scan_columns(const GpuScan &s, StagedTokens<TOKENS> &staged, float *
         float v = next_v;
         next_v = value_at(row + 1);
         /* WKV-6 writes nothing of what it reads here, which is its result. */
-        float y = read_with(s.kind == GPU_STEP_WKV6 ? token.r : token.recall);
+        float y = read_with(s.kind == GPU_OP_WKV6 ? token.r : token.recall);
         UNROLLED_FOR (uint32_t q = 0; q < KEYS_PER_LANE / 4; q++) {
             float4 decay = quad(token.decay, q), k = quad(token.k, q), write = quad(token.write, q);
             float *x = own + 4 * q;
@@ -112,7 +112,7 @@ DEVICE void scan_columns(const GpuScan &s, StagedTokens<TOKENS> &staged, float *
             x[2] = fmaf(write.z, y, fmaf(x[2], decay.z, k.z * v));
             x[3] = fmaf(write.w, y, fmaf(x[3], decay.w, k.w * v));
         }
-        if (s.kind != GPU_STEP_WKV6)
+        if (s.kind != GPU_OP_WKV6)
             y = read_with(token.r);
         if (real && lane == 0)
             global<float>(s.out)[value_index(s, row, head, column)] = y;

@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(PREPARE_THREADS) prepare_chunks(const Chunks _
     auto &p = shared<Preparation<K>>();
     uint32_t head = blockIdx.x % s.heads, covered = blockIdx.x / s.heads * C + C - 1;
     const GpuSpan &span = span_at(s.rows, row_at(s.rows, covered).span);
-    uint32_t first_row = covered - (covered - span.first_row) % C, lead = s.kind != GPU_STEP_WKV6;
+    uint32_t first_row = covered - (covered - span.first_row) % C, lead = s.kind != GPU_OP_WKV6;
     if (first_row + C > span.first_row + span.n_rows)
         return;
     for (uint32_t at = threadIdx.x; at < C * K; at += PREPARE_THREADS) {

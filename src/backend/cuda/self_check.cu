@@ -120,7 +120,7 @@ GpuLaunch scan(const Check &c)
                    {c.at(b.numbers[0]), c.at(b.log_decays), c.at(b.numbers[1]), c.at(b.numbers[2]),
                     c.at(b.numbers[0]), c.at(b.numbers[3])},
                    c.at(b.results.scan),
-                   GPU_STEP_WKV7,
+                   GPU_OP_WKV7,
                    1,
                    1,
                    WIDTH,

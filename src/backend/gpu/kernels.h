@@ -12,7 +12,7 @@
 #include "backend/gpu/layout.h"
 
 enum {
-    GPU_MAX_STEPS = 16,
+    GPU_MAX_OPS = 16,
     GPU_MAX_PRODUCTS = 8,
     GPU_GEMV_ROWS = 8,
     /* Models with larger heads are refused as they load. */
@@ -23,69 +23,69 @@ enum {
 /* ---- Chains: everything that works a row at a time ----
  *
  * Each row is cut into `slices` equal parts, and one workgroup takes one slice of one row through
- * the steps in order, with a barrier after each. So it computes numbers [s, s + 1) * width / slices
- * of each step, which are whole heads. What a step reads of an earlier step's result, the same
+ * the ops in order, with a barrier after each. So it computes numbers [s, s + 1) * width / slices
+ * of each op, which are whole heads. What an op reads of an earlier op's result, the same
  * workgroup wrote. Below, x, y and z are this row of in[0], in[1] and in[2], and u and v are
  * vector[0] and vector[1]. All are `width` wide, like out[0], unless it says otherwise. */
-typedef enum GpuStepKind {
-    GPU_STEP_EMBED,  /* Row token - first of the chain's `table`; nothing if it has no such row. */
-    GPU_STEP_SELECT, /* Row GpuRow.source of in[0]. */
-    GPU_STEP_ACTIVATE, /* activation(x), by the enum Activation and ref_activate(). */
-    GPU_STEP_ADD,      /* x + y, or x + u if there is no in[1]. */
-    GPU_STEP_MULTIPLY, /* x y, or x u if there is no in[1]. */
-    GPU_STEP_LERP,     /* x + z (y - x) */
+typedef enum GpuOpKind {
+    GPU_OP_EMBED,    /* Row token - first of the chain's `table`; nothing if it has no such row. */
+    GPU_OP_SELECT,   /* Row GpuRow.source of in[0]. */
+    GPU_OP_ACTIVATE, /* activation(x), by the enum Activation and ref_activate(). */
+    GPU_OP_ADD,      /* x + y, or x + u if there is no in[1]. */
+    GPU_OP_MULTIPLY, /* x y, or x u if there is no in[1]. */
+    GPU_OP_LERP,     /* x + z (y - x) */
     /* Over each of `heads`, with `scalar` for epsilon; then times u, plus v if there is one. Those
      * are `count` wide, and repeat. */
-    GPU_STEP_RMS_NORM,
-    GPU_STEP_LAYER_NORM,
-    GPU_STEP_TILE_HEADS, /* Head h of x becomes head tiled_head(h, heads, count). */
-    GPU_STEP_COMBINE,    /* The sum over p < count of y[p] x[p * width + i]. */
+    GPU_OP_RMS_NORM,
+    GPU_OP_LAYER_NORM,
+    GPU_OP_TILE_HEADS, /* Head h of x becomes head tiled_head(h, heads, count). */
+    GPU_OP_COMBINE,    /* The sum over p < count of y[p] x[p * width + i]. */
 
     /* [cos | sin] of width / 2 angles, times `scalar`. u holds a uint64 for each: its turns per
      * position, times 2^64. So the top half of the wrapped product with the position, as an int32,
      * times pi / 2^31, is the angle. Always one slice. */
-    GPU_STEP_ANGLES,
-    GPU_STEP_ROPE, /* As OP_ROPE, on `heads`. y is [cos | sin] of `count` pairs. */
+    GPU_OP_ANGLES,
+    GPU_OP_ROPE, /* As OP_ROPE, on `heads`. y is [cos | sin] of `count` pairs. */
     /* Stores x, which is `heads` runs, as the keys (count 0) or the values (count 1) of this row's
      * position, in the chain's `cache`. No output. */
-    GPU_STEP_CACHE,
+    GPU_OP_CACHE,
     /* Ends an attention: x is its `sums`, y its `weights`, and `count` its n_splits. Each of
      * `heads` gets sum(x_s e_s) / sum(total_s e_s), where e_s = exp(highest_s - the highest of
      * them). Splits whose total is 0 are left out. */
-    GPU_STEP_MERGE,
+    GPU_OP_MERGE,
 
     /* The next three see a sequence's inputs as one series: the window in the slot, [n][width] and
      * oldest first, and then the span's rows of in[0]. */
-    GPU_STEP_SHIFT, /* n = 1. x + u (the row before - x), or without u the row before. */
+    GPU_OP_SHIFT, /* n = 1. x + u (the row before - x), or without u the row before. */
     /* n = count. activation(the sum over j <= n of u[j][i] times the row n - j back, plus v if
      * there is one). */
-    GPU_STEP_CONVOLVE,
-    GPU_STEP_KEEP, /* n = count. Only a span's last row acts: the last n become the window. */
+    GPU_OP_CONVOLVE,
+    GPU_OP_KEEP, /* n = count. Only a span's last row acts: the last n become the window. */
     /* If this is row t < n_journaled of its span, x goes to journal[t * count + slot ...]. */
-    GPU_STEP_JOURNAL,
+    GPU_OP_JOURNAL,
 
-    GPU_STEP_RWKV7_KEYS, /* Of k = x and rate = y, with k_k = u and k_a = v, on `heads`. */
-    GPU_STEP_WKV_BONUS,  /* Of r = x, k = y and v = z, with the bonus u, on `heads`. */
-    /* One token of a recurrence, where every span has one row: a step for each RecurrenceRule
+    GPU_OP_RWKV7_KEYS, /* Of k = x and rate = y, with k_k = u and k_a = v, on `heads`. */
+    GPU_OP_WKV_BONUS,  /* Of r = x, k = y and v = z, with the bonus u, on `heads`. */
+    /* One token of a recurrence, where every span has one row: an op for each RecurrenceRule
      * that has kernels. Operands and state are as in GpuScan, with key_heads = count, key_size =
      * first and value_size = width / heads. */
-    GPU_STEP_WKV6,
-    GPU_STEP_WKV7,
-    GPU_STEP_DELTA_RULE,
-} GpuStepKind;
+    GPU_OP_WKV6,
+    GPU_OP_WKV7,
+    GPU_OP_DELTA_RULE,
+} GpuOpKind;
 
-typedef struct GpuStep {
+typedef struct GpuOp {
     GpuAddress in[6], out[2], vector[2]; /* Values are given by their row 0. */
     uint32_t kind, width, heads, count, first, slot, activation;
     float scalar;
-} GpuStep;
+} GpuOp;
 
 typedef struct GpuChain {
     GpuRows rows;
     GpuMatrix table;
     GpuCache cache;
-    uint32_t slices, n_steps;
-    GpuStep steps[GPU_MAX_STEPS];
+    uint32_t slices, n_ops;
+    GpuOp ops[GPU_MAX_OPS];
 } GpuChain;
 
 /* ---- Products ---- */
@@ -172,7 +172,7 @@ typedef struct GpuRoute {
  *     sums[row][head][s]    = the sum of exp(score - highest) value
  *
  * or zeros in both if it has no keys. If first_key is not 0, it carries on from what they hold, so
- * a long context takes several launches, each of bounded work. GPU_STEP_MERGE ends it.
+ * a long context takes several launches, each of bounded work. GPU_OP_MERGE ends it.
  *
  * Head h uses the cache's head h * cache.heads / heads. On a latent cache, the score is
  * scale (query . cached key + rotated query . cached value), and what is summed is the cached key.
@@ -198,7 +198,7 @@ typedef struct GpuScan {
     GpuRows rows;
     GpuAddress in[6]; /* Those of a RecurrenceOp, in the order above. */
     GpuAddress out;
-    uint32_t kind; /* GPU_STEP_WKV6, GPU_STEP_WKV7 or GPU_STEP_DELTA_RULE. */
+    uint32_t kind; /* GPU_OP_WKV6, GPU_OP_WKV7 or GPU_OP_DELTA_RULE. */
     uint32_t heads, key_heads, key_size, value_size, slot;
 } GpuScan;
 

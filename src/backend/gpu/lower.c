@@ -201,14 +201,14 @@ void place_barriers(GpuLaunch *launches, const Access *accesses, size_t n_access
 
 /* ---- Chains ----
  *
- * Row-wise ops become steps, and a step joins the open chain wherever a workgroup would read only
+ * Row-wise ops become GpuOps. Each joins the open chain wherever a workgroup would read only
  * what it wrote itself. */
 
-/* How much of an input a step's workgroup reads. */
+/* How much of an input a chain's workgroup reads. */
 typedef enum Extent { OWN_SLICE, WHOLE_ROW, OTHER_ROWS } Extent;
 
-typedef struct Step {
-    GpuStep block;
+typedef struct ChainOp {
+    GpuOp block;
     RowSet rows;
     BufferId in[MAX_OPERANDS], out[2];
     Extent extent[MAX_OPERANDS];
@@ -218,7 +218,7 @@ typedef struct Step {
     size_t slot_floats;
     const GpuMatrix *table;
     const GpuCache *cache;
-} Step;
+} ChainOp;
 
 static size_t gcd(size_t a, size_t b)
 {
@@ -230,13 +230,13 @@ static size_t gcd(size_t a, size_t b)
     return a;
 }
 
-static bool can_join(const Lowering *l, const Step *s)
+static bool can_join(const Lowering *l, const ChainOp *s)
 {
     if (!l->open || l->open->kernel != GPU_CHAIN || !l->gpu->fuses || s->leads)
         return false;
     const GpuChain *chain = &l->open->chain;
     size_t grain = gcd(l->grain, s->grain);
-    if (l->open_rows != row_set(l, s->rows) || chain->n_steps == GPU_MAX_STEPS ||
+    if (l->open_rows != row_set(l, s->rows) || chain->n_ops == GPU_MAX_OPS ||
         grain < l->least_slices || (s->heavy && grain < s->grain) ||
         (s->table && chain->table.data) ||
         (s->cache && chain->cache.heads &&
@@ -251,7 +251,7 @@ static bool can_join(const Lowering *l, const Step *s)
     return true;
 }
 
-static void add_step(Lowering *l, Step s)
+static void add_to_chain(Lowering *l, ChainOp s)
 {
     s.grain = s.grain ? s.grain : s.block.width;
     if (!can_join(l, &s)) {
@@ -268,39 +268,39 @@ static void add_step(Lowering *l, Step s)
         s.block.in[i] = reads(l, s.in[i]);
     for (size_t i = 0; i < COUNT_OF(s.out); i++)
         s.block.out[i] = writes(l, s.out[i]);
-    bool only_reads = s.block.kind == GPU_STEP_SHIFT || s.block.kind == GPU_STEP_CONVOLVE;
+    bool only_reads = s.block.kind == GPU_OP_SHIFT || s.block.kind == GPU_OP_CONVOLVE;
     touches(l, SPACE_SLOT, s.block.slot, s.slot_floats, !only_reads);
     GpuChain *chain = &l->open->chain;
     chain->table = s.table ? *s.table : chain->table;
     chain->cache = s.cache ? *s.cache : chain->cache;
-    chain->steps[chain->n_steps++] = s.block;
+    chain->ops[chain->n_ops++] = s.block;
 }
 
-/* A step that takes the op's inputs and results in their order. */
-static Step step_for(const Lowering *l, const Op *op, GpuStepKind kind)
+/* Makes a ChainOp that takes the op's inputs and results in their order. */
+static ChainOp chain_op(const Lowering *l, const Op *op, GpuOpKind kind)
 {
-    Step s = {{.kind = kind, .width = width_of(l, op->out[0])},
-              op->rows,
-              .out = {op->out[0], op->out[1]}};
+    ChainOp s = {{.kind = kind, .width = width_of(l, op->out[0])},
+                 op->rows,
+                 .out = {op->out[0], op->out[1]}};
     memcpy(s.in, op->inputs, op_traits(op)->n_inputs * sizeof *s.in);
     return s;
 }
 
-/* The same, with the vectors u and v, for a step whose slices are whole heads. */
-static Step step_by_heads(const Lowering *l, const Op *op, GpuStepKind kind, size_t heads,
-                          const Weight *u, const Weight *v)
+/* The same, with the vectors u and v, for an op whose slices are whole heads. */
+static ChainOp op_by_heads(const Lowering *l, const Op *op, GpuOpKind kind, size_t heads,
+                           const Weight *u, const Weight *v)
 {
-    Step s = step_for(l, op, kind);
+    ChainOp s = chain_op(l, op, kind);
     s.grain = s.block.heads = (uint32_t)heads;
     s.block.vector[0] = vector_address(l, u);
     s.block.vector[1] = vector_address(l, v);
     return s;
 }
 
-static Step norm_step(const Lowering *l, const Op *op)
+static ChainOp chain_norm(const Lowering *l, const Op *op)
 {
-    GpuStepKind kind = op->kind == OP_RMS_NORM ? GPU_STEP_RMS_NORM : GPU_STEP_LAYER_NORM;
-    Step s = step_by_heads(l, op, kind, op->norm.heads, op->norm.gain, op->norm.bias);
+    GpuOpKind kind = op->kind == OP_RMS_NORM ? GPU_OP_RMS_NORM : GPU_OP_LAYER_NORM;
+    ChainOp s = op_by_heads(l, op, kind, op->norm.heads, op->norm.gain, op->norm.bias);
     s.block.count = (uint32_t)op->norm.gain->columns;
     s.block.scalar = op->norm.epsilon;
     return s;
@@ -311,10 +311,10 @@ static void lower_embed(Lowering *l, const Op *op)
     const GpuWeight *table = gpu_weight(l->gpu, op->embed.table);
     for (size_t i = 0; i < table->n_pieces; i++) {
         GpuMatrix piece = gpu_matrix(l->gpu, op->embed.table, i);
-        Step s = step_for(l, op, GPU_STEP_EMBED);
+        ChainOp s = chain_op(l, op, GPU_OP_EMBED);
         s.block.first = (uint32_t)(i * table->piece_rows);
         s.table = &piece;
-        add_step(l, s);
+        add_to_chain(l, s);
     }
 }
 
@@ -323,14 +323,14 @@ static void lower_cache_write(Lowering *l, const Op *op)
     const GpuCache *cache = &l->shard->caches[op->cache_write.cache];
     const Value halves[] = {op->cache_write.keys, op->cache_write.values};
     for (uint32_t i = 0; i < 2; i++) {
-        add_step(l, (Step){{.kind = GPU_STEP_CACHE,
-                            .width = width_of(l, halves[i]),
-                            .heads = cache->heads,
-                            .count = i},
-                           op->rows,
-                           {halves[i]},
-                           .grain = cache->heads,
-                           .cache = cache});
+        add_to_chain(l, (ChainOp){{.kind = GPU_OP_CACHE,
+                                   .width = width_of(l, halves[i]),
+                                   .heads = cache->heads,
+                                   .count = i},
+                                  op->rows,
+                                  {halves[i]},
+                                  .grain = cache->heads,
+                                  .cache = cache});
         touches(l, SPACE_CACHE, op->cache_write.cache, 1, true);
     }
 }
@@ -339,24 +339,24 @@ static void lower_cache_write(Lowering *l, const Op *op)
 static void lower_keep(Lowering *l, RowSet set, BufferId x, size_t width, size_t slot, size_t count)
 {
     if (count)
-        add_step(l, (Step){{.kind = GPU_STEP_KEEP,
-                            .width = (uint32_t)width,
-                            .count = (uint32_t)count,
-                            .slot = (uint32_t)slot},
-                           set,
-                           {x},
-                           .leads = l->shape.longest[set] > 1,
-                           .slot_floats = count * width});
+        add_to_chain(l, (ChainOp){{.kind = GPU_OP_KEEP,
+                                   .width = (uint32_t)width,
+                                   .count = (uint32_t)count,
+                                   .slot = (uint32_t)slot},
+                                  set,
+                                  {x},
+                                  .leads = l->shape.longest[set] > 1,
+                                  .slot_floats = count * width});
 }
 
-/* Adds a step that reads the op's window. */
-static void add_window_step(Lowering *l, const Op *op, Step s)
+/* Adds a ChainOp that reads the op's window. */
+static void add_with_window(Lowering *l, const Op *op, ChainOp s)
 {
     s.block.count = (uint32_t)window_rows(l->plan, op);
     s.block.slot = (uint32_t)op->slot.first;
     s.slot_floats = op->slot.count;
     s.extent[0] = l->shape.longest[ROWS_ALL] > 1 ? OTHER_ROWS : OWN_SLICE;
-    add_step(l, s);
+    add_to_chain(l, s);
 }
 
 static void keep_window(Lowering *l, const Op *op)
@@ -368,22 +368,22 @@ static void keep_window(Lowering *l, const Op *op)
 static void lower_shift(Lowering *l, const Op *op)
 {
     for (size_t i = 0; i < MAX_OPERANDS && op->out[i]; i++) {
-        Step s = step_for(l, op, GPU_STEP_SHIFT);
+        ChainOp s = chain_op(l, op, GPU_OP_SHIFT);
         s.block.vector[0] = vector_address(l, op->shift_mix.mixes[i]);
         s.out[0] = op->out[i];
         s.out[1] = NO_VALUE;
-        add_window_step(l, op, s);
+        add_with_window(l, op, s);
     }
     keep_window(l, op);
 }
 
 static void lower_convolution(Lowering *l, const Op *op)
 {
-    Step s = step_for(l, op, GPU_STEP_CONVOLVE);
+    ChainOp s = chain_op(l, op, GPU_OP_CONVOLVE);
     s.block.vector[0] = vector_address(l, op->convolve.taps);
     s.block.vector[1] = vector_address(l, op->convolve.bias);
     s.block.activation = op->convolve.activation;
-    add_window_step(l, op, s);
+    add_with_window(l, op, s);
     keep_window(l, op);
 }
 
@@ -393,7 +393,7 @@ static void lower_unkept(Lowering *l)
     const Op *shift = l->unkept;
     const ValueSource *source = &l->sources[shift->shift_mix.x];
     if (source->folded)
-        add_step(l, norm_step(l, source->producer));
+        add_to_chain(l, chain_norm(l, source->producer));
     keep_window(l, shift);
     l->unkept = NULL;
 }
@@ -402,12 +402,12 @@ static void lower_journal(Lowering *l, const Op *op)
 {
     size_t offset = op->journal;
     FOR_EACH_INPUT (x, op) {
-        add_step(l, (Step){{.kind = GPU_STEP_JOURNAL,
-                            .width = width_of(l, *x),
-                            .count = (uint32_t)l->plan->journal_floats,
-                            .slot = (uint32_t)offset},
-                           op->rows,
-                           {*x}});
+        add_to_chain(l, (ChainOp){{.kind = GPU_OP_JOURNAL,
+                                   .width = width_of(l, *x),
+                                   .count = (uint32_t)l->plan->journal_floats,
+                                   .slot = (uint32_t)offset},
+                                  op->rows,
+                                  {*x}});
         offset += width_of(l, *x);
         writes(l, l->journal);
     }
@@ -417,32 +417,32 @@ static void lower_merge(Lowering *l, const Op *op, const GpuAttend *attend, Buff
                         BufferId weights, BufferId out)
 {
     uint32_t size = attend->cache.latent ? attend->cache.key_size : attend->cache.value_size;
-    add_step(l, (Step){{.kind = GPU_STEP_MERGE,
-                        .width = attend->heads * size,
-                        .heads = attend->heads,
-                        .count = attend->n_splits},
-                       op->rows,
-                       {sums, weights},
-                       {out},
-                       .grain = attend->heads,
-                       .heavy = attend->n_splits > 1});
+    add_to_chain(l, (ChainOp){{.kind = GPU_OP_MERGE,
+                               .width = attend->heads * size,
+                               .heads = attend->heads,
+                               .count = attend->n_splits},
+                              op->rows,
+                              {sums, weights},
+                              {out},
+                              .grain = attend->heads,
+                              .heavy = attend->n_splits > 1});
 }
 
 static void lower_recurrence(Lowering *l, const Op *op)
 {
     const RecurrenceOp *r = &op->recurrence;
-    GpuStepKind kind = r->rule == RULE_WKV6   ? GPU_STEP_WKV6
-                       : r->rule == RULE_WKV7 ? GPU_STEP_WKV7
-                                              : GPU_STEP_DELTA_RULE;
+    GpuOpKind kind = r->rule == RULE_WKV6   ? GPU_OP_WKV6
+                     : r->rule == RULE_WKV7 ? GPU_OP_WKV7
+                                            : GPU_OP_DELTA_RULE;
     size_t longest = l->shape.longest[ROWS_ALL];
     if (longest == 1 && l->gpu->fuses) {
-        Step s = step_by_heads(l, op, kind, r->heads, NULL, NULL);
+        ChainOp s = op_by_heads(l, op, kind, r->heads, NULL, NULL);
         s.grain = s.block.count = (uint32_t)r->key_heads;
         s.block.first = (uint32_t)r->key_size;
         s.block.slot = (uint32_t)op->slot.first;
         s.slot_floats = op->slot.count;
         s.heavy = true;
-        add_step(l, s);
+        add_to_chain(l, s);
         return;
     }
     bool chunked = longest > 1 && longest >= l->gpu->info.chunked_from;
@@ -457,57 +457,56 @@ static void lower_recurrence(Lowering *l, const Op *op)
     l->open_work += 4 * op->slot.count * scan->rows.n_rows;
 }
 
-/* For an op that is exactly one step. */
-static Step single_step(const Lowering *l, const Op *op)
+/* Lowers an op that becomes exactly one ChainOp. */
+static ChainOp single_op(const Lowering *l, const Op *op)
 {
-    Step s;
+    ChainOp s;
     switch (op->kind) {
     case OP_RMS_NORM:
     case OP_LAYER_NORM:
-        return norm_step(l, op);
+        return chain_norm(l, op);
     case OP_BIAS:
     case OP_SCALE:
-        s = step_for(l, op, op->kind == OP_BIAS ? GPU_STEP_ADD : GPU_STEP_MULTIPLY);
+        s = chain_op(l, op, op->kind == OP_BIAS ? GPU_OP_ADD : GPU_OP_MULTIPLY);
         s.block.vector[0] = vector_address(l, op->by_vector.vector);
         return s;
     case OP_ADD:
     case OP_MULTIPLY:
-        return step_for(l, op, op->kind == OP_ADD ? GPU_STEP_ADD : GPU_STEP_MULTIPLY);
+        return chain_op(l, op, op->kind == OP_ADD ? GPU_OP_ADD : GPU_OP_MULTIPLY);
     case OP_ACTIVATE:
-        s = step_for(l, op, GPU_STEP_ACTIVATE);
+        s = chain_op(l, op, GPU_OP_ACTIVATE);
         s.block.activation = op->activate.activation;
         return s;
     case OP_LERP:
-        return step_for(l, op, GPU_STEP_LERP);
+        return chain_op(l, op, GPU_OP_LERP);
     case OP_ANGLES:
-        s = step_for(l, op, GPU_STEP_ANGLES);
+        s = chain_op(l, op, GPU_OP_ANGLES);
         s.block.vector[0] = l->turns + turns_offset(l->plan, op);
         s.block.scalar = op->angles.amplitude;
         s.grain = 1;
         return s;
     case OP_ROPE:
-        s = step_by_heads(l, op, GPU_STEP_ROPE, op->rope.heads, NULL, NULL);
+        s = op_by_heads(l, op, GPU_OP_ROPE, op->rope.heads, NULL, NULL);
         s.block.count = width_of(l, op->rope.angles) / 2;
         s.extent[1] = WHOLE_ROW;
         return s;
     case OP_COMBINE:
-        s = step_for(l, op, GPU_STEP_COMBINE);
+        s = chain_op(l, op, GPU_OP_COMBINE);
         s.block.count = width_of(l, op->combine.shares);
         s.extent[0] = s.extent[1] = WHOLE_ROW;
         return s;
     case OP_TILE_HEADS:
-        s = step_by_heads(l, op, GPU_STEP_TILE_HEADS, op->tile_heads.heads, NULL, NULL);
+        s = op_by_heads(l, op, GPU_OP_TILE_HEADS, op->tile_heads.heads, NULL, NULL);
         s.block.count = (uint32_t)op->tile_heads.key_heads;
         s.extent[0] = WHOLE_ROW;
         return s;
     case OP_RWKV7_KEYS:
-        return step_by_heads(l, op, GPU_STEP_RWKV7_KEYS, op->rwkv7_keys.heads, op->rwkv7_keys.k_k,
-                             op->rwkv7_keys.k_a);
+        return op_by_heads(l, op, GPU_OP_RWKV7_KEYS, op->rwkv7_keys.heads, op->rwkv7_keys.k_k,
+                           op->rwkv7_keys.k_a);
     case OP_WKV_BONUS:
-        return step_by_heads(l, op, GPU_STEP_WKV_BONUS, op->wkv_bonus.heads, op->wkv_bonus.bonus,
-                             NULL);
+        return op_by_heads(l, op, GPU_OP_WKV_BONUS, op->wkv_bonus.heads, op->wkv_bonus.bonus, NULL);
     default:
-        s = step_for(l, op, GPU_STEP_SELECT);
+        s = chain_op(l, op, GPU_OP_SELECT);
         s.extent[0] = OTHER_ROWS;
         return s;
     }
@@ -894,7 +893,7 @@ static void lower_op(Lowering *l, const Op *op)
     else if (op->kind == OP_CONVOLVE)
         lower_convolution(l, op);
     else
-        add_step(l, single_step(l, op));
+        add_to_chain(l, single_op(l, op));
 }
 
 /* A stage's products go last and together. The rest may then join the chain before them. */

@@ -71,7 +71,7 @@ typedef struct Lowering {
     const Shard *shard;
     Gpu *gpu;
     const Plan *plan;
-    GpuAddress turns; /* For GPU_STEP_ANGLES. */
+    GpuAddress turns; /* For GPU_OP_ANGLES. */
     StepShape shape;
     IoLayout io;
     GpuAddress host; /* The address of the I/O buffer. */
@@ -93,7 +93,7 @@ typedef struct Lowering {
     RowSet open_rows;
     size_t open_stage;
     uint64_t open_work;                 /* Multiply-adds. */
-    size_t grain, least_slices, widest; /* Of an open chain; see Step. */
+    size_t grain, least_slices, widest; /* Of an open chain; see ChainOp. */
 
     const Op *unkept; /* A folded shift that has yet to store its token. */
     Submit list;      /* The one being filled. */

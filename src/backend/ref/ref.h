@@ -5,31 +5,8 @@
 
 #include "backend/backend.h"
 
-typedef struct RefProgram {
-    Program base;
-    float *weight_row; /* Room for the widest row, decoded. */
-    double *sums;      /* Room for three of the widest value. */
-} RefProgram;
-
-static inline float *ref_row(const RefProgram *program, Value x, size_t row)
-{
-    return (float *)program_buffer(&program->base, x) + row * plan_width(program->base.plan, x);
-}
-
-/* Computes one row of an op. Rows come in order. */
-void ref_compute(const RefProgram *program, const Op *op, size_t row);
-
 double ref_activate(Activation activation, double x);
 double ref_dot(const float *a, const float *b, size_t n);
-
-/* A page of a cache holds each position's keys and then its values, as floats. */
-static inline size_t ref_entry_offset(const Cache *cache, size_t index)
-{
-    return cache->offset + index * entry_floats(cache) * sizeof(float);
-}
-
-void ref_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
-                     const float *keys, const float *values);
 
 /* The next four take plain rows, so that a replay and the mock GPU can use them too. The first two
  * compute one head of `n` numbers. */

@@ -54,16 +54,16 @@ static void note_recurrence(Dispatch *d, uint32_t kind, uint32_t key_size, uint3
 static Dispatch chain(const GpuDevice *device, const GpuChain *c)
 {
     Dispatch d = dispatch_of(device, "chain", (size_t)c->rows.n_rows * c->slices);
-    note_recurrence(&d, GPU_STEP_WKV7, LANE_KEYS, 0);
-    for (const GpuStep *step = c->steps; step < c->steps + c->n_steps; step++) {
-        d.variant.constants[CONSTANT_A] |= 1u << step->kind;
-        if (step->kind == GPU_STEP_EMBED) {
+    note_recurrence(&d, GPU_OP_WKV7, LANE_KEYS, 0);
+    for (const GpuOp *op = c->ops; op < c->ops + c->n_ops; op++) {
+        d.variant.constants[CONSTANT_A] |= 1u << op->kind;
+        if (op->kind == GPU_OP_EMBED) {
             note_type(&d, c->table.type);
-        } else if (step->kind == GPU_STEP_CACHE) {
+        } else if (op->kind == GPU_OP_CACHE) {
             d.variant.constants[CONSTANT_D] = c->cache.type;
-            note_floats(&d, step->width / step->heads);
-        } else if (step->kind >= GPU_STEP_WKV6 && step->kind <= GPU_STEP_DELTA_RULE) {
-            note_recurrence(&d, step->kind, step->first, step->width / step->heads);
+            note_floats(&d, op->width / op->heads);
+        } else if (op->kind >= GPU_OP_WKV6 && op->kind <= GPU_OP_DELTA_RULE) {
+            note_recurrence(&d, op->kind, op->first, op->width / op->heads);
         }
     }
     return d;

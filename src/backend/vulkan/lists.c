@@ -37,7 +37,7 @@ static size_t block_bytes(const GpuLaunch *launch)
     case GPU_COPY:
         return 0;
     case GPU_CHAIN:
-        return offsetof(GpuChain, steps) + launch->chain.n_steps * sizeof(GpuStep);
+        return offsetof(GpuChain, ops) + launch->chain.n_ops * sizeof(GpuOp);
     case GPU_GEMV:
         return offsetof(GpuGemv, products) + launch->gemv.n_products * sizeof(GpuProduct);
     default:

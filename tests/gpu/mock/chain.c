@@ -5,10 +5,10 @@
 
 #include <math.h>
 
-/* One step, in one workgroup. */
+/* One op, in one workgroup. */
 typedef struct Work {
     const GpuChain *chain;
-    const GpuStep *step;
+    const GpuOp *op;
     const GpuRow *info;
     const GpuSpan *span;
     size_t row, first, end; /* The numbers of its slice. */
@@ -21,20 +21,20 @@ static float *row_of(const Work *w, GpuAddress value, size_t width)
 
 static float *window_of(const Work *w)
 {
-    return floats_at(w->span->slot, w->step->slot, (size_t)w->step->count * w->step->width);
+    return floats_at(w->span->slot, w->op->slot, (size_t)w->op->count * w->op->width);
 }
 
 /* The input so many rows before this one. */
 static float earlier(const Work *w, size_t back, size_t i)
 {
-    size_t width = w->step->width, t = w->row - w->span->first_row;
-    return back <= t ? *floats_at(w->step->in[0], (w->row - back) * width + i, 1)
-                     : window_of(w)[(w->step->count + t - back) * width + i];
+    size_t width = w->op->width, t = w->row - w->span->first_row;
+    return back <= t ? *floats_at(w->op->in[0], (w->row - back) * width + i, 1)
+                     : window_of(w)[(w->op->count + t - back) * width + i];
 }
 
 static double merge(const Work *w, size_t i)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     size_t size = s->width / s->heads, at = (w->row * s->heads + i / size) * s->count;
     const float *weights = floats_at(s->in[1], 2 * at, 2 * (size_t)s->count);
     double highest = -INFINITY, sum = 0, total = 0;
@@ -50,14 +50,14 @@ static double merge(const Work *w, size_t i)
 
 static double angle(const Work *w, size_t i)
 {
-    size_t pairs = w->step->width / 2;
-    uint64_t turns = *ITEM(uint64_t, w->step->vector[0], i % pairs) * w->info->position;
-    return w->step->scalar * (i < pairs ? cos : sin)((int32_t)(turns >> 32) * M_PI / 0x1p31);
+    size_t pairs = w->op->width / 2;
+    uint64_t turns = *ITEM(uint64_t, w->op->vector[0], i % pairs) * w->info->position;
+    return w->op->scalar * (i < pairs ? cos : sin)((int32_t)(turns >> 32) * M_PI / 0x1p31);
 }
 
 static double rotate(const Work *w, size_t i)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     size_t pairs = s->count, j = i % (s->width / s->heads);
     const float *x = row_of(w, s->in[0], s->width), *y = row_of(w, s->in[1], 2 * pairs);
     return j < pairs       ? (double)x[i] * y[j] - (double)x[i + pairs] * y[pairs + j]
@@ -67,37 +67,37 @@ static double rotate(const Work *w, size_t i)
 
 static double operand(const Work *w, size_t index, size_t i)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     return s->in[index] ? row_of(w, s->in[index], s->width)[i] : *floats_at(s->vector[0], i, 1);
 }
 
 static double number(const Work *w, size_t i)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     double sum = 0;
     switch (s->kind) {
-    case GPU_STEP_SELECT:
+    case GPU_OP_SELECT:
         return *floats_at(s->in[0], (size_t)w->info->source * s->width + i, 1);
-    case GPU_STEP_ACTIVATE:
+    case GPU_OP_ACTIVATE:
         return ref_activate(s->activation, operand(w, 0, i));
-    case GPU_STEP_ADD:
+    case GPU_OP_ADD:
         return operand(w, 0, i) + operand(w, 1, i);
-    case GPU_STEP_MULTIPLY:
+    case GPU_OP_MULTIPLY:
         return operand(w, 0, i) * operand(w, 1, i);
-    case GPU_STEP_LERP:
+    case GPU_OP_LERP:
         return operand(w, 0, i) + operand(w, 2, i) * (operand(w, 1, i) - operand(w, 0, i));
-    case GPU_STEP_COMBINE:
+    case GPU_OP_COMBINE:
         for (size_t p = 0; p < s->count; p++)
             sum += (double)row_of(w, s->in[1], s->count)[p] *
                    row_of(w, s->in[0], (size_t)s->count * s->width)[p * s->width + i];
         return sum;
-    case GPU_STEP_ANGLES:
+    case GPU_OP_ANGLES:
         return angle(w, i);
-    case GPU_STEP_ROPE:
+    case GPU_OP_ROPE:
         return rotate(w, i);
-    case GPU_STEP_MERGE:
+    case GPU_OP_MERGE:
         return merge(w, i);
-    case GPU_STEP_SHIFT:
+    case GPU_OP_SHIFT:
         return !s->vector[0]
                    ? earlier(w, 1, i)
                    : operand(w, 0, i) + operand(w, 1, i) * (earlier(w, 1, i) - operand(w, 0, i));
@@ -132,23 +132,23 @@ static void store_run(const GpuCache *cache, GpuAddress run, const float *x, siz
 
 static void run_head(const Work *w, size_t head)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     size_t size = s->width / s->heads, at = head * size;
     const float *x = row_of(w, s->in[0], s->width) + at;
     float *out = row_of(w, s->out[0], s->width);
-    if (s->kind == GPU_STEP_CACHE) {
+    if (s->kind == GPU_OP_CACHE) {
         const GpuCache *cache = &w->chain->cache;
         store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
-    } else if (s->kind == GPU_STEP_TILE_HEADS) {
+    } else if (s->kind == GPU_OP_TILE_HEADS) {
         size_t source = tiled_head(head, s->heads, s->heads / s->count); /* The inverse. */
         memcpy(out + at, x - at + source * size, size * sizeof *x);
-    } else if (s->kind == GPU_STEP_RMS_NORM || s->kind == GPU_STEP_LAYER_NORM) {
+    } else if (s->kind == GPU_OP_RMS_NORM || s->kind == GPU_OP_LAYER_NORM) {
         const float *gain = floats_at(s->vector[0], at % s->count, size);
         const float *bias = floats_at(s->vector[1], at % s->count, size);
-        normalize(x, size, s->kind == GPU_STEP_LAYER_NORM, s->scalar, out + at);
+        normalize(x, size, s->kind == GPU_OP_LAYER_NORM, s->scalar, out + at);
         for (size_t i = 0; i < size; i++)
             out[at + i] = out[at + i] * gain[i] + (bias ? bias[i] : 0);
-    } else if (s->kind == GPU_STEP_RWKV7_KEYS) {
+    } else if (s->kind == GPU_OP_RWKV7_KEYS) {
         ref_rwkv7_keys(out + at, row_of(w, s->out[1], s->width) + at, x,
                        row_of(w, s->in[1], s->width) + at, floats_at(s->vector[0], at, size),
                        floats_at(s->vector[1], at, size), size);
@@ -160,7 +160,7 @@ static void run_head(const Work *w, size_t head)
 
 static void embed(const Work *w)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     if (w->info->token - s->first >= w->chain->table.rows)
         return;
     float *row = spare_floats(s->width);
@@ -169,38 +169,38 @@ static void embed(const Work *w)
            (w->end - w->first) * sizeof *row);
 }
 
-static void run_step(const Work *w)
+static void run_op(const Work *w)
 {
-    const GpuStep *s = w->step;
+    const GpuOp *s = w->op;
     size_t t = w->row - w->span->first_row, size = s->width / max_size(s->heads, 1);
     switch (s->kind) {
-    case GPU_STEP_EMBED:
+    case GPU_OP_EMBED:
         embed(w);
         break;
-    case GPU_STEP_KEEP:
+    case GPU_OP_KEEP:
         for (size_t j = 0; t + 1 == w->span->n_rows && j < s->count; j++)
             for (size_t i = w->first; i < w->end; i++)
                 window_of(w)[j * s->width + i] = earlier(w, s->count - 1 - j, i);
         break;
-    case GPU_STEP_JOURNAL:
+    case GPU_OP_JOURNAL:
         for (size_t i = w->first; t < w->span->n_journaled && i < w->end; i++)
             *floats_at(w->span->journal, t * s->count + s->slot + i, 1) = (float)operand(w, 0, i);
         break;
-    case GPU_STEP_WKV6:
-    case GPU_STEP_WKV7:
-    case GPU_STEP_DELTA_RULE:
+    case GPU_OP_WKV6:
+    case GPU_OP_WKV7:
+    case GPU_OP_DELTA_RULE:
         for (size_t i = w->first; i < w->end; i += size)
             recur(&(Scanned){s->in, s->out[0], s->kind, s->heads, s->count, s->first,
                              (uint32_t)size,
                              floats_at(w->span->slot, s->slot, (size_t)s->first * s->width)},
                   w->row, i / size);
         break;
-    case GPU_STEP_RMS_NORM:
-    case GPU_STEP_LAYER_NORM:
-    case GPU_STEP_TILE_HEADS:
-    case GPU_STEP_CACHE:
-    case GPU_STEP_RWKV7_KEYS:
-    case GPU_STEP_WKV_BONUS:
+    case GPU_OP_RMS_NORM:
+    case GPU_OP_LAYER_NORM:
+    case GPU_OP_TILE_HEADS:
+    case GPU_OP_CACHE:
+    case GPU_OP_RWKV7_KEYS:
+    case GPU_OP_WKV_BONUS:
         for (size_t i = w->first; i < w->end; i += size)
             run_head(w, i / size);
         break;
@@ -216,10 +216,10 @@ void run_chain(const GpuChain *chain)
         Work w = {chain, .info = ITEM(GpuRow, chain->rows.rows, row), .row = row};
         w.span = ITEM(GpuSpan, chain->rows.spans, w.info->span);
         for (size_t slice = chain->slices; slice-- > 0;) {
-            for (w.step = chain->steps; w.step < chain->steps + chain->n_steps; w.step++) {
-                w.first = slice * (w.step->width / chain->slices);
-                w.end = w.first + w.step->width / chain->slices;
-                run_step(&w);
+            for (w.op = chain->ops; w.op < chain->ops + chain->n_ops; w.op++) {
+                w.first = slice * (w.op->width / chain->slices);
+                w.end = w.first + w.op->width / chain->slices;
+                run_op(&w);
             }
         }
     }

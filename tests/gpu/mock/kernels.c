@@ -113,10 +113,10 @@ static void route(const GpuRoute *r)
 void recur(const Scanned *s, size_t row, size_t head)
 {
     size_t keys = (size_t)s->key_heads * s->key_size, values = (size_t)s->heads * s->value_size;
-    size_t rates = s->kind == GPU_STEP_DELTA_RULE ? s->heads : keys;
-    RecurrenceRule rule = s->kind == GPU_STEP_WKV6   ? RULE_WKV6
-                          : s->kind == GPU_STEP_WKV7 ? RULE_WKV7
-                                                     : RULE_GATED_DELTA;
+    size_t rates = s->kind == GPU_OP_DELTA_RULE ? s->heads : keys;
+    RecurrenceRule rule = s->kind == GPU_OP_WKV6   ? RULE_WKV6
+                          : s->kind == GPU_OP_WKV7 ? RULE_WKV7
+                                                   : RULE_GATED_DELTA;
     RecurrenceOp op = {.rule = rule, s->heads, s->key_heads, s->key_size, s->value_size};
     RecurrenceRow x = {
         floats_at(s->in[GPU_IN_R], row * keys, keys),

@@ -1,4 +1,4 @@
-/* GPU_CHAIN. A workgroup takes one slice of one row through the steps. */
+/* GPU_CHAIN. A workgroup takes one slice of one row through the ops. */
 #version 450
 #define SHARING coherent
 #include "base.glsl"
@@ -10,15 +10,15 @@
 #include "recurrence.glsl"
 
 PARAMETERS(GpuChain)
-layout(constant_id = CONSTANT_A) const uint KINDS = 0; /* A bit for each kind of step it has. */
+layout(constant_id = CONSTANT_A) const uint KINDS = 0; /* A bit for each kind of op it has. */
 
-GpuStep s;
+GpuOp s;
 GpuRow row;
 GpuSpan span;
 uint row_index;
-uint first, end; /* The slice's numbers, in this step. */
+uint first, end; /* The slice's numbers, in this op. */
 
-bool step_is(uint kind)
+bool op_is(uint kind)
 {
     return (KINDS >> kind & 1) != 0 && s.kind == kind;
 }
@@ -75,27 +75,27 @@ void main()
     span = Spans(PARAMS.rows.spans).at[row.span];
     uint i = 0;
     do { /* Tested last, for the reason given in attend.comp. */
-        s = PARAMS.steps[i];
+        s = PARAMS.ops[i];
         first = slice * (s.width / slices);
         end = first + s.width / slices;
-        if (step_is(GPU_STEP_EMBED))
+        if (op_is(GPU_OP_EMBED))
             embed();
-        else if (step_is(GPU_STEP_CACHE))
+        else if (op_is(GPU_OP_CACHE))
             cache();
-        else if (step_is(GPU_STEP_KEEP))
+        else if (op_is(GPU_OP_KEEP))
             keep();
-        else if (step_is(GPU_STEP_JOURNAL))
+        else if (op_is(GPU_OP_JOURNAL))
             journal();
-        else if (step_is(GPU_STEP_RMS_NORM) || step_is(GPU_STEP_LAYER_NORM))
+        else if (op_is(GPU_OP_RMS_NORM) || op_is(GPU_OP_LAYER_NORM))
             norm();
-        else if (step_is(GPU_STEP_RWKV7_KEYS))
+        else if (op_is(GPU_OP_RWKV7_KEYS))
             rwkv7_keys();
-        else if (step_is(GPU_STEP_WKV_BONUS))
+        else if (op_is(GPU_OP_WKV_BONUS))
             wkv_bonus();
-        else if (step_is(RECURRENCE))
+        else if (op_is(RECURRENCE))
             recur();
         else
             each_number();
         meet();
-    } while (++i < PARAMS.n_steps);
+    } while (++i < PARAMS.n_ops);
 }

@@ -1,4 +1,4 @@
-/* The steps of a chain that sum over a head. A team takes each head. */
+/* The ops of a chain that sum over a head. A team takes each head. */
 
 struct Head {
     uint lanes, first, size; /* The size is 0 for a team that has no head in this round. */
@@ -24,7 +24,7 @@ void norm()
     Head h;
     for (uint done = 0; next_head(done, h);) {
         vec2 n = norm_of(Floats(place(s.in_[0], row_index, s.width, h.first)), h.size,
-                         step_is(GPU_STEP_LAYER_NORM), s.scalar, h.lanes);
+                         op_is(GPU_OP_LAYER_NORM), s.scalar, h.lanes);
         EACH_OF(h, i) {
             float gain = Floats(s.vector[0]).at[i % s.count];
             float bias = s.vector[1] != 0 ? Floats(s.vector[1]).at[i % s.count] : 0;

@@ -1,4 +1,4 @@
-/* The steps of a chain in which each thread works alone. */
+/* The ops of a chain in which each thread works alone. */
 
 float x(uint i)
 {
@@ -15,7 +15,7 @@ Floats window_row(uint j)
     return Floats(place(span.slot, j, s.width, s.slot));
 }
 
-/* The input `back` rows ago, from the step or from the slot's window of `n`. */
+/* The input `back` rows ago, from the batch or from the slot's window of `n`. */
 float earlier(uint back, uint n, uint i)
 {
     uint t = row_index - span.first_row;
@@ -120,29 +120,29 @@ float convolved(uint i)
 
 float number(uint i)
 {
-    if (step_is(GPU_STEP_SELECT))
+    if (op_is(GPU_OP_SELECT))
         return Floats(place(s.in_[0], row.source, s.width, 0)).at[i];
-    if (step_is(GPU_STEP_ACTIVATE))
+    if (op_is(GPU_OP_ACTIVATE))
         return activate(s.activation, x(i));
-    if (step_is(GPU_STEP_ADD))
+    if (op_is(GPU_OP_ADD))
         return x(i) + second_operand(i);
-    if (step_is(GPU_STEP_MULTIPLY))
+    if (op_is(GPU_OP_MULTIPLY))
         return x(i) * second_operand(i);
-    if (step_is(GPU_STEP_LERP))
+    if (op_is(GPU_OP_LERP))
         return blended(x(i).xxxx, second_operand(i).xxxx, own_row(s.in_[2], s.width).at[i].xxxx).x;
-    if (step_is(GPU_STEP_TILE_HEADS))
+    if (op_is(GPU_OP_TILE_HEADS))
         return untiled(i);
-    if (step_is(GPU_STEP_COMBINE))
+    if (op_is(GPU_OP_COMBINE))
         return combined(i);
-    if (step_is(GPU_STEP_ANGLES))
+    if (op_is(GPU_OP_ANGLES))
         return angle(i);
-    if (step_is(GPU_STEP_ROPE))
+    if (op_is(GPU_OP_ROPE))
         return rope(i);
-    if (step_is(GPU_STEP_MERGE))
+    if (op_is(GPU_OP_MERGE))
         return merged(i);
-    if (step_is(GPU_STEP_SHIFT))
+    if (op_is(GPU_OP_SHIFT))
         return shifted(i);
-    return step_is(GPU_STEP_CONVOLVE) ? convolved(i) : 0;
+    return op_is(GPU_OP_CONVOLVE) ? convolved(i) : 0;
 }
 
 void each_number()

@@ -7,10 +7,10 @@
  * Value channels are independent, so a workgroup takes a strip of them. A team holds four columns
  * of the state in registers, LANE_KEYS rows to each lane. */
 
-layout(constant_id = CONSTANT_B) const uint RECURRENCE = GPU_STEP_WKV7;
+layout(constant_id = CONSTANT_B) const uint RECURRENCE = GPU_OP_WKV7;
 layout(constant_id = CONSTANT_C) const uint KEY_LANES = 8;
 
-const bool ERASES = RECURRENCE != GPU_STEP_WKV6;
+const bool ERASES = RECURRENCE != GPU_OP_WKV6;
 const uint STRIP = THREADS / KEY_LANES; /* Quads of values. */
 
 /* Four keys' part in one token. */
@@ -36,7 +36,7 @@ Terms load_terms(GpuScan s, uint row, uint head, uint quad)
 {
     Terms t = Terms(load_keyed(s, GPU_IN_R, row, head, quad), vec4(0),
                     load_keyed(s, GPU_IN_K, row, head, quad), vec4(0), vec4(0));
-    if (RECURRENCE == GPU_STEP_DELTA_RULE) {
+    if (RECURRENCE == GPU_OP_DELTA_RULE) {
         t.w = decay_of(vec4(Floats(place(s.in_[GPU_IN_LOG_DECAY], row, s.heads, head)).at[0]));
         t.probe = -t.w * t.k;
         t.k *= Floats(place(s.in_[GPU_IN_RATE], row, s.heads, head)).at[0];
@@ -44,7 +44,7 @@ Terms load_terms(GpuScan s, uint row, uint head, uint quad)
     } else {
         t.w = decay_of(load_keyed(s, GPU_IN_LOG_DECAY, row, head, quad));
     }
-    if (RECURRENCE == GPU_STEP_WKV7) {
+    if (RECURRENCE == GPU_OP_WKV7) {
         t.probe = -load_keyed(s, GPU_IN_ERASE_KEY, row, head, quad);
         t.restore = -t.probe * load_keyed(s, GPU_IN_RATE, row, head, quad);
     }
