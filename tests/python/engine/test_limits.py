@@ -313,7 +313,7 @@ def chat(**fields):
         "262144 lists": lambda: repeated("{}", 2**18),
         "4194304 values": lambda: repeated("0", 2**22 + 2),
         "nesting too deep": lambda: '{"a":' * 65,
-        "1 to 100000": lambda: chat(messages=[says("user", "")] * 100_001),
+        "at most 100000": lambda: chat(messages=[says("user", "")] * 100_001),
         "at most 4096": lambda: chat(tools=[tool()] * 4097),
         "a short name": lambda: chat(tools=[tool("f" * 1025)]),
         "256": lambda: chat(stop=["a"] * 257),
