@@ -28,7 +28,7 @@ static void warn(const Conversion *c, const gander_error *warning)
         c->options.warn(c->options.warn_user, warning->message);
 }
 
-/* The rule on names guards the files that come with weights but are not read. */
+/* Refuses to replace an input, or any file but a .gguf. The second rule guards the files that come with a model but are not read. */
 static gander_status check_replaceable(const Conversion *c, const char *path, gander_error *err)
 {
     TRY(inputs_check_spared(&c->inputs, path, err));
@@ -90,8 +90,8 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
                            err));
     TRY(gander_check_writable(path, err));
     gander_pull_options pull = {sizeof pull, c->write.progress, .prefer_cache = true};
-    const PullScreen screen = {check_config, check_outline};
-    TRY(pull_screened(name, &pull, &screen, &c->input, err));
+    const PullChecks checks = {check_config, check_outline};
+    TRY(pull_checked(name, &pull, &checks, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));

@@ -1,14 +1,12 @@
 /* `gander dummy`: a model with random weights, as a GGUF file or as a Hugging Face folder. */
 #include "base/inputs.h"
-#include "base/json.h"
+#include "base/json_write.h"
 #include "export/writer.h"
 #include "format/safetensors_save.h"
 #include "gander/export.h"
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"
 #include "text/vocabulary.h"
-
-#include <stdio.h>
 
 /* A dummy's tokenizer has a token for each byte, a few special ones, and one that reads "<N>" for
  * each further row N of the model. */
@@ -40,69 +38,35 @@ static const ByteVocabulary chatml_vocabulary = {
                      "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
 };
 
-static void put_id(TextBuffer *out, const char *before, size_t id)
-{
-    char digits[24];
-    snprintf(digits, sizeof digits, "%zu", id);
-    append_string(out, before);
-    append_string(out, digits);
-}
-
-/* As a JSON string. No text here has a control character but the newline. */
-static void put_quoted(TextBuffer *out, const char *before, Text text)
-{
-    append_string(out, before);
-    append_string(out, "\"");
-    for (const char *c = text.bytes; c < text.bytes + text.length; c++) {
-        if (*c == '"' || *c == '\\' || *c == '\n')
-            append_string(out, "\\");
-        text_buffer_append_byte(out, *c == '\n' ? 'n' : (uint8_t)*c);
-    }
-    append_string(out, "\"");
-}
-
 static void spell_token(const ByteVocabulary *v, size_t id, TextBuffer *out)
 {
-    if (id >= v->first_byte && id < v->first_byte + N_BYTES) {
+    if (id >= v->first_byte && id < v->first_byte + N_BYTES)
         spelling_write_byte_level((Text){&(char){(char)(id - v->first_byte)}, 1}, out);
-    } else if (id >= v->first_special && id < v->first_special + v->n_specials) {
+    else if (id >= v->first_special && id < v->first_special + v->n_specials)
         append_string(out, v->specials[id - v->first_special]);
-    } else {
-        put_id(out, "<", id);
-        append_string(out, ">");
-    }
+    else
+        text_buffer_printf(out, "<%zu>", id);
 }
 
-static void put_added_tokens(const ByteVocabulary *v, TextBuffer *out)
+/* Writes tokenizer.json up to its vocabulary. World takes the longest match, which that file knows as WordPiece. */
+static void put_pipeline(const ByteVocabulary *v, TextBuffer *out)
 {
-    append_string(out, "\"added_tokens\": [");
+    static const char *const byte_level_sections[] = {"pre_tokenizer", "decoder"};
+    json_printf(out, "{'version': '1.0',\n'added_tokens': [");
     for (size_t i = 0; i < v->n_specials; i++) {
-        put_id(out, i ? ",\n  {\"id\": " : "\n  {\"id\": ", v->first_special + i);
-        put_quoted(out, ", \"content\": ", text_of(v->specials[i]));
-        append_string(out, ", \"special\": true, \"normalized\": false, \"single_word\": false, "
-                           "\"lstrip\": false, \"rstrip\": false}");
+        json_separate(out);
+        json_printf(out, "\n  {'id': %zu, 'content': %s, 'special': true, 'normalized': false, "
+                    "'single_word': false, 'lstrip': false, 'rstrip': false}", v->first_special + i, v->specials[i]);
     }
     append_string(out, "],\n");
-}
-
-static void put_byte_level(const ByteVocabulary *v, const char *section, TextBuffer *out)
-{
-    put_quoted(out, "", text_of(section));
-    append_string(
-        out, ": {\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": false, ");
-    append_string(out, v->is_world ? "\"use_regex\": false},\n" : "\"use_regex\": true},\n");
-}
-
-/* World takes the longest match, which tokenizer.json knows as WordPiece. */
-static void put_model_type(const ByteVocabulary *v, TextBuffer *out)
-{
-    if (!v->is_world) {
-        append_string(out, "\"type\": \"BPE\", \"merges\": []");
-        return;
-    }
-    append_string(out, "\"type\": \"WordPiece\", \"continuing_subword_prefix\": \"\", "
-                       "\"max_input_chars_per_word\": 1000000");
-    put_quoted(out, ", \"unk_token\": ", text_of(v->specials[0]));
+    for (size_t i = 0; i < COUNT_OF(byte_level_sections); i++)
+        json_printf(out, "%s: {'type': 'ByteLevel', 'add_prefix_space': false, 'trim_offsets': false, "
+                    "'use_regex': %i},\n", byte_level_sections[i], !v->is_world);
+    if (v->is_world)
+        json_printf(out, "'model': {'type': 'WordPiece', 'continuing_subword_prefix': '', "
+                    "'max_input_chars_per_word': 1000000, 'unk_token': %s", v->specials[0]);
+    else
+        json_printf(out, "'model': {'type': 'BPE', 'merges': []");
 }
 
 static gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t rows,
@@ -112,18 +76,14 @@ static gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t r
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "vocab_size is %zu, but a byte vocabulary needs from %zu to %d; change it",
                     rows, N_BYTES + v->n_specials, MAX_TOKENS);
-    append_string(out, "{\"version\": \"1.0\",\n");
-    put_added_tokens(v, out);
-    put_byte_level(v, "pre_tokenizer", out);
-    put_byte_level(v, "decoder", out);
-    append_string(out, "\"model\": {");
-    put_model_type(v, out);
+    put_pipeline(v, out);
+    json_printf(out, ", 'vocab': {");
     TextBuffer token = {0};
     for (size_t id = 0; id < rows; id++) {
         token.length = 0;
         spell_token(v, id, &token);
-        put_quoted(out, id ? ",\n  " : ", \"vocab\": {\n  ", text_buffer_view(&token));
-        put_id(out, ": ", id);
+        json_separate(out);
+        json_printf(out, "\n  %.*s: %zu", SPAN(text_buffer_view(&token)), id);
     }
     append_string(out, "}}}\n");
     out->failed |= token.failed;
@@ -131,18 +91,7 @@ static gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t r
     return text_buffer_status(out, err);
 }
 
-static gander_status byte_vocabulary_config(const ByteVocabulary *v, TextBuffer *out,
-                                            gander_error *err)
-{
-    append_string(out, "{\n  \"tokenizer_class\": \"PreTrainedTokenizerFast\"");
-    put_quoted(out, ",\n  \"bos_token\": ", text_of(v->specials[0]));
-    put_quoted(out, ",\n  \"eos_token\": ", text_of(v->specials[0]));
-    put_quoted(out, ",\n  \"chat_template\": ", text_of(v->chat_template));
-    append_string(out, "\n}\n");
-    return text_buffer_status(out, err);
-}
-
-/* A key of config.json. A folder that has it may be replaced. */
+/* This key in config.json marks a folder as a dummy, which may be replaced. */
 #define DUMMY_MARK "gander_dummy"
 
 /* Takes over `value`, which is NULL if there was no memory for it. */
@@ -198,10 +147,10 @@ static gander_status set_ids(json_object *config, const ByteVocabulary *v, gande
 static gander_status complete(json_object *config, const Architecture *a, const ByteVocabulary *v,
                               DataType type, gander_error *err)
 {
-    static const char *const untrue[] = {"quantization_config", "quantization", "auto_map",
+    static const char *const stale[] = {"quantization_config", "quantization", "auto_map",
                                          "torch_dtype", "_name_or_path"};
-    for (size_t i = 0; i < COUNT_OF(untrue); i++)
-        json_object_object_del(config, untrue[i]);
+    for (size_t i = 0; i < COUNT_OF(stale); i++)
+        json_object_object_del(config, stale[i]);
     if (!json_member(config, "model_type"))
         TRY(set(config, "model_type", json_object_new_string(a->model_types[0].name), err));
     const char *dtype = type == TYPE_F32 ? "float32" : type == TYPE_F16 ? "float16" : "bfloat16";
@@ -311,7 +260,8 @@ static gander_status write_folder(const Manifest *manifest, const Text texts[N_T
 {
     Folder f = {path};
     gander_status status = fill(&f, manifest, texts, options, err);
-    for (size_t i = N_FILES; i-- > 0;) /* The weights first, as the likeliest to fail. */
+    /* The weights go first, as they are the likeliest to fail. */
+    for (size_t i = N_FILES; i-- > 0;)
         status = output_close(&f.files[i], status, err);
     for (size_t i = 0; status != GANDER_OK && f.was_empty && i < N_FILES; i++)
         remove(f.file_paths[i]);
@@ -340,16 +290,7 @@ const char *gander_architecture_name(size_t index)
     return architecture ? architecture->name : NULL;
 }
 
-static gander_status find_architecture(const char *name, const Architecture **out,
-                                       gander_error *err)
-{
-    gander_error why;
-    if (architecture_named(name ? name : "", out, &why) == GANDER_OK)
-        return GANDER_OK;
-    return FAIL(err, GANDER_ERROR_ARGUMENT, "%s", why.message);
-}
-
-static gander_status invent(Dummy *d, const Architecture *architecture, const char *config_path,
+static gander_status make_network(Dummy *d, const Architecture *architecture, const char *config_path,
                             gander_error *err)
 {
     /* A quantised dummy is as if converted from 16 bits, which its low-rank matrices keep. */
@@ -387,11 +328,14 @@ static gander_status save_gguf(Dummy *d, const char *path, gander_error *err)
 
 static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
 {
+    const ByteVocabulary *v = d->vocabulary;
     char *config = mem_printf("%s/config.json", path);
     gander_status status = config ? inputs_check_spared(&d->inputs, config, err) : FAIL_MEMORY(err);
     free(config);
     TRY(status);
-    TRY(byte_vocabulary_config(d->vocabulary, &d->tokenizer_config, err));
+    json_printf(&d->tokenizer_config, "{\n  'tokenizer_class': 'PreTrainedTokenizerFast',\n  'bos_token': %s,\n"
+                "  'eos_token': %s,\n  'chat_template': %s\n}\n", v->specials[0], v->specials[0], v->chat_template);
+    TRY(text_buffer_status(&d->tokenizer_config, err));
     const Text texts[N_TEXT_FILES] = {
         [TOKENIZER_FILE] = text_buffer_view(&d->tokenizer_json),
         [TOKENIZER_CONFIG_FILE] = text_buffer_view(&d->tokenizer_config),
@@ -404,7 +348,9 @@ static gander_status make(Dummy *d, const char *name, const char *path,
                           const gander_dummy_options *options, gander_error *err)
 {
     const Architecture *architecture;
-    TRY(find_architecture(name, &architecture, err));
+    gander_error why;
+    if (architecture_named(name ? name : "", &architecture, &why) != GANDER_OK)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%s", why.message);
     if (!path || !*path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the model to write has no name; give a path");
     TRY(write_options_make(&d->write, options->type ? options->type : "F32", options->threads,
@@ -415,7 +361,7 @@ static gander_status make(Dummy *d, const char *name, const char *path,
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "a folder cannot hold %s; choose F32, F16 or BF16, or end the name in .gguf",
                     d->write.mix.name);
-    TRY(invent(d, architecture, options->config, err));
+    TRY(make_network(d, architecture, options->config, err));
     TRY(manifest_make(&d->manifest, &d->network, gguf, &d->write.mix, err));
     return gguf ? save_gguf(d, path, err) : save_folder(d, path, err);
 }

@@ -1,29 +1,15 @@
-/* Writing a network to a file, for `convert` and `dummy`: manifest.c lists its tensors, stream.c
- * makes and writes their values, and gguf_file.c puts GGUF's header before them. */
+/* Writing a network to a file, for `convert` and `dummy`. */
 #ifndef EXPORT_WRITER_H
 #define EXPORT_WRITER_H
 
 #include "gander/tokenizer.h"
 #include "models/loading/mix.h"
 
-/* A weight, and where in a tensor it goes. */
-typedef struct Slice {
-    const Binding *binding;
-    View view;
-} Slice;
-
-/* A tensor with no slices is all zeros. */
-typedef struct Contents {
-    const Slice *slices[MAX_PARTS];
-    size_t n_slices;
-    size_t entry; /* The one that it holds, where each has a tensor. */
-} Contents;
-
 /* The tensors that a network has in some layout, and which weights make up each. */
 typedef struct Manifest {
     const Network *network;
     Tensor *tensors; /* Without data. */
-    Contents *contents;
+    struct Contents *contents;
     size_t count, tensors_capacity, contents_capacity;
     Arena arena;
 } Manifest;

@@ -2,7 +2,7 @@
 #ifndef FORMAT_CATALOG_H
 #define FORMAT_CATALOG_H
 
-#include "base/memory.h"
+#include "base/json.h"
 #include "format/checkpoint.h"
 
 _Static_assert(SIZE_MAX == UINT64_MAX, "sizes in files are 64 bits wide");
@@ -34,7 +34,7 @@ struct Checkpoint {
 /* Takes over `file` even if it fails. */
 gander_status catalog_add_file(Checkpoint *checkpoint, Mapping file, gander_error *err);
 
-/* Fails if so many more tensors and settings would be too many. Adding either checks that too. */
+/* Fails if that many more tensors and settings would pass the limits. */
 gander_status catalog_check_room(const Checkpoint *checkpoint, size_t n_tensors, size_t n_settings,
                                  gander_error *err);
 
@@ -62,5 +62,23 @@ gander_status tensor_set_rank(Tensor *tensor, size_t rank, gander_error *err);
 gander_status tensor_measure(Tensor *tensor, gander_error *err);
 gander_status tensor_place(Tensor *tensor, const Mapping *file, size_t start, size_t offset,
                            gander_error *err);
+
+/* Each reader adds one file's contents to a checkpoint. The caller adds the file's name to any error message. */
+
+/* A GGUF file's place among the shards of its model. A whole model has a count of 0 or 1. */
+typedef struct GgufSplit {
+    size_t index, count;
+    size_t n_tensors; /* In all shards together. */
+} GgufSplit;
+
+/* Only the first shard's settings are kept. */
+gander_status gguf_read(Checkpoint *checkpoint, const Mapping *file, GgufSplit *split,
+                        gander_error *err);
+gander_status safetensors_read(Checkpoint *checkpoint, const Mapping *file, gander_error *err);
+gander_status pytorch_read(Checkpoint *checkpoint, const Mapping *file, gander_error *err);
+
+/* Adds the leaves of a JSON object as settings, with `prefix` before each key. */
+gander_status config_read(Checkpoint *checkpoint, json_object *config, const char *prefix,
+                          gander_error *err);
 
 #endif

@@ -9,24 +9,15 @@ static const uint32_t type_ids[] = {
     [SETTING_STRING] = ID_STRING, [SETTING_LIST] = ID_LIST,
 };
 
-static void append(GgufHeader *h, const void *bytes, size_t size)
-{
-    h->failed |= !RESERVE(h->bytes, h->capacity, h->length + size);
-    if (h->failed || size == 0)
-        return;
-    memcpy(h->bytes + h->length, bytes, size);
-    h->length += size;
-}
-
 static void append_number(GgufHeader *h, uint64_t value, size_t width)
 {
-    append(h, &value, width);
+    text_buffer_add(&h->buffer, &value, width);
 }
 
 static void append_text(GgufHeader *h, const char *text, size_t length)
 {
     append_number(h, length, 8);
-    append(h, text, length);
+    text_buffer_add(&h->buffer, text, length);
 }
 
 static void append_key(GgufHeader *h, const char *key)
@@ -40,7 +31,7 @@ static void append_value(GgufHeader *h, Setting value)
     if (value.kind == SETTING_STRING)
         append_text(h, value.string, value.length);
     else if (value.kind == SETTING_REAL)
-        append(h, &(float){(float)value.real}, 4);
+        text_buffer_add(&h->buffer, &(float){(float)value.real}, 4);
     else
         append_number(h, (uint64_t)value.integer, value.kind == SETTING_BOOL ? 1 : 4);
 }
@@ -50,19 +41,19 @@ void gguf_begin_list(GgufHeader *header, const char *key, SettingKind kind)
     append_key(header, key);
     append_number(header, ID_LIST, 4);
     append_number(header, type_ids[kind], 4);
-    header->list_at = header->length;
+    header->list_at = header->buffer.length;
     append_number(header, 0, 8);
 }
 
 void gguf_add_item(GgufHeader *header, Setting item)
 {
     append_value(header, item);
-    if (header->failed)
+    if (header->buffer.failed)
         return;
     uint64_t length;
-    memcpy(&length, header->bytes + header->list_at, sizeof length);
+    memcpy(&length, header->buffer.bytes + header->list_at, sizeof length);
     length++;
-    memcpy(header->bytes + header->list_at, &length, sizeof length);
+    memcpy(header->buffer.bytes + header->list_at, &length, sizeof length);
 }
 
 void gguf_put(GgufHeader *header, const char *key, Setting value)
@@ -97,7 +88,7 @@ void gguf_put_string(GgufHeader *header, const char *key, const char *value)
 void gguf_copy(GgufHeader *header, const NamedSetting *setting)
 {
     append_key(header, setting->key);
-    append(header, setting->encoded, setting->encoded_size);
+    text_buffer_add(&header->buffer, setting->encoded, setting->encoded_size);
 }
 
 static void append_tensor(GgufHeader *h, const Tensor *tensor, size_t offset)
@@ -122,10 +113,9 @@ gander_status gguf_write_header(GgufHeader *header, const Tensor *tensors, size_
         append_tensor(header, &tensors[i], offset);
         offset += round_up(tensors[i].size, GGUF_ALIGNMENT);
     }
-    for (size_t at = sizeof start + header->length; at % GGUF_ALIGNMENT; at++)
+    for (size_t at = sizeof start + header->buffer.length; at % GGUF_ALIGNMENT; at++)
         append_number(header, 0, 1);
-    if (header->failed)
-        return FAIL_MEMORY(err);
+    TRY(text_buffer_status(&header->buffer, err));
     TRY(output_write(file, &start, sizeof start, err));
-    return output_write(file, header->bytes, header->length, err);
+    return output_write(file, header->buffer.bytes, header->buffer.length, err);
 }

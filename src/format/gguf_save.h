@@ -3,16 +3,15 @@
 #define FORMAT_GGUF_SAVE_H
 
 #include "format/catalog.h"
+#include "base/buffer.h"
 
 enum { GGUF_ALIGNMENT = 32 }; /* Each tensor's data is padded to this. */
 
-/* A zeroed GgufHeader is empty; its `bytes` are released with free(). Running out of memory is
- * sticky, and is reported when it is written. */
+/* A zeroed GgufHeader is empty. The caller frees its buffer. */
 typedef struct GgufHeader {
-    uint8_t *bytes;
-    size_t length, capacity, n_keys;
+    TextBuffer buffer;
+    size_t n_keys;
     size_t list_at; /* Where the newest list's length is. */
-    bool failed;
 } GgufHeader;
 
 /* Numbers take the types that llama.cpp insists on: U32 and F32, and I32 within a list. A list's

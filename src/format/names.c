@@ -1,8 +1,9 @@
 #include "format/names.h"
 
-#include "format/companions.h"
-
+#include <ctype.h>
 #include <string.h>
+
+const char *const usual_weights[] = {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
 bool names_weights(const char *path)
 {
@@ -13,9 +14,9 @@ bool names_weights(const char *path)
     return false;
 }
 
-const char *folder_of(Arena *arena, const char *path)
+bool could_be_model(const char *path)
 {
-    return arena_take(arena, path_folder(path));
+    return names_weights(path) && !path_has_suffix(path, ".bin");
 }
 
 /* Reads `separator` and a number that together end at *end, and moves *end to their start. */
@@ -60,6 +61,111 @@ const char *shard_index_path(Arena *arena, const ShardName *shard)
     return arena_take(arena, mem_printf("%s%s" INDEX_SUFFIX, stem, extension));
 }
 
+/* ---- Companions ---- */
+
+/* No model's name begins with one of these, though it may have them further on. */
+static const char *const PREFIXES[] = {"mtp",     "dflash",    "dspark", "eagle3",
+                                       "imatrix", "projector", "adapter"};
+
+/* These words may mark a companion, but may also be part of a model's name. */
+static const char *const WORDS[] = {
+    "mtp",    "fastmtp", "nextn",      "dflash",    "dspark",    "eagle", "medusa",
+    "draft",  "drafter", "speculator", "assistant", "head",      "lora",  "adapter",
+    "vision", "visual",  "audio",      "encoder",   "projector", "vit",   "clip"};
+
+/* Whether `word`, and perhaps a version's digits, make up a whole word at `at`. */
+static bool is_word_at(const char *at, const char *word)
+{
+    size_t length = strlen(word);
+    if (!caseless_starts_with(at, word))
+        return false;
+    return !isalpha((unsigned char)at[length + strspn(at + length, "0123456789")]);
+}
+
+static bool has_word(const char *text, const char *word)
+{
+    for (const char *at = text; *at; at++)
+        if ((at == text || !isalnum((unsigned char)at[-1])) && is_word_at(at, word))
+            return true;
+    return false;
+}
+
+/* A model that was quantised with an importance matrix often has "imatrix" in its name too, but it also names its type. */
+static bool is_importance_matrix(const char *name)
+{
+    bool is_quantised = has_word(name, "q") || has_word(name, "iq");
+    return caseless_find(name, "imatrix.gguf") || (has_word(name, "imatrix") && !is_quantised);
+}
+
+bool is_companion(const char *path)
+{
+    const char *name = path_file_name(path);
+    for (size_t i = 0; i < COUNT_OF(PREFIXES); i++)
+        if (is_word_at(name, PREFIXES[i]))
+            return true;
+    return caseless_find(name, "mmproj") || is_importance_matrix(name);
+}
+
+static unsigned companion_words(const char *path)
+{
+    unsigned bits = 0;
+    for (size_t i = 0; i < COUNT_OF(WORDS); i++)
+        bits |= (unsigned)has_word(path, WORDS[i]) << i;
+    return bits;
+}
+
+/* The bits for each weight of the last type that a path names, such as 4 for "goose-IQ4_XS.gguf". It is 16 if the path names none. */
+static unsigned nominal_bits(const char *path)
+{
+    static const char *const types[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
+    unsigned long bits = 0;
+    for (const char *at = path; *at; at++) {
+        if (at > path && isalnum((unsigned char)at[-1]))
+            continue;
+        for (size_t i = 0; i < COUNT_OF(types); i++)
+            if (is_word_at(at, types[i]) && isdigit((unsigned char)at[strlen(types[i])]))
+                bits = strtoul(at + strlen(types[i]), NULL, 10);
+    }
+    return bits && bits <= 32 ? (unsigned)bits : 16;
+}
+
+static Verdict verdict_beside(const Candidate *c, const Candidate *other)
+{
+    /* Scales add about half a bit. A wider type may hold tensors of a narrower one, and so need not
+     * be larger. */
+    double widening = (c->bits + 0.5) / (other->bits + 0.5);
+    double expected = (double)other->size * widening, size = (double)c->size;
+    double least = widening < 1 ? expected : (double)other->size;
+    /* One model's mixes differ in size too. So if both names have the same words, a file must be much smaller to count as a companion. */
+    if (size < least * (c->words == other->words ? 0.5 : 0.75))
+        return VERDICT_COMPANION;
+    /* A word such as "draft" counts against a file only if the other file's name lacks it. */
+    bool is_plainer = c->words != other->words && !(other->words & ~c->words);
+    if (!is_plainer)
+        return VERDICT_MODEL;
+    return size > 0.75 * expected && size < 1.35 * expected ? VERDICT_DOUBTFUL : VERDICT_COMPANION;
+}
+
+void judge_candidates(Candidate *candidates, size_t count, const char *asked)
+{
+    unsigned excused = asked ? companion_words(asked) : 0;
+    for (size_t i = 0; i < count; i++) {
+        Candidate *c = &candidates[i];
+        c->verdict = is_companion(c->path) ? VERDICT_COMPANION : VERDICT_MODEL;
+        c->words = companion_words(c->path) & ~excused;
+        c->bits = c->verdict == VERDICT_MODEL ? nominal_bits(c->path) : 0;
+    }
+    for (size_t i = 0; i < count; i++) {
+        Candidate *c = &candidates[i];
+        for (size_t k = 0; k < count && c->words && c->verdict != VERDICT_COMPANION; k++) {
+            Verdict verdict = candidates[k].bits ? verdict_beside(c, &candidates[k]) : c->verdict;
+            c->verdict = verdict < c->verdict ? verdict : c->verdict;
+        }
+    }
+}
+
+/* ---- Finding the model in a folder ---- */
+
 static bool are_shards_of_one_model(const char *a, const char *b)
 {
     ShardName x, y;
@@ -68,18 +174,13 @@ static bool are_shards_of_one_model(const char *a, const char *b)
            strcmp(x.extension, y.extension) == 0;
 }
 
-static bool could_be_model(const char *name)
-{
-    return name[0] != '.' && names_weights(name) && !path_has_suffix(name, ".bin");
-}
-
 /* Fills `out` with the files of weights among `entries`. A set of shards counts once. Returns how
  * many there are. */
 static size_t gather(const FolderEntry *entries, Candidate *out)
 {
     size_t count = 0;
     for (const FolderEntry *entry = entries; entry->name; entry++) {
-        if (!could_be_model(entry->name))
+        if (entry->name[0] == '.' || !could_be_model(entry->name))
             continue;
         if (count == 0 || !are_shards_of_one_model(out[count - 1].path, entry->name))
             out[count++] = (Candidate){entry->name};
@@ -125,10 +226,8 @@ static gander_status choose(Arena *arena, const FolderEntry *entries, const char
 gander_status folder_find_model(Arena *arena, const char *folder, const char **out,
                                 gander_error *err)
 {
-    static const char *const usual[] = {"model.safetensors", "model.safetensors.index.json",
-                                        "pytorch_model.bin", "pytorch_model.bin.index.json"};
-    for (size_t i = 0; i < COUNT_OF(usual); i++) {
-        *out = path_in(arena, folder, usual[i]);
+    for (size_t i = 0; i < COUNT_OF(usual_weights); i++) {
+        *out = path_in(arena, folder, usual_weights[i]);
         if (!*out)
             return FAIL_MEMORY(err);
         if (path_exists(*out))

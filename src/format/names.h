@@ -1,5 +1,4 @@
-/* What a model's files are called. These work on names alone and never resolve a link, because in
- * a hub cache a file's neighbours are beside the link and not beside its target. */
+/* What a model's files are called. These functions work on names alone and never resolve a link, because in a hub cache a file's neighbours are beside the link and not beside its target. */
 #ifndef FORMAT_NAMES_H
 #define FORMAT_NAMES_H
 
@@ -9,6 +8,12 @@
 
 /* Whether `path` ends as a file of weights does. */
 bool names_weights(const char *path);
+
+/* The same, but for .bin, which many files of other kinds end in too. */
+bool could_be_model(const char *path);
+
+/* The names that transformers gives to weights, best first. */
+extern const char *const usual_weights[4];
 
 /* The parts of a path like "folder/model-00002-of-00003.gguf". */
 typedef struct ShardName {
@@ -23,10 +28,35 @@ bool shard_name_parse(const char *path, ShardName *out);
 /* These make paths in `arena`, and return NULL when out of memory. */
 const char *shard_path(Arena *arena, const ShardName *shard, size_t number);
 const char *shard_index_path(Arena *arena, const ShardName *shard);
-const char *folder_of(Arena *arena, const char *path);
 
 /* The path of the model, or of its index or one of its shards, in a folder. */
 gander_status folder_find_model(Arena *arena, const char *folder, const char **out,
                                 gander_error *err);
+
+/* A companion is a file that is published beside a model, in its format, but is no model: a draft head, vision projector, importance matrix or adapter. Until one is opened, only its name and size give it away. */
+
+/* Whether the file's name leaves no doubt, as "mmproj-F16.gguf" and "mtp-goose.gguf" do. */
+bool is_companion(const char *path);
+
+typedef enum Verdict {
+    VERDICT_COMPANION,
+    VERDICT_DOUBTFUL, /* Its name suggests a companion, but it is as large as a model. */
+    VERDICT_MODEL,
+} Verdict;
+
+typedef struct Candidate {
+    const char *path;
+    uint64_t size; /* Of all its parts. */
+    Verdict verdict;
+    unsigned words, bits; /* For judge_candidates(). A sure companion has 0 bits. */
+} Candidate;
+
+/* Gives each candidate a verdict by comparing it with the others. "goose-MTP-Q8_0.gguf" is a draft head beside "goose-Q8_0.gguf", but a model among others of its size that all say "MTP". Words that occur in `asked`, which may be NULL, are ignored. */
+void judge_candidates(Candidate *candidates, size_t count, const char *asked);
+
+/* The advice for a place that holds only companions. */
+#define ONLY_COMPANIONS                                                                         \
+    "a draft head, projector, importance matrix or adapter, which is no model by itself; name " \
+    "the model that it belongs to, or one that the adapter is merged into"
 
 #endif

@@ -1,9 +1,114 @@
 /* Opening a checkpoint: gathering its files, and handing each to its reader. */
+#include "format/catalog.h"
+#include "base/utf8.h"
 #include "format/cursor.h"
 #include "format/names.h"
-#include "format/readers.h"
 
 #include <string.h>
+
+/* A file's format is told from its first bytes. Its name may mislead: the blobs of a hub cache have no suffix, and a failed download has the right one. */
+
+static bool has_at(const Mapping *bytes, size_t offset, const char *text)
+{
+    size_t length = strlen(text);
+    return offset + length <= bytes->size && memcmp(bytes->data + offset, text, length) == 0;
+}
+
+static bool is_web_page(const Mapping *bytes)
+{
+    static const char *const openings[] = {"<!doctype html", "<html", "<head", "<?xml"};
+    size_t at = has_at(bytes, 0, "\xef\xbb\xbf") ? 3 : 0;
+    while (at < bytes->size && bytes->data[at] && strchr(" \t\r\n", bytes->data[at]))
+        at++;
+    for (size_t i = 0; i < COUNT_OF(openings); i++) {
+        size_t length = strlen(openings[i]);
+        if (length <= bytes->size - at &&
+            caseless_starts_with((const char *)bytes->data + at, openings[i]))
+            return true;
+    }
+    return false;
+}
+
+gander_status check_download(const Mapping *bytes, const char *name, gander_error *err)
+{
+    if (bytes->size == 0)
+        return FAIL_MISWRITTEN(err, "%s: the file is empty", name);
+    if (has_at(bytes, 0, "version https://git-lfs"))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: this is a Git LFS pointer, not the file itself; run `git lfs pull`, or "
+                    "give gander the model's hub name",
+                    name);
+    if (is_web_page(bytes))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "%s: this is an HTML page, not the file itself; use the page's download link, "
+                    "or give gander the model's hub name",
+                    name);
+    return GANDER_OK;
+}
+
+/* The format has no magic number: it begins with a 64-bit length, then that much JSON. */
+static bool is_safetensors(const Mapping *bytes)
+{
+    return has_at(bytes, 8, "{") && memcmp(bytes->data + 4, "\0\0\0\0", 4) == 0;
+}
+
+bool recognise_container(const Mapping *bytes, Container *out)
+{
+    if (has_at(bytes, 0, "GGUF"))
+        *out = CONTAINER_GGUF;
+    else if (has_at(bytes, 0, "PK\3\4"))
+        *out = CONTAINER_PYTORCH;
+    else if (is_safetensors(bytes))
+        *out = CONTAINER_SAFETENSORS;
+    else
+        return false;
+    return true;
+}
+
+/* A pickled magic number, which from protocol 4 on comes after a frame header. */
+static bool is_legacy_pytorch(const Mapping *bytes)
+{
+    const char *magic = "\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+    return has_at(bytes, 2, magic) || has_at(bytes, 11, magic);
+}
+
+static bool is_legacy_ggml(const Mapping *bytes)
+{
+    return has_at(bytes, 0, "lmgg") || has_at(bytes, 0, "fmgg") || has_at(bytes, 0, "tjgg");
+}
+
+/* Whether the file is probably text. UTF-8 has no NUL, and UTF-16 begins with a byte order mark. */
+static bool looks_like_text(const Mapping *bytes)
+{
+    return has_at(bytes, 0, "\xff\xfe") || !memchr(bytes->data, '\0', min_size(bytes->size, 4096));
+}
+
+/* Tells the container from a file's first bytes, or else explains what the file is. */
+static gander_status detect_container(const Mapping *file, const char *name, Container *out,
+                               gander_error *err)
+{
+    if (recognise_container(file, out))
+        return GANDER_OK;
+    if (file->size == 0 && names_weights(name))
+        return FAIL_DAMAGED(err, "%s: the file is empty", name);
+    TRY(check_download(file, name, err));
+    if (is_legacy_pytorch(file))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "%s: this is PyTorch's legacy format, from before version 1.6; load it and "
+                    "save it again with a current PyTorch",
+                    name);
+    if (is_legacy_ggml(file))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "%s: this is a GGML file, the format before GGUF; use the model's GGUF file or "
+                    "its original weights",
+                    name);
+    return FAIL(err, GANDER_ERROR_FORMAT,
+                "%s: this is not a GGUF, safetensors or PyTorch file; name the model's weights or "
+                "their folder%s",
+                name, looks_like_text(file) ? "" : ", or download it again");
+}
+
+/* ---- Gathering the files ---- */
 
 /* Takes over `file`. `split` is filled in if it is GGUF. */
 static gander_status add_mapping(Checkpoint *checkpoint, Mapping file, const char *name,
@@ -20,7 +125,7 @@ static gander_status add_mapping(Checkpoint *checkpoint, Mapping file, const cha
                            : container == CONTAINER_PYTORCH
                                ? pytorch_read(checkpoint, &file, err)
                                : safetensors_read(checkpoint, &file, err);
-    /* What was read has been copied, and the system maps whole runs of pages around it. */
+    /* The header has been copied, so the pages that the system mapped around it are released. */
     file_release(&file, file.data, file.size);
     return error_at(err, status, name);
 }
@@ -104,10 +209,11 @@ static gander_status add_listed_shards(Checkpoint *checkpoint, const char *index
     return GANDER_OK;
 }
 
-/* A missing file leaves *out NULL. */
-static gander_status read_json(const char *path, json_object **out, gander_error *err)
+gander_status read_optional_json(const char *path, bool must_be_utf8, json_object **out, gander_error *err)
 {
     *out = NULL;
+    if (!path)
+        return FAIL_MEMORY(err);
     if (!path_exists(path))
         return GANDER_OK;
     Mapping file;
@@ -115,6 +221,8 @@ static gander_status read_json(const char *path, json_object **out, gander_error
     gander_status status = check_download(&file, path, err);
     if (status == GANDER_OK)
         status = json_parse(file.data, file.size, path, out, err);
+    if (status == GANDER_OK && must_be_utf8)
+        status = utf8_check((Text){(const char *)file.data, file.size}, path, err);
     file_unmap(&file);
     return status;
 }
@@ -122,7 +230,7 @@ static gander_status read_json(const char *path, json_object **out, gander_error
 static gander_status add_index(Checkpoint *checkpoint, const char *path, gander_error *err)
 {
     json_object *index;
-    TRY(read_json(path, &index, err));
+    TRY(read_optional_json(path, false, &index, err));
     if (!index)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "%s: this index of the model's shards is missing; download it", path);
@@ -165,10 +273,8 @@ static gander_status add_config_file(Checkpoint *checkpoint, const char *name, c
                                      gander_error *err)
 {
     const char *path = path_in(&checkpoint->arena, checkpoint->folder, name);
-    if (!path)
-        return FAIL_MEMORY(err);
     json_object *config;
-    TRY(read_json(path, &config, err));
+    TRY(read_optional_json(path, false, &config, err));
     TRY(add_config(checkpoint, config, path, prefix, err));
     return error_at(err, catalog_sort(checkpoint, err), path);
 }
@@ -177,7 +283,7 @@ static gander_status add_config_file(Checkpoint *checkpoint, const char *name, c
 static gander_status add_settings(Checkpoint *checkpoint, const char *weights, gander_error *err)
 {
     TRY(error_at(err, catalog_sort(checkpoint, err), weights));
-    /* GGUF has its own, and these come without, so a config.json beside them is another model's. */
+    /* GGUF has its own settings, and .pth and .st files come with none. So a config.json beside any of them belongs to another model. */
     if (checkpoint->container == CONTAINER_GGUF || path_has_suffix(weights, ".pth") ||
         path_has_suffix(weights, ".st"))
         return GANDER_OK;
@@ -191,7 +297,7 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
         checkpoint->folder = checkpoint->name;
         TRY(folder_find_model(&checkpoint->arena, checkpoint->folder, &path, err));
     } else {
-        checkpoint->folder = folder_of(&checkpoint->arena, path);
+        checkpoint->folder = arena_take(&checkpoint->arena, path_folder(path));
         if (!checkpoint->folder)
             return FAIL_MEMORY(err);
     }
@@ -203,7 +309,7 @@ static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Out
                                    size_t count, gander_error *err)
 {
     checkpoint->container = CONTAINER_SAFETENSORS;
-    checkpoint->folder = folder_of(&checkpoint->arena, path);
+    checkpoint->folder = arena_take(&checkpoint->arena, path_folder(path));
     if (!checkpoint->folder)
         return FAIL_MEMORY(err);
     for (Outline *outline = outlines; count-- > 0; outline++) {

@@ -2,14 +2,11 @@
 
 #if GANDER_HUB
 
-#include "base/file.h"
 #include "base/machine.h"
-#include "base/memory.h"
 
 #include <curl/curl.h>
 #include <inttypes.h>
-#include <stdio.h>
-#include <string.h>
+#include <openssl/evp.h>
 
 enum { MAX_REDIRECTS = 10 };
 
@@ -44,7 +41,7 @@ static gander_status find_origin(const char *url, const char *source, Origin out
         code = curl_url_get(parts, CURLUPART_HOST, &host, 0);
     if (code == CURLUE_OK)
         code = curl_url_get(parts, CURLUPART_PORT, &port, CURLU_NO_DEFAULT_PORT);
-    bool sound = (code == CURLUE_OK || code == CURLUE_NO_PORT) && scheme &&
+    bool is_valid = (code == CURLUE_OK || code == CURLUE_NO_PORT) && scheme &&
                  (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
                  (size_t)snprintf(out, sizeof(Origin), "%s://%s%s%s", scheme, host, port ? ":" : "",
                                   port ? port : "") < sizeof(Origin);
@@ -54,7 +51,7 @@ static gander_status find_origin(const char *url, const char *source, Origin out
     curl_url_cleanup(parts);
     if (code == CURLUE_OUT_OF_MEMORY)
         return FAIL_MEMORY(err);
-    if (!sound)
+    if (!is_valid)
         return FAIL(err, GANDER_ERROR_NETWORK,
                     "%s gives no http:// or https:// address; set HF_ENDPOINT to a working hub",
                     source);
@@ -130,7 +127,8 @@ static size_t on_body(char *bytes, size_t one, size_t size, void *user)
     long status = 0;
     curl_easy_getinfo(transfer->http->curl, CURLINFO_RESPONSE_CODE, &status);
     if (status != 200 && status != 206)
-        return one * size; /* Dropped, and counted as silence, so an endless error page ends. */
+        /* An error page is dropped and counts as silence, so that an endless one times out. */
+        return one * size;
     if (!transfer->body_started && status == 200)
         body->received = 0;
     transfer->body_started = true;
@@ -161,9 +159,8 @@ static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_
     return transfer->status != GANDER_OK || transfer->stalled;
 }
 
-/* NULL leaves the choice to libcurl. But a wheel's libcurl was built for another system, and may
- * look where this one keeps nothing. */
-static const char *authorities_file(const HubSettings *settings)
+/* The file of certificate authorities, or NULL for libcurl's default. A wheel's libcurl was built for another system, so its default may not exist here. */
+static const char *certificates_file(const HubSettings *settings)
 {
     static const char *const places[] = {"/etc/ssl/certs/ca-certificates.crt",
                                          "/etc/pki/tls/certs/ca-bundle.crt",
@@ -177,7 +174,7 @@ static const char *authorities_file(const HubSettings *settings)
     return NULL;
 }
 
-/* Whether every option was taken. They fail only for want of memory. */
+/* Returns false if there is no memory for an option. */
 static bool set_options(Transfer *transfer, const char *url)
 {
     CURL *curl = transfer->http->curl;
@@ -189,7 +186,7 @@ static bool set_options(Transfer *transfer, const char *url)
     else if (body && body->total > 0 && body->received > 0)
         snprintf(range, sizeof range, "%" PRIu64 "-", body->received);
     bool sign = transfer->reply->from_hub && settings->token[0] && !transfer->request->anonymous;
-    const char *ca_file = authorities_file(settings);
+    const char *ca_file = certificates_file(settings);
 
     curl_easy_reset(curl);
 #define SET(option, value) (curl_easy_setopt(curl, CURLOPT_##option, value) == CURLE_OK)
@@ -226,9 +223,9 @@ static gander_status exchange(Http *http, const Request *request, const char *ur
     if (code == CURLE_OK || transfer.has_enough)
         curl_easy_getinfo(http->curl, CURLINFO_RESPONSE_CODE, &reply->status);
     else if (transfer.stalled)
-        snprintf(reply->breakdown, sizeof reply->breakdown, "silent for %g s", request->timeout);
+        snprintf(reply->failure, sizeof reply->failure, "silent for %g s", request->timeout);
     else
-        snprintf(reply->breakdown, sizeof reply->breakdown, "%s", curl_easy_strerror(code));
+        snprintf(reply->failure, sizeof reply->failure, "%s", curl_easy_strerror(code));
     if (reply->status == 200 && !reply->file.etag[0])
         memcpy(reply->file.etag, transfer.own.etag, sizeof reply->file.etag);
     if (reply->status == 200 && !reply->file.size[0])
@@ -236,13 +233,13 @@ static gander_status exchange(Http *http, const Request *request, const char *ur
     return GANDER_OK;
 }
 
-/* Redirects are followed here, so that each server is judged before it is sent the token. */
+/* gander follows redirects itself, so that only the hub is ever sent the token. */
 gander_status http_send(Http *http, const Request *request, Reply *reply, gander_error *err)
 {
     *reply = (Reply){0};
     TRY(exchange(http, request, request->url, reply, err));
     for (int redirects = 0; reply->status / 100 == 3; redirects++) {
-        /* The headers are all here, and storage may take nothing but a GET at a signed address. */
+        /* The redirect has every header that is needed, and a signed address may refuse a HEAD request. */
         if (!request->body && reply->file.etag[0] && reply->file.size[0]) {
             reply->status = 200;
             break;
@@ -287,6 +284,91 @@ void http_close(Http *http)
     curl_easy_cleanup(http->curl);
     curl_global_cleanup();
     free(http);
+}
+
+enum { PIECE = 1 << 20 };
+
+static bool digest_begin(EVP_MD_CTX *digest, const RepoFile *file)
+{
+    if (file->sha256)
+        return EVP_DigestInit_ex(digest, EVP_sha256(), NULL);
+    char header[32]; /* Git hashes this, with its NUL, before the content. */
+    snprintf(header, sizeof header, "blob %" PRIu64, file->size);
+    return EVP_DigestInit_ex(digest, EVP_sha1(), NULL) &&
+           EVP_DigestUpdate(digest, header, strlen(header) + 1);
+}
+
+static bool digest_finish(EVP_MD_CTX *digest, char hash[SHA256_DIGITS + 1])
+{
+    unsigned char bytes[EVP_MAX_MD_SIZE];
+    unsigned size = 0;
+    if (!EVP_DigestFinal_ex(digest, bytes, &size))
+        return false;
+    for (size_t i = 0; i < size; i++)
+        snprintf(hash + 2 * i, 3, "%02x", bytes[i]);
+    return true;
+}
+
+gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
+                           const gander_progress *progress, bool *matches, gander_error *err)
+{
+    Path task;
+    TRY(path_format(task, err, "checking %s", path_file_name(file->path)));
+    EVP_MD_CTX *digest = EVP_MD_CTX_new();
+    void *piece = malloc(PIECE);
+    gander_status status = digest && piece && digest_begin(digest, file) ? GANDER_OK : FAIL_MEMORY(err);
+    rewind(stream);
+    for (uint64_t done = 0; status == GANDER_OK && !feof(stream);) {
+        size_t size = fread(piece, 1, PIECE, stream);
+        done += size;
+        if (ferror(stream))
+            status = FAIL_ERRNO(err, "read", path);
+        else if (!EVP_DigestUpdate(digest, piece, size))
+            status = FAIL_MEMORY(err);
+        else if (file->size > PIECE)
+            status = progress_report(progress, task, done, file->size, err);
+    }
+    char hash[SHA256_DIGITS + 1] = "";
+    if (status == GANDER_OK && !digest_finish(digest, hash))
+        status = FAIL_MEMORY(err);
+    *matches = strcmp(hash, blob_name(file)) == 0;
+    free(piece);
+    EVP_MD_CTX_free(digest);
+    return status;
+}
+
+#else /* Without libcurl and OpenSSL, the hub is always out of reach, but the cache still serves. */
+
+static gander_status refuse(gander_error *err)
+{
+    return FAIL(err, GANDER_ERROR_NETWORK,
+                "this build cannot download; give a local path, or build with -DGANDER_HUB=ON");
+}
+
+gander_status http_open(const HubSettings *settings, const gander_progress *progress, Http **out,
+                        gander_error *err)
+{
+    (void)settings, (void)progress;
+    *out = NULL;
+    return refuse(err);
+}
+
+void http_close(Http *http)
+{
+    (void)http;
+}
+
+gander_status http_send(Http *http, const Request *request, Reply *reply, gander_error *err)
+{
+    (void)http, (void)request, (void)reply;
+    return refuse(err);
+}
+
+gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
+                           const gander_progress *progress, bool *matches, gander_error *err)
+{
+    (void)stream, (void)path, (void)file, (void)progress, (void)matches;
+    return refuse(err);
 }
 
 #endif

@@ -3,13 +3,48 @@
  *     OWNER/MODEL[@REVISION][:TAG | /PATH]
  *     OWNER/MODEL/(tree | blob | resolve | raw | commit)/REVISION[/PATH]
  */
+#include "base/file.h"
 #include "hub/name.h"
 
-#include "base/file.h"
-
 #include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+gander_status path_format(Path out, gander_error *err, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(out, sizeof(Path), format, arguments);
+    va_end(arguments);
+    if (length < 0 || (size_t)length >= sizeof(Path))
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "%.80s... is too long; use a shorter name", out);
+    return GANDER_OK;
+}
+
+bool path_stays_inside(const char *path)
+{
+    while (path) {
+        size_t length = strcspn(path, "/");
+        if (length <= 2 && strspn(path, ".") == length)
+            return false;
+        if (!path[length])
+            return true;
+        path += length + 1;
+    }
+    return false;
+}
+
+bool is_hash(const char *text, size_t n_digits)
+{
+    return text && strspn(text, "0123456789abcdef") == n_digits && !text[n_digits];
+}
+
+/* The forms are, after an optional address of the hub:
+ *
+ *     OWNER/MODEL[@REVISION][:TAG | /PATH]
+ *     OWNER/MODEL/(tree | blob | resolve | raw | commit)/REVISION[/PATH] */
 
 #define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 
@@ -190,12 +225,12 @@ gander_status hub_name_parse(const char *text, const char *endpoint, HubName *ou
                     "this address is not on the hub; download the file and give its path, or set "
                     "HF_ENDPOINT if the site is a mirror of the hub");
     }
-    bool sound = parse(rest, is_link, out) && path_stays_inside(out->revision);
-    if (!sound && (is_link || is_uri))
+    bool is_valid = parse(rest, is_link, out) && path_stays_inside(out->revision);
+    if (!is_valid && (is_link || is_uri))
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "this address names no model; give that of a model's page or file, or a hub "
                     "name such as org/repo");
-    if (!sound || (!is_link && !is_uri && looks_like_a_path(out)))
+    if (!is_valid || (!is_link && !is_uri && looks_like_a_path(out)))
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "no such file or folder; check the path, or give a hub name such as org/repo");
     return GANDER_OK;

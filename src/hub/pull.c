@@ -1,30 +1,131 @@
-/* From a name to a path: what the cache can give, and then whether the hub has better. */
+/* From a name to a path. The cache is tried first, and then the hub is asked for anything newer. */
 #include "hub/pull.h"
-
-#include "base/file.h"
-#include "hub/choose.h"
-#include "hub/preview.h"
+#include "hub/snapshot.h"
 
 #include <string.h>
 
+/* ---- Checking a model before its download ---- */
+
+/* Keeps only the failures that are certainly the model's fault. Any other may come from a server that ignores ranges, and if it is real, the download or the load will meet it again. */
+static gander_status only_certain_failure(gander_status status, bool has_headers)
+{
+    bool is_unfit =
+        has_headers && (status == GANDER_ERROR_FORMAT || status == GANDER_ERROR_NOT_FOUND);
+    bool is_kept =
+        is_unfit || status == GANDER_ERROR_UNSUPPORTED || status == GANDER_ERROR_CANCELLED;
+    return is_kept ? status : GANDER_OK;
+}
+
+static gander_status check_config_file(const Snapshot *snapshot, const RepoFile *file,
+                                 const PullChecks *checks, gander_error *err)
+{
+    Path path;
+    Checkpoint *config;
+    TRY(snapshot_fetch(snapshot, file, path, err));
+    TRY(checkpoint_open_outline(path, NULL, 0, &config, err));
+    gander_status status = checks->config(config, err);
+    checkpoint_close(config);
+    return status;
+}
+
+/* Maps zeros of the file's size, and downloads the file's header over their start. */
+static gander_status read_outline(const Snapshot *snapshot, const RepoFile *file, Mapping *out,
+                                  gander_error *err)
+{
+    if (!mapping_of_zeros(file->size,
+                          out)) /* It is empty or too large, as downloading will tell. */
+        return GANDER_OK;
+    for (size_t have = 0;;) {
+        size_t want = min_size(header_size_guess(&(Mapping){out->data, have}), file->size);
+        if (want <= have)
+            return GANDER_OK;
+        if (!mapping_make_writable(out, want))
+            return FAIL_MEMORY(err);
+        TRY(api_read_prefix(snapshot->client, snapshot_source(snapshot), file, out->pages, have,
+                            want, err));
+        have = want;
+    }
+}
+
+/* `outlines` has room for every file. *count is how many the caller must unmap. */
+static gander_status read_outlines(const Snapshot *snapshot, Outline *outlines, size_t *count,
+                                   gander_error *err)
+{
+    for (size_t i = 0; i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        if (!file->wanted || !is_weights(file))
+            continue;
+        Outline *outline = &outlines[(*count)++];
+        outline->name = file->path;
+        TRY(read_outline(snapshot, file, &outline->bytes, err));
+    }
+    return GANDER_OK;
+}
+
+static gander_status check_headers(const Snapshot *snapshot, const RepoFile *first,
+                                  const PullChecks *checks, gander_error *err)
+{
+    Path path;
+    TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, first->path, path, err));
+    Outline *outlines = mem_alloc(snapshot->listing.count, sizeof *outlines);
+    if (!outlines)
+        return FAIL_MEMORY(err);
+    size_t count = 0;
+    gander_status status = read_outlines(snapshot, outlines, &count, err);
+    Checkpoint *model;
+    if (status == GANDER_OK)
+        status = checkpoint_open_outline(path, outlines, count, &model, err);
+    bool has_headers = status == GANDER_OK;
+    if (has_headers)
+        status = checks->model(model, checks->user, err);
+    for (size_t i = 0; i < count; i++)
+        file_unmap(&outlines[i].bytes);
+    free(outlines);
+    return only_certain_failure(status, has_headers);
+}
+
+/* PyTorch's files keep their directory at the end, and so have no header to look at. */
+static bool has_header(const RepoFile *file)
+{
+    return is_weights(file) && !path_has_suffix(file->path, ".bin") &&
+           !path_has_suffix(file->path, ".pth");
+}
+
+/* Runs `checks` on the wanted config.json, and then on the headers of the wanted weights, which are fetched by range requests. Afterwards, every wanted file but the weights is in the cache. */
+static gander_status preview_snapshot(const Snapshot *snapshot, const PullChecks *checks,
+                               gander_error *err)
+{
+    const RepoFile *files = snapshot->listing.files, *end = files + snapshot->listing.count;
+    for (const RepoFile *file = files; file < end; file++)
+        if (file->wanted && strcmp(path_file_name(file->path), "config.json") == 0)
+            TRY(check_config_file(snapshot, file, checks, err));
+    TRY(snapshot_fetch_settings(snapshot, err));
+    for (const RepoFile *file = files; file < end; file++)
+        if (file->wanted && has_header(file) && !snapshot_holds(snapshot, file))
+            return check_headers(snapshot, file, checks, err);
+    return GANDER_OK;
+}
+
+/* ---- Resolving a name ---- */
+
 typedef struct Pull {
     gander_pull_options options;
-    const PullScreen *screen;
+    const PullChecks *checks;
     HubName name;
     Cache cache;
     Client client;
     Snapshot cached, newest;
-    Path path; /* The answer so far. */
+    Path path; /* The best result so far. */
 } Pull;
 
-/* Sets the answer, if all that the name needs from `snapshot` can be had. */
+/* Sets pull->path, if every file that the name needs from `snapshot` can be had. */
 static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
     Path chosen;
     TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
     TRY(snapshot_confirm(snapshot, err));
-    if (pull->screen && snapshot->client)
-        TRY(preview_snapshot(snapshot, pull->screen, err));
+    if (pull->checks && snapshot->client)
+        TRY(preview_snapshot(snapshot, pull->checks, err));
     TRY(snapshot_fetch_wanted(snapshot, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
@@ -45,8 +146,7 @@ static bool is_fatal(gander_status status)
     return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
 }
 
-/* Tries each route until the hub answers one, for better or worse. If it answers none, the first
- * failure is the one that says most. *listed tells whether the last try got as far as a listing. */
+/* Tries each route until the hub accepts or refuses the name. If no route works, the first failure is reported, as it says the most. *listed tells whether the last try got a listing. */
 static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, gander_error *err)
 {
     Client *client = &pull->client;
@@ -56,16 +156,15 @@ static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, 
     for (Route route = ROUTE_COMMIT; route < N_ROUTES; route++) {
         if (is_api_down && route != ROUTE_PROBE)
             continue;
-        client->hurried = have_cached || is_api_down;
+        client->fails_fast = have_cached || is_api_down;
         gander_status status = snapshot_list(&pull->newest, route, err);
-        client->hurried = false;
+        client->fails_fast = false;
         *listed = status == GANDER_OK;
         if (*listed)
             status = resolve(pull, &pull->newest, err);
-        /* Files may be served while the API is silent or over its own rate limit. Most likely they
-         * are not, so they get one quick try. */
-        is_api_down = client->gave_up && !client->unanswered && !*listed && !have_cached;
-        if (status == GANDER_OK || is_fatal(status) || !(client->unanswered || is_api_down))
+        /* The hub may serve files while its API is down or rate-limited. That is unlikely, so the files get only one quick try. */
+        is_api_down = client->gave_up && !client->may_fall_back && !*listed && !have_cached;
+        if (status == GANDER_OK || is_fatal(status) || !(client->may_fall_back || is_api_down))
             return status;
         if (route == ROUTE_COMMIT)
             first = *err;
@@ -100,7 +199,7 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     /* A tokenizer or a setting alone must not put a cached model out of reach. */
     if (!snapshot_wants_weights(&pull->newest) && snapshot_holds_weights(&pull->cached))
         return GANDER_OK;
-    /* Last, so that an update that fails leaves the older snapshot in use. */
+    /* The ref is written last, so that an update that fails leaves the older snapshot in use. */
     return cache_write_ref(&pull->cache, pull->newest.commit, err);
 }
 
@@ -119,8 +218,8 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
     return status;
 }
 
-gander_status pull_screened(const char *name, const gander_pull_options *options,
-                            const PullScreen *screen, char **path, gander_error *err)
+gander_status pull_checked(const char *name, const gander_pull_options *options,
+                            const PullChecks *checks, char **path, gander_error *err)
 {
     if (path)
         *path = NULL;
@@ -129,8 +228,8 @@ gander_status pull_screened(const char *name, const gander_pull_options *options
     Pull *pull = mem_alloc(1, sizeof *pull);
     if (!pull)
         return FAIL_MEMORY(err);
-    pull->screen = screen;
-    gander_error cause = {0}; /* Setbacks on the way to success must not show in `err`. */
+    pull->checks = checks;
+    gander_error cause = {0}; /* A failure that a fallback overcomes must not show in `err`. */
     gander_status status = options_read(&pull->options, sizeof pull->options, options, &cause);
     if (status == GANDER_OK)
         status = error_at(&cause, locate(pull, name, &cause), name);
@@ -148,5 +247,5 @@ gander_status pull_screened(const char *name, const gander_pull_options *options
 gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
                           gander_error *err)
 {
-    return pull_screened(name, options, NULL, path, err);
+    return pull_checked(name, options, NULL, path, err);
 }

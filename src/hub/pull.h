@@ -5,18 +5,17 @@
 #include "format/checkpoint.h"
 #include "gander/hub.h"
 
-/* How a caller refuses a model before its weights are downloaded. */
-typedef struct PullScreen {
-    /* Is shown config.json alone, if the model has one. */
+/* Checks by which a caller can refuse a model before its weights are downloaded. */
+typedef struct PullChecks {
+    /* Checks config.json alone, if the model has one. */
     gander_status (*config)(const Checkpoint *config, gander_error *err);
-    /* Is shown the model with zeros for its weights, and closes it. Only GANDER_ERROR_UNSUPPORTED
-     * refuses it. */
+    /* Checks the model with zeros for its weights, and closes it. */
     gander_status (*model)(Checkpoint *outline, const void *user, gander_error *err);
     const void *user;
-} PullScreen;
+} PullChecks;
 
-/* As gander_pull(), but weights come only once `screen`, which may be NULL, has accepted them. */
-gander_status pull_screened(const char *name, const gander_pull_options *options,
-                            const PullScreen *screen, char **path, gander_error *err);
+/* As gander_pull(), but downloads weights only once `checks`, which may be NULL, have passed. */
+gander_status pull_checked(const char *name, const gander_pull_options *options,
+                            const PullChecks *checks, char **path, gander_error *err);
 
 #endif

@@ -59,10 +59,10 @@ static gander_status set_token(Path token, const char *text, size_t length, cons
         text++;
     while (length > 0 && isspace((unsigned char)text[length - 1]))
         length--;
-    bool sound = length < sizeof(Path);
-    for (size_t i = 0; sound && i < length; i++) /* A line break would start another header. */
-        sound = text[i] > ' ' && text[i] <= '~';
-    if (!sound)
+    bool is_valid = length < sizeof(Path);
+    for (size_t i = 0; is_valid && i < length; i++) /* A line break would start another header. */
+        is_valid = text[i] > ' ' && text[i] <= '~';
+    if (!is_valid)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s is not one access token; correct or remove it",
                     source);
     return path_format(token, err, "%.*s", (int)length, text);

@@ -2,7 +2,7 @@
 #ifndef HUB_SETTINGS_H
 #define HUB_SETTINGS_H
 
-#include "hub/path.h"
+#include "hub/name.h"
 
 typedef struct HubSettings {
     Path endpoint;                             /* With no final slash. */

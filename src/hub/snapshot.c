@@ -1,32 +1,13 @@
 #include "hub/snapshot.h"
 
-#include "base/file.h"
-#include "format/companions.h"
-#include "hub/api.h"
-#include "hub/download.h"
+#include "hub/client.h"
 
 #include <string.h>
-
-/* A record that is missing or damaged leaves the listing empty. */
-static gander_status read_record(Snapshot *snapshot, gander_error *err)
-{
-    Path record;
-    TRY(cache_record_path(snapshot->cache, snapshot->commit, record, err));
-    gander_status status = listing_read(&snapshot->listing, record, err);
-    return status == GANDER_ERROR_MEMORY ? status : GANDER_OK;
-}
-
-static gander_status write_record(const Snapshot *snapshot, gander_error *err)
-{
-    Path record;
-    TRY(cache_record_path(snapshot->cache, snapshot->commit, record, err));
-    return listing_write(&snapshot->listing, record, err);
-}
 
 gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err)
 {
     TRY(cache_read_ref(snapshot->cache, snapshot->commit, err));
-    TRY(read_record(snapshot, err));
+    TRY(cache_read_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err));
     if (snapshot->listing.count > 0)
         return GANDER_OK;
     Path folder;
@@ -35,9 +16,9 @@ gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err)
     return listing_scan(&snapshot->listing, folder, err);
 }
 
-static gander_status fail_unanswered(const Snapshot *snapshot, gander_error *err)
+static gander_status fail_with_fallback(const Snapshot *snapshot, gander_error *err)
 {
-    snapshot->client->unanswered = true;
+    snapshot->client->may_fall_back = true;
     return FAIL(err, GANDER_ERROR_NETWORK,
                 "the hub does not serve the files that it should; try again, or use another "
                 "HF_ENDPOINT");
@@ -49,7 +30,7 @@ static gander_status learn_commit(Snapshot *snapshot, const char *path, gander_e
     Probe probe;
     TRY(api_probe_file(snapshot->client, path, &probe, err));
     if (!probe.found)
-        return fail_unanswered(snapshot, err);
+        return fail_with_fallback(snapshot, err);
     memcpy(snapshot->commit, probe.commit, sizeof(Commit));
     return GANDER_OK;
 }
@@ -58,15 +39,15 @@ static gander_status list_commit(Snapshot *snapshot, gander_error *err)
 {
     Client *client = snapshot->client;
     TRY(api_find_commit(client, snapshot->commit, err));
-    client->hurried = false;
-    TRY(read_record(snapshot, err));
+    client->fails_fast = false;
+    TRY(cache_read_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err));
     if (snapshot->listing.count > 0)
         return GANDER_OK;
-    /* Recorded before any file arrives, so that it always shows what is still missing. */
+    /* The listing is recorded before any file arrives, so that it shows which are still missing. */
     TRY(api_list_files(client, snapshot->commit, &snapshot->listing, err));
     if (snapshot->listing.count == 0)
-        return fail_unanswered(snapshot, err);
-    return write_record(snapshot, err);
+        return fail_with_fallback(snapshot, err);
+    return cache_write_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err);
 }
 
 static gander_status list_revision(Snapshot *snapshot, gander_error *err)
@@ -74,7 +55,7 @@ static gander_status list_revision(Snapshot *snapshot, gander_error *err)
     Listing *listing = &snapshot->listing;
     TRY(api_list_files(snapshot->client, snapshot_source(snapshot), listing, err));
     if (listing->count == 0)
-        return fail_unanswered(snapshot, err);
+        return fail_with_fallback(snapshot, err);
     const RepoFile *asked = listing->files; /* A mirror may withhold the likes of .gitattributes. */
     while (!is_weights(asked) && asked < listing->files + listing->count - 1)
         asked++;
@@ -87,11 +68,11 @@ static gander_status start_probing(Snapshot *snapshot, gander_error *err)
 {
     const HubName *name = snapshot->client->name;
     if (name->tag) /* Only a listing can tell which file has it. */
-        return fail_unanswered(snapshot, err);
+        return fail_with_fallback(snapshot, err);
     if (!name->file)
         return learn_commit(snapshot, "config.json", err);
     gander_status status = learn_commit(snapshot, name->file, err);
-    if (status == GANDER_OK || !snapshot->client->unanswered)
+    if (status == GANDER_OK || !snapshot->client->may_fall_back)
         return status;
     Path config; /* The name may be a folder's. */
     TRY(path_format(config, err, "%s/config.json", name->file));
@@ -121,7 +102,7 @@ gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_err
     TRY(api_probe_file(snapshot->client, path, &probe, err));
     if (!probe.found)
         return GANDER_OK;
-    RepoFile file = {path, probe.size, .is_opaque = probe.is_opaque};
+    RepoFile file = {path, probe.size, .is_unverifiable = probe.is_unverifiable};
     *(is_hash(probe.hash, SHA256_DIGITS) ? &file.sha256 : &file.git_hash) = probe.hash;
     TRY(listing_add(&snapshot->listing, &file, err));
     listing_sort(&snapshot->listing);
@@ -139,14 +120,13 @@ gander_status snapshot_confirm(const Snapshot *snapshot, gander_error *err)
         Probe probe;
         TRY(api_probe_file(snapshot->client, file->path, &probe, err));
         if (!probe.found || strcmp(probe.hash, blob_name(file)) != 0)
-            return fail_unanswered(snapshot, err);
+            return fail_with_fallback(snapshot, err);
     }
-    Snapshot known = {snapshot->cache}; /* The cache may be read-only, if it holds all this. */
-    memcpy(known.commit, snapshot->commit, sizeof(Commit));
-    TRY(read_record(&known, err));
-    bool recorded = known.listing.count > 0;
-    listing_free(&known.listing);
-    return recorded ? GANDER_OK : write_record(snapshot, err);
+    Listing known = {0}; /* A cache that already has the record may be read-only. */
+    TRY(cache_read_listing(snapshot->cache, snapshot->commit, &known, err));
+    bool recorded = known.count > 0;
+    listing_free(&known);
+    return recorded ? GANDER_OK : cache_write_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err);
 }
 
 /* The hash was checked on arrival. The size is cheap, and catches a copy that was cut short. */

@@ -2,14 +2,12 @@
 #ifndef HUB_SNAPSHOT_H
 #define HUB_SNAPSHOT_H
 
-#include "hub/cache.h"
 #include "hub/client.h"
 
-/* The ways to learn what a revision holds, best first. The hub takes them all, but a mirror may
- * name a commit that it cannot list or serve, or have no API at all. */
+/* The ways to learn what a revision holds, best first. The hub supports them all, but a mirror may name a commit that it cannot list or serve, or may have no API at all. */
 typedef enum Route {
-    ROUTE_COMMIT,   /* The API names the commit, and all else is asked of that commit. */
-    ROUTE_REVISION, /* All is asked of the branch or tag, and a file's headers name the commit. */
+    ROUTE_COMMIT,   /* The API names the commit, and every later request uses that. */
+    ROUTE_REVISION, /* Requests use the branch or tag. A file's headers name the commit. */
     ROUTE_PROBE,    /* There is no listing: each file is asked for by name, as transformers does. */
     N_ROUTES,
 } Route;
@@ -17,7 +15,7 @@ typedef enum Route {
 typedef struct Snapshot {
     const Cache *cache;
     const gander_progress *progress;
-    Client *client; /* NULL keeps to the cache. */
+    Client *client; /* NULL to use only the cache. */
     Route route;
     Commit commit;
     Listing listing;
@@ -30,8 +28,7 @@ gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err);
 /* Fills them in from the hub, in place of what any other route gave. */
 gander_status snapshot_list(Snapshot *snapshot, Route route, gander_error *err);
 
-/* Where there is no listing from the hub, adds `path` to ours if the repository has it. That moves
- * the listing's other files. */
+/* With ROUTE_PROBE, adds `path` to the listing if the repository has it. That may move the listing's other RepoFiles. */
 gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_error *err);
 
 /* A branch may move, and a mirror's listing of it may lag. This fails unless the wanted files are
@@ -53,5 +50,8 @@ gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *er
 /* Whether any of a model's weights are wanted, and whether any are in the cache. */
 bool snapshot_wants_weights(const Snapshot *snapshot);
 bool snapshot_holds_weights(const Snapshot *snapshot);
+
+/* choose.c. Marks the files that `name` needs as wanted, and gives the file or folder to open, relative to the snapshot. The only file that it fetches is an index of shards. */
+gander_status choose_files(Snapshot *snapshot, const HubName *name, bool tokenizer_only, Path out, gander_error *err);
 
 #endif

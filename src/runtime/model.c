@@ -173,8 +173,8 @@ static gander_status open_by_name(const char *name, const gander_model_options *
         return open_shape(name, out, err);
     char *path;
     gander_pull_options pull = {sizeof pull, options->progress, .prefer_cache = true};
-    const PullScreen screen = {check_config, check_outline, options};
-    TRY(pull_screened(name, &pull, &screen, &path, err));
+    const PullChecks screen = {check_config, check_outline, options};
+    TRY(pull_checked(name, &pull, &screen, &path, err));
     gander_status status = checkpoint_open(path, out, err);
     free(path);
     return status;

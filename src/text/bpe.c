@@ -33,13 +33,13 @@ void bpe_free(Bpe *bpe)
 }
 
 gander_status bpe_add_merge(Bpe *bpe, const Vocabulary *vocabulary, Text joined, size_t left_length,
-                            bool *is_sound, gander_error *err)
+                            bool *is_valid, gander_error *err)
 {
     int32_t left = vocabulary_find(vocabulary, text_slice(joined, 0, left_length));
     int32_t right = vocabulary_find(vocabulary, text_from(joined, left_length));
     int32_t whole = vocabulary_find(vocabulary, joined);
-    *is_sound = left != NONE && right != NONE && whole != NONE;
-    if (!*is_sound)
+    *is_valid = left != NONE && right != NONE && whole != NONE;
+    if (!*is_valid)
         return GANDER_OK;
     if (!pair_map_put(&bpe->ranks, left, right, (int32_t)bpe->merged.count))
         return FAIL_MEMORY(err);

@@ -25,10 +25,10 @@ typedef struct Bpe {
 void bpe_init(Bpe *bpe);
 void bpe_free(Bpe *bpe);
 
-/* Appends a merge, given as the keys of its two halves, end to end. False in *is_sound if a half,
+/* Appends a merge, given as the keys of its two halves, end to end. False in *is_valid if a half,
  * or the whole, is no token. */
 gander_status bpe_add_merge(Bpe *bpe, const Vocabulary *vocabulary, Text joined, size_t left_length,
-                            bool *is_sound, gander_error *err);
+                            bool *is_valid, gander_error *err);
 
 /* The stage that appends the tokens of each word to `out`, in time n log n. The fields after
  * `out` are scratch space, and start zeroed. */

@@ -122,14 +122,14 @@ gander_status builder_add_merge(Builder *builder, Text left, Text right)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
     TextBuffer *joined = cleared_scratch(builder);
-    bool is_sound = append_key(builder, left, joined);
+    bool is_valid = append_key(builder, left, joined);
     size_t left_length = joined->length;
-    is_sound = is_sound && append_key(builder, right, joined);
+    is_valid = is_valid && append_key(builder, right, joined);
     TRY(text_buffer_status(joined, builder->err));
-    if (is_sound)
+    if (is_valid)
         TRY(bpe_add_merge(&tokenizer->bpe, &tokenizer->vocabulary, text_buffer_view(joined),
-                          left_length, &is_sound, builder->err));
-    if (!is_sound)
+                          left_length, &is_valid, builder->err));
+    if (!is_valid)
         return FAIL_MISWRITTEN(
             builder->err,
             "the merge of \"%.*s\" and \"%.*s\" needs a token that the vocabulary "

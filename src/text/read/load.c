@@ -294,7 +294,8 @@ static gander_status load_path(const char *path, const gander_progress *progress
     } else {
         Mapping file;
         TRY(file_map(path, &file, err));
-        bool is_model = is_checkpoint(&file);
+        Container unused;
+        bool is_model = recognise_container(&file, &unused);
         file_unmap(&file);
         if (!is_model)
             return load_file(path, out, err);

@@ -14,17 +14,17 @@
 /* Converting tries every cut of every token, which is quadratic in its length. */
 enum { LONGEST_RANKED_TOKEN = 1024 };
 
-static gander_status add_token(Builder *builder, Text base64, int64_t id, bool *is_sound)
+static gander_status add_token(Builder *builder, Text base64, int64_t id, bool *is_valid)
 {
     builder->scratch.length = 0;
-    *is_sound = spelling_read_base64(base64, &builder->scratch);
+    *is_valid = spelling_read_base64(base64, &builder->scratch);
     TRY(text_buffer_status(&builder->scratch, builder->err));
     Text token = text_buffer_view(&builder->scratch);
-    *is_sound &= token.length > 0;
+    *is_valid &= token.length > 0;
     if (token.length > LONGEST_RANKED_TOKEN)
         return FAIL_LACKING(builder->err, "a tiktoken token of over %d bytes",
                             LONGEST_RANKED_TOKEN);
-    return *is_sound
+    return *is_valid
                ? vocabulary_add(&builder->tokenizer->vocabulary, id, token, token, builder->err)
                : GANDER_OK;
 }
@@ -124,10 +124,10 @@ gander_status read_tiktoken_file(Builder *builder, Text file, const char *path)
     for (size_t line_number = 1; file.length; line_number++) {
         Text line = text_trim_start(text_take_line(&file)), base64;
         uint32_t rank;
-        bool is_sound = split_line(line, &base64, &rank);
-        if (is_sound)
-            TRY(add_token(builder, base64, rank, &is_sound));
-        if (!is_sound && line.length)
+        bool is_valid = split_line(line, &base64, &rank);
+        if (is_valid)
+            TRY(add_token(builder, base64, rank, &is_valid));
+        if (!is_valid && line.length)
             return FAIL_MISWRITTEN(builder->err, "line %zu is not a token in base64 and its rank",
                                    line_number);
     }
@@ -195,10 +195,10 @@ gander_status read_tekken_json(Builder *builder, const json_object *root)
     for (int64_t rank = 0; rank < size - n_specials;
          rank++) { /* The model has no rows for the rest. */
         const json_object *entry = json_object_array_get_idx(vocab, (size_t)rank);
-        bool is_sound;
+        bool is_valid;
         TRY(add_token(builder, json_text(json_member(entry, "token_bytes")), n_specials + rank,
-                      &is_sound));
-        if (!is_sound || json_id(json_member(entry, "rank")) != rank)
+                      &is_valid));
+        if (!is_valid || json_id(json_member(entry, "rank")) != rank)
             return FAIL_MISWRITTEN(
                 builder->err, "entry %" PRId64 " of its vocab is not that rank's token in base64",
                 rank);
