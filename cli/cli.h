@@ -87,24 +87,25 @@ extern const Command run_command, trace_command, tokenize_command, info_command,
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);
 bool parse_number(const char *text, const char **end, double *out);
-int parse_seed(const Arguments *arguments, uint64_t *seed); /* Leaves it for none, or -1. */
+/* Leaves *seed alone if --seed is absent or -1. */
+int parse_seed(const Arguments *arguments, uint64_t *seed);
 size_t size_or(double given, size_t fallback);
 
 typedef struct Range {
     char text[64];
 } Range;
 
-/* Sets the command's numeric option of that name, or else returns what it takes, in `range`. */
+/* Sets the command's numeric option of that name, and returns NULL. If the value is out of range, it returns a description of the range, which it writes in `range`. */
 const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
                        Range *range);
 
 /* outputs.c. The outputs are -o and --save-state. Each check fails if a file would be lost. */
-int check_outputs(const Arguments *arguments); /* Against each other, and the options' files. */
+int check_outputs(const Arguments *arguments); /* Against each other and the input files. */
 int check_input_spared(const Arguments *arguments, const char *input, const char *option);
 int check_model_spared(const Arguments *arguments, const gander_model *model);
-int check_spares_inputs(const Arguments *arguments, const char *output); /* For a third output. */
+int check_spares_inputs(const Arguments *arguments, const char *output); /* For any other output. */
 
-/* indices.c: reads the value of `option`. Without `text` the list is empty, which means all. */
+/* selection.c: reads the value of `option`. Without `text` the list is empty, which means all. */
 int parse_indices(const Arguments *arguments, const char *option, const char *text,
                   gander_indices *out);
 void indices_free(gander_indices *indices);
@@ -113,29 +114,17 @@ void indices_free(gander_indices *indices);
 void catch_signals(void);
 bool forget_ctrl_c(void); /* Returns false if another signal asks the program to end. */
 bool interrupted(void);
-void end_if_interrupted(void);      /* By the signal that was caught, now that all is cleaned up. */
+void end_if_interrupted(void);      /* Raises the signal that was caught, if any. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
 void erase_progress(void);
-void warning(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void warning(const char *format, ...) PRINTF_LIKE(1);
 int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */
-int failure(const char *format, ...) __attribute__((format(printf, 1, 2)));
-int usage_error(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));
+int failure(const char *format, ...) PRINTF_LIKE(1);
+int usage_error(const char *command, const char *format, ...) PRINTF_LIKE(2);
 int out_of_memory(void);
 int flush_output(void);
 int print_buffer(TextBuffer *text); /* It frees the buffer. */
 void print_json_ids(const int32_t *ids, size_t count);
-
-/* generation.c */
-typedef struct Choices {
-    uint64_t seed;
-    gander_logit_bias *biases; /* The caller frees them, even after a failure. */
-} Choices;
-
-int choices_read(const Arguments *arguments, Choices *choices);
-gander_sampling choose_sampling(const Arguments *arguments, const Choices *choices,
-                                const gander_model *model);
-void print_text(FILE *out, const char *text, size_t length);
-const char *finish_name(gander_finish finish);
 
 /* template.c: what --chat-template and --think ask for. */
 gander_status template_for_model(const Arguments *arguments, const gander_model *model,
@@ -152,8 +141,8 @@ typedef struct Prompt {
     size_t n_tokens;
 } Prompt;
 
-int prompt_read(const Arguments *arguments, Prompt *prompt);       /* A file loses only its mark. */
-int prompt_read_bytes(const Arguments *arguments, Prompt *prompt); /* Nor even that. */
+int prompt_read(const Arguments *arguments, Prompt *prompt);       /* It drops a byte order mark. */
+int prompt_read_bytes(const Arguments *arguments, Prompt *prompt); /* It keeps every byte. */
 const char *input_name(const char *path);                          /* For messages. */
 
 /* The prompt is to follow `state`, which may be NULL. It gets no BOS if that holds tokens. */
@@ -163,7 +152,7 @@ int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
 void prompt_free(Prompt *prompt);
 int read_grammar(const Arguments *arguments,
                  gander_grammar **out); /* NULL without --json-schema. */
-int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out); /* And its text. */
+int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out);
 
 /* sequence.c */
 typedef struct Sequence {
@@ -176,8 +165,8 @@ typedef struct Sequence {
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);
-void tell_placement(const gander_model *model);
-void warn_of_unfit_tokenizer(const gander_model *model);
+void print_placement(const gander_model *model);
+void warn_of_wrong_tokenizer(const gander_model *model);
 
 /* Fails, before any long work, if --load-state cannot be read or --save-state cannot be written. */
 int check_state_paths(const Arguments *arguments);
@@ -195,8 +184,6 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
 gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
 
 void sequence_close(Sequence *sequence);
-
-/* vocabulary.c */
 int check_token_ids(const Sequence *sequence);
 int check_same_vocabulary(const char *name, const Sequence *own, const char *reference_name,
                           const gander_model *reference);

@@ -4,20 +4,17 @@
 
 #include "cli.h"
 
-/* points.c. Reads PATTERN[:layers=…][:heads=…][:positions=…], and leaves *rest at what follows.
+/* selection.c. Reads PATTERN[:layers=…][:heads=…][:positions=…], and leaves *rest at what follows.
  * Even after a failure, the caller calls selection_free(). */
 int selection_parse(const Arguments *arguments, const char *text, gander_selection *out,
                     const char **rest);
 void selection_free(gander_selection *selection);
 bool skip_prefix(const char **text, const char *prefix);
 
-/* vector_file.c. The caller frees `values`, even after a failure. */
 typedef struct Vector {
     float *values;
     size_t count;
 } Vector;
-
-int vector_read(const char *path, Vector *out);
 
 /* edits.c. Each --edit makes a value into value * scale + vector * times. */
 typedef struct Edit {

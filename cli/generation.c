@@ -1,16 +1,18 @@
-/* What `run` and `chat` share: the sampling options, and showing what a model says. */
-#include "cli.h"
+#include "generation.h"
+
+#include "base/json_write.h"
 
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
-int choices_read(const Arguments *a, Choices *choices)
+int parse_sampling(const Arguments *a, ParsedSampling *parsed)
 {
-    if (!(choices->biases = calloc(a->biases.count + 1, sizeof *choices->biases)))
+    if (!(parsed->biases = calloc(a->biases.count + 1, sizeof *parsed->biases)))
         return out_of_memory();
-    choices->seed = GANDER_SEED_FRESH;
-    int status = parse_seed(a, &choices->seed);
+    parsed->seed = GANDER_SEED_FRESH;
+    int status = parse_seed(a, &parsed->seed);
     if (status)
         return status;
     for (size_t i = 0; i < a->biases.count; i++) {
@@ -20,12 +22,12 @@ int choices_read(const Arguments *a, Choices *choices)
             fabs(id) > INT32_MAX || *rest != '=' || !parse_number(rest + 1, NULL, &bias))
             return usage_error(a->command, "--logit-bias takes ID=X, as in 13=-2.5, not \"%s\"",
                                a->biases.items[i]);
-        choices->biases[i] = (gander_logit_bias){(int32_t)id, (float)bias};
+        parsed->biases[i] = (gander_logit_bias){(int32_t)id, (float)bias};
     }
     return 0;
 }
 
-gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
+gander_sampling choose_sampling(const Arguments *a, const ParsedSampling *parsed,
                                 const gander_model *model)
 {
     gander_sampling s = {
@@ -38,8 +40,8 @@ gander_sampling choose_sampling(const Arguments *a, const Choices *choices,
         .presence_penalty = (float)a->presence_penalty,
         .frequency_penalty = (float)a->frequency_penalty,
         .penalty_decay = (float)a->penalty_decay,
-        .seed = choices->seed,
-        .biases = choices->biases,
+        .seed = parsed->seed,
+        .biases = parsed->biases,
         .n_biases = a->biases.count,
     };
     gander_sampling_resolve(model, &s);
@@ -59,4 +61,67 @@ const char *finish_name(gander_finish finish)
 {
     static const char *const names[] = {"interrupted", "eos", "stop", "length", "context"};
     return names[finish];
+}
+
+Softmax softmax_of(const float *logits, size_t n)
+{
+    size_t likeliest = 0;
+    for (size_t i = 1; i < n; i++)
+        if (logits[i] > logits[likeliest])
+            likeliest = i;
+    double total = 0;
+    for (size_t i = 0; i < n; i++)
+        total += expf(logits[i] - logits[likeliest]);
+    return (Softmax){likeliest, logits[likeliest] + log(total)};
+}
+
+/* ---- The replies of `run` ---- */
+
+enum { DEFAULT_TOKENS = 256 };
+
+gander_generate_options generate_options(const Arguments *a, const gander_sampling *sampling)
+{
+    return (gander_generate_options){
+        .size = sizeof(gander_generate_options),
+        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, DEFAULT_TOKENS),
+        .sampling = sampling,
+        .stops = a->stops.items,
+        .n_stops = a->stops.count,
+        .ignore_eos = a->ignore_eos,
+        .logprobs = a->json,
+        .force_close = a->force_close,
+    };
+}
+
+bool json_reply_add(JsonReply *reply, const gander_piece *piece)
+{
+    text_buffer_add(&reply->text, piece->text, piece->length);
+    text_buffer_printf(&reply->logprobs, "%s%.9g", reply->tokens.count ? ", " : "",
+                       fmaxf(piece->logprob, -1e30f)); /* JSON has no infinity. */
+    reply->finish = piece->finish;
+    return !id_list_append(&reply->tokens, piece->token, NULL) && !reply->text.failed &&
+           !reply->logprobs.failed;
+}
+
+int json_reply_print(const JsonReply *reply, size_t prompt_tokens)
+{
+    TextBuffer json = {0};
+    json_printf(&json, "'tokens': [");
+    for (size_t i = 0; i < reply->tokens.count; i++)
+        json_printf(&json, i ? ", %d" : "%d", reply->tokens.ids[i]);
+    json_printf(&json, "], 'logprobs': [");
+    text_buffer_join(&json, &reply->logprobs);
+    json_printf(&json, "], 'text': ");
+    /* A resumed batch file must match its start, so only these characters are escaped by letter. */
+    json_write_escaped(&json, text_buffer_view(&reply->text), "\"\\\n");
+    json_printf(&json, ", 'finish': %s, 'prompt_tokens': %zu", finish_name(reply->finish),
+                prompt_tokens);
+    return print_buffer(&json);
+}
+
+void json_reply_free(JsonReply *reply)
+{
+    free(reply->tokens.ids);
+    text_buffer_free(&reply->logprobs);
+    text_buffer_free(&reply->text);
 }

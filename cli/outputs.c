@@ -31,7 +31,7 @@ int check_spares_inputs(const Arguments *a, const char *output)
         {"-", "a redirection"},
     };
     int status = 0;
-    for (size_t i = 0; !status && i < sizeof inputs / sizeof *inputs; i++)
+    for (size_t i = 0; !status && i < COUNT_OF(inputs); i++)
         status = spare(inputs[i].path, inputs[i].option, output);
     return status;
 }
@@ -51,7 +51,7 @@ int check_model_spared(const Arguments *a, const gander_model *model)
     return 0;
 }
 
-/* Two names of a file that may not exist yet are one if their folders and last parts are. */
+/* Whether two paths name one file that may not exist yet, by their folders and last parts. */
 static bool is_same_place(const char *a, const char *b)
 {
     char *folders[] = {path_folder(a), path_folder(b)};

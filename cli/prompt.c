@@ -7,7 +7,8 @@
 
 static int read_stream(FILE *stream, const char *path, Prompt *prompt)
 {
-    for (size_t capacity = 4096 + 1;; capacity = 2 * capacity - 1) { /* One more tells of more. */
+    /* The extra byte shows if there is more. */
+    for (size_t capacity = 4096 + 1;; capacity = 2 * capacity - 1) {
         char *text = realloc(prompt->text, capacity);
         if (!text)
             return out_of_memory();

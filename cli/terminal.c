@@ -81,8 +81,7 @@ static void draw_progress(uint64_t done, uint64_t total, bool terminal)
     bar.on_screen = terminal;
 }
 
-/* Quick work shows nothing. A terminal gets one line that is redrawn, and a log a line now and
- * then. */
+/* Quick work shows no progress. A terminal gets one line that is redrawn, and a log gets a new line now and then. */
 static bool show_progress(void *user, const char *task, uint64_t done, uint64_t total)
 {
     (void)user;
@@ -121,7 +120,7 @@ static void print_line(const char *label, const char *format, va_list arguments)
 
 int failure(const char *format, ...)
 {
-    if (interrupted()) { /* Whatever failed, failed because of that. */
+    if (interrupted()) { /* The interruption is then the real cause. */
         erase_progress();
         fputs("gander: interrupted\n", stderr);
         return 128 + stop_requested;

@@ -54,8 +54,7 @@ static void print_share(void *bench, const char *operation, double seconds)
     b->accounted += seconds;
 }
 
-/* Reaches the depth once, and returns to it through forks. A fork is in host memory, so on a GPU it
- * stops a token short, and that token's step takes it there. */
+/* Brings each sequence to `depth`: by prefill the first time, and from a fork afterwards. A fork is in host memory. So on a GPU it is taken one token early, and that token's step moves it to the device. */
 static bool return_to_depth(Bench *b)
 {
     bool reached = b->depth && b->starts[0];
@@ -89,7 +88,7 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     return fed;
 }
 
-/* Decoding leaves out a sequence's first step, which gives it its memory. */
+/* Prints a GPU's counts for each step. Decode leaves out a sequence's first step, which allocates its memory. */
 static bool count_work(Bench *b, size_t count, bool decode)
 {
     const gander_model_info *info = gander_model_describe(b->model);
@@ -116,7 +115,7 @@ static bool count_work(Bench *b, size_t count, bool decode)
     };
     erase_progress();
     fprintf(b->profile, "%s of %zu tokens, for each step\n", decode ? "decode" : "prefill", count);
-    for (size_t i = 0; i < sizeof rows / sizeof *rows; i++)
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
         fprintf(b->profile, "  %-36s %9.2f\n", rows[i].name, rows[i].total / (double)n_steps);
     fprintf(b->profile, "  %-36s %9.2f\n", "MiB of device memory",
             (double)after.memory / (1 << 20));
@@ -125,7 +124,7 @@ static bool count_work(Bench *b, size_t count, bool decode)
     return true;
 }
 
-/* A run of its own, since timing each operation slows it. */
+/* Profiles in a separate run, since timing each operation slows it. */
 static bool profile(Bench *b, size_t count, bool decode)
 {
     if (!time_run(b, count, decode, true, &b->total))
@@ -213,7 +212,7 @@ static void print_table(const Bench *b, const Results *r)
 static int time_sequences(Bench *b, Results *r)
 {
     const gander_model_info *info = gander_model_describe(b->description);
-    tell_placement(b->model);
+    print_placement(b->model);
     uint64_t random = 1;
     for (size_t i = 0; i < b->batch * b->longest; i++) {
         random = random * 6364136223846793005u + 1442695040888963407u;
@@ -257,7 +256,7 @@ static int time_model(const char *name, const gander_model_options *options, Ben
     return status;
 }
 
-/* Comes after the weights are freed, so that their memory serves to outgrow the caches. */
+/* This runs after the weights are freed, so that there is memory for a buffer larger than the CPU's caches. */
 static void measure_limits(Bench *b, Results *r)
 {
     gander_status status = gander_measure_limits(b->description, &r->limits, &b->err);
@@ -286,7 +285,8 @@ static int bench(const Arguments *a)
     if (status)
         return status;
     options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
-    options.context = options.context ? options.context : b.longest; /* Speed needs no training. */
+    /* The trained context does not limit a benchmark. */
+    options.context = options.context ? options.context : b.longest;
     gander_model_options weightless = options;
     weightless.describe_only = true;
     if (gander_model_load(a->model, &weightless, &b.description, &b.err))

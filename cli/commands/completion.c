@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-/* What completes a value, which the name of its placeholder tells. */
+/* What to offer for a value. Its placeholder's name decides. */
 typedef enum Offer { OFFER_NOTHING, OFFER_FILES, OFFER_FOLDERS, OFFER_WORDS } Offer;
 
 static Offer offer_for(const char *placeholder)
@@ -170,7 +170,7 @@ static int print_script(const Arguments *a)
         const char *name;
         void (*print)(void);
     } shells[] = {{"bash", print_bash}, {"zsh", print_zsh}, {"fish", print_fish}};
-    for (size_t i = 0; a->model && i < sizeof shells / sizeof *shells; i++) {
+    for (size_t i = 0; a->model && i < COUNT_OF(shells); i++) {
         if (strcmp(a->model, shells[i].name) == 0) {
             shells[i].print();
             return 0;

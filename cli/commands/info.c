@@ -108,8 +108,8 @@ static int info(const Arguments *a)
     gander_error err;
     if (gander_model_load(a->model, &options, &model, &err))
         return report(&err);
-    tell_placement(model);
-    warn_of_unfit_tokenizer(model);
+    print_placement(model);
+    warn_of_wrong_tokenizer(model);
     gander_sampling sampling = {.size = sizeof sampling};
     gander_model_sampling(model, &sampling);
     if (a->list_hooks)

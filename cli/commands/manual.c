@@ -27,7 +27,7 @@ static const char closing[] = ".SH EXIT STATUS\n"
                               ".TP\n1\nA failure, told in one line on standard error.\n"
                               ".TP\n2\nWrong usage.\n";
 
-/* Commands must survive being copied, so no character may turn into a typographer's. */
+/* Escapes the characters that roff would turn into typographic ones, so that commands can be copied from the page. */
 static void print_roff(const char *text)
 {
     static const char *const escapes[128] = {

@@ -1,9 +1,54 @@
 /* How well a model predicts a text, in windows that each start from an empty state. */
-#include "cli.h"
-#include "score.h"
+#include "generation.h"
 
 #include <math.h>
 #include <stdlib.h>
+
+/* A running mean, by Welford's method. */
+typedef struct Mean {
+    size_t count;
+    double value, squared_deviations;
+} Mean;
+
+/* Means over the scored tokens. Losses and divergence are in nats. */
+typedef struct Scores {
+    Mean loss, reference_loss, divergence, agreement;
+} Scores;
+
+static void add_sample(Mean *mean, double sample)
+{
+    double deviation = sample - mean->value;
+    mean->value += deviation / (double)++mean->count;
+    mean->squared_deviations += deviation * (sample - mean->value);
+}
+
+/* Of two samples or more. */
+static double standard_error(const Mean *mean)
+{
+    return sqrt(mean->squared_deviations / (double)(mean->count - 1) / (double)mean->count);
+}
+
+/* Adds one prediction of `next`. `reference` may be NULL. False if a logit is not finite. */
+static bool score_token(Scores *scores, const float *logits, const float *reference, size_t vocabulary,
+                 int32_t next)
+{
+    Softmax own = softmax_of(logits, vocabulary);
+    add_sample(&scores->loss, own.log_total - logits[next]);
+    if (!reference)
+        return isfinite(scores->loss.value);
+    Softmax wanted = softmax_of(reference, vocabulary);
+    double divergence = 0;
+    for (size_t i = 0; i < vocabulary; i++) {
+        double log_wanted = reference[i] - wanted.log_total;
+        divergence += expf((float)log_wanted) * (log_wanted - (logits[i] - own.log_total));
+    }
+    add_sample(&scores->reference_loss, wanted.log_total - reference[next]);
+    add_sample(&scores->divergence, divergence);
+    add_sample(&scores->agreement, own.likeliest == wanted.likeliest);
+    return isfinite(divergence);
+}
+
+/* How well a model predicts a text, in windows that each start from an empty state. */
 
 enum {
     DEFAULT_WINDOW = 512,
@@ -34,7 +79,7 @@ static int open_reference(const Arguments *a, Sequence *s)
         gander_runner_create(s->model, &s->runner, &err) ||
         gander_state_create(s->model, &s->state, &err))
         return report(&err);
-    tell_placement(s->model);
+    print_placement(s->model);
     return 0;
 }
 

@@ -1,4 +1,4 @@
-#include "json_reply.h"
+#include "generation.h"
 
 #include <stdlib.h>
 
@@ -32,7 +32,7 @@ static void show_progress(const Reply *reply)
     gander_progress bar = progress_bar();
     bar.report(bar.user, "reading the prompt", usage->read_tokens, usage->prompt_tokens);
     if (usage->read_tokens == usage->prompt_tokens && !a->json && a->prompt &&
-        is_terminal(stdout)) { /* So that the two read as one text. */
+        is_terminal(stdout)) { /* So that the prompt and the reply read as one text. */
         fputs("\033[2m", stdout);
         print_text(stdout, reply->sequence->prompt.text, reply->sequence->prompt.length);
         fputs("\033[0m", stdout);
@@ -128,18 +128,18 @@ static int run(const Arguments *a)
 {
     if (is_batch(a))
         return run_batch(a);
-    Choices choices;
+    ParsedSampling parsed;
     Sequence s = {0};
     gander_grammar *grammar = NULL;
-    int status = choices_read(a, &choices);
+    int status = parse_sampling(a, &parsed);
     status = status ? status : read_grammar(a, &grammar);
     if (!status && !(status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s))) {
-        gander_sampling sampling = choose_sampling(a, &choices, s.model);
+        gander_sampling sampling = choose_sampling(a, &parsed, s.model);
         status = generate(a, &s, &sampling, grammar);
     }
     sequence_close(&s);
     gander_grammar_free(grammar);
-    free(choices.biases);
+    free(parsed.biases);
     return status;
 }
 

@@ -1,4 +1,4 @@
-#include "cli.h"
+#include "generation.h"
 
 #include <string.h>
 
@@ -28,7 +28,7 @@ int think_option(const Arguments *a, gander_thinking *out)
 static bool names_a_template(const char *name)
 {
     static const char *const endings[] = {".jinja", ".jinja2", ".j2", "chat_template.json"};
-    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
+    for (size_t i = 0; i < COUNT_OF(endings); i++) {
         size_t length = strlen(endings[i]);
         if (strlen(name) >= length && caseless_equals(name + strlen(name) - length, endings[i]))
             return true;

@@ -16,7 +16,7 @@ static int print_ids(const Arguments *a, Prompt *prompt)
     return 0;
 }
 
-/* The ids are those of the file's very bytes, which other commands would not give a model. */
+/* tokenize encodes the file's exact bytes. So it warns of a byte order mark, which other commands drop, and of bytes that are not UTF-8. */
 static void warn_of_encoding(const Prompt *file, const char *name)
 {
     Text text = {file->text, file->length};

@@ -28,7 +28,8 @@ static void warn(const Conversion *c, const gander_error *warning)
         c->options.warn(c->options.warn_user, warning->message);
 }
 
-/* Refuses to replace an input, or any file but a .gguf. The second rule guards the files that come with a model but are not read. */
+/* Refuses to replace an input, or any file but a .gguf. The second rule guards the files that come
+ * with a model but are not read. */
 static gander_status check_replaceable(const Conversion *c, const char *path, gander_error *err)
 {
     TRY(inputs_check_spared(&c->inputs, path, err));

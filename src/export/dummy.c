@@ -48,23 +48,30 @@ static void spell_token(const ByteVocabulary *v, size_t id, TextBuffer *out)
         text_buffer_printf(out, "<%zu>", id);
 }
 
-/* Writes tokenizer.json up to its vocabulary. World takes the longest match, which that file knows as WordPiece. */
+/* Writes tokenizer.json up to its vocabulary. World takes the longest match, which that file knows
+ * as WordPiece. */
 static void put_pipeline(const ByteVocabulary *v, TextBuffer *out)
 {
     static const char *const byte_level_sections[] = {"pre_tokenizer", "decoder"};
     json_printf(out, "{'version': '1.0',\n'added_tokens': [");
     for (size_t i = 0; i < v->n_specials; i++) {
         json_separate(out);
-        json_printf(out, "\n  {'id': %zu, 'content': %s, 'special': true, 'normalized': false, "
-                    "'single_word': false, 'lstrip': false, 'rstrip': false}", v->first_special + i, v->specials[i]);
+        json_printf(out,
+                    "\n  {'id': %zu, 'content': %s, 'special': true, 'normalized': false, "
+                    "'single_word': false, 'lstrip': false, 'rstrip': false}",
+                    v->first_special + i, v->specials[i]);
     }
     append_string(out, "],\n");
     for (size_t i = 0; i < COUNT_OF(byte_level_sections); i++)
-        json_printf(out, "%s: {'type': 'ByteLevel', 'add_prefix_space': false, 'trim_offsets': false, "
-                    "'use_regex': %i},\n", byte_level_sections[i], !v->is_world);
+        json_printf(out,
+                    "%s: {'type': 'ByteLevel', 'add_prefix_space': false, 'trim_offsets': false, "
+                    "'use_regex': %i},\n",
+                    byte_level_sections[i], !v->is_world);
     if (v->is_world)
-        json_printf(out, "'model': {'type': 'WordPiece', 'continuing_subword_prefix': '', "
-                    "'max_input_chars_per_word': 1000000, 'unk_token': %s", v->specials[0]);
+        json_printf(out,
+                    "'model': {'type': 'WordPiece', 'continuing_subword_prefix': '', "
+                    "'max_input_chars_per_word': 1000000, 'unk_token': %s",
+                    v->specials[0]);
     else
         json_printf(out, "'model': {'type': 'BPE', 'merges': []");
 }
@@ -148,7 +155,7 @@ static gander_status complete(json_object *config, const Architecture *a, const 
                               DataType type, gander_error *err)
 {
     static const char *const stale[] = {"quantization_config", "quantization", "auto_map",
-                                         "torch_dtype", "_name_or_path"};
+                                        "torch_dtype", "_name_or_path"};
     for (size_t i = 0; i < COUNT_OF(stale); i++)
         json_object_object_del(config, stale[i]);
     if (!json_member(config, "model_type"))
@@ -290,8 +297,8 @@ const char *gander_architecture_name(size_t index)
     return architecture ? architecture->name : NULL;
 }
 
-static gander_status make_network(Dummy *d, const Architecture *architecture, const char *config_path,
-                            gander_error *err)
+static gander_status make_network(Dummy *d, const Architecture *architecture,
+                                  const char *config_path, gander_error *err)
 {
     /* A quantised dummy is as if converted from 16 bits, which its low-rank matrices keep. */
     DataType original = type_is_quantised(d->write.mix.base) ? TYPE_F16 : d->write.mix.base;
@@ -333,8 +340,10 @@ static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
     gander_status status = config ? inputs_check_spared(&d->inputs, config, err) : FAIL_MEMORY(err);
     free(config);
     TRY(status);
-    json_printf(&d->tokenizer_config, "{\n  'tokenizer_class': 'PreTrainedTokenizerFast',\n  'bos_token': %s,\n"
-                "  'eos_token': %s,\n  'chat_template': %s\n}\n", v->specials[0], v->specials[0], v->chat_template);
+    json_printf(&d->tokenizer_config,
+                "{\n  'tokenizer_class': 'PreTrainedTokenizerFast',\n  'bos_token': %s,\n"
+                "  'eos_token': %s,\n  'chat_template': %s\n}\n",
+                v->specials[0], v->specials[0], v->chat_template);
     TRY(text_buffer_status(&d->tokenizer_config, err));
     const Text texts[N_TEXT_FILES] = {
         [TOKENIZER_FILE] = text_buffer_view(&d->tokenizer_json),

@@ -63,7 +63,8 @@ gander_status tensor_measure(Tensor *tensor, gander_error *err);
 gander_status tensor_place(Tensor *tensor, const Mapping *file, size_t start, size_t offset,
                            gander_error *err);
 
-/* Each reader adds one file's contents to a checkpoint. The caller adds the file's name to any error message. */
+/* Each reader adds one file's contents to a checkpoint. The caller adds the file's name to any
+ * error message. */
 
 /* A GGUF file's place among the shards of its model. A whole model has a count of 0 or 1. */
 typedef struct GgufSplit {

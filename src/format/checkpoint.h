@@ -66,11 +66,14 @@ typedef struct Outline {
     const char *name;
 } Outline;
 
-/* Opens the model that would be at `path`, from outlines of all its shards and the settings that lie beside it. It takes over the mapping of each outline that it reaches, and zeroes that field. */
+/* Opens the model that would be at `path`, from outlines of all its shards and the settings that
+ * lie beside it. It takes over the mapping of each outline that it reaches, and zeroes that field.
+ */
 gander_status checkpoint_open_outline(const char *path, Outline *outlines, size_t count,
                                       Checkpoint **out, gander_error *err);
 
-/* Given the `start` of a GGUF or safetensors file, guesses how many bytes hold its header. Fetch that many and ask again, until the answer is no more than start->size. */
+/* Given the `start` of a GGUF or safetensors file, guesses how many bytes hold its header. Fetch
+ * that many and ask again, until the answer is no more than start->size. */
 size_t header_size_guess(const Mapping *start);
 
 void checkpoint_close(Checkpoint *checkpoint);
@@ -108,9 +111,11 @@ void checkpoint_release(const Checkpoint *checkpoint, const void *from, size_t s
  * a web page. */
 gander_status check_download(const Mapping *bytes, const char *name, gander_error *err);
 
-/* Reads a JSON file that a model may have, and leaves *out NULL if it is missing. A NULL `path` means that there was no memory for it. Even after a failure, the caller releases *out. */
+/* Reads a JSON file that a model may have, and leaves *out NULL if it is missing. A NULL `path`
+ * means that there was no memory for it. Even after a failure, the caller releases *out. */
 struct json_object;
-gander_status read_optional_json(const char *path, bool must_be_utf8, struct json_object **out, gander_error *err);
+gander_status read_optional_json(const char *path, bool must_be_utf8, struct json_object **out,
+                                 gander_error *err);
 
 /* Whether `bytes` begin as one of the containers does, and if so, which. */
 bool recognise_container(const Mapping *bytes, Container *out);

@@ -1,6 +1,6 @@
 /* GGUF: a header, typed key-value pairs, a list of tensors, then their aligned data. */
-#include "format/cursor.h"
 #include "format/catalog.h"
+#include "format/cursor.h"
 
 #include <string.h>
 
@@ -203,7 +203,8 @@ static gander_status read_tensor(Reader *r, size_t *offset)
     return catalog_add_tensor(r->checkpoint, &tensor, r->err);
 }
 
-/* Offsets count from the end of the list of tensors, so they are kept in `offsets` until all of it has been read. */
+/* Offsets count from the end of the list of tensors, so they are kept in `offsets` until all of it
+ * has been read. */
 static gander_status read_tensors(Reader *r, size_t count, size_t alignment, size_t *offsets)
 {
     size_t first = r->checkpoint->n_tensors;

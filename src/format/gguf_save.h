@@ -2,8 +2,8 @@
 #ifndef FORMAT_GGUF_SAVE_H
 #define FORMAT_GGUF_SAVE_H
 
-#include "format/catalog.h"
 #include "base/buffer.h"
+#include "format/catalog.h"
 
 enum { GGUF_ALIGNMENT = 32 }; /* Each tensor's data is padded to this. */
 

@@ -3,7 +3,8 @@
 #include <ctype.h>
 #include <string.h>
 
-const char *const usual_weights[] = {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"};
+const char *const usual_weights[] = {"model.safetensors", "model.safetensors.index.json",
+                                     "pytorch_model.bin", "pytorch_model.bin.index.json"};
 
 bool names_weights(const char *path)
 {
@@ -90,7 +91,8 @@ static bool has_word(const char *text, const char *word)
     return false;
 }
 
-/* A model that was quantised with an importance matrix often has "imatrix" in its name too, but it also names its type. */
+/* A model that was quantised with an importance matrix often has "imatrix" in its name too, but it
+ * also names its type. */
 static bool is_importance_matrix(const char *name)
 {
     bool is_quantised = has_word(name, "q") || has_word(name, "iq");
@@ -114,7 +116,8 @@ static unsigned companion_words(const char *path)
     return bits;
 }
 
-/* The bits for each weight of the last type that a path names, such as 4 for "goose-IQ4_XS.gguf". It is 16 if the path names none. */
+/* The bits for each weight of the last type that a path names, such as 4 for "goose-IQ4_XS.gguf".
+ * It is 16 if the path names none. */
 static unsigned nominal_bits(const char *path)
 {
     static const char *const types[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
@@ -136,7 +139,8 @@ static Verdict verdict_beside(const Candidate *c, const Candidate *other)
     double widening = (c->bits + 0.5) / (other->bits + 0.5);
     double expected = (double)other->size * widening, size = (double)c->size;
     double least = widening < 1 ? expected : (double)other->size;
-    /* One model's mixes differ in size too. So if both names have the same words, a file must be much smaller to count as a companion. */
+    /* One model's mixes differ in size too. So if both names have the same words, a file must be
+     * much smaller to count as a companion. */
     if (size < least * (c->words == other->words ? 0.5 : 0.75))
         return VERDICT_COMPANION;
     /* A word such as "draft" counts against a file only if the other file's name lacks it. */

@@ -1,4 +1,5 @@
-/* What a model's files are called. These functions work on names alone and never resolve a link, because in a hub cache a file's neighbours are beside the link and not beside its target. */
+/* What a model's files are called. These functions work on names alone and never resolve a link,
+ * because in a hub cache a file's neighbours are beside the link and not beside its target. */
 #ifndef FORMAT_NAMES_H
 #define FORMAT_NAMES_H
 
@@ -33,7 +34,9 @@ const char *shard_index_path(Arena *arena, const ShardName *shard);
 gander_status folder_find_model(Arena *arena, const char *folder, const char **out,
                                 gander_error *err);
 
-/* A companion is a file that is published beside a model, in its format, but is no model: a draft head, vision projector, importance matrix or adapter. Until one is opened, only its name and size give it away. */
+/* A companion is a file that is published beside a model, in its format, but is no model: a draft
+ * head, vision projector, importance matrix or adapter. Until one is opened, only its name and size
+ * give it away. */
 
 /* Whether the file's name leaves no doubt, as "mmproj-F16.gguf" and "mtp-goose.gguf" do. */
 bool is_companion(const char *path);
@@ -51,7 +54,9 @@ typedef struct Candidate {
     unsigned words, bits; /* For judge_candidates(). A sure companion has 0 bits. */
 } Candidate;
 
-/* Gives each candidate a verdict by comparing it with the others. "goose-MTP-Q8_0.gguf" is a draft head beside "goose-Q8_0.gguf", but a model among others of its size that all say "MTP". Words that occur in `asked`, which may be NULL, are ignored. */
+/* Gives each candidate a verdict by comparing it with the others. "goose-MTP-Q8_0.gguf" is a draft
+ * head beside "goose-Q8_0.gguf", but a model among others of its size that all say "MTP". Words
+ * that occur in `asked`, which may be NULL, are ignored. */
 void judge_candidates(Candidate *candidates, size_t count, const char *asked);
 
 /* The advice for a place that holds only companions. */

@@ -1,12 +1,13 @@
 /* Opening a checkpoint: gathering its files, and handing each to its reader. */
-#include "format/catalog.h"
 #include "base/utf8.h"
+#include "format/catalog.h"
 #include "format/cursor.h"
 #include "format/names.h"
 
 #include <string.h>
 
-/* A file's format is told from its first bytes. Its name may mislead: the blobs of a hub cache have no suffix, and a failed download has the right one. */
+/* A file's format is told from its first bytes. Its name may mislead: the blobs of a hub cache have
+ * no suffix, and a failed download has the right one. */
 
 static bool has_at(const Mapping *bytes, size_t offset, const char *text)
 {
@@ -85,7 +86,7 @@ static bool looks_like_text(const Mapping *bytes)
 
 /* Tells the container from a file's first bytes, or else explains what the file is. */
 static gander_status detect_container(const Mapping *file, const char *name, Container *out,
-                               gander_error *err)
+                                      gander_error *err)
 {
     if (recognise_container(file, out))
         return GANDER_OK;
@@ -209,7 +210,8 @@ static gander_status add_listed_shards(Checkpoint *checkpoint, const char *index
     return GANDER_OK;
 }
 
-gander_status read_optional_json(const char *path, bool must_be_utf8, json_object **out, gander_error *err)
+gander_status read_optional_json(const char *path, bool must_be_utf8, json_object **out,
+                                 gander_error *err)
 {
     *out = NULL;
     if (!path)
@@ -283,7 +285,8 @@ static gander_status add_config_file(Checkpoint *checkpoint, const char *name, c
 static gander_status add_settings(Checkpoint *checkpoint, const char *weights, gander_error *err)
 {
     TRY(error_at(err, catalog_sort(checkpoint, err), weights));
-    /* GGUF has its own settings, and .pth and .st files come with none. So a config.json beside any of them belongs to another model. */
+    /* GGUF has its own settings, and .pth and .st files come with none. So a config.json beside any
+     * of them belongs to another model. */
     if (checkpoint->container == CONTAINER_GGUF || path_has_suffix(weights, ".pth") ||
         path_has_suffix(weights, ".st"))
         return GANDER_OK;

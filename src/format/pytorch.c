@@ -6,7 +6,9 @@
 
 #include <string.h>
 
-/* A zip archive is read from its end: a record there points to the directory, and the directory to each entry. Tensors are used in place, so all that is needed is where an entry lies. libzip does not tell that. */
+/* A zip archive is read from its end: a record there points to the directory, and the directory to
+ * each entry. Tensors are used in place, so all that is needed is where an entry lies. libzip does
+ * not tell that. */
 
 /* A view into the archive's file. */
 typedef struct Entry {
@@ -83,7 +85,8 @@ static gander_status find_directory(const Mapping *file, Cursor *directory, size
     return GANDER_OK;
 }
 
-/* Reads zip64's extra field. It holds only the numbers that are too large for 32 bits, in this order. */
+/* Reads zip64's extra field. It holds only the numbers that are too large for 32 bits, in this
+ * order. */
 static bool widen(Record *record, Cursor extra)
 {
     size_t *numbers[] = {&record->size, &record->packed_size, &record->header_offset};
@@ -146,7 +149,8 @@ static gander_status read_entry(const Mapping *file, Cursor *directory, Arena *a
 }
 
 /* Lists the entries, in `arena`. */
-static gander_status archive_read(const Mapping *file, Arena *arena, Archive *out, gander_error *err)
+static gander_status archive_read(const Mapping *file, Arena *arena, Archive *out,
+                                  gander_error *err)
 {
     Cursor directory;
     TRY(find_directory(file, &directory, &out->n_entries, err));

@@ -1,6 +1,6 @@
 /* Safetensors: a 64-bit length, that much JSON with an entry for each tensor, then the data. */
-#include "format/cursor.h"
 #include "format/catalog.h"
+#include "format/cursor.h"
 
 #include <string.h>
 
@@ -77,7 +77,8 @@ static gander_status read_entries(Checkpoint *checkpoint, json_object *header, c
     return catalog_check_disjoint(checkpoint, first, err);
 }
 
-/* Counts the members of a valid JSON object in its text, since json-c silently drops a repeated one. */
+/* Counts the members of a valid JSON object in its text, since json-c silently drops a repeated
+ * one. */
 static size_t count_members(const uint8_t *text, size_t length)
 {
     size_t count = 0, depth = 0;

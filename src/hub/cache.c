@@ -1,6 +1,6 @@
+#include "hub/cache.h"
 #include "base/json_write.h"
 #include "base/machine.h"
-#include "hub/cache.h"
 #include "hub/settings.h"
 
 #include <string.h>
@@ -179,12 +179,14 @@ static gander_status add_recorded(Listing *listing, json_object *record, const c
     return GANDER_OK;
 }
 
-static gander_status record_path(const Cache *cache, const char *commit, Path out, gander_error *err)
+static gander_status record_path(const Cache *cache, const char *commit, Path out,
+                                 gander_error *err)
 {
     return path_format(out, err, "%s/trees/%s.json", cache->folder, commit);
 }
 
-gander_status cache_read_listing(const Cache *cache, const char *commit, Listing *out, gander_error *err)
+gander_status cache_read_listing(const Cache *cache, const char *commit, Listing *out,
+                                 gander_error *err)
 {
     Path path;
     json_object *record;
@@ -198,7 +200,8 @@ gander_status cache_read_listing(const Cache *cache, const char *commit, Listing
     return status == GANDER_ERROR_MEMORY ? status : GANDER_OK;
 }
 
-gander_status cache_write_listing(const Cache *cache, const char *commit, const Listing *listing, gander_error *err)
+gander_status cache_write_listing(const Cache *cache, const char *commit, const Listing *listing,
+                                  gander_error *err)
 {
     Path path;
     TRY(record_path(cache, commit, path, err));

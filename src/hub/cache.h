@@ -16,10 +16,9 @@
 typedef struct RepoFile {
     const char *path;
     uint64_t size;
-    const char
-        *git_hash; /* NULL for a scanned file, or a large one that was probed. */
-    const char *sha256; /* NULL unless the file is a large one, kept outside git. */
-    bool is_unverifiable;     /* Its hash comes from an ETag, and cannot check the content. */
+    const char *git_hash; /* NULL for a scanned file, or a large one that was probed. */
+    const char *sha256;   /* NULL unless the file is a large one, kept outside git. */
+    bool is_unverifiable; /* Its hash comes from an ETag, and cannot check the content. */
     bool wanted;
 } RepoFile;
 
@@ -52,7 +51,8 @@ void listing_sort(Listing *listing);
 RepoFile *listing_find(const Listing *sorted, const char *path); /* NULL when absent. */
 void listing_free(Listing *listing);
 
-/* Lists the files under `folder`, sorted. This serves for a snapshot whose listing is not recorded. */
+/* Lists the files under `folder`, sorted. This serves for a snapshot whose listing is not recorded.
+ */
 gander_status listing_scan(Listing *out, const char *folder, gander_error *err);
 
 typedef struct Cache {
@@ -74,9 +74,12 @@ gander_status cache_snapshot_path(const Cache *cache, const char *commit, const 
 gander_status cache_read_ref(const Cache *cache, Commit out, gander_error *err);
 gander_status cache_write_ref(const Cache *cache, const char *commit, gander_error *err);
 
-/* A commit's listing is recorded as huggingface_hub records it. Reading gives a sorted listing, which is empty if the record is missing or damaged. */
-gander_status cache_read_listing(const Cache *cache, const char *commit, Listing *out, gander_error *err);
-gander_status cache_write_listing(const Cache *cache, const char *commit, const Listing *listing, gander_error *err);
+/* A commit's listing is recorded as huggingface_hub records it. Reading gives a sorted listing,
+ * which is empty if the record is missing or damaged. */
+gander_status cache_read_listing(const Cache *cache, const char *commit, Listing *out,
+                                 gander_error *err);
+gander_status cache_write_listing(const Cache *cache, const char *commit, const Listing *listing,
+                                  gander_error *err);
 
 /* Waits for the right to write a file's blob. Closing *lock gives it up. On a file system without
  * locks, the hash check is the only guard. */

@@ -60,7 +60,8 @@ static Fit fit_of(const char *path, const char *tag)
     return fit;
 }
 
-/* Lists the files of weights under `folder`, and returns how many. A split model counts once, under its first shard. */
+/* Lists the files of weights under `folder`, and returns how many. A split model counts once, under
+ * its first shard. */
 static size_t gather(const Listing *listing, const char *folder, Candidate *out)
 {
     size_t count = 0;
@@ -71,7 +72,8 @@ static size_t gather(const Listing *listing, const char *folder, Candidate *out)
             continue;
         if (!shard_name_parse(file->path, &part) || part.number == 1)
             out[count++] = (Candidate){file->path, file->size};
-        else if (count && strncmp(out[count - 1].path, file->path, (size_t)part.stem_length + 1) == 0)
+        else if (count &&
+                 strncmp(out[count - 1].path, file->path, (size_t)part.stem_length + 1) == 0)
             out[count - 1].size += file->size;
     }
     return count;
@@ -96,7 +98,8 @@ static size_t search(const Filter *filter, const char **last)
     return count;
 }
 
-/* Counts the models that match `tag` best, and gives the last. It leaves `filter` set to pass only those. */
+/* Counts the models that match `tag` best, and gives the last. It leaves `filter` set to pass only
+ * those. */
 static size_t search_tag(Filter *filter, const char *tag, const char **last)
 {
     filter->tag = tag;
@@ -151,9 +154,10 @@ static gander_status pick(const Filter *any, const char *tag, const char **out, 
     return count == 1 ? GANDER_OK : fail_with_choices(&filter, "several models fit the name", err);
 }
 
-/* Finds the one model under `folder`, which is empty or ends in '/'. That is the GGUF file with `tag`, or for a NULL tag, the preferred one. A failure lists the choices. */
+/* Finds the one model under `folder`, which is empty or ends in '/'. That is the GGUF file with
+ * `tag`, or for a NULL tag, the preferred one. A failure lists the choices. */
 static gander_status variant_pick(const Listing *listing, const char *folder, const char *tag,
-                           RepoFile **out, gander_error *err)
+                                  RepoFile **out, gander_error *err)
 {
     Candidate *candidates = mem_alloc(listing->count + 1, sizeof *candidates);
     if (!candidates)
@@ -265,7 +269,8 @@ static gander_status want_numbered_parts(const Chooser *c, RepoFile *file)
     int start = part.stem_length + 1, n_digits = (int)strcspn(given + start, "-");
     for (size_t number = part.count; number > 0; number--) {
         Path path;
-        TRY(path_format(path, c->err, "%.*s%0*zu%s", start, given, n_digits, number, given + start + n_digits));
+        TRY(path_format(path, c->err, "%.*s%0*zu%s", start, given, n_digits, number,
+                        given + start + n_digits));
         TRY(want_part(c, path));
         if (number == 1 && path_has_suffix(path, ".gguf")) /* The first holds the settings. */
             memcpy(c->result, path, sizeof path);
@@ -419,7 +424,8 @@ static gander_status look_for(const Chooser *c, const char *const *names, size_t
     return GANDER_OK;
 }
 
-/* If the hub gives no listing, asks it for the named file, and for the files with the usual names. */
+/* If the hub gives no listing, asks it for the named file, and for the files with the usual names.
+ */
 static gander_status look_for_usual_files(Chooser c, const char *file)
 {
     if (file) {

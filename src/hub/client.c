@@ -1,6 +1,6 @@
+#include "hub/client.h"
 #include "base/buffer.h"
 #include "base/machine.h"
-#include "hub/client.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -10,8 +10,8 @@
 
 enum {
     MAX_FAILURES = 4,
-    LONGEST_WAIT = 60,   /* In seconds. A longer wait is reported as a failure. */
-    FAST_TIMEOUT = 2, /* In seconds. */
+    LONGEST_WAIT = 60, /* In seconds. A longer wait is reported as a failure. */
+    FAST_TIMEOUT = 2,  /* In seconds. */
 };
 
 gander_status client_open(Client *client, const HubName *name, const gander_progress *progress,
@@ -45,8 +45,9 @@ static Escaped escape(const char *text, bool keep_slashes)
     return out;
 }
 
-static gander_status client_api_url(const Client *client, const char *question, const char *revision,
-                             const char *query, Path out, gander_error *err)
+static gander_status client_api_url(const Client *client, const char *question,
+                                    const char *revision, const char *query, Path out,
+                                    gander_error *err)
 {
     return path_format(out, err, "%s/api/models/%s/%s/%s/%s%s", client->settings.endpoint,
                        client->name->owner, client->name->model, question,
@@ -54,7 +55,7 @@ static gander_status client_api_url(const Client *client, const char *question, 
 }
 
 static gander_status client_file_url(const Client *client, const char *revision, const char *path,
-                              Path out, gander_error *err)
+                                     Path out, gander_error *err)
 {
     return path_format(out, err, "%s/%s/%s/resolve/%s/%s", client->settings.endpoint,
                        client->name->owner, client->name->model, escape(revision, false).text,
@@ -143,7 +144,7 @@ static gander_status explain(const Client *client, const Reply *reply, gander_er
 /* An expired token gets even a public model refused, so a refusal is tried again the other way:
  * without the token, or with it if it had been dropped. The way that works is kept. */
 static gander_status send_with_or_without_token(Client *client, Request request, Reply *reply,
-                                     gander_error *err)
+                                                gander_error *err)
 {
     request.anonymous = client->anonymous;
     TRY(http_send(client->http, &request, reply, err));
@@ -260,7 +261,8 @@ gander_status api_find_commit(Client *client, Commit out, gander_error *err)
     return is_valid ? GANDER_OK : fail_with_fallback(client, "an invalid commit", err);
 }
 
-/* A gated repository may hide its hashes from users without access. A request for the file shows whether that is the cause. */
+/* A gated repository may hide its hashes from users without access. A request for the file shows
+ * whether that is the cause. */
 static gander_status explain_invalid(Client *client, const char *revision, const RepoFile *file,
                                      gander_error *err)
 {
@@ -322,7 +324,8 @@ static bool read_probe(const FileHeaders *headers, const char *path, Probe *out)
     snprintf(out->hash, sizeof out->hash, "%.*s", (int)strcspn(etag, "\""), etag);
     memcpy(out->commit, headers->commit, SHA1_DIGITS);
     out->is_unverifiable = !is_hash(out->hash, SHA1_DIGITS) && !is_hash(out->hash, SHA256_DIGITS);
-    if (out->is_unverifiable) /* A web server's ETag may be the same for two files, or unfit as a name. */
+    if (out->is_unverifiable) /* A web server's ETag may be the same for two files, or unfit as a
+                                 name. */
         snprintf(out->hash, sizeof out->hash, "%016" PRIx64 "%016" PRIx64 "%08" PRIx32,
                  XXH3_64bits(etag, strlen(etag)), XXH3_64bits(path, strlen(path)),
                  (uint32_t)XXH3_64bits(out->commit, SHA1_DIGITS));
@@ -416,7 +419,8 @@ static gander_status check_room(const Download *download, uint64_t needed, gande
 }
 
 /* Fetches the file from byte `start` on, and then checks the hash of all of it. */
-static gander_status fetch_and_check(Download *download, uint64_t start, bool *is_valid, gander_error *err)
+static gander_status fetch_and_check(Download *download, uint64_t start, bool *is_valid,
+                                     gander_error *err)
 {
     Client *client = download->client;
     const RepoFile *file = download->file;

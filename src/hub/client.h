@@ -1,4 +1,5 @@
-/* Requests to the hub about one repository. A request is tried again where that may help, and its failure is explained where not. */
+/* Requests to the hub about one repository. A request is tried again where that may help, and its
+ * failure is explained where not. */
 #ifndef HUB_CLIENT_H
 #define HUB_CLIENT_H
 
@@ -10,8 +11,8 @@ typedef struct Client {
     HubSettings settings;
     Http *http;
     bool fails_fast;    /* Try once, briefly: a cached model will do, or the hub seems down. */
-    bool anonymous;  /* The hub has refused the token, and answers without it. */
-    bool gave_up;    /* The last request was refused, or got no reply. */
+    bool anonymous;     /* The hub has refused the token, and answers without it. */
+    bool gave_up;       /* The last request was refused, or got no reply. */
     bool may_fall_back; /* The last request failed, but another Route may succeed. */
 } Client;
 
@@ -31,7 +32,7 @@ typedef struct Probe {
     bool found;
     Commit commit;
     char hash[SHA256_DIGITS + 1]; /* SHA-256, or git's hash, which is shorter. */
-    bool is_unverifiable;               /* The ETag is no hash, so `hash` is derived from it. */
+    bool is_unverifiable;         /* The ETag is no hash, so `hash` is derived from it. */
     uint64_t size;
 } Probe;
 
@@ -42,7 +43,8 @@ gander_status api_probe_file(Client *client, const char *path, Probe *out, gande
 gander_status api_read_prefix(Client *client, const char *revision, const RepoFile *file,
                               void *bytes, size_t have, size_t want, gander_error *err);
 
-/* Downloads a file, which appears as `blob` only once its hash is right. The caller holds the blob's lock. After a failure, the next call resumes the download. */
+/* Downloads a file, which appears as `blob` only once its hash is right. The caller holds the
+ * blob's lock. After a failure, the next call resumes the download. */
 gander_status download_blob(Client *client, const char *revision, const RepoFile *file,
                             const char *blob, gander_error *err);
 

@@ -42,9 +42,9 @@ static gander_status find_origin(const char *url, const char *source, Origin out
     if (code == CURLUE_OK)
         code = curl_url_get(parts, CURLUPART_PORT, &port, CURLU_NO_DEFAULT_PORT);
     bool is_valid = (code == CURLUE_OK || code == CURLUE_NO_PORT) && scheme &&
-                 (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
-                 (size_t)snprintf(out, sizeof(Origin), "%s://%s%s%s", scheme, host, port ? ":" : "",
-                                  port ? port : "") < sizeof(Origin);
+                    (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
+                    (size_t)snprintf(out, sizeof(Origin), "%s://%s%s%s", scheme, host,
+                                     port ? ":" : "", port ? port : "") < sizeof(Origin);
     curl_free(scheme);
     curl_free(host);
     curl_free(port);
@@ -159,7 +159,8 @@ static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_
     return transfer->status != GANDER_OK || transfer->stalled;
 }
 
-/* The file of certificate authorities, or NULL for libcurl's default. A wheel's libcurl was built for another system, so its default may not exist here. */
+/* The file of certificate authorities, or NULL for libcurl's default. A wheel's libcurl was built
+ * for another system, so its default may not exist here. */
 static const char *certificates_file(const HubSettings *settings)
 {
     static const char *const places[] = {"/etc/ssl/certs/ca-certificates.crt",
@@ -239,7 +240,8 @@ gander_status http_send(Http *http, const Request *request, Reply *reply, gander
     *reply = (Reply){0};
     TRY(exchange(http, request, request->url, reply, err));
     for (int redirects = 0; reply->status / 100 == 3; redirects++) {
-        /* The redirect has every header that is needed, and a signed address may refuse a HEAD request. */
+        /* The redirect has every header that is needed, and a signed address may refuse a HEAD
+         * request. */
         if (!request->body && reply->file.etag[0] && reply->file.size[0]) {
             reply->status = 200;
             break;
@@ -316,7 +318,8 @@ gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
     TRY(path_format(task, err, "checking %s", path_file_name(file->path)));
     EVP_MD_CTX *digest = EVP_MD_CTX_new();
     void *piece = malloc(PIECE);
-    gander_status status = digest && piece && digest_begin(digest, file) ? GANDER_OK : FAIL_MEMORY(err);
+    gander_status status =
+        digest && piece && digest_begin(digest, file) ? GANDER_OK : FAIL_MEMORY(err);
     rewind(stream);
     for (uint64_t done = 0; status == GANDER_OK && !feof(stream);) {
         size_t size = fread(piece, 1, PIECE, stream);
@@ -337,7 +340,8 @@ gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
     return status;
 }
 
-#else /* Without libcurl and OpenSSL, the hub is always out of reach, but the cache still serves. */
+#else /* Without libcurl and OpenSSL, the hub is always out of reach, but the cache still serves. \
+       */
 
 static gander_status refuse(gander_error *err)
 {

@@ -1,4 +1,5 @@
-/* One HTTP request with its redirects, and the check of a download's hash. Nothing else in gander uses libcurl or OpenSSL. */
+/* One HTTP request with its redirects, and the check of a download's hash. Nothing else in gander
+ * uses libcurl or OpenSSL. */
 #ifndef HUB_HTTP_H
 #define HUB_HTTP_H
 
@@ -28,14 +29,15 @@ typedef struct Request {
     bool anonymous;   /* Send no token. */
 } Request;
 
-/* What a reply's headers say about a file. For a large file, the hub sends them with its redirect to storage, and the storage server's own headers are then ignored. None has been checked. */
+/* What a reply's headers say about a file. For a large file, the hub sends them with its redirect
+ * to storage, and the storage server's own headers are then ignored. None has been checked. */
 typedef struct FileHeaders {
     char commit[SHA256_DIGITS], etag[2 * SHA256_DIGITS], size[24]; /* Empty if not stated. */
 } FileHeaders;
 
 typedef struct Reply {
     long status;         /* 0 if the connection failed. */
-    char failure[256]; /* The cause, if it failed. */
+    char failure[256];   /* The cause, if it failed. */
     Origin origin;       /* Who replied. */
     bool from_hub;       /* The endpoint replied. Only it is sent the token. */
     char error_code[32]; /* X-Error-Code. */
@@ -49,10 +51,12 @@ gander_status http_open(const HubSettings *settings, const gander_progress *prog
                         gander_error *err);
 void http_close(Http *http);
 
-/* Fails only where trying again cannot help. A refusal or a broken connection counts as success here, and is described in *reply. */
+/* Fails only where trying again cannot help. A refusal or a broken connection counts as success
+ * here, and is described in *reply. */
 gander_status http_send(Http *http, const Request *request, Reply *reply, gander_error *err);
 
 /* Reads `stream`, which is open on `path`, and tells whether it has the hash that `file` lists. */
-gander_status digest_check(FILE *stream, const char *path, const RepoFile *file, const gander_progress *progress, bool *matches, gander_error *err);
+gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
+                           const gander_progress *progress, bool *matches, gander_error *err);
 
 #endif

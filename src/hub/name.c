@@ -3,8 +3,8 @@
  *     OWNER/MODEL[@REVISION][:TAG | /PATH]
  *     OWNER/MODEL/(tree | blob | resolve | raw | commit)/REVISION[/PATH]
  */
-#include "base/file.h"
 #include "hub/name.h"
+#include "base/file.h"
 
 #include <ctype.h>
 #include <stdarg.h>

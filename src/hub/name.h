@@ -1,4 +1,5 @@
-/* Hub names as people type or paste them, and the checks that keep a name from others inside the cache. */
+/* Hub names as people type or paste them, and the checks that keep a name from others inside the
+ * cache. */
 #ifndef HUB_NAME_H
 #define HUB_NAME_H
 

@@ -6,7 +6,8 @@
 
 /* ---- Checking a model before its download ---- */
 
-/* Keeps only the failures that are certainly the model's fault. Any other may come from a server that ignores ranges, and if it is real, the download or the load will meet it again. */
+/* Keeps only the failures that are certainly the model's fault. Any other may come from a server
+ * that ignores ranges, and if it is real, the download or the load will meet it again. */
 static gander_status only_certain_failure(gander_status status, bool has_headers)
 {
     bool is_unfit =
@@ -17,7 +18,7 @@ static gander_status only_certain_failure(gander_status status, bool has_headers
 }
 
 static gander_status check_config_file(const Snapshot *snapshot, const RepoFile *file,
-                                 const PullChecks *checks, gander_error *err)
+                                       const PullChecks *checks, gander_error *err)
 {
     Path path;
     Checkpoint *config;
@@ -63,7 +64,7 @@ static gander_status read_outlines(const Snapshot *snapshot, Outline *outlines, 
 }
 
 static gander_status check_headers(const Snapshot *snapshot, const RepoFile *first,
-                                  const PullChecks *checks, gander_error *err)
+                                   const PullChecks *checks, gander_error *err)
 {
     Path path;
     TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, first->path, path, err));
@@ -91,9 +92,10 @@ static bool has_header(const RepoFile *file)
            !path_has_suffix(file->path, ".pth");
 }
 
-/* Runs `checks` on the wanted config.json, and then on the headers of the wanted weights, which are fetched by range requests. Afterwards, every wanted file but the weights is in the cache. */
+/* Runs `checks` on the wanted config.json, and then on the headers of the wanted weights, which are
+ * fetched by range requests. Afterwards, every wanted file but the weights is in the cache. */
 static gander_status preview_snapshot(const Snapshot *snapshot, const PullChecks *checks,
-                               gander_error *err)
+                                      gander_error *err)
 {
     const RepoFile *files = snapshot->listing.files, *end = files + snapshot->listing.count;
     for (const RepoFile *file = files; file < end; file++)
@@ -146,7 +148,8 @@ static bool is_fatal(gander_status status)
     return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
 }
 
-/* Tries each route until the hub accepts or refuses the name. If no route works, the first failure is reported, as it says the most. *listed tells whether the last try got a listing. */
+/* Tries each route until the hub accepts or refuses the name. If no route works, the first failure
+ * is reported, as it says the most. *listed tells whether the last try got a listing. */
 static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, gander_error *err)
 {
     Client *client = &pull->client;
@@ -162,7 +165,8 @@ static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, 
         *listed = status == GANDER_OK;
         if (*listed)
             status = resolve(pull, &pull->newest, err);
-        /* The hub may serve files while its API is down or rate-limited. That is unlikely, so the files get only one quick try. */
+        /* The hub may serve files while its API is down or rate-limited. That is unlikely, so the
+         * files get only one quick try. */
         is_api_down = client->gave_up && !client->may_fall_back && !*listed && !have_cached;
         if (status == GANDER_OK || is_fatal(status) || !(client->may_fall_back || is_api_down))
             return status;
@@ -219,7 +223,7 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
 }
 
 gander_status pull_checked(const char *name, const gander_pull_options *options,
-                            const PullChecks *checks, char **path, gander_error *err)
+                           const PullChecks *checks, char **path, gander_error *err)
 {
     if (path)
         *path = NULL;

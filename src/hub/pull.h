@@ -16,6 +16,6 @@ typedef struct PullChecks {
 
 /* As gander_pull(), but downloads weights only once `checks`, which may be NULL, have passed. */
 gander_status pull_checked(const char *name, const gander_pull_options *options,
-                            const PullChecks *checks, char **path, gander_error *err);
+                           const PullChecks *checks, char **path, gander_error *err);
 
 #endif

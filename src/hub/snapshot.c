@@ -126,7 +126,9 @@ gander_status snapshot_confirm(const Snapshot *snapshot, gander_error *err)
     TRY(cache_read_listing(snapshot->cache, snapshot->commit, &known, err));
     bool recorded = known.count > 0;
     listing_free(&known);
-    return recorded ? GANDER_OK : cache_write_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err);
+    return recorded
+               ? GANDER_OK
+               : cache_write_listing(snapshot->cache, snapshot->commit, &snapshot->listing, err);
 }
 
 /* The hash was checked on arrival. The size is cheap, and catches a copy that was cut short. */

@@ -4,7 +4,8 @@
 
 #include "hub/client.h"
 
-/* The ways to learn what a revision holds, best first. The hub supports them all, but a mirror may name a commit that it cannot list or serve, or may have no API at all. */
+/* The ways to learn what a revision holds, best first. The hub supports them all, but a mirror may
+ * name a commit that it cannot list or serve, or may have no API at all. */
 typedef enum Route {
     ROUTE_COMMIT,   /* The API names the commit, and every later request uses that. */
     ROUTE_REVISION, /* Requests use the branch or tag. A file's headers name the commit. */
@@ -28,7 +29,8 @@ gander_status snapshot_list_cached(Snapshot *snapshot, gander_error *err);
 /* Fills them in from the hub, in place of what any other route gave. */
 gander_status snapshot_list(Snapshot *snapshot, Route route, gander_error *err);
 
-/* With ROUTE_PROBE, adds `path` to the listing if the repository has it. That may move the listing's other RepoFiles. */
+/* With ROUTE_PROBE, adds `path` to the listing if the repository has it. That may move the
+ * listing's other RepoFiles. */
 gander_status snapshot_look_for(Snapshot *snapshot, const char *path, gander_error *err);
 
 /* A branch may move, and a mirror's listing of it may lag. This fails unless the wanted files are
@@ -51,7 +53,9 @@ gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *er
 bool snapshot_wants_weights(const Snapshot *snapshot);
 bool snapshot_holds_weights(const Snapshot *snapshot);
 
-/* choose.c. Marks the files that `name` needs as wanted, and gives the file or folder to open, relative to the snapshot. The only file that it fetches is an index of shards. */
-gander_status choose_files(Snapshot *snapshot, const HubName *name, bool tokenizer_only, Path out, gander_error *err);
+/* choose.c. Marks the files that `name` needs as wanted, and gives the file or folder to open,
+ * relative to the snapshot. The only file that it fetches is an index of shards. */
+gander_status choose_files(Snapshot *snapshot, const HubName *name, bool tokenizer_only, Path out,
+                           gander_error *err);
 
 #endif

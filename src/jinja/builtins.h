@@ -27,10 +27,7 @@ struct Builtin {
 };
 
 /* Each table ends with a zeroed row. */
-extern const Builtin jinja_text_filters[], jinja_number_filters[], jinja_list_filters[],
-    jinja_json_filters[], jinja_tests[], jinja_globals[];
-extern const Builtin jinja_string_methods[], jinja_case_methods[], jinja_list_methods[],
-    jinja_dict_methods[], jinja_loop_methods[];
+extern const Builtin jinja_filters[], jinja_json_filters[], jinja_tests[], jinja_globals[], jinja_string_methods[];
 
 /* builtins.c */
 const Builtin *builtin_find(const Builtin *table, Text name);
@@ -41,12 +38,10 @@ bool apply_test(Render *r, Text name, Value self, Arguments arguments);
 int64_t integer_argument(Render *r, const Call *call, size_t index, int64_t fallback);
 Value named_argument(Render *r, const Call *call, const char *name);
 
-/* letters.c */
+/* string_methods.c */
 typedef enum Case { CASE_LOWER, CASE_UPPER, CASE_CAPITAL, CASE_TITLE, CASE_TITLE_FILTER } Case;
 String string_in_case(Render *r, String string, Case wanted);
 bool text_has_case(Text text, Case wanted); /* Lower or upper. */
-
-/* string_methods.c */
 String string_replace(Render *r, String string, String old, String with, int64_t most);
 List string_lines(Render *r, String string, bool keep_ends);
 

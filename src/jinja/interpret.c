@@ -1,9 +1,26 @@
-#include "jinja/interpret.h"
+/* Walks a template's tree. */
+#include "base/machine.h"
+#include "jinja/builtins.h"
+#include "jinja/syntax.h"
 
+typedef enum Flow { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
+
+static Value evaluate(Render *r, Scope *scope, const Node *node);
+static Flow execute(Render *r, Scope *scope, const Node *first, Writer *out);
+static Value capture(Render *r, Scope *scope, const Node *first);
 static Value call_macro(Render *r, Value macro, Arguments arguments);
 static Value call_loop(Render *r, const Loop *loop, Arguments arguments);
 
 /* Expressions */
+
+/* Returns NULL after a failure. A macro keeps the scope that it was defined in, so scopes live in the arena. */
+static Scope *scope_create(Render *r, Scope *outer)
+{
+    Scope *scope = render_alloc(r, 1, sizeof *scope);
+    if (scope)
+        scope->outer = outer;
+    return scope;
+}
 
 static Value look_up(Render *r, const Scope *scope, Text name)
 {
@@ -21,7 +38,7 @@ static Value evaluate_list(Render *r, Scope *scope, const Node *node)
 {
     List list = {0};
     for (const Node *item = node->items; item; item = item->next)
-        list_append(r, &list, jinja_evaluate(r, scope, item));
+        list_append(r, &list, evaluate(r, scope, item));
     return LIST(list, node->kind == NODE_TUPLE ? FLAVOUR_TUPLE : FLAVOUR_PLAIN);
 }
 
@@ -29,8 +46,8 @@ static Value evaluate_dict(Render *r, Scope *scope, const Node *node)
 {
     Dict dict = {0};
     for (const Node *item = node->items; item; item = item->next) {
-        Value key = jinja_evaluate(r, scope, item->subject);
-        dict_set(r, &dict, key, jinja_evaluate(r, scope, item->operand));
+        Value key = evaluate(r, scope, item->subject);
+        dict_set(r, &dict, key, evaluate(r, scope, item->operand));
     }
     return DICT(dict);
 }
@@ -38,7 +55,7 @@ static Value evaluate_dict(Render *r, Scope *scope, const Node *node)
 static void add_argument(Render *r, Scope *scope, const Node *node, Arguments *arguments)
 {
     bool is_plain = node->kind != NODE_KEYWORD && node->kind != NODE_SPREAD;
-    Value value = jinja_evaluate(r, scope, is_plain ? node : node->operand);
+    Value value = evaluate(r, scope, is_plain ? node : node->operand);
     if (is_plain)
         list_append(r, &arguments->positional, value);
     else if (node->kind == NODE_KEYWORD)
@@ -82,14 +99,14 @@ static Value evaluate_call(Render *r, Scope *scope, const Node *node, Value subj
 
 static Value evaluate_slice(Render *r, Scope *scope, const Node *bound, Value subject)
 {
-    Value start = jinja_evaluate(r, scope, bound), stop = jinja_evaluate(r, scope, bound->next);
-    return value_slice(r, subject, start, stop, jinja_evaluate(r, scope, bound->next->next));
+    Value start = evaluate(r, scope, bound), stop = evaluate(r, scope, bound->next);
+    return value_slice(r, subject, start, stop, evaluate(r, scope, bound->next->next));
 }
 
 static Value evaluate_comparison(Render *r, Scope *scope, const Node *link, Value left)
 {
     for (; link; link = link->next) {
-        Value right = jinja_evaluate(r, scope, link->operand);
+        Value right = evaluate(r, scope, link->operand);
         if (!value_is_true(operator_apply(r, link->op, left, right)))
             return BOOLEAN(false);
         left = right;
@@ -104,7 +121,7 @@ static Value evaluate_on(Render *r, Scope *scope, const Node *node, Value subjec
     case NODE_ATTRIBUTE:
         return value_attribute(r, subject, node->name);
     case NODE_ITEM:
-        return value_item(r, subject, jinja_evaluate(r, scope, node->operand));
+        return value_item(r, subject, evaluate(r, scope, node->operand));
     case NODE_SLICE:
         return evaluate_slice(r, scope, node->items, subject);
     case NODE_NOT:
@@ -118,9 +135,9 @@ static Value evaluate_on(Render *r, Scope *scope, const Node *node, Value subjec
     case NODE_OR:
         return value_is_true(subject) == (node->kind == NODE_OR)
                    ? subject
-                   : jinja_evaluate(r, scope, node->operand);
+                   : evaluate(r, scope, node->operand);
     case NODE_BINARY:
-        return operator_apply(r, node->op, subject, jinja_evaluate(r, scope, node->operand));
+        return operator_apply(r, node->op, subject, evaluate(r, scope, node->operand));
     case NODE_COMPARE:
         return evaluate_comparison(r, scope, node->items, subject);
     default:
@@ -141,19 +158,19 @@ static Value evaluate_node(Render *r, Scope *scope, const Node *node)
     case NODE_DICT:
         return evaluate_dict(r, scope, node);
     case NODE_CHOICE: {
-        bool holds = value_is_true(jinja_evaluate(r, scope, node->condition));
-        return jinja_evaluate(r, scope, holds ? node->subject : node->otherwise);
+        bool holds = value_is_true(evaluate(r, scope, node->condition));
+        return evaluate(r, scope, holds ? node->subject : node->otherwise);
     }
     case NODE_CAPTURE:
-        return jinja_capture(r, scope_create(r, scope), node->body);
+        return capture(r, scope_create(r, scope), node->body);
     case NODE_MACRO:
         return (Value){KIND_MACRO, .macro = {node, scope}};
     default:
-        return evaluate_on(r, scope, node, jinja_evaluate(r, scope, node->subject));
+        return evaluate_on(r, scope, node, evaluate(r, scope, node->subject));
     }
 }
 
-Value jinja_evaluate(Render *r, Scope *scope, const Node *node)
+static Value evaluate(Render *r, Scope *scope, const Node *node)
 {
     size_t outer_line = r->line;
     r->line = node->line;
@@ -167,14 +184,6 @@ Value jinja_evaluate(Render *r, Scope *scope, const Node *node)
 
 /* Statements, and the scopes that they open. An `if` opens none. */
 
-Scope *scope_create(Render *r, Scope *outer)
-{
-    Scope *scope = render_alloc(r, 1, sizeof *scope);
-    if (scope)
-        scope->outer = outer;
-    return scope;
-}
-
 static void define(Render *r, Scope *scope, Text name, Value value)
 {
     dict_set(r, &scope->names, string_of_data(name), value);
@@ -185,7 +194,7 @@ static void assign(Render *r, Scope *scope, const Node *target, Value value)
     if (target->kind == NODE_NAME) {
         define(r, scope, target->name, value);
     } else if (target->kind == NODE_ATTRIBUTE) {
-        Value holder = jinja_evaluate(r, scope, target->subject);
+        Value holder = evaluate(r, scope, target->subject);
         if (holder.kind == KIND_NAMESPACE)
             dict_set(r, holder.attributes, string_of_data(target->name), value);
         else
@@ -201,7 +210,7 @@ static void assign(Render *r, Scope *scope, const Node *target, Value value)
     }
 }
 
-/* The loop's filter comes first, so that loop.last and loop.length know of it. */
+/* The loop's condition is applied first, so that loop.last and loop.length count only the items that pass. */
 static List chosen_items(Render *r, Scope *scope, const Node *node, Value iterable)
 {
     List all = expect_iterable(r, iterable), chosen = {0};
@@ -209,7 +218,7 @@ static List chosen_items(Render *r, Scope *scope, const Node *node, Value iterab
         return all;
     FOR_ITEMS (r, item, all) {
         assign(r, scope, node->target, *item);
-        if (value_is_true(jinja_evaluate(r, scope, node->condition)))
+        if (value_is_true(evaluate(r, scope, node->condition)))
             list_append(r, &chosen, *item);
     }
     return chosen;
@@ -224,19 +233,19 @@ static Flow run_loop(Render *r, Loop start, Value iterable, Writer *out)
         return FLOW_ON;
     *loop = start;
     loop->items = chosen_items(r, scope, node, iterable);
-    bool reached_end = false; /* Of the body. Jinja runs `else` unless some pass did. */
+    bool reached_end = false; /* Jinja runs `else` unless some pass reached the body's end. */
     FOR_ITEMS (r, item, loop->items) {
         loop->index = (size_t)(item - loop->items.items);
         scope->names.count = 0; /* What one pass sets, the next does not see. */
         define(r, scope, text_of("loop"), (Value){KIND_LOOP, .loop = loop});
         assign(r, scope, node->target, *item);
-        Flow flow = jinja_execute(r, scope, node->body, out);
+        Flow flow = execute(r, scope, node->body, out);
         if (flow == FLOW_BREAK)
             break;
         reached_end |= flow == FLOW_ON;
     }
     scope->names.count = 0;
-    return reached_end ? FLOW_ON : jinja_execute(r, scope, node->otherwise, out);
+    return reached_end ? FLOW_ON : execute(r, scope, node->otherwise, out);
 }
 
 static Value call_loop(Render *r, const Loop *loop, Arguments arguments)
@@ -259,7 +268,7 @@ static size_t bind_macro_parameters(Render *r, Scope *scope, const Node *macro, 
                                  : dict_find(r, arguments.named, string_of_data(parameter->name));
         Value value = {KIND_UNDEFINED, .missing = parameter->name};
         if (given || parameter->kind == NODE_KEYWORD)
-            value = given ? *given : jinja_evaluate(r, scope, parameter->operand);
+            value = given ? *given : evaluate(r, scope, parameter->operand);
         define(r, scope, parameter->name, value);
     }
     return count;
@@ -284,32 +293,32 @@ static Value call_macro(Render *r, Value macro, Arguments arguments)
     }
     define(r, scope, text_of("varargs"), LIST(more, FLAVOUR_TUPLE));
     define(r, scope, text_of("kwargs"), DICT(more_named));
-    return jinja_capture(r, scope, macro.macro.node->body);
+    return capture(r, scope, macro.macro.node->body);
 }
 
 static Flow run_with(Render *r, Scope *outer, const Node *node, Writer *out)
 {
     Scope *scope = scope_create(r, outer);
     for (const Node *set = node->items; scope && set; set = set->next)
-        assign(r, scope, set->target, jinja_evaluate(r, outer, set->subject));
-    return jinja_execute(r, scope, node->body, out);
+        assign(r, scope, set->target, evaluate(r, outer, set->subject));
+    return execute(r, scope, node->body, out);
 }
 
 static Flow execute_node(Render *r, Scope *scope, const Node *node, Writer *out)
 {
     switch (node->kind) {
     case NODE_OUTPUT:
-        write_value(r, out, jinja_evaluate(r, scope, node->subject));
+        write_value(r, out, evaluate(r, scope, node->subject));
         return FLOW_ON;
     case NODE_SET:
-        assign(r, scope, node->target, jinja_evaluate(r, scope, node->subject));
+        assign(r, scope, node->target, evaluate(r, scope, node->subject));
         return FLOW_ON;
     case NODE_IF: {
-        bool holds = value_is_true(jinja_evaluate(r, scope, node->condition));
-        return jinja_execute(r, scope, holds ? node->body : node->otherwise, out);
+        bool holds = value_is_true(evaluate(r, scope, node->condition));
+        return execute(r, scope, holds ? node->body : node->otherwise, out);
     }
     case NODE_FOR:
-        return run_loop(r, (Loop){node, scope}, jinja_evaluate(r, scope, node->subject), out);
+        return run_loop(r, (Loop){node, scope}, evaluate(r, scope, node->subject), out);
     case NODE_WITH:
         return run_with(r, scope, node, out);
     default:
@@ -317,7 +326,7 @@ static Flow execute_node(Render *r, Scope *scope, const Node *node, Writer *out)
     }
 }
 
-Flow jinja_execute(Render *r, Scope *scope, const Node *first, Writer *out)
+static Flow execute(Render *r, Scope *scope, const Node *first, Writer *out)
 {
     Flow flow = FLOW_ON;
     size_t outer_line = r->line;
@@ -332,9 +341,104 @@ Flow jinja_execute(Render *r, Scope *scope, const Node *first, Writer *out)
     return flow;
 }
 
-Value jinja_capture(Render *r, Scope *scope, const Node *first)
+static Value capture(Render *r, Scope *scope, const Node *first)
 {
     Writer out = {0};
-    jinja_execute(r, scope, first, &out);
+    execute(r, scope, first, &out);
     return STRING(writer_string(&out));
+}
+
+/* ---- The entry points ---- */
+
+struct Jinja {
+    Arena arena;
+    const Node *body;
+};
+
+/* Numbers and dates must not follow the locale of the program that embeds the library. */
+static void *enter_c_locale(Render *r)
+{
+    void *previous = locale_enter_c();
+    if (!previous)
+        r->status = FAIL_MEMORY(r->err);
+    return previous;
+}
+
+/* Every line break becomes \n, and one that ends the template is dropped. */
+static Text copy_source(Render *r, Text source)
+{
+    char *copy = render_alloc(r, source.length + 1, 1);
+    size_t length = 0;
+    if (!copy)
+        return text_of("");
+    for (size_t at = 0; at < source.length; at++)
+        if (!text_starts_with(text_from(source, at), text_of("\r\n")))
+            copy[length++] = (char)(source.bytes[at] == '\r' ? '\n' : source.bytes[at]);
+    return (Text){copy, length - (length && copy[length - 1] == '\n')};
+}
+
+gander_status jinja_parse(Text source, Jinja **out, gander_error *err)
+{
+    enum { LONGEST_SOURCE = 1 << 20, DEEPEST_SOURCE = 200 };
+    *out = NULL;
+    if (source.length > LONGEST_SOURCE)
+        return FAIL(err, GANDER_ERROR_FORMAT, "%zu bytes is too long for a chat template",
+                    source.length);
+    Render r = {.limits = {SIZE_MAX, DEEPEST_SOURCE, LONGEST_SOURCE}, .err = err};
+    void *locale = enter_c_locale(&r);
+    Jinja *jinja = render_alloc(&r, 1, sizeof *jinja);
+    Lexeme *lexemes = jinja_lex(&r, copy_source(&r, source));
+    const Node *body = lexemes ? parse_template(&r, lexemes) : NULL;
+    free(lexemes);
+    locale_leave_c(locale);
+    if (r.status == GANDER_OK) {
+        *jinja = (Jinja){r.arena, body};
+        *out = jinja;
+        return GANDER_OK;
+    }
+    arena_free(&r.arena);
+    if (r.status == GANDER_ERROR_MEMORY)
+        return r.status;
+    if (err)
+        err->status = GANDER_ERROR_FORMAT;
+    return GANDER_ERROR_FORMAT;
+}
+
+void jinja_free(Jinja *jinja)
+{
+    if (jinja) {
+        Arena arena = jinja->arena; /* It holds `jinja` itself. */
+        arena_free(&arena);
+    }
+}
+
+static Scope scope_of(Value variables, Scope *outer)
+{
+    return (Scope){variables.kind == KIND_DICT ? variables.dict : (Dict){0}, outer};
+}
+
+gander_status jinja_render(const Jinja *jinja, const JinjaInput *input, Rendering *out,
+                           gander_error *err)
+{
+    Render r = {.limits = input->limits, .now = input->now, .err = err};
+    void *locale = enter_c_locale(&r);
+    Scope settings = scope_of(value_from_json(&r, input->settings, NULL, true), NULL);
+    Scope data = scope_of(value_from_json(&r, input->data, input->own_words, false), &settings);
+    String result = capture(&r, &data, jinja->body).string;
+    locale_leave_c(locale);
+    if (r.status == GANDER_OK && result.text.length) {
+        text_buffer_append(&out->text, result.text);
+        text_buffer_append(&out->own, (Text){(const char *)result.own, result.text.length});
+    }
+    arena_free(&r.arena);
+    TRY(r.status);
+    TRY(text_buffer_status(&out->text, err));
+    return text_buffer_status(&out->own, err);
+}
+
+void rendering_free(Rendering *rendering)
+{
+    free(rendering->text.bytes);
+    free(rendering->own.bytes);
+    *rendering = (Rendering){0};
 }

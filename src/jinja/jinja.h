@@ -21,7 +21,8 @@ typedef struct JinjaLimits {
 
 typedef struct JinjaInput {
     json_object *data;            /* Variables. */
-    json_object *settings;        /* Lesser variables, whose strings count as the template's own. */
+    /* More variables, which `data` overrides. Their strings count as the template's own. */
+    json_object *settings;
     const char *const *own_words; /* So do strings in `data` that equal one of these. NULL last. */
     time_t now;
     JinjaLimits limits;

@@ -27,10 +27,8 @@ Value value_from_json(Render *r, json_object *json, const char *const *own_words
     case json_type_double:
         return REAL(json_object_get_double(json));
     case json_type_string: {
-        Text text = {json_object_get_string(json), (size_t)json_object_get_string_len(json)};
-        for (; own_words && *own_words && !all_own; own_words++)
-            all_own = text_is(text, *own_words);
-        return copy_text(r, text, all_own);
+        Text text = json_text(json);
+        return copy_text(r, text, all_own || (own_words && text_is_among(text, own_words)));
     }
     case json_type_array: {
         List list = {0};

@@ -65,41 +65,11 @@ struct Node {
     Node *next;
 };
 
-/* The parser shares a Render's arena, limits and sticky failure. After one it sees only the end. */
-typedef struct Parser {
-    Render *r;
-    const Lexeme *at;
-    size_t n_loops; /* That enclose this place. */
-    Node spare;     /* Stands in for a node that could not be allocated. */
-} Parser;
-
 /* lexer.c. The result ends with LEXEME_END, even after a failure, unless it is NULL. It points into
  * `source`, and is released with free(). */
 Lexeme *jinja_lex(Render *r, Text source);
 
-/* literals.c. Each reads the constant at the start of `text`, and returns its length. */
-size_t lex_string(Render *r, Text text, Value *out);
-size_t lex_number(Render *r, Text text, Value *out);
-Value own_string(Render *r, Text text);
-
-/* parser.c */
-const Lexeme *parser_peek(const Parser *p, size_t ahead);
-bool parser_sees(const Parser *p, size_t ahead, const char *word); /* A name or a symbol. */
-bool parser_takes(Parser *p, const char *word);
-void parser_expect(Parser *p, const char *word);
-Text parser_expect_name(Parser *p);
-void parser_fail(Parser *p, const char *expected);
-Node *parser_node(Parser *p, NodeKind kind, Node *subject);
-Node **nodes_append(Node **end, Node *node); /* Returns the new end. */
-
-/* parse_expression.c */
-Node *parse_expression(Parser *p);
-Node *parse_disjunction(Parser *p); /* An expression that leaves a following `if` alone. */
-Node *parse_tuple(Parser *p, Node *(*parse_item)(Parser *p));
-Node *parse_filter(Parser *p, Node *subject);
-Node *parse_arguments(Parser *p); /* None, unless a parenthesis follows. */
-
-/* parse_statement.c */
-Node *parse_template(Parser *p);
+/* parser.c. It returns NULL after a failure. */
+Node *parse_template(Render *r, const Lexeme *lexemes);
 
 #endif

@@ -33,7 +33,8 @@ typedef struct Writer {
 typedef struct String {
     Text text;
     const uint8_t *own; /* As in Rendering; NULL if it is all data. */
-    Writer *home;       /* Where a sum of strings lies, so that the next sum may grow in place. */
+    /* The Writer that holds a concatenation, so that the next can append in place. */
+    Writer *home;
 } String;
 
 typedef struct List {
@@ -85,7 +86,7 @@ struct Value {
     Kind kind;
     Flavour flavour;
     union {
-        Text missing;    /* What an undefined value was looked for as. */
+        Text missing;    /* The name under which an undefined value was looked up. */
         int64_t integer; /* Also a boolean. */
         double real;
         String string;
@@ -122,7 +123,7 @@ struct Entry {
     for (const Value *(item) = (of).items; \
          (item) && (item) < (of).items + (of).count && render_spend(r, 1); (item)++)
 
-/* render.c: failures and limits. */
+/* value.c */
 Value render_fail(Render *r, const char *format, ...) PRINTF_LIKE(2);
 Value render_fail_type(Render *r, const char *expected, Value found);
 bool render_spend(Render *r, size_t steps); /* These return false after any failure. */
@@ -130,7 +131,6 @@ bool render_scan(Render *r, Text text);     /* Spends what reading `text` once c
 bool render_descend(Render *r);             /* If true, the caller later decrements r->depth. */
 void *render_alloc(Render *r, size_t count, size_t size);
 
-/* value.c */
 const char *value_kind_name(Value value);
 bool value_is_number(Value value);
 bool value_is_true(Value value);
@@ -155,6 +155,8 @@ void entries_sort(Render *r, Entry *entries, size_t count, bool descending);
 
 /* string.c. Offsets are in bytes. */
 Value string_of_data(Text text);
+Value own_string(Render *r, Text text); /* Its bytes count as the template's own. */
+
 static inline String string_slice(String string, size_t start, size_t end)
 {
     return (String){text_slice(string.text, start, end), string.own ? string.own + start : NULL};
@@ -170,8 +172,6 @@ void write_own(Render *r, Writer *w, const char *text);
 void write_repeated(Render *r, Writer *w, String string, int64_t times);
 void write_spaces(Render *r, Writer *w, int64_t count);
 String writer_string(const Writer *w);
-
-/* print.c */
 void write_value(Render *r, Writer *w, Value value); /* As str() does. */
 void write_repr(Render *r, Writer *w, Value value);
 String value_string(Render *r, Value value);

@@ -15,7 +15,7 @@ typedef struct BpeSymbol {
 typedef struct BpeMerge {
     float rank;   /* The lowest goes first. */
     int32_t left; /* The symbol that would swallow its neighbour. */
-    uint32_t end; /* Of that neighbour. If either has merged since, this no longer fits. */
+    uint32_t end; /* That neighbour's end. It no longer matches once either has merged. */
     int32_t id;
 } BpeMerge;
 
@@ -121,7 +121,7 @@ static void merge_symbols(BpeStage *stage, Text word)
         *left = (BpeSymbol){left->start, right->end, merge.id, left->previous, right->next};
         if (right->next != NONE)
             stage->symbols[right->next].previous = merge.left;
-        right->next = NONE; /* Which voids its own queued merges. */
+        right->next = NONE; /* This invalidates the merges that are queued for it. */
         queue_merge(stage, word, left->previous);
         queue_merge(stage, word, merge.left);
     }

@@ -10,11 +10,10 @@ typedef struct Bpe {
     bool starts_from_bytes; /* Rather than from characters. */
     bool ignore_merges;     /* A word that is a token is taken whole. */
 
-    /* The best pair is the earliest in a list of merges, or with `by_score` the one that spells
-     * the token of highest score. */
+    /* The best pair is the earliest in a list of merges. With `by_score`, it is the pair that spells the token with the highest score. */
     bool by_score;
     PairMap ranks; /* From two ids to their place in the list. */
-    IdList merged; /* What each place makes. */
+    IdList merged; /* The token that each merge makes. */
 
     /* A symbol that is no token becomes the tokens of its bytes, or else `unknown`, or else
      * nothing. Each id is -1 where there is none. */

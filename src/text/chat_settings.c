@@ -23,9 +23,9 @@ static gander_status read_templates(ChatSettings *chat, const json_object *file,
         const json_object *entry = json_object_array_get_idx(templates, i);
         Text name = json_text(json_member(entry, "name"));
         Text source = json_text(json_member(entry, "template"));
-        if (text_equals(name, text_of("default")))
+        if (text_is(name, "default"))
             TRY(keep(chat, &chat->source, source, err));
-        else if (text_equals(name, text_of("tool_use")))
+        else if (text_is(name, "tool_use"))
             TRY(keep(chat, &chat->tool_source, source, err));
     }
     return GANDER_OK;
@@ -87,7 +87,7 @@ static gander_status read_named_tokens(Builder *builder, const Sidecars *sidecar
                                                        : GANDER_OK;
 }
 
-gander_status read_chat_sidecars(Builder *builder, const char *folder)
+gander_status read_chat_sidecars(Builder *builder)
 {
     const Sidecars *sidecars = &builder->sidecars;
     ChatSettings *chat = &builder->tokenizer->chat;
@@ -101,14 +101,11 @@ gander_status read_chat_sidecars(Builder *builder, const char *folder)
     };
     TRY(read_templates(chat, sidecars->tokenizer_config, builder->err));
     for (size_t i = 0; i < COUNT_OF(overruling); i++) {
-        char *path = mem_printf("%s/%s", folder, overruling[i].name);
+        const char *path = builder_path(builder, overruling[i].name);
         if (!path)
             return FAIL_MEMORY(builder->err);
-        gander_status status = path_exists(path)
-                                   ? read_file(chat, overruling[i].place, path, builder->err)
-                                   : GANDER_OK;
-        free(path);
-        TRY(status);
+        if (path_exists(path))
+            TRY(read_file(chat, overruling[i].place, path, builder->err));
     }
     return read_named_tokens(builder, sidecars);
 }

@@ -5,12 +5,79 @@
  * Each stage finishes with one piece before it cuts the next, so the ids come out in order. */
 #include "text/tokenizer_parts.h"
 
+/* The stage that appends added tokens to `out`, and hands the text between them to `next`. */
+typedef struct AddedStage {
+    const AddedTokens *added;
+    unsigned flags; /* GANDER_ENCODE_* */
+    IdList *out;
+    Stage next;
+    bool takes_data; /* A piece without `own` flags comes wholly from a message. */
+} AddedStage;
+
+/* Whether a spelling of `token` that stands between `before` and `after` is encoded as that token. */
+static bool counts(const AddedToken *token, unsigned flags, Text before, Text after)
+{
+    if (token->special && (flags & GANDER_ENCODE_PLAIN_TEXT))
+        return false;
+    if (token->template_only && !(flags & GANDER_ENCODE_TEMPLATE))
+        return false;
+    return !token->single_word || !((before.length && unicode_is_word(utf8_last(before).code)) ||
+                                    (after.length && unicode_is_word(utf8_first(after).code)));
+}
+
+/* Whether a token shapes a conversation. DeepSeek does not mark its turn tokens as special, so they are recognised by their vertical bars. */
+static bool is_control(const AddedToken *token, Text spelling)
+{
+    return token->special || text_starts_with(spelling, text_of("<|")) ||
+           text_starts_with(spelling, text_of("<\xef\xbd\x9c")); /* U+FF5C, the wide bar. */
+}
+
+/* Whether `text` spells, anywhere, a token that a message must not produce. */
+static bool added_tokens_spell_control(const AddedTokens *added, Text text)
+{
+    for (; added->count && text.length; text = text_from(text, 1)) {
+        TrieMatch match = trie_longest(&added->by_spelling, text);
+        if (match.length && is_control(&added->items[match.value], text))
+            return true;
+    }
+    return false;
+}
+
+static gander_status added_stage_take(void *self, Piece piece, gander_error *err)
+{
+    const AddedStage *stage = self;
+    const Text text = piece.text;
+    size_t done = 0;
+    for (size_t at = 0; stage->added->count && at < text.length;) {
+        TrieMatch match = trie_longest(&stage->added->by_spelling, text_from(text, at));
+        size_t start = at;
+        at += max_size(match.length, 1);
+        if (match.length == 0)
+            continue;
+        const AddedToken *token = &stage->added->items[match.value];
+        if (!counts(token, stage->flags, text_slice(text, 0, start), text_from(text, at)))
+            continue;
+        bool has_data =
+            piece.own ? memchr(piece.own + start, 0, match.length) != NULL : stage->takes_data;
+        if (has_data && is_control(token, text_slice(text, start, at)))
+            continue;
+        if (token->lstrip)
+            start = done + text_trim_end(text_slice(text, done, start)).length;
+        if (token->rstrip)
+            at = text.length - text_trim_start(text_from(text, at)).length;
+        TRY(stage_give(stage->next, piece, done, start, err));
+        TRY(id_list_append(stage->out, (int32_t)token->id, err));
+        done = at;
+    }
+    return stage_give(stage->next, piece, done, text.length, err);
+}
+
 typedef struct WorldStage {
     const Trie *tokens;
     IdList *out;
 } WorldStage;
 
-/* All that there is to World: take the longest token, and go on. Every byte is a token. */
+/* RWKV's World tokenizer takes the longest token at each place. Every byte is a token. */
 static gander_status world_stage_take(void *self, Piece piece, gander_error *err)
 {
     const WorldStage *stage = self;
@@ -22,8 +89,7 @@ static gander_status world_stage_take(void *self, Piece piece, gander_error *err
     return GANDER_OK;
 }
 
-/* The normaliser loses track of which bytes a message supplied, and some control tokens are only
- * looked for after it. So data that would spell one goes through on its own, as text. */
+/* The normaliser loses track of which bytes a message supplied, but some control tokens are looked for only after it. So this stage sends any message text that would spell one through separately, marked as data. */
 typedef struct GuardStage {
     const gander_tokenizer *tokenizer;
     AddedStage *guarded;
@@ -46,12 +112,12 @@ static gander_status guard_stage_take(void *self, Piece piece, gander_error *err
     size_t done = 0;
     for (size_t start = 0, end; start < piece.text.length; start = end + 1) {
         const uint8_t *next_own = memchr(piece.own + start, 1, piece.text.length - start);
-        bool is_suspect = false;
+        bool spells_one = false;
         end = next_own ? (size_t)(next_own - piece.own) : piece.text.length;
         if (end > start)
-            TRY(spells_control(stage->tokenizer, text_slice(piece.text, start, end), &is_suspect,
+            TRY(spells_control(stage->tokenizer, text_slice(piece.text, start, end), &spells_one,
                                err));
-        if (!is_suspect)
+        if (!spells_one)
             continue;
         TRY(stage_give(stage->next, piece, done, start, err));
         stage->guarded->takes_data = true;
@@ -97,7 +163,7 @@ static gander_status append_ids(IdList *out, const IdList *more, gander_error *e
 static gander_status encode_framed(const gander_tokenizer *tokenizer, Text text, unsigned flags,
                                    IdList *out, gander_error *err)
 {
-    if (!RESERVE(out->ids, out->capacity, 1)) /* Even no ids are not NULL. */
+    if (!RESERVE(out->ids, out->capacity, 1)) /* So that an empty result is not NULL. */
         return FAIL_MEMORY(err);
     const Piece whole = {text, .is_first = true};
     if (flags & GANDER_ENCODE_NO_BOS)

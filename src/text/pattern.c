@@ -67,7 +67,7 @@ static bool translate(Text source, TextBuffer *out)
             item = text_of("]))");
             taken = 2;
             place = OUTSIDE;
-        } else if (text_equals(item, text_of("\\h")) || text_equals(item, text_of("\\H")) ||
+        } else if (text_is(item, "\\h") || text_is(item, "\\H") ||
                    (place == IN_SUBTRACTED && item.bytes[0] == ']') ||
                    (place != OUTSIDE &&
                     (item.bytes[0] == '[' || text_starts_with(source, text_of("&&"))))) {
@@ -75,9 +75,9 @@ static bool translate(Text source, TextBuffer *out)
         } else if (item.bytes[0] == '[' || item.bytes[0] == ']') {
             place = item.bytes[0] == '[' ? IN_CLASS : OUTSIDE;
             class_start = out->length;
-        } else if (text_equals(item, text_of("\\s"))) {
+        } else if (text_is(item, "\\s")) {
             item = text_of(place != OUTSIDE ? SPACES : "[" SPACES "]");
-        } else if (text_equals(item, text_of("\\S")) && place == OUTSIDE) {
+        } else if (text_is(item, "\\S") && place == OUTSIDE) {
             item = text_of("[^" SPACES "]");
         }
         source = text_from(source, taken);
@@ -102,7 +102,7 @@ static gander_status compile(Text source, Text written, uint32_t options, Patter
         return FAIL_MEMORY(err);
     PCRE2_UCHAR cause[128];
     pcre2_get_error_message(code, cause, sizeof cause);
-    return FAIL_LACKING(err, "the pattern \"%.*s\" (%s)", TEXT_SHOWN(written), (const char *)cause);
+    return FAIL_UNSUPPORTED(err, "the pattern \"%.*s\" (%s)", TEXT_SHOWN(written), (const char *)cause);
 }
 
 gander_status pattern_compile(Text source, bool is_literal, Pattern **out, gander_error *err)
@@ -117,7 +117,7 @@ gander_status pattern_compile(Text source, bool is_literal, Pattern **out, gande
     gander_status status =
         translate(source, &translated)
             ? text_buffer_status(&translated, err)
-            : FAIL_LACKING(err, "a character class in the pattern \"%.*s\"", TEXT_SHOWN(source));
+            : FAIL_UNSUPPORTED(err, "a character class in the pattern \"%.*s\"", TEXT_SHOWN(source));
     if (status == GANDER_OK)
         status = compile(text_buffer_view(&translated), source, options, out, err);
     free(translated.bytes);

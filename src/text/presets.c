@@ -42,8 +42,7 @@
 #define CASED_WORDS(suffix, number) \
     CASED_WORD(UPPER, LOWER, suffix) "|" number "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" BLANKS
 
-/* Kimi leaves Han out of those classes. PCRE2 cannot subtract, so these list all else that is out.
- */
+/* Kimi leaves Han out of those classes. PCRE2 cannot subtract one class from another, so these negate a list of everything that is left out. */
 #define NO_WORD "\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}"
 #define KIMI_WORD \
     CASED_WORD("[^\\p{Ll}" NO_WORD "]", "[^\\p{Lu}\\p{Lt}" NO_WORD "]", CONTRACTION "?")

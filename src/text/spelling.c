@@ -2,8 +2,6 @@
 
 #include "text/unicode.h"
 
-#include <stdio.h>
-
 enum { SOFT_HYPHEN = 0xad, LOW = 0x100, HIGH = LOW + 0x21, LAST = HIGH + 0x22 };
 
 /* The visible characters of Latin-1 stand for themselves. The other 68 bytes take the codes from
@@ -147,16 +145,11 @@ void spelling_write_python(Text bytes, TextBuffer *out)
 {
     for (size_t i = 0; i < bytes.length; i++) {
         uint8_t byte = (uint8_t)bytes.bytes[i];
-        char spelled[8];
-        snprintf(spelled, sizeof spelled,
-                 byte < ' ' || byte > '~' || byte == '\\' ? "\\x%02x" : "%c", byte);
-        append_string(out, spelled);
+        text_buffer_printf(out, byte < ' ' || byte > '~' || byte == '\\' ? "\\x%02x" : "%c", byte);
     }
 }
 
 void spelling_write_padding(int32_t id, TextBuffer *out)
 {
-    char spelled[24];
-    snprintf(spelled, sizeof spelled, "[PAD%d]", id);
-    append_string(out, spelled);
+    text_buffer_printf(out, "[PAD%d]", id);
 }

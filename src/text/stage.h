@@ -28,8 +28,8 @@ static inline gander_status stage_give(Stage stage, Piece piece, size_t start, s
     return stage.take(stage.self, part, err);
 }
 
-/* Refuses a sound tokenizer for the feature that the arguments name. */
-#define FAIL_LACKING(err, ...)                                                           \
+/* Refuses a valid tokenizer because of the feature that the arguments name. */
+#define FAIL_UNSUPPORTED(err, ...)                                                           \
     (error_set(err, GANDER_ERROR_UNSUPPORTED, __VA_ARGS__), advise_other_tokenizer(err), \
      GANDER_ERROR_UNSUPPORTED)
 

@@ -7,7 +7,7 @@ typedef struct StepStage StepStage;
 gander_status steps_add(Steps *steps, Step step, gander_error *err)
 {
     if (steps->count == MAX_STEPS)
-        return FAIL_LACKING(err, "a sequence of more than %d steps", MAX_STEPS);
+        return FAIL_UNSUPPORTED(err, "a sequence of more than %d steps", MAX_STEPS);
     step.text.bytes = arena_string(&steps->texts, step.text.bytes, step.text.length);
     if (!step.text.bytes)
         return FAIL_MEMORY(err);
@@ -55,7 +55,7 @@ static gander_status enter_chain(void *self, Piece piece, gander_error *err)
 static gander_status check_rewritten(const StepStage *stage, gander_error *err)
 {
     if (stage->rewritten.length > stage->chain->longest)
-        return FAIL_LACKING(err, "a tokenizer that makes a text over %d times as long",
+        return FAIL_UNSUPPORTED(err, "a tokenizer that makes a text over %d times as long",
                             MOST_GROWTH);
     return text_buffer_status(&stage->rewritten, err);
 }
@@ -104,15 +104,15 @@ static gander_status replace(void *self, Piece piece, gander_error *err)
     return give_rewritten(stage, piece, err);
 }
 
-/* A place in the stand-ins of a piece, and the byte of the piece that it stands for. */
-typedef struct StandInCursor {
+/* A place in a piece's byte-level spelling, and the byte of the piece that it stands for. */
+typedef struct ByteLevelCursor {
     size_t spelled, byte;
-} StandInCursor;
+} ByteLevelCursor;
 
-static size_t byte_at(Text stand_ins, size_t offset, StandInCursor *cursor)
+static size_t byte_at(Text spelled, size_t offset, ByteLevelCursor *cursor)
 {
     for (; cursor->spelled < offset; cursor->byte++)
-        cursor->spelled += utf8_first(text_from(stand_ins, cursor->spelled)).length;
+        cursor->spelled += utf8_first(text_from(spelled, cursor->spelled)).length;
     return cursor->byte;
 }
 
@@ -149,20 +149,20 @@ static gander_status split(void *self, Piece piece, gander_error *err)
 {
     StepStage *stage = self;
     Text searched = piece.text;
-    if (stage->step->on_stand_ins) {
+    if (stage->step->on_byte_level) {
         stage->rewritten.length = 0;
         spelling_write_byte_level(piece.text, &stage->rewritten);
         TRY(text_buffer_status(&stage->rewritten, err));
         searched = text_buffer_view(&stage->rewritten);
     }
     TRY(search_start(&stage->search, stage->step->pattern, searched, err));
-    StandInCursor cursor = {0};
+    ByteLevelCursor cursor = {0};
     Match match = {0};
     size_t done = 0;
     do {
         size_t gap = match.end;
         TRY(search_next(&stage->search, &match, err));
-        if (stage->step->on_stand_ins) {
+        if (stage->step->on_byte_level) {
             match.start = byte_at(searched, match.start, &cursor);
             match.end = byte_at(searched, match.end, &cursor);
         }

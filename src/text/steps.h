@@ -34,7 +34,7 @@ typedef struct Step {
     NormalForm form;
     SplitBehavior behavior;
     Text text, source;
-    bool on_stand_ins; /* A split sees the printable character of each byte, as after ByteLevel. */
+    bool on_byte_level; /* A split sees GPT-2's printable character for each byte. */
     bool is_literal;   /* `source` is plain text, and no regular expression. */
     bool first_only;   /* Only the first piece of a text gets the prefix. */
     bool unless_present; /* A piece that begins with the prefix gets no second one. */
@@ -66,7 +66,7 @@ typedef struct StepChain {
     } stages[MAX_STEPS];
     size_t count;
     Stage first;
-    size_t longest; /* What any step may make of the piece that is passing through. */
+    size_t longest; /* The most bytes that a step may make of the current piece. */
 } StepChain;
 
 /* Returns a stage that takes pieces through all of `steps`, and then to `next`. */

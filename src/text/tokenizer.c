@@ -11,6 +11,21 @@ gander_tokenizer *tokenizer_create(void)
     return tokenizer;
 }
 
+gander_status added_tokens_add(AddedTokens *added, Text spelling, AddedToken token,
+                               gander_error *err)
+{
+    if (!RESERVE(added->items, added->capacity, added->count + 1))
+        return FAIL_MEMORY(err);
+    added->items[added->count] = token;
+    return trie_insert(&added->by_spelling, spelling, (int32_t)added->count++, err);
+}
+
+static void added_tokens_free(AddedTokens *added)
+{
+    free(added->items);
+    trie_free(&added->by_spelling);
+}
+
 void gander_tokenizer_free(gander_tokenizer *tokenizer)
 {
     if (!tokenizer)

@@ -2,10 +2,30 @@
 #ifndef TEXT_TOKENIZER_PARTS_H
 #define TEXT_TOKENIZER_PARTS_H
 
-#include "text/added.h"
 #include "text/bpe.h"
 #include "text/steps.h"
 #include "text/tokenizer.h"
+#include "text/trie.h"
+
+/* A token such as <|im_start|>, which is found whole in a text before that is split into words. */
+typedef struct AddedToken {
+    int64_t id;
+    bool special;       /* GANDER_ENCODE_PLAIN_TEXT leaves it as text. */
+    bool template_only; /* It is text, except under GANDER_ENCODE_TEMPLATE. */
+    bool lstrip;        /* It swallows the white space before it. */
+    bool rstrip;        /* And after it. */
+    bool single_word;   /* It is text where it touches a word. */
+} AddedToken;
+
+/* A zeroed AddedTokens is empty. */
+typedef struct AddedTokens {
+    AddedToken *items;
+    size_t count, capacity;
+    Trie by_spelling; /* To a place in `items`. */
+} AddedTokens;
+
+gander_status added_tokens_add(AddedTokens *added, Text spelling, AddedToken token,
+                               gander_error *err);
 
 typedef enum TokenizerKind {
     TOKENIZER_WORLD,
@@ -22,8 +42,8 @@ struct gander_tokenizer {
     Steps normalizer;
     AddedTokens added_normalized;
     Steps pre_tokenizer;
-    Trie world; /* Makes tokens of the words for World, */
-    Bpe bpe;    /* and this for the other kinds. */
+    Trie world; /* Turns words into tokens for RWKV's World tokenizer. */
+    Bpe bpe;    /* Does so for the other kinds. */
 
     IdList before, after; /* Put around every text. */
     IdList ends;          /* Each of these ends a generated text. */

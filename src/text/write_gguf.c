@@ -1,7 +1,177 @@
+#include "text/gguf_keys.h"
+#include "text/presets.h"
+#include "text/read/builder.h"
 #include "text/write_gguf.h"
 
-#include "text/gguf_keys.h"
-#include "text/recognize.h"
+/* Records that GGUF has no way to state what the literal `format` and its arguments name. */
+#define FAIL_INEXPRESSIBLE(err, format, ...)                                                     \
+    FAIL(err, GANDER_ERROR_UNSUPPORTED,                                                          \
+         "GGUF cannot express " format "; pass another tokenizer with --tokenizer FILE, or run " \
+         "the model as it is, with --type",                                                      \
+         __VA_ARGS__)
+
+typedef struct Pipeline {
+    bool nfc;
+    const SplitPreset *preset; /* This and the next are for a byte-level tokenizer. */
+    bool leading_space;
+    SpaceRules spaces; /* For SentencePiece. */
+} Pipeline;
+
+/* GGUF stores no normaliser or pre-tokenizer, only a choice among known ones, so the choice that behaves like this tokenizer must be found. Files spell one pattern in many ways. So steps are compared by a hash of what they make of probes: every character of the basic plane, and random strings of the fragments that patterns tell apart. */
+
+enum { N_RANDOM_PROBES = 4096, MOST_FRAGMENTS = 8, PLANE_SIZE = 0x10000, RUN = 64 };
+
+static const char *const fragments[] = {
+    "a",      "word", "Z",    "Word",   "\u00e9",   "\u0301",     "\u044f", "\u4e2d", "\u304b",
+    "\ud55c", "1",    "23",   "456",    "\u0663",   "'",          "'s",     "'LL",    "'re",
+    ".",      "!?",   "/",    "_",      "$",        "\uff01",     " ",      " ",      "  ",
+    "\t",     "\n",   "\r\n", "\u00a0", SPACE_MARK, "\U0001f986", "`",      "7890",
+};
+
+static void mix_into(uint64_t *hash, uint64_t value)
+{
+    *hash = (*hash ^ value) * 0x100000001b3; /* FNV-1a */
+}
+
+static gander_status hash_piece(void *self, Piece piece, gander_error *err)
+{
+    (void)err;
+    mix_into(self, piece.text.length << 8);
+    for (size_t i = 0; i < piece.text.length; i++)
+        mix_into(self, (uint8_t)piece.text.bytes[i]);
+    return GANDER_OK;
+}
+
+static void make_random_probe(size_t number, TextBuffer *out)
+{
+    uint64_t state = number;
+    for (size_t i = 0; i <= number / 2 % MOST_FRAGMENTS; i++) {
+        state = state * 6364136223846793005 + 1442695040888963407; /* Knuth's MMIX generator */
+        append_string(out, fragments[(state >> 33) % COUNT_OF(fragments)]);
+    }
+}
+
+static void make_range_probe(size_t number, TextBuffer *out)
+{
+    for (size_t code = number * RUN; code < (number + 1) * RUN; code++)
+        if (code < 0xd800 || code > 0xdfff)
+            utf8_append(out, (int32_t)code);
+}
+
+static gander_status hash_behaviour(const gander_tokenizer *t, uint64_t *hash, gander_error *err)
+{
+    StepChain normalizer, pre_tokenizer;
+    Stage last = step_chain_start(&pre_tokenizer, &t->pre_tokenizer, (Stage){hash_piece, hash});
+    Stage first = step_chain_start(&normalizer, &t->normalizer, last);
+    TextBuffer probe = {0};
+    gander_status status = GANDER_OK;
+    *hash = 0;
+    for (size_t i = 0; status == GANDER_OK && i < N_RANDOM_PROBES + PLANE_SIZE / RUN; i++) {
+        probe.length = 0;
+        if (i < N_RANDOM_PROBES)
+            make_random_probe(i, &probe);
+        else
+            make_range_probe(i - N_RANDOM_PROBES, &probe);
+        Piece piece = {text_buffer_view(&probe), .is_first = i % 2};
+        status = probe.failed ? FAIL_MEMORY(err) : stage_give(first, piece, 0, probe.length, err);
+    }
+    free(probe.bytes);
+    step_chain_free(&normalizer);
+    step_chain_free(&pre_tokenizer);
+    return status;
+}
+
+static gander_status add_steps(Builder *builder, TokenizerKind kind, const Pipeline *p)
+{
+    gander_tokenizer *t = builder->tokenizer;
+    if (p->nfc)
+        TRY(steps_add_nfc(&t->normalizer, builder->err));
+    if (kind == TOKENIZER_SENTENCEPIECE)
+        return builder_add_space_steps(builder, &t->normalizer, p->spaces);
+    if (!p->preset)
+        return GANDER_OK;
+    return split_preset_add_steps(p->preset, p->leading_space, &t->pre_tokenizer, builder->err);
+}
+
+static gander_status hash_choice(TokenizerKind kind, const Pipeline *p, uint64_t *hash,
+                                        gander_error *err)
+{
+    Builder builder = {tokenizer_create(), .err = err};
+    gander_status status = builder.tokenizer ? add_steps(&builder, kind, p) : FAIL_MEMORY(err);
+    if (status == GANDER_OK)
+        status = hash_behaviour(builder.tokenizer, hash, err);
+    gander_tokenizer_free(builder.tokenizer);
+    return status;
+}
+
+/* Steps through all that GGUF can state for a kind of tokenizer. False after the last. */
+static bool choice_at(TokenizerKind kind, size_t index, Pipeline *p)
+{
+    if (kind == TOKENIZER_SENTENCEPIECE) {
+        p->spaces = (SpaceRules){(SpacePrefix)(index / 4), index & 1, index & 2};
+        return index / 4 <= PREFIX_NEVER;
+    }
+    if (kind == TOKENIZER_WORLD)
+        return index == 0;
+    p->leading_space = index & 1;
+    return (p->preset = split_preset_at(index / 2));
+}
+
+static gander_status read_normal_form(const Steps *steps, bool *nfc, gander_error *err)
+{
+    static const char *const names[] = {"NFC", "NFD", "NFKC", "NFKD"};
+    for (const Step *step = steps->items; step < steps->items + steps->count; step++) {
+        if (step->kind == STEP_NORMALIZE && step->form != FORM_NFC)
+            return FAIL_INEXPRESSIBLE(err, "the normaliser %s", names[step->form]);
+        *nfc |= step->kind == STEP_NORMALIZE;
+    }
+    return GANDER_OK;
+}
+
+static bool has_prefix(const gander_tokenizer *t)
+{
+    const Steps *both[] = {&t->normalizer, &t->pre_tokenizer};
+    for (size_t i = 0; i < COUNT_OF(both); i++)
+        for (const Step *step = both[i]->items; step < both[i]->items + both[i]->count; step++)
+            if (step->kind == STEP_PREFIX)
+                return true;
+    return false;
+}
+
+static gander_status recognize_pipeline(const gander_tokenizer *tokenizer, Pipeline *out,
+                                 gander_error *err)
+{
+    Pipeline choice = {0};
+    uint64_t wanted, hash;
+    bool found = false, differs_in_merges = false;
+    if (tokenizer->kind != TOKENIZER_WORLD)
+        TRY(read_normal_form(&tokenizer->normalizer, &choice.nfc, err));
+    TRY(hash_behaviour(tokenizer, &wanted, err));
+    for (size_t i = 0; choice_at(tokenizer->kind, i, &choice); i++) {
+        if (found && (!choice.preset || choice.preset->nfc != choice.nfc))
+            continue; /* Only a preset that also implies the normaliser would be better. */
+        if (choice.leading_space && !has_prefix(tokenizer))
+            continue;
+        TRY(hash_choice(tokenizer->kind, &choice, &hash, err));
+        if (hash != wanted)
+            continue;
+        if (tokenizer->bpe.ignore_merges != (choice.preset && choice.preset->ignore_merges)) {
+            differs_in_merges = true;
+            continue;
+        }
+        *out = choice;
+        found = true;
+        if (!choice.preset || choice.preset->nfc == choice.nfc)
+            break;
+    }
+    if (found)
+        return GANDER_OK;
+    return FAIL_INEXPRESSIBLE(err, "this tokenizer's %s",
+                              differs_in_merges ? "ignore_merges with its pre_tokenizer"
+                                                : "normalizer or pre_tokenizer");
+}
+
+/* ---- Writing the keys ---- */
 
 typedef struct Writer {
     GgufHeader *header;
@@ -76,8 +246,7 @@ static int32_t rank_at(const Writer *w, Text key, size_t cut)
     return right < 0 ? NO_HALVES : pair_map_get(&w->tokenizer->bpe.ranks, left, right);
 }
 
-/* Lists the cuts of a token that have this rank. NO_MERGE takes all whose halves are tokens, in a
- * tokenizer that has no list. */
+/* Writes each way to split a token that has this rank. For a tokenizer with no list of merges, NO_MERGE writes every split whose halves are tokens. */
 static void add_merges(Writer *w, int32_t id, int32_t rank)
 {
     Text key = vocabulary_key(w->vocabulary, id);
@@ -104,7 +273,7 @@ static void put_merges(Writer *w)
             add_merges(w, id, NO_MERGE);
 }
 
-/* A score lets any two halves make a token, so it can stand only for a list that has them all. */
+/* Derives a token's score from its earliest merge. With scores, any two halves may make the token, so the list must have every such merge. */
 static gander_status score_from_merges(const Writer *w, int32_t id, double *score)
 {
     Text key = vocabulary_key(w->vocabulary, id);
@@ -130,7 +299,8 @@ static bool has_added(const AddedTokens *added, int32_t id)
 
 static gander_status put_scores(Writer *w)
 {
-    enum { ADDED_LATER = -1000 }; /* Unlike 0, this has a token looked for before normalising. */
+    /* A score other than 0 has the token looked for before normalising. */
+    enum { ADDED_LATER = -1000 };
     gguf_begin_list(w->header, KEY("scores"), SETTING_REAL);
     for (int32_t id = 0; (size_t)id < w->rows; id++) {
         Setting score = {SETTING_REAL, .real = 0};
@@ -229,8 +399,7 @@ static gander_status put_frame(const Writer *w, const char *key, const IdList *f
     return GANDER_OK;
 }
 
-/* Beside the EOS there is room for two more ends, and readers add the usual ones by their spelling.
- * Where that gives too few or too many, a list says which they are. */
+/* GGUF has keys for two end tokens besides the EOS, and readers add the usual ones by their spelling. Where that would give too few or too many, gander writes its own list. */
 static void put_ends(const Writer *w)
 {
     const gander_tokenizer *t = w->tokenizer;
@@ -262,7 +431,7 @@ static int32_t named_id(const Writer *w, size_t which)
     return -1;
 }
 
-/* Readers spell these from the ids, but a folder can have a BOS and give its template none. */
+/* Readers take the named tokens from their ids. But a folder can have a BOS and yet give its template none, so they are written out where they differ. */
 static void put_named_tokens(const Writer *w, const int32_t ids[N_NAMED_TOKENS])
 {
     Text names[N_NAMED_TOKENS];

@@ -9,11 +9,4 @@
 gander_status write_gguf_tokenizer(GgufHeader *header, const gander_tokenizer *tokenizer,
                                    size_t rows, gander_error *err);
 
-/* Records that GGUF has no way to state what the literal `format` and its arguments name. */
-#define FAIL_INEXPRESSIBLE(err, format, ...)                                                     \
-    FAIL(err, GANDER_ERROR_UNSUPPORTED,                                                          \
-         "GGUF cannot express " format "; pass another tokenizer with --tokenizer FILE, or run " \
-         "the model as it is, with --type",                                                      \
-         __VA_ARGS__)
-
 #endif

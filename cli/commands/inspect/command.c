@@ -1,12 +1,164 @@
+/* `gander inspect`. */
 #include "inspect.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+/* Which positions, layers and heads the page draws. The options are read before the model loads, and are checked against it afterwards. */
+
+enum { USUAL_TOKENS = 128, MOST_TOKENS = 1024 };
+
+static size_t last_of(gander_indices indices)
+{
+    return indices.items[indices.count - 1];
+}
+
+static int read_positions(const Arguments *a, Scope *scope)
+{
+    gander_indices positions;
+    int status = parse_indices(a, "--positions", a->positions, &positions);
+    if (status || !positions.count)
+        return status;
+    scope->first = positions.items[0];
+    scope->n_tokens = positions.count;
+    if (last_of(positions) - scope->first >= positions.count || positions.count > MOST_TOKENS)
+        status = usage_error(a->command,
+                             "--positions takes one stretch of at most %d, like 0-99, not \"%s\"",
+                             MOST_TOKENS, a->positions);
+    indices_free(&positions);
+    return status;
+}
+
+static int scope_read(const Arguments *a, Scope *scope)
+{
+    int status = parse_indices(a, "--layers", a->layers, &scope->layers);
+    if (!status)
+        status = parse_indices(a, "--heads", a->heads, &scope->heads);
+    return status ? status : read_positions(a, scope);
+}
+
+static size_t most_heads(const gander_model *model)
+{
+    size_t most = 0;
+    const gander_point *point;
+    for (size_t i = 0; (point = gander_hook_point(model, i)); i++)
+        if (point->over_keys && point->token.shape[0] > most)
+            most = point->token.shape[0];
+    return most;
+}
+
+static int scope_fit(Inspection *inspection)
+{
+    const Sequence *s = &inspection->sequence;
+    Scope *scope = &inspection->scope;
+    size_t layers = gander_model_describe(s->model)->layers, heads = most_heads(s->model);
+    if (scope->layers.count && last_of(scope->layers) >= layers)
+        return failure("there is no layer %zu: this model has layers 0 to %zu",
+                       last_of(scope->layers), layers - 1);
+    if (scope->heads.count && last_of(scope->heads) >= heads)
+        return failure("there is no head %zu: this model has heads 0 to %zu", last_of(scope->heads),
+                       heads - 1);
+    size_t start = inspection->start, end = start + s->prompt.n_tokens;
+    if (!scope->n_tokens) {
+        scope->n_tokens = min_size(s->prompt.n_tokens, USUAL_TOKENS);
+        scope->first = end - scope->n_tokens;
+    }
+    if (scope->first < start || scope->first + scope->n_tokens > end)
+        return failure("--positions %s is outside the prompt, which has positions %zu to %zu",
+                       inspection->arguments->positions, start, end - 1);
+    scope->tokens = s->prompt.tokens + (scope->first - start);
+    scope->n_later = end - scope->first - scope->n_tokens;
+    return 0;
+}
+
+static void scope_free(Scope *scope)
+{
+    indices_free(&scope->layers);
+    indices_free(&scope->heads);
+}
+
+/* What --against asks for. The reference is the same run, but for what is named. */
+
+static const struct Setting {
+    const char *name;
+    size_t field;
+} settings[] = {
+    {"device", offsetof(Arguments, device)},         {"type", offsetof(Arguments, type)},
+    {"precision", offsetof(Arguments, precision)},   {"isa", offsetof(Arguments, isa)},
+    {"cache-type", offsetof(Arguments, cache_type)}, {"mla", offsetof(Arguments, mla)},
+};
+
+static const char **setting_in(Arguments *arguments, const struct Setting *setting)
+{
+    return (const char **)((char *)arguments + setting->field);
+}
+
+static bool is_model(const char *word)
+{
+    return strpbrk(word, "/.") || path_exists(word);
+}
+
+static bool is_accepted(gander_model_options options)
+{
+    options.size = sizeof options;
+    return gander_model_check_options(&options, NULL) != GANDER_ERROR_ARGUMENT;
+}
+
+/* Takes NAME=VALUE, or a value alone where it can belong to only one setting. */
+static int apply_setting(const char *word, Arguments *reference)
+{
+    for (size_t i = 0; i < COUNT_OF(settings); i++) {
+        size_t length = strlen(settings[i].name);
+        if (strncmp(word, settings[i].name, length) == 0 && word[length] == '=') {
+            *setting_in(reference, &settings[i]) = word + length + 1;
+            return 0;
+        }
+    }
+    if (strcmp(word, "fast") == 0 || strcmp(word, "exact") == 0)
+        reference->precision = word;
+    else if (*word && is_accepted((gander_model_options){.device = word}))
+        reference->device = word;
+    else if (*word && is_accepted((gander_model_options){.type = word}))
+        reference->type = word;
+    else
+        return usage_error(reference->command,
+                           "--against takes a model, a device that `gander devices` lists, a type, "
+                           "a precision, isa=NAME, cache-type=TYPE or mla=FORM, not \"%s\"",
+                           word);
+    return 0;
+}
+
+static int reference_options(const Arguments *a, Arguments *reference, gander_model_options *options)
+{
+    *reference = *a;
+    const char *model = NULL;
+    for (size_t i = 0; i < a->references.count; i++) {
+        if (!is_model(a->references.items[i]))
+            continue;
+        if (model)
+            return usage_error(a->command, "--against takes one model, not both %s and %s", model,
+                               a->references.items[i]);
+        /* As in `perplexity`, another checkpoint runs as it is stored. */
+        reference->model = model = a->references.items[i];
+        reference->type = reference->cache_type = reference->tokenizer = NULL;
+    }
+    int status = 0;
+    for (size_t i = 0; i < a->references.count && !status; i++)
+        if (a->references.items[i] != model)
+            status = apply_setting(a->references.items[i], reference);
+    if (reference->device != a->device) { /* It then runs there alone. */
+        reference->prefill_device = reference->split = NULL;
+        reference->cpu_experts = false;
+    }
+    return status ? status : model_options(reference, options);
+}
+
+/* ---- The run ---- */
+
 #define USUAL_TOLERANCE 1e-5
 
-/* A shift would leave the cache's rows apart from the positions that they came from. */
+/* inspect refuses a context shift, after which a row of the KV cache no longer has its token's position. */
 static int check_fits_context(const Sequence *s, size_t end)
 {
     size_t context = gander_model_describe(s->model)->context;
@@ -50,7 +202,7 @@ static int open_reference(Inspection *inspection, const Arguments *reference,
     return comparison_declare(inspection);
 }
 
-/* The tokens that are drawn and the one after; and with a reference, the first of each column. */
+/* Declares and allocates the grids. "tokens" has those that are drawn and the one after, and "compared_tokens" has the first of each column of the comparison. */
 static int lay_out_grids(Inspection *inspection)
 {
     const Scope *scope = &inspection->scope;
@@ -80,7 +232,7 @@ static int feed(const Sequence *s, const int32_t *tokens, size_t n_tokens)
     return n_tokens && gander_feed(s->runner, &input, &progress, &err) ? report(&err) : 0;
 }
 
-/* The hooks go on only now, so effective attention starts here, and the rest is carried. */
+/* The hooks are attached only now. So effective attention starts at the first drawn token, and all that came before counts as carried state. */
 static int observe(Inspection *inspection)
 {
     const Sequence *s = &inspection->sequence;
@@ -161,7 +313,7 @@ const Command inspect_command = {
     "The page shows the logit lens, attention by head, the recurrent state and expert routing, "
     "for\n"
     "the last 128 tokens. --against runs the whole prompt again with another model, device, type\n"
-    "or precision, or with isa=, cache-type= or mla=, and names the first place that departs.",
+    "or precision, or with isa=, cache-type= or mla=, and names where the runs first differ.",
     "  gander inspect model.gguf -p \"The goose is\" -o goose.html\n"
     "  gander inspect model.gguf -f book.txt --positions 0-63 --layers 0,10-12 -o start.html\n"
     "  gander inspect model.gguf -p \"The goose is\" --against ref --against exact -o errors.html",

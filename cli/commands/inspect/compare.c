@@ -7,7 +7,8 @@
 #include <string.h>
 
 enum {
-    MOST_COLUMNS = 256,      /* A longer prompt has the worst of several positions in each. */
+    /* In a longer prompt, a column shows the worst of several positions. */
+    MOST_COLUMNS = 256,
     SLICE_BYTES = 256 << 20, /* Of the reference's values. */
 };
 
@@ -32,12 +33,12 @@ static const Quantity in_a_layer[] = {
     {"error.resid_post", "hook_resid_post"},
 };
 
-enum { N_IN_A_LAYER = sizeof in_a_layer / sizeof *in_a_layer };
+enum { N_IN_A_LAYER = COUNT_OF(in_a_layer) };
 
 /* One quantity of one layer. */
 typedef struct Series {
     Inspection *inspection;
-    char name[sizeof(Place){0}.name];
+    char name[sizeof(Mismatch){0}.name];
     const gander_point *point; /* NULL for a cache. */
     size_t width;              /* Of one token's values; 0 if the model has none. */
     Grid *grid;
@@ -122,15 +123,14 @@ static double relative_error(const float *got, const float *expected, size_t n)
     return isnan(share) ? INFINITY : share;
 }
 
-/* A value depends only on earlier positions, and on earlier places at its own. So nothing that the
- * first place in that order depends on has departed. */
-static void keep_if_first(Place *first, const Series *series, size_t position, double error)
+/* Keeps the earliest mismatch, by position and then by the order of computation. A value depends only on what is earlier in that order, so that mismatch has no other as its cause. */
+static void keep_if_first(Mismatch *first, const Series *series, size_t position, double error)
 {
     if (first->grid &&
         (first->position < position || (first->position == position && first->grid < series->grid)))
         return;
     const Inspection *inspection = series->inspection;
-    *first = (Place){series->grid, .position = position, .error = error,
+    *first = (Mismatch){series->grid, .position = position, .error = error,
                      .token = inspection->sequence.prompt.tokens[position - inspection->start]};
     memcpy(first->name, series->name, sizeof first->name);
 }
@@ -225,7 +225,7 @@ static int compare_slices(Inspection *inspection, size_t slice)
     int status = 0;
     for (size_t done = 0; done < total && !status; done += slice)
         status = progress.report(progress.user, "comparing", done, total)
-                     ? compare_slice(inspection, fork, done, smaller(slice, total - done))
+                     ? compare_slice(inspection, fork, done, min_size(slice, total - done))
                      : failure("interrupted");
     gander_state_free(fork);
     return status;
@@ -235,7 +235,7 @@ int comparison_run(Inspection *inspection)
 {
     const Comparison *c = &inspection->comparison;
     const Sequence *own = &inspection->sequence;
-    size_t slice = smaller(own->prompt.n_tokens, gander_model_describe(own->model)->chunk);
+    size_t slice = min_size(own->prompt.n_tokens, gander_model_describe(own->model)->chunk);
     while (slice > 1 && slice * c->token_bytes > SLICE_BYTES)
         slice /= 2;
     int status = check_memory((double)(slice * c->token_bytes), "comparing", "try --chunk 1");
@@ -251,21 +251,21 @@ int comparison_run(Inspection *inspection)
     return status;
 }
 
-static void print_place(const char *what, const Place *place)
+static void print_mismatch(const char *what, const Mismatch *mismatch)
 {
-    printf("%s: %s at position %zu, with an error of %.2g\n", what, place->name, place->position,
-           place->error);
+    printf("%s: %s at position %zu, with an error of %.2g\n", what, mismatch->name, mismatch->position,
+           mismatch->error);
 }
 
 void comparison_print(const Comparison *c)
 {
     erase_progress();
     if (c->departure.grid)
-        print_place("first departure", &c->departure);
+        print_mismatch("first departure", &c->departure);
     else
         printf("no departure: no error is above %g\n", c->tolerance);
     if (c->difference.grid)
-        print_place("first difference", &c->difference);
+        print_mismatch("first difference", &c->difference);
     else
         puts("no difference: every value is the same");
 }

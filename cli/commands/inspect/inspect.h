@@ -2,7 +2,7 @@
 #ifndef CLI_COMMANDS_INSPECT_INSPECT_H
 #define CLI_COMMANDS_INSPECT_INSPECT_H
 
-#include "cli.h"
+#include "generation.h"
 
 typedef enum Cell { CELL_F32, CELL_BF16, CELL_I32, CELL_TOKEN } Cell;
 
@@ -30,21 +30,21 @@ typedef struct Scope {
     size_t map_stride; /* One layer in so many has its attention drawn. */
 } Scope;
 
-/* Where two runs differ. */
-typedef struct Place {
-    const Grid *grid; /* NULL for nowhere. */
+/* A place where two runs differ. */
+typedef struct Mismatch {
+    const Grid *grid; /* NULL if there is no mismatch. */
     char name[64];    /* Of the hook point or the cache. */
     size_t position;
     int32_t token;
     double error;
-} Place;
+} Mismatch;
 
 typedef struct Comparison {
     Sequence reference;
     const char *name;
     double tolerance;
     size_t span;                 /* The positions in one column of a grid. */
-    Place departure, difference; /* The first beyond the tolerance, and the first at all. */
+    Mismatch departure, difference; /* The first beyond the tolerance, and the first at all. */
     struct Series *series;
     size_t n_series;
     size_t token_bytes; /* What all of them hold for one token. */
@@ -62,11 +62,6 @@ typedef struct Inspection {
     Comparison comparison;
 } Inspection;
 
-static inline size_t smaller(size_t a, size_t b)
-{
-    return a < b ? a : b;
-}
-
 /* grids.c */
 int grids_create(Grids *grids, size_t layers);
 Grid *grid_declare(Grids *grids, const char *name, size_t layer, Cell cell, size_t rows,
@@ -76,30 +71,20 @@ int grids_allocate(Grids *grids);
 void grids_free(Grids *grids);
 int check_memory(double bytes, const char *purpose, const char *advice);
 
-/* points.c: `part` follows "blocks.L.", or is the whole name with GANDER_NO_LAYER. */
+/* `part` follows "blocks.L.", or is the whole name with GANDER_NO_LAYER. */
 const gander_point *find_point(const gander_model *model, size_t layer, const char *part);
 size_t values_from_axis(const gander_tensor *tensor, size_t axis);
 int read_point(gander_runner *runner, const gander_point *point, gander_selection selection,
                gander_hook hook, void *user);
 
-/* scope.c. The options are read before the model loads, and are fitted to it afterwards. */
-int scope_read(const Arguments *arguments, Scope *scope);
-int scope_fit(Inspection *inspection);
 bool scope_has_layer(const Scope *scope, size_t layer);
-void scope_free(Scope *scope);
 
 /* probes.c */
 int probes_declare(Inspection *inspection);
 int probes_attach(Inspection *inspection);
-
-/* lens.c */
 void lens_declare(Inspection *inspection);
 int lens_record(const Inspection *inspection, gander_recording **residuals);
 int lens_compute(const Inspection *inspection, const gander_recording *residuals);
-
-/* against.c: the arguments and options that load the reference. */
-int reference_options(const Arguments *arguments, Arguments *reference,
-                      gander_model_options *options);
 
 /* compare.c */
 int comparison_declare(Inspection *inspection);

@@ -16,14 +16,14 @@ static const struct {
 #include "embedded.inc"
 };
 
-/* Every text from a user or a model is written like this too, so none can be read as markup. */
+/* Writes a JSON string in base64. Text from a user or a model is written this way too, so that none can be read as markup. */
 static void put_base64(TextBuffer *out, const void *data, size_t size)
 {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
     const unsigned char *bytes = data;
     append_string(out, "\"");
     for (size_t at = 0; at < size; at += 3) {
-        size_t n = smaller(3, size - at);
+        size_t n = min_size(3, size - at);
         uint32_t group = 0;
         for (size_t i = 0; i < n; i++)
             group |= (uint32_t)bytes[at + i] << (16 - 8 * i);
@@ -85,16 +85,16 @@ static void put_scope(TextBuffer *out, const Inspection *inspection)
     append_string(out, "],\n");
 }
 
-static void put_place(TextBuffer *out, const char *key, const Place *place)
+static void put_mismatch(TextBuffer *out, const char *key, const Mismatch *mismatch)
 {
-    if (!place->grid)
+    if (!mismatch->grid)
         return;
-    text_buffer_printf(out, "\"%s\": {\"grid\": \"%s\", ", key, place->grid->name);
-    put_layer(out, place->grid);
-    put_text(out, "name", place->name);
+    text_buffer_printf(out, "\"%s\": {\"grid\": \"%s\", ", key, mismatch->grid->name);
+    put_layer(out, mismatch->grid);
+    put_text(out, "name", mismatch->name);
     /* As a string, since JSON has no infinity. */
     text_buffer_printf(out, "\"position\": %zu, \"token\": %d, \"error\": \"%.9g\"},\n",
-                       place->position, place->token, place->error);
+                       mismatch->position, mismatch->token, mismatch->error);
 }
 
 static void put_comparison(TextBuffer *out, const Inspection *inspection)
@@ -102,8 +102,8 @@ static void put_comparison(TextBuffer *out, const Inspection *inspection)
     const Comparison *c = &inspection->comparison;
     const TextList *words = &inspection->arguments->references;
     put_model(out, "reference", c->name, c->reference.model);
-    put_place(out, "departure", &c->departure);
-    put_place(out, "difference", &c->difference);
+    put_mismatch(out, "departure", &c->departure);
+    put_mismatch(out, "difference", &c->difference);
     text_buffer_printf(out, "\"tolerance\": %.9g, \"span\": %zu, \"against\": [", c->tolerance,
                        c->span);
     for (size_t i = 0; i < words->count; i++) {

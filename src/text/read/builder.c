@@ -77,7 +77,7 @@ gander_status builder_make_byte(Builder *builder, int64_t id, Text spelling)
                           builder->err);
 }
 
-gander_status builder_add_whole(Builder *builder, Text content, AddedToken token,
+gander_status builder_add_added_token(Builder *builder, Text content, AddedToken token,
                                 bool is_normalized)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
@@ -87,7 +87,7 @@ gander_status builder_add_whole(Builder *builder, Text content, AddedToken token
     else
         text_buffer_append(scratch, content);
     TRY(text_buffer_status(scratch, builder->err));
-    /* Its text has lost the difference between a mark and a space, which converting needs. */
+    /* Its text no longer tells U+2581 from a space. Converting needs that, so the key keeps it. */
     if (tokenizer->kind == TOKENIZER_SENTENCEPIECE &&
         !text_equals(content, text_buffer_view(scratch)) &&
         vocabulary_kind(&tokenizer->vocabulary, token.id) == TOKEN_PADDING)
@@ -107,7 +107,7 @@ bool builder_is_filler(const Builder *builder, Text content, int64_t id)
     /* Many repositories declare a blank line as their EOS, so transformers appends it as id 65530.
      * The model has only ever seen it as id 261. */
     return builder->tokenizer->kind == TOKENIZER_WORLD &&
-           (text_equals(content, text_of("\n\n")) || spelling_is_padding(content, id));
+           (text_is(content, "\n\n") || spelling_is_padding(content, id));
 }
 
 static bool append_key(const Builder *builder, Text spelling, TextBuffer *out)
@@ -162,18 +162,17 @@ gander_status builder_add_piece(Builder *builder, int64_t id, Text spelling, int
         return builder_make_byte(builder, id, spelling);
     case PIECE_UNKNOWN:
         tokenizer->bpe.unknown = (int32_t)id;
-        return builder_add_whole(builder, spelling, whole, false);
+        return builder_add_added_token(builder, spelling, whole, false);
     case PIECE_CONTROL:
-        return builder_add_whole(builder, spelling, whole, false);
+        return builder_add_added_token(builder, spelling, whole, false);
     case PIECE_USER_DEFINED:
-        /* SentencePiece's own score 0, and are already spelled as its normaliser writes them.
-         * Tokens that were added to a model later carry another score. */
+        /* SentencePiece's own user-defined tokens have score 0, and are already normalised. Tokens that were added to the model later have another score. */
         if (!tokenizer->bpe.by_score || score != 0)
-            return builder_add_whole(builder, spelling, whole, false);
+            return builder_add_added_token(builder, spelling, whole, false);
         tokenizer->vocabulary.tokens[id].kind = TOKEN_ADDED;
         return added_tokens_add(&tokenizer->added_normalized, spelling, whole, builder->err);
     default:
-        return FAIL_LACKING(builder->err, "type %" PRId64 " of the token \"%.*s\"", type,
+        return FAIL_UNSUPPORTED(builder->err, "type %" PRId64 " of the token \"%.*s\"", type,
                             TEXT_SHOWN(spelling));
     }
 }
@@ -210,7 +209,7 @@ gander_status builder_read_prefix(Builder *builder, const char *scheme, SpacePre
             *out = (SpacePrefix)i;
             return GANDER_OK;
         }
-    return FAIL_LACKING(builder->err, "the prepend_scheme \"%s\"", scheme);
+    return FAIL_UNSUPPORTED(builder->err, "the prepend_scheme \"%s\"", scheme);
 }
 
 gander_status builder_list_id(Builder *builder, IdList *list, int32_t id)

@@ -22,9 +22,17 @@ typedef struct Builder {
     gander_tokenizer *tokenizer;
     Framing add_bos, add_eos;
     Sidecars sidecars; /* Files that hold only a vocabulary leave the rest to these. */
+    const char *folder; /* Where the tokenizer's file is. */
+    Arena paths;
     TextBuffer scratch;
     gander_error *err;
 } Builder;
+
+/* The path of a file in the builder's folder, or NULL when out of memory. */
+static inline const char *builder_path(Builder *builder, const char *name)
+{
+    return path_in(&builder->paths, builder->folder, name);
+}
 
 gander_status read_world_file(Builder *builder, Text file);
 gander_status read_sentencepiece_file(Builder *builder, Text file);
@@ -39,9 +47,6 @@ bool is_tiktoken(Text file);
 
 /* An object from spellings to ids, as in tokenizer.json and vocab.json. */
 gander_status read_json_vocabulary(Builder *builder, json_object *vocabulary, bool has_byte_pieces);
-
-/* The parts of tokenizer.json that surround its model. */
-gander_status read_json_pipeline(Builder *builder, const json_object *root);
 
 /* One entry of a list of added tokens. */
 gander_status read_json_added_token(Builder *builder, const json_object *entry, int64_t id,
@@ -72,10 +77,10 @@ gander_status builder_add_spelled(Builder *builder, int64_t id, Text spelling);
 gander_status builder_make_byte(Builder *builder, int64_t id, Text spelling);
 
 /* Adds a token that is looked for whole: in the text as given, or else as normalised. */
-gander_status builder_add_whole(Builder *builder, Text content, AddedToken token,
+gander_status builder_add_added_token(Builder *builder, Text content, AddedToken token,
                                 bool is_normalized);
 
-/* Whether an added token only takes up one of World's padding rows, and must be passed over. */
+/* Whether an added token only fills one of World's padding rows, and so must be ignored. */
 bool builder_is_filler(const Builder *builder, Text content, int64_t id);
 
 /* Appends a merge: from its spelled halves, or from a line that has a space between them. */
@@ -114,8 +119,7 @@ gander_status builder_list_id(Builder *builder, IdList *list, int32_t id);
 /* The id of the token that is spelled so, or -1. */
 int32_t builder_find(const Builder *builder, Text spelling);
 
-/* These pass over an id that has no token, which published configs often name. An EOS is also an
- * end, and an end is the EOS if there is none yet. */
+/* These ignore an id that has no token, as published configs often name one. The EOS is always an end token, and the first end token becomes the EOS if there is none yet. */
 void builder_set_bos(Builder *builder, int64_t id);
 gander_status builder_set_eos(Builder *builder, int64_t id);
 gander_status builder_add_end(Builder *builder, int64_t id);
@@ -123,14 +127,14 @@ gander_status builder_add_end(Builder *builder, int64_t id);
 /* Whether an id is one of the special tokens that usually end a text, such as </s>. */
 bool is_usual_end(const Vocabulary *vocabulary, int32_t id);
 
-/* Adds those, for files that may not list their ends. */
+/* Makes those end tokens, for files that may not list theirs. */
 gander_status builder_add_usual_ends(Builder *builder);
 
 /* Checks and completes the tokenizer, once all its files are read. */
 gander_status builder_finish(Builder *builder);
 
-/* Names a file that it cannot read. Call sidecars_close() even then. */
-gander_status sidecars_open(Sidecars *sidecars, const char *folder, gander_error *err);
+/* Reads the sidecars in the builder's folder. Even after a failure, call sidecars_close(). */
+gander_status sidecars_open(Builder *builder);
 void sidecars_close(Sidecars *sidecars);
 SpacePrefix sidecars_space_prefix(const Sidecars *sidecars);
 
@@ -138,11 +142,11 @@ SpacePrefix sidecars_space_prefix(const Sidecars *sidecars);
 const char *sidecars_class(const Sidecars *sidecars);
 const char *sidecars_model_type(const Sidecars *sidecars);
 
-/* Takes from the builder's more added tokens, the BOS and the ends. */
+/* Takes more added tokens, the BOS and the end tokens from the builder's sidecars. */
 gander_status read_sidecars(Builder *builder);
 
 /* These take the chat template and the named tokens, once the rest has been read. */
-gander_status read_chat_sidecars(Builder *builder, const char *folder);
+gander_status read_chat_sidecars(Builder *builder);
 gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf);
 
 #endif

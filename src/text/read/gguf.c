@@ -45,7 +45,7 @@ static gander_status add_flagged_token(Builder *builder, int64_t id, Text spelli
         builder->tokenizer->bpe.unknown = (int32_t)id;
     TRY(builder_add_spelled(builder, id, spelling));
     builder->tokenizer->vocabulary.tokens[id].score = -1; /* 0 marks SentencePiece's own symbols. */
-    return builder_add_whole(builder, spelling, token, flags & FLAG_NORMALIZED);
+    return builder_add_added_token(builder, spelling, token, flags & FLAG_NORMALIZED);
 }
 
 static gander_status read_tokens(Builder *builder, const Checkpoint *gguf)
@@ -163,8 +163,8 @@ static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
     TRY(read_merges(builder, gguf, name, only_bytes));
     if (preset || only_bytes)
         return GANDER_OK;
-    return name ? FAIL_LACKING(builder->err, KEY("pre") " \"%s\"", name)
-                : FAIL_LACKING(builder->err,
+    return name ? FAIL_UNSUPPORTED(builder->err, KEY("pre") " \"%s\"", name)
+                : FAIL_UNSUPPORTED(builder->err,
                                "a file without " KEY("pre") ", which says how words are found,");
 }
 
@@ -185,7 +185,7 @@ static gander_status read_sentencepiece(Builder *builder, const Checkpoint *gguf
     gander_tokenizer *tokenizer = builder->tokenizer;
     const Setting *character_map = checkpoint_setting(gguf, KEY("precompiled_charsmap"));
     if (character_map && character_map->length)
-        return FAIL_LACKING(builder->err, KEY("precompiled_charsmap"));
+        return FAIL_UNSUPPORTED(builder->err, KEY("precompiled_charsmap"));
     SpaceRules rules = {0};
     TRY(read_space_rules(builder, gguf, &rules));
     TRY(read_nfc(builder, gguf, false));
@@ -243,7 +243,7 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
         return FAIL(builder->err, GANDER_ERROR_NOT_FOUND,
                     "it holds no tokenizer; pass one with --tokenizer FILE");
     else
-        return FAIL_LACKING(builder->err, KEY("model") " \"%s\"", model);
+        return FAIL_UNSUPPORTED(builder->err, KEY("model") " \"%s\"", model);
 
     TRY(read_framing(gguf, KEY("add_bos_token"), &builder->add_bos, builder->err));
     TRY(read_framing(gguf, KEY("add_eos_token"), &builder->add_eos, builder->err));

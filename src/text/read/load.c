@@ -28,7 +28,7 @@ static const Places neox_places = {
 
 static gander_status start_building(Builder *builder, gander_error *err)
 {
-    *builder = (Builder){.tokenizer = tokenizer_create(), .err = err};
+    *builder = (Builder){.tokenizer = tokenizer_create(), .folder = ".", .err = err};
     return builder->tokenizer ? GANDER_OK : FAIL_MEMORY(err);
 }
 
@@ -43,12 +43,12 @@ static gander_status stop_building(Builder *builder, gander_status status, const
     else
         gander_tokenizer_free(builder->tokenizer);
     sidecars_close(&builder->sidecars);
+    arena_free(&builder->paths);
     free(builder->scratch.bytes);
     return status;
 }
 
-/* It begins with a piece, which begins with its text: twice field 1, each with a length. A text
- * that begins with a blank line can look the same, but has no field of a score or type next. */
+/* A SentencePiece model begins with a piece, which begins with its text: field 1 twice, each with a length. A text file that begins with a blank line can look the same, but no score or type follows. */
 static bool is_sentencepiece(Text file)
 {
     enum { PIECE_OR_TEXT = 0x0a, SCORE = 0x15, TYPE = 0x18 };
@@ -79,21 +79,17 @@ static gander_status read_with_merges(Builder *builder, json_object *vocab, cons
     return read_vocab_and_merges(builder, vocab, merges);
 }
 
-static gander_status read_vocab_json(Builder *builder, json_object *vocab, const char *path)
+static gander_status read_vocab_json(Builder *builder, json_object *vocab)
 {
-    char *folder = path_folder(path),
-         *merges_path = folder ? mem_printf("%s/merges.txt", folder) : NULL;
-    Mapping merges = {0};
-    gander_status status = !merges_path ? FAIL_MEMORY(builder->err)
-                           : path_exists(merges_path)
-                               ? file_map(merges_path, &merges, builder->err)
-                               : FAIL(builder->err, GANDER_ERROR_FORMAT,
-                                      "it has no merges.txt beside it; put the model's there");
-    if (status == GANDER_OK)
-        status = read_with_merges(builder, vocab, &merges);
+    const char *path = builder_path(builder, "merges.txt");
+    if (!path)
+        return FAIL_MEMORY(builder->err);
+    if (!path_exists(path))
+        return FAIL(builder->err, GANDER_ERROR_FORMAT, "it has no merges.txt beside it; put the model's there");
+    Mapping merges;
+    TRY(file_map(path, &merges, builder->err));
+    gander_status status = read_with_merges(builder, vocab, &merges);
     file_unmap(&merges);
-    free(merges_path);
-    free(folder);
     return status;
 }
 
@@ -103,7 +99,7 @@ static gander_status read_json_file(Builder *builder, json_object *root, const c
     if (json_member_of_type(root, "a", json_type_int) ||
         (path_has_suffix(path, "vocab.json") &&
          !json_member_of_type(root, "model", json_type_object)))
-        return read_vocab_json(builder, root, path);
+        return read_vocab_json(builder, root);
     if (json_member_of_type(root, "vocab", json_type_array))
         return read_tekken_json(builder, root);
     return read_tokenizer_json(builder, root);
@@ -140,24 +136,26 @@ static gander_status read_file(Builder *builder, const Mapping *file, const char
     return error_at(err, status, path);
 }
 
+static gander_status read_with_sidecars(Builder *builder, const Mapping *file, const char *path)
+{
+    if (!(builder->folder = arena_take(&builder->paths, path_folder(path))))
+        return FAIL_MEMORY(builder->err);
+    TRY(sidecars_open(builder));
+    TRY(read_file(builder, file, path));
+    TRY(error_at(builder->err, read_sidecars(builder), builder->folder));
+    return read_chat_sidecars(builder);
+}
+
 /* Loads a tokenizer's file, with the settings that lie beside it. */
 static gander_status load_file(const char *path, gander_tokenizer **out, gander_error *err)
 {
     Builder builder;
     TRY(start_building(&builder, err));
-    Mapping file = {0};
-    char *folder = path_folder(path);
-    gander_status status = folder ? file_map(path, &file, err) : FAIL_MEMORY(err);
+    Mapping file;
+    gander_status status = file_map(path, &file, err);
     if (status == GANDER_OK)
-        status = sidecars_open(&builder.sidecars, folder, err);
-    if (status == GANDER_OK)
-        status = read_file(&builder, &file, path);
-    if (status == GANDER_OK)
-        status = error_at(err, read_sidecars(&builder), folder);
-    if (status == GANDER_OK)
-        status = read_chat_sidecars(&builder, folder);
+        status = read_with_sidecars(&builder, &file, path);
     file_unmap(&file);
-    free(folder);
     return stop_building(&builder, status, path, out);
 }
 
@@ -236,7 +234,7 @@ static const Places *places_for(const Checkpoint *checkpoint)
     return rows == NEOX_SIZE || rows == NEOX_ROWS ? &neox_places : &usual_places;
 }
 
-/* A World file that was cut at the end of a line is sound by itself. Only its model can tell. */
+/* A World file that was cut at the end of a line is still valid. Only its model's size shows that tokens are missing. */
 static gander_status check_complete(const Checkpoint *checkpoint, const gander_tokenizer *tokenizer,
                                     gander_error *err)
 {
@@ -316,8 +314,7 @@ static gander_status load_path(const char *path, const gander_progress *progress
 static gander_status find_path(const char *name, const gander_progress *progress, char **path,
                                gander_error *err)
 {
-    /* A repository of bare weights has no tokenizer. They tell which one they need, but are not
-     * worth a download for that alone. */
+    /* A repository of bare weights has no tokenizer. The weights tell which one is needed, so they are used if they are cached, but they are not downloaded for that alone. */
     const gander_pull_options cached_weights = {.size = sizeof cached_weights, .offline = true};
     const gander_pull_options options = pull_options(progress);
     gander_status status = gander_pull(name, &options, path, err);

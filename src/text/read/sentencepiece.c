@@ -78,7 +78,7 @@ static gander_status read_piece(Builder *builder, Text piece, int64_t id)
     if (score_bytes.length == sizeof score)
         memcpy(&score, score_bytes.bytes, sizeof score);
     if (type == PIECE_UNUSED)
-        return FAIL_LACKING(builder->err, "the UNUSED piece \"%.*s\"", TEXT_SHOWN(spelling));
+        return FAIL_UNSUPPORTED(builder->err, "the UNUSED piece \"%.*s\"", TEXT_SHOWN(spelling));
     return builder_add_piece(builder, id, spelling, type, type == PIECE_USER_DEFINED ? 0 : score);
 }
 
@@ -87,10 +87,10 @@ static gander_status check_model_type(Text trainer, gander_error *err)
     enum { UNIGRAM = 1, BPE = 2 };
     uint64_t type = find_field(trainer, TRAINER_TYPE, UNIGRAM).value;
     if (type != BPE)
-        return FAIL_LACKING(err, "SentencePiece's %s model",
+        return FAIL_UNSUPPORTED(err, "SentencePiece's %s model",
                             type == UNIGRAM ? "unigram" : "word or character");
     if (find_field(trainer, TRAINER_SPACE_AS_SUFFIX, false).value)
-        return FAIL_LACKING(err, "treat_whitespace_as_suffix");
+        return FAIL_UNSUPPORTED(err, "treat_whitespace_as_suffix");
     return GANDER_OK;
 }
 
@@ -98,7 +98,7 @@ static gander_status check_no_character_map(Text rule, gander_error *err)
 {
     Text name = find_field(rule, RULE_NAME, 0).bytes;
     if (find_field(rule, RULE_CHARACTER_MAP, 0).bytes.length)
-        return FAIL_LACKING(err, "the normalisation rule \"%.*s\"", TEXT_SHOWN(name));
+        return FAIL_UNSUPPORTED(err, "the normalisation rule \"%.*s\"", TEXT_SHOWN(name));
     return GANDER_OK;
 }
 
@@ -106,7 +106,7 @@ static gander_status read_normalizer(Builder *builder, Text rule)
 {
     TRY(check_no_character_map(rule, builder->err));
     if (!find_field(rule, RULE_MARKS, true).value)
-        return FAIL_LACKING(builder->err, "escape_whitespaces = false");
+        return FAIL_UNSUPPORTED(builder->err, "escape_whitespaces = false");
     SpaceRules rules = {
         .prefix = find_field(rule, RULE_PREFIX, true).value
                       ? sidecars_space_prefix(&builder->sidecars)

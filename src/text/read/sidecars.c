@@ -1,36 +1,19 @@
 /* The JSON files that transformers writes beside a tokenizer. */
 #include "text/read/builder.h"
 
-static gander_status open_sidecar(const char *folder, const char *name, json_object **out,
-                                  gander_error *err)
+static gander_status open_sidecar(Builder *builder, const char *name, json_object **out)
 {
-    char *path = mem_printf("%s/%s", folder, name);
-    if (!path)
-        return FAIL_MEMORY(err);
-    Mapping file = {0};
-    gander_status status = GANDER_OK;
-    if (path_exists(path)) {
-        status = file_map(path, &file, err);
-        if (status == GANDER_OK)
-            status = check_download(&file, path, err);
-        if (status == GANDER_OK)
-            status = json_parse(file.data, file.size, path, out, err);
-        if (status == GANDER_OK)
-            status = utf8_check((Text){(const char *)file.data, file.size}, path, err);
-    }
-    file_unmap(&file);
-    free(path);
-    return status;
+    return read_optional_json(builder_path(builder, name), true, out, builder->err);
 }
 
-gander_status sidecars_open(Sidecars *sidecars, const char *folder, gander_error *err)
+gander_status sidecars_open(Builder *builder)
 {
-    *sidecars = (Sidecars){0};
-    TRY(open_sidecar(folder, "tokenizer_config.json", &sidecars->tokenizer_config, err));
-    TRY(open_sidecar(folder, "special_tokens_map.json", &sidecars->special_tokens, err));
-    TRY(open_sidecar(folder, "added_tokens.json", &sidecars->added_tokens, err));
-    TRY(open_sidecar(folder, "generation_config.json", &sidecars->generation_config, err));
-    return open_sidecar(folder, "config.json", &sidecars->config, err);
+    Sidecars *sidecars = &builder->sidecars;
+    TRY(open_sidecar(builder, "tokenizer_config.json", &sidecars->tokenizer_config));
+    TRY(open_sidecar(builder, "special_tokens_map.json", &sidecars->special_tokens));
+    TRY(open_sidecar(builder, "added_tokens.json", &sidecars->added_tokens));
+    TRY(open_sidecar(builder, "generation_config.json", &sidecars->generation_config));
+    return open_sidecar(builder, "config.json", &sidecars->config);
 }
 
 void sidecars_close(Sidecars *sidecars)
@@ -64,7 +47,7 @@ const char *sidecars_model_type(const Sidecars *sidecars)
     return name ? name : "";
 }
 
-/* Where the tokenizer's own file has already added a token, its word stands. */
+/* A token that the tokenizer's own file has added is not changed by a sidecar. */
 static bool is_new(const Builder *builder, Text content, int64_t id)
 {
     return vocabulary_kind(&builder->tokenizer->vocabulary, id) < TOKEN_ADDED &&
@@ -132,7 +115,7 @@ static gander_status read_tokens_by_content(Builder *builder, json_object *token
         AddedToken token = {json_id(entry.val),
                             .special = json_object_object_get_ex(named, entry.key, NULL)};
         if (is_new(builder, text_of(entry.key), token.id))
-            TRY(builder_add_whole(builder, text_of(entry.key), token, false));
+            TRY(builder_add_added_token(builder, text_of(entry.key), token, false));
     }
     return GANDER_OK;
 }
@@ -171,7 +154,7 @@ static gander_status add_named_tokens(Builder *builder, json_object *named)
         if (token.id < 0 && (rows < 0 || (int64_t)vocabulary->count < rows))
             token.id = (int64_t)vocabulary->count;
         if (token.id >= 0 && vocabulary_kind(vocabulary, token.id) < TOKEN_ADDED)
-            TRY(builder_add_whole(builder, spelling, token, false));
+            TRY(builder_add_added_token(builder, spelling, token, false));
     }
     return GANDER_OK;
 }

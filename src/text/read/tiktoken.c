@@ -22,7 +22,7 @@ static gander_status add_token(Builder *builder, Text base64, int64_t id, bool *
     Text token = text_buffer_view(&builder->scratch);
     *is_valid &= token.length > 0;
     if (token.length > LONGEST_RANKED_TOKEN)
-        return FAIL_LACKING(builder->err, "a tiktoken token of over %d bytes",
+        return FAIL_UNSUPPORTED(builder->err, "a tiktoken token of over %d bytes",
                             LONGEST_RANKED_TOKEN);
     return *is_valid
                ? vocabulary_add(&builder->tokenizer->vocabulary, id, token, token, builder->err)
@@ -43,7 +43,7 @@ static gander_status finish_ranks(Builder *builder)
 
 static gander_status add_special(Builder *builder, Text spelling, int64_t id)
 {
-    return builder_add_whole(builder, spelling, (AddedToken){id, .special = true}, false);
+    return builder_add_added_token(builder, spelling, (AddedToken){id, .special = true}, false);
 }
 
 /* The plain file */
@@ -51,8 +51,9 @@ static gander_status add_special(Builder *builder, Text spelling, int64_t id)
 /* What a model's Python code holds, and the file does not. */
 typedef struct Family {
     const char *preset;
-    size_t n_ranks;           /* With so many, and no settings that list the special tokens, */
-    const char *specials[11]; /* these follow the ranks. */
+    /* If the file has this many tokens, and no settings list the special ones, then `specials` follow them. */
+    size_t n_ranks;
+    const char *specials[11];
     bool adds_bos;
 } Family;
 
@@ -79,7 +80,7 @@ static gander_status choose_family(const Builder *builder, const char *path, con
         *out = &qwen;
     else if (json_member(sidecars->tokenizer_config, "auto_map") &&
              strcmp(class_name, "ChatGLM4Tokenizer") != 0)
-        return FAIL_LACKING(builder->err, "the class %.100s, whose pattern is in its own code,",
+        return FAIL_UNSUPPORTED(builder->err, "the class %.100s, whose pattern is in its own code,",
                             class_name);
     return GANDER_OK;
 }
@@ -192,8 +193,9 @@ gander_status read_tekken_json(Builder *builder, const json_object *root)
                                "its config lacks a pattern, or sizes that fit its vocab");
     builder_start_byte_level(builder);
     TRY(steps_add_split(&builder->tokenizer->pre_tokenizer, pattern, builder->err));
+    /* The file lists more tokens than the model has rows for. */
     for (int64_t rank = 0; rank < size - n_specials;
-         rank++) { /* The model has no rows for the rest. */
+         rank++) {
         const json_object *entry = json_object_array_get_idx(vocab, (size_t)rank);
         bool is_valid;
         TRY(add_token(builder, json_text(json_member(entry, "token_bytes")), n_specials + rank,

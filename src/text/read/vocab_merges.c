@@ -42,7 +42,7 @@ static gander_status add_end_of_text(Builder *builder)
     const Text spelling = text_of("<|endoftext|>");
     AddedToken token = {vocabulary_find(&builder->tokenizer->vocabulary, spelling),
                         .special = true};
-    return token.id < 0 ? GANDER_OK : builder_add_whole(builder, spelling, token, false);
+    return token.id < 0 ? GANDER_OK : builder_add_added_token(builder, spelling, token, false);
 }
 
 gander_status read_vocab_and_merges(Builder *builder, json_object *vocab, Text merges)

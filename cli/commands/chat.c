@@ -1,0 +1,492 @@
+/* `gander chat`. */
+#include "generation.h"
+
+#include "base/json_write.h"
+#include "base/thread.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <histedit.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* ---- Messages, from a line editor or a pipe ---- */
+
+enum { HISTORY_LINES = 1000 };
+
+typedef struct Input {
+    EditLine *editor; /* NULL for a pipe or a file. */
+    History *history;
+    TextBuffer message;
+    size_t n_read;
+    bool continues; /* The line before ended in a backslash. */
+} Input;
+
+static const char *prompt_of(EditLine *editor)
+{
+    void *input;
+    el_get(editor, EL_CLIENTDATA, &input);
+    return ((const Input *)input)->continues ? ". " : "> ";
+}
+
+static int open_editor(Input *input)
+{
+    /* Messages are UTF-8, and under another locale libedit would drop all but ASCII. */
+    use_utf8_locale();
+    input->editor = el_init("gander", stdin, is_terminal(stdout) ? stdout : stderr, stderr);
+    input->history = history_init();
+    if (!input->editor || !input->history)
+        return out_of_memory();
+    HistEvent event;
+    history(input->history, &event, H_SETSIZE, HISTORY_LINES);
+    history(input->history, &event, H_SETUNIQUE, 1);
+    el_set(input->editor, EL_CLIENTDATA, input);
+    el_set(input->editor, EL_PROMPT, prompt_of);
+    el_set(input->editor, EL_EDITOR, "emacs");
+    el_set(input->editor, EL_HIST, history, input->history);
+    el_set(input->editor, EL_SIGNAL, 1); /* It restores the terminal, then passes the signal on. */
+    el_source(input->editor, NULL);
+    return 0;
+}
+
+static void input_close(Input *input)
+{
+    if (input->editor)
+        el_end(input->editor);
+    if (input->history)
+        history_end(input->history);
+    text_buffer_free(&input->message);
+}
+
+/* These return false at the end of the input. */
+
+static bool read_typed(Input *input)
+{
+    input->continues = false;
+    do {
+        int count;
+        const char *line = el_gets(input->editor, &count);
+        if (!line) {
+            fputc('\n', stderr);
+            input->message.length = 0; /* Ctrl-C drops what was typed. */
+            return interrupted() && forget_ctrl_c();
+        }
+        size_t length = strlen(line);
+        length -= length && line[length - 1] == '\n';
+        HistEvent event;
+        char *entry = length ? strndup(line, length) : NULL;
+        if (entry)
+            history(input->history, &event, H_ENTER, entry);
+        free(entry);
+        input->continues = length && line[length - 1] == '\\';
+        text_buffer_add(&input->message, line, length - input->continues);
+        append_string(&input->message, input->continues ? "\n" : "");
+    } while (input->continues);
+    return true;
+}
+
+static bool read_piped(Input *input)
+{
+    for (int c, length = 0; length <= LONGEST_LINE && (c = getchar()) != '\n'; length++) {
+        if (c == EOF)
+            return feof(stdin) && length > 0;
+        text_buffer_append_byte(&input->message, (uint8_t)c);
+    }
+    return true;
+}
+
+/* Gives the next message, which ends in NUL and lasts until the next call. At the end of the input, it gives NULL. */
+static int input_read(Input *input, const char **text, size_t *length)
+{
+    *text = NULL;
+    input->message.length = 0;
+    if (!(input->editor ? read_typed(input) : read_piped(input)))
+        return interrupted() || (!input->editor && ferror(stdin))
+                   ? failure("cannot read standard input: %s", strerror(errno))
+                   : 0;
+    TextBuffer *line = &input->message;
+    if (line->length > LONGEST_LINE)
+        return failure("a message is longer than %d MiB; give each on a line", LONGEST_LINE >> 20);
+    line->length -= line->length && line->bytes[line->length - 1] == '\r';
+    if (!text_buffer_string(line))
+        return out_of_memory();
+    Text message = text_buffer_view(line);
+    if (input->n_read++ == 0) {
+        message = utf8_skip_mark(message);
+        if (check_prompt_text(message, "standard input"))
+            return EXIT_FAILED;
+    }
+    *text = message.bytes;
+    *length = message.length;
+    return 0;
+}
+
+/* ---- Showing a reply ---- */
+
+/* Where a reply goes. Thoughts stay out of a pipe, so that it holds the answers alone. */
+typedef struct Output {
+    FILE *thoughts;
+    bool as_json;
+    TextBuffer thought, answer; /* Gathered for --json. */
+    size_t n_tokens;
+    bool in_thought;
+    gander_finish finish;
+} Output;
+
+static void set_dim(FILE *out, bool dim)
+{
+    if (is_terminal(out))
+        fputs(dim ? "\033[2m" : "\033[0m", out);
+}
+
+/* Prints a note from the program, and not from the model, on standard error. */
+PRINTF_LIKE(1) static void notice(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    erase_progress();
+    set_dim(stderr, true);
+    fputc('[', stderr);
+    vfprintf(stderr, format, arguments);
+    fputc(']', stderr);
+    set_dim(stderr, false);
+    fputc('\n', stderr);
+    va_end(arguments);
+}
+
+static void end_thought(Output *o)
+{
+    if (o->in_thought)
+        fputs("\n\n", o->thoughts);
+    o->in_thought = false;
+}
+
+static int show_piece(Output *o, const gander_chat_piece *piece)
+{
+    if (piece->thought_length) { /* Dimmed piece by piece, in case the program is killed. */
+        set_dim(o->thoughts, true);
+        print_text(o->thoughts, piece->thought, piece->thought_length);
+        set_dim(o->thoughts, false);
+        o->in_thought = true;
+    }
+    if (piece->answer_length)
+        end_thought(o);
+    print_text(stdout, piece->answer, piece->answer_length);
+    return flush_output();
+}
+
+static int gather_piece(Output *o, const gander_chat_piece *piece)
+{
+    text_buffer_add(&o->thought, piece->thought, piece->thought_length);
+    text_buffer_add(&o->answer, piece->answer, piece->answer_length);
+    return o->thought.failed || o->answer.failed ? out_of_memory() : 0;
+}
+
+static int stream(gander_chat *chat, Output *o)
+{
+    int status = 0;
+    for (; !status && !o->finish && !interrupted(); o->n_tokens++) {
+        const gander_chat_piece *piece;
+        gander_error err;
+        if (gander_chat_next(chat, &piece, &err))
+            return report(&err);
+        o->finish = piece->finish;
+        status = (o->as_json ? gather_piece : show_piece)(o, piece);
+    }
+    end_thought(o);
+    return status;
+}
+
+static int print_json(const Output *o, const gander_chat_usage *usage)
+{
+    TextBuffer json = {0};
+    json_printf(&json,
+                "{'text': %.*s, 'thought': %.*s, 'finish': %s, 'prompt_tokens': %zu, "
+                "'reused_tokens': %zu, 'reply_tokens': %zu, 'dropped_tokens': %zu}",
+                SPAN(text_buffer_view(&o->answer)), SPAN(text_buffer_view(&o->thought)),
+                finish_name(o->finish), usage->prompt_tokens, usage->reused_tokens, o->n_tokens,
+                usage->dropped_tokens);
+    return print_buffer(&json);
+}
+
+/* Shows a reply that has begun, until it ends or Ctrl-C ends it. */
+static int show_reply(gander_chat *chat, bool as_json)
+{
+    Output o = {is_terminal(stdout) ? stdout : stderr, as_json};
+    erase_progress();
+    int status = stream(chat, &o);
+    if (!status && as_json)
+        status = print_json(&o, gander_chat_describe(chat));
+    text_buffer_free(&o.thought);
+    text_buffer_free(&o.answer);
+    if (status)
+        return status;
+    putchar('\n');
+    if ((status = flush_output()))
+        return status;
+    if (o.finish == GANDER_FINISH_NONE)
+        notice("interrupted");
+    else if (o.finish == GANDER_FINISH_LENGTH && !as_json)
+        notice("the reply was cut at %zu tokens; -n raises that", o.n_tokens);
+    const gander_chat_usage *usage = gander_chat_describe(chat);
+    if (usage->shifted)
+        notice(
+            "the context was full and has shifted: %zu old tokens are dropped%s; --context raises "
+            "it",
+            usage->dropped_tokens,
+            usage->start_is_cut ? ", with part of the start that was to stay" : "");
+
+    return 0;
+}
+
+/* ---- The conversation ---- */
+
+/* The limit on a piped reply, since nobody is there to stop one that repeats itself. */
+enum { PIPED_TOKENS = 4096 };
+
+#define COMMANDS                                                    \
+    "  /undo           take back the last message and its reply\n"  \
+    "  /retry          reply again to the last message\n"           \
+    "  /think on|off   think before answering, or do not\n"         \
+    "  /clear          start over\n"                                \
+    "  /save FILE      write the conversation and its state\n"      \
+    "  /load FILE      go on from such a file, or from any state\n" \
+    "  /exit           leave, as Ctrl-D does\n"                     \
+    "Ctrl-C ends a reply. A typed line that ends in \\ goes on, and // sends a first /."
+
+typedef struct Session {
+    const Arguments *arguments;
+    ParsedSampling parsed;
+    Input input;
+    gander_model *model;
+    gander_runner *runner;
+    gander_template *chat_template;
+    gander_chat *chat;
+    gander_thinking thinking;
+    atomic_bool has_line;
+    bool is_over;
+} Session;
+
+/* Replies to `message`, or if that is NULL, again to the last one. */
+static int reply(Session *s, const char *message, size_t length)
+{
+    const Arguments *a = s->arguments;
+    gander_sampling sampling = choose_sampling(a, &s->parsed, s->model);
+    if (s->parsed.seed != GANDER_SEED_FRESH)
+        s->parsed.seed++; /* Otherwise /retry would repeat the reply. */
+    size_t most = s->input.editor ? 0 : PIPED_TOKENS;
+    gander_generate_options generate = {
+        .size = sizeof generate,
+        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, most),
+        .sampling = &sampling,
+        .stops = a->stops.items,
+        .n_stops = a->stops.count,
+    };
+    gander_reply_options options = {sizeof options, s->thinking, &generate};
+    gander_error err;
+    gander_status status = message ? gander_chat_say(s->chat, message, length, &options, &err)
+                                   : gander_chat_retry(s->chat, &options, &err);
+    if (status == GANDER_OK)
+        return show_reply(s->chat, a->json);
+    if (status == GANDER_ERROR_CANCELLED)
+        notice("interrupted before the reply; the conversation is as it was");
+    else if (status == GANDER_ERROR_NOT_FOUND)
+        notice("%s", err.message);
+    else
+        return report(&err);
+    return 0;
+}
+
+static bool is_blank(const char *text)
+{
+    return text[strspn(text, " \t")] == '\0';
+}
+
+static bool is_command(const char *line, const char *name)
+{
+    return strncmp(line, name, strlen(name)) == 0 && is_blank(line + strlen(name));
+}
+
+/* What follows the command `name`, or NULL if `line` is another. */
+static const char *operand_of(const char *line, const char *name)
+{
+    size_t length = strlen(name);
+    if (strncmp(line, name, length) != 0 || (line[length] && line[length] != ' '))
+        return NULL;
+    return line + length + strspn(line + length, " \t");
+}
+
+typedef gander_status FileAction(gander_chat *chat, const char *path, gander_error *err);
+
+/* No shell has seen the path, so a first ~ is expanded here. */
+static int use_file(Session *s, FileAction *action, const char *given, const char *done)
+{
+    int length = (int)strlen(given);
+    while (length && isspace((unsigned char)given[length - 1]))
+        length--;
+    if (length == 0) {
+        notice("name a file after the command");
+        return 0;
+    }
+    const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
+    char *path = mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home);
+    if (!path)
+        return out_of_memory();
+    gander_error err;
+    int status = action == gander_chat_save ? check_spares_inputs(s->arguments, path) : 0;
+    if (!status && action(s->chat, path, &err))
+        status = report(&err);
+    if (!status)
+        notice("%s %s", done, path);
+    free(path);
+    return status;
+}
+
+static int run_chat_command(Session *s, const char *line)
+{
+    if (is_command(line, "/retry"))
+        return reply(s, NULL, 0);
+    if (operand_of(line, "/save"))
+        return use_file(s, gander_chat_save, operand_of(line, "/save"), "saved as");
+    if (operand_of(line, "/load"))
+        return use_file(s, gander_chat_load, operand_of(line, "/load"), "going on from");
+    if (is_command(line, "/undo")) {
+        notice("%s", gander_chat_undo(s->chat) ? "the last message and its reply are taken back"
+                                               : "there is nothing to take back");
+    } else if (is_command(line, "/clear")) {
+        while (gander_chat_undo(s->chat))
+            continue;
+        notice("the conversation starts over");
+    } else if (is_command(line, "/exit") || is_command(line, "/quit")) {
+        s->is_over = true;
+    } else if (is_command(line, "/think on") || is_command(line, "/think off")) {
+        bool on = is_command(line, "/think on");
+        s->thinking = on ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
+        notice("thinking is %s", on ? "on" : "off");
+    } else if (is_command(line, "/help")) {
+        fputs(COMMANDS "\n", stderr);
+    } else {
+        notice("that is not a command; /help lists them");
+    }
+    return 0;
+}
+
+/* A command is a slash and one word. So a path, such as /etc/hosts, may begin a message. */
+static bool looks_like_command(const char *line)
+{
+    if (*line++ != '/' || !islower((unsigned char)*line))
+        return false;
+    while (islower((unsigned char)*line))
+        line++;
+    return *line == '\0' || *line == ' ';
+}
+
+static void *prepare(void *session)
+{
+    Session *s = session;
+    while (!atomic_load(&s->has_line) && gander_chat_prepare(s->chat))
+        continue;
+    return NULL;
+}
+
+/* While a person reads and types, another thread computes what the next prompt will begin with. */
+static int read_line(Session *s, const char **line, size_t *length)
+{
+    atomic_store(&s->has_line, false);
+    Thread thread;
+    bool prepares = s->input.editor && thread_start(&thread, prepare, s);
+    int status = input_read(&s->input, line, length);
+    atomic_store(&s->has_line, true);
+    if (prepares)
+        thread_join(thread);
+    return status;
+}
+
+static int converse(Session *s)
+{
+    bool is_typed = s->input.editor;
+    if (is_typed)
+        notice("/help lists the commands, and Ctrl-D leaves");
+    while (!s->is_over) {
+        const char *line;
+        size_t length;
+        int status = read_line(s, &line, &length);
+        if (status || !line)
+            return status;
+        if (!forget_ctrl_c()) /* A Ctrl-C from before this line must not end its reply. */
+            return failure("interrupted");
+        if (strspn(line, " \t\n") == length)
+            continue;
+        bool is_escaped = line[0] == '/' && looks_like_command(line + 1);
+        status = looks_like_command(line) ? run_chat_command(s, line)
+                                          : reply(s, line + is_escaped, length - is_escaped);
+        if (!forget_ctrl_c())
+            return status ? status : failure("interrupted");
+        if (status && (!is_typed || ferror(stdout))) /* A person can try something else. */
+            return status;
+        if (is_typed && !s->is_over)
+            fputc('\n', stderr);
+    }
+    return 0;
+}
+
+static int open_session(Session *s)
+{
+    const Arguments *a = s->arguments;
+    if (a->n_tokens == 0)
+        return usage_error(a->command, "--max-tokens is at least 1, or -1 for no limit");
+    gander_model_options model;
+    int status = think_option(a, &s->thinking);
+    if (status || (status = parse_sampling(a, &s->parsed)) || (status = model_options(a, &model)) ||
+        (status = check_state_paths(a)))
+        return status;
+    model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
+    model.context_shift = true;
+    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep,
+                                   a->no_draft};
+    gander_error err;
+    if (gander_model_load(a->model, &model, &s->model, &err) ||
+        template_for_model(a, s->model, &s->chat_template, &err) ||
+        gander_runner_create(s->model, &s->runner, &err) ||
+        gander_chat_create(s->runner, s->chat_template, &options, &s->chat, &err) ||
+        (a->load_state && gander_chat_load(s->chat, a->load_state, &err)))
+        return report(&err);
+    print_placement(s->model);
+    warn_of_wrong_tokenizer(s->model);
+    return is_terminal(stdin) ? open_editor(&s->input) : 0;
+}
+
+static int chat(const Arguments *a)
+{
+    Session s = {a};
+    int status = open_session(&s);
+    if (!status) {
+        status = converse(&s);
+        gander_error err;
+        if (a->save_state && gander_chat_save(s.chat, a->save_state, &err) && !status)
+            status = report(&err);
+    }
+    input_close(&s.input);
+    gander_chat_free(s.chat);
+    gander_template_free(s.chat_template);
+    gander_runner_free(s.runner);
+    gander_model_free(s.model);
+    free(s.parsed.biases);
+    return status;
+}
+
+const Command chat_command = {
+    "chat",
+    "MODEL [OPTIONS]",
+    "Talk with a model, in its chat template",
+    "From a pipe, each line is a message, and the answers go to standard output.\n"
+    "The context always shifts when it is full, and keeps the system prompt unless --keep is "
+    "given.\n\n" COMMANDS,
+    "  gander chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  gander chat fla-hub/rwkv7-0.4B-g1 --think off --system \"Answer briefly.\"\n"
+    "  echo \"Why do geese honk?\" | gander chat model.gguf --temperature 0",
+    FOR_CHAT | TAKES_STATE | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON,
+    chat,
+};
