@@ -15,6 +15,23 @@
 enum { EXIT_FAILED = 1, EXIT_USAGE = 2 };
 enum { LONGEST_INPUT = 256 << 20, LONGEST_LINE = 64 << 20 }; /* A stream may never end. */
 
+/* Returns from the caller if `call` gives an exit status other than 0. */
+#define CHECK(call)            \
+    do {                       \
+        int checked_ = (call); \
+        if (checked_)          \
+            return checked_;   \
+    } while (0)
+
+/* Calls a function of the library, with a gander_error as its last argument. If it fails, this
+ * reports the error and returns from the caller. */
+#define CHECK_CALL(function, ...)                      \
+    do {                                               \
+        gander_error err_;                             \
+        if (function(__VA_ARGS__, &err_) != GANDER_OK) \
+            return report(&err_);                      \
+    } while (0)
+
 typedef struct TextList {
     const char **items;
     size_t count;
@@ -22,6 +39,7 @@ typedef struct TextList {
 
 /* The command line. A number that was not given is NAN. */
 typedef struct Arguments {
+    Arena *arena; /* For whatever lasts until the command ends. */
     const char *command, *model;
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
@@ -91,24 +109,50 @@ bool parse_number(const char *text, const char **end, double *out);
 int parse_seed(const Arguments *arguments, uint64_t *seed);
 size_t size_or(double given, size_t fallback);
 
+/* Gives the index of an option's value among `words`, which end with NULL. It is 0 for no value. */
+int parse_word(const Arguments *arguments, const char *option, const char *value,
+               const char *const *words, int *index);
+
 typedef struct Range {
     char text[64];
 } Range;
 
-/* Sets the command's numeric option of that name, and returns NULL. If the value is out of range, it returns a description of the range, which it writes in `range`. */
+/* Sets the command's numeric option of that name, and returns NULL. If the value is out of range,
+ * it returns a description of the range, which it writes in `range`. */
 const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
                        Range *range);
+
+typedef enum Kind { FLAG, TEXT, LIST, WHOLE, REAL } Kind;
+
+typedef struct Option {
+    unsigned sets;
+    char letter;
+    const char *name, *value;
+    Kind kind;
+    size_t field;
+    const char *help;
+    double least, most;
+} Option;
+
+extern const Command *const commands[]; /* Ends with NULL. */
+extern const Command manual_command, shell_completion_command;
+
+/* The command's option that follows `after`, its first after NULL, and NULL after its last. */
+const Option *next_option(const Command *command, const Option *after);
 
 /* outputs.c. The outputs are -o and --save-state. Each check fails if a file would be lost. */
 int check_outputs(const Arguments *arguments); /* Against each other and the input files. */
 int check_input_spared(const Arguments *arguments, const char *input, const char *option);
-int check_model_spared(const Arguments *arguments, const gander_model *model);
 int check_spares_inputs(const Arguments *arguments, const char *output); /* For any other output. */
 
 /* selection.c: reads the value of `option`. Without `text` the list is empty, which means all. */
 int parse_indices(const Arguments *arguments, const char *option, const char *text,
                   gander_indices *out);
-void indices_free(gander_indices *indices);
+
+/* Reads PATTERN[:layers=…][:heads=…][:positions=…], and leaves *rest at what follows. */
+int selection_parse(const Arguments *arguments, const char *text, gander_selection *out,
+                    const char **rest);
+bool skip_prefix(const char **text, const char *prefix);
 
 /* terminal.c */
 void catch_signals(void);
@@ -134,24 +178,24 @@ int think_option(const Arguments *arguments, gander_thinking *out);
 /* prompt.c */
 int check_prompt_text(Text text, const char *name); /* Warns or fails unless it is UTF-8. */
 
+/* Its text and tokens are in the arguments' arena. */
 typedef struct Prompt {
-    char *text; /* NULL if ids were given. */
+    char *text; /* It ends in NUL. NULL if ids were given. */
     size_t length;
     int32_t *tokens;
     size_t n_tokens;
 } Prompt;
 
+int read_file(const Arguments *arguments, const char *path, Prompt *out); /* "-" is stdin. */
 int prompt_read(const Arguments *arguments, Prompt *prompt);       /* It drops a byte order mark. */
 int prompt_read_bytes(const Arguments *arguments, Prompt *prompt); /* It keeps every byte. */
 const char *input_name(const char *path);                          /* For messages. */
 
 /* The prompt is to follow `state`, which may be NULL. It gets no BOS if that holds tokens. */
-unsigned encode_flags(const Arguments *arguments, const gander_state *state);
-int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
-                  const gander_state *state, Prompt *prompt);
-void prompt_free(Prompt *prompt);
-int read_grammar(const Arguments *arguments,
-                 gander_grammar **out); /* NULL without --json-schema. */
+gander_status prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
+                            const gander_state *state, Prompt *prompt, gander_error *err);
+
+/* Reads and compiles --json-schema. Without that option, *out is NULL. */
 int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out);
 
 /* sequence.c */
@@ -166,14 +210,16 @@ typedef struct Sequence {
 
 int model_options(const Arguments *arguments, gander_model_options *options);
 void print_placement(const gander_model *model);
-void warn_of_wrong_tokenizer(const gander_model *model);
+void print_load_notes(const gander_model *model); /* That, and any doubt about the tokenizer. */
 
 /* Fails, before any long work, if --load-state cannot be read or --save-state cannot be written. */
 int check_state_paths(const Arguments *arguments);
-int load_state(const Arguments *arguments, gander_state *state); /* If --load-state is given. */
-int save_state(const Arguments *arguments, const gander_state *state); /* If --save-state is. */
+int save_state(const Arguments *arguments, const gander_state *state); /* If it is asked for. */
 
-/* Gives a zeroed sequence its model, runner and state. */
+/* Gives a zeroed sequence its model, runner and empty state. */
+int sequence_create(const char *model, const gander_model_options *options, Sequence *sequence);
+
+/* The same for the command's own model. It also applies --edit and --load-state. */
 int sequence_load(const Arguments *arguments, const gander_model_options *options,
                   Sequence *sequence);
 
@@ -181,12 +227,67 @@ int sequence_load(const Arguments *arguments, const gander_model_options *option
  * no tokens only if that state has logits. `need` is what the command wants of a tokenizer when it
  * is given no text. Even after a failure, the caller calls sequence_close(). */
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *sequence);
-gander_status sequence_feed_prompt(const Sequence *sequence, float *all_logits, gander_error *err);
 
 void sequence_close(Sequence *sequence);
 int check_token_ids(const Sequence *sequence);
 int check_same_vocabulary(const char *name, const Sequence *own, const char *reference_name,
                           const gander_model *reference);
+
+typedef struct Vector {
+    float *values;
+    size_t count;
+} Vector;
+
+/* edits.c. Each --edit makes a value into value * scale + vector * times. */
+typedef struct Edit {
+    const char *text;
+    gander_selection selection;
+    float scale, times;
+    Vector vector;
+    const gander_model *model;
+} Edit;
+
+/* Reads them before any long work. */
+int edits_read(const Arguments *arguments, Sequence *sequence);
+int edits_attach(const Sequence *sequence);
+
+/* generation.c: the sampling options, and showing what a model says. */
+typedef struct ParsedSampling {
+    uint64_t seed;
+    gander_logit_bias *biases;
+} ParsedSampling;
+
+int parse_sampling(const Arguments *arguments, ParsedSampling *parsed);
+gander_sampling choose_sampling(const Arguments *arguments, const ParsedSampling *parsed,
+                                const gander_model *model);
+void print_text(FILE *out, const char *text, size_t length);
+const char *finish_name(gander_finish finish);
+
+typedef struct Softmax {
+    size_t likeliest;
+    double log_total; /* A logit less this is a log-probability. */
+} Softmax;
+
+Softmax softmax_of(const float *logits, size_t n);
+
+/* A reply that is gathered whole, to be printed as JSON. A zeroed one is empty. */
+typedef struct JsonReply {
+    IdList tokens;
+    TextBuffer text, logprobs; /* The second holds JSON numbers. */
+    gander_finish finish;
+} JsonReply;
+
+enum { RUN_TOKENS = 256 }; /* The default of `run --max-tokens`. */
+
+/* What the command line asks for. The result points to `sampling`. */
+gander_generate_options generate_options(const Arguments *arguments,
+                                         const gander_sampling *sampling, size_t usual_tokens);
+
+bool json_reply_add(JsonReply *reply, const gander_piece *piece); /* False without memory. */
+
+/* Prints the members of `run --json`'s object, without its braces. */
+int json_reply_print(const JsonReply *reply, size_t prompt_tokens);
+void json_reply_free(JsonReply *reply);
 
 /* batch.c */
 bool is_batch(const Arguments *arguments);

@@ -1,8 +1,7 @@
 /* --edit: zeroing, scaling and adding to what a hook point holds. */
-#include "edits.h"
+#include "cli.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* A vector comes from a NumPy file, or from a text of numbers such as a JSON list. */
@@ -47,7 +46,7 @@ static double npy_count(const char *header)
     return at ? count : -1;
 }
 
-static int read_npy(const char *path, Prompt *file, Vector *out)
+static int read_npy(Arena *arena, const char *path, Prompt *file, Vector *out)
 {
     enum { VERSION_AT = 6, LENGTH_AT = 8 };
     size_t start = LENGTH_AT + (file->length > LENGTH_AT && file->text[VERSION_AT] > 1 ? 4 : 2);
@@ -66,52 +65,40 @@ static int read_npy(const char *path, Prompt *file, Vector *out)
     out->count = (file->length - data) / size;
     if (npy_count(header) != (double)out->count)
         return failure("%s is not as long as its shape says; save it again", path);
-    if (!(out->values = calloc(out->count + 1, sizeof *out->values)))
+    if (!(out->values = arena_alloc(arena, out->count + 1, sizeof *out->values)))
         return out_of_memory();
     for (size_t i = 0; i < out->count; i++)
         out->values[i] = npy_value(file->text + data + i * size, size);
     return 0;
 }
 
-static int read_numbers(const char *path, const Prompt *file, Vector *out)
+static int read_numbers(Arena *arena, const char *path, const Prompt *file, Vector *out)
 {
     static const char separators[] = ", []\t\r\n";
     Text numbers = utf8_skip_mark((Text){file->text, file->length});
     gander_error err;
     if (utf8_check(numbers, path, &err))
         return failure("%s, or as a .npy file", err.message);
-    int status = 0;
-    char *text = strndup(numbers.bytes, numbers.length);
-    out->values = text ? calloc(file->length / 2 + 1, sizeof *out->values) : NULL;
-    if (!out->values) {
-        free(text);
+    const char *at = numbers.bytes;
+    if (!(out->values = arena_alloc(arena, numbers.length / 2 + 1, sizeof *out->values)))
         return out_of_memory();
-    }
-    const char *at = text, *end = text + numbers.length;
-    for (double value; !status && (at += strspn(at, separators)) < end;) {
-        if (parse_number(at, &at, &value) && (at == end || strspn(at, separators)))
-            out->values[out->count++] = (float)value;
-        else
-            status = failure("%s is neither a .npy file nor a list of numbers: see its item %zu",
-                             path, out->count + 1);
-    }
-    free(text);
-    return status;
+    for (double value; *(at += strspn(at, separators)); out->values[out->count++] = (float)value)
+        if (!parse_number(at, &at, &value) || (*at && !strspn(at, separators)))
+            return failure("%s is neither a .npy file nor a list of numbers: see its item %zu",
+                           path, out->count + 1);
+    return 0;
 }
 
-static int vector_read(const char *path, Vector *out)
+static int vector_read(const Arguments *a, const char *path, Vector *out)
 {
-    Prompt file = {0};
-    int status = prompt_read_bytes(&(Arguments){.file = path}, &file);
-    bool is_npy = !status && file.length >= strlen(NPY_MAGIC) &&
-                  memcmp(file.text, NPY_MAGIC, strlen(NPY_MAGIC)) == 0;
-    if (!status)
-        status = is_npy ? read_npy(path, &file, out) : read_numbers(path, &file, out);
-    prompt_free(&file);
-    for (size_t i = 0; !status && out->values && i < out->count; i++)
+    Prompt file;
+    CHECK(read_file(a, path, &file));
+    bool is_npy = text_starts_with((Text){file.text, file.length}, text_of(NPY_MAGIC));
+    CHECK(is_npy ? read_npy(a->arena, path, &file, out) : read_numbers(a->arena, path, &file, out));
+    for (size_t i = 0; i < out->count; i++)
         if (!isfinite(out->values[i]))
-            status = failure("item %zu of %s is not a finite F32 number", i + 1, path);
-    return status || out->count ? status : failure("%s holds no numbers", path);
+            return failure("item %zu of %s is not a finite F32 number", i + 1, path);
+    return out->count ? 0 : failure("%s holds no numbers", path);
 }
 
 /* ---- The edits ---- */
@@ -131,9 +118,7 @@ static int read_edit(const Arguments *a, const char *text, Edit *edit)
 {
     *edit = (Edit){text, .scale = 1, .times = 1};
     const char *rest;
-    int status = selection_parse(a, text, &edit->selection, &rest);
-    if (status)
-        return status;
+    CHECK(selection_parse(a, text, &edit->selection, &rest));
     if (strcmp(rest, ":zero") == 0) {
         edit->scale = 0;
         return 0;
@@ -143,22 +128,21 @@ static int read_edit(const Arguments *a, const char *text, Edit *edit)
     read_factor(&rest, ":times=", &edit->times);
     if (skip_prefix(&rest, ":add=") && *rest)
         return check_input_spared(a, rest, "--edit") ? EXIT_FAILED
-                                                     : vector_read(rest, &edit->vector);
+                                                     : vector_read(a, rest, &edit->vector);
     return usage_error(a->command, "an --edit ends in :zero, :scale=X or :add=FILE, unlike \"%s\"",
                        text);
 }
 
 int edits_read(const Arguments *a, Sequence *s)
 {
-    if (a->edits.count && !(s->edits = calloc(a->edits.count, sizeof *s->edits)))
+    if (a->edits.count && !(s->edits = arena_alloc(a->arena, a->edits.count, sizeof *s->edits)))
         return out_of_memory();
-    int status = 0;
-    for (; !status && s->n_edits < a->edits.count; s->n_edits++)
-        status = read_edit(a, a->edits.items[s->n_edits], &s->edits[s->n_edits]);
-    return status;
+    for (; s->n_edits < a->edits.count; s->n_edits++)
+        CHECK(read_edit(a, a->edits.items[s->n_edits], &s->edits[s->n_edits]));
+    return 0;
 }
 
-/* Of one head, and of all chosen heads, for one token. */
+/* For one token: how many heads are chosen, and how many values each has. */
 typedef struct Sizes {
     size_t heads, head;
 } Sizes;
@@ -194,9 +178,7 @@ static bool apply(void *user, const gander_activation *seen)
 static int check_target(const Edit *edit, const gander_tensor *tensor)
 {
     size_t index, count = edit->vector.count;
-    gander_error err;
-    if (gander_hook_find(edit->model, tensor->name, &index, &err))
-        return report(&err);
+    CHECK_CALL(gander_hook_find, edit->model, tensor->name, &index);
     const gander_point *point = gander_hook_point(edit->model, index);
     Sizes sizes = sizes_of(point, tensor);
     if (!point->writable)
@@ -218,9 +200,7 @@ static int check_targets(gander_runner *runner, const Edit *edit)
 {
     gander_recording_options options = {sizeof options, &edit->selection, 1};
     gander_recording *empty;
-    gander_error err;
-    if (gander_recording_create(runner, &options, &empty, &err))
-        return report(&err);
+    CHECK_CALL(gander_recording_create, runner, &options, &empty);
     int status = 0;
     for (size_t i = 0; !status && gander_recording_tensor(empty, i); i++)
         status = check_target(edit, gander_recording_tensor(empty, i));
@@ -232,22 +212,9 @@ int edits_attach(const Sequence *s)
 {
     for (Edit *edit = s->edits; s->edits && edit < s->edits + s->n_edits; edit++) {
         edit->model = s->model;
-        int status = check_targets(s->runner, edit);
-        if (status)
-            return status;
+        CHECK(check_targets(s->runner, edit));
         gander_hook_options options = {sizeof options, &edit->selection, apply, edit};
-        gander_error err;
-        if (gander_hook_attach(s->runner, &options, NULL, &err))
-            return report(&err);
+        CHECK_CALL(gander_hook_attach, s->runner, &options, NULL);
     }
     return 0;
-}
-
-void edits_free(Sequence *s)
-{
-    for (size_t i = 0; i < s->n_edits; i++) {
-        selection_free(&s->edits[i].selection);
-        free(s->edits[i].vector.values);
-    }
-    free(s->edits);
 }

@@ -1,4 +1,4 @@
-#include "generation.h"
+#include "cli.h"
 
 #include "base/json_write.h"
 
@@ -9,12 +9,10 @@
 
 int parse_sampling(const Arguments *a, ParsedSampling *parsed)
 {
-    if (!(parsed->biases = calloc(a->biases.count + 1, sizeof *parsed->biases)))
+    if (!(parsed->biases = arena_alloc(a->arena, a->biases.count + 1, sizeof *parsed->biases)))
         return out_of_memory();
     parsed->seed = GANDER_SEED_FRESH;
-    int status = parse_seed(a, &parsed->seed);
-    if (status)
-        return status;
+    CHECK(parse_seed(a, &parsed->seed));
     for (size_t i = 0; i < a->biases.count; i++) {
         const char *rest;
         double id, bias;
@@ -75,20 +73,16 @@ Softmax softmax_of(const float *logits, size_t n)
     return (Softmax){likeliest, logits[likeliest] + log(total)};
 }
 
-/* ---- The replies of `run` ---- */
-
-enum { DEFAULT_TOKENS = 256 };
-
-gander_generate_options generate_options(const Arguments *a, const gander_sampling *sampling)
+gander_generate_options generate_options(const Arguments *a, const gander_sampling *sampling,
+                                         size_t usual_tokens)
 {
     return (gander_generate_options){
         .size = sizeof(gander_generate_options),
-        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, DEFAULT_TOKENS),
+        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, usual_tokens),
         .sampling = sampling,
         .stops = a->stops.items,
         .n_stops = a->stops.count,
         .ignore_eos = a->ignore_eos,
-        .logprobs = a->json,
         .force_close = a->force_close,
     };
 }

@@ -1,5 +1,5 @@
 /* One table of options, from which the parser, the help, the man page and completion are made. */
-#include "options.h"
+#include "cli.h"
 
 #include <ctype.h>
 #include <errno.h>
@@ -163,6 +163,19 @@ int parse_seed(const Arguments *a, uint64_t *seed)
     return 0;
 }
 
+int parse_word(const Arguments *a, const char *option, const char *value, const char *const *words,
+               int *index)
+{
+    char list[64] = "";
+    for (*index = 0; words[*index]; ++*index) {
+        if (!value || strcmp(value, words[*index]) == 0)
+            return 0;
+        const char *separator = *index == 0 ? "" : words[*index + 1] ? ", " : " or ";
+        snprintf(list + strlen(list), sizeof list - strlen(list), "%s%s", separator, words[*index]);
+    }
+    return usage_error(a->command, "--%s is %s, not \"%s\"", option, list, value);
+}
+
 size_t size_or(double given, size_t fallback)
 {
     return isnan(given) ? fallback : (size_t)given;
@@ -173,13 +186,10 @@ static const Option *find_option(const Command *command, const char *word, const
 {
     size_t length = strcspn(word, "=");
     *value = word[length] ? word + length + 1 : NULL;
-    for (const Option *o = options; o->name; o++) {
-        bool matches = word[1] == '-' ? length == 2 + strlen(o->name) &&
-                                            strncmp(word + 2, o->name, length - 2) == 0
-                                      : length == 2 && word[1] == o->letter;
-        if (matches && (o->sets & command->options))
+    for (const Option *o = NULL; (o = next_option(command, o));)
+        if (word[1] == '-' ? text_is((Text){word + 2, length - 2}, o->name)
+                           : length == 2 && word[1] == o->letter)
             return o;
-    }
     return NULL;
 }
 
@@ -198,13 +208,13 @@ static const char *set_within_range(Arguments *arguments, const Option *o, doubl
 const char *set_number(const Command *command, Arguments *arguments, const char *name, double value,
                        Range *range)
 {
-    for (const Option *o = options; o->name; o++)
-        if (o->sets & command->options && strcmp(o->name, name) == 0)
+    for (const Option *o = NULL; (o = next_option(command, o));)
+        if (strcmp(o->name, name) == 0)
             return set_within_range(arguments, o, value, range);
     return "nothing";
 }
 
-static int set_option(Arguments *arguments, const Option *o, const char *value)
+static int set_option(Arguments *arguments, const Option *o, const char *value, int argc)
 {
     void *field = (char *)arguments + o->field;
     if (o->kind == FLAG) {
@@ -213,11 +223,10 @@ static int set_option(Arguments *arguments, const Option *o, const char *value)
         *(const char **)field = value;
     } else if (o->kind == LIST) {
         TextList *list = field;
-        const char **items = realloc(list->items, (list->count + 1) * sizeof *items);
-        if (!items)
+        if (!list->items &&
+            !(list->items = arena_alloc(arguments->arena, (size_t)argc, sizeof *list->items)))
             return out_of_memory();
-        items[list->count++] = value;
-        list->items = items;
+        list->items[list->count++] = value;
     } else {
         double number;
         Range range;
@@ -249,9 +258,7 @@ static int parse(const Command *command, int argc, char **argv, Arguments *argum
             value = argv[++i];
         if ((o->kind == FLAG) != !value)
             return usage_error(command->name, "--%s takes %s value", o->name, value ? "no" : "a");
-        int status = set_option(arguments, o, value);
-        if (status)
-            return status;
+        CHECK(set_option(arguments, o, value, argc));
     }
     if (strstr(command->operands, "MODEL") && !arguments->model)
         return usage_error(command->name, "%s needs a MODEL", command->name);
@@ -260,7 +267,8 @@ static int parse(const Command *command, int argc, char **argv, Arguments *argum
 
 int run_command_line(const Command *command, int argc, char **argv)
 {
-    Arguments arguments = {.command = command->name};
+    Arena arena = {0};
+    Arguments arguments = {&arena, command->name};
     for (const Option *o = options; o->name; o++)
         if (o->kind == WHOLE || o->kind == REAL)
             *(double *)((char *)&arguments + o->field) = NAN;
@@ -270,8 +278,6 @@ int run_command_line(const Command *command, int argc, char **argv)
         print_help(command);
     else if (!status && !(status = check_outputs(&arguments)))
         status = command->run(&arguments);
-    for (const Option *o = options; o->name; o++)
-        if (o->kind == LIST)
-            free(((TextList *)((char *)&arguments + o->field))->items);
+    arena_free(&arena);
     return status;
 }

@@ -30,25 +30,15 @@ int check_spares_inputs(const Arguments *a, const char *output)
         {a->config, "--config"},
         {"-", "a redirection"},
     };
-    int status = 0;
-    for (size_t i = 0; !status && i < COUNT_OF(inputs); i++)
-        status = spare(inputs[i].path, inputs[i].option, output);
-    return status;
+    for (size_t i = 0; i < COUNT_OF(inputs); i++)
+        CHECK(spare(inputs[i].path, inputs[i].option, output));
+    return 0;
 }
 
 int check_input_spared(const Arguments *a, const char *input, const char *option)
 {
-    int status = spare(input, option, a->output);
-    return status ? status : spare(input, option, a->save_state);
-}
-
-int check_model_spared(const Arguments *a, const gander_model *model)
-{
-    gander_error err;
-    if (gander_model_check_output(model, a->output, &err) ||
-        gander_model_check_output(model, a->save_state, &err))
-        return report(&err);
-    return 0;
+    CHECK(spare(input, option, a->output));
+    return spare(input, option, a->save_state);
 }
 
 /* Whether two paths name one file that may not exist yet, by their folders and last parts. */
@@ -68,7 +58,7 @@ int check_outputs(const Arguments *a)
         (path_exists(a->output) ? would_overwrite(a->output, a->save_state)
                                 : is_same_place(a->output, a->save_state)))
         return failure("-o and --save-state both name %s; give each its own file", a->output);
-    int status = spare(a->load_state, "--load-state", a->output);
-    status = status ? status : check_spares_inputs(a, a->output);
-    return status ? status : check_spares_inputs(a, a->save_state);
+    CHECK(spare(a->load_state, "--load-state", a->output));
+    CHECK(check_spares_inputs(a, a->output));
+    return check_spares_inputs(a, a->save_state);
 }

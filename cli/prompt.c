@@ -29,18 +29,21 @@ const char *input_name(const char *path)
     return strcmp(path, "-") == 0 ? "standard input" : path;
 }
 
-static int read_file(const char *path, Prompt *prompt)
+int read_file(const Arguments *a, const char *path, Prompt *out)
 {
-    if (strcmp(path, "-") == 0)
-        return read_stream(stdin, input_name(path), prompt);
-    FILE *stream = fopen(path, "rb");
+    bool is_stdin = strcmp(path, "-") == 0;
+    FILE *stream = is_stdin ? stdin : fopen(path, "rb");
     if (!stream)
         return errno == ENOMEM
                    ? out_of_memory()
                    : failure("cannot open %s: %s; check the path", path, strerror(errno));
-    int status = read_stream(stream, path, prompt);
-    fclose(stream);
-    return status;
+    Prompt read = {0};
+    int status = read_stream(stream, input_name(path), &read);
+    *out = (Prompt){status ? NULL : arena_string(a->arena, read.text, read.length), read.length};
+    free(read.text);
+    if (!is_stdin)
+        fclose(stream);
+    return status || out->text ? status : out_of_memory();
 }
 
 /* Also takes the JSON list that `gander tokenize` prints. */
@@ -48,7 +51,7 @@ static int read_ids(const Arguments *arguments, Prompt *prompt)
 {
     static const char separators[] = ", []\t\r\n";
     const char *at = arguments->tokens;
-    prompt->tokens = calloc(strlen(at) / 2 + 1, sizeof *prompt->tokens);
+    prompt->tokens = arena_alloc(arguments->arena, strlen(at) / 2 + 1, sizeof *prompt->tokens);
     if (!prompt->tokens)
         return out_of_memory();
     for (at += strspn(at, separators); *at; at += strspn(at, separators)) {
@@ -78,9 +81,9 @@ int prompt_read_bytes(const Arguments *arguments, Prompt *prompt)
     if (arguments->tokens)
         return read_ids(arguments, prompt);
     if (arguments->file)
-        return read_file(arguments->file, prompt);
-    prompt->text = strdup(arguments->prompt);
+        return read_file(arguments, arguments->file, prompt);
     prompt->length = strlen(arguments->prompt);
+    prompt->text = arena_string(arguments->arena, arguments->prompt, prompt->length);
     return prompt->text ? 0 : out_of_memory();
 }
 
@@ -98,30 +101,27 @@ int check_prompt_text(Text text, const char *name)
     return 0;
 }
 
-int prompt_read(const Arguments *arguments, Prompt *prompt)
+int prompt_read(const Arguments *a, Prompt *prompt)
 {
-    int status = prompt_read_bytes(arguments, prompt);
-    if (status || !arguments->file)
-        return status;
+    CHECK(prompt_read_bytes(a, prompt));
+    if (!a->file)
+        return 0;
     Text text = utf8_skip_mark((Text){prompt->text, prompt->length});
-    memmove(prompt->text, text.bytes, prompt->length = text.length);
-    return check_prompt_text((Text){prompt->text, prompt->length}, input_name(arguments->file));
+    *prompt = (Prompt){prompt->text + (prompt->length - text.length), text.length};
+    return check_prompt_text(text, input_name(a->file));
 }
 
-unsigned encode_flags(const Arguments *arguments, const gander_state *state)
+gander_status prompt_encode(const Arguments *a, const gander_tokenizer *tokenizer,
+                            const gander_state *state, Prompt *prompt, gander_error *err)
 {
-    bool continues = state && gander_state_position(state) > 0;
-    return arguments->no_bos || continues ? GANDER_ENCODE_NO_BOS : 0;
-}
-
-int prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
-                  const gander_state *state, Prompt *prompt)
-{
-    gander_error err;
-    if (gander_encode(tokenizer, prompt->text, prompt->length, encode_flags(arguments, state),
-                      &prompt->tokens, &prompt->n_tokens, &err))
-        return report(&err);
-    return 0;
+    bool omits_bos = a->no_bos || (state && gander_state_position(state) > 0);
+    int32_t *tokens;
+    TRY(gander_encode(tokenizer, prompt->text, prompt->length, omits_bos ? GANDER_ENCODE_NO_BOS : 0,
+                      &tokens, &prompt->n_tokens, err));
+    if ((prompt->tokens = arena_alloc(a->arena, prompt->n_tokens, sizeof *tokens)))
+        memcpy(prompt->tokens, tokens, prompt->n_tokens * sizeof *tokens);
+    gander_free(tokens);
+    return prompt->tokens ? GANDER_OK : FAIL_MEMORY(err);
 }
 
 int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out)
@@ -133,26 +133,9 @@ int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out)
         return usage_error(arguments->command,
                            "--json-schema decides where the text ends; leave out --%s",
                            arguments->ignore_eos ? "ignore-eos" : "stop");
+    CHECK(read_file(arguments, arguments->json_schema, file));
     gander_error err;
-    int status = read_file(arguments->json_schema, file);
-    if (!status && gander_grammar_from_schema(file->text, file->length, out, &err))
-        status = failure("%s: %s", arguments->json_schema, err.message);
-    return status;
-}
-
-int read_grammar(const Arguments *arguments, gander_grammar **out)
-{
-    Prompt file = {0};
-    int status = read_schema(arguments, &file, out);
-    prompt_free(&file);
-    return status;
-}
-
-void prompt_free(Prompt *prompt)
-{
-    if (prompt->text)
-        gander_free(prompt->tokens);
-    else
-        free(prompt->tokens);
-    free(prompt->text);
+    if (gander_grammar_from_schema(file->text, file->length, out, &err))
+        return failure("%s: %s", arguments->json_schema, err.message);
+    return 0;
 }

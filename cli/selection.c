@@ -1,5 +1,5 @@
-/* Hook points as the command line chooses them, like blocks.3.attn.hook_z:heads=0,2:positions=5-9. */
-#include "edits.h"
+/* Hook points on the command line, like blocks.3.attn.hook_z:heads=0,2:positions=5-9. */
+#include "cli.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -47,16 +47,11 @@ int parse_indices(const Arguments *arguments, const char *option, const char *te
         return usage_error(arguments->command,
                            "%s takes rising numbers below %d, like 0,4-7, not \"%s\"", option,
                            MOST_INDICES, text);
-    size_t *items = calloc(count, sizeof *items);
+    size_t *items = arena_alloc(arguments->arena, count, sizeof *items);
     if (!items)
         return out_of_memory();
     *out = (gander_indices){items, read_list(text, items)};
     return 0;
-}
-
-void indices_free(gander_indices *indices)
-{
-    free((void *)indices->items);
 }
 
 bool skip_prefix(const char **text, const char *prefix)
@@ -66,45 +61,27 @@ bool skip_prefix(const char **text, const char *prefix)
     return found;
 }
 
-static char *take_part(const char **text)
+static char *take_part(const Arguments *a, const char **text)
 {
     size_t length = strcspn(*text, ":");
     *text += length;
-    return strndup(*text - length, length);
-}
-
-static int parse_list(const Arguments *a, const char *name, const char **text, gander_indices *out)
-{
-    char *list = take_part(text);
-    indices_free(out);
-    *out = (gander_indices){0};
-    int status = list ? parse_indices(a, name, list, out) : out_of_memory();
-    free(list);
-    return status;
+    return arena_string(a->arena, *text - length, length);
 }
 
 int selection_parse(const Arguments *a, const char *text, gander_selection *out, const char **rest)
 {
-    *out = (gander_selection){sizeof *out, take_part(&text)};
-    int status = out->pattern ? 0 : out_of_memory();
-    while (!status) {
-        if (skip_prefix(&text, ":layers="))
-            status = parse_list(a, ":layers=", &text, &out->layers);
-        else if (skip_prefix(&text, ":heads="))
-            status = parse_list(a, ":heads=", &text, &out->heads);
-        else if (skip_prefix(&text, ":positions="))
-            status = parse_list(a, ":positions=", &text, &out->positions);
-        else
-            break;
+    *out = (gander_selection){sizeof *out, take_part(a, &text)};
+    while (out->pattern) {
+        const char *start = *rest = text;
+        gander_indices *indices = skip_prefix(&text, ":layers=")      ? &out->layers
+                                  : skip_prefix(&text, ":heads=")     ? &out->heads
+                                  : skip_prefix(&text, ":positions=") ? &out->positions
+                                                                      : NULL;
+        if (!indices)
+            return 0;
+        const char *name = arena_string(a->arena, start, (size_t)(text - start));
+        const char *list = take_part(a, &text);
+        CHECK(name && list ? parse_indices(a, name, list, indices) : out_of_memory());
     }
-    *rest = text;
-    return status;
-}
-
-void selection_free(gander_selection *selection)
-{
-    free((void *)selection->pattern);
-    indices_free(&selection->layers);
-    indices_free(&selection->heads);
-    indices_free(&selection->positions);
+    return out_of_memory();
 }

@@ -1,24 +1,19 @@
 /* A model with one sequence, as `run` and `trace` set it up. */
-#include "edits.h"
+#include "cli.h"
 
 #include <errno.h>
 #include <math.h>
 #include <string.h>
 
-/* The index of `given` among `choices`, of which the first is the default; or -1. */
-static int choice_of(const char *given, const char *const *choices)
-{
-    for (int i = 0; choices[i]; i++)
-        if (!given || strcmp(given, choices[i]) == 0)
-            return i;
-    return -1;
-}
-
 int model_options(const Arguments *arguments, gander_model_options *options)
 {
-    int precision = choice_of(arguments->precision, (const char *[]){"fast", "exact", NULL});
-    int mla = choice_of(arguments->mla, (const char *[]){"latent", "expanded", "auto", NULL});
-    int residence = choice_of(arguments->weights, (const char *[]){"auto", "memory", "file", NULL});
+    static const char *const precisions[] = {"fast", "exact", NULL};
+    static const char *const residences[] = {"auto", "memory", "file", NULL};
+    static const char *const mla_forms[] = {"latent", "expanded", "auto", NULL};
+    int precision, residence, mla;
+    CHECK(parse_word(arguments, "precision", arguments->precision, precisions, &precision));
+    CHECK(parse_word(arguments, "weights", arguments->weights, residences, &residence));
+    CHECK(parse_word(arguments, "mla", arguments->mla, mla_forms, &mla));
     *options = (gander_model_options){
         .size = sizeof *options,
         .device = arguments->device,
@@ -40,15 +35,6 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .cpu_experts = arguments->cpu_experts,
         .random_weights = arguments->random_weights,
     };
-    if (precision < 0)
-        return usage_error(arguments->command, "--precision is fast or exact, not \"%s\"",
-                           arguments->precision);
-    if (residence < 0)
-        return usage_error(arguments->command, "--weights is auto, memory or file, not \"%s\"",
-                           arguments->weights);
-    if (mla < 0)
-        return usage_error(arguments->command, "--mla is latent, expanded or auto, not \"%s\"",
-                           arguments->mla);
     gander_error err;
     gander_status status = gander_model_check_options(options, &err);
     if (status == GANDER_ERROR_ARGUMENT)
@@ -65,9 +51,10 @@ void print_placement(const gander_model *model)
     fputs(placement, stderr);
 }
 
-void warn_of_wrong_tokenizer(const gander_model *model)
+void print_load_notes(const gander_model *model)
 {
     enum { MOST_PADDING = 2048 }; /* Published models round their vocabulary up by less. */
+    print_placement(model);
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
     if (!tokenizer)
         return;
@@ -88,38 +75,33 @@ int check_state_paths(const Arguments *a)
     return a->save_state && gander_check_writable(a->save_state, &err) ? report(&err) : 0;
 }
 
-int load_state(const Arguments *a, gander_state *state)
-{
-    gander_error err;
-    if (a->load_state && gander_state_load(state, a->load_state, &err))
-        return report(&err);
-    if (a->load_state && !isnan(a->keep))
-        gander_state_keep(state, (size_t)a->keep);
-    return 0;
-}
-
 int save_state(const Arguments *a, const gander_state *state)
 {
     gander_error err;
     return a->save_state && gander_state_save(state, a->save_state, &err) ? report(&err) : 0;
 }
 
-int sequence_load(const Arguments *arguments, const gander_model_options *options, Sequence *s)
+int sequence_create(const char *model, const gander_model_options *options, Sequence *s)
 {
-    int status = edits_read(arguments, s);
-    if (status)
-        return status;
-    gander_error err;
-    if (gander_model_load(arguments->model, options, &s->model, &err) ||
-        gander_runner_create(s->model, &s->runner, &err) ||
-        gander_state_create(s->model, &s->state, &err))
-        return report(&err);
-    if ((status = check_model_spared(arguments, s->model)))
-        return status;
-    print_placement(s->model);
-    warn_of_wrong_tokenizer(s->model);
-    status = edits_attach(s);
-    return status ? status : load_state(arguments, s->state);
+    CHECK_CALL(gander_model_load, model, options, &s->model);
+    CHECK_CALL(gander_runner_create, s->model, &s->runner);
+    CHECK_CALL(gander_state_create, s->model, &s->state);
+    return 0;
+}
+
+int sequence_load(const Arguments *a, const gander_model_options *options, Sequence *s)
+{
+    CHECK(edits_read(a, s));
+    CHECK(sequence_create(a->model, options, s));
+    CHECK_CALL(gander_model_check_output, s->model, a->output);
+    CHECK_CALL(gander_model_check_output, s->model, a->save_state);
+    print_load_notes(s->model);
+    CHECK(edits_attach(s));
+    if (a->load_state)
+        CHECK_CALL(gander_state_load, s->state, a->load_state);
+    if (a->load_state && !isnan(a->keep))
+        gander_state_keep(s->state, (size_t)a->keep);
+    return 0;
 }
 
 static int check_has_start(const Arguments *a, const Sequence *s)
@@ -135,23 +117,15 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
 {
     *s = (Sequence){0};
     gander_model_options options;
-    int status = model_options(arguments, &options);
-    if (status || (status = prompt_read(arguments, &s->prompt)) ||
-        (status = check_state_paths(arguments)))
-        return status;
+    CHECK(model_options(arguments, &options));
+    CHECK(prompt_read(arguments, &s->prompt));
+    CHECK(check_state_paths(arguments));
     options.tokenizer_need = s->prompt.text ? GANDER_TOKENIZER_REQUIRED : need;
-    status = sequence_load(arguments, &options, s);
-    if (!status && s->prompt.text)
-        status =
-            prompt_encode(arguments, gander_model_tokenizer(s->model, NULL), s->state, &s->prompt);
-    return status ? status : check_has_start(arguments, s);
-}
-
-gander_status sequence_feed_prompt(const Sequence *s, float *all_logits, gander_error *err)
-{
-    gander_input input = {sizeof input, s->state, s->prompt.tokens, s->prompt.n_tokens, all_logits};
-    gander_progress progress = progress_bar();
-    return gander_feed(s->runner, &input, &progress, err);
+    CHECK(sequence_load(arguments, &options, s));
+    if (s->prompt.text)
+        CHECK_CALL(prompt_encode, arguments, gander_model_tokenizer(s->model, NULL), s->state,
+                   &s->prompt);
+    return check_has_start(arguments, s);
 }
 
 void sequence_close(Sequence *s)
@@ -159,8 +133,6 @@ void sequence_close(Sequence *s)
     gander_state_free(s->state);
     gander_runner_free(s->runner);
     gander_model_free(s->model);
-    edits_free(s);
-    prompt_free(&s->prompt);
 }
 
 /* Checks that a prompt's ids mean something to a model, and the same to its reference. */

@@ -81,7 +81,8 @@ static void draw_progress(uint64_t done, uint64_t total, bool terminal)
     bar.on_screen = terminal;
 }
 
-/* Quick work shows no progress. A terminal gets one line that is redrawn, and a log gets a new line now and then. */
+/* Quick work shows no progress. A terminal gets one line that is redrawn, and a log gets a new line
+ * now and then. */
 static bool show_progress(void *user, const char *task, uint64_t done, uint64_t total)
 {
     (void)user;
@@ -184,5 +185,5 @@ void print_json_ids(const int32_t *ids, size_t count)
     putchar('[');
     for (size_t i = 0; i < count; i++)
         printf("%s%d", i ? ", " : "", ids[i]);
-    putchar(']');
+    puts("]");
 }

@@ -54,7 +54,9 @@ static void print_share(void *bench, const char *operation, double seconds)
     b->accounted += seconds;
 }
 
-/* Brings each sequence to `depth`: by prefill the first time, and from a fork afterwards. A fork is in host memory. So on a GPU it is taken one token early, and that token's step moves it to the device. */
+/* Brings each sequence to `depth`: by prefill the first time, and from a fork afterwards. A fork is
+ * in host memory. So on a GPU it is taken one token early, and that token's step moves it to the
+ * device. */
 static bool return_to_depth(Bench *b)
 {
     bool reached = b->depth && b->starts[0];
@@ -88,7 +90,8 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     return fed;
 }
 
-/* Prints a GPU's counts for each step. Decode leaves out a sequence's first step, which allocates its memory. */
+/* Prints a GPU's counts for each step. Decode leaves out a sequence's first step, which allocates
+ * its memory. */
 static bool count_work(Bench *b, size_t count, bool decode)
 {
     const gander_model_info *info = gander_model_describe(b->model);
@@ -159,8 +162,7 @@ static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_seco
     return true;
 }
 
-/* A decode step reads the weights once and each sequence's cache, and reads and writes its state.
- */
+/* A decode step reads the weights and each sequence's cache, and reads and writes each state. */
 static void compute_shares(const Bench *b, Results *r)
 {
     const gander_model_info *info = gander_model_describe(b->description);
@@ -229,34 +231,28 @@ static int time_sequences(Bench *b, Results *r)
     return 0;
 }
 
-static int time_model(const char *name, const gander_model_options *options, Bench *b, Results *r)
+static int time_model(const Arguments *a, const gander_model_options *options, Bench *b, Results *r)
 {
-    int status;
-    b->inputs = calloc(b->batch, sizeof *b->inputs);
-    b->starts = calloc(b->batch, sizeof(gander_state *));
-    b->tokens = calloc(b->batch * b->longest, sizeof *b->tokens);
-    b->seconds = calloc(b->repeat, sizeof *b->seconds);
+    b->inputs = arena_alloc(a->arena, b->batch, sizeof *b->inputs);
+    b->starts = arena_alloc(a->arena, b->batch, sizeof(gander_state *));
+    b->tokens = arena_alloc(a->arena, b->batch * b->longest, sizeof *b->tokens);
+    b->seconds = arena_alloc(a->arena, b->repeat, sizeof *b->seconds);
     if (!b->inputs || !b->starts || !b->tokens || !b->seconds)
-        status = out_of_memory();
-    else if (gander_model_load(name, options, &b->model, &b->err) ||
-             gander_runner_create(b->model, &b->runner, &b->err))
-        status = report(&b->err);
-    else
-        status = time_sequences(b, r);
-    for (size_t i = 0; b->inputs && b->starts && i < b->batch; i++) {
+        return out_of_memory();
+    bool failed = gander_model_load(a->model, options, &b->model, &b->err) ||
+                  gander_runner_create(b->model, &b->runner, &b->err);
+    int status = failed ? report(&b->err) : time_sequences(b, r);
+    for (size_t i = 0; i < b->batch; i++) {
         gander_state_free(b->inputs[i].state);
         gander_state_free(b->starts[i]);
     }
     gander_runner_free(b->runner);
     gander_model_free(b->model);
-    free(b->inputs);
-    free(b->starts);
-    free(b->tokens);
-    free(b->seconds);
     return status;
 }
 
-/* This runs after the weights are freed, so that there is memory for a buffer larger than the CPU's caches. */
+/* This runs after the weights are freed, so that there is memory for a buffer larger than the CPU's
+ * caches. */
 static void measure_limits(Bench *b, Results *r)
 {
     gander_status status = gander_measure_limits(b->description, &r->limits, &b->err);
@@ -281,9 +277,7 @@ static int bench(const Arguments *a)
     };
     b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 1;
     gander_model_options options;
-    int status = model_options(a, &options);
-    if (status)
-        return status;
+    CHECK(model_options(a, &options));
     options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
     /* The trained context does not limit a benchmark. */
     options.context = options.context ? options.context : b.longest;
@@ -292,7 +286,7 @@ static int bench(const Arguments *a)
     if (gander_model_load(a->model, &weightless, &b.description, &b.err))
         return report(&b.err);
     Results r = {.limits.size = sizeof r.limits};
-    status = time_model(a->model, &options, &b, &r);
+    int status = time_model(a, &options, &b, &r);
     if (!status && !a->no_limits)
         measure_limits(&b, &r);
     if (!status)

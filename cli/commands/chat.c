@@ -1,5 +1,4 @@
-/* `gander chat`. */
-#include "generation.h"
+#include "cli.h"
 
 #include "base/json_write.h"
 #include "base/thread.h"
@@ -97,7 +96,8 @@ static bool read_piped(Input *input)
     return true;
 }
 
-/* Gives the next message, which ends in NUL and lasts until the next call. At the end of the input, it gives NULL. */
+/* Gives the next message, which ends in NUL and lasts until the next call. At the end of the input,
+ * it gives NULL. */
 static int input_read(Input *input, const char **text, size_t *length)
 {
     *text = NULL;
@@ -115,8 +115,7 @@ static int input_read(Input *input, const char **text, size_t *length)
     Text message = text_buffer_view(line);
     if (input->n_read++ == 0) {
         message = utf8_skip_mark(message);
-        if (check_prompt_text(message, "standard input"))
-            return EXIT_FAILED;
+        CHECK(check_prompt_text(message, "standard input"));
     }
     *text = message.bytes;
     *length = message.length;
@@ -189,9 +188,7 @@ static int stream(gander_chat *chat, Output *o)
     int status = 0;
     for (; !status && !o->finish && !interrupted(); o->n_tokens++) {
         const gander_chat_piece *piece;
-        gander_error err;
-        if (gander_chat_next(chat, &piece, &err))
-            return report(&err);
+        CHECK_CALL(gander_chat_next, chat, &piece);
         o->finish = piece->finish;
         status = (o->as_json ? gather_piece : show_piece)(o, piece);
     }
@@ -221,11 +218,9 @@ static int show_reply(gander_chat *chat, bool as_json)
         status = print_json(&o, gander_chat_describe(chat));
     text_buffer_free(&o.thought);
     text_buffer_free(&o.answer);
-    if (status)
-        return status;
+    CHECK(status);
     putchar('\n');
-    if ((status = flush_output()))
-        return status;
+    CHECK(flush_output());
     if (o.finish == GANDER_FINISH_NONE)
         notice("interrupted");
     else if (o.finish == GANDER_FINISH_LENGTH && !as_json)
@@ -237,7 +232,6 @@ static int show_reply(gander_chat *chat, bool as_json)
             "it",
             usage->dropped_tokens,
             usage->start_is_cut ? ", with part of the start that was to stay" : "");
-
     return 0;
 }
 
@@ -254,7 +248,7 @@ enum { PIPED_TOKENS = 4096 };
     "  /save FILE      write the conversation and its state\n"      \
     "  /load FILE      go on from such a file, or from any state\n" \
     "  /exit           leave, as Ctrl-D does\n"                     \
-    "Ctrl-C ends a reply. A typed line that ends in \\ goes on, and // sends a first /."
+    "Ctrl-C ends a reply. End a line with \\ to continue it. Begin a message with // to send a /."
 
 typedef struct Session {
     const Arguments *arguments;
@@ -276,14 +270,8 @@ static int reply(Session *s, const char *message, size_t length)
     gander_sampling sampling = choose_sampling(a, &s->parsed, s->model);
     if (s->parsed.seed != GANDER_SEED_FRESH)
         s->parsed.seed++; /* Otherwise /retry would repeat the reply. */
-    size_t most = s->input.editor ? 0 : PIPED_TOKENS;
-    gander_generate_options generate = {
-        .size = sizeof generate,
-        .max_tokens = a->n_tokens < 0 ? 0 : size_or(a->n_tokens, most),
-        .sampling = &sampling,
-        .stops = a->stops.items,
-        .n_stops = a->stops.count,
-    };
+    gander_generate_options generate =
+        generate_options(a, &sampling, s->input.editor ? 0 : PIPED_TOKENS);
     gander_reply_options options = {sizeof options, s->thinking, &generate};
     gander_error err;
     gander_status status = message ? gander_chat_say(s->chat, message, length, &options, &err)
@@ -331,17 +319,15 @@ static int use_file(Session *s, FileAction *action, const char *given, const cha
         return 0;
     }
     const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    char *path = mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home);
+    const char *path = arena_take(s->arguments->arena, mem_printf("%s%.*s", home ? home : "",
+                                                                  length - !!home, given + !!home));
     if (!path)
         return out_of_memory();
-    gander_error err;
-    int status = action == gander_chat_save ? check_spares_inputs(s->arguments, path) : 0;
-    if (!status && action(s->chat, path, &err))
-        status = report(&err);
-    if (!status)
-        notice("%s %s", done, path);
-    free(path);
-    return status;
+    if (action == gander_chat_save)
+        CHECK(check_spares_inputs(s->arguments, path));
+    CHECK_CALL(action, s->chat, path);
+    notice("%s %s", done, path);
+    return 0;
 }
 
 static int run_chat_command(Session *s, const char *line)
@@ -438,23 +424,21 @@ static int open_session(Session *s)
     if (a->n_tokens == 0)
         return usage_error(a->command, "--max-tokens is at least 1, or -1 for no limit");
     gander_model_options model;
-    int status = think_option(a, &s->thinking);
-    if (status || (status = parse_sampling(a, &s->parsed)) || (status = model_options(a, &model)) ||
-        (status = check_state_paths(a)))
-        return status;
+    CHECK(think_option(a, &s->thinking));
+    CHECK(parse_sampling(a, &s->parsed));
+    CHECK(model_options(a, &model));
+    CHECK(check_state_paths(a));
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
     gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep,
                                    a->no_draft};
-    gander_error err;
-    if (gander_model_load(a->model, &model, &s->model, &err) ||
-        template_for_model(a, s->model, &s->chat_template, &err) ||
-        gander_runner_create(s->model, &s->runner, &err) ||
-        gander_chat_create(s->runner, s->chat_template, &options, &s->chat, &err) ||
-        (a->load_state && gander_chat_load(s->chat, a->load_state, &err)))
-        return report(&err);
-    print_placement(s->model);
-    warn_of_wrong_tokenizer(s->model);
+    CHECK_CALL(gander_model_load, a->model, &model, &s->model);
+    CHECK_CALL(template_for_model, a, s->model, &s->chat_template);
+    CHECK_CALL(gander_runner_create, s->model, &s->runner);
+    CHECK_CALL(gander_chat_create, s->runner, s->chat_template, &options, &s->chat);
+    if (a->load_state)
+        CHECK_CALL(gander_chat_load, s->chat, a->load_state);
+    print_load_notes(s->model);
     return is_terminal(stdin) ? open_editor(&s->input) : 0;
 }
 
@@ -473,7 +457,6 @@ static int chat(const Arguments *a)
     gander_template_free(s.chat_template);
     gander_runner_free(s.runner);
     gander_model_free(s.model);
-    free(s.parsed.biases);
     return status;
 }
 

@@ -1,5 +1,5 @@
 /* Completion scripts for bash, zsh and fish, from the tables of commands and options. */
-#include "options.h"
+#include "cli.h"
 
 #include <string.h>
 

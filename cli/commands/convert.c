@@ -22,7 +22,8 @@ static int convert(const Arguments *a)
         .progress = progress_bar(),
         .warn = pass_on,
     };
-    return gander_convert(a->model, a->output, &options, &err) ? report(&err) : 0;
+    CHECK_CALL(gander_convert, a->model, a->output, &options);
+    return 0;
 }
 
 const Command convert_command = {

@@ -2,18 +2,12 @@
 
 #include <string.h>
 
-static bool is_architecture(const char *name)
-{
-    for (size_t i = 0; name && gander_architecture_name(i); i++)
-        if (strcmp(name, gander_architecture_name(i)) == 0)
-            return true;
-    return false;
-}
-
-static int list_architectures(const Arguments *a)
+static int check_architecture(const Arguments *a)
 {
     char names[512] = "";
     for (size_t i = 0; gander_architecture_name(i); i++) {
+        if (a->model && strcmp(a->model, gander_architecture_name(i)) == 0)
+            return 0;
         size_t used = strlen(names);
         snprintf(names + used, sizeof names - used, i ? ", %s" : "%s", gander_architecture_name(i));
     }
@@ -23,8 +17,7 @@ static int list_architectures(const Arguments *a)
 
 static int dummy(const Arguments *a)
 {
-    if (!is_architecture(a->model))
-        return list_architectures(a);
+    CHECK(check_architecture(a));
     if (!a->output)
         return usage_error(a->command, "dummy needs -o OUT");
     gander_dummy_options options = {
@@ -34,10 +27,10 @@ static int dummy(const Arguments *a)
         .threads = size_or(a->threads, 0),
         .progress = progress_bar(),
     };
-    int status = parse_seed(a, &options.seed);
+    CHECK(parse_seed(a, &options.seed));
     gander_error err;
-    if (status || gander_dummy(a->model, a->output, &options, &err) == GANDER_OK)
-        return status;
+    if (gander_dummy(a->model, a->output, &options, &err) == GANDER_OK)
+        return 0;
     return err.status == GANDER_ERROR_ARGUMENT ? usage_error(a->command, "%s", err.message)
                                                : report(&err);
 }

@@ -87,9 +87,7 @@ static void print_hooks(const gander_model *model)
 static int print_plan(const gander_model *model)
 {
     char *text;
-    gander_error err;
-    if (gander_model_plan(model, &text, &err))
-        return report(&err);
+    CHECK_CALL(gander_model_plan, model, &text);
     printf("stage, rows, results = op, inputs\n%s", text);
     gander_free(text);
     return 0;
@@ -98,20 +96,16 @@ static int print_plan(const gander_model *model)
 static int info(const Arguments *a)
 {
     gander_model_options options;
-    int status = model_options(a, &options);
-    if (status)
-        return status;
+    CHECK(model_options(a, &options));
     if (a->list_hooks + a->show_plan + a->json > 1)
         return usage_error("info", "give only one of --hooks, --plan and --json");
     options.describe_only = true;
     gander_model *model;
-    gander_error err;
-    if (gander_model_load(a->model, &options, &model, &err))
-        return report(&err);
-    print_placement(model);
-    warn_of_wrong_tokenizer(model);
+    CHECK_CALL(gander_model_load, a->model, &options, &model);
+    print_load_notes(model);
     gander_sampling sampling = {.size = sizeof sampling};
     gander_model_sampling(model, &sampling);
+    int status = 0;
     if (a->list_hooks)
         print_hooks(model);
     else if (a->show_plan)

@@ -1,5 +1,5 @@
 /* The man page, in roff, from the tables of commands and options. */
-#include "options.h"
+#include "cli.h"
 
 static const char opening[] =
     ".SH NAME\n"
@@ -27,7 +27,8 @@ static const char closing[] = ".SH EXIT STATUS\n"
                               ".TP\n1\nA failure, told in one line on standard error.\n"
                               ".TP\n2\nWrong usage.\n";
 
-/* Escapes the characters that roff would turn into typographic ones, so that commands can be copied from the page. */
+/* Escapes the characters that roff would turn into typographic ones, so that commands can be copied
+ * from the page. */
 static void print_roff(const char *text)
 {
     static const char *const escapes[128] = {

@@ -1,8 +1,7 @@
 /* How well a model predicts a text, in windows that each start from an empty state. */
-#include "generation.h"
+#include "cli.h"
 
 #include <math.h>
-#include <stdlib.h>
 
 /* A running mean, by Welford's method. */
 typedef struct Mean {
@@ -29,8 +28,8 @@ static double standard_error(const Mean *mean)
 }
 
 /* Adds one prediction of `next`. `reference` may be NULL. False if a logit is not finite. */
-static bool score_token(Scores *scores, const float *logits, const float *reference, size_t vocabulary,
-                 int32_t next)
+static bool score_token(Scores *scores, const float *logits, const float *reference,
+                        size_t vocabulary, int32_t next)
 {
     Softmax own = softmax_of(logits, vocabulary);
     add_sample(&scores->loss, own.log_total - logits[next]);
@@ -47,8 +46,6 @@ static bool score_token(Scores *scores, const float *logits, const float *refere
     add_sample(&scores->agreement, own.likeliest == wanted.likeliest);
     return isfinite(divergence);
 }
-
-/* How well a model predicts a text, in windows that each start from an empty state. */
 
 enum {
     DEFAULT_WINDOW = 512,
@@ -70,15 +67,9 @@ typedef struct Evaluation {
 static int open_reference(const Arguments *a, Sequence *s)
 {
     gander_model_options options;
-    int status = model_options(a, &options);
-    if (status)
-        return status;
+    CHECK(model_options(a, &options));
     options.type = options.cache_type = options.tokenizer = NULL;
-    gander_error err;
-    if (gander_model_load(a->against, &options, &s->model, &err) ||
-        gander_runner_create(s->model, &s->runner, &err) ||
-        gander_state_create(s->model, &s->state, &err))
-        return report(&err);
+    CHECK(sequence_create(a->against, &options, s));
     print_placement(s->model);
     return 0;
 }
@@ -91,9 +82,7 @@ static int choose_windows(const Arguments *a, Evaluation *e)
             "the text is too short: scoring takes %d tokens, and it has %zu; give a longer one",
             SHORTEST_WINDOW, text->n_tokens);
     /* A window's last token is never fed, so no step would check it. */
-    int status = check_token_ids(&e->sequences[0]);
-    if (status)
-        return status;
+    CHECK(check_token_ids(&e->sequences[0]));
     e->window = size_or(a->context, DEFAULT_WINDOW);
     e->window = text->n_tokens < e->window ? text->n_tokens : e->window;
     for (size_t m = 0; m < e->n_models; m++) {
@@ -121,9 +110,7 @@ static int feed_slice(Evaluation *e, const int32_t *tokens, size_t n, bool score
         const Sequence *s = &e->sequences[m];
         gander_input input = {sizeof input, s->state, tokens, n, scored ? logits_of(e, m, 0) : NULL,
                               !scored};
-        gander_error err;
-        if (gander_feed(s->runner, &input, NULL, &err))
-            return report(&err);
+        CHECK_CALL(gander_feed, s->runner, &input, NULL);
     }
     for (size_t i = 0; scored && i < n; i++)
         if (!score_token(&e->scores, logits_of(e, 0, i), logits_of(e, 1, i), e->vocabulary,
@@ -143,15 +130,13 @@ static int score_window(Evaluation *e, size_t index)
         gander_state_reset(e->sequences[m].state);
     gander_progress progress = progress_bar();
     size_t half = e->window / 2, last = e->window - 1;
-    int status = 0;
-    for (size_t at = 0, n; at < last && !status; at += n) {
+    for (size_t at = 0, n; at < last; at += n) {
         if (!progress.report(progress.user, "scoring", index * last + at, e->n_windows * last))
             return failure("interrupted");
-        n = (at < half ? half : last) - at;
-        n = n < SLICE ? n : SLICE;
-        status = feed_slice(e, tokens + at, n, at >= half);
+        n = min_size((at < half ? half : last) - at, SLICE);
+        CHECK(feed_slice(e, tokens + at, n, at >= half));
     }
-    return status;
+    return 0;
 }
 
 static void print_figure(bool json, const char *key, const char *label, double value, double error)
@@ -193,23 +178,20 @@ static void print_scores(const Evaluation *e, bool json)
 
 static int evaluate(const Arguments *a, Evaluation *e)
 {
-    int status = sequence_open(a, GANDER_TOKENIZER_UNUSED, &e->sequences[0]);
-    if (status)
-        return status;
+    CHECK(sequence_open(a, GANDER_TOKENIZER_UNUSED, &e->sequences[0]));
     e->vocabulary = gander_model_describe(e->sequences[0].model)->vocabulary;
-    if (a->against && ((status = open_reference(a, &e->sequences[1])) ||
-                       (status = check_same_vocabulary(a->model, &e->sequences[0], a->against,
-                                                       e->sequences[1].model))))
-        return status;
-    e->logits = calloc(e->n_models * SLICE, e->vocabulary * sizeof *e->logits);
+    if (a->against) {
+        CHECK(open_reference(a, &e->sequences[1]));
+        CHECK(check_same_vocabulary(a->model, &e->sequences[0], a->against, e->sequences[1].model));
+    }
+    e->logits = arena_alloc(a->arena, e->n_models * SLICE, e->vocabulary * sizeof *e->logits);
     if (!e->logits)
         return out_of_memory();
-    status = choose_windows(a, e);
-    for (size_t i = 0; i < e->n_windows && !status; i++)
-        status = score_window(e, i);
-    if (!status)
-        print_scores(e, a->json);
-    return status;
+    CHECK(choose_windows(a, e));
+    for (size_t i = 0; i < e->n_windows; i++)
+        CHECK(score_window(e, i));
+    print_scores(e, a->json);
+    return 0;
 }
 
 static int perplexity(const Arguments *a)
@@ -219,7 +201,6 @@ static int perplexity(const Arguments *a)
                            SHORTEST_WINDOW);
     Evaluation e = {.n_models = a->against ? 2 : 1};
     int status = evaluate(a, &e);
-    free(e.logits);
     sequence_close(&e.sequences[0]);
     sequence_close(&e.sequences[1]);
     return status;
@@ -230,9 +211,8 @@ const Command perplexity_command = {
     "MODEL (-f FILE | -p TEXT | --tokens 1,2,3) [--against MODEL] [OPTIONS]",
     "Measure how well a model predicts a text",
     "The text is cut into windows of --context tokens (here 512), and the second half of each is\n"
-    "scored. --against adds the KL divergence from a reference, and how often the two agree on "
-    "the\n"
-    "likeliest token. --type, --cache-type and --tokenizer do not apply to the reference.",
+    "scored. --against adds the KL divergence from a reference, and how often the two agree\n"
+    "on the likeliest token. --type, --cache-type and --tokenizer do not apply to the reference.",
     "  gander perplexity model.gguf -f book.txt\n"
     "  gander perplexity model.gguf --type q4_0 --against model.gguf -f book.txt --windows 12",
     TAKES_TEXT | TAKES_TOKENS | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_PERPLEXITY,

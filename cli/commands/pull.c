@@ -4,9 +4,7 @@ static int pull(const Arguments *a)
 {
     gander_pull_options options = {.size = sizeof options, .progress = progress_bar()};
     char *path;
-    gander_error err;
-    if (gander_pull(a->model, &options, &path, &err))
-        return report(&err);
+    CHECK_CALL(gander_pull, a->model, &options, &path);
     erase_progress();
     puts(path);
     gander_free(path);

@@ -1,6 +1,4 @@
-#include "generation.h"
-
-#include <stdlib.h>
+#include "cli.h"
 
 typedef struct Reply {
     const Arguments *arguments;
@@ -72,14 +70,15 @@ static int conclude(const Arguments *a, const Reply *reply)
     const gander_usage *usage = &reply->usage;
     if (a->json) {
         putchar('{');
-        if (json_reply_print(&reply->whole, usage->prompt_tokens))
-            return EXIT_FAILED;
+        CHECK(json_reply_print(&reply->whole, usage->prompt_tokens));
         putchar('}');
     }
     putchar('\n');
-    int status = flush_output();
-    if (status || (reply->state && (status = save(a, reply))) || !reply->finish)
-        return status ? status : failure("interrupted");
+    CHECK(flush_output());
+    if (reply->state)
+        CHECK(save(a, reply));
+    if (!reply->finish)
+        return failure("interrupted");
     if (reply->finish == GANDER_FINISH_CONTEXT)
         fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
     if (is_terminal(stderr) && reply->n_tokens > 1)
@@ -94,7 +93,8 @@ static int conclude(const Arguments *a, const Reply *reply)
 static int generate(const Arguments *a, const Sequence *s, const gander_sampling *sampling,
                     const gander_grammar *grammar)
 {
-    gander_generate_options options = generate_options(a, sampling);
+    gander_generate_options options = generate_options(a, sampling, RUN_TOKENS);
+    options.logprobs = a->json;
     options.grammar = grammar;
     Reply reply = {a, s, .finish = a->n_tokens == 0 ? GANDER_FINISH_LENGTH : GANDER_FINISH_NONE};
     reply.whole.finish = reply.finish;
@@ -129,17 +129,18 @@ static int run(const Arguments *a)
     if (is_batch(a))
         return run_batch(a);
     ParsedSampling parsed;
-    Sequence s = {0};
-    gander_grammar *grammar = NULL;
-    int status = parse_sampling(a, &parsed);
-    status = status ? status : read_grammar(a, &grammar);
-    if (!status && !(status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s))) {
+    Prompt schema;
+    gander_grammar *grammar;
+    CHECK(parse_sampling(a, &parsed));
+    CHECK(read_schema(a, &schema, &grammar));
+    Sequence s;
+    int status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s);
+    if (!status) {
         gander_sampling sampling = choose_sampling(a, &parsed, s.model);
         status = generate(a, &s, &sampling, grammar);
     }
     sequence_close(&s);
     gander_grammar_free(grammar);
-    free(parsed.biases);
     return status;
 }
 

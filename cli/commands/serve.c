@@ -1,4 +1,3 @@
-/* `gander serve`. */
 #include "cli.h"
 #include "server.h"
 
@@ -9,27 +8,21 @@
 
 /* API keys come from --api-key and --api-key-file, or else from GANDER_API_KEY. */
 
-typedef struct Keys {
-    TextList list; /* No key comes twice. */
-    Prompt file;
-} Keys;
-
 enum { MOST_KEYS = 1024 };
 
-static int add_key(Keys *keys, const char *key)
+static int add_key(TextList *keys, const char *key)
 {
-    TextList *list = &keys->list;
-    for (size_t i = 0; i < list->count; i++)
-        if (strcmp(list->items[i], key) == 0)
+    for (size_t i = 0; i < keys->count; i++)
+        if (strcmp(keys->items[i], key) == 0)
             return 0;
-    if (list->count == MOST_KEYS)
+    if (keys->count == MOST_KEYS)
         return failure("there are more than %d API keys; give fewer", MOST_KEYS);
-    list->items[list->count++] = key;
+    keys->items[keys->count++] = key;
     return 0;
 }
 
 /* An empty key is refused, as it usually comes from a shell variable that was never set. */
-static int add_given(const Arguments *a, Keys *keys, const char *key, const char *source)
+static int add_given(const Arguments *a, TextList *keys, const char *key, const char *source)
 {
     return *key ? add_key(keys, key)
                 : usage_error(a->command, "%s is empty; give a key, or leave it out", source);
@@ -37,56 +30,45 @@ static int add_given(const Arguments *a, Keys *keys, const char *key, const char
 
 /* A file has a key on each line. A word that starts with # begins a comment, so a line can say
  * whose key it holds. */
-static int add_file(const Arguments *a, Keys *keys)
+static int add_file(const Arguments *a, TextList *keys)
 {
     static const char blanks[] = " \t";
     const char *name = input_name(a->api_key_file);
-    int status = prompt_read(&(Arguments){a->command, .file = a->api_key_file}, &keys->file);
-    if (status)
-        return status;
-    gander_error err;
-    if (utf8_check((Text){keys->file.text, keys->file.length}, name, &err))
-        return report(&err);
-    char *text = realloc(keys->file.text, keys->file.length + 1);
-    if (!text)
-        return out_of_memory();
-    keys->file.text = text;
+    Prompt file;
+    CHECK(prompt_read(&(Arguments){a->arena, a->command, .file = a->api_key_file}, &file));
+    Text rest = {file.text, file.length};
+    CHECK_CALL(utf8_check, rest, name);
     bool has_any = false;
-    for (Text rest = {text, keys->file.length}; !status && rest.length;) {
-        char *line = text + (rest.bytes - text);
+    while (rest.length) {
+        char *line = file.text + (file.length - rest.length);
         line[text_take_line(&rest).length] = '\0';
         const char *key = strtok(line, blanks), *more = strtok(NULL, blanks);
         if (!key || *key == '#')
             continue;
+        if (more && *more != '#')
+            return failure("%s has a line of several words; put one key on each line, and a # "
+                           "before a comment",
+                           name);
+        CHECK(add_key(keys, key));
         has_any = true;
-        status = more && *more != '#'
-                     ? failure("%s has a line of several words; put one key on each line, and a # "
-                               "before a comment",
-                               name)
-                     : add_key(keys, key);
     }
-    return status || has_any ? status : failure("%s has no key; put one on each line", name);
+    return has_any ? 0 : failure("%s has no key; put one on each line", name);
 }
 
-static int keys_read(const Arguments *a, Keys *keys)
+static int keys_read(const Arguments *a, Names *out)
 {
-    *keys = (Keys){{calloc(MOST_KEYS, sizeof *keys->list.items)}};
-    int status = keys->list.items ? 0 : out_of_memory();
-    for (size_t i = 0; !status && i < a->api_keys.count; i++)
-        status = add_given(a, keys, a->api_keys.items[i], "--api-key");
-    if (!status && a->api_key_file)
-        status = add_file(a, keys);
+    TextList keys = {arena_alloc(a->arena, MOST_KEYS, sizeof *keys.items)};
+    if (!keys.items)
+        return out_of_memory();
+    for (size_t i = 0; i < a->api_keys.count; i++)
+        CHECK(add_given(a, &keys, a->api_keys.items[i], "--api-key"));
+    if (a->api_key_file)
+        CHECK(add_file(a, &keys));
     const char *inherited = getenv("GANDER_API_KEY");
-    if (!status && !keys->list.count && inherited)
-        status = add_given(a, keys, inherited, "GANDER_API_KEY");
-    return status;
-}
-
-/* Even after a failure, the caller calls keys_free(). */
-static void keys_free(Keys *keys)
-{
-    free(keys->list.items);
-    prompt_free(&keys->file);
+    if (!keys.count && inherited)
+        CHECK(add_given(a, &keys, inherited, "GANDER_API_KEY"));
+    *out = (Names){keys.items, keys.count};
+    return 0;
 }
 
 /* ---- The server ---- */
@@ -95,7 +77,6 @@ enum { MIB = 1 << 20, DEFAULT_BODY = 32 * MIB, DEFAULT_STATE_MEMORY = 1024 * MIB
 
 typedef struct Service {
     ServerOptions options;
-    Keys keys;
     gander_model *model;
     gander_template *chat_template;
     gander_error no_chat;
@@ -166,7 +147,8 @@ static int read_options(const Arguments *a, ServerOptions *o)
     return 0;
 }
 
-/* The model's name for clients is its hub name, or else only the last part of its path, since the rest is private. */
+/* The model's name for clients is its hub name, or else only the last part of its path, since the
+ * rest is private. */
 static void name_model(const char *given, char *name, size_t size)
 {
     bool is_path = path_exists(given);
@@ -199,25 +181,19 @@ static int open_service(const Arguments *a, Service *s)
 {
     ServerOptions *o = &s->options;
     gander_model_options model;
-    int status = read_options(a, o);
-    if (status || (status = keys_read(a, &s->keys)) || (status = model_options(a, &model)))
-        return status;
-    o->api_keys = (Names){s->keys.list.items, s->keys.list.count};
-    gander_error err;
-    if (gander_model_load(a->model, &model, &s->model, &err))
-        return report(&err);
-    print_placement(s->model);
-    warn_of_wrong_tokenizer(s->model);
-    if ((status = open_chat(a, s)))
-        return status;
+    CHECK(read_options(a, o));
+    CHECK(keys_read(a, &o->api_keys));
+    CHECK(model_options(a, &model));
+    CHECK_CALL(gander_model_load, a->model, &model, &s->model);
+    print_load_notes(s->model);
+    CHECK(open_chat(a, s));
     name_model(a->model, s->name, sizeof s->name);
     o->model_name = s->name;
     o->model = s->model;
     o->chat_template = s->chat_template;
     if (!o->max_body)
         o->max_body = DEFAULT_BODY + gander_model_describe(s->model)->state_bytes;
-    if (server_create(o, &s->server, &err))
-        return report(&err);
+    CHECK_CALL(server_create, o, &s->server);
     return interrupted() ? failure("interrupted") : 0;
 }
 
@@ -243,7 +219,6 @@ static int serve(const Arguments *a)
     server_free(s.server);
     gander_template_free(s.chat_template);
     gander_model_free(s.model);
-    keys_free(&s.keys);
     return status;
 }
 
@@ -251,9 +226,8 @@ const Command serve_command = {
     "serve",
     "MODEL [OPTIONS]",
     "Serve OpenAI's and Anthropic's APIs, and a chat page",
-    "A request may name any model. SIGTERM or Ctrl-C lets the running replies finish, and a "
-    "second\n"
-    "one stops at once. A SIZE is bytes, or a number with K, M, G or T.",
+    "A request may name any model. SIGTERM or Ctrl-C lets the running replies finish.\n"
+    "A second one stops at once. A SIZE is bytes, or a number with K, M, G or T.",
     "  gander serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
     "  gander serve model.gguf --memory 4G --cache-dir ~/.cache/gander\n"
     "  GANDER_API_KEY=secret gander serve model.gguf --host 0.0.0.0 --allow-host goose.example",

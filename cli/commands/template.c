@@ -1,4 +1,4 @@
-#include "generation.h"
+#include "cli.h"
 
 #include <string.h>
 
@@ -17,11 +17,9 @@ gander_status template_for_model(const Arguments *a, const gander_model *model,
 
 int think_option(const Arguments *a, gander_thinking *out)
 {
-    if (!a->think)
-        return 0;
-    *out = strcmp(a->think, "on") == 0 ? GANDER_THINKING_ON : GANDER_THINKING_OFF;
-    if (*out == GANDER_THINKING_OFF && strcmp(a->think, "off") != 0)
-        return usage_error(a->command, "--think is on or off, not \"%s\"", a->think);
+    int is_off;
+    CHECK(parse_word(a, "think", a->think, (const char *[]){"on", "off", NULL}, &is_off));
+    *out = !a->think ? *out : is_off ? GANDER_THINKING_OFF : GANDER_THINKING_ON;
     return 0;
 }
 
@@ -53,16 +51,19 @@ static gander_status print_ids_of(const gander_template *chat_template,
 {
     gander_prompt *prompt;
     gander_status status = gander_template_encode(chat_template, variables, &prompt, err);
-    if (status == GANDER_OK) {
+    if (status == GANDER_OK)
         print_json_ids(prompt->tokens, prompt->n_tokens);
-        putchar('\n');
-    }
     gander_free(prompt);
     return status;
 }
 
-static int render(const Arguments *a, const gander_variables *variables)
+static int render(const Arguments *a)
 {
+    if (!a->file)
+        return usage_error(a->command, "give the variables with -f VARIABLES.json");
+    Prompt json;
+    CHECK(read_file(a, a->file, &json));
+    gander_variables variables = {sizeof variables, json.text, json.length, input_name(a->file)};
     gander_template_options options = {.size = sizeof options, .file = a->chat_template};
     const char *tokenizer_name = a->tokenizer;
     if (names_a_template(a->model))
@@ -74,28 +75,15 @@ static int render(const Arguments *a, const gander_variables *variables)
     gander_tokenizer *tokenizer = NULL;
     gander_progress progress = progress_bar();
     gander_error err;
-    if (tokenizer_name && gander_tokenizer_load(tokenizer_name, &progress, &tokenizer, &err))
-        return report(&err);
+    if (tokenizer_name)
+        CHECK_CALL(gander_tokenizer_load, tokenizer_name, &progress, &tokenizer);
     options.tokenizer = tokenizer;
     gander_template *chat_template;
     bool failed = gander_template_create(&options, &chat_template, &err) ||
-                  (a->show_ids ? print_ids_of : print_text_of)(chat_template, variables, &err);
+                  (a->show_ids ? print_ids_of : print_text_of)(chat_template, &variables, &err);
     gander_template_free(chat_template);
     gander_tokenizer_free(tokenizer);
     return failed ? report(&err) : 0;
-}
-
-static int run_template(const Arguments *a)
-{
-    if (!a->file)
-        return usage_error(a->command, "give the variables with -f VARIABLES.json");
-    Prompt json;
-    int status = prompt_read_bytes(a, &json);
-    gander_variables variables = {sizeof variables, json.text, json.length, input_name(a->file)};
-    if (!status)
-        status = render(a, &variables);
-    prompt_free(&json);
-    return status;
 }
 
 const Command template_command = {
@@ -108,5 +96,5 @@ const Command template_command = {
     "  gander template mine.jinja -f talk.json\n"
     "  gander template model.gguf -f talk.json --ids",
     FOR_TEMPLATE | TAKES_TOKENIZER,
-    run_template,
+    render,
 };

@@ -1,22 +1,7 @@
 #include "cli.h"
 
-static int print_ids(const Arguments *a, Prompt *prompt)
-{
-    gander_tokenizer *tokenizer;
-    gander_progress progress = progress_bar();
-    gander_error err;
-    if (gander_tokenizer_load(a->tokenizer ? a->tokenizer : a->model, &progress, &tokenizer, &err))
-        return report(&err);
-    int status = prompt_encode(a, tokenizer, NULL, prompt);
-    gander_tokenizer_free(tokenizer);
-    if (status)
-        return status;
-    print_json_ids(prompt->tokens, prompt->n_tokens);
-    putchar('\n');
-    return 0;
-}
-
-/* tokenize encodes the file's exact bytes. So it warns of a byte order mark, which other commands drop, and of bytes that are not UTF-8. */
+/* tokenize encodes the file's exact bytes. So it warns of a byte order mark, which other commands
+ * drop, and of bytes that are not UTF-8. */
 static void warn_of_encoding(const Prompt *file, const char *name)
 {
     Text text = {file->text, file->length};
@@ -30,13 +15,20 @@ static void warn_of_encoding(const Prompt *file, const char *name)
 static int tokenize(const Arguments *a)
 {
     Prompt prompt;
-    int status = prompt_read_bytes(a, &prompt);
-    if (!status && a->file)
+    CHECK(prompt_read_bytes(a, &prompt));
+    if (a->file)
         warn_of_encoding(&prompt, input_name(a->file));
-    if (!status)
-        status = print_ids(a, &prompt);
-    prompt_free(&prompt);
-    return status;
+    gander_tokenizer *tokenizer;
+    gander_progress progress = progress_bar();
+    CHECK_CALL(gander_tokenizer_load, a->tokenizer ? a->tokenizer : a->model, &progress,
+               &tokenizer);
+    gander_error err;
+    gander_status status = prompt_encode(a, tokenizer, NULL, &prompt, &err);
+    gander_tokenizer_free(tokenizer);
+    if (status != GANDER_OK)
+        return report(&err);
+    print_json_ids(prompt.tokens, prompt.n_tokens);
+    return 0;
 }
 
 const Command tokenize_command = {

@@ -1,6 +1,5 @@
-#include "edits.h"
+#include "cli.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct Trace {
@@ -8,18 +7,15 @@ typedef struct Trace {
     size_t n_selections;
     gander_recording *recording;
     float *logits;
-    gander_tensor *tensors;
 } Trace;
 
 static int read_selections(const Arguments *a, Trace *t)
 {
-    if (!(t->selections = calloc(a->hooks.count + 1, sizeof *t->selections)))
+    if (!(t->selections = arena_alloc(a->arena, a->hooks.count + 1, sizeof *t->selections)))
         return out_of_memory();
     while (t->n_selections < a->hooks.count) {
         const char *text = a->hooks.items[t->n_selections], *rest;
-        int status = selection_parse(a, text, &t->selections[t->n_selections++], &rest);
-        if (status)
-            return status;
+        CHECK(selection_parse(a, text, &t->selections[t->n_selections++], &rest));
         if (*rest)
             return usage_error(
                 "trace", "a --hook takes :layers=, :heads= and :positions=, not \"%s\"", rest);
@@ -27,31 +23,30 @@ static int read_selections(const Arguments *a, Trace *t)
     return 0;
 }
 
-static int save(const char *path, const Sequence *s, Trace *t)
+static int save(const Arguments *a, const Sequence *s, Trace *t)
 {
     size_t count = 0, n_tokens = s->prompt.n_tokens;
     size_t vocabulary = gander_model_describe(s->model)->vocabulary;
     while (gander_recording_tensor(t->recording, count))
         count++;
-    gander_tensor *tensors = t->tensors =
-        calloc(count + 2 + gander_state_tensor_count(s->state), sizeof *tensors);
+    gander_tensor *tensors =
+        arena_alloc(a->arena, count + 2 + gander_state_tensor_count(s->state), sizeof *tensors);
     if (!tensors)
         return out_of_memory();
     for (size_t i = 0; i < count; i++)
         tensors[i] = *gander_recording_tensor(t->recording, i);
     tensors[count++] = (gander_tensor){"tokens", GANDER_I32, 1, {n_tokens}, s->prompt.tokens};
     tensors[count++] = (gander_tensor){"logits", GANDER_F32, 2, {n_tokens, vocabulary}, t->logits};
-    gander_error err;
     for (size_t i = 0; i < gander_state_tensor_count(s->state); i++) {
-        if (gander_state_tensor(s->state, i, &tensors[count], &err))
-            return report(&err);
+        CHECK_CALL(gander_state_tensor, s->state, i, &tensors[count]);
         count += strncmp(tensors[count].name, "state.", strlen("state.")) == 0;
     }
     gander_progress progress = progress_bar();
-    return gander_tensors_save(path, tensors, count, &progress, &err) ? report(&err) : 0;
+    CHECK_CALL(gander_tensors_save, a->output, tensors, count, &progress);
+    return 0;
 }
 
-static int record(const Sequence *s, Trace *t)
+static int record(const Arguments *a, const Sequence *s, Trace *t)
 {
     size_t n_tokens = s->prompt.n_tokens, vocabulary = gander_model_describe(s->model)->vocabulary;
     size_t bytes = n_tokens * vocabulary * sizeof *t->logits;
@@ -59,42 +54,30 @@ static int record(const Sequence *s, Trace *t)
         return failure("the logits of %zu tokens would take %zu MiB, and %zu MiB are free; trace a "
                        "shorter text",
                        n_tokens, bytes >> 20, (size_t)gander_usable_memory() >> 20);
-    if (!(t->logits = malloc(bytes + 1)))
+    if (!(t->logits = arena_alloc(a->arena, bytes, 1)))
         return out_of_memory();
     gander_recording_options options = {sizeof options, t->selections, t->n_selections,
                                         .position = gander_state_position(s->state), n_tokens};
-    gander_error err;
-    if (gander_recording_create(s->runner, &options, &t->recording, &err) ||
-        sequence_feed_prompt(s, t->logits, &err))
-        return report(&err);
+    gander_input input = {sizeof input, s->state, s->prompt.tokens, n_tokens, t->logits};
+    gander_progress progress = progress_bar();
+    CHECK_CALL(gander_recording_create, s->runner, &options, &t->recording);
+    CHECK_CALL(gander_feed, s->runner, &input, &progress);
     return 0;
-}
-
-static void trace_free(Trace *t)
-{
-    gander_recording_free(t->recording);
-    for (size_t i = 0; i < t->n_selections; i++)
-        selection_free(&t->selections[i]);
-    free(t->selections);
-    free(t->logits);
-    free(t->tensors);
 }
 
 static int trace(const Arguments *a)
 {
     if (!a->output)
         return usage_error("trace", "trace needs -o OUT");
-    gander_error err;
-    if (gander_check_writable(a->output, &err))
-        return report(&err);
+    CHECK_CALL(gander_check_writable, a->output);
     Sequence s = {0};
     Trace t = {0};
     int status = read_selections(a, &t);
     status = status ? status : sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
-    status = status ? status : record(&s, &t);
-    status = status ? status : save(a->output, &s, &t);
+    status = status ? status : record(a, &s, &t);
+    status = status ? status : save(a, &s, &t);
     status = status ? status : save_state(a, s.state);
-    trace_free(&t);
+    gander_recording_free(t.recording);
     sequence_close(&s);
     return status;
 }

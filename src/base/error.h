@@ -21,9 +21,9 @@
     FAIL(err, GANDER_ERROR_MEMORY, "out of memory; free some, or use a smaller model or --type")
 #define FAIL_CANCELLED(err) FAIL(err, GANDER_ERROR_CANCELLED, "interrupted")
 
-/* Records that a file contradicts itself, and the remedy. Weights are damaged only on their way.
- * But a config, a vocabulary or any other text may have been typed or edited, and then there is
- * nothing to download. */
+/* Records that a file contradicts itself, and what to do. FAIL_DAMAGED is for weights, which only a
+ * bad download damages. FAIL_MISWRITTEN is for a config, a vocabulary or any other text, which
+ * somebody may have edited. */
 #define FAIL_DAMAGED(err, ...) FAIL_ADVISING(err, "download it again", __VA_ARGS__)
 #define FAIL_MISWRITTEN(err, ...) FAIL_ADVISING(err, CORRECT_IT, __VA_ARGS__)
 #define CORRECT_IT "correct it, or restore the original"
@@ -54,7 +54,8 @@ gander_status error_at(gander_error *err, gander_status status, const char *plac
  * a later release must be zero. */
 gander_status options_read(void *own, size_t own_size, const void *given, gander_error *err);
 
-/* Fills as much of the caller's struct as both releases know, and keeps its size. */
+/* Fills the fields of the caller's struct that both its release and this one have, and keeps its
+ * `size`. */
 void options_write(void *given, const void *own, size_t own_size);
 
 /* Calls `progress`, which may be NULL or empty, and fails if it asks to stop. */

@@ -109,10 +109,11 @@ gander_status file_map_descriptor(int fd, uint64_t offset, uint64_t size, const 
                                   Mapping *out, gander_error *err);
 void file_unmap(Mapping *mapping);
 
-/* Whether the file has been written or cut since it was mapped, so that what was read is void. */
+/* Whether the file has been written or truncated since it was mapped, so that what was read from it
+ * cannot be trusted. */
 bool file_has_changed(const Mapping *mapping);
 
-/* Stops a range that has been read from counting as this process's memory. It stays readable. */
+/* Lets the system drop a range's pages from this process's memory. The range stays readable. */
 void file_release(const Mapping *mapping, const void *from, size_t size);
 
 /* Maps zeros, which take no memory until their first `size` bytes are made writable. */

@@ -26,8 +26,8 @@ gander_status inputs_note(const char *path, FileStamp stamp, gander_error *err)
     return GANDER_OK;
 }
 
-/* A new file may get the inode of one that was deleted, so that alone does not tell. An input that
- * has moved is known by its stamp, and one that was touched by its path. */
+/* A new file may reuse a deleted file's inode, so the inode alone is not enough. An input that was
+ * renamed still has its stamp, and one that was touched still has its path. */
 static bool is_input(const InputFile *input, FileStamp file)
 {
     return is_same_file(input->stamp, file) &&

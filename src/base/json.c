@@ -71,8 +71,8 @@ static void reject(Parser *p, enum json_tokener_error error)
         p->error = p->at < p->length ? error : json_tokener_continue;
 }
 
-/* Sets up no tokener, which is slow beside the short strings that fill a vocabulary. Returns false
- * unless a string without escapes is next. */
+/* Reads a string that has no escapes, or else returns false. It avoids json-c's tokener, which is
+ * slow to set up for each of a vocabulary's short strings. */
 static bool parse_plain_string(Parser *p, json_object **out)
 {
     if (peek(p) != '"')
@@ -165,7 +165,7 @@ static json_object *parse_value(Parser *p, int depth)
     return parse_container(p, first == '{', depth);
 }
 
-/* Names the slips of hand-edited files, which to json-c are all an unexpected character. */
+/* Names the usual mistakes in hand-edited files. json-c only says "unexpected character". */
 static const char *cause_of(const Parser *p)
 {
     if (p->error == json_tokener_continue)
@@ -218,7 +218,7 @@ gander_status json_parse(const void *text, size_t length, const char *name, json
     json_object_put(root);
     if (p.out_of_memory)
         return FAIL_MEMORY(err);
-    TRY(utf8_check(json, name, err)); /* That is then the cause. */
+    TRY(utf8_check(json, name, err)); /* Bad UTF-8 is the likelier cause. */
     return FAIL(err, GANDER_ERROR_FORMAT,
                 "%s: invalid JSON at byte %zu, in line %zu: %s; " CORRECT_IT, name, p.at,
                 line_number_at(json.bytes, p.at), cause_of(&p));

@@ -18,11 +18,12 @@ static inline bool json_needs_escape(int32_t code)
     return (code >= 0 && code < ' ') || code == '"' || code == '\\';
 }
 
-/* These two use letters for the characters of `lettered`, which is some or all of JSON_LETTERED. */
+/* These two escape the characters of `lettered`, which is some or all of JSON_LETTERED, by a
+ * letter, and any others by number. */
 JsonEscape json_escape(int32_t code, const char *lettered);
 void json_write_escaped(TextBuffer *out, Text text, const char *lettered);
 
-/* These write as Python does by default, but for leaving all of Unicode as it is. */
+/* These write as Python's json.dumps() does with ensure_ascii=False. */
 void json_write(TextBuffer *out, json_object *value);
 void json_write_string(TextBuffer *out, Text text);
 void json_write_key(TextBuffer *out, Text key);

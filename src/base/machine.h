@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 
+/* The first three exist only on x86-64, and the other two only on AArch64. */
 bool cpu_has_avx2(void);   /* With FMA and F16C. */
 bool cpu_has_avx512(void); /* F, BW, DQ, VL and VNNI. */
 bool cpu_has_avxvnni(void);
@@ -47,8 +48,9 @@ double seconds_now(void); /* Monotonic. */
 gander_status progress_wait(double seconds, const gander_progress *progress, const char *task,
                             gander_error *err);
 
-/* A decaying state reaches denormals, which are slow. Flushing them also has to be the same on
- * every thread, or results would depend on which one ran a task. Returns the mode to restore. */
+/* Flushes denormals to zero on this thread, and returns the mode to restore. A decaying state
+ * reaches denormals, which are slow. Every thread must do the same, or results would depend on
+ * which thread ran a task. */
 uint64_t denormals_flush(void);
 void denormals_restore(uint64_t mode);
 

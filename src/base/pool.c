@@ -19,8 +19,8 @@ typedef struct Worker {
     Thread thread;
 } Worker;
 
-/* A burst ends when its tasks are done, not when every thread has reported: a thread that the
- * system has put aside holds nobody up. */
+/* A burst is one call of pool_run(). It ends when its tasks are done, and not when every thread has
+ * reported, so a thread that the system has suspended delays nobody. */
 struct Pool {
     alignas(CACHE_LINE) atomic_size_t unfinished;
     alignas(CACHE_LINE) atomic_size_t burst;

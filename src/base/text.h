@@ -68,6 +68,9 @@ bool caseless_equals(const char *a, const char *b);
 bool caseless_starts_with(const char *string, const char *prefix);
 const char *caseless_find(const char *string, const char *part); /* NULL if it is absent. */
 
+/* Whether all of `text` matches `pattern`, in which `*` stands for any text. */
+bool pattern_matches(const char *pattern, const char *text);
+
 /* Fails for a text that is too long to parse, since parsing takes many times its size in memory. A
  * large tokenizer.json has some tens of MiB. */
 enum { LONGEST_TEXT = 256 << 20 };

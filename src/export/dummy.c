@@ -2,7 +2,7 @@
 #include "base/inputs.h"
 #include "base/json_write.h"
 #include "export/writer.h"
-#include "format/safetensors_save.h"
+#include "format/save.h"
 #include "gander/export.h"
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"

@@ -1,13 +1,12 @@
 #include "export/writer.h"
 #include "base/machine.h"
-#include "base/pattern.h"
 #include "base/pool.h"
 #include "base/random.h"
+#include "format/save.h"
 #include "models/loading/settings.h"
 #include "runtime/model.h"
 #include "text/gguf_keys.h"
 #include "text/tokenizer.h"
-#include "text/write_gguf.h"
 
 #include <float.h>
 #include <math.h>
@@ -232,8 +231,7 @@ gander_status write_options_make(WriteOptions *options, const char *type, size_t
     return mix_named(type, &options->mix, err);
 }
 
-/* Stores one row of a weight. A row is split into several runs only for types that have no blocks.
- */
+/* Stores one row of a weight. Only types without blocks split a row into several runs. */
 static void put_row(const Stream *s, size_t row, const float *values)
 {
     const Binding *b = s->slice->binding;
@@ -391,8 +389,7 @@ static void put_sampling(GgufHeader *header, const Checkpoint *checkpoint)
         gguf_put(header, "general.sampling.penalty_freq", value);
 }
 
-/* Copies the keys that match `pattern`, except those that describe the old file and not the model.
- */
+/* Copies the keys that match `pattern`, except those that only describe the old file. */
 static void copy_keys(GgufHeader *header, const Checkpoint *gguf, const char *pattern)
 {
     static const char *const stale[] = {"general.architecture", "general.quantization_version",
@@ -408,8 +405,7 @@ static void copy_keys(GgufHeader *header, const Checkpoint *gguf, const char *pa
     }
 }
 
-/* A model's settings may name end tokens that its tokenizer does not, or it may have no tokenizer.
- */
+/* A model's settings may name end tokens that its tokenizer, if it has one, does not. */
 static void put_stated_ends(GgufHeader *header, const Network *network,
                             const gander_tokenizer *tokenizer)
 {

@@ -66,9 +66,8 @@ typedef struct Outline {
     const char *name;
 } Outline;
 
-/* Opens the model that would be at `path`, from outlines of all its shards and the settings that
- * lie beside it. It takes over the mapping of each outline that it reaches, and zeroes that field.
- */
+/* Opens the model that would be at `path`, from outlines of all its shards and the settings
+ * beside it. It takes over the mapping of each outline that it reaches, and zeroes that field. */
 gander_status checkpoint_open_outline(const char *path, Outline *outlines, size_t count,
                                       Checkpoint **out, gander_error *err);
 

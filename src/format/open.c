@@ -311,7 +311,6 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
 static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Outline *outlines,
                                    size_t count, gander_error *err)
 {
-    checkpoint->container = CONTAINER_SAFETENSORS;
     checkpoint->folder = arena_take(&checkpoint->arena, path_folder(path));
     if (!checkpoint->folder)
         return FAIL_MEMORY(err);
@@ -346,66 +345,60 @@ static gander_status read_bytes(Checkpoint *checkpoint, Mapping bytes, const cha
     return error_at(err, catalog_sort(checkpoint, err), checkpoint->name);
 }
 
-static Checkpoint *create(const char *name)
+/* Makes an empty checkpoint. Even after a failure, the caller passes *out to finish(). */
+static gander_status create(const char *name, Checkpoint **out, gander_error *err)
 {
-    Checkpoint *checkpoint = mem_alloc(1, sizeof *checkpoint);
-    if (checkpoint)
-        checkpoint->name = arena_string(&checkpoint->arena, name, strlen(name));
-    if (checkpoint && checkpoint->name)
-        return checkpoint;
-    free(checkpoint);
-    return NULL;
+    Checkpoint *checkpoint = *out = mem_alloc(1, sizeof *checkpoint);
+    if (!checkpoint || !(checkpoint->name = arena_string(&checkpoint->arena, name, strlen(name))))
+        return FAIL_MEMORY(err);
+    checkpoint->container = CONTAINER_SAFETENSORS; /* Until a file says otherwise. */
+    return GANDER_OK;
 }
 
-static gander_status finish(Checkpoint *checkpoint, gander_status status, Checkpoint **out)
+static gander_status finish(gander_status status, Checkpoint **out)
 {
-    if (status != GANDER_OK)
-        checkpoint_close(checkpoint);
-    *out = status == GANDER_OK ? checkpoint : NULL;
+    if (status != GANDER_OK) {
+        checkpoint_close(*out);
+        *out = NULL;
+    }
     return status;
 }
 
 gander_status checkpoint_open(const char *path, Checkpoint **out, gander_error *err)
 {
-    Checkpoint *checkpoint = create(path);
-    return finish(checkpoint, checkpoint ? read_path(checkpoint, path, err) : FAIL_MEMORY(err),
-                  out);
+    gander_status status = create(path, out, err);
+    return finish(status ? status : read_path(*out, path, err), out);
 }
 
 gander_status checkpoint_open_bytes(Mapping bytes, const char *name, const char *config,
                                     Checkpoint **out, gander_error *err)
 {
-    Checkpoint *checkpoint = create(name);
-    if (checkpoint)
-        return finish(checkpoint, read_bytes(checkpoint, bytes, config, err), out);
-    file_unmap(&bytes);
-    return finish(NULL, FAIL_MEMORY(err), out);
+    gander_status status = create(name, out, err);
+    if (status != GANDER_OK)
+        file_unmap(&bytes);
+    return finish(status ? status : read_bytes(*out, bytes, config, err), out);
 }
 
 gander_status checkpoint_open_config(const char *config, const char *name, Checkpoint **out,
                                      gander_error *err)
 {
-    Checkpoint *checkpoint = create(name);
-    if (!checkpoint)
-        return finish(NULL, FAIL_MEMORY(err), out);
-    checkpoint->container = CONTAINER_SAFETENSORS;
-    return finish(checkpoint, add_config_text(checkpoint, config, err), out);
+    gander_status status = create(name, out, err);
+    return finish(status ? status : add_config_text(*out, config, err), out);
 }
 
 gander_status checkpoint_open_outline(const char *path, Outline *outlines, size_t count,
                                       Checkpoint **out, gander_error *err)
 {
-    Checkpoint *checkpoint = create(path_file_name(path));
-    if (!checkpoint)
-        return finish(NULL, FAIL_MEMORY(err), out);
-    return finish(checkpoint, read_outlines(checkpoint, path, outlines, count, err), out);
+    gander_status status = create(path_file_name(path), out, err);
+    return finish(status ? status : read_outlines(*out, path, outlines, count, err), out);
 }
 
 static bool gguf_header_runs_past(const Mapping *start)
 {
-    Checkpoint *scratch = create("");
+    Checkpoint *scratch;
     GgufSplit unused;
-    bool runs_past = scratch && gguf_read(scratch, start, &unused, NULL) != GANDER_OK &&
+    bool runs_past = create("", &scratch, NULL) == GANDER_OK &&
+                     gguf_read(scratch, start, &unused, NULL) != GANDER_OK &&
                      scratch->header_cut_short;
     checkpoint_close(scratch);
     return runs_past;

@@ -1,5 +1,5 @@
 /* Finding hook points by name, alias or selection. */
-#include "base/pattern.h"
+#include "base/text.h"
 #include "hooks/hooks.h"
 
 #include <stdio.h>

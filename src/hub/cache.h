@@ -51,8 +51,7 @@ void listing_sort(Listing *listing);
 RepoFile *listing_find(const Listing *sorted, const char *path); /* NULL when absent. */
 void listing_free(Listing *listing);
 
-/* Lists the files under `folder`, sorted. This serves for a snapshot whose listing is not recorded.
- */
+/* Lists the files under `folder`, sorted, for a snapshot whose listing is not recorded. */
 gander_status listing_scan(Listing *out, const char *folder, gander_error *err);
 
 typedef struct Cache {

@@ -1,5 +1,4 @@
 /* Decides which of a repository's files a name needs. */
-#include "base/pattern.h"
 #include "hub/snapshot.h"
 
 #include <ctype.h>
@@ -424,8 +423,7 @@ static gander_status look_for(const Chooser *c, const char *const *names, size_t
     return GANDER_OK;
 }
 
-/* If the hub gives no listing, asks it for the named file, and for the files with the usual names.
- */
+/* If the hub gives no listing, asks it for the named file and for those with the usual names. */
 static gander_status look_for_usual_files(Chooser c, const char *file)
 {
     if (file) {

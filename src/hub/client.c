@@ -324,8 +324,7 @@ static bool read_probe(const FileHeaders *headers, const char *path, Probe *out)
     snprintf(out->hash, sizeof out->hash, "%.*s", (int)strcspn(etag, "\""), etag);
     memcpy(out->commit, headers->commit, SHA1_DIGITS);
     out->is_unverifiable = !is_hash(out->hash, SHA1_DIGITS) && !is_hash(out->hash, SHA256_DIGITS);
-    if (out->is_unverifiable) /* A web server's ETag may be the same for two files, or unfit as a
-                                 name. */
+    if (out->is_unverifiable) /* Two files may share an ETag, and it may be no valid file name. */
         snprintf(out->hash, sizeof out->hash, "%016" PRIx64 "%016" PRIx64 "%08" PRIx32,
                  XXH3_64bits(etag, strlen(etag)), XXH3_64bits(path, strlen(path)),
                  (uint32_t)XXH3_64bits(out->commit, SHA1_DIGITS));

@@ -340,8 +340,7 @@ gander_status digest_check(FILE *stream, const char *path, const RepoFile *file,
     return status;
 }
 
-#else /* Without libcurl and OpenSSL, the hub is always out of reach, but the cache still serves. \
-       */
+#else /* Without libcurl and OpenSSL, the hub is out of reach, but the cache still works. */
 
 static gander_status refuse(gander_error *err)
 {

@@ -101,7 +101,7 @@ static gander_status preview_snapshot(const Snapshot *snapshot, const PullChecks
     for (const RepoFile *file = files; file < end; file++)
         if (file->wanted && strcmp(path_file_name(file->path), "config.json") == 0)
             TRY(check_config_file(snapshot, file, checks, err));
-    TRY(snapshot_fetch_settings(snapshot, err));
+    TRY(snapshot_fetch_wanted(snapshot, false, err));
     for (const RepoFile *file = files; file < end; file++)
         if (file->wanted && has_header(file) && !snapshot_holds(snapshot, file))
             return check_headers(snapshot, file, checks, err);
@@ -128,7 +128,9 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
     TRY(snapshot_confirm(snapshot, err));
     if (pull->checks && snapshot->client)
         TRY(preview_snapshot(snapshot, pull->checks, err));
-    TRY(snapshot_fetch_wanted(snapshot, err));
+    /* The weights come last, so that a scan that finds them all finds the rest too. */
+    TRY(snapshot_fetch_wanted(snapshot, false, err));
+    TRY(snapshot_fetch_wanted(snapshot, true, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
 

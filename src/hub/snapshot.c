@@ -174,7 +174,7 @@ bool snapshot_holds(const Snapshot *snapshot, const RepoFile *file)
            (holds(entry, file) || holds(blob, file));
 }
 
-static gander_status fetch_some(const Snapshot *snapshot, bool weights, gander_error *err)
+gander_status snapshot_fetch_wanted(const Snapshot *snapshot, bool weights, gander_error *err)
 {
     Path path;
     for (size_t i = 0; i < snapshot->listing.count; i++) {
@@ -183,18 +183,6 @@ static gander_status fetch_some(const Snapshot *snapshot, bool weights, gander_e
             TRY(snapshot_fetch(snapshot, file, path, err));
     }
     return GANDER_OK;
-}
-
-gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *err)
-{
-    return fetch_some(snapshot, false, err);
-}
-
-/* The weights come last, so that a scan that finds them all finds the rest too. */
-gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err)
-{
-    TRY(snapshot_fetch_settings(snapshot, err));
-    return fetch_some(snapshot, true, err);
 }
 
 static bool is_model(const RepoFile *file)

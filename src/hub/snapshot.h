@@ -45,9 +45,8 @@ gander_status snapshot_fetch(const Snapshot *snapshot, const RepoFile *file, Pat
                              gander_error *err);
 bool snapshot_holds(const Snapshot *snapshot, const RepoFile *file); /* It needs no download. */
 
-/* Fetches the wanted files: all of them, or all but the weights. */
-gander_status snapshot_fetch_wanted(const Snapshot *snapshot, gander_error *err);
-gander_status snapshot_fetch_settings(const Snapshot *snapshot, gander_error *err);
+/* Fetches the wanted files that are weights, or else those that are not. */
+gander_status snapshot_fetch_wanted(const Snapshot *snapshot, bool weights, gander_error *err);
 
 /* Whether any of a model's weights are wanted, and whether any are in the cache. */
 bool snapshot_wants_weights(const Snapshot *snapshot);

@@ -163,7 +163,8 @@ const Builtin *builtin_find(const Builtin *table, Text name)
 
 const Builtin *builtin_method(Value self, Text name)
 {
-    const Builtin *table = self.kind == KIND_STRING ? jinja_string_methods : self.kind == KIND_LIST ? list_methods
+    const Builtin *table = self.kind == KIND_STRING ? jinja_string_methods
+                           : self.kind == KIND_LIST ? list_methods
                            : self.kind == KIND_DICT ? dict_methods
                            : self.kind == KIND_LOOP ? loop_methods
                                                     : NULL;
@@ -208,7 +209,8 @@ Value apply_filter(Render *r, Text name, Value self, Arguments arguments)
         render_scan(r, self.string.text);
     const Builtin *filter = builtin_find(jinja_filters, name);
     filter = filter ? filter : builtin_find(jinja_json_filters, name);
-    return filter ? builtin_call(r, filter, self, arguments) : render_fail(r, "there is no filter \"%.*s\"", TEXT_SHOWN(name));
+    return filter ? builtin_call(r, filter, self, arguments)
+                  : render_fail(r, "there is no filter \"%.*s\"", TEXT_SHOWN(name));
 }
 
 bool apply_test(Render *r, Text name, Value self, Arguments arguments)

@@ -27,7 +27,8 @@ struct Builtin {
 };
 
 /* Each table ends with a zeroed row. */
-extern const Builtin jinja_filters[], jinja_json_filters[], jinja_tests[], jinja_globals[], jinja_string_methods[];
+extern const Builtin jinja_filters[], jinja_json_filters[], jinja_tests[], jinja_globals[],
+    jinja_string_methods[];
 
 /* builtins.c */
 const Builtin *builtin_find(const Builtin *table, Text name);

@@ -79,7 +79,8 @@ static void write_field(Render *r, Writer *out, Value value, Field field)
     write_repeated(r, out, fill, room > 0 ? room - before : 0);
 }
 
-/* Copies the format from `rest` up to the next byte that is in `stops`. Consumes and returns that byte, or returns 0 at the end. */
+/* Copies the format from `rest` up to the next byte that is in `stops`. Consumes and returns that
+ * byte, or returns 0 at the end. */
 static char copy_until(Render *r, Writer *w, String format, Text *rest, const char *stops)
 {
     size_t start = format.text.length - rest->length, end = start;

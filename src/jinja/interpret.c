@@ -13,7 +13,8 @@ static Value call_loop(Render *r, const Loop *loop, Arguments arguments);
 
 /* Expressions */
 
-/* Returns NULL after a failure. A macro keeps the scope that it was defined in, so scopes live in the arena. */
+/* Returns NULL after a failure. A macro keeps the scope that it was defined in, so scopes live in
+ * the arena. */
 static Scope *scope_create(Render *r, Scope *outer)
 {
     Scope *scope = render_alloc(r, 1, sizeof *scope);
@@ -210,7 +211,8 @@ static void assign(Render *r, Scope *scope, const Node *target, Value value)
     }
 }
 
-/* The loop's condition is applied first, so that loop.last and loop.length count only the items that pass. */
+/* The loop's condition is applied first, so that loop.last and loop.length count only the items
+ * that pass. */
 static List chosen_items(Render *r, Scope *scope, const Node *node, Value iterable)
 {
     List all = expect_iterable(r, iterable), chosen = {0};
@@ -387,9 +389,7 @@ gander_status jinja_parse(Text source, Jinja **out, gander_error *err)
     Render r = {.limits = {SIZE_MAX, DEEPEST_SOURCE, LONGEST_SOURCE}, .err = err};
     void *locale = enter_c_locale(&r);
     Jinja *jinja = render_alloc(&r, 1, sizeof *jinja);
-    Lexeme *lexemes = jinja_lex(&r, copy_source(&r, source));
-    const Node *body = lexemes ? parse_template(&r, lexemes) : NULL;
-    free(lexemes);
+    const Node *body = parse_template(&r, copy_source(&r, source));
     locale_leave_c(locale);
     if (r.status == GANDER_OK) {
         *jinja = (Jinja){r.arena, body};

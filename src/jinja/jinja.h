@@ -20,7 +20,7 @@ typedef struct JinjaLimits {
 } JinjaLimits;
 
 typedef struct JinjaInput {
-    json_object *data;            /* Variables. */
+    json_object *data; /* Variables. */
     /* More variables, which `data` overrides. Their strings count as the template's own. */
     json_object *settings;
     const char *const *own_words; /* So do strings in `data` that equal one of these. NULL last. */

@@ -63,7 +63,8 @@ String string_strip(Render *r, String string, Value characters, bool left, bool 
     return string_slice(string, start, end);
 }
 
-/* Appends `text`, and returns where its bytes' `own` flags go, or NULL. Strings that were taken from the Writer stay valid, since the arena frees nothing. */
+/* Appends `text`, and returns where its bytes' `own` flags go, or NULL. Strings that were taken
+ * from the Writer stay valid, since the arena frees nothing. */
 static uint8_t *write_text(Render *r, Writer *w, Text text)
 {
     if (text.length > r->limits.output - w->length)
@@ -118,7 +119,9 @@ String writer_string(const Writer *w)
     return (String){{w->length ? w->bytes : "", w->length}, w->own};
 }
 
-/* Templates build long texts by adding to one string again and again. That takes linear time, because `b` is appended to the Writer that holds `a`, unless something else has been appended there since. */
+/* Templates build long texts by adding to one string again and again. That takes linear time,
+ * because `b` is appended to the Writer that holds `a`, unless something else has been appended
+ * there since. */
 String string_join(Render *r, String a, String b)
 {
     Writer *home = a.home;

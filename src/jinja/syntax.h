@@ -1,23 +1,8 @@
-/* From a template's text to tokens, and from those to a tree. */
+/* The tree of a template. */
 #ifndef JINJA_SYNTAX_H
 #define JINJA_SYNTAX_H
 
 #include "jinja/value.h"
-
-typedef enum LexemeKind {
-    LEXEME_END,
-    LEXEME_TEXT,     /* What lies between tags. */
-    LEXEME_CONSTANT, /* A string or a number. */
-    LEXEME_NAME,
-    LEXEME_SYMBOL, /* An operator, a bracket, or one of {{ }} {% %}. */
-} LexemeKind;
-
-typedef struct Lexeme {
-    LexemeKind kind;
-    size_t line;
-    Text spelling;
-    Value value; /* Of a text or a constant. */
-} Lexeme;
 
 /* Each is shown with the fields that it uses. */
 typedef enum NodeKind {
@@ -65,11 +50,7 @@ struct Node {
     Node *next;
 };
 
-/* lexer.c. The result ends with LEXEME_END, even after a failure, unless it is NULL. It points into
- * `source`, and is released with free(). */
-Lexeme *jinja_lex(Render *r, Text source);
-
-/* parser.c. It returns NULL after a failure. */
-Node *parse_template(Render *r, const Lexeme *lexemes);
+/* The tree points into `source`. It is NULL after a failure. */
+Node *parse_template(Render *r, Text source);
 
 #endif

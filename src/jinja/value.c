@@ -1,4 +1,5 @@
-/* The limits on a template's steps, depth and memory; and the truth, equality, order and containers of values. */
+/* The limits on a template's steps, depth and memory; and the truth, equality, order and containers
+ * of values. */
 #include "jinja/value.h"
 
 #include "text/unicode.h"

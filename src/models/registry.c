@@ -1,5 +1,5 @@
 /* The architectures, and how a checkpoint is matched to one or refused. */
-#include "base/pattern.h"
+#include "base/text.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
 

@@ -1,5 +1,5 @@
 /* Gathering what hooks read into whole tensors. */
-#include "base/pattern.h"
+#include "base/text.h"
 #include "hooks/hooks.h"
 #include "runtime/runner.h"
 

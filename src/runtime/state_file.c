@@ -1,7 +1,7 @@
 /* Saving and loading states. docs/state.md describes the format. */
-#include "base/pattern.h"
+#include "base/text.h"
 #include "format/cursor.h"
-#include "format/safetensors_save.h"
+#include "format/save.h"
 #include "quant/half.h"
 #include "runtime/state.h"
 

@@ -3,14 +3,15 @@
 #ifndef TEXT_BPE_H
 #define TEXT_BPE_H
 
-#include "text/pair_map.h"
+#include "text/trie.h"
 #include "text/vocabulary.h"
 
 typedef struct Bpe {
     bool starts_from_bytes; /* Rather than from characters. */
     bool ignore_merges;     /* A word that is a token is taken whole. */
 
-    /* The best pair is the earliest in a list of merges. With `by_score`, it is the pair that spells the token with the highest score. */
+    /* The best pair is the earliest in a list of merges. With `by_score`, it is the pair that
+     * spells the token with the highest score. */
     bool by_score;
     PairMap ranks; /* From two ids to their place in the list. */
     IdList merged; /* The token that each merge makes. */

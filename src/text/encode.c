@@ -14,7 +14,7 @@ typedef struct AddedStage {
     bool takes_data; /* A piece without `own` flags comes wholly from a message. */
 } AddedStage;
 
-/* Whether a spelling of `token` that stands between `before` and `after` is encoded as that token. */
+/* Whether the text of `token`, between `before` and `after`, is encoded as that token. */
 static bool counts(const AddedToken *token, unsigned flags, Text before, Text after)
 {
     if (token->special && (flags & GANDER_ENCODE_PLAIN_TEXT))
@@ -25,7 +25,8 @@ static bool counts(const AddedToken *token, unsigned flags, Text before, Text af
                                     (after.length && unicode_is_word(utf8_first(after).code)));
 }
 
-/* Whether a token shapes a conversation. DeepSeek does not mark its turn tokens as special, so they are recognised by their vertical bars. */
+/* Whether a token shapes a conversation. DeepSeek does not mark its turn tokens as special, so they
+ * are recognised by their vertical bars. */
 static bool is_control(const AddedToken *token, Text spelling)
 {
     return token->special || text_starts_with(spelling, text_of("<|")) ||
@@ -89,7 +90,9 @@ static gander_status world_stage_take(void *self, Piece piece, gander_error *err
     return GANDER_OK;
 }
 
-/* The normaliser loses track of which bytes a message supplied, but some control tokens are looked for only after it. So this stage sends any message text that would spell one through separately, marked as data. */
+/* The normaliser loses track of which bytes a message supplied, but some control tokens are looked
+ * for only after it. So this stage sends any message text that would spell one through separately,
+ * marked as data. */
 typedef struct GuardStage {
     const gander_tokenizer *tokenizer;
     AddedStage *guarded;

@@ -29,7 +29,7 @@ static inline gander_status stage_give(Stage stage, Piece piece, size_t start, s
 }
 
 /* Refuses a valid tokenizer because of the feature that the arguments name. */
-#define FAIL_UNSUPPORTED(err, ...)                                                           \
+#define FAIL_UNSUPPORTED(err, ...)                                                       \
     (error_set(err, GANDER_ERROR_UNSUPPORTED, __VA_ARGS__), advise_other_tokenizer(err), \
      GANDER_ERROR_UNSUPPORTED)
 

@@ -3,8 +3,23 @@
 #ifndef TEXT_STEPS_H
 #define TEXT_STEPS_H
 
-#include "text/pattern.h"
+#include "text/stage.h"
 #include "text/unicode.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+typedef pcre2_code Pattern; /* Released with pcre2_code_free(). */
+
+/* Walks over the matches in a text. Zeroed, it is ready to start; it may start many times. */
+typedef struct Search {
+    const Pattern *pattern;
+    Text text;
+    size_t run_start, run_end; /* The stretch of valid UTF-8 that is being searched. */
+    size_t at;
+    pcre2_match_data *match;
+    pcre2_match_context *limits;
+} Search;
 
 enum { MAX_STEPS = 16 };
 
@@ -34,9 +49,9 @@ typedef struct Step {
     NormalForm form;
     SplitBehavior behavior;
     Text text, source;
-    bool on_byte_level; /* A split sees GPT-2's printable character for each byte. */
-    bool is_literal;   /* `source` is plain text, and no regular expression. */
-    bool first_only;   /* Only the first piece of a text gets the prefix. */
+    bool on_byte_level;  /* A split sees GPT-2's printable character for each byte. */
+    bool is_literal;     /* `source` is plain text, and no regular expression. */
+    bool first_only;     /* Only the first piece of a text gets the prefix. */
     bool unless_present; /* A piece that begins with the prefix gets no second one. */
     Pattern *pattern;    /* Made from `source` by steps_add(). */
 } Step;

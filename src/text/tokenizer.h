@@ -4,7 +4,23 @@
 
 #include "format/checkpoint.h"
 #include "gander/tokenizer.h"
-#include "text/chat_settings.h"
+#include "text/stage.h"
+
+enum { NAMED_BOS, NAMED_EOS, NAMED_UNKNOWN, NAMED_PADDING, NAMED_SEPARATOR, N_NAMED_TOKENS };
+
+/* "bos_token" and its like, as templates and tokenizer_config.json call them. */
+extern const char *const named_token_keys[N_NAMED_TOKENS];
+
+/* What a tokenizer's files say about chat, which src/chat interprets. A Text that the files lack
+ * has NULL bytes. */
+typedef struct ChatSettings {
+    Text source, tool_source; /* Jinja. Some models have a second template, for use with tools. */
+    Text named_tokens[N_NAMED_TOKENS];
+    Arena arena;
+} ChatSettings;
+
+/* Reads a file of Jinja or, if its name ends in .json, of JSON. */
+gander_status chat_settings_read_file(ChatSettings *chat, const char *path, gander_error *err);
 
 /* Finds the tokenizer inside a checkpoint or beside it. With `use_hub`, a bare RWKV file whose
  * vocabulary has a known size takes it from the hub. GANDER_ERROR_NOT_FOUND means that there is
@@ -17,6 +33,12 @@ gander_status tokenizer_for_checkpoint(const Checkpoint *checkpoint, bool use_hu
  * where a message supplied it; no such byte becomes part of a token that shapes a conversation. */
 gander_status tokenizer_encode_chat(const gander_tokenizer *tokenizer, Text text,
                                     const uint8_t *own, IdList *out, gander_error *err);
+
+/* Writes the tokenizer as GGUF's keys. Pads the vocabulary to a model's `rows`. Refuses, by name,
+ * what GGUF cannot express. */
+struct GgufHeader;
+gander_status write_gguf_tokenizer(struct GgufHeader *header, const gander_tokenizer *tokenizer,
+                                   size_t rows, gander_error *err);
 
 const ChatSettings *tokenizer_chat_settings(const gander_tokenizer *tokenizer);
 bool tokenizer_is_world(const gander_tokenizer *tokenizer);

@@ -1,11 +1,24 @@
-/* Finds the longest of many keys that a text begins with. */
+/* Two lookup tables: a hash table of pairs, and a trie that is built on it. */
 #ifndef TEXT_TRIE_H
 #define TEXT_TRIE_H
 
-#include "text/pair_map.h"
 #include "text/stage.h"
 
-/* A zeroed Trie is empty. */
+/* A hash table from a pair of numbers to a number, none of them negative. It holds the edges of a
+ * trie, or the merges of BPE. A zeroed PairMap is empty. */
+typedef struct PairMap {
+    struct PairSlot *slots;
+    size_t count, capacity;
+} PairMap;
+
+/* Replaces any earlier value. False when out of memory. */
+bool pair_map_put(PairMap *map, int32_t first, int32_t second, int32_t value);
+
+/* -1 when absent. */
+int32_t pair_map_get(const PairMap *map, int32_t first, int32_t second);
+void pair_map_free(PairMap *map);
+
+/* Finds the longest of many keys that a text begins with. A zeroed Trie is empty. */
 typedef struct Trie {
     PairMap edges; /* From a node and a byte to a child. The root is node 0. */
     IdList values; /* Of node 1 and up; -1 where no key ends. */

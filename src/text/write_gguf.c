@@ -1,7 +1,6 @@
+#include "format/save.h"
 #include "text/gguf_keys.h"
-#include "text/presets.h"
 #include "text/read/builder.h"
-#include "text/write_gguf.h"
 
 /* Records that GGUF has no way to state what the literal `format` and its arguments name. */
 #define FAIL_INEXPRESSIBLE(err, format, ...)                                                     \
@@ -17,7 +16,10 @@ typedef struct Pipeline {
     SpaceRules spaces; /* For SentencePiece. */
 } Pipeline;
 
-/* GGUF stores no normaliser or pre-tokenizer, only a choice among known ones, so the choice that behaves like this tokenizer must be found. Files spell one pattern in many ways. So steps are compared by a hash of what they make of probes: every character of the basic plane, and random strings of the fragments that patterns tell apart. */
+/* GGUF stores no normaliser or pre-tokenizer, only a choice among known ones, so the choice that
+ * behaves like this tokenizer must be found. Files spell one pattern in many ways. So steps are
+ * compared by a hash of what they make of probes: every character of the basic plane, and random
+ * strings of the fragments that patterns tell apart. */
 
 enum { N_RANDOM_PROBES = 4096, MOST_FRAGMENTS = 8, PLANE_SIZE = 0x10000, RUN = 64 };
 
@@ -94,7 +96,7 @@ static gander_status add_steps(Builder *builder, TokenizerKind kind, const Pipel
 }
 
 static gander_status hash_choice(TokenizerKind kind, const Pipeline *p, uint64_t *hash,
-                                        gander_error *err)
+                                 gander_error *err)
 {
     Builder builder = {tokenizer_create(), .err = err};
     gander_status status = builder.tokenizer ? add_steps(&builder, kind, p) : FAIL_MEMORY(err);
@@ -139,7 +141,7 @@ static bool has_prefix(const gander_tokenizer *t)
 }
 
 static gander_status recognize_pipeline(const gander_tokenizer *tokenizer, Pipeline *out,
-                                 gander_error *err)
+                                        gander_error *err)
 {
     Pipeline choice = {0};
     uint64_t wanted, hash;
@@ -246,7 +248,8 @@ static int32_t rank_at(const Writer *w, Text key, size_t cut)
     return right < 0 ? NO_HALVES : pair_map_get(&w->tokenizer->bpe.ranks, left, right);
 }
 
-/* Writes each way to split a token that has this rank. For a tokenizer with no list of merges, NO_MERGE writes every split whose halves are tokens. */
+/* Writes each way to split a token that has this rank. For a tokenizer with no list of merges,
+ * NO_MERGE writes every split whose halves are tokens. */
 static void add_merges(Writer *w, int32_t id, int32_t rank)
 {
     Text key = vocabulary_key(w->vocabulary, id);
@@ -273,7 +276,8 @@ static void put_merges(Writer *w)
             add_merges(w, id, NO_MERGE);
 }
 
-/* Derives a token's score from its earliest merge. With scores, any two halves may make the token, so the list must have every such merge. */
+/* Derives a token's score from its earliest merge. With scores, any two halves may make the token,
+ * so the list must have every such merge. */
 static gander_status score_from_merges(const Writer *w, int32_t id, double *score)
 {
     Text key = vocabulary_key(w->vocabulary, id);
@@ -399,7 +403,8 @@ static gander_status put_frame(const Writer *w, const char *key, const IdList *f
     return GANDER_OK;
 }
 
-/* GGUF has keys for two end tokens besides the EOS, and readers add the usual ones by their spelling. Where that would give too few or too many, gander writes its own list. */
+/* GGUF has keys for two end tokens besides the EOS, and readers add the usual ones by their
+ * spelling. Where that would give too few or too many, gander writes its own list. */
 static void put_ends(const Writer *w)
 {
     const gander_tokenizer *t = w->tokenizer;
@@ -431,7 +436,8 @@ static int32_t named_id(const Writer *w, size_t which)
     return -1;
 }
 
-/* Readers take the named tokens from their ids. But a folder can have a BOS and yet give its template none, so they are written out where they differ. */
+/* Readers take the named tokens from their ids. But a folder can have a BOS and yet give its
+ * template none, so they are written out where they differ. */
 static void put_named_tokens(const Writer *w, const int32_t ids[N_NAMED_TOKENS])
 {
     Text names[N_NAMED_TOKENS];

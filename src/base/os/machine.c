@@ -13,59 +13,39 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
-#endif
 
 bool cpu_has_avx2(void)
 {
-#if defined(__x86_64__)
     unsigned a, b, c, d;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-#else
-    return false;
-#endif
 }
 
 bool cpu_has_avx512(void)
 {
-#if defined(__x86_64__)
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
            __builtin_cpu_supports("avx512vnni");
-#else
-    return false;
-#endif
 }
 
 bool cpu_has_avxvnni(void)
 {
-#if defined(__x86_64__)
     unsigned a, b, c, d;
     return cpu_has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
-#else
-    return false;
-#endif
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 
 bool cpu_has_dotprod(void)
 {
-#if defined(__aarch64__)
     return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#else
-    return false;
-#endif
 }
 
 bool cpu_has_i8mm(void)
 {
-#if defined(__aarch64__)
     return cpu_has_dotprod() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
-#else
-    return false;
-#endif
 }
+#endif
 
 /* Gives an empty text for a file that cannot be read. */
 static char *read_setting(const char *path, char *text, size_t size)

@@ -24,7 +24,7 @@ typedef struct Metadata {
     nlink_t links;
 } Metadata;
 
-/* The handler can take no lock, so what it reads is atomic and is never freed. */
+/* The signal handler can take no lock, so what it reads is atomic and is never freed. */
 struct Watch {
     void *_Atomic pages; /* NULL while this is not in use. */
     atomic_size_t size;
@@ -84,7 +84,8 @@ static void install_handler(void)
     is_installed = sigaction(SIGBUS, &own, &displaced) == 0;
 }
 
-/* A handler that the program has installed since may pass signals on to this one, so both stay. */
+/* If the program has installed its own handler since, that may pass signals on to this one. Then
+ * both stay. */
 static void remove_handler(void)
 {
     struct sigaction current;

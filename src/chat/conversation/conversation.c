@@ -2,7 +2,7 @@
 
 #include "base/utf8.h"
 #include "chat/conversation/builder.h"
-#include "text/chat_settings.h"
+#include "text/tokenizer.h"
 
 static void refuse_variable(Field variables, const char *key)
 {

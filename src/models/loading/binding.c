@@ -1,6 +1,6 @@
 #include "models/loading/binding.h"
 
-#include "base/pattern.h"
+#include "base/text.h"
 #include "models/loading/settings.h"
 
 #include <stdio.h>

@@ -1,7 +1,5 @@
 #include "text/read/builder.h"
 
-#include "text/presets.h"
-
 #include <inttypes.h>
 
 /* World's id 0 is not in its vocabulary file, and each packager has named it differently. */
@@ -78,7 +76,7 @@ gander_status builder_make_byte(Builder *builder, int64_t id, Text spelling)
 }
 
 gander_status builder_add_added_token(Builder *builder, Text content, AddedToken token,
-                                bool is_normalized)
+                                      bool is_normalized)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
     TextBuffer *scratch = cleared_scratch(builder);
@@ -166,14 +164,15 @@ gander_status builder_add_piece(Builder *builder, int64_t id, Text spelling, int
     case PIECE_CONTROL:
         return builder_add_added_token(builder, spelling, whole, false);
     case PIECE_USER_DEFINED:
-        /* SentencePiece's own user-defined tokens have score 0, and are already normalised. Tokens that were added to the model later have another score. */
+        /* SentencePiece's own user-defined tokens have score 0, and are already normalised. Tokens
+         * that were added to the model later have another score. */
         if (!tokenizer->bpe.by_score || score != 0)
             return builder_add_added_token(builder, spelling, whole, false);
         tokenizer->vocabulary.tokens[id].kind = TOKEN_ADDED;
         return added_tokens_add(&tokenizer->added_normalized, spelling, whole, builder->err);
     default:
         return FAIL_UNSUPPORTED(builder->err, "type %" PRId64 " of the token \"%.*s\"", type,
-                            TEXT_SHOWN(spelling));
+                                TEXT_SHOWN(spelling));
     }
 }
 

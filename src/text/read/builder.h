@@ -7,6 +7,28 @@
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"
 
+enum { PRESET_NAMES = 10, PRESET_SPLITS = 6 };
+
+/* GGUF does not store how a byte-level tokenizer finds words. It stores a name for that, in
+ * tokenizer.ggml.pre, and a preset says what the name means. Each list ends at its first NULL, or
+ * when it is full. */
+typedef struct SplitPreset {
+    const char *names[PRESET_NAMES];   /* The first is written. */
+    const char *splits[PRESET_SPLITS]; /* Each cuts up the pieces that the one before left. */
+    bool nfc, add_bos;                 /* Where the file does not say. */
+    bool ignore_merges;
+} SplitPreset;
+
+/* NULL after the last. */
+const SplitPreset *split_preset_at(size_t index);
+
+/* NULL for an unknown name. */
+const SplitPreset *split_preset_find(const char *name);
+
+/* Appends the preset's pre-tokenizer. */
+gander_status split_preset_add_steps(const SplitPreset *preset, bool leading_space, Steps *steps,
+                                     gander_error *err);
+
 /* What the files say about a token at one end of every text. */
 typedef enum Framing { FRAMING_AS_IS, FRAMING_ADD, FRAMING_OMIT } Framing;
 
@@ -21,7 +43,7 @@ typedef struct Sidecars {
 typedef struct Builder {
     gander_tokenizer *tokenizer;
     Framing add_bos, add_eos;
-    Sidecars sidecars; /* Files that hold only a vocabulary leave the rest to these. */
+    Sidecars sidecars;  /* Files that hold only a vocabulary leave the rest to these. */
     const char *folder; /* Where the tokenizer's file is. */
     Arena paths;
     TextBuffer scratch;
@@ -78,7 +100,7 @@ gander_status builder_make_byte(Builder *builder, int64_t id, Text spelling);
 
 /* Adds a token that is looked for whole: in the text as given, or else as normalised. */
 gander_status builder_add_added_token(Builder *builder, Text content, AddedToken token,
-                                bool is_normalized);
+                                      bool is_normalized);
 
 /* Whether an added token only fills one of World's padding rows, and so must be ignored. */
 bool builder_is_filler(const Builder *builder, Text content, int64_t id);
@@ -119,7 +141,8 @@ gander_status builder_list_id(Builder *builder, IdList *list, int32_t id);
 /* The id of the token that is spelled so, or -1. */
 int32_t builder_find(const Builder *builder, Text spelling);
 
-/* These ignore an id that has no token, as published configs often name one. The EOS is always an end token, and the first end token becomes the EOS if there is none yet. */
+/* These ignore an id that has no token, as published configs often name one. The EOS is always an
+ * end token, and the first end token becomes the EOS if there is none yet. */
 void builder_set_bos(Builder *builder, int64_t id);
 gander_status builder_set_eos(Builder *builder, int64_t id);
 gander_status builder_add_end(Builder *builder, int64_t id);
@@ -148,5 +171,11 @@ gander_status read_sidecars(Builder *builder);
 /* These take the chat template and the named tokens, once the rest has been read. */
 gander_status read_chat_sidecars(Builder *builder);
 gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf);
+
+/* Empty if the setting is NULL or no string. */
+static inline Text setting_text(const Setting *s)
+{
+    return s && s->kind == SETTING_STRING ? (Text){s->string, s->length} : text_of("");
+}
 
 #endif

@@ -1,12 +1,6 @@
 /* The tokenizer in a GGUF file's settings. */
 #include "text/gguf_keys.h"
-#include "text/presets.h"
 #include "text/read/builder.h"
-
-static Text setting_text(const Setting *setting)
-{
-    return (Text){setting->string, setting->length};
-}
 
 /* *out is NULL for an absent list. With `tokens`, the list has an item for each of them. */
 static gander_status find_list(const Checkpoint *gguf, const char *key, SettingKind kind,
@@ -163,9 +157,10 @@ static gander_status read_byte_level(Builder *builder, const Checkpoint *gguf)
     TRY(read_merges(builder, gguf, name, only_bytes));
     if (preset || only_bytes)
         return GANDER_OK;
-    return name ? FAIL_UNSUPPORTED(builder->err, KEY("pre") " \"%s\"", name)
-                : FAIL_UNSUPPORTED(builder->err,
-                               "a file without " KEY("pre") ", which says how words are found,");
+    return name
+               ? FAIL_UNSUPPORTED(builder->err, KEY("pre") " \"%s\"", name)
+               : FAIL_UNSUPPORTED(builder->err,
+                                  "a file without " KEY("pre") ", which says how words are found,");
 }
 
 static gander_status read_space_rules(Builder *builder, const Checkpoint *gguf, SpaceRules *rules)

@@ -1,7 +1,8 @@
 /* tokenizer.json. */
 #include "text/read/builder.h"
 
-/* Its normaliser, pre-tokenizer, post-processor and decoder are each a component with a "type", or a Sequence of them. */
+/* Its normaliser, pre-tokenizer, post-processor and decoder are each a component with a "type", or
+ * a Sequence of them. */
 
 typedef struct Section Section;
 
@@ -105,8 +106,8 @@ static gander_status read_behavior(Builder *builder, const json_object *json, St
     /* "invert" swaps matches and gaps, which changes nothing when both are kept apart. */
     bool inverts = json_member_bool(json, "invert", false) && found != SPLIT_ISOLATED;
     if (found == COUNT_OF(names) || (inverts && found != SPLIT_REMOVED))
-        return FAIL_UNSUPPORTED(builder->err, "Split with the behavior \"%.*s\"%s", TEXT_SHOWN(name),
-                            inverts ? ", inverted" : "");
+        return FAIL_UNSUPPORTED(builder->err, "Split with the behavior \"%.*s\"%s",
+                                TEXT_SHOWN(name), inverts ? ", inverted" : "");
     step->behavior = inverts ? SPLIT_ONLY_MATCHES : (SplitBehavior)found;
     return GANDER_OK;
 }
@@ -156,7 +157,7 @@ static gander_status read_metaspace_prefix(Builder *builder, const json_object *
 {
     if (!member_is(json, "replacement", SPACE_MARK))
         return FAIL_UNSUPPORTED(builder->err, "Metaspace with the replacement \"%.*s\"",
-                            TEXT_SHOWN(member_text(json, "replacement")));
+                                TEXT_SHOWN(member_text(json, "replacement")));
     const char *scheme = json_member_string(json, "prepend_scheme");
     if (!json_member_bool(json, "add_prefix_space", true)) /* The older spelling. */
         scheme = "never";
@@ -222,8 +223,8 @@ static gander_status read_replace_decoder(Builder *builder, const Section *secti
 {
     if (!member_is(json_member(json, "pattern"), "String", SPACE_MARK) ||
         !member_is(json, "content", " "))
-        return FAIL_UNSUPPORTED(builder->err, "the %s Replace, except of " SPACE_MARK " by a space,",
-                            section->key);
+        return FAIL_UNSUPPORTED(
+            builder->err, "the %s Replace, except of " SPACE_MARK " by a space,", section->key);
     return GANDER_OK;
 }
 
@@ -233,7 +234,7 @@ static gander_status read_strip_decoder(Builder *builder, const Section *section
     int64_t leading = json_id(json_member(json, "start"));
     if (!member_is(json, "content", " ") || leading > 1 || json_id(json_member(json, "stop")) > 0)
         return FAIL_UNSUPPORTED(builder->err, "the %s Strip, except of one leading space,",
-                            section->key);
+                                section->key);
     builder->tokenizer->strips_space = leading == 1;
     return GANDER_OK;
 }

@@ -48,7 +48,9 @@ static gander_status stop_building(Builder *builder, gander_status status, const
     return status;
 }
 
-/* A SentencePiece model begins with a piece, which begins with its text: field 1 twice, each with a length. A text file that begins with a blank line can look the same, but no score or type follows. */
+/* A SentencePiece model begins with a piece, which begins with its text: field 1 twice, each with a
+ * length. A text file that begins with a blank line can look the same, but no score or type
+ * follows. */
 static bool is_sentencepiece(Text file)
 {
     enum { PIECE_OR_TEXT = 0x0a, SCORE = 0x15, TYPE = 0x18 };
@@ -85,7 +87,8 @@ static gander_status read_vocab_json(Builder *builder, json_object *vocab)
     if (!path)
         return FAIL_MEMORY(builder->err);
     if (!path_exists(path))
-        return FAIL(builder->err, GANDER_ERROR_FORMAT, "it has no merges.txt beside it; put the model's there");
+        return FAIL(builder->err, GANDER_ERROR_FORMAT,
+                    "it has no merges.txt beside it; put the model's there");
     Mapping merges;
     TRY(file_map(path, &merges, builder->err));
     gander_status status = read_with_merges(builder, vocab, &merges);
@@ -234,7 +237,8 @@ static const Places *places_for(const Checkpoint *checkpoint)
     return rows == NEOX_SIZE || rows == NEOX_ROWS ? &neox_places : &usual_places;
 }
 
-/* A World file that was cut at the end of a line is still valid. Only its model's size shows that tokens are missing. */
+/* A World file that was cut at the end of a line is still valid. Only its model's size shows that
+ * tokens are missing. */
 static gander_status check_complete(const Checkpoint *checkpoint, const gander_tokenizer *tokenizer,
                                     gander_error *err)
 {
@@ -314,7 +318,8 @@ static gander_status load_path(const char *path, const gander_progress *progress
 static gander_status find_path(const char *name, const gander_progress *progress, char **path,
                                gander_error *err)
 {
-    /* A repository of bare weights has no tokenizer. The weights tell which one is needed, so they are used if they are cached, but they are not downloaded for that alone. */
+    /* A repository of bare weights has no tokenizer. The weights tell which one is needed, so they
+     * are used if they are cached, but they are not downloaded for that alone. */
     const gander_pull_options cached_weights = {.size = sizeof cached_weights, .offline = true};
     const gander_pull_options options = pull_options(progress);
     gander_status status = gander_pull(name, &options, path, err);

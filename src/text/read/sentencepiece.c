@@ -88,7 +88,7 @@ static gander_status check_model_type(Text trainer, gander_error *err)
     uint64_t type = find_field(trainer, TRAINER_TYPE, UNIGRAM).value;
     if (type != BPE)
         return FAIL_UNSUPPORTED(err, "SentencePiece's %s model",
-                            type == UNIGRAM ? "unigram" : "word or character");
+                                type == UNIGRAM ? "unigram" : "word or character");
     if (find_field(trainer, TRAINER_SPACE_AS_SUFFIX, false).value)
         return FAIL_UNSUPPORTED(err, "treat_whitespace_as_suffix");
     return GANDER_OK;

@@ -23,7 +23,7 @@ static gander_status add_token(Builder *builder, Text base64, int64_t id, bool *
     *is_valid &= token.length > 0;
     if (token.length > LONGEST_RANKED_TOKEN)
         return FAIL_UNSUPPORTED(builder->err, "a tiktoken token of over %d bytes",
-                            LONGEST_RANKED_TOKEN);
+                                LONGEST_RANKED_TOKEN);
     return *is_valid
                ? vocabulary_add(&builder->tokenizer->vocabulary, id, token, token, builder->err)
                : GANDER_OK;
@@ -51,7 +51,8 @@ static gander_status add_special(Builder *builder, Text spelling, int64_t id)
 /* What a model's Python code holds, and the file does not. */
 typedef struct Family {
     const char *preset;
-    /* If the file has this many tokens, and no settings list the special ones, then `specials` follow them. */
+    /* If the file has this many tokens, and no settings list the special ones, then `specials`
+     * follow them. */
     size_t n_ranks;
     const char *specials[11];
     bool adds_bos;
@@ -81,7 +82,7 @@ static gander_status choose_family(const Builder *builder, const char *path, con
     else if (json_member(sidecars->tokenizer_config, "auto_map") &&
              strcmp(class_name, "ChatGLM4Tokenizer") != 0)
         return FAIL_UNSUPPORTED(builder->err, "the class %.100s, whose pattern is in its own code,",
-                            class_name);
+                                class_name);
     return GANDER_OK;
 }
 
@@ -194,8 +195,7 @@ gander_status read_tekken_json(Builder *builder, const json_object *root)
     builder_start_byte_level(builder);
     TRY(steps_add_split(&builder->tokenizer->pre_tokenizer, pattern, builder->err));
     /* The file lists more tokens than the model has rows for. */
-    for (int64_t rank = 0; rank < size - n_specials;
-         rank++) {
+    for (int64_t rank = 0; rank < size - n_specials; rank++) {
         const json_object *entry = json_object_array_get_idx(vocab, (size_t)rank);
         bool is_valid;
         TRY(add_token(builder, json_text(json_member(entry, "token_bytes")), n_specials + rank,

@@ -108,7 +108,7 @@ def test_no_files_call_each_other_in_a_circle(gander, tops):
     for user, used in calls(objects_of(gander, *tops), only_functions=True):
         if user != used:
             order.add(user, used)
-    assert len(list(order.static_order())) > 50  # It raises CycleError, which names the files.
+    assert len(list(order.static_order())) > 30  # It raises CycleError, which names the files.
 
 
 def test_no_file_calls_upward(gander):

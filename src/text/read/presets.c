@@ -1,4 +1,4 @@
-#include "text/presets.h"
+#include "text/read/builder.h"
 
 /* The letters that have a case, as DeepSeek V2 lists them. They are written as numbers because an
  * editor that normalises Unicode would change some. */
@@ -42,7 +42,8 @@
 #define CASED_WORDS(suffix, number) \
     CASED_WORD(UPPER, LOWER, suffix) "|" number "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" BLANKS
 
-/* Kimi leaves Han out of those classes. PCRE2 cannot subtract one class from another, so these negate a list of everything that is left out. */
+/* Kimi leaves Han out of those classes. PCRE2 cannot subtract one class from another, so these
+ * negate a list of everything that is left out. */
 #define NO_WORD "\\p{Han}\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}"
 #define KIMI_WORD \
     CASED_WORD("[^\\p{Ll}" NO_WORD "]", "[^\\p{Lu}\\p{Lt}" NO_WORD "]", CONTRACTION "?")

@@ -1,3 +1,4 @@
+/* The chat template and the named tokens, from a tokenizer's files or from GGUF. */
 #include "text/gguf_keys.h"
 #include "text/read/builder.h"
 
@@ -110,15 +111,9 @@ gander_status read_chat_sidecars(Builder *builder)
     return read_named_tokens(builder, sidecars);
 }
 
-static Text text_in(const Setting *setting)
-{
-    return setting && setting->kind == SETTING_STRING ? (Text){setting->string, setting->length}
-                                                      : text_of("");
-}
-
 static Text gguf_text(const Checkpoint *gguf, const char *key)
 {
-    return text_in(checkpoint_setting(gguf, key));
+    return setting_text(checkpoint_setting(gguf, key));
 }
 
 gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf)
@@ -140,7 +135,7 @@ gander_status read_gguf_chat(Builder *builder, const Checkpoint *gguf)
     for (size_t i = 0;
          names && names->kind == SETTING_LIST && i < min_size(names->length, N_NAMED_TOKENS); i++) {
         chat->named_tokens[i] = (Text){0};
-        TRY(keep(chat, &chat->named_tokens[i], text_in(&names->items[i]), builder->err));
+        TRY(keep(chat, &chat->named_tokens[i], setting_text(&names->items[i]), builder->err));
     }
     TRY(keep(chat, &chat->source, gguf_text(gguf, "tokenizer.chat_template"), builder->err));
     return keep(chat, &chat->tool_source, gguf_text(gguf, "tokenizer.chat_template.tool_use"),

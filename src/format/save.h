@@ -1,6 +1,7 @@
-/* Writing GGUF: keys are gathered in memory, then the header goes out, then each tensor's data. */
-#ifndef FORMAT_GGUF_SAVE_H
-#define FORMAT_GGUF_SAVE_H
+/* Writing GGUF and safetensors whose data is not all in memory at once. The header is written
+ * first, and the caller writes each tensor's data after it. */
+#ifndef FORMAT_SAVE_H
+#define FORMAT_SAVE_H
 
 #include "base/buffer.h"
 #include "format/catalog.h"
@@ -31,5 +32,14 @@ void gguf_add_item(GgufHeader *header, Setting item);
 /* Writes all that comes before the data of `tensors`, which is to follow in their order. */
 gander_status gguf_write_header(GgufHeader *header, const Tensor *tensors, size_t count,
                                 OutputFile *file, gander_error *err);
+
+/* The JSON that follows a safetensors file's first 8 bytes. Released with free(); NULL when out of
+ * memory. */
+char *safetensors_header(const Tensor *tensors, size_t count, const char *metadata);
+
+/* Writes all that comes before the data of `tensors`, which is to follow in their order, without
+ * padding. `metadata` is the text of a JSON object, or NULL. */
+gander_status safetensors_write_header(const Tensor *tensors, size_t count, const char *metadata,
+                                       OutputFile *file, gander_error *err);
 
 #endif
