@@ -96,9 +96,9 @@ static void deliver(evutil_socket_t fd, short what, void *user)
     mutex_unlock(&engine->lock);
     while (queued) {
         QueuedEvent *next = queued->next;
-        bool is_set_aside = queued == &queued->ticket->end;
+        bool is_in_ticket = queued == &queued->ticket->end;
         queued->ticket->receive(queued->ticket->user, &queued->event);
-        if (!is_set_aside)
+        if (!is_in_ticket)
             free(queued);
         queued = next;
     }

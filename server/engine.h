@@ -21,11 +21,11 @@ typedef struct QueuedEvent {
 struct Ticket {
     void (*receive)(void *user, const gander_event *event);
     void *user;
-    bool streams; /* Otherwise its events may wait for the last. */
+    bool streams; /* If not, its events may be held until GANDER_EVENT_END. */
 
     Engine *engine;
     uint64_t id;
-    QueuedEvent end; /* Set aside, so that it comes even when memory is short. */
+    QueuedEvent end; /* The last event needs no allocation, so it is never lost. */
     gander_error error;
 };
 

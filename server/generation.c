@@ -39,7 +39,7 @@ static void choice_score(Choice *c, const gander_piece *piece)
         refuse_for_memory(&c->generation->problem);
 }
 
-static bool is_live(const Choice *c)
+static bool is_streamed(const Choice *c)
 {
     return c->generation->streams && c->generation->exchange &&
            !has_problem(&c->generation->problem);
@@ -47,7 +47,7 @@ static bool is_live(const Choice *c)
 
 static void close_part(Choice *c)
 {
-    if (c->n_parts && is_live(c) && c->generation->writer->close_part)
+    if (c->n_parts && is_streamed(c) && c->generation->writer->close_part)
         c->generation->writer->close_part(c, &c->parts[c->n_parts - 1]);
 }
 
@@ -65,7 +65,7 @@ static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
         if (!(part->name = strdup(delta->text)) || !(part->call_id = strdup(delta->call_id)))
             refuse_for_memory(&c->generation->problem);
     }
-    if (is_live(c) && c->generation->writer->open_part)
+    if (is_streamed(c) && c->generation->writer->open_part)
         c->generation->writer->open_part(c, part);
 }
 
@@ -84,7 +84,7 @@ static void take_delta(Choice *c, const gander_delta *delta)
         refuse_for_memory(&c->generation->problem);
     if (kind == PART_THOUGHT)
         c->thought_tokens = choice_length(c) - c->n_prompt;
-    if (is_live(c))
+    if (is_streamed(c))
         c->generation->writer->extend_part(c, part, (Text){delta->text, delta->length});
 }
 
@@ -220,7 +220,8 @@ static void answer(Generation *g)
     }
 }
 
-static void remember(const Choice *c)
+/* Keeps the reply's tokens, so that a client can later ask /v1/states for its state. */
+static void record_reply(const Choice *c)
 {
     const Generation *g = c->generation;
     ReplyRecord record = {.id = g->id,
@@ -245,7 +246,7 @@ static void end_choice(Choice *c, const gander_event *event)
     bool has_begun = c->usage.read_tokens > 0 || !event->error;
     if (!has_begun || g->keeps_state || c->tokens.failed)
         return;
-    remember(c);
+    record_reply(c);
     metrics_count_reply(&g->server->metrics, &c->usage);
     /* If this fails, the next turn only takes longer. */
     if (c->turn && !*g->start.text && !g->server->is_draining)
@@ -260,11 +261,11 @@ static void generation_receive(void *user, const gander_event *event)
     c->usage = *event->usage;
     if (event->error)
         refuse_for(&g->problem, event->error);
-    bool was_live = is_live(c);
+    bool was_streamed = is_streamed(c);
     /* Until the stream begins, a prompt that fails can still get an error's status. */
     if (event->kind != GANDER_EVENT_PROGRESS && !g->has_begun) {
         g->has_begun = true;
-        if (was_live && g->writer->begin)
+        if (was_streamed && g->writer->begin)
             g->writer->begin(g);
     }
     if (event->kind == GANDER_EVENT_PROMPT_TOKEN)
@@ -273,14 +274,14 @@ static void generation_receive(void *user, const gander_event *event)
         choice_read(c, event->piece);
     else if (event->kind == GANDER_EVENT_END)
         end_choice(c, event);
-    if (was_live && !c->is_running && g->writer->end_choice && !has_problem(&g->problem))
+    if (was_streamed && !c->is_running && g->writer->end_choice && !has_problem(&g->problem))
         g->writer->end_choice(c);
 
     if (g->exchange && has_problem(&g->problem))
         report_problem(g);
     else if (g->exchange && !g->n_running)
         answer(g);
-    else if (was_live && g->out.length)
+    else if (was_streamed && g->out.length)
         exchange_stream(g->exchange, &g->out);
     if (!g->n_running)
         generation_free(g);

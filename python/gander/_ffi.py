@@ -79,6 +79,7 @@ def callback(signature: str, function: Callable[..., object], stops: bool = True
         function(*arguments)
         return True
 
+    # `error` is what C gets when `function` raises, and false tells the library to stop.
     return ffi.callback(signature, succeeds, error=not stops, onerror=_remember)
 
 
@@ -112,6 +113,7 @@ def output(ctype: str, function: Any, *arguments: object) -> Any:
 
 
 def _release(free: Any, pointer: Any, process: int, needed: tuple[object, ...]) -> None:
+    """`needed` is passed only so that the finalizer keeps it alive until now."""
     if process == os.getpid():  # A forked child would wait for threads that it does not have.
         free(pointer)
 

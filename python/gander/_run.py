@@ -1,7 +1,7 @@
 """One call's requests to a scheduler, one for each row, and the hooks that they share.
 
 The library shows a hook one row's activation at a time. A hook function, and a cache, get a padded
-array of the whole batch instead.
+array of the whole batch instead. Below, that array is a frame, and a row's activation is a part.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ def _locate(wanted: Array, part: Activation) -> tuple[Array, Array]:
 
 
 def _chosen_tokens(target: Target, part: Activation, end: int) -> list[int] | slice:
-    """The tokens of a part that its own row chose. It also holds those that other rows chose."""
+    """The tokens that a part's own row chose. The part has the positions that any row chose."""
     if not target.positions:
         return slice(None)
     return list(dict.fromkeys(_locate(target.positions_before(end), part)[1].tolist()))
@@ -171,11 +171,11 @@ def call_hook(
         return
     if result is not None:
         frame = convert_like(f"what a hook returns at {point.name}", result, frame)
-    rising = heads if isinstance(heads, slice) else np.unique(heads, return_index=True)[1]
+    library_order = heads if isinstance(heads, slice) else np.unique(heads, return_index=True)[1]
     for part, place, (values, tokens) in zip(shown, places, sources, strict=True):
         edited = _row_of(frame, point, part)[place]
         _check_heads(target, part.values, edited)
-        values[tokens] = edited[:, rising]
+        values[tokens] = edited[:, library_order]
 
 
 class Recording:
@@ -270,7 +270,7 @@ def _hook_list(core: Core, batch: Batch, hooks: Sequence[Hook], in_prompt: bool)
 
 
 class Run:
-    """One call's requests. It is not a generator, which would swallow a hook's StopIteration."""
+    """One call's requests. It avoids `yield`, which would mask a hook's StopIteration."""
 
     def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook], progress: Progress):
         self.core = core

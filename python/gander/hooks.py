@@ -246,7 +246,7 @@ def _takes_keyword(function: HookFunction) -> bool:
     return True
 
 
-# The blocks that the running code is inside. Each thread and each asyncio task has its own value.
+# The `with model.hooks()` blocks that the running code is inside, for each thread and asyncio task.
 _entered: ContextVar[frozenset[object]] = ContextVar("gander_hook_blocks", default=frozenset())
 
 

@@ -14,8 +14,7 @@ typedef struct Settings {
     gander_thinking thinking;
     CacheSalt salt;
     const Upload *start; /* The uploaded state to go on from, or NULL. */
-    /* A prompt that begins with the start's tokens usually skips them. With this set, it does not.
-     */
+    /* The whole prompt is fed after `start`, even if it begins with the tokens `start` holds. */
     bool follows_start;
 } Settings;
 

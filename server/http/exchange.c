@@ -74,8 +74,8 @@ static void on_silence(evutil_socket_t fd, short what, void *user)
         x->watcher.on_silence(x->watcher.user);
 }
 
-/* Each write has libevent read too: it would buffer whatever comes, and take a client that only
- * listens for one that has stalled. It reads again for the next request. */
+/* libevent turns reading on whenever it writes. It would then buffer all that the client sends, and
+ * time out a client that only listens. It turns reading on again for the next request. */
 static void stop_reading(Exchange *x)
 {
     bufferevent_disable(evhttp_connection_get_bufferevent(x->connection), EV_READ);
@@ -176,7 +176,7 @@ void exchange_stream(Exchange *x, TextBuffer *events)
         socket_shut_down(socket_of(x)); /* A stream with a hole must not seem whole. */
     events->length = 0;
     restart_silence(x);
-    if (!x->is_writing) /* Later in this turn of the loop, with whatever else it brings. */
+    if (!x->is_writing) /* The write is deferred, so that events that come together share it. */
         event_active(x->flush, 0, 0);
 }
 

@@ -112,8 +112,8 @@ gander_status server_listen(Server *server, gander_error *err)
     }
     evconnlistener_set_error_cb(listener, pause_accepting);
 
-    /* Connections inherit these. A token leaves at once, and a client that stops reading is noticed
-     * before the kernel has queued megabytes for it. */
+    /* Connections inherit these socket options. Each write is sent without delay, and a client that
+     * stops reading is noticed before the kernel has queued megabytes for it. */
     int fd = evconnlistener_get_fd(listener);
     socket_send_promptly(fd, MAX_UNSENT);
     server->is_local = socket_address(fd, &server->port) == ADDRESS_LOOPBACK;

@@ -11,7 +11,7 @@ enum { GET = EVHTTP_REQ_GET | EVHTTP_REQ_HEAD, POST = EVHTTP_REQ_POST, DELETE = 
 
 enum {
     TAKES_JSON = 1 << 0,
-    TAKES_NAME = 1 << 1, /* The path goes on. */
+    TAKES_NAME = 1 << 1, /* The route's path is a prefix, and the rest is Exchange.name. */
     NEEDS_NO_KEY = 1 << 2,
     WHILE_DRAINING = 1 << 3,
     NEEDS_FINGERPRINT = 1 << 4,

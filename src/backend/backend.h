@@ -52,7 +52,7 @@ static inline bool sampler_penalizes(const DeviceSampler *sampler)
     return sampler->settings->presence_penalty != 0 || sampler->settings->frequency_penalty != 0;
 }
 
-/* One sequence's consecutive rows in a step. */
+/* One sequence's consecutive rows in a batch. */
 typedef struct Span {
     size_t first_row, n_rows;
     size_t position;       /* Of the first row, among the tokens that the cache holds. */

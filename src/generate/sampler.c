@@ -1,8 +1,8 @@
 /* Sampling in a few linear passes, with no sort.
  *
- * Top-k, top-p and min-p each keep the head of one ranking, so each is just a lowest rank. The
- * highest score of each block of tokens is noted, so that blocks wholly below a cut are never read
- * again. */
+ * Top-k, top-p and min-p all keep the best tokens, so each comes down to a cut: the rank of the
+ * worst token that it keeps. The highest score of each block of tokens is noted, so that blocks
+ * wholly below a cut are never read again. */
 #include "generate/sampler.h"
 #include "backend/device.h"
 #include "base/machine.h"
@@ -277,8 +277,8 @@ typedef struct Seen {
 } Seen;
 
 struct gander_sampler {
-    DeviceSampler
-        on_device; /* It comes first, so that a pointer to it is also one to the sampler. */
+    /* This comes first, so that a pointer to it is also one to the sampler. */
+    DeviceSampler on_device;
     gander_sampling settings;
     size_t n_logits;
     uint64_t n_draws;
@@ -372,6 +372,7 @@ static double nth_uniform(uint64_t seed, uint64_t n)
 static int32_t draw(gander_sampler *s, uint64_t attempt)
 {
     const gander_sampling *settings = &s->settings;
+    /* When a grammar rejects a token, the next attempt takes a number that no later token uses. */
     double uniform = nth_uniform(settings->seed, s->n_draws + (attempt << 40));
     if (settings->top_k == 0 && settings->top_p == 0 && settings->min_p == 0)
         return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * exponentiate_all(s));

@@ -3,9 +3,9 @@
 
 #include <string.h>
 
-Hooks hooks_create(const Device *device, const Plan *described)
+Hooks hooks_create(const Device *device, const Plan *model_plan)
 {
-    return (Hooks){device, isa_named(device->isa)->kernels, described};
+    return (Hooks){device, isa_named(device->isa)->kernels, model_plan};
 }
 
 static gander_indices copy_indices(gander_indices from, size_t *to)
@@ -26,7 +26,7 @@ static int by_point_then_age(const void *a, const void *b)
 gander_status hooks_attach(Hooks *hooks, const gander_hook_options *options, uint64_t *id,
                            gander_error *err)
 {
-    const Plan *plan = hooks->described;
+    const Plan *plan = hooks->model_plan;
     gander_selection selection;
     TRY(selection_read(plan, options->selection, &selection, err));
     size_t n_indices = selection.heads.count + selection.positions.count;
@@ -153,7 +153,7 @@ static Table create(ProbeCall *call, size_t which, bool is_value)
     t.hooks = hooks_at(hooks, t.index, &t.n_hooks);
     if (!t.n_hooks)
         return t;
-    t.point = &hooks->described->points[t.index];
+    t.point = &hooks->model_plan->points[t.index];
     t.one_by_one = goes_one_by_one(&t);
     t.cell = point_cell(t.point, hooks->extent.keys);
     t.head_places = TAKE(call, size_t, point_heads(t.point));

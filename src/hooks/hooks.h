@@ -101,7 +101,7 @@ typedef struct Extent {
 typedef struct Hooks {
     const Device *device;
     const struct Kernels *kernels; /* The CPU's, whatever the device. */
-    const Plan *described;         /* The model's own plan, whose points have aliases. */
+    const Plan *model_plan;        /* The model's own plan, whose points have aliases. */
     Hook *list;                    /* By point, and then by age. */
     size_t count, capacity;
     uint64_t last_id;
@@ -114,7 +114,7 @@ typedef struct Hooks {
     gander_error failure; /* Why a tap stopped the step. */
 } Hooks;
 
-Hooks hooks_create(const Device *device, const Plan *described);
+Hooks hooks_create(const Device *device, const Plan *model_plan);
 gander_status hooks_attach(Hooks *hooks, const gander_hook_options *options, uint64_t *id,
                            gander_error *err);
 bool hooks_remove(Hooks *hooks, uint64_t id); /* 0 removes all. Returns whether there were any. */
@@ -127,6 +127,8 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
                             gander_error *err);
 gander_status hooks_reserve_histories(const Hooks *hooks, const Plan *plan, Histories *histories,
                                       size_t n_tokens, gander_error *err);
+
+/* Runs a tap's probe, which calls the hooks. If it returns false, hooks->failure says why. */
 bool hooks_serve(Hooks *hooks, const Plan *plan, const Batch *batch, const Op *tap,
                  float *const values[MAX_OPERANDS]);
 

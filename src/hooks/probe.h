@@ -65,14 +65,15 @@ static inline bool probe_wants_head(const Hooks *hooks, const Probe *probe, size
 
 typedef struct Table {
     ProbeCall *call;
-    size_t index;
+    size_t index; /* The point's, in the plan. */
     const gander_point *point;
     const Hook *hooks;
     size_t n_hooks;
-    bool one_by_one; /* It has room for one row of each span. */
-    size_t from, to; /* The rows of each span that it holds now. */
-    size_t n_rows, n_heads, cell;
-    size_t *row_places, *head_places; /* By row of the batch, and by head; or UNWANTED. */
+    bool one_by_one;              /* It has room for one row of each span. */
+    size_t from, to;              /* The rows of each span that it holds now. */
+    size_t n_rows, n_heads, cell; /* `cell` counts the floats in one cell. */
+    /* The table's index for each row of the batch, and for each head; or UNWANTED. */
+    size_t *row_places, *head_places;
     float *cells;
     bool *edited;
 
@@ -96,6 +97,8 @@ void table_move(Table *table, size_t offset);
 size_t table_horizon(const Table *table, size_t span);
 
 size_t table_keys(const Table *table, size_t span);
+
+/* Calls each of the point's hooks on the cells, and copies their edits back into the table. */
 gander_status table_show(Table *table, gander_error *err);
 
 static inline size_t table_place(const Table *t, size_t row, size_t head)

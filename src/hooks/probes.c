@@ -222,7 +222,7 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
     size_t size = 0, histories = 0;
     for (size_t i = 0; i < plan->n_probes; i++) {
         ProbeCall call = {hooks, plan, &plan->probes[i]};
-        TRY(run_probe(&call, err));
+        TRY(run_probe(&call, err)); /* With no values, it only measures its memory. */
         size = max_size(size, call.used);
         histories = plus(histories, history_bytes(hooks, call.probe, n_tokens));
     }

@@ -83,6 +83,7 @@ static Value tap_value(Plan *p, const char *name, Value x, Axes axes, unsigned f
     return values[0];
 }
 
+/* A port is a side plan's named input or output. For an input, `x` is NO_VALUE. */
 static Value record_port(Plan *p, const char *name, Value x, size_t width)
 {
     Probe probe = new_probe(PROBE_VALUE, (Op){0});

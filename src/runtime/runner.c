@@ -167,6 +167,7 @@ static bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPE
         owners[i].sequence = runner->parts[runner->part_of_span[i]].input.sequence;
     }
     bool go_on = hooks_serve(&runner->hooks, &runner->plan, &runner->batch, tap, values);
+    /* A rewind cannot replay a hook's edit, so each state's mark must stop short of it. */
     for (size_t i = 0; i < runner->batch.n_spans; i++)
         mark_end_at(runner->parts[owners[i].input].input.state, owners[i].edited_at);
     return go_on;

@@ -25,10 +25,8 @@ struct gander_state {
     Mark mark;
     Histories histories; /* Kept only while effective attention is hooked. */
     char *note;
-    const DeviceSampler
-        /* The sampler that the last step ran on a GPU. It may have been freed, so it is only
-         * compared. */
-        *sampled_for;
+    /* The sampler that the last step ran on a GPU. It may be freed, so it is only compared. */
+    const DeviceSampler *sampled_for;
     uint64_t lent_hash; /* The slot's hash when it was lent, to notice an edit. */
     bool has_logits;    /* The last step made some. They may be stale: see state_has_logits(). */
     bool slot_lent;     /* Since that step, the caller was given a pointer into the slot. */

@@ -95,7 +95,7 @@ static gander_status enqueue(gander_scheduler *s, Request *r, gander_error *err)
     if (queue == &s->idle && queue->count == MOST_IDLE)
         request_free(dequeue(queue, 0));
     size_t at = queue->count++;
-    for (; at > 0 && queue->items[at - 1]->id > r->id; at--) /* An idle request may come back. */
+    for (; at > 0 && queue->items[at - 1]->id > r->id; at--) /* A preempted one keeps its place. */
         queue->items[at] = queue->items[at - 1];
     queue->items[at] = r;
     condition_broadcast(&s->has_work);

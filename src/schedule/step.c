@@ -68,8 +68,8 @@ PrefixCache *running_fit_cache(Running *running)
     return &running->cache;
 }
 
-/* A page leaves only if all of its holders are counted as the cache's. So the requests are counted
- * too for the moment, which lets the pages go that only they and the cache share. */
+/* A KV page leaves the GPU only if state_count_pages() has counted every state that holds it. The
+ * cache's states always are, so counting these requests meanwhile frees the pages they share. */
 void running_leave_devices(Running *running, size_t first)
 {
     Request **begin = running->requests + first;
@@ -161,10 +161,10 @@ static void decode_begin(Request *r)
         draw_token(r, NULL, 0);
 }
 
-/* How many of the draft's tokens are likely to save more time than checking them takes. The more
- * replies share a step, the less a token is worth. */
-static size_t worthwhile(const gander_model *model, const DraftTokens *draft, size_t most,
-                         size_t n_decoding)
+/* How many of the draft's tokens are likely to save more time than checking them takes. An accepted
+ * token saves its reply's share of reading the weights, and its own cost in a later step. */
+static size_t worthwhile_length(const gander_model *model, const DraftTokens *draft, size_t most,
+                                size_t n_decoding)
 {
     float cost = model->network.has_experts ? ROUTED_TOKEN_COST : TOKEN_COST;
     float token_worth = 1 / (float)n_decoding + cost, gain = 0;
@@ -212,7 +212,7 @@ static gander_status check_state(Request *r)
 }
 
 /* Adds the request's input, unless it ends here. `n_decoding` requests share the step. */
-static void decode_plan(StepInputs *inputs, Request *r, size_t n_decoding, bool may_draft)
+static void decode_add_input(StepInputs *inputs, Request *r, size_t n_decoding, bool may_draft)
 {
     const gander_model *model = r->state->model;
     if (r->n_fed == r->tokens.count && request_check(r, check_state(r)))
@@ -225,7 +225,7 @@ static void decode_plan(StepInputs *inputs, Request *r, size_t n_decoding, bool 
     if (r->phase == PHASE_DECODE && !draws_before_step(r)) {
         if (may_draft)
             draft = drafter_propose(&r->drafter, r->tokens.ids, r->tokens.count);
-        draft.count = worthwhile(model, &draft, longest_draft(inputs, r), n_decoding);
+        draft.count = worthwhile_length(model, &draft, longest_draft(inputs, r), n_decoding);
         draft.count = mark_if_needed(r, draft.count) ? draft.count : 0;
     }
     r->decode_input[0] = r->tokens.ids[r->tokens.count - 1];
@@ -472,6 +472,7 @@ static bool find_start(Running *running, Request *r)
         return false;
     if (r->uses_cache)
         plan_snapshot_points(running, r);
+    /* An idle request is too late if a real one has since computed all of its prompt. */
     bool is_stale = r->overtaken && r->usage.matched_tokens == r->usage.prompt_tokens;
     if (r->given.when_idle && (is_stale || !r->uses_cache)) {
         request_drop_state(r);
@@ -517,7 +518,7 @@ static size_t prefill_tokens_ahead(const Request *r)
 }
 
 /* Adds an input of at most `most` tokens, and returns how many it has. */
-static size_t prefill_plan(StepInputs *inputs, Request *r, size_t most)
+static size_t prefill_add_input(StepInputs *inputs, Request *r, size_t most)
 {
     bool borrows_rows = needs_all_logits(r) && !r->given.logits;
     size_t count = min_size(prefill_tokens_ahead(r), most);
@@ -599,10 +600,11 @@ void running_close(Running *running)
 bool running_reserve(Running *running, size_t n_requests)
 {
     StepInputs *inputs = &running->inputs;
-    size_t of_items = inputs->capacity, of_samplers = inputs->capacity;
+    /* The three arrays share one capacity, which only the last RESERVE may update. */
+    size_t item_capacity = inputs->capacity, sampler_capacity = inputs->capacity;
     return RESERVE(running->requests, running->capacity, n_requests) &&
-           RESERVE(inputs->items, of_items, n_requests) &&
-           RESERVE(inputs->samplers, of_samplers, n_requests) &&
+           RESERVE(inputs->items, item_capacity, n_requests) &&
+           RESERVE(inputs->samplers, sampler_capacity, n_requests) &&
            RESERVE(inputs->requests, inputs->capacity, n_requests);
 }
 
@@ -665,17 +667,17 @@ static gander_status attach_hooks(Group *g, gander_error *err)
 
 /* Short prompts go first, with up to half of the tokens, so that they do not wait for a long one.
  * The rest goes to the oldest, since a prompt is of use only once it is whole. */
-static void plan_prefill(Group *g, size_t most)
+static void schedule_prefill(Group *g, size_t most)
 {
     StepInputs *inputs = &g->running->inputs;
     Request **requests = g->running->requests;
     size_t taken = 0;
     for (size_t i = 0; i < g->running->count; i++)
         if (is_prefilling(g, requests[i]) && taken + prefill_tokens_ahead(requests[i]) <= most / 2)
-            taken += prefill_plan(inputs, requests[i], most);
+            taken += prefill_add_input(inputs, requests[i], most);
     for (size_t i = 0; i < g->running->count; i++)
         if (is_prefilling(g, requests[i]) && !requests[i]->has_input)
-            taken += prefill_plan(inputs, requests[i], most - taken);
+            taken += prefill_add_input(inputs, requests[i], most - taken);
 }
 
 /* On a GPU, marking a recurrent state copies it to the host. And with a device for prefill, a draft
@@ -686,7 +688,7 @@ static bool drafts_pay(const gander_model *model)
     return !device->separates_prefill && !(device->has_own_memory && model->info.state_bytes);
 }
 
-static void plan_inputs(Group *g)
+static void schedule_inputs(Group *g)
 {
     const Running *running = g->running;
     const gander_request *given = &g->oldest->given;
@@ -699,12 +701,12 @@ static void plan_inputs(Group *g)
     inputs->count = inputs->n_logit_rows = 0;
     for (size_t i = 0; !decode_waits && i < running->count; i++)
         if (is_decoding(g, running->requests[i]))
-            decode_plan(inputs, running->requests[i], g->n_decoding, may_draft);
+            decode_add_input(inputs, running->requests[i], g->n_decoding, may_draft);
     size_t chunk = running->model->info.chunk;
-    plan_prefill(g, takes_one_pass(g)  ? SIZE_MAX
-                    : given->when_idle ? min_size(chunk, IDLE_TOKENS)
-                    : inputs->count    ? min_size(chunk, PREFILL_BESIDE_DECODE)
-                                       : chunk);
+    schedule_prefill(g, takes_one_pass(g)  ? SIZE_MAX
+                        : given->when_idle ? min_size(chunk, IDLE_TOKENS)
+                        : inputs->count    ? min_size(chunk, PREFILL_BESIDE_DECODE)
+                                           : chunk);
 }
 
 /* Ends the requests of the inputs from index `first` on. */
@@ -764,6 +766,7 @@ static bool run_inputs(Group *g)
         } else if (status != GANDER_ERROR_MEMORY || n_moves == 2) {
             fail_inputs(inputs, done, &err);
         } else if (n_moves == 0 || running->count == 1 || g->oldest->given.lockstep) {
+            /* The first move spares the running requests, and the second takes them too. */
             running_leave_devices(running, n_moves++ ? 0 : running->count);
         } else {
             inputs->count = done;
@@ -798,7 +801,7 @@ static bool step_group(Group *g)
         g->n_prefilling += is_prefilling(g, r);
         g->n_decoding += is_decoding(g, r);
     }
-    plan_inputs(g);
+    schedule_inputs(g);
     StepInputs *inputs = &g->running->inputs;
     if (inputs->count && request_has_hooks(g->oldest)) {
         gander_error err;

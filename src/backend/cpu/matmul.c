@@ -11,6 +11,7 @@ static Scratch carve_scratch(Carving *from, const Op *op)
 {
     Scratch s = {carve(from, piece_floats(op->matmul.matrix))};
     s.sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
+    /* multiply_choices() pads each gathered row by less than two cache lines, or 32 floats. */
     s.gathered =
         carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->matmul.matrix->columns + 32) : 0);
     return s;

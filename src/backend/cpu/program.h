@@ -69,7 +69,7 @@ static inline Strided cpu_strided(const CpuProgram *program, Value x, size_t row
     return (Strided){cpu_floats(program, x, row) + column, program->storage[x].float_stride};
 }
 
-/* Whether a matrix meets ActivationBlocks, and not floats. */
+/* Whether a matrix is multiplied by activations that are quantised to 8 bits, and not by floats. */
 static inline bool cpu_takes_blocks(const Device *device, const Weight *matrix)
 {
     return device->precision == GANDER_PRECISION_FAST &&
@@ -102,7 +102,7 @@ static inline float *carve(Carving *from, size_t count)
 }
 
 enum {
-    PIECE_FLOATS = 5 << 10, /* Room for an unpacked piece. */
+    PIECE_FLOATS = 5 << 10, /* Room for a piece: some columns of a panel, unpacked. */
     /* These keep a task's sums and its piece of the activations in the L2 cache. */
     TASK_TOKENS = 128,
     TASK_WIDTH = 8 * PANEL_ROWS,
@@ -120,8 +120,8 @@ typedef struct Product {
     const Nonzeros *nonzeros;  /* Of a single token, or NULL. */
 } Product;
 
-/* Fills a list that has room for every column. False if too much of the token is left for it to
- * pay. */
+/* Lists the columns in which a single token is not zero; `list` has room for all. Returns false if
+ * the matrix has no sparse kernel, or if too few are zero for that kernel to be faster. */
 bool find_nonzeros(const Kernels *kernels, const Product *product, Nonzeros *list);
 
 /* The floats of `piece` that a matrix needs. */
@@ -147,7 +147,7 @@ size_t attention_scratch(const Plan *plan, const Op *op);
 void latent_tasks(CpuProgram *program, const Op *op);
 size_t latent_scratch(const Plan *plan, const Op *op);
 
-void scan_tasks(CpuProgram *program, const Op *op);
+void scan_tasks(CpuProgram *program, const Op *op); /* A scan runs a recurrence over its tokens. */
 void convolution_tasks(CpuProgram *program, const Op *op);
 
 /* attention.c. These are the Backend's functions for a page of the KV cache. */

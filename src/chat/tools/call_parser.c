@@ -123,6 +123,7 @@ static bool take_deepseek_call(CallParser *p)
     bool is_fenced = p->rules->format == CALLS_DEEPSEEK_FENCED;
     if (!take_word(c, DEEPSEEK_SEPARATOR, &name))
         return false;
+    /* In the fenced format that word was the call's type, and the name follows the separator. */
     if (is_fenced && !(take_word(c, "\n", &name) && take_fence(c)))
         return false;
     return json_take_value(c, &arguments) && (!is_fenced || take_closing(c, "```")) &&

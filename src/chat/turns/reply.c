@@ -143,7 +143,8 @@ static void sort_held(Reply *reply, bool is_last)
     if (text.length)
         memmove(reply->held.bytes, text.bytes, text.length);
     reply->held.length = text.length;
-    reply->next_scan = text.length + text.length / 32; /* Or a long call would take square time. */
+    /* Parsing a long call again after every token would take quadratic time. */
+    reply->next_scan = text.length + text.length / 32;
 }
 
 gander_status reply_add(Reply *reply, Text text, bool is_last, gander_error *err)

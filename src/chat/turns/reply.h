@@ -16,7 +16,8 @@ typedef struct Reply {
     TextBuffer held;  /* What may yet turn out to be a tag or a call, or the white space around. */
     size_t next_scan; /* The length of `held` at which it is read again. */
     ReplyPart part;
-    bool skips_bracket, skips_space; /* Where the part begins. */
+    bool skips_bracket; /* A leading ">" is dropped, as it ends the prompt's unfinished tag. */
+    bool skips_space;   /* White space at the start of the part is dropped. */
 } Reply;
 
 /* With `skips_space`, white space before the answer belongs to the format. */

@@ -22,7 +22,7 @@ typedef struct Delivered {
 
 /* All that is made of a request before the reply begins. A turn shares it with its forks. */
 typedef struct TurnInput {
-    size_t n_turns;
+    size_t n_references;
     Conversation conversation;
     char *cache_salt;
     gander_prompt *prompt;
@@ -79,6 +79,7 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     c->now = recall_date(&turn->assistant->recall, c, time(NULL));
     TRY(recall_arguments(&turn->assistant->recall, c, err));
     Place end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
+    /* The prompt is the variation that has all of the messages, and no made-up ones. */
     Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
     TRY(variation_render(&variation, rendering, err));
     TRY(prompt_encode(traits->chat_template, rendering, &turn->input->prompt, err));
@@ -182,7 +183,7 @@ gander_status gander_turn_create(gander_assistant *assistant, const gander_turn_
         return FAIL_MEMORY(err);
     }
     turn->assistant = assistant;
-    turn->input->n_turns = 1;
+    turn->input->n_references = 1;
     Rendering rendering = {0};
     gander_status status = prepare(turn, options, &rendering, err);
     rendering_free(&rendering);
@@ -198,13 +199,13 @@ gander_status gander_turn_fork(const gander_turn *turn, gander_turn **out, gande
     if (!(*out = mem_alloc(1, sizeof **out)))
         return FAIL_MEMORY(err);
     **out = (gander_turn){turn->assistant, turn->input, .reply = turn->input->empty_reply};
-    turn->input->n_turns++;
+    turn->input->n_references++;
     return GANDER_OK;
 }
 
 static void release_input(TurnInput *input)
 {
-    if (--input->n_turns > 0)
+    if (--input->n_references > 0)
         return;
     conversation_free(&input->conversation);
     gander_free(input->prompt);
@@ -297,7 +298,7 @@ static Text hidden_marker(const gander_turn *turn, const gander_piece *piece)
     return is_marker ? spelling : text_of("");
 }
 
-static gander_status name_calls(gander_turn *turn, gander_error *err)
+static gander_status assign_call_ids(gander_turn *turn, gander_error *err)
 {
     const CallList *calls = &turn->reply.calls;
     if (!RESERVE(turn->ids, turn->ids_capacity, calls->count))
@@ -314,7 +315,7 @@ static gander_status add_text(gander_turn *turn, Text text, Text marker, gander_
     TRY(reply_add(reply, text, false, err));
     if (marker.length || turn->has_ended)
         TRY(reply_add(reply, marker, turn->has_ended, err));
-    TRY(name_calls(turn, err));
+    TRY(assign_call_ids(turn, err));
     size_t longest = max_size(max_size(reply->thought.length - turn->delivered.thought,
                                        reply->answer.length - turn->delivered.answer),
                               reply->calls.text.length);
@@ -354,6 +355,7 @@ static const gander_delta *give_up_to(gander_turn *turn, gander_delta_kind kind,
     return give(turn, kind, text);
 }
 
+/* A call is parsed only once it is whole, so it makes two deltas: its name, and all arguments. */
 static const gander_delta *give_call(gander_turn *turn)
 {
     Delivered *delivered = &turn->delivered;

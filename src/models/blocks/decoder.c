@@ -8,6 +8,7 @@ Value normalize(Plan *p, Norm norm, float epsilon, Value x)
     return (norm.bias ? op_layer_norm : op_rms_norm)(p, x, norm, 1, epsilon);
 }
 
+/* The mixer is a layer's attention or recurrence. tap_norm() returns the latest norm's result. */
 Value mixer_norm(Plan *p, const Norms *w, Value x)
 {
     normalize(p, w->mixer, w->epsilon, tap(p, "ln1.hook_in", x));
