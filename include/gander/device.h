@@ -7,7 +7,7 @@
 /* These list the devices that every build has. Each list ends where its function returns NULL. */
 GANDER_API const char *gander_device_name(size_t index);
 GANDER_API const char *gander_device_description(size_t index);
-GANDER_API const char *gander_cpu_isa(size_t index); /* This CPU's ISAs, best first. */
+GANDER_API const char *gander_cpu_isa(size_t index); /* This CPU's ISAs, the default first. */
 
 /* Calls `row` for each GPU, such as "vulkan:0". If a GPU cannot be used, or a kind such as "cuda"
  * has none, `text` says why. This loads the GPU drivers, which otherwise happens only when a

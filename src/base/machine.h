@@ -7,9 +7,14 @@
 /* The first three exist only on x86-64, and the other two only on AArch64. */
 bool cpu_has_avx2(void);   /* With FMA and F16C. */
 bool cpu_has_avx512(void); /* F, BW, DQ, VL and VNNI. */
+bool cpu_has_amx(void);    /* For int8 and BF16, with AVX-512 and its BF16 conversions. */
 bool cpu_has_avxvnni(void);
 bool cpu_has_dotprod(void);
 bool cpu_has_i8mm(void);
+
+/* Asks Linux to let this process use AMX's registers. Once it has agreed, it always does, and it
+ * refuses any thread a signal stack that is too small for them. */
+bool ask_for_amx(void);
 
 /* The physical cores in the affinity mask, within the cgroup's quota. */
 size_t usable_cores(void);

@@ -2,6 +2,9 @@ pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 
 # test_* programs stand alone. check_* programs need a model, so pytest runs them.
 file(GLOB tests CONFIGURE_DEPENDS test_*.c check_*.c)
+if(NOT TARGET emulated_xeon)
+  list(FILTER tests EXCLUDE REGEX "/test_amx[a-z_]*.c$")
+endif()
 foreach(source IN LISTS tests)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -14,3 +17,7 @@ endforeach()
 # So that LeakSanitizer sees who called its malloc().
 target_compile_options(test_faults PRIVATE -fno-omit-frame-pointer)
 target_link_options(test_cache_groups PRIVATE LINKER:--wrap=op_attention)
+if(TARGET emulated_xeon)
+  target_link_libraries(test_amx PRIVATE emulated_xeon)
+  target_link_libraries(test_amx_matrix PRIVATE emulated_xeon)
+endif()

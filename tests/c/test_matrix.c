@@ -14,11 +14,12 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_ROUTER_LOGITS = 1 << 14 };
+enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_PINNED = 1 << 14 };
 
 /* F32 arithmetic differs from ref's only in the order of its sums, and at `fast` an F16 cache errs
  * by 1e-7. How far 8-bit activations move the logits depends on the model, so that bound is a
- * multiple of how far 8-bit weights, which are rounded in the same way, move them in ref. */
+ * multiple of how far 8-bit weights, which are rounded in the same way, move them in ref. AMX
+ * rounds the other activations to BF16, so there BF16 weights give the measure. */
 #define EXACT_BOUND 1e-9
 #define FLOAT_BOUND 1e-5
 #define ROUNDING_MULTIPLE 3
@@ -98,35 +99,61 @@ static float *run(const Session *s, const Schedule *schedule)
 
 /* Rounding can tip a router to another expert, and that error swamps all others from there on. So
  * where results may differ, the routers are given the logits that they had in the reference. */
-typedef struct Routes {
-    float logits[MOST_ROUTER_LOGITS];
+typedef struct Pinned {
+    float values[MOST_PINNED];
     size_t count;
     bool replaying;
+} Pinned;
+
+/* RWKV's first token has an empty state, so each head's norm leaves only the sign of one sum, its
+ * bonus. BF16 can tip that sign too, so with AMX the first token's bonus is also the reference's.
+ */
+typedef struct Routes {
+    Pinned routers, first_bonus;
 } Routes;
+
+static bool pin(Pinned *pinned, float *values, size_t count)
+{
+    if (pinned->count + count > MOST_PINNED)
+        return false;
+    float *kept = pinned->values + pinned->count;
+    memcpy(pinned->replaying ? values : kept, pinned->replaying ? kept : values,
+           count * sizeof *kept);
+    pinned->count += count;
+    return true;
+}
 
 static bool pin_router(void *user, const gander_activation *activation)
 {
-    Routes *routes = user;
     const gander_tensor *t = &activation->tensor;
-    size_t count = t->shape[0] * t->shape[1];
-    if (routes->count + count > MOST_ROUTER_LOGITS)
-        return false;
-    float *kept = routes->logits + routes->count;
-    memcpy(routes->replaying ? t->data : kept, routes->replaying ? kept : t->data,
-           count * sizeof *kept);
-    routes->count += count;
-    return true;
+    return pin(user, t->data, t->shape[0] * t->shape[1]);
+}
+
+static bool pin_first_bonus(void *user, const gander_activation *activation)
+{
+    const gander_tensor *t = &activation->tensor;
+    return pin(user, t->data, t->shape[1] * t->shape[2]);
+}
+
+static bool rounds_to_bf16(const Session *s)
+{
+    const char *isa = gander_model_describe(s->model)->isa;
+    return isa && strcmp(isa, "amx") == 0;
 }
 
 /* The first run records the routes, and later ones follow them. */
 static float *run_on_routes(const Session *s, Routes *routes)
 {
     gander_status status =
-        gander_hook_add(s->runner, "*.hook_router_logits", pin_router, routes, NULL);
+        gander_hook_add(s->runner, "*.hook_router_logits", pin_router, &routes->routers, NULL);
     assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
-    routes->count = 0;
+    if (!routes->first_bonus.replaying || rounds_to_bf16(s))
+        status =
+            gander_hook_add(s->runner, "*.hook_bonus", pin_first_bonus, &routes->first_bonus, NULL);
+    assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    routes->routers.count = routes->first_bonus.count = 0;
     float *logits = run(s, &whole);
-    routes->replaying = true;
+    routes->routers.replaying = routes->first_bonus.replaying = true;
     gander_hooks_clear(s->runner);
     return logits;
 }
@@ -145,7 +172,7 @@ typedef struct Row {
     const char *architecture, *type, *path, *gpu;
     float *reference;
     Routes routes;
-    double rounding; /* The NMSE that 8-bit weights cause. */
+    double rounding, bf16_rounding; /* The NMSE that 8-bit weights cause, and BF16 ones. */
     bool has_latent, has_experts;
     size_t failures;
 } Row;
@@ -197,7 +224,9 @@ static void check_setup(Row *row, gander_model_options options)
     s = open_session(row->path, options);
     logits = run_on_routes(&s, &row->routes);
     bool quantised = !strchr("FB", *row->type);
-    double bound = quantised ? ROUNDING_MULTIPLE * row->rounding : FLOAT_BOUND;
+    double bound = quantised            ? ROUNDING_MULTIPLE * row->rounding
+                   : rounds_to_bf16(&s) ? ROUNDING_MULTIPLE * row->bf16_rounding
+                                        : FLOAT_BOUND;
     print_error_cell(row, nmse(logits, row->reference, TOKENS * s.vocabulary), bound);
     free(logits);
     if (!promises_bits(&s)) { /* Rounding could tip a router, and a schedule cannot pin it. */
@@ -229,11 +258,16 @@ static void check_forms(Row *row, const char *device, const char *isa)
 
 static void check_device(Row *row, const char *device)
 {
+#ifdef ONLY_ISA
+    if (strcmp(device, "cpu") == 0)
+        check_forms(row, device, ONLY_ISA);
+#else
     if (strcmp(device, "cpu") == 0)
         for (size_t i = 0; gander_cpu_isa(i); i++)
             check_forms(row, device, gander_cpu_isa(i));
     else if (strcmp(device, "ref") != 0 || strcmp(row->type, "F32") == 0) /* It has one path. */
         check_forms(row, device, NULL);
+#endif
 }
 
 /* A GPU has one form of latent attention. */
@@ -268,21 +302,29 @@ static void make_model(Row *row, const char *type)
     row->has_experts = strstr(plan, "experts");
     gander_free(plan);
     row->type = type;
-    row->routes.replaying = false;
+    row->routes.routers.replaying = row->routes.first_bonus.replaying = false;
     free(row->reference);
     row->reference = run_on_routes(&ref, &row->routes);
     close_session(&ref);
 }
 
+static double cost_of_type(Row *row, const char *type)
+{
+    Session ref = open_reference(row->path, type);
+    float *logits = run_on_routes(&ref, &row->routes);
+    double cost = nmse(logits, row->reference, TOKENS * ref.vocabulary);
+    free(logits);
+    close_session(&ref);
+    return cost;
+}
+
 static void measure_rounding(Row *row)
 {
     make_model(row, "F32");
-    Session ref = open_reference(row->path, "Q8_0");
-    float *logits = run_on_routes(&ref, &row->routes);
-    row->rounding = nmse(logits, row->reference, TOKENS * ref.vocabulary);
-    printf("%-10s 8-bit weights cost %.1e\n", row->architecture, row->rounding);
-    free(logits);
-    close_session(&ref);
+    row->rounding = cost_of_type(row, "Q8_0");
+    row->bf16_rounding = cost_of_type(row, "BF16");
+    printf("%-10s 8-bit weights cost %.1e, and BF16 ones %.1e\n", row->architecture, row->rounding,
+           row->bf16_rounding);
 }
 
 typedef struct Request {
@@ -341,6 +383,9 @@ int main(int argc, char **argv)
     if (fd < 0 || close(fd) != 0)
         return 1;
     Request request = {path, argv[1], argv + (argc > 1 ? 2 : 1)};
+#ifdef ONLY_TYPES
+    request.types = (char *[]){ONLY_TYPES, NULL};
+#endif
     const struct CMUnitTest tests[] = {cmocka_unit_test_prestate(test_the_matrix, &request)};
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     unlink(path);

@@ -21,9 +21,16 @@ void *must_have(void *pointer);
 /* From -1 to 1. */
 float random_float(uint64_t *seed);
 
+/* Whether 16-bit weights and the KV cache meet activations in BF16, at `fast`. */
+static inline bool rounds_to_bf16(const Isa *isa)
+{
+    return isa->kernels && isa->kernels->multiply_rounded[PANEL_BF16];
+}
+
 void check_matmuls(Check *c);
 void check_ops(Check *c); /* Includes the matmuls. */
 void check_rows(Check *c);
+void check_tiles(Check *c); /* AMX's. */
 void time_kernels(const Isa *isa);
 
 #endif

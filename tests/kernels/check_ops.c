@@ -4,6 +4,14 @@
 #include <math.h>
 #include <string.h>
 
+/* The NMSE that rounding operands to BF16 may add. One rounding costs 3e-6, and a case has up to
+ * six in a row. Attention's scores spread over several units, and their error becomes the shares'.
+ */
+static double bf16_bound(const Rig *rig)
+{
+    return rig->plan.n_caches ? 1e-4 : rig->has_halves ? 2e-5 : 0;
+}
+
 static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
 {
     static const double F32_BOUND = 1e-12;
@@ -19,6 +27,7 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
     const float *got = rig_run(&whole, (size_t[]){k->n_tokens, k->n_tokens});
     double error = nmse(got, want, SEQUENCES * per_sequence);
     double bound = precision == GANDER_PRECISION_FAST ? fmax(k->fast_bound, F32_BOUND) : F32_BOUND;
+    bound += precision == GANDER_PRECISION_FAST && rounds_to_bf16(c->isa) ? bf16_bound(&whole) : 0;
     const Shape *s = &k->shape;
     expect(c, error < bound, "%s {%zu, %zu, %zu, %d} at precision %d: NMSE %.1e", k->name, s->heads,
            s->size, s->other, s->variant, precision, error);
@@ -51,7 +60,7 @@ static void check_case(Check *c, Case k)
     }
     Rig ref;
     const float *want = rig_define(&ref, &k);
-    if (!c->isa->extend) /* An extension has no float kernels of its own. */
+    if (!c->isa->extend) /* An extension has no exact kernels of its own. */
         check_precision(c, &k, want, GANDER_PRECISION_EXACT);
     check_precision(c, &k, want, GANDER_PRECISION_FAST);
     rig_close(&ref);
@@ -290,11 +299,12 @@ static Value block_scaled(Rig *rig, Shape s)
 
 void check_matmuls(Check *c)
 {
+    bool only_integers = c->isa->extend && !rounds_to_bf16(c->isa);
     for (int type = 0; type < TYPE_COUNT; type++) {
         const TypeInfo *info = type_info((uint32_t)type);
         if (!info || !info->decode)
             continue;
-        if (c->isa->extend && info->block_values == 1)
+        if (only_integers && info->block_values == 1)
             continue;
         size_t odd = info->block_values == 1 ? 3 : 0, block = max_size(info->block_values, 32);
         check_case(c, (Case){"matmul", matmul, {1, 2 * block + odd, 1, type}, 15});
@@ -307,7 +317,7 @@ void check_matmuls(Check *c)
         check_case(c, (Case){"sparse matmul", sparse_matmul, {1, 512 + odd, 40, type}, 15, 1e-4});
         check_case(c, (Case){"two matmuls", two_matmuls, {1, block, 3 * block, type}, 15, 1e-4});
         check_case(c, (Case){"experts", experts, {9, block + odd, 2 * block, type}, 20, 2e-4});
-        if (c->isa->extend)
+        if (only_integers)
             continue;
 
         Shape latent = {2, block + odd, 2 * block + odd, type};

@@ -1,5 +1,6 @@
 /* check_kernels [--time] [ISA]... fails unless every ISA named could be checked. */
 #include "check.h"
+#include "emulated/tiles.h"
 
 #include "base/machine.h"
 
@@ -9,7 +10,6 @@
 static const Isa *isa_to_check(size_t index)
 {
 #if defined(__x86_64__)
-    extern const Kernels kernels_avx512_emulated;
     extern void extend_avxvnni_emulated(Kernels *);
     static const Isa emulated = {"avx512-emulated", NULL, &kernels_avx512_emulated};
     if (!cpu_has_avx512() && index-- == 0)
@@ -20,6 +20,15 @@ static const Isa *isa_to_check(size_t index)
     if (cpu_has_avx2() && !cpu_has_avxvnni() && index-- == 0) {
         vnni.extend(&extended);
         return &vnni;
+    }
+
+    static Kernels tiled;
+    static const Isa amx = {
+        "amx-emulated",      NULL, &tiled, extend_amx_emulated, &kernels_avx512_emulated,
+        emulated_ask_for_amx};
+    if (!cpu_has_amx() && index-- == 0) {
+        amx.extend(&tiled);
+        return &amx;
     }
 #endif
     return available_isa(index);
@@ -38,8 +47,16 @@ int main(int argc, char **argv)
         if (n_named && !named)
             continue;
         printf("%s\n", c.isa->name);
-        if (timing) {
+        if (c.isa->ask_permission && !c.isa->ask_permission()) {
+            puts("the system does not permit it");
+            n_found -= named;
+        } else if (timing) {
             time_kernels(c.isa);
+#if defined(__x86_64__)
+        } else if (rounds_to_bf16(c.isa)) {
+            check_tiles(&c);
+            check_ops(&c);
+#endif
         } else if (c.isa->extend) {
             check_matmuls(&c); /* Its other kernels are those of the ISA that it extends. */
         } else {

@@ -34,7 +34,7 @@ void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threa
     options.precision = precision;
     gander_error err;
     must(device_open(&options, &rig->device, &err), &err);
-    rig->device.own = isa ? isa->kernels : NULL;
+    rig->device.own = isa ? isa_kernels(isa, precision) : NULL;
     plan_begin(&rig->plan, NULL);
     rig->plan.layer = 0;
 }
@@ -182,6 +182,7 @@ static void random_blocks(Rig *rig, uint8_t *bytes, size_t size, DataType type, 
 const Weight *rig_stack(Rig *rig, size_t count, size_t rows, size_t columns, DataType type)
 {
     size_t n = count * rows * columns;
+    rig->has_halves |= type == TYPE_F16 || type == TYPE_BF16;
     float spread = 1 / sqrtf((float)columns), *values = random_values(rig, n, 0, spread);
     uint8_t *encoded = zeroed(rig, count * rows, type_bytes(type, columns));
     const TypeInfo *info = type_info(type);

@@ -14,6 +14,7 @@ typedef struct Rig {
     size_t n_tokens;
     uint64_t seed;
     bool maps_weights;
+    bool has_halves;                    /* It has made a matrix of F16 or BF16. */
     size_t scaled_rows, scaled_columns; /* If set, matrices have a scale for each such block. */
     size_t nan_token; /* If set, inputs have a NaN at this token of the first sequence. */
     const char *gpu;  /* The device, if it is one. */

@@ -233,7 +233,7 @@ static size_t row_stride(size_t size)
 static Queries queries_carve(Carving *from, size_t key_size, size_t value_size, size_t most)
 {
     Queries q = {.key_size = key_size, .value_size = value_size};
-    q.unpacked = carve(from, max_size(key_size, PAGE_TOKENS) * PANEL_ROWS);
+    q.unpacked = carve(from, max_size(key_size * PANEL_ROWS, PIECE_ROOM));
     q.scores = carve(from, (size_t)TASK_QUERIES * PAGE_TOKENS);
     q.softmax = (Softmax *)carve(from, most * sizeof(Softmax) / sizeof(float));
     q.queries = (Strided){carve(from, most * row_stride(key_size)), row_stride(key_size)};
@@ -276,9 +276,30 @@ static void multiply(const Queries *q, PanelFormat format, Tile tile)
     q->kernels->multiply[format](&tile);
 }
 
+static void score_rounded(const Queries *q, const KeyPage *page, Strided queries, size_t count)
+{
+    bool across = !page->keys;
+    RoundedProduct p = {
+        .panels = across ? page->values : page->keys,
+        .n_panels = divide_up(across ? q->key_size : page->n_keys, PANEL_ROWS),
+        .panel_stride = panel_bytes(page->format, across ? PAGE_TOKENS : q->key_size),
+        .columns = across ? page->n_keys : q->key_size,
+        .x = queries,
+        .out = {q->scores, PAGE_TOKENS},
+        .n_tokens = count,
+        .room = q->unpacked,
+        .across = across,
+    };
+    q->kernels->multiply_rounded[page->format](&p);
+}
+
 static void score(const Queries *q, const KeyPage *page, size_t first, size_t count)
 {
     Strided queries = {q->queries.data + first * q->queries.stride, q->queries.stride};
+    if (q->kernels->multiply_rounded[page->keys ? key_format(page->format) : page->format]) {
+        score_rounded(q, page, queries, count);
+        return;
+    }
     if (!page->keys)
         q->kernels->multiply_across[page->format](&(Across){page->values,
                                                             divide_up(q->key_size, PANEL_ROWS),
@@ -308,20 +329,36 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
 
 /* Adds the first `n_keys` values, times their shares, to the sums of `count` queries. */
 static void add_values(const Queries *q, const KeyPage *page, size_t n_keys, const float *shares,
-                       size_t count, float *sums, size_t panel_step)
+                       size_t count, float *sums)
 {
+    if (q->kernels->multiply_rounded[page->format]) {
+        q->kernels->multiply_rounded[page->format](
+            &(RoundedProduct){page->values,
+                              divide_up(q->value_size, PANEL_ROWS),
+                              panel_bytes(page->format, PAGE_TOKENS),
+                              n_keys,
+                              {(float *)shares, PAGE_TOKENS},
+                              {sums, q->sums.stride},
+                              count,
+                              q->unpacked,
+                              .accumulate = true});
+        return;
+    }
     for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
         multiply(q, page->format,
                  (Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), n_keys,
                         (const uint8_t *)shares, PAGE_TOKENS * sizeof(float), count,
-                        sums + i * panel_step, q->sums.stride, .accumulate = true});
+                        sums + i * PANEL_ROWS, q->sums.stride, .accumulate = true});
 }
 
 /* Zero times a value is NaN unless the value is finite. */
 static bool values_are_finite(const Queries *q, const KeyPage *page)
 {
     _Alignas(CACHE_LINE) float zeros[PAGE_TOKENS] = {0}, sums[PANEL_ROWS] = {0};
-    add_values(q, page, page->n_keys, zeros, 1, sums, 0);
+    for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
+        q->kernels->multiply[page->format](
+            &(Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), page->n_keys,
+                    (const uint8_t *)zeros, 0, 1, sums, .accumulate = true});
     return all_finite(sums, PANEL_ROWS);
 }
 
@@ -344,12 +381,12 @@ static void attend_with(const Queries *q, const KeyPage *page, size_t first, siz
                               q->value_size);
     }
     if (visible_keys(q, page, first) >= page->n_keys || values_are_finite(q, page)) {
-        add_values(q, page, page->n_keys, q->scores, count, sums, PANEL_ROWS);
+        add_values(q, page, page->n_keys, q->scores, count, sums);
         return;
     }
     for (size_t i = 0; i < count; i++)
         add_values(q, page, visible_keys(q, page, first + i), q->scores + i * PAGE_TOKENS, 1,
-                   sums + i * q->sums.stride, PANEL_ROWS);
+                   sums + i * q->sums.stride);
 }
 
 static void queries_attend(const Queries *q, const KeyPage *page)
@@ -504,7 +541,7 @@ typedef struct Room {
 
 static Room carve_room(Carving *from, Sizes s)
 {
-    Room room = {carve(from, PIECE_FLOATS)};
+    Room room = {carve(from, PIECE_ROOM)};
     room.blocks = carve(from, TASK_QUERIES * max_size(s.latent, s.plain));
     return room;
 }

@@ -9,7 +9,7 @@ static void cpu_open(Device *device)
 {
     const Isa *isa = isa_named(device->isa); /* device_open() has checked the name. */
     device->isa = isa->name;
-    device->own = isa->kernels;
+    device->own = isa_kernels(isa, device->precision);
 }
 
 /* An odd number of cache lines, so that a column's rows do not crowd into a few cache sets. */

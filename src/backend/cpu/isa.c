@@ -5,7 +5,10 @@
 
 #include <string.h>
 
-static Kernels extended; /* No CPU has two extensions. */
+static Kernels extended; /* Of AVX2 or of NEON. */
+#if defined(__x86_64__)
+static Kernels tiled;
+#endif
 
 static const Isa isas[] = {
 #if defined(__x86_64__)
@@ -17,13 +20,17 @@ static const Isa isas[] = {
     {"neon", cpu_has_dotprod, &kernels_neon},
 #endif
     {"portable", NULL, &kernels_portable},
+#if defined(__x86_64__)
+    /* It has never been timed, so it comes last, where only its name chooses it. */
+    {"amx", cpu_has_amx, &tiled, extend_amx, &kernels_avx512, ask_for_amx},
+#endif
 };
 
 static void fill_extended(void)
 {
     for (size_t i = 0; i < COUNT_OF(isas); i++)
         if (isas[i].extend && isas[i].is_available())
-            isas[i].extend(&extended);
+            isas[i].extend((Kernels *)isas[i].kernels);
 }
 
 const Isa *available_isa(size_t index)
@@ -38,9 +45,10 @@ const Isa *available_isa(size_t index)
 
 const Isa *isa_named(const char *name)
 {
-    for (size_t i = 0; name && available_isa(i); i++)
-        if (strcmp(name, available_isa(i)->name) == 0)
-            return available_isa(i);
+    const Isa *isa;
+    for (size_t i = 0; name && (isa = available_isa(i)); i++)
+        if (strcmp(name, isa->name) == 0 && (!isa->ask_permission || isa->ask_permission()))
+            return isa;
     return available_isa(0);
 }
 

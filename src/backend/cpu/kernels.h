@@ -65,6 +65,19 @@ typedef struct Across {
     size_t n_tokens;
 } Across;
 
+enum { ROUNDING_FLOATS = 41 << 10 };
+
+/* Float panels times some tokens, with both sides rounded to BF16. */
+typedef struct RoundedProduct {
+    const uint8_t *panels;
+    size_t n_panels, panel_stride, columns;
+    Strided x, out; /* Rows of `out` have room for a multiple of PANEL_ROWS. */
+    size_t n_tokens;
+    float *room;     /* ROUNDING_FLOATS, from the start of a cache line. */
+    bool accumulate; /* Continue the sums in `out`. */
+    bool across;     /* The product is that of an Across. */
+} RoundedProduct;
+
 /* One query's progress through the keys. */
 typedef struct Softmax {
     float highest, total;
@@ -84,6 +97,9 @@ typedef struct Kernels {
     void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
     void (*multiply_sparse[PANEL_BYTES])(const Tile *tile, const Nonzeros *list); /* Or NULL. */
     void (*multiply_across[PANEL_Q8_0])(const Across *across);
+    /* Mostly NULL. Where one is set, it must make every product of its format, for any number of
+     * tokens, since the kernels above give other bits. */
+    void (*multiply_rounded[PANEL_BYTES])(const RoundedProduct *product);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */
     size_t bytes_group_size;            /* Of 32 columns of PANEL_BYTES. */
@@ -134,17 +150,26 @@ typedef struct Isa {
     const char *name;
     bool (*is_available)(void);
     const Kernels *kernels;
-    /* For an ISA that only brings integer kernels: makes its table from another's, which saves
+    /* For an ISA that only brings multiply kernels: makes its table from another's, which saves
      * compiling the rest again. available_isa() has called it. */
     void (*extend)(Kernels *kernels);
+    const Kernels *exact; /* If set, `--precision exact` takes these, as the others round. */
+    bool (*ask_permission)(void); /* If set, the system must agree before a kernel runs. */
 } Isa;
 
+static inline const Kernels *isa_kernels(const Isa *isa, gander_precision precision)
+{
+    return isa->exact && precision == GANDER_PRECISION_EXACT ? isa->exact : isa->kernels;
+}
+
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
+void extend_amx(Kernels *kernels);
 void extend_avxvnni(Kernels *kernels);
 void extend_i8mm(Kernels *kernels);
 
-/* Those that this CPU has, best first; NULL after the last. */
+/* Those that this CPU has, with the default first; NULL after the last. */
 const Isa *available_isa(size_t index);
-const Isa *isa_named(const char *name); /* The best, for NULL or any other name. */
+/* Gives the best for NULL, for any other name, and for one that the system does not permit. */
+const Isa *isa_named(const char *name);
 
 #endif

@@ -40,7 +40,9 @@ static double tasks_per_second(Pool *pool, size_t n_tasks, PoolTask *task, Trial
 gander_status cpu_measure(const Device *device, DataType type, const void *memory, size_t size,
                           gander_limits *limits, gander_error *err)
 {
-    Trial trial = {device->own, panel_traits[panel_format(type)].unpacked, memory};
+    PanelFormat format = panel_format(type);
+    Trial trial = {device->own, panel_is_float(format) ? format : panel_traits[format].unpacked,
+                   memory};
     if (device->precision == GANDER_PRECISION_EXACT)
         trial.format = PANEL_F32;
     Pool *pool;

@@ -129,7 +129,17 @@ static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows
         .out = p->out.data,
         .out_stride = p->out.stride,
     };
-    if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
+    if (kernels->multiply_rounded[format])
+        kernels->multiply_rounded[format](
+            &(RoundedProduct){tile.panel,
+                              divide_up(p->width, PANEL_ROWS),
+                              panel_stride(p->matrix),
+                              tile.columns,
+                              {(float *)p->x, p->x_stride / sizeof(float)},
+                              p->out,
+                              p->n_tokens,
+                              piece});
+    else if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
         multiply_directly(kernels, p, s, tile);
     else
         multiply_unpacked(kernels, p, s, tile, (uint8_t *)piece);
@@ -137,13 +147,13 @@ static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows
 
 size_t piece_floats(const Weight *matrix)
 {
-    return PIECE_FLOATS + (matrix->mapped ? panel_stride(matrix) / sizeof(float) : 0);
+    return PIECE_ROOM + (matrix->mapped ? panel_stride(matrix) / sizeof(float) : 0);
 }
 
 /* A matrix that stays in its file is packed a panel at a time, and so gives the same bits. */
 static void multiply_mapped(const Kernels *kernels, const Product *p, ScaledRows s, float *piece)
 {
-    Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_FLOATS};
+    Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_ROOM};
     Product part = *p;
     part.matrix = &panel;
     part.first = 0;

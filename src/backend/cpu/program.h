@@ -102,7 +102,8 @@ static inline float *carve(Carving *from, size_t count)
 }
 
 enum {
-    PIECE_FLOATS = 5 << 10, /* Room for a piece: some columns of a panel, unpacked. */
+    PIECE_FLOATS = 5 << 10,       /* Room for a piece: some columns of a panel, unpacked. */
+    PIECE_ROOM = ROUNDING_FLOATS, /* Room for that, or for the work of a RoundedProduct. */
     /* These keep a task's sums and its piece of the activations in the L2 cache. */
     TASK_TOKENS = 128,
     TASK_WIDTH = 8 * PANEL_ROWS,

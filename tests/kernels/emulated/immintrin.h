@@ -1,5 +1,5 @@
-/* The intrinsics of x86/avx512.c, for a CPU without them: SIMDe's, and lane by lane those that
- * Debian 12's SIMDe lacks. */
+/* The intrinsics of x86/avx512.h and amx.c, for a CPU without them: SIMDe's, and lane by lane those
+ * that Debian 12's SIMDe lacks. */
 #ifndef EMULATED_IMMINTRIN_H
 #define EMULATED_IMMINTRIN_H
 
@@ -39,6 +39,19 @@ static Halves emulated_to_f16(Floats x)
     EACH_LANE(Halves, out, out[lane] = f16_from_float(x[lane]));
 }
 
+static inline uint16_t emulated_bf16(float x)
+{
+    uint32_t bits = float_to_bits(x);
+    return bits & 0x7f800000 ? bf16_from_float(x) : (uint16_t)(bits >> 16 & 0x8000);
+}
+
+static inline ShortBits emulated_to_bf16(Floats high, Floats low)
+{
+    EACH_LANE(ShortBits, out, out[lane] = emulated_bf16(low[lane]);
+              out[16 + lane] = emulated_bf16(high[lane]));
+}
+
+#undef _mm512_cvtne2ps_pbh
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
 #undef _mm512_cvtph_ps
@@ -47,6 +60,7 @@ static Halves emulated_to_f16(Floats x)
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((Bytes)(x), Ints)
+#define _mm512_cvtne2ps_pbh emulated_to_bf16
 #define _mm512_reduce_add_ps emulated_sum
 #define _mm512_reduce_max_ps emulated_max
 #define _mm512_cvtph_ps(x) emulated_from_f16((Halves)(x))

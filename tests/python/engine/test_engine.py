@@ -36,7 +36,8 @@ def test_the_same_bits_however_it_is_run(gander, tmp_path, model, dtype):
     want = model.as_stored(dtype).forward(tokens)["logits"]
     for isa in gander.isas():
         plain = gander.trace(path, tokens, "--isa", isa, "--threads", 1)["logits"]
-        assert nmse(plain, want) < (2e-3 if dtype.startswith("q") else 1e-5)
+        float_bound = 2e-4 if isa == "amx" else 1e-5  # AMX rounds activations to BF16.
+        assert nmse(plain, want) < (2e-3 if dtype.startswith("q") else float_bound)
         for options in (["--chunk", 1], ["--chunk", 37, "--threads", 5], ["--hook", "*"]):
             got = gander.trace(path, tokens, "--isa", isa, *options)["logits"]
             assert got.tobytes() == plain.tobytes(), (isa, options)
