@@ -1,8 +1,8 @@
 /* What a comparison of whole ops cannot show of AMX: that the integer kernels give AVX-512's bits,
  * that the others lose nothing beyond the rounding of their operands, and that all stay inside
  * those. It also checks the emulation, on which the rest depends. */
-#include "check.h"
 #include "emulated/tiles.h"
+#include "rig.h"
 
 #include "base/machine.h"
 #include "quant/half.h"
@@ -135,6 +135,30 @@ static void check_rounded(Check *c, uint8_t *memory, PanelFormat format, Rounded
     free(weights);
 }
 
+/* A step takes 32 values at once, of which a query may see only the first few. */
+static void check_later_nan(Check *c, DataType cache_type)
+{
+    enum { TOKENS = 40, NAN_TOKEN = 21, WIDTH = 32 };
+    Rig rigs[2];
+    const float *results[2];
+    for (size_t i = 0; i < 2; i++) {
+        Rig *rig = &rigs[i];
+        rig_open(rig, c->isa, GANDER_PRECISION_FAST, 1, TOKENS);
+        rig->device.cache_type = cache_type;
+        rig->nan_token = i * NAN_TOKEN;
+        Value x = rig_input(rig, WIDTH, 0, 1);
+        rig_compile(rig, op_attention(&rig->plan, x, x, x, 1, 1, 0.25f));
+        results[i] = rig_run(rig, (size_t[]){TOKENS, 0});
+    }
+    expect(c,
+           memcmp((void *)results[0], (void *)results[1], NAN_TOKEN * WIDTH * sizeof(float)) == 0,
+           "a NaN reaches earlier positions through cache type %d", cache_type);
+    expect(c, !all_finite(results[1] + NAN_TOKEN * WIDTH, WIDTH), "cache type %d hides a NaN",
+           cache_type);
+    rig_close(&rigs[0]);
+    rig_close(&rigs[1]);
+}
+
 /* ---- The emulation ---- */
 
 static jmp_buf after_fault;
@@ -239,6 +263,8 @@ void check_tiles(Check *c)
         }
     }
     pages_free(memory, 2 * OPERANDS * SPAN);
+    check_later_nan(c, TYPE_F16);
+    check_later_nan(c, TYPE_Q8_0);
 
     if (c->isa->ask_permission == emulated_ask_for_amx) {
         check_faults(c);

@@ -11,8 +11,8 @@ extern void (*on_tile_fault)(const char *why);
 /* As under Linux, touching a register's data is a fault until this has been called. */
 bool emulated_ask_for_amx(void);
 
-void emulated_ldtilecfg(const void *config);
-void emulated_sttilecfg(void *config);
+void emulated_ldtilecfg(const void *given);
+void emulated_sttilecfg(void *out);
 void emulated_tilezero(int tile);
 void emulated_tileloadd(int tile, const void *from, size_t stride);
 void emulated_tilestored(int tile, void *to, size_t stride);
