@@ -59,8 +59,8 @@ typedef struct Strip {
     const uint8_t *panel, *x;
     size_t x_stride, n_parts;
     int vector;
-    size_t skipped,
-        n_tokens; /* The register's rows that are not wanted, and then those that are. */
+    /* The register's first rows, which are not wanted, and the number of those that are. */
+    size_t skipped, n_tokens;
 } Strip;
 
 INLINE size_t part_bytes(PanelFormat format)
@@ -510,7 +510,7 @@ static const char *instructions(PanelFormat format)
 
 /* clang-format off */
 #define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
-/* The sparse kernels do not round, so they would give one token other bits than a batch. */
+/* No rounded product skips zeros. Without a sparse kernel, nobody spends time listing them. */
 #define SET_ROUNDED(format, ...) \
     kernels->multiply_rounded[PANEL_##format] = rounded_##format; \
     kernels->multiply_sparse[PANEL_##format] = NULL;
