@@ -8,19 +8,12 @@
 #define TILE_STORE_CONFIG(config) __asm__ volatile("sttilecfg %0" : "=m"(config))
 #define TILE_ZERO(tile) __asm__ volatile("tilezero %%tmm%c0" : : "i"(tile))
 
-#define TILE_OPERANDS(tile, base, stride) "i"(tile), "r"(base), "r"((size_t)(stride))
-#define TILE_LOAD(tile, from, stride)                                                              \
-    __asm__ volatile("tileloadd (%1,%2), %%tmm%c0" : : TILE_OPERANDS(tile, from, stride) : "memor" \
-                                                                                           "y")
-#define TILE_STORE(tile, to, stride)                                                              \
-    __asm__ volatile("tilestored %%tmm%c0, (%1,%2)" : : TILE_OPERANDS(tile, to, stride) : "memor" \
-                                                                                          "y")
+#define TILE_MOVE(rest, tile, base, stride) \
+    __asm__ volatile("tile" rest : : "i"(tile), "r"(base), "r"((size_t)(stride)) : "memory")
+#define TILE_LOAD(tile, from, stride) TILE_MOVE("loadd (%1,%2), %%tmm%c0", tile, from, stride)
+#define TILE_STORE(tile, to, stride) TILE_MOVE("stored %%tmm%c0, (%1,%2)", tile, to, stride)
 /* A load of rows that need not stay in the L1 cache. */
-#define TILE_STREAM(tile, from, stride)                  \
-    __asm__ volatile("tileloaddt1 (%1,%2), %%tmm%c0"     \
-                     :                                   \
-                     : TILE_OPERANDS(tile, from, stride) \
-                     : "memory")
+#define TILE_STREAM(tile, from, stride) TILE_MOVE("loaddt1 (%1,%2), %%tmm%c0", tile, from, stride)
 
 /* sums[m][n] += a[m][k] . b[k][n] for every k, where each element has four bytes. */
 #define TILE_DOT(instruction, sums, a, b) \
