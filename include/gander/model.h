@@ -25,7 +25,9 @@ typedef enum gander_mla {
 typedef enum gander_residence {
     GANDER_RESIDENCE_AUTO,   /* In memory if they fit. */
     GANDER_RESIDENCE_MEMORY, /* Copied and packed: the fastest. */
-    GANDER_RESIDENCE_FILE,   /* Read from the mapped file at each use. If it changes, steps fail. */
+    /* Experts, the embedding and whatever does not fit are read from the mapped file at each use.
+     * If that file then changes, steps fail. */
+    GANDER_RESIDENCE_FILE,
 } gander_residence;
 
 typedef enum gander_tokenizer_need {

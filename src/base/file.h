@@ -116,6 +116,9 @@ bool file_has_changed(const Mapping *mapping);
 /* Lets the system drop a range's pages from this process's memory. The range stays readable. */
 void file_release(const Mapping *mapping, const void *from, size_t size);
 
+/* Asks the system to start reading a range of a mapped file from its disk. */
+void file_read_ahead(const void *from, size_t size);
+
 /* Maps zeros, which take no memory until their first `size` bytes are made writable. */
 bool mapping_of_zeros(size_t size, Mapping *out);
 bool mapping_make_writable(const Mapping *zeros, size_t size);

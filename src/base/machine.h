@@ -27,6 +27,9 @@ size_t cgroup_memory(const char *membership, const char *root); /* The same, in 
 /* The bytes that the system can give without swapping, within the cgroup's limit. */
 size_t usable_memory(void);
 
+/* A count that grows whenever this process makes the system read from a disk. */
+uint64_t disk_reads(void);
+
 /* The folder of the program or shared library that this code is in. */
 bool own_folder(char *path, size_t size);
 

@@ -17,6 +17,8 @@ typedef struct Worker {
     alignas(CACHE_LINE) _Atomic uint64_t unclaimed;
     Pool *pool;
     Thread thread;
+    const Upcoming *upcoming; /* What this thread is prefetching, and how far it has come. */
+    size_t prefetched;
 } Worker;
 
 /* A burst is one call of pool_run(). It ends when its tasks are done, and not when every thread has
@@ -26,6 +28,7 @@ struct Pool {
     alignas(CACHE_LINE) atomic_size_t burst;
     atomic_size_t sleepers;
     atomic_bool closing;
+    const Upcoming *_Atomic upcoming;
     PoolTask *task; /* Read only after claiming a task, when it cannot change. */
     void *context;
     Worker *workers;
@@ -34,36 +37,69 @@ struct Pool {
     Condition wake;
 };
 
-static bool claim(Worker *owner, bool from_front, size_t *task)
+/* Takes a share of a thread's unclaimed tasks, and returns how many. Shares shrink as the tasks run
+ * out, so claims are few and yet the threads finish together. */
+static uint32_t claim(Worker *owner, bool from_front, size_t *first_task)
 {
     uint64_t range = atomic_load_explicit(&owner->unclaimed, memory_order_relaxed), rest;
+    uint32_t count;
     do {
         uint32_t first = (uint32_t)range, end = (uint32_t)(range >> 32);
         if (first == end)
-            return false;
-        *task = from_front ? first : end - 1;
-        rest = from_front ? range + 1 : range - ((uint64_t)1 << 32);
+            return 0;
+        count = (end - first) / 8 + 1;
+        *first_task = from_front ? first : end - count;
+        rest = from_front ? range + count : range - ((uint64_t)count << 32);
     } while (!atomic_compare_exchange_weak(&owner->unclaimed, &range, rest));
-    return true;
+    return count;
 }
 
 static void work(Pool *pool, size_t self)
 {
-    size_t done = 0, task;
-    for (size_t i = 0; i < pool->n_threads; i++)
-        for (; claim(&pool->workers[(self + i) % pool->n_threads], i == 0, &task); done++)
-            pool->task(pool->context, task, self);
+    size_t done = 0, first;
+    for (size_t i = 0; i < pool->n_threads; i++) {
+        Worker *owner = &pool->workers[(self + i) % pool->n_threads];
+        for (size_t count; (count = claim(owner, i == 0, &first)); done += count)
+            for (size_t task = first; task < first + count; task++)
+                pool->task(pool->context, task, self);
+    }
     if (done)
         atomic_fetch_sub(&pool->unfinished, done);
 }
 
-static void await_burst(Pool *pool, size_t last)
+/* One turn of a waiting loop. Memory would stand idle meanwhile, so the thread prefetches. */
+static void wait_a_little(Pool *pool, size_t self)
+{
+    enum { TURN_BYTES = 2 * CACHE_LINE };
+    Worker *worker = &pool->workers[self];
+    const Upcoming *upcoming = atomic_load_explicit(&pool->upcoming, memory_order_acquire);
+    if (upcoming != worker->upcoming) {
+        worker->upcoming = upcoming;
+        worker->prefetched = 0;
+    }
+    cpu_relax();
+    if (!upcoming || worker->prefetched == UPCOMING_BYTES)
+        return;
+    for (size_t end = worker->prefetched + TURN_BYTES; worker->prefetched < end;
+         worker->prefetched += CACHE_LINE)
+        for (size_t i = 0; i < COUNT_OF(upcoming->ranges); i++)
+            /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+            __builtin_prefetch((const void *)(upcoming[self].ranges[i] + worker->prefetched));
+}
+
+void pool_expect(Pool *pool, const Upcoming *by_thread)
+{
+    if (atomic_load_explicit(&pool->upcoming, memory_order_relaxed) != by_thread)
+        atomic_store_explicit(&pool->upcoming, by_thread, memory_order_release);
+}
+
+static void await_burst(Pool *pool, size_t self, size_t last)
 {
     for (double start = seconds_now(); seconds_now() - start < SPIN_SECONDS; thread_yield()) {
         for (int i = 0; i < SPINS_PER_YIELD; i++) {
             if (atomic_load(&pool->burst) != last)
                 return;
-            cpu_relax();
+            wait_a_little(pool, self);
         }
     }
     mutex_lock(&pool->lock);
@@ -88,13 +124,14 @@ static void *worker_main(void *argument)
 {
     Worker *worker = argument;
     Pool *pool = worker->pool;
+    size_t self = (size_t)(worker - pool->workers);
     denormals_flush();
     for (;;) {
         size_t burst = atomic_load(&pool->burst);
         if (atomic_load(&pool->closing))
             return NULL;
-        work(pool, (size_t)(worker - pool->workers));
-        await_burst(pool, burst);
+        work(pool, self);
+        await_burst(pool, self, burst);
     }
 }
 
@@ -155,14 +192,14 @@ void pool_run(Pool *pool, size_t n_tasks, PoolTask *task, void *context)
     pool->context = context;
     atomic_store(&pool->unfinished, n_tasks);
     for (size_t i = 0; i < pool->n_threads; i++) {
-        uint64_t first = divide_up(n_tasks * i, pool->n_threads);
-        uint64_t end = divide_up(n_tasks * (i + 1), pool->n_threads);
+        uint64_t first = pool_first_task(n_tasks, i, pool->n_threads);
+        uint64_t end = pool_first_task(n_tasks, i + 1, pool->n_threads);
         atomic_store_explicit(&pool->workers[i].unclaimed, first | end << 32, memory_order_release);
     }
     announce_burst(pool);
     work(pool, 0);
     for (size_t spins = 1; atomic_load(&pool->unfinished); spins++) {
-        cpu_relax();
+        wait_a_little(pool, 0);
         if (spins % SPINS_PER_YIELD == 0)
             thread_yield();
     }

@@ -19,4 +19,21 @@ void pool_free(Pool *pool);
  * consecutive tasks, so it reads memory in one stream, and then helps the others from the back. */
 void pool_run(Pool *pool, size_t n_tasks, PoolTask *task, void *context);
 
+static inline size_t pool_first_task(size_t n_tasks, size_t thread, size_t n_threads)
+{
+    return (n_tasks * thread + n_threads - 1) / n_threads;
+}
+
+enum { UPCOMING_BYTES = 64 << 10 };
+
+/* The addresses of two ranges of UPCOMING_BYTES that a thread will soon read. They are only
+ * prefetched, so they need not be valid. */
+typedef struct Upcoming {
+    uintptr_t ranges[2];
+} Upcoming;
+
+/* Gives each thread something to prefetch whenever it waits, or with NULL nothing. The array must
+ * stay as it is until the pool is freed. */
+void pool_expect(Pool *pool, const Upcoming *by_thread);
+
 #endif

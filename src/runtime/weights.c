@@ -74,22 +74,59 @@ static bool lies_dense(const Binding *b)
     return true;
 }
 
-static bool fits_in_memory(const gander_model *model)
+/* A limit on the process itself shows only if it asks for the memory. Untouched pages are free. */
+static bool can_allocate(size_t bytes)
 {
-    size_t bytes = 0;
-    for (const Binding *b = model->network.bindings; b; b = b->next)
-        bytes += b->weight.device_only ? 0 : b->weight.count * b->weight.stride;
-    bytes += bytes / 8; /* For sequences and working memory. */
-    /* A limit on the process itself shows only if it asks for the memory. Untouched pages are
-     * free. */
     void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
     bool fits = trial;
     pages_free(trial, bytes);
     return fits;
 }
 
-/* Leaves the large matrices in their mapped file, for a model that memory cannot hold. The system
- * then keeps as much of it as fits, which for experts is the part most used. */
+static size_t host_bytes(const Weight *w)
+{
+    return w->device_only ? 0 : w->count * w->stride;
+}
+
+static bool fits_in_memory(const gander_model *model)
+{
+    size_t bytes = 0;
+    for (const Binding *b = model->network.bindings; b; b = b->next)
+        bytes += host_bytes(&b->weight);
+    return can_allocate(bytes + bytes / 8); /* The rest is for sequences and working memory. */
+}
+
+/* A token needs only a few of the experts, and one row of an embedding. */
+static bool is_used_whole(const Binding *b)
+{
+    return !b->n_chosen && b->role != ROLE_EMBEDDING;
+}
+
+/* Takes back the mapped matrices that every token needs, while they fit in three quarters of
+ * memory. The system's cache would serve them badly: when a cycle through a file is longer than the
+ * cache, each page is evicted just before its next use. */
+static void keep_dense_in_memory(gander_model *model)
+{
+    size_t taken = 0, wanted = 0;
+    for (const Binding *b = model->network.bindings; b; b = b->next) {
+        taken += b->weight.mapped ? 0 : host_bytes(&b->weight);
+        wanted += b->weight.mapped && is_used_whole(b) ? host_bytes(&b->weight) : 0;
+    }
+    size_t room = 2 * (taken + wanted);
+    while (room && !can_allocate(room))
+        room -= divide_up(room, 16);
+    for (Binding *b = model->network.bindings; b; b = b->next) {
+        Weight *w = &b->weight;
+        if (!w->mapped || !is_used_whole(b) || taken + host_bytes(w) > room / 4 * 3)
+            continue;
+        taken += host_bytes(w);
+        w->mapped = NULL;
+        w->data = NULL;
+    }
+}
+
+/* Leaves matrices in their mapped file, for a model that memory cannot hold. The system then keeps
+ * as much of it as fits, which for experts is the part most used. */
 static gander_status choose_residence(gander_model *model, gander_residence residence,
                                       gander_error *err)
 {
@@ -116,6 +153,7 @@ static gander_status choose_residence(gander_model *model, gander_residence resi
                     "%s cannot stay in its file, since its matrices change type as they load; "
                     "write them with `gander convert`, and run that file without --type",
                     checkpoint_name(model->network.checkpoint));
+    keep_dense_in_memory(model);
     return GANDER_OK;
 }
 

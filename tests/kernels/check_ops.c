@@ -42,8 +42,9 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
     rig_open(&mapped, c->isa, precision, 2, k->n_tokens);
     mapped.maps_weights = true;
     rig_compile(&mapped, k->record(&mapped, k->shape));
+    /* The second sequence goes on alone, so 15 tokens each make steps of 13, 6, 2 and 1. */
     expect(c,
-           memcmp(rig_run(&mapped, (size_t[]){11, 3}), got,
+           memcmp(rig_run(&mapped, (size_t[]){11, 2}), got,
                   SEQUENCES * per_sequence * sizeof *got) == 0,
            "%s {%zu, %zu, %zu, %d} at precision %d: other bits from mapped weights", k->name,
            s->heads, s->size, s->other, s->variant, precision);
@@ -279,6 +280,32 @@ static Value experts(Rig *rig, Shape s)
     return op_combine(p, x, shares);
 }
 
+/* A gated feed-forward from `size` to `other` and back, with two of `heads` experts if there are
+ * any. The CPU fuses its first two matrices. */
+static Value gated(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = rig_whole_input(rig, s.size), shares, halves[2];
+    if (s.heads == 0) {
+        for (size_t i = 0; i < 2; i++) {
+            halves[i] = op_matmul(p, rig_matrix(rig, s.other, s.size, s.variant), x);
+            halves[i] = op_bias(p, halves[i], rig_vector(rig, s.other, 0, 1));
+            halves[i] = i ? halves[i] : op_activate(p, ACT_SILU, halves[i]);
+        }
+        x = op_multiply(p, halves[0], halves[1]);
+        return op_matmul(p, rig_matrix(rig, s.size, s.other, s.variant), x);
+    }
+    Value logits = rig_input(rig, s.heads, 0, 3);
+    Value chosen = op_route(p, logits, NULL, (Routing){2, 1, 1, .scale = 1}, &shares);
+    for (size_t i = 0; i < 2; i++) {
+        halves[i] = op_experts(p, rig_stack(rig, s.heads, s.other, s.size, s.variant), x, chosen);
+        halves[i] = i ? halves[i] : op_activate(p, ACT_SILU, halves[i]);
+    }
+    x = op_multiply(p, halves[0], halves[1]);
+    x = op_experts(p, rig_stack(rig, s.heads, s.size, s.other, s.variant), x, chosen);
+    return op_combine(p, x, shares);
+}
+
 /* Every op that reads a matrix, with a scale for each matrix. `other` chooses the op. */
 static Value scaled(Rig *rig, Shape s)
 {
@@ -365,6 +392,10 @@ void check_ops(Check *c)
     };
     for (size_t i = 0; i < COUNT_OF(convolutions); i++)
         check_case(c, (Case){"convolve", convolve, convolutions[i], 12});
+    for (size_t n_experts = 0; n_experts <= 5; n_experts += 5) {
+        check_case(c, (Case){"gated", gated, {n_experts, 35, 300, TYPE_F32}, 20});
+        check_case(c, (Case){"gated", gated, {n_experts, 64, 288, TYPE_Q8_0}, 20, 2e-4});
+    }
     check_case(c, (Case){"two ropes", two_ropes, {3, 16, 5}, 10});
     check_case(c, (Case){"cache groups", cache_groups, {2, 8, 24, 2}, 70, 2e-6});
     check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});

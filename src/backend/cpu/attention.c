@@ -270,6 +270,9 @@ static void multiply(const Queries *q, PanelFormat format, Tile tile)
 {
     if (format != PANEL_F32 && panel_is_float(format) && tile.n_tokens > DIRECT_QUERIES) {
         q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, tile.panel, 0, tile.columns);
+        /* A page's panels are used in the order in which they lie. */
+        tile.upcoming_bytes = panel_bytes(format, tile.columns);
+        tile.upcoming = tile.panel + tile.upcoming_bytes;
         tile.panel = (uint8_t *)q->unpacked;
         format = PANEL_F32;
     }
@@ -307,7 +310,8 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
                                                             page->n_keys,
                                                             queries,
                                                             {q->scores, PAGE_TOKENS},
-                                                            count});
+                                                            count,
+                                                            q->unpacked});
     PanelFormat format = key_format(page->format);
     Tile tile = {page->keys,
                  key_columns(page->format, q->key_size),

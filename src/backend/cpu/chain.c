@@ -229,7 +229,7 @@ static void run_chain(const CpuProgram *program, const TaskSet *set, size_t task
     double start = program->base.seconds ? seconds_now() : 0;
     for (size_t row = task * set->task_rows; row < task_end(program, set, task); row++) {
         for (const Op *op = set->op; op < program->stage_end; op++) {
-            if (op->rows != set->op->rows || !op_traits(op)->row_wise)
+            if (op->rows != set->op->rows || !op_traits(op)->row_wise || is_fused_away(op))
                 continue;
             run_row(program, op, row, scratch);
             if (program->base.seconds)

@@ -28,7 +28,7 @@ static void keep_floats(CpuProgram *program, Value x)
 /* Other ops cannot quantise as they go, since their tasks do not end on block boundaries. */
 static bool quantizes_results(const Op *op)
 {
-    return op->kind == OP_MATMUL || op_traits(op)->row_wise;
+    return op_traits(op)->multiplies ? multiplier_quantizes(op) : op_traits(op)->row_wise;
 }
 
 static void choose_storage(CpuProgram *program, const Op *op)
@@ -43,6 +43,9 @@ static void choose_storage(CpuProgram *program, const Op *op)
         else
             keep_floats(program, *x);
     }
+    if (op->kind == OP_EXPERTS)
+        program->storage[op->matmul.chosen].choice_bytes =
+            plan_width(plan, op->matmul.chosen) * sizeof(Choice);
     program->storage[op->out[0]].sparse = op_activation(op) == ACT_RELU_SQUARED;
     for (size_t i = 0; op->kind == OP_TAP && i < MAX_OPERANDS; i++) /* Hooks see dense rows. */
         program->storage[op->out[i]].float_stride = plan_width(plan, op->out[i]);
@@ -88,16 +91,30 @@ static gander_status lay_out(CpuProgram *program, Plan *plan, gander_error *err)
     keep_floats(program, plan->logits);
     size_t widest_sparse = 0;
     for (Value x = 0; x < plan->n_values; x++) {
-        row_bytes[x] =
-            program->storage[x].float_stride * sizeof(float) + program->storage[x].block_stride;
-        widest_sparse =
-            max_size(widest_sparse, program->storage[x].sparse ? plan_width(plan, x) : 0);
+        const Storage *s = &program->storage[x];
+        row_bytes[x] = s->float_stride * sizeof(float) + s->block_stride + s->choice_bytes;
+        widest_sparse = max_size(widest_sparse, s->sparse ? plan_width(plan, x) : 0);
     }
     program->nonzeros.items = mem_alloc(widest_sparse, sizeof *program->nonzeros.items);
     gander_status status =
         program->nonzeros.items ? plan_assign_buffers(plan, row_bytes, err) : FAIL_MEMORY(err);
     free(row_bytes);
     return status;
+}
+
+static gander_status prepare_multipliers(CpuProgram *program, Plan *plan, gander_error *err)
+{
+    program->multipliers = arena_alloc(&program->arena, plan->n_ops, sizeof *program->multipliers);
+    if (!program->multipliers)
+        return FAIL_MEMORY(err);
+    TRY(fuse_gates(program, plan, err));
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
+        Multiplier *m = multiplier_of(program, op);
+        if (op->kind == OP_EXPERTS && !is_fused_away(op) &&
+            !(m->work = arena_alloc(&program->arena, op->matmul.matrix->count, sizeof *m->work)))
+            return FAIL_MEMORY(err);
+    }
+    return GANDER_OK;
 }
 
 static gander_status cpu_compile(const Device *device, Plan *plan, Program **out, gander_error *err)
@@ -112,7 +129,9 @@ static gander_status cpu_compile(const Device *device, Plan *plan, Program **out
     program->sets = mem_alloc(2 * plan->n_ops, sizeof *program->sets);
     if (!program->storage || !program->sets)
         return FAIL_MEMORY(err);
+    TRY(prepare_multipliers(program, plan, err));
     TRY(lay_out(program, plan, err));
+    TRY(lookahead_begin(program, err));
     program->scratch = pages_alloc(device->threads * program->scratch_bytes);
     return program->scratch ? pool_create(device->threads, &program->pool, err) : FAIL_MEMORY(err);
 }
@@ -122,6 +141,7 @@ static void cpu_release(Program *base)
     CpuProgram *program = (CpuProgram *)base;
     pool_free(program->pool);
     pages_free(program->scratch, base->device->threads * program->scratch_bytes);
+    arena_free(&program->arena);
     free(program->storage);
     free(program->sets);
     free(program->nonzeros.items);
@@ -178,8 +198,9 @@ static const float *row_of(const Program *base, Value x, size_t row)
 static bool run_stage(CpuProgram *program, uint64_t callers_mode)
 {
     bool has_chain[ROW_SET_COUNT] = {false};
+    lookahead_stage(program);
     for (const Op *op = program->stage; op < program->stage_end; op++) {
-        if (cpu_rows(program, op)->count == 0)
+        if (cpu_rows(program, op)->count == 0 || is_fused_away(op))
             continue;
         if (op_writes_slot(op))
             journal_record(&program->base, op, row_of);
@@ -206,6 +227,7 @@ static bool cpu_run(Program *base)
     const Op *end = base->plan->ops + base->plan->n_ops - base->ops_left_out;
     uint64_t callers_mode = denormals_flush();
     bool going = true;
+    lookahead_step(program);
     program->stage_end = base->plan->ops + base->first_op;
     while (going && program->stage_end < end) {
         program->stage = program->stage_end;

@@ -23,6 +23,9 @@ typedef struct Tile {
     /* Memory to bring into the cache meanwhile. */
     const uint8_t *upcoming;
     size_t upcoming_bytes;
+    /* A few tokens prefetch what follows their panel. If that is a copy, this is added to its
+     * addresses, and leads to the memory from which the next panel will be copied. */
+    uintptr_t stream_offset;
 } Tile;
 
 /* The parts of one token that are not zero: columns of floats, or else blocks, each as its index
@@ -45,7 +48,8 @@ typedef struct Scan {
     float *state; /* [keys][values] */
     size_t keys, values, n_tokens;
     Strided r, log_decay, k, v, rate, erase_key, out;
-    float *scratch; /* (2 SCAN_TOKENS + WIDEST_STRIP) keys + values */
+    float *scratch;       /* (2 SCAN_TOKENS + WIDEST_STRIP) keys + values */
+    uintptr_t next_state; /* The address of a state to prefetch meanwhile, or 0. */
 } Scan;
 
 /* Some channels of one sequence. */
@@ -56,6 +60,8 @@ typedef struct Convolution {
     Activation activation;
 } Convolution;
 
+enum { ACROSS_ROOM_COLUMNS = 8 };
+
 /* The product in the other direction: out[t][j] sums column j of the panels, over all of their
  * rows, times x[t]. Float panels only. */
 typedef struct Across {
@@ -63,6 +69,7 @@ typedef struct Across {
     size_t n_panels, panel_stride, columns;
     Strided x, out;
     size_t n_tokens;
+    float *room; /* For ACROSS_ROOM_COLUMNS of every panel, from the start of a cache line. */
 } Across;
 
 enum { ROUNDING_FLOATS = 41 << 10 };
@@ -87,15 +94,35 @@ typedef void Unpack(uint8_t *out, const uint8_t *panel, size_t first_column, siz
 
 enum { DIRECT_TOKENS = 8 };
 
-/* The most tokens for which unpacking does not pay. Where that is one, the kernel takes no more. */
+/* The most tokens for which unpacking does not pay. Where that is one, the kernel takes no more.
+ * A direct kernel puts the codes together again for every four tokens, so their cost decides. */
 static inline size_t direct_tokens(PanelFormat format)
 {
-    return format <= PANEL_Q4_0 || panel_is_unpacked(format) ? DIRECT_TOKENS : 1;
+    if (panel_is_float(format) || panel_is_unpacked(format))
+        return DIRECT_TOKENS;
+    switch (format) {
+    case PANEL_Q8_0:
+    case PANEL_Q4_0:
+    case PANEL_Q4_1:
+    case PANEL_Q4_K:
+    case PANEL_TQ2_0:
+        return DIRECT_TOKENS;
+    case PANEL_NVFP4:
+    case PANEL_Q1_0:
+    case PANEL_Q2_0:
+    case PANEL_TQ1_0:
+        return 1;
+    default:
+        return panel_has_codebook(format) ? 1 : DIRECT_TOKENS / 2;
+    }
 }
 
 typedef struct Kernels {
     void (*multiply[PANEL_FORMAT_COUNT])(const Tile *tile);
     void (*multiply_sparse[PANEL_BYTES])(const Tile *tile, const Nonzeros *list); /* Or NULL. */
+    /* One token's ActivationBlocks times PANEL_ROWS rows that are not packed. Or NULL. */
+    void (*multiply_mapped[PANEL_BYTES])(float *out, const uint8_t *rows, size_t stride,
+                                         const void *x);
     void (*multiply_across[PANEL_Q8_0])(const Across *across);
     /* Mostly NULL. Where one is set, it must make every product of its format, for any number of
      * tokens, since the kernels above give other bits. */

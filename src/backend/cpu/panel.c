@@ -27,7 +27,7 @@ static uint8_t *panel_of(const Weight *matrix, size_t row)
 /* Rows, and their lanes of a panel. Either is made from the other by the same transposition. */
 typedef struct Packing {
     uint8_t *panel, *rows;
-    size_t row_bytes, n_rows;
+    size_t row_bytes, row_stride, n_rows;
 } Packing;
 
 typedef enum Direction { TO_PANEL, TO_ROWS } Direction;
@@ -63,31 +63,30 @@ ALWAYS_INLINE uint8_t *in_panel(Packing p, size_t row, size_t at, size_t field)
 
 ALWAYS_INLINE uint8_t *in_rows(Packing p, size_t row, size_t at)
 {
-    return p.rows + row * p.row_bytes + at;
+    return p.rows + row * p.row_stride + at;
 }
 
-/* 16 bytes of all 32 rows. Zipping n vectors with each other log2(n) times transposes them. */
-ALWAYS_INLINE void transpose(Packing p, Direction direction, size_t at, size_t field)
+/* 16 bytes of as many rows as they hold fields. Zipping n vectors with each other log2(n) times
+ * transposes them. */
+ALWAYS_INLINE void transpose(Packing p, Direction direction, size_t row, size_t at, size_t field)
 {
     size_t n = sizeof(Quads) / field;
-    for (size_t row = 0; row < PANEL_ROWS; row += n) {
-        Quads x[sizeof(Quads)], zipped[sizeof(Quads)];
+    Quads x[sizeof(Quads)], zipped[sizeof(Quads)];
+    for (size_t i = 0; i < n; i++)
+        memcpy(&x[i],
+               direction == TO_PANEL ? in_rows(p, row + i, at)
+                                     : in_panel(p, row, at + i * field, field),
+               sizeof(Quads));
+    for (size_t round = 1; round < n; round *= 2) {
         for (size_t i = 0; i < n; i++)
-            memcpy(&x[i],
-                   direction == TO_PANEL ? in_rows(p, row + i, at)
-                                         : in_panel(p, row, at + i * field, field),
-                   sizeof(Quads));
-        for (size_t round = 1; round < n; round *= 2) {
-            for (size_t i = 0; i < n; i++)
-                zipped[i] = zip(x[i / 2], x[i / 2 + n / 2], field, i % 2);
-            for (size_t i = 0; i < n; i++)
-                x[i] = zipped[i];
-        }
+            zipped[i] = zip(x[i / 2], x[i / 2 + n / 2], field, i % 2);
         for (size_t i = 0; i < n; i++)
-            memcpy(direction == TO_PANEL ? in_panel(p, row, at + i * field, field)
-                                         : in_rows(p, row + i, at),
-                   &x[i], sizeof(Quads));
+            x[i] = zipped[i];
     }
+    for (size_t i = 0; i < n; i++)
+        memcpy(direction == TO_PANEL ? in_panel(p, row, at + i * field, field)
+                                     : in_rows(p, row + i, at),
+               &x[i], sizeof(Quads));
 }
 
 /* Bytes `at` to `end` of each row, which are fields of one size. */
@@ -95,8 +94,11 @@ ALWAYS_INLINE void copy_fields(Packing p, Direction direction, size_t first_lane
                                size_t end, size_t field)
 {
     if (p.n_rows == PANEL_ROWS && end - at >= sizeof(Quads)) {
-        for (; at < end; at += sizeof(Quads))
-            transpose(p, direction, min_size(at, end - sizeof(Quads)), field);
+        /* Rows may lie a power of two apart, and then all 32 would not fit their set in the cache.
+         */
+        for (size_t row = 0; row < PANEL_ROWS; row += sizeof(Quads) / field)
+            for (size_t from = at; from < end; from += sizeof(Quads))
+                transpose(p, direction, row, min_size(from, end - sizeof(Quads)), field);
         return;
     }
     for (; at < end; at += field) {
@@ -124,11 +126,17 @@ ALWAYS_INLINE void copy_blocks(Packing p, Direction direction, PanelFormat forma
     }
 }
 
+void pack_piece(const Weight *piece, size_t n_rows, const uint8_t *rows, size_t row_stride)
+{
+    Packing p = {piece->data, (uint8_t *)rows, type_bytes(piece->type, piece->columns), row_stride,
+                 n_rows};
+    copy_blocks(p, TO_PANEL, panel_format(piece->type), 0);
+}
+
 void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows)
 {
-    Packing p = {panel_of(matrix, first_row), (uint8_t *)rows,
-                 type_bytes(matrix->type, matrix->columns), n_rows};
-    copy_blocks(p, TO_PANEL, panel_format(matrix->type), 0);
+    Weight panel = {PANEL_ROWS, matrix->columns, matrix->type, .data = panel_of(matrix, first_row)};
+    pack_piece(&panel, n_rows, rows, type_bytes(matrix->type, matrix->columns));
 }
 
 /* The rows lie in one panel. */
@@ -138,7 +146,7 @@ static void decode_lanes(float *out, const Weight *matrix, size_t first_row, siz
     Packing p = {panel_of(matrix, first_row), pieces, .n_rows = n_rows};
     for (size_t column = 0; column < matrix->columns; column += LARGEST_BLOCK) {
         size_t n = min_size(LARGEST_BLOCK, matrix->columns - column);
-        p.row_bytes = type_bytes(matrix->type, n);
+        p.row_bytes = p.row_stride = type_bytes(matrix->type, n);
         copy_blocks(p, TO_ROWS, panel_format(matrix->type), first_row % PANEL_ROWS);
         for (size_t row = 0; row < n_rows; row++)
             type_info(matrix->type)

@@ -18,15 +18,12 @@ enum {
  * row's block goes to offset 32 n, beside its fellows.
  *
  * X(type, values in a block, what it unpacks to, bytes before its quads, bytes after them) */
-#define BLOCK_PANELS(X) DIRECT_PANELS(X) FIELD_PANELS(X) CODEBOOK_PANELS(X)
+#define BLOCK_PANELS(X) FIELD_PANELS(X) CODEBOOK_PANELS(X)
 
-/* These are so cheap to read that a few tokens multiply them without unpacking. */
-#define DIRECT_PANELS(X)              \
-    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0) \
-    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0)
-
-/* The others whose codes are bit fields. */
+/* The formats whose codes are bit fields. */
 #define FIELD_PANELS(X)                  \
+    X(Q8_0, QUANT_BLOCK, BYTES, 2, 0)    \
+    X(Q4_0, QUANT_BLOCK, NIBBLES, 2, 0)  \
     X(Q4_1, QUANT_BLOCK, CODES4, 4, 0)   \
     X(Q5_0, QUANT_BLOCK, CODES5, 2, 0)   \
     X(Q5_1, QUANT_BLOCK, CODES5, 4, 0)   \
@@ -113,6 +110,11 @@ static inline bool panel_is_float(PanelFormat format)
     return format <= PANEL_SCALED_BYTES;
 }
 
+static inline bool panel_has_codebook(PanelFormat format)
+{
+    return format >= PANEL_IQ1_S && format < PANEL_BYTES;
+}
+
 static inline bool panel_is_unpacked(PanelFormat format)
 {
     return format >= PANEL_BYTES;
@@ -131,6 +133,9 @@ size_t packed_bytes(const Weight *matrix);
 
 /* Packs up to 32 dense rows into their panel. The lanes of rows that it lacks stay as they are. */
 void pack_panel(const Weight *matrix, size_t first_row, size_t n_rows, const uint8_t *rows);
+
+/* The same for some columns of longer rows, into a matrix that is one panel of just those. */
+void pack_piece(const Weight *piece, size_t n_rows, const uint8_t *rows, size_t row_stride);
 
 /* Decodes rows, so that a tied embedding needs no second copy. Whole panels are fastest. */
 void unpack_rows(float *out, const Weight *matrix, size_t first_row, size_t n_rows);

@@ -12,6 +12,7 @@ enum {
     /* The columns that are unpacked at a time: 12 to 20 kB. */
     FLOAT_COLUMNS = 128,
     CODE_COLUMNS = 512,
+    MAPPED_TOKENS = 2, /* The most that go through mapped rows one by one. */
 };
 
 static size_t panel_stride(const Weight *matrix)
@@ -19,32 +20,38 @@ static size_t panel_stride(const Weight *matrix)
     return panel_bytes(panel_format(matrix->type), matrix->columns);
 }
 
+static size_t activation_bytes(const Product *p, size_t columns)
+{
+    return p->blocks ? columns / QUANT_BLOCK * sizeof(ActivationBlock) : columns * sizeof(float);
+}
+
 /* The rows of a product, in a matrix with a scale for each of its blocks; or else a NULL matrix.
  * Such scales multiply the weights, so the sums are those of the same values in F32. */
 typedef struct ScaledRows {
     const Weight *matrix;
-    size_t first;
+    size_t first, first_column;
 } ScaledRows;
 
 /* Gets the scales at `column` of the panel at `row`. Returns the column at which they end. */
 static size_t gather_scales(float scales[PANEL_ROWS], ScaledRows s, size_t row, size_t column)
 {
     const Weight *m = s.matrix;
-    size_t block = column / m->scales.columns, last = m->rows - 1 - (s.first + row);
+    size_t block = (s.first_column + column) / m->scales.columns,
+           last = m->rows - 1 - (s.first + row);
     size_t step = m->scales.rows == 1 ? scales_in_row(m) : 0;
     const float *first = row_scales(m, s.first + row) + block;
     for (size_t i = 0; i < PANEL_ROWS; i++)
         scales[i] = first[min_size(i, last) * step];
-    return min_size((block + 1) * m->scales.columns, m->columns);
+    return (block + 1) * m->scales.columns - s.first_column;
 }
 
 static void multiply_scaled(const Kernels *kernels, ScaledRows s, size_t row, Tile tile)
 {
     float scales[PANEL_ROWS];
     tile.scales = scales;
-    for (size_t column = 0; column < s.matrix->columns; column += tile.columns) {
-        tile.columns = gather_scales(scales, s, row, column) - column;
-        tile.accumulate = column > 0;
+    for (size_t column = 0, end = tile.columns; column < end; column += tile.columns) {
+        tile.columns = min_size(gather_scales(scales, s, row, column), end) - column;
+        tile.accumulate |= column > 0;
         kernels->multiply[PANEL_F8_E4M3](&tile);
         tile.panel += panel_bytes(PANEL_F8_E4M3, tile.columns);
         tile.x += tile.columns * sizeof(float);
@@ -61,17 +68,17 @@ static void scale_piece(const Kernels *kernels, ScaledRows s, size_t row, size_t
     }
 }
 
-static void multiply_directly(const Kernels *kernels, const Product *p, ScaledRows s, Tile tile)
+static void multiply_directly(const Kernels *kernels, const Product *p, ScaledRows s, Tile *tile)
 {
     for (size_t row = 0; row < p->width; row += PANEL_ROWS) {
         if (s.matrix)
-            multiply_scaled(kernels, s, row, tile);
+            multiply_scaled(kernels, s, row, *tile);
         else if (p->nonzeros)
-            kernels->multiply_sparse[panel_format(p->matrix->type)](&tile, p->nonzeros);
+            kernels->multiply_sparse[panel_format(p->matrix->type)](tile, p->nonzeros);
         else
-            kernels->multiply[panel_format(p->matrix->type)](&tile);
-        tile.panel += panel_stride(p->matrix);
-        tile.out += PANEL_ROWS;
+            kernels->multiply[panel_format(p->matrix->type)](tile);
+        tile->panel += panel_stride(p->matrix);
+        tile->out += PANEL_ROWS;
     }
 }
 
@@ -97,7 +104,7 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, ScaledRo
     for (size_t column = 0; column < p->matrix->columns; column += step) {
         const uint8_t *first = panels + panel_bytes(format, column);
         tile.columns = min_size(step, p->matrix->columns - column);
-        tile.accumulate = column > 0;
+        tile.accumulate |= column > 0;
         tile.upcoming_bytes = panel_bytes(format, tile.columns);
         /* The thread's next task most likely has the rows that follow. */
         const uint8_t *after = column + step < p->matrix->columns
@@ -105,7 +112,9 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, ScaledRo
                                    : panels + n_panels * stride;
         for (size_t i = 0; i < n_panels; i++) {
             const uint8_t *packed = first + i * stride;
-            tile.upcoming = i + 1 < n_panels ? packed + stride : after;
+            tile.upcoming = p->next_rows       ? p->next_rows + panel_bytes(format, column)
+                            : i + 1 < n_panels ? packed + stride
+                                               : after;
             tile.out = p->out.data + i * PANEL_ROWS;
             unpack(piece, panels + i * stride, column, column + tile.columns);
             if (s.matrix)
@@ -113,13 +122,12 @@ static void multiply_unpacked(const Kernels *kernels, const Product *p, ScaledRo
                             (float *)piece);
             kernels->multiply[unpacked](&tile);
         }
-        tile.x += p->blocks ? step / QUANT_BLOCK * sizeof(ActivationBlock) : step * sizeof(float);
+        tile.x += activation_bytes(p, step);
     }
 }
 
 static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows s, float *piece)
 {
-    PanelFormat format = panel_format(p->matrix->type);
     Tile tile = {
         .panel = (uint8_t *)p->matrix->data + p->first / PANEL_ROWS * panel_stride(p->matrix),
         .columns = p->matrix->columns,
@@ -128,7 +136,10 @@ static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows
         .n_tokens = p->n_tokens,
         .out = p->out.data,
         .out_stride = p->out.stride,
+        .accumulate = p->accumulate,
     };
+    PanelFormat format = panel_format(p->matrix->type);
+    tile.stream_offset = p->next_rows ? (uintptr_t)p->next_rows - (uintptr_t)tile.panel : 0;
     if (kernels->multiply_rounded[format])
         kernels->multiply_rounded[format](
             &(RoundedProduct){tile.panel,
@@ -138,31 +149,56 @@ static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows
                               {(float *)p->x, p->x_stride / sizeof(float)},
                               p->out,
                               p->n_tokens,
-                              piece});
+                              piece,
+                              p->accumulate});
     else if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
-        multiply_directly(kernels, p, s, tile);
+        multiply_directly(kernels, p, s, &tile);
     else
         multiply_unpacked(kernels, p, s, tile, (uint8_t *)piece);
 }
 
-size_t piece_floats(const Weight *matrix)
+/* One panel's rows of a matrix that stays in its file, packed into the L1 cache a piece at a time.
+ * While a kernel multiplies one piece, it prefetches as much of the next panel's rows. */
+static void multiply_in_pieces(const Kernels *kernels, const Product *p, ScaledRows s,
+                               const uint8_t *rows, float *piece)
 {
-    return PIECE_ROOM + (matrix->mapped ? panel_stride(matrix) / sizeof(float) : 0);
+    const Weight *matrix = p->matrix;
+    PanelFormat format = panel_format(matrix->type);
+    size_t step = panel_is_float(format) ? FLOAT_COLUMNS : CODE_COLUMNS,
+           stride = panel_stride(matrix);
+    Weight packed = {PANEL_ROWS, .type = matrix->type, .data = piece + PIECE_ROOM};
+    Product part = *p;
+    part.matrix = &packed;
+    part.first = 0;
+    for (; s.first_column < matrix->columns; s.first_column += step) {
+        size_t passed = panel_bytes(format, s.first_column);
+        packed.columns = min_size(step, matrix->columns - s.first_column);
+        part.x = (const uint8_t *)p->x + activation_bytes(p, s.first_column);
+        part.accumulate = s.first_column > 0;
+        part.next_rows = rows + stride + passed;
+        pack_piece(&packed, p->width, rows + passed / PANEL_ROWS, stride / PANEL_ROWS);
+        multiply_packed(kernels, &part, s, piece);
+    }
 }
 
-/* A matrix that stays in its file is packed a panel at a time, and so gives the same bits. */
 static void multiply_mapped(const Kernels *kernels, const Product *p, ScaledRows s, float *piece)
 {
-    Weight panel = {PANEL_ROWS, p->matrix->columns, p->matrix->type, .data = piece + PIECE_ROOM};
-    Product part = *p;
-    part.matrix = &panel;
-    part.first = 0;
-    const uint8_t *rows = (uint8_t *)p->matrix->data + p->first / PANEL_ROWS * panel_stride(&panel);
-    for (size_t row = 0; row < p->width; row += PANEL_ROWS, rows += panel_stride(&panel)) {
-        part.width = min_size(PANEL_ROWS, p->width - row);
-        part.out.data = p->out.data + row;
-        pack_panel(&panel, 0, part.width, rows);
-        multiply_packed(kernels, &part, (ScaledRows){s.matrix, s.first + row}, piece);
+    PanelFormat format = panel_format(p->matrix->type);
+    size_t stride = panel_stride(p->matrix);
+    bool has_kernel = p->blocks && p->n_tokens <= MAPPED_TOKENS && kernels->multiply_mapped[format];
+    const uint8_t *rows = (uint8_t *)p->matrix->data + p->first / PANEL_ROWS * stride;
+    for (size_t row = 0; row < p->width; row += PANEL_ROWS, rows += stride) {
+        if (has_kernel && row + PANEL_ROWS <= p->width) {
+            for (size_t t = 0; t < p->n_tokens; t++)
+                kernels->multiply_mapped[format](p->out.data + t * p->out.stride + row, rows,
+                                                 stride / PANEL_ROWS,
+                                                 (const uint8_t *)p->x + t * p->x_stride);
+            continue;
+        }
+        Product panel = *p;
+        panel.width = min_size(PANEL_ROWS, p->width - row);
+        panel.out.data += row;
+        multiply_in_pieces(kernels, &panel, (ScaledRows){s.matrix, s.first + row}, rows, piece);
     }
 }
 

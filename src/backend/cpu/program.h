@@ -12,8 +12,38 @@
 typedef struct Storage {
     size_t float_stride; /* In floats; 0 for none. */
     size_t block_stride; /* In bytes; 0 for none. */
+    size_t choice_bytes; /* For each row of chosen experts: room to sort the choices by expert. */
     bool sparse;         /* It comes from a squared ReLU. */
 } Storage;
+
+/* A row, and which of its chosen experts. */
+typedef struct Choice {
+    uint32_t row, part;
+} Choice;
+
+/* One expert's part in a step. */
+typedef struct ExpertWork {
+    size_t expert;
+    size_t first_choice, n_choices;
+    size_t first_task, task_width;
+} ExpertWork;
+
+/* What the program keeps for an op that multiplies. */
+typedef struct Multiplier {
+    const Op *gate;   /* If set, the op's tasks compute this one too, and give the product. */
+    ExpertWork *work; /* For experts: those that the running step uses. */
+    size_t n_work;
+} Multiplier;
+
+/* ahead.c's own. */
+typedef struct Lookahead {
+    Upcoming *starts;             /* [stages][threads]: where a stage's first tasks read. */
+    const Upcoming **next_starts; /* By stage: those of the next stage that has any, or NULL. */
+    bool has_mapped, reads_ahead;
+    uint64_t disk_reads; /* When the last step began. */
+    size_t next_dense;   /* The first op whose matrix has not been asked for. */
+    size_t dense_bytes;  /* Asked for, but not yet used. */
+} Lookahead;
 
 typedef struct CpuProgram CpuProgram;
 typedef struct TaskSet TaskSet;
@@ -33,8 +63,11 @@ struct CpuProgram {
     Program base;
     const Kernels *kernels;
     Pool *pool;
-    Storage *storage; /* By value. */
-    TaskSet *sets;    /* Of the running stage. */
+    Storage *storage;        /* By value. */
+    Multiplier *multipliers; /* By op. */
+    Lookahead lookahead;
+    Arena arena;   /* Holds the arrays of those two. */
+    TaskSet *sets; /* Of the running stage. */
     size_t n_sets;
     const Op *stage, *stage_end;
     uint8_t *scratch; /* scratch_bytes for each thread. */
@@ -45,6 +78,22 @@ struct CpuProgram {
 static inline void add_task_set(CpuProgram *program, TaskSet set)
 {
     program->sets[program->n_sets++] = set;
+}
+
+static inline Multiplier *multiplier_of(const CpuProgram *program, const Op *op)
+{
+    return &program->multipliers[op - program->base.plan->ops];
+}
+
+static inline const Op *gate_of(const CpuProgram *program, const Op *op)
+{
+    return multiplier_of(program, op)->gate;
+}
+
+/* Whether fuse_gates() has given an op's work to another. */
+static inline bool is_fused_away(const Op *op)
+{
+    return op->kind != OP_TAP && op->out[0] == NO_VALUE;
 }
 
 static inline const Rows *cpu_rows(const CpuProgram *program, const Op *op)
@@ -62,6 +111,12 @@ static inline ActivationBlock *cpu_blocks(const CpuProgram *program, Value x, si
     size_t n_rows = program->base.batch->rows[program->base.plan->values[x].rows].count;
     uint8_t *blocks = (uint8_t *)cpu_floats(program, x, n_rows);
     return (ActivationBlock *)(blocks + row * program->storage[x].block_stride);
+}
+
+static inline Choice *cpu_choices(const CpuProgram *program, Value chosen)
+{
+    size_t n_rows = program->base.batch->rows[program->base.plan->values[chosen].rows].count;
+    return (Choice *)cpu_blocks(program, chosen, n_rows);
 }
 
 static inline Strided cpu_strided(const CpuProgram *program, Value x, size_t row, size_t column)
@@ -104,6 +159,7 @@ static inline float *carve(Carving *from, size_t count)
 enum {
     PIECE_FLOATS = 5 << 10,       /* Room for a piece: some columns of a panel, unpacked. */
     PIECE_ROOM = ROUNDING_FLOATS, /* Room for that, or for the work of a RoundedProduct. */
+    MAPPED_FLOATS = 5 << 10,      /* Room for a piece of a mapped matrix, packed. */
     /* These keep a task's sums and its piece of the activations in the L2 cache. */
     TASK_TOKENS = 128,
     TASK_WIDTH = 8 * PANEL_ROWS,
@@ -119,14 +175,17 @@ typedef struct Product {
     size_t x_stride, n_tokens; /* The stride is in bytes. */
     Strided out;               /* With room for whole panels. */
     const Nonzeros *nonzeros;  /* Of a single token, or NULL. */
+    /* Only for a piece of a mapped matrix: whether it continues the sums in `out`, and the memory
+     * to prefetch meanwhile. */
+    bool accumulate;
+    const uint8_t *next_rows;
 } Product;
 
 /* Lists the columns in which a single token is not zero; `list` has room for all. Returns false if
  * the matrix has no sparse kernel, or if too few are zero for that kernel to be faster. */
 bool find_nonzeros(const Kernels *kernels, const Product *product, Nonzeros *list);
 
-/* The floats of `piece` that a matrix needs. */
-size_t piece_floats(const Weight *matrix);
+/* `piece` has PIECE_ROOM floats, and for a mapped matrix MAPPED_FLOATS more. */
 void multiply_product(const Kernels *kernels, const Product *product, float *piece);
 
 /* The rows that a task should take, when `n_tokens` meet each of `n_groups` such matrices. */
@@ -141,6 +200,15 @@ size_t chain_scratch(const Plan *plan, const Op *op);
 void matmul_tasks(CpuProgram *program, const Op *op);
 void experts_tasks(CpuProgram *program, const Op *op);
 size_t matmul_scratch(const Plan *plan, const Op *op);
+
+/* Fills Multiplier.gate, and changes the plan's values to match. No op moves. */
+gander_status fuse_gates(CpuProgram *program, Plan *plan, gander_error *err);
+
+/* Experts can quantise their results only if each part of them is whole blocks. */
+static inline bool multiplier_quantizes(const Op *op)
+{
+    return op->kind == OP_MATMUL || op->matmul.matrix->rows % QUANT_BLOCK == 0;
+}
 
 void attention_tasks(CpuProgram *program, const Op *op);
 size_t attention_scratch(const Plan *plan, const Op *op);
@@ -157,6 +225,13 @@ void cache_read_entry(const Device *device, const Cache *cache, const uint8_t *p
                       float *keys, float *values);
 void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
                        const float *keys, const float *values);
+
+/* ahead.c. The last three run as a step, a stage, and the tasks of some experts begin. */
+gander_status lookahead_begin(CpuProgram *program, gander_error *err);
+void lookahead_step(CpuProgram *program);
+void lookahead_stage(CpuProgram *program);
+void read_experts_ahead(const CpuProgram *program, const Op *op, const ExpertWork *work,
+                        size_t count);
 
 gander_status cpu_replay(const Replay *replay, gander_error *err);
 

@@ -8,6 +8,7 @@ static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot, si
                       void *scratch)
 {
     scan.state = slot + op->slot.first + head * scan.keys * scan.values;
+    scan.next_state = (uintptr_t)(scan.state + scan.keys * scan.values);
     scan.scratch = scratch;
     scan_run(k, op->recurrence.rule, &scan);
 }

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #if defined(__x86_64__)
@@ -150,6 +151,12 @@ size_t usable_memory(void)
     const char *line = strstr(read_setting("/proc/meminfo", text, sizeof text), key);
     size_t usable = line ? strtoull(line + strlen(key), NULL, 10) * 1024 : SIZE_MAX;
     return min_size(usable, cgroup_memory("/proc/self/cgroup", "/sys/fs/cgroup"));
+}
+
+uint64_t disk_reads(void)
+{
+    struct rusage usage;
+    return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)(usage.ru_inblock + usage.ru_majflt) : 0;
 }
 
 size_t usable_cores(void)

@@ -232,6 +232,15 @@ void file_release(const Mapping *mapping, const void *from, size_t size)
     madvise((uint8_t *)mapping->pages + start, end - start, MADV_DONTNEED);
 }
 
+void file_read_ahead(const void *from, size_t size)
+{
+    enum { REQUEST = 128 << 10 }; /* Linux cuts a request to the disk's limit, often just this. */
+    size_t lead = (uintptr_t)from % (size_t)sysconf(_SC_PAGESIZE);
+    uint8_t *pages = (uint8_t *)from - lead;
+    for (size_t at = 0; at < lead + size; at += REQUEST)
+        madvise(pages + at, min_size(REQUEST, lead + size - at), MADV_WILLNEED);
+}
+
 bool mapping_of_zeros(size_t size, Mapping *out)
 {
     void *pages = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

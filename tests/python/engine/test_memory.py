@@ -24,12 +24,21 @@ def test_weights_that_stay_in_the_file_give_the_same_bits(gander, tmp_path, name
     tokens = model.tokens(40)
     assert info(gander, path)["mapped_bytes"] == 0
     mapped = info(gander, path, "--weights", "file")
-    assert mapped["weight_bytes"] / 3 < mapped["mapped_bytes"] < mapped["weight_bytes"]
+    assert 0 < mapped["mapped_bytes"] < mapped["weight_bytes"]
     for options in (["--chunk", 1], ["--chunk", 40], ["--precision", "exact"], ["--device", "ref"]):
         want, got = (
             gander.trace(path, tokens, "--weights", where, *options) for where in ("memory", "file")
         )
         assert got["logits"].tobytes() == want["logits"].tobytes(), options
+
+
+def test_only_experts_and_the_embedding_stay_in_the_file_if_the_rest_fits(gander, tmp_path):
+    release = DeepSeekV3().release("hf")
+    sparse = [t for n, t in release.tensors.items() if ".experts." in n or "embed_tokens" in n]
+    assert len(sparse) > 1
+    # A matrix counts as whole panels of 32 rows.
+    padded = sum(-(-t.shape[-2] // 32) * 32 * t.size // t.shape[-2] * 4 for t in sparse)
+    assert info(gander, release.write(tmp_path), "--weights", "file")["mapped_bytes"] == padded
 
 
 def test_weights_that_change_type_cannot_stay_in_the_file(gander, tmp_path):
@@ -52,6 +61,23 @@ def test_a_model_larger_than_memory_stays_in_its_file(gander, tmp_path):
     assert info(gander, path, preexec_fn=limit)["mapped_bytes"] >= embedding.nbytes
     assert gander(*run, preexec_fn=limit).stdout == gander(*run).stdout
     assert "--weights file" in gander.fails(*run, "--weights", "memory", preexec_fn=limit)
+
+
+@pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="sanitizers use memory of their own")
+def test_dense_layers_larger_than_memory_are_copied_in_part(gander, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (64 << 20, 64 << 20))
+
+    config = tmp_path / "config.json"
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    config.write_text(json.dumps({"num_hidden_layers": 5, "vocab_size": 300, **sizes}))
+    path = tmp_path / "dense.gguf"
+    gander("dummy", "llama", "--config", config, "--type", "q8_0", "-o", path)
+    limited = info(gander, path, preexec_fn=limit)
+    assert limited["weight_bytes"] > 64 << 20
+    assert 16 << 20 < limited["weight_bytes"] - limited["mapped_bytes"] < 48 << 20
+    run = ("run", path, "--tokens", "1,2,3", "-n", 3, "--temperature", 0, "--json", "--threads", 1)
+    assert gander(*run, preexec_fn=limit).stdout == gander(*run).stdout
 
 
 @pytest.mark.parametrize("model", [Llama(), Qwen35(), DeepSeekV3(layers=1)], ids=type)

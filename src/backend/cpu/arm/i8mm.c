@@ -20,6 +20,8 @@ INLINE void pair_rows(Ints codes[BLOCK_QUADS])
 #include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/multiply.h"
 
+#include "backend/cpu/kernels/direct.h"
+
 #include "backend/cpu/kernels/codebooks.h"
 
 INLINE Ints low_halves(Ints a, Ints b)

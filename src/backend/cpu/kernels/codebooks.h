@@ -1,6 +1,5 @@
 /* IQ1, IQ2 and IQ3, whose codes come from codebooks. Each lane looks up its own row's entry, and
- * the entry's levels and signs then choose unsigned codes from a table of sixteen. A group takes so
- * many instructions that these kernels loop over a block's groups, which the others unroll. */
+ * the entry's levels and signs then choose unsigned codes from a table of sixteen. */
 #include "quant/codebooks.h"
 
 /* Eight columns of codes, which in most of these formats take one look-up. */
@@ -207,15 +206,6 @@ INLINE Scaling codebook_scaling(PanelFormat format, Group g, int part)
     return (Scaling){step, step * zero / (float)middle_code(format)};
 }
 
-/* Prefetches a group's share of its block. Shares may overlap. */
-INLINE void stream_group(PanelFormat format, Group g)
-{
-    size_t share = panel_traits[format].block_bytes / (SUPER_BLOCK / QUANT_BLOCK);
-    UNROLL
-    for (size_t at = 0; at < share; at += 2 * CACHE_LINE)
-        stream_two_lines(g.block + g.index * share + at);
-}
-
 /* The exact sums of one token over part `part` of a group. */
 INLINE Ints sum_entries(PanelFormat format, const Indices *indices, Group g, int part,
                         const ActivationBlock *x)
@@ -244,7 +234,7 @@ INLINE void multiply_entries(const Tile *tile, PanelFormat format)
     const ActivationBlock *x = token_block(tile->x, 0, 0);
     for (size_t column = 0; column < tile->columns; column += QUANT_BLOCK, x++) {
         Group g = group_at(format, tile->panel, column, 0);
-        stream_group(format, g);
+        stream_group(format, (uintptr_t)g.block + tile->stream_offset, g.index);
         Indices indices;
         find_indices(&indices, format, g, PANEL_VECTORS);
         UNROLL

@@ -9,13 +9,16 @@
 #define DEFINE_PRODUCT(kernel, format) \
     static void multiply_##format(const Tile *tile) { kernel(tile, PANEL_##format); }
 #define DEFINE_MULTIPLY(format, ...) DEFINE_PRODUCT(multiply, format)
-#define DEFINE_TOKEN(format, ...) DEFINE_PRODUCT(multiply_token, format)
+#define DEFINE_BLOCKS(format, ...) DEFINE_PRODUCT(multiply_blocks, format)
 #define DEFINE_ENTRIES(format, ...) DEFINE_PRODUCT(multiply_entries, format)
 #define DEFINE_SPARSE(format, ...) \
     static void sparse_##format(const Tile *tile, const Nonzeros *list) \
     { multiply_sparse(tile, list, PANEL_##format); }
 #define DEFINE_ACROSS(format, ...) \
     static void across_##format(const Across *across) { multiply_across(across, PANEL_##format); }
+#define DEFINE_MAPPED(format, ...) \
+    static void mapped_##format(float *out, const uint8_t *rows, size_t stride, const void *x) \
+    { multiply_mapped(out, rows, stride, x, PANEL_##format); }
 #define DEFINE_UNPACK(name, kernel, format) \
     static void name##_##format(uint8_t *out, const uint8_t *panel, size_t first, size_t end) \
     { kernel(out, panel, first, end, PANEL_##format); }
@@ -25,10 +28,7 @@
 #define DEFINE_ENTRY_CODES(format, ...) DEFINE_UNPACK(unpack_codes, unpack_entry_codes, format)
 
 /* One of those for every format of BLOCK_PANELS. */
-#define DEFINE_BLOCK_MULTIPLIES \
-    DIRECT_PANELS(DEFINE_MULTIPLY) FIELD_PANELS(DEFINE_TOKEN) CODEBOOK_PANELS(DEFINE_ENTRIES)
-#define DEFINE_BLOCK_FLOATS \
-    DIRECT_PANELS(DEFINE_FLOATS) FIELD_PANELS(DEFINE_FLOATS) CODEBOOK_PANELS(DEFINE_ENTRY_FLOATS)
-#define DEFINE_BLOCK_CODES \
-    DIRECT_PANELS(DEFINE_CODES) FIELD_PANELS(DEFINE_CODES) CODEBOOK_PANELS(DEFINE_ENTRY_CODES)
+#define DEFINE_BLOCK_MULTIPLIES FIELD_PANELS(DEFINE_BLOCKS) CODEBOOK_PANELS(DEFINE_ENTRIES)
+#define DEFINE_BLOCK_FLOATS FIELD_PANELS(DEFINE_FLOATS) CODEBOOK_PANELS(DEFINE_ENTRY_FLOATS)
+#define DEFINE_BLOCK_CODES FIELD_PANELS(DEFINE_CODES) CODEBOOK_PANELS(DEFINE_ENTRY_CODES)
 /* clang-format on */

@@ -58,6 +58,16 @@ INLINE Group vectors_on(Group g, int count)
     return g;
 }
 
+/* Moves a group's quads on, by a number of the file's bytes that depends on its index. If that is
+ * not a constant, the compiler must not add it to each quad's offset instead. */
+INLINE Group bytes_on(Group g, size_t count)
+{
+    g.quads += count * PANEL_ROWS;
+    if (!__builtin_constant_p(count))
+        __asm__("" : "+r"(g.quads));
+    return g;
+}
+
 #define AT(type, field) offsetof(Block##type, field)
 
 /* These take offsets within the file's block. */
@@ -91,8 +101,10 @@ INLINE Ints bits_at(Group g, size_t array, int index, int first, int count)
 INLINE Bits planes_at(Group g, size_t offset, int first, int count, int to)
 {
     Bits bytes = quad_at(g, offset);
-    return (first >= to ? bytes >> (first - to) : bytes << (to - first)) &
-           ((1u << count) - 1) * (0x01010101u << to);
+    uint32_t mask = ((1u << count) - 1) * 0x01010101u;
+    if (!__builtin_constant_p(first)) /* One more shift costs less than a branch. */
+        return (bytes >> first & mask) << to;
+    return (first >= to ? bytes >> (first - to) : bytes << (to - first)) & mask << to;
 }
 
 INLINE Bits nibbles_at(Group g, size_t array, int quad)
@@ -116,7 +128,7 @@ INLINE Bits fifth_bits_at(Group g, size_t array, int quad)
 /* The K family's arrays of `count` bits to a code. */
 INLINE Bits k_planes_at(Group g, size_t array, int quad, int count, int to)
 {
-    int planes = 8 / count;
-    return planes_at(g, array + g.index / planes * QUANT_BLOCK + quad * QUAD,
-                     g.index % planes * count, count, to);
+    unsigned planes = 8 / count, index = g.index;
+    return planes_at(bytes_on(g, index / planes * QUANT_BLOCK), array + quad * QUAD,
+                     (int)(index % planes) * count, count, to);
 }

@@ -54,25 +54,28 @@ INLINE Ints load_codes(PanelFormat format, Group g, int quad)
         return (Ints)(k_planes_at(g, AT(Q5_K, codes), quad, 4, 0) |
                       k_planes_at(g, AT(Q5_K, high), quad, 1, 4));
     case PANEL_Q6_K: {
-        size_t low = AT(Q6_K, codes) + (g.index / 4 * 2 + g.index % 2) * QUANT_BLOCK + quad * QUAD;
-        return (Ints)(planes_at(g, low, g.index / 2 % 2 * 4, 4, 0) |
+        Group low = bytes_on(g, ((g.index & 4) / 2 + (g.index & 1)) * QUANT_BLOCK);
+        return (Ints)(planes_at(low, AT(Q6_K, codes) + quad * QUAD, (g.index & 2) * 2, 4, 0) |
                       k_planes_at(g, AT(Q6_K, high), quad, 2, 4));
     }
     case PANEL_IQ4_NL:
         return look_up(IQ4_LEVELS, 0, nibbles_at(g, AT(IQ4_NL, codes), quad));
     case PANEL_IQ4_XS:
-        return look_up(IQ4_LEVELS, 0,
-                       nibbles_at(g, AT(IQ4_XS, codes) + g.index * QUANT_BLOCK / 2, quad));
+        return look_up(
+            IQ4_LEVELS, 0,
+            nibbles_at(bytes_on(g, g.index * (QUANT_BLOCK / 2)), AT(IQ4_XS, codes), quad));
     case PANEL_MXFP4:
         return look_up(FP4_DOUBLED, FP4_OFFSET, nibbles_at(g, AT(MXFP4, codes), quad));
     case PANEL_NVFP4: {
-        size_t at = AT(NVFP4, codes) + (g.index * 4 + quad / 4 * 2 + quad % 2) * QUAD;
+        size_t at = AT(NVFP4, codes) + (quad / 4 * 2 + quad % 2) * QUAD;
+        g = bytes_on(g, g.index * (QUANT_BLOCK / 2));
         return look_up(FP4_DOUBLED, FP4_OFFSET, planes_at(g, at, quad / 2 % 2 * 4, 4, 0));
     }
     case PANEL_Q1_0:
         return (Ints)spread_bits(quad_at(g, AT(Q1_0, codes) + g.index * QUAD), quad * QUAD, 0);
     case PANEL_Q2_0:
-        return (Ints)spread_pairs(bytes_from(g, AT(Q2_0, codes) + g.index * BLOCK_QUADS, quad));
+        return (Ints)spread_pairs(
+            bytes_from(bytes_on(g, g.index * BLOCK_QUADS), AT(Q2_0, codes), quad));
     case PANEL_TQ1_0:
         return (Ints)ternary_digits(g, quad);
     case PANEL_TQ2_0:

@@ -1,5 +1,6 @@
-/* Panels times tokens. The including file defines the register tiles: FLOAT_VECTORS of rows by
- * FLOAT_TOKENS, and INT_VECTORS by INT_TOKENS. A lone token takes the whole panel at once.
+/* Panels of floats or of unpacked codes, times tokens. The including file defines the register
+ * tiles: FLOAT_VECTORS of rows by FLOAT_TOKENS, and INT_VECTORS by INT_TOKENS. A lone token takes
+ * the whole panel at once.
  *
  * Formats and shapes are constant arguments of inlined functions, so each use compiles to a loop
  * of its own, with its accumulators in registers. */
@@ -34,17 +35,6 @@ INLINE const ActivationBlock *token_block(const uint8_t *x, size_t x_stride, int
     return (const ActivationBlock *)(x + token * x_stride);
 }
 
-/* A block's prefetches, spread evenly over its quads. */
-INLINE void stream_share(PanelFormat format, const uint8_t *block, int step)
-{
-    size_t steps = panel_traits[format].block_values / QUAD;
-    size_t pairs = divide_up(panel_traits[format].block_bytes, 2 * CACHE_LINE);
-    UNROLL
-    for (size_t i = 0; i < 2; i++) /* No format has more than two pairs to a quad. */
-        if (step * pairs / steps + i < (step + 1) * pairs / steps)
-            stream_two_lines(block + (step * pairs / steps + i) * 2 * CACHE_LINE);
-}
-
 /* Adds `count` quads' products to the exact `sums`. */
 INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int count, bool fresh,
                       const uint8_t *x, size_t x_stride, int vectors, int tokens)
@@ -56,12 +46,10 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
     for (int step = 0; step < count; step++) {
         /* Where it can, this takes both nibbles of a byte in turn. */
         int quad = count < BLOCK_QUADS ? first + step : step / 2 + step % 2 * (BLOCK_QUADS / 2);
-        if (!panel_is_unpacked(format))
-            stream_share(format, g.block, g.index * BLOCK_QUADS + first + step);
         UNROLL
         for (int v = 0; v < vectors; v++) {
             weights[v] = load_quad(format, vectors_on(g, v), quad);
-            KEEP_IN_REGISTER(weights[v]);
+            FINISH_HERE(weights[v]);
         }
         UNROLL
         for (int t = 0; t < tokens; t++) {
@@ -71,7 +59,7 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
                 Ints so_far = step ? running[t][v] : splat_int(0);
                 running[t][v] = dot_quad(so_far, weights[v], in, quad, kind);
                 /* Otherwise the compiler regroups the sums, and spills them. */
-                KEEP_IN_REGISTER(running[t][v]);
+                FINISH_HERE(running[t][v]);
             }
         }
     }
@@ -80,6 +68,47 @@ INLINE void add_quads(Sums sums, PanelFormat format, Group g, int first, int cou
         UNROLL
         for (int v = 0; v < vectors; v++)
             sums[t][v] = dot_end(running[t][v], kind) + (fresh ? splat_int(0) : sums[t][v]);
+    }
+}
+
+/* The same for a run of two quads. Holding both lets each token finish its run at once, so the runs
+ * need no registers beside the sums. */
+INLINE void add_two_quads(Sums sums, PanelFormat format, Group g, int first, bool fresh,
+                          const uint8_t *x, size_t x_stride, int vectors, int tokens)
+{
+    PanelFormat kind = panel_traits[format].unpacked;
+    Ints weights[2][PANEL_VECTORS];
+    UNROLL
+    for (int i = 0; i < 2 * vectors; i++) {
+        weights[i % 2][i / 2] = load_quad(format, vectors_on(g, i / 2), first + i % 2);
+        FINISH_HERE(weights[i % 2][i / 2]);
+    }
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        const ActivationBlock *in = token_block(x, x_stride, t);
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            Ints running = dot_quad(splat_int(0), weights[0][v], in, first, kind);
+            running = dot_quad(running, weights[1][v], in, first + 1, kind);
+            sums[t][v] = dot_end(running, kind) + (fresh ? splat_int(0) : sums[t][v]);
+            FINISH_HERE(sums[t][v]);
+        }
+    }
+}
+
+/* The exact sums of one part of a group. */
+INLINE void sum_part(Sums sums, PanelFormat format, Group g, int part, const uint8_t *x,
+                     size_t x_stride, int vectors, int tokens)
+{
+    int quads = BLOCK_QUADS / group_parts(format), run = dot_run(panel_traits[format].unpacked);
+    run = run < quads ? run : quads;
+    UNROLL
+    for (int quad = 0; quad < quads; quad += run) {
+        int first = part * quads + quad;
+        if (run == 2 && vectors <= 2)
+            add_two_quads(sums, format, g, first, quad == 0, x, x_stride, vectors, tokens);
+        else
+            add_quads(sums, format, g, first, run, quad == 0, x, x_stride, vectors, tokens);
     }
 }
 
@@ -130,16 +159,12 @@ INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t 
         return;
     }
 #endif
-    int part_quads = BLOCK_QUADS / group_parts(format),
-        run = dot_run(panel_traits[format].unpacked);
-    run = run < part_quads ? run : part_quads;
-    Sums sums;
+    int parts = group_parts(format);
     UNROLL
-    for (int quad = 0; quad < BLOCK_QUADS; quad += run) {
-        add_quads(sums, format, g, quad, run, quad % part_quads == 0, x, x_stride, vectors, tokens);
-        if ((quad + run) % part_quads == 0)
-            add_scaled_sums(totals, sums, format, g, quad / part_quads, x, x_stride, vectors,
-                            tokens);
+    for (int part = 0; part < parts; part++) {
+        Sums sums;
+        sum_part(sums, format, g, part, x, x_stride, vectors, tokens);
+        add_scaled_sums(totals, sums, format, g, part, x, x_stride, vectors, tokens);
     }
 }
 
@@ -157,6 +182,7 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
     size_t x_stride = tile->x_stride, out_stride = tile->out_stride;
     const uint8_t *x = tile->x + first_token * x_stride, *weights = tile->panel;
     const uint8_t *upcoming = tile->upcoming;
+    uintptr_t stream_offset = tile->stream_offset;
     size_t step = format == PANEL_BYTES ? OWN_GROUP_BYTES : panel_traits[format].block_bytes;
     const uint8_t *end = weights + tile->columns / panel_traits[format].block_values * step;
     float *out = tile->out + first_token * out_stride + first_vector * LANES;
@@ -173,26 +199,24 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
         gains[v] =
             E4M3_GAIN * (tile->scales ? load(tile->scales + (first_vector + v) * LANES) : splat(1));
 
-    int groups = (int)(panel_traits[format].block_values / QUANT_BLOCK);
     for (; weights < end; weights += step) {
         if (panel_is_float(format)) {
             if (tokens == 1 && format == PANEL_F32)
-                stream_two_lines(weights);
+                stream_two_lines((uintptr_t)weights + stream_offset);
             else if (tokens == 1)
-                stream_line(weights);
+                stream_line((uintptr_t)weights + stream_offset);
             else if (format != PANEL_F32) /* Otherwise it was probably just unpacked. */
-                prefetch(weights, PREFETCH_AHEAD, step);
+                prefetch(weights, stream_offset + PREFETCH_AHEAD, step);
             add_column(totals, format, weights, gains, first_vector, x, x_stride, vectors, tokens);
             x += sizeof(float);
+            continue;
         }
-        if (panel_is_unpacked(format) && trickle) {
+        if (trickle) {
             prefetch(upcoming, trickle->fetched, TRICKLE_LINES * CACHE_LINE);
             trickle->fetched += trickle->step;
         }
-        UNROLL_GROUPS
-        for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock))
-            add_group(totals, format, group_of(weights, index, first_vector), x, x_stride, vectors,
-                      tokens);
+        add_group(totals, format, group_of(weights, 0, first_vector), x, x_stride, vectors, tokens);
+        x += sizeof(ActivationBlock);
     }
     UNROLL
     for (int t = 0; t < tokens; t++) {
@@ -229,16 +253,17 @@ INLINE void multiply_group(const Tile *tile, Trickle *trickle, PanelFormat forma
     }
 }
 
-INLINE void multiply_token(const Tile *tile, PanelFormat format)
+/* The last two tiles share what is left: 9 tokens go as 4, 3 and 2, and never 1. */
+INLINE size_t next_tile_tokens(size_t left, size_t most)
 {
-    multiply_strip(tile, NULL, format, 0, 0, PANEL_VECTORS, 1);
+    return left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
 }
 
 INLINE void multiply(const Tile *tile, PanelFormat format)
 {
     size_t most = (size_t)most_tokens(format);
     if (tile->n_tokens == 1) {
-        multiply_token(tile, format);
+        multiply_strip(tile, NULL, format, 0, 0, PANEL_VECTORS, 1);
         return;
     }
     size_t n_groups = divide_up(tile->n_tokens, most),
@@ -252,9 +277,7 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
              trickle.fetched += CACHE_LINE)
             /* What the gradual prefetches will not reach. */
             prefetch(tile->upcoming, trickle.fetched, 1);
-        /* The last two groups share what is left: 9 tokens go as 4, 3 and 2, and never 1. */
-        size_t left = tile->n_tokens - first;
-        size_t count = left >= 2 * most ? most : left > most ? (left + 1) / 2 : left;
+        size_t count = next_tile_tokens(tile->n_tokens - first, most);
         multiply_group(tile, &trickle, format, first, (int)count);
         first += count;
     }

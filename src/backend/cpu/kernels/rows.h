@@ -215,7 +215,7 @@ static float softmax_page(Softmax *running, float *scores, size_t visible)
         store(scores + i, shares);
         total += shares;
     }
-    float shrink = exponential(splat(running->highest - peak))[0];
+    float fall = running->highest - peak, shrink = fall == 0 ? 1 : exponential(splat(fall))[0];
     *running = (Softmax){peak, running->total * shrink + sum_lanes(total)};
     return shrink;
 }

@@ -91,10 +91,21 @@ INLINE bool erases(RecurrenceRule rule)
     return rule & (RULE_ERASE_KEY | RULE_ERASE_DELTA);
 }
 
+/* A thread's next task is most likely the next head, whose state is cold. recall() prefetches the
+ * first quarter of it, and the first token's pass the rest, so that memory is never idle. */
+typedef enum Pass { ONLY_TOKEN, FIRST_TOKEN, LATER_TOKEN } Pass;
+
+INLINE size_t state_bytes(const Scan *s)
+{
+    return s->keys * s->values * sizeof(float);
+}
+
 /* One pass over a strip updates it, reads the output, and gathers what the next token erases. */
-INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_t token,
+INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_t token, Pass pass,
                        Strided strip, size_t channel, size_t width, int vectors)
 {
+    size_t step = vectors * sizeof(Floats) / 4 * 3;
+    uintptr_t ahead = s->next_state + (state_bytes(s) + 3 * channel * s->keys * sizeof(float)) / 4;
     size_t keys = s->keys, in_block = (token - b->first) * (rule & RULE_DECAY_PER_HEAD ? 1 : keys);
     const float *r = row_of(s->r, token), *k = row_of(s->k, token);
     const float *decays = b->decay + in_block, *removal = b->removal + in_block;
@@ -112,6 +123,8 @@ INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_
     }
     float *row = strip.data;
     for (size_t j = 0; j < keys; j++, row += strip.stride) {
+        if (pass != LATER_TOKEN)
+            prefetch(NULL, ahead + j * step, step);
         decay = rule & RULE_DECAY_PER_HEAD ? decay : splat(decays[j]);
         Floats key = splat(k[j]), query = splat(r[j]), erase_key = splat(next_key[j]);
         Floats removed = splat(rule & RULE_ERASE_KEY ? removal[j] : 0);
@@ -128,7 +141,7 @@ INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_
     UNROLL
     for (int i = 0; i < vectors; i++) {
         store_at(row_of(s->out, token) + channel, i * LANES, width, y[i]);
-        if (erases(rule))
+        if (erases(rule) && pass != ONLY_TOKEN)
             store_at(b->recalled + channel, i * LANES, width, next[i]);
     }
 }
@@ -159,26 +172,49 @@ INLINE void scan_strip(const Scan *s, RecurrenceRule rule, const Block *b, size_
                 prefetch(row_of(operands[i], token + SCAN_TOKENS), channel * sizeof(float),
                          (size_t)vectors * sizeof(Floats));
         }
-        scan_token(s, rule, b, token, strip, channel, width, vectors);
+        if (token > 0 || vectors == 1)
+            scan_token(s, rule, b, token, LATER_TOKEN, strip, channel, width, vectors);
+        else if (s->n_tokens > 1)
+            scan_token(s, rule, b, token, FIRST_TOKEN, strip, channel, width, vectors);
+        else
+            scan_token(s, rule, b, token, ONLY_TOKEN, strip, channel, width, vectors);
     }
     if (copied)
         copy_strip(home, strip, s->keys, width);
 }
 
-/* Sums in the order of scan_token(), but walks the state, which is cold, from front to back. */
-static void recall(float *recalled, const Scan *s, const float *erase_key)
+enum { RECALL_ROWS = 4 };
+
+INLINE void recall_rows(float *recalled, const Scan *s, const float *erase_key, size_t first,
+                        int count)
 {
     size_t n = s->values;
-    memset(recalled, 0, n * sizeof *recalled);
-    for (size_t j = 0; j < s->keys; j++) {
-        const float *row = s->state + j * n;
-        Floats key = splat(erase_key[j]);
-        for (size_t i = 0; i < n; i += LANES) {
-            prefetch(row + i, PREFETCH_AHEAD, 1);
-            store_at(recalled, i, n,
-                     multiply_add(load_at(row, i, n), key, load_at(recalled, i, n)));
-        }
+    const float *rows = s->state + first * n;
+    uintptr_t ahead = s->next_state + first * n * sizeof(float) / 4;
+    Floats keys[RECALL_ROWS];
+    UNROLL
+    for (int j = 0; j < count; j++)
+        keys[j] = splat(erase_key[first + j]);
+    for (size_t i = 0; i < n; i += LANES) {
+        prefetch(rows + i * count, 2 * PREFETCH_AHEAD, count * sizeof(Floats));
+        prefetch(NULL, ahead + i * count * sizeof(float) / 4, 1);
+        Floats sum = load_at(recalled, i, n);
+        UNROLL
+        for (int j = 0; j < count; j++)
+            sum = multiply_add(load_at(rows + j * n, i, n), keys[j], sum);
+        store_at(recalled, i, n, sum);
     }
+}
+
+/* Sums in the order of scan_token(), but walks the state, which may be cold, from front to back. */
+static void recall(float *recalled, const Scan *s, const float *erase_key)
+{
+    memset(recalled, 0, s->values * sizeof *recalled);
+    size_t j = 0;
+    for (; j + RECALL_ROWS <= s->keys; j += RECALL_ROWS)
+        recall_rows(recalled, s, erase_key, j, RECALL_ROWS);
+    for (; j < s->keys; j++)
+        recall_rows(recalled, s, erase_key, j, 1);
 }
 
 INLINE void prepare_block(const Scan *s, RecurrenceRule rule, const Block *b)

@@ -3,10 +3,13 @@
 #include "backend/cpu/kernels/formats.h"
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
+
+#include "backend/cpu/kernels/direct.h"
 #include "backend/cpu/kernels/rows.h"
 
 #include "backend/cpu/kernels/across.h"
 #include "backend/cpu/kernels/codebooks.h"
+#include "backend/cpu/kernels/mapped.h"
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/sparse.h"
 
@@ -14,6 +17,9 @@
 FLOAT_PANELS(DEFINE_MULTIPLY) DEFINE_BLOCK_MULTIPLIES UNPACKED_PANELS(DEFINE_MULTIPLY)
 FLOAT_PANELS(DEFINE_FLOATS) DEFINE_BLOCK_FLOATS
 DEFINE_BLOCK_CODES
+#ifndef BOUND_BY_ARITHMETIC
+FIELD_PANELS(DEFINE_MAPPED)
+#endif
 SPARSE_PANELS(DEFINE_SPARSE)
 DEFINE_ACROSS(F32, ) DEFINE_ACROSS(F16, ) DEFINE_ACROSS(SCALED_BYTES, )
 
@@ -21,11 +27,15 @@ DEFINE_ACROSS(F32, ) DEFINE_ACROSS(F16, ) DEFINE_ACROSS(SCALED_BYTES, )
 #define SPARSE(format, ...) [PANEL_##format] = sparse_##format,
 #define ACROSS(format) [PANEL_##format] = across_##format
 #define FLOATS(format, ...) [PANEL_##format] = unpack_floats_##format,
+#define MAPPED(format, ...) [PANEL_##format] = mapped_##format,
 #define CODES(format, ...) [PANEL_##format] = unpack_codes_##format,
 
 const Kernels KERNELS = {
     .multiply = {FLOAT_PANELS(MULTIPLY) BLOCK_PANELS(MULTIPLY) UNPACKED_PANELS(MULTIPLY)},
     .multiply_sparse = {SPARSE_PANELS(SPARSE)},
+#ifndef BOUND_BY_ARITHMETIC
+    .multiply_mapped = {FIELD_PANELS(MAPPED)},
+#endif
     .multiply_across = {ACROSS(F32), ACROSS(F16), ACROSS(SCALED_BYTES)},
     .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
     .unpack_codes = {BLOCK_PANELS(CODES)},

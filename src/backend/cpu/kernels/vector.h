@@ -27,13 +27,16 @@
 
 /* Makes the compiler finish a vector here, and forget what it knows of it. */
 #if defined(__AVX512F__) || (defined(__x86_64__) && LANES <= 8)
-#define IN_REGISTER "+v"
+#define VECTOR_OPERAND "v"
 #elif defined(__aarch64__)
-#define IN_REGISTER "+w"
+#define VECTOR_OPERAND "w"
 #else
-#define IN_REGISTER "+m"
+#define VECTOR_OPERAND "m"
 #endif
-#define KEEP_IN_REGISTER(x) __asm__ volatile("" : IN_REGISTER(x))
+#define KEEP_IN_REGISTER(x) __asm__ volatile("" : "+" VECTOR_OPERAND(x))
+
+/* The same without forgetting, which GCC often pays for with a copy of the register. */
+#define FINISH_HERE(x) __asm__ volatile("" : : VECTOR_OPERAND(x))
 
 typedef float Floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t Ints __attribute__((vector_size(LANES * 4)));
@@ -123,7 +126,7 @@ INLINE Floats choose(Ints mask, Floats yes, Floats no)
 INLINE Bits times(Bits x, uint32_t factor)
 {
     Bits factors = factor + (Bits){0};
-    __asm__("" : IN_REGISTER(factors));
+    __asm__("" : "+" VECTOR_OPERAND(factors));
     return x * factors;
 }
 
@@ -144,22 +147,20 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
  * faster than one, so a region further on is fetched as two halves side by side: line 2 i of the
  * reader's own region stands for line i of the first half, and line 2 i + 1 for that of the second.
  */
-enum { STREAM_REGION = 16 << 10 };
+enum { STREAM_REGION = 32 << 10 };
 
-INLINE uintptr_t first_half_line(const void *at)
+INLINE uintptr_t first_half_line(uintptr_t at)
 {
-    uintptr_t ahead = (uintptr_t)at + STREAM_REGION;
+    uintptr_t ahead = at + STREAM_REGION;
     return ahead / STREAM_REGION * STREAM_REGION | ahead % STREAM_REGION / 2;
 }
 
-INLINE void stream_line(const void *at)
+INLINE void stream_line(uintptr_t at)
 {
-    prefetch(NULL,
-             first_half_line(at) | ((uintptr_t)at & CACHE_LINE) * (STREAM_REGION / 2 / CACHE_LINE),
-             1);
+    prefetch(NULL, first_half_line(at) | (at & CACHE_LINE) * (STREAM_REGION / 2 / CACHE_LINE), 1);
 }
 
-INLINE void stream_two_lines(const void *at)
+INLINE void stream_two_lines(uintptr_t at)
 {
     uintptr_t line = first_half_line(at);
     prefetch(NULL, line, 1);

@@ -44,7 +44,7 @@ INLINE void add_own_group(Totals totals, Group g, const uint8_t *x, size_t x_str
                 Ints flipped = codes ^ (Ints)quad_at(rows, (3 + 2 * quad) * QUAD);
                 sums[t][v] = dot_bare(quad ? sums[t][v] : (Ints)quad_at(rows, QUAD), magnitudes,
                                       flipped, PANEL_BYTES);
-                KEEP_IN_REGISTER(sums[t][v]);
+                FINISH_HERE(sums[t][v]);
             }
         }
     }

@@ -20,14 +20,18 @@ static const char *instructions(PanelFormat format)
 #include "backend/cpu/kernels/limits.h"
 #include "backend/cpu/kernels/multiply.h"
 
+#include "backend/cpu/kernels/direct.h"
+
 #include "backend/cpu/kernels/codebooks.h"
+#include "backend/cpu/kernels/mapped.h"
 #include "backend/cpu/kernels/sparse.h"
 
 /* clang-format off */
 DEFINE_BLOCK_MULTIPLIES UNPACKED_PANELS(DEFINE_MULTIPLY) DEFINE_BLOCK_CODES
-DEFINE_SPARSE(Q8_0, )
+FIELD_PANELS(DEFINE_MAPPED) DEFINE_SPARSE(Q8_0, )
 
 #define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
+#define SET_MAPPED(format, ...) kernels->multiply_mapped[PANEL_##format] = mapped_##format;
 /* Only bytes unpack differently here. */
 #define SET_CODES(format, values, unpacked, ...) \
     if (PANEL_##unpacked == PANEL_BYTES) \
@@ -37,6 +41,7 @@ void extend_avxvnni(Kernels *kernels)
 {
     *kernels = kernels_avx2;
     BLOCK_PANELS(SET_MULTIPLY) UNPACKED_PANELS(SET_MULTIPLY) BLOCK_PANELS(SET_CODES)
+    FIELD_PANELS(SET_MAPPED)
     kernels->multiply_sparse[PANEL_Q8_0] = sparse_Q8_0; /* Its offset changes the rounding. */
     kernels->bytes_group_size = OWN_GROUP_BYTES;
     kernels->spin = spin;
