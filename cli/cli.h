@@ -57,7 +57,10 @@ typedef struct Arguments {
     const char *seed, *config;
     const char *chat_template, *system, *think;
     bool show_ids;
-    bool no_draft;
+    const char *draft;
+    double draft_tokens, acceptance;
+    bool no_draft, draft_logits;
+    bool can_draft; /* The command has --draft. Others need not load a draft head. */
     TextList hooks, edits, stops, biases;
     bool json, no_bos, ignore_eos, force_close, list_hooks, show_plan, no_limits, profile;
     const char *host, *api_key_file, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;

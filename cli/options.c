@@ -57,6 +57,8 @@ static const Option options[] = {
     {TAKES_SAMPLING, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
     {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "the seed for sampling; -1 picks a new one each time"},
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end the reply just before this text; repeatable"},
+    {TAKES_SAMPLING | FOR_SERVE | FOR_TRACE | FOR_INFO, 0, "draft", "SOURCE", TEXT, AT(draft), "auto, head, ngram, a head's file, or a smaller model"},
+    {TAKES_SAMPLING | FOR_SERVE | FOR_BENCH, 0, "draft-tokens", "K", WHOLE, AT(draft_tokens), "draft K tokens at a time (as many as pay)", 1, 15},
     {TAKES_SAMPLING | FOR_SERVE, 0, "no-draft", NULL, FLAG, AT(no_draft), "turn off speculative decoding, which changes only the speed"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "keep generating after the end-of-text token"},
     {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "constrain the reply to the JSON Schema in FILE"},
@@ -66,6 +68,7 @@ static const Option options[] = {
 
     {FOR_RUN | FOR_TRACE, 0, "edit", "POINT:EDIT", LIST, AT(edits), "zero, scale=X or add=FILE at a hook point; repeatable"},
     {FOR_TRACE, 0, "hook", "PATTERN", LIST, AT(hooks), "record the matching points; * is any text; repeatable"},
+    {FOR_TRACE, 0, "draft-logits", NULL, FLAG, AT(draft_logits), "also record the draft head's logits"},
     {FOR_TRACE, 'o', "output", "OUT", TEXT, AT(output), "the safetensors file to write"},
 
     {FOR_INSPECT, 'o', "output", "OUT", TEXT, AT(output), "the HTML file to write"},
@@ -76,6 +79,7 @@ static const Option options[] = {
     {FOR_INSPECT, 0, "tolerance", "X", REAL, AT(tolerance), "runs differ where the relative squared error passes X (1e-5)", 0, 1000},
 
     {FOR_CONVERT, 0, "type", "TYPE", TEXT, AT(type), TYPES},
+    {FOR_CONVERT, 0, "no-draft", NULL, FLAG, AT(no_draft), "leave out the model's draft head"},
     {FOR_DUMMY, 0, "type", "TYPE", TEXT, AT(type), TYPES " (f32)"},
     {FOR_DUMMY, 0, "config", "FILE", TEXT, AT(config), "take the sizes from this config.json"},
     {FOR_DUMMY, 0, "seed", "S", TEXT, AT(seed), "the seed of the random weights (0)"},
@@ -89,6 +93,8 @@ static const Option options[] = {
     {FOR_BENCH, 0, "batch", "B", WHOLE, AT(batch), "how many sequences to run at once (1)", 1, 65536},
     {FOR_BENCH, 0, "depth", "D", WHOLE, AT(depth), "how many tokens each sequence holds before timing (0)", 0, MANY},
     {FOR_BENCH, 'r', "repeat", "R", WHOLE, AT(repeat), "run R times, and report the median (1)", 1, 1000},
+    {FOR_BENCH, 0, "draft", "SOURCE", TEXT, AT(draft), "decode with drafts from here, as `run` would (none)"},
+    {FOR_BENCH, 0, "acceptance", "P", REAL, AT(acceptance), "accept each drafted token with chance P, whatever it is", 0, 1},
     {FOR_BENCH, 0, "no-limits", NULL, FLAG, AT(no_limits), "do not measure the machine's peak arithmetic and bandwidth"},
     {FOR_BENCH, 0, "profile", NULL, FLAG, AT(profile), "also show each operation's time, or a GPU's counts"},
     {FOR_BENCH, 0, "random", NULL, FLAG, AT(random_weights), "use random weights; MODEL is a config.json or a preset size"},
@@ -272,6 +278,8 @@ int run_command_line(const Command *command, int argc, char **argv)
     for (const Option *o = options; o->name; o++)
         if (o->kind == WHOLE || o->kind == REAL)
             *(double *)((char *)&arguments + o->field) = NAN;
+    const char *unused;
+    arguments.can_draft = find_option(command, "--draft", &unused);
     bool help = false;
     int status = parse(command, argc, argv, &arguments, &help);
     if (help)

@@ -14,6 +14,9 @@ int model_options(const Arguments *arguments, gander_model_options *options)
     CHECK(parse_word(arguments, "precision", arguments->precision, precisions, &precision));
     CHECK(parse_word(arguments, "weights", arguments->weights, residences, &residence));
     CHECK(parse_word(arguments, "mla", arguments->mla, mla_forms, &mla));
+    if (arguments->no_draft && (arguments->draft || !isnan(arguments->draft_tokens)))
+        return usage_error(arguments->command,
+                           "--no-draft cannot go with --draft or --draft-tokens");
     *options = (gander_model_options){
         .size = sizeof *options,
         .device = arguments->device,
@@ -34,6 +37,8 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .split = arguments->split,
         .cpu_experts = arguments->cpu_experts,
         .random_weights = arguments->random_weights,
+        .draft = arguments->no_draft || !arguments->can_draft ? "none" : arguments->draft,
+        .draft_tokens = size_or(arguments->draft_tokens, 0),
     };
     gander_error err;
     gander_status status = gander_model_check_options(options, &err);

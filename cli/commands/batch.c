@@ -773,7 +773,6 @@ static int run_missing(Batch *b)
 {
     /* Without a limit, the cache would fill with replies that no later prompt continues. */
     gander_scheduler_options options = {sizeof options, .max_running = MOST_RUNNING,
-                                        .no_drafts = b->arguments->no_draft,
                                         .cached_sequences = MOST_RUNNING};
     CHECK_CALL(gander_scheduler_create, b->start.runner, &options, &b->scheduler);
     b->n_written = b->results_file.n_results;

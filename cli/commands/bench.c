@@ -2,8 +2,11 @@
  * logits only for a prompt's last token and no sampling. */
 #include "cli.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum { WARMING_TOKENS = 24 }; /* In which the scheduler learns what a draft costs. */
 
 typedef struct Bench {
     gander_model *description; /* The model without its weights. */
@@ -15,6 +18,10 @@ typedef struct Bench {
     double *seconds;       /* Of each run. */
     size_t prompt_tokens, new_tokens, batch, depth, repeat, longest;
     const char *prefill_device;
+    bool drafts; /* Then decode goes through the scheduler. */
+    gander_scheduler *scheduler;
+    float acceptance; /* NAN unless it is forced. */
+    size_t n_generated, n_drafted, n_accepted;
     FILE *profile;           /* Where it goes, if one is wanted. */
     double total, accounted; /* The seconds of the profiled run. */
     gander_error err;
@@ -90,6 +97,48 @@ static bool time_run(Bench *b, size_t count, bool decode, bool profiled, double 
     return fed;
 }
 
+static bool count_reply(void *bench, const gander_event *event)
+{
+    Bench *b = bench;
+    b->n_generated += event->kind == GANDER_EVENT_TOKEN;
+    if (event->kind == GANDER_EVENT_END) {
+        b->n_drafted += event->usage->drafted_tokens;
+        b->n_accepted += event->usage->accepted_tokens;
+        b->err = event->error ? *event->error : b->err;
+    }
+    return !interrupted();
+}
+
+/* Times greedy replies, with the drafts and rewinds that the scheduler chooses. Each has a prompt
+ * of one token, whose step is not timed. */
+static bool time_drafted_run(Bench *b, size_t count, double *seconds)
+{
+    gander_sampling greedy = {sizeof greedy};
+    gander_generate_options options = {sizeof options, .max_tokens = count + 1, .sampling = &greedy,
+                                       .ignore_eos = true};
+    if (!return_to_depth(b))
+        return false;
+    for (size_t i = 0; i < b->batch; i++) {
+        gander_request request = {sizeof request,
+                                  .tokens = b->tokens + i * b->longest,
+                                  .n_tokens = 1,
+                                  .generate = &options,
+                                  .listener = count_reply,
+                                  .user = b,
+                                  .start = b->inputs[i].state};
+        if (gander_scheduler_submit(b->scheduler, &request, NULL, &b->err))
+            return false;
+    }
+    b->n_generated = 0;
+    while (b->n_generated < b->batch && gander_scheduler_step(b->scheduler))
+        continue;
+    double start = seconds_now();
+    while (gander_scheduler_step(b->scheduler))
+        continue;
+    *seconds = seconds_now() - start;
+    return !b->err.status && !interrupted();
+}
+
 /* Prints a GPU's counts for each step. Decode leaves out a sequence's first step, which allocates
  * its memory. */
 static bool count_work(Bench *b, size_t count, bool decode)
@@ -146,10 +195,14 @@ static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_seco
     size_t stride = decode ? 1 : gander_model_describe(b->description)->chunk;
     if (count == 0)
         return true;
-    if (!feed(b, count < stride ? count : stride, stride, decode)) /* Warms up. */
+    bool drafts = decode && b->drafts;
+    if (drafts ? !time_drafted_run(b, min_size(count, WARMING_TOKENS), b->seconds)
+               : !feed(b, min_size(count, stride), stride, decode)) /* Warms up. */
         return false;
+    b->n_drafted = b->n_accepted = 0;
     for (size_t run = 0; run < b->repeat; run++)
-        if (!time_run(b, count, decode, false, &b->seconds[run]))
+        if (drafts ? !time_drafted_run(b, count, &b->seconds[run])
+                   : !time_run(b, count, decode, false, &b->seconds[run]))
             return false;
     bool on_gpu = gander_model_describe(b->model)->placement;
     if (b->profile && !(on_gpu ? count_work : profile)(b, count, decode))
@@ -184,6 +237,10 @@ static void print_json(const Bench *b, const Results *r)
            b->batch, b->depth, b->prompt_tokens, b->new_tokens, r->prefill_tps, r->decode_tps);
     if (b->prefill_device)
         printf(", \"prefill_device\": \"%s\"", b->prefill_device);
+    if (b->drafts)
+        printf(", \"drafted_tokens\": %zu, \"accepted_tokens\": %zu", b->n_drafted, b->n_accepted);
+    if (!isnan(b->acceptance))
+        printf(", \"forced_acceptance\": %g", b->acceptance);
     if (r->limits.instructions)
         printf(", \"instructions\": \"%s\", \"peak_gops\": %.1f, \"bandwidth_gbps\": %.2f, "
                "\"prefill_share\": %.4f, \"decode_share\": %.4f",
@@ -209,6 +266,11 @@ static void print_table(const Bench *b, const Results *r)
         printf("  %3.0f%% of the memory bandwidth, %.1f GB/s", 100 * r->decode_share,
                r->limits.bytes_per_second / 1e9);
     putchar('\n');
+    if (b->drafts)
+        printf("drafts  %5zu tokens, of which %zu were accepted\n", b->n_drafted, b->n_accepted);
+    if (!isnan(b->acceptance))
+        printf("        acceptance was forced, with a chance of %g for each token\n",
+               b->acceptance);
 }
 
 static int time_sequences(Bench *b, Results *r)
@@ -239,9 +301,15 @@ static int time_model(const Arguments *a, const gander_model_options *options, B
     b->seconds = arena_alloc(a->arena, b->repeat, sizeof *b->seconds);
     if (!b->inputs || !b->starts || !b->tokens || !b->seconds)
         return out_of_memory();
-    bool failed = gander_model_load(a->model, options, &b->model, &b->err) ||
-                  gander_runner_create(b->model, &b->runner, &b->err);
+    gander_scheduler_options drafting = {sizeof drafting, .max_running = b->batch, .no_cache = true,
+                                         .forced_acceptance =
+                                             isnan(b->acceptance) ? NULL : &b->acceptance};
+    bool failed =
+        gander_model_load(a->model, options, &b->model, &b->err) ||
+        gander_runner_create(b->model, &b->runner, &b->err) ||
+        (b->drafts && gander_scheduler_create(b->runner, &drafting, &b->scheduler, &b->err));
     int status = failed ? report(&b->err) : time_sequences(b, r);
+    gander_scheduler_free(b->scheduler);
     for (size_t i = 0; i < b->batch; i++) {
         gander_state_free(b->inputs[i].state);
         gander_state_free(b->starts[i]);
@@ -271,13 +339,18 @@ static int bench(const Arguments *a)
         .depth = size_or(a->depth, 0),
         .repeat = size_or(a->repeat, 1),
         .prefill_device = a->prefill_device,
+        .drafts = a->draft,
+        .acceptance = (float)a->acceptance,
         .profile = !a->profile ? NULL
                    : a->json   ? stderr
                                : stdout,
     };
-    b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 1;
+    b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 2;
     gander_model_options options;
     CHECK(model_options(a, &options));
+    if (!a->draft && !(isnan(a->acceptance) && isnan(a->draft_tokens)))
+        return usage_error(a->command, "--acceptance and --draft-tokens need --draft");
+    options.draft = a->draft ? a->draft : "none";
     options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
     /* The trained context does not limit a benchmark. */
     options.context = options.context ? options.context : b.longest;
@@ -303,6 +376,7 @@ const Command bench_command = {
     "peak of the instructions that it uses, and decode with the measured memory bandwidth.",
     "  gander bench model.gguf\n"
     "  gander bench model.pth --type q4_0 --batch 16 -p 16 -n 32 --json\n"
+    "  gander bench qwen3.5.gguf --draft head --acceptance 0.8\n"
     "  gander bench rwkv7-7.2b --random --device vulkan --profile",
     TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON | FOR_BENCH,
     bench,

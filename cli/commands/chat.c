@@ -430,8 +430,7 @@ static int open_session(Session *s)
     CHECK(check_state_paths(a));
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
-    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep,
-                                   a->no_draft};
+    gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
     CHECK_CALL(gander_model_load, a->model, &model, &s->model);
     CHECK_CALL(template_for_model, a, s->model, &s->chat_template);
     CHECK_CALL(gander_runner_create, s->model, &s->runner);

@@ -21,6 +21,7 @@ static int convert(const Arguments *a)
         .threads = size_or(a->threads, 0),
         .progress = progress_bar(),
         .warn = pass_on,
+        .no_draft_head = a->no_draft,
     };
     CHECK_CALL(gander_convert, a->model, a->output, &options);
     return 0;

@@ -17,6 +17,10 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
            info->type, mebibytes(info->weight_bytes));
     if (info->mapped_bytes)
         printf("              %.1f MiB of them stay in the file\n", mebibytes(info->mapped_bytes));
+    if (info->draft_weight_bytes)
+        printf("drafts        from %s, %.1f MiB more\n",
+               info->has_draft_head ? "its head" : "a smaller model",
+               mebibytes(info->draft_weight_bytes));
     if (info->context)
         printf("context       %zu tokens\n", info->context);
     else
@@ -52,6 +56,8 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            info->architecture, info->layout, info->type, info->layers, info->width,
            info->vocabulary, info->context, info->parameters, info->weight_bytes, info->state_bytes,
            info->cache_bytes_per_token, info->mapped_bytes);
+    printf(", \"has_draft_head\": %s, \"draft_weight_bytes\": %" PRIu64,
+           info->has_draft_head ? "true" : "false", info->draft_weight_bytes);
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
     if (tokenizer)
         printf(", \"tokenizer\": \"%s\"", gander_tokenizer_kind(tokenizer));

@@ -71,7 +71,8 @@ static int conclude(const Arguments *a, const Reply *reply)
     if (a->json) {
         putchar('{');
         CHECK(json_reply_print(&reply->whole, usage->prompt_tokens));
-        putchar('}');
+        printf(", \"drafted_tokens\": %zu, \"accepted_tokens\": %zu}", usage->drafted_tokens,
+               usage->accepted_tokens);
     }
     putchar('\n');
     CHECK(flush_output());
@@ -109,7 +110,7 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
         .prompt_only = a->n_tokens == 0,
         .keep_state = a->save_state,
     };
-    gander_scheduler_options alone = {sizeof alone, .no_cache = true, .no_drafts = a->no_draft};
+    gander_scheduler_options alone = {sizeof alone, .no_cache = true};
     gander_scheduler *scheduler;
     gander_error err;
     if (gander_scheduler_create(s->runner, &alone, &scheduler, &err) ||

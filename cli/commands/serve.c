@@ -133,8 +133,7 @@ static int read_options(const Arguments *a, ServerOptions *o)
                       .max_waiting = size_or(a->queue, 256),
                       .no_cache = a->no_cache,
                       .cache_folder = a->cache_dir,
-                      .match_text = a->match_text,
-                      .no_drafts = a->no_draft},
+                      .match_text = a->match_text},
     };
     if (a->no_cache && a->cache_dir)
         return usage_error(a->command, "--no-cache and --cache-dir exclude each other");

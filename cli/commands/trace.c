@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#define DRAFT_POINT "draft.hook_logits"
+
 typedef struct Trace {
     gander_selection *selections;
     size_t n_selections;
@@ -20,7 +22,21 @@ static int read_selections(const Arguments *a, Trace *t)
             return usage_error(
                 "trace", "a --hook takes :layers=, :heads= and :positions=, not \"%s\"", rest);
     }
+    if (a->draft_logits)
+        t->selections[t->n_selections++] =
+            (gander_selection){sizeof(gander_selection), DRAFT_POINT};
     return 0;
+}
+
+/* The head has a row for each token but a sequence's first, whose row in the recording means
+ * nothing. */
+static gander_tensor as_draft_logits(gander_tensor recorded, bool has_first_token)
+{
+    size_t skipped = has_first_token && recorded.shape[0] > 0;
+    recorded.name = "draft_logits";
+    recorded.shape[0] -= skipped;
+    recorded.data = (float *)recorded.data + skipped * recorded.shape[1];
+    return recorded;
 }
 
 static int save(const Arguments *a, const Sequence *s, Trace *t)
@@ -33,8 +49,11 @@ static int save(const Arguments *a, const Sequence *s, Trace *t)
         arena_alloc(a->arena, count + 2 + gander_state_tensor_count(s->state), sizeof *tensors);
     if (!tensors)
         return out_of_memory();
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         tensors[i] = *gander_recording_tensor(t->recording, i);
+        if (a->draft_logits && strcmp(tensors[i].name, DRAFT_POINT) == 0)
+            tensors[i] = as_draft_logits(tensors[i], gander_state_position(s->state) == n_tokens);
+    }
     tensors[count++] = (gander_tensor){"tokens", GANDER_I32, 1, {n_tokens}, s->prompt.tokens};
     tensors[count++] = (gander_tensor){"logits", GANDER_F32, 2, {n_tokens, vocabulary}, t->logits};
     for (size_t i = 0; i < gander_state_tensor_count(s->state); i++) {
@@ -70,10 +89,12 @@ static int trace(const Arguments *a)
     if (!a->output)
         return usage_error("trace", "trace needs -o OUT");
     CHECK_CALL(gander_check_writable, a->output);
+    Arguments with_head = *a; /* So that a model without one is refused, with the reason. */
+    with_head.draft = a->draft_logits && !a->draft ? "head" : a->draft;
     Sequence s = {0};
     Trace t = {0};
     int status = read_selections(a, &t);
-    status = status ? status : sequence_open(a, GANDER_TOKENIZER_UNUSED, &s);
+    status = status ? status : sequence_open(&with_head, GANDER_TOKENIZER_UNUSED, &s);
     status = status ? status : record(a, &s, &t);
     status = status ? status : save(a, &s, &t);
     status = status ? status : save_state(a, s.state);

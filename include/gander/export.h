@@ -19,6 +19,8 @@ typedef struct gander_convert_options {
      * be. */
     void (*warn)(void *user, const char *message);
     void *warn_user;
+    bool no_draft_head; /* Leaves out the draft head that the model may have. */
+    char padding[7];
 } gander_convert_options;
 
 /* Writes the model `name`, which is as for gander_model_load(), as the GGUF file `path`. The file

@@ -67,6 +67,12 @@ typedef struct gander_model_options {
     /* For timing: `name` is a config.json or a gander_shape_name(), and no weights are read. */
     bool random_weights;
     char padding[6];
+    /* Where a scheduler's drafts come from, which changes only the speed. "auto", the default,
+     * loads the model's draft head if it has one, and chooses between that and n-grams as it goes.
+     * "head" and "ngram" use one of the two, and "none" neither. Anything else names the file of a
+     * head, or a smaller model with the same vocabulary. */
+    const char *draft;
+    size_t draft_tokens; /* Fixes a draft's length, up to 15. By default it follows what pays. */
 } gander_model_options;
 
 /* Checks the options without opening any file, as loading does first. An unknown device, ISA or
@@ -115,6 +121,9 @@ typedef struct gander_model_info {
     uint64_t fingerprint;
     float norm_epsilon;    /* Of the norms on the residual stream. */
     const char *placement; /* A line on what each device holds, or NULL for the CPU alone. */
+    /* The weights of the draft head or the smaller model, or 0. The sizes above leave them out. */
+    uint64_t draft_weight_bytes;
+    bool has_draft_head;
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

@@ -37,6 +37,9 @@ typedef struct gander_scheduler_options {
     /* The most tokens in a step that are drafted or scored: by default 64, and at most 1024. Each
      * takes a row of logits. */
     size_t logit_rows;
+    /* For benchmarks on random weights, since it changes the replies. If set, it points to the
+     * chance with which each drafted token is accepted, whatever it is. */
+    const float *forced_acceptance;
 } gander_scheduler_options;
 
 /* The scheduler steps `runner`, which must outlive it. Hooks usually belong to a request. Hooks on

@@ -76,6 +76,8 @@ class ModelOptions:
             for name, (field, ctype) in fields.items()
             if options.get(name) is not None
         }
+        if options.get("no_draft"):  # Then a draft head would only take memory.
+            self._values["draft"] = to_c("none")
         self.pointer = sized("gander_model_options", **self._values)
 
 

@@ -308,7 +308,8 @@ static void slide_window(const Replay *r, const Op *op)
 void journal_replay(const Replay *replay, Recur *recur, void *scratch)
 {
     const Plan *plan = replay->plan;
-    memcpy(replay->slot, replay->before, plan->slot_floats * sizeof(float));
+    if (replay->slot != replay->before)
+        memcpy(replay->slot, replay->before, plan->slot_floats * sizeof(float));
     for (const Op *op = plan->ops; replay->n_tokens && op < plan->ops + plan->n_ops; op++) {
         if (op_traits(op)->state == STATE_WINDOW)
             slide_window(replay, op);

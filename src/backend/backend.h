@@ -60,6 +60,8 @@ typedef struct Span {
     uint8_t *const *pages; /* Its page table. */
     float *journal;        /* For the first n_journaled rows; see Replay. */
     size_t n_journaled;
+    bool leaves_slot; /* The step reads the slot but does not write it. See Backend.can_leave_slot.
+                       */
     DeviceSampler *sampler; /* For its last wanted row, or NULL. */
 } Span;
 
@@ -143,11 +145,13 @@ typedef struct Replay {
     const float *before; /* The slot before the journal's first token. */
     const float *journal;
     size_t n_tokens;
-    float *slot; /* The result. */
+    float *slot;      /* The result. It may be `before` itself. */
+    Program *program; /* Of this backend, to lend its threads; or NULL. */
 } Replay;
 
 struct Backend {
     const char *name, *description;
+    bool can_leave_slot; /* It obeys Span.leaves_slot. */
 
     /* Completes `device`, which holds what the user asked for. */
     void (*open)(Device *device);

@@ -2,6 +2,7 @@
 #include "export/writer.h"
 #include "gander/export.h"
 #include "hub/pull.h"
+#include "models/blocks/draft_head.h"
 #include "models/loading/settings.h"
 #include "text/tokenizer.h"
 
@@ -95,6 +96,8 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(pull_checked(name, &pull, &checks, &c->input, err));
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
+    if (!c->options.no_draft_head)
+        TRY(draft_head_bind_if_any(&c->network, err));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));
     TRY(check_replaceable(c, path, err));
     TRY(find_tokenizer(c, err));

@@ -4,6 +4,7 @@
 #include "export/writer.h"
 #include "format/save.h"
 #include "gander/export.h"
+#include "models/blocks/draft_head.h"
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"
 #include "text/vocabulary.h"
@@ -315,6 +316,7 @@ static gander_status make_network(Dummy *d, const Architecture *architecture,
                     "%s lacks num_hidden_layers or hidden_size; give both", name);
     TRY(checkpoint_open_config(d->config_text, name, &d->settings, err));
     TRY(error_at(err, network_invent(&d->network, architecture, d->settings, err), name));
+    TRY(draft_head_bind_if_any(&d->network, err));
     for (Binding *b = d->network.bindings; b; b = b->next)
         b->weight.type = b->weight.is_vector ? TYPE_F32 : original;
     size_t rows = d->network.vocabulary;

@@ -3,6 +3,7 @@
 #include "base/pool.h"
 #include "base/random.h"
 #include "format/save.h"
+#include "models/blocks/draft_head.h"
 #include "models/loading/settings.h"
 #include "runtime/model.h"
 #include "text/gguf_keys.h"
@@ -128,22 +129,17 @@ static gander_status add_block(Lister *l, const BoundBlock *block)
     return GANDER_OK;
 }
 
-static const Layout *gguf_layout(const Architecture *architecture)
-{
-    const Layout *layout = architecture->layouts;
-    while (layout->naming != NAMING_GGUF)
-        layout++;
-    return layout;
-}
-
 gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
                             gander_error *err)
 {
     *manifest = (Manifest){network};
     Lister l = {manifest, gguf ? gguf_layout(network->architecture) : &network->layout, mix,
                 .err = err};
-    for (const BoundBlock *block = network->blocks; block; block = block->next)
+    for (const BoundBlock *block = network->blocks; block; block = block->next) {
+        if (!gguf && block->layer == network->n_layers)
+            l.layout = &network->draft_head->layout;
         TRY(add_block(&l, block));
+    }
     return GANDER_OK;
 }
 

@@ -244,3 +244,16 @@ gander_status folder_find_model(Arena *arena, const char *folder, const char **o
     *out = path_in(arena, folder, name);
     return *out ? GANDER_OK : FAIL_MEMORY(err);
 }
+
+size_t draft_head_affinity(const char *model_name, const char *name)
+{
+    enum { FEWEST_SHARED = 4 };
+    if (!caseless_starts_with(name, "mtp-") || !path_has_suffix(name, ".gguf"))
+        return 0;
+    const char *rest = name + strlen("mtp-");
+    size_t shared = 0;
+    while (rest[shared] &&
+           tolower((unsigned char)rest[shared]) == tolower((unsigned char)model_name[shared]))
+        shared++;
+    return shared >= FEWEST_SHARED ? shared : 0;
+}

@@ -41,6 +41,11 @@ gander_status folder_find_model(Arena *arena, const char *folder, const char **o
 /* Whether the file's name leaves no doubt, as "mmproj-F16.gguf" and "mtp-goose.gguf" do. */
 bool is_companion(const char *path);
 
+/* How well the file `name` suits as the draft head of the model's file: 0 unless it is
+ * mtp-SOMETHING.gguf and SOMETHING begins as `model_name` does, and more the longer the two agree.
+ */
+size_t draft_head_affinity(const char *model_name, const char *name);
+
 typedef enum Verdict {
     VERDICT_COMPANION,
     VERDICT_DOUBTFUL, /* Its name suggests a companion, but it is as large as a model. */

@@ -1,5 +1,6 @@
 /* From a name to a path. The cache is tried first, and then the hub is asked for anything newer. */
 #include "hub/pull.h"
+#include "format/names.h"
 #include "hub/snapshot.h"
 
 #include <string.h>
@@ -120,6 +121,26 @@ typedef struct Pull {
     Path path; /* The best result so far. */
 } Pull;
 
+/* Fetches the draft head that is published beside a GGUF. The model runs without it, so a failure
+ * that is not the user's wish to stop is passed over. */
+static gander_status fetch_draft_head(const Snapshot *snapshot, const char *chosen,
+                                      gander_error *err)
+{
+    const char *name = path_file_name(chosen);
+    size_t folder_length = (size_t)(name - chosen), best_affinity = 0;
+    const RepoFile *best = NULL;
+    for (size_t i = 0; path_has_suffix(name, ".gguf") && i < snapshot->listing.count; i++) {
+        const RepoFile *file = &snapshot->listing.files[i];
+        bool is_beside = strncmp(file->path, chosen, folder_length) == 0;
+        size_t affinity = is_beside ? draft_head_affinity(name, file->path + folder_length) : 0;
+        best = affinity > best_affinity ? file : best;
+        best_affinity = max_size(affinity, best_affinity);
+    }
+    Path path;
+    gander_status status = best ? snapshot_fetch(snapshot, best, path, err) : GANDER_OK;
+    return status == GANDER_ERROR_CANCELLED ? status : GANDER_OK;
+}
+
 /* Sets pull->path, if every file that the name needs from `snapshot` can be had. */
 static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
@@ -131,6 +152,8 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
     /* The weights come last, so that a scan that finds them all finds the rest too. */
     TRY(snapshot_fetch_wanted(snapshot, false, err));
     TRY(snapshot_fetch_wanted(snapshot, true, err));
+    if (snapshot->client && !pull->options.tokenizer_only)
+        TRY(fetch_draft_head(snapshot, chosen, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
 

@@ -59,6 +59,8 @@ typedef struct ContextLimit {
 
 typedef struct Architecture Architecture;
 typedef struct Network Network;
+typedef struct DraftHead DraftHead; /* These two are in blocks/draft_head.h. */
+typedef struct DraftLayer DraftLayer;
 
 /* Records a pass through a model, and returns its logits, or NO_VALUE if it makes none. */
 typedef Value (*Recorder)(Plan *p, const Network *network);
@@ -76,6 +78,7 @@ struct Network {
     void *model; /* The architecture's own struct, which holds its blocks. */
     SidePlan side_plans[MAX_SIDE_PLANS];
     size_t n_side_plans;
+    const DraftHead *draft_head; /* Or NULL. Its weights are bound as layer n_layers. */
 
     /* What the public API shows of every model. */
     size_t vocabulary, width, n_layers;
@@ -94,7 +97,7 @@ struct Network {
     const char *model_type; /* Empty for GGUF, and for weights without a config. */
     Checkpoint *defaults;   /* The model type's, or NULL. */
     bool tied;              /* The head may be the embedding. */
-    size_t n_draft_layers;  /* These follow the layers in the file, and are not run. */
+    size_t n_draft_layers;  /* These follow the layers in the file. Only a draft head uses one. */
     bool *tensor_is_used;
 
     BoundBlock *blocks, *last_block;
@@ -128,10 +131,19 @@ struct Architecture {
     gander_status (*load)(Network *network, gander_error *err);
     Recorder forward; /* From token ids to logits. */
 
-    const char *dummy_config; /* A small model's config.json, with ' for ". */
-    gander_sampling sampling; /* For files that recommend none. */
-    bool ends_at_zero;        /* Id 0 ends a text, whatever the settings say. */
+    const char *dummy_config;      /* A small model's config.json, with ' for ". */
+    gander_sampling sampling;      /* For files that recommend none. */
+    bool ends_at_zero;             /* Id 0 ends a text, whatever the settings say. */
+    const DraftLayer *draft_layer; /* NULL if the family has no draft heads. */
 };
+
+static inline const Layout *gguf_layout(const Architecture *architecture)
+{
+    const Layout *layout = architecture->layouts;
+    while (layout->naming != NAMING_GGUF)
+        layout++;
+    return layout;
+}
 
 /* NULL after the last. */
 const Architecture *architecture_at(size_t index);

@@ -110,6 +110,7 @@ typedef struct Fusion {
     bool stacked;      /* The parts have one shape, and an axis of their own. */
     bool flat;         /* The parts' `count` has no axis. */
     bool turns_first;  /* It holds the transpose of its first part. */
+    bool side_by_side; /* The parts have one shape, and share each row of the tensor. */
     bool only_if_tied; /* In other models, a tensor of this name is another weight. */
     /* A weight is written under its own name, or else in its first fusion. A later fusion is used
      * instead if it is `preferred` and its `when` is present. */

@@ -2,6 +2,7 @@
  * rotated key that all heads share; and many small experts. (DeepSeek-AI, 2024, arXiv:2405.04434.)
  * Kimi K2, Moonlight and GLM-4.7-Flash are V3 with other sizes. */
 #include "models/blocks/decoder.h"
+#include "models/blocks/draft_head.h"
 #include "models/blocks/rope.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
@@ -27,7 +28,8 @@ typedef struct Layer {
 } Layer;
 
 typedef struct DeepSeek {
-    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer each;  /* The sizes and settings that every layer starts from. */
+    Layer draft; /* The draft head's. */
     Layer layers[];
 } DeepSeek;
 
@@ -65,14 +67,25 @@ static Value forward(Plan *p, const Network *n)
 {
     const DeepSeek *m = n->model;
     Value angles = rope_angles(p, &m->each.attention.rope);
-    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    Value embedded = tap(p, "hook_embed", op_embed(p, n->embedding)), x = embedded;
     for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
         const Layer *w = &m->layers[p->layer];
         x = tap(p, "hook_resid_pre", x);
         x = add_mixer(p, x, attend(p, &w->attention, mixer_norm(p, &w->norms, x), angles));
         x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
     }
-    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+    Value hidden = final_norm(p, n, x);
+    Value logits = tap(p, "hook_unembed", op_matmul(p, n->head, hidden));
+    draft_head_follow(p, n, embedded, hidden);
+    return logits;
+}
+
+static Value draft(Plan *p, const Network *n, Value x)
+{
+    const Layer *w = &((const DeepSeek *)n->model)->draft;
+    Value angles = rope_angles(p, &w->attention.rope);
+    x = add_mixer(p, x, attend(p, &w->attention, mixer_norm(p, &w->norms, x), angles));
+    return add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
 }
 
 /* clang-format off */
@@ -306,6 +319,18 @@ static gander_status load(Network *n, gander_error *err)
     return GANDER_OK;
 }
 
+static gander_status bind_draft(Network *n, gander_error *err)
+{
+    DeepSeek *m = n->model;
+    Layer *w = &m->draft;
+    *w = m->each;
+    TRY(bind_block(n, &rms_norms, &w->norms, n->n_layers, err));
+    TRY(bind_block(n, &latent_weights, &w->attention, n->n_layers, err));
+    return feed_forward_bind(n, &w->ffn, !n->has_experts, n->n_layers, err);
+}
+
+static const DraftLayer draft_layer = {"num_nextn_predict_layers", .bind = bind_draft, draft};
+
 static const Layout layouts[] = {
     {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF,
      .renames = {{"shared_expert.", "shared_experts."}}, .interleaves_rotation = true},
@@ -350,4 +375,5 @@ const Architecture deepseek2_architecture = {
     "'type': 'yarn', 'factor': 4.0, 'original_max_position_embeddings': 1024, 'mscale': 1.0,"
     "'mscale_all_dim': 1.0, 'beta_fast': 32.0, 'beta_slow': 1.0}}",
     {.temperature = 0.6f, .top_p = 0.95f},
+    .draft_layer = &draft_layer,
 };

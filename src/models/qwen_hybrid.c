@@ -3,6 +3,7 @@
 #include "models/blocks/attention.h"
 #include "models/blocks/decoder.h"
 #include "models/blocks/delta_net.h"
+#include "models/blocks/draft_head.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
 
@@ -17,7 +18,9 @@ typedef struct Layer {
 } Layer;
 
 typedef struct Hybrid {
-    Layer each; /* The sizes and settings that every layer starts from. */
+    Layer each;               /* The sizes and settings that every layer starts from. */
+    Layer draft;              /* The draft head's. */
+    Setting recurrent_layers; /* As GGUF lists them. */
     Layer layers[];
 } Hybrid;
 
@@ -25,7 +28,7 @@ static Value forward(Plan *p, const Network *n)
 {
     const Hybrid *m = n->model;
     Value angles = rope_angles(p, &m->each.attention.rope);
-    Value x = tap(p, "hook_embed", op_embed(p, n->embedding));
+    Value embedded = tap(p, "hook_embed", op_embed(p, n->embedding)), x = embedded;
     for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
         const Layer *w = &m->layers[p->layer];
         x = tap(p, "hook_resid_pre", x);
@@ -35,7 +38,18 @@ static Value forward(Plan *p, const Network *n)
                                       : attention(p, &w->attention, u, angles));
         x = add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
     }
-    return tap(p, "hook_unembed", op_matmul(p, n->head, final_norm(p, n, x)));
+    Value hidden = final_norm(p, n, x);
+    Value logits = tap(p, "hook_unembed", op_matmul(p, n->head, hidden));
+    draft_head_follow(p, n, embedded, hidden);
+    return logits;
+}
+
+static Value draft(Plan *p, const Network *n, Value x)
+{
+    const Layer *w = &((const Hybrid *)n->model)->draft;
+    Value angles = rope_angles(p, &w->attention.rope);
+    x = add_mixer(p, x, attention(p, &w->attention, mixer_norm(p, &w->norms, x), angles));
+    return add_feed_forward(p, x, feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x)));
 }
 
 static gander_status read_layer_type(const Network *n, const Setting *list, size_t layer,
@@ -59,7 +73,7 @@ static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
     const Setting *as_list = find_setting(n, "full_attention_interval", "full_attention_interval");
     if (!as_list || as_list->kind != SETTING_LIST)
         TRY(setting_count(n, "full_attention_interval", "full_attention_interval", &interval, err));
-    Setting *flags = arena_alloc(&n->arena, n->n_layers, sizeof *flags);
+    Setting *flags = arena_alloc(&n->arena, n->n_layers + 1, sizeof *flags);
     if (!flags)
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < n->n_layers; i++) {
@@ -71,7 +85,9 @@ static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
         m->layers[i].is_recurrent = recurrent;
         flags[i] = (Setting){SETTING_BOOL, .integer = recurrent};
     }
-    note(n, "attention.recurrent_layers", (Setting){SETTING_LIST, n->n_layers, .items = flags});
+    flags[n->n_layers] = (Setting){SETTING_BOOL}; /* For a draft head. */
+    m->recurrent_layers = (Setting){SETTING_LIST, n->n_layers, .items = flags};
+    note(n, "attention.recurrent_layers", m->recurrent_layers);
     return GANDER_OK;
 }
 
@@ -162,6 +178,22 @@ static gander_status load(Network *n, gander_error *err)
     return GANDER_OK;
 }
 
+static gander_status bind_draft(Network *n, gander_error *err)
+{
+    Hybrid *m = n->model;
+    Layer *w = &m->draft;
+    *w = m->each;
+    TRY(bind_block(n, &rms_norms, &w->norms, n->n_layers, err));
+    TRY(bind_block(n, &attention_weights, &w->attention, n->n_layers, err));
+    TRY(feed_forward_bind(n, &w->ffn, !n->has_experts, n->n_layers, err));
+    m->recurrent_layers.length = n->n_layers + 1;
+    note(n, "attention.recurrent_layers", m->recurrent_layers);
+    return GANDER_OK;
+}
+
+static const DraftLayer draft_layer = {"mtp_num_hidden_layers", .is_module = true, bind_draft,
+                                       draft};
+
 static const Layout layouts[] = {
     {"Hugging Face", "model.layers.0.input_layernorm.weight", NAMING_HF},
     {"Hugging Face (multimodal)", "model.language_model.layers.0.input_layernorm.weight", NAMING_HF,
@@ -208,6 +240,7 @@ const Architecture qwen3next_architecture = {
     forward,
     "{'architectures': ['Qwen3NextForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+    .draft_layer = &draft_layer,
 };
 
 const Architecture qwen35_architecture = {
@@ -218,6 +251,7 @@ const Architecture qwen35_architecture = {
     forward,
     "{'architectures': ['Qwen3_5ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+    .draft_layer = &draft_layer,
 };
 
 const Architecture qwen35moe_architecture = {
@@ -228,4 +262,5 @@ const Architecture qwen35moe_architecture = {
     forward,
     "{'architectures': ['Qwen3_5MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
+    .draft_layer = &draft_layer,
 };

@@ -90,6 +90,8 @@ typedef struct CacheWriteOp {
     size_t cache; /* An index into Plan.caches. */
 } CacheWriteOp;
 
+#define SKIPPED_SCORE (-1e30f)
+
 /* Causal attention over a cache. Only latent attention has rotated queries, and the two stacks that
  * map each head's query to the latent and the latent to its value. */
 typedef struct AttentionOp {
@@ -97,6 +99,9 @@ typedef struct AttentionOp {
     const Weight *to_latent, *to_value;
     size_t cache, heads;
     float scale; /* Of the scores. */
+    /* So many first positions, all within the first page, get SKIPPED_SCORE. They then count only
+     * for a query that sees nothing else. */
+    size_t skipped_keys;
 } AttentionOp;
 
 /* out[i] = x + mixes[i] (the previous x - x), or the previous x itself where the mix is NULL. */

@@ -12,6 +12,8 @@ typedef struct Axes {
 
 static size_t add_point(Plan *p, const char *name, Axes axes, unsigned flags)
 {
+    if (p->hides_points)
+        return NO_POINT;
     gander_point point = {
         .token = {.element = flags & INTEGERS ? GANDER_I32 : GANDER_F32},
         .layer = p->layer,
@@ -110,6 +112,11 @@ void plan_output(Plan *p, const char *name, Value x)
 Value tap(Plan *p, const char *name, Value x)
 {
     return tap_value(p, name, x, (Axes){{plan_width(p, x)}}, 0);
+}
+
+Value tap_on_request(Plan *p, const char *name, Value x)
+{
+    return tap_value(p, name, x, (Axes){{plan_width(p, x)}}, READ_ONLY | ON_REQUEST);
 }
 
 Value tap_gates(Plan *p, const char *name, Value x)
@@ -356,6 +363,7 @@ static void write_cache(Plan *p, AttentionOp *attention, Value k, Value v, size_
 {
     bool latent = attention->to_latent;
     attention->cache = p->n_caches;
+    attention->skipped_keys = p->skipped_keys;
     p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, p->n_caches + 1);
     Cache cache = {
         heads,         plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer,

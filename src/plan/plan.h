@@ -101,10 +101,12 @@ typedef struct Plan {
     size_t arena_row_bytes[ROW_SET_COUNT];
 
     /* While recording. */
-    const bool *hooked; /* By hook point; NULL for none. */
-    size_t layer;       /* Names taps and state; NO_LAYER outside the blocks. */
-    size_t cache_group; /* For the next attention's cache. A model may set it, counting from 0. */
-    bool out_of_memory; /* Sticky, so that models need no checks. */
+    const bool *hooked;  /* By hook point; NULL for none. */
+    size_t layer;        /* Names taps and state; NO_LAYER outside the blocks. */
+    size_t cache_group;  /* For the next attention's cache. A model may set it, counting from 0. */
+    size_t skipped_keys; /* For the next attention; see AttentionOp. */
+    bool hides_points;   /* While it is set, taps add no hook points. */
+    bool out_of_memory;  /* Sticky, so that models need no checks. */
     size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity;
     size_t point_capacity, probe_capacity, n_recurrent_heads;
     Arena names;

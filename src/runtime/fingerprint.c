@@ -169,13 +169,14 @@ static uint64_t sum_of_rows(const Binding *b, size_t entry, size_t first_row, si
 /* Whether the model holds the file's own values of a weight, so that they can be hashed later. */
 static bool can_read_back(const Binding *b)
 {
-    return b->is_verbatim || (!b->weight.is_vector && b->weight.type == TYPE_F32);
+    return b->identifies &&
+           (b->is_verbatim || (!b->weight.is_vector && b->weight.type == TYPE_F32));
 }
 
 void fingerprint_add_rows(Fingerprint *f, const Binding *b, size_t entry, size_t first_row,
                           size_t n_rows, float *values)
 {
-    if (!f->is_known && !can_read_back(b))
+    if (!f->is_known && b->identifies && !can_read_back(b))
         atomic_fetch_add(&f->converted, sum_of_rows(b, entry, first_row, n_rows, values));
 }
 

@@ -3,6 +3,7 @@
 
 #include "hooks/hooks.h"
 #include "hub/pull.h"
+#include "models/blocks/draft_head.h"
 #include "models/loading/binding.h"
 #include "text/tokenizer.h"
 
@@ -16,6 +17,7 @@ typedef struct LoadOptions {
     gander_model_options options;
     Device device;
     Mix mix;
+    Checkpoint *draft_file, *head_file; /* As for choose_draft_source(). */
 } LoadOptions;
 
 static gander_status check_options(const gander_model_options *options, LoadOptions *r,
@@ -31,6 +33,7 @@ static gander_status check_options(const gander_model_options *options, LoadOpti
         r->options.residence = GANDER_RESIDENCE_MEMORY;
         r->options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
     }
+    TRY(check_draft_options(&r->options, err));
     return device_open(&r->options, &r->device, err);
 }
 
@@ -57,18 +60,30 @@ static void describe(gander_model *model, const gander_model_options *options)
         .layers = network->n_layers,
         .width = network->width,
         .vocabulary = network->vocabulary,
-        .state_bytes = model->plan.slot_floats * sizeof(float),
+        .state_bytes = slot_bytes(model),
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
+        .has_draft_head = network->draft_head != NULL,
     };
+    if (network->draft_head) {
+        info->state_bytes =
+            model->plan.slot_tensors[trunk_slot_tensors(model)].offset * sizeof(float);
+        info->cache_bytes_per_token =
+            (model->page_bytes - model->plan.caches[trunk_caches(model)].bytes) / PAGE_TOKENS;
+    }
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
         bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
         size_t values = w->rows * w->columns, used = b->n_chosen ? b->n_chosen : w->count;
-        info->parameters += b->computed ? 0 : w->count * values;
-        info->weight_bytes += w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
-        info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
+        size_t bytes = w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         model->weights_size += w->mapped || w->device_only ? 0 : w->count * w->stride;
+        if (is_in_draft_head(network, b)) {
+            info->draft_weight_bytes += bytes;
+            continue;
+        }
+        info->parameters += b->computed ? 0 : w->count * values;
+        info->weight_bytes += bytes;
+        info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
         info->layer_parameters += in_layer ? used * values : 0;
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }
@@ -108,13 +123,14 @@ static gander_status check_state_size(const gander_model *model, gander_error *e
     return GANDER_OK;
 }
 
-static gander_status build(gander_model *model, const Checkpoint *checkpoint, const LoadOptions *r,
+static gander_status build(gander_model *model, const Checkpoint *checkpoint, LoadOptions *r,
                            gander_error *err)
 {
     model->device = r->device;
     gander_status status = (r->options.random_weights ? invent_network : network_open)(
         &model->network, checkpoint, err);
     TRY(error_at(err, status, checkpoint_name(checkpoint)));
+    TRY(choose_draft_source(model, &r->options, r->draft_file, &r->head_file, err));
     TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     TRY(add_aliases(&model->plan, err));
@@ -139,12 +155,12 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, co
 
 /* Where a model is loaded from. */
 typedef struct ModelSource {
-    enum { FROM_NAME, FROM_DESCRIPTOR, FROM_MEMORY, FROM_OUTLINE } kind;
+    enum { FROM_NAME, FROM_DESCRIPTOR, FROM_MEMORY, FROM_CHECKPOINT } kind;
     const char *name;
     int fd;
     uint64_t offset, size;
     const void *bytes;
-    Checkpoint *outline; /* A model's headers without its weights. Loading closes it. */
+    Checkpoint *checkpoint; /* One that is open already. Loading closes it. */
 } ModelSource;
 
 static gander_status load(ModelSource source, const gander_model_options *options,
@@ -156,12 +172,15 @@ static gander_status check_outline(Checkpoint *outline, const void *user, gander
 {
     const gander_model_options *asked = user;
     const gander_model_options options = {
-        sizeof options, .context = asked->context,
+        sizeof options,
+        .context = asked->context,
         .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
-        .progress = asked->progress, .describe_only = true};
+        .progress = asked->progress,
+        .describe_only = true,
+        .draft = "none"};
     gander_model *model;
     gander_status status =
-        load((ModelSource){FROM_OUTLINE, .outline = outline}, &options, &model, err);
+        load((ModelSource){FROM_CHECKPOINT, .checkpoint = outline}, &options, &model, err);
     gander_model_free(model);
     return status;
 }
@@ -200,24 +219,62 @@ static gander_status open_source(const ModelSource *source, gander_model_options
                                  options->config, out, err);
 }
 
+static gander_status open_draft_file(LoadOptions *r, gander_error *err)
+{
+    static const char *const words[] = {"auto", "head", "ngram", "none", NULL};
+    const char *name = r->options.draft;
+    if (!name || text_is_among(text_of(name), words))
+        return GANDER_OK;
+    char *path;
+    gander_pull_options pull = {sizeof pull, r->options.progress, .prefer_cache = true};
+    gander_status status = gander_pull(name, &pull, &path, err);
+    if (status == GANDER_OK)
+        status = checkpoint_open(path, &r->draft_file, err);
+    free(path);
+    return error_at(err, status, "the draft");
+}
+
+/* The smaller model runs where the model does, in the same type and precision. */
+/* NOLINTNEXTLINE(misc-no-recursion): it has no draft of its own. */
+static gander_status load_draft_model(gander_model *model, LoadOptions *r, gander_error *err)
+{
+    gander_model_options options = r->options;
+    options.draft = "none";
+    options.tokenizer = options.prefill_device = NULL;
+    options.tokenizer_need = model->tokenizer ? GANDER_TOKENIZER_WANTED : GANDER_TOKENIZER_UNUSED;
+    options.context_shift = options.random_weights = false;
+    ModelSource source = {FROM_CHECKPOINT, .checkpoint = r->draft_file};
+    r->draft_file = NULL;
+    TRY(load(source, &options, &model->draft.model, err));
+    model->info.draft_weight_bytes = model->draft.model->info.weight_bytes;
+    return error_at(err, check_draft_model(model, model->draft.model, err), r->options.draft);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): see load_draft_model(). */
 static gander_status load(ModelSource source, const gander_model_options *options,
                           gander_model **out, gander_error *err)
 {
     *out = NULL;
-    Checkpoint *checkpoint = source.outline;
+    Checkpoint *checkpoint = source.checkpoint;
     gander_model *model = mem_alloc(1, sizeof *model);
     if (!model) {
         checkpoint_close(checkpoint);
         return FAIL_MEMORY(err);
     }
-    LoadOptions r;
+    LoadOptions r = {0};
     Inputs *outer = inputs_collect(&model->inputs);
     gander_status status = check_options(options, &r, err);
-    if (status == GANDER_OK && source.kind != FROM_OUTLINE)
+    if (status == GANDER_OK && source.kind != FROM_CHECKPOINT)
         status = open_source(&source, &r.options, &checkpoint, err);
     if (status == GANDER_OK)
+        status = open_draft_file(&r, err);
+    if (status == GANDER_OK)
         status = build(model, checkpoint, &r, err);
+    if (status == GANDER_OK && r.draft_file && !model->network.draft_head)
+        status = load_draft_model(model, &r, err);
     inputs_collect(outer);
+    checkpoint_close(r.draft_file);
+    checkpoint_close(r.head_file);
     if (status == GANDER_OK && model->info.mapped_bytes)
         model->file = checkpoint;
     else
@@ -253,10 +310,12 @@ gander_status gander_model_load_memory(const void *bytes, size_t size,
     return load((ModelSource){FROM_MEMORY, .size = size, bytes}, options, out, err);
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): see load_draft_model(). */
 void gander_model_free(gander_model *model)
 {
     if (!model)
         return;
+    gander_model_free(model->draft.model);
     free(model->lexicon);
     gander_tokenizer_free(model->tokenizer);
     device_close(&model->device);

@@ -5,7 +5,7 @@
 #include "base/inputs.h"
 #include "models/loading/mix.h"
 
-enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64 };
+enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64, LONGEST_DRAFT = 15 };
 
 typedef struct Fingerprint Fingerprint;
 
@@ -37,8 +37,39 @@ struct gander_model {
     const char *stops[MAX_OWN_STOPS]; /* The settings' stop strings, which also end a text. */
     size_t n_stops;
     int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
+    struct {
+        bool uses_ngrams;
+        gander_model *model; /* A smaller model, which this one owns; or NULL. */
+        size_t n_tokens;     /* A fixed length, or 0. */
+    } draft;                 /* A head is part of the network. */
     gander_model_info info;
 };
+
+/* A draft head adds the plan's last cache and its last slot tensor. No result depends on those two,
+ * so the public API leaves them out, and a state may lack them. */
+static inline size_t trunk_caches(const gander_model *model)
+{
+    return model->plan.n_caches - (model->network.draft_head != NULL);
+}
+
+static inline size_t trunk_slot_tensors(const gander_model *model)
+{
+    return model->plan.n_slot_tensors - (model->network.draft_head != NULL);
+}
+
+/* This is gander_model_info.state_bytes, and any draft head's hidden row. */
+static inline size_t slot_bytes(const gander_model *model)
+{
+    return model->plan.slot_floats * sizeof(float);
+}
+
+/* draft_source.c. `named` is the checkpoint that the option `draft` names, or NULL. If the head is
+ * in a file beside the model, that is left open in *head_file, even after a failure. */
+gander_status check_draft_options(const gander_model_options *options, gander_error *err);
+gander_status choose_draft_source(gander_model *model, const gander_model_options *options,
+                                  Checkpoint *named, Checkpoint **head_file, gander_error *err);
+gander_status check_draft_model(const gander_model *model, const gander_model *draft,
+                                gander_error *err);
 
 /* Reads what the files say about generating: sampling settings, and what ends a text. Call it once
  * the tokenizer is loaded. */

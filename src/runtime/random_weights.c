@@ -31,7 +31,7 @@ static const struct {
      "'hidden_size': 4096, 'intermediate_size': 12288, 'head_dim': 256, 'num_attention_heads': 16,"
      "'num_key_value_heads': 4, 'linear_num_key_heads': 16, 'linear_num_value_heads': 32,"
      "'linear_key_head_dim': 128, 'linear_value_head_dim': 128, 'linear_conv_kernel_dim': 4,"
-     "'full_attention_interval': 4, 'max_position_embeddings': 262144,"
+     "'full_attention_interval': 4, 'max_position_embeddings': 262144, 'mtp_num_hidden_layers': 1,"
      "'rope_parameters': {'rope_theta': 1e7, 'partial_rotary_factor': 0.25}}"},
     {"deepseek-v2-lite",
      "{'model_type': 'deepseek_v2', 'vocab_size': 102400, 'num_hidden_layers': 27,"
@@ -83,10 +83,7 @@ gander_status invent_network(Network *network, const Checkpoint *settings, gande
     const char *stated = "";
     TRY(checkpoint_string(settings, "model_type", &stated, err));
     TRY(check_model_type(stated, err));
-    TRY(network_invent(network, architecture_with_model_type(stated), settings, err));
-    for (Binding *b = network->bindings; b; b = b->next)
-        b->weight.type = b->weight.is_vector || b->role == ROLE_ROUTER ? TYPE_F32 : TYPE_F16;
-    return GANDER_OK;
+    return network_invent(network, architecture_with_model_type(stated), settings, err);
 }
 
 static void draw_values(const Binding *b, uint64_t *n_drawn, float *values, size_t count)

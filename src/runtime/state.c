@@ -225,16 +225,15 @@ void gander_state_unmark(gander_state *state)
 size_t mark_bytes(const gander_state *state)
 {
     const gander_model *model = state->model;
-    if (!state->mark.slot)
-        return 0;
-    return model->info.state_bytes + model->info.vocabulary * sizeof(float) +
-           journal_bytes(model, state->mark.capacity);
+    size_t copies =
+        state->mark.slot ? slot_bytes(model) + model->info.vocabulary * sizeof(float) : 0;
+    return copies + journal_bytes(model, state->mark.capacity);
 }
 
 size_t state_own_bytes(const gander_state *state)
 {
     const gander_model_info *info = &state->model->info;
-    return sizeof *state + info->state_bytes + info->vocabulary * sizeof *state->logits +
+    return sizeof *state + slot_bytes(state->model) + info->vocabulary * sizeof *state->logits +
            state->token_capacity * sizeof *state->tokens +
            state->page_capacity * sizeof *state->pages + mark_bytes(state);
 }
@@ -244,7 +243,7 @@ void gander_state_reset(gander_state *state)
     state_release_pages(state);
     gander_state_unmark(state);
     histories_free(&state->histories);
-    memset(state->slot, 0, state->model->info.state_bytes);
+    memset(state->slot, 0, slot_bytes(state->model));
     block_changed(&state->model->device, state->slot, true);
     state->position = state->dropped = state->shifted_at = 0;
     state->has_logits = state->invalid = false;
@@ -329,7 +328,7 @@ gander_status gander_state_set_note(gander_state *state, const char *note, gande
 
 size_t gander_state_tensor_count(const gander_state *state)
 {
-    return state->model->plan.n_slot_tensors;
+    return trunk_slot_tensors(state->model);
 }
 
 gander_status gander_state_tensor(gander_state *state, size_t index, gander_tensor *out,
@@ -337,9 +336,9 @@ gander_status gander_state_tensor(gander_state *state, size_t index, gander_tens
 {
     TRY(state_check_valid(state, err));
     const Plan *plan = &state->model->plan;
-    if (index >= plan->n_slot_tensors)
+    if (index >= trunk_slot_tensors(state->model))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no state tensor %zu: this model has %zu", index,
-                    plan->n_slot_tensors);
+                    trunk_slot_tensors(state->model));
     TRY(block_fetch(&state->model->device, state->slot, err));
     block_changed(&state->model->device, state->slot, false);
     state->mark.is_set = false; /* The journal would miss an edit. */
@@ -355,15 +354,15 @@ gander_status gander_state_find(gander_state *state, const char *name, gander_te
                                 gander_error *err)
 {
     const Plan *plan = &state->model->plan;
-    for (size_t i = 0; name && i < plan->n_slot_tensors; i++)
+    for (size_t i = 0; name && i < trunk_slot_tensors(state->model); i++)
         if (strcmp(name, plan->slot_tensors[i].tensor.name) == 0)
             return gander_state_tensor(state, i, out, err);
-    if (!plan->n_slot_tensors)
+    if (!trunk_slot_tensors(state->model))
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "no state tensor \"%s\": this model has no recurrent layers", name ? name : "");
     return FAIL(err, GANDER_ERROR_NOT_FOUND, "no state tensor \"%s\": this model has %s to %s",
                 name ? name : "", plan->slot_tensors[0].tensor.name,
-                plan->slot_tensors[plan->n_slot_tensors - 1].tensor.name);
+                plan->slot_tensors[trunk_slot_tensors(state->model) - 1].tensor.name);
 }
 
 /* ---- Rewinding and forking ----
@@ -372,13 +371,10 @@ gander_status gander_state_find(gander_state *state, const char *name, gander_te
  * forward through the journal. */
 
 /* Marking again and again, as drafting does, allocates nothing. */
-static bool reserve_mark(gander_state *state, size_t n_tokens)
+static bool reserve_journal(gander_state *state, size_t n_tokens)
 {
     const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    if ((!mark->slot && !(mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK))) ||
-        (!mark->logits && !(mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))))
-        return false;
     if (n_tokens <= mark->capacity || journal_bytes(model, 1) == 0)
         return true;
     float *journal = n_tokens <= SIZE_MAX / journal_bytes(model, 1)
@@ -392,6 +388,34 @@ static bool reserve_mark(gander_state *state, size_t n_tokens)
     return true;
 }
 
+bool state_mark_in_place(gander_state *state, size_t n_tokens)
+{
+    Mark *mark = &state->mark;
+    mark->is_set = mark->is_in_place = reserve_journal(state, n_tokens);
+    mark->has_logits = false;
+    mark->position = state->position;
+    mark->reach = n_tokens;
+    return mark->is_set;
+}
+
+void state_abandon_mark_in_place(gander_state *state)
+{
+    Mark *mark = &state->mark;
+    if (!mark->is_in_place)
+        return;
+    state->invalid |= state->position != mark->position;
+    mark->is_set = mark->is_in_place = false;
+}
+
+static bool reserve_mark(gander_state *state, size_t n_tokens)
+{
+    const gander_model *model = state->model;
+    Mark *mark = &state->mark;
+    return (mark->slot || (mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK))) &&
+           (mark->logits || (mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))) &&
+           reserve_journal(state, n_tokens);
+}
+
 gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err)
 {
     const gander_model_info *info = &state->model->info;
@@ -402,7 +426,7 @@ gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_err
     TRY(block_fetch(&state->model->device, state->slot, err));
     TRY(state_fetch_logits(state, err));
     Mark *mark = &state->mark;
-    memcpy(mark->slot, state->slot, info->state_bytes);
+    memcpy(mark->slot, state->slot, slot_bytes(state->model));
     if ((mark->has_logits = state_has_logits(state)))
         memcpy(mark->logits, state->logits, info->vocabulary * sizeof(float));
     mark->position = state->position;
@@ -428,14 +452,17 @@ size_t mark_journal(const gander_state *state, float **rows)
     return mark->reach - used;
 }
 
+static bool mark_covers(const Mark *mark, size_t position)
+{
+    return mark->is_set && position >= mark->position && position - mark->position <= mark->reach;
+}
+
 bool state_reaches(const gander_state *state, size_t position)
 {
-    const Mark *mark = &state->mark;
     if (position > state->position || position < state->shifted_at)
         return false;
     return state->model->info.state_bytes == 0 ||
-           (position == state->position && !state->invalid) ||
-           (mark->is_set && position >= mark->position && position - mark->position <= mark->reach);
+           (position == state->position && !state->invalid) || mark_covers(&state->mark, position);
 }
 
 static const float *logits_at(const gander_state *state, size_t position)
@@ -448,24 +475,30 @@ static const float *logits_at(const gander_state *state, size_t position)
 
 /* Gives `to`, which may be `past` itself, the slot and logits that `past` had at `position`. */
 static gander_status restore(const gander_state *past, size_t position, gander_state *to,
-                             gander_error *err)
+                             Program *program, gander_error *err)
 {
     const gander_model *model = past->model;
-    bool is_now = position == past->position && !past->invalid;
+    const Mark *mark = &past->mark;
+    bool is_now = position == past->position && !past->invalid && !mark->is_in_place;
     if (is_now && to == past && (past->has_logits || !logits_at(past, position)))
         return GANDER_OK;
     if (is_now) {
         TRY(block_fetch(&model->device, past->slot, err));
         TRY(state_fetch_logits(past, err));
     }
-    if (model->info.state_bytes && (position < past->position || past->invalid)) {
-        const Mark *mark = &past->mark;
-        Replay replay = {
-            &model->device, &model->plan, mark->slot, mark->journal, position - mark->position,
-            to->slot};
+    /* A model whose slot has only a draft head's hidden row needs no mark. Without one, that row
+     * stays as it is, which spoils one entry of the head's cache and no result. */
+    if (!is_now && slot_bytes(model) && mark_covers(mark, position)) {
+        Replay replay = {&model->device,
+                         &model->plan,
+                         mark->is_in_place ? past->slot : mark->slot,
+                         mark->journal,
+                         position - mark->position,
+                         to->slot,
+                         program};
         TRY(model->device.backend->replay(&replay, err));
     } else if (to != past) {
-        memcpy(to->slot, past->slot, model->info.state_bytes);
+        memcpy(to->slot, past->slot, slot_bytes(model));
     }
     block_changed(&model->device, to->slot, false);
     slot_forget_logits(&model->device, to->slot);
@@ -487,7 +520,7 @@ gander_status state_fork_at(const gander_state *state, size_t position, gander_s
     TRY(gander_state_create(state->model, &fork, err));
     bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
                     state_share_pages(state, position - state->dropped, fork);
-    gander_status status = has_room ? restore(state, position, fork, err) : FAIL_MEMORY(err);
+    gander_status status = has_room ? restore(state, position, fork, NULL, err) : FAIL_MEMORY(err);
     if (status != GANDER_OK) {
         gander_state_free(fork);
         return status;
@@ -528,13 +561,24 @@ static gander_status explain_unreachable(const gander_state *state, size_t posit
                 position, mark->position, mark->position + mark->reach);
 }
 
-gander_status gander_state_rewind(gander_state *state, size_t position, gander_error *err)
+gander_status state_rewind(gander_state *state, size_t position, Program *program,
+                           gander_error *err)
 {
+    Mark *mark = &state->mark;
     if (!state_reaches(state, position))
         return explain_unreachable(state, position, err);
-    TRY(restore(state, position, state, err));
-    state->mark.is_set &= position >= state->mark.position;
-    return GANDER_OK;
+    gander_status status = restore(state, position, state, program, err);
+    if (mark->is_in_place) {
+        mark->is_set = mark->is_in_place = false;
+        state->invalid |= status != GANDER_OK; /* Its slot is behind its tokens. */
+    }
+    mark->is_set &= status != GANDER_OK || position >= mark->position;
+    return status;
+}
+
+gander_status gander_state_rewind(gander_state *state, size_t position, gander_error *err)
+{
+    return state_rewind(state, position, NULL, err);
 }
 
 /* ---- Context shift ----
@@ -602,7 +646,7 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
 
 size_t gander_state_cache_count(const gander_state *state)
 {
-    return 2 * state->model->plan.n_caches;
+    return 2 * trunk_caches(state->model);
 }
 
 static gander_tensor describe_cache(const gander_state *state, size_t index)
@@ -711,9 +755,9 @@ bool state_is_finite(const gander_state *state)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
-    for (size_t i = 0; state_cached(state) && i < plan->n_caches; i++)
+    for (size_t i = 0; state_cached(state) && i < trunk_caches(model); i++)
         if (!last_entry_is_finite(state, &plan->caches[i]))
             return false;
-    return all_finite(state->slot, plan->slot_floats) &&
+    return all_finite(state->slot, model->info.state_bytes / sizeof(float)) &&
            (!state->has_logits || all_finite(state->logits, model->info.vocabulary));
 }

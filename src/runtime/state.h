@@ -8,6 +8,7 @@
 /* A place that a state can be rewound to. Its memory is kept for reuse when `is_set` is cleared. */
 typedef struct Mark {
     bool is_set, has_logits;
+    bool is_in_place; /* See state_mark_in_place(). */
     size_t position, reach;
     float *slot, *logits, *journal;
     size_t capacity; /* Of the journal, in tokens. */
@@ -107,6 +108,19 @@ void state_write_entry(const gander_state *state, const Cache *cache, size_t pos
 void state_pages_changed(gander_state *state, size_t first, size_t end);
 
 /* ---- Rewinding and context shifts ---- */
+
+/* Sets a mark for one step of at most `n_tokens`, without copying the slot. That step leaves the
+ * slot as it is, and so must be a single batch, on a backend that can_leave_slot. The caller must
+ * then call state_rewind() before anything else, even to keep every token: the rewind is what
+ * brings the slot forward. Returns false when out of memory. */
+bool state_mark_in_place(gander_state *state, size_t n_tokens);
+
+/* Ends such a mark without a rewind, after a failure. If the step had run, the state is invalid. */
+void state_abandon_mark_in_place(gander_state *state);
+
+/* gander_state_rewind(), on the threads of `program` unless that is NULL. */
+gander_status state_rewind(gander_state *state, size_t position, Program *program,
+                           gander_error *err);
 
 /* Whether the state can be rewound to `position`. If so, it can also be forked as it was there. */
 bool state_reaches(const gander_state *state, size_t position);

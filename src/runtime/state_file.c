@@ -407,7 +407,7 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     /* Check the caches first, or a small file could make the state allocate many pages. */
     const Plan *plan = &state->model->plan;
     const Tensor *unused;
-    for (size_t i = 0; i < plan->n_caches; i++)
+    for (size_t i = 0; i < trunk_caches(state->model); i++)
         TRY(find_cache(file, &plan->caches[i], s->position - s->dropped, &unused, err));
     TRY(state_reserve(state, s->position - s->dropped, err));
     if (!RESERVE(state->tokens, state->token_capacity, s->position))
@@ -419,6 +419,20 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     state->keep = s->keep;
     state->has_logits = s->has_logits;
     return GANDER_OK;
+}
+
+/* A state that was saved without the draft head, or with another, leaves the head's tensors zero.
+ * The head then guesses less well, and nothing else changes. */
+static bool holds_draft_head(const gander_state *state, const Checkpoint *file)
+{
+    const gander_model *model = state->model;
+    const Tensor *unused;
+    return model->network.draft_head &&
+           !find_tensor(file,
+                        recurrent_tensor(&model->plan.slot_tensors[trunk_slot_tensors(model)]),
+                        &unused, NULL) &&
+           !find_cache(file, &model->plan.caches[trunk_caches(model)], state_cached(state), &unused,
+                       NULL);
 }
 
 static gander_status read_state_file(gander_state *state, const Checkpoint *file,
@@ -436,10 +450,11 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
     if (state->has_logits)
         TRY(read_floats(file, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary),
                         state->logits, err));
-    for (size_t i = 0; i < plan->n_slot_tensors; i++)
+    bool has_head = holds_draft_head(state, file);
+    for (size_t i = 0; i < trunk_slot_tensors(model) + has_head; i++)
         TRY(read_floats(file, recurrent_tensor(&plan->slot_tensors[i]),
                         state->slot + plan->slot_tensors[i].offset, err));
-    for (size_t i = 0; i < plan->n_caches; i++)
+    for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
         TRY(read_cache(state, file, &plan->caches[i], err));
     const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
     if (note && !(state->note = strndup((const char *)note->data, note->size)))
@@ -516,6 +531,7 @@ typedef struct Writer {
     XXH3_state_t *hash;
     Tensor *tensors; /* In the file's order. The caches and the checksum have no data. */
     size_t n_tensors;
+    bool has_head;
     Arena arena;
 } Writer;
 
@@ -534,7 +550,7 @@ uint64_t state_file_bytes(const gander_state *state)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
-    uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + model->info.state_bytes +
+    uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + slot_bytes(model) +
                      state->position * sizeof *state->tokens +
                      (state->note ? strlen(state->note) : 0) +
                      (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
@@ -550,6 +566,29 @@ static void add_tensor(Writer *w, Tensor tensor, const void *data)
     w->tensors[w->n_tensors++] = tensor;
 }
 
+/* The draft head's tensors are left out if it has not run, or if they are not finite, since a
+ * damaged head must not keep a state from being saved. */
+static gander_status decide_on_draft_head(Writer *w, gander_error *err)
+{
+    const gander_state *state = w->state;
+    const gander_model *model = state->model;
+    if (!model->network.draft_head)
+        return GANDER_OK;
+    const Cache *cache = &model->plan.caches[trunk_caches(model)];
+    const float *hidden = state->slot + model->info.state_bytes / sizeof *hidden;
+    float *entry = arena_alloc(&w->arena, entry_floats(cache), sizeof *entry);
+    if (!entry)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < model->info.width; i++)
+        w->has_head |= hidden[i] != 0;
+    w->has_head &= all_finite(hidden, model->info.width);
+    for (size_t i = 0; w->has_head && i < state_cached(state); i++) {
+        state_read_entry(state, cache, i, entry);
+        w->has_head = all_finite(entry, entry_floats(cache));
+    }
+    return GANDER_OK;
+}
+
 static gander_status list_tensors(Writer *w, gander_error *err)
 {
     const gander_state *state = w->state;
@@ -562,11 +601,11 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     add_tensor(w, vector_tensor(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
     if (state_has_logits(state))
         add_tensor(w, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
-    for (size_t i = 0; i < plan->n_slot_tensors; i++)
+    for (size_t i = 0; i < trunk_slot_tensors(model) + w->has_head; i++)
         add_tensor(w, recurrent_tensor(&plan->slot_tensors[i]),
                    state->slot + plan->slot_tensors[i].offset);
     DataType type = stored_cache_type(model);
-    for (size_t i = 0; i < plan->n_caches; i++)
+    for (size_t i = 0; i < trunk_caches(model) + w->has_head; i++)
         add_tensor(w, cache_tensor(&plan->caches[i], type, state_cached(state), &names[i]), NULL);
     if (state->note)
         add_tensor(w, vector_tensor(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
@@ -651,18 +690,20 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
 
 static gander_status put_all(Writer *w, gander_error *err)
 {
+    TRY(decide_on_draft_head(w, err));
     TRY(list_tensors(w, err));
     XXH3_64bits_reset(w->hash);
     TRY(put_header(w, err));
     const Plan *plan = &w->state->model->plan;
     const char *note = w->state->note;
-    const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - plan->n_caches;
+    size_t n_caches = trunk_caches(w->state->model) + w->has_head;
+    const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - n_caches;
     for (const Tensor *tensor = w->tensors; tensor < caches; tensor++) {
         if (tensor->type == TYPE_F32)
             TRY(check_finite_to_save(tensor, (const float *)tensor->data, tensor->n_values, err));
         TRY(put(w, tensor->data, tensor->size, err));
     }
-    for (size_t i = 0; i < plan->n_caches; i++)
+    for (size_t i = 0; i < n_caches; i++)
         TRY(put_cache(w, &plan->caches[i], &caches[i], err));
     if (note)
         TRY(put(w, note, strlen(note), err));

@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "gander/weights.h"
+#include "models/blocks/draft_head.h"
 
 #include <string.h>
 
@@ -25,13 +26,17 @@ static void choose_weight_types(gander_model *model, const Mix *mix)
     size_t values[TYPE_COUNT] = {0};
     for (Binding *b = model->network.bindings; b; b = b->next) {
         Weight *w = &b->weight;
+        if (model->network.invented) /* There is no file to give it a type. */
+            w->type = w->is_vector || b->role == ROLE_ROUTER ? TYPE_F32 : TYPE_F16;
         if (mix || !binding_keep_scales(b))
             w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
         w->stride = stride_of(model, *w, w->type);
         bool was_widened = b->keeps_scales && (w->type == TYPE_F8_E4M3 || scales_in_matrix(w));
+        b->is_verbatim = b->keeps_scales || (!w->is_vector && binding_has_rows(b, w->type));
+        if (is_in_draft_head(&model->network, b))
+            continue;
         model->widened.weight_bytes +=
             w->count * stride_of(model, *w, was_widened ? widened : w->type);
-        b->is_verbatim = b->keeps_scales || (!w->is_vector && binding_has_rows(b, w->type));
         if (b->role != ROLE_MATRIX)
             continue;
         values[w->type] += w->count * w->rows * w->columns;
@@ -136,7 +141,10 @@ static gander_status choose_residence(gander_model *model, gander_residence resi
     bool any_layer_stays = false, has_layers = false;
     for (Binding *b = model->network.bindings; b; b = b->next) {
         has_layers |= b->role == ROLE_MATRIX && !b->weight.device_only;
-        if (b->weight.device_only || !lies_dense(b))
+        /* Only the model's own file stays open. */
+        bool is_apart = is_in_draft_head(&model->network, b) &&
+                        model->network.draft_head->checkpoint != model->network.checkpoint;
+        if (b->weight.device_only || is_apart || !lies_dense(b))
             continue;
         const uint8_t **entries =
             arena_alloc(&model->network.arena, b->weight.count, sizeof *entries);
@@ -226,6 +234,9 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
         size_t end = min_size(l->first_group + burst, n_groups);
         pool_run(l->pool, end - l->first_group, load_group, l);
         release_groups(l, end);
+        if (is_in_draft_head(&l->model->network,
+                             l->binding)) /* A damaged head only guesses badly. */
+            l->faults = (RangeFaults){0};
         TRY(range_status(&l->faults, &l->model->network, w->type, err));
     }
     return GANDER_OK;
@@ -248,7 +259,9 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
                     divide_up(model->weights_size, 1 << 20));
     Loading l = {model};
     for (Binding *b = model->network.bindings; b; b = b->next) {
-        TRY(binding_load_scales(b, &model->network, err));
+        gander_status scaled = binding_load_scales(b, &model->network, err);
+        if (scaled == GANDER_ERROR_MEMORY || !is_in_draft_head(&model->network, b))
+            TRY(scaled);
         if (!needs_loading(&b->weight))
             continue;
         l.total += b->weight.count * b->weight.stride;

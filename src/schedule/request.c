@@ -124,7 +124,7 @@ void request_free(Request *r)
     if (!r)
         return;
     continuation_free(&r->reply);
-    drafter_free(&r->drafter);
+    reply_drafts_free(&r->drafts);
     request_drop_state(r);
     arena_free(&r->copies);
     free(r->snapshot_points);

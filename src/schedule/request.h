@@ -6,7 +6,7 @@
 #include "cache/tree.h"
 #include "gander/scheduler.h"
 #include "generate/continuation.h"
-#include "schedule/drafter.h"
+#include "schedule/drafts.h"
 
 #include <stdatomic.h>
 
@@ -48,7 +48,7 @@ typedef struct Request {
     SnapshotPoint *snapshot_points; /* Those that lie ahead, the nearest last. */
     size_t n_snapshot_points, snapshot_point_capacity;
     Continuation reply;
-    Drafter drafter;
+    ReplyDrafts drafts;
     int32_t decode_input[1 + LONGEST_DRAFT]; /* The reply's latest token, and then a draft. */
     bool has_stepped, has_input;             /* In the current gander_scheduler_step(). */
 

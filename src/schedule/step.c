@@ -1,6 +1,7 @@
 /* One step for all running requests: each reply gets a token, and prompts get what is left. Start
  * reading at running_step(), at the end. */
 #include "schedule/step.h"
+#include "base/machine.h"
 #include "generate/sampler.h"
 #include "runtime/runner.h"
 
@@ -30,7 +31,8 @@ static uint64_t request_bytes(const gander_model *model, const Request *r)
     uint64_t own = r->state ? state_own_bytes(r->state) + state_count_pages(r->state, 0)
                             : state_own_bytes(&(gander_state){model});
     size_t unfed = min_size(r->tokens.count - r->n_fed, info->context);
-    return sampler + own + (unfed + PAGE_TOKENS) * info->cache_bytes_per_token;
+    return sampler + own + reply_drafts_bytes(&r->drafts) +
+           (unfed + PAGE_TOKENS) * info->cache_bytes_per_token;
 }
 
 uint64_t running_bytes(const Running *running)
@@ -107,6 +109,7 @@ static void add_input(StepInputs *inputs, Request *r, gander_input input, Device
     input.state = r->state;
     input.sequence = r->given.sequence;
     r->has_input = true;
+    inputs->n_tokens += input.n_tokens;
     inputs->requests[inputs->count] = r;
     inputs->samplers[inputs->count] = sampler;
     inputs->items[inputs->count++] = input;
@@ -118,14 +121,6 @@ static void add_input(StepInputs *inputs, Request *r, gander_input input, Device
  * supplies those logits early, for as long as it was right. */
 
 enum { MARK_REACH = LONGEST_DRAFT + 1 }; /* How many tokens the scheduler's marks cover. */
-
-/* What one more token adds to the time of a step, as a share of the time to read the weights. With
- * routed experts it adds more, because it needs weights of its own. */
-static const float TOKEN_COST = 0.2f, ROUTED_TOKEN_COST = 0.5f;
-/* What a mark and a rewind add, on a recurrent model. */
-static const float MARK_COST = 0.25f;
-/* A draft must promise this many times its cost, since its chances are only estimates. */
-static const float CAUTION = 2.5f;
 
 /* A token is usually drawn as soon as its logits exist, and fed by the next step. But a caller who
  * watches the state or the hooks between steps must find there every token that was reported. Such
@@ -161,26 +156,10 @@ static void decode_begin(Request *r)
         draw_token(r, NULL, 0);
 }
 
-/* How many of the draft's tokens are likely to save more time than checking them takes. An accepted
- * token saves its reply's share of reading the weights, and its own cost in a later step. */
-static size_t worthwhile_length(const gander_model *model, const DraftTokens *draft, size_t most,
-                                size_t n_decoding)
-{
-    float cost = model->network.has_experts ? ROUTED_TOKEN_COST : TOKEN_COST;
-    float token_worth = 1 / (float)n_decoding + cost, gain = 0;
-    size_t count = 0;
-    for (; count < min_size(draft->count, most); count++) {
-        if (draft->chances[count] * token_worth < CAUTION * cost)
-            break;
-        gain += draft->chances[count] * token_worth - cost;
-    }
-    return model->info.state_bytes && gain < 2 * MARK_COST ? 0 : count;
-}
-
 /* A draft stops short of the reply's end, and of a context shift, which cannot be rewound. */
-static size_t longest_draft(const StepInputs *inputs, const Request *r)
+static size_t longest_draft(const Request *r)
 {
-    size_t most = min_size(state_room(r->state), free_logit_rows(inputs));
+    size_t most = min_size(state_room(r->state), 1 + LONGEST_DRAFT);
     size_t max_tokens = r->reply.options.max_tokens;
     most = max_tokens ? min_size(most, max_tokens - r->reply.n_generated) : most;
     return most ? most - 1 : 0;
@@ -189,15 +168,18 @@ static size_t longest_draft(const StepInputs *inputs, const Request *r)
 /* A recurrent state needs a mark so that a wrong draft can be rewound. It also needs one while text
  * is held back: if that text becomes a stop string, the cache can then serve the reply without it.
  * Returns whether a draft may run. */
-static bool mark_if_needed(Request *r, size_t n_drafted)
+static bool mark_if_needed(Request *r, size_t n_drafted, bool is_one_batch)
 {
     gander_state *state = r->state;
-    bool holds_text = r->uses_cache && r->reply.stops.n_held > 0;
+    const gander_model *model = state->model;
+    bool may_hold_text = r->uses_cache && model->info.state_bytes && r->reply.stops.count > 0;
+    bool holds_text = may_hold_text && r->reply.stops.n_held > 0;
     float *journal;
-    if (state->model->info.state_bytes == 0 ||
-        (holds_text && mark_journal(state, &journal) > n_drafted))
+    if (slot_bytes(model) == 0 || (holds_text && mark_journal(state, &journal) > n_drafted))
         return true;
     state->mark.is_set = false;
+    if (n_drafted && !may_hold_text && is_one_batch && model->device.backend->can_leave_slot)
+        return state_mark_in_place(state, MARK_REACH);
     return (n_drafted || holds_text) && gander_state_mark(state, MARK_REACH, NULL) == GANDER_OK;
 }
 
@@ -211,55 +193,70 @@ static gander_status check_state(Request *r)
     return continuation_check_state(&r->reply, r->state, &r->error);
 }
 
-/* Adds the request's input, unless it ends here. `n_decoding` requests share the step. */
-static void decode_add_input(StepInputs *inputs, Request *r, size_t n_decoding, bool may_draft)
+/* Adds the request's input, unless it ends here. */
+static void decode_add_input(Running *running, Request *r)
 {
-    const gander_model *model = r->state->model;
+    const gander_model *model = running->model;
+    StepInputs *inputs = &running->inputs;
     if (r->n_fed == r->tokens.count && request_check(r, check_state(r)))
         draw_token(r, NULL, 0);
     if (r->phase == PHASE_LAST_TOKEN && state_room(r->state) == 0 && !model->context_shift)
         request_enter(r, PHASE_DONE); /* The last token does not fit. */
     if (r->phase == PHASE_DONE)
         return;
-    DraftTokens draft = {0};
+    DraftTokens *draft = &r->drafts.draft; /* It is empty unless propose_drafts() has just run. */
     if (r->phase == PHASE_DECODE && !draws_before_step(r)) {
-        if (may_draft)
-            draft = drafter_propose(&r->drafter, r->tokens.ids, r->tokens.count);
-        draft.count = worthwhile_length(model, &draft, longest_draft(inputs, r), n_decoding);
-        draft.count = mark_if_needed(r, draft.count) ? draft.count : 0;
+        draft->count = min_size(draft->count, max_size(free_logit_rows(inputs), 1) - 1);
+        bool is_one_batch = inputs->n_tokens + 1 + draft->count <= running->runner->chunk;
+        draft->count = mark_if_needed(r, draft->count, is_one_batch) ? draft->count : 0;
     }
     r->decode_input[0] = r->tokens.ids[r->tokens.count - 1];
-    memcpy(r->decode_input + 1, draft.tokens, draft.count * sizeof *draft.tokens);
-    gander_input input = {.tokens = r->decode_input, .n_tokens = 1 + draft.count};
-    input.all_logits = draft.count ? take_logit_rows(inputs, input.n_tokens) : NULL;
+    memcpy(r->decode_input + 1, draft->tokens, draft->count * sizeof *draft->tokens);
+    gander_input input = {.tokens = r->decode_input, .n_tokens = 1 + draft->count};
+    input.all_logits = draft->count ? take_logit_rows(inputs, input.n_tokens) : NULL;
     add_input(inputs, r, input,
-              r->phase == PHASE_DECODE && !draft.count ? continuation_device_sampler(&r->reply)
-                                                       : NULL);
+              r->phase == PHASE_DECODE && !draft->count ? continuation_device_sampler(&r->reply)
+                                                        : NULL);
 }
 
-/* After the step, draws the next tokens, and rewinds the part of a draft that was wrong. */
-static void decode_finish(Request *r, const gander_input *input)
+/* Takes back the tokens after r->position. */
+static gander_status rewind_draft(const Running *running, Request *r, gander_error *err)
+{
+    bool has_threads = running->model->device.backend->can_leave_slot;
+    return state_rewind(r->state, r->position, has_threads ? running->runner->program : NULL, err);
+}
+
+/* After the step, draws the next tokens, and rewinds the part of a draft that was wrong. Returns
+ * the seconds that rewinding took. */
+static double decode_finish(Running *running, Request *r, const gander_input *input)
 {
     if (r->phase == PHASE_LAST_TOKEN)
         request_enter(r, PHASE_DONE);
     if (r->phase == PHASE_DONE || draws_before_step(r))
-        return;
+        return 0;
     size_t n_drafted = input->n_tokens - 1, n_accepted = 0;
     r->usage.drafted_tokens += n_drafted;
     r->totals->drafted_tokens += n_drafted;
     size_t width = r->state->model->info.vocabulary;
     for (;; n_accepted++, r->usage.accepted_tokens++, r->totals->accepted_tokens++) {
-        draw_token(r, n_drafted ? input->all_logits + n_accepted * width : NULL,
-                   n_drafted - n_accepted);
+        float *logits = n_drafted ? input->all_logits + n_accepted * width : NULL;
+        if (n_accepted < n_drafted)
+            drafts_force(&running->drafts, logits, input->tokens[1 + n_accepted]);
+        draw_token(r, logits, n_drafted - n_accepted);
         if (n_accepted == n_drafted || r->phase != PHASE_DECODE || atomic_load(&r->cancelled) ||
             r->reply.piece.token != input->tokens[1 + n_accepted])
             break;
     }
-    if (r->state->invalid) /* Rewinding would make it valid again. */
-        return;
+    drafts_note_outcome(&running->drafts, &r->drafts, n_accepted, r->reply.piece.token);
+    if (r->state->invalid) { /* Rewinding would make it valid again. */
+        state_abandon_mark_in_place(r->state);
+        return 0;
+    }
     r->n_fed -= n_drafted - n_accepted;
     r->position -= n_drafted - n_accepted;
-    request_check(r, gander_state_rewind(r->state, r->position, &r->error));
+    double start = seconds_now();
+    request_check(r, rewind_draft(running, r, &r->error));
+    return seconds_now() - start;
 }
 
 /* ---- Prefill ----
@@ -582,6 +579,9 @@ bool running_open(Running *running, gander_runner *runner, const gander_schedule
     inputs->vocabulary = runner->model->info.vocabulary;
     running->options = options;
     running->runner = runner;
+    running->drafts = (Drafts){runner->model, .is_forced = options->forced_acceptance != NULL};
+    if (options->forced_acceptance)
+        running->drafts.forced_acceptance = *options->forced_acceptance;
     inputs->logits = pages_alloc(logit_bytes(inputs));
     return inputs->logits && running_reserve(running, options->max_running);
 }
@@ -590,6 +590,8 @@ void running_close(Running *running)
 {
     cache_close(&running->cache);
     gander_runner_free(running->spare);
+    drafts_free(&running->drafts);
+    free(running->drafting);
     pages_free(running->inputs.logits, logit_bytes(&running->inputs));
     free(running->inputs.items);
     free(running->inputs.samplers);
@@ -600,9 +602,11 @@ void running_close(Running *running)
 bool running_reserve(Running *running, size_t n_requests)
 {
     StepInputs *inputs = &running->inputs;
-    /* The three arrays share one capacity, which only the last RESERVE may update. */
+    /* These arrays share one capacity, which only the last RESERVE may update. */
     size_t item_capacity = inputs->capacity, sampler_capacity = inputs->capacity;
+    size_t drafting_capacity = inputs->capacity;
     return RESERVE(running->requests, running->capacity, n_requests) &&
+           RESERVE(running->drafting, drafting_capacity, n_requests) &&
            RESERVE(inputs->items, item_capacity, n_requests) &&
            RESERVE(inputs->samplers, sampler_capacity, n_requests) &&
            RESERVE(inputs->requests, inputs->capacity, n_requests);
@@ -610,6 +614,7 @@ bool running_reserve(Running *running, size_t n_requests)
 
 void running_release(Running *running, Request *r)
 {
+    drafts_end_reply(&running->drafts, &r->drafts);
     gander_runner *runner = r->hooked_runner;
     r->hooked_runner = NULL;
     /* After a pass of more than a chunk, it would hold on to too much working memory. */
@@ -680,12 +685,38 @@ static void schedule_prefill(Group *g, size_t most)
             taken += prefill_add_input(inputs, requests[i], most - taken);
 }
 
-/* On a GPU, marking a recurrent state copies it to the host. And with a device for prefill, a draft
- * would be sent there like a prompt. */
+/* On a GPU, marking a recurrent state copies it to the host, so it drafts only if the user has
+ * fixed a length. And with a device for prefill, a draft would be sent there like a prompt. */
 static bool drafts_pay(const gander_model *model)
 {
     const Device *device = &model->device;
-    return !device->separates_prefill && !(device->has_own_memory && model->info.state_bytes);
+    return !device->separates_prefill &&
+           (model->draft.n_tokens || !(device->has_own_memory && model->info.state_bytes));
+}
+
+/* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
+static bool may_draft(const Group *g)
+{
+    const Running *running = g->running;
+    return !running->options->no_drafts && !request_has_hooks(g->oldest) &&
+           !running->runner->hooks.count && !g->n_prefilling && drafts_pay(running->model);
+}
+
+static void propose_drafts(const Group *g)
+{
+    Running *running = g->running;
+    size_t count = 0,
+           rows_each = max_size(running->inputs.most_logit_rows / max_size(g->n_decoding, 1), 2);
+    for (size_t i = 0; i < running->count; i++) {
+        Request *r = running->requests[i];
+        if (!is_decoding(g, r) || r->phase != PHASE_DECODE || draws_before_step(r))
+            continue;
+        r->drafts.state = r->state;
+        r->drafts.tokens = &r->tokens;
+        r->drafts.longest = min_size(longest_draft(r), rows_each - 1);
+        running->drafting[count++] = &r->drafts;
+    }
+    drafts_propose(&running->drafts, running->drafting, count, g->n_decoding);
 }
 
 static void schedule_inputs(Group *g)
@@ -693,15 +724,13 @@ static void schedule_inputs(Group *g)
     const Running *running = g->running;
     const gander_request *given = &g->oldest->given;
     StepInputs *inputs = &g->running->inputs;
-    /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
-    bool may_draft = !running->options->no_drafts && !request_has_hooks(g->oldest) &&
-                     !g->running->runner->hooks.count && !g->n_prefilling &&
-                     drafts_pay(running->model);
     bool decode_waits = g->n_prefilling && (given->decode_hooks || given->lockstep);
-    inputs->count = inputs->n_logit_rows = 0;
+    inputs->count = inputs->n_tokens = inputs->n_logit_rows = 0;
+    if (may_draft(g))
+        propose_drafts(g);
     for (size_t i = 0; !decode_waits && i < running->count; i++)
         if (is_decoding(g, running->requests[i]))
-            decode_add_input(inputs, running->requests[i], g->n_decoding, may_draft);
+            decode_add_input(g->running, running->requests[i]);
     size_t chunk = running->model->info.chunk;
     schedule_prefill(g, takes_one_pass(g)  ? SIZE_MAX
                         : given->when_idle ? min_size(chunk, IDLE_TOKENS)
@@ -714,6 +743,7 @@ static void fail_inputs(StepInputs *inputs, size_t first, const gander_error *er
 {
     while (inputs->count > first) {
         Request *r = inputs->requests[--inputs->count];
+        state_abandon_mark_in_place(r->state);
         r->error = *err;
         request_check(r, err->status);
     }
@@ -776,9 +806,11 @@ static bool run_inputs(Group *g)
     return true;
 }
 
-static void finish_inputs(Group *g)
+/* Returns the seconds that went into rewinding drafts. */
+static double finish_inputs(Group *g)
 {
     const StepInputs *inputs = &g->running->inputs;
+    double seconds = 0;
     g->oldest->totals->steps += inputs->count > 0;
     for (size_t i = 0; i < inputs->count; i++) {
         Request *r = inputs->requests[i];
@@ -789,8 +821,9 @@ static void finish_inputs(Group *g)
         if (r->phase == PHASE_PREFILL)
             prefill_finish(g->running, r, &inputs->items[i]);
         else
-            decode_finish(r, &inputs->items[i]);
+            seconds += decode_finish(g->running, r, &inputs->items[i]);
     }
+    return seconds;
 }
 
 static bool step_group(Group *g)
@@ -809,14 +842,15 @@ static bool step_group(Group *g)
             fail_inputs(inputs, 0, &err);
         g->runner = g->oldest->hooked_runner;
     }
-    size_t n_tokens = 0;
-    for (size_t i = 0; takes_one_pass(g) && i < inputs->count; i++)
-        n_tokens += inputs->items[i].n_tokens;
-    if (n_tokens && n_tokens > g->runner->chunk)
-        gander_runner_set_chunk(g->runner, n_tokens);
+    if (inputs->count && takes_one_pass(g) && inputs->n_tokens > g->runner->chunk)
+        gander_runner_set_chunk(g->runner, inputs->n_tokens);
     running_fit_cache(g->running);
+    double start = seconds_now();
     bool has_room = run_inputs(g);
-    finish_inputs(g);
+    double seconds = seconds_now() - start;
+    seconds += finish_inputs(g);
+    if (inputs->count && may_draft(g))
+        drafts_note_time(&g->running->drafts, inputs->n_tokens, seconds);
     return has_room;
 }
 

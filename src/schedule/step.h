@@ -9,7 +9,7 @@ typedef struct StepInputs {
     gander_input *items;
     DeviceSampler **samplers; /* For each input, the token that a GPU may draw after it, or NULL. */
     Request **requests;       /* For each input, whose it is. */
-    size_t count, capacity;
+    size_t count, capacity, n_tokens;
     float *logits; /* [most_logit_rows, vocabulary], for inputs that need every token's. */
     size_t n_logit_rows, most_logit_rows, vocabulary;
 } StepInputs;
@@ -24,6 +24,8 @@ typedef struct Running {
     gander_runner *runner; /* The caller's, for the requests that have no hooks of their own. */
     gander_runner *spare;  /* The last hooked group's, whose compiled plan may suit the next one. */
     StepInputs inputs;
+    Drafts drafts;
+    ReplyDrafts **drafting; /* Room for one for each request. */
 } Running;
 
 /* The caller has set `model`, opens the cache, and calls running_close() even after a failure. */

@@ -203,7 +203,7 @@ enum { TASK_QUERIES = 96 }; /* The most that meet a page at once. */
 typedef struct Queries {
     const Kernels *kernels;
     size_t key_size, value_size;
-    size_t count, heads, position;
+    size_t count, heads, position, skipped_keys;
     Strided queries;         /* Already scaled. Rows are whole panels. */
     ActivationBlock *blocks; /* The same, for 8-bit keys. */
     Strided sums;
@@ -243,11 +243,12 @@ static Queries queries_carve(Carving *from, size_t key_size, size_t value_size, 
     return q;
 }
 
-static void queries_begin(Queries *q, const Kernels *kernels, size_t position, size_t n_tokens,
-                          size_t heads)
+static void queries_begin(Queries *q, const Kernels *kernels, const Op *op, size_t position,
+                          size_t n_tokens, size_t heads)
 {
     q->kernels = kernels;
     q->position = position;
+    q->skipped_keys = op->attention.skipped_keys;
     q->heads = heads;
     q->count = n_tokens * heads;
     memset(q->sums.data, 0, q->count * q->sums.stride * sizeof(float));
@@ -377,6 +378,9 @@ static void attend_with(const Queries *q, const KeyPage *page, size_t first, siz
 {
     float *sums = q->sums.data + first * q->sums.stride;
     score(q, page, first, count);
+    for (size_t key = page->start; key < q->skipped_keys; key++)
+        for (size_t i = 0; i < count; i++)
+            q->scores[i * PAGE_TOKENS + key] = SKIPPED_SCORE;
     for (size_t i = 0; i < count; i++) {
         float shrink = q->kernels->softmax_page(&q->softmax[first + i], q->scores + i * PAGE_TOKENS,
                                                 visible_keys(q, page, first + i));
@@ -457,7 +461,7 @@ static void attend_grouped(const CpuProgram *program, const Op *op, size_t first
     const Cache *cache = &program->base.plan->caches[op->attention.cache];
     Queries q =
         queries_carve(&(Carving){scratch}, cache->key_size, cache->value_size, TASK_QUERIES);
-    queries_begin(&q, program->kernels, position_of(rows, first_row), n_rows, heads);
+    queries_begin(&q, program->kernels, op, position_of(rows, first_row), n_rows, heads);
     for (size_t i = 0; i < q.count; i++) {
         const float *row = cpu_floats(program, op->attention.queries, first_row + i / heads);
         q.kernels->scale(q.queries.data + i * q.queries.stride,
@@ -604,7 +608,7 @@ static void attend_absorbed(const CpuProgram *program, const Op *op, size_t firs
     Sizes s = sizes_of(program->base.plan, op);
     Absorbed a = carve_absorbed(&(Carving){scratch}, s);
     Queries *q = &a.q;
-    queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows,
+    queries_begin(q, program->kernels, op, position_of(cpu_rows(program, op), first_row), n_rows,
                   heads);
     for (size_t h = 0; h < heads; h++)
         map(program, &a, weight_entry(op->attention.to_latent, first_head + h),
@@ -716,7 +720,8 @@ static void attend_expanded(const CpuProgram *program, const Op *op, size_t firs
     Queries *q = &e.q;
     Weight to_latent = weight_entry(op->attention.to_latent, head),
            to_value = weight_entry(op->attention.to_value, head);
-    queries_begin(q, program->kernels, position_of(cpu_rows(program, op), first_row), n_rows, 1);
+    queries_begin(q, program->kernels, op, position_of(cpu_rows(program, op), first_row), n_rows,
+                  1);
     for (size_t i = 0; i < n_rows; i++) {
         float *query = q->queries.data + i * q->queries.stride;
         q->kernels->scale(

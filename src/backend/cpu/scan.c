@@ -2,14 +2,40 @@
  * head, or some channels, of one sequence. */
 #include "backend/cpu/program.h"
 
+#include <string.h>
+
 enum { CONVOLUTION_CHANNELS = 512 };
 
-static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot, size_t head,
-                      void *scratch)
+/* A task's scratch: the kernel's own, a copy of one head's state, and one token's results. */
+typedef struct Scratch {
+    float *kernel, *state, *results;
+} Scratch;
+
+static Scratch carve_scratch(Carving *from, const RecurrenceOp *r)
 {
-    scan.state = slot + op->slot.first + head * scan.keys * scan.values;
-    scan.next_state = (uintptr_t)(scan.state + scan.keys * scan.values);
-    scan.scratch = scratch;
+    Scratch s = {carve(from, (2 * SCAN_TOKENS + WIDEST_STRIP) * r->key_size + r->value_size)};
+    s.state = carve(from, r->key_size * r->value_size);
+    s.results = carve(from, r->heads * r->value_size);
+    return s;
+}
+
+size_t scan_scratch(const Plan *plan, const Op *op)
+{
+    (void)plan;
+    Carving counted = {.only_counts = true};
+    carve_scratch(&counted, &op->recurrence);
+    return counted.used;
+}
+
+static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot, bool leaves_slot,
+                      size_t head, Scratch scratch)
+{
+    size_t size = scan.keys * scan.values;
+    scan.state = slot + op->slot.first + head * size;
+    scan.next_state = (uintptr_t)(scan.state + size);
+    scan.scratch = scratch.kernel;
+    if (leaves_slot)
+        scan.state = memcpy(scratch.state, scan.state, size * sizeof *scan.state);
     scan_run(k, op->recurrence.rule, &scan);
 }
 
@@ -32,7 +58,8 @@ static void run_scan(const CpuProgram *program, const TaskSet *set, size_t task,
     InStep step = {program, span->first_row};
     Scan scan = scan_of_head(&op->recurrence, locate_in_step, &step,
                              locate_in_step(&step, op->out[0]), span->n_rows, head);
-    scan_head(program->kernels, op, scan, span->slot, head, scratch);
+    scan_head(program->kernels, op, scan, span->slot, span->leaves_slot, head,
+              carve_scratch(&(Carving){scratch}, &op->recurrence));
 }
 
 void scan_tasks(CpuProgram *program, const Op *op)
@@ -41,16 +68,11 @@ void scan_tasks(CpuProgram *program, const Op *op)
                  (TaskSet){run_scan, op, program->base.batch->n_spans * op->recurrence.heads});
 }
 
-size_t scan_scratch(const Plan *plan, const Op *op)
-{
-    (void)plan;
-    const RecurrenceOp *r = &op->recurrence;
-    return ((2 * SCAN_TOKENS + WIDEST_STRIP) * r->key_size + r->value_size) * sizeof(float);
-}
-
 typedef struct InJournal {
     const Replay *replay;
     const Op *op;
+    uint8_t *scratch; /* `scratch_bytes` for each thread. */
+    size_t scratch_bytes;
 } InJournal;
 
 static Strided locate_in_journal(const void *context, Value x)
@@ -61,29 +83,37 @@ static Strided locate_in_journal(const void *context, Value x)
                      plan->journal_floats};
 }
 
-/* The results, which nobody reads, follow the kernel's own scratch. */
+static void replay_head(void *context, size_t head, size_t thread)
+{
+    const InJournal *j = context;
+    const RecurrenceOp *r = &j->op->recurrence;
+    Scratch scratch = carve_scratch(&(Carving){j->scratch + thread * j->scratch_bytes}, r);
+    Strided out = {scratch.results}; /* Nobody reads the results, so all tokens share one row. */
+    Scan scan = scan_of_head(r, locate_in_journal, j, out, j->replay->n_tokens, head);
+    scan_head(j->replay->device->own, j->op, scan, j->replay->slot, false, head, scratch);
+}
+
 static void recur(const Replay *replay, const Op *op, void *scratch)
 {
-    Strided out = {(float *)scratch + scan_scratch(replay->plan, op) / sizeof(float),
-                   plan_width(replay->plan, op->out[0])};
-    for (size_t head = 0; head < op->recurrence.heads; head++) {
-        Scan scan = scan_of_head(&op->recurrence, locate_in_journal, &(InJournal){replay, op}, out,
-                                 replay->n_tokens, head);
-        scan_head(replay->device->own, op, scan, replay->slot, head, scratch);
+    const CpuProgram *program = (const CpuProgram *)replay->program;
+    if (program) {
+        InJournal j = {replay, op, program->scratch, program->scratch_bytes};
+        pool_run(program->pool, op->recurrence.heads, replay_head, &j);
+        return;
     }
+    for (size_t head = 0; head < op->recurrence.heads; head++)
+        replay_head(&(InJournal){replay, op, scratch}, head, 0);
 }
 
 gander_status cpu_replay(const Replay *replay, gander_error *err)
 {
     const Plan *plan = replay->plan;
     size_t bytes = 0;
-    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++) {
-        size_t results = replay->n_tokens * plan_width(plan, op->out[0]) * sizeof(float);
+    for (const Op *op = plan->ops; !replay->program && op < plan->ops + plan->n_ops; op++)
         if (op_traits(op)->state == STATE_MATRIX)
-            bytes = max_size(bytes, scan_scratch(plan, op) + results);
-    }
-    void *scratch = mem_alloc_aligned(1, bytes);
-    if (!scratch)
+            bytes = max_size(bytes, scan_scratch(plan, op));
+    void *scratch = bytes ? mem_alloc_aligned(1, bytes) : NULL;
+    if (bytes && !scratch)
         return FAIL_MEMORY(err);
     uint64_t callers_mode = denormals_flush();
     journal_replay(replay, recur, scratch);
@@ -111,6 +141,7 @@ static void run_convolution(const CpuProgram *program, const TaskSet *set, size_
         .out = cpu_strided(program, op->out[0], span->first_row, first),
         .bias = op->convolve.bias ? vector_floats(op->convolve.bias) + first : NULL,
         .activation = op->convolve.activation,
+        .leaves_window = span->leaves_slot,
     });
 }
 

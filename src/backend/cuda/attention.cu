@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(WARPS *WARP) plain_attention(const GpuAttend _
             if (cache.latent)
                 score += dot_cached(global<const float>(a.rotated_queries) + query * value.size,
                                     cache.type, entry, value);
-            score *= a.scale;
+            score = first + lane < a.skipped_keys ? -1e30f : score * a.scale;
         }
         float highest = fmaxf(softmax.highest, over_lanes<Greatest>(fmaxf(score, -INFINITY)));
         float fade = expf(softmax.highest - highest), share = expf(score - highest);

@@ -131,13 +131,14 @@ using Sums = float[2 * MOST_SUMMED][4];
 
 /* Turns one of a lane's two rows of scores into shares. `visible` counts from the tile's first key,
  * and the total is only this lane's part. */
-DEVICE void soften(Scores &scores, Sums &sums, Softmax &softmax, uint32_t half, int visible,
-                   float scale)
+DEVICE void soften(Scores &scores, Sums &sums, Softmax &softmax, uint32_t half, int skipped,
+                   int visible, float scale)
 {
     float highest = softmax.highest;
     UNROLLED_FOR (uint32_t at = 0; at < KEYS / 4; at++) {
         float &s = scores[at / 2][2 * half + at % 2];
-        s = int(at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2) < visible ? s * scale : -INFINITY;
+        int key = int(at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2);
+        s = key >= visible ? -INFINITY : key < skipped ? -1e30f : s * scale;
         highest = fmaxf(highest, s);
     }
     highest = over_lanes<Greatest>(highest, 4);
@@ -254,7 +255,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         if (!working)
             continue;
         UNROLLED_FOR (uint32_t half = 0; half < 2; half++)
-            soften(scores, sums, softmax[half], half, int(ends[half] - key), a.scale);
+            soften(scores, sums, softmax[half], half, int(a.skipped_keys - key),
+                   int(ends[half] - key), a.scale);
         add_values(sums, scores, tile_of(key) + (a.cache.latent ? 0 : 2 * p.key_steps), p.stride,
                    summed);
     }

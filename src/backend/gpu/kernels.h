@@ -186,7 +186,7 @@ typedef struct GpuAttend {
     uint32_t heads, n_splits;
     uint32_t first_key, split_keys; /* Multiples of GPU_PAGE_TOKENS. */
     float scale;
-    uint32_t unused;
+    uint32_t skipped_keys; /* So many first positions score -1e30, as in AttentionOp. */
 } GpuAttend;
 
 /* ---- Recurrences ----

@@ -733,7 +733,8 @@ static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
                        .heads = (uint32_t)op->attention.heads,
                        (uint32_t)n_splits,
                        .split_keys = (uint32_t)split_keys,
-                       op->attention.scale};
+                       op->attention.scale,
+                       (uint32_t)op->attention.skipped_keys};
     bool tiled = l->shape.longest[op->rows] >= l->gpu->info.tiled_from;
     for (; block.first_key < n_keys; block.first_key += block.n_splits * block.split_keys) {
         GpuLaunch *launch = begin_launch(l, tiled ? GPU_ATTEND_TILED : GPU_ATTEND);

@@ -222,12 +222,13 @@ typedef struct Field {
     size_t start, size;
 } Field;
 
-static double score(const Call *c, const double *query, const float *key, size_t size)
+static double score(const Call *c, const double *query, const float *key, size_t size,
+                    size_t position)
 {
     double sum = 0;
     for (size_t i = 0; i < size; i++)
         sum += query[i] * key[i];
-    return c->op->attention.scale * sum;
+    return position < c->op->attention.skipped_keys ? SKIPPED_SCORE : c->op->attention.scale * sum;
 }
 
 /* The mean of the values so far, weighted by the softmax of their keys' scores. */
@@ -236,11 +237,11 @@ static void weighted_mean(const Call *c, const double *query, Field key, Field v
     const Cache *cache = &c->program->base.plan->caches[c->op->attention.cache];
     double highest = -INFINITY, total = 0;
     for (size_t t = 0; t <= c->position; t++)
-        highest = fmax(highest, score(c, query, entry_at(c, cache, t) + key.start, key.size));
+        highest = fmax(highest, score(c, query, entry_at(c, cache, t) + key.start, key.size, t));
     memset(mean, 0, value.size * sizeof *mean);
     for (size_t t = 0; t <= c->position; t++) {
         const float *entry = entry_at(c, cache, t);
-        double share = exp(score(c, query, entry + key.start, key.size) - highest);
+        double share = exp(score(c, query, entry + key.start, key.size, t) - highest);
         total += share;
         for (size_t i = 0; i < value.size; i++)
             mean[i] += share * entry[value.start + i];

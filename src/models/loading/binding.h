@@ -49,6 +49,7 @@ typedef struct View {
     size_t tile_columns; /* If set, heads of this size are tiled in memory, but not here. */
     size_t first, run, run_stride; /* Runs of the weight's rows lie among other weights'. */
     size_t entry_rows;
+    size_t first_column, row_length; /* Its columns may lie beside another weight's, too. */
     bool tensor_per_entry;
     size_t transposed_rows; /* If set, the tensor holds the transposes of so many rows at a time. */
 
@@ -113,6 +114,11 @@ float *bind_computed(Network *network, size_t size, float fill, const Weight **o
 static inline Binding *binding_of(const Weight *weight)
 {
     return (Binding *)weight;
+}
+
+static inline bool is_in_draft_head(const Network *network, const Binding *b)
+{
+    return b->form.spec && b->form.layer == network->n_layers;
 }
 
 static inline const Source *binding_source(const Binding *b, size_t entry)

@@ -93,7 +93,7 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
 
 static bool lies_in_rows(const Binding *b, DataType type)
 {
-    if (!b->sources || reads_across(&b->view))
+    if (!b->sources || reads_across(&b->view) || b->view.columns % type_info(type)->block_values)
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
         if (binding_source(b, entry)->tensor->type != type)
@@ -139,8 +139,8 @@ static size_t columns_sharing_scales(const Binding *b)
     size_t sizes = 0;
     for (size_t entry = 0; entry < b->weight.count; entry++) {
         const Source *s = binding_source(b, entry);
-        if (s->scales && s->block_columns < b->weight.columns)
-            sizes |= s->block_columns | b->view.tile_columns;
+        if (s->scales && s->block_columns < b->view.row_length)
+            sizes |= s->block_columns | b->view.tile_columns | b->view.first_column;
     }
     return sizes ? sizes & -sizes : b->weight.columns;
 }

@@ -107,6 +107,13 @@ static void view_among_parts(const Form *form, View *view)
     view->run_stride = grouped_rows / groups;
 }
 
+static void view_beside_parts(const Form *form, View *view)
+{
+    view->row_length = form->fusion->n_parts * view->columns;
+    for (size_t part = 0; form->fusion->fields[part] != form->spec->field; part++)
+        view->first_column += view->columns;
+}
+
 static void add_axis(View *view, size_t size)
 {
     view->shape[view->rank++] = size;
@@ -151,7 +158,7 @@ static void shape_tensor(const Layout *layout, const Form *form, View *view)
     bool transposed = spec->role == ROLE_LOW_RANK && layout->transposes_low_rank;
     view->transposed_rows = transposed ? rows : 0;
     add_axis(view, transposed ? view->columns : rows);
-    add_axis(view, transposed ? rows : view->columns);
+    add_axis(view, transposed ? rows : view->row_length);
 }
 
 static void view_tiles(const Layout *layout, const Form *form, View *view)
@@ -183,7 +190,10 @@ View view_of(const Layout *layout, const Form *form)
     }
     view_tiles(layout, form, &view);
     view.run = view.entry_rows = view.rows;
-    if (form->fusion)
+    view.row_length = view.columns;
+    if (form->fusion && form->fusion->side_by_side)
+        view_beside_parts(form, &view);
+    else if (form->fusion)
         view_among_parts(form, &view);
     view.tensor_per_entry = strchr(names_of(form)[naming_of(layout, names_of(form))], '@');
     shape_tensor(layout, form, &view);
@@ -206,5 +216,6 @@ size_t view_index(const View *v, size_t entry, size_t row, size_t column)
     row = v->first + row / v->run * v->run_stride + row % v->run;
     row += v->tensor_per_entry ? 0 : entry * v->entry_rows;
     size_t in_matrix = v->transposed_rows ? row % v->transposed_rows : 0;
-    return (row - in_matrix) * v->columns + column * max_size(v->transposed_rows, 1) + in_matrix;
+    column += v->first_column;
+    return (row - in_matrix) * v->row_length + column * max_size(v->transposed_rows, 1) + in_matrix;
 }

@@ -186,7 +186,7 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
         if (c->latent)
             score += ref_dot(floats_at(a->rotated_queries, query * c->value_size, c->value_size),
                              value, c->value_size);
-        score *= a->scale;
+        score = t < a->skipped_keys ? SKIPPED_SCORE : score * a->scale;
         float highest = weights[1] > 0 ? fmaxf(weights[0], (float)score) : (float)score;
         double kept = weights[1] > 0 ? exp((double)weights[0] - highest) : 0,
                share = exp(score - highest);

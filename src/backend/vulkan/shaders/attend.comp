@@ -77,7 +77,7 @@ void score(Task task, uint position)
         }
     }
     UNROLLED(q, QUERIES)
-        shares[q * WORKGROUP + THREAD] = scores[q];
+        shares[q * WORKGROUP + THREAD] = position < task.a.skipped_keys ? -1e30 : scores[q];
 }
 
 /* Turns the first `seen` scores of the team's query into shares, and the rest into 0. */

@@ -1,4 +1,4 @@
-#include "schedule/drafter.h"
+#include "schedule/ngrams.h"
 
 enum {
     GRAM = 3, /* The fewest tokens that must match. */
@@ -14,7 +14,7 @@ static size_t class_of(size_t match)
     return match < 4 ? 0 : match < 6 ? 1 : match < 8 ? 2 : match < 12 ? 3 : 4;
 }
 
-static float chance_of(const Drafter *d, size_t match)
+static float chance_of(const NgramIndex *d, size_t match)
 {
     static const float expected[N_MATCH_CLASSES] = {0.25f, 0.4f, 0.55f, 0.7f, 0.85f};
     return expected[class_of(match)] + d->surprise[class_of(match)];
@@ -38,7 +38,7 @@ static size_t match_length(const int32_t *tokens, size_t source, size_t end)
 }
 
 /* Looks for a longer match than the current one. Among equals, the latest wins. */
-static void find_source(Drafter *d, const int32_t *tokens, size_t end)
+static void find_source(NgramIndex *d, const int32_t *tokens, size_t end)
 {
     size_t candidate = d->earlier[end];
     for (size_t i = 0; candidate && i < MOST_CANDIDATES && d->match < LONGEST_MATCH; i++) {
@@ -51,7 +51,7 @@ static void find_source(Drafter *d, const int32_t *tokens, size_t end)
     }
 }
 
-static void learn(Drafter *d, const int32_t *tokens, size_t position)
+static void learn(NgramIndex *d, const int32_t *tokens, size_t position)
 {
     bool right = tokens[d->source] == tokens[position];
     d->surprise[class_of(d->match)] += LEARNING_RATE * ((float)right - chance_of(d, d->match));
@@ -61,7 +61,7 @@ static void learn(Drafter *d, const int32_t *tokens, size_t position)
 
 /* Indexes the new tokens. Repetition within a prompt says little about repetition in its reply, so
  * only the reply's tokens adjust the chances. */
-static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
+static void catch_up(NgramIndex *d, const int32_t *tokens, size_t n_tokens)
 {
     bool is_prompt = d->n_seen == 0;
     while (d->n_seen < n_tokens) {
@@ -78,7 +78,7 @@ static void catch_up(Drafter *d, const int32_t *tokens, size_t n_tokens)
     }
 }
 
-DraftTokens drafter_propose(Drafter *d, const int32_t *tokens, size_t n_tokens)
+DraftTokens ngrams_propose(NgramIndex *d, const int32_t *tokens, size_t n_tokens)
 {
     DraftTokens draft = {0};
     if (n_tokens >= UINT32_MAX || !RESERVE(d->earlier, d->capacity, n_tokens + 1) ||
@@ -93,9 +93,9 @@ DraftTokens drafter_propose(Drafter *d, const int32_t *tokens, size_t n_tokens)
     return draft;
 }
 
-void drafter_free(Drafter *d)
+void ngrams_free(NgramIndex *d)
 {
     free(d->latest);
     free(d->earlier);
-    *d = (Drafter){0};
+    *d = (NgramIndex){0};
 }

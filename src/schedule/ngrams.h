@@ -1,12 +1,11 @@
 /* N-gram drafts. Where a sequence's last tokens have occurred before, the tokens that followed them
- * then are proposed, so that one step can check several. Another source, such as a draft head, need
- * only give tokens and their chances. */
-#ifndef SCHEDULE_DRAFTER_H
-#define SCHEDULE_DRAFTER_H
+ * then are proposed, so that one step can check several. */
+#ifndef SCHEDULE_NGRAMS_H
+#define SCHEDULE_NGRAMS_H
 
-#include "base/memory.h"
+#include "runtime/model.h"
 
-enum { LONGEST_DRAFT = 15, N_MATCH_CLASSES = 5 };
+enum { N_MATCH_CLASSES = 5 };
 
 typedef struct DraftTokens {
     int32_t tokens[LONGEST_DRAFT];
@@ -14,19 +13,19 @@ typedef struct DraftTokens {
     size_t count;
 } DraftTokens;
 
-/* A zeroed Drafter has seen nothing. */
-typedef struct Drafter {
+/* A zeroed NgramIndex has seen nothing. */
+typedef struct NgramIndex {
     uint32_t *latest;  /* For an n-gram's hash, the position after its last occurrence. */
     uint32_t *earlier; /* For a position, the previous one whose n-gram has the same hash. */
     size_t capacity, n_seen;
     size_t source, match; /* The last `match` tokens also come before position `source`. */
     /* For each class of match lengths, how much more often than expected the next token agreed. */
     float surprise[N_MATCH_CLASSES];
-} Drafter;
+} NgramIndex;
 
 /* `tokens` is the whole sequence, which only grows. Each new token is compared with what would have
  * been proposed, so the chances adapt to the text even while no draft is used. */
-DraftTokens drafter_propose(Drafter *drafter, const int32_t *tokens, size_t n_tokens);
-void drafter_free(Drafter *drafter);
+DraftTokens ngrams_propose(NgramIndex *index, const int32_t *tokens, size_t n_tokens);
+void ngrams_free(NgramIndex *index);
 
 #endif
