@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("-n", "--new-tokens", type=positive, default=64)
     parser.add_argument("--depth", type=positive, default=8192, help="for attention")
     parser.add_argument("--gander-options", default="", help="as in --gander-options='--isa avx2'")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     is_attention = args.measurement == "attention"
     if is_attention and not set(args.models) <= set(ATTENTIONS):
         parser.error(f"attention takes only these models: {', '.join(ATTENTIONS)}")
