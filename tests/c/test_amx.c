@@ -66,18 +66,18 @@ static bool same_bits(Session a, Session b)
     return same;
 }
 
-/* The permission changes the whole process, so nothing else may ask for it. */
-static void test_only_its_name_chooses_it(void **unused)
+/* The permission changes the whole process, so no other ISA may ask for it. */
+static void test_it_is_the_default(void **unused)
 {
     (void)unused;
     amx_requests = 0;
-    Session s = open_session((gander_model_options){.isa = "auto"});
+    Session s = open_session((gander_model_options){.isa = "avx512"});
     assert_string_equal(s.info->isa, "avx512");
     free(run(s));
     close_session(s);
     assert_int_equal(amx_requests, 0);
 
-    s = open_session((gander_model_options){.isa = "amx"});
+    s = open_session((gander_model_options){0});
     assert_string_equal(s.info->isa, "amx");
     assert_true(amx_requests > 0);
     close_session(s);
@@ -88,7 +88,10 @@ static void test_a_refusal_gives_avx512(void **unused)
     (void)unused;
     linux_denies_amx = true;
     Session denied = open_session((gander_model_options){.isa = "amx"});
+    Session by_default = open_session((gander_model_options){0});
     linux_denies_amx = false;
+    assert_string_equal(by_default.info->isa, "avx512");
+    close_session(by_default);
     assert_string_equal(denied.info->isa, "avx512");
     assert_true(same_bits(denied, open_session((gander_model_options){.isa = "avx512"})));
 }
@@ -200,7 +203,7 @@ static int remove_model(void **unused)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_only_its_name_chooses_it),
+        cmocka_unit_test(test_it_is_the_default),
         cmocka_unit_test(test_a_refusal_gives_avx512),
         cmocka_unit_test(test_exact_is_that_of_avx512),
         cmocka_unit_test(test_weights_and_attention_take_the_tiles),

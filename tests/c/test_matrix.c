@@ -14,7 +14,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_PINNED = 1 << 14 };
+enum { TOKENS = 19, OTHER_TOKENS = 4, MOST_PINNED = 1 << 16 };
 
 /* F32 arithmetic differs from ref's only in the order of its sums, and at `fast` an F16 cache errs
  * by 1e-7. How far 8-bit activations move the logits depends on the model, so that bound is a
@@ -109,7 +109,7 @@ typedef struct Pinned {
  * bonus. BF16 can tip that sign too, so with AMX the first token's bonus is also the reference's.
  */
 typedef struct Routes {
-    Pinned routers, first_bonus;
+    Pinned routers, first_bonus, faint_heads;
 } Routes;
 
 static bool pin(Pinned *pinned, float *values, size_t count)
@@ -135,6 +135,30 @@ static bool pin_first_bonus(void *user, const gander_activation *activation)
     return pin(user, t->data, t->shape[1] * t->shape[2]);
 }
 
+/* While a state holds few tokens, a head's terms can nearly cancel, and its norm then magnifies any
+ * rounding in the same way. This pins the results that are under a tenth of the usual size. */
+static bool pin_faint_heads(void *user, const gander_activation *activation)
+{
+    Pinned *pinned = user;
+    const gander_tensor *t = &activation->tensor;
+    size_t size = t->shape[2], count = t->shape[0] * t->shape[1] * size;
+    if (!pinned->replaying)
+        return pin(pinned, t->data, count);
+    const float *kept = pinned->values + pinned->count;
+    double mean_square = 0;
+    for (size_t i = 0; i < count; i++)
+        mean_square += (double)kept[i] * kept[i] / (double)count;
+    for (size_t head = 0; head < count; head += size) {
+        double own = 0;
+        for (size_t i = head; i < head + size; i++)
+            own += (double)kept[i] * kept[i] / (double)size;
+        if (own < mean_square / 100)
+            memcpy((float *)t->data + head, kept + head, size * sizeof *kept);
+    }
+    pinned->count += count;
+    return true;
+}
+
 static bool rounds_to_bf16(const Session *s)
 {
     const char *isa = gander_model_describe(s->model)->isa;
@@ -151,9 +175,14 @@ static float *run_on_routes(const Session *s, Routes *routes)
         status =
             gander_hook_add(s->runner, "*.hook_bonus", pin_first_bonus, &routes->first_bonus, NULL);
     assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
-    routes->routers.count = routes->first_bonus.count = 0;
+    if (!routes->faint_heads.replaying || rounds_to_bf16(s))
+        status = gander_hook_add(s->runner, "*.hook_recurrence_out", pin_faint_heads,
+                                 &routes->faint_heads, NULL);
+    assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    routes->routers.count = routes->first_bonus.count = routes->faint_heads.count = 0;
     float *logits = run(s, &whole);
-    routes->routers.replaying = routes->first_bonus.replaying = true;
+    routes->routers.replaying = routes->first_bonus.replaying = routes->faint_heads.replaying =
+        true;
     gander_hooks_clear(s->runner);
     return logits;
 }
@@ -302,7 +331,7 @@ static void make_model(Row *row, const char *type)
     row->has_experts = strstr(plan, "experts");
     gander_free(plan);
     row->type = type;
-    row->routes.routers.replaying = row->routes.first_bonus.replaying = false;
+    row->routes = (Routes){0};
     free(row->reference);
     row->reference = run_on_routes(&ref, &row->routes);
     close_session(&ref);

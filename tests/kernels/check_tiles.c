@@ -1,6 +1,6 @@
-/* What a comparison of whole ops cannot show of AMX: that the integer kernels give AVX-512's bits,
- * that the others lose nothing beyond the rounding of their operands, and that all stay inside
- * those. It also checks the emulation, on which the rest depends. */
+/* What a comparison of whole ops cannot show of AMX: that the integer kernels give the vectors'
+ * bits, that the others lose nothing beyond the rounding of their operands, and that all stay
+ * inside those. It also checks the emulation, on which the rest depends. */
 #include "emulated/tiles.h"
 #include "rig.h"
 
@@ -33,41 +33,64 @@ static uint8_t random_byte(uint64_t *seed)
 
 /* ---- Integers ---- */
 
-/* Random codes, under scales that are finite. */
-static void fill_codes(uint8_t *panel, PanelFormat format, size_t columns, uint64_t *seed)
+/* Random bytes are sound blocks, as long as their scales are finite and of a usual size. */
+static void fill_panels(uint8_t *panels, DataType type, size_t rows, size_t columns, uint64_t *seed)
 {
-    size_t size = panel_traits[format].block_bytes;
-    for (uint8_t *at = panel; at < panel + panel_bytes(format, columns); at += size) {
-        for (size_t i = 0; i < size; i++)
-            at[i] = random_byte(seed);
-        for (size_t i = 0; format == PANEL_Q8_0 && i < PANEL_ROWS; i++)
-            ((uint16_t *)at)[i] = f16_from_float(random_float(seed));
-        if (format != PANEL_Q8_0)
-            random_floats((float *)at, (size - BLOCK_QUADS * QUAD_BYTES) / sizeof(float), seed);
+    const TypeInfo *info = type_info(type);
+    size_t row_bytes = type_bytes(type, columns),
+           block_bytes = type_bytes(type, info->block_values);
+    uint8_t *dense = must_have(mem_alloc(rows, row_bytes));
+    for (uint8_t *block = dense; block < dense + rows * row_bytes; block += block_bytes) {
+        float values[LARGEST_BLOCK], largest;
+        do {
+            for (size_t i = 0; i < block_bytes; i++)
+                block[i] = random_byte(seed);
+            info->decode(values, block, info->block_values);
+            largest = 0;
+            for (size_t i = 0; i < info->block_values; i++)
+                largest = fmaxf(largest, fabsf(values[i]));
+        } while (!all_finite(values, info->block_values) || largest < 1e-9f || largest > 1e9f);
     }
+    Weight matrix = {rows, columns, type, .data = panels};
+    for (size_t row = 0; row < rows; row += PANEL_ROWS)
+        pack_panel(&matrix, row, PANEL_ROWS, dense + row * row_bytes);
+    free(dense);
 }
 
-static void check_codes(Check *c, uint8_t *memory, PanelFormat format, size_t groups,
-                        size_t n_tokens)
+/* Many tokens on the tiles, against each of them alone on the vectors. */
+static void check_codes(Check *c, uint8_t *memory, DataType type, size_t groups, size_t n_tokens)
 {
+    enum { PANELS = 2, ROWS = PANELS * PANEL_ROWS };
+    const Kernels *kernels = c->isa->kernels;
     uint64_t seed = n_tokens;
-    size_t columns = groups * QUANT_BLOCK, out_bytes = n_tokens * PANEL_ROWS * sizeof(float);
-    uint8_t *panel = before_guard(memory, 0, panel_bytes(format, columns));
-    fill_codes(panel, format, columns, &seed);
-    ActivationBlock *x = before_guard(memory, 1, n_tokens * groups * sizeof *x);
-    for (size_t i = 0; i < n_tokens * groups; i++)
-        c->isa->kernels->quantize(x + i, random_floats((float[QUANT_BLOCK]){0}, QUANT_BLOCK, &seed),
-                                  QUANT_BLOCK);
-    float *got = before_guard(memory, 2, out_bytes), *want = before_guard(memory, 3, out_bytes);
-    memcpy(want, random_floats(got, n_tokens * PANEL_ROWS, &seed), out_bytes);
-    Tile tile = {panel,    columns, (uint8_t *)x, groups * sizeof *x,
-                 n_tokens, got,     PANEL_ROWS,   .accumulate = n_tokens % 2};
-    c->isa->kernels->multiply[format](&tile);
-    tile.out = want;
-    c->isa->exact->multiply[format](&tile);
-    expect(c, memcmp((void *)got, (void *)want, out_bytes) == 0,
-           "format %d, %zu columns, %zu tokens: other bits than AVX-512's", format, columns,
-           n_tokens);
+    size_t columns = round_up(groups * QUANT_BLOCK, type_info(type)->block_values);
+    size_t n_blocks = columns / QUANT_BLOCK, out_bytes = n_tokens * ROWS * sizeof(float);
+    BlockProduct p = {panel_format(type),   .n_panels = PANELS,
+                      .columns = columns,   .x_stride = n_blocks * sizeof(ActivationBlock),
+                      .n_tokens = n_tokens, .accumulate = n_tokens % 2};
+    p.panel_stride = panel_bytes(p.format, columns);
+    uint8_t *panels = before_guard(memory, 0, PANELS * p.panel_stride);
+    fill_panels(panels, type, ROWS, columns, &seed);
+    ActivationBlock *x = before_guard(memory, 1, n_tokens * p.x_stride);
+    for (size_t i = 0; i < n_tokens * n_blocks; i++)
+        kernels->quantize(x + i, random_floats((float[QUANT_BLOCK]){0}, QUANT_BLOCK, &seed),
+                          QUANT_BLOCK);
+    p.panels = panels;
+    p.x = (uint8_t *)x;
+    p.out = (Strided){before_guard(memory, 2, out_bytes), ROWS};
+    p.room = before_guard(memory, 3, ROUNDING_FLOATS * sizeof(float));
+    memset(p.room, 0xff, ROUNDING_FLOATS * sizeof(float)); /* NaNs, which must reach no sum. */
+    float *want = must_have(mem_alloc(1, out_bytes));
+    memcpy(want, random_floats(p.out.data, n_tokens * ROWS, &seed), out_bytes);
+    kernels->multiply_many(&p);
+    for (size_t i = 0; i < n_tokens * PANELS; i++)
+        kernels->multiply[p.format](&(Tile){panels + i % PANELS * p.panel_stride, columns,
+                                            p.x + i / PANELS * p.x_stride, 0, 1,
+                                            want + i * PANEL_ROWS, .accumulate = p.accumulate});
+    expect(c, memcmp((void *)p.out.data, (void *)want, out_bytes) == 0,
+           "%s, %zu columns, %zu tokens: the tiles give other bits than the vectors",
+           type_info(type)->name, columns, n_tokens);
+    free(want);
 }
 
 /* ---- BF16 ---- */
@@ -244,13 +267,15 @@ void check_tiles(Check *c)
         expect(c, mprotect(before_guard(memory, i, 0), SPAN, PROT_NONE) == 0, "no guard page");
 
     /* Each side of a register of tokens, of two, and of the room for them. */
-    static const size_t tokens[] = {1, 8, 9, 13, 16, 17, 25, 31, 32, 45, 48, 129, 157};
+    static const size_t tokens[] = {1, 8, 9, 13, 16, 17, 25, 31, 32, 45, 48, 129, 285};
     static const size_t columns[] = {1, 16, 17, 32, 33, 64, 95, 530};
+#define TYPE_OF_PANEL(type, ...) TYPE_##type,
+    static const DataType quantised[] = {BLOCK_PANELS(TYPE_OF_PANEL)};
     static const PanelFormat floats[] = {PANEL_F16, PANEL_BF16, PANEL_SCALED_BYTES};
     for (size_t i = 0; i < COUNT_OF(tokens); i++) {
-        for (int format = PANEL_BYTES; format < PANEL_FORMAT_COUNT; format++)
-            check_codes(c, memory, format, 1 + (i + (size_t)format) % 5, tokens[i]);
-        check_codes(c, memory, PANEL_Q8_0, i % 3 ? 2 : 9, tokens[i]);
+        for (size_t j = i % 2; j < COUNT_OF(quantised); j += 2)
+            check_codes(c, memory, quantised[j], 1 + (i + j) % 11,
+                        min_size(tokens[i], MOST_TASK_TOKENS));
         for (size_t j = 0; j < COUNT_OF(columns); j++) {
             RoundedProduct p = {.n_panels = 1 + j % 2,
                                 .columns = columns[j],

@@ -8,7 +8,7 @@ enum { DENSE_AHEAD_BYTES = 64 << 20 }; /* How far the disk may run ahead of the 
 
 static size_t few_token_width(const Op *op)
 {
-    return task_width(op->matmul.matrix, 1, 1, 1);
+    return direct_task_width(op->matmul.matrix);
 }
 
 static size_t few_token_tasks(const Op *op)

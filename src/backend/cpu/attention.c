@@ -81,14 +81,14 @@ static void write_run(const Run *run, const float numbers[PANEL_ROWS])
         for (size_t i = 0; i < run->count; i++)
             ((uint16_t *)run->start)[run->lane + i * run->step] = halves[i];
     } else if (run->format == PANEL_SCALED_BYTES) {
-        run->kernels->quantize(&block, numbers, QUANT_BLOCK);
+        run->kernels->quantize_entry(&block, numbers, QUANT_BLOCK);
         /* Seven bits spare make each code times the scale exact, so that what is read from the
          * cache quantises to the same block again. */
         block.scale = float_from_bits(float_to_bits(block.scale) & ~0x7fu);
         memcpy(run->start, block.codes, sizeof block.codes);
         memcpy(run->start + sizeof block.codes, &block.scale, sizeof block.scale);
     } else {
-        run->kernels->quantize(&block, numbers, QUANT_BLOCK);
+        run->kernels->quantize_entry(&block, numbers, QUANT_BLOCK);
         run->kernels->to_f16((uint16_t *)run->start + run->lane, &block.scale, 1);
         for (size_t quad = 0; quad < BLOCK_QUADS; quad++)
             memcpy(key_quad(run, quad), block.codes + quad * QUAD, QUAD);
@@ -324,6 +324,19 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
     if (format == PANEL_Q8_0) {
         tile.x_stride = tile.columns / QUANT_BLOCK * sizeof *q->blocks;
         tile.x = (const uint8_t *)q->blocks + first * tile.x_stride;
+    }
+    if (format == PANEL_Q8_0 && page->keys && count >= MANY_TOKENS && q->kernels->multiply_many) {
+        q->kernels->multiply_many(&(BlockProduct){format,
+                                                  page->keys,
+                                                  divide_up(page->n_keys, PANEL_ROWS),
+                                                  panel_bytes(format, tile.columns),
+                                                  tile.columns,
+                                                  tile.x,
+                                                  tile.x_stride,
+                                                  count,
+                                                  {q->scores, PAGE_TOKENS},
+                                                  q->unpacked});
+        return;
     }
     for (size_t key = 0; page->keys && key < page->n_keys; key += PANEL_ROWS) {
         multiply(q, format, tile);

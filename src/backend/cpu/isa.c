@@ -12,6 +12,7 @@ static Kernels tiled;
 
 static const Isa isas[] = {
 #if defined(__x86_64__)
+    {"amx", cpu_has_amx, &tiled, extend_amx, &kernels_avx512, ask_for_amx},
     {"avx512", cpu_has_avx512, &kernels_avx512},
     {"avxvnni", cpu_has_avxvnni, &extended, extend_avxvnni},
     {"avx2", cpu_has_avx2, &kernels_avx2},
@@ -20,10 +21,6 @@ static const Isa isas[] = {
     {"neon", cpu_has_dotprod, &kernels_neon},
 #endif
     {"portable", NULL, &kernels_portable},
-#if defined(__x86_64__)
-    /* It has never been timed, so it comes last, where only its name chooses it. */
-    {"amx", cpu_has_amx, &tiled, extend_amx, &kernels_avx512, ask_for_amx},
-#endif
 };
 
 static void fill_extended(void)
@@ -46,10 +43,11 @@ const Isa *available_isa(size_t index)
 const Isa *isa_named(const char *name)
 {
     const Isa *isa;
+    size_t index = 0;
     for (size_t i = 0; name && (isa = available_isa(i)); i++)
-        if (strcmp(name, isa->name) == 0 && (!isa->ask_permission || isa->ask_permission()))
-            return isa;
-    return available_isa(0);
+        index = strcmp(name, isa->name) == 0 ? i : index;
+    isa = available_isa(index);
+    return isa->ask_permission && !isa->ask_permission() ? available_isa(index + 1) : isa;
 }
 
 const char *gander_cpu_isa(size_t index)

@@ -73,7 +73,29 @@ typedef struct Across {
     float *room; /* For ACROSS_ROOM_COLUMNS of every panel, from the start of a cache line. */
 } Across;
 
-enum { ROUNDING_FLOATS = 41 << 10 };
+/* The most tokens and rows of a matmul that one task takes. These sizes keep its sums and its piece
+ * of the activations in an L2 cache of 512 kB. AMX needs larger tasks, or it would wait for memory.
+ */
+typedef struct TaskShape {
+    size_t tokens, width;
+} TaskShape;
+
+enum { TASK_TOKENS = 128, TASK_WIDTH = 256, MOST_TASK_TOKENS = 256, MOST_TASK_WIDTH = 512 };
+
+enum { ROUNDING_FLOATS = (9 << 10) + 256 * MOST_TASK_TOKENS, MANY_TOKENS = 9 };
+
+/* Quantised panels times many tokens. */
+typedef struct BlockProduct {
+    PanelFormat format;
+    const uint8_t *panels;
+    size_t n_panels, panel_stride, columns;
+    const uint8_t *x; /* ActivationBlocks. */
+    size_t x_stride, n_tokens;
+    Strided out;
+    float *room; /* ROUNDING_FLOATS, from the start of a cache line. */
+    bool accumulate;
+    const uint8_t *upcoming; /* The weights that the next product will begin with, or NULL. */
+} BlockProduct;
 
 /* Float panels times some tokens, with both sides rounded to BF16. */
 typedef struct RoundedProduct {
@@ -128,12 +150,17 @@ typedef struct Kernels {
     /* Mostly NULL. Where one is set, it must make every product of its format, for any number of
      * tokens, since the kernels above give other bits. */
     void (*multiply_rounded[PANEL_BYTES])(const RoundedProduct *product);
+    /* Mostly NULL. It gives the bits of the kernels above, faster from MANY_TOKENS on. */
+    void (*multiply_many)(const BlockProduct *product);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
     Unpack *unpack_codes[PANEL_BYTES];  /* To the format's `unpacked`. */
     size_t bytes_group_size;            /* Of 32 columns of PANEL_BYTES. */
     /* Multiplies each column of a PANEL_F32 by a factor for each row. */
     void (*scale_panel)(float *panel, const float *scales, size_t columns);
     void (*quantize)(ActivationBlock *out, const float *x, size_t n); /* Whole blocks. */
+    /* The same for the KV cache. What it gives must quantise to the same block again. */
+    void (*quantize_entry)(ActivationBlock *out, const float *x, size_t n);
+    TaskShape task;
 
     /* Elementwise; `out` may be an input. */
     void (*add)(float *out, const float *a, const float *b, size_t n);
@@ -197,7 +224,8 @@ void extend_i8mm(Kernels *kernels);
 
 /* Those that this CPU has, with the default first; NULL after the last. */
 const Isa *available_isa(size_t index);
-/* Gives the best for NULL, for any other name, and for one that the system does not permit. */
+/* Gives the best for NULL and for any other name. If the system does not permit it, gives the next.
+ */
 const Isa *isa_named(const char *name);
 
 #endif

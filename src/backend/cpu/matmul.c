@@ -53,14 +53,17 @@ gander_status fuse_gates(CpuProgram *program, Plan *plan, gander_error *err)
 /* ---- What every task does ---- */
 
 typedef struct Scratch {
-    float *piece, *sums, *gate_sums, *gathered;
+    float *piece;
+    Strided sums, gate_sums;
+    float *gathered;
 } Scratch;
 
-static Scratch carve_scratch(Carving *from, const Op *op)
+static Scratch carve_scratch(Carving *from, const Op *op, TaskShape task)
 {
+    size_t stride = task.width + CACHE_LINE / sizeof(float);
     Scratch s = {carve(from, PIECE_ROOM + MAPPED_FLOATS)};
-    s.sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
-    s.gate_sums = carve(from, (size_t)TASK_TOKENS * SUMS_STRIDE);
+    s.sums = (Strided){carve(from, task.tokens * stride), stride};
+    s.gate_sums = (Strided){carve(from, task.tokens * stride), stride};
     /* multiply_choices() pads each gathered row by less than two cache lines, or 32 floats. */
     s.gathered =
         carve(from, op->kind == OP_EXPERTS ? TASK_TOKENS * (op->matmul.matrix->columns + 32) : 0);
@@ -71,7 +74,7 @@ size_t matmul_scratch(const Plan *plan, const Op *op)
 {
     (void)plan;
     Carving counted = {.only_counts = true};
-    carve_scratch(&counted, op);
+    carve_scratch(&counted, op, (TaskShape){MOST_TASK_TOKENS, MOST_TASK_WIDTH});
     return counted.used;
 }
 
@@ -96,15 +99,16 @@ static Product product_at(const CpuProgram *program, const Op *op, size_t first,
 /* Computes a product with the op's matrix, or that of one of its experts, and applies its bias and
  * activation. */
 static void multiply_op(const CpuProgram *program, const Op *op, size_t expert, Product p,
-                        float *sums, float *piece)
+                        Strided out, float *piece)
 {
     const Kernels *kernels = program->kernels;
     Weight matrix =
         op->kind == OP_EXPERTS ? weight_entry(op->matmul.matrix, expert) : *op->matmul.matrix;
     p.matrix = &matrix;
-    p.out = (Strided){sums, SUMS_STRIDE};
+    p.out = out;
     multiply_product(kernels, &p, piece);
-    for (size_t t = 0; t < p.n_tokens; t++, sums += SUMS_STRIDE) {
+    for (size_t t = 0; t < p.n_tokens; t++) {
+        float *sums = out.data + t * out.stride;
         if (op->matmul.bias)
             kernels->add(sums, sums, vector_floats(op->matmul.bias) + p.first, p.width);
         if (op->matmul.activation)
@@ -127,9 +131,9 @@ static void finish(const CpuProgram *program, const Op *op, const Scratch *s, si
 {
     const Kernels *kernels = program->kernels;
     const Storage *storage = &program->storage[op->out[0]];
-    float *sums = s->sums + token * SUMS_STRIDE;
+    float *sums = s->sums.data + token * s->sums.stride;
     if (gate_of(program, op))
-        kernels->product(sums, s->gate_sums + token * SUMS_STRIDE, sums, n);
+        kernels->product(sums, s->gate_sums.data + token * s->gate_sums.stride, sums, n);
     if (op->matmul.residual)
         kernels->add(sums, sums, cpu_floats(program, op->matmul.residual, row) + first, n);
     if (storage->float_stride)
@@ -143,7 +147,8 @@ static void finish(const CpuProgram *program, const Op *op, const Scratch *s, si
 static void run_matmul(const CpuProgram *program, const TaskSet *set, size_t task, uint8_t *scratch)
 {
     const Op *op = set->op;
-    Scratch s = carve_scratch(&(Carving){scratch}, op);
+    Scratch s =
+        carve_scratch(&(Carving){scratch}, op, (TaskShape){set->task_rows, set->task_width});
     size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, set->task_rows);
     size_t row = task % token_groups * set->task_rows;
     Product p =
@@ -171,8 +176,10 @@ static bool skips_zeros(CpuProgram *program, const TaskSet *set)
 void matmul_tasks(CpuProgram *program, const Op *op)
 {
     const Weight *matrix = op->matmul.matrix;
-    size_t n_rows = cpu_rows(program, op)->count, token_groups = divide_up(n_rows, TASK_TOKENS);
-    size_t width = task_width(matrix, n_rows, token_groups, program->base.device->threads);
+    size_t n_rows = cpu_rows(program, op)->count,
+           token_groups = divide_up(n_rows, program->kernels->task.tokens);
+    size_t width =
+        task_width(program->kernels, matrix, n_rows, token_groups, program->base.device->threads);
     size_t n_tasks = token_groups * divide_up(matrix->rows, width);
     TaskSet set = {run_matmul, op, n_tasks, divide_up(n_rows, token_groups), width};
     set.nonzeros = skips_zeros(program, &set) ? &program->nonzeros : NULL;
@@ -220,8 +227,8 @@ static void run_experts(const CpuProgram *program, const TaskSet *set, size_t ta
                         uint8_t *scratch)
 {
     const Op *op = set->op;
-    Scratch s = carve_scratch(&(Carving){scratch}, op);
     const ExpertWork *work = work_of_task(multiplier_of(program, op), task);
+    Scratch s = carve_scratch(&(Carving){scratch}, op, (TaskShape){TASK_TOKENS, work->task_width});
     const Choice *choices = cpu_choices(program, op->matmul.chosen) + work->first_choice;
     size_t first = (task - work->first_task) * work->task_width;
     size_t share = divide_up(work->n_choices, divide_up(work->n_choices, TASK_TOKENS));
@@ -263,8 +270,8 @@ void experts_tasks(CpuProgram *program, const Op *op)
     size_t n_tasks = 0;
     for (ExpertWork *work = m->work; work < m->work + m->n_work; work++) {
         work->first_task = n_tasks;
-        work->task_width = task_width(op->matmul.matrix, work->n_choices, m->n_work,
-                                      program->base.device->threads);
+        work->task_width = task_width(program->kernels, op->matmul.matrix, work->n_choices,
+                                      m->n_work, program->base.device->threads);
         n_tasks += divide_up(op->matmul.matrix->rows, work->task_width);
     }
     add_task_set(program, (TaskSet){run_experts, op, n_tasks});

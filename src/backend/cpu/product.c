@@ -151,6 +151,11 @@ static void multiply_packed(const Kernels *kernels, const Product *p, ScaledRows
                               p->n_tokens,
                               piece,
                               p->accumulate});
+    else if (p->blocks && p->n_tokens >= MANY_TOKENS && kernels->multiply_many)
+        kernels->multiply_many(&(BlockProduct){format, tile.panel, divide_up(p->width, PANEL_ROWS),
+                                               panel_stride(p->matrix), tile.columns, p->x,
+                                               p->x_stride, p->n_tokens, p->out, piece,
+                                               p->accumulate, p->next_rows});
     else if (p->n_tokens <= direct_tokens(format) && (p->blocks || panel_is_float(format)))
         multiply_directly(kernels, p, s, &tile);
     else
@@ -213,13 +218,20 @@ void multiply_product(const Kernels *kernels, const Product *p, float *piece)
     }
 }
 
-size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t threads)
+size_t direct_task_width(const Weight *matrix)
+{
+    return min_size(TASK_WIDTH, divide_up(DIRECT_TASK_BYTES, panel_stride(matrix)) * PANEL_ROWS);
+}
+
+size_t task_width(const Kernels *kernels, const Weight *matrix, size_t n_tokens, size_t n_groups,
+                  size_t threads)
 {
     if (n_tokens <= DIRECT_TOKENS)
-        return min_size(TASK_WIDTH,
-                        divide_up(DIRECT_TASK_BYTES, panel_stride(matrix)) * PANEL_ROWS);
-    size_t width = TASK_WIDTH; /* It halves until there are enough tasks to balance the threads. */
-    while (width > PANEL_ROWS && n_groups * divide_up(matrix->rows, width) < 8 * threads)
+        return direct_task_width(matrix);
+    /* It halves until there are enough tasks to balance the threads. */
+    size_t width = kernels->task.width;
+    while (width > PANEL_ROWS &&
+           n_groups * divide_up(matrix->rows, width) < (width > TASK_WIDTH ? 2 : 8) * threads)
         width /= 2;
     return width;
 }

@@ -160,10 +160,6 @@ enum {
     PIECE_FLOATS = 5 << 10,       /* Room for a piece: some columns of a panel, unpacked. */
     PIECE_ROOM = ROUNDING_FLOATS, /* Room for that, or for the work of a RoundedProduct. */
     MAPPED_FLOATS = 5 << 10,      /* Room for a piece of a mapped matrix, packed. */
-    /* These keep a task's sums and its piece of the activations in the L2 cache. */
-    TASK_TOKENS = 128,
-    TASK_WIDTH = 8 * PANEL_ROWS,
-    SUMS_STRIDE = TASK_WIDTH + CACHE_LINE / sizeof(float),
 };
 
 /* Some rows of a matrix times some tokens, which product.c computes on one thread. */
@@ -188,8 +184,12 @@ bool find_nonzeros(const Kernels *kernels, const Product *product, Nonzeros *lis
 /* `piece` has PIECE_ROOM floats, and for a mapped matrix MAPPED_FLOATS more. */
 void multiply_product(const Kernels *kernels, const Product *product, float *piece);
 
+/* The rows that a task should take for a few tokens. */
+size_t direct_task_width(const Weight *matrix);
+
 /* The rows that a task should take, when `n_tokens` meet each of `n_groups` such matrices. */
-size_t task_width(const Weight *matrix, size_t n_tokens, size_t n_groups, size_t threads);
+size_t task_width(const Kernels *kernels, const Weight *matrix, size_t n_tokens, size_t n_groups,
+                  size_t threads);
 
 /* For each kind of op: one function adds its task sets, two at most, for the running batch, and one
  * gives the scratch that a task needs. */

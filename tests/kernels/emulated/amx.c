@@ -8,7 +8,7 @@
 #define TILE_LOAD emulated_tileloadd
 #define TILE_STREAM emulated_tileloadd
 #define TILE_STORE emulated_tilestored
-#define TILE_DOT_BYTES emulated_tdpbsud
+#define TILE_DOT_BYTES emulated_tdpbssd
 #define TILE_DOT_BF16 emulated_tdpbf16ps
 
 #define kernels_avx512 kernels_avx512_emulated

@@ -51,6 +51,15 @@ static inline ShortBits emulated_to_bf16(Floats high, Floats low)
               out[16 + lane] = emulated_bf16(high[lane]));
 }
 
+/* SIMDe's rounds the product, and AMX's kernels rely on its being exact, as it is in a double. */
+static inline Floats emulated_fmadd(Floats a, Floats b, Floats c)
+{
+    typedef double Doubles __attribute__((vector_size(2 * sizeof(Floats))));
+    Doubles product = __builtin_convertvector(a, Doubles) * __builtin_convertvector(b, Doubles);
+    return __builtin_convertvector(product + __builtin_convertvector(c, Doubles), Floats);
+}
+
+#undef _mm512_fmadd_ps
 #undef _mm512_cvtne2ps_pbh
 #undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
@@ -60,6 +69,7 @@ static inline ShortBits emulated_to_bf16(Floats high, Floats low)
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((Bytes)(x), Ints)
+#define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_cvtne2ps_pbh emulated_to_bf16
 #define _mm512_reduce_add_ps emulated_sum
 #define _mm512_reduce_max_ps emulated_max

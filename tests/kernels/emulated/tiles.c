@@ -128,14 +128,15 @@ static TileShape check_product(int sums, int a, int b)
     return left;
 }
 
-void emulated_tdpbsud(int sums, int a, int b)
+void emulated_tdpbssd(int sums, int a, int b)
 {
     TileShape left = check_product(sums, a, b);
     emulated_byte_products++;
     int16_t columns[ELEMENTS][MOST_BYTES], row[MOST_BYTES]; /* In this form the loop is quick. */
     for (size_t i = 0; i < MOST_BYTES; i++)
         for (size_t n = 0; n < ELEMENTS; n++)
-            columns[n][i] = registers[b][i / ELEMENT].bytes[n * ELEMENT + i % ELEMENT];
+            columns[n][i] =
+                (int16_t)((registers[b][i / ELEMENT].bytes[n * ELEMENT + i % ELEMENT] ^ 128) - 128);
     for (size_t m = 0; m < left.rows; m++) {
         for (size_t i = 0; i < MOST_BYTES; i++)
             row[i] = (int16_t)((registers[a][m].bytes[i] ^ 128) - 128);

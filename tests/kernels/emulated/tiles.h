@@ -16,7 +16,7 @@ void emulated_sttilecfg(void *out);
 void emulated_tilezero(int tile);
 void emulated_tileloadd(int tile, const void *from, size_t stride);
 void emulated_tilestored(int tile, void *to, size_t stride);
-void emulated_tdpbsud(int sums, int a, int b);
+void emulated_tdpbssd(int sums, int a, int b);
 void emulated_tdpbf16ps(int sums, int a, int b);
 
 /* The products that this thread has made, of bytes and of BF16. */

@@ -1,8 +1,6 @@
 /* Kernels over one row, or one head of it. */
+#include "backend/cpu/kernels/quantize.h"
 #include "quant/half.h"
-
-/* Adding this leaves the nearest integer in the low bits of the mantissa. */
-#define ROUNDER 0x1.8p23f
 
 /* e^x = 2^n e^r, with |r| <= ln(2) / 2 and a Taylor series: good to one or two units in the last
  * place. Exactly 1 at 0, and exactly 0 below -87.7. */
@@ -114,29 +112,7 @@ static void to_f16(uint16_t *out, const float *x, size_t n)
 
 static void quantize(ActivationBlock *out, const float *x, size_t n)
 {
-    for (const float *end = x + n; x < end; x += QUANT_BLOCK, out++) {
-        /* Compared as integers, so that a NaN is not lost: it spoils the scale. */
-        Ints magnitudes = {0};
-        UNROLL
-        for (int v = 0; v < BLOCK_VECTORS; v++)
-            magnitudes = max_ints(magnitudes, load_ints(x + v * LANES) & INT32_MAX);
-        float largest = max_lanes((Floats)magnitudes) + 0 * sum_lanes((Floats)magnitudes);
-        float inverse = largest > 1e-30f ? 127 / largest : 0;
-        Ints codes[BLOCK_VECTORS];
-        Floats halves[2] = {{0}};
-        UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
-        {
-            Floats rounded = load(x + v * LANES) * inverse + ROUNDER;
-            codes[v] = (Ints)((Bits)rounded - (Bits)splat(ROUNDER));
-            halves[2 * v / BLOCK_VECTORS] += rounded - ROUNDER;
-        }
-        store_codes(out->codes, codes);
-        out->scale = largest * (1.0f / 127);
-        float first = sum_lanes(halves[0]), second = sum_lanes(halves[1]);
-        out->offset = -8 * (first + second) * out->scale;
-        out->half_offsets[0] = -32 * first * out->scale;
-        out->half_offsets[1] = -32 * second * out->scale;
-    }
+    quantize_blocks(out, x, n, false);
 }
 
 static void norm(float *out, const float *x, const float *gain, const float *bias, bool center,

@@ -7,7 +7,7 @@
 
 #include "backend/cpu/kernels/entries.h"
 #include "backend/cpu/kernels/formats.h"
-#include "backend/cpu/kernels/multiply.h"
+#include "backend/cpu/kernels/quantize.h"
 
 enum { TILE_ROWS = 16, TILE_ROW_BYTES = 64 };
 
@@ -37,182 +37,282 @@ static void configure_tiles(size_t tokens, size_t depth)
         TILE_LOAD_CONFIG(wanted);
 }
 
-/* The L1 cache is full of the piece in use, so the next one waits in L2. */
-INLINE void prefetch_to_l2(uintptr_t address, size_t size)
+/* Rows of memory to bring into the L2 cache, a few lines at a time. The L1 cache is full of the
+ * piece in use, and a burst of prefetches would stall the arithmetic until memory had answered. */
+typedef struct Ahead {
+    uintptr_t at, row_end;
+    size_t row_bytes, stride, rows_left;
+    size_t step; /* The bytes for each call of fetch_ahead(). */
+} Ahead;
+
+/* It takes up to `n_calls`, or one for each row if that is more. */
+INLINE Ahead plan_ahead(uintptr_t first, size_t row_bytes, size_t stride, size_t rows,
+                        size_t n_calls)
 {
-    ROLLED
-    for (uintptr_t end = address + size; address < end; address += CACHE_LINE)
-        __asm__ volatile("prefetcht1 (%0)" : : "r"(address));
+    if (stride == row_bytes) {
+        row_bytes *= rows;
+        rows = 1;
+    }
+    size_t step = divide_up(row_bytes, max_size(n_calls / rows, 1));
+    return (Ahead){first, first + row_bytes, row_bytes, stride, rows - 1, step};
+}
+
+/* It stops at the end of a row. */
+INLINE void fetch_ahead(Ahead *a)
+{
+    uintptr_t at = a->at, end = min_size(at + a->step, a->row_end);
+    for (; at < end; at += CACHE_LINE)
+        __asm__ volatile("prefetcht1 (%0)" : : "r"(at));
+    a->at = at;
+    if (at >= a->row_end && a->rows_left) {
+        a->rows_left--;
+        a->row_end += a->stride;
+        a->at = a->row_end - a->row_bytes;
+    }
 }
 
 /* ---- Quantised weights ----
  *
- * The quads of an unpacked piece are already laid out as a tile register wants them. Its sums are
- * exact, and add_sum() scales them as it does those of vpdpbusd. So these kernels give the bits of
- * AVX-512's, which go on serving a few tokens.
+ * The quads of an unpacked piece are already laid out as a tile register wants them. Each scale
+ * covers one part of a group, so the sums must leave their register after every instruction, and be
+ * scaled with vectors. That is what bounds the speed: while the tiles work, a core makes only one
+ * floating-point vector operation in a cycle, though integer ones still come free. So a sum becomes
+ * a float by an integer addition, and two multiply-adds do the rest.
  *
- * Each scale covers one part of a group, so the sums must leave their register after every
- * instruction. Two parts are always under way, to hide that delay. */
+ * A few tokens go through AVX-512's kernels, whose add_sum() multiplies in another order. Both give
+ * the same bits because this ISA's activations have scales of only seven bits. A sum or a weight's
+ * scale has at most 17, so their products with such a scale are exact. */
 
-/* One vector of a panel's rows, times one register of tokens. */
-typedef struct Strip {
-    const uint8_t *panel, *x;
-    size_t x_stride, n_parts;
-    int vector;
-    /* The register's first rows, which are not wanted, and the number of those that are. */
-    size_t skipped, n_tokens;
-} Strip;
+/* A round is four parts, one for each register of sums. */
+enum { PIECE_GROUPS = 8, ROUND_PARTS = 4 };
 
-INLINE size_t part_bytes(PanelFormat format)
+/* A token's scale, that times -ROUNDER, and its offset for each part. */
+typedef float Factors __attribute__((vector_size(16)));
+
+/* One group of a register of tokens. */
+typedef struct TokenGroup {
+    int8_t codes[TILE_ROWS][QUANT_BLOCK];
+    Factors factors[TILE_ROWS];
+} TokenGroup;
+
+typedef struct CodeRoom {
+    Ints sums[ROUND_PARTS][TILE_ROWS];
+    uint8_t piece[PIECE_GROUPS * (4 + BLOCK_QUADS) * QUAD_BYTES];
+    TokenGroup tokens[MOST_TASK_TOKENS / TILE_ROWS * PIECE_GROUPS]; /* [registers][groups] */
+} CodeRoom;
+
+_Static_assert(sizeof(CodeRoom) <= ROUNDING_FLOATS * sizeof(float), "callers leave this much room");
+
+static void quantize(ActivationBlock *out, const float *x, size_t n)
 {
-    return QUANT_BLOCK / (size_t)group_parts(format);
+    quantize_blocks(out, x, n, true);
 }
 
-#define MULTIPLY_PART(slot)                                               \
-    do {                                                                  \
-        TILE_ZERO(SUMS + (slot));                                         \
-        TILE_LOAD(TOKENS + (slot), codes, s->x_stride);                   \
-        TILE_LOAD(WEIGHTS + (slot), quads, QUAD_BYTES);                   \
-        TILE_DOT_BYTES(SUMS + (slot), TOKENS + (slot), WEIGHTS + (slot)); \
-    } while (0)
-
-/* Even and odd parts have registers of their own. */
-INLINE void start_part(const Strip *s, PanelFormat format, size_t part, bool odd)
+INLINE size_t round_groups(PanelFormat format)
 {
-    size_t group = part / (size_t)group_parts(format);
-    size_t column = group_parts(format) == 2 && odd ? part_bytes(format) : 0;
-    const int8_t *codes = ((const ActivationBlock *)s->x)[group].codes + column;
-    const uint8_t *quads = s->panel + (group + 1) * panel_traits[format].block_bytes -
-                           (QUANT_BLOCK - column) * PANEL_ROWS + s->vector * sizeof(Ints);
-    if (odd)
-        MULTIPLY_PART(1);
-    else
-        MULTIPLY_PART(0);
+    return ROUND_PARTS / (size_t)group_parts(format);
 }
 
-INLINE void scale_part(Floats totals[TILE_ROWS], const Ints *sums, const Strip *s,
-                       PanelFormat format, size_t part, bool odd)
+/* Takes `groups` of each token, and pads them with zeros to whole rounds. The rest of the last
+ * register keeps whatever the room held, and its sums are not used. */
+INLINE void gather_tokens(TokenGroup *out, const uint8_t *x, size_t x_stride, size_t n_tokens,
+                          size_t groups, PanelFormat format)
 {
-    size_t group = part / (size_t)group_parts(format);
-    int half = group_parts(format) == 2 && odd;
-    Scaling scaling =
-        load_scaling(format, group_at(format, s->panel, group * QUANT_BLOCK, s->vector), half);
-    const uint8_t *x = s->x + s->skipped * s->x_stride + group * sizeof(ActivationBlock);
-    sums += s->skipped;
-    /* The compiler must not see through the pointers. It would keep an address for each token, in
-     * registers that it does not have. */
-    __asm__("" : "+r"(sums));
-    UNROLL
-    for (size_t t = 0; t < TILE_ROWS; t++) {
-        if (t >= s->n_tokens)
-            continue;
-        x += t ? s->x_stride : 0;
-        __asm__("" : "+r"(x));
-        totals[t] = add_sum(totals[t], sums[t], format, scaling, half, (const ActivationBlock *)x);
-    }
-}
-
-/* Gives the strip's sums to the tile, for the tokens from `first` on. */
-INLINE void multiply_tile_strip(const Tile *tile, Trickle *trickle, PanelFormat format,
-                                size_t first, Strip s)
-{
-    Strided out = {tile->out + first * tile->out_stride + s.vector * LANES, tile->out_stride};
-    Floats totals[TILE_ROWS];
-    UNROLL
-    for (size_t t = 0; t < TILE_ROWS; t++)
-        totals[t] = tile->accumulate && t < s.n_tokens ? load(row_of(out, t)) : splat(0);
-
-    Ints even[TILE_ROWS], odd[TILE_ROWS];
-    start_part(&s, format, 0, false);
-    if (s.n_parts > 1)
-        start_part(&s, format, 1, true);
-    TILE_STORE(SUMS, even, sizeof *even);
-    for (size_t part = 0; part < s.n_parts; part += 2) {
-        if (part + 2 < s.n_parts)
-            start_part(&s, format, part + 2, false);
-        if (part + 1 < s.n_parts)
-            TILE_STORE(SUMS + 1, odd, sizeof *odd);
-        scale_part(totals, even, &s, format, part, false);
-        prefetch_to_l2((uintptr_t)tile->upcoming + trickle->fetched, trickle->step);
-        trickle->fetched += trickle->step;
-        if (part + 3 < s.n_parts)
-            start_part(&s, format, part + 3, true);
-        if (part + 2 < s.n_parts)
-            TILE_STORE(SUMS, even, sizeof *even);
-        if (part + 1 < s.n_parts)
-            scale_part(totals, odd, &s, format, part + 1, true);
-    }
-    UNROLL
-    for (size_t t = 0; t < TILE_ROWS; t++)
-        if (t < s.n_tokens)
-            store(row_of(out, t), totals[t]);
-}
-
-/* A register costs about as much however few tokens it holds. With fewer than this, vpdpbusd
- * should be faster. */
-INLINE size_t fewest_tile_tokens(PanelFormat format)
-{
-    return group_parts(format) == 1 ? 9 : 13;
-}
-
-INLINE void multiply_codes(const Tile *tile, PanelFormat format)
-{
-    size_t tail = tile->n_tokens % TILE_ROWS;
-    size_t n_tokens = tile->n_tokens - (tail < fewest_tile_tokens(format) ? tail : 0);
-    if (n_tokens < tile->n_tokens) {
-        Tile rest = *tile;
-        rest.x += n_tokens * rest.x_stride;
-        rest.out += n_tokens * rest.out_stride;
-        rest.n_tokens = tail;
-        rest.upcoming_bytes = n_tokens ? 0 : rest.upcoming_bytes;
-        kernels_avx512.multiply[format](&rest);
-    }
-    if (n_tokens == 0)
-        return;
-
-    size_t height = min_size(n_tokens, TILE_ROWS), n_parts = tile->columns / part_bytes(format);
-    size_t rounds = divide_up(n_tokens, TILE_ROWS) * PANEL_VECTORS * divide_up(n_parts, 2);
-    Trickle trickle = {0, divide_up(tile->upcoming_bytes, rounds)};
-    configure_tiles(height, part_bytes(format));
-    for (size_t first = 0; first < n_tokens; first += TILE_ROWS) {
-        /* The last register takes some tokens again, rather than read past the end. */
-        size_t count = min_size(n_tokens - first, TILE_ROWS), skipped = height - count;
-        const uint8_t *x = tile->x + (first - skipped) * tile->x_stride;
-        ROLLED
-        for (int v = 0; v < PANEL_VECTORS; v++) {
-            if (count == TILE_ROWS) /* With constants, so that this loop has no tests of them. */
-                multiply_tile_strip(
-                    tile, &trickle, format, first,
-                    (Strip){tile->panel, x, tile->x_stride, n_parts, v, 0, TILE_ROWS});
-            else
-                multiply_tile_strip(
-                    tile, &trickle, format, first,
-                    (Strip){tile->panel, x, tile->x_stride, n_parts, v, skipped, count});
+    static const ActivationBlock zeros;
+    size_t padded = round_up(groups, round_groups(format));
+    for (size_t first = 0; first < n_tokens; first += TILE_ROWS, x += TILE_ROWS * x_stride) {
+        size_t count = min_size(TILE_ROWS, n_tokens - first);
+        for (size_t group = 0; group < padded; group++, out++) {
+            const uint8_t *in = group < groups ? x + group * sizeof zeros : (const uint8_t *)&zeros;
+            size_t stride = group < groups ? x_stride : 0;
+            for (size_t t = 0; t < count; t++)
+                memcpy(out->codes[t], ((const ActivationBlock *)(in + t * stride))->codes,
+                       QUANT_BLOCK);
+            for (size_t t = 0; t < count; t++) {
+                Factors f;
+                memcpy(&f, in + t * stride, sizeof f);
+                f = group_parts(format) == 1 ? __builtin_shufflevector(f, f, 0, 0, 1, 1)
+                                             : __builtin_shufflevector(f, f, 0, 0, 2, 3);
+                out->factors[t] = f * (Factors){1, -ROUNDER, 1, 1};
+            }
         }
     }
 }
 
-#define DEFINE_TILED(format, ...) DEFINE_PRODUCT(multiply_codes, format)
-UNPACKED_PANELS(DEFINE_TILED)
-
-/* Attention brings its 8-bit keys packed, however many queries it has. */
-static void multiply_packed_bytes(const Tile *tile)
+/* Makes the codes of a format without a minimum signed, so that its sums need no offset. Then pads
+ * the piece to whole rounds. */
+INLINE void prepare_piece(uint8_t *piece, size_t groups, PanelFormat format)
 {
-    enum { GROUPS = 8, COLUMNS = GROUPS * QUANT_BLOCK };
-    if (tile->n_tokens < TILE_ROWS) {
-        kernels_avx512.multiply[PANEL_Q8_0](tile);
-        return;
+    typedef uint8_t Codes __attribute__((vector_size(sizeof(Ints))));
+    uint8_t zero = (uint8_t)(format == PANEL_BYTES ? BYTES_OFFSET : zero_code(format));
+    size_t size = panel_traits[format].block_bytes;
+    for (size_t group = 1; !has_minimum(format) && group <= groups; group++) {
+        uint8_t *codes = piece + group * size - BLOCK_QUADS * QUAD_BYTES;
+        UNROLL
+        for (size_t at = 0; at < BLOCK_QUADS * QUAD_BYTES; at += sizeof(Ints))
+            store(codes + at, (Floats)((Codes)load_ints(codes + at) - zero));
     }
-    _Alignas(CACHE_LINE) uint8_t piece[GROUPS * OWN_GROUP_BYTES];
-    Tile part = *tile;
-    part.panel = piece;
-    for (size_t column = 0; column < tile->columns; column += COLUMNS) {
-        part.columns = min_size(COLUMNS, tile->columns - column);
-        part.x = tile->x + column / QUANT_BLOCK * sizeof(ActivationBlock);
-        kernels_avx512.unpack_codes[PANEL_Q8_0](piece, tile->panel, column, column + part.columns);
-        multiply_BYTES(&part);
-        part.accumulate = true;
+    if (groups % round_groups(format))
+        memset(piece + groups * size, 0, (round_up(groups, round_groups(format)) - groups) * size);
+}
+
+/* Where a round's operands begin. It takes one vector of a piece's rows. */
+typedef struct Round {
+    const TokenGroup *x;
+    const uint8_t *weights;
+} Round;
+
+#define START_PART(slot)                                                          \
+    case slot:                                                                    \
+        TILE_ZERO(SUMS + (slot));                                                 \
+        TILE_LOAD(TOKENS + (slot) % 2, codes, QUANT_BLOCK);                       \
+        TILE_LOAD(WEIGHTS + (slot) % 2, quads, QUAD_BYTES);                       \
+        TILE_DOT_BYTES(SUMS + (slot), TOKENS + (slot) % 2, WEIGHTS + (slot) % 2); \
+        TILE_STORE(SUMS + ((slot) ^ 2), room->sums[(slot) ^ 2], sizeof(Ints));    \
+        break;
+
+/* Starts part `i` of a round, and stores the sums of the part before last. */
+INLINE void start_part(CodeRoom *room, Round r, int i, PanelFormat format)
+{
+    int parts = group_parts(format);
+    size_t group = (size_t)(i / parts), column = (size_t)(i % parts * QUANT_BLOCK / parts);
+    const int8_t *codes = r.x[group].codes[0] + column;
+    const uint8_t *quads = r.weights + (group + 1) * panel_traits[format].block_bytes -
+                           (QUANT_BLOCK - column) * PANEL_ROWS;
+    switch (i) {
+        START_PART(0) START_PART(1) START_PART(2) START_PART(3)
     }
+}
+
+INLINE void scale_part(Floats totals[TILE_ROWS], size_t n_tokens, const CodeRoom *room, Round r,
+                       int i, PanelFormat format)
+{
+    int group = i / group_parts(format), part = i % group_parts(format);
+    const uint8_t *scales = r.weights + group * panel_traits[format].block_bytes;
+    Floats scale = load(scales + (has_minimum(format) ? 2 : 1) * part * QUAD_BYTES);
+    Floats min = has_minimum(format) ? load(scales + (2 * part + 1) * QUAD_BYTES) : splat(0);
+    UNROLL
+    for (size_t t = 0; t < TILE_ROWS; t++) {
+        if (t >= n_tokens)
+            continue;
+        const float *f = (const float *)&r.x[group].factors[t];
+        Floats raised = (Floats)(room->sums[i][t] + (Ints)splat(ROUNDER));
+        totals[t] = multiply_add(multiply_add(raised, splat(f[0]), splat(f[1])), scale, totals[t]);
+        if (has_minimum(format))
+            totals[t] = multiply_add(min, splat(f[2 + part]), totals[t]);
+        FINISH_HERE(totals[t]);
+    }
+}
+
+/* One vector of a piece's rows times the first `n_tokens` of a register. The tile instructions run
+ * a round ahead of the scaling, to hide their delay. So the first round has been started already,
+ * and this starts the first of the `following` strip. */
+INLINE void multiply_strip(CodeRoom *room, Ahead ahead[2], PanelFormat format, Round r,
+                           size_t n_rounds, Round following, size_t n_tokens, Strided out,
+                           bool accumulate)
+{
+    Floats totals[TILE_ROWS];
+    const float *from = out.data;
+    UNROLL
+    for (size_t t = 0; t < TILE_ROWS; t++, from += t < n_tokens ? out.stride : 0) {
+        __asm__("" : "+r"(from)); /* Or the compiler would keep an address for each token. */
+        totals[t] = accumulate ? load(from) : splat(0);
+    }
+    for (size_t left = n_rounds; left > 0; left--) {
+        Round next = {r.x + round_groups(format),
+                      r.weights + round_groups(format) * panel_traits[format].block_bytes};
+        next = left > 1 ? next : following;
+        UNROLL
+        for (int i = 0; i < ROUND_PARTS; i++) {
+            start_part(room, next, i, format);
+            scale_part(totals, n_tokens, room, r, i, format);
+        }
+        r = next;
+    }
+    fetch_ahead(&ahead[0]);
+    fetch_ahead(&ahead[1]);
+    UNROLL
+    for (size_t t = 0; t < TILE_ROWS; t++, out.data += t < n_tokens ? out.stride : 0) {
+        __asm__("" : "+r"(out.data));
+        if (t < n_tokens)
+            store(out.data, totals[t]);
+    }
+}
+
+INLINE void multiply_code_piece(CodeRoom *room, Ahead ahead[2], PanelFormat format, size_t n_rounds,
+                                size_t n_tokens, Strided out, bool accumulate)
+{
+    Round r = {room->tokens, room->piece};
+    UNROLL
+    for (int i = 0; i < ROUND_PARTS; i++)
+        start_part(room, r, i, format);
+    for (size_t first = 0; first < n_tokens; first += TILE_ROWS) {
+        size_t count = n_tokens - first;
+        ROLLED
+        for (size_t v = 0; v < PANEL_VECTORS; v++) {
+            Strided strip = {row_of(out, first) + v * LANES, out.stride};
+            Round following = {r.x, room->piece + (v + 1) % PANEL_VECTORS * sizeof(Ints)};
+            if (v + 1 == PANEL_VECTORS && count > TILE_ROWS)
+                following.x += n_rounds * round_groups(format);
+            if (count >= TILE_ROWS) /* With a constant, so that this loop has no tests of it. */
+                multiply_strip(room, ahead, format, r, n_rounds, following, TILE_ROWS, strip,
+                               accumulate);
+            else
+                multiply_strip(room, ahead, format, r, n_rounds, following, count, strip,
+                               accumulate);
+            r = following;
+        }
+    }
+}
+
+/* A piece of the tokens is gathered once, and then meets every panel. Meanwhile the next piece of
+ * the weights and that of the tokens are on their way. */
+INLINE void multiply_codes(const BlockProduct *b, PanelFormat format)
+{
+    enum { COLUMNS = PIECE_GROUPS * QUANT_BLOCK };
+    CodeRoom *room = (CodeRoom *)b->room;
+    size_t n_strips = divide_up(b->n_tokens, TILE_ROWS) * PANEL_VECTORS;
+    configure_tiles(TILE_ROWS, QUANT_BLOCK / (size_t)group_parts(format));
+    for (size_t column = 0; column < b->columns; column += COLUMNS) {
+        size_t end = min_size(column + COLUMNS, b->columns), groups = (end - column) / QUANT_BLOCK;
+        size_t n_rounds = divide_up(groups, round_groups(format));
+        size_t next_groups = min_size(COLUMNS, b->columns - end) / QUANT_BLOCK;
+        const uint8_t *x = b->x + column / QUANT_BLOCK * sizeof(ActivationBlock);
+        gather_tokens(room->tokens, x, b->x_stride, b->n_tokens, groups, format);
+        Ahead ahead[2];
+        ahead[1] = plan_ahead((uintptr_t)x + groups * sizeof(ActivationBlock),
+                              next_groups * sizeof(ActivationBlock), b->x_stride, b->n_tokens,
+                              n_strips * b->n_panels);
+        for (size_t i = 0; i < b->n_panels; i++) {
+            const uint8_t *panel = b->panels + i * b->panel_stride;
+            /* After the last piece, the thread's next task most likely has the rows that follow. */
+            uintptr_t next = i + 1 < b->n_panels ? (uintptr_t)panel + b->panel_stride +
+                                                       panel_bytes(b->format, column)
+                             : next_groups ? (uintptr_t)b->panels + panel_bytes(b->format, end)
+                             : b->upcoming ? (uintptr_t)b->upcoming
+                                           : (uintptr_t)panel + b->panel_stride;
+            ahead[0] = plan_ahead(next, panel_bytes(b->format, min_size(COLUMNS, b->columns)), 0, 1,
+                                  n_strips);
+            kernels_avx512.unpack_codes[b->format](room->piece, panel, column, end);
+            prepare_piece(room->piece, groups, format);
+            multiply_code_piece(room, ahead, format, n_rounds, b->n_tokens,
+                                (Strided){b->out.data + i * PANEL_ROWS, b->out.stride},
+                                b->accumulate || column > 0);
+        }
+    }
+}
+
+/* clang-format off */
+#define DEFINE_TILED(format, ...) \
+    static void tiled_##format(const BlockProduct *b) { multiply_codes(b, PANEL_##format); }
+#define TILED(format, ...) [PANEL_##format] = tiled_##format,
+UNPACKED_PANELS(DEFINE_TILED)
+static void (*const tiled[PANEL_FORMAT_COUNT])(const BlockProduct *) = {UNPACKED_PANELS(TILED)};
+/* clang-format on */
+
+static void multiply_many(const BlockProduct *b)
+{
+    tiled[panel_traits[b->format].unpacked](b);
 }
 
 /* ---- BF16 ----
@@ -227,7 +327,7 @@ enum {
     STEP_TERMS = TILE_ROW_BYTES / sizeof(uint16_t),
     PIECE_STEPS = 16,            /* Their weights take 32 kB of the L1 cache. */
     PASS_TOKENS = 2 * TILE_ROWS, /* That go through a piece together. */
-    ROOM_TOKENS = 4 * PASS_TOKENS,
+    ROOM_TOKENS = MOST_TASK_TOKENS,
     /* A tile load waits for earlier stores to reach the cache, so weights are arranged early. */
     STEPS_AHEAD = 2,
 };
@@ -281,14 +381,17 @@ INLINE ShortBits load_column(PanelFormat format, const uint8_t *square, size_t i
 #define ZIP_8(i, n) ZIP_2(i, n), ZIP_2((i) + 2, n), ZIP_2((i) + 4, n), ZIP_2((i) + 6, n)
 #define ZIP_16(i, n) ZIP_8(i, n), ZIP_8((i) + 8, n)
 
-typedef void Arrange(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns);
+typedef void Arrange(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns,
+                     bool streams);
 
 /* For a sum in each row, whose terms are the columns. */
 INLINE void pair_columns(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns,
-                         PanelFormat format)
+                         bool streams, PanelFormat format)
 {
     UNROLL
     for (size_t k = 0; k < TILE_ROWS; k++) {
+        if (streams)
+            stream_two_lines((uintptr_t)square + panel_bytes(format, 2 * k));
         ShortBits a = load_column(format, square, 2 * k, columns);
         ShortBits b = load_column(format, square, 2 * k + 1, columns);
         store(&out[0][k], (Floats)__builtin_shufflevector(a, b, ZIP_16(0, 32)));
@@ -299,8 +402,9 @@ INLINE void pair_columns(WeightTile out[PANEL_VECTORS], const uint8_t *square, s
 /* For a sum in each column, whose terms are the rows. Those are in pairs already, so this
  * transposes the pairs, by zipping 16 vectors with each other four times. */
 INLINE void pair_rows(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns,
-                      PanelFormat format)
+                      bool streams, PanelFormat format)
 {
+    (void)streams;
     ROLLED
     for (size_t v = 0; v < PANEL_VECTORS; v++) {
         Bits x[LANES], zipped[LANES];
@@ -329,7 +433,8 @@ typedef struct Piece {
     Room *room;
     Arrange *arrange;
     const uint8_t *squares;
-    uintptr_t upcoming; /* Where the next piece's squares begin. */
+    Ahead *ahead; /* The next piece's squares, and its tokens. A few tokens stream their panel
+                     instead. */
     size_t steps, stride, square_bytes;
     size_t columns, last_columns; /* Of each square but the last, and of that. */
     bool accumulate;
@@ -339,7 +444,7 @@ static void arrange_step(const Piece *p, size_t step)
 {
     if (step < p->steps)
         p->arrange(p->room->weights[step], p->squares + step * p->stride,
-                   step + 1 < p->steps ? p->columns : p->last_columns);
+                   step + 1 < p->steps ? p->columns : p->last_columns, !p->ahead);
 }
 
 /* Starts the sums of the first or the second register of tokens. */
@@ -354,9 +459,9 @@ static void arrange_step(const Piece *p, size_t step)
         }                                                                                    \
     } while (0)
 
-/* A piece times one or `two` registers of tokens. The first pass arranges the weights as it goes,
- * and each pass fetches `share` bytes of every upcoming square. */
-static void multiply_pass(const Piece *p, size_t pass, bool two, size_t share, Strided out)
+/* A piece times one or `two` registers of tokens. The first pass arranges the weights as it goes.
+ */
+static void multiply_pass(const Piece *p, size_t pass, bool two, Strided out)
 {
     size_t steps = p->steps, stride = out.stride * sizeof(float);
     const ShortBits *tokens = p->room->tokens + pass * PASS_TOKENS * steps;
@@ -376,7 +481,10 @@ static void multiply_pass(const Piece *p, size_t pass, bool two, size_t share, S
             TILE_DOT_BF16(SUMS + 2, TOKENS + 1, WEIGHTS);
             TILE_DOT_BF16(SUMS + 3, TOKENS + 1, WEIGHTS + 1);
         }
-        prefetch_to_l2(p->upcoming + step * p->stride + pass * share, share);
+        if (p->ahead) {
+            fetch_ahead(&p->ahead[0]);
+            fetch_ahead(&p->ahead[1]);
+        }
         if (pass == 0)
             arrange_step(p, step + STEPS_AHEAD);
     }
@@ -396,7 +504,7 @@ static void copy_sums(Strided to, Strided from, size_t n_tokens)
 
 static void multiply_piece(const Piece *p, size_t n_tokens, Strided all)
 {
-    size_t passes = divide_up(n_tokens, PASS_TOKENS), share = divide_up(p->square_bytes, passes);
+    size_t passes = divide_up(n_tokens, PASS_TOKENS);
     for (size_t pass = 0; pass < passes; pass++) {
         size_t count = min_size(PASS_TOKENS, n_tokens - pass * PASS_TOKENS);
         Strided out = {row_of(all, pass * PASS_TOKENS), all.stride};
@@ -405,7 +513,7 @@ static void multiply_piece(const Piece *p, size_t n_tokens, Strided all)
         Strided edge = {(float *)p->room->edge, PANEL_ROWS};
         if (overhangs && p->accumulate)
             copy_sums(edge, out, count);
-        multiply_pass(p, pass, count > TILE_ROWS, share, overhangs ? edge : out);
+        multiply_pass(p, pass, count > TILE_ROWS, overhangs ? edge : out);
         if (overhangs)
             copy_sums(out, edge, count);
     }
@@ -414,7 +522,10 @@ static void multiply_piece(const Piece *p, size_t n_tokens, Strided all)
 /* Up to ROOM_TOKENS tokens. A piece of them is rounded once, and then meets every panel. */
 static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange *arrange)
 {
-    Piece p = {(Room *)r->room, arrange, .square_bytes = panel_bytes(format, STEP_TERMS)};
+    Ahead ahead[2];
+    Piece p = {(Room *)r->room, arrange,
+               .ahead = r->n_tokens <= DIRECT_TOKENS && !r->across ? NULL : ahead,
+               .square_bytes = panel_bytes(format, STEP_TERMS)};
     /* The squares form a grid, and the product across it exchanges its two directions. */
     size_t terms = r->across ? r->n_panels * PANEL_ROWS : r->columns;
     size_t n_outputs = r->across ? divide_up(r->columns, STEP_TERMS) : r->n_panels;
@@ -430,9 +541,14 @@ static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange
         /* After the last piece, the thread's next task most likely has the rows that follow. */
         uintptr_t after = first + n < terms ? (uintptr_t)squares + p.steps * p.stride
                                             : (uintptr_t)r->panels + n_outputs * output_stride;
+        size_t n_calls = divide_up(r->n_tokens, PASS_TOKENS) * p.steps;
+        size_t next_terms = min_size(terms - first - n, PIECE_STEPS * STEP_TERMS);
+        ahead[1] = plan_ahead((uintptr_t)(r->x.data + first + n), next_terms * sizeof(float),
+                              r->x.stride * sizeof(float), r->n_tokens, n_calls * n_outputs);
         for (size_t i = 0; i < n_outputs; i++) {
             p.squares = squares + i * output_stride;
-            p.upcoming = i + 1 < n_outputs ? (uintptr_t)p.squares + output_stride : after;
+            ahead[0] = plan_ahead(i + 1 < n_outputs ? (uintptr_t)p.squares + output_stride : after,
+                                  p.square_bytes, p.stride, p.steps, n_calls);
             p.columns = r->across ? min_size(r->columns - i * STEP_TERMS, STEP_TERMS) : STEP_TERMS;
             p.last_columns = r->across ? p.columns : n - (p.steps - 1) * STEP_TERMS;
             multiply_piece(&p, r->n_tokens, (Strided){r->out.data + i * PANEL_ROWS, r->out.stride});
@@ -457,12 +573,12 @@ static void multiply_rounded(RoundedProduct r, PanelFormat format, Arrange *arra
 
 /* A whole square gets code of its own, which tests no column. */
 #define DEFINE_ARRANGE(pair, format) \
-    static void pair##_##format(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns) \
+    static void pair##_##format(WeightTile out[PANEL_VECTORS], const uint8_t *square, size_t columns, bool streams) \
     { \
         if (columns == STEP_TERMS) \
-            pair(out, square, STEP_TERMS, PANEL_##format); \
+            pair(out, square, STEP_TERMS, streams, PANEL_##format); \
         else \
-            pair(out, square, columns, PANEL_##format); \
+            pair(out, square, columns, streams, PANEL_##format); \
     }
 #define DEFINE_ROUNDED(format, ...) \
     DEFINE_ARRANGE(pair_columns, format) DEFINE_ARRANGE(pair_rows, format) \
@@ -505,11 +621,10 @@ static const char *instructions(PanelFormat format)
 {
     if (uses_vectors(format))
         return kernels_avx512.instructions(format);
-    return panel_is_float(format) ? "AMX tdpbf16ps" : "AMX tdpbsud";
+    return panel_is_float(format) ? "AMX tdpbf16ps" : "AMX tdpbssd";
 }
 
 /* clang-format off */
-#define SET_MULTIPLY(format, ...) kernels->multiply[PANEL_##format] = multiply_##format;
 /* No rounded product skips zeros. Without a sparse kernel, nobody spends time listing them. */
 #define SET_ROUNDED(format, ...) \
     kernels->multiply_rounded[PANEL_##format] = rounded_##format; \
@@ -518,8 +633,10 @@ static const char *instructions(PanelFormat format)
 void extend_amx(Kernels *kernels)
 {
     *kernels = kernels_avx512;
-    UNPACKED_PANELS(SET_MULTIPLY) ROUNDED_PANELS(SET_ROUNDED)
-    kernels->multiply[PANEL_Q8_0] = multiply_packed_bytes;
+    ROUNDED_PANELS(SET_ROUNDED)
+    kernels->multiply_many = multiply_many;
+    kernels->quantize = quantize;
+    kernels->task = (TaskShape){TASK_TOKENS, MOST_TASK_WIDTH};
     kernels->spin = spin;
     kernels->instructions = instructions;
 }

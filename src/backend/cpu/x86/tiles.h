@@ -18,7 +18,7 @@
 /* sums[m][n] += a[m][k] . b[k][n] for every k, where each element has four bytes. */
 #define TILE_DOT(instruction, sums, a, b) \
     __asm__ volatile(instruction " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(sums), "i"(a), "i"(b))
-#define TILE_DOT_BYTES(sums, signed_a, unsigned_b) TILE_DOT("tdpbsud", sums, signed_a, unsigned_b)
+#define TILE_DOT_BYTES(sums, a, b) TILE_DOT("tdpbssd", sums, a, b) /* Signed. */
 #define TILE_DOT_BF16(sums, a, b) TILE_DOT("tdpbf16ps", sums, a, b)
 
 #endif
