@@ -6,6 +6,7 @@ project(gander VERSION ${version} LANGUAGES C)
 option(GANDER_HUB "Download models by name (needs libcurl and libcrypto)" ON)
 option(GANDER_PROGRAM "Build the gander command (needs libedit and libevent)" ON)
 option(GANDER_GPU "Build the GPU modules whose toolkits are installed" ON)
+option(GANDER_HWLOC "Tell kinds of core apart, if hwloc is installed" ON)
 option(GANDER_TESTS "Build the tests (needs cmocka)" OFF)
 option(GANDER_KERNELS_ONLY "Build only the backends and their tests" OFF)
 option(GANDER_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
@@ -22,7 +23,7 @@ include(cmake/flags.cmake)
 include(cmake/isa.cmake)
 include(cmake/modules.cmake)
 
-# The plan and the backends need nothing but libc, so their tests cross-compile easily.
+# The plan and the backends need only libc, and can do without hwloc, so their tests cross-compile easily.
 file(GLOB compute_sources CONFIGURE_DEPENDS
   src/base/*.c src/base/os/*.c src/quant/*.c src/plan/*.c src/backend/*.c
   src/backend/cpu/*.c src/backend/ref/*.c src/backend/gpu/*.c)
@@ -50,6 +51,12 @@ if(GANDER_HUB)
   list(APPEND packages libcurl libcrypto)
 endif()
 find_package(PkgConfig REQUIRED)
+pkg_check_modules(HWLOC QUIET IMPORTED_TARGET hwloc>=2.4)
+if(GANDER_HWLOC AND HWLOC_FOUND)
+  list(APPEND packages hwloc>=2.4)
+  target_compile_definitions(compute PUBLIC GANDER_HWLOC=1)
+  target_link_libraries(compute PUBLIC PkgConfig::HWLOC)
+endif()
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/json*.c

@@ -16,7 +16,15 @@ bool cpu_has_i8mm(void);
  * refuses any thread a signal stack that is too small for them. */
 bool ask_for_amx(void);
 
-/* The physical cores in the affinity mask, within the cgroup's quota. */
+/* The efficiency cores in the affinity mask. It is 0 in a build without hwloc. */
+size_t efficiency_cores(void);
+
+/* How many of so many physical cores to use. Every stage waits for its slowest thread, so
+ * efficiency cores are left out, unless few others remain. Linux then puts the threads on the fast
+ * ones. */
+size_t cores_worth_using(size_t n_cores);
+
+/* The physical cores in the affinity mask that are worth using, within the cgroup's quota. */
 size_t usable_cores(void);
 
 /* The tightest CPU quota, in cores rounded up, on the way from each cgroup listed in the file

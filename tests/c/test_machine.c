@@ -12,6 +12,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#if GANDER_HWLOC
+#include <hwloc.h>
+#endif
+
 enum { THREADS = 5, MOST_TASKS = 40 };
 
 typedef struct Tally {
@@ -107,12 +111,65 @@ static void the_tightest_quota_counts(void **state)
     assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH), 0);
 }
 
+#if GANDER_HWLOC
+typedef struct Kind {
+    const char *cpus, *key, *value;
+} Kind;
+
+/* Counts on a made-up processor of `n_cores`, each with two threads. */
+static size_t cores_used_of(size_t n_cores, Kind first, Kind second)
+{
+    char shape[32], path[] = "/tmp/gander-test-XXXXXX";
+    snprintf(shape, sizeof shape, "core:%zu pu:2", n_cores);
+    hwloc_topology_t topology;
+    assert_int_equal(hwloc_topology_init(&topology) ||
+                         hwloc_topology_set_synthetic(topology, shape) ||
+                         hwloc_topology_load(topology),
+                     0);
+    Kind kinds[] = {first, second};
+    for (size_t i = 0; i < 2; i++) {
+        hwloc_bitmap_t cpus = hwloc_bitmap_alloc();
+        struct hwloc_info_s info = {(char *)kinds[i].key, (char *)kinds[i].value};
+        assert_int_equal(hwloc_bitmap_list_sscanf(cpus, kinds[i].cpus), 0);
+        assert_int_equal(hwloc_cpukinds_register(topology, cpus, -1, 1, &info, 0), 0);
+        hwloc_bitmap_free(cpus);
+    }
+    assert_int_equal(close(mkstemp(path)) || hwloc_topology_export_xml(topology, path, 0), 0);
+    hwloc_topology_destroy(topology);
+    setenv("HWLOC_XMLFILE", path, 1);
+    size_t count = cores_worth_using(n_cores);
+    unsetenv("HWLOC_XMLFILE");
+    unlink(path);
+    return count;
+}
+
+static void efficiency_cores_are_left_out(void **unused)
+{
+    (void)unused;
+    assert_int_equal(cores_used_of(14, (Kind){"0-11", "CoreType", "IntelCore"},
+                                   (Kind){"12-27", "CoreType", "IntelAtom"}),
+                     6);
+    assert_int_equal(cores_used_of(10, (Kind){"0-3", "CoreType", "IntelCore"},
+                                   (Kind){"4-19", "CoreType", "IntelAtom"}),
+                     10);
+    assert_int_equal(cores_used_of(8, (Kind){"0-7", "LinuxCapacity", "414"},
+                                   (Kind){"8-15", "LinuxCapacity", "1024"}),
+                     4);
+    assert_int_equal(cores_used_of(8, (Kind){"0-7", "LinuxCapacity", "900"},
+                                   (Kind){"8-15", "LinuxCapacity", "1024"}),
+                     8);
+}
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(affinity_limits_the_threads),
         cmocka_unit_test(the_tightest_quota_counts),
+#if GANDER_HWLOC
+        cmocka_unit_test(efficiency_cores_are_left_out),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

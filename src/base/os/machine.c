@@ -159,6 +159,13 @@ uint64_t disk_reads(void)
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (uint64_t)(usage.ru_inblock + usage.ru_majflt) : 0;
 }
 
+size_t cores_worth_using(size_t n_cores)
+{
+    enum { FEWEST_FAST_CORES = 4 };
+    size_t n_slow = n_cores > FEWEST_FAST_CORES ? efficiency_cores() : 0;
+    return n_slow + FEWEST_FAST_CORES <= n_cores ? n_cores - n_slow : n_cores;
+}
+
 size_t usable_cores(void)
 {
     cpu_set_t allowed, cores;
@@ -175,7 +182,7 @@ size_t usable_cores(void)
         CPU_SET(first, &cores);
     }
     size_t quota = cgroup_cores("/proc/self/cgroup", "/sys/fs/cgroup");
-    return max_size(1, min_size((size_t)CPU_COUNT(&cores), quota));
+    return max_size(1, min_size(cores_worth_using((size_t)CPU_COUNT(&cores)), quota));
 }
 
 uint64_t denormals_flush(void)
