@@ -119,6 +119,7 @@ typedef struct Device {
     /* States live in its own memory, so reading one costs a copy, and any batch may find that
      * memory full. */
     bool has_own_memory;
+    bool holds_whole_slots; /* GPUs run every layer, so a slot need never visit the host. */
     bool can_sample;        /* It can run a Span's `sampler`. */
     bool separates_prefill; /* A batch must be all prefill or all decode. */
 } Device;

@@ -86,6 +86,9 @@ void block_changed(const Device *device, void *block, bool to_zeros);
 /* Fetches a block, and gives its device memory back. A slot's logits must have been fetched. */
 gander_status block_evict(const Device *device, void *block, gander_error *err);
 
+/* For a device that holds_whole_slots: copies one slot to another, without the host. */
+gander_status slot_copy_on_devices(const Device *device, float *to, float *from, gander_error *err);
+
 /* Copies the logits that a step left with `slot`, if it did and they have not been copied. */
 gander_status slot_fetch_logits(const Device *device, float *slot, float *logits,
                                 gander_error *err);

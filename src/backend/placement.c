@@ -413,6 +413,17 @@ static gander_status hand_over(const Placement *placement, PipelineKind to, cons
     return GANDER_OK;
 }
 
+gander_status slot_copy_on_devices(const Device *device, float *to, float *from, gander_error *err)
+{
+    FOR_EACH_GPU (worker, device->placement) {
+        mutex_lock(&worker->gpu->lock);
+        gander_status status = mirror_copy(&worker->shard, to, from, err);
+        mutex_unlock(&worker->gpu->lock);
+        TRY(status);
+    }
+    return GANDER_OK;
+}
+
 gander_status slot_fetch_logits(const Device *device, float *slot, float *logits, gander_error *err)
 {
     gander_status status = GANDER_OK;
@@ -914,6 +925,9 @@ gander_status device_start(Device *device, const gander_model_options *options, 
         TRY(add_pipeline(placement, &prefill, options->cpu_experts, err));
     for (size_t i = 0; i < placement->n_pipelines; i++)
         TRY(assign_layers(&placement->pipelines[i], n_layers, err));
+    device->holds_whole_slots = !device->separates_prefill;
+    for (const Worker *w = placement->workers; w < placement->workers + placement->n_workers; w++)
+        device->holds_whole_slots &= w->gpu || w->first_layer == w->end_layer;
     return GANDER_OK;
 }
 

@@ -138,6 +138,8 @@ gander_status state_leave_devices(const gander_state *state, gander_error *err)
     const Device *device = &state->model->device;
     TRY(state_fetch_logits(state, err));
     TRY(block_evict(device, state->slot, err));
+    if (state->mark.slot)
+        TRY(block_evict(device, state->mark.slot, err));
     for (size_t i = 0; i < state->n_pages; i++) {
         const BlockHeader *header = block_header(state->pages[i]);
         if (header->holders == header->counters)
@@ -388,31 +390,56 @@ static bool reserve_journal(gander_state *state, size_t n_tokens)
     return true;
 }
 
-bool state_mark_in_place(gander_state *state, size_t n_tokens)
+static bool reserve_slot_copy(gander_state *state)
 {
+    const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    mark->is_set = mark->is_in_place = reserve_journal(state, n_tokens);
+    return mark->slot || (mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK));
+}
+
+bool can_mark_for_draft(const gander_model *model)
+{
+    return model->device.backend->can_leave_slot || model->device.holds_whole_slots;
+}
+
+bool state_mark_for_draft(gander_state *state, size_t n_tokens)
+{
+    const Device *device = &state->model->device;
+    Mark *mark = &state->mark;
+    mark->is_set = reserve_journal(state, n_tokens) &&
+                   (!device->holds_whole_slots ||
+                    (reserve_slot_copy(state) &&
+                     slot_copy_on_devices(device, mark->slot, state->slot, NULL) == GANDER_OK));
+    mark->kind = !mark->is_set               ? MARK_COPIED
+                 : device->holds_whole_slots ? MARK_ON_DEVICES
+                                             : MARK_IN_PLACE;
     mark->has_logits = false;
     mark->position = state->position;
     mark->reach = n_tokens;
     return mark->is_set;
 }
 
-void state_abandon_mark_in_place(gander_state *state)
+static void end_draft_mark(gander_state *state)
 {
     Mark *mark = &state->mark;
-    if (!mark->is_in_place)
-        return;
-    state->invalid |= state->position != mark->position;
-    mark->is_set = mark->is_in_place = false;
+    if (mark->kind == MARK_ON_DEVICES) /* Its contents no longer matter, so nobody fetches them. */
+        block_changed(&state->model->device, mark->slot, false);
+    mark->is_set &= mark->kind == MARK_COPIED;
+    mark->kind = MARK_COPIED;
+}
+
+void state_abandon_draft(gander_state *state)
+{
+    state->invalid |= state->mark.kind == MARK_IN_PLACE && state->position != state->mark.position;
+    end_draft_mark(state);
 }
 
 static bool reserve_mark(gander_state *state, size_t n_tokens)
 {
-    const gander_model *model = state->model;
     Mark *mark = &state->mark;
-    return (mark->slot || (mark->slot = block_create(&model->device, &model->plan, SLOT_BLOCK))) &&
-           (mark->logits || (mark->logits = mem_alloc(model->info.vocabulary, sizeof(float)))) &&
+    return reserve_slot_copy(state) &&
+           (mark->logits ||
+            (mark->logits = mem_alloc(state->model->info.vocabulary, sizeof(float)))) &&
            reserve_journal(state, n_tokens);
 }
 
@@ -479,7 +506,7 @@ static gander_status restore(const gander_state *past, size_t position, gander_s
 {
     const gander_model *model = past->model;
     const Mark *mark = &past->mark;
-    bool is_now = position == past->position && !past->invalid && !mark->is_in_place;
+    bool is_now = position == past->position && !past->invalid && mark->kind != MARK_IN_PLACE;
     if (is_now && to == past && (past->has_logits || !logits_at(past, position)))
         return GANDER_OK;
     if (is_now) {
@@ -489,9 +516,11 @@ static gander_status restore(const gander_state *past, size_t position, gander_s
     /* A model whose slot has only a draft head's hidden row needs no mark. Without one, that row
      * stays as it is, which spoils one entry of the head's cache and no result. */
     if (!is_now && slot_bytes(model) && mark_covers(mark, position)) {
+        if (mark->kind == MARK_ON_DEVICES)
+            TRY(block_fetch(&model->device, mark->slot, err));
         Replay replay = {&model->device,
                          &model->plan,
-                         mark->is_in_place ? past->slot : mark->slot,
+                         mark->kind == MARK_IN_PLACE ? past->slot : mark->slot,
                          mark->journal,
                          position - mark->position,
                          to->slot,
@@ -568,12 +597,18 @@ gander_status state_rewind(gander_state *state, size_t position, Program *progra
     if (!state_reaches(state, position))
         return explain_unreachable(state, position, err);
     gander_status status = restore(state, position, state, program, err);
-    if (mark->is_in_place) {
-        mark->is_set = mark->is_in_place = false;
-        state->invalid |= status != GANDER_OK; /* Its slot is behind its tokens. */
-    }
+    state->invalid |= status != GANDER_OK && mark->kind != MARK_COPIED;
+    end_draft_mark(state);
     mark->is_set &= status != GANDER_OK || position >= mark->position;
     return status;
+}
+
+void state_note_rewind(gander_state *state, size_t position)
+{
+    end_draft_mark(state);
+    state->sampled_for = NULL;
+    state->has_logits = false;
+    state->position = position;
 }
 
 gander_status gander_state_rewind(gander_state *state, size_t position, gander_error *err)

@@ -6,9 +6,16 @@
 #include "runtime/model.h"
 
 /* A place that a state can be rewound to. Its memory is kept for reuse when `is_set` is cleared. */
+typedef enum MarkKind {
+    MARK_COPIED,   /* `slot` is a copy in host memory. */
+    MARK_IN_PLACE, /* There is no copy. The step leaves the state's slot, and a rewind advances it.
+                    */
+    MARK_ON_DEVICES, /* `slot` is a copy that only the GPUs have. */
+} MarkKind;
+
 typedef struct Mark {
     bool is_set, has_logits;
-    bool is_in_place; /* See state_mark_in_place(). */
+    MarkKind kind;
     size_t position, reach;
     float *slot, *logits, *journal;
     size_t capacity; /* Of the journal, in tokens. */
@@ -109,18 +116,23 @@ void state_pages_changed(gander_state *state, size_t first, size_t end);
 
 /* ---- Rewinding and context shifts ---- */
 
-/* Sets a mark for one step of at most `n_tokens`, without copying the slot. That step leaves the
- * slot as it is, and so must be a single batch, on a backend that can_leave_slot. The caller must
- * then call state_rewind() before anything else, even to keep every token: the rewind is what
- * brings the slot forward. Returns false when out of memory. */
-bool state_mark_in_place(gander_state *state, size_t n_tokens);
+/* Whether state_mark_for_draft() works on the model's devices. */
+bool can_mark_for_draft(const gander_model *model);
 
-/* Ends such a mark without a rewind, after a failure. If the step had run, the state is invalid. */
-void state_abandon_mark_in_place(gander_state *state);
+/* Sets a cheap mark, for one step of at most `n_tokens` that is a single batch. After that step the
+ * caller must call rewind_draft() before anything else, even to keep every token. Returns false
+ * when out of memory. */
+bool state_mark_for_draft(gander_state *state, size_t n_tokens);
 
-/* gander_state_rewind(), on the threads of `program` unless that is NULL. */
+/* Ends such a mark without a rewind, after a failure. The state may then be invalid. */
+void state_abandon_draft(gander_state *state);
+
+/* gander_state_rewind(), on the threads of the CPU's `program` unless that is NULL. */
 gander_status state_rewind(gander_state *state, size_t position, Program *program,
                            gander_error *err);
+
+/* Completes a rewind that has brought the slot to `position` on the GPUs. */
+void state_note_rewind(gander_state *state, size_t position);
 
 /* Whether the state can be rewound to `position`. If so, it can also be forked as it was there. */
 bool state_reaches(const gander_state *state, size_t position);

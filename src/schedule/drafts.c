@@ -59,9 +59,17 @@ static float approach(float estimate, float measured)
     return estimate + (clamp(measured, estimate / 2, estimate * 1.5f) - estimate) / 3;
 }
 
+/* The steps of a tiny model are too short to time, so it keeps the first guesses. */
+static bool measures_costs(const Drafts *d)
+{
+    return d->model->info.decode_weight_bytes >= 32 << 20;
+}
+
 void drafts_note_time(Drafts *d, size_t n_rows, double seconds)
 {
     Costs *c = &d->costs;
+    if (!measures_costs(d))
+        return;
     if (++c->n_steps % FORGETTING_PERIOD == 0)
         memset(c->step, 0, sizeof c->step);
     size_t fewer = min_size(n_rows, c->last_rows), more = max_size(n_rows, c->last_rows);
@@ -169,7 +177,7 @@ static Length proposer_length(const Drafts *d, const ReplyDrafts *r, size_t long
 /* An n-gram's chances are rough, so its draft must promise a clear gain. */
 static Length ngram_length(const Drafts *d, const DraftTokens *draft, size_t longest)
 {
-    static const float least_gain = 1.1f;
+    static const float least_gain = 1.25f;
     longest = min_size(longest, draft->count);
     if (d->model->draft.n_tokens)
         return (Length){min_size(d->model->draft.n_tokens, longest), INFINITY};

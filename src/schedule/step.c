@@ -178,8 +178,11 @@ static bool mark_if_needed(Request *r, size_t n_drafted, bool is_one_batch)
     if (slot_bytes(model) == 0 || (holds_text && mark_journal(state, &journal) > n_drafted))
         return true;
     state->mark.is_set = false;
-    if (n_drafted && !may_hold_text && is_one_batch && model->device.backend->can_leave_slot)
-        return state_mark_in_place(state, MARK_REACH);
+    /* Text may also begin to be held within a draft. A GPU's full mark is too dear for that chance.
+     */
+    bool needs_full_mark = model->device.has_own_memory ? holds_text : may_hold_text;
+    if (n_drafted && !needs_full_mark && is_one_batch && can_mark_for_draft(model))
+        return state_mark_for_draft(state, MARK_REACH);
     return (n_drafted || holds_text) && gander_state_mark(state, MARK_REACH, NULL) == GANDER_OK;
 }
 
@@ -219,13 +222,6 @@ static void decode_add_input(Running *running, Request *r)
                                                         : NULL);
 }
 
-/* Takes back the tokens after r->position. */
-static gander_status rewind_draft(const Running *running, Request *r, gander_error *err)
-{
-    bool has_threads = running->model->device.backend->can_leave_slot;
-    return state_rewind(r->state, r->position, has_threads ? running->runner->program : NULL, err);
-}
-
 /* After the step, draws the next tokens, and rewinds the part of a draft that was wrong. Returns
  * the seconds that rewinding took. */
 static double decode_finish(Running *running, Request *r, const gander_input *input)
@@ -249,13 +245,14 @@ static double decode_finish(Running *running, Request *r, const gander_input *in
     }
     drafts_note_outcome(&running->drafts, &r->drafts, n_accepted, r->reply.piece.token);
     if (r->state->invalid) { /* Rewinding would make it valid again. */
-        state_abandon_mark_in_place(r->state);
+        state_abandon_draft(r->state);
         return 0;
     }
     r->n_fed -= n_drafted - n_accepted;
     r->position -= n_drafted - n_accepted;
     double start = seconds_now();
-    request_check(r, rewind_draft(running, r, &r->error));
+    request_check(
+        r, rewind_draft(&running->replayer, running->runner, r->state, r->position, &r->error));
     return seconds_now() - start;
 }
 
@@ -591,6 +588,7 @@ void running_close(Running *running)
     cache_close(&running->cache);
     gander_runner_free(running->spare);
     drafts_free(&running->drafts);
+    replayer_free(&running->replayer);
     free(running->drafting);
     pages_free(running->inputs.logits, logit_bytes(&running->inputs));
     free(running->inputs.items);
@@ -685,13 +683,14 @@ static void schedule_prefill(Group *g, size_t most)
             taken += prefill_add_input(inputs, requests[i], most - taken);
 }
 
-/* On a GPU, marking a recurrent state copies it to the host, so it drafts only if the user has
- * fixed a length. And with a device for prefill, a draft would be sent there like a prompt. */
+/* With some layers on a GPU and some on the host, marking a recurrent state copies it to the host.
+ * So then it drafts only if the user has fixed a length. And with a device for prefill, a draft
+ * would be sent there like a prompt. */
 static bool drafts_pay(const gander_model *model)
 {
     const Device *device = &model->device;
-    return !device->separates_prefill &&
-           (model->draft.n_tokens || !(device->has_own_memory && model->info.state_bytes));
+    bool marks_cross = device->has_own_memory && !device->holds_whole_slots && slot_bytes(model);
+    return !device->separates_prefill && (model->draft.n_tokens || !marks_cross);
 }
 
 /* Beside a prompt, the step is bound by arithmetic, and a draft has nothing to gain. */
@@ -743,7 +742,7 @@ static void fail_inputs(StepInputs *inputs, size_t first, const gander_error *er
 {
     while (inputs->count > first) {
         Request *r = inputs->requests[--inputs->count];
-        state_abandon_mark_in_place(r->state);
+        state_abandon_draft(r->state);
         r->error = *err;
         request_check(r, err->status);
     }
@@ -799,7 +798,8 @@ static bool run_inputs(Group *g)
             /* The first move spares the running requests, and the second takes them too. */
             running_leave_devices(running, n_moves++ ? 0 : running->count);
         } else {
-            inputs->count = done;
+            while (inputs->count > done)
+                state_abandon_draft(inputs->requests[--inputs->count]->state);
             return false;
         }
     }

@@ -3,6 +3,7 @@
 #define SCHEDULE_STEP_H
 
 #include "cache/cache.h"
+#include "runtime/draft_rewind.h"
 #include "schedule/request.h"
 
 typedef struct StepInputs {
@@ -25,6 +26,7 @@ typedef struct Running {
     gander_runner *spare;  /* The last hooked group's, whose compiled plan may suit the next one. */
     StepInputs inputs;
     Drafts drafts;
+    Replayer replayer;
     ReplyDrafts **drafting; /* Room for one for each request. */
 } Running;
 

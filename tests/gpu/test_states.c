@@ -4,14 +4,16 @@
 #include "cache_groups.h"
 #include "pair.h"
 
-typedef struct Setting {
+#include "runtime/draft_rewind.h"
+
+typedef struct Setup {
     const Dummy *dummy;
     gander_model_options options;
-} Setting;
+} Setup;
 
-static Pair open_setting(void **setting)
+static Pair open_setup(void **setup)
 {
-    const Setting *s = *setting;
+    const Setup *s = *setup;
     if (!may_start_case())
         skip();
     return open_pair(s->dummy, s->options);
@@ -20,9 +22,9 @@ static Pair open_setting(void **setting)
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): `side` is declared here. */
 #define FOR_BOTH(side, pair) for (Side *side = &(pair).gpu; side <= &(pair).cpu; side++)
 
-static void test_a_used_slot_carries_nothing_over(void **setting)
+static void test_a_used_slot_carries_nothing_over(void **setup)
 {
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     feed(&p.gpu, 9, 5);
     gander_state_reset(p.gpu.state);
     agree(&p, 3, 0);
@@ -33,9 +35,9 @@ static void test_a_used_slot_carries_nothing_over(void **setting)
     close_pair(&p);
 }
 
-static void test_forks_go_their_own_ways(void **setting)
+static void test_forks_go_their_own_ways(void **setup)
 {
-    Pair p = open_setting(setting), fork = p;
+    Pair p = open_setup(setup), fork = p;
     feed_both(&p, 66, 0);
     OK(gander_state_fork(p.gpu.state, &fork.gpu.state, &err));
     OK(gander_state_fork(p.cpu.state, &fork.cpu.state, &err));
@@ -48,9 +50,9 @@ static void test_forks_go_their_own_ways(void **setting)
     close_pair(&p);
 }
 
-static void test_rewinding_replays_the_journal(void **setting)
+static void test_rewinding_replays_the_journal(void **setup)
 {
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     feed_both(&p, 4, 0);
     FOR_BOTH (s, p) {
         OK(gander_state_mark(s->state, 6, &err));
@@ -66,9 +68,34 @@ static void test_rewinding_replays_the_journal(void **setting)
     close_pair(&p);
 }
 
-static void test_files_resume_on_the_other_device(void **setting)
+/* Each round keeps one more of four tokens. The CPU is fed only those. */
+static void test_a_draft_is_rewound_on_the_device(void **setup)
 {
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
+    gander_state *state = p.gpu.state;
+    Replayer replayer = {0};
+    feed_both(&p, 4, 0);
+    for (size_t kept = 1; kept <= 4 && can_mark_for_draft(p.gpu.model); kept++) {
+        size_t position = state->position + kept;
+        uint64_t before = counts_of(&p.gpu).bytes_from_device;
+        assert_true(state_mark_for_draft(state, 4));
+        assert_int_equal(counts_of(&p.gpu).bytes_from_device, before);
+        feed(&p.gpu, 4, 1);
+        feed(&p.cpu, kept, 1);
+        before = counts_of(&p.gpu).bytes_from_device;
+        OK(rewind_draft(&replayer, p.gpu.runner, state, position, &err));
+        /* With several GPUs, a few inputs pass from one to the next. */
+        assert_in_range(counts_of(&p.gpu).bytes_from_device - before, 0,
+                        slot_bytes(p.gpu.model) / 2);
+        agree(&p, 1, 2);
+    }
+    replayer_free(&replayer);
+    close_pair(&p);
+}
+
+static void test_files_resume_on_the_other_device(void **setup)
+{
+    Pair p = open_setup(setup);
     feed_both(&p, 7, 0);
     feed_both(&p, 1, 0);
     void *files[2];
@@ -85,9 +112,9 @@ static void test_files_resume_on_the_other_device(void **setting)
     close_pair(&p);
 }
 
-static void test_edits_reach_the_device(void **setting)
+static void test_edits_reach_the_device(void **setup)
 {
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     feed_both(&p, 5, 0);
     FOR_BOTH (s, p) {
         gander_tensor tensor;
@@ -104,12 +131,12 @@ static void test_edits_reach_the_device(void **setting)
     close_pair(&p);
 }
 
-static void test_a_full_context_shifts(void **setting)
+static void test_a_full_context_shifts(void **setup)
 {
-    Setting shifting = *(Setting *)*setting;
+    Setup shifting = *(Setup *)*setup;
     shifting.options.context = 12;
     shifting.options.context_shift = true;
-    Pair p = open_setting(&(void *){&shifting});
+    Pair p = open_setup(&(void *){&shifting});
     agree(&p, 11, 0);
     agree(&p, 1, 0);
     agree(&p, 1, 0);
@@ -117,12 +144,12 @@ static void test_a_full_context_shifts(void **setting)
     close_pair(&p);
 }
 
-static void test_prompts_and_replies_share_a_step(void **setting)
+static void test_prompts_and_replies_share_a_step(void **setup)
 {
     enum { SEQUENCES = 4 };
     static const int32_t tokens[] = {5, 80, 13, 200, 7, 44, 9, 101, 3, 18, 60, 2};
     static const size_t lengths[][SEQUENCES] = {{1, 9, 1, 2}, {1, 1, 1, 1}, {3, 1, 1, 1}};
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     gander_input inputs[2][SEQUENCES];
     FOR_BOTH (s, p) {
         gander_input *own = inputs[s - &p.gpu];
@@ -157,13 +184,13 @@ static bool halve(void *user, const gander_activation *activation)
     return true;
 }
 
-static void test_hooks_edit_values_states_and_patterns(void **setting)
+static void test_hooks_edit_values_states_and_patterns(void **setup)
 {
     static const char *const points[] = {
         "blocks.2.linear_attn.hook_state", "blocks.1.hook_resid_mid",
         "blocks.0.ln1.hook_scale",         "hook_unembed",
         "blocks.1.attn.hook_pattern",      "blocks.3.mlp.hook_topk_weights"};
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     feed_both(&p, 3, 0);
     size_t n_points = gander_state_cache_count(p.cpu.state) ? 6 : 4;
     for (size_t i = 0; i < n_points; i++)
@@ -177,9 +204,9 @@ static void test_hooks_edit_values_states_and_patterns(void **setting)
     close_pair(&p);
 }
 
-static void test_the_lens_needs_no_state(void **setting)
+static void test_the_lens_needs_no_state(void **setup)
 {
-    Pair p = open_setting(setting);
+    Pair p = open_setup(setup);
     float residuals[2 * WIDTH], logits[2][2 * VOCABULARY];
     for (size_t i = 0; i < sizeof residuals / sizeof *residuals; i++)
         residuals[i] = sinf((float)i);
@@ -189,13 +216,14 @@ static void test_the_lens_needs_no_state(void **setting)
     close_pair(&p);
 }
 
-static int run_setting(const char *name, Setting setting)
+static int run_setting(const char *name, Setup setup)
 {
-#define TEST(function) cmocka_unit_test_prestate(function, &setting)
+#define TEST(function) cmocka_unit_test_prestate(function, &setup)
     const struct CMUnitTest tests[] = {
         TEST(test_a_used_slot_carries_nothing_over),
         TEST(test_forks_go_their_own_ways),
         TEST(test_rewinding_replays_the_journal),
+        TEST(test_a_draft_is_rewound_on_the_device),
         TEST(test_files_resume_on_the_other_device),
         TEST(test_edits_reach_the_device),
         TEST(test_a_full_context_shifts),
@@ -203,7 +231,7 @@ static int run_setting(const char *name, Setting setting)
         TEST(test_hooks_edit_values_states_and_patterns),
         TEST(test_the_lens_needs_no_state),
     };
-    printf("%s %s\n", setting.dummy->architecture, name);
+    printf("%s %s\n", setup.dummy->architecture, name);
     return cmocka_run_group_tests_name(name, tests, NULL, NULL);
 }
 
@@ -219,21 +247,20 @@ int main(int argc, char **argv)
     int failed = 0;
     for (Dummy *d = dummies; d < dummies + 2; d++) {
         make_dummy(d);
-        failed += run_setting("alone", (Setting){d, {.device = gpu}});
-        failed += run_setting("in three parts", (Setting){d, {.device = three, .split = "1,1,1"}});
-        failed += run_setting("for prompts", (Setting){d, {.prefill_device = gpu}});
-        failed +=
-            run_setting("for replies", (Setting){d, {.device = gpu, .prefill_device = "cpu"}});
+        failed += run_setting("alone", (Setup){d, {.device = gpu}});
+        failed += run_setting("in three parts", (Setup){d, {.device = three, .split = "1,1,1"}});
+        failed += run_setting("for prompts", (Setup){d, {.prefill_device = gpu}});
+        failed += run_setting("for replies", (Setup){d, {.device = gpu, .prefill_device = "cpu"}});
         failed += run_setting(
             "without experts, and twice for prompts",
-            (Setting){d,
-                      {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
+            (Setup){d,
+                    {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
     }
     /* Decode has both groups on one GPU, and prefill one on each of two. */
     n_cache_groups = 2;
     failed +=
         run_setting("with two groups of caches",
-                    (Setting){&dummies[1], {.device = gpu, .prefill_device = two, .split = "1,1"}});
+                    (Setup){&dummies[1], {.device = gpu, .prefill_device = two, .split = "1,1"}});
     for (Dummy *d = dummies; d < dummies + 2; d++)
         unlink(d->path);
     tell_cases_run();

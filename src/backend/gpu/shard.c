@@ -248,3 +248,13 @@ gander_status mirror_evict(const Shard *shard, void *block, gander_error *err)
         (Mirror){.freshness = mirror->freshness == MIRROR_BLANK ? MIRROR_BLANK : MIRROR_STALE};
     return GANDER_OK;
 }
+
+gander_status mirror_copy(const Shard *shard, void *to, void *from, gander_error *err)
+{
+    TRY(mirror_push(shard, from, err));
+    TRY(mirror_reserve(shard, to, err));
+    TRY(gpu_copy(shard->gpu, mirror_of(shard, to)->buffer->address,
+                 mirror_of(shard, from)->buffer->address, held_bytes(shard, from), err));
+    mirror_of(shard, to)->freshness = MIRROR_NEWER;
+    return gpu_flush(shard->gpu, err);
+}

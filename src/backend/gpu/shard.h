@@ -53,6 +53,7 @@ gander_status mirror_reserve(const Shard *shard, void *block, gander_error *err)
 gander_status mirror_push(const Shard *shard, void *block, gander_error *err);
 gander_status mirror_fetch(const Shard *shard, void *block, gander_error *err);
 gander_status mirror_evict(const Shard *shard, void *block, gander_error *err);
+gander_status mirror_copy(const Shard *shard, void *to, void *from, gander_error *err);
 
 /* For a hook in the middle of a step: some floats of a slot, or one cache's part of a page. */
 gander_status mirror_read_floats(const Shard *shard, float *slot, size_t first, size_t count,

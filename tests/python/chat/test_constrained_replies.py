@@ -219,7 +219,8 @@ def test_smollm_fills_in_a_schema(gander, smollm, tmp_path):
     command = ["run", smollm, "-p", prompt, "--json-schema", tmp_path / "schema.json", "--json"]
     whole = json.loads(gander(*command, "--temperature", 0).stdout)
     assert strict_json(whole["text"]) == {"name": "Alice", "age": 31}
-    assert json.loads(gander(*command, "--temperature", 0, "--no-draft").stdout) == whole
+    plain = json.loads(gander(*command, "--temperature", 0, "--no-draft").stdout)
+    assert plain == whole | {"drafted_tokens": 0, "accepted_tokens": 0}
     cut = json.loads(gander(*command, "--temperature", 0, "-n", 9).stdout)
     assert cut["finish"] == "length" and whole["text"].startswith(cut["text"])
     short = json.loads(gander(*command, "--temperature", 0, "-n", 9, "--force-close").stdout)

@@ -68,6 +68,7 @@ def test_each_result_is_as_alone(gander, model, prompts):
     assert [result.get("id") for result in results[:3]] == [None, "é/\n", 7]
     for result, (_, options) in zip(results, CASES, strict=True):
         alone = json.loads(gander("run", model, *SEEDED, *options, "--json").stdout)
+        del alone["drafted_tokens"], alone["accepted_tokens"]
         assert {name: result[name] for name in alone} == alone
     assert results[-1]["finish"] == "stop"
 

@@ -2,6 +2,7 @@
 
 from .arwkv7 import Arwkv7
 from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite, KimiK2
+from .draft_head import DraftHead
 from .experts import Experts
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama, Mistral
@@ -29,6 +30,7 @@ __all__ = [
     "Blocks",
     "DeepSeekV2",
     "DeepSeekV3",
+    "DraftHead",
     "Experts",
     "Glm4MoeLite",
     "KimiK2",
