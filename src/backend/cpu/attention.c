@@ -394,13 +394,15 @@ static void attend_with(const Queries *q, const KeyPage *page, size_t first, siz
     for (size_t key = page->start; key < q->skipped_keys; key++)
         for (size_t i = 0; i < count; i++)
             q->scores[i * PAGE_TOKENS + key] = SKIPPED_SCORE;
-    for (size_t i = 0; i < count; i++) {
-        float shrink = q->kernels->softmax_page(&q->softmax[first + i], q->scores + i * PAGE_TOKENS,
-                                                visible_keys(q, page, first + i));
-        if (shrink != 1)
-            q->kernels->scale(sums + i * q->sums.stride, sums + i * q->sums.stride, shrink,
+    for (size_t i = 0; i < count && visible_keys(q, page, first + i) < PAGE_TOKENS; i++)
+        for (size_t key = visible_keys(q, page, first + i); key < PAGE_TOKENS; key++)
+            q->scores[i * PAGE_TOKENS + key] = -INFINITY;
+    float shrinks[TASK_QUERIES];
+    q->kernels->softmax_page(q->softmax + first, q->scores, shrinks, count);
+    for (size_t i = 0; i < count; i++)
+        if (shrinks[i] != 1)
+            q->kernels->scale(sums + i * q->sums.stride, sums + i * q->sums.stride, shrinks[i],
                               q->value_size);
-    }
     if (visible_keys(q, page, first) >= page->n_keys || values_are_finite(q, page)) {
         add_values(q, page, page->n_keys, q->scores, count, sums);
         return;

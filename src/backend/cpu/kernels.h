@@ -190,9 +190,9 @@ typedef struct Kernels {
     void (*delta_rule)(const Scan *scan);
     void (*convolve)(const Convolution *convolution);
 
-    /* Turns a page of scores, of which the first `visible` count, into unnormalised shares.
-     * Returns the factor by which earlier shares shrink. */
-    float (*softmax_page)(Softmax *softmax, float *scores, size_t visible);
+    /* For each of `count` queries, turns a page of scores into unnormalised shares, and gives the
+     * factor by which its earlier shares shrink. */
+    void (*softmax_page)(Softmax *softmax, float *scores, float *shrinks, size_t count);
 
     /* For measuring the machine. `spin` runs the multiply-adds of an unpacked format, from
      * registers, and returns how many it made. `sweep` reads memory, in some number of streams. */

@@ -14,6 +14,11 @@ INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column,
                        const Floats *gains, int first_vector, const uint8_t *x, size_t x_stride,
                        int vectors, int tokens)
 {
+    /* An address reaches three tokens from one pointer. Left to itself, GCC keeps an offset for
+     * each token in a vector register, and fetching it takes a port that the arithmetic needs. */
+    int reach = FLOAT_TOKENS > 6 ? 3 : FLOAT_TOKENS; /* Fewer offsets fit in integer registers. */
+    if (tokens > reach)
+        __asm__ volatile("" : "+r"(x_stride));
     Floats weights[PANEL_VECTORS];
     UNROLL
     for (int v = 0; v < vectors; v++)
@@ -21,7 +26,11 @@ INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column,
                                              : load_weights(format, column, first_vector + v);
     UNROLL
     for (int t = 0; t < tokens; t++) {
-        Floats factor = splat(*(const float *)(x + t * x_stride));
+        if (t > 0 && t % reach == 0) {
+            x += reach * x_stride;
+            __asm__("" : "+r"(x));
+        }
+        Floats factor = splat(*(const float *)(x + t % reach * x_stride));
         UNROLL
         for (int v = 0; v < vectors; v++)
             totals[t][v] = multiply_add(weights[v], factor, totals[t][v]);

@@ -176,22 +176,39 @@ static void softmax(float *out, const float *x, size_t n)
     scale(out, out, 1 / sum_lanes(total), n);
 }
 
-static float softmax_page(Softmax *running, float *scores, size_t visible)
+/* A query's maximum, exponentials and total each wait for the one before. So each is a pass over
+ * several queries, whose work can overlap. */
+static void softmax_page(Softmax *running, float *scores, float *shrinks, size_t count)
 {
-    Floats highest = splat(running->highest), total = {0};
-    for (size_t i = visible / LANES * LANES; i < PAGE_TOKENS; i += LANES)
-        store(scores + i, choose(inside(i, visible), load(scores + i), splat(-INFINITY)));
-    UNROLL
-    for (size_t i = 0; i < PAGE_TOKENS; i += LANES)
-        highest = at_least(load(scores + i), highest);
-    float peak = max_lanes(highest);
-    UNROLL
-    for (size_t i = 0; i < PAGE_TOKENS; i += LANES) {
-        Floats shares = exponential(load(scores + i) - peak);
-        store(scores + i, shares);
-        total += shares;
+    for (size_t first = 0; first < count;
+         first += LANES, running += LANES, scores += LANES * PAGE_TOKENS) {
+        size_t n = min_size(LANES, count - first);
+        float peaks[LANES], falls[LANES] = {0};
+        Floats totals[LANES];
+        for (size_t query = 0; query < n; query++) {
+            Floats highest = splat(running[query].highest);
+            UNROLL
+            for (size_t i = 0; i < PAGE_TOKENS; i += LANES)
+                highest = at_least(load(scores + query * PAGE_TOKENS + i), highest);
+            peaks[query] = max_lanes(highest);
+            falls[query] = running[query].highest - peaks[query];
+        }
+        for (size_t query = 0; query < n; query++) {
+            Floats total = {0};
+            UNROLL
+            for (size_t i = 0; i < PAGE_TOKENS; i += LANES) {
+                float *at = scores + query * PAGE_TOKENS + i;
+                Floats shares = exponential(load(at) - peaks[query]);
+                store(at, shares);
+                total += shares;
+            }
+            totals[query] = total;
+        }
+        store(falls, exponential(load(falls)));
+        for (size_t query = 0; query < n; query++) {
+            shrinks[first + query] = falls[query];
+            running[query] = (Softmax){peaks[query], running[query].total * falls[query] +
+                                                         sum_lanes(totals[query])};
+        }
     }
-    float fall = running->highest - peak, shrink = fall == 0 ? 1 : exponential(splat(fall))[0];
-    *running = (Softmax){peak, running->total * shrink + sum_lanes(total)};
-    return shrink;
 }

@@ -71,6 +71,12 @@ INLINE void fetch_ahead(Ahead *a)
     }
 }
 
+typedef struct Prefetches {
+    Ahead weights, tokens;
+    bool is_urgent; /* With few tokens the weights are used up quickly, so they are fetched more
+                       often. */
+} Prefetches;
+
 /* ---- Quantised weights ----
  *
  * The quads of an unpacked piece are already laid out as a tile register wants them. Each scale
@@ -84,7 +90,7 @@ INLINE void fetch_ahead(Ahead *a)
  * scale has at most 17, so their products with such a scale are exact. */
 
 /* A round is four parts, one for each register of sums. */
-enum { PIECE_GROUPS = 8, ROUND_PARTS = 4 };
+enum { PIECE_GROUPS = 8, ROUND_PARTS = 4, ROOM_GROUPS = 320 };
 
 /* A token's scale, that times -ROUNDER, and its offset for each part. */
 typedef float Factors __attribute__((vector_size(16)));
@@ -98,7 +104,7 @@ typedef struct TokenGroup {
 typedef struct CodeRoom {
     Ints sums[ROUND_PARTS][TILE_ROWS];
     uint8_t piece[PIECE_GROUPS * (4 + BLOCK_QUADS) * QUAD_BYTES];
-    TokenGroup tokens[MOST_TASK_TOKENS / TILE_ROWS * PIECE_GROUPS]; /* [registers][groups] */
+    TokenGroup tokens[ROOM_GROUPS]; /* [pieces][registers][groups] */
 } CodeRoom;
 
 _Static_assert(sizeof(CodeRoom) <= ROUNDING_FLOATS * sizeof(float), "callers leave this much room");
@@ -207,7 +213,7 @@ INLINE void scale_part(Floats totals[TILE_ROWS], size_t n_tokens, const CodeRoom
 /* One vector of a piece's rows times the first `n_tokens` of a register. The tile instructions run
  * a round ahead of the scaling, to hide their delay. So the first round has been started already,
  * and this starts the first of the `following` strip. */
-INLINE void multiply_strip(CodeRoom *room, Ahead ahead[2], PanelFormat format, Round r,
+INLINE void multiply_strip(CodeRoom *room, Prefetches *ahead, PanelFormat format, Round r,
                            size_t n_rounds, Round following, size_t n_tokens, Strided out,
                            bool accumulate)
 {
@@ -227,10 +233,13 @@ INLINE void multiply_strip(CodeRoom *room, Ahead ahead[2], PanelFormat format, R
             start_part(room, next, i, format);
             scale_part(totals, n_tokens, room, r, i, format);
         }
+        if (ahead->is_urgent)
+            fetch_ahead(&ahead->weights);
         r = next;
     }
-    fetch_ahead(&ahead[0]);
-    fetch_ahead(&ahead[1]);
+    if (!ahead->is_urgent)
+        fetch_ahead(&ahead->weights);
+    fetch_ahead(&ahead->tokens);
     UNROLL
     for (size_t t = 0; t < TILE_ROWS; t++, out.data += t < n_tokens ? out.stride : 0) {
         __asm__("" : "+r"(out.data));
@@ -239,10 +248,11 @@ INLINE void multiply_strip(CodeRoom *room, Ahead ahead[2], PanelFormat format, R
     }
 }
 
-INLINE void multiply_code_piece(CodeRoom *room, Ahead ahead[2], PanelFormat format, size_t n_rounds,
-                                size_t n_tokens, Strided out, bool accumulate)
+INLINE void multiply_code_piece(CodeRoom *room, Prefetches *ahead, PanelFormat format,
+                                const TokenGroup *x, size_t n_rounds, size_t n_tokens, Strided out,
+                                bool accumulate)
 {
-    Round r = {room->tokens, room->piece};
+    Round r = {x, room->piece};
     UNROLL
     for (int i = 0; i < ROUND_PARTS; i++)
         start_part(room, r, i, format);
@@ -265,39 +275,59 @@ INLINE void multiply_code_piece(CodeRoom *room, Ahead ahead[2], PanelFormat form
     }
 }
 
-/* A piece of the tokens is gathered once, and then meets every panel. Meanwhile the next piece of
- * the weights and that of the tokens are on their way. */
+INLINE size_t block_bytes(size_t columns)
+{
+    return columns / QUANT_BLOCK * sizeof(ActivationBlock);
+}
+
+/* A span of the tokens' columns is gathered once, and then meets every panel. For many tokens that
+ * is one piece. A few, which memory bounds, take as many as fit, and so read a panel straight
+ * through. */
 INLINE void multiply_codes(const BlockProduct *b, PanelFormat format)
 {
     enum { COLUMNS = PIECE_GROUPS * QUANT_BLOCK };
     CodeRoom *room = (CodeRoom *)b->room;
-    size_t n_strips = divide_up(b->n_tokens, TILE_ROWS) * PANEL_VECTORS;
+    size_t n_registers = divide_up(b->n_tokens, TILE_ROWS), n_strips = n_registers * PANEL_VECTORS;
+    bool is_urgent = n_registers <= 2;
+    size_t span = (is_urgent ? ROOM_GROUPS / (n_registers * PIECE_GROUPS) : 1) * COLUMNS;
+    size_t piece_bytes = panel_bytes(b->format, COLUMNS),
+           distance = (is_urgent ? 2 : 1) * piece_bytes;
     configure_tiles(TILE_ROWS, QUANT_BLOCK / (size_t)group_parts(format));
-    for (size_t column = 0; column < b->columns; column += COLUMNS) {
-        size_t end = min_size(column + COLUMNS, b->columns), groups = (end - column) / QUANT_BLOCK;
-        size_t n_rounds = divide_up(groups, round_groups(format));
-        size_t next_groups = min_size(COLUMNS, b->columns - end) / QUANT_BLOCK;
-        const uint8_t *x = b->x + column / QUANT_BLOCK * sizeof(ActivationBlock);
-        gather_tokens(room->tokens, x, b->x_stride, b->n_tokens, groups, format);
-        Ahead ahead[2];
-        ahead[1] = plan_ahead((uintptr_t)x + groups * sizeof(ActivationBlock),
-                              next_groups * sizeof(ActivationBlock), b->x_stride, b->n_tokens,
-                              n_strips * b->n_panels);
+    for (size_t first = 0, end; first < b->columns; first = end) {
+        end = min_size(first + span, b->columns);
+        for (size_t column = first; column < end; column += COLUMNS)
+            gather_tokens(room->tokens + (column - first) / QUANT_BLOCK * n_registers,
+                          b->x + block_bytes(column), b->x_stride, b->n_tokens,
+                          min_size(COLUMNS, end - column) / QUANT_BLOCK, format);
+        size_t n_calls = b->n_panels * divide_up(end - first, COLUMNS) * n_strips;
+        Prefetches ahead = {.is_urgent = is_urgent};
+        ahead.tokens = plan_ahead((uintptr_t)b->x + block_bytes(end),
+                                  block_bytes(min_size(span, b->columns - end)), b->x_stride,
+                                  b->n_tokens, n_calls);
+        size_t start = panel_bytes(b->format, first), size = panel_bytes(b->format, end) - start;
         for (size_t i = 0; i < b->n_panels; i++) {
             const uint8_t *panel = b->panels + i * b->panel_stride;
             /* After the last piece, the thread's next task most likely has the rows that follow. */
-            uintptr_t next = i + 1 < b->n_panels ? (uintptr_t)panel + b->panel_stride +
-                                                       panel_bytes(b->format, column)
-                             : next_groups ? (uintptr_t)b->panels + panel_bytes(b->format, end)
-                             : b->upcoming ? (uintptr_t)b->upcoming
-                                           : (uintptr_t)panel + b->panel_stride;
-            ahead[0] = plan_ahead(next, panel_bytes(b->format, min_size(COLUMNS, b->columns)), 0, 1,
-                                  n_strips);
-            kernels_avx512.unpack_codes[b->format](room->piece, panel, column, end);
-            prepare_piece(room->piece, groups, format);
-            multiply_code_piece(room, ahead, format, n_rounds, b->n_tokens,
-                                (Strided){b->out.data + i * PANEL_ROWS, b->out.stride},
-                                b->accumulate || column > 0);
+            uintptr_t next = i + 1 < b->n_panels ? (uintptr_t)panel + b->panel_stride + start
+                             : end < b->columns  ? (uintptr_t)b->panels + start + size
+                             : b->upcoming       ? (uintptr_t)b->upcoming
+                                                 : (uintptr_t)panel + b->panel_stride;
+            for (size_t column = first, at = distance; column < end;
+                 column += COLUMNS, at += piece_bytes) {
+                size_t groups = min_size(COLUMNS, end - column) / QUANT_BLOCK;
+                size_t n_rounds = divide_up(groups, round_groups(format));
+                ahead.weights =
+                    plan_ahead(at < size ? (uintptr_t)panel + start + at : next + at - size,
+                               piece_bytes, 0, 1, n_strips * (ahead.is_urgent ? n_rounds : 1));
+                kernels_avx512.unpack_codes[b->format](room->piece, panel, column,
+                                                       column + groups * QUANT_BLOCK);
+                prepare_piece(room->piece, groups, format);
+                multiply_code_piece(room, &ahead, format,
+                                    room->tokens + (column - first) / QUANT_BLOCK * n_registers,
+                                    n_rounds, b->n_tokens,
+                                    (Strided){b->out.data + i * PANEL_ROWS, b->out.stride},
+                                    b->accumulate || column > 0);
+            }
         }
     }
 }
@@ -433,7 +463,7 @@ typedef struct Piece {
     Room *room;
     Arrange *arrange;
     const uint8_t *squares;
-    Ahead *ahead; /* The next piece's squares, and its tokens. A few tokens stream their panel
+    Prefetches *ahead; /* The next piece's squares, and its tokens. A few tokens stream their panel
                      instead. */
     size_t steps, stride, square_bytes;
     size_t columns, last_columns; /* Of each square but the last, and of that. */
@@ -482,8 +512,8 @@ static void multiply_pass(const Piece *p, size_t pass, bool two, Strided out)
             TILE_DOT_BF16(SUMS + 3, TOKENS + 1, WEIGHTS + 1);
         }
         if (p->ahead) {
-            fetch_ahead(&p->ahead[0]);
-            fetch_ahead(&p->ahead[1]);
+            fetch_ahead(&p->ahead->weights);
+            fetch_ahead(&p->ahead->tokens);
         }
         if (pass == 0)
             arrange_step(p, step + STEPS_AHEAD);
@@ -522,9 +552,9 @@ static void multiply_piece(const Piece *p, size_t n_tokens, Strided all)
 /* Up to ROOM_TOKENS tokens. A piece of them is rounded once, and then meets every panel. */
 static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange *arrange)
 {
-    Ahead ahead[2];
+    Prefetches ahead;
     Piece p = {(Room *)r->room, arrange,
-               .ahead = r->n_tokens <= DIRECT_TOKENS && !r->across ? NULL : ahead,
+               .ahead = r->n_tokens <= DIRECT_TOKENS && !r->across ? NULL : &ahead,
                .square_bytes = panel_bytes(format, STEP_TERMS)};
     /* The squares form a grid, and the product across it exchanges its two directions. */
     size_t terms = r->across ? r->n_panels * PANEL_ROWS : r->columns;
@@ -543,12 +573,13 @@ static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange
                                             : (uintptr_t)r->panels + n_outputs * output_stride;
         size_t n_calls = divide_up(r->n_tokens, PASS_TOKENS) * p.steps;
         size_t next_terms = min_size(terms - first - n, PIECE_STEPS * STEP_TERMS);
-        ahead[1] = plan_ahead((uintptr_t)(r->x.data + first + n), next_terms * sizeof(float),
-                              r->x.stride * sizeof(float), r->n_tokens, n_calls * n_outputs);
+        ahead.tokens = plan_ahead((uintptr_t)(r->x.data + first + n), next_terms * sizeof(float),
+                                  r->x.stride * sizeof(float), r->n_tokens, n_calls * n_outputs);
         for (size_t i = 0; i < n_outputs; i++) {
             p.squares = squares + i * output_stride;
-            ahead[0] = plan_ahead(i + 1 < n_outputs ? (uintptr_t)p.squares + output_stride : after,
-                                  p.square_bytes, p.stride, p.steps, n_calls);
+            ahead.weights =
+                plan_ahead(i + 1 < n_outputs ? (uintptr_t)p.squares + output_stride : after,
+                           p.square_bytes, p.stride, p.steps, n_calls);
             p.columns = r->across ? min_size(r->columns - i * STEP_TERMS, STEP_TERMS) : STEP_TERMS;
             p.last_columns = r->across ? p.columns : n - (p.steps - 1) * STEP_TERMS;
             multiply_piece(&p, r->n_tokens, (Strided){r->out.data + i * PANEL_ROWS, r->out.stride});
