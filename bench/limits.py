@@ -2,6 +2,7 @@
 """Measures how near the CPU backend comes to the machine's limits, and prints a table.
 
     bench/limits.py shares model.gguf...  # Prefill against the peak, and decode against bandwidth
+    bench/limits.py amx model.gguf...     # The same for AMX, beside AVX-512 and against its peak
     bench/limits.py step model.gguf...    # A step of four sequences against a step of one
     bench/limits.py file model.gguf...    # Decode with `--weights file`, cached, against memory
     bench/limits.py attention             # Attention at depth against the peak of its instructions
@@ -83,8 +84,17 @@ def step_milliseconds(args: argparse.Namespace, model: str, *options: object) ->
 
 
 def shares(args: argparse.Namespace, model: str) -> Sequence[float]:
-    ours, _ = bench(args, model, "-p", PROMPT_TOKENS, "-n", args.new_tokens)
+    ours, _ = bench(args, model, "-p", args.prompt_tokens, "-n", args.new_tokens)
     return ours["prefill_tps"], ours["prefill_share"], ours["decode_tps"], ours["decode_share"]
+
+
+def amx(args: argparse.Namespace, model: str) -> Sequence[float]:
+    sizes = ("-p", args.prompt_tokens, "-n")
+    vectors, _ = bench(args, model, *sizes, 0, "--isa", "avx512")
+    tiles, _ = bench(args, model, *sizes, args.new_tokens, "--isa", "amx")
+    ratio = tiles["prefill_tps"] / vectors["prefill_tps"]
+    prefill = vectors["prefill_tps"], vectors["prefill_share"], tiles["prefill_tps"], ratio
+    return *prefill, ratio * vectors["prefill_share"], tiles["decode_tps"], tiles["decode_share"]
 
 
 def step(args: argparse.Namespace, model: str) -> Sequence[float]:
@@ -119,6 +129,11 @@ TABLES: dict[str, tuple[Measure, dict[str, str]]] = {
         shares,
         {"Prefill": ".1f", "of peak": ".0%", "Decode": ".1f", "of bandwidth": ".0%"},
     ),
+    "amx": (
+        amx,
+        {"AVX-512": ".1f", "of peak": ".0%", "AMX": ".1f", "ratio": ".2f"}
+        | {"of that peak": ".0%", "Decode": ".1f", "of bandwidth": ".0%"},
+    ),
     "step": (step, {"One token, ms": ".1f", "Four, ms": ".1f", "ratio": ".2f"}),
     "file": (file, {"Memory": ".1f", "File": ".1f", "ratio": ".2f"}),
     "attention": (attention, {"GOPS": ".0f", "Peak": ".0f", "share": ".0%"}),
@@ -149,6 +164,7 @@ def main() -> None:
     )
     parser.add_argument("--gander", default=str(Path(__file__).parents[1] / "build" / "gander"))
     parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("-p", "--prompt-tokens", type=positive, default=PROMPT_TOKENS)
     parser.add_argument("-n", "--new-tokens", type=positive, default=64)
     parser.add_argument("--depth", type=positive, default=8192, help="for attention")
     parser.add_argument("--gander-options", default="", help="as in --gander-options='--isa avx2'")
