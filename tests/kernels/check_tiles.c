@@ -156,6 +156,19 @@ static void check_rounded(Check *c, uint8_t *memory, PanelFormat format, Rounded
     expect(c, wrong == 0, "format %d, %zu rows, %zu columns, %zu tokens, across %d: %zu wrong sums",
            format, rows, p.columns, p.n_tokens, p.across, wrong);
     free(weights);
+
+    /* The last token alone takes the vectors, where many took the tiles. */
+    float *last = p.out.data + (p.n_tokens - 1) * p.out.stride;
+    p.x.data += (p.n_tokens - 1) * terms;
+    p.out.data = must_have(mem_alloc(p.out.stride, sizeof(float)));
+    for (size_t j = 0; j < p.out.stride; j++)
+        p.out.data[j] = (float)(((p.n_tokens - 1) * p.out.stride + j) % 7);
+    p.n_tokens = 1;
+    c->isa->kernels->multiply_rounded[format](&p);
+    expect(c, memcmp((void *)p.out.data, (void *)last, n_sums * sizeof *last) == 0,
+           "format %d, %zu columns, across %d: a token has other bits alone", format, p.columns,
+           p.across);
+    free(p.out.data);
 }
 
 /* A step takes 32 values at once, of which a query may see only the first few. */
@@ -267,7 +280,7 @@ void check_tiles(Check *c)
         expect(c, mprotect(before_guard(memory, i, 0), SPAN, PROT_NONE) == 0, "no guard page");
 
     /* Each side of a register of tokens, of two, and of the room for them. */
-    static const size_t tokens[] = {1, 8, 9, 13, 16, 17, 25, 31, 32, 45, 48, 129, 285};
+    static const size_t tokens[] = {1, 2, 3, 4, 8, 9, 13, 16, 17, 25, 31, 32, 45, 48, 129, 285};
     static const size_t columns[] = {1, 16, 17, 32, 33, 64, 95, 530};
 #define TYPE_OF_PANEL(type, ...) TYPE_##type,
     static const DataType quantised[] = {BLOCK_PANELS(TYPE_OF_PANEL)};

@@ -143,28 +143,28 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + at));
 }
 
-/* For a reader that goes straight through memory, and is now at `at`. Memory serves two streams
- * faster than one, so a region further on is fetched as two halves side by side: line 2 i of the
- * reader's own region stands for line i of the first half, and line 2 i + 1 for that of the second.
- */
-enum { STREAM_REGION = 32 << 10 };
+/* For a reader that goes straight through memory, and is now at `at`. Memory serves several streams
+ * faster than one, so the next region is fetched as four pages side by side: line 4 i + j of the
+ * reader's own region stands for line i of page j. */
+enum { STREAMS = 4, STREAM_PAGE = 4 << 10, STREAM_REGION = STREAMS * STREAM_PAGE };
 
-INLINE uintptr_t first_half_line(uintptr_t at)
+INLINE uintptr_t streamed_line(uintptr_t at)
 {
-    uintptr_t ahead = at + STREAM_REGION;
-    return ahead / STREAM_REGION * STREAM_REGION | ahead % STREAM_REGION / 2;
+    uintptr_t line = at % STREAM_REGION / CACHE_LINE;
+    return (at / STREAM_REGION + 1) * STREAM_REGION + line % STREAMS * STREAM_PAGE +
+           line / STREAMS * CACHE_LINE;
 }
 
 INLINE void stream_line(uintptr_t at)
 {
-    prefetch(NULL, first_half_line(at) | (at & CACHE_LINE) * (STREAM_REGION / 2 / CACHE_LINE), 1);
+    prefetch(NULL, streamed_line(at), 1);
 }
 
 INLINE void stream_two_lines(uintptr_t at)
 {
-    uintptr_t line = first_half_line(at);
+    uintptr_t line = streamed_line(at & ~(uintptr_t)CACHE_LINE);
     prefetch(NULL, line, 1);
-    prefetch(NULL, line + STREAM_REGION / 2, 1);
+    prefetch(NULL, line + STREAM_PAGE, 1);
 }
 
 /* The ISA's own. */

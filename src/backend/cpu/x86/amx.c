@@ -347,9 +347,8 @@ static void multiply_many(const BlockProduct *b)
 
 /* ---- BF16 ----
  *
- * An instruction adds 32 products to each sum, and no vector instruction rounds as it does. So a
- * lone token takes the tile registers too. The sums go in steps of 32 terms, counted from the first
- * and padded with zeros, whatever the number of tokens.
+ * An instruction adds 32 products to each sum. The sums go in such steps, counted from the first
+ * term and padded with zeros, whatever the number of tokens.
  *
  * A step's weights are a square: 32 columns of a panel, which lie together in memory. */
 
@@ -463,8 +462,7 @@ typedef struct Piece {
     Room *room;
     Arrange *arrange;
     const uint8_t *squares;
-    Prefetches *ahead; /* The next piece's squares, and its tokens. A few tokens stream their panel
-                     instead. */
+    Prefetches *ahead; /* NULL for a few tokens, which stream their panel instead. */
     size_t steps, stride, square_bytes;
     size_t columns, last_columns; /* Of each square but the last, and of that. */
     bool accumulate;
@@ -587,6 +585,96 @@ static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange
     }
 }
 
+/* For a few tokens, arranging the weights would take longer than memory does to deliver them. So
+ * these use vectors, in the instruction's own order: a step's even terms make one sum and its odd
+ * terms another, and the two are added to each other and then to the total. */
+enum {
+    VECTOR_TOKENS = 4,
+    VECTOR_COLUMNS = ROUNDING_FLOATS / VECTOR_TOKENS / STEP_TERMS * STEP_TERMS
+};
+
+/* The first sum has no room for an F16's last three bits, so it rounds as to_bf16() would. */
+INLINE Floats load_rounded(PanelFormat format, const uint8_t *column, int v)
+{
+    Floats w = load_weights(format, column, v);
+    return format == PANEL_BF16
+               ? w
+               : multiply_add(w, splat(-0x1p16f), multiply_add(w, splat(0x1p16f), w));
+}
+
+typedef Floats VectorSums[VECTOR_TOKENS][PANEL_VECTORS];
+
+/* `x` has each step's terms for one token after another. */
+INLINE void add_term(VectorSums sums, PanelFormat format, const uint8_t *column, const float *x,
+                     int tokens)
+{
+    UNROLL
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        Floats w = load_rounded(format, column, v);
+        UNROLL
+        for (int t = 0; t < tokens; t++)
+            sums[t][v] = multiply_add(w, splat(x[t * STEP_TERMS]), sums[t][v]);
+    }
+}
+
+INLINE void stream_panel(const RoundedProduct *r, PanelFormat format, const uint8_t *column,
+                         float *out, int tokens)
+{
+    for (int t = 0; t < tokens && !r->accumulate; t++)
+        memset(out + t * r->out.stride, 0, PANEL_ROWS * sizeof *out);
+    for (size_t first = 0; first < r->columns; first += STEP_TERMS) {
+        size_t n = min_size(STEP_TERMS, r->columns - first);
+        const float *x = r->room + first * tokens;
+        VectorSums even = {0}, odd = {0};
+        for (size_t pair = 0; pair < n / 2; pair++, x += 2, column += panel_bytes(format, 2)) {
+            stream_two_lines((uintptr_t)column);
+            add_term(even, format, column, x, tokens);
+            add_term(odd, format, column + panel_bytes(format, 1), x + 1, tokens);
+        }
+        if (n % 2)
+            add_term(even, format, column, x, tokens);
+        UNROLL
+        for (int i = 0; i < tokens * PANEL_VECTORS; i++) {
+            int t = i / PANEL_VECTORS, v = i % PANEL_VECTORS;
+            float *total = out + t * r->out.stride + v * LANES;
+            store(total, load(total) + (even[t][v] + odd[t][v]));
+        }
+    }
+}
+
+INLINE void multiply_few(const RoundedProduct *r, PanelFormat format)
+{
+    float *rounded = r->room;
+    for (size_t first = 0; first < r->columns; first += STEP_TERMS) {
+        for (size_t t = 0; t < r->n_tokens; t++, rounded += STEP_TERMS) {
+            const float *x = row_of(r->x, t);
+            ShortBits both = to_bf16(
+                load_at(x, first, r->columns),
+                first + LANES < r->columns ? load_at(x, first + LANES, r->columns) : splat(0));
+            store(rounded, load_bf16(&both));
+            store(rounded + LANES, load_bf16((const uint16_t *)&both + LANES));
+        }
+    }
+    for (size_t i = 0; i < r->n_panels; i++) {
+        const uint8_t *panel = r->panels + i * r->panel_stride;
+        float *out = r->out.data + i * PANEL_ROWS;
+        if (r->n_tokens == 1)
+            stream_panel(r, format, panel, out, 1);
+        else if (r->n_tokens == 2)
+            stream_panel(r, format, panel, out, 2);
+        else if (r->n_tokens == 3)
+            stream_panel(r, format, panel, out, 3);
+        else
+            stream_panel(r, format, panel, out, 4);
+    }
+}
+
+INLINE bool takes_vectors(const RoundedProduct *r, PanelFormat format)
+{
+    return format != PANEL_SCALED_BYTES && !r->across && r->n_tokens <= VECTOR_TOKENS &&
+           r->columns <= VECTOR_COLUMNS;
+}
+
 static void multiply_rounded(RoundedProduct r, PanelFormat format, Arrange *arrange)
 {
     size_t n_tokens = r.n_tokens;
@@ -614,7 +702,12 @@ static void multiply_rounded(RoundedProduct r, PanelFormat format, Arrange *arra
 #define DEFINE_ROUNDED(format, ...) \
     DEFINE_ARRANGE(pair_columns, format) DEFINE_ARRANGE(pair_rows, format) \
     static void rounded_##format(const RoundedProduct *r) \
-    { multiply_rounded(*r, PANEL_##format, r->across ? pair_rows_##format : pair_columns_##format); }
+    { \
+        if (takes_vectors(r, PANEL_##format)) \
+            multiply_few(r, PANEL_##format); \
+        else \
+            multiply_rounded(*r, PANEL_##format, r->across ? pair_rows_##format : pair_columns_##format); \
+    }
 
 ROUNDED_PANELS(DEFINE_ROUNDED)
 /* clang-format on */
