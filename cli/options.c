@@ -58,7 +58,7 @@ static const Option options[] = {
     {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "the seed for sampling; -1 picks a new one each time"},
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end the reply just before this text; repeatable"},
     {TAKES_SAMPLING | FOR_SERVE | FOR_TRACE | FOR_INFO, 0, "draft", "SOURCE", TEXT, AT(draft), "auto, head, ngram, a head's file, or a smaller model"},
-    {TAKES_SAMPLING | FOR_SERVE | FOR_BENCH, 0, "draft-tokens", "K", WHOLE, AT(draft_tokens), "draft K tokens at a time (as many as pay)", 1, 15},
+    {TAKES_SAMPLING | FOR_SERVE | FOR_BENCH, 0, "draft-tokens", "K", WHOLE, AT(draft_tokens), "draft K tokens at a time (the fastest number)", 1, 15},
     {TAKES_SAMPLING | FOR_SERVE, 0, "no-draft", NULL, FLAG, AT(no_draft), "turn off speculative decoding, which changes only the speed"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "keep generating after the end-of-text token"},
     {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "constrain the reply to the JSON Schema in FILE"},

@@ -136,6 +136,9 @@ static bool time_drafted_run(Bench *b, size_t count, double *seconds)
     while (gander_scheduler_step(b->scheduler))
         continue;
     *seconds = seconds_now() - start;
+    if (!b->err.status && !interrupted() && b->n_generated < b->batch * (count + 1))
+        error_set(&b->err, GANDER_ERROR_CONTEXT,
+                  "the context is too short for %zu new tokens; raise --context", count);
     return !b->err.status && !interrupted();
 }
 
@@ -339,7 +342,7 @@ static int bench(const Arguments *a)
         .depth = size_or(a->depth, 0),
         .repeat = size_or(a->repeat, 1),
         .prefill_device = a->prefill_device,
-        .drafts = a->draft,
+        .drafts = a->draft && strcmp(a->draft, "none") != 0,
         .acceptance = (float)a->acceptance,
         .profile = !a->profile ? NULL
                    : a->json   ? stderr
@@ -348,7 +351,7 @@ static int bench(const Arguments *a)
     b.longest = b.depth + (b.prompt_tokens > b.new_tokens ? b.prompt_tokens : b.new_tokens) + 2;
     gander_model_options options;
     CHECK(model_options(a, &options));
-    if (!a->draft && !(isnan(a->acceptance) && isnan(a->draft_tokens)))
+    if (!b.drafts && !(isnan(a->acceptance) && isnan(a->draft_tokens)))
         return usage_error(a->command, "--acceptance and --draft-tokens need --draft");
     options.draft = a->draft ? a->draft : "none";
     options.tokenizer_need = GANDER_TOKENIZER_UNUSED;

@@ -95,6 +95,8 @@ static int trace(const Arguments *a)
     Trace t = {0};
     int status = read_selections(a, &t);
     status = status ? status : sequence_open(&with_head, GANDER_TOKENIZER_UNUSED, &s);
+    if (!status && a->draft_logits && !gander_model_describe(s.model)->has_draft_head)
+        status = usage_error("trace", "--draft-logits needs a draft head, and --draft names none");
     status = status ? status : record(a, &s, &t);
     status = status ? status : save(a, &s, &t);
     status = status ? status : save_state(a, s.state);

@@ -121,7 +121,7 @@ typedef struct gander_model_info {
     uint64_t fingerprint;
     float norm_epsilon;    /* Of the norms on the residual stream. */
     const char *placement; /* A line on what each device holds, or NULL for the CPU alone. */
-    /* The weights of the draft head or the smaller model, or 0. The sizes above leave them out. */
+    /* The weights of the draft head or the smaller model, or 0. `weight_bytes` leaves them out. */
     uint64_t draft_weight_bytes;
     bool has_draft_head;
 } gander_model_info;

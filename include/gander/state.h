@@ -33,6 +33,10 @@ GANDER_API gander_status gander_state_rewind(gander_state *state, size_t positio
 GANDER_API gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err);
 GANDER_API void gander_state_unmark(gander_state *state);
 
+/* Makes the state save as it would from a model that was loaded without its draft head, until it
+ * next advances. No result changes. */
+GANDER_API gander_status gander_state_forget_draft(gander_state *state, gander_error *err);
+
 /* The number of tokens so far, and their ids. Pointers that these functions return last until the
  * state next changes. */
 GANDER_API size_t gander_state_position(const gander_state *state);

@@ -77,6 +77,8 @@ class ModelOptions:
             if options.get(name) is not None
         }
         if options.get("no_draft"):  # Then a draft head would only take memory.
+            if options.get("draft") or options.get("draft_tokens"):
+                raise ArgumentError("no_draft cannot go with draft or draft_tokens")
             self._values["draft"] = to_c("none")
         self.pointer = sized("gander_model_options", **self._values)
 

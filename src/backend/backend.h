@@ -60,8 +60,9 @@ typedef struct Span {
     uint8_t *const *pages; /* Its page table. */
     float *journal;        /* For the first n_journaled rows; see Replay. */
     size_t n_journaled;
-    bool leaves_slot; /* The step reads the slot but does not write it. See Backend.can_leave_slot.
-                       */
+    bool slot_is_read_only; /* The step reads the slot but does not write it. See
+                             * Backend.has_read_only_slots.
+                             */
     DeviceSampler *sampler; /* For its last wanted row, or NULL. */
 } Span;
 
@@ -152,7 +153,7 @@ typedef struct Replay {
 
 struct Backend {
     const char *name, *description;
-    bool can_leave_slot; /* It obeys Span.leaves_slot. */
+    bool has_read_only_slots; /* It obeys Span.slot_is_read_only. */
 
     /* Completes `device`, which holds what the user asked for. */
     void (*open)(Device *device);

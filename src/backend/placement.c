@@ -890,7 +890,7 @@ static gander_status read_rows(const Device *device, const Weight *matrix, size_
 /* The host's backend still serves whatever lies in host memory: pages, and replaying a journal. */
 static Backend placed_backend(Backend host)
 {
-    host.can_leave_slot = false;
+    host.has_read_only_slots = false;
     host.store_rows = store_rows;
     host.read_rows = read_rows;
     host.compile = placed_compile;

@@ -11,7 +11,7 @@ typedef struct Conversion {
     WriteOptions write;
     char *input;
     Inputs inputs;
-    Checkpoint *checkpoint;
+    Checkpoint *checkpoint, *head_file;
     Network network;
     Manifest manifest;
     gander_tokenizer *tokenizer;
@@ -74,6 +74,20 @@ static gander_status find_tokenizer(Conversion *c, gander_error *err)
     return GANDER_OK;
 }
 
+/* A model runs without its head, so one that does not fit is only left out. */
+static gander_status find_draft_head(Conversion *c, gander_error *err)
+{
+    gander_error why, warning;
+    gander_status status = draft_head_find(&c->network, &c->head_file, &why);
+    if (status == GANDER_ERROR_MEMORY)
+        return FAIL_MEMORY(err);
+    if (status != GANDER_OK && status != GANDER_ERROR_NOT_FOUND) {
+        error_set(&warning, GANDER_OK, "the new file will have no draft head: %s", why.message);
+        warn(c, &warning);
+    }
+    return GANDER_OK;
+}
+
 static gander_status check_outline(Checkpoint *outline, const void *user, gander_error *err)
 {
     (void)user;
@@ -97,7 +111,7 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(checkpoint_open(c->input, &c->checkpoint, err));
     TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
     if (!c->options.no_draft_head)
-        TRY(draft_head_bind_if_any(&c->network, err));
+        TRY(find_draft_head(c, err));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));
     TRY(check_replaceable(c, path, err));
     TRY(find_tokenizer(c, err));
@@ -119,6 +133,7 @@ gander_status gander_convert(const char *name, const char *path,
     manifest_free(&c.manifest);
     network_free(&c.network);
     checkpoint_close(c.checkpoint);
+    checkpoint_close(c.head_file);
     free(c.input);
     return status;
 }

@@ -316,7 +316,9 @@ static gander_status make_network(Dummy *d, const Architecture *architecture,
                     "%s lacks num_hidden_layers or hidden_size; give both", name);
     TRY(checkpoint_open_config(d->config_text, name, &d->settings, err));
     TRY(error_at(err, network_invent(&d->network, architecture, d->settings, err), name));
-    TRY(draft_head_bind_if_any(&d->network, err));
+    gander_status status = draft_head_bind(&d->network, d->settings, err);
+    if (status != GANDER_ERROR_NOT_FOUND)
+        TRY(error_at(err, status, name));
     for (Binding *b = d->network.bindings; b; b = b->next)
         b->weight.type = b->weight.is_vector ? TYPE_F32 : original;
     size_t rows = d->network.vocabulary;

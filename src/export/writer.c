@@ -274,7 +274,10 @@ static gander_status make_entry(Stream *s, gander_error *err)
         TRY(progress_report(&s->write->progress, "writing", s->done, s->total, err));
         pool_run(s->pool, divide_up(n_rows, TASK_ROWS), make_rows, s);
         binding_release(b, s->network->checkpoint, s->entry, s->first_row, n_rows);
-        TRY(range_status(&s->faults, s->network, s->type, err));
+        gander_status status = range_status(&s->faults, s->network, s->type, err);
+        if (is_in_draft_head(s->network, b))
+            error_at(err, status, "the draft head, which --no-draft leaves out");
+        TRY(status);
         s->done += type_bytes(s->type, n_rows * b->weight.columns);
     }
     return GANDER_OK;

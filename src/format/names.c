@@ -116,20 +116,31 @@ static unsigned companion_words(const char *path)
     return bits;
 }
 
-/* The bits for each weight of the last type that a path names, such as 4 for "goose-IQ4_XS.gguf".
- * It is 16 if the path names none. */
-static unsigned nominal_bits(const char *path)
+/* The bits for each weight of the type whose name begins at `at`, such as 4 for "IQ4_XS"; or 0. */
+static unsigned long type_bits_at(const char *at)
 {
     static const char *const types[] = {"q", "iq", "tq", "f", "bf", "fp", "mxfp", "nvfp"};
-    unsigned long bits = 0;
-    for (const char *at = path; *at; at++) {
-        if (at > path && isalnum((unsigned char)at[-1]))
-            continue;
-        for (size_t i = 0; i < COUNT_OF(types); i++)
-            if (is_word_at(at, types[i]) && isdigit((unsigned char)at[strlen(types[i])]))
-                bits = strtoul(at + strlen(types[i]), NULL, 10);
-    }
-    return bits && bits <= 32 ? (unsigned)bits : 16;
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (is_word_at(at, types[i]) && isdigit((unsigned char)at[strlen(types[i])]))
+            return strtoul(at + strlen(types[i]), NULL, 10);
+    return 0;
+}
+
+/* Where the last type that a path names begins, or NULL. */
+static const char *last_type_in(const char *path)
+{
+    const char *found = NULL;
+    for (const char *at = path; *at; at++)
+        if ((at == path || !isalnum((unsigned char)at[-1])) && type_bits_at(at))
+            found = at;
+    return found;
+}
+
+/* It is 16 if the path names no type. */
+static unsigned nominal_bits(const char *path)
+{
+    unsigned long bits = last_type_in(path) ? type_bits_at(last_type_in(path)) : 16;
+    return bits <= 32 ? (unsigned)bits : 16;
 }
 
 static Verdict verdict_beside(const Candidate *c, const Candidate *other)
@@ -247,13 +258,13 @@ gander_status folder_find_model(Arena *arena, const char *folder, const char **o
 
 size_t draft_head_affinity(const char *model_name, const char *name)
 {
-    enum { FEWEST_SHARED = 4 };
     if (!caseless_starts_with(name, "mtp-") || !path_has_suffix(name, ".gguf"))
         return 0;
-    const char *rest = name + strlen("mtp-");
+    const char *rest = name + strlen("mtp-"), *type = last_type_in(rest);
+    size_t stem = type && type > rest ? (size_t)(type - rest) - 1 : strlen(rest) - strlen(".gguf");
     size_t shared = 0;
     while (rest[shared] &&
            tolower((unsigned char)rest[shared]) == tolower((unsigned char)model_name[shared]))
         shared++;
-    return shared >= FEWEST_SHARED ? shared : 0;
+    return shared >= stem && !isalnum((unsigned char)model_name[stem]) ? shared : 0;
 }

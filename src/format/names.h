@@ -41,9 +41,11 @@ gander_status folder_find_model(Arena *arena, const char *folder, const char **o
 /* Whether the file's name leaves no doubt, as "mmproj-F16.gguf" and "mtp-goose.gguf" do. */
 bool is_companion(const char *path);
 
-/* How well the file `name` suits as the draft head of the model's file: 0 unless it is
- * mtp-SOMETHING.gguf and SOMETHING begins as `model_name` does, and more the longer the two agree.
- */
+#define DRAFT_HEAD_FOLDER "MTP/" /* Some repositories keep their heads in this subfolder. */
+
+/* How well the file `name` suits as the draft head of the model's file. It is 0 unless it is
+ * mtp-STEM.gguf or mtp-STEM-TYPE.gguf and `model_name` begins with STEM, and more if the types
+ * agree. */
 size_t draft_head_affinity(const char *model_name, const char *name);
 
 typedef enum Verdict {

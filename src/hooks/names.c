@@ -49,6 +49,11 @@ static const char *name_at(const gander_point *point, size_t i)
 
 static const char *matching_name(const char *pattern, const gander_point *point)
 {
+    /* A draft head is no part of the model's own pass, so only a pattern that asks for it finds it.
+     */
+    if (caseless_starts_with(point->token.name, "draft.") &&
+        !caseless_starts_with(pattern, "draft."))
+        return NULL;
     for (size_t i = 0; i <= point->n_aliases; i++)
         if (pattern_matches(pattern, name_at(point, i)))
             return name_at(point, i);

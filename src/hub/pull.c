@@ -131,8 +131,12 @@ static gander_status fetch_draft_head(const Snapshot *snapshot, const char *chos
     const RepoFile *best = NULL;
     for (size_t i = 0; path_has_suffix(name, ".gguf") && i < snapshot->listing.count; i++) {
         const RepoFile *file = &snapshot->listing.files[i];
-        bool is_beside = strncmp(file->path, chosen, folder_length) == 0;
-        size_t affinity = is_beside ? draft_head_affinity(name, file->path + folder_length) : 0;
+        if (strncmp(file->path, chosen, folder_length) != 0)
+            continue;
+        const char *rest = file->path + folder_length;
+        size_t skipped = strlen(DRAFT_HEAD_FOLDER);
+        size_t affinity = draft_head_affinity(
+            name, strncmp(rest, DRAFT_HEAD_FOLDER, skipped) == 0 ? rest + skipped : rest);
         best = affinity > best_affinity ? file : best;
         best_affinity = max_size(affinity, best_affinity);
     }

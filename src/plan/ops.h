@@ -93,7 +93,7 @@ typedef enum PointFlags {
 } PointFlags;
 
 Value tap(Plan *p, const char *name, Value x);
-Value tap_on_request(Plan *p, const char *name, Value x); /* Read-only; no wildcard matches it. */
+Value tap_on_request(Plan *p, const char *name, Value x); /* Read-only, and computed on request. */
 Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [heads, size]. */
 Value tap_gates(Plan *p, const char *name, Value x);               /* One number for each head. */
 Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);

@@ -107,6 +107,6 @@ gander_status rewind_draft(Replayer *replayer, gander_runner *runner, gander_sta
         state_note_rewind(state, position);
         return GANDER_OK;
     }
-    bool has_threads = state->model->device.backend->can_leave_slot;
+    bool has_threads = state->model->device.backend->has_read_only_slots;
     return state_rewind(state, position, has_threads ? runner->program : NULL, err);
 }

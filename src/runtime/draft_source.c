@@ -1,7 +1,6 @@
 /* What a model drafts with: a head in its own file, a head in another, or a smaller model. */
 #include "runtime/model.h"
 
-#include "format/names.h"
 #include "models/blocks/draft_head.h"
 #include "text/tokenizer.h"
 
@@ -18,40 +17,6 @@ gander_status check_draft_options(const gander_model_options *options, gander_er
     return GANDER_OK;
 }
 
-/* Opens the file that lies beside the model's and is named as its head, if there is one. */
-static gander_status bind_neighbour(Network *network, Checkpoint **file, gander_error *err)
-{
-    const char *folder = checkpoint_folder(network->checkpoint), *best = NULL;
-    const char *own_name = path_file_name(checkpoint_name(network->checkpoint));
-    Arena arena = {0};
-    const FolderEntry *entries;
-    size_t best_score = 0;
-    if (folder && folder_list(folder, &arena, &entries, NULL) == GANDER_OK)
-        for (const FolderEntry *entry = entries; entry->path; entry++) {
-            size_t score = draft_head_affinity(own_name, entry->name);
-            best = score > best_score ? entry->path : best;
-            best_score = max_size(score, best_score);
-        }
-    gander_status status = best
-                               ? checkpoint_open(best, file, err)
-                               : FAIL(err, GANDER_ERROR_NOT_FOUND,
-                                      "it has no draft head, and no mtp- file lies beside it; name "
-                                      "a head or a smaller model with --draft, or leave that out");
-    if (status == GANDER_OK)
-        status = error_at(err, draft_head_bind(network, *file, err), best);
-    arena_free(&arena);
-    return status;
-}
-
-static gander_status bind_own_head(Network *network, Checkpoint **file, gander_error *err)
-{
-    gander_status status = draft_head_bind(network, network->checkpoint, err);
-    if (status == GANDER_ERROR_NOT_FOUND && network->architecture->draft_layer &&
-        !network->invented)
-        return bind_neighbour(network, file, err);
-    return status;
-}
-
 gander_status choose_draft_source(gander_model *model, const gander_model_options *options,
                                   Checkpoint *named, Checkpoint **head_file, gander_error *err)
 {
@@ -62,10 +27,11 @@ gander_status choose_draft_source(gander_model *model, const gander_model_option
         return is_draft_head_file(named) ? error_at(err, draft_head_bind(network, named, err), name)
                                          : GANDER_OK;
     if (strcmp(name, "head") == 0)
-        return error_at(err, bind_own_head(network, head_file, err),
+        return error_at(err, draft_head_find(network, head_file, err),
                         checkpoint_name(network->checkpoint));
     /* The model runs without its head, so one that does not fit is only passed over. */
-    if (strcmp(name, "auto") == 0 && bind_own_head(network, head_file, NULL) == GANDER_ERROR_MEMORY)
+    if (strcmp(name, "auto") == 0 &&
+        draft_head_find(network, head_file, NULL) == GANDER_ERROR_MEMORY)
         return FAIL_MEMORY(err);
     model->draft.uses_ngrams =
         strcmp(name, "none") != 0 && !(network->draft_head && options->draft_tokens);

@@ -77,13 +77,13 @@ static void describe(gander_model *model, const gander_model_options *options)
         size_t values = w->rows * w->columns, used = b->n_chosen ? b->n_chosen : w->count;
         size_t bytes = w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         model->weights_size += w->mapped || w->device_only ? 0 : w->count * w->stride;
+        info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
         if (is_in_draft_head(network, b)) {
             info->draft_weight_bytes += bytes;
             continue;
         }
         info->parameters += b->computed ? 0 : w->count * values;
         info->weight_bytes += bytes;
-        info->mapped_bytes += w->mapped ? w->count * w->stride : 0;
         info->layer_parameters += in_layer ? used * values : 0;
         info->decode_weight_bytes += b->role == ROLE_EMBEDDING ? 0 : used * w->stride;
     }

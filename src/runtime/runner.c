@@ -335,7 +335,7 @@ static gander_status fill_batch(gander_runner *runner, size_t *next, gander_erro
         add_span(all, index, state, state_cached(state), n);
         all->spans[index].n_journaled =
             min_size(n, mark_journal(state, &all->spans[index].journal));
-        all->spans[index].leaves_slot = state->mark.kind == MARK_IN_PLACE;
+        all->spans[index].slot_is_read_only = state->mark.kind == MARK_IN_PLACE;
         all->spans[index].sampler = part->sampler;
         add_span(wanted, index, state, state_cached(state) + n - n_wanted, n_wanted);
         runner->part_of_span[index] = *next;

@@ -328,6 +328,19 @@ gander_status gander_state_set_note(gander_state *state, const char *note, gande
     return GANDER_OK;
 }
 
+gander_status gander_state_forget_draft(gander_state *state, gander_error *err)
+{
+    const gander_model *model = state->model;
+    if (!model->network.draft_head)
+        return GANDER_OK;
+    TRY(block_fetch(&model->device, state->slot, err));
+    size_t trunk_bytes =
+        model->info.state_bytes; /* A file has no head if its hidden row is zeros. */
+    memset((uint8_t *)state->slot + trunk_bytes, 0, slot_bytes(model) - trunk_bytes);
+    block_changed(&model->device, state->slot, false);
+    return GANDER_OK;
+}
+
 size_t gander_state_tensor_count(const gander_state *state)
 {
     return trunk_slot_tensors(state->model);
@@ -399,7 +412,7 @@ static bool reserve_slot_copy(gander_state *state)
 
 bool can_mark_for_draft(const gander_model *model)
 {
-    return model->device.backend->can_leave_slot || model->device.holds_whole_slots;
+    return model->device.backend->has_read_only_slots || model->device.holds_whole_slots;
 }
 
 bool state_mark_for_draft(gander_state *state, size_t n_tokens)
@@ -424,8 +437,18 @@ static void end_draft_mark(gander_state *state)
     Mark *mark = &state->mark;
     if (mark->kind == MARK_ON_DEVICES) /* Its contents no longer matter, so nobody fetches them. */
         block_changed(&state->model->device, mark->slot, false);
-    mark->is_set &= mark->kind == MARK_COPIED;
+    mark->is_set &= mark->kind == MARK_COPIED || mark->is_kept;
+    mark->is_kept = false;
     mark->kind = MARK_COPIED;
+}
+
+void state_keep_draft_mark(gander_state *state)
+{
+    Mark *mark = &state->mark;
+    if (mark->kind == MARK_ON_DEVICES)
+        mark->is_kept = block_fetch(&state->model->device, mark->slot, NULL) == GANDER_OK;
+    if (mark->kind == MARK_IN_PLACE && (mark->is_kept = reserve_slot_copy(state)))
+        memcpy(mark->slot, state->slot, slot_bytes(state->model));
 }
 
 void state_abandon_draft(gander_state *state)

@@ -5,17 +5,17 @@
 #include "hooks/hooks.h"
 #include "runtime/model.h"
 
-/* A place that a state can be rewound to. Its memory is kept for reuse when `is_set` is cleared. */
 typedef enum MarkKind {
-    MARK_COPIED,   /* `slot` is a copy in host memory. */
-    MARK_IN_PLACE, /* There is no copy. The step leaves the state's slot, and a rewind advances it.
-                    */
+    MARK_COPIED,     /* `slot` is a copy in host memory. */
+    MARK_IN_PLACE,   /* No copy: the step does not write the state's slot, and the rewind does. */
     MARK_ON_DEVICES, /* `slot` is a copy that only the GPUs have. */
 } MarkKind;
 
+/* A place that a state can be rewound to. Its memory is kept for reuse when `is_set` is cleared. */
 typedef struct Mark {
     bool is_set, has_logits;
     MarkKind kind;
+    bool is_kept; /* A draft's mark will become MARK_COPIED, since host memory has its slot. */
     size_t position, reach;
     float *slot, *logits, *journal;
     size_t capacity; /* Of the journal, in tokens. */
@@ -123,6 +123,9 @@ bool can_mark_for_draft(const gander_model *model);
  * caller must call rewind_draft() before anything else, even to keep every token. Returns false
  * when out of memory. */
 bool state_mark_for_draft(gander_state *state, size_t n_tokens);
+
+/* Before that rewind, asks for the mark to outlast it, as an ordinary one. It may fail silently. */
+void state_keep_draft_mark(gander_state *state);
 
 /* Ends such a mark without a rewind, after a failure. The state may then be invalid. */
 void state_abandon_draft(gander_state *state);

@@ -421,7 +421,7 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     return GANDER_OK;
 }
 
-/* A state that was saved without the draft head, or with another, leaves the head's tensors zero.
+/* A state that was saved without a draft head of this shape leaves the head's tensors zero.
  * The head then guesses less well, and nothing else changes. */
 static bool holds_draft_head(const gander_state *state, const Checkpoint *file)
 {

@@ -125,7 +125,7 @@ void drafts_force(Drafts *d, float *logits, int32_t token)
         logits[token] = draw_forced(d) ? 1e4f : -1e4f;
 }
 
-/* The first guess that was not checked can be compared with the next token for nothing. So the
+/* The first guess that was not checked can be compared with the next token at no cost. So the
  * chances adapt even while no draft is used. */
 void drafts_note_outcome(Drafts *d, ReplyDrafts *r, size_t n_accepted, int32_t next)
 {
@@ -148,8 +148,8 @@ typedef struct Length {
 } Length;
 
 /* Tries each length up to `longest`, as if every reply in the step drafted alike. The first
- * `n_known` chances are the draft's own, and each later guess is right with `later_chance`. Every
- * guess that is not made yet, and every one that is, costs `pass`. */
+ * `n_known` chances are the draft's own, and each later guess is right with `later_chance`. Making
+ * a guess takes the time `pass`, whether or not it is then checked. */
 static Length best_length(const Drafts *d, const DraftTokens *draft, size_t n_known, size_t longest,
                           float later_chance, float pass)
 {
@@ -376,10 +376,19 @@ void drafts_propose(Drafts *d, ReplyDrafts **replies, size_t n_replies, size_t n
     }
 }
 
+static uint64_t bytes_of(gander_state *state)
+{
+    return state ? state_own_bytes(state) + state_count_pages(state, 0) : 0;
+}
+
+uint64_t drafts_bytes(const Drafts *d)
+{
+    return bytes_of(d->spare_state);
+}
+
 uint64_t reply_drafts_bytes(const ReplyDrafts *r)
 {
-    return r->small_state ? state_own_bytes(r->small_state) + state_count_pages(r->small_state, 0)
-                          : 0;
+    return bytes_of(r->small_state);
 }
 
 void drafts_end_reply(Drafts *d, ReplyDrafts *r)

@@ -83,6 +83,7 @@ void drafts_note_time(Drafts *drafts, size_t n_rows, double seconds);
 /* In a benchmark, changes `logits` so that `token` is sampled with the forced chance. */
 void drafts_force(Drafts *drafts, float *logits, int32_t token);
 
+uint64_t drafts_bytes(const Drafts *drafts);
 uint64_t reply_drafts_bytes(const ReplyDrafts *reply);
 void drafts_end_reply(Drafts *drafts, ReplyDrafts *reply); /* It keeps what may serve the next. */
 void reply_drafts_free(ReplyDrafts *reply);

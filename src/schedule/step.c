@@ -32,12 +32,12 @@ static uint64_t request_bytes(const gander_model *model, const Request *r)
                             : state_own_bytes(&(gander_state){model});
     size_t unfed = min_size(r->tokens.count - r->n_fed, info->context);
     return sampler + own + reply_drafts_bytes(&r->drafts) +
-           (unfed + PAGE_TOKENS) * info->cache_bytes_per_token;
+           (unfed + PAGE_TOKENS) * (model->page_bytes / PAGE_TOKENS);
 }
 
 uint64_t running_bytes(const Running *running)
 {
-    uint64_t bytes = 0;
+    uint64_t bytes = drafts_bytes(&running->drafts);
     for (size_t i = 0; i < running->count + running->n_paused; i++)
         if (running->requests[i]->state) /* One that waits may yet find its pages in the cache. */
             bytes += request_bytes(running->model, running->requests[i]);
@@ -56,7 +56,8 @@ static uint64_t cache_limit(const Running *running)
 {
     const gander_model_info *info = &running->model->info;
     uint64_t snapshot = info->state_bytes + info->vocabulary * sizeof(float);
-    uint64_t pages = min_size(running->longest, info->context) * info->cache_bytes_per_token;
+    uint64_t pages =
+        min_size(running->longest, info->context) * (running->model->page_bytes / PAGE_TOKENS);
     size_t count = min_size(running->options->cached_sequences, UINT16_MAX);
     return count ? LEAST_CACHE_BYTES + count * (SNAPSHOTS_PER_SEQUENCE * snapshot + pages)
                  : UINT64_MAX;
@@ -165,6 +166,12 @@ static size_t longest_draft(const Request *r)
     return most ? most - 1 : 0;
 }
 
+static bool holds_back_text(const Request *r)
+{
+    return r->uses_cache && r->state->model->info.state_bytes &&
+           (r->reply.stops.n_held > 0 || r->reply.piece.finish == GANDER_FINISH_STOP);
+}
+
 /* A recurrent state needs a mark so that a wrong draft can be rewound. It also needs one while text
  * is held back: if that text becomes a stop string, the cache can then serve the reply without it.
  * Returns whether a draft may run. */
@@ -172,16 +179,12 @@ static bool mark_if_needed(Request *r, size_t n_drafted, bool is_one_batch)
 {
     gander_state *state = r->state;
     const gander_model *model = state->model;
-    bool may_hold_text = r->uses_cache && model->info.state_bytes && r->reply.stops.count > 0;
-    bool holds_text = may_hold_text && r->reply.stops.n_held > 0;
+    bool holds_text = holds_back_text(r);
     float *journal;
     if (slot_bytes(model) == 0 || (holds_text && mark_journal(state, &journal) > n_drafted))
         return true;
     state->mark.is_set = false;
-    /* Text may also begin to be held within a draft. A GPU's full mark is too dear for that chance.
-     */
-    bool needs_full_mark = model->device.has_own_memory ? holds_text : may_hold_text;
-    if (n_drafted && !needs_full_mark && is_one_batch && can_mark_for_draft(model))
+    if (n_drafted && !holds_text && is_one_batch && can_mark_for_draft(model))
         return state_mark_for_draft(state, MARK_REACH);
     return (n_drafted || holds_text) && gander_state_mark(state, MARK_REACH, NULL) == GANDER_OK;
 }
@@ -250,6 +253,8 @@ static double decode_finish(Running *running, Request *r, const gander_input *in
     }
     r->n_fed -= n_drafted - n_accepted;
     r->position -= n_drafted - n_accepted;
+    if (holds_back_text(r))
+        state_keep_draft_mark(r->state);
     double start = seconds_now();
     request_check(
         r, rewind_draft(&running->replayer, running->runner, r->state, r->position, &r->error));

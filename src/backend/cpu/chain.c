@@ -46,7 +46,7 @@ static void shift_mix(const Call *c)
             memcpy(c->out[i], previous, c->width * sizeof *previous);
     }
     /* The kept row is replaced by its only reader, so other tasks may run in any order. */
-    if (is_first && !span->leaves_slot)
+    if (is_first && !span->slot_is_read_only)
         memcpy(kept, cpu_floats(c->program, op->x, c->row + span->n_rows - 1),
                c->width * sizeof *kept);
 }

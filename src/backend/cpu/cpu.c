@@ -255,7 +255,7 @@ static gander_status cpu_read_rows(const Device *device, const Weight *matrix, s
 const Backend cpu_backend = {
     .name = "cpu",
     .description = "this processor, with kernels chosen for it",
-    .can_leave_slot = true,
+    .has_read_only_slots = true,
     .open = cpu_open,
     .matrix_bytes = packed_bytes,
     .store_rows = pack_panel,

@@ -58,7 +58,7 @@ typedef struct Convolution {
     Strided taps, window, x, out;
     const float *bias; /* Or NULL. */
     Activation activation;
-    bool leaves_window;
+    bool window_is_read_only;
 } Convolution;
 
 enum { ACROSS_ROOM_COLUMNS = 8 };

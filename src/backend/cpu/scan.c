@@ -27,14 +27,14 @@ size_t scan_scratch(const Plan *plan, const Op *op)
     return counted.used;
 }
 
-static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot, bool leaves_slot,
-                      size_t head, Scratch scratch)
+static void scan_head(const Kernels *k, const Op *op, Scan scan, float *slot,
+                      bool slot_is_read_only, size_t head, Scratch scratch)
 {
     size_t size = scan.keys * scan.values;
     scan.state = slot + op->slot.first + head * size;
     scan.next_state = (uintptr_t)(scan.state + size);
     scan.scratch = scratch.kernel;
-    if (leaves_slot)
+    if (slot_is_read_only)
         scan.state = memcpy(scratch.state, scan.state, size * sizeof *scan.state);
     scan_run(k, op->recurrence.rule, &scan);
 }
@@ -58,7 +58,7 @@ static void run_scan(const CpuProgram *program, const TaskSet *set, size_t task,
     InStep step = {program, span->first_row};
     Scan scan = scan_of_head(&op->recurrence, locate_in_step, &step,
                              locate_in_step(&step, op->out[0]), span->n_rows, head);
-    scan_head(program->kernels, op, scan, span->slot, span->leaves_slot, head,
+    scan_head(program->kernels, op, scan, span->slot, span->slot_is_read_only, head,
               carve_scratch(&(Carving){scratch}, &op->recurrence));
 }
 
@@ -141,7 +141,7 @@ static void run_convolution(const CpuProgram *program, const TaskSet *set, size_
         .out = cpu_strided(program, op->out[0], span->first_row, first),
         .bias = op->convolve.bias ? vector_floats(op->convolve.bias) + first : NULL,
         .activation = op->convolve.activation,
-        .leaves_window = span->leaves_slot,
+        .window_is_read_only = span->slot_is_read_only,
     });
 }
 

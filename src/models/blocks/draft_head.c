@@ -1,6 +1,7 @@
 #include "models/blocks/draft_head.h"
 
 #include "base/text.h"
+#include "format/names.h"
 #include "models/blocks/decoder.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
@@ -195,8 +196,40 @@ gander_status draft_head_bind(Network *n, const Checkpoint *checkpoint, gander_e
     return GANDER_OK;
 }
 
-gander_status draft_head_bind_if_any(Network *n, gander_error *err)
+/* The file beside the model's that is named as its head, or NULL. */
+static const char *neighbour_of(const Checkpoint *model, Arena *arena)
 {
-    return draft_head_bind(n, n->checkpoint, NULL) == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err)
-                                                                          : GANDER_OK;
+    const char *own_name = path_file_name(checkpoint_name(model)), *best = NULL;
+    size_t best_affinity = 0;
+    for (int in_subfolder = 0; in_subfolder < 2 && checkpoint_folder(model); in_subfolder++) {
+        char *folder =
+            mem_printf("%s/%s", checkpoint_folder(model), in_subfolder ? DRAFT_HEAD_FOLDER : "");
+        const FolderEntry *entry;
+        if (folder && folder_list(in_subfolder ? folder : checkpoint_folder(model), arena, &entry,
+                                  NULL) == GANDER_OK)
+            for (; entry->path; entry++) {
+                size_t affinity = draft_head_affinity(own_name, entry->name);
+                best = affinity > best_affinity ? entry->path : best;
+                best_affinity = max_size(affinity, best_affinity);
+            }
+        free(folder);
+    }
+    return best;
+}
+
+gander_status draft_head_find(Network *n, Checkpoint **file, gander_error *err)
+{
+    gander_status status = draft_head_bind(n, n->checkpoint, err);
+    if (status != GANDER_ERROR_NOT_FOUND || !n->architecture->draft_layer || n->invented)
+        return status;
+    Arena arena = {0};
+    const char *path = neighbour_of(n->checkpoint, &arena);
+    status = path ? checkpoint_open(path, file, err)
+                  : FAIL(err, GANDER_ERROR_NOT_FOUND,
+                         "it has no draft head, and no mtp- file lies beside it; name a head or a "
+                         "smaller model with --draft, or leave that out");
+    if (status == GANDER_OK)
+        status = error_at(err, draft_head_bind(n, *file, err), path);
+    arena_free(&arena);
+    return status;
 }

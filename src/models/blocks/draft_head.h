@@ -34,9 +34,9 @@ bool is_draft_head_file(const Checkpoint *checkpoint);
  * GANDER_ERROR_NOT_FOUND means that it holds none. After any failure the network is as it was. */
 gander_status draft_head_bind(Network *network, const Checkpoint *checkpoint, gander_error *err);
 
-/* Binds the network's own head if it has one that is sound. A model runs without its head, so only
- * a lack of memory is an error. */
-gander_status draft_head_bind_if_any(Network *network, gander_error *err);
+/* The same for the head in the network's own checkpoint, or else in an mtp- file beside it. That
+ * file is left open in *file, even after a failure. */
+gander_status draft_head_find(Network *network, Checkpoint **file, gander_error *err);
 
 /* Ends a forward pass, given its embeddings and its rows after the final norm. Unless the hook
  * point draft.hook_logits is in use, the passes drop all that the head's cache does not need. */

@@ -2,6 +2,9 @@
 on them."""
 
 import json
+import os
+import resource
+from functools import partial
 
 import gguf
 import numpy as np
@@ -88,6 +91,37 @@ def test_a_head_computes_its_logits_from_any_file(gander, tmp_path, family):
     assert not has_head(gander, trunk)
     apart.rename(tmp_path / apart.name)
     assert nmse(draft_logits(gander, trunk, tokens), want) < BOUND
+    gander("convert", trunk, "--type", "f32", "-o", tmp_path / "joined.gguf")
+    assert nmse(draft_logits(gander, tmp_path / "joined.gguf", tokens), want) < BOUND
+
+
+def test_only_a_head_with_the_model_s_name_is_taken(gander, tmp_path):
+    trunk, head = split(gander, DraftHead(Qwen35()), tmp_path, "Goose3.5-9B-UD-Q4_K_XL.gguf")
+    (tmp_path / "MTP").mkdir()
+    for name, is_taken in {
+        "mtp-Goose3.6-9B-Q8_0.gguf": False,
+        "mtp-Goose3.5-9.gguf": False,
+        "mtp-goose3.5-9b.gguf": True,
+        "MTP/mtp-Goose3.5-9B-BF16.gguf": True,
+    }.items():
+        head = head.rename(tmp_path / name)
+        assert has_head(gander, trunk) == is_taken, name
+
+
+def test_a_wildcard_passes_the_head_by(gander, dummy):
+    path = dummy("qwen35")
+    assert "draft.hook_logits" not in gander.trace(path, [1, 2], "--hook", "*")
+    assert "draft.hook_logits" in gander.trace(path, [1, 2], "--hook", "draft.*")
+
+
+@pytest.mark.skipif("GANDER_SANITIZED" in os.environ, reason="sanitizers reserve terabytes")
+def test_the_head_alone_may_stay_in_the_file(gander, dummy):
+    """As memory shrinks, the head's weights are the first that are not copied."""
+    path = dummy("qwen35", hidden_size=512, intermediate_size=2048, tie_word_embeddings=True)
+    for mebibytes in range(70, 150, 4):
+        cap = partial(resource.setrlimit, resource.RLIMIT_AS, (mebibytes << 20,) * 2)
+        words = ("run", path, "-t", 1, "--tokens", "1,2,3", "-n", 3)
+        assert gander(*words, status=None, preexec_fn=cap).returncode >= 0, mebibytes
 
 
 @pytest.mark.parametrize("name", ["folder", "dummy.gguf"])
@@ -152,6 +186,18 @@ def test_a_crowd_and_its_shared_prefixes_change_no_bit(gander, tmp_path):
         assert gander(*words, *options).stdout == plain
 
 
+def test_a_batch_from_a_state_is_finished_without_the_head(gander, dummy, tmp_path):
+    path, state, batch, out = dummy("qwen35"), *(tmp_path / n for n in ("s", "in.jsonl", "out"))
+    gander("run", path, "-p", "Geese", "-n", 0, "--save-state", state)
+    batch.write_text('"a"\n"b"\n')
+    words = ("run", path, "--batch", batch, "-o", out, "-n", 4, "--seed", 1, "--load-state", state)
+    gander(*words)
+    whole = out.read_text()
+    out.write_text(whole.splitlines(keepends=True)[0])
+    gander(*words, "--no-draft")
+    assert out.read_text() == whole
+
+
 def test_a_grammar_or_a_stop_string_changes_no_bit(gander, dummy, tmp_path):
     path, schema = dummy("qwen35"), tmp_path / "schema.json"
     schema.write_text(json.dumps({"type": "array", "items": {"type": "boolean"}, "minItems": 9}))
@@ -192,6 +238,9 @@ def test_a_damaged_head_changes_no_reply(gander, tmp_path, name, damage):
         plain = reply(gander, path, "--no-draft", *options)[0]
         assert reply(gander, path, *HEAD, *options, "--save-state", state)[0] == plain
         assert reply(gander, path, *options, "--load-state", state)[0][0]
+    if not np.isfinite(damage):
+        words = ("convert", path, "--type", "q8_0", "-o", tmp_path / "out.gguf")
+        assert "--no-draft leaves out" in gander(*words, status=1).stderr
 
 
 def test_a_head_that_lacks_a_tensor_is_passed_over_unless_it_is_asked_for(gander, tmp_path):
@@ -199,6 +248,8 @@ def test_a_head_that_lacks_a_tensor_is_passed_over_unless_it_is_asked_for(gander
     del head.weights["mlp.up_proj.weight"]
     path = head.release().write(tmp_path)
     assert reply(gander, path)[0] == reply(gander, path, "--no-draft")[0]
+    warning = gander("convert", path, "--type", "f16", "-o", tmp_path / "out.gguf").stderr
+    assert "will have no draft head" in warning
     assert "mtp.layers.0.mlp.up_proj" in gander.fails("run", path, "--tokens", "1", *HEAD)
 
 
@@ -261,4 +312,5 @@ def test_bench_forces_an_acceptance_and_says_so(gander, dummy, chance, least, mo
     assert got["forced_acceptance"] == chance
     assert least <= got["accepted_tokens"] / got["drafted_tokens"] <= most
     assert "forced" in gander(*words, *forced).stdout
+    assert "raise --context" in gander.fails(*words, *forced, "--context", 10)
     assert "drafted_tokens" not in gander(*words, "--json").stdout

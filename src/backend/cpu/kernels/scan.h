@@ -71,7 +71,7 @@ static void convolve(const Convolution *c)
             activate(row_of(c->out, token), row_of(c->out, token), c->activation, c->width);
         }
     }
-    for (size_t row = 0; row < last && !c->leaves_window; row++)
+    for (size_t row = 0; row < last && !c->window_is_read_only; row++)
         memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row),
                c->width * sizeof(float));
 }
