@@ -234,9 +234,8 @@ static gander_status load_matrix(Loading *l, const gander_progress *progress, ga
         size_t end = min_size(l->first_group + burst, n_groups);
         pool_run(l->pool, end - l->first_group, load_group, l);
         release_groups(l, end);
-        if (is_in_draft_head(&l->model->network,
-                             l->binding)) /* A damaged head only guesses badly. */
-            l->faults = (RangeFaults){0};
+        if (is_in_draft_head(&l->model->network, l->binding)) /* Damaged, it only guesses badly. */
+            memset((void *)&l->faults, 0, sizeof l->faults);
         TRY(range_status(&l->faults, &l->model->network, w->type, err));
     }
     return GANDER_OK;

@@ -337,7 +337,7 @@ static gander_status put_model(Writer *w)
     static const char *const names[] = {[TOKENIZER_WORLD] = "rwkv",
                                         [TOKENIZER_BYTE_LEVEL] = "gpt2",
                                         [TOKENIZER_SENTENCEPIECE] = "llama"};
-    Pipeline pipeline;
+    Pipeline pipeline = {0};
     TRY(recognize_pipeline(w->tokenizer, &pipeline, w->err));
     gguf_put_string(w->header, KEY("model"), names[w->tokenizer->kind]);
     if (pipeline.nfc != (pipeline.preset && pipeline.preset->nfc))
