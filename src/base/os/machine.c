@@ -32,25 +32,17 @@ bool cpu_has_avx512(void)
 
 bool cpu_has_amx(void)
 {
-#if defined(__x86_64__)
     enum { AMX = 1 << 22 | 1 << 24 | 1 << 25 }; /* BF16, tiles and int8. Compilers' names differ. */
     unsigned a, b, c, d;
     return cpu_has_avx512() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & AMX) == AMX &&
            __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVX512BF16);
-#else
-    return false;
-#endif
 }
 
 bool ask_for_amx(void)
 {
-#if defined(__x86_64__)
     /* Headers from before Linux 5.16 lack ARCH_REQ_XCOMP_PERM, and such kernels refuse it. */
     enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     return syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
-#else
-    return false;
-#endif
 }
 
 bool cpu_has_avxvnni(void)

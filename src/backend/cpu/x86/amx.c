@@ -49,7 +49,7 @@ typedef struct Ahead {
 INLINE Ahead plan_ahead(uintptr_t first, size_t row_bytes, size_t stride, size_t rows,
                         size_t n_calls)
 {
-    if (stride == row_bytes) {
+    if (stride == row_bytes || rows <= 1) {
         row_bytes *= rows;
         rows = 1;
     }
