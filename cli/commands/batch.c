@@ -419,8 +419,8 @@ static int save_without_draft(const gander_state *state, void **bytes, size_t *s
 static int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, int version,
                       uint64_t *hash)
 {
-    void *bytes;
-    size_t size;
+    void *bytes = NULL;
+    size_t size = 0;
     CHECK(save_without_draft(start->state, &bytes, &size));
     const gander_model_info *info = gander_model_describe(start->model);
     if (version == 1)

@@ -397,7 +397,7 @@ static int converse(Session *s)
         notice("/help lists the commands, and Ctrl-D leaves");
     while (!s->is_over) {
         const char *line;
-        size_t length;
+        size_t length = 0;
         int status = read_line(s, &line, &length);
         if (status || !line)
             return status;

@@ -845,7 +845,8 @@ static bool step_group(Group *g)
         gander_error err;
         if (attach_hooks(g, &err) != GANDER_OK)
             fail_inputs(inputs, 0, &err);
-        g->runner = g->oldest->hooked_runner;
+        else
+            g->runner = g->oldest->hooked_runner;
     }
     if (inputs->count && takes_one_pass(g) && inputs->n_tokens > g->runner->chunk)
         gander_runner_set_chunk(g->runner, inputs->n_tokens);

@@ -1,5 +1,5 @@
-"""Draft heads and smaller models: what they compute, where they are found, and that no reply depends
-on them."""
+"""Draft heads and smaller models: what they compute, where they are found, and that no reply
+depends on them."""
 
 import json
 import os
