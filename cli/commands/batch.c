@@ -403,15 +403,15 @@ static void make_state_of_version_1(char *bytes, size_t size, const gander_model
 }
 
 /* Results do not depend on drafts, so a batch can be finished with or without them. */
-static int save_without_draft(const gander_state *state, void **bytes, size_t *size)
+static gander_status save_without_draft(const gander_state *state, void **bytes, size_t *size,
+                                        gander_error *err)
 {
-    gander_state *copy;
-    gander_error err;
-    CHECK_CALL(gander_state_fork, state, &copy);
-    bool failed =
-        gander_state_forget_draft(copy, &err) || gander_state_save_buffer(copy, bytes, size, &err);
+    gander_state *copy = NULL;
+    gander_status status = gander_state_fork(state, &copy, err);
+    status = status ? status : gander_state_forget_draft(copy, err);
+    status = status ? status : gander_state_save_buffer(copy, bytes, size, err);
     gander_state_free(copy);
-    return failed ? report(&err) : 0;
+    return status;
 }
 
 /* A saved state names its model too. Threads, chunk and ISA are left out, so that another machine
@@ -419,9 +419,9 @@ static int save_without_draft(const gander_state *state, void **bytes, size_t *s
 static int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, int version,
                       uint64_t *hash)
 {
-    void *bytes = NULL;
-    size_t size = 0;
-    CHECK(save_without_draft(start->state, &bytes, &size));
+    void *bytes;
+    size_t size;
+    CHECK_CALL(save_without_draft, start->state, &bytes, &size);
     const gander_model_info *info = gander_model_describe(start->model);
     if (version == 1)
         make_state_of_version_1(bytes, size, info);
