@@ -196,8 +196,6 @@ void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, 
  * Queries go through the keys a page at a time, with a running softmax. Pages are fixed by absolute
  * position, so a query meets the same blocks however it is batched. */
 
-enum { TASK_QUERIES = 96 }; /* The most that meet a page at once. */
-
 /* Consecutive tokens of one sequence, times some heads: query i is head i % heads of token
  * i / heads. */
 typedef struct Queries {
@@ -216,6 +214,7 @@ typedef struct KeyPage {
     PanelFormat format;
     const uint8_t *keys, *values; /* NULL keys: the values' panels are the keys as well. */
     size_t start, n_keys;
+    const uint8_t *next; /* The first panel that the next page will use, to prefetch; or NULL. */
 } KeyPage;
 
 /* Attends for some consecutive rows of one sequence, and some heads. */
@@ -233,11 +232,12 @@ static size_t row_stride(size_t size)
 static Queries queries_carve(Carving *from, size_t key_size, size_t value_size, size_t most)
 {
     Queries q = {.key_size = key_size, .value_size = value_size};
-    q.unpacked = carve(from, max_size(key_size * PANEL_ROWS, PIECE_ROOM));
-    q.scores = carve(from, (size_t)TASK_QUERIES * PAGE_TOKENS);
+    q.unpacked =
+        carve(from, max_size(round_up(key_size, PANEL_ROWS) * ACROSS_ROOM_COLUMNS, PIECE_ROOM));
+    q.scores = carve(from, (size_t)MOST_QUERIES * PAGE_TOKENS);
     q.softmax = (Softmax *)carve(from, most * sizeof(Softmax) / sizeof(float));
     q.queries = (Strided){carve(from, most * row_stride(key_size)), row_stride(key_size)};
-    q.blocks = (ActivationBlock *)carve(from, TASK_QUERIES * divide_up(key_size, QUANT_BLOCK) *
+    q.blocks = (ActivationBlock *)carve(from, MOST_QUERIES * divide_up(key_size, QUANT_BLOCK) *
                                                   sizeof *q.blocks / sizeof(float));
     q.sums = (Strided){carve(from, most * row_stride(value_size)), row_stride(value_size)};
     return q;
@@ -267,17 +267,26 @@ static void queries_quantize(const Queries *q)
     }
 }
 
-static void multiply(const Queries *q, PanelFormat format, Tile tile)
+/* For many queries, a panel is widened into the L1 cache a piece at a time. Meanwhile the next
+ * piece is prefetched, which after the last is at `following`. */
+static void multiply(const Queries *q, PanelFormat format, Tile tile, const uint8_t *following)
 {
-    if (format != PANEL_F32 && panel_is_float(format) && tile.n_tokens > DIRECT_QUERIES) {
-        q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, tile.panel, 0, tile.columns);
-        /* A page's panels are used in the order in which they lie. */
-        tile.upcoming_bytes = panel_bytes(format, tile.columns);
-        tile.upcoming = tile.panel + tile.upcoming_bytes;
-        tile.panel = (uint8_t *)q->unpacked;
-        format = PANEL_F32;
+    if (format == PANEL_F32 || !panel_is_float(format) || tile.n_tokens <= DIRECT_QUERIES) {
+        q->kernels->multiply[format](&tile);
+        return;
     }
-    q->kernels->multiply[format](&tile);
+    const uint8_t *panel = tile.panel;
+    tile.panel = (uint8_t *)q->unpacked;
+    for (size_t first = 0, columns = tile.columns, end; first < columns; first = end) {
+        end = min_size(first + FLOAT_COLUMNS, columns);
+        q->kernels->unpack_floats[format]((uint8_t *)q->unpacked, panel, first, end);
+        tile.columns = end - first;
+        tile.upcoming = end < columns ? panel + panel_bytes(format, end) : following;
+        tile.upcoming_bytes = tile.upcoming ? panel_bytes(format, tile.columns) : 0;
+        q->kernels->multiply[PANEL_F32](&tile);
+        tile.x += tile.columns * sizeof(float);
+        tile.accumulate = true;
+    }
 }
 
 static void score_rounded(const Queries *q, const KeyPage *page, Strided queries, size_t count)
@@ -339,8 +348,9 @@ static void score(const Queries *q, const KeyPage *page, size_t first, size_t co
         return;
     }
     for (size_t key = 0; page->keys && key < page->n_keys; key += PANEL_ROWS) {
-        multiply(q, format, tile);
-        tile.panel += panel_bytes(format, tile.columns);
+        const uint8_t *next = tile.panel + panel_bytes(format, tile.columns);
+        multiply(q, format, tile, next);
+        tile.panel = next;
         tile.out += PANEL_ROWS;
     }
 }
@@ -362,11 +372,14 @@ static void add_values(const Queries *q, const KeyPage *page, size_t n_keys, con
                               .accumulate = true});
         return;
     }
-    for (size_t i = 0; i * PANEL_ROWS < q->value_size; i++)
-        multiply(q, page->format,
-                 (Tile){page->values + i * panel_bytes(page->format, PAGE_TOKENS), n_keys,
-                        (const uint8_t *)shares, PAGE_TOKENS * sizeof(float), count,
-                        sums + i * PANEL_ROWS, q->sums.stride, .accumulate = true});
+    Tile tile = {page->values, n_keys, (const uint8_t *)shares, PAGE_TOKENS * sizeof(float),
+                 count,        sums,   q->sums.stride,          .accumulate = true};
+    for (size_t end = PANEL_ROWS; tile.out < sums + q->value_size; end += PANEL_ROWS) {
+        const uint8_t *next = tile.panel + panel_bytes(page->format, PAGE_TOKENS);
+        multiply(q, page->format, tile, end < q->value_size ? next : page->next);
+        tile.panel = next;
+        tile.out = sums + end;
+    }
 }
 
 /* Zero times a value is NaN unless the value is finite. */
@@ -397,7 +410,7 @@ static void attend_with(const Queries *q, const KeyPage *page, size_t first, siz
     for (size_t i = 0; i < count && visible_keys(q, page, first + i) < PAGE_TOKENS; i++)
         for (size_t key = visible_keys(q, page, first + i); key < PAGE_TOKENS; key++)
             q->scores[i * PAGE_TOKENS + key] = -INFINITY;
-    float shrinks[TASK_QUERIES];
+    float shrinks[MOST_QUERIES];
     q->kernels->softmax_page(q->softmax + first, q->scores, shrinks, count);
     for (size_t i = 0; i < count; i++)
         if (shrinks[i] != 1)
@@ -415,8 +428,8 @@ static void attend_with(const Queries *q, const KeyPage *page, size_t first, siz
 static void queries_attend(const Queries *q, const KeyPage *page)
 {
     size_t first = page->start > q->position ? (page->start - q->position) * q->heads : 0;
-    for (; first < q->count; first += TASK_QUERIES)
-        attend_with(q, page, first, min_size(TASK_QUERIES, q->count - first));
+    for (size_t most = q->kernels->task.queries; first < q->count; first += most)
+        attend_with(q, page, first, min_size(most, q->count - first));
 }
 
 /* Gives query i's result, once it has met every page. `out` may be its own row of sums. */
@@ -426,17 +439,25 @@ static void queries_result(const Queries *q, size_t i, float *out)
                       q->value_size);
 }
 
+static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Span *span,
+                              size_t start)
+{
+    const Cache *cache = &program->base.plan->caches[op->attention.cache];
+    return cache_page(program->base.plan, cache, span->pages, start) + cache->offset;
+}
+
 /* Divides an attention op into tasks of task_rows tokens by task_width heads. Each `group` of heads
  * shares its keys. */
 static TaskSet queries_task_set(const CpuProgram *program, const Op *op, size_t group, RunTask *run)
 {
     size_t n_rows = cpu_rows(program, op)->count, threads = program->base.device->threads;
+    size_t most = program->kernels->task.queries;
     size_t heads = 1; /* The most that divide a group and leave work for every thread. */
-    for (size_t more = 2; more <= min_size(group, TASK_QUERIES); more++)
+    for (size_t more = 2; more <= min_size(group, most); more++)
         if (group % more == 0 && n_rows * (op->attention.heads / more) >= threads)
             heads = more;
     size_t head_groups = op->attention.heads / heads;
-    size_t task_rows = min_size(TASK_QUERIES / heads, n_rows * head_groups / (4 * threads) + 1);
+    size_t task_rows = min_size(most / heads, n_rows * head_groups / (4 * threads) + 1);
     return (TaskSet){run, op, divide_up(n_rows, task_rows) * head_groups, task_rows, heads};
 }
 
@@ -465,7 +486,7 @@ size_t attention_scratch(const Plan *plan, const Op *op)
 {
     const Cache *cache = &plan->caches[op->attention.cache];
     Carving counted = {.only_counts = true};
-    queries_carve(&counted, cache->key_size, cache->value_size, TASK_QUERIES);
+    queries_carve(&counted, cache->key_size, cache->value_size, MOST_QUERIES);
     return counted.used;
 }
 
@@ -475,7 +496,7 @@ static void attend_grouped(const CpuProgram *program, const Op *op, size_t first
     const Rows *rows = cpu_rows(program, op);
     const Cache *cache = &program->base.plan->caches[op->attention.cache];
     Queries q =
-        queries_carve(&(Carving){scratch}, cache->key_size, cache->value_size, TASK_QUERIES);
+        queries_carve(&(Carving){scratch}, cache->key_size, cache->value_size, MOST_QUERIES);
     queries_begin(&q, program->kernels, op, position_of(rows, first_row), n_rows, heads);
     for (size_t i = 0; i < q.count; i++) {
         const float *row = cpu_floats(program, op->attention.queries, first_row + i / heads);
@@ -487,10 +508,12 @@ static void attend_grouped(const CpuProgram *program, const Op *op, size_t first
     if (key_format(page.format) == PANEL_Q8_0)
         queries_quantize(&q);
     size_t kv_head = first_head * cache->heads / op->attention.heads, end = q.position + n_rows;
+    size_t offset = kv_head * cache_head_bytes(page.format, cache);
+    const Span *span = span_of(rows, first_row);
     for (; page.start < end; page.start += PAGE_TOKENS) {
-        page.keys =
-            cache_page(program->base.plan, cache, span_of(rows, first_row)->pages, page.start) +
-            cache->offset + kv_head * cache_head_bytes(page.format, cache);
+        size_t next = page.start + PAGE_TOKENS;
+        page.keys = page_at(program, op, span, page.start) + offset;
+        page.next = next < end ? page_at(program, op, span, next) + offset : NULL;
         page.values = page.keys + key_panels_bytes(page.format, q.key_size);
         page.n_keys = min_size(end - page.start, PAGE_TOKENS);
         queries_attend(&q, &page);
@@ -550,13 +573,6 @@ static bool expands(const CpuProgram *program, const Op *op, const Span *span)
     return keys * maps + pairs * (s.plain + s.value) < absorbed + pairs * 2 * s.latent;
 }
 
-static const uint8_t *page_at(const CpuProgram *program, const Op *op, const Span *span,
-                              size_t start)
-{
-    const Cache *cache = &program->base.plan->caches[op->attention.cache];
-    return cache_page(program->base.plan, cache, span->pages, start) + cache->offset;
-}
-
 /* What a product works in. */
 typedef struct Room {
     float *piece, *blocks;
@@ -565,7 +581,7 @@ typedef struct Room {
 static Room carve_room(Carving *from, Sizes s)
 {
     Room room = {carve(from, PIECE_ROOM)};
-    room.blocks = carve(from, TASK_QUERIES * max_size(s.latent, s.plain));
+    room.blocks = carve(from, MOST_QUERIES * max_size(s.latent, s.plain));
     return room;
 }
 
@@ -595,9 +611,9 @@ typedef struct Absorbed {
 
 static Absorbed carve_absorbed(Carving *from, Sizes s)
 {
-    Absorbed a = {queries_carve(from, s.latent + s.rotated, s.latent, TASK_QUERIES)};
+    Absorbed a = {queries_carve(from, s.latent + s.rotated, s.latent, MOST_QUERIES)};
     a.room = carve_room(from, s);
-    a.values = carve(from, TASK_QUERIES * round_up(s.value, PANEL_ROWS));
+    a.values = carve(from, MOST_QUERIES * round_up(s.value, PANEL_ROWS));
     return a;
 }
 

@@ -73,14 +73,15 @@ typedef struct Across {
     float *room; /* For ACROSS_ROOM_COLUMNS of every panel, from the start of a cache line. */
 } Across;
 
-/* The most tokens and rows of a matmul that one task takes. These sizes keep its sums and its piece
- * of the activations in an L2 cache of 512 kB. AMX needs larger tasks, or it would wait for memory.
- */
+/* The most tokens and rows of a matmul, and queries of attention, that one task takes. These sizes
+ * keep its sums and its piece of the activations in an L2 cache of 512 kB. AMX needs larger tasks,
+ * or it would wait for memory. */
 typedef struct TaskShape {
-    size_t tokens, width;
+    size_t tokens, width, queries;
 } TaskShape;
 
-enum { TASK_TOKENS = 128, TASK_WIDTH = 256, MOST_TASK_TOKENS = 256, MOST_TASK_WIDTH = 512 };
+enum { TASK_TOKENS = 128, TASK_WIDTH = 256, TASK_QUERIES = 96 };
+enum { MOST_TASK_TOKENS = 256, MOST_TASK_WIDTH = 512, MOST_QUERIES = 192 };
 
 enum { ROUNDING_FLOATS = (9 << 10) + 256 * MOST_TASK_TOKENS, MANY_TOKENS = 9 };
 

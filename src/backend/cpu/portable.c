@@ -32,6 +32,11 @@ INLINE Ints max_ints(Ints a, Ints b)
     return (Ints)choose(a > b, (Floats)a, (Floats)b);
 }
 
+INLINE Bits move_bits(Bits x, int from, int to)
+{
+    return x >> from << to;
+}
+
 INLINE float sum_lanes(Floats x)
 {
     return (x[0] + x[2]) + (x[1] + x[3]);

@@ -9,10 +9,7 @@
 
 enum {
     DIRECT_TASK_BYTES = 32 << 10, /* Enough to hide the cost of claiming a task. */
-    /* The columns that are unpacked at a time: 12 to 20 kB. */
-    FLOAT_COLUMNS = 128,
-    CODE_COLUMNS = 512,
-    MAPPED_TOKENS = 2, /* The most that go through mapped rows one by one. */
+    MAPPED_TOKENS = 2,            /* The most that go through mapped rows one by one. */
 };
 
 static size_t panel_stride(const Weight *matrix)

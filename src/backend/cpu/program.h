@@ -162,6 +162,9 @@ enum {
     MAPPED_FLOATS = 5 << 10,      /* Room for a piece of a mapped matrix, packed. */
 };
 
+/* The columns of a piece, which takes 12 to 20 kB. */
+enum { FLOAT_COLUMNS = 128, CODE_COLUMNS = 512 };
+
 /* Some rows of a matrix times some tokens, which product.c computes on one thread. */
 typedef struct Product {
     const Weight *matrix;

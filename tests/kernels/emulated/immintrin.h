@@ -19,11 +19,6 @@
 typedef uint16_t Halves __attribute__((vector_size(32)));
 typedef int8_t Bytes __attribute__((vector_size(16)));
 
-static float emulated_sum(Floats x)
-{
-    EACH_LANE(float, sum, sum += x[lane]);
-}
-
 static float emulated_max(Floats x)
 {
     EACH_LANE(float, most, most = lane && most > x[lane] ? most : x[lane]);
@@ -61,7 +56,6 @@ static inline Floats emulated_fmadd(Floats a, Floats b, Floats c)
 
 #undef _mm512_fmadd_ps
 #undef _mm512_cvtne2ps_pbh
-#undef _mm512_reduce_add_ps
 #undef _mm512_reduce_max_ps
 #undef _mm512_cvtph_ps
 #undef _mm512_maskz_cvtps_ph
@@ -71,7 +65,6 @@ static inline Floats emulated_fmadd(Floats a, Floats b, Floats c)
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((Bytes)(x), Ints)
 #define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_cvtne2ps_pbh emulated_to_bf16
-#define _mm512_reduce_add_ps emulated_sum
 #define _mm512_reduce_max_ps emulated_max
 #define _mm512_cvtph_ps(x) emulated_from_f16((Halves)(x))
 #define _mm512_maskz_cvtps_ph(all, x, nearest) ((__m256i)emulated_to_f16(x))

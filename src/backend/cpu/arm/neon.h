@@ -26,6 +26,11 @@ INLINE Ints max_ints(Ints a, Ints b)
     return vmaxq_s32(a, b);
 }
 
+INLINE Bits move_bits(Bits x, int from, int to)
+{
+    return vshlq_u32(x, splat_int(to - from));
+}
+
 INLINE float sum_lanes(Floats x)
 {
     return vaddvq_f32(x);

@@ -1,7 +1,8 @@
 /* Products across the lanes of float panels, which let one latent cache serve as keys and as
  * values. Each result is summed in its lanes and then once across them, whatever the tile. */
 
-enum { ACROSS_COLUMNS = 3, WIDE_COLUMNS = 4, ACROSS_TOKENS = 3 };
+enum { ACROSS_COLUMNS = 3, ACROSS_TOKENS = 3 };
+enum { WIDE_COLUMNS = 4, WIDE_TOKENS = FLOAT_TOKENS > 6 ? 6 : 3 };
 
 INLINE void across_tile(const Across *a, PanelFormat format, size_t column, size_t token,
                         int columns, int tokens)
@@ -46,11 +47,20 @@ INLINE void across_columns(const Across *a, PanelFormat format, size_t column, i
         across_tile(a, format, column, token, columns, 1);
 }
 
+#ifndef OWN_SUM_OF_FOUR
+INLINE void sum_lanes_of_four(float *out, const Floats x[4])
+{
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        out[i] = sum_lanes(x[i]);
+}
+#endif
+
 /* WIDE_COLUMNS that are laid out as [vectors][columns], times some tokens. */
 INLINE void widened_tile(const Across *a, const Floats *weights, size_t column, size_t token,
                          int tokens)
 {
-    Floats sums[ACROSS_TOKENS][WIDE_COLUMNS] = {{{0}}}, factors[ACROSS_TOKENS];
+    Floats sums[WIDE_TOKENS][WIDE_COLUMNS] = {{{0}}}, factors[WIDE_TOKENS];
     const float *x = row_of(a->x, token), *end = x + a->n_panels * PANEL_ROWS;
     for (size_t stride = a->x.stride; x < end; x += LANES, weights += WIDE_COLUMNS) {
         UNROLL
@@ -66,11 +76,8 @@ INLINE void widened_tile(const Across *a, const Floats *weights, size_t column, 
         }
     }
     UNROLL
-    for (int t = 0; t < tokens; t++) {
-        UNROLL
-        for (int j = 0; j < WIDE_COLUMNS; j++)
-            row_of(a->out, token + t)[column + j] = sum_lanes(sums[t][j]);
-    }
+    for (int t = 0; t < tokens; t++)
+        sum_lanes_of_four(row_of(a->out, token + t) + column, sums[t]);
 }
 
 /* ACROSS_ROOM_COLUMNS of F32 in `room`, times every token. */
@@ -78,13 +85,16 @@ static void multiply_widened(const Across *a, size_t column)
 {
     size_t n_vectors = a->n_panels * PANEL_VECTORS;
     for (size_t token = 0, count; token < a->n_tokens; token += count) {
-        count = next_tile_tokens(a->n_tokens - token, ACROSS_TOKENS);
+        size_t left = a->n_tokens - token;
+        count = left >= WIDE_TOKENS ? WIDE_TOKENS : left >= 2 ? 2 : 1;
         for (size_t j = 0; j < ACROSS_ROOM_COLUMNS; j += WIDE_COLUMNS) {
             const Floats *weights = (const Floats *)a->room + j * n_vectors;
-            if (count == ACROSS_TOKENS)
-                widened_tile(a, weights, column + j, token, ACROSS_TOKENS);
+            if (count == WIDE_TOKENS)
+                widened_tile(a, weights, column + j, token, WIDE_TOKENS);
+            else if (count == 2)
+                widened_tile(a, weights, column + j, token, 2);
             else
-                widened_tile(a, weights, column + j, token, ACROSS_TOKENS - 1);
+                widened_tile(a, weights, column + j, token, 1);
         }
     }
 }

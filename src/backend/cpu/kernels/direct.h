@@ -33,13 +33,11 @@ INLINE void find_scalings(GroupScalings *out, PanelFormat format, const uint8_t 
     }
 }
 
-/* Prefetches a group's share of its block. Shares may overlap. */
+/* Prefetches for a group's share of its block. */
 INLINE void stream_group(PanelFormat format, uintptr_t block, int index)
 {
     size_t share = panel_traits[format].block_bytes / block_groups(format);
-    UNROLL
-    for (size_t at = 0; at < share; at += 2 * CACHE_LINE)
-        stream_two_lines(block + index * share + at);
+    stream_ahead(block + index * share, share);
 }
 
 /* One group of the panel, and the activations and totals that it meets. */

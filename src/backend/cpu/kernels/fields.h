@@ -102,8 +102,8 @@ INLINE Bits planes_at(Group g, size_t offset, int first, int count, int to)
 {
     Bits bytes = quad_at(g, offset);
     uint32_t mask = ((1u << count) - 1) * 0x01010101u;
-    if (!__builtin_constant_p(first)) /* One more shift costs less than a branch. */
-        return (bytes >> first & mask) << to;
+    if (!__builtin_constant_p(first))
+        return move_bits(bytes, first, to) & mask << to;
     return (first >= to ? bytes >> (first - to) : bytes << (to - first)) & mask << to;
 }
 

@@ -133,14 +133,16 @@ INLINE Scaling centered(PanelFormat format, Floats scale, float zero)
     return (Scaling){scale, scale * (zero / (float)middle_code(format))};
 }
 
-/* Six bits of s, or with `of_min` of m. */
+/* Six bits of s, or with `of_min` of m. The last four groups' bits lie in two places. They are put
+ * together for all four at once, so that the compiler can share that work. */
 INLINE Floats k_group_factor(Group g, int of_min)
 {
-    size_t at = AT(Q4_K, groups);
-    int own = g.index % 4 + 4 * of_min;
-    return to_floats(g.index < 4 ? bits_at(g, at, own, 0, 6)
-                                 : bits_at(g, at, g.index + 4, 4 * of_min, 4) |
-                                       bits_at(g, at, own, 6, 2) << 4);
+    size_t own = AT(Q4_K, groups) + of_min * QUAD;
+    if (g.index < 4)
+        return to_floats(bits_at(g, own, g.index, 0, 6));
+    Bits four =
+        planes_at(g, AT(Q4_K, groups) + 2 * QUAD, 4 * of_min, 4, 0) | planes_at(g, own, 6, 2, 4);
+    return to_floats((Ints)(four >> g.index % 4 * 8 & 255));
 }
 
 INLINE Scaling load_scaling(PanelFormat format, Group g, int part)

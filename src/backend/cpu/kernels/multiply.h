@@ -37,6 +37,52 @@ INLINE void add_column(Totals totals, PanelFormat format, const uint8_t *column,
     }
 }
 
+/* The tile's upcoming memory, of which each turn of an inner loop fetches a little. A burst of
+ * prefetches would stall the arithmetic until memory had answered the first of them. */
+typedef struct Trickle {
+    size_t fetched, step;
+} Trickle;
+
+/* A turn is TURN_COLUMNS of floats, which fetch one line, or a group of codes, which fetch more. */
+enum { TURN_COLUMNS = 4, TRICKLE_LINES = 3 };
+
+/* Where a core runs two threads, each may issue only about three instructions in a cycle, and two
+ * of those should be multiply-adds. So this loop does without add_column()'s address arithmetic:
+ * each token has a pointer of its own, and one index serves several columns. Returns how many it
+ * did. */
+INLINE size_t add_many_columns(Totals totals, const Tile *tile, Trickle *trickle,
+                               const float *weights, const uint8_t *x, int vectors, int tokens)
+{
+    size_t whole = tile->columns / TURN_COLUMNS * TURN_COLUMNS, step = trickle->step;
+    uintptr_t upcoming = (uintptr_t)tile->upcoming + trickle->fetched;
+    trickle->fetched += whole / TURN_COLUMNS * step;
+    const float *ends[MOST_TILE_TOKENS];
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        ends[t] = (const float *)(x + t * tile->x_stride) + whole;
+        __asm__("" : "+r"(ends[t]));
+    }
+    for (ptrdiff_t at = -(ptrdiff_t)whole; at != 0; at += TURN_COLUMNS, upcoming += step) {
+        prefetch(NULL, upcoming, 1);
+        __asm__("" : "+r"(at));
+        UNROLL
+        for (int i = 0; i < TURN_COLUMNS; i++, weights += PANEL_ROWS) {
+            Floats own[PANEL_VECTORS];
+            UNROLL
+            for (int v = 0; v < vectors; v++)
+                own[v] = load(weights + v * LANES);
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
+                Floats factor = splat(ends[t][at + i]);
+                UNROLL
+                for (int v = 0; v < vectors; v++)
+                    totals[t][v] = multiply_add(own[v], factor, totals[t][v]);
+            }
+        }
+    }
+    return whole;
+}
+
 typedef Ints Sums[MOST_TILE_TOKENS][PANEL_VECTORS];
 
 INLINE const ActivationBlock *token_block(const uint8_t *x, size_t x_stride, int token)
@@ -177,14 +223,6 @@ INLINE void add_group(Totals totals, PanelFormat format, Group g, const uint8_t 
     }
 }
 
-/* The tile's upcoming memory, of which each group of unpacked codes fetches a little. A burst of
- * prefetches would stall the arithmetic until memory had answered the first of them. */
-typedef struct Trickle {
-    size_t fetched, step;
-} Trickle;
-
-enum { TRICKLE_LINES = 3 };
-
 INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat format,
                            size_t first_token, int first_vector, int vectors, int tokens)
 {
@@ -208,12 +246,17 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
         gains[v] =
             E4M3_GAIN * (tile->scales ? load(tile->scales + (first_vector + v) * LANES) : splat(1));
 
+    if (format == PANEL_F32 && tokens == FLOAT_TOKENS) {
+        size_t done =
+            add_many_columns(totals, tile, trickle, (const float *)weights + first_vector * LANES,
+                             x, vectors, tokens);
+        weights += done * step;
+        x += done * sizeof(float);
+    }
     for (; weights < end; weights += step) {
         if (panel_is_float(format)) {
-            if (tokens == 1 && format == PANEL_F32)
-                stream_two_lines((uintptr_t)weights + stream_offset);
-            else if (tokens == 1)
-                stream_line((uintptr_t)weights + stream_offset);
+            if (tokens == 1)
+                stream_ahead((uintptr_t)weights + stream_offset, step);
             else if (format != PANEL_F32) /* Otherwise it was probably just unpacked. */
                 prefetch(weights, stream_offset + PREFETCH_AHEAD, step);
             add_column(totals, format, weights, gains, first_vector, x, x_stride, vectors, tokens);
@@ -278,9 +321,11 @@ INLINE void multiply(const Tile *tile, PanelFormat format)
     size_t n_groups = divide_up(tile->n_tokens, most),
            share = divide_up(tile->upcoming_bytes, n_groups);
     size_t steps =
-        panel_is_unpacked(format) ? PANEL_VECTORS / INT_VECTORS * tile->columns / QUANT_BLOCK : 0;
-    Trickle trickle = {0,
-                       steps ? min_size(divide_up(share, steps), TRICKLE_LINES * CACHE_LINE) : 0};
+        panel_is_unpacked(format) ? PANEL_VECTORS / INT_VECTORS * tile->columns / QUANT_BLOCK
+        : format == PANEL_F32     ? PANEL_VECTORS / FLOAT_VECTORS * (tile->columns / TURN_COLUMNS)
+                                  : 0;
+    size_t most_step = (format == PANEL_F32 ? 1 : TRICKLE_LINES) * CACHE_LINE;
+    Trickle trickle = {0, steps ? min_size(divide_up(share, steps), most_step) : 0};
     for (size_t group = 1, first = 0; first < tile->n_tokens; group++) {
         for (; trickle.fetched + steps * trickle.step < group * share;
              trickle.fetched += CACHE_LINE)

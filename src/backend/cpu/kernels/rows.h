@@ -3,10 +3,10 @@
 #include "quant/half.h"
 
 /* e^x = 2^n e^r, with |r| <= ln(2) / 2 and a Taylor series: good to one or two units in the last
- * place. Exactly 1 at 0, and exactly 0 below -87.7. */
-INLINE Floats exponential(Floats x)
+ * place. Exactly 1 at 0, and exactly 0 below -87.7. Above 88 it would overflow. */
+INLINE Floats exponential_to_88(Floats x)
 {
-    x = at_most(at_least(x, splat(-88.0f)), splat(88.0f));
+    x = at_least(x, splat(-88.0f));
     Floats rounded = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
     Floats r = multiply_add(n, splat(-0x1.62e4p-1f), x); /* ln 2, in two parts. */
     r = multiply_add(n, splat(-0x1.7f7d1cp-20f), r);
@@ -16,6 +16,11 @@ INLINE Floats exponential(Floats x)
     for (size_t i = 0; i < COUNT_OF(terms); i++)
         series = multiply_add(series, r, splat(terms[i]));
     return series * (Floats)(((Bits)rounded + 127) << 23);
+}
+
+INLINE Floats exponential(Floats x)
+{
+    return exponential_to_88(at_most(x, splat(88.0f)));
 }
 
 /* ln(1 + x) for x from 0 to 1, as 2 atanh(x / (2 + x)). */
@@ -198,7 +203,7 @@ static void softmax_page(Softmax *running, float *scores, float *shrinks, size_t
             UNROLL
             for (size_t i = 0; i < PAGE_TOKENS; i += LANES) {
                 float *at = scores + query * PAGE_TOKENS + i;
-                Floats shares = exponential(load(at) - peaks[query]);
+                Floats shares = exponential_to_88(load(at) - peaks[query]);
                 store(at, shares);
                 total += shares;
             }

@@ -143,28 +143,24 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + at));
 }
 
-/* For a reader that goes straight through memory, and is now at `at`. Memory serves several streams
- * faster than one, so the next region is fetched as four pages side by side: line 4 i + j of the
- * reader's own region stands for line i of page j. */
 enum { STREAMS = 4, STREAM_PAGE = 4 << 10, STREAM_REGION = STREAMS * STREAM_PAGE };
 
-INLINE uintptr_t streamed_line(uintptr_t at)
+/* Prefetches for a reader that goes straight through memory, and now reads `size` bytes at `at`.
+ * Memory serves several streams faster than one, so the next region is fetched as four pages side
+ * by side: for every four lines that the reader passes, one more line of each page. */
+INLINE void stream_ahead(uintptr_t at, size_t size)
 {
-    uintptr_t line = at % STREAM_REGION / CACHE_LINE;
-    return (at / STREAM_REGION + 1) * STREAM_REGION + line % STREAMS * STREAM_PAGE +
-           line / STREAMS * CACHE_LINE;
-}
-
-INLINE void stream_line(uintptr_t at)
-{
-    prefetch(NULL, streamed_line(at), 1);
-}
-
-INLINE void stream_two_lines(uintptr_t at)
-{
-    uintptr_t line = streamed_line(at & ~(uintptr_t)CACHE_LINE);
-    prefetch(NULL, line, 1);
-    prefetch(NULL, line + STREAM_PAGE, 1);
+    enum { TURN = STREAMS * CACHE_LINE };
+    if (size < TURN && at % TURN >= size)
+        return;
+    UNROLL
+    for (size_t passed = 0; passed < size; passed += TURN) {
+        uintptr_t within = (at + passed) % STREAM_REGION;
+        uintptr_t line = at + passed - within + STREAM_REGION + within / STREAMS;
+        UNROLL
+        for (size_t page = 0; page < STREAMS; page++)
+            prefetch(NULL, line + page * STREAM_PAGE, 1);
+    }
 }
 
 /* The ISA's own. */
@@ -172,6 +168,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 INLINE Floats at_least(Floats x, Floats low); /* A NaN in x stays. */
 INLINE Floats at_most(Floats x, Floats high);
 INLINE Ints max_ints(Ints a, Ints b);
+/* Shifts bit `from` of each lane to bit `to`, where `from` is not a constant. Anything may enter at
+ * the ends. On x86 this takes half as long as C's shift, which has one count for all lanes. */
+INLINE Bits move_bits(Bits x, int from, int to);
 INLINE float sum_lanes(Floats x);
 INLINE float max_lanes(Floats x);
 INLINE Floats load_f16(const void *from);

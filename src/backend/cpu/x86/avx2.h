@@ -26,6 +26,11 @@ INLINE Ints max_ints(Ints a, Ints b)
     return (Ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }
 
+INLINE Bits move_bits(Bits x, int from, int to)
+{
+    return (Bits)_mm256_srlv_epi32((__m256i)x, (__m256i)splat_int(from)) << to;
+}
+
 INLINE float sum_lanes(Floats x)
 {
     __m128 half = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));

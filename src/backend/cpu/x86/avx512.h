@@ -29,9 +29,43 @@ INLINE Ints max_ints(Ints a, Ints b)
     return (Ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
+INLINE Bits move_bits(Bits x, int from, int to)
+{
+    return (Bits)_mm512_rorv_epi32((__m512i)x, (__m512i)splat_int((from - to) & 31));
+}
+
+typedef float EightFloats __attribute__((vector_size(32)));
+typedef float FourFloats __attribute__((vector_size(16)));
+
+#define FOUR_FROM(i) (i), (i) + 1, (i) + 2, (i) + 3
+#define PICK_FOURS(a, b, i, j, k, l) \
+    __builtin_shufflevector(a, b, FOUR_FROM(i), FOUR_FROM(j), FOUR_FROM(k), FOUR_FROM(l))
+
+INLINE FourFloats add_halves(EightFloats x)
+{
+    return __builtin_shufflevector(x, x, FOUR_FROM(0)) +
+           __builtin_shufflevector(x, x, FOUR_FROM(4));
+}
+
+/* This is spelled out, because sum_lanes_of_four() must add in the same order. */
 INLINE float sum_lanes(Floats x)
 {
-    return _mm512_reduce_add_ps(x);
+    FourFloats four = add_halves(__builtin_shufflevector(x, x, FOUR_FROM(0), FOUR_FROM(4)) +
+                                 __builtin_shufflevector(x, x, FOUR_FROM(8), FOUR_FROM(12)));
+    four += __builtin_shufflevector(four, four, 2, 3, 0, 1);
+    return four[0] + four[1];
+}
+
+/* The four vectors share each step, which takes less than half the instructions. */
+#define OWN_SUM_OF_FOUR
+INLINE void sum_lanes_of_four(float *out, const Floats x[4])
+{
+    Floats first = PICK_FOURS(x[0], x[1], 0, 4, 16, 20) + PICK_FOURS(x[0], x[1], 8, 12, 24, 28);
+    Floats second = PICK_FOURS(x[2], x[3], 0, 4, 16, 20) + PICK_FOURS(x[2], x[3], 8, 12, 24, 28);
+    Floats all = PICK_FOURS(first, second, 0, 8, 16, 24) + PICK_FOURS(first, second, 4, 12, 20, 28);
+    FourFloats sums = add_halves(__builtin_shufflevector(all, all, 0, 4, 8, 12, 1, 5, 9, 13) +
+                                 __builtin_shufflevector(all, all, 2, 6, 10, 14, 3, 7, 11, 15));
+    memcpy(out, &sums, sizeof sums);
 }
 
 INLINE float max_lanes(Floats x)
