@@ -11,7 +11,7 @@
 
 enum { TILE_ROWS = 16, TILE_ROW_BYTES = 64 };
 
-/* The first register of each kind. There are four for sums, and two for each operand. */
+/* The first register of each kind. BF16 has four for sums, and two for each operand. */
 enum { SUMS = 0, TOKENS = 4, WEIGHTS = 6, TILE_REGISTERS = 8 };
 
 typedef struct TileConfig {
@@ -24,13 +24,14 @@ typedef struct TileConfig {
  *
  * The shapes belong to the thread, and a hook or the caller may have changed them since the last
  * kernel, as PyTorch does. Loading them is slow, so each kernel first looks at what is there. */
-static void configure_tiles(size_t tokens, size_t depth)
+static void configure_tiles(size_t tokens, size_t depth, int first_of_tokens)
 {
     TileConfig wanted = {.palette = 1}, current;
     UNROLL
     for (int i = 0; i < TILE_REGISTERS; i++) {
         wanted.rows[i] = (uint8_t)(i < WEIGHTS ? tokens : depth / QUAD);
-        wanted.row_bytes[i] = (uint16_t)(i >= TOKENS && i < WEIGHTS ? depth : TILE_ROW_BYTES);
+        wanted.row_bytes[i] =
+            (uint16_t)(i >= first_of_tokens && i < WEIGHTS ? depth : TILE_ROW_BYTES);
     }
     TILE_STORE_CONFIG(current);
     if (memcmp(&current, &wanted, sizeof wanted) != 0)
@@ -73,8 +74,6 @@ INLINE void fetch_ahead(Ahead *a)
 
 typedef struct Prefetches {
     Ahead weights, tokens;
-    bool is_urgent; /* With few tokens the weights are used up quickly, so they are fetched more
-                       often. */
 } Prefetches;
 
 #include "backend/cpu/x86/amx_codes.h"
@@ -98,7 +97,7 @@ static size_t spin(PanelFormat format, size_t rounds)
 {
     if (uses_vectors(format))
         return kernels_avx512.spin(format, rounds);
-    configure_tiles(TILE_ROWS, TILE_ROW_BYTES);
+    configure_tiles(TILE_ROWS, TILE_ROW_BYTES, TOKENS);
     if (panel_is_float(format)) {
         SPIN_TILES(TILE_DOT_BF16)
         return rounds * TILE_ROWS * LANES * STEP_TERMS;

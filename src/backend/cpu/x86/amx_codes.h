@@ -10,8 +10,12 @@
  * the same bits because this ISA's activations have scales of only seven bits. A sum or a weight's
  * scale has at most 17, so their products with such a scale are exact. */
 
-/* A round is four parts, one for each register of sums. */
-enum { PIECE_GROUPS = 8, ROUND_PARTS = 4, ROOM_GROUPS = 320 };
+/* While a core's other thread is busy, a tile load takes four times as long. So four registers hold
+ * four parts of 16 tokens, and stay while every vector of a piece's rows meets them in a round.
+ * That leaves two registers for weights and two for sums. */
+enum { ROUND_PARTS = 4, CODE_SUMS = 0, CODE_TOKENS = 2, CODE_WEIGHTS = 6 };
+enum { PIECE_GROUPS = 8, PIECE_PANELS = 2, ROOM_GROUPS = 256 };
+enum { PIECE_PANEL_BYTES = PIECE_GROUPS * (4 + BLOCK_QUADS) * QUAD_BYTES };
 
 /* A token's scale, that times -ROUNDER, and its offset for each part. */
 typedef float Factors __attribute__((vector_size(16)));
@@ -24,7 +28,7 @@ typedef struct TokenGroup {
 
 typedef struct CodeRoom {
     Ints sums[ROUND_PARTS][TILE_ROWS];
-    uint8_t piece[PIECE_GROUPS * (4 + BLOCK_QUADS) * QUAD_BYTES];
+    uint8_t piece[PIECE_PANELS][PIECE_PANEL_BYTES];
     TokenGroup tokens[ROOM_GROUPS]; /* [pieces][registers][groups] */
 } CodeRoom;
 
@@ -87,18 +91,21 @@ INLINE void prepare_piece(uint8_t *piece, size_t groups, PanelFormat format)
 typedef struct Round {
     const TokenGroup *x;
     const uint8_t *weights;
+    bool has_new_tokens;
 } Round;
 
-#define START_PART(slot)                                                          \
-    case slot:                                                                    \
-        TILE_ZERO(SUMS + (slot));                                                 \
-        TILE_LOAD(TOKENS + (slot) % 2, codes, QUANT_BLOCK);                       \
-        TILE_LOAD(WEIGHTS + (slot) % 2, quads, QUAD_BYTES);                       \
-        TILE_DOT_BYTES(SUMS + (slot), TOKENS + (slot) % 2, WEIGHTS + (slot) % 2); \
-        TILE_STORE(SUMS + ((slot) ^ 2), room->sums[(slot) ^ 2], sizeof(Ints));    \
+#define START_PART(slot)                                                                         \
+    case slot:                                                                                   \
+        if (r.has_new_tokens)                                                                    \
+            TILE_LOAD(CODE_TOKENS + (slot), codes, QUANT_BLOCK);                                 \
+        TILE_LOAD(CODE_WEIGHTS + (slot) % 2, quads, QUAD_BYTES);                                 \
+        TILE_STORE(CODE_SUMS + (slot) % 2, room->sums[(slot) ^ 2], sizeof(Ints));                \
+        TILE_ZERO(CODE_SUMS + (slot) % 2);                                                       \
+        TILE_DOT_BYTES(CODE_SUMS + (slot) % 2, CODE_TOKENS + (slot), CODE_WEIGHTS + (slot) % 2); \
         break;
 
-/* Starts part `i` of a round, and stores the sums of the part before last. */
+/* Starts part `i` of a round, in the register that the sums of the part before last leave. Loads
+ * come first, since they need not wait for those. */
 INLINE void start_part(CodeRoom *room, Round r, int i, PanelFormat format)
 {
     int parts = group_parts(format);
@@ -131,36 +138,24 @@ INLINE void scale_part(Floats totals[TILE_ROWS], size_t n_tokens, const CodeRoom
     }
 }
 
-/* One vector of a piece's rows times the first `n_tokens` of a register. The tile instructions run
- * a round ahead of the scaling, to hide their delay. So the first round has been started already,
- * and this starts the first of the `following` strip. */
-INLINE void multiply_strip(CodeRoom *room, Prefetches *ahead, PanelFormat format, Round r,
-                           size_t n_rounds, Round following, size_t n_tokens, Strided out,
-                           bool accumulate)
+/* Adds a round to the totals of the first `n_tokens` of its register. The tile instructions run a
+ * round ahead of the scaling, to hide their delay. So `r` has been started already, and this starts
+ * the `next`. */
+INLINE void add_round(CodeRoom *room, PanelFormat format, Round r, Round next, size_t n_tokens,
+                      Strided out)
 {
     Floats totals[TILE_ROWS];
     const float *from = out.data;
     UNROLL
     for (size_t t = 0; t < TILE_ROWS; t++, from += t < n_tokens ? out.stride : 0) {
         __asm__("" : "+r"(from)); /* Or the compiler would keep an address for each token. */
-        totals[t] = accumulate ? load(from) : splat(0);
+        totals[t] = load(from);
     }
-    for (size_t left = n_rounds; left > 0; left--) {
-        Round next = {r.x + round_groups(format),
-                      r.weights + round_groups(format) * panel_traits[format].block_bytes};
-        next = left > 1 ? next : following;
-        UNROLL
-        for (int i = 0; i < ROUND_PARTS; i++) {
-            start_part(room, next, i, format);
-            scale_part(totals, n_tokens, room, r, i, format);
-        }
-        if (ahead->is_urgent)
-            fetch_ahead(&ahead->weights);
-        r = next;
+    UNROLL
+    for (int i = 0; i < ROUND_PARTS; i++) {
+        start_part(room, next, i, format);
+        scale_part(totals, n_tokens, room, r, i, format);
     }
-    if (!ahead->is_urgent)
-        fetch_ahead(&ahead->weights);
-    fetch_ahead(&ahead->tokens);
     UNROLL
     for (size_t t = 0; t < TILE_ROWS; t++, out.data += t < n_tokens ? out.stride : 0) {
         __asm__("" : "+r"(out.data));
@@ -169,29 +164,45 @@ INLINE void multiply_strip(CodeRoom *room, Prefetches *ahead, PanelFormat format
     }
 }
 
-INLINE void multiply_code_piece(CodeRoom *room, Prefetches *ahead, PanelFormat format,
-                                const TokenGroup *x, size_t n_rounds, size_t n_tokens, Strided out,
-                                bool accumulate)
+INLINE const uint8_t *round_weights(const CodeRoom *room, PanelFormat format, size_t round,
+                                    size_t v)
 {
-    Round r = {x, room->piece};
+    return room->piece[v / PANEL_VECTORS] + v % PANEL_VECTORS * sizeof(Ints) +
+           round * round_groups(format) * panel_traits[format].block_bytes;
+}
+
+/* Adds the products of the piece's first `n_vectors` to `out`. */
+INLINE void multiply_code_piece(CodeRoom *room, Prefetches *ahead, PanelFormat format,
+                                const TokenGroup *x, size_t n_rounds, size_t n_vectors,
+                                size_t n_tokens, Strided out)
+{
+    Round r = {x, room->piece[0], true};
     UNROLL
     for (int i = 0; i < ROUND_PARTS; i++)
         start_part(room, r, i, format);
     for (size_t first = 0; first < n_tokens; first += TILE_ROWS) {
         size_t count = n_tokens - first;
-        ROLLED
-        for (size_t v = 0; v < PANEL_VECTORS; v++) {
-            Strided strip = {row_of(out, first) + v * LANES, out.stride};
-            Round following = {r.x, room->piece + (v + 1) % PANEL_VECTORS * sizeof(Ints)};
-            if (v + 1 == PANEL_VECTORS && count > TILE_ROWS)
-                following.x += n_rounds * round_groups(format);
-            if (count >= TILE_ROWS) /* With a constant, so that this loop has no tests of it. */
-                multiply_strip(room, ahead, format, r, n_rounds, following, TILE_ROWS, strip,
-                               accumulate);
-            else
-                multiply_strip(room, ahead, format, r, n_rounds, following, count, strip,
-                               accumulate);
-            r = following;
+        for (size_t round = 0; round < n_rounds; round++) {
+            ROLLED
+            for (size_t v = 0; v < n_vectors; v++) {
+                Round next = r; /* The last is started again, and those sums are not used. */
+                if (v + 1 < n_vectors)
+                    next = (Round){r.x, round_weights(room, format, round, v + 1)};
+                else if (round + 1 < n_rounds)
+                    next = (Round){r.x + round_groups(format),
+                                   round_weights(room, format, round + 1, 0), true};
+                else if (count > TILE_ROWS)
+                    next = (Round){r.x + round_groups(format), room->piece[0], true};
+                Strided strip = {row_of(out, first) + v * LANES, out.stride};
+                if (count >=
+                    TILE_ROWS) /* With a constant, so that the loops have no tests of it. */
+                    add_round(room, format, r, next, TILE_ROWS, strip);
+                else
+                    add_round(room, format, r, next, count, strip);
+                fetch_ahead(&ahead->weights);
+                r = next;
+            }
+            fetch_ahead(&ahead->tokens);
         }
     }
 }
@@ -202,52 +213,58 @@ INLINE size_t block_bytes(size_t columns)
 }
 
 /* A span of the tokens' columns is gathered once, and then meets every panel. For many tokens that
- * is one piece. A few, which memory bounds, take as many as fit, and so read a panel straight
+ * is one piece. A few, which memory bounds, take as many as fit, and so read their panels straight
  * through. */
 INLINE void multiply_codes(const BlockProduct *b, PanelFormat format)
 {
     enum { COLUMNS = PIECE_GROUPS * QUANT_BLOCK };
     CodeRoom *room = (CodeRoom *)b->room;
-    size_t n_registers = divide_up(b->n_tokens, TILE_ROWS), n_strips = n_registers * PANEL_VECTORS;
-    bool is_urgent = n_registers <= 2;
-    size_t span = (is_urgent ? ROOM_GROUPS / (n_registers * PIECE_GROUPS) : 1) * COLUMNS;
-    size_t piece_bytes = panel_bytes(b->format, COLUMNS),
-           distance = (is_urgent ? 2 : 1) * piece_bytes;
-    configure_tiles(TILE_ROWS, QUANT_BLOCK / (size_t)group_parts(format));
+    size_t n_registers = divide_up(b->n_tokens, TILE_ROWS);
+    size_t span = (n_registers <= 2 ? ROOM_GROUPS / (n_registers * PIECE_GROUPS) : 1) * COLUMNS;
+    size_t piece_bytes = panel_bytes(b->format, COLUMNS);
+    configure_tiles(TILE_ROWS, QUANT_BLOCK / (size_t)group_parts(format), CODE_TOKENS);
+    for (size_t t = 0; t < b->n_tokens && !b->accumulate; t++)
+        memset(row_of(b->out, t), 0, b->n_panels * PANEL_ROWS * sizeof(float));
     for (size_t first = 0, end; first < b->columns; first = end) {
         end = min_size(first + span, b->columns);
         for (size_t column = first; column < end; column += COLUMNS)
             gather_tokens(room->tokens + (column - first) / QUANT_BLOCK * n_registers,
                           b->x + block_bytes(column), b->x_stride, b->n_tokens,
                           min_size(COLUMNS, end - column) / QUANT_BLOCK, format);
-        size_t n_calls = b->n_panels * divide_up(end - first, COLUMNS) * n_strips;
-        Prefetches ahead = {.is_urgent = is_urgent};
+        size_t n_calls = divide_up(b->n_panels, PIECE_PANELS) * n_registers *
+                         divide_up((end - first) / QUANT_BLOCK, round_groups(format));
+        Prefetches ahead;
         ahead.tokens = plan_ahead((uintptr_t)b->x + block_bytes(end),
                                   block_bytes(min_size(span, b->columns - end)), b->x_stride,
                                   b->n_tokens, n_calls);
         size_t start = panel_bytes(b->format, first), size = panel_bytes(b->format, end) - start;
-        for (size_t i = 0; i < b->n_panels; i++) {
+        for (size_t i = 0, count; i < b->n_panels; i += count) {
+            count = min_size(PIECE_PANELS, b->n_panels - i);
             const uint8_t *panel = b->panels + i * b->panel_stride;
+            uintptr_t below = (uintptr_t)panel + count * b->panel_stride;
             /* After the last piece, the thread's next task most likely has the rows that follow. */
-            uintptr_t next = i + 1 < b->n_panels ? (uintptr_t)panel + b->panel_stride + start
-                             : end < b->columns  ? (uintptr_t)b->panels + start + size
-                             : b->upcoming       ? (uintptr_t)b->upcoming
-                                                 : (uintptr_t)panel + b->panel_stride;
-            for (size_t column = first, at = distance; column < end;
+            uintptr_t next = i + count < b->n_panels ? below + start
+                             : end < b->columns      ? (uintptr_t)b->panels + start + size
+                             : b->upcoming           ? (uintptr_t)b->upcoming
+                                                     : below;
+            for (size_t column = first, at = piece_bytes; column < end;
                  column += COLUMNS, at += piece_bytes) {
                 size_t groups = min_size(COLUMNS, end - column) / QUANT_BLOCK;
-                size_t n_rounds = divide_up(groups, round_groups(format));
+                size_t n_rounds = divide_up(groups, round_groups(format)),
+                       n_vectors = count * PANEL_VECTORS;
                 ahead.weights =
-                    plan_ahead(at < size ? (uintptr_t)panel + start + at : next + at - size,
-                               piece_bytes, 0, 1, n_strips * (ahead.is_urgent ? n_rounds : 1));
-                kernels_avx512.unpack_codes[b->format](room->piece, panel, column,
-                                                       column + groups * QUANT_BLOCK);
-                prepare_piece(room->piece, groups, format);
+                    plan_ahead(at < size ? (uintptr_t)panel + start + at : next, piece_bytes,
+                               b->panel_stride, count, n_registers * n_rounds * n_vectors);
+                for (size_t j = 0; j < count; j++) {
+                    kernels_avx512.unpack_codes[b->format](room->piece[j],
+                                                           panel + j * b->panel_stride, column,
+                                                           column + groups * QUANT_BLOCK);
+                    prepare_piece(room->piece[j], groups, format);
+                }
                 multiply_code_piece(room, &ahead, format,
                                     room->tokens + (column - first) / QUANT_BLOCK * n_registers,
-                                    n_rounds, b->n_tokens,
-                                    (Strided){b->out.data + i * PANEL_ROWS, b->out.stride},
-                                    b->accumulate || column > 0);
+                                    n_rounds, n_vectors, b->n_tokens,
+                                    (Strided){b->out.data + i * PANEL_ROWS, b->out.stride});
             }
         }
     }

@@ -212,7 +212,7 @@ static void multiply_tokens(const RoundedProduct *r, PanelFormat format, Arrange
     size_t n_outputs = r->across ? divide_up(r->columns, STEP_TERMS) : r->n_panels;
     size_t output_stride = r->across ? p.square_bytes : r->panel_stride;
     p.stride = r->across ? r->panel_stride : p.square_bytes;
-    configure_tiles(min_size(r->n_tokens, TILE_ROWS), TILE_ROW_BYTES);
+    configure_tiles(min_size(r->n_tokens, TILE_ROWS), TILE_ROW_BYTES, TOKENS);
     for (size_t first = 0, n; first < terms; first += n) {
         n = min_size(terms - first, PIECE_STEPS * STEP_TERMS);
         round_tokens(p.room, (Strided){r->x.data + first, r->x.stride}, r->n_tokens, n);
