@@ -125,8 +125,7 @@ INLINE void multiply_rows(float *out, const uint8_t *rows, size_t stride, const 
 {
     _Alignas(CACHE_LINE) uint8_t block[PANEL_ROWS * sizeof(AnyFieldBlock)];
     GroupScalings scalings[SUPER_BLOCK / QUANT_BLOCK];
-    Floats totals[MAPPED_VECTORS] = {{0}};
-    Meeting m = {block, .x = x, .totals = {(float *)totals}};
+    Totals totals = {{{0}}};
     int groups = block_groups(format);
     size_t size = panel_traits[format].block_bytes / PANEL_ROWS,
            share = MAPPED_ROWS * size / groups;
@@ -136,17 +135,17 @@ INLINE void multiply_rows(float *out, const uint8_t *rows, size_t stride, const 
         if (groups > 1)
             find_scalings(scalings, format, block, MAPPED_VECTORS);
         ROLLED
-        for (m.index = 0; m.index < groups; m.index++, m.x += sizeof(ActivationBlock)) {
-            m.scalings = &scalings[m.index];
+        for (int index = 0; index < groups; index++, x += sizeof(ActivationBlock)) {
             prefetch(NULL, ahead + PREFETCH_AHEAD, share);
             ahead += share;
             /* Unlike group_of(), this lets the compiler keep a small block in registers. */
-            add_direct_strip(m, format, (Group){block, block, m.index}, MAPPED_VECTORS, 1);
+            add_direct_strip(totals, format, (Group){block, block, index}, scalings, x, 0,
+                             MAPPED_VECTORS, 1);
         }
     }
     UNROLL
     for (int v = 0; v < MAPPED_VECTORS; v++)
-        store(out + v * LANES, totals[v]);
+        store(out + v * LANES, totals[0][v]);
 }
 
 INLINE void multiply_mapped(float *out, const uint8_t *rows, size_t stride, const void *x,

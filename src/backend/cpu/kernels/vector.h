@@ -144,17 +144,17 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
 }
 
 enum { STREAMS = 4, STREAM_PAGE = 4 << 10, STREAM_REGION = STREAMS * STREAM_PAGE };
+enum { STREAM_TURN = STREAMS * CACHE_LINE };
 
 /* Prefetches for a reader that goes straight through memory, and now reads `size` bytes at `at`.
  * Memory serves several streams faster than one, so the next region is fetched as four pages side
  * by side: for every four lines that the reader passes, one more line of each page. */
 INLINE void stream_ahead(uintptr_t at, size_t size)
 {
-    enum { TURN = STREAMS * CACHE_LINE };
-    if (size < TURN && at % TURN >= size)
+    if (size < STREAM_TURN && at % STREAM_TURN >= size)
         return;
     UNROLL
-    for (size_t passed = 0; passed < size; passed += TURN) {
+    for (size_t passed = 0; passed < size; passed += STREAM_TURN) {
         uintptr_t within = (at + passed) % STREAM_REGION;
         uintptr_t line = at + passed - within + STREAM_REGION + within / STREAMS;
         UNROLL
