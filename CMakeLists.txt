@@ -78,8 +78,9 @@ if(GANDER_PROGRAM)
   # The library hides these, so the program gets a copy of its own. None of them has any state.
   add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json.c
     src/base/json_field.c src/base/json_text.c src/base/json_write.c src/base/memory.c
-    src/base/text.c src/base/utf8.c src/base/os/file.c src/base/os/process.c src/base/os/thread.c
-    $<TARGET_OBJECTS:program_calls>)
+    src/base/text.c src/base/utf8.c src/base/os/core_kinds.c src/base/os/file.c
+    src/base/os/machine.c
+    src/base/os/process.c src/base/os/thread.c $<TARGET_OBJECTS:program_calls>)
   # Listed twice, a file would be linted twice in one run, which confuses clang-tidy 14.
   set_target_properties(utilities PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_include_directories(utilities PUBLIC include src)

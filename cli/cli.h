@@ -41,6 +41,7 @@ typedef struct TextList {
 typedef struct Arguments {
     Arena *arena; /* For whatever lasts until the command ends. */
     const char *command, *model;
+    TextList models; /* All of the operands, of which `model` is the first. */
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights;
@@ -64,9 +65,9 @@ typedef struct Arguments {
     TextList hooks, edits, stops, biases;
     bool json, no_bos, ignore_eos, force_close, list_hooks, show_plan, no_limits, profile;
     const char *host, *api_key_file, *memory, *cache_dir, *cache_dir_size, *state_memory, *max_body;
-    double port, parallel, queue, timeout;
-    TextList api_keys, origins, hosts;
-    bool no_cache, match_text;
+    double port, parallel, queue, timeout, max_models, unload_after;
+    TextList api_keys, origins, hosts, aliases;
+    bool no_cache, match_text, quiet;
     const char *layers, *heads, *positions;
     TextList references;
     double tolerance;
@@ -261,6 +262,7 @@ typedef struct ParsedSampling {
 } ParsedSampling;
 
 int parse_sampling(const Arguments *arguments, ParsedSampling *parsed);
+gander_sampling given_sampling(const Arguments *arguments); /* Before gander_sampling_resolve(). */
 gander_sampling choose_sampling(const Arguments *arguments, const ParsedSampling *parsed,
                                 const gander_model *model);
 void print_text(FILE *out, const char *text, size_t length);

@@ -25,11 +25,10 @@ int parse_sampling(const Arguments *a, ParsedSampling *parsed)
     return 0;
 }
 
-gander_sampling choose_sampling(const Arguments *a, const ParsedSampling *parsed,
-                                const gander_model *model)
+gander_sampling given_sampling(const Arguments *a)
 {
-    gander_sampling s = {
-        .size = sizeof s,
+    return (gander_sampling){
+        .size = sizeof(gander_sampling),
         .temperature = (float)a->temperature,
         .top_k = isnan(a->top_k) ? -1 : (int32_t)a->top_k,
         .top_p = (float)a->top_p,
@@ -38,10 +37,16 @@ gander_sampling choose_sampling(const Arguments *a, const ParsedSampling *parsed
         .presence_penalty = (float)a->presence_penalty,
         .frequency_penalty = (float)a->frequency_penalty,
         .penalty_decay = (float)a->penalty_decay,
-        .seed = parsed->seed,
-        .biases = parsed->biases,
-        .n_biases = a->biases.count,
     };
+}
+
+gander_sampling choose_sampling(const Arguments *a, const ParsedSampling *parsed,
+                                const gander_model *model)
+{
+    gander_sampling s = given_sampling(a);
+    s.seed = parsed->seed;
+    s.biases = parsed->biases;
+    s.n_biases = a->biases.count;
     gander_sampling_resolve(model, &s);
     return s;
 }

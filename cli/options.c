@@ -26,9 +26,12 @@ static const Option options[] = {
     {FOR_SERVE, 0, "api-key-file", "FILE", TEXT, AT(api_key_file), "read API keys from FILE, one on each line"},
     {FOR_SERVE, 0, "allow-origin", "ORIGIN", LIST, AT(origins), "accept requests from this web origin; * is any; repeatable"},
     {FOR_SERVE, 0, "allow-host", "NAME", LIST, AT(hosts), "accept this name in the Host header; * is any; repeatable"},
+    {FOR_SERVE, 0, "alias", "NAME[=MODEL]", LIST, AT(aliases), "list the model, or that one of several, under NAME; repeatable"},
+    {FOR_SERVE, 0, "max-models", "N", WHOLE, AT(max_models), "the most models to keep loaded (as many as fit)", 1, MANY},
+    {FOR_SERVE, 0, "unload-after", "SECONDS", WHOLE, AT(unload_after), "unload a model that is idle this long; 0 is never (600 if several)", 0, MANY},
     {FOR_SERVE, 0, "parallel", "N", WHOLE, AT(parallel), "the most replies to generate at once (32)", 1, 4096},
     {FOR_SERVE, 0, "queue", "N", WHOLE, AT(queue), "the most requests that may wait for their turn (256)", 1, 65536},
-    {FOR_SERVE, 0, "memory", "SIZE", TEXT, AT(memory), "memory for running and cached states (1/4 of free, up to 8G)"},
+    {FOR_SERVE, 0, "memory", "SIZE", TEXT, AT(memory), "memory for states, requests and replies (1/4 of free, up to 8G)"},
     {FOR_SERVE, 0, "cache-dir", "FOLDER", TEXT, AT(cache_dir), "keep the prefix cache in FOLDER across restarts"},
     {FOR_SERVE, 0, "cache-dir-size", "SIZE", TEXT, AT(cache_dir_size), "the most disk space that --cache-dir may take (16G)"},
     {FOR_SERVE, 0, "no-cache", NULL, FLAG, AT(no_cache), "compute every prompt from its start"},
@@ -36,6 +39,7 @@ static const Option options[] = {
     {FOR_SERVE, 0, "state-memory", "SIZE", TEXT, AT(state_memory), "memory for uploaded states, in addition to --memory (1G)"},
     {FOR_SERVE, 0, "max-body", "SIZE", TEXT, AT(max_body), "the largest request (32M plus one recurrent state)"},
     {FOR_SERVE, 0, "timeout", "SECONDS", WHOLE, AT(timeout), "drop a client that stalls for this long (60)", 1, 86400},
+    {FOR_SERVE, 0, "quiet", NULL, FLAG, AT(quiet), "log only the requests that fail"},
     {FOR_SERVE, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most tokens in a chat reply, unless its request says (32768)", 1, MANY},
 
     {FOR_TEMPLATE, 'f', "file", "FILE", TEXT, AT(file), "the variables, as a JSON object; - is standard input"},
@@ -46,14 +50,14 @@ static const Option options[] = {
     {FOR_CHAT, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most tokens in a reply (4096 if piped); -1 for no limit", -1, MANY},
 
     {FOR_RUN, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most new tokens (256); -1 for no limit", -1, MANY},
-    {TAKES_SAMPLING, 0, "temperature", "T", REAL, AT(temperature), "how random sampling is; 0 always takes the likeliest token", 0, 1000},
-    {TAKES_SAMPLING, 0, "top-k", "K", WHOLE, AT(top_k), "sample from the K likeliest tokens; 0 is off", 0, MANY},
-    {TAKES_SAMPLING, 0, "top-p", "P", REAL, AT(top_p), "sample from the likeliest tokens up to a total of P; 1 is off", 0, 1},
-    {TAKES_SAMPLING, 0, "min-p", "P", REAL, AT(min_p), "skip tokens under P times as likely as the likeliest; 0 is off", 0, 1},
-    {TAKES_SAMPLING, 0, "repetition-penalty", "X", REAL, AT(repetition_penalty), "divide the logits of tokens already in the text by X; 1 is off", 0, 1000},
-    {TAKES_SAMPLING, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "subtract X from the logit of each token already generated", -1000, 1000},
-    {TAKES_SAMPLING, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "subtract X from a token's logit each time it is generated", -1000, 1000},
-    {TAKES_SAMPLING, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "multiply the frequency counts by X at each token; 1 is off", 0, 1},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "temperature", "T", REAL, AT(temperature), "how random sampling is; 0 always takes the likeliest token", 0, 1000},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "top-k", "K", WHOLE, AT(top_k), "sample from the K likeliest tokens; 0 is off", 0, MANY},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "top-p", "P", REAL, AT(top_p), "sample from the likeliest tokens up to a total of P; 1 is off", 0, 1},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "min-p", "P", REAL, AT(min_p), "skip tokens under P times as likely as the likeliest; 0 is off", 0, 1},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "repetition-penalty", "X", REAL, AT(repetition_penalty), "divide the logits of tokens already in the text by X; 1 is off", 0, 1000},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "presence-penalty", "X", REAL, AT(presence_penalty), "subtract X from the logit of each token already generated", -1000, 1000},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "frequency-penalty", "X", REAL, AT(frequency_penalty), "subtract X from a token's logit each time it is generated", -1000, 1000},
+    {TAKES_SAMPLING | FOR_SERVE, 0, "penalty-decay", "X", REAL, AT(penalty_decay), "multiply the frequency counts by X at each token; 1 is off", 0, 1},
     {TAKES_SAMPLING, 0, "logit-bias", "ID=X", LIST, AT(biases), "add X to a token's logit; -inf bans it; repeatable"},
     {TAKES_SAMPLING, 0, "seed", "S", TEXT, AT(seed), "the seed for sampling; -1 picks a new one each time"},
     {TAKES_SAMPLING, 0, "stop", "TEXT", LIST, AT(stops), "end the reply just before this text; repeatable"},
@@ -252,9 +256,10 @@ static int parse(const Command *command, int argc, char **argv, Arguments *argum
         if (*help)
             return 0;
         if (word[0] != '-' || !word[1]) {
-            if (arguments->model || !*command->operands)
+            if (!*command->operands || (arguments->model && !strstr(command->operands, "...")))
                 return usage_error(command->name, "unexpected argument \"%s\"", word);
-            arguments->model = word;
+            arguments->model = arguments->model ? arguments->model : word;
+            CHECK(set_option(arguments, &(Option){.kind = LIST, .field = AT(models)}, word, argc));
             continue;
         }
         const Option *o = find_option(command, word, &value);

@@ -1,27 +1,15 @@
 #include "engine.h"
 
-#include "base/thread.h"
-
-#include <event2/event.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Waking the loop, and then a client, takes a core from the model. So after a delivery to a stream,
- * tokens gather for 40 ms. Only a reply's first token and its end do not wait. */
-enum { GATHERING_MICROSECONDS = 40000, MOST_WAITING = 256 };
+enum { MOST_WAITING = 256 };
 
 struct Engine {
     gander_scheduler *scheduler;
-    struct event *arrival, *pause;
     Thread thread;
     atomic_bool is_stopping;
-
-    Mutex lock; /* For the rest. */
-    QueuedEvent *first, **last;
-    size_t n_waiting;
-    bool has_streamed; /* One of the waiting events is for a stream. */
-    bool is_gathering; /* The pause after a delivery is running. */
 };
 
 /* The piece's alternatives and text follow the event, in one allocation. */
@@ -64,79 +52,80 @@ static QueuedEvent *copy_event(Ticket *ticket, const gander_event *event)
 static bool post(void *user, const gander_event *event)
 {
     Ticket *ticket = user;
-    Engine *engine = ticket->engine;
-    bool is_first = event->kind == GANDER_EVENT_TOKEN && event->usage->reply_tokens <= 1;
+    Mailbox *m = ticket->mailbox;
     QueuedEvent *queued = copy_event(ticket, event);
     if (!queued)
         return false;
-    mutex_lock(&engine->lock);
-    *engine->last = queued;
-    engine->last = &queued->next;
-    engine->has_streamed |= ticket->streams;
-    bool is_urgent = ++engine->n_waiting == MOST_WAITING || event->kind == GANDER_EVENT_END ||
-                     (ticket->streams && (is_first || !engine->is_gathering));
-    mutex_unlock(&engine->lock);
-    if (is_urgent)
-        event_active(engine->arrival, 0, 0);
+    mutex_lock(&m->lock);
+    *(m->last ? &m->last->next : &m->first) = queued;
+    m->last = queued;
+    m->has_token |= event->kind == GANDER_EVENT_TOKEN;
+    /* This rings under the lock, since the bell may be gone as soon as the last event is taken. */
+    if (++m->n_waiting == MOST_WAITING || event->kind == GANDER_EVENT_END ||
+        (m->streams && !m->is_gathering))
+        bell_ring(m->bell);
+    mutex_unlock(&m->lock);
     return true;
 }
 
-static void deliver(evutil_socket_t fd, short what, void *user)
+bool mailbox_deliver(Mailbox *m, void (*receive)(void *user, const gander_event *event))
 {
-    (void)fd, (void)what;
-    Engine *engine = user;
-    mutex_lock(&engine->lock);
-    QueuedEvent *queued = engine->first;
-    engine->first = NULL;
-    engine->last = &engine->first;
-    engine->n_waiting = 0;
-    const struct timeval pause = {.tv_usec = GATHERING_MICROSECONDS};
-    engine->is_gathering = engine->has_streamed && event_add(engine->pause, &pause) == 0;
-    engine->has_streamed = false;
-    mutex_unlock(&engine->lock);
+    mutex_lock(&m->lock);
+    QueuedEvent *queued = m->first;
+    bool is_gathering = m->is_gathering = m->streams && m->has_token;
+    m->first = m->last = NULL;
+    m->n_waiting = 0;
+    m->has_token = false;
+    mutex_unlock(&m->lock);
     while (queued) {
         QueuedEvent *next = queued->next;
-        bool is_in_ticket = queued == &queued->ticket->end;
-        queued->ticket->receive(queued->ticket->user, &queued->event);
-        if (!is_in_ticket)
+        receive(queued->ticket->user, &queued->event);
+        if (queued != &queued->ticket->end)
             free(queued);
         queued = next;
     }
+    return is_gathering;
+}
+
+/* A step uses every core, so the models take turns, in the order in which they ask. */
+static struct {
+    Mutex lock;
+    Condition has_passed;
+    uint64_t n_asked, n_passed;
+} turns = {MUTEX_INITIALIZER, CONDITION_INITIALIZER};
+
+static bool step_in_turn(gander_scheduler *scheduler)
+{
+    mutex_lock(&turns.lock);
+    for (uint64_t own = turns.n_asked++; own != turns.n_passed;)
+        condition_wait(&turns.has_passed, &turns.lock);
+    mutex_unlock(&turns.lock);
+    bool has_worked = gander_scheduler_step(scheduler);
+    mutex_lock(&turns.lock);
+    turns.n_passed++;
+    condition_broadcast(&turns.has_passed);
+    mutex_unlock(&turns.lock);
+    return has_worked;
 }
 
 static void *keep_stepping(void *user)
 {
     Engine *engine = user;
     while (!atomic_load(&engine->is_stopping))
-        if (!gander_scheduler_step(engine->scheduler))
+        if (!step_in_turn(engine->scheduler))
             gander_scheduler_wait(engine->scheduler);
     return NULL;
 }
 
-static void engine_free(Engine *engine)
-{
-    if (engine->arrival)
-        event_free(engine->arrival);
-    if (engine->pause)
-        event_free(engine->pause);
-    free(engine);
-}
-
-Engine *engine_start(gander_scheduler *scheduler, struct event_base *base)
+Engine *engine_start(gander_scheduler *scheduler)
 {
     Engine *engine = malloc(sizeof *engine);
     if (!engine)
         return NULL;
-    *engine = (Engine){
-        .scheduler = scheduler,
-        .arrival = event_new(base, -1, 0, deliver, engine),
-        .pause = evtimer_new(base, deliver, engine),
-        .lock = MUTEX_INITIALIZER,
-        .last = &engine->first,
-    };
-    if (engine->arrival && engine->pause && thread_start(&engine->thread, keep_stepping, engine))
+    *engine = (Engine){scheduler};
+    if (thread_start(&engine->thread, keep_stepping, engine))
         return engine;
-    engine_free(engine);
+    free(engine);
     return NULL;
 }
 
@@ -147,13 +136,12 @@ void engine_stop(Engine *engine)
     atomic_store(&engine->is_stopping, true);
     gander_scheduler_wake(engine->scheduler);
     thread_join(engine->thread);
-    engine_free(engine);
+    free(engine);
 }
 
 gander_status engine_submit(Engine *engine, gander_request request, Ticket *ticket,
                             gander_error *err)
 {
-    ticket->engine = engine;
     request.listener = post;
     request.user = ticket;
     return gander_scheduler_submit(engine->scheduler, &request, &ticket->id, err);

@@ -1,10 +1,15 @@
 #include "generation.h"
 
+#include "base/machine.h"
+
 #include <event2/http.h>
 #include <math.h>
+#include <stdio.h>
 #include <time.h>
 
 /* One reply, as it grows from pieces. */
+
+enum { TOKEN_BYTES = 12, TEXT_COPIES = 4, SCORE_JSON_BYTES = 80 }; /* For the budget. */
 
 size_t choice_length(const Choice *c)
 {
@@ -35,13 +40,15 @@ static void choice_score(Choice *c, const gander_piece *piece)
     for (size_t i = 0; i < c->generation->n_top; i++)
         row[1 + i] = i < piece->n_top ? piece->top[i] : (gander_candidate){-1};
     text_buffer_add(&c->scores, row, (1 + c->generation->n_top) * sizeof *row);
+    c->generation->n_bytes += (1 + c->generation->n_top) *
+                              (sizeof *row + (c->generation->streams ? 0 : SCORE_JSON_BYTES));
     if (c->scores.failed)
         refuse_for_memory(&c->generation->problem);
 }
 
 static bool is_streamed(const Choice *c)
 {
-    return c->generation->streams && c->generation->exchange &&
+    return c->generation->streams && !c->generation->is_abandoned &&
            !has_problem(&c->generation->problem);
 }
 
@@ -93,6 +100,7 @@ static void choice_read(Choice *c, const gander_piece *piece)
 {
     if (piece) {
         text_buffer_add(&c->tokens, &piece->token, sizeof piece->token);
+        c->generation->n_bytes += TOKEN_BYTES + TEXT_COPIES * piece->length;
         if (c->tokens.failed)
             refuse_for_memory(&c->generation->problem);
         if (c->generation->has_logprobs)
@@ -137,7 +145,6 @@ static void generation_free(Generation *g)
     gander_grammar_free(g->grammar);
     text_buffer_free(&g->out);
     text_buffer_free(&g->kept);
-    server_release(g->server);
     free(g->choices);
     free(g);
 }
@@ -160,10 +167,10 @@ Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settin
         return NULL;
     }
     *g = (Generation){
-        .server = x->server,
-        .tenant = x->tenant,
-        .salt = s->salt,
         .exchange = x,
+        .model = x->model,
+        .salt = s->salt,
+        .mailbox = {&x->bell, s->streams, MUTEX_INITIALIZER},
         .writer = writer,
         .id = id_create(writer->id_prefix),
         .start = s->start ? s->start->id : (Id){""},
@@ -177,18 +184,16 @@ Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settin
         .has_logprobs = s->generate.logprobs,
         .has_prompt_logprobs = s->prompt_logprobs,
     };
-    server_hold(x->server);
     return g;
 }
 
-/* The generation goes on without an exchange until each of its choices has ended. */
-static void abandon(void *user)
+/* The generation goes on, unheard, until each of its choices has ended. */
+static void abandon(Generation *g)
 {
-    Generation *g = user;
-    g->exchange = NULL;
+    g->is_abandoned = true;
     for (size_t i = 0; i < g->n_added; i++)
         if (g->choices[i].is_running)
-            gander_scheduler_cancel(g->server->scheduler, g->choices[i].ticket.id);
+            gander_scheduler_cancel(g->model->scheduler, g->choices[i].ticket.id);
 }
 
 static void report_problem(Generation *g)
@@ -199,6 +204,7 @@ static void report_problem(Generation *g)
         exchange_refuse(x, &g->problem);
         return;
     }
+    x->problem = g->problem; /* For the log. */
     g->writer->fail(g);
     exchange_stream(x, &g->out);
     exchange_end_stream(x);
@@ -226,13 +232,14 @@ static void record_reply(const Choice *c)
     const Generation *g = c->generation;
     ReplyRecord record = {.id = g->id,
                           .choice = c->index,
+                          .model = g->model,
                           .start = g->start,
                           .salt = g->salt,
                           .context_keep = c->context_keep,
                           .n_tokens = choice_length(c) - c->n_skipped};
     if (c->finish == GANDER_FINISH_CONTEXT) /* The last token has no room. */
         record.n_tokens--;
-    store_remember(&g->tenant->store, &record, choice_tokens(c) + c->n_skipped);
+    store_remember(&g->exchange->tenant->store, &record, choice_tokens(c) + c->n_skipped);
 }
 
 static void end_choice(Choice *c, const gander_event *event)
@@ -247,14 +254,14 @@ static void end_choice(Choice *c, const gander_event *event)
     if (!has_begun || g->keeps_state || c->tokens.failed)
         return;
     record_reply(c);
-    metrics_count_reply(&g->server->metrics, &c->usage);
+    metrics_count_reply(&g->exchange->server->metrics, &c->usage);
     /* If this fails, the next turn only takes longer. */
-    if (c->turn && !*g->start.text && !g->server->is_draining)
-        gander_turn_prepare_next(c->turn, g->server->scheduler, NULL);
+    if (c->turn && !*g->start.text && !atomic_load(&g->exchange->server->is_draining))
+        gander_turn_prepare_next(c->turn, g->model->scheduler, NULL);
 }
 
-/* Takes each of the scheduler's events for a Choice, on the event loop. */
-static void generation_receive(void *user, const gander_event *event)
+/* Takes each of the scheduler's events for a Choice. */
+static void receive(void *user, const gander_event *event)
 {
     Choice *c = user;
     Generation *g = c->generation;
@@ -276,37 +283,61 @@ static void generation_receive(void *user, const gander_event *event)
         end_choice(c, event);
     if (was_streamed && !c->is_running && g->writer->end_choice && !has_problem(&g->problem))
         g->writer->end_choice(c);
-
-    if (g->exchange && has_problem(&g->problem))
-        report_problem(g);
-    else if (g->exchange && !g->n_running)
-        answer(g);
-    else if (was_streamed && g->out.length)
+    /* A stream that has begun keeps its status, however soon a failure follows. */
+    if (is_streamed(c) && g->out.length && !g->exchange->is_streaming)
         exchange_stream(g->exchange, &g->out);
-    if (!g->n_running)
-        generation_free(g);
 }
 
-static void keep_alive(void *user)
+/* A slow reader holds its own reply back, and no other. */
+static void pace(Generation *g)
 {
-    Generation *g = user;
-    if (!g->streams)
+    size_t backlog = g->streams ? exchange_backlog(g->exchange) : 0;
+    exchange_charge(g->exchange, CHARGE_REPLY, g->n_bytes + backlog, &g->problem);
+    if (g->is_paused == (backlog >= FULL_BACKLOG))
         return;
-    text_buffer_printf(&g->out, "%s", g->writer->ping);
-    exchange_stream(g->exchange, &g->out);
+    g->is_paused = !g->is_paused;
+    /* PAUSE */
 }
 
-void generation_launch(Generation *g)
+static void describe_for_log(const Generation *g)
 {
+    gander_usage u = generation_usage(g);
+    snprintf(g->exchange->logged_details, sizeof g->exchange->logged_details,
+             " prompt=%zu reused=%zu reply=%zu", u.prompt_tokens, u.reused_tokens, u.reply_tokens);
+}
+
+/* Waking this thread, the event loop and then a client takes a core from the model. So after a
+ * stream has sent a token, further ones gather for a while. */
+static const double GATHERING_SECONDS = 0.04;
+
+void generation_run(Generation *g)
+{
+    Exchange *x = g->exchange;
     if (g->kept.failed)
-        refuse_for_memory(&g->exchange->problem);
-    g->problem = g->exchange->problem;
-    if (has_problem(&g->problem))
-        report_problem(g);
-    else
-        exchange_watch(g->exchange, (Watcher){keep_alive, abandon, g});
-    if (!g->n_running)
-        generation_free(g);
+        refuse_for_memory(&x->problem);
+    g->problem = x->problem;
+    double silence = exchange_silence_seconds(x), next_ping = seconds_now() + silence;
+    for (bool is_gathering = false; g->n_running;) {
+        if (!g->is_abandoned && has_problem(&g->problem))
+            report_problem(g);
+        bell_wait(&x->bell, is_gathering ? seconds_now() + GATHERING_SECONDS : next_ping);
+        if (!g->is_abandoned && atomic_load(&x->has_left))
+            abandon(g);
+        is_gathering = mailbox_deliver(&g->mailbox, receive);
+        bool is_due = seconds_now() >= next_ping, is_heard = g->streams && !g->is_abandoned;
+        if (is_due || (is_heard && g->out.length))
+            next_ping = seconds_now() + silence;
+        if (is_heard && is_due && !g->out.length && !has_problem(&g->problem))
+            append_string(&g->out, g->writer->ping);
+        if (is_heard && g->out.length && g->n_running)
+            exchange_stream(x, &g->out);
+        if (!g->is_abandoned)
+            pace(g);
+    }
+    describe_for_log(g);
+    if (!g->is_abandoned)
+        (has_problem(&g->problem) ? report_problem : answer)(g);
+    generation_free(g);
 }
 
 /* From its prompts to requests in the scheduler. */
@@ -317,7 +348,7 @@ enum { MAX_ENTRIES = 1 << 24 };
 /* Clients know a full context by these words, and then shorten the conversation. */
 static void refuse_for_context(Exchange *x, size_t n_tokens)
 {
-    size_t context = x->server->info->context, most = n_tokens > context ? context : context - 1;
+    size_t context = x->model->info->context, most = n_tokens > context ? context : context - 1;
     if (x->api == API_ANTHROPIC)
         refuse(&x->problem, PROBLEM_CONTEXT, "prompt is too long: %zu tokens > %zu maximum",
                n_tokens, most);
@@ -360,9 +391,9 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
         .keep_state = g->keeps_state,
         .cache_salt = g->salt.text,
     };
-    c->ticket = (Ticket){generation_receive, c, g->streams};
+    c->ticket = (Ticket){&g->mailbox, c};
     gander_error err;
-    gander_status status = engine_submit(g->server->engine, request, &c->ticket, &err);
+    gander_status status = engine_submit(g->model->engine, request, &c->ticket, &err);
     if (status == GANDER_ERROR_CONTEXT)
         refuse_for_context(g->exchange, g->start_position + request.n_tokens);
     else if (status)
@@ -387,6 +418,9 @@ static void add_choice(Generation *g, const Settings *s, const gander_turn_promp
                MAX_ENTRIES);
         return;
     }
+    g->n_bytes += prompt->n_tokens * TOKEN_BYTES;
+    if (!exchange_charge(g->exchange, CHARGE_REPLY, g->n_bytes, p))
+        return;
     text_buffer_add(&c->tokens, prompt->tokens, prompt->n_tokens * sizeof *prompt->tokens);
     for (size_t i = 0; s->prompt_logprobs && i < c->n_skipped; i++)
         choice_score(c, &(gander_piece){prompt->tokens[i], NAN});
@@ -412,10 +446,11 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
     options.parsed = x->json.value;
     gander_turn *turn = NULL;
     gander_error err;
-    if (!x->tenant->assistant)
-        refuse(&x->problem, PROBLEM_INVALID, "%s", x->server->options.why_no_chat);
-    if (!has_problem(&x->problem) &&
-        gander_turn_create(x->tenant->assistant, &options, &turn, &err))
+    gander_assistant **assistants = x->model->assistants;
+    if (!assistants)
+        refuse(&x->problem, PROBLEM_INVALID, "%s", x->model->why_no_chat);
+    if (assistants && !has_problem(&x->problem) &&
+        gander_turn_create(assistants[x->tenant - x->server->tenants], &options, &turn, &err))
         refuse_for(&x->problem, &err);
     return turn;
 }
@@ -438,7 +473,7 @@ void generation_add_chat(Generation *g, const Settings *s, gander_chat_api api)
 gander_usage generation_usage(const Generation *g)
 {
     gander_usage sum = {0};
-    for (const Choice *c = g->choices; c < g->choices + g->n_choices; c++) {
+    for (const Choice *c = g->choices; c < g->choices + g->n_added; c++) {
         const gander_usage *u = &c->usage;
         if (c->index % g->n == 0) {
             sum.prompt_tokens += c->n_prompt;
@@ -446,7 +481,7 @@ gander_usage generation_usage(const Generation *g)
             sum.reused_tokens += c->n_skipped + u->reused_tokens;
             sum.gap = sum.gap ? sum.gap : u->gap;
         }
-        sum.reply_tokens += choice_length(c) - c->n_prompt;
+        sum.reply_tokens += choice_length(c) - min_size(c->n_prompt, choice_length(c));
         sum.drafted_tokens += u->drafted_tokens;
         sum.accepted_tokens += u->accepted_tokens;
         sum.dropped_tokens += u->dropped_tokens;

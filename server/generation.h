@@ -60,10 +60,13 @@ typedef struct ApiWriter {
 } ApiWriter;
 
 struct Generation {
-    Server *server;
-    Tenant *tenant;
+    Exchange *exchange;
+    Model *model;
     CacheSalt salt;
-    Exchange *exchange; /* NULL once it is answered, or its client is gone. */
+    Mailbox mailbox;
+    bool is_abandoned; /* It has failed, or its client is gone, and its choices are cancelled. */
+    bool is_paused;    /* Until its client has read more. */
+    uint64_t n_bytes;  /* About what its replies take, and will take as JSON. */
     const ApiWriter *writer;
     Id id;
     Id start; /* The uploaded state that it goes on from, or empty. */
@@ -81,16 +84,17 @@ struct Generation {
 
     /* For the API's writer. */
     bool wants_usage, wants_ids, echoes;
-    TextBuffer kept; /* What it must repeat of the request, which is gone by then. */
+    TextBuffer kept; /* What it must repeat of the request. */
     size_t n_events;
 };
 
-/* A route makes a generation, adds its prompts, and launches it. Once the exchange has a problem,
- * adding does nothing, and generation_launch() reports the problem. If generation_create() gives
+/* A route makes a generation, adds its prompts, and runs it, which answers the exchange and frees
+ * the generation. Once the exchange has a problem,
+ * adding does nothing, and generation_run() reports the problem. If generation_create() gives
  * NULL, it has already answered the exchange with an error. */
 Generation *generation_create(Exchange *x, const ApiWriter *writer, const Settings *settings,
                               size_t n_prompts);
-void generation_launch(Generation *generation);
+void generation_run(Generation *generation);
 
 /* Each of these adds the settings' `n` choices. A chat's messages are in the exchange's body. */
 void generation_add_prompt(Generation *generation, const Settings *settings,

@@ -50,43 +50,46 @@ static void ignore_log(int severity, const char *message)
     (void)severity, (void)message;
 }
 
+enum { DEFAULT_BODY = 32 << 20 };
+
 static gander_status create_tenants(Server *s, gander_error *err)
 {
     size_t count = s->options.api_keys.count ? s->options.api_keys.count : 1;
     if (!(s->tenants = calloc(count, sizeof *s->tenants)))
         return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for the API keys");
-    gander_status status = GANDER_OK;
-    for (; !status && s->n_tenants < count; s->n_tenants++)
-        status = tenant_init(&s->tenants[s->n_tenants], &s->options, s->n_tenants, err);
-    return status;
+    for (; s->n_tenants < count; s->n_tenants++)
+        tenant_init(&s->tenants[s->n_tenants], &s->options, s->n_tenants, &s->models);
+    return GANDER_OK;
 }
 
-/* Cache files from before there were salts do not say whose they are. A lone key is taken to be
- * the one that made them, and among several, none gets them. */
-static gander_status create_scheduler(Server *s, gander_error *err)
+/* By default, a body has room for any model's recurrent state. */
+static void choose_max_body(Server *s)
 {
-    gander_scheduler_options options = s->options.scheduler;
-    CacheSalt heir = tenant_salt(s->tenants, text_of(""));
-    options.inheriting_salt = s->n_tenants == 1 ? heir.text : NULL;
-    return gander_scheduler_create(s->runner, &options, &s->scheduler, err);
+    uint64_t largest = 0;
+    mutex_lock(&s->models.lock);
+    for (size_t i = 0; i < s->models.count; i++)
+        largest = max_size(largest, s->models.items[i].listing.state_bytes);
+    mutex_unlock(&s->models.lock);
+    if (!s->options.max_body)
+        s->options.max_body = DEFAULT_BODY + largest;
 }
 
 gander_status server_create(const ServerOptions *options, Server **out, gander_error *err)
 {
-    Server *s = *out = calloc(1, sizeof *s);
+    Server *s = *out = malloc(sizeof *s);
+    if (!s)
+        return FAIL_MEMORY(err);
+    *s = (Server){*options,
+                  .budget = {MUTEX_INITIALIZER, CONDITION_INITIALIZER, options->scheduler.memory},
+                  .metrics = {.lock = MUTEX_INITIALIZER}, .started = (size_t)time(NULL)};
     event_set_log_callback(ignore_log);
-    if (!s || evthread_use_pthreads() || !(s->base = event_base_new()))
+    if (evthread_use_pthreads() || !(s->base = event_base_new()))
         return FAIL(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
-    s->options = *options;
-    s->info = gander_model_describe(options->model);
-    s->tokenizer = gander_model_tokenizer(options->model, NULL);
-    s->started = (size_t)time(NULL);
-    if (server_listen(s, err) || create_tenants(s, err) ||
-        gander_runner_create(options->model, &s->runner, err) || create_scheduler(s, err))
-        return err->status;
-    if (!(s->engine = engine_start(s->scheduler, s->base)) || !catch_stop_signals(s))
-        return FAIL(err, GANDER_ERROR_MEMORY, "cannot start the server's thread");
-    return GANDER_OK;
+    TRY(create_tenants(s, err));
+    TRY(models_open(&s->models, s, err));
+    choose_max_body(s);
+    TRY(server_listen(s, err));
+    return catch_stop_signals(s) ? GANDER_OK : FAIL_MEMORY(err);
 }
 
 uint16_t server_port(const Server *server)
@@ -111,12 +114,10 @@ void server_free(Server *server)
     forget_signals(server);
     if (server->http)
         evhttp_free(server->http);
-    engine_stop(server->engine);
-    gander_scheduler_free(server->scheduler);
     for (size_t i = 0; i < server->n_tenants; i++)
         tenant_free(&server->tenants[i]);
+    models_close(&server->models);
     free(server->tenants);
-    gander_runner_free(server->runner);
     if (server->base)
         event_base_free(server->base);
     libevent_global_shutdown();

@@ -4,7 +4,7 @@
 
 static void stop_if_drained(Server *server)
 {
-    if (server->is_draining && !server->holds)
+    if (atomic_load(&server->is_draining) && !server->holds)
         event_base_loopexit(server->base, NULL);
 }
 
@@ -21,6 +21,6 @@ void server_release(Server *server)
 
 void server_drain(Server *server)
 {
-    server->is_draining = true;
+    atomic_store(&server->is_draining, true);
     stop_if_drained(server);
 }

@@ -1,37 +1,39 @@
-/* What the routes share. All of it belongs to the thread of the event loop. */
+/* What the routes share.
+ *
+ * One thread runs the event loop, which only moves bytes and answers the routes that take no time.
+ * Every other request gets a thread, which does its work from start to end and may wait. Each
+ * loaded model has a thread that steps its scheduler. */
 #ifndef SERVER_SERVICE_H
 #define SERVER_SERVICE_H
 
-#include "engine.h"
 #include "metrics.h"
-#include "server.h"
+#include "models.h"
 #include "tenant.h"
 
 enum { N_STOP_SIGNALS = 3 };
 
 struct Server {
+    /* These never change, or have locks of their own. */
     ServerOptions options;
-    const gander_model_info *info;
-    const gander_tokenizer *tokenizer; /* Or NULL. */
-    gander_runner *runner;
-    gander_scheduler *scheduler;
-    Engine *engine;
+    Models models;
+    Budget budget;
     Tenant *tenants;
     size_t n_tenants;
     Metrics metrics;
+    size_t started; /* In seconds since 1970. */
+    atomic_bool is_draining;
 
+    /* These belong to the event loop. */
     struct event_base *base;
     struct evhttp *http;
     struct event *signals[N_STOP_SIGNALS];
     uint16_t port;
-    bool is_local, is_draining;
-    bool has_fingerprint; /* The model's fingerprint is known. See fingerprint.h. */
-    size_t started;       /* In seconds since 1970. */
-    size_t holds;
+    bool is_local;
+    size_t holds, n_threads;
 };
 
-/* Each exchange and generation holds the server. After server_drain() it takes no new work, and it
- * stops when the last hold is released. */
+/* Each exchange holds the server. After server_drain() it takes no new work, and it stops when the
+ * last hold is released. */
 void server_drain(Server *server);
 void server_hold(Server *server);
 void server_release(Server *server);

@@ -18,9 +18,9 @@ Id id_create(const char *prefix)
     return id;
 }
 
-void store_init(Store *store, uint64_t budget)
+void store_init(Store *store, uint64_t budget, Models *models)
 {
-    *store = (Store){.budget = budget};
+    *store = (Store){models, MUTEX_INITIALIZER, .budget = budget};
     TAILQ_INIT(&store->uploads);
     TAILQ_INIT(&store->records);
 }
@@ -39,7 +39,7 @@ void store_free(Store *store)
 {
     for (Upload *upload = TAILQ_FIRST(&store->uploads), *next; upload; upload = next) {
         next = TAILQ_NEXT(upload, link);
-        store_delete(store, upload);
+        store_release_upload(store, upload);
     }
     for (ReplyRecord *record = TAILQ_FIRST(&store->records); record;)
         record = forget(store, record);
@@ -57,43 +57,54 @@ static bool has_room(const Store *store, uint64_t bytes, Problem *p)
     return !has_problem(p);
 }
 
-/* A file may be the smaller: a tuned state has 16-bit numbers, and only some of the tensors. */
-static uint64_t bytes_of(const gander_state *state, const gander_model_info *info, size_t file_size)
+uint64_t state_bytes(const gander_state *state, const gander_model_info *info)
 {
     size_t cached = gander_state_position(state) - gander_state_dropped(state);
-    uint64_t bytes = info->state_bytes + cached * info->cache_bytes_per_token;
-    return bytes > file_size ? bytes : file_size;
+    return info->state_bytes + cached * info->cache_bytes_per_token;
 }
 
-const Upload *store_upload(Store *store, const gander_model *model, Text file,
-                           gander_orientation orientation, Problem *p)
+static Upload *load_upload(Model *model, Text file, gander_orientation orientation, Problem *p)
 {
-    if (!has_room(store, file.length, p))
-        return NULL;
-    Upload *upload = calloc(1, sizeof *upload);
-    gander_error err;
+    Upload *upload = malloc(sizeof *upload);
     if (!upload) {
         refuse_for_memory(p);
         return NULL;
     }
-    if (gander_state_create(model, &upload->state, &err) ||
+    *upload = (Upload){.id = id_create("state_"), .model = model, .n_holders = 1};
+    gander_error err;
+    if (gander_state_create(model->model, &upload->state, &err) ||
         gander_state_load_oriented(upload->state, file.bytes, file.length, orientation, &err))
         refuse_for(p, &err);
-    else
-        upload->bytes = bytes_of(upload->state, gander_model_describe(model), file.length);
-    if (!has_room(store, upload->bytes, p)) {
-        gander_state_free(upload->state);
-        free(upload);
-        return NULL;
-    }
-    upload->id = id_create("state_");
-    TAILQ_INSERT_TAIL(&store->uploads, upload, link);
-    store->n_uploads++;
-    store->upload_bytes += upload->bytes;
+    else /* A file may be the smaller: a tuned state has 16-bit numbers, and only some tensors. */
+        upload->bytes = max_size(state_bytes(upload->state, model->info), file.length);
     return upload;
 }
 
-Upload *store_find_upload(const Store *store, Text id)
+Upload *store_upload(Store *store, Model *model, Text file, gander_orientation orientation,
+                     Problem *p)
+{
+    mutex_lock(&store->lock);
+    bool fits = has_room(store, file.length, p);
+    mutex_unlock(&store->lock);
+    Upload *upload = fits ? load_upload(model, file, orientation, p) : NULL;
+    if (!upload)
+        return NULL;
+    models_count_upload(store->models, model, 1);
+    mutex_lock(&store->lock);
+    fits = has_room(store, upload->bytes, p);
+    if (fits) {
+        upload->n_holders++;
+        TAILQ_INSERT_TAIL(&store->uploads, upload, link);
+        store->n_uploads++;
+        store->upload_bytes += upload->bytes;
+    }
+    mutex_unlock(&store->lock);
+    if (!fits)
+        store_release_upload(store, upload);
+    return fits ? upload : NULL;
+}
+
+static Upload *find_upload(const Store *store, Text id)
 {
     Upload *upload = TAILQ_FIRST(&store->uploads);
     while (upload && !text_is(id, upload->id.text))
@@ -101,36 +112,78 @@ Upload *store_find_upload(const Store *store, Text id)
     return upload;
 }
 
-void store_delete(Store *store, Upload *upload)
+Upload *store_hold_upload(Store *store, Text id)
 {
-    TAILQ_REMOVE(&store->uploads, upload, link);
-    store->n_uploads--;
-    store->upload_bytes -= upload->bytes;
+    mutex_lock(&store->lock);
+    Upload *upload = find_upload(store, id);
+    if (upload)
+        upload->n_holders++;
+    mutex_unlock(&store->lock);
+    return upload;
+}
+
+void store_release_upload(Store *store, Upload *upload)
+{
+    if (!upload)
+        return;
+    mutex_lock(&store->lock);
+    bool is_last = --upload->n_holders == 0;
+    mutex_unlock(&store->lock);
+    if (!is_last)
+        return;
     gander_state_free(upload->state);
+    models_count_upload(store->models, upload->model, -1);
     free(upload);
+}
+
+bool store_delete_upload(Store *store, Text id)
+{
+    mutex_lock(&store->lock);
+    Upload *upload = find_upload(store, id);
+    bool was_there = upload != NULL;
+    if (upload) {
+        TAILQ_REMOVE(&store->uploads, upload, link);
+        store->n_uploads--;
+        store->upload_bytes -= upload->bytes;
+    }
+    mutex_unlock(&store->lock);
+    store_release_upload(store, upload);
+    return was_there;
+}
+
+static ReplyRecord *copy_record(const ReplyRecord *record, const int32_t *tokens)
+{
+    size_t bytes = record->n_tokens * sizeof *tokens;
+    ReplyRecord *copy = malloc(sizeof *copy + bytes);
+    if (copy)
+        *copy = *record;
+    if (copy && bytes)
+        memcpy(copy->tokens, tokens, bytes);
+    return copy;
 }
 
 void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens)
 {
-    size_t bytes = record->n_tokens * sizeof *tokens;
-    ReplyRecord *copy = record->n_tokens <= MAX_RECORD_TOKENS ? malloc(sizeof *copy + bytes) : NULL;
+    ReplyRecord *copy = record->n_tokens <= MAX_RECORD_TOKENS ? copy_record(record, tokens) : NULL;
     if (!copy)
         return;
-    *copy = *record;
-    if (bytes)
-        memcpy(copy->tokens, tokens, bytes);
+    mutex_lock(&store->lock);
     TAILQ_INSERT_TAIL(&store->records, copy, link);
     store->n_records++;
     store->record_tokens += copy->n_tokens;
     ReplyRecord *oldest = TAILQ_FIRST(&store->records);
     while (oldest && (store->n_records > MAX_RECORDS || store->record_tokens > MAX_RECORD_TOKENS))
         oldest = forget(store, oldest);
+    mutex_unlock(&store->lock);
 }
 
-const ReplyRecord *store_find_record(const Store *store, Text id, size_t choice)
+ReplyRecord *store_copy_record(Store *store, Text id, size_t choice)
 {
+    mutex_lock(&store->lock);
     const ReplyRecord *record = TAILQ_FIRST(&store->records);
     while (record && !(record->choice == choice && text_is(id, record->id.text)))
         record = TAILQ_NEXT(record, link);
-    return record;
+    ReplyRecord *copy = record ? copy_record(record, record->tokens) : NULL;
+    mutex_unlock(&store->lock);
+    return copy;
 }

@@ -1,9 +1,9 @@
-/* What clients can name later: the states that they uploaded, and the tokens of recent replies. */
+/* What clients can name later: the states that they uploaded, and the tokens of recent replies.
+ * Any thread may use a store. */
 #ifndef SERVER_STORE_H
 #define SERVER_STORE_H
 
-#include "gander/state.h"
-#include "http/problem.h"
+#include "models.h"
 
 #include <sys/queue.h>
 
@@ -22,8 +22,10 @@ typedef struct CacheSalt {
 typedef struct Upload {
     TAILQ_ENTRY(Upload) link;
     Id id;
+    Model *model;
     gander_state *state;
     uint64_t bytes;
+    size_t n_holders; /* The store's list is one, until the upload is deleted. */
 } Upload;
 
 /* All that it takes to reach a reply's state again. */
@@ -31,6 +33,7 @@ typedef struct ReplyRecord {
     TAILQ_ENTRY(ReplyRecord) link;
     Id id;
     size_t choice;
+    Model *model;
     Id start; /* The upload that the tokens follow, or empty. */
     CacheSalt salt;
     size_t context_keep, n_tokens;
@@ -38,6 +41,8 @@ typedef struct ReplyRecord {
 } ReplyRecord;
 
 typedef struct Store {
+    Models *models;
+    Mutex lock;
     TAILQ_HEAD(, Upload) uploads;
     uint64_t budget, upload_bytes;
     size_t n_uploads;
@@ -45,17 +50,23 @@ typedef struct Store {
     size_t n_records, record_tokens;
 } Store;
 
-void store_init(Store *store, uint64_t budget);
+uint64_t state_bytes(const gander_state *state, const gander_model_info *info);
+
+void store_init(Store *store, uint64_t budget, Models *models);
 void store_free(Store *store);
 
-/* Loads the bytes of a state file, or says in `p` why not. */
-const Upload *store_upload(Store *store, const gander_model *model, Text file,
-                           gander_orientation orientation, Problem *p);
-Upload *store_find_upload(const Store *store, Text id);
-void store_delete(Store *store, Upload *upload);
+/* Loads the bytes of a state file, or says in `p` why not. The caller is one of the model's users,
+ * and holds the result. */
+Upload *store_upload(Store *store, Model *model, Text file, gander_orientation orientation,
+                     Problem *p);
+
+/* An upload lasts while it is held, even if it is deleted. Releasing NULL does nothing. */
+Upload *store_hold_upload(Store *store, Text id);
+void store_release_upload(Store *store, Upload *upload);
+bool store_delete_upload(Store *store, Text id); /* Returns whether there was one. */
 
 /* Copies `record` and its tokens, and forgets the oldest to make room. */
 void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens);
-const ReplyRecord *store_find_record(const Store *store, Text id, size_t choice);
+ReplyRecord *store_copy_record(Store *store, Text id, size_t choice); /* For the caller to free. */
 
 #endif

@@ -4,19 +4,16 @@
 #include <stdio.h>
 #include <xxhash.h>
 
-gander_status tenant_init(Tenant *tenant, const ServerOptions *o, size_t index, gander_error *err)
+void tenant_init(Tenant *tenant, const ServerOptions *o, size_t index, Models *models)
 {
     size_t n_keys = o->api_keys.count;
     *tenant = (Tenant){n_keys ? o->api_keys.items[index] : NULL};
-    store_init(&tenant->store, n_keys ? o->state_memory / n_keys : o->state_memory);
-    return o->chat_template ? gander_assistant_create(o->chat_template, &tenant->assistant, err)
-                            : GANDER_OK;
+    store_init(&tenant->store, n_keys ? o->state_memory / n_keys : o->state_memory, models);
 }
 
 void tenant_free(Tenant *tenant)
 {
     store_free(&tenant->store);
-    gander_assistant_free(tenant->assistant);
 }
 
 CacheSalt tenant_salt(const Tenant *tenant, Text cache_salt)

@@ -9,12 +9,9 @@
 typedef struct Tenant {
     const char *key; /* Or NULL. */
     Store store;
-    gander_assistant *assistant; /* NULL if the server does not chat. */
 } Tenant;
 
-/* Even after a failure, the caller calls tenant_free(). */
-gander_status tenant_init(Tenant *tenant, const ServerOptions *options, size_t index,
-                          gander_error *err);
+void tenant_init(Tenant *tenant, const ServerOptions *options, size_t index, Models *models);
 void tenant_free(Tenant *tenant);
 
 /* The scheduler's salt for a request with this `cache_salt`, which may be empty. It follows from

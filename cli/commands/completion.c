@@ -102,7 +102,8 @@ static void print_zsh_command(const Command *command)
         putchar('\'');
     }
     if (*command->operands) {
-        printf(" \\\n    '1:%.*s:", (int)strcspn(command->operands, " "), command->operands);
+        printf(" \\\n    '%s:%.*s:", strstr(command->operands, "...") ? "*" : "1",
+               (int)strcspn(command->operands, " "), command->operands);
         print_offer(forms, command->operands);
         putchar('\'');
     }

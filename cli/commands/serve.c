@@ -71,16 +71,111 @@ static int keys_read(const Arguments *a, Names *out)
     return 0;
 }
 
+/* ---- The models ---- */
+
+typedef struct Sources {
+    ModelSource *items;
+    size_t count, capacity;
+} Sources;
+
+static int add_source(const Arguments *a, Sources *sources, const char *location, Text name)
+{
+    const char **aliases = (const char **)arena_alloc(a->arena, a->aliases.count, sizeof *aliases);
+    ModelSource source = {arena_string(a->arena, location, strlen(location)),
+                          arena_string(a->arena, name.bytes, name.length),
+                          {aliases}};
+    if (!aliases || !source.location || !source.name ||
+        !RESERVE(sources->items, sources->capacity, sources->count + 1))
+        return out_of_memory();
+    sources->items[sources->count++] = source;
+    return 0;
+}
+
+/* A model's name for clients is its hub name, or else only the last part of its path, since the
+ * rest is private. */
+static Text name_of(const char *given)
+{
+    bool is_path = path_exists(given) || *given == '/' || *given == '.';
+    size_t end = strlen(given), start = 0;
+    while (end > 1 && given[end - 1] == '/')
+        end--;
+    for (size_t i = 0; is_path && i + 1 < end; i++)
+        start = given[i] == '/' ? i + 1 : start;
+    return (Text){given + start, end - start};
+}
+
+/* The models of a folder that has several are named by their paths within it. */
+static int add_operand(const Arguments *a, Sources *sources, const char *given)
+{
+    if (!path_is_folder(given))
+        return add_source(a, sources, given, name_of(given));
+    char *paths;
+    CHECK_CALL(gander_find_models, given, &paths);
+    int status = 0;
+    if (!*paths || !paths[strlen(paths) + 1])
+        status = add_source(a, sources, *paths ? paths : given, name_of(given));
+    else
+        for (const char *path = paths; *path && !status; path += strlen(path) + 1) {
+            const char *within = path + strlen(given);
+            status = add_source(a, sources, path, text_of(within + strspn(within, "/")));
+        }
+    gander_free(paths);
+    return status;
+}
+
+static int add_alias(const Arguments *a, Sources *sources, const char *given)
+{
+    size_t length = strcspn(given, "=");
+    const char *model = given[length] ? given + length + 1 : NULL;
+    ModelSource *found = !model && sources->count == 1 ? sources->items : NULL;
+    for (ModelSource *s = sources->items; model && s < sources->items + sources->count; s++)
+        if (strcmp(s->location, model) == 0 || (!found && strcmp(s->name, model) == 0))
+            found = s;
+    if (!found || !length)
+        return usage_error(a->command,
+                           "--alias takes NAME=MODEL, with one of the models to serve, not \"%s\"",
+                           given);
+    const char *name = arena_string(a->arena, given, length);
+    ((const char **)found->aliases.items)[found->aliases.count++] = name;
+    return name ? 0 : out_of_memory();
+}
+
+static const char *shared_name(const ModelSource *one, const ModelSource *other)
+{
+    Names own = source_names(one), others = source_names(other);
+    for (size_t i = 0; i < own.count; i++)
+        for (size_t j = 0; j < others.count; j++)
+            if (strcmp(own.items[i], others.items[j]) == 0)
+                return own.items[i];
+    return NULL;
+}
+
+static int read_sources(const Arguments *a, Sources *sources)
+{
+    for (size_t i = 0; i < a->models.count; i++)
+        CHECK(add_operand(a, sources, a->models.items[i]));
+    for (size_t i = 0; i < a->aliases.count; i++)
+        CHECK(add_alias(a, sources, a->aliases.items[i]));
+    for (const ModelSource *s = sources->items; s < sources->items + sources->count; s++)
+        for (const ModelSource *earlier = sources->items; earlier < s; earlier++)
+            if (shared_name(earlier, s))
+                return usage_error(
+                    a->command,
+                    "%s and %s are both named %s; give one another name with --alias "
+                    "NAME=MODEL",
+                    earlier->location, s->location, shared_name(earlier, s));
+    return 0;
+}
+
 /* ---- The server ---- */
 
-enum { MIB = 1 << 20, DEFAULT_BODY = 32 * MIB, DEFAULT_STATE_MEMORY = 1024 * MIB };
+enum { DEFAULT_STATE_MEMORY = 1 << 30, DEFAULT_IDLE_SECONDS = 600 };
 
 typedef struct Service {
+    const Arguments *arguments;
     ServerOptions options;
-    gander_model *model;
-    gander_template *chat_template;
-    gander_error no_chat;
-    char name[256];
+    gander_model_options model_options;
+    Sources sources;
     Server *server;
 } Service;
 
@@ -127,6 +222,11 @@ static int read_options(const Arguments *a, ServerOptions *o)
         .port = (uint16_t)size_or(a->port, 8080),
         .timeout = (unsigned)size_or(a->timeout, 60),
         .max_tokens = size_or(a->n_tokens, 32768),
+        .logs_only_failures = a->quiet,
+        .most_loaded = size_or(a->max_models, SIZE_MAX),
+        .sampling = given_sampling(a),
+        .system = a->system,
+        .shifts_context = a->context_shift,
         .state_memory = DEFAULT_STATE_MEMORY,
         .scheduler = {.size = sizeof o->scheduler,
                       .max_running = size_or(a->parallel, 32),
@@ -146,52 +246,50 @@ static int read_options(const Arguments *a, ServerOptions *o)
     return 0;
 }
 
-/* The model's name for clients is its hub name, or else only the last part of its path, since the
- * rest is private. */
-static void name_model(const char *given, char *name, size_t size)
-{
-    bool is_path = path_exists(given);
-    size_t end = strlen(given), start = 0;
-    while (end > 1 && given[end - 1] == '/')
-        end--;
-    for (size_t i = 0; is_path && i + 1 < end; i++)
-        start = given[i] == '/' ? i + 1 : start;
-    snprintf(name, size, "%.*s", (int)(end - start), given + start);
-}
-
 /* A model that cannot chat still completes. But a template that was asked for must load. */
-static int open_chat(const Arguments *a, Service *s)
+static gander_status open_model(const void *user, const char *location, bool describe_only,
+                                OpenedModel *out, gander_error *err)
 {
-    if (gander_model_tokenizer(s->model, &s->no_chat) &&
-        !template_for_model(a, s->model, &s->chat_template, &s->no_chat))
-        return 0;
-    if (a->chat_template)
-        return report(&s->no_chat);
-    warning("serving no chat: %s", s->no_chat.message);
-    s->options.why_no_chat = gander_model_tokenizer(s->model, NULL)
-                                 ? "this model has no chat template; use /v1/completions, or start "
-                                   "the server with --chat-template FILE"
-                                 : "this model has no tokenizer; send token ids to "
-                                   "/v1/completions, or start the server with --tokenizer FILE";
-    return 0;
+    const Service *s = user;
+    gander_model_options options = s->model_options;
+    options.describe_only = describe_only;
+    gander_status status = gander_model_load(location, &options, &out->model, err);
+    erase_progress();
+    TRY(status);
+    if (!describe_only)
+        print_load_notes(out->model);
+    gander_error no_chat;
+    bool has_tokenizer = gander_model_tokenizer(out->model, &no_chat) != NULL;
+    if (has_tokenizer &&
+        !template_for_model(s->arguments, out->model, &out->chat_template, &no_chat))
+        return GANDER_OK;
+    if (s->arguments->chat_template) {
+        *err = no_chat;
+        return no_chat.status;
+    }
+    if (!describe_only)
+        warning("serving no chat: %s", no_chat.message);
+    out->why_no_chat = has_tokenizer
+                           ? "this model has no chat template; use /v1/completions, or start "
+                             "the server with --chat-template FILE"
+                           : "this model has no tokenizer; send token ids to "
+                             "/v1/completions, or start the server with --tokenizer FILE";
+    return GANDER_OK;
 }
 
 static int open_service(const Arguments *a, Service *s)
 {
     ServerOptions *o = &s->options;
-    gander_model_options model;
     CHECK(read_options(a, o));
     CHECK(keys_read(a, &o->api_keys));
-    CHECK(model_options(a, &model));
-    CHECK_CALL(gander_model_load, a->model, &model, &s->model);
-    print_load_notes(s->model);
-    CHECK(open_chat(a, s));
-    name_model(a->model, s->name, sizeof s->name);
-    o->model_name = s->name;
-    o->model = s->model;
-    o->chat_template = s->chat_template;
-    if (!o->max_body)
-        o->max_body = DEFAULT_BODY + gander_model_describe(s->model)->state_bytes;
+    CHECK(model_options(a, &s->model_options));
+    CHECK(read_sources(a, &s->sources));
+    o->models = s->sources.items;
+    o->n_models = s->sources.count;
+    o->open_model = open_model;
+    o->user = s;
+    o->idle_seconds =
+        (unsigned)size_or(a->unload_after, o->n_models > 1 ? DEFAULT_IDLE_SECONDS : 0);
     CHECK_CALL(server_create, o, &s->server);
     return interrupted() ? failure("interrupted") : 0;
 }
@@ -209,25 +307,26 @@ static void announce(const Service *s)
 
 static int serve(const Arguments *a)
 {
-    Service s = {0};
+    Service s = {a};
     int status = open_service(a, &s);
     if (!status) {
         announce(&s);
         server_run(s.server);
     }
     server_free(s.server);
-    gander_template_free(s.chat_template);
-    gander_model_free(s.model);
+    free(s.sources.items);
     return status;
 }
 
 const Command serve_command = {
     "serve",
-    "MODEL [OPTIONS]",
+    "MODEL... [OPTIONS]",
     "Serve OpenAI's and Anthropic's APIs, and a chat page",
-    "A request may name any model. SIGTERM or Ctrl-C lets the running replies finish.\n"
-    "A second one stops at once. A SIZE is bytes, or a number with K, M, G or T.",
+    "Several models, or a folder of them, are loaded as requests name them. One model\n"
+    "answers to any name. SIGTERM or Ctrl-C lets the running replies finish, and a\n"
+    "second one stops at once. A SIZE is bytes, or a number with K, M, G or T.",
     "  gander serve HuggingFaceTB/SmolLM2-135M-Instruct\n"
+    "  gander serve ~/models --alias coder=Qwen3.5-9B-Q4_K_M.gguf\n"
     "  gander serve model.gguf --memory 4G --cache-dir ~/.cache/gander\n"
     "  GANDER_API_KEY=secret gander serve model.gguf --host 0.0.0.0 --allow-host goose.example",
     FOR_SERVE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER,

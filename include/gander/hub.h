@@ -21,4 +21,9 @@ typedef struct gander_pull_options {
 GANDER_API gander_status gander_pull(const char *name, const gander_pull_options *options,
                                      char **path, gander_error *err);
 
+/* Finds the models in a local folder, and in its folders down to two levels. A model is a file, the
+ * first of its shards, or a folder; draft heads, projectors and adapters are left out. *paths gets
+ * their paths, each with its NUL, and then an empty one. The caller frees it with gander_free(). */
+GANDER_API gander_status gander_find_models(const char *folder, char **paths, gander_error *err);
+
 #endif

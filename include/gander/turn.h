@@ -9,7 +9,7 @@
 
 /* An assistant holds a chat template, and what was found out about its format of tool calls. It
  * also remembers dates and call arguments, so that a conversation's next prompt extends the last.
- * An assistant and its turns serve one thread at a time. */
+ * Threads may share an assistant. A turn and its forks serve one thread at a time. */
 typedef struct gander_assistant gander_assistant;
 typedef struct gander_turn gander_turn;
 

@@ -6,7 +6,7 @@
 
 static void open_candidate(Generation *g, gander_candidate candidate)
 {
-    Text text = token_text(g->server, candidate.token);
+    Text text = token_text(g->model, candidate.token);
     json_separate(&g->out);
     json_printf(&g->out, "{'token':");
     openai_write_token(g, candidate.token);
@@ -167,7 +167,7 @@ void serve_chat(Exchange *x)
     if (g) {
         openai_read_generation(g);
         generation_add_chat(g, &s, GANDER_API_CHAT_COMPLETIONS);
-        generation_launch(g);
+        generation_run(g);
     }
     settings_free(&s);
 }

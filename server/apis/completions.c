@@ -13,9 +13,9 @@ enum { DEFAULT_TOKENS = 16 };
 static bool is_listed(const Generation *g, int32_t token, const gander_candidate *list,
                       size_t count)
 {
-    Text text = token_text(g->server, token);
+    Text text = token_text(g->model, token);
     for (size_t i = 0; i < count; i++) {
-        Text other = token_text(g->server, list[i].token);
+        Text other = token_text(g->model, list[i].token);
         if (list[i].token == token || (text.length && text_equals(text, other)))
             return true;
     }
@@ -46,18 +46,18 @@ static void write_alternatives(Generation *g, const gander_candidate *scores)
  * put before that text takes up no room. */
 static void write_offsets(Choice *c, size_t from)
 {
-    const Server *server = c->generation->server;
+    const Model *model = c->generation->model;
     size_t lead = 0;
     if (!c->n_written) {
         size_t spelled = 0, given = utf8_count(text_buffer_view(&c->echo));
         for (size_t at = 0; at < c->n_prompt; at++)
-            spelled += utf8_count(token_text(server, choice_tokens(c)[at]));
+            spelled += utf8_count(token_text(model, choice_tokens(c)[at]));
         lead = !from && spelled > given ? spelled - given : 0;
         c->text_offset = from ? given : 0;
     }
     for (size_t at = from; at < choice_length(c); at++) {
         json_printf(&c->generation->out, at > from ? ",%zu" : "%zu", c->text_offset);
-        size_t length = utf8_count(token_text(server, choice_tokens(c)[at]));
+        size_t length = utf8_count(token_text(model, choice_tokens(c)[at]));
         size_t hidden = length < lead ? length : lead;
         lead -= hidden;
         c->text_offset += length - hidden;
@@ -177,9 +177,31 @@ static void read_format(Generation *g)
     text_buffer_free(&schema);
 }
 
+/* Tokenising megabytes takes seconds. So if a text is many times as long as the context, its start
+ * is tried first, which is usually enough to refuse it. */
+static void refuse_if_far_too_long(Exchange *x, Text text)
+{
+    enum { BYTES_PER_TOKEN = 32 };
+    size_t context = x->model->info->context;
+    if (!context || x->server->options.shifts_context ||
+        text.length / 2 / BYTES_PER_TOKEN < context)
+        return;
+    Text start = {text.bytes, BYTES_PER_TOKEN * context};
+    start.length = utf8_valid_length(start);
+    TextBuffer tokens = {0};
+    encode_text(x, start, 0, &tokens);
+    if (tokens.length / sizeof(int32_t) > 2 * context)
+        refuse(&x->problem, PROBLEM_CONTEXT,
+               "the request (over %zu tokens and a reply) exceeds the available context size (%zu "
+               "tokens); shorten it",
+               2 * context, context);
+    text_buffer_free(&tokens);
+}
+
 /* A text that is to follow the tokens of a state does not begin a sequence. */
 static void encode_prompt(Exchange *x, const Settings *s, Text text, TextBuffer *tokens)
 {
+    refuse_if_far_too_long(x, text);
     encode_text(x, text, 0, tokens);
     if (start_begins(s, (const int32_t *)tokens->bytes, tokens->length / sizeof(int32_t)))
         return;
@@ -210,7 +232,7 @@ static void add_prompt(Generation *g, const Settings *s, json_object *given)
         if (text.bytes)
             text_buffer_add(&g->choices[i].echo, text.bytes, text.length);
         else
-            spell_tokens(g->server, prompt.tokens, prompt.n_tokens, &g->choices[i].echo);
+            spell_tokens(g->model, prompt.tokens, prompt.n_tokens, &g->choices[i].echo);
     }
     text_buffer_free(&tokens);
 }
@@ -241,7 +263,7 @@ void serve_completions(Exchange *x)
         read_format(g);
         for (size_t i = 0; i < n_prompts && !has_problem(p); i++)
             add_prompt(g, &s, is_batch ? json_object_array_get_idx(prompt, i) : prompt);
-        generation_launch(g);
+        generation_run(g);
     }
     settings_free(&s);
 }

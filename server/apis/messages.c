@@ -76,7 +76,7 @@ static void write_block(Generation *g, const Part *part)
 static void open_message(Generation *g)
 {
     json_printf(&g->out, "{'id':%s,'type':'message','role':'assistant','model':%s,", g->id.text,
-                g->server->options.model_name);
+                g->model->name);
     write_usage(g);
     json_printf(&g->out, ",'content':[");
 }
@@ -190,7 +190,7 @@ void serve_messages(Exchange *x)
         for (size_t i = 0; i < s.generate.n_stops; i++)
             text_buffer_add(&g->kept, s.generate.stops[i], strlen(s.generate.stops[i]) + 1);
         generation_add_chat(g, &s, GANDER_API_MESSAGES);
-        generation_launch(g);
+        generation_run(g);
     }
     settings_free(&s);
 }

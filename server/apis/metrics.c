@@ -10,6 +10,7 @@ static const double bucket_ends[N_BUCKETS] = {0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 void metrics_count_reply(Metrics *metrics, const gander_usage *usage)
 {
     double seconds = usage->wait_seconds + usage->prompt_seconds;
+    mutex_lock(&metrics->lock);
     metrics->replies++;
     if ((size_t)usage->gap < N_GAPS)
         metrics->gaps[usage->gap]++;
@@ -17,6 +18,7 @@ void metrics_count_reply(Metrics *metrics, const gander_usage *usage)
         metrics->first_token_buckets[i] += seconds <= bucket_ends[i];
     metrics->first_token_seconds += seconds;
     metrics->reply_seconds += usage->reply_seconds;
+    mutex_unlock(&metrics->lock);
 }
 
 static void declare(TextBuffer *out, const char *name, const char *type, const char *help)
@@ -36,15 +38,18 @@ static void counter(TextBuffer *out, const char *name, uint64_t value, const cha
     text_buffer_printf(out, "gander_%s %" PRIu64 "\n", name, value);
 }
 
-static void write_scheduler(TextBuffer *out, gander_scheduler *scheduler)
+static void write_schedulers(TextBuffer *out, Server *server)
 {
-    gander_scheduler_stats s = {.size = sizeof s};
-    gander_scheduler_describe(scheduler, &s);
+    size_t n_loaded;
+    gander_scheduler_stats s = models_stats(&server->models, &n_loaded);
+    BudgetUse budget = budget_use(&server->budget);
+    gauge(out, "models_loaded", n_loaded, "Models in memory.");
     gauge(out, "requests_running", s.running, "Sequences that share the steps.");
     gauge(out, "requests_waiting", s.waiting, "Sequences in the queue.");
     gauge(out, "idle_jobs", s.idle_jobs, "Next turns to prepare when there is time.");
-    gauge(out, "memory_budget_bytes", s.memory, "The budget for running and cached states.");
-    gauge(out, "memory_used_bytes", s.memory_used, "What they take of it.");
+    gauge(out, "memory_budget_bytes", budget.total, "The budget for states, requests and output.");
+    gauge(out, "memory_used_bytes", s.memory_used, "What running and cached states take of it.");
+    gauge(out, "memory_requests_bytes", budget.charged, "What requests and their output take.");
     gauge(out, "cache_snapshots", s.snapshots, "States in the cache.");
     gauge(out, "cache_files", s.files, "States in the cache's folder.");
     gauge(out, "cache_unwritten_files", s.unwritten_files, "States on their way there.");
@@ -82,11 +87,16 @@ static void write_replies(TextBuffer *out, const Metrics *m)
 
 void serve_metrics(Exchange *x)
 {
-    const Metrics *m = &x->server->metrics;
+    Metrics *m = &x->server->metrics;
+    Store *store = &x->tenant->store;
     TextBuffer out = {0};
-    write_scheduler(&out, x->server->scheduler);
+    write_schedulers(&out, x->server);
+    mutex_lock(&m->lock);
     write_replies(&out, m);
-    gauge(&out, "uploaded_bytes", x->tenant->store.upload_bytes, "What this key's uploads take.");
+    mutex_unlock(&m->lock);
+    mutex_lock(&store->lock);
+    gauge(&out, "uploaded_bytes", store->upload_bytes, "What this key's uploads take.");
+    mutex_unlock(&store->lock);
     counter(&out, "abandoned_total", m->abandoned, "Requests whose client left or stalled.");
     declare(&out, "http_responses_total", "counter", "Responses, by status.");
     for (int status = 0; status < N_STATUSES; status++)

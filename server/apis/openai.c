@@ -32,13 +32,13 @@ void openai_read_generation(Generation *g)
     Exchange *x = g->exchange;
     Field options = field_optional(x->json, "stream_options", json_type_object);
     g->wants_usage = field_flag(options, "include_usage", false);
-    g->wants_ids = field_flag(x->json, "return_token_ids", !g->server->tokenizer);
+    g->wants_ids = field_flag(x->json, "return_token_ids", !g->model->tokenizer);
 }
 
 void openai_open(Generation *g, const char *object)
 {
     json_printf(&g->out, "{'id':%s,'object':%s,'created':%zu,'model':%s,'choices':[", g->id.text,
-                object, g->created, g->server->options.model_name);
+                object, g->created, g->model->name);
 }
 
 void openai_close_whole(Generation *g)
@@ -108,7 +108,7 @@ void openai_fail(Generation *g)
 
 void openai_write_token(Generation *g, int32_t token)
 {
-    Text text = token_text(g->server, token);
+    Text text = token_text(g->model, token);
     if (!text.length) {
         json_printf(&g->out, "'token_id:%d'", token);
     } else if (utf8_valid_length(text) == text.length) {

@@ -60,7 +60,7 @@ static void write_item(Generation *g, const Part *part, bool is_done)
 static void open_response(Generation *g, const char *status)
 {
     json_printf(&g->out, "{'id':%s,'object':'response','created_at':%zu,'model':%s,'status':%s",
-                g->id.text, g->created, g->server->options.model_name, status);
+                g->id.text, g->created, g->model->name, status);
     text_buffer_join(&g->out, &g->kept);
     json_printf(&g->out, ",'output':[");
 }
@@ -227,7 +227,7 @@ void serve_responses(Exchange *x)
     if (g) {
         keep_request(g, x->json.value);
         generation_add_chat(g, &s, GANDER_API_RESPONSES);
-        generation_launch(g);
+        generation_run(g);
     }
     settings_free(&s);
 }

@@ -6,25 +6,26 @@
 
 enum { MAX_STOPS = 256, MAX_STOP_BYTES = 4096, MAX_SETTING = 1000 };
 
-/* NaN if the request leaves it out. */
-static float read_real(Exchange *x, const char *key, double least, double most)
+static void read_real(Exchange *x, const char *key, double least, double most, float *value)
 {
-    return (float)field_number(x->json, key, least, most, NAN);
+    *value = (float)field_number(x->json, key, least, most, *value);
 }
 
+/* The request comes before the server's options, and those before the model's own settings. */
 static void read_sampling(Exchange *x, gander_sampling *s)
 {
-    s->temperature = read_real(x, "temperature", 0, MAX_SETTING);
-    s->top_p = read_real(x, "top_p", 0, 1);
-    s->min_p = read_real(x, "min_p", 0, 1);
-    s->repetition_penalty = read_real(x, "repetition_penalty", 0, MAX_SETTING);
-    s->presence_penalty = read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING);
-    s->frequency_penalty = read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING);
-    s->penalty_decay = read_real(x, "penalty_decay", 0, 1);
-    s->top_k = (int32_t)field_integer(x->json, "top_k", -1, INT32_MAX, -1);
+    *s = x->server->options.sampling;
+    read_real(x, "temperature", 0, MAX_SETTING, &s->temperature);
+    read_real(x, "top_p", 0, 1, &s->top_p);
+    read_real(x, "min_p", 0, 1, &s->min_p);
+    read_real(x, "repetition_penalty", 0, MAX_SETTING, &s->repetition_penalty);
+    read_real(x, "presence_penalty", -MAX_SETTING, MAX_SETTING, &s->presence_penalty);
+    read_real(x, "frequency_penalty", -MAX_SETTING, MAX_SETTING, &s->frequency_penalty);
+    read_real(x, "penalty_decay", 0, 1, &s->penalty_decay);
+    s->top_k = (int32_t)field_integer(x->json, "top_k", -1, INT32_MAX, s->top_k);
     if (s->top_k < 0 && json_member(x->json.value, "top_k")) /* Clients send -1 to turn it off. */
         s->top_k = 0;
-    gander_sampling_resolve(x->server->options.model, s);
+    gander_sampling_resolve(x->model->model, s);
     s->seed = (uint64_t)field_integer(x->json, "seed", INT64_MIN, INT64_MAX, -1);
     if (s->seed == INT64_MAX) /* Where json-c saturates. */
         s->seed = json_object_get_uint64(json_member(x->json.value, "seed"));
@@ -38,7 +39,7 @@ static void read_biases(Exchange *x, TextBuffer *biases)
     json_object *map = field.value;
     if (!map)
         return;
-    size_t vocabulary = x->server->info->vocabulary;
+    size_t vocabulary = x->model->info->vocabulary;
     struct json_object_iterator at = json_object_iter_begin(map), end = json_object_iter_end(map);
     for (; !json_object_iter_equal(&at, &end) && !has_problem(&x->problem);
          json_object_iter_next(&at)) {
@@ -76,14 +77,17 @@ static void read_stops(Exchange *x, const char *key, TextBuffer *stops)
     }
 }
 
-static const Upload *read_start(Exchange *x)
+static Upload *read_start(Exchange *x)
 {
     Text id = field_text(x->json, "state");
-    const Upload *upload = id.bytes ? store_find_upload(&x->tenant->store, id) : NULL;
+    Upload *upload = id.bytes ? store_hold_upload(&x->tenant->store, id) : NULL;
     if (id.bytes && !upload)
         refuse(&x->problem, PROBLEM_NOT_FOUND,
                "\"state\" is \"%.80s\", which is not uploaded; POST its file to /v1/states",
                id.bytes);
+    if (upload && upload->model != x->model)
+        refuse(&x->problem, PROBLEM_INVALID, "\"state\" was uploaded for the model %s, not for %s",
+               upload->model->name, x->model->name);
     return upload;
 }
 
@@ -94,8 +98,8 @@ Settings settings_read(Exchange *x, const char *stop_key)
         .generate = {.size = sizeof s.generate, .max_tokens = x->server->options.max_tokens},
         .n = 1,
         .thinking = x->server->options.thinking,
+        .store = &x->tenant->store,
     };
-    field_text(x->json, "model"); /* Any name will do. */
     s.streams = field_flag(x->json, "stream", false);
     s.generate.ignore_eos = field_flag(x->json, "ignore_eos", false);
     s.generate.force_close = field_flag(x->json, "force_close", false);
@@ -118,6 +122,7 @@ void settings_free(Settings *settings)
 {
     text_buffer_free(&settings->biases);
     text_buffer_free(&settings->stops);
+    store_release_upload(settings->store, settings->start);
 }
 
 void settings_read_limit(Exchange *x, Settings *s, const char *key, size_t least)

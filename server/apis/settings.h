@@ -4,7 +4,7 @@
 
 #include "http/exchange.h"
 
-/* The stop strings and `start` are borrowed, and last while the route's function runs. */
+/* The stop strings are borrowed from the request. */
 typedef struct Settings {
     gander_sampling sampling;
     gander_generate_options generate; /* Its max_tokens is 0 only if no token is wanted. */
@@ -13,7 +13,8 @@ typedef struct Settings {
     bool streams, prompt_logprobs;
     gander_thinking thinking;
     CacheSalt salt;
-    const Upload *start; /* The uploaded state to go on from, or NULL. */
+    Upload *start; /* The uploaded state to go on from, or NULL. */
+    Store *store;  /* Which `start` is held from. */
     /* The whole prompt is fed after `start`, even if it begins with the tokens `start` holds. */
     bool follows_start;
 } Settings;

@@ -4,20 +4,20 @@
 #include "generation.h"
 #include "http/routes.h"
 
-Text token_text(const Server *server, int32_t token)
+Text token_text(const Model *model, int32_t token)
 {
     Text text = {""};
-    if (server->tokenizer && token >= 0)
-        text.bytes = gander_token_bytes(server->tokenizer, token, &text.length);
+    if (model->tokenizer && token >= 0)
+        text.bytes = gander_token_bytes(model->tokenizer, token, &text.length);
     return text;
 }
 
 static bool has_tokenizer(Exchange *x)
 {
     gander_error err;
-    if (!gander_model_tokenizer(x->server->options.model, &err))
+    if (!gander_model_tokenizer(x->model->model, &err))
         refuse(&x->problem, PROBLEM_INVALID, "this server takes only token ids: %s", err.message);
-    return x->server->tokenizer;
+    return x->model->tokenizer;
 }
 
 void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
@@ -27,8 +27,7 @@ void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
     gander_error err;
     if (!has_tokenizer(x) || has_problem(&x->problem))
         return;
-    if (gander_encode(x->server->tokenizer, text.bytes, text.length, flags, &tokens, &count,
-                      &err)) {
+    if (gander_encode(x->model->tokenizer, text.bytes, text.length, flags, &tokens, &count, &err)) {
         refuse_for(&x->problem, &err);
         return;
     }
@@ -40,7 +39,7 @@ void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out)
 
 void read_tokens(Exchange *x, json_object *list, const char *key, TextBuffer *out)
 {
-    size_t limit = x->server->info->vocabulary;
+    size_t limit = x->model->info->vocabulary;
     for (size_t i = 0; !has_problem(&x->problem) && i < json_object_array_length(list); i++) {
         json_object *item = json_object_array_get_idx(list, i);
         int32_t token = json_object_is_type(item, json_type_int) ? json_object_get_int(item) : -1;
@@ -54,23 +53,23 @@ void read_tokens(Exchange *x, json_object *list, const char *key, TextBuffer *ou
 }
 
 /* SentencePiece puts a space before a text, which its decoder drops. */
-static bool drops_first_space(const Server *server, int32_t token)
+static bool drops_first_space(const Model *model, int32_t token)
 {
-    Text text = token_text(server, token);
+    Text text = token_text(model, token);
     gander_decoder *decoder;
     if (!text.length || *text.bytes != ' ' ||
-        gander_decoder_create(server->tokenizer, true, &decoder, NULL))
+        gander_decoder_create(model->tokenizer, true, &decoder, NULL))
         return false;
     bool drops = *gander_decoder_push(decoder, token, &text.length) != ' ';
     gander_decoder_free(decoder);
     return drops;
 }
 
-void spell_tokens(const Server *server, const int32_t *tokens, size_t n_tokens, TextBuffer *out)
+void spell_tokens(const Model *model, const int32_t *tokens, size_t n_tokens, TextBuffer *out)
 {
     for (size_t i = 0; i < n_tokens; i++) {
-        Text text = token_text(server, tokens[i]);
-        size_t skipped = i == 0 && drops_first_space(server, tokens[i]);
+        Text text = token_text(model, tokens[i]);
+        size_t skipped = i == 0 && drops_first_space(model, tokens[i]);
         if (text.length)
             text_buffer_add(out, text.bytes + skipped, text.length - skipped);
     }
@@ -115,7 +114,7 @@ void serve_detokenize(Exchange *x)
     if (has_tokenizer(x))
         read_tokens(x, list, "tokens", &ids);
     if (!has_problem(&x->problem))
-        spell_tokens(x->server, (const int32_t *)ids.bytes, ids.length / sizeof(int32_t), &text);
+        spell_tokens(x->model, (const int32_t *)ids.bytes, ids.length / sizeof(int32_t), &text);
     json_printf(&out, "{'prompt':%.*s}", SPAN(text_buffer_view(&text)));
     out.failed |= text.failed;
     text_buffer_free(&ids);
@@ -124,26 +123,26 @@ void serve_detokenize(Exchange *x)
 }
 
 /* What the tokenizer's files call it, or else the spelling of `token`. */
-static void write_setting(const Server *server, const char *key, int32_t token, TextBuffer *out)
+static void write_setting(const Model *model, const char *key, int32_t token, TextBuffer *out)
 {
     Text text = {0};
-    text.bytes = gander_tokenizer_setting(server->tokenizer, key, &text.length);
-    if (!text.bytes && token_text(server, token).length)
-        text = token_text(server, token);
+    text.bytes = gander_tokenizer_setting(model->tokenizer, key, &text.length);
+    if (!text.bytes && token_text(model, token).length)
+        text = token_text(model, token);
     json_printf(out, ",%s:%.*s", key, SPAN(text));
 }
 
 void serve_tokenizer_info(Exchange *x)
 {
-    const gander_tokenizer *tokenizer = x->server->tokenizer;
+    const gander_tokenizer *tokenizer = x->model->tokenizer;
     TextBuffer out = {0};
     if (has_tokenizer(x)) {
         json_printf(&out, "{'tokenizer_class':%s,'vocab_size':%zu",
                     gander_tokenizer_kind(tokenizer), gander_tokenizer_size(tokenizer));
-        write_setting(x->server, "bos_token", gander_tokenizer_bos(tokenizer), &out);
-        write_setting(x->server, "eos_token", gander_tokenizer_eos(tokenizer), &out);
-        write_setting(x->server, "pad_token", -1, &out);
-        write_setting(x->server, "chat_template", -1, &out);
+        write_setting(x->model, "bos_token", gander_tokenizer_bos(tokenizer), &out);
+        write_setting(x->model, "eos_token", gander_tokenizer_eos(tokenizer), &out);
+        write_setting(x->model, "pad_token", -1, &out);
+        write_setting(x->model, "chat_template", -1, &out);
         json_printf(&out, "}");
     }
     exchange_answer(x, &out);

@@ -1,194 +1,443 @@
 #include "exchange.h"
 
+#include "base/machine.h"
 #include "base/program.h"
+#include "log.h"
 
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { LONGEST_SILENCE_MS = 10000 };
+enum {
+    LONGEST_SILENCE = 10,
+    STACK_BYTES = 4 << 20,
+    SPARE_THREADS = 64,     /* Beyond those whose requests fit in the queue. */
+    LARGE_CHARGE = 1 << 20, /* Smaller ones are not worth telling the schedulers of at once. */
+};
 
-static evutil_socket_t socket_of(const Exchange *x)
+/* What the route's function has sent. */
+typedef struct Outbox {
+    int status; /* Or 0 before it has. */
+    const char *type;
+    bool is_stream, has_ended, has_hole;
+    bool has_returned;
+} Outbox;
+
+struct Link {
+    Mutex lock; /* For these three. */
+    Outbox outbox;
+    struct evbuffer *unsent;
+    size_t n_writing; /* The bytes that libevent has taken from there, and not yet written. */
+
+    struct evbuffer *input;
+    char *path, *query;
+    char client[48];
+    const char *method;
+    bool wants_body;
+    double start;
+    Handler *handler;
+    struct event *flush; /* The one event that other threads activate. */
+
+    /* The rest belongs to the event loop. */
+    struct evhttp_request *request;
+    struct evhttp_connection *connection; /* NULL once the response is written, or cannot be. */
+    struct event *readable, *patrol;
+    struct evbuffer *chunk;
+    Thread thread;
+    bool has_thread, has_begun, has_ended;
+};
+
+static bool set_charge(Exchange *x, ChargeKind kind, uint64_t bytes)
 {
-    return bufferevent_getfd(evhttp_connection_get_bufferevent(x->connection));
+    uint64_t *charge = kind == CHARGE_INPUT ? &x->input_charge : &x->output_charge;
+    return budget_charge(&x->server->budget, charge, bytes, kind, &x->has_left);
+}
+
+/* ---- The end of an exchange ---- */
+
+static void log_exchange(const Exchange *x)
+{
+    const Link *l = x->link;
+    bool has_left = atomic_load(&x->has_left);
+    if (x->server->options.logs_only_failures && !has_left && !has_problem(&x->problem))
+        return;
+    char status[8] = "-", cause[sizeof x->problem.error.message + 64] = "";
+    if (l->has_begun)
+        snprintf(status, sizeof status, "%d", l->outbox.status);
+    if (has_left)
+        snprintf(cause, sizeof cause, " client_left");
+    else if (has_problem(&x->problem))
+        problem_summarize(&x->problem, cause, sizeof cause);
+    log_line("%s %s %s %s %.3fs%s%s%s%s", l->client, l->method, x->logged_path, status,
+             seconds_now() - l->start, x->model ? " model=" : "", x->model ? x->model->name : "",
+             x->logged_details, cause);
 }
 
 static void exchange_free(Exchange *x)
 {
-    if (x->readable)
-        event_free(x->readable);
-    if (x->silence)
-        event_free(x->silence);
-    if (x->flush)
-        event_free(x->flush);
-    if (x->unsent)
-        evbuffer_free(x->unsent);
+    Link *l = x->link;
+    struct event *events[] = {l->readable, l->patrol, l->flush};
+    for (size_t i = 0; i < COUNT_OF(events); i++)
+        if (events[i])
+            event_free(events[i]);
+    struct evbuffer *buffers[] = {l->input, l->unsent, l->chunk};
+    for (size_t i = 0; i < COUNT_OF(buffers); i++)
+        if (buffers[i])
+            evbuffer_free(buffers[i]);
+    set_charge(x, CHARGE_REPLY, 0);
     server_release(x->server);
+    free(l->path);
+    free(l->query);
+    free(l);
     free(x);
+}
+
+static void stop_watching(Link *l)
+{
+    event_del(l->readable);
+    event_del(l->patrol);
+}
+
+/* libevent may be in the middle of a call of ours, so freeing is left to the next flush. */
+static void lose_connection(Link *l)
+{
+    stop_watching(l);
+    l->connection = NULL;
+    event_active(l->flush, 0, 0);
 }
 
 static void on_written(struct evhttp_request *request, void *user)
 {
     (void)request;
-    Exchange *x = user;
-    evhttp_connection_set_closecb(x->connection, NULL, NULL);
-    exchange_free(x);
+    Link *l = ((Exchange *)user)->link;
+    evhttp_connection_set_closecb(l->connection, NULL, NULL);
+    lose_connection(l);
 }
 
 static void on_closed(struct evhttp_connection *connection, void *user)
 {
     (void)connection;
     Exchange *x = user;
-    if (x->watcher.on_leave) {
-        x->server->metrics.abandoned++;
-        x->watcher.on_leave(x->watcher.user);
-    }
+    Link *l = x->link;
+    x->server->metrics.abandoned += !l->has_ended;
+    atomic_store(&x->has_left, true);
+    bell_ring(&x->bell);
     /* A connection that fails disowns a request that is not yet answered in full. */
-    if (!evhttp_request_get_connection(x->request))
-        evhttp_request_free(x->request);
-    exchange_free(x);
+    if (!evhttp_request_get_connection(l->request))
+        evhttp_request_free(l->request);
+    lose_connection(l);
 }
 
-/* libevent does not look at a socket while its request waits for an answer. */
-static bool close_if_client_left(Exchange *x)
+/* ---- The connection ---- */
+
+static evutil_socket_t socket_of(const Link *l)
 {
-    bool has_left = socket_peer_has_left(socket_of(x));
-    if (has_left)
-        evhttp_connection_free(x->connection);
-    return has_left;
+    return bufferevent_getfd(evhttp_connection_get_bufferevent(l->connection));
 }
 
-static void on_readable(evutil_socket_t fd, short what, void *user)
-{
-    (void)fd, (void)what;
-    close_if_client_left(user); /* If it sent its next request instead, on_silence() looks again. */
-}
-
-static void on_silence(evutil_socket_t fd, short what, void *user)
+/* libevent does not look at a socket while its request waits for an answer. If the client has sent
+ * its next request instead of leaving, the socket stays readable, and only the patrol looks again.
+ */
+static void close_if_client_left(evutil_socket_t fd, short what, void *link)
 {
     (void)fd, (void)what;
-    Exchange *x = user;
-    if (!close_if_client_left(x))
-        x->watcher.on_silence(x->watcher.user);
+    Link *l = link;
+    if (socket_peer_has_left(socket_of(l)))
+        evhttp_connection_free(l->connection);
 }
 
 /* libevent turns reading on whenever it writes. It would then buffer all that the client sends, and
  * time out a client that only listens. It turns reading on again for the next request. */
-static void stop_reading(Exchange *x)
+static void stop_reading(const Link *l)
 {
-    bufferevent_disable(evhttp_connection_get_bufferevent(x->connection), EV_READ);
+    if (l->connection)
+        bufferevent_disable(evhttp_connection_get_bufferevent(l->connection), EV_READ);
 }
 
-/* One chunk is under way at a time, since each new one restarts libevent's timeout. */
-static void write_next_chunk(struct evhttp_connection *connection, void *user)
+static void begin_response(Exchange *x, Outbox sent)
+{
+    enum { UNAUTHORIZED = 401, ANTHROPIC_OVERLOADED = 529 };
+    x->link->has_begun = true;
+    x->server->metrics.responses[sent.status]++;
+    if (sent.type)
+        exchange_set_header(x, "Content-Type", sent.type);
+    exchange_set_header(x, "X-Content-Type-Options", "nosniff");
+    exchange_set_header(x, "Cache-Control", "no-store");
+    if (atomic_load(&x->server->is_draining))
+        exchange_set_header(x, "Connection", "close");
+    if (sent.status == HTTP_SERVUNAVAIL || sent.status == ANTHROPIC_OVERLOADED)
+        exchange_set_header(x, "Retry-After", "1");
+    if (sent.status == UNAUTHORIZED)
+        exchange_set_header(x, "WWW-Authenticate", "Bearer");
+    if (sent.is_stream) {
+        exchange_set_header(x, "X-Accel-Buffering", "no"); /* For nginx. */
+        evhttp_send_reply_start(x->link->request, HTTP_OK, NULL);
+    }
+}
+
+static void on_chunk_written(struct evhttp_connection *connection, void *user)
 {
     (void)connection;
     Exchange *x = user;
-    x->is_writing = evbuffer_get_length(x->unsent) > 0;
-    if (x->is_writing)
-        evhttp_send_reply_chunk_with_cb(x->request, x->unsent, write_next_chunk, x);
-    stop_reading(x);
+    Link *l = x->link;
+    mutex_lock(&l->lock);
+    size_t n_unsent = evbuffer_get_length(l->unsent);
+    bool was_full = l->n_writing + n_unsent >= FULL_BACKLOG;
+    l->n_writing = 0;
+    mutex_unlock(&l->lock);
+    stop_reading(l);
+    if (was_full)
+        bell_ring(&x->bell);
+    if (n_unsent)
+        event_active(l->flush, 0, 0);
+}
+
+static void write_response(Exchange *x, Outbox sent)
+{
+    Link *l = x->link;
+    if (!l->has_begun)
+        begin_response(x, sent);
+    if (sent.has_hole) /* Such a stream must not seem whole. */
+        socket_shut_down(socket_of(l));
+    l->has_ended = sent.has_ended;
+    if (sent.has_ended)
+        stop_watching(l);
+    if (!sent.is_stream) {
+        evhttp_send_reply(l->request, sent.status, NULL, l->chunk);
+    } else if (sent.has_ended) {
+        evhttp_send_reply_chunk(l->request, l->chunk);
+        evhttp_send_reply_end(l->request);
+    } else if (evbuffer_get_length(l->chunk)) {
+        evhttp_send_reply_chunk_with_cb(l->request, l->chunk, on_chunk_written, x);
+    }
+    stop_reading(l);
 }
 
 static void on_flush(evutil_socket_t fd, short what, void *user)
 {
     (void)fd, (void)what;
-    write_next_chunk(NULL, user);
+    Exchange *x = user;
+    Link *l = x->link;
+    mutex_lock(&l->lock);
+    Outbox sent = l->outbox;
+    /* One chunk is under way at a time, since each new one restarts libevent's timeout. */
+    if (!l->n_writing || sent.has_ended) {
+        l->n_writing += evbuffer_get_length(l->unsent);
+        evbuffer_add_buffer(l->chunk, l->unsent);
+    }
+    mutex_unlock(&l->lock);
+    if (sent.has_returned && l->has_thread) {
+        thread_join(l->thread);
+        l->has_thread = false;
+        x->server->n_threads--;
+    }
+    if (l->connection && sent.status && !l->has_ended)
+        write_response(x, sent);
+    if (!l->connection && sent.has_returned) {
+        log_exchange(x);
+        exchange_free(x);
+    }
+}
+
+static const char *method_name(enum evhttp_cmd_type method)
+{
+    return method == EVHTTP_REQ_GET       ? "GET"
+           : method == EVHTTP_REQ_POST    ? "POST"
+           : method == EVHTTP_REQ_HEAD    ? "HEAD"
+           : method == EVHTTP_REQ_DELETE  ? "DELETE"
+           : method == EVHTTP_REQ_OPTIONS ? "OPTIONS"
+                                          : "OTHER";
+}
+
+/* The request is freed as soon as its client leaves, so this takes all that a route may read. */
+static bool take_request(Exchange *x, struct evhttp_request *request)
+{
+    Link *l = x->link;
+    struct event_base *base = x->server->base;
+    l->request = request;
+    l->connection = evhttp_request_get_connection(request);
+    l->method = method_name(evhttp_request_get_command(request));
+    l->wants_body = evhttp_request_get_command(request) != EVHTTP_REQ_HEAD;
+    char *address;
+    evhttp_connection_get_peer(l->connection, &address, &(ev_uint16_t){0});
+    snprintf(l->client, sizeof l->client, "%s", address);
+    const struct evhttp_uri *uri = evhttp_request_get_evhttp_uri(request);
+    const char *path = evhttp_uri_get_path(uri), *query = evhttp_uri_get_query(uri);
+    x->path = l->path = strdup(path ? path : "");
+    x->query = l->query = query ? strdup(query) : NULL;
+    l->readable = event_new(base, socket_of(l), EV_READ, close_if_client_left, l);
+    l->patrol = event_new(base, -1, EV_PERSIST, close_if_client_left, l);
+    l->flush = event_new(base, -1, 0, on_flush, x);
+    l->input = evbuffer_new();
+    l->unsent = evbuffer_new();
+    l->chunk = evbuffer_new();
+    return l->path && (l->query || !query) && l->readable && l->patrol && l->flush && l->input &&
+           l->unsent && l->chunk &&
+           evbuffer_add_buffer(l->input, evhttp_request_get_input_buffer(request)) == 0;
 }
 
 Exchange *exchange_open(Server *server, struct evhttp_request *request)
 {
-    Exchange *x = calloc(1, sizeof *x);
-    if (x) {
+    Exchange *x = malloc(sizeof *x);
+    Link *l = malloc(sizeof *l);
+    if (x && l) {
         server_hold(server);
-        x->server = server;
-        x->request = request;
-        x->connection = evhttp_request_get_connection(request);
-        x->readable = event_new(server->base, socket_of(x), EV_READ, on_readable, x);
-        x->silence = event_new(server->base, -1, EV_PERSIST, on_silence, x);
-        x->flush = event_new(server->base, -1, 0, on_flush, x);
-        x->unsent = evbuffer_new();
-        if (x->readable && x->silence && x->flush && x->unsent) {
+        *l = (Link){MUTEX_INITIALIZER, .start = seconds_now()};
+        *x = (Exchange){server, .logged_path = "(unknown)", .bell = BELL_INITIALIZER, .link = l};
+        if (take_request(x, request)) {
             evhttp_request_set_on_complete_cb(request, on_written, x);
-            evhttp_connection_set_closecb(x->connection, on_closed, x);
+            evhttp_connection_set_closecb(l->connection, on_closed, x);
             return x;
         }
         exchange_free(x);
+    } else {
+        free(x);
+        free(l);
     }
+    log_line("a request was refused, as the server is out of memory");
     evhttp_send_error(request, HTTP_INTERNAL, NULL);
     return NULL;
 }
 
 const char *exchange_header(const Exchange *x, const char *name)
 {
-    return evhttp_find_header(evhttp_request_get_input_headers(x->request), name);
+    return evhttp_find_header(evhttp_request_get_input_headers(x->link->request), name);
 }
 
 void exchange_set_header(Exchange *x, const char *name, const char *value)
 {
-    evhttp_add_header(evhttp_request_get_output_headers(x->request), name, value);
+    evhttp_add_header(evhttp_request_get_output_headers(x->link->request), name, value);
 }
 
-static void restart_silence(Exchange *x)
+double exchange_silence_seconds(const Exchange *x)
 {
-    long ms = (long)x->server->options.timeout * 1000 / 4;
-    ms = ms < LONGEST_SILENCE_MS ? ms : LONGEST_SILENCE_MS;
-    event_add(x->silence, &(struct timeval){ms / 1000, ms % 1000 * 1000});
+    double quarter = x->server->options.timeout / 4.0;
+    return quarter < LONGEST_SILENCE ? quarter : LONGEST_SILENCE;
 }
 
-void exchange_watch(Exchange *x, Watcher watcher)
+/* ---- The route's function ---- */
+
+static void *handle(void *user)
 {
-    x->watcher = watcher;
-    event_add(x->readable, NULL);
-    restart_silence(x);
+    Exchange *x = user;
+    Link *l = x->link;
+    l->handler(x);
+    if (x->model)
+        models_release(&x->server->models, x->model);
+    exchange_drop_body(x);
+    if (x->input_charge >= LARGE_CHARGE)
+        return_free_memory();
+    set_charge(x, CHARGE_INPUT, 0);
+    mutex_lock(&l->lock);
+    l->outbox.has_returned = true;
+    mutex_unlock(&l->lock);
+    event_active(l->flush, 0, 0);
+    return NULL;
 }
 
-static void stop_watching(Exchange *x)
+static void refuse_for_threads(Exchange *x)
 {
-    x->watcher = (Watcher){0};
-    event_del(x->readable);
-    event_del(x->silence);
-    event_del(x->flush);
+    refuse(&x->problem, PROBLEM_BUSY, "the queue is full, with %zu requests; try again later",
+           x->server->n_threads);
+    exchange_refuse(x, &x->problem);
 }
 
-static void begin_response(Exchange *x, int status, const char *type)
+void exchange_run(Exchange *x, Handler *handler, bool has_own_thread)
 {
-    x->server->metrics.responses[status]++;
-    if (type)
-        exchange_set_header(x, "Content-Type", type);
-    exchange_set_header(x, "X-Content-Type-Options", "nosniff");
-    exchange_set_header(x, "Cache-Control", "no-store");
-    if (x->server->is_draining)
-        exchange_set_header(x, "Connection", "close");
+    Link *l = x->link;
+    Server *server = x->server;
+    const gander_scheduler_options *o = &server->options.scheduler;
+    l->handler = handler;
+    if (has_own_thread && server->n_threads < o->max_running + o->max_waiting + SPARE_THREADS)
+        l->has_thread = thread_start_with_stack(&l->thread, handle, x, STACK_BYTES);
+    if (!l->has_thread) {
+        l->handler = has_own_thread ? refuse_for_threads : handler;
+        handle(x);
+        return;
+    }
+    server->n_threads++;
+    long ms = (long)(1000 * exchange_silence_seconds(x));
+    event_add(l->readable, NULL);
+    event_add(l->patrol, &(struct timeval){ms / 1000, ms % 1000 * 1000});
+}
+
+bool exchange_read_body(Exchange *x)
+{
+    size_t length = evbuffer_get_length(x->link->input);
+    x->body = (Text){length ? (const char *)evbuffer_pullup(x->link->input, -1) : "", length};
+    if (!x->body.bytes)
+        refuse_for_memory(&x->problem);
+    return x->body.bytes;
+}
+
+void exchange_drop_body(Exchange *x)
+{
+    x->body = (Text){""};
+    evbuffer_drain(x->link->input, evbuffer_get_length(x->link->input));
+}
+
+bool exchange_use_model(Exchange *x, Model *model)
+{
+    if (model && !has_problem(&x->problem) &&
+        models_acquire(&x->server->models, model, &x->has_left, &x->problem))
+        x->model = model;
+    return x->model;
+}
+
+bool exchange_charge(Exchange *x, ChargeKind kind, uint64_t bytes, Problem *p)
+{
+    uint64_t before = x->input_charge + x->output_charge;
+    if (set_charge(x, kind, bytes)) {
+        if ((x->input_charge + x->output_charge) / LARGE_CHARGE > before / LARGE_CHARGE)
+            models_divide_budget(&x->server->models);
+        return true;
+    }
+    uint64_t most = budget_use(&x->server->budget).most_charged;
+    if (kind == CHARGE_REPLY && bytes > most)
+        refuse(p, PROBLEM_TOO_LARGE,
+               "the response would take more than %zu bytes of memory; ask for fewer tokens, "
+               "choices or log-probabilities, or raise --memory",
+               (size_t)most);
+    else
+        refuse(p, PROBLEM_BUSY, "other responses fill the server's memory; try again later");
+    return false;
 }
 
 void exchange_stream(Exchange *x, TextBuffer *events)
 {
-    if (!x->is_streaming) {
-        x->is_streaming = true;
-        begin_response(x, HTTP_OK, "text/event-stream");
-        exchange_set_header(x, "X-Accel-Buffering", "no"); /* For nginx. */
-        evhttp_send_reply_start(x->request, HTTP_OK, NULL);
-    }
-    if (events->failed || evbuffer_add(x->unsent, text_buffer_view(events).bytes, events->length))
-        socket_shut_down(socket_of(x)); /* A stream with a hole must not seem whole. */
+    Link *l = x->link;
+    x->is_streaming = true;
+    mutex_lock(&l->lock);
+    l->outbox.status = HTTP_OK;
+    l->outbox.type = "text/event-stream";
+    l->outbox.is_stream = true;
+    l->outbox.has_hole |=
+        events->failed || evbuffer_add(l->unsent, text_buffer_view(events).bytes, events->length);
+    mutex_unlock(&l->lock);
     events->length = 0;
-    restart_silence(x);
-    if (!x->is_writing) /* The write is deferred, so that events that come together share it. */
-        event_active(x->flush, 0, 0);
+    event_active(l->flush, 0, 0);
+}
+
+size_t exchange_backlog(Exchange *x)
+{
+    Link *l = x->link;
+    mutex_lock(&l->lock);
+    size_t backlog = l->n_writing + evbuffer_get_length(l->unsent);
+    mutex_unlock(&l->lock);
+    return backlog;
 }
 
 void exchange_end_stream(Exchange *x)
 {
-    stop_watching(x);
-    evhttp_send_reply_chunk(x->request, x->unsent);
-    struct bufferevent *socket = evhttp_connection_get_bufferevent(x->connection);
-    bool has_backlog = evbuffer_get_length(bufferevent_get_output(socket)) > 0;
-    evhttp_send_reply_end(x->request); /* With no backlog, this may free the exchange. */
-    if (has_backlog)
-        stop_reading(x);
+    Link *l = x->link;
+    mutex_lock(&l->lock);
+    l->outbox.has_ended = true;
+    mutex_unlock(&l->lock);
+    event_active(l->flush, 0, 0);
 }
 
 static void free_body(const void *bytes, size_t length, void *user)
@@ -199,27 +448,27 @@ static void free_body(const void *bytes, size_t length, void *user)
 
 void exchange_send(Exchange *x, int status, const char *type, TextBuffer *body)
 {
-    stop_watching(x);
-    bool is_wanted = body->length && evhttp_request_get_command(x->request) != EVHTTP_REQ_HEAD;
-    if (body->failed || (is_wanted && evbuffer_add_reference(x->unsent, body->bytes, body->length,
+    Link *l = x->link;
+    bool is_wanted = body->length && l->wants_body;
+    mutex_lock(&l->lock);
+    if (body->failed || (is_wanted && evbuffer_add_reference(l->unsent, body->bytes, body->length,
                                                              free_body, NULL)))
         status = HTTP_INTERNAL;
     else if (is_wanted)
         *body = (TextBuffer){0};
+    l->outbox = (Outbox){status, type, .has_ended = true};
+    mutex_unlock(&l->lock);
     text_buffer_free(body);
-    begin_response(x, status, type);
-    evhttp_send_reply(x->request, status, NULL, x->unsent);
-    stop_reading(x);
+    event_active(l->flush, 0, 0);
 }
 
 void exchange_refuse(Exchange *x, const Problem *problem)
 {
     TextBuffer body = {0};
     problem_write(problem, x->api, &body);
-    if (problem_kind(problem) == PROBLEM_BUSY)
-        exchange_set_header(x, "Retry-After", "1");
-    if (problem_kind(problem) == PROBLEM_KEY)
-        exchange_set_header(x, "WWW-Authenticate", "Bearer");
+    if (problem != &x->problem)
+        x->problem = *problem; /* For the log. */
+    set_charge(x, CHARGE_REPLY, 0);
     exchange_send(x, problem_status(problem, x->api), JSON_TYPE, &body);
 }
 
@@ -227,6 +476,8 @@ void exchange_answer(Exchange *x, TextBuffer *json)
 {
     if (json->failed)
         refuse_for_memory(&x->problem);
+    if (!has_problem(&x->problem))
+        exchange_charge(x, CHARGE_DOWNLOAD, json->length, &x->problem);
     if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else

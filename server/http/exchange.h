@@ -1,4 +1,8 @@
-/* One HTTP request and its response. It lasts until that is written, or the client is gone. */
+/* One HTTP request and its response. It lasts until its route's function has returned, and the
+ * response is written or the client is gone.
+ *
+ * That function usually runs on a thread of its own, and never touches the connection. What it
+ * sends waits in the exchange until the event loop takes it. */
 #ifndef SERVER_HTTP_EXCHANGE_H
 #define SERVER_HTTP_EXCHANGE_H
 
@@ -6,43 +10,70 @@
 
 #define JSON_TYPE "application/json"
 
-/* Callbacks for code that will answer the exchange later, and must know what happens meanwhile. */
-typedef struct Watcher {
-    void (*on_silence)(void *user); /* Nothing was sent for some seconds. */
-    void (*on_leave)(void *user);   /* The client left or stalled, and the exchange is no more. */
-    void *user;
-} Watcher;
+struct evhttp_request;
+typedef struct Exchange Exchange;
+typedef struct Link Link; /* The side of the connection, which is exchange.c's own. */
+typedef void Handler(Exchange *x);
 
-typedef struct Exchange {
+struct Exchange {
     Server *server;
-    struct evhttp_request *request;
     Api api;
     Tenant *tenant; /* Once its key is checked. */
+    Model *model;   /* Once exchange_use_model() has succeeded. */
     Problem problem;
-    /* These three last while the route's function runs. */
+    const char *path, *query; /* The second may be NULL. */
+    const struct Route *route;
     const char *name; /* The end of the path, for a route that takes one. */
     Text body;
     Field json; /* The parsed body. Its errors become the problem. */
 
-    Watcher watcher;
-    struct evhttp_connection *connection;
-    struct event *readable, *silence, *flush;
-    struct evbuffer *unsent;
-    bool is_streaming, is_writing;
-} Exchange;
+    const char *logged_path; /* The route's, since a client could put anything in its own. */
+    char logged_details[160];
+
+    atomic_bool has_left; /* The client has left or stalled. What is sent now is dropped. */
+    Bell bell;            /* It rings for that, and when a full backlog has been written. */
+    bool is_streaming;
+    uint64_t input_charge, output_charge; /* See exchange_charge(). */
+    Link *link;
+};
+
+/* ---- On the event loop ---- */
 
 /* If memory is short, it answers the request itself and returns NULL. */
 Exchange *exchange_open(Server *server, struct evhttp_request *request);
 
+/* These two are for the time before exchange_run() returns or starts its thread. */
 const char *exchange_header(const Exchange *x, const char *name);
 void exchange_set_header(Exchange *x, const char *name, const char *value);
 
-void exchange_watch(Exchange *x, Watcher watcher);
+/* Calls `handler`, which must answer, either at once or on a new thread. */
+void exchange_run(Exchange *x, Handler *handler, bool has_own_thread);
+
+/* ---- In a route's function ---- */
+
+bool exchange_read_body(Exchange *x); /* Sets `body`, or else the problem. */
+void exchange_drop_body(Exchange *x);
+
+/* Waits until the model is loaded, and keeps it so while the route's function runs. Otherwise it
+ * sets the problem. NULL is for a name that was not found. */
+bool exchange_use_model(Exchange *x, Model *model);
+
+/* Says how much memory the request's input or output now takes, or else sets `p`. The input is
+ * charged while the route's function runs, and the output until it is written. */
+bool exchange_charge(Exchange *x, ChargeKind kind, uint64_t bytes, Problem *p);
 
 /* Sends server-sent events, after status 200 if they are the first. It empties `events`. */
 void exchange_stream(Exchange *x, TextBuffer *events);
 
-/* Each of these is the caller's last use of the exchange. */
+/* The bytes of a stream that the client has yet to take. A writer that finds this many should wait
+ * for the bell. */
+enum { FULL_BACKLOG = 128 << 10 };
+size_t exchange_backlog(Exchange *x);
+
+/* The longest that a stream should send nothing. */
+double exchange_silence_seconds(const Exchange *x);
+
+/* Each of these ends the response. */
 void exchange_end_stream(Exchange *x);
 void exchange_refuse(Exchange *x, const Problem *problem);
 void exchange_send(Exchange *x, int status, const char *type, TextBuffer *body); /* Frees it. */

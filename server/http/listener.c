@@ -1,7 +1,9 @@
 /* The listening socket, and what libevent must be told about each connection. */
 #include "routes.h"
 
+#include "base/machine.h"
 #include "base/program.h"
+#include "log.h"
 
 #include <errno.h>
 #include <event2/buffer.h>
@@ -11,7 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_HEADERS = 64 << 10, MAX_UNSENT = 64 << 10, BACKLOG = 1024 };
+enum { MAX_HEADERS = 64 << 10, MAX_UNSENT = 64 << 10, BACKLOG = 1024, LOGGING_SECONDS = 10 };
 
 static bool holds_at(struct evbuffer *buffer, size_t offset, const char *text)
 {
@@ -41,6 +43,7 @@ static void replace_refusal(struct evbuffer *output, const struct evbuffer_cb_in
                "the body is larger than %zu bytes; send less, or raise --max-body",
                (size_t)server->options.max_body);
         problem_write_for_all(&problem, &body);
+        log_line("a request got 413, as its body is larger than --max-body");
         evbuffer_drain(output, length);
         evbuffer_add_printf(output,
                             "HTTP/1.1 413 Content Too Large\r\nContent-Type: application/json\r\n"
@@ -69,6 +72,11 @@ static void resume_accepting(evutil_socket_t fd, short what, void *listener)
 static void pause_accepting(struct evconnlistener *listener, void *user)
 {
     (void)user;
+    static double last_logged = -LOGGING_SECONDS;
+    if (seconds_now() > last_logged + LOGGING_SECONDS) {
+        log_line("cannot accept a connection: %s", strerror(errno));
+        last_logged = seconds_now();
+    }
     const struct timeval pause = {.tv_usec = 100000};
     if (!event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting,
                          listener, &pause))

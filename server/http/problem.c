@@ -2,6 +2,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #define INVALID "invalid_request_error"
 
@@ -15,6 +16,7 @@ static const struct {
     [PROBLEM_KEY] = {401, INVALID, "invalid_api_key", "authentication_error"},
     [PROBLEM_FOREIGN] = {403, INVALID, "forbidden", "permission_error"},
     [PROBLEM_NOT_FOUND] = {404, INVALID, "not_found", "not_found_error"},
+    [PROBLEM_NO_MODEL] = {404, INVALID, "model_not_found", "not_found_error"},
     [PROBLEM_METHOD] = {405, INVALID, "method_not_allowed", INVALID},
     [PROBLEM_TOO_LARGE] = {413, INVALID, "request_too_large", "request_too_large"},
     [PROBLEM_BUSY] = {503, "server_error", "overloaded", "overloaded_error"},
@@ -70,12 +72,33 @@ int problem_status(const Problem *problem, Api api)
     return kind == PROBLEM_BUSY && api == API_ANTHROPIC ? ANTHROPIC_OVERLOADED : kinds[kind].status;
 }
 
+/* A message about a field begins with the field's path in quotes. */
+static Text field_of(const Problem *problem)
+{
+    const char *message = problem->error.message;
+    return *message == '"' ? (Text){message + 1, strcspn(message + 1, "\"")} : (Text){0};
+}
+
+void problem_summarize(const Problem *problem, char *out, size_t size)
+{
+    ProblemKind kind = problem_kind(problem);
+    const char *code = kinds[kind].code ? kinds[kind].code : "invalid_request";
+    Text field = field_of(problem);
+    bool is_path = field.length &&
+                   strspn(field.bytes, "abcdefghijklmnopqrstuvwxyz0123456789_.[]") == field.length;
+    if (kind == PROBLEM_INTERNAL || kind == PROBLEM_BUSY)
+        snprintf(out, size, " error=%s: %s", code, problem->error.message);
+    else if (is_path)
+        snprintf(out, size, " error=%s field=%.*s", code, SPAN(field));
+    else
+        snprintf(out, size, " error=%s", code);
+}
+
 void problem_write(const Problem *problem, Api api, TextBuffer *out)
 {
     ProblemKind kind = problem_kind(problem);
     const char *message = problem->error.message;
-    /* A message about a field begins with the field's path in quotes. */
-    Text param = *message == '"' ? (Text){message + 1, strcspn(message + 1, "\"")} : (Text){0};
+    Text param = field_of(problem);
     if (api == API_ANTHROPIC)
         json_printf(out, "{'type':'error','error':{'type':%s,'message':%s}}",
                     kinds[kind].anthropic_type, message);

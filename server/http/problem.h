@@ -17,6 +17,7 @@ typedef enum ProblemKind {
     PROBLEM_KEY,
     PROBLEM_FOREIGN,
     PROBLEM_NOT_FOUND,
+    PROBLEM_NO_MODEL,
     PROBLEM_METHOD,
     PROBLEM_TOO_LARGE,
     PROBLEM_BUSY,
@@ -42,6 +43,10 @@ void refuse_for_memory(Problem *problem);
 ProblemKind problem_kind(const Problem *problem);
 int problem_status(const Problem *problem, Api api);
 void problem_write(const Problem *problem, Api api, TextBuffer *out);
+
+/* For the log. A message about a request may quote it, so of those this gives only the kind and the
+ * field. */
+void problem_summarize(const Problem *problem, char *out, size_t size);
 
 /* Writes one object that clients of both APIs understand, for when the route is not known. */
 void problem_write_for_all(const Problem *problem, TextBuffer *out);

@@ -1,10 +1,9 @@
 #include "routes.h"
 
-#include "fingerprint.h"
 #include "guard.h"
 
-#include <event2/buffer.h>
 #include <event2/http.h>
+#include <event2/keyvalq_struct.h>
 #include <string.h>
 
 enum { GET = EVHTTP_REQ_GET | EVHTTP_REQ_HEAD, POST = EVHTTP_REQ_POST, DELETE = EVHTTP_REQ_DELETE };
@@ -14,7 +13,8 @@ enum {
     TAKES_NAME = 1 << 1, /* The route's path is a prefix, and the rest is Exchange.name. */
     NEEDS_NO_KEY = 1 << 2,
     WHILE_DRAINING = 1 << 3,
-    NEEDS_FINGERPRINT = 1 << 4,
+    USES_MODEL = 1 << 4, /* The one that "model" names, in the JSON or else in the query. */
+    IS_INSTANT = 1 << 5, /* It runs on the event loop. */
 };
 
 typedef struct Route {
@@ -25,24 +25,24 @@ typedef struct Route {
 } Route;
 
 static const Route routes[] = {
-    {POST, "/v1/chat/completions", serve_chat, TAKES_JSON},
-    {POST, "/v1/completions", serve_completions, TAKES_JSON},
-    {POST, "/v1/responses", serve_responses, TAKES_JSON},
-    {POST, "/v1/messages", serve_messages, TAKES_JSON},
-    {POST, "/v1/messages/count_tokens", serve_count_tokens, TAKES_JSON},
-    {GET, "/v1/models", serve_models},
-    {GET, "/v1/models/", serve_model, TAKES_NAME},
+    {POST, "/v1/chat/completions", serve_chat, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/completions", serve_completions, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/responses", serve_responses, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/messages", serve_messages, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/messages/count_tokens", serve_count_tokens, TAKES_JSON | USES_MODEL},
+    {GET, "/v1/models", serve_models, IS_INSTANT},
+    {GET, "/v1/models/", serve_model, TAKES_NAME | IS_INSTANT},
     {GET, "/v1/states", serve_states},
-    {POST, "/v1/states", serve_upload, NEEDS_FINGERPRINT},
-    {GET, "/v1/states/", serve_export, TAKES_NAME | NEEDS_FINGERPRINT},
+    {POST, "/v1/states", serve_upload, USES_MODEL},
+    {GET, "/v1/states/", serve_export, TAKES_NAME},
     {DELETE, "/v1/states/", serve_delete, TAKES_NAME},
-    {POST, "/tokenize", serve_tokenize, TAKES_JSON},
-    {POST, "/detokenize", serve_detokenize, TAKES_JSON},
-    {GET, "/tokenizer_info", serve_tokenizer_info},
-    {GET, "/health", serve_health, NEEDS_NO_KEY | WHILE_DRAINING},
-    {GET, "/metrics", serve_metrics, WHILE_DRAINING},
-    {GET, "/", serve_page, NEEDS_NO_KEY},
-    {GET, "/page/", serve_page, TAKES_NAME | NEEDS_NO_KEY},
+    {POST, "/tokenize", serve_tokenize, TAKES_JSON | USES_MODEL},
+    {POST, "/detokenize", serve_detokenize, TAKES_JSON | USES_MODEL},
+    {GET, "/tokenizer_info", serve_tokenizer_info, USES_MODEL},
+    {GET, "/health", serve_health, NEEDS_NO_KEY | WHILE_DRAINING | IS_INSTANT},
+    {GET, "/metrics", serve_metrics, WHILE_DRAINING | IS_INSTANT},
+    {GET, "/", serve_page, NEEDS_NO_KEY | IS_INSTANT},
+    {GET, "/page/", serve_page, TAKES_NAME | NEEDS_NO_KEY | IS_INSTANT},
 };
 
 static bool starts_with(const char *text, const char *start)
@@ -50,14 +50,24 @@ static bool starts_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-static const Route *find_route(Exchange *x, const char *path)
+/* Clients that are given a base URL without "/v1" leave it out, and others add it to every route.
+ */
+static const char *without_version(const char *path)
 {
+    return starts_with(path, "/v1/") && path[strlen("/v1/")] ? path + strlen("/v1") : path;
+}
+
+static const Route *find_route(Exchange *x, unsigned method)
+{
+    const char *path = x->path, *given = without_version(path);
     unsigned allowed = 0;
     for (const Route *r = routes; r < routes + COUNT_OF(routes); r++) {
-        if (r->traits & TAKES_NAME ? !starts_with(path, r->path) : strcmp(path, r->path) != 0)
+        const char *own = without_version(r->path);
+        if (r->traits & TAKES_NAME ? !starts_with(given, own) : strcmp(given, own) != 0)
             continue;
-        x->name = path + strlen(r->path);
-        if (r->methods & evhttp_request_get_command(x->request))
+        x->name = given + strlen(own);
+        x->logged_path = r->path;
+        if (r->methods & method)
             return r;
         allowed |= r->methods;
     }
@@ -74,32 +84,62 @@ static const Route *find_route(Exchange *x, const char *path)
     return NULL;
 }
 
+const char *query_value(Exchange *x, Arena *arena, const char *key)
+{
+    struct evkeyvalq all;
+    if (!x->query)
+        return NULL;
+    if (evhttp_parse_query_str(x->query, &all)) {
+        refuse(&x->problem, PROBLEM_INVALID, "the query must have the form ?key=value&key=value");
+        return NULL;
+    }
+    const char *value = evhttp_find_header(&all, key);
+    if (value && !(value = arena_string(arena, value, strlen(value))))
+        refuse_for_memory(&x->problem);
+    evhttp_clear_headers(&all);
+    return value;
+}
+
+/* The charge covers the parsed body, and the copies of its text on the way to tokens. */
 static json_object *parse_body(Exchange *x)
 {
     enum { MAX_CONTAINERS = 1 << 18, MAX_VALUES = 1 << 22 };
+    enum { TEXT_COPIES = 12, VALUE_BYTES = 100, CONTAINER_BYTES = 800 };
     JsonCounts counts = json_count_values(x->body);
-    if (counts.objects + counts.lists > MAX_CONTAINERS || counts.values > MAX_VALUES)
+    size_t containers = counts.objects + counts.lists;
+    if (containers > MAX_CONTAINERS || counts.values > MAX_VALUES)
         refuse(&x->problem, PROBLEM_TOO_LARGE,
                "the body has more than %d values, or %d lists and objects", MAX_VALUES,
                MAX_CONTAINERS);
+    uint64_t bytes =
+        TEXT_COPIES * x->body.length + VALUE_BYTES * counts.values + CONTAINER_BYTES * containers;
     json_object *json = NULL;
-    if (!has_problem(&x->problem))
+    if (!has_problem(&x->problem) && exchange_charge(x, CHARGE_INPUT, bytes, &x->problem))
         json_parse_body(x->body, &json, &x->problem.error);
-    x->json = (Field){json, &x->problem.error};
+    exchange_drop_body(x);
     return json;
 }
 
-static void run_handler(Exchange *x, const void *user)
+static void use_named_model(Exchange *x)
 {
-    const Route *route = user;
-    struct evbuffer *input = evhttp_request_get_input_buffer(x->request);
-    size_t length = evbuffer_get_length(input);
-    x->body = (Text){length ? (const char *)evbuffer_pullup(input, -1) : "", length};
+    Arena arena = {0};
+    Text name = field_text(x->json, "model");
+    const char *queried = name.bytes ? NULL : query_value(x, &arena, "model");
+    if (!has_problem(&x->problem))
+        exchange_use_model(
+            x, models_find(&x->server->models, queried ? text_of(queried) : name, &x->problem));
+    arena_free(&arena);
+}
+
+static void run_route(Exchange *x)
+{
+    const Route *route = x->route;
     json_object *json = NULL;
-    if (!x->body.bytes)
-        refuse_for_memory(&x->problem);
-    else if (route->traits & TAKES_JSON)
+    if (route->methods == POST && exchange_read_body(x) && route->traits & TAKES_JSON)
         json = parse_body(x);
+    x->json = (Field){json, &x->problem.error};
+    if (route->traits & USES_MODEL)
+        use_named_model(x);
     if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);
     else
@@ -107,32 +147,34 @@ static void run_handler(Exchange *x, const void *user)
     json_object_put(json);
 }
 
+static void refuse_route(Exchange *x)
+{
+    exchange_refuse(x, &x->problem);
+}
+
 void route_request(struct evhttp_request *request, void *server)
 {
     Exchange *x = exchange_open(server, request);
     if (!x)
         return;
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-    path = path ? path : "";
-    bool is_anthropic =
-        starts_with(path, "/v1/messages") ||
-        (starts_with(path, "/v1/models") && exchange_header(x, "anthropic-version"));
+    const char *path = without_version(x->path);
+    bool is_anthropic = starts_with(path, "/messages") ||
+                        (starts_with(path, "/models") && exchange_header(x, "anthropic-version"));
     x->api = is_anthropic ? API_ANTHROPIC : API_OPENAI;
     guard_host(x);
     guard_origin(x);
-    if (!has_problem(&x->problem) && evhttp_request_get_command(request) == EVHTTP_REQ_OPTIONS) {
-        answer_preflight(x);
+    unsigned method = evhttp_request_get_command(request);
+    if (!has_problem(&x->problem) && method == EVHTTP_REQ_OPTIONS) {
+        exchange_run(x, answer_preflight, false);
         return;
     }
-    const Route *route = find_route(x, path);
+    const Route *route = x->route = find_route(x, method);
     if (route && !(route->traits & NEEDS_NO_KEY))
         guard_key(x);
-    if (route && x->server->is_draining && !(route->traits & WHILE_DRAINING))
+    if (route && atomic_load(&x->server->is_draining) && !(route->traits & WHILE_DRAINING))
         refuse(&x->problem, PROBLEM_BUSY, "the server is shutting down");
     if (!route || has_problem(&x->problem))
-        exchange_refuse(x, &x->problem);
-    else if (route->traits & NEEDS_FINGERPRINT)
-        await_fingerprint(x, run_handler, route);
+        exchange_run(x, refuse_route, false);
     else
-        run_handler(x, route);
+        exchange_run(x, run_route, !(route->traits & IS_INSTANT));
 }

@@ -1,4 +1,4 @@
-/* The routes. Each answers its exchange, or has a generation do so. */
+/* The routes. Each has answered its exchange by the time that it returns. */
 #ifndef SERVER_HTTP_ROUTES_H
 #define SERVER_HTTP_ROUTES_H
 
@@ -6,7 +6,8 @@
 
 void route_request(struct evhttp_request *request, void *server);
 
-typedef void Handler(Exchange *x);
+/* The value of a parameter in the query, which lasts as long as `arena`; or NULL. */
+const char *query_value(Exchange *x, Arena *arena, const char *key);
 
 Handler serve_chat, serve_completions, serve_responses, serve_messages, serve_count_tokens;
 Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;

@@ -7,6 +7,10 @@
 #include <stdio.h>
 
 bool is_terminal(FILE *stream);
+bool stream_has_room(FILE *stream); /* Whether a line could be written without waiting. */
+
+/* Gives the memory that malloc() keeps for reuse back to the system. */
+void return_free_memory(void);
 
 /* Takes the user's locale for characters if that is UTF-8, and otherwise C.UTF-8. */
 void use_utf8_locale(void);

@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 typedef pthread_t Thread;
 
@@ -17,6 +18,7 @@ typedef pthread_once_t Once;
 
 /* The new thread blocks signals, so that they reach the program's own threads. */
 bool thread_start(Thread *thread, void *(*run)(void *), void *argument);
+bool thread_start_with_stack(Thread *thread, void *(*run)(void *), void *argument, size_t bytes);
 void thread_join(Thread thread);
 void thread_yield(void);
 void run_once(Once *once, void (*run)(void));
@@ -24,6 +26,8 @@ void run_once(Once *once, void (*run)(void));
 void mutex_lock(Mutex *mutex);
 void mutex_unlock(Mutex *mutex);
 void condition_wait(Condition *condition, Mutex *held);
+/* `deadline` is a time of seconds_now(). Returns false once it has passed. */
+bool condition_wait_until(Condition *condition, Mutex *held, double deadline);
 void condition_broadcast(Condition *condition);
 
 #endif

@@ -1,5 +1,8 @@
 #include "format/names.h"
 
+#include "base/buffer.h"
+#include "gander/hub.h"
+
 #include <ctype.h>
 #include <string.h>
 
@@ -204,22 +207,31 @@ static size_t gather(const FolderEntry *entries, Candidate *out)
     return count;
 }
 
+/* Gives the files of weights among `entries`, each with its verdict. */
+static gander_status judge_entries(Arena *arena, const FolderEntry *entries, Candidate **out,
+                                   size_t *count, gander_error *err)
+{
+    size_t n_entries = 0;
+    while (entries[n_entries].name)
+        n_entries++;
+    if (!(*out = arena_alloc(arena, n_entries, sizeof **out)))
+        return FAIL_MEMORY(err);
+    *count = gather(entries, *out);
+    judge_candidates(*out, *count, NULL);
+    return GANDER_OK;
+}
+
 /* Gives the name of the one model among `entries`. */
 static gander_status choose(Arena *arena, const FolderEntry *entries, const char **out,
                             gander_error *err)
 {
-    size_t n_entries = 0, n_models = 0, length = 0;
-    while (entries[n_entries].name)
-        n_entries++;
-    Candidate *candidates = arena_alloc(arena, n_entries, sizeof *candidates);
-    if (!candidates)
-        return FAIL_MEMORY(err);
-    size_t count = gather(entries, candidates);
+    size_t count, n_models = 0, length = 0;
+    Candidate *candidates;
+    TRY(judge_entries(arena, entries, &candidates, &count, err));
     if (count == 0)
         return FAIL(err, GANDER_ERROR_NOT_FOUND,
                     "this folder has no pytorch_model.bin and no .safetensors, .gguf, .pth or .st "
                     "file; name a model's folder or file");
-    judge_candidates(candidates, count, NULL);
     char choices[sizeof err->message];
     for (const Candidate *c = candidates; c < candidates + count; c++) {
         if (c->verdict != VERDICT_MODEL)
@@ -254,6 +266,72 @@ gander_status folder_find_model(Arena *arena, const char *folder, const char **o
     TRY(error_at(err, choose(arena, entries, &name, err), folder));
     *out = path_in(arena, folder, name);
     return *out ? GANDER_OK : FAIL_MEMORY(err);
+}
+
+/* ---- Finding every model under a folder ---- */
+
+static bool is_usual_weights(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(usual_weights); i++)
+        if (strcmp(name, usual_weights[i]) == 0)
+            return true;
+    return false;
+}
+
+/* Whether the folder is one model of transformers', whatever else it holds. */
+static bool is_model_folder(const FolderEntry *entries)
+{
+    bool has_config = false, has_safetensors = false;
+    for (const FolderEntry *entry = entries; entry->name; entry++) {
+        if (is_usual_weights(entry->name))
+            return true;
+        has_config |= strcmp(entry->name, "config.json") == 0;
+        has_safetensors |= path_has_suffix(entry->name, ".safetensors");
+    }
+    return has_config && has_safetensors;
+}
+
+static gander_status add_path(TextBuffer *paths, const char *path, gander_error *err)
+{
+    if (!path)
+        return FAIL_MEMORY(err);
+    text_buffer_add(paths, path, strlen(path) + 1);
+    return text_buffer_status(paths, err);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): `depth` limits it. */
+static gander_status find_models(Arena *arena, const char *folder, int depth, TextBuffer *paths,
+                                 gander_error *err)
+{
+    const FolderEntry *entries;
+    Candidate *candidates;
+    size_t count;
+    TRY(folder_list(folder, arena, &entries, err));
+    if (is_model_folder(entries))
+        return add_path(paths, folder, err);
+    TRY(judge_entries(arena, entries, &candidates, &count, err));
+    for (size_t i = 0; i < count; i++)
+        if (candidates[i].verdict == VERDICT_MODEL)
+            TRY(add_path(paths, path_in(arena, folder, candidates[i].path), err));
+    for (const FolderEntry *entry = entries; depth > 0 && entry->name; entry++)
+        if (entry->info.kind == FILE_FOLDER && entry->name[0] != '.' &&
+            path_is_readable(entry->path))
+            TRY(find_models(arena, entry->path, depth - 1, paths, err));
+    return GANDER_OK;
+}
+
+gander_status gander_find_models(const char *folder, char **paths, gander_error *err)
+{
+    enum { DEPTH = 2 }; /* LM Studio keeps its files in PUBLISHER/MODEL/. */
+    Arena arena = {0};
+    TextBuffer found = {0};
+    gander_status status = find_models(&arena, folder, DEPTH, &found, err);
+    arena_free(&arena);
+    *paths = NULL;
+    if (status == GANDER_OK)
+        return (*paths = text_buffer_release(&found)) ? GANDER_OK : FAIL_MEMORY(err);
+    text_buffer_free(&found);
+    return status;
 }
 
 size_t draft_head_affinity(const char *model_name, const char *name)

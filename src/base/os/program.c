@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <langinfo.h>
 #include <locale.h>
+#include <malloc.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <signal.h>
@@ -12,6 +13,16 @@
 bool is_terminal(FILE *stream)
 {
     return isatty(fileno(stream));
+}
+
+bool stream_has_room(FILE *stream)
+{
+    return poll(&(struct pollfd){fileno(stream), POLLOUT}, 1, 0) > 0;
+}
+
+void return_free_memory(void)
+{
+    malloc_trim(0);
 }
 
 void use_utf8_locale(void)

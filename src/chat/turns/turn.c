@@ -1,6 +1,7 @@
 /* A turn makes a prompt of a request, and then deltas of the reply's pieces. */
 #include "chat/turns/turn.h"
 
+#include "base/thread.h"
 #include "cache/tree.h"
 #include "chat/turns/branches.h"
 #include "chat/turns/recall.h"
@@ -11,6 +12,7 @@
 
 struct gander_assistant {
     TemplateTraits traits;
+    Mutex lock; /* For `recall`. */
     Recall recall;
 };
 
@@ -62,6 +64,7 @@ gander_status gander_assistant_create(const gander_template *chat_template, gand
     if (!(*out = mem_alloc(1, sizeof **out)))
         return FAIL_MEMORY(err);
     (*out)->traits = traits;
+    (*out)->lock = (Mutex)MUTEX_INITIALIZER;
     return GANDER_OK;
 }
 
@@ -76,8 +79,11 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
 {
     Conversation *c = &turn->input->conversation;
     const TemplateTraits *traits = &turn->assistant->traits;
+    mutex_lock(&turn->assistant->lock);
     c->now = recall_date(&turn->assistant->recall, c, time(NULL));
-    TRY(recall_arguments(&turn->assistant->recall, c, err));
+    gander_status status = recall_arguments(&turn->assistant->recall, c, err);
+    mutex_unlock(&turn->assistant->lock);
+    TRY(status);
     Place end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
     /* The prompt is the variation that has all of the messages, and no made-up ones. */
     Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
@@ -303,9 +309,14 @@ static gander_status assign_call_ids(gander_turn *turn, gander_error *err)
     const CallList *calls = &turn->reply.calls;
     if (!RESERVE(turn->ids, turn->ids_capacity, calls->count))
         return FAIL_MEMORY(err);
-    for (; turn->n_ids < calls->count; turn->n_ids++)
-        TRY(recall_add_call(&turn->assistant->recall, call_list_get(calls, turn->n_ids).arguments,
-                            &turn->ids[turn->n_ids], err));
+    for (; turn->n_ids < calls->count; turn->n_ids++) {
+        mutex_lock(&turn->assistant->lock);
+        gander_status status =
+            recall_add_call(&turn->assistant->recall, call_list_get(calls, turn->n_ids).arguments,
+                            &turn->ids[turn->n_ids], err);
+        mutex_unlock(&turn->assistant->lock);
+        TRY(status);
+    }
     return GANDER_OK;
 }
 
