@@ -54,6 +54,8 @@ typedef struct Arguments {
     double threads, chunk, context, keep;
     double n_tokens, temperature, top_k, top_p, min_p;
     double repetition_penalty, presence_penalty, frequency_penalty, penalty_decay;
+    double dry_multiplier, dry_base, dry_allowed_length, dry_last_n, xtc_probability, xtc_threshold;
+    TextList dry_breakers;
     double prompt_tokens, batch, depth, repeat;
     const char *seed, *config;
     const char *chat_template, *system, *think;

@@ -37,6 +37,14 @@ gander_sampling given_sampling(const Arguments *a)
         .presence_penalty = (float)a->presence_penalty,
         .frequency_penalty = (float)a->frequency_penalty,
         .penalty_decay = (float)a->penalty_decay,
+        .dry_multiplier = (float)a->dry_multiplier,
+        .dry_base = (float)a->dry_base,
+        .dry_allowed_length = isnan(a->dry_allowed_length) ? -1 : (int32_t)a->dry_allowed_length,
+        .dry_last_n = isnan(a->dry_last_n) ? -1 : (int32_t)a->dry_last_n,
+        .dry_breakers = a->dry_breakers.count ? a->dry_breakers.items : NULL,
+        .n_dry_breakers = a->dry_breakers.count,
+        .xtc_probability = (float)a->xtc_probability,
+        .xtc_threshold = (float)a->xtc_threshold,
     };
 }
 

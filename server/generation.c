@@ -377,6 +377,7 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
     generate.stops = (const char *const *)stops->bytes;
     generate.n_stops = stops->length / sizeof *generate.stops;
     generate.grammar = prompt->grammar;
+    generate.format = prompt->format;
     gander_request request = {
         .size = sizeof request,
         .tokens = c->n_skipped ? prompt->tokens + c->n_skipped : prompt->tokens,

@@ -454,6 +454,13 @@ static uint64_t hash_row(uint64_t setup, const Row *row, const gander_generate_o
         hash = HASH_NUMBERS(hash, s->repetition_penalty);
     if (generate->grammar && !generate->force_close)
         hash = hash_text(hash, "cut off");
+    if (s->dry_multiplier != 0)
+        hash = HASH_NUMBERS(hash, s->dry_multiplier, s->dry_base, s->dry_allowed_length,
+                            s->dry_last_n);
+    for (size_t i = 0; s->dry_multiplier != 0 && i < s->n_dry_breakers; i++)
+        hash = hash_text(hash, s->dry_breakers[i]);
+    if (s->xtc_probability != 0)
+        hash = HASH_NUMBERS(hash, s->xtc_probability, s->xtc_threshold);
     for (size_t i = 0; i < s->n_biases; i++)
         hash = HASH_NUMBERS(hash, s->biases[i].token, s->biases[i].bias);
     for (size_t i = 0; i < generate->n_stops; i++)
@@ -663,7 +670,8 @@ static int prepare_row(const Batch *b, Row *row, size_t index, Prepared *prepare
         result_prefix(b->results_file.version, index, hash_row(b->setup, row, &prepared->generate));
     gander_sampling *s = &prepared->sampling;
     prepared->prefix.seed = b->results_file.first_seed + index;
-    if (s->seed == GANDER_SEED_FRESH && s->temperature > 0 && s->top_k != 1 && a->n_tokens != 0) {
+    if (s->seed == GANDER_SEED_FRESH && (s->temperature > 0 || s->xtc_probability > 0) &&
+        s->top_k != 1 && a->n_tokens != 0) {
         prepared->prefix.seed_member = SEED_MEMBER;
         s->seed = prepared->prefix.seed;
     } else if (index == 0 && b->has_unseeded) {

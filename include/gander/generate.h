@@ -8,6 +8,10 @@
 
 typedef struct gander_generator gander_generator;
 
+/* Where a chat's reply has its thought and its tool calls, and how long it may think. A
+ * gander_turn makes one. */
+typedef struct gander_reply_format gander_reply_format;
+
 #define GANDER_MAX_TOP 64
 
 typedef struct gander_generate_options {
@@ -19,13 +23,22 @@ typedef struct gander_generate_options {
     bool ignore_eos;     /* Go on past the tokens that end a text. */
     bool logprobs;       /* Fill in gander_piece.logprob. */
     size_t top_logprobs; /* Fill in gander_piece.top, with up to GANDER_MAX_TOP tokens. */
-    /* The reply must match this grammar, and `stops` and `ignore_eos` then have no effect. If
-     * tokens run out, the text is cut off. The grammar must outlive the reply. */
+    /* The reply must match this grammar, and `stops`, `stop_tokens`, `min_tokens` and `ignore_eos`
+     * then have no effect. If tokens run out, the text is cut off. The grammar must outlive the
+     * reply. */
     const gander_grammar *grammar;
     /* If tokens run short, completes the grammar's text in the shortest way, with values that the
      * model did not choose. The finish is still GANDER_FINISH_LENGTH. */
     bool force_close;
     char padding[7];
+    /* More tokens that end the text, even with `ignore_eos`. They give GANDER_FINISH_EOS. */
+    const int32_t *stop_tokens;
+    size_t n_stop_tokens;
+    /* The first this many tokens are not ones that end the text, and complete no stop string. */
+    size_t min_tokens;
+    /* From gander_turn_prompt, whose stops must then be the last of `stops`. The others apply only
+     * to the answer, and a thought that has spent its budget is closed. It is copied. */
+    const gander_reply_format *format;
 } gander_generate_options;
 
 typedef enum gander_finish {

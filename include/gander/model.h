@@ -161,10 +161,10 @@ GANDER_API const gander_tokenizer *gander_model_tokenizer(const gander_model *mo
 /* Fills `sampling`, whose `size` the caller has set, with the model's recommended settings. */
 GANDER_API void gander_model_sampling(const gander_model *model, gander_sampling *sampling);
 
-/* Fills in the settings that a user left out: a float that is NaN, or a negative `top_k`, gets the
- * model's recommended value. As users expect, a temperature of 0 turns off the model's penalties
- * too, and a `top_p` of 0 takes the likeliest token. The seed and the biases are left as they
- * are. */
+/* Fills in the settings that a user left out: a float that is NaN, or a negative `top_k` or
+ * `dry_allowed_length`, gets the model's recommended value. As users expect, a temperature of 0
+ * turns off the model's penalties too, and a `top_p` of 0 takes the likeliest token. The other
+ * fields are left as they are. */
 GANDER_API void gander_sampling_resolve(const gander_model *model, gander_sampling *sampling);
 
 /* The operations that a step performs, one to a line. The caller frees *text with gander_free(). */

@@ -74,13 +74,14 @@ typedef struct gander_turn_prompt {
     const char *const *stops; /* Stop strings that the chat format needs. */
     size_t n_stops;
     const gander_grammar *grammar; /* Or NULL. */
+    const gander_reply_format *format;
 } gander_turn_prompt;
 
 GANDER_API const gander_turn_prompt *gander_turn_describe(const gander_turn *turn);
 
 /* Fills in all that `request` needs from the turn: the tokens, branches, salt and tokens to keep,
- * and a copy of its `generate` with the turn's stops and grammar. Submit it before the turn is
- * freed or this is called again. */
+ * and a copy of its `generate` with the turn's stops, grammar and format. Submit it before the
+ * turn is freed or this is called again. */
 GANDER_API gander_status gander_turn_fill_request(gander_turn *turn, gander_request *request,
                                                   gander_error *err);
 

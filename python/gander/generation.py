@@ -34,6 +34,14 @@ class Sampling(TypedDict, total=False):
     freq_penalty: float | None
     """TransformerLens's name for the same."""
     penalty_decay: float | None
+    dry_multiplier: float | None
+    dry_base: float | None
+    dry_allowed_length: int | None
+    dry_last_n: int | None
+    dry_breakers: Sequence[str] | None
+    """Texts that end a run for DRY. An empty list leaves none."""
+    xtc_probability: float | None
+    xtc_threshold: float | None
     logit_bias: Mapping[int, float] | None
     seed: int | Sequence[int | None] | None
     """A seed for each row, or one number, in which case row i uses `seed + i`.
@@ -41,6 +49,10 @@ class Sampling(TypedDict, total=False):
     stop: str | Sequence[str] | None
     """Texts that end the reply, and are left out of it."""
     stop_at_eos: bool
+    stop_tokens: Sequence[int] | None
+    """More tokens that end the reply, even without `stop_at_eos`."""
+    min_new_tokens: int | None
+    """No end token or stop text ends the reply within this many tokens."""
     json_schema: Mapping[str, Any] | None
     """The text is a JSON value of this schema. It is cut off if tokens run out."""
     force_close: bool
@@ -58,6 +70,17 @@ class Settings:
         self._sampling = _read_sampling(core, given)
         self._biases = ffi.new("gander_logit_bias[]", _read_biases(given.get("logit_bias") or {}))
         self._sampling.biases, self._sampling.n_biases = self._biases, len(self._biases)
+        if (breakers := given.get("dry_breakers")) is not None:
+            self._breakers = _read_texts("dry_breakers", breakers)
+            # To the library, NULL would stand for the usual breakers, so the list is never empty.
+            self._sampling.dry_breakers = self._breaker_list = ffi.new(
+                "char *[]", [*self._breakers, ffi.NULL]
+            )
+            self._sampling.n_dry_breakers = len(self._breakers)
+        ends = [
+            whole_number("a stop token", t, 0, 2**31 - 1) for t in given.get("stop_tokens") or ()
+        ]
+        self._stop_tokens = ffi.new("int32_t[]", ends)
         self.limit = (
             None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens)
         )
@@ -68,15 +91,20 @@ class Settings:
             ignore_eos=not given.get("stop_at_eos", True),
             logprobs=True,
             force_close=bool(given.get("force_close")),
+            stop_tokens=self._stop_tokens,
+            n_stop_tokens=len(ends),
+            min_tokens=whole_number("min_new_tokens", given.get("min_new_tokens") or 0),
         )
-        stop = given.get("stop") or ()
-        texts = [stop] if isinstance(stop, str) else stop
-        self._stops = [field_value("stop", ffi.typeof("char *"), text) for text in texts]
+        self._stops = _read_texts("stop", given.get("stop") or ())
         self._stop_list = ffi.new("char *[]", self._stops)
         self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
         if (schema := given.get("json_schema")) is not None:
             if self._stops or self._options.ignore_eos:
                 raise ArgumentError("json_schema ends the text; leave out stop and stop_at_eos")
+            if ends or self._options.min_tokens:
+                raise ArgumentError(
+                    "json_schema ends the text; leave out stop_tokens and min_new_tokens"
+                )
             text = json.dumps(schema).encode()
             self._grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
             self._options.grammar = self._grammar.pointer
@@ -86,6 +114,11 @@ class Settings:
         """Fields of the row's `gander_request`, which last until the next call."""
         self._sampling.seed = self._seeds[row]
         return self.request
+
+
+def _read_texts(name: str, given: str | Sequence[str]) -> list[Any]:
+    texts = [given] if isinstance(given, str) else given
+    return [field_value(name, ffi.typeof("char *"), text) for text in texts]
 
 
 def read_seed(seed: object) -> int | None:
@@ -114,9 +147,9 @@ def _read_sampling(core: Core, given: Mapping[str, Any]) -> Any:
         chosen["frequency_penalty"] = chosen["freq_penalty"]
     if not chosen.get("do_sample", True):
         chosen["temperature"] = 0
-    sampling = sized("gander_sampling", top_k=-1)
+    sampling = sized("gander_sampling", top_k=-1, dry_allowed_length=-1, dry_last_n=-1)
     for name, layout in ffi.typeof("gander_sampling").fields:
-        if name in chosen and name != "seed":
+        if name in chosen and name not in ("seed", "dry_breakers"):
             setattr(sampling, name, value := field_value(name, layout.type, chosen[name]))
             if math.isnan(value):  # The library would take it for a setting that was left out.
                 raise ArgumentError(f"{name} is nan; give a number, or None for the model's own")

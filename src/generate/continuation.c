@@ -6,6 +6,8 @@
 
 #include <math.h>
 
+enum { NO_TOKEN = -1 };
+
 /* ---- Constraints ----
  *
  * A constraint keeps a reply within a grammar. If asked, it also brings the reply to a valid end
@@ -77,12 +79,16 @@ static gander_status update_allowed(Constraint *c, gander_error *err)
 }
 
 /* Draws a token, and sets `after` to the place that follows it. A token that would repeat an
- * object's key is banned, and another is drawn. */
+ * object's key is banned, and another is drawn. If *token is already one that the grammar allows,
+ * it is kept. */
 static gander_status draw(Constraint *c, gander_sampler *sampler, const float *logits,
                           int32_t *token, Bookmark *after, gander_error *err)
 {
     TRY(update_allowed(c, err));
     *after = c->at;
+    if (*token != NO_TOKEN && c->allowed[*token] &&
+        lexicon_read(c->lexicon, &c->reader, after, *token))
+        return GANDER_OK;
     for (uint64_t attempt = 0;; attempt++) {
         TRY(sampler_propose(sampler, logits, c->allowed, attempt, token, err));
         if (model_is_end(c->model, *token) || lexicon_read(c->lexicon, &c->reader, after, *token))
@@ -126,7 +132,8 @@ static gander_status choose_freely(Constraint *c, gander_sampler *sampler, const
     return matcher_status(&c->reader.matcher, err);
 }
 
-/* Chooses a token, which at most `n_left` may follow. After a failure, `c` can only be freed. */
+/* Chooses a token, which at most `n_left` may follow. On entry *token is the one to prefer, or
+ * NO_TOKEN. After a failure, `c` can only be freed. */
 static gander_status constraint_choose(Constraint *c, gander_sampler *sampler, const float *logits,
                                        size_t n_left, int32_t *token, gander_error *err)
 {
@@ -165,7 +172,7 @@ static gander_status create_sampler(Continuation *c, gander_error *err)
             biases[sampling.n_biases++] = (gander_logit_bias){(int32_t)id, -INFINITY};
     sampling.size = sizeof sampling;
     sampling.biases = biases;
-    return gander_sampler_create(&sampling, model->info.vocabulary, &c->sampler, err);
+    return sampler_create(&sampling, model->info.vocabulary, model->tokenizer, &c->sampler, err);
 }
 
 /* The model's own stop strings follow the caller's. */
@@ -178,7 +185,45 @@ static gander_status init_stops(Continuation *c, size_t longest_addition, gander
         return FAIL_MEMORY(err);
     for (size_t i = 0; i < count; i++)
         texts[i] = i < n_given ? c->options.stops[i] : c->model->stops[i - n_given];
-    return stops_init(&c->stops, texts, count, longest_addition, &c->arena, err);
+    TRY(stops_init(&c->stops, texts, count, longest_addition, &c->arena, err));
+    for (size_t i = 0; i + c->sections.format.n_stops < n_given; i++)
+        c->stops.is_for_answer[i] = !sections_end_at(&c->sections, c->stops.texts[i]);
+    return GANDER_OK;
+}
+
+static gander_status init_stop_tokens(Continuation *c, gander_error *err)
+{
+    const gander_generate_options *o = &c->options;
+    size_t n_logits = c->model->info.vocabulary;
+    if (o->n_stop_tokens && !o->stop_tokens)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "n_stop_tokens is set, but stop_tokens is NULL");
+    for (size_t i = 0; i < o->n_stop_tokens; i++)
+        if (o->stop_tokens[i] < 0 || (size_t)o->stop_tokens[i] >= n_logits)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "a stop token is %d, but the model has tokens 0 to %zu", o->stop_tokens[i],
+                        n_logits - 1);
+    if (o->grammar || (!o->n_stop_tokens && !o->min_tokens))
+        return GANDER_OK;
+    if (!(c->goes_on = arena_alloc(&c->arena, n_logits, sizeof *c->goes_on)))
+        return FAIL_MEMORY(err);
+    for (size_t id = 0; id < n_logits; id++)
+        c->goes_on[id] = o->ignore_eos || !model_is_end(c->model, (int32_t)id);
+    for (size_t i = 0; i < o->n_stop_tokens; i++)
+        c->goes_on[o->stop_tokens[i]] = false;
+    return GANDER_OK;
+}
+
+static gander_status init_closing(Continuation *c, gander_error *err)
+{
+    if (!c->sections.format.thinking_budget || !c->model->tokenizer)
+        return GANDER_OK;
+    TRY(tokenizer_encode_chat(c->model->tokenizer, text_of("\n" THOUGHT_CLOSING), NULL, &c->closing,
+                              err));
+    for (size_t i = 0; i < c->closing.count; i++)
+        if ((size_t)c->closing.ids[i] >= c->model->info.vocabulary)
+            return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                        "this model cannot write " THOUGHT_CLOSING "; give no thinking budget");
+    return GANDER_OK;
 }
 
 gander_status continuation_init(Continuation *c, const gander_model *model,
@@ -194,7 +239,10 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
     if (c->options.top_logprobs > GANDER_MAX_TOP)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "top_logprobs is %zu; ask for at most %d",
                     c->options.top_logprobs, GANDER_MAX_TOP);
+    c->sections = sections_begin(c->options.format);
     TRY(create_sampler(c, err));
+    TRY(init_stop_tokens(c, err));
+    TRY(init_closing(c, err));
     if (c->options.grammar) {
         TRY(constraint_create(model, c->options.grammar, c->options.force_close, &c->constraint,
                               err));
@@ -213,6 +261,7 @@ void continuation_free(Continuation *c)
     gander_sampler_free(c->sampler);
     constraint_free(c->constraint);
     gander_decoder_free(c->decoder);
+    free(c->closing.ids);
     arena_free(&c->arena);
     *c = (Continuation){0};
 }
@@ -243,6 +292,8 @@ void score_piece(gander_piece *piece, const float *logits, size_t n_logits, gand
 
 static bool is_end_of_text(const Continuation *c)
 {
+    if (c->goes_on)
+        return !c->goes_on[c->piece.token];
     return (c->constraint || !c->options.ignore_eos) && model_is_end(c->model, c->piece.token);
 }
 
@@ -264,16 +315,29 @@ static bool begins_text(const Continuation *c, const gander_state *state)
            state->tokens[0] == gander_tokenizer_bos(c->model->tokenizer);
 }
 
-/* A special token adds nothing to the text, so a stop string can only be all of its spelling. */
-static void add_special_stop(Continuation *c)
+static unsigned flags_of_next(Continuation *c, char byte)
+{
+    return (sections_take(&c->sections, byte) ? 0 : BYTE_NOT_ANSWER) |
+           (c->n_generated <= c->options.min_tokens ? BYTE_NO_END : 0);
+}
+
+static void add_text(Continuation *c, const char *text, size_t length)
+{
+    for (size_t i = 0; i < length; i++)
+        stops_add(&c->stops, text[i], flags_of_next(c, text[i]));
+}
+
+/* A special token adds nothing to the text. But it may be a tag, or part of a stop string. */
+static void add_special_token(Continuation *c)
 {
     Text spelling;
     spelling.bytes = gander_token_bytes(c->model->tokenizer, c->piece.token, &spelling.length);
-    for (size_t i = 0; i < c->stops.count; i++)
-        if (text_equals(spelling, text_of(c->stops.texts[i]))) {
-            stops_add(&c->stops, spelling.bytes, spelling.length);
-            return;
-        }
+    bool is_mentioned = stops_mention(&c->stops, spelling);
+    for (size_t i = 0; i < spelling.length; i++) {
+        unsigned flags = flags_of_next(c, spelling.bytes[i]) | (i ? BYTE_NO_START : 0);
+        if (is_mentioned)
+            stops_add(&c->stops, spelling.bytes[i], flags | BYTE_HIDDEN);
+    }
 }
 
 static void write_text(Continuation *c, const gander_state *state)
@@ -284,13 +348,13 @@ static void write_text(Continuation *c, const gander_state *state)
     size_t length;
     if (c->decoder && !is_end_of_text(c)) {
         const char *text = gander_decoder_push(c->decoder, piece->token, &length);
-        stops_add(&c->stops, text, length);
+        add_text(c, text, length);
         if (tokenizer_is_special(c->model->tokenizer, piece->token))
-            add_special_stop(c);
+            add_special_token(c);
     }
     if (c->decoder && piece->finish) {
         const char *text = gander_decoder_flush(c->decoder, &length);
-        stops_add(&c->stops, text, length);
+        add_text(c, text, length);
     }
     if (stops_release(&c->stops, piece->finish, &piece->length)) {
         bool is_given = c->stops.matched < c->options.n_stops;
@@ -300,11 +364,52 @@ static void write_text(Continuation *c, const gander_state *state)
     piece->text = c->stops.released;
 }
 
+/* Whether the next token must not end the text. */
+static bool is_too_short(const Continuation *c)
+{
+    return c->n_generated < c->options.min_tokens;
+}
+
+/* The next token of the tag that closes a thought whose budget is spent, or NO_TOKEN. The model
+ * gets a few more tokens to finish a character, or a closing tag of its own. */
+static int32_t closing_token(const Continuation *c)
+{
+    enum { GRACE_TOKENS = 8 };
+    size_t budget = c->sections.format.thinking_budget;
+    if (c->sections.current != SECTION_THOUGHT || c->n_closed == c->closing.count ||
+        c->n_thought < budget)
+        return NO_TOKEN;
+    bool is_midway = c->sections.n_matched || decoder_is_waiting(c->decoder);
+    if (c->n_closed == 0 && is_midway && c->n_thought - budget < GRACE_TOKENS)
+        return NO_TOKEN;
+    return c->closing.ids[c->n_closed];
+}
+
 DeviceSampler *continuation_device_sampler(Continuation *c)
 {
-    bool needs_logits = c->constraint || c->options.top_logprobs;
+    bool needs_logits =
+        c->constraint || c->options.top_logprobs || is_too_short(c) || closing_token(c) != NO_TOKEN;
     return c->device_sampler =
                c->model->device.can_sample && !needs_logits ? sampler_for_device(c->sampler) : NULL;
+}
+
+static gander_status choose_on_host(Continuation *c, const float *logits, size_t n_left,
+                                    gander_error *err)
+{
+    int32_t closing = closing_token(c), token = closing;
+    if (closing != NO_TOKEN)
+        TRY(check_logits(logits, c->model->info.vocabulary, err));
+    if (c->constraint) {
+        TRY(constraint_choose(c->constraint, c->sampler, logits, n_left, &token, err));
+    } else {
+        if (closing == NO_TOKEN)
+            TRY(sampler_propose(c->sampler, logits, is_too_short(c) ? c->goes_on : NULL, 0, &token,
+                                err));
+        sampler_accept(c->sampler, token);
+    }
+    c->n_closed = token == closing ? c->n_closed + 1 : 0;
+    c->piece.token = token;
+    return GANDER_OK;
 }
 
 static gander_status choose_token(Continuation *c, const gander_state *state, const float *logits,
@@ -325,9 +430,7 @@ static gander_status choose_token(Continuation *c, const gander_state *state, co
         TRY(state_fetch_logits(state, err));
         logits = state->logits;
     }
-    TRY(c->constraint
-            ? constraint_choose(c->constraint, c->sampler, logits, n_left, &c->piece.token, err)
-            : gander_sample(c->sampler, logits, &c->piece.token, err));
+    TRY(choose_on_host(c, logits, n_left, err));
     if (c->options.logprobs || c->options.top_logprobs)
         score_piece(&c->piece, logits, c->model->info.vocabulary, c->top, c->options.top_logprobs);
     return GANDER_OK;
@@ -358,6 +461,7 @@ gander_status continuation_choose(Continuation *c, const gander_state *state, si
         gander_sampler_add_prompt(c->sampler, state->tokens, state->position - ahead);
     TRY(choose_token(c, state, logits, n_left, err));
     c->n_generated++;
+    c->n_thought += c->sections.current == SECTION_THOUGHT;
     c->piece.finish = finish_of(c, room);
     write_text(c, state);
     return GANDER_OK;

@@ -3,7 +3,9 @@
 #ifndef GENERATE_CONTINUATION_H
 #define GENERATE_CONTINUATION_H
 
+#include "base/buffer.h"
 #include "gander/generate.h"
+#include "generate/sections.h"
 #include "generate/stops.h"
 #include "runtime/state.h"
 
@@ -11,12 +13,19 @@ typedef struct Constraint Constraint;
 
 typedef struct Continuation {
     const gander_model *model;
-    gander_generate_options options; /* Without its sampling and stops. */
+    gander_generate_options options; /* Without its sampling, stops and format. */
     gander_sampler *sampler;
     DeviceSampler *device_sampler; /* What a step was given, until the token is chosen. */
     Constraint *constraint;        /* NULL without a grammar. */
     gander_decoder *decoder;       /* NULL without a tokenizer. */
     Stops stops;
+    /* For each token, whether the reply goes on after it. NULL with no `stop_tokens` and no
+     * `min_tokens`. */
+    bool *goes_on;
+    Sections sections;
+    size_t n_thought;   /* How many tokens the thought has had. */
+    IdList closing;     /* The tokens that end a thought whose budget is spent. */
+    size_t n_closed;    /* How many of those have been written. */
     gander_piece piece; /* The latest. */
     gander_candidate top[GANDER_MAX_TOP];
     size_t n_generated;

@@ -8,6 +8,7 @@
 #include "base/machine.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "generate/dry.h"
 
 #include <float.h>
 #include <math.h>
@@ -217,6 +218,12 @@ void gander_sampling_resolve(const gander_model *model, gander_sampling *samplin
     fill_in(&s.presence_penalty, own.presence_penalty);
     fill_in(&s.frequency_penalty, own.frequency_penalty);
     fill_in(&s.penalty_decay, own.penalty_decay);
+    fill_in(&s.dry_multiplier, own.dry_multiplier);
+    fill_in(&s.dry_base, own.dry_base);
+    if (s.dry_allowed_length < 0)
+        s.dry_allowed_length = own.dry_allowed_length;
+    fill_in(&s.xtc_probability, own.xtc_probability);
+    fill_in(&s.xtc_threshold, own.xtc_threshold);
     options_write(sampling, &s, sizeof s);
 }
 
@@ -261,6 +268,12 @@ static gander_status sampling_check(const gander_sampling *settings, size_t n_lo
         {"the frequency penalty", settings->frequency_penalty, -FLT_MAX, FLT_MAX,
          "a finite number"},
         {"the penalty decay", settings->penalty_decay, 0, 1, "a number from 0 to 1"},
+        {"the DRY multiplier", settings->dry_multiplier, 0, FLT_MAX, "a finite number, 0 or more"},
+        {"the DRY base", settings->dry_base, 0, FLT_MAX, "a finite number, 0 or more"},
+        {"DRY's allowed length", settings->dry_allowed_length, 0, INT32_MAX, "0 or more"},
+        {"DRY's number of tokens", settings->dry_last_n, -1, INT32_MAX, "-1 or more"},
+        {"the XTC probability", settings->xtc_probability, 0, 1, "a number from 0 to 1"},
+        {"the XTC threshold", settings->xtc_threshold, 0, 1, "a number from 0 to 1"},
     };
     for (size_t i = 0; i < COUNT_OF(ranges); i++)
         if (!(ranges[i].value >= ranges[i].least && ranges[i].value <= ranges[i].most))
@@ -289,6 +302,8 @@ struct gander_sampler {
     float *peaks;     /* The highest score in each block. */
     float best;       /* The highest of all. */
     Candidates kept;
+    Dry *dry; /* NULL if it is off. */
+    bool is_greedy;
     Arena memory;
 };
 
@@ -369,25 +384,6 @@ static double nth_uniform(uint64_t seed, uint64_t n)
     return (double)(nth_random(scramble(seed), n) >> 11) * 0x1p-53;
 }
 
-static int32_t draw(gander_sampler *s, uint64_t attempt)
-{
-    const gander_sampling *settings = &s->settings;
-    /* When a grammar rejects a token, the next attempt takes a number that no later token uses. */
-    double uniform = nth_uniform(settings->seed, s->n_draws + (attempt << 40));
-    if (settings->top_k == 0 && settings->top_p == 0 && settings->min_p == 0)
-        return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * exponentiate_all(s));
-    Rank cut = cut_at_weight(s, NEGLIGIBLE);
-    if (settings->top_k > 0)
-        cut = cut_top_k(s, cut);
-    if (settings->top_p > 0)
-        cut = cut_top_p(s, cut);
-    if (settings->min_p > 0)
-        cut = stricter(cut, cut_at_weight(s, log((double)settings->min_p)));
-    keep_from(s, cut);
-    double total = exponentiate_kept(s);
-    return s->kept.ids[find_share(s->kept.weights, s->kept.count, uniform * total)];
-}
-
 static int32_t likeliest(const gander_sampler *s)
 {
     size_t i = 0;
@@ -396,6 +392,56 @@ static int32_t likeliest(const gander_sampler *s)
     while (s->scores[i] < s->best)
         i++;
     return (int32_t)i;
+}
+
+/* XTC ("exclude top choices"): of the candidates that reach the threshold, only the worst stays.
+ * Returns that one, which is now the best. */
+static int32_t exclude_top_choices(gander_sampler *s)
+{
+    Candidates *kept = &s->kept;
+    double least = s->settings.xtc_threshold *
+                   exponentiate(kept->weights, kept->scores, kept->count, s->best, 1);
+    int32_t last = likeliest(s);
+    for (size_t i = 0; i < kept->count; i++)
+        if (kept->weights[i] >= least &&
+            rank_of(kept->scores[i], kept->ids[i]) < rank_of(s->scores[last], last))
+            last = kept->ids[i];
+    for (size_t i = 0; i < kept->count; i++)
+        if (rank_of(kept->scores[i], kept->ids[i]) > rank_of(s->scores[last], last))
+            kept->scores[i] = -INFINITY;
+    s->best = s->scores[last];
+    return last;
+}
+
+static int32_t draw(gander_sampler *s, uint64_t attempt)
+{
+    const gander_sampling *settings = &s->settings;
+    /* When a grammar rejects a token, the next attempt takes a number that no later token uses. So
+     * does XTC. */
+    uint64_t n = s->n_draws + (attempt << 40);
+    double uniform = nth_uniform(settings->seed, n);
+    bool excludes =
+        nth_uniform(settings->seed, n + (UINT64_C(1) << 39)) < settings->xtc_probability;
+    if (s->is_greedy && !excludes)
+        return likeliest(s);
+    if (settings->top_k == 0 && settings->top_p == 0 && settings->min_p == 0 && !excludes)
+        return (int32_t)find_share(s->kept.weights, s->n_logits, uniform * exponentiate_all(s));
+    /* XTC weighs at temperature 1, where more tokens count than at a lower one. */
+    Rank cut = cut_at_weight(s, NEGLIGIBLE / (excludes ? fmin(settings->temperature, 1) : 1));
+    if (settings->top_k > 0)
+        cut = cut_top_k(s, cut);
+    if (settings->top_p > 0)
+        cut = cut_top_p(s, cut);
+    if (settings->min_p > 0)
+        cut = stricter(cut, cut_at_weight(s, log((double)settings->min_p)));
+    keep_from(s, cut);
+    if (excludes) {
+        int32_t best = exclude_top_choices(s);
+        if (s->is_greedy)
+            return best;
+    }
+    double total = exponentiate_kept(s);
+    return s->kept.ids[find_share(s->kept.weights, s->kept.count, uniform * total)];
 }
 
 /* It takes bytes, since GCC does not vectorise over bool. */
@@ -436,6 +482,8 @@ static gander_status score_tokens(gander_sampler *s, const float *logits, const 
     for (size_t i = 0; i < s->n_seen; i++)
         s->scores[s->seen[i].token] -=
             settings->presence_penalty + s->seen[i].count * settings->frequency_penalty;
+    if (s->dry)
+        dry_penalize(s->dry, s->scores);
     if (has_nan_or_infinity(s->scores, s->n_logits)) {
         TRY(check_logits(logits, s->n_logits, err));
         return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -469,7 +517,7 @@ gander_status sampler_propose(gander_sampler *sampler, const float *logits, cons
                               uint64_t attempt, int32_t *token, gander_error *err)
 {
     TRY(score_tokens(sampler, logits, allowed, err));
-    *token = sampler->settings.temperature > 0 ? draw(sampler, attempt) : likeliest(sampler);
+    *token = draw(sampler, attempt);
     return GANDER_OK;
 }
 
@@ -478,12 +526,16 @@ void gander_sampler_add_prompt(gander_sampler *sampler, const int32_t *tokens, s
     for (size_t i = 0; sampler->repeats && i < n_tokens; i++)
         if (tokens[i] >= 0 && (size_t)tokens[i] < sampler->n_logits)
             sampler->repeats[tokens[i]] = true;
+    if (sampler->dry)
+        dry_add(sampler->dry, tokens, n_tokens);
 }
 
 void sampler_accept(gander_sampler *sampler, int32_t token)
 {
     if (sampler->repeats)
         sampler->repeats[token] = true;
+    if (sampler->dry)
+        dry_add(sampler->dry, &token, 1);
     count_token(sampler, token);
     sampler->n_draws++;
     sampler->on_device.last_accepted = token;
@@ -503,7 +555,7 @@ static const float *dense_table(DeviceSampler *own, bool counts)
 
 DeviceSampler *sampler_for_device(gander_sampler *sampler)
 {
-    if (sampler->repeats)
+    if (sampler->repeats || sampler->dry || sampler->settings.xtc_probability > 0)
         return NULL;
     DeviceSampler *own = &sampler->on_device;
     own->settings = &sampler->settings;
@@ -558,8 +610,9 @@ static bool allocate(gander_sampler *s)
            s->kept.weights;
 }
 
-gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_logits,
-                                    gander_sampler **out, gander_error *err)
+gander_status sampler_create(const gander_sampling *sampling, size_t n_logits,
+                             const gander_tokenizer *tokenizer, gander_sampler **out,
+                             gander_error *err)
 {
     *out = NULL;
     gander_sampling settings;
@@ -574,18 +627,33 @@ gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_lo
         settings.penalty_decay = 1;
     if (settings.repetition_penalty == 1)
         settings.repetition_penalty = 0;
+    if (settings.xtc_threshold > 0.5f) /* No two tokens can both be that likely. */
+        settings.xtc_probability = 0;
+    bool is_greedy = settings.temperature == 0;
+    if (is_greedy && settings.xtc_probability > 0) /* The cuts before XTC need a temperature. */
+        settings.temperature = 1;
     if (settings.seed == GANDER_SEED_FRESH)
         settings.seed = gander_fresh_seed();
 
     gander_sampler *sampler = mem_alloc(1, sizeof *sampler);
-    if (sampler)
-        *sampler = (gander_sampler){.settings = settings, .n_logits = n_logits};
-    if (!sampler || !allocate(sampler)) {
-        gander_sampler_free(sampler);
+    if (!sampler)
         return FAIL_MEMORY(err);
-    }
-    *out = sampler;
-    return GANDER_OK;
+    *sampler = (gander_sampler){.settings = settings, .n_logits = n_logits, .is_greedy = is_greedy};
+    gander_status status =
+        dry_create(&settings, n_logits, tokenizer, &sampler->memory, &sampler->dry, err);
+    if (status == GANDER_OK && !allocate(sampler))
+        status = FAIL_MEMORY(err);
+    if (status == GANDER_OK)
+        *out = sampler;
+    else
+        gander_sampler_free(sampler);
+    return status;
+}
+
+gander_status gander_sampler_create(const gander_sampling *sampling, size_t n_logits,
+                                    gander_sampler **out, gander_error *err)
+{
+    return sampler_create(sampling, n_logits, NULL, out, err);
 }
 
 void gander_sampler_free(gander_sampler *sampler)

@@ -22,6 +22,10 @@ static gander_sampling recommended_sampling(const Network *network)
 {
     const Checkpoint *c = network->checkpoint;
     gander_sampling s = network->architecture->sampling;
+    s.dry_base = 1.75f; /* These are llama.cpp's, and matter only once DRY or XTC is turned on. */
+    s.dry_allowed_length = 2;
+    s.dry_last_n = -1;
+    s.xtc_threshold = 0.1f;
     float top_k = (float)s.top_k;
     bool samples = true;
     read_recommended(c, "general.sampling.temp", "generation_config.temperature", 0, 100,

@@ -16,6 +16,17 @@ static void *copy_of(Request *r, const void *items, size_t count, size_t size)
     return copy && count ? memcpy(copy, items, count * size) : copy;
 }
 
+/* Replaces a list of strings with a copy. */
+static bool copy_strings(Request *r, const char *const **list, size_t count)
+{
+    const char **copy = copy_of(r, *list, count, sizeof *copy);
+    for (size_t i = 0; copy && i < count; i++)
+        if (!(copy[i] = copy_of(r, copy[i], strlen(copy[i]) + 1, 1)))
+            return false;
+    *list = copy;
+    return copy != NULL;
+}
+
 static gander_status copy_options(Request *r, gander_error *err)
 {
     gander_generate_options *options = arena_alloc(&r->copies, 1, sizeof *options);
@@ -26,14 +37,16 @@ static gander_status copy_options(Request *r, gander_error *err)
     TRY(options_read(sampling, sizeof *sampling, options->sampling, err));
     options->size = sizeof *options;
     sampling->size = sizeof *sampling;
-    const char **stops = copy_of(r, options->stops, options->n_stops, sizeof *stops);
     sampling->biases = copy_of(r, sampling->biases, sampling->n_biases, sizeof *sampling->biases);
-    if (!stops || !sampling->biases)
+    options->stop_tokens =
+        copy_of(r, options->stop_tokens, options->n_stop_tokens, sizeof *options->stop_tokens);
+    if (!sampling->biases || !options->stop_tokens ||
+        !copy_strings(r, &options->stops, options->n_stops) ||
+        (sampling->dry_breakers &&
+         !copy_strings(r, &sampling->dry_breakers, sampling->n_dry_breakers)) ||
+        (options->format &&
+         !(options->format = copy_of(r, options->format, 1, sizeof *options->format))))
         return FAIL_MEMORY(err);
-    for (size_t i = 0; i < options->n_stops; i++)
-        if (!(stops[i] = copy_of(r, stops[i], strlen(stops[i]) + 1, 1)))
-            return FAIL_MEMORY(err);
-    options->stops = stops;
     options->sampling = options->sampling ? sampling : NULL;
     r->given.generate = options;
     return GANDER_OK;

@@ -37,6 +37,11 @@ void decoder_begin_text(gander_decoder *decoder)
     decoder->strips_space = decoder->tokenizer->strips_space;
 }
 
+bool decoder_is_waiting(const gander_decoder *decoder)
+{
+    return decoder->n_waiting > 0;
+}
+
 void gander_decoder_free(gander_decoder *decoder)
 {
     free(decoder);

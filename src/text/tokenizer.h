@@ -57,6 +57,9 @@ bool tokenizer_is_special(const gander_tokenizer *tokenizer, int32_t token);
 /* Has the effect of `at_start`, for a decoder that was made before that was known. */
 void decoder_begin_text(gander_decoder *decoder);
 
+/* Whether the tokens so far end inside a character. */
+bool decoder_is_waiting(const gander_decoder *decoder);
+
 /* The most bytes that one call of gander_decoder_push() or _flush() returns. */
 size_t tokenizer_longest_text(const gander_tokenizer *tokenizer);
 

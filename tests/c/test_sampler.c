@@ -303,6 +303,10 @@ static void bad_settings_are_named(void **state)
         {{.presence_penalty = NAN}, "presence"},
         {{.frequency_penalty = INFINITY}, "frequency"},
         {{.penalty_decay = 2}, "decay"},
+        {{.dry_multiplier = -1}, "DRY multiplier"},
+        {{.dry_last_n = -2}, "DRY"},
+        {{.dry_breakers = (const char *[]){""}, .n_dry_breakers = 1}, "DRY breaker"},
+        {{.xtc_probability = 2}, "XTC"},
         {{.n_biases = 1}, "NULL"},
         {{.biases = &(gander_logit_bias){10, 1}, .n_biases = 1}, "tokens 0 to 9"},
         {{.biases = &(gander_logit_bias){-1, 1}, .n_biases = 1}, "token -1"},
@@ -321,6 +325,74 @@ static void bad_settings_are_named(void **state)
     assert_int_equal(gander_sampler_create(NULL, 0, &sampler, NULL), GANDER_ERROR_ARGUMENT);
     assert_int_equal(gander_sampler_create(&(gander_sampling){0}, 10, &sampler, NULL),
                      GANDER_ERROR_ARGUMENT);
+}
+
+/* DRY's choice, by comparing the end of the window with every earlier place in it. */
+static int32_t likeliest_after_dry(const float *logits, int32_t n, const int32_t *text, int length,
+                                   gander_sampling s)
+{
+    int first = length > s.dry_last_n ? length - s.dry_last_n : 0;
+    int32_t best = 0;
+    float best_score = -INFINITY;
+    for (int32_t token = 0; token < n; token++) {
+        double penalty = 0;
+        for (int at = first + 1; at < length; at++) {
+            int run = 0;
+            while (at - run > first && text[at - run - 1] == text[length - run - 1])
+                run++;
+            if (text[at] == token && run >= s.dry_allowed_length)
+                penalty =
+                    fmax(penalty, s.dry_multiplier * pow(s.dry_base, run - s.dry_allowed_length));
+        }
+        if (logits[token] - (float)penalty > best_score) {
+            best_score = logits[token] - (float)penalty;
+            best = token;
+        }
+    }
+    return best;
+}
+
+static void dry_follows_its_formula(void **state)
+{
+    (void)state;
+    enum { N = 4, PROMPT = 7, LENGTH = 300 };
+    const float logits[N] = {3, 2.2f, 1.3f, 0};
+    for (int32_t window = 3; window < 1000; window *= 3) {
+        gander_sampling settings = {.dry_multiplier = 0.8f,
+                                    .dry_base = 1.75f,
+                                    .dry_allowed_length = window % 4,
+                                    .dry_last_n = window};
+        int32_t text[LENGTH] = {0, 0, 1, 0, 0, 1, 0};
+        gander_sampler *sampler = create(settings, N);
+        gander_sampler_add_prompt(sampler, text, PROMPT);
+        for (int i = PROMPT; i < LENGTH; i++) {
+            text[i] = sample(sampler, logits);
+            assert_int_equal(text[i], likeliest_after_dry(logits, N, text, i, settings));
+        }
+        gander_sampler_free(sampler);
+    }
+}
+
+static void xtc_keeps_the_last_of_the_top_choices(void **state)
+{
+    (void)state;
+    enum { N = 4, DRAWS = 4000 };
+    const float logits[N] = {logf(0.05f), logf(0.5f), logf(0.15f), logf(0.3f)};
+    gander_sampling settings = {.xtc_probability = 1, .xtc_threshold = 0.1f};
+    assert_int_equal(sample_once(settings, logits, N), 2);
+    settings.top_k = 2;
+    assert_int_equal(sample_once(settings, logits, N), 3);
+    settings.xtc_threshold = 0.45f;
+    assert_int_equal(sample_once(settings, logits, N), 1);
+    settings = (gander_sampling){.temperature = 1, .xtc_probability = 0.5f, .xtc_threshold = 0.1f};
+    gander_sampler *sampler = create(settings, N);
+    int counts[N] = {0};
+    for (int i = 0; i < DRAWS; i++)
+        counts[sample(sampler, logits)]++;
+    const double shares[N] = {(0.05 + 0.25) / 2, 0.5 / 2, (0.15 + 0.75) / 2, 0.3 / 2};
+    for (size_t i = 0; i < N; i++)
+        assert_true(fabs(counts[i] - shares[i] * DRAWS) < 5 * sqrt(shares[i] * DRAWS));
+    gander_sampler_free(sampler);
 }
 
 static void logprobs_equal_a_log_softmax(void **state)
@@ -353,6 +425,8 @@ int main(void)
         cmocka_unit_test(a_draw_depends_on_its_seed_and_number_alone),
         cmocka_unit_test(bad_logits_are_refused_and_not_counted),
         cmocka_unit_test(bad_settings_are_named),
+        cmocka_unit_test(dry_follows_its_formula),
+        cmocka_unit_test(xtc_keeps_the_last_of_the_top_choices),
         cmocka_unit_test(logprobs_equal_a_log_softmax),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

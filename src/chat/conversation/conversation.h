@@ -44,6 +44,7 @@ typedef struct Conversation {
     json_object *schema; /* Of that JSON. NULL stands for any object. */
 
     gander_thinking thinking;
+    size_t thinking_budget; /* The most tokens in the reply's thought; 0 for no limit. */
     json_object *variables; /* More variables for the template, or NULL. */
     time_t now;             /* What the template is told the time is. */
 

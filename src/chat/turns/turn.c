@@ -7,6 +7,7 @@
 #include "chat/turns/recall.h"
 #include "chat/turns/reply.h"
 #include "chat/turns/reply_grammar.h"
+#include "generate/sections.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"
 
@@ -31,6 +32,7 @@ typedef struct TurnInput {
     BranchList branches;
     gander_grammar *grammar;
     const char *stops[N_RWKV_STOPS + 1];
+    gander_reply_format format;
     gander_turn_prompt description;
     CallRules rules;
     Reply empty_reply; /* It knows what the prompt has begun, and owns no memory. */
@@ -143,6 +145,16 @@ static void describe(TurnInput *input)
     const char *stop = call_syntax(input->rules.format)->stop;
     if (input->empty_reply.rules && stop)
         input->stops[n_stops++] = stop;
+    const Reply *reply = &input->empty_reply;
+    input->format = (gander_reply_format){
+        .first = reply->part == PART_UNKNOWN   ? SECTION_START
+                 : reply->part == PART_THOUGHT ? SECTION_THOUGHT
+                                               : SECTION_ANSWER,
+        .skips_bracket = reply->skips_bracket,
+        .skips_space = reply->skips_space,
+        .thinking_budget = input->conversation.thinking_budget,
+        .n_stops = n_stops,
+    };
     input->description = (gander_turn_prompt){prompt->tokens,
                                               prompt->n_tokens,
                                               input->branches.counts,
@@ -150,7 +162,8 @@ static void describe(TurnInput *input)
                                               input->branches.before_user,
                                               input->stops,
                                               n_stops,
-                                              input->grammar};
+                                              input->grammar,
+                                              &input->format};
 }
 
 static gander_status prepare(gander_turn *turn, const gander_turn_options *given,
@@ -256,6 +269,7 @@ static gander_status complete_options(gander_turn *turn, const gander_generate_o
     options.stops = turn->stops = stops;
     options.n_stops = n_stops;
     options.grammar = prompt->grammar ? prompt->grammar : options.grammar;
+    options.format = prompt->format;
     turn->generate = options;
     return GANDER_OK;
 }
