@@ -5,6 +5,7 @@ project(gander VERSION ${version} LANGUAGES C)
 
 option(GANDER_HUB "Download models by name (needs libcurl and libcrypto)" ON)
 option(GANDER_PROGRAM "Build the gander command (needs libedit and libevent)" ON)
+option(GANDER_MARKDOWN "Give the chat page marked, DOMPurify and KaTeX, if they are installed" ON)
 option(GANDER_GPU "Build the GPU modules whose toolkits are installed" ON)
 option(GANDER_HWLOC "Tell kinds of core apart, if hwloc is installed" ON)
 option(GANDER_TESTS "Build the tests (needs cmocka)" OFF)

@@ -20,6 +20,8 @@ CTEST = ctest --output-on-failure --no-tests=error -j $(JOBS) --test-dir
 # A worker keeps to whole runs of tests, so that few fixtures are made twice. Each has one core, on
 # which NumPy's threads would only spin.
 PYTEST = OPENBLAS_NUM_THREADS=1 $(VENV)/bin/pytest -q -n $(JOBS) --dist worksteal
+# A Node.js that is not Debian's must be told where Debian keeps ESLint's modules.
+ESLINT = NODE_PATH=/usr/share/nodejs eslint
 C_FILES = $(shell find include src server cli examples tests -name '*.[ch]' -o -name '*.cu*' -o -name '*.cpp')
 
 .PHONY: all gpu-check run install wheel test test-extended test-full test-extras test-programs
@@ -150,6 +152,7 @@ lint: $(VENV)/installed
 	@sed -n 's/^ *"file": "\(.*\)",\?$$/\1/p' $(BUILD)-lint/compile_commands.json | \
 		xargs -d '\n' -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)-lint \
 		--extra-arg=-fno-caret-diagnostics
+	$(ESLINT) --max-warnings 0 --ignore-pattern '!.eslintrc.js' .eslintrc.js server cli
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy

@@ -8,7 +8,7 @@ function(gander_module target device)
   install(TARGETS ${target} LIBRARY DESTINATION ${module_destination})
 endfunction()
 
-# Installs the licence of others' code that is compiled into a module.
+# Installs the licence of others' code that is compiled into a module or the program.
 function(gander_module_licence file name)
   set(destination ${CMAKE_INSTALL_DOCDIR})
   if(SKBUILD)

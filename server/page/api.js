@@ -37,9 +37,9 @@ async function call(path, options = {}) {
   }
 }
 
-export async function describeModel() {
+export async function listModels() {
   const response = await call("v1/models");
-  return (await response.json()).data[0];
+  return (await response.json()).data;
 }
 
 // Yields the chunks of a chat completion.

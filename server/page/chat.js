@@ -1,41 +1,111 @@
-// The conversation, which lives in this tab alone.
+// The open conversation, and the list of the others.
 
-import { describeModel, streamChat } from "./api.js";
-import { assistantView, count, fitHeight, showReply, submitOnEnter, userView } from "./views.js";
+import { streamChat } from "./api.js";
+import { fetchModels, noteLoaded, pickedModel, pickModel } from "./models.js";
+import * as store from "./store.js";
+import { assistantView, fitHeight, listEntry, showReply, submitOnEnter, userView } from "./views.js";
 
 const $ = (id) => document.getElementById(id);
-const settings = $("settings").querySelector("form").elements;
+const settingsForm = $("settings").querySelector("form");
+const settings = settingsForm.elements;
 
-const messages = [];
-let running = null; // The AbortController of the reply that is coming.
+let conversation = store.newConversation();
+let running = null; // The reply that is coming, and its AbortController.
 
 function showProblem(text) {
   $("problem").textContent = text;
   $("problem").hidden = !text;
 }
 
-function setRunning(controller) {
-  running = controller;
-  $("send").hidden = Boolean(running);
-  $("stop").hidden = !running;
-  $("messages").setAttribute("aria-busy", Boolean(running));
+// ---- The list ----
+
+function showList() {
+  const entry = (listed) =>
+    listEntry(listed, {
+      isOpen: listed.id === conversation.id,
+      onOpen: () => switchTo(listed.id),
+      onDelete: () => discard(listed.id),
+    });
+  $("conversations").replaceChildren(...store.loadAll().map(entry));
+}
+
+// The address names the open conversation, so that a reload returns to it.
+function showAddress() {
+  const fragment = conversation.messages.length ? `#${conversation.id}` : "";
+  history.replaceState(null, "", location.pathname + location.search + fragment);
+}
+
+function setListOpen(isOpen) {
+  document.body.classList.toggle("listing", isOpen);
+  $("open-list").setAttribute("aria-expanded", isOpen);
+}
+
+function save() {
+  if (!conversation.messages.length) return;
+  conversation.model = pickedModel() ?? conversation.model;
+  conversation.settings = Object.fromEntries(new FormData(settingsForm));
+  if (!store.save(conversation))
+    showProblem("This conversation is not saved: the browser’s storage is full or turned off.");
+  showAddress();
+  showList();
+}
+
+// A new conversation keeps the model and the settings that are showing.
+function show(stored) {
+  conversation = stored ?? store.newConversation();
+  if (stored) pickModel(stored.model);
+  for (const [name, value] of Object.entries(stored?.settings ?? {}))
+    if (settings[name]) settings[name].value = value;
+  $("messages").replaceChildren();
+  conversation.messages.forEach(addView);
+  $("welcome").hidden = Boolean(stored);
+  scrollToEnd();
+  showAddress();
+  showList();
+}
+
+function switchTo(id) {
+  stop();
+  showProblem("");
+  show(store.load(id));
+  setListOpen(false);
+  $("message").focus();
+}
+
+function discard(id) {
+  if (id === conversation.id) switchTo(null);
+  store.remove(id);
+  showList();
+}
+
+// ---- Messages ----
+
+function scrollToEnd() {
+  $("scroller").scrollTop = $("scroller").scrollHeight;
+}
+
+function addView(message, place) {
+  if (message.role === "user") {
+    message.view = userView(message, (edited) => say(edited, place));
+  } else {
+    message.view = assistantView(message, () => answer(place));
+    showReply(message.view, message);
+  }
+  $("messages").append(message.view);
+}
+
+function add(message) {
+  addView(message, conversation.messages.push(message) - 1);
+  $("welcome").hidden = true;
+  scrollToEnd();
 }
 
 // Keeps the first `length` messages.
 function truncate(length) {
-  running?.abort();
-  setRunning(null);
-  for (const message of messages.splice(length)) message.view.remove();
-  $("welcome").hidden = length > 0;
+  stop();
+  for (const message of conversation.messages.splice(length)) message.view.remove();
   showProblem("");
   $("message").focus();
-}
-
-function add(message, view) {
-  messages.push(Object.assign(message, { view }));
-  $("messages").append(view);
-  $("welcome").hidden = true;
-  $("scroller").scrollTop = $("scroller").scrollHeight;
 }
 
 // The page follows a reply, unless the reader has scrolled away.
@@ -43,80 +113,97 @@ function draw(reply) {
   const scroller = $("scroller");
   const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 48;
   showReply(reply.view, reply);
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
+  if (follows) scrollToEnd();
 }
 
-function request() {
+// ---- Replies ----
+
+function setRunning(value) {
+  running = value;
+  $("send").hidden = Boolean(running);
+  $("stop").hidden = !running;
+  $("messages").setAttribute("aria-busy", Boolean(running));
+}
+
+function finish(ending) {
+  const { reply, controller } = running;
+  controller.abort();
+  Object.assign(reply, { ending, isLive: false });
+  if (document.activeElement === $("stop")) $("message").focus();
+  setRunning(null);
+  draw(reply);
+  $("status").textContent = reply.content || ending;
+  save();
+}
+
+function stop() {
+  if (running) finish("stopped");
+}
+
+function request(messages) {
   const number = (input) => (input.value === "" ? undefined : input.valueAsNumber);
   const system = settings.system.value.trim();
-  const history = messages.map(({ role, content, thought }) => ({
+  const turns = messages.map(({ role, content, thought }) => ({
     role,
     content,
     reasoning_content: thought || undefined,
   }));
   return {
-    messages: system ? [{ role: "system", content: system }, ...history] : history,
+    model: pickedModel(),
+    messages: system ? [{ role: "system", content: system }, ...turns] : turns,
     reasoning_effort: settings.effort.value || undefined,
     temperature: number(settings.temperature),
     max_tokens: number(settings.limit),
   };
 }
 
+// Returns the reason why the reply ended.
 async function receive(reply, chunks) {
   let frame = 0;
+  let reason = null;
   for await (const chunk of chunks) {
-    const { delta, finish_reason: finish } = chunk.choices[0];
+    if (!reply.isLive) break;
+    const { delta, finish_reason: given } = chunk.choices[0];
     reply.thought += delta.reasoning_content ?? "";
     reply.content += delta.content ?? "";
     reply.report = chunk.gander;
-    if (finish === "length") reply.ending = "out of tokens";
-    frame ||= requestAnimationFrame(() => {
-      frame = 0;
-      draw(reply);
-    });
+    reason ??= given;
+    cancelAnimationFrame(frame);
+    frame = requestAnimationFrame(() => draw(reply));
   }
+  return reason;
 }
 
 // Replies to the first `length` messages, in place of all that follows them.
 async function answer(length) {
   truncate(length);
+  const earlier = [...conversation.messages];
   const controller = new AbortController();
-  const chunks = streamChat(request(), controller.signal);
   const reply = { role: "assistant", content: "", thought: "", ending: "", isLive: true };
-  add(reply, assistantView(reply, () => answer(length)));
-  setRunning(controller);
-  draw(reply);
+  add(reply);
+  setRunning({ reply, controller });
+  save();
   $("status").textContent = "Replying";
   try {
-    await receive(reply, chunks);
+    await fetchModels(() => conversation.model); // The first try may have failed.
+    const asked = request(earlier);
+    const reason = await receive(reply, streamChat(asked, controller.signal));
+    noteLoaded(asked.model);
+    if (reply.isLive) finish(reason === "length" ? "out of tokens" : "");
   } catch (error) {
-    reply.ending = controller.signal.aborted ? "stopped" : "failed";
-    if (!controller.signal.aborted) showProblem(error.message);
+    if (!reply.isLive) return;
+    finish("failed");
+    showProblem(error.message);
   }
-  reply.isLive = false;
-  draw(reply);
-  if (running !== controller) return;
-  if (document.activeElement === $("stop")) $("message").focus();
-  setRunning(null);
-  $("status").textContent = reply.content || reply.ending;
 }
 
-function say(content, place = messages.length) {
+function say(content, place = conversation.messages.length) {
   truncate(place);
-  const message = { role: "user", content };
-  add(message, userView(message, (edited) => say(edited, place)));
+  add({ role: "user", content });
   answer(place + 1);
 }
 
-async function introduce() {
-  const { id, context_length: context, gander: model } = await describeModel();
-  const size = new Intl.NumberFormat("en", { notation: "compact" }).format(model.parameters);
-  const memory = context ? `${count(context)} tokens of context` : "no limit on context";
-  document.title = `${id} · gander`;
-  $("model").textContent = id;
-  $("facts").textContent = [model.architecture, `${size} parameters`, model.type, memory].join(" · ");
-  if (!model.chat) showProblem("This model cannot chat: it has no chat template or no tokenizer.");
-}
+// ---- Controls ----
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -129,10 +216,21 @@ $("composer").addEventListener("submit", (event) => {
 submitOnEnter($("message"));
 for (const opener of $("openers").children)
   opener.addEventListener("click", () => say(opener.textContent));
-$("stop").addEventListener("click", () => running?.abort());
-$("clear").addEventListener("click", () => truncate(0));
+$("stop").addEventListener("click", stop);
+$("new").addEventListener("click", () => switchTo(null));
+$("open-list").addEventListener("click", () => setListOpen(!document.body.matches(".listing")));
 $("open-settings").addEventListener("click", () => $("settings").showModal());
+$("settings").addEventListener("close", save);
+$("model").addEventListener("change", save);
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.target.closest("dialog, .editor")) running?.abort();
+  if (event.key === "Escape" && !event.target.closest("dialog, .editor")) stop();
 });
-introduce().catch((error) => showProblem(error.message));
+addEventListener("pagehide", stop);
+addEventListener("hashchange", () => switchTo(location.hash.slice(1)));
+store.watch((id) => (id === conversation.id && !running ? show(store.load(id)) : showList()));
+
+show(store.load(location.hash.slice(1)));
+fetchModels(() => conversation.model ?? store.loadAll()[0]?.model).then(
+  (canChat) => canChat || showProblem("No model here can chat: that takes a chat template and a tokenizer."),
+  (error) => showProblem(error.message),
+);

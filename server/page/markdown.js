@@ -1,56 +1,107 @@
-// The little Markdown that a reply needs to be read: code, headings and bold. It is built from text
-// nodes, and there are no links or images, so nothing that a model writes can run or load.
+// Shows a reply's Markdown. Nothing that a model writes can run or load, for three separate reasons:
+// marked is set to make no links, images or raw HTML; DOMPurify keeps only the tags listed here; and
+// the policy in page.c forbids all but the page's own files.
 
-function element(tag, ...children) {
-  const node = document.createElement(tag);
-  node.append(...children);
-  return node;
+import { copyOnClick } from "./clipboard.js";
+import { drawFormula, mathsExtensions } from "./maths.js";
+
+const { marked, DOMPurify } = window; // A build may lack them.
+
+const ALLOWED = {
+  ALLOWED_TAGS: [
+    ...["p", "br", "hr", "blockquote", "pre", "code", "strong", "em", "del", "span"],
+    ...["h1", "h2", "h3", "h4", "h5", "h6", "ul", "ol", "li"],
+    ...["table", "thead", "tbody", "tr", "th", "td"],
+  ],
+  ALLOWED_ATTR: ["align", "class", "start"],
+  ALLOW_ARIA_ATTR: false,
+  ALLOW_DATA_ATTR: false,
+  RETURN_DOM_FRAGMENT: true,
+};
+
+const escape = (text) => text.replace(/[&<>"']/g, (c) => `&#${c.charCodeAt(0)};`);
+const findNothing = () => undefined;
+
+// An address is shown as text, so that the reader sees where it leads.
+function withAddress(text, address) {
+  return address ? `${text} (${escape(address)})` : text;
 }
 
-function inline(tag, text) {
-  const node = element(tag);
-  text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*)/).forEach((run, index) => {
-    if (index % 2 === 0) node.append(run);
-    else if (run.startsWith("`")) node.append(element("code", run.slice(1, -1)));
-    else node.append(element("strong", run.slice(2, -2)));
-  });
-  return node;
+marked?.use({
+  breaks: true,
+  headerIds: false,
+  tokenizer: {
+    ...Object.fromEntries(["html", "tag", "def", "autolink", "url"].map((name) => [name, findNothing])),
+    // A formula's lone "=" must not underline a heading. False leaves the matter to marked.
+    lheading: (source) => (/^.+\n *[=-]{3}/.test(source) ? false : undefined),
+  },
+  renderer: {
+    link: (address, title, text) => withAddress(text, address),
+    image: (address, title, text) => withAddress(text, address),
+    checkbox: (isChecked) => (isChecked ? "☑ " : "☐ "),
+    heading(text, level) {
+      const tag = `h${Math.min(level + 3, 6)}`; // The page's own headings have the first three.
+      return `<${tag}>${text}</${tag}>`;
+    },
+  },
+  extensions: [
+    ...mathsExtensions(escape),
+    {
+      name: "cell-break", // Markdown has no other way to begin a line in a table's cell.
+      level: "inline",
+      tokenizer(source) {
+        const raw = /^<br ?\/?>/.exec(source)?.[0];
+        return raw && { type: "br", raw };
+      },
+    },
+  ],
+});
+
+function addCopyButton(pre) {
+  const frame = document.getElementById("code-block").content.firstElementChild.cloneNode(true);
+  const language = /^language-(.*)/.exec(pre.firstChild.className);
+  frame.querySelector(".language").textContent = language?.[1] ?? "";
+  copyOnClick(frame.querySelector("button"), () => pre.textContent.replace(/\n$/, ""));
+  pre.replaceWith(frame);
+  frame.append(pre);
 }
 
-function* blocks(text) {
-  let lines = [];
-  let fence = null;
-  function* finish() {
-    const gathered = lines.join("\n");
-    if (fence) yield element("pre", element("code", gathered));
-    else if (gathered) yield inline("p", gathered);
-    lines = [];
-  }
-  for (const line of text.split("\n")) {
-    const mark = /^ *(`{3,})[^`]*$/.exec(line)?.[1];
-    const heading = /^#{1,6} (.*)/.exec(line)?.[1];
-    if (fence ? mark === line.trim() && mark.length >= fence.length : mark) {
-      yield* finish();
-      fence = fence ? null : mark;
-    } else if (fence || (line.trim() && !heading)) {
-      lines.push(line);
-    } else {
-      yield* finish();
-      if (heading) yield inline("h4", heading);
-    }
-  }
-  yield* finish();
+function plainBlock(source) {
+  return Object.assign(document.createElement("div"), { className: "plain", textContent: source });
 }
+
+function markdownBlock(token) {
+  const block = document.createElement("div");
+  block.append(DOMPurify.sanitize(marked.parser([token]), ALLOWED));
+  block.querySelectorAll(".maths").forEach(drawFormula);
+  block.querySelectorAll("pre").forEach(addCopyButton);
+  return block;
+}
+
+const sources = new WeakMap(); // Of each block that is shown.
 
 // Blocks that have not changed stay, and with them whatever the reader has selected.
+function showBlocks(container, tokens, draw) {
+  tokens.forEach((token, index) => {
+    const shown = container.children[index];
+    if (sources.get(shown) === token.raw) return;
+    const block = draw(token);
+    sources.set(block, token.raw);
+    if (shown) shown.replaceWith(block);
+    else container.append(block);
+  });
+  while (container.children.length > tokens.length) container.lastChild.remove();
+}
+
 export function renderMarkdown(container, text) {
-  let shown = container.firstChild;
-  for (const block of blocks(text)) {
-    const next = shown?.nextSibling;
-    if (!shown) container.append(block);
-    else if (!shown.isEqualNode(block)) shown.replaceWith(block);
-    shown = next;
+  try {
+    if (marked && DOMPurify?.isSupported) {
+      const tokens = marked.lexer(text).filter((token) => token.type !== "space");
+      showBlocks(container, tokens, markdownBlock);
+      return;
+    }
+  } catch (error) {
+    console.warn(error); // Thousands of nested quotations overflow marked's stack.
   }
-  while (shown?.nextSibling) shown.nextSibling.remove();
-  shown?.remove();
+  showBlocks(container, text ? [{ raw: text }] : [], (token) => plainBlock(token.raw));
 }

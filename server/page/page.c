@@ -4,12 +4,11 @@
 #include <event2/http.h>
 #include <string.h>
 
-/* Only the page's own files may run or load, and no string can become markup. */
-#define POLICY                                                                              \
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src " \
-    "'self'; "                                                                              \
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "                         \
-    "require-trusted-types-for 'script'"
+/* Only the page's own files may run or load, and only DOMPurify can turn a string into markup. */
+#define POLICY                                                                                   \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; " \
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "          \
+    "require-trusted-types-for 'script'; trusted-types dompurify"
 
 static const struct {
     const char *name;
@@ -22,15 +21,18 @@ static const struct {
 static const char *type_of(const char *name)
 {
     const char *ending = strrchr(name, '.');
-    return strcmp(ending, ".html") == 0  ? "text/html; charset=utf-8"
-           : strcmp(ending, ".css") == 0 ? "text/css; charset=utf-8"
-           : strcmp(ending, ".js") == 0  ? "text/javascript; charset=utf-8"
-                                         : "image/svg+xml";
+    return strcmp(ending, ".html") == 0    ? "text/html; charset=utf-8"
+           : strcmp(ending, ".css") == 0   ? "text/css; charset=utf-8"
+           : strcmp(ending, ".js") == 0    ? "text/javascript; charset=utf-8"
+           : strcmp(ending, ".woff2") == 0 ? "font/woff2"
+                                           : "image/svg+xml";
 }
 
 void serve_page(Exchange *x)
 {
     const char *name = *x->name ? x->name : "index.html";
+    if (strncmp(name, "fonts/", strlen("fonts/")) == 0) /* Where KaTeX's style sheet looks. */
+        name += strlen("fonts/");
     for (size_t i = 0; i < COUNT_OF(files); i++) {
         if (strcmp(name, files[i].name) != 0)
             continue;

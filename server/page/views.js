@@ -1,5 +1,6 @@
-// How messages look. Text only ever goes into text nodes.
+// How messages and the list of conversations look. Here, text only ever goes into text nodes.
 
+import { copyOnClick } from "./clipboard.js";
 import { renderMarkdown } from "./markdown.js";
 
 const GAPS = {
@@ -34,6 +35,18 @@ export function submitOnEnter(textarea) {
   });
 }
 
+export function listEntry(conversation, { isOpen, onOpen, onDelete }) {
+  const entry = instantiate("list-entry");
+  const [open, remove] = entry.children;
+  const title = conversation.messages[0].content.trim().slice(0, 80).replace(/\s+/g, " ");
+  open.textContent = open.title = title;
+  open.setAttribute("aria-current", isOpen);
+  open.addEventListener("click", onOpen);
+  remove.setAttribute("aria-label", `Delete “${title}”`);
+  remove.addEventListener("click", () => confirm(`Delete “${title}”?`) && onDelete());
+  return entry;
+}
+
 export function userView(message, onEdit) {
   const view = instantiate("user-message");
   const [text, actions, editor] = view.querySelectorAll(":scope > div, form");
@@ -60,13 +73,7 @@ export function userView(message, onEdit) {
 
 export function assistantView(message, onRegenerate) {
   const view = instantiate("assistant-message");
-  const copy = view.querySelector(".copy");
-  copy.style.visibility = navigator.clipboard ? "" : "hidden"; // It needs HTTPS or localhost.
-  copy.addEventListener("click", async () => {
-    await navigator.clipboard.writeText(message.content);
-    copy.textContent = "Copied";
-    setTimeout(() => (copy.textContent = "Copy"), 1500);
-  });
+  copyOnClick(view.querySelector(".copy"), () => message.content);
   view.querySelector(".regenerate").addEventListener("click", onRegenerate);
   return view;
 }
@@ -86,7 +93,7 @@ function showReport(view, report) {
 }
 
 export function showReply(view, reply) {
-  view.classList.toggle("live", reply.isLive);
+  view.classList.toggle("live", Boolean(reply.isLive));
   view.querySelector("details").hidden = !reply.thought;
   view.querySelector("summary").textContent =
     reply.isLive && !reply.content ? "Thinking…" : "Reasoning";

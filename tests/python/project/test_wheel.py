@@ -18,6 +18,7 @@ from installing import STORY, check_main_job, check_modules, copy_sources, run, 
 pytestmark = [unsanitized, pytest.mark.extended]
 
 # The same files as a release, in a fraction of the time.
+PAGE_PACKAGES = ["libjs-marked", "node-dompurify", "libjs-katex", "fonts-katex"]
 HASTY = {
     "SKBUILD_CMAKE_BUILD_TYPE": "None",
     "CFLAGS": "-DCOMPACT_KERNELS",
@@ -80,6 +81,7 @@ def check_licences(wheel):
     assert len(packages) == len(carried) > 0
     assert all(b"copyright" in texts[f"{package}.txt"].lower() for package in packages)
     assert b"MIT" in texts["LICENSE"] and b"Apache License" in texts["Apache-2.0"]
+    assert all(b"copyright" in texts[f"{package}.txt"].lower() for package in PAGE_PACKAGES)
 
 
 def check_signals(venv):
@@ -117,7 +119,7 @@ def test_a_release_wheel_has_the_device_modules(gander, tmp_path):
     modules = {"gander-vulkan.so", *(["gander-cuda.so"] if shutil.which("nvcc") else [])}
     check_modules(venv / "bin" / "gander", site_of(venv) / "gander/lib/libgander.so.0", modules)
     licences = list(site_of(venv).glob("gander_llm-*.dist-info/licenses/compiled-in/*"))
-    assert len(licences) == len(modules)
+    assert len(licences) == len(modules) + len(PAGE_PACKAGES)
 
 
 @pytest.mark.slow

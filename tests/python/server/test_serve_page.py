@@ -1,5 +1,8 @@
 """The chat page, in headless Chromium."""
 
+import json
+import shutil
+
 import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
@@ -14,12 +17,20 @@ window.fetch = (path, options) => {
   return realFetch(path, { ...options, body: JSON.stringify({ ...sent, ...fields }) });
 };
 """
+STORE = """
+localStorage.setItem("gander.conversation.shown", arguments[0]);
+history.replaceState(null, "", "#shown");
+"""
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
 
 class Page:
     def __init__(self, browser, server):
         self.browser, self.run = browser, browser.execute_script
+        browser.get("about:blank")
+        storage = {"origin": server.url, "storageTypes": "local_storage"}
+        browser.execute_cdp_cmd("Storage.clearDataForOrigin", storage)
+        browser.set_window_size(1100, 800)
         browser.get(server.url)
         browser.get_log("browser")
 
@@ -30,7 +41,8 @@ class Page:
         return self.all(selector)[-1]
 
     def texts(self, selector):
-        return [element.get_property("textContent") for element in self.all(selector)]
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return [text.strip() for text in self.run(script, selector)]
 
     def type(self, *keys):
         self.browser.switch_to.active_element.send_keys(*keys)
@@ -42,6 +54,17 @@ class Page:
         self.run(STEER, saying(reply))
         self.type(message, Keys.ENTER)
         self.wait_for_reply()
+
+    def reload(self):
+        self.browser.refresh()
+        wait_until(lambda: self.all("#model option"))
+
+    def show(self, *replies):
+        """Opens a stored conversation, whose replies can be any text."""
+        messages = [{"role": "user", "content": "Show me"}]
+        messages += [{"role": "assistant", "content": reply} for reply in replies]
+        self.run(STORE, json.dumps({"messages": messages}))
+        self.reload()
 
     def sent(self):
         return [message["content"] for message in self.run("return sent.messages")]
@@ -60,7 +83,7 @@ def page(browser, server):
 def test_a_conversation(page):
     page.say("Hello", "AB</think>xyz")
     thought = page.last(".thought")
-    assert page.last(".assistant .text").text == "xyz" and not thought.is_displayed()
+    assert page.last(".assistant > .text").text == "xyz" and not thought.is_displayed()
     page.last("summary").click()
     assert thought.text == "AB"
     page.last("#message").click()
@@ -77,12 +100,16 @@ def test_edit_and_regenerate(page):
     page.run(STEER, saying("</think>c"))
     page.last(".regenerate").click()
     page.wait_for_reply()
-    assert page.texts(".text") == ["One", "a", "Two", "c"] and page.sent() == ["One", "a", "Two"]
+    assert page.texts("li > .text") == ["One", "a", "Two", "c"] and page.sent() == [
+        "One",
+        "a",
+        "Two",
+    ]
     page.all(".edit")[0].send_keys(Keys.ENTER)
     page.say(" more", "</think>d")
-    assert page.texts(".text") == ["One more", "d"] and page.sent() == ["One more"]
-    page.last("#clear").click()
-    assert page.texts(".text") == [] and page.last("#welcome").is_displayed()
+    assert page.texts("li > .text") == ["One more", "d"] and page.sent() == ["One more"]
+    page.last("#new").click()
+    assert page.texts("li > .text") == [] and page.last("#welcome").is_displayed()
 
 
 def test_text_stays_text(page):
@@ -91,17 +118,132 @@ def test_text_stays_text(page):
     page.type("Again", Keys.ENTER)
     page.wait_for_reply()
     assert page.texts(".thought")[0] == "&lp;"
-    assert page.texts(".text") == [MARKUP, "", "Again", "<img src=x>"]
-    source = f"# {MARKUP}\n**{MARKUP}** `{MARKUP}` [a](javascript:b)\n```html\n{MARKUP}\n\nb\n```"
-    page.browser.execute_async_script(
-        """const [source, done] = arguments;
-        import("/page/markdown.js").then(({ renderMarkdown }) =>
-          done(renderMarkdown(document.querySelector(".assistant .text"), source)));""",
-        source,
+    assert page.texts("li > .text") == [MARKUP, "", "Again", "<img src=x>"]
+    assert page.texts("#conversations .open") == [MARKUP]
+
+
+def test_a_reply_can_neither_run_nor_load(page):
+    page.show(
+        f'# {MARKUP}\n**{MARKUP}** `{MARKUP}`\n```"><b>\n{MARKUP}\n\nb\n```\n\n{MARKUP}',
+        "[a](javascript:b) ![c](/health) <http://127.0.0.1/d> [e][f]\n\n[f]: /health",
+        '<style>*{display:none}</style>\n\n<span class="maths">x</span> <code><iframe src=/>',
+        r"$\href{/health}{a}$ $\includegraphics{/health}$ $\htmlId{message}{a}$ $<img src=x>$",
+        r"$\def\a{\a\a}\a$ $\nonsense{<b>}$",
+        ">" * 20000 + " deep",
     )
-    tags = [element.tag_name for element in page.all(".text *")]
-    assert tags == ["h4", "p", "strong", "code", "pre", "code", "p"]
-    assert page.texts(".text pre") == [f"{MARKUP}\n\nb"]
+    active = "a, img, script, style, iframe, input, b, [id], [href], [src], [onerror]"
+    assert page.all(f".text :is({active})") == []
+    assert page.texts(".text pre") == [f"{MARKUP}\n\nb"] and page.texts(".text h4") == [MARKUP]
+    texts = page.texts(".assistant > .text")
+    assert texts[1].startswith("a (javascript:b) c (/health) <http://127.0.0.1/d> [e][f]")
+    assert texts[2].startswith('<style>*{display:none}</style>\n<span class="maths">x</span>')
+    assert texts[4] == r"\def\a{\a\a}\a \nonsense{<b>}" and texts[5].endswith("deep")
+    assert page.browser.title == "thinker.gguf · gander"
+
+
+def test_tables_and_lists(page):
+    page.show("| Bird | Eggs |\n|---|--:|\n| *Goose*<br>Swan | 5 |\n\n3. a\n   - b\n4. [x] c")
+    assert page.texts(".text th") == ["Bird", "Eggs"] and page.texts("td em") == ["Goose"]
+    assert [cell.text for cell in page.all("td")] == ["Goose\nSwan", "5"]
+    assert page.last("td").get_attribute("align") == "right"
+    assert page.last(".text ol").get_attribute("start") == "3"
+    assert page.texts(".text ol ul li") == ["b"] and page.texts(".text li")[-1] == "☑ c"
+
+
+def test_maths(page):
+    page.show(
+        r"Let $a_1 * b_1 * c$ be \(x<y\), so $$\frac12$$ and \[\boxed{\mathbb{R}}\]",
+        "So:\n$$\na\n=\nb\n- c\n$$\n1. Then\n   \\[\n   d \\\\ e\n   \\]",
+        "It costs $5 or $10, or $5-$9. Run `echo $a$b`, and \\$x\\$.",
+    )
+    assert page.texts(".inline annotation") == ["a_1 * b_1 * c", "x<y"]
+    displayed = [r"\frac12", r"\boxed{\mathbb{R}}", "a\n=\nb\n- c", r"d \\ e"]
+    assert page.texts(".katex-display annotation") == displayed
+    assert page.texts("li > .text")[-1] == "It costs $5 or $10, or $5-$9. Run echo $a$b, and $x$."
+    loaded = "return [...document.fonts].filter(f => f.status == 'loaded').map(f => f.family)"
+    wait_until(lambda: {"KaTeX_Math", "KaTeX_AMS"} <= set(page.run(loaded)))
+
+
+@pytest.mark.parametrize("is_secure", [True, False])
+def test_code_is_copied(page, is_secure):
+    code = f"if a < b:\n    print({is_secure})"
+    page.show(f"Try:\n```python\n{code}\n```")
+    if not is_secure:  # As over plain HTTP to another machine.
+        page.run("delete Navigator.prototype.clipboard")
+    assert page.texts(".language") == ["python"]
+    page.last(".code button").click()
+    page.last("#message").click()
+
+    def paste():
+        page.last("#message").send_keys(Keys.CONTROL, "a", "v")
+        return page.last("#message").get_property("value")
+
+    wait_until(lambda: paste() == code)
+
+
+def test_a_build_without_the_libraries_shows_plain_text(page):
+    script = {"source": "Object.defineProperty(window, 'DOMPurify', { get() {}, set() {} })"}
+    added = page.browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", script)
+    page.show(f"**a**\n{MARKUP}")
+    page.browser.execute_cdp_cmd("Page.removeScriptToEvaluateOnNewDocument", added)
+    assert page.last("li > .text").text == f"**a**\n{MARKUP}" and len(page.all(".text *")) == 1
+
+
+def test_conversations_outlast_a_reload(page):
+    page.say("One", "AB</think>a")
+    page.last("#new").click()
+    page.last("#open-settings").click()
+    page.type("Be a goose.", Keys.TAB, Keys.TAB, Keys.ENTER)
+    page.last("#message").click()
+    page.say("Two", "</think>b")
+    page.run("localStorage.setItem('gander.conversation.damaged', '{\"messages\": [1]}')")
+    page.reload()
+    assert page.texts("#conversations .open") == ["Two", "One"]
+    assert page.texts("li > .text") == ["Two", "b"] and "tok/s" in page.last(".speed").text
+    page.last("#conversations .open").click()
+    assert page.texts(".thought") == ["AB"]
+    page.say("More", "</think>c")
+    assert page.sent() == ["One", "a", "More"]
+    page.last("#conversations .open").click()
+    page.say("Again", "</think>d")
+    assert page.sent() == ["Be a goose.", "Two", "b", "Again"]
+    page.all(".delete")[0].click()
+    page.browser.switch_to.alert.accept()
+    assert page.last("#welcome").is_displayed()
+    page.reload()
+    assert page.texts("#conversations .open") == ["One"] and page.texts("li > .text") == []
+
+
+def test_full_storage_is_reported(page):
+    page.run(
+        """for (let size = 1 << 23, key = 0; size; key++)
+             try { localStorage.setItem(key, "x".repeat(size)); } catch { size >>= 1; }"""
+    )
+    page.say("One", "</think>a")
+    assert page.texts("li > .text") == ["One", "a"] and "not saved" in page.last("#problem").text
+
+
+def test_a_model_is_picked(browser, serve, thinker, tmp_path):
+    other = shutil.copy(thinker[0], tmp_path / "other.gguf")
+    server = serve(thinker[0], other, *thinker[1:])
+    names = [model["id"] for model in server.get("/v1/models").json()["data"]]
+    page = Page(browser, server)
+    wait_until(lambda: page.texts("#model option") == names)
+    page.last("#model option").click()
+    assert "loads with the first message" in page.last("#facts").text
+    page.last("#message").click()
+    page.say("One", "</think>a")
+    assert page.texts("li > .text") == ["One", "a"]
+    listed = server.get("/v1/models").json()["data"]
+    assert [model["gander"]["loaded"] for model in listed] == [False, True]
+    page.last("#new").click()
+    page.all("#model option")[0].click()
+    page.last("#message").click()
+    page.say("Two", "</think>b")
+    assert page.run("return sent.model") == names[0]
+    page.last("#conversations .open").click()
+    page.reload()
+    assert page.last("#model").get_property("value") == names[1]
 
 
 def test_a_reply_streams_and_can_be_stopped(browser, serve, recurrent):
@@ -109,12 +251,16 @@ def test_a_reply_streams_and_can_be_stopped(browser, serve, recurrent):
     page = Page(browser, server)
     page.run(STEER, {"logit_bias": {str(ord("a") + 1): 100}, "max_tokens": 10**9, "temperature": 0})
     page.type("Go", Keys.ENTER)
-    wait_until(lambda: "aaa" in page.texts(".text")[-1])
+    wait_until(lambda: "aaa" in page.texts("li > .text")[-1])
     assert page.last("#stop").is_displayed() and not page.last("#send").is_displayed()
     page.type(Keys.ESCAPE)
     page.wait_for_reply()
     server.wait_for(requests_running=0, abandoned_total=1)
-    assert page.texts(".ending") == ["stopped"] and "aaa" in page.texts(".text")[-1]
+    assert page.texts(".ending") == ["stopped"] and "aaa" in page.texts("li > .text")[-1]
+    page.type("On", Keys.ENTER)
+    wait_until(lambda: len(page.all("li > .text")) == 4 and "aaa" in page.texts("li > .text")[-1])
+    page.reload()
+    assert page.texts(".ending")[0] == "stopped" and "aaa" in page.texts("li > .text")[-1]
 
 
 def test_it_asks_for_the_key_and_shows_errors(browser, serve, thinker):
@@ -126,6 +272,8 @@ def test_it_asks_for_the_key_and_shows_errors(browser, serve, thinker):
     wait_until(lambda: page.texts("#model") == ["thinker.gguf"])
     page.last("#openers button").click()
     wait_until(lambda: "context size" in page.last("#problem").text)
+    stored = page.run("return JSON.stringify(localStorage)")
+    assert "reverses a list" in stored and "sésame" not in stored
 
 
 def test_settings_reach_the_request(page):
@@ -137,7 +285,7 @@ def test_settings_reach_the_request(page):
     page.last("#message").click()
     page.say("Hi", "xyz")
     assert page.sent() == ["Be a goose.", "Hi"] and page.run("return sent.temperature") == 0.5
-    assert (page.texts(".text")[-1], page.texts(".ending")) == ("xy", ["out of tokens"])
+    assert (page.texts("li > .text")[-1], page.texts(".ending")) == ("xy", ["out of tokens"])
 
 
 def test_it_fits_a_phone(page):
@@ -146,5 +294,9 @@ def test_it_fits_a_phone(page):
     page.say("o" * 80, "</think>xyz")
     right_edges = "return [...document.body.querySelectorAll('*')]"
     right_edges += ".map(element => element.getBoundingClientRect().right)"
+    assert max(page.run(right_edges)) <= 320 and not page.last("#new").is_displayed()
+    page.last("#open-list").click()
     assert max(page.run(right_edges)) <= 320
+    page.last("#new").click()
+    assert page.last("#welcome").is_displayed()
     page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
