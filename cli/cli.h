@@ -47,7 +47,7 @@ typedef struct Arguments {
     const char *mla, *cache_type, *weights;
     const char *prefill_device, *split;
     bool cpu_experts, random_weights;
-    const char *against, *json_schema;
+    const char *against, *json_schema, *regex, *grammar;
     const char *load_state, *save_state, *batch_file;
     double windows;
     bool context_shift;
@@ -201,7 +201,8 @@ const char *input_name(const char *path);                          /* For messag
 gander_status prompt_encode(const Arguments *arguments, const gander_tokenizer *tokenizer,
                             const gander_state *state, Prompt *prompt, gander_error *err);
 
-/* Reads and compiles --json-schema. Without that option, *out is NULL. */
+/* Compiles --json-schema, --regex or --grammar, and leaves its source in `file`. Without any of
+ * them, *out is NULL. */
 int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out);
 
 /* sequence.c */

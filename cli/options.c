@@ -73,6 +73,8 @@ static const Option options[] = {
     {TAKES_SAMPLING | FOR_SERVE, 0, "no-draft", NULL, FLAG, AT(no_draft), "turn off speculative decoding, which changes only the speed"},
     {FOR_RUN, 0, "ignore-eos", NULL, FLAG, AT(ignore_eos), "keep generating after the end-of-text token"},
     {FOR_RUN, 0, "json-schema", "FILE", TEXT, AT(json_schema), "constrain the reply to the JSON Schema in FILE"},
+    {FOR_RUN, 0, "regex", "PATTERN", TEXT, AT(regex), "constrain the whole reply to match PATTERN"},
+    {FOR_RUN, 0, "grammar", "FILE", TEXT, AT(grammar), "constrain the reply to the GBNF grammar in FILE"},
     {FOR_RUN, 0, "force-close", NULL, FLAG, AT(force_close), "if tokens run out, finish the JSON with made-up values"},
     {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each line of a JSON Lines file as a prompt"},
     {FOR_RUN, 'o', "output", "OUT", TEXT, AT(output), "write a batch's results to OUT, computing only those it lacks"},

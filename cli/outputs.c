@@ -26,6 +26,7 @@ int check_spares_inputs(const Arguments *a, const char *output)
         {a->file, "-f"},
         {a->batch_file, "--batch"},
         {a->json_schema, "--json-schema"},
+        {a->grammar, "--grammar"},
         {a->chat_template, "--chat-template"},
         {a->config, "--config"},
         {"-", "a redirection"},

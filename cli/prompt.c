@@ -126,16 +126,39 @@ gander_status prompt_encode(const Arguments *a, const gander_tokenizer *tokenize
 
 int read_schema(const Arguments *arguments, Prompt *file, gander_grammar **out)
 {
+    const struct {
+        const char *option, *value;
+        gander_status (*compile)(const char *, size_t, gander_grammar **, gander_error *);
+    } kinds[] =
+        {
+            {"--json-schema", arguments->json_schema, gander_grammar_from_schema},
+            {"--grammar", arguments->grammar, gander_grammar_from_gbnf},
+            {"--regex", arguments->regex, gander_grammar_from_regex},
+        },
+      *given = NULL;
     *out = NULL;
-    if (!arguments->json_schema)
+    for (size_t i = 0; i < COUNT_OF(kinds); i++) {
+        if (kinds[i].value && given)
+            return usage_error(arguments->command, "give only one of %s and %s", given->option,
+                               kinds[i].option);
+        if (kinds[i].value)
+            given = &kinds[i];
+    }
+    if (!given)
         return 0;
     if (arguments->stops.count || arguments->ignore_eos)
-        return usage_error(arguments->command,
-                           "--json-schema decides where the text ends; leave out --%s",
-                           arguments->ignore_eos ? "ignore-eos" : "stop");
-    CHECK(read_file(arguments, arguments->json_schema, file));
+        return usage_error(arguments->command, "%s decides where the text ends; leave out --%s",
+                           given->option, arguments->ignore_eos ? "ignore-eos" : "stop");
+    if (arguments->regex) {
+        size_t length = strlen(given->value);
+        *file = (Prompt){arena_string(arguments->arena, given->value, length), length};
+        if (!file->text)
+            return out_of_memory();
+    } else {
+        CHECK(read_file(arguments, given->value, file));
+    }
     gander_error err;
-    if (gander_grammar_from_schema(file->text, file->length, out, &err))
-        return failure("%s: %s", arguments->json_schema, err.message);
+    if (given->compile(file->text, file->length, out, &err))
+        return failure("%s: %s", arguments->regex ? given->option : given->value, err.message);
     return 0;
 }

@@ -10,6 +10,15 @@ typedef struct gander_grammar gander_grammar;
  * is GANDER_ERROR_UNSUPPORTED, and the message names it. */
 GANDER_API gander_status gander_grammar_from_schema(const char *json, size_t length,
                                                     gander_grammar **out, gander_error *err);
+
+/* Makes the grammar of the texts that match a regular expression from their start to their end. */
+GANDER_API gander_status gander_grammar_from_regex(const char *pattern, size_t length,
+                                                   gander_grammar **out, gander_error *err);
+
+/* Makes a grammar from rules in GBNF, llama.cpp's notation. It starts at the rule "root". */
+GANDER_API gander_status gander_grammar_from_gbnf(const char *rules, size_t length,
+                                                  gander_grammar **out, gander_error *err);
+
 GANDER_API void gander_grammar_free(gander_grammar *grammar);
 
 #endif

@@ -122,16 +122,23 @@ class Turn:
 
 
 def request_of(
-    messages: Messages, system: str | None, tools: Tools, tool_choice: object, schema: object
+    messages: Messages,
+    system: str | None,
+    tools: Tools,
+    tool_choice: object,
+    constraint: Mapping[str, Any],
 ) -> dict[str, Any]:
     listed = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     if not isinstance(listed, list | tuple):
         raise TypeError(f"messages is a text or a list of messages, not {type(messages).__name__}")
     first = [] if system is None else [{"role": "system", "content": system}]
+    schema = constraint.get("json_schema")
     response = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
     return {
         "messages": [*first, *listed],
         "tools": tools,
         "tool_choice": tool_choice,
         "response_format": None if schema is None else response,
+        "regex": constraint.get("regex"),
+        "grammar": constraint.get("grammar"),
     }

@@ -55,8 +55,35 @@ class Sampling(TypedDict, total=False):
     """No end token or stop text ends the reply within this many tokens."""
     json_schema: Mapping[str, Any] | None
     """The text is a JSON value of this schema. It is cut off if tokens run out."""
+    regex: str | None
+    """The whole text matches this regular expression."""
+    grammar: str | None
+    """The text follows these rules, in llama.cpp's GBNF."""
     force_close: bool
     """If tokens run short, completes a schema or tool call with values the model did not choose."""
+
+
+_COMPILERS = {
+    "json_schema": lib.gander_grammar_from_schema,
+    "regex": lib.gander_grammar_from_regex,
+    "grammar": lib.gander_grammar_from_gbnf,
+}
+
+
+def take_constraint(given: Sampling) -> dict[str, Any]:
+    """Removes the keywords that constrain a text, and returns the one that was given, if any."""
+    keywords = {
+        "json_schema": given.pop("json_schema", None),
+        "regex": given.pop("regex", None),
+        "grammar": given.pop("grammar", None),
+    }
+    taken = {name: value for name, value in keywords.items() if value is not None}
+    if len(taken) > 1:
+        raise ArgumentError(f"give only one of {' and '.join(taken)}")
+    for name, value in taken.items():
+        if name != "json_schema" and not isinstance(value, str):
+            raise TypeError(f"{name} is a text, not {type(value).__name__}")
+    return taken
 
 
 class Settings:
@@ -98,15 +125,15 @@ class Settings:
         self._stops = _read_texts("stop", given.get("stop") or ())
         self._stop_list = ffi.new("char *[]", self._stops)
         self._options.stops, self._options.n_stops = self._stop_list, len(self._stops)
-        if (schema := given.get("json_schema")) is not None:
+        for name, source in take_constraint(given.copy()).items():
             if self._stops or self._options.ignore_eos:
-                raise ArgumentError("json_schema ends the text; leave out stop and stop_at_eos")
+                raise ArgumentError(f"{name} ends the text; leave out stop and stop_at_eos")
             if ends or self._options.min_tokens:
                 raise ArgumentError(
-                    "json_schema ends the text; leave out stop_tokens and min_new_tokens"
+                    f"{name} ends the text; leave out stop_tokens and min_new_tokens"
                 )
-            text = json.dumps(schema).encode()
-            self._grammar = Handle("grammar", lib.gander_grammar_from_schema, text, len(text))
+            text = (json.dumps(source) if name == "json_schema" else source).encode()
+            self._grammar = Handle("grammar", _COMPILERS[name], text, len(text))
             self._options.grammar = self._grammar.pointer
         self.request: dict[str, Any] = {"generate": self._options, "prompt_only": self.limit == 0}
 

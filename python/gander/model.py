@@ -401,9 +401,9 @@ class Model:
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """The assistant's next message, in the model's template."""
-        core, schema = self._core, sampling.pop("json_schema", None)
+        core, constraint = self._core, generation.take_constraint(sampling)
         settings = Settings(core, "chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request_of(messages, system, tools, tool_choice, schema), thinking)
+        turn = Turn(core, request_of(messages, system, tools, tool_choice, constraint), thinking)
         (pieces,) = generation.complete(core, turn.begin(settings), core.hooks, settings, True)
         return Reply.of(list(turn.read(pieces)), Completion.of(pieces))
 
@@ -419,9 +419,9 @@ class Model:
         **sampling: Unpack[Sampling],
     ) -> Iterator[Delta]:
         """As `chat`, but gives the reply as it comes."""
-        core, schema = self._core, sampling.pop("json_schema", None)
+        core, constraint = self._core, generation.take_constraint(sampling)
         settings = Settings(core, "stream_chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request_of(messages, system, tools, tool_choice, schema), thinking)
+        turn = Turn(core, request_of(messages, system, tools, tool_choice, constraint), thinking)
         return turn.read(generation.stream(core, turn.begin(settings), core.hooks, settings))
 
 

@@ -67,6 +67,43 @@ static int by_first(const void *a, const void *b)
     return ((const CodeRange *)a)->first - ((const CodeRange *)b)->first;
 }
 
+bool character_set_has(CharacterSet set, int32_t code)
+{
+    size_t low = 0, high = set.count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (set.ranges[middle].last < code)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return (low < set.count && set.ranges[low].first <= code) != set.is_negated;
+}
+
+void range_list_add(GrammarBuilder *b, RangeList *list, int32_t first, int32_t last)
+{
+    if (!RESERVE(list->items, list->capacity, list->count + 1))
+        grammar_fail_memory(b);
+    else if (first <= last)
+        list->items[list->count++] = (CodeRange){first, last};
+}
+
+void range_list_merge(RangeList *list)
+{
+    if (!list->count)
+        return;
+    qsort(list->items, list->count, sizeof *list->items, by_first);
+    CodeRange *kept = list->items;
+    for (size_t i = 1; i < list->count; i++) {
+        CodeRange range = list->items[i];
+        if (range.first > kept->last + 1)
+            *++kept = range;
+        else if (range.last > kept->last)
+            kept->last = range.last;
+    }
+    list->count = (size_t)(kept - list->items) + 1;
+}
+
 NodeId grammar_character(GrammarBuilder *b, CharacterSet set, Spelling spelling, NodeId next)
 {
     if (!grammar_spend(b, set.count))

@@ -21,6 +21,21 @@ typedef struct CharacterSet {
 
 #define ANY_CHARACTER ((CharacterSet){.is_negated = true})
 
+/* For a set whose ranges are sorted, and do not overlap. */
+bool character_set_has(CharacterSet set, int32_t code);
+
+/* Ranges that grow. A zeroed RangeList is empty; its `items` are released with free(). */
+typedef struct RangeList {
+    CodeRange *items;
+    size_t count, capacity;
+} RangeList;
+
+/* An empty range adds nothing. A lack of memory fails the builder. */
+void range_list_add(GrammarBuilder *b, RangeList *list, int32_t first, int32_t last);
+
+/* Sorts the ranges, and joins those that touch. */
+void range_list_merge(RangeList *list);
+
 /* One character of `set`, whose ranges get sorted. Each has one spelling, and of the control
  * characters only tab, line feed and return have any. */
 NodeId grammar_character(GrammarBuilder *b, CharacterSet set, Spelling spelling, NodeId next);

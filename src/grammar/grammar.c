@@ -18,7 +18,7 @@ NodeId grammar_fail_memory(GrammarBuilder *b)
 static NodeId fail_size(GrammarBuilder *b)
 {
     return GRAMMAR_FAIL(b, GANDER_ERROR_UNSUPPORTED,
-                        "the schema is too large, or has too many combinations; simplify it");
+                        "%s is too large, or has too many combinations; simplify it", b->subject);
 }
 
 bool grammar_spend(GrammarBuilder *b, size_t n_steps)
@@ -26,6 +26,15 @@ bool grammar_spend(GrammarBuilder *b, size_t n_steps)
     b->n_steps += n_steps;
     if (b->n_steps > MAX_STEPS)
         fail_size(b);
+    return !b->status;
+}
+
+bool grammar_intern(GrammarBuilder *b, Interner *interner, const void *key, size_t size,
+                    uint32_t *number)
+{
+    *number = 0;
+    if (grammar_spend(b, 1 + size / 8) && !intern(interner, key, size, number))
+        grammar_fail_memory(b);
     return !b->status;
 }
 
@@ -43,9 +52,9 @@ static NodeId add(GrammarBuilder *b, GrammarNode node)
     return (NodeId)g->n_nodes++;
 }
 
-void grammar_begin(GrammarBuilder *b, gander_error *err)
+void grammar_begin(GrammarBuilder *b, const char *subject, gander_error *err)
 {
-    *b = (GrammarBuilder){.err = err};
+    *b = (GrammarBuilder){.subject = subject, .err = err};
     add(b, (GrammarNode){NODE_EITHER});
     add(b, (GrammarNode){NODE_DONE});
 }
@@ -126,7 +135,7 @@ uint32_t grammar_shortest(const gander_grammar *grammar, NodeId id, uint32_t n_d
 }
 
 /* Only declared nodes point to later ones, so each pass settles one more level of nesting. */
-static void measure(gander_grammar *g)
+void grammar_measure(gander_grammar *g)
 {
     bool changed = true;
     for (size_t pass = 0; changed && pass < MAX_NESTING + 2; pass++) {
@@ -144,12 +153,12 @@ gander_status grammar_finish(GrammarBuilder *b, NodeId root, gander_grammar **ou
     *out = NULL;
     b->grammar.root = root;
     if (!b->status) {
-        measure(&b->grammar);
+        grammar_measure(&b->grammar);
         if (b->grammar.nodes[root].shortest == UNBOUNDED)
             b->status = FAIL(b->err, GANDER_ERROR_ARGUMENT,
-                             "no value satisfies the schema, within %d KiB, %d levels and numbers "
+                             "no value satisfies %s, within %d KiB, %d levels and numbers "
                              "of 64 bits; loosen it",
-                             MAX_SHORTEST >> 10, MAX_NESTING);
+                             b->subject, MAX_SHORTEST >> 10, MAX_NESTING);
     }
     if (!b->status && (*out = mem_alloc(1, sizeof **out))) {
         **out = b->grammar;

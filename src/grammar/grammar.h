@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "gander/grammar.h"
+#include "grammar/interner.h"
 
 typedef uint32_t NodeId;
 enum { NEVER, DONE }; /* The node that matches nothing, and the end of every rule. */
@@ -66,6 +67,7 @@ struct gander_grammar {
 /* It keeps its first failure, and makes only NEVER from then on. */
 typedef struct GrammarBuilder {
     gander_grammar grammar;
+    const char *subject; /* What messages call the source, such as "the schema". */
     size_t n_steps;
     NodeId gap, json_character; /* Rules that json_syntax.c makes once. */
     gander_status status;
@@ -76,13 +78,20 @@ typedef struct GrammarBuilder {
     ((b)->status = (b)->status ? (b)->status : FAIL((b)->err, __VA_ARGS__), NEVER)
 NodeId grammar_fail_memory(GrammarBuilder *b);
 
-void grammar_begin(GrammarBuilder *b, gander_error *err);
+void grammar_begin(GrammarBuilder *b, const char *subject, gander_error *err);
+
+/* Sets each node's `shortest`, as grammar_finish() does too. */
+void grammar_measure(gander_grammar *g);
 
 /* Hands over the grammar, or the builder's failure. A root that matches nothing is one. */
 gander_status grammar_finish(GrammarBuilder *b, NodeId root, gander_grammar **out);
 
 /* Counts work that makes no nodes against a limit. False once the builder has failed. */
 bool grammar_spend(GrammarBuilder *b, size_t n_steps);
+
+/* As intern(), but a lack of memory fails the builder. False once the builder has failed. */
+bool grammar_intern(GrammarBuilder *b, Interner *interner, const void *key, size_t size,
+                    uint32_t *number);
 
 NodeId grammar_range(GrammarBuilder *b, uint8_t low, uint8_t high, NodeId next);
 NodeId grammar_marked(GrammarBuilder *b, Text text, uint8_t marks, NodeId next);

@@ -24,7 +24,7 @@ gander_status matcher_status(const Matcher *m, gander_error *err)
         return FAIL_MEMORY(err);
     if (m->work > MAX_WORK)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                    "the schema can match this reply in too many ways; simplify its patterns");
+                    "the grammar can match this reply in too many ways; simplify its patterns");
     return GANDER_OK;
 }
 

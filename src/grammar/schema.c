@@ -331,7 +331,7 @@ gander_status gander_grammar_from_schema(const char *json, size_t length, gander
     json_object *schema;
     TRY(parse_schema(json ? (Text){json, length} : text_of(""), &schema, err));
     GrammarBuilder b;
-    grammar_begin(&b, err);
+    grammar_begin(&b, "the schema", err);
     NodeId root = grammar_gap(&b, schema_values(&b, schema));
     json_object_put(schema);
     return grammar_finish(&b, root, out);

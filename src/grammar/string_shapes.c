@@ -107,7 +107,8 @@ NodeId string_contents(Document *d, const Shape *shape, Spelling spelling, NodeI
     Text pattern = by_pattern ? json_text(chosen->pattern) : text_of(own);
     if (text_equals(pattern, text_of(zod_email)))
         pattern = text_of(EMAIL);
-    NodeId start = regex_matches(d->b, pattern, length, spelling, next, &lacking);
+    TextTest test = {regex_parse(d->b, pattern, REGEX_SEARCH, &d->arena, &lacking)};
+    NodeId start = test.regex ? regex_texts(d->b, &test, 1, length, spelling, next) : NEVER;
     if (lacking)
         return document_fail(d, chosen->schema, GANDER_ERROR_UNSUPPORTED,
                              "a \"%s\" with %s is not supported; simplify or remove it", keyword,

@@ -1,7 +1,8 @@
 /* Grammars and the replies that they constrain, for constrained.py: a line of JSON in, and one out.
  *
- * In: "schema", as text, or the fields of ReplyRules; "texts" to match; and "n_replies" to make,
- * with the seeds from 0. With "scarce", each allocation is made to fail in turn. */
+ * In: "schema", "regex" or "gbnf", as text, or the fields of ReplyRules; "texts" to match; and
+ * "n_replies" to make, with the seeds from 0. With "scarce", each allocation is made to fail in
+ * turn. */
 #include "base/json_text.h"
 #include "chat/turns/reply_grammar.h"
 #include "gander/gander.h"
@@ -38,6 +39,12 @@ static gander_status make_grammar(json_object *order, gander_grammar **out)
     Text schema = json_string_text(json_member(order, "schema"));
     if (schema.bytes)
         return gander_grammar_from_schema(schema.bytes, schema.length, out, &err);
+    Text regex = json_string_text(json_member(order, "regex"));
+    Text gbnf = json_string_text(json_member(order, "gbnf"));
+    if (regex.bytes && !json_member(order, "as_reply"))
+        return gander_grammar_from_regex(regex.bytes, regex.length, out, &err);
+    if (gbnf.bytes && !json_member(order, "as_reply"))
+        return gander_grammar_from_gbnf(gbnf.bytes, gbnf.length, out, &err);
     gander_prompt prompt = {.opens_thought = json_member_bool(order, "opens_thought", false),
                             .ends_in_tag = json_member_bool(order, "ends_in_tag", false)};
     Tool tools[MAX_TOOLS];
@@ -54,7 +61,9 @@ static gander_status make_grammar(json_object *order, gander_grammar **out)
                         json_member(order, "value"),
                         listed,
                         (CallFormat)integer(order, "format"),
-                        json_member_bool(order, "single_call", false)};
+                        json_member_bool(order, "single_call", false),
+                        regex,
+                        gbnf};
     return reply_grammar(&rules, out, &err);
 }
 

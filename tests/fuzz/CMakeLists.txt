@@ -9,7 +9,7 @@ else()
   target_sources(fuzzing PRIVATE replay.c)
 endif()
 
-add_library(exercise OBJECT exercise.c padding.c)
+add_library(exercise OBJECT exercise.c padding.c walk.c)
 target_link_libraries(exercise PUBLIC engine)
 
 add_custom_target(fuzzers)

@@ -31,6 +31,8 @@ TARGETS = {
     "tokenizer": (8192, ["src/text/**/*.c"]),
     "jinja": (2048, ["src/jinja/*.c"]),
     "schema": (2048, ["src/grammar/*.c"]),
+    "gbnf": (1024, ["src/grammar/gbnf.c"]),
+    "regex": (256, ["src/grammar/regex_tree.c", "src/grammar/unicode_property.c"]),
     "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
     "state": (4096, ["src/runtime/state*.c", "src/quant/quant.c"]),
     "hub_name": (256, ["src/hub/name.c"]),

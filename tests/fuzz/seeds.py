@@ -11,6 +11,7 @@ from pathlib import Path
 import gguf
 import jinja_cases
 import numpy as np
+import test_grammars
 import test_schemas
 import test_tool_calls
 import tokenizer_files as files
@@ -182,6 +183,12 @@ class Seeds:
 
     def schema(self) -> Inputs:
         yield from (joined(schema, values[-1]) for schema, values in test_schemas.CASES)
+
+    def gbnf(self) -> Inputs:
+        yield from (joined(rules, texts[-1]) for rules, texts, _ in test_grammars.GRAMMARS)
+
+    def regex(self) -> Inputs:
+        yield from (joined(pattern, "ab1") for pattern in test_grammars.PATTERNS)
 
     def tool_calls(self) -> Inputs:
         for index, name in enumerate(turns.FORMATS):

@@ -42,6 +42,7 @@ typedef struct Conversation {
     bool must_call, single_call;
     bool wants_json;
     json_object *schema; /* Of that JSON. NULL stands for any object. */
+    Text regex, gbnf;    /* What the answer must match instead. Absent ones have NULL bytes. */
 
     gander_thinking thinking;
     size_t thinking_budget; /* The most tokens in the reply's thought; 0 for no limit. */

@@ -1,5 +1,6 @@
 #include "chat/turns/reply_grammar.h"
 
+#include "grammar/gbnf.h"
 #include "grammar/json_syntax.h"
 #include "grammar/regex.h"
 #include "grammar/schema.h"
@@ -75,10 +76,16 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
     json_object *defaults;
     TRY(json_parse(defaults_text, strlen(defaults_text), "a schema", &defaults, err));
     GrammarBuilder b;
-    grammar_begin(&b, err);
+    const char *subject = rules->gbnf.bytes    ? "the grammar"
+                          : rules->regex.bytes ? "the regex"
+                                               : "the schema";
+    grammar_begin(&b, subject, err);
     const ParameterTags *tags = rules->tools.count ? parameter_tags(rules->format) : NULL;
     if (tags)
         b.grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
+    NodeId text = rules->gbnf.bytes    ? gbnf_root(&b, rules->gbnf)
+                  : rules->regex.bytes ? regex_whole(&b, rules->regex, DONE)
+                                       : NEVER;
     NodeId root = NEVER;
     if (rules->may_be_json)
         root = schema_values(&b, rules->schema ? rules->schema : json_member(defaults, "any"));
@@ -87,11 +94,14 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
         root = grammar_either(&b, root, calls(&b, rules, call));
     }
     json_object_put(defaults);
-    root = little_space(&b, root);
+    /* White space may come before a text only where it will not become part of the answer. */
+    NodeId spaced = little_space(&b, grammar_either(&b, root, text));
+    bool skips_space = rules->skips_space || rules->prompt->ends_in_tag;
+    root = skips_space || !text ? spaced : grammar_either(&b, little_space(&b, root), text);
     if (rules->prompt->opens_thought) {
-        root = thought(&b, root);
+        root = thought(&b, spaced);
     } else if (rules->may_think && !rules->prompt->ends_in_tag) {
-        NodeId opening = grammar_markup(&b, "<think>", thought(&b, root));
+        NodeId opening = grammar_markup(&b, "<think>", thought(&b, spaced));
         root = grammar_either(&b, root, little_space(&b, opening));
     }
     return grammar_finish(&b, rules->prompt->ends_in_tag ? grammar_text(&b, ">", root) : root, out);

@@ -1,4 +1,4 @@
-/* The grammar of a whole constrained reply: any thought, and then JSON or tool calls. */
+/* The grammar of a whole constrained reply: any thought, and then an answer or tool calls. */
 #ifndef CHAT_TURNS_REPLY_GRAMMAR_H
 #define CHAT_TURNS_REPLY_GRAMMAR_H
 
@@ -14,6 +14,8 @@ typedef struct ReplyRules {
     ToolList tools;              /* The reply may be calls of these. */
     CallFormat format;
     bool single_call;
+    Text regex, gbnf; /* Unless its bytes are NULL, the reply may be a text that matches one. */
+    bool skips_space; /* White space at the start of the reply belongs to the format. */
 } ReplyRules;
 
 gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err);

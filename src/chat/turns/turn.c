@@ -106,21 +106,29 @@ static bool format_owns_space(const gander_template *t, const gander_prompt *pro
     return t->is_rwkv || (length && last[length - 1] == ':');
 }
 
+static bool constrains_answer(const Conversation *c)
+{
+    return c->wants_json || c->regex.bytes || c->gbnf.bytes;
+}
+
 static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits, gander_error *err)
 {
     const Conversation *c = &input->conversation;
-    if (!c->must_call && !c->wants_json)
+    if (!c->must_call && !constrains_answer(c))
         return GANDER_OK;
     bool thinks =
         json_member_bool(c->variables, "enable_thinking", c->thinking != GANDER_THINKING_OFF);
     ReplyRules rules = {
         .prompt = input->prompt,
         .may_think = traits->thinks_unasked && thinks,
-        .may_be_json = !c->must_call,
+        .may_be_json = !c->must_call && c->wants_json,
         .schema = c->schema,
         .tools = c->callable,
         .format = traits->format,
         .single_call = c->single_call,
+        .regex = c->must_call ? (Text){0} : c->regex,
+        .gbnf = c->must_call ? (Text){0} : c->gbnf,
+        .skips_space = format_owns_space(traits->chat_template, input->prompt),
     };
     return reply_grammar(&rules, &input->grammar, err);
 }
@@ -129,8 +137,8 @@ static void expect_reply(TurnInput *input, const TemplateTraits *traits)
 {
     const Conversation *c = &input->conversation;
     bool skips_space = format_owns_space(traits->chat_template, input->prompt);
-    input->rules =
-        (CallRules){traits->format, c->tools, c->single_call, .only_at_start = c->wants_json};
+    input->rules = (CallRules){traits->format, c->tools, c->single_call,
+                               .only_at_start = constrains_answer(c)};
     input->empty_reply =
         c->continues ? (Reply){.part = PART_ANSWER} : reply_after(input->prompt, skips_space);
     input->empty_reply.rules = c->callable.count ? &input->rules : NULL;

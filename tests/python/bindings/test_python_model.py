@@ -128,6 +128,14 @@ def test_stops_schemas_and_a_full_context_end_a_text():
     assert state.position == 20
 
 
+def test_a_regex_or_a_grammar_constrains_a_text():
+    model, options = load("llama"), {"return_type": "completion"}
+    assert model.generate("Hi", 9, regex="ab|cd", **options).text in ("ab", "cd")
+    assert model.generate("Hi", 9, grammar='root ::= "x"{3}', **options).text == "xxx"
+    with pytest.raises(ValueError, match="only one of regex and grammar"):
+        model.generate("Hi", 9, regex="a", grammar='root ::= "a"')
+
+
 def test_a_schemas_text_is_cut_off_unless_it_is_to_be_closed():
     model, schema = load("llama"), {"type": "string"}
     options = {"json_schema": schema, "logit_bias": {97: 99, 34: 50}, "return_type": "completion"}
