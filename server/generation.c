@@ -296,7 +296,9 @@ static void pace(Generation *g)
     if (g->is_paused == (backlog >= FULL_BACKLOG))
         return;
     g->is_paused = !g->is_paused;
-    /* PAUSE */
+    for (const Choice *c = g->choices; c < g->choices + g->n_added; c++)
+        if (c->is_running)
+            gander_scheduler_pause(g->model->scheduler, c->ticket.id, g->is_paused);
 }
 
 static void describe_for_log(const Generation *g)

@@ -91,6 +91,7 @@ static void add_totals(gander_scheduler_stats *sum, const gander_scheduler_stats
     sum->idle_tokens += s->idle_tokens;
     sum->drafted_tokens += s->drafted_tokens;
     sum->accepted_tokens += s->accepted_tokens;
+    sum->preemptions += s->preemptions;
     sum->evictions += s->evictions;
     sum->failed_writes += s->failed_writes;
 }
@@ -104,6 +105,7 @@ gander_scheduler_stats models_stats(Models *models, size_t *n_loaded)
         add_totals(&sum, &s);
         sum.running += s.running;
         sum.waiting += s.waiting;
+        sum.paused += s.paused;
         sum.idle_jobs += s.idle_jobs;
         sum.memory_used += s.memory_used;
         sum.snapshots += s.snapshots;
@@ -123,7 +125,7 @@ static void divide_budget(Models *models)
     for (Model *m = models->items; m < models->items + models->count; m++) {
         if (is_loaded(m) && m->memory != share) {
             m->memory = share;
-            /* SET_MEMORY */
+            gander_scheduler_set_memory(m->scheduler, share);
         }
     }
 }
@@ -269,8 +271,9 @@ static void log_failed_writes(Model *m)
 {
     gander_scheduler_stats stats = model_stats(m);
     if (stats.failed_writes > m->n_failed_writes)
-        log_line("%zu of the cache's files for %s could not be written, and serving goes on",
-                 (size_t)(stats.failed_writes - m->n_failed_writes), m->name);
+        log_line("%zu of the cache's files for %s could not be written, and serving goes on: %s",
+                 (size_t)(stats.failed_writes - m->n_failed_writes), m->name,
+                 stats.write_error.message);
     m->n_failed_writes = stats.failed_writes;
 }
 

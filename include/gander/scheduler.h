@@ -14,9 +14,9 @@ typedef struct gander_scheduler_options {
     size_t size;
     size_t max_running; /* The most requests that share a step. By default 32. */
     size_t max_waiting; /* The most that may wait beyond those. By default 256. */
-    /* The bytes for all states, running and cached. By default it is a quarter of the free memory,
-     * up to 8 GiB. Cached states give way to running ones, and requests wait if running ones fill
-     * it. */
+    /* The bytes for all states, running and cached, and for working memory. By default it is a
+     * quarter of gander_usable_memory(), up to 8 GiB. Cached states give way to running ones. If
+     * those fill it, new requests wait, and the newest are preempted and later recomputed. */
     uint64_t memory;
     bool no_cache;
     const char *cache_folder; /* Keeps the cache for later processes too. It is made if need be. */
@@ -162,6 +162,14 @@ GANDER_API gander_status gander_scheduler_submit(gander_scheduler *scheduler,
 /* The request ends before the next step, unless it has already. What it computed stays cached. */
 GANDER_API void gander_scheduler_cancel(gander_scheduler *scheduler, uint64_t id);
 
+/* From the next step on, a paused request makes no tokens or scores until it is resumed. Others run
+ * in its place, and it is the first to be preempted. It can still be cancelled. */
+GANDER_API void gander_scheduler_pause(gander_scheduler *scheduler, uint64_t id, bool is_paused);
+
+/* Replaces the option `memory` from the next step on, and wakes gander_scheduler_wait() for that
+ * step. Unlike in the option, 0 means as little as possible. */
+GANDER_API void gander_scheduler_set_memory(gander_scheduler *scheduler, uint64_t bytes);
+
 /* Does one step: it decodes a token of each reply, and prefills a chunk of the prompts. A failure
  * ends the requests that it concerns. Returns false if there was nothing to do. */
 GANDER_API bool gander_scheduler_step(gander_scheduler *scheduler);
@@ -180,6 +188,9 @@ typedef struct gander_scheduler_stats {
     /* Totals since the scheduler was created. */
     uint64_t requests, steps, prompt_tokens, reused_tokens, reply_tokens, idle_tokens;
     uint64_t drafted_tokens, accepted_tokens, evictions, failed_writes;
+    uint64_t preemptions;
+    size_t paused; /* These also count as running if they have begun, or else as waiting. */
+    gander_error write_error; /* Why the latest of `failed_writes` failed. */
 } gander_scheduler_stats;
 
 /* Fills `stats`, whose `size` the caller has set. */

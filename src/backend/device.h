@@ -66,6 +66,7 @@ typedef struct BlockHeader {
     struct Mirror *mirrors; /* One for each GPU. */
     atomic_size_t holders;  /* The states that share a page. */
     atomic_size_t counters; /* The holders that a prefix cache has counted. */
+    _Atomic uint64_t visit; /* The latest call of state_visit_pages() that counted the page. */
 } BlockHeader;
 
 static inline BlockHeader *block_header(const void *block)

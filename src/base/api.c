@@ -28,7 +28,7 @@ ENDS_WITH(gander_input, sequence);
 ENDS_WITH(gander_sampling, xtc_threshold);
 ENDS_WITH(gander_scheduler_options, forced_acceptance);
 ENDS_WITH(gander_request, sequence);
-ENDS_WITH(gander_scheduler_stats, failed_writes);
+ENDS_WITH(gander_scheduler_stats, write_error);
 ENDS_WITH(gander_template_options, max_output);
 ENDS_WITH(gander_variables, time);
 ENDS_WITH(gander_turn_options, parsed);

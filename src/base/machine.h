@@ -30,9 +30,11 @@ size_t usable_cores(void);
 /* The tightest CPU quota, in cores rounded up, on the way from each cgroup listed in the file
  * `membership` up to `root`; SIZE_MAX for none. Knows cgroups v1 and v2. */
 size_t cgroup_cores(const char *membership, const char *root);
-size_t cgroup_memory(const char *membership, const char *root); /* The same, in bytes. */
 
-/* The bytes that the system can give without swapping, within the cgroup's limit. */
+/* The same for memory: the fewest bytes that any of those groups has left of its limit. */
+size_t cgroup_memory(const char *membership, const char *root);
+
+/* The bytes that the system can still give without swapping or passing a cgroup's limit. */
 size_t usable_memory(void);
 
 /* A count that grows whenever this process makes the system read from a disk. */

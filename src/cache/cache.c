@@ -16,13 +16,54 @@ enum {
 
 typedef enum Tier { IN_MEMORY, IN_FOLDER, GHOSTS } Tier;
 
+static bool has_file(const Entry *entry, FileStatus status)
+{
+    return entry->file && entry->file->status == status;
+}
+
 static bool is_in(const Entry *entry, Tier tier)
 {
     if (!entry)
         return false;
     return tier == IN_MEMORY   ? entry->state != NULL
-           : tier == IN_FOLDER ? entry->file.bytes != 0
-                               : !entry->state && !entry->file.bytes;
+           : tier == IN_FOLDER ? entry->file != NULL
+                               : !entry->state && !entry->file;
+}
+
+/* The tokens since the last snapshot before this one in the same tier. */
+static size_t tokens_spared(const Entry *entry, Tier tier)
+{
+    const Node *before = entry->node->parent;
+    while (before->parent && !is_in(before->entry, tier))
+        before = before->parent;
+    return entry->node->depth - before->depth;
+}
+
+static uint64_t saving(const Entry *entry, size_t n_spared)
+{
+    return (n_spared + STEP_TOKENS) * (entry->is_branch ? BRANCH_WORTH : 1);
+}
+
+/* The folder evicts its own files, by what this tells it. */
+static void rank_file(const Entry *entry)
+{
+    if (!entry->file)
+        return;
+    entry->file->used = entry->used;
+    entry->file->saving = saving(entry, tokens_spared(entry, IN_FOLDER));
+}
+
+static void rank_files(const PrefixCache *cache)
+{
+    for (size_t i = 0; i < cache->n_entries; i++)
+        rank_file(cache->entries[i]);
+}
+
+static void entry_use(const PrefixCache *cache, Entry *entry, bool is_branch)
+{
+    entry->used = cache->clock;
+    entry->is_branch |= is_branch;
+    rank_file(entry);
 }
 
 static double worth(const PrefixCache *cache, const Entry *entry, Tier tier)
@@ -30,15 +71,10 @@ static double worth(const PrefixCache *cache, const Entry *entry, Tier tier)
     double age = (double)(cache->clock - entry->used + YOUTH);
     if (tier == GHOSTS)
         return 1 / age;
-    const Node *node = entry->node, *before = node->parent;
-    while (before->parent && !is_in(before->entry, tier))
-        before = before->parent;
-    size_t spared = node->depth - before->depth;
-    uint64_t own_pages = node->child ? 0 : spared * cache->model->info.cache_bytes_per_token;
-    uint64_t bytes =
-        tier == IN_FOLDER ? entry->file.bytes : state_own_bytes(entry->state) + own_pages;
-    return (double)(spared + STEP_TOKENS) * (entry->is_branch ? BRANCH_WORTH : 1) /
-           ((double)bytes * age * age);
+    size_t spared = tokens_spared(entry, tier);
+    uint64_t own_pages = entry->node->child ? 0 : spared * cache->model->info.cache_bytes_per_token;
+    return (double)saving(entry, spared) /
+           ((double)(state_own_bytes(entry->state) + own_pages) * age * age);
 }
 
 static Entry *least_worth(const PrefixCache *cache, Tier tier)
@@ -47,7 +83,7 @@ static Entry *least_worth(const PrefixCache *cache, Tier tier)
     double lowest = 0;
     for (size_t i = 0; i < cache->n_entries; i++) {
         Entry *entry = cache->entries[i];
-        if (!is_in(entry, tier))
+        if (!is_in(entry, tier) || entry == cache->just_read)
             continue;
         double value = worth(cache, entry, tier);
         if (!least || value < lowest) {
@@ -58,47 +94,39 @@ static Entry *least_worth(const PrefixCache *cache, Tier tier)
     return least;
 }
 
-/* The file stays on disk. */
+/* If the file is on the disk, it is the first to make way there. */
 static void entry_forget_file(PrefixCache *cache, Entry *entry)
 {
-    if (!entry->file.bytes)
+    if (!entry->file)
         return;
-    cache->n_files--;
     cache->n_ghosts += !entry->state;
-    cache->file_bytes -= entry->file.bytes;
-    folder_forget(cache->folder, &entry->file);
+    entry->file->saving = 0;
+    entry->file->entry = NULL;
+    entry->file = NULL;
 }
 
-static void entry_drop_file(PrefixCache *cache, Entry *entry)
-{
-    if (entry->file.bytes)
-        folder_remove(cache->folder, &entry->file);
-    entry_forget_file(cache, entry);
-}
-
-static void free_state(PrefixCache *cache, Entry *entry)
-{
-    cache->n_states--;
-    cache->n_ghosts += !entry->file.bytes;
-    cache->state_bytes -= state_own_bytes(entry->state) + state_count_pages(entry->state, -1);
-    gander_state_free(entry->state);
-    entry->state = NULL;
-}
-
+/* Nothing waits for the disk, so a file that is not yet written is given up. */
 static void entry_drop_state(PrefixCache *cache, Entry *entry)
 {
-    if (!entry->state)
+    gander_state *state = entry->state;
+    if (!state)
         return;
-    if (entry->file.bytes && !folder_flush(cache->folder, &entry->file))
+    cache->n_states--;
+    cache->n_ghosts += !entry->file;
+    cache->state_bytes -= state_own_bytes(state) + state_count_pages(state, -1);
+    cache->just_read = entry == cache->just_read ? NULL : cache->just_read;
+    entry->state = NULL;
+    if (!(has_file(entry, FILE_UNWRITTEN) && folder_cancel_write(cache->folder, entry->file)))
+        gander_state_free(state);
+    if (has_file(entry, FILE_GONE))
         entry_forget_file(cache, entry);
-    free_state(cache, entry);
 }
 
+/* The entry has no file. */
 static void entry_free(PrefixCache *cache, Entry *entry)
 {
-    if (entry->state)
-        free_state(cache, entry);
-    cache->n_ghosts -= !entry->file.bytes;
+    entry_drop_state(cache, entry);
+    cache->n_ghosts--;
     Entry *last = cache->entries[--cache->n_entries];
     cache->entries[last->index = entry->index] = last;
     entry->node->entry = NULL;
@@ -111,29 +139,33 @@ uint64_t cache_bytes(const PrefixCache *cache)
     return cache->state_bytes + cache->tree.bytes + cache->n_entries * sizeof(Entry);
 }
 
-bool cache_make_room(PrefixCache *cache, uint64_t bytes)
+/* Returns whether `bytes` more now fit. If the state that is next to go is still unwritten, the
+ * cache stays too large for as long as it may, and a later call finishes the work. */
+static bool cache_make_room(PrefixCache *cache, uint64_t bytes, bool is_to_write)
 {
-    if (bytes > cache->room)
+    uint64_t most = is_to_write ? max_size(cache->room, cache->room_to_write) : cache->room;
+    if (bytes > most)
         return false;
     for (Entry *victim; cache_bytes(cache) + bytes > cache->room; cache->evictions++) {
         if (!(victim = least_worth(cache, IN_MEMORY)))
-            return false;
+            return cache_bytes(cache) + bytes <= most;
+        if (has_file(victim, FILE_UNWRITTEN) && cache_bytes(cache) + bytes <= cache->room_to_write)
+            break;
         entry_drop_state(cache, victim);
     }
     return true;
 }
 
-static bool cache_make_file_room(PrefixCache *cache, uint64_t bytes)
+void cache_fit(PrefixCache *cache)
 {
-    if (bytes > cache->file_room)
-        return false;
-    /* Files that could not be written take no room, so no good one should make way for them. */
-    for (size_t i = 0; i < cache->n_entries && cache->file_bytes + bytes > cache->file_room; i++)
-        if (folder_has_failed(cache->folder, &cache->entries[i]->file))
-            entry_forget_file(cache, cache->entries[i]);
-    while (cache->file_bytes + bytes > cache->file_room)
-        entry_drop_file(cache, least_worth(cache, IN_FOLDER));
-    return true;
+    cache_make_room(cache, 0, false);
+}
+
+void cache_drop_states(PrefixCache *cache)
+{
+    cache->evictions += cache->n_states;
+    for (size_t i = 0; i < cache->n_entries; i++)
+        entry_drop_state(cache, cache->entries[i]);
 }
 
 void cache_leave_devices(PrefixCache *cache)
@@ -177,43 +209,45 @@ static Entry *entry_for(PrefixCache *cache, Salt salt, const int32_t *tokens, si
     return entry->node->entry = cache->entries[entry->index] = entry;
 }
 
-static gander_status add_file(void *context, CacheFile file, const StateSummary *summary,
+static gander_status add_file(void *context, CacheFile *file, const StateSummary *summary,
                               gander_error *err)
 {
     PrefixCache *cache = context;
     if (summary->position == 0 ||
-        find_entry(cache, file.name.salt, summary->tokens, summary->position))
+        find_entry(cache, file->name.salt, summary->tokens, summary->position))
         return GANDER_OK;
-    Entry *entry = entry_for(cache, file.name.salt, summary->tokens, summary->position);
+    Entry *entry = entry_for(cache, file->name.salt, summary->tokens, summary->position);
     if (!entry)
         return FAIL_MEMORY(err);
     entry->file = file;
+    file->entry = entry;
     entry->has_logits = summary->has_logits;
     entry->shifted_at = summary->shifted_at;
     entry->kept = state_kept(&(gander_state){cache->model, .keep = summary->keep});
     cache->n_ghosts--;
-    cache->n_files++;
-    cache->file_bytes += file.bytes;
     return GANDER_OK;
 }
 
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
                          uint64_t file_room, Salt old_files_salt, gander_error *err)
 {
-    *cache = (PrefixCache){model, .file_room = file_room};
+    *cache = (PrefixCache){model};
     if (!folder)
         return GANDER_OK;
-    TRY(folder_open(folder, model, old_files_salt, &cache->folder, err));
-    TRY(folder_scan(cache->folder, add_file, cache, err));
-    cache_make_file_room(cache, 0);
-    return GANDER_OK;
+    FolderOptions options = {folder, file_room, old_files_salt, add_file, cache};
+    TRY(folder_open(&options, model, &cache->folder, err));
+    rank_files(cache);
+    return folder_start(cache->folder, err);
 }
 
 void cache_close(PrefixCache *cache)
 {
     folder_close(cache->folder);
-    while (cache->n_entries)
-        entry_free(cache, cache->entries[cache->n_entries - 1]);
+    while (cache->n_entries) {
+        Entry *entry = cache->entries[cache->n_entries - 1];
+        entry->file = NULL;
+        entry_free(cache, entry);
+    }
     free(cache->entries);
     *cache = (PrefixCache){0};
 }
@@ -225,15 +259,14 @@ static bool covers(const Entry *entry, const gander_state *state)
            (!state->shifted_at || entry->kept == state_kept(state));
 }
 
-static void write_file(PrefixCache *cache, Entry *entry, const gander_state *state)
+static void write_file(PrefixCache *cache, Entry *entry)
 {
-    if (!cache->folder || entry->file.bytes ||
-        !cache_make_file_room(cache, state_file_bytes(state)))
+    if (!cache->folder || entry->file)
         return;
-    folder_write(cache->folder, &entry->file, entry->node->salt, state);
-    cache->n_ghosts -= !entry->state;
-    cache->n_files++;
-    cache->file_bytes += entry->file.bytes;
+    entry->file = folder_write(cache->folder, entry->node->salt, entry->state, entry->used,
+                               saving(entry, tokens_spared(entry, IN_FOLDER)));
+    if (entry->file)
+        entry->file->entry = entry;
 }
 
 /* A state on a GPU is not checked, as it would have to be copied to the host. There a NaN is found
@@ -244,8 +277,7 @@ static bool has_nan(const gander_state *state)
 }
 
 /* Returns the entry that is to hold `state`, with room made for it. It returns NULL if the cache
- * has a snapshot as good, or has no room in memory; in that case the state still goes to the
- * folder. */
+ * has a snapshot as good, or has no room for it, not even until it is written. */
 static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *state,
                             uint64_t bytes, bool is_branch, bool with_mark)
 {
@@ -255,35 +287,30 @@ static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *s
                        : NULL;
     if (!entry)
         return NULL;
-    entry->used = cache->clock;
-    entry->is_branch |= is_branch;
+    entry_use(cache, entry, is_branch);
     bool adds_mark = with_mark && entry->state && !entry->state->mark.is_set &&
                      (state->has_logits || !entry->has_logits);
     if (entry->state && covers(entry, state) && !adds_mark)
         return NULL;
-    if (!covers(entry, state)) /* The new file will take its place, if it can be written. */
-        entry_forget_file(cache, entry);
     entry_drop_state(cache, entry);
-    entry->has_logits = state->has_logits || (entry->file.bytes && entry->has_logits);
+    /* The new file will take the place of one that serves less, if it can be written. */
+    if (!covers(entry, state) || !has_file(entry, FILE_STORED))
+        entry_forget_file(cache, entry);
+    entry->has_logits = state->has_logits || (entry->file && entry->has_logits);
     entry->shifted_at = state->shifted_at;
     entry->kept = state_kept(state);
     if (entry->has_logits && !state->has_logits)
         return NULL; /* The entry's file has logits, which this state lacks. */
-    if (cache_make_room(cache, bytes))
-        return entry;
-    write_file(cache, entry, state);
-    if (entry->file.bytes && !folder_flush(cache->folder, &entry->file))
-        entry_forget_file(cache, entry);
-    return NULL;
+    return cache_make_room(cache, bytes, cache->folder && !entry->file) ? entry : NULL;
 }
 
 static void fill_entry(PrefixCache *cache, Entry *entry, gander_state *state)
 {
-    cache->n_ghosts -= !entry->file.bytes;
+    cache->n_ghosts -= !entry->file;
     cache->n_states++;
     cache->state_bytes += state_own_bytes(state) + state_count_pages(state, 1);
     entry->state = state;
-    write_file(cache, entry, state);
+    write_file(cache, entry);
 }
 
 void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_branch, bool with_mark)
@@ -317,11 +344,11 @@ void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state)
 void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens)
 {
     Entry *entry = find_entry(cache, salt, tokens, n_tokens);
-    if (entry) {
-        entry->used = cache->clock;
-        entry->is_branch = true;
-    }
+    if (entry)
+        entry_use(cache, entry, true);
 }
+
+/* ---- The folder's work ---- */
 
 static bool is_state_of(PrefixCache *cache, const Entry *entry, const gander_state *state)
 {
@@ -330,25 +357,71 @@ static bool is_state_of(PrefixCache *cache, const Entry *entry, const gander_sta
            covers(entry, state);
 }
 
-/* Reads an entry's file, and returns the state, which the caller passes to cache_adopt(). After a
- * failure, the current lookup passes over the entry. */
-static gander_state *cache_read_file(PrefixCache *cache, Entry *entry)
+/* A state that was read goes into memory whatever its size, since a request is about to take it. */
+static void finish_read(PrefixCache *cache, CacheFile *file, gander_state *state)
 {
-    cache_make_room(cache, entry->file.bytes);
-    if (!entry->file.bytes)
-        return NULL;
-    gander_state *state = NULL;
-    gander_status status = folder_load(cache->folder, &entry->file, &state, NULL);
-    if (status == GANDER_OK && is_state_of(cache, entry, state))
-        return state;
+    Entry *entry = file->entry;
+    cache->is_reading = false;
+    cache->n_reads++;
+    if (entry && !entry->state && state && is_state_of(cache, entry, state)) {
+        fill_entry(cache, cache->just_read = entry, state);
+        return;
+    }
+    if (entry && !entry->state) {
+        entry->failed_read = cache->n_reads;
+        if (state) /* Another process has put another state there. */
+            folder_disown(cache->folder, file);
+    }
     gander_state_free(state);
-    if (status == GANDER_ERROR_FORMAT)
-        entry_drop_file(cache, entry);
-    else if (status == GANDER_ERROR_IO || status == GANDER_ERROR_MEMORY)
-        entry->unreadable_in = cache->n_lookups; /* The failure may be temporary. */
-    else
-        entry_forget_file(cache, entry); /* It is gone, or another process has put another there. */
-    return NULL;
+}
+
+void cache_collect(PrefixCache *cache)
+{
+    if (!cache->folder)
+        return;
+    cache->just_read = NULL;
+    FolderNews news = folder_collect(cache->folder);
+    if (news.read)
+        finish_read(cache, news.read, news.state);
+    for (CacheFile *file = news.gone, *next; file; file = next) {
+        next = file->next;
+        if (file->entry)
+            entry_forget_file(cache, file->entry);
+        free(file);
+    }
+    if (news.gone)
+        rank_files(cache);
+}
+
+bool cache_has_unwritten(const PrefixCache *cache)
+{
+    return cache->folder && folder_has_unwritten(cache->folder);
+}
+
+bool cache_awaits_disk(const PrefixCache *cache)
+{
+    return cache->is_reading ||
+           (cache->folder && cache->n_states && cache_bytes(cache) > cache->room);
+}
+
+void cache_wait(PrefixCache *cache, double deadline)
+{
+    folder_wait(cache->folder, deadline);
+}
+
+/* Only one file is read at a time. A lookup that finds the reader busy waits for it too. */
+static void await_read(PrefixCache *cache, Entry *entry, LookupProgress *progress)
+{
+    const gander_model *model = cache->model;
+    progress->awaited_read = cache->n_reads + 1;
+    if (cache->is_reading)
+        return;
+    size_t n_rows = min_size(entry->node->depth, model->info.context);
+    cache_make_room(
+        cache, state_own_bytes(&(gander_state){model}) + n_rows * (model->page_bytes / PAGE_TOKENS),
+        false);
+    cache->is_reading = true;
+    folder_read(cache->folder, entry->file);
 }
 
 /* ---- Finding the longest cached prefix ----
@@ -358,9 +431,15 @@ static gander_state *cache_read_file(PrefixCache *cache, Entry *entry)
 /* A file is worth reading only for a prefix of at least 1/LEAST_FILE_SHARE of its tokens. */
 enum { LEAST_FILE_SHARE = 64 };
 
-static bool serves(const PrefixCache *cache, const Entry *entry, const Query *query,
-                   size_t position)
+typedef struct Lookup {
+    const PrefixCache *cache;
+    const Query *query;
+    uint64_t reads_before;
+} Lookup;
+
+static bool serves(const Lookup *lookup, const Entry *entry, size_t position)
 {
+    const Query *query = lookup->query;
     if (!entry || (entry->shifted_at && entry->kept != query->kept))
         return false;
     size_t depth = entry->node->depth;
@@ -369,19 +448,18 @@ static bool serves(const PrefixCache *cache, const Entry *entry, const Query *qu
         return false;
     if (entry->state)
         return state_reaches(entry->state, position);
-    bool can_be_cut = cache->model->info.state_bytes == 0 && position >= entry->shifted_at &&
-                      position * LEAST_FILE_SHARE >= depth;
-    return entry->file.bytes && entry->unreadable_in != cache->n_lookups &&
+    bool can_be_cut = lookup->cache->model->info.state_bytes == 0 &&
+                      position >= entry->shifted_at && position * LEAST_FILE_SHARE >= depth;
+    return has_file(entry, FILE_STORED) && entry->failed_read <= lookup->reads_before &&
            (depth == position || can_be_cut);
 }
 
 /* An entry at or below `top`, but not below `searched`; one in memory if there is one. */
-static Entry *search(const PrefixCache *cache, Node *top, const Node *searched, const Query *query,
-                     size_t position)
+static Entry *search(const Lookup *lookup, Node *top, const Node *searched, size_t position)
 {
     Entry *in_file = NULL;
     for (Node *node = top; node; node = tree_next(top, node, node != searched)) {
-        if (!serves(cache, node->entry, query, position))
+        if (!serves(lookup, node->entry, position))
             continue;
         if (node->entry->state)
             return node->entry;
@@ -390,17 +468,17 @@ static Entry *search(const PrefixCache *cache, Node *top, const Node *searched, 
     return in_file;
 }
 
-static Entry *latest_entry(const PrefixCache *cache, Node *node, const Query *query,
-                           size_t *position)
+static Entry *latest_entry(const Lookup *lookup, Node *node, size_t *position)
 {
+    const Query *query = lookup->query;
     if (*position == query->n_tokens && query->needs_logits) {
-        if (serves(cache, node->entry, query, *position))
+        if (serves(lookup, node->entry, *position))
             return node->entry;
         --*position; /* The last token is fed again, for its logits. */
     }
     for (const Node *searched = NULL; node->parent && *position; node = node->parent) {
         *position = min_size(*position, node->depth);
-        Entry *entry = search(cache, node, searched, query, *position);
+        Entry *entry = search(lookup, node, searched, *position);
         if (entry)
             return entry;
         searched = node;
@@ -418,33 +496,32 @@ static gander_gap gap_reason(const Node *node, size_t reused, size_t matched, si
                                                                  : GANDER_GAP_NEW;
     for (; node->depth > reused; node = node->parent) {
         const Entry *entry = node->entry;
-        if (entry && node->depth <= matched && !entry->state && !entry->file.bytes)
+        if (entry && node->depth <= matched && !entry->state && !has_file(entry, FILE_STORED))
             return GANDER_GAP_EVICTED;
     }
     return GANDER_GAP_NO_SNAPSHOT;
 }
 
-Hit cache_lookup(PrefixCache *cache, const Query *query)
+/* If a file fails, the next call tries the next best. */
+Hit cache_lookup(PrefixCache *cache, const Query *query, LookupProgress *progress)
 {
+    if (!progress->awaited_read)
+        progress->reads_before = cache->n_reads;
+    progress->awaited_read = 0;
     Hit hit = {0};
-    cache->n_lookups++;
     Node *node =
         tree_match(&cache->tree, query->salt, query->tokens, query->n_tokens, &hit.matched);
-    gander_state *from_file = NULL;
-    size_t position;
-    Entry *entry;
-    do { /* If a file fails, the next best is tried. */
-        position = hit.matched;
-        entry = latest_entry(cache, node, query, &position);
-    } while (entry && !entry->state && !(from_file = cache_read_file(cache, entry)));
-    if (entry) {
-        entry->used = cache->clock;
-        if (state_fork_at(from_file ? from_file : entry->state, position, &hit.state, NULL))
-            position = 0;
+    size_t position = hit.matched;
+    Entry *entry = latest_entry(&(Lookup){cache, query, progress->reads_before}, node, &position);
+    if (entry)
+        entry_use(cache, entry, false);
+    if (entry && !entry->state) {
+        await_read(cache, entry, progress);
+        return (Hit){0};
     }
+    if (entry && state_fork_at(entry->state, position, &hit.state, NULL))
+        position = 0;
     hit.gap = gap_reason(node, position, hit.matched, query->n_tokens);
-    if (from_file)
-        cache_adopt(cache, query->salt, from_file);
     return hit;
 }
 

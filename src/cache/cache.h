@@ -12,11 +12,11 @@
  * neither, the entry is a ghost, which still shows where prompts have diverged. */
 typedef struct Entry {
     Node *node;
-    gander_state *state; /* It never changes. */
-    CacheFile file;
+    gander_state *state;     /* It never changes. */
+    CacheFile *file;         /* Or NULL. It may be unwritten, or gone since cache_collect(). */
     size_t shifted_at, kept; /* Once the context has shifted, `kept` is part of the key. */
     uint64_t used;           /* When it was last used, by the cache's clock. */
-    uint64_t unreadable_in;  /* The lookup in which its file last failed to open. */
+    uint64_t failed_read;    /* The number of the read in which its file last failed. */
     size_t index;
     bool has_logits;
     bool is_branch; /* Prompts are known or expected to diverge here. */
@@ -27,16 +27,19 @@ typedef struct PrefixCache {
     Tree tree;
     Entry **entries;
     size_t n_entries, capacity;
-    size_t n_states, n_files, n_ghosts;
-    uint64_t state_bytes, file_bytes;
-    uint64_t room, file_room;
-    Folder *folder; /* Or NULL. */
-    uint64_t clock; /* Counts requests. */
-    uint64_t n_lookups, evictions;
+    size_t n_states, n_ghosts;
+    uint64_t state_bytes, room;
+    uint64_t room_to_write; /* States that are not yet written may stay while they fit in this. */
+    Folder *folder;         /* Or NULL. */
+    uint64_t clock;         /* Counts requests. */
+    uint64_t evictions;
+    uint64_t n_reads; /* Of files, that have ended. */
+    bool is_reading;
+    Entry *just_read; /* It is not evicted before the lookup that wants it has had its turn. */
 } PrefixCache;
 
 /* The caller calls cache_close(), even after a failure. `folder` may be NULL.
- * `old_files_salt` is as for folder_open(). */
+ * `old_files_salt` is as for make_subfolder(). */
 gander_status cache_open(PrefixCache *cache, const gander_model *model, const char *folder,
                          uint64_t file_room, Salt old_files_salt, gander_error *err);
 void cache_close(PrefixCache *cache);
@@ -53,8 +56,17 @@ void cache_adopt(PrefixCache *cache, Salt salt, gander_state *state);
 void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_tokens);
 
 uint64_t cache_bytes(const PrefixCache *cache);
-bool cache_make_room(PrefixCache *cache, uint64_t bytes); /* Returns whether they now fit. */
-void cache_leave_devices(PrefixCache *cache);             /* Its states stay, in host memory. */
+void cache_fit(PrefixCache *cache);           /* Evicts what its rooms no longer hold. */
+void cache_drop_states(PrefixCache *cache);   /* Evicts all, written or not. */
+void cache_leave_devices(PrefixCache *cache); /* Its states stay, in host memory. */
+
+/* Takes in what the folder's threads have done. The caller calls it before each step. */
+void cache_collect(PrefixCache *cache);
+bool cache_has_unwritten(const PrefixCache *cache);
+
+/* Whether a file is being read, or must be written before the cache fits its room. */
+bool cache_awaits_disk(const PrefixCache *cache);
+void cache_wait(PrefixCache *cache, double deadline); /* As folder_wait(). */
 
 typedef struct Query {
     Salt salt;
@@ -70,7 +82,19 @@ typedef struct Hit {
     gander_gap gap;
 } Hit;
 
-Hit cache_lookup(PrefixCache *cache, const Query *query);
+/* A lookup that needs a file takes several calls. A zeroed LookupProgress has had none. */
+typedef struct LookupProgress {
+    uint64_t awaited_read; /* The number of the read that must end before the next call, or 0. */
+    uint64_t reads_before; /* A file that has failed since is not tried again. */
+} LookupProgress;
+
+/* If it leaves `progress->awaited_read` set, the hit is empty, and the caller must ask again. */
+Hit cache_lookup(PrefixCache *cache, const Query *query, LookupProgress *progress);
+
+static inline bool cache_is_reading_for(const PrefixCache *cache, const LookupProgress *progress)
+{
+    return progress->awaited_read > cache->n_reads;
+}
 
 /* A cached sequence may match more of a prompt's text than of its ids. If one does,
  * `out` gets the prompt with its first `*replaced` ids exchanged for those of that sequence.

@@ -55,6 +55,17 @@ size_t state_count_pages(const gander_state *state, int change)
     return bytes;
 }
 
+void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own, uint64_t *cached)
+{
+    for (size_t i = 0; i < state->n_pages; i++) {
+        BlockHeader *header = block_header(state->pages[i]);
+        if (visit && atomic_load_explicit(&header->visit, memory_order_relaxed) == visit)
+            continue;
+        atomic_store_explicit(&header->visit, visit, memory_order_relaxed);
+        *(header->counters ? cached : own) += header->bytes;
+    }
+}
+
 static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
 {
     const Device *device = &state->model->device;

@@ -1,6 +1,7 @@
 #ifndef RUNTIME_STATE_H
 #define RUNTIME_STATE_H
 
+#include "base/file.h"
 #include "gander/state.h"
 #include "hooks/hooks.h"
 #include "runtime/model.h"
@@ -91,6 +92,11 @@ bool state_has_logits(const gander_state *state);
  * count of each of the state's pages. It returns the bytes of those that nobody else counts. */
 size_t state_count_pages(const gander_state *state, int change);
 
+/* Adds the bytes of each page to *cached if a prefix cache has counted it, and otherwise to *own.
+ * It leaves out the pages that an earlier call with the same `visit` has added, unless that is 0.
+ */
+void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own, uint64_t *cached);
+
 /* Copies each page that it shares. A page has one count, so two prefix caches must not share it. */
 gander_status state_unshare(gander_state *state, gander_error *err);
 
@@ -160,7 +166,8 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
 typedef struct StateSummary {
     int32_t *tokens; /* Released with free(). */
     size_t position, dropped, shifted_at, keep;
-    bool has_logits;
+    size_t first_row; /* This and `is_segment` are as in StatePart. */
+    bool has_logits, is_segment;
     uint64_t file_bytes;
 } StateSummary;
 
@@ -168,7 +175,25 @@ typedef struct StateSummary {
 gander_status state_file_summary(const gander_model *model, const char *path, StateSummary *out,
                                  gander_error *err);
 
-/* At least the size of the file that gander_state_save() would write, and little more. */
-uint64_t state_file_bytes(const gander_state *state);
+/* What a file holds of a state. A zeroed StatePart is all of it, which is an ordinary state file.
+ */
+typedef struct StatePart {
+    size_t first_row;                /* The KV cache's rows before this one are left out. */
+    bool is_segment;                 /* So is all else but the tokens. */
+    const atomic_bool *is_cancelled; /* Once it is set, saving stops. It may be NULL. */
+} StatePart;
+
+/* At least the size of the file that state_save_part() would write, and little more. */
+uint64_t state_part_bytes(const gander_state *state, StatePart part);
+gander_status state_save_part(const gander_state *state, StatePart part, const char *path,
+                              gander_error *err);
+
+/* These two take over `bytes`, and after a failure `state` can only be freed. The first fills an
+ * empty state from a file that must begin at `first_row`. The second then adds the rows from
+ * `first_row` up to `end_row` from a segment, which must begin there and have the same tokens. */
+gander_status state_load_part(gander_state *state, Mapping bytes, size_t first_row,
+                              gander_error *err);
+gander_status state_load_segment(gander_state *state, Mapping bytes, size_t first_row,
+                                 size_t end_row, gander_error *err);
 
 #endif

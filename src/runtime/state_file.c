@@ -10,6 +10,8 @@
 #include <xxhash.h>
 
 #define STATE_FORMAT "gander state"
+#define SNAPSHOT_FORMAT "gander snapshot" /* These two are the prefix cache's: see StatePart. */
+#define SEGMENT_FORMAT "gander segment"
 #define TOKENS_NAME "tokens"
 #define LOGITS_NAME "logits"
 #define NOTE_NAME "note"
@@ -131,9 +133,19 @@ static gander_status read_number(const Checkpoint *file, const char *key, size_t
     return sound ? GANDER_OK : FAIL_STATE(err, "%s is not a whole number", key + strlen(METADATA));
 }
 
+static bool has_format(const Checkpoint *file, const char *format)
+{
+    return strcmp(metadata(file, METADATA "format"), format) == 0;
+}
+
+static bool is_part(const Checkpoint *file)
+{
+    return has_format(file, SNAPSHOT_FORMAT) || has_format(file, SEGMENT_FORMAT);
+}
+
 static bool is_state_file(const Checkpoint *file)
 {
-    return strcmp(metadata(file, METADATA "format"), STATE_FORMAT) == 0;
+    return has_format(file, STATE_FORMAT) || is_part(file);
 }
 
 static gander_status state_check_version(const Checkpoint *file, gander_error *err)
@@ -183,6 +195,19 @@ static gander_status read_shifts(const gander_model *model, const Checkpoint *fi
     return GANDER_OK;
 }
 
+static gander_status read_first_row(const gander_model *model, const Checkpoint *file,
+                                    StateSummary *s, gander_error *err)
+{
+    if (!is_part(file))
+        return GANDER_OK;
+    TRY(read_number(file, METADATA "first_row", &s->first_row, err));
+    s->is_segment = has_format(file, SEGMENT_FORMAT);
+    size_t n_rows = model->page_bytes ? s->position - s->dropped : 0;
+    if (s->first_row > n_rows || (s->is_segment && s->first_row == n_rows))
+        return FAIL_STATE(err, "it begins at row %zu of %zu", s->first_row, n_rows);
+    return GANDER_OK;
+}
+
 static gander_status check_ids(const gander_model *model, const StateSummary *s, gander_error *err)
 {
     for (size_t i = 0; i < s->position; i++)
@@ -204,6 +229,7 @@ static gander_status state_read_summary(const gander_model *model, const Checkpo
     if (s.has_logits && !s.position)
         return FAIL_STATE(err, "it has logits but no tokens");
     TRY(read_shifts(model, file, &s, err));
+    TRY(read_first_row(model, file, &s, err));
     s.tokens = mem_alloc(s.position, sizeof *s.tokens);
     if (!s.tokens)
         return FAIL_MEMORY(err);
@@ -340,14 +366,28 @@ static gander_status read_tuned_state(gander_state *state, const Checkpoint *fil
  *
  * The new state is built separately, and replaces the caller's only once it is whole. */
 
+enum {
+    MOST_RESIDENT = 4 << 20
+}; /* Of a mapped file, which would otherwise double a state's size. */
+
 static gander_status check_checksum(const Checkpoint *file, const Mapping *bytes, gander_error *err)
 {
     const Tensor *stored = checkpoint_tensor(file, CHECKSUM_NAME);
     if (!stored || !stored->data || stored->size != CHECKSUM_BYTES ||
         stored->data + stored->size != bytes->data + bytes->size)
         return FAIL_STATE(err, "it does not end with its checksum");
+    XXH3_state_t *hash = XXH3_createState();
+    if (!hash)
+        return FAIL_MEMORY(err);
+    XXH3_64bits_reset(hash);
+    for (size_t at = 0, end = bytes->size - CHECKSUM_BYTES; at < end; at += MOST_RESIDENT) {
+        XXH3_64bits_update(hash, bytes->data + at, min_size(MOST_RESIDENT, end - at));
+        if (end > MOST_RESIDENT)
+            checkpoint_release(file, bytes->data + at, min_size(MOST_RESIDENT, end - at));
+    }
     XXH64_canonical_t found;
-    XXH64_canonicalFromHash(&found, XXH3_64bits(bytes->data, bytes->size - CHECKSUM_BYTES));
+    XXH64_canonicalFromHash(&found, XXH3_64bits_digest(hash));
+    XXH3_freeState(hash);
     if (memcmp(&found, stored->data, CHECKSUM_BYTES) != 0)
         return FAIL_STATE(err, "its checksum does not match");
     return GANDER_OK;
@@ -383,18 +423,23 @@ static gander_status find_cache(const Checkpoint *file, const Cache *cache, size
     return find_tensor(file, cache_tensor(cache, TYPE_F16, n_entries, &name), out, err);
 }
 
+/* The file's tensor has the rows from `first` up to `file_end`, and those before `end` are read. */
+typedef struct RowRange {
+    size_t first, end, file_end;
+} RowRange;
+
 static gander_status read_cache(gander_state *state, const Checkpoint *file, const Cache *cache,
-                                gander_error *err)
+                                RowRange rows, gander_error *err)
 {
     const Tensor *tensor;
-    TRY(find_cache(file, cache, state_cached(state), &tensor, err));
+    TRY(find_cache(file, cache, rows.file_end - rows.first, &tensor, err));
     size_t width = tensor->shape[1], row_bytes = type_bytes(tensor->type, width);
     float *entry = mem_alloc(width, sizeof *entry);
     gander_status status = entry ? GANDER_OK : FAIL_MEMORY(err);
-    for (size_t i = 0; i < state_cached(state) && status == GANDER_OK; i++) {
+    for (size_t i = 0; i < rows.end - rows.first && status == GANDER_OK; i++) {
         type_info(tensor->type)->decode(entry, tensor->data + i * row_bytes, width);
         status = check_finite(entry, width, tensor->name, err);
-        state_write_entry(state, cache, i, entry);
+        state_write_entry(state, cache, rows.first + i, entry);
     }
     free(entry);
     checkpoint_release(file, tensor->data, tensor->size);
@@ -408,7 +453,8 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     const Plan *plan = &state->model->plan;
     const Tensor *unused;
     for (size_t i = 0; i < trunk_caches(state->model); i++)
-        TRY(find_cache(file, &plan->caches[i], s->position - s->dropped, &unused, err));
+        TRY(find_cache(file, &plan->caches[i], s->position - s->dropped - s->first_row, &unused,
+                       err));
     TRY(state_reserve(state, s->position - s->dropped, err));
     if (!RESERVE(state->tokens, state->token_capacity, s->position))
         return FAIL_MEMORY(err);
@@ -423,7 +469,7 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
 
 /* A state that was saved without a draft head of this shape leaves the head's tensors zero.
  * The head then guesses less well, and nothing else changes. */
-static bool holds_draft_head(const gander_state *state, const Checkpoint *file)
+static bool holds_draft_head(const gander_state *state, const Checkpoint *file, size_t n_rows)
 {
     const gander_model *model = state->model;
     const Tensor *unused;
@@ -431,12 +477,11 @@ static bool holds_draft_head(const gander_state *state, const Checkpoint *file)
            !find_tensor(file,
                         recurrent_tensor(&model->plan.slot_tensors[trunk_slot_tensors(model)]),
                         &unused, NULL) &&
-           !find_cache(file, &model->plan.caches[trunk_caches(model)], state_cached(state), &unused,
-                       NULL);
+           !find_cache(file, &model->plan.caches[trunk_caches(model)], n_rows, &unused, NULL);
 }
 
 static gander_status read_state_file(gander_state *state, const Checkpoint *file,
-                                     const Mapping *bytes, gander_error *err)
+                                     const Mapping *bytes, size_t first_row, gander_error *err)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
@@ -444,18 +489,24 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
     TRY(check_checksum(file, bytes, err));
     StateSummary summary;
     TRY(state_read_summary(model, file, &summary, err));
-    gander_status status = take_tokens(state, file, &summary, err);
+    gander_status status =
+        summary.is_segment || summary.first_row != first_row
+            ? FAIL(err, GANDER_ERROR_ARGUMENT,
+                   "this file of a cache folder holds only part of a state; download a whole one "
+                   "from the server's /v1/states")
+            : take_tokens(state, file, &summary, err);
     free(summary.tokens);
     TRY(status);
     if (state->has_logits)
         TRY(read_floats(file, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary),
                         state->logits, err));
-    bool has_head = holds_draft_head(state, file);
+    RowRange rows = {first_row, state_cached(state), state_cached(state)};
+    bool has_head = holds_draft_head(state, file, rows.end - rows.first);
     for (size_t i = 0; i < trunk_slot_tensors(model) + has_head; i++)
         TRY(read_floats(file, recurrent_tensor(&plan->slot_tensors[i]),
                         state->slot + plan->slot_tensors[i].offset, err));
     for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
-        TRY(read_cache(state, file, &plan->caches[i], err));
+        TRY(read_cache(state, file, &plan->caches[i], rows, err));
     const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
     if (note && !(state->note = strndup((const char *)note->data, note->size)))
         return FAIL_MEMORY(err);
@@ -474,7 +525,7 @@ static gander_status load(gander_state *state, Mapping bytes, const char *path,
     if (status == GANDER_OK)
         status = !is_state_file(file) && is_tuned_state(file)
                      ? read_tuned_state(loaded, file, path, orientation, err)
-                     : read_state_file(loaded, file, &bytes, err);
+                     : read_state_file(loaded, file, &bytes, 0, err);
     if (file_has_changed(&bytes))
         status = FAIL(err, GANDER_ERROR_IO, "it changed while it was read; try again");
     if (status == GANDER_OK) {
@@ -512,6 +563,69 @@ gander_status gander_state_load_oriented(gander_state *state, const void *bytes,
     return load(state, (Mapping){bytes, bytes ? size : 0}, NULL, orientation, err);
 }
 
+/* A row depends on the tokens up to its own, and on how the context has shifted. */
+static bool has_rows_of(const gander_state *state, const StateSummary *s, RowRange rows)
+{
+    return s->is_segment && s->first_row == rows.first && rows.first < rows.end &&
+           rows.end <= min_size(rows.file_end, state_cached(state)) &&
+           s->dropped == state->dropped &&
+           (!s->dropped ||
+            state_kept(&(gander_state){state->model, .keep = s->keep}) == state_kept(state)) &&
+           memcmp(s->tokens, state->tokens, (s->dropped + rows.end) * sizeof *s->tokens) == 0;
+}
+
+static gander_status read_segment(gander_state *state, const Checkpoint *file, const Mapping *bytes,
+                                  RowRange rows, gander_error *err)
+{
+    const gander_model *model = state->model;
+    TRY(state_check_version(file, err));
+    TRY(check_checksum(file, bytes, err));
+    StateSummary summary;
+    TRY(state_read_summary(model, file, &summary, err));
+    rows.file_end = summary.position - summary.dropped;
+    bool fits = has_rows_of(state, &summary, rows);
+    free(summary.tokens);
+    if (!fits)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "this segment is of another sequence");
+    const Tensor *unused;
+    bool has_head =
+        model->network.draft_head && !find_cache(file, &model->plan.caches[trunk_caches(model)],
+                                                 rows.file_end - rows.first, &unused, NULL);
+    for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
+        TRY(read_cache(state, file, &model->plan.caches[i], rows, err));
+    return GANDER_OK;
+}
+
+static gander_status load_part(gander_state *state, Mapping bytes, bool is_segment, RowRange rows,
+                               gander_error *err)
+{
+    Checkpoint *file;
+    TRY(state_file_open(bytes, "a file of the cache", &file, err));
+    gander_status status = is_segment ? read_segment(state, file, &bytes, rows, err)
+                                      : read_state_file(state, file, &bytes, rows.first, err);
+    if (file_has_changed(&bytes))
+        status = FAIL(err, GANDER_ERROR_IO, "a file of the cache changed while it was read");
+    checkpoint_close(file);
+    return status;
+}
+
+gander_status state_load_part(gander_state *state, Mapping bytes, size_t first_row,
+                              gander_error *err)
+{
+    TRY(load_part(state, bytes, false, (RowRange){first_row}, err));
+    block_changed(&state->model->device, state->slot, false);
+    state_pages_changed(state, first_row, state_cached(state));
+    return GANDER_OK;
+}
+
+gander_status state_load_segment(gander_state *state, Mapping bytes, size_t first_row,
+                                 size_t end_row, gander_error *err)
+{
+    TRY(load_part(state, bytes, true, (RowRange){first_row, end_row}, err));
+    state_pages_changed(state, first_row, end_row);
+    return GANDER_OK;
+}
+
 /* ---- Saving ----
  *
  * A state is written in one pass, to a file or to memory, with at most one page of its cache copied
@@ -526,6 +640,7 @@ enum {
 typedef struct Writer {
     const gander_state *state;
     OutputFile *file; /* Or NULL, to write to `memory`. */
+    StatePart part;
     uint8_t *memory;
     size_t written;
     XXH3_state_t *hash;
@@ -546,17 +661,20 @@ static size_t most_tensors(const Plan *plan)
     return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
 }
 
-uint64_t state_file_bytes(const gander_state *state)
+uint64_t state_part_bytes(const gander_state *state, StatePart part)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
-    uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) + slot_bytes(model) +
+    size_t n_rows = state_cached(state) - part.first_row;
+    uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) +
                      state->position * sizeof *state->tokens +
-                     (state->note ? strlen(state->note) : 0) +
-                     (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
+                     (state->note ? strlen(state->note) : 0);
+    if (!part.is_segment)
+        bytes += slot_bytes(model) +
+                 (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        bytes += cache_tensor(cache, stored_cache_type(model), state_cached(state), &name).size;
+        bytes += cache_tensor(cache, stored_cache_type(model), n_rows, &name).size;
     return bytes;
 }
 
@@ -582,7 +700,7 @@ static gander_status decide_on_draft_head(Writer *w, gander_error *err)
     for (size_t i = 0; i < model->info.width; i++)
         w->has_head |= hidden[i] != 0;
     w->has_head &= all_finite(hidden, model->info.width);
-    for (size_t i = 0; w->has_head && i < state_cached(state); i++) {
+    for (size_t i = w->part.first_row; w->has_head && i < state_cached(state); i++) {
         state_read_entry(state, cache, i, entry);
         w->has_head = all_finite(entry, entry_floats(cache));
     }
@@ -599,14 +717,15 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     if (!names || !w->tensors)
         return FAIL_MEMORY(err);
     add_tensor(w, vector_tensor(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
-    if (state_has_logits(state))
+    if (!w->part.is_segment && state_has_logits(state))
         add_tensor(w, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
-    for (size_t i = 0; i < trunk_slot_tensors(model) + w->has_head; i++)
+    for (size_t i = 0; !w->part.is_segment && i < trunk_slot_tensors(model) + w->has_head; i++)
         add_tensor(w, recurrent_tensor(&plan->slot_tensors[i]),
                    state->slot + plan->slot_tensors[i].offset);
     DataType type = stored_cache_type(model);
+    size_t n_rows = state_cached(state) - w->part.first_row;
     for (size_t i = 0; i < trunk_caches(model) + w->has_head; i++)
-        add_tensor(w, cache_tensor(&plan->caches[i], type, state_cached(state), &names[i]), NULL);
+        add_tensor(w, cache_tensor(&plan->caches[i], type, n_rows, &names[i]), NULL);
     if (state->note)
         add_tensor(w, vector_tensor(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
     add_tensor(w, vector_tensor(CHECKSUM_NAME, TYPE_U8, CHECKSUM_BYTES), NULL);
@@ -616,6 +735,8 @@ static gander_status list_tensors(Writer *w, gander_error *err)
 static gander_status put(Writer *w, const void *bytes, size_t size, gander_error *err)
 {
     for (size_t at = 0; at < size; at += PIECE_BYTES) {
+        if (w->part.is_cancelled && atomic_load(w->part.is_cancelled))
+            return FAIL_CANCELLED(err);
         const uint8_t *piece = (const uint8_t *)bytes + at;
         size_t length = min_size(PIECE_BYTES, size - at);
         XXH3_64bits_update(w->hash, piece, length);
@@ -633,13 +754,18 @@ static gander_status put_header(Writer *w, gander_error *err)
     const gander_state *state = w->state;
     uint64_t fingerprint;
     TRY(gander_model_fingerprint(state->model, &fingerprint, err));
-    char json[METADATA_BYTES];
+    const char *format = w->part.is_segment  ? SEGMENT_FORMAT
+                         : w->part.first_row ? SNAPSHOT_FORMAT
+                                             : STATE_FORMAT;
+    char json[METADATA_BYTES], first_row[40] = "";
+    if (w->part.is_segment || w->part.first_row)
+        snprintf(first_row, sizeof first_row, ",\"first_row\":\"%zu\"", w->part.first_row);
     snprintf(json, sizeof json,
-             "{\"format\":\"" STATE_FORMAT "\",\"version\":\"%d\",\"architecture\":\"%s\","
+             "{\"format\":\"%s\",\"version\":\"%d\",\"architecture\":\"%s\","
              "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
-             "\"keep\":\"%zu\"}",
-             STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
-             state->shifted_at, state->keep);
+             "\"keep\":\"%zu\"%s}",
+             format, STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
+             state->shifted_at, state->keep, first_row);
     char *header = safetensors_header(w->tensors, w->n_tensors, json);
     if (!header)
         return FAIL_MEMORY(err);
@@ -677,7 +803,7 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
     for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, n_entries - first);
         for (size_t i = 0; i < count && status == GANDER_OK; i++) {
-            state_read_entry(w->state, cache, first + i, entry);
+            state_read_entry(w->state, cache, w->part.first_row + first + i, entry);
             status = check_finite_to_save(tensor, entry, width, err);
             type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
         }
@@ -723,20 +849,26 @@ static gander_status write_state(Writer *w, gander_error *err)
     return status;
 }
 
+gander_status state_save_part(const gander_state *state, StatePart part, const char *path,
+                              gander_error *err)
+{
+    TRY(gander_model_check_output(state->model, path, err));
+    OutputFile file;
+    TRY(output_open(&file, path, err));
+    return output_close(&file, write_state(&(Writer){state, &file, part}, err), err);
+}
+
 gander_status gander_state_save(const gander_state *state, const char *path, gander_error *err)
 {
     if (!path || !*path)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the state file has no name; give a path");
-    TRY(gander_model_check_output(state->model, path, err));
-    OutputFile file;
-    TRY(output_open(&file, path, err));
-    return output_close(&file, write_state(&(Writer){state, &file}, err), err);
+    return state_save_part(state, (StatePart){0}, path, err);
 }
 
 gander_status gander_state_save_buffer(const gander_state *state, void **bytes, size_t *size,
                                        gander_error *err)
 {
-    Writer w = {state, .memory = mem_alloc(state_file_bytes(state), 1)};
+    Writer w = {state, .memory = mem_alloc(state_part_bytes(state, (StatePart){0}), 1)};
     gander_status status = w.memory ? write_state(&w, err) : FAIL_MEMORY(err);
     if (status != GANDER_OK)
         free(w.memory);

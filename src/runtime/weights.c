@@ -82,7 +82,8 @@ static bool lies_dense(const Binding *b)
 /* A limit on the process itself shows only if it asks for the memory. Untouched pages are free. */
 static bool can_allocate(size_t bytes)
 {
-    void *trial = bytes <= usable_memory() ? pages_alloc(bytes) : NULL;
+    enum { PROGRAM_BYTES = 64 << 20 }; /* For the tokenizer, threads and buffers that come later. */
+    void *trial = bytes + PROGRAM_BYTES <= usable_memory() ? pages_alloc(bytes) : NULL;
     bool fits = trial;
     pages_free(trial, bytes);
     return fits;

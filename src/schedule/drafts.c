@@ -400,6 +400,13 @@ void drafts_end_reply(Drafts *d, ReplyDrafts *r)
     r->small_state = NULL;
 }
 
+void reply_drafts_drop_state(ReplyDrafts *r)
+{
+    gander_state_free(r->small_state);
+    r->small_state = NULL;
+    r->n_agreed = r->n_proposed = r->draft.count = 0;
+}
+
 void reply_drafts_free(ReplyDrafts *r)
 {
     ngrams_free(&r->ngrams);

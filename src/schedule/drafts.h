@@ -86,6 +86,7 @@ void drafts_force(Drafts *drafts, float *logits, int32_t token);
 uint64_t drafts_bytes(const Drafts *drafts);
 uint64_t reply_drafts_bytes(const ReplyDrafts *reply);
 void drafts_end_reply(Drafts *drafts, ReplyDrafts *reply); /* It keeps what may serve the next. */
+void reply_drafts_drop_state(ReplyDrafts *reply); /* A smaller model will catch up again. */
 void reply_drafts_free(ReplyDrafts *reply);
 void drafts_free(Drafts *drafts);
 

@@ -116,6 +116,7 @@ gander_status request_create(const gander_model *model, const gander_request *gi
     if (!r)
         return FAIL_MEMORY(err);
     atomic_init(&r->cancelled, false);
+    atomic_init(&r->paused, false);
     r->since = seconds_now();
     gander_status status = copy_request(r, model, given, err);
     if (status == GANDER_OK)
@@ -139,6 +140,7 @@ void request_free(Request *r)
     continuation_free(&r->reply);
     reply_drafts_free(&r->drafts);
     request_drop_state(r);
+    gander_state_free(r->start);
     arena_free(&r->copies);
     free(r->snapshot_points);
     free(r->tokens.ids);

@@ -3,7 +3,7 @@
 #define SCHEDULE_REQUEST_H
 
 #include "base/buffer.h"
-#include "cache/tree.h"
+#include "cache/cache.h"
 #include "gander/scheduler.h"
 #include "generate/continuation.h"
 #include "schedule/drafts.h"
@@ -32,15 +32,34 @@ typedef struct SnapshotPoint {
     unsigned flags;
 } SnapshotPoint;
 
+/* A request's memory, in bytes. */
+typedef struct Footprint {
+    uint64_t own;    /* What it holds and the cache does not count. */
+    uint64_t cached; /* The pages that it shares with the cache. */
+    uint64_t coming; /* What it will take if it runs: the rest of its prompt, and its next page. */
+} Footprint;
+
 typedef struct Request {
     uint64_t id;
     gander_request given; /* What was submitted. Its arrays are in `copies`, but for the hooks. */
     Arena copies;
-    atomic_bool cancelled;
+    atomic_bool cancelled, paused;
+
+    bool is_admitted;           /* It has got its memory, and has not been preempted since. */
+    bool is_running, is_paused; /* In the current step. */
+    Footprint footprint;
+    Footprint counted; /* The part of that which is in the scheduler's total. */
+    struct Request *next_ended;
+
+    /* For recomputing its state after a preemption. */
+    size_t n_to_recompute; /* The most tokens that a state has held which it gave up. */
+    gander_state *start;   /* A copy of `given.start`, or NULL. */
+    bool follows_origin, was_hooked;
 
     Phase phase;
     bool uses_cache;
     Salt salt;
+    LookupProgress lookup;
     IdList tokens; /* The prompt, and then the reply. */
     size_t n_fed;  /* How many of `tokens` the state holds. */
     gander_state *state;
@@ -63,6 +82,11 @@ typedef struct Request {
     bool overtaken; /* It is an idle request, and an ordinary one has run since it came. */
 } Request;
 
+typedef struct RequestQueue {
+    Request **items; /* Oldest first, which is the order of their ids. */
+    size_t count, capacity;
+} RequestQueue;
+
 /* Checks and copies what the caller submits. */
 gander_status request_create(const gander_model *model, const gander_request *given, Request **out,
                              gander_error *err);
@@ -72,6 +96,18 @@ void request_drop_state(Request *r); /* It is freed, unless it is the caller's. 
 static inline bool request_has_hooks(const Request *r)
 {
     return r->given.n_hooks || r->given.n_decode_hooks;
+}
+
+/* A request that makes no more tokens anyway goes on to its end. */
+static inline bool request_is_paused(const Request *r)
+{
+    return atomic_load(&r->paused) && !atomic_load(&r->cancelled) && r->phase <= PHASE_DECODE;
+}
+
+/* Whether it is feeding tokens again, which it had fed before it was preempted. */
+static inline bool request_is_recomputing(const Request *r)
+{
+    return r->n_fed < r->n_to_recompute;
 }
 
 /* Whether the two can share a pass through the weights. */

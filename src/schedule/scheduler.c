@@ -9,7 +9,20 @@ enum {
     MOST_RUNNING = 1 << 16,
     MOST_LOGIT_ROWS = 1024,
     MOST_IDLE = 64,
+    WORTH_TRIMMING = 16 << 20,
 };
+
+/* A step with nothing to compute waits this long for the disk, and then looks for new requests. */
+static const double DISK_WAIT_SECONDS = 0.002;
+
+/* Logits may take a sixteenth of the budget. Fewer rows only mean more steps. */
+static size_t logit_rows_for(const gander_scheduler_options *o, const gander_model *model)
+{
+    enum { ALWAYS_AFFORDABLE = 8 << 20 };
+    size_t wanted = o->logit_rows ? min_size(o->logit_rows, MOST_LOGIT_ROWS) : DEFAULT_LOGIT_ROWS;
+    size_t row_bytes = model->info.vocabulary * sizeof(float);
+    return min_size(wanted, divide_up(max_size(o->memory / 16, ALWAYS_AFFORDABLE), row_bytes));
+}
 
 static gander_status set_up(gander_scheduler *s, gander_runner *runner,
                             const gander_scheduler_options *given, gander_error *err)
@@ -30,10 +43,9 @@ static gander_status set_up(gander_scheduler *s, gander_runner *runner,
     }
     o->max_running = o->max_running ? min_size(o->max_running, MOST_RUNNING) : DEFAULT_RUNNING;
     o->max_waiting = o->max_waiting ? min_size(o->max_waiting, SIZE_MAX / 2) : DEFAULT_WAITING;
-    o->logit_rows = o->logit_rows ? min_size(o->logit_rows, MOST_LOGIT_ROWS) : DEFAULT_LOGIT_ROWS;
-    o->memory = o->memory ? o->memory : min_size(usable_memory() / 4, (size_t)8 << 30);
-    s->totals.memory = o->memory;
-    s->most_running = o->max_running;
+    o->memory = o->memory ? o->memory : min_size(usable_memory() / 4 + 1, (size_t)8 << 30);
+    o->logit_rows = logit_rows_for(o, runner->model);
+    s->memory = o->memory;
     if (!running_open(&s->running, runner, o))
         return FAIL_MEMORY(err);
     return cache_open(&s->running.cache, runner->model, o->cache_folder,
@@ -45,15 +57,12 @@ static gander_status set_up(gander_scheduler *s, gander_runner *runner,
 static void publish(gander_scheduler *s)
 {
     const PrefixCache *cache = &s->running.cache;
-    uint64_t running = running_bytes(&s->running);
+    s->totals.memory_used = running_bytes(&s->running) + cache_bytes(cache);
+    s->totals.snapshots = cache->n_states;
+    s->totals.evictions = cache->evictions;
+    s->totals.idle_jobs = s->idle_request != NULL;
     mutex_lock(&s->lock);
     s->published = s->totals;
-    s->published.memory_used = running + cache_bytes(cache);
-    s->published.snapshots = cache->n_states;
-    s->published.files = cache->n_files;
-    s->published.folder_used = cache->file_bytes;
-    s->published.evictions = cache->evictions;
-    s->published.idle_jobs = s->idle_request != NULL;
     mutex_unlock(&s->lock);
 }
 
@@ -76,7 +85,26 @@ gander_status gander_scheduler_create(gander_runner *runner,
     return GANDER_OK;
 }
 
-/* The caller holds the lock, for this and for enqueue(). */
+/* The caller holds the lock, for this and for the next three functions. */
+static void announce_work(gander_scheduler *s)
+{
+    s->may_step = true;
+    condition_broadcast(&s->has_work);
+}
+
+static Request *find_request(const gander_scheduler *s, uint64_t id)
+{
+    size_t low = 0, high = s->queue.count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (s->queue.items[middle]->id < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < s->queue.count && s->queue.items[low]->id == id ? s->queue.items[low] : NULL;
+}
+
 static Request *dequeue(RequestQueue *queue, size_t index)
 {
     Request **at = queue->items + index, *r = *at;
@@ -98,7 +126,7 @@ static gander_status enqueue(gander_scheduler *s, Request *r, gander_error *err)
     for (; at > 0 && queue->items[at - 1]->id > r->id; at--) /* A preempted one keeps its place. */
         queue->items[at] = queue->items[at - 1];
     queue->items[at] = r;
-    condition_broadcast(&s->has_work);
+    announce_work(s);
     return GANDER_OK;
 }
 
@@ -124,9 +152,28 @@ gander_status gander_scheduler_submit(gander_scheduler *s, const gander_request 
 void gander_scheduler_cancel(gander_scheduler *s, uint64_t id)
 {
     mutex_lock(&s->lock);
-    for (size_t i = 0; i < s->queue.count; i++)
-        if (s->queue.items[i]->id == id)
-            atomic_store(&s->queue.items[i]->cancelled, true);
+    Request *r = find_request(s, id);
+    if (r) {
+        atomic_store(&r->cancelled, true);
+        announce_work(s);
+    }
+    mutex_unlock(&s->lock);
+}
+
+void gander_scheduler_pause(gander_scheduler *s, uint64_t id, bool is_paused)
+{
+    mutex_lock(&s->lock);
+    Request *r = find_request(s, id);
+    if (r && atomic_exchange(&r->paused, is_paused) != is_paused)
+        announce_work(s);
+    mutex_unlock(&s->lock);
+}
+
+void gander_scheduler_set_memory(gander_scheduler *s, uint64_t bytes)
+{
+    mutex_lock(&s->lock);
+    s->memory = bytes;
+    announce_work(s);
     mutex_unlock(&s->lock);
 }
 
@@ -161,6 +208,7 @@ static gander_state *hand_over_state(gander_scheduler *s, Request *r)
 static void end_request(gander_scheduler *s, Request *r)
 {
     running_release(&s->running, r);
+    running_forget(&s->running, r);
     gander_event event = {GANDER_EVENT_END, &r->usage, .state = hand_over_state(s, r)};
     event.error = r->error.status ? &r->error : NULL;
     s->totals.requests += !r->given.when_idle;
@@ -172,28 +220,34 @@ static void end_request(gander_scheduler *s, Request *r)
     request_free(r);
 }
 
-/* Takes a request out of the queue that is done, or that was cancelled while it waited. */
+static void count_request(gander_scheduler_stats *counts, const Request *r)
+{
+    counts->paused += r->is_paused;
+    counts->running += r->is_running || (r->is_paused && r->phase != PHASE_WAITING);
+}
+
+/* Takes the requests out of the queue that are done, or that were cancelled while they did not run.
+ * Returns them as a list, oldest first. */
 static Request *dequeue_ended(gander_scheduler *s)
 {
-    Running *running = &s->running;
-    Request *ended = NULL;
+    Request *ended = NULL, **link = &ended;
+    size_t n_left = 0;
+    s->totals.running = s->totals.paused = 0;
     mutex_lock(&s->lock);
-    for (size_t i = 0; !ended && i < s->queue.count; i++) {
-        if (s->queue.items[i]->phase == PHASE_WAITING || i >= s->n_admitted)
-            request_apply_cancel(s->queue.items[i]);
-        if (s->queue.items[i]->phase != PHASE_DONE)
-            continue;
-        ended = dequeue(&s->queue, i);
-        if (i < s->n_admitted)
-            running->count = --s->n_admitted;
-        else if (i < s->n_admitted + running->n_paused)
-            running->n_paused--;
-        else
-            continue;
-        memcpy(running->requests, s->queue.items,
-               (running->count + running->n_paused) * sizeof(Request *));
-        s->most_running = min_size(s->most_running + 1, s->options.max_running);
+    for (size_t i = 0; i < s->queue.count; i++) {
+        Request *r = s->queue.items[i];
+        if (r->phase == PHASE_WAITING || !r->is_running)
+            request_apply_cancel(r);
+        if (r->phase == PHASE_DONE) {
+            *link = r;
+            link = &r->next_ended;
+        } else {
+            s->queue.items[n_left++] = r;
+            count_request(&s->totals, r);
+        }
     }
+    s->queue.count = n_left;
+    s->published.running = s->totals.running;
     mutex_unlock(&s->lock);
     return ended;
 }
@@ -201,9 +255,16 @@ static Request *dequeue_ended(gander_scheduler *s)
 /* Returns whether any request ended. */
 static bool end_finished_requests(gander_scheduler *s)
 {
-    bool any = false;
-    for (Request *r; (r = dequeue_ended(s)); any = true)
+    Running *running = &s->running;
+    Request *ended = dequeue_ended(s);
+    bool any = ended;
+    while (ended) {
+        Request *r = ended;
+        ended = r->next_ended;
+        if (r->is_admitted && running->most_running < s->options.max_running)
+            running->most_running++;
         end_request(s, r);
+    }
     return any;
 }
 
@@ -211,27 +272,20 @@ static Request *take_idle_request(gander_scheduler *s)
 {
     Request *r = s->idle_request;
     s->idle_request = NULL;
-    s->running.count = 0;
     return r;
 }
 
-/* The idle request goes back to its queue if an ordinary request or a newer idle one has come. The
- * cache keeps what it has computed. */
+/* The idle request goes back to its queue, and the cache keeps what it has computed. */
 static void preempt_idle_request(gander_scheduler *s)
 {
-    mutex_lock(&s->lock);
-    bool yields = s->queue.count ||
-                  (s->idle.count && s->idle.items[s->idle.count - 1]->id > s->idle_request->id);
-    mutex_unlock(&s->lock);
-    if (!yields)
-        return;
     Request *r = take_idle_request(s);
-    if (r->uses_cache)
+    if (r->state && r->uses_cache)
         cache_adopt(running_fit_cache(&s->running), r->salt, r->state);
     else
         gander_state_free(r->state);
     r->state = NULL;
     r->n_fed = r->n_snapshot_points = 0;
+    r->lookup = (LookupProgress){0};
     request_enter(r, PHASE_WAITING);
     mutex_lock(&s->lock);
     if (enqueue(s, r, NULL) != GANDER_OK)
@@ -239,68 +293,100 @@ static void preempt_idle_request(gander_scheduler *s)
     mutex_unlock(&s->lock);
 }
 
-/* The newest running request waits again, with its state in host memory. */
-static void pause_newest_request(gander_scheduler *s)
+/* The newest idle request runs, if no ordinary one does. */
+static void choose_idle_request(gander_scheduler *s)
 {
+    bool is_busy = s->running.count > 0;
     mutex_lock(&s->lock);
-    s->most_running = s->running.count = --s->n_admitted;
+    uint64_t newest = s->idle.count ? s->idle.items[s->idle.count - 1]->id : 0;
     mutex_unlock(&s->lock);
-    s->running.n_paused++;
-    running_leave_devices(&s->running, s->running.count);
-}
-
-static bool may_start(gander_scheduler *s, const Request *r)
-{
-    const Running *running = &s->running;
-    if (running->n_paused) /* Then `r` is the first of those, and is in the budget already. */
-        return running->count < s->most_running;
-    if (r->given.lockstep && running->count &&
-        in_same_group(r, running->requests[running->count - 1]))
-        return running_reserve(&s->running, running->count + 1);
-    return running->count < s->most_running && running_has_room(running, r);
-}
-
-static void admit(gander_scheduler *s)
-{
-    Running *running = &s->running;
+    if (s->idle_request &&
+        (newest > s->idle_request->id || !running_may_idle(&s->running, s->idle_request)))
+        preempt_idle_request(s);
     mutex_lock(&s->lock);
-    while (s->n_admitted < s->queue.count && may_start(s, s->queue.items[s->n_admitted])) {
-        running->requests[running->count++] = s->queue.items[s->n_admitted++];
-        running->n_paused -= running->n_paused > 0;
-    }
-    for (size_t i = 0; s->n_admitted && i < s->idle.count; i++)
+    for (size_t i = 0; is_busy && i < s->idle.count; i++)
         s->idle.items[i]->overtaken = true;
-    if (s->n_admitted == 0 && s->idle.count) {
+    if (!s->idle_request && s->idle.count &&
+        running_may_idle(&s->running, s->idle.items[s->idle.count - 1])) {
         s->idle_request = dequeue(&s->idle, s->idle.count - 1);
-        running->requests[running->count++] = s->idle_request;
         s->published.idle_jobs = 1;
     }
     mutex_unlock(&s->lock);
+    if (s->idle_request)
+        running_add_idle(&s->running, s->idle_request);
+}
+
+/* The choice is made from a copy of the queue, so that other threads need not wait for it. Without
+ * memory for a longer copy, the newest requests wait. One place is left for an idle request. */
+static void choose_requests(gander_scheduler *s)
+{
+    RequestQueue *known = &s->running.known;
+    mutex_lock(&s->lock);
+    s->options.memory = s->memory;
+    RESERVE(known->items, known->capacity, s->queue.count + 1);
+    known->count = min_size(s->queue.count, known->capacity - 1);
+    if (known->count)
+        memcpy((void *)known->items, (void *)s->queue.items, known->count * sizeof(Request *));
+    mutex_unlock(&s->lock);
+    running_choose(&s->running);
+    s->totals.running = s->totals.paused = 0;
+    for (size_t i = 0; i < known->count; i++)
+        count_request(&s->totals, known->items[i]);
+    choose_idle_request(s);
+}
+
+/* After a GPU has run out of memory, the newest request waits, with its state in host memory. */
+static void suspend_newest_request(Running *running)
+{
+    running->most_running = max_size(min_size(running->most_running, running->count) - 1, 1);
+    running->requests[--running->count]->is_running = false;
+    running_leave_devices(running, false);
+}
+
+/* Memory that the budget no longer covers must reach the system, so that others can have it. */
+static void fit_to_budget(gander_scheduler *s, uint64_t old_budget)
+{
+    uint64_t before = s->totals.memory_used;
+    running_fit_cache(&s->running);
+    publish(s);
+    if (s->options.memory < old_budget && before >= s->totals.memory_used + WORTH_TRIMMING)
+        mem_trim();
 }
 
 bool gander_scheduler_step(gander_scheduler *s)
 {
-    if (s->idle_request)
-        preempt_idle_request(s);
-    bool any_ended = !s->idle_request && end_finished_requests(s);
-    if (!s->idle_request)
-        admit(s);
-    if (s->running.count == 0)
-        return any_ended;
-    if (!running_step(&s->running))
-        pause_newest_request(s);
-    if (!s->idle_request)
+    Running *running = &s->running;
+    uint64_t old_budget = s->options.memory, old_steps = s->totals.steps;
+    mutex_lock(&s->lock);
+    s->may_step = false;
+    mutex_unlock(&s->lock);
+    bool has_worked = end_finished_requests(s);
+    cache_collect(&running->cache);
+    choose_requests(s);
+    fit_to_budget(s, old_budget);
+    if (running->count) {
+        has_worked = true;
+        if (!running_step(running))
+            suspend_newest_request(running);
         end_finished_requests(s);
-    else if (s->idle_request->phase == PHASE_DONE)
-        end_request(s, take_idle_request(s));
-    publish(s);
-    return true;
+        if (s->idle_request && s->idle_request->phase == PHASE_DONE)
+            end_request(s, take_idle_request(s));
+        publish(s);
+    }
+    bool awaits_disk = cache_awaits_disk(&running->cache);
+    if (awaits_disk && s->totals.steps == old_steps)
+        cache_wait(&running->cache, seconds_now() + DISK_WAIT_SECONDS);
+    mutex_lock(&s->lock);
+    s->may_step |=
+        awaits_disk || (has_worked && (s->queue.count || s->idle.count || s->idle_request));
+    mutex_unlock(&s->lock);
+    return has_worked || awaits_disk;
 }
 
 void gander_scheduler_wait(gander_scheduler *s)
 {
     mutex_lock(&s->lock);
-    while (!s->woken && !s->queue.count && !s->idle.count && !s->published.idle_jobs)
+    while (!s->woken && !s->may_step)
         condition_wait(&s->has_work, &s->lock);
     s->woken = false;
     mutex_unlock(&s->lock);
@@ -318,12 +404,12 @@ void gander_scheduler_describe(gander_scheduler *s, gander_scheduler_stats *stat
 {
     mutex_lock(&s->lock);
     gander_scheduler_stats now = s->published;
-    now.running = s->n_admitted;
-    now.waiting = s->queue.count - s->n_admitted;
+    now.memory = s->memory;
+    now.waiting = s->queue.count - now.running;
     now.idle_jobs += s->idle.count;
     mutex_unlock(&s->lock);
     if (s->running.cache.folder)
-        folder_count(s->running.cache.folder, &now.unwritten_files, &now.failed_writes);
+        folder_describe(s->running.cache.folder, &now);
     options_write(stats, &now, sizeof now);
 }
 

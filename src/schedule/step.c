@@ -7,88 +7,6 @@
 
 #include <math.h>
 
-/* ---- Memory ----
- *
- * The running requests and the prefix cache share one budget. The requests take what they need, and
- * the cache has the rest. */
-
-enum { SAMPLER_BYTES_PER_LOGIT = 24, SNAPSHOTS_PER_SEQUENCE = 6, LEAST_CACHE_BYTES = 128 << 20 };
-
-/* An eighth of the budget is left for working memory, and for the program's own. */
-static uint64_t state_budget(const Running *running)
-{
-    return running->options->memory - running->options->memory / 8;
-}
-
-/* This includes the pages that the rest of the prompt will take. A state that the caller lends is
- * not counted, and so is read only by a step that feeds it. */
-static uint64_t request_bytes(const gander_model *model, const Request *r)
-{
-    const gander_model_info *info = &model->info;
-    uint64_t sampler = SAMPLER_BYTES_PER_LOGIT * info->vocabulary;
-    if (r->given.state)
-        return sampler;
-    uint64_t own = r->state ? state_own_bytes(r->state) + state_count_pages(r->state, 0)
-                            : state_own_bytes(&(gander_state){model});
-    size_t unfed = min_size(r->tokens.count - r->n_fed, info->context);
-    return sampler + own + reply_drafts_bytes(&r->drafts) +
-           (unfed + PAGE_TOKENS) * (model->page_bytes / PAGE_TOKENS);
-}
-
-uint64_t running_bytes(const Running *running)
-{
-    uint64_t bytes = drafts_bytes(&running->drafts);
-    for (size_t i = 0; i < running->count + running->n_paused; i++)
-        if (running->requests[i]->state) /* One that waits may yet find its pages in the cache. */
-            bytes += request_bytes(running->model, running->requests[i]);
-    return bytes;
-}
-
-bool running_has_room(const Running *running, const Request *newcomer)
-{
-    uint64_t bytes = request_bytes(running->model, newcomer);
-    for (size_t i = 0; i < running->count; i++)
-        bytes += request_bytes(running->model, running->requests[i]);
-    return running->count == 0 || bytes <= state_budget(running);
-}
-
-static uint64_t cache_limit(const Running *running)
-{
-    const gander_model_info *info = &running->model->info;
-    uint64_t snapshot = info->state_bytes + info->vocabulary * sizeof(float);
-    uint64_t pages =
-        min_size(running->longest, info->context) * (running->model->page_bytes / PAGE_TOKENS);
-    size_t count = min_size(running->options->cached_sequences, UINT16_MAX);
-    return count ? LEAST_CACHE_BYTES + count * (SNAPSHOTS_PER_SEQUENCE * snapshot + pages)
-                 : UINT64_MAX;
-}
-
-PrefixCache *running_fit_cache(Running *running)
-{
-    uint64_t used = running_bytes(running), budget = state_budget(running);
-    running->cache.room = min_size(used < budget ? budget - used : 0, cache_limit(running));
-    cache_make_room(&running->cache, 0);
-    return &running->cache;
-}
-
-/* A KV page leaves the GPU only if state_count_pages() has counted every state that holds it. The
- * cache's states always are, so counting these requests meanwhile frees the pages they share. */
-void running_leave_devices(Running *running, size_t first)
-{
-    Request **begin = running->requests + first;
-    Request **end = running->requests + running->count + running->n_paused;
-    for (Request **r = begin; r < end; r++)
-        if ((*r)->state)
-            state_count_pages((*r)->state, 1);
-    cache_leave_devices(&running->cache);
-    for (Request **r = begin; r < end; r++)
-        if ((*r)->state)
-            state_leave_devices((*r)->state, NULL); /* What cannot leave stays, and is valid. */
-    for (Request **r = begin; r < end; r++)
-        if ((*r)->state)
-            state_count_pages((*r)->state, -1);
-}
-
 /* ---- The inputs of the next step ----
  *
  * Prefill and decode each add theirs. */
@@ -101,6 +19,7 @@ static size_t free_logit_rows(const StepInputs *inputs)
 static float *take_logit_rows(StepInputs *inputs, size_t count)
 {
     inputs->n_logit_rows += count;
+    inputs->n_touched_rows = max_size(inputs->n_touched_rows, inputs->n_logit_rows);
     return inputs->logits + (inputs->n_logit_rows - count) * inputs->vocabulary;
 }
 
@@ -270,7 +189,28 @@ enum {
     WORTH_SHARING = 16, /* A shorter prefix is computed again rather than waited for. */
     GRID_TOKENS = 1024, /* A long prompt gets snapshots at multiples of this. */
     MOST_GRID_POINTS = 16,
+    MOST_COMPARED = 32,
 };
+
+/* The latest requests whose prefill a new one might share. Comparing each with all of the others
+ * would take quadratic time, and prompts that share much tend to come together. */
+typedef struct Prefills {
+    Request *ring[MOST_COMPARED];
+    size_t n_added;
+} Prefills;
+
+static void note_prefill(Prefills *prefills, Request *r)
+{
+    if (r->phase == PHASE_PREFILL && r->uses_cache && r->state && !request_is_recomputing(r))
+        prefills->ring[prefills->n_added++ % MOST_COMPARED] = r;
+}
+
+static void keep_snapshot(Running *running, Request *r, bool is_branch, bool with_mark)
+{
+    running_recount(running, r);
+    cache_keep(running_fit_cache(running), r->salt, r->state, is_branch, with_mark);
+    running_recount(running, r); /* The cache now counts its pages. */
+}
 
 /* Without memory for it, the point is left out, which costs only a later hit in the cache. */
 static void add_snapshot_point(Request *r, size_t position, unsigned flags)
@@ -296,13 +236,12 @@ static unsigned snapshot_flags_at(const Request *r, size_t position)
 }
 
 /* If another request is about to compute a prefix of this one, it gets a snapshot point there. */
-static bool waits_for_another(Running *running, const Request *r)
+static bool waits_for_another(Running *running, const Prefills *prefills, const Request *r)
 {
     size_t length = r->usage.prompt_tokens;
-    for (size_t i = 0; i < running->count; i++) {
-        Request *other = running->requests[i];
-        if (other->phase != PHASE_PREFILL || !other->uses_cache ||
-            !salts_equal(other->salt, r->salt))
+    for (size_t i = 0; i < min_size(prefills->n_added, MOST_COMPARED); i++) {
+        Request *other = prefills->ring[i];
+        if (!salts_equal(other->salt, r->salt))
             continue;
         size_t shared = common_prefix(r->tokens.ids, other->tokens.ids,
                                       min_size(length, other->usage.prompt_tokens));
@@ -316,7 +255,7 @@ static bool waits_for_another(Running *running, const Request *r)
         size_t known;
         tree_match(&running->cache.tree, r->salt, r->tokens.ids, length, &known);
         if (known < shared) /* The other is past the shared part, but the cache has not seen it. */
-            cache_keep(running_fit_cache(running), r->salt, other->state, false, false);
+            keep_snapshot(running, other, false, false);
     }
     return false;
 }
@@ -355,38 +294,51 @@ static bool needs_all_logits(const Request *r)
     return r->given.prompt_logprobs || r->given.logits || r->given.logprobs;
 }
 
-static void look_up(Running *running, Request *r)
+/* Gives the request the cache's best state for its first `n_tokens`, if there is one. */
+static Hit take_cached(Running *running, Request *r, size_t n_tokens, bool needs_logits)
+{
+    size_t kept = state_kept(&(gander_state){running->model, .keep = r->given.context_keep});
+    Query query = {r->salt, r->tokens.ids, n_tokens, kept, needs_logits};
+    Hit hit = cache_lookup(running_fit_cache(running), &query, &r->lookup);
+    r->state = hit.state;
+    return hit;
+}
+
+/* Returns false while a file is being read for the request. */
+static bool look_up(Running *running, Request *r)
 {
     gander_usage *usage = &r->usage;
+    bool is_first = !r->lookup.awaited_read;
+    running->cache.clock += is_first && !r->given.when_idle;
     if (needs_all_logits(r)) {
         tree_match(&running->cache.tree, r->salt, r->tokens.ids, usage->prompt_tokens,
                    &usage->matched_tokens);
         usage->gap = GANDER_GAP_LOGPROBS;
-        return;
+        return true;
     }
-    if (running->options->match_text && running->model->tokenizer && !r->given.keep_state)
+    if (is_first && running->options->match_text && running->model->tokenizer &&
+        !r->given.keep_state)
         match_text(running, r);
-    size_t kept = state_kept(&(gander_state){running->model, .keep = r->given.context_keep});
-    Query query = {r->salt, r->tokens.ids, usage->prompt_tokens, kept, needs_last_logits(r)};
-    Hit hit = cache_lookup(running_fit_cache(running), &query);
-    r->state = hit.state;
+    Hit hit = take_cached(running, r, usage->prompt_tokens, needs_last_logits(r));
     usage->matched_tokens = hit.matched;
     usage->reused_tokens = hit.state ? hit.state->position : 0;
     usage->gap = hit.gap;
+    return !r->lookup.awaited_read;
 }
 
 static gander_status start_from_origin(const gander_state *origin, Request *r)
 {
     gander_usage *usage = &r->usage;
-    if (!origin || (r->state && r->state->position >= origin->position) ||
-        origin->position > usage->prompt_tokens ||
-        common_prefix(origin->tokens, r->tokens.ids, origin->position) < origin->position)
+    r->follows_origin =
+        origin && origin->position <= usage->prompt_tokens &&
+        common_prefix(origin->tokens, r->tokens.ids, origin->position) == origin->position;
+    if (!origin || !r->follows_origin || (r->state && r->state->position >= origin->position))
         return GANDER_OK;
     if ((origin->position == usage->prompt_tokens && needs_last_logits(r) && !origin->has_logits) ||
         (origin->position && needs_all_logits(r))) {
         /* It must start from an empty state, and later prompts must not take its snapshots for
          * continuations of the origin. */
-        r->uses_cache = false;
+        r->uses_cache = r->follows_origin = false;
         return GANDER_OK;
     }
     gander_state_free(r->state);
@@ -452,8 +404,8 @@ static void reach_position(Running *running, Request *r)
         decode_begin(r); /* Before the snapshot, so that the first token does not wait for it. */
     }
     if (r->uses_cache && (flags & SNAPSHOT_KEEP))
-        cache_keep(running_fit_cache(running), r->salt, r->state,
-                   (flags & SNAPSHOT_BRANCH) || r->given.when_idle, flags & SNAPSHOT_WITH_MARK);
+        keep_snapshot(running, r, (flags & SNAPSHOT_BRANCH) || r->given.when_idle,
+                      flags & SNAPSHOT_WITH_MARK);
     if (flags & SNAPSHOT_WITH_MARK)
         gander_state_unmark(r->state);
     if (flags & SNAPSHOT_SET_MARK)
@@ -463,10 +415,6 @@ static void reach_position(Running *running, Request *r)
 /* Gives a request that brought no state the best one to start from. Returns whether it goes on. */
 static bool find_start(Running *running, Request *r)
 {
-    if (r->uses_cache) {
-        running->cache.clock += !r->given.when_idle;
-        look_up(running, r);
-    }
     if (!request_check(r, start_from_origin(running->options->origin, r)))
         return false;
     if (r->uses_cache)
@@ -485,17 +433,32 @@ static bool find_start(Running *running, Request *r)
     return true;
 }
 
-/* The request stays waiting if another one is about to compute a prefix that the two share. */
-static void prefill_begin(Running *running, Request *r)
+/* A request that brought a state to start from keeps a copy, so that it can be preempted. That
+ * gains nothing without a KV cache, and on a GPU the copy would keep pages from moving to the host.
+ */
+static void keep_start(Request *r)
 {
-    if (r->uses_cache && !needs_all_logits(r) && waits_for_another(running, r))
+    const gander_model *model = r->state->model;
+    if (r->given.start && model->page_bytes && !model->device.has_own_memory)
+        gander_state_fork(r->state, &r->start, NULL);
+}
+
+/* The request stays waiting if another one is about to compute a prefix that the two share, or
+ * while the cache reads a file for it. */
+static void prefill_begin(Running *running, const Prefills *prefills, Request *r)
+{
+    r->usage.gap = GANDER_GAP_UNCACHED;
+    if (r->uses_cache &&
+        (cache_is_reading_for(&running->cache, &r->lookup) ||
+         (!needs_all_logits(r) && waits_for_another(running, prefills, r)) || !look_up(running, r)))
         return;
     request_enter(r, PHASE_PREFILL);
-    r->usage.gap = GANDER_GAP_UNCACHED;
-    if (!r->state && !find_start(running, r))
+    if (!r->given.state && !r->given.start && !find_start(running, r))
         return;
     if (r->given.context_keep)
         gander_state_keep(r->state, r->given.context_keep);
+    keep_start(r);
+    running_recount(running, r);
     r->position = r->state->position;
     r->usage.dropped_tokens = r->state->dropped;
     if (!r->given.when_idle) {
@@ -509,9 +472,33 @@ static void prefill_begin(Running *running, Request *r)
     reach_position(running, r);
 }
 
-/* Counts the tokens up to the next snapshot point, or else to the end of the prompt. */
+/* Gives a preempted request the best state from which to recompute the one that it gave up. */
+static void recompute_begin(Running *running, Request *r)
+{
+    if (r->uses_cache && r->n_to_recompute && !cache_is_reading_for(&running->cache, &r->lookup))
+        take_cached(running, r, r->n_to_recompute, r->given.keep_state);
+    if (r->uses_cache && r->lookup.awaited_read)
+        return;
+    const gander_state *first = r->follows_origin ? running->options->origin : r->start;
+    if (first && r->state && r->state->position < first->position)
+        request_drop_state(r);
+    if (!r->state &&
+        !request_check(r, first ? gander_state_fork(first, &r->state, &r->error)
+                                : gander_state_create(running->model, &r->state, &r->error)))
+        return;
+    if (!r->start) /* The tokens of a start are not among the request's. */
+        r->n_fed = r->state->position;
+    gander_state_keep(r->state, r->start ? r->start->keep : r->given.context_keep);
+    r->position = r->state->position;
+    running_recount(running, r);
+}
+
+/* Counts the tokens up to where a step must end: what was fed before a preemption, the next
+ * snapshot point, or the end of the prompt. */
 static size_t prefill_tokens_ahead(const Request *r)
 {
+    if (request_is_recomputing(r))
+        return r->n_to_recompute - r->n_fed;
     size_t count = r->n_snapshot_points;
     return (count ? r->snapshot_points[count - 1].position : r->usage.prompt_tokens) - r->n_fed;
 }
@@ -519,7 +506,8 @@ static size_t prefill_tokens_ahead(const Request *r)
 /* Adds an input of at most `most` tokens, and returns how many it has. */
 static size_t prefill_add_input(StepInputs *inputs, Request *r, size_t most)
 {
-    bool borrows_rows = needs_all_logits(r) && !r->given.logits;
+    bool is_new = !request_is_recomputing(r);
+    bool borrows_rows = is_new && needs_all_logits(r) && !r->given.logits;
     size_t count = min_size(prefill_tokens_ahead(r), most);
     count = borrows_rows ? min_size(count, free_logit_rows(inputs)) : count;
     /* On a GPU each step must be a single batch, and a context shift would begin another. */
@@ -529,11 +517,15 @@ static size_t prefill_add_input(StepInputs *inputs, Request *r, size_t most)
         return 0;
     size_t end = r->n_fed + count;
     gander_input input = {.tokens = r->tokens.ids + r->n_fed, .n_tokens = count};
-    input.all_logits = borrows_rows      ? take_logit_rows(inputs, count)
-                       : r->given.logits ? r->given.logits + r->n_fed * inputs->vocabulary
-                                         : NULL;
-    input.skip_logits = !(end == r->usage.prompt_tokens && needs_last_logits(r)) &&
-                        !(snapshot_flags_at(r, end) & SNAPSHOT_WITH_LOGITS);
+    if (is_new) {
+        input.all_logits = borrows_rows      ? take_logit_rows(inputs, count)
+                           : r->given.logits ? r->given.logits + r->n_fed * inputs->vocabulary
+                                             : NULL;
+        input.skip_logits = !(end == r->usage.prompt_tokens && needs_last_logits(r)) &&
+                            !(snapshot_flags_at(r, end) & SNAPSHOT_WITH_LOGITS);
+    } else { /* A kept state needs its logits, and no further token may fit in the context. */
+        input.skip_logits = !(end == r->n_to_recompute && r->given.keep_state);
+    }
     add_input(inputs, r, input, NULL);
     return count;
 }
@@ -581,11 +573,13 @@ bool running_open(Running *running, gander_runner *runner, const gander_schedule
     inputs->vocabulary = runner->model->info.vocabulary;
     running->options = options;
     running->runner = runner;
+    running->most_running = options->max_running;
     running->drafts = (Drafts){runner->model, .is_forced = options->forced_acceptance != NULL};
     if (options->forced_acceptance)
         running->drafts.forced_acceptance = *options->forced_acceptance;
     inputs->logits = pages_alloc(logit_bytes(inputs));
-    return inputs->logits && running_reserve(running, options->max_running);
+    return inputs->logits && running_reserve(running, options->max_running) &&
+           RESERVE(running->known.items, running->known.capacity, options->max_running + 1);
 }
 
 void running_close(Running *running)
@@ -600,19 +594,7 @@ void running_close(Running *running)
     free(running->inputs.samplers);
     free(running->inputs.requests);
     free(running->requests);
-}
-
-bool running_reserve(Running *running, size_t n_requests)
-{
-    StepInputs *inputs = &running->inputs;
-    /* These arrays share one capacity, which only the last RESERVE may update. */
-    size_t item_capacity = inputs->capacity, sampler_capacity = inputs->capacity;
-    size_t drafting_capacity = inputs->capacity;
-    return RESERVE(running->requests, running->capacity, n_requests) &&
-           RESERVE(running->drafting, drafting_capacity, n_requests) &&
-           RESERVE(inputs->items, item_capacity, n_requests) &&
-           RESERVE(inputs->samplers, sampler_capacity, n_requests) &&
-           RESERVE(inputs->requests, inputs->capacity, n_requests);
+    free(running->known.items);
 }
 
 void running_release(Running *running, Request *r)
@@ -629,15 +611,20 @@ void running_release(Running *running, Request *r)
     }
 }
 
+static bool takes_part(const Group *g, const Request *r)
+{
+    return r->state && r->phase != PHASE_WAITING && r->phase != PHASE_DONE &&
+           in_same_group(r, g->oldest);
+}
+
 static bool is_prefilling(const Group *g, const Request *r)
 {
-    return r->phase == PHASE_PREFILL && in_same_group(r, g->oldest);
+    return takes_part(g, r) && (r->phase == PHASE_PREFILL || request_is_recomputing(r));
 }
 
 static bool is_decoding(const Group *g, const Request *r)
 {
-    return (r->phase == PHASE_DECODE || r->phase == PHASE_LAST_TOKEN) &&
-           in_same_group(r, g->oldest);
+    return takes_part(g, r) && !is_prefilling(g, r);
 }
 
 /* Hooks on requests in lockstep see all of a step's tokens at once. */
@@ -760,8 +747,7 @@ static void make_host_room(Group *g, size_t n_done, const gander_error *err)
     PrefixCache *cache = &g->running->cache;
     StepInputs *inputs = &g->running->inputs;
     if (cache->n_states) {
-        cache->room = 0;
-        cache_make_room(cache, 0);
+        cache_drop_states(cache);
         return;
     }
     Request *last = inputs->requests[inputs->count - 1];
@@ -778,7 +764,7 @@ static uint64_t device_refusals(const gander_model *model)
 
 /* Runs the inputs. On a GPU each call of the runner is a single batch, so that a lack of memory
  * leaves every state as it was, and can be answered in stages. First the cache moves to the host.
- * Next the newest request must pause there, for which this returns false. A request that is alone
+ * Next the newest request must wait there, for which this returns false. A request that is alone
  * moves out and in again instead, which packs its memory. */
 static bool run_inputs(Group *g)
 {
@@ -801,7 +787,7 @@ static bool run_inputs(Group *g)
             fail_inputs(inputs, done, &err);
         } else if (n_moves == 0 || running->count == 1 || g->oldest->given.lockstep) {
             /* The first move spares the running requests, and the second takes them too. */
-            running_leave_devices(running, n_moves++ ? 0 : running->count);
+            running_leave_devices(running, n_moves++ > 0);
         } else {
             while (inputs->count > done)
                 state_abandon_draft(inputs->requests[--inputs->count]->state);
@@ -819,8 +805,11 @@ static double finish_inputs(Group *g)
     g->oldest->totals->steps += inputs->count > 0;
     for (size_t i = 0; i < inputs->count; i++) {
         Request *r = inputs->requests[i];
+        bool has_recomputed = request_is_recomputing(r);
         r->n_fed += inputs->items[i].n_tokens;
         r->position = r->state->position;
+        if (has_recomputed)
+            continue;
         r->usage.shifts += r->state->dropped > r->usage.dropped_tokens;
         r->usage.dropped_tokens = r->state->dropped;
         if (r->phase == PHASE_PREFILL)
@@ -860,22 +849,38 @@ static bool step_group(Group *g)
     return has_room;
 }
 
+/* Gives a state to each request that lacks one, unless it must wait for that. */
+static void begin_requests(Running *running)
+{
+    Prefills prefills = {0};
+    for (size_t i = 0; i < running->count; i++)
+        note_prefill(&prefills, running->requests[i]);
+    for (size_t i = 0; i < running->count; i++) {
+        Request *r = running->requests[i];
+        if (r->phase == PHASE_WAITING) {
+            prefill_begin(running, &prefills, r);
+            note_prefill(&prefills, r);
+        } else if (!r->state && r->phase != PHASE_DONE) {
+            recompute_begin(running, r);
+        }
+    }
+}
+
 bool running_step(Running *running)
 {
     Request **requests = running->requests;
     for (size_t i = 0; i < running->count; i++) {
         Request *r = requests[i];
         r->has_stepped = r->has_input = false;
+        /* The runner's hooks may have come after the request began. */
+        r->was_hooked |= request_has_hooks(r) || running->runner->hooks.count;
         if (r->phase == PHASE_WAITING)
-            r->uses_cache = !running->options->no_cache && !r->state && !request_has_hooks(r);
-        if (running->runner->hooks.count) /* They may have come after the request began. */
-            r->uses_cache = false;
+            r->uses_cache = !running->options->no_cache && !r->state;
+        r->uses_cache &= !r->was_hooked;
         if (r->uses_cache)
             running->longest = max_size(running->longest, r->tokens.count);
     }
-    for (size_t i = 0; i < running->count; i++)
-        if (requests[i]->phase == PHASE_WAITING)
-            prefill_begin(running, requests[i]);
+    begin_requests(running);
     for (size_t i = 0; i < running->count; i++)
         request_apply_cancel(requests[i]);
     for (size_t i = 0; i < running->count; i++)

@@ -101,13 +101,28 @@ static void the_tightest_quota_counts(void **state)
     put(root, "pod/box/memory.max", "max\n");
     assert_int_equal(cgroup_memory(membership, root), SIZE_MAX);
     put(root, "pod/memory.max", "8589934592\n");
-    assert_int_equal(cgroup_memory(membership, root), 8589934592);
+    /* Without the group's usage, what this process holds is taken off. */
+    assert_in_range(cgroup_memory(membership, root), 4294967296, 8589934592 - 1);
+    put(root, "pod/memory.current", "5000\n");
+    put(root, "pod/memory.stat",
+        "anon 1\ninactive_file 700\nactive_file 200\nslab_reclaimable 30\n");
+    assert_int_equal(cgroup_memory(membership, root), 8589934592 - 4070);
+    put(root, "pod/box/memory.max", "3000\n");
+    put(root, "pod/box/memory.current", "1000\n");
+    assert_int_equal(cgroup_memory(membership, root), 2000);
 
     /* Version 1, in a container that sees its own group as the root. */
     put(root, "membership", "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a\n");
     put(root, "cpu,cpuacct/cpu.cfs_quota_us", "150000\n");
     put(root, "cpu,cpuacct/cpu.cfs_period_us", "100000\n");
     assert_int_equal(cgroup_cores(membership, root), 2);
+    put(root, "memory/memory.limit_in_bytes", "9223372036854771712\n");
+    assert_int_equal(cgroup_memory(membership, root), SIZE_MAX);
+    put(root, "memory/memory.limit_in_bytes", "9000\n");
+    put(root, "memory/memory.usage_in_bytes", "8000\n");
+    put(root, "memory/memory.stat",
+        "active_file 1\ntotal_inactive_file 700\ntotal_active_file 200\n");
+    assert_int_equal(cgroup_memory(membership, root), 1900);
     assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH), 0);
 }
 

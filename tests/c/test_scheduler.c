@@ -131,6 +131,163 @@ static void a_full_queue_refuses_until_a_request_is_cancelled(void **unused)
     stop_serving(&s);
 }
 
+static uint64_t submit(const Served *s, gander_request request)
+{
+    uint64_t id;
+    OK(gander_scheduler_submit(s->scheduler, &request, &id, &err));
+    return id;
+}
+
+static void step_until(const Served *s, const Answer *answer, size_t count)
+{
+    while (answer->count < count)
+        assert_true(gander_scheduler_step(s->scheduler));
+}
+
+static void a_paused_request_makes_way_until_it_is_resumed_or_cancelled(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("qwen35", (gander_model_options){0});
+    restart(&s, (gander_scheduler_options){.max_running = 1, .no_drafts = true});
+    Tokens prompt = some_tokens(9, 1);
+    gander_generate_options options = drawing(20, NULL);
+    Answer answers[3] = {0};
+    uint64_t ids[3];
+    for (size_t i = 0; i < 3; i++)
+        ids[i] = submit(&s, request_for(&prompt, &options, &answers[i]));
+    for (size_t i = 0; i < 2; i++) {
+        step_until(&s, &answers[i], 5);
+        gander_scheduler_pause(s.scheduler, ids[i], true);
+    }
+    drain(&s);
+    check_answer(&s, &prompt, &options, &answers[2]);
+    assert_int_equal(answers[0].count + answers[1].count, 10);
+    assert_int_equal(stats_of(&s).paused, 2);
+    gander_scheduler_cancel(s.scheduler, ids[1]);
+    gander_scheduler_wait(s.scheduler);
+    drain(&s);
+    assert_int_equal(answers[1].status, GANDER_ERROR_CANCELLED);
+    gander_scheduler_pause(s.scheduler, ids[0], false);
+    gander_scheduler_wait(s.scheduler);
+    drain(&s);
+    check_answer(&s, &prompt, &options, &answers[0]);
+    stop_serving(&s);
+}
+
+static void a_smaller_budget_evicts_while_nothing_runs(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){0});
+    for (uint32_t i = 0; i < 8; i++)
+        ask(&s, some_tokens(9, i));
+    uint64_t half = stats_of(&s).memory_used / 2;
+    gander_scheduler_set_memory(s.scheduler, half);
+    gander_scheduler_wait(s.scheduler);
+    assert_false(gander_scheduler_step(s.scheduler));
+    assert_int_equal(stats_of(&s).memory, half);
+    assert_in_range(stats_of(&s).memory_used, 1, half);
+    stop_serving(&s);
+}
+
+typedef enum Start { FROM_CACHE, FROM_NOTHING, FROM_START, FROM_ORIGIN, N_STARTS } Start;
+
+/* Whenever the budget falls, all but the oldest request lose their states. */
+static void check_preemptions(Served *s, Start from)
+{
+    enum { CROWD = 3, SHARED = 6 };
+    Tokens shared = some_tokens(SHARED, 1), prompts[CROWD];
+    gander_state *first = state_after(s, shared.ids, SHARED);
+    restart(s, (gander_scheduler_options){.no_cache = from == FROM_NOTHING,
+                                          .origin = from == FROM_ORIGIN ? first : NULL});
+    gander_sampling sampling = monotonous(2, 1);
+    gander_generate_options options = drawing(60, &sampling);
+    Answer answers[CROWD] = {0};
+    for (uint32_t i = 0; i < CROWD; i++) {
+        prompts[i] = with_more(shared, 20, i);
+        gander_request request = request_for(&prompts[i], &options, &answers[i]);
+        request.keep_state = true;
+        if (from == FROM_START) {
+            request.start = first;
+            request.tokens += SHARED;
+            request.n_tokens -= SHARED;
+        }
+        submit(s, request);
+    }
+    gander_state_free(first);
+    for (size_t step = 0; gander_scheduler_step(s->scheduler); step++)
+        gander_scheduler_set_memory(s->scheduler, step % 7 == 2 && step < 20 ? 1 : 1 << 30);
+    if (from != FROM_START || gander_model_describe(s->model)->cache_bytes_per_token)
+        assert_true(stats_of(s).preemptions >= CROWD - 1);
+    for (size_t i = 0; i < CROWD; i++) {
+        check_answer(s, &prompts[i], &options, &answers[i]);
+        Tokens all = with_answer(prompts[i], &answers[i]);
+        gander_state *direct = state_after(s, all.ids, all.count);
+        check_same_logits(s, answers[i].state, direct);
+        gander_state_free(answers[i].state);
+        gander_state_free(direct);
+    }
+}
+
+static void preemption_changes_no_bit(void **unused)
+{
+    (void)unused;
+    static const char *const families[] = {"rwkv7", "qwen35", "llama", NULL};
+    for (const char *const *family = families; *family; family++) {
+        gander_model_options options = {.chunk = 16, .context = 32, .context_shift = true};
+        Served s = serve_dummy(*family, options);
+        for (Start from = FROM_CACHE; from < N_STARTS; from++)
+            check_preemptions(&s, from);
+        stop_serving(&s);
+    }
+}
+
+static void a_paused_request_is_preempted_first_and_scores_no_token_twice(void **unused)
+{
+    (void)unused;
+    Served s = serve_dummy("llama", (gander_model_options){.chunk = 16});
+    Tokens scored = some_tokens(MOST_REPLY, 1), other = some_tokens(4, 2);
+    Answer answers[3] = {0};
+    gander_request request = request_for(&scored, NULL, &answers[0]);
+    request.prompt_only = request.prompt_logprobs = true;
+    uint64_t id = submit(&s, request);
+    step_until(&s, &answers[0], 40);
+    gander_scheduler_pause(s.scheduler, id, true);
+    size_t count = answers[0].count;
+    gander_generate_options options = drawing(5, NULL);
+    submit(&s, request_for(&other, &options, &answers[1]));
+    gander_scheduler_set_memory(s.scheduler, 1);
+    drain(&s);
+    check_answer(&s, &other, &options, &answers[1]);
+    assert_int_equal(answers[0].count, count);
+    assert_int_equal(stats_of(&s).preemptions, 1);
+    gander_scheduler_pause(s.scheduler, id, false);
+    request.user = &answers[2];
+    submit(&s, request);
+    drain(&s);
+    assert_int_equal(answers[0].count, MOST_REPLY);
+    assert_memory_equal(answers[0].logprobs, answers[2].logprobs, sizeof answers->logprobs);
+    stop_serving(&s);
+}
+
+static void growing_replies_stay_within_the_budget(void **unused)
+{
+    (void)unused;
+    enum { CROWD = 8, LENGTH = 700 };
+    Served s = serve_dummy("llama", (gander_model_options){.context = MOST_TOKENS});
+    uint64_t budget = gander_model_describe(s.model)->cache_bytes_per_token * LENGTH * 3;
+    restart(&s, (gander_scheduler_options){.memory = budget});
+    gander_generate_options options = drawing(LENGTH, NULL);
+    for (uint32_t i = 0; i < CROWD; i++) {
+        Tokens prompt = some_tokens(4, i);
+        submit(&s, (gander_request){sizeof(gander_request), prompt.ids, prompt.count, &options});
+    }
+    while (gander_scheduler_step(s.scheduler))
+        assert_in_range(stats_of(&s).memory_used, 0, budget);
+    assert_int_equal(stats_of(&s).reply_tokens, CROWD * LENGTH);
+    assert_in_range(stats_of(&s).preemptions, 1, 2 * CROWD);
+    stop_serving(&s);
+}
+
 static void a_bad_request_is_refused_at_once(void **unused)
 {
     (void)unused;
@@ -348,6 +505,11 @@ int main(void)
         cmocka_unit_test(drafting_stops_where_nothing_repeats),
         cmocka_unit_test(a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt),
         cmocka_unit_test(a_full_queue_refuses_until_a_request_is_cancelled),
+        cmocka_unit_test(a_paused_request_makes_way_until_it_is_resumed_or_cancelled),
+        cmocka_unit_test(a_smaller_budget_evicts_while_nothing_runs),
+        cmocka_unit_test(preemption_changes_no_bit),
+        cmocka_unit_test(a_paused_request_is_preempted_first_and_scores_no_token_twice),
+        cmocka_unit_test(growing_replies_stay_within_the_budget),
         cmocka_unit_test(a_bad_request_is_refused_at_once),
         cmocka_unit_test(a_kept_state_holds_every_token_that_was_given),
         cmocka_unit_test(a_cached_prompt_still_gets_its_logprobs),

@@ -45,7 +45,9 @@ static void *meddle(void *traffic)
         stats_of(&t->served);
         if (!victim)
             continue;
+        gander_scheduler_pause(t->served.scheduler, victim - 1, true);
         usleep(next_random(&seed) % 4000);
+        gander_scheduler_pause(t->served.scheduler, victim - 1, false);
         gander_scheduler_cancel(t->served.scheduler, victim);
         Tokens tokens = some_tokens(40, seed % 4);
         gander_request idle = {sizeof idle, tokens.ids, tokens.count, .when_idle = true};
@@ -181,9 +183,8 @@ static void recount(const PrefixCache *cache)
             continue;
         assert_ptr_equal(cache->entries[entry->index], entry);
         sum.n_entries++;
-        sum.n_files += entry->file.bytes > 0;
-        sum.file_bytes += entry->file.bytes;
-        sum.n_ghosts += !entry->state && !entry->file.bytes;
+        assert_true(!entry->file || entry->file->entry == entry);
+        sum.n_ghosts += !entry->state && !entry->file;
         if (!entry->state)
             continue;
         assert_int_equal(entry->state->position, node->depth);
@@ -194,17 +195,16 @@ static void recount(const PrefixCache *cache)
     assert_int_equal(cache->tree.bytes, sum.tree.bytes);
     assert_int_equal(cache->n_entries, sum.n_entries);
     assert_int_equal(cache->n_states, sum.n_states);
-    assert_int_equal(cache->n_files, sum.n_files);
     assert_int_equal(cache->n_ghosts, sum.n_ghosts);
     assert_int_equal(cache->state_bytes, sum.state_bytes);
-    assert_int_equal(cache->file_bytes, sum.file_bytes);
-    assert_in_range(cache->file_bytes, 0, cache->file_room);
 }
 
 static void take_steps(const Served *s, size_t most)
 {
-    while (most-- && gander_scheduler_step(s->scheduler))
+    while (most-- && gander_scheduler_step(s->scheduler)) {
         recount(&s->scheduler->running.cache);
+        assert_in_range(stats_of(s).folder_used, 0, s->scheduler->options.folder_bytes);
+    }
 }
 
 static void submit_crowd(Traffic *t)

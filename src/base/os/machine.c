@@ -94,13 +94,52 @@ static size_t group_quota(const char *folder)
     return quota > 0 && period > 0 ? divide_up((size_t)quota, (size_t)period) : SIZE_MAX;
 }
 
-static size_t group_memory(const char *folder)
+/* The number after `key`, which begins a line of `text`, or 0 if there is none. */
+static size_t number_after(const char *text, const char *key)
+{
+    const char *at = text;
+    while ((at = strstr(at, key)) && at != text && at[-1] != '\n')
+        at++;
+    return at ? strtoull(at + strlen(key), NULL, 10) : 0;
+}
+
+static size_t read_size(const char *folder, const char *name, const char *name_in_v1)
 {
     char text[64];
-    size_t limit = strtoull(read_member(folder, "memory.max", text, sizeof text), NULL, 10);
-    if (limit == 0)
-        limit = strtoull(read_member(folder, "memory.limit_in_bytes", text, sizeof text), NULL, 10);
-    return limit ? limit : SIZE_MAX;
+    size_t size = strtoull(read_member(folder, name, text, sizeof text), NULL, 10);
+    return size ? size : strtoull(read_member(folder, name_in_v1, text, sizeof text), NULL, 10);
+}
+
+/* What a group uses, less the caches that the system would drop before it killed a process. */
+static size_t group_usage(const char *folder)
+{
+    char text[8192];
+    read_member(folder, "memory.stat", text, sizeof text);
+    size_t in_v1 =
+        number_after(text, "total_active_file ") + number_after(text, "total_inactive_file ");
+    size_t caches = in_v1 ? in_v1
+                          : number_after(text, "active_file ") +
+                                number_after(text, "inactive_file ") +
+                                number_after(text, "slab_reclaimable ");
+    size_t usage = read_size(folder, "memory.current", "memory.usage_in_bytes");
+    return usage - min_size(caches, usage);
+}
+
+static size_t own_usage(void)
+{
+    char text[4096];
+    return number_after(read_setting("/proc/self/status", text, sizeof text), "RssAnon:") * 1024;
+}
+
+/* Some sandboxes give a limit, but no usage or that of the whole machine. This process's own memory
+ * then stands for the group's. */
+static size_t group_memory(const char *folder)
+{
+    size_t limit = read_size(folder, "memory.max", "memory.limit_in_bytes");
+    if (limit == 0 || limit > PTRDIFF_MAX / 2) /* Version 1 writes a huge number for no limit. */
+        return SIZE_MAX;
+    size_t usage = group_usage(folder);
+    return limit - min_size(usage && usage <= limit ? usage : own_usage(), limit);
 }
 
 static size_t tightest_limit(const char *membership, const char *root,
