@@ -297,7 +297,7 @@ bool json_reply_add(JsonReply *reply, const gander_piece *piece); /* False witho
 int json_reply_print(const JsonReply *reply, size_t prompt_tokens);
 void json_reply_free(JsonReply *reply);
 
-/* batch.c */
+/* commands/batch/ */
 bool is_batch(const Arguments *arguments);
 int run_batch(const Arguments *arguments);
 

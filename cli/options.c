@@ -44,9 +44,9 @@ static const Option options[] = {
 
     {FOR_TEMPLATE, 'f', "file", "FILE", TEXT, AT(file), "the variables, as a JSON object; - is standard input"},
     {FOR_TEMPLATE, 0, "ids", NULL, FLAG, AT(show_ids), "print the token ids that the model would be given"},
-    {FOR_TEMPLATE | FOR_CHAT | FOR_SERVE, 0, "chat-template", "FILE", TEXT, AT(chat_template), "use this Jinja template, not the model's"},
+    {FOR_TEMPLATE | FOR_CHAT | FOR_SERVE | FOR_RUN, 0, "chat-template", "FILE", TEXT, AT(chat_template), "use this Jinja template, not the model's"},
     {FOR_CHAT, 0, "system", "TEXT", TEXT, AT(system), "the system message"},
-    {FOR_CHAT | FOR_SERVE, 0, "think", "on|off", TEXT, AT(think), "whether the model thinks before it answers"},
+    {FOR_CHAT | FOR_SERVE | FOR_RUN, 0, "think", "on|off", TEXT, AT(think), "whether the model thinks before it answers"},
     {FOR_CHAT, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most tokens in a reply (4096 if piped); -1 for no limit", -1, MANY},
 
     {FOR_RUN, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most new tokens (256); -1 for no limit", -1, MANY},
@@ -76,7 +76,7 @@ static const Option options[] = {
     {FOR_RUN, 0, "regex", "PATTERN", TEXT, AT(regex), "constrain the whole reply to match PATTERN"},
     {FOR_RUN, 0, "grammar", "FILE", TEXT, AT(grammar), "constrain the reply to the GBNF grammar in FILE"},
     {FOR_RUN, 0, "force-close", NULL, FLAG, AT(force_close), "if tokens run out, finish the JSON with made-up values"},
-    {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each line of a JSON Lines file as a prompt"},
+    {FOR_RUN, 0, "batch", "FILE", TEXT, AT(batch_file), "run each prompt, chat or request of a JSON Lines file"},
     {FOR_RUN, 'o', "output", "OUT", TEXT, AT(output), "write a batch's results to OUT, computing only those it lacks"},
 
     {FOR_RUN | FOR_TRACE, 0, "edit", "POINT:EDIT", LIST, AT(edits), "zero, scale=X or add=FILE at a hook point; repeatable"},

@@ -61,6 +61,7 @@ static gander_status load(Model *m, const Server *server, uint64_t memory, Listi
     m->model = opened.model;
     m->chat_template = opened.chat_template;
     m->why_no_chat = opened.why_no_chat;
+    m->is_borrowed = opened.is_borrowed;
     TRY(status);
     *listing = listing_of(&opened);
     m->info = gander_model_describe(m->model);
@@ -91,8 +92,10 @@ void model_unload(Model *m)
     while (m->n_assistants)
         gander_assistant_free(m->assistants[--m->n_assistants]);
     free((void *)m->assistants);
-    gander_template_free(m->chat_template);
-    gander_model_free(m->model);
+    if (!m->is_borrowed) {
+        gander_template_free(m->chat_template);
+        gander_model_free(m->model);
+    }
     m->engine = NULL;
     m->scheduler = NULL;
     m->runner = NULL;

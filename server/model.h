@@ -38,6 +38,7 @@ typedef struct Model {
     const gander_tokenizer *tokenizer; /* Or NULL. */
     gander_template *chat_template;
     const char *why_no_chat;
+    bool is_borrowed;
     gander_assistant **assistants; /* For each tenant, or NULL if it does not chat. */
     size_t n_assistants;
     gander_runner *runner;

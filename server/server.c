@@ -2,6 +2,7 @@
 #include "service.h"
 
 #include "base/program.h"
+#include "http/exchange.h"
 
 #include <event2/event.h>
 #include <event2/http.h>
@@ -88,6 +89,8 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     TRY(create_tenants(s, err));
     TRY(models_open(&s->models, s, err));
     choose_max_body(s);
+    if (!options->host)
+        return GANDER_OK;
     TRY(server_listen(s, err));
     return catch_stop_signals(s) ? GANDER_OK : FAIL_MEMORY(err);
 }
@@ -105,6 +108,24 @@ bool server_is_local(const Server *server)
 void server_run(Server *server)
 {
     event_base_dispatch(server->base);
+}
+
+void server_cancel(ServerCall *call)
+{
+    atomic_store(&call->has_left, true);
+    bell_ring(&call->bell);
+}
+
+static void wake(evutil_socket_t fd, short what, void *user)
+{
+    (void)fd, (void)what, (void)user;
+}
+
+void server_poll(Server *server, bool waits)
+{
+    if (waits)
+        event_base_once(server->base, -1, EV_TIMEOUT, wake, NULL, &(struct timeval){0, 100000});
+    event_base_loop(server->base, waits ? EVLOOP_ONCE : EVLOOP_NONBLOCK);
 }
 
 void server_free(Server *server)

@@ -2,6 +2,7 @@
 #ifndef SERVER_SERVER_H
 #define SERVER_SERVER_H
 
+#include "base/text.h"
 #include "gander/gander.h"
 
 typedef struct Server Server;
@@ -23,11 +24,12 @@ static inline Names source_names(const ModelSource *source)
     return source->aliases.count ? source->aliases : (Names){&source->name, 1};
 }
 
-/* The server frees the model and the template. */
+/* The server frees the model and the template, unless they are borrowed. */
 typedef struct OpenedModel {
     gander_model *model;
     gander_template *chat_template; /* Or NULL... */
     const char *why_no_chat;        /* ...and then the reason, which is a constant. */
+    bool is_borrowed;
 } OpenedModel;
 
 /* Any thread may call it, but only one at a time. */
@@ -36,7 +38,7 @@ typedef gander_status OpenModel(const void *user, const char *location, bool des
 
 /* What it points to must outlive the server. */
 typedef struct ServerOptions {
-    const char *host;
+    const char *host; /* Or NULL, for a server that takes only server_post(). */
     uint16_t port;
     Names api_keys; /* Each has its own cache, uploads and replies. With none, all may call. */
     Names origins, hosts; /* Allowed besides the server's own; "*" is any. */
@@ -72,6 +74,20 @@ bool server_is_local(const Server *server); /* Whether only this machine can rea
 /* Serves until one of those signals, and then until the running replies are sent. A second signal
  * ends the process. */
 void server_run(Server *server);
+
+/* In place of server_run(), a program can make requests itself, from one thread. They must not ask
+ * for a stream. */
+typedef struct Exchange ServerCall;
+typedef void Answered(void *user, int status, Text body);
+
+bool server_takes_post(const char *path); /* Whether it is a route that takes JSON. */
+
+/* Begins a request to such a route. It lasts until server_poll() has called `answered`, which it
+ * does even after a cancellation. Without memory, this returns NULL. */
+ServerCall *server_post(Server *server, const char *path, Text body, Answered *answered,
+                        void *user);
+void server_cancel(ServerCall *call);
+void server_poll(Server *server, bool waits); /* It waits for a tenth of a second at most. */
 
 /* Finishes writing the cache's folder. */
 void server_free(Server *server);

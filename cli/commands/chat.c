@@ -1,126 +1,13 @@
-#include "cli.h"
+#include "chat_input.h"
 
 #include "base/json_write.h"
 #include "base/thread.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <histedit.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* ---- Messages, from a line editor or a pipe ---- */
-
-enum { HISTORY_LINES = 1000 };
-
-typedef struct Input {
-    EditLine *editor; /* NULL for a pipe or a file. */
-    History *history;
-    TextBuffer message;
-    size_t n_read;
-    bool continues; /* The line before ended in a backslash. */
-} Input;
-
-static const char *prompt_of(EditLine *editor)
-{
-    void *input;
-    el_get(editor, EL_CLIENTDATA, &input);
-    return ((const Input *)input)->continues ? ". " : "> ";
-}
-
-static int open_editor(Input *input)
-{
-    /* Messages are UTF-8, and under another locale libedit would drop all but ASCII. */
-    use_utf8_locale();
-    input->editor = el_init("gander", stdin, is_terminal(stdout) ? stdout : stderr, stderr);
-    input->history = history_init();
-    if (!input->editor || !input->history)
-        return out_of_memory();
-    HistEvent event;
-    history(input->history, &event, H_SETSIZE, HISTORY_LINES);
-    history(input->history, &event, H_SETUNIQUE, 1);
-    el_set(input->editor, EL_CLIENTDATA, input);
-    el_set(input->editor, EL_PROMPT, prompt_of);
-    el_set(input->editor, EL_EDITOR, "emacs");
-    el_set(input->editor, EL_HIST, history, input->history);
-    el_set(input->editor, EL_SIGNAL, 1); /* It restores the terminal, then passes the signal on. */
-    el_source(input->editor, NULL);
-    return 0;
-}
-
-static void input_close(Input *input)
-{
-    if (input->editor)
-        el_end(input->editor);
-    if (input->history)
-        history_end(input->history);
-    text_buffer_free(&input->message);
-}
-
-/* These return false at the end of the input. */
-
-static bool read_typed(Input *input)
-{
-    input->continues = false;
-    do {
-        int count;
-        const char *line = el_gets(input->editor, &count);
-        if (!line) {
-            fputc('\n', stderr);
-            input->message.length = 0; /* Ctrl-C drops what was typed. */
-            return interrupted() && forget_ctrl_c();
-        }
-        size_t length = strlen(line);
-        length -= length && line[length - 1] == '\n';
-        HistEvent event;
-        char *entry = length ? strndup(line, length) : NULL;
-        if (entry)
-            history(input->history, &event, H_ENTER, entry);
-        free(entry);
-        input->continues = length && line[length - 1] == '\\';
-        text_buffer_add(&input->message, line, length - input->continues);
-        append_string(&input->message, input->continues ? "\n" : "");
-    } while (input->continues);
-    return true;
-}
-
-static bool read_piped(Input *input)
-{
-    for (int c, length = 0; length <= LONGEST_LINE && (c = getchar()) != '\n'; length++) {
-        if (c == EOF)
-            return feof(stdin) && length > 0;
-        text_buffer_append_byte(&input->message, (uint8_t)c);
-    }
-    return true;
-}
-
-/* Gives the next message, which ends in NUL and lasts until the next call. At the end of the input,
- * it gives NULL. */
-static int input_read(Input *input, const char **text, size_t *length)
-{
-    *text = NULL;
-    input->message.length = 0;
-    if (!(input->editor ? read_typed(input) : read_piped(input)))
-        return interrupted() || (!input->editor && ferror(stdin))
-                   ? failure("cannot read standard input: %s", strerror(errno))
-                   : 0;
-    TextBuffer *line = &input->message;
-    if (line->length > LONGEST_LINE)
-        return failure("a message is longer than %d MiB; give each on a line", LONGEST_LINE >> 20);
-    line->length -= line->length && line->bytes[line->length - 1] == '\r';
-    if (!text_buffer_string(line))
-        return out_of_memory();
-    Text message = text_buffer_view(line);
-    if (input->n_read++ == 0) {
-        message = utf8_skip_mark(message);
-        CHECK(check_prompt_text(message, "standard input"));
-    }
-    *text = message.bytes;
-    *length = message.length;
-    return 0;
-}
 
 /* ---- Showing a reply ---- */
 
@@ -245,6 +132,7 @@ enum { PIPED_TOKENS = 4096 };
     "  /retry          reply again to the last message\n"           \
     "  /think on|off   think before answering, or do not\n"         \
     "  /clear          start over\n"                                \
+    "  /read FILE      put a text file before the next message\n"   \
     "  /save FILE      write the conversation and its state\n"      \
     "  /load FILE      go on from such a file, or from any state\n" \
     "  /exit           leave, as Ctrl-D does\n"                     \
@@ -259,6 +147,7 @@ typedef struct Session {
     gander_template *chat_template;
     gander_chat *chat;
     gander_thinking thinking;
+    TextBuffer files; /* What /read has put before the next message. */
     atomic_bool has_line;
     bool is_over;
 } Session;
@@ -306,23 +195,97 @@ static const char *operand_of(const char *line, const char *name)
     return line + length + strspn(line + length, " \t");
 }
 
-typedef gander_status FileAction(gander_chat *chat, const char *path, gander_error *err);
-
-/* No shell has seen the path, so a first ~ is expanded here. */
-static int use_file(Session *s, FileAction *action, const char *given, const char *done)
+/* No shell has seen the path. So a first ~ is expanded here, and the quotes are removed that a
+ * terminal puts around a dropped file. Without a path, *path is NULL. */
+static int parse_path(const Session *s, const char *given, const char **path)
 {
     int length = (int)strlen(given);
     while (length && isspace((unsigned char)given[length - 1]))
         length--;
+    if (length >= 2 && strchr("'\"", *given) && given[length - 1] == *given) {
+        given++;
+        length -= 2;
+    }
+    *path = NULL;
     if (length == 0) {
         notice("name a file after the command");
         return 0;
     }
     const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    const char *path = arena_take(s->arguments->arena, mem_printf("%s%.*s", home ? home : "",
-                                                                  length - !!home, given + !!home));
+    *path = arena_take(s->arguments->arena,
+                       mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home));
+    return *path ? 0 : out_of_memory();
+}
+
+/* The fence is longer than any run of backticks in the text, so that the text cannot end it. */
+static void append_fence(TextBuffer *out, Text text)
+{
+    size_t length = 3;
+    for (size_t i = 0, run = 0; i < text.length; i++) {
+        run = text.bytes[i] == '`' ? run + 1 : 0;
+        length = max_size(length, run + 1);
+    }
+    while (length--)
+        text_buffer_append_byte(out, '`');
+}
+
+static int add_file(Session *s, const char *path, Text text)
+{
+    CHECK_CALL(utf8_check, text, path);
+    if (!text.length)
+        return failure("%s is empty; check the path", path);
+    if (s->files.length + text.length > LONGEST_LINE)
+        return failure("%s would make the message longer than %d MiB; give a part of it", path,
+                       LONGEST_LINE >> 20);
+    text_buffer_printf(&s->files, "%s%s:\n", s->files.length ? "\n\n" : "", path_file_name(path));
+    append_fence(&s->files, text);
+    size_t n_lines = 0;
+    for (Text rest = text; rest.length; n_lines++) {
+        append_string(&s->files, "\n");
+        text_buffer_append(&s->files, text_take_line(&rest));
+    }
+    append_string(&s->files, "\n");
+    append_fence(&s->files, text);
+    notice("%s goes with your next message: %zu line%s", path, n_lines, n_lines == 1 ? "" : "s");
+    return 0;
+}
+
+static int read_into_message(Session *s, const char *given)
+{
+    const char *path;
+    CHECK(parse_path(s, given, &path));
     if (!path)
-        return out_of_memory();
+        return 0;
+    Arena arena = {0};
+    Prompt file = {0};
+    /* Standard input holds the messages, so "-" is only a file's name. */
+    int status = read_file(&(Arguments){&arena}, strcmp(path, "-") == 0 ? "./-" : path, &file);
+    if (!status)
+        status = add_file(s, path, utf8_skip_mark((Text){file.text, file.length}));
+    arena_free(&arena);
+    return status;
+}
+
+/* Sends a message, which may be empty, after any files that were read for it. */
+static int say(Session *s, Text message)
+{
+    TextBuffer whole = s->files;
+    s->files = (TextBuffer){0};
+    append_string(&whole, whole.length && message.length ? "\n\n" : "");
+    text_buffer_append(&whole, message);
+    int status = whole.failed ? out_of_memory() : reply(s, whole.bytes, whole.length);
+    text_buffer_free(&whole);
+    return status;
+}
+
+typedef gander_status FileAction(gander_chat *chat, const char *path, gander_error *err);
+
+static int use_file(Session *s, FileAction *action, const char *given, const char *done)
+{
+    const char *path;
+    CHECK(parse_path(s, given, &path));
+    if (!path)
+        return 0;
     if (action == gander_chat_save)
         CHECK(check_spares_inputs(s->arguments, path));
     CHECK_CALL(action, s->chat, path);
@@ -338,10 +301,16 @@ static int run_chat_command(Session *s, const char *line)
         return use_file(s, gander_chat_save, operand_of(line, "/save"), "saved as");
     if (operand_of(line, "/load"))
         return use_file(s, gander_chat_load, operand_of(line, "/load"), "going on from");
-    if (is_command(line, "/undo")) {
+    if (operand_of(line, "/read"))
+        return read_into_message(s, operand_of(line, "/read"));
+    if (is_command(line, "/undo") && s->files.length) {
+        text_buffer_free(&s->files);
+        notice("what /read added is taken back");
+    } else if (is_command(line, "/undo")) {
         notice("%s", gander_chat_undo(s->chat) ? "the last message and its reply are taken back"
                                                : "there is nothing to take back");
     } else if (is_command(line, "/clear")) {
+        text_buffer_free(&s->files);
         while (gander_chat_undo(s->chat))
             continue;
         notice("the conversation starts over");
@@ -359,10 +328,11 @@ static int run_chat_command(Session *s, const char *line)
     return 0;
 }
 
-/* A command is a slash and one word. So a path, such as /etc/hosts, may begin a message. */
+/* A command is a slash and one word. So a path, such as /etc/hosts, may begin a message. So may
+ * anything that a paste of several lines begins with. */
 static bool looks_like_command(const char *line)
 {
-    if (*line++ != '/' || !islower((unsigned char)*line))
+    if (*line++ != '/' || !islower((unsigned char)*line) || strchr(line, '\n'))
         return false;
     while (islower((unsigned char)*line))
         line++;
@@ -399,15 +369,17 @@ static int converse(Session *s)
         const char *line;
         size_t length = 0;
         int status = read_line(s, &line, &length);
-        if (status || !line)
+        if (status)
             return status;
+        if (!line) /* A pipe's last files have no message to wait for. */
+            return !is_typed && s->files.length ? say(s, text_of("")) : 0;
         if (!forget_ctrl_c()) /* A Ctrl-C from before this line must not end its reply. */
             return failure("interrupted");
         if (strspn(line, " \t\n") == length)
             continue;
         bool is_escaped = line[0] == '/' && looks_like_command(line + 1);
         status = looks_like_command(line) ? run_chat_command(s, line)
-                                          : reply(s, line + is_escaped, length - is_escaped);
+                                          : say(s, text_from((Text){line, length}, is_escaped));
         if (!forget_ctrl_c())
             return status ? status : failure("interrupted");
         if (status && (!is_typed || ferror(stdout))) /* A person can try something else. */
@@ -438,7 +410,7 @@ static int open_session(Session *s)
     if (a->load_state)
         CHECK_CALL(gander_chat_load, s->chat, a->load_state);
     print_load_notes(s->model);
-    return is_terminal(stdin) ? open_editor(&s->input) : 0;
+    return is_terminal(stdin) ? input_open_editor(&s->input) : 0;
 }
 
 static int chat(const Arguments *a)
@@ -452,6 +424,7 @@ static int chat(const Arguments *a)
             status = report(&err);
     }
     input_close(&s.input);
+    text_buffer_free(&s.files);
     gander_chat_free(s.chat);
     gander_template_free(s.chat_template);
     gander_runner_free(s.runner);

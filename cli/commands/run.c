@@ -129,6 +129,9 @@ static int run(const Arguments *a)
 {
     if (is_batch(a))
         return run_batch(a);
+    if (a->chat_template || a->think)
+        return usage_error(a->command,
+                           "--think and --chat-template are for the chats of a --batch");
     ParsedSampling parsed;
     Prompt schema;
     gander_grammar *grammar;

@@ -40,6 +40,8 @@ struct Link {
     bool wants_body;
     double start;
     Handler *handler;
+    Answered *answered; /* In place of a connection. */
+    void *user;
     struct event *flush; /* The one event that other threads activate. */
 
     /* The rest belongs to the event loop. */
@@ -217,6 +219,14 @@ static void write_response(Exchange *x, Outbox sent)
     stop_reading(l);
 }
 
+static void hand_over(const Link *l, int status)
+{
+    size_t length = evbuffer_get_length(l->chunk);
+    const char *bytes = (const char *)evbuffer_pullup(l->chunk, -1);
+    l->answered(l->user, bytes ? status : HTTP_INTERNAL,
+                bytes ? (Text){bytes, length} : text_of(""));
+}
+
 static void on_flush(evutil_socket_t fd, short what, void *user)
 {
     (void)fd, (void)what;
@@ -238,7 +248,10 @@ static void on_flush(evutil_socket_t fd, short what, void *user)
     if (l->connection && sent.status && !l->has_ended)
         write_response(x, sent);
     if (!l->connection && sent.has_returned) {
-        log_exchange(x);
+        if (l->answered)
+            hand_over(l, sent.status);
+        else
+            log_exchange(x);
         exchange_free(x);
     }
 }
@@ -251,6 +264,31 @@ static const char *method_name(enum evhttp_cmd_type method)
            : method == EVHTTP_REQ_DELETE  ? "DELETE"
            : method == EVHTTP_REQ_OPTIONS ? "OPTIONS"
                                           : "OTHER";
+}
+
+static Exchange *exchange_create(Server *server)
+{
+    Exchange *x = malloc(sizeof *x);
+    Link *l = malloc(sizeof *l);
+    if (!x || !l) {
+        free(x);
+        free(l);
+        return NULL;
+    }
+    server_hold(server);
+    *l = (Link){MUTEX_INITIALIZER, .start = seconds_now()};
+    *x = (Exchange){server, .logged_path = "(unknown)", .bell = BELL_INITIALIZER, .link = l};
+    return x;
+}
+
+static bool create_buffers(Exchange *x)
+{
+    Link *l = x->link;
+    l->flush = event_new(x->server->base, -1, 0, on_flush, x);
+    l->input = evbuffer_new();
+    l->unsent = evbuffer_new();
+    l->chunk = evbuffer_new();
+    return l->flush && l->input && l->unsent && l->chunk;
 }
 
 /* The request is freed as soon as its client leaves, so this takes all that a route may read. */
@@ -271,35 +309,37 @@ static bool take_request(Exchange *x, struct evhttp_request *request)
     x->query = l->query = query ? strdup(query) : NULL;
     l->readable = event_new(base, socket_of(l), EV_READ, close_if_client_left, l);
     l->patrol = event_new(base, -1, EV_PERSIST, close_if_client_left, l);
-    l->flush = event_new(base, -1, 0, on_flush, x);
-    l->input = evbuffer_new();
-    l->unsent = evbuffer_new();
-    l->chunk = evbuffer_new();
-    return l->path && (l->query || !query) && l->readable && l->patrol && l->flush && l->input &&
-           l->unsent && l->chunk &&
+    return l->path && (l->query || !query) && l->readable && l->patrol && create_buffers(x) &&
            evbuffer_add_buffer(l->input, evhttp_request_get_input_buffer(request)) == 0;
 }
 
 Exchange *exchange_open(Server *server, struct evhttp_request *request)
 {
-    Exchange *x = malloc(sizeof *x);
-    Link *l = malloc(sizeof *l);
-    if (x && l) {
-        server_hold(server);
-        *l = (Link){MUTEX_INITIALIZER, .start = seconds_now()};
-        *x = (Exchange){server, .logged_path = "(unknown)", .bell = BELL_INITIALIZER, .link = l};
-        if (take_request(x, request)) {
-            evhttp_request_set_on_complete_cb(request, on_written, x);
-            evhttp_connection_set_closecb(l->connection, on_closed, x);
-            return x;
-        }
-        exchange_free(x);
-    } else {
-        free(x);
-        free(l);
+    Exchange *x = exchange_create(server);
+    if (x && take_request(x, request)) {
+        evhttp_request_set_on_complete_cb(request, on_written, x);
+        evhttp_connection_set_closecb(x->link->connection, on_closed, x);
+        return x;
     }
+    if (x)
+        exchange_free(x);
     log_line("a request was refused, as the server is out of memory");
     evhttp_send_error(request, HTTP_INTERNAL, NULL);
+    return NULL;
+}
+
+Exchange *exchange_open_direct(Server *server, Text body, Answered *answered, void *user)
+{
+    Exchange *x = exchange_create(server);
+    if (!x)
+        return NULL;
+    Link *l = x->link;
+    l->answered = answered;
+    l->user = user;
+    l->wants_body = true;
+    if (create_buffers(x) && evbuffer_add(l->input, body.bytes, body.length) == 0)
+        return x;
+    exchange_free(x);
     return NULL;
 }
 
@@ -360,6 +400,8 @@ void exchange_run(Exchange *x, Handler *handler, bool has_own_thread)
         return;
     }
     server->n_threads++;
+    if (!l->connection)
+        return;
     long ms = (long)(1000 * exchange_silence_seconds(x));
     event_add(l->readable, NULL);
     event_add(l->patrol, &(struct timeval){ms / 1000, ms % 1000 * 1000});

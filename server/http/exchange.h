@@ -42,6 +42,9 @@ struct Exchange {
 /* If memory is short, it answers the request itself and returns NULL. */
 Exchange *exchange_open(Server *server, struct evhttp_request *request);
 
+/* For server_post(): an exchange with no connection and no headers, or NULL without memory. */
+Exchange *exchange_open_direct(Server *server, Text body, Answered *answered, void *user);
+
 /* These two are for the time before exchange_run() returns or starts its thread. */
 const char *exchange_header(const Exchange *x, const char *name);
 void exchange_set_header(Exchange *x, const char *name, const char *value);

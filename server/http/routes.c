@@ -178,3 +178,33 @@ void route_request(struct evhttp_request *request, void *server)
     else
         exchange_run(x, run_route, !(route->traits & IS_INSTANT));
 }
+
+/* ---- Requests from the program itself ---- */
+
+static const Route *find_json_route(const char *path)
+{
+    for (const Route *r = routes; r < routes + COUNT_OF(routes); r++)
+        if (r->traits & TAKES_JSON && strcmp(without_version(path), without_version(r->path)) == 0)
+            return r;
+    return NULL;
+}
+
+bool server_takes_post(const char *path)
+{
+    return find_json_route(path);
+}
+
+ServerCall *server_post(Server *server, const char *path, Text body, Answered *answered, void *user)
+{
+    const Route *route = find_json_route(path);
+    Exchange *x = route ? exchange_open_direct(server, body, answered, user) : NULL;
+    if (!x)
+        return NULL;
+    x->route = route;
+    x->path = x->logged_path = route->path;
+    x->name = "";
+    x->api = starts_with(route->path, "/v1/messages") ? API_ANTHROPIC : API_OPENAI;
+    x->tenant = server->tenants;
+    exchange_run(x, run_route, true);
+    return x;
+}

@@ -1,4 +1,5 @@
 /* The chat page, whose files the build turns into lists of bytes. */
+#include "embedded.h"
 #include "http/routes.h"
 
 #include <event2/http.h>
@@ -9,14 +10,6 @@
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; font-src 'self'; " \
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "          \
     "require-trusted-types-for 'script'; trusted-types dompurify"
-
-static const struct {
-    const char *name;
-    const unsigned char *bytes;
-    size_t size;
-} files[] = {
-#include "embedded.inc"
-};
 
 static const char *type_of(const char *name)
 {
@@ -33,11 +26,11 @@ void serve_page(Exchange *x)
     const char *name = *x->name ? x->name : "index.html";
     if (strncmp(name, "fonts/", strlen("fonts/")) == 0) /* Where KaTeX's style sheet looks. */
         name += strlen("fonts/");
-    for (size_t i = 0; i < COUNT_OF(files); i++) {
-        if (strcmp(name, files[i].name) != 0)
+    for (const EmbeddedFile *file = server_files; file->name; file++) {
+        if (strcmp(name, file->name) != 0)
             continue;
         TextBuffer out = {0};
-        text_buffer_add(&out, files[i].bytes, files[i].size);
+        text_buffer_add(&out, file->bytes, file->size);
         exchange_set_header(x, "Content-Security-Policy", POLICY);
         exchange_set_header(x, "Referrer-Policy", "same-origin");
         exchange_send(x, HTTP_OK, type_of(name), &out);

@@ -1,5 +1,6 @@
 /* `gander inspect` reduces a run to small grids of numbers, and a page's script draws those. */
 #include "cli.h"
+#include "embedded.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -703,14 +704,6 @@ static void comparison_print(const Comparison *c)
 
 enum { DATA_VERSION = 1 };
 
-static const struct {
-    const char *name;
-    const unsigned char *bytes;
-    size_t size;
-} files[] = {
-#include "embedded.inc"
-};
-
 /* Writes a JSON string in base64. Text from a user or a model is written this way too, so that none
  * can be read as markup. */
 static void put_base64(TextBuffer *out, const void *data, size_t size)
@@ -876,9 +869,9 @@ static void put_data(TextBuffer *out, const Inspection *inspection)
 /* Returns "" if no file has that name. */
 static const char *embedded_text(Text name)
 {
-    for (size_t i = 0; i < COUNT_OF(files); i++)
-        if (text_is(name, files[i].name))
-            return (const char *)files[i].bytes;
+    for (size_t i = 0; gander_cli_files[i].name; i++)
+        if (text_is(name, gander_cli_files[i].name))
+            return (const char *)gander_cli_files[i].bytes;
     return "";
 }
 

@@ -264,9 +264,8 @@ class Terminal:
         self.type(keys)
 
 
-def test_editing_and_history(gander, small, tmp_path):
-    (tmp_path / "t.jinja").write_text("{{ raise_exception(messages[-1].content | tojson) }}")
-    with Terminal(gander, small, "--chat-template", tmp_path / "t.jinja") as terminal:
+def test_editing_and_history(gander, echoing):
+    with Terminal(gander, *echoing) as terminal:
         for keys, message in [
             ("öse\x01g\r", "göse"),
             ("\x10s\r", "göses"),
@@ -277,6 +276,56 @@ def test_editing_and_history(gander, small, tmp_path):
             assert json.loads(terminal.until("\r\n")) == json.loads(f'"{message}"')
         terminal.enter("\x04")
         assert terminal.process.wait(120) == 0
+
+
+@pytest.fixture
+def echoing(thinker, tmp_path):
+    """Arguments under which each message comes back in an error."""
+    (tmp_path / "t.jinja").write_text("{{ raise_exception(messages[-1].content | tojson) }}")
+    return thinker[0], "--chat-template", tmp_path / "t.jinja"
+
+
+def test_a_paste_is_one_message(gander, echoing):
+    with Terminal(gander, *echoing) as terminal:
+        terminal.until("\033[?2004h")
+        for before, pasted, after, message in [
+            ("Fix: ", "a\r\tö\r\rb\r", "Thanks", "Fix: a\n\tö\n\nb\nThanks"),
+            ("", "a\r\n\r\nb\nc\r\n", "", "a\n\nb\nc"),
+            ("", "/exit now\r/undo", "", "/exit now\n/undo"),
+            ("", "//note a\\\rb\\", "", "//note a\\\nb\\"),
+            ("a", "\x01\x04b", "", "a\x01\x04b"),
+            ("\x10", "", "!", "a\x01\x04b!"),
+        ]:
+            terminal.enter(f"{before}\033[200~{pasted}\033[201~{after}\r")
+            terminal.until("line 1: ")
+            assert json.loads(terminal.until("\r\n")) == message
+        terminal.enter("\x04")
+        terminal.until("\033[?2004l")
+        assert terminal.process.wait(120) == 0
+
+
+def test_files_are_read_into_the_next_message(gander, echoing, tmp_path):
+    def sent(script):
+        run = gander("chat", *echoing, stdin=script, status=1, cwd=tmp_path)
+        return json.loads(run.stderr.splitlines()[-1].partition("line 1: ")[2])
+
+    (tmp_path / "my notes.md").write_bytes("\ufeffé\r\n\r\n```\r\n/exit\r\n".encode())
+    (tmp_path / "-").write_text("b")
+    notes, dash = "my notes.md:\n````\né\n\n```\n/exit\n````", "-:\n```\nb\n```"
+    assert sent(f"/read '{tmp_path}/my notes.md' \n/read -\nWhy?\n") == f"{notes}\n\n{dash}\n\nWhy?"
+    assert sent("/read my notes.md\n") == notes
+    assert sent("/read -\n/undo\nWhy?\n") == "Why?"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "cannot open"), (b"", "is empty"), ("a".encode("utf-16"), "UTF-8")],
+)
+def test_a_file_that_is_no_text_is_refused(gander, small, tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "notes").write_bytes(content)
+    message = gander.fails("chat", small, stdin=f"/read {tmp_path}/notes\nWhy?\n")
+    assert "notes" in message and cause in message
 
 
 def test_a_terminal_shows_thoughts_dimmed(gander, goose, saying):

@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+from serving import saying
 
 from models import recordings
 
@@ -102,6 +103,19 @@ def test_a_file_of_version_1_resumes(gander, out):
     out.write_text(whole[: whole.index("\n") + 20])
     options = ("-n", "12", "--temperature", "2", "--precision", "exact", "-o", out)
     run = gander("run", folder / "model.gguf", "--batch", folder / "prompts.jsonl", *options)
+    assert " 2 of them new" in run.stderr
+    for resumed, recorded in zip(parse(out.read_text()), parse(whole), strict=True):
+        assert resumed | {"logprobs": None} == recorded | {"logprobs": None}
+
+
+def test_a_file_of_version_2_resumes(gander, out):
+    """It is from before chats and columns, and it too is never to be made again."""
+    folder = recordings.FOLDER / "batch-2"
+    whole = (folder / "results.jsonl").read_text()
+    out.write_text(whole[: whole.index("\n") + 20])
+    options = ("-n", "12", "--temperature", "2", "--precision", "exact", "-o", out)
+    model = recordings.FOLDER / "state-1" / "model.gguf"
+    run = gander("run", model, "--batch", folder / "prompts.jsonl", *options)
     assert " 2 of them new" in run.stderr
     for resumed, recorded in zip(parse(out.read_text()), parse(whole), strict=True):
         assert resumed | {"logprobs": None} == recorded | {"logprobs": None}
@@ -215,7 +229,14 @@ def test_another_output_is_refused_and_kept(gander, model, prompts, out, tmp_pat
         (b'{"id": 1}', "either"),
         (b'{"prompt": "a", "tokens": [1]}', "either"),
         (b'{"prompt": 1}', '"prompt" takes a string'),
-        (b'{"prompt": "a", "temprature": 1}', 'unknown key "temprature"'),
+        (b'{"prompt": "a", "messages": []}', "rename or remove"),
+        (b'{"messages": [{"role": "goose", "content": "a"}]}', "messages[0].role"),
+        (b'{"messages": [{"role": "user", "content": "' + b"a" * 99 + b'"}]}', "context of 50"),
+        (b'{"url": "/v1/completions", "body": {}}', '"custom_id"'),
+        (b'{"custom_id": "a", "url": "/v1/states", "body": {}}', '"url" must be'),
+        (b'{"custom_id": "a", "method": "GET", "body": {}}', '"method" must be'),
+        (b'{"custom_id": "a", "url": "/v1/completions", "body": "a"}', '"body" takes'),
+        (b'{"custom_id": "a", "url": "/v1/completions", "body": {"stream": true}}', "stream"),
         (b'{"prompt": "a", "top_p": 2}', '"top_p" takes a number from 0 to 1'),
         (b'{"prompt": "a", "max_tokens": "9"}', '"max_tokens" takes a whole number'),
         (b'{"prompt": "a", "seed": -2}', '"seed" takes'),
@@ -258,3 +279,120 @@ def test_wrong_usage(gander, model, prompts, out):
     gander("run", model, "--batch", prompts(["a"]), "-p", "a", status=2)
     gander("run", model, "--batch", prompts(["a"]), "--save-state", out, status=2)
     assert "no/such" in gander.fails("run", "no-model", "-f", prompts(["a"]), "-o", out / "no/such")
+
+
+def test_other_columns_pass_through(gander, model, tmp_path, out):
+    path = tmp_path / "prompts.jsonl"
+    columns = '"big":123456789012345678901234567890, "é\\"" : [{"a": "},"}] ,"none":null,"x":1.10'
+    names = '"text": "mine", "input_text": 1, "index": 9, "temprature": 0'
+    path.write_text(f' {{{columns},"prompt":"a"}}\n{{"prompt": "a", {names}}} \n"a"\n')
+    command = ("run", model, "-f", path, *SEEDED, "-o", out)
+    assert '"temprature"' in gander(*command).stderr
+    first, second, plain = ({**result, "index": 0, "key": 0} for result in parse(out.read_text()))
+    assert first == plain | json.loads(f"{{{columns}}}") and '"x": 1.10' in out.read_text()
+    renamed = {"input_input_text": "mine", "input_text": 1, "input_index": 9, "temprature": 0}
+    assert second == plain | renamed
+    assert " 0 of them new" in gander(*command).stderr
+    path.write_text(path.read_text().replace("mine", "ours"))
+    assert "results.jsonl, line 2" in gander.fails(*command)
+
+
+HELLO = [{"role": "system", "content": "Honk."}, {"role": "user", "content": "Hello"}]
+PARAMETERS = {"type": "object", "properties": {"n": {"enum": [7]}}, "required": ["n"]}
+TOOLS = [{"type": "function", "function": {"name": "count", "parameters": PARAMETERS}}]
+CHATS = [
+    {"messages": HELLO, **saying("AB</think>xyz")},
+    {"messages": HELLO, "seed": 3, "temperature": 1, "max_completion_tokens": 9},
+    {"messages": HELLO, "reasoning_effort": "none", **saying("xyz")},
+    {
+        "messages": HELLO,
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "chat_template_kwargs": {"enable_thinking": False},
+        "temperature": 0,
+    },
+]
+
+
+def request(body, url="/v1/chat/completions", name="a"):
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "any", **body}}
+
+
+def test_a_chat_gets_the_reply_that_the_server_gives(gander, thinker, server, prompts):
+    results = parse(gander("run", *thinker, "--batch", prompts(CHATS)).stdout)
+    for result, chat in zip(results, CHATS, strict=True):
+        choice = server.post("/v1/chat/completions", chat | {"return_token_ids": True})["choices"][
+            0
+        ]
+        assert result["tokens"] == choice["token_ids"]
+        assert result["prompt_tokens"] == len(choice["prompt_token_ids"])
+    parts = [(result["thought"], result["text"], result["tool_calls"]) for result in results]
+    assert parts[0] == ("AB", "xyz", []) and parts[2] == ("", "xyz", [])
+    [call] = results[3]["tool_calls"]
+    assert (call["name"], json.loads(call["arguments"])) == ("count", {"n": 7})
+
+
+def test_the_command_line_applies_to_chats(gander, thinker, prompts, out, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": ["goose"]}')
+    command = ("run", *thinker, "--json-schema", tmp_path / "schema.json", "-o", out, "-f")
+    gander(*command, prompts([{"messages": HELLO}]), "--think", "off")
+    assert [json.loads(result["text"]) for result in parse(out.read_text())] == ["goose"]
+    assert "line 1" in gander.fails(*command, prompts([{"messages": HELLO}]), "--think", "on")
+    assert 'no "messages"' in gander.fails(*command, prompts(["a"]))
+    gander("run", *thinker, "-p", "a", status=2)
+
+
+def test_openai_lines_get_the_answers_that_the_server_gives(gander, thinker, server, prompts):
+    from openai.types.chat import ChatCompletion
+
+    lines = [
+        request(CHATS[0] | {"logprobs": True, "top_logprobs": 2}) | {"label": 1},
+        request({"messages": HELLO, "n": 2, "max_tokens": 9}, name="b"),
+        request({"prompt": "The goose", "seed": 2**63}, "/v1/completions", "c"),
+        request({"input": "Hello", "max_output_tokens": 16}, "/v1/responses", "d"),
+    ]
+    results = parse(gander("run", *thinker, "--seed", 5, "-f", prompts(lines)).stdout)
+    assert [result["custom_id"] for result in results] == list("abcd")
+    assert results[0].pop("label") == 1
+    for result in results:
+        assert set(result) == {"id", "custom_id", "response", "error"} and not result["error"]
+        assert result["response"]["status_code"] == 200
+    bodies = [result["response"]["body"] for result in results]
+    for line, body in zip(lines[:3], bodies, strict=False):
+        assert body["choices"] == server.post(line["url"], {"seed": 5} | line["body"])["choices"]
+    assert ChatCompletion.model_validate(bodies[0]).choices[0].message.content == "xyz"
+    assert bodies[3]["object"] == "response"
+    assert "--stop" in gander.fails("run", *thinker, "-f", prompts(lines), "--stop", "a")
+
+
+def test_a_refused_request_harms_no_other(gander, thinker, prompts):
+    lines = [request({"messages": HELLO, "top_p": p, "max_tokens": 1}) for p in [1, 2] + [1] * 40]
+    run = gander("run", *thinker, "-f", prompts(lines), status=1)
+    responses = [result["response"] for result in parse(run.stdout)]
+    assert [response["status_code"] for response in responses] == [200, 400] + [200] * 40
+    assert "top_p" in responses[1]["body"]["error"]["message"]
+    assert 'line 2: "top_p"' in run.stderr and "1 of the requests" in run.stderr
+
+
+def test_all_kinds_of_line_resume_together(gander, thinker, prompts, out):
+    lines = [request(CHATS[0]), "a", {"messages": HELLO}, CHATS[3] | {"max_tokens": 200}]
+    command = ("run", *thinker, *OPTIONS, "-o", out, "-f", prompts(lines))
+    gander(*command)
+    whole = out.read_bytes()
+    out.write_bytes(whole[: whole.index(b"\n") + 9])
+    assert " 3 of them new" in gander(*command).stderr and out.read_bytes() == whole
+    prompts([request(CHATS[1]), *lines[1:]])
+    assert "results.jsonl, line 1" in gander.fails(*command)
+
+
+def test_a_signal_ends_running_requests(gander, recurrent, prompts):
+    bodies = [{"prompt": "a", "max_tokens": n, "ignore_eos": True} for n in (1, 10**9)]
+    path = prompts(request(body, "/v1/completions") for body in bodies)
+    command = map(str, [gander.path, "run", *recurrent, "-f", path])
+    with subprocess.Popen(list(command), stdout=subprocess.PIPE) as process:
+        try:
+            assert json.loads(process.stdout.readline())["response"]["status_code"] == 200
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.stdout.read() == b"" and process.wait() == -signal.SIGINT
