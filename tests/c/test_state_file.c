@@ -92,7 +92,8 @@ static void check_resuming(gander_model_options options)
     assert_int_equal(first.state->dropped > 0, options.context_shift && first.model->page_bytes);
     Bytes unbroken = save(&first);
     assert_saves_as(&second, unbroken);
-    assert_in_range(state_part_bytes(first.state, (StatePart){0}), unbroken.size, unbroken.size + 4096);
+    assert_in_range(state_part_bytes(first.state, (StatePart){0}), unbroken.size,
+                    unbroken.size + 4096);
     gander_free(unbroken.data);
     close_session(&first);
     close_session(&second);
