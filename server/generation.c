@@ -22,9 +22,12 @@ const int32_t *choice_tokens(const Choice *c)
     return c->tokens.bytes ? (const int32_t *)c->tokens.bytes : none;
 }
 
+/* A stream cannot take back a broken call. So a reply that has one never asks for its calls to be
+ * run, even if its other calls are whole. */
 bool choice_is_cut(const Choice *c)
 {
-    return c->finish != GANDER_FINISH_EOS && c->finish != GANDER_FINISH_STOP;
+    return (c->finish != GANDER_FINISH_EOS && c->finish != GANDER_FINISH_STOP) ||
+           (c->n_broken_calls && c->n_calls);
 }
 
 const gander_candidate *choice_scores(const Choice *c, size_t position)
@@ -52,6 +55,13 @@ static bool is_streamed(const Choice *c)
            !has_problem(&c->generation->problem);
 }
 
+static void part_free(Part *part)
+{
+    text_buffer_free(&part->text);
+    free(part->name);
+    free(part->call_id);
+}
+
 static void close_part(Choice *c)
 {
     if (c->n_parts && is_streamed(c) && c->generation->writer->close_part)
@@ -68,7 +78,7 @@ static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
     Part *part = &c->parts[c->n_parts++];
     *part = (Part){kind};
     if (kind == PART_CALL) {
-        part->call = c->n_calls++;
+        part->call = c->n_calls++ + (c->generation->streams ? c->n_broken_calls : 0);
         if (!(part->name = strdup(delta->text)) || !(part->call_id = strdup(delta->call_id)))
             refuse_for_memory(&c->generation->problem);
     }
@@ -76,8 +86,26 @@ static void open_part(Choice *c, PartKind kind, const gander_delta *delta)
         c->generation->writer->open_part(c, part);
 }
 
+/* A whole reply leaves the call out. A stream has begun it, and leaves its arguments unclosed. */
+static void drop_broken_call(Choice *c)
+{
+    Part *part = &c->parts[c->n_parts - 1];
+    c->n_calls--;
+    c->n_broken_calls++;
+    part->is_cut = true;
+    if (!c->generation->streams) {
+        part_free(part);
+        c->n_parts--;
+    }
+}
+
 static void take_delta(Choice *c, const gander_delta *delta)
 {
+    if (delta->kind == GANDER_DELTA_CALL_BROKEN) {
+        if (!has_problem(&c->generation->problem))
+            drop_broken_call(c);
+        return;
+    }
     PartKind kind = delta->kind == GANDER_DELTA_THOUGHT  ? PART_THOUGHT
                     : delta->kind == GANDER_DELTA_ANSWER ? PART_ANSWER
                                                          : PART_CALL;
@@ -123,11 +151,8 @@ static void choice_read(Choice *c, const gander_piece *piece)
 
 static void choice_free(Choice *c)
 {
-    for (size_t i = 0; i < c->n_parts; i++) {
-        text_buffer_free(&c->parts[i].text);
-        free(c->parts[i].name);
-        free(c->parts[i].call_id);
-    }
+    for (size_t i = 0; i < c->n_parts; i++)
+        part_free(&c->parts[i]);
     free(c->parts);
     text_buffer_free(&c->tokens);
     text_buffer_free(&c->scores);
@@ -446,6 +471,7 @@ void generation_add_prompt(Generation *g, const Settings *s, const gander_turn_p
 gander_turn *turn_create(Exchange *x, gander_turn_options options)
 {
     options.size = sizeof options;
+    options.streams_calls = true; /* Even for a whole reply, which must end as its stream would. */
     options.parsed = x->json.value;
     gander_turn *turn = NULL;
     gander_error err;

@@ -18,7 +18,7 @@ typedef struct Part {
     TextBuffer text;      /* For a call, its arguments. */
     char *name, *call_id; /* Only for a call. */
     size_t call;          /* Which of the reply's calls it is. */
-    bool is_cut;          /* The reply ran out of tokens here. */
+    bool is_cut;          /* The reply ran out of tokens here, or the call is broken. */
 } Part;
 
 /* One reply to one prompt. */
@@ -33,7 +33,7 @@ typedef struct Choice {
     size_t n_prompt, n_skipped, context_keep; /* The uploaded state holds the skipped ones. */
     TextBuffer scores;                        /* See choice_scores(). */
     Part *parts;
-    size_t n_parts, parts_capacity, n_calls, thought_tokens;
+    size_t n_parts, parts_capacity, n_calls, n_broken_calls, thought_tokens;
     gander_finish finish;
     size_t stop; /* Which stop string ended it. The request's own are numbered first. */
     gander_usage usage;

@@ -49,6 +49,10 @@ typedef struct gander_turn_options {
     /* In place of `json`, for a program that has parsed the request with json-c. The turn holds a
      * reference to it, and the program must not change it meanwhile. */
     struct json_object *parsed;
+    /* Gives a call's name and arguments as they are written, and not once the call is whole. The
+     * program must then heed GANDER_DELTA_CALL_BROKEN. */
+    bool streams_calls;
+    char padding[7];
 } gander_turn_options;
 
 /* A malformed request, or one that the template refuses, gives GANDER_ERROR_ARGUMENT. One that
@@ -90,6 +94,10 @@ typedef enum gander_delta_kind {
     GANDER_DELTA_ANSWER,
     GANDER_DELTA_CALL,      /* A tool call begins. The text is the function's name. */
     GANDER_DELTA_ARGUMENTS, /* More of that call's arguments, which add up to a JSON object. */
+    /* Only with `streams_calls`: that call has proved malformed, or was cut off, and must not be
+     * run. Its arguments stay unclosed. The text is its name; what the model wrote follows as
+     * answer. */
+    GANDER_DELTA_CALL_BROKEN,
 } gander_delta_kind;
 
 /* Later releases may append to this, and add kinds. */
@@ -97,14 +105,14 @@ typedef struct gander_delta {
     gander_delta_kind kind;
     const char *text; /* Valid UTF-8, never empty, with a NUL after it. */
     size_t length;
-    /* For the last two kinds: the call's number from 0, and its id, as in "call_3fa85f64b2c1d7e9".
-     */
+    /* For the kinds of a call: its number from 0, and its id, as in "call_3fa85f64b2c1d7e9". */
     size_t call;
     const char *call_id;
 } gander_delta;
 
 /* Takes the reply's next piece, of which it reads `token`, `text`, `length` and `finish`. NULL ends
- * a reply that was cut off. The deltas add up to the same however the text is divided. */
+ * a reply that was cut off. Broken calls apart, the deltas add up to the same however the text is
+ * divided. */
 GANDER_API gander_status gander_turn_read(gander_turn *turn, const gander_piece *piece,
                                           gander_error *err);
 

@@ -31,7 +31,7 @@ ENDS_WITH(gander_request, sequence);
 ENDS_WITH(gander_scheduler_stats, write_error);
 ENDS_WITH(gander_template_options, max_output);
 ENDS_WITH(gander_variables, time);
-ENDS_WITH(gander_turn_options, parsed);
+ENDS_WITH(gander_turn_options, padding);
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 const char *gander_version(void)

@@ -1,6 +1,7 @@
 /* Turns through the API, for test_turns.py: a line of JSON in, and a line of JSON out.
  *
  * In: "request", as text; "thinking"; "time"; and a reply, as "pieces" of [token, text].
+ * It is cut off unless it "ends", and with "streams" its calls are given as they grow.
  * With "scarce", each allocation is made to fail in turn. Given a whole model, each prompt is also
  * computed; with "idle" the next turn is prepared, and with a "seed" the model writes the reply. */
 #include "base/json_text.h"
@@ -141,7 +142,8 @@ static gander_status put_reply(Reading *r, json_object *order)
         int32_t token = json_object_get_int(json_object_array_get_idx(given, 0));
         TRY(read_piece(r, &(gander_piece){token, .text = text.bytes, .length = text.length}));
     }
-    TRY(read_piece(r, NULL));
+    gander_piece end = {-1, .finish = GANDER_FINISH_EOS};
+    TRY(read_piece(r, json_member_bool(order, "ends", false) ? &end : NULL));
     end_list(r->out);
     put_number(r->out, "\"computed\": ", r->n_computed);
     bool idles = json_member_bool(order, "idle", false);
@@ -156,7 +158,8 @@ static gander_status take_turn(gander_assistant *assistant, json_object *order, 
                                    request.length,
                                    (gander_thinking)integer(order, "thinking"),
                                    json_member_bool(order, "count_only", false),
-                                   .api = (gander_chat_api)integer(order, "api")};
+                                   .api = (gander_chat_api)integer(order, "api"),
+                                   .streams_calls = json_member_bool(order, "streams", false)};
     clock_shows = (time_t)integer(order, "time");
     gander_turn *turn;
     TRY(gander_turn_create(assistant, &options, &turn, &err));

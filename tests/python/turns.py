@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import tokenizer_files as files
 
 ON, OFF = 1, 2
-THOUGHT, ANSWER, CALL, ARGUMENTS = range(4)
+THOUGHT, ANSWER, CALL, ARGUMENTS, BROKEN = range(5)
 NO_TOKEN = -1
 
 # Of each format: what a message's calls begin with, one call, what is between two, and their end.
@@ -28,6 +28,9 @@ FORMATS = {
     "bare": ("", '{"name": "NAME", "parameters": JSON}', "\n", ""),
     "list": ("<tool_call>[", JSON_CALL, ", ", "]</tool_call>"),
     "markdown": ("", f"**Tool Call:**\n```json\n{JSON_CALL}\n```", "\n", ""),
+    "json_fence": ("", f"```json\n{JSON_CALL}\n```", "\n ", ""),
+    "glm": ("", "<tool_call>NAMEPAIRS</tool_call>", "", ""),
+    "glm_lines": ("", "<tool_call>NAME\nLINES</tool_call>", "\n", ""),
 }
 EACH = "{% for key, value in call.function.arguments.items() %}"
 VALUE = "{{ value if value is string else value | tojson }}"
@@ -35,6 +38,11 @@ HOLES = {
     "NAME": "{{ call.function.name }}",
     "JSON": "{{ call.function.arguments | tojson }}",
     "QWEN": EACH + "<parameter={{ key }}>\n" + VALUE + "\n</parameter>\n{% endfor %}",
+    "PAIRS": EACH + "<arg_key>{{ key }}</arg_key><arg_value>" + VALUE + "</arg_value>{% endfor %}",
+    "LINES": EACH
+    + "<arg_key>{{ key }}</arg_key>\n<arg_value>"
+    + VALUE
+    + "</arg_value>\n{% endfor %}",
     "TAGS": EACH
     + '<｜DSML｜parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
     + VALUE
@@ -99,6 +107,14 @@ def says(role, content, **more):
     return {"role": role, "content": content, **more}
 
 
+def is_json(text):
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 class Assistant:
     def __init__(self, process):
         self.process = process
@@ -115,9 +131,11 @@ class Assistant:
         assert "error" not in result, result["error"]
         return result
 
-    def parts(self, reply, **request):
-        """What the reply adds up to, in order: (THOUGHT or ANSWER, text) and (name, arguments)."""
-        turn = self.turn([says("user", "Hi")], reply, {"count_only": True}, **request)
+    def parts(self, reply, ends=False, streams=False, **request):
+        """What the reply adds up to, in order: (THOUGHT or ANSWER, text) and (name, arguments).
+        Unless it `ends`, the reply is cut off. Broken calls are left out."""
+        order = {"count_only": True, "ends": ends, "streams": streams}
+        turn = self.turn([says("user", "Hi")], reply, order, **request)
         parts, n_calls = [], 0
         for kind, text, index, *_ in turn["deltas"]:
             assert len(text) > 1 and text.endswith("\0")
@@ -125,6 +143,8 @@ class Assistant:
             assert kind < CALL or index == n_calls - 1
             if kind == CALL:
                 parts.append((text[:-1], ""))
+            elif kind == BROKEN:
+                assert streams and not is_json(parts.pop()[1])
             elif kind == ARGUMENTS or (parts and parts[-1][0] == kind):
                 parts[-1] = (parts[-1][0], parts[-1][1] + text[:-1])
             else:
@@ -134,7 +154,7 @@ class Assistant:
     def parts_however_divided(self, text, **request):
         whole = self.parts([text], **request)
         for pieces in [list(text), *([text[:at], text[at:]] for at in range(1, len(text)))]:
-            assert self.parts(pieces, **request) == whole, pieces
+            assert self.parts(pieces, streams=True, **request) == whole, pieces
         return whole
 
 

@@ -45,6 +45,8 @@ static const char *find(Text text, const char *part)
 static const char *find_call(Text text, CallFormat format)
 {
     const CallSyntax *s = call_syntax(format);
+    if (format == CALLS_PYTHONIC)
+        return find(text, PYTHONIC_BEGIN "[" NAME "(");
     char start[256];
     snprintf(start, sizeof start, "%s" NAME "%s%s", s->before_name, s->after_name,
              s->parameter ? "<" : "{");
@@ -94,6 +96,8 @@ static CallFormat choose_format(Probe *t)
 {
     if (count_tokens(t, DEEPSEEK_CALLS_BEGIN) == 1)
         return CALLS_DEEPSEEK_FENCED;
+    if (count_tokens(t, PYTHONIC_BEGIN) == 1)
+        return CALLS_PYTHONIC;
     return find(try_rendering(t, 1), "\nAssistant:") ? CALLS_MARKDOWN : CALLS_TAGGED_LIST;
 }
 

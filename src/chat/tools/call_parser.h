@@ -1,4 +1,5 @@
-/* Reads tool calls as models write them. */
+/* Reads tool calls as models write them, slips included. Where a slip leaves the arguments in
+ * doubt, there is no call. */
 #ifndef CHAT_TOOLS_CALL_PARSER_H
 #define CHAT_TOOLS_CALL_PARSER_H
 
@@ -8,13 +9,36 @@
 typedef struct CallRules {
     CallFormat format;
     ToolList tools;
-    bool single_call;   /* Calls after the first are dropped. */
-    bool only_at_start; /* For an answer in JSON, whose strings may look like calls. */
+    bool single_call;    /* Calls after the first are dropped. */
+    bool only_at_start;  /* For an answer in JSON, whose strings may look like calls. */
+    bool is_constrained; /* A grammar shaped the reply, so it has no slips to mend. */
+    bool streams;        /* A call is listed as soon as its arguments begin. */
 } CallRules;
 
-/* Its name, and then its arguments, begin at `start` in the list's text. */
+typedef enum TextEnd {
+    TEXT_OPEN,  /* More may come. */
+    TEXT_ENDED, /* Its writer ended it. */
+    TEXT_CUT,   /* Its writer had more to say. */
+} TextEnd;
+
+/* What comes before and after the place where a call may begin. */
+typedef struct CallContext {
+    TextEnd end;
+    bool starts_line;
+    bool in_fence; /* In Markdown's code, where a call that lacks its tags is only an example. */
+    bool in_list;  /* The call before ended with a comma. take_call() updates this. */
+} CallContext;
+
+typedef enum CallState {
+    CALL_BROKEN,  /* The text is no call. */
+    CALL_PARTIAL, /* More text will tell. The arguments so far are certain, but are not closed. */
+    CALL_WHOLE,
+} CallState;
+
+/* Its arguments, and then its name, begin at `start` in the list's text. */
 typedef struct ParsedCall {
-    size_t start, name_length, arguments_length;
+    size_t start, arguments_length, name_length;
+    CallState state;
     size_t answer_length; /* How much of the answer comes before it. */
 } ParsedCall;
 
@@ -25,9 +49,13 @@ typedef struct CallList {
     TextBuffer text;
 } CallList;
 
-/* Takes the calls that begin with the format's trigger at the cursor, and appends them. After a
- * failure the cursor is past the trigger, at the fault, and the list may hold some of them. */
-bool take_calls(TextCursor *c, const CallRules *rules, CallList *calls);
+/* Whether take_call() need be tried at a byte that is not white space. */
+bool may_begin_call(char byte, const CallContext *context);
+
+/* Takes the call at the cursor. It is appended to `calls` if it is whole, or if it has got far
+ * enough to be shown as it grows. After CALL_BROKEN the cursor is at the fault, or has not moved if
+ * nothing there looks like a call. */
+CallState take_call(TextCursor *c, const CallRules *rules, CallContext *context, CallList *calls);
 
 ToolCall call_list_get(const CallList *calls, size_t index); /* Without an id. */
 void call_list_truncate(CallList *calls, size_t count);

@@ -30,11 +30,35 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
     [CALLS_MARKDOWN] = {MARKDOWN_CALL, "", MARKDOWN_CALL "\n```json\n{\"name\": \"",
                         "\", \"arguments\": ", "}\n```", "\n", "", NULL, MARKDOWN_RESULT "\n", "",
                         "\n" MARKDOWN_RESULT},
+    [CALLS_FENCED_JSON] = {"```json", "", "```json\n{\"name\": \"", "\", \"arguments\": ", "}\n```",
+                           "\n ", "", NULL, "Function output:\n", ""},
+    [CALLS_ARG_TAGS] = {TOOL_CALL, "", TOOL_CALL, "", TOOL_CALL_END, "", "",
+                        "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>", TAGGED_RESULT},
+    [CALLS_ARG_LINES] = {TOOL_CALL, "", TOOL_CALL, "\n", TOOL_CALL_END, "\n", "",
+                         "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n", TAGGED_RESULT},
+    /* LFM2 also knows calls in JSON, so gander writes and forces those. */
+    [CALLS_PYTHONIC] = {PYTHONIC_BEGIN, PYTHONIC_BEGIN "[", "{\"name\": \"",
+                        "\", \"arguments\": ", "}", ", ", "]" PYTHONIC_END, NULL,
+                        "<|tool_response_start|>", "<|tool_response_end|>"},
 };
 
 const CallSyntax *call_syntax(CallFormat format)
 {
     return &syntaxes[format];
+}
+
+const char *call_closing_tag(CallFormat format)
+{
+    static const char *const pairs[][2] = {
+        {TOOL_CALL, TOOL_CALL_END},
+        {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALLS_END},
+        {DSML_OPEN "function_calls>", DSML_CLOSE "function_calls>"},
+        {PYTHONIC_BEGIN, PYTHONIC_END},
+    };
+    for (size_t i = 0; i < COUNT_OF(pairs); i++)
+        if (strcmp(syntaxes[format].trigger, pairs[i][0]) == 0)
+            return pairs[i][1];
+    return NULL;
 }
 
 bool is_call_marker(CallFormat format, Text spelling)

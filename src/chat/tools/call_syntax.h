@@ -15,10 +15,18 @@ typedef enum CallFormat {
     CALLS_BARE_JSON,       /* Llama 3: {"name", "parameters"} */
     CALLS_TAGGED_LIST,     /* SmolLM2: <tool_call>[{"name", "arguments"}] */
     CALLS_MARKDOWN,        /* RWKV-7 G1: **Tool Call:** and fenced JSON */
+    CALLS_FENCED_JSON,     /* RWKV-7's template of 2026: fenced JSON alone */
+    CALLS_ARG_TAGS,        /* GLM-4.7: <tool_call>NAME<arg_key>KEY</arg_key><arg_value> */
+    CALLS_ARG_LINES,       /* GLM-4.5: the same, on lines of their own */
+    CALLS_PYTHONIC,        /* LFM2: markers around [NAME(KEY=VALUE)], or around a JSON list */
 } CallFormat;
 
-enum { N_CALL_FORMATS = CALLS_MARKDOWN + 1 };
+enum { N_CALL_FORMATS = CALLS_PYTHONIC + 1 };
 
+#define TOOL_CALL "<tool_call>"
+#define TOOL_CALL_END "</tool_call>"
+#define PYTHONIC_BEGIN "<|tool_call_start|>"
+#define PYTHONIC_END "<|tool_call_end|>"
 #define DEEPSEEK_CALLS_BEGIN "<｜tool▁calls▁begin｜>"
 #define DEEPSEEK_CALLS_END "<｜tool▁calls▁end｜>"
 #define DEEPSEEK_CALL_BEGIN "<｜tool▁call▁begin｜>"
@@ -48,7 +56,7 @@ typedef struct ToolCall {
 } ToolCall;
 
 typedef struct CallSyntax {
-    const char *trigger; /* No call begins without it. */
+    const char *trigger; /* What a well-formed call begins with. */
     /* A message's calls are `opening`, each call with `between` in between, and `closing`. */
     const char *opening, *before_name, *after_name, *after_arguments, *between, *closing;
     const char *parameter; /* An example of one; NULL where arguments are JSON. */
@@ -57,6 +65,9 @@ typedef struct CallSyntax {
 } CallSyntax;
 
 const CallSyntax *call_syntax(CallFormat format);
+
+/* The tag that closes what the trigger opens. NULL if calls have no tags of their own. */
+const char *call_closing_tag(CallFormat format);
 
 /* Whether a special token with this spelling is part of the syntax. */
 bool is_call_marker(CallFormat format, Text spelling);

@@ -1,12 +1,8 @@
 #include "chat/tools/parameter.h"
 
+#include "chat/tools/literal.h"
 #include "grammar/pointer.h"
 #include "text/unicode.h"
-
-typedef unsigned Types; /* A bit for each json_type. */
-
-#define TYPE(name) (1u << json_type_##name)
-#define ANY_TYPE (~0u)
 
 enum { LONGEST_KEY = 256, MAX_VISITS = 256 };
 
@@ -109,25 +105,66 @@ static json_object *find_property(Search *search, json_object *schema, Text key)
 }
 /* NOLINTEND(misc-no-recursion) */
 
-/* Some templates print values as Python does, and so their models write them. */
-static Text without_python(Text text)
+bool parameter_is_listed(json_object *schema, Text key, TextBuffer *out)
 {
-    static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
-    for (size_t i = 0; i < COUNT_OF(words); i++)
-        if (text_equals(text, text_of(words[i][0])))
-            return text_of(words[i][1]);
-    return text;
+    return !json_member(schema, "properties") || find_property(&(Search){schema, out}, schema, key);
 }
 
-void write_parameter(TextBuffer *out, json_object *schema, Text key, Text text)
+Types parameter_types(json_object *schema, Text key, TextBuffer *out)
 {
     json_object *property = find_property(&(Search){schema, out}, schema, key);
-    Types allowed = allowed_types(&(Search){schema, out}, property);
-    Text value = without_python(text_trim_end(text_trim_start(text)));
+    return allowed_types(&(Search){schema, out}, property);
+}
+
+bool parameter_is_string(Types allowed, Text start)
+{
+    static const struct {
+        Types types;
+        const char *first_bytes;
+    } others[] = {
+        {TYPE(null), "nN"},  {TYPE(boolean), "tTfF"}, {TYPE(int) | TYPE(double), "-0123456789"},
+        {TYPE(array), "[("}, {TYPE(object), "{"},
+    };
+    start = text_trim_start(start);
+    if (!(allowed & TYPE(string)) || start.length == 0)
+        return false;
+    /* These types have no spelling that is longer than "False". */
+    if (text_trim_end(start).length > strlen("False"))
+        allowed &= ~(TYPE(null) | TYPE(boolean));
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if ((allowed & others[i].types) && strchr(others[i].first_bytes, start.bytes[0]))
+            return false;
+    return true;
+}
+
+/* What an empty text means where it cannot be a string; or NULL. */
+static const char *empty_value(Types allowed)
+{
+    return allowed & TYPE(null)     ? "null"
+           : allowed & TYPE(array)  ? "[]"
+           : allowed & TYPE(object) ? "{}"
+                                    : NULL;
+}
+
+bool write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact)
+{
+    static const char *const words[] = {"True", "False", "None", NULL};
+    Text value = text_trim_end(text_trim_start(text));
+    bool may_be_string = allowed & TYPE(string);
+    if (value.length == 0 && !may_be_string) {
+        append_string(out, empty_value(allowed) ? empty_value(allowed) : "");
+        return empty_value(allowed) != NULL;
+    }
+    size_t start = out->length;
     json_type type;
-    if (json_text_type(value, &type) && type != json_type_string &&
-        ((allowed & 1u << type) || !(allowed & TYPE(string))))
-        text_buffer_append(out, value);
-    else
-        json_write_string(out, text);
+    /* With no type to go by, a text that only Python could read is more likely a string. */
+    bool is_read =
+        allowed != TYPE(string) && ((!is_exact && allowed != ANY_TYPE) ||
+                                    text_is_among(value, words) || json_text_type(value, &type));
+    if (is_read && write_literal(out, value, !may_be_string, &type) && type != json_type_string &&
+        ((allowed & 1u << type) || !may_be_string))
+        return true;
+    out->length = start;
+    json_write_string(out, text);
+    return true;
 }

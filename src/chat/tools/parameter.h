@@ -4,8 +4,23 @@
 
 #include "base/json_text.h"
 
-/* Writes `text` as the JSON value that the member `key` of `schema` makes of it. Text that is no
- * such value becomes a string, as does all text where the schema allows nothing else. */
-void write_parameter(TextBuffer *out, json_object *schema, Text key, Text text);
+typedef unsigned Types; /* A bit for each json_type. */
+
+#define TYPE(name) (1u << json_type_##name)
+#define ANY_TYPE (~0u)
+
+/* These two look up the member `key` of a tool's schema, and note a lack of memory in `out`. A
+ * schema with no "properties" is taken to list every key. */
+bool parameter_is_listed(json_object *schema, Text key, TextBuffer *out);
+Types parameter_types(json_object *schema, Text key, TextBuffer *out);
+
+/* Whether any text that begins with `start` will be written as a string. */
+bool parameter_is_string(Types allowed, Text start);
+
+/* Writes `text` as a JSON value of an allowed type. Text that is no such value becomes a string, as
+ * does all text where nothing else is allowed. With `is_exact`, as under a grammar, only strict
+ * JSON, True, False and None are values. Returns false, having written nothing, for an empty text
+ * that can only mean that there is no value. */
+bool write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact);
 
 #endif

@@ -43,12 +43,17 @@ static void forget_oldest_call(Recall *r)
     r->n_calls--;
 }
 
-gander_status recall_add_call(Recall *r, Text arguments, CallId *id, gander_error *err)
+gander_status call_id_create(CallId *id, gander_error *err)
 {
     uint64_t number;
     if (!random_bytes(&number, sizeof number))
         return FAIL_ERRNO(err, "draw", "a random id for a tool call");
     snprintf(id->text, sizeof id->text, "call_%016" PRIx64, number);
+    return GANDER_OK;
+}
+
+gander_status recall_add_call(Recall *r, Text arguments, const CallId *id, gander_error *err)
+{
     if (arguments.length > MAX_CALL_BYTES)
         return GANDER_OK;
     while (r->n_calls == MAX_CALLS || r->call_bytes + arguments.length > MAX_CALL_BYTES)

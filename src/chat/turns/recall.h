@@ -34,8 +34,10 @@ typedef struct Recall {
 /* The time at which the conversation began, so that a date in it does not change at midnight. */
 time_t recall_date(Recall *recall, const Conversation *conversation, time_t now);
 
-/* Remembers what a model wrote, under a new random id. */
-gander_status recall_add_call(Recall *recall, Text arguments, CallId *id, gander_error *err);
+gander_status call_id_create(CallId *id, gander_error *err); /* A random one. */
+
+/* Remembers what a model wrote. */
+gander_status recall_add_call(Recall *recall, Text arguments, const CallId *id, gander_error *err);
 
 /* Clients parse a call's arguments and write them again, with other spacing or order. Where the
  * values are unchanged, this puts back the model's own spelling. */

@@ -11,7 +11,13 @@ typedef enum ReplyPart { PART_UNKNOWN, PART_THOUGHT, PART_ANSWER } ReplyPart;
 /* A zeroed Reply is empty. */
 typedef struct Reply {
     TextBuffer thought, answer;
+    /* Where the rules stream calls, the last may be partial, and any may have proved broken after
+     * it was listed. The text of a broken one is in the answer. */
     CallList calls;
+    bool has_whole_call;
+    size_t after_call; /* The answer's length at the latest whole call. */
+    CallContext context;
+    size_t n_backticks;     /* That the answer ends with. */
     const CallRules *rules; /* NULL if the syntax of calls is text like any other. */
     TextBuffer held;  /* What may yet turn out to be a tag or a call, or the white space around. */
     size_t next_scan; /* The length of `held` at which it is read again. */
@@ -22,7 +28,7 @@ typedef struct Reply {
 
 /* With `skips_space`, white space before the answer belongs to the format. */
 Reply reply_after(const gander_prompt *prompt, bool skips_space);
-gander_status reply_add(Reply *reply, Text text, bool is_last, gander_error *err);
+gander_status reply_add(Reply *reply, Text text, TextEnd end, gander_error *err);
 void reply_free(Reply *reply);
 
 bool is_thought_tag(Text text);

@@ -12,7 +12,16 @@ static const ParameterTags *parameter_tags(CallFormat format)
     static const ParameterTags qwen = {"<parameter=", ">\n", NULL, "\n</parameter>\n"};
     static const ParameterTags dsml = {DSML_OPEN "parameter name=\"", "\" string=\"true\">",
                                        "\" string=\"false\">", DSML_CLOSE "parameter>\n"};
-    return format == CALLS_PARAMETERS ? &qwen : format == CALLS_DSML ? &dsml : NULL;
+    static const ParameterTags glm = {"<arg_key>", "</arg_key><arg_value>", NULL, "</arg_value>"};
+    static const ParameterTags glm_lines = {"<arg_key>", "</arg_key>\n<arg_value>", NULL,
+                                            "</arg_value>\n"};
+    static const ParameterTags *const tags[N_CALL_FORMATS] = {
+        [CALLS_PARAMETERS] = &qwen,
+        [CALLS_DSML] = &dsml,
+        [CALLS_ARG_TAGS] = &glm,
+        [CALLS_ARG_LINES] = &glm_lines,
+    };
+    return tags[format];
 }
 
 /* `no_parameters` is the schema for a tool that has none. */
@@ -38,7 +47,8 @@ static NodeId calls(GrammarBuilder *b, const ReplyRules *rules, NodeId call)
     const CallSyntax *syntax = call_syntax(rules->format);
     NodeId rest = grammar_markup(b, syntax->closing, DONE);
     if (!rules->single_call && rules->format != CALLS_BARE_JSON) {
-        if (rules->format == CALLS_MARKDOWN) /* RWKV ends its turn with a blank line. */
+        /* RWKV ends its turn with a blank line. */
+        if (rules->format == CALLS_MARKDOWN || rules->format == CALLS_FENCED_JSON)
             rest = grammar_regex(b, "^\n{0,2}$", rest);
         rest = grammar_repeat(b, grammar_markup(b, syntax->between, call), ANY_COUNT, rest);
     }

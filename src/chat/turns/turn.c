@@ -4,6 +4,7 @@
 #include "base/thread.h"
 #include "cache/tree.h"
 #include "chat/turns/branches.h"
+#include "chat/turns/continued_thought.h"
 #include "chat/turns/recall.h"
 #include "chat/turns/reply.h"
 #include "chat/turns/reply_grammar.h"
@@ -20,13 +21,30 @@ struct gander_assistant {
 /* How much of the reply has been given out as deltas. */
 typedef struct Delivered {
     size_t thought, answer, calls;
-    bool name; /* Whether the next call's name is out already. */
+    bool name;        /* Whether the next call's name is out already. */
+    size_t arguments; /* How much of that call's arguments. */
 } Delivered;
+
+/* A special token that is a tag, and how many bytes of text come before it. */
+typedef struct Marker {
+    Text spelling;
+    size_t offset;
+} Marker;
+
+/* The generator holds back text that may become a stop string, but a special token has no text to
+ * hold. So a marker waits here until the text of all earlier tokens has come. */
+typedef struct MarkerQueue {
+    gander_decoder *decoder;
+    size_t n_decoded, n_received; /* Bytes of text. */
+    Marker *items;
+    size_t count, capacity;
+} MarkerQueue;
 
 /* All that is made of a request before the reply begins. A turn shares it with its forks. */
 typedef struct TurnInput {
     size_t n_references;
     Conversation conversation;
+    Text begun_thought; /* The reply continues this, unless its bytes are NULL. */
     char *cache_salt;
     gander_prompt *prompt;
     BranchList branches;
@@ -46,9 +64,10 @@ struct gander_turn {
     const char **stops;
 
     Reply reply;
+    MarkerQueue markers;
     bool has_ended, has_failed;
     CallId *ids; /* Of the reply's calls. */
-    size_t n_ids, ids_capacity;
+    size_t n_ids, ids_capacity, n_recalled;
     Delivered delivered;
     gander_delta delta;
     char *delta_text; /* With room for whatever has not been delivered. */
@@ -86,11 +105,15 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     gander_status status = recall_arguments(&turn->assistant->recall, c, err);
     mutex_unlock(&turn->assistant->lock);
     TRY(status);
+    Text thought = turn->input->begun_thought = take_open_thought(c);
     Place end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
     /* The prompt is the variation that has all of the messages, and no made-up ones. */
     Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
     TRY(variation_render(&variation, rendering, err));
+    if (thought.bytes)
+        TRY(append_open_thought(rendering, thought, err));
     TRY(prompt_encode(traits->chat_template, rendering, &turn->input->prompt, err));
+    turn->input->prompt->opens_thought |= thought.bytes != NULL;
     if (turn->input->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
                     traits->chat_template->name);
@@ -133,14 +156,20 @@ static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits
     return reply_grammar(&rules, &input->grammar, err);
 }
 
-static void expect_reply(TurnInput *input, const TemplateTraits *traits)
+static void expect_reply(TurnInput *input, const TemplateTraits *traits, bool streams_calls)
 {
     const Conversation *c = &input->conversation;
     bool skips_space = format_owns_space(traits->chat_template, input->prompt);
-    input->rules = (CallRules){traits->format, c->tools, c->single_call,
-                               .only_at_start = constrains_answer(c)};
+    input->rules = (CallRules){traits->format,
+                               c->tools,
+                               c->single_call,
+                               .only_at_start = constrains_answer(c),
+                               .is_constrained = input->grammar != NULL,
+                               .streams = streams_calls};
     input->empty_reply =
         c->continues ? (Reply){.part = PART_ANSWER} : reply_after(input->prompt, skips_space);
+    if (input->begun_thought.length)
+        input->empty_reply.skips_space = false;
     input->empty_reply.rules = c->callable.count ? &input->rules : NULL;
 }
 
@@ -154,6 +183,7 @@ static void describe(TurnInput *input)
     if (input->empty_reply.rules && stop)
         input->stops[n_stops++] = stop;
     const Reply *reply = &input->empty_reply;
+    const char *call_closing = reply->rules ? call_closing_tag(input->rules.format) : NULL;
     input->format = (gander_reply_format){
         .first = reply->part == PART_UNKNOWN   ? SECTION_START
                  : reply->part == PART_THOUGHT ? SECTION_THOUGHT
@@ -162,6 +192,8 @@ static void describe(TurnInput *input)
         .skips_space = reply->skips_space,
         .thinking_budget = input->conversation.thinking_budget,
         .n_stops = n_stops,
+        .call_opening = call_closing ? call_syntax(input->rules.format)->trigger : NULL,
+        .call_closing = call_closing,
     };
     input->description = (gander_turn_prompt){prompt->tokens,
                                               prompt->n_tokens,
@@ -192,7 +224,7 @@ static gander_status prepare(gander_turn *turn, const gander_turn_options *given
         TRY(branches_find(traits, c, (RenderedPrompt){rendering, input->prompt}, &input->branches,
                           err));
     }
-    expect_reply(input, traits);
+    expect_reply(input, traits, o.streams_calls);
     describe(input);
     turn->reply = input->empty_reply;
     return GANDER_OK;
@@ -247,6 +279,8 @@ void gander_turn_free(gander_turn *turn)
         return;
     release_input(turn->input);
     reply_free(&turn->reply);
+    gander_decoder_free(turn->markers.decoder);
+    free(turn->markers.items);
     free(turn->stops);
     free(turn->ids);
     free(turn->delta_text);
@@ -326,29 +360,82 @@ static Text hidden_marker(const gander_turn *turn, const gander_piece *piece)
     return is_marker ? spelling : text_of("");
 }
 
-static gander_status assign_call_ids(gander_turn *turn, gander_error *err)
+static gander_status queue_marker(gander_turn *turn, const gander_piece *piece, gander_error *err)
+{
+    MarkerQueue *q = &turn->markers;
+    if (!q->decoder)
+        TRY(gander_decoder_create(turn->assistant->traits.chat_template->tokenizer, false,
+                                  &q->decoder, err));
+    size_t length;
+    gander_decoder_push(q->decoder, piece->token, &length);
+    q->n_decoded += length;
+    Text spelling = hidden_marker(turn, piece);
+    if (spelling.length == 0)
+        return GANDER_OK;
+    if (!RESERVE(q->items, q->capacity, q->count + 1))
+        return FAIL_MEMORY(err);
+    /* With nothing held back, the marker follows this piece's text, whatever the tokens were. */
+    q->items[q->count++] =
+        (Marker){spelling, max_size(q->n_decoded, q->n_received + piece->length)};
+    return GANDER_OK;
+}
+
+/* Adds text to the reply, and the markers whose turn has come. A stop string takes with it the
+ * markers that come after its start. */
+static gander_status add_in_order(gander_turn *turn, Text text, bool is_stopped, gander_error *err)
+{
+    MarkerQueue *q = &turn->markers;
+    size_t done = 0;
+    for (; done < q->count; done++) {
+        const Marker *marker = &q->items[done];
+        size_t before = marker->offset - min_size(marker->offset, q->n_received);
+        if (before > text.length && (!turn->has_ended || is_stopped))
+            break;
+        before = min_size(before, text.length);
+        TRY(reply_add(&turn->reply, text_slice(text, 0, before), TEXT_OPEN, err));
+        TRY(reply_add(&turn->reply, marker->spelling, TEXT_OPEN, err));
+        q->n_received += before;
+        text = text_from(text, before);
+    }
+    if (done)
+        memmove(q->items, q->items + done, (q->count -= done) * sizeof *q->items);
+    q->n_received += text.length;
+    return reply_add(&turn->reply, text, TEXT_OPEN, err);
+}
+
+/* Gives each new call an id, and has the assistant recall those that are whole. */
+static gander_status note_calls(gander_turn *turn, gander_error *err)
 {
     const CallList *calls = &turn->reply.calls;
     if (!RESERVE(turn->ids, turn->ids_capacity, calls->count))
         return FAIL_MEMORY(err);
-    for (; turn->n_ids < calls->count; turn->n_ids++) {
+    for (; turn->n_ids < calls->count; turn->n_ids++)
+        TRY(call_id_create(&turn->ids[turn->n_ids], err));
+    for (size_t i = turn->n_recalled; i < calls->count && calls->items[i].state != CALL_PARTIAL;
+         turn->n_recalled = ++i) {
+        if (calls->items[i].state == CALL_BROKEN)
+            continue;
         mutex_lock(&turn->assistant->lock);
-        gander_status status =
-            recall_add_call(&turn->assistant->recall, call_list_get(calls, turn->n_ids).arguments,
-                            &turn->ids[turn->n_ids], err);
+        gander_status status = recall_add_call(
+            &turn->assistant->recall, call_list_get(calls, i).arguments, &turn->ids[i], err);
         mutex_unlock(&turn->assistant->lock);
         TRY(status);
     }
     return GANDER_OK;
 }
 
-static gander_status add_text(gander_turn *turn, Text text, Text marker, gander_error *err)
+static gander_status add_piece(gander_turn *turn, const gander_piece *piece, Text text,
+                               gander_error *err)
 {
     Reply *reply = &turn->reply;
-    TRY(reply_add(reply, text, false, err));
-    if (marker.length || turn->has_ended)
-        TRY(reply_add(reply, marker, turn->has_ended, err));
-    TRY(assign_call_ids(turn, err));
+    gander_finish finish = piece ? piece->finish : GANDER_FINISH_NONE;
+    bool has_ended_itself = finish == GANDER_FINISH_EOS || finish == GANDER_FINISH_STOP;
+    if (piece)
+        TRY(queue_marker(turn, piece, err));
+    TRY(add_in_order(turn, text, finish == GANDER_FINISH_STOP, err));
+    if (turn->has_ended)
+        TRY(reply_add(reply, text_of(""), has_ended_itself ? TEXT_ENDED : TEXT_CUT, err));
+    TRY(note_calls(turn, err));
     size_t longest = max_size(max_size(reply->thought.length - turn->delivered.thought,
                                        reply->answer.length - turn->delivered.answer),
                               reply->calls.text.length);
@@ -366,8 +453,7 @@ gander_status gander_turn_read(gander_turn *turn, const gander_piece *piece, gan
     if (utf8_valid_length(text) < text.length)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the text of a piece must be UTF-8");
     turn->has_ended = !piece || piece->finish;
-    gander_status status =
-        add_text(turn, text, piece ? hidden_marker(turn, piece) : text_of(""), err);
+    gander_status status = add_piece(turn, piece, text, err);
     turn->has_failed = status != GANDER_OK;
     return status;
 }
@@ -388,17 +474,28 @@ static const gander_delta *give_up_to(gander_turn *turn, gander_delta_kind kind,
     return give(turn, kind, text);
 }
 
-/* A call is parsed only once it is whole, so it makes two deltas: its name, and all arguments. */
+/* Gives the next call's name, then its arguments, and then the news that it is broken. A partial
+ * call may have nothing more to give yet. */
 static const gander_delta *give_call(gander_turn *turn)
 {
     Delivered *delivered = &turn->delivered;
-    ToolCall call = call_list_get(&turn->reply.calls, delivered->calls);
-    give(turn, delivered->name ? GANDER_DELTA_ARGUMENTS : GANDER_DELTA_CALL,
-         delivered->name ? call.arguments : call.name);
-    turn->delta.call = delivered->calls;
-    turn->delta.call_id = turn->ids[delivered->calls].text;
-    delivered->calls += delivered->name;
-    delivered->name = !delivered->name;
+    size_t index = delivered->calls;
+    ToolCall call = call_list_get(&turn->reply.calls, index);
+    CallState state = turn->reply.calls.items[index].state;
+    bool is_done = delivered->name && state != CALL_PARTIAL;
+    if (!delivered->name)
+        give(turn, GANDER_DELTA_CALL, call.name);
+    else if (state == CALL_BROKEN)
+        give(turn, GANDER_DELTA_CALL_BROKEN, call.name);
+    else if (delivered->arguments < call.arguments.length)
+        give(turn, GANDER_DELTA_ARGUMENTS, text_from(call.arguments, delivered->arguments));
+    else
+        return NULL;
+    turn->delta.call = index;
+    turn->delta.call_id = turn->ids[index].text;
+    delivered->arguments = delivered->name && !is_done ? call.arguments.length : 0;
+    delivered->name = !is_done;
+    delivered->calls += is_done;
     return &turn->delta;
 }
 
@@ -421,7 +518,7 @@ const gander_delta *gander_turn_next(gander_turn *turn)
 
 /* The reply as a client will send it back. */
 static gander_status gather_reply(const gander_turn *turn, Arena *arena, TextBuffer *content,
-                                  Message *out, gander_error *err)
+                                  TextBuffer *thought, Message *out, gander_error *err)
 {
     const Conversation *c = &turn->input->conversation;
     const Reply *reply = &turn->reply;
@@ -429,15 +526,19 @@ static gander_status gather_reply(const gander_turn *turn, Arena *arena, TextBuf
     text_buffer_append(content, out->content);
     text_buffer_append(content, text_buffer_view(&reply->answer));
     out->content = text_buffer_view(content);
-    if (reply->thought.length)
-        out->thought = text_buffer_view(&reply->thought);
-    out->n_calls = turn->n_ids;
-    if (out->n_calls && !(out->calls = arena_alloc(arena, out->n_calls, sizeof *out->calls)))
+    text_buffer_append(thought, turn->input->begun_thought);
+    text_buffer_append(thought, text_buffer_view(&reply->thought));
+    if (thought->length)
+        out->thought = text_buffer_view(thought);
+    if (turn->n_ids && !(out->calls = arena_alloc(arena, turn->n_ids, sizeof *out->calls)))
         return FAIL_MEMORY(err);
-    for (size_t i = 0; i < out->n_calls; i++) {
-        out->calls[i] = call_list_get(&reply->calls, i);
-        out->calls[i].id = text_of(turn->ids[i].text);
+    for (size_t i = 0; i < turn->n_ids; i++) {
+        if (reply->calls.items[i].state != CALL_WHOLE)
+            continue;
+        out->calls[out->n_calls] = call_list_get(&reply->calls, i);
+        out->calls[out->n_calls++].id = text_of(turn->ids[i].text);
     }
+    TRY(text_buffer_status(thought, err));
     return text_buffer_status(content, err);
 }
 
@@ -452,13 +553,14 @@ gander_status gander_turn_prepare_next(gander_turn *turn, gander_scheduler *sche
                               .prompt_only = true, .when_idle = true,
                               .cache_salt = input->cache_salt};
     Arena arena = {0};
-    TextBuffer content = {0};
+    TextBuffer content = {0}, thought = {0};
     Message reply;
-    gander_status status = gather_reply(turn, &arena, &content, &reply, err);
+    gander_status status = gather_reply(turn, &arena, &content, &thought, &reply, err);
     if (status == GANDER_OK)
         status = branches_prepare_next(&turn->assistant->traits, &input->conversation, reply,
                                        request, scheduler, err);
     text_buffer_free(&content);
+    text_buffer_free(&thought);
     arena_free(&arena);
     return status;
 }

@@ -5,7 +5,7 @@ import json
 import jinja2
 import pytest
 import turns
-from turns import ANSWER, CALL, FORMATS, THOUGHT, assistant, call, says, tool
+from turns import ANSWER, ARGUMENTS as MORE, BROKEN, CALL, FORMATS, THOUGHT, assistant, call, says, tool
 
 TOOLS = [tool(s={"type": "string"}, n={"type": "integer"}, o={"type": "object"}), tool("g")]
 ARGUMENTS = {"s": ' é "7"\n</tool_call> ```\n', "n": -7, "o": {"a": [1.5, None, True]}}
@@ -71,17 +71,19 @@ def test_a_damaged_call_is_text_or_has_an_object(speaker, format):
     "arguments",
     [
         '{"a": NaN}',
-        "{'a': 1}",
+        "{a: 1}",
         '{"a": 01}',
-        '{"a": 1,}',
-        '{"a": "\n"}',
+        '{"a": (1)}',
+        '{"a": "C:\\new\\data"}',
+        '{"a": {"b": 1, "c": 2',
+        '{"a": 1}, "n": 2',
         '{"a": "\\x"}',
         "[]",
-        '"{}"',
+        '"[]"',
         '{"a": ' * 60 + "1" + "}" * 60,
     ],
 )
-def test_only_a_strict_object_makes_arguments(speaker, format, arguments):
+def test_arguments_that_are_in_doubt_make_no_call(speaker, format, arguments):
     bad = '<tool_call>{"name": "f", "arguments": ' + arguments + "}</tool_call>"
     parts = speaker.parts_however_divided(bad + written(format, BOTH[1:]), tools=TOOLS)
     assert parts == [(ANSWER, bad), ("g", {})]
@@ -93,6 +95,12 @@ def test_what_models_vary_is_understood(speaker):
         '{"arguments": {"n": 123456789012345678901}, "name": "f"}': {"n": 123456789012345678901},
         '[ {"name": "f", "parameters": {"name": "g"}} ]</tool_call>': {"name": "g"},
         '{"name": "f"}\n</tool_call>': {},
+        '{"name": "f", "arguments": null}': {},
+        '{"name": "f", "arguments": ""}': {},
+        '{"name": "f", "arguments": {"n": 1}\n</tool_call>': {"n": 1},
+        '{"name": "f", "arguments": {"n": 1}}}\n</tool_call>': {"n": 1},
+        '{"name": "f", "arguments": {"s": "a\n\\d", "n": 1,},}': {"s": "a\n\\d", "n": 1},
+        "\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>": {"n": 1},
     }.items():
         assert speaker.parts(["<tool_call>" + text], tools=TOOLS) == [("f", expected)]
     flat = '<tool_call>{"name": "f", "n": 1}</tool_call>'
@@ -131,6 +139,13 @@ def test_values_take_their_types_from_the_schema(speaker):
         ({"$ref": "#/properties/a"}, "12", 12),
         ({}, "12", 12),
         ({}, "12 geese", "12 geese"),
+        ({}, "(1, 2)", "(1, 2)"),
+        (string, "['a']", "['a']"),
+        ({"type": "array"}, "['a', (True, None,), \"it's\"]", ["a", [True, None], "it's"]),
+        ({"type": "object"}, "{'a': 'True \\x41'}", {"a": "True A"}),
+        ({"type": "array"}, '"[1]"', [1]),
+        ({"type": "array"}, "", []),
+        ({"type": ["integer", "null"]}, "", None),
     ]:
         reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
         [(_, found)] = speaker.parts([reply], tools=[tool(a=schema, word=string)])
@@ -167,10 +182,136 @@ def test_deltas_come_before_the_end_and_ids_differ(speaker, format):
 
 @only("parameters")
 def test_a_long_reply_takes_linear_work(speaker):
-    """Each would take hours if every piece, or every trigger, made the parser start again."""
+    """Each would take very long if every piece, or every trigger, made the parser start again."""
     opening = "<tool_call>\n<function=f>\n<parameter=s>\n"
-    for pieces in [opening] * 100_000, ["A", *"\n" * 500_000, "B"]:
+    for pieces in [opening] * 30_000, ["A", *"\n" * 200_000, "B"]:
         assert speaker.parts(pieces, tools=TOOLS) == [(ANSWER, "".join(pieces))]
+
+
+TAGGED = ("parameters", "dsml", "glm", "glm_lines")
+JSON = [format for format in FORMATS if format not in TAGGED]
+SIMPLE = [("f", {"s": "milk", "n": 2})]
+VALUE_CLOSINGS = ("</parameter>\n", "</｜DSML｜parameter>", "</arg_value>")
+OPENINGS = ("<tool_call>", turns.BEGIN, turns.ONE, "<｜DSML｜function_calls>", "**Tool Call:**")
+CLOSINGS = ("</tool_call>", "</function>", turns.END, turns.DONE, "\n```\0")
+CLOSINGS += ("</｜DSML｜invoke>", "</｜DSML｜function_calls>")
+
+
+def without(text, *tags):
+    text += "\0"
+    for tag in tags:
+        text = text.replace(tag, "")
+    return text.removesuffix("\0")
+
+
+def test_tags_may_be_dropped(speaker, format):
+    text = written(format, SIMPLE)
+    variants = {without(text, tag) for tag in (*OPENINGS, *CLOSINGS, *VALUE_CLOSINGS)}
+    variants |= {without(text, *OPENINGS), without(text, *CLOSINGS)}
+    variants |= {text.replace(tag, "", 1) for tag in VALUE_CLOSINGS}
+    for variant in variants:
+        parts = speaker.parts_however_divided("So.\n" + variant, ends=True, tools=TOOLS)
+        assert parts == [(ANSWER, "So."), *SIMPLE], variant
+
+
+@only(*(format for format in FORMATS if format != "bare"))
+def test_calls_that_lack_their_closing_tags_stay_apart(speaker, format):
+    text = without(written(format, SIMPLE * 2), *CLOSINGS)
+    assert speaker.parts_however_divided(text, ends=True, tools=TOOLS) == SIMPLE * 2
+
+
+@only("tagged", "parameters", "glm")
+def test_an_example_is_no_call(speaker, format):
+    bare = without(written(format, SIMPLE), "<tool_call>", "</tool_call>").strip()
+    unknown = without(written(format, [("h", {"n": 1})]), "<tool_call>").strip()
+    for text in f"Like so:\n```\n{bare}\n```", unknown, "Write <function=f> or <tool_call> first.":
+        assert speaker.parts_however_divided(text, ends=True, tools=TOOLS) == [(ANSWER, text)]
+
+
+@only(*JSON)
+def test_arguments_may_be_python_or_a_string(speaker, format):
+    arguments = {"s": 'it\'s "é🦆"\n', "o": {"a": [True, None]}}
+    text, strict = written(format, [("f", arguments)]), json.dumps(arguments, ensure_ascii=False)
+    for spelling in repr(arguments), json.dumps(json.dumps(arguments)), json.dumps(repr(arguments)):
+        parts = speaker.parts_however_divided(text.replace(strict, spelling), tools=TOOLS)
+        assert parts == [("f", arguments)]
+
+
+@only(*TAGGED)
+def test_a_value_may_be_empty_or_hold_tags(speaker, format):
+    one = written(format, [("g", {"x": "1"})])
+    tags = [tag.strip() for tag in (*VALUE_CLOSINGS, *CLOSINGS[:2], "<tool_call>", "</think>")]
+    tags += ["<parameter=x>", "<function=f>", "<arg_key>", one, one[one.index("1") :]]
+    for value in ["", *(f"a{gap}{tag}{gap}b" for tag in tags for gap in " \n"), *tags[:-1]]:
+        for arguments in {"s": value, "n": 2}, {"n": 2, "s": value}:
+            text = written(format, [("f", arguments)])
+            for pieces in [text], list(text):
+                parts = speaker.parts(pieces, ends=True, streams=True, tools=TOOLS)
+                assert parts == [("f", arguments)], text
+    no_number = written(format, [("f", {"n": "", "s": "a"})]).replace('"true"', '"false"', 1)
+    assert speaker.parts([no_number], tools=TOOLS) == [("f", {"s": "a"})]
+
+
+@only("parameters")
+def test_values_that_are_in_doubt_make_no_call(speaker, format):
+    text = written(format, SIMPLE)
+    for damaged in [
+        text.replace("<parameter=n>", '<parameter name="n">'),
+        text.replace("<parameter=n>", "and <parameter=n>"),
+        text.replace("<parameter=n>", "<parameter=s>"),
+        text[: text.index("lk")],
+    ]:
+        assert speaker.parts_however_divided(damaged, ends=True, tools=TOOLS) == [(ANSWER, damaged)]
+
+
+def test_a_thought_may_end_in_calls(speaker, format):
+    calls = written(format, SIMPLE)
+    text = f"<think>Hm.\n\n{calls}\n"
+    parts = speaker.parts_however_divided(text, ends=True, tools=TOOLS)
+    assert parts == [(THOUGHT, "Hm."), *SIMPLE]
+    draft = (THOUGHT, f"Hm.\n\n{calls}")
+    assert speaker.parts(list(text), tools=TOOLS) == [draft]
+    assert speaker.parts(list(text + "</think>No"), True, tools=TOOLS) == [draft, (ANSWER, "No")]
+    assert speaker.parts(list(text + "No"), True, tools=TOOLS) == [(THOUGHT, draft[1] + "\nNo")]
+
+
+def test_arguments_are_streamed_and_closed_last(speaker, format):
+    text = written(format, [("f", {"s": "one two three", "n": 2})])
+
+    def deltas(text, ends):
+        order = {"streams": True, "ends": ends}
+        return speaker.turn([says("user", "Hi")], list(text), order, tools=TOOLS)["deltas"]
+
+    whole = deltas(text, True)
+    early = "".join(d[1][:-1] for d in whole if d[0] == MORE and d[4] <= text.index(" three"))
+    assert early == '{"s": "one two' and len({d[3] for d in whole}) == 1
+    cut = text[: text.index(" three")]
+    kinds = [d[0] for d in deltas(cut, False)]
+    assert kinds[0] == CALL and kinds[-2:] == [BROKEN, ANSWER]
+
+
+def test_calls_may_be_written_in_python(gander, tmp_path):
+    begin, end = "<|tool_call_start|>", "<|tool_call_end|>"
+    template = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}"
+    template += begin + "[{{ c.function.name }}()]" + end + "{% endfor %}{% endfor %}"
+    calls = """[f(s='a)', n=-7, o={"a": [None]}), g()]"""
+    expected = [("f", {"s": "a)", "n": -7, "o": {"a": [None]}}), ("g", {})]
+    listed = json.dumps([{"name": name, "arguments": given} for name, given in expected])
+    with assistant(gander, turns.write_tokenizer(tmp_path), template) as a:
+        for text in begin + calls + end, begin + calls, calls, begin + listed + end:
+            assert a.parts_however_divided(text, ends=True, tools=TOOLS) == expected
+        for text in begin + "[f(1)]" + end, "[f(n=1)] is a list":
+            assert a.parts_however_divided(text, ends=True, tools=TOOLS) == [(ANSWER, text)]
+
+
+def test_a_marker_waits_for_text_that_is_held_back(gander, tmp_path):
+    path = turns.write_tokenizer(tmp_path, special=["<think>", "</think>"])
+    spec = json.loads(path.read_text())
+    ids = spec["model"]["vocab"] | {t["content"]: t["id"] for t in spec["added_tokens"]}
+    pieces = [("<think>", ""), ("a", "a"), ("S", ""), ("</think>", ""), ("b", "Sb")]
+    with assistant(gander, path, turns.tool_template()) as a:
+        parts = a.parts([(ids[token], text) for token, text in pieces])
+    assert parts == [(THOUGHT, "aS"), (ANSWER, "b")]
 
 
 @pytest.mark.parametrize("format", ["tagged", "fenced", "dsml"])

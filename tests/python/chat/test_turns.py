@@ -232,6 +232,25 @@ def test_a_message_can_be_continued(start):
     assert message_of(a.turn(messages, [" <think>"], **request)) == says("assistant", " <think>")
 
 
+def test_a_thought_can_be_continued(start):
+    request = {"continue_final_message": True}
+    closed = "{{ '<think></think>' if not thinking else '<think' }}"
+    for template, ending in [
+        (turns.tool_template(thinks=True), "assistant\n<think>\nSo far"),
+        (CHATML, "assistant\n<think>\nSo far"),
+        (CHATML + "<think>\n\n</think>\n\n{{ '' }}", "assistant\n<think>\nSo far"),
+        (CHATML + closed, "assistant\n<think>So far"),
+    ]:
+        a = start(template)
+        for last in [
+            says("assistant", "", reasoning_content="So far"),
+            says("assistant", "<think>\nSo far"),
+        ]:
+            assert a.text([HI, last], **request).endswith("Hi<|im_end|>\n<|im_start|>" + ending)
+            reply = message_of(a.turn([HI, last], [" so good.\n</think>\n\nYes"], **request))
+            assert reply == says("assistant", "Yes", reasoning_content=" so good.")
+
+
 def test_the_prompt_may_open_the_thought(start):
     a = start(turns.tool_template(thinks=True))
     assert a.parts_however_divided("A\n</think>\n\nB") == [(THOUGHT, "A"), (ANSWER, "B")]

@@ -1,0 +1,207 @@
+#include "chat/tools/literal.h"
+
+#include "text/unicode.h"
+
+enum { DEEPEST = 47 }; /* With a call's arguments around it, json_take_value() still takes it. */
+
+static void put(LiteralReader r, Text text)
+{
+    if (r.out && !(r.is_open && r.c->met_end))
+        text_buffer_append(r.out, text);
+}
+
+static void copy_space(LiteralReader r)
+{
+    Text start = r.c->rest;
+    skip_space(r.c);
+    put(r, taken_since(r.c, start));
+}
+
+static bool take_hex(TextCursor *c, size_t n_digits, uint32_t *code)
+{
+    Text start = c->rest;
+    for (size_t i = 0; i < n_digits; i++) {
+        if (!next_is_one_of(c, "0123456789abcdefABCDEF"))
+            return false;
+        take_bytes(c, 1);
+    }
+    return text_to_number(taken_since(c, start), 16, code);
+}
+
+/* The backslashes of a string. As in Python, one that begins no escape stands for itself. But then
+ * its writer may not have meant the others as escapes either, as in "C:\new\data". */
+typedef struct Escapes {
+    bool has_control, has_bare;
+} Escapes;
+
+static bool take_escape(LiteralReader r, Escapes *seen)
+{
+    TextCursor *c = r.c;
+    Text start = c->rest;
+    uint32_t code;
+    take_bytes(c, 1);
+    if (next_is_one_of(c, "\"\\/bfnrtu")) {
+        char letter = take_bytes(c, 1).bytes[0];
+        if (letter == 'u' && !take_hex(c, 4, &code))
+            return false;
+        seen->has_control |= strchr("bfnrt", letter) != NULL;
+        put(r, taken_since(c, start));
+    } else if (take_text(c, "'")) {
+        put(r, text_of("'"));
+    } else if (next_is_one_of(c, "xU")) {
+        if (!take_hex(c, take_bytes(c, 1).bytes[0] == 'x' ? 2 : 8, &code) || code > 0x10ffff)
+            return false;
+        JsonEscape escape = json_escape((int32_t)code, JSON_LETTERED);
+        put(r, text_of(escape.text));
+    } else {
+        /* Python gives these a meaning that a model seldom intends. */
+        if (next_byte(c) < ' ' || next_is_one_of(c, "avN01234567"))
+            return false;
+        seen->has_bare = true;
+        put(r, text_of("\\\\"));
+    }
+    return !(seen->has_control && seen->has_bare);
+}
+
+static bool take_string(LiteralReader r)
+{
+    TextCursor *c = r.c;
+    char quote = take_bytes(c, 1).bytes[0];
+    put(r, text_of("\""));
+    for (Escapes seen = {0};;) {
+        size_t plain = 0;
+        while (plain < c->rest.length && c->rest.bytes[plain] != quote &&
+               !json_needs_escape((uint8_t)c->rest.bytes[plain]))
+            plain++;
+        put(r, take_bytes(c, plain));
+        int byte = next_byte(c);
+        if (byte < 0 || (byte == '\\' && !take_escape(r, &seen)))
+            return false;
+        if (byte == '\\')
+            continue;
+        take_bytes(c, 1);
+        if (byte == quote)
+            break;
+        JsonEscape escape = json_escape(byte, JSON_LETTERED);
+        put(r, text_of(escape.text));
+    }
+    put(r, text_of("\""));
+    return true;
+}
+
+static bool take_scalar(LiteralReader r)
+{
+    static const char *const words[][2] = {{"true", "true"},   {"True", "true"}, {"false", "false"},
+                                           {"False", "false"}, {"null", "null"}, {"None", "null"}};
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        if (take_text(r.c, words[i][0])) {
+            put(r, text_of(words[i][1]));
+            return true;
+        }
+    Text number;
+    if (!next_is_one_of(r.c, "-0123456789") || !json_take_value(r.c, &number))
+        return false;
+    put(r, number);
+    return true;
+}
+
+static bool take_key(LiteralReader r)
+{
+    if (!next_is_one_of(r.c, "\"'") || !take_string(r))
+        return false;
+    copy_space(r);
+    if (!take_text(r.c, ":"))
+        return false;
+    put(r, text_of(":"));
+    copy_space(r);
+    return true;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): no deeper than DEEPEST. */
+static bool take_value(LiteralReader r, size_t depth)
+{
+    TextCursor *c = r.c;
+    if (next_is_one_of(c, "\"'"))
+        return take_string(r);
+    if (!next_is_one_of(c, "{[("))
+        return take_scalar(r);
+    char bracket = take_bytes(c, 1).bytes[0];
+    const char *end = bracket == '{' ? "}" : bracket == '[' ? "]" : ")";
+    put(r, text_of(bracket == '{' ? "{" : "["));
+    copy_space(r);
+    for (size_t count = 0; !take_text(c, end); count++) {
+        if (depth == DEEPEST || (bracket == '{' && !take_key(r)) || !take_value(r, depth + 1))
+            return false;
+        copy_space(r);
+        Text comma = c->rest;
+        if (take_text(c, ",")) {
+            skip_space(c);
+            if (!next_is_one_of(c, end))
+                put(r, taken_since(c, comma));
+        } else if (!next_is_one_of(c, end) || (bracket == '(' && count == 0)) {
+            return false; /* Without a comma, (1) is no tuple. */
+        }
+    }
+    put(r, text_of(bracket == '{' ? "}" : "]"));
+    return true;
+}
+
+bool take_literal(LiteralReader r)
+{
+    skip_space(r.c);
+    return take_value(r, 0);
+}
+
+static bool write_whole(TextBuffer *out, Text text, json_type *type)
+{
+    size_t start = out->length;
+    TextCursor c = {text};
+    bool found = take_literal((LiteralReader){&c, out});
+    skip_space(&c);
+    if (found && c.rest.length == 0 && !out->failed &&
+        json_text_type(text_from(text_buffer_view(out), start), type))
+        return true;
+    out->length = min_size(start, out->length);
+    return false;
+}
+
+/* Appends the text of a strict JSON string. It fails on half of a surrogate pair. */
+static bool unquote(TextBuffer *out, Text string)
+{
+    static const char letters[] = "\"\\/bfnrt", characters[] = "\"\\/\b\f\n\r\t";
+    TextCursor c = {text_slice(string, 1, string.length - 1)};
+    for (uint32_t code, low; c.rest.length;) {
+        if (take_text(&c, "\\u")) {
+            if (!take_hex(&c, 4, &code))
+                return false;
+            if (code >> 10 == 0xd800 >> 10 && take_text(&c, "\\u") && take_hex(&c, 4, &low) &&
+                low >> 10 == 0xdc00 >> 10)
+                code = 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
+            if (code >> 11 == 0xd800 >> 11)
+                return false;
+            utf8_append(out, (int32_t)code);
+        } else if (take_text(&c, "\\")) {
+            char letter = take_bytes(&c, 1).bytes[0];
+            text_buffer_append_byte(out, (uint8_t)characters[strchr(letters, letter) - letters]);
+        } else {
+            text_buffer_append(out, take_bytes(&c, 1));
+        }
+    }
+    return true;
+}
+
+bool write_literal(TextBuffer *out, Text text, bool unquotes, json_type *type)
+{
+    size_t start = out->length;
+    if (!write_whole(out, text, type))
+        return false;
+    if (!unquotes || *type != json_type_string)
+        return true;
+    TextBuffer held = {0};
+    bool found = unquote(&held, text_from(text_buffer_view(out), start));
+    out->length = start;
+    out->failed |= held.failed;
+    found = found && write_whole(out, text_buffer_view(&held), type);
+    text_buffer_free(&held);
+    return found;
+}
