@@ -41,6 +41,13 @@ bool budget_charge(Budget *b, uint64_t *charge, uint64_t bytes, ChargeKind kind,
     return is_taken;
 }
 
+void budget_count_bodies(Budget *b, int64_t change)
+{
+    mutex_lock(&b->lock);
+    b->bodies += (uint64_t)change;
+    mutex_unlock(&b->lock);
+}
+
 void budget_set_total(Budget *b, uint64_t total)
 {
     mutex_lock(&b->lock);
@@ -52,9 +59,9 @@ void budget_set_total(Budget *b, uint64_t total)
 BudgetUse budget_use(Budget *b)
 {
     mutex_lock(&b->lock);
-    BudgetUse use = {b->total, b->charged, most_charged(b)};
+    BudgetUse use = {b->total, b->charged, b->bodies, most_charged(b), most_charged(b) / 4};
     mutex_unlock(&b->lock);
-    uint64_t taken = use.charged > use.total / 16 ? use.charged - use.total / 16 : 0;
+    uint64_t all = use.charged + use.bodies, taken = all > use.total / 16 ? all - use.total / 16 : 0;
     use.for_schedulers = use.total - (taken < use.total / 2 ? taken : use.total / 2);
     return use;
 }

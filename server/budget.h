@@ -13,6 +13,7 @@ typedef struct Budget {
     Mutex lock;
     Condition has_shrunk;
     uint64_t total, charged;
+    uint64_t bodies; /* Of requests that are not yet parsed. See http/intake.h. */
 } Budget;
 
 typedef enum ChargeKind {
@@ -28,11 +29,12 @@ typedef enum ChargeKind {
 bool budget_charge(Budget *budget, uint64_t *charge, uint64_t bytes, ChargeKind kind,
                    const atomic_bool *has_left);
 
+void budget_count_bodies(Budget *budget, int64_t change);
 void budget_set_total(Budget *budget, uint64_t total);
 
 typedef struct BudgetUse {
-    uint64_t total, charged;
-    uint64_t most_charged, for_schedulers;
+    uint64_t total, charged, bodies;
+    uint64_t most_charged, most_bodies, for_schedulers;
 } BudgetUse;
 
 BudgetUse budget_use(Budget *budget);

@@ -3,6 +3,7 @@
 
 #include "base/program.h"
 #include "http/exchange.h"
+#include "http/intake.h"
 
 #include <event2/event.h>
 #include <event2/http.h>
@@ -133,6 +134,7 @@ void server_free(Server *server)
     if (!server)
         return;
     forget_signals(server);
+    intake_close();
     if (server->http)
         evhttp_free(server->http);
     for (size_t i = 0; i < server->n_tenants; i++)

@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "base/program.h"
+#include "intake.h"
 #include "log.h"
 
 #include <event2/buffer.h>
@@ -34,6 +35,7 @@ struct Link {
     size_t n_writing; /* The bytes that libevent has taken from there, and not yet written. */
 
     struct evbuffer *input;
+    uint64_t counted_input; /* In the budget's bodies. */
     char *path, *query;
     char client[48];
     const char *method;
@@ -91,6 +93,7 @@ static void exchange_free(Exchange *x)
         if (buffers[i])
             evbuffer_free(buffers[i]);
     set_charge(x, CHARGE_REPLY, 0);
+    budget_count_bodies(&x->server->budget, -(int64_t)l->counted_input);
     server_release(x->server);
     free(l->path);
     free(l->query);
@@ -298,6 +301,7 @@ static bool take_request(Exchange *x, struct evhttp_request *request)
     struct event_base *base = x->server->base;
     l->request = request;
     l->connection = evhttp_request_get_connection(request);
+    l->counted_input = intake_finish(evhttp_connection_get_bufferevent(l->connection));
     l->method = method_name(evhttp_request_get_command(request));
     l->wants_body = evhttp_request_get_command(request) != EVHTTP_REQ_HEAD;
     char *address;
@@ -420,6 +424,8 @@ void exchange_drop_body(Exchange *x)
 {
     x->body = (Text){""};
     evbuffer_drain(x->link->input, evbuffer_get_length(x->link->input));
+    budget_count_bodies(&x->server->budget, -(int64_t)x->link->counted_input);
+    x->link->counted_input = 0;
 }
 
 bool exchange_use_model(Exchange *x, Model *model)

@@ -3,6 +3,7 @@
 
 #include "base/machine.h"
 #include "base/program.h"
+#include "intake.h"
 #include "log.h"
 
 #include <errno.h>
@@ -57,8 +58,10 @@ static void replace_refusal(struct evbuffer *output, const struct evbuffer_cb_in
 static struct bufferevent *make_connection(struct event_base *base, void *server)
 {
     struct bufferevent *connection = bufferevent_socket_new(base, -1, 0);
-    if (connection)
+    if (connection) {
         evbuffer_add_cb(bufferevent_get_output(connection), replace_refusal, server);
+        intake_watch(connection);
+    }
     return connection;
 }
 
@@ -114,7 +117,7 @@ gander_status server_listen(Server *server, gander_error *err)
     if (bind_port(server, &listener, err))
         return err->status;
     struct evhttp *http = server->http = evhttp_new(server->base);
-    if (!http || !evhttp_bind_listener(http, listener)) {
+    if (!http || !intake_open(server->base, &server->budget) || !evhttp_bind_listener(http, listener)) {
         evconnlistener_free(listener);
         return FAIL_MEMORY(err);
     }

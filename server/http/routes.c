@@ -135,7 +135,9 @@ static void run_route(Exchange *x)
 {
     const Route *route = x->route;
     json_object *json = NULL;
-    if (route->methods == POST && exchange_read_body(x) && route->traits & TAKES_JSON)
+    if (route->methods != POST)
+        exchange_drop_body(x);
+    else if (exchange_read_body(x) && route->traits & TAKES_JSON)
         json = parse_body(x);
     x->json = (Field){json, &x->problem.error};
     if (route->traits & USES_MODEL)
