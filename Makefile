@@ -112,7 +112,8 @@ test-threads: $(VENV)/installed
 		--target gander_cli test_scheduler_stress
 	$(CTEST) $(BUILD)-threads -R test_scheduler_stress
 	GANDER=$(BUILD)-threads/gander GANDER_SANITIZED=1 $(PYTEST) \
-		tests/python/server/test_serve_threads.py tests/python/server/test_serve_clients.py
+		tests/python/server/test_serve_threads.py tests/python/server/test_serve_clients.py \
+		tests/python/server/test_serve_models.py
 
 # Ten minutes of CPU for each target, unless FUZZ says otherwise: FUZZ="jinja gguf --seconds 60".
 fuzz: all $(VENV)/installed

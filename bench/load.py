@@ -1,0 +1,167 @@
+#!/usr/bin/env python3
+"""Puts `gander serve` under load on this machine, and prints how it holds up.
+
+    bench/load.py HuggingFaceTB/SmolLM2-135M-Instruct
+
+The models are small dummies, so that the server's own work shows. TOKENIZER is any model with a
+real tokenizer and a chat template. Run it with nothing else going on.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.error
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from compare import json_from, positive
+from serve import LOOPBACK, Server, serving
+
+MIB = 1 << 20
+BUDGET_MIB = 256
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+}
+ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 4000}
+
+
+def words(size: int) -> str:
+    return "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz    ", k=size))
+
+
+def status_of(server: Server, route: str, body: dict[str, Any] | bytes) -> int:
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        with LOOPBACK.open(server.url + route, data, timeout=600) as response:
+            while response.read(MIB):
+                pass
+            return int(response.status)
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def at_once(count: int, route: str, body: dict[str, Any]) -> Callable[[Server], set[int]]:
+    data = json.dumps(body).encode()
+
+    def send(server: Server) -> set[int]:
+        with ThreadPoolExecutor(count) as pool:
+            return set(pool.map(lambda _: status_of(server, route, data), range(count)))
+
+    return send
+
+
+def unread(server: Server, count: int, head: str, body: bytes = b"") -> set[int]:
+    """Sends requests, and reads only their statuses for a while."""
+    address = "127.0.0.1", int(server.url.rsplit(":", 1)[1])
+    clients = [socket.create_connection(address, 600) for _ in range(count)]
+    for client in clients:
+        client.sendall(f"{head} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+    statuses = {int(client.recv(12)[9:]) for client in clients}
+    time.sleep(3)
+    for client in clients:
+        client.close()
+    return statuses
+
+
+def unread_streams(server: Server) -> set[int]:
+    body = ENDLESS | {"stream": True, "logprobs": 64}
+    return unread(server, 64, "POST /v1/completions", json.dumps(body).encode())
+
+
+def unread_states(server: Server) -> set[int]:
+    with server.post("/v1/completions", {"prompt": [7] * 3000, "max_tokens": 1}) as response:
+        return unread(server, 50, f"GET /v1/states/{json.load(response)['id']}")
+
+
+def loads() -> dict[str, Callable[[Server], set[int]]]:
+    text, plain, chat = words(8_000_000), "/v1/completions", "/v1/chat/completions"
+    fields = {f"field{i}": {"enum": [f"value{i}", i]} for i in range(1000)}
+    form = {"type": "json_schema", "json_schema": {"schema": {"properties": fields}}}
+    turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")] * 20_000
+    scored = ENDLESS | {"max_tokens": 300, "n": 16, "logprobs": 64}
+    return {
+        "A prompt of 8 MB": at_once(1, plain, {"prompt": text}),
+        "A message of 8 MB": at_once(1, chat, {"messages": [{"role": "user", "content": text}]}),
+        "Tokenising 8 MB": at_once(1, "/tokenize", {"prompt": text}),
+        "Tokenising one word of 8 MB": at_once(1, "/tokenize", {"prompt": text.replace(" ", "e")}),
+        "40,000 messages": at_once(1, chat, {"messages": turns[:-1]}),
+        "A schema of 1,000 fields": at_once(1, plain, {"prompt": "a", "response_format": form}),
+        "16 choices with 64 alternatives": at_once(1, plain, scored),
+        "40 bodies of 8 MB": at_once(40, plain, {"prompt": "a", "max_tokens": 1, "user": text}),
+        "64 replies that outgrow the budget": at_once(1, plain, ENDLESS | {"max_tokens": 600, "n": 64}),
+        "64 streams that nobody reads": unread_streams,
+        "50 downloads that nobody reads": unread_states,
+    }
+
+
+def under_load(command: list[object], weights_mib: float) -> None:
+    print("| Load | Statuses | Slowest /health, ms | Peak beyond weights and budget, MiB |")
+    print("|---|---|--:|--:|")
+    for name, load in loads().items():
+        with serving(*command, "--memory", f"{BUDGET_MIB}M") as server, ThreadPoolExecutor() as pool:
+            statuses, slowest = pool.submit(load, server), 0.0
+            while not statuses.done():
+                start = time.perf_counter()
+                LOOPBACK.open(server.url + "/health").close()
+                slowest = max(slowest, time.perf_counter() - start)
+                time.sleep(0.01)
+            excess = server.peak_mib() - weights_mib - BUDGET_MIB
+            seen = ", ".join(map(str, sorted(statuses.result())))
+            print(f"| {name} | {seen} | {1000 * slowest:.0f} | {excess:.0f} |", flush=True)
+
+
+def cpu_seconds(command: list[object], n_clients: int) -> float:
+    def ticks() -> int:
+        return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]))
+
+    with serving(*command, "--parallel", n_clients, "--no-draft") as server:
+        before = ticks()
+        at_once(n_clients, "/v1/completions", ENDLESS | {"max_tokens": 512, "stream": True})(server)
+        return (ticks() - before) / 100
+
+
+def make_dummy(gander: str, path: Path, sizes: dict[str, Any]) -> Path:
+    config = path.with_suffix(".json")
+    config.write_text(json.dumps(CONFIG | sizes))
+    subprocess.run([gander, "dummy", "llama", "--config", config, "-o", path], check=True)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tokenizer", metavar="TOKENIZER")
+    parser.add_argument("--gander", default=str(Path(__file__).parents[1] / "build" / "gander"))
+    parser.add_argument("--rounds", type=positive, default=3, help="for the CPU time")
+    args = parser.parse_args()
+    vocabulary = json_from(args.gander, "info", args.tokenizer, "--json")["vocabulary"]
+    with tempfile.TemporaryDirectory() as folder:
+        model = make_dummy(args.gander, Path(folder, "wide.gguf"), {"vocab_size": vocabulary})
+        command = [args.gander, "serve", model, "-t", 1, "--tokenizer", args.tokenizer]
+        under_load(command, model.stat().st_size / MIB)
+        sizes = {"vocab_size": 272, "num_attention_heads": 2, "head_dim": 16}
+        tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
+        seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1])
+        ratio = median(seconds(320) / seconds(32) for _ in range(args.rounds))
+        print(f"\n320 streams take {ratio:.1f} times the CPU time of 32.")
+
+
+if __name__ == "__main__":
+    main()
