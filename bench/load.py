@@ -104,7 +104,9 @@ def loads() -> dict[str, Callable[[Server], set[int]]]:
         "A schema of 1,000 fields": at_once(1, plain, {"prompt": "a", "response_format": form}),
         "16 choices with 64 alternatives": at_once(1, plain, scored),
         "40 bodies of 8 MB": at_once(40, plain, {"prompt": "a", "max_tokens": 1, "user": text}),
-        "64 replies that outgrow the budget": at_once(1, plain, ENDLESS | {"max_tokens": 600, "n": 64}),
+        "64 replies that outgrow the budget": at_once(
+            1, plain, ENDLESS | {"max_tokens": 600, "n": 64}
+        ),
         "64 streams that nobody reads": unread_streams,
         "50 downloads that nobody reads": unread_states,
     }
@@ -114,7 +116,10 @@ def under_load(command: list[object], weights_mib: float) -> None:
     print("| Load | Statuses | Slowest /health, ms | Peak beyond weights and budget, MiB |")
     print("|---|---|--:|--:|")
     for name, load in loads().items():
-        with serving(*command, "--memory", f"{BUDGET_MIB}M") as server, ThreadPoolExecutor() as pool:
+        with (
+            serving(*command, "--memory", f"{BUDGET_MIB}M") as server,
+            ThreadPoolExecutor() as pool,
+        ):
             statuses, slowest = pool.submit(load, server), 0.0
             while not statuses.done():
                 start = time.perf_counter()

@@ -61,7 +61,8 @@ BudgetUse budget_use(Budget *b)
     mutex_lock(&b->lock);
     BudgetUse use = {b->total, b->charged, b->bodies, most_charged(b), most_charged(b) / 4};
     mutex_unlock(&b->lock);
-    uint64_t all = use.charged + use.bodies, taken = all > use.total / 16 ? all - use.total / 16 : 0;
+    uint64_t all = use.charged + use.bodies,
+             taken = all > use.total / 16 ? all - use.total / 16 : 0;
     use.for_schedulers = use.total - (taken < use.total / 2 ? taken : use.total / 2);
     return use;
 }

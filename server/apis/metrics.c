@@ -50,7 +50,8 @@ static void write_schedulers(TextBuffer *out, Server *server)
     gauge(out, "memory_budget_bytes", budget.total, "The budget for states, requests and output.");
     gauge(out, "memory_used_bytes", s.memory_used, "What running and cached states take of it.");
     gauge(out, "memory_requests_bytes", budget.charged, "What requests and their output take.");
-    gauge(out, "memory_bodies_bytes", budget.bodies, "What large bodies take until they are parsed.");
+    gauge(out, "memory_bodies_bytes", budget.bodies,
+          "What large bodies take until they are parsed.");
     gauge(out, "cache_snapshots", s.snapshots, "States in the cache.");
     gauge(out, "cache_files", s.files, "States in the cache's folder.");
     gauge(out, "cache_unwritten_files", s.unwritten_files, "States on their way there.");

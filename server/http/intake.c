@@ -47,8 +47,8 @@ static uint64_t remove_arrival(Arrival *a)
     return bytes;
 }
 
-/* Partial bodies may fill the room and then wait for each other. So while no whole one is there, the
- * oldest goes on regardless. */
+/* Partial bodies may fill the room and then wait for each other. So while no whole one is there,
+ * the oldest goes on regardless. */
 static bool may_read(const Arrival *a)
 {
     BudgetUse use = budget_use(intake.budget);
@@ -86,7 +86,8 @@ static void look_again(evutil_socket_t fd, short what, void *user)
         event_del(intake.timer);
 }
 
-static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *connection)
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change,
+                     void *connection)
 {
     (void)input;
     Arrival *a = change->n_added ? find_arrival(connection) : NULL;

@@ -1,6 +1,6 @@
 /* libevent reads a request's whole body before a route sees it. So that many large ones cannot pass
- * the budget together, this stops reading from some until the others have been dealt with. All of it
- * runs on the event loop. */
+ * the budget together, this stops reading from some until the others have been dealt with. All of
+ * it runs on the event loop. */
 #ifndef SERVER_HTTP_INTAKE_H
 #define SERVER_HTTP_INTAKE_H
 
@@ -14,8 +14,8 @@ void intake_close(void);
 
 void intake_watch(struct bufferevent *connection);
 
-/* Says that a request has arrived whole. Returns the bytes that it has added to the budget's bodies,
- * which the caller subtracts again once it has dropped the body. */
+/* Says that a request has arrived whole. Returns the bytes that it has added to the budget's
+ * bodies, which the caller subtracts again once it has dropped the body. */
 uint64_t intake_finish(struct bufferevent *connection);
 
 #endif

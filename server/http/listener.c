@@ -117,7 +117,8 @@ gander_status server_listen(Server *server, gander_error *err)
     if (bind_port(server, &listener, err))
         return err->status;
     struct evhttp *http = server->http = evhttp_new(server->base);
-    if (!http || !intake_open(server->base, &server->budget) || !evhttp_bind_listener(http, listener)) {
+    if (!http || !intake_open(server->base, &server->budget) ||
+        !evhttp_bind_listener(http, listener)) {
         evconnlistener_free(listener);
         return FAIL_MEMORY(err);
     }
