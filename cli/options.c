@@ -45,7 +45,7 @@ static const Option options[] = {
     {FOR_TEMPLATE, 'f', "file", "FILE", TEXT, AT(file), "the variables, as a JSON object; - is standard input"},
     {FOR_TEMPLATE, 0, "ids", NULL, FLAG, AT(show_ids), "print the token ids that the model would be given"},
     {FOR_TEMPLATE | FOR_CHAT | FOR_SERVE | FOR_RUN, 0, "chat-template", "FILE", TEXT, AT(chat_template), "use this Jinja template, not the model's"},
-    {FOR_CHAT, 0, "system", "TEXT", TEXT, AT(system), "the system message"},
+    {FOR_CHAT | FOR_SERVE, 0, "system", "TEXT", TEXT, AT(system), "the system message"},
     {FOR_CHAT | FOR_SERVE | FOR_RUN, 0, "think", "on|off", TEXT, AT(think), "whether the model thinks before it answers"},
     {FOR_CHAT, 'n', "max-tokens", "N", WHOLE, AT(n_tokens), "the most tokens in a reply (4096 if piped); -1 for no limit", -1, MANY},
 

@@ -473,6 +473,9 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
     options.size = sizeof options;
     options.streams_calls = true; /* Even for a whole reply, which must end as its stream would. */
     options.parsed = x->json.value;
+    options.system = x->server->options.system;
+    if (!options.count_only && !x->server->options.shifts_context)
+        options.context = x->model->info->context;
     gander_turn *turn = NULL;
     gander_error err;
     gander_assistant **assistants = x->model->assistants;
@@ -486,7 +489,10 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
 
 void generation_add_chat(Generation *g, const Settings *s, gander_chat_api api)
 {
-    gander_turn_options options = {.api = api, .thinking = s->thinking, .cache_salt = g->salt.text};
+    gander_turn_options options = {.api = api,
+                                   .thinking = s->thinking,
+                                   .cache_salt = g->salt.text,
+                                   .reply_tokens = s->generate.max_tokens};
     gander_turn *turn = turn_create(g->exchange, options);
     gander_error err;
     for (size_t i = 0; i < g->n && !has_problem(&g->exchange->problem); i++) {

@@ -83,7 +83,7 @@ struct Generation {
     gander_grammar *grammar; /* Of plain completions. */
 
     /* For the API's writer. */
-    bool wants_usage, wants_ids, echoes;
+    bool wants_usage, wants_ids, echoes, hides_thought, stores;
     TextBuffer kept; /* What it must repeat of the request. */
     size_t n_events;
 };

@@ -9,11 +9,13 @@ void tenant_init(Tenant *tenant, const ServerOptions *o, size_t index, Models *m
     size_t n_keys = o->api_keys.count;
     *tenant = (Tenant){n_keys ? o->api_keys.items[index] : NULL};
     store_init(&tenant->store, n_keys ? o->state_memory / n_keys : o->state_memory, models);
+    response_store_init(&tenant->responses);
 }
 
 void tenant_free(Tenant *tenant)
 {
     store_free(&tenant->store);
+    response_store_free(&tenant->responses);
 }
 
 CacheSalt tenant_salt(const Tenant *tenant, Text cache_salt)

@@ -3,12 +3,14 @@
 #ifndef SERVER_TENANT_H
 #define SERVER_TENANT_H
 
+#include "response_store.h"
 #include "server.h"
 #include "store.h"
 
 typedef struct Tenant {
     const char *key; /* Or NULL. */
     Store store;
+    ResponseStore responses;
 } Tenant;
 
 void tenant_init(Tenant *tenant, const ServerOptions *options, size_t index, Models *models);

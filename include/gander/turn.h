@@ -36,19 +36,23 @@ struct json_object;
 typedef struct gander_turn_options {
     size_t size;
     /* The request, a JSON object. A turn reads the fields that shape the prompt and constrain the
-     * reply. For chat completions those are "messages", "tools", "tool_choice",
-     * "parallel_tool_calls", "response_format", "chat_template_kwargs" and
-     * "continue_final_message". The cache keeps a snapshot after each message, part or tool that
-     * has a "cache_control". */
+     * reply, such as "messages", "tools", "tool_choice", "response_format", "reasoning_effort" and
+     * "chat_template_kwargs". The cache keeps a snapshot after each message, part or tool that has
+     * a "cache_control". */
     const char *json;
     size_t length;
-    gander_thinking thinking; /* "chat_template_kwargs" override this. */
+    gander_thinking thinking; /* The request's own fields override this. */
     bool count_only;          /* Only the prompt's tokens are wanted. */
     const char *cache_salt; /* The salt of the turn's request, and of the next that it prepares. */
     gander_chat_api api;
     /* In place of `json`, for a program that has parsed the request with json-c. The turn holds a
      * reference to it, and the program must not change it meanwhile. */
     struct json_object *parsed;
+    const char *system; /* The system message, for a request that has none. */
+    /* Unless `context` is 0, a prompt that is far longer gives GANDER_ERROR_CONTEXT at little cost,
+     * and a request with "truncation": "auto" loses its oldest messages until it fits. That leaves
+     * room for `reply_tokens`, or for a quarter of the context if they are more, or 0. */
+    size_t context, reply_tokens;
     /* Gives a call's name and arguments as they are written, and not once the call is whole. The
      * program must then heed GANDER_DELTA_CALL_BROKEN. */
     bool streams_calls;
@@ -56,11 +60,18 @@ typedef struct gander_turn_options {
 } gander_turn_options;
 
 /* A malformed request, or one that the template refuses, gives GANDER_ERROR_ARGUMENT. One that
- * needs what gander lacks, such as images, gives GANDER_ERROR_UNSUPPORTED. */
+ * needs what gander lacks, such as an image in the user's new message, gives
+ * GANDER_ERROR_UNSUPPORTED. */
 GANDER_API gander_status gander_turn_create(gander_assistant *assistant,
                                             const gander_turn_options *options, gander_turn **out,
                                             gander_error *err);
 GANDER_API void gander_turn_free(gander_turn *turn);
+
+/* For a plain completion: the grammar of the constraint in the request of `options`, such as
+ * "response_format", "regex" or "grammar". The caller frees *out, which is NULL if there is none.
+ */
+GANDER_API gander_status gander_request_grammar(const gander_turn_options *options,
+                                                gander_grammar **out, gander_error *err);
 
 /* Makes a turn for another reply to the same request. The two share their prompt and grammar, and
  * may be freed in either order. */
@@ -88,6 +99,26 @@ GANDER_API const gander_turn_prompt *gander_turn_describe(const gander_turn *tur
  * turn is freed or this is called again. */
 GANDER_API gander_status gander_turn_fill_request(gander_turn *turn, gander_request *request,
                                                   gander_error *err);
+
+#define GANDER_CUSTOM_INPUT "input"
+
+typedef enum gander_tool_kind {
+    GANDER_TOOL_FUNCTION,
+    GANDER_TOOL_CUSTOM, /* It takes a text, which the model gives as GANDER_CUSTOM_INPUT. */
+    GANDER_TOOL_SEARCH, /* The client's search for more tools. */
+} gander_tool_kind;
+
+/* A tool as its request defined it. Later releases may append to this. */
+typedef struct gander_tool_identity {
+    gander_tool_kind kind;
+    const char *name;
+    const char *space; /* Its namespace, or NULL. */
+} gander_tool_identity;
+
+/* The model sees every tool as a function. This gives the tool that a called function stands for,
+ * or NULL. It lasts as long as the turn. */
+GANDER_API const gander_tool_identity *gander_turn_find_tool(const gander_turn *turn,
+                                                             const char *name);
 
 typedef enum gander_delta_kind {
     GANDER_DELTA_THOUGHT,

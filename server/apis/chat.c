@@ -50,19 +50,38 @@ static TextBuffer join_parts(const Choice *c, PartKind kind)
     return joined;
 }
 
+static bool is_custom_call(const Choice *c, const Part *part)
+{
+    return openai_tool_of(c, part).kind == GANDER_TOOL_CUSTOM;
+}
+
+/* Writes the members of a call, with the arguments that it has so far. */
+static void write_call(const Choice *c, const Part *part, TextBuffer *out)
+{
+    json_printf(out, "'id':%s,", part->call_id);
+    if (is_custom_call(c, part)) {
+        json_printf(out, "'type':'custom','custom':{'name':%s,'input':", part->name);
+        openai_write_custom_input(out, part);
+        json_printf(out, "}");
+    } else {
+        json_printf(out, "'type':'function','function':{'name':%s,'arguments':%.*s}", part->name,
+                    SPAN(text_buffer_view(&part->text)));
+    }
+}
+
 static void write_message(const Choice *c, TextBuffer *out)
 {
     TextBuffer thought = join_parts(c, PART_THOUGHT), answer = join_parts(c, PART_ANSWER);
     Text content = answer.length || !c->n_calls ? text_buffer_view(&answer) : (Text){0};
     json_printf(out, "{'role':'assistant','content':%.*s", SPAN(content));
-    if (thought.length)
+    if (thought.length && !c->generation->hides_thought)
         json_printf(out, ",'reasoning_content':%.*s", SPAN(thought));
     for (const Part *part = c->parts; c->n_calls && part < c->parts + c->n_parts; part++) {
         if (part->kind != PART_CALL)
             continue;
-        json_printf(out, part->call ? "," : ",'tool_calls':[");
-        json_printf(out, "{'id':%s,'type':'function','function':{'name':%s,'arguments':%.*s}}",
-                    part->call_id, part->name, SPAN(text_buffer_view(&part->text)));
+        json_printf(out, part->call ? ",{" : ",'tool_calls':[{");
+        write_call(c, part, out);
+        json_printf(out, "}");
     }
     json_printf(out, c->n_calls ? "]}" : "}");
     text_buffer_free(&thought);
@@ -91,21 +110,34 @@ static void begin(Generation *g)
     }
 }
 
-static void open_part(Choice *c, const Part *part)
+static void write_call_chunk(Choice *c, const Part *part)
 {
-    if (part->kind != PART_CALL)
-        return;
+    TextBuffer *out = &c->generation->out;
     openai_open_chunk(c, CHUNK);
-    json_printf(&c->generation->out,
-                ",'delta':{'tool_calls':[{'index':%zu,'id':%s,'type':'function',"
-                "'function':{'name':%s,'arguments':''}}]}",
-                part->call, part->call_id, part->name);
+    json_printf(out, ",'delta':{'tool_calls':[{'index':%zu,", part->call);
+    write_call(c, part, out);
+    json_printf(out, "}]}");
     write_logprobs(c);
     openai_close_chunk(c, false);
 }
 
+static void open_part(Choice *c, const Part *part)
+{
+    if (part->kind == PART_CALL && !is_custom_call(c, part))
+        write_call_chunk(c, part);
+}
+
+/* A custom tool's input is known only once the arguments that hold it are whole. */
+static void close_part(Choice *c, const Part *part)
+{
+    if (is_custom_call(c, part))
+        write_call_chunk(c, part);
+}
+
 static void extend_part(Choice *c, const Part *part, Text more)
 {
+    if (is_custom_call(c, part) || (part->kind == PART_THOUGHT && c->generation->hides_thought))
+        return;
     openai_open_chunk(c, CHUNK);
     if (part->kind == PART_CALL)
         json_printf(&c->generation->out,
@@ -139,6 +171,7 @@ static const ApiWriter writer = {
     .begin = begin,
     .open_part = open_part,
     .extend_part = extend_part,
+    .close_part = close_part,
     .end_choice = end_choice,
     .end = end,
     .fail = openai_fail,
@@ -146,19 +179,14 @@ static const ApiWriter writer = {
 
 void serve_chat(Exchange *x)
 {
-    static const char *const unsupported[] = {
-        "audio", "functions", "function_call", "web_search_options", "echo", NULL};
     Problem *p = &x->problem;
-    field_refuse_unsupported(x->json, unsupported);
     Field modalities = field_optional(x->json, "modalities", json_type_array);
     for (size_t i = 0; i < field_count(modalities); i++)
         if (!text_is(json_text(json_object_array_get_idx(modalities.value, i)), "text"))
             field_refuse(modalities, GANDER_ERROR_UNSUPPORTED,
                          "can hold only one modality, \"text\"");
-    Settings s = openai_read_settings(x);
-    settings_read_limit(x, &s, "max_tokens", 1);
-    settings_read_limit(x, &s, "max_completion_tokens", 1);
-    settings_read_chat(x, &s);
+    Settings s = openai_read_settings(x, ON_CHAT);
+    settings_check_chat(x);
     s.generate.logprobs = field_flag(x->json, "logprobs", false);
     s.generate.top_logprobs = (size_t)field_integer(x->json, "top_logprobs", 0, GANDER_MAX_TOP, 0);
     if (s.generate.top_logprobs && !s.generate.logprobs)
@@ -166,6 +194,8 @@ void serve_chat(Exchange *x)
     Generation *g = generation_create(x, &writer, &s, 1);
     if (g) {
         openai_read_generation(g);
+        g->hides_thought = !field_flag(x->json, "include_reasoning", true) ||
+                           field_flag(field_member(x->json, "reasoning"), "exclude", false);
         generation_add_chat(g, &s, GANDER_API_CHAT_COMPLETIONS);
         generation_run(g);
     }

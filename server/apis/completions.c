@@ -7,8 +7,6 @@
 
 #define OBJECT "text_completion"
 
-enum { DEFAULT_TOKENS = 16 };
-
 /* Two tokens can have the same text, but a key must not repeat, so only the likelier is listed. */
 static bool is_listed(const Generation *g, int32_t token, const gander_candidate *list,
                       size_t count)
@@ -152,29 +150,13 @@ static const ApiWriter writer = {
     .fail = openai_fail,
 };
 
-static void read_format(Generation *g)
+static void read_constraint(Generation *g)
 {
-    enum { TEXT, JSON_OBJECT, JSON_SCHEMA };
-    Problem *p = &g->exchange->problem;
-    Field format = field_optional(g->exchange->json, "response_format", json_type_object);
-    if (!format.value)
-        return;
-    int type = field_choice(field_required(format, "type", json_type_string),
-                            (const char *[]){"text", "json_object", "json_schema", NULL});
-    TextBuffer schema = {0};
-    if (type == JSON_OBJECT) {
-        json_printf(&schema, "{'type':'object'}");
-    } else if (type == JSON_SCHEMA) {
-        Field named = field_required(format, "json_schema", json_type_object);
-        json_write(&schema, field_required(named, "schema", json_type_object).value);
-    }
+    Exchange *x = g->exchange;
+    gander_turn_options request = {sizeof request, .parsed = x->json.value};
     gander_error err;
-    if (schema.failed)
-        refuse_for_memory(p);
-    if (schema.length && !has_problem(p) &&
-        gander_grammar_from_schema(schema.bytes, schema.length, &g->grammar, &err))
-        refuse_for(p, &err);
-    text_buffer_free(&schema);
+    if (!has_problem(&x->problem) && gander_request_grammar(&request, &g->grammar, &err))
+        refuse_for(&x->problem, &err);
 }
 
 /* Tokenising megabytes takes seconds. So if a text is many times as long as the context, its start
@@ -198,13 +180,32 @@ static void refuse_if_far_too_long(Exchange *x, Text text)
     text_buffer_free(&tokens);
 }
 
+/* A client that applies a chat template itself may have spelled the BOS token already. */
+static void drop_second_bos(Exchange *x, TextBuffer *tokens)
+{
+    const int32_t *ids = (const int32_t *)tokens->bytes;
+    if (tokens->length < 2 * sizeof *ids || ids[0] != ids[1] ||
+        ids[0] != gander_tokenizer_bos(x->model->tokenizer))
+        return;
+    TextBuffer added = {0};
+    encode_text(x, text_of(""), 0, &added);
+    if (added.length && memcmp(added.bytes, ids, sizeof *ids) == 0) {
+        tokens->length -= sizeof *ids;
+        memmove(tokens->bytes, ids + 1, tokens->length);
+    }
+    text_buffer_free(&added);
+}
+
 /* A text that is to follow the tokens of a state does not begin a sequence. */
 static void encode_prompt(Exchange *x, const Settings *s, Text text, TextBuffer *tokens)
 {
     refuse_if_far_too_long(x, text);
-    encode_text(x, text, 0, tokens);
-    if (start_begins(s, (const int32_t *)tokens->bytes, tokens->length / sizeof(int32_t)))
-        return;
+    if (field_flag(x->json, "add_special_tokens", true)) {
+        encode_text(x, text, 0, tokens);
+        drop_second_bos(x, tokens);
+        if (start_begins(s, (const int32_t *)tokens->bytes, tokens->length / sizeof(int32_t)))
+            return;
+    }
     tokens->length = 0;
     encode_text(x, text, GANDER_ENCODE_NO_BOS, tokens);
 }
@@ -240,12 +241,9 @@ static void add_prompt(Generation *g, const Settings *s, json_object *given)
 void serve_completions(Exchange *x)
 {
     Problem *p = &x->problem;
-    field_refuse_unsupported(x->json, (const char *[]){"suffix", NULL});
-    Settings s = openai_read_settings(x);
+    Settings s = openai_read_settings(x, ON_COMPLETIONS);
     if (field_integer(x->json, "best_of", 1, INT32_MAX, 1) > (int64_t)s.n)
         refuse(p, PROBLEM_UNSUPPORTED, "\"best_of\" is not supported; use \"n\"");
-    s.generate.max_tokens = DEFAULT_TOKENS;
-    settings_read_limit(x, &s, "max_tokens", 0);
     s.generate.logprobs = json_member(x->json.value, "logprobs");
     s.generate.top_logprobs = (size_t)field_integer(x->json, "logprobs", 0, GANDER_MAX_TOP, 0);
     bool echoes = field_flag(x->json, "echo", false);
@@ -260,7 +258,7 @@ void serve_completions(Exchange *x)
     if (g) {
         g->echoes = echoes;
         openai_read_generation(g);
-        read_format(g);
+        read_constraint(g);
         for (size_t i = 0; i < n_prompts && !has_problem(p); i++)
             add_prompt(g, &s, is_batch ? json_object_array_get_idx(prompt, i) : prompt);
         generation_run(g);

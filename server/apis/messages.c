@@ -168,23 +168,9 @@ static const ApiWriter writer = {
     .fail = fail,
 };
 
-/* A client that does not ask for a thought expects the first block to be the answer. */
-static gander_thinking read_thinking(Exchange *x)
-{
-    enum { DISABLED };
-    static const char *const types[] = {"disabled", "enabled", "adaptive", "between_tools", NULL};
-    Field thinking = field_optional(x->json, "thinking", json_type_object);
-    if (!thinking.value)
-        return x->server->options.thinking ? x->server->options.thinking : GANDER_THINKING_OFF;
-    int type = field_choice(field_required(thinking, "type", json_type_string), types);
-    return type == DISABLED ? GANDER_THINKING_OFF : GANDER_THINKING_ON;
-}
-
 void serve_messages(Exchange *x)
 {
-    Settings s = settings_read(x, "stop_sequences");
-    settings_read_limit(x, &s, "max_tokens", 0);
-    s.thinking = read_thinking(x);
+    Settings s = settings_read(x, ON_MESSAGES);
     Generation *g = generation_create(x, &writer, &s, 1);
     if (g) {
         for (size_t i = 0; i < s.generate.n_stops; i++)
@@ -198,8 +184,10 @@ void serve_messages(Exchange *x)
 void serve_count_tokens(Exchange *x)
 {
     TextBuffer out = {0};
-    gander_turn_options options = {
-        .api = GANDER_API_MESSAGES, .thinking = read_thinking(x), .count_only = true};
+    fields_check(x, ON_MESSAGES);
+    gander_turn_options options = {.api = GANDER_API_MESSAGES,
+                                   .thinking = settings_default_thinking(x, ON_MESSAGES),
+                                   .count_only = true};
     gander_turn *turn = turn_create(x, options);
     if (turn)
         json_printf(&out, "{'input_tokens':%zu}", gander_turn_describe(turn)->n_tokens);

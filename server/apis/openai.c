@@ -1,28 +1,14 @@
 #include "openai.h"
 
+#include "base/json_text.h"
+
 #include <math.h>
 
 enum { MAX_CHOICES = 128 };
 
-Settings openai_read_settings(Exchange *x)
+Settings openai_read_settings(Exchange *x, Routes route)
 {
-    static const char *const unsupported[] = {"grammar",
-                                              "json_schema",
-                                              "guided_json",
-                                              "guided_regex",
-                                              "guided_choice",
-                                              "guided_grammar",
-                                              "structured_outputs",
-                                              "min_tokens",
-                                              "stop_token_ids",
-                                              "allowed_token_ids",
-                                              "bad_words",
-                                              "use_beam_search",
-                                              "truncate_prompt_tokens",
-                                              "include_stop_str_in_output",
-                                              NULL};
-    field_refuse_unsupported(x->json, unsupported);
-    Settings s = settings_read(x, "stop");
+    Settings s = settings_read(x, route);
     s.n = (size_t)field_integer(x->json, "n", 1, MAX_CHOICES, 1);
     return s;
 }
@@ -124,4 +110,29 @@ void openai_write_token(Generation *g, int32_t token)
 void openai_write_logprob(Generation *g, float logprob)
 {
     json_printf(&g->out, "%g", isinf(logprob) ? -9999 : logprob); /* As OpenAI has it. */
+}
+
+gander_tool_identity openai_tool_of(const Choice *c, const Part *part)
+{
+    const gander_tool_identity *tool =
+        part->kind == PART_CALL ? gander_turn_find_tool(c->turn, part->name) : NULL;
+    return tool ? *tool : (gander_tool_identity){GANDER_TOOL_FUNCTION, part->name};
+}
+
+bool is_json_object(Text text)
+{
+    json_type type;
+    return json_text_type(text, &type) && type == json_type_object;
+}
+
+/* Arguments that lack the input are passed on whole, for the tool to refuse. */
+void openai_write_custom_input(TextBuffer *out, const Part *part)
+{
+    Text arguments = text_buffer_view(&part->text);
+    Text input =
+        is_json_object(arguments) ? json_text_member(arguments, GANDER_CUSTOM_INPUT) : (Text){0};
+    if (text_starts_with(input, text_of("\"")))
+        text_buffer_append(out, input);
+    else
+        json_printf(out, "%.*s", SPAN(arguments));
 }

@@ -2,16 +2,16 @@
 #ifndef SERVER_APIS_SETTINGS_H
 #define SERVER_APIS_SETTINGS_H
 
-#include "http/exchange.h"
+#include "fields.h"
 
-/* The stop strings are borrowed from the request. */
+/* The stop strings and DRY's breakers are borrowed from the request. */
 typedef struct Settings {
     gander_sampling sampling;
     gander_generate_options generate; /* Its max_tokens is 0 only if no token is wanted. */
-    TextBuffer biases, stops;
+    TextBuffer biases, stops, stop_tokens, breakers;
     size_t n; /* Choices for each prompt. */
     bool streams, prompt_logprobs;
-    gander_thinking thinking;
+    gander_thinking thinking; /* For a request that does not say. */
     CacheSalt salt;
     Upload *start; /* The uploaded state to go on from, or NULL. */
     Store *store;  /* Which `start` is held from. */
@@ -19,15 +19,13 @@ typedef struct Settings {
     bool follows_start;
 } Settings;
 
-/* `stop_key` names the stop strings, or is NULL. Even after a problem, the caller frees them. */
-Settings settings_read(Exchange *x, const char *stop_key);
+/* Checks the request's fields too. Even after a problem, the caller frees the settings. */
+Settings settings_read(Exchange *x, Routes route);
 void settings_free(Settings *settings);
 
-/* Each of these reads a field that may be absent. */
-void settings_read_limit(Exchange *x, Settings *settings, const char *key, size_t least);
-void settings_read_effort(Settings *settings, Field effort);
+gander_thinking settings_default_thinking(const Exchange *x, Routes route);
 
-/* Reads the fields of a chat completion that affect the prompt, but that a turn does not read. */
-void settings_read_chat(Exchange *x, Settings *settings);
+/* Checks the fields of a chat completion that affect the prompt, but that a turn does not read. */
+void settings_check_chat(Exchange *x);
 
 #endif

@@ -6,6 +6,8 @@
 
 Text token_text(const Model *model, int32_t token); /* Empty without a tokenizer. */
 
+bool has_tokenizer(Exchange *x); /* Otherwise it records the exchange's problem. */
+
 /* These append ids as int32_t, or record the exchange's problem. `key` names the JSON list. */
 void encode_text(Exchange *x, Text text, unsigned flags, TextBuffer *out);
 void read_tokens(Exchange *x, json_object *list, const char *key, TextBuffer *out);

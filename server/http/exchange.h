@@ -65,6 +65,14 @@ bool exchange_use_model(Exchange *x, Model *model);
  * charged while the route's function runs, and the output until it is written. */
 bool exchange_charge(Exchange *x, ChargeKind kind, uint64_t bytes, Problem *p);
 
+/* What to charge for JSON: its parsed form, and the copies of its text on the way to tokens. */
+static inline uint64_t parsed_bytes(Text json, JsonCounts counts)
+{
+    enum { COPIES = 12, VALUE_BYTES = 100, CONTAINER_BYTES = 800 };
+    return COPIES * json.length + VALUE_BYTES * counts.values +
+           CONTAINER_BYTES * (counts.objects + counts.lists);
+}
+
 /* Sends server-sent events, after status 200 if they are the first. It empties `events`. */
 void exchange_stream(Exchange *x, TextBuffer *events);
 

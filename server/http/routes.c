@@ -28,6 +28,9 @@ static const Route routes[] = {
     {POST, "/v1/chat/completions", serve_chat, TAKES_JSON | USES_MODEL},
     {POST, "/v1/completions", serve_completions, TAKES_JSON | USES_MODEL},
     {POST, "/v1/responses", serve_responses, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/responses/input_tokens", serve_input_tokens, TAKES_JSON | USES_MODEL},
+    {GET, "/v1/responses/", serve_stored_response, TAKES_NAME},
+    {DELETE, "/v1/responses/", serve_delete_response, TAKES_NAME},
     {POST, "/v1/messages", serve_messages, TAKES_JSON | USES_MODEL},
     {POST, "/v1/messages/count_tokens", serve_count_tokens, TAKES_JSON | USES_MODEL},
     {GET, "/v1/models", serve_models, IS_INSTANT},
@@ -100,19 +103,16 @@ const char *query_value(Exchange *x, Arena *arena, const char *key)
     return value;
 }
 
-/* The charge covers the parsed body, and the copies of its text on the way to tokens. */
 static json_object *parse_body(Exchange *x)
 {
     enum { MAX_CONTAINERS = 1 << 18, MAX_VALUES = 1 << 22 };
-    enum { TEXT_COPIES = 12, VALUE_BYTES = 100, CONTAINER_BYTES = 800 };
     JsonCounts counts = json_count_values(x->body);
     size_t containers = counts.objects + counts.lists;
     if (containers > MAX_CONTAINERS || counts.values > MAX_VALUES)
         refuse(&x->problem, PROBLEM_TOO_LARGE,
                "the body has more than %d values, or %d lists and objects", MAX_VALUES,
                MAX_CONTAINERS);
-    uint64_t bytes =
-        TEXT_COPIES * x->body.length + VALUE_BYTES * counts.values + CONTAINER_BYTES * containers;
+    uint64_t bytes = parsed_bytes(x->body, counts);
     json_object *json = NULL;
     if (!has_problem(&x->problem) && exchange_charge(x, CHARGE_INPUT, bytes, &x->problem))
         json_parse_body(x->body, &json, &x->problem.error);

@@ -1,43 +1,67 @@
 #include "chat/conversation/builder.h"
 
 #include "base/json_text.h"
+#include "base/utf8.h"
+#include "text/spelling.h"
 
-enum { MAX_TOOLS = 4096, MAX_MESSAGES = 100000 };
+#include <stdarg.h>
+#include <stdio.h>
 
-static void fail_for_memory(ConversationBuilder *b)
+enum { MAX_MESSAGES = 100000 };
+
+#define UNSUPPORTED_TYPE "is \"%.*s\", which is not supported here"
+
+void conversation_fail_for_memory(ConversationBuilder *b)
 {
     if (!b->error.status)
         (void)FAIL_MEMORY(&b->error);
 }
 
-/* Moves a buffer's bytes to the conversation's arena. */
-static Text keep(ConversationBuilder *b, TextBuffer *buffer)
+Text conversation_keep(ConversationBuilder *b, TextBuffer *buffer)
 {
     Text text = text_buffer_view(buffer);
     char *kept = arena_alloc(&b->conversation->arena, text.length + 1, 1);
     if (kept)
         memcpy(kept, text.bytes, text.length);
     if (!kept || buffer->failed)
-        fail_for_memory(b);
+        conversation_fail_for_memory(b);
     text_buffer_free(buffer);
     return kept ? (Text){kept, text.length} : text_of("");
+}
+
+json_object *conversation_parse(ConversationBuilder *b, Text json, Field source)
+{
+    Conversation *c = b->conversation;
+    json_object *value = NULL;
+    if (b->error.status)
+        return NULL;
+    if (!RESERVE(c->parsed, c->parsed_capacity, c->n_parsed + 1) ||
+        json_parse(json.bytes, json.length, "", &value, NULL) == GANDER_ERROR_MEMORY) {
+        conversation_fail_for_memory(b);
+        return NULL;
+    }
+    c->parsed[c->n_parsed++] = value;
+    if (json_object_is_type(value, json_type_object))
+        return value;
+    field_expected(source, "a JSON object, or a string that holds one");
+    return NULL;
 }
 
 static void close_message(ConversationBuilder *b)
 {
     Conversation *c = b->conversation;
     Message *m = &b->message;
-    m->content = keep(b, &b->content);
+    m->content = conversation_keep(b, &b->content);
     if (b->thought.length || b->thought.failed)
-        m->thought = keep(b, &b->thought);
-    Text calls = keep(b, &b->calls);
+        m->thought = conversation_keep(b, &b->thought);
+    Text calls = conversation_keep(b, &b->calls);
     m->calls = (ToolCall *)calls.bytes;
     m->n_calls = calls.length / sizeof *m->calls;
     if (c->n_messages == MAX_MESSAGES)
         error_set(&b->error, GANDER_ERROR_ARGUMENT, "a request can have at most %d messages",
                   MAX_MESSAGES);
     else if (!RESERVE(c->messages, b->messages_capacity, c->n_messages + 1))
-        fail_for_memory(b);
+        conversation_fail_for_memory(b);
     else if (b->is_open)
         c->messages[c->n_messages++] = *m;
 }
@@ -48,11 +72,13 @@ void conversation_open_message(ConversationBuilder *b, Role role, bool joins)
 {
     if (b->is_open && role == ROLE_SYSTEM && b->message.role == ROLE_SYSTEM && !joins) {
         append_string(&b->content, b->content.length ? "\n\n" : "");
+        b->is_at_gap = false;
     } else if (!b->is_open || !joins || role != b->role) {
         close_message(b);
         b->message = (Message){role == ROLE_SYSTEM && b->is_open ? ROLE_USER : role};
         b->role = role;
         b->is_open = true;
+        b->unreadable.status = GANDER_OK;
     }
 }
 
@@ -60,6 +86,10 @@ void conversation_open_message(ConversationBuilder *b, Role role, bool joins)
  * model, and would defeat the cache. */
 void conversation_add_text(ConversationBuilder *b, Text text)
 {
+    if (text.length && b->is_at_gap) {
+        append_string(&b->content, b->content.length ? "\n\n" : "");
+        b->is_at_gap = false;
+    }
     while (text.length) {
         const char *end = memchr(text.bytes, '\n', text.length);
         Text line = text_slice(text, 0, end ? (size_t)(end + 1 - text.bytes) : text.length);
@@ -70,107 +100,124 @@ void conversation_add_text(ConversationBuilder *b, Text text)
     }
 }
 
-static Text read_function_name(Field field)
+void conversation_add_gap(ConversationBuilder *b)
 {
-    Text name = json_text(field.value);
-    if (!is_function_name(name))
-        field_expected(field, "a short name on one line, with none of \" \\ < >");
-    return name;
+    b->is_at_gap = true;
 }
 
-void conversation_add_call(ConversationBuilder *b, Text id, Field name, Field arguments)
+void conversation_add_note(ConversationBuilder *b, const char *format, ...)
 {
-    ToolCall call = {id, read_function_name(name), json_text(arguments.value)};
-    if (arguments.value && !json_object_is_type(arguments.value, json_type_string)) {
-        TextBuffer written = {0};
-        json_write(&written, arguments.value);
-        call.arguments = keep(b, &written);
+    char note[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(note, sizeof note, format, arguments);
+    va_end(arguments);
+    conversation_add_gap(b);
+    conversation_add_text(b, text_of("["));
+    text_buffer_add(&b->content, note, utf8_valid_length(text_of(note)));
+    append_string(&b->content, "]");
+    conversation_add_gap(b);
+}
+
+void conversation_add_unreadable(ConversationBuilder *b, Field part)
+{
+    Field type = field_member(part, "type");
+    type.err = &b->unreadable;
+    field_refuse(type, GANDER_ERROR_UNSUPPORTED, UNSUPPORTED_TYPE "; this model reads only text",
+                 TEXT_SHOWN(json_text(type.value)));
+    conversation_add_note(b, "Content of the type %.*s is left out, as you cannot read it.",
+                          TEXT_SHOWN(json_text(type.value)));
+}
+
+void conversation_refuse_if_new(ConversationBuilder *b, Field field)
+{
+    field.err = &b->unreadable;
+    field_refuse(field, GANDER_ERROR_UNSUPPORTED, "is not supported; leave it out");
+}
+
+void conversation_add_heading(ConversationBuilder *b, const char *label, Text text)
+{
+    if (!text.length)
+        return;
+    conversation_add_text(b, text_of(label));
+    append_string(&b->content, ": ");
+    text_buffer_append(&b->content, text);
+    append_string(&b->content, "\n");
+}
+
+/* Clients often name no media type or a wrong one, so the bytes decide. A PDF can be all ASCII. */
+bool conversation_add_file(ConversationBuilder *b, Text name, Text data)
+{
+    static const char mark[] = ";base64,";
+    const char *found =
+        text_starts_with(data, text_of("data:")) ? text_search(data, text_of(mark)) : NULL;
+    if (found)
+        data = text_from(data, (size_t)(found - data.bytes) + strlen(mark));
+    TextBuffer decoded = {0};
+    bool is_text = data.length && spelling_read_base64(data, &decoded);
+    Text text = text_buffer_view(&decoded);
+    is_text = is_text && utf8_check(text, "", NULL) == GANDER_OK &&
+              !text_starts_with(text, text_of("%PDF-"));
+    if (is_text) {
+        conversation_add_gap(b);
+        conversation_add_heading(b, "Document", name);
+        conversation_add_text(b, utf8_skip_mark(text));
+        conversation_add_gap(b);
     }
-    if (call.arguments.length == 0)
-        call.arguments = text_of("{}");
+    if (decoded.failed)
+        conversation_fail_for_memory(b);
+    text_buffer_free(&decoded);
+    return is_text;
+}
+
+static void add_call(ConversationBuilder *b, ToolCall call)
+{
     json_type type;
     if (!json_text_type(call.arguments, &type) || type != json_type_object)
-        field_expected(arguments, "a JSON object, or a string that holds one");
+        call.arguments = text_of("{\"error\": \"The arguments were not a valid JSON object.\"}");
+    if (!is_function_name(call.name))
+        call.name = text_of("invalid_name");
     text_buffer_add(&b->calls, &call, sizeof call);
 }
 
-static void add_breakpoint(Conversation *c, Field owner, Place place)
+void conversation_add_call(ConversationBuilder *b, Text id, Text name, json_object *arguments)
 {
-    if (!json_member(owner.value, "cache_control"))
+    Text text = json_text(arguments);
+    if (arguments && !json_object_is_type(arguments, json_type_string)) {
+        TextBuffer written = {0};
+        json_write(&written, arguments);
+        text = conversation_keep(b, &written);
+    }
+    add_call(b, (ToolCall){id, name, text.length ? text : text_of("{}")});
+}
+
+void conversation_add_custom_call(ConversationBuilder *b, Text id, Text name, Text input)
+{
+    TextBuffer arguments = {0};
+    json_printf(&arguments, "{%s: %.*s}", GANDER_CUSTOM_INPUT, SPAN(input));
+    add_call(b, (ToolCall){id, name, conversation_keep(b, &arguments)});
+}
+
+bool has_breakpoint(Field owner)
+{
+    return json_member(owner.value, "cache_control") ||
+           json_member(owner.value, "prompt_cache_breakpoint");
+}
+
+/* Calls are rendered after the content, so the place after them begins the next message. */
+void conversation_add_breakpoint(ConversationBuilder *b, Field owner)
+{
+    Conversation *c = b->conversation;
+    if (!has_breakpoint(owner))
         return;
+    Place place =
+        b->calls.length ? (Place){c->n_messages + 1} : (Place){c->n_messages, b->content.length};
     for (const Place *known = c->breakpoints; known < c->breakpoints + c->n_breakpoints; known++)
-        if (known->index == place.index && known->offset == place.offset &&
-            known->is_tool == place.is_tool)
+        if (known->index == place.index && known->offset == place.offset)
             return;
     if (c->n_breakpoints == MAX_BREAKPOINTS)
         memmove(c->breakpoints, c->breakpoints + 1, --c->n_breakpoints * sizeof place);
     c->breakpoints[c->n_breakpoints++] = place;
-}
-
-/* Calls are rendered after the content, so the place after them is the start of the next message.
- */
-void conversation_add_breakpoint(ConversationBuilder *b, Field owner)
-{
-    size_t index = b->conversation->n_messages;
-    add_breakpoint(b->conversation, owner,
-                   b->calls.length ? (Place){index + 1} : (Place){index, b->content.length});
-}
-
-Tool conversation_make_tool(ConversationBuilder *b, Field function, const char *schema_key,
-                            json_object *original)
-{
-    Tool tool = {read_function_name(field_required(function, "name", json_type_string)),
-                 field_optional(function, schema_key, json_type_object).value};
-    Text description = field_text(function, "description");
-    TextBuffer json = {0};
-    append_string(&json, "{");
-    if (original) {
-        json_write_members(&json, original, "cache_control");
-    } else {
-        json_printf(&json, "'type': 'function', 'function': {'name': %.*s, ", SPAN(tool.name));
-        if (description.bytes)
-            json_write_member(&json, "description", description);
-        if (tool.parameters)
-            json_printf(&json, "'parameters': %p, ", (void *)tool.parameters);
-        if (json_member(function.value, "strict"))
-            json_printf(&json, "'strict': %p", (void *)json_member(function.value, "strict"));
-        json_write_end(&json, '}');
-    }
-    json_write_end(&json, '}');
-    tool.json = keep(b, &json);
-    return tool;
-}
-
-void conversation_read_tools(ConversationBuilder *b, Field request,
-                             Tool (*read)(ConversationBuilder *b, Field tool))
-{
-    Conversation *c = b->conversation;
-    Field list = field_optional(request, "tools", json_type_array);
-    if (field_count(list) > MAX_TOOLS)
-        field_refuse(list, GANDER_ERROR_ARGUMENT, "has %zu items, but can have at most %d",
-                     field_count(list), MAX_TOOLS);
-    Tool *tools = arena_alloc(&c->arena, field_count(list) + 1, sizeof *tools);
-    if (!tools)
-        fail_for_memory(b);
-    size_t count = 0;
-    for (size_t i = 0; tools && i < field_count(list); i++) {
-        Field item = field_object_at(list, i);
-        tools[count] = read(b, item);
-        if (tools[count].name.bytes)
-            add_breakpoint(c, item, (Place){count++, .is_tool = true});
-    }
-    c->tools = c->callable = (ToolList){tools, count};
-}
-
-void conversation_force_tool(ConversationBuilder *b, Field choice)
-{
-    Conversation *c = b->conversation;
-    Field name = field_required(choice, "name", json_type_string);
-    const Tool *tool = find_tool(c->tools, json_text(name.value));
-    if (!tool)
-        field_expected(name, "the name of one of the tools");
-    c->callable = (ToolList){tool, tool != NULL};
-    c->must_call = c->single_call = true;
 }
 
 int conversation_read_type(Field object, const char *const *types)
@@ -180,14 +227,38 @@ int conversation_read_type(Field object, const char *const *types)
         if (text_is(json_text(type.value), types[i]))
             return i;
     if (type.value)
-        field_refuse(type, GANDER_ERROR_UNSUPPORTED,
-                     "is \"%.*s\", which is not supported here; use \"%s\"",
+        field_refuse(type, GANDER_ERROR_UNSUPPORTED, UNSUPPORTED_TYPE "; use \"%s\"",
                      TEXT_SHOWN(json_text(type.value)), types[0]);
     return -1;
 }
 
-gander_status conversation_finish(ConversationBuilder *b, gander_error *err)
+/* A user's message that directly follows a tool's result is not taken to be new: that is how
+ * agents hand over an image that a tool made. */
+void conversation_close(ConversationBuilder *b)
 {
+    const Conversation *c = b->conversation;
+    bool follows_result = c->n_messages && c->messages[c->n_messages - 1].role == ROLE_TOOL;
+    if (!b->error.status && b->unreadable.status && b->role == ROLE_USER && !follows_result)
+        b->error = b->unreadable;
     close_message(b);
-    return b->error.status ? FAIL(err, b->error.status, "%s", b->error.message) : GANDER_OK;
+}
+
+void conversation_extend_system(ConversationBuilder *b, Text text)
+{
+    Conversation *c = b->conversation;
+    if (!c->n_messages || c->messages[0].role != ROLE_SYSTEM) {
+        if (!RESERVE(c->messages, b->messages_capacity, c->n_messages + 1)) {
+            conversation_fail_for_memory(b);
+            return;
+        }
+        memmove(c->messages + 1, c->messages, c->n_messages++ * sizeof *c->messages);
+        c->messages[0] = (Message){ROLE_SYSTEM};
+        for (size_t i = 0; i < c->n_breakpoints; i++)
+            c->breakpoints[i].index += !c->breakpoints[i].is_tool;
+    }
+    TextBuffer joined = {0};
+    text_buffer_append(&joined, c->messages[0].content);
+    append_string(&joined, joined.length ? "\n\n" : "");
+    text_buffer_append(&joined, text);
+    c->messages[0].content = conversation_keep(b, &joined);
 }

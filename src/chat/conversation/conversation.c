@@ -1,7 +1,9 @@
 #include "chat/conversation/conversation.h"
 
 #include "base/utf8.h"
-#include "chat/conversation/builder.h"
+#include "chat/conversation/constraint.h"
+#include "chat/conversation/thinking.h"
+#include "chat/conversation/toolset.h"
 #include "text/tokenizer.h"
 
 static void refuse_variable(Field variables, const char *key)
@@ -34,7 +36,7 @@ static gander_status check_demands(const Conversation *c, gander_error *err)
     if (c->continues && (last->role != ROLE_ASSISTANT || last->n_calls))
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "only a last message of the assistant, with no tool calls, can be continued");
-    if (c->continues && (c->must_call || c->wants_json))
+    if (c->continues && (c->must_call || has_constraint(c)))
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "a message cannot be continued under a response_format or a forced "
                     "tool_choice; leave one of them out");
@@ -57,6 +59,20 @@ static gander_status get_request(const gander_turn_options *o, json_object **out
     return GANDER_OK;
 }
 
+static gander_status report(const ConversationBuilder *b, gander_error *err)
+{
+    return b->error.status ? FAIL(err, b->error.status, "%s", b->error.message) : GANDER_OK;
+}
+
+static void complete_system(ConversationBuilder *b, const char *fallback)
+{
+    const Conversation *c = b->conversation;
+    if (fallback && *fallback && c->messages[0].role != ROLE_SYSTEM)
+        conversation_extend_system(b, text_of(fallback));
+    if (c->style)
+        conversation_extend_system(b, text_of(c->style));
+}
+
 gander_status conversation_read(const gander_turn_options *options, Conversation *out,
                                 gander_error *err)
 {
@@ -65,7 +81,11 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
         [GANDER_API_RESPONSES] = read_responses_request,
         [GANDER_API_MESSAGES] = read_messages_request,
     };
-    *out = (Conversation){.thinking = options->thinking};
+    *out = (Conversation){.thinking = options->thinking,
+                          .context = options->context,
+                          .reply_tokens = options->reply_tokens};
+    if (options->system)
+        TRY(utf8_check(text_of(options->system), "the system message", err));
     if ((unsigned)options->thinking > GANDER_THINKING_OFF)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`thinking` is none of GANDER_THINKING_*");
     if ((unsigned)options->api >= COUNT_OF(readers))
@@ -73,15 +93,39 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
     TRY(get_request(options, &out->request, err));
     ConversationBuilder builder = {out};
     Field request = {out->request, &builder.error};
+    thinking_read(out, request);
     readers[options->api](&builder, request);
+    constraint_read(&builder, request);
     read_variables(out, request);
-    TRY(conversation_finish(&builder, err));
+    conversation_close(&builder);
+    if (out->n_messages == 0)
+        field_refuse(
+            field_member(request, options->api == GANDER_API_RESPONSES ? "input" : "messages"),
+            GANDER_ERROR_ARGUMENT, "is empty");
+    else
+        complete_system(&builder, options->system);
+    toolset_finish(&builder);
+    TRY(report(&builder, err));
+    thinking_drop_old(out);
     return check_demands(out, err);
+}
+
+gander_status conversation_read_constraint(const gander_turn_options *options, Conversation *out,
+                                           gander_error *err)
+{
+    *out = (Conversation){0};
+    TRY(get_request(options, &out->request, err));
+    ConversationBuilder builder = {out};
+    constraint_read(&builder, (Field){out->request, &builder.error});
+    return report(&builder, err);
 }
 
 void conversation_free(Conversation *conversation)
 {
     free(conversation->messages);
     json_object_put(conversation->request);
+    for (size_t i = 0; i < conversation->n_parsed; i++)
+        json_object_put(conversation->parsed[i]);
+    free((void *)conversation->parsed);
     arena_free(&conversation->arena);
 }

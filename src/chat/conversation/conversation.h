@@ -3,6 +3,7 @@
 #ifndef CHAT_CONVERSATION_CONVERSATION_H
 #define CHAT_CONVERSATION_CONVERSATION_H
 
+#include "chat/templates/effort.h"
 #include "chat/tools/call_syntax.h"
 #include "gander/turn.h"
 
@@ -28,6 +29,8 @@ typedef struct Place {
 
 enum { MAX_BREAKPOINTS = 4 };
 
+#define ALL_THINKING_TURNS SIZE_MAX
+
 /* A zeroed Conversation is empty. */
 typedef struct Conversation {
     Message *messages; /* Only the first can be a system message. */
@@ -37,8 +40,13 @@ typedef struct Conversation {
     Place breakpoints[MAX_BREAKPOINTS];
     size_t n_breakpoints;
 
-    ToolList tools;    /* All that the prompt describes. */
-    ToolList callable; /* Those that the reply may call. */
+    const char *style; /* A sentence for the system message about the reply's length, or NULL. */
+    size_t context, reply_tokens; /* As in gander_turn_options. */
+    bool truncates;               /* Its oldest messages may be dropped to fit the context. */
+
+    ToolList tools;                         /* All that the prompt describes. */
+    ToolList callable;                      /* Those that the reply may call. */
+    const gander_tool_identity *identities; /* What the request called each of `tools`. */
     bool must_call, single_call;
     bool wants_json;
     json_object *schema; /* Of that JSON. NULL stands for any object. */
@@ -46,16 +54,25 @@ typedef struct Conversation {
 
     gander_thinking thinking;
     size_t thinking_budget; /* The most tokens in the reply's thought; 0 for no limit. */
+    Effort effort;
+    /* How many last turns the prompt has the thoughts of. With 0, the template decides. */
+    size_t thinking_turns;
     json_object *variables; /* More variables for the template, or NULL. */
     time_t now;             /* What the template is told the time is. */
 
-    json_object *request; /* These two own all that the fields above point to. */
+    json_object *request; /* These own all that the fields above point to. */
+    json_object **parsed;
+    size_t n_parsed, parsed_capacity;
     Arena arena;
 } Conversation;
 
 /* Reads the request of `options`. The caller frees `out`, even after a failure. */
 gander_status conversation_read(const gander_turn_options *options, Conversation *out,
                                 gander_error *err);
+
+/* Reads only the constraint on the reply, from a request that need have no messages. */
+gander_status conversation_read_constraint(const gander_turn_options *options, Conversation *out,
+                                           gander_error *err);
 void conversation_free(Conversation *conversation);
 
 #endif

@@ -182,7 +182,12 @@ static void write_variables(VariationWriter *w)
         [GANDER_THINKING_OFF] = ", \"enable_thinking\": false, \"thinking\": false",
     };
     const Conversation *c = w->variation->conversation;
+    Effort effort = effort_nearest(w->traits->efforts, c->effort);
     append_string(&w->json, "{");
+    if (effort && !json_member(c->variables, "reasoning_effort"))
+        write_member(w, "reasoning_effort", text_of(effort_name(effort)));
+    if (c->thinking_turns > 1 && !json_member(c->variables, "preserve_thinking"))
+        append_string(&w->json, "\"preserve_thinking\": true, ");
     json_write_members(&w->json, c->variables, NULL);
     append_string(&w->json, "\"messages\": [");
     write_messages(w);

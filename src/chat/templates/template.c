@@ -7,6 +7,8 @@
 #include "text/tokenizer.h"
 #include "text/unicode.h"
 
+#include <stdio.h>
+
 enum { DEFAULT_STEPS = 20000000, DEFAULT_DEPTH = 1000, DEFAULT_OUTPUT = 16 << 20 };
 
 /* Makes the variables that transformers defines for every template. */
@@ -28,6 +30,14 @@ static gander_status read_settings(gander_template *t, gander_error *err)
     return status;
 }
 
+static bool quotes(Text source, const char *word)
+{
+    char single[16], twice[16];
+    snprintf(single, sizeof single, "'%s'", word);
+    snprintf(twice, sizeof twice, "\"%s\"", word);
+    return text_search(source, text_of(single)) || text_search(source, text_of(twice));
+}
+
 static gander_status parse(gander_template *t, Text source, Jinja **out, gander_error *err)
 {
     source = utf8_skip_mark(source);
@@ -36,6 +46,8 @@ static gander_status parse(gander_template *t, Text source, Jinja **out, gander_
         t->is_rwkv = true;
         source = text_of(rwkv_template);
     }
+    for (Effort effort = EFFORT_NONE; effort <= EFFORT_MAX; effort++)
+        t->quoted_efforts |= (EffortSet)quotes(source, effort_name(effort)) << effort;
     return error_at(err, jinja_parse(source, out, err), t->name);
 }
 

@@ -1,6 +1,7 @@
 #ifndef CHAT_TEMPLATES_TEMPLATE_H
 #define CHAT_TEMPLATES_TEMPLATE_H
 
+#include "chat/templates/effort.h"
 #include "chat/templates/rwkv.h"
 #include "gander/template.h"
 #include "runtime/turn_end.h"
@@ -11,7 +12,8 @@ struct gander_template {
     Jinja *usual, *for_tools;          /* Few models have a second template for tools. */
     json_object *settings;             /* Defaults for variables, such as bos_token. */
     JinjaLimits limits;
-    bool is_rwkv; /* Turns end at a blank line, and not at a token. */
+    EffortSet quoted_efforts; /* The levels whose names its source has as strings. */
+    bool is_rwkv;             /* Turns end at a blank line, and not at a token. */
     TurnEnd stop; /* Its text ends a turn. It is empty where the model knows that end itself. */
 };
 

@@ -110,6 +110,33 @@ static bool thinks_unasked(Probe *t)
     return find(try_rendering(t, 1), "</think");
 }
 
+/* A template may refuse a level that it does not know, or treat it as its default. So a level is
+ * known if it renders, and differently from a made-up one. The default is among the others that the
+ * source names, and is taken to be "medium" if it names none. */
+static EffortSet find_efforts(Probe *t)
+{
+    static const char made_up[] = "{\"reasoning_effort\": \"probing\"}";
+    t->sample.thinking = GANDER_THINKING_ON;
+    t->out_of_memory |= json_parse(made_up, strlen(made_up), "", &t->sample.variables, NULL) != 0;
+    TextBuffer unknown = {0};
+    text_buffer_append(&unknown, try_rendering(t, 1));
+    json_object_put(t->sample.variables);
+    t->sample.variables = NULL;
+    EffortSet distinct = 0, usual = 0;
+    for (Effort effort = EFFORT_NONE; effort <= EFFORT_MAX; effort++) {
+        t->tried.efforts = 1U << effort;
+        t->sample.effort = effort;
+        Text text = try_rendering(t, 1);
+        if (text.length)
+            *(text_equals(text, text_buffer_view(&unknown)) ? &usual : &distinct) |= 1U << effort;
+    }
+    t->sample.effort = EFFORT_UNSET;
+    t->out_of_memory |= unknown.failed;
+    text_buffer_free(&unknown);
+    EffortSet named = usual & t->tried.chat_template->quoted_efforts & ~(1U << EFFORT_NONE);
+    return distinct ? distinct | (named ? named : usual & 1U << EFFORT_MEDIUM) : 0;
+}
+
 gander_status template_traits_find(const gander_template *chat_template, TemplateTraits *out,
                                    gander_error *err)
 {
@@ -125,6 +152,7 @@ gander_status template_traits_find(const gander_template *chat_template, Templat
         if (!out->prints_calls)
             out->format = choose_format(&t);
         out->thinks_unasked = thinks_unasked(&t);
+        out->efforts = find_efforts(&t);
         out->tokens_merge = count_tokens(&t, common_text) < strlen(common_text);
     }
     conversation_free(&t.sample);

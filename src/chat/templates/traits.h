@@ -15,6 +15,7 @@ typedef struct TemplateTraits {
     bool wants_null_content; /* In a message that has only calls. */
     bool thinks_unasked;     /* The model opens its thought itself. */
     bool tokens_merge;       /* Some tokens are longer than a byte. */
+    EffortSet efforts;       /* The levels that it knows. */
 } TemplateTraits;
 
 gander_status template_traits_find(const gander_template *chat_template, TemplateTraits *out,

@@ -5,6 +5,7 @@
 #include "cache/tree.h"
 #include "chat/turns/branches.h"
 #include "chat/turns/continued_thought.h"
+#include "chat/turns/fit.h"
 #include "chat/turns/recall.h"
 #include "chat/turns/reply.h"
 #include "chat/turns/reply_grammar.h"
@@ -106,14 +107,7 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     mutex_unlock(&turn->assistant->lock);
     TRY(status);
     Text thought = turn->input->begun_thought = take_open_thought(c);
-    Place end = {c->n_messages - 1, c->messages[c->n_messages - 1].content.length};
-    /* The prompt is the variation that has all of the messages, and no made-up ones. */
-    Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
-    TRY(variation_render(&variation, rendering, err));
-    if (thought.bytes)
-        TRY(append_open_thought(rendering, thought, err));
-    TRY(prompt_encode(traits->chat_template, rendering, &turn->input->prompt, err));
-    turn->input->prompt->opens_thought |= thought.bytes != NULL;
+    TRY(fit_prompt(traits, c, thought, rendering, &turn->input->prompt, err));
     if (turn->input->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
                     traits->chat_template->name);
@@ -290,6 +284,24 @@ void gander_turn_free(gander_turn *turn)
 const gander_turn_prompt *gander_turn_describe(const gander_turn *turn)
 {
     return &turn->input->description;
+}
+
+/* A model may leave out the namespace, which does no harm if only one tool has that name. */
+const gander_tool_identity *gander_turn_find_tool(const gander_turn *turn, const char *name)
+{
+    const Conversation *c = &turn->input->conversation;
+    const Tool *tool = find_tool(c->tools, text_of(name));
+    if (tool)
+        return &c->identities[tool - c->tools.items];
+    const gander_tool_identity *found = NULL;
+    for (size_t i = 0; i < c->tools.count; i++) {
+        if (strcmp(c->identities[i].name, name) != 0)
+            continue;
+        if (found)
+            return NULL;
+        found = &c->identities[i];
+    }
+    return found;
 }
 
 static gander_status complete_options(gander_turn *turn, const gander_generate_options *given,

@@ -1,5 +1,6 @@
 """From a client's messages to a prompt, and the places where later prompts part from it."""
 
+import base64
 import json
 from contextlib import ExitStack
 
@@ -128,6 +129,165 @@ def test_variables_reach_the_template(start):
     assert text == "[None, False, 0.5]"
 
 
+RESPONSES, MESSAGES = 1, 2
+IMAGE = {"type": "image", "source": {"type": "url", "url": "a"}}
+USE = says("assistant", [{"type": "tool_use", "id": "a", "name": "f", "input": {}}])
+
+
+def result(content, **more):
+    return says("user", [{"type": "tool_result", "tool_use_id": "a", "content": content, **more}])
+
+
+def shown(a, api, **request):
+    """What a template that prints JSON makes of a request."""
+    turn = a.ask(request, api=api)
+    assert "tokens" in turn, turn
+    return json.loads(a.decode(turn["tokens"]))
+
+
+def test_an_effort_becomes_the_nearest_that_the_template_knows(start):
+    levels = ["low", "medium", "high", "xhigh", "max"]
+    strict = "{{ raise_exception('No') if reasoning_effort not in ['low', 'medium', 'xhigh'] }}"
+    for template, wanted in [
+        ("{{ reasoning_effort }}", levels),
+        (strict + "{{ reasoning_effort }}", ["low", "medium", "xhigh", "xhigh", "xhigh"]),
+        ("{{ 'high' if reasoning_effort == 'high' else 'max' }}", ["high"] * 3 + ["max"] * 2),
+        ("{{ {'low': 'L', 'high': 'H'}.get(reasoning_effort, 'M') }}", list("LMHHH")),
+    ]:
+        a = start(template)
+        assert [a.text([HI], reasoning_effort=level) for level in levels] == wanted
+
+
+def test_every_spelling_of_thinking(start):
+    a = start("{{ [enable_thinking | default(none), reasoning_effort | default(none)] | tojson }}")
+    own = {"chat_template_kwargs": {"reasoning_effort": "own"}}
+    for fields, wanted in [
+        ({"reasoning": {"effort": "low"}}, [True, "low"]),
+        ({"reasoning_effort": "none"}, [False, "none"]),
+        ({"reasoning_effort": "low", "enable_thinking": False}, [False, "low"]),
+        ({"reasoning_effort": "low", **own}, [True, "own"]),
+        ({"reasoning": {"enabled": False}}, [False, None]),
+        ({"think": "high"}, [True, "high"]),
+        ({"think": False}, [False, None]),
+        ({"thinking": {"type": "disabled"}}, [False, None]),
+        ({"thinking_token_budget": 0}, [False, None]),
+        ({"reasoning_budget_tokens": -1}, [None, None]),
+        ({"output_config": {"effort": "max"}}, [None, "max"]),
+    ]:
+        for api, key in enumerate(["messages", "input", "messages"]):
+            assert shown(a, api, **{key: [HI]}, **fields) == wanted, fields
+    update = {"type": "configuration_update", "reasoning": {"effort": "high"}}
+    assert shown(a, RESPONSES, input=[HI, update], reasoning={"effort": "low"}) == [True, "high"]
+    update = {"role": "system", "output_config": {"effort": "low"}}
+    assert shown(a, MESSAGES, messages=[HI, update]) == [None, "low"]
+
+
+def test_old_thoughts_are_dropped_on_request(start):
+    a = start(SHOWING)
+    history = [HI]
+    for thought in "AB":
+        history += [says("assistant", [{"type": "thinking", "thinking": thought}]), HI]
+
+    def thoughts(api, **fields):
+        return "".join(
+            m.get("reasoning_content", "") for m in shown(a, api, messages=history, **fields)
+        )
+
+    def keeping(keep):
+        return {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+
+    assert thoughts(MESSAGES, context_management=keeping("all")) == "AB"
+    one = {"type": "thinking_turns", "value": 1}
+    assert thoughts(MESSAGES, context_management=keeping(one)) == "B"
+    assert thoughts(0, reasoning={"context": "current_turn"}) == ""
+
+
+def test_what_cannot_be_read_in_a_history_becomes_a_note(start):
+    a = start(SHOWING + "{{ '' }}")
+    note = "[Content of the type image is left out, as you cannot read it.]"
+    picture = says("user", [part("A"), IMAGE, part("B")])
+    for api, key in enumerate(["messages", "input", "messages"]):
+        first = shown(a, api, **{key: [picture, says("assistant", "So."), HI]})[0]
+        assert first == says("user", f"A\n\n{note}\n\nB")
+        assert '"image", which is not supported' in a.ask({key: [HI, picture]}, api=api)["error"]
+    assert note in shown(a, MESSAGES, messages=[HI, USE, result([IMAGE])])[-1]["content"]
+    assert note in shown(a, 0, messages=[*LOOP, picture])[-1]["content"]
+    search = says("assistant", [{"type": "server_tool_use"}])
+    assert "server_tool_use" in shown(a, MESSAGES, messages=[HI, search, HI])[1]["content"]
+    items = [HI, {"type": "web_search_call"}, {"type": "compaction"}, HI]
+    assert [m["content"][0] for m in shown(a, RESPONSES, input=items)] == list("H[[H")
+    for broken in '{"n": ', "[1]", 7:
+        reply = says("assistant", "", tool_calls=[call(broken, name='a"')])
+        text = shown(a, 0, messages=[HI, reply])[1]["content"]
+        assert "invalid_name" in text and "not a valid JSON object" in text
+
+
+def test_documents_and_failures_are_text(start):
+    a = start(SHOWING)
+    encoded = base64.b64encode("Gänse".encode()).decode()
+    for api, block in [
+        (0, {"type": "file", "file": {"filename": "T", "file_data": f"data:;base64,{encoded}"}}),
+        (RESPONSES, {"type": "input_file", "filename": "T", "file_data": encoded}),
+        (MESSAGES, {"type": "document", "title": "T", "source": {"type": "text", "data": "Gänse"}}),
+        (MESSAGES, {"type": "search_result", "title": "T", "content": [part("Gänse")]}),
+    ]:
+        request = {"input" if api == RESPONSES else "messages": [says("user", [block, part("Q")])]}
+        assert shown(a, api, **request) == [says("user", "Document: T\nGänse\n\nQ")]
+    for data in b"%PDF-1.4", b"\xfe":
+        file = {"type": "input_file", "file_data": base64.b64encode(data).decode()}
+        assert a.ask({"input": [says("user", [file])]}, api=RESPONSES)["unsupported"]
+    failed = shown(a, MESSAGES, messages=[HI, USE, result("R", is_error=True)])
+    assert "[The tool failed.]\n\nR" in failed[-1]["content"]
+    assert shown(a, 0, messages=[HI], verbosity="low")[0] == says(
+        "system", "Keep your answers brief."
+    )
+    passing = says("system", "S", clear_at="next_user_message")
+    assert len(shown(a, MESSAGES, messages=[HI, passing])) == 2
+    assert shown(a, MESSAGES, messages=[HI, passing, HI]) == [HI, HI]
+
+
+def test_a_history_loads_and_removes_tools(start):
+    a = start(turns.tool_template())
+
+    def offered(api, **request):
+        text = a.decode(a.ask(request, api=api)["tokens"])
+        return "".join(name for name in "FGH" if f'"description": "{name}"' in text)
+
+    def described(name, **more):
+        return {"name": name.lower(), "description": name, "input_schema": {}, **more}
+
+    def change(kind, **tool):
+        return says("system", [{"type": kind, "tool": tool}])
+
+    tools = [described("F"), described("G", defer_loading=True)]
+    for history, wanted in [
+        ([], "F"),
+        ([USE, result([{"type": "tool_reference", "tool_name": "g"}])], "FG"),
+        ([change("tool_addition", type="tool_reference", name="g")], "FG"),
+        ([change("tool_addition", type="tool_definition", definition=described("H"))], "FH"),
+        ([change("tool_removal", type="tool_reference", name="f")], ""),
+    ]:
+        assert offered(MESSAGES, messages=[HI, *history], tools=tools) == wanted
+    hosted = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert offered(MESSAGES, messages=[HI], tools=[*tools, hosted]) == "FG"
+
+    f, g, h = ({"type": "function", **tool} for tool in [*tools, described("H")])
+    search = {"type": "tool_search", "execution": "client"}
+    assert offered(RESPONSES, input=[HI], tools=[f, g]) == "FG"
+    removal = {"remove": [{"type": "function", "name": "f"}], "add": [{"definition": h}]}
+    for items, wanted in [
+        ([], "F"),
+        ([{"type": "tool_search_output", "call_id": "a", "tools": [g]}], "FG"),
+        ([{"type": "additional_tools", "tools": [h]}], "FH"),
+        ([{"type": "configuration_update", "tools": removal}], "H"),
+        ([{"type": "configuration_update", "tools": {"replace": [{"reference": g}]}}], "G"),
+    ]:
+        assert offered(RESPONSES, input=[HI, *items], tools=[f, g, search]) == wanted
+    for mode, wanted in ("auto", "H"), ("required", "FH"):
+        choice = {"type": "allowed_tools", "mode": mode, "tools": [h]}
+        assert offered(RESPONSES, input=[HI], tools=[f, h], tool_choice=choice) == wanted
+
+
 def test_bad_requests_are_refused_by_path(start):
     a = start("{{ raise_exception('Not today') if messages[0].content == 'No' }}" + CHATML)
 
@@ -149,9 +309,11 @@ def test_bad_requests_are_refused_by_path(start):
         (second(says("user", ["a"])), '"messages[1].content[0]" must be an object'),
         (second(says("user", [part(3)])), "messages[1].content[0].text"),
         (second(says("assistant", "", reasoning=[])), "messages[1].reasoning"),
-        (calling(call("[1]")), "messages[1].tool_calls[0].function.arguments"),
-        (calling(call("{", name="f")), "messages[1].tool_calls[0].function.arguments"),
-        (calling(call({}, name='a"')), "messages[1].tool_calls[0].function.name"),
+        (calling(call({}, name=1)), "messages[1].tool_calls[0].function.name"),
+        ({"tools": [tool('a"')]}, "tools[0].function.name"),
+        ({"regex": "a", "guided_choice": ["a"]}, '"guided_choice" is a second constraint'),
+        ({"guided_json": "[1]"}, '"guided_json" must be a JSON object'),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ({"tools": {}}, '"tools" must be a list'),
         ({"tools": [{"function": {"name": "f", "parameters": 1}}]}, "[0].function.parameters"),
         ({"tool_choice": "required"}, "no tools"),
