@@ -44,7 +44,7 @@ typedef struct Arguments {
     TextList models; /* All of the operands, of which `model` is the first. */
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
-    const char *mla, *cache_type, *weights;
+    const char *mla, *cache_type, *weights, *pooling;
     const char *prefill_device, *split;
     bool cpu_experts, random_weights;
     const char *against, *json_schema, *regex, *grammar;
@@ -106,7 +106,7 @@ typedef struct Command {
 
 extern const Command run_command, trace_command, tokenize_command, info_command, pull_command,
     devices_command, bench_command, chat_command, template_command, convert_command, dummy_command,
-    perplexity_command, serve_command, inspect_command;
+    perplexity_command, serve_command, inspect_command, list_command, rm_command;
 
 /* options.c */
 int run_command_line(const Command *command, int argc, char **argv);

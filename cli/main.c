@@ -14,6 +14,8 @@ const Command *const commands[] = {
     &dummy_command,
     &info_command,
     &pull_command,
+    &list_command,
+    &rm_command,
     &devices_command,
     &bench_command,
     &perplexity_command,
@@ -27,7 +29,8 @@ static void print_overview(FILE *out)
     fputs("gander runs language models.\n\nUsage: gander COMMAND [MODEL] [OPTIONS]\n\n", out);
     for (const Command *const *command = commands; *command; command++)
         fprintf(out, "  %-10s %s\n", (*command)->name, (*command)->summary);
-    fputs("\nMODEL is a file, a folder, or a hub name: org/repo, org/repo:Q8_0 or org/repo/file.\n"
+    fputs("\nMODEL is a file, a folder, a hub name (org/repo, org/repo:Q8_0 or org/repo/file), or\n"
+          "the name of a model in Ollama's store.\n"
           "`gander COMMAND --help` gives a command's options.\n\nExample:\n"
           "  gander run HuggingFaceTB/SmolLM2-135M-Instruct -p \"Geese fly south because\"\n",
           out);

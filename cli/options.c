@@ -29,6 +29,7 @@ static const Option options[] = {
     {FOR_SERVE, 0, "alias", "NAME[=MODEL]", LIST, AT(aliases), "list the model, or that one of several, under NAME; repeatable"},
     {FOR_SERVE, 0, "max-models", "N", WHOLE, AT(max_models), "the most models to keep loaded (as many as fit)", 1, MANY},
     {FOR_SERVE, 0, "unload-after", "SECONDS", WHOLE, AT(unload_after), "unload a model that is idle this long; 0 is never (600 if several)", 0, MANY},
+    {FOR_SERVE, 0, "pooling", "last|mean|cls", TEXT, AT(pooling), "how /v1/embeddings pools tokens (as the model's files say)"},
     {FOR_SERVE, 0, "parallel", "N", WHOLE, AT(parallel), "the most replies to generate at once (32)", 1, 4096},
     {FOR_SERVE, 0, "queue", "N", WHOLE, AT(queue), "the most requests that may wait for their turn (256)", 1, 65536},
     {FOR_SERVE, 0, "memory", "SIZE", TEXT, AT(memory), "memory for states, requests and replies (1/4 of free, up to 8G)"},

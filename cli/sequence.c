@@ -39,6 +39,7 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .random_weights = arguments->random_weights,
         .draft = arguments->no_draft || !arguments->can_draft ? "none" : arguments->draft,
         .draft_tokens = size_or(arguments->draft_tokens, 0),
+        .pooling = arguments->pooling,
     };
     gander_error err;
     gander_status status = gander_model_check_options(options, &err);

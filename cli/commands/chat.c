@@ -404,6 +404,7 @@ static int open_session(Session *s)
     model.context_shift = true;
     gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
     CHECK_CALL(gander_model_load, a->model, &model, &s->model);
+    options.system = a->system ? a->system : gander_model_describe(s->model)->system_prompt;
     CHECK_CALL(template_for_model, a, s->model, &s->chat_template);
     CHECK_CALL(gander_runner_create, s->model, &s->runner);
     CHECK_CALL(gander_chat_create, s->runner, s->chat_template, &options, &s->chat);

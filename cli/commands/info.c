@@ -30,6 +30,9 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
     if (info->cache_bytes_per_token)
         printf("KV cache      %.1f KiB for each token\n",
                (double)info->cache_bytes_per_token / 1024);
+    if (info->pooling)
+        printf("embeddings    %zu dimensions, with %s pooling\n", info->embedding_size,
+               info->pooling);
     gander_error err;
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, &err);
     if (tokenizer)
@@ -58,6 +61,9 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            info->cache_bytes_per_token, info->mapped_bytes);
     printf(", \"has_draft_head\": %s, \"draft_weight_bytes\": %" PRIu64,
            info->has_draft_head ? "true" : "false", info->draft_weight_bytes);
+    if (info->pooling)
+        printf(", \"pooling\": \"%s\", \"embedding_size\": %zu", info->pooling,
+               info->embedding_size);
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, NULL);
     if (tokenizer)
         printf(", \"tokenizer\": \"%s\"", gander_tokenizer_kind(tokenizer));

@@ -6,6 +6,7 @@
 #include "gander/base.h"
 #include "gander/chat.h"
 #include "gander/device.h"
+#include "gander/embedding.h"
 #include "gander/export.h"
 #include "gander/generate.h"
 #include "gander/grammar.h"

@@ -73,6 +73,8 @@ typedef struct gander_model_options {
      * head, or a smaller model with the same vocabulary. */
     const char *draft;
     size_t draft_tokens; /* Fixes a draft's length, up to 15. By default it follows what pays. */
+    /* For embeddings: "last", "mean" or "cls". By default it is what the model's files name. */
+    const char *pooling;
 } gander_model_options;
 
 /* Checks the options without opening any file, as loading does first. An unknown device, ISA or
@@ -124,6 +126,9 @@ typedef struct gander_model_info {
     /* The weights of the draft head or the smaller model, or 0. `weight_bytes` leaves them out. */
     uint64_t draft_weight_bytes;
     bool has_draft_head;
+    const char *pooling;       /* Of embeddings: "last", "mean" or "cls"; or NULL for none. */
+    size_t embedding_size;     /* The dimensions of an embedding, unless fewer are asked for. */
+    const char *system_prompt; /* The one that comes with a model in Ollama's store, or NULL. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander import _forward, generation
+from gander import _embed, _forward, generation
 from gander._arrays import Array, to_numpy
 from gander._batch import (
     Batch,
@@ -289,6 +289,28 @@ class Model:
         core = self._core
         batch = Batch.read(core, input, state, prepend_bos, padding_side)
         return core.wrap(_forward.score(core, batch, core.hooks))
+
+    def embed(
+        self,
+        input: Input,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        pooling: Literal["last", "mean", "cls"] | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+    ) -> Array:
+        """One vector for a text or a list of ids, or [batch, dimensions] for a batch.
+
+        Whatever is None follows the model's files. Only a text gets a prompt, a BOS and an EOS.
+        """
+        core = self._core
+        rows, alone = split_rows(input)
+        options = {"prompt_name": prompt_name, "prompt": prompt, "pooling": pooling}
+        vectors = _embed.embed(
+            core, rows, core.hooks, {**options, "dimensions": dimensions, "normalize": normalize}
+        )
+        return core.wrap(vectors[0] if alone else vectors)
 
     def _read_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks) -> list[Hook]:
         _refuse_gradients(bool(bwd_hooks))

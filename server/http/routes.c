@@ -27,6 +27,7 @@ typedef struct Route {
 static const Route routes[] = {
     {POST, "/v1/chat/completions", serve_chat, TAKES_JSON | USES_MODEL},
     {POST, "/v1/completions", serve_completions, TAKES_JSON | USES_MODEL},
+    {POST, "/v1/embeddings", serve_embeddings, TAKES_JSON | USES_MODEL},
     {POST, "/v1/responses", serve_responses, TAKES_JSON | USES_MODEL},
     {POST, "/v1/responses/input_tokens", serve_input_tokens, TAKES_JSON | USES_MODEL},
     {GET, "/v1/responses/", serve_stored_response, TAKES_NAME},

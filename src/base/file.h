@@ -23,6 +23,7 @@ typedef struct FileInfo {
 
 FileInfo file_info(const char *path); /* It follows links. A NULL path is a missing file. */
 FileInfo stream_info(FILE *stream);
+FileInfo link_info(const char *path); /* A link is not followed, and is FILE_OTHER. */
 
 struct stat;
 FileInfo file_info_of(const struct stat *info); /* For os/ alone. */

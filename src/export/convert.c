@@ -57,6 +57,17 @@ static void warn_of_second_rounding(const Conversion *c)
     }
 }
 
+static void warn_of_lost_pooling(const Conversion *c)
+{
+    const Pooling *pooling = &c->network.pooling;
+    if (!pooling->is_stated || !pooling->refusal.status)
+        return;
+    gander_error warning;
+    error_set(&warning, GANDER_OK, "the new file will name no pooling: %s",
+              pooling->refusal.message);
+    warn(c, &warning);
+}
+
 static gander_status find_tokenizer(Conversion *c, gander_error *err)
 {
     const gander_progress *progress = &c->write.progress;
@@ -117,6 +128,7 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(find_tokenizer(c, err));
     TRY(inputs_check_spared(&c->inputs, path, err)); /* They now include the tokenizer's files. */
     warn_of_second_rounding(c);
+    warn_of_lost_pooling(c);
     return write_gguf_file(&c->manifest, c->tokenizer, &c->write, path, err);
 }
 

@@ -21,7 +21,7 @@ typedef struct Slice {
     View view;
 } Slice;
 
-/* A tensor with no slices is all zeros. */
+/* A tensor with no slices has data of its own, or else is all zeros. */
 typedef struct Contents {
     const Slice *slices[MAX_PARTS];
     size_t n_slices;
@@ -129,6 +129,26 @@ static gander_status add_block(Lister *l, const BoundBlock *block)
     return GANDER_OK;
 }
 
+static gander_status add_floats(Lister *l, ProjectionName name, View view, const float *values)
+{
+    TRY(add_tensor(l, name.text, &view, TYPE_F32));
+    l->manifest->tensors[l->manifest->count - 1].data = (const uint8_t *)values;
+    return GANDER_OK;
+}
+
+static gander_status add_projections(Lister *l, const Pooling *pooling)
+{
+    for (size_t i = 0; i < pooling->n_projections; i++) {
+        const Projection *p = &pooling->projections[i];
+        View matrix = {.rank = 2, .shape = {p->outputs, p->inputs}};
+        View vector = {.rank = 1, .shape = {p->outputs}};
+        TRY(add_floats(l, projection_name(i, "weight"), matrix, p->weight));
+        if (p->bias)
+            TRY(add_floats(l, projection_name(i, "bias"), vector, p->bias));
+    }
+    return GANDER_OK;
+}
+
 gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
                             gander_error *err)
 {
@@ -140,7 +160,7 @@ gander_status manifest_make(Manifest *manifest, const Network *network, bool ggu
             l.layout = &network->draft_head->layout;
         TRY(add_block(&l, block));
     }
-    return GANDER_OK;
+    return gguf && network->pooling.kind ? add_projections(&l, &network->pooling) : GANDER_OK;
 }
 
 void manifest_free(Manifest *manifest)
@@ -288,7 +308,10 @@ static gander_status make_tensor(Stream *s, const Tensor *tensor, const Contents
 {
     s->type = tensor->type;
     if (contents->n_slices == 0) {
-        memset(s->data, 0, tensor->size);
+        if (tensor->data)
+            memcpy(s->data, tensor->data, tensor->size);
+        else
+            memset(s->data, 0, tensor->size);
         s->done += tensor->size;
     }
     for (size_t i = 0; i < contents->n_slices; i++) {
@@ -429,6 +452,32 @@ static void put_stated_stops(GgufHeader *header, const Checkpoint *checkpoint)
         gguf_add_item(header, (Setting){SETTING_STRING, strlen(stops[i]), .string = stops[i]});
 }
 
+static void add_string(GgufHeader *header, const char *string)
+{
+    gguf_add_item(header, (Setting){SETTING_STRING, strlen(string), .string = string});
+}
+
+/* The pooling's kind, and whether it normalises, are among the notes. */
+static void put_pooling(GgufHeader *header, const Pooling *p)
+{
+    if (p->excludes_prompt)
+        gguf_put_flag(header, KEY_EXCLUDES_PROMPT, true);
+    if (p->dimensions)
+        gguf_put_integer(header, KEY_DIMENSIONS, (int64_t)p->dimensions);
+    if (p->default_prompt)
+        gguf_put_string(header, KEY_DEFAULT_PROMPT, p->default_prompt);
+    if (p->n_prompts)
+        gguf_begin_list(header, KEY_PROMPTS, SETTING_STRING);
+    for (size_t i = 0; i < p->n_prompts; i++) {
+        add_string(header, p->prompts[i].name);
+        add_string(header, p->prompts[i].text);
+    }
+    if (p->n_projections)
+        gguf_begin_list(header, KEY_ACTIVATIONS, SETTING_STRING);
+    for (size_t i = 0; i < p->n_projections; i++)
+        add_string(header, p->projections[i].has_tanh ? "Tanh" : "Identity");
+}
+
 static gander_status put_keys(GgufHeader *header, const Network *network,
                               const gander_tokenizer *tokenizer, const Mix *mix, gander_error *err)
 {
@@ -441,6 +490,10 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
         put_stated_stops(header, checkpoint);
     }
     put_notes(header, network);
+    if (network->lacks_head)
+        gguf_put_flag(header, KEY_LACKS_HEAD, true);
+    if (network->pooling.kind)
+        put_pooling(header, &network->pooling);
     if (tokenizer || !is_gguf(network))
         put_stated_ends(header, network, tokenizer);
     if (tokenizer)

@@ -8,7 +8,7 @@
 /* The tensors that a network has in some layout, and which weights make up each. */
 typedef struct Manifest {
     const Network *network;
-    Tensor *tensors; /* Without data. */
+    Tensor *tensors; /* Without data, but for a pooling's projections. */
     struct Contents *contents;
     size_t count, tensors_capacity, contents_capacity;
     Arena arena;

@@ -192,6 +192,14 @@ static bool are_shards_of_one_model(const char *a, const char *b)
            strcmp(x.extension, y.extension) == 0;
 }
 
+bool is_part_of(const char *path, const char *whole)
+{
+    size_t length = strlen(whole);
+    if (strncmp(path, whole, length) == 0 && (!length || !path[length] || path[length] == '/'))
+        return true;
+    return are_shards_of_one_model(path, whole);
+}
+
 /* Fills `out` with the files of weights among `entries`. A set of shards counts once. Returns how
  * many there are. */
 static size_t gather(const FolderEntry *entries, Candidate *out)

@@ -16,6 +16,8 @@ bool could_be_model(const char *path);
 /* The names that transformers gives to weights, best first. */
 extern const char *const usual_weights[4];
 
+enum { MAX_MODULES = 16 }; /* In the modules.json of sentence-transformers. */
+
 /* The parts of a path like "folder/model-00002-of-00003.gguf". */
 typedef struct ShardName {
     const char *path;
@@ -25,6 +27,9 @@ typedef struct ShardName {
 } ShardName;
 
 bool shard_name_parse(const char *path, ShardName *out);
+
+/* Whether `path` is `whole`, is inside it, or is another of its shards. Any is a part of "". */
+bool is_part_of(const char *path, const char *whole);
 
 /* These make paths in `arena`, and return NULL when out of memory. */
 const char *shard_path(Arena *arena, const ShardName *shard, size_t number);

@@ -46,8 +46,6 @@ bool is_hash(const char *text, size_t n_digits)
  *     OWNER/MODEL[@REVISION][:TAG | /PATH]
  *     OWNER/MODEL/(tree | blob | resolve | raw | commit)/REVISION[/PATH] */
 
-#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
-
 /* Moves *text past `prefix`, if it begins so in either letter case. */
 static bool take(char **text, const char *prefix)
 {
@@ -132,9 +130,10 @@ static bool take_part(char **text, char part[MAX_NAME_PART + 1])
 }
 
 /* A slash ends a revision, except in the likes of refs/pr/7. Others write theirs as %2F. */
-static void take_revision(char **text, Path revision)
+static void take_revision(char **text, HubName *out)
 {
-    char *end = *text;
+    char *end = *text, *revision = out->revision;
+    out->has_revision = true;
     if (take(&end, "refs/")) {
         end += strcspn(end, "/:");
         take(&end, "/");
@@ -158,7 +157,7 @@ static bool take_tag(char *text, HubName *out)
     char *at = strchr(text, '@'); /* The revision may come after the tag too. */
     if (at) {
         *at++ = '\0';
-        take_revision(&at, out->revision);
+        take_revision(&at, out);
     }
     out->tag = caseless_equals(text, "latest") ? NULL : text; /* Ollama's word for no tag. */
     return *text && !(at && *at);
@@ -194,7 +193,7 @@ static bool parse(char *text, bool is_link, HubName *out)
         *strrchr(out->model, '.') = '\0';
     bool is_page = take_page(&text);
     if (is_page || take(&text, "@"))
-        take_revision(&text, out->revision);
+        take_revision(&text, out);
     if (take(&text, ":"))
         return take_tag(text, out);
     if (take(&text, "/"))

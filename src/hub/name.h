@@ -22,11 +22,14 @@ bool path_stays_inside(const char *path);
 /* Whether `text` is exactly `n_digits` lower-case hexadecimal digits. NULL is not. */
 bool is_hash(const char *text, size_t n_digits);
 
+#define LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
 enum { MAX_NAME_PART = 96 }; /* The hub's own limit. */
 
 typedef struct HubName {
     char owner[MAX_NAME_PART + 1], model[MAX_NAME_PART + 1];
     Path revision;          /* A branch, a git tag or a commit: "main" unless one is named. */
+    bool has_revision;      /* One is named. */
     const char *tag, *file; /* At most one is not NULL. They point into `text`. */
     Path text;
 } HubName;

@@ -1,6 +1,7 @@
 /* From a name to a path. The cache is tried first, and then the hub is asked for anything newer. */
 #include "hub/pull.h"
 #include "format/names.h"
+#include "hub/ollama.h"
 #include "hub/snapshot.h"
 
 #include <string.h>
@@ -119,6 +120,10 @@ typedef struct Pull {
     Client client;
     Snapshot cached, newest;
     Path path; /* The best result so far. */
+
+    OllamaName ollama_name;
+    OllamaEntry ollama_entry; /* Its manifest is empty unless Ollama's store has the name. */
+    OllamaModel ollama;       /* Only if the result is from there. */
 } Pull;
 
 /* Fetches the draft head that is published beside a GGUF. The model runs without it, so a failure
@@ -145,12 +150,71 @@ static gander_status fetch_draft_head(const Snapshot *snapshot, const char *chos
     return status == GANDER_ERROR_CANCELLED ? status : GANDER_OK;
 }
 
+/* Fetches a file of the repository, if it has one at that path. `out` is empty if not. */
+static gander_status fetch_if_present(Snapshot *snapshot, const char *folder, const char *name,
+                                      Path out, gander_error *err)
+{
+    Path path;
+    *out = '\0';
+    TRY(path_format(path, err, "%s%s", folder, name));
+    TRY(snapshot_look_for(snapshot, path, err));
+    const RepoFile *file = listing_find(&snapshot->listing, path);
+    return file ? snapshot_fetch(snapshot, file, out, err) : GANDER_OK;
+}
+
+/* A Dense module has weights, in the first of two forms that is present. */
+static gander_status fetch_module(Snapshot *snapshot, const char *root, json_object *module,
+                                  gander_error *err)
+{
+    const char *within = json_member_string(module, "path");
+    Path folder, path;
+    if (!path_stays_inside(within))
+        return GANDER_OK;
+    TRY(path_format(folder, err, "%s%s/", root, within));
+    TRY(fetch_if_present(snapshot, folder, "config.json", path, err));
+    if (!path_has_suffix(json_text(json_member(module, "type")).bytes, ".Dense"))
+        return GANDER_OK;
+    TRY(fetch_if_present(snapshot, folder, "model.safetensors", path, err));
+    return *path ? GANDER_OK : fetch_if_present(snapshot, folder, "pytorch_model.bin", path, err);
+}
+
+/* Fetches what sentence-transformers adds to an embedding model. These files are not marked as
+ * wanted, since they are no part of its checkpoint, and a cached model loads without them. */
+static gander_status fetch_modules(Snapshot *snapshot, gander_error *err)
+{
+    const RepoFile *config = NULL, *files = snapshot->listing.files;
+    for (size_t i = 0; i < snapshot->listing.count; i++)
+        if (files[i].wanted && strcmp(path_file_name(files[i].path), "config.json") == 0)
+            config = &files[i];
+    if (!config || !snapshot_wants_weights(snapshot))
+        return GANDER_OK;
+    Path root, list, path;
+    TRY(path_format(root, err, "%.*s", (int)(path_file_name(config->path) - config->path),
+                    config->path));
+    TRY(fetch_if_present(snapshot, root, "modules.json", list, err));
+    if (!*list)
+        return GANDER_OK;
+    TRY(fetch_if_present(snapshot, root, "sentence_bert_config.json", path, err));
+    TRY(fetch_if_present(snapshot, root, "config_sentence_transformers.json", path, err));
+    json_object *modules;
+    gander_status status = json_read_file(list, &modules, err);
+    status = status == GANDER_ERROR_FORMAT ? GANDER_OK : status; /* Loading will say so. */
+    size_t count =
+        json_object_is_type(modules, json_type_array) ? json_object_array_length(modules) : 0;
+    for (size_t i = 0; status == GANDER_OK && i < min_size(count, MAX_MODULES); i++)
+        status = fetch_module(snapshot, root, json_object_array_get_idx(modules, i), err);
+    json_object_put(modules);
+    return status;
+}
+
 /* Sets pull->path, if every file that the name needs from `snapshot` can be had. */
 static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
 {
     Path chosen;
     TRY(choose_files(snapshot, &pull->name, pull->options.tokenizer_only, chosen, err));
     TRY(snapshot_confirm(snapshot, err));
+    if (snapshot->client)
+        TRY(fetch_modules(snapshot, err));
     if (pull->checks && snapshot->client)
         TRY(preview_snapshot(snapshot, pull->checks, err));
     /* The weights come last, so that a scan that finds them all finds the rest too. */
@@ -206,6 +270,29 @@ static gander_status resolve_newest(Pull *pull, bool have_cached, bool *listed, 
     return first.status;
 }
 
+static bool ollama_has_it(const Pull *pull)
+{
+    return *pull->ollama_entry.manifest;
+}
+
+static gander_status take_from_ollama(Pull *pull, gander_error *err)
+{
+    TRY(ollama_read(&pull->ollama_entry, &pull->ollama, err));
+    return path_format(pull->path, err, "%s", pull->ollama.weights);
+}
+
+/* Ollama's copy of hf.co/org/repo:TAG is the file that the hub would send, so loading takes it. A
+ * name with any other host was not meant for the hub. */
+static bool spares_download(const Pull *pull)
+{
+    const OllamaName *name = &pull->ollama_name;
+    if (!ollama_has_it(pull) || !name->has_host)
+        return false;
+    bool host_is_hub = strcmp(name->parts[OLLAMA_HOST], pull->name.owner) != 0;
+    return host_is_hub ? pull->name.tag && pull->options.prefer_cache
+                       : strchr(name->parts[OLLAMA_HOST], '.') != NULL;
+}
+
 static gander_status pull_from_hub(Pull *pull, gander_error *err)
 {
     TRY(cache_locate(&pull->cache, &pull->name, err));
@@ -217,7 +304,10 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     bool settled = pull->options.prefer_cache || is_hash(pull->name.revision, SHA1_DIGITS);
     if (is_fatal(status) || (have_cached && settled && !pull->cached.scanned))
         return status;
-    if (pull->options.offline || settings_offline()) {
+    bool is_offline = pull->options.offline || settings_offline();
+    if (!have_cached && ollama_has_it(pull) && (is_offline || spares_download(pull)))
+        return take_from_ollama(pull, err);
+    if (is_offline) {
         if (!have_cached)
             error_set(err, status, "%s; to download, %s", err->message,
                       pull->options.offline ? "leave offline mode"
@@ -226,7 +316,10 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     }
 
     bool listed = false;
-    status = resolve_newest(pull, have_cached, &listed, err);
+    status = resolve_newest(pull, have_cached || ollama_has_it(pull), &listed, err);
+    if (status != GANDER_OK && !have_cached && ollama_has_it(pull) && !is_fatal(status) &&
+        (!listed || status == GANDER_ERROR_NOT_FOUND))
+        return take_from_ollama(pull, err);
     if (status != GANDER_OK)
         return have_cached && !listed && !is_fatal(status) ? GANDER_OK : status;
     /* A tokenizer or a setting alone must not put a cached model out of reach. */
@@ -242,8 +335,18 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
         return path_format(pull->path, err, "%s", name);
     Path endpoint;
     TRY(settings_endpoint(endpoint, err));
-    TRY(hub_name_parse(name, endpoint, &pull->name, err));
-    gander_status status = pull_from_hub(pull, err);
+    bool may_be_ollama = ollama_name_parse(name, &pull->ollama_name);
+    if (may_be_ollama)
+        TRY(ollama_find(&pull->ollama_name, &pull->ollama_entry, err));
+    gander_status status = hub_name_parse(name, endpoint, &pull->name, err);
+    if (status != GANDER_OK && ollama_has_it(pull))
+        return take_from_ollama(pull, err);
+    if (status != GANDER_OK && may_be_ollama && strchr(name, ':'))
+        return FAIL(err, status,
+                    "no such file or folder, and no such model in Ollama's store; check the name "
+                    "with `gander list`, or get it with `ollama pull`");
+    TRY(status);
+    status = pull_from_hub(pull, err);
     /* With a folder "models" at hand, "models/gose" was more likely meant as a path. */
     if ((status == GANDER_ERROR_NOT_FOUND || status == GANDER_ERROR_NETWORK) &&
         path_is_folder(pull->name.owner))
@@ -251,12 +354,26 @@ static gander_status locate(Pull *pull, const char *name, gander_error *err)
     return status;
 }
 
-gander_status pull_checked(const char *name, const gander_pull_options *options,
-                           const PullChecks *checks, char **path, gander_error *err)
+static gander_status give_result(const Pull *pull, char **path, Checkpoint **checkpoint,
+                                 gander_error *err)
 {
     if (path)
-        *path = NULL;
-    if (!name || !*name || !path)
+        return (*path = strdup(pull->path)) ? GANDER_OK : FAIL_MEMORY(err);
+    TRY(checkpoint_open(pull->path, checkpoint, err));
+    gander_status status = ollama_add_settings(&pull->ollama, *checkpoint, err);
+    if (status != GANDER_OK) {
+        checkpoint_close(*checkpoint);
+        *checkpoint = NULL;
+    }
+    return status;
+}
+
+/* Gives the model's `path`, or if that is NULL, opens its `checkpoint`. */
+static gander_status pull_model(const char *name, const gander_pull_options *options,
+                                const PullChecks *checks, char **path, Checkpoint **checkpoint,
+                                gander_error *err)
+{
+    if (!name || !*name || (!path && !checkpoint))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no model is named; give a path or org/repo");
     Pull *pull = mem_alloc(1, sizeof *pull);
     if (!pull)
@@ -266,15 +383,28 @@ gander_status pull_checked(const char *name, const gander_pull_options *options,
     gander_status status = options_read(&pull->options, sizeof pull->options, options, &cause);
     if (status == GANDER_OK)
         status = error_at(&cause, locate(pull, name, &cause), name);
-    if (status == GANDER_OK) {
-        *path = strdup(pull->path);
-        status = *path ? GANDER_OK : FAIL_MEMORY(&cause);
-    }
     client_close(&pull->client);
     listing_free(&pull->cached.listing);
     listing_free(&pull->newest.listing);
+    if (status == GANDER_OK)
+        status = give_result(pull, path, checkpoint, &cause);
     free(pull);
     return status == GANDER_OK ? status : FAIL(err, status, "%s", cause.message);
+}
+
+gander_status pull_checked(const char *name, const gander_pull_options *options,
+                           const PullChecks *checks, char **path, gander_error *err)
+{
+    if (path)
+        *path = NULL;
+    return pull_model(name, options, checks, path, NULL, err);
+}
+
+gander_status pull_and_open(const char *name, const gander_pull_options *options,
+                            const PullChecks *checks, Checkpoint **out, gander_error *err)
+{
+    *out = NULL;
+    return pull_model(name, options, checks, NULL, out, err);
 }
 
 gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,

@@ -18,4 +18,8 @@ typedef struct PullChecks {
 gander_status pull_checked(const char *name, const gander_pull_options *options,
                            const PullChecks *checks, char **path, gander_error *err);
 
+/* As pull_checked(), and then opens the model, with any settings that its store keeps apart. */
+gander_status pull_and_open(const char *name, const gander_pull_options *options,
+                            const PullChecks *checks, Checkpoint **out, gander_error *err);
+
 #endif

@@ -7,6 +7,7 @@
 #include "format/checkpoint.h"
 #include "gander/sampler.h"
 #include "models/block.h"
+#include "models/pooling.h"
 
 enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64, MAX_SIDE_PLANS = 4 };
 
@@ -20,6 +21,7 @@ typedef struct Layout {
     bool centers_gains;        /* See WEIGHT_CENTERED. */
     bool tiles_heads;          /* See WEIGHT_TILED. */
     bool repeats_tied_head;    /* llama.cpp needs a head in it, even if that is the embedding. */
+    bool may_lack_head;        /* It is how a class without a head saves its weights. */
     bool (*confirm)(const Checkpoint *checkpoint); /* A further test, or NULL. */
     const char *renames[MAX_RENAMES][2];           /* Parts of the names to replace, in turn. */
 } Layout;
@@ -28,7 +30,7 @@ typedef struct Layout {
  * arguments are further renames. */
 #define BASE_MODEL_LAYOUT(...)                                                 \
     "Hugging Face (base model)", "layers.0.input_layernorm.weight", NAMING_HF, \
-        .renames = {{"model.", ""}, __VA_ARGS__}
+        .may_lack_head = true, .renames = {{"model.", ""}, __VA_ARGS__}
 
 /* A block whose weights have been bound. A network lists them in the order of its files. */
 typedef struct BoundBlock {
@@ -86,7 +88,9 @@ struct Network {
     ContextLimit limit;
     float epsilon; /* Of the norms on the residual stream. */
     const Weight *embedding, *head;
+    bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */
     Norm final_norm;
+    Pooling pooling;
     bool has_experts;
     uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
 

@@ -29,6 +29,8 @@ static const Architecture *const architectures[] = {ARCHITECTURES(ADDRESS)};
 #define ADAPTER                                                                            \
     "this is an adapter, which is no model by itself; merge it into its model, as PEFT's " \
     "merge_and_unload() and llama-export-lora do, and name the result"
+#define NON_CAUSAL(setting) \
+    "setting " setting " gives attention to later tokens; gander runs only causal models"
 #define PLAIN_WEIGHTS                                                                        \
     "; use a GGUF file of this model, such as its Q4_K_M, or its original BF16, F16 or FP8 " \
     "weights"
@@ -49,6 +51,9 @@ static const struct {
     {"architectures", "*Draft*", DRAFT_HEAD OWN_MODEL},
     {"architectures", "*Medusa*", DRAFT_HEAD OWN_MODEL},
     {"architectures", "*NextN", DRAFT_HEAD OWN_MODEL},
+    {"architectures", "*Bidirectional*", NON_CAUSAL("architectures")},
+    {"architectures", "*BiModel", NON_CAUSAL("architectures")},
+    {"use_bidirectional_attention", NULL, NON_CAUSAL("use_bidirectional_attention")},
     {"speculators_model_type", NULL, DRAFT_HEAD OWN_MODEL},
     {"prism.hadamard.version", NULL,
      "its weights are in a rotated basis (prism.hadamard), which gander cannot read" PLAIN_WEIGHTS},
@@ -309,7 +314,9 @@ static gander_status assemble(Network *network, gander_error *err)
         return FAIL_MEMORY(err);
     network->settings_hash = XXH3_64bits(a->name, strlen(a->name));
     TRY(open_defaults(network, err));
+    TRY(pooling_read(network, err));
     TRY(a->load(network, err));
+    pooling_fit(network);
     return check_tensors_used(network, err);
 }
 

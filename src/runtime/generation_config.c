@@ -1,4 +1,5 @@
 /* What a model's files say about generating with it. */
+#include "hub/ollama.h"
 #include "runtime/model.h"
 #include "runtime/turn_end.h"
 #include "text/gguf_keys.h"
@@ -102,6 +103,16 @@ static gander_status keep_stops(gander_model *model, gander_error *err)
     return GANDER_OK;
 }
 
+static gander_status keep_system_prompt(gander_model *model, gander_error *err)
+{
+    const char *text = NULL;
+    TRY(checkpoint_string(model->network.checkpoint, KEY_SYSTEM_PROMPT, &text, err));
+    if (text && !(text = arena_string(&model->network.arena, text, strlen(text))))
+        return FAIL_MEMORY(err);
+    model->info.system_prompt = text;
+    return GANDER_OK;
+}
+
 static gander_status find_turn_end(gander_model *model, gander_error *err)
 {
     const gander_tokenizer *tokenizer = model->tokenizer;
@@ -125,6 +136,7 @@ gander_status read_generation_config(gander_model *model, gander_error *err)
     model->sampling = recommended_sampling(&model->network);
     model->n_ends = read_stated_ends(&model->network, model->ends);
     TRY(keep_stops(model, err));
+    TRY(keep_system_prompt(model, err));
     return find_turn_end(model, err);
 }
 

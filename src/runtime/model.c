@@ -17,6 +17,7 @@ typedef struct LoadOptions {
     gander_model_options options;
     Device device;
     Mix mix;
+    PoolingKind pooling;
     Checkpoint *draft_file, *head_file; /* As for choose_draft_source(). */
 } LoadOptions;
 
@@ -26,6 +27,8 @@ static gander_status check_options(const gander_model_options *options, LoadOpti
     TRY(options_read(&r->options, sizeof r->options, options, err));
     if (r->options.type)
         TRY(mix_named(r->options.type, &r->mix, err));
+    if (r->options.pooling)
+        TRY(pooling_named(r->options.pooling, &r->pooling, err));
     if ((unsigned)r->options.residence > GANDER_RESIDENCE_FILE)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "no residence %d: choose auto, memory or file",
                     (int)r->options.residence);
@@ -46,6 +49,7 @@ gander_status gander_model_check_options(const gander_model_options *options, ga
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
+    const Pooling *pooling = &network->pooling;
     gander_model_info *info = &model->info;
     *info = (gander_model_info){
         .architecture = network->architecture->name,
@@ -64,6 +68,9 @@ static void describe(gander_model *model, const gander_model_options *options)
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
         .has_draft_head = network->draft_head != NULL,
+        .pooling = pooling->refusal.status ? NULL : pooling_name(pooling->kind),
+        .embedding_size =
+            pooling->dimensions ? pooling->dimensions : pooling_outputs(pooling, network->width),
     };
     if (network->draft_head) {
         info->state_bytes =
@@ -130,6 +137,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     gander_status status = (r->options.random_weights ? invent_network : network_open)(
         &model->network, checkpoint, err);
     TRY(error_at(err, status, checkpoint_name(checkpoint)));
+    if (r->pooling)
+        model->network.pooling.kind = r->pooling;
     TRY(choose_draft_source(model, &r->options, r->draft_file, &r->head_file, err));
     TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
@@ -190,13 +199,9 @@ static gander_status open_by_name(const char *name, const gander_model_options *
 {
     if (options->random_weights)
         return open_shape(name, out, err);
-    char *path;
     gander_pull_options pull = {sizeof pull, options->progress, .prefer_cache = true};
     const PullChecks screen = {check_config, check_outline, options};
-    TRY(pull_checked(name, &pull, &screen, &path, err));
-    gander_status status = checkpoint_open(path, out, err);
-    free(path);
-    return status;
+    return pull_and_open(name, &pull, &screen, out, err);
 }
 
 static gander_status open_source(const ModelSource *source, gander_model_options *options,

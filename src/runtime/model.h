@@ -57,6 +57,15 @@ static inline size_t trunk_slot_tensors(const gander_model *model)
     return model->plan.n_slot_tensors - (model->network.draft_head != NULL);
 }
 
+static inline gander_status check_has_head(const gander_model *model, gander_error *err)
+{
+    if (model->network.lacks_head)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "this model has no output head (lm_head.weight), so it gives embeddings but no "
+                    "logits; use another model to generate");
+    return GANDER_OK;
+}
+
 /* This is gander_model_info.state_bytes, and any draft head's hidden row. */
 static inline size_t slot_bytes(const gander_model *model)
 {

@@ -225,6 +225,8 @@ static gander_status read_inputs(gander_runner *runner, const gander_input *inpu
         part->sampler = samplers ? samplers[runner->n_parts] : NULL;
         TRY(options_read(&part->input, sizeof part->input, given, err));
         TRY(step_check_input(runner->model, &part->input, err));
+        if (part->input.all_logits || !part->input.skip_logits)
+            TRY(check_has_head(runner->model, err));
     }
     if (has_repeated_state(runner))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a state is given twice in one step; fork it");
@@ -611,6 +613,7 @@ gander_status run_side_plan(gander_runner *runner, const char *name, const int32
 gander_status gander_unembed(gander_runner *runner, const float *residuals, size_t n_rows,
                              float *logits, gander_error *err)
 {
+    TRY(check_has_head(runner->model, err));
     const NamedRows rows[] = {{"residuals", .in = residuals}, {"logits", .out = logits}, {0}};
     return run_side_plan(runner, "unembed", NULL, rows, n_rows, err);
 }

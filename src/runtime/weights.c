@@ -301,6 +301,8 @@ static gander_status find_weight(const gander_model *model, const char *name, co
     for (size_t i = 0; name && i < COUNT_OF(names); i++) {
         if (!weights[i] || strcmp(name, names[i]) != 0)
             continue;
+        if (strcmp(name, "unembed.weight") == 0)
+            TRY(check_has_head(model, err));
         const Weight *w = *weight = weights[i];
         *out = w->is_vector ? (gander_tensor){names[i], GANDER_F32, 1, {w->columns}}
                             : (gander_tensor){names[i], GANDER_F32, 2, {w->rows, w->columns}};

@@ -505,7 +505,12 @@ static gander_status put_tokenizer(Writer *w)
 gander_status write_gguf_tokenizer(GgufHeader *header, const gander_tokenizer *tokenizer,
                                    size_t rows, gander_error *err)
 {
-    Writer w = {header, tokenizer, &tokenizer->vocabulary, rows, .err = err};
+    /* GGUF can append only the EOS. Qwen3-Embedding appends another of its end tokens, so that one
+     * becomes the EOS. The ends, and the names that a template sees, stay as they are. */
+    gander_tokenizer written = *tokenizer;
+    if (written.after.count == 1 && tokenizer_is_end(tokenizer, written.after.ids[0]))
+        written.eos = written.after.ids[0];
+    Writer w = {header, &written, &tokenizer->vocabulary, rows, .err = err};
     gander_status status = put_tokenizer(&w);
     free(w.scratch.bytes);
     return status;

@@ -36,6 +36,8 @@ TARGETS = {
     "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
     "state": (4096, ["src/runtime/state*.c", "src/quant/quant.c"]),
     "hub_name": (256, ["src/hub/name.c"]),
+    "ollama": (1024, ["src/hub/ollama.c"]),
+    "modules": (2048, ["src/models/loading/pooling.c"]),
     "request": (2048, ["server/**/*.c", "src/chat/**/messages.c", "src/chat/**/constraints.c"]),
 }
 EDGES = "0 -1 0.5 1e308 65536 2147483647 4294967296 9223372036854775807 null true [] {} \\u0000"

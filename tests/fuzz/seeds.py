@@ -209,6 +209,22 @@ class Seeds:
     def hub_name(self) -> Inputs:
         yield from (b"org/goose@v1:Q8_0", b"https://hf.co/org/goose/blob/main/a%20b.gguf?x#y")
 
+    def ollama(self) -> Inputs:
+        layers = [
+            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": "sha256:" + "0" * 64}
+            for kind in ("model", "params", "system")
+        ]
+        yield joined("host:1/user/goose:1b", {"layers": layers}, {"temperature": 0.5, "top_k": 4})
+        yield joined("../goose", {"layers": [layers[0] | {"digest": "sha256:../x"}]}, "GGUF")
+
+    def modules(self) -> Inputs:
+        paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", "Normalize": "3"}
+        modules = [{"type": f"sentence_transformers.{k}", "path": v} for k, v in paths.items()]
+        prompts = {"prompts": {"query": "Q: "}, "default_prompt_name": "query", "truncate_dim": 1}
+        header = {"linear.weight": {"dtype": "F32", "shape": [2, 4], "data_offsets": [0, 32]}}
+        for pooling in ({"pooling_mode_lasttoken": True}, {"pooling_mode": ["mean", "max"]}):
+            yield joined(modules, pooling, {}, prompts, {"do_lower_case": False}, header)
+
     def request(self) -> Inputs:
         yield from (joined(*request) for request in json.loads(REQUESTS.read_text()))
         yield joined("POST /v1/states", self._saved_state("qwen35", 1).read_bytes())

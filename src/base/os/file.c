@@ -34,6 +34,12 @@ FileInfo file_info(const char *path)
     return path && stat(path, &info) == 0 ? file_info_of(&info) : (FileInfo){FILE_MISSING};
 }
 
+FileInfo link_info(const char *path)
+{
+    struct stat info;
+    return lstat(path, &info) == 0 ? file_info_of(&info) : (FileInfo){FILE_MISSING};
+}
+
 FileInfo stream_info(FILE *stream)
 {
     struct stat info;

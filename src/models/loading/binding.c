@@ -307,6 +307,9 @@ static gander_status bind_weight(Network *network, Form form, const Weight **fie
     const Tensor *tensor = find_form(network, &form, true);
     if (is_dead(&form) || (!tensor && presence == IF_IN_FILE))
         return GANDER_OK;
+    if (spec->role == ROLE_HEAD && !tensor && !network->tied && !network->invented &&
+        (network->layout.may_lack_head || network->pooling.is_stated))
+        network->lacks_head = network->tied = true;
     if (spec->role == ROLE_HEAD && network->tied &&
         (!tensor || repeats_embedding(network, tensor))) {
         *field = network->embedding;

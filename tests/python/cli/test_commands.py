@@ -20,7 +20,7 @@ from tokenizer_files import sentencepiece_model
 from models import Llama, Rwkv7
 
 COMMANDS = ["run", "chat", "trace", "tokenize", "template", "info", "pull", "devices", "bench"]
-COMMANDS += ["perplexity"]
+COMMANDS += ["perplexity", "list", "rm"]
 GREEDY = ["--temperature", 0, "--ignore-eos"]
 
 

@@ -224,7 +224,7 @@ def test_an_oversized_body(serve, thinker, path):
 
 
 def test_unknown_routes_and_methods(server):
-    error_of(server.request("GET", "/v1/embeddings"), 404)
+    error_of(server.request("GET", "/v1/images"), 404)
     error_of(server.request("GET", "/page/../CMakeLists.txt"), 404)
     response = server.request("GET", MESSAGES)
     error_of(response, 405, MESSAGES)
