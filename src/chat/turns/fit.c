@@ -31,7 +31,7 @@ static gander_status check_start(const gander_template *t, const Rendering *whol
 
 /* The prompt is the variation that has all of the messages, and no made-up ones. */
 static gander_status make_prompt(const TemplateTraits *traits, const Conversation *c, Text thought,
- Rendering *rendering, gander_prompt **out, gander_error *err)
+                                 Rendering *rendering, gander_prompt **out, gander_error *err)
 {
     rendering_free(rendering);
     gander_free(*out);
@@ -100,7 +100,7 @@ static bool leaves_room(const Conversation *c, const gander_prompt *prompt)
 
 /* Finds the first cut that leaves room by bisection, or else takes the last. */
 static gander_status truncate_to_fit(const TemplateTraits *traits, Conversation *c, Text thought,
- Rendering *rendering, gander_prompt **out, gander_error *err)
+                                     Rendering *rendering, gander_prompt **out, gander_error *err)
 {
     size_t n_all = c->n_messages;
     Message *all = arena_alloc(&c->arena, n_all, sizeof *all);
@@ -124,8 +124,8 @@ static gander_status truncate_to_fit(const TemplateTraits *traits, Conversation 
     return make_prompt(traits, c, thought, rendering, out, err);
 }
 
-gander_status fit_prompt(const TemplateTraits *traits, Conversation *c, Text thought, Rendering *rendering,
-                         gander_prompt **out, gander_error *err)
+gander_status fit_prompt(const TemplateTraits *traits, Conversation *c, Text thought,
+                         Rendering *rendering, gander_prompt **out, gander_error *err)
 {
     gander_status status = make_prompt(traits, c, thought, rendering, out, err);
     bool is_too_long = status == GANDER_ERROR_CONTEXT || (!status && !leaves_room(c, *out));
