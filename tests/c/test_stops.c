@@ -13,7 +13,8 @@ static void assert_stream(const char *const texts[2], const char *const *pieces,
     char got[128] = "";
     for (bool stopped = false; *pieces && !stopped; pieces++) {
         size_t length, used = strlen(got);
-        stops_add(&stops, *pieces, strlen(*pieces));
+        for (const char *byte = *pieces; *byte; byte++)
+            stops_add(&stops, *byte, 0);
         stopped = stops_release(&stops, !pieces[1], &length);
         assert_int_equal(strlen(stops.released), length);
         snprintf(got + used, sizeof got - used, "%s%c", stops.released, stopped ? '!' : '|');

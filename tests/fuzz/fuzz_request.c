@@ -35,8 +35,17 @@ static void stop_server(void)
     gander_model_free(model);
 }
 
+static gander_status lend_model(const void *user, const char *location, bool describe_only,
+                                OpenedModel *out, gander_error *err)
+{
+    (void)user, (void)location, (void)describe_only, (void)err;
+    *out = (OpenedModel){model, template, .is_borrowed = true};
+    return GANDER_OK;
+}
+
 static void start_server(void)
 {
+    static const ModelSource source = {.name = "tiny"};
     model = tiny_model("qwen35", 128);
     gander_template_options chat = {sizeof chat, gander_model_tokenizer(model, NULL)};
     REQUIRE(succeeds(gander_template_create(&chat, &template, &why)));
@@ -44,9 +53,12 @@ static void start_server(void)
         .host = "127.0.0.1",
         .max_body = 1 << 20,
         .timeout = 60,
-        .model_name = "tiny",
-        .model = model,
-        .chat_template = template,
+        .logs_only_failures = true,
+        .models = &source,
+        .n_models = 1,
+        .open_model = lend_model,
+        .most_loaded = 1,
+        .sampling = {sizeof options.sampling},
         .max_tokens = 4,
         .state_memory = 1 << 16,
         .scheduler = {sizeof options.scheduler, .max_running = 2, .max_waiting = 4,
