@@ -446,6 +446,11 @@ static void add_choice(Generation *g, const Settings *s, const gander_turn_promp
                MAX_ENTRIES);
         return;
     }
+    if (prompt->grammar && s->generate.min_tokens) {
+        field_refuse(field_member(g->exchange->json, "min_tokens"), GANDER_ERROR_UNSUPPORTED,
+                     "cannot lengthen a reply that has a constraint or a forced tool_choice");
+        return;
+    }
     g->n_bytes += prompt->n_tokens * TOKEN_BYTES;
     if (!exchange_charge(g->exchange, CHARGE_REPLY, g->n_bytes, p))
         return;

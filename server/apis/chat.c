@@ -130,7 +130,7 @@ static void open_part(Choice *c, const Part *part)
 /* A custom tool's input is known only once the arguments that hold it are whole. */
 static void close_part(Choice *c, const Part *part)
 {
-    if (is_custom_call(c, part))
+    if (is_custom_call(c, part) && is_json_object(text_buffer_view(&part->text)))
         write_call_chunk(c, part);
 }
 

@@ -64,7 +64,7 @@ static const FieldRule rules[] = {
 
     /* OpenAI's and Anthropic's. */
     {"audio functions web_search_options moderation suffix conversation background container "
-     "mcp_servers compaction thread resumption personality ",
+     "mcp_servers compaction thread resumption personality multi_agent ",
      NOWHERE},
     {"function_call ", NOWHERE, .words = "none auto "},
     /* llama-server's, and those of the servers like it. */

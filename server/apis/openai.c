@@ -125,12 +125,13 @@ bool is_json_object(Text text)
     return json_text_type(text, &type) && type == json_type_object;
 }
 
-/* Arguments that lack the input are passed on whole, for the tool to refuse. */
+/* A call that is unfinished or broken has no input. Arguments that are whole but lack the input are
+ * passed on as they are, for the tool to refuse. */
 void openai_write_custom_input(TextBuffer *out, const Part *part)
 {
     Text arguments = text_buffer_view(&part->text);
-    Text input =
-        is_json_object(arguments) ? json_text_member(arguments, GANDER_CUSTOM_INPUT) : (Text){0};
+    Text input = is_json_object(arguments) ? json_text_member(arguments, GANDER_CUSTOM_INPUT)
+                                           : text_of("\"\"");
     if (text_starts_with(input, text_of("\"")))
         text_buffer_append(out, input);
     else

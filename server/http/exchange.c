@@ -9,6 +9,7 @@
 #include <event2/bufferevent.h>
 #include <event2/event.h>
 #include <event2/http.h>
+#include <event2/keyvalq_struct.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -350,6 +351,22 @@ Exchange *exchange_open_direct(Server *server, Text body, Answered *answered, vo
 const char *exchange_header(const Exchange *x, const char *name)
 {
     return evhttp_find_header(evhttp_request_get_input_headers(x->link->request), name);
+}
+
+const char *query_value(Exchange *x, Arena *arena, const char *key)
+{
+    struct evkeyvalq all;
+    if (!x->query)
+        return NULL;
+    if (evhttp_parse_query_str(x->query, &all)) {
+        refuse(&x->problem, PROBLEM_INVALID, "the query must have the form ?key=value&key=value");
+        return NULL;
+    }
+    const char *value = evhttp_find_header(&all, key);
+    if (value && !(value = arena_string(arena, value, strlen(value))))
+        refuse_for_memory(&x->problem);
+    evhttp_clear_headers(&all);
+    return value;
 }
 
 void exchange_set_header(Exchange *x, const char *name, const char *value)

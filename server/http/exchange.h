@@ -54,6 +54,9 @@ void exchange_run(Exchange *x, Handler *handler, bool has_own_thread);
 
 /* ---- In a route's function ---- */
 
+/* The value of a parameter in the query, which lasts as long as `arena`; or NULL. */
+const char *query_value(Exchange *x, Arena *arena, const char *key);
+
 bool exchange_read_body(Exchange *x); /* Sets `body`, or else the problem. */
 void exchange_drop_body(Exchange *x);
 

@@ -3,7 +3,6 @@
 #include "guard.h"
 
 #include <event2/http.h>
-#include <event2/keyvalq_struct.h>
 #include <string.h>
 
 enum { GET = EVHTTP_REQ_GET | EVHTTP_REQ_HEAD, POST = EVHTTP_REQ_POST, DELETE = EVHTTP_REQ_DELETE };
@@ -86,22 +85,6 @@ static const Route *find_route(Exchange *x, unsigned method)
     exchange_set_header(x, "Allow", methods);
     refuse(&x->problem, PROBLEM_METHOD, "%.200s takes only %s", path, methods);
     return NULL;
-}
-
-const char *query_value(Exchange *x, Arena *arena, const char *key)
-{
-    struct evkeyvalq all;
-    if (!x->query)
-        return NULL;
-    if (evhttp_parse_query_str(x->query, &all)) {
-        refuse(&x->problem, PROBLEM_INVALID, "the query must have the form ?key=value&key=value");
-        return NULL;
-    }
-    const char *value = evhttp_find_header(&all, key);
-    if (value && !(value = arena_string(arena, value, strlen(value))))
-        refuse_for_memory(&x->problem);
-    evhttp_clear_headers(&all);
-    return value;
 }
 
 static json_object *parse_body(Exchange *x)

@@ -6,9 +6,6 @@
 
 void route_request(struct evhttp_request *request, void *server);
 
-/* The value of a parameter in the query, which lasts as long as `arena`; or NULL. */
-const char *query_value(Exchange *x, Arena *arena, const char *key);
-
 Handler serve_chat, serve_completions, serve_responses, serve_messages, serve_count_tokens;
 Handler serve_input_tokens, serve_stored_response, serve_delete_response;
 Handler serve_embeddings;

@@ -30,7 +30,7 @@ JsonCounts json_count_values(Text json)
     return counts;
 }
 
-/* json-c reads numbers, words and escapes, but objects and arrays are put together here: when
+/* json-c reads numbers and words, but objects and arrays are put together here: when
  * memory runs out, its own parser leaks the member that it cannot store, or crashes on a key that
  * it could not copy. */
 typedef struct Parser {
@@ -88,10 +88,27 @@ static bool parse_plain_string(Parser *p, json_object **out)
     return true;
 }
 
+/* Reads a valid string, or else returns false. json-c 0.16 takes the escapes of a character such as
+ * U+2D800 for half of a surrogate pair, and loses the character. */
+static bool parse_escaped_string(Parser *p, json_object **out)
+{
+    Text string;
+    if (peek(p) != '"' ||
+        !json_take_value(&(TextCursor){{p->text + p->at, p->length - p->at}}, &string))
+        return false;
+    TextBuffer text = {0};
+    json_unquote(&text, string);
+    *out = text.failed ? NULL : json_object_new_string_len(text.bytes, (int)text.length);
+    p->out_of_memory = !*out;
+    p->at += string.length;
+    text_buffer_free(&text);
+    return true;
+}
+
 static json_object *parse_scalar(Parser *p)
 {
     json_object *value;
-    if (parse_plain_string(p, &value))
+    if (parse_plain_string(p, &value) || parse_escaped_string(p, &value))
         return value;
     Text word = {p->text + p->at};
     errno = 0; /* json-c 0.16 has no error code for a failed allocation. */

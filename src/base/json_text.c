@@ -1,5 +1,9 @@
 #include "base/json_text.h"
 
+#include "base/utf8.h"
+
+#include <utf8proc.h>
+
 enum { DEEPEST = 48 }; /* What json_parse() takes, less the messages around a call's arguments. */
 
 #define DIGITS "0123456789"
@@ -108,4 +112,44 @@ Text json_text_member(Text object, const char *key)
             text_equals(text_slice(name, 1, name.length - 1), text_of(key)))
             return value;
     return text_of("");
+}
+
+/* Takes an escape such as \u00e9, which is known to be valid. */
+static uint32_t take_code_unit(TextCursor *c)
+{
+    uint32_t unit = 0;
+    text_to_number(text_from(take_bytes(c, strlen("\\u0000")), strlen("\\u")), 16, &unit);
+    return unit;
+}
+
+/* Takes one such escape, or a surrogate pair of them. Half of a pair is CHARACTER_INVALID. */
+static int32_t take_code_point(TextCursor *c)
+{
+    uint32_t first = take_code_unit(c);
+    if (first < 0xd800 || first > 0xdfff)
+        return (int32_t)first;
+    TextCursor ahead = *c;
+    uint32_t low = text_starts_with(c->rest, text_of("\\u")) ? take_code_unit(&ahead) : 0;
+    if (first >= 0xdc00 || low < 0xdc00 || low > 0xdfff)
+        return CHARACTER_INVALID;
+    *c = ahead;
+    return (int32_t)(0x10000 + ((first & 0x3ff) << 10) + (low & 0x3ff));
+}
+
+bool json_unquote(TextBuffer *out, Text string)
+{
+    static const char letters[] = "\"\\/bfnrt", characters[] = "\"\\/\b\f\n\r\t";
+    TextCursor c = {text_slice(string, 1, string.length - 1)};
+    bool is_sound = true;
+    for (const char *escape; (escape = memchr(c.rest.bytes, '\\', c.rest.length));) {
+        text_buffer_append(out, take_bytes(&c, (size_t)(escape - c.rest.bytes)));
+        int32_t code = escape[1] == 'u'
+                           ? take_code_point(&c)
+                           : characters[strchr(letters, take_bytes(&c, 2).bytes[1]) - letters];
+        is_sound &= code != CHARACTER_INVALID;
+        uint8_t bytes[LONGEST_CHARACTER];
+        text_buffer_add(out, bytes, (size_t)utf8proc_encode_char(code < 0 ? 0xfffd : code, bytes));
+    }
+    text_buffer_append(out, c.rest);
+    return is_sound;
 }

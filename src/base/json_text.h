@@ -15,4 +15,8 @@ bool json_text_type(Text text, json_type *type);
 /* The value of a member of `object`, which is valid JSON; empty if there is none. */
 Text json_text_member(Text object, const char *key);
 
+/* Appends the text of `string`, which is a valid JSON string. Half of a surrogate pair becomes
+ * U+FFFD, and then the result is false. */
+bool json_unquote(TextBuffer *out, Text string);
+
 #endif

@@ -1,5 +1,4 @@
 /* Reads a request of Anthropic's Messages API. */
-#include "chat/conversation/constraint.h"
 #include "chat/conversation/thinking.h"
 #include "chat/conversation/toolset.h"
 
@@ -52,7 +51,7 @@ static void read_tool_choice(ConversationBuilder *b, Field choice)
     int type = field_choice(field_required(choice, "type", json_type_string),
                             (const char *[]){"auto", "any", "tool", "none", NULL});
     c->must_call = type == ANY;
-    c->single_call = field_flag(choice, "disable_parallel_tool_use", false);
+    c->single_call |= field_flag(choice, "disable_parallel_tool_use", false);
     b->toolset.allows_none = type == NONE;
     if (type == TOOL)
         toolset_force(b, choice);
@@ -210,18 +209,6 @@ static void read_messages(ConversationBuilder *b, Field messages)
 
 /* Settings. */
 
-static void read_output_config(ConversationBuilder *b, Field request)
-{
-    Field config = field_optional(request, "output_config", json_type_object);
-    field_refuse_unsupported(config, (const char *[]){"task_budget", NULL});
-    Field format = field_optional(config, "format", json_type_object);
-    if (!format.value)
-        format = field_optional(request, "output_format", json_type_object);
-    b->conversation->wants_json = format.value;
-    if (format.value)
-        b->conversation->schema = field_required(format, "schema", json_type_object).value;
-}
-
 /* Of the edits to a history, gander makes the one that Claude Code asks for. Anthropic counts the
  * earlier turns whose thoughts stay, and the conversation counts the current one too. */
 static void read_context_management(Conversation *c, Field request)
@@ -249,7 +236,7 @@ void read_messages_request(ConversationBuilder *b, Field request)
     read_blocks(b, request, "system", read_content);
     read_messages(b, field_required(request, "messages", json_type_array));
     b->conversation->continues = b->role == ROLE_ASSISTANT;
+    b->conversation->single_call = !field_flag(request, "parallel_tool_calls", true);
     read_tool_choice(b, field_optional(request, "tool_choice", json_type_object));
-    read_output_config(b, request);
     read_context_management(b->conversation, request);
 }

@@ -91,6 +91,20 @@ static void read_if_given(ConversationBuilder *b, Field field, ConstraintReader 
         read(b, field);
 }
 
+/* Anthropic's form. "output_format" is its older spelling. */
+static void read_output_config(ConversationBuilder *b, Field request)
+{
+    Field config = field_optional(request, "output_config", json_type_object);
+    field_refuse_unsupported(config, (const char *[]){"task_budget", NULL});
+    Field format = field_optional(config, "format", json_type_object);
+    if (!format.value)
+        format = field_optional(request, "output_format", json_type_object);
+    if (format.value && is_first(b, format)) {
+        b->conversation->wants_json = true;
+        b->conversation->schema = field_required(format, "schema", json_type_object).value;
+    }
+}
+
 void constraint_read(ConversationBuilder *b, Field request)
 {
     static const struct {
@@ -112,6 +126,7 @@ void constraint_read(ConversationBuilder *b, Field request)
         {"grammar", read_gbnf, true},
         {"choice", read_choices, true},
     };
+    read_output_config(b, request);
     Field format = field_optional(request, "response_format", json_type_object);
     if (format.value && !text_is(field_text(format, "type"), "text") && is_first(b, format))
         constraint_read_format(b, format);

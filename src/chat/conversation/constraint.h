@@ -8,8 +8,8 @@
  */
 void constraint_read_format(ConversationBuilder *b, Field format);
 
-/* Reads "response_format", and the fields of llama-server, vLLM and SGLang. It refuses a second
- * constraint. */
+/* Reads "response_format", and the fields of Anthropic, llama-server, vLLM and SGLang. It refuses a
+ * second constraint. */
 void constraint_read(ConversationBuilder *b, Field request);
 
 static inline bool has_constraint(const Conversation *c)

@@ -148,6 +148,23 @@ static Text trimmed(Text text)
     return text_trim_end(text_trim_start(text));
 }
 
+/* The one tool that is called NAMESPACE__`name`; or NULL. */
+static const Tool *find_in_namespaces(ToolList tools, Text name)
+{
+    const Tool *found = NULL;
+    size_t n_found = 0, length = strlen("__") + name.length;
+    for (size_t i = 0; name.length && i < tools.count; i++) {
+        Text full = tools.items[i].name;
+        if (full.length > length && text_equals(text_from(full, full.length - name.length), name) &&
+            text_starts_with(text_from(full, full.length - length), text_of("__"))) {
+            found = &tools.items[i];
+            n_found++;
+        }
+    }
+    return n_found == 1 ? found : NULL;
+}
+
+/* A model may leave out a tool's namespace. The tool's schema must still give its values' types. */
 static bool set_name(CallParser *p, Text name)
 {
     if (waits(p) || p->name.length)
@@ -155,6 +172,8 @@ static bool set_name(CallParser *p, Text name)
     p->tool = find_tool(p->rules->tools, name);
     p->name = p->tool ? name : trimmed(name);
     p->tool = find_tool(p->rules->tools, p->name);
+    if (!p->tool && !p->is_unmarked && (p->tool = find_in_namespaces(p->rules->tools, p->name)))
+        p->name = p->tool->name;
     return is_function_name(p->name);
 }
 

@@ -165,31 +165,6 @@ static bool write_whole(TextBuffer *out, Text text, json_type *type)
     return false;
 }
 
-/* Appends the text of a strict JSON string. It fails on half of a surrogate pair. */
-static bool unquote(TextBuffer *out, Text string)
-{
-    static const char letters[] = "\"\\/bfnrt", characters[] = "\"\\/\b\f\n\r\t";
-    TextCursor c = {text_slice(string, 1, string.length - 1)};
-    for (uint32_t code, low; c.rest.length;) {
-        if (take_text(&c, "\\u")) {
-            if (!take_hex(&c, 4, &code))
-                return false;
-            if (code >> 10 == 0xd800 >> 10 && take_text(&c, "\\u") && take_hex(&c, 4, &low) &&
-                low >> 10 == 0xdc00 >> 10)
-                code = 0x10000 + ((code & 0x3ff) << 10) + (low & 0x3ff);
-            if (code >> 11 == 0xd800 >> 11)
-                return false;
-            utf8_append(out, (int32_t)code);
-        } else if (take_text(&c, "\\")) {
-            char letter = take_bytes(&c, 1).bytes[0];
-            text_buffer_append_byte(out, (uint8_t)characters[strchr(letters, letter) - letters]);
-        } else {
-            text_buffer_append(out, take_bytes(&c, 1));
-        }
-    }
-    return true;
-}
-
 bool write_literal(TextBuffer *out, Text text, bool unquotes, json_type *type)
 {
     size_t start = out->length;
@@ -198,7 +173,7 @@ bool write_literal(TextBuffer *out, Text text, bool unquotes, json_type *type)
     if (!unquotes || *type != json_type_string)
         return true;
     TextBuffer held = {0};
-    bool found = unquote(&held, text_from(text_buffer_view(out), start));
+    bool found = json_unquote(&held, text_from(text_buffer_view(out), start));
     out->length = start;
     out->failed |= held.failed;
     found = found && write_whole(out, text_buffer_view(&held), type);
