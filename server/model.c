@@ -40,14 +40,10 @@ static gander_status create_assistants(Model *m, size_t count, gander_error *err
     return GANDER_OK;
 }
 
-/* Cache files from before there were salts do not say whose they are. A lone key is taken to be
- * the one that made them, and among several, none gets them. */
 static gander_status create_scheduler(Model *m, const Server *server, uint64_t memory,
                                       gander_error *err)
 {
     gander_scheduler_options options = server->options.scheduler;
-    CacheSalt heir = tenant_salt(server->tenants, text_of(""));
-    options.inheriting_salt = server->n_tenants == 1 ? heir.text : NULL;
     options.memory = memory;
     return gander_scheduler_create(m->runner, &options, &m->scheduler, err);
 }

@@ -61,6 +61,10 @@ static gander_status create_tenants(Server *s, gander_error *err)
         return FAIL(err, GANDER_ERROR_MEMORY, "out of memory for the API keys");
     for (; s->n_tenants < count; s->n_tenants++)
         tenant_init(&s->tenants[s->n_tenants], &s->options, s->n_tenants, &s->models);
+    /* Cache files from before there were salts do not say whose they are. A lone key is taken to be
+     * the one that made them, and among several, none gets them. */
+    s->first_salt = tenant_salt(s->tenants, text_of(""));
+    s->options.scheduler.inheriting_salt = count == 1 ? s->first_salt.text : NULL;
     return GANDER_OK;
 }
 

@@ -19,6 +19,7 @@ struct Server {
     Budget budget;
     Tenant *tenants;
     size_t n_tenants;
+    CacheSalt first_salt; /* The first tenant's own. */
     Metrics metrics;
     size_t started; /* In seconds since 1970. */
     atomic_bool is_draining;

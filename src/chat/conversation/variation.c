@@ -64,15 +64,47 @@ static void add_calls(VariationWriter *w, const ToolCall *calls, size_t count)
     add_own(w, w->syntax->closing);
 }
 
+/* The arguments that a tool requires, with no values. */
+static void write_blank_arguments(const CallSyntax *syntax, const Tool *tool, TextBuffer *out)
+{
+    json_object *keys = json_member_of_type(tool->parameters, "required", json_type_array);
+    append_string(out, syntax->parameter ? "" : "{");
+    for (size_t i = 0; keys && i < json_object_array_length(keys); i++) {
+        Text key = json_text(json_object_array_get_idx(keys, i));
+        if (syntax->parameter) {
+            const char *hole = strstr(syntax->parameter, "KEY");
+            text_buffer_add(out, syntax->parameter, (size_t)(hole - syntax->parameter));
+            text_buffer_append(out, key);
+            append_string(out, hole + strlen("KEY"));
+        } else {
+            append_string(out, i ? ", " : "");
+            json_write_key(out, key);
+        }
+    }
+    append_string(out, syntax->parameter ? "" : "}");
+}
+
+/* Small models copy whatever an example holds. So the examples have the tools' own names and keys,
+ * and no values: a blind copy is not JSON, and so cannot run a tool with made-up arguments. */
 static void add_description(VariationWriter *w)
 {
-    const char *arguments = w->syntax->parameter ? w->syntax->parameter : "{\"KEY\": \"VALUE\"}";
+    enum { MAX_EXAMPLES = 8 };
+    ToolList tools = w->variation->conversation->tools;
     append_string(&w->content, w->content.length ? "\n\n" : "");
     append_string(&w->content, "You can call these functions:\n");
     write_tools(w->variation, &w->content, "\n");
-    append_string(&w->content, "\n\nTo call one, reply in exactly this form:\n");
-    add_calls(w, &(ToolCall){.name = text_of("NAME"), .arguments = text_of(arguments)}, 1);
-    append_string(&w->content, "\nIf none is needed, just answer.");
+    append_string(&w->content, "\n\nTo call one, reply in exactly this form, with the values that "
+                               "the user's request needs:\n");
+    for (size_t i = 0; i < min_size(tools.count, MAX_EXAMPLES); i++) {
+        TextBuffer blanks = {0};
+        write_blank_arguments(w->syntax, &tools.items[i], &blanks);
+        add_calls(
+            w, &(ToolCall){.name = tools.items[i].name, .arguments = text_buffer_view(&blanks)}, 1);
+        append_string(&w->content, "\n");
+        w->content.failed |= blanks.failed;
+        text_buffer_free(&blanks);
+    }
+    append_string(&w->content, "If none is needed, just answer.");
 }
 
 static void add_content(VariationWriter *w, size_t index)

@@ -9,7 +9,7 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
                            "\", \"arguments\": ", "}\n</tool_call>", "\n", "", TAGGED_RESULT},
     [CALLS_PARAMETERS] = {"<tool_call>", "", "<tool_call>\n<function=", ">\n",
                           "</function>\n</tool_call>", "\n", "",
-                          "<parameter=KEY>\nVALUE\n</parameter>\n", TAGGED_RESULT},
+                          "<parameter=KEY>\n\n</parameter>\n", TAGGED_RESULT},
     [CALLS_DEEPSEEK_FENCED] = {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALLS_BEGIN,
                                DEEPSEEK_CALL_BEGIN "function" DEEPSEEK_SEPARATOR, "\n```json\n",
                                "\n```" DEEPSEEK_CALL_END, "\n", DEEPSEEK_CALLS_END,
@@ -20,7 +20,7 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
     [CALLS_DSML] = {DSML_OPEN "function_calls>", DSML_OPEN "function_calls>\n",
                     DSML_OPEN "invoke name=\"", "\">\n", DSML_CLOSE "invoke>\n", "",
                     DSML_CLOSE "function_calls>",
-                    DSML_OPEN "parameter name=\"KEY\" string=\"true\">VALUE" DSML_CLOSE
+                    DSML_OPEN "parameter name=\"KEY\" string=\"true\">" DSML_CLOSE
                               "parameter>\n",
                     "<result>", "</result>"},
     [CALLS_BARE_JSON] = {"{", "", "{\"name\": \"", "\", \"parameters\": ", "}", "\n", "",
@@ -33,9 +33,9 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
     [CALLS_FENCED_JSON] = {"```json", "", "```json\n{\"name\": \"", "\", \"arguments\": ", "}\n```",
                            "\n ", "", NULL, "Function output:\n", ""},
     [CALLS_ARG_TAGS] = {TOOL_CALL, "", TOOL_CALL, "", TOOL_CALL_END, "", "",
-                        "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>", TAGGED_RESULT},
+                        "<arg_key>KEY</arg_key><arg_value></arg_value>", TAGGED_RESULT},
     [CALLS_ARG_LINES] = {TOOL_CALL, "", TOOL_CALL, "\n", TOOL_CALL_END, "\n", "",
-                         "<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n", TAGGED_RESULT},
+                         "<arg_key>KEY</arg_key>\n<arg_value></arg_value>\n", TAGGED_RESULT},
     /* LFM2 also knows calls in JSON, so gander writes and forces those. */
     [CALLS_PYTHONIC] = {PYTHONIC_BEGIN, PYTHONIC_BEGIN "[", "{\"name\": \"",
                         "\", \"arguments\": ", "}", ", ", "]" PYTHONIC_END, NULL,

@@ -59,7 +59,7 @@ typedef struct CallSyntax {
     const char *trigger; /* What a well-formed call begins with. */
     /* A message's calls are `opening`, each call with `between` in between, and `closing`. */
     const char *opening, *before_name, *after_name, *after_arguments, *between, *closing;
-    const char *parameter; /* An example of one; NULL where arguments are JSON. */
+    const char *parameter; /* An empty one, named KEY; NULL where arguments are JSON. */
     const char *before_result, *after_result;
     const char *stop; /* Where the model would go on to make up the result; or NULL. */
 } CallSyntax;

@@ -114,6 +114,13 @@ def test_bare_json_is_a_call_only_of_a_tool(speaker):
 
 
 @only("parameters")
+def test_a_namespace_may_be_left_out_if_one_tool_is_meant(speaker):
+    tools = [tool("files__f", s={"type": "string"}), tool("a__g"), tool("b__g")]
+    text = written("parameters", [("f", {"s": "12"}), ("g", {})])
+    assert speaker.parts_however_divided(text, tools=tools) == [("files__f", {"s": "12"}), ("g", {})]
+
+
+@only("parameters")
 def test_values_take_their_types_from_the_schema(speaker):
     string, null = {"type": "string"}, {"type": "null"}
     for schema, text, expected in [

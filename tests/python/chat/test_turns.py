@@ -358,11 +358,15 @@ def test_what_a_template_leaves_out_is_written_in_text(start, format):
     plain = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}"
     template = CHATML if format == "list" else plain + "Assistant:"
     a = start(template, added=[turns.BEGIN] * (format == "fenced"))
-    turn = a.turn([says("system", "Be brief."), *LOOP], tools=[tool() | MARK])
+    strict = tool("g")
+    strict["function"]["parameters"]["required"] = ["x", "y"]
+    turn = a.turn([says("system", "Be brief."), *LOOP], tools=[tool() | MARK, strict])
     system, rest = a.decode(turn["tokens"]).split("Hi")
     opening, one, between, closing = turns.FORMATS[format]
     assert "Be brief.\n\n" in system and json.dumps(tool()) in system
-    assert opening + one.replace("JSON", '{"KEY": "VALUE"}') + closing in system
+    example = opening + one.replace("NAME", "g").replace("JSON", '{"x": , "y": }') + closing
+    assert example in system and "NAME" not in system
+    assert a.parts([example], ends=True, tools=[strict]) == [(turns.ANSWER, example)]
     one = one.replace("NAME", "f").replace("JSON", '{"n": 1}')
     assert f"So.\n{opening}{one}{between}{one}{closing}" in rest
     results = {

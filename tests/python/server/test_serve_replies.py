@@ -118,3 +118,26 @@ def test_a_broken_call_is_never_closed(puppet, pieces, arguments, content, finis
     calls = [call["function"]["arguments"] for call in whole.get("tool_calls", [])]
     assert calls == [text for text in arguments if text.endswith("}")]
     assert (whole["content"] or "", whole["finish"]) == (content, finish)
+
+
+def test_a_broken_call_of_a_custom_tool_has_no_input(puppet):
+    request = {"stream": True, **saying(OPEN_CALL, "Stop"), **PLAIN}
+    chat = request | {"messages": HI, "tools": [{"type": "custom", "custom": {"name": "f"}}]}
+    events = puppet.request("POST", "/v1/chat/completions", chat).events()
+    assert not any("tool_calls" in event["choices"][0]["delta"] for event in events)
+    response = request | {"input": HI, "tools": [{"type": "custom", "name": "f"}]}
+    events = puppet.request("POST", "/v1/responses", response).events()
+    call = events[-1]["response"]["output"][0]
+    assert (call["status"], call["input"]) == ("incomplete", "")
+
+
+def test_a_field_of_one_api_is_obeyed_or_refused_in_another(puppet):
+    null = {"output_config": {"format": {"type": "json_schema", "schema": {"type": "null"}}}}
+    assert reply(puppet, "One. ", "null", **null, **PLAIN)["content"] == "null"
+    longer = puppet.request("POST", "/v1/chat/completions", {"messages": HI, "min_tokens": 9, **null})
+    assert longer.status == 400 and "min_tokens" in longer.json()["error"]["message"]
+    request = {"messages": HI, "tools": [{"name": "f", "input_schema": {}}]}
+    request |= saying(WHOLE_CALL, OPEN_CALL, "One. ", END_CALL)
+    for is_parallel in False, True:
+        message = puppet.post("/v1/messages", request | {"parallel_tool_calls": is_parallel})
+        assert len(message["content"]) == 1 + is_parallel
