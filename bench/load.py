@@ -4,7 +4,8 @@
     bench/load.py HuggingFaceTB/SmolLM2-135M-Instruct
 
 The models are small dummies, so that the server's own work shows. TOKENIZER is any model with a
-real tokenizer and a chat template. Run it with nothing else going on.
+real tokenizer and a chat template. Run it with nothing else going on. It fails if a figure passes
+its bound. `serve.py --only overhead` measures what one client costs.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import json
 import random
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.error
@@ -29,6 +31,7 @@ from serve import LOOPBACK, Server, serving
 
 MIB = 1 << 20
 BUDGET_MIB = 256
+MOST_HEALTH_MS, MOST_EXCESS_MIB, MOST_CPU_RATIO = 100, 64, 12
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -39,6 +42,9 @@ CONFIG = {
     "max_position_embeddings": 4096,
 }
 ENDLESS = {"prompt": "a", "ignore_eos": True, "max_tokens": 4000}
+PLAIN = "/v1/completions"
+GREEDY = ENDLESS | {"temperature": 0}  # Sampling would take most of the time.
+Load = Callable[[Server], set[int]]
 
 
 def words(size: int) -> str:
@@ -56,7 +62,7 @@ def status_of(server: Server, route: str, body: dict[str, Any] | bytes) -> int:
         return error.code
 
 
-def at_once(count: int, route: str, body: dict[str, Any]) -> Callable[[Server], set[int]]:
+def at_once(count: int, route: str, body: dict[str, Any]) -> Load:
     data = json.dumps(body).encode()
 
     def send(server: Server) -> set[int]:
@@ -80,55 +86,68 @@ def unread(server: Server, count: int, head: str, body: bytes = b"") -> set[int]
 
 
 def unread_streams(server: Server) -> set[int]:
-    body = ENDLESS | {"stream": True, "logprobs": 64}
+    body = GREEDY | {"stream": True, "logprobs": 64}
     return unread(server, 64, "POST /v1/completions", json.dumps(body).encode())
 
 
 def unread_states(server: Server) -> set[int]:
-    with server.post("/v1/completions", {"prompt": [7] * 3000, "max_tokens": 1}) as response:
+    with server.post(PLAIN, {"prompt": [7] * 3000, "max_tokens": 1}) as response:
         return unread(server, 50, f"GET /v1/states/{json.load(response)['id']}")
 
 
-def loads() -> dict[str, Callable[[Server], set[int]]]:
-    text, plain, chat = words(8_000_000), "/v1/completions", "/v1/chat/completions"
+def upload(server: Server) -> set[int]:
+    with server.post(PLAIN, {"prompt": [7] * 3000, "max_tokens": 1}) as response:
+        route = f"/v1/states/{json.load(response)['id']}"
+    with LOOPBACK.open(server.url + route) as response:
+        return {status_of(server, "/v1/states", response.read())}
+
+
+def single_requests() -> dict[str, Load]:
+    text, chat = words(8_000_000), "/v1/chat/completions"
     fields = {f"field{i}": {"enum": [f"value{i}", i]} for i in range(1000)}
     form = {"type": "json_schema", "json_schema": {"schema": {"properties": fields}}}
     turns = [{"role": role, "content": "Hi"} for role in ("user", "assistant")] * 20_000
-    scored = ENDLESS | {"max_tokens": 300, "n": 16, "logprobs": 64}
+    huge = [{"role": "user", "content": text * 2}]
     return {
-        "A prompt of 8 MB": at_once(1, plain, {"prompt": text}),
-        "A message of 8 MB": at_once(1, chat, {"messages": [{"role": "user", "content": text}]}),
-        "Tokenising 8 MB": at_once(1, "/tokenize", {"prompt": text}),
+        "A prompt of 16 MB": at_once(1, PLAIN, {"prompt": text * 2}),
+        "A prompt of 32 MB": at_once(1, PLAIN, {"prompt": text * 4}),
+        "A message of 16 MB": at_once(1, chat, {"messages": huge}),
+        "Tokenising 16 MB": at_once(1, "/tokenize", {"prompt": text * 2}),
         "Tokenising one word of 8 MB": at_once(1, "/tokenize", {"prompt": text.replace(" ", "e")}),
         "40,000 messages": at_once(1, chat, {"messages": turns[:-1]}),
-        "A schema of 1,000 fields": at_once(1, plain, {"prompt": "a", "response_format": form}),
-        "16 choices with 64 alternatives": at_once(1, plain, scored),
-        "40 bodies of 8 MB": at_once(40, plain, {"prompt": "a", "max_tokens": 1, "user": text}),
-        "64 replies that outgrow the budget": at_once(
-            1, plain, ENDLESS | {"max_tokens": 600, "n": 64}
+        "A schema of 1,000 fields": at_once(1, PLAIN, {"prompt": "a", "response_format": form}),
+        "16 choices with 64 alternatives": at_once(
+            1, PLAIN, GREEDY | {"max_tokens": 300, "n": 16, "logprobs": 64}
         ),
+        "64 choices that outgrow the budget": at_once(
+            1, PLAIN, GREEDY | {"max_tokens": 600, "n": 64}
+        ),
+        "Downloading and uploading 25 MB": upload,
+    }
+
+
+def crowds() -> dict[str, Load]:
+    large = {"prompt": "a", "max_tokens": 1, "user": words(8_000_000)}
+    return {
+        "40 bodies of 8 MB": at_once(40, PLAIN, large),
         "64 streams that nobody reads": unread_streams,
         "50 downloads that nobody reads": unread_states,
     }
 
 
-def under_load(command: list[object], weights_mib: float) -> None:
-    print("| Load | Statuses | Slowest /health, ms | Peak beyond weights and budget, MiB |")
-    print("|---|---|--:|--:|")
-    for name, load in loads().items():
-        with (
-            serving(*command, "--memory", f"{BUDGET_MIB}M") as server,
-            ThreadPoolExecutor() as pool,
-        ):
-            statuses, slowest = pool.submit(load, server), 0.0
-            while not statuses.done():
-                start = time.perf_counter()
-                LOOPBACK.open(server.url + "/health").close()
-                slowest = max(slowest, time.perf_counter() - start)
-                time.sleep(0.01)
-            excess = server.peak_mib() - weights_mib - BUDGET_MIB
-            seen = ", ".join(map(str, sorted(statuses.result())))
-            print(f"| {name} | {seen} | {1000 * slowest:.0f} | {excess:.0f} |", flush=True)
+def under_load(command: list[object], weights_mib: float, name: str, load: Load) -> list[float]:
+    """Prints a row, and returns its two figures."""
+    with serving(*command, "--memory", f"{BUDGET_MIB}M") as server, ThreadPoolExecutor() as pool:
+        statuses, slowest = pool.submit(load, server), 0.0
+        while not statuses.done():
+            start = time.perf_counter()
+            LOOPBACK.open(server.url + "/health").close()
+            slowest = max(slowest, 1000 * (time.perf_counter() - start))
+            time.sleep(0.01)
+        excess = server.peak_mib() - weights_mib - BUDGET_MIB
+    seen = ", ".join(map(str, sorted(statuses.result())))
+    print(f"| {name} | {seen} | {slowest:.0f} | {excess:.0f} |", flush=True)
+    return [slowest, excess]
 
 
 def cpu_seconds(command: list[object], n_clients: int) -> float:
@@ -137,7 +156,7 @@ def cpu_seconds(command: list[object], n_clients: int) -> float:
 
     with serving(*command, "--parallel", n_clients, "--no-draft") as server:
         before = ticks()
-        at_once(n_clients, "/v1/completions", ENDLESS | {"max_tokens": 512, "stream": True})(server)
+        at_once(n_clients, PLAIN, ENDLESS | {"max_tokens": 512, "stream": True})(server)
         return (ticks() - before) / 100
 
 
@@ -160,12 +179,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = make_dummy(args.gander, Path(folder, "wide.gguf"), {"vocab_size": vocabulary})
         command = [args.gander, "serve", model, "-t", 1, "--tokenizer", args.tokenizer]
-        under_load(command, model.stat().st_size / MIB)
+        measure = partial(under_load, command, model.stat().st_size / MIB)
+        print("| Load | Statuses | Slowest /health, ms | Peak beyond weights and budget, MiB |")
+        print("|---|---|--:|--:|")
+        singles = [measure(*load) for load in single_requests().items()]
+        rows = singles + [measure(*load) for load in crowds().items()]
         sizes = {"vocab_size": 272, "num_attention_heads": 2, "head_dim": 16}
         tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
         seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1])
         ratio = median(seconds(320) / seconds(32) for _ in range(args.rounds))
-        print(f"\n320 streams take {ratio:.1f} times the CPU time of 32.")
+    figures = {
+        "The slowest /health during one request, ms": (max(r[0] for r in singles), MOST_HEALTH_MS),
+        "The peak beyond weights and budget, MiB": (max(r[1] for r in rows), MOST_EXCESS_MIB),
+        "The CPU time of 320 streams over that of 32": (ratio, MOST_CPU_RATIO),
+    }
+    print()
+    for name, (figure, bound) in figures.items():
+        print(f"{name}: {figure:.1f}, of at most {bound}")
+    sys.exit(any(figure > bound for figure, bound in figures.values()))
 
 
 if __name__ == "__main__":

@@ -9,32 +9,44 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Each kind has its own share of the room, so that none can shut the others out. */
+typedef enum ChargeKind {
+    CHARGE_INPUT,    /* Half. One that is larger is taken alone. */
+    CHARGE_DOWNLOAD, /* A quarter. One that is larger is taken alone. */
+    CHARGE_REPLY,    /* What those leave, and at least half. */
+    N_CHARGE_KINDS,
+} ChargeKind;
+
+typedef struct Charges {
+    uint64_t bytes[N_CHARGE_KINDS];
+} Charges;
+
+static inline uint64_t charges_sum(const Charges *c)
+{
+    return c->bytes[CHARGE_INPUT] + c->bytes[CHARGE_DOWNLOAD] + c->bytes[CHARGE_REPLY];
+}
+
 typedef struct Budget {
     Mutex lock;
     Condition has_shrunk;
-    uint64_t total, charged;
+    uint64_t total;
+    Charges charged;
     uint64_t bodies; /* Of requests that are not yet parsed. See http/intake.h. */
 } Budget;
 
-typedef enum ChargeKind {
-    /* It waits for room, and leaves half for the others, so that running replies can finish. One
-     * that is larger than the room is taken alone. */
-    CHARGE_INPUT,
-    CHARGE_DOWNLOAD, /* It waits only briefly, since another's client may have stalled. */
-    CHARGE_REPLY,    /* It does not wait, and never exceeds the room. */
-} ChargeKind;
-
-/* Changes *charge to `bytes`. Returns false if there is no room, or once *has_left is set. Making
- * a charge smaller always works. */
-bool budget_charge(Budget *budget, uint64_t *charge, uint64_t bytes, ChargeKind kind,
+/* Changes one of a request's `own` charges to `bytes`. Returns false if there is no room within
+ * `seconds`, or once *has_left is set. Making a charge smaller always works. */
+bool budget_charge(Budget *budget, Charges *own, ChargeKind kind, uint64_t bytes, double seconds,
                    const atomic_bool *has_left);
+
+uint64_t budget_largest_charge(Budget *budget, ChargeKind kind); /* Even alone. */
 
 void budget_count_bodies(Budget *budget, int64_t change);
 void budget_set_total(Budget *budget, uint64_t total);
 
 typedef struct BudgetUse {
     uint64_t total, charged, bodies;
-    uint64_t most_charged, most_bodies, for_schedulers;
+    uint64_t most_bodies, for_schedulers;
 } BudgetUse;
 
 BudgetUse budget_use(Budget *budget);

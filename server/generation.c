@@ -334,8 +334,20 @@ static void describe_for_log(const Generation *g)
 }
 
 /* Waking this thread, the event loop and then a client takes a core from the model. So after a
- * stream has sent a token, further ones gather for a while. */
-static const double GATHERING_SECONDS = 0.04;
+ * stream has sent a token, further ones gather for a while. More streams gather for longer, so that
+ * together they write about a thousand times a second. */
+static double gathering_seconds(const Server *server)
+{
+    enum { LEAST_MS = 40, MOST_MS = 500 };
+    return (double)min_size(max_size(server->n_flowing, LEAST_MS), MOST_MS) / 1000;
+}
+
+static void set_flowing(Generation *g, bool is_flowing)
+{
+    if (is_flowing != g->is_flowing)
+        g->exchange->server->n_flowing += is_flowing ? 1 : (size_t)-1;
+    g->is_flowing = is_flowing;
+}
 
 void generation_run(Generation *g)
 {
@@ -347,7 +359,7 @@ void generation_run(Generation *g)
     for (bool is_gathering = false; g->n_running;) {
         if (!g->is_abandoned && has_problem(&g->problem))
             report_problem(g);
-        bell_wait(&x->bell, is_gathering ? seconds_now() + GATHERING_SECONDS : next_ping);
+        bell_wait(&x->bell, is_gathering ? seconds_now() + gathering_seconds(x->server) : next_ping);
         if (!g->is_abandoned && atomic_load(&x->has_left))
             abandon(g);
         is_gathering = mailbox_deliver(&g->mailbox, receive);
@@ -360,6 +372,7 @@ void generation_run(Generation *g)
             exchange_stream(x, &g->out);
         if (!g->is_abandoned)
             pace(g);
+        set_flowing(g, g->streams && g->has_begun && g->n_running && !g->is_paused);
     }
     describe_for_log(g);
     if (!g->is_abandoned)

@@ -66,6 +66,7 @@ struct Generation {
     Mailbox mailbox;
     bool is_abandoned; /* It has failed, or its client is gone, and its choices are cancelled. */
     bool is_paused;    /* Until its client has read more. */
+    bool is_flowing;   /* It is counted in the server's `n_flowing`. */
     uint64_t n_bytes;  /* About what its replies take, and will take as JSON. */
     const ApiWriter *writer;
     Id id;

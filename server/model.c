@@ -1,3 +1,4 @@
+#include "log.h"
 #include "service.h"
 
 #include "base/program.h"
@@ -45,6 +46,12 @@ static gander_status create_scheduler(Model *m, const Server *server, uint64_t m
 {
     gander_scheduler_options options = server->options.scheduler;
     options.memory = memory;
+    gander_status status = gander_scheduler_create(m->runner, &options, &m->scheduler, err);
+    /* A folder that fails at the start ends the program. Later, the disk may just be full. */
+    if (status != GANDER_ERROR_IO || !options.cache_folder || !server->models.has_keeper)
+        return status;
+    log_line("serving %s without the cache's folder: %s", m->name, err->message);
+    options.cache_folder = NULL;
     return gander_scheduler_create(m->runner, &options, &m->scheduler, err);
 }
 

@@ -118,6 +118,16 @@ gander_scheduler_stats models_stats(Models *models, size_t *n_loaded)
     return sum;
 }
 
+static void log_failed_writes(Model *m)
+{
+    gander_scheduler_stats stats = model_stats(m);
+    if (stats.failed_writes > m->n_failed_writes)
+        log_line("%zu of the cache's files for %s could not be written, and serving goes on: %s",
+                 (size_t)(stats.failed_writes - m->n_failed_writes), m->name,
+                 stats.write_error.message);
+    m->n_failed_writes = stats.failed_writes;
+}
+
 static void divide_budget(Models *models)
 {
     uint64_t left = budget_use(&models->server->budget).for_schedulers;
@@ -148,15 +158,11 @@ static void end_change(Models *models)
     condition_broadcast(&models->has_changed);
 }
 
-/* Waits for the model's users to finish. One of them may upload a state, and then it stays. */
+/* The model has no users. */
 static void unload(Models *models, Model *m, const char *why)
 {
-    m->phase = MODEL_LEAVING;
-    while (m->n_users)
-        condition_wait(&models->has_changed, &models->lock);
-    m->phase = m->n_uploads ? MODEL_READY : MODEL_UNLOADED;
-    if (m->n_uploads)
-        return;
+    m->phase = MODEL_UNLOADED;
+    log_failed_writes(m);
     gander_scheduler_stats stats = model_stats(m);
     add_totals(&models->past, &stats);
     mutex_unlock(&models->lock);
@@ -178,14 +184,26 @@ static Model *choose_to_unload(const Models *models)
     return best;
 }
 
-static void make_room(Models *models, const Model *newcomer)
+/* Waits for the model's users to finish. It stays if one of them uploads a state, or if the client
+ * that wanted its place leaves. */
+static void displace(Models *models, Model *m, const char *why, const atomic_bool *has_left)
+{
+    m->phase = MODEL_LEAVING;
+    while (m->n_users && !atomic_load(has_left))
+        condition_wait_until(&models->has_changed, &models->lock, seconds_now() + POLLING_SECONDS);
+    m->phase = MODEL_READY;
+    if (!m->n_users && !m->n_uploads)
+        unload(models, m, why);
+}
+
+static void make_room(Models *models, const Model *newcomer, const atomic_bool *has_left)
 {
     const ServerOptions *o = &models->server->options;
-    for (Model *m; (m = choose_to_unload(models));) {
+    for (Model *m; !atomic_load(has_left) && (m = choose_to_unload(models));) {
         if (count_loaded(models) >= o->most_loaded)
-            unload(models, m, "for --max-models");
+            displace(models, m, "for --max-models", has_left);
         else if (usable_memory() < newcomer->listing.weight_bytes + SPARE_BYTES)
-            unload(models, m, "as memory is short");
+            displace(models, m, "as memory is short", has_left);
         else
             return;
     }
@@ -213,7 +231,8 @@ static gander_status load(Models *models, Model *m, gander_error *err)
 }
 
 /* The header is read first, so that a model that is gone or damaged displaces no other. */
-static gander_status load_on_demand(Models *models, Model *m, gander_error *err)
+static gander_status load_on_demand(Models *models, Model *m, const atomic_bool *has_left,
+                                    gander_error *err)
 {
     if (count_loaded(models)) {
         Listing listing;
@@ -222,9 +241,9 @@ static gander_status load_on_demand(Models *models, Model *m, gander_error *err)
         mutex_lock(&models->lock);
         TRY(status);
         m->listing = listing;
-        make_room(models, m);
+        make_room(models, m, has_left);
     }
-    return load(models, m, err);
+    return atomic_load(has_left) ? GANDER_OK : load(models, m, err);
 }
 
 bool models_acquire(Models *models, Model *m, const atomic_bool *has_left, Problem *p)
@@ -235,7 +254,7 @@ bool models_acquire(Models *models, Model *m, const atomic_bool *has_left, Probl
     gander_error err = {0};
     if (m->phase != MODEL_READY && !atomic_load(has_left)) {
         models->is_changing = true;
-        load_on_demand(models, m, &err);
+        load_on_demand(models, m, has_left, &err);
         end_change(models);
     }
     bool is_ready = m->phase == MODEL_READY;
@@ -266,16 +285,6 @@ void models_count_upload(Models *models, Model *m, int change)
 }
 
 /* ---- The keeper ---- */
-
-static void log_failed_writes(Model *m)
-{
-    gander_scheduler_stats stats = model_stats(m);
-    if (stats.failed_writes > m->n_failed_writes)
-        log_line("%zu of the cache's files for %s could not be written, and serving goes on: %s",
-                 (size_t)(stats.failed_writes - m->n_failed_writes), m->name,
-                 stats.write_error.message);
-    m->n_failed_writes = stats.failed_writes;
-}
 
 /* Among several models, one with a fault is unloaded, so that the next request loads it afresh. */
 static const char *reason_to_unload(const Models *models, const Model *m)
@@ -357,7 +366,10 @@ void models_close(Models *models)
         mutex_unlock(&models->lock);
         thread_join(models->keeper);
     }
-    for (size_t i = 0; i < models->count; i++)
-        model_unload(&models->items[i]);
+    for (Model *m = models->items; m < models->items + models->count; m++) {
+        if (is_loaded(m))
+            log_failed_writes(m);
+        model_unload(m);
+    }
     free(models->items);
 }

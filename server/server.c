@@ -1,6 +1,7 @@
 /* The server's life: starting, draining and stopping. */
 #include "service.h"
 
+#include "base/machine.h"
 #include "base/program.h"
 #include "http/exchange.h"
 #include "http/intake.h"
@@ -85,8 +86,9 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     Server *s = *out = malloc(sizeof *s);
     if (!s)
         return FAIL_MEMORY(err);
-    *s = (Server){*options,
-                  .budget = {MUTEX_INITIALIZER, CONDITION_INITIALIZER, options->scheduler.memory},
+    /* The default follows each model that is loaded. This stands in until the first. */
+    uint64_t memory = options->scheduler.memory ? options->scheduler.memory : usable_memory() / 4;
+    *s = (Server){*options, .budget = {MUTEX_INITIALIZER, CONDITION_INITIALIZER, memory},
                   .metrics = {.lock = MUTEX_INITIALIZER}, .started = (size_t)time(NULL)};
     event_set_log_callback(ignore_log);
     if (evthread_use_pthreads() || !(s->base = event_base_new()))

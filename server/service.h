@@ -23,6 +23,7 @@ struct Server {
     Metrics metrics;
     size_t started; /* In seconds since 1970. */
     atomic_bool is_draining;
+    atomic_size_t n_flowing; /* The streams that are getting tokens. */
 
     /* These belong to the event loop. */
     struct event_base *base;

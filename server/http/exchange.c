@@ -10,6 +10,7 @@
 #include <event2/event.h>
 #include <event2/http.h>
 #include <event2/keyvalq_struct.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,10 +57,21 @@ struct Link {
     bool has_thread, has_begun, has_ended;
 };
 
+/* A request that holds a model waits only briefly. The room may belong to one that waits for that
+ * model to be unloaded, or to a client that has stalled. A running reply does not wait at all. */
 static bool set_charge(Exchange *x, ChargeKind kind, uint64_t bytes)
 {
-    uint64_t *charge = kind == CHARGE_INPUT ? &x->input_charge : &x->output_charge;
-    return budget_charge(&x->server->budget, charge, bytes, kind, &x->has_left);
+    enum { BRIEF_SECONDS = 3 };
+    double seconds = kind == CHARGE_REPLY                ? 0
+                     : kind == CHARGE_INPUT && !x->model ? INFINITY
+                                                         : BRIEF_SECONDS;
+    return budget_charge(&x->server->budget, &x->charges, kind, bytes, seconds, &x->has_left);
+}
+
+static void drop_output_charges(Exchange *x)
+{
+    set_charge(x, CHARGE_REPLY, 0);
+    set_charge(x, CHARGE_DOWNLOAD, 0);
 }
 
 /* ---- The end of an exchange ---- */
@@ -93,7 +105,7 @@ static void exchange_free(Exchange *x)
     for (size_t i = 0; i < COUNT_OF(buffers); i++)
         if (buffers[i])
             evbuffer_free(buffers[i]);
-    set_charge(x, CHARGE_REPLY, 0);
+    drop_output_charges(x);
     budget_count_bodies(&x->server->budget, -(int64_t)l->counted_input);
     server_release(x->server);
     free(l->path);
@@ -390,7 +402,7 @@ static void *handle(void *user)
     if (x->model)
         models_release(&x->server->models, x->model);
     exchange_drop_body(x);
-    if (x->input_charge >= LARGE_CHARGE)
+    if (x->charges.bytes[CHARGE_INPUT] >= LARGE_CHARGE)
         return_free_memory();
     set_charge(x, CHARGE_INPUT, 0);
     mutex_lock(&l->lock);
@@ -455,21 +467,26 @@ bool exchange_use_model(Exchange *x, Model *model)
 
 bool exchange_charge(Exchange *x, ChargeKind kind, uint64_t bytes, Problem *p)
 {
-    uint64_t before = x->input_charge + x->output_charge;
-    if (set_charge(x, kind, bytes)) {
-        if ((x->input_charge + x->output_charge) / LARGE_CHARGE > before / LARGE_CHARGE)
-            models_divide_budget(&x->server->models);
-        return true;
-    }
-    uint64_t most = budget_use(&x->server->budget).most_charged;
-    if (kind == CHARGE_REPLY && bytes > most)
+    uint64_t before = charges_sum(&x->charges);
+    uint64_t most = budget_largest_charge(&x->server->budget, kind);
+    if (bytes > most && kind == CHARGE_INPUT)
+        refuse(p, PROBLEM_TOO_LARGE,
+               "the request would take more than %zu bytes of memory; send less, or raise --memory",
+               (size_t)most);
+    else if (bytes > most)
         refuse(p, PROBLEM_TOO_LARGE,
                "the response would take more than %zu bytes of memory; ask for fewer tokens, "
                "choices or log-probabilities, or raise --memory",
                (size_t)most);
-    else
-        refuse(p, PROBLEM_BUSY, "other responses fill the server's memory; try again later");
-    return false;
+    if (bytes > most)
+        return false;
+    if (!set_charge(x, kind, bytes)) {
+        refuse(p, PROBLEM_BUSY, "other requests fill the server's memory; try again later");
+        return false;
+    }
+    if (charges_sum(&x->charges) / LARGE_CHARGE > before / LARGE_CHARGE)
+        models_divide_budget(&x->server->models);
+    return true;
 }
 
 void exchange_stream(Exchange *x, TextBuffer *events)
@@ -533,7 +550,7 @@ void exchange_refuse(Exchange *x, const Problem *problem)
     problem_write(problem, x->api, &body);
     if (problem != &x->problem)
         x->problem = *problem; /* For the log. */
-    set_charge(x, CHARGE_REPLY, 0);
+    drop_output_charges(x);
     exchange_send(x, problem_status(problem, x->api), JSON_TYPE, &body);
 }
 
@@ -541,7 +558,7 @@ void exchange_answer(Exchange *x, TextBuffer *json)
 {
     if (json->failed)
         refuse_for_memory(&x->problem);
-    if (!has_problem(&x->problem))
+    if (!has_problem(&x->problem) && json->length > x->charges.bytes[CHARGE_REPLY])
         exchange_charge(x, CHARGE_DOWNLOAD, json->length, &x->problem);
     if (has_problem(&x->problem))
         exchange_refuse(x, &x->problem);

@@ -33,7 +33,7 @@ struct Exchange {
     atomic_bool has_left; /* The client has left or stalled. What is sent now is dropped. */
     Bell bell;            /* It rings for that, and when a full backlog has been written. */
     bool is_streaming;
-    uint64_t input_charge, output_charge; /* See exchange_charge(). */
+    Charges charges; /* See exchange_charge(). */
     Link *link;
 };
 

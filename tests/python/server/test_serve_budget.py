@@ -64,3 +64,24 @@ def test_a_prompt_far_over_the_context_is_refused_from_its_start(serve, thinker)
     error = server.request("POST", "/v1/completions", {"prompt": "é" * MIB}).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "(over 128 tokens" in error["message"]
+
+
+def test_a_request_that_is_taken_alone_ends_no_stream(serve, recurrent):
+    server = serve(*recurrent, "--memory", "16M")
+    endless = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
+    with server.begin("/v1/completions", endless | {"user": "x" * 4 * MIB}):
+        wait_until(lambda: server.metrics()["memory_requests_bytes"] > 32 * MIB)
+        reply = server.complete("a", max_tokens=100, logprobs=64, ignore_eos=True)
+        assert len(reply["choices"][0]["token_ids"]) == 100
+
+
+def test_a_request_does_not_crowd_out_its_own_response(serve, recurrent):
+    server = serve(*recurrent, "--memory", "16M")
+    assert len(server.post("/tokenize", {"prompt": "x" * 3 * MIB})["tokens"]) >= 3 * MIB
+
+
+def test_a_request_cannot_outgrow_the_budget(serve, recurrent):
+    server = serve(*recurrent, "--memory", "16M")
+    response = server.request("POST", "/v1/completions", {"prompt": "a", "user": "x" * 9 * MIB})
+    assert (response.status, b"raise --memory" in response.body) == (413, True)
+    server.wait_for(memory_bodies_bytes=0, memory_requests_bytes=0)

@@ -1,6 +1,7 @@
 """The log has a line for each request, and none of its text."""
 
 import re
+import resource
 
 SECRET = "mysecretplan"
 
@@ -40,3 +41,14 @@ def test_a_log_that_nobody_reads_stops_nothing(serve, thinker):
     connection.close()
     assert server.stop() == 0
     assert 0 < server.log.count("GET /health 200") < 2000
+
+
+def test_a_full_disk_is_logged_and_serving_goes_on(serve, thinker, tmp_path):
+    server = serve(*thinker, "--cache-dir", tmp_path)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (100, 100))
+    for prompt in ("goose", "gander"):
+        assert server.complete(prompt)["choices"]
+        server.wait_for(cache_unwritten_files=0)
+    assert server.stop() == 0
+    assert "could not be written, and serving goes on" in server.log
+    assert not list(tmp_path.glob("*/*"))

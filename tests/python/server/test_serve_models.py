@@ -121,3 +121,22 @@ def test_the_options_give_defaults_for_sampling(serve, shelf, alone):
     assert server.post("/v1/completions", body)["choices"][0]["token_ids"] == alone["a.gguf"]
     free = server.post("/v1/completions", body | {"top_k": 0})
     assert free["choices"][0]["token_ids"] != alone["a.gguf"]
+
+
+def test_a_model_stays_if_the_client_that_wanted_its_place_leaves(serve, shelf, alone):
+    server, name = serve(shelf, "-t", 1, "--max-models", 1), "maker/goose/c.gguf"
+    endless = {"model": name, "prompt": "a", "max_tokens": 10**9, "ignore_eos": True}
+    with server.begin("/v1/completions", endless | {"stream": True, "logprobs": 64}, 4096):
+        server.wait_for(requests_running=1)
+        with server.begin("/v1/completions", PROMPT | {"model": "b"}):
+            wait_until(lambda: not loaded(server))
+        assert tokens(server, name) == alone[name]
+        assert server.metrics()["requests_running"] == 1
+
+
+def test_a_cache_folder_that_cannot_be_made_is_logged(serve, shelf, alone, tmp_path):
+    server = serve(shelf, "-t", 1, "--cache-dir", tmp_path / "cache")
+    (tmp_path / "cache").touch()
+    assert tokens(server, "b") == alone["b"]
+    assert server.stop() == 0
+    assert "serving b without the cache's folder" in server.log
