@@ -34,7 +34,7 @@ BUDGET_MIB = 256
 MOST_HEALTH_MS, MOST_EXCESS_MIB, MOST_CPU_RATIO = 100, 64, 12
 CONFIG = {
     "model_type": "llama",
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 16,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_attention_heads": 8,
@@ -91,12 +91,12 @@ def unread_streams(server: Server) -> set[int]:
 
 
 def unread_states(server: Server) -> set[int]:
-    with server.post(PLAIN, {"prompt": [7] * 3000, "max_tokens": 1}) as response:
+    with server.post(PLAIN, {"prompt": [7] * 384, "max_tokens": 1}) as response:
         return unread(server, 50, f"GET /v1/states/{json.load(response)['id']}")
 
 
 def upload(server: Server) -> set[int]:
-    with server.post(PLAIN, {"prompt": [7] * 3000, "max_tokens": 1}) as response:
+    with server.post(PLAIN, {"prompt": [7] * 384, "max_tokens": 1}) as response:
         route = f"/v1/states/{json.load(response)['id']}"
     with LOOPBACK.open(server.url + route) as response:
         return {status_of(server, "/v1/states", response.read())}
@@ -117,10 +117,10 @@ def single_requests() -> dict[str, Load]:
         "40,000 messages": at_once(1, chat, {"messages": turns[:-1]}),
         "A schema of 1,000 fields": at_once(1, PLAIN, {"prompt": "a", "response_format": form}),
         "16 choices with 64 alternatives": at_once(
-            1, PLAIN, GREEDY | {"max_tokens": 300, "n": 16, "logprobs": 64}
+            1, PLAIN, GREEDY | {"max_tokens": 100, "n": 16, "logprobs": 64}
         ),
-        "64 choices that outgrow the budget": at_once(
-            1, PLAIN, GREEDY | {"max_tokens": 600, "n": 64}
+        "32 choices that outgrow the budget": at_once(
+            1, PLAIN, GREEDY | {"max_tokens": 160, "n": 32}
         ),
         "Downloading and uploading 25 MB": upload,
     }
@@ -184,7 +184,7 @@ def main() -> None:
         print("|---|---|--:|--:|")
         singles = [measure(*load) for load in single_requests().items()]
         rows = singles + [measure(*load) for load in crowds().items()]
-        sizes = {"vocab_size": 272, "num_attention_heads": 2, "head_dim": 16}
+        sizes = {"vocab_size": 272, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 16}
         tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
         seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1])
         ratio = median(seconds(320) / seconds(32) for _ in range(args.rounds))

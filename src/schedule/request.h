@@ -40,10 +40,12 @@ typedef struct Footprint {
 } Footprint;
 
 typedef struct Request {
+    /* Other threads set these. They lie apart from the other flags, which a compiler may read as one
+     * word, because ThreadSanitizer would take that for a race. */
+    atomic_bool cancelled, paused;
     uint64_t id;
     gander_request given; /* What was submitted. Its arrays are in `copies`, but for the hooks. */
     Arena copies;
-    atomic_bool cancelled, paused;
 
     bool is_admitted;           /* It has got its memory, and has not been preempted since. */
     bool is_running, is_paused; /* In the current step. */
