@@ -184,7 +184,12 @@ def main() -> None:
         print("|---|---|--:|--:|")
         singles = [measure(*load) for load in single_requests().items()]
         rows = singles + [measure(*load) for load in crowds().items()]
-        sizes = {"vocab_size": 272, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 16}
+        sizes = {
+            "vocab_size": 272,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "head_dim": 16,
+        }
         tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
         seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1])
         ratio = median(seconds(320) / seconds(32) for _ in range(args.rounds))

@@ -359,7 +359,8 @@ void generation_run(Generation *g)
     for (bool is_gathering = false; g->n_running;) {
         if (!g->is_abandoned && has_problem(&g->problem))
             report_problem(g);
-        bell_wait(&x->bell, is_gathering ? seconds_now() + gathering_seconds(x->server) : next_ping);
+        bell_wait(&x->bell,
+                  is_gathering ? seconds_now() + gathering_seconds(x->server) : next_ping);
         if (!g->is_abandoned && atomic_load(&x->has_left))
             abandon(g);
         is_gathering = mailbox_deliver(&g->mailbox, receive);

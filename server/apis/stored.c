@@ -65,7 +65,8 @@ static void write_input(Exchange *x, TextBuffer *out, uint64_t most)
 static void replace_input(Exchange *x, Text items)
 {
     json_object *input = NULL;
-    uint64_t charge = x->charges.bytes[CHARGE_INPUT] + parsed_bytes(items, json_count_values(items));
+    uint64_t charge =
+        x->charges.bytes[CHARGE_INPUT] + parsed_bytes(items, json_count_values(items));
     exchange_charge(x, CHARGE_INPUT, 0, &x->problem);
     if (!exchange_charge(x, CHARGE_INPUT, charge, &x->problem) ||
         json_parse(items.bytes, items.length, "the conversation", &input, &x->problem.error))

@@ -40,8 +40,8 @@ typedef struct Footprint {
 } Footprint;
 
 typedef struct Request {
-    /* Other threads set these. They lie apart from the other flags, which a compiler may read as one
-     * word, because ThreadSanitizer would take that for a race. */
+    /* Other threads set these. They lie apart from the other flags, which a compiler may read as
+     * one word, because ThreadSanitizer would take that for a race. */
     atomic_bool cancelled, paused;
     uint64_t id;
     gander_request given; /* What was submitted. Its arrays are in `copies`, but for the hooks. */
