@@ -159,6 +159,7 @@ static bool take_tag(char *text, HubName *out)
         *at++ = '\0';
         take_revision(&at, out);
     }
+    out->has_tag = true;
     out->tag = caseless_equals(text, "latest") ? NULL : text; /* Ollama's word for no tag. */
     return *text && !(at && *at);
 }

@@ -30,6 +30,7 @@ typedef struct HubName {
     char owner[MAX_NAME_PART + 1], model[MAX_NAME_PART + 1];
     Path revision;          /* A branch, a git tag or a commit: "main" unless one is named. */
     bool has_revision;      /* One is named. */
+    bool has_tag;           /* One is named, though "latest" leaves `tag` NULL. */
     const char *tag, *file; /* At most one is not NULL. They point into `text`. */
     Path text;
 } HubName;

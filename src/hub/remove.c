@@ -302,6 +302,8 @@ static gander_status remove_from_cache(Removal *r, const char *name, gander_erro
     TRY(settings_endpoint(endpoint, err));
     if (hub_name_parse(name, endpoint, &r->name, NULL) != GANDER_OK)
         return FAIL(err, GANDER_ERROR_NOT_FOUND, "it is not in the cache");
+    if (r->name.has_tag && !r->name.tag) /* Taken as no tag, it would remove every model. */
+        return FAIL(err, GANDER_ERROR_NOT_FOUND, "\"latest\" names no one model");
     TRY(settings_cache_root(r->root, err));
     TRY(cache_locate(&r->cache, &r->name, err));
     const char *folder = r->cache.folder;
@@ -319,19 +321,27 @@ static gander_status remove_from_cache(Removal *r, const char *name, gander_erro
     return release_shared_blobs(r, err);
 }
 
+static bool is_in_ollama(const char *name)
+{
+    OllamaName parsed;
+    OllamaEntry entry;
+    return ollama_name_parse(name, &parsed) && ollama_find(&parsed, &entry, NULL) == GANDER_OK &&
+           *entry.manifest;
+}
+
 static gander_status remove_named(Removal *r, const char *name, gander_error *err)
 {
     if (path_exists(name))
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "this is a path, and only models in the cache are removed; give a name from "
                     "`gander list`");
-    gander_status status = remove_from_cache(r, name, err);
+    /* Only Ollama's models are listed with a tag, so such a name must not take the hub's copy. */
+    bool is_ollamas = is_in_ollama(name);
+    gander_status status =
+        is_ollamas && strchr(name, ':') ? GANDER_ERROR_NOT_FOUND : remove_from_cache(r, name, err);
     if (status != GANDER_ERROR_NOT_FOUND)
         return status;
-    OllamaName other;
-    OllamaEntry entry;
-    if (ollama_name_parse(name, &other) && ollama_find(&other, &entry, NULL) == GANDER_OK &&
-        *entry.manifest)
+    if (is_ollamas)
         return FAIL(err, GANDER_ERROR_ARGUMENT,
                     "it is in Ollama's store, which gander only reads; use `ollama rm`");
     return FAIL(err, status, "the cache has no one model of this name; see `gander list`");
