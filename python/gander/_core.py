@@ -319,15 +319,17 @@ class Core:
         rows = residuals.reshape(-1, self.info.width)
         logits = allocate("the logits", (len(rows), self.info.vocabulary), "use fewer positions")
         scheduler = self.take_scheduler()
-        runner = scheduler.runner
-        for start in range(0, len(rows), self.info.chunk):  # Ctrl-C is answered between them.
-            at = slice(start, start + self.info.chunk)
-            call(
-                lib.gander_unembed,
-                runner.pointer,
-                floats(rows[at]),
-                len(rows[at]),
-                floats(logits[at]),
-            )
-        self.return_scheduler(scheduler)
+        try:
+            runner = scheduler.runner
+            for start in range(0, len(rows), self.info.chunk):  # Ctrl-C is answered between them.
+                at = slice(start, start + self.info.chunk)
+                call(
+                    lib.gander_unembed,
+                    runner.pointer,
+                    floats(rows[at]),
+                    len(rows[at]),
+                    floats(logits[at]),
+                )
+        finally:  # Its prefix cache outlives a failure, or Ctrl-C.
+            self.return_scheduler(scheduler)
         return logits.reshape(*residuals.shape[:-1], self.info.vocabulary)

@@ -27,11 +27,33 @@ function withAddress(text, address) {
   return address ? `${text} (${escape(address)})` : text;
 }
 
+// Markdown drops the cells that a row has too many, and models leave the bars of `a || b` and $|x|$
+// unescaped. So such a row loses the bars in its code and formulas first, and then its last ones.
+function fitRow(row, columns) {
+  const INNER_BAR = /(?<=[^\\])\|(?!\s*$)/g;
+  const fits = (text) => (text.match(INNER_BAR)?.length ?? 0) < columns;
+  if (fits(row.trim())) return row;
+  let bars = 0;
+  return row
+    .trim()
+    .replace(/`[^`]+`|\$(?!\s)[^$]+(?<!\s)\$|\\\(.+?\\\)/g, (span) => span.replace(INNER_BAR, "\\|"))
+    .replace(INNER_BAR, (bar) => (++bars < columns ? bar : "\\|"));
+}
+
+function wholeTable(source) {
+  const read = (text) => marked.Tokenizer.prototype.table.call(this, text);
+  const table = read(source);
+  if (!table) return undefined;
+  const rows = table.raw.split("\n").map((row) => fitRow(row, table.header.length));
+  return { ...read(rows.join("\n")), raw: table.raw };
+}
+
 marked?.use({
   breaks: true,
   headerIds: false,
   tokenizer: {
     ...Object.fromEntries(["html", "tag", "def", "autolink", "url"].map((name) => [name, findNothing])),
+    table: wholeTable,
     // A formula's lone "=" must not underline a heading. False leaves the matter to marked.
     lheading: (source) => (/^.+\n *[=-]{3}/.test(source) ? false : undefined),
   },

@@ -130,3 +130,15 @@ def test_a_score_is_nan_where_the_logits_are():
     expected[0, 4] = np.nan
     with model.hooks([(gander.Select("hook_unembed", positions=3), lambda x, hook: x * np.nan)]):
         same(model.score(TOKENS), expected)
+
+
+def test_the_cache_outlives_an_interrupted_unembed(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = load("llama")
+    model.generate(PREFIX, 1, **GREEDY)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("gander._core.call", interrupt)
+        model.logit_lens(np.zeros(model.cfg.d_model, np.float32))
+    assert model.generate(PREFIX + "One", 1, **GREEDY).usage.reused_tokens >= len(PREFIX)
