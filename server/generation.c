@@ -492,7 +492,8 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
     options.size = sizeof options;
     options.streams_calls = true; /* Even for a whole reply, which must end as its stream would. */
     options.parsed = x->json.value;
-    options.system = x->server->options.system;
+    const char *given_system = x->server->options.system;
+    options.system = given_system ? given_system : x->model->info->system_prompt;
     if (!options.count_only && !x->server->options.shifts_context)
         options.context = x->model->info->context;
     gander_turn *turn = NULL;

@@ -9,6 +9,7 @@
 typedef struct Listing {
     bool is_known, chats;
     char architecture[32], type[16];
+    const char *pooling; /* A static name, or NULL. */
     size_t context;
     uint64_t parameters, weight_bytes, state_bytes;
 } Listing;

@@ -21,12 +21,19 @@ static bool is_listed_as(const Model *m, Text name)
     return false;
 }
 
-/* An alias does not take a model's own name away, and that may go without its ".gguf". */
+static Text without_latest(Text name)
+{
+    size_t length = name.length - min_size(name.length, strlen(":latest"));
+    return text_is(text_from(name, length), ":latest") ? text_slice(name, 0, length) : name;
+}
+
+/* An alias does not take a model's own name away. That may go without its ".gguf", and with or
+ * without Ollama's default tag. */
 static bool is_own_name(const Model *m, Text name)
 {
-    const char *own = m->source->name;
-    return strlen(own) >= name.length && memcmp(own, name.bytes, name.length) == 0 &&
-           (!own[name.length] || strcmp(own + name.length, ".gguf") == 0);
+    Text own = text_of(m->source->name);
+    return text_equals(without_latest(own), without_latest(name)) ||
+           (text_starts_with(own, name) && text_is(text_from(own, name.length), ".gguf"));
 }
 
 static void refuse_name(const Models *models, Text name, Problem *p)

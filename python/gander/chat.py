@@ -95,6 +95,7 @@ class Turn:
         modes = {None: lib.GANDER_THINKING_DEFAULT, True: lib.GANDER_THINKING_ON}
         mode = modes.get(thinking, lib.GANDER_THINKING_OFF)
         options = sized("gander_turn_options", json=text, length=len(text), thinking=mode)
+        options.system = lib.gander_model_describe(core.handle.pointer).system_prompt
         self._handle = Handle(
             "turn", lib.gander_turn_create, assistant.pointer, options, needs=(assistant,)
         )

@@ -1,6 +1,7 @@
 /* /v1/embeddings. A request's inputs enter the scheduler a few at a time, so that a long list
  * neither fills the queue nor keeps other clients waiting. */
 #include "base/machine.h"
+#include "fields.h"
 #include "gander/embedding.h"
 #include "http/routes.h"
 #include "tokens.h"
@@ -35,15 +36,40 @@ typedef struct EmbeddingRequest {
     TextBuffer out;
 } EmbeddingRequest;
 
-static void read_fields(EmbeddingRequest *r)
+/* The fields of other servers that would change the vectors or their form. */
+#define UNSUPPORTED                                                                             \
+    "messages", "input_type", "task", "task_type", "instruction", "truncate", "truncation",     \
+        "truncate_prompt_tokens", "late_chunking", "output_dimension", "output_dimensionality", \
+        "embedding_types", "stream", "state", "lora"
+#define NORMALIZERS "normalized", "use_activation", "embd_normalize"
+#define FLOAT_TYPES "output_dtype", "embedding_type", "embed_dtype"
+
+static void check_fields(Exchange *x)
 {
-    Field json = r->exchange->json, input = field_member(json, "input");
-    field_refuse_unsupported(json, (const char *[]){"messages", "input_type", "instruction",
-                                                    "truncate", "truncate_prompt_tokens",
-                                                    "embd_normalize", "stream", NULL});
+    static const char *const normalizers[] = {NORMALIZERS}, *const types[] = {FLOAT_TYPES};
+    static const char *const known[] = {
+        "model",     "input",     "encoding_format",    "dimensions", "prompt", "prompt_name",
+        "pooling",   "normalize", "add_special_tokens", "endianness", "user",   "cache_salt",
+        UNSUPPORTED, NORMALIZERS, FLOAT_TYPES,          NULL};
+    Field json = x->json;
+    field_refuse_unsupported(json, (const char *[]){UNSUPPORTED, NULL});
+    for (size_t i = 0; i < COUNT_OF(normalizers); i++)
+        if (json_member(json.value, normalizers[i]))
+            field_refuse(field_member(json, normalizers[i]), GANDER_ERROR_UNSUPPORTED,
+                         "is not supported; use \"normalize\"");
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        field_choice(field_member(json, types[i]), (const char *[]){"float", "float32", NULL});
+    field_choice(field_member(json, "endianness"), (const char *[]){"little", "native", NULL});
     if (!field_flag(json, "add_special_tokens", true))
         field_refuse(field_member(json, "add_special_tokens"), GANDER_ERROR_UNSUPPORTED,
                      "cannot be false; send token ids instead");
+    fields_log_unknown(x, known);
+}
+
+static void read_fields(EmbeddingRequest *r)
+{
+    Field json = r->exchange->json, input = field_member(json, "input");
+    check_fields(r->exchange);
     r->is_base64 = field_choice(field_member(json, "encoding_format"),
                                 (const char *[]){"float", "base64", NULL}) == 1;
     r->normalizes = field_flag(json, "normalize", true);

@@ -160,13 +160,31 @@ static void log_hosted_tools(Field tools)
     }
 }
 
-void fields_check(Exchange *x, Routes route)
+static bool check_count(Exchange *x)
 {
     enum { MAX_FIELDS = 1024 };
-    if (json_object_object_length(x->json.value) > MAX_FIELDS) {
-        refuse(&x->problem, PROBLEM_TOO_LARGE, "a request can have at most %d fields", MAX_FIELDS);
+    if (json_object_object_length(x->json.value) <= MAX_FIELDS)
+        return true;
+    refuse(&x->problem, PROBLEM_TOO_LARGE, "a request can have at most %d fields", MAX_FIELDS);
+    return false;
+}
+
+void fields_log_unknown(Exchange *x, const char *const *known)
+{
+    if (!check_count(x))
         return;
+    json_object_iter member;
+    json_object_object_foreachC(x->json.value, member)
+    {
+        if (member.val && !text_is_among(text_of(member.key), known))
+            log_once("unknown field", member.key);
     }
+}
+
+void fields_check(Exchange *x, Routes route)
+{
+    if (!check_count(x))
+        return;
     json_object_iter member;
     json_object_object_foreachC(x->json.value, member)
     {

@@ -15,4 +15,7 @@ typedef enum Routes {
  * an unknown field, and the type of a tool that is left out, the first time that it comes. */
 void fields_check(Exchange *x, Routes route);
 
+/* For a route that shares few fields with those above. `known` ends with NULL. */
+void fields_log_unknown(Exchange *x, const char *const *known);
+
 #endif

@@ -36,10 +36,12 @@ static void write_model(const Exchange *x, const Model *model, const char *name,
         write_context(&listing, "max_model_len", out);
         write_context(&listing, "context_length", out);
     }
-    json_printf(
-        out, ",'gander':{'architecture':%s,'type':%s,'parameters':%zu,'chat':%i,'loaded':%i}}",
-        listing.is_known ? listing.architecture : NULL, listing.is_known ? listing.type : NULL,
-        (size_t)listing.parameters, listing.chats, is_loaded);
+    json_printf(out,
+                ",'gander':{'architecture':%s,'type':%s,'parameters':%zu,'chat':%i,'pooling':%s,'"
+                "loaded':%i}}",
+                listing.is_known ? listing.architecture : NULL,
+                listing.is_known ? listing.type : NULL, (size_t)listing.parameters, listing.chats,
+                listing.pooling, is_loaded);
 }
 
 void serve_models(Exchange *x)

@@ -20,12 +20,15 @@ function describe() {
   document.getElementById("facts").textContent = facts.join(" · ");
 }
 
-// Picks the model of that name if it is served, and otherwise the one that can answer soonest.
+// Picks the model of that name if it is served, and otherwise the one that can answer soonest. An
+// embedding model often keeps its base model's template, though it no longer talks.
 export function pickModel(name) {
   const usable = models.filter(mayChat);
+  const talkers = usable.filter(({ gander }) => gander.chat && !gander.pooling);
   const model =
     usable.find(({ id }) => id === name) ??
-    usable.find(({ gander }) => gander.loaded) ??
+    talkers.find(({ gander }) => gander.loaded) ??
+    talkers[0] ??
     usable[0] ??
     models[0];
   if (!model) return;

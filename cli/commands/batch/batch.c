@@ -11,6 +11,8 @@
 
 enum { WINDOW = 1024 }; /* The most results that can wait for an earlier one to be written. */
 
+enum { HTTP_SUCCESS = 200, HTTP_SERVER_ERROR = 500, HTTP_BUSY = 503, HTTP_OVERLOADED = 529 };
+
 typedef struct Batch Batch;
 
 typedef struct Result {
@@ -23,8 +25,11 @@ typedef struct Result {
     JsonReply reply;
     ChatReply chat;
     ServerCall *call; /* Of a request, until it is answered. */
+    char *url;
+    TextBuffer body, response;
     int http_status;
-    TextBuffer response;
+    bool is_deferred; /* The server had no room for it beside the other requests. */
+    bool is_alone;    /* It was posted again, without them. */
     size_t prompt_tokens, reused_tokens;
     bool ended;
     char *failure; /* It is reported after the results before it have been written. */
@@ -48,7 +53,7 @@ struct Batch {
     bool has_unseeded;       /* Some prompt draws with no seed given. */
     size_t n_prompts, n_running, n_written;
     size_t n_posted; /* Those of the running rows that are requests. */
-    size_t n_refused;
+    size_t n_deferred, n_refused;
     uint64_t prompt_tokens, reused_tokens;
     int status; /* The first failure that a listener saw. */
     Result results[WINDOW];
@@ -159,6 +164,11 @@ static void on_response(void *user, int http_status, Text body)
     b->n_running--;
     b->n_posted--;
     result->call = NULL;
+    if ((http_status == HTTP_BUSY || http_status == HTTP_OVERLOADED) && !result->is_alone) {
+        result->is_deferred = true;
+        b->n_deferred++;
+        return;
+    }
     result->http_status = http_status;
     text_buffer_append(&result->response, body);
     if (result->response.failed && !b->status)
@@ -170,7 +180,9 @@ static void result_clear(Result *result)
 {
     chat_reply_free(&result->chat);
     text_buffer_free(&result->columns);
+    text_buffer_free(&result->body);
     text_buffer_free(&result->response);
+    free(result->url);
     json_reply_free(&result->reply);
     free(result->id);
     free(result->failure);
@@ -199,7 +211,7 @@ static int print_reply(const Batch *b, const Result *result)
  * failure may pass, so it ends the run, and the next run tries again. */
 static int print_response(Batch *b, const Result *result, const Lines *line)
 {
-    enum { HTTP_SUCCESS = 200, HTTP_SERVER_ERROR = 500, MOST_REPORTED = 10 };
+    enum { MOST_REPORTED = 10 };
     Text body = text_buffer_view(&result->response);
     if (result->http_status >= HTTP_SERVER_ERROR)
         return response_failure(line, body);
@@ -227,8 +239,36 @@ static int write_result(Batch *b, Result *result)
     return flush_output();
 }
 
+static int post(Batch *b, Result *result)
+{
+    result->call = server_post(b->requests.server, result->url, text_buffer_view(&result->body),
+                               on_response, result);
+    b->n_posted += result->call != NULL;
+    return result->call ? 0 : out_of_memory();
+}
+
+static int post_first_deferred(Batch *b)
+{
+    size_t index = b->n_written;
+    while (!b->results[index % WINDOW].is_deferred)
+        index++;
+    Result *result = &b->results[index % WINDOW];
+    result->is_deferred = false;
+    result->is_alone = true;
+    b->n_deferred--;
+    CHECK(post(b, result));
+    b->n_running++;
+    return 0;
+}
+
+/* A deferred request has the server to itself until it is answered. */
 static int advance(Batch *b)
 {
+    if (b->n_deferred && !b->n_posted) {
+        CHECK(post_first_deferred(b));
+        while (b->n_posted && !interrupted())
+            server_poll(b->requests.server, true);
+    }
     bool has_own_work = b->n_running > b->n_posted;
     if (has_own_work)
         gander_scheduler_step(b->scheduler);
@@ -273,19 +313,18 @@ static int schedule(Batch *b, const Row *row, const Prepared *prepared, Result *
     return 0;
 }
 
-static int post(Batch *b, const Row *row, Result *result)
+static int post_row(Batch *b, const Row *row, Result *result)
 {
-    result->call = server_post(b->requests.server, row->url, text_buffer_view(&row->body),
-                               on_response, result);
-    b->n_posted += result->call != NULL;
-    return result->call ? 0 : out_of_memory();
+    text_buffer_join(&result->body, &row->body);
+    result->url = strdup(row->url);
+    return result->url && !result->body.failed ? post(b, result) : out_of_memory();
 }
 
 static int submit(Batch *b, Row *row, size_t index)
 {
     Prepared prepared = {0};
     CHECK(prepare_row(b, row, index, &prepared));
-    while (b->n_running == MOST_RUNNING || index - b->n_written == WINDOW)
+    while (b->n_running == MOST_RUNNING || b->n_deferred || index - b->n_written == WINDOW)
         CHECK(advance(b));
     Result *result = &b->results[index % WINDOW];
     *result = (Result){b,
@@ -297,7 +336,8 @@ static int submit(Batch *b, Row *row, size_t index)
     text_buffer_join(&result->columns, &row->columns);
     if (row->id && !result->id)
         return out_of_memory();
-    CHECK(row->kind == ROW_REQUEST ? post(b, row, result) : schedule(b, row, &prepared, result));
+    CHECK(row->kind == ROW_REQUEST ? post_row(b, row, result)
+                                   : schedule(b, row, &prepared, result));
     b->n_running++;
     return 0;
 }
@@ -329,7 +369,7 @@ static int run_missing(Batch *b)
     CHECK_CALL(gander_scheduler_create, b->start.runner, &options, &b->scheduler);
     b->n_written = b->results_file.n_results;
     int status = visit_rows(b, b->n_written, submit);
-    while (!status && b->n_running)
+    while (!status && (b->n_running || b->n_deferred))
         status = advance(b);
     b->status = status; /* So that the cancellations that follow are not reported. */
     gander_scheduler_free(b->scheduler);
@@ -426,7 +466,7 @@ static int open_chats(Batch *b)
         return 0;
     b->chat_setup = b->setup;
     CHECK(chats_open(b->arguments, b->start.model, &b->chats));
-    return hash_chat_setup(b->arguments, &b->chat_setup);
+    return hash_chat_setup(b->arguments, b->chats.system, &b->chat_setup);
 }
 
 static int check_and_run(Batch *b)

@@ -62,7 +62,10 @@ void row_free(Row *row);
 
 int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, int version,
                uint64_t *hash);
-int hash_chat_setup(const Arguments *a, uint64_t *hash); /* It adds to hash_setup()'s hash. */
+
+/* Adds to hash_setup()'s hash. `system` is the model's own system prompt, or NULL. */
+int hash_chat_setup(const Arguments *a, const char *system, uint64_t *hash);
+
 uint64_t hash_row(uint64_t setup, const Row *row, const gander_generate_options *generate);
 
 /* ---- results.c ---- */
@@ -111,6 +114,7 @@ typedef struct Chats {
     gander_template *chat_template; /* Or NULL, and then `why_not` says why. */
     gander_error why_not;
     gander_assistant *assistant;
+    const char *system; /* The model's own, for a chat that has none. Or NULL. */
 } Chats;
 
 /* A reply, as it is sorted into its parts. A zeroed one is empty. */

@@ -73,8 +73,10 @@ int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, 
     return 0;
 }
 
-int hash_chat_setup(const Arguments *a, uint64_t *hash)
+int hash_chat_setup(const Arguments *a, const char *system, uint64_t *hash)
 {
+    if (system)
+        *hash = hash_text(*hash, system);
     *hash = hash_text(*hash, a->think);
     if (file_info(a->chat_template).kind != FILE_REGULAR) {
         *hash = hash_text(*hash, a->chat_template);

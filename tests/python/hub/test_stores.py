@@ -13,6 +13,7 @@ from mock_hub import etag
 LIBRARY = "registry.ollama.ai/library"
 FOLDER = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": b"weights"}
 SHARDS = [f"Q4_0/m-Q4_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+HI = [{"role": "user", "content": "Hi"}]
 GGUFS = {"m-Q8_0.gguf": b"8" * 80, SHARDS[0]: b"1" * 30, SHARDS[1]: b"2" * 10}
 
 
@@ -128,11 +129,42 @@ def test_a_chat_has_the_stored_system_prompt(gander, env, store, thinker):
     store.add(f"{LIBRARY}/goose/latest", path.read_bytes(), system=b"Honk.")
 
     def chat(model, *more):
-        greedy = ("--temperature", 0, "-n", 16)
+        greedy = ("--temperature", 0, "-n", 16, "--json")
         return gander("chat", model, *options, *greedy, *more, env=env, stdin="Hi\n").stdout
 
     assert chat("goose") == chat(path, "--system", "Honk.") != chat(path)
-    assert chat("goose", "--system", "Hiss.") == chat(path, "--system", "Hiss.")
+    assert chat("goose", "--system", "Hiss!!") == chat(path, "--system", "Hiss!!")
+
+
+def test_so_has_a_batch(gander, env, store, thinker, tmp_path):
+    path, *options = thinker
+    store.add(f"{LIBRARY}/goose/latest", path.read_bytes(), system=b"Honk.")
+    chats = [HI, [{"role": "system", "content": "Honk."}, *HI]]
+    lines = "".join(json.dumps({"messages": chat}) + "\n" for chat in chats)
+    out = tmp_path / "results.jsonl"
+    command = ("run", "goose", *options, "-n", 1, "--batch", "-", "-o", out)
+    gander(*command, env=env, stdin=lines)
+    bare, told = map(json.loads, out.read_text().splitlines())
+    assert bare["prompt_tokens"] == told["prompt_tokens"]
+    store.add(f"{LIBRARY}/goose/latest", path.read_bytes(), system=b"Hiss.")
+    assert "line 1" in gander.fails(*command, env=env, stdin=lines)
+
+
+def test_the_server_takes_ollamas_names_and_system_prompts(serve, env, store, thinker):
+    path, *options = thinker
+    store.add(f"{LIBRARY}/goose/latest", path.read_bytes(), system=b"Honk.")
+    store.add(f"{LIBRARY}/swan/latest", path.read_bytes())
+    server = serve("goose", "swan:latest", *options, env=env)
+
+    def prompt(model, *first):
+        [choice] = server.chat([*first, *HI], model=model, max_tokens=1)["choices"]
+        return bytes(id for id in choice["prompt_token_ids"] if id < 256)
+
+    assert b"Honk." in prompt("goose") == prompt("goose:latest")
+    assert b"Honk." not in prompt("swan") == prompt("swan:latest")
+    assert b"Honk." not in prompt("goose", {"role": "system", "content": "Hiss."})
+    for name in ("goose:1b", "swa", ":latest"):
+        assert server.request("GET", f"/v1/models/{name}").status == 404
 
 
 def test_what_the_store_cannot_give(gander, env, store, listed, tmp_path):
@@ -254,3 +286,16 @@ def test_rm_touches_nothing_else(gander, env, store, ggufs, tmp_path):
     for name in ("org/gguf/../../x", "org/gguf@..", "org/gguf/m", "org/gguf@v9", "org/gg", "org"):
         assert "gander list" in gander.fails("rm", name, env=env)
     assert everything(tmp_path) == before
+
+
+def test_rm_takes_no_name_of_ollama_for_the_hubs(gander, env, store, ggufs, tmp_path):
+    for name in ("hf.co/org/gguf/latest", "hf.co/org/gguf/Q8_0"):
+        store.add(name)
+    before = everything(tmp_path)
+    for name in ("hf.co/org/gguf:latest", "hf.co/org/gguf:Q8_0"):
+        assert "ollama rm" in gander.fails("rm", name, env=env)
+    for name in ("org/gguf:latest", "org/gguf@main:latest"):
+        assert "gander list" in gander.fails("rm", name, env=env)
+    assert everything(tmp_path) == before
+    gander("rm", "hf.co/org/gguf", env=env)
+    assert not ggufs.exists()

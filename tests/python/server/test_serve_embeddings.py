@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -165,6 +166,10 @@ def test_the_shapes_of_the_api(server, published):
         ({"pooling": "max"}, "last, mean or cls"),
         ({"prompt_name": "goose"}, "query, document"),
         ({"truncate_prompt_tokens": 4}, '"truncate_prompt_tokens"'),
+        ({"output_dimension": 8}, '"output_dimension"'),
+        ({"output_dtype": "int8"}, '"output_dtype"'),
+        ({"embd_normalize": 0}, '"embd_normalize"'),
+        ({"state": "a"}, '"state"'),
     ],
 )
 def test_bad_requests(server, fields, words):
@@ -234,3 +239,27 @@ def test_a_client_that_leaves_cancels_its_inputs(serve, recurrent):
     server.wait_until_idle()
     assert server.metrics()["prompt_tokens_total"] < 2_500_000
     assert len(vectors(server, "a")) == 1
+
+
+def test_unknown_fields_are_logged_once(gander, published):
+    with Server(gander, published[1], *EXACT) as server:
+        for _ in range(2):
+            vectors(server, "a", goose=1, user="b", truncate=False, embed_dtype="float32")
+    assert re.findall(r"ignoring the (.*)", server.log) == ['unknown field "goose"']
+
+
+def test_among_several_models(serve, server, published, recurrent):
+    several = serve(recurrent[0], published[1], *EXACT)
+    listed = several.get("/v1/models").json()["data"]
+    assert [model["gander"]["pooling"] for model in listed] == [None, "mean"]
+    got = vectors(several, TEXTS, model=published[1].name)
+    np.testing.assert_array_equal(got, vectors(server, TEXTS))
+    assert "no pooling" in refusal(several, model="goose")
+    assert "goose.gguf" in refusal(several, status=404)
+
+
+def test_in_a_batch(gander, server, published):
+    line = {"custom_id": "a", "url": PATH, "body": {"input": TEXTS}}
+    run = gander("run", published[1], *EXACT, "--seed", 1, "--batch", "-", stdin=json.dumps(line))
+    response = json.loads(run.stdout)["response"]["body"]
+    assert response["data"] == server.post(PATH, line["body"])["data"]

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from embedders import Embedder
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 from serving import saying, wait_until
@@ -150,6 +151,13 @@ def test_tables_and_lists(page):
     assert page.texts(".text ol ul li") == ["b"] and page.texts(".text li")[-1] == "☑ c"
 
 
+def test_a_bar_in_a_cell_loses_no_text(page):
+    page.show("| a | b |\n|-|-|\n| `x || y` | $|z|$ |\n| $5 | $6 |\n| c | P(A|B) |\nd | e | f")
+    cells = page.texts("td")
+    assert cells[:1] + cells[2:] == ["x || y", "$5", "$6", "c", "P(A|B)", "d", "e | f"]
+    assert page.texts("td annotation") == ["|z|"]
+
+
 def test_maths(page):
     page.show(
         r"Let $a_1 * b_1 * c$ be \(x<y\), so $$\frac12$$ and \[\boxed{\mathbb{R}}\]",
@@ -244,6 +252,12 @@ def test_a_model_is_picked(browser, serve, thinker, tmp_path):
     page.last("#conversations .open").click()
     page.reload()
     assert page.last("#model").get_property("value") == names[1]
+
+
+def test_an_embedding_model_is_not_the_first_pick(gander, browser, serve, thinker, tmp_path):
+    page = Page(browser, serve(Embedder().write(tmp_path / "embedder", gander.path), *thinker))
+    wait_until(lambda: page.texts("#model option") == ["embedder", "thinker.gguf"])
+    assert page.last("#model").get_property("value") == "thinker.gguf"
 
 
 def test_a_reply_streams_and_can_be_stopped(browser, serve, recurrent):
