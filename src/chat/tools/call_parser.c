@@ -143,9 +143,13 @@ static Text take_word(TextCursor *c, const char *ends)
     return taken_since(c, start);
 }
 
+/* A name or key, without white space or quotes around it. */
 static Text trimmed(Text text)
 {
-    return text_trim_end(text_trim_start(text));
+    text = text_trim_end(text_trim_start(text));
+    bool is_quoted = text.length > strlen("''") && strchr("\"'", text.bytes[0]) &&
+                     text.bytes[0] == text.bytes[text.length - 1];
+    return is_quoted ? text_slice(text, 1, text.length - 1) : text;
 }
 
 /* The one tool that is called NAMESPACE__`name`; or NULL. */
@@ -617,15 +621,17 @@ static bool take_raw_value(CallParser *p, bool is_framed, Text *value)
     return false;
 }
 
-static void write_tagged_value(CallParser *p, const Header *h, Types types, Text value)
+static bool write_tagged_value(CallParser *p, const Header *h, Types types, Text value)
 {
     size_t before = p->out->length;
     json_type type;
     put_key(p, h->key);
     if (text_is(h->is_string, "false") && write_literal(p->out, value, false, &type))
-        return;
-    if (!write_parameter(p->out, types, value, p->rules->is_constrained))
+        return true;
+    ValueState state = write_parameter(p->out, types, value, p->rules->is_constrained);
+    if (state != VALUE_WRITTEN)
         p->out->length = before;
+    return state != VALUE_IN_DOUBT;
 }
 
 static bool take_tagged_argument(CallParser *p, const Header *h)
@@ -644,11 +650,8 @@ static bool take_tagged_argument(CallParser *p, const Header *h)
     bool is_closed = !waits(p) && p->c->rest.bytes != END_OF(value.bytes, value.length);
     if ((has_lines || !is_closed) && value.length && value.bytes[value.length - 1] == '\n')
         value.length--;
-    if (!waits(p)) {
-        if (found)
-            write_tagged_value(p, h, types, value);
-        return found;
-    }
+    if (!waits(p))
+        return found && write_tagged_value(p, h, types, value);
     if (!text_is(h->is_string, "false") && parameter_is_string(types, value)) {
         append_string(p->out, p->out->length > p->start ? ", " : "{");
         json_write_key(p->out, h->key);

@@ -67,6 +67,8 @@ static bool take_string(LiteralReader r)
 {
     TextCursor *c = r.c;
     char quote = take_bytes(c, 1).bytes[0];
+    const char two_more[] = {quote, quote, '\0'};
+    bool is_triple = take_text(c, two_more);
     put(r, text_of("\""));
     for (Escapes seen = {0};;) {
         size_t plain = 0;
@@ -80,10 +82,10 @@ static bool take_string(LiteralReader r)
         if (byte == '\\')
             continue;
         take_bytes(c, 1);
-        if (byte == quote)
+        if (byte == quote && (!is_triple || take_text(c, two_more)))
             break;
         JsonEscape escape = json_escape(byte, JSON_LETTERED);
-        put(r, text_of(escape.text));
+        put(r, text_of(byte == '\'' ? "'" : escape.text));
     }
     put(r, text_of("\""));
     return true;
@@ -92,7 +94,8 @@ static bool take_string(LiteralReader r)
 static bool take_scalar(LiteralReader r)
 {
     static const char *const words[][2] = {{"true", "true"},   {"True", "true"}, {"false", "false"},
-                                           {"False", "false"}, {"null", "null"}, {"None", "null"}};
+                                           {"False", "false"}, {"null", "null"}, {"None", "null"},
+        {"TRUE", "true"}, {"FALSE", "false"}};
     for (size_t i = 0; i < COUNT_OF(words); i++)
         if (take_text(r.c, words[i][0])) {
             put(r, text_of(words[i][1]));
@@ -105,10 +108,17 @@ static bool take_scalar(LiteralReader r)
     return true;
 }
 
+/* Python's keys may be numbers, which JSON writes as strings. */
 static bool take_key(LiteralReader r)
 {
-    if (!next_is_one_of(r.c, "\"'") || !take_string(r))
+    Text start = r.c->rest;
+    if (take_run(r.c, "0123456789")) {
+        put(r, text_of("\""));
+        put(r, taken_since(r.c, start));
+        put(r, text_of("\""));
+    } else if (!next_is_one_of(r.c, "\"'") || !take_string(r)) {
         return false;
+    }
     copy_space(r);
     if (!take_text(r.c, ":"))
         return false;

@@ -146,14 +146,14 @@ static const char *empty_value(Types allowed)
                                     : NULL;
 }
 
-bool write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact)
+ValueState write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact)
 {
     static const char *const words[] = {"True", "False", "None", NULL};
     Text value = text_trim_end(text_trim_start(text));
     bool may_be_string = allowed & TYPE(string);
     if (value.length == 0 && !may_be_string) {
         append_string(out, empty_value(allowed) ? empty_value(allowed) : "");
-        return empty_value(allowed) != NULL;
+        return empty_value(allowed) ? VALUE_WRITTEN : VALUE_ABSENT;
     }
     size_t start = out->length;
     json_type type;
@@ -163,8 +163,10 @@ bool write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact)
                                     text_is_among(value, words) || json_text_type(value, &type));
     if (is_read && write_literal(out, value, !may_be_string, &type) && type != json_type_string &&
         ((allowed & 1u << type) || !may_be_string))
-        return true;
+        return VALUE_WRITTEN;
     out->length = start;
+    if (!may_be_string && strchr("[{(", value.bytes[0]))
+        return VALUE_IN_DOUBT;
     json_write_string(out, text);
-    return true;
+    return VALUE_WRITTEN;
 }

@@ -17,10 +17,15 @@ Types parameter_types(json_object *schema, Text key, TextBuffer *out);
 /* Whether any text that begins with `start` will be written as a string. */
 bool parameter_is_string(Types allowed, Text start);
 
-/* Writes `text` as a JSON value of an allowed type. Text that is no such value becomes a string, as
- * does all text where nothing else is allowed. With `is_exact`, as under a grammar, only strict
- * JSON, True, False and None are values. Returns false, having written nothing, for an empty text
- * that can only mean that there is no value. */
-bool write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact);
+typedef enum ValueState {
+    VALUE_WRITTEN,
+    VALUE_ABSENT,   /* The text is empty, and that can only mean that there is no value. */
+    VALUE_IN_DOUBT, /* It begins as a list or an object, but is none, and cannot be a string. */
+} ValueState;
+
+/* Writes `text` as a JSON value of an allowed type. Other text becomes a string, as does all text
+ * where nothing else is allowed. With `is_exact`, as under a grammar, only strict JSON, True, False
+ * and None are values. */
+ValueState write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact);
 
 #endif

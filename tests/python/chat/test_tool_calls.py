@@ -121,6 +121,18 @@ def test_a_namespace_may_be_left_out_if_one_tool_is_meant(speaker):
 
 
 @only("parameters")
+def test_an_object_is_read_or_makes_no_call(speaker):
+    def parts(value):
+        text = written("parameters", [('"f"', {'"o"': value})])
+        return speaker.parts_however_divided(text, tools=TOOLS)
+
+    python = "{1: '''it's\n''', 'b': TRUE, '': \"\"\"a\"b\"\"\"}"
+    assert parts(python) == [("f", {"o": {"1": "it's\n", "b": True, "": 'a"b'}})]
+    for value in '{"a": 1', "{a: 1}", "{'a', 'b'}":
+        assert [kind for kind, _ in parts(value)] == [ANSWER]
+
+
+@only("parameters")
 def test_values_take_their_types_from_the_schema(speaker):
     string, null = {"type": "string"}, {"type": "null"}
     for schema, text, expected in [
