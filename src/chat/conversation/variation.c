@@ -125,6 +125,9 @@ static size_t add_results(VariationWriter *w, size_t index)
         add_content(w, index);
         add_own(w, w->syntax->after_result);
     }
+    /* This format serves models that never learnt to use tools. Unless told, they call again. */
+    if (w->traits->format == CALLS_TAGGED_LIST)
+        append_string(&w->content, "\nIf this is enough, tell me the answer in your own words.");
     return index;
 }
 

@@ -588,6 +588,7 @@ static bool take_raw_value(CallParser *p, bool is_framed, Text *value)
     Text start = c->rest;
     /* A value that holds markup and also lacks its closing tag could end in several places. */
     bool holds_closing = false, holds_header = false, has_arguments;
+    bool is_free = !p->rules->is_constrained; /* Under a grammar, no tag is ever dropped. */
     for (Header h; !waits(p);) {
         bool is_at_tag = skip_to_tag(c);
         *value = taken_since(c, start);
@@ -603,15 +604,13 @@ static bool take_raw_value(CallParser *p, bool is_framed, Text *value)
             if (!holds_header && damaged_header_follows(p))
                 return false;
             holds_closing = true;
-        } else if (p->rules->is_constrained) {
-            take_bytes(c, 1);
-        } else if (take_header(p, &h)) {
+        } else if (is_free && take_header(p, &h)) {
             if (is_set_off && header_ends_value(p, &h))
                 return back_to(c, tag, !holds_closing);
             holds_header = true;
-        } else if (call_ends_next(p)) {
+        } else if (is_free && call_ends_next(p)) {
             return !holds_closing && !holds_header;
-        } else if (call_comes_next(p, &has_arguments) && has_arguments) {
+        } else if (is_free && call_comes_next(p, &has_arguments) && has_arguments) {
             take_through(c, p->tags->call_closing); /* The value quotes a whole call. */
             holds_closing = true;
         } else {

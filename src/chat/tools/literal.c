@@ -93,9 +93,9 @@ static bool take_string(LiteralReader r)
 
 static bool take_scalar(LiteralReader r)
 {
-    static const char *const words[][2] = {{"true", "true"},   {"True", "true"}, {"false", "false"},
-                                           {"False", "false"}, {"null", "null"}, {"None", "null"},
-        {"TRUE", "true"}, {"FALSE", "false"}};
+    static const char *const words[][2] = {
+        {"true", "true"}, {"True", "true"}, {"false", "false"}, {"False", "false"},
+        {"null", "null"}, {"None", "null"}, {"TRUE", "true"},   {"FALSE", "false"}};
     for (size_t i = 0; i < COUNT_OF(words); i++)
         if (take_text(r.c, words[i][0])) {
             put(r, text_of(words[i][1]));

@@ -168,7 +168,8 @@ def test_forced_calls_are_read_back_as_valid_arguments(gander, dummy, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("format", "tag"), [("parameters", "</parameter>"), ("dsml", "</｜DSML｜parameter>"), ("glm", "</arg_value>")]
+    ("format", "tag"),
+    [("parameters", "</parameter>"), ("dsml", "</｜DSML｜parameter>"), ("glm", "</arg_value>")],
 )
 def test_no_value_holds_the_tag_that_ends_it(engine, format, tag):
     def texts(inner):

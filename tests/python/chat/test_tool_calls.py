@@ -5,7 +5,18 @@ import json
 import jinja2
 import pytest
 import turns
-from turns import ANSWER, ARGUMENTS as MORE, BROKEN, CALL, FORMATS, THOUGHT, assistant, call, says, tool
+from turns import (
+    ANSWER,
+    BROKEN,
+    CALL,
+    FORMATS,
+    THOUGHT,
+    assistant,
+    call,
+    says,
+    tool,
+)
+from turns import ARGUMENTS as MORE
 
 TOOLS = [tool(s={"type": "string"}, n={"type": "integer"}, o={"type": "object"}), tool("g")]
 ARGUMENTS = {"s": ' é "7"\n</tool_call> ```\n', "n": -7, "o": {"a": [1.5, None, True]}}
@@ -117,7 +128,10 @@ def test_bare_json_is_a_call_only_of_a_tool(speaker):
 def test_a_namespace_may_be_left_out_if_one_tool_is_meant(speaker):
     tools = [tool("files__f", s={"type": "string"}), tool("a__g"), tool("b__g")]
     text = written("parameters", [("f", {"s": "12"}), ("g", {})])
-    assert speaker.parts_however_divided(text, tools=tools) == [("files__f", {"s": "12"}), ("g", {})]
+    assert speaker.parts_however_divided(text, tools=tools) == [
+        ("files__f", {"s": "12"}),
+        ("g", {}),
+    ]
 
 
 @only("parameters")

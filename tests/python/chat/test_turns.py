@@ -374,7 +374,7 @@ def test_what_a_template_leaves_out_is_written_in_text(start, format):
         "markdown": "User: ### Tool Output\nR\n### Tool Output\nS\n\n",
         "fenced": "User: <｜tool▁output▁begin｜>R<｜tool▁output▁end｜>\n<｜tool▁output▁begin｜>S",
     }
-    assert results[format] in rest
+    assert results[format] in rest and rest.count("tell me the answer") == (format == "list")
     next_turn = ["\n\nUser:"] * (format != "list")  # The plain template has no token for that.
     assert turn["stops"] == next_turn + ["\n### Tool Output"] * (format == "markdown")
     assert a.parts([opening + one + closing], tools=[tool()]) == [("f", {"n": 1})]

@@ -43,8 +43,11 @@ def test_malformed_json(server, path):
 
 
 def test_escapes_keep_every_character(server):
-    text = "\U0002d800\U0001dc00\U0001f600é\0\b\f\n\r\t\\u0041\"/"
-    for sent, read in (text, text), ("\udc00\ud800A\ud800\n" + text, "\ufffd\ufffdA\ufffd\n" + text):
+    text = '\U0002d800\U0001dc00\U0001f600é\0\b\f\n\r\t\\u0041"/'
+    for sent, read in (
+        (text, text),
+        ("\udc00\ud800A\ud800\n" + text, "\ufffd\ufffdA\ufffd\n" + text),
+    ):
         body = {"input": "a", "max_output_tokens": 1, "metadata": {"a": sent}}
         response = server.request("POST", RESPONSES, json.dumps(body).encode())
         assert response.json()["metadata"]["a"] == read

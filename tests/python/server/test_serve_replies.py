@@ -134,7 +134,9 @@ def test_a_broken_call_of_a_custom_tool_has_no_input(puppet):
 def test_a_field_of_one_api_is_obeyed_or_refused_in_another(puppet):
     null = {"output_config": {"format": {"type": "json_schema", "schema": {"type": "null"}}}}
     assert reply(puppet, "One. ", "null", **null, **PLAIN)["content"] == "null"
-    longer = puppet.request("POST", "/v1/chat/completions", {"messages": HI, "min_tokens": 9, **null})
+    longer = puppet.request(
+        "POST", "/v1/chat/completions", {"messages": HI, "min_tokens": 9, **null}
+    )
     assert longer.status == 400 and "min_tokens" in longer.json()["error"]["message"]
     request = {"messages": HI, "tools": [{"name": "f", "input_schema": {}}]}
     request |= saying(WHOLE_CALL, OPEN_CALL, "One. ", END_CALL)
