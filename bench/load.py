@@ -150,11 +150,11 @@ def under_load(command: list[object], weights_mib: float, name: str, load: Load)
     return [slowest, excess]
 
 
-def cpu_seconds(command: list[object], n_clients: int) -> float:
+def cpu_seconds(command: list[object], n_clients: int, n_running: int) -> float:
     def ticks() -> int:
         return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]))
 
-    with serving(*command, "--parallel", n_clients, "--no-draft") as server:
+    with serving(*command, "--parallel", n_running, "--queue", n_clients) as server:
         before = ticks()
         at_once(n_clients, PLAIN, ENDLESS | {"max_tokens": 512, "stream": True})(server)
         return (ticks() - before) / 100
@@ -191,12 +191,17 @@ def main() -> None:
             "head_dim": 16,
         }
         tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
-        seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1])
-        ratio = median(seconds(320) / seconds(32) for _ in range(args.rounds))
+        seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1, "--no-draft"])
+        # In turn, ten times the clients add only the server's work. At once, their KV caches also
+        # outgrow the CPU's caches.
+        runs = (32, 32), (320, 32), (320, 320)
+        rounds = [[seconds(*run) for run in runs] for _ in range(args.rounds)]
+        few, in_turn, together = map(median, zip(*rounds, strict=True))
     figures = {
         "The slowest /health during one request, ms": (max(r[0] for r in singles), MOST_HEALTH_MS),
         "The peak beyond weights and budget, MiB": (max(r[1] for r in rows), MOST_EXCESS_MIB),
-        "The CPU time of 320 streams over that of 32": (ratio, MOST_CPU_RATIO),
+        "The CPU time of 320 streams in turn, over that of 32": (in_turn / few, MOST_CPU_RATIO),
+        "The CPU time of 320 streams at once, over that of 32": (together / few, MOST_CPU_RATIO),
     }
     print()
     for name, (figure, bound) in figures.items():
