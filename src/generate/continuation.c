@@ -78,8 +78,8 @@ static gander_status update_allowed(Constraint *c, gander_error *err)
     return GANDER_OK;
 }
 
-/* Draws a token, and sets `after` to the place that follows it. A token that would repeat an
- * object's key is banned, and another is drawn. If *token is already one that the grammar allows,
+/* Draws a token, and sets `after` to the place that follows it. A token that would repeat a
+ * key or an item is banned, and another is drawn. If *token is already one that the grammar allows,
  * it is kept. */
 static gander_status draw(Constraint *c, gander_sampler *sampler, const float *logits,
                           int32_t *token, Bookmark *after, gander_error *err)

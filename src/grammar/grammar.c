@@ -38,6 +38,24 @@ bool grammar_intern(GrammarBuilder *b, Interner *interner, const void *key, size
     return !b->status;
 }
 
+bool memo_find(GrammarBuilder *b, Memo *memo, const void *key, size_t size, uint32_t *index)
+{
+    size_t n_known = memo->keys.count;
+    if (!RESERVE(memo->values, memo->capacity, n_known + 1))
+        grammar_fail_memory(b);
+    if (!grammar_intern(b, &memo->keys, key, size, index))
+        return false;
+    if (*index == n_known)
+        memset(&memo->values[n_known], 0, sizeof *memo->values);
+    return true;
+}
+
+void memo_free(Memo *memo)
+{
+    interner_free(&memo->keys);
+    free(memo->values);
+}
+
 static NodeId add(GrammarBuilder *b, GrammarNode node)
 {
     gander_grammar *g = &b->grammar;
@@ -57,6 +75,14 @@ void grammar_begin(GrammarBuilder *b, const char *subject, gander_error *err)
     *b = (GrammarBuilder){.subject = subject, .err = err};
     add(b, (GrammarNode){NODE_EITHER});
     add(b, (GrammarNode){NODE_DONE});
+}
+
+void grammar_rewind(GrammarBuilder *b, const GrammarBuilder *earlier)
+{
+    gander_grammar grown = b->grammar;
+    *b = *earlier;
+    b->grammar.nodes = grown.nodes;
+    b->grammar.capacity = grown.capacity;
 }
 
 static NodeId add_byte(GrammarBuilder *b, uint8_t low, uint8_t high, uint8_t marks, NodeId next)

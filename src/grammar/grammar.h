@@ -34,11 +34,14 @@ static inline Count count_after(Count count, uint32_t n)
 /* What a byte is part of. */
 enum {
     MARK_MARKUP = 1, /* Syntax, not content. A special token may spell it. */
-    /* A grammar cannot forbid a repeated key, so a Reader does that with the help of these. */
-    MARK_OBJECT_START = 2,
-    MARK_OBJECT_END = 4,
-    MARK_KEY_START = 8,
-    MARK_KEY_END = 16,
+    MARK_GAP = 2,    /* White space that may be left out. */
+    /* A grammar cannot forbid a repeated key or item, so a Reader does, with the help of these. */
+    MARK_OPEN = 4, /* Of an object or an array. */
+    MARK_CLOSE = 8,
+    MARK_KEY_START = 16,
+    MARK_KEY_END = 32,
+    MARK_SET_START = 64, /* The bracket of an array whose items must differ... */
+    MARK_ITEM_END = 128, /* ...and the comma or bracket after each of them. */
 };
 
 typedef enum NodeKind {
@@ -62,6 +65,8 @@ struct gander_grammar {
     /* The tag that ends a raw string, such as </parameter>, or empty. A string must not contain it,
      * so only markup may spell it. Its first byte occurs in it once. */
     Text fence;
+    /* It has sets or limited keys, so a text may begin what can only end as a repetition. */
+    bool has_dead_ends;
 };
 
 /* It keeps its first failure, and makes only NEVER from then on. */
@@ -80,6 +85,9 @@ NodeId grammar_fail_memory(GrammarBuilder *b);
 
 void grammar_begin(GrammarBuilder *b, const char *subject, gander_error *err);
 
+/* Takes back all that was built since `earlier` was copied from the builder, and any failure. */
+void grammar_rewind(GrammarBuilder *b, const GrammarBuilder *earlier);
+
 /* Sets each node's `shortest`, as grammar_finish() does too. */
 void grammar_measure(gander_grammar *g);
 
@@ -92,6 +100,21 @@ bool grammar_spend(GrammarBuilder *b, size_t n_steps);
 /* As intern(), but a lack of memory fails the builder. False once the builder has failed. */
 bool grammar_intern(GrammarBuilder *b, Interner *interner, const void *key, size_t size,
                     uint32_t *number);
+
+/* Results by a key of bytes, so that each is worked out once. A zeroed Memo is empty. */
+typedef struct Memo {
+    Interner keys;
+    union MemoValue {
+        void *pointer;
+        uint32_t number;
+    } * values;
+    size_t capacity;
+} Memo;
+
+/* Sets *index to the key's place in `values`, which may move, and which is zeroed for a new key.
+ * False once the builder has failed. */
+bool memo_find(GrammarBuilder *b, Memo *memo, const void *key, size_t size, uint32_t *index);
+void memo_free(Memo *memo);
 
 NodeId grammar_range(GrammarBuilder *b, uint8_t low, uint8_t high, NodeId next);
 NodeId grammar_marked(GrammarBuilder *b, Text text, uint8_t marks, NodeId next);

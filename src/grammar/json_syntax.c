@@ -19,19 +19,23 @@ long double number_value(json_object *number)
 
 NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 {
-    if (!b->gap)
+    if (!b->gap) {
+        size_t first = b->grammar.n_nodes;
         b->gap = grammar_regex(b, "^( |\n( {0,64}|\t{1,16}))$", DONE);
+        for (size_t id = first; id < b->grammar.n_nodes; id++)
+            b->grammar.nodes[id].marks = MARK_GAP;
+    }
     return grammar_repeat(b, b->gap, (Count){0, 1}, next);
 }
 
 NodeId grammar_open_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of("{"), MARK_OBJECT_START, grammar_gap(b, next));
+    return grammar_marked(b, text_of("{"), MARK_OPEN, grammar_gap(b, next));
 }
 
 NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_gap(b, grammar_marked(b, text_of("}"), MARK_OBJECT_END, next));
+    return grammar_gap(b, grammar_marked(b, text_of("}"), MARK_CLOSE, next));
 }
 
 NodeId grammar_comma(GrammarBuilder *b, NodeId next)
@@ -66,20 +70,21 @@ static NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
     return grammar_text(b, "\"", grammar_spelled(b, text, SPELL_JSON, grammar_text(b, "\"", next)));
 }
 
-static NodeId start_key(GrammarBuilder *b, NodeId next)
+NodeId grammar_start_key(GrammarBuilder *b, NodeId next)
 {
     return grammar_marked(b, text_of("\""), MARK_KEY_START, next);
 }
 
-static NodeId end_key(GrammarBuilder *b, NodeId next)
+NodeId grammar_end_key(GrammarBuilder *b, NodeId next)
 {
-    NodeId colon = grammar_text(b, ":", grammar_either(b, next, grammar_text(b, " ", next)));
+    NodeId space = grammar_marked(b, text_of(" "), MARK_GAP, next);
+    NodeId colon = grammar_text(b, ":", grammar_either(b, next, space));
     return grammar_marked(b, text_of("\""), MARK_KEY_END, colon);
 }
 
 NodeId grammar_key(GrammarBuilder *b, Text name, NodeId next)
 {
-    return start_key(b, grammar_spelled(b, name, SPELL_JSON, end_key(b, next)));
+    return grammar_start_key(b, grammar_spelled(b, name, SPELL_JSON, grammar_end_key(b, next)));
 }
 
 /* The rest of a key that so far has the first `at` bytes of all these sorted names. It ends at
@@ -119,8 +124,10 @@ NodeId grammar_other_key(GrammarBuilder *b, Text *names, size_t n_names, NodeId 
 {
     if (n_names)
         qsort(names, n_names, sizeof *names, by_bytes);
-    NodeId end = end_key(b, next), one = grammar_character(b, ANY_CHARACTER, SPELL_JSON, DONE);
-    return start_key(b, avoid(b, names, n_names, 0, end, grammar_repeat(b, one, ANY_COUNT, end)));
+    NodeId end = grammar_end_key(b, next),
+           one = grammar_character(b, ANY_CHARACTER, SPELL_JSON, DONE);
+    return grammar_start_key(
+        b, avoid(b, names, n_names, 0, end, grammar_repeat(b, one, ANY_COUNT, end)));
 }
 
 static NodeId constant_number(GrammarBuilder *b, json_object *number, NodeId next)
@@ -144,12 +151,12 @@ static NodeId constant_number(GrammarBuilder *b, json_object *number, NodeId nex
 
 static NodeId constant_array(GrammarBuilder *b, json_object *array, NodeId next)
 {
-    next = grammar_gap(b, grammar_text(b, "]", next));
+    next = grammar_gap(b, grammar_marked(b, text_of("]"), MARK_CLOSE, next));
     for (size_t i = json_object_array_length(array); i-- > 0;) {
         next = grammar_constant(b, json_object_array_get_idx(array, i), next);
         next = i ? grammar_comma(b, next) : grammar_gap(b, next);
     }
-    return grammar_text(b, "[", next);
+    return grammar_marked(b, text_of("["), MARK_OPEN, next);
 }
 
 static NodeId constant_object(GrammarBuilder *b, json_object *object, NodeId next)

@@ -16,6 +16,10 @@ NodeId grammar_comma(GrammarBuilder *b, NodeId next);
 /* Any text of `length` characters, without quotes. */
 NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, NodeId next);
 
+/* The quote before a key, and the quote and colon after it. */
+NodeId grammar_start_key(GrammarBuilder *b, NodeId next);
+NodeId grammar_end_key(GrammarBuilder *b, NodeId next);
+
 /* A key and its colon. */
 NodeId grammar_key(GrammarBuilder *b, Text name, NodeId next);
 

@@ -116,9 +116,13 @@ bool lexicon_read(const Lexicon *lexicon, Reader *reader, Bookmark *at, int32_t 
 {
     Text text = token_text(lexicon->model, token);
     bool is_special = tokenizer_is_special(lexicon->model->tokenizer, token);
+    Bookmark after = *at;
     /* Asking the tables first saves time where a special token cannot be. */
-    return text.length && matcher_step(&reader->matcher, at->position, (uint8_t)text.bytes[0]) &&
-           reader_read(reader, at, text, is_special);
+    if (!text.length || !matcher_step(&reader->matcher, at->position, (uint8_t)text.bytes[0]) ||
+        !reader_read(reader, &after, text, is_special) || !reader_can_go_on(reader, after))
+        return false;
+    *at = after;
+    return true;
 }
 
 bool lexicon_allow(const Lexicon *lexicon, Reader *reader, Bookmark at, bool *allowed)

@@ -11,7 +11,7 @@ typedef struct Lexicon Lexicon;
 gander_status lexicon_of(const gander_model *model, const Lexicon **out, gander_error *err);
 
 /* Sets `allowed`, which has an entry for each logit, to the tokens that the grammar allows next.
- * Only lexicon_read() notices one that repeats a key. Returns false if there are none. */
+ * Only lexicon_read() notices one that repeats a key or item. False if there are none. */
 bool lexicon_allow(const Lexicon *lexicon, Reader *reader, Bookmark at, bool *allowed);
 
 /* As reader_read(), for a token that is allowed and does not end the text. */

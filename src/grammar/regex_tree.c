@@ -18,6 +18,7 @@ typedef struct Parser {
     Text rest;
     Arena *arena;
     bool searches, has_lookaround;
+    bool has_anchored_branch; /* One of the outermost begins with an anchor. */
     Modes modes;
     RangeList ranges; /* Of the set that is being read. */
     const char *lacking;
@@ -460,10 +461,18 @@ static bool take_outer_anchor(Parser *p, const char *anchor)
 
 static void take_branch(Parser *p, RegexBranch *branch, size_t depth)
 {
+    /* In "^yes|no$", any text may come before "no", though the author hardly meant that. A model
+     * that strays there might never find the end, so the lead is kept short. */
+    enum { MAX_STRAY_LEAD = 100 };
     const RegexItem anything = {.set = ANY_CHARACTER, .count = ANY_COUNT};
+    RegexItem lead = anything;
+    if (p->has_anchored_branch && !p->modes.is_generous)
+        lead.count.most = MAX_STRAY_LEAD;
     bool is_open = depth == 0 && p->searches;
-    if (!(depth == 0 && goes_on(p) && take_outer_anchor(p, "^")) && is_open)
-        append(p, branch, anything);
+    if (depth == 0 && goes_on(p) && take_outer_anchor(p, "^"))
+        p->has_anchored_branch = true;
+    else if (is_open)
+        append(p, branch, lead);
     while (goes_on(p)) {
         if (depth > 0 || !take_outer_anchor(p, "$")) {
             append(p, branch, take_item(p, depth));

@@ -1,17 +1,19 @@
 #include "grammar/schema.h"
 
+#include "grammar/expansion.h"
+#include "grammar/fit.h"
 #include "grammar/json_syntax.h"
+#include "grammar/multiples.h"
 #include "grammar/string_shapes.h"
 #include "text/unicode.h"
 
+#include <math.h>
 #include <stdio.h>
 
 /* Only `d` needs to be set at first. */
 typedef struct Compiler {
     Document d;
-    Interner keys; /* The terms of each rule, so that it is made once and may recur. */
-    NodeId *rules;
-    size_t capacity;
+    Memo rules; /* By their terms, so that each is made once and may recur. */
 } Compiler;
 
 /* Names a rule: for a shape with its choices made, or else for terms that are yet to expand. */
@@ -22,34 +24,21 @@ typedef struct RuleKey {
 
 enum { UNEXPANDED = TYPE_ANY + 1 };
 
-static bool combines(const Term *term)
-{
-    return term->target || term->all_of || term->any_of || term->one_of;
-}
-
 /* The rule's place in c->rules, where a new one is NEVER. */
 static bool find_rule(Compiler *c, const Shape *shape, unsigned types, uint32_t *index)
 {
     RuleKey key = {types};
-    size_t count = 0, n_known = c->keys.count;
+    size_t count = 0;
     for (size_t i = 0; i < shape->count; i++) {
         const Term *term = shape->terms[i];
         size_t at = 0;
         while (at < count && key.numbers[at] != term->number)
             at++;
-        if (at == count && (term->constrains || (types == UNEXPANDED && combines(term))))
+        if (at == count && (term->constrains || (types == UNEXPANDED && term->combines)))
             key.numbers[count++] = term->number;
     }
-    if (!grammar_spend(c->d.b, 16 + shape->count))
-        return false;
-    if (!RESERVE(c->rules, c->capacity, n_known + 1) ||
-        !intern(&c->keys, &key, (1 + count) * sizeof(uint32_t), index)) {
-        grammar_fail_memory(c->d.b);
-        return false;
-    }
-    if (*index == n_known)
-        c->rules[n_known] = NEVER;
-    return true;
+    return grammar_spend(c->d.b, 16 + shape->count) &&
+           memo_find(c->d.b, &c->rules, &key, (1 + count) * sizeof(uint32_t), index);
 }
 
 /* A value within an array or object. Its rule is only declared, so nesting takes no stack. */
@@ -58,146 +47,251 @@ static NodeId inner_value(Compiler *c, Shape terms, NodeId next)
     uint32_t index;
     if (!find_rule(c, &terms, UNEXPANDED, &index))
         return NEVER;
-    if (!c->rules[index])
-        c->rules[index] = grammar_declare(c->d.b);
-    return grammar_repeat(c->d.b, c->rules[index], (Count){1, 1}, next);
+    if (!c->rules.values[index].number)
+        c->rules.values[index].number = grammar_declare(c->d.b);
+    return grammar_repeat(c->d.b, c->rules.values[index].number, (Count){1, 1}, next);
 }
+
+/* ---- Arrays ---- */
 
 static NodeId array_rule(Compiler *c, const Shape *shape, Count count)
 {
     GrammarBuilder *b = c->d.b;
-    size_t n_first = 1; /* The first item has no comma, so it too stands apart. */
+    bool is_set = false;
     for (size_t i = 0; i < shape->count; i++)
-        n_first = max_size(n_first, json_count(shape->terms[i]->first_items));
-    n_first = min_size(n_first, count.most);
-    NodeId close = grammar_gap(b, grammar_text(b, "]", DONE));
-    NodeId other = grammar_comma(b, inner_value(c, shape_of_item(&c->d, shape, n_first), DONE));
+        is_set |= shape->terms[i]->is_set;
+    b->grammar.has_dead_ends |= is_set;
+    uint8_t item_end = is_set ? MARK_ITEM_END : 0;
+    /* The first item has no comma, so it too stands apart. */
+    size_t n_first = min_size(max_size(shape_n_first_items(shape), 1), count.most);
+    NodeId close = grammar_gap(b, grammar_marked(b, text_of("]"), MARK_CLOSE | item_end, DONE));
+    NodeId other = grammar_gap(b, inner_value(c, shape_of_item(&c->d, shape, n_first), DONE));
+    other = grammar_marked(b, text_of(","), item_end, other);
     NodeId rest = grammar_repeat(b, other, count_after(count, (uint32_t)n_first), close);
-    for (size_t i = n_first; i-- > 0;) {
-        rest = inner_value(c, shape_of_item(&c->d, shape, i), rest);
-        rest = i ? grammar_comma(b, rest) : grammar_gap(b, rest);
+    for (size_t i = n_first; i-- > 0 && !b->status;) {
+        rest = grammar_gap(b, inner_value(c, shape_of_item(&c->d, shape, i), rest));
+        if (i)
+            rest = grammar_marked(b, text_of(","), item_end, rest);
         if (i >= count.least)
             rest = grammar_either(b, rest, close);
     }
-    return grammar_text(b, "[", rest);
+    return grammar_marked(b, text_of("["), MARK_OPEN | (is_set ? MARK_SET_START : 0), rest);
 }
 
-/* The properties that an object's shape names, in the order in which they are written. */
-typedef struct Properties {
-    Interner names;
-    bool *is_required;
-} Properties;
+/* ---- Objects ---- */
 
-static void add_name(Document *d, Properties *properties, const char *name, bool is_required)
-{
-    uint32_t index;
-    if (!grammar_spend(d->b, 1 + strlen(name)))
-        return;
-    if (intern(&properties->names, name, strlen(name), &index))
-        properties->is_required[index] |= is_required;
-    else
-        grammar_fail_memory(d->b);
-}
-
-static Properties properties_of(Document *d, const Shape *shape)
-{
-    size_t most = 0;
-    for (size_t i = 0; i < shape->count; i++) {
-        const Term *term = shape->terms[i];
-        most += json_count(term->required) +
-                (term->properties ? (size_t)json_object_object_length(term->properties) : 0);
-    }
-    Properties properties = {.is_required = mem_alloc(most, sizeof(bool))};
-    if (!properties.is_required) {
-        grammar_fail_memory(d->b);
-        return properties;
-    }
-    for (size_t i = 0; i < shape->count; i++) {
-        json_object *named = shape->terms[i]->properties;
-        for (struct lh_entry *e = named ? json_object_get_object(named)->head : NULL; e;
-             e = e->next)
-            add_name(d, &properties, lh_entry_k(e), false);
-    }
-    for (size_t i = 0; i < shape->count; i++) {
-        json_object *names = shape->terms[i]->required;
-        for (size_t n = 0; n < json_count(names); n++)
-            add_name(d, &properties, json_object_get_string(json_object_array_get_idx(names, n)),
-                     true);
-    }
-    return properties;
-}
-
-static void properties_free(Properties *properties)
-{
-    interner_free(&properties->names);
-    free(properties->is_required);
-}
-
-/* The standard allows other properties by default. But an author who lists properties, and says
- * nothing of others, hardly wants a model to invent some. */
+/* The standard allows other properties by default. But an author who lists properties or patterns,
+ * and says nothing of others, hardly wants a model to invent some. */
 static bool invites_others(const Shape *shape)
 {
     bool lists = false, invites = false;
     for (size_t i = 0; i < shape->count; i++) {
         const Term *term = shape->terms[i];
-        if (json_object_is_type(term->other_properties, json_type_boolean) &&
-            !json_object_get_boolean(term->other_properties))
-            return false;
-        lists |= term->properties != NULL;
-        invites |= term->other_properties != NULL;
+        lists |= term->properties || term->pattern_properties;
+        invites |= term->other_properties || term->unevaluated_properties;
     }
     return invites || !lists;
 }
 
-static NodeId other_member(Compiler *c, const Shape *shape, const Interner *names)
+/* The keys that an object does not name, and that match some of its patterns but not the rest. */
+typedef struct OtherKeys {
+    Text *avoided;
+    size_t n_avoided;
+    TextTest *tests; /* One for each pattern, and room for one more. */
+    size_t n_patterns;
+    NodeId any;
+} OtherKeys;
+
+/* The shape is one of "propertyNames". */
+static void add_keys(Document *d, const Shape *shape, void *user)
 {
-    if (!invites_others(shape))
-        return NEVER;
-    Text *avoided = mem_alloc(names->count, sizeof *avoided);
-    if (!avoided)
-        return grammar_fail_memory(c->d.b);
-    for (size_t i = 0; i < names->count; i++)
-        avoided[i] = names->keys[i];
-    NodeId value = inner_value(c, shape_of_property(&c->d, shape, NULL), DONE);
-    NodeId member = grammar_other_key(c->d.b, avoided, names->count, value);
-    free(avoided);
-    return member;
+    OtherKeys *k = user;
+    GrammarBuilder *b = d->b;
+    Limits limits = shape_declared_limits(shape);
+    if (!(limits.types & TYPE_STRING))
+        return;
+    if (!k->n_patterns && strings_are_free(shape) && !shape_listing(shape).term &&
+        !limits.length.least && limits.length.most == UNBOUNDED) {
+        k->any = grammar_either(b, k->any, grammar_other_key(b, k->avoided, k->n_avoided, DONE));
+        return;
+    }
+    b->grammar.has_dead_ends = true;
+    size_t n_tests = k->n_patterns;
+    if (k->n_avoided)
+        k->tests[n_tests++] =
+            (TextTest){regex_of_texts(b, k->avoided, k->n_avoided, &d->arena), true};
+    NodeId key = key_contents(d, shape, k->tests, n_tests);
+    key = grammar_start_key(b, grammar_call(b, key, grammar_end_key(b, DONE)));
+    k->any = grammar_either(b, k->any, key);
 }
 
-static NodeId object_rule(Compiler *c, const Shape *shape)
+/* A member whose key matches just the patterns of `key`. */
+static NodeId other_member(Compiler *c, const Shape *shape, const Properties *properties, Key key)
+{
+    Document *d = &c->d;
+    Shape value = shape_of_member(d, shape, key), names = {0};
+    if (!shape_declared_limits(&value).types)
+        return NEVER;
+    const Interner *patterns = &properties->patterns;
+    OtherKeys k = {mem_alloc(properties->names.count, sizeof(Text)), 0,
+                   mem_alloc(patterns->count + 1, sizeof(TextTest)), patterns->count};
+    if (!k.avoided || !k.tests) {
+        free(k.avoided);
+        free(k.tests);
+        return grammar_fail_memory(d->b);
+    }
+    const Regex *matched = NULL;
+    for (size_t i = 0; i < patterns->count && !d->b->status; i++) {
+        bool matches = key_has_pattern(key, patterns->keys[i]);
+        k.tests[i] =
+            (TextTest){document_regex(d, shape->terms[0], patterns->keys[i], !matches), !matches};
+        matched = matches ? k.tests[i].regex : matched;
+    }
+    for (size_t i = 0; i < properties->names.count && !d->b->status; i++)
+        if (!matched || regex_accepts(d->b, matched, properties->names.keys[i]))
+            k.avoided[k.n_avoided++] = properties->names.keys[i];
+    for (size_t i = 0; i < shape->count; i++)
+        shape_add(d, &names, term_within(d, shape->terms[i], shape->terms[i]->names));
+    shape_expand(d, &names, TYPE_STRING, add_keys, &k);
+    free(k.avoided);
+    free(k.tests);
+    return grammar_call(d->b, k.any, inner_value(c, value, DONE));
+}
+
+/* Any member that the object does not name. With many patterns, its key may match only one. */
+static NodeId other_members(Compiler *c, const Shape *shape, const Properties *properties,
+                            Count count)
+{
+    enum { MAX_OVERLAPPING = 3 };
+    const Interner *patterns = &properties->patterns;
+    NodeId any = NEVER;
+    if (invites_others(shape) || (!patterns->count && count.least > properties->names.count))
+        any = other_member(c, shape, properties, (Key){0});
+    bool may_overlap = patterns->count <= MAX_OVERLAPPING;
+    size_t n_kinds = may_overlap ? (1u << patterns->count) - 1 : patterns->count;
+    for (size_t kind = 1; kind <= n_kinds && !c->d.b->status; kind++) {
+        Text matched[MAX_OVERLAPPING];
+        Key key = {.patterns = matched};
+        for (size_t i = 0; i < patterns->count; i++)
+            if (may_overlap ? kind >> i & 1 : kind == i + 1)
+                matched[key.n_patterns++] = patterns->keys[i];
+        any = grammar_either(c->d.b, any, other_member(c, shape, properties, key));
+    }
+    c->d.b->grammar.has_dead_ends |= any && count.least > 1;
+    return any;
+}
+
+/* The most members that need to be counted, of those that an object names. */
+static uint32_t most_counted(Count count, size_t n_names)
+{
+    return (uint32_t)min_size(n_names, count.most == UNBOUNDED ? count.least : count.most);
+}
+
+/* What may come once some members have been written. */
+typedef struct Rest {
+    NodeId members; /* After a comma, or the opening brace. */
+    NodeId after;   /* After a member. */
+} Rest;
+
+static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *properties,
+                           Count count)
 {
     GrammarBuilder *b = c->d.b;
-    Properties properties = properties_of(&c->d, shape);
-    NodeId other = other_member(c, shape, &properties.names);
-    NodeId close = grammar_close_object(b, DONE);
-    /* What may follow a member, and what may follow a comma or the opening brace. */
-    NodeId after = grammar_repeat(b, grammar_comma(b, other), ANY_COUNT, close);
-    NodeId members = grammar_call(b, other, after);
-    bool may_close = true;
-    for (size_t i = properties.names.count; i-- > 0;) {
-        Text name = properties.names.keys[i];
-        NodeId value = inner_value(c, shape_of_property(&c->d, shape, name.bytes), after);
-        members = grammar_either(b, grammar_key(b, name, value),
-                                 properties.is_required[i] ? NEVER : members);
-        may_close &= !properties.is_required[i];
-        after = grammar_either(b, grammar_comma(b, members), may_close ? close : NEVER);
+    NodeId other = other_members(c, shape, properties, count);
+    if (!other && count.most >= properties->names.count)
+        count.most = UNBOUNDED;
+    uint32_t top = most_counted(count, properties->names.count);
+    Rest *rests = mem_alloc(top + 1, sizeof *rests); /* By the number of members so far. */
+    if (!rests)
+        return grammar_fail_memory(b);
+    NodeId close = grammar_close_object(b, DONE), more = grammar_comma(b, other);
+    for (uint32_t n = 0; n <= top; n++) {
+        rests[n].after = grammar_repeat(b, more, count_after(count, n), close);
+        if (n < count.most)
+            rests[n].members =
+                grammar_call(b, other, grammar_repeat(b, more, count_after(count, n + 1), close));
     }
-    properties_free(&properties);
-    NodeId empty = may_close ? grammar_marked(b, text_of("}"), MARK_OBJECT_END, DONE) : NEVER;
-    return grammar_open_object(b, grammar_either(b, members, empty));
+    bool may_close = true;
+    for (size_t i = properties->names.count; i-- > 0 && grammar_spend(b, top);) {
+        Text name = properties->names.keys[i];
+        Shape value = shape_of_member(&c->d, shape, (Key){name.bytes});
+        NodeId member = grammar_key(b, name, inner_value(c, value, top ? DONE : rests[0].after));
+        may_close &= !properties->is_required[i];
+        for (uint32_t n = 0; n <= min_size(top, i); n++) {
+            NodeId own = top ? grammar_call(b, member, rests[min_size(n + 1, top)].after) : member;
+            rests[n].members =
+                grammar_either(b, n < count.most ? own : NEVER,
+                               properties->is_required[i] ? NEVER : rests[n].members);
+            rests[n].after = grammar_either(b, grammar_comma(b, rests[n].members),
+                                            may_close && n >= count.least ? close : NEVER);
+        }
+    }
+    NodeId members = rests[0].members;
+    free(rests);
+    if (!may_close || count.least)
+        return members;
+    return grammar_either(b, members, grammar_marked(b, text_of("}"), MARK_CLOSE, DONE));
 }
+
+static NodeId object_rule(Compiler *c, const Shape *shape, Count count)
+{
+    Properties properties = shape_properties(&c->d, shape);
+    NodeId members = c->d.b->status ? NEVER : members_rule(c, shape, &properties, count);
+    properties_free(&properties);
+    return grammar_open_object(c->d.b, members);
+}
+
+/* ---- Numbers ---- */
+
+static NodeId numbers_between(Document *d, const Shape *shape, unsigned types, Bound low,
+                              Bound high)
+{
+    double divisors[MAX_TERMS];
+    Multiples multiples = {low, high, divisors, 0, types & TYPE_INTEGER, types & TYPE_FRACTION};
+    for (size_t i = 0; i < shape->count; i++)
+        if (shape->terms[i]->divisor)
+            divisors[multiples.n_divisors++] = json_object_get_double(shape->terms[i]->divisor);
+    if (multiples.n_divisors || !(types & TYPE_INTEGER))
+        return grammar_multiples(d->b, &multiples);
+    return (types & TYPE_FRACTION ? grammar_number : grammar_integer)(d->b, low, high, DONE);
+}
+
+/* The least number above `floor` that the shape must avoid, or infinity. */
+static long double next_unfit(Document *d, const Shape *shape, long double floor)
+{
+    long double least = INFINITY;
+    for (size_t i = 0; i < shape->count; i++) {
+        Listing listing = term_listing(shape->terms[i]->unfit);
+        for (size_t n = 0; n < listing.count && grammar_spend(d->b, 1); n++) {
+            json_object *value = listing_value(listing, n);
+            if (type_of_value(value) & TYPE_NUMBER && number_value(value) > floor)
+                least = fminl(least, number_value(value));
+        }
+    }
+    return least;
+}
+
+static NodeId number_rule(Document *d, const Shape *shape, unsigned types, Limits limits)
+{
+    NodeId any = NEVER;
+    for (long double gap = -INFINITY; gap < INFINITY && !d->b->status;) {
+        Limits part = no_limits;
+        part.low = (Bound){gap, true};
+        gap = next_unfit(d, shape, gap);
+        part.high = (Bound){gap, true};
+        limits_narrow(&part, &limits);
+        any = grammar_either(d->b, any, numbers_between(d, shape, types, part.low, part.high));
+    }
+    return any;
+}
+
+/* ---- Values ---- */
 
 /* Gets the listed value at `index`, and says whether the shape allows it. */
 static bool allowed_value(Document *d, const Shape *shape, size_t index, json_object **value)
 {
-    Listing listing = shape_listing(shape);
-    *value = listing_value(listing, index);
-    Fit fit = shape_fit(d, shape, *value);
-    if (fit == FIT_UNKNOWN)
-        document_fail(d, listing.term->schema, GANDER_ERROR_UNSUPPORTED,
-                      "\"enum\" and \"const\" are not supported beside a pattern, or schemas for "
-                      "items or properties; keep only the values");
-    return fit == FIT_YES;
+    *value = listing_value(shape_listing(shape), index);
+    return listed_value_fits(d, shape, *value);
 }
 
 static NodeId listed_rule(Compiler *c, const Shape *shape, unsigned types)
@@ -210,27 +304,47 @@ static NodeId listed_rule(Compiler *c, const Shape *shape, unsigned types)
     return any;
 }
 
+/* What is left of the types other than strings and numbers, beside the values to avoid. */
+typedef struct Spared {
+    unsigned types;
+    bool booleans[2];
+} Spared;
+
+static Spared spared_of(Document *d, const Shape *shape, unsigned types)
+{
+    Spared spared = {types, {types & TYPE_BOOLEAN, types & TYPE_BOOLEAN}};
+    for (size_t i = 0; i < shape->count; i++) {
+        Listing listing = term_listing(shape->terms[i]->unfit);
+        for (size_t n = 0; n < listing.count && grammar_spend(d->b, 1); n++) {
+            json_object *value = listing_value(listing, n);
+            spared.types &= ~type_of_value(value);
+            if (type_of_value(value) == TYPE_BOOLEAN)
+                spared.booleans[json_object_get_boolean(value)] = false;
+        }
+    }
+    return spared;
+}
+
 static NodeId typed_rule(Compiler *c, const Shape *shape, unsigned types)
 {
     GrammarBuilder *b = c->d.b;
     Limits limits = shape_limits(shape);
-    NodeId any = types & TYPE_NULL ? grammar_text(b, "null", DONE) : NEVER;
-    if (types & TYPE_BOOLEAN) {
+    Spared spared = spared_of(&c->d, shape, types);
+    NodeId any = spared.types & TYPE_NULL ? grammar_text(b, "null", DONE) : NEVER;
+    if (spared.booleans[true])
         any = grammar_either(b, any, grammar_text(b, "true", DONE));
+    if (spared.booleans[false])
         any = grammar_either(b, any, grammar_text(b, "false", DONE));
-    }
-    if (types & TYPE_FRACTION)
-        any = grammar_either(b, any, grammar_number(b, limits.low, limits.high, DONE));
-    else if (types & TYPE_INTEGER)
-        any = grammar_either(b, any, grammar_integer(b, limits.low, limits.high, DONE));
+    if (types & TYPE_NUMBER)
+        any = grammar_either(b, any, number_rule(&c->d, shape, types, limits));
     if (types & TYPE_STRING) {
         NodeId contents = string_contents(&c->d, shape, SPELL_JSON, grammar_text(b, "\"", DONE));
         any = grammar_either(b, any, grammar_text(b, "\"", contents));
     }
-    if (types & TYPE_ARRAY)
+    if (spared.types & TYPE_ARRAY)
         any = grammar_either(b, any, array_rule(c, shape, limits.n_items));
-    if (types & TYPE_OBJECT)
-        any = grammar_either(b, any, object_rule(c, shape));
+    if (spared.types & TYPE_OBJECT)
+        any = grammar_either(b, any, object_rule(c, shape, limits.n_properties));
     return any;
 }
 
@@ -241,12 +355,12 @@ static NodeId compile_shape(Compiler *c, const Shape *shape, unsigned types)
     uint32_t index;
     if (!find_rule(c, shape, types, &index))
         return NEVER;
-    if (!c->rules[index]) {
+    if (!c->rules.values[index].number) {
         NodeId rule =
             shape_listing(shape).term ? listed_rule(c, shape, types) : typed_rule(c, shape, types);
-        c->rules[index] = rule; /* Only now, as the array may have moved. */
+        c->rules.values[index].number = rule; /* Only now, as the array may have moved. */
     }
-    return c->rules[index];
+    return c->rules.values[index].number;
 }
 
 typedef struct Union {
@@ -265,25 +379,24 @@ static void add_to_union(Document *d, const Shape *shape, void *user)
 static NodeId compile_terms(Compiler *c, const Shape *terms, unsigned types)
 {
     Union u = {c, types};
-    shape_expand(&c->d, terms, add_to_union, &u);
+    shape_expand(&c->d, terms, types, add_to_union, &u);
     return u.any;
 }
 
 /* Defines the rules that are still only declared, and frees the compiler. */
 static void compiler_finish(Compiler *c)
 {
-    for (size_t i = 0; i < c->keys.count && !c->d.b->status; i++) {
-        const uint32_t *key = (const uint32_t *)c->keys.keys[i].bytes;
+    for (size_t i = 0; i < c->rules.keys.count && !c->d.b->status; i++) {
+        const uint32_t *key = (const uint32_t *)c->rules.keys.keys[i].bytes;
         if (key[0] != UNEXPANDED)
             continue;
-        Shape terms = {.count = c->keys.keys[i].length / sizeof *key - 1};
+        Shape terms = {.count = c->rules.keys.keys[i].length / sizeof *key - 1};
         for (size_t n = 0; n < terms.count; n++)
-            terms.terms[n] = c->d.terms[key[1 + n]];
+            terms.terms[n] = c->d.terms.values[key[1 + n]].pointer;
         NodeId rule = compile_terms(c, &terms, TYPE_ANY);
-        grammar_define(c->d.b, c->rules[i], rule);
+        grammar_define(c->d.b, c->rules.values[i].number, rule);
     }
-    interner_free(&c->keys);
-    free(c->rules);
+    memo_free(&c->rules);
     document_free(&c->d);
 }
 
@@ -293,7 +406,7 @@ static NodeId compile(GrammarBuilder *b, json_object *schema, const char *name, 
 {
     Compiler c = {{b, schema, name}};
     Shape root = {0};
-    shape_add(&c.d, &root, schema);
+    shape_add(&c.d, &root, document_term(&c.d, schema, false));
     NodeId rule = compile_terms(&c, &root, types);
     compiler_finish(&c);
     return rule;
@@ -369,7 +482,10 @@ static void add_json(Document *d, const Shape *shape, void *user)
     v->whole |= v->some & TYPE_NULL;
     if (!listing.term) {
         v->some |= limits.types;
-        v->whole |= limits.types & (TYPE_NULL | TYPE_BOOLEAN | (TYPE_NUMBER & ~limits.described));
+        unsigned whole = spared_of(d, shape, limits.types).types;
+        if ((whole & TYPE_NUMBER) != (limits.types & TYPE_NUMBER) || !(whole & TYPE_INTEGER))
+            limits.described |= TYPE_NUMBER;
+        v->whole |= whole & (TYPE_NULL | TYPE_BOOLEAN | (TYPE_NUMBER & ~limits.described));
     }
 }
 
@@ -467,16 +583,16 @@ static NodeId parameter(TagCompiler *w, const Shape *object, Text name, NodeId n
 {
     GrammarBuilder *b = w->c.d.b;
     const ParameterTags *tags = w->tags;
-    Shape terms = shape_of_property(&w->c.d, object, name.bytes);
+    Shape terms = shape_of_member(&w->c.d, object, (Key){name.bytes});
     Values v = {w};
-    shape_expand(&w->c.d, &terms, add_json, &v);
+    shape_expand(&w->c.d, &terms, TYPE_ANY, add_json, &v);
     if (!tags->before_json) {
         if (v.some)
             check_one_typing(w, name, v.some);
         find_misleading(&v);
         v.json = grammar_either(b, v.json, python_words(b, &v));
     }
-    shape_expand(&w->c.d, &terms, add_text, &v);
+    shape_expand(&w->c.d, &terms, TYPE_ANY, add_text, &v);
     if (name.bytes[strcspn(name.bytes, "<>\"\n")]) /* It would end the tag. */
         return NEVER;
     next = grammar_markup(b, tags->close, next);
@@ -495,15 +611,29 @@ static void add_object(Document *d, const Shape *shape, void *user)
         document_fail(d, listing.term->schema, GANDER_ERROR_UNSUPPORTED,
                       "\"enum\" and \"const\" are not supported for whole arguments in this "
                       "model's format; list the properties");
-    if (!(shape_limits(shape).types & TYPE_OBJECT))
+    if (!(spared_of(d, shape, shape_limits(shape).types).types & TYPE_OBJECT))
         return;
-    Properties properties = properties_of(d, shape);
-    NodeId rest = DONE;
-    for (size_t i = properties.names.count; i-- > 0;)
-        rest = grammar_either(d->b, parameter(w, shape, properties.names.keys[i], rest),
-                              properties.is_required[i] ? NEVER : rest);
+    Properties properties = shape_properties(d, shape);
+    Count count = shape_limits(shape).n_properties;
+    if (count.most >= properties.names.count)
+        count.most = UNBOUNDED;
+    uint32_t top = most_counted(count, properties.names.count);
+    NodeId *rests = mem_alloc(top + 1, sizeof *rests); /* By the number of tags so far. */
+    if (!rests)
+        grammar_fail_memory(d->b);
+    for (uint32_t n = count.least; rests && n <= top; n++)
+        rests[n] = DONE;
+    for (size_t i = properties.names.count; rests && i-- > 0 && grammar_spend(d->b, top);) {
+        NodeId tag = parameter(w, shape, properties.names.keys[i], DONE);
+        for (uint32_t n = 0; n <= top; n++) {
+            NodeId next = n < count.most ? rests[min_size(n + 1, top)] : NEVER;
+            rests[n] = grammar_either(d->b, grammar_call(d->b, tag, next),
+                                      properties.is_required[i] ? NEVER : rests[n]);
+        }
+    }
+    w->any = grammar_either(d->b, w->any, rests ? rests[0] : NEVER);
     properties_free(&properties);
-    w->any = grammar_either(d->b, w->any, rest);
+    free(rests);
 }
 
 NodeId schema_parameters(GrammarBuilder *b, json_object *schema, const char *name,
@@ -511,8 +641,8 @@ NodeId schema_parameters(GrammarBuilder *b, json_object *schema, const char *nam
 {
     TagCompiler w = {{{b, schema, name}}, tags};
     Shape root = {0};
-    shape_add(&w.c.d, &root, schema);
-    shape_expand(&w.c.d, &root, add_object, &w);
+    shape_add(&w.c.d, &root, document_term(&w.c.d, schema, false));
+    shape_expand(&w.c.d, &root, TYPE_OBJECT, add_object, &w);
     compiler_finish(&w.c);
     interner_free(&w.names);
     interner_free(&w.typed_names);

@@ -1,32 +1,71 @@
 #include "grammar/shape.h"
 
-#include "base/utf8.h"
+#include "grammar/derivative.h"
+#include "grammar/fit.h"
 #include "grammar/json_syntax.h"
 
 #include <math.h>
 
-/* The values of enum and const, and whether the keywords beside them allow each. */
-
-static Listing listing_of(const Term *term)
+bool shape_add(Document *d, Shape *shape, const Term *term)
 {
-    bool has_const = json_object_object_get_ex(term->schema, "const", NULL);
-    return (Listing){term, has_const ? 1 : json_count(json_member(term->schema, "enum"))};
+    if (term && shape->count == MAX_TERMS) {
+        document_fail(d, term->schema, GANDER_ERROR_UNSUPPORTED,
+                      "\"$ref\" leads in a circle, or more than %d schemas apply to one value",
+                      MAX_TERMS);
+    } else if (term) {
+        shape->parents[shape->count] = 0;
+        shape->terms[shape->count++] = term;
+    }
+    return !d->b->status;
+}
+
+Limits shape_declared_limits(const Shape *shape)
+{
+    Limits limits = no_limits;
+    size_t n_contained = 0; /* Each "contains" gets items of its own. */
+    for (size_t i = 0; i < shape->count; i++) {
+        const Term *term = shape->terms[i];
+        limits_narrow(&limits, &term->limits);
+        if (term->contained && !term->is_lenient)
+            n_contained += term->n_contained.least;
+    }
+    limits.n_items = count_within(limits.n_items,
+                                  (Count){(uint32_t)min_size(n_contained, UNBOUNDED), UNBOUNDED});
+    return limits;
+}
+
+Limits shape_limits(const Shape *shape)
+{
+    Limits limits = shape_declared_limits(shape);
+    if (limits.types == TYPE_ANY && limits.described && !shape_listing(shape).term)
+        limits.types = limits.described;
+    return limits;
+}
+
+/* ---- Listed values ---- */
+
+Listing term_listing(const Term *term)
+{
+    if (!term || !term->lists_values)
+        return (Listing){0};
+    return (Listing){term, term->has_constant ? 1 : json_count(term->values)};
 }
 
 Listing shape_listing(const Shape *shape)
 {
-    for (size_t i = 0; i < shape->count; i++)
-        if (shape->terms[i]->lists_values)
-            return listing_of(shape->terms[i]);
-    return (Listing){0};
+    Listing shortest = {0};
+    for (size_t i = 0; i < shape->count; i++) {
+        Listing listing = term_listing(shape->terms[i]);
+        if (listing.term && (!shortest.term || listing.count < shortest.count))
+            shortest = listing;
+    }
+    return shortest;
 }
 
 json_object *listing_value(Listing listing, size_t index)
 {
-    json_object *schema = listing.term->schema, *constant;
-    return json_object_object_get_ex(schema, "const", &constant)
-               ? constant
-               : json_object_array_get_idx(json_member(schema, "enum"), index);
+    const Term *term = listing.term;
+    return term->has_constant ? term->constant : json_object_array_get_idx(term->values, index);
 }
 
 unsigned type_of_value(json_object *value)
@@ -42,259 +81,190 @@ unsigned type_of_value(json_object *value)
     return is_whole ? TYPE_INTEGER : type;
 }
 
-/* Unlike json_object_equal(), it takes 1.0 for 1. */
-static bool are_equal(GrammarBuilder *builder, json_object *a, json_object *b)
+/* ---- Properties ---- */
+
+static void add_name(Document *d, Properties *properties, const char *name, bool is_required)
 {
-    unsigned type = type_of_value(a);
-    if (!grammar_spend(builder, 1) || type != type_of_value(b))
-        return false;
-    if (type & TYPE_NUMBER)
-        return number_value(a) == number_value(b);
-    if (type == TYPE_ARRAY) {
-        for (size_t i = 0; i < json_count(a); i++)
-            if (!are_equal(builder, json_object_array_get_idx(a, i),
-                           json_object_array_get_idx(b, i)))
-                return false;
-        return json_count(a) == json_count(b);
-    }
-    if (type != TYPE_OBJECT)
-        return json_object_equal(a, b);
-    json_object *other;
-    for (struct lh_entry *e = json_object_get_object(a)->head; e; e = e->next)
-        if (!json_object_object_get_ex(b, lh_entry_k(e), &other) ||
-            !are_equal(builder, lh_entry_v(e), other))
-            return false;
-    return json_object_object_length(a) == json_object_object_length(b);
+    uint32_t index;
+    if (grammar_intern(d->b, &properties->names, name, strlen(name), &index))
+        properties->is_required[index] |= is_required;
 }
 
-/* `source` is the term whose listing the value came from. */
-static bool is_listed(GrammarBuilder *b, const Term *term, const Term *source, json_object *value)
+Properties shape_properties(Document *d, const Shape *shape)
 {
-    json_object *values = json_member(term->schema, "enum"), *constant;
-    bool has_const = json_object_object_get_ex(term->schema, "const", &constant);
-    if (has_const && !are_equal(b, value, constant))
-        return false;
-    if (!values || (term == source && !has_const))
-        return true;
-    for (size_t i = 0; i < json_count(values) && !b->status; i++)
-        if (are_equal(b, value, json_object_array_get_idx(values, i)))
+    size_t most = shape->count;
+    for (size_t i = 0; i < shape->count; i++) {
+        const Term *term = shape->terms[i];
+        most += json_count(term->required) +
+                (term->properties ? (size_t)json_object_object_length(term->properties) : 0);
+    }
+    Properties properties = {.is_required = mem_alloc(most, sizeof(bool))};
+    if (!properties.is_required) {
+        grammar_fail_memory(d->b);
+        return properties;
+    }
+    for (size_t i = 0; i < shape->count && !d->b->status; i++) {
+        const Term *term = shape->terms[i];
+        for (struct lh_entry *e = json_first(term->properties); e; e = e->next)
+            add_name(d, &properties, lh_entry_k(e),
+                     json_member_bool(lh_entry_v(e), "required", false));
+        for (struct lh_entry *e = json_first(term->pattern_properties); e; e = e->next) {
+            Text pattern = text_of(lh_entry_k(e));
+            uint32_t index;
+            document_regex(d, term, pattern, false); /* A refusal names this term. */
+            grammar_intern(d->b, &properties.patterns, pattern.bytes, pattern.length, &index);
+        }
+    }
+    for (size_t i = 0; i < shape->count && !d->b->status; i++) {
+        const Term *term = shape->terms[i];
+        for (size_t n = 0; n < json_count(term->required); n++)
+            add_name(d, &properties, json_name_at(term->required, n), true);
+        if (term->name)
+            add_name(d, &properties, term->name, term->needs_name);
+    }
+    return properties;
+}
+
+void properties_free(Properties *properties)
+{
+    interner_free(&properties->names);
+    interner_free(&properties->patterns);
+    free(properties->is_required);
+}
+
+bool key_has_pattern(Key key, Text pattern)
+{
+    for (size_t i = 0; i < key.n_patterns; i++)
+        if (text_equals(key.patterns[i], pattern))
             return true;
     return false;
 }
 
-static bool is_within(Count count, size_t n)
+static bool key_matches(Document *d, const Term *term, Key key, Text pattern, bool is_generous)
 {
-    return count.least <= n && n <= count.most;
+    if (!key.name)
+        return key_has_pattern(key, pattern);
+    const Regex *regex = document_regex(d, term, pattern, is_generous);
+    return regex ? regex_accepts(d->b, regex, text_of(key.name)) : is_generous;
 }
 
-static bool meets_limits(GrammarBuilder *b, const Limits *limits, json_object *value)
+static bool name_fits(Document *d, const Term *names, const char *name)
 {
-    unsigned type = type_of_value(value) & limits->types;
-    if (type == TYPE_STRING)
-        return grammar_spend(b, json_text(value).length / 16) &&
-               is_within(limits->length, utf8_count(json_text(value)));
-    if (type == TYPE_ARRAY)
-        return is_within(limits->n_items, json_count(value));
-    if (!(type & TYPE_NUMBER))
-        return type;
-    long double n = number_value(value);
-    return (limits->low.is_exclusive ? n > limits->low.value : n >= limits->low.value) &&
-           (limits->high.is_exclusive ? n < limits->high.value : n <= limits->high.value);
+    json_object *string = json_object_new_string(name);
+    bool fits = string ? value_fits(d, names, string) : grammar_fail_memory(d->b);
+    json_object_put(string);
+    return fits;
 }
 
-static bool looks_inside(const Term *term, unsigned type)
+bool shape_add_property(Document *d, Shape *shape, const Term *term, Key key)
 {
-    return (type == TYPE_STRING && term->pattern) ||
-           (type == TYPE_ARRAY && (term->first_items || term->other_items)) ||
-           (type == TYPE_OBJECT && term->limits.described & TYPE_OBJECT);
-}
-
-Fit shape_fit(Document *d, const Shape *shape, json_object *value)
-{
-    const Term *source = shape_listing(shape).term;
-    Fit fit = FIT_YES;
-    for (size_t i = 0; i < shape->count; i++) {
-        const Term *term = shape->terms[i];
-        if (!grammar_spend(d->b, 1) || !meets_limits(d->b, &term->limits, value) ||
-            (term->lists_values && !is_listed(d->b, term, source, value)))
-            return FIT_NO;
-        if (looks_inside(term, type_of_value(value)))
-            fit = FIT_UNKNOWN;
+    if (!grammar_spend(d->b, 1))
+        return false;
+    if (key.name && term->name && strcmp(key.name, term->name) == 0)
+        shape_add(d, shape, term->member);
+    if (key.name && term->names && !name_fits(d, term_within(d, term, term->names), key.name))
+        shape_add(d, shape, document_derive(d, (Demand){DEMAND_TYPES, 0}));
+    json_object *own = key.name ? json_member(term->properties, key.name) : NULL;
+    shape_add(d, shape, term_within(d, term, own));
+    /* Where validators disagree on a match, a strict term takes both schemas, and a lenient one
+     * neither. */
+    bool is_covered = own;
+    for (struct lh_entry *e = json_first(term->pattern_properties); e && grammar_spend(d->b, 1);
+         e = e->next) {
+        Text pattern = text_of(lh_entry_k(e));
+        if (!key_matches(d, term, key, pattern, true))
+            continue;
+        bool is_sure = key_matches(d, term, key, pattern, false);
+        if (is_sure || !term->is_lenient)
+            shape_add(d, shape, term_within(d, term, lh_entry_v(e)));
+        is_covered |= is_sure || term->is_lenient;
     }
-    return fit;
+    if (!is_covered)
+        shape_add(d, shape, term_within(d, term, term->other_properties));
+    return is_covered || term->other_properties;
 }
 
-/* Expanding a schema into shapes. */
-
-/* How far into objects to look for the property that tells two branches apart. */
-enum { MAX_PROOF_DEPTH = 3 };
-
-bool shape_add(Document *d, Shape *shape, json_object *schema)
-{
-    const Term *term = schema ? document_term(d, schema) : NULL;
-    if (term && shape->count == MAX_TERMS)
-        document_fail(d, schema, GANDER_ERROR_UNSUPPORTED,
-                      "\"$ref\" leads in a circle, or more than %d schemas apply to one value",
-                      MAX_TERMS);
-    else if (term)
-        shape->terms[shape->count++] = term;
-    return !d->b->status;
-}
-
-static Limits declared_limits(const Shape *shape)
-{
-    Limits limits = no_limits;
-    for (size_t i = 0; i < shape->count; i++)
-        limits_narrow(&limits, &shape->terms[i]->limits);
-    return limits;
-}
-
-Limits shape_limits(const Shape *shape)
-{
-    Limits limits = declared_limits(shape);
-    if (limits.types == TYPE_ANY && limits.described && !shape_listing(shape).term)
-        limits.types = limits.described;
-    return limits;
-}
-
-Shape shape_of_property(Document *d, const Shape *object, const char *name)
+Shape shape_of_property(Document *d, const Shape *object, Key key)
 {
     Shape shape = {0};
-    for (size_t i = 0; i < object->count; i++) {
-        json_object *own = name ? json_member(object->terms[i]->properties, name) : NULL;
-        shape_add(d, &shape, own ? own : object->terms[i]->other_properties);
-    }
+    for (size_t i = 0; i < object->count; i++)
+        shape_add_property(d, &shape, object->terms[i], key);
     return shape;
 }
 
+/* Adds a term's schema for what is unevaluated, unless it or a term that it combines has applied.
+ * Terms come after their parents, so one backward pass tells. */
+static void add_unevaluated(Document *d, Shape *shape, const Shape *outer, bool *has_applied,
+                            bool is_item)
+{
+    for (size_t i = outer->count; i-- > 0;) {
+        const Term *term = outer->terms[i];
+        json_object *schema = is_item ? term->unevaluated_items : term->unevaluated_properties;
+        if (!has_applied[i])
+            shape_add(d, shape, term_within(d, term, schema));
+        if (outer->parents[i])
+            has_applied[outer->parents[i] - 1] |= has_applied[i] || schema;
+    }
+}
+
+Shape shape_of_member(Document *d, const Shape *object, Key key)
+{
+    Shape shape = {0};
+    bool has_applied[MAX_TERMS] = {0};
+    for (size_t i = 0; i < object->count; i++)
+        has_applied[i] = shape_add_property(d, &shape, object->terms[i], key);
+    add_unevaluated(d, &shape, object, has_applied, false);
+    return shape;
+}
+
+/* ---- Items ---- */
+
+json_object *term_item(const Term *term, size_t index)
+{
+    return index < json_count(term->first_items)
+               ? json_object_array_get_idx(term->first_items, index)
+               : term->other_items;
+}
+
+size_t shape_n_first_items(const Shape *array)
+{
+    size_t n_first = 0, n_contained = 0;
+    for (size_t i = 0; i < array->count; i++) {
+        const Term *term = array->terms[i];
+        n_first = max_size(n_first, json_count(term->first_items));
+        if (term->item && term->index != UNBOUNDED)
+            n_first = max_size(n_first, term->index + 1);
+        if (term->contained)
+            n_contained += term->n_contained.least;
+    }
+    return max_size(n_first, n_contained);
+}
+
+/* The items that "contains" asks for come first, those of one term after those of another. */
 Shape shape_of_item(Document *d, const Shape *array, size_t index)
 {
     Shape shape = {0};
+    bool has_applied[MAX_TERMS] = {0};
+    size_t first = 0;
     for (size_t i = 0; i < array->count; i++) {
         const Term *term = array->terms[i];
-        shape_add(d, &shape,
-                  index < json_count(term->first_items)
-                      ? json_object_array_get_idx(term->first_items, index)
-                      : term->other_items);
-    }
-    return shape;
-}
-
-/* A search through the choices. The shape's terms are also its list of work. */
-typedef struct Expansion {
-    Document *d;
-    Shape shape;
-    size_t chosen[MAX_TERMS]; /* The branch of each term's oneOf. */
-    /* Returns false to end the search. */
-    bool (*reach)(struct Expansion *e);
-    ShapeVisitor *visit;
-    void *user;
-    /* For a proof that nothing fits: the types that matter, and how many objects lie around. */
-    unsigned types;
-    size_t depth;
-} Expansion;
-
-enum { STEP_ALL_OF, STEP_ANY_OF, STEP_ONE_OF, N_STEPS };
-
-/* False if the search was ended. */
-static bool expand(Expansion *e, size_t step)
-{
-    size_t at = step / N_STEPS, count = e->shape.count;
-    if (!grammar_spend(e->d->b, 1))
-        return false;
-    if (at == count)
-        return e->reach(e);
-    const Term *term = e->shape.terms[at];
-    json_object *choices = step % N_STEPS == STEP_ANY_OF ? term->any_of : term->one_of;
-    if (step % N_STEPS == STEP_ALL_OF) {
-        shape_add(e->d, &e->shape, term->target);
-        for (size_t i = 0; i < json_count(term->all_of); i++)
-            shape_add(e->d, &e->shape, json_object_array_get_idx(term->all_of, i));
-        return expand(e, step + 1);
-    }
-    for (size_t i = 0; i < json_count(choices); i++) {
-        e->shape.count = count;
-        e->chosen[at] = i;
-        shape_add(e->d, &e->shape, json_object_array_get_idx(choices, i));
-        if (!expand(e, step + 1))
-            return false;
-    }
-    return choices || expand(e, step + 1);
-}
-
-static bool is_impossible(Document *d, const Shape *start, unsigned types, size_t depth);
-
-static bool requires_impossible(const Expansion *e)
-{
-    for (size_t i = 0; i < e->shape.count && e->depth < MAX_PROOF_DEPTH; i++) {
-        json_object *names = e->shape.terms[i]->required;
-        for (size_t n = 0; n < json_count(names) && !e->d->b->status; n++) {
-            const char *name = json_object_get_string(json_object_array_get_idx(names, n));
-            Shape property = shape_of_property(e->d, &e->shape, name);
-            if (is_impossible(e->d, &property, TYPE_ANY, e->depth + 1))
-                return true;
+        has_applied[i] = term_item(term, index);
+        shape_add(d, &shape, term_within(d, term, term_item(term, index)));
+        if (term->index == index || term->index == UNBOUNDED)
+            shape_add(d, &shape, term->item);
+        if (!term->contained)
+            continue;
+        if (index >= first && index - first < term->n_contained.least) {
+            bool is_possible = term->n_contained.least <= term->n_contained.most;
+            shape_add(d, &shape,
+                      is_possible ? term_within(d, term, term->contained)
+                                  : document_derive(d, (Demand){DEMAND_TYPES, 0}));
+        } else if (term->n_contained.most != UNBOUNDED) {
+            const Term *rival = term_against(d, term, term->contained);
+            shape_add(d, &shape, document_derive(d, (Demand){DEMAND_AVOID, .rival = rival}));
         }
+        first += term->n_contained.least;
     }
-    return false;
-}
-
-static bool allows_nothing(Expansion *e)
-{
-    Listing listing = shape_listing(&e->shape);
-    for (size_t i = 0; i < listing.count; i++) {
-        json_object *value = listing_value(listing, i);
-        if (shape_fit(e->d, &e->shape, value) != FIT_NO && type_of_value(value) & e->types)
-            return false;
-    }
-    if (listing.term)
-        return true;
-    Limits limits = declared_limits(&e->shape);
-    unsigned types = limits.types & e->types;
-    if (limits.low.value > limits.high.value ||
-        (limits.low.value == limits.high.value &&
-         (limits.low.is_exclusive || limits.high.is_exclusive)))
-        types &= ~(unsigned)TYPE_NUMBER;
-    if (limits.length.least > limits.length.most)
-        types &= ~(unsigned)TYPE_STRING;
-    if (limits.n_items.least > limits.n_items.most)
-        types &= ~(unsigned)TYPE_ARRAY;
-    return !types || (types == TYPE_OBJECT && requires_impossible(e));
-}
-
-/* True only where it is certain that no value of these types fits. */
-static bool is_impossible(Document *d, const Shape *start, unsigned types, size_t depth)
-{
-    Expansion e = {d, *start, .reach = allows_nothing, .types = types, .depth = depth};
-    return expand(&e, 0);
-}
-
-/* Whether no value of `shape`, whose choices are all made, also fits `rival`. */
-static bool excludes(Document *d, const Shape *shape, json_object *rival)
-{
-    Expansion e = {d, *shape, .reach = allows_nothing, .types = shape_limits(shape).types};
-    return shape_add(d, &e.shape, rival) && expand(&e, shape->count * N_STEPS);
-}
-
-static bool visit_if_exclusive(Expansion *e)
-{
-    for (size_t at = 0; at < e->shape.count; at++) {
-        const Term *term = e->shape.terms[at];
-        for (size_t i = 0; i < json_count(term->one_of); i++)
-            if (i != e->chosen[at] &&
-                !excludes(e->d, &e->shape, json_object_array_get_idx(term->one_of, i))) {
-                document_fail(e->d, term->schema, GANDER_ERROR_UNSUPPORTED,
-                              "a value might fit both branch %zu and branch %zu of \"oneOf\"; use "
-                              "\"anyOf\", or require a property that tells them apart",
-                              e->chosen[at], i);
-                return false;
-            }
-    }
-    e->visit(e->d, &e->shape, e->user);
-    return true;
-}
-
-void shape_expand(Document *d, const Shape *start, ShapeVisitor *visit, void *user)
-{
-    Expansion e = {d, *start, .reach = visit_if_exclusive, .visit = visit, .user = user};
-    expand(&e, 0);
+    add_unevaluated(d, &shape, array, has_applied, true);
+    return shape;
 }

@@ -11,7 +11,9 @@ static bool read_near(Reader *reader, Bookmark *at, uint8_t wanted, TextBuffer *
     matcher_settle(&reader->matcher, &at->position);
     for (unsigned i = 0; i <= UINT8_MAX; i++) {
         Text byte = {&(char){(char)(wanted + i)}, 1};
-        if (reader_read(reader, at, byte, false)) {
+        Bookmark after = *at;
+        if (reader_read(reader, &after, byte, false) && reader_can_go_on(reader, after)) {
+            *at = after;
             text_buffer_append(reply, byte);
             return true;
         }

@@ -100,6 +100,10 @@ static json_object *find_property(Search *search, json_object *schema, Text key)
             found = find_property(search, json_object_array_get_idx(list, k), key);
     }
     if (!found)
+        found = find_property(search, json_member(schema, "then"), key);
+    if (!found)
+        found = find_property(search, json_member(schema, "else"), key);
+    if (!found)
         found = find_property(search, referent(search, schema), key);
     return found ? found : json_member_of_type(schema, "additionalProperties", json_type_object);
 }

@@ -24,20 +24,35 @@ static const ParameterTags *parameter_tags(CallFormat format)
     return tags[format];
 }
 
-/* `no_parameters` is the schema for a tool that has none. */
-static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *no_parameters)
+/* `no_parameters` is the schema for a tool that has none. A tool whose schema is refused is left
+ * out, since the reply need not call it. The refusal stands only if the reply has no other way. */
+static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *no_parameters,
+                       bool may_answer)
 {
+    enum { MAX_WASTED_STEPS = 1 << 25 }; /* Beyond these, a refused tool's steps count too. */
     const CallSyntax *syntax = call_syntax(rules->format);
     const ParameterTags *tags = parameter_tags(rules->format);
     NodeId end = grammar_markup(b, syntax->after_arguments, DONE), any = NEVER;
-    for (size_t i = 0; i < rules->tools.count; i++) {
+    size_t n_wasted = 0;
+    for (size_t i = 0; i < rules->tools.count && !b->status; i++) {
         const Tool *tool = &rules->tools.items[i];
         json_object *schema = tool->parameters ? tool->parameters : no_parameters;
         const char *name = tool->name.bytes;
+        GrammarBuilder before = *b;
         NodeId arguments =
             tags ? schema_parameters(b, schema, name, tags) : schema_arguments(b, schema, name);
         NodeId rest = grammar_markup(b, syntax->after_name, grammar_call(b, arguments, end));
-        any = grammar_either(b, any, grammar_text(b, name, rest));
+        NodeId with_tool = grammar_either(b, any, grammar_text(b, name, rest));
+        bool is_needed = !any && !may_answer && i + 1 == rules->tools.count;
+        if (!b->status || b->status == GANDER_ERROR_MEMORY || is_needed) {
+            any = with_tool;
+            continue;
+        }
+        size_t n_steps = b->n_steps;
+        n_wasted += n_steps - before.n_steps;
+        grammar_rewind(b, &before);
+        if (n_wasted > MAX_WASTED_STEPS)
+            b->n_steps = n_steps;
     }
     return grammar_markup(b, syntax->before_name, any);
 }
@@ -100,7 +115,7 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
     if (rules->may_be_json)
         root = schema_values(&b, rules->schema ? rules->schema : json_member(defaults, "any"));
     if (rules->tools.count) {
-        NodeId call = one_call(&b, rules, json_member(defaults, "empty"));
+        NodeId call = one_call(&b, rules, json_member(defaults, "empty"), root || text);
         root = grammar_either(&b, root, calls(&b, rules, call));
     }
     json_object_put(defaults);

@@ -192,6 +192,17 @@ def test_untyped_text_is_never_a_value_that_the_schema_forbids(engine):
     assert "schema of f" in error and '"a" different types' in error
 
 
+@pytest.mark.parametrize("form", ["parameters", "tagged"])
+def test_a_refused_tool_is_left_out_unless_it_must_be_called(engine, form):
+    bad = {"name": "bad", "parameters": record(a={"pattern": r"(a)\1"})}
+    good = {"name": "good", "parameters": record(a=NULL, b=NULL) | {"minProperties": 2}}
+    for functions in [bad, good], [good, bad]:
+        for reply in engine.replies(None, 3, 200, **rules_of(form, functions=functions)):
+            assert "good" in reply.text and reply.text.count("None") + reply.text.count("null") > 1
+    assert engine.accepted(None, ["null"], **rules_of(form, functions=[bad], value=NULL))
+    assert "schema of bad" in engine.ask(**rules_of(form, functions=[bad]))["error"]
+
+
 def test_any_allocation_may_fail(engine):
     rules = rules_of("parameters", opens_thought=True)
     result = engine.ask(n_replies=1, max_tokens=70, scarce=True, **rules)
@@ -210,8 +221,8 @@ def test_run_takes_a_schema_as_editors_save_it(gander, dummy, tmp_path):
     assert "leave out --stop" in gander(*command, "--stop", "}", status=2).stderr
     file.write_text(json.dumps(PERSON), "utf-16")
     assert "as UTF-8" in gander.fails(*command)
-    file.write_text('{"not": {}}')
-    assert f'{file}: the schema at #: the keyword "not"' in gander.fails(*command)
+    file.write_text('{"$dynamicRef": "#"}')
+    assert f'{file}: the schema at #: the keyword "$dynamicRef"' in gander.fails(*command)
 
 
 def test_smollm_fills_in_a_schema(gander, smollm, tmp_path):

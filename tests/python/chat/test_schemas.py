@@ -149,7 +149,7 @@ def test_random_schemas_are_obeyed(engine):
     for _ in range(400):
         schema = random_schema(chance)
         if error := engine.ask(schema).get("error"):
-            assert '"oneOf"' in error or "no value satisfies" in error
+            assert "no value satisfies" in error
         else:
             engine.values(schema, 4, 100, favoured=PUNCTUATION, favour=3)
             n_obeyed += 1
@@ -197,6 +197,7 @@ def test_json_is_strict(engine):
 
 def test_nullable_adds_null(engine):
     assert engine.accepted(STRING | {"nullable": True}, ["null", '""', "1"]) == ["null", '""']
+    assert not engine.accepted(STRING | {"nullable": True, "$schema": DRAFT7}, ["null"])
 
 
 def test_branches_that_look_alike_do_not_multiply(engine):
@@ -215,25 +216,8 @@ def test_long_texts_and_wide_schemas_fit(engine):
     assert validator(wide).is_valid(strict_json(text)) and engine.accepted(wide, [text])
 
 
-@pytest.mark.parametrize(
-    "keyword",
-    [
-        "not",
-        "if",
-        "contains",
-        "multipleOf",
-        "uniqueItems",
-        "patternProperties",
-        "propertyNames",
-        "minProperties",
-        "dependentRequired",
-        "unevaluatedProperties",
-        "$dynamicRef",
-        "$id",
-        "typo",
-    ],
-)
-def test_other_keywords_are_refused_by_name(engine, keyword):
+@pytest.mark.parametrize("keyword", ["$dynamicRef", "$recursiveRef"])
+def test_dynamic_references_are_refused_by_name(engine, keyword):
     result = engine.ask({"$defs": {"A": {"items": {keyword: True}}}, **record(a=ref("A"))})
     assert result["status"] == UNSUPPORTED
     assert f'at #/$defs/A/items: the keyword "{keyword}"' in result["error"]
@@ -255,14 +239,13 @@ TWO_WAYS = {"anyOf": [{"minimum": 1}, {"maximum": 9}]}
         (ref("gone"), ARGUMENT, "#/$defs/gone"),
         ({"$ref": "other.json"}, UNSUPPORTED, "another document"),
         ({"anyOf": [{"$ref": "#"}, NULL]}, UNSUPPORTED, "circle"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, UNSUPPORTED, '"oneOf"'),
-        ({"oneOf": [record("a"), record("b")]}, UNSUPPORTED, '"oneOf"'),
-        ({"format": "regex"}, UNSUPPORTED, '"format" regex'),
+        ({"oneOf": [INTEGER, INTEGER]}, ARGUMENT, "no value"),
+        ({"not": {"$ref": "#"}}, ARGUMENT, "no value"),
+        ({"multipleOf": 0}, ARGUMENT, '"multipleOf" must be'),
         ({"pattern": r"(a)\1"}, UNSUPPORTED, "backreference"),
         ({"pattern": "[a"}, UNSUPPORTED, "unfinished"),
         ({"pattern": "(" * 999}, UNSUPPORTED, "deep"),
-        ({"allOf": [{"pattern": "a"}, {"pattern": "b"}]}, UNSUPPORTED, 'second "pattern"'),
-        ({"enum": ["a"], "pattern": "b"}, UNSUPPORTED, '"enum"'),
+        ({"enum": ["a"], "pattern": "b"}, ARGUMENT, "no value"),
         ({"allOf": [TWO_WAYS] * 30}, UNSUPPORTED, "too many combinations"),
         (False, ARGUMENT, "no value"),
         ({"enum": []}, ARGUMENT, "no value"),
