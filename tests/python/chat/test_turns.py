@@ -376,7 +376,8 @@ def test_what_a_template_leaves_out_is_written_in_text(start, format):
     }
     assert results[format] in rest and rest.count("tell me the answer") == (format == "list")
     next_turn = ["\n\nUser:"] * (format != "list")  # The plain template has no token for that.
-    assert turn["stops"] == next_turn + ["\n### Tool Output"] * (format == "markdown")
+    made_up_result = {"list": ["</tool_call>\n\n"], "markdown": ["\n### Tool Output"], "fenced": []}
+    assert turn["stops"] == next_turn + made_up_result[format]
     assert a.parts([opening + one + closing], tools=[tool()]) == [("f", {"n": 1})]
 
 
