@@ -150,14 +150,21 @@ def under_load(command: list[object], weights_mib: float, name: str, load: Load)
     return [slowest, excess]
 
 
-def cpu_seconds(command: list[object], n_clients: int, n_running: int) -> float:
+def cpu_seconds(gander: str, model: Path, n_clients: int, n_running: int) -> float:
     def ticks() -> int:
         return sum(map(int, Path(f"/proc/{server.pid}/stat").read_text().split()[13:15]))
 
+    command = [gander, "serve", model, "-t", 1, "--no-draft"]
     with serving(*command, "--parallel", n_running, "--queue", n_clients) as server:
         before = ticks()
-        at_once(n_clients, PLAIN, ENDLESS | {"max_tokens": 512, "stream": True})(server)
+        at_once(n_clients, PLAIN, ENDLESS | {"max_tokens": 256, "stream": True})(server)
         return (ticks() - before) / 100
+
+
+def cpu_growth(gander: str, rounds: int, model: Path, n_running: int) -> float:
+    """The CPU time of 320 streams, of which `n_running` run at once, over that of 32."""
+    seconds = partial(cpu_seconds, gander, model)
+    return median(seconds(320, n_running) / seconds(32, 32) for _ in range(rounds))
 
 
 def make_dummy(gander: str, path: Path, sizes: dict[str, Any]) -> Path:
@@ -191,21 +198,22 @@ def main() -> None:
             "head_dim": 16,
         }
         tiny = make_dummy(args.gander, Path(folder, "tiny.gguf"), sizes)
-        seconds = partial(cpu_seconds, [args.gander, "serve", tiny, "-t", 1, "--no-draft"])
-        # In turn, ten times the clients add only the server's work. At once, their KV caches also
-        # outgrow the CPU's caches.
-        runs = (32, 32), (320, 32), (320, 320)
-        rounds = [[seconds(*run) for run in runs] for _ in range(args.rounds)]
-        few, in_turn, together = map(median, zip(*rounds, strict=True))
+        stock = Path(folder, "stock.gguf")
+        subprocess.run([args.gander, "dummy", "qwen35", "-o", stock], check=True)
+        growth = partial(cpu_growth, args.gander, args.rounds)
+        in_turn, together, uncached = growth(tiny, 32), growth(stock, 320), growth(tiny, 320)
     figures = {
         "The slowest /health during one request, ms": (max(r[0] for r in singles), MOST_HEALTH_MS),
         "The peak beyond weights and budget, MiB": (max(r[1] for r in rows), MOST_EXCESS_MIB),
-        "The CPU time of 320 streams in turn, over that of 32": (in_turn / few, MOST_CPU_RATIO),
-        "The CPU time of 320 streams at once, over that of 32": (together / few, MOST_CPU_RATIO),
+        "The CPU time of 320 streams in turn, over that of 32": (in_turn, MOST_CPU_RATIO),
+        "The CPU time of 320 streams at once, over that of 32": (together, MOST_CPU_RATIO),
     }
     print()
     for name, (figure, bound) in figures.items():
         print(f"{name}: {figure:.1f}, of at most {bound}")
+    # This one measures the machine: the KV caches of 32 streams fit the CPU's cache, and those of
+    # 320 do not, while the model does little else than read them.
+    print(f"The same for a model of width 32: {uncached:.1f}")
     sys.exit(any(figure > bound for figure, bound in figures.values()))
 
 

@@ -157,8 +157,8 @@ def clients(args: argparse.Namespace) -> None:
 
 
 def overhead(args: argparse.Namespace) -> None:
-    """`bench` feeds 64 tokens after its prompt, which takes a reply of 65. It warms up first, and
-    so does the server, each time."""
+    """`bench` feeds 64 tokens, which takes a reply of 65, and needs a depth to feed them after a
+    prompt. It warms up first, and so does the server, each time."""
 
     def ask() -> float:
         body = {"prompt": dice.choices(range(256), k=512), "max_tokens": 65, "stream": True}
@@ -170,9 +170,10 @@ def overhead(args: argparse.Namespace) -> None:
     bench = args.gander, "bench", args.model, "-t", args.threads, "--json", "--no-limits"
     with serving(*own_command(args)) as server:
         for _ in range(5 * args.rounds):
-            speeds = json_from(*bench)
+            prefill = json_from(*bench, "-n", 0)["prefill_tps"]
+            decode = json_from(*bench, "-p", 0, "--depth", 512)["decode_tps"]
             ask()
-            ratios.append(ask() / (512 / speeds["prefill_tps"] + 64 / speeds["decode_tps"]))
+            ratios.append(ask() / (512 / prefill + 64 / decode))
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
     print(f"one client's time over bench's: {median(ratios):.3f} ({spread})", flush=True)
 

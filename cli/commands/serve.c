@@ -308,6 +308,7 @@ static void announce(const Service *s)
 static int serve(const Arguments *a)
 {
     Service s = {a};
+    return_large_blocks(); /* Or the gaps between freed KV pages would pass --memory. */
     int status = open_service(a, &s);
     if (!status) {
         announce(&s);

@@ -12,6 +12,10 @@ bool stream_has_room(FILE *stream); /* Whether a line could be written without w
 /* Gives the memory that malloc() keeps for reuse back to the system. */
 void return_free_memory(void);
 
+/* Makes free() give every large block back at once. Left to itself, malloc() comes to keep blocks
+ * of up to 32 MiB among the small ones, where the gaps that they leave stay resident. */
+void return_large_blocks(void);
+
 /* Takes the user's locale for characters if that is UTF-8, and otherwise C.UTF-8. */
 void use_utf8_locale(void);
 

@@ -25,6 +25,11 @@ void return_free_memory(void)
     malloc_trim(0);
 }
 
+void return_large_blocks(void)
+{
+    mallopt(M_MMAP_THRESHOLD, 256 << 10);
+}
+
 void use_utf8_locale(void)
 {
     if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
