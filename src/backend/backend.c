@@ -233,21 +233,54 @@ size_t group_page_bytes(const Plan *plan, size_t group)
     return bytes;
 }
 
+static size_t place_group(const Device *device, Plan *plan, size_t group)
+{
+    size_t end = 0;
+    for (Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++) {
+        if (cache->group != group)
+            continue;
+        cache->offset = end;
+        cache->bytes = round_up(device->backend->cache_page_bytes(device, cache), CACHE_LINE);
+        end += cache->bytes;
+    }
+    return end;
+}
+
 size_t device_place_caches(const Device *device, Plan *plan)
 {
     size_t total = 0;
-    for (size_t group = 0; group < plan->n_cache_groups; group++) {
-        size_t end = 0;
-        for (Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++) {
-            if (cache->group != group)
-                continue;
-            cache->offset = end;
-            cache->bytes = round_up(device->backend->cache_page_bytes(device, cache), CACHE_LINE);
-            end += cache->bytes;
-        }
-        total += end;
-    }
+    for (size_t group = 0; group < plan->n_cache_groups; group++)
+        total += place_group(device, plan, group);
+    place_group(device, plan, SOURCE_GROUP);
     return total;
+}
+
+/* The token `back` places before one of all rows, or `otherwise` if the sequence has none. */
+static int32_t earlier_token(const Batch *batch, size_t row, size_t back, int32_t otherwise)
+{
+    const Span *span = span_of(&batch->rows[ROWS_ALL], row);
+    size_t in_span = row - span->first_row;
+    if (back <= in_span)
+        return batch->tokens[row - back];
+    back -= in_span;
+    return back <= span->n_earlier_tokens ? span->earlier_tokens[span->n_earlier_tokens - back]
+                                          : otherwise;
+}
+
+size_t lookup_row(const Batch *batch, const Op *op, size_t row, size_t head)
+{
+    const NgramHash *hash = op->lookup.ngrams;
+    row = op->rows == ROWS_ALL ? row : source_of_wanted(batch, row);
+    if (!hash)
+        return (size_t)batch->tokens[row];
+    uint64_t mixed = (uint64_t)batch->tokens[row] * hash->multipliers[0];
+    bool ended = false;
+    for (size_t back = 1; back < 2 + head / hash->heads_per_order; back++) {
+        int32_t token = ended ? hash->boundary : earlier_token(batch, row, back, hash->boundary);
+        ended = token == hash->boundary;
+        mixed ^= (uint64_t)token * hash->multipliers[back];
+    }
+    return hash->offsets[head] + mixed % hash->sizes[head];
 }
 
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT], gander_error *err)

@@ -27,6 +27,17 @@ static inline uint8_t *cache_page(const Plan *plan, const Cache *cache, uint8_t 
     return pages[page_row(plan, position) + cache->group];
 }
 
+/* Whether the token at `position` writes an entry, and which entry of its page that is. */
+static inline bool writes_entry(const Cache *cache, size_t position)
+{
+    return !cache->block_size || (position + 1) % cache->block_size == 0;
+}
+
+static inline size_t entry_index(const Cache *cache, size_t position)
+{
+    return position % PAGE_TOKENS / max_size(cache->block_size, 1);
+}
+
 /* What a GPU needs of a sampler to draw the next token in the step that computes its logits. */
 typedef struct DeviceSampler {
     const gander_sampling *settings;
@@ -64,7 +75,35 @@ typedef struct Span {
                              * Backend.has_read_only_slots.
                              */
     DeviceSampler *sampler; /* For its last wanted row, or NULL. */
+    /* For the caches of SOURCE_GROUP: a page for each run of the source's tokens. */
+    uint8_t *const *source_pages;
+    size_t source_length;
+    /* For n-grams: the tokens before the first row, oldest first. They are at least the last
+     * MAX_NGRAM - 1, or all that there are. */
+    const int32_t *earlier_tokens;
+    size_t n_earlier_tokens;
 } Span;
+
+static inline uint8_t *span_page(const Plan *plan, const Cache *cache, const Span *span,
+                                 size_t position)
+{
+    return cache->group == SOURCE_GROUP ? span->source_pages[position / PAGE_TOKENS]
+                                        : cache_page(plan, cache, span->pages, position);
+}
+
+typedef struct KeyRange {
+    size_t first, end;
+} KeyRange;
+
+/* The positions that the query at `position` sees, before any choice of blocks. */
+static inline KeyRange keys_in_view(const Cache *cache, const AttentionOp *op, const Span *span,
+                                    size_t position)
+{
+    if (cache->group == SOURCE_GROUP)
+        return (KeyRange){0, span->source_length};
+    size_t first = cache->window && position >= cache->window ? position + 1 - cache->window : 0;
+    return (KeyRange){first, op->unmasked ? span->position + span->n_rows : position + 1};
+}
 
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
 typedef struct Rows {
@@ -103,6 +142,9 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
     const Span *all = &batch->rows[ROWS_ALL].spans[i], *wanted = &batch->rows[ROWS_WANTED].spans[i];
     return all->first_row + all->n_rows - (wanted->first_row + wanted->n_rows - row);
 }
+
+/* The row of its table that one head of an OP_LOOKUP reads, for one of the op's rows. */
+size_t lookup_row(const Batch *batch, const Op *op, size_t row, size_t head);
 
 typedef struct Backend Backend;
 

@@ -60,8 +60,10 @@ static gander_status probe_norm(ProbeCall *call, gander_error *err)
         float *y = call->values[0] + row * width, *scale = table_edit(&scales, row, 0);
         if (!(cell = table_edit(&normalized, row, 0)) && scale)
             normalize(op, cell = y, x + row * width, scale, width);
-        if (cell)
+        if (cell && op->norm.gain)
             call->kernels->product(y, cell, op->norm.gain->data, width);
+        else if (cell)
+            call->kernels->scale(y, cell, 1, width);
         if (cell && op->norm.bias)
             call->kernels->add(y, y, op->norm.bias->data, width);
     }

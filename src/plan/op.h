@@ -17,6 +17,9 @@ typedef enum Activation {
     ACT_RWKV7_DECAY, /* -exp(-1/2) sigmoid(x), a logarithm */
     ACT_NEGATIVE_EXP,
     ACT_SOFTPLUS,
+    ACT_RELU,
+    ACT_GELU,        /* The tanh form. */
+    ACT_SIGNED_SQRT, /* sign(x) sqrt(max(|x|, 1e-6)) */
     ACT_COUNT,
 } Activation;
 
@@ -33,10 +36,31 @@ typedef struct EmbedOp { /* table[token] */
     const Weight *table;
 } EmbedOp;
 
+enum { MAX_NGRAM = 8 };
+
+/* How the last few tokens choose a row for each head. With y[j] the token j places back, a head of
+ * order g reads row offset + (y[0] multipliers[0] xor ... xor y[g - 1] multipliers[g - 1]) % size.
+ * The orders run from 2 to `longest`. Before the sequence's start, and before an earlier token that
+ * is `boundary`, every token counts as `boundary`. */
+typedef struct NgramHash {
+    size_t longest, heads_per_order;
+    int32_t boundary;
+    uint64_t multipliers[MAX_NGRAM];
+    const uint64_t *offsets, *sizes; /* For each head. */
+} NgramHash;
+
+/* Rows of a table that is too large to copy, so that the host reads it whatever runs the model. The
+ * rows of a stack are numbered through all of its matrices. The result is the token's own row or,
+ * with `ngrams`, the rows of all heads side by side. */
+typedef struct LookupOp {
+    const Weight *table;
+    const NgramHash *ngrams;
+} LookupOp;
+
 /* Each head of x is normalised by itself. The heads share a gain that is only as wide as one. */
 typedef struct NormOp {
     Value x;
-    const Weight *gain, *bias; /* The bias may be NULL. */
+    const Weight *gain, *bias; /* The bias may be NULL, or both may. */
     size_t heads;
     float epsilon;
 } NormOp;
@@ -51,10 +75,31 @@ typedef struct MatmulOp {
     Activation activation;
 } MatmulOp;
 
-typedef struct VectorOp { /* x + vector, or x vector */
+typedef struct VectorOp { /* x + vector, x vector, or vector[x] */
     Value x;
     const Weight *vector;
 } VectorOp;
+
+typedef struct TimesOp { /* x factor */
+    Value x;
+    float factor;
+} TimesOp;
+
+typedef struct ScaleHeadsOp { /* Each head of x times its own number in `factors`. */
+    Value x, factors;
+} ScaleHeadsOp;
+
+typedef struct SliceOp { /* `count` numbers of x from `first` on, repeated to fill the result. */
+    Value x;
+    size_t first, count;
+} SliceOp;
+
+/* x is cut into `count` equal runs. OP_SUM_HEADS gives the sum of each run, and OP_SUM_PARTS adds
+ * the runs to each other. */
+typedef struct SumOp {
+    Value x;
+    size_t count;
+} SumOp;
 
 typedef struct ActivateOp {
     Value x;
@@ -77,6 +122,7 @@ typedef struct TileHeadsOp { /* x, with its heads moved by tiled_head() */
 typedef struct AnglesOp { /* amplitude [cos | sin] of the position times each frequency */
     const Weight *frequencies;
     float amplitude;
+    uint32_t lag; /* It takes the position of the token so many places back. */
 } AnglesOp;
 
 typedef struct RopeOp { /* Each head of x is rotated in halves, as far as the angles reach. */
@@ -92,16 +138,34 @@ typedef struct CacheWriteOp {
 
 #define SKIPPED_SCORE (-1e30f)
 
-/* Causal attention over a cache. Only latent attention has rotated queries, and the two stacks that
- * map each head's query to the latent and the latent to its value. */
+#define NO_BLOCK (-1.0f)
+
+/* An indexer's choice among the complete blocks of a cache of block keys. A block scores the sum
+ * over heads of relu(query . key), and the lower block wins a tie. The result is the numbers of the
+ * best blocks in rising order, filled up with NO_BLOCK. */
+typedef struct ChooseBlocksOp {
+    Value queries, cache_write;
+    size_t cache, heads;
+} ChooseBlocksOp;
+
+/* Attention over a cache, to the keys that keys_in_view() gives. Only latent attention has rotated
+ * queries, and the two stacks that map each head's query to the latent and the latent to its value.
+ * A cache that another plan has filled has no `cache_write`. */
 typedef struct AttentionOp {
-    Value queries, cache_write, rotated_queries;
+    Value queries, cache_write, chosen_blocks, rotated_queries;
     const Weight *to_latent, *to_value;
     size_t cache, heads;
     float scale; /* Of the scores. */
     /* So many first positions, all within the first page, get SKIPPED_SCORE. They then count only
      * for a query that sees nothing else. */
     size_t skipped_keys;
+    bool unmasked; /* A query also sees the later rows of its span. */
+    /* NULL, or a vector [heads][2 reach + 1] that is added to the scaled scores. Its middle is for
+     * the query's own position, and keys beyond the reach on either side take its ends. */
+    const Weight *position_bias;
+    /* With `chosen_blocks`, a query sees only those complete blocks of so many tokens, and the
+     * tokens after the last complete block. If that leaves none, the result is 0. */
+    size_t block_size;
 } AttentionOp;
 
 /* out[i] = x + mixes[i] (the previous x - x), or the previous x itself where the mix is NULL. */
@@ -115,6 +179,7 @@ typedef struct ConvolveOp {
     Value x;
     const Weight *taps, *bias; /* The bias may be NULL. */
     Activation activation;
+    size_t dilation; /* The taps are so many rows apart. */
 } ConvolveOp;
 
 /* Makes the key at which RWKV-7 writes, and the unit key at which it erases. */
@@ -138,15 +203,18 @@ typedef struct WkvBonusOp { /* v times each head's sum of r k bonus */
 typedef enum RecurrenceRule {
     RULE_DECAY_PER_HEAD = 1 << 0, /* w is one number for the head, and not one for each key. */
     RULE_ERASE_KEY = 1 << 1,      /* S also loses (rate erase_key) erase_key^T S. */
-    /* S also loses rate w k k^T S, and gains only rate k v^T. Both rate and w are one to a head. */
+    /* S also loses rate k k^T diag(w) S, and gains only rate k v^T. The rate is one to a head. */
     RULE_ERASE_DELTA = 1 << 2,
     RULE_READS_FIRST = 1 << 3, /* y is read before the update. */
+    RULE_WRITE_RATE = 1 << 4,  /* S gains rate k v^T. The rate is one to a head. */
 
     /* `ref` follows the attributes. The other backends have a kernel for each of these
      * combinations, so a model with another one must bring its kernels. */
     RULE_WKV6 = RULE_READS_FIRST,
     RULE_WKV7 = RULE_ERASE_KEY,
     RULE_GATED_DELTA = RULE_DECAY_PER_HEAD | RULE_ERASE_DELTA,
+    RULE_KDA = RULE_ERASE_DELTA,
+    RULE_MAMBA2 = RULE_DECAY_PER_HEAD | RULE_WRITE_RATE,
 } RecurrenceRule;
 
 /* There are `heads` states, and consecutive ones share each of the `key_heads` of r and k. */
@@ -198,11 +266,18 @@ typedef struct TapOp {
 /* Each comment names the member of Op that the kind uses, if that is not its own name. */
 typedef enum OpKind {
     OP_EMBED,
+    OP_LOOKUP,
     OP_RMS_NORM,   /* norm */
     OP_LAYER_NORM, /* norm. It first subtracts the mean. */
     OP_MATMUL,
-    OP_BIAS,  /* by_vector */
-    OP_SCALE, /* by_vector */
+    OP_BIAS,   /* by_vector */
+    OP_SCALE,  /* by_vector */
+    OP_GATHER, /* by_vector */
+    OP_TIMES,
+    OP_SCALE_HEADS,
+    OP_SLICE,
+    OP_SUM_HEADS, /* sum */
+    OP_SUM_PARTS, /* sum */
     OP_ACTIVATE,
     OP_ADD,      /* binary */
     OP_MULTIPLY, /* binary */
@@ -211,6 +286,7 @@ typedef enum OpKind {
     OP_ANGLES,
     OP_ROPE,
     OP_CACHE_WRITE,
+    OP_CHOOSE_BLOCKS,
     OP_ATTENTION,
     OP_LATENT_ATTENTION, /* attention */
     OP_SHIFT_MIX,
@@ -233,9 +309,14 @@ typedef struct Op {
     union {
         Value inputs[MAX_OPERANDS]; /* Only OpTraits.n_inputs are valid: see FOR_EACH_INPUT. */
         EmbedOp embed;
+        LookupOp lookup;
         NormOp norm;
         MatmulOp matmul;
         VectorOp by_vector;
+        TimesOp times;
+        ScaleHeadsOp scale_heads;
+        SliceOp slice;
+        SumOp sum;
         ActivateOp activate;
         BinaryOp binary;
         LerpOp lerp;
@@ -243,6 +324,7 @@ typedef struct Op {
         AnglesOp angles;
         RopeOp rope;
         CacheWriteOp cache_write;
+        ChooseBlocksOp choose_blocks;
         AttentionOp attention;
         ShiftMixOp shift_mix;
         ConvolveOp convolve;
@@ -267,7 +349,7 @@ typedef enum StateKind {
     STATE_NONE,
     STATE_WINDOW, /* The last rows of its first input, oldest first, in the slot. */
     STATE_MATRIX, /* The [heads][key_size][value_size] of Op.recurrence, in the slot. */
-    STATE_CACHE,  /* An entry for each token, in the cache of Op.cache_write. */
+    STATE_CACHE,  /* An entry for each token or block, in the cache of Op.cache_write. */
 } StateKind;
 
 typedef struct OpTraits {

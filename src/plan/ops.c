@@ -159,7 +159,9 @@ static Value tap_attention(Plan *p)
     Axes heads = {{op.attention.heads}};
     probe.points[ATTENTION_SCORES] = add_point(p, "attn.hook_attn_scores", heads, flags);
     probe.points[ATTENTION_PATTERN] = add_point(p, "attn.hook_pattern", heads, flags);
-    Value values[MAX_OPERANDS] = {op.out[0], op.attention.queries, op.attention.rotated_queries};
+    Value third =
+        op.kind == OP_ATTENTION ? op.attention.chosen_blocks : op.attention.rotated_queries;
+    Value values[MAX_OPERANDS] = {op.out[0], op.attention.queries, third};
     record_tap(p, &probe, (TapAccess){.reads_cache = true, .cache = op.attention.cache}, values);
     return values[0];
 }
@@ -280,6 +282,12 @@ Value op_embed(Plan *p, const Weight *table)
     return record(p, (Op){OP_EMBED, .embed = {table}}, table->columns);
 }
 
+Value op_lookup(Plan *p, const Weight *table, const NgramHash *ngrams)
+{
+    size_t heads = ngrams ? (ngrams->longest - 1) * ngrams->heads_per_order : 1;
+    return record(p, (Op){OP_LOOKUP, .lookup = {table, ngrams}}, heads * table->columns);
+}
+
 Value op_matmul(Plan *p, const Weight *matrix, Value x)
 {
     return record(p, (Op){OP_MATMUL, .matmul = {x, .matrix = matrix}}, matrix->rows);
@@ -322,6 +330,42 @@ Value op_tile_heads(Plan *p, Value x, size_t heads, size_t key_heads)
     return record_elementwise(p, (Op){OP_TILE_HEADS, .tile_heads = {x, heads, key_heads}});
 }
 
+Value op_times(Plan *p, Value x, float factor)
+{
+    return factor == 1 ? x : record_elementwise(p, (Op){OP_TIMES, .times = {x, factor}});
+}
+
+Value op_scale_heads(Plan *p, Value x, Value factors)
+{
+    return record_elementwise(p, (Op){OP_SCALE_HEADS, .scale_heads = {x, factors}});
+}
+
+Value op_gather(Plan *p, const Weight *vector, Value chosen)
+{
+    return record_elementwise(p, (Op){OP_GATHER, .by_vector = {chosen, vector}});
+}
+
+Value op_slice(Plan *p, Value x, size_t first, size_t count)
+{
+    return record(p, (Op){OP_SLICE, .slice = {x, first, count}}, count);
+}
+
+Value op_repeat(Plan *p, Value x, size_t copies)
+{
+    size_t width = plan_width(p, x);
+    return record(p, (Op){OP_SLICE, .slice = {x, 0, width}}, copies * width);
+}
+
+Value op_sum_heads(Plan *p, Value x, size_t heads)
+{
+    return record(p, (Op){OP_SUM_HEADS, .sum = {x, heads}}, heads);
+}
+
+Value op_sum_parts(Plan *p, Value x, size_t parts)
+{
+    return record(p, (Op){OP_SUM_PARTS, .sum = {x, parts}}, plan_width(p, x) / parts);
+}
+
 Value op_rms_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon)
 {
     Op op = {OP_RMS_NORM, .norm = {x, norm.gain, norm.bias, heads, epsilon}};
@@ -349,7 +393,13 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
 
 Value op_angles(Plan *p, const Weight *frequencies, float amplitude)
 {
-    return record(p, (Op){OP_ANGLES, .angles = {frequencies, amplitude}}, 2 * frequencies->columns);
+    return op_earlier_angles(p, frequencies, amplitude, 0);
+}
+
+Value op_earlier_angles(Plan *p, const Weight *frequencies, float amplitude, size_t lag)
+{
+    Op op = {OP_ANGLES, .angles = {frequencies, amplitude, (uint32_t)lag}};
+    return record(p, op, 2 * frequencies->columns);
 }
 
 Value op_rope(Plan *p, Value x, Value angles, size_t heads)
@@ -357,41 +407,93 @@ Value op_rope(Plan *p, Value x, Value angles, size_t heads)
     return record_elementwise(p, (Op){OP_ROPE, .rope = {x, angles, heads}});
 }
 
-/* Gives an attention its cache, and records the write. That is an op of its own so that the last
- * layer can cache every token, but attend only for those whose logits are wanted. */
-static void write_cache(Plan *p, AttentionOp *attention, Value k, Value v, size_t heads)
+/* Gives the sequence a cache in the current layer, and returns its index. */
+static size_t add_cache(Plan *p, Cache cache, const char *keys, const char *values)
 {
-    bool latent = attention->to_latent;
-    attention->cache = p->n_caches;
-    attention->skipped_keys = p->skipped_keys;
+    cache.layer = p->layer;
+    cache.names[0] = plan_name(p, "%s.%zu", keys, p->layer);
+    cache.names[1] = plan_name(p, "%s.%zu", values, p->layer);
+    if (cache.group != SOURCE_GROUP)
+        p->n_cache_groups = max_size(p->n_cache_groups, cache.group + 1);
     p->out_of_memory |= !RESERVE(p->caches, p->cache_capacity, p->n_caches + 1);
-    Cache cache = {
-        heads,         plan_width(p, k) / heads, plan_width(p, v) / heads, latent, p->layer,
-        p->cache_group};
-    p->n_cache_groups = max_size(p->n_cache_groups, cache.group + 1);
-    cache.names[0] = plan_name(p, "%s.%zu", latent ? "latent" : "keys", p->layer);
-    cache.names[1] = plan_name(p, "%s.%zu", latent ? "rotated_keys" : "values", p->layer);
-    if (!p->out_of_memory)
-        p->caches[p->n_caches++] = cache;
-    attention->cache_write =
-        record(p, (Op){OP_CACHE_WRITE, .cache_write = {k, v, attention->cache}}, 0);
+    if (p->out_of_memory)
+        return 0;
+    p->caches[p->n_caches] = cache;
+    return p->n_caches++;
+}
+
+static Cache cache_for(const Plan *p, Value k, Value v, size_t heads)
+{
+    return (Cache){heads, plan_width(p, k) / heads, plan_width(p, v) / heads,
+                   .group = p->cache_group};
+}
+
+/* The write is an op of its own so that a layer can cache every token, but attend only for those
+ * whose logits are wanted. */
+static Cached write_cache(Plan *p, size_t cache, Value k, Value v)
+{
+    return (Cached){cache, record(p, (Op){OP_CACHE_WRITE, .cache_write = {k, v, cache}}, 0)};
+}
+
+Cached op_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window)
+{
+    Cache cache = cache_for(p, k, v, kv_heads);
+    cache.window = window;
+    return write_cache(p, add_cache(p, cache, "keys", "values"), k, v);
+}
+
+Cached op_cache_again(Plan *p, Cached old, Value k, Value v)
+{
+    return write_cache(p, old.cache, k, v);
+}
+
+Cached source_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size)
+{
+    Cache cache = {kv_heads, key_size, value_size, .group = SOURCE_GROUP};
+    return (Cached){add_cache(p, cache, "source_keys", "source_values"), NO_VALUE};
+}
+
+Value op_choose_blocks(Plan *p, Value q, Value k, size_t block_size, size_t n_chosen)
+{
+    Cache cache = cache_for(p, k, NO_VALUE, 1);
+    cache.block_size = block_size;
+    Cached keys = write_cache(p, add_cache(p, cache, "block_keys", "block_values"), k, NO_VALUE);
+    size_t heads = plan_width(p, q) / max_size(cache.key_size, 1);
+    Op op = {OP_CHOOSE_BLOCKS, .choose_blocks = {q, keys.written, keys.cache, heads}};
+    return tap_value(p, "attn.hook_chosen_blocks", record(p, op, n_chosen), (Axes){{n_chosen}},
+                     INTEGERS);
+}
+
+Value op_attend(Plan *p, Value q, Cached cached, AttentionOptions options)
+{
+    if (p->out_of_memory)
+        return NO_VALUE;
+    Op op = {OP_ATTENTION,
+             .attention = {q, cached.written, options.chosen_blocks, .cache = cached.cache,
+                           .heads = options.heads, .scale = options.scale,
+                           .skipped_keys = p->skipped_keys, .unmasked = options.unmasked,
+                           .position_bias = options.position_bias,
+                           .block_size = options.block_size}};
+    record(p, op, options.heads * p->caches[cached.cache].value_size);
+    return tap_attention(p);
 }
 
 Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale)
 {
-    Op op = {OP_ATTENTION, .attention = {q, .heads = heads, .scale = scale}};
-    write_cache(p, &op.attention, k, v, kv_heads);
-    record(p, op, heads * (plan_width(p, v) / kv_heads));
-    return tap_attention(p);
+    return op_attend(p, q, op_cache(p, k, v, kv_heads, 0), (AttentionOptions){heads, scale});
 }
 
 Value op_latent_attention(Plan *p, const LatentInputs *x, float scale)
 {
     const Weight *to_value = x->latent_to_value;
+    Cache cache = cache_for(p, x->latent, x->rotated_k, 1);
+    cache.latent = true;
+    Cached cached =
+        write_cache(p, add_cache(p, cache, "latent", "rotated_keys"), x->latent, x->rotated_k);
     Op op = {OP_LATENT_ATTENTION,
-             .attention = {x->q, .rotated_queries = x->rotated_q, x->query_to_latent, to_value,
-                           .heads = to_value->count, scale}};
-    write_cache(p, &op.attention, x->latent, x->rotated_k, 1);
+             .attention = {x->q, cached.written, .rotated_queries = x->rotated_q,
+                           x->query_to_latent, to_value, cached.cache, to_value->count, scale,
+                           p->skipped_keys}};
     record(p, op, to_value->count * to_value->rows);
     return tap_attention(p);
 }
@@ -405,8 +507,14 @@ void note_cache_rotation(Plan *p, const Weight *frequencies)
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
                   Activation activation)
 {
-    gander_tensor window = {.rank = 2, .shape = {taps->rows - 1, taps->columns}};
-    Op op = {OP_CONVOLVE, .convolve = {x, taps, bias, activation}};
+    return op_convolve_dilated(p, name, x, taps, bias, activation, 1);
+}
+
+Value op_convolve_dilated(Plan *p, const char *name, Value x, const Weight *taps,
+                          const Weight *bias, Activation activation, size_t dilation)
+{
+    gander_tensor window = {.rank = 2, .shape = {(taps->rows - 1) * dilation, taps->columns}};
+    Op op = {OP_CONVOLVE, .convolve = {x, taps, bias, activation, dilation}};
     op.slot = add_slot_tensor(p, name, window);
     return record_elementwise(p, op);
 }

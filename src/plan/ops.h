@@ -6,10 +6,12 @@
 #include "plan/plan.h"
 
 typedef struct Norm {
-    const Weight *gain, *bias; /* The bias may be NULL. */
+    const Weight *gain, *bias; /* The bias may be NULL, or both may. */
 } Norm;
 
 Value op_embed(Plan *p, const Weight *table);
+/* See LookupOp. `ngrams` may be NULL, and otherwise outlives the plan. */
+Value op_lookup(Plan *p, const Weight *table, const NgramHash *ngrams);
 Value op_matmul(Plan *p, const Weight *matrix, Value x);
 Value op_bias(Plan *p, Value x, const Weight *bias);     /* Returns `x` for a NULL bias. */
 Value op_scale(Plan *p, Value x, const Weight *factors); /* Returns `x` for NULL factors. */
@@ -18,6 +20,15 @@ Value op_add(Plan *p, Value a, Value b);
 Value op_multiply(Plan *p, Value a, Value b);
 Value op_lerp(Plan *p, Value from, Value to, Value fraction);
 Value op_tile_heads(Plan *p, Value x, size_t heads, size_t key_heads);
+
+Value op_times(Plan *p, Value x, float factor);               /* Returns `x` for a factor of 1. */
+Value op_scale_heads(Plan *p, Value x, Value factors);        /* One factor for each head. */
+Value op_gather(Plan *p, const Weight *vector, Value chosen); /* Each chosen expert's number. */
+
+Value op_slice(Plan *p, Value x, size_t first, size_t count);
+Value op_repeat(Plan *p, Value x, size_t copies);
+Value op_sum_heads(Plan *p, Value x, size_t heads); /* One number for each head. */
+Value op_sum_parts(Plan *p, Value x, size_t parts); /* As wide as one part. */
 
 /* Each of `heads` is normalised by itself. */
 Value op_rms_norm(Plan *p, Value x, Norm norm, size_t heads, float epsilon);
@@ -30,10 +41,45 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
 
 /* The rotation of each token's position, for op_rope() in every layer. */
 Value op_angles(Plan *p, const Weight *frequencies, float amplitude);
+/* The same for the position `lag` tokens back. */
+Value op_earlier_angles(Plan *p, const Weight *frequencies, float amplitude, size_t lag);
 Value op_rope(Plan *p, Value x, Value angles, size_t heads);
 
-/* Causal attention over all that the sequence has seen. Keys and values enter its cache. It adds
- * the hook points of its scores and pattern. */
+/* A cache, once this step's entries are in it. Any later layer may attend to it. */
+typedef struct Cached {
+    size_t cache;
+    Value written;
+} Cached;
+
+/* Gives the sequence a cache in the group Plan.cache_group, and puts each token's keys and values
+ * in it. A `window` of 0 keeps every token. */
+Cached op_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window);
+
+/* Replaces this step's entries, so that all layers of an encoder need only one cache. `k` and `v`
+ * must depend on every attention that read the old entries. */
+Cached op_cache_again(Plan *p, Cached old, Value k, Value v);
+
+/* For a decoder: the next of the caches that its encoder wrote in SOURCE_GROUP. */
+Cached source_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size);
+
+/* Caches `k` at the last token of each block, and returns the numbers of the `n_chosen` blocks
+ * that the heads of `q` score best. It adds the hook point of that choice. */
+Value op_choose_blocks(Plan *p, Value q, Value k, size_t block_size, size_t n_chosen);
+
+/* See AttentionOp. All but the first two may be left out. */
+typedef struct AttentionOptions {
+    size_t heads;
+    float scale;
+    bool unmasked;
+    const Weight *position_bias;
+    Value chosen_blocks;
+    size_t block_size;
+} AttentionOptions;
+
+/* It adds the hook points of its scores and pattern. */
+Value op_attend(Plan *p, Value q, Cached cached, AttentionOptions options);
+
+/* Causal attention over all that the sequence has seen: op_cache(), and then op_attend(). */
 Value op_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads, float scale);
 
 /* The same, where every head's keys and values are linear maps of one cached latent. */
@@ -44,7 +90,7 @@ typedef struct LatentInputs {
 
 Value op_latent_attention(Plan *p, const LatentInputs *x, float scale);
 
-/* Says that RoPE turned the keys of the latest attention, so that a context shift can turn them
+/* Says that RoPE turned the keys of the latest cache, so that a context shift can turn them
  * back. */
 void note_cache_rotation(Plan *p, const Weight *frequencies);
 
@@ -53,7 +99,12 @@ void note_cache_rotation(Plan *p, const Weight *frequencies);
 Value op_convolve(Plan *p, const char *name, Value x, const Weight *taps, const Weight *bias,
                   Activation activation);
 
-/* What a recurrence reads. The delta rule's q is `r`. Its beta, and RWKV-7's a, are `rate`. */
+/* The same, with taps that are `dilation` tokens apart. */
+Value op_convolve_dilated(Plan *p, const char *name, Value x, const Weight *taps,
+                          const Weight *bias, Activation activation, size_t dilation);
+
+/* What a recurrence reads. The delta rule's q is `r`. Its beta, and RWKV-7's a, are `rate`.
+ * Mamba-2's C, B, x and step are `r`, `k`, `v` and `rate`. */
 typedef struct Recurrence {
     Value r, log_decay, k, v, rate, erase_key;
 } Recurrence;

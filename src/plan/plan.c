@@ -13,11 +13,18 @@ const OpTraits *op_traits(const Op *op)
 {
     static const OpTraits traits[] = {
         [OP_EMBED] = {"embed", 0, .row_wise = true},
+        [OP_LOOKUP] = {"lookup", 0, .row_wise = true},
         [OP_RMS_NORM] = {"rms_norm", UP_TO(norm.x), .row_wise = true},
         [OP_LAYER_NORM] = {"layer_norm", UP_TO(norm.x), .row_wise = true},
         [OP_MATMUL] = {"matmul", UP_TO(matmul.residual), .multiplies = true},
         [OP_BIAS] = {"bias", UP_TO(by_vector.x), .row_wise = true},
         [OP_SCALE] = {"scale", UP_TO(by_vector.x), .row_wise = true},
+        [OP_GATHER] = {"gather", UP_TO(by_vector.x), .row_wise = true},
+        [OP_TIMES] = {"times", UP_TO(times.x), .row_wise = true},
+        [OP_SCALE_HEADS] = {"scale_heads", UP_TO(scale_heads.factors), .row_wise = true},
+        [OP_SLICE] = {"slice", UP_TO(slice.x), .row_wise = true},
+        [OP_SUM_HEADS] = {"sum_heads", UP_TO(sum.x), .row_wise = true},
+        [OP_SUM_PARTS] = {"sum_parts", UP_TO(sum.x), .row_wise = true},
         [OP_ACTIVATE] = {"activate", UP_TO(activate.x), .row_wise = true},
         [OP_ADD] = {"add", UP_TO(binary.b), .row_wise = true},
         [OP_MULTIPLY] = {"multiply", UP_TO(binary.b), .row_wise = true},
@@ -27,7 +34,9 @@ const OpTraits *op_traits(const Op *op)
         [OP_ROPE] = {"rope", UP_TO(rope.angles), .row_wise = true},
         [OP_CACHE_WRITE] = {"cache_write", UP_TO(cache_write.values), .row_wise = true,
                             .state = STATE_CACHE},
-        [OP_ATTENTION] = {"attention", UP_TO(attention.cache_write), .reads_other_rows = true},
+        [OP_CHOOSE_BLOCKS] = {"choose_blocks", UP_TO(choose_blocks.cache_write),
+                              .reads_other_rows = true},
+        [OP_ATTENTION] = {"attention", UP_TO(attention.chosen_blocks), .reads_other_rows = true},
         [OP_LATENT_ATTENTION] = {"latent_attention", UP_TO(attention.rotated_queries),
                                  .reads_other_rows = true},
         [OP_SHIFT_MIX] = {"shift_mix", UP_TO(shift_mix.x), .row_wise = true,
@@ -106,13 +115,24 @@ const char *plan_name(Plan *p, const char *format, ...)
     return kept;
 }
 
+static void print_attention(TextBuffer *out, const Cache *cache, const AttentionOp *op)
+{
+    if (cache->window)
+        text_buffer_printf(out, " window %zu", cache->window);
+    if (op->chosen_blocks)
+        text_buffer_printf(out, " blocks of %zu", op->block_size);
+    text_buffer_printf(out, "%s%s%s", cache->group == SOURCE_GROUP ? " source" : "",
+                       op->unmasked ? " unmasked" : "", op->position_bias ? " position_bias" : "");
+}
+
 static void print_op(TextBuffer *out, const Plan *p, const Op *op)
 {
     static const char *const activations[ACT_COUNT] = {
-        NULL, "sigmoid", "tanh", "silu", "relu_squared", "rwkv7_decay", "negative_exp", "softplus",
+        NULL,           "sigmoid",  "tanh", "silu", "relu_squared", "rwkv7_decay",
+        "negative_exp", "softplus", "relu", "gelu", "signed_sqrt",
     };
     static const char *const rule_bits[] = {"decay_per_head", "erase_key", "erase_delta",
-                                            "reads_first"};
+                                            "reads_first", "write_rate"};
     const OpTraits *traits = op_traits(op);
     text_buffer_printf(out, "%4zu %-6s", op->stage, op->rows == ROWS_ALL ? "all" : "wanted");
     FOR_EACH_RESULT (x, op)
@@ -129,6 +149,14 @@ static void print_op(TextBuffer *out, const Plan *p, const Op *op)
     for (size_t i = 0; op->kind == OP_RECURRENCE && i < COUNT_OF(rule_bits); i++)
         if (op->recurrence.rule >> i & 1)
             text_buffer_printf(out, " %s", rule_bits[i]);
+    if (op->kind == OP_TIMES)
+        text_buffer_printf(out, " %g", op->times.factor);
+    if (op->kind == OP_SLICE)
+        text_buffer_printf(out, " %zu:%zu", op->slice.first, op->slice.first + op->slice.count);
+    if (op->kind == OP_CONVOLVE && op->convolve.dilation > 1)
+        text_buffer_printf(out, " dilation %zu", op->convolve.dilation);
+    if (op->kind == OP_ATTENTION)
+        print_attention(out, &p->caches[op->attention.cache], &op->attention);
     if (op->kind == OP_TAP)
         text_buffer_printf(out, " %s", p->points[p->probes[op->tap.probe].points[0]].token.name);
     append_string(out, "\n");

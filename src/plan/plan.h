@@ -32,7 +32,16 @@ typedef struct Cache {
     size_t offset, bytes;      /* Its part of a page of its group. Set by device_place_caches(). */
     const char *names[2];      /* Of the keys and the values. */
     const Weight *frequencies; /* Of the RoPE that turned its keys, or NULL. */
+    size_t window; /* If set, a query sees only so many positions, its own among them. */
+    /* If set, it has keys alone, one for each block of so many tokens. A block's last token writes
+     * the entry, in that token's page. */
+    size_t block_size;
 } Cache;
+
+/* The group of the caches that an encoder's plan fills once, and that its decoder's plan reads.
+ * Their positions are those of the encoder's input, the source, and their pages are not in the
+ * sequence's page table. Both plans record them in the same order, and so lay them out alike. */
+#define SOURCE_GROUP SIZE_MAX
 
 static inline size_t entry_key_floats(const Cache *cache)
 {

@@ -160,6 +160,16 @@ static Value tiled_result(Rig *rig, Shape s)
     return op_activate(&rig->plan, ACT_TANH, op_tile_heads(&rig->plan, x, s.heads, s.other));
 }
 
+/* Wide enough to be sliced, so that each op reads what other workgroups made. */
+static Value sliced_streams(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = op_times(p, rig_input(rig, 2 * s.size, 1, 1), 2);
+    x = op_repeat(p, op_slice(p, x, s.size - 1, s.size), s.heads);
+    x = op_multiply(p, x, rig_input(rig, s.heads * s.size, 0.5f, 1));
+    return op_sum_parts(p, op_scale_heads(p, x, op_sum_heads(p, x, s.heads)), s.heads);
+}
+
 /* The sum of a product in each of eight types, from `variant` on. They are one launch, so a driver
  * that compiles slowly still meets every format in a short test. */
 static Value many_formats(Rig *rig, Shape s)
@@ -242,6 +252,7 @@ static void check_gpu_cases(Check *c)
         {"wkv6 at any decay", harsh_wkv6, {2, 64, 10}, 150},
         {"delta rule at any decay", harsh_delta_rule, {2, 128, 6}, 150},
         {"tile heads within a chain", tiled_result, {8, 128, 4}, 5},
+        {"streams within a chain", sliced_streams, {4, 512}, 5},
         {"long attention", long_attention, {2, 16}, 300},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ2_XXS}, 1},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ1_M}, 1},

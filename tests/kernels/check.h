@@ -27,6 +27,7 @@ static inline bool rounds_to_bf16(const Isa *isa)
     return isa->kernels && isa->kernels->multiply_rounded[PANEL_BF16];
 }
 
+void check_definitions(Check *c); /* Of `ref` itself. */
 void check_matmuls(Check *c);
 void check_ops(Check *c); /* Includes the matmuls. */
 void check_rows(Check *c);

@@ -97,6 +97,15 @@ static Value embedding(Rig *rig, Shape s)
     return op_embed(&rig->plan, rig_matrix(rig, SEQUENCES * rig->n_tokens, s.size, s.variant));
 }
 
+/* Six heads read from a table in three shards. The rig keeps no earlier tokens, so only the token
+ * itself has a multiplier. */
+static Value lookup(Rig *rig, Shape s)
+{
+    static const uint64_t offsets[] = {0, 7, 18, 31, 48, 67}, sizes[] = {7, 11, 13, 17, 19, 23};
+    static const NgramHash hash = {3, 3, 0, {12345}, offsets, sizes};
+    return op_lookup(&rig->plan, rig_stack(rig, 3, 30, s.size, s.variant), &hash);
+}
+
 static Value activation(Rig *rig, Shape s)
 {
     return op_activate(&rig->plan, s.variant, rig_input(rig, s.size, 0.5f, (float)s.other));
@@ -122,6 +131,32 @@ static Value norm(Rig *rig, Shape s)
     return (s.variant ? op_layer_norm : op_rms_norm)(&rig->plan, x, w, s.heads, 0.01f);
 }
 
+static Value bare_norm(Rig *rig, Shape s)
+{
+    Value x = rig_input(rig, s.heads * s.size, 0.5f, 1);
+    x = op_rms_norm(&rig->plan, x, (Norm){0}, s.heads, 0.01f);
+    return op_matmul(&rig->plan, rig_matrix(rig, 9, s.heads * s.size, TYPE_F32), x);
+}
+
+/* Copies a slice into `heads` streams, weighs each by a sum over it, and takes their mean. */
+static Value streams(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value x = op_slice(p, rig_input(rig, s.size + 5, 1, 1), 3, s.size);
+    x = op_multiply(p, op_repeat(p, x, s.heads), rig_input(rig, s.heads * s.size, 0.5f, 1));
+    x = op_scale_heads(p, x, op_times(p, op_sum_heads(p, x, s.heads), 0.3f));
+    return op_times(p, op_sum_parts(p, x, s.heads), 1 / (float)s.heads);
+}
+
+/* A number for each of `other` experts, chosen from `size`. */
+static Value gather(Rig *rig, Shape s)
+{
+    Value logits = rig_input(rig, s.size, 0, 3), shares;
+    Value chosen =
+        op_route(&rig->plan, logits, NULL, (Routing){s.other, 1, 1, .scale = 1}, &shares);
+    return op_gather(&rig->plan, rig_vector(rig, s.size, 0, 1), chosen);
+}
+
 /* `other` key heads. */
 static Value tile_heads(Rig *rig, Shape s)
 {
@@ -136,6 +171,14 @@ static Value convolve(Rig *rig, Shape s)
     return op_convolve(&rig->plan, "window", x, rig_taps(rig, s.other, s.size), bias, s.variant);
 }
 
+/* `other` taps that are `heads` tokens apart, and the activation `variant`. */
+static Value dilated(Rig *rig, Shape s)
+{
+    Value x = rig_input(rig, s.size, 0, 1);
+    return op_convolve_dilated(&rig->plan, "window", x, rig_taps(rig, s.other, s.size), NULL,
+                               s.variant, s.heads);
+}
+
 static Value shift_mix(Rig *rig, Shape s)
 {
     const Weight *mixes[2] = {rig_vector(rig, s.size, 0.5f, 1)};
@@ -145,10 +188,11 @@ static Value shift_mix(Rig *rig, Shape s)
     return op_multiply(&rig->plan, mixed[0], mixed[1]);
 }
 
-/* `other` pairs turn. */
+/* `other` pairs turn, by the position `variant` tokens back. */
 static Value rope(Rig *rig, Shape s)
 {
-    Value angles = op_angles(&rig->plan, rig_vector(rig, s.other, 0.5f, 0.5f), 1.25f);
+    Value angles = op_earlier_angles(&rig->plan, rig_vector(rig, s.other, 0.5f, 0.5f), 1.25f,
+                                     (size_t)s.variant);
     return op_rope(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), angles, s.heads);
 }
 
@@ -290,7 +334,7 @@ static Value gated(Rig *rig, Shape s)
         for (size_t i = 0; i < 2; i++) {
             halves[i] = op_matmul(p, rig_matrix(rig, s.other, s.size, s.variant), x);
             halves[i] = op_bias(p, halves[i], rig_vector(rig, s.other, 0, 1));
-            halves[i] = i ? halves[i] : op_activate(p, ACT_SILU, halves[i]);
+            halves[i] = i ? halves[i] : op_activate(p, ACT_GELU, halves[i]);
         }
         x = op_multiply(p, halves[0], halves[1]);
         return op_matmul(p, rig_matrix(rig, s.size, s.other, s.variant), x);
@@ -373,6 +417,8 @@ void check_ops(Check *c)
         }
         check_case(c, (Case){"elementwise", elementwise, {1, size}, 5});
         check_case(c, (Case){"RMS norm", norm, {1 + i % 2, size}, 5});
+        check_case(c, (Case){"norm without a gain", bare_norm, {1 + i % 2, size}, 5});
+        check_case(c, (Case){"streams", streams, {1 + i % 4, size}, 5});
         check_case(c, (Case){"group norm", norm, {3, size, 0, 1}, 5});
         check_case(c, (Case){"shift mix", shift_mix, {1, size, 0, i % 2 == 1}, 40});
         check_case(c, (Case){"tile heads", tile_heads, {6, size, 2}, 5});
@@ -396,6 +442,12 @@ void check_ops(Check *c)
         check_case(c, (Case){"gated", gated, {n_experts, 35, 300, TYPE_F32}, 20});
         check_case(c, (Case){"gated", gated, {n_experts, 64, 288, TYPE_Q8_0}, 20, 2e-4});
     }
+    check_case(c, (Case){"dilated convolution", dilated, {3, 530, 4, ACT_SILU}, 25});
+    check_case(c, (Case){"dilated convolution", dilated, {2, 7, 2, ACT_NONE}, 12});
+    if (!c->check_case) /* The host does this for a GPU. */
+        check_case(c, (Case){"lookup", lookup, {1, 64, 0, TYPE_Q8_0}, 20});
+    check_case(c, (Case){"gather", gather, {1, 24, 3}, 10});
+    check_case(c, (Case){"earlier rope", rope, {3, 16, 5, 3}, 10});
     check_case(c, (Case){"two ropes", two_ropes, {3, 16, 5}, 10});
     check_case(c, (Case){"cache groups", cache_groups, {2, 8, 24, 2}, 70, 2e-6});
     check_case(c, (Case){"crowded experts", experts, {2, 32, 32, TYPE_Q8_0}, 150, 2e-4});

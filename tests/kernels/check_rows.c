@@ -43,7 +43,8 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->add_scaled(x[0], x[1], 2, n);
     k->softmax(x[0], x[1], n);
     expect(c, k->argmax(x[0], n) == k->argmax(x[1], n), "softmax moves the greatest of %zu", n);
-    k->convolve(&(Convolution){n, 1, 2, {x[1]}, {x[2]}, {x[3]}, {x[0]}});
+    k->convolve(&(Convolution){n, 1, 2, 1, {x[1]}, {x[2]}, {x[3]}, {x[0]}});
+    k->sum(x[1], n);
     Scan scan = {before_guard(guards[5], n * n, &seed),
                  n,
                  n,

@@ -39,6 +39,8 @@ int main(int argc, char **argv)
     bool timing = argc > 1 && strcmp(argv[1], "--time") == 0;
     int n_named = argc - 1 - timing, n_found = 0;
     Check c = {0};
+    if (!timing)
+        check_definitions(&c);
     for (size_t i = 0; (c.isa = isa_to_check(i)); i++) {
         bool named = false;
         for (int word = 1; word < argc; word++)

@@ -267,7 +267,15 @@ static Span fresh_sequence(Rig *rig)
     uint8_t **pages = zeroed(rig, n_pages, sizeof *pages);
     for (size_t i = 0; i < n_pages; i++)
         pages[i] = must_have(block_create(&rig->device, plan, i % plan->n_cache_groups));
-    return (Span){.slot = must_have(block_create(&rig->device, plan, SLOT_BLOCK)), .pages = pages};
+    size_t n_source_pages = divide_up(rig->n_tokens, PAGE_TOKENS);
+    size_t source_bytes = group_page_bytes(plan, SOURCE_GROUP);
+    uint8_t **source_pages = zeroed(rig, n_source_pages, sizeof *source_pages);
+    for (size_t i = 0; source_bytes && i < n_source_pages; i++)
+        source_pages[i] = zeroed(rig, 1, source_bytes);
+    return (Span){.slot = must_have(block_create(&rig->device, plan, SLOT_BLOCK)),
+                  .pages = pages,
+                  .source_pages = source_pages,
+                  .source_length = rig->n_tokens};
 }
 
 static void end_sequences(const Rig *rig, const Span sequences[SEQUENCES])

@@ -22,13 +22,56 @@ static const float *input(const Call *c, Value x)
     return cpu_floats(c->program, x, c->row);
 }
 
+static void lookup(const Call *c)
+{
+    const Weight *table = c->op->lookup.table;
+    for (size_t head = 0; head < c->width / table->columns; head++) {
+        size_t row = lookup_row(c->program->base.batch, c->op, c->row, head);
+        Weight shard = weight_entry(table, row / table->rows);
+        unpack_rows(c->out[0] + head * table->columns, &shard, row % table->rows, 1);
+    }
+}
+
+static void scale_heads(const Call *c)
+{
+    const ScaleHeadsOp *op = &c->op->scale_heads;
+    const float *x = input(c, op->x), *factors = input(c, op->factors);
+    size_t size = c->width / plan_width(c->program->base.plan, op->factors);
+    for (size_t at = 0; at < c->width; at += size)
+        c->kernels->scale(c->out[0] + at, x + at, *factors++, size);
+}
+
+static void slice(const Call *c)
+{
+    const SliceOp *op = &c->op->slice;
+    for (size_t at = 0; at < c->width; at += op->count)
+        memcpy(c->out[0] + at, input(c, op->x) + op->first, op->count * sizeof(float));
+}
+
+static void sum_heads(const Call *c)
+{
+    const SumOp *op = &c->op->sum;
+    size_t size = plan_width(c->program->base.plan, op->x) / op->count;
+    for (size_t head = 0; head < op->count; head++)
+        c->out[0][head] = c->kernels->sum(input(c, op->x) + head * size, size);
+}
+
+static void sum_parts(const Call *c)
+{
+    const float *x = input(c, c->op->sum.x);
+    memcpy(c->out[0], x, c->width * sizeof *x);
+    for (size_t part = 1; part < c->op->sum.count; part++)
+        c->kernels->add(c->out[0], c->out[0], x + part * c->width, c->width);
+}
+
 static void norm(const Call *c)
 {
     const NormOp *op = &c->op->norm;
-    const float *x = input(c, op->x), *gain = op->gain->data, *bias = vector_floats(op->bias);
-    size_t size = c->width / op->heads, step = op->gain->columns == size ? 0 : size;
+    const float *x = input(c, op->x), *gain = vector_floats(op->gain),
+                *bias = vector_floats(op->bias);
+    size_t size = c->width / op->heads, step = !gain || op->gain->columns == size ? 0 : size;
     for (size_t at = 0, own = 0; at < c->width; at += size, own += step)
-        c->kernels->norm(c->out[0] + at, x + at, gain + own, bias ? bias + own : NULL,
+        c->kernels->norm(c->out[0] + at, x + at, gain ? gain + own : NULL, bias ? bias + own : NULL,
                          c->op->kind == OP_LAYER_NORM, op->epsilon, size);
 }
 
@@ -66,7 +109,7 @@ static void angles(const Call *c)
     size_t pairs = c->width / 2, position = position_of(cpu_rows(c->program, c->op), c->row);
     const float *frequencies = op->frequencies->data;
     for (size_t i = 0; i < pairs; i++) {
-        double angle = (double)position * frequencies[i];
+        double angle = ((double)position - op->lag) * frequencies[i];
         c->out[0][i] = (float)(op->amplitude * cos(angle));
         c->out[0][pairs + i] = (float)(op->amplitude * sin(angle));
     }
@@ -155,6 +198,28 @@ static void compute(const Call *c, uint8_t *scratch)
     case OP_SCALE:
         c->kernels->product(out, input(c, op->by_vector.x), op->by_vector.vector->data, c->width);
         break;
+    case OP_LOOKUP:
+        lookup(c);
+        break;
+    case OP_GATHER:
+        for (size_t i = 0; i < c->width; i++)
+            out[i] = vector_floats(op->by_vector.vector)[(size_t)input(c, op->by_vector.x)[i]];
+        break;
+    case OP_TIMES:
+        c->kernels->scale(out, input(c, op->times.x), op->times.factor, c->width);
+        break;
+    case OP_SCALE_HEADS:
+        scale_heads(c);
+        break;
+    case OP_SLICE:
+        slice(c);
+        break;
+    case OP_SUM_HEADS:
+        sum_heads(c);
+        break;
+    case OP_SUM_PARTS:
+        sum_parts(c);
+        break;
     case OP_ACTIVATE:
         c->kernels->activate(out, input(c, op->activate.x), op->activate.activation, c->width);
         break;
@@ -197,6 +262,7 @@ static void compute(const Call *c, uint8_t *scratch)
                c->width * sizeof *out);
         break;
     case OP_MATMUL:
+    case OP_CHOOSE_BLOCKS:
     case OP_ATTENTION:
     case OP_EXPERTS:
     case OP_LATENT_ATTENTION:

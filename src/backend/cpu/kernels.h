@@ -54,7 +54,7 @@ typedef struct Scan {
 
 /* Some channels of one sequence. */
 typedef struct Convolution {
-    size_t width, n_tokens, n_taps;
+    size_t width, n_tokens, n_taps, dilation;
     Strided taps, window, x, out;
     const float *bias; /* Or NULL. */
     Activation activation;
@@ -168,6 +168,7 @@ typedef struct Kernels {
     void (*product)(float *out, const float *a, const float *b, size_t n);
     void (*scale)(float *out, const float *x, float factor, size_t n);
     void (*add_scaled)(float *sums, const float *x, float factor, size_t n);
+    float (*sum)(const float *x, size_t n);
     void (*lerp)(float *out, const float *from, const float *to, const float *fraction, size_t n);
     void (*activate)(float *out, const float *x, Activation activation, size_t n);
     void (*to_f16)(uint16_t *out, const float *x, size_t n); /* Saturates. */

@@ -135,6 +135,7 @@ static void run_convolution(const CpuProgram *program, const TaskSet *set, size_
         .width = min_size(CONVOLUTION_CHANNELS, taps->columns - first),
         .n_tokens = span->n_rows,
         .n_taps = taps->rows,
+        .dilation = op->convolve.dilation,
         .taps = {(float *)taps->data + first, taps->columns},
         .window = {span->slot + op->slot.first + first, taps->columns},
         .x = cpu_strided(program, op->convolve.x, span->first_row, first),

@@ -121,8 +121,19 @@ DEVICE void norm(const Slice &s)
                                  [&](auto term) { return head.sum(term); });
         head.for_numbers([&](uint32_t i) {
             uint32_t j = i < op.count ? i : i % op.count;
-            s.out()[i] = normalized(x[i], m, s.vector(0)[j], op.vector[1] ? s.vector(1)[j] : 0);
+            s.out()[i] = normalized(x[i], m, op.vector[0] ? s.vector(0)[j] : 1,
+                                    op.vector[1] ? s.vector(1)[j] : 0);
         });
+    });
+}
+
+DEVICE void sum_heads(const Slice &s)
+{
+    float *out = global<float>(s.op.out[0]) + size_t(s.row) * s.op.heads;
+    for_heads(s, [&](Head head) {
+        float sum = head.sum([&](uint32_t i) { return s.in(0)[i]; });
+        if (threadIdx.x % (head.whole_row ? blockDim.x : WARP) == 0)
+            out[head.start / head.size] = sum;
     });
 }
 
@@ -151,8 +162,8 @@ DEVICE float angle(const Slice &s, uint32_t i)
 {
     uint32_t pairs = s.op.width / 2;
     uint64_t turns = global<const uint64_t>(s.op.vector[0])[i % pairs];
-    float half_turns =
-        float(int32_t(turns * row_at(s.chain.rows, s.row).position >> 32)) * 0x1p-31f;
+    uint64_t position = uint64_t(row_at(s.chain.rows, s.row).position) - s.op.first;
+    float half_turns = float(int32_t(turns * position >> 32)) * 0x1p-31f;
     return s.op.scalar * (i < pairs ? cospif(half_turns) : sinpif(half_turns));
 }
 
@@ -211,8 +222,8 @@ DEVICE float earlier(const Slice &s, uint32_t n, uint32_t back, uint32_t i)
 DEVICE float convolve(const Slice &s, uint32_t i)
 {
     float sum = s.op.vector[1] ? s.vector(1)[i] : 0;
-    ROLLED_FOR (uint32_t n = s.op.count, j = 0; j <= n; j++)
-        sum = fmaf(s.vector(0)[j * s.op.width + i], earlier(s, n, n - j, i), sum);
+    ROLLED_FOR (uint32_t n = s.op.count, j = 0; j * s.op.first <= n; j++)
+        sum = fmaf(s.vector(0)[j * s.op.width + i], earlier(s, n, n - j * s.op.first, i), sum);
     return activate(s.op.activation, sum);
 }
 
@@ -270,6 +281,20 @@ DEVICE float number(const Slice &s, uint32_t i)
         return s.in(0)[i] * (op.in[1] ? s.in(1) : s.vector(0))[i];
     case GPU_OP_LERP:
         return blend(s.in(0)[i], s.in(1)[i], s.in(2)[i]);
+    case GPU_OP_GATHER:
+        return s.vector(0)[uint32_t(s.in(0)[i])];
+    case GPU_OP_TIMES:
+        return s.in(0)[i] * op.scalar;
+    case GPU_OP_SCALE_HEADS:
+        return s.in(0)[i] * s.in(1, op.heads)[i / (op.width / op.heads)];
+    case GPU_OP_SLICE:
+        return s.in(0, op.slot)[op.first + i % op.count];
+    case GPU_OP_SUM_PARTS: {
+        float sum = 0;
+        for (uint32_t p = 0; p < op.count; p++)
+            sum += s.in(0, op.count * op.width)[p * op.width + i];
+        return sum;
+    }
     case GPU_OP_TILE_HEADS: { /* From the head that tiled_head() sends here. */
         uint32_t size = op.width / op.heads, head = i / size;
         return s.in(
@@ -311,6 +336,8 @@ __global__ void __launch_bounds__(MOST_THREADS, 1) run_chain(const GpuChain __gr
             embed(s);
         else if (kind == GPU_OP_RMS_NORM || kind == GPU_OP_LAYER_NORM)
             norm(s);
+        else if (kind == GPU_OP_SUM_HEADS)
+            sum_heads(s);
         else if (kind == GPU_OP_RWKV7_KEYS)
             rwkv7_keys(s);
         else if (kind == GPU_OP_WKV_BONUS)

@@ -34,8 +34,14 @@ typedef enum GpuOpKind {
     GPU_OP_ADD,      /* x + y, or x + u if there is no in[1]. */
     GPU_OP_MULTIPLY, /* x y, or x u if there is no in[1]. */
     GPU_OP_LERP,     /* x + z (y - x) */
-    /* Over each of `heads`, with `scalar` for epsilon; then times u, plus v if there is one. Those
-     * are `count` wide, and repeat. */
+    GPU_OP_GATHER,   /* u[x] */
+    GPU_OP_TIMES,    /* x scalar */
+    GPU_OP_SCALE_HEADS, /* Each of `heads` times its number in y, which is `heads` wide. */
+    GPU_OP_SLICE,       /* x[first + i % count], where x is `slot` wide. */
+    GPU_OP_SUM_HEADS,   /* The sum of each of `heads`. The result is `heads` wide. */
+    GPU_OP_SUM_PARTS,   /* The sum over p < count of x[p * width + i]. */
+    /* Over each of `heads`, with `scalar` for epsilon; then times u and plus v, where it has them.
+     * Those are `count` wide, and repeat. */
     GPU_OP_RMS_NORM,
     GPU_OP_LAYER_NORM,
     GPU_OP_TILE_HEADS, /* Head h of x becomes head tiled_head(h, heads, count). */
@@ -43,7 +49,7 @@ typedef enum GpuOpKind {
 
     /* [cos | sin] of width / 2 angles, times `scalar`. u holds a uint64 for each: its turns per
      * position, times 2^64. So the top half of the wrapped product with the position, as an int32,
-     * times pi / 2^31, is the angle. Always one slice. */
+     * times pi / 2^31, is the angle. The position is taken `first` less. Always one slice. */
     GPU_OP_ANGLES,
     GPU_OP_ROPE, /* As OP_ROPE, on `heads`. y is [cos | sin] of `count` pairs. */
     /* Stores x, which is `heads` runs, as the keys (count 0) or the values (count 1) of this row's
@@ -57,8 +63,8 @@ typedef enum GpuOpKind {
     /* The next three see a sequence's inputs as one series: the window in the slot, [n][width] and
      * oldest first, and then the span's rows of in[0]. */
     GPU_OP_SHIFT, /* n = 1. x + u (the row before - x), or without u the row before. */
-    /* n = count. activation(the sum over j <= n of u[j][i] times the row n - j back, plus v if
-     * there is one). */
+    /* n = count. activation(the sum over j <= n / first of u[j][i] times the row n - j first back,
+     * plus v if there is one). */
     GPU_OP_CONVOLVE,
     GPU_OP_KEEP, /* n = count. Only a span's last row acts: the last n become the window. */
     /* If this is row t < n_journaled of its span, x goes to journal[t * count + slot ...]. */

@@ -301,7 +301,7 @@ static ChainOp chain_norm(const Lowering *l, const Op *op)
 {
     GpuOpKind kind = op->kind == OP_RMS_NORM ? GPU_OP_RMS_NORM : GPU_OP_LAYER_NORM;
     ChainOp s = op_by_heads(l, op, kind, op->norm.heads, op->norm.gain, op->norm.bias);
-    s.block.count = (uint32_t)op->norm.gain->columns;
+    s.block.count = op->norm.gain ? (uint32_t)op->norm.gain->columns : s.block.width;
     s.block.scalar = op->norm.epsilon;
     return s;
 }
@@ -383,6 +383,7 @@ static void lower_convolution(Lowering *l, const Op *op)
     s.block.vector[0] = vector_address(l, op->convolve.taps);
     s.block.vector[1] = vector_address(l, op->convolve.bias);
     s.block.activation = op->convolve.activation;
+    s.block.first = (uint32_t)op->convolve.dilation;
     add_with_window(l, op, s);
     keep_window(l, op);
 }
@@ -477,12 +478,40 @@ static ChainOp single_op(const Lowering *l, const Op *op)
         s = chain_op(l, op, GPU_OP_ACTIVATE);
         s.block.activation = op->activate.activation;
         return s;
+    case OP_GATHER:
+        s = chain_op(l, op, GPU_OP_GATHER);
+        s.block.vector[0] = vector_address(l, op->by_vector.vector);
+        return s;
+    case OP_TIMES:
+        s = chain_op(l, op, GPU_OP_TIMES);
+        s.block.scalar = op->times.factor;
+        return s;
+    case OP_SCALE_HEADS:
+        return op_by_heads(l, op, GPU_OP_SCALE_HEADS, width_of(l, op->scale_heads.factors), NULL,
+                           NULL);
+    case OP_SLICE:
+        s = chain_op(l, op, GPU_OP_SLICE);
+        s.block.first = (uint32_t)op->slice.first;
+        s.block.count = (uint32_t)op->slice.count;
+        s.block.slot = width_of(l, op->slice.x);
+        s.extent[0] = WHOLE_ROW;
+        return s;
+    case OP_SUM_HEADS:
+        s = op_by_heads(l, op, GPU_OP_SUM_HEADS, op->sum.count, NULL, NULL);
+        s.block.width = width_of(l, op->sum.x);
+        return s;
+    case OP_SUM_PARTS:
+        s = chain_op(l, op, GPU_OP_SUM_PARTS);
+        s.block.count = (uint32_t)op->sum.count;
+        s.extent[0] = WHOLE_ROW;
+        return s;
     case OP_LERP:
         return chain_op(l, op, GPU_OP_LERP);
     case OP_ANGLES:
         s = chain_op(l, op, GPU_OP_ANGLES);
         s.block.vector[0] = l->turns + turns_offset(l->plan, op);
         s.block.scalar = op->angles.amplitude;
+        s.block.first = op->angles.lag;
         s.grain = 1;
         return s;
     case OP_ROPE:
@@ -558,7 +587,8 @@ static bool can_fold_norm(const Lowering *l, const Op *norm)
     bool shifted = result->n_readers == 1 && result->last_reader &&
                    result->last_reader->kind == OP_SHIFT_MIX &&
                    l->sources[result->last_reader->out[0]].folded;
-    return norm->norm.heads == 1 && norm->norm.gain->columns == width_of(l, norm->out[0]) &&
+    return norm->norm.heads == 1 && norm->norm.gain &&
+           norm->norm.gain->columns == width_of(l, norm->out[0]) &&
            (shifted || only_multiplied(l, norm->out[0]));
 }
 

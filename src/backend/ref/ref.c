@@ -59,6 +59,12 @@ double ref_activate(Activation activation, double x)
         return -exp(x);
     case ACT_SOFTPLUS:
         return x > 40 ? x : log1p(exp(x));
+    case ACT_RELU:
+        return x < 0 ? 0 : x;
+    case ACT_GELU:
+        return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACT_SIGNED_SQRT:
+        return x > 0 ? sqrt(fmax(x, 1e-6)) : x < 0 ? -sqrt(fmax(-x, 1e-6)) : x;
     default:
         return x;
     }
@@ -83,6 +89,17 @@ static const float *decode_row(const Call *c, const Weight *stack, size_t entry,
     return c->program->weight_row;
 }
 
+static void lookup(const Call *c)
+{
+    const Weight *table = c->op->lookup.table;
+    for (size_t head = 0; head < c->width / table->columns; head++) {
+        size_t row = lookup_row(c->program->base.batch, c->op, c->row, head);
+        memcpy(c->out + head * table->columns,
+               decode_row(c, table, row / table->rows, row % table->rows),
+               table->columns * sizeof(float));
+    }
+}
+
 /* Rounds to F32 wherever the separate ops would, so that folding them in changes nothing. */
 static void matmul(const Call *c)
 {
@@ -100,8 +117,9 @@ static void matmul(const Call *c)
 static void norm(const Call *c)
 {
     const NormOp *op = &c->op->norm;
-    size_t size = c->width / op->heads, n_gains = op->gain->columns;
-    const float *x = value_row(c, op->x), *gain = op->gain->data, *bias = vector_floats(op->bias);
+    size_t size = c->width / op->heads, n_gains = op->gain ? op->gain->columns : size;
+    const float *x = value_row(c, op->x), *gain = vector_floats(op->gain),
+                *bias = vector_floats(op->bias);
     for (size_t start = 0; start < c->width; start += size) {
         double mean = 0, variance = 0;
         for (size_t i = start; i < start + size && c->op->kind == OP_LAYER_NORM; i++)
@@ -110,8 +128,8 @@ static void norm(const Call *c)
             variance += (x[i] - mean) * (x[i] - mean) / (double)size;
         double scale = sqrt(variance + op->epsilon);
         for (size_t i = start; i < start + size; i++)
-            c->out[i] =
-                (float)((x[i] - mean) / scale * gain[i % n_gains] + (bias ? bias[i % n_gains] : 0));
+            c->out[i] = (float)((x[i] - mean) / scale * (gain ? gain[i % n_gains] : 1) +
+                                (bias ? bias[i % n_gains] : 0));
     }
 }
 
@@ -144,10 +162,35 @@ static void tile_heads(const Call *c)
             value_row(c, op->x)[i];
 }
 
+static float sum_of(const float *x, size_t n, size_t stride)
+{
+    double sum = 0;
+    for (size_t i = 0; i < n; i++)
+        sum += x[i * stride];
+    return (float)sum;
+}
+
 static float elementwise(const Call *c, size_t i)
 {
     const Op *op = c->op;
+    const Plan *plan = c->program->base.plan;
     switch (op->kind) {
+    case OP_GATHER:
+        return vector_floats(op->by_vector.vector)[(size_t)value_row(c, op->by_vector.x)[i]];
+    case OP_TIMES:
+        return value_row(c, op->times.x)[i] * op->times.factor;
+    case OP_SCALE_HEADS: {
+        size_t head = i * plan_width(plan, op->scale_heads.factors) / c->width;
+        return value_row(c, op->scale_heads.x)[i] * value_row(c, op->scale_heads.factors)[head];
+    }
+    case OP_SLICE:
+        return value_row(c, op->slice.x)[op->slice.first + i % op->slice.count];
+    case OP_SUM_HEADS: {
+        size_t size = plan_width(plan, op->sum.x) / op->sum.count;
+        return sum_of(value_row(c, op->sum.x) + i * size, size, 1);
+    }
+    case OP_SUM_PARTS:
+        return sum_of(value_row(c, op->sum.x) + i, op->sum.count, c->width);
     case OP_BIAS:
         return value_row(c, op->by_vector.x)[i] + vector_floats(op->by_vector.vector)[i];
     case OP_SCALE:
@@ -169,8 +212,9 @@ static void ref_write_entry(const Device *device, const Cache *cache, uint8_t *p
     (void)device;
     float *entry = (float *)(page + ref_entry_offset(cache, index));
     memcpy(entry, keys, cache->heads * cache->key_size * sizeof *entry);
-    memcpy(entry + cache->heads * cache->key_size, values,
-           cache->heads * cache->value_size * sizeof *entry);
+    if (cache->value_size)
+        memcpy(entry + cache->heads * cache->key_size, values,
+               cache->heads * cache->value_size * sizeof *entry);
 }
 
 static void angles(const Call *c)
@@ -178,7 +222,7 @@ static void angles(const Call *c)
     const AnglesOp *op = &c->op->angles;
     size_t pairs = c->width / 2;
     for (size_t i = 0; i < pairs; i++) {
-        double angle = (double)c->position * vector_floats(op->frequencies)[i];
+        double angle = ((double)c->position - op->lag) * vector_floats(op->frequencies)[i];
         c->out[i] = (float)(op->amplitude * cos(angle));
         c->out[pairs + i] = (float)(op->amplitude * sin(angle));
     }
@@ -203,8 +247,8 @@ static void rope(const Call *c)
 
 static const float *entry_at(const Call *c, const Cache *cache, size_t position)
 {
-    const uint8_t *page = cache_page(c->program->base.plan, cache, c->span->pages, position);
-    return (const float *)(page + ref_entry_offset(cache, position % PAGE_TOKENS));
+    const uint8_t *page = span_page(c->program->base.plan, cache, c->span, position);
+    return (const float *)(page + ref_entry_offset(cache, entry_index(cache, position)));
 }
 
 static void cache_write(const Call *c)
@@ -212,9 +256,40 @@ static void cache_write(const Call *c)
     const Program *program = &c->program->base;
     const CacheWriteOp *op = &c->op->cache_write;
     const Cache *cache = &program->plan->caches[op->cache];
-    uint8_t *page = cache_page(program->plan, cache, c->span->pages, c->position);
-    ref_write_entry(program->device, cache, page, c->position % PAGE_TOKENS, value_row(c, op->keys),
-                    value_row(c, op->values));
+    if (!writes_entry(cache, c->position))
+        return;
+    uint8_t *page = span_page(program->plan, cache, c->span, c->position);
+    ref_write_entry(program->device, cache, page, entry_index(cache, c->position),
+                    value_row(c, op->keys), value_row(c, op->values));
+}
+
+/* The best blocks so far stay in rising order, and a better one pushes out the worst of them. */
+static void choose_blocks(const Call *c)
+{
+    const ChooseBlocksOp *op = &c->op->choose_blocks;
+    const Cache *cache = &c->program->base.plan->caches[op->cache];
+    double *scores = c->program->sums;
+    size_t n = 0, size = cache->key_size;
+    for (size_t block = 0; block < (c->position + 1) / cache->block_size; block++) {
+        const float *key = entry_at(c, cache, (block + 1) * cache->block_size - 1);
+        double sum = 0;
+        for (size_t head = 0; head < op->heads; head++)
+            sum += fmax(ref_dot(value_row(c, op->queries) + head * size, key, size), 0);
+        if (n == c->width) {
+            size_t worst = 0;
+            for (size_t i = 1; i < n; i++)
+                worst = scores[i] <= scores[worst] ? i : worst;
+            if (sum <= scores[worst])
+                continue;
+            n--;
+            memmove(scores + worst, scores + worst + 1, (n - worst) * sizeof *scores);
+            memmove(c->out + worst, c->out + worst + 1, (n - worst) * sizeof *c->out);
+        }
+        scores[n] = sum;
+        c->out[n++] = (float)block;
+    }
+    while (n < c->width)
+        c->out[n++] = NO_BLOCK;
 }
 
 /* A run of floats within each cached entry. */
@@ -222,31 +297,62 @@ typedef struct Field {
     size_t start, size;
 } Field;
 
-static double score(const Call *c, const double *query, const float *key, size_t size,
+static bool is_chosen(const Call *c, size_t position)
+{
+    const AttentionOp *op = &c->op->attention;
+    if (!op->chosen_blocks)
+        return true;
+    size_t block = position / op->block_size;
+    for (size_t i = 0; i < plan_width(c->program->base.plan, op->chosen_blocks); i++)
+        if (value_row(c, op->chosen_blocks)[i] == (float)block)
+            return true;
+    return block == (c->position + 1) / op->block_size;
+}
+
+static double position_bias(const Call *c, size_t head, size_t position)
+{
+    const AttentionOp *op = &c->op->attention;
+    if (!op->position_bias)
+        return 0;
+    size_t size = op->position_bias->rows * op->position_bias->columns / op->heads;
+    size_t ahead = position + size / 2;
+    size_t index = ahead < c->position ? 0 : min_size(ahead - c->position, size - 1);
+    return vector_floats(op->position_bias)[head * size + index];
+}
+
+static double score(const Call *c, size_t head, const double *query, const float *key, size_t size,
                     size_t position)
 {
+    const AttentionOp *op = &c->op->attention;
     double sum = 0;
     for (size_t i = 0; i < size; i++)
         sum += query[i] * key[i];
-    return position < c->op->attention.skipped_keys ? SKIPPED_SCORE : c->op->attention.scale * sum;
+    return position < op->skipped_keys ? SKIPPED_SCORE
+                                       : op->scale * sum + position_bias(c, head, position);
 }
 
-/* The mean of the values so far, weighted by the softmax of their keys' scores. */
-static void weighted_mean(const Call *c, const double *query, Field key, Field value, double *mean)
+/* The mean of the values that the query sees, weighted by the softmax of their keys' scores. */
+static void weighted_mean(const Call *c, size_t head, const double *query, Field key, Field value,
+                          double *mean)
 {
     const Cache *cache = &c->program->base.plan->caches[c->op->attention.cache];
+    KeyRange keys = keys_in_view(cache, &c->op->attention, c->span, c->position);
     double highest = -INFINITY, total = 0;
-    for (size_t t = 0; t <= c->position; t++)
-        highest = fmax(highest, score(c, query, entry_at(c, cache, t) + key.start, key.size, t));
+    for (size_t t = keys.first; t < keys.end; t++)
+        if (is_chosen(c, t))
+            highest = fmax(highest,
+                           score(c, head, query, entry_at(c, cache, t) + key.start, key.size, t));
     memset(mean, 0, value.size * sizeof *mean);
-    for (size_t t = 0; t <= c->position; t++) {
+    for (size_t t = keys.first; t < keys.end; t++) {
+        if (!is_chosen(c, t))
+            continue;
         const float *entry = entry_at(c, cache, t);
-        double share = exp(score(c, query, entry + key.start, key.size, t) - highest);
+        double share = exp(score(c, head, query, entry + key.start, key.size, t) - highest);
         total += share;
         for (size_t i = 0; i < value.size; i++)
             mean[i] += share * entry[value.start + i];
     }
-    for (size_t i = 0; i < value.size; i++)
+    for (size_t i = 0; total != 0 && i < value.size; i++)
         mean[i] /= total;
 }
 
@@ -259,7 +365,7 @@ static void attend(const Call *c, size_t head)
     double *query = c->program->sums, *mean = query + key.size;
     for (size_t i = 0; i < key.size; i++)
         query[i] = value_row(c, c->op->attention.queries)[head * key.size + i];
-    weighted_mean(c, query, key, value, mean);
+    weighted_mean(c, head, query, key, value, mean);
     for (size_t i = 0; i < value.size; i++)
         c->out[head * value.size + i] = (float)mean[i];
 }
@@ -278,7 +384,7 @@ static void attend_to_latent(const Call *c, size_t head)
                            value_row(c, op->queries) + head * size, size);
     for (size_t i = 0; i < rotated; i++)
         query[latent + i] = value_row(c, op->rotated_queries)[head * rotated + i];
-    weighted_mean(c, query, (Field){0, latent + rotated}, (Field){0, latent}, mean);
+    weighted_mean(c, head, query, (Field){0, latent + rotated}, (Field){0, latent}, mean);
     for (size_t i = 0; i < to_value->rows; i++) {
         const float *row = decode_row(c, to_value, head, i);
         double sum = 0;
@@ -294,14 +400,15 @@ static void convolve(const Call *c)
 {
     const ConvolveOp *op = &c->op->convolve;
     const float *x = value_row(c, op->x), *taps = op->taps->data, *bias = vector_floats(op->bias);
-    size_t last = op->taps->rows - 1;
-    float *window = c->span->slot + c->op->slot.first; /* [last][width], oldest first */
+    size_t last = op->taps->rows - 1, kept = last * op->dilation;
+    float *window = c->span->slot + c->op->slot.first; /* [kept][width], oldest first */
     for (size_t i = 0; i < c->width; i++) {
         double sum = (double)taps[last * c->width + i] * x[i];
-        for (size_t j = 0; j < last; j++) {
+        for (size_t j = 0; j < kept; j++) {
             float *seen = &window[j * c->width + i];
-            sum += (double)taps[j * c->width + i] * *seen;
-            *seen = j + 1 < last ? seen[c->width] : x[i];
+            if (j % op->dilation == 0)
+                sum += (double)taps[j / op->dilation * c->width + i] * *seen;
+            *seen = j + 1 < kept ? seen[c->width] : x[i];
         }
         c->out[i] = (float)ref_activate(op->activation, bias ? sum + bias[i] : sum);
     }
@@ -329,7 +436,8 @@ void ref_wkv_bonus(float *out, const float *r, const float *k, const float *v, c
         out[i] = (float)(sum * v[i]);
 }
 
-/* Every RecurrenceRule is S <- diag(decay) S - removal erase^T S + beta k v^T. */
+/* Every RecurrenceRule is S <- diag(decay) S - removal erase^T S + beta k v^T. The delta rule
+ * erases from the decayed state, so its `erase` is decay k. */
 void ref_recur(const RecurrenceOp *op, const RecurrenceRow *x, float *states, size_t head,
                double *sums)
 {
@@ -339,17 +447,18 @@ void ref_recur(const RecurrenceOp *op, const RecurrenceRow *x, float *states, si
     float *state = states + head * keys * values;
     const float *erase = op->rule & RULE_ERASE_KEY ? x->erase_key + at : k;
     double *decay = sums, *removal = decay + keys;
-    double beta = op->rule & RULE_ERASE_DELTA ? x->rate[head] : 1;
+    double beta = op->rule & (RULE_ERASE_DELTA | RULE_WRITE_RATE) ? x->rate[head] : 1;
     for (size_t j = 0; j < keys; j++) {
         decay[j] = exp((double)x->log_decay[op->rule & RULE_DECAY_PER_HEAD ? head : at + j]);
         removal[j] = op->rule & RULE_ERASE_KEY     ? (double)erase[j] * x->rate[at + j]
-                     : op->rule & RULE_ERASE_DELTA ? beta * decay[j] * k[j]
+                     : op->rule & RULE_ERASE_DELTA ? beta * k[j]
                                                    : 0;
     }
     for (size_t i = 0; i < values; i++) {
         double recalled = 0, y = 0;
         for (size_t j = 0; j < keys; j++)
-            recalled += (double)state[j * values + i] * erase[j];
+            recalled += (double)state[j * values + i] * erase[j] *
+                        (op->rule & RULE_ERASE_DELTA ? decay[j] : 1);
         for (size_t j = 0; j < keys; j++) {
             float *s = &state[j * values + i], before = *s;
             *s = (float)(before * decay[j] - removal[j] * recalled + beta * k[j] * v[i]);
@@ -484,6 +593,9 @@ static void ref_compute(const RefProgram *program, const Op *op, size_t row)
         memcpy(c.out, decode_row(&c, op->embed.table, 0, (size_t)batch->tokens[row]),
                c.width * sizeof(float));
         break;
+    case OP_LOOKUP:
+        lookup(&c);
+        break;
     case OP_RMS_NORM:
     case OP_LAYER_NORM:
         norm(&c);
@@ -509,6 +621,9 @@ static void ref_compute(const RefProgram *program, const Op *op, size_t row)
         break;
     case OP_CACHE_WRITE:
         cache_write(&c);
+        break;
+    case OP_CHOOSE_BLOCKS:
+        choose_blocks(&c);
         break;
     case OP_ATTENTION:
     case OP_LATENT_ATTENTION:
@@ -543,6 +658,12 @@ static void ref_compute(const RefProgram *program, const Op *op, size_t row)
     case OP_ACTIVATE:
     case OP_ADD:
     case OP_MULTIPLY:
+    case OP_GATHER:
+    case OP_TIMES:
+    case OP_SCALE_HEADS:
+    case OP_SLICE:
+    case OP_SUM_HEADS:
+    case OP_SUM_PARTS:
         for (size_t i = 0; i < c.width; i++)
             c.out[i] = elementwise(&c, i);
         break;

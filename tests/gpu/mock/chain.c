@@ -51,7 +51,8 @@ static double merge(const Work *w, size_t i)
 static double angle(const Work *w, size_t i)
 {
     size_t pairs = w->op->width / 2;
-    uint64_t turns = *ITEM(uint64_t, w->op->vector[0], i % pairs) * w->info->position;
+    uint64_t turns =
+        *ITEM(uint64_t, w->op->vector[0], i % pairs) * ((uint64_t)w->info->position - w->op->first);
     return w->op->scalar * (i < pairs ? cos : sin)((int32_t)(turns >> 32) * M_PI / 0x1p31);
 }
 
@@ -86,6 +87,18 @@ static double number(const Work *w, size_t i)
         return operand(w, 0, i) * operand(w, 1, i);
     case GPU_OP_LERP:
         return operand(w, 0, i) + operand(w, 2, i) * (operand(w, 1, i) - operand(w, 0, i));
+    case GPU_OP_GATHER:
+        return *floats_at(s->vector[0], (size_t)operand(w, 0, i), 1);
+    case GPU_OP_TIMES:
+        return operand(w, 0, i) * s->scalar;
+    case GPU_OP_SCALE_HEADS:
+        return operand(w, 0, i) * row_of(w, s->in[1], s->heads)[i / (s->width / s->heads)];
+    case GPU_OP_SLICE:
+        return row_of(w, s->in[0], s->slot)[s->first + i % s->count];
+    case GPU_OP_SUM_PARTS:
+        for (size_t p = 0; p < s->count; p++)
+            sum += row_of(w, s->in[0], (size_t)s->count * s->width)[p * s->width + i];
+        return sum;
     case GPU_OP_COMBINE:
         for (size_t p = 0; p < s->count; p++)
             sum += (double)row_of(w, s->in[1], s->count)[p] *
@@ -102,9 +115,9 @@ static double number(const Work *w, size_t i)
                    ? earlier(w, 1, i)
                    : operand(w, 0, i) + operand(w, 1, i) * (earlier(w, 1, i) - operand(w, 0, i));
     default:
-        for (size_t j = 0; j <= s->count; j++)
-            sum +=
-                (double)*floats_at(s->vector[0], j * s->width + i, 1) * earlier(w, s->count - j, i);
+        for (size_t j = 0; j * s->first <= s->count; j++)
+            sum += (double)*floats_at(s->vector[0], j * s->width + i, 1) *
+                   earlier(w, s->count - j * s->first, i);
         return ref_activate(s->activation,
                             sum + (s->vector[1] ? *floats_at(s->vector[1], i, 1) : 0));
     }
@@ -147,7 +160,7 @@ static void run_head(const Work *w, size_t head)
         const float *bias = floats_at(s->vector[1], at % s->count, size);
         normalize(x, size, s->kind == GPU_OP_LAYER_NORM, s->scalar, out + at);
         for (size_t i = 0; i < size; i++)
-            out[at + i] = out[at + i] * gain[i] + (bias ? bias[i] : 0);
+            out[at + i] = out[at + i] * (gain ? gain[i] : 1) + (bias ? bias[i] : 0);
     } else if (s->kind == GPU_OP_RWKV7_KEYS) {
         ref_rwkv7_keys(out + at, row_of(w, s->out[1], s->width) + at, x,
                        row_of(w, s->in[1], s->width) + at, floats_at(s->vector[0], at, size),
@@ -156,6 +169,15 @@ static void run_head(const Work *w, size_t head)
         ref_wkv_bonus(out + at, x, row_of(w, s->in[1], s->width) + at,
                       row_of(w, s->in[2], s->width) + at, floats_at(s->vector[0], at, size), size);
     }
+}
+
+static void sum_head(const Work *w, size_t head)
+{
+    const GpuOp *s = w->op;
+    double sum = 0;
+    for (size_t size = s->width / s->heads, i = 0; i < size; i++)
+        sum += operand(w, 0, head * size + i);
+    row_of(w, s->out[0], s->heads)[head] = (float)sum;
 }
 
 static void embed(const Work *w)
@@ -176,6 +198,10 @@ static void run_op(const Work *w)
     switch (s->kind) {
     case GPU_OP_EMBED:
         embed(w);
+        break;
+    case GPU_OP_SUM_HEADS:
+        for (size_t i = w->first; i < w->end; i += size)
+            sum_head(w, i / size);
         break;
     case GPU_OP_KEEP:
         for (size_t j = 0; t + 1 == w->span->n_rows && j < s->count; j++)

@@ -33,6 +33,17 @@ INLINE Floats log_one_plus(Floats x)
     return series * z;
 }
 
+/* Only one narrow gate of one family takes it, so it goes lane by lane. */
+static __attribute__((noinline)) Floats signed_root(Floats x)
+{
+    for (int lane = 0; lane < LANES; lane++) {
+        float size = fabsf(x[lane]);
+        if (size > 0)
+            x[lane] = copysignf(sqrtf(size < 1e-6f ? 1e-6f : size), x[lane]);
+    }
+    return x;
+}
+
 INLINE Floats activated(Floats x, Activation activation)
 {
     switch (activation) {
@@ -51,6 +62,13 @@ INLINE Floats activated(Floats x, Activation activation)
         return -exponential(x);
     case ACT_SOFTPLUS:
         return at_least(x, splat(0)) + log_one_plus(exponential(at_most(x, -x)));
+    case ACT_RELU:
+        return at_least(x, splat(0));
+    case ACT_GELU: /* (1 + tanh y) / 2 is sigmoid(2 y). */
+        return x / (1.0f + exponential(x * multiply_add(x * x, splat(-0.07135481627f),
+                                                        splat(-1.5957691216f))));
+    case ACT_SIGNED_SQRT:
+        return signed_root(x);
     default:
         return x;
     }
@@ -95,6 +113,14 @@ static void add_scaled(float *sums, const float *x, float factor, size_t n)
         store_at(sums, i, n, multiply_add(load_at(x, i, n), splat(factor), load_at(sums, i, n)));
 }
 
+static float sum_row(const float *x, size_t n)
+{
+    Floats sums = {0};
+    for (size_t i = 0; i < n; i += LANES)
+        sums += load_at(x, i, n);
+    return sum_lanes(sums);
+}
+
 static void lerp(float *out, const float *from, const float *to, const float *fraction, size_t n)
 {
     for (size_t i = 0; i < n; i += LANES) {
@@ -135,7 +161,8 @@ static void norm(float *out, const float *x, const float *gain, const float *bia
     }
     float inverse = 1 / sqrtf(sum_lanes(squares) / (float)n + epsilon);
     for (size_t i = 0; i < n; i += LANES) {
-        Floats y = (load_at(x, i, n) - mean) * inverse * load_at(gain, i, n);
+        Floats y = (load_at(x, i, n) - mean) * inverse;
+        y = gain ? y * load_at(gain, i, n) : y;
         store_at(out, i, n, bias ? y + load_at(bias, i, n) : y);
     }
 }

@@ -29,7 +29,7 @@ static void wkv_bonus(float *out, const float *r, const float *k, const float *v
 INLINE const float *input_before(const Convolution *c, size_t token, size_t age)
 {
     return age <= token ? row_of(c->x, token - age)
-                        : row_of(c->window, c->n_taps - 1 + token - age);
+                        : row_of(c->window, (c->n_taps - 1) * c->dilation + token - age);
 }
 
 /* Adds `count` taps, from `first` on, to a token's sums, which start at the bias. */
@@ -43,7 +43,7 @@ INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t co
     UNROLL
     for (size_t tap = 0; tap < count; tap++) {
         factors[tap] = row_of(c->taps, first + tap);
-        x[tap] = input_before(c, token, c->n_taps - 1 - first - tap);
+        x[tap] = input_before(c, token, (c->n_taps - 1 - first - tap) * c->dilation);
     }
     for (size_t i = 0; i < n; i += LANES) {
         Floats sum = start ? load_at(start, i, n) : splat(0);
@@ -59,7 +59,7 @@ INLINE void add_taps(const Convolution *c, size_t token, size_t first, size_t co
  * pass. Any other convolution takes a pass for each tap and one for its activation. */
 static void convolve(const Convolution *c)
 {
-    size_t last = c->n_taps - 1;
+    size_t last = c->n_taps - 1, kept = last * c->dilation;
     for (size_t token = 0; token < c->n_tokens; token++) {
         if (c->n_taps == 4 && c->activation == ACT_SILU) {
             add_taps(c, token, 0, 4, ACT_SILU);
@@ -71,8 +71,8 @@ static void convolve(const Convolution *c)
             activate(row_of(c->out, token), row_of(c->out, token), c->activation, c->width);
         }
     }
-    for (size_t row = 0; row < last && !c->window_is_read_only; row++)
-        memcpy(row_of(c->window, row), input_before(c, c->n_tokens, last - row),
+    for (size_t row = 0; row < kept && !c->window_is_read_only; row++)
+        memcpy(row_of(c->window, row), input_before(c, c->n_tokens, kept - row),
                c->width * sizeof(float));
 }
 

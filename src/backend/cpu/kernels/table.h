@@ -48,6 +48,7 @@ const Kernels KERNELS = {
     .product = product,
     .scale = scale,
     .add_scaled = add_scaled,
+    .sum = sum_row,
     .lerp = lerp,
     .activate = activate,
     .to_f16 = to_f16,

@@ -36,6 +36,12 @@ float activate(uint activation, float x)
         return -exp(-0.5) * sigmoid(x);
     case ACT_NEGATIVE_EXP:
         return -exp(x);
+    case ACT_RELU:
+        return max(x, 0);
+    case ACT_GELU: /* (1 + tanh y) / 2 is sigmoid(2 y). */
+        return x * sigmoid(x * (1.5957691216 + 0.07135481627 * x * x));
+    case ACT_SIGNED_SQRT:
+        return sign(x) * sqrt(max(abs(x), 1e-6));
     default:
         return softplus(x);
     }

@@ -88,6 +88,8 @@ void main()
             journal();
         else if (op_is(GPU_OP_RMS_NORM) || op_is(GPU_OP_LAYER_NORM))
             norm();
+        else if (op_is(GPU_OP_SUM_HEADS))
+            sum_heads();
         else if (op_is(GPU_OP_RWKV7_KEYS))
             rwkv7_keys();
         else if (op_is(GPU_OP_WKV_BONUS))

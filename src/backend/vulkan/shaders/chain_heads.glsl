@@ -26,10 +26,23 @@ void norm()
         vec2 n = norm_of(Floats(place(s.in_[0], row_index, s.width, h.first)), h.size,
                          op_is(GPU_OP_LAYER_NORM), s.scalar, h.lanes);
         EACH_OF(h, i) {
-            float gain = Floats(s.vector[0]).at[i % s.count];
+            float gain = s.vector[0] != 0 ? Floats(s.vector[0]).at[i % s.count] : 1;
             float bias = s.vector[1] != 0 ? Floats(s.vector[1]).at[i % s.count] : 0;
             own_row(s.out_[0], s.width).at[i] = normalised(x(i).xxxx, n, gain.xxxx, bias.xxxx).x;
         }
+    }
+}
+
+void sum_heads()
+{
+    Head h;
+    for (uint done = 0; next_head(done, h);) {
+        float sum = 0;
+        EACH_OF(h, i)
+            sum += x(i);
+        sum = team_sum(sum, h.lanes);
+        if (h.size != 0 && THREAD % h.lanes == 0)
+            own_row(s.out_[0], s.heads).at[h.first / h.size] = sum;
     }
 }
 

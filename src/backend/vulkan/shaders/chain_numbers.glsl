@@ -53,7 +53,8 @@ float cosine(uint turns)
 float angle(uint i)
 {
     uint pairs = s.width / 2;
-    uint turns = uint(Addresses(s.vector[0]).at[i % pairs] * row.position >> 32);
+    uint64_t position = uint64_t(row.position) - uint64_t(s.first);
+    uint turns = uint(Addresses(s.vector[0]).at[i % pairs] * position >> 32);
     return s.scalar * cosine(i < pairs ? turns : turns - (1u << 30));
 }
 
@@ -80,6 +81,14 @@ float combined(uint i)
     for (uint part = 0; part < s.count; part++)
         sum += own_row(s.in_[1], s.count).at[part] *
                own_row(s.in_[0], s.count * s.width).at[part * s.width + i];
+    return sum;
+}
+
+float sum_of_parts(uint i)
+{
+    float sum = 0;
+    for (uint part = 0; part < s.count; part++)
+        sum += own_row(s.in_[0], s.count * s.width).at[part * s.width + i];
     return sum;
 }
 
@@ -113,8 +122,8 @@ float shifted(uint i)
 float convolved(uint i)
 {
     float sum = s.vector[1] != 0 ? Floats(s.vector[1]).at[i] : 0;
-    for (uint j = 0; j <= s.count; j++)
-        sum += Floats(s.vector[0]).at[j * s.width + i] * earlier(s.count - j, s.count, i);
+    for (uint j = 0; j * s.first <= s.count; j++)
+        sum += Floats(s.vector[0]).at[j * s.width + i] * earlier(s.count - j * s.first, s.count, i);
     return activate(s.activation, sum);
 }
 
@@ -130,6 +139,16 @@ float number(uint i)
         return x(i) * second_operand(i);
     if (op_is(GPU_OP_LERP))
         return blended(x(i).xxxx, second_operand(i).xxxx, own_row(s.in_[2], s.width).at[i].xxxx).x;
+    if (op_is(GPU_OP_GATHER))
+        return Floats(s.vector[0]).at[uint(x(i))];
+    if (op_is(GPU_OP_TIMES))
+        return x(i) * s.scalar;
+    if (op_is(GPU_OP_SCALE_HEADS))
+        return x(i) * own_row(s.in_[1], s.heads).at[i / (s.width / s.heads)];
+    if (op_is(GPU_OP_SLICE))
+        return own_row(s.in_[0], s.slot).at[s.first + i % s.count];
+    if (op_is(GPU_OP_SUM_PARTS))
+        return sum_of_parts(i);
     if (op_is(GPU_OP_TILE_HEADS))
         return untiled(i);
     if (op_is(GPU_OP_COMBINE))
