@@ -407,9 +407,20 @@ Value op_rope(Plan *p, Value x, Value angles, size_t heads)
     return record_elementwise(p, (Op){OP_ROPE, .rope = {x, angles, heads}});
 }
 
+/* A page is freed once a window has passed it, so the caches of a group must have one window. */
+static bool fits_group(const Plan *p, const Cache *cache)
+{
+    for (size_t i = 0; i < p->n_caches; i++)
+        if (p->caches[i].group == cache->group && p->caches[i].window != cache->window)
+            return false;
+    return true;
+}
+
 /* Gives the sequence a cache in the current layer, and returns its index. */
 static size_t add_cache(Plan *p, Cache cache, const char *keys, const char *values)
 {
+    while (cache.group != SOURCE_GROUP && !fits_group(p, &cache))
+        cache.group++;
     cache.layer = p->layer;
     cache.names[0] = plan_name(p, "%s.%zu", keys, p->layer);
     cache.names[1] = plan_name(p, "%s.%zu", values, p->layer);

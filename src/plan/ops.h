@@ -51,8 +51,8 @@ typedef struct Cached {
     Value written;
 } Cached;
 
-/* Gives the sequence a cache in the group Plan.cache_group, and puts each token's keys and values
- * in it. A `window` of 0 keeps every token. */
+/* Gives the sequence a cache, and puts each token's keys and values in it. A `window` of 0 keeps
+ * every token. Its group is the first from Plan.cache_group on that has no other window. */
 Cached op_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window);
 
 /* Replaces this step's entries, so that all layers of an encoder need only one cache. `k` and `v`

@@ -16,7 +16,7 @@ foreach(source IN LISTS tests)
 endforeach()
 # So that LeakSanitizer sees who called its malloc().
 target_compile_options(test_faults PRIVATE -fno-omit-frame-pointer)
-target_link_options(test_cache_groups PRIVATE LINKER:--wrap=op_attention)
+target_link_options(test_cache_groups PRIVATE LINKER:--wrap=op_cache)
 if(TARGET emulated_xeon)
   target_link_libraries(test_amx PRIVATE emulated_xeon)
   target_link_libraries(test_amx_matrix PRIVATE emulated_xeon)

@@ -1,5 +1,5 @@
 /* Lets a test deal any model's caches into several groups, as a model would that had layers with
- * different lifetimes. Include it once, in a program that is linked with --wrap=op_attention. */
+ * different lifetimes. Include it once, in a program that is linked with --wrap=op_cache. */
 #ifndef TESTS_CACHE_GROUPS_H
 #define TESTS_CACHE_GROUPS_H
 
@@ -8,16 +8,14 @@
 /* It must stay the same while a model is open, since a runner records the plan again. */
 static size_t n_cache_groups = 1;
 
-typedef Value RecordAttention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads,
-                              float scale);
-RecordAttention real_attention __asm__("__real_op_attention");
-RecordAttention grouped_attention __asm__("__wrap_op_attention");
+typedef Cached RecordCache(Plan *p, Value k, Value v, size_t kv_heads, size_t window);
+RecordCache real_cache __asm__("__real_op_cache");
+RecordCache grouped_cache __asm__("__wrap_op_cache");
 
-Value grouped_attention(Plan *p, Value q, Value k, Value v, size_t heads, size_t kv_heads,
-                        float scale)
+Cached grouped_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window)
 {
     p->cache_group = p->n_caches % n_cache_groups;
-    return real_attention(p, q, k, v, heads, kv_heads, scale);
+    return real_cache(p, k, v, kv_heads, window);
 }
 
 #endif

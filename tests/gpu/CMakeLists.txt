@@ -15,7 +15,7 @@ foreach(name barriers decoding faults states)
   target_include_directories(test_gpu_${name} PRIVATE ../c)
   target_link_libraries(test_gpu_${name} PRIVATE engine compute PkgConfig::CMOCKA)
 endforeach()
-target_link_options(test_gpu_states PRIVATE LINKER:--wrap=op_attention)
+target_link_options(test_gpu_states PRIVATE LINKER:--wrap=op_cache)
 
 add_custom_target(gpu_check_programs DEPENDS check_gpu test_matrix test_gpu_decoding test_gpu_states)
 foreach(program gander_cli gander_vulkan gander_cuda)

@@ -23,8 +23,13 @@ Value attention(Plan *p, const Attention *w, Value x, Value angles)
     k = normalize_heads(p, w, "attn.hook_k_normed", w->k_norm, k, kv_heads);
     q = tap_heads(p, "attn.hook_rot_q", op_rope(p, q, angles, heads), heads);
     k = tap_heads(p, "attn.hook_rot_k", op_rope(p, k, angles, kv_heads), kv_heads);
-    Value z = op_attention(p, q, k, v, heads, kv_heads, w->scale);
+    Cached cached = op_cache(p, k, v, kv_heads, w->window);
     note_cache_rotation(p, w->rope.frequencies);
+    Value z = op_attend(p, q, cached, (AttentionOptions){heads, w->scale});
+    if (w->head_gate) {
+        Value gate = tap_gates(p, "attn.hook_head_gate", op_matmul(p, w->head_gate, x));
+        z = op_scale_heads(p, z, op_activate(p, ACT_SIGMOID, gate));
+    }
     if (w->gate.matrix) {
         Value gate = tap(p, "attn.hook_q_gate", linear(p, w->gate, x));
         z = op_multiply(p, z, op_activate(p, ACT_SIGMOID, gate));
@@ -45,6 +50,8 @@ static const WeightSpec weights[] = {
     VECTOR(q.bias, queries, {0}, WEIGHT_ROTATED, WHEN(qkv_bias)),
     MATRIX(gate.matrix, ROLE_MATRIX, queries, width, .when = WHEN(gated)),
     VECTOR(gate.bias, queries, .when = WHEN(gate_bias)),
+    MATRIX(head_gate, ROLE_SENSITIVE, heads, width,
+           {"self_attn.gate_proj.weight", "attn_gate.weight"}, 0, WHEN(gated_by_head)),
     LINEAR(k, keys, width, "self_attn.k_proj", "attn_k", WEIGHT_ROTATED, qkv_bias),
     LINEAR(v, keys, width, "self_attn.v_proj", "attn_v", WEIGHT_FAVOURED, qkv_bias),
     HEAD_NORM(q_norm.gain, "q"),
@@ -65,6 +72,68 @@ static const Fusion fusions[] = {QUERIES(matrix, ".weight"), QUERIES(bias, ".bia
 const WeightTable attention_weights = {TABLE(weights), TABLE(fusions), SIZE(head_size),
                                        SIZE(rope.pairs)};
 
+static const char *type_of_layer(const Setting *types, size_t layer)
+{
+    return types->items[layer].kind == SETTING_STRING ? types->items[layer].string : "";
+}
+
+static gander_status unknown_layer_type(const Network *n, const char *name, gander_error *err)
+{
+    return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                "setting layer_types has \"%s\", which gander cannot run in %s; choose another "
+                "model",
+                name, n->architecture->name);
+}
+
+#define PATTERN_KEY "attention.sliding_window_pattern"
+
+/* `list` is layer_types, or GGUF's pattern: a flag for each layer, or the period of full layers. */
+static gander_status layer_slides(const Network *n, const Setting *list, size_t layer,
+                                  const char *other_type, bool *slides, gander_error *err)
+{
+    if (is_gguf(n) && list->kind == SETTING_INTEGER && list->integer > 0) {
+        *slides = (layer + 1) % (size_t)list->integer != 0;
+        return GANDER_OK;
+    }
+    if (list->kind != SETTING_LIST || list->length < n->n_layers)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting %s does not list %zu layers; " CORRECT_SETTINGS,
+                    is_gguf(n) ? PATTERN_KEY : "layer_types", n->n_layers);
+    if (is_gguf(n)) {
+        const Setting *flag = &list->items[layer];
+        *slides = (flag->kind == SETTING_BOOL || flag->kind == SETTING_INTEGER) && flag->integer;
+        return GANDER_OK;
+    }
+    const char *name = type_of_layer(list, layer);
+    *slides = strcmp(name, "sliding_attention") == 0;
+    bool is_known = *slides || strcmp(name, "full_attention") == 0 ||
+                    (other_type && strcmp(name, other_type) == 0);
+    return is_known ? GANDER_OK : unknown_layer_type(n, name, err);
+}
+
+gander_status attention_read_windows(Network *n, size_t first_sliding, const char *other_type,
+                                     const size_t **out, gander_error *err)
+{
+    const Setting *list = find_setting(n, PATTERN_KEY, "layer_types");
+    size_t *windows = arena_alloc(&n->arena, n->n_layers, sizeof *windows), window = 0;
+    Setting *pattern = arena_alloc(&n->arena, n->n_layers, sizeof *pattern);
+    if (!windows || !pattern)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < n->n_layers; i++) {
+        bool slides = i >= first_sliding;
+        if (list)
+            TRY(layer_slides(n, list, i, other_type, &slides, err));
+        if (slides && find_setting(n, "attention.sliding_window", "sliding_window"))
+            TRY(setting_size(n, "attention.sliding_window", "sliding_window", &window, err));
+        windows[i] = slides ? window : 0;
+        pattern[i] = (Setting){SETTING_BOOL, .integer = slides};
+    }
+    if (window)
+        note(n, PATTERN_KEY, (Setting){SETTING_LIST, n->n_layers, .items = pattern});
+    *out = windows;
+    return GANDER_OK;
+}
+
 /* Sets *slides to whether any layer is listed as sliding, if there is a list. */
 static gander_status read_layer_types(const Network *n, const char *other, bool *slides,
                                       gander_error *err)
@@ -74,12 +143,9 @@ static gander_status read_layer_types(const Network *n, const char *other, bool 
         return GANDER_OK;
     *slides = false;
     for (size_t i = 0; i < types->length; i++) {
-        const char *name = types->items[i].kind == SETTING_STRING ? types->items[i].string : "";
+        const char *name = type_of_layer(types, i);
         if (strcmp(name, "full_attention") != 0 && strcmp(name, other) != 0)
-            return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                        "setting layer_types has \"%s\", which gander cannot run in %s; choose "
-                        "another model",
-                        name, n->architecture->name);
+            return unknown_layer_type(n, name, err);
         *slides |= strcmp(name, "sliding_attention") == 0;
     }
     return GANDER_OK;

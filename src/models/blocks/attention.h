@@ -1,4 +1,4 @@
-/* Grouped-query attention with RoPE, and optionally norms on each head and a gate. */
+/* Grouped-query attention with RoPE, and optionally a window, norms on each head and a gate. */
 #ifndef MODELS_BLOCKS_ATTENTION_H
 #define MODELS_BLOCKS_ATTENTION_H
 
@@ -7,10 +7,13 @@
 typedef struct Attention {
     size_t width, heads, kv_heads, head_size;
     size_t queries, keys; /* The sizes of all heads together. */
+    size_t window;        /* How many positions a query sees, or 0 for all. */
     Rope rope;
     float scale, epsilon;
     Presence qkv_bias, output_bias, qk_norm, gated, gate_bias;
+    Presence gated_by_head; /* The gate has one number for each head, and not for each value. */
     Linear q, gate, k, v, o;
+    const Weight *head_gate;
     Norm q_norm, k_norm;
 } Attention;
 
@@ -19,12 +22,18 @@ extern const WeightTable attention_weights;
 /* `angles` are rope_angles() of w->rope, which the layers that turn alike share. */
 Value attention(Plan *p, const Attention *w, Value x, Value angles);
 
-/* The caller has set `qk_norm`, `gated`, and `qkv_bias` if every model of its kind has one.
- * `rotated_share` is as for rope_configure(). */
+/* The caller has set `qk_norm`, the gate's kind, and `qkv_bias` if every model of its kind has one.
+ * It sets `window` afterwards. `rotated_share` is as for rope_configure(). */
 gander_status attention_configure(Network *n, Attention *w, float rotated_share, gander_error *err);
 
-/* Limits the context to the sliding window, if layers have one. A list of layer_types overrides
- * `slides`, and may name only full attention and `other_type`. */
+/* Sets *windows to each layer's window, or 0, in the network's memory. A list of layer_types says
+ * which layers slide, and may also name `other_type` unless that is NULL. GGUF has a pattern
+ * instead. Without either, those from `first_sliding` on do. */
+gander_status attention_read_windows(Network *n, size_t first_sliding, const char *other_type,
+                                     const size_t **windows, gander_error *err);
+
+/* For a model whose windows are unknown: limits the context to sliding_window, if layers have one.
+ * A list of layer_types overrides `slides`, and may name only full attention and `other_type`. */
 gander_status attention_limit_window(Network *n, bool slides, const char *other_type,
                                      gander_error *err);
 

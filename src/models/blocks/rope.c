@@ -32,48 +32,73 @@ typedef struct Scaling {
 } Scaling;
 
 typedef struct Key {
-    char text[64];
+    char text[80];
 } Key;
 
-/* transformers 5 keeps all of these in rope_parameters; before, they were in rope_scaling or at the
- * top level. A rope_scaling that someone has added to a new config wins there too. */
-static Key config_key(const Network *n, const char *name)
+static Key key_in(const char *place, const char *name)
 {
-    static const char *const places[] = {"rope_scaling.", "rope_parameters.", ""};
     Key key;
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        snprintf(key.text, sizeof key.text, "%s%s", places[i], name);
-        if (find_setting(n, NULL, key.text))
-            break;
-    }
+    snprintf(key.text, sizeof key.text, "%s%s", place, name);
     return key;
 }
 
-static gander_status read_number(Network *n, const char *gguf_key, const char *name, float *out,
-                                 gander_error *err)
+/* transformers 5 keeps all of these in rope_parameters, within an object for each kind of layer if
+ * those differ. Before, they were in rope_scaling or at the top level. A rope_scaling that someone
+ * has added to a new config wins there too. */
+static Key config_key(const Network *n, const Rope *w, const char *name)
 {
-    return setting_positive(n, gguf_key, config_key(n, name).text, out, err);
+    if (w->layers != ROPE_OF_ALL)
+        return key_in(w->layers == ROPE_OF_FULL ? "rope_parameters.full_attention."
+                                                : "rope_parameters.sliding_attention.",
+                      name);
+    static const char *const places[] = {"rope_scaling.", "rope_parameters."};
+    for (size_t i = 0; i < COUNT_OF(places); i++)
+        if (find_setting(n, NULL, key_in(places[i], name).text))
+            return key_in(places[i], name);
+    return key_in("", name);
 }
 
-static gander_status read_kind(Network *n, Kind *kind, gander_error *err)
+static gander_status read_number(Network *n, const Rope *w, const char *gguf_key, const char *name,
+                                 float *out, gander_error *err)
 {
-    static const char *const names[N_KINDS] = {"none",   "linear",   "yarn",        "dynamic",
-                                               "llama3", "longrope", "proportional"};
+    return setting_positive(n, gguf_key, config_key(n, w, name).text, out, err);
+}
+
+/* Leaves *name alone if no setting names the scaling. */
+static gander_status read_kind_name(Network *n, const Rope *w, const char **name, gander_error *err)
+{
+    static const char *const keys[] = {"rope_parameters.type", "rope_parameters.rope_type",
+                                       "rope_scaling.type", "rope_scaling.rope_type"};
     if (find_setting(n, NULL, "rope_scaling") || find_setting(n, NULL, "rope_parameters"))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "setting rope_scaling or rope_parameters is not an object; mend it");
-    const char *name = is_gguf(n) ? "linear" : "";
-    static const char *const keys[] = {"rope_parameters.type", "rope_parameters.rope_type",
-                                       "rope_scaling.type", "rope_scaling.rope_type"};
+    if (w->layers == ROPE_OF_ALL) {
+        for (size_t i = 0; i < COUNT_OF(keys); i++)
+            TRY(setting_text(n, "rope.scaling.type", keys[i], name, err));
+        return require_absent(n, NULL, "rope_parameters.full_attention.rope_theta",
+                              "each kind of layer its own RoPE", err);
+    }
     for (size_t i = 0; i < COUNT_OF(keys); i++)
-        TRY(setting_text(n, "rope.scaling.type", keys[i], &name, err));
-    TRY(require_absent(n, NULL, "rope_parameters.full_attention.rope_theta",
-                       "each kind of layer its own RoPE", err));
-    if (!*name && find_setting(n, NULL, config_key(n, "factor").text))
+        TRY(require_absent(n, NULL, keys[i], "full and sliding layers the same RoPE", err));
+    return setting_text(n, w->layers == ROPE_OF_FULL ? "rope.scaling.type" : NULL,
+                        config_key(n, w, "rope_type").text, name, err);
+}
+
+static gander_status read_kind(Network *n, const Rope *w, Kind *kind, gander_error *err)
+{
+    static const char *const names[N_KINDS] = {"none",   "linear",   "yarn",        "dynamic",
+                                               "llama3", "longrope", "proportional"};
+    if (w->layers == ROPE_OF_SLIDING) { /* GGUF has no keys for a scaling of theirs. */
+        *kind = UNSCALED;
+        return require_text(n, config_key(n, w, "rope_type").text, "default", err);
+    }
+    const char *name = is_gguf(n) ? "linear" : "";
+    TRY(read_kind_name(n, w, &name, err));
+    if (!*name && find_setting(n, NULL, config_key(n, w, "factor").text))
         return FAIL(err, GANDER_ERROR_FORMAT, "setting %s has no rope_type beside it; add one",
-                    config_key(n, "factor").text);
+                    config_key(n, w, "factor").text);
     if (!*name || strcmp(name, "default") == 0)
-        name = names[UNSCALED];
+        name = names[w->default_is_proportional ? PROPORTIONAL : UNSCALED];
     for (*kind = UNSCALED; *kind < (is_gguf(n) ? DYNAMIC : N_KINDS); ++*kind) {
         if (strcmp(name, names[*kind]) != 0)
             continue;
@@ -91,13 +116,15 @@ gander_status rope_configure(Network *n, Rope *w, size_t head_size, float share,
 {
     enum { MOST_ROTATED = 1 << 16 }; /* Frequencies are computed before any tensor is checked. */
     Kind kind;
-    TRY(read_kind(n, &kind, err));
+    TRY(read_kind(n, w, &kind, err));
     if (kind == PROPORTIONAL) /* It pairs the whole head, and gives some pairs no frequency. */
         share = 1;
     if (share < 1) /* transformers' other models turn the whole head, whatever this key says. */
-        TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
+        TRY(read_number(n, w, NULL, "partial_rotary_factor", &share, err));
     size_t rotated = (size_t)((float)head_size * fminf(share, 2));
-    TRY(setting_size(n, "rope.dimension_count", NULL, &rotated, err));
+    TRY(setting_size(
+        n, w->layers == ROPE_OF_SLIDING ? "rope.dimension_count_swa" : "rope.dimension_count", NULL,
+        &rotated, err));
     if (rotated == 0 || rotated % 2 || rotated > min_size(head_size, MOST_ROTATED))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "RoPE cannot turn %zu of a head's %zu dimensions; " CORRECT_SETTINGS, rotated,
@@ -115,8 +142,8 @@ static float yarn_magnitude(const Scaling *s, float strength)
 static gander_status read_yarn_strength(Network *n, const Scaling *s, gander_error *err)
 {
     float own = 0, all = 0;
-    TRY(setting_real(n, NULL, config_key(n, "mscale").text, &own, err));
-    TRY(setting_real(n, NULL, config_key(n, "mscale_all_dim").text, &all, err));
+    TRY(setting_real(n, NULL, config_key(n, s->rope, "mscale").text, &own, err));
+    TRY(setting_real(n, NULL, config_key(n, s->rope, "mscale_all_dim").text, &all, err));
     float usual = yarn_magnitude(s, 1), tenth = all / 10;
     if (s->rope->sharpens_scores) {
         TRY(setting_real(n, "rope.scaling.yarn_log_multiplier", NULL, &tenth, err));
@@ -127,7 +154,7 @@ static gander_status read_yarn_strength(Network *n, const Scaling *s, gander_err
                       : is_gguf(n)         ? usual
                                            : yarn_magnitude(s, 1);
     const char *stated = is_gguf(n) ? "rope.scaling.yarn_attn_factor" : NULL;
-    TRY(read_number(n, stated, "attention_factor", &amplitude, err));
+    TRY(read_number(n, s->rope, stated, "attention_factor", &amplitude, err));
     float multiple = is_gguf(n) ? 1 : amplitude / usual;
     TRY(setting_positive(n, "rope.scaling.attn_factor", NULL, &multiple, err));
     s->rope->amplitude = is_gguf(n) ? amplitude * multiple : amplitude;
@@ -138,7 +165,8 @@ static gander_status read_original_context(Network *n, const char *gguf_key, Sca
                                            gander_error *err)
 {
     s->original_context = n->context;
-    return setting_count(n, gguf_key, config_key(n, "original_max_position_embeddings").text,
+    return setting_count(n, gguf_key,
+                         config_key(n, s->rope, "original_max_position_embeddings").text,
                          &s->original_context, err);
 }
 
@@ -146,14 +174,14 @@ static gander_status read_yarn(Network *n, Scaling *s, gander_error *err)
 {
     TRY(read_original_context(n, "rope.scaling.original_context_length", s, err));
     s->factor = (float)n->context / (float)s->original_context;
-    TRY(read_number(n, "rope.scaling.factor", "factor", &s->factor, err));
+    TRY(read_number(n, s->rope, "rope.scaling.factor", "factor", &s->factor, err));
     s->low = 1;
     s->high = 32;
     s->truncate = true;
-    TRY(read_number(n, "rope.scaling.yarn_beta_slow", "beta_slow", &s->low, err));
-    TRY(read_number(n, "rope.scaling.yarn_beta_fast", "beta_fast", &s->high, err));
-    TRY(setting_flag(n, "rope.scaling.yarn_truncate", config_key(n, "truncate").text, &s->truncate,
-                     err));
+    TRY(read_number(n, s->rope, "rope.scaling.yarn_beta_slow", "beta_slow", &s->low, err));
+    TRY(read_number(n, s->rope, "rope.scaling.yarn_beta_fast", "beta_fast", &s->high, err));
+    TRY(setting_flag(n, "rope.scaling.yarn_truncate", config_key(n, s->rope, "truncate").text,
+                     &s->truncate, err));
     n->context =
         max_size(n->context, (size_t)fmin((double)s->original_context * s->factor, INT32_MAX));
     return read_yarn_strength(n, s, err);
@@ -178,10 +206,11 @@ static double factor_at(const Setting *list, size_t pair)
                                            : 0;
 }
 
-static gander_status read_factors(Network *n, size_t pairs, const char *name, const Setting **out,
-                                  gander_error *err)
+static gander_status read_factors(Network *n, const Scaling *s, const char *name,
+                                  const Setting **out, gander_error *err)
 {
-    const Setting *list = *out = find_setting(n, NULL, config_key(n, name).text);
+    size_t pairs = s->rope->pairs;
+    const Setting *list = *out = find_setting(n, NULL, config_key(n, s->rope, name).text);
     bool valid = list && list->kind == SETTING_LIST && list->length == pairs;
     for (size_t i = 0; valid && i < list->length; i++)
         valid = factor_at(list, i) >= FLT_MIN && factor_at(list, i) <= FLT_MAX;
@@ -195,14 +224,15 @@ static gander_status read_factors(Network *n, size_t pairs, const char *name, co
 static gander_status read_longrope(Network *n, Scaling *s, gander_error *err)
 {
     const Setting *long_factors;
-    TRY(read_factors(n, s->rope->pairs, "short_factor", &s->factors, err));
-    TRY(read_factors(n, s->rope->pairs, "long_factor", &long_factors, err));
+    TRY(read_factors(n, s, "short_factor", &s->factors, err));
+    TRY(read_factors(n, s, "long_factor", &long_factors, err));
     TRY(read_original_context(n, NULL, s, err));
     float stretch = (float)n->context / (float)s->original_context;
-    TRY(read_number(n, NULL, "factor", &stretch, err));
+    TRY(read_number(n, s->rope, NULL, "factor", &stretch, err));
     if (stretch > 1 && s->original_context > 1)
         s->rope->amplitude = sqrtf(1 + logf(stretch) / logf((float)s->original_context));
-    TRY(read_number(n, "rope.scaling.attn_factor", "attention_factor", &s->rope->amplitude, err));
+    TRY(read_number(n, s->rope, "rope.scaling.attn_factor", "attention_factor", &s->rope->amplitude,
+                    err));
     for (size_t i = 0; i < long_factors->length; i++)
         if (factor_at(long_factors, i) != factor_at(s->factors, i))
             return limit_to_static_length(n, s->original_context, err);
@@ -211,18 +241,21 @@ static gander_status read_longrope(Network *n, Scaling *s, gander_error *err)
 
 static gander_status read_proportional(Network *n, Scaling *s, gander_error *err)
 {
+    /* A config's own object replaces the default one whole, and not key by key. */
     float share = 1;
-    TRY(read_number(n, NULL, "partial_rotary_factor", &share, err));
+    Key key = config_key(n, s->rope, "partial_rotary_factor");
+    if (config_states(n, key.text) || !config_states(n, config_key(n, s->rope, "rope_theta").text))
+        TRY(setting_positive(n, NULL, key.text, &share, err));
     s->turning_pairs = (size_t)((float)s->rope->pairs * fminf(share, 1));
-    return read_number(n, NULL, "factor", &s->factor, err);
+    return read_number(n, s->rope, NULL, "factor", &s->factor, err);
 }
 
 static gander_status read_llama3(Network *n, Scaling *s, gander_error *err)
 {
     s->factor = 0; /* Required. */
-    TRY(read_number(n, NULL, "factor", &s->factor, err));
-    TRY(read_number(n, NULL, "low_freq_factor", &s->low, err));
-    TRY(read_number(n, NULL, "high_freq_factor", &s->high, err));
+    TRY(read_number(n, s->rope, NULL, "factor", &s->factor, err));
+    TRY(read_number(n, s->rope, NULL, "low_freq_factor", &s->low, err));
+    TRY(read_number(n, s->rope, NULL, "high_freq_factor", &s->high, err));
     return read_original_context(n, NULL, s, err);
 }
 
@@ -230,7 +263,7 @@ static gander_status read_linear(Network *n, Scaling *s, gander_error *err)
 {
     if (!is_gguf(n)) {
         s->factor = 0; /* Required. */
-        return read_number(n, "rope.scaling.factor", "factor", &s->factor, err);
+        return read_number(n, s->rope, "rope.scaling.factor", "factor", &s->factor, err);
     }
     TRY(setting_real(n, "rope.scale_linear", NULL, &s->factor, err));
     TRY(setting_real(n, "rope.scaling.factor", NULL, &s->factor, err));
@@ -240,8 +273,10 @@ static gander_status read_linear(Network *n, Scaling *s, gander_error *err)
 
 static gander_status read_scaling(Network *n, Scaling *s, gander_error *err)
 {
-    TRY(read_number(n, "rope.freq_base", "rope_theta", &s->base, err));
-    TRY(read_kind(n, &s->kind, err));
+    TRY(read_kind(n, s->rope, &s->kind, err));
+    if (s->rope->layers == ROPE_OF_SLIDING)
+        return read_number(n, s->rope, "rope.freq_base_swa", "rope_theta", &s->base, err);
+    TRY(read_number(n, s->rope, "rope.freq_base", "rope_theta", &s->base, err));
     if (find_setting(n, "rope.scaling.static_length", NULL))
         TRY(limit_to_static_length(n, 0, err));
     if (s->kind == UNSCALED && find_setting(n, "rope.scaling.attn_factor", NULL))
@@ -304,7 +339,7 @@ gander_status rope_load(Network *n, Rope *w, gander_error *err)
     size_t pairs = w->pairs;
     Scaling s = {w, .base = 10000, .factor = 1, .turning_pairs = pairs};
     w->amplitude = w->score_factor = 1;
-    w->divided = IF_IN_FILE;
+    w->divided = w->layers == ROPE_OF_SLIDING ? ABSENT : IF_IN_FILE;
     TRY(read_scaling(n, &s, err));
     TRY(bind_block(n, &table, w, NO_LAYER, err));
     Binding *given = binding_of(w->divisors);

@@ -4,8 +4,13 @@
 
 #include "models/architecture.h"
 
+/* Some models give their full layers one RoPE, and their sliding layers another. */
+typedef enum RopeLayers { ROPE_OF_ALL, ROPE_OF_FULL, ROPE_OF_SLIDING } RopeLayers;
+
 typedef struct Rope {
-    size_t pairs; /* Of each head's dimensions, that turn. */
+    RopeLayers layers;            /* The architecture sets these two. */
+    bool default_is_proportional; /* Its configs say rope_type "default" for that. */
+    size_t pairs;                 /* Of each head's dimensions, that turn. */
     /* YaRN sharpens attention by an amplitude on the dimensions that turn. Where the architecture
      * sets `sharpens_scores`, as DeepSeek does, it also gives a factor for the whole score. */
     bool sharpens_scores;
