@@ -485,6 +485,7 @@ Value op_attend(Plan *p, Value q, Cached cached, AttentionOptions options)
                            .skipped_keys = p->skipped_keys, .unmasked = options.unmasked,
                            .position_bias = options.position_bias,
                            .block_size = options.block_size}};
+    p->caches[cached.cache].sparse |= options.chosen_blocks != NO_VALUE;
     record(p, op, options.heads * p->caches[cached.cache].value_size);
     return tap_attention(p);
 }

@@ -36,6 +36,8 @@ typedef struct Cache {
     /* If set, it has keys alone, one for each block of so many tokens. A block's last token writes
      * the entry, in that token's page. */
     size_t block_size;
+    bool sparse; /* Some attention reads only chosen blocks of it, so a backend may lay it out for
+                    that. */
 } Cache;
 
 /* The group of the caches that an encoder's plan fills once, and that its decoder's plan reads.

@@ -219,6 +219,38 @@ static Value attention_in_bytes(Rig *rig, Shape s)
     return attention(rig, s);
 }
 
+enum { WINDOWED = 1, SHARED = 2, BIASED = 4, ENCODER = 8, CROSS = 16, SPARSE = 32, IN_BYTES = 64 };
+
+/* `heads` heads choose among blocks of `other` tokens. The keys are small whole numbers, which
+ * every cache holds exactly, so that rounding decides nothing and many scores tie. */
+static Value chosen_blocks(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value q = rig_whole_input(rig, s.heads * s.size), k = rig_whole_input(rig, s.size);
+    return op_choose_blocks(p, q, k, s.other, (size_t)s.variant);
+}
+
+/* Two key heads, and the attributes in `variant`. `other` is the window, or the size of a block. */
+static Value attention_with(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    if (s.variant & IN_BYTES && rig->device.precision == GANDER_PRECISION_FAST)
+        rig->device.cache_type = TYPE_Q8_0;
+    AttentionOptions options = {s.heads, 1 / sqrtf((float)s.size), .unmasked = s.variant & ENCODER};
+    if (s.variant & BIASED)
+        options.position_bias = rig_vector(rig, s.heads * 19, 0, 2);
+    if (s.variant & SPARSE) {
+        options.block_size = s.other;
+        options.chosen_blocks = chosen_blocks(rig, (Shape){2, 8, s.other, 80 / (int)s.other});
+    }
+    Value k = rig_input(rig, 2 * s.size, 0, 3), v = rig_input(rig, 2 * s.size, 0, 1);
+    p->cache_group = s.variant & CROSS ? SOURCE_GROUP : 0;
+    Cached cached = op_cache(p, k, v, 2, s.variant & WINDOWED ? s.other : 0);
+    Value out = op_attend(p, rig_input(rig, s.heads * s.size, 0, 3), cached, options);
+    options.chosen_blocks = NO_VALUE;
+    return s.variant & SHARED ? op_attend(p, out, cached, options) : out;
+}
+
 /* A latent of size `other`, maps of type `variant`, and 6 rotated dimensions. */
 static Value latent_attention(Rig *rig, Shape s, gander_mla form)
 {
@@ -399,9 +431,31 @@ void check_matmuls(Check *c)
     }
 }
 
+static void check_attributes(Check *c)
+{
+    static const Shape shapes[] = {
+        {4, 24, 5, WINDOWED},
+        {2, 8, 70, WINDOWED | SHARED},
+        {2, 40, 64, WINDOWED | IN_BYTES},
+        {6, 8, 0, BIASED},
+        {18, 8, 4, SPARSE},
+        {2, 40, 3, SPARSE | BIASED | SHARED},
+        {4, 40, 4, SPARSE | IN_BYTES},
+        {2, 8, 80, SPARSE},
+    };
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        check_case(c, (Case){"attention with attributes", attention_with, shapes[i], 140,
+                             shapes[i].variant & IN_BYTES ? 5e-4 : 2e-6});
+    check_case(c, (Case){"wide heads", attention_with, {2, 512, 9, WINDOWED}, 20, 2e-6});
+    check_case(c, (Case){"chosen blocks", chosen_blocks, {1, 2, 1, 5}, 200});
+    check_case(c, (Case){"chosen blocks", chosen_blocks, {7, 40, 3, 9}, 140});
+}
+
 void check_ops(Check *c)
 {
     check_matmuls(c);
+    if (!c->check_case)
+        check_attributes(c);
     for (size_t op = 0; op < 5; op++)
         check_case(c, (Case){"scaled matrices", scaled, {3, 64, op, TYPE_NVFP4}, 20, 2e-4});
     for (size_t op = 0; op < 3; op++) {

@@ -1,5 +1,6 @@
 /* Row-wise ops. A task takes a few rows, and each row goes through all of the stage's row-wise ops
  * while it is in cache. A single token is a single task, which wakes no other thread. */
+#include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
 #include "backend/cpu/route.h"
 
@@ -152,9 +153,11 @@ static void cache_write(const Call *c)
     const Rows *rows = cpu_rows(c->program, c->op);
     size_t position = position_of(rows, c->row);
     const Cache *cache = &base->plan->caches[op->cache];
-    uint8_t *page = cache_page(base->plan, cache, span_of(rows, c->row)->pages, position);
-    cache_write_entry(base->device, cache, page, position % PAGE_TOKENS, input(c, op->keys),
-                      input(c, op->values));
+    if (!writes_entry(cache, position))
+        return;
+    uint8_t *page = span_page(base->plan, cache, span_of(rows, c->row), position);
+    cache_write_entry(base->device, cache, page, entry_index(cache, position), input(c, op->keys),
+                      op->values ? input(c, op->values) : NULL);
 }
 
 /* `scratch` holds three rows of logits. */

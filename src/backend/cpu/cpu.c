@@ -1,4 +1,5 @@
 /* The CPU backend: choosing kernels, laying out values, and running stages. */
+#include "backend/cpu/cache.h"
 #include "backend/cpu/program.h"
 
 #include <string.h>
@@ -69,6 +70,8 @@ static OpTasks op_tasks(const Op *op)
         return (OpTasks){attention_tasks, attention_scratch};
     case OP_LATENT_ATTENTION:
         return (OpTasks){latent_tasks, latent_scratch};
+    case OP_CHOOSE_BLOCKS:
+        return (OpTasks){indexer_tasks, indexer_scratch};
     case OP_RECURRENCE:
         return (OpTasks){scan_tasks, scan_scratch};
     case OP_CONVOLVE:

@@ -73,6 +73,22 @@ typedef struct Across {
     float *room; /* For ACROSS_ROOM_COLUMNS of every panel, from the start of a cache line. */
 } Across;
 
+/* Keys or values that lie apart in memory. Each is a run of a float panel's columns. */
+typedef struct Entries {
+    const uint8_t *const *starts;
+    size_t count, bytes;
+} Entries;
+
+/* Up to PAGE_TOKENS entries times some queries. Scoring sets out[t][j] to x[t] . entry j, and may
+ * write on to a multiple of four. Adding adds x[t][j] times entry j to out[t], and takes an `x`
+ * whose stride is PAGE_TOKENS. */
+typedef struct Gathered {
+    Entries entries;
+    Strided x, out;
+    size_t n_tokens;
+    Entries upcoming; /* To bring into the cache meanwhile. */
+} Gathered;
+
 /* The most tokens and rows of a matmul, and queries of attention, that one task takes. These sizes
  * keep its sums and its piece of the activations in an L2 cache of 512 kB. AMX needs larger tasks,
  * or it would wait for memory. */
@@ -148,6 +164,8 @@ typedef struct Kernels {
     void (*multiply_mapped[PANEL_BYTES])(float *out, const uint8_t *rows, size_t stride,
                                          const void *x);
     void (*multiply_across[PANEL_Q8_0])(const Across *across);
+    void (*score_gathered[PANEL_Q8_0])(const Gathered *product);
+    void (*add_gathered[PANEL_Q8_0])(const Gathered *product);
     /* Mostly NULL. Where one is set, it must make every product of its format, for any number of
      * tokens, since the kernels above give other bits. */
     void (*multiply_rounded[PANEL_BYTES])(const RoundedProduct *product);

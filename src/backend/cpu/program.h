@@ -219,15 +219,11 @@ size_t attention_scratch(const Plan *plan, const Op *op);
 void latent_tasks(CpuProgram *program, const Op *op);
 size_t latent_scratch(const Plan *plan, const Op *op);
 
+void indexer_tasks(CpuProgram *program, const Op *op);
+size_t indexer_scratch(const Plan *plan, const Op *op);
+
 void scan_tasks(CpuProgram *program, const Op *op); /* A scan runs a recurrence over its tokens. */
 void convolution_tasks(CpuProgram *program, const Op *op);
-
-/* attention.c. These are the Backend's functions for a page of the KV cache. */
-size_t cache_page_bytes(const Device *device, const Cache *cache);
-void cache_read_entry(const Device *device, const Cache *cache, const uint8_t *page, size_t index,
-                      float *keys, float *values);
-void cache_write_entry(const Device *device, const Cache *cache, uint8_t *page, size_t index,
-                       const float *keys, const float *values);
 
 /* ahead.c. The last three run as a step, a stage, and the tasks of some experts begin. */
 gander_status lookahead_begin(CpuProgram *program, gander_error *err);

@@ -9,6 +9,7 @@
 
 #include "backend/cpu/kernels/across.h"
 #include "backend/cpu/kernels/codebooks.h"
+#include "backend/cpu/kernels/gathered.h"
 #include "backend/cpu/kernels/mapped.h"
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/sparse.h"
@@ -22,10 +23,12 @@ FIELD_PANELS(DEFINE_MAPPED)
 #endif
 SPARSE_PANELS(DEFINE_SPARSE)
 DEFINE_ACROSS(F32, ) DEFINE_ACROSS(F16, ) DEFINE_ACROSS(SCALED_BYTES, )
+DEFINE_GATHERED(F32) DEFINE_GATHERED(F16) DEFINE_GATHERED(SCALED_BYTES)
 
 #define MULTIPLY(format, ...) [PANEL_##format] = multiply_##format,
 #define SPARSE(format, ...) [PANEL_##format] = sparse_##format,
-#define ACROSS(format) [PANEL_##format] = across_##format
+#define FOR_CACHES(kernel) \
+    {[PANEL_F32] = kernel##_F32, [PANEL_F16] = kernel##_F16, [PANEL_SCALED_BYTES] = kernel##_SCALED_BYTES}
 #define FLOATS(format, ...) [PANEL_##format] = unpack_floats_##format,
 #define MAPPED(format, ...) [PANEL_##format] = mapped_##format,
 #define CODES(format, ...) [PANEL_##format] = unpack_codes_##format,
@@ -36,7 +39,9 @@ const Kernels KERNELS = {
 #ifndef BOUND_BY_ARITHMETIC
     .multiply_mapped = {FIELD_PANELS(MAPPED)},
 #endif
-    .multiply_across = {ACROSS(F32), ACROSS(F16), ACROSS(SCALED_BYTES)},
+    .multiply_across = FOR_CACHES(across),
+    .score_gathered = FOR_CACHES(score_gathered),
+    .add_gathered = FOR_CACHES(add_gathered),
     .unpack_floats = {FLOAT_PANELS(FLOATS) BLOCK_PANELS(FLOATS)},
     .unpack_codes = {BLOCK_PANELS(CODES)},
     .bytes_group_size = OWN_GROUP_BYTES,

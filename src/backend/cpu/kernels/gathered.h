@@ -1,0 +1,114 @@
+/* Attention's two products, over keys and values that lie apart in memory. A score is summed in its
+ * lanes and then once across them, and values are added in their order, whatever the tile. */
+
+enum { GATHERED_KEYS = 4, SUMMED_TOKENS = FLOAT_TOKENS < 6 ? FLOAT_TOKENS : 6 };
+
+/* A way through the upcoming entries, which inner loops prefetch a line at a time. */
+typedef struct Fetcher {
+    const uint8_t *const *next;
+    size_t left, bytes;
+    uintptr_t at, end;
+} Fetcher;
+
+INLINE void fetch_line(Fetcher *f)
+{
+    if (f->at >= f->end) {
+        if (f->left == 0)
+            return;
+        f->left--;
+        f->at = (uintptr_t)*f->next++;
+        f->end = f->at + f->bytes;
+    }
+    __builtin_prefetch((const void *)f->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+    f->at += CACHE_LINE;
+}
+
+INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, size_t key,
+                       size_t token, int tokens)
+{
+    Floats sums[WIDE_TOKENS][GATHERED_KEYS] = {{{0}}}, factors[WIDE_TOKENS];
+    const uint8_t *keys[GATHERED_KEYS];
+    UNROLL
+    for (int j = 0; j < GATHERED_KEYS; j++)
+        keys[j] = g->entries.starts[min_size(key + j, g->entries.count - 1)];
+    const float *x = row_of(g->x, token);
+    size_t stride = g->x.stride;
+    for (size_t at = 0; at < g->entries.bytes; at += panel_bytes(format, 1)) {
+        UNROLL_GROUPS
+        for (int v = 0; v < PANEL_VECTORS; v++, x += LANES) {
+            fetch_line(fetcher);
+            UNROLL
+            for (int t = 0; t < tokens; t++)
+                factors[t] = load(x + t * stride);
+            UNROLL
+            for (int j = 0; j < GATHERED_KEYS; j++) {
+                Floats own = load_weights(format, keys[j] + at, v);
+                KEEP_IN_REGISTER(own);
+                UNROLL
+                for (int t = 0; t < tokens; t++)
+                    sums[t][j] = multiply_add(own, factors[t], sums[t][j]);
+            }
+        }
+    }
+    UNROLL
+    for (int t = 0; t < tokens; t++)
+        sum_lanes_of_four(row_of(g->out, token + t) + key, sums[t]);
+}
+
+INLINE void score_gathered(const Gathered *g, PanelFormat format)
+{
+    Fetcher fetcher = {g->upcoming.starts, g->upcoming.count, g->upcoming.bytes};
+    for (size_t key = 0; key < g->entries.count; key += GATHERED_KEYS) {
+        size_t token = 0;
+        for (; token + WIDE_TOKENS <= g->n_tokens; token += WIDE_TOKENS)
+            score_tile(g, &fetcher, format, key, token, WIDE_TOKENS);
+        for (; token + 2 <= g->n_tokens; token += 2)
+            score_tile(g, &fetcher, format, key, token, 2);
+        if (token < g->n_tokens)
+            score_tile(g, &fetcher, format, key, token, 1);
+    }
+}
+
+INLINE void add_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, size_t column,
+                     size_t token, int tokens)
+{
+    size_t at = panel_bytes(format, column);
+    for (int first = 0; first < PANEL_VECTORS; first += FLOAT_VECTORS) {
+        float *out = row_of(g->out, token) + column * PANEL_ROWS + first * LANES;
+        Totals totals;
+        UNROLL
+        for (int i = 0; i < tokens * FLOAT_VECTORS; i++)
+            totals[i / FLOAT_VECTORS][i % FLOAT_VECTORS] =
+                load(out + i / FLOAT_VECTORS * g->out.stride + i % FLOAT_VECTORS * LANES);
+        const uint8_t *const *value = g->entries.starts, *const *end = value + g->entries.count;
+        for (const float *shares = row_of(g->x, token); value < end; value++, shares++) {
+            fetch_line(fetcher);
+            add_column(totals, format, *value + at, NULL, first, (const uint8_t *)shares,
+                       PAGE_TOKENS * sizeof *shares, FLOAT_VECTORS, tokens);
+        }
+        UNROLL
+        for (int i = 0; i < tokens * FLOAT_VECTORS; i++)
+            store(out + i / FLOAT_VECTORS * g->out.stride + i % FLOAT_VECTORS * LANES,
+                  totals[i / FLOAT_VECTORS][i % FLOAT_VECTORS]);
+    }
+}
+
+INLINE void add_gathered(const Gathered *g, PanelFormat format)
+{
+    Fetcher fetcher = {g->upcoming.starts, g->upcoming.count, g->upcoming.bytes};
+    for (size_t column = 0; panel_bytes(format, column) < g->entries.bytes; column++) {
+        size_t token = 0;
+        for (; token + SUMMED_TOKENS <= g->n_tokens; token += SUMMED_TOKENS)
+            add_tile(g, &fetcher, format, column, token, SUMMED_TOKENS);
+        for (; token + 2 <= g->n_tokens; token += 2)
+            add_tile(g, &fetcher, format, column, token, 2);
+        if (token < g->n_tokens)
+            add_tile(g, &fetcher, format, column, token, 1);
+    }
+}
+
+/* clang-format off */
+#define DEFINE_GATHERED(format) \
+    static void score_gathered_##format(const Gathered *g) { score_gathered(g, PANEL_##format); } \
+    static void add_gathered_##format(const Gathered *g) { add_gathered(g, PANEL_##format); }
+/* clang-format on */
