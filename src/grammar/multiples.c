@@ -4,9 +4,8 @@
 
 enum {
     MAX_DIGITS = 15, /* A double holds any such number of units exactly. */
-    /* How many multiples there are, from the one nearest to zero: if each must be tried, and if
-     * their remainders are too many to follow at every digit. */
-    MAX_TRIED = 1 << 18,
+    /* How many multiples there are, from the one nearest to zero, if their remainders are too many
+     * to follow at every digit. */
     MAX_SPARSE = 1 << 14,
     MAX_REMAINDERS = 128,
 };
@@ -66,12 +65,6 @@ static Scaled least_multiple(Scaled a, Scaled b)
     return a;
 }
 
-static bool divides_as_double(double value, double divisor)
-{
-    double quotient = value / divisor;
-    return quotient == floor(quotient);
-}
-
 bool is_multiple(long double value, double divisor, bool is_lenient)
 {
     if (divisor == floor(divisor) && !is_lenient)
@@ -80,28 +73,12 @@ bool is_multiple(long double value, double divisor, bool is_lenient)
         long double quotient = value / divisor;
         return fabsl(quotient - roundl(quotient)) <= 1e-9L * fmaxl(1, fabsl(quotient) / 1e6L);
     }
-    Scaled number = scaled_of(fabs((double)value));
-    Scaled common = least_multiple(number, scaled_of(divisor));
+    Scaled number = scaled_of(fabs((double)value)), step = scaled_of(divisor);
+    Scaled common = least_multiple(number, step);
+    if (common.units)
+        return common.units == number.units && common.places == number.places;
     /* A whole number too long to be scaled is still a multiple of whatever divides 1. */
-    bool is_exact = common.units
-                        ? common.units == number.units && common.places == number.places
-                        : value == 0 || (value == floorl(value) && divides_as_double(1, divisor));
-    return is_exact && divides_as_double((double)value, divisor);
-}
-
-/* Whether dividing doubles gives a whole number for every multiple of `step`. It does if those are
- * exact in binary, and each divisor's own rounding is too small to move a quotient. */
-static bool always_divides(const Multiples *m, Scaled step)
-{
-    if (m->n_divisors && step.units % (power_of_ten(step.places) >> step.places))
-        return false;
-    for (size_t i = 0; i < m->n_divisors; i++) {
-        Scaled exact = scaled_of(m->divisors[i]);
-        double units = (double)exact.units;
-        if (fabs(fma(m->divisors[i], (double)power_of_ten(exact.places), -units)) > units * 0x1p-54)
-            return false;
-    }
-    return true;
+    return value == 0 || (value == floorl(value) && least_multiple(step, (Scaled){1}).units == 1);
 }
 
 /* A tree of digits for the multiples of one sign, in which equal subtrees are shared. */
@@ -110,20 +87,13 @@ typedef struct Tree {
     const Multiples *multiples;
     Scaled step;
     int64_t low, high; /* In the units of the step, with both included. */
-    bool tries_each;
     Memo by_remainder, by_children;
 } Tree;
 
 static bool is_allowed(const Tree *t, int64_t units)
 {
-    const Multiples *m = t->multiples;
-    if (units < t->low || units > t->high || units % t->step.units ||
-        (!m->may_be_whole && units % power_of_ten(t->step.places) == 0))
-        return false;
-    for (size_t i = 0; t->tries_each && i < m->n_divisors; i++)
-        if (!divides_as_double(value_of((Scaled){units, t->step.places}), m->divisors[i]))
-            return false;
-    return true;
+    return units >= t->low && units <= t->high && units % t->step.units == 0 &&
+           (t->multiples->may_be_whole || units % power_of_ten(t->step.places));
 }
 
 static NodeId after_digits(Tree *t, int64_t start, int n_left);
@@ -161,7 +131,7 @@ static NodeId after_digits(Tree *t, int64_t start, int n_left)
     if (end < t->low || start > t->high || end - end % step < start || t->b->status)
         return NEVER;
     /* Away from the bounds, only the remainder matters. */
-    bool is_shared = !t->tries_each && start >= t->low && end <= t->high;
+    bool is_shared = start >= t->low && end <= t->high;
     int64_t key[] = {n_left, start % step, start % power_of_ten(t->step.places) == 0};
     uint32_t index = 0;
     size_t n_known = t->by_remainder.keys.count;
@@ -193,7 +163,7 @@ static NodeId magnitudes(Tree t, int64_t low, int64_t high)
     int64_t n_remainders = t.step.units;
     while (n_remainders % 10 == 0)
         n_remainders /= 10;
-    int64_t most = n_remainders > MAX_REMAINDERS ? MAX_SPARSE : t.tries_each ? MAX_TRIED : 0;
+    int64_t most = n_remainders > MAX_REMAINDERS ? MAX_SPARSE : 0;
     t.low = low;
     t.high = most && (high - low) / t.step.units > most ? low + most * t.step.units : high;
     NodeId any = NEVER;
@@ -210,7 +180,7 @@ static NodeId multiples_of(GrammarBuilder *b, const Multiples *m, Scaled step)
 {
     if (!step.units)
         step = (Scaled){power_of_ten(MAX_DIGITS)}; /* Only zero is left. */
-    Tree t = {b, m, step, .tries_each = !always_divides(m, step)};
+    Tree t = {b, m, step};
     int64_t low = least_units(m->low, step.places);
     int64_t high = -least_units((Bound){-m->high.value, m->high.is_exclusive}, step.places);
     NodeId negative = grammar_text(b, "-", magnitudes(t, high < 0 ? -high : 1, -low));
@@ -222,11 +192,5 @@ NodeId grammar_multiples(GrammarBuilder *b, const Multiples *m)
     Scaled step = m->n_divisors ? scaled_of(m->divisors[0]) : (Scaled){1, 6};
     for (size_t i = 1; i < m->n_divisors; i++)
         step = least_multiple(step, scaled_of(m->divisors[i]));
-    Scaled whole = least_multiple(step, (Scaled){1, 0});
-    if (!m->may_have_fraction)
-        return multiples_of(b, m, whole);
-    /* Whole numbers can go on where the fractions that are tried end. */
-    bool adds_whole = step.places && always_divides(m, whole) && !always_divides(m, step);
-    NodeId any = multiples_of(b, m, step);
-    return adds_whole ? grammar_either(b, any, multiples_of(b, m, whole)) : any;
+    return multiples_of(b, m, m->may_have_fraction ? step : least_multiple(step, (Scaled){1}));
 }

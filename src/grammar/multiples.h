@@ -1,5 +1,4 @@
-/* JSON numbers that are multiples of others. Some validators reckon in decimal, and some divide
- * doubles, for which 0.07 is no multiple of 0.01. These numbers satisfy both. */
+/* JSON numbers that are multiples of others, reckoned in decimal as the standard says. */
 #ifndef GRAMMAR_MULTIPLES_H
 #define GRAMMAR_MULTIPLES_H
 
@@ -15,7 +14,7 @@ typedef struct Multiples {
 /* A rule for such numbers, of up to 15 digits and without an exponent. */
 NodeId grammar_multiples(GrammarBuilder *b, const Multiples *multiples);
 
-/* Whether all validators would say so, or with `is_lenient` whether any might. */
+/* With `is_lenient`, a value that is only a rounding error away counts too. */
 bool is_multiple(long double value, double divisor, bool is_lenient);
 
 #endif

@@ -1,9 +1,12 @@
 """Drives tests/c/check_grammar.c, and judges what it writes."""
 
+import functools
 import json
 import math
 import subprocess
 from contextlib import contextmanager
+from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 import jsonschema
@@ -32,8 +35,20 @@ def strict_json(text):
     return value
 
 
+def multiple_in_decimal(validator, divisor, value, _):
+    """jsonschema's own check divides doubles, and so rejects 19.99 for 0.01."""
+    if validator.is_type(value, "number"):
+        if Fraction(Decimal(str(value))) % Fraction(Decimal(str(divisor))):
+            yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
+
+
+@functools.cache
+def in_decimal(kind):
+    return jsonschema.validators.extend(kind, {"multipleOf": multiple_in_decimal})
+
+
 def validator(schema):
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    kind = in_decimal(jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator))
     return kind(schema, format_checker=kind.FORMAT_CHECKER)
 
 

@@ -144,13 +144,15 @@ def test_a_model_cannot_stray_for_ever_in_a_half_anchored_pattern(engine):
     assert engine.accepted({"pattern": "no$"}, texts) == texts[1:]
 
 
-def test_multiples_hold_in_decimal_and_in_doubles(engine):
-    texts = [f"{n / 1000:g}" for n in range(1000)] + ["2500.25", "1000000"]
+def test_multiples_are_reckoned_in_decimal(engine):
+    texts = [f"{n / 1000:g}" for n in range(1000)]
+    texts += ["19.99", "-19.99", "2621.45", "1000000", "123456789012.35"]
     for divisor in 0.01, 0.1, 0.15:
         schema = {"multipleOf": divisor}
         exact = [text for text in texts if Decimal(text) % Decimal(str(divisor)) == 0]
-        valid = [text for text in exact if validator(schema).is_valid(float(text))]
-        assert engine.accepted(schema, texts) == valid
+        assert engine.accepted(schema, texts) == exact
+    prices = {"enum": [0.07, 0.075, 19.99], "multipleOf": 0.01}
+    assert engine.accepted(prices, ["0.07", "0.075", "19.99"]) == ["0.07", "19.99"]
 
 
 def random_schema(chance, depth=0):
