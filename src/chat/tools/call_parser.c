@@ -219,7 +219,9 @@ static bool take_arguments(CallParser *p)
     skip_space(c);
     if (take_text(c, "null") || take_text(c, "None"))
         return true;
-    bool found = next_is_one_of(c, "{") ? take_literal(literal_reader(p, p->out))
+    LiteralReader reader = literal_reader(p, p->out);
+    reader.is_object = true;
+    bool found = next_is_one_of(c, "{") ? take_literal(reader)
                                         : next_is_one_of(c, "\"'") && take_quoted_arguments(p);
     if (found && !waits(p) && !p->out->failed)
         p->out->length--; /* No client may find the arguments whole before the call is. */
@@ -780,6 +782,18 @@ static bool take_any_call(CallParser *p)
     return false;
 }
 
+/* Closes the arguments of a call that is whole, unless they are in doubt. */
+static bool close_arguments(CallParser *p)
+{
+    size_t length = p->out->length;
+    append_string(p->out, length > p->start ? "}" : "{}");
+    Text arguments = text_from(text_buffer_view(p->out), p->out->failed ? 0 : p->start);
+    bool is_sound = !p->out->failed && !has_repeated_key(arguments, &p->out->failed);
+    if (!is_sound)
+        p->out->length = length;
+    return is_sound;
+}
+
 bool may_begin_call(char byte, const CallContext *context)
 {
     return context->starts_line || context->in_list || (byte && strchr("<{[`*", byte));
@@ -790,14 +804,12 @@ CallState take_call(TextCursor *c, const CallRules *rules, CallContext *context,
     TextBuffer *out = &calls->text;
     Text start = c->rest;
     CallParser p = {c, rules, context, out, out->length, .in_list = context->in_list};
-    bool found = take_any_call(&p);
+    bool found = take_any_call(&p) && !waits(&p) && close_arguments(&p);
     CallState state = waits(&p) ? CALL_PARTIAL : found ? CALL_WHOLE : CALL_BROKEN;
     if (state != CALL_PARTIAL)
         context->in_list = found && p.list_goes_on;
     if (state == CALL_BROKEN && !p.is_begun)
         c->rest = start;
-    if (state == CALL_WHOLE)
-        append_string(out, out->length > p.start ? "}" : "{}");
     bool is_shown = p.tool && !p.is_hidden && (state == CALL_BROKEN || out->length > p.start);
     if (state == CALL_WHOLE || is_shown) {
         ParsedCall call = {p.start, out->length - p.start, p.name.length, state};

@@ -1,8 +1,11 @@
 #include "chat/tools/literal.h"
 
+#include "grammar/interner.h"
 #include "text/unicode.h"
 
 enum { DEEPEST = 47 }; /* With a call's arguments around it, json_take_value() still takes it. */
+
+#define DIGITS "0123456789"
 
 static void put(LiteralReader r, Text text)
 {
@@ -91,6 +94,31 @@ static bool take_string(LiteralReader r)
     return true;
 }
 
+/* A number with underscores between its digits, such as 1_000. Otherwise the cursor stays. */
+static bool take_grouped_number(LiteralReader r)
+{
+    TextCursor *c = r.c;
+    Text start = c->rest;
+    char plain[64];
+    size_t length = 0;
+    bool is_sound = true;
+    while (is_sound && length < sizeof plain && next_is_one_of(c, "-+.eE_0123456789")) {
+        char byte = take_bytes(c, 1).bytes[0];
+        if (byte == '_')
+            is_sound = length && strchr(DIGITS, plain[length - 1]) && next_is_one_of(c, DIGITS);
+        else
+            plain[length++] = byte;
+    }
+    Text number = {plain, length};
+    bool found = is_sound && length < sizeof plain && length < taken_since(c, start).length &&
+                 json_text_type(number, &(json_type){0});
+    if (found)
+        put(r, number);
+    else
+        c->rest = start;
+    return found;
+}
+
 static bool take_scalar(LiteralReader r)
 {
     static const char *const words[][2] = {
@@ -101,6 +129,8 @@ static bool take_scalar(LiteralReader r)
             put(r, text_of(words[i][1]));
             return true;
         }
+    if (take_grouped_number(r))
+        return true;
     Text number;
     if (!next_is_one_of(r.c, "-0123456789") || !json_take_value(r.c, &number))
         return false;
@@ -112,7 +142,7 @@ static bool take_scalar(LiteralReader r)
 static bool take_key(LiteralReader r)
 {
     Text start = r.c->rest;
-    if (take_run(r.c, "0123456789")) {
+    if (take_run(r.c, DIGITS)) {
         put(r, text_of("\""));
         put(r, taken_since(r.c, start));
         put(r, text_of("\""));
@@ -127,6 +157,21 @@ static bool take_key(LiteralReader r)
     return true;
 }
 
+/* Whether the brace that has just been taken opens a set: its first item is no key. */
+static bool opens_set(TextCursor *c)
+{
+    Text start = c->rest;
+    LiteralReader skipper = {c};
+    skip_space(c);
+    bool is_set = next_is_one_of(c, "(");
+    if (next_is_one_of(c, "\"'") ? take_string(skipper) : take_scalar(skipper)) {
+        skip_space(c);
+        is_set = next_is_one_of(c, ",}");
+    }
+    c->rest = start;
+    return is_set;
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): no deeper than DEEPEST. */
 static bool take_value(LiteralReader r, size_t depth)
 {
@@ -137,10 +182,11 @@ static bool take_value(LiteralReader r, size_t depth)
         return take_scalar(r);
     char bracket = take_bytes(c, 1).bytes[0];
     const char *end = bracket == '{' ? "}" : bracket == '[' ? "]" : ")";
-    put(r, text_of(bracket == '{' ? "{" : "["));
+    bool is_object = bracket == '{' && ((depth == 0 && r.is_object) || !opens_set(c));
+    put(r, text_of(is_object ? "{" : "["));
     copy_space(r);
     for (size_t count = 0; !take_text(c, end); count++) {
-        if (depth == DEEPEST || (bracket == '{' && !take_key(r)) || !take_value(r, depth + 1))
+        if (depth == DEEPEST || (is_object && !take_key(r)) || !take_value(r, depth + 1))
             return false;
         copy_space(r);
         Text comma = c->rest;
@@ -152,7 +198,7 @@ static bool take_value(LiteralReader r, size_t depth)
             return false; /* Without a comma, (1) is no tuple. */
         }
     }
-    put(r, text_of(bracket == '{' ? "}" : "]"));
+    put(r, text_of(is_object ? "}" : "]"));
     return true;
 }
 
@@ -188,5 +234,35 @@ bool write_literal(TextBuffer *out, Text text, bool unquotes, json_type *type)
     out->failed |= held.failed;
     found = found && write_whole(out, text_buffer_view(&held), type);
     text_buffer_free(&held);
+    return found;
+}
+
+bool has_repeated_key(Text json, bool *lacks_memory)
+{
+    TextCursor c = {json};
+    Interner keys = {0}; /* Each is where its object begins, and then its text. */
+    TextBuffer key = {0};
+    size_t starts[DEEPEST + 3] = {0}, depth = 0;
+    bool found = false;
+    while (!found && !key.failed && c.rest.length) {
+        Text string;
+        if (!next_is_one_of(&c, "\"") || !json_take_value(&c, &string)) {
+            char byte = c.rest.length ? take_bytes(&c, 1).bytes[0] : '\0';
+            if (byte == '{' && depth + 1 < COUNT_OF(starts))
+                starts[++depth] = c.rest.length;
+            depth -= byte == '}' && depth;
+        } else if (take_after_space(&c, ":")) {
+            key.length = 0;
+            text_buffer_append(&key, (Text){(const char *)&starts[depth], sizeof *starts});
+            json_unquote(&key, string);
+            size_t n_known = keys.count;
+            uint32_t number = 0;
+            key.failed = key.failed || !intern(&keys, key.bytes, key.length, &number);
+            found = number < n_known;
+        }
+    }
+    *lacks_memory |= key.failed;
+    text_buffer_free(&key);
+    interner_free(&keys);
     return found;
 }

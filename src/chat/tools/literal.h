@@ -10,6 +10,7 @@ typedef struct LiteralReader {
     /* More text may come, so nothing is written once the cursor has met the end. What was written
      * is then the start of what any longer text gives. */
     bool is_open;
+    bool is_object; /* The outermost braces cannot be a set's. */
 } LiteralReader;
 
 /* Takes a value, after any white space, and writes it as strict JSON. Strict JSON stays as it is.
@@ -19,5 +20,9 @@ bool take_literal(LiteralReader r);
 /* Writes the one value that all of `text` is, and gives its type. After a failure `out` is as it
  * was. With `unquotes`, a string is replaced by the value that it holds. */
 bool write_literal(TextBuffer *out, Text text, bool unquotes, json_type *type);
+
+/* Whether any object in `json`, which a reader wrote, has a key twice. Clients differ in which of
+ * the two values they keep. */
+bool has_repeated_key(Text json, bool *lacks_memory);
 
 #endif

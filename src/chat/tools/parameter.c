@@ -150,6 +150,15 @@ static const char *empty_value(Types allowed)
                                     : NULL;
 }
 
+/* A set or 1_000 is only read as Python would where the schema asks for a list or a number. */
+static bool is_far_fetched(Text value, json_type type, Types allowed)
+{
+    if (type == json_type_array && value.bytes[0] == '{')
+        return (allowed & (TYPE(array) | TYPE(string))) != TYPE(array);
+    return (type == json_type_int || type == json_type_double) && (allowed & TYPE(string)) &&
+           memchr(value.bytes, '_', value.length);
+}
+
 ValueState write_parameter(TextBuffer *out, Types allowed, Text text, bool is_exact)
 {
     static const char *const words[] = {"True", "False", "None", NULL};
@@ -166,7 +175,7 @@ ValueState write_parameter(TextBuffer *out, Types allowed, Text text, bool is_ex
         allowed != TYPE(string) && ((!is_exact && allowed != ANY_TYPE) ||
                                     text_is_among(value, words) || json_text_type(value, &type));
     if (is_read && write_literal(out, value, !may_be_string, &type) && type != json_type_string &&
-        ((allowed & 1u << type) || !may_be_string))
+        ((allowed & 1u << type) || !may_be_string) && !is_far_fetched(value, type, allowed))
         return VALUE_WRITTEN;
     out->length = start;
     if (!may_be_string && strchr("[{(", value.bytes[0]))

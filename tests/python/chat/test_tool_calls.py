@@ -85,6 +85,11 @@ def test_a_damaged_call_is_text_or_has_an_object(speaker, format):
         "{a: 1}",
         '{"a": 01}',
         '{"a": (1)}',
+        '{"a": 1, "b": {"a": 2}, "\\u0061": 3}',
+        '{"a": [{"b": 1, "b": 2}]}',
+        """'{"a": 1, "a": 2}'""",
+        '{"a", "b"}',
+        '{"a": 1__0}',
         '{"a": "C:\\new\\data"}',
         '{"a": {"b": 1, "c": 2',
         '{"a": 1}, "n": 2',
@@ -105,6 +110,7 @@ def test_what_models_vary_is_understood(speaker):
     for text, expected in {
         '{"arguments": {"n": 123456789012345678901}, "name": "f"}': {"n": 123456789012345678901},
         '[ {"name": "f", "parameters": {"name": "g"}} ]</tool_call>': {"name": "g"},
+        '{"name": "f", "arguments": {"a": [{"a": {1_0}}, {"a": 2}]}}': {"a": [{"a": [10]}, {"a": 2}]},
         '{"name": "f"}\n</tool_call>': {},
         '{"name": "f", "arguments": null}': {},
         '{"name": "f", "arguments": ""}': {},
@@ -178,6 +184,10 @@ def test_values_take_their_types_from_the_schema(speaker):
         ({"type": "object"}, "{'a': 'True \\x41'}", {"a": "True A"}),
         ({"type": "array"}, '"[1]"', [1]),
         ({"type": "array"}, "", []),
+        ({"type": "array"}, "{'a', 'b'}", ["a", "b"]),
+        ({"type": "array"}, "[1_000, -2_0.5, {(1, 2)}]", [1000, -20.5, [[1, 2]]]),
+        ({"type": ["string", "integer"]}, "2024_01", "2024_01"),
+        ({"type": ["string", "array"]}, "{1}", "{1}"),
         ({"type": ["integer", "null"]}, "", None),
     ]:
         reply = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
@@ -333,7 +343,7 @@ def test_calls_may_be_written_in_python(gander, tmp_path):
     with assistant(gander, turns.write_tokenizer(tmp_path), template) as a:
         for text in begin + calls + end, begin + calls, calls, begin + listed + end:
             assert a.parts_however_divided(text, ends=True, tools=TOOLS) == expected
-        for text in begin + "[f(1)]" + end, "[f(n=1)] is a list":
+        for text in begin + "[f(1)]" + end, begin + "[f(n=1, n=2)]" + end, "[f(n=1)] is a list":
             assert a.parts_however_divided(text, ends=True, tools=TOOLS) == [(ANSWER, text)]
 
 
