@@ -1,15 +1,18 @@
 #include "chat/tools/parameter.h"
 
 #include "chat/tools/literal.h"
-#include "grammar/pointer.h"
+#include "grammar/derivative.h"
+#include "grammar/reference.h"
+#include "grammar/regex_tree.h"
 #include "text/unicode.h"
 
 enum { LONGEST_KEY = 256, MAX_VISITS = 256 };
 
 typedef struct Search {
     json_object *root;
-    TextBuffer *out; /* It records a lack of memory. */
-    size_t visits;   /* References may form a circle. */
+    GrammarBuilder b; /* It builds nothing, but limits the work and records a lack of memory. */
+    References references;
+    size_t n_searched, n_typed; /* Schemas are counted, since references may form a circle. */
 } Search;
 
 static json_object *member_named(json_object *object, Text key)
@@ -21,14 +24,24 @@ static json_object *member_named(json_object *object, Text key)
     return json_member(object, name);
 }
 
-/* What a "$ref" such as "#/$defs/Unit" points to, or NULL. */
-static json_object *referent(const Search *search, json_object *schema)
+/* What the "$ref" of a schema points to, or NULL. */
+static json_object *referent(Search *search, json_object *schema)
 {
-    Text pointer = json_text(json_member(schema, "$ref"));
     json_object *found = NULL;
-    if (text_starts_with(pointer, text_of("#")))
-        search->out->failed |= !pointer_follow(search->root, pointer, &found);
+    if (json_member_string(schema, "$ref"))
+        reference_follow(&search->b, &search->references, search->root, schema, &found);
     return found;
+}
+
+static bool key_matches(Search *search, const char *pattern, Text key)
+{
+    Arena arena = {0};
+    const char *lacking = NULL;
+    const Regex *regex =
+        regex_parse(&search->b, text_of(pattern), REGEX_SEARCH | REGEX_GENEROUS, &arena, &lacking);
+    bool matches = regex && regex_accepts(&search->b, regex, key);
+    arena_free(&arena);
+    return matches;
 }
 
 static Types types_named(json_object *name)
@@ -68,7 +81,7 @@ static const char *const combiners[] = {"allOf", "anyOf", "oneOf"};
 /* NOLINTBEGIN(misc-no-recursion): no deeper than MAX_VISITS. */
 static Types allowed_types(Search *search, json_object *schema)
 {
-    if (!schema || ++search->visits > MAX_VISITS)
+    if (!schema || ++search->n_typed > MAX_VISITS)
         return ANY_TYPE;
     json_object *type = json_member(schema, "type"), *constant;
     Types types = types_named(type) & union_of(type, types_named) &
@@ -89,35 +102,56 @@ static Types allowed_types(Search *search, json_object *schema)
     return json_member_bool(schema, "nullable", false) ? types | TYPE(null) : types;
 }
 
-static json_object *find_property(Search *search, json_object *schema, Text key)
+/* Narrows `types` to those of a property's schema, and returns whether there is one. */
+static bool narrow(Search *search, json_object *property, Types *types)
 {
-    if (!schema || ++search->visits > MAX_VISITS)
-        return NULL;
-    json_object *found = member_named(json_member(schema, "properties"), key);
+    *types &= allowed_types(search, property);
+    return property != NULL;
+}
+
+static bool find_property(Search *search, json_object *schema, Text key, Types *types)
+{
+    if (!schema || ++search->n_searched > MAX_VISITS)
+        return false;
+    bool found = narrow(search, member_named(json_member(schema, "properties"), key), types);
+    json_object *patterns = json_member_of_type(schema, "patternProperties", json_type_object);
+    for (struct lh_entry *e = patterns ? json_object_get_object(patterns)->head : NULL; e;
+         e = e->next)
+        if (key_matches(search, lh_entry_k(e), key))
+            found |= narrow(search, lh_entry_v(e), types);
     for (size_t i = 0; i < COUNT_OF(combiners); i++) {
         json_object *list = json_member_of_type(schema, combiners[i], json_type_array);
         for (size_t k = 0; !found && list && k < json_object_array_length(list); k++)
-            found = find_property(search, json_object_array_get_idx(list, k), key);
+            found = find_property(search, json_object_array_get_idx(list, k), key, types);
     }
-    if (!found)
-        found = find_property(search, json_member(schema, "then"), key);
-    if (!found)
-        found = find_property(search, json_member(schema, "else"), key);
-    if (!found)
-        found = find_property(search, referent(search, schema), key);
-    return found ? found : json_member_of_type(schema, "additionalProperties", json_type_object);
+    return found || find_property(search, json_member(schema, "then"), key, types) ||
+           find_property(search, json_member(schema, "else"), key, types) ||
+           find_property(search, referent(search, schema), key, types) ||
+           narrow(search, json_member_of_type(schema, "additionalProperties", json_type_object),
+                  types);
 }
 /* NOLINTEND(misc-no-recursion) */
 
+static bool look_up(json_object *schema, Text key, Types *types, TextBuffer *out)
+{
+    Search search = {schema, {.subject = "the schema"}};
+    *types = ANY_TYPE;
+    bool found = find_property(&search, schema, key, types);
+    out->failed |= search.b.status == GANDER_ERROR_MEMORY;
+    references_free(&search.references);
+    return found;
+}
+
 bool parameter_is_listed(json_object *schema, Text key, TextBuffer *out)
 {
-    return !json_member(schema, "properties") || find_property(&(Search){schema, out}, schema, key);
+    return !json_member(schema, "properties") || look_up(schema, key, &(Types){0}, out);
 }
 
 Types parameter_types(json_object *schema, Text key, TextBuffer *out)
 {
-    json_object *property = find_property(&(Search){schema, out}, schema, key);
-    return allowed_types(&(Search){schema, out}, property);
+    Types types;
+    look_up(schema, key, &types, out);
+    return types;
 }
 
 bool parameter_is_string(Types allowed, Text start)

@@ -195,6 +195,19 @@ def test_values_take_their_types_from_the_schema(speaker):
         assert repr(found) == repr({"a": expected}), schema
 
 
+@only("parameters", "glm")
+def test_types_come_through_patterns_and_ids(speaker, format):
+    given = tool(a={"$ref": "word.json"}, b={"$ref": "#word"}, id_a={"description": "An id."})
+    given["function"]["parameters"] |= {
+        "$id": "https://example.com/f.json",
+        "$defs": {"A": {"$id": "word.json", "type": "string"}, "B": {"$anchor": "word", "enum": ["1"]}},
+        "patternProperties": {"^id_": {"type": "string"}, "(": {"type": "null"}},
+        "additionalProperties": {"type": "integer"},
+    }
+    calls = [("f", {"a": "123", "b": "1", "id_a": "123", "id_b": "true", "n": 123})]
+    assert speaker.parts([written(format, calls)], tools=[given]) == calls
+
+
 def test_calls_are_read_only_when_tools_may_be_called(speaker, format):
     text = written(format, BOTH[:1]) + "\n"
     for request in {}, {"tools": []}, {"tools": TOOLS, "tool_choice": "none"}:
