@@ -147,6 +147,94 @@ static gander_status constraint_choose(Constraint *c, gander_sampler *sampler, c
     return GANDER_OK;
 }
 
+/* ---- Calls of strict tools ----
+ *
+ * The reply is free until the model opens a call, and again once the call is whole. */
+
+/* How much of `trigger` a text ends in, if it ended in `n_matched` bytes of it before `byte`. */
+static size_t match_trigger(Text trigger, size_t n_matched, char byte)
+{
+    for (size_t n = min_size(n_matched + 1, trigger.length); n > 0; n--)
+        if (trigger.bytes[n - 1] == byte &&
+            memcmp(trigger.bytes, trigger.bytes + n_matched + 1 - n, n - 1) == 0)
+            return n;
+    return 0;
+}
+
+/* Follows a token through the trigger. If it completes that, `rest` is what it has after it. */
+static bool opens_call(const Continuation *c, int32_t token, size_t *n_matched, Text *rest)
+{
+    Text trigger = text_of(c->sections.format.trigger), text;
+    text.bytes = gander_token_bytes(c->model->tokenizer, token, &text.length);
+    if (c->sections.current == SECTION_THOUGHT || model_is_end(c->model, token))
+        text.length = *n_matched = 0;
+    bool opens = false;
+    for (size_t i = 0; i < text.length; i++) {
+        *n_matched = match_trigger(trigger, *n_matched, text.bytes[i]);
+        if (*n_matched == trigger.length && !opens) {
+            *rest = text_from(text, i + 1);
+            opens = true;
+        }
+    }
+    return opens;
+}
+
+static void end_call(Continuation *c)
+{
+    constraint_free(c->call);
+    c->call = NULL;
+}
+
+/* Sets c->call if the token opens a call. It does not `fit` if it also begins to spoil that. */
+static gander_status try_opening(Continuation *c, int32_t token, bool *fits, gander_error *err)
+{
+    const gander_reply_format *format = &c->sections.format;
+    Text rest;
+    *fits = true;
+    if (!opens_call(c, token, &(size_t){c->n_triggered}, &rest))
+        return GANDER_OK;
+    TRY(constraint_create(c->model, format->call_grammar, c->options.force_close, &c->call, err));
+    *fits = reader_read(&c->call->reader, &c->call->at, text_of(format->trigger), false) &&
+            reader_read(&c->call->reader, &c->call->at, rest, false);
+    TRY(matcher_status(&c->call->reader.matcher, err));
+    if (!*fits)
+        end_call(c);
+    return GANDER_OK;
+}
+
+/* Draws again for as long as *token opens a call that it spoils. `allowed` may be NULL. */
+static gander_status open_call(Continuation *c, const float *logits, const bool *allowed,
+                               int32_t *token, gander_error *err)
+{
+    bool fits;
+    TRY(try_opening(c, *token, &fits, err));
+    if (fits)
+        return GANDER_OK;
+    size_t n_logits = c->model->info.vocabulary;
+    bool *left = mem_alloc(n_logits, sizeof *left);
+    if (!left)
+        return FAIL_MEMORY(err);
+    for (size_t id = 0; id < n_logits; id++)
+        left[id] = !allowed || allowed[id];
+    gander_status status = GANDER_OK;
+    for (uint64_t attempt = 1; status == GANDER_OK && !fits; attempt++) {
+        left[*token] = false;
+        status = sampler_propose(c->sampler, logits, left, attempt, token, err);
+        if (status == GANDER_OK)
+            status = try_opening(c, *token, &fits, err);
+    }
+    free(left);
+    return status;
+}
+
+/* Call after each token. */
+static void follow_calls(Continuation *c, int32_t token)
+{
+    opens_call(c, token, &c->n_triggered, &(Text){0});
+    if (c->call && matcher_set(&c->call->reader.matcher, c->call->at.position)->is_complete)
+        end_call(c);
+}
+
 /* ---- Continuations ---- */
 
 /* Takes the caller's settings, and bans the padding tokens, whose logits were never trained. */
@@ -239,7 +327,12 @@ gander_status continuation_init(Continuation *c, const gander_model *model,
     if (c->options.top_logprobs > GANDER_MAX_TOP)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "top_logprobs is %zu; ask for at most %d",
                     c->options.top_logprobs, GANDER_MAX_TOP);
-    c->sections = sections_begin(c->options.format);
+    const gander_reply_format *format = c->options.format;
+    if (format && !(format = reply_format_copy(format, &c->arena)))
+        return FAIL_MEMORY(err);
+    c->sections = sections_begin(format);
+    if (c->options.grammar || !model->tokenizer)
+        c->sections.format.call_grammar = NULL;
     TRY(create_sampler(c, err));
     TRY(init_stop_tokens(c, err));
     TRY(init_closing(c, err));
@@ -260,6 +353,7 @@ void continuation_free(Continuation *c)
 {
     gander_sampler_free(c->sampler);
     constraint_free(c->constraint);
+    constraint_free(c->call);
     gander_decoder_free(c->decoder);
     free(c->closing.ids);
     arena_free(&c->arena);
@@ -301,6 +395,8 @@ static gander_finish finish_of(const Continuation *c, size_t room)
 {
     if (c->constraint && c->constraint->finish)
         return c->constraint->finish;
+    if (c->call && c->call->finish == GANDER_FINISH_LENGTH)
+        return GANDER_FINISH_LENGTH;
     if (is_end_of_text(c))
         return GANDER_FINISH_EOS;
     if (c->n_generated == c->options.max_tokens)
@@ -387,8 +483,8 @@ static int32_t closing_token(const Continuation *c)
 
 DeviceSampler *continuation_device_sampler(Continuation *c)
 {
-    bool needs_logits =
-        c->constraint || c->options.top_logprobs || is_too_short(c) || closing_token(c) != NO_TOKEN;
+    bool needs_logits = c->constraint || c->sections.format.call_grammar ||
+                        c->options.top_logprobs || is_too_short(c) || closing_token(c) != NO_TOKEN;
     return c->device_sampler =
                c->model->device.can_sample && !needs_logits ? sampler_for_device(c->sampler) : NULL;
 }
@@ -399,14 +495,19 @@ static gander_status choose_on_host(Continuation *c, const float *logits, size_t
     int32_t closing = closing_token(c), token = closing;
     if (closing != NO_TOKEN)
         TRY(check_logits(logits, c->model->info.vocabulary, err));
-    if (c->constraint) {
-        TRY(constraint_choose(c->constraint, c->sampler, logits, n_left, &token, err));
+    Constraint *constraint = c->constraint ? c->constraint : c->call;
+    const bool *allowed = is_too_short(c) ? c->goes_on : NULL;
+    if (constraint) {
+        TRY(constraint_choose(constraint, c->sampler, logits, n_left, &token, err));
     } else {
         if (closing == NO_TOKEN)
-            TRY(sampler_propose(c->sampler, logits, is_too_short(c) ? c->goes_on : NULL, 0, &token,
-                                err));
+            TRY(sampler_propose(c->sampler, logits, allowed, 0, &token, err));
+        if (c->sections.format.call_grammar)
+            TRY(open_call(c, logits, allowed, &token, err));
         sampler_accept(c->sampler, token);
     }
+    if (c->sections.format.call_grammar)
+        follow_calls(c, token);
     c->n_closed = token == closing ? c->n_closed + 1 : 0;
     c->piece.token = token;
     return GANDER_OK;

@@ -17,6 +17,8 @@ typedef struct Continuation {
     gander_sampler *sampler;
     DeviceSampler *device_sampler; /* What a step was given, until the token is chosen. */
     Constraint *constraint;        /* NULL without a grammar. */
+    Constraint *call;              /* While the reply is within a call that has a grammar. */
+    size_t n_triggered;            /* How much of such a call's trigger the reply ends in. */
     gander_decoder *decoder;       /* NULL without a tokenizer. */
     Stops stops;
     /* For each token, whether the reply goes on after it. NULL with no `stop_tokens` and no

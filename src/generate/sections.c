@@ -1,6 +1,27 @@
 #include "generate/sections.h"
 
+#include "grammar/grammar.h"
+
 #include <string.h>
+
+const gander_reply_format *reply_format_copy(const gander_reply_format *format, Arena *arena)
+{
+    gander_reply_format *copy = arena_alloc(arena, 1, sizeof *copy);
+    if (!copy)
+        return NULL;
+    *copy = *format;
+    if (!format->call_grammar)
+        return copy;
+    size_t n_nodes = format->call_grammar->n_nodes;
+    gander_grammar *grammar = arena_alloc(arena, 1, sizeof *grammar);
+    GrammarNode *nodes = arena_alloc(arena, n_nodes, sizeof *nodes);
+    if (!grammar || !nodes)
+        return NULL;
+    *grammar = *format->call_grammar;
+    grammar->nodes = memcpy(nodes, grammar->nodes, n_nodes * sizeof *nodes);
+    copy->call_grammar = grammar;
+    return copy;
+}
 
 Sections sections_begin(const gander_reply_format *format)
 {

@@ -4,6 +4,7 @@
 #ifndef GENERATE_SECTIONS_H
 #define GENERATE_SECTIONS_H
 
+#include "base/buffer.h"
 #include "gander/generate.h"
 
 #define THOUGHT_OPENING "<think>"
@@ -16,8 +17,7 @@ typedef enum Section {
     SECTION_CALL,
 } Section;
 
-/* Its strings are constants, so a plain copy may outlive the turn that made it. A zeroed one stands
- * for a reply that is all answer. */
+/* Its strings are constants. A zeroed one stands for a reply that is all answer. */
 struct gander_reply_format {
     Section first;
     bool skips_bracket;     /* A leading ">" ends the prompt's unfinished tag. */
@@ -25,7 +25,14 @@ struct gander_reply_format {
     size_t thinking_budget; /* In tokens; 0 for none. */
     size_t n_stops;         /* This many of the last stop strings are the format's own. */
     const char *call_opening, *call_closing; /* NULL unless calls lie between two tags. */
+    /* With strict tools: from the `trigger` on, the reply follows `call_grammar` until that is
+     * complete. The grammar begins with the trigger. */
+    const char *trigger;
+    const gander_grammar *call_grammar;
 };
+
+/* A copy that may outlive the turn that made the format. NULL when out of memory. */
+const gander_reply_format *reply_format_copy(const gander_reply_format *format, Arena *arena);
 
 typedef struct Sections {
     gander_reply_format format; /* Its `skips_` fields are kept up to date. */

@@ -44,8 +44,7 @@ static gander_status copy_options(Request *r, gander_error *err)
         !copy_strings(r, &options->stops, options->n_stops) ||
         (sampling->dry_breakers &&
          !copy_strings(r, &sampling->dry_breakers, sampling->n_dry_breakers)) ||
-        (options->format &&
-         !(options->format = copy_of(r, options->format, 1, sizeof *options->format))))
+        (options->format && !(options->format = reply_format_copy(options->format, &r->copies))))
         return FAIL_MEMORY(err);
     options->sampling = options->sampling ? sampling : NULL;
     r->given.generate = options;

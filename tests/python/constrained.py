@@ -5,7 +5,6 @@ import json
 import math
 import subprocess
 from contextlib import contextmanager
-from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -37,9 +36,8 @@ def strict_json(text):
 
 def multiple_in_decimal(validator, divisor, value, _):
     """jsonschema's own check divides doubles, and so rejects 19.99 for 0.01."""
-    if validator.is_type(value, "number"):
-        if Fraction(Decimal(str(value))) % Fraction(Decimal(str(divisor))):
-            yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(divisor)):
+        yield jsonschema.ValidationError(f"{value} is not a multiple of {divisor}")
 
 
 @functools.cache

@@ -149,6 +149,8 @@ void toolset_define(ConversationBuilder *b, const ToolDefinition *d)
     tool.parameters = d->kind == GANDER_TOOL_CUSTOM
                           ? make_custom_schema(b, d->tool)
                           : field_optional(d->tool, d->schema_key, json_type_object).value;
+    tool.is_strict =
+        json_object_get_boolean(field_optional(d->tool, "strict", json_type_boolean).value);
     if (b->error.status)
         return;
     tool.json = write_tool(b, d, &tool);

@@ -70,6 +70,12 @@ static bool waits(const CallParser *p)
     return p->c->met_end && p->context->end == TEXT_OPEN;
 }
 
+/* Whether a grammar shaped the call. */
+static bool is_exact(const CallParser *p)
+{
+    return p->rules->is_constrained || (p->tool && p->tool->is_strict && !p->is_unmarked);
+}
+
 static void put(CallParser *p, const char *text)
 {
     if (!waits(p))
@@ -432,7 +438,7 @@ static bool take_header(CallParser *p, Header *h)
         h->key = take_word(c, ">");
         found = take_text(c, ">");
     }
-    if (p->rules->is_constrained && is_opened && found)
+    if (is_exact(p) && is_opened && found)
         return true;
     h->key = trimmed(h->key);
     return (found && h->key.length) || back_to(c, start, false);
@@ -528,7 +534,7 @@ static bool closing_ends_value(CallParser *p, bool holds_header)
 {
     Header h;
     bool unused;
-    if (p->rules->is_constrained)
+    if (is_exact(p))
         return true;
     if (header_comes_next(p, &h))
         return !holds_header || expects(p, h.key);
@@ -590,7 +596,7 @@ static bool take_raw_value(CallParser *p, bool is_framed, Text *value)
     Text start = c->rest;
     /* A value that holds markup and also lacks its closing tag could end in several places. */
     bool holds_closing = false, holds_header = false, has_arguments;
-    bool is_free = !p->rules->is_constrained; /* Under a grammar, no tag is ever dropped. */
+    bool is_free = !is_exact(p); /* Under a grammar, no tag is ever dropped. */
     for (Header h; !waits(p);) {
         bool is_at_tag = skip_to_tag(c);
         *value = taken_since(c, start);
@@ -629,7 +635,7 @@ static bool write_tagged_value(CallParser *p, const Header *h, Types types, Text
     put_key(p, h->key);
     if (text_is(h->is_string, "false") && write_literal(p->out, value, false, &type))
         return true;
-    ValueState state = write_parameter(p->out, types, value, p->rules->is_constrained);
+    ValueState state = write_parameter(p->out, types, value, is_exact(p));
     if (state != VALUE_WRITTEN)
         p->out->length = before;
     return state != VALUE_IN_DOUBT;
@@ -789,6 +795,9 @@ static bool close_arguments(CallParser *p)
     append_string(p->out, length > p->start ? "}" : "{}");
     Text arguments = text_from(text_buffer_view(p->out), p->out->failed ? 0 : p->start);
     bool is_sound = !p->out->failed && !has_repeated_key(arguments, &p->out->failed);
+    /* A grammar cannot hold a call that lacks its opening tag, or one that ends a thought. */
+    if (is_sound && p->tool && p->tool->is_strict && !p->rules->is_constrained)
+        is_sound = arguments_may_fit(p->tool->parameters, arguments, &p->out->failed);
     if (!is_sound)
         p->out->length = length;
     return is_sound;

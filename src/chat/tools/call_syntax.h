@@ -41,6 +41,7 @@ typedef struct Tool {
     Text name;
     json_object *parameters; /* A JSON Schema, or NULL. */
     Text json;               /* The whole tool, as a template is shown it. */
+    bool is_strict;          /* Its arguments must fit the schema, even if no call is demanded. */
 } Tool;
 
 typedef struct ToolList {

@@ -247,7 +247,7 @@ bool has_repeated_key(Text json, bool *lacks_memory)
     while (!found && !key.failed && c.rest.length) {
         Text string;
         if (!next_is_one_of(&c, "\"") || !json_take_value(&c, &string)) {
-            char byte = c.rest.length ? take_bytes(&c, 1).bytes[0] : '\0';
+            int byte = c.rest.length ? take_bytes(&c, 1).bytes[0] : 0;
             if (byte == '{' && depth + 1 < COUNT_OF(starts))
                 starts[++depth] = c.rest.length;
             depth -= byte == '}' && depth;

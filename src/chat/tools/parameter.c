@@ -2,8 +2,7 @@
 
 #include "chat/tools/literal.h"
 #include "grammar/derivative.h"
-#include "grammar/reference.h"
-#include "grammar/regex_tree.h"
+#include "grammar/fit.h"
 #include "text/unicode.h"
 
 enum { LONGEST_KEY = 256, MAX_VISITS = 256 };
@@ -152,6 +151,23 @@ Types parameter_types(json_object *schema, Text key, TextBuffer *out)
     Types types;
     look_up(schema, key, &types, out);
     return types;
+}
+
+bool arguments_may_fit(json_object *schema, Text arguments, bool *lacks_memory)
+{
+    json_object *value;
+    gander_status status = json_parse(arguments.bytes, arguments.length, "a call", &value, NULL);
+    *lacks_memory |= status == GANDER_ERROR_MEMORY;
+    if (status != GANDER_OK)
+        return false;
+    GrammarBuilder b = {.subject = "the schema"};
+    Document d = {&b, schema};
+    bool fits = schema ? value_fits(&d, document_term(&d, schema, true), value)
+                       : json_object_object_length(value) == 0;
+    *lacks_memory |= b.status == GANDER_ERROR_MEMORY;
+    document_free(&d);
+    json_object_put(value);
+    return fits || b.status;
 }
 
 bool parameter_is_string(Types allowed, Text start)

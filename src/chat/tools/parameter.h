@@ -14,6 +14,10 @@ typedef unsigned Types; /* A bit for each json_type. */
 bool parameter_is_listed(json_object *schema, Text key, TextBuffer *out);
 Types parameter_types(json_object *schema, Text key, TextBuffer *out);
 
+/* False if the JSON object `arguments` surely does not fit the schema. A NULL one allows only {}.
+ */
+bool arguments_may_fit(json_object *schema, Text arguments, bool *lacks_memory);
+
 /* Whether any text that begins with `start` will be written as a string. */
 bool parameter_is_string(Types allowed, Text start);
 

@@ -24,37 +24,86 @@ static const ParameterTags *parameter_tags(CallFormat format)
     return tags[format];
 }
 
-/* `no_parameters` is the schema for a tool that has none. A tool whose schema is refused is left
- * out, since the reply need not call it. The refusal stands only if the reply has no other way. */
-static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *no_parameters,
-                       bool may_answer)
+/* The schemas of a tool that takes anything, and of one that has no parameters. */
+static gander_status parse_defaults(json_object **out, gander_error *err)
+{
+    static const char text[] = "{\"any\": {\"type\": \"object\"}, \"empty\": "
+                               "{\"type\": \"object\", \"additionalProperties\": false}}";
+    return json_parse(text, strlen(text), "a schema", out, err);
+}
+
+static void begin(GrammarBuilder *b, const ReplyRules *rules, gander_error *err)
+{
+    const char *subject = rules->gbnf.bytes    ? "the grammar"
+                          : rules->regex.bytes ? "the regex"
+                                               : "the schema";
+    grammar_begin(b, subject, err);
+    const ParameterTags *tags = rules->tools.count ? parameter_tags(rules->format) : NULL;
+    if (tags)
+        b->grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
+}
+
+static NodeId arguments_of(GrammarBuilder *b, CallFormat format, const Tool *tool,
+                           json_object *defaults)
+{
+    const ParameterTags *tags = parameter_tags(format);
+    json_object *schema = tool->parameters ? tool->parameters : json_member(defaults, "empty");
+    return tags ? schema_parameters(b, schema, tool->name.bytes, tags)
+                : schema_arguments(b, schema, tool->name.bytes);
+}
+
+static NodeId any_arguments(GrammarBuilder *b, CallFormat format, json_object *defaults)
+{
+    const ParameterTags *tags = parameter_tags(format);
+    if (!tags)
+        return schema_arguments(b, json_member(defaults, "any"), NULL);
+    NodeId value =
+        grammar_characters(b, ANY_COUNT, SPELL_RAW, grammar_markup(b, tags->close, DONE));
+    NodeId rest = grammar_markup(b, tags->before_text, value);
+    if (tags->before_json)
+        rest = grammar_either(b, rest, grammar_markup(b, tags->before_json, value));
+    NodeId parameter = grammar_markup(b, tags->open, grammar_regex(b, "^[^<>\"\n]+$", rest));
+    return grammar_repeat(b, parameter, ANY_COUNT, DONE);
+}
+
+/* Takes back what was built for a tool whose schema is refused. */
+static void take_back(GrammarBuilder *b, const GrammarBuilder *before, size_t *n_wasted)
 {
     enum { MAX_WASTED_STEPS = 1 << 25 }; /* Beyond these, a refused tool's steps count too. */
-    const CallSyntax *syntax = call_syntax(rules->format);
-    const ParameterTags *tags = parameter_tags(rules->format);
-    NodeId end = grammar_markup(b, syntax->after_arguments, DONE), any = NEVER;
+    size_t n_steps = b->n_steps;
+    *n_wasted += n_steps - before->n_steps;
+    grammar_rewind(b, before);
+    if (*n_wasted > MAX_WASTED_STEPS)
+        b->n_steps = n_steps;
+}
+
+/* A call from its name on. */
+static NodeId named_call(GrammarBuilder *b, CallFormat format, const Tool *tool, NodeId arguments)
+{
+    const CallSyntax *syntax = call_syntax(format);
+    NodeId rest = grammar_call(b, arguments, grammar_markup(b, syntax->after_arguments, DONE));
+    return grammar_text(b, tool->name.bytes, grammar_markup(b, syntax->after_name, rest));
+}
+
+/* A tool whose schema is refused is left out, since the reply need not call it. The refusal stands
+ * only if the reply has no other way. */
+static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *defaults,
+                       bool may_answer)
+{
+    NodeId any = NEVER;
     size_t n_wasted = 0;
     for (size_t i = 0; i < rules->tools.count && !b->status; i++) {
         const Tool *tool = &rules->tools.items[i];
-        json_object *schema = tool->parameters ? tool->parameters : no_parameters;
-        const char *name = tool->name.bytes;
         GrammarBuilder before = *b;
-        NodeId arguments =
-            tags ? schema_parameters(b, schema, name, tags) : schema_arguments(b, schema, name);
-        NodeId rest = grammar_markup(b, syntax->after_name, grammar_call(b, arguments, end));
-        NodeId with_tool = grammar_either(b, any, grammar_text(b, name, rest));
+        NodeId arguments = arguments_of(b, rules->format, tool, defaults);
+        NodeId with_tool = grammar_either(b, any, named_call(b, rules->format, tool, arguments));
         bool is_needed = !any && !may_answer && i + 1 == rules->tools.count;
-        if (!b->status || b->status == GANDER_ERROR_MEMORY || is_needed) {
+        if (!b->status || b->status == GANDER_ERROR_MEMORY || is_needed)
             any = with_tool;
-            continue;
-        }
-        size_t n_steps = b->n_steps;
-        n_wasted += n_steps - before.n_steps;
-        grammar_rewind(b, &before);
-        if (n_wasted > MAX_WASTED_STEPS)
-            b->n_steps = n_steps;
+        else
+            take_back(b, &before, &n_wasted);
     }
-    return grammar_markup(b, syntax->before_name, any);
+    return grammar_markup(b, call_syntax(rules->format)->before_name, any);
 }
 
 static NodeId calls(GrammarBuilder *b, const ReplyRules *rules, NodeId call)
@@ -96,18 +145,10 @@ static NodeId little_space(GrammarBuilder *b, NodeId next)
 
 gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err)
 {
-    static const char defaults_text[] = "{\"any\": {\"type\": \"object\"}, \"empty\": "
-                                        "{\"type\": \"object\", \"additionalProperties\": false}}";
     json_object *defaults;
-    TRY(json_parse(defaults_text, strlen(defaults_text), "a schema", &defaults, err));
+    TRY(parse_defaults(&defaults, err));
     GrammarBuilder b;
-    const char *subject = rules->gbnf.bytes    ? "the grammar"
-                          : rules->regex.bytes ? "the regex"
-                                               : "the schema";
-    grammar_begin(&b, subject, err);
-    const ParameterTags *tags = rules->tools.count ? parameter_tags(rules->format) : NULL;
-    if (tags)
-        b.grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
+    begin(&b, rules, err);
     NodeId text = rules->gbnf.bytes    ? gbnf_root(&b, rules->gbnf)
                   : rules->regex.bytes ? regex_whole(&b, rules->regex, DONE)
                                        : NEVER;
@@ -115,7 +156,7 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
     if (rules->may_be_json)
         root = schema_values(&b, rules->schema ? rules->schema : json_member(defaults, "any"));
     if (rules->tools.count) {
-        NodeId call = one_call(&b, rules, json_member(defaults, "empty"), root || text);
+        NodeId call = one_call(&b, rules, defaults, root || text);
         root = grammar_either(&b, root, calls(&b, rules, call));
     }
     json_object_put(defaults);
@@ -130,4 +171,93 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
         root = grammar_either(&b, root, little_space(&b, opening));
     }
     return grammar_finish(&b, rules->prompt->ends_in_tag ? grammar_text(&b, ">", root) : root, out);
+}
+
+/* ---- Strict tools in a reply that is otherwise free ---- */
+
+static NodeId strict_call(GrammarBuilder *b, const ReplyRules *rules, json_object *defaults)
+{
+    NodeId any = NEVER, loose = any_arguments(b, rules->format, defaults);
+    size_t n_wasted = 0;
+    for (size_t i = 0; i < rules->tools.count && !b->status; i++) {
+        const Tool *tool = &rules->tools.items[i];
+        GrammarBuilder before = *b;
+        NodeId arguments = tool->is_strict ? arguments_of(b, rules->format, tool, defaults) : NEVER;
+        if (b->status && b->status != GANDER_ERROR_MEMORY) {
+            take_back(b, &before, &n_wasted);
+            arguments = NEVER;
+        }
+        any = grammar_either(b, any,
+                             named_call(b, rules->format, tool, arguments ? arguments : loose));
+    }
+    return any;
+}
+
+static int by_text(const void *a, const void *b)
+{
+    return text_compare(*(const Text *)a, *(const Text *)b);
+}
+
+/* Text up to the first byte that shows it to be none of the sorted `names` and a quote. They share
+ * `depth` bytes. NOLINTNEXTLINE(misc-no-recursion): no deeper than a name is long. */
+static NodeId other_name(GrammarBuilder *b, const Text *names, size_t count, size_t depth)
+{
+    bool is_whole = names[0].length == depth;
+    NodeId any = NEVER;
+    for (size_t byte = 0, first = is_whole, end = first; byte <= UINT8_MAX; byte++, first = end) {
+        while (end < count && (uint8_t)names[end].bytes[depth] == byte)
+            end++;
+        size_t last = byte;
+        if (end == first && byte != '"') {
+            last = end < count ? (uint8_t)names[end].bytes[depth] - 1u : UINT8_MAX;
+            last = byte < '"' ? min_size(last, '"' - 1) : last;
+        }
+        NodeId next = end > first ? other_name(b, names + first, end - first, depth + 1)
+                      : byte == '"' && is_whole ? NEVER
+                                                : DONE;
+        any = grammar_either(b, any, grammar_range(b, (uint8_t)byte, (uint8_t)last, next));
+        byte = last;
+    }
+    return any;
+}
+
+/* Where only the name tells a call from an answer in JSON, any other name sets the reply free. */
+static NodeId no_tool(GrammarBuilder *b, ToolList tools)
+{
+    Text *names = mem_alloc(tools.count, sizeof *names);
+    if (!names)
+        return grammar_fail_memory(b);
+    for (size_t i = 0; i < tools.count; i++)
+        names[i] = tools.items[i].name;
+    qsort(names, tools.count, sizeof *names, by_text);
+    NodeId other = other_name(b, names, tools.count, 0);
+    free(names);
+    return other;
+}
+
+gander_status strict_call_grammar(const ReplyRules *rules, const char **trigger,
+                                  gander_grammar **out, gander_error *err)
+{
+    const CallSyntax *syntax = call_syntax(rules->format);
+    bool has_no_tag = rules->format == CALLS_BARE_JSON || rules->format == CALLS_FENCED_JSON;
+    bool has_strict = false;
+    *trigger = has_no_tag ? syntax->before_name : syntax->trigger;
+    *out = NULL;
+    for (size_t i = 0; i < rules->tools.count; i++)
+        has_strict |= rules->tools.items[i].is_strict;
+    if (!has_strict)
+        return GANDER_OK;
+    json_object *defaults;
+    TRY(parse_defaults(&defaults, err));
+    GrammarBuilder b;
+    begin(&b, rules, NULL);
+    NodeId call = strict_call(&b, rules, defaults);
+    json_object_put(defaults);
+    if (has_no_tag)
+        call = grammar_either(&b, call, no_tool(&b, rules->tools));
+    call = grammar_markup(&b, syntax->before_name, call);
+    NodeId rest = grammar_repeat(&b, grammar_range(&b, 0, UINT8_MAX, DONE), ANY_COUNT, DONE);
+    NodeId root = grammar_call(&b, *syntax->opening ? calls(&b, rules, call) : call, rest);
+    /* Without a grammar, the parser still delivers no call that does not fit its schema. */
+    return grammar_finish(&b, root, out) == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
 }

@@ -20,4 +20,10 @@ typedef struct ReplyRules {
 
 gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err);
 
+/* For a reply that is free until it opens a call: the grammar from `*trigger` on, in which only
+ * strict tools are held to their schemas. It is complete once the call is, and takes any text after
+ * that. A schema that is refused allows any object. *out is NULL if no tool is strict. */
+gander_status strict_call_grammar(const ReplyRules *rules, const char **trigger,
+                                  gander_grammar **out, gander_error *err);
+
 #endif

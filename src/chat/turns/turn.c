@@ -49,7 +49,10 @@ typedef struct TurnInput {
     char *cache_salt;
     gander_prompt *prompt;
     BranchList branches;
-    gander_grammar *grammar;
+    gander_grammar *grammar; /* Of the whole reply. */
+    gander_grammar
+        *call_grammar; /* Or else of each call from its `trigger` on, if a tool is strict. */
+    const char *trigger;
     const char *stops[N_RWKV_STOPS + 1];
     gander_reply_format format;
     gander_turn_prompt description;
@@ -131,8 +134,6 @@ static bool constrains_answer(const Conversation *c)
 static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits, gander_error *err)
 {
     const Conversation *c = &input->conversation;
-    if (!c->must_call && !constrains_answer(c))
-        return GANDER_OK;
     bool thinks =
         json_member_bool(c->variables, "enable_thinking", c->thinking != GANDER_THINKING_OFF);
     ReplyRules rules = {
@@ -147,6 +148,8 @@ static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits
         .gbnf = c->must_call ? (Text){0} : c->gbnf,
         .skips_space = format_owns_space(traits->chat_template, input->prompt),
     };
+    if (!c->must_call && !constrains_answer(c))
+        return strict_call_grammar(&rules, &input->trigger, &input->call_grammar, err);
     return reply_grammar(&rules, &input->grammar, err);
 }
 
@@ -188,6 +191,8 @@ static void describe(TurnInput *input)
         .n_stops = n_stops,
         .call_opening = call_closing ? call_syntax(input->rules.format)->trigger : NULL,
         .call_closing = call_closing,
+        .trigger = input->trigger,
+        .call_grammar = input->call_grammar,
     };
     input->description = (gander_turn_prompt){prompt->tokens,
                                               prompt->n_tokens,
@@ -263,6 +268,7 @@ static void release_input(TurnInput *input)
     conversation_free(&input->conversation);
     gander_free(input->prompt);
     gander_grammar_free(input->grammar);
+    gander_grammar_free(input->call_grammar);
     free(input->cache_salt);
     free(input);
 }
@@ -415,14 +421,29 @@ static gander_status add_in_order(gander_turn *turn, Text text, bool is_stopped,
     return reply_add(&turn->reply, text, TEXT_OPEN, err);
 }
 
+/* Fails if the tool is strict, but its schema cannot be enforced. */
+static gander_status check_enforced(const TurnInput *input, Text name, gander_error *err)
+{
+    const Tool *tool = find_tool(input->conversation.tools, name);
+    if (!tool || !tool->is_strict || input->grammar)
+        return GANDER_OK;
+    ReplyRules alone = {input->prompt, .tools = {tool, 1}, .format = input->rules.format};
+    gander_grammar *grammar;
+    TRY(reply_grammar(&alone, &grammar, err));
+    gander_grammar_free(grammar);
+    return GANDER_OK;
+}
+
 /* Gives each new call an id, and has the assistant recall those that are whole. */
 static gander_status note_calls(gander_turn *turn, gander_error *err)
 {
     const CallList *calls = &turn->reply.calls;
     if (!RESERVE(turn->ids, turn->ids_capacity, calls->count))
         return FAIL_MEMORY(err);
-    for (; turn->n_ids < calls->count; turn->n_ids++)
+    for (; turn->n_ids < calls->count; turn->n_ids++) {
+        TRY(check_enforced(turn->input, call_list_get(calls, turn->n_ids).name, err));
         TRY(call_id_create(&turn->ids[turn->n_ids], err));
+    }
     for (size_t i = turn->n_recalled; i < calls->count && calls->items[i].state != CALL_PARTIAL;
          turn->n_recalled = ++i) {
         if (calls->items[i].state == CALL_BROKEN)

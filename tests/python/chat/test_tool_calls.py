@@ -110,7 +110,9 @@ def test_what_models_vary_is_understood(speaker):
     for text, expected in {
         '{"arguments": {"n": 123456789012345678901}, "name": "f"}': {"n": 123456789012345678901},
         '[ {"name": "f", "parameters": {"name": "g"}} ]</tool_call>': {"name": "g"},
-        '{"name": "f", "arguments": {"a": [{"a": {1_0}}, {"a": 2}]}}': {"a": [{"a": [10]}, {"a": 2}]},
+        '{"name": "f", "arguments": {"a": [{"a": {1_0}}, {"a": 2}]}}': {
+            "a": [{"a": [10]}, {"a": 2}]
+        },
         '{"name": "f"}\n</tool_call>': {},
         '{"name": "f", "arguments": null}': {},
         '{"name": "f", "arguments": ""}': {},
@@ -200,12 +202,24 @@ def test_types_come_through_patterns_and_ids(speaker, format):
     given = tool(a={"$ref": "word.json"}, b={"$ref": "#word"}, id_a={"description": "An id."})
     given["function"]["parameters"] |= {
         "$id": "https://example.com/f.json",
-        "$defs": {"A": {"$id": "word.json", "type": "string"}, "B": {"$anchor": "word", "enum": ["1"]}},
+        "$defs": {
+            "A": {"$id": "word.json", "type": "string"},
+            "B": {"$anchor": "word", "enum": ["1"]},
+        },
         "patternProperties": {"^id_": {"type": "string"}, "(": {"type": "null"}},
         "additionalProperties": {"type": "integer"},
     }
     calls = [("f", {"a": "123", "b": "1", "id_a": "123", "id_b": "true", "n": 123})]
     assert speaker.parts([written(format, calls)], tools=[given]) == calls
+
+
+@only("tagged", "parameters")
+def test_a_strict_call_that_no_grammar_held_must_still_fit(speaker, format):
+    strict = tool(n={"type": "integer", "maximum": 5})
+    strict["function"]["strict"] = True
+    good, bad = (written(format, [("f", {"n": n})]).removeprefix("<tool_call>") for n in (5, 6))
+    assert speaker.parts_however_divided(good, tools=[strict]) == [("f", {"n": 5})]
+    assert speaker.parts_however_divided(bad, tools=[strict]) == [(ANSWER, bad)]
 
 
 def test_calls_are_read_only_when_tools_may_be_called(speaker, format):
