@@ -279,14 +279,15 @@ static float *vector(const Rerun *s, size_t which)
 static void make_vectors(const Rerun *s, const Scan *x)
 {
     RecurrenceRule rule = s->op->rule;
-    float beta = rule & RULE_ERASE_DELTA ? *x->rate.data : 1;
+    float beta = rule & (RULE_ERASE_DELTA | RULE_WRITE_RATE) ? *x->rate.data : 1;
     for (size_t i = 0; i < s->keys; i++) {
-        float k = x->k.data[i], erase = rule & RULE_ERASE_KEY ? x->erase_key.data[i] : k;
         float decay = rule & RULE_DECAY_PER_HEAD && i ? *vector(s, HISTORY_DECAY)
                                                       : expf(x->log_decay.data[i]);
+        /* A delta rule recalls from the decayed state. */
+        float k = x->k.data[i], erase = rule & RULE_ERASE_KEY ? x->erase_key.data[i] : decay * k;
         vector(s, HISTORY_DECAY)[i] = decay;
         vector(s, HISTORY_REMOVAL)[i] = rule & RULE_ERASE_KEY     ? erase * x->rate.data[i]
-                                        : rule & RULE_ERASE_DELTA ? beta * decay * k
+                                        : rule & RULE_ERASE_DELTA ? beta * k
                                                                   : 0;
         vector(s, HISTORY_ERASE)[i] = erase;
         vector(s, HISTORY_WRITE)[i] = beta * k;
@@ -331,7 +332,7 @@ static void before_update(const Rerun *s, const HeadToken *m)
     if (erase)
         outer(kernels, erase, vector(s, HISTORY_REMOVAL), s->recalled, s->keys, s->values);
     for (size_t i = 0; delta && i < s->values; i++)
-        delta[i] = *x->rate.data * (x->v.data[i] - *vector(s, HISTORY_DECAY) * s->recalled[i]);
+        delta[i] = *x->rate.data * (x->v.data[i] - s->recalled[i]);
 }
 
 static void note_edit(const Rerun *s, const HeadToken *m)
@@ -356,9 +357,12 @@ static void update(const Rerun *s, const HeadToken *m)
         return;
     s->replaced[m->at] = m->run->edited;
     if (delta) {
-        kernels->scale(x->state, x->state, expf(*x->log_decay.data), s->keys * s->values);
-        for (size_t i = 0; i < s->keys; i++)
-            kernels->add_scaled(x->state + i * s->values, delta, x->k.data[i], s->values);
+        make_vectors(s, x);
+        for (size_t i = 0; i < s->keys; i++) {
+            float *row = x->state + i * s->values;
+            kernels->scale(row, row, vector(s, HISTORY_DECAY)[i], s->values);
+            kernels->add_scaled(row, delta, x->k.data[i], s->values);
+        }
         note_edit(s, m);
     } else {
         scan_run(kernels, s->op->rule, x);

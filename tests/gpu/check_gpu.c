@@ -119,7 +119,7 @@ static Value harsh_wkv7(Rig *rig, Shape s)
     return op_recurrence(&rig->plan, RULE_WKV7, &x, s.heads, s.heads);
 }
 
-/* These two have no bound on their decays: from -exp(-other) to -exp(other). */
+/* These have no bound on their decays: from -exp(-other) to -exp(other). */
 static Value harsh_decay(Rig *rig, size_t width, Shape s)
 {
     return op_activate(&rig->plan, ACT_NEGATIVE_EXP, rig_input(rig, width, 0, (float)s.other));
@@ -143,6 +143,27 @@ static Value harsh_delta_rule(Rig *rig, Shape s)
     x.v = rig_input(rig, s.heads * s.size, 0, 1);
     x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
     return op_recurrence(&rig->plan, RULE_GATED_DELTA, &x, s.heads, 1);
+}
+
+static Value harsh_kda(Rig *rig, Shape s)
+{
+    size_t width = s.heads * s.size;
+    Recurrence x = {rig_input(rig, width, 0, 1)};
+    x.log_decay = harsh_decay(rig, width, s);
+    x.k = rig_input(rig, width, 0, 1.5f / sqrtf((float)s.size));
+    x.v = rig_input(rig, width, 0, 1);
+    x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
+    return op_recurrence(&rig->plan, RULE_KDA, &x, s.heads, s.heads);
+}
+
+static Value harsh_mamba2(Rig *rig, Shape s)
+{
+    Recurrence x = {rig_input(rig, s.size, 0, 1)};
+    x.log_decay = harsh_decay(rig, s.heads, s);
+    x.k = rig_input(rig, s.size, 0, 1);
+    x.v = rig_input(rig, s.heads * 80, 0, 1);
+    x.rate = rig_input(rig, s.heads, 5, 5);
+    return op_recurrence(&rig->plan, RULE_MAMBA2, &x, s.heads, 1);
 }
 
 /* Enough keys to be split over workgroups, and over launches. */
@@ -251,6 +272,8 @@ static void check_gpu_cases(Check *c)
         {"wkv7 on one key", harsh_wkv7, {1, 64, 0, 1}, 150},
         {"wkv6 at any decay", harsh_wkv6, {2, 64, 10}, 150},
         {"delta rule at any decay", harsh_delta_rule, {2, 128, 6}, 150},
+        {"kda at any decay", harsh_kda, {1, 128, 10}, 70},
+        {"mamba-2 at any decay", harsh_mamba2, {2, 128, 6}, 70},
         {"tile heads within a chain", tiled_result, {8, 128, 4}, 5},
         {"streams within a chain", sliced_streams, {4, 512}, 5},
         {"long attention", long_attention, {2, 16}, 300},

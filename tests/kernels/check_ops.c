@@ -322,16 +322,32 @@ static Value wkv7(Rig *rig, Shape s)
     return op_add(p, y, op_wkv_bonus(p, &x, rig_vector(rig, width, 0, 1), s.heads));
 }
 
-/* `variant` key heads, with values of size `other`. */
-static Value delta_rule(Rig *rig, Shape s)
+/* A rule with a rate for each head: `variant` key heads, with values of size `other`. */
+static Value rated(Rig *rig, Shape s, RecurrenceRule rule)
 {
     size_t key_heads = (size_t)s.variant;
     Recurrence x = {rig_input(rig, key_heads * s.size, 0, 1)};
-    x.log_decay = rig_input(rig, s.heads, -0.5f, 0.5f);
+    x.log_decay =
+        rig_input(rig, rule & RULE_DECAY_PER_HEAD ? s.heads : key_heads * s.size, -0.5f, 0.5f);
     x.k = rig_input(rig, key_heads * s.size, 0, 1 / sqrtf((float)s.size));
     x.v = rig_input(rig, s.heads * s.other, 0, 1);
     x.rate = rig_input(rig, s.heads, 0.5f, 0.5f);
-    return op_recurrence(&rig->plan, RULE_GATED_DELTA, &x, s.heads, key_heads);
+    return op_recurrence(&rig->plan, rule, &x, s.heads, key_heads);
+}
+
+static Value delta_rule(Rig *rig, Shape s)
+{
+    return rated(rig, s, RULE_GATED_DELTA);
+}
+
+static Value kda(Rig *rig, Shape s)
+{
+    return rated(rig, s, RULE_KDA);
+}
+
+static Value mamba2(Rig *rig, Shape s)
+{
+    return rated(rig, s, RULE_MAMBA2);
 }
 
 /* `size` experts in `heads` groups, of which half stay. `variant` is DeepSeek V3's rule. */
@@ -483,6 +499,9 @@ void check_ops(Check *c)
         check_case(
             c,
             (Case){"delta rule", delta_rule, {4, size, sizes[(i + 3) % COUNT_OF(sizes)], 2}, 40});
+        size_t values = sizes[(i + 2) % COUNT_OF(sizes)];
+        check_case(c, (Case){"kda", kda, {2, size, values, 2}, 40});
+        check_case(c, (Case){"mamba-2", mamba2, {4, size, values, 1 + (int)i % 2}, 43});
         check_case(c, (Case){"route", route, {1, size, 2, i % 2 == 1}, 30});
         check_case(c, (Case){"route by groups", route, {4, 4 * size, 3, i % 2 == 1}, 30});
     }

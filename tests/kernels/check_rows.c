@@ -60,6 +60,8 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->wkv6(&scan);
     k->wkv7(&scan);
     k->delta_rule(&scan);
+    k->kda(&scan);
+    k->mamba2(&scan);
 }
 
 static void check_bounds(Check *c)

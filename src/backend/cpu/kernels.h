@@ -208,6 +208,8 @@ typedef struct Kernels {
     void (*wkv6)(const Scan *scan);
     void (*wkv7)(const Scan *scan);
     void (*delta_rule)(const Scan *scan);
+    void (*kda)(const Scan *scan);
+    void (*mamba2)(const Scan *scan);
     void (*convolve)(const Convolution *convolution);
 
     /* For each of `count` queries, turns a page of scores into unnormalised shares, and gives the

@@ -8,7 +8,8 @@
 /* Its dot products cost far more than memory or decoding, so the kernels that only save on those
  * are not worth their time to compile. */
 #define BOUND_BY_ARITHMETIC
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3, SCAN_VECTORS = 2 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 3, INT_VECTORS = 1, INT_TOKENS = 3 };
+enum { SCAN_VECTORS = 2, MAMBA_TOKENS = 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 

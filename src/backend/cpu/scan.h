@@ -28,7 +28,7 @@ static inline Scan scan_of_head(const RecurrenceOp *op, Locate *locate, const vo
                                    op->rule & RULE_DECAY_PER_HEAD ? head : key),
         .k = locate_column(locate, context, op->k, key),
         .v = locate_column(locate, context, op->v, value),
-        .rate = locate_column(locate, context, op->rate, op->rule & RULE_ERASE_DELTA ? head : key),
+        .rate = locate_column(locate, context, op->rate, op->rule & RULE_ERASE_KEY ? key : head),
         .erase_key = locate_column(locate, context, op->erase_key, key),
         .out = {out.data + value, out.stride},
     };
@@ -38,7 +38,11 @@ size_t scan_scratch(const Plan *plan, const Op *op);
 
 static inline void scan_run(const Kernels *k, RecurrenceRule rule, const Scan *scan)
 {
-    (rule == RULE_WKV6 ? k->wkv6 : rule == RULE_WKV7 ? k->wkv7 : k->delta_rule)(scan);
+    (rule == RULE_WKV6     ? k->wkv6
+     : rule == RULE_WKV7   ? k->wkv7
+     : rule == RULE_KDA    ? k->kda
+     : rule == RULE_MAMBA2 ? k->mamba2
+                           : k->delta_rule)(scan);
 }
 
 #endif

@@ -323,7 +323,7 @@ DEVICE float number(const Slice &s, uint32_t i)
 
 __host__ __device__ bool is_recurrence(uint32_t kind)
 {
-    return kind == GPU_OP_WKV6 || kind == GPU_OP_WKV7 || kind == GPU_OP_DELTA_RULE;
+    return kind >= GPU_OP_WKV6 && kind <= GPU_OP_MAMBA2;
 }
 
 __global__ void __launch_bounds__(MOST_THREADS, 1) run_chain(const GpuChain __grid_constant__ chain)

@@ -1,8 +1,8 @@
-/* The three recurrences as one, and that one token by token. With the state S as [key, value],
+/* All recurrences as one, and that one token by token. With the state S as [key, value],
  *
  *     S <- diag(exp(log_decay)) S + write (recall^T S) + k v^T,     y = S^T r
  *
- * where WKV-6 has no middle term, and reads y before the update. */
+ * where WKV-6 and Mamba-2 have no middle term, and WKV-6 reads y before the update. */
 #ifndef BACKEND_CUDA_RECURRENCE_CUH
 #define BACKEND_CUDA_RECURRENCE_CUH
 
@@ -27,7 +27,10 @@ DEVICE Channel load_channel(const GpuScan &s, uint32_t row, uint32_t head, uint3
         return {r, in(GPU_IN_LOG_DECAY, at), k, -erase, erase * in(GPU_IN_RATE, at)};
     }
     size_t of_head = size_t(row) * s.heads + head;
-    float log_decay = in(GPU_IN_LOG_DECAY, of_head), written = in(GPU_IN_RATE, of_head) * k;
+    float log_decay = in(GPU_IN_LOG_DECAY, s.kind == GPU_OP_KDA ? at : of_head);
+    float written = in(GPU_IN_RATE, of_head) * k;
+    if (s.kind == GPU_OP_MAMBA2)
+        return {r, log_decay, written, 0, 0};
     return {r, log_decay, written, -expf(log_decay) * k, written};
 }
 
@@ -103,7 +106,9 @@ DEVICE void scan_columns(const GpuScan &s, StagedTokens<TOKENS> &staged, float *
         float v = next_v;
         next_v = value_at(row + 1);
         /* WKV-6 writes nothing of what it reads here, which is its result. */
-        float y = read_with(s.kind == GPU_OP_WKV6 ? token.r : token.recall);
+        float y = 0;
+        if (s.kind != GPU_OP_MAMBA2)
+            y = read_with(s.kind == GPU_OP_WKV6 ? token.r : token.recall);
         UNROLLED_FOR (uint32_t q = 0; q < KEYS_PER_LANE / 4; q++) {
             float4 decay = quad(token.decay, q), k = quad(token.k, q), write = quad(token.write, q);
             float *x = own + 4 * q;

@@ -78,6 +78,8 @@ typedef enum GpuOpKind {
     GPU_OP_WKV6,
     GPU_OP_WKV7,
     GPU_OP_DELTA_RULE,
+    GPU_OP_KDA,
+    GPU_OP_MAMBA2,
 } GpuOpKind;
 
 typedef struct GpuOp {
@@ -204,7 +206,7 @@ typedef struct GpuScan {
     GpuRows rows;
     GpuAddress in[6]; /* Those of a RecurrenceOp, in the order above. */
     GpuAddress out;
-    uint32_t kind; /* GPU_OP_WKV6, GPU_OP_WKV7 or GPU_OP_DELTA_RULE. */
+    uint32_t kind; /* From GPU_OP_WKV6 to GPU_OP_MAMBA2. */
     uint32_t heads, key_heads, key_size, value_size, slot;
 } GpuScan;
 

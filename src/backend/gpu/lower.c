@@ -432,9 +432,11 @@ static void lower_merge(Lowering *l, const Op *op, const GpuAttend *attend, Buff
 static void lower_recurrence(Lowering *l, const Op *op)
 {
     const RecurrenceOp *r = &op->recurrence;
-    GpuOpKind kind = r->rule == RULE_WKV6   ? GPU_OP_WKV6
-                     : r->rule == RULE_WKV7 ? GPU_OP_WKV7
-                                            : GPU_OP_DELTA_RULE;
+    GpuOpKind kind = r->rule == RULE_WKV6     ? GPU_OP_WKV6
+                     : r->rule == RULE_WKV7   ? GPU_OP_WKV7
+                     : r->rule == RULE_KDA    ? GPU_OP_KDA
+                     : r->rule == RULE_MAMBA2 ? GPU_OP_MAMBA2
+                                              : GPU_OP_DELTA_RULE;
     size_t longest = l->shape.longest[ROWS_ALL];
     if (longest == 1 && l->gpu->fuses) {
         ChainOp s = op_by_heads(l, op, kind, r->heads, NULL, NULL);

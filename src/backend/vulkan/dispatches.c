@@ -62,7 +62,7 @@ static Dispatch chain(const GpuDevice *device, const GpuChain *c)
         } else if (op->kind == GPU_OP_CACHE) {
             d.variant.constants[CONSTANT_D] = c->cache.type;
             note_floats(&d, op->width / op->heads);
-        } else if (op->kind >= GPU_OP_WKV6 && op->kind <= GPU_OP_DELTA_RULE) {
+        } else if (op->kind >= GPU_OP_WKV6 && op->kind <= GPU_OP_MAMBA2) {
             note_recurrence(&d, op->kind, op->first, op->width / op->heads);
         }
     }

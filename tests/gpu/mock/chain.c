@@ -215,6 +215,8 @@ static void run_op(const Work *w)
     case GPU_OP_WKV6:
     case GPU_OP_WKV7:
     case GPU_OP_DELTA_RULE:
+    case GPU_OP_KDA:
+    case GPU_OP_MAMBA2:
         for (size_t i = w->first; i < w->end; i += size)
             recur(&(Scanned){s->in, s->out[0], s->kind, s->heads, s->count, s->first,
                              (uint32_t)size,

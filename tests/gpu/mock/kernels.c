@@ -113,14 +113,17 @@ static void route(const GpuRoute *r)
 void recur(const Scanned *s, size_t row, size_t head)
 {
     size_t keys = (size_t)s->key_heads * s->key_size, values = (size_t)s->heads * s->value_size;
-    size_t rates = s->kind == GPU_OP_DELTA_RULE ? s->heads : keys;
-    RecurrenceRule rule = s->kind == GPU_OP_WKV6   ? RULE_WKV6
-                          : s->kind == GPU_OP_WKV7 ? RULE_WKV7
-                                                   : RULE_GATED_DELTA;
+    RecurrenceRule rule = s->kind == GPU_OP_WKV6     ? RULE_WKV6
+                          : s->kind == GPU_OP_WKV7   ? RULE_WKV7
+                          : s->kind == GPU_OP_KDA    ? RULE_KDA
+                          : s->kind == GPU_OP_MAMBA2 ? RULE_MAMBA2
+                                                     : RULE_GATED_DELTA;
+    size_t decays = rule & RULE_DECAY_PER_HEAD ? s->heads : keys;
+    size_t rates = rule & RULE_ERASE_KEY ? keys : s->heads;
     RecurrenceOp op = {.rule = rule, s->heads, s->key_heads, s->key_size, s->value_size};
     RecurrenceRow x = {
         floats_at(s->in[GPU_IN_R], row * keys, keys),
-        floats_at(s->in[GPU_IN_LOG_DECAY], row * rates, rates),
+        floats_at(s->in[GPU_IN_LOG_DECAY], row * decays, decays),
         floats_at(s->in[GPU_IN_K], row * keys, keys),
         floats_at(s->in[GPU_IN_V], row * values, values),
         floats_at(s->in[GPU_IN_RATE], row * rates, rates),

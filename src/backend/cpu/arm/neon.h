@@ -4,7 +4,8 @@
 
 #include <arm_neon.h>
 
-enum { FLOAT_VECTORS = 4, FLOAT_TOKENS = 5, INT_VECTORS = 4, INT_TOKENS = 4, SCAN_VECTORS = 4 };
+enum { FLOAT_VECTORS = 4, FLOAT_TOKENS = 5, INT_VECTORS = 4, INT_TOKENS = 4 };
+enum { SCAN_VECTORS = 4, MAMBA_TOKENS = 4 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {

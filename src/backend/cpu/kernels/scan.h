@@ -80,9 +80,12 @@ static void convolve(const Convolution *c)
  * are independent and lie in the lanes, so every product is by a broadcast, and a strip of channels
  * can go through a block of tokens by itself, in the L1 cache. */
 typedef struct Block {
-    size_t first, end; /* Tokens. */
-    float *decay,
-        *removal;    /* [SCAN_TOKENS][keys]; or with RULE_DECAY_PER_HEAD one decay to a token. */
+    size_t first, end;    /* Tokens. */
+    float *decay;         /* [SCAN_TOKENS][keys]; or with RULE_DECAY_PER_HEAD one to a token. */
+    union {               /* [SCAN_TOKENS][keys] */
+        float *removal;   /* RWKV-7's. */
+        float *next_keys; /* KDA's: the decayed_key() of the token after. */
+    };
     float *recalled; /* The state, read at the next token's erase key. */
 } Block;
 
@@ -109,15 +112,19 @@ INLINE void scan_token(const Scan *s, RecurrenceRule rule, const Block *b, size_
     size_t keys = s->keys, in_block = (token - b->first) * (rule & RULE_DECAY_PER_HEAD ? 1 : keys);
     const float *r = row_of(s->r, token), *k = row_of(s->k, token);
     const float *decays = b->decay + in_block, *removal = b->removal + in_block;
-    const float *next_key =
-        row_of(rule & RULE_ERASE_KEY ? s->erase_key : s->k, min_size(token + 1, s->n_tokens - 1));
+    const float *next_key = rule == RULE_KDA ? b->next_keys + in_block
+                                             : row_of(rule & RULE_ERASE_KEY ? s->erase_key : s->k,
+                                                      min_size(token + 1, s->n_tokens - 1));
     Floats v[SCAN_VECTORS], recalled[SCAN_VECTORS], y[SCAN_VECTORS], next[SCAN_VECTORS];
     Floats decay = splat(decays[0]);
     UNROLL
     for (int i = 0; i < vectors; i++) {
         v[i] = load_at(row_of(s->v, token) + channel, i * LANES, width);
         recalled[i] = erases(rule) ? load_at(b->recalled + channel, i * LANES, width) : splat(0);
-        if (rule & RULE_ERASE_DELTA) /* It erases and writes at one key, in one outer product. */
+        /* A delta rule erases and writes at one key, in one outer product. */
+        if (rule == RULE_KDA)
+            v[i] = (v[i] - recalled[i]) * *row_of(s->rate, token);
+        else if (rule & RULE_ERASE_DELTA)
             v[i] = multiply_add(-decay, recalled[i], v[i]) * *row_of(s->rate, token);
         y[i] = next[i] = splat(0);
     }
@@ -217,6 +224,15 @@ static void recall(float *recalled, const Scan *s, const float *erase_key)
         recall_rows(recalled, s, erase_key, j, 1);
 }
 
+/* KDA recalls from the decayed state, which is to recall from the old one with a decayed key. */
+static const float *decayed_key(float *out, const Scan *s, size_t token)
+{
+    const float *k = row_of(s->k, token), *log_decay = row_of(s->log_decay, token);
+    for (size_t i = 0, n = s->keys; i < n; i += LANES)
+        store_at(out, i, n, load_at(k, i, n) * exponential(load_at(log_decay, i, n)));
+    return out;
+}
+
 INLINE void prepare_block(const Scan *s, RecurrenceRule rule, const Block *b)
 {
     size_t n = rule & RULE_DECAY_PER_HEAD ? 1 : s->keys;
@@ -230,6 +246,8 @@ INLINE void prepare_block(const Scan *s, RecurrenceRule rule, const Block *b)
             store_at(b->removal + at, i, n,
                      -load_at(row_of(s->erase_key, token), i, n) *
                          load_at(row_of(s->rate, token), i, n));
+        if (rule == RULE_KDA)
+            decayed_key(b->next_keys + at, s, min_size(token + 1, s->n_tokens - 1));
     }
 }
 
@@ -240,7 +258,10 @@ INLINE void scan(const Scan *s, RecurrenceRule rule)
     Block b = {.decay = s->scratch + WIDEST_STRIP * s->keys};
     b.removal = b.decay + SCAN_TOKENS * s->keys;
     b.recalled = b.removal + SCAN_TOKENS * s->keys;
-    recall(b.recalled, s, rule & RULE_ERASE_KEY ? s->erase_key.data : s->k.data);
+    recall(b.recalled, s,
+           rule == RULE_KDA        ? decayed_key(b.next_keys, s, 0)
+           : rule & RULE_ERASE_KEY ? s->erase_key.data
+                                   : s->k.data);
     for (; b.first < s->n_tokens; b.first = b.end) {
         b.end = min_size(b.first + SCAN_TOKENS, s->n_tokens);
         prepare_block(s, rule, &b);
@@ -265,4 +286,9 @@ static void wkv7(const Scan *s)
 static void delta_rule(const Scan *s)
 {
     scan(s, RULE_GATED_DELTA);
+}
+
+static void kda(const Scan *s)
+{
+    scan(s, RULE_KDA);
 }

@@ -13,6 +13,7 @@
 #include "backend/cpu/kernels/mapped.h"
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/sparse.h"
+#include "backend/cpu/kernels/state_space.h"
 
 /* clang-format off */
 FLOAT_PANELS(DEFINE_MULTIPLY) DEFINE_BLOCK_MULTIPLIES UNPACKED_PANELS(DEFINE_MULTIPLY)
@@ -66,6 +67,8 @@ const Kernels KERNELS = {
     .wkv6 = wkv6,
     .wkv7 = wkv7,
     .delta_rule = delta_rule,
+    .kda = kda,
+    .mamba2 = mamba2,
     .convolve = convolve,
     .softmax_page = softmax_page,
     .spin = spin,

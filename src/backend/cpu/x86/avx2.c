@@ -3,7 +3,8 @@
 
 #define KERNELS kernels_avx2
 #define OWN_BYTES "backend/cpu/x86/avx2_bytes.h"
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4, SCAN_VECTORS = 4 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 6, INT_VECTORS = 2, INT_TOKENS = 4 };
+enum { SCAN_VECTORS = 4, MAMBA_TOKENS = 2 };
 
 /* vpmaddubsw multiplies unsigned bytes by signed ones, into 16-bit sums of pairs. A whole block of
  * nibbles fits those sums (16 * 15 * 127), so they are widened once; each further bit halves that

@@ -7,7 +7,8 @@
 
 #include <immintrin.h>
 
-enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 8, SCAN_VECTORS = 4 };
+enum { FLOAT_VECTORS = 2, FLOAT_TOKENS = 8, INT_VECTORS = 2, INT_TOKENS = 8 };
+enum { SCAN_VECTORS = 4, MAMBA_TOKENS = 4 };
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c)
 {

@@ -38,7 +38,7 @@ void find_overlaps(GpuScan scan, uint64_t chunk, uint first_row, uint head)
         UNROLLED(back, CHUNK) {
             uint s = CHUNK - 1 - back, at = s * LANES + lane;
             vec4 w = decays[at], k = keys[at], restore = restores[at];
-            bool probed = ERASES && s < t, read = ERASES ? s <= t : s < t;
+            bool probed = ERASES && s < t, read = READS_FIRST ? s < t : s <= t;
             vec4 found = vec4(dot(own.probe, restore), dot(own.probe, k), dot(own.r, restore),
                               dot(own.r, k));
             sums[s] += mix(vec4(0), found, bvec4(probed, probed, ERASES && read, read));

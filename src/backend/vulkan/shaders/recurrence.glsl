@@ -1,8 +1,9 @@
-/* The three recurrences, as one:
+/* All recurrences, as one:
  *
  *     S <- diag(w) S + restore (probe^T S) + k v^T
  *
- * and y = S^T r, which WKV-6 reads before the update and the others after it.
+ * and y = S^T r, which WKV-6 reads before the update and the others after it. WKV-6 and Mamba-2
+ * have no middle term.
  *
  * Value channels are independent, so a workgroup takes a strip of them. A team holds four columns
  * of the state in registers, LANE_KEYS rows to each lane. */
@@ -10,7 +11,8 @@
 layout(constant_id = CONSTANT_B) const uint RECURRENCE = GPU_OP_WKV7;
 layout(constant_id = CONSTANT_C) const uint KEY_LANES = 8;
 
-const bool ERASES = RECURRENCE != GPU_OP_WKV6;
+const bool READS_FIRST = RECURRENCE == GPU_OP_WKV6;
+const bool ERASES = !READS_FIRST && RECURRENCE != GPU_OP_MAMBA2;
 const uint STRIP = THREADS / KEY_LANES; /* Quads of values. */
 
 /* Four keys' part in one token. */
@@ -32,19 +34,26 @@ vec4 load_keyed(GpuScan s, uint operand, uint row, uint head, uint quad)
                        s.key_size);
 }
 
+float load_of_head(GpuScan s, uint operand, uint row, uint head)
+{
+    return Floats(place(s.in_[operand], row, s.heads, head)).at[0];
+}
+
 Terms load_terms(GpuScan s, uint row, uint head, uint quad)
 {
     Terms t = Terms(load_keyed(s, GPU_IN_R, row, head, quad), vec4(0),
                     load_keyed(s, GPU_IN_K, row, head, quad), vec4(0), vec4(0));
-    if (RECURRENCE == GPU_OP_DELTA_RULE) {
-        t.w = decay_of(vec4(Floats(place(s.in_[GPU_IN_LOG_DECAY], row, s.heads, head)).at[0]));
-        t.probe = -t.w * t.k;
-        t.k *= Floats(place(s.in_[GPU_IN_RATE], row, s.heads, head)).at[0];
-        t.restore = t.k;
-    } else {
+    if (RECURRENCE == GPU_OP_DELTA_RULE || RECURRENCE == GPU_OP_MAMBA2)
+        t.w = decay_of(vec4(load_of_head(s, GPU_IN_LOG_DECAY, row, head)));
+    else
         t.w = decay_of(load_keyed(s, GPU_IN_LOG_DECAY, row, head, quad));
-    }
-    if (RECURRENCE == GPU_OP_WKV7) {
+    if (RECURRENCE == GPU_OP_DELTA_RULE || RECURRENCE == GPU_OP_KDA) {
+        t.probe = -t.w * t.k;
+        t.k *= load_of_head(s, GPU_IN_RATE, row, head);
+        t.restore = t.k;
+    } else if (RECURRENCE == GPU_OP_MAMBA2) {
+        t.k *= load_of_head(s, GPU_IN_RATE, row, head);
+    } else if (RECURRENCE == GPU_OP_WKV7) {
         t.probe = -load_keyed(s, GPU_IN_ERASE_KEY, row, head, quad);
         t.restore = -t.probe * load_keyed(s, GPU_IN_RATE, row, head, quad);
     }
@@ -109,14 +118,15 @@ void advance(GpuScan s, uint row, inout StateTile h)
         t[i] = load_terms(s, row, h.head, key_quad(i));
         recalled += h.state[i] * (ERASES ? t[i].probe : t[i].r);
     }
-    recalled = team_sum(recalled, KEY_LANES);
+    if (ERASES || READS_FIRST)
+        recalled = team_sum(recalled, KEY_LANES);
     UNROLLED(i, LANE_KEYS / 4) {
         h.state[i] = decayed(h.state[i], t[i].w) + outerProduct(v, t[i].k);
         if (ERASES)
             h.state[i] += outerProduct(recalled, t[i].restore);
         y += h.state[i] * t[i].r;
     }
-    y = ERASES ? team_sum(y, KEY_LANES) : recalled;
+    y = READS_FIRST ? recalled : team_sum(y, KEY_LANES);
     if (THREAD % KEY_LANES == 0)
         store_floats(values_of(s, s.out_, row, h.head), h.quad, s.value_size, y);
 }
