@@ -23,6 +23,9 @@ enum { FLAG_LSTRIP = 1, FLAG_RSTRIP = 2, FLAG_SINGLE_WORD = 4, FLAG_NORMALIZED =
 /* Pairs merge as in tiktoken, which the list of merges only comes close to. */
 #define KEY_MERGES_BY_ID "tokenizer.gander.merges_by_id"
 
+/* Takes the place of add_bos_token in a "gemma4" tokenizer, where readers ignore that. */
+#define KEY_ADDS_BOS "tokenizer.gander.add_bos_token"
+
 /* Whether decoding drops a space that begins the text. */
 #define KEY_STRIPS_SPACE "tokenizer.gander.strips_space"
 

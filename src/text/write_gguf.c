@@ -248,6 +248,14 @@ static int32_t rank_at(const Writer *w, Text key, size_t cut)
     return right < 0 ? NO_HALVES : pair_map_get(&w->tokenizer->bpe.ranks, left, right);
 }
 
+static void spell_half(Writer *w, Text key)
+{
+    if (w->tokenizer->kind == TOKENIZER_SENTENCEPIECE)
+        text_buffer_append(&w->scratch, key);
+    else
+        spelling_write_byte_level(key, &w->scratch);
+}
+
 /* Writes each way to split a token that has this rank. For a tokenizer with no list of merges,
  * NO_MERGE writes every split whose halves are tokens. */
 static void add_merges(Writer *w, int32_t id, int32_t rank)
@@ -256,9 +264,9 @@ static void add_merges(Writer *w, int32_t id, int32_t rank)
     for (size_t cut = 1; cut < key.length; cut++) {
         if (rank_at(w, key, cut) != rank)
             continue;
-        spelling_write_byte_level(text_slice(key, 0, cut), &w->scratch);
+        spell_half(w, text_slice(key, 0, cut));
         text_buffer_append_byte(&w->scratch, ' ');
-        spelling_write_byte_level(text_from(key, cut), &w->scratch);
+        spell_half(w, text_from(key, cut));
         add_scratch(w);
     }
 }
@@ -332,6 +340,14 @@ static void put_space_rules(GgufHeader *header, SpaceRules rules)
         gguf_put_string(header, KEY("metaspace.prepend_scheme"), "always");
 }
 
+/* Scores cannot give the order of Gemma 4's merges, so GGUF has a model for it that lists them. */
+static bool is_gemma4(const gander_tokenizer *t, const Pipeline *p)
+{
+    return t->kind == TOKENIZER_SENTENCEPIECE && !t->bpe.by_score && !p->nfc &&
+           p->spaces.prefix == PREFIX_NEVER && !p->spaces.squeeze &&
+           trie_longest(&t->added.by_spelling, text_of("<turn|>")).length == strlen("<turn|>");
+}
+
 static gander_status put_model(Writer *w)
 {
     static const char *const names[] = {[TOKENIZER_WORLD] = "rwkv",
@@ -339,7 +355,8 @@ static gander_status put_model(Writer *w)
                                         [TOKENIZER_SENTENCEPIECE] = "llama"};
     Pipeline pipeline = {0};
     TRY(recognize_pipeline(w->tokenizer, &pipeline, w->err));
-    gguf_put_string(w->header, KEY("model"), names[w->tokenizer->kind]);
+    bool is_gemma = is_gemma4(w->tokenizer, &pipeline);
+    gguf_put_string(w->header, KEY("model"), is_gemma ? "gemma4" : names[w->tokenizer->kind]);
     if (pipeline.nfc != (pipeline.preset && pipeline.preset->nfc))
         gguf_put_flag(w->header, KEY("normalizer.nfc"), pipeline.nfc);
     bool prefixes =
@@ -347,6 +364,13 @@ static gander_status put_model(Writer *w)
     if (w->tokenizer->strips_space != prefixes)
         gguf_put_flag(w->header, KEY_STRIPS_SPACE, w->tokenizer->strips_space);
     put_tokens(w);
+    if (is_gemma) {
+        gguf_put_flag(w->header, KEY("add_space_prefix"), false);
+        if (!w->tokenizer->before.count)
+            gguf_put_flag(w->header, KEY_ADDS_BOS, false);
+        put_merges(w);
+        return GANDER_OK;
+    }
     if (w->tokenizer->kind == TOKENIZER_SENTENCEPIECE) {
         put_space_rules(w->header, pipeline.spaces);
         return put_scores(w);

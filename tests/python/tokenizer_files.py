@@ -334,6 +334,27 @@ def sentencepiece_json(byte_fallback: bool = True, **sections: object) -> dict:
     )
 
 
+GEMMA_MARKERS = ["<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"]
+GEMMA_MARKERS += ["<|tool_response>", "<tool_response|>", '<|"|>']
+
+
+def gemma4_json() -> dict:
+    """Merges cross words and lines. Their order is not the pieces', and some ways are left out."""
+    space = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
+    spec = sentencepiece_json(normalizer=replace(" ", "▁"), pre_tokenizer=space | {"invert": False})
+    spec["decoder"]["decoders"].pop()
+    vocab, merges = spec["model"]["vocab"], spec["model"]["merges"]
+    merges[:] = merges[::2] + merges[1::4]
+    for pair in ["\n", "\n"], ["\t", "\n\n"], [">", "▁"], [">▁", "<"]:
+        for piece in *pair, "".join(pair):
+            vocab.setdefault(piece, len(vocab))
+        merges.insert(0, pair)
+    for marker in GEMMA_MARKERS:
+        spec["added_tokens"].append(added_token(len(vocab), marker, special=True))
+        vocab[marker] = len(vocab)
+    return spec
+
+
 # RWKV World
 
 

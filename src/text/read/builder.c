@@ -263,9 +263,19 @@ gander_status builder_add_end(Builder *builder, int64_t id)
 }
 
 static const char *const usual_ends[] = {
-    "</s>",       "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>",
-    "<|im_end|>", "<|eot_id|>",    "<|eom_id|>",      "[EOS]",
+    "</s>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<｜end▁of▁sentence｜>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "[EOS]",
     "[EOT]",
+    "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|observation|>",
 };
 
 bool is_usual_end(const Vocabulary *vocabulary, int32_t id)

@@ -137,7 +137,11 @@ static gander_status use_preset(Builder *builder, const Checkpoint *gguf, const 
 {
     bool add_space = false;
     builder->tokenizer->bpe.ignore_merges = preset->ignore_merges;
-    builder->add_bos = preset->add_bos ? FRAMING_ADD : FRAMING_OMIT;
+    const char *architecture = "";
+    TRY(checkpoint_string(gguf, "general.architecture", &architecture, builder->err));
+    /* Nemotron has Mistral's pattern, but begins with no BOS. */
+    bool is_nemotron = text_starts_with(text_of(architecture), text_of("nemotron_h"));
+    builder->add_bos = preset->add_bos && !is_nemotron ? FRAMING_ADD : FRAMING_OMIT;
     TRY(checkpoint_bool(gguf, KEY("add_space_prefix"), &add_space, builder->err));
     TRY(split_preset_add_steps(preset, add_space, &builder->tokenizer->pre_tokenizer,
                                builder->err));
@@ -196,6 +200,33 @@ static gander_status read_sentencepiece(Builder *builder, const Checkpoint *gguf
     return GANDER_OK;
 }
 
+/* Gemma 4: BPE over characters, by a list of merges. Its scores mean nothing. */
+static gander_status read_gemma4(Builder *builder, const Checkpoint *gguf)
+{
+    /* Converters type these as text, so that a reply's parser sees them. gander's sees them anyway.
+     */
+    static const char *const markers[] = {
+        "<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+        "<|tool_response>", "<tool_response|>", "<|\"|>",       NULL};
+    gander_tokenizer *tokenizer = builder->tokenizer;
+    TRY(builder_add_space_steps(builder, &tokenizer->normalizer, (SpaceRules){PREFIX_NEVER}));
+    tokenizer->kind = TOKENIZER_SENTENCEPIECE;
+    tokenizer->bpe.fuse_unknown = true;
+    TRY(read_tokens(builder, gguf));
+    for (size_t i = 0; i < tokenizer->added.count; i++) {
+        AddedToken *added = &tokenizer->added.items[i];
+        if (text_is_among(vocabulary_text(&tokenizer->vocabulary, added->id), markers)) {
+            added->special = true;
+            tokenizer->vocabulary.tokens[added->id].kind = TOKEN_SPECIAL;
+        }
+    }
+    if (tokenizer->bpe.unknown < 0)
+        tokenizer->bpe.unknown = builder_find(builder, text_of("<unk>"));
+    builder_set_bos(builder, builder_find(builder, text_of("<bos>")));
+    builder->add_bos = FRAMING_ADD;
+    return read_merges(builder, gguf, NULL, false);
+}
+
 static int64_t find_id(const Checkpoint *gguf, const char *key)
 {
     const Setting *id = checkpoint_setting(gguf, key);
@@ -234,13 +265,17 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
         TRY(read_byte_level(builder, gguf));
     else if (strcmp(model, "llama") == 0)
         TRY(read_sentencepiece(builder, gguf));
+    else if (strcmp(model, "gemma4") == 0)
+        TRY(read_gemma4(builder, gguf));
     else if (strcmp(model, "none") == 0 || strcmp(model, "no_vocab") == 0)
         return FAIL(builder->err, GANDER_ERROR_NOT_FOUND,
                     "it holds no tokenizer; pass one with --tokenizer FILE");
     else
         return FAIL_UNSUPPORTED(builder->err, KEY("model") " \"%s\"", model);
 
-    TRY(read_framing(gguf, KEY("add_bos_token"), &builder->add_bos, builder->err));
+    /* Gemma 4 needs its BOS, although early files say otherwise. */
+    const char *bos_key = strcmp(model, "gemma4") == 0 ? KEY_ADDS_BOS : KEY("add_bos_token");
+    TRY(read_framing(gguf, bos_key, &builder->add_bos, builder->err));
     TRY(read_framing(gguf, KEY("add_eos_token"), &builder->add_eos, builder->err));
     builder_set_bos(builder, find_id(gguf, KEY("bos_token_id")));
     TRY(read_ends(builder, gguf));

@@ -171,6 +171,14 @@ def test_sentencepiece_from_json(keeps_tokenizer, tmp_path, scheme):
     keeps_tokenizer(write_json(tmp_path / "tokenizer.json", spec))
 
 
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_gemma4s_tokenizer(keeps_tokenizer, tmp_path, adds_bos):
+    spec = files.gemma4_json() | ({} if adds_bos else {"post_processor": None})
+    got = keys(keeps_tokenizer(write_json(tmp_path / "tokenizer.json", spec)))
+    assert got["tokenizer.ggml.model"][1] == "gemma4"
+    assert got["tokenizer.ggml.merges"][1] == [" ".join(pair) for pair in spec["model"]["merges"]]
+
+
 @pytest.mark.parametrize("option", ["lstrip", "rstrip", "single_word", "normalized"])
 def test_how_an_added_token_is_found(keeps_tokenizer, tmp_path, option):
     steps = [{"type": "Prepend", "prepend": "▁"}, files.replace(" ", "▁")]

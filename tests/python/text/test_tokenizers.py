@@ -268,6 +268,24 @@ def test_sentencepiece_as_metaspace(check_json, scheme, split):
     check_json(files.sentencepiece_json(pre_tokenizer=step), corpus("</s>"), "<s>a", *EDGES)
 
 
+def test_gemma4(tokenize, check_json, tmp_path):
+    spec, text = files.gemma4_json(), corpus(*files.GEMMA_MARKERS) + "<b> </b>\t\n\n\n  x"
+    check_json(spec, text, *EDGES)
+    tokens = list(spec["model"]["vocab"])
+    types = dict.fromkeys(files.GEMMA_MARKERS[2:], 4)
+    types |= dict.fromkeys([*tokens[:3], *files.GEMMA_MARKERS[:2]], 3)
+    keys = {
+        "model": "gemma4",
+        "tokens": tokens,
+        "token_type": [types.get(t, 6 if t.startswith("<0x") else 1) for t in tokens],
+        "scores": [-1000.0] * len(tokens),
+        "merges": [" ".join(pair) for pair in spec["model"]["merges"]],
+        "bos_token_id": 1,
+        "add_bos_token": False,
+    }
+    assert tokenize(write_gguf(tmp_path / "m.gguf", **keys), text) == package_encoder(spec)(text)
+
+
 def test_settings_beside_tokenizer_model(tokenize, tmp_path):
     model = files.sentencepiece_model()
     (tmp_path / "tokenizer.model").write_bytes(model)
