@@ -58,7 +58,7 @@ gander_status device_measure(const Device *device, DataType type, const void *we
  * newer contents. So the host fetches a block before it reads or partly writes it, and says when it
  * has changed one. */
 
-#define SLOT_BLOCK SIZE_MAX /* The `group` of a block that is a slot. */
+#define SLOT_BLOCK (SOURCE_GROUP - 1) /* The `group` of a block that is a slot. */
 
 /* It lies in the cache line before each block. */
 typedef struct BlockHeader {

@@ -92,9 +92,9 @@ static bool needs_weight(const Pipeline *pipeline, const Worker *worker, const W
 {
     if (weight->is_vector) /* They are small, and some serve every layer. */
         return !worker->gpu || worker->first_layer < worker->end_layer;
-    if (use.layer == NO_LAYER)
+    if (use.layer == NO_LAYER) /* Products outside the layers run where the head does. */
         return (use.embeds && worker == pipeline->first) ||
-               (use.is_head && worker == pipeline->last);
+               ((use.is_head || !use.embeds) && worker == pipeline->last);
     return worker == (use.is_routed && pipeline->experts ? pipeline->experts
                                                          : worker_with_layer(pipeline, use.layer));
 }
@@ -134,6 +134,24 @@ static bool is_routed(const Op *op, const bool *routed_values)
     return op->kind == OP_EXPERTS || (follows && routed_values[op->inputs[0]]);
 }
 
+/* The cache that an op reads or writes, or NULL. */
+static const Cache *cache_used_by(const Plan *plan, const Op *op)
+{
+    switch (op->kind) {
+    case OP_CACHE_WRITE:
+        return &plan->caches[op->cache_write.cache];
+    case OP_CHOOSE_BLOCKS:
+        return &plan->caches[op->choose_blocks.cache];
+    case OP_ATTENTION:
+    case OP_LATENT_ATTENTION:
+        return &plan->caches[op->attention.cache];
+    case OP_TAP:
+        return op->tap.access.reads_cache ? &plan->caches[op->tap.access.cache] : NULL;
+    default:
+        return NULL;
+    }
+}
+
 /* Sets the worker that runs each of the plan's ops. */
 static gander_status assign_ops(const Pipeline *pipeline, const Plan *plan, Worker **owners,
                                 gander_error *err)
@@ -151,6 +169,10 @@ static gander_status assign_ops(const Pipeline *pipeline, const Plan *plan, Work
         else if (op->kind == OP_MATMUL)
             latest = pipeline->last;
         owners[i] = routed ? pipeline->experts : op->kind == OP_EMBED ? pipeline->first : latest;
+        /* A layer that shares an earlier one's cache sends its queries there. */
+        const Cache *cache = cache_used_by(plan, op);
+        if (cache)
+            owners[i] = worker_with_layer(pipeline, cache->layer);
     }
     free(routed_values);
     return GANDER_OK;
@@ -202,7 +224,9 @@ gander_status device_add_plan(const Device *device, const Plan *plan, gander_err
         TRY(assign_ops(&placement->pipelines[worker->pipeline], plan, owners, err));
         for (size_t i = 0; i < plan->n_ops; i++)
             runs[i] = owners[i] == worker;
-        worker->shard = (Shard){worker->gpu, &placement->host, plan};
+        bool is_last = worker == placement->pipelines[worker->pipeline].last; /* Of a draft head too. */
+        worker->shard = (Shard){worker->gpu, &placement->host, plan, worker->first_layer,
+                                is_last ? SIZE_MAX : worker->end_layer};
         TRY(shard_init(&worker->shard, runs, err));
     }
     return describe(placement, err);
@@ -407,8 +431,11 @@ static gander_status hand_over(const Placement *placement, PipelineKind to, cons
             TRY(hand_block(placement, to, span->slot, true, err));
         size_t end = span->pages ? pages_for(plan, span->position + span->n_rows) : 0;
         for (size_t i = 0; i < end; i++)
-            TRY(hand_block(placement, to, span->pages[i], i >= page_row(plan, span->position),
+            if (span->pages[i])
+                TRY(hand_block(placement, to, span->pages[i], i >= page_row(plan, span->position),
                            err));
+        for (size_t i = 0; i < source_pages_for(plan, span); i++)
+            TRY(hand_block(placement, to, span->source_pages[i], writes_source(plan), err));
     }
     return GANDER_OK;
 }

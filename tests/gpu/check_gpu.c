@@ -52,7 +52,17 @@ static double finite_error(const float *got, const float *want, size_t n_rows, s
     return error / total;
 }
 
-static void check_precision(Check *c, const Case *k, const float *want, gander_precision precision)
+/* Then its results depend on where the steps end. */
+static bool sees_later_tokens(const Plan *plan)
+{
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == OP_ATTENTION &&
+            (op->attention.unmasked || plan->caches[op->attention.cache].group == SOURCE_GROUP))
+            return true;
+    return false;
+}
+
+static void check_precision(Check *c, const Case *k, Rig *ref, const float *want, gander_precision precision)
 {
     /* Whole; decoding; the most rows of a GEMV; and a prompt beside a reply. */
     const size_t strides[][SEQUENCES] = {{k->n_tokens, k->n_tokens}, {1, 1}, {5, 3}, {37, 1}};
@@ -63,6 +73,8 @@ static void check_precision(Check *c, const Case *k, const float *want, gander_p
     rig_compile(&rig, k->record(&rig, k->shape));
     size_t width = plan_width(&rig.plan, rig.plan.logits);
     for (size_t i = 0; i < COUNT_OF(strides); i++) {
+        if (i > 0 && sees_later_tokens(&ref->plan))
+            want = rig_run(ref, strides[i]);
         double error =
             finite_error(rig_run(&rig, strides[i]), want, SEQUENCES * k->n_tokens, width);
         const Shape *s = &k->shape;
@@ -80,8 +92,8 @@ static void check_case(Check *c, const Case *k)
         return;
     Rig ref;
     const float *want = rig_define(&ref, k);
-    check_precision(c, k, want, GANDER_PRECISION_EXACT);
-    check_precision(c, k, want, GANDER_PRECISION_FAST);
+    check_precision(c, k, &ref, want, GANDER_PRECISION_EXACT);
+    check_precision(c, k, &ref, want, GANDER_PRECISION_FAST);
     rig_close(&ref);
     fflush(stdout);
 }
@@ -174,6 +186,59 @@ static Value long_attention(Rig *rig, Shape s)
     return op_attention(&rig->plan, q, k, v, s.heads, 1, 1 / sqrtf((float)s.size));
 }
 
+/* A window of `other` tokens, whose old pages go, beside a full cache with heads twice as large. */
+static Value two_head_sizes(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value full = long_attention(rig, (Shape){s.heads, 2 * s.size});
+    Value k = rig_input(rig, s.size, 0, 3), v = rig_input(rig, s.size, 0, 1);
+    p->cache_group = 1;
+    AttentionOptions options = {2 * s.heads, 1 / sqrtf((float)s.size)};
+    Value q = rig_input(rig, 2 * s.heads * s.size, 0, 3);
+    return op_add(p, full, op_attend(p, q, op_cache(p, k, v, 1, s.other), options));
+}
+
+/* Two unmasked layers that take turns with one cache, and then attention to the source. */
+static Value encoder(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    AttentionOptions options = {s.heads, 1 / sqrtf((float)s.size), .unmasked = true};
+    options.position_bias = rig_vector(rig, s.heads * (2 * s.other + 1), 0, 2);
+    Value x = rig_input(rig, s.heads * s.size, 0, 2), q = rig_input(rig, s.heads * s.size, 0, 2);
+    Cached cached = op_cache(p, x, x, s.heads, 0);
+    x = op_add(p, x, op_attend(p, q, cached, options));
+    x = op_add(p, x, op_attend(p, q, op_cache_again(p, cached, x, x), options));
+    p->cache_group = SOURCE_GROUP;
+    return op_attend(p, q, op_cache(p, x, x, s.heads, 0), (AttentionOptions){s.heads, options.scale});
+}
+
+/* It keeps `variant` blocks of `other` tokens. Whole numbers leave rounding nothing to decide. */
+static Value long_sparse_attention(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    AttentionOptions options = {s.heads, 1 / sqrtf((float)s.size), .block_size = s.other};
+    Value index_q = rig_whole_input(rig, 16), index_k = rig_whole_input(rig, 8);
+    options.chosen_blocks = op_choose_blocks(p, index_q, index_k, s.other, (size_t)s.variant);
+    Value k = rig_input(rig, s.size, 0, 3), v = rig_input(rig, s.size, 0, 1);
+    return op_attend(p, rig_input(rig, s.heads * s.size, 0, 3), op_cache(p, k, v, 1, 0), options);
+}
+
+/* Two tables of `heads` parts, which stay on the host. One is read by token, and one by n-gram. */
+static Value lookups(Rig *rig, Shape s)
+{
+    static const uint64_t offsets[] = {0, 29}, sizes[] = {29, 31};
+    static const NgramHash hash = {2, 2, 0, {(1ULL << 55) + 1, 11}, offsets, sizes};
+    const char *gpu = rig->gpu;
+    rig->gpu = NULL;
+    rig->maps_weights = true;
+    const Weight *by_token = rig_stack(rig, s.heads, s.other, 2 * s.size, TYPE_F16);
+    const Weight *by_ngram = rig_stack(rig, s.heads, s.other, s.size, s.variant);
+    rig->maps_weights = false;
+    rig->gpu = gpu;
+    Value x = op_lookup(&rig->plan, by_token, NULL);
+    return op_multiply(&rig->plan, x, op_lookup(&rig->plan, by_ngram, &hash));
+}
+
 /* Wide enough to be sliced, so that heads move between the workgroups that made them. */
 static Value tiled_result(Rig *rig, Shape s)
 {
@@ -229,6 +294,15 @@ static Value nan_attention(Rig *rig, Shape s)
                         s.heads, 1, 1 / sqrtf((float)s.size));
 }
 
+/* Here it must also leave with the window, which is `other` tokens. */
+static Value nan_window(Rig *rig, Shape s)
+{
+    Plan *p = &rig->plan;
+    Value k = rig_input(rig, s.size, 0, 1), v = spoilt_input(rig, s.size, 1);
+    Value q = rig_input(rig, s.heads * s.size, 0, 3);
+    return op_attend(p, q, op_cache(p, k, v, 1, s.other), (AttentionOptions){s.heads, 0.25f});
+}
+
 static Value nan_latent(Rig *rig, Shape s)
 {
     LatentInputs x = {rig_input(rig, s.heads * s.size, 0, 1)};
@@ -277,10 +351,15 @@ static void check_gpu_cases(Check *c)
         {"tile heads within a chain", tiled_result, {8, 128, 4}, 5},
         {"streams within a chain", sliced_streams, {4, 512}, 5},
         {"long attention", long_attention, {2, 16}, 300},
+        {"two head sizes in attention", two_head_sizes, {1, 8, 70}, 210},
+        {"encoder's attention", encoder, {2, 8, 6}, 70},
+        {"long sparse attention", long_sparse_attention, {2, 8, 2, 70}, 270},
+        {"lookups", lookups, {3, 32, 20, TYPE_Q8_0}, 12},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ2_XXS}, 1},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ1_M}, 1},
         {"NaN in attention", nan_attention, {2, 16, 0, 0}, 40},
         {"NaN in attention", nan_attention, {2, 16, 0, 1}, 40},
+        {"NaN in attention's window", nan_window, {2, 16, 6}, 40},
         {"NaN in a latent", nan_latent, {2, 16, 8}, 40},
         {"NaN in a recurrence", nan_delta_rule, {1, 32, 0, 0}, 70},
         {"NaN in a recurrence", nan_delta_rule, {1, 32, 0, 1}, 70},

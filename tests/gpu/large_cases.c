@@ -51,6 +51,7 @@ void check_large_cases(Check *c)
         {"large: hot matmul", hot_matmul, {1, 96, 40, TYPE_F16}, 12},
         {"large: heads of 128", grouped_heads, {4, 128, 2}, 40},
         {"large: heads of 256", grouped_heads, {2, 256, 1}, 40},
+        {"large: heads of 512", grouped_heads, {2, 512, 1}, 35},
         {"large: many heads", grouped_heads, {16, 8, 2}, 70},
         {"large: latent of 512", latent_heads, {3, 512, 64, TYPE_F16}, 40},
         {"large: 8-bit latent", latent_heads, {2, 152, 8, TYPE_Q8_0}, 40, 5e-4},

@@ -271,7 +271,7 @@ static Span fresh_sequence(Rig *rig)
     size_t source_bytes = group_page_bytes(plan, SOURCE_GROUP);
     uint8_t **source_pages = zeroed(rig, n_source_pages, sizeof *source_pages);
     for (size_t i = 0; source_bytes && i < n_source_pages; i++)
-        source_pages[i] = zeroed(rig, 1, source_bytes);
+        source_pages[i] = must_have(block_create(&rig->device, plan, SOURCE_GROUP));
     return (Span){.slot = must_have(block_create(&rig->device, plan, SLOT_BLOCK)),
                   .pages = pages,
                   .source_pages = source_pages,
@@ -284,6 +284,25 @@ static void end_sequences(const Rig *rig, const Span sequences[SEQUENCES])
         block_free(&rig->device, sequences[i].slot);
         for (size_t page = 0; page < pages_for(&rig->plan, rig->n_tokens); page++)
             block_free(&rig->device, sequences[i].pages[page]);
+        for (size_t page = 0; page < divide_up(rig->n_tokens, PAGE_TOKENS); page++)
+            block_free(&rig->device, sequences[i].source_pages[page]);
+    }
+}
+
+/* Frees the pages that no later query sees, as the runtime does. */
+static void free_unseen_pages(const Rig *rig, const Span *sequence)
+{
+    const Plan *plan = &rig->plan;
+    uint8_t **pages = (uint8_t **)sequence->pages;
+    for (size_t group = 0; group < plan->n_cache_groups; group++) {
+        size_t first = sequence->position;
+        for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
+            if (cache->group == group)
+                first = min_size(first, keys_in_view(cache, &(AttentionOp){0}, sequence, sequence->position).first);
+        for (size_t i = group; i < page_row(plan, first); i += plan->n_cache_groups) {
+            block_free(&rig->device, pages[i]);
+            pages[i] = NULL;
+        }
     }
 }
 
@@ -301,6 +320,7 @@ const float *rig_run(Rig *rig, const size_t strides[SEQUENCES])
         Batch batch = {.tokens = tokens};
         for (size_t i = 0; i < SEQUENCES; i++) {
             Span *s = &sequences[i];
+            free_unseen_pages(rig, s);
             s->first_row = rows.count;
             s->n_rows = min_size(strides[i], rig->n_tokens - s->position);
             spans[batch.n_spans] = *s;

@@ -1,6 +1,6 @@
 /* Attention in F32, for `exact` and to check the tensor-core kernel. A warp takes one split of one
  * head, 32 keys at a time. Each lane scores a key, and then sums part of every value. */
-#include "backend/cuda/cache.cuh"
+#include "backend/cuda/keys.cuh"
 #include "backend/cuda/queue.cuh"
 
 namespace
@@ -9,16 +9,9 @@ namespace
 constexpr uint32_t WARPS = 4, QUADS_PER_LANE = parts_of<uint32_t>(GPU_MAX_HEAD_SIZE, 4 * WARP);
 
 struct Shared {
+    const uint8_t *entries[WARPS][WARP]; /* Null for a key that is not seen. */
     float shares[WARPS][WARP];
 };
-
-DEVICE float dot_cached(const float *query, uint32_t type, const uint8_t *entry, Run run)
-{
-    float sum = 0;
-    for (uint32_t i = 0; i < run.size; i += 4)
-        sum = add_dot(sum, load_quad(query, i, run.size), cached_quad(type, entry, run, i));
-    return sum;
-}
 
 DEVICE void store_quad(float *row, uint32_t i, uint32_t n, float4 x)
 {
@@ -48,31 +41,35 @@ __global__ void __launch_bounds__(WARPS *WARP) plain_attention(const GpuAttend _
     float4 sums[QUADS_PER_LANE];
     UNROLLED_FOR (uint32_t q = 0; q < QUADS_PER_LANE; q++)
         sums[q] = load_quad(out, 4 * (q * WARP + lane), a.first_key ? summed.size : 0);
-    uint32_t first = a.first_key + split * a.split_keys;
-    uint32_t end = lesser(first + a.split_keys, row_at(a.rows, row).position + 1);
-    for (; first < end; first += WARP) {
-        const uint8_t *entries = cache_entry(cache, span, first);
+    const uint8_t **entries = shared<Shared>().entries[warp];
+    Keys keys = keys_of(a, span, {row, row + 1}, split);
+    for (uint32_t first = keys.numbers.first; first < keys.numbers.end; first += WARP) {
+        uint32_t position = key_position(a, keys, first + lane);
+        const uint8_t *entry = position == NO_KEY ? nullptr : cache_entry(cache, span, position);
         float score = -INFINITY;
-        if (first + lane < end) {
-            const uint8_t *entry = entries + lane * cache.entry_bytes;
+        if (entry) {
             score = dot_cached(global<const float>(a.queries) + query * key.size, cache.type, entry,
                                key);
             if (cache.latent)
                 score += dot_cached(global<const float>(a.rotated_queries) + query * value.size,
                                     cache.type, entry, value);
-            score = first + lane < a.skipped_keys ? -1e30f : score * a.scale;
+            score = finish_score(a, score, head, row_at(a.rows, row).position, position);
         }
         float highest = fmaxf(softmax.highest, over_lanes<Greatest>(fmaxf(score, -INFINITY)));
-        float fade = expf(softmax.highest - highest), share = expf(score - highest);
+        float base = highest == -INFINITY ? 0 : highest;
+        float fade = expf(softmax.highest - base), share = expf(score - base);
         softmax = {highest, fmaf(softmax.total, fade, over_lanes<Sum>(share))};
         shares[lane] = share;
+        entries[lane] = entry;
         __syncwarp();
         UNROLLED_FOR (uint32_t q = 0; q < QUADS_PER_LANE; q++) {
             uint32_t i = 4 * (q * WARP + lane);
             float4 &s = sums[q];
             s = {s.x * fade, s.y * fade, s.z * fade, s.w * fade};
-            ROLLED_FOR (uint32_t k = 0; k < lesser(WARP, end - first) && i < summed.size; k++) {
-                float4 v = cached_quad(cache.type, entries + k * cache.entry_bytes, summed, i);
+            ROLLED_FOR (uint32_t k = 0; k < WARP && i < summed.size; k++) {
+                if (!entries[k])
+                    continue;
+                float4 v = cached_quad(cache.type, entries[k], summed, i);
                 s = {fmaf(shares[k], v.x, s.x), fmaf(shares[k], v.y, s.y),
                      fmaf(shares[k], v.z, s.z), fmaf(shares[k], v.w, s.w)};
             }

@@ -3,14 +3,15 @@
  * The queries of a span that share a cached head, by row and then by head, are the rows of one
  * product, so the cache is read once for them all. A team of warps takes 16 of them. Where a head
  * is too large for one warp's registers, each warp of the team scores a part of the key, they add
- * up their scores, and each sums a part of the value. */
-#include "backend/cuda/cache.cuh"
+ * up their scores, and each sums a part of the value. A row that has chosen its own blocks shares
+ * no keys with other rows, so it is a product by itself. */
+#include "backend/cuda/keys.cuh"
 #include "backend/cuda/queue.cuh"
 
 namespace
 {
 
-constexpr uint32_t MOST_WARPS = 8, FEWEST_WARPS = 4, KEYS = 32;
+constexpr uint32_t MOST_WARPS = 8, FEWEST_WARPS = 4, KEYS = WARP;
 constexpr uint32_t MOST_SCORED = 9, MOST_SUMMED = 8; /* Steps of 16 numbers, for one warp. */
 
 /* In shared memory an entry is its key and its value as F16, each padded to whole steps. */
@@ -18,7 +19,8 @@ struct Attention {
     GpuAttend a;
     uint32_t key_steps, value_steps;
     uint32_t stride; /* In vectors. It is odd, which spreads eight entries over the banks. */
-    uint32_t stages, team, tile_queries, tiles_per_span;
+    uint32_t stages, team, tile_queries;
+    uint32_t n_tiles; /* For each span, or with chosen blocks, for each row. */
 };
 
 using Scores = float[KEYS / 8][4];
@@ -36,20 +38,21 @@ DEVICE Steps own_steps(uint32_t steps, uint32_t team)
 
 /* Entries that no query may see become zeros: they can hold NaN. */
 DEVICE void stage(uint4 *tile, const Attention &p, const GpuSpan &span, uint32_t head,
-                  uint32_t first, uint32_t end)
+                  const Keys &keys, uint32_t first)
 {
     const GpuCache &cache = p.a.cache;
-    const uint8_t *entries = cache_entry(cache, span, first);
     ROLLED_FOR (uint32_t key = threadIdx.x / WARP; key < KEYS; key += blockDim.x / WARP) {
-        const uint8_t *entry = entries + key * cache.entry_bytes;
+        uint32_t position = key_position(p.a, keys, first + key);
+        const uint8_t *anywhere = global<const uint8_t>(p.a.queries);
+        const uint8_t *entry = position == NO_KEY ? anywhere : cache_entry(cache, span, position);
         ROLLED_FOR (uint32_t vector = threadIdx.x % WARP; vector < p.stride - 1; vector += WARP) {
             bool in_key = vector < 2 * p.key_steps;
             Run run = in_key ? key_run(cache, head) : value_run(cache, head);
             uint32_t i = 8 * (in_key ? vector : vector - 2 * p.key_steps);
-            bool present = first + key < end && i < run.size;
+            bool present = position != NO_KEY && i < run.size;
             uint4 *to = tile + key * p.stride + vector;
             if (cache.type == TYPE_F16)
-                copy_async(to, present ? entry + run.offset + 2 * i : entries, present);
+                copy_async(to, present ? entry + run.offset + 2 * i : anywhere, present);
             else
                 *to = present ? to_halves(cached_quad(TYPE_Q8_0, entry, run, i),
                                           cached_quad(TYPE_Q8_0, entry, run, i + 4))
@@ -58,7 +61,7 @@ DEVICE void stage(uint4 *tile, const Attention &p, const GpuSpan &span, uint32_t
     }
 }
 
-/* An earlier query gives a key a share of 0, which would not stop a NaN in its value. Scores are
+/* A query gives a key out of its view a share of 0, which would not stop a NaN in its value. Scores are
  * masked by selection, so a number that is not finite is moved from what is summed to what is only
  * scored. The queries that see that key get NaN all the same. The whole block calls it. */
 DEVICE void move_nans_to_keys(uint4 *tile, const Attention &p)
@@ -129,16 +132,23 @@ DEVICE void add_team_scores(Scores &scores, float4 *exchange, uint32_t team)
 
 using Sums = float[2 * MOST_SUMMED][4];
 
-/* Turns one of a lane's two rows of scores into shares. `visible` counts from the tile's first key,
- * and the total is only this lane's part. */
-DEVICE void soften(Scores &scores, Sums &sums, Softmax &softmax, uint32_t half, int skipped,
-                   int visible, float scale)
+/* A bit for each of the KEYS positions from `first` that are below `end`. */
+DEVICE uint32_t bits_below(uint32_t end, uint32_t first)
+{
+    return end <= first ? 0 : end - first >= KEYS ? ALL_LANES : (1u << (end - first)) - 1;
+}
+
+/* Turns one of a lane's two rows of products into shares. `visible` has a bit for each key, and the
+ * total is only this lane's part. */
+template <typename Finish>
+DEVICE void soften(Scores &scores, Sums &sums, Softmax &softmax, uint32_t half, uint32_t visible,
+                   Finish finish)
 {
     float highest = softmax.highest;
     UNROLLED_FOR (uint32_t at = 0; at < KEYS / 4; at++) {
         float &s = scores[at / 2][2 * half + at % 2];
-        int key = int(at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2);
-        s = key >= visible ? -INFINITY : key < skipped ? -1e30f : s * scale;
+        uint32_t key = at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2;
+        s = visible >> key & 1 ? finish(s, key) : -INFINITY;
         highest = fmaxf(highest, s);
     }
     highest = over_lanes<Greatest>(highest, 4);
@@ -193,14 +203,17 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     const GpuAttend &a = p.a;
     uint32_t block = blockIdx.x, group = a.heads / a.cache.heads, lane = threadIdx.x % WARP;
     /* Later tiles see more keys, so they go first. */
-    uint32_t tile_start = (p.tiles_per_span - 1 - peel(block, p.tiles_per_span)) * p.tile_queries;
+    uint32_t tile_start = (p.n_tiles - 1 - peel(block, p.n_tiles)) * p.tile_queries;
     uint32_t head = peel(block, a.cache.heads), split = peel(block, a.n_splits);
-    const GpuSpan span = span_at(a.rows, block);
-    uint32_t tile_end = lesser(tile_start + p.tile_queries, span.n_rows * group);
+    const GpuSpan &span = span_at(a.rows, a.chosen ? row_at(a.rows, block).span : block);
+    uint32_t skipped_rows = a.chosen ? block - span.first_row : 0;
+    tile_start += skipped_rows * group;
+    uint32_t tile_end = lesser(tile_start + p.tile_queries, (a.chosen ? skipped_rows + 1 : span.n_rows) * group);
     if (tile_start >= tile_end)
         return;
-    uint32_t first = a.first_key + split * a.split_keys;
-    uint32_t end = lesser(first + a.split_keys, span.position + (tile_end - 1) / group + 1);
+    Range rows = {span.first_row + tile_start / group, span.first_row + parts_of(tile_end, group)};
+    Keys keys = keys_of(a, span, rows, split);
+    uint32_t first = keys.numbers.first, end = keys.numbers.end;
     if (a.first_key && first >= end)
         return;
 
@@ -208,7 +221,7 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     bool working = team_start < tile_end;
     Steps scored = own_steps(p.key_steps + (a.cache.latent ? p.value_steps : 0), p.team);
     Steps summed = own_steps(a.cache.latent ? p.key_steps : p.value_steps, p.team);
-    uint32_t queries[MOST_SCORED][4] = {}, ends[2];
+    uint32_t queries[MOST_SCORED][4] = {};
     size_t results[2];
     Softmax softmax[2];
     Sums sums = {};
@@ -216,7 +229,6 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         uint32_t i = team_start + 8 * half + lane / 4;
         size_t query = size_t(span.first_row + i / group) * a.heads + head * group + i % group;
         bool real = i < tile_end, resumes = real && a.first_key;
-        ends[half] = real ? span.position + i / group + 1 : 0;
         results[half] = query * a.n_splits + split;
         UNROLLED_FOR (uint32_t at = 0; at < 2 * MOST_SCORED; at++)
             if (real && at < 2 * scored.count && first < end)
@@ -232,19 +244,21 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     uint4 *tiles = &shared<uint4>();
     float4 *exchange = reinterpret_cast<float4 *>(tiles + p.stages * KEYS * p.stride);
     auto tile_of = [&](uint32_t key) { return tiles + key / KEYS % p.stages * KEYS * p.stride; };
+    Range common = {view_from(a, span, span.position + (tile_end - 1) / group).first,
+                    view_from(a, span, span.position + tile_start / group).end};
     /* With two stages, the next keys arrive while these are used. */
     for (uint32_t key = first, staged = first; key < end; key += KEYS) {
         if (staged == key) {
             __syncthreads();
-            stage(tile_of(key), p, span, head, key, end);
+            stage(tile_of(key), p, span, head, keys, key);
             staged += KEYS;
         }
         finish_copies();
         __syncthreads();
-        if (lesser(key + KEYS, end) > span.position + tile_start / group + 1)
+        if (!a.chosen && (keys.base + key < common.first || keys.base + lesser(key + KEYS, end) > common.end))
             move_nans_to_keys(tile_of(key), p);
         if (p.stages > 1 && staged < end) {
-            stage(tile_of(staged), p, span, head, staged, end);
+            stage(tile_of(staged), p, span, head, keys, staged);
             staged += KEYS;
         }
         Scores scores = {};
@@ -254,16 +268,26 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
             add_team_scores(scores, exchange, p.team);
         if (!working)
             continue;
-        UNROLLED_FOR (uint32_t half = 0; half < 2; half++)
-            soften(scores, sums, softmax[half], half, int(a.skipped_keys - key),
-                   int(ends[half] - key), a.scale);
+        uint32_t present = ALL_LANES;
+        if (a.chosen)
+            present = over_lanes<Sum>(uint32_t(key_position(a, keys, key + lane) != NO_KEY) << lane);
+        UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
+            uint32_t i = team_start + 8 * half + lane / 4, own = span.position + i / group;
+            uint32_t start = keys.base + key, visible = i < tile_end ? present : 0;
+            Range view = view_from(a, span, own);
+            if (!a.chosen)
+                visible &= bits_below(view.end, start) & ~bits_below(view.first, start);
+            soften(scores, sums, softmax[half], half, visible, [&](float product, uint32_t k) {
+                return finish_score(a, product, head * group + i % group, own, start + k);
+            });
+        }
         add_values(sums, scores, tile_of(key) + (a.cache.latent ? 0 : 2 * p.key_steps), p.stride,
                    summed);
     }
 
     UNROLLED_FOR (uint32_t half = 0; half < 2 && working; half++) {
         softmax[half].total = over_lanes<Sum>(softmax[half].total, 4);
-        if (!ends[half])
+        if (team_start + 8 * half + lane / 4 >= tile_end)
             continue;
         for_own_sums(sums, a, results[half], half, summed, [](float2 &kept, float x, float y) {
             kept = {x, y};
@@ -281,15 +305,17 @@ bool start_tensor_attention(Queue &q, const GpuAttend &a)
     if (cache.type == TYPE_F32 || cache.key_size % 8 || cache.value_size % 8 ||
         a.heads % cache.heads)
         return false;
+    if (a.chosen && (a.position_bias || a.skipped_keys)) /* It would score by the wrong positions. */
+        return false;
     Attention p = {a, parts_of(cache.key_size, 16), parts_of(cache.value_size, 16)};
     p.stride = 2 * (p.key_steps + p.value_steps) + 1;
     p.team = power_of_two(
         greater(parts_of(p.key_steps + (cache.latent ? p.value_steps : 0), MOST_SCORED),
                 parts_of(parts_of(summed_size(cache), 16), MOST_SUMMED)));
-    uint32_t queries = a.rows.longest * (a.heads / cache.heads);
+    uint32_t queries = (a.chosen ? 1 : a.rows.longest) * (a.heads / cache.heads);
     uint32_t warps = lesser(greater(parts_of(queries, 16) * p.team, FEWEST_WARPS), MOST_WARPS);
     p.tile_queries = warps / p.team * 16;
-    p.tiles_per_span = parts_of(queries, p.tile_queries);
+    p.n_tiles = parts_of(queries, p.tile_queries);
 
     size_t tile_bytes = sizeof(uint4) * KEYS * p.stride;
     size_t exchange_bytes = p.team > 1 ? sizeof(Scores) * warps * WARP : 0;
@@ -297,7 +323,7 @@ bool start_tensor_attention(Queue &q, const GpuAttend &a)
         uint32_t(lesser<size_t>((q.device->most_shared_bytes - exchange_bytes) / tile_bytes, 2));
     if (!p.stages)
         return false;
-    uint64_t blocks = uint64_t(p.tiles_per_span) * cache.heads * a.n_splits * a.rows.n_spans;
+    uint64_t blocks = uint64_t(p.n_tiles) * cache.heads * a.n_splits * (a.chosen ? a.rows.n_rows : a.rows.n_spans);
     start(q, tensor_attention, {blocks, warps * WARP, p.stages * tile_bytes + exchange_bytes}, p);
     return true;
 }

@@ -7,8 +7,16 @@
 DEVICE uint8_t *cache_entry(const GpuCache &cache, const GpuSpan &span, uint32_t position)
 {
     uint32_t index = position / GPU_PAGE_TOKENS * cache.n_groups + cache.group;
+    index += cache.of_source ? span.first_source_page : 0;
     GpuAddress page = global<const GpuAddress>(span.pages)[index];
     return global<uint8_t>(page) + cache.offset + position % GPU_PAGE_TOKENS * cache.entry_bytes;
+}
+
+/* Of the block that ends at `last`. */
+DEVICE uint8_t *block_entry(const GpuCache &cache, const GpuSpan &span, uint32_t last)
+{
+    uint32_t within = last % GPU_PAGE_TOKENS;
+    return cache_entry(cache, span, last - within + within / cache.block_size);
 }
 
 /* Where a head's key, or its value, lies in an entry. */
@@ -49,6 +57,14 @@ DEVICE float4 cached_quad(uint32_t type, const uint8_t *entry, Run run, uint32_t
     }
     return {x.x, i + 1 < run.size ? x.y : 0, i + 2 < run.size ? x.z : 0,
             i + 3 < run.size ? x.w : 0};
+}
+
+DEVICE float dot_cached(const float *query, uint32_t type, const uint8_t *entry, Run run)
+{
+    float sum = 0;
+    for (uint32_t i = 0; i < run.size; i += 4)
+        sum = add_dot(sum, load_quad(query, i, run.size), cached_quad(type, entry, run, i));
+    return sum;
 }
 
 /* Numbers that one thread stores. */

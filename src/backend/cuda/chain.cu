@@ -180,7 +180,11 @@ DEVICE float rope(const Slice &s, uint32_t i)
 DEVICE void write_cache(const Slice &s)
 {
     const GpuCache &cache = s.chain.cache;
-    uint8_t *entry = cache_entry(cache, s.span(), row_at(s.chain.rows, s.row).position);
+    uint32_t position = row_at(s.chain.rows, s.row).position;
+    if (cache.block_size && (position + 1) % cache.block_size)
+        return;
+    uint8_t *entry = cache.block_size ? block_entry(cache, s.span(), position)
+                                      : cache_entry(cache, s.span(), position);
     uint32_t heads = s.op.heads, size = s.op.width / heads;
     uint32_t units = parts_of(size, cache_unit(cache.type));
     ROLLED_FOR (uint32_t at = s.begin(heads) * units + threadIdx.x; at < s.end(heads) * units;
@@ -207,7 +211,7 @@ DEVICE float merge(const Slice &s, uint32_t i)
         total = fmaf(share, parts[split].total, total);
         sum = fmaf(share, sums[split * size], sum);
     }
-    return sum / total;
+    return total == 0 ? 0 : sum / total;
 }
 
 /* Number i of the input `back` rows ago, which may be in the slot's window of `n`. */

@@ -32,6 +32,10 @@ void start_launch(Queue &q, const GpuLaunch &launch)
     case GPU_ATTEND:
     case GPU_ATTEND_TILED:
         return start_attention(q, launch.attend);
+    case GPU_SCORE_BLOCKS:
+        return start_score_blocks(q, launch.choose);
+    case GPU_CHOOSE_BLOCKS:
+        return start_choose_blocks(q, launch.choose);
     case GPU_SCAN:
     case GPU_SCAN_CHUNKED:
         return start_scan(q, launch.scan, launch.kernel == GPU_SCAN_CHUNKED);

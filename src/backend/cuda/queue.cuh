@@ -119,6 +119,8 @@ void start_gemm(Queue &q, const GpuGemm &gemm);
 void start_group(Queue &q, const GpuGroup &group);
 void start_route(Queue &q, const GpuRoute &route);
 void start_attention(Queue &q, const GpuAttend &attend);
+void start_score_blocks(Queue &q, const GpuChoose &choose);
+void start_choose_blocks(Queue &q, const GpuChoose &choose);
 void start_scan(Queue &q, const GpuScan &scan, bool chunked);
 void start_sample(Queue &q, const GpuSample &sample);
 

@@ -13,7 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { GPU_DRIVER_VERSION = 6 };
+enum { GPU_DRIVER_VERSION = 7 };
 
 typedef struct GpuDevice GpuDevice; /* Each module defines these two. */
 typedef struct GpuList GpuList;

@@ -53,11 +53,12 @@ typedef enum GpuOpKind {
     GPU_OP_ANGLES,
     GPU_OP_ROPE, /* As OP_ROPE, on `heads`. y is [cos | sin] of `count` pairs. */
     /* Stores x, which is `heads` runs, as the keys (count 0) or the values (count 1) of this row's
-     * position, in the chain's `cache`. No output. */
+     * position, in the chain's `cache`; in a cache of block keys, only if the row ends a block. No
+     * output. */
     GPU_OP_CACHE,
     /* Ends an attention: x is its `sums`, y its `weights`, and `count` its n_splits. Each of
      * `heads` gets sum(x_s e_s) / sum(total_s e_s), where e_s = exp(highest_s - the highest of
-     * them). Splits whose total is 0 are left out. */
+     * them). Splits whose total is 0 are left out, and if all are, the result is 0. */
     GPU_OP_MERGE,
 
     /* The next three see a sequence's inputs as one series: the window in the slot, [n][width] and
@@ -173,8 +174,15 @@ typedef struct GpuRoute {
 
 /* ---- Attention ----
  *
- * Split s of each row and head takes the keys at first_key + [s, s + 1) * split_keys, as far as the
- * row's own position, all of which are in the cache. With score = scale (query . key), it leaves
+ * A row sees the positions that keys_in_view() gives, all of which are in the cache. Other pages may
+ * be missing. Its keys are numbered from 0, in one of two ways:
+ *
+ * - Key j is at position j past the start of the page that holds the first key that its span sees.
+ * - With `chosen`, keys come in runs of block_size. The first run is the block that follows the
+ *   row's complete blocks, and then each chosen block has a run.
+ *
+ * Split s of each row and head takes the keys first_key + [s, s + 1) * split_keys that the row
+ * sees. With score = scale (query . key) + the position bias, it leaves
  *
  *     weights[row][head][s] = {highest score, total of exp(score - highest)}
  *     sums[row][head][s]    = the sum of exp(score - highest) value
@@ -195,7 +203,26 @@ typedef struct GpuAttend {
     uint32_t first_key, split_keys; /* Multiples of GPU_PAGE_TOKENS. */
     float scale;
     uint32_t skipped_keys; /* So many first positions score -1e30, as in AttentionOp. */
+    uint32_t window, unmasked;
+    GpuAddress position_bias; /* [heads, 2 reach + 1], or 0. */
+    GpuAddress chosen;        /* [n_rows, n_chosen] as GpuChoose leaves it, or 0. */
+    uint32_t reach, n_chosen, block_size, unused;
 } GpuAttend;
+
+/* OP_CHOOSE_BLOCKS, in two kernels. A row has (position + 1) / cache.block_size complete blocks.
+ *
+ * GPU_SCORE_BLOCKS scores those of them that are among the `n_blocks` from first_block on. A NaN
+ * product counts as 0, so scores are never negative or NaN, and they order as their bits do.
+ * GPU_CHOOSE_BLOCKS then writes the numbers of the best, rising, and fills up with NO_BLOCK. */
+typedef struct GpuChoose {
+    GpuRows rows;
+    GpuCache cache;
+    GpuAddress queries; /* [n_rows, heads, key_size] */
+    GpuAddress scores;  /* F32 [n_rows, most_blocks] */
+    GpuAddress chosen;  /* F32 [n_rows, n_chosen] */
+    uint32_t heads, n_chosen, most_blocks;
+    uint32_t first_block, n_blocks, unused;
+} GpuChoose;
 
 /* ---- Recurrences ----
  *
@@ -245,6 +272,8 @@ typedef enum GpuKernel {
     GPU_ROUTE,
     GPU_ATTEND,       /* For spans of a few rows. */
     GPU_ATTEND_TILED, /* The same block and results, for long spans. */
+    GPU_SCORE_BLOCKS,
+    GPU_CHOOSE_BLOCKS,
     GPU_SCAN,         /* Token by token. */
     GPU_SCAN_CHUNKED, /* The same block and results, chunkwise, at any decay that a model allows. */
     GPU_SAMPLE,
@@ -265,6 +294,7 @@ typedef struct GpuLaunch {
         GpuGroup group;
         GpuRoute route;
         GpuAttend attend;
+        GpuChoose choose;
         GpuScan scan;
         GpuSample sample;
     };

@@ -41,6 +41,9 @@ typedef struct GpuMatrix {
  *     key of h   = entry + h * key_bytes
  *     value of h = entry + heads * key_bytes + h * value_bytes
  *
+ * A cache of the source has one group, and its pages follow the span's own. In a cache of block
+ * keys, a block's last token stands for it, and its entry is number position % 64 / block_size.
+ *
  * Each of these runs is aligned to GPU_ROW_ALIGNMENT. It holds F32, F16 rounded to nearest even, or
  * q8_0 blocks: scale = the largest magnitude / 127, code = number / scale rounded to nearest, or 0.
  * Padding, and entries not yet written, hold anything, NaN included: mask by selection. */
@@ -51,6 +54,8 @@ typedef struct GpuCache {
     uint32_t key_bytes, value_bytes, entry_bytes;
     uint32_t latent; /* One head, whose key is the latent and whose value is the rotated key. */
     uint32_t group, n_groups;
+    uint32_t of_source;
+    uint32_t block_size; /* Or 0, for an entry at every position. */
 } GpuCache;
 
 /* The step's tables hold all that differs between two runs of one list of launches. */
@@ -58,11 +63,13 @@ typedef struct GpuCache {
 /* One sequence's consecutive rows. Among the wanted rows, n_rows may be 0. */
 typedef struct GpuSpan {
     GpuAddress slot;    /* F32. A launch's `slot` counts floats from here, in multiples of 16. */
-    GpuAddress pages;   /* Its page table, of GpuAddress. A group that is not here has 0. */
+    GpuAddress pages;   /* Its page table, of GpuAddress. A page that is not here has 0. */
     GpuAddress journal; /* F32 rows, for its first n_journaled rows. */
     uint32_t first_row, n_rows;
     uint32_t position; /* Of the first row, in the cache. */
     uint32_t n_journaled;
+    uint32_t first_source_page; /* Where the source's pages begin in the page table. */
+    uint32_t source_length;
 } GpuSpan;
 
 typedef struct GpuRow {

@@ -239,8 +239,7 @@ static bool can_join(const Lowering *l, const ChainOp *s)
     if (l->open_rows != row_set(l, s->rows) || chain->n_ops == GPU_MAX_OPS ||
         grain < l->least_slices || (s->heavy && grain < s->grain) ||
         (s->table && chain->table.data) ||
-        (s->cache && chain->cache.heads &&
-         (chain->cache.offset != s->cache->offset || chain->cache.group != s->cache->group)))
+        (s->cache && chain->cache.heads && memcmp(&chain->cache, s->cache, sizeof *s->cache) != 0))
         return false;
     for (size_t i = 0; i < MAX_OPERANDS; i++) {
         const Buffer *input = buffer_of(l, s->in[i]);
@@ -318,11 +317,18 @@ static void lower_embed(Lowering *l, const Op *op)
     }
 }
 
+/* The table stays on the host, which puts the step's rows of it in the I/O buffer. */
+static void lower_lookup(Lowering *l, const Op *op)
+{
+    add_copy(l, op->out[0], l->io.lookups + lookup_offset(l->plan, &l->shape, op),
+             buffer_of(l, op->out[0])->bytes, true);
+}
+
 static void lower_cache_write(Lowering *l, const Op *op)
 {
     const GpuCache *cache = &l->shard->caches[op->cache_write.cache];
     const Value halves[] = {op->cache_write.keys, op->cache_write.values};
-    for (uint32_t i = 0; i < 2; i++) {
+    for (uint32_t i = 0; i < 2 && halves[i]; i++) {
         add_to_chain(l, (ChainOp){{.kind = GPU_OP_CACHE,
                                    .width = width_of(l, halves[i]),
                                    .heads = cache->heads,
@@ -749,11 +755,52 @@ static void lower_route(Lowering *l, const Op *op)
     route->shares = writes(l, op->out[OUT_SHARES]);
 }
 
+static void lower_choose_blocks(Lowering *l, const Op *op)
+{
+    const ChooseBlocksOp *c = &op->choose_blocks;
+    const GpuCache *cache = &l->shard->caches[c->cache];
+    size_t n_rows = l->shape.n_rows[op->rows];
+    GpuChoose block = {.cache = *cache,
+                       .heads = (uint32_t)c->heads,
+                       width_of(l, op->out[0]),
+                       (uint32_t)divide_up(l->shape.n_keys, cache->block_size)};
+    block.n_blocks = (uint32_t)min_size(block.most_blocks, MOST_SPLITS * l->gpu->info.split_keys);
+    BufferId scores = add_buffer(l, n_rows * block.most_blocks * sizeof(float));
+    for (; block.first_block < block.most_blocks; block.first_block += block.n_blocks) {
+        GpuLaunch *launch = begin_launch(l, GPU_SCORE_BLOCKS);
+        block.rows = rows_table(l, op->rows);
+        block.queries = reads(l, c->queries);
+        block.scores = writes(l, scores);
+        touches(l, SPACE_CACHE, c->cache, 1, false);
+        launch->choose = block;
+        l->open_work += n_rows * block.n_blocks * c->heads * cache->key_size;
+    }
+    GpuLaunch *launch = begin_launch(l, GPU_CHOOSE_BLOCKS);
+    block.rows = rows_table(l, op->rows);
+    block.scores = reads(l, scores);
+    block.chosen = writes(l, op->out[0]);
+    launch->choose = block;
+}
+
+/* A bound on the numbers that GpuAttend gives to a row's keys. */
+static size_t most_keys(const Lowering *l, const Op *op)
+{
+    const AttentionOp *a = &op->attention;
+    const Cache *cache = &l->plan->caches[a->cache];
+    size_t all = cache->group == SOURCE_GROUP ? l->shape.n_source_keys : l->shape.n_keys;
+    if (a->chosen_blocks)
+        return (min_size(width_of(l, a->chosen_blocks), divide_up(all, a->block_size)) + 1) *
+               a->block_size;
+    if (cache->window && cache->window < all)
+        return min_size(all, PAGE_TOKENS + cache->window + l->shape.longest[op->rows]);
+    return all;
+}
+
 /* Few queries split their keys over workgroups. No launch walks more than a bounded run of keys. */
 static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
 {
     const GpuCache *cache = &l->shard->caches[op->attention.cache];
-    size_t n_queries = l->shape.n_rows[op->rows] * op->attention.heads, n_keys = l->shape.n_keys;
+    size_t n_queries = l->shape.n_rows[op->rows] * op->attention.heads, n_keys = most_keys(l, op);
     size_t n_splits = min_size(divide_up(n_keys, SPLIT_KEYS),
                                min_size(MOST_SPLITS, divide_up(ENOUGH_GROUPS, n_queries)));
     size_t split_keys =
@@ -761,18 +808,27 @@ static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
     size_t size = cache->latent ? cache->key_size : cache->value_size;
     BufferId sums = add_buffer(l, n_queries * n_splits * size * sizeof(float));
     BufferId weights = add_buffer(l, n_queries * n_splits * 2 * sizeof(float));
+    const Weight *bias = op->attention.position_bias;
     GpuAttend block = {.cache = *cache,
                        .heads = (uint32_t)op->attention.heads,
                        (uint32_t)n_splits,
                        .split_keys = (uint32_t)split_keys,
                        op->attention.scale,
-                       (uint32_t)op->attention.skipped_keys};
-    bool tiled = l->shape.longest[op->rows] >= l->gpu->info.tiled_from;
+                       (uint32_t)op->attention.skipped_keys,
+                       (uint32_t)min_size(l->plan->caches[op->attention.cache].window, INT32_MAX),
+                       op->attention.unmasked,
+                       vector_address(l, bias),
+                       .reach = bias ? (uint32_t)(bias->rows * bias->columns / op->attention.heads / 2) : 0,
+                       width_of(l, op->attention.chosen_blocks),
+                       (uint32_t)op->attention.block_size};
+    /* Rows that choose their own blocks have no keys in common for a tile to share. */
+    bool tiled = !block.n_chosen && l->shape.longest[op->rows] >= l->gpu->info.tiled_from;
     for (; block.first_key < n_keys; block.first_key += block.n_splits * block.split_keys) {
         GpuLaunch *launch = begin_launch(l, tiled ? GPU_ATTEND_TILED : GPU_ATTEND);
         block.rows = rows_table(l, op->rows);
         block.queries = reads(l, queries);
         block.rotated_queries = reads(l, op->attention.rotated_queries);
+        block.chosen = reads(l, op->attention.chosen_blocks);
         block.sums = writes(l, sums);
         block.weights = writes(l, weights);
         touches(l, SPACE_CACHE, op->attention.cache, 1, false);
@@ -838,6 +894,7 @@ static IoLayout lay_out_io(const Lowering *l)
     m.tables_bytes = m.bytes;
     m.drawn = take(&m.bytes, shape->n_spans * sizeof(GpuSampled));
     m.journal = take(&m.bytes, journal_bytes(l));
+    m.lookups = take(&m.bytes, lookup_offset(l->plan, shape, l->plan->ops + l->plan->n_ops));
     size_t most = shape->keeps_logits ? 0 : logit_bytes(l);
     for (const Op *op = l->plan->ops; op < l->plan->ops + l->plan->n_ops; op++) {
         size_t bytes = 0;
@@ -919,6 +976,10 @@ static void lower_op(Lowering *l, const Op *op)
         lower_route(l, op);
     else if (op->kind == OP_EMBED)
         lower_embed(l, op);
+    else if (op->kind == OP_LOOKUP)
+        lower_lookup(l, op);
+    else if (op->kind == OP_CHOOSE_BLOCKS)
+        lower_choose_blocks(l, op);
     else if (op->kind == OP_CACHE_WRITE)
         lower_cache_write(l, op);
     else if (op->kind == OP_SHIFT_MIX)

@@ -25,7 +25,7 @@ void place_barriers(GpuLaunch *launches, const Access *accesses, size_t n_access
 /* All that the launches depend on. Bounds are rounded up, so that steps often share a shape. */
 typedef struct StepShape {
     size_t n_rows[ROW_SET_COUNT], longest[ROW_SET_COUNT], n_spans;
-    size_t n_keys;  /* The most that any row attends to. */
+    size_t n_keys, n_source_keys; /* The most positions in any sequence, and in any source. */
     size_t n_pages; /* In all the page tables. */
     size_t n_journaled;
     size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
@@ -36,6 +36,7 @@ typedef struct StepShape {
 typedef struct IoLayout {
     size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
     size_t drawn, journal;
+    size_t lookups; /* The result of each OP_LOOKUP, in order. */
     size_t values; /* Those of a tap, one after the other; or the logits. */
     size_t bytes;
 } IoLayout;
@@ -113,6 +114,16 @@ static inline size_t turns_offset(const Plan *plan, const Op *op)
         if (earlier->kind == OP_ANGLES)
             bytes += earlier->angles.frequencies->columns * sizeof(uint64_t);
     return bytes;
+}
+
+/* The host reads the rows of each OP_LOOKUP. These bytes of them come before `op`. */
+static inline size_t lookup_offset(const Plan *plan, const StepShape *shape, const Op *op)
+{
+    size_t floats = 0;
+    for (const Op *earlier = plan->ops; earlier < op; earlier++)
+        if (earlier->kind == OP_LOOKUP)
+            floats += shape->n_rows[earlier->rows] * plan_width(plan, earlier->out[0]);
+    return floats * sizeof(float);
 }
 
 static inline size_t tap_value_bytes(const Plan *plan, const StepShape *shape, const Op *tap,

@@ -165,6 +165,11 @@ static size_t pages_of(const GpuProgram *program, const Span *span)
     return attends ? pages_for(program->shard->plan, span->position + span->n_rows) : 0;
 }
 
+static size_t source_pages_of(const GpuProgram *program, const Span *span)
+{
+    return program->shard->has_caches ? source_pages_for(program->plan, span) : 0;
+}
+
 static size_t journaled_rows(const GpuProgram *program, const Span *span)
 {
     return program->shard->end_float ? span->n_journaled : 0;
@@ -187,18 +192,20 @@ static StepShape shape_of(const GpuProgram *program)
         shape.n_rows[set] = rows->count;
     }
     shape.keeps_logits = batch->defers_logits && program->plan->logits && shape.n_rows[ROWS_WANTED];
-    size_t most_keys = 0;
+    size_t most_keys = 0, longest_source = 0;
     for (size_t i = 0; i < batch->n_spans; i++) {
         const Span *span = &batch->rows[ROWS_ALL].spans[i];
         most_keys =
             max_size(most_keys, pages_of(program, span) ? span->position + span->n_rows : 0);
-        shape.n_pages +=
+        longest_source = max_size(longest_source, source_pages_of(program, span) * PAGE_TOKENS);
+        shape.n_pages += source_pages_of(program, span) +
             max_size(pages_of(program, span), pages_for(program->shard->plan, FEWEST_KEYS));
         shape.n_journaled += journaled_rows(program, span);
         shape.draws |= shape.keeps_logits && samples_for(program, i);
     }
     shape.n_keys = most_keys ? max_size(power_of_two_from(most_keys), FEWEST_KEYS) : 0;
-    shape.n_pages = most_keys ? power_of_two_from(shape.n_pages) : 0;
+    shape.n_source_keys = longest_source ? power_of_two_from(longest_source) : 0;
+    shape.n_pages = most_keys || longest_source ? power_of_two_from(shape.n_pages) : 0;
     return shape;
 }
 
@@ -214,12 +221,14 @@ static void fill_rows(const GpuProgram *program, RowSet set)
     }
 }
 
-static gander_status list_pages(const GpuProgram *program, const Span *span, GpuAddress *table,
-                                gander_error *err)
+/* A page that has left a window is NULL. */
+static gander_status list_pages(const Shard *shard, uint8_t *const *pages, size_t n_pages,
+                                GpuAddress *table, gander_error *err)
 {
-    for (size_t i = 0; i < pages_of(program, span); i++) {
-        TRY(mirror_push(program->shard, span->pages[i], err));
-        const GpuBuffer *buffer = mirror_of(program->shard, span->pages[i])->buffer;
+    for (size_t i = 0; i < n_pages; i++) {
+        if (pages[i])
+            TRY(mirror_push(shard, pages[i], err));
+        const GpuBuffer *buffer = pages[i] ? mirror_of(shard, pages[i])->buffer : NULL;
         table[i] = buffer ? buffer->address : 0;
     }
     return GANDER_OK;
@@ -234,11 +243,14 @@ static gander_status fill_spans(const GpuProgram *program, gander_error *err)
         const Span *span = &batch->rows[ROWS_ALL].spans[i];
         if (span->slot)
             TRY(mirror_push(program->shard, span->slot, err));
-        TRY(list_pages(program, span, in_io_buffer(program, pages), err));
+        size_t n_pages = pages_of(program, span), n_source = source_pages_of(program, span);
+        GpuAddress *table = in_io_buffer(program, pages);
+        TRY(list_pages(program->shard, span->pages, n_pages, table, err));
+        TRY(list_pages(program->shard, span->source_pages, n_source, table + n_pages, err));
         size_t n_journaled = journaled_rows(program, span);
         GpuSpan own = {span->slot ? slot_address(program->shard, span->slot) : 0, r->tables + pages,
                        n_journaled ? r->journal + journal : 0,
-                       .n_journaled = (uint32_t)n_journaled};
+                       .n_journaled = (uint32_t)n_journaled, (uint32_t)n_pages, (uint32_t)span->source_length};
         for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
             const Span *rows = &batch->rows[set].spans[i];
             own.first_row = (uint32_t)rows->first_row;
@@ -246,7 +258,7 @@ static gander_status fill_spans(const GpuProgram *program, gander_error *err)
             own.position = (uint32_t)rows->position;
             ((GpuSpan *)in_io_buffer(program, r->io.spans[set]))[i] = own;
         }
-        pages += pages_of(program, span) * sizeof(GpuAddress);
+        pages += (n_pages + n_source) * sizeof(GpuAddress);
         journal += n_journaled * program->plan->journal_floats * sizeof(float);
     }
     return GANDER_OK;
@@ -311,6 +323,21 @@ static gander_status fill_tables(const GpuProgram *program, gander_error *err)
             TRY(fill_sampler(program, i, &draws[i], err));
     }
     return gpu_flush(program->gpu, err);
+}
+
+static gander_status look_up(const GpuProgram *program, const Op *op, gander_error *err)
+{
+    const RecordedStep *r = program->recordings;
+    const Device *host = program->shard->host;
+    const Weight *table = op->lookup.table;
+    size_t heads = plan_width(program->plan, op->out[0]) / table->columns;
+    float *out = in_io_buffer(program, r->io.lookups + lookup_offset(program->plan, &r->shape, op));
+    for (size_t i = 0; i < r->shape.n_rows[op->rows] * heads; i++, out += table->columns) {
+        size_t row = lookup_row(program->batch, op, i / heads, i % heads);
+        Weight part = weight_entry(table, row / table->rows);
+        TRY(host->backend->read_rows(host, &part, row % table->rows, 1, out, err));
+    }
+    return GANDER_OK;
 }
 
 /* Other devices write the other layers' part of each row. */
@@ -404,6 +431,10 @@ gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gande
     if (status == GANDER_OK)
         status = fill_tables(program, err);
     mutex_unlock(&program->gpu->lock);
+    /* This may wait for the disk, so it does not hold the lock. */
+    for (size_t i = 0; i < program->plan->n_ops && !status; i++)
+        if (program->plan->ops[i].kind == OP_LOOKUP)
+            status = look_up(program, &program->plan->ops[i], err);
     return status;
 }
 
@@ -415,7 +446,10 @@ static void claim_sequences(const GpuProgram *program)
         if (span->slot)
             mirror_of(shard, span->slot)->freshness = MIRROR_NEWER;
         for (size_t i = page_row(shard->plan, span->position); i < pages_of(program, span); i++)
-            mirror_of(shard, span->pages[i])->freshness = MIRROR_NEWER;
+            if (span->pages[i])
+                mirror_of(shard, span->pages[i])->freshness = MIRROR_NEWER;
+        for (size_t i = 0; i < source_pages_of(program, span) && writes_source(program->plan); i++)
+            mirror_of(shard, span->source_pages[i])->freshness = MIRROR_NEWER;
     }
 }
 
@@ -427,10 +461,12 @@ static gander_status fetch_for_tap(const GpuProgram *program, const TapAccess *a
     for (const Span *span = spans; span < spans + program->batch->n_spans; span++) {
         if (access->slot.count)
             TRY(mirror_read_floats(shard, span->slot, access->slot.first, access->slot.count, err));
-        size_t end = access->reads_cache ? span->position + span->n_rows : 0;
-        for (size_t position = 0; position < end; position += PAGE_TOKENS) {
-            uint8_t *page =
-                cache_page(shard->plan, &shard->plan->caches[access->cache], span->pages, position);
+        if (!access->reads_cache)
+            continue;
+        const Cache *cache = &shard->plan->caches[access->cache];
+        KeyRange keys = keys_in_view(cache, &(AttentionOp){.unmasked = true}, span, span->position);
+        for (size_t at = keys.first - keys.first % PAGE_TOKENS; at < keys.end; at += PAGE_TOKENS) {
+            uint8_t *page = span_page(shard->plan, cache, span, at);
             if (mirror_of(shard, page)->freshness == MIRROR_NEWER)
                 TRY(mirror_read_cache(shard, access->cache, page, err));
         }

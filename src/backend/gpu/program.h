@@ -28,6 +28,22 @@ typedef struct GpuProgram {
     size_t next_submit;
 } GpuProgram;
 
+/* How many of a span's source pages a plan uses. */
+static inline size_t source_pages_for(const Plan *plan, const Span *span)
+{
+    bool uses = span->source_pages && group_page_bytes(plan, SOURCE_GROUP);
+    return uses ? divide_up(span->source_length, PAGE_TOKENS) : 0;
+}
+
+/* Whether it is an encoder's plan. A decoder's only reads those pages. */
+static inline bool writes_source(const Plan *plan)
+{
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op->kind == OP_CACHE_WRITE && plan->caches[op->cache_write.cache].group == SOURCE_GROUP)
+            return true;
+    return false;
+}
+
 /* The program must be zeroed, and is passed to gpu_program_free() even after a failure. */
 gander_status gpu_program_init(GpuProgram *program, const Shard *shard, const Plan *plan,
                                gander_error *err);

@@ -22,7 +22,12 @@ static gander_status refuse_size(const Shard *shard, size_t size, size_t most, g
 
 static bool holds_cache(const Shard *shard, size_t index, size_t group)
 {
-    return shard->caches[index].heads && shard->caches[index].group == group;
+    return shard->caches[index].heads && shard->plan->caches[index].group == group;
+}
+
+static size_t entries_in_page(const GpuCache *cache)
+{
+    return divide_up(PAGE_TOKENS, max_size(cache->block_size, 1));
 }
 
 /* The size of this GPU's mirror of a page. */
@@ -31,7 +36,7 @@ static uint64_t held_page_bytes(const Shard *shard, size_t group)
     uint64_t bytes = 0;
     for (size_t i = 0; i < shard->plan->n_caches; i++)
         if (holds_cache(shard, i, group))
-            bytes += (uint64_t)PAGE_TOKENS * shard->caches[i].entry_bytes;
+            bytes += entries_in_page(&shard->caches[i]) * shard->caches[i].entry_bytes;
     return bytes;
 }
 
@@ -43,6 +48,7 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                                   : max_size(cache->key_size, cache->value_size),
                     GPU_MAX_HEAD_SIZE, err));
     DataType type = shard->host->cache_type;
+    bool of_source = cache->group == SOURCE_GROUP;
     GpuCache *own = &shard->caches[index];
     *own = (GpuCache){held_page_bytes(shard, cache->group),
                       type,
@@ -52,8 +58,9 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                       run_bytes(type, cache->key_size),
                       run_bytes(type, cache->value_size),
                       .latent = cache->latent,
-                      (uint32_t)cache->group,
-                      (uint32_t)shard->plan->n_cache_groups};
+                      of_source ? 0 : (uint32_t)cache->group,
+                      of_source ? 1 : (uint32_t)shard->plan->n_cache_groups, of_source,
+                      (uint32_t)cache->block_size};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
     shard->has_caches = true;
     return refuse_size(shard, entry_floats(cache), STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2,
@@ -82,10 +89,11 @@ gander_status shard_init(Shard *shard, const bool *runs, gander_error *err)
     shard->caches = mem_alloc(plan->n_caches, sizeof *shard->caches);
     if (!shard->entry || !shard->caches)
         return FAIL_MEMORY(err);
+    for (size_t i = 0; i < plan->n_caches; i++)
+        if (plan->caches[i].layer >= shard->first_layer && plan->caches[i].layer < shard->end_layer)
+            TRY(add_cache(shard, i, err));
     for (size_t i = 0; i < plan->n_ops; i++) {
         const Op *op = &plan->ops[i];
-        if (runs[i] && op_traits(op)->state == STATE_CACHE)
-            TRY(add_cache(shard, op->cache_write.cache, err));
         if (runs[i] && op_writes_slot(op) && op->slot.count)
             TRY(add_tensor(shard, op, err));
         if (runs[i] && op->out[0] == plan->logits)
@@ -137,13 +145,13 @@ static gander_status write_cache(const Shard *shard, size_t index, const uint8_t
                                  gander_error *err)
 {
     const GpuCache *own = &shard->caches[index];
-    size_t size = (size_t)PAGE_TOKENS * own->entry_bytes;
+    size_t size = entries_in_page(own) * own->entry_bytes;
     float *keys = shard->entry, *values = keys + (size_t)own->heads * own->key_size;
     uint8_t *run;
     TRY(gpu_stage(shard->gpu, mirror_of(shard, page)->buffer->address + own->offset, size, &run,
                   err));
     memset(run, 0, size);
-    for (size_t i = 0; i < PAGE_TOKENS; i++) {
+    for (size_t i = 0; i < entries_in_page(own); i++) {
         shard->host->backend->read_entry(shard->host, &shard->plan->caches[index], page, i, keys,
                                          values);
         for (size_t head = 0; head < own->heads; head++, run += own->key_bytes)
@@ -160,8 +168,8 @@ gander_status mirror_read_cache(const Shard *shard, size_t index, uint8_t *page,
     float *keys = shard->entry, *values = keys + (size_t)own->heads * own->key_size;
     const uint8_t *run;
     TRY(gpu_view(shard->gpu, mirror_of(shard, page)->buffer->address + own->offset,
-                 (size_t)PAGE_TOKENS * own->entry_bytes, &run, err));
-    for (size_t i = 0; i < PAGE_TOKENS; i++) {
+                 entries_in_page(own) * own->entry_bytes, &run, err));
+    for (size_t i = 0; i < entries_in_page(own); i++) {
         for (size_t head = 0; head < own->heads; head++, run += own->key_bytes)
             decode_run(own->type, keys + head * own->key_size, run, own->key_size);
         for (size_t head = 0; head < own->heads; head++, run += own->value_bytes)

@@ -26,6 +26,7 @@ typedef struct Shard {
     Gpu *gpu;
     const Device *host;
     const Plan *plan;
+    size_t first_layer, end_layer; /* It holds the caches that these layers made. */
     size_t first_float, end_float; /* This GPU's range of the slot. */
     size_t n_logits;               /* Room for them follows, on the GPU that makes them. */
     GpuCache *caches;              /* For each of the plan's. Another device's has no heads. */
@@ -33,7 +34,7 @@ typedef struct Shard {
     float *entry; /* Room for the widest cache entry. It needs the GPU's lock. */
 } Shard;
 
-/* Takes the slot tensors and caches of the ops for which `runs` is set. */
+/* Takes its caches, and the slot tensors of the ops for which `runs` is set. */
 gander_status shard_init(Shard *shard, const bool *runs, gander_error *err);
 void shard_free(Shard *shard);
 

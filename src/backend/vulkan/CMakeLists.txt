@@ -48,7 +48,7 @@ macro(add_shader name)
   endforeach()
 endmacro()
 
-foreach(name attend chunks route scan)
+foreach(name attend choose_blocks chunks route scan)
   add_shader(${name} plain S)
 endforeach()
 add_shader(chain plain S B SB)
@@ -57,6 +57,7 @@ add_shader(gemm plain B IB)
 add_shader(pack I)
 add_shader(group plain)
 add_shader(sample plain)
+add_shader(score_blocks plain)
 
 file(CONFIGURE OUTPUT probe.comp
   CONTENT "#version 450\n#extension GL_KHR_cooperative_matrix : require\nvoid main() {}\n")

@@ -184,6 +184,15 @@ static Dispatch attend(const GpuDevice *device, const GpuAttend *a, bool tiled)
     return d;
 }
 
+static Dispatch score_blocks(const GpuDevice *device, const GpuChoose *c)
+{
+    Dispatch d = dispatch_of(device, "score_blocks", c->rows.n_rows * divide_up(c->n_blocks, WORKGROUP));
+    d.variant.features = 0;
+    note_floats(&d, c->cache.key_size);
+    d.variant.constants[CONSTANT_D] = c->cache.type;
+    return d;
+}
+
 static bool is_chunked(const GpuDevice *device, const GpuLaunch *launch)
 {
     return launch->kernel == GPU_SCAN_CHUNKED && device->chunks &&
@@ -254,6 +263,12 @@ bool launch_dispatch(const GpuDevice *device, const GpuLaunch *launch, uint32_t 
     case GPU_ATTEND:
     case GPU_ATTEND_TILED:
         *out = attend(device, &launch->attend, launch->kernel == GPU_ATTEND_TILED);
+        break;
+    case GPU_SCORE_BLOCKS:
+        *out = score_blocks(device, &launch->choose);
+        break;
+    case GPU_CHOOSE_BLOCKS:
+        *out = dispatch_of(device, "choose_blocks", launch->choose.rows.n_rows);
         break;
     case GPU_SAMPLE:
         *out = sample(device, &launch->sample);

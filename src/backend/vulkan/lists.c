@@ -40,6 +40,9 @@ static size_t block_bytes(const GpuLaunch *launch)
         return offsetof(GpuChain, ops) + launch->chain.n_ops * sizeof(GpuOp);
     case GPU_GEMV:
         return offsetof(GpuGemv, products) + launch->gemv.n_products * sizeof(GpuProduct);
+    case GPU_SCORE_BLOCKS:
+    case GPU_CHOOSE_BLOCKS:
+        return sizeof(GpuChoose);
     default:
         return max_size(sizeof(GpuGemm), max_size(sizeof(GpuAttend), sizeof(GpuScan)));
     }

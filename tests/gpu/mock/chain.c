@@ -45,7 +45,7 @@ static double merge(const Work *w, size_t i)
         sum += share * *floats_at(s->in[0], (at + j) * size + i % size, 1);
         total += share * weights[2 * j + 1];
     }
-    return sum / total;
+    return total == 0 ? 0 : sum / total;
 }
 
 static double angle(const Work *w, size_t i)
@@ -151,7 +151,8 @@ static void run_head(const Work *w, size_t head)
     float *out = row_of(w, s->out[0], s->width);
     if (s->kind == GPU_OP_CACHE) {
         const GpuCache *cache = &w->chain->cache;
-        store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
+        if (!cache->block_size || (w->info->position + 1) % cache->block_size == 0)
+            store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
     } else if (s->kind == GPU_OP_TILE_HEADS) {
         size_t source = tiled_head(head, s->heads, s->heads / s->count); /* The inverse. */
         memcpy(out + at, x - at + source * size, size * sizeof *x);

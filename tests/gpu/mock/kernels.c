@@ -150,9 +150,10 @@ static void scan(const GpuScan *s)
 GpuAddress cached_run(const GpuCache *cache, const GpuSpan *span, size_t position, size_t head,
                       bool is_value)
 {
-    return *ITEM(GpuAddress, span->pages,
-                 position / GPU_PAGE_TOKENS * cache->n_groups + cache->group) +
-           cache->offset + position % GPU_PAGE_TOKENS * cache->entry_bytes +
+    size_t page = (cache->of_source ? span->first_source_page : 0) +
+                  position / GPU_PAGE_TOKENS * cache->n_groups + cache->group;
+    size_t entry = position % GPU_PAGE_TOKENS / max_size(cache->block_size, 1);
+    return *ITEM(GpuAddress, span->pages, page) + cache->offset + entry * cache->entry_bytes +
            (is_value ? (size_t)cache->heads * cache->key_bytes + head * cache->value_bytes
                      : head * cache->key_bytes);
 }
@@ -165,6 +166,33 @@ static void load_run(const GpuCache *cache, GpuAddress run, size_t n, float *x)
         GpuAddress block = run + i / GPU_Q8_NUMBERS * GPU_Q8_BYTES;
         x[i] = *ITEM(float, block, 0) * (float)*ITEM(int8_t, block, 4 + i % GPU_Q8_NUMBERS);
     }
+}
+
+static KeyRange view_from(const GpuAttend *a, const GpuSpan *span, size_t position)
+{
+    Cache cache = {.group = a->cache.of_source ? SOURCE_GROUP : 0, .window = a->window};
+    Span rows = {0, span->n_rows, span->position, .source_length = span->source_length};
+    return keys_in_view(&cache, &(AttentionOp){.unmasked = a->unmasked}, &rows, position);
+}
+
+/* Of a row's key number j, or SIZE_MAX if it has no such key. */
+static size_t key_position(const GpuAttend *a, const GpuSpan *span, size_t row, size_t j)
+{
+    if (!a->chosen)
+        return view_from(a, span, span->position).first / GPU_PAGE_TOKENS * GPU_PAGE_TOKENS + j;
+    size_t tail = (ITEM(GpuRow, a->rows.rows, row)->position + 1) / a->block_size;
+    size_t run = j / a->block_size;
+    if (run == 0)
+        return tail * a->block_size + j;
+    float block = run <= a->n_chosen ? *floats_at(a->chosen, row * a->n_chosen + run - 1, 1) : NO_BLOCK;
+    return block >= 0 && block < (float)tail ? (size_t)block * a->block_size + j % a->block_size : SIZE_MAX;
+}
+
+static float position_bias(const GpuAttend *a, size_t head, size_t query, size_t key)
+{
+    size_t size = 2 * (size_t)a->reach + 1, ahead = key + a->reach;
+    size_t index = ahead < query ? 0 : min_size(ahead - query, size - 1);
+    return a->position_bias ? *floats_at(a->position_bias, head * size + index, 1) : 0;
 }
 
 static void attend(const GpuAttend *a, size_t query, size_t split)
@@ -181,7 +209,11 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
         memset(sums, 0, size * sizeof *sums);
         weights[0] = weights[1] = 0;
     }
-    for (size_t t = first; t < first + a->split_keys && t <= row->position; t++) {
+    KeyRange view = view_from(a, span, row->position);
+    for (size_t j = first; j < first + a->split_keys; j++) {
+        size_t t = key_position(a, span, query / a->heads, j);
+        if (t < view.first || t >= view.end)
+            continue;
         load_run(c, cached_run(c, span, t, head, false), c->key_size, key);
         load_run(c, cached_run(c, span, t, head, true), c->value_size, value);
         double score =
@@ -189,7 +221,8 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
         if (c->latent)
             score += ref_dot(floats_at(a->rotated_queries, query * c->value_size, c->value_size),
                              value, c->value_size);
-        score = t < a->skipped_keys ? SKIPPED_SCORE : score * a->scale;
+        score = score * a->scale + position_bias(a, query % a->heads, row->position, t);
+        score = t < a->skipped_keys ? SKIPPED_SCORE : score;
         float highest = weights[1] > 0 ? fmaxf(weights[0], (float)score) : (float)score;
         double kept = weights[1] > 0 ? exp((double)weights[0] - highest) : 0,
                share = exp(score - highest);
@@ -197,6 +230,26 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
             sums[i] = (float)(sums[i] * kept + share * (c->latent ? key : value)[i]);
         weights[0] = highest;
         weights[1] = (float)(weights[1] * kept + share);
+    }
+}
+
+static size_t complete_blocks(const GpuChoose *c, size_t row)
+{
+    return (ITEM(GpuRow, c->rows.rows, row)->position + 1) / c->cache.block_size;
+}
+
+static void score_blocks(const GpuChoose *c, size_t row)
+{
+    const GpuSpan *span = ITEM(GpuSpan, c->rows.spans, ITEM(GpuRow, c->rows.rows, row)->span);
+    size_t size = c->cache.key_size, end = min_size(complete_blocks(c, row), c->first_block + c->n_blocks);
+    float key[GPU_MAX_HEAD_SIZE];
+    for (size_t block = c->first_block; block < end; block++) {
+        size_t last = (block + 1) * c->cache.block_size - 1;
+        load_run(&c->cache, cached_run(&c->cache, span, last, 0, false), size, key);
+        double sum = 0;
+        for (size_t head = row * c->heads; head < (row + 1) * c->heads; head++)
+            sum += fmax(ref_dot(floats_at(c->queries, head * size, size), key, size), 0);
+        *floats_at(c->scores, row * c->most_blocks + block, 1) = (float)sum;
     }
 }
 
@@ -214,6 +267,18 @@ static int better_first(const void *a, const void *b)
 static int lower_id_first(const void *a, const void *b)
 {
     return ((const Ranked *)a)->id - ((const Ranked *)b)->id;
+}
+
+static void choose_blocks(const GpuChoose *c, size_t row)
+{
+    size_t n_blocks = complete_blocks(c, row), n_best = min_size(n_blocks, c->n_chosen);
+    Ranked *blocks = (Ranked *)spare_floats(2 * (size_t)c->most_blocks);
+    for (size_t i = 0; i < n_blocks; i++)
+        blocks[i] = (Ranked){*floats_at(c->scores, row * c->most_blocks + i, 1), (int32_t)i};
+    qsort(blocks, n_blocks, sizeof *blocks, better_first);
+    qsort(blocks, n_best, sizeof *blocks, lower_id_first);
+    for (size_t i = 0; i < c->n_chosen; i++)
+        *floats_at(c->chosen, row * c->n_chosen + i, 1) = i < n_best ? (float)blocks[i].id : NO_BLOCK;
 }
 
 /* Leaves weights in place of the scores. */
@@ -292,6 +357,11 @@ void run_kernel(const GpuLaunch *launch)
     case GPU_ATTEND_TILED:
         for (size_t i = 0; i < (size_t)a->rows.n_rows * a->heads * a->n_splits; i++)
             attend(a, i / a->n_splits, i % a->n_splits);
+        break;
+    case GPU_SCORE_BLOCKS:
+    case GPU_CHOOSE_BLOCKS:
+        for (size_t row = 0; row < launch->choose.rows.n_rows; row++)
+            (launch->kernel == GPU_SCORE_BLOCKS ? score_blocks : choose_blocks)(&launch->choose, row);
         break;
     case GPU_SAMPLE:
         sample(&launch->sample);

@@ -16,9 +16,11 @@ layout(constant_id = CONSTANT_C) const uint VALUE_LANES = 32; /* Quads summed, a
 const uint VALUE_ROUNDS = (VALUE_LANES + WORKGROUP - 1) / WORKGROUP;
 const uint KEY_STEP = (WORKGROUP + VALUE_LANES - 1) / VALUE_LANES;
 const uint TEAM = WORKGROUP / QUERIES; /* For each query's softmax. */
+const uint NO_KEY = ~0u;
 
 shared vec4 queries[QUERIES * QUERY_QUADS];
 shared float shares[QUERIES * WORKGROUP], fadings[QUERIES];
+shared uint positions[WORKGROUP]; /* Of the keys in hand, or NO_KEY. */
 vec4 sums[VALUE_ROUNDS * QUERIES];
 
 /* Queries of one span, numbered by row and then by head among the `sharing` of a cached head. */
@@ -26,7 +28,7 @@ struct Task {
     GpuAttend a;
     uint cached_head, sharing, split, summed;
     uint first, count;
-    uint64_t pages;
+    GpuSpan span;
 };
 
 uint row_of(Task task, uint q)
@@ -44,6 +46,42 @@ uint head_of(Task task, uint q)
 uint64_t result_of(Task task, uint64_t results, uint q, uint size)
 {
     return place(results, head_of(task, q) * task.a.n_splits + task.split, size, 0);
+}
+
+uint position_of(Task task, uint q)
+{
+    return task.span.position + row_of(task, q) - task.span.first_row;
+}
+
+/* The first position that a query at `position` sees, and the one after its last. */
+uvec2 view_from(Task task, uint position)
+{
+    if (task.a.cache.of_source != 0)
+        return uvec2(0, task.span.source_length);
+    uint end = position + 1, window = task.a.window;
+    return uvec2(window != 0 && end > window ? end - window : 0,
+                 task.a.unmasked != 0 ? task.span.position + task.span.n_rows : end);
+}
+
+bool sees(uvec2 view, uint position)
+{
+    return position >= view.x && position < view.y;
+}
+
+/* The position of key number `key` of a row that has chosen blocks. */
+uint chosen_position(Task task, uint key)
+{
+    uint size = task.a.block_size, tail = (position_of(task, 0) + 1) / size, run = key / size;
+    if (run == 0)
+        return tail * size + key;
+    float block = Floats(place(task.a.chosen, row_of(task, 0), task.a.n_chosen, 0)).at[run - 1];
+    return block >= 0 && block < tail ? uint(block) * size + key % size : NO_KEY;
+}
+
+uint64_t run_at(Task task, uint position, bool is_value)
+{
+    GpuCache cache = task.a.cache;
+    return cached_run(cache, page_table(cache, task.span), position, task.cached_head, is_value);
 }
 
 void stage_queries(Task task)
@@ -68,7 +106,7 @@ void score(Task task, uint position)
         scores[q] = 0;
     uint at = 0;
     for (uint part = 0; part <= cache.latent; part++) {
-        uint64_t run = cached_run(cache, task.pages, position, task.cached_head, part == 1);
+        uint64_t run = run_at(task, position, part == 1);
         uint size = part == 1 ? cache.value_size : cache.key_size;
         for (uint quad = 0; 4 * quad < size; quad++, at++) {
             vec4 key = load_cached(run, quad, size);
@@ -77,19 +115,36 @@ void score(Task task, uint position)
         }
     }
     UNROLLED(q, QUERIES)
-        shares[q * WORKGROUP + THREAD] = position < task.a.skipped_keys ? -1e30 : scores[q];
+        shares[q * WORKGROUP + THREAD] = scores[q];
 }
 
-/* Turns the first `seen` scores of the team's query into shares, and the rest into 0. */
-void weigh(uint seen, inout vec2 weight)
+float position_bias(Task task, uint q, uint position)
+{
+    int reach = int(task.a.reach), ahead = clamp(int(position - position_of(task, q)), -reach, reach);
+    uint head = head_of(task, q) % task.a.heads;
+    return Floats(task.a.position_bias).at[head * (2 * reach + 1) + reach + ahead];
+}
+
+/* Turns the scores of the keys that the team's query sees into shares, and the rest into 0. */
+void weigh(Task task, inout vec2 weight)
 {
     uint q = THREAD / TEAM, lane = THREAD % TEAM;
+    uvec2 view = view_from(task, position_of(task, q));
     float highest = weight.y != 0 ? weight.x : LOWEST, added = 0;
-    for (uint key = lane; key < seen; key += TEAM)
-        highest = max(highest, shares[q * WORKGROUP + key]);
+    for (uint key = lane; key < WORKGROUP; key += TEAM) {
+        uint position = positions[key];
+        if (sees(view, position)) {
+            float score = shares[q * WORKGROUP + key];
+            if (task.a.position_bias != 0)
+                score += position_bias(task, q, position);
+            score = position < task.a.skipped_keys ? -1e30 : score;
+            shares[q * WORKGROUP + key] = score;
+            highest = max(highest, score);
+        }
+    }
     highest = team_max(highest, TEAM);
     for (uint key = lane; key < WORKGROUP; key += TEAM) {
-        float share = key < seen ? exp(shares[q * WORKGROUP + key] - highest) : 0;
+        float share = sees(view, positions[key]) ? exp(shares[q * WORKGROUP + key] - highest) : 0;
         shares[q * WORKGROUP + key] = share;
         added += share;
     }
@@ -105,20 +160,21 @@ uint value_quad(uint turn)
     return THREAD % VALUE_LANES + turn * WORKGROUP;
 }
 
-void add_values(Task task, uint first_key, uint n_keys)
+void add_values(Task task, uint n_keys)
 {
-    GpuCache cache = task.a.cache;
     UNROLLED(i, VALUE_ROUNDS * QUERIES)
         sums[i] *= fadings[i % QUERIES];
     for (uint key = THREAD / VALUE_LANES; key < n_keys; key += KEY_STEP) {
-        uint64_t run =
-            cached_run(cache, task.pages, first_key + key, task.cached_head, cache.latent == 0);
+        uint position = positions[key];
+        uint64_t run = 0;
+        if (position != NO_KEY)
+            run = run_at(task, position, task.a.cache.latent == 0);
         UNROLLED(turn, VALUE_ROUNDS) {
             vec4 value = vec4(0);
-            if (4 * value_quad(turn) < task.summed)
+            if (position != NO_KEY && 4 * value_quad(turn) < task.summed)
                 value = load_cached(run, value_quad(turn), task.summed);
             UNROLLED(q, QUERIES) {
-                /* A later key has a share of 0, which would not stop a NaN in its value. */
+                /* A key out of view has a share of 0, which would not stop a NaN in its value. */
                 float share = shares[q * WORKGROUP + key];
                 if (share != 0)
                     sums[turn * QUERIES + q] += share * value;
@@ -156,10 +212,17 @@ void store_sums(Task task)
 
 void attend(Task task)
 {
-    Rows rows = Rows(task.a.rows.rows);
-    uint q = THREAD / TEAM, own_end = rows.at[row_of(task, q)].position + 1;
+    /* What any of the queries sees, as positions and then as the numbers of keys. */
+    uvec2 view = uvec2(view_from(task, position_of(task, 0)).x,
+                       view_from(task, position_of(task, QUERIES)).y);
+    uint base = view_from(task, task.span.position).x / GPU_PAGE_TOKENS * GPU_PAGE_TOKENS;
+    uvec2 keys = view - base;
+    if (task.a.chosen != 0) {
+        uint size = task.a.block_size;
+        keys = uvec2(0, (min((position_of(task, 0) + 1) / size, task.a.n_chosen) + 1) * size);
+    }
     uint start = task.a.first_key + task.split * task.a.split_keys;
-    uint end = min(start + task.a.split_keys, rows.at[row_of(task, QUERIES)].position + 1);
+    uint end = min(start + task.a.split_keys, keys.y), q = THREAD / TEAM;
     Floats stored = Floats(result_of(task, task.a.weights, q, 2));
     vec2 earlier = vec2(0);
     if (task.a.first_key != 0)
@@ -169,15 +232,19 @@ void attend(Task task)
     UNROLLED(i, VALUE_ROUNDS * QUERIES)
         sums[i] = vec4(0);
     stage_queries(task);
-    for (uint first = start; first < end; first += WORKGROUP) {
-        uint n_keys = min(WORKGROUP, end - first);
-        barrier();
+    for (uint first = max(start, keys.x); first < end; first += WORKGROUP) {
+        uint n_keys = min(WORKGROUP, end - first), position = NO_KEY;
         if (THREAD < n_keys)
-            score(task, first + THREAD);
+            position = task.a.chosen != 0 ? chosen_position(task, first + THREAD)
+                                          : base + first + THREAD;
         barrier();
-        weigh(clamp(own_end, first, first + n_keys) - first, weight);
+        positions[THREAD] = sees(view, position) ? position : NO_KEY;
+        if (sees(view, position))
+            score(task, position);
         barrier();
-        add_values(task, first, n_keys);
+        weigh(task, weight);
+        barrier();
+        add_values(task, n_keys);
     }
     meet();
     if (THREAD % TEAM == 0 && q < task.count) {
@@ -208,7 +275,7 @@ void main()
     do {
         GpuSpan span = Spans(a.rows.spans).at[Rows(a.rows.rows).at[task.first / task.sharing].span];
         task.count = min(end, (span.first_row + span.n_rows) * task.sharing) - task.first;
-        task.pages = span.pages;
+        task.span = span;
         attend(task);
         task.first += task.count;
     } while (task.first < end);

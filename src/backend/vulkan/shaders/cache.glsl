@@ -2,6 +2,17 @@
 
 layout(constant_id = CONSTANT_D) const uint CACHE_TYPE = TYPE_F16;
 
+uint64_t page_table(GpuCache cache, GpuSpan span)
+{
+    return span.pages + 8 * (cache.of_source != 0 ? span.first_source_page : 0);
+}
+
+/* The position to give cached_run() for the block that ends at `last`. */
+uint block_entry(GpuCache cache, uint last)
+{
+    return last - last % GPU_PAGE_TOKENS + last % GPU_PAGE_TOKENS / max(cache.block_size, 1);
+}
+
 uint64_t cached_run(GpuCache cache, uint64_t pages, uint position, uint head, bool is_value)
 {
     uint within = is_value ? cache.heads * cache.key_bytes + head * cache.value_bytes

@@ -46,8 +46,12 @@ void cache()
 {
     GpuCache cache = PARAMS.cache;
     uint size = s.width / s.heads, pieces = divide_up(size, CACHE_PIECE);
+    if ((row.position + 1) % max(cache.block_size, 1) != 0)
+        return;
+    uint64_t pages = page_table(cache, span);
+    uint entry = block_entry(cache, row.position);
     for (uint i = first / size * pieces + THREAD; i < end / size * pieces; i += THREADS)
-        store_cached(cached_run(cache, span.pages, row.position, i / pieces, s.count == 1),
+        store_cached(cached_run(cache, pages, entry, i / pieces, s.count == 1),
                      i % pieces, place(s.in_[0], row_index, s.width, i / pieces * size), size);
 }
 

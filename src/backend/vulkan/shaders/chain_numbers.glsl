@@ -108,7 +108,7 @@ float merged(uint i)
               vec2(sums.at[split * size], weight.y) * exp(weight.x - raised);
         highest = raised;
     }
-    return sum.x / sum.y;
+    return sum.y == 0 ? 0 : sum.x / sum.y;
 }
 
 float shifted(uint i)
