@@ -315,17 +315,21 @@ const float *rig_run(Rig *rig, const size_t strides[SEQUENCES])
         sequences[i] = fresh_sequence(rig);
     int32_t tokens[SEQUENCES * MOST_TOKENS]; /* A token's id is its row in the results. */
     uint32_t span_of_row[SEQUENCES * MOST_TOKENS];
+    int32_t fed[SEQUENCES][MOST_TOKENS];
     for (;;) {
         Rows rows = {spans, span_of_row};
         Batch batch = {.tokens = tokens};
         for (size_t i = 0; i < SEQUENCES; i++) {
             Span *s = &sequences[i];
             free_unseen_pages(rig, s);
+            s->earlier_tokens = fed[i];
+            s->n_earlier_tokens = s->position;
             s->first_row = rows.count;
             s->n_rows = min_size(strides[i], rig->n_tokens - s->position);
             spans[batch.n_spans] = *s;
             for (size_t row = 0; row < s->n_rows; row++, rows.count++) {
-                tokens[rows.count] = (int32_t)(i * rig->n_tokens + s->position++);
+                tokens[rows.count] = (int32_t)(i * rig->n_tokens + s->position);
+                fed[i][s->position++] = tokens[rows.count];
                 span_of_row[rows.count] = (uint32_t)batch.n_spans;
             }
             batch.n_spans += s->n_rows > 0;
