@@ -224,7 +224,8 @@ gander_status device_add_plan(const Device *device, const Plan *plan, gander_err
         TRY(assign_ops(&placement->pipelines[worker->pipeline], plan, owners, err));
         for (size_t i = 0; i < plan->n_ops; i++)
             runs[i] = owners[i] == worker;
-        bool is_last = worker == placement->pipelines[worker->pipeline].last; /* Of a draft head too. */
+        bool is_last =
+            worker == placement->pipelines[worker->pipeline].last; /* Of a draft head too. */
         worker->shard = (Shard){worker->gpu, &placement->host, plan, worker->first_layer,
                                 is_last ? SIZE_MAX : worker->end_layer};
         TRY(shard_init(&worker->shard, runs, err));
@@ -433,7 +434,7 @@ static gander_status hand_over(const Placement *placement, PipelineKind to, cons
         for (size_t i = 0; i < end; i++)
             if (span->pages[i])
                 TRY(hand_block(placement, to, span->pages[i], i >= page_row(plan, span->position),
-                           err));
+                               err));
         for (size_t i = 0; i < source_pages_for(plan, span); i++)
             TRY(hand_block(placement, to, span->source_pages[i], writes_source(plan), err));
     }

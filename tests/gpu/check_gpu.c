@@ -62,7 +62,8 @@ static bool sees_later_tokens(const Plan *plan)
     return false;
 }
 
-static void check_precision(Check *c, const Case *k, Rig *ref, const float *want, gander_precision precision)
+static void check_precision(Check *c, const Case *k, Rig *ref, const float *want,
+                            gander_precision precision)
 {
     /* Whole; decoding; the most rows of a GEMV; and a prompt beside a reply. */
     const size_t strides[][SEQUENCES] = {{k->n_tokens, k->n_tokens}, {1, 1}, {5, 3}, {37, 1}};
@@ -209,7 +210,8 @@ static Value encoder(Rig *rig, Shape s)
     x = op_add(p, x, op_attend(p, q, cached, options));
     x = op_add(p, x, op_attend(p, q, op_cache_again(p, cached, x, x), options));
     p->cache_group = SOURCE_GROUP;
-    return op_attend(p, q, op_cache(p, x, x, s.heads, 0), (AttentionOptions){s.heads, options.scale});
+    return op_attend(p, q, op_cache(p, x, x, s.heads, 0),
+                     (AttentionOptions){s.heads, options.scale});
 }
 
 /* It keeps `variant` blocks of `other` tokens. Whole numbers leave rounding nothing to decide. */

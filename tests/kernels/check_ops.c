@@ -470,8 +470,7 @@ static void check_attributes(Check *c)
 void check_ops(Check *c)
 {
     check_matmuls(c);
-    if (!c->check_case)
-        check_attributes(c);
+    check_attributes(c);
     for (size_t op = 0; op < 5; op++)
         check_case(c, (Case){"scaled matrices", scaled, {3, 64, op, TYPE_NVFP4}, 20, 2e-4});
     for (size_t op = 0; op < 3; op++) {

@@ -298,7 +298,9 @@ static void free_unseen_pages(const Rig *rig, const Span *sequence)
         size_t first = sequence->position;
         for (const Cache *cache = plan->caches; cache < plan->caches + plan->n_caches; cache++)
             if (cache->group == group)
-                first = min_size(first, keys_in_view(cache, &(AttentionOp){0}, sequence, sequence->position).first);
+                first = min_size(
+                    first,
+                    keys_in_view(cache, &(AttentionOp){0}, sequence, sequence->position).first);
         for (size_t i = group; i < page_row(plan, first); i += plan->n_cache_groups) {
             block_free(&rig->device, pages[i]);
             pages[i] = NULL;

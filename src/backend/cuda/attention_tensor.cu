@@ -61,9 +61,9 @@ DEVICE void stage(uint4 *tile, const Attention &p, const GpuSpan &span, uint32_t
     }
 }
 
-/* A query gives a key out of its view a share of 0, which would not stop a NaN in its value. Scores are
- * masked by selection, so a number that is not finite is moved from what is summed to what is only
- * scored. The queries that see that key get NaN all the same. The whole block calls it. */
+/* A query gives a key out of its view a share of 0, which would not stop a NaN in its value. Scores
+ * are masked by selection, so a number that is not finite is moved from what is summed to what is
+ * only scored. The queries that see that key get NaN all the same. The whole block calls it. */
 DEVICE void move_nans_to_keys(uint4 *tile, const Attention &p)
 {
     uint32_t summed = p.a.cache.latent ? 0 : 2 * p.key_steps, scored = 2 * p.key_steps - summed;
@@ -208,7 +208,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
     const GpuSpan &span = span_at(a.rows, a.chosen ? row_at(a.rows, block).span : block);
     uint32_t skipped_rows = a.chosen ? block - span.first_row : 0;
     tile_start += skipped_rows * group;
-    uint32_t tile_end = lesser(tile_start + p.tile_queries, (a.chosen ? skipped_rows + 1 : span.n_rows) * group);
+    uint32_t tile_end =
+        lesser(tile_start + p.tile_queries, (a.chosen ? skipped_rows + 1 : span.n_rows) * group);
     if (tile_start >= tile_end)
         return;
     Range rows = {span.first_row + tile_start / group, span.first_row + parts_of(tile_end, group)};
@@ -255,7 +256,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
         }
         finish_copies();
         __syncthreads();
-        if (!a.chosen && (keys.base + key < common.first || keys.base + lesser(key + KEYS, end) > common.end))
+        if (!a.chosen &&
+            (keys.base + key < common.first || keys.base + lesser(key + KEYS, end) > common.end))
             move_nans_to_keys(tile_of(key), p);
         if (p.stages > 1 && staged < end) {
             stage(tile_of(staged), p, span, head, keys, staged);
@@ -270,7 +272,8 @@ __global__ void __launch_bounds__(MOST_WARPS *WARP)
             continue;
         uint32_t present = ALL_LANES;
         if (a.chosen)
-            present = over_lanes<Sum>(uint32_t(key_position(a, keys, key + lane) != NO_KEY) << lane);
+            present =
+                over_lanes<Sum>(uint32_t(key_position(a, keys, key + lane) != NO_KEY) << lane);
         UNROLLED_FOR (uint32_t half = 0; half < 2; half++) {
             uint32_t i = team_start + 8 * half + lane / 4, own = span.position + i / group;
             uint32_t start = keys.base + key, visible = i < tile_end ? present : 0;
@@ -305,7 +308,8 @@ bool start_tensor_attention(Queue &q, const GpuAttend &a)
     if (cache.type == TYPE_F32 || cache.key_size % 8 || cache.value_size % 8 ||
         a.heads % cache.heads)
         return false;
-    if (a.chosen && (a.position_bias || a.skipped_keys)) /* It would score by the wrong positions. */
+    if (a.chosen &&
+        (a.position_bias || a.skipped_keys)) /* It would score by the wrong positions. */
         return false;
     Attention p = {a, parts_of(cache.key_size, 16), parts_of(cache.value_size, 16)};
     p.stride = 2 * (p.key_steps + p.value_steps) + 1;
@@ -323,7 +327,8 @@ bool start_tensor_attention(Queue &q, const GpuAttend &a)
         uint32_t(lesser<size_t>((q.device->most_shared_bytes - exchange_bytes) / tile_bytes, 2));
     if (!p.stages)
         return false;
-    uint64_t blocks = uint64_t(p.n_tiles) * cache.heads * a.n_splits * (a.chosen ? a.rows.n_rows : a.rows.n_spans);
+    uint64_t blocks = uint64_t(p.n_tiles) * cache.heads * a.n_splits *
+                      (a.chosen ? a.rows.n_rows : a.rows.n_spans);
     start(q, tensor_attention, {blocks, warps * WARP, p.stages * tile_bytes + exchange_bytes}, p);
     return true;
 }

@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(THREADS) choose_blocks(const GpuChoose __grid_
     wait_for_inputs();
     const uint32_t *scores = global<const uint32_t>(c.scores) + size_t(blockIdx.x) * c.most_blocks;
     float *chosen = global<float>(c.chosen) + size_t(blockIdx.x) * c.n_chosen;
-    uint32_t n_blocks = complete_blocks(c, blockIdx.x), cut = find_cut(scores, n_blocks, c.n_chosen);
+    uint32_t n_blocks = complete_blocks(c, blockIdx.x),
+             cut = find_cut(scores, n_blocks, c.n_chosen);
 
     uint32_t each = parts_of(n_blocks, THREADS), first = threadIdx.x * each;
     uint32_t end = lesser(first + each, n_blocks);

@@ -41,7 +41,8 @@ DEVICE Keys keys_of(const GpuAttend &a, const GpuSpan &span, Range rows, uint32_
         all = {0, (lesser(complete, a.n_chosen) + 1) * a.block_size};
     }
     uint32_t first = a.first_key + split * a.split_keys;
-    return {view, {greater(first, all.first), lesser(first + a.split_keys, all.end)}, base, rows.first};
+    return {
+        view, {greater(first, all.first), lesser(first + a.split_keys, all.end)}, base, rows.first};
 }
 
 /* NO_KEY unless the split has that key, and one of the rows sees it. */
@@ -51,7 +52,8 @@ DEVICE uint32_t key_position(const GpuAttend &a, const Keys &keys, uint32_t key)
         return NO_KEY;
     uint32_t position = keys.base + key;
     if (a.chosen && key >= a.block_size) {
-        float block = global<const float>(a.chosen)[size_t(keys.row) * a.n_chosen + key / a.block_size - 1];
+        float block =
+            global<const float>(a.chosen)[size_t(keys.row) * a.n_chosen + key / a.block_size - 1];
         position = block >= 0 ? uint32_t(block) * a.block_size + key % a.block_size : NO_KEY;
         position = position < keys.base ? position : NO_KEY;
     }
@@ -65,7 +67,8 @@ DEVICE float finish_score(const GpuAttend &a, float product, uint32_t head, uint
     float score = product * a.scale;
     if (a.position_bias) {
         int reach = int(a.reach), ahead = greater(-reach, lesser(int(position - own), reach));
-        score += global<const float>(a.position_bias)[head * (2 * a.reach + 1) + uint32_t(reach + ahead)];
+        score += global<const float>(
+            a.position_bias)[head * (2 * a.reach + 1) + uint32_t(reach + ahead)];
     }
     return position < a.skipped_keys ? SKIPPED_SCORE : score;
 }

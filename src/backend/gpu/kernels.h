@@ -174,8 +174,8 @@ typedef struct GpuRoute {
 
 /* ---- Attention ----
  *
- * A row sees the positions that keys_in_view() gives, all of which are in the cache. Other pages may
- * be missing. Its keys are numbered from 0, in one of two ways:
+ * A row sees the positions that keys_in_view() gives, all of which are in the cache. Other pages
+ * may be missing. Its keys are numbered from 0, in one of two ways:
  *
  * - Key j is at position j past the start of the page that holds the first key that its span sees.
  * - With `chosen`, keys come in runs of block_size. The first run is the block that follows the

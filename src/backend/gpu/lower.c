@@ -809,18 +809,19 @@ static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
     BufferId sums = add_buffer(l, n_queries * n_splits * size * sizeof(float));
     BufferId weights = add_buffer(l, n_queries * n_splits * 2 * sizeof(float));
     const Weight *bias = op->attention.position_bias;
-    GpuAttend block = {.cache = *cache,
-                       .heads = (uint32_t)op->attention.heads,
-                       (uint32_t)n_splits,
-                       .split_keys = (uint32_t)split_keys,
-                       op->attention.scale,
-                       (uint32_t)op->attention.skipped_keys,
-                       (uint32_t)min_size(l->plan->caches[op->attention.cache].window, INT32_MAX),
-                       op->attention.unmasked,
-                       vector_address(l, bias),
-                       .reach = bias ? (uint32_t)(bias->rows * bias->columns / op->attention.heads / 2) : 0,
-                       width_of(l, op->attention.chosen_blocks),
-                       (uint32_t)op->attention.block_size};
+    GpuAttend block = {
+        .cache = *cache,
+        .heads = (uint32_t)op->attention.heads,
+        (uint32_t)n_splits,
+        .split_keys = (uint32_t)split_keys,
+        op->attention.scale,
+        (uint32_t)op->attention.skipped_keys,
+        (uint32_t)min_size(l->plan->caches[op->attention.cache].window, INT32_MAX),
+        op->attention.unmasked,
+        vector_address(l, bias),
+        .reach = bias ? (uint32_t)(bias->rows * bias->columns / op->attention.heads / 2) : 0,
+        width_of(l, op->attention.chosen_blocks),
+        (uint32_t)op->attention.block_size};
     /* Rows that choose their own blocks have no keys in common for a tile to share. */
     bool tiled = !block.n_chosen && l->shape.longest[op->rows] >= l->gpu->info.tiled_from;
     for (; block.first_key < n_keys; block.first_key += block.n_splits * block.split_keys) {

@@ -26,7 +26,7 @@ void place_barriers(GpuLaunch *launches, const Access *accesses, size_t n_access
 typedef struct StepShape {
     size_t n_rows[ROW_SET_COUNT], longest[ROW_SET_COUNT], n_spans;
     size_t n_keys, n_source_keys; /* The most positions in any sequence, and in any source. */
-    size_t n_pages; /* In all the page tables. */
+    size_t n_pages;               /* In all the page tables. */
     size_t n_journaled;
     size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
 } StepShape;
@@ -37,7 +37,7 @@ typedef struct IoLayout {
     size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
     size_t drawn, journal;
     size_t lookups; /* The result of each OP_LOOKUP, in order. */
-    size_t values; /* Those of a tap, one after the other; or the logits. */
+    size_t values;  /* Those of a tap, one after the other; or the logits. */
     size_t bytes;
 } IoLayout;
 

@@ -198,7 +198,8 @@ static StepShape shape_of(const GpuProgram *program)
         most_keys =
             max_size(most_keys, pages_of(program, span) ? span->position + span->n_rows : 0);
         longest_source = max_size(longest_source, source_pages_of(program, span) * PAGE_TOKENS);
-        shape.n_pages += source_pages_of(program, span) +
+        shape.n_pages +=
+            source_pages_of(program, span) +
             max_size(pages_of(program, span), pages_for(program->shard->plan, FEWEST_KEYS));
         shape.n_journaled += journaled_rows(program, span);
         shape.draws |= shape.keeps_logits && samples_for(program, i);
@@ -248,9 +249,12 @@ static gander_status fill_spans(const GpuProgram *program, gander_error *err)
         TRY(list_pages(program->shard, span->pages, n_pages, table, err));
         TRY(list_pages(program->shard, span->source_pages, n_source, table + n_pages, err));
         size_t n_journaled = journaled_rows(program, span);
-        GpuSpan own = {span->slot ? slot_address(program->shard, span->slot) : 0, r->tables + pages,
+        GpuSpan own = {span->slot ? slot_address(program->shard, span->slot) : 0,
+                       r->tables + pages,
                        n_journaled ? r->journal + journal : 0,
-                       .n_journaled = (uint32_t)n_journaled, (uint32_t)n_pages, (uint32_t)span->source_length};
+                       .n_journaled = (uint32_t)n_journaled,
+                       (uint32_t)n_pages,
+                       (uint32_t)span->source_length};
         for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
             const Span *rows = &batch->rows[set].spans[i];
             own.first_row = (uint32_t)rows->first_row;
@@ -332,10 +336,12 @@ static gander_status look_up(const GpuProgram *program, const Op *op, gander_err
     const Weight *table = op->lookup.table;
     size_t heads = plan_width(program->plan, op->out[0]) / table->columns;
     float *out = in_io_buffer(program, r->io.lookups + lookup_offset(program->plan, &r->shape, op));
-    for (size_t i = 0; i < r->shape.n_rows[op->rows] * heads; i++, out += table->columns) {
-        size_t row = lookup_row(program->batch, op, i / heads, i % heads);
-        Weight part = weight_entry(table, row / table->rows);
-        TRY(host->backend->read_rows(host, &part, row % table->rows, 1, out, err));
+    for (size_t row = 0; row < r->shape.n_rows[op->rows]; row++) {
+        for (size_t head = 0; head < heads; head++, out += table->columns) {
+            size_t index = lookup_row(program->batch, op, row, head);
+            Weight part = weight_entry(table, index / table->rows);
+            TRY(host->backend->read_rows(host, &part, index % table->rows, 1, out, err));
+        }
     }
     return GANDER_OK;
 }

@@ -59,7 +59,8 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                       run_bytes(type, cache->value_size),
                       .latent = cache->latent,
                       of_source ? 0 : (uint32_t)cache->group,
-                      of_source ? 1 : (uint32_t)shard->plan->n_cache_groups, of_source,
+                      of_source ? 1 : (uint32_t)shard->plan->n_cache_groups,
+                      of_source,
                       (uint32_t)cache->block_size};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
     shard->has_caches = true;

@@ -186,7 +186,8 @@ static Dispatch attend(const GpuDevice *device, const GpuAttend *a, bool tiled)
 
 static Dispatch score_blocks(const GpuDevice *device, const GpuChoose *c)
 {
-    Dispatch d = dispatch_of(device, "score_blocks", c->rows.n_rows * divide_up(c->n_blocks, WORKGROUP));
+    Dispatch d =
+        dispatch_of(device, "score_blocks", c->rows.n_rows * divide_up(c->n_blocks, WORKGROUP));
     d.variant.features = 0;
     note_floats(&d, c->cache.key_size);
     d.variant.constants[CONSTANT_D] = c->cache.type;

@@ -152,7 +152,8 @@ static void run_head(const Work *w, size_t head)
     if (s->kind == GPU_OP_CACHE) {
         const GpuCache *cache = &w->chain->cache;
         if (!cache->block_size || (w->info->position + 1) % cache->block_size == 0)
-            store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x, size);
+            store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x,
+                      size);
     } else if (s->kind == GPU_OP_TILE_HEADS) {
         size_t source = tiled_head(head, s->heads, s->heads / s->count); /* The inverse. */
         memcpy(out + at, x - at + source * size, size * sizeof *x);

@@ -184,8 +184,10 @@ static size_t key_position(const GpuAttend *a, const GpuSpan *span, size_t row, 
     size_t run = j / a->block_size;
     if (run == 0)
         return tail * a->block_size + j;
-    float block = run <= a->n_chosen ? *floats_at(a->chosen, row * a->n_chosen + run - 1, 1) : NO_BLOCK;
-    return block >= 0 && block < (float)tail ? (size_t)block * a->block_size + j % a->block_size : SIZE_MAX;
+    float block =
+        run <= a->n_chosen ? *floats_at(a->chosen, row * a->n_chosen + run - 1, 1) : NO_BLOCK;
+    return block >= 0 && block < (float)tail ? (size_t)block * a->block_size + j % a->block_size
+                                             : SIZE_MAX;
 }
 
 static float position_bias(const GpuAttend *a, size_t head, size_t query, size_t key)
@@ -241,7 +243,8 @@ static size_t complete_blocks(const GpuChoose *c, size_t row)
 static void score_blocks(const GpuChoose *c, size_t row)
 {
     const GpuSpan *span = ITEM(GpuSpan, c->rows.spans, ITEM(GpuRow, c->rows.rows, row)->span);
-    size_t size = c->cache.key_size, end = min_size(complete_blocks(c, row), c->first_block + c->n_blocks);
+    size_t size = c->cache.key_size,
+           end = min_size(complete_blocks(c, row), c->first_block + c->n_blocks);
     float key[GPU_MAX_HEAD_SIZE];
     for (size_t block = c->first_block; block < end; block++) {
         size_t last = (block + 1) * c->cache.block_size - 1;
@@ -278,7 +281,8 @@ static void choose_blocks(const GpuChoose *c, size_t row)
     qsort(blocks, n_blocks, sizeof *blocks, better_first);
     qsort(blocks, n_best, sizeof *blocks, lower_id_first);
     for (size_t i = 0; i < c->n_chosen; i++)
-        *floats_at(c->chosen, row * c->n_chosen + i, 1) = i < n_best ? (float)blocks[i].id : NO_BLOCK;
+        *floats_at(c->chosen, row * c->n_chosen + i, 1) =
+            i < n_best ? (float)blocks[i].id : NO_BLOCK;
 }
 
 /* Leaves weights in place of the scores. */
@@ -361,7 +365,8 @@ void run_kernel(const GpuLaunch *launch)
     case GPU_SCORE_BLOCKS:
     case GPU_CHOOSE_BLOCKS:
         for (size_t row = 0; row < launch->choose.rows.n_rows; row++)
-            (launch->kernel == GPU_SCORE_BLOCKS ? score_blocks : choose_blocks)(&launch->choose, row);
+            (launch->kernel == GPU_SCORE_BLOCKS ? score_blocks : choose_blocks)(&launch->choose,
+                                                                                row);
         break;
     case GPU_SAMPLE:
         sample(&launch->sample);
