@@ -105,6 +105,14 @@ static inline KeyRange keys_in_view(const Cache *cache, const AttentionOp *op, c
     return (KeyRange){first, op->unmasked ? span->position + span->n_rows : position + 1};
 }
 
+/* What an op that has a position bias adds to the score of the key at position `key`. */
+static inline float position_bias(const AttentionOp *op, size_t head, size_t query, size_t key)
+{
+    size_t size = op->position_bias->rows * op->position_bias->columns / op->heads;
+    size_t index = min_size(max_size(key + size / 2, query) - query, size - 1);
+    return vector_floats(op->position_bias)[head * size + index];
+}
+
 /* Both row sets have a span for each sequence. Its wanted rows are the last of its rows. */
 typedef struct Rows {
     Span *spans;

@@ -1,5 +1,5 @@
 /* Attention's scores and pattern, from the queries and the cache. The tap has the result, the
- * queries, and for a latent cache their rotated part. */
+ * queries, and then any chosen blocks or, for a latent cache, the queries' rotated part. */
 #include "hooks/probe.h"
 
 #include <math.h>
@@ -28,25 +28,36 @@ static float *vector_of(const Attention *a, size_t row, size_t head)
     return a->vectors + (row * a->heads + head) * max_size(a->key_size, a->value_size);
 }
 
-static const float *key_in(const Attention *a, size_t entry, size_t head)
+static float *entry_at(const Attention *a, size_t position)
 {
-    return a->entries + entry * a->entry_size + head * a->cache->heads / a->heads * a->key_size;
+    return a->entries + position % PAGE_TOKENS * a->entry_size;
+}
+
+static const float *key_at(const Attention *a, size_t position, size_t head)
+{
+    return entry_at(a, position) + head * a->cache->heads / a->heads * a->key_size;
 }
 
 /* The latent is both the start of the key and the value. */
-static const float *value_in(const Attention *a, size_t entry, size_t head)
+static const float *value_at(const Attention *a, size_t position, size_t head)
 {
     const Cache *c = a->cache;
     size_t at = c->heads * c->key_size + head * c->heads / a->heads * c->value_size;
-    return a->entries + entry * a->entry_size + (c->latent ? 0 : at);
+    return entry_at(a, position) + (c->latent ? 0 : at);
 }
 
 /* Where a row and head's numbers over the keys are, or NULL to leave it out. */
 typedef float *Choose(const Attention *a, size_t row, size_t head);
 
-/* Works on the `count` entries of one page. `visible` of them are not from later tokens. */
-typedef void Visit(const Attention *a, size_t row, size_t head, float *numbers, size_t count,
-                   size_t visible);
+/* Works on some keys of one page. `numbers` begins at position 0. */
+typedef void Visit(const Attention *a, size_t row, size_t head, float *numbers, KeyRange keys);
+
+static KeyRange view_of(const Attention *a, size_t row)
+{
+    const Rows *rows = a->call->rows;
+    return keys_in_view(a->cache, &a->call->op->attention, span_of(rows, row),
+                        position_of(rows, row));
+}
 
 static bool chooses_any(const Attention *a, Choose *choose, size_t first_row, size_t n_rows,
                         size_t first_head, size_t heads)
@@ -57,25 +68,22 @@ static bool chooses_any(const Attention *a, Choose *choose, size_t first_row, si
     return false;
 }
 
+/* It begins where the first row's window does, since earlier pages may be gone. */
 static void walk_span(const Attention *a, const Span *span, Choose *choose, Visit *visit)
 {
     const Device *device = a->call->hooks->device;
-    size_t keys = span->position + span->n_rows;
-    for (size_t start = 0; start < keys; start += PAGE_TOKENS) {
-        size_t count = min_size(PAGE_TOKENS, keys - start);
-        for (size_t i = 0; i < count; i++) {
-            float *entry = a->entries + i * a->entry_size;
-            device->backend->read_entry(device, a->cache,
-                                        cache_page(a->call->plan, a->cache, span->pages, start), i,
-                                        entry, entry + a->cache->heads * a->cache->key_size);
-        }
+    size_t end = view_of(a, span->first_row + span->n_rows - 1).end;
+    for (KeyRange keys = view_of(a, span->first_row); keys.first < end; keys.first = keys.end) {
+        keys.end = min_size(round_up(keys.first + 1, PAGE_TOKENS), end);
+        const uint8_t *page = span_page(a->call->plan, a->cache, span, keys.first);
+        for (size_t key = keys.first; key < keys.end; key++)
+            device->backend->read_entry(device, a->cache, page, key % PAGE_TOKENS, entry_at(a, key),
+                                        entry_at(a, key) + entry_key_floats(a->cache));
         for (size_t i = 0; i < span->n_rows * a->heads; i++) {
-            size_t offset = i % span->n_rows, head = i / span->n_rows;
-            size_t seen = span->position + offset + 1;
-            float *numbers = choose(a, span->first_row + offset, head);
+            size_t row = span->first_row + i % span->n_rows, head = i / span->n_rows;
+            float *numbers = choose(a, row, head);
             if (numbers)
-                visit(a, span->first_row + offset, head, numbers + start, count,
-                      seen - min_size(seen, start));
+                visit(a, row, head, numbers, keys);
         }
     }
 }
@@ -115,14 +123,53 @@ static gander_status make_queries(const Attention *a, size_t head, gander_error 
     return GANDER_OK;
 }
 
-static void score(const Attention *a, size_t row, size_t head, float *scores, size_t count,
-                  size_t visible)
+/* Orders blocks as OP_CHOOSE_BLOCKS does: rising, and then NO_BLOCK. */
+static int by_block(const void *a, const void *b)
 {
+    float x = *(const float *)a, y = *(const float *)b;
+    x = x == NO_BLOCK ? INFINITY : x;
+    y = y == NO_BLOCK ? INFINITY : y;
+    return (x > y) - (x < y);
+}
+
+static bool is_chosen(const Attention *a, size_t row, size_t key)
+{
+    const AttentionOp *op = &a->call->op->attention;
+    if (!op->chosen_blocks)
+        return true;
+    size_t block = key / op->block_size, count = plan_width(a->call->plan, op->chosen_blocks);
+    return block == (position_of(a->call->rows, row) + 1) / op->block_size ||
+           bsearch(&(float){(float)block}, a->call->values[2] + row * count, count, sizeof(float),
+                   by_block);
+}
+
+static void score(const Attention *a, size_t row, size_t head, float *scores, KeyRange keys)
+{
+    const AttentionOp *op = &a->call->op->attention;
     const float *query = vector_of(a, row, head);
-    for (size_t i = 0; i < count; i++)
-        scores[i] = i < visible
-                        ? a->call->op->attention.scale * dot(query, key_in(a, i, head), a->key_size)
-                        : -INFINITY;
+    KeyRange view = view_of(a, row);
+    for (size_t key = max_size(keys.first, view.first); key < min_size(keys.end, view.end); key++) {
+        if (!is_chosen(a, row, key))
+            continue;
+        scores[key] = op->scale * dot(query, key_at(a, key, head), a->key_size);
+        if (op->position_bias)
+            scores[key] += position_bias(op, head, position_of(a->call->rows, row), key);
+    }
+}
+
+static void hide_keys(float *scores, size_t count)
+{
+    for (size_t key = 0; scores && key < count; key++)
+        scores[key] = -INFINITY;
+}
+
+static void make_scores(const Attention *a)
+{
+    const Rows *rows = a->call->rows;
+    for (size_t row = 0; row < rows->count; row++)
+        for (size_t head = 0; head < a->heads; head++)
+            hide_keys(wanted(a, row, head), table_keys(&a->scores, rows->span_of_row[row]));
+    walk_cache(a, wanted, score);
 }
 
 /* A row that may see nothing attends to nothing. */
@@ -145,26 +192,40 @@ static float *edited(const Attention *a, size_t row, size_t head)
     return pattern && scores ? pattern : scores ? scores : table_edit(&a->pattern, row, head);
 }
 
-/* Edited scores whose pattern nobody wants become it in place. */
+/* Edited scores whose pattern nobody wants become it in place. No edit brings back the keys
+ * before a window. */
 static void make_patterns(const Attention *a)
 {
     const Rows *rows = a->call->rows;
     for (size_t i = 0; i < rows->count * a->heads; i++) {
         size_t row = i / a->heads, head = i % a->heads;
         float *pattern = table_cell(&a->pattern, row, head);
+        hide_keys(table_edit(&a->scores, row, head), view_of(a, row).first);
         if (pattern || (pattern = table_edit(&a->scores, row, head)))
             softmax(pattern, wanted(a, row, head), table_keys(&a->pattern, rows->span_of_row[row]));
     }
 }
 
-static void add_values(const Attention *a, size_t row, size_t head, float *shares, size_t count,
-                       size_t visible)
+/* A hook may let a token see later keys, or blocks that were not chosen. */
+static void add_values(const Attention *a, size_t row, size_t head, float *shares, KeyRange keys)
 {
-    (void)visible; /* A hook may let a token see later ones. */
-    for (size_t i = 0; i < count; i++)
-        if (shares[i] != 0)
-            a->call->kernels->add_scaled(vector_of(a, row, head), value_in(a, i, head), shares[i],
-                                         a->value_size);
+    for (size_t key = keys.first; key < keys.end; key++)
+        if (shares[key] != 0)
+            a->call->kernels->add_scaled(vector_of(a, row, head), value_at(a, key, head),
+                                         shares[key], a->value_size);
+}
+
+/* Whether such a key is still cached depends on how the tokens were fed, so none may be used. */
+static gander_status check_window(const Attention *a, size_t row, size_t head, gander_error *err)
+{
+    const float *shares = table_edit(&a->pattern, row, head);
+    for (size_t key = 0, first = view_of(a, row).first; shares && key < first; key++)
+        if (shares[key] != 0)
+            return FAIL(err, GANDER_ERROR_ARGUMENT,
+                        "a hook on %s gave weight to key %zu, which is gone: that query's window "
+                        "begins at key %zu; leave the earlier weights at 0",
+                        a->pattern.point->token.name, key, first);
+    return GANDER_OK;
 }
 
 static gander_status replace_results(const Attention *a, size_t head, gander_error *err)
@@ -187,9 +248,12 @@ static gander_status replace_results(const Attention *a, size_t head, gander_err
 
 static gander_status follow_edits(const Attention *a, gander_error *err)
 {
-    for (size_t i = 0; i < a->call->rows->count * a->heads; i++)
-        if (edited(a, i / a->heads, i % a->heads))
-            memset(vector_of(a, i / a->heads, i % a->heads), 0, a->value_size * sizeof(float));
+    for (size_t i = 0; i < a->call->rows->count * a->heads; i++) {
+        size_t row = i / a->heads, head = i % a->heads;
+        TRY(check_window(a, row, head, err));
+        if (edited(a, row, head))
+            memset(vector_of(a, row, head), 0, a->value_size * sizeof(float));
+    }
     walk_cache(a, edited, add_values);
     for (size_t head = 0; head < a->heads; head++)
         TRY(replace_results(a, head, err));
@@ -222,11 +286,59 @@ gander_status probe_attention(ProbeCall *call, gander_error *err)
         return GANDER_OK;
     for (size_t head = 0; head < a.heads; head++)
         TRY(make_queries(&a, head, err));
-    walk_cache(&a, wanted, score);
+    make_scores(&a);
     TRY(table_show(&a.scores, err));
     make_patterns(&a);
     TRY(table_show(&a.pattern, err));
     return follow_edits(&a, err);
+}
+
+/* ---- An indexer's choice ----
+ *
+ * Hooks see the numbers of the chosen blocks as integers. */
+
+/* Takes a hook's blocks as a set. The tail's own block may be among them, but adds nothing. */
+static gander_status follow_blocks(const Table *table, size_t row, float *chosen, size_t count,
+                                   gander_error *err)
+{
+    const ProbeCall *call = table->call;
+    const int32_t *blocks = (const int32_t *)table_edit(table, row, 0);
+    size_t size = call->plan->caches[call->op->choose_blocks.cache].block_size;
+    size_t position = position_of(call->rows, row), kept = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (blocks[i] < -1 || (int64_t)blocks[i] > (int64_t)(position / size))
+            return FAIL(
+                err, GANDER_ERROR_ARGUMENT,
+                "a hook on %s chose block %d: the token at position %zu has blocks 0 to %zu, "
+                "and -1 stands for none",
+                table->point->token.name, blocks[i], position, position / size);
+        chosen[i] = (size_t)blocks[i] == (position + 1) / size ? NO_BLOCK : (float)blocks[i];
+    }
+    qsort(chosen, count, sizeof *chosen, by_block);
+    for (size_t i = 0; i < count; i++)
+        if (kept == 0 || chosen[i] != chosen[kept - 1])
+            chosen[kept++] = chosen[i];
+    while (kept < count)
+        chosen[kept++] = NO_BLOCK;
+    return GANDER_OK;
+}
+
+gander_status probe_chosen_blocks(ProbeCall *call, gander_error *err)
+{
+    Table table = table_create(call, 0);
+    if (!call->values)
+        return GANDER_OK;
+    size_t count = plan_width(call->plan, call->op->out[0]);
+    for (size_t row = 0; row < call->rows->count; row++) {
+        int32_t *blocks = (int32_t *)table_cell(&table, row, 0);
+        for (size_t i = 0; blocks && i < count; i++)
+            blocks[i] = (int32_t)call->values[0][row * count + i];
+    }
+    TRY(table_show(&table, err));
+    for (size_t row = 0; row < call->rows->count; row++)
+        if (table_edit(&table, row, 0))
+            TRY(follow_blocks(&table, row, call->values[0] + row * count, count, err));
+    return GANDER_OK;
 }
 
 /* ---- Latent attention's heads ---- */

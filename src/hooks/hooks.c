@@ -233,13 +233,17 @@ size_t table_horizon(const Table *t, size_t span)
     return horizon;
 }
 
-/* Attention has a key for each cached token. A recurrence has one for every token so far. */
+/* Attention has a key for each token of its cache, even those that a window has left behind. A
+ * recurrence has one for every token so far. */
 size_t table_keys(const Table *t, size_t span)
 {
     const ProbeCall *call = t->call;
     const Span *rows = &call->rows->spans[span];
-    bool cached = call->probe->kind == PROBE_ATTENTION;
-    return rows->n_rows + (cached ? rows->position : call->hooks->owners[span].position);
+    if (call->probe->kind != PROBE_ATTENTION)
+        return call->hooks->owners[span].position + rows->n_rows;
+    const AttentionOp *op = &call->op->attention;
+    return keys_in_view(&call->plan->caches[op->cache], op, rows, rows->position + rows->n_rows - 1)
+        .end;
 }
 
 /* The part of a table that one hook sees of one span. */

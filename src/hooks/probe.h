@@ -36,6 +36,7 @@ static inline void *probe_take(ProbeCall *call, size_t count, size_t size)
 
 gander_status probe_latent_heads(ProbeCall *call, gander_error *err);
 gander_status probe_attention(ProbeCall *call, gander_error *err);
+gander_status probe_chosen_blocks(ProbeCall *call, gander_error *err);
 gander_status probe_before_recurrence(ProbeCall *call, gander_error *err);
 gander_status probe_after_recurrence(ProbeCall *call, gander_error *err);
 

@@ -210,6 +210,7 @@ static gander_status run_probe(ProbeCall *call, gander_error *err)
         [PROBE_RESULTS] = probe_results,
         [PROBE_LATENT_HEADS] = probe_latent_heads,
         [PROBE_ATTENTION] = probe_attention,
+        [PROBE_CHOSEN_BLOCKS] = probe_chosen_blocks,
         [PROBE_RECURRENCE_IN] = probe_before_recurrence,
         [PROBE_RECURRENCE_OUT] = probe_after_recurrence,
     };

@@ -163,8 +163,9 @@ typedef struct AttentionOp {
     /* NULL, or a vector [heads][2 reach + 1] that is added to the scaled scores. Its middle is for
      * the query's own position, and keys beyond the reach on either side take its ends. */
     const Weight *position_bias;
-    /* With `chosen_blocks`, a query sees only those complete blocks of so many tokens, and the
-     * tokens after the last complete block. If that leaves none, the result is 0. */
+    /* With `chosen_blocks`, which are in ChooseBlocksOp's order, a query sees only those complete
+     * blocks of so many tokens, and the tokens after the last complete block. If that leaves none,
+     * the result is 0. */
     size_t block_size;
 } AttentionOp;
 

@@ -149,7 +149,7 @@ Value tap_norm(Plan *p, const char *name)
     return tap(p, full, values[0]);
 }
 
-/* This, tap_router() and tap_recurrence_out() follow the op that they look into, and return that
+/* This, the next two and tap_recurrence_out() follow the op that they look into, and return that
  * op's result. */
 static Value tap_attention(Plan *p)
 {
@@ -163,6 +163,17 @@ static Value tap_attention(Plan *p)
         op.kind == OP_ATTENTION ? op.attention.chosen_blocks : op.attention.rotated_queries;
     Value values[MAX_OPERANDS] = {op.out[0], op.attention.queries, third};
     record_tap(p, &probe, (TapAccess){.reads_cache = true, .cache = op.attention.cache}, values);
+    return values[0];
+}
+
+static Value tap_chosen_blocks(Plan *p)
+{
+    Op op = last_op(p);
+    Probe probe = new_probe(PROBE_CHOSEN_BLOCKS, op);
+    probe.points[0] =
+        add_point(p, "attn.hook_chosen_blocks", (Axes){{plan_width(p, op.out[0])}}, INTEGERS);
+    Value values[MAX_OPERANDS] = {op.out[0]};
+    record_tap(p, &probe, (TapAccess){0}, values);
     return values[0];
 }
 
@@ -471,8 +482,8 @@ Value op_choose_blocks(Plan *p, Value q, Value k, size_t block_size, size_t n_ch
     Cached keys = write_cache(p, add_cache(p, cache, "block_keys", "block_values"), k, NO_VALUE);
     size_t heads = plan_width(p, q) / max_size(cache.key_size, 1);
     Op op = {OP_CHOOSE_BLOCKS, .choose_blocks = {q, keys.written, keys.cache, heads}};
-    return tap_value(p, "attn.hook_chosen_blocks", record(p, op, n_chosen), (Axes){{n_chosen}},
-                     INTEGERS);
+    record(p, op, n_chosen);
+    return tap_chosen_blocks(p);
 }
 
 Value op_attend(Plan *p, Value q, Cached cached, AttentionOptions options)

@@ -32,6 +32,7 @@ void check_matmuls(Check *c);
 void check_ops(Check *c); /* Includes the matmuls. */
 void check_rows(Check *c);
 void check_tiles(Check *c); /* AMX's. */
+void check_views(Check *c);
 void time_kernels(const Isa *isa);
 
 #endif

@@ -58,12 +58,14 @@ int main(int argc, char **argv)
         } else if (rounds_to_bf16(c.isa)) {
             check_tiles(&c);
             check_ops(&c);
+            check_views(&c);
 #endif
         } else if (c.isa->extend) {
             check_matmuls(&c); /* Its other kernels are those of the ISA that it extends. */
         } else {
             check_rows(&c);
             check_ops(&c);
+            check_views(&c);
         }
     }
     if (n_found < n_named)

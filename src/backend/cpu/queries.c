@@ -206,15 +206,9 @@ static void add_visible_values(const Queries *q, const KeyPage *page, KeyRange k
 
 void queries_adjust(const Queries *q, size_t i, float *scores, KeyRange keys)
 {
-    const Weight *table = q->op->position_bias;
-    if (table) {
-        size_t size = table->rows * table->columns / q->op->heads;
-        size_t position = q->position + i / q->heads;
-        const float *bias = vector_floats(table) + (q->first_head + i % q->heads) * size;
-        for (size_t key = keys.first; key < keys.end; key++)
-            scores[key - keys.first] +=
-                bias[min_size(max_size(key + size / 2, position) - position, size - 1)];
-    }
+    size_t head = q->first_head + i % q->heads, position = q->position + i / q->heads;
+    for (size_t key = keys.first; q->op->position_bias && key < keys.end; key++)
+        scores[key - keys.first] += position_bias(q->op, head, position, key);
     for (size_t key = keys.first; key < min_size(keys.end, q->op->skipped_keys); key++)
         scores[key - keys.first] = SKIPPED_SCORE;
 }

@@ -309,17 +309,6 @@ static bool is_chosen(const Call *c, size_t position)
     return block == (c->position + 1) / op->block_size;
 }
 
-static double position_bias(const Call *c, size_t head, size_t position)
-{
-    const AttentionOp *op = &c->op->attention;
-    if (!op->position_bias)
-        return 0;
-    size_t size = op->position_bias->rows * op->position_bias->columns / op->heads;
-    size_t ahead = position + size / 2;
-    size_t index = ahead < c->position ? 0 : min_size(ahead - c->position, size - 1);
-    return vector_floats(op->position_bias)[head * size + index];
-}
-
 static double score(const Call *c, size_t head, const double *query, const float *key, size_t size,
                     size_t position)
 {
@@ -327,8 +316,8 @@ static double score(const Call *c, size_t head, const double *query, const float
     double sum = 0;
     for (size_t i = 0; i < size; i++)
         sum += query[i] * key[i];
-    return position < op->skipped_keys ? SKIPPED_SCORE
-                                       : op->scale * sum + position_bias(c, head, position);
+    double bias = op->position_bias ? position_bias(op, head, c->position, position) : 0;
+    return position < op->skipped_keys ? SKIPPED_SCORE : op->scale * sum + bias;
 }
 
 /* The mean of the values that the query sees, weighted by the softmax of their keys' scores. */
