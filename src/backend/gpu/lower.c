@@ -73,6 +73,11 @@ static GpuAddress vector_address(const Lowering *l, const Weight *vector)
     return vector ? gpu_weight(l->gpu, vector)->pieces[0]->address : 0;
 }
 
+static const GpuCache *cache_layout(const Lowering *l, size_t index)
+{
+    return &l->shard->caches[shard_cache(l->shard, l->plan, index)];
+}
+
 static GpuRows rows_table(Lowering *l, RowSet set)
 {
     GpuAddress tables = reads(l, l->tables);
@@ -326,7 +331,7 @@ static void lower_lookup(Lowering *l, const Op *op)
 
 static void lower_cache_write(Lowering *l, const Op *op)
 {
-    const GpuCache *cache = &l->shard->caches[op->cache_write.cache];
+    const GpuCache *cache = cache_layout(l, op->cache_write.cache);
     const Value halves[] = {op->cache_write.keys, op->cache_write.values};
     for (uint32_t i = 0; i < 2 && halves[i]; i++) {
         add_to_chain(l, (ChainOp){{.kind = GPU_OP_CACHE,
@@ -758,7 +763,7 @@ static void lower_route(Lowering *l, const Op *op)
 static void lower_choose_blocks(Lowering *l, const Op *op)
 {
     const ChooseBlocksOp *c = &op->choose_blocks;
-    const GpuCache *cache = &l->shard->caches[c->cache];
+    const GpuCache *cache = cache_layout(l, c->cache);
     size_t n_rows = l->shape.n_rows[op->rows];
     GpuChoose block = {.cache = *cache,
                        .heads = (uint32_t)c->heads,
@@ -799,7 +804,7 @@ static size_t most_keys(const Lowering *l, const Op *op)
 /* Few queries split their keys over workgroups. No launch walks more than a bounded run of keys. */
 static void attend(Lowering *l, const Op *op, BufferId queries, BufferId out)
 {
-    const GpuCache *cache = &l->shard->caches[op->attention.cache];
+    const GpuCache *cache = cache_layout(l, op->attention.cache);
     size_t n_queries = l->shape.n_rows[op->rows] * op->attention.heads, n_keys = most_keys(l, op);
     size_t n_splits = min_size(divide_up(n_keys, SPLIT_KEYS),
                                min_size(MOST_SPLITS, divide_up(ENOUGH_GROUPS, n_queries)));

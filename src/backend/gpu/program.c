@@ -162,7 +162,7 @@ static void *in_io_buffer(const GpuProgram *program, size_t offset)
 static size_t pages_of(const GpuProgram *program, const Span *span)
 {
     bool attends = program->shard->has_caches && span->pages;
-    return attends ? pages_for(program->shard->plan, span->position + span->n_rows) : 0;
+    return attends ? pages_for(program->plan, span->position + span->n_rows) : 0;
 }
 
 static size_t source_pages_of(const GpuProgram *program, const Span *span)
@@ -469,12 +469,13 @@ static gander_status fetch_for_tap(const GpuProgram *program, const TapAccess *a
             TRY(mirror_read_floats(shard, span->slot, access->slot.first, access->slot.count, err));
         if (!access->reads_cache)
             continue;
-        const Cache *cache = &shard->plan->caches[access->cache];
+        const Cache *cache = &program->plan->caches[access->cache];
+        size_t index = shard_cache(shard, program->plan, access->cache);
         KeyRange keys = keys_in_view(cache, &(AttentionOp){.unmasked = true}, span, span->position);
         for (size_t at = keys.first - keys.first % PAGE_TOKENS; at < keys.end; at += PAGE_TOKENS) {
             uint8_t *page = span_page(shard->plan, cache, span, at);
             if (mirror_of(shard, page)->freshness == MIRROR_NEWER)
-                TRY(mirror_read_cache(shard, access->cache, page, err));
+                TRY(mirror_read_cache(shard, index, page, err));
         }
     }
     return GANDER_OK;

@@ -38,6 +38,14 @@ typedef struct Shard {
 gander_status shard_init(Shard *shard, const bool *runs, gander_error *err);
 void shard_free(Shard *shard);
 
+/* The index in the shard of one of a plan's caches. The source's caches come last, and an
+ * encoder's plan has only those. */
+static inline size_t shard_cache(const Shard *shard, const Plan *plan, size_t index)
+{
+    bool of_source = plan->caches[index].group == SOURCE_GROUP;
+    return of_source ? index + shard->plan->n_caches - plan->n_caches : index;
+}
+
 static inline Mirror *mirror_of(const Shard *shard, const void *block)
 {
     return &block_header(block)->mirrors[shard->gpu->index];
