@@ -21,7 +21,8 @@ DEVICE void store_quad(float *row, uint32_t i, uint32_t n, float4 x)
             row[i + j] = numbers[j];
 }
 
-__global__ void __launch_bounds__(WARPS *WARP) plain_attention(const GpuAttend __grid_constant__ a)
+__global__ void __launch_bounds__(WARPS *WARP, 4)
+    plain_attention(const GpuAttend __grid_constant__ a)
 {
     wait_for_inputs();
     const GpuCache &cache = a.cache;
