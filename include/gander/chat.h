@@ -52,7 +52,7 @@ GANDER_API gander_status gander_chat_give_result(gander_chat *chat, const char *
  * none. */
 GANDER_API bool gander_chat_undo(gander_chat *chat);
 
-/* What one token adds to a reply: valid UTF-8, with no NUL after it and without the <think> tags.
+/* What one token adds to a reply: valid UTF-8, with no NUL after it and without a thought's tags.
  * Later releases may append to this. */
 typedef struct gander_chat_piece {
     int32_t token;

@@ -5,6 +5,7 @@
 #include "text/tokenizer.h"
 
 #include <math.h>
+#include <stdio.h>
 
 enum { NO_TOKEN = -1 };
 
@@ -305,12 +306,14 @@ static gander_status init_closing(Continuation *c, gander_error *err)
 {
     if (!c->sections.format.thinking_budget || !c->model->tokenizer)
         return GANDER_OK;
-    TRY(tokenizer_encode_chat(c->model->tokenizer, text_of("\n" THOUGHT_CLOSING), NULL, &c->closing,
-                              err));
+    const char *tag = thought_closing(c->sections.format.thought_tags);
+    char closing[32];
+    snprintf(closing, sizeof closing, "\n%s", tag);
+    TRY(tokenizer_encode_chat(c->model->tokenizer, text_of(closing), NULL, &c->closing, err));
     for (size_t i = 0; i < c->closing.count; i++)
         if ((size_t)c->closing.ids[i] >= c->model->info.vocabulary)
             return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                        "this model cannot write " THOUGHT_CLOSING "; give no thinking budget");
+                        "this model cannot write %s; give no thinking budget", tag);
     return GANDER_OK;
 }
 

@@ -42,6 +42,7 @@ static void watch_for(Sections *s, const char *tag, char byte, Section next)
 bool sections_take(Sections *s, char byte)
 {
     gander_reply_format *f = &s->format;
+    const char *opening = thought_opening(f->thought_tags), *closing = thought_closing(f->thought_tags);
     bool is_space = byte && strchr(" \t\r\n", byte);
     bool is_skipped = (f->skips_bracket && byte == '>') || (f->skips_space && is_space);
     f->skips_bracket = false;
@@ -51,12 +52,12 @@ bool sections_take(Sections *s, char byte)
     if (s->current == SECTION_START) {
         if (is_space && s->n_matched == 0)
             return true;
-        if (byte == THOUGHT_OPENING[s->n_matched]) {
-            watch_for(s, THOUGHT_OPENING, byte, SECTION_THOUGHT);
+        if (byte == opening[s->n_matched]) {
+            watch_for(s, opening, byte, SECTION_THOUGHT);
             return false;
         }
         s->current = SECTION_ANSWER;
-        if (!f->call_opening || strncmp(f->call_opening, THOUGHT_OPENING, s->n_matched) != 0)
+        if (!f->call_opening || strncmp(f->call_opening, opening, s->n_matched) != 0)
             s->n_matched = 0;
     }
     if (s->current == SECTION_ANSWER) {
@@ -64,13 +65,13 @@ bool sections_take(Sections *s, char byte)
             watch_for(s, f->call_opening, byte, SECTION_CALL);
         return true;
     }
-    watch_for(s, s->current == SECTION_THOUGHT ? THOUGHT_CLOSING : f->call_closing, byte,
+    watch_for(s, s->current == SECTION_THOUGHT ? closing : f->call_closing, byte,
               SECTION_ANSWER);
     return false;
 }
 
 bool sections_end_at(const Sections *s, const char *stop)
 {
-    return strstr(stop, THOUGHT_CLOSING) ||
+    return strstr(stop, thought_closing(s->format.thought_tags)) ||
            (s->format.call_closing && strstr(stop, s->format.call_closing));
 }

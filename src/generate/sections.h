@@ -7,8 +7,24 @@
 #include "base/buffer.h"
 #include "gander/generate.h"
 
-#define THOUGHT_OPENING "<think>"
-#define THOUGHT_CLOSING "</think>"
+#define THINK_OPENING "<think>"
+#define THINK_CLOSING "</think>"
+#define CHANNEL_MARKER "<|channel>"
+#define CHANNEL_OPENING CHANNEL_MARKER "thought"
+#define CHANNEL_CLOSING "<channel|>"
+
+/* What a thought lies between. Gemma 4 writes it in a channel. */
+typedef enum ThoughtTags { THOUGHT_THINK, THOUGHT_CHANNEL } ThoughtTags;
+
+static inline const char *thought_opening(ThoughtTags tags)
+{
+    return tags == THOUGHT_CHANNEL ? CHANNEL_OPENING : THINK_OPENING;
+}
+
+static inline const char *thought_closing(ThoughtTags tags)
+{
+    return tags == THOUGHT_CHANNEL ? CHANNEL_CLOSING : THINK_CLOSING;
+}
 
 typedef enum Section {
     SECTION_ANSWER,
@@ -20,6 +36,7 @@ typedef enum Section {
 /* Its strings are constants. A zeroed one stands for a reply that is all answer. */
 struct gander_reply_format {
     Section first;
+    ThoughtTags thought_tags;
     bool skips_bracket;     /* A leading ">" ends the prompt's unfinished tag. */
     bool skips_space;       /* Leading white space is not part of the answer. */
     size_t thinking_budget; /* In tokens; 0 for none. */

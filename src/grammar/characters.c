@@ -7,7 +7,9 @@
 
 static NodeId spelled_byte(GrammarBuilder *b, char byte, Spelling spelling, NodeId next)
 {
-    if (spelling == SPELL_RAW || !json_needs_escape((uint8_t)byte))
+    if (spelling == SPELL_BARE && ((uint8_t)byte <= ' ' || strchr(NOT_IN_BARE_KEY, byte)))
+        return NEVER;
+    if (spelling != SPELL_JSON || !json_needs_escape((uint8_t)byte))
         return grammar_range(b, (uint8_t)byte, (uint8_t)byte, next);
     return grammar_text(b, json_escape(byte, JSON_LETTERED).text, next);
 }
@@ -50,6 +52,8 @@ static NodeId spelled_range(GrammarBuilder *b, CodeRange range, Spelling spellin
         {0x800, 0xd7ff}, {0xe000, 0xffff},    {0x10000, LAST_CHARACTER},
     };
     NodeId any = NEVER;
+    for (; spelling == SPELL_BARE && range.first <= range.last && range.first < 0x80; range.first++)
+        any = grammar_either(b, any, spelled_byte(b, (char)range.first, spelling, next));
     for (const char *c = apart; *c; c++)
         if (range.first <= *c && *c <= range.last)
             any = grammar_either(b, any, spelled_byte(b, *c, spelling, next));

@@ -6,7 +6,8 @@
 
 enum { LAST_CHARACTER = 0x10ffff };
 
-typedef enum Spelling { SPELL_RAW, SPELL_JSON } Spelling;
+/* SPELL_BARE is raw, but lacks the characters that a key without quotes cannot have. */
+typedef enum Spelling { SPELL_RAW, SPELL_JSON, SPELL_BARE } Spelling;
 
 typedef struct CodeRange {
     int32_t first, last;

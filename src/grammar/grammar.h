@@ -69,11 +69,19 @@ struct gander_grammar {
     bool has_dead_ends;
 };
 
+/* How values are written. In Gemma 4's calls there is no white space, properties are sorted, keys
+ * are bare, and a string is raw text between two GEMMA_QUOTEs, which must be the grammar's fence. */
+typedef enum Notation { NOTATION_JSON, NOTATION_GEMMA } Notation;
+
+#define GEMMA_QUOTE "<|\"|>"
+#define NOT_IN_BARE_KEY "\"',:<[\\]{}"
+
 /* It keeps its first failure, and makes only NEVER from then on. */
 typedef struct GrammarBuilder {
     gander_grammar grammar;
     const char *subject; /* What messages call the source, such as "the schema". */
     size_t n_steps;
+    Notation notation; /* Of the values that are being built. */
     NodeId gap, json_character; /* Rules that json_syntax.c makes once. */
     gander_status status;
     gander_error *err;

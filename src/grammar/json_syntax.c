@@ -17,8 +17,36 @@ long double number_value(json_object *number)
     return value < 0 ? (long double)value : (long double)json_object_get_uint64(number);
 }
 
+static bool is_gemma(const GrammarBuilder *b)
+{
+    return b->notation == NOTATION_GEMMA;
+}
+
+Spelling string_spelling(const GrammarBuilder *b)
+{
+    return is_gemma(b) ? SPELL_RAW : SPELL_JSON;
+}
+
+Spelling key_spelling(const GrammarBuilder *b)
+{
+    return is_gemma(b) ? SPELL_BARE : SPELL_JSON;
+}
+
+NodeId grammar_quote(GrammarBuilder *b, NodeId next)
+{
+    return is_gemma(b) ? grammar_markup(b, GEMMA_QUOTE, next) : grammar_text(b, "\"", next);
+}
+
+/* A bare key has no quote, so it starts at the brace or comma before it. */
+static uint8_t before_key(const GrammarBuilder *b)
+{
+    return is_gemma(b) ? MARK_KEY_START : 0;
+}
+
 NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 {
+    if (is_gemma(b))
+        return next;
     if (!b->gap) {
         size_t first = b->grammar.n_nodes;
         b->gap = grammar_regex(b, "^( |\n( {0,64}|\t{1,16}))$", DONE);
@@ -30,7 +58,7 @@ NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 
 NodeId grammar_open_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of("{"), MARK_OPEN, grammar_gap(b, next));
+    return grammar_marked(b, text_of("{"), MARK_OPEN | before_key(b), grammar_gap(b, next));
 }
 
 NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
@@ -40,7 +68,7 @@ NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
 
 NodeId grammar_comma(GrammarBuilder *b, NodeId next)
 {
-    return grammar_text(b, ",", grammar_gap(b, next));
+    return grammar_marked(b, text_of(","), before_key(b), grammar_gap(b, next));
 }
 
 #define HEX "[0-9a-fA-F]"
@@ -67,24 +95,38 @@ NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, No
 
 static NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
 {
-    return grammar_text(b, "\"", grammar_spelled(b, text, SPELL_JSON, grammar_text(b, "\"", next)));
+    return grammar_quote(b, grammar_spelled(b, text, string_spelling(b), grammar_quote(b, next)));
 }
 
 NodeId grammar_start_key(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of("\""), MARK_KEY_START, next);
+    return is_gemma(b) ? next : grammar_marked(b, text_of("\""), MARK_KEY_START, next);
 }
 
 NodeId grammar_end_key(GrammarBuilder *b, NodeId next)
 {
+    if (is_gemma(b))
+        return grammar_marked(b, text_of(":"), MARK_KEY_END, next);
     NodeId space = grammar_marked(b, text_of(" "), MARK_GAP, next);
     NodeId colon = grammar_text(b, ":", grammar_either(b, next, space));
     return grammar_marked(b, text_of("\""), MARK_KEY_END, colon);
 }
 
+/* Whether a name is read back as it is from a key without quotes. */
+static bool may_be_bare(Text name)
+{
+    for (size_t i = 0; i < name.length; i++)
+        if ((uint8_t)name.bytes[i] < ' ' || strchr(NOT_IN_BARE_KEY, name.bytes[i]))
+            return false;
+    return !name.length || (name.bytes[0] != ' ' && name.bytes[name.length - 1] != ' ');
+}
+
 NodeId grammar_key(GrammarBuilder *b, Text name, NodeId next)
 {
-    return grammar_start_key(b, grammar_spelled(b, name, SPELL_JSON, grammar_end_key(b, next)));
+    NodeId end = grammar_end_key(b, next);
+    if (is_gemma(b) && !may_be_bare(name))
+        return grammar_string(b, name, end);
+    return grammar_start_key(b, grammar_spelled(b, name, string_spelling(b), end));
 }
 
 /* The rest of a key that so far has the first `at` bytes of all these sorted names. It ends at
@@ -106,10 +148,10 @@ static NodeId avoid(GrammarBuilder *b, const Text *names, size_t n_names, size_t
         if (at < MAX_AVOIDED_NAME) {
             NodeId rest = avoid(b, names + first, last - first, prefix.length, end, unbound);
             any =
-                grammar_either(b, any, grammar_spelled(b, text_from(prefix, at), SPELL_JSON, rest));
+                grammar_either(b, any, grammar_spelled(b, text_from(prefix, at), key_spelling(b), rest));
         }
     }
-    any = grammar_either(b, any, grammar_character(b, others, SPELL_JSON, unbound));
+    any = grammar_either(b, any, grammar_character(b, others, key_spelling(b), unbound));
     free(others.ranges);
     return any;
 }
@@ -125,7 +167,7 @@ NodeId grammar_other_key(GrammarBuilder *b, Text *names, size_t n_names, NodeId 
     if (n_names)
         qsort(names, n_names, sizeof *names, by_bytes);
     NodeId end = grammar_end_key(b, next),
-           one = grammar_character(b, ANY_CHARACTER, SPELL_JSON, DONE);
+           one = grammar_character(b, ANY_CHARACTER, key_spelling(b), DONE);
     return grammar_start_key(
         b, avoid(b, names, n_names, 0, end, grammar_repeat(b, one, ANY_COUNT, end)));
 }

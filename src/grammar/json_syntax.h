@@ -1,9 +1,16 @@
-/* The syntax of JSON, as parts of a grammar. */
+/* The syntax of JSON, or of the builder's other notation for it, as parts of a grammar. */
 #ifndef GRAMMAR_JSON_SYNTAX_H
 #define GRAMMAR_JSON_SYNTAX_H
 
 #include "base/json.h"
 #include "grammar/characters.h"
+
+/* How the builder's notation spells the characters of strings, and of keys. */
+Spelling string_spelling(const GrammarBuilder *b);
+Spelling key_spelling(const GrammarBuilder *b);
+
+/* What begins or ends a string. */
+NodeId grammar_quote(GrammarBuilder *b, NodeId next);
 
 /* Nothing, a space, or a new line and its indentation. */
 NodeId grammar_gap(GrammarBuilder *b, NodeId next);

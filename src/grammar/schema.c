@@ -9,6 +9,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <strings.h>
 
 /* Only `d` needs to be set at first. */
 typedef struct Compiler {
@@ -193,6 +194,24 @@ typedef struct Rest {
     NodeId after;   /* After a member. */
 } Rest;
 
+static int by_name(const void *a, const void *b, void *names)
+{
+    Text one = ((Text *)names)[*(const uint32_t *)a], other = ((Text *)names)[*(const uint32_t *)b];
+    int order = strcasecmp(one.bytes, other.bytes);
+    return order ? order : text_compare(one, other);
+}
+
+/* The numbers of the properties, in the order in which they are written. The caller frees it. */
+static uint32_t *written_order(const GrammarBuilder *b, const Interner *names)
+{
+    uint32_t *order = mem_alloc(names->count, sizeof *order);
+    for (uint32_t i = 0; order && i < names->count; i++)
+        order[i] = i;
+    if (order && b->notation == NOTATION_GEMMA)
+        sort_with(order, names->count, sizeof *order, by_name, names->keys);
+    return order;
+}
+
 static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *properties,
                            Count count)
 {
@@ -202,8 +221,12 @@ static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *pr
         count.most = UNBOUNDED;
     uint32_t top = most_counted(count, properties->names.count);
     Rest *rests = mem_alloc(top + 1, sizeof *rests); /* By the number of members so far. */
-    if (!rests)
+    uint32_t *order = written_order(b, &properties->names);
+    if (!rests || !order) {
+        free(rests);
+        free(order);
         return grammar_fail_memory(b);
+    }
     NodeId close = grammar_close_object(b, DONE), more = grammar_comma(b, other);
     for (uint32_t n = 0; n <= top; n++) {
         rests[n].after = grammar_repeat(b, more, count_after(count, n), close);
@@ -213,21 +236,23 @@ static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *pr
     }
     bool may_close = true;
     for (size_t i = properties->names.count; i-- > 0 && grammar_spend(b, top);) {
-        Text name = properties->names.keys[i];
+        Text name = properties->names.keys[order[i]];
+        bool is_required = properties->is_required[order[i]];
         Shape value = shape_of_member(&c->d, shape, (Key){name.bytes});
         NodeId member = grammar_key(b, name, inner_value(c, value, top ? DONE : rests[0].after));
-        may_close &= !properties->is_required[i];
+        may_close &= !is_required;
         for (uint32_t n = 0; n <= min_size(top, i); n++) {
             NodeId own = top ? grammar_call(b, member, rests[min_size(n + 1, top)].after) : member;
             rests[n].members =
                 grammar_either(b, n < count.most ? own : NEVER,
-                               properties->is_required[i] ? NEVER : rests[n].members);
+                               is_required ? NEVER : rests[n].members);
             rests[n].after = grammar_either(b, grammar_comma(b, rests[n].members),
                                             may_close && n >= count.least ? close : NEVER);
         }
     }
     NodeId members = rests[0].members;
     free(rests);
+    free(order);
     if (!may_close || count.least)
         return members;
     return grammar_either(b, members, grammar_marked(b, text_of("}"), MARK_CLOSE, DONE));
@@ -338,8 +363,8 @@ static NodeId typed_rule(Compiler *c, const Shape *shape, unsigned types)
     if (types & TYPE_NUMBER)
         any = grammar_either(b, any, number_rule(&c->d, shape, types, limits));
     if (types & TYPE_STRING) {
-        NodeId contents = string_contents(&c->d, shape, SPELL_JSON, grammar_text(b, "\"", DONE));
-        any = grammar_either(b, any, grammar_text(b, "\"", contents));
+        NodeId contents = string_contents(&c->d, shape, string_spelling(b), grammar_quote(b, DONE));
+        any = grammar_either(b, any, grammar_quote(b, contents));
     }
     if (spared.types & TYPE_ARRAY)
         any = grammar_either(b, any, array_rule(c, shape, limits.n_items));

@@ -227,7 +227,7 @@ NodeId key_contents(Document *d, const Shape *shape, const TextTest *others, siz
         add_test(d, &tests, others[i].regex, others[i].is_negated);
     Listing listing = shape_listing(shape);
     if (!listing.term)
-        return contents(d, shape, tests, SPELL_JSON);
+        return contents(d, shape, tests, key_spelling(d->b));
     add_test(d, &tests, listed_strings(d, listing, shape), false);
-    return contents(d, &(Shape){0}, tests, SPELL_JSON);
+    return contents(d, &(Shape){0}, tests, key_spelling(d->b));
 }

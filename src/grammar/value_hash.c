@@ -1,7 +1,7 @@
 #include "grammar/value_hash.h"
 
 #include "base/utf8.h"
-#include "grammar/interner.h"
+#include "grammar/grammar.h"
 
 #include <stdio.h>
 
@@ -87,28 +87,49 @@ static uint64_t hash_number(Text *rest)
     return hash_word(EMPTY_HASH, bits);
 }
 
+/* A raw string or a bare key of Gemma's notation, up to its `end`. */
+static uint64_t hash_through(Text *rest, const char *end)
+{
+    uint64_t hash = hash_byte(EMPTY_HASH, '"');
+    while (rest->length && !text_starts_with(*rest, text_of(end)))
+        hash = hash_byte(hash, (uint8_t)take(rest));
+    *rest = text_from(*rest, min_size(strlen(end), rest->length));
+    return hash;
+}
+
 static void skip_separators(Text *rest)
 {
-    while (sees(rest, " \t\n,:"))
+    while (sees(rest, " \t\n,"))
         take(rest);
 }
 
 static bool hash_next(Text *rest, size_t depth, uint64_t *hash)
 {
+    while (sees(rest, " :"))
+        take(rest);
     skip_separators(rest);
+    if (text_starts_with(*rest, text_of(GEMMA_QUOTE))) {
+        *rest = text_from(*rest, strlen(GEMMA_QUOTE));
+        *hash = hash_through(rest, GEMMA_QUOTE);
+        return true;
+    }
     if (sees(rest, "\"-0123456789")) {
         *hash = sees(rest, "\"") ? hash_string(rest) : hash_number(rest);
         return true;
     }
     char first = take(rest);
     *hash = hash_byte(EMPTY_HASH, (uint8_t)first);
-    while (sees(rest, "aelrsu")) /* The rest of true, false or null. */
-        take(rest);
-    if (first != '[' && first != '{')
+    if (first != '[' && first != '{') {
+        while (sees(rest, "aelrsu")) /* The rest of true, false or null. */
+            take(rest);
         return true;
+    }
     for (skip_separators(rest); rest->length && !sees(rest, "]}"); skip_separators(rest)) {
         uint64_t key = 0, value;
-        if (depth == MAX_DEPTH || (first == '{' && !hash_next(rest, depth + 1, &key)) ||
+        bool is_bare = first == '{' && !sees(rest, "\"<");
+        if (is_bare)
+            key = hash_through(rest, ":");
+        if (depth == MAX_DEPTH || (first == '{' && !is_bare && !hash_next(rest, depth + 1, &key)) ||
             !hash_next(rest, depth + 1, &value))
             return false;
         /* A sum, because the order of an object's members does not matter. */

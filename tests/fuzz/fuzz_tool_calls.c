@@ -7,12 +7,13 @@
 #include "text/unicode.h"
 
 enum { SINGLE_CALL = 1, ONLY_AT_START = 2, OPENS_THOUGHT = 4, ENDS_IN_TAG = 8, SKIPS_SPACE = 16 };
-enum { CUT = 32, CONSTRAINED = 64 };
+enum { CUT = 32, CONSTRAINED = 64, IN_CHANNEL = 128 };
 
 static const char schema_text[] =
     "{\"properties\": {\"s\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"}, "
     "\"o\": {\"type\": \"object\"}, \"b\": {\"type\": [\"boolean\", \"null\"]}, "
-    "\"e\": {\"anyOf\": [{\"enum\": [1, \"1\"]}, {\"$ref\": \"#/properties/o\"}]}}}";
+    "\"e\": {\"anyOf\": [{\"enum\": [1, \"1\"]}, {\"$ref\": \"#/properties/o\"}]}}, "
+    "\"patternProperties\": {\"^x\": {\"type\": \"string\"}}}";
 
 /* Adds text, and checks that a partial call only grows. `shown` keeps its arguments. */
 static void add(Reply *reply, Text text, TextEnd end, TextBuffer *shown)
@@ -41,6 +42,7 @@ static Reply sort(Text text, const CallRules *rules, unsigned flags, bool by_cha
                             .ends_in_tag = flags & ENDS_IN_TAG};
     Reply reply = reply_after(&prompt, flags & SKIPS_SPACE);
     reply.rules = rules;
+    reply.thought_tags = flags & IN_CHANNEL ? THOUGHT_CHANNEL : THOUGHT_THINK;
     TextBuffer shown = {0};
     while (by_character && text.length) {
         size_t length = utf8_first(text).length;
@@ -80,7 +82,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     static json_object *schema;
     if (!schema)
         REQUIRE(succeeds(json_parse(schema_text, strlen(schema_text), "f", &schema, &why)));
-    const Tool listed[] = {{text_of("g")}, {text_of("f"), schema}};
+    const Tool listed[] = {{text_of("g")}, {text_of("f"), schema}, {text_of("h"), schema, .is_strict = true}};
     ToolList tools = {listed, COUNT_OF(listed)};
     if (size < 2)
         return 0;

@@ -14,6 +14,8 @@ NO_TOKEN = -1
 JSON_CALL = '{"name": "NAME", "arguments": JSON}'
 BEGIN, END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 ONE, SEP, DONE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+KIMI = ["calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end"]
+KIMI = [f"<|tool_{name}|>" for name in KIMI]
 FORMATS = {
     "tagged": ("", f"<tool_call>\n{JSON_CALL}\n</tool_call>", "\n", ""),
     "parameters": ("", "<tool_call>\n<function=NAME>\nQWEN</function>\n</tool_call>", "\n", ""),
@@ -31,7 +33,14 @@ FORMATS = {
     "json_fence": ("", f"```json\n{JSON_CALL}\n```", "\n ", ""),
     "glm": ("", "<tool_call>NAMEPAIRS</tool_call>", "", ""),
     "glm_lines": ("", "<tool_call>NAME\nLINES</tool_call>", "\n", ""),
+    "nemotron": ("<TOOLCALL>[", JSON_CALL, ", ", "]</TOOLCALL>"),
+    "kimi": (KIMI[0], f"{KIMI[1]}functions.NAME:{{{{ loop.index0 }}}}{KIMI[2]}JSON{KIMI[3]}", "", KIMI[4]),
+    "gemma": ("", "<|tool_call>call:NAME{{ gemma(call.function.arguments) }}<tool_call|>", "", ""),
 }
+GEMMA_VALUE = """{% macro gemma(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}"""
+GEMMA_VALUE += "{{ '{' }}{% for k, x in v | dictsort %}{{ ',' * (not loop.first) ~ k }}:{{ gemma(x) }}"
+GEMMA_VALUE += "{% endfor %}}{% elif v is sequence %}[{% for x in v %}{{ ',' * (not loop.first) }}"
+GEMMA_VALUE += "{{ gemma(x) }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 EACH = "{% for key, value in call.function.arguments.items() %}"
 VALUE = "{{ value if value is string else value | tojson }}"
 HOLES = {
@@ -56,7 +65,8 @@ def calls_template(format):
     for hole, jinja in HOLES.items():
         call = call.replace(hole, jinja)
     return (
-        "{% if m.tool_calls %}" + opening + "{% for call in m.tool_calls %}" + call
+        GEMMA_VALUE * (format == "gemma")
+        + "{% if m.tool_calls %}" + opening + "{% for call in m.tool_calls %}" + call
         + "{% if not loop.last %}{{ '" + between + "' }}{% endif %}{% endfor %}"
         + closing + "{% endif %}"
     )  # fmt: skip

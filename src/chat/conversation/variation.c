@@ -3,17 +3,25 @@
 #include "base/json_write.h"
 #include "text/unicode.h"
 
+#include <stdio.h>
+
 /* Marker bytes that pass through the template, to be found in its output. UTF-8 has no such bytes,
  * so no request can hold them. END shows where the variation is to be cut off. */
 #define END "\xfd"
 #define OWN_BEGIN "\xfe" /* Text between these two is gander's, and may spell a special token. */
 #define OWN_END "\xff"
+#define PROSE_BEGIN "\xfb" /* Text between these two belongs before the call whose name it begins. */
+#define PROSE_END "\xfc"
 
 typedef struct VariationWriter {
     const Variation *variation;
     const TemplateTraits *traits;
     const CallSyntax *syntax;
     TextBuffer json, content;
+    /* For Kimi, which numbers calls: the latest message that has some, and how many came before. */
+    const Message *caller;
+    size_t n_earlier_calls;
+    size_t n_results; /* That have followed it. */
 } VariationWriter;
 
 static const Message *message_at(const Variation *v, size_t index)
@@ -50,6 +58,13 @@ static void add_own(VariationWriter *w, const char *syntax)
     append_string(&w->content, OWN_END);
 }
 
+static void append_call_number(const VariationWriter *w, size_t index, TextBuffer *out)
+{
+    char number[24];
+    snprintf(number, sizeof number, ":%zu", w->n_earlier_calls + index);
+    append_string(out, number);
+}
+
 static void add_calls(VariationWriter *w, const ToolCall *calls, size_t count)
 {
     add_own(w, w->syntax->opening);
@@ -57,6 +72,8 @@ static void add_calls(VariationWriter *w, const ToolCall *calls, size_t count)
         add_own(w, i ? w->syntax->between : "");
         add_own(w, w->syntax->before_name);
         text_buffer_append(&w->content, calls[i].name);
+        if (w->traits->format == CALLS_KIMI)
+            append_call_number(w, i, &w->content);
         add_own(w, w->syntax->after_name);
         text_buffer_append(&w->content, calls[i].arguments);
         add_own(w, w->syntax->after_arguments);
@@ -137,14 +154,57 @@ static void write_member(VariationWriter *w, const char *key, Text text)
         json_write_member(&w->json, key, text);
 }
 
-static void write_calls(VariationWriter *w, const Message *m)
+/* Which of the latest calls a result answers. If no id says so, it is the one at `guess`. */
+static size_t answered_call(const Message *caller, const Message *result, size_t guess)
+{
+    guess = min_size(guess, caller->n_calls - 1);
+    for (size_t n = 0; result->call_id.bytes && n < caller->n_calls; n++) {
+        size_t index = (guess + n) % caller->n_calls;
+        if (text_equals(caller->calls[index].id, result->call_id))
+            return index;
+    }
+    return guess;
+}
+
+/* Kimi's templates print a call's id where the model writes functions.NAME:NUMBER. */
+static void write_kimi_id(VariationWriter *w, const char *key, size_t index)
+{
+    TextBuffer id = {0};
+    append_string(&id, KIMI_PREFIX);
+    text_buffer_append(&id, w->caller->calls[index].name);
+    append_call_number(w, index, &id);
+    write_member(w, key, text_buffer_view(&id));
+    w->json.failed |= id.failed;
+    text_buffer_free(&id);
+}
+
+static void write_name_with_prose(VariationWriter *w, Text name, Text prose)
+{
+    TextBuffer both = {0};
+    append_string(&both, PROSE_BEGIN);
+    text_buffer_append(&both, prose);
+    append_string(&both, PROSE_END);
+    text_buffer_append(&both, name);
+    write_member(w, "name", text_buffer_view(&both));
+    w->json.failed |= both.failed;
+    text_buffer_free(&both);
+}
+
+/* The first call's name carries any `prose`, for move_prose(). */
+static void write_calls(VariationWriter *w, const Message *m, Text prose)
 {
     append_string(&w->json, "\"tool_calls\": [");
     for (const ToolCall *call = m->calls; call != END_OF(m->calls, m->n_calls); call++) {
         append_string(&w->json, "{");
-        write_member(w, "id", call->id);
+        if (w->traits->format == CALLS_KIMI)
+            write_kimi_id(w, "id", (size_t)(call - m->calls));
+        else
+            write_member(w, "id", call->id);
         append_string(&w->json, "\"type\": \"function\", \"function\": {");
-        write_member(w, "name", call->name);
+        if (prose.length && call == m->calls)
+            write_name_with_prose(w, call->name, prose);
+        else
+            write_member(w, "name", call->name);
         append_string(&w->json, "\"arguments\": ");
         if (w->traits->wants_string_arguments)
             json_write_string(&w->json, call->arguments);
@@ -168,11 +228,40 @@ static void write_message(VariationWriter *w, const Message *m)
     w->content.length = 0;
     write_member(w, "reasoning_content", m->thought);
     write_member(w, "name", m->name);
-    write_member(w, "tool_call_id", m->call_id);
+    if (w->traits->format == CALLS_KIMI && m->role == ROLE_TOOL && w->caller)
+        write_kimi_id(w, "tool_call_id", answered_call(w->caller, m, w->n_results++));
+    else
+        write_member(w, "tool_call_id", m->call_id);
     if (m->n_calls)
-        write_calls(w, m);
+        write_calls(w, m, (Text){0});
     json_write_end(&w->json, '}');
     append_string(&w->json, ", ");
+}
+
+/* Gemma 4's results lie inside the model's turn, and all its templates take them as part of the
+ * message that has the calls. They would print that message's prose after the results, and end the
+ * turn there. So the prose travels with the first call instead. Returns the index after the results. */
+static size_t write_gemma_calls(VariationWriter *w, size_t index)
+{
+    const Message *m = message_at(w->variation, index), *result;
+    append_string(&w->json, "{\"role\": \"assistant\", \"content\": \"\", ");
+    write_member(w, "reasoning_content", m->thought);
+    add_content(w, index++);
+    write_calls(w, m, text_trim_end(text_trim_start(text_buffer_view(&w->content))));
+    append_string(&w->json, ", \"tool_responses\": [");
+    for (size_t n = 0; w->traits->folds_results && (result = message_at(w->variation, index)) && result->role == ROLE_TOOL; n++) {
+        w->content.length = 0;
+        add_content(w, index++);
+        append_string(&w->json, "{");
+        write_member(w, "name", m->calls[answered_call(m, result, n)].name);
+        write_member(w, "response", text_buffer_view(&w->content));
+        json_write_end(&w->json, '}');
+        append_string(&w->json, ", ");
+    }
+    w->content.length = 0;
+    json_write_end(&w->json, ']');
+    append_string(&w->json, "}, ");
+    return index;
 }
 
 static bool prints_calls_of(const VariationWriter *w, const Message *m)
@@ -193,7 +282,17 @@ static void write_messages(VariationWriter *w)
     }
     while (message_at(v, index)) {
         Message m = *message_at(v, index);
-        if (m.role == ROLE_TOOL && !w->traits->prints_results) {
+        if (m.n_calls) {
+            w->n_earlier_calls += w->caller ? w->caller->n_calls : 0;
+            w->caller = message_at(v, index);
+            w->n_results = 0;
+        }
+        if (m.n_calls && w->traits->format == CALLS_GEMMA) {
+            index = write_gemma_calls(w, index);
+            continue;
+        }
+        /* Gemma's templates would drop a result that follows no call. */
+        if (m.role == ROLE_TOOL && (!w->traits->prints_results || w->traits->folds_results)) {
             index = add_results(w, index);
             m = (Message){ROLE_USER};
         } else {
@@ -234,6 +333,30 @@ static void write_variables(VariationWriter *w)
     }
     append_string(&w->json, switches[c->thinking]);
     append_string(&w->json, ", \"add_generation_prompt\": true}");
+}
+
+/* Moves each marked prose to before `opening`, which its call begins with. */
+static void move_prose(Rendering *r, Text opening)
+{
+    char *text = r->text.bytes, *own = r->own.bytes;
+    size_t length = 0;
+    bool was_opened = false;
+    for (size_t i = 0; i < r->text.length; i++) {
+        if (text[i] == PROSE_BEGIN[0]) {
+            was_opened = length >= opening.length &&
+                         text_equals((Text){text + length - opening.length, opening.length}, opening);
+            length -= was_opened ? opening.length : 0;
+        } else if (text[i] == PROSE_END[0] && was_opened) {
+            memcpy(text + length, opening.bytes, opening.length);
+            memset(own + length, 1, opening.length);
+            length += opening.length;
+            was_opened = false;
+        } else if (text[i] != PROSE_END[0]) {
+            own[length] = own[i];
+            text[length++] = text[i];
+        }
+    }
+    r->text.length = r->own.length = length;
 }
 
 /* Cuts the text at END. If the template trims messages, white space before END goes too, as when
@@ -285,6 +408,8 @@ gander_status variation_render(const Variation *variation, Rendering *out, gande
         status = prompt_render(t, variables, out, err);
     json_object_put(variables.json);
     TRY(status);
+    if (variation->traits->format == CALLS_GEMMA)
+        move_prose(out, text_of(w.syntax->before_name));
     if (variation->end && !cut_at_end(out))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s leaves out the message that is to be continued",
                     t->name);

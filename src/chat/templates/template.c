@@ -48,6 +48,10 @@ static gander_status parse(gander_template *t, Text source, Jinja **out, gander_
     }
     for (Effort effort = EFFORT_NONE; effort <= EFFORT_MAX; effort++)
         t->quoted_efforts |= (EffortSet)quotes(source, effort_name(effort)) << effort;
+    if (text_search(source, text_of(CHANNEL_MARKER)) && text_search(source, text_of(CHANNEL_CLOSING)))
+        t->thought_tags = THOUGHT_CHANNEL;
+    t->names_thought |= text_search(source, text_of(thought_closing(t->thought_tags))) != NULL;
+    t->joins_empty_thought |= text_search(source, text_of(THINK_OPENING THINK_CLOSING)) != NULL;
     return error_at(err, jinja_parse(source, out, err), t->name);
 }
 
@@ -208,15 +212,23 @@ static bool take_own_suffix(Text *text, const Rendering *rendering, const char *
 static gander_prompt read_ending(const Rendering *rendering)
 {
     Text text = text_trim_end(text_buffer_view(&rendering->text));
+    if (take_own_suffix(&text, rendering, CHANNEL_OPENING))
+        return (gander_prompt){.opens_thought = true};
     bool is_whole = take_own_suffix(&text, rendering, ">");
     bool opens = take_own_suffix(&text, rendering, "<think");
     bool is_tag = opens || take_own_suffix(&text, rendering, "</think");
     return (gander_prompt){.opens_thought = opens, .ends_in_tag = is_tag && !is_whole};
 }
 
-static gander_status close_thought(Rendering *rendering, bool ends_in_tag, gander_error *err)
+static gander_status close_thought(const gander_template *t, Rendering *rendering, bool ends_in_tag, gander_error *err)
 {
     Text closing = text_of(ends_in_tag ? ">\n</think" : "\n</think>\n\n");
+    if (t->thought_tags == THOUGHT_CHANNEL) {
+        closing = text_of(CHANNEL_CLOSING);
+    } else if (t->joins_empty_thought && !ends_in_tag) { /* As Nemotron does for "/no_think". */
+        rendering->text.length = rendering->own.length = text_trim_end(text_buffer_view(&rendering->text)).length;
+        closing = text_of(THINK_CLOSING);
+    }
     text_buffer_append(&rendering->text, closing);
     for (size_t i = 0; i < closing.length; i++)
         text_buffer_append_byte(&rendering->own, 1);
@@ -233,7 +245,7 @@ gander_status prompt_render(const gander_template *chat_template, Variables vari
     TRY(template_render(chat_template, variables, out, err));
     gander_prompt ending = read_ending(out);
     if (ending.opens_thought && !json_member_bool(variables.json, "enable_thinking", true))
-        return close_thought(out, ending.ends_in_tag, err);
+        return close_thought(chat_template, out, ending.ends_in_tag, err);
     return GANDER_OK;
 }
 

@@ -4,6 +4,7 @@
 #include "chat/templates/effort.h"
 #include "chat/templates/rwkv.h"
 #include "gander/template.h"
+#include "generate/sections.h"
 #include "runtime/turn_end.h"
 
 struct gander_template {
@@ -13,6 +14,9 @@ struct gander_template {
     json_object *settings;             /* Defaults for variables, such as bos_token. */
     JinjaLimits limits;
     EffortSet quoted_efforts; /* The levels whose names its source has as strings. */
+    ThoughtTags thought_tags;
+    bool names_thought;       /* Its source has the tag that closes a thought. */
+    bool joins_empty_thought; /* Its source has an empty thought, with no line break in it. */
     bool is_rwkv;             /* Turns end at a blank line, and not at a token. */
     TurnEnd stop; /* Its text ends a turn. It is empty where the model knows that end itself. */
 };

@@ -47,6 +47,8 @@ static const char *find_call(Text text, CallFormat format)
     const CallSyntax *s = call_syntax(format);
     if (format == CALLS_PYTHONIC)
         return find(text, PYTHONIC_BEGIN "[" NAME "(");
+    if (format == CALLS_KIMI) /* Its templates print a call's id, and not its name. */
+        return find(text, KIMI_ARGUMENTS "{") ? find(text, KIMI_CALL_BEGIN) : NULL;
     char start[256];
     snprintf(start, sizeof start, "%s" NAME "%s%s", s->before_name, s->after_name,
              s->parameter ? "<" : "{");
@@ -76,6 +78,12 @@ static void find_calls(Probe *t, TemplateTraits *found)
     Text text = text_buffer_view(&t->rendering.text);
     found->prints_tools = find(text, TOOL_WORDS);
     found->prints_results = find(text, RESULT);
+    if (found->format == CALLS_GEMMA) {
+        t->tried.format = CALLS_GEMMA;
+        t->tried.folds_results = true;
+        found->folds_results = find(try_rendering(t, 3), RESULT);
+        found->prints_results |= found->folds_results;
+    }
     t->sample.messages[1].content = text_of(PROSE);
     text = try_rendering(t, 3);
     const char *call = find_call(text, found->format), *prose = find(text, PROSE);
@@ -96,18 +104,24 @@ static CallFormat choose_format(Probe *t)
 {
     if (count_tokens(t, DEEPSEEK_CALLS_BEGIN) == 1)
         return CALLS_DEEPSEEK_FENCED;
+    if (count_tokens(t, KIMI_CALLS_BEGIN) == 1)
+        return CALLS_KIMI;
     if (count_tokens(t, PYTHONIC_BEGIN) == 1)
         return CALLS_PYTHONIC;
     return find(try_rendering(t, 1), "\nAssistant:") ? CALLS_MARKDOWN : CALLS_TAGGED_LIST;
 }
 
-static bool thinks_unasked(Probe *t)
+static bool thinks_unasked(Probe *t, CallFormat format)
 {
+    /* The prompts of Gemma 4 and LFM2 need not show that they think. */
+    const gander_template *source = t->tried.chat_template;
+    if (source->thought_tags == THOUGHT_CHANNEL)
+        return true;
     t->sample.thinking = GANDER_THINKING_ON;
     if (find(try_rendering(t, 1), "<think"))
         return false;
     t->sample.thinking = GANDER_THINKING_OFF;
-    return find(try_rendering(t, 1), "</think");
+    return find(try_rendering(t, 1), "</think") || (format == CALLS_PYTHONIC && source->names_thought);
 }
 
 /* A template may refuse a level that it does not know, or treat it as its default. So a level is
@@ -151,7 +165,7 @@ gander_status template_traits_find(const gander_template *chat_template, Templat
         t.sample.tools.count = 0;
         if (!out->prints_calls)
             out->format = choose_format(&t);
-        out->thinks_unasked = thinks_unasked(&t);
+        out->thinks_unasked = thinks_unasked(&t, out->format);
         out->efforts = find_efforts(&t);
         out->tokens_merge = count_tokens(&t, common_text) < strlen(common_text);
     }

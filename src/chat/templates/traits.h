@@ -11,6 +11,7 @@ typedef struct TemplateTraits {
     CallFormat format;
     /* Whatever the template does not print, gander writes into the content of the messages. */
     bool prints_tools, prints_calls, prints_calls_after_prose, prints_results;
+    bool folds_results; /* It takes results as "tool_responses" of the message with the calls. */
     bool wants_string_arguments;
     bool wants_null_content; /* In a message that has only calls. */
     bool thinks_unasked;     /* The model opens its thought itself. */

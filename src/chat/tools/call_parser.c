@@ -91,7 +91,7 @@ static void put_key(CallParser *p, Text key)
 
 static LiteralReader literal_reader(const CallParser *p, TextBuffer *out)
 {
-    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN};
+    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN, .notation = p->rules->format == CALLS_GEMMA ? NOTATION_GEMMA : NOTATION_JSON};
 }
 
 /* Moves the cursor back after it has looked ahead. It remembers whether it met the end. */
@@ -377,6 +377,39 @@ static bool take_deepseek_call(CallParser *p)
     is_closed |= take_closing(c, DEEPSEEK_CALL_END);
     is_closed |= take_closing(c, DEEPSEEK_CALLS_END);
     return is_closed || json_has_ended(c);
+}
+
+/* Kimi writes the call's id, functions.NAME:NUMBER, and then a marker and the arguments. */
+static bool take_kimi_call(CallParser *p)
+{
+    TextCursor *c = p->c;
+    if (!take_after_space(c, KIMI_PREFIX) && p->is_unmarked)
+        return false;
+    Text name = text_trim_end(take_word(c, p->is_unmarked ? " <" : "<"));
+    size_t end = name.length;
+    while (end && strchr("0123456789", name.bytes[end - 1]))
+        end--;
+    if (end && end < name.length && name.bytes[end - 1] == ':')
+        name.length = end - 1;
+    if (!take_next(c, KIMI_ARGUMENTS) || !set_name(p, name) || (p->is_unmarked && !p->tool))
+        return false;
+    p->is_begun = true;
+    if (!comes_next(c, KIMI_CALL_END) && !take_arguments(p))
+        return false;
+    bool is_closed = take_closing(c, KIMI_CALL_END);
+    is_closed |= take_closing(c, KIMI_CALLS_END);
+    return is_closed || json_has_ended(c);
+}
+
+/* Gemma 4 writes call:NAME, and then an object in its own notation. */
+static bool take_gemma_call(CallParser *p)
+{
+    TextCursor *c = p->c;
+    if (!take_after_space(c, GEMMA_PREFIX) || !set_name(p, take_word(c, p->is_unmarked ? " <{" : "<{")) ||
+        !next_is_one_of(c, "{") || (p->is_unmarked && !p->tool))
+        return false;
+    p->is_begun = true;
+    return take_arguments(p) && (take_closing(c, GEMMA_END) || json_has_ended(c));
 }
 
 /* LFM2 writes a list of calls in Python: [name(key=value, ...), ...]. */
@@ -756,8 +789,7 @@ static bool take_any_call(CallParser *p)
     if (p->in_list && format == CALLS_PYTHONIC)
         return take_pythonic_call(p);
     if (p->in_list)
-        return take_json_call(
-            p, format == CALLS_MARKDOWN || format == CALLS_FENCED_JSON ? NULL : TOOL_CALL_END);
+        return take_json_call(p, call_closing_tag(format));
     bool is_marked;
     switch (format) {
     case CALLS_TAGGED_JSON:
@@ -780,6 +812,15 @@ static bool take_any_call(CallParser *p)
     case CALLS_MARKDOWN:
     case CALLS_FENCED_JSON:
         return take_fenced_call(p);
+    case CALLS_NEMOTRON_LIST:
+        return opens(p, NEMOTRON_BEGIN) ? take_json_call(p, NEMOTRON_END)
+                                        : may_be_unmarked(p) && take_unmarked_json_call(p, NEMOTRON_END);
+    case CALLS_KIMI:
+        is_marked = opens(p, KIMI_CALLS_BEGIN);
+        p->is_begun = is_marked = take_next(c, KIMI_CALL_BEGIN) || is_marked;
+        return (is_marked || may_be_unmarked(p)) && take_kimi_call(p);
+    case CALLS_GEMMA:
+        return (opens(p, GEMMA_BEGIN) || may_be_unmarked(p)) && take_gemma_call(p);
     case CALLS_PYTHONIC:
         p->is_hidden = !opens(p, PYTHONIC_BEGIN);
         return (!p->is_hidden || (may_be_unmarked(p) && next_is_one_of(c, "["))) &&

@@ -1,5 +1,7 @@
 #include "chat/tools/call_syntax.h"
 
+#include "grammar/grammar.h"
+
 #define TAGGED_RESULT .before_result = "<tool_response>\n", .after_result = "\n</tool_response>"
 #define DEEPSEEK_RESULT \
     .before_result = "<｜tool▁output▁begin｜>", .after_result = "<｜tool▁output▁end｜>"
@@ -35,6 +37,13 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
                         "<arg_key>KEY</arg_key><arg_value></arg_value>", TAGGED_RESULT},
     [CALLS_ARG_LINES] = {TOOL_CALL, "", TOOL_CALL, "\n", TOOL_CALL_END, "\n", "",
                          "<arg_key>KEY</arg_key>\n<arg_value></arg_value>\n", TAGGED_RESULT},
+    [CALLS_NEMOTRON_LIST] = {NEMOTRON_BEGIN, NEMOTRON_BEGIN "[", "{\"name\": \"", "\", \"arguments\": ",
+                             "}", ", ", "]" NEMOTRON_END, NULL, "<TOOL_RESPONSE>[", "]</TOOL_RESPONSE>"},
+    /* A colon and the call's number in the conversation follow its name. */
+    [CALLS_KIMI] = {KIMI_CALLS_BEGIN, KIMI_CALLS_BEGIN, KIMI_CALL_BEGIN KIMI_PREFIX, KIMI_ARGUMENTS,
+                    KIMI_CALL_END, "", KIMI_CALLS_END, TAGGED_RESULT},
+    [CALLS_GEMMA] = {GEMMA_BEGIN, "", GEMMA_BEGIN GEMMA_PREFIX, "", GEMMA_END, "", "", NULL,
+                     "<|tool_response>", "<tool_response|>", "<|tool_response>"},
     /* LFM2 also knows calls in JSON, so gander writes and forces those. */
     [CALLS_PYTHONIC] = {PYTHONIC_BEGIN, PYTHONIC_BEGIN "[", "{\"name\": \"",
                         "\", \"arguments\": ", "}", ", ", "]" PYTHONIC_END, NULL,
@@ -53,6 +62,9 @@ const char *call_closing_tag(CallFormat format)
         {DEEPSEEK_CALLS_BEGIN, DEEPSEEK_CALLS_END},
         {DSML_OPEN "function_calls>", DSML_CLOSE "function_calls>"},
         {PYTHONIC_BEGIN, PYTHONIC_END},
+        {NEMOTRON_BEGIN, NEMOTRON_END},
+        {KIMI_CALLS_BEGIN, KIMI_CALLS_END},
+        {GEMMA_BEGIN, GEMMA_END},
     };
     for (size_t i = 0; i < COUNT_OF(pairs); i++)
         if (strcmp(syntaxes[format].trigger, pairs[i][0]) == 0)
@@ -68,7 +80,7 @@ bool is_call_marker(CallFormat format, Text spelling)
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         if (parts[i] && text_search(text_of(parts[i]), spelling))
             return true;
-    return false;
+    return format == CALLS_GEMMA && text_is(spelling, GEMMA_QUOTE);
 }
 
 bool is_function_name(Text name)

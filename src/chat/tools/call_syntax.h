@@ -18,6 +18,9 @@ typedef enum CallFormat {
     CALLS_FENCED_JSON,     /* RWKV-7's template of 2026: fenced JSON alone */
     CALLS_ARG_TAGS,        /* GLM-4.7: <tool_call>NAME<arg_key>KEY</arg_key><arg_value> */
     CALLS_ARG_LINES,       /* GLM-4.5: the same, on lines of their own */
+    CALLS_NEMOTRON_LIST, /* Nemotron Nano v2: <TOOLCALL>[{"name", "arguments"}] */
+    CALLS_KIMI, /* Kimi: markers around functions.NAME:NUMBER and JSON */
+    CALLS_GEMMA, /* Gemma 4: <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>} */
     CALLS_PYTHONIC,        /* LFM2: markers around [NAME(KEY=VALUE)], or around a JSON list */
 } CallFormat;
 
@@ -32,6 +35,17 @@ enum { N_CALL_FORMATS = CALLS_PYTHONIC + 1 };
 #define DEEPSEEK_CALL_BEGIN "<｜tool▁call▁begin｜>"
 #define DEEPSEEK_CALL_END "<｜tool▁call▁end｜>"
 #define DEEPSEEK_SEPARATOR "<｜tool▁sep｜>"
+#define NEMOTRON_BEGIN "<TOOLCALL>"
+#define NEMOTRON_END "</TOOLCALL>"
+#define KIMI_CALLS_BEGIN "<|tool_calls_section_begin|>"
+#define KIMI_CALLS_END "<|tool_calls_section_end|>"
+#define KIMI_CALL_BEGIN "<|tool_call_begin|>"
+#define KIMI_CALL_END "<|tool_call_end|>"
+#define KIMI_ARGUMENTS "<|tool_call_argument_begin|>"
+#define KIMI_PREFIX "functions."
+#define GEMMA_BEGIN "<|tool_call>"
+#define GEMMA_END "<tool_call|>"
+#define GEMMA_PREFIX "call:"
 #define DSML_OPEN "<｜DSML｜"
 #define DSML_CLOSE "</｜DSML｜"
 #define MARKDOWN_CALL "**Tool Call:**"

@@ -94,6 +94,46 @@ static bool take_string(LiteralReader r)
     return true;
 }
 
+/* The rest of a string of Gemma's, which has no escapes. */
+static bool take_raw_string(LiteralReader r)
+{
+    TextCursor *c = r.c;
+    put(r, text_of("\""));
+    while (!take_text(c, GEMMA_QUOTE)) {
+        int byte = next_byte(c);
+        if (byte < 0)
+            return false;
+        size_t plain = 1;
+        bool is_escaped = json_needs_escape((uint8_t)byte);
+        while (!is_escaped && plain < c->rest.length && c->rest.bytes[plain] != GEMMA_QUOTE[0] &&
+               !json_needs_escape((uint8_t)c->rest.bytes[plain]))
+            plain++;
+        Text run = take_bytes(c, plain);
+        JsonEscape escape = json_escape(byte, JSON_LETTERED);
+        put(r, is_escaped ? text_of(escape.text) : run);
+    }
+    put(r, text_of("\""));
+    return true;
+}
+
+static bool opens_raw_string(LiteralReader r)
+{
+    return r.notation == NOTATION_GEMMA && take_text(r.c, GEMMA_QUOTE);
+}
+
+static void take_bare_key(LiteralReader r)
+{
+    Text start = r.c->rest;
+    while (next_byte(r.c) >= ' ' && !next_is_one_of(r.c, NOT_IN_BARE_KEY))
+        take_bytes(r.c, 1);
+    Text key = taken_since(r.c, start);
+    while (key.length && key.bytes[key.length - 1] == ' ')
+        key.length--;
+    put(r, text_of("\""));
+    put(r, key);
+    put(r, text_of("\""));
+}
+
 /* A number with underscores between its digits, such as 1_000. Otherwise the cursor stays. */
 static bool take_grouped_number(LiteralReader r)
 {
@@ -142,7 +182,12 @@ static bool take_scalar(LiteralReader r)
 static bool take_key(LiteralReader r)
 {
     Text start = r.c->rest;
-    if (take_run(r.c, DIGITS)) {
+    if (opens_raw_string(r)) {
+        if (!take_raw_string(r))
+            return false;
+    } else if (r.notation == NOTATION_GEMMA && !next_is_one_of(r.c, "\"'")) {
+        take_bare_key(r);
+    } else if (take_run(r.c, DIGITS)) {
         put(r, text_of("\""));
         put(r, taken_since(r.c, start));
         put(r, text_of("\""));
@@ -178,11 +223,13 @@ static bool take_value(LiteralReader r, size_t depth)
     TextCursor *c = r.c;
     if (next_is_one_of(c, "\"'"))
         return take_string(r);
+    if (opens_raw_string(r))
+        return take_raw_string(r);
     if (!next_is_one_of(c, "{[("))
         return take_scalar(r);
     char bracket = take_bytes(c, 1).bytes[0];
     const char *end = bracket == '{' ? "}" : bracket == '[' ? "]" : ")";
-    bool is_object = bracket == '{' && ((depth == 0 && r.is_object) || !opens_set(c));
+    bool is_object = bracket == '{' && ((depth == 0 && r.is_object) || r.notation == NOTATION_GEMMA || !opens_set(c));
     put(r, text_of(is_object ? "{" : "["));
     copy_space(r);
     for (size_t count = 0; !take_text(c, end); count++) {

@@ -1,8 +1,9 @@
-/* Values as models write them: JSON, or Python's spelling of the same data. */
+/* Values as models write them: JSON, or Python's or Gemma 4's spelling of the same data. */
 #ifndef CHAT_TOOLS_LITERAL_H
 #define CHAT_TOOLS_LITERAL_H
 
 #include "base/json_text.h"
+#include "grammar/grammar.h"
 
 typedef struct LiteralReader {
     TextCursor *c;
@@ -11,6 +12,7 @@ typedef struct LiteralReader {
      * is then the start of what any longer text gives. */
     bool is_open;
     bool is_object; /* The outermost braces cannot be a set's. */
+    Notation notation;
 } LiteralReader;
 
 /* Takes a value, after any white space, and writes it as strict JSON. Strict JSON stays as it is.

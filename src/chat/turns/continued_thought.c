@@ -1,9 +1,8 @@
 #include "chat/turns/continued_thought.h"
 
-#include "generate/sections.h"
 #include "text/unicode.h"
 
-Text take_open_thought(Conversation *c)
+Text take_open_thought(Conversation *c, ThoughtTags tags)
 {
     if (!c->continues || c->n_messages < 2)
         return (Text){0};
@@ -11,9 +10,9 @@ Text take_open_thought(Conversation *c)
     Text content = text_trim_start(last->content), thought = {0};
     if (content.length == 0)
         thought = last->thought;
-    else if (!last->thought.bytes && text_starts_with(content, text_of(THOUGHT_OPENING)) &&
-             !text_search(content, text_of(THOUGHT_CLOSING)))
-        thought = text_trim_start(text_from(content, strlen(THOUGHT_OPENING)));
+    else if (!last->thought.bytes && text_starts_with(content, text_of(thought_opening(tags))) &&
+             !text_search(content, text_of(thought_closing(tags))))
+        thought = text_trim_start(text_from(content, strlen(thought_opening(tags))));
     if (thought.bytes) {
         c->n_messages--;
         c->continues = false;
@@ -40,7 +39,7 @@ static void append(Rendering *r, Text text, bool is_own)
         text_buffer_append_byte(&r->own, is_own);
 }
 
-gander_status append_open_thought(Rendering *r, Text thought, gander_error *err)
+static void open_think_tag(Rendering *r)
 {
     size_t closing = find_final(r, "</think");
     bool was_closed = closing < r->text.length;
@@ -49,10 +48,25 @@ gander_status append_open_thought(Rendering *r, Text thought, gander_error *err)
     if (was_closed || opening == r->text.length) {
         r->text.length = r->own.length = opening;
         bool follows_role = opening && r->text.bytes[opening - 1] == ':';
-        append(r, text_of(follows_role ? " " THOUGHT_OPENING "\n" : THOUGHT_OPENING "\n"), true);
+        append(r, text_of(follows_role ? " " THINK_OPENING "\n" : THINK_OPENING "\n"), true);
     } else if (r->text.bytes[r->text.length - 1] == 'k') { /* RWKV leaves the tag unfinished. */
         append(r, text_of(">"), true);
     }
+}
+
+static void open_channel(Rendering *r)
+{
+    r->text.length = r->own.length = find_final(r, "<channel|");
+    r->text.length = r->own.length = find_final(r, CHANNEL_OPENING);
+    append(r, text_of(CHANNEL_OPENING "\n"), true);
+}
+
+gander_status append_open_thought(Rendering *r, ThoughtTags tags, Text thought, gander_error *err)
+{
+    if (tags == THOUGHT_CHANNEL)
+        open_channel(r);
+    else
+        open_think_tag(r);
     append(r, thought, false);
     TRY(text_buffer_status(&r->text, err));
     return text_buffer_status(&r->own, err);

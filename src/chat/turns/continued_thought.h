@@ -3,14 +3,15 @@
 #ifndef CHAT_TURNS_CONTINUED_THOUGHT_H
 #define CHAT_TURNS_CONTINUED_THOUGHT_H
 
+#include "generate/sections.h"
 #include "chat/conversation/conversation.h"
 #include "jinja/jinja.h"
 
 /* If the message that is to be continued is only an open thought, takes it off the conversation and
  * returns the thought. Otherwise the bytes are NULL. */
-Text take_open_thought(Conversation *conversation);
+Text take_open_thought(Conversation *conversation, ThoughtTags tags);
 
 /* Makes the prompt of a new reply end inside a thought that begins with `thought`. */
-gander_status append_open_thought(Rendering *rendering, Text thought, gander_error *err);
+gander_status append_open_thought(Rendering *rendering, ThoughtTags tags, Text thought, gander_error *err);
 
 #endif

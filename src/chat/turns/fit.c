@@ -40,7 +40,7 @@ static gander_status make_prompt(const TemplateTraits *traits, const Conversatio
     Variation variation = {traits, c, c->n_messages, .end = c->continues ? &end : NULL};
     TRY(variation_render(&variation, rendering, err));
     if (thought.bytes)
-        TRY(append_open_thought(rendering, thought, err));
+        TRY(append_open_thought(rendering, traits->chat_template->thought_tags, thought, err));
     TRY(check_start(traits->chat_template, rendering, c->context, err));
     TRY(prompt_encode(traits->chat_template, rendering, out, err));
     (*out)->opens_thought |= thought.bytes != NULL;

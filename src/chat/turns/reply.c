@@ -1,14 +1,11 @@
 #include "chat/turns/reply.h"
 
-#include "generate/sections.h"
 #include "text/unicode.h"
 
-#define OPENING text_of(THOUGHT_OPENING)
-#define CLOSING text_of(THOUGHT_CLOSING)
-
-bool is_thought_tag(Text text)
+bool is_thought_marker(ThoughtTags tags, Text spelling)
 {
-    return text_equals(text, OPENING) || text_equals(text, CLOSING);
+    return text_is(spelling, tags == THOUGHT_CHANNEL ? CHANNEL_MARKER : THINK_OPENING) ||
+           text_is(spelling, thought_closing(tags));
 }
 
 Reply reply_after(const gander_prompt *prompt, bool skips_space)
@@ -89,12 +86,12 @@ static Text skip_lead(Reply *reply, Text text)
 /* Only a tag at the very start opens a thought: an answer may well speak of such tags. */
 static Text take_start(Reply *reply, Text text, bool is_last)
 {
-    Text visible = text_trim_start(text);
-    if (text_starts_with(visible, OPENING)) {
+    Text visible = text_trim_start(text), opening = text_of(thought_opening(reply->thought_tags));
+    if (text_starts_with(visible, opening)) {
         begin_part(reply, PART_THOUGHT);
-        return text_from(visible, OPENING.length);
+        return text_from(visible, opening.length);
     }
-    if (is_last || !text_starts_with(OPENING, visible))
+    if (is_last || !text_starts_with(opening, visible))
         reply->part = PART_ANSWER;
     return text;
 }
@@ -120,8 +117,9 @@ static size_t find_final_calls(Reply *reply, Text text, size_t limit)
 
 static Text take_thought(Reply *reply, Text text, bool is_last)
 {
-    size_t closing = find_marker(text, CLOSING, is_last);
-    bool is_closed = text_starts_with(text_from(text, closing), CLOSING);
+    Text tag = text_of(thought_closing(reply->thought_tags));
+    size_t closing = find_marker(text, tag, is_last);
+    bool is_closed = text_starts_with(text_from(text, closing), tag);
     bool may_call = !is_closed && reply->rules && !reply->rules->is_constrained &&
                     reply->context.end != TEXT_CUT;
     size_t end = may_call ? find_final_calls(reply, text, closing) : closing;
@@ -130,7 +128,7 @@ static Text take_thought(Reply *reply, Text text, bool is_last)
     if (!is_closed && !(is_last && end < closing))
         return text_from(text, certain.length);
     begin_part(reply, PART_ANSWER);
-    return text_from(text, is_closed ? closing + CLOSING.length : end);
+    return text_from(text, is_closed ? closing + tag.length : end);
 }
 
 /* `was_listed` says that this call has been listed as a partial one, and so cannot just vanish. */

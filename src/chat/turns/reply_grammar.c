@@ -41,6 +41,17 @@ static void begin(GrammarBuilder *b, const ReplyRules *rules, gander_error *err)
     const ParameterTags *tags = rules->tools.count ? parameter_tags(rules->format) : NULL;
     if (tags)
         b->grammar.fence = text_trim_end(text_trim_start(text_of(tags->close)));
+    if (rules->tools.count && rules->format == CALLS_GEMMA)
+        b->grammar.fence = text_of(GEMMA_QUOTE);
+}
+
+/* Arguments that are written as one object. */
+static NodeId object_arguments(GrammarBuilder *b, CallFormat format, json_object *schema, const char *name)
+{
+    b->notation = format == CALLS_GEMMA ? NOTATION_GEMMA : NOTATION_JSON;
+    NodeId rule = schema_arguments(b, schema, name);
+    b->notation = NOTATION_JSON;
+    return rule;
 }
 
 static NodeId arguments_of(GrammarBuilder *b, CallFormat format, const Tool *tool,
@@ -49,14 +60,14 @@ static NodeId arguments_of(GrammarBuilder *b, CallFormat format, const Tool *too
     const ParameterTags *tags = parameter_tags(format);
     json_object *schema = tool->parameters ? tool->parameters : json_member(defaults, "empty");
     return tags ? schema_parameters(b, schema, tool->name.bytes, tags)
-                : schema_arguments(b, schema, tool->name.bytes);
+                : object_arguments(b, format, schema, tool->name.bytes);
 }
 
 static NodeId any_arguments(GrammarBuilder *b, CallFormat format, json_object *defaults)
 {
     const ParameterTags *tags = parameter_tags(format);
     if (!tags)
-        return schema_arguments(b, json_member(defaults, "any"), NULL);
+        return object_arguments(b, format, json_member(defaults, "any"), NULL);
     NodeId value =
         grammar_characters(b, ANY_COUNT, SPELL_RAW, grammar_markup(b, tags->close, DONE));
     NodeId rest = grammar_markup(b, tags->before_text, value);
@@ -82,7 +93,10 @@ static NodeId named_call(GrammarBuilder *b, CallFormat format, const Tool *tool,
 {
     const CallSyntax *syntax = call_syntax(format);
     NodeId rest = grammar_call(b, arguments, grammar_markup(b, syntax->after_arguments, DONE));
-    return grammar_text(b, tool->name.bytes, grammar_markup(b, syntax->after_name, rest));
+    rest = grammar_markup(b, syntax->after_name, rest);
+    if (format == CALLS_KIMI)
+        rest = grammar_regex(b, "^:[0-9]{1,6}$", rest);
+    return grammar_text(b, tool->name.bytes, rest);
 }
 
 /* A tool whose schema is refused is left out, since the reply need not call it. The refusal stands
@@ -120,9 +134,9 @@ static NodeId calls(GrammarBuilder *b, const ReplyRules *rules, NodeId call)
 }
 
 /* Any text, up to the first closing tag. There is a node for each length of a possible tag. */
-static NodeId thought(GrammarBuilder *b, NodeId next)
+static NodeId thought(GrammarBuilder *b, ThoughtTags tags, NodeId next)
 {
-    Text tag = text_of("</think>");
+    Text tag = text_of(thought_closing(tags));
     NodeId outside = grammar_declare(b), after_bracket = grammar_declare(b);
     NodeId bracket = grammar_markup(b, "<", after_bracket);
     for (size_t i = tag.length; i-- > 0;) {
@@ -165,9 +179,9 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
     bool skips_space = rules->skips_space || rules->prompt->ends_in_tag;
     root = skips_space || !text ? spaced : grammar_either(&b, little_space(&b, root), text);
     if (rules->prompt->opens_thought) {
-        root = thought(&b, spaced);
+        root = thought(&b, rules->thought_tags, spaced);
     } else if (rules->may_think && !rules->prompt->ends_in_tag) {
-        NodeId opening = grammar_markup(&b, "<think>", thought(&b, spaced));
+        NodeId opening = grammar_markup(&b, thought_opening(rules->thought_tags), thought(&b, rules->thought_tags, spaced));
         root = grammar_either(&b, root, little_space(&b, opening));
     }
     return grammar_finish(&b, rules->prompt->ends_in_tag ? grammar_text(&b, ">", root) : root, out);

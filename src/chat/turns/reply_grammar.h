@@ -5,6 +5,7 @@
 #include "chat/tools/call_syntax.h"
 #include "gander/grammar.h"
 #include "gander/template.h"
+#include "generate/sections.h"
 
 typedef struct ReplyRules {
     const gander_prompt *prompt; /* It may have opened a thought, or left a tag unfinished. */
@@ -16,6 +17,7 @@ typedef struct ReplyRules {
     bool single_call;
     Text regex, gbnf; /* Unless its bytes are NULL, the reply may be a text that matches one. */
     bool skips_space; /* White space at the start of the reply belongs to the format. */
+    ThoughtTags thought_tags;
 } ReplyRules;
 
 gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gander_error *err);

@@ -109,7 +109,7 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     gander_status status = recall_arguments(&turn->assistant->recall, c, err);
     mutex_unlock(&turn->assistant->lock);
     TRY(status);
-    Text thought = turn->input->begun_thought = take_open_thought(c);
+    Text thought = turn->input->begun_thought = take_open_thought(c, traits->chat_template->thought_tags);
     TRY(fit_prompt(traits, c, thought, rendering, &turn->input->prompt, err));
     if (turn->input->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
@@ -134,11 +134,14 @@ static bool constrains_answer(const Conversation *c)
 static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits, gander_error *err)
 {
     const Conversation *c = &input->conversation;
-    bool thinks =
-        json_member_bool(c->variables, "enable_thinking", c->thinking != GANDER_THINKING_OFF);
+    ThoughtTags tags = traits->chat_template->thought_tags;
+    /* Gemma 4 thinks only if it is asked to. */
+    bool thinks = c->thinking == GANDER_THINKING_DEFAULT ? tags != THOUGHT_CHANNEL : c->thinking == GANDER_THINKING_ON;
+    thinks = json_member_bool(c->variables, "enable_thinking", thinks);
     ReplyRules rules = {
         .prompt = input->prompt,
         .may_think = traits->thinks_unasked && thinks,
+        .thought_tags = tags,
         .may_be_json = !c->must_call && c->wants_json,
         .schema = c->schema,
         .tools = c->callable,
@@ -165,6 +168,7 @@ static void expect_reply(TurnInput *input, const TemplateTraits *traits, bool st
                                .streams = streams_calls};
     input->empty_reply =
         c->continues ? (Reply){.part = PART_ANSWER} : reply_after(input->prompt, skips_space);
+    input->empty_reply.thought_tags = traits->chat_template->thought_tags;
     if (input->begun_thought.length)
         input->empty_reply.skips_space = false;
     input->empty_reply.rules = c->callable.count ? &input->rules : NULL;
@@ -185,6 +189,7 @@ static void describe(TurnInput *input)
         .first = reply->part == PART_UNKNOWN   ? SECTION_START
                  : reply->part == PART_THOUGHT ? SECTION_THOUGHT
                                                : SECTION_ANSWER,
+        .thought_tags = reply->thought_tags,
         .skips_bracket = reply->skips_bracket,
         .skips_space = reply->skips_space,
         .thinking_budget = input->conversation.thinking_budget,
@@ -373,7 +378,7 @@ static Text hidden_marker(const gander_turn *turn, const gander_piece *piece)
         !tokenizer_is_special(tokenizer, piece->token))
         return spelling;
     spelling.bytes = gander_token_bytes(tokenizer, piece->token, &spelling.length);
-    bool is_marker = is_thought_tag(spelling) ||
+    bool is_marker = is_thought_marker(turn->reply.thought_tags, spelling) ||
                      (turn->reply.rules && is_call_marker(turn->input->rules.format, spelling));
     return is_marker ? spelling : text_of("");
 }

@@ -124,6 +124,7 @@ CALLS = [
 ]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜"]
 MARKERS += [turns.BEGIN, turns.END, turns.ONE, turns.SEP, turns.DONE]
+MARKERS += [*turns.KIMI, "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 def rules_of(format, **more):

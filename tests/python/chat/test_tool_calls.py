@@ -61,9 +61,10 @@ def test_text_after_a_call_stays_after_it(speaker, format):
 
 def test_a_call_that_is_cut_off_stays_text(speaker, format):
     text = "Well. " + written(format, BOTH[:1])
+    last = text.rindex("}") - 1 if format == "gemma" else text.rindex("true]}") + 6
     for end in range(1, len(text)):
         as_text, as_call = [(ANSWER, text[:end])], [(ANSWER, "Well."), BOTH[0]]
-        allowed = [as_text, as_call] if end > text.rindex("true]}") + 6 else [as_text]
+        allowed = [as_text, as_call] if end > last else [as_text]
         assert speaker.parts(list(text[:end]), tools=TOOLS) in allowed
 
 
@@ -259,12 +260,14 @@ def test_a_long_reply_takes_linear_work(speaker):
 
 
 TAGGED = ("parameters", "dsml", "glm", "glm_lines")
-JSON = [format for format in FORMATS if format not in TAGGED]
+JSON = [format for format in FORMATS if format not in (*TAGGED, "gemma")]
 SIMPLE = [("f", {"s": "milk", "n": 2})]
 VALUE_CLOSINGS = ("</parameter>\n", "</｜DSML｜parameter>", "</arg_value>")
 OPENINGS = ("<tool_call>", turns.BEGIN, turns.ONE, "<｜DSML｜function_calls>", "**Tool Call:**")
+OPENINGS += ("<TOOLCALL>", *turns.KIMI[:2], "<|tool_call>")
 CLOSINGS = ("</tool_call>", "</function>", turns.END, turns.DONE, "\n```\0")
 CLOSINGS += ("</｜DSML｜invoke>", "</｜DSML｜function_calls>")
+CLOSINGS += ("</TOOLCALL>", *turns.KIMI[3:], "<tool_call|>")
 
 
 def without(text, *tags):
@@ -354,7 +357,8 @@ def test_arguments_are_streamed_and_closed_last(speaker, format):
 
     whole = deltas(text, True)
     early = "".join(d[1][:-1] for d in whole if d[0] == MORE and d[4] <= text.index(" three"))
-    assert early == '{"s": "one two' and len({d[3] for d in whole}) == 1
+    assert early == ('{"n":2,"s":"one two' if format == "gemma" else '{"s": "one two')
+    assert len({d[3] for d in whole}) == 1
     cut = text[: text.index(" three")]
     kinds = [d[0] for d in deltas(cut, False)]
     assert kinds[0] == CALL and kinds[-2:] == [BROKEN, ANSWER]

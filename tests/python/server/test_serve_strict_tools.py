@@ -13,6 +13,7 @@ TRIGGERS = {
     "tagged": "<tool_call>",
     "parameters": "<tool_call>",
     "plain": turns.BEGIN,
+    "gemma": "<|tool_call>",
     "markdown": "**Tool Call:**",
     "bare": '{"name": "f"',
 }
