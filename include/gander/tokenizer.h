@@ -21,7 +21,7 @@ GANDER_API gander_status gander_tokenizer_load(const char *name, const gander_pr
                                                gander_tokenizer **out, gander_error *err);
 GANDER_API void gander_tokenizer_free(gander_tokenizer *tokenizer);
 
-/* "RWKV World", "byte-level BPE" or "SentencePiece BPE". */
+/* "RWKV World", "byte-level BPE", "SentencePiece BPE" or "SentencePiece Unigram". */
 GANDER_API const char *gander_tokenizer_kind(const gander_tokenizer *tokenizer);
 
 /* One more than the highest id that has a text. A model may have more rows, as padding. */

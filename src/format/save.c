@@ -5,7 +5,7 @@
 
 /* ---- GGUF ---- */
 
-enum { VERSION = 3, ID_U32 = 4, ID_I32, ID_F32, ID_BOOL, ID_STRING, ID_LIST };
+enum { VERSION = 3, ID_U8 = 0, ID_U32 = 4, ID_I32, ID_F32, ID_BOOL, ID_STRING, ID_LIST };
 
 static const uint32_t type_ids[] = {
     [SETTING_BOOL] = ID_BOOL,     [SETTING_INTEGER] = ID_I32, [SETTING_REAL] = ID_F32,
@@ -81,6 +81,14 @@ void gguf_put_integer(GgufHeader *header, const char *key, int64_t value)
 void gguf_put_flag(GgufHeader *header, const char *key, bool value)
 {
     gguf_put(header, key, (Setting){SETTING_BOOL, .integer = value});
+}
+
+void gguf_put_bytes(GgufHeader *header, const char *key, Text bytes)
+{
+    append_key(header, key);
+    append_number(header, ID_LIST, 4);
+    append_number(header, ID_U8, 4);
+    append_text(header, bytes.bytes, bytes.length);
 }
 
 void gguf_put_string(GgufHeader *header, const char *key, const char *value)

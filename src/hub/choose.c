@@ -174,9 +174,9 @@ static gander_status variant_pick(const Listing *listing, const char *folder, co
 
 /* A folder's first vocabulary among these is the only one that is needed. */
 static const char *const VOCABULARIES[] = {
-    "tokenizer.json",  "tokenizer.model", "rwkv_vocab_v20230424.txt",
-    "rwkv_vocab*.txt", "tiktoken.model",  "qwen.tiktoken",
-    "tekken.json",     "vocab.json"};
+    "tokenizer.json",  "tokenizer.model", "spiece.model",  "rwkv_vocab_v20230424.txt",
+    "rwkv_vocab*.txt", "tiktoken.model",  "qwen.tiktoken", "tekken.json",
+    "vocab.json"};
 
 /* vocab.json needs this too. */
 static const char *const MERGES = "merges.txt";

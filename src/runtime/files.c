@@ -7,6 +7,7 @@ gander_status note_unread_files(const Checkpoint *checkpoint, gander_error *err)
         "tokenizer.json",
         "tokenizer_config.json",
         "tokenizer.model",
+        "spiece.model",
         "tiktoken.model",
         "vocab.json",
         "merges.txt",

@@ -1,6 +1,6 @@
 /* Text to ids. The text flows through a chain of stages, a piece at a time:
  *
- *     added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> World or BPE
+ *     added tokens -> normaliser -> normalised added tokens -> pre-tokenizer -> World, BPE, Unigram
  *
  * Each stage finishes with one piece before it cuts the next, so the ids come out in order. */
 #include "text/tokenizer_parts.h"
@@ -137,8 +137,10 @@ static gander_status encode_text(const gander_tokenizer *tokenizer, Piece whole,
     /* The chain is built from its end. */
     WorldStage world = {&tokenizer->world, out};
     BpeStage bpe = {&tokenizer->bpe, &tokenizer->vocabulary, out};
+    UnigramStage unigram = {&tokenizer->unigram, &tokenizer->vocabulary, out};
     StepChain pre_tokenizer, normalizer;
     Stage next = tokenizer->kind == TOKENIZER_WORLD ? (Stage){world_stage_take, &world}
+                 : tokenizer->unigram.is_used       ? (Stage){unigram_stage_take, &unigram}
                                                     : (Stage){bpe_stage_take, &bpe};
     next = step_chain_start(&pre_tokenizer, &tokenizer->pre_tokenizer, next);
     AddedStage added_normalized = {&tokenizer->added_normalized, flags, out, next};
@@ -153,6 +155,7 @@ static gander_status encode_text(const gander_tokenizer *tokenizer, Piece whole,
     step_chain_free(&normalizer);
     step_chain_free(&pre_tokenizer);
     bpe_stage_free(&bpe);
+    free(unigram.paths);
     return status;
 }
 

@@ -1,4 +1,5 @@
 #include "text/steps.h"
+#include "text/character_map.h"
 #include "text/spelling.h"
 
 #include <stdio.h>
@@ -241,6 +242,14 @@ gander_status steps_add_nfc(Steps *steps, gander_error *err)
     return steps_add(steps, (Step){.kind = STEP_NORMALIZE, .form = FORM_NFC}, err);
 }
 
+gander_status steps_add_map(Steps *steps, Text map, gander_error *err)
+{
+    if (map.length == 0)
+        return GANDER_OK;
+    TRY(character_map_check(map, err));
+    return steps_add(steps, (Step){.kind = STEP_MAP, .text = map}, err);
+}
+
 void steps_free(Steps *steps)
 {
     for (size_t i = 0; i < steps->count; i++)
@@ -281,6 +290,16 @@ static gander_status normalize(void *self, Piece piece, gander_error *err)
 {
     StepStage *stage = self;
     TRY(unicode_normalize(piece.text, stage->step->form, &stage->rewritten, err));
+    return give_rewritten(stage, piece, err);
+}
+
+static gander_status map_characters(void *self, Piece piece, gander_error *err)
+{
+    StepStage *stage = self;
+    for (Text rest = piece.text; rest.length;) {
+        rest = text_from(rest, character_map_apply(stage->step->text, rest, &stage->rewritten));
+        TRY(check_rewritten(stage, err));
+    }
     return give_rewritten(stage, piece, err);
 }
 
@@ -381,10 +400,8 @@ static gander_status split(void *self, Piece piece, gander_error *err)
 Stage step_chain_start(StepChain *chain, const Steps *steps, Stage next)
 {
     static gander_status (*const take[])(void *, Piece, gander_error *) = {
-        [STEP_NORMALIZE] = normalize,
-        [STEP_PREFIX] = prefix,
-        [STEP_REPLACE] = replace,
-        [STEP_SPLIT] = split,
+        [STEP_NORMALIZE] = normalize, [STEP_MAP] = map_characters, [STEP_PREFIX] = prefix,
+        [STEP_REPLACE] = replace,     [STEP_SPLIT] = split,
     };
     chain->count = steps->count;
     for (size_t i = steps->count; i-- > 0;) {

@@ -29,6 +29,7 @@ enum { MAX_STEPS = 16 };
 
 typedef enum StepKind {
     STEP_NORMALIZE, /* To `form`. */
+    STEP_MAP,       /* Through the character map `text`. */
     STEP_PREFIX,    /* Puts `text` before a piece. */
     STEP_REPLACE,   /* Each match of `source` by `text`. */
     STEP_SPLIT,     /* At the matches of `source`, as `behavior` says. */
@@ -68,6 +69,7 @@ gander_status steps_add(Steps *steps, Step step, gander_error *err);
 gander_status steps_add_split(Steps *steps, const char *source, gander_error *err);
 gander_status steps_add_leading_space(Steps *steps, gander_error *err); /* Unless there is one. */
 gander_status steps_add_nfc(Steps *steps, gander_error *err);
+gander_status steps_add_map(Steps *steps, Text map, gander_error *err); /* Unless it is empty. */
 void steps_free(Steps *steps);
 
 /* Steps at work on one text, each with its own scratch space. */

@@ -36,6 +36,7 @@ void gander_tokenizer_free(gander_tokenizer *tokenizer)
     added_tokens_free(&tokenizer->added_normalized);
     steps_free(&tokenizer->pre_tokenizer);
     trie_free(&tokenizer->world);
+    trie_free(&tokenizer->unigram.pieces);
     bpe_free(&tokenizer->bpe);
     free(tokenizer->before.ids);
     free(tokenizer->after.ids);
@@ -51,7 +52,7 @@ const char *gander_tokenizer_kind(const gander_tokenizer *tokenizer)
         [TOKENIZER_BYTE_LEVEL] = "byte-level BPE",
         [TOKENIZER_SENTENCEPIECE] = "SentencePiece BPE",
     };
-    return names[tokenizer->kind];
+    return tokenizer->unigram.is_used ? "SentencePiece Unigram" : names[tokenizer->kind];
 }
 
 size_t gander_tokenizer_size(const gander_tokenizer *tokenizer)

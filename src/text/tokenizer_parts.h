@@ -6,6 +6,7 @@
 #include "text/steps.h"
 #include "text/tokenizer.h"
 #include "text/trie.h"
+#include "text/unigram.h"
 
 /* A token such as <|im_start|>, which is found whole in a text before that is split into words. */
 typedef struct AddedToken {
@@ -42,8 +43,9 @@ struct gander_tokenizer {
     Steps normalizer;
     AddedTokens added_normalized;
     Steps pre_tokenizer;
-    Trie world; /* Turns words into tokens for RWKV's World tokenizer. */
-    Bpe bpe;    /* Does so for the other kinds. */
+    Trie world;      /* Turns words into tokens for RWKV's World tokenizer. */
+    Bpe bpe;         /* Does so for the other kinds. */
+    Unigram unigram; /* Or this does, for SentencePiece. */
 
     IdList before, after; /* Put around every text. */
     IdList ends;          /* Each of these ends a generated text. */

@@ -84,6 +84,20 @@ TrieMatch trie_longest(const Trie *trie, Text text)
     return longest;
 }
 
+size_t trie_prefixes(const Trie *trie, Text text, TrieMatch *out)
+{
+    size_t count = 0;
+    int32_t node = 0;
+    for (size_t i = 0; i < text.length; i++) {
+        node = pair_map_get(&trie->edges, node, (uint8_t)text.bytes[i]);
+        if (node < 0)
+            break;
+        if (trie->values.ids[node - 1] >= 0)
+            out[count++] = (TrieMatch){trie->values.ids[node - 1], i + 1};
+    }
+    return count;
+}
+
 void trie_free(Trie *trie)
 {
     pair_map_free(&trie->edges);

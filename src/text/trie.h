@@ -32,6 +32,10 @@ typedef struct TrieMatch {
 /* Replaces any earlier value. An empty key is left out. */
 gander_status trie_insert(Trie *trie, Text key, int32_t value, gander_error *err);
 TrieMatch trie_longest(const Trie *trie, Text text);
+
+/* Finds every key that a text begins with, shortest first, and returns their number. `out` has room
+ * for as many as the longest key has bytes. */
+size_t trie_prefixes(const Trie *trie, Text text, TrieMatch *out);
 void trie_free(Trie *trie);
 
 #endif

@@ -14,6 +14,7 @@ typedef struct Pipeline {
     const SplitPreset *preset; /* This and the next are for a byte-level tokenizer. */
     bool leading_space;
     SpaceRules spaces; /* For SentencePiece. */
+    Text character_map;
 } Pipeline;
 
 /* GGUF stores no normaliser or pre-tokenizer, only a choice among known ones, so the choice that
@@ -86,6 +87,7 @@ static gander_status hash_behaviour(const gander_tokenizer *t, uint64_t *hash, g
 static gander_status add_steps(Builder *builder, TokenizerKind kind, const Pipeline *p)
 {
     gander_tokenizer *t = builder->tokenizer;
+    TRY(steps_add_map(&t->normalizer, p->character_map, builder->err));
     if (p->nfc)
         TRY(steps_add_nfc(&t->normalizer, builder->err));
     if (kind == TOKENIZER_SENTENCEPIECE)
@@ -148,6 +150,8 @@ static gander_status recognize_pipeline(const gander_tokenizer *tokenizer, Pipel
     bool found = false, differs_in_merges = false;
     if (tokenizer->kind != TOKENIZER_WORLD)
         TRY(read_normal_form(&tokenizer->normalizer, &choice.nfc, err));
+    if (tokenizer->normalizer.count && tokenizer->normalizer.items->kind == STEP_MAP)
+        choice.character_map = tokenizer->normalizer.items->text;
     TRY(hash_behaviour(tokenizer, &wanted, err));
     for (size_t i = 0; choice_at(tokenizer->kind, i, &choice); i++) {
         if (found && (!choice.preset || choice.preset->nfc != choice.nfc))
@@ -356,7 +360,12 @@ static gander_status put_model(Writer *w)
     Pipeline pipeline = {0};
     TRY(recognize_pipeline(w->tokenizer, &pipeline, w->err));
     bool is_gemma = is_gemma4(w->tokenizer, &pipeline);
-    gguf_put_string(w->header, KEY("model"), is_gemma ? "gemma4" : names[w->tokenizer->kind]);
+    gguf_put_string(w->header, KEY("model"),
+                    w->tokenizer->unigram.is_used ? "t5"
+                    : is_gemma                    ? "gemma4"
+                                                  : names[w->tokenizer->kind]);
+    if (pipeline.character_map.length)
+        gguf_put_bytes(w->header, KEY("precompiled_charsmap"), pipeline.character_map);
     if (pipeline.nfc != (pipeline.preset && pipeline.preset->nfc))
         gguf_put_flag(w->header, KEY("normalizer.nfc"), pipeline.nfc);
     bool prefixes =

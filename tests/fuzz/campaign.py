@@ -27,7 +27,11 @@ TARGETS = {
     "gguf": (16384, ["src/format/gguf.c", "src/text/read/gguf.c", "src/models/**/*.c"]),
     "safetensors": (12288, ["src/format/safetensors.c", "src/quant/quant.c", "src/models/**/*.c"]),
     "pickle": (8192, ["src/format/p*.c", "src/models/rwkv*.c"]),
-    "sentencepiece": (2048, ["src/text/read/sentencepiece.c", "src/text/read/builder.c"]),
+    "character_map": (2048, ["src/text/character_map.c"]),
+    "sentencepiece": (
+        2048,
+        ["src/text/read/sentencepiece.c", "src/text/unigram.c", "src/text/read/builder.c"],
+    ),
     "tokenizer": (8192, ["src/text/**/*.c"]),
     "jinja": (2048, ["src/jinja/*.c"]),
     "schema": (2048, ["src/grammar/*.c"]),

@@ -43,8 +43,9 @@ typedef struct Sidecars {
 typedef struct Builder {
     gander_tokenizer *tokenizer;
     Framing add_bos, add_eos;
-    Sidecars sidecars;  /* Files that hold only a vocabulary leave the rest to these. */
-    const char *folder; /* Where the tokenizer's file is. */
+    bool squeeze_is_due; /* In tokenizer.json: see defer_squeeze(). */
+    Sidecars sidecars;   /* Files that hold only a vocabulary leave the rest to these. */
+    const char *folder;  /* Where the tokenizer's file is. */
     Arena paths;
     TextBuffer scratch;
     gander_error *err;

@@ -179,12 +179,24 @@ static gander_status read_space_rules(Builder *builder, const Checkpoint *gguf, 
     return scheme ? builder_read_prefix(builder, scheme, &rules->prefix) : GANDER_OK;
 }
 
+static gander_status read_character_map(Builder *builder, const Checkpoint *gguf)
+{
+    const Setting *bytes;
+    TRY(find_list(gguf, KEY("precompiled_charsmap"), SETTING_INTEGER, NULL, &bytes, builder->err));
+    if (bytes && bytes->length && !builder->tokenizer->unigram.is_used)
+        return FAIL_UNSUPPORTED(builder->err, KEY("precompiled_charsmap"));
+    builder->scratch.length = 0;
+    for (size_t i = 0; bytes && i < bytes->length; i++)
+        text_buffer_append_byte(&builder->scratch, (char)bytes->items[i].integer);
+    TRY(text_buffer_status(&builder->scratch, builder->err));
+    return steps_add_map(&builder->tokenizer->normalizer, text_buffer_view(&builder->scratch),
+                         builder->err);
+}
+
 static gander_status read_sentencepiece(Builder *builder, const Checkpoint *gguf)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
-    const Setting *character_map = checkpoint_setting(gguf, KEY("precompiled_charsmap"));
-    if (character_map && character_map->length)
-        return FAIL_UNSUPPORTED(builder->err, KEY("precompiled_charsmap"));
+    TRY(read_character_map(builder, gguf));
     SpaceRules rules = {0};
     TRY(read_space_rules(builder, gguf, &rules));
     TRY(read_nfc(builder, gguf, false));
@@ -227,6 +239,15 @@ static gander_status read_gemma4(Builder *builder, const Checkpoint *gguf)
     return read_merges(builder, gguf, NULL, false);
 }
 
+static gander_status read_unigram(Builder *builder, const Checkpoint *gguf)
+{
+    builder->tokenizer->unigram.is_used = true;
+    TRY(read_sentencepiece(builder, gguf));
+    builder->add_bos = FRAMING_OMIT;
+    builder->add_eos = FRAMING_ADD;
+    return GANDER_OK;
+}
+
 static int64_t find_id(const Checkpoint *gguf, const char *key)
 {
     const Setting *id = checkpoint_setting(gguf, key);
@@ -267,6 +288,8 @@ gander_status read_gguf_tokenizer(Builder *builder, const Checkpoint *gguf)
         TRY(read_sentencepiece(builder, gguf));
     else if (strcmp(model, "gemma4") == 0)
         TRY(read_gemma4(builder, gguf));
+    else if (strcmp(model, "t5") == 0)
+        TRY(read_unigram(builder, gguf));
     else if (strcmp(model, "none") == 0 || strcmp(model, "no_vocab") == 0)
         return FAIL(builder->err, GANDER_ERROR_NOT_FOUND,
                     "it holds no tokenizer; pass one with --tokenizer FILE");

@@ -1,6 +1,9 @@
 /* tokenizer.json. */
 #include "text/read/builder.h"
 
+#include <float.h>
+#include <math.h>
+
 /* Its normaliser, pre-tokenizer, post-processor and decoder are each a component with a "type", or
  * a Sequence of them. */
 
@@ -86,8 +89,37 @@ static gander_status add_with_pattern(Builder *builder, const Section *section,
     return steps_add(section->steps, step, builder->err);
 }
 
+static gander_status read_precompiled(Builder *builder, const Section *section,
+                                      const json_object *json)
+{
+    if (!builder->tokenizer->unigram.is_used)
+        return FAIL_UNSUPPORTED(builder->err, "the normalizer Precompiled, except for Unigram,");
+    builder->scratch.length = 0;
+    if (!spelling_read_base64(member_text(json, "precompiled_charsmap"), &builder->scratch))
+        return FAIL_MISWRITTEN(builder->err, "precompiled_charsmap is not base64");
+    TRY(text_buffer_status(&builder->scratch, builder->err));
+    return steps_add_map(section->steps, text_buffer_view(&builder->scratch), builder->err);
+}
+
+/* Converters have spelled SentencePiece's remove_extra_whitespaces in several ways, each of which
+ * leaves some spaces that the model never saw in training. So for Unigram these components only
+ * note it, and the Metaspace that follows does what SentencePiece does. */
+static gander_status defer_squeeze(Builder *builder, const Section *section,
+                                   const json_object *json)
+{
+    if (!builder->tokenizer->unigram.is_used)
+        return FAIL_UNSUPPORTED(builder->err, "the %s %s", section->key,
+                                json_member_string(json, "type"));
+    builder->squeeze_is_due = true;
+    return GANDER_OK;
+}
+
 static gander_status read_replace(Builder *builder, const Section *section, const json_object *json)
 {
+    if (builder->tokenizer->unigram.is_used &&
+        member_is(json_member(json, "pattern"), "Regex", " {2,}") &&
+        (member_is(json, "content", " ") || member_is(json, "content", SPACE_MARK)))
+        return defer_squeeze(builder, section, json);
     Step step = {.kind = STEP_REPLACE, .text = member_text(json, "content")};
     return add_with_pattern(builder, section, json, step);
 }
@@ -167,10 +199,12 @@ static gander_status read_metaspace_prefix(Builder *builder, const json_object *
 static gander_status read_metaspace(Builder *builder, const Section *section,
                                     const json_object *json)
 {
-    SpaceRules rules = {.unless_present = true};
+    SpaceRules rules = {.unless_present = !builder->squeeze_is_due,
+                        .squeeze = builder->squeeze_is_due};
+    builder->squeeze_is_due = false;
     TRY(read_metaspace_prefix(builder, json, &rules.prefix));
     TRY(builder_add_space_steps(builder, section->steps, rules));
-    if (json_member_bool(json, "split", true))
+    if (!rules.squeeze && json_member_bool(json, "split", true))
         TRY(steps_add_split(section->steps, SPACE_MARK "[^" SPACE_MARK "]*", builder->err));
     return GANDER_OK;
 }
@@ -243,17 +277,15 @@ static const Component normalizers[] = {
     {"Sequence", read_sequence}, {"NFC", read_normal_form},
     {"NFD", read_normal_form},   {"NFKC", read_normal_form},
     {"NFKD", read_normal_form},  {"Prepend", read_prepend},
-    {"Replace", read_replace},   {NULL},
+    {"Replace", read_replace},   {"Precompiled", read_precompiled},
+    {"Strip", defer_squeeze},    {NULL},
 };
 
 static const Component pre_tokenizers[] = {
-    {"Sequence", read_sequence},
-    {"Split", read_split, true},
-    {"Digits", read_digits, true},
-    {"Punctuation", read_punctuation, true},
-    {"ByteLevel", read_byte_level},
-    {"Metaspace", read_metaspace},
-    {NULL},
+    {"Sequence", read_sequence},        {"Split", read_split, true},
+    {"Digits", read_digits, true},      {"Punctuation", read_punctuation, true},
+    {"ByteLevel", read_byte_level},     {"Metaspace", read_metaspace},
+    {"WhitespaceSplit", defer_squeeze}, {NULL},
 };
 
 static const Component post_processors[] = {
@@ -288,6 +320,8 @@ static gander_status read_json_pipeline(Builder *builder, const json_object *roo
         if (json)
             TRY(read_component(builder, &sections[i], json));
     }
+    if (builder->squeeze_is_due)
+        return FAIL_UNSUPPORTED(builder->err, "Unigram without the Metaspace pre_tokenizer");
     return GANDER_OK;
 }
 
@@ -301,14 +335,20 @@ static bool is_world(const json_object *model)
     return type && strcmp(type, "WordPiece") == 0 && mark && !*mark;
 }
 
+/* Early files leave the type to be told from the other members. */
+static const char *model_type(const json_object *model)
+{
+    const char *type = json_member_string(model, "type");
+    return type                                                   ? type
+           : json_member(model, "merges")                         ? "BPE"
+           : json_member_of_type(model, "vocab", json_type_array) ? "Unigram"
+                                                                  : "WordPiece";
+}
+
 static gander_status check_bpe(const json_object *model, gander_error *err)
 {
     static const char *const marks[] = {"continuing_subword_prefix", "end_of_word_suffix"};
-    const char *type = json_member_string(model, "type");
-    if (!type) /* Early files leave it to be told from the other members. */
-        type = json_member(model, "merges")                           ? "BPE"
-               : json_member_of_type(model, "vocab", json_type_array) ? "Unigram"
-                                                                      : "WordPiece";
+    const char *type = model_type(model);
     if (strcmp(type, "BPE") != 0)
         return FAIL_UNSUPPORTED(err, "the %s model", type);
     for (size_t i = 0; i < COUNT_OF(marks); i++)
@@ -359,6 +399,40 @@ static gander_status read_bpe(Builder *builder, const json_object *model)
     return GANDER_OK;
 }
 
+static gander_status read_unigram(Builder *builder, const json_object *model)
+{
+    gander_tokenizer *tokenizer = builder->tokenizer;
+    const json_object *pieces = json_member_of_type(model, "vocab", json_type_array);
+    if (tokenizer->kind != TOKENIZER_SENTENCEPIECE ||
+        json_member_bool(model, "byte_fallback", false))
+        return FAIL_UNSUPPORTED(builder->err, "Unigram with ByteLevel or byte_fallback");
+    if (!pieces)
+        return FAIL_MISWRITTEN(builder->err, "Unigram's model.vocab is missing, or is not a list");
+    for (size_t id = 0; id < json_object_array_length(pieces); id++) {
+        const json_object *pair = json_object_array_get_idx(pieces, id);
+        if (!json_object_is_type(pair, json_type_array) || json_object_array_length(pair) != 2)
+            return FAIL_MISWRITTEN(builder->err, "piece %zu is not a text and a score", id);
+        double score = json_object_get_double(json_object_array_get_idx(pair, 1));
+        TRY(builder_add_piece(builder, (int64_t)id, json_text(json_object_array_get_idx(pair, 0)),
+                              PIECE_NORMAL, fabs(score) <= FLT_MAX ? (float)score : NAN));
+    }
+    int64_t unknown = json_id(json_member(model, "unk_id"));
+    tokenizer->bpe.unknown = unknown >= 0 && unknown < MAX_TOKENS ? (int32_t)unknown : -1;
+    tokenizer->bpe.by_score = true;
+    return vocabulary_index(&tokenizer->vocabulary, builder->err);
+}
+
+static gander_status read_spellings(Builder *builder, const json_object *model)
+{
+    json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
+    if (!vocabulary)
+        return FAIL_MISWRITTEN(builder->err, "model.vocab is missing, or is not an object");
+    TRY(read_json_vocabulary(builder, vocabulary,
+                             !builder->tokenizer->bpe.starts_from_bytes &&
+                                 json_member_bool(model, "byte_fallback", false)));
+    return is_world(model) ? GANDER_OK : read_bpe(builder, model);
+}
+
 gander_status read_json_added_token(Builder *builder, const json_object *entry, int64_t id,
                                     bool is_normalized)
 {
@@ -405,7 +479,8 @@ gander_status read_tokenizer_json(Builder *builder, const json_object *root)
     if (!model)
         return FAIL(builder->err, GANDER_ERROR_FORMAT,
                     "this JSON has no \"model\", so it is no tokenizer; name tokenizer.json");
-    if (!is_world(model))
+    tokenizer->unigram.is_used = strcmp(model_type(model), "Unigram") == 0;
+    if (!is_world(model) && !tokenizer->unigram.is_used)
         TRY(check_bpe(model, builder->err));
 
     TRY(read_json_pipeline(builder, root)); /* Which tells how the vocabulary is spelled. */
@@ -416,13 +491,7 @@ gander_status read_tokenizer_json(Builder *builder, const json_object *root)
     if (is_world(model))
         TRY(builder_start_world(builder));
 
-    json_object *vocabulary = json_member_of_type(model, "vocab", json_type_object);
-    if (!vocabulary)
-        return FAIL_MISWRITTEN(builder->err, "model.vocab is missing, or is not an object");
-    TRY(read_json_vocabulary(builder, vocabulary,
-                             !is_byte_level && json_member_bool(model, "byte_fallback", false)));
-    if (!is_world(model))
-        TRY(read_bpe(builder, model));
+    TRY((tokenizer->unigram.is_used ? read_unigram : read_spellings)(builder, model));
     TRY(read_added_tokens(builder, root));
     TRY(check_frame(builder, &tokenizer->before));
     return check_frame(builder, &tokenizer->after);

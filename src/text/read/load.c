@@ -10,12 +10,12 @@ enum { WORLD_SIZE = 65530, WORLD_ROWS = 65536, NEOX_SIZE = 50277, NEOX_ROWS = 50
 
 /* Where a tokenizer may be. Each list ends with NULL. */
 typedef struct Places {
-    const char *files[8]; /* In the model's folder. */
+    const char *files[9]; /* In the model's folder. */
     const char *hub_names[3];
 } Places;
 
-static const Places usual_places = {{"tokenizer.json", "tokenizer.model", WORLD_FILE,
-                                     "tiktoken.model", "qwen.tiktoken", "tekken.json",
+static const Places usual_places = {{"tokenizer.json", "tokenizer.model", "spiece.model",
+                                     WORLD_FILE, "tiktoken.model", "qwen.tiktoken", "tekken.json",
                                      "vocab.json"}};
 static const Places world_places = {
     {WORLD_FILE, "tokenizer.json"},
@@ -306,8 +306,8 @@ static gander_status load_path(const char *path, const gander_progress *progress
     gander_status status = checkpoint_open(path, &checkpoint, err);
     if (status == GANDER_ERROR_NOT_FOUND && path_is_folder(path))
         return FAIL(err, status,
-                    "%s has no tokenizer.json, tokenizer.model, tiktoken.model, tekken.json, "
-                    "vocab.json or " WORLD_FILE "; name the tokenizer's file",
+                    "%s has no tokenizer.json, tokenizer.model, spiece.model, tiktoken.model, "
+                    "tekken.json, vocab.json or " WORLD_FILE "; name the tokenizer's file",
                     path);
     TRY(status);
     status = tokenizer_for_checkpoint(checkpoint, true, progress, out, err);

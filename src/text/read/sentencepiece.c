@@ -1,6 +1,8 @@
 /* tokenizer.model: SentencePiece's ModelProto, in the wire format of protocol buffers. */
 #include "text/read/builder.h"
 
+#include <stdio.h>
+
 /* The numbers of the fields that bear on encoding, in each message. */
 enum { MODEL_PIECE = 1, MODEL_TRAINER = 2, MODEL_NORMALIZER = 3, MODEL_DENORMALIZER = 5 };
 enum { PIECE_TEXT = 1, PIECE_SCORE = 2, PIECE_TYPE = 3 };
@@ -82,13 +84,13 @@ static gander_status read_piece(Builder *builder, Text piece, int64_t id)
     return builder_add_piece(builder, id, spelling, type, type == PIECE_USER_DEFINED ? 0 : score);
 }
 
-static gander_status check_model_type(Text trainer, gander_error *err)
+static gander_status read_model_type(Text trainer, bool *is_unigram, gander_error *err)
 {
     enum { UNIGRAM = 1, BPE = 2 };
     uint64_t type = find_field(trainer, TRAINER_TYPE, UNIGRAM).value;
-    if (type != BPE)
-        return FAIL_UNSUPPORTED(err, "SentencePiece's %s model",
-                                type == UNIGRAM ? "unigram" : "word or character");
+    *is_unigram = type == UNIGRAM;
+    if (type != BPE && type != UNIGRAM)
+        return FAIL_UNSUPPORTED(err, "SentencePiece's word or character model");
     if (find_field(trainer, TRAINER_SPACE_AS_SUFFIX, false).value)
         return FAIL_UNSUPPORTED(err, "treat_whitespace_as_suffix");
     return GANDER_OK;
@@ -104,7 +106,10 @@ static gander_status check_no_character_map(Text rule, gander_error *err)
 
 static gander_status read_normalizer(Builder *builder, Text rule)
 {
-    TRY(check_no_character_map(rule, builder->err));
+    if (!builder->tokenizer->unigram.is_used)
+        TRY(check_no_character_map(rule, builder->err));
+    TRY(steps_add_map(&builder->tokenizer->normalizer,
+                      find_field(rule, RULE_CHARACTER_MAP, 0).bytes, builder->err));
     if (!find_field(rule, RULE_MARKS, true).value)
         return FAIL_UNSUPPORTED(builder->err, "escape_whitespaces = false");
     SpaceRules rules = {
@@ -117,6 +122,28 @@ static gander_status read_normalizer(Builder *builder, Text rule)
     return builder_add_space_steps(builder, &builder->tokenizer->normalizer, rules);
 }
 
+/* T5's sentinels follow the pieces, from the last down to <extra_id_0>. Only a sidecar counts them.
+ */
+static gander_status add_sentinels(Builder *builder)
+{
+    enum { USUAL_COUNT = 100, MOST = 1 << 16 };
+    const Sidecars *sidecars = &builder->sidecars;
+    const json_object *stated = json_member(sidecars->tokenizer_config, "extra_ids");
+    bool is_t5 = strcmp(sidecars_model_type(sidecars), "t5") == 0;
+    int64_t count = stated ? json_id(stated) : is_t5 ? USUAL_COUNT : 0;
+    if (count < 0 || count > MOST)
+        return FAIL_MISWRITTEN(builder->err, "extra_ids is not a number from 0 to %d", MOST);
+    if (builder_find(builder, text_of("<extra_id_0>")) >= 0)
+        return GANDER_OK;
+    while (count-- > 0) {
+        char spelling[32];
+        snprintf(spelling, sizeof spelling, "<extra_id_%d>", (int)count);
+        AddedToken token = {(int64_t)builder->tokenizer->vocabulary.count, .special = true};
+        TRY(builder_add_added_token(builder, text_of(spelling), token, false));
+    }
+    return GANDER_OK;
+}
+
 gander_status read_sentencepiece_file(Builder *builder, Text file)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
@@ -126,7 +153,7 @@ gander_status read_sentencepiece_file(Builder *builder, Text file)
     if (!is_whole(file) || !trainer.length || !is_whole(trainer) || !normalizer.length ||
         !is_whole(normalizer))
         return FAIL_DAMAGED(builder->err, "the SentencePiece model is cut short or broken");
-    TRY(check_model_type(trainer, builder->err));
+    TRY(read_model_type(trainer, &tokenizer->unigram.is_used, builder->err));
     TRY(check_no_character_map(find_field(file, MODEL_DENORMALIZER, 0).bytes, builder->err));
     TRY(read_normalizer(builder, normalizer));
 
@@ -140,5 +167,10 @@ gander_status read_sentencepiece_file(Builder *builder, Text file)
 
     builder->add_bos = FRAMING_ADD;
     builder_set_bos(builder, (int64_t)find_field(trainer, TRAINER_BOS, 1).value);
+    if (tokenizer->unigram.is_used && tokenizer->bos < 0) { /* As T5's is. */
+        builder->add_bos = FRAMING_OMIT;
+        builder->add_eos = FRAMING_ADD;
+        TRY(add_sentinels(builder));
+    }
     return builder_add_end(builder, (int64_t)find_field(trainer, TRAINER_EOS, 2).value);
 }
