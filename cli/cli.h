@@ -233,6 +233,14 @@ int sequence_load(const Arguments *arguments, const gander_model_options *option
 /* Reads the prompt, loads the model and makes a state, empty or from --load-state. The prompt has
  * no tokens only if that state has logits. `need` is what the command wants of a tokenizer when it
  * is given no text. Even after a failure, the caller calls sequence_close(). */
+int refuse_encoder(const Arguments *arguments, const gander_model *model);
+
+/* Whether a prompt would go to the decoder of a state that has its encoder's input already. */
+bool follows_source(const Sequence *sequence, size_t n_tokens);
+#define FOLLOWS_SOURCE                                                                        \
+    "an encoder-decoder reads its prompt whole, and the loaded state has one; leave out the " \
+    "prompt to go on with its reply, or else the state"
+
 int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequence *sequence);
 
 void sequence_close(Sequence *sequence);

@@ -110,8 +110,26 @@ int sequence_load(const Arguments *a, const gander_model_options *options, Seque
     return 0;
 }
 
+int refuse_encoder(const Arguments *a, const gander_model *model)
+{
+    if (gander_model_describe(model)->has_encoder)
+        return failure(
+            "%s needs logits for each token of a text, which an encoder-decoder does not "
+            "give; use `gander run`, or Python's decoder_input",
+            a->command);
+    return 0;
+}
+
+bool follows_source(const Sequence *s, size_t n_tokens)
+{
+    return gander_model_describe(s->model)->has_encoder && gander_state_position(s->state) &&
+           n_tokens;
+}
+
 static int check_has_start(const Arguments *a, const Sequence *s)
 {
+    if (follows_source(s, s->prompt.n_tokens))
+        return failure(FOLLOWS_SOURCE);
     if (s->prompt.n_tokens || gander_state_logits(s->state))
         return 0;
     if (a->load_state)

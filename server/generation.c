@@ -453,6 +453,12 @@ static void add_choice(Generation *g, const Settings *s, const gander_turn_promp
                   .context_keep = prompt->context_keep};
     if (!s->follows_start && start_begins(s, prompt->tokens, prompt->n_tokens))
         c->n_skipped = g->start_position;
+    if (g->model->info->has_encoder && g->start_position && prompt->n_tokens > c->n_skipped) {
+        refuse(p, PROBLEM_UNSUPPORTED,
+               "an encoder-decoder reads its prompt whole, and this state has one; send an empty "
+               "prompt to go on with its reply, or no state");
+        return;
+    }
     g->n_entries += prompt->n_tokens * (s->prompt_logprobs ? 1 + g->n_top : 1);
     if (g->n_entries > MAX_ENTRIES) {
         refuse(p, PROBLEM_TOO_LARGE,

@@ -60,6 +60,7 @@ static bool has_room(const Store *store, uint64_t bytes, Problem *p)
 uint64_t state_bytes(const gander_state *state, const gander_model_info *info)
 {
     size_t cached = gander_state_position(state) - gander_state_dropped(state);
+    cached += info->has_encoder ? gander_state_dropped(state) : 0; /* A source takes as much. */
     return info->state_bytes + cached * info->cache_bytes_per_token;
 }
 

@@ -362,7 +362,10 @@ static int bench(const Arguments *a)
     if (gander_model_load(a->model, &weightless, &b.description, &b.err))
         return report(&b.err);
     Results r = {.limits.size = sizeof r.limits};
-    int status = time_model(a, &options, &b, &r);
+    int status =
+        gander_model_describe(b.description)->has_encoder
+            ? failure("bench cannot time an encoder-decoder; `gander run` prints its speeds")
+            : time_model(a, &options, &b, &r);
     if (!status && !a->no_limits)
         measure_limits(&b, &r);
     if (!status)

@@ -13,6 +13,8 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
     printf("architecture  %s, in the %s layout\n", info->architecture, info->layout);
     printf("shape         %zu layers, width %zu, vocabulary %zu\n", info->layers, info->width,
            info->vocabulary);
+    if (info->has_encoder)
+        puts("              an encoder reads the prompt, and a decoder writes the reply");
     printf("weights       %.1f M parameters, mostly %s, %.1f MiB\n", (double)info->parameters / 1e6,
            info->type, mebibytes(info->weight_bytes));
     if (info->mapped_bytes)
@@ -61,6 +63,8 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            info->cache_bytes_per_token, info->mapped_bytes);
     printf(", \"has_draft_head\": %s, \"draft_weight_bytes\": %" PRIu64,
            info->has_draft_head ? "true" : "false", info->draft_weight_bytes);
+    if (info->has_encoder)
+        fputs(", \"has_encoder\": true", stdout);
     if (info->pooling)
         printf(", \"pooling\": \"%s\", \"embedding_size\": %zu", info->pooling,
                info->embedding_size);

@@ -179,9 +179,11 @@ static void print_scores(const Evaluation *e, bool json)
 static int evaluate(const Arguments *a, Evaluation *e)
 {
     CHECK(sequence_open(a, GANDER_TOKENIZER_UNUSED, &e->sequences[0]));
+    CHECK(refuse_encoder(a, e->sequences[0].model));
     e->vocabulary = gander_model_describe(e->sequences[0].model)->vocabulary;
     if (a->against) {
         CHECK(open_reference(a, &e->sequences[1]));
+        CHECK(refuse_encoder(a, e->sequences[1].model));
         CHECK(check_same_vocabulary(a->model, &e->sequences[0], a->against, e->sequences[1].model));
     }
     e->logits = arena_alloc(a->arena, e->n_models * SLICE, e->vocabulary * sizeof *e->logits);

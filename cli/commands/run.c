@@ -30,6 +30,7 @@ static void show_progress(const Reply *reply)
     gander_progress bar = progress_bar();
     bar.report(bar.user, "reading the prompt", usage->read_tokens, usage->prompt_tokens);
     if (usage->read_tokens == usage->prompt_tokens && !a->json && a->prompt &&
+        !gander_model_describe(reply->sequence->model)->has_encoder &&
         is_terminal(stdout)) { /* So that the prompt and the reply read as one text. */
         fputs("\033[2m", stdout);
         print_text(stdout, reply->sequence->prompt.text, reply->sequence->prompt.length);
@@ -81,7 +82,10 @@ static int conclude(const Arguments *a, const Reply *reply)
     if (!reply->finish)
         return failure("interrupted");
     if (reply->finish == GANDER_FINISH_CONTEXT)
-        fputs("[the context is full; --context raises it, and --context-shift goes on]\n", stderr);
+        fprintf(stderr, "[the context is full; --context raises it%s]\n",
+                gander_model_describe(reply->sequence->model)->has_encoder
+                    ? ""
+                    : ", and --context-shift goes on");
     if (is_terminal(stderr) && reply->n_tokens > 1)
         fprintf(stderr,
                 "[prompt: %zu tokens, %.1f/s; reply: %zu tokens, %.1f/s, %zu of them drafted]\n",

@@ -269,7 +269,9 @@ static gander_status open_model(const void *user, const char *location, bool des
     }
     if (!describe_only)
         warning("serving no chat: %s", no_chat.message);
-    out->why_no_chat = has_tokenizer
+    out->why_no_chat = gander_model_describe(out->model)->has_encoder
+                           ? "an encoder-decoder cannot chat; use /v1/completions"
+                       : has_tokenizer
                            ? "this model has no chat template; use /v1/completions, or start "
                              "the server with --chat-template FILE"
                            : "this model has no tokenizer; send token ids to "

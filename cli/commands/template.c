@@ -5,6 +5,10 @@
 gander_status template_for_model(const Arguments *a, const gander_model *model,
                                  gander_template **out, gander_error *err)
 {
+    *out = NULL;
+    if (gander_model_describe(model)->has_encoder)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder cannot chat; give it the task as a plain prompt");
     gander_template_options options = {sizeof options, gander_model_tokenizer(model, NULL),
                                        a->chat_template};
     gander_status status = gander_template_create(&options, out, err);

@@ -95,6 +95,7 @@ static int trace(const Arguments *a)
     Trace t = {0};
     int status = read_selections(a, &t);
     status = status ? status : sequence_open(&with_head, GANDER_TOKENIZER_UNUSED, &s);
+    status = status ? status : refuse_encoder(a, s.model);
     if (!status && a->draft_logits && !gander_model_describe(s.model)->has_draft_head)
         status = usage_error("trace", "--draft-logits needs a draft head, and --draft names none");
     status = status ? status : record(a, &s, &t);

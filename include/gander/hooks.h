@@ -20,6 +20,10 @@ typedef struct gander_point {
     bool writable;   /* A hook may edit it. Editing any other point is an error. */
     bool on_request; /* It is computed only for hooks, as no step needs it. It may be large. */
     bool stepwise;   /* It is shown one position at a time, since an edit changes the next. */
+    /* An encoder-decoder's points in its encoder are reached once, with the prompt's positions. The
+     * others count positions from the decoder's start token. */
+    bool in_encoder;
+    bool over_source; /* It is `over_keys`, and those are the positions of that prompt. */
 } gander_point;
 
 /* The points, in the order that a step reaches them. NULL follows the last. */

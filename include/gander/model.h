@@ -129,6 +129,8 @@ typedef struct gander_model_info {
     const char *pooling;       /* Of embeddings: "last", "mean" or "cls"; or NULL for none. */
     size_t embedding_size;     /* The dimensions of an embedding, unless fewer are asked for. */
     const char *system_prompt; /* The one that comes with a model in Ollama's store, or NULL. */
+    bool has_encoder;          /* It is an encoder-decoder; see gander_step(). */
+    int32_t start_token;       /* The first that such a model's decoder takes. */
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

@@ -25,10 +25,17 @@ typedef struct gander_input {
     bool skip_logits;  /* Computes no logits, as when more of the prompt follows. */
     char padding[7];
     size_t sequence; /* Any number by which the caller knows the sequence. Hooks are shown it. */
+    size_t source_length; /* For an encoder-decoder; see gander_step(). */
 } gander_input;
 
 /* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a
  * sequence's logits are the same bits however its tokens are divided or batched.
+ *
+ * For an encoder-decoder, the first input of an empty state is its source: the whole prompt. The
+ * encoder reads it, and the decoder takes its start token, which gives the state its logits. Later
+ * inputs go to the decoder. With a `source_length`, only so many tokens are the source, and the
+ * rest follow the start token. `skip_logits` and `all_logits` need one; the latter then has a row
+ * for the start token and each after it.
  *
  * After a failure every state is as it was, unless a hook or a GPU stopped the step midway: its
  * states are then invalid until they are reset. */

@@ -150,6 +150,9 @@ typedef struct gander_request {
      * however long they are, unless they are scored without `logits`. */
     bool lockstep;
     size_t sequence; /* Any number by which the caller knows the request. Hooks are shown it. */
+    /* As in gander_input. An encoder-decoder's `logits` and `logprobs` need it, and then begin with
+     * the start token's. Such a model has no `prompt_logprobs` for a source. */
+    size_t source_length;
 } gander_request;
 
 /* Checks and queues a request; `id`, unless NULL, gets its number. A full queue is

@@ -42,7 +42,9 @@ GANDER_API gander_status gander_state_forget_draft(gander_state *state, gander_e
 GANDER_API size_t gander_state_position(const gander_state *state);
 GANDER_API const int32_t *gander_state_tokens(const gander_state *state);
 
-/* How many of those tokens a context shift has dropped from the KV cache. */
+/* How many of those tokens have no row in the KV cache, because a context shift has dropped them.
+ * In an encoder-decoder they are the prompt but for its last token, whose row is the start token's.
+ */
 GANDER_API size_t gander_state_dropped(const gander_state *state);
 
 /* Sets how many first tokens later shifts keep, for this state and its forks; 0 is the model's. */

@@ -13,6 +13,7 @@ from gander._arrays import Array, to_numpy
 from gander._core import Core
 from gander._options import one_of
 from gander.errors import ArgumentError, ContextError
+from gander.hooks import HookPoint
 from gander.state import State
 from gander.tokenizer import PADDING, text_span, token_ids
 
@@ -77,9 +78,44 @@ class Batch:
     """The column at which each row begins in results."""
     width: int
     side: Side
+    source: Batch | None = None
+    """The prompts that an encoder is to read. `rows` are then the decoder's."""
+    n_source_keys: int = 0
+    """The length of the longest such prompt, here or in a state."""
 
     @classmethod
     def read(
+        cls,
+        core: Core,
+        input: Input,
+        state: States,
+        prepend_bos: bool | None,
+        side: Side,
+        decoder_input: Input | None = None,
+    ) -> Batch:
+        batch = cls._read(core, input, state, prepend_bos, side)
+        if core.info.has_encoder and not any(batch.starts):
+            batch.check_not_empty()
+            given = _decoder_rows(core, decoder_input, len(batch.rows))
+            decoder = cls._read(core, given, None, None, side)
+            return replace(
+                decoder, states=batch.states, source=batch, n_source_keys=max(batch.ends)
+            )
+        if decoder_input is not None:
+            raise ArgumentError(
+                "decoder_input is for an encoder-decoder's new prompt; leave it out, and give the "
+                "tokens as the input"
+            )
+        if not core.info.has_encoder:
+            return batch
+        if not all(batch.starts):
+            raise ArgumentError("only some of these states have a prompt; feed the others apart")
+        dropped = [state.dropped for state in batch.states]
+        starts = [start - n for start, n in zip(batch.starts, dropped, strict=True)]
+        return replace(batch, starts=starts, n_source_keys=max(dropped) + 1)
+
+    @classmethod
+    def _read(
         cls, core: Core, input: Input, state: States, prepend_bos: bool | None, side: Side
     ) -> Batch:
         """Ids that come padded keep their columns, so that results line up with them."""
@@ -99,8 +135,8 @@ class Batch:
             if 0 < core.info.context < n_cached and not core.shifts_context:
                 raise ContextError(
                     f"{end} tokens do not fit the context of "
-                    f"{core.info.context}; shorten the input, or load with a larger context or "
-                    "context_shift=True"
+                    f"{core.info.context}; shorten the input, or load with a larger context"
+                    + ("" if core.info.has_encoder else " or context_shift=True")
                 )
         width = max(map(len, padded))
         offsets = [
@@ -115,7 +151,20 @@ class Batch:
         """The same batch, with all of its padding on one side."""
         width = max(map(len, self.rows))
         offsets = [columns(len(row), width, side).start for row in self.rows]
-        return replace(self, offsets=offsets, width=width, side=side)
+        source = self.source and self.source.aligned(side)
+        return replace(self, offsets=offsets, width=width, side=side, source=source)
+
+    def at(self, point: HookPoint) -> Batch:
+        """The rows that pass through a point."""
+        return self.source if point.in_encoder and self.source else self
+
+    def request_fields(self, row: int) -> tuple[Array, int]:
+        """A request's `tokens` and `source_length`. The library supplies the start token."""
+        if not self.source:
+            return self.rows[row], 0
+        return np.concatenate([self.source.rows[row], self.rows[row][1:]]), len(
+            self.source.rows[row]
+        )
 
     @property
     def ends(self) -> list[int]:
@@ -142,6 +191,24 @@ class Batch:
 
     def fork(self) -> Batch:
         return replace(self, states=[state.fork() for state in self.states])
+
+
+def _decoder_rows(core: Core, given: Input | None, count: int) -> list[Array]:
+    """A text gets the start token, and ids must begin with it, as in TransformerLens."""
+    start = np.array([core.info.start_token], np.int32)
+    rows = [
+        np.append(start, encode(core, row, False))
+        if isinstance(row, str)
+        else encode(core, row, None)
+        for row in ([start] * count if given is None else split_rows(given)[0])
+    ]
+    if len(rows) != count:
+        raise ArgumentError(f"the input has {count} rows, but decoder_input has {len(rows)}")
+    if any(row[text_span(row)][:1].tolist() != start.tolist() for row in rows):
+        raise ArgumentError(
+            f"each row of decoder_input must begin with the start token, {start[0]}"
+        )
+    return rows
 
 
 def _states(core: Core, given: States, count: int) -> list[State]:

@@ -18,7 +18,7 @@ from gander._core import Core
 from gander._ffi import ffi, lib
 from gander._options import one_of, whole_number
 from gander._run import SELECT_FEWER, Activation, Recording, Run
-from gander.errors import ArgumentError, OutOfMemoryError
+from gander.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from gander.hooks import Hook, HookPoint, Target
 
 ReturnType: TypeAlias = Literal["logits", "loss", "both"] | None
@@ -68,6 +68,8 @@ def comes_before(point: HookPoint, layer: int) -> bool:
 
 
 def stop_layer(core: Core, stop_at_layer: int) -> int:
+    if core.info.has_encoder:
+        raise UnsupportedError("an encoder-decoder has two stacks, and so no stop_at_layer")
     n_layers: int = core.info.layers
     layer = whole_number("stop_at_layer", stop_at_layer, -n_layers, n_layers)
     return layer + n_layers if layer < 0 else layer
@@ -109,11 +111,12 @@ def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
 
 def _record(run: Run, recordings: Sequence[Recording]) -> None:
     everything = run.batch.positions()
+    whole_source = run.batch.source.positions() if run.batch.source else everything
     blocks = zeroed_blocks([recording.n_bytes for recording in recordings])
     for recording, block in zip(recordings, blocks, strict=True):
         point = recording.point
         target = recording.begin(block, lib.gander_hook_point(run.core.handle.pointer, point.index))
-        if np.array_equal(recording.positions, everything):
+        if np.array_equal(recording.positions, whole_source if point.in_encoder else everything):
             run.hooks.add(Target(point), lib.gander_record, target)
         elif positions := np.unique(recording.positions[recording.positions >= 0]).tolist():
             run.hooks.add(Target(point, tuple(positions)), lib.gander_record, target)

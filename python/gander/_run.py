@@ -183,13 +183,14 @@ class Recording:
 
     def __init__(self, target: Target, batch: Batch, positions: Array):
         """`positions` is [batch, tokens]: the position that each entry is for, or -1."""
+        self._n_keys = batch.n_source_keys if target.point.over_source else max(batch.ends)
+        batch = batch.at(target.point)
         if target.positions:
             chosen = np.array([target.positions_before(end) for end in batch.ends])
             present = (chosen >= 0) & np.array(list(map(np.isin, chosen, positions)))
             positions = np.where(present, chosen, -1)[:, present.any(0)]
         self.point = target.point
         self.positions = positions
-        self._n_keys = max(batch.ends)
         self.shape = padded_shape(self.point, len(positions), positions.shape[1], self._n_keys)
         self.values: Array = np.empty(0)
 
@@ -257,13 +258,13 @@ def _hook_list(core: Core, batch: Batch, hooks: Sequence[Hook], in_prompt: bool)
     """The library counts positions from the start, and takes one list of them for all rows."""
     listed = HookList()
     for hook in hooks:
-        target, positions = hook.target, None
+        target, positions, rows = hook.target, None, batch.at(hook.target.point)
         # After the prompt, the one token that a step feeds is always the one at position -1.
         if target.positions and (in_prompt or -1 not in target.positions):
-            wanted = np.unique([target.positions_before(end) for end in set(batch.ends)])
+            wanted = np.unique([target.positions_before(end) for end in set(rows.ends)])
             if not (positions := tuple(wanted[wanted >= 0].tolist())):
                 continue
-        function = partial(call_hook, hook, batch=batch, in_prompt=in_prompt, wrap=core.wrap)
+        function = partial(call_hook, hook, batch=rows, in_prompt=in_prompt, wrap=core.wrap)
         chosen = Target(target.point, positions)
         listed.add_function(chosen, function, reads_only=hook.reads_only, together=True)
     return listed
@@ -281,7 +282,8 @@ class Run:
         self._functions = hooks
         self._progress = progress
         self._prefilled: dict[int, Prefilled] = {}
-        self._n_tokens = self._n_unread = sum(map(len, batch.rows))
+        self._fed = [batch.request_fields(row) for row in range(len(batch.rows))]
+        self._n_tokens = self._n_unread = sum(len(ids) for ids, _ in self._fed)
         self._kept: list[object] = []  # What the requests point to.
 
     def __enter__(self) -> Run:
@@ -333,11 +335,12 @@ class Run:
             self._kept.append(decode_hooks)
         self._kept += [states, fields]
         with self._using_states():
-            for row, ids in enumerate(rows):
+            for row, (ids, source_length) in enumerate(self._fed):
                 self._scheduler.submit(
                     row,
                     tokens=ffi.from_buffer("int32_t[]", ids),
                     n_tokens=len(ids),
+                    source_length=source_length,
                     state=states[row]._handle.pointer if states else ffi.NULL,
                     **shared,
                     **fields(row),
@@ -345,13 +348,14 @@ class Run:
 
     def _report_layers(self) -> None:
         """Hooks each layer of a long pass, to report progress and let Ctrl-C through."""
-        n_layers, batch = self.core.info.layers, self.batch
+        batch = self.batch
+        layers = [p for p in self.core.points.all if p.name.endswith(".hook_resid_pre")]
+        layers = [point for point in layers if not point.name.startswith("draft.")]
         position = next(batch.starts[row] for row, ids in enumerate(batch.rows) if len(ids))
-        for layer in range(n_layers):
-            point = self.core.points.find(f"blocks.{layer}.hook_resid_pre")
+        for layer, point in enumerate(layers):
 
             def report(parts: object, layer: int = layer) -> None:
-                self.report(_PREFILL, layer, n_layers)
+                self.report(_PREFILL, layer, len(layers))
 
             self.hooks.add_function(Target(point, (position,)), report)
 

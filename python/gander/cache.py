@@ -14,7 +14,7 @@ from gander._core import Core
 from gander._forward import comes_before, forward_until
 from gander._options import one_of, whole_number
 from gander._run import Recording
-from gander.errors import ArgumentError, NotFoundError
+from gander.errors import ArgumentError, NotFoundError, UnsupportedError
 from gander.hooks import Hook, HookPoint, Target, get_act_name
 
 Key: TypeAlias = str | tuple[str] | tuple[str, int | None] | tuple[str, int | None, str | None]
@@ -326,6 +326,10 @@ class ActivationCache(Mapping[Key, Array]):
         return dict(zip(self.ssm_layers(), map(self._core.wrap, arrays), strict=True))
 
     def _layer(self, layer: int | None) -> int:
+        if self._core.info.has_encoder:
+            raise UnsupportedError(
+                "an encoder-decoder has two residual streams; read their points by name"
+            )
         n_layers: int = self._core.info.layers
         return n_layers if layer in (None, -1) else whole_number("layer", layer, 0, n_layers)
 

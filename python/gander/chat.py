@@ -14,6 +14,7 @@ from gander._batch import Batch
 from gander._core import Core, Finish, Piece, Usage
 from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, sized
 from gander._options import one_of
+from gander.errors import UnsupportedError
 from gander.generation import Completion, Settings
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
@@ -84,6 +85,8 @@ class Reply:
 class Turn:
     def __init__(self, core: Core, request: Mapping[str, Any], thinking: bool | None):
         one_of("thinking", thinking, True, False, None)
+        if core.info.has_encoder:
+            raise UnsupportedError("an encoder-decoder cannot chat; give generate() the task")
         self._core = core
         options = sized("gander_template_options", tokenizer=core.tokenizer._pointer)
         template = Handle("template", lib.gander_template_create, options, needs=(core.handle,))

@@ -41,6 +41,10 @@ class HookPoint:
     """It is computed only for hooks, and may be large."""
     stepwise: bool
     """Hooks see it one position at a time, since an edit changes the next."""
+    in_encoder: bool
+    """In an encoder-decoder, its tokens are the prompt's, and not the decoder's."""
+    over_source: bool
+    """It is `over_keys`, and those are the positions of an encoder-decoder's prompt."""
     index: int = field(repr=False)
     block: int | None = field(repr=False)
     ctx: dict[Any, Any] = field(default_factory=dict, repr=False)
@@ -231,6 +235,8 @@ def _describe(point: Any, index: int) -> HookPoint:
         writable=point.writable,
         on_request=point.on_request,
         stepwise=point.stepwise,
+        in_encoder=point.in_encoder,
+        over_source=point.over_source,
         index=index,
         block=None if point.layer == int(ffi.cast("size_t", -1)) else point.layer,
     )

@@ -57,6 +57,8 @@ class Forward(TypedDict, total=False):
     padding_side: Side
     """The side on which a shorter row's results have zeros; "right" by default. Ids that come
     padded keep their columns."""
+    decoder_input: Input | None
+    """For an encoder-decoder, what follows the prompt: by default, only the start token."""
     stop_at_layer: int | None
     """Gives the residual that enters this layer, runs no further, and leaves `state` as it was."""
 
@@ -269,7 +271,12 @@ class Model:
             raise ArgumentError(f"remove_batch_dim needs one row, not {len(batch.rows)}")
         positions = slice_positions(batch.positions(), pos_slice)
         targets = self._targets(names_filter, options.get("stop_at_layer"))
-        recordings = [Recording(target, batch, positions) for target in targets]
+        of_source = batch.source and slice_positions(batch.source.positions(), pos_slice)
+        recordings = [
+            Recording(target, batch, chosen)
+            for target in targets
+            if (chosen := of_source if target.point.in_encoder else positions) is not None
+        ]
         replay = Replay(core, batch, hooks)
         result = self._forward(batch, hooks, recordings, options)
         cache = ActivationCache(core, recordings, positions, replay)
@@ -281,13 +288,17 @@ class Model:
         state: States = None,
         prepend_bos: bool | None = None,
         padding_side: Side = "right",
+        decoder_input: Input | None = None,
     ) -> Array:
         """Each token's log-probability, [batch, tokens], keeping the logits of one chunk at a time.
 
-        It is NaN for padding, and for a first token with no logits before it.
+        It is NaN for padding, and for a first token with no logits before it. An encoder-decoder
+        scores its `decoder_input`.
         """
         core = self._core
-        batch = Batch.read(core, input, state, prepend_bos, padding_side)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side, decoder_input)
+        if batch.source and decoder_input is None:
+            raise ArgumentError("an encoder-decoder scores a reply; give it as decoder_input")
         return core.wrap(_forward.score(core, batch, core.hooks))
 
     def embed(
@@ -324,7 +335,8 @@ class Model:
     def _read_batch(self, function: str, input: Input, options: Forward) -> Batch:
         check_keywords(function, options, Forward.__annotations__)
         state, side = options.get("state"), options.get("padding_side", "right")
-        return Batch.read(self._core, input, state, options.get("prepend_bos"), side)
+        prepend_bos, decoder_input = options.get("prepend_bos"), options.get("decoder_input")
+        return Batch.read(self._core, input, state, prepend_bos, side, decoder_input)
 
     def _targets(self, names: Filter | None, stop_at_layer: int | None) -> list[Target]:
         points = self._core.points
@@ -370,7 +382,8 @@ class Model:
 
         It returns the prompt and what follows, as texts or as ids [batch, tokens], whichever it was
         given; or a `Completion`, which is what follows alone. A batch gets a list. Hooks see the
-        whole prompt, and then each token that is fed. A `state` ends up holding them all.
+        whole prompt, and then each token that is fed. A `state` ends up holding them all. An
+        encoder-decoder's prompt is left out of the result.
         """
         one_of("return_type", return_type, "input", "str", "tokens", "completion")
         core = self._core
@@ -379,6 +392,8 @@ class Model:
         batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
         if return_type == "input":
             return_type = "str" if isinstance(given[0], str) else "tokens"
+        if core.info.has_encoder:
+            given = [np.empty(0, np.int32)] * len(given)
         prompts = given
         if return_type == "str":
             prompts = [p if isinstance(p, str) else core.tokenizer.decode(p, True) for p in given]

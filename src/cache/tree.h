@@ -21,6 +21,14 @@ static inline Salt salt_of(const char *text)
     return (Salt){hash.high64, hash.low64};
 }
 
+/* Every key of an encoder depends on all of its source, so each source has a tree of its own. The
+ * tree compares the tokens, and the salt holds their exact count, so no collision of the hash can
+ * make two sources share a state. */
+static inline Salt salt_with_source(Salt salt, const int32_t *tokens, size_t n_tokens)
+{
+    return (Salt){salt.high ^ XXH3_64bits(tokens, n_tokens * sizeof *tokens), salt.low ^ n_tokens};
+}
+
 static inline bool salts_equal(Salt a, Salt b)
 {
     return a.high == b.high && a.low == b.low;

@@ -221,6 +221,9 @@ gander_status gander_chat_create(gander_runner *runner, const gander_template *c
     TRY(options_read(&o, sizeof o, options, err));
     if (!runner)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a chat needs a runner");
+    if (has_encoder(runner->model))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder cannot chat; give it the task as a plain prompt");
     TRY(check_utf8(text_of(o.system ? o.system : ""), "system message", err));
     gander_chat *chat = mem_alloc(1, sizeof *chat);
     if (!chat)

@@ -311,7 +311,8 @@ static gander_status make_network(Dummy *d, const Architecture *architecture,
     if (!d->config_text)
         return FAIL_MEMORY(err);
     /* transformers' defaults for these are a model of many gigabytes. */
-    if (!json_member(d->config, "num_hidden_layers") || !json_member(d->config, "hidden_size"))
+    if (!(json_member(d->config, "num_hidden_layers") || json_member(d->config, "num_layers")) ||
+        !(json_member(d->config, "hidden_size") || json_member(d->config, "d_model")))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%s lacks num_hidden_layers or hidden_size; give both", name);
     TRY(checkpoint_open_config(d->config_text, name, &d->settings, err));

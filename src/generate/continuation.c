@@ -2,6 +2,7 @@
 #include "generate/continuation.h"
 #include "generate/sampler.h"
 #include "grammar/lexicon.h"
+#include "runtime/source.h"
 #include "text/tokenizer.h"
 
 #include <math.h>
@@ -407,9 +408,12 @@ static gander_finish finish_of(const Continuation *c, size_t room)
     return room == 0 ? GANDER_FINISH_CONTEXT : GANDER_FINISH_NONE;
 }
 
-/* After a lone BOS the reply begins a text. After anything else, its first space is part of it. */
+/* After a lone BOS or a source, the reply begins a text. After anything else, its first space is
+ * part of it. */
 static bool begins_text(const Continuation *c, const gander_state *state)
 {
+    if (has_encoder(c->model))
+        return c->n_generated == 1 && state->position == source_length(state);
     return c->n_generated == 1 && state->position == 1 &&
            state->tokens[0] == gander_tokenizer_bos(c->model->tokenizer);
 }
@@ -561,8 +565,10 @@ gander_status continuation_choose(Continuation *c, const gander_state *state, si
         model->info.context && !model->context_shift ? state_room(state) + ahead : SIZE_MAX;
     size_t n_left =
         c->options.max_tokens ? min_size(room, c->options.max_tokens - c->n_generated - 1) : room;
+    size_t first = source_length(state); /* A decoder is not penalised for repeating its source. */
     if (c->n_generated == 0)
-        gander_sampler_add_prompt(c->sampler, state->tokens, state->position - ahead);
+        gander_sampler_add_prompt(c->sampler, state->tokens + first,
+                                  state->position - ahead - first);
     TRY(choose_token(c, state, logits, n_left, err));
     c->n_generated++;
     c->n_thought += c->sections.current == SECTION_THOUGHT;

@@ -83,7 +83,7 @@ static size_t count_layers(const Plan *plan)
     size_t layers = 0;
     for (size_t i = 0; i < plan->n_points; i++)
         if (plan->points[i].layer != NO_LAYER)
-            layers = plan->points[i].layer + 1;
+            layers = max_size(layers, plan->points[i].layer + 1);
     return layers;
 }
 
@@ -224,17 +224,23 @@ typedef struct Alias {
 #define DELTA_NET "linear_attn.hook_beta"
 #define RWKV "attn.r_proj.hook_out"
 #define GATED "mlp.hook_pre_linear"
+#define CROSS "cross_attn.hook_z"
 #define LATENT "attn.hook_kv_latent"
 
 static const Alias aliases[] = {
     {"hook_embed", "embed.hook_out"},
     {"ln_final.hook_out", "unembed.hook_in"},
+    {"decoder_final_ln.hook_out", "unembed.hook_in"},
     {"hook_unembed", "unembed.hook_out"},
 
     {"hook_resid_pre", "hook_in"},
     {"hook_resid_mid", "ln2.hook_in"},
     {"hook_resid_post", "hook_out"},
-    {"ln2.hook_out", "mlp.hook_in"},
+    {"ln2.hook_out", "mlp.hook_in", "!" CROSS},
+    {"ln3.hook_out", "mlp.hook_in"},
+    {"hook_resid_mid_cross", "ln3.hook_in"},
+    {"ln2.hook_out", "cross_attn.hook_in", CROSS},
+    {"hook_cross_attn_out", "cross_attn.hook_out"},
     {"hook_mlp_out", "mlp.hook_out"},
 
     {"mlp.hook_pre", "mlp.gate.hook_out", GATED},
@@ -284,11 +290,11 @@ static const Alias aliases[] = {
     {"hook_mlp_out", "ffn.hook_out", RWKV},
 };
 
-/* What follows "blocks.L.". */
+/* What follows "blocks.L.", or the like for another stack. */
 static const char *local_name(const gander_point *point)
 {
     const char *name = point->token.name;
-    return point->layer == NO_LAYER ? name : strchr(name + strlen("blocks."), '.') + 1;
+    return point->layer == NO_LAYER ? name : strchr(strchr(name, '.') + 1, '.') + 1;
 }
 
 static bool holds(const gander_point *first, const gander_point *end, const char *given)

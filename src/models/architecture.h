@@ -90,6 +90,7 @@ struct Network {
     const Weight *embedding, *head;
     bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */
     Norm final_norm;
+    int32_t start_token; /* The first that an encoder-decoder's decoder takes. */
     Pooling pooling;
     bool has_experts;
     uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
@@ -139,6 +140,8 @@ struct Architecture {
     gander_sampling sampling;      /* For files that recommend none. */
     bool ends_at_zero;             /* Id 0 ends a text, whatever the settings say. */
     const DraftLayer *draft_layer; /* NULL if the family has no draft heads. */
+    /* For an encoder-decoder: from the prompt's ids to the caches of SOURCE_GROUP. */
+    Recorder encode;
 };
 
 static inline const Layout *gguf_layout(const Architecture *architecture)
@@ -178,5 +181,9 @@ gander_status network_check_context(const Network *network, size_t context, gand
 /* Records and optimises forward(). Even after a failure, the caller passes it to plan_free(). */
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,
                            gander_error *err);
+
+/* The same for encode(). Its hook points are also the first of the other plan's. */
+gander_status network_plan_encoder(const Network *network, const bool *hooked, Plan *plan,
+                                   gander_error *err);
 
 #endif

@@ -15,7 +15,8 @@
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
     X(qwen3next) X(qwen35) X(qwen35moe) \
     X(deepseek2) \
-    X(lfm2) X(lfm2moe)
+    X(lfm2) X(lfm2moe) \
+    X(t5)
 /* clang-format on */
 
 #define DECLARE(name) extern const Architecture name##_architecture;
@@ -31,6 +32,7 @@ static const Architecture *const architectures[] = {ARCHITECTURES(ADDRESS)};
     "merge_and_unload() and llama-export-lora do, and name the result"
 #define NON_CAUSAL(setting) \
     "setting " setting " gives attention to later tokens; gander runs only causal models"
+#define LONE_ENCODER "this is a T5 encoder without its decoder; use the whole model"
 #define PLAIN_WEIGHTS                                                                        \
     "; use a GGUF file of this model, such as its Q4_K_M, or its original BF16, F16 or FP8 " \
     "weights"
@@ -54,6 +56,8 @@ static const struct {
     {"architectures", "*Bidirectional*", NON_CAUSAL("architectures")},
     {"architectures", "*BiModel", NON_CAUSAL("architectures")},
     {"use_bidirectional_attention", NULL, NON_CAUSAL("use_bidirectional_attention")},
+    {"architectures", "*T5EncoderModel", LONE_ENCODER},
+    {"general.architecture", "t5encoder", LONE_ENCODER},
     {"speculators_model_type", NULL, DRAFT_HEAD OWN_MODEL},
     {"prism.hadamard.version", NULL,
      "its weights are in a rotated basis (prism.hadamard), which gander cannot read" PLAIN_WEIGHTS},
@@ -316,6 +320,9 @@ static gander_status assemble(Network *network, gander_error *err)
     TRY(open_defaults(network, err));
     TRY(pooling_read(network, err));
     TRY(a->load(network, err));
+    if (a->encode)
+        error_set(&network->pooling.refusal, GANDER_ERROR_UNSUPPORTED,
+                  "an encoder-decoder gives no embeddings; use an embedding model");
     pooling_fit(network);
     return check_tensors_used(network, err);
 }
@@ -357,10 +364,28 @@ gander_status network_check_context(const Network *network, size_t context, gand
     return GANDER_OK;
 }
 
+static void record_encoder(const Network *network, Plan *plan)
+{
+    plan->in_encoder = true;
+    network->architecture->encode(plan, network);
+}
+
+gander_status network_plan_encoder(const Network *network, const bool *hooked, Plan *plan,
+                                   gander_error *err)
+{
+    plan_begin(plan, hooked);
+    record_encoder(network, plan);
+    return plan_optimize(plan, err);
+}
+
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,
                            gander_error *err)
 {
     plan_begin(plan, hooked);
+    if (network->architecture->encode) {
+        record_encoder(network, plan);
+        plan_keep_only_points(plan);
+    }
     plan->logits = network->architecture->forward(plan, network);
     return plan_optimize(plan, err);
 }

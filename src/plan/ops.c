@@ -23,9 +23,11 @@ static size_t add_point(Plan *p, const char *name, Axes axes, unsigned flags)
         .writable = !(flags & READ_ONLY),
         .on_request = flags & ON_REQUEST,
         .stepwise = flags & STEPWISE,
+        .in_encoder = p->in_encoder,
+        .over_source = (flags & OVER_SOURCE) == OVER_SOURCE,
     };
     point.token.name = p->layer == NO_LAYER ? plan_name(p, "%s", name)
-                                            : plan_name(p, "blocks.%zu.%s", p->layer, name);
+                                            : plan_name(p, "%s.%zu.%s", p->stack, p->layer, name);
     for (size_t i = 0; i < COUNT_OF(axes.length) && axes.length[i]; i++)
         point.token.shape[point.token.rank++] = axes.length[i];
     point.token.rank += point.over_keys;
@@ -155,10 +157,14 @@ static Value tap_attention(Plan *p)
 {
     Op op = last_op(p);
     Probe probe = new_probe(PROBE_ATTENTION, op);
-    unsigned flags = HEADS_FIRST | OVER_KEYS | ON_REQUEST;
+    bool of_source = !p->out_of_memory && p->caches[op.attention.cache].group == SOURCE_GROUP;
+    bool crosses = of_source && !p->in_encoder;
+    unsigned flags = HEADS_FIRST | (of_source ? OVER_SOURCE : OVER_KEYS) | ON_REQUEST;
     Axes heads = {{op.attention.heads}};
-    probe.points[ATTENTION_SCORES] = add_point(p, "attn.hook_attn_scores", heads, flags);
-    probe.points[ATTENTION_PATTERN] = add_point(p, "attn.hook_pattern", heads, flags);
+    probe.points[ATTENTION_SCORES] = add_point(
+        p, crosses ? "cross_attn.hook_attn_scores" : "attn.hook_attn_scores", heads, flags);
+    probe.points[ATTENTION_PATTERN] =
+        add_point(p, crosses ? "cross_attn.hook_pattern" : "attn.hook_pattern", heads, flags);
     Value third =
         op.kind == OP_ATTENTION ? op.attention.chosen_blocks : op.attention.rotated_queries;
     Value values[MAX_OPERANDS] = {op.out[0], op.attention.queries, third};
@@ -467,6 +473,12 @@ Cached op_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window)
 Cached op_cache_again(Plan *p, Cached old, Value k, Value v)
 {
     return write_cache(p, old.cache, k, v);
+}
+
+Cached empty_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size)
+{
+    Cache cache = {kv_heads, key_size, value_size, .group = p->cache_group};
+    return (Cached){add_cache(p, cache, "keys", "values"), NO_VALUE};
 }
 
 Cached source_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size)

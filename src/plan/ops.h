@@ -59,7 +59,11 @@ Cached op_cache(Plan *p, Value k, Value v, size_t kv_heads, size_t window);
  * must depend on every attention that read the old entries. */
 Cached op_cache_again(Plan *p, Cached old, Value k, Value v);
 
-/* For a decoder: the next of the caches that its encoder wrote in SOURCE_GROUP. */
+/* A cache as op_cache() gives it, for op_cache_again() to write later. */
+Cached empty_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size);
+
+/* The next cache of SOURCE_GROUP, which an encoder writes and its decoder reads. A decoder declares
+ * these after all of its own. */
 Cached source_cache(Plan *p, size_t kv_heads, size_t key_size, size_t value_size);
 
 /* Caches `k` at the last token of each block, and returns the numbers of the `n_chosen` blocks
@@ -141,6 +145,7 @@ typedef enum PointFlags {
     ON_REQUEST = 1 << 4,
     STEPWISE = 1 << 5,
     INTEGERS = 1 << 6,
+    OVER_SOURCE = 1 << 7 | OVER_KEYS,
 } PointFlags;
 
 Value tap(Plan *p, const char *name, Value x);

@@ -66,8 +66,16 @@ Activation op_activation(const Op *op)
 
 void plan_begin(Plan *p, const bool *hooked)
 {
-    *p = (Plan){.hooked = hooked, .layer = NO_LAYER};
+    *p = (Plan){.hooked = hooked, .layer = NO_LAYER, .stack = "blocks"};
     plan_add_value(p, 0); /* NO_VALUE */
+}
+
+void plan_keep_only_points(Plan *p)
+{
+    p->n_ops = p->n_caches = p->n_cache_groups = p->n_probes = p->cache_group = 0;
+    p->n_values = min_size(p->n_values, 1); /* NO_VALUE stays. */
+    p->layer = NO_LAYER;
+    p->in_encoder = false;
 }
 
 void plan_free(Plan *p)

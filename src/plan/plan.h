@@ -115,6 +115,8 @@ typedef struct Plan {
     /* While recording. */
     const bool *hooked;  /* By hook point; NULL for none. */
     size_t layer;        /* Names taps and state; NO_LAYER outside the blocks. */
+    const char *stack;   /* What comes before the layer in a hook point's name. */
+    bool in_encoder;     /* Its rows are the tokens of the source. */
     size_t cache_group;  /* For the next attention's cache. A model may set it, counting from 0. */
     size_t skipped_keys; /* For the next attention; see AttentionOp. */
     bool hides_points;   /* While it is set, taps add no hook points. */
@@ -129,6 +131,10 @@ typedef struct Plan {
 
 void plan_begin(Plan *p, const bool *hooked);
 void plan_free(Plan *p);
+
+/* Forgets all that has been recorded but the hook points, so that two plans can number theirs
+ * together. */
+void plan_keep_only_points(Plan *p);
 
 Value plan_add_value(Plan *p, size_t width);
 void plan_add_op(Plan *p, const Op *op);

@@ -51,6 +51,9 @@ static Text spelling_of(const gander_tokenizer *tokenizer, int32_t token)
 gander_status check_draft_model(const gander_model *model, const gander_model *draft,
                                 gander_error *err)
 {
+    if (has_encoder(draft))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder cannot draft; use a smaller model of the same family");
     size_t ours = model->info.vocabulary, theirs = draft->info.vocabulary;
     bool has_tokenizers = model->tokenizer && draft->tokenizer;
     for (int32_t token = 0; has_tokenizers && (size_t)token < min_size(ours, theirs); token++) {

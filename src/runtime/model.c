@@ -68,6 +68,8 @@ static void describe(gander_model *model, const gander_model_options *options)
         .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
         .has_draft_head = network->draft_head != NULL,
+        .has_encoder = has_encoder(model),
+        .start_token = network->start_token,
         .pooling = pooling->refusal.status ? NULL : pooling_name(pooling->kind),
         .embedding_size =
             pooling->dimensions ? pooling->dimensions : pooling_outputs(pooling, network->width),
@@ -130,6 +132,20 @@ static gander_status check_state_size(const gander_model *model, gander_error *e
     return GANDER_OK;
 }
 
+static gander_status check_encoder_options(const gander_model *model, const LoadOptions *r,
+                                           gander_error *err)
+{
+    if (has_encoder(model) && r->options.context_shift)
+        return FAIL(
+            err, GANDER_ERROR_UNSUPPORTED,
+            "an encoder-decoder reads its prompt whole, so it can neither shift its context nor "
+            "chat; use `gander run`, without --context-shift");
+    if (has_encoder(model) && r->draft_file)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder drafts only from n-grams; leave out --draft");
+    return GANDER_OK;
+}
+
 static gander_status build(gander_model *model, const Checkpoint *checkpoint, LoadOptions *r,
                            gander_error *err)
 {
@@ -137,6 +153,7 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     gander_status status = (r->options.random_weights ? invent_network : network_open)(
         &model->network, checkpoint, err);
     TRY(error_at(err, status, checkpoint_name(checkpoint)));
+    TRY(check_encoder_options(model, r, err));
     if (r->pooling)
         model->network.pooling.kind = r->pooling;
     TRY(choose_draft_source(model, &r->options, r->draft_file, &r->head_file, err));
@@ -144,6 +161,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     TRY(network_plan(&model->network, NULL, &model->plan, err));
     TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
+    for (size_t i = 0; i < model->plan.n_caches; i++)
+        model->n_source_caches += model->plan.caches[i].group == SOURCE_GROUP;
     TRY(device_add_plan(&model->device, &model->plan, err));
     describe(model, &r->options);
     TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
@@ -183,6 +202,7 @@ static gander_status check_outline(Checkpoint *outline, const void *user, gander
     const gander_model_options options = {
         sizeof options,
         .context = asked->context,
+        .context_shift = asked->context_shift,
         .tokenizer_need = asked->tokenizer ? GANDER_TOKENIZER_UNUSED : asked->tokenizer_need,
         .progress = asked->progress,
         .describe_only = true,
@@ -350,9 +370,24 @@ void gander_model_sampling(const gander_model *model, gander_sampling *sampling)
     options_write(sampling, &model->sampling, sizeof model->sampling);
 }
 
+static gander_status prepend_encoder(const gander_model *model, char **text, gander_error *err)
+{
+    Plan plan;
+    char *decoder = *text;
+    char *encoder =
+        network_plan_encoder(&model->network, NULL, &plan, err) ? NULL : plan_print(&plan);
+    *text = encoder ? mem_printf("encoder\n%sdecoder\n%s", encoder, decoder) : NULL;
+    plan_free(&plan);
+    free(encoder);
+    free(decoder);
+    return *text ? GANDER_OK : FAIL_MEMORY(err);
+}
+
 gander_status gander_model_plan(const gander_model *model, char **text, gander_error *err)
 {
     *text = plan_print(&model->plan);
+    if (*text && has_encoder(model))
+        return prepend_encoder(model, text, err);
     return *text ? GANDER_OK : FAIL_MEMORY(err);
 }
 

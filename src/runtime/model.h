@@ -14,6 +14,7 @@ struct gander_model {
     Device device;
     Plan plan; /* The plan without hooks. It lists the hook points, and what a state holds. */
     size_t page_bytes; /* The size of one page from every cache group. */
+    size_t n_source_caches;
     bool context_shift;
     size_t context_keep;
     Checkpoint *file; /* Kept open if some weights stay in it. */
@@ -45,11 +46,18 @@ struct gander_model {
     gander_model_info info;
 };
 
-/* A draft head adds the plan's last cache and its last slot tensor. No result depends on those two,
+static inline bool has_encoder(const gander_model *model)
+{
+    return model->network.architecture->encode != NULL;
+}
+
+/* The caches of a source come last in the plan, and are not among the trunk's.
+ *
+ * A draft head adds the plan's last cache and its last slot tensor. No result depends on those two,
  * so the public API leaves them out, and a state may lack them. */
 static inline size_t trunk_caches(const gander_model *model)
 {
-    return model->plan.n_caches - (model->network.draft_head != NULL);
+    return model->plan.n_caches - model->n_source_caches - (model->network.draft_head != NULL);
 }
 
 static inline size_t trunk_slot_tensors(const gander_model *model)

@@ -196,6 +196,10 @@ gander_status gander_recording_create(gander_runner *runner,
     TRY(options_read(&own, sizeof own, options, err));
     if (own.n_selections && !own.selections)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a recording has a count but no selections");
+    if (own.n_selections && has_encoder(runner->model))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "a recording has one range of positions, but an encoder-decoder has two; "
+                    "attach gander_record() to each point instead");
     gander_recording *r = mem_alloc(1, sizeof *r);
     if (!r)
         return FAIL_MEMORY(err);

@@ -1,6 +1,7 @@
 /* A runner: it compiles plans, and runs steps and side plans on them. */
 #include "runtime/runner.h"
 #include "gander/weights.h"
+#include "runtime/source.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -17,6 +18,7 @@ static void drop_program(gander_runner *runner)
     program_free(runner->program);
     runner->program = NULL;
     plan_free(&runner->plan);
+    side_program_free(&runner->encoder);
 }
 
 /* Returns whether the hooked points changed. New hooks are often at the same points as the last. */
@@ -33,6 +35,15 @@ static bool update_hooked(gander_runner *runner)
     return changed;
 }
 
+static gander_status compile_encoder(gander_runner *runner, gander_error *err)
+{
+    const gander_model *model = runner->model;
+    SideProgram *encoder = &runner->encoder;
+    TRY(network_plan_encoder(&model->network, runner->hooked, &encoder->plan, err));
+    device_place_caches(&model->device, &encoder->plan);
+    return model->device.backend->compile(&model->device, &encoder->plan, &encoder->program, err);
+}
+
 /* Records and compiles the plan for the current hooks, unless that is done already. */
 static gander_status runner_compile(gander_runner *runner, gander_error *err)
 {
@@ -47,6 +58,8 @@ static gander_status runner_compile(gander_runner *runner, gander_error *err)
     if (status == GANDER_OK)
         status =
             model->device.backend->compile(&model->device, &runner->plan, &runner->program, err);
+    if (status == GANDER_OK && has_encoder(model))
+        status = compile_encoder(runner, err);
     if (status != GANDER_OK)
         drop_program(runner);
     return status;
@@ -148,6 +161,8 @@ static gander_status reserve_for_hooks(gander_runner *runner, size_t n_rows, gan
         extent.keys = max_size(extent.keys, part->input.state->position + part->input.n_tokens);
         n_tokens += part->input.n_tokens;
     }
+    if (has_encoder(runner->model))
+        TRY(hooks_reserve(&runner->hooks, &runner->encoder.plan, extent, n_tokens, err));
     TRY(hooks_reserve(&runner->hooks, &runner->plan, extent, n_tokens, err));
     for (const Part *part = runner->parts; part != end; part++)
         TRY(hooks_reserve_histories(&runner->hooks, &runner->plan, &part->input.state->histories,
@@ -162,11 +177,12 @@ static bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPE
     SpanOwner *owners = runner->hooks.owners;
     for (size_t i = 0; i < runner->batch.n_spans; i++) {
         gander_state *state = runner->parts[runner->part_of_span[i]].input.state;
-        owners[i] =
-            (SpanOwner){runner->part_of_span[i], state->position, &state->histories, SIZE_MAX};
+        size_t position = has_encoder(runner->model) ? state_cached(state) : state->position;
+        owners[i] = (SpanOwner){runner->part_of_span[i], position, &state->histories, SIZE_MAX};
         owners[i].sequence = runner->parts[runner->part_of_span[i]].input.sequence;
     }
-    bool go_on = hooks_serve(&runner->hooks, &runner->plan, &runner->batch, tap, values);
+    const Plan *plan = runner->encodes ? &runner->encoder.plan : &runner->plan;
+    bool go_on = hooks_serve(&runner->hooks, plan, &runner->batch, tap, values);
     /* A rewind cannot replay a hook's edit, so each state's mark must stop short of it. */
     for (size_t i = 0; i < runner->batch.n_spans; i++)
         mark_end_at(runner->parts[owners[i].input].input.state, owners[i].edited_at);
@@ -187,11 +203,14 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
     if (input->n_tokens && !input->tokens)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
     TRY(state_check_valid(state, err));
-    if (input->n_tokens > state_room(state) && !model->context_shift)
+    TRY(source_check_input(input, err));
+    size_t n_rows = input->n_tokens - only_encoded(source_in(input));
+    if (n_rows > state_room(state) && !model->context_shift)
         return FAIL(err, GANDER_ERROR_CONTEXT,
-                    "%zu tokens do not fit the context of %zu; shorten the prompt, raise --context "
-                    "or use --context-shift",
-                    state->position + input->n_tokens, model->info.context);
+                    "%zu tokens do not fit the context of %zu; shorten the prompt%s",
+                    state_cached(state) + n_rows, model->info.context,
+                    has_encoder(model) ? " or raise --context"
+                                       : ", raise --context or use --context-shift");
     for (size_t i = 0; i < input->n_tokens; i++)
         if (input->tokens[i] < 0 || (size_t)input->tokens[i] >= model->info.vocabulary)
             return FAIL(err, GANDER_ERROR_ARGUMENT,
@@ -221,10 +240,11 @@ static gander_status read_inputs(gander_runner *runner, const gander_input *inpu
     for (runner->n_parts = 0; runner->n_parts < n_inputs; runner->n_parts++) {
         Part *part = &runner->parts[runner->n_parts];
         const void *given = (const uint8_t *)inputs + runner->n_parts * inputs->size;
-        part->fed = 0;
         part->sampler = samplers ? samplers[runner->n_parts] : NULL;
         TRY(options_read(&part->input, sizeof part->input, given, err));
         TRY(step_check_input(runner->model, &part->input, err));
+        part->input.source_length = source_in(&part->input);
+        part->fed = only_encoded(part->input.source_length);
         if (part->input.all_logits || !part->input.skip_logits)
             TRY(check_has_head(runner->model, err));
     }
@@ -260,23 +280,44 @@ static size_t wanted_of(const Part *part, size_t n_tokens)
     return !part->input.skip_logits && part->fed + n_tokens == part->input.n_tokens;
 }
 
+/* A batch of the encoder has whole sources: as many as fit in a chunk, or else a single one. */
+static gander_status reserve_sources(gander_runner *runner, size_t *n_rows, gander_error *err)
+{
+    for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
+        size_t n_tokens = part->input.source_length;
+        if (!n_tokens)
+            continue;
+        TRY(source_reserve(part->input.state, n_tokens, err));
+        if (!RESERVE(part->input.state->tokens, part->input.state->token_capacity,
+                     part->input.n_tokens))
+            return FAIL_MEMORY(err);
+        TRY(source_reserve_on_devices(part->input.state, part->input.n_tokens, err));
+        *n_rows =
+            max_size(max_size(*n_rows, n_tokens), min_size(runner->chunk, *n_rows + n_tokens));
+    }
+    return GANDER_OK;
+}
+
 static gander_status reserve_step(gander_runner *runner, gander_error *err)
 {
-    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk;
+    size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk, source_rows = 0;
+    TRY(reserve_sources(runner, &source_rows, err));
     for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
-        size_t n_tokens = part->input.n_tokens;
+        size_t n_tokens = part->input.n_tokens - part->fed;
         TRY(state_reserve(part->input.state, n_tokens, err));
-        TRY(state_reserve_on_devices(part->input.state, n_tokens, err));
+        TRY(state_reserve_on_devices(part->input.state, part->input.n_tokens, err));
         rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
         rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
     }
-    if (!reserve_batch(runner, rows[ROWS_ALL]) ||
-        !RESERVE(runner->shift_scratch, runner->shift_capacity,
-                 shift_scratch_floats(runner->model)))
+    size_t most_rows = max_size(rows[ROWS_ALL], source_rows);
+    if (!reserve_batch(runner, most_rows) || !RESERVE(runner->shift_scratch, runner->shift_capacity,
+                                                      shift_scratch_floats(runner->model)))
         return FAIL_MEMORY(err);
     TRY(runner_compile(runner, err));
     if (runner->hooks.count)
-        TRY(reserve_for_hooks(runner, rows[ROWS_ALL], err));
+        TRY(reserve_for_hooks(runner, most_rows, err));
+    if (source_rows)
+        TRY(program_reserve(runner->encoder.program, (size_t[ROW_SET_COUNT]){source_rows}, err));
     return program_reserve(runner->program, rows, err);
 }
 
@@ -284,6 +325,8 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
                      size_t n_rows)
 {
     rows->spans[index] = (Span){rows->count, n_rows, position, state->slot, state->pages};
+    rows->spans[index].source_pages = state->source.pages;
+    rows->spans[index].source_length = source_length(state);
     while (n_rows--)
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }
@@ -334,6 +377,8 @@ static gander_status fill_batch(gander_runner *runner, size_t *next, gander_erro
         n = min_size(n, state_room(state));
         size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
         memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
+        if (state->position < source_length(state))
+            runner->tokens[all->count] = runner->model->network.start_token;
         add_span(all, index, state, state_cached(state), n);
         all->spans[index].n_journaled =
             min_size(n, mark_journal(state, &all->spans[index].journal));
@@ -354,20 +399,21 @@ static void finish_span(const gander_runner *runner, size_t index)
     const Span *all = &runner->batch.rows[ROWS_ALL].spans[index];
     const Span *wanted = &runner->batch.rows[ROWS_WANTED].spans[index];
     gander_state *state = part->input.state;
-    memcpy(state->tokens + state->position, runner->tokens + all->first_row,
+    memcpy(state->tokens + state->position, part->input.tokens + part->fed - all->n_rows,
            all->n_rows * sizeof *state->tokens);
     state->position += all->n_rows;
     state->has_logits = wanted->n_rows > 0;
     state->slot_lent = state->cache_edited = false;
     state->sampled_for = part->sampler;
     size_t width = runner->model->info.vocabulary;
+    size_t rows_fed = part->fed - only_encoded(part->input.source_length);
     for (size_t i = 0; i < wanted->n_rows; i++) {
         const float *logits =
             runner->model->device.backend->logits(runner->program, wanted->first_row + i);
         if (!logits) /* They stay on the device until someone asks for them. */
             return;
         if (part->input.all_logits)
-            memcpy(part->input.all_logits + (part->fed - wanted->n_rows + i) * width, logits,
+            memcpy(part->input.all_logits + (rows_fed - wanted->n_rows + i) * width, logits,
                    width * sizeof *logits);
         if (i + 1 == wanted->n_rows)
             memcpy(state->logits, logits, width * sizeof *logits);
@@ -375,21 +421,65 @@ static void finish_span(const gander_runner *runner, size_t index)
 }
 
 /* Sets *changed once the states are no longer as they were. */
+static gander_status run_batch(gander_runner *runner, Program *program, bool *changed,
+                               gander_error *err)
+{
+    program->batch = &runner->batch;
+    runner->encodes = program == runner->encoder.program;
+    bool finished = runner->model->device.backend->run(program);
+    *changed |= !program->changed_nothing;
+    if (finished)
+        return GANDER_OK;
+    const gander_error *why = program->failure.status ? &program->failure : &runner->hooks.failure;
+    return error_is_failure(FAIL(err, why->status, "%s", why->message));
+}
+
+/* Fills the batch with sources from *next on. It stays empty when none are left. */
+static void fill_batch_with_sources(gander_runner *runner, size_t *next)
+{
+    Batch *batch = &runner->batch;
+    Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
+    batch->n_spans = all->count = wanted->count = 0;
+    batch->defers_logits = false;
+    for (; *next < runner->n_parts; ++*next) {
+        const Part *part = &runner->parts[*next];
+        size_t n = part->input.source_length;
+        if (n == 0)
+            continue;
+        if ((all->count && all->count + n > runner->chunk) || !fits_batch(runner, part))
+            return;
+        size_t index = batch->n_spans++;
+        batch->prefills = is_prefill(part->input.n_tokens);
+        memcpy(runner->tokens + all->count, part->input.tokens, n * sizeof(int32_t));
+        add_span(all, index, part->input.state, 0, n);
+        add_span(wanted, index, part->input.state, n, 0);
+        all->spans[index].source_length = wanted->spans[index].source_length = n;
+        runner->part_of_span[index] = *next;
+    }
+}
+
+static gander_status encode_sources(gander_runner *runner, bool *changed, gander_error *err)
+{
+    for (size_t next = 0;;) {
+        fill_batch_with_sources(runner, &next);
+        if (runner->batch.n_spans == 0)
+            return GANDER_OK;
+        TRY(run_batch(runner, runner->encoder.program, changed, err));
+        for (size_t i = 0; i < runner->batch.n_spans; i++) {
+            const Part *part = &runner->parts[runner->part_of_span[i]];
+            source_note_encoded(part->input.state, part->input.tokens, part->input.source_length);
+        }
+    }
+}
+
 static gander_status run_batches(gander_runner *runner, bool *changed, gander_error *err)
 {
-    Program *program = runner->program;
-    program->batch = &runner->batch;
+    TRY(encode_sources(runner, changed, err));
     for (size_t next = 0;;) {
         TRY(fill_batch(runner, &next, err));
         if (runner->batch.n_spans == 0)
             return GANDER_OK;
-        bool finished = runner->model->device.backend->run(program);
-        *changed |= !program->changed_nothing;
-        if (!finished) {
-            const gander_error *why =
-                program->failure.status ? &program->failure : &runner->hooks.failure;
-            return error_is_failure(FAIL(err, why->status, "%s", why->message));
-        }
+        TRY(run_batch(runner, runner->program, changed, err));
         for (size_t i = 0; i < runner->batch.n_spans; i++)
             finish_span(runner, i);
     }
@@ -428,12 +518,14 @@ gander_status gander_feed(gander_runner *runner, const gander_input *input,
     gander_input whole;
     TRY(options_read(&whole, sizeof whole, input, err));
     TRY(step_check_input(runner->model, &whole, err));
-    for (size_t done = 0; done < whole.n_tokens; done += runner->chunk) {
+    size_t chunk = awaits_source(whole.state) ? whole.n_tokens : runner->chunk;
+    for (size_t done = 0; done < whole.n_tokens; done += chunk) {
         TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
-        size_t n = min_size(runner->chunk, whole.n_tokens - done);
+        size_t n = min_size(chunk, whole.n_tokens - done);
         gander_input piece = {sizeof piece, whole.state, whole.tokens + done, n};
         piece.all_logits = whole.all_logits ? whole.all_logits + done * info->vocabulary : NULL;
         piece.skip_logits = whole.skip_logits || done + n < whole.n_tokens;
+        piece.source_length = whole.source_length;
         TRY(gander_step(runner, &piece, 1, err));
     }
     return progress_report(progress, "reading the prompt", whole.n_tokens, whole.n_tokens, err);

@@ -4,7 +4,7 @@
 #include "hooks/hooks.h"
 #include "runtime/state.h"
 
-/* One of the model's side plans, once it has been run. */
+/* One of the model's side plans, or its encoder's, once it has been run. */
 typedef struct SideProgram {
     Plan plan;
     Program *program;
@@ -29,7 +29,9 @@ struct gander_runner {
     const gander_model *model;
     Plan plan;
     Program *program;
+    SideProgram encoder;
     bool stepping;
+    bool encodes; /* The batch that runs is the encoder's. */
     size_t chunk;
 
     Hooks hooks;

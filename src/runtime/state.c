@@ -2,6 +2,7 @@
  * editing its tensors. state_file.c saves and loads it. */
 #include "runtime/state.h"
 #include "quant/half.h"
+#include "runtime/source.h"
 
 #include <math.h>
 #include <string.h>
@@ -18,8 +19,20 @@ static void release_page(const Device *device, uint8_t *page)
         block_free(device, page);
 }
 
+/* These two number all of a state's pages: those of its page table, and then its source's. */
+static size_t n_held(const gander_state *state)
+{
+    return state->n_pages + state->source.n_pages;
+}
+
+static uint8_t **held(const gander_state *state, size_t i)
+{
+    return i < state->n_pages ? &state->pages[i] : &state->source.pages[i - state->n_pages];
+}
+
 static void state_release_pages(gander_state *state)
 {
+    source_release(state);
     while (state->n_pages)
         release_page(&state->model->device, state->pages[--state->n_pages]);
 }
@@ -40,14 +53,14 @@ static bool state_share_pages(const gander_state *state, size_t n_cached, gander
         fork->pages[fork->n_pages] = state->pages[fork->n_pages];
         block_header(fork->pages[fork->n_pages])->holders++;
     }
-    return true;
+    return source_share(state, fork);
 }
 
 size_t state_count_pages(const gander_state *state, int change)
 {
     size_t bytes = 0;
-    for (size_t i = 0; i < state->n_pages; i++) {
-        BlockHeader *header = block_header(state->pages[i]);
+    for (size_t i = 0; i < n_held(state); i++) {
+        BlockHeader *header = block_header(*held(state, i));
         size_t before = change ? atomic_fetch_add(&header->counters, change) : header->counters;
         size_t others = change < 0 ? before - 1 : before;
         bytes += others == 0 ? header->bytes : 0;
@@ -57,8 +70,8 @@ size_t state_count_pages(const gander_state *state, int change)
 
 void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own, uint64_t *cached)
 {
-    for (size_t i = 0; i < state->n_pages; i++) {
-        BlockHeader *header = block_header(state->pages[i]);
+    for (size_t i = 0; i < n_held(state); i++) {
+        BlockHeader *header = block_header(*held(state, i));
         if (visit && atomic_load_explicit(&header->visit, memory_order_relaxed) == visit)
             continue;
         atomic_store_explicit(&header->visit, visit, memory_order_relaxed);
@@ -69,23 +82,23 @@ void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own,
 static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
 {
     const Device *device = &state->model->device;
-    const BlockHeader *header = block_header(state->pages[index]);
+    const BlockHeader *header = block_header(*held(state, index));
     if (header->holders == 1)
         return GANDER_OK;
-    TRY(block_fetch(device, state->pages[index], err));
+    TRY(block_fetch(device, *held(state, index), err));
     uint8_t *page = block_create(device, &state->model->plan, header->group);
     if (!page)
         return FAIL_MEMORY(err);
-    memcpy(page, state->pages[index], header->bytes);
+    memcpy(page, *held(state, index), header->bytes);
     block_changed(device, page, false);
-    release_page(device, state->pages[index]);
-    state->pages[index] = page;
+    release_page(device, *held(state, index));
+    *held(state, index) = page;
     return GANDER_OK;
 }
 
 gander_status state_unshare(gander_state *state, gander_error *err)
 {
-    for (size_t i = 0; i < state->n_pages; i++)
+    for (size_t i = 0; i < n_held(state); i++)
         TRY(unshare_page(state, i, err));
     return GANDER_OK;
 }
@@ -151,10 +164,10 @@ gander_status state_leave_devices(const gander_state *state, gander_error *err)
     TRY(block_evict(device, state->slot, err));
     if (state->mark.slot)
         TRY(block_evict(device, state->mark.slot, err));
-    for (size_t i = 0; i < state->n_pages; i++) {
-        const BlockHeader *header = block_header(state->pages[i]);
+    for (size_t i = 0; i < n_held(state); i++) {
+        const BlockHeader *header = block_header(*held(state, i));
         if (header->holders == header->counters)
-            TRY(block_evict(device, state->pages[i], err));
+            TRY(block_evict(device, *held(state, i), err));
     }
     return GANDER_OK;
 }
@@ -200,6 +213,7 @@ gander_status state_fetch(const gander_state *state, gander_error *err)
 {
     TRY(block_fetch(&state->model->device, state->slot, err));
     TRY(state_fetch_pages(state, 0, state_cached(state), err));
+    TRY(source_fetch(state, err));
     return state_fetch_logits(state, err);
 }
 
@@ -610,6 +624,11 @@ static gander_status explain_unreachable(const gander_state *state, size_t posit
     if (position > state->position)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "cannot rewind to token %zu: the state is at %zu",
                     position, state->position);
+    if (position < source_length(state))
+        return FAIL(err, GANDER_ERROR_STATE,
+                    "cannot rewind to token %zu: an encoder-decoder reads its prompt of %zu tokens "
+                    "whole; reset the state, and give it the new prompt",
+                    position, source_length(state));
     if (position < state->shifted_at)
         return FAIL(err, GANDER_ERROR_STATE,
                     "cannot rewind to token %zu: the context shifted at token %zu; keep a fork",

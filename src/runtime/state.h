@@ -22,10 +22,17 @@ typedef struct Mark {
     size_t capacity; /* Of the journal, in tokens. */
 } Mark;
 
+/* The pages of an encoder-decoder's prompt; see source.h. Forks share them. */
+typedef struct SourcePages {
+    uint8_t **pages;
+    size_t n_pages;
+} SourcePages;
+
 struct gander_state {
     const gander_model *model;
     float *slot;     /* The recurrent tensors. */
     uint8_t **pages; /* The page table. Forks share a page until one writes to it. */
+    SourcePages source;
     int32_t *tokens;
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
@@ -62,7 +69,8 @@ static inline size_t state_cached(const gander_state *state)
 
 static inline uint8_t *state_page(const gander_state *state, const Cache *cache, size_t position)
 {
-    return cache_page(&state->model->plan, cache, state->pages, position);
+    const Span span = {.pages = state->pages, .source_pages = state->source.pages};
+    return span_page(&state->model->plan, cache, &span, position);
 }
 
 /* How many more tokens fit before the context is full. */

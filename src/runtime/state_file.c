@@ -3,7 +3,7 @@
 #include "format/cursor.h"
 #include "format/save.h"
 #include "quant/half.h"
-#include "runtime/state.h"
+#include "runtime/source.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -60,7 +60,8 @@ static Tensor recurrent_tensor(const SlotTensor *recurrent)
 
 static Tensor cache_tensor(const Cache *cache, DataType type, size_t n_entries, TensorName *name)
 {
-    snprintf(name->text, sizeof name->text, "cache.%zu", cache->layer);
+    snprintf(name->text, sizeof name->text, "%s.%zu",
+             cache->group == SOURCE_GROUP ? "source" : "cache", cache->layer);
     return with_size((Tensor){name->text, type, 2, {n_entries, entry_floats(cache)}});
 }
 
@@ -184,8 +185,10 @@ static gander_status read_shifts(const gander_model *model, const Checkpoint *fi
     TRY(read_number(file, METADATA "dropped", &s->dropped, err));
     TRY(read_number(file, METADATA "shifted_at", &s->shifted_at, err));
     TRY(read_number(file, METADATA "keep", &s->keep, err));
-    if (s->dropped > s->shifted_at || s->shifted_at > s->position ||
-        (s->shifted_at && (!s->dropped || !model->page_bytes)))
+    bool is_possible = has_encoder(model) && s->position
+                           ? s->shifted_at && s->dropped == s->shifted_at - 1
+                           : !s->shifted_at || (s->dropped && model->page_bytes);
+    if (s->dropped > s->shifted_at || s->shifted_at > s->position || !is_possible)
         return FAIL_STATE(err, "no shift drops %zu tokens at position %zu of %zu", s->dropped,
                           s->shifted_at, s->position);
     if (model->info.context && s->position - s->dropped > model->info.context)
@@ -467,6 +470,21 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     return GANDER_OK;
 }
 
+static gander_status read_source(gander_state *state, const Checkpoint *file, gander_error *err)
+{
+    const Plan *plan = &state->model->plan;
+    const Cache *first = plan->caches + trunk_caches(state->model);
+    size_t length = source_length(state);
+    const Tensor *unused;
+    for (size_t i = 0; i < state->model->n_source_caches; i++) /* As in take_tokens(). */
+        TRY(find_cache(file, first + i, length, &unused, err));
+    TRY(source_reserve(state, length, err));
+    for (size_t i = 0; i < state->model->n_source_caches; i++)
+        TRY(read_cache(state, file, first + i, (RowRange){0, length, length}, err));
+    source_changed(state);
+    return GANDER_OK;
+}
+
 /* A state that was saved without a draft head of this shape leaves the head's tensors zero.
  * The head then guesses less well, and nothing else changes. */
 static bool holds_draft_head(const gander_state *state, const Checkpoint *file, size_t n_rows)
@@ -507,6 +525,8 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
                         state->slot + plan->slot_tensors[i].offset, err));
     for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
         TRY(read_cache(state, file, &plan->caches[i], rows, err));
+    if (source_length(state))
+        TRY(read_source(state, file, err));
     const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
     if (note && !(state->note = strndup((const char *)note->data, note->size)))
         return FAIL_MEMORY(err);
@@ -661,11 +681,18 @@ static size_t most_tensors(const Plan *plan)
     return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
 }
 
+/* A source goes whole into the part that ends a state. */
+static size_t rows_to_save(const gander_state *state, const Cache *cache, StatePart part)
+{
+    if (cache->group == SOURCE_GROUP)
+        return part.is_segment ? 0 : source_length(state);
+    return state_cached(state) - part.first_row;
+}
+
 uint64_t state_part_bytes(const gander_state *state, StatePart part)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
-    size_t n_rows = state_cached(state) - part.first_row;
     uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) +
                      state->position * sizeof *state->tokens +
                      (state->note ? strlen(state->note) : 0);
@@ -674,7 +701,9 @@ uint64_t state_part_bytes(const gander_state *state, StatePart part)
                  (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        bytes += cache_tensor(cache, stored_cache_type(model), n_rows, &name).size;
+        bytes +=
+            cache_tensor(cache, stored_cache_type(model), rows_to_save(state, cache, part), &name)
+                .size;
     return bytes;
 }
 
@@ -707,6 +736,12 @@ static gander_status decide_on_draft_head(Writer *w, gander_error *err)
     return GANDER_OK;
 }
 
+static size_t caches_to_save(const Writer *w)
+{
+    const gander_model *model = w->state->model;
+    return trunk_caches(model) + w->has_head + (w->part.is_segment ? 0 : model->n_source_caches);
+}
+
 static gander_status list_tensors(Writer *w, gander_error *err)
 {
     const gander_state *state = w->state;
@@ -723,9 +758,10 @@ static gander_status list_tensors(Writer *w, gander_error *err)
         add_tensor(w, recurrent_tensor(&plan->slot_tensors[i]),
                    state->slot + plan->slot_tensors[i].offset);
     DataType type = stored_cache_type(model);
-    size_t n_rows = state_cached(state) - w->part.first_row;
-    for (size_t i = 0; i < trunk_caches(model) + w->has_head; i++)
+    for (size_t i = 0; i < caches_to_save(w); i++) {
+        size_t n_rows = rows_to_save(state, &plan->caches[i], w->part);
         add_tensor(w, cache_tensor(&plan->caches[i], type, n_rows, &names[i]), NULL);
+    }
     if (state->note)
         add_tensor(w, vector_tensor(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
     add_tensor(w, vector_tensor(CHECKSUM_NAME, TYPE_U8, CHECKSUM_BYTES), NULL);
@@ -799,11 +835,12 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
     if (!entry)
         return FAIL_MEMORY(err);
     uint8_t *rows = (uint8_t *)(entry + width);
+    size_t first_row = cache->group == SOURCE_GROUP ? 0 : w->part.first_row;
     gander_status status = GANDER_OK;
     for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, n_entries - first);
         for (size_t i = 0; i < count && status == GANDER_OK; i++) {
-            state_read_entry(w->state, cache, w->part.first_row + first + i, entry);
+            state_read_entry(w->state, cache, first_row + first + i, entry);
             status = check_finite_to_save(tensor, entry, width, err);
             type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
         }
@@ -822,7 +859,7 @@ static gander_status put_all(Writer *w, gander_error *err)
     TRY(put_header(w, err));
     const Plan *plan = &w->state->model->plan;
     const char *note = w->state->note;
-    size_t n_caches = trunk_caches(w->state->model) + w->has_head;
+    size_t n_caches = caches_to_save(w);
     const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - n_caches;
     for (const Tensor *tensor = w->tensors; tensor < caches; tensor++) {
         if (tensor->type == TYPE_F32)

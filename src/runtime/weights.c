@@ -248,6 +248,13 @@ static bool needs_loading(const Weight *w)
     return !w->mapped || w->has_replica;
 }
 
+static void pick_values(const Binding *b)
+{
+    float *values = b->weight.data;
+    for (size_t i = 0; i < b->weight.columns; i++)
+        values[i] = vector_floats(b->picked_from)[(size_t)b->computed[i]];
+}
+
 gander_status load_weights(gander_model *model, const gander_progress *progress, gander_error *err)
 {
     TRY(device_begin_weights(&model->device, err));
@@ -276,7 +283,9 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
         l.scratch ? pool_create(model->device.threads, &l.pool, err) : FAIL_MEMORY(err);
     for (l.binding = model->network.bindings; l.binding && !status; l.binding = l.binding->next) {
         const Weight *w = &l.binding->weight;
-        if (model->network.invented)
+        if (l.binding->picked_from)
+            pick_values(l.binding);
+        else if (model->network.invented)
             status = fill_at_random(model, l.binding, &l.n_drawn, l.scratch, err);
         else if (w->is_vector)
             binding_read(l.binding, 0, 0, w->rows, w->data);

@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "runtime/runner.h"
+#include "runtime/source.h"
 
 const char *gander_gap_name(gander_gap gap)
 {
@@ -57,7 +58,13 @@ static gander_status check_request(const gander_model *model, const gander_reque
     const gander_state *start = given->state ? given->state : given->start, empty = {model};
     gander_input input = {sizeof input, (gander_state *)(start ? start : &empty), given->tokens,
                           given->n_tokens};
+    input.source_length = given->source_length;
     TRY(step_check_input(model, &input, err));
+    if (source_in(&input) &&
+        (given->prompt_logprobs || (!given->source_length && (given->logits || given->logprobs))))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder gives no logits or log-probabilities for its prompt; ask "
+                    "only for those of the reply");
     if (given->n_tokens == 0 && !(start && (given->prompt_only || state_has_logits(start))))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "there is nothing to continue%s; give a prompt",
                     start && start->position ? ": the state has no logits, as after an edit" : "");
@@ -103,6 +110,11 @@ static gander_status copy_request(Request *r, const gander_model *model,
     r->usage.prompt_tokens = r->tokens.count = given->n_tokens;
     given->tokens = NULL;
     r->salt = salt_of(given->cache_salt);
+    const gander_state *first = given->state ? given->state : given->start;
+    if (has_encoder(model) && !given->source_length && (!first || awaits_source(first)))
+        given->source_length = given->n_tokens;
+    if (given->source_length)
+        r->salt = salt_with_source(r->salt, r->tokens.ids, given->source_length);
     given->cache_salt = NULL;
     r->state = given->state;
     return given->start ? gander_state_fork(given->start, &r->state, err) : GANDER_OK;

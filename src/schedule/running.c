@@ -1,6 +1,7 @@
 #include "schedule/running.h"
 
 #include "runtime/runner.h"
+#include "runtime/source.h"
 
 bool running_reserve(Running *running, size_t n_requests)
 {
@@ -32,10 +33,10 @@ enum {
 /* The activations and the rows of logits. Both stay as large as a step has ever needed them. */
 static uint64_t working_bytes(const Running *running)
 {
-    const Program *program = running->runner->program;
+    const Program *program = running->runner->program, *encoder = running->runner->encoder.program;
     uint64_t bytes = running->inputs.n_touched_rows * running->inputs.vocabulary * sizeof(float);
     for (size_t set = 0; program && set < ROW_SET_COUNT; set++)
-        bytes += program->arena_sizes[set];
+        bytes += program->arena_sizes[set] + (encoder ? encoder->arena_sizes[set] : 0);
     return bytes;
 }
 
@@ -81,7 +82,9 @@ static Footprint measure(const Running *running, const Request *r, uint64_t visi
         state_own_bytes(r->state ? r->state : &(gander_state){model});
     if (r->state && r->phase != PHASE_WAITING)
         state_visit_pages(r->state, visit, &f.own, &f.cached);
-    f.coming += kv_bytes(model, r->tokens.count - r->n_fed);
+    size_t n_source = r->n_fed ? 0 : r->given.source_length;
+    f.coming += source_bytes(model, n_source) +
+                kv_bytes(model, minus(r->tokens.count, r->n_fed + n_source));
     if (small) {
         uint64_t has = reply_drafts_bytes(&r->drafts);
         f.own += has;

@@ -36,6 +36,10 @@ static gander_status set_up(gander_scheduler *s, gander_runner *runner,
         return FAIL(
             err, GANDER_ERROR_ARGUMENT,
             "an origin is a valid state of the runner's model, and excludes a cache folder");
+    if (o->origin && has_encoder(runner->model))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "an encoder-decoder reads each prompt whole, so prompts cannot start from a "
+                    "saved state; leave it out");
     if (o->origin) {
         TRY(gander_state_fork(o->origin, &s->origin, err));
         TRY(state_unshare(s->origin, err));

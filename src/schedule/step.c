@@ -4,6 +4,7 @@
 #include "base/machine.h"
 #include "generate/sampler.h"
 #include "runtime/runner.h"
+#include "runtime/source.h"
 
 #include <math.h>
 
@@ -245,7 +246,8 @@ static bool waits_for_another(Running *running, const Prefills *prefills, const 
             continue;
         size_t shared = common_prefix(r->tokens.ids, other->tokens.ids,
                                       min_size(length, other->usage.prompt_tokens));
-        if (shared < length && shared < other->usage.reused_tokens + WORTH_SHARING)
+        if (shared < length &&
+            (has_encoder(running->model) || shared < other->usage.reused_tokens + WORTH_SHARING))
             continue;
         if (shared > other->n_fed) {
             unsigned logits = shared == length ? SNAPSHOT_WITH_LOGITS : 0;
@@ -317,7 +319,7 @@ static bool look_up(Running *running, Request *r)
         return true;
     }
     if (is_first && running->options->match_text && running->model->tokenizer &&
-        !r->given.keep_state)
+        !r->given.keep_state && !r->given.source_length)
         match_text(running, r);
     Hit hit = take_cached(running, r, usage->prompt_tokens, needs_last_logits(r));
     usage->matched_tokens = hit.matched;
@@ -354,6 +356,8 @@ static void plan_snapshot_points(Running *running, Request *r)
     const gander_request *given = &r->given;
     size_t reused = r->usage.reused_tokens, matched = r->usage.matched_tokens;
     size_t length = r->usage.prompt_tokens;
+    if (given->source_length)
+        return;
     if (running->model->info.state_bytes == 0 && length <= running->model->info.context)
         return;
     size_t spacing = round_up(divide_up(length, MOST_GRID_POINTS), GRID_TOKENS);
@@ -373,13 +377,20 @@ static void plan_snapshot_points(Running *running, Request *r)
     }
 }
 
+/* Where the results for one of the prompt's tokens go. Those of a source begin with its last. */
+static size_t decoder_row(const Request *r, size_t index)
+{
+    return index - only_encoded(r->given.source_length);
+}
+
 /* `logits` are those before the token, or NULL. Returns whether the request goes on. */
 static bool score_token(Request *r, size_t index, const float *logits)
 {
     gander_piece piece = {r->tokens.ids[index], NAN, ""};
     size_t n_logits = r->state->model->info.vocabulary;
     if (r->given.logprobs)
-        r->given.logprobs[index] = logits ? gander_logprob(logits, n_logits, piece.token) : NAN;
+        r->given.logprobs[decoder_row(r, index)] =
+            logits ? gander_logprob(logits, n_logits, piece.token) : NAN;
     if (!r->given.prompt_logprobs)
         return true;
     if (logits && !request_check(r, check_logits(logits, n_logits, &r->error)))
@@ -443,6 +454,11 @@ static void keep_start(Request *r)
         gander_state_fork(r->state, &r->start, NULL);
 }
 
+static size_t shifted_out(const gander_state *state)
+{
+    return source_length(state) ? 0 : state->dropped;
+}
+
 /* The request stays waiting if another one is about to compute a prefix that the two share, or
  * while the cache reads a file for it. */
 static void prefill_begin(Running *running, const Prefills *prefills, Request *r)
@@ -460,14 +476,14 @@ static void prefill_begin(Running *running, const Prefills *prefills, Request *r
     keep_start(r);
     running_recount(running, r);
     r->position = r->state->position;
-    r->usage.dropped_tokens = r->state->dropped;
+    r->usage.dropped_tokens = shifted_out(r->state);
     if (!r->given.when_idle) {
         r->totals->prompt_tokens += r->usage.prompt_tokens;
         r->totals->reused_tokens += r->usage.reused_tokens;
     }
     if ((r->given.prompt_logprobs || r->given.logprobs) && r->usage.prompt_tokens &&
         !(request_check(r, state_fetch_logits(r->state, &r->error)) &&
-          score_token(r, 0, gander_state_logits(r->state))))
+          score_token(r, only_encoded(r->given.source_length), gander_state_logits(r->state))))
         return;
     reach_position(running, r);
 }
@@ -503,39 +519,45 @@ static size_t prefill_tokens_ahead(const Request *r)
     return (count ? r->snapshot_points[count - 1].position : r->usage.prompt_tokens) - r->n_fed;
 }
 
-/* Adds an input of at most `most` tokens, and returns how many it has. */
+/* Adds an input of at most `most` tokens, besides a source, which cannot be divided. Returns how
+ * many of `most` it takes. */
 static size_t prefill_add_input(StepInputs *inputs, Request *r, size_t most)
 {
     bool is_new = !request_is_recomputing(r);
     bool borrows_rows = is_new && needs_all_logits(r) && !r->given.logits;
-    size_t count = min_size(prefill_tokens_ahead(r), most);
+    size_t n_source = r->n_fed ? 0 : r->given.source_length, n_hidden = only_encoded(n_source);
+    size_t count = min_size(prefill_tokens_ahead(r) - n_hidden, most);
     count = borrows_rows ? min_size(count, free_logit_rows(inputs)) : count;
     /* On a GPU each step must be a single batch, and a context shift would begin another. */
     if (r->state->model->device.has_own_memory)
         count = min_size(count, max_size(state_room(r->state), 1));
     if (count == 0)
         return 0;
-    size_t end = r->n_fed + count;
-    gander_input input = {.tokens = r->tokens.ids + r->n_fed, .n_tokens = count};
+    size_t end = r->n_fed + n_hidden + count;
+    gander_input input = {
+        .tokens = r->tokens.ids + r->n_fed, .n_tokens = end - r->n_fed, .source_length = n_source};
     if (is_new) {
+        size_t row = r->n_fed ? decoder_row(r, r->n_fed) : 0;
         input.all_logits = borrows_rows      ? take_logit_rows(inputs, count)
-                           : r->given.logits ? r->given.logits + r->n_fed * inputs->vocabulary
+                           : r->given.logits ? r->given.logits + row * inputs->vocabulary
                                              : NULL;
         input.skip_logits = !(end == r->usage.prompt_tokens && needs_last_logits(r)) &&
                             !(snapshot_flags_at(r, end) & SNAPSHOT_WITH_LOGITS);
     } else { /* A kept state needs its logits, and no further token may fit in the context. */
         input.skip_logits = !(end == r->n_to_recompute && r->given.keep_state);
     }
+    input.skip_logits &= end != n_source; /* The cache cannot go back a token to get these. */
     add_input(inputs, r, input, NULL);
-    return count;
+    return min_size(input.n_tokens, most);
 }
 
 /* After the step, scores its tokens, takes a snapshot if one is due, and at the end of the prompt
  * starts decode. */
 static void prefill_finish(Running *running, Request *r, const gander_input *input)
 {
-    size_t first = r->n_fed - input->n_tokens + 1, width = running->model->info.vocabulary;
-    for (size_t i = 0; input->all_logits && i < input->n_tokens; i++)
+    size_t n_rows = input->n_tokens - only_encoded(input->source_length);
+    size_t first = r->n_fed - n_rows + 1, width = running->model->info.vocabulary;
+    for (size_t i = 0; input->all_logits && i < n_rows; i++)
         if (first + i < r->usage.prompt_tokens &&
             !score_token(r, first + i, input->all_logits + i * width))
             return;
@@ -810,8 +832,8 @@ static double finish_inputs(Group *g)
         r->position = r->state->position;
         if (has_recomputed)
             continue;
-        r->usage.shifts += r->state->dropped > r->usage.dropped_tokens;
-        r->usage.dropped_tokens = r->state->dropped;
+        r->usage.shifts += shifted_out(r->state) > r->usage.dropped_tokens;
+        r->usage.dropped_tokens = shifted_out(r->state);
         if (r->phase == PHASE_PREFILL)
             prefill_finish(g->running, r, &inputs->items[i]);
         else

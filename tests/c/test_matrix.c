@@ -81,6 +81,11 @@ static float *run(const Session *s, const Schedule *schedule)
     gander_state *states[3];
     for (size_t i = 0; i < 3; i++)
         OK(gander_state_create(s->model, &states[i], &err));
+    const gander_input sources[] = {{sizeof *sources, states[0], s->tokens, 1},
+                                    {sizeof *sources, states[1], s->tokens + 3, 9},
+                                    {sizeof *sources, states[2], s->tokens + 1, 4}};
+    if (gander_model_describe(s->model)->has_encoder) /* Then `schedule` is for its decoder. */
+        OK(gander_step(s->runner, sources + !schedule->in_batch, schedule->in_batch ? 3 : 1, &err));
     for (size_t step = 0, at = 0; at < TOKENS; at += schedule->lengths[step++]) {
         const gander_input inputs[] = {
             {sizeof *inputs, states[0], s->tokens + 5, OTHER_TOKENS - step % OTHER_TOKENS},

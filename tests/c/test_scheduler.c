@@ -54,6 +54,7 @@ static void drafts_change_no_bit(void **unused)
     (void)unused;
     for (size_t i = 0; gander_architecture_name(i); i++) {
         gander_model_options shifting = {.context = 64, .context_shift = i % 2};
+        shifting.context_shift &= strcmp(gander_architecture_name(i), "t5") != 0; /* It has none. */
         Served s = serve_dummy(gander_architecture_name(i), shifting);
         for (uint64_t seed = 0; seed < 4; seed++) {
             Tokens prompt = some_tokens(5, 1);

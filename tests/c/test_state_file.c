@@ -89,7 +89,9 @@ static void check_resuming(gander_model_options options)
     feed(&first, LATER);
     feed(&second, LATER);
     assert_memory_equal(gander_state_logits(second.state), gander_state_logits(first.state), size);
-    assert_int_equal(first.state->dropped > 0, options.context_shift && first.model->page_bytes);
+    assert_int_equal(first.state->dropped > 0,
+                     has_encoder(first.model) ||
+                         (options.context_shift && first.model->page_bytes));
     Bytes unbroken = save(&first);
     assert_saves_as(&second, unbroken);
     assert_in_range(state_part_bytes(first.state, (StatePart){0}), unbroken.size,
@@ -108,6 +110,8 @@ static void test_resuming_gives_the_same_bits(void **unused)
         for (size_t i = 0; i < COUNT_OF(cache_types); i++) {
             gander_model_options options = {.cache_type = cache_types[i]};
             check_resuming(options);
+            if (strcmp(gander_architecture_name(a), "t5") == 0) /* It has no context shift. */
+                continue;
             options.context = SMALL_CONTEXT;
             options.context_shift = true;
             check_resuming(options);

@@ -13,6 +13,7 @@ typedef struct Sequence {
     Tokens tokens;
     bool is_marked;
     size_t mark, reach;
+    size_t source_length; /* Of an encoder-decoder's first input. */
 } Sequence;
 
 typedef struct Walk {
@@ -48,7 +49,10 @@ static void check(Walk *w, const Sequence *s)
     const void *logits = gander_state_logits(s->state);
     if (!logits)
         return;
-    gander_state *fresh = state_after(&w->served, s->tokens.ids, count);
+    gander_state *fresh;
+    OK(gander_state_create(w->served.model, &fresh, &err));
+    gander_input all = {sizeof all, fresh, s->tokens.ids, count, .source_length = s->source_length};
+    OK(gander_step(w->served.runner, &all, 1, &err));
     const void *expected = gander_state_logits(fresh);
     EXPECT(w, memcmp(logits, expected, w->info->vocabulary * sizeof(float)) == 0);
     gander_state_free(fresh);
@@ -68,6 +72,8 @@ static void step_some(Walk *w)
         inputs[n_inputs++] =
             (gander_input){sizeof *inputs, s->state, s->tokens.ids + s->tokens.count, count,
                            .skip_logits = below(w, 8) == 0};
+        if (w->info->has_encoder && !s->tokens.count)
+            inputs[n_inputs - 1].source_length = s->source_length = 1 + below(w, count);
         while (count--)
             s->tokens.ids[s->tokens.count++] = (int32_t)below(w, w->info->vocabulary);
     }
@@ -81,7 +87,8 @@ static void step_some(Walk *w)
 static void fork_one(Walk *w)
 {
     const Sequence *from = any_sequence(w);
-    Sequence fork = {.tokens = from->tokens}, *to = any_sequence(w);
+    Sequence fork = {.tokens = from->tokens, .source_length = from->source_length},
+             *to = any_sequence(w);
     OK(gander_state_fork(from->state, &fork.state, &err));
     gander_state_free(to->state);
     *to = fork;
@@ -105,6 +112,8 @@ static void rewind_one(Walk *w)
     bool is_covered = !w->info->state_bytes || position == s->tokens.count ||
                       (s->is_marked && position >= s->mark && position <= s->mark + s->reach);
     bool has_shifted = gander_state_dropped(s->state);
+    if (w->info->has_encoder) /* It cannot go back into its source, but anywhere else. */
+        has_shifted = !(is_covered = position >= s->source_length);
     gander_status status = gander_state_rewind(s->state, position, NULL);
     if (status == GANDER_OK) {
         EXPECT(w, is_covered);
@@ -131,7 +140,7 @@ static void save_and_load(Walk *w)
         OK(gander_state_load_buffer(to->state, bytes, size, &err));
         gander_free(bytes);
     }
-    *to = (Sequence){to->state, from->tokens};
+    *to = (Sequence){to->state, from->tokens, .source_length = from->source_length};
     check(w, to);
 }
 

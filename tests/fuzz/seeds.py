@@ -4,6 +4,7 @@ Each target's C file says what its input holds.
 """
 
 import json
+import struct
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ Inputs = Iterator[bytes]
 TINY = Path(__file__).resolve().parents[1] / "tiny.json"
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"]
 ARCHITECTURES += ["deepseek2", "rwkv6", "rwkv7", "arwkv7", "lfm2", "lfm2moe"]
+ARCHITECTURES += ["t5"]
 REQUESTS = Path(__file__).with_name("requests.json")
 PIECES = ["<unk>", "<s>", "</s>", "<0x0A>", "<0xFF>", "▁", "a", "b", "g", "o", "▁a", "ab", "oo"]
 PIECE_TYPES = [2, 3, 3, 6, 6, 1, 1, 1, 1, 4, 1, 1, 1]
@@ -126,6 +128,14 @@ class Seeds:
             model.normalizer_spec.add_dummy_prefix = not plain
             model.normalizer_spec.remove_extra_whitespaces = plain
             yield model.SerializeToString()
+        model.trainer_spec.model_type = model.trainer_spec.UNIGRAM
+        model.normalizer_spec.precompiled_charsmap = next(self.character_map())
+        yield model.SerializeToString()
+
+    def character_map(self) -> Inputs:
+        """Its one key is the byte 1, which its own bytes hold too."""
+        units = [2 << 10, 0, 1 << 31, 1 << 10 | 1 << 8 | 1]
+        yield struct.pack("<5I", 4 * len(units), *units) + b"a b\0"
 
     def tokenizer(self) -> Inputs:
         def bpe(tokens: list[str], merges: object, **more: object) -> dict[str, object]:

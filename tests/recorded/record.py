@@ -1,5 +1,5 @@
 """Records the logits that transformers and the `rwkv` package give for small random models,
-and what transformers makes SmolLM2 say.
+and what transformers makes SmolLM2 and Flan-T5 say.
 
 Run it in an environment of its own, after changing how tests/python/models draws weights:
 
@@ -19,7 +19,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from models.t5 import T5
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from models import Model, Rwkv6, Rwkv7, recordings
 
@@ -37,12 +38,26 @@ CHATS = [
 ]
 REPLY_TOKENS = 96
 
+FLAN = "google/flan-t5-small"
+TASKS = [
+    "translate English to German: The geese fly south in the winter.",
+    "Answer the question.\n\nWhat   colour is the sky\u2026 \U0001fabf at the \ufb01rst light?",
+    "Fill in: The <extra_id_0> walks in <extra_id_1> park",
+    "summarize: " + " ".join(f"On day {i}, the flock flew {7 * i} miles." for i in range(1, 60)),
+]
+
 
 def run_transformers(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
     loaded = AutoModelForCausalLM.from_pretrained(
         model.write(folder, "hf"), dtype=torch.float32, attn_implementation="eager"
     )
     return loaded(torch.tensor([tokens])).logits[0]
+
+
+def run_t5(model: T5, tokens: list[int], folder: Path) -> torch.Tensor:
+    loaded = AutoModelForSeq2SeqLM.from_pretrained(model.write(folder, "hf"), dtype=torch.float32)
+    source, reply = model.split(tokens)
+    return loaded(torch.tensor([source]), decoder_input_ids=torch.tensor([reply])).logits[0]
 
 
 def run_rwkv(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
@@ -58,11 +73,11 @@ def run_rwkv(model: Model, tokens: list[int], folder: Path) -> torch.Tensor:
     return loaded.forward(tokens, None, full_output=True)[0]
 
 
-def record_smollm() -> None:
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+def record_replies(name: str, loader: type, prompts: list[str], file: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = loader.from_pretrained(name, dtype=torch.float32)
     cases = []
-    for prompt in PROMPTS:
+    for prompt in prompts:
         inputs = tokenizer(prompt, return_tensors="pt")
         out = model.generate(
             **inputs,
@@ -72,12 +87,12 @@ def record_smollm() -> None:
             return_dict_in_generate=True,
         )
         ids = inputs.input_ids[0].tolist()
-        tokens = out.sequences[0, len(ids) :].tolist()
+        tokens = out.sequences[0, -len(out.logits) :].tolist()
         logprobs = [round(float(row.log_softmax(-1).max()), 5) for row in out.logits]
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         cases.append(dict(prompt=prompt, ids=ids, tokens=tokens, logprobs=logprobs, text=text))
     lines = ",\n".join(map(json.dumps, cases))
-    (recordings.FOLDER / "smollm2.json").write_text(f"[\n{lines}\n]\n")
+    (recordings.FOLDER / file).write_text(f"[\n{lines}\n]\n")
 
 
 def record_smollm_chats() -> None:
@@ -101,13 +116,18 @@ def record_smollm_chats() -> None:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or ["smollm2", *recordings.MODELS]:
+    models = recordings.MODELS | recordings.ENCODER_DECODERS
+    for name in sys.argv[1:] or ["smollm2", "flan-t5-small", *models]:
         if name == "smollm2":
-            record_smollm()
+            record_replies(SMOLLM, AutoModelForCausalLM, PROMPTS, "smollm2.json")
             record_smollm_chats()
             continue
-        model = recordings.MODELS[name]
+        if name == "flan-t5-small":
+            record_replies(FLAN, AutoModelForSeq2SeqLM, TASKS, "flan-t5-small.json")
+            continue
+        model = models[name]
         run = run_rwkv if isinstance(model, Rwkv6 | Rwkv7) else run_transformers
+        run = run_t5 if isinstance(model, T5) else run
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             logits = run(model, model.tokens(recordings.N_TOKENS), Path(folder))
         np.save(recordings.FOLDER / f"{name}.npy", logits.numpy())

@@ -391,6 +391,8 @@ static int check_prompt(const Batch *b, const gander_request *prompt)
 {
     const gander_model_info *info = gander_model_describe(b->start.model);
     const gander_state *start = b->start.state;
+    if (follows_source(&b->start, prompt->n_tokens))
+        return line_failure(&b->lines, FOLLOWS_SOURCE);
     if (!prompt->n_tokens && !gander_state_logits(start))
         return line_failure(&b->lines, "the prompt is empty, and nothing comes before it");
     for (size_t i = 0; i < prompt->n_tokens; i++)
@@ -399,10 +401,10 @@ static int check_prompt(const Batch *b, const gander_request *prompt)
                                 prompt->tokens[i], info->vocabulary - 1);
     size_t length = gander_state_position(start) - gander_state_dropped(start) + prompt->n_tokens;
     if (info->context && length >= info->context && !b->arguments->context_shift)
-        return line_failure(&b->lines,
-                            "%zu tokens leave no room in the context of %zu; shorten the prompt, "
-                            "raise --context or use --context-shift",
-                            length, info->context);
+        return line_failure(
+            &b->lines, "%zu tokens leave no room in the context of %zu; shorten the prompt%s",
+            length, info->context,
+            info->has_encoder ? " or raise --context" : ", raise --context or use --context-shift");
     return 0;
 }
 

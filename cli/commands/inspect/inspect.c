@@ -1057,6 +1057,7 @@ static int open_model(Inspection *inspection)
 {
     Sequence *s = &inspection->sequence;
     CHECK(sequence_open(inspection->arguments, GANDER_TOKENIZER_WANTED, s));
+    CHECK(refuse_encoder(inspection->arguments, s->model));
     if (!s->prompt.n_tokens)
         return failure("there is nothing to draw after the state; give some text with -p");
     inspection->start = gander_state_position(s->state);

@@ -16,6 +16,9 @@ static const char *const ignored[] = {
     "*.masked_bias",
     "*attn.bias",
     "*._extra_state",
+    /* Older T5 checkpoints have a bias for cross attention, which nothing uses. */
+    "*.EncDecAttention.relative_attention_bias.weight",
+    "*.cross_attn_rel_b.weight",
     /* Scales for activations and caches narrower than gander's. */
     "*.input_scale",
     "*.k_scale",
@@ -201,6 +204,14 @@ float *bind_computed(Network *network, size_t size, float fill, const Weight **o
         values[i] = fill;
     *out = &binding->weight;
     return values;
+}
+
+float *bind_picked(Network *network, size_t size, const Weight *from, const Weight **out)
+{
+    float *indices = bind_computed(network, size, 0, out);
+    if (indices)
+        binding_of(*out)->picked_from = from;
+    return indices;
 }
 
 /* Some tied checkpoints store the embedding twice. */

@@ -83,6 +83,7 @@ typedef struct Binding {
     View view;
     Source *sources; /* One, or one for each entry. They last as long as the checkpoint. */
     float *computed;
+    const Weight *picked_from; /* If set, `computed` holds indices into this earlier vector. */
     size_t n_chosen;   /* For routed experts, how many a token passes through. Otherwise 0. */
     bool identifies;   /* It counts in the fingerprint, since it does not follow from the rest. */
     uint64_t sample;   /* A hash of a few rows, which tells it from the other weights. */
@@ -110,6 +111,10 @@ const Tensor *layer_tensor(const Network *network, size_t layer,
 
 /* Adds a vector that is computed and not read, with every value `fill`, and returns its values. */
 float *bind_computed(Network *network, size_t size, float fill, const Weight **out);
+
+/* Adds a vector whose values will be picked from the vector `from`, once that is loaded. Returns
+ * the indices to pick, for the caller to fill in. */
+float *bind_picked(Network *network, size_t size, const Weight *from, const Weight **out);
 
 static inline Binding *binding_of(const Weight *weight)
 {

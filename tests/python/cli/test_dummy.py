@@ -29,7 +29,7 @@ def dummy(gander, tmp_path):
 
 @pytest.mark.parametrize("wrong", [[], ["gpt2"]])
 def test_it_lists_the_architectures(gander, wrong):
-    assert f"choose {', '.join(ARCHITECTURES)};" in gander("dummy", *wrong, status=2).stderr
+    assert f"choose {', '.join(ARCHITECTURES)}, t5;" in gander("dummy", *wrong, status=2).stderr
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

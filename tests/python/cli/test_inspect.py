@@ -57,7 +57,10 @@ def norms(values):
 
 def test_every_architecture_is_tested(gander):
     listed = gander("dummy", "none", "-o", "unused", status=2).stderr
-    assert re.search(r"choose (.*?);", listed)[1].split(", ") == ARCHITECTURES
+    assert re.search(r"choose (.*?);", listed)[1].split(", ") == [
+        *ARCHITECTURES,
+        "t5",
+    ]  # It is refused.
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

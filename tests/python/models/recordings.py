@@ -16,11 +16,17 @@ from .qwen35 import Qwen35, Qwen35Moe
 from .rope import DEEPSEEK_YARN, DYNAMIC, LINEAR, LLAMA3, LONGROPE, PROPORTIONAL, YARN
 from .rwkv6 import Rwkv6
 from .rwkv7 import Rwkv7
+from .t5 import T5
 
 FOLDER = Path(__file__).parents[2] / "recorded"
 N_TOKENS = 24
 
 TUNED_YARN = YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "attention_factor": 1.3}
+
+ENCODER_DECODERS = {
+    "t5-flan": T5(vocab=48, layers=(2, 3)),
+    "t5-original": T5(vocab=48, layers=(3, 1), gated=False, tied=True, buckets=8, farthest=9),
+}
 
 MODELS: dict[str, Model] = {
     "llama": Llama(vocab=48, width=96, heads=6, kv_heads=2, head_size=24),
