@@ -190,7 +190,7 @@ static size_t key_position(const GpuAttend *a, const GpuSpan *span, size_t row, 
                                              : SIZE_MAX;
 }
 
-static float position_bias(const GpuAttend *a, size_t head, size_t query, size_t key)
+static float bias_between(const GpuAttend *a, size_t head, size_t query, size_t key)
 {
     size_t size = 2 * (size_t)a->reach + 1, ahead = key + a->reach;
     size_t index = ahead < query ? 0 : min_size(ahead - query, size - 1);
@@ -223,7 +223,7 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
         if (c->latent)
             score += ref_dot(floats_at(a->rotated_queries, query * c->value_size, c->value_size),
                              value, c->value_size);
-        score = score * a->scale + position_bias(a, query % a->heads, row->position, t);
+        score = score * a->scale + bias_between(a, query % a->heads, row->position, t);
         score = t < a->skipped_keys ? SKIPPED_SCORE : score;
         float highest = weights[1] > 0 ? fmaxf(weights[0], (float)score) : (float)score;
         double kept = weights[1] > 0 ? exp((double)weights[0] - highest) : 0,
