@@ -222,6 +222,7 @@ typedef struct Alias {
 #define ATTENTION "attn.hook_z"
 #define RECURRENCE "linear_attn.hook_state"
 #define DELTA_NET "linear_attn.hook_beta"
+#define MAMBA "linear_attn.hook_dt"
 #define RWKV "attn.r_proj.hook_out"
 #define GATED "mlp.hook_pre_linear"
 #define CROSS "cross_attn.hook_z"
@@ -272,6 +273,10 @@ static const Alias aliases[] = {
     {"linear_attn.hook_k", "linear_attn.hook_ssm_B", DELTA_NET},
     {"linear_attn.hook_beta", "linear_attn.hook_ssm_write"},
     {"linear_attn.hook_log_decay", "linear_attn.hook_ssm_decay", DELTA_NET},
+    {"hook_attn_out", "linear_attn.hook_ssm_out", MAMBA},
+    {"linear_attn.hook_q", "linear_attn.hook_ssm_C", MAMBA},
+    {"linear_attn.hook_k", "linear_attn.hook_ssm_B", MAMBA},
+    {"linear_attn.hook_dt", "linear_attn.hook_ssm_dt"},
 
     {"ln1.hook_in", "attn_norm.hook_in", RWKV},
     {"ln1.hook_scale", "attn_norm.hook_scale", RWKV},

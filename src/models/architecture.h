@@ -89,6 +89,7 @@ struct Network {
     float epsilon; /* Of the norms on the residual stream. */
     const Weight *embedding, *head;
     bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */
+    float logit_divisor; /* It divides the head's results, unless it is 0. */
     Norm final_norm;
     int32_t start_token; /* The first that an encoder-decoder's decoder takes. */
     Pooling pooling;

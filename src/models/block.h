@@ -82,6 +82,10 @@ enum {
     WEIGHT_FLAT_IN_GGUF = 1 << 9,
     WEIGHT_FAVOURED = 1 << 10, /* Some mixes give it more bits. So must its fusion's other parts. */
     WEIGHT_PRECISE = 1 << 11, /* Every mix gives it 8 bits or more, as if it were ROLE_SENSITIVE. */
+    /* More shapes in which a vector is written. */
+    WEIGHT_FLAT_OUTSIDE_GGUF = 1 << 12,
+    WEIGHT_COLUMN_IN_GGUF = 1 << 13,     /* [n, 1] */
+    WEIGHT_INPUT_AXIS_IN_GGUF = 1 << 14, /* Taps are [channels, 1, taps], as in PyTorch. */
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'

@@ -5,7 +5,6 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <xxhash.h>
 
 /* X(name) stands for the name_architecture that a family's file defines. */
 /* clang-format off */
@@ -14,7 +13,8 @@
     X(rwkv6) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
     X(qwen3next) X(qwen35) X(qwen35moe) \
-    X(deepseek2) \
+    X(deepseek2) X(kimi_linear) \
+    X(nemotron_h) X(nemotron_h_moe) X(granite) X(granitehybrid) \
     X(lfm2) X(lfm2moe) \
     X(t5)
 /* clang-format on */
@@ -316,7 +316,7 @@ static gander_status assemble(Network *network, gander_error *err)
     network->tensor_is_used = arena_alloc(&network->arena, n_tensors, sizeof(bool));
     if (!network->tensor_is_used)
         return FAIL_MEMORY(err);
-    network->settings_hash = XXH3_64bits(a->name, strlen(a->name));
+    settle_architecture(network, a);
     TRY(open_defaults(network, err));
     TRY(pooling_read(network, err));
     TRY(a->load(network, err));

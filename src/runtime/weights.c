@@ -350,5 +350,9 @@ gander_status gander_weight_read(const gander_model *model, const char *name, si
     }
     Weight matrix = weight_entry(weight, 0);
     TRY(model->device.backend->read_rows(&model->device, &matrix, first_row, n_rows, values, err));
+    /* So that this matrix, after the final norm, gives the logits. */
+    float divisor = strcmp(name, "unembed.weight") == 0 ? model->network.logit_divisor : 0;
+    for (size_t i = 0; divisor > 0 && i < n_rows * weight->columns; i++)
+        values[i] /= divisor;
     return gander_model_check_files(model, err);
 }

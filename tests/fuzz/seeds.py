@@ -27,6 +27,7 @@ Inputs = Iterator[bytes]
 
 TINY = Path(__file__).resolve().parents[1] / "tiny.json"
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"]
+ARCHITECTURES += ["kimi-linear", "nemotron_h", "nemotron_h_moe", "granite", "granitehybrid"]
 ARCHITECTURES += ["deepseek2", "rwkv6", "rwkv7", "arwkv7", "lfm2", "lfm2moe"]
 ARCHITECTURES += ["t5"]
 REQUESTS = Path(__file__).with_name("requests.json")

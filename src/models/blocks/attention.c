@@ -21,8 +21,10 @@ Value attention(Plan *p, const Attention *w, Value x, Value angles)
     Value v = tap_heads(p, "attn.hook_v", linear(p, w->v, x), kv_heads);
     q = normalize_heads(p, w, "attn.hook_q_normed", w->q_norm, q, heads);
     k = normalize_heads(p, w, "attn.hook_k_normed", w->k_norm, k, kv_heads);
-    q = tap_heads(p, "attn.hook_rot_q", op_rope(p, q, angles, heads), heads);
-    k = tap_heads(p, "attn.hook_rot_k", op_rope(p, k, angles, kv_heads), kv_heads);
+    if (angles) {
+        q = tap_heads(p, "attn.hook_rot_q", op_rope(p, q, angles, heads), heads);
+        k = tap_heads(p, "attn.hook_rot_k", op_rope(p, k, angles, kv_heads), kv_heads);
+    }
     Cached cached = op_cache(p, k, v, kv_heads, w->window);
     note_cache_rotation(p, w->rope.frequencies);
     Value z = op_attend(p, q, cached, (AttentionOptions){heads, w->scale});
@@ -187,7 +189,7 @@ gander_status attention_configure(Network *n, Attention *w, float rotated_share,
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%zu query heads cannot share %zu key heads; " CORRECT_SETTINGS, w->heads,
                     w->kv_heads);
-    w->head_size = w->width / w->heads;
+    w->head_size = w->head_size ? w->head_size : w->width / w->heads;
     TRY(setting_size(n, "attention.key_length", "head_dim", &w->head_size, err));
     if (w->head_size == 0)
         return FAIL(err, GANDER_ERROR_FORMAT,
@@ -203,7 +205,10 @@ gander_status attention_configure(Network *n, Attention *w, float rotated_share,
     w->qkv_bias = always || stated ? PRESENT : IF_IN_FILE;
     w->output_bias = !always && stated ? PRESENT : IF_IN_FILE;
     w->gate_bias = w->gated ? w->qkv_bias : ABSENT;
-    return rope_configure(n, &w->rope, w->head_size, rotated_share, err);
+    if (!w->lacks_rope)
+        return rope_configure(n, &w->rope, w->head_size, rotated_share, err);
+    w->rope.pairs = w->head_size / 2; /* GGUF reorders the rows of q and k all the same. */
+    return GANDER_OK;
 }
 
 void attention_hash(Network *n, const Attention *w, size_t state_heads)

@@ -8,6 +8,7 @@ typedef struct Attention {
     size_t width, heads, kv_heads, head_size;
     size_t queries, keys; /* The sizes of all heads together. */
     size_t window;        /* How many positions a query sees, or 0 for all. */
+    bool lacks_rope;      /* Only the causal mask tells it of positions. */
     Rope rope;
     float scale, epsilon;
     Presence qkv_bias, output_bias, qk_norm, gated, gate_bias;
@@ -19,10 +20,12 @@ typedef struct Attention {
 
 extern const WeightTable attention_weights;
 
-/* `angles` are rope_angles() of w->rope, which the layers that turn alike share. */
+/* `angles` are rope_angles() of w->rope, which the layers that turn alike share; or NO_VALUE if it
+ * lacks that. */
 Value attention(Plan *p, const Attention *w, Value x, Value angles);
 
-/* The caller has set `qk_norm`, the gate's kind, and `qkv_bias` if every model of its kind has one.
+/* The caller has set `qk_norm`, the gate's kind, and `qkv_bias` if every model of its kind has one,
+ * and may have set `lacks_rope` and a default `head_size`.
  * It sets `window` afterwards. `rotated_share` is as for rope_configure(). */
 gander_status attention_configure(Network *n, Attention *w, float rotated_share, gander_error *err);
 

@@ -38,10 +38,16 @@ Value final_norm(Plan *p, const Network *n, Value x)
     return tap_norm(p, "ln_final");
 }
 
+/* The head's input is divided, since it is much narrower than its result. */
+Value head_logits(Plan *p, const Network *n, Value x)
+{
+    return op_matmul(p, n->head, n->logit_divisor > 0 ? op_times(p, x, 1 / n->logit_divisor) : x);
+}
+
 /* The logit lens: the end of the forward pass, on residuals from any layer. */
 static Value unembed(Plan *p, const Network *n)
 {
-    return op_matmul(p, n->head, final_norm(p, n, plan_input(p, "residuals", n->width)));
+    return head_logits(p, n, final_norm(p, n, plan_input(p, "residuals", n->width)));
 }
 
 /* clang-format off */
@@ -88,7 +94,7 @@ static gander_status check_layer_count(const Network *n, gander_error *err)
 }
 
 /* GGUF counts the layers of a draft head among its blocks. */
-static gander_status count_layers(Network *n, gander_error *err)
+gander_status count_layers(Network *n, gander_error *err)
 {
     TRY(setting_count(n, "block_count", "num_hidden_layers", &n->n_layers, err));
     if (!is_gguf(n)) {
@@ -126,13 +132,21 @@ gander_status decoder_configure(Network *n, const WeightTable *embedding, gander
 }
 
 /* Other models borrow these architectures, and add such settings. */
-static gander_status refuse_variants(Network *n, gander_error *err)
+static gander_status refuse_factors(Network *n, gander_error *err)
 {
-    static const char *const factors[] = {"attention.scale",        "logit_scale",
-                                          "embedding_scale",        "residual_scale",
-                                          "attn_logit_softcapping", "final_logit_softcapping"};
+    static const char *const factors[] = {"attention.scale", "logit_scale", "embedding_scale",
+                                          "residual_scale"};
     for (size_t i = 0; i < COUNT_OF(factors); i++)
         TRY(require_absent(n, factors[i], factors[i], "the arithmetic another factor", err));
+    return GANDER_OK;
+}
+
+static gander_status refuse_variants(Network *n, gander_error *err)
+{
+    TRY(require_absent(n, "attn_logit_softcapping", "attn_logit_softcapping", "the scores a cap",
+                       err));
+    TRY(require_absent(n, "final_logit_softcapping", "final_logit_softcapping", "the logits a cap",
+                       err));
     const Setting *causal = find_setting(n, "attention.causal", "is_causal");
     if (causal && !causal->integer)
         return require_absent(n, "attention.causal", "is_causal", "attention to later tokens", err);
@@ -140,6 +154,13 @@ static gander_status refuse_variants(Network *n, gander_error *err)
 }
 
 gander_status transformer_configure(Network *n, Norms *norms, Dense *dense, gander_error *err)
+{
+    TRY(refuse_factors(n, err));
+    return scaled_transformer_configure(n, norms, dense, err);
+}
+
+gander_status scaled_transformer_configure(Network *n, Norms *norms, Dense *dense,
+                                           gander_error *err)
 {
     if (!is_gguf(n) && !n->invented && !checkpoint_setting(n->checkpoint, "model_type"))
         return FAIL(err, GANDER_ERROR_FORMAT,

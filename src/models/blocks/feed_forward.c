@@ -90,18 +90,48 @@ static const Fusion experts_fusions[] = {
 const WeightTable dense_weights = {TABLE(dense_rows)};
 const WeightTable experts_weights = {TABLE(experts_rows), TABLE(experts_fusions)};
 
+void experts_note_use(Network *n, const Experts *w)
+{
+    binding_of(w->up)->n_chosen = binding_of(w->down)->n_chosen = w->routing.chosen;
+    if (w->gate)
+        binding_of(w->gate)->n_chosen = w->routing.chosen;
+    n->has_experts = true;
+}
+
+gander_status experts_bind(Network *n, const WeightTable *table, Experts *w, size_t layer,
+                           gander_error *err)
+{
+    TRY(bind_block(n, table, w, layer, err));
+    experts_note_use(n, w);
+    return GANDER_OK;
+}
+
 gander_status feed_forward_bind(Network *n, FeedForward *w, bool is_dense, size_t layer,
                                 gander_error *err)
 {
     w->is_dense = is_dense;
     if (is_dense)
         return bind_block(n, &dense_weights, &w->dense, layer, err);
-    Experts *e = &w->experts;
-    TRY(bind_block(n, &experts_weights, e, layer, err));
-    binding_of(e->gate)->n_chosen = binding_of(e->up)->n_chosen = binding_of(e->down)->n_chosen =
-        e->routing.chosen;
-    n->has_experts = true;
-    return GANDER_OK;
+    return experts_bind(n, &experts_weights, &w->experts, layer, err);
+}
+
+gander_status routing_configure_sigmoid(Network *n, Routing *r, const char *groups_key,
+                                        const char *normalize_key, gander_error *err)
+{
+    enum { GATING_SIGMOID = 2 }; /* GGUF's number. */
+    size_t gating = GATING_SIGMOID;
+    *r = (Routing){.groups = 1, .chosen_groups = 1, .sigmoid = true, r->normalize, .scale = 1};
+    TRY(setting_size(n, "expert_gating_func", NULL, &gating, err));
+    if (gating != GATING_SIGMOID)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "setting expert_gating_func is %zu; gander runs %s only with %d", gating,
+                    n->architecture->name, GATING_SIGMOID);
+    if (groups_key) {
+        TRY(setting_count(n, "expert_group_count", groups_key, &r->groups, err));
+        TRY(setting_count(n, "expert_group_used_count", "topk_group", &r->chosen_groups, err));
+    }
+    TRY(setting_flag(n, "expert_weights_norm", normalize_key, &r->normalize, err));
+    return setting_positive(n, "expert_weights_scale", "routed_scaling_factor", &r->scale, err);
 }
 
 gander_status experts_configure(Network *n, Experts *w, const char *count_key, gander_error *err)

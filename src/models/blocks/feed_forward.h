@@ -34,6 +34,18 @@ Value feed_forward(Plan *p, const FeedForward *w, Value x);
 gander_status feed_forward_bind(Network *n, FeedForward *w, bool is_dense, size_t layer,
                                 gander_error *err);
 
+/* For experts that have a table of their own. */
+gander_status experts_bind(Network *n, const WeightTable *table, Experts *w, size_t layer,
+                           gander_error *err);
+
+/* For experts that are bound otherwise: records how many of them a token passes through. */
+void experts_note_use(Network *n, const Experts *w);
+
+/* Reads a routing by sigmoids, but not the number that it chooses. The caller has set the default
+ * of r->normalize. With no `groups_key`, there is one group. */
+gander_status routing_configure_sigmoid(Network *n, Routing *r, const char *groups_key,
+                                        const char *normalize_key, gander_error *err);
+
 /* Reads the sizes. The caller has filled in all of w->routing but the number that it chooses. */
 gander_status experts_configure(Network *n, Experts *w, const char *count_key, gander_error *err);
 

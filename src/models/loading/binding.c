@@ -214,6 +214,23 @@ float *bind_picked(Network *network, size_t size, const Weight *from, const Weig
     return indices;
 }
 
+gander_status bind_repeated(Network *network, const Weight *vector, size_t times,
+                            const Weight **out, gander_error *err)
+{
+    enum { MOST_PICKED = 1 << 24 }; /* The indices are held in floats. */
+    if (vector->columns > MOST_PICKED)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "the settings give %zu heads, which no model has; " CORRECT_SETTINGS,
+                    vector->columns);
+    float *indices = bind_picked(network, vector->columns * times, vector, out);
+    if (!indices)
+        return FAIL_MEMORY(err);
+    for (size_t index = 0; index < vector->columns; index++)
+        for (size_t i = 0; i < times; i++)
+            *indices++ = (float)index;
+    return GANDER_OK;
+}
+
 /* Some tied checkpoints store the embedding twice. */
 static bool repeats_embedding(const Network *network, const Tensor *head)
 {

@@ -116,6 +116,10 @@ float *bind_computed(Network *network, size_t size, float fill, const Weight **o
  * the indices to pick, for the caller to fill in. */
 float *bind_picked(Network *network, size_t size, const Weight *from, const Weight **out);
 
+/* The same for a vector that has each number of `vector` so many times in a row. */
+gander_status bind_repeated(Network *network, const Weight *vector, size_t times,
+                            const Weight **out, gander_error *err);
+
 static inline Binding *binding_of(const Weight *weight)
 {
     return (Binding *)weight;

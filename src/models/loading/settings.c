@@ -56,6 +56,11 @@ bool config_states(const Network *network, const char *key)
            key_for(network, NULL, key).holder == network->checkpoint;
 }
 
+const char *key_or_alias(const Network *network, const char *key, const char *alias)
+{
+    return config_states(network, alias) ? alias : key;
+}
+
 bool is_model_type(const Network *network, const char *name)
 {
     return strcmp(network->model_type, name) == 0;
@@ -136,6 +141,36 @@ gander_status setting_text(Network *network, const char *gguf_key, const char *c
     return GANDER_OK;
 }
 
+gander_status setting_by_layer(const Network *network, const char *gguf_key, const char *config_key,
+                               const Setting **out, gander_error *err)
+{
+    const Setting *list = find_setting(network, gguf_key, config_key);
+    *out = list && is_gguf(network) && list->kind != SETTING_LIST ? NULL : list;
+    if (*out && (list->kind != SETTING_LIST || list->length < network->n_layers))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting %s does not list %zu layers; " CORRECT_SETTINGS,
+                    key_for(network, gguf_key, config_key).text, network->n_layers);
+    return GANDER_OK;
+}
+
+size_t size_in_list(const Setting *list, size_t index)
+{
+    const Setting *item = &list->items[index];
+    return item->kind == SETTING_INTEGER && item->integer > 0 ? (size_t)item->integer : 0;
+}
+
+gander_status note_sizes_by_layer(Network *network, const char *gguf_key, Setting **sizes,
+                                  gander_error *err)
+{
+    *sizes = arena_alloc(&network->arena, network->n_layers, sizeof **sizes);
+    if (!*sizes)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < network->n_layers; i++)
+        (*sizes)[i] = (Setting){SETTING_INTEGER};
+    note(network, gguf_key, (Setting){SETTING_LIST, network->n_layers, .items = *sizes});
+    return GANDER_OK;
+}
+
 static gander_status not_positive(const Network *network, const char *gguf_key,
                                   const char *config_key, gander_error *err)
 {
@@ -167,6 +202,12 @@ gander_status learned_size(Network *network, const char *gguf_key, const char *c
     }
     note_size(network, gguf_key, *size);
     return GANDER_OK;
+}
+
+void settle_architecture(Network *network, const Architecture *a)
+{
+    network->architecture = a;
+    network->settings_hash = XXH3_64bits(a->name, strlen(a->name));
 }
 
 void hash_settings(Network *network, const void *bytes, size_t size)

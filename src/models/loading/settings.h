@@ -20,6 +20,9 @@ const Setting *find_setting(const Network *network, const char *gguf_key, const 
 bool config_states(const Network *network, const char *key); /* A default does not count. */
 bool setting_lists(const Setting *list, size_t number);      /* False for what is no list. */
 
+/* For a key of config.json that has two names: `alias` if the config states that. */
+const char *key_or_alias(const Network *network, const char *key, const char *alias);
+
 gander_status setting_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *out, gander_error *err);
 gander_status setting_real(Network *network, const char *gguf_key, const char *config_key,
@@ -28,6 +31,12 @@ gander_status setting_flag(Network *network, const char *gguf_key, const char *c
                            bool *out, gander_error *err);
 gander_status setting_text(Network *network, const char *gguf_key, const char *config_key,
                            const char **out, gander_error *err);
+
+/* A list with an item for each layer, which is not noted. It is NULL if the setting is absent, or
+ * if a GGUF has one value for all layers. */
+gander_status setting_by_layer(const Network *network, const char *gguf_key, const char *config_key,
+                               const Setting **out, gander_error *err);
+size_t size_in_list(const Setting *list, size_t index); /* 0 for what is no size. */
 
 /* These fail unless the result is above 0, so a setting with no default is required. */
 gander_status setting_count(Network *network, const char *gguf_key, const char *config_key,
@@ -39,6 +48,10 @@ gander_status setting_positive(Network *network, const char *gguf_key, const cha
  * setting instead, or else `fallback`. */
 gander_status learned_size(Network *network, const char *gguf_key, const char *config_key,
                            size_t *size, size_t fallback, gander_error *err);
+
+/* Names the network, and begins its fingerprint anew. Where GGUF divides one model_type between two
+ * architectures, load() calls this once it knows which, before it hashes any setting. */
+void settle_architecture(Network *network, const Architecture *architecture);
 
 /* Adds numbers to the fingerprint, for the settings that change results but no weight's shape.
  * Stored states record it, so an architecture's numbers and their order must never change. */
@@ -53,6 +66,10 @@ uint16_t coarse(float value);
  * the network. */
 void note(Network *network, const char *gguf_key, Setting value);
 void note_size(Network *network, const char *gguf_key, size_t value);
+
+/* Notes a list with a size for each layer. They start at 0, for the caller to fill in. */
+gander_status note_sizes_by_layer(Network *network, const char *gguf_key, Setting **sizes,
+                                  gander_error *err);
 
 /* Refuses a model whose config.json has another value than the one that gander implements. */
 gander_status require_text(Network *network, const char *key, const char *value, gander_error *err);

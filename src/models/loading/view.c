@@ -127,13 +127,16 @@ static void shape_vector(const Form *form, bool gguf, size_t length, View *view)
         add_axis(view, 1);
     }
     size_t head_size = member_size(form->self, form->table->head_size);
-    bool by_head = spec->flags & WEIGHT_BY_HEAD && !(gguf && spec->flags & WEIGHT_FLAT_IN_GGUF);
+    bool by_head = spec->flags & WEIGHT_BY_HEAD &&
+                   !(spec->flags & (gguf ? WEIGHT_FLAT_IN_GGUF : WEIGHT_FLAT_OUTSIDE_GGUF));
     if (by_head && length % head_size == 0) {
         add_axis(view, length / head_size);
         length = head_size;
     }
     add_axis(view, length);
-    if (spec->columns != ONE && !gguf) /* PyTorch's convolutions have an axis for inputs. */
+    /* PyTorch's convolutions have an axis for inputs. */
+    if (gguf ? spec->flags & (WEIGHT_COLUMN_IN_GGUF | WEIGHT_INPUT_AXIS_IN_GGUF)
+             : spec->columns != ONE)
         add_axis(view, 1);
     if (spec->columns != ONE)
         add_axis(view, view->columns);

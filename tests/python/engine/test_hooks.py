@@ -5,7 +5,7 @@ import pytest
 
 from models import nmse
 
-RECURRENT = ["rwkv7", "arwkv7", "rwkv6", "qwen35", "qwen3next"]
+RECURRENT = ["rwkv7", "arwkv7", "rwkv6", "qwen35", "qwen3next", "nemotron_h", "kimi-linear"]
 ATTENDING = {"llama": 1, "qwen3": 1, "qwen35": 3, "deepseek2": 1}  # And a layer that attends.
 TOKENS = [(7 * i * i + 3) % 256 for i in range(70)]  # More than a page of keys.
 EXACT = ("--precision", "exact", "--mla", "latent")
@@ -36,17 +36,20 @@ def softmax(x):
 
 def replay(seen, edit=lambda t, state: None, edit_delta=lambda t, delta: None):
     """Each rule as its paper has it, with the state as [heads, key, value]."""
-    v, decay = seen["hook_v"], np.exp(seen["hook_log_decay"])
+    v, decay = seen["hook_v"], np.atleast_3d(np.exp(seen["hook_log_decay"]))
     if "hook_beta" in seen:
         repeats = v.shape[1] // seen["hook_k"].shape[1]
         q, k = (seen[f"hook_{x}_normed"].repeat(repeats, 1) for x in "qk")
+    elif "hook_dt" in seen:
+        q, k = (seen[f"hook_{x}"].repeat(v.shape[1] // seen["hook_k"].shape[1], 1) for x in "qk")
+        k = k * seen["hook_dt"][..., None]
     else:
         q, k = seen["hook_r"], seen["hook_k"]
     state, rows = np.zeros((v.shape[1], k.shape[2], v.shape[2])), []
     for t in range(len(v)):
         row, before = {"hook_write": k[t, :, :, None] * v[t, :, None]}, state
         if "hook_beta" in seen:
-            beta, state = seen["hook_beta"][t, :, None], state * decay[t, :, None, None]
+            beta, state = seen["hook_beta"][t, :, None], state * decay[t, :, :, None]
             recalled = np.einsum("hk,hkv->hv", k[t], state)
             row["hook_write"] *= beta[..., None]
             row["hook_erase"] = (beta * k[t])[..., None] * recalled[:, None]
@@ -61,7 +64,7 @@ def replay(seen, edit=lambda t, state: None, edit_delta=lambda t, delta: None):
         else:
             state = state * decay[t, :, :, None] + row["hook_write"]
         edit(t, state)
-        read = state if "hook_erase" in row else before
+        read = state if "hook_erase" in row or "hook_dt" in seen else before
         row["hook_recurrence_out"] = np.einsum("hk,hkv->hv", q[t], read)
         rows.append(row | {"hook_state": state, "hook_ssm_state": state})
     return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
@@ -111,13 +114,14 @@ def test_zeroing_a_head_at_token_5_lasts(trace, architecture):
         assert pieces["logits"].tobytes() == seen["logits"].tobytes()
 
 
-def test_an_edit_of_the_delta_is_what_gets_written(trace):
+@pytest.mark.parametrize("architecture", ["qwen35", "kimi-linear"])
+def test_an_edit_of_the_delta_is_what_gets_written(trace, architecture):
     def triple(t, delta):
         if t in (3, 4):
             delta[2] *= 3
 
     edit = "blocks.1.linear_attn.hook_delta:heads=2:positions=3-4:scale=3"
-    assert_replays(trace("qwen35", 1, "--edit", edit, tokens=TOKENS[:12]), edit_delta=triple)
+    assert_replays(trace(architecture, 1, "--edit", edit, tokens=TOKENS[:12]), edit_delta=triple)
 
 
 @pytest.mark.parametrize("architecture", ["rwkv7", "rwkv6", "qwen35"])
@@ -132,7 +136,7 @@ def test_an_edit_of_ssm_state_changes_one_read_out(trace, architecture):
     assert not change.any()
 
 
-@pytest.mark.parametrize("architecture", ["rwkv7", "rwkv6", "qwen35"])
+@pytest.mark.parametrize("architecture", ["rwkv7", "rwkv6", "qwen35", "nemotron_h", "kimi-linear"])
 def test_effective_attention_is_exact_over_many_tokens_and_from_a_state(
     gander, dummy_of, trace, tmp_path, architecture
 ):

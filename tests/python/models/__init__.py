@@ -4,9 +4,12 @@ from .arwkv7 import Arwkv7
 from .deepseek import BIASED, GREEDY, GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite, KimiK2
 from .draft_head import DraftHead
 from .experts import Experts
+from .granite import Granite3, GraniteHybrid
+from .kimi_linear import KimiLinear
 from .lfm2 import Lfm2, Lfm2Moe
 from .llama import Llama, Mistral
 from .model import BOUND, Model, nmse
+from .nemotron_h import NemotronH
 from .qwen import Qwen2, Qwen3, Qwen3Moe
 from .qwen3_next import Qwen3Next
 from .qwen35 import Qwen35, Qwen35Moe
@@ -33,12 +36,16 @@ __all__ = [
     "DraftHead",
     "Experts",
     "Glm4MoeLite",
+    "Granite3",
+    "GraniteHybrid",
     "KimiK2",
+    "KimiLinear",
     "Lfm2",
     "Lfm2Moe",
     "Llama",
     "Mistral",
     "Model",
+    "NemotronH",
     "Qwen2",
     "Qwen3",
     "Qwen3Moe",

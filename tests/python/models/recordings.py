@@ -7,9 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
+from .granite import SOFTMAX, Granite3, GraniteHybrid
+from .kimi_linear import KimiLinear
 from .lfm2 import SIGMOID, Lfm2, Lfm2Moe
 from .llama import Llama, Mistral
 from .model import Model
+from .nemotron_h import NemotronH
 from .qwen import UNSHARED, Qwen2, Qwen3, Qwen3Moe
 from .qwen3_next import EXPERTS, Qwen3Next
 from .qwen35 import Qwen35, Qwen35Moe
@@ -48,6 +51,12 @@ MODELS: dict[str, Model] = {
     "qwen3next-unnormalised": Qwen3Next(vocab=48, experts=replace(EXPERTS, normalised=False)),
     "qwen35-yarn": Qwen35(vocab=48, rotary_share=0.5, rope_scaling=YARN),
     "qwen35moe": Qwen35Moe(vocab=48, pattern="add", taps=3),
+    "nemotron-every-kind": NemotronH("M-*EM", vocab=48),
+    "nemotron-latent": NemotronH("ME*", latent=24, vocab=48),
+    "granitehybrid-moe": GraniteHybrid(experts=SOFTMAX, vocab=48),
+    "granitehybrid-dense-rope": GraniteHybrid(rotates=True, tied=False, vocab=48),
+    "granite3": Granite3(vocab=48),
+    "kimi-linear": KimiLinear(vocab=48),
     "deepseek2-greedy": DeepSeekV2(vocab=48),
     "deepseek2-groups": DeepSeekV2(vocab=48, q_rank=24, experts=GROUP_LIMITED),
     "deepseek3": DeepSeekV3(vocab=48),
