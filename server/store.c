@@ -61,7 +61,9 @@ uint64_t state_bytes(const gander_state *state, const gander_model_info *info)
 {
     size_t cached = gander_state_position(state) - gander_state_dropped(state);
     cached += info->has_encoder ? gander_state_dropped(state) : 0; /* A source takes as much. */
-    return info->state_bytes + cached * info->cache_bytes_per_token;
+    uint64_t windows =
+        cached < info->window ? info->window_bytes / info->window * cached : info->window_bytes;
+    return info->state_bytes + windows + cached * info->cache_bytes_per_token;
 }
 
 static Upload *load_upload(Model *model, Text file, gander_orientation orientation, Problem *p)

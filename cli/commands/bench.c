@@ -222,7 +222,10 @@ static bool measure(Bench *b, size_t count, bool decode, double *tokens_per_seco
 static void compute_shares(const Bench *b, Results *r)
 {
     const gander_model_info *info = gander_model_describe(b->description);
-    uint64_t cached = (b->depth + b->new_tokens / 2) * info->cache_bytes_per_token;
+    size_t length = b->depth + b->new_tokens / 2;
+    uint64_t cached =
+        length * info->cache_bytes_per_token +
+        (length < info->window ? info->window_bytes / info->window * length : info->window_bytes);
     double token_bytes = (double)info->decode_weight_bytes / (double)b->batch +
                          (double)(2 * info->state_bytes + cached);
     r->decode_share = r->decode_tps * token_bytes / r->limits.bytes_per_second;

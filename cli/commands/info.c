@@ -32,6 +32,9 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
     if (info->cache_bytes_per_token)
         printf("KV cache      %.1f KiB for each token\n",
                (double)info->cache_bytes_per_token / 1024);
+    if (info->window)
+        printf("windows       %zu tokens, %.1f MiB for each sequence\n", info->window,
+               mebibytes(info->window_bytes));
     if (info->pooling)
         printf("embeddings    %zu dimensions, with %s pooling\n", info->embedding_size,
                info->pooling);
@@ -61,6 +64,7 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            info->architecture, info->layout, info->type, info->layers, info->width,
            info->vocabulary, info->context, info->parameters, info->weight_bytes, info->state_bytes,
            info->cache_bytes_per_token, info->mapped_bytes);
+    printf(", \"window\": %zu, \"window_bytes\": %" PRIu64, info->window, info->window_bytes);
     printf(", \"has_draft_head\": %s, \"draft_weight_bytes\": %" PRIu64,
            info->has_draft_head ? "true" : "false", info->draft_weight_bytes);
     if (info->has_encoder)

@@ -114,7 +114,7 @@ typedef struct gander_model_info {
     size_t layers, width, vocabulary;
     uint64_t parameters, weight_bytes;
     uint64_t state_bytes;           /* The recurrent state of one sequence. */
-    uint64_t cache_bytes_per_token; /* The KV cache of one sequence. */
+    uint64_t cache_bytes_per_token; /* The KV cache of one sequence, without its windows. */
     uint64_t layer_parameters;      /* The weights that prefill multiplies for each token. */
     uint64_t decode_weight_bytes;   /* The bytes that decode reads for each token. */
     uint64_t mapped_bytes;          /* The part of weight_bytes that stays in the file. */
@@ -131,6 +131,10 @@ typedef struct gander_model_info {
     const char *system_prompt; /* The one that comes with a model in Ollama's store, or NULL. */
     bool has_encoder;          /* It is an encoder-decoder; see gander_step(). */
     int32_t start_token;       /* The first that such a model's decoder takes. */
+    /* The sliding window, in tokens, and the KV cache that a sequence's windowed layers hold once
+     * it is full. Both are 0 unless a window is shorter than the context. */
+    size_t window;
+    uint64_t window_bytes;
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

@@ -22,14 +22,17 @@ GANDER_API void gander_state_free(gander_state *state);
 
 /* Goes back to how the state was after its first `position` tokens, bit for bit, and makes an
  * invalid state usable again. The state then has logits only if `position` is that of its mark. A
- * model with recurrent layers can go back only to positions that the mark covers, and no model can
- * go back past a context shift. Such a call is GANDER_ERROR_STATE, and changes nothing. */
+ * model with recurrent layers can go back only to positions that the mark covers. So can a sequence
+ * that is longer than the model's sliding window, except for the last 16 tokens that it was fed. No
+ * model can go back past a context shift. Such a call is GANDER_ERROR_STATE, and changes nothing.
+ */
 GANDER_API gander_status gander_state_rewind(gander_state *state, size_t position,
                                              gander_error *err);
 
 /* Sets a mark, in place of any earlier one, so that the state can be rewound to this position or to
  * any of the next `n_tokens`. It costs a copy of the recurrent state, and the recurrences' inputs
- * for each of those tokens. Asking for a tensor of the state removes the mark. */
+ * for each of those tokens; and sliding windows keep their rows for these positions. Asking for a
+ * tensor of the state removes the mark. */
 GANDER_API gander_status gander_state_mark(gander_state *state, size_t n_tokens, gander_error *err);
 GANDER_API void gander_state_unmark(gander_state *state);
 
@@ -67,7 +70,9 @@ GANDER_API gander_status gander_state_find(gander_state *state, const char *name
                                            gander_tensor *out, gander_error *err);
 
 /* The KV cache, by name: `keys.L` and `values.L` are [tokens, heads, size], with the keys rotated.
- * A latent cache has `latent.L` and `rotated_keys.L`, each [tokens, 1, size]. `out` gets no data,
+ * A layer with a sliding window has rows only for the tokens in the last one's window. A latent
+ * cache has `latent.L` and `rotated_keys.L`, each [tokens, 1, size], and an indexer has
+ * `block_keys.L`, [complete blocks, 1, size]. `out` gets no data,
  * because the rows are stored in another layout. Use the read and write functions to copy them.
  * Writing rounds them to the cache's type, and leaves forks as they are. */
 GANDER_API size_t gander_state_cache_count(const gander_state *state);

@@ -72,7 +72,10 @@ static double worth(const PrefixCache *cache, const Entry *entry, Tier tier)
     if (tier == GHOSTS)
         return 1 / age;
     size_t spared = tokens_spared(entry, tier);
-    uint64_t own_pages = entry->node->child ? 0 : spared * cache->model->info.cache_bytes_per_token;
+    const gander_model_info *info = &cache->model->info;
+    uint64_t own_pages = entry->node->child ? 0 : spared * info->cache_bytes_per_token;
+    if (info->window) /* Later snapshots do not share the rows that their windows have passed. */
+        own_pages += min_size(spared, info->window) * (info->window_bytes / info->window);
     return (double)saving(entry, spared) /
            ((double)(state_own_bytes(entry->state) + own_pages) * age * age);
 }
@@ -322,10 +325,8 @@ void cache_keep(PrefixCache *cache, Salt salt, gander_state *state, bool is_bran
     gander_state *copy;
     if (!entry || gander_state_fork(state, &copy, NULL) != GANDER_OK)
         return;
-    if (with_mark) {
-        copy->mark = state->mark;
-        state->mark = (Mark){0};
-    }
+    if (with_mark)
+        state_move_mark(state, copy);
     fill_entry(cache, entry, copy);
 }
 
@@ -417,9 +418,8 @@ static void await_read(PrefixCache *cache, Entry *entry, LookupProgress *progres
     if (cache->is_reading)
         return;
     size_t n_rows = min_size(entry->node->depth, model->info.context);
-    cache_make_room(
-        cache, state_own_bytes(&(gander_state){model}) + n_rows * (model->page_bytes / PAGE_TOKENS),
-        false);
+    cache_make_room(cache, state_own_bytes(&(gander_state){model}) + kv_bytes(model, n_rows),
+                    false);
     cache->is_reading = true;
     folder_read(cache->folder, entry->file);
 }
@@ -448,8 +448,8 @@ static bool serves(const Lookup *lookup, const Entry *entry, size_t position)
         return false;
     if (entry->state)
         return state_reaches(entry->state, position);
-    bool can_be_cut = lookup->cache->model->info.state_bytes == 0 &&
-                      position >= entry->shifted_at && position * LEAST_FILE_SHARE >= depth;
+    bool can_be_cut = can_truncate(lookup->cache->model, depth) && position >= entry->shifted_at &&
+                      position * LEAST_FILE_SHARE >= depth;
     return has_file(entry, FILE_STORED) && entry->failed_read <= lookup->reads_before &&
            (depth == position || can_be_cut);
 }

@@ -61,7 +61,7 @@ static gander_status write_file(Folder *folder, CacheFile *file, gander_error *e
     Catalog *catalog = &folder->catalog;
     const gander_state *state = file->state;
     Sequence sequence = {file->name.salt, state->tokens, state->dropped, state_kept(state)};
-    size_t n_rows = folder->model->page_bytes ? state_cached(state) : 0;
+    size_t n_rows = state_segment_rows(state);
     Chain chain = catalog_follow(catalog, &sequence, n_rows);
     if (n_rows < FEWEST_SEGMENT_ROWS)
         chain = (Chain){0}; /* So few rows are not worth keeping a long segment for. */

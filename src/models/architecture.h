@@ -86,6 +86,7 @@ struct Network {
     size_t vocabulary, width, n_layers;
     size_t context; /* 0 for no limit. */
     ContextLimit limit;
+    size_t window; /* The sliding window if every layer has it, and otherwise 0. */
     float epsilon; /* Of the norms on the residual stream. */
     const Weight *embedding, *head;
     bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */

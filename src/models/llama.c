@@ -34,16 +34,21 @@ static Value forward(Plan *p, const Network *n)
 }
 
 /* Mistral's sliding window is always on. Qwen's has a switch, and in its dense models does not
- * apply to the first layers. */
-static gander_status read_window(Network *n, gander_error *err)
+ * apply to the first layers. A GGUF of those that lacks a pattern does not say how many they are.
+ */
+static gander_status read_windows(Network *n, const size_t **windows, gander_error *err)
 {
-    bool slides = is_gguf(n) || is_model_type(n, "mistral");
-    size_t first_layer = 0;
+    const char *name = n->architecture->name;
+    bool spares_layers = strcmp(name, "qwen2") == 0 || strcmp(name, "qwen3") == 0;
+    bool slides = is_gguf(n) ? !spares_layers : is_model_type(n, "mistral");
+    size_t first_sliding = 0;
     if (!slides && !is_model_type(n, "llama"))
         TRY(setting_flag(n, NULL, "use_sliding_window", &slides, err));
-    if (is_model_type(n, "qwen2") || is_model_type(n, "qwen3"))
-        TRY(setting_size(n, NULL, "max_window_layers", &first_layer, err));
-    return attention_limit_window(n, slides && first_layer < n->n_layers, "sliding_attention", err);
+    if (spares_layers)
+        TRY(setting_size(n, NULL, "max_window_layers", &first_sliding, err));
+    if (spares_layers && is_gguf(n) && !find_setting(n, "attention.sliding_window_pattern", NULL))
+        TRY(attention_limit_window(n, true, "", err));
+    return attention_read_windows(n, slides ? first_sliding : n->n_layers, NULL, windows, err);
 }
 
 static gander_status load(Network *n, gander_error *err)
@@ -58,7 +63,8 @@ static gander_status load(Network *n, gander_error *err)
         each.ffn.dense.bias = biased ? PRESENT : IF_IN_FILE;
     }
     TRY(transformer_configure(n, &each.norms, &each.ffn.dense, err));
-    TRY(read_window(n, err));
+    const size_t *windows;
+    TRY(read_windows(n, &windows, err));
     TRY(attention_configure(n, &each.attention, 1, err));
     if (has_experts)
         TRY(experts_configure_qwen(n, &each.ffn.experts, err));
@@ -72,6 +78,7 @@ static gander_status load(Network *n, gander_error *err)
     for (size_t i = 0; i < n->n_layers; i++) {
         Layer *w = &m->layers[i];
         *w = m->each;
+        w->attention.window = windows[i];
         TRY(bind_block(n, &rms_norms, &w->norms, i, err));
         TRY(bind_block(n, &attention_weights, &w->attention, i, err));
         TRY(has_experts ? feed_forward_bind_qwen(n, &w->ffn, i, err)

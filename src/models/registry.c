@@ -15,7 +15,7 @@
     X(qwen3next) X(qwen35) X(qwen35moe) \
     X(deepseek2) X(kimi_linear) \
     X(nemotron_h) X(nemotron_h_moe) X(granite) X(granitehybrid) \
-    X(lfm2) X(lfm2moe) \
+    X(lfm2) X(lfm2moe) X(lfm3) \
     X(t5)
 /* clang-format on */
 

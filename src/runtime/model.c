@@ -46,6 +46,23 @@ gander_status gander_model_check_options(const gander_model_options *options, ga
     return check_options(options, &r, err);
 }
 
+static void describe_caches(gander_model *model)
+{
+    gander_model_info *info = &model->info;
+    model->block_tokens = 1;
+    for (size_t i = 0; i < trunk_caches(model); i++) {
+        const Cache *cache = &model->plan.caches[i];
+        size_t window = sliding_window(model, cache), token_bytes = cache->bytes / PAGE_TOKENS;
+        if (window)
+            info->window = info->window ? min_size(info->window, window) : window;
+        else
+            info->cache_bytes_per_token += token_bytes;
+        info->window_bytes += (uint64_t)window * token_bytes;
+        for (size_t step = model->block_tokens; model->block_tokens % tokens_per_entry(cache);)
+            model->block_tokens += step;
+    }
+}
+
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
@@ -65,7 +82,6 @@ static void describe(gander_model *model, const gander_model_options *options)
         .width = network->width,
         .vocabulary = network->vocabulary,
         .state_bytes = slot_bytes(model),
-        .cache_bytes_per_token = model->page_bytes / PAGE_TOKENS,
         .norm_epsilon = network->epsilon,
         .has_draft_head = network->draft_head != NULL,
         .has_encoder = has_encoder(model),
@@ -74,12 +90,10 @@ static void describe(gander_model *model, const gander_model_options *options)
         .embedding_size =
             pooling->dimensions ? pooling->dimensions : pooling_outputs(pooling, network->width),
     };
-    if (network->draft_head) {
+    if (network->draft_head)
         info->state_bytes =
             model->plan.slot_tensors[trunk_slot_tensors(model)].offset * sizeof(float);
-        info->cache_bytes_per_token =
-            (model->page_bytes - model->plan.caches[trunk_caches(model)].bytes) / PAGE_TOKENS;
-    }
+    describe_caches(model);
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
         bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;

@@ -13,7 +13,8 @@ struct gander_model {
     Network network;
     Device device;
     Plan plan; /* The plan without hooks. It lists the hook points, and what a state holds. */
-    size_t page_bytes; /* The size of one page from every cache group. */
+    size_t page_bytes;   /* The size of one page from every cache group. */
+    size_t block_tokens; /* A context shift moves whole blocks of an indexer: so many tokens. */
     size_t n_source_caches;
     bool context_shift;
     size_t context_keep;
@@ -78,6 +79,24 @@ static inline gander_status check_has_head(const gander_model *model, gander_err
 static inline size_t slot_bytes(const gander_model *model)
 {
     return model->plan.slot_floats * sizeof(float);
+}
+
+static inline size_t tokens_per_entry(const Cache *cache)
+{
+    return max_size(cache->block_size, 1);
+}
+
+/* The cache's window, or 0 if it holds the whole context. */
+static inline size_t sliding_window(const gander_model *model, const Cache *cache)
+{
+    return cache->window < model->info.context ? cache->window : 0;
+}
+
+/* Whether a state of `n_tokens` can be cut at any earlier token. Recurrences overwrite their past,
+ * and windows free theirs, so those need a mark or a snapshot where they are to be cut. */
+static inline bool can_truncate(const gander_model *model, size_t n_tokens)
+{
+    return !model->info.state_bytes && (!model->info.window || n_tokens <= model->info.window);
 }
 
 /* draft_source.c. `named` is the checkpoint that the option `draft` names, or NULL. If the head is

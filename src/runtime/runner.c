@@ -304,7 +304,7 @@ static gander_status reserve_step(gander_runner *runner, gander_error *err)
     TRY(reserve_sources(runner, &source_rows, err));
     for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
         size_t n_tokens = part->input.n_tokens - part->fed;
-        TRY(state_reserve(part->input.state, n_tokens, err));
+        TRY(state_reserve_step(part->input.state, n_tokens, chunk, err));
         TRY(state_reserve_on_devices(part->input.state, part->input.n_tokens, err));
         rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
         rows[ROWS_WANTED] = min_size(chunk, rows[ROWS_WANTED] + wanted_of(part, n_tokens));
@@ -375,6 +375,7 @@ static gander_status fill_batch(gander_runner *runner, size_t *next, gander_erro
             TRY(state_shift(state, runner->shift_scratch, err));
         bool fills_context = n > state_room(state);
         n = min_size(n, state_room(state));
+        state_place_pages(state, n);
         size_t n_wanted = wanted_of(part, n), index = batch->n_spans++;
         memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
         if (state->position < source_length(state))
@@ -402,6 +403,7 @@ static void finish_span(const gander_runner *runner, size_t index)
     memcpy(state->tokens + state->position, part->input.tokens + part->fed - all->n_rows,
            all->n_rows * sizeof *state->tokens);
     state->position += all->n_rows;
+    state_slide_windows(state);
     state->has_logits = wanted->n_rows > 0;
     state->slot_lent = state->cache_edited = false;
     state->sampled_for = part->sampler;
@@ -493,11 +495,14 @@ gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
     TRY(read_inputs(runner, inputs, samplers, n_inputs, err));
     TRY(gander_model_check_devices(runner->model, err));
     TRY(gander_model_check_files(runner->model, err));
-    TRY(reserve_step(runner, err));
+    gander_status status = reserve_step(runner, err);
     bool changed = false;
     runner->stepping = true;
-    gander_status status = run_batches(runner, &changed, err);
+    if (status == GANDER_OK)
+        status = run_batches(runner, &changed, err);
     runner->stepping = false;
+    for (size_t i = 0; i < runner->n_parts; i++)
+        state_free_spares(runner->parts[i].input.state);
     if (status == GANDER_OK) /* The weights may have changed under the step. */
         status = gander_model_check_files(runner->model, err);
     for (size_t i = 0; status != GANDER_OK && changed && i < runner->n_parts; i++)

@@ -11,11 +11,14 @@
 /* ---- Pages and device memory ----
  *
  * A state shares its pages with its forks until one of them writes. A GPU may hold newer contents
- * than the host, which fetches them before it reads. */
+ * than the host, which fetches them before it reads.
+ *
+ * A group with a sliding window keeps its place in the page table, so positions mean the same in
+ * every cache. But it holds only the pages that a query or a rewind can still need. */
 
 static void release_page(const Device *device, uint8_t *page)
 {
-    if (atomic_fetch_sub(&block_header(page)->holders, 1) == 1)
+    if (page && atomic_fetch_sub(&block_header(page)->holders, 1) == 1)
         block_free(device, page);
 }
 
@@ -43,6 +46,26 @@ static size_t pages_before(const gander_state *state, size_t n_cached)
     return min_size(pages_for(&state->model->plan, n_cached), state->n_pages);
 }
 
+/* The group's sliding window, or 0. */
+static size_t group_window(const gander_model *model, size_t group)
+{
+    for (size_t i = 0; model->info.window && i < model->plan.n_caches; i++)
+        if (model->plan.caches[i].group == group)
+            return sliding_window(model, &model->plan.caches[i]);
+    return 0;
+}
+
+/* The first of a group's pages that holds `position` or a later one. */
+static size_t page_index(const gander_state *state, size_t group, size_t position)
+{
+    return page_row(&state->model->plan, position) + group;
+}
+
+static size_t minus(size_t a, size_t b)
+{
+    return a > b ? a - b : 0;
+}
+
 /* Gives `fork` the pages of the first `n_cached` tokens. Returns false when out of memory. */
 static bool state_share_pages(const gander_state *state, size_t n_cached, gander_state *fork)
 {
@@ -51,7 +74,8 @@ static bool state_share_pages(const gander_state *state, size_t n_cached, gander
         return false;
     for (; fork->n_pages < n_pages; fork->n_pages++) {
         fork->pages[fork->n_pages] = state->pages[fork->n_pages];
-        block_header(fork->pages[fork->n_pages])->holders++;
+        if (fork->pages[fork->n_pages])
+            block_header(fork->pages[fork->n_pages])->holders++;
     }
     return source_share(state, fork);
 }
@@ -60,6 +84,8 @@ size_t state_count_pages(const gander_state *state, int change)
 {
     size_t bytes = 0;
     for (size_t i = 0; i < n_held(state); i++) {
+        if (!*held(state, i))
+            continue;
         BlockHeader *header = block_header(*held(state, i));
         size_t before = change ? atomic_fetch_add(&header->counters, change) : header->counters;
         size_t others = change < 0 ? before - 1 : before;
@@ -71,6 +97,8 @@ size_t state_count_pages(const gander_state *state, int change)
 void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own, uint64_t *cached)
 {
     for (size_t i = 0; i < n_held(state); i++) {
+        if (!*held(state, i))
+            continue;
         BlockHeader *header = block_header(*held(state, i));
         if (visit && atomic_load_explicit(&header->visit, memory_order_relaxed) == visit)
             continue;
@@ -82,8 +110,8 @@ void state_visit_pages(const gander_state *state, uint64_t visit, uint64_t *own,
 static gander_status unshare_page(gander_state *state, size_t index, gander_error *err)
 {
     const Device *device = &state->model->device;
-    const BlockHeader *header = block_header(*held(state, index));
-    if (header->holders == 1)
+    const BlockHeader *header = *held(state, index) ? block_header(*held(state, index)) : NULL;
+    if (!header || header->holders == 1)
         return GANDER_OK;
     TRY(block_fetch(device, *held(state, index), err));
     uint8_t *page = block_create(device, &state->model->plan, header->group);
@@ -111,39 +139,203 @@ size_t state_kept(const gander_state *state)
     size_t wanted = state->keep           ? state->keep
                     : model->context_keep ? model->context_keep
                                           : DEFAULT_KEEP;
-    return min_size(wanted, model->info.context * 3 / 4);
+    size_t block = model->block_tokens, context = model->info.context;
+    size_t most = min_size(context * 3 / 4, minus(context, block)) / block * block;
+    return round_up(min_size(wanted, most), block);
 }
 
-/* New pages must be zeroed, because attention multiplies their unused part by shares of 0. */
-static gander_status reserve_pages(gander_state *state, size_t n_tokens, gander_error *err)
+uint64_t kv_bytes(const gander_model *model, size_t n_tokens)
 {
-    const Plan *plan = &state->model->plan;
-    bool shifts = n_tokens > state_room(state);
-    size_t first = shifts ? min_size(state_kept(state), state_cached(state)) : state_cached(state);
-    size_t n_pages = pages_for(plan, state_cached(state) + min_size(n_tokens, state_room(state)));
+    uint64_t bytes = 0;
+    for (size_t group = 0; group < model->plan.n_cache_groups; group++) {
+        size_t window = group_window(model, group);
+        size_t most = window ? window + WINDOW_SLACK + PAGE_TOKENS : SIZE_MAX;
+        bytes += (uint64_t)min_size(n_tokens, most) *
+                 (group_page_bytes(&model->plan, group) / PAGE_TOKENS);
+    }
+    return bytes;
+}
+
+static bool grow_page_table(gander_state *state, size_t n_cached)
+{
+    size_t n_pages = pages_for(&state->model->plan, n_cached);
     if (!RESERVE(state->pages, state->page_capacity, n_pages))
+        return false;
+    while (state->n_pages < n_pages)
+        state->pages[state->n_pages++] = NULL;
+    return true;
+}
+
+/* The group's pages for the positions from `first` up to `end`, as indices `i` into the table. */
+#define FOR_EACH_PAGE(i, state, group, first, end)                                       \
+    for (size_t i = page_index(state, group, first), i##_end = pages_before(state, end); \
+         (i) < i##_end; (i) += (state)->model->plan.n_cache_groups)
+
+/* New pages must be zeroed, because attention multiplies their unused part by shares of 0. */
+static bool create_pages(gander_state *state, size_t group, size_t first, size_t end)
+{
+    const gander_model *model = state->model;
+    FOR_EACH_PAGE (i, state, group, first, end)
+        if (!state->pages[i] &&
+            !(state->pages[i] = block_create(&model->device, &model->plan, group)))
+            return false;
+    return true;
+}
+
+/* The first position that a context shift writes to. */
+static size_t first_shifted(const gander_state *state, size_t group)
+{
+    return group_window(state->model, group) ? 0 : state_kept(state);
+}
+
+/* The most new pages that a window holds at one time during a step: for itself and a batch, for the
+ * mark, and for its new place after a shift. Each of those may begin within a page. */
+static size_t count_spares(const gander_state *state, size_t group, size_t n_tokens, size_t chunk)
+{
+    size_t window = group_window(state->model, group), cached = state_cached(state);
+    size_t most = divide_up(window + WINDOW_SLACK + min_size(chunk, n_tokens), PAGE_TOKENS) + 1;
+    if (state->mark.is_set)
+        most += divide_up(window + min_size(state->mark.reach, n_tokens), PAGE_TOKENS) + 1;
+    if (n_tokens > state_room(state))
+        return most + divide_up(window, PAGE_TOKENS) + 1;
+    size_t n_missing = 0;
+    FOR_EACH_PAGE (i, state, group, cached, cached + n_tokens)
+        n_missing += !state->pages[i];
+    return min_size(most, n_missing);
+}
+
+/* The list also gets room for every page of the table, since any may be passed and join it. */
+static bool create_spares(gander_state *state, size_t group, size_t count)
+{
+    const gander_model *model = state->model;
+    if (!RESERVE(state->spares, state->spare_capacity, state->n_spares + count + state->n_pages))
+        return false;
+    for (; count > 0; count--, state->n_spares++)
+        if (!(state->spares[state->n_spares] = block_create(&model->device, &model->plan, group)))
+            return false;
+    return true;
+}
+
+static gander_status reserve_pages(gander_state *state, size_t n_tokens, size_t chunk,
+                                   gander_error *err)
+{
+    bool shifts = n_tokens > state_room(state);
+    size_t cached = state_cached(state), end = cached + min_size(n_tokens, state_room(state));
+    if (!grow_page_table(state, end))
         return GANDER_ERROR_MEMORY;
-    for (size_t i = page_row(plan, first); i < min_size(n_pages, state->n_pages); i++)
-        TRY(unshare_page(state, i, err));
-    for (; state->n_pages < n_pages; state->n_pages++) {
-        size_t group = state->n_pages % plan->n_cache_groups;
-        if (!(state->pages[state->n_pages] = block_create(&state->model->device, plan, group)))
+    for (size_t group = 0; group < state->model->plan.n_cache_groups; group++) {
+        size_t first = shifts ? min_size(first_shifted(state, group), cached) : cached;
+        FOR_EACH_PAGE (i, state, group, first, end)
+            TRY(unshare_page(state, i, err));
+        bool slides = group_window(state->model, group) && (shifts || n_tokens > chunk);
+        if (!(slides ? create_spares(state, group, count_spares(state, group, n_tokens, chunk))
+                     : create_pages(state, group, cached, end)))
             return GANDER_ERROR_MEMORY;
     }
     return GANDER_OK;
 }
 
-gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
+static gander_status too_long_for_memory(size_t n_tokens, gander_error *err)
+{
+    return FAIL(err, GANDER_ERROR_MEMORY,
+                "out of memory for a sequence of %zu tokens; free some, or use fewer", n_tokens);
+}
+
+gander_status state_reserve_step(gander_state *state, size_t n_tokens, size_t chunk,
+                                 gander_error *err)
 {
     size_t end = state->position + n_tokens;
     gander_status status = !RESERVE(state->tokens, state->token_capacity, end) ? GANDER_ERROR_MEMORY
                            : state->model->page_bytes && n_tokens
-                               ? reserve_pages(state, n_tokens, err)
+                               ? reserve_pages(state, n_tokens, chunk, err)
                                : GANDER_OK;
-    if (status == GANDER_ERROR_MEMORY)
-        return FAIL(err, status,
-                    "out of memory for a sequence of %zu tokens; free some, or use fewer", end);
-    return status;
+    return status == GANDER_ERROR_MEMORY ? too_long_for_memory(end, err) : status;
+}
+
+gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err)
+{
+    return state_reserve_step(state, n_tokens, n_tokens, err);
+}
+
+gander_status state_create_pages(gander_state *state, size_t n_cached, gander_error *err)
+{
+    bool has_room = grow_page_table(state, n_cached);
+    for (size_t group = 0; has_room && group < state->model->plan.n_cache_groups; group++) {
+        size_t window = group_window(state->model, group);
+        has_room = create_pages(state, group, window ? minus(n_cached, window) : 0, n_cached);
+    }
+    return has_room ? GANDER_OK : too_long_for_memory(n_cached, err);
+}
+
+static void place_spares(gander_state *state, size_t group, size_t first, size_t end)
+{
+    FOR_EACH_PAGE (i, state, group, first, end) {
+        for (size_t j = 0; !state->pages[i] && j < state->n_spares; j++) {
+            if (block_header(state->spares[j])->group == group) {
+                state->pages[i] = state->spares[j];
+                state->spares[j] = state->spares[--state->n_spares];
+            }
+        }
+    }
+}
+
+void state_place_pages(gander_state *state, size_t n_tokens)
+{
+    for (size_t group = 0; state->n_spares && group < state->model->plan.n_cache_groups; group++)
+        place_spares(state, group, state_cached(state), state_cached(state) + n_tokens);
+}
+
+/* During a step that has spares, a page that no fork holds becomes one. */
+static void give_up_page(gander_state *state, size_t index)
+{
+    const Device *device = &state->model->device;
+    uint8_t *page = state->pages[index];
+    state->pages[index] = NULL;
+    if (!page || !state->spares || block_header(page)->holders > 1) {
+        release_page(device, page);
+        return;
+    }
+    memset(page, 0, block_header(page)->bytes);
+    block_changed(device, page, true);
+    state->spares[state->n_spares++] = page;
+}
+
+/* Whether a rewind to the mark may need the page that begins at cached position `first`. */
+static bool mark_needs_page(const gander_state *state, size_t window, size_t first)
+{
+    const Mark *mark = &state->mark;
+    size_t from = max_size(mark->position, state->shifted_at);
+    size_t to = mark->position + min_size(mark->reach, state->position);
+    return mark->is_set && from <= to && first + state->dropped < to &&
+           first + state->dropped + PAGE_TOKENS + window > from;
+}
+
+static void free_passed_pages(gander_state *state)
+{
+    const Plan *plan = &state->model->plan;
+    for (size_t group = 0; group < plan->n_cache_groups; group++) {
+        size_t window = group_window(state->model, group);
+        size_t needed = window ? minus(state->earliest, state->dropped + window) : 0;
+        FOR_EACH_PAGE (i, state, group, 0, needed / PAGE_TOKENS * PAGE_TOKENS)
+            if (state->pages[i] &&
+                !mark_needs_page(state, window, i / plan->n_cache_groups * PAGE_TOKENS))
+                give_up_page(state, i);
+    }
+}
+
+void state_slide_windows(gander_state *state)
+{
+    state->earliest = max_size(state->earliest, minus(state->position, WINDOW_SLACK));
+    free_passed_pages(state);
+}
+
+void state_free_spares(gander_state *state)
+{
+    while (state->n_spares)
+        release_page(&state->model->device, state->spares[--state->n_spares]);
+    free(state->spares);
+    state->spares = NULL;
+    state->spare_capacity = 0;
 }
 
 gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err)
@@ -153,7 +345,10 @@ gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gan
         return GANDER_OK;
     TRY(block_reserve(device, state->slot, is_prefill(n_tokens), err));
     for (size_t i = page_row(&state->model->plan, state_cached(state)); i < state->n_pages; i++)
-        TRY(block_reserve(device, state->pages[i], is_prefill(n_tokens), err));
+        if (state->pages[i])
+            TRY(block_reserve(device, state->pages[i], is_prefill(n_tokens), err));
+    for (size_t i = 0; i < state->n_spares; i++)
+        TRY(block_reserve(device, state->spares[i], is_prefill(n_tokens), err));
     return GANDER_OK;
 }
 
@@ -165,8 +360,8 @@ gander_status state_leave_devices(const gander_state *state, gander_error *err)
     if (state->mark.slot)
         TRY(block_evict(device, state->mark.slot, err));
     for (size_t i = 0; i < n_held(state); i++) {
-        const BlockHeader *header = block_header(*held(state, i));
-        if (header->holders == header->counters)
+        const BlockHeader *header = *held(state, i) ? block_header(*held(state, i)) : NULL;
+        if (header && header->holders == header->counters)
             TRY(block_evict(device, *held(state, i), err));
     }
     return GANDER_OK;
@@ -177,14 +372,16 @@ static gander_status state_fetch_pages(const gander_state *state, size_t first, 
                                        gander_error *err)
 {
     for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
-        TRY(block_fetch(&state->model->device, state->pages[i], err));
+        if (state->pages[i])
+            TRY(block_fetch(&state->model->device, state->pages[i], err));
     return GANDER_OK;
 }
 
 void state_pages_changed(gander_state *state, size_t first, size_t end)
 {
     for (size_t i = page_row(&state->model->plan, first); i < pages_before(state, end); i++)
-        block_changed(&state->model->device, state->pages[i], false);
+        if (state->pages[i])
+            block_changed(&state->model->device, state->pages[i], false);
 }
 
 gander_status state_fetch_logits(const gander_state *state, gander_error *err)
@@ -194,19 +391,29 @@ gander_status state_fetch_logits(const gander_state *state, gander_error *err)
                : GANDER_OK;
 }
 
-void state_read_entry(const gander_state *state, const Cache *cache, size_t position, float *entry)
+/* A block's entry is in the page of its last token. */
+static size_t entry_position(const Cache *cache, size_t index)
 {
-    const Device *device = &state->model->device;
-    device->backend->read_entry(device, cache, state_page(state, cache, position),
-                                position % PAGE_TOKENS, entry, entry + entry_key_floats(cache));
+    return (index + 1) * tokens_per_entry(cache) - 1;
 }
 
-void state_write_entry(const gander_state *state, const Cache *cache, size_t position,
+void state_read_entry(const gander_state *state, const Cache *cache, size_t index, float *entry)
+{
+    const Device *device = &state->model->device;
+    size_t position = entry_position(cache, index);
+    device->backend->read_entry(device, cache, state_page(state, cache, position),
+                                entry_index(cache, position), entry,
+                                entry + entry_key_floats(cache));
+}
+
+void state_write_entry(const gander_state *state, const Cache *cache, size_t index,
                        const float *entry)
 {
     const Device *device = &state->model->device;
+    size_t position = entry_position(cache, index);
     device->backend->write_entry(device, cache, state_page(state, cache, position),
-                                 position % PAGE_TOKENS, entry, entry + entry_key_floats(cache));
+                                 entry_index(cache, position), entry,
+                                 entry + entry_key_floats(cache));
 }
 
 gander_status state_fetch(const gander_state *state, gander_error *err)
@@ -247,6 +454,7 @@ void gander_state_unmark(gander_state *state)
     pages_free(mark->journal, journal_bytes(model, mark->capacity));
     free(mark->logits);
     *mark = (Mark){0};
+    free_passed_pages(state);
 }
 
 size_t mark_bytes(const gander_state *state)
@@ -272,7 +480,7 @@ void gander_state_reset(gander_state *state)
     histories_free(&state->histories);
     memset(state->slot, 0, slot_bytes(state->model));
     block_changed(&state->model->device, state->slot, true);
-    state->position = state->dropped = state->shifted_at = 0;
+    state->position = state->dropped = state->shifted_at = state->earliest = 0;
     state->has_logits = state->invalid = false;
     state->sampled_for = NULL;
 }
@@ -281,6 +489,7 @@ void gander_state_free(gander_state *state)
 {
     if (!state)
         return;
+    state_free_spares(state);
     state_release_pages(state);
     gander_state_unmark(state);
     histories_free(&state->histories);
@@ -407,8 +616,8 @@ gander_status gander_state_find(gander_state *state, const char *name, gander_te
 
 /* ---- Rewinding and forking ----
  *
- * A KV cache is simply cut. A recurrent slot is restored from the mark's copy, and then brought
- * forward through the journal. */
+ * A KV cache is simply cut, and a mark keeps the pages that a window needs for that. A recurrent
+ * slot is restored from the mark's copy, and then brought forward through the journal. */
 
 /* Marking again and again, as drafting does, allocates nothing. */
 static bool reserve_journal(gander_state *state, size_t n_tokens)
@@ -532,12 +741,28 @@ static bool mark_covers(const Mark *mark, size_t position)
     return mark->is_set && position >= mark->position && position - mark->position <= mark->reach;
 }
 
+/* Whether the windows have their rows for `position`, leaving the mark aside. */
+static bool windows_reach(const gander_state *state, size_t position)
+{
+    size_t window = state->model->info.window;
+    return !window || position >= state->earliest || state->earliest <= state->dropped + window;
+}
+
 bool state_reaches(const gander_state *state, size_t position)
 {
     if (position > state->position || position < state->shifted_at)
         return false;
-    return state->model->info.state_bytes == 0 ||
-           (position == state->position && !state->invalid) || mark_covers(&state->mark, position);
+    return (position == state->position && !state->invalid) ||
+           mark_covers(&state->mark, position) ||
+           (state->model->info.state_bytes == 0 && windows_reach(state, position));
+}
+
+void state_move_mark(gander_state *state, gander_state *fork)
+{
+    if (!windows_reach(fork, state->mark.position))
+        return;
+    fork->mark = state->mark;
+    state->mark = (Mark){0};
 }
 
 static const float *logits_at(const gander_state *state, size_t position)
@@ -585,6 +810,7 @@ static gander_status restore(const gander_state *past, size_t position, gander_s
         memcpy(to->logits, logits, model->info.vocabulary * sizeof *logits);
     to->has_logits = logits;
     to->slot_lent = to->cache_edited = false;
+    to->earliest = min_size(past->earliest, position);
     to->position = position;
     to->invalid = false;
     return GANDER_OK;
@@ -606,6 +832,7 @@ gander_status state_fork_at(const gander_state *state, size_t position, gander_s
     fork->dropped = state->dropped;
     fork->shifted_at = state->shifted_at;
     fork->keep = state->keep;
+    free_passed_pages(fork);
     *out = fork;
     return GANDER_OK;
 }
@@ -633,6 +860,11 @@ static gander_status explain_unreachable(const gander_state *state, size_t posit
         return FAIL(err, GANDER_ERROR_STATE,
                     "cannot rewind to token %zu: the context shifted at token %zu; keep a fork",
                     position, state->shifted_at);
+    if (!mark->is_set && !state->model->info.state_bytes)
+        return FAIL(err, GANDER_ERROR_STATE,
+                    "cannot rewind to token %zu: the sliding window goes back only to token %zu; "
+                    "call gander_state_mark() beforehand, or keep a fork",
+                    position, state->earliest);
     if (!mark->is_set)
         return FAIL(err, GANDER_ERROR_STATE,
                     "cannot rewind to token %zu: a recurrent state goes back only to a mark; call "
@@ -661,6 +893,7 @@ void state_note_rewind(gander_state *state, size_t position)
     end_draft_mark(state);
     state->sampled_for = NULL;
     state->has_logits = false;
+    state->earliest = min_size(state->earliest, position);
     state->position = position;
 }
 
@@ -672,7 +905,8 @@ gander_status gander_state_rewind(gander_state *state, size_t position, gander_e
 /* ---- Context shift ----
  *
  * A full KV cache drops its oldest tokens, after the first few. Later entries move up, and their
- * keys are rotated back by as many positions. Recurrent state keeps all that it has seen. */
+ * keys are rotated back by as many positions. Recurrent state keeps all that it has seen, and
+ * a sliding window keeps its latest tokens. */
 
 static size_t pairs_of(const Cache *cache)
 {
@@ -697,52 +931,98 @@ static void rotate(float *head, const float *cosines, const float *sines, size_t
     }
 }
 
+/* Moves the cache's entries back by `drop` tokens, so that they fill the positions from `first` up
+ * to `end`. */
+static void shift_cache(gander_state *state, const Cache *cache, size_t first, size_t end,
+                        size_t drop, float *scratch)
+{
+    size_t pairs = pairs_of(cache), each = tokens_per_entry(cache);
+    float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
+    for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
+        double angle = (double)drop * ((const float *)cache->frequencies->data)[i];
+        cosines[i] = (float)cos(angle);
+        sines[i] = (float)-sin(angle);
+    }
+    float *values = keys + cache->heads * cache->key_size;
+    for (size_t to = first / each; to < end / each; to++) {
+        state_read_entry(state, cache, to + drop / each, keys);
+        /* A latent cache keeps its rotated key where the others keep values. */
+        for (size_t head = 0; head < cache->heads; head++)
+            rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines, pairs);
+        state_write_entry(state, cache, to, keys);
+    }
+}
+
+static void shift_group(gander_state *state, size_t group, size_t drop, float *scratch)
+{
+    const Plan *plan = &state->model->plan;
+    size_t window = group_window(state->model, group);
+    size_t length = state_cached(state), end = length - drop;
+    size_t first = window ? minus(end, window) : state_kept(state);
+    place_spares(state, group, first, end);
+    for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
+        if (cache->group == group)
+            shift_cache(state, cache, first, end, drop, scratch);
+    FOR_EACH_PAGE (i, state, group, first, length)
+        if (state->pages[i])
+            block_changed(&state->model->device, state->pages[i], false);
+    FOR_EACH_PAGE (i, state, group, round_up(end, PAGE_TOKENS), window ? length : 0)
+        give_up_page(state, i);
+}
+
 gander_status state_shift(gander_state *state, float *scratch, gander_error *err)
 {
     const gander_model *model = state->model;
-    size_t keep = state_kept(state), length = state_cached(state);
-    size_t drop = max_size((length - keep) / 2, 1);
-    TRY(state_fetch_pages(state, keep, length, err));
-    state_pages_changed(state, keep, length);
-    for (size_t c = 0; c < model->plan.n_caches; c++) {
-        const Cache *cache = &model->plan.caches[c];
-        size_t pairs = pairs_of(cache);
-        float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
-        for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
-            double angle = (double)drop * ((const float *)cache->frequencies->data)[i];
-            cosines[i] = (float)cos(angle);
-            sines[i] = (float)-sin(angle);
-        }
-        float *values = keys + cache->heads * cache->key_size;
-        for (size_t to = keep, from = keep + drop; from < length; to++, from++) {
-            state_read_entry(state, cache, from, keys);
-            /* A latent cache keeps its rotated key where the others keep values. */
-            for (size_t head = 0; head < cache->heads; head++)
-                rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines,
-                       pairs);
-            state_write_entry(state, cache, to, keys);
-        }
-    }
+    size_t keep = state_kept(state), length = state_cached(state), block = model->block_tokens;
+    size_t drop = min_size(max_size((length - keep) / 2 / block, 1) * block, length - keep);
+    TRY(state_fetch_pages(state, model->info.window ? 0 : keep, length, err));
+    for (size_t group = 0; group < model->plan.n_cache_groups; group++)
+        shift_group(state, group, drop, scratch);
     state->dropped += drop;
-    state->shifted_at = state->position;
+    state->shifted_at = state->earliest = state->position;
+    free_passed_pages(state);
     return GANDER_OK;
 }
 
 /* ---- The KV cache by name ----
  *
- * Each cache shows as two tensors: its keys, and its values. */
+ * Each cache shows as two tensors: its keys, and any values. */
+
+typedef struct CacheHalf {
+    const Cache *cache;
+    bool is_values;
+} CacheHalf;
+
+static size_t count_halves(const Cache *cache)
+{
+    return cache->value_size ? 2 : 1;
+}
 
 size_t gander_state_cache_count(const gander_state *state)
 {
-    return 2 * trunk_caches(state->model);
+    size_t count = 0;
+    for (size_t i = 0; i < trunk_caches(state->model); i++)
+        count += count_halves(&state->model->plan.caches[i]);
+    return count;
+}
+
+static CacheHalf cache_half(const gander_state *state, size_t index)
+{
+    const Cache *cache = state->model->plan.caches;
+    for (; index >= count_halves(cache); cache++)
+        index -= count_halves(cache);
+    return (CacheHalf){cache, index == 1};
 }
 
 static gander_tensor describe_cache(const gander_state *state, size_t index)
 {
-    const Cache *cache = &state->model->plan.caches[index / 2];
-    size_t size = index % 2 ? cache->value_size : cache->key_size;
+    CacheHalf half = cache_half(state, index);
+    const Cache *cache = half.cache;
+    size_t cached = state_cached(state);
+    size_t n_rows = cached / tokens_per_entry(cache) - window_start(cache, cached);
+    size_t size = half.is_values ? cache->value_size : cache->key_size;
     return (gander_tensor){
-        cache->names[index % 2], GANDER_F32, 3, {state_cached(state), cache->heads, size}};
+        cache->names[half.is_values], GANDER_F32, 3, {n_rows, cache->heads, size}};
 }
 
 gander_status gander_state_cache(const gander_state *state, size_t index, gander_tensor *out,
@@ -758,7 +1038,7 @@ gander_status gander_state_cache(const gander_state *state, size_t index, gander
 static gander_status find_rows(const gander_state *state, const char *name, size_t first_row,
                                size_t n_rows, size_t *index, gander_error *err)
 {
-    size_t count = gander_state_cache_count(state), rows = state_cached(state);
+    size_t count = gander_state_cache_count(state);
     TRY(state_check_valid(state, err));
     name = name ? name : "";
     if (!count)
@@ -769,30 +1049,41 @@ static gander_status find_rows(const gander_state *state, const char *name, size
             return FAIL(err, GANDER_ERROR_NOT_FOUND,
                         "no cache tensor \"%s\": this model has %s to %s", name,
                         describe_cache(state, 0).name, describe_cache(state, count - 1).name);
+    size_t rows = describe_cache(state, *index).shape[0];
     if (first_row > rows || n_rows > rows - first_row)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s has %zu rows, so not %zu from row %zu on", name,
                     rows, n_rows, first_row);
     return GANDER_OK;
 }
 
+/* The cached position of the first token of a tensor's row. */
+static size_t row_position(const gander_state *state, size_t index, size_t row)
+{
+    const Cache *cache = cache_half(state, index).cache;
+    return window_start(cache, state_cached(state)) + row * tokens_per_entry(cache);
+}
+
 /* Copies rows to `out`, or else from `in`. */
 static gander_status copy_rows(const gander_state *state, size_t index, size_t first_row,
                                size_t n_rows, float *out, const float *in, gander_error *err)
 {
-    const Cache *cache = &state->model->plan.caches[index / 2];
-    TRY(state_fetch_pages(state, first_row, first_row + n_rows, err));
+    const Cache *cache = cache_half(state, index).cache;
+    bool is_values = cache_half(state, index).is_values;
+    size_t first = row_position(state, index, first_row) / tokens_per_entry(cache);
+    TRY(state_fetch_pages(state, row_position(state, index, first_row),
+                          row_position(state, index, first_row + n_rows), err));
     float *entry = mem_alloc(entry_floats(cache), sizeof *entry);
     if (!entry)
         return FAIL_MEMORY(err);
-    float *half = index % 2 ? entry + entry_key_floats(cache) : entry;
-    size_t width = cache->heads * (index % 2 ? cache->value_size : cache->key_size);
+    float *half = is_values ? entry + entry_key_floats(cache) : entry;
+    size_t width = cache->heads * (is_values ? cache->value_size : cache->key_size);
     for (size_t i = 0; i < n_rows; i++) {
-        state_read_entry(state, cache, first_row + i, entry);
+        state_read_entry(state, cache, first + i, entry);
         if (out) {
             memcpy(out + i * width, half, width * sizeof *half);
         } else {
             memcpy(half, in + i * width, width * sizeof *half);
-            state_write_entry(state, cache, first_row + i, entry);
+            state_write_entry(state, cache, first + i, entry);
         }
     }
     free(entry);
@@ -822,18 +1113,22 @@ gander_status gander_state_cache_write(gander_state *state, const char *name, si
         return FAIL(err, GANDER_ERROR_ARGUMENT, "the rows for %s hold an infinity or a NaN", name);
     TRY(state_unshare(state, err));
     TRY(copy_rows(state, index, first_row, n_rows, NULL, values, err));
-    state_pages_changed(state, first_row, first_row + n_rows);
+    size_t first = row_position(state, index, first_row);
+    state_pages_changed(state, first, row_position(state, index, first_row + n_rows));
     state->cache_edited |= n_rows > 0;
-    if (n_rows > 0 && first_row + state->dropped < state->mark.position)
+    if (n_rows > 0 && first + state->dropped < state->mark.position)
         state->mark.has_logits = false; /* They too were computed from the old rows. */
     return GANDER_OK;
 }
 
 static bool last_entry_is_finite(const gander_state *state, const Cache *cache)
 {
+    size_t n_entries = state_cached(state) / tokens_per_entry(cache);
+    if (!n_entries)
+        return true;
     float *entry = mem_alloc(entry_floats(cache), sizeof *entry);
     if (entry)
-        state_read_entry(state, cache, state_cached(state) - 1, entry);
+        state_read_entry(state, cache, n_entries - 1, entry);
     bool is_finite = entry && all_finite(entry, entry_floats(cache));
     free(entry);
     return is_finite;
@@ -843,7 +1138,7 @@ bool state_is_finite(const gander_state *state)
 {
     const gander_model *model = state->model;
     const Plan *plan = &model->plan;
-    for (size_t i = 0; state_cached(state) && i < trunk_caches(model); i++)
+    for (size_t i = 0; i < trunk_caches(model); i++)
         if (!last_entry_is_finite(state, &plan->caches[i]))
             return false;
     return all_finite(state->slot, model->info.state_bytes / sizeof(float)) &&

@@ -30,14 +30,19 @@ typedef struct SourcePages {
 
 struct gander_state {
     const gander_model *model;
-    float *slot;     /* The recurrent tensors. */
-    uint8_t **pages; /* The page table. Forks share a page until one writes to it. */
+    float *slot; /* The recurrent tensors. */
+    /* The page table. Forks share a page until one writes to it. A page that a sliding window has
+     * passed is NULL. */
+    uint8_t **pages;
+    uint8_t **spares; /* During a step: zeroed pages, for its windows to slide into. */
+    size_t n_spares, spare_capacity;
     SourcePages source;
     int32_t *tokens;
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
     size_t dropped, keep; /* The tokens that context shifts have dropped, and that they keep. */
     size_t shifted_at;    /* The position at the latest shift. */
+    size_t earliest;      /* The windows have the rows for this position and all later ones. */
     Mark mark;
     Histories histories; /* Kept only while effective attention is hooked. */
     char *note;
@@ -47,6 +52,8 @@ struct gander_state {
     bool has_logits;    /* The last step made some. They may be stale: see state_has_logits(). */
     bool slot_lent;     /* Since that step, the caller was given a pointer into the slot. */
     bool cache_edited;  /* Since that step, the caller wrote to the KV cache. */
+    bool
+        lacks_windows; /* While it is loaded in parts: the segments have the windows' first rows. */
     bool invalid;
     bool in_step; /* To notice a state that is given twice. */
 };
@@ -71,6 +78,12 @@ static inline uint8_t *state_page(const gander_state *state, const Cache *cache,
 {
     const Span span = {.pages = state->pages, .source_pages = state->source.pages};
     return span_page(&state->model->plan, cache, &span, position);
+}
+
+/* Where the cache's rows begin, for a sequence that has cached `n_cached` tokens. */
+static inline size_t window_start(const Cache *cache, size_t n_cached)
+{
+    return cache->window && n_cached > cache->window ? n_cached - cache->window : 0;
 }
 
 /* How many more tokens fit before the context is full. */
@@ -113,6 +126,21 @@ gander_status state_unshare(gander_state *state, gander_error *err);
 gander_status state_reserve(gander_state *state, size_t n_tokens, gander_error *err);
 gander_status state_reserve_on_devices(gander_state *state, size_t n_tokens, gander_error *err);
 
+/* As state_reserve(), for a step whose batches have at most `chunk` tokens. A window gets only the
+ * pages that it needs at one time, and reuses them. So the step calls state_place_pages() before
+ * each batch and state_slide_windows() after it, and state_free_spares() however it ends. */
+gander_status state_reserve_step(gander_state *state, size_t n_tokens, size_t chunk,
+                                 gander_error *err);
+void state_place_pages(gander_state *state, size_t n_tokens);
+void state_slide_windows(gander_state *state);
+void state_free_spares(gander_state *state);
+
+/* Gives an empty state the pages of a sequence that has cached `n_cached` tokens. */
+gander_status state_create_pages(gander_state *state, size_t n_cached, gander_error *err);
+
+/* About how much memory the pages for so many tokens of one sequence take. */
+uint64_t kv_bytes(const gander_model *model, size_t n_tokens);
+
 /* Frees the device memory of the slot, until a step needs it again. It does the same for each page
  * whose holders are all counted, since any other holder may be in a step. */
 gander_status state_leave_devices(const gander_state *state, gander_error *err);
@@ -121,14 +149,21 @@ gander_status state_leave_devices(const gander_state *state, gander_error *err);
 gander_status state_fetch_logits(const gander_state *state, gander_error *err);
 gander_status state_fetch(const gander_state *state, gander_error *err);
 
-/* These copy one position's entry_floats() out of or into host memory. After writing, the caller
- * tells the devices which positions have changed. */
-void state_read_entry(const gander_state *state, const Cache *cache, size_t position, float *entry);
-void state_write_entry(const gander_state *state, const Cache *cache, size_t position,
+/* These copy the entry_floats() of one position, or of one block in a cache of blocks, out of or
+ * into host memory. After writing, the caller tells the devices which positions have changed. */
+void state_read_entry(const gander_state *state, const Cache *cache, size_t index, float *entry);
+void state_write_entry(const gander_state *state, const Cache *cache, size_t index,
                        const float *entry);
 void state_pages_changed(gander_state *state, size_t first, size_t end);
 
 /* ---- Rewinding and context shifts ---- */
+
+/* A window keeps the rows for so many earlier positions, so that it takes back a draft or a stop
+ * string without a mark. */
+enum { WINDOW_SLACK = LONGEST_DRAFT + 1 };
+
+/* Moves the mark to a fork that was just made, if that has the rows which the mark needs. */
+void state_move_mark(gander_state *state, gander_state *fork);
 
 /* Whether state_mark_for_draft() works on the model's devices. */
 bool can_mark_for_draft(const gander_model *model);
@@ -165,7 +200,7 @@ size_t mark_journal(const gander_state *state, float **rows);
 /* How many of its first tokens a context shift keeps. */
 size_t state_kept(const gander_state *state);
 
-/* A shift needs the pages that state_reserve() gets for the tokens that cause it. */
+/* A shift needs the pages that state_reserve_step() gets for the tokens that cause it. */
 size_t shift_scratch_floats(const gander_model *model);
 gander_status state_shift(gander_state *state, float *scratch, gander_error *err);
 
@@ -184,12 +219,15 @@ gander_status state_file_summary(const gander_model *model, const char *path, St
                                  gander_error *err);
 
 /* What a file holds of a state. A zeroed StatePart is all of it, which is an ordinary state file.
- */
+ * Windowed caches are never divided: like recurrent tensors, they go whole with the snapshot. */
 typedef struct StatePart {
     size_t first_row;                /* The KV cache's rows before this one are left out. */
     bool is_segment;                 /* So is all else but the tokens. */
     const atomic_bool *is_cancelled; /* Once it is set, saving stops. It may be NULL. */
 } StatePart;
+
+/* How many rows of the state's KV cache can go in segments. */
+size_t state_segment_rows(const gander_state *state);
 
 /* At least the size of the file that state_save_part() would write, and little more. */
 uint64_t state_part_bytes(const gander_state *state, StatePart part);

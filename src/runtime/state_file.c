@@ -58,11 +58,46 @@ static Tensor recurrent_tensor(const SlotTensor *recurrent)
     return with_size(tensor);
 }
 
-static Tensor cache_tensor(const Cache *cache, DataType type, size_t n_entries, TensorName *name)
+/* The entries of a cache from `first` up to `end`. */
+typedef struct Entries {
+    size_t first, end;
+} Entries;
+
+static Entries entries_of_rows(const Cache *cache, size_t first_row, size_t end_row)
+{
+    return (Entries){first_row / tokens_per_entry(cache), end_row / tokens_per_entry(cache)};
+}
+
+/* What a file that begins at `first_row` holds of a cache with `n_cached` tokens. */
+static Entries stored_entries(const Cache *cache, size_t first_row, size_t n_cached)
+{
+    return entries_of_rows(cache, cache->window ? window_start(cache, n_cached) : first_row,
+                           n_cached);
+}
+
+static Tensor cache_tensor(const Cache *cache, DataType type, Entries entries, TensorName *name)
 {
     snprintf(name->text, sizeof name->text, "%s.%zu",
-             cache->group == SOURCE_GROUP ? "source" : "cache", cache->layer);
-    return with_size((Tensor){name->text, type, 2, {n_entries, entry_floats(cache)}});
+             cache->group == SOURCE_GROUP ? "source"
+             : cache->block_size          ? "block_keys"
+                                          : "cache",
+             cache->layer);
+    return with_size(
+        (Tensor){name->text, type, 2, {entries.end - entries.first, entry_floats(cache)}});
+}
+
+/* A hash of the windows that hide some of `n_cached` tokens, or 0 if none does. The fingerprint
+ * may leave windows out, since shorter sequences do not depend on them. */
+static size_t windows_in_force(const gander_model *model, size_t n_cached)
+{
+    size_t hash = 0;
+    for (size_t i = 0; i < trunk_caches(model); i++) {
+        const Cache *cache = &model->plan.caches[i];
+        const uint64_t numbers[] = {cache->layer, cache->window};
+        if (window_start(cache, n_cached))
+            hash = XXH3_64bits_withSeed(numbers, sizeof numbers, hash);
+    }
+    return hash;
 }
 
 /* Fails unless all of the values are finite. `name` is that of the tensor they came from. */
@@ -198,6 +233,19 @@ static gander_status read_shifts(const gander_model *model, const Checkpoint *fi
     return GANDER_OK;
 }
 
+static gander_status check_windows(const gander_model *model, const Checkpoint *file,
+                                   const StateSummary *s, gander_error *err)
+{
+    size_t theirs = 0;
+    if (*metadata(file, METADATA "windows"))
+        TRY(read_number(file, METADATA "windows", &theirs, err));
+    if (theirs != windows_in_force(model, s->position - s->dropped))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "this state is from a model with other sliding windows; load it with the "
+                    "settings that saved it");
+    return GANDER_OK;
+}
+
 static gander_status read_first_row(const gander_model *model, const Checkpoint *file,
                                     StateSummary *s, gander_error *err)
 {
@@ -232,6 +280,7 @@ static gander_status state_read_summary(const gander_model *model, const Checkpo
     if (s.has_logits && !s.position)
         return FAIL_STATE(err, "it has logits but no tokens");
     TRY(read_shifts(model, file, &s, err));
+    TRY(check_windows(model, file, &s, err));
     TRY(read_first_row(model, file, &s, err));
     s.tokens = mem_alloc(s.position, sizeof *s.tokens);
     if (!s.tokens)
@@ -419,11 +468,11 @@ static gander_status read_floats(const Checkpoint *file, Tensor wanted, float *o
     return check_finite(out, tensor->n_values, tensor->name, err);
 }
 
-static gander_status find_cache(const Checkpoint *file, const Cache *cache, size_t n_entries,
+static gander_status find_cache(const Checkpoint *file, const Cache *cache, Entries entries,
                                 const Tensor **out, gander_error *err)
 {
     TensorName name;
-    return find_tensor(file, cache_tensor(cache, TYPE_F16, n_entries, &name), out, err);
+    return find_tensor(file, cache_tensor(cache, TYPE_F16, entries, &name), out, err);
 }
 
 /* The file's tensor has the rows from `first` up to `file_end`, and those before `end` are read. */
@@ -431,22 +480,44 @@ typedef struct RowRange {
     size_t first, end, file_end;
 } RowRange;
 
+/* Reads the file's entries that come before entry `end`. */
 static gander_status read_cache(gander_state *state, const Checkpoint *file, const Cache *cache,
-                                RowRange rows, gander_error *err)
+                                Entries stored, size_t end, gander_error *err)
 {
     const Tensor *tensor;
-    TRY(find_cache(file, cache, rows.file_end - rows.first, &tensor, err));
+    TRY(find_cache(file, cache, stored, &tensor, err));
     size_t width = tensor->shape[1], row_bytes = type_bytes(tensor->type, width);
     float *entry = mem_alloc(width, sizeof *entry);
     gander_status status = entry ? GANDER_OK : FAIL_MEMORY(err);
-    for (size_t i = 0; i < rows.end - rows.first && status == GANDER_OK; i++) {
+    for (size_t i = 0; i < end - stored.first && status == GANDER_OK; i++) {
         type_info(tensor->type)->decode(entry, tensor->data + i * row_bytes, width);
         status = check_finite(entry, width, tensor->name, err);
-        state_write_entry(state, cache, rows.first + i, entry);
+        state_write_entry(state, cache, stored.first + i, entry);
     }
     free(entry);
     checkpoint_release(file, tensor->data, tensor->size);
     return status;
+}
+
+/* A snapshot of a sequence within its windows may leave their first rows to its segments. */
+static bool divides_windows(const gander_model *model, const Checkpoint *file,
+                            const StateSummary *s)
+{
+    size_t n_cached = s->position - s->dropped;
+    const Tensor *unused;
+    for (size_t i = 0; s->first_row && i < trunk_caches(model); i++) {
+        const Cache *cache = &model->plan.caches[i];
+        if (cache->window)
+            return !windows_in_force(model, n_cached) &&
+                   !find_cache(file, cache, (Entries){s->first_row, n_cached}, &unused, NULL);
+    }
+    return false;
+}
+
+static Entries entries_to_load(const gander_state *state, const Cache *cache, size_t first_row,
+                               size_t n_cached)
+{
+    return (state->lacks_windows ? entries_of_rows : stored_entries)(cache, first_row, n_cached);
 }
 
 static gander_status take_tokens(gander_state *state, const Checkpoint *file, const StateSummary *s,
@@ -455,14 +526,17 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
     /* Check the caches first, or a small file could make the state allocate many pages. */
     const Plan *plan = &state->model->plan;
     const Tensor *unused;
+    size_t n_cached = s->position - s->dropped;
+    state->lacks_windows = divides_windows(state->model, file, s);
     for (size_t i = 0; i < trunk_caches(state->model); i++)
-        TRY(find_cache(file, &plan->caches[i], s->position - s->dropped - s->first_row, &unused,
+        TRY(find_cache(file, &plan->caches[i],
+                       entries_to_load(state, &plan->caches[i], s->first_row, n_cached), &unused,
                        err));
-    TRY(state_reserve(state, s->position - s->dropped, err));
+    TRY(state_create_pages(state, n_cached, err));
     if (!RESERVE(state->tokens, state->token_capacity, s->position))
         return FAIL_MEMORY(err);
     memcpy(state->tokens, s->tokens, s->position * sizeof *s->tokens);
-    state->position = s->position;
+    state->position = state->earliest = s->position;
     state->dropped = s->dropped;
     state->shifted_at = s->shifted_at;
     state->keep = s->keep;
@@ -477,17 +551,39 @@ static gander_status read_source(gander_state *state, const Checkpoint *file, ga
     size_t length = source_length(state);
     const Tensor *unused;
     for (size_t i = 0; i < state->model->n_source_caches; i++) /* As in take_tokens(). */
-        TRY(find_cache(file, first + i, length, &unused, err));
+        TRY(find_cache(file, first + i, (Entries){0, length}, &unused, err));
     TRY(source_reserve(state, length, err));
     for (size_t i = 0; i < state->model->n_source_caches; i++)
-        TRY(read_cache(state, file, first + i, (RowRange){0, length, length}, err));
+        TRY(read_cache(state, file, first + i, (Entries){0, length}, length, err));
     source_changed(state);
     return GANDER_OK;
 }
 
+static bool holds_draft_caches(const gander_model *model, const Checkpoint *file, RowRange rows)
+{
+    const Tensor *unused;
+    for (size_t i = trunk_caches(model); i < model->plan.n_caches; i++) {
+        const Cache *cache = &model->plan.caches[i];
+        if (find_cache(file, cache, stored_entries(cache, rows.first, rows.file_end), &unused,
+                       NULL))
+            return false;
+    }
+    return model->network.draft_head;
+}
+
+static size_t caches_in_file(const gander_model *model, bool has_head)
+{
+    return has_head ? model->plan.n_caches : trunk_caches(model);
+}
+
+static size_t slot_tensors_in_file(const gander_model *model, bool has_head)
+{
+    return has_head ? model->plan.n_slot_tensors : trunk_slot_tensors(model);
+}
+
 /* A state that was saved without a draft head of this shape leaves the head's tensors zero.
  * The head then guesses less well, and nothing else changes. */
-static bool holds_draft_head(const gander_state *state, const Checkpoint *file, size_t n_rows)
+static bool holds_draft_head(const gander_state *state, const Checkpoint *file, RowRange rows)
 {
     const gander_model *model = state->model;
     const Tensor *unused;
@@ -495,7 +591,7 @@ static bool holds_draft_head(const gander_state *state, const Checkpoint *file, 
            !find_tensor(file,
                         recurrent_tensor(&model->plan.slot_tensors[trunk_slot_tensors(model)]),
                         &unused, NULL) &&
-           !find_cache(file, &model->plan.caches[trunk_caches(model)], n_rows, &unused, NULL);
+           holds_draft_caches(model, file, rows);
 }
 
 static gander_status read_state_file(gander_state *state, const Checkpoint *file,
@@ -519,12 +615,14 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
         TRY(read_floats(file, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary),
                         state->logits, err));
     RowRange rows = {first_row, state_cached(state), state_cached(state)};
-    bool has_head = holds_draft_head(state, file, rows.end - rows.first);
-    for (size_t i = 0; i < trunk_slot_tensors(model) + has_head; i++)
+    bool has_head = holds_draft_head(state, file, rows);
+    for (size_t i = 0; i < slot_tensors_in_file(model, has_head); i++)
         TRY(read_floats(file, recurrent_tensor(&plan->slot_tensors[i]),
                         state->slot + plan->slot_tensors[i].offset, err));
-    for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
-        TRY(read_cache(state, file, &plan->caches[i], rows, err));
+    for (size_t i = 0; i < caches_in_file(model, has_head); i++) {
+        Entries stored = entries_to_load(state, &plan->caches[i], first_row, rows.end);
+        TRY(read_cache(state, file, &plan->caches[i], stored, stored.end, err));
+    }
     if (source_length(state))
         TRY(read_source(state, file, err));
     const Tensor *note = checkpoint_tensor(file, NOTE_NAME);
@@ -607,12 +705,12 @@ static gander_status read_segment(gander_state *state, const Checkpoint *file, c
     free(summary.tokens);
     if (!fits)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "this segment is of another sequence");
-    const Tensor *unused;
-    bool has_head =
-        model->network.draft_head && !find_cache(file, &model->plan.caches[trunk_caches(model)],
-                                                 rows.file_end - rows.first, &unused, NULL);
-    for (size_t i = 0; i < trunk_caches(model) + has_head; i++)
-        TRY(read_cache(state, file, &model->plan.caches[i], rows, err));
+    for (size_t i = 0; i < caches_in_file(model, holds_draft_caches(model, file, rows)); i++) {
+        const Cache *cache = &model->plan.caches[i];
+        if (!cache->window || state->lacks_windows)
+            TRY(read_cache(state, file, cache, entries_of_rows(cache, rows.first, rows.file_end),
+                           rows.end / tokens_per_entry(cache), err));
+    }
     return GANDER_OK;
 }
 
@@ -634,7 +732,7 @@ gander_status state_load_part(gander_state *state, Mapping bytes, size_t first_r
 {
     TRY(load_part(state, bytes, false, (RowRange){first_row}, err));
     block_changed(&state->model->device, state->slot, false);
-    state_pages_changed(state, first_row, state_cached(state));
+    state_pages_changed(state, 0, state_cached(state)); /* A window may begin before `first_row`. */
     return GANDER_OK;
 }
 
@@ -652,7 +750,7 @@ gander_status state_load_segment(gander_state *state, Mapping bytes, size_t firs
  * at a time. */
 
 enum {
-    METADATA_BYTES = 320, /* Upper bounds for the metadata, and for a tensor's entry. */
+    METADATA_BYTES = 400, /* Upper bounds for the metadata, and for a tensor's entry. */
     ENTRY_BYTES = 160,
     PIECE_BYTES = 1 << 18, /* Hashed, and then written while the CPU's cache still has it. */
 };
@@ -666,6 +764,7 @@ typedef struct Writer {
     XXH3_state_t *hash;
     Tensor *tensors; /* In the file's order. The caches and the checksum have no data. */
     size_t n_tensors;
+    const Tensor *caches; /* The first of those that are caches. */
     bool has_head;
     Arena arena;
 } Writer;
@@ -681,12 +780,26 @@ static size_t most_tensors(const Plan *plan)
     return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
 }
 
-/* A source goes whole into the part that ends a state. */
-static size_t rows_to_save(const gander_state *state, const Cache *cache, StatePart part)
+/* A window and a source go whole into the part that ends a state. */
+static bool is_in_part(const Cache *cache, StatePart part)
+{
+    return !part.is_segment || (!cache->window && cache->group != SOURCE_GROUP);
+}
+
+size_t state_segment_rows(const gander_state *state)
+{
+    const Plan *plan = &state->model->plan;
+    for (size_t i = 0; i < plan->n_caches; i++)
+        if (is_in_part(&plan->caches[i], (StatePart){.is_segment = true}))
+            return state_cached(state);
+    return 0;
+}
+
+static Entries part_entries(const gander_state *state, StatePart part, const Cache *cache)
 {
     if (cache->group == SOURCE_GROUP)
-        return part.is_segment ? 0 : source_length(state);
-    return state_cached(state) - part.first_row;
+        return (Entries){0, source_length(state)};
+    return stored_entries(cache, part.first_row, state_cached(state));
 }
 
 uint64_t state_part_bytes(const gander_state *state, StatePart part)
@@ -701,9 +814,10 @@ uint64_t state_part_bytes(const gander_state *state, StatePart part)
                  (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        bytes +=
-            cache_tensor(cache, stored_cache_type(model), rows_to_save(state, cache, part), &name)
-                .size;
+        if (is_in_part(cache, part))
+            bytes += cache_tensor(cache, stored_cache_type(model), part_entries(state, part, cache),
+                                  &name)
+                         .size;
     return bytes;
 }
 
@@ -711,6 +825,20 @@ static void add_tensor(Writer *w, Tensor tensor, const void *data)
 {
     tensor.data = data;
     w->tensors[w->n_tensors++] = tensor;
+}
+
+/* Clears w->has_head unless the cache's entries are finite. */
+static gander_status check_draft_cache(Writer *w, const Cache *cache, gander_error *err)
+{
+    float *entry = arena_alloc(&w->arena, entry_floats(cache), sizeof *entry);
+    if (!entry)
+        return FAIL_MEMORY(err);
+    Entries entries = part_entries(w->state, w->part, cache);
+    for (size_t i = entries.first; w->has_head && i < entries.end; i++) {
+        state_read_entry(w->state, cache, i, entry);
+        w->has_head = all_finite(entry, entry_floats(cache));
+    }
+    return GANDER_OK;
 }
 
 /* The draft head's tensors are left out if it has not run, or if they are not finite, since a
@@ -721,25 +849,21 @@ static gander_status decide_on_draft_head(Writer *w, gander_error *err)
     const gander_model *model = state->model;
     if (!model->network.draft_head)
         return GANDER_OK;
-    const Cache *cache = &model->plan.caches[trunk_caches(model)];
-    const float *hidden = state->slot + model->info.state_bytes / sizeof *hidden;
-    float *entry = arena_alloc(&w->arena, entry_floats(cache), sizeof *entry);
-    if (!entry)
-        return FAIL_MEMORY(err);
-    for (size_t i = 0; i < model->info.width; i++)
-        w->has_head |= hidden[i] != 0;
-    w->has_head &= all_finite(hidden, model->info.width);
-    for (size_t i = w->part.first_row; w->has_head && i < state_cached(state); i++) {
-        state_read_entry(state, cache, i, entry);
-        w->has_head = all_finite(entry, entry_floats(cache));
-    }
+    const float *own = state->slot + model->info.state_bytes / sizeof *own;
+    size_t n_own = (slot_bytes(model) - model->info.state_bytes) / sizeof *own;
+    for (size_t i = 0; i < n_own; i++)
+        w->has_head |= own[i] != 0;
+    w->has_head &= all_finite(own, n_own);
+    for (size_t i = trunk_caches(model); i < model->plan.n_caches; i++)
+        TRY(check_draft_cache(w, &model->plan.caches[i], err));
     return GANDER_OK;
 }
 
-static size_t caches_to_save(const Writer *w)
+static bool saves_cache(const Writer *w, size_t index)
 {
     const gander_model *model = w->state->model;
-    return trunk_caches(model) + w->has_head + (w->part.is_segment ? 0 : model->n_source_caches);
+    return index < caches_in_file(model, w->has_head) + model->n_source_caches &&
+           is_in_part(&model->plan.caches[index], w->part);
 }
 
 static gander_status list_tensors(Writer *w, gander_error *err)
@@ -754,13 +878,16 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     add_tensor(w, vector_tensor(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
     if (!w->part.is_segment && state_has_logits(state))
         add_tensor(w, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
-    for (size_t i = 0; !w->part.is_segment && i < trunk_slot_tensors(model) + w->has_head; i++)
+    for (size_t i = 0; !w->part.is_segment && i < slot_tensors_in_file(model, w->has_head); i++)
         add_tensor(w, recurrent_tensor(&plan->slot_tensors[i]),
                    state->slot + plan->slot_tensors[i].offset);
     DataType type = stored_cache_type(model);
-    for (size_t i = 0; i < caches_to_save(w); i++) {
-        size_t n_rows = rows_to_save(state, &plan->caches[i], w->part);
-        add_tensor(w, cache_tensor(&plan->caches[i], type, n_rows, &names[i]), NULL);
+    w->caches = w->tensors + w->n_tensors;
+    for (size_t i = 0; i < plan->n_caches; i++) {
+        const Cache *cache = &plan->caches[i];
+        if (saves_cache(w, i))
+            add_tensor(w, cache_tensor(cache, type, part_entries(state, w->part, cache), &names[i]),
+                       NULL);
     }
     if (state->note)
         add_tensor(w, vector_tensor(NOTE_NAME, TYPE_U8, strlen(state->note)), state->note);
@@ -793,15 +920,18 @@ static gander_status put_header(Writer *w, gander_error *err)
     const char *format = w->part.is_segment  ? SEGMENT_FORMAT
                          : w->part.first_row ? SNAPSHOT_FORMAT
                                              : STATE_FORMAT;
-    char json[METADATA_BYTES], first_row[40] = "";
+    char json[METADATA_BYTES], first_row[40] = "", windows[40] = "";
+    size_t in_force = windows_in_force(state->model, state_cached(state));
+    if (in_force)
+        snprintf(windows, sizeof windows, ",\"windows\":\"%zu\"", in_force);
     if (w->part.is_segment || w->part.first_row)
         snprintf(first_row, sizeof first_row, ",\"first_row\":\"%zu\"", w->part.first_row);
     snprintf(json, sizeof json,
              "{\"format\":\"%s\",\"version\":\"%d\",\"architecture\":\"%s\","
              "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
-             "\"keep\":\"%zu\"%s}",
+             "\"keep\":\"%zu\"%s%s}",
              format, STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
-             state->shifted_at, state->keep, first_row);
+             state->shifted_at, state->keep, windows, first_row);
     char *header = safetensors_header(w->tensors, w->n_tensors, json);
     if (!header)
         return FAIL_MEMORY(err);
@@ -831,16 +961,16 @@ static gander_status put_cache(Writer *w, const Cache *cache, const Tensor *tens
 {
     size_t n_entries = tensor->shape[0], width = tensor->shape[1];
     size_t row_bytes = type_bytes(tensor->type, width);
+    size_t start = part_entries(w->state, w->part, cache).first;
     float *entry = mem_alloc(1 + PAGE_TOKENS, width * sizeof *entry);
     if (!entry)
         return FAIL_MEMORY(err);
     uint8_t *rows = (uint8_t *)(entry + width);
-    size_t first_row = cache->group == SOURCE_GROUP ? 0 : w->part.first_row;
     gander_status status = GANDER_OK;
     for (size_t first = 0; first < n_entries && status == GANDER_OK; first += PAGE_TOKENS) {
         size_t count = min_size(PAGE_TOKENS, n_entries - first);
         for (size_t i = 0; i < count && status == GANDER_OK; i++) {
-            state_read_entry(w->state, cache, first_row + first + i, entry);
+            state_read_entry(w->state, cache, start + first + i, entry);
             status = check_finite_to_save(tensor, entry, width, err);
             type_info(tensor->type)->encode(rows + i * row_bytes, entry, width);
         }
@@ -859,15 +989,15 @@ static gander_status put_all(Writer *w, gander_error *err)
     TRY(put_header(w, err));
     const Plan *plan = &w->state->model->plan;
     const char *note = w->state->note;
-    size_t n_caches = caches_to_save(w);
-    const Tensor *caches = w->tensors + w->n_tensors - 1 - !!note - n_caches;
-    for (const Tensor *tensor = w->tensors; tensor < caches; tensor++) {
+    const Tensor *tensor = w->tensors;
+    for (; tensor < w->caches; tensor++) {
         if (tensor->type == TYPE_F32)
             TRY(check_finite_to_save(tensor, (const float *)tensor->data, tensor->n_values, err));
         TRY(put(w, tensor->data, tensor->size, err));
     }
-    for (size_t i = 0; i < n_caches; i++)
-        TRY(put_cache(w, &plan->caches[i], &caches[i], err));
+    for (size_t i = 0; i < plan->n_caches; i++)
+        if (saves_cache(w, i))
+            TRY(put_cache(w, &plan->caches[i], tensor++, err));
     if (note)
         TRY(put(w, note, strlen(note), err));
     XXH64_canonical_t checksum;

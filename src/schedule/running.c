@@ -60,10 +60,10 @@ static const gander_model *small_model_of(const Running *running, const Request 
     return drafts ? running->model->draft.model : NULL;
 }
 
-static uint64_t kv_bytes(const gander_model *model, size_t n_tokens)
+/* The last page may be nearly empty. */
+static uint64_t new_page_bytes(const gander_model *model, size_t n_tokens)
 {
-    return (min_size(n_tokens, model->info.context) + PAGE_TOKENS) *
-           (model->page_bytes / PAGE_TOKENS);
+    return kv_bytes(model, min_size(n_tokens, model->info.context)) + model->page_bytes;
 }
 
 /* A state that the caller lends is not counted, and so is read only by a step that feeds it. A page
@@ -84,12 +84,12 @@ static Footprint measure(const Running *running, const Request *r, uint64_t visi
         state_visit_pages(r->state, visit, &f.own, &f.cached);
     size_t n_source = r->n_fed ? 0 : r->given.source_length;
     f.coming += source_bytes(model, n_source) +
-                kv_bytes(model, minus(r->tokens.count, r->n_fed + n_source));
+                new_page_bytes(model, minus(r->tokens.count, r->n_fed + n_source));
     if (small) {
         uint64_t has = reply_drafts_bytes(&r->drafts);
         f.own += has;
-        f.coming +=
-            minus(state_own_bytes(&(gander_state){small}) + kv_bytes(small, r->tokens.count), has);
+        f.coming += minus(
+            state_own_bytes(&(gander_state){small}) + new_page_bytes(small, r->tokens.count), has);
     }
     return f;
 }
@@ -132,9 +132,8 @@ uint64_t running_bytes(const Running *running)
 static uint64_t cache_limit(const Running *running)
 {
     const gander_model_info *info = &running->model->info;
-    uint64_t snapshot = info->state_bytes + info->vocabulary * sizeof(float);
-    uint64_t pages =
-        min_size(running->longest, info->context) * (running->model->page_bytes / PAGE_TOKENS);
+    uint64_t snapshot = info->state_bytes + info->window_bytes + info->vocabulary * sizeof(float);
+    uint64_t pages = kv_bytes(running->model, min_size(running->longest, info->context));
     size_t count = min_size(running->options->cached_sequences, UINT16_MAX);
     return count ? LEAST_CACHE_BYTES + count * (SNAPSHOTS_PER_SEQUENCE * snapshot + pages)
                  : UINT64_MAX;
@@ -242,8 +241,8 @@ static uint64_t headroom_of(const Running *running, const Request *r)
     const gander_model *small = small_model_of(running, r);
     size_t most = r->given.generate->max_tokens;
     size_t left = most ? most - min_size(most, r->usage.reply_tokens) : SIZE_MAX;
-    return min_size(left, HEADROOM_TOKENS) *
-           ((running->model->page_bytes + (small ? small->page_bytes : 0)) / PAGE_TOKENS);
+    left = min_size(left, HEADROOM_TOKENS);
+    return kv_bytes(running->model, left) + (small ? kv_bytes(small, left) : 0);
 }
 
 /* Requests in lockstep pass every limit together, once the first of them runs. */

@@ -41,7 +41,8 @@ static void add_input(StepInputs *inputs, Request *r, gander_input input, Device
  * Every token is drawn from the model's own logits, in order, just as without a draft. A draft only
  * supplies those logits early, for as long as it was right. */
 
-enum { MARK_REACH = LONGEST_DRAFT + 1 }; /* How many tokens the scheduler's marks cover. */
+/* How many tokens the scheduler's marks cover. A window goes back as far without one. */
+enum { MARK_REACH = WINDOW_SLACK };
 
 /* A token is usually drawn as soon as its logits exist, and fed by the next step. But a caller who
  * watches the state or the hooks between steps must find there every token that was reported. Such
@@ -350,7 +351,8 @@ static gander_status start_from_origin(const gander_state *origin, Request *r)
 }
 
 /* A KV cache can be cut at any token until it shifts. So snapshots within the prompt are needed
- * only for recurrent state, or for a prompt that overflows the context. */
+ * only for recurrent state, for a window that the prompt passes, or for a prompt that overflows the
+ * context. */
 static void plan_snapshot_points(Running *running, Request *r)
 {
     const gander_request *given = &r->given;
@@ -358,7 +360,7 @@ static void plan_snapshot_points(Running *running, Request *r)
     size_t length = r->usage.prompt_tokens;
     if (given->source_length)
         return;
-    if (running->model->info.state_bytes == 0 && length <= running->model->info.context)
+    if (can_truncate(running->model, length) && length <= running->model->info.context)
         return;
     size_t spacing = round_up(divide_up(length, MOST_GRID_POINTS), GRID_TOKENS);
     for (size_t at = (length - 1) / spacing * spacing; at > reused; at -= spacing)

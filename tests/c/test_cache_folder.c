@@ -107,7 +107,8 @@ static void a_turn_writes_only_its_own_rows(void **served)
         prefill(s, talk = turns[i] = with_more(talk, i % 2 ? 7 : 30, i), NULL);
         stats_once_written(s);
         assert_in_range(bytes_on_disk() - before, 1,
-                        info->state_bytes + 40 * info->cache_bytes_per_token + 16384);
+                        info->state_bytes + info->window_bytes + 40 * info->cache_bytes_per_token +
+                            16384);
         if (i == 2)
             reopen(s, 0);
     }

@@ -58,9 +58,10 @@ int hash_setup(const Arguments *a, const Sequence *start, const Prompt *schema, 
     const gander_model_info *info = gander_model_describe(start->model);
     if (version == 1)
         make_state_of_version_1(bytes, size, info);
-    *hash = HASH_NUMBERS(XXH3_64bits(bytes, size), info->precision, (double)info->context,
-                         (double)info->cache_bytes_per_token, a->context_shift,
-                         (double)size_or(a->keep, 0), !gander_model_tokenizer(start->model, NULL));
+    *hash =
+        HASH_NUMBERS(XXH3_64bits(bytes, size), info->precision, (double)info->context,
+                     (double)(info->cache_bytes_per_token + info->window_bytes), a->context_shift,
+                     (double)size_or(a->keep, 0), !gander_model_tokenizer(start->model, NULL));
     for (const char *c = a->type; c && *c; c++)
         *hash = HASH_NUMBERS(*hash, tolower((unsigned char)*c));
     *hash = XXH3_64bits_withSeed(schema->text, schema->length, *hash);

@@ -484,16 +484,23 @@ typedef struct Series {
     float *expected; /* The reference's values for the slice. A cache has room for ours after. */
 } Series;
 
+/* Its rank is 0 if the state has none of that name. */
+static gander_tensor find_cache(const gander_state *state, const char *name)
+{
+    gander_tensor cache;
+    for (size_t i = 0; i < gander_state_cache_count(state); i++)
+        if (!gander_state_cache(state, i, &cache, NULL) && strcmp(cache.name, name) == 0)
+            return cache;
+    return (gander_tensor){0};
+}
+
 static Series find_series(const Sequence *s, size_t layer, const Quantity *quantity)
 {
     Series found = {0};
     if (quantity->cached) {
         snprintf(found.name, sizeof found.name, "%s.%zu", quantity->source, layer);
-        gander_tensor cache;
-        for (size_t i = 0; i < gander_state_cache_count(s->state); i++)
-            if (!gander_state_cache(s->state, i, &cache, NULL) &&
-                strcmp(cache.name, found.name) == 0)
-                found.width = values_from_axis(&cache, 1);
+        gander_tensor cache = find_cache(s->state, found.name);
+        found.width = cache.rank ? values_from_axis(&cache, 1) : 0;
     } else if ((found.point = find_point(s->model, layer, quantity->source))) {
         snprintf(found.name, sizeof found.name, "%s", found.point->token.name);
         found.width = values_from_axis(&found.point->token, 0);
@@ -608,9 +615,9 @@ static int measure_cache(const Series *series, const gander_state *state, size_t
 {
     const gander_state *reference = series->inspection->comparison.reference.state;
     float *got = series->expected + n_tokens * series->width;
-    CHECK_CALL(gander_state_cache_read, reference, series->name, series->position, n_tokens,
-               series->expected);
-    CHECK_CALL(gander_state_cache_read, state, series->name, series->position, n_tokens, got);
+    size_t first = find_cache(state, series->name).shape[0] - n_tokens;
+    CHECK_CALL(gander_state_cache_read, reference, series->name, first, n_tokens, series->expected);
+    CHECK_CALL(gander_state_cache_read, state, series->name, first, n_tokens, got);
     measure(series, series->position, n_tokens, got);
     return 0;
 }
@@ -667,7 +674,9 @@ static int comparison_run(Inspection *inspection)
 {
     const Comparison *c = &inspection->comparison;
     const Sequence *own = &inspection->sequence;
-    size_t slice = min_size(own->prompt.n_tokens, gander_model_describe(own->model)->chunk);
+    const gander_model_info *info = gander_model_describe(own->model);
+    size_t slice = min_size(own->prompt.n_tokens, info->chunk);
+    slice = info->window ? min_size(slice, info->window) : slice; /* It keeps no older rows. */
     while (slice > 1 && slice * c->token_bytes > SLICE_BYTES)
         slice /= 2;
     CHECK(check_memory((double)(slice * c->token_bytes), "comparing", "try --chunk 1"));

@@ -121,6 +121,7 @@ gander_status attention_read_windows(Network *n, size_t first_sliding, const cha
     Setting *pattern = arena_alloc(&n->arena, n->n_layers, sizeof *pattern);
     if (!windows || !pattern)
         return FAIL_MEMORY(err);
+    bool all_slide = true;
     for (size_t i = 0; i < n->n_layers; i++) {
         bool slides = i >= first_sliding;
         if (list)
@@ -128,10 +129,12 @@ gander_status attention_read_windows(Network *n, size_t first_sliding, const cha
         if (slides && find_setting(n, "attention.sliding_window", "sliding_window"))
             TRY(setting_size(n, "attention.sliding_window", "sliding_window", &window, err));
         windows[i] = slides ? window : 0;
+        all_slide &= slides;
         pattern[i] = (Setting){SETTING_BOOL, .integer = slides};
     }
     if (window)
         note(n, PATTERN_KEY, (Setting){SETTING_LIST, n->n_layers, .items = pattern});
+    n->window = all_slide ? window : 0;
     *out = windows;
     return GANDER_OK;
 }
@@ -161,7 +164,8 @@ gander_status attention_limit_window(Network *n, bool slides, const char *other_
     TRY(read_layer_types(n, other_type, &slides, err));
     if (slides && find_setting(n, "attention.sliding_window", "sliding_window"))
         TRY(setting_size(n, "attention.sliding_window", "sliding_window", &window, err));
-    limit_context(n, window, "setting sliding_window hides the oldest");
+    limit_context(n, window,
+                  "setting sliding_window hides the oldest in layers that it does not name");
     return GANDER_OK;
 }
 

@@ -374,7 +374,9 @@ void pooling_fit(Network *n)
         note_size(n, KEY_POOLING_TYPE, p->kind);
         note(n, KEY_NORMALIZES, (Setting){SETTING_BOOL, .integer = p->normalizes});
     }
-    /* e5-mistral states a context far beyond its sliding window, but was trained within that. */
     if (p->is_stated && n->limit.length)
         n->context = min_size(n->context, n->limit.length);
+    /* e5-mistral states a context far beyond its sliding window, but was trained within that. */
+    if (p->is_stated && n->window)
+        n->context = min_size(n->context, n->window);
 }

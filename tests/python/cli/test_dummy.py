@@ -13,6 +13,7 @@ ARCHITECTURES = [
     *("rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"),
     *("qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2", "kimi-linear"),
     *("nemotron_h", "nemotron_h_moe", "granite", "granitehybrid", "lfm2", "lfm2moe"),
+    "lfm3",
 ]
 TOKENS = list(range(3, 300, 13))
 TEXT = "Geese \xe9\n\0 fly"

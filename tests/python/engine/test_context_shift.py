@@ -63,6 +63,13 @@ def test_against_recomputation(gander, tmp_path, name, layout):
             assert nmse(got, want) < BOUND, (device, mla)
 
 
+def test_a_sliding_window_forgets_nothing(gander, tmp_path):
+    model = Qwen3(windows=(6, 6))
+    tokens, options = model.tokens(200), ("--context", 70, "--context-shift")
+    got = gander.trace(model.write(tmp_path, "hf"), tokens, *EXACT, *options)["logits"]
+    assert nmse(got, model.forward(tokens)["logits"]) < BOUND
+
+
 @pytest.mark.parametrize(("context", "keep"), [(16, 1), (16, 7), (16, 100), (4, 4), (2, 4), (1, 4)])
 def test_how_much_is_kept(gander, tmp_path, context, keep):
     model = ONE_LAYER["llama"]

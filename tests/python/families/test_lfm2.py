@@ -1,4 +1,4 @@
-"""LFM2 and LFM2-MoE give the numbers of the float64 implementation, in every layout."""
+"""LFM2, LFM2-MoE and LFM3 give the numbers of the float64 implementation, in every layout."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +12,12 @@ from models.lfm2 import SIGMOID
 from models.qwen_hybrid import causal_convolution
 from safetensors.numpy import load_file
 
-from models import BOUND, Lfm2, Lfm2Moe, nmse
+from models import BOUND, Lfm2, Lfm2Moe, Lfm3, nmse
 
 
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize(
-    ("family", "layout"), [(f, layout) for f in (Lfm2, Lfm2Moe) for layout in f.LAYOUTS]
+    ("family", "layout"), [(f, layout) for f in (Lfm2, Lfm2Moe, Lfm3) for layout in f.LAYOUTS]
 )
 def test_layouts(check: Callable, tmp_path: Path, family: type, layout: str, tied: bool) -> None:
     model = family(tied=tied)
@@ -47,6 +47,19 @@ def test_the_feed_forwards_width(check: Callable, tmp_path: Path, settings: dict
     check(model, release.write(tmp_path))
 
 
+@pytest.mark.parametrize("layout", ["hf", "gguf"])
+def test_lfm3_without_its_norms_and_gate(check: Callable, tmp_path: Path, layout: str) -> None:
+    model = Lfm3("scas", window=1, sandwich=False, gated=False)
+    check(model, model.write(tmp_path, layout))
+
+
+def test_lfm3_has_transformers_order_of_layers(check: Callable, tmp_path: Path) -> None:
+    model = Lfm3("ccacsca")
+    release = model.release("hf")
+    del release.settings["layer_types"]
+    check(model, release.write(tmp_path))
+
+
 def test_a_base_model_with_transformers_defaults(check: Callable, tmp_path: Path) -> None:
     model = Lfm2(rope_theta=1e6)
     release = model.release("hf")
@@ -68,7 +81,7 @@ def test_quantised(check: Callable, tmp_path: Path, family: type) -> None:
     check(model.as_stored("q8_0"), model.write(tmp_path, "gguf", "q8_0"))
 
 
-@pytest.mark.parametrize("family", [Lfm2, Lfm2Moe])
+@pytest.mark.parametrize("family", [Lfm2, Lfm2Moe, Lfm3])
 def test_converting_gives_ggufs_tensors_and_keys(
     gander: Gander, tmp_path: Path, family: type
 ) -> None:

@@ -169,28 +169,40 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers"
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    ("family", "settings", "windows"),
     [
-        (Mistral, {"sliding_window": 16, "use_sliding_window": False}),
-        (Qwen3Moe, SLIDING),
-        (Qwen3, SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}),
+        (Mistral, {"sliding_window": 16, "use_sliding_window": False}, (16, 16)),
+        (Qwen3Moe, SLIDING, (16, 16)),
+        (Qwen2, SLIDING | {"max_window_layers": 1}, (0, 16)),
+        (Qwen3, SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, (16, 0)),
     ],
 )
-def test_a_window_in_force(gander, both_forms, tmp_path, family, settings):
+def test_a_window_in_force(check, both_forms, tmp_path, family, settings, windows):
     release = family().release("hf")
     release.settings |= settings
     for path in both_forms(release.write(tmp_path / "in")):
-        run = ("run", path, "--tokens", "1,2", "-n", 1)
-        line = gander.fails(*run)
-        assert "sliding_window" in line and "--context 16 " in line
-        gander(*run, "--context", 16)
+        check(family(windows=windows), path)
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "windows"),
+    [(Mistral, None, (9, 9)), (Qwen3, 2, (9, 0)), (Qwen3, [False, True], (0, 9))],
+)
+def test_ggufs_pattern_of_windows(check, tmp_path, family, pattern, windows):
+    release, prefix = family().release("gguf"), f"{family.GGUF_ARCHITECTURE}.attention."
+    release.settings[prefix + "sliding_window"] = 9
+    release.settings |= {prefix + "sliding_window_pattern": pattern} if pattern else {}
+    check(family(windows=windows), release.write(tmp_path))
 
 
 def test_mistral_has_a_window_unless_it_says_null(gander, tmp_path):
     release = Mistral(context=8192).release("hf")
-    assert context_of(gander, release.write(tmp_path / "null")) == 8192
+    full = json.loads(gander("info", release.write(tmp_path / "null"), "--json").stdout)
+    assert (full["window"], full["window_bytes"]) == (0, 0)
     del release.settings["sliding_window"]
-    assert "--context 4096 " in gander.fails("info", release.write(tmp_path / "absent"))
+    info = json.loads(gander("info", release.write(tmp_path / "absent"), "--json").stdout)
+    assert (info["context"], info["window"], info["cache_bytes_per_token"]) == (8192, 4096, 0)
+    assert info["window_bytes"] == 4096 * full["cache_bytes_per_token"]
 
 
 @pytest.mark.parametrize(("scaling", "length"), [(DYNAMIC, 1024), (LONGROPE, 128)])

@@ -13,6 +13,7 @@ from models import (
     DeepSeekV3,
     Lfm2,
     Lfm2Moe,
+    Lfm3,
     Llama,
     Qwen2,
     Qwen3,
@@ -39,6 +40,7 @@ MODELS = {
     "deepseek3": DeepSeekV3(vocab=32),
     "lfm2": Lfm2(vocab=32),
     "lfm2moe": Lfm2Moe(vocab=32),
+    "lfm3": Lfm3(vocab=32),
 }
 ONES = np.ones((2, 32), np.float32)
 
@@ -189,8 +191,9 @@ V32 = {"model_type": "deepseek_v32", "architectures": ["DeepseekV32ForCausalLM"]
         ("arwkv7/hf", {"wkv_version": 6}, "wkv_version"),
         ("arwkv7/hf", {"wkv_layers": [0]}, "wkv_layers"),
         ("arwkv7/hf", {"wkv_use_vfirst": False}, "wkv_use_vfirst"),
-        ("qwen2/hf", {"use_sliding_window": True}, "sliding"),
-        ("qwen3/hf", {"use_sliding_window": True}, "sliding"),
+        ("qwen3/gguf", {"qwen3.attention.sliding_window_pattern": [True]}, "window_pattern"),
+        ("lfm3/hf", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "yarn"),
+        ("lfm3/hf", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling"),
         ("qwen3/gguf", {"qwen3.attention.sliding_window": 8}, "sliding"),
         ("qwen3/hf", {"attention_bias": True}, "bias"),
         ("qwen3/hf", {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq"),
@@ -232,10 +235,9 @@ def test_unsupported_settings(refuses, tmp_path, layout, settings, cause):
     refuses(model.write(tmp_path), cause)
 
 
-def test_a_sliding_window_is_refused_where_the_context_passes_it(gander, tmp_path):
-    model = release("qwen2/hf")
-    model.settings |= {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}
-    model.settings["max_position_embeddings"] = 16
+def test_a_window_in_unnamed_layers_is_refused_where_the_context_passes_it(gander, tmp_path):
+    model = release("qwen3/gguf")
+    model.settings |= {"qwen3.attention.sliding_window": 16, "qwen3.context_length": 16}
     run = ("run", model.write(tmp_path), "--tokens", "1,2", "-n", 1)
     gander(*run)
     assert "sliding_window" in gander.fails(*run, "--context", 17)

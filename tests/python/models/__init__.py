@@ -6,7 +6,7 @@ from .draft_head import DraftHead
 from .experts import Experts
 from .granite import Granite3, GraniteHybrid
 from .kimi_linear import KimiLinear
-from .lfm2 import Lfm2, Lfm2Moe
+from .lfm2 import Lfm2, Lfm2Moe, Lfm3
 from .llama import Llama, Mistral
 from .model import BOUND, Model, nmse
 from .nemotron_h import NemotronH
@@ -42,6 +42,7 @@ __all__ = [
     "KimiLinear",
     "Lfm2",
     "Lfm2Moe",
+    "Lfm3",
     "Llama",
     "Mistral",
     "Model",

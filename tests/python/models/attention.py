@@ -10,17 +10,21 @@ from .release import Release, Tensors, concatenate
 from .rope import Rope
 
 
-def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, gain: float = 1) -> np.ndarray:
-    """All are [token, head, channel], and so is the result."""
+def attend(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, gain: float = 1, window: int = 0
+) -> np.ndarray:
+    """All are [token, head, channel], and so is the result. A `window` of 0 hides nothing."""
     k, v = (np.repeat(z, q.shape[1] // z.shape[1], axis=1) for z in (k, v))
     scores = gain * np.einsum("thc,shc->hts", q, k) / q.shape[-1] ** 0.5
-    pattern = softmax(np.where(np.tri(len(q), dtype=bool), scores, -np.inf))
+    seen = np.tri(len(q), dtype=bool) & ~np.tri(len(q), k=-(window or len(q)), dtype=bool)
+    pattern = softmax(np.where(seen, scores, -np.inf))
     return np.einsum("hts,shc->thc", pattern, v)
 
 
 class GroupedQueryDecoder(Decoder):
     """`rope_scaling` is an object as config.json has it, such as LINEAR, LLAMA3 or YARN.
 
+    `windows` has each layer's sliding window, or 0, unless no layer has one.
     The layout "hf-2026" is "hf" as transformers 5 writes it, with rope_parameters.
     """
 
@@ -36,10 +40,11 @@ class GroupedQueryDecoder(Decoder):
         rotary_share: float = 1.0,
         rope_theta: float = 1000.0,
         rope_scaling: dict | None = None,
+        windows: tuple[int, ...] = (),
         **sizes,
     ) -> None:
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size or width // heads
-        self.rotary_share = rotary_share
+        self.rotary_share, self.windows = rotary_share, windows
         self.rope = Rope(int(self.head_size * rotary_share), rope_theta, rope_scaling)
         super().__init__(width=width, **sizes)
 
@@ -63,10 +68,16 @@ class GroupedQueryDecoder(Decoder):
         q, gate = np.split(q, [self.head_size], axis=-1)
         if self.NORMS_HEADS:
             q, k = self._norm(q, w, "self_attn.q_norm"), self._norm(k, w, "self_attn.k_norm")
-        mixed = attend(self.rope.rotate(q), self.rope.rotate(k), v)
+        window = self.windows[carried["layer"]] if self.windows else 0
+        mixed = self._attend(x, w, q, k, v, window)
         if self.GATES_HEADS:
             mixed = mixed * sigmoid(gate)
         return linear(mixed.reshape(len(x), -1), w, "self_attn.o_proj")
+
+    def _attend(
+        self, x: np.ndarray, w: Tensors, q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int
+    ) -> np.ndarray:
+        return attend(self.rope.rotate(q), self.rope.rotate(k), v, window=window)
 
     def _mixer_config(self) -> dict:
         return {
@@ -83,6 +94,15 @@ class GroupedQueryDecoder(Decoder):
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             **self.rope.gguf_keys(),
+            **self._window_gguf_keys(),
+        }
+
+    def _window_gguf_keys(self) -> dict:
+        if not self.windows:
+            return {}
+        return {
+            "attention.sliding_window": max(self.windows),
+            "attention.sliding_window_pattern": [bool(window) for window in self.windows],
         }
 
     def _hf_2026(self) -> Release:

@@ -138,6 +138,9 @@ class Decoder(Model):
             for expert, share in enumerate(shares.T)
         )
 
+    def _feed_forward(self, x: np.ndarray, w: Tensors) -> np.ndarray:
+        return self._routed(x, w) if "mlp.gate.weight" in w else gated_ffn(x, w, "mlp")
+
     def forward(self, tokens: Sequence[int], windows: Windows | None = None) -> Tensors:
         """Attention shows token t the tokens that `windows[t]` lists, at positions 0, 1, ..."""
         outer, values, carried = self._wide(""), {}, {}
@@ -145,13 +148,14 @@ class Decoder(Model):
         x = embeddings[list(tokens)]
         for layer in range(self.layers):
             w = self._wide(f"model.layers.{layer}.")
+            carried["layer"] = layer
             n = self._norm(x, w, "input_layernorm")
             if windows is None or self._is_recurrent(layer):
                 x = x + self._mix(n, w, carried)
             else:
                 x = x + np.stack([self._mix(n[list(seen)], w, carried)[-1] for seen in windows])
             n = self._norm(x, w, "post_attention_layernorm")
-            x = x + (self._routed(n, w) if "mlp.gate.weight" in w else gated_ffn(n, w, "mlp"))
+            x = x + self._feed_forward(n, w)
             values[f"blocks.{layer}.hook_resid_post"] = x
             if "state" in carried:
                 values[f"state.{layer}"] = carried.pop("state")

@@ -1,4 +1,4 @@
-"""LFM2 and LFM2-MoE: short gated convolutions between layers of Qwen3's attention.
+"""LFM2, LFM2-MoE and LFM3: short gated convolutions between layers of Qwen3's attention.
 
 The weights have Llama's names here, and take their own as they are written.
 """
@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from .attention import GroupedQueryDecoder
+from .attention import GroupedQueryDecoder, attend
 from .decoder import gated_ffn, linear
 from .experts import Experts, best, fuse_gate_and_up, stack_experts
 from .model import sigmoid
 from .qwen_hybrid import causal_convolution
 from .release import Release, Tensors, rename
+from .rope import Rope
 
 HF_NAMES = (
     (r"^model\.norm", "model.embedding_norm"),
@@ -154,3 +155,114 @@ class Lfm2Moe(Lfm2):
         fused = fuse_gate_and_up(stack_experts(self.weights), ".experts.{}_proj")
         tensors = rename(fused, (r"(\.experts\.\w+)\.weight", r"\1"), *HF_NAMES)
         return replace(self._hf(), tensors=tensors)
+
+
+class Lfm3(Lfm2):
+    """In `pattern`, s is attention with a sliding window.
+
+    The layout "hf-published" says rope_type "default" for proportional RoPE, as releases do.
+    """
+
+    GGUF_ARCHITECTURE, MODEL_TYPE, CLASS_NAME = "lfm3", "lfm3", "Lfm3ForCausalLM"
+    LAYOUTS = ("hf", "hf-published", "hf-g-proj", "gguf")
+
+    def __init__(
+        self,
+        pattern: str = "csa",
+        window: int = 7,
+        sandwich: bool = True,
+        gated: bool = True,
+        head_size: int = 24,
+        **sizes: Any,
+    ) -> None:
+        self.sandwich, self.gated, self.sliding_rope = sandwich, gated, Rope(head_size, 200.0)
+        scaling = {"rope_type": "proportional", "partial_rotary_factor": 0.5, "factor": 1.0}
+        windows = tuple(window * (letter == "s") for letter in pattern)
+        super().__init__(
+            pattern, taps=7, head_size=head_size, rope_scaling=scaling, windows=windows, **sizes
+        )
+
+    def _draw_mixer(self, block: str, layer: int) -> None:
+        super()._draw_mixer(block, layer)
+        if self.gated and not self._is_recurrent(layer):
+            self._draw_linear(f"{block}.self_attn.gate_proj", self.heads, self.width)
+        for name in ("post_operator_norm", "post_ffn_norm") if self.sandwich else ():
+            self._draw_gain(f"{block}.{name}", self.width)
+
+    def _attend(
+        self, x: np.ndarray, w: Tensors, q: np.ndarray, k: np.ndarray, v: np.ndarray, window: int
+    ) -> np.ndarray:
+        rope = self.sliding_rope if window else self.rope
+        mixed = attend(rope.rotate(q), rope.rotate(k), v, window=window)
+        return (
+            mixed * sigmoid(linear(x, w, "self_attn.gate_proj"))[..., None] if self.gated else mixed
+        )
+
+    def _mix(self, x: np.ndarray, w: Tensors, carried: Tensors) -> np.ndarray:
+        y = super()._mix(x, w, carried)
+        return self._norm(y, w, "post_operator_norm") if self.sandwich else y
+
+    def _feed_forward(self, x: np.ndarray, w: Tensors) -> np.ndarray:
+        y = super()._feed_forward(x, w)
+        return self._norm(y, w, "post_ffn_norm") if self.sandwich else y
+
+    def _mixer_config(self) -> dict:
+        kinds = {"c": "conv", "a": "full_attention", "s": "sliding_attention"}
+        full = {"rope_type": "proportional", "partial_rotary_factor": 0.5}
+        return {
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "layer_types": [kinds[letter] for letter in self.pattern],
+            "conv_L_cache": self.taps,
+            "sliding_window": max(self.windows),
+            "pad_token_id": 0,
+            "use_sandwich_norm": self.sandwich,
+            "use_attention_gate": self.gated,
+            "rope_parameters": {
+                "full_attention": full | {"rope_theta": self.rope.theta},
+                "sliding_attention": {
+                    "rope_type": "default",
+                    "rope_theta": self.sliding_rope.theta,
+                },
+            },
+        }
+
+    def _mixer_gguf_keys(self) -> dict:
+        return {
+            **super()._mixer_gguf_keys(),
+            **self._window_gguf_keys(),
+            "attention.head_count_kv": [self.kv_heads * (c != "c") for c in self.pattern],
+            "attention.key_length": self.head_size,
+            "rope.freq_base_swa": self.sliding_rope.theta,
+        }
+
+    def _ffn_config(self) -> dict:
+        return {}
+
+    def _hf(self) -> Release:
+        release = super()._hf()
+        own = (
+            (r"attn\.out_proj", "attn.o_proj"),
+            (r"([qk])_layernorm", r"\1_norm"),
+            (r"attn\.w1", "attn.gate_proj"),
+        )
+        return replace(release, tensors=rename(release.tensors, *own))
+
+    def _hf_published(self) -> Release:
+        release = self._hf()
+        release.settings["rope_parameters"]["full_attention"]["rope_type"] = "default"
+        return release
+
+    def _hf_g_proj(self) -> Release:
+        release = self._hf()
+        return replace(release, tensors=rename(release.tensors, ("gate_proj", "g_proj")))
+
+    def _converted(self) -> Tensors:
+        divisors = np.where(self.rope.frequencies(), 1, 1e30).astype(np.float32)
+        return rename(
+            super()._converted() | {"rope_freqs.weight": divisors},
+            ("token_embd_norm", "output_norm"),
+            ("post_operator_norm", "post_attention_norm"),
+            ("post_ffn_norm", "post_ffw_norm"),
+        )

@@ -73,4 +73,4 @@ class Mistral(Llama):
     LAYOUTS = ("hf", "hf-2026", "gguf")
 
     def _mixer_config(self) -> dict:
-        return super()._mixer_config() | {"sliding_window": None}
+        return super()._mixer_config() | {"sliding_window": max(self.windows, default=None)}

@@ -9,6 +9,17 @@ UNUSED_WINDOW = {"use_sliding_window": False, "sliding_window": 8, "max_window_l
 UNSHARED = Experts(shared=0)
 
 
+def window_config(windows: tuple[int, ...]) -> dict:
+    """The layers without a window must come first."""
+    if not windows:
+        return UNUSED_WINDOW
+    return {
+        "use_sliding_window": True,
+        "sliding_window": max(windows),
+        "max_window_layers": windows.count(0),
+    }
+
+
 class Qwen2(GroupedQueryDecoder):
     """No setting says that q, k and v have biases, and releases state no head size."""
 
@@ -19,7 +30,7 @@ class Qwen2(GroupedQueryDecoder):
         return name.endswith(("q_proj", "k_proj", "v_proj"))
 
     def _mixer_config(self) -> dict:
-        config = super()._mixer_config() | UNUSED_WINDOW
+        config = super()._mixer_config() | window_config(self.windows)
         del config["head_dim"]
         return config
 
@@ -34,7 +45,7 @@ class Qwen3(GroupedQueryDecoder):
     NORMS_HEADS = True
 
     def _mixer_config(self) -> dict:
-        return super()._mixer_config() | UNUSED_WINDOW | {"attention_bias": False}
+        return super()._mixer_config() | window_config(self.windows) | {"attention_bias": False}
 
     def _mixer_gguf_keys(self) -> dict:
         return {k: v for k, v in super()._mixer_gguf_keys().items() if k != "rope.dimension_count"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
 from .granite import SOFTMAX, Granite3, GraniteHybrid
 from .kimi_linear import KimiLinear
-from .lfm2 import SIGMOID, Lfm2, Lfm2Moe
+from .lfm2 import SIGMOID, Lfm2, Lfm2Moe, Lfm3
 from .llama import Llama, Mistral
 from .model import Model
 from .nemotron_h import NemotronH
@@ -38,6 +38,8 @@ MODELS: dict[str, Model] = {
     "llama-longrope": Llama(vocab=48, rope_scaling=LONGROPE),
     "llama-proportional": Llama(vocab=48, rope_scaling=PROPORTIONAL),
     "mistral-dynamic": Mistral(vocab=48, head_size=24, rope_scaling=DYNAMIC),
+    "mistral-window": Mistral(vocab=48, windows=(5, 5)),
+    "qwen2-window": Qwen2(vocab=48, windows=(0, 5)),
     "rwkv7": Rwkv7(vocab=48),
     "rwkv7-head-32": Rwkv7(vocab=48, head_size=32),
     "rwkv6": Rwkv6(vocab=48),
@@ -64,6 +66,7 @@ MODELS: dict[str, Model] = {
         vocab=48, pairs_adjacent=False, rope_scaling=DEEPSEEK_YARN | {"mscale": 2.0}
     ),
     "lfm2": Lfm2(vocab=48),
+    "lfm3": Lfm3(vocab=48),
     "lfm2moe": Lfm2Moe(vocab=48),
     "lfm2moe-unnormalised": Lfm2Moe(
         replace(SIGMOID, normalised=False, scale=1.5), biased=False, vocab=48, taps=4, tied=False
