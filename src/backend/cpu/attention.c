@@ -75,14 +75,14 @@ static void gather_keys(const CpuProgram *program, const Queries *q, size_t offs
 {
     PanelFormat format = cache_format(program->base.device);
     size_t key_bytes = gathered_bytes(format, q->key_size), count = 0;
-    size_t value_bytes = gathered_bytes(format, q->value_size);
+    size_t entry_bytes = gathered_entry_bytes(format, q->cache);
     while (count < PAGE_TOKENS && reach_next_key(q, token, walk)) {
         size_t position = walk->block.first, index = position % PAGE_TOKENS;
         size_t n = min_size(walk->block.end - position, PAGE_TOKENS - max_size(count, index));
         const uint8_t *keys = page_at(program, q, position) + offset;
         for (size_t i = 0; i < n; i++, count++) {
-            set->keys[count] = keys + (index + i) * key_bytes;
-            set->values[count] = keys + PAGE_TOKENS * key_bytes + (index + i) * value_bytes;
+            set->keys[count] = keys + (index + i) * entry_bytes;
+            set->values[count] = set->keys[count] + key_bytes;
             set->positions[count] = position + i;
         }
         walk->block.first += n;
@@ -91,7 +91,7 @@ static void gather_keys(const CpuProgram *program, const Queries *q, size_t offs
     set->count = count;
 }
 
-/* Memory cannot foresee the chosen blocks, so each product prefetches for the one after it. */
+/* Memory cannot foresee the chosen blocks, so each product prefetches half of the next set. */
 static void attend_to_set(const Queries *q, PanelFormat format, const KeySet *set,
                           const KeySet *next)
 {
@@ -101,7 +101,9 @@ static void attend_to_set(const Queries *q, PanelFormat format, const KeySet *se
     Strided queries = {q->queries.data + first * q->queries.stride, q->queries.stride};
     Strided sums = {q->sums.data + first * q->sums.stride, q->sums.stride};
     Strided scores = {q->scores, PAGE_TOKENS};
-    q->kernels->score_gathered[format](&(Gathered){keys, queries, scores, q->heads, values});
+    Entries early = {next->keys, next->count / 2, keys.bytes + values.bytes};
+    Entries late = {next->keys + early.count, next->count - early.count, early.bytes};
+    q->kernels->score_gathered[format](&(Gathered){keys, queries, scores, q->heads, early});
     bool adjusts = q->op->position_bias || set->positions[0] < q->op->skipped_keys;
     for (size_t i = 0; i < q->heads; i++) {
         float *own = q->scores + i * PAGE_TOKENS;
@@ -112,8 +114,7 @@ static void attend_to_set(const Queries *q, PanelFormat format, const KeySet *se
             own[key] = -INFINITY;
     }
     queries_share(q, first, q->heads);
-    q->kernels->add_gathered[format](
-        &(Gathered){values, scores, sums, q->heads, {next->keys, next->count, keys.bytes}});
+    q->kernels->add_gathered[format](&(Gathered){values, scores, sums, q->heads, late});
 }
 
 /* The tokens take turns, a set each. They then move through the cache together, and find the blocks

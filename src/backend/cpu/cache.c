@@ -116,11 +116,9 @@ static void transfer_channels(const Device *device, uint8_t *panels, size_t inde
 }
 
 /* Kernels read whole columns, so the last is written with its padding. */
-static void transfer_gathered(const Device *device, uint8_t *entries, size_t index, Numbers x,
-                              bool writes)
+static void transfer_gathered(const Device *device, uint8_t *column, Numbers x, bool writes)
 {
     PanelFormat format = cache_format(device);
-    uint8_t *column = entries + index * gathered_bytes(format, x.count);
     for (size_t at = 0; at < x.count; at += PANEL_ROWS, column += panel_bytes(format, 1)) {
         if (writes && x.count - at < PANEL_ROWS)
             memset(column, 0, panel_bytes(format, 1));
@@ -143,13 +141,14 @@ static void transfer_entry(const Device *device, const Cache *cache, uint8_t *pa
         Numbers key = {keys + head * key_size, NULL, key_size, key_size};
         Numbers value = {value_size ? values + head * value_size : NULL, NULL, value_size,
                          value_size};
-        uint8_t *own_values = page + head_keys_bytes(format, cache);
         if (is_gathered(cache)) {
-            transfer_gathered(device, page, index, key, writes);
-            transfer_gathered(device, own_values, index, value, writes);
+            uint8_t *entry = page + index * gathered_entry_bytes(format, cache);
+            transfer_gathered(device, entry, key, writes);
+            transfer_gathered(device, entry + gathered_bytes(format, key_size), value, writes);
         } else {
             transfer_key(device, page, index, key, writes);
-            transfer_channels(device, own_values, index, value, writes);
+            transfer_channels(device, page + key_panels_bytes(format, key_size), index, value,
+                              writes);
         }
     }
 }

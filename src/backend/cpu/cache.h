@@ -5,8 +5,8 @@
  * cache has only the second kind, and its channels are the latent and then the rotated key.
  *
  * Panels spread an entry over many cache lines, which it shares with its neighbours. So where a
- * reader gathers single entries, each head has whole keys, one after another, and then whole
- * values. Each is a run of panel columns, of 32 channels apiece. */
+ * reader gathers single entries, each head has one whole entry after another: a key, and then its
+ * value. Each of those is a run of panel columns, of 32 channels apiece. */
 #ifndef BACKEND_CPU_CACHE_H
 #define BACKEND_CPU_CACHE_H
 
@@ -46,30 +46,26 @@ static inline bool is_gathered(const Cache *cache)
     return cache->sparse || cache->block_size;
 }
 
-static inline size_t page_entries(const Cache *cache)
-{
-    return divide_up(PAGE_TOKENS, max_size(cache->block_size, 1));
-}
-
 /* Of one key or value that is gathered. */
 static inline size_t gathered_bytes(PanelFormat format, size_t channels)
 {
     return panel_bytes(format, divide_up(channels, PANEL_ROWS));
 }
 
-/* Where a head's values begin, after its keys. */
-static inline size_t head_keys_bytes(PanelFormat format, const Cache *cache)
+static inline size_t gathered_entry_bytes(PanelFormat format, const Cache *cache)
 {
-    return is_gathered(cache) ? page_entries(cache) * gathered_bytes(format, cache->key_size)
-                              : key_panels_bytes(format, cache->key_size);
+    return gathered_bytes(format, cache->key_size) + gathered_bytes(format, cache->value_size);
 }
 
 static inline size_t cache_head_bytes(PanelFormat format, const Cache *cache)
 {
     if (cache->latent)
         return value_panels_bytes(format, cache->key_size + cache->value_size);
-    return head_keys_bytes(format, cache) +
-           page_entries(cache) * gathered_bytes(format, cache->value_size);
+    if (is_gathered(cache))
+        return divide_up(PAGE_TOKENS, max_size(cache->block_size, 1)) *
+               gathered_entry_bytes(format, cache);
+    return key_panels_bytes(format, cache->key_size) +
+           value_panels_bytes(format, cache->value_size);
 }
 
 /* The Backend's functions. */

@@ -10,9 +10,18 @@ typedef struct Fetcher {
     uintptr_t at, end;
 } Fetcher;
 
+/* Asks for every entry's first line at once, so that their addresses are translated side by side.
+ */
+INLINE Fetcher begin_fetching(Entries upcoming)
+{
+    for (size_t i = 0; i < upcoming.count; i++)
+        __builtin_prefetch(upcoming.starts[i], 0, 2);
+    return (Fetcher){upcoming.starts, upcoming.count, upcoming.bytes};
+}
+
 INLINE void fetch_line(Fetcher *f)
 {
-    if (f->at >= f->end) {
+    if (__builtin_expect(f->at >= f->end, 0)) {
         if (f->left == 0)
             return;
         f->left--;
@@ -33,21 +42,20 @@ INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, 
         keys[j] = g->entries.starts[min_size(key + j, g->entries.count - 1)];
     const float *x = row_of(g->x, token);
     size_t stride = g->x.stride;
-    for (size_t at = 0; at < g->entries.bytes; at += panel_bytes(format, 1)) {
-        UNROLL_GROUPS
-        for (int v = 0; v < PANEL_VECTORS; v++, x += LANES) {
-            fetch_line(fetcher);
+    size_t n_vectors = g->entries.bytes / panel_bytes(format, 1) * PANEL_VECTORS;
+    for (size_t i = 0; i < n_vectors; i++, x += LANES) {
+        size_t column = panel_bytes(format, i / PANEL_VECTORS);
+        fetch_line(fetcher);
+        UNROLL
+        for (int t = 0; t < tokens; t++)
+            factors[t] = load(x + t * stride);
+        UNROLL
+        for (int j = 0; j < GATHERED_KEYS; j++) {
+            Floats own = load_weights(format, keys[j] + column, (int)(i % PANEL_VECTORS));
+            KEEP_IN_REGISTER(own);
             UNROLL
             for (int t = 0; t < tokens; t++)
-                factors[t] = load(x + t * stride);
-            UNROLL
-            for (int j = 0; j < GATHERED_KEYS; j++) {
-                Floats own = load_weights(format, keys[j] + at, v);
-                KEEP_IN_REGISTER(own);
-                UNROLL
-                for (int t = 0; t < tokens; t++)
-                    sums[t][j] = multiply_add(own, factors[t], sums[t][j]);
-            }
+                sums[t][j] = multiply_add(own, factors[t], sums[t][j]);
         }
     }
     UNROLL
@@ -57,7 +65,7 @@ INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, 
 
 INLINE void score_gathered(const Gathered *g, PanelFormat format)
 {
-    Fetcher fetcher = {g->upcoming.starts, g->upcoming.count, g->upcoming.bytes};
+    Fetcher fetcher = begin_fetching(g->upcoming);
     for (size_t key = 0; key < g->entries.count; key += GATHERED_KEYS) {
         size_t token = 0;
         for (; token + WIDE_TOKENS <= g->n_tokens; token += WIDE_TOKENS)
@@ -95,7 +103,7 @@ INLINE void add_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, si
 
 INLINE void add_gathered(const Gathered *g, PanelFormat format)
 {
-    Fetcher fetcher = {g->upcoming.starts, g->upcoming.count, g->upcoming.bytes};
+    Fetcher fetcher = begin_fetching(g->upcoming);
     for (size_t column = 0; panel_bytes(format, column) < g->entries.bytes; column++) {
         size_t token = 0;
         for (; token + SUMMED_TOKENS <= g->n_tokens; token += SUMMED_TOKENS)
