@@ -135,6 +135,7 @@ static gander_status cpu_compile(const Device *device, Plan *plan, Program **out
     TRY(prepare_multipliers(program, plan, err));
     TRY(lay_out(program, plan, err));
     TRY(lookahead_begin(program, err));
+    TRY(indexer_begin(program, err));
     program->scratch = pages_alloc(device->threads * program->scratch_bytes);
     return program->scratch ? pool_create(device->threads, &program->pool, err) : FAIL_MEMORY(err);
 }
@@ -217,9 +218,12 @@ static bool run_stage(CpuProgram *program, uint64_t callers_mode)
         }
     }
     run_tasks(program);
-    for (const Op *op = program->stage; op < program->stage_end; op++)
-        if (!quantizes_results(op))
+    for (const Op *op = program->stage; op < program->stage_end; op++) {
+        if (op->kind == OP_CHOOSE_BLOCKS)
+            indexer_merge_tasks(program, op);
+        else if (!quantizes_results(op))
             quantize_tasks(program, op);
+    }
     run_tasks(program);
     return true;
 }

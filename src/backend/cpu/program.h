@@ -66,8 +66,9 @@ struct CpuProgram {
     Storage *storage;        /* By value. */
     Multiplier *multipliers; /* By op. */
     Lookahead lookahead;
-    Arena arena;   /* Holds the arrays of those two. */
-    TaskSet *sets; /* Of the running stage. */
+    struct Candidates **shortlists; /* By op: indexer.c's own. */
+    Arena arena;                    /* Holds the arrays of those three. */
+    TaskSet *sets;                  /* Of the running stage. */
     size_t n_sets;
     const Op *stage, *stage_end;
     uint8_t *scratch; /* scratch_bytes for each thread. */
@@ -219,7 +220,9 @@ size_t attention_scratch(const Plan *plan, const Op *op);
 void latent_tasks(CpuProgram *program, const Op *op);
 size_t latent_scratch(const Plan *plan, const Op *op);
 
+gander_status indexer_begin(CpuProgram *program, gander_error *err);
 void indexer_tasks(CpuProgram *program, const Op *op);
+void indexer_merge_tasks(CpuProgram *program, const Op *op); /* Once those are done. */
 size_t indexer_scratch(const Plan *plan, const Op *op);
 
 void scan_tasks(CpuProgram *program, const Op *op); /* A scan runs a recurrence over its tokens. */
