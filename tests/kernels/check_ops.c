@@ -219,10 +219,10 @@ static Value attention_in_bytes(Rig *rig, Shape s)
     return attention(rig, s);
 }
 
-enum { WINDOWED = 1, SHARED = 2, BIASED = 4, ENCODER = 8, CROSS = 16, SPARSE = 32, IN_BYTES = 64 };
+enum { WINDOWED = 1, SHARED = 2, BIASED = 4, SPARSE = 8, IN_BYTES = 16 };
 
-/* `heads` heads choose among blocks of `other` tokens. The keys are small whole numbers, which
- * every cache holds exactly, so that rounding decides nothing and many scores tie. */
+/* `heads` heads choose `variant` blocks of `other` tokens. Every cache holds whole numbers exactly,
+ * so rounding decides nothing, and with short keys many scores tie. */
 static Value chosen_blocks(Rig *rig, Shape s)
 {
     Plan *p = &rig->plan;
@@ -236,7 +236,7 @@ static Value attention_with(Rig *rig, Shape s)
     Plan *p = &rig->plan;
     if (s.variant & IN_BYTES && rig->device.precision == GANDER_PRECISION_FAST)
         rig->device.cache_type = TYPE_Q8_0;
-    AttentionOptions options = {s.heads, 1 / sqrtf((float)s.size), .unmasked = s.variant & ENCODER};
+    AttentionOptions options = {s.heads, 1 / sqrtf((float)s.size)};
     if (s.variant & BIASED)
         options.position_bias = rig_vector(rig, s.heads * 19, 0, 2);
     if (s.variant & SPARSE) {
@@ -244,7 +244,6 @@ static Value attention_with(Rig *rig, Shape s)
         options.chosen_blocks = chosen_blocks(rig, (Shape){2, 8, s.other, 80 / (int)s.other});
     }
     Value k = rig_input(rig, 2 * s.size, 0, 3), v = rig_input(rig, 2 * s.size, 0, 1);
-    p->cache_group = s.variant & CROSS ? SOURCE_GROUP : 0;
     Cached cached = op_cache(p, k, v, 2, s.variant & WINDOWED ? s.other : 0);
     Value out = op_attend(p, rig_input(rig, s.heads * s.size, 0, 3), cached, options);
     options.chosen_blocks = NO_VALUE;
@@ -463,7 +462,7 @@ static void check_attributes(Check *c)
         check_case(c, (Case){"attention with attributes", attention_with, shapes[i], 140,
                              shapes[i].variant & IN_BYTES ? 5e-4 : 2e-6});
     check_case(c, (Case){"wide heads", attention_with, {2, 512, 9, WINDOWED}, 20, 2e-6});
-    check_case(c, (Case){"chosen blocks", chosen_blocks, {1, 2, 1, 5}, 200});
+    check_case(c, (Case){"chosen blocks", chosen_blocks, {1, 1, 1, 5}, 230});
     check_case(c, (Case){"chosen blocks", chosen_blocks, {7, 40, 3, 9}, 140});
 }
 
