@@ -150,4 +150,11 @@ static inline gander_counts counts_of(const Side *s)
             "\"shared_expert_intermediate_size\": 32}"                                             \
     }
 
+/* Its encoder is the deeper stack. */
+#define ENCODER_DUMMY \
+    { \
+        "t5", "{\"num_layers\": 4, \"num_decoder_layers\": 3, \"d_model\": 32, \"d_ff\": 32," \
+        "\"d_kv\": 16, \"num_heads\": 2, \"vocab_size\": 320, \"decoder_start_token_id\": 0}" \
+    }
+
 #endif

@@ -235,6 +235,23 @@ static int run_setting(const char *name, Setup setup)
     return cmocka_run_group_tests_name(name, tests, NULL, NULL);
 }
 
+/* For models whose caches are not all plain. */
+static int run_on_caches(const char *name, Setup setup)
+{
+    const struct CMUnitTest tests[] = {
+        TEST(test_a_used_slot_carries_nothing_over),
+        TEST(test_forks_go_their_own_ways),
+        TEST(test_rewinding_replays_the_journal),
+        TEST(test_files_resume_on_the_other_device),
+        TEST(test_prompts_and_replies_share_a_step),
+    };
+    const struct CMUnitTest shift[] = {TEST(test_a_full_context_shifts)};
+    bool can_shift = strcmp(setup.dummy->architecture, "t5") != 0;
+    printf("%s %s\n", setup.dummy->architecture, name);
+    return cmocka_run_group_tests_name(name, tests, NULL, NULL) +
+           (can_shift ? cmocka_run_group_tests_name(name, shift, NULL, NULL) : 0);
+}
+
 int main(int argc, char **argv)
 {
     if (argc != 2)
@@ -255,6 +272,13 @@ int main(int argc, char **argv)
             "without experts, and twice for prompts",
             (Setup){d,
                     {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
+    }
+    Dummy others[] = {ENCODER_DUMMY};
+    for (Dummy *d = others; d < others + COUNT_OF(others); d++) {
+        make_dummy(d);
+        failed += run_on_caches("in three parts", (Setup){d, {.device = three, .split = "1,1,1"}});
+        failed += run_on_caches("for prompts", (Setup){d, {.prefill_device = gpu}});
+        unlink(d->path);
     }
     /* Decode has both groups on one GPU, and prefill one on each of two. */
     n_cache_groups = 2;
