@@ -1,6 +1,5 @@
 #include "grammar/expansion.h"
 
-#include "grammar/fit.h"
 
 #include <math.h>
 

@@ -1,7 +1,6 @@
 #include "grammar/schema.h"
 
 #include "grammar/expansion.h"
-#include "grammar/fit.h"
 #include "grammar/json_syntax.h"
 #include "grammar/multiples.h"
 #include "grammar/string_shapes.h"

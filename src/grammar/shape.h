@@ -66,4 +66,11 @@ Listing shape_listing(const Shape *shape);
 json_object *listing_value(Listing listing, size_t index);
 unsigned type_of_value(json_object *value);
 
+/* Any value fits a NULL term. Once the builder has failed, results mean nothing. */
+bool value_fits(Document *d, const Term *term, json_object *value);
+
+/* For a value of the shape's listing. It leaves out the schemas that the terms combine, which the
+ * shape's expansion has added. */
+bool listed_value_fits(Document *d, const Shape *shape, json_object *value);
+
 #endif

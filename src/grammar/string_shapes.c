@@ -1,6 +1,5 @@
 #include "grammar/string_shapes.h"
 
-#include "grammar/fit.h"
 #include "grammar/json_syntax.h"
 #include "grammar/regex.h"
 

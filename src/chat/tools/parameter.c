@@ -2,7 +2,7 @@
 
 #include "chat/tools/literal.h"
 #include "grammar/derivative.h"
-#include "grammar/fit.h"
+#include "grammar/shape.h"
 #include "text/unicode.h"
 
 enum { LONGEST_KEY = 256, MAX_VISITS = 256 };

@@ -436,8 +436,8 @@ def test_only_a_demand_makes_a_grammar(start):
     ]:
         tools = [tool(), {"type": "function", "function": {"name": "g"}}]
         assert a.turn([HI], tools=tools, **request)["has_grammar"] == has_grammar
-    schema["json_schema"]["schema"] = {"type": "array", "unevaluatedItems": False}
-    assert "unevaluatedItems" in a.ask({"messages": [HI], "response_format": schema})["error"]
+    schema["json_schema"]["schema"] = {"$dynamicRef": "#a"}
+    assert "$dynamicRef" in a.ask({"messages": [HI], "response_format": schema})["error"]
 
 
 def test_the_date_is_held_for_a_conversation(start):
