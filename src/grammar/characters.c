@@ -7,9 +7,11 @@
 
 static NodeId spelled_byte(GrammarBuilder *b, char byte, Spelling spelling, NodeId next)
 {
-    if (spelling == SPELL_BARE && ((uint8_t)byte <= ' ' || strchr(NOT_IN_BARE_KEY, byte)))
+    if (spelling == SPELL_BARE && ((uint8_t)byte <= ' ' || strchr(NOT_IN_BARE_KEY "=()", byte)))
         return NEVER;
-    if (spelling != SPELL_JSON || !json_needs_escape((uint8_t)byte))
+    if (spelling == SPELL_PYTHON && (byte == '\'' || byte == '"'))
+        return grammar_text(b, byte == '"' ? "\"" : "\\'", next);
+    if (spelling == SPELL_RAW || !json_needs_escape((uint8_t)byte))
         return grammar_range(b, (uint8_t)byte, (uint8_t)byte, next);
     return grammar_text(b, json_escape(byte, JSON_LETTERED).text, next);
 }
@@ -46,9 +48,9 @@ static NodeId encoded_range(GrammarBuilder *b, int32_t first, int32_t last, Node
 
 static NodeId spelled_range(GrammarBuilder *b, CodeRange range, Spelling spelling, NodeId next)
 {
-    static const char apart[] = "\t\n\r\"\\";
+    static const char apart[] = "\t\n\r\"'\\";
     static const CodeRange plain[] = {
-        {' ', '"' - 1},  {'"' + 1, '\\' - 1}, {'\\' + 1, 0x7f},          {0x80, 0x7ff},
+        {' ', '"' - 1},  {'"' + 1, '\'' - 1}, {'\'' + 1, '\\' - 1}, {'\\' + 1, 0x7f},          {0x80, 0x7ff},
         {0x800, 0xd7ff}, {0xe000, 0xffff},    {0x10000, LAST_CHARACTER},
     };
     NodeId any = NEVER;

@@ -6,8 +6,12 @@
 
 enum { LAST_CHARACTER = 0x10ffff };
 
-/* SPELL_BARE is raw, but lacks the characters that a key without quotes cannot have. */
-typedef enum Spelling { SPELL_RAW, SPELL_JSON, SPELL_BARE } Spelling;
+typedef enum Spelling {
+    SPELL_RAW,
+    SPELL_JSON,
+    SPELL_BARE,   /* Raw, but without the characters that a key needs quotes for. */
+    SPELL_PYTHON, /* Between single quotes. */
+} Spelling;
 
 typedef struct CodeRange {
     int32_t first, last;

@@ -6,6 +6,7 @@
 #include "base/buffer.h"
 #include "gander/grammar.h"
 #include "grammar/interner.h"
+#include "grammar/notation.h"
 
 typedef uint32_t NodeId;
 enum { NEVER, DONE }; /* The node that matches nothing, and the end of every rule. */
@@ -68,13 +69,6 @@ struct gander_grammar {
     /* It has sets or limited keys, so a text may begin what can only end as a repetition. */
     bool has_dead_ends;
 };
-
-/* How values are written. In Gemma 4's calls there is no white space, properties are sorted, keys
- * are bare, and a string is raw text between two GEMMA_QUOTEs, which must be the grammar's fence. */
-typedef enum Notation { NOTATION_JSON, NOTATION_GEMMA } Notation;
-
-#define GEMMA_QUOTE "<|\"|>"
-#define NOT_IN_BARE_KEY "\"',:<[\\]{}"
 
 /* It keeps its first failure, and makes only NEVER from then on. */
 typedef struct GrammarBuilder {

@@ -22,6 +22,16 @@ static bool is_gemma(const GrammarBuilder *b)
     return b->notation == NOTATION_GEMMA;
 }
 
+static bool is_keywords(const GrammarBuilder *b)
+{
+    return b->notation == NOTATION_KEYWORDS;
+}
+
+static bool has_bare_keys(const GrammarBuilder *b)
+{
+    return is_gemma(b) || is_keywords(b);
+}
+
 Spelling string_spelling(const GrammarBuilder *b)
 {
     return is_gemma(b) ? SPELL_RAW : SPELL_JSON;
@@ -29,7 +39,7 @@ Spelling string_spelling(const GrammarBuilder *b)
 
 Spelling key_spelling(const GrammarBuilder *b)
 {
-    return is_gemma(b) ? SPELL_BARE : SPELL_JSON;
+    return has_bare_keys(b) ? SPELL_BARE : SPELL_JSON;
 }
 
 NodeId grammar_quote(GrammarBuilder *b, NodeId next)
@@ -37,15 +47,21 @@ NodeId grammar_quote(GrammarBuilder *b, NodeId next)
     return is_gemma(b) ? grammar_markup(b, GEMMA_QUOTE, next) : grammar_text(b, "\"", next);
 }
 
+NodeId grammar_word(GrammarBuilder *b, const char *word, NodeId next)
+{
+    const char *python = *word == 't' ? "True" : *word == 'f' ? "False" : "None";
+    return grammar_either(b, grammar_text(b, word, next), b->notation == NOTATION_PYTHON ? grammar_text(b, python, next) : NEVER);
+}
+
 /* A bare key has no quote, so it starts at the brace or comma before it. */
 static uint8_t before_key(const GrammarBuilder *b)
 {
-    return is_gemma(b) ? MARK_KEY_START : 0;
+    return has_bare_keys(b) ? MARK_KEY_START : 0;
 }
 
 NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 {
-    if (is_gemma(b))
+    if (has_bare_keys(b))
         return next;
     if (!b->gap) {
         size_t first = b->grammar.n_nodes;
@@ -58,17 +74,17 @@ NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 
 NodeId grammar_open_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of("{"), MARK_OPEN | before_key(b), grammar_gap(b, next));
+    return grammar_marked(b, text_of(is_keywords(b) ? "(" : "{"), MARK_OPEN | before_key(b), grammar_gap(b, next));
 }
 
 NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_gap(b, grammar_marked(b, text_of("}"), MARK_CLOSE, next));
+    return grammar_gap(b, grammar_marked(b, text_of(is_keywords(b) ? ")" : "}"), MARK_CLOSE, next));
 }
 
 NodeId grammar_comma(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of(","), before_key(b), grammar_gap(b, next));
+    return grammar_marked(b, text_of(is_keywords(b) ? ", " : ","), before_key(b), grammar_gap(b, next));
 }
 
 #define HEX "[0-9a-fA-F]"
@@ -95,18 +111,22 @@ NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, No
 
 static NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
 {
-    return grammar_quote(b, grammar_spelled(b, text, string_spelling(b), grammar_quote(b, next)));
+    NodeId usual = grammar_quote(b, grammar_spelled(b, text, string_spelling(b), grammar_quote(b, next)));
+    if (b->notation != NOTATION_PYTHON)
+        return usual;
+    NodeId contents = grammar_spelled(b, text, SPELL_PYTHON, grammar_text(b, "'", next));
+    return grammar_either(b, usual, grammar_text(b, "'", contents));
 }
 
 NodeId grammar_start_key(GrammarBuilder *b, NodeId next)
 {
-    return is_gemma(b) ? next : grammar_marked(b, text_of("\""), MARK_KEY_START, next);
+    return has_bare_keys(b) ? next : grammar_marked(b, text_of("\""), MARK_KEY_START, next);
 }
 
 NodeId grammar_end_key(GrammarBuilder *b, NodeId next)
 {
-    if (is_gemma(b))
-        return grammar_marked(b, text_of(":"), MARK_KEY_END, next);
+    if (has_bare_keys(b))
+        return grammar_marked(b, text_of(is_keywords(b) ? "=" : ":"), MARK_KEY_END, next);
     NodeId space = grammar_marked(b, text_of(" "), MARK_GAP, next);
     NodeId colon = grammar_text(b, ":", grammar_either(b, next, space));
     return grammar_marked(b, text_of("\""), MARK_KEY_END, colon);
@@ -124,6 +144,8 @@ static bool may_be_bare(Text name)
 NodeId grammar_key(GrammarBuilder *b, Text name, NodeId next)
 {
     NodeId end = grammar_end_key(b, next);
+    if (is_keywords(b))
+        return grammar_spelled(b, name, SPELL_BARE, end);
     if (is_gemma(b) && !may_be_bare(name))
         return grammar_string(b, name, end);
     return grammar_start_key(b, grammar_spelled(b, name, string_spelling(b), end));
@@ -214,13 +236,13 @@ static NodeId constant_object(GrammarBuilder *b, json_object *object, NodeId nex
 
 NodeId grammar_constant(GrammarBuilder *b, json_object *value, NodeId next)
 {
-    if (!grammar_spend(b, 1))
+    if (!grammar_spend(b, 1) || is_keywords(b)) /* Its inner objects would be written so too. */
         return NEVER;
     switch (json_object_get_type(value)) {
     case json_type_null:
-        return grammar_text(b, "null", next);
+        return grammar_word(b, "null", next);
     case json_type_boolean:
-        return grammar_text(b, json_object_get_boolean(value) ? "true" : "false", next);
+        return grammar_word(b, json_object_get_boolean(value) ? "true" : "false", next);
     case json_type_string:
         return grammar_string(b, json_text(value), next);
     case json_type_array:

@@ -12,6 +12,9 @@ Spelling key_spelling(const GrammarBuilder *b);
 /* What begins or ends a string. */
 NodeId grammar_quote(GrammarBuilder *b, NodeId next);
 
+/* "true", "false" or "null", or what Python calls it. */
+NodeId grammar_word(GrammarBuilder *b, const char *word, NodeId next);
+
 /* Nothing, a space, or a new line and its indentation. */
 NodeId grammar_gap(GrammarBuilder *b, NodeId next);
 

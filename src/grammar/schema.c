@@ -18,11 +18,11 @@ typedef struct Compiler {
 
 /* Names a rule: for a shape with its choices made, or else for terms that are yet to expand. */
 typedef struct RuleKey {
-    uint32_t types; /* UNEXPANDED for the latter. */
+    uint32_t types; /* UNEXPANDED for the latter. With AS_KEYWORDS, only the root may use it. */
     uint32_t numbers[MAX_TERMS];
 } RuleKey;
 
-enum { UNEXPANDED = TYPE_ANY + 1 };
+enum { UNEXPANDED = TYPE_ANY + 1, AS_KEYWORDS = 2 * UNEXPANDED };
 
 /* The rule's place in c->rules, where a new one is NEVER. */
 static bool find_rule(Compiler *c, const Shape *shape, unsigned types, uint32_t *index)
@@ -254,7 +254,7 @@ static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *pr
     free(order);
     if (!may_close || count.least)
         return members;
-    return grammar_either(b, members, grammar_marked(b, text_of("}"), MARK_CLOSE, DONE));
+    return grammar_either(b, members, grammar_marked(b, text_of(b->notation == NOTATION_KEYWORDS ? ")" : "}"), MARK_CLOSE, DONE));
 }
 
 static NodeId object_rule(Compiler *c, const Shape *shape, Count count)
@@ -354,16 +354,20 @@ static NodeId typed_rule(Compiler *c, const Shape *shape, unsigned types)
     GrammarBuilder *b = c->d.b;
     Limits limits = shape_limits(shape);
     Spared spared = spared_of(&c->d, shape, types);
-    NodeId any = spared.types & TYPE_NULL ? grammar_text(b, "null", DONE) : NEVER;
+    NodeId any = spared.types & TYPE_NULL ? grammar_word(b, "null", DONE) : NEVER;
     if (spared.booleans[true])
-        any = grammar_either(b, any, grammar_text(b, "true", DONE));
+        any = grammar_either(b, any, grammar_word(b, "true", DONE));
     if (spared.booleans[false])
-        any = grammar_either(b, any, grammar_text(b, "false", DONE));
+        any = grammar_either(b, any, grammar_word(b, "false", DONE));
     if (types & TYPE_NUMBER)
         any = grammar_either(b, any, number_rule(&c->d, shape, types, limits));
     if (types & TYPE_STRING) {
         NodeId contents = string_contents(&c->d, shape, string_spelling(b), grammar_quote(b, DONE));
         any = grammar_either(b, any, grammar_quote(b, contents));
+    }
+    if (types & TYPE_STRING && b->notation == NOTATION_PYTHON) {
+        NodeId contents = string_contents(&c->d, shape, SPELL_PYTHON, grammar_text(b, "'", DONE));
+        any = grammar_either(b, any, grammar_text(b, "'", contents));
     }
     if (spared.types & TYPE_ARRAY)
         any = grammar_either(b, any, array_rule(c, shape, limits.n_items));
@@ -377,7 +381,7 @@ static NodeId compile_shape(Compiler *c, const Shape *shape, unsigned types)
 {
     types &= shape_limits(shape).types;
     uint32_t index;
-    if (!find_rule(c, shape, types, &index))
+    if (!find_rule(c, shape, types | (c->d.b->notation == NOTATION_KEYWORDS ? AS_KEYWORDS : 0), &index))
         return NEVER;
     if (!c->rules.values[index].number) {
         NodeId rule =
@@ -432,6 +436,8 @@ static NodeId compile(GrammarBuilder *b, json_object *schema, const char *name, 
     Shape root = {0};
     shape_add(&c.d, &root, document_term(&c.d, schema, false));
     NodeId rule = compile_terms(&c, &root, types);
+    if (b->notation == NOTATION_KEYWORDS) /* The values are only declared so far. */
+        b->notation = NOTATION_PYTHON;
     compiler_finish(&c);
     return rule;
 }

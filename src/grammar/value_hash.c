@@ -42,8 +42,9 @@ static uint32_t take_escape(Text *rest)
 /* By its units of UTF-16, which is what escapes spell. */
 static uint64_t hash_string(Text *rest)
 {
-    uint64_t hash = hash_byte(EMPTY_HASH, (uint8_t)take(rest));
-    while (rest->length && !sees(rest, "\"")) {
+    const char quote[] = {take(rest), '\0'};
+    uint64_t hash = hash_byte(EMPTY_HASH, '"');
+    while (rest->length && !sees(rest, quote)) {
         Character c = utf8_first(*rest);
         *rest = text_from(*rest, c.length);
         uint32_t code = c.code == '\\' ? take_escape(rest) : (uint32_t)c.code;
@@ -113,14 +114,14 @@ static bool hash_next(Text *rest, size_t depth, uint64_t *hash)
         *hash = hash_through(rest, GEMMA_QUOTE);
         return true;
     }
-    if (sees(rest, "\"-0123456789")) {
-        *hash = sees(rest, "\"") ? hash_string(rest) : hash_number(rest);
+    if (sees(rest, "\"'-0123456789")) {
+        *hash = sees(rest, "\"'") ? hash_string(rest) : hash_number(rest);
         return true;
     }
     char first = take(rest);
-    *hash = hash_byte(EMPTY_HASH, (uint8_t)first);
+    *hash = hash_byte(EMPTY_HASH, (uint8_t)(first | ('a' - 'A'))); /* True is true, and None null. */
     if (first != '[' && first != '{') {
-        while (sees(rest, "aelrsu")) /* The rest of true, false or null. */
+        while (sees(rest, "aelnorsu")) /* The rest of true, false or null. */
             take(rest);
         return true;
     }

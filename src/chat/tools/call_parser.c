@@ -91,7 +91,7 @@ static void put_key(CallParser *p, Text key)
 
 static LiteralReader literal_reader(const CallParser *p, TextBuffer *out)
 {
-    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN, .notation = p->rules->format == CALLS_GEMMA ? NOTATION_GEMMA : NOTATION_JSON};
+    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN, .notation = call_notation(p->rules->format)};
 }
 
 /* Moves the cursor back after it has looked ahead. It remembers whether it met the end. */
@@ -426,7 +426,7 @@ static bool take_pythonic_call(CallParser *p)
     p->is_begun = true;
     while (!take_after_space(c, ")")) {
         Text key = take_word(c, " =,()\"'");
-        if (key.length == 0 || !take_after_space(c, "="))
+        if ((key.length == 0 && !is_exact(p)) || !take_after_space(c, "="))
             return false;
         put_key(p, key);
         if (!take_literal(literal_reader(p, p->out)) || !(take_next(c, ",") || comes_next(c, ")")))

@@ -1,7 +1,5 @@
 #include "chat/tools/call_syntax.h"
 
-#include "grammar/grammar.h"
-
 #define TAGGED_RESULT .before_result = "<tool_response>\n", .after_result = "\n</tool_response>"
 #define DEEPSEEK_RESULT \
     .before_result = "<｜tool▁output▁begin｜>", .after_result = "<｜tool▁output▁end｜>"
@@ -44,7 +42,7 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
                     KIMI_CALL_END, "", KIMI_CALLS_END, TAGGED_RESULT},
     [CALLS_GEMMA] = {GEMMA_BEGIN, "", GEMMA_BEGIN GEMMA_PREFIX, "", GEMMA_END, "", "", NULL,
                      "<|tool_response>", "<tool_response|>", "<|tool_response>"},
-    /* LFM2 also knows calls in JSON, so gander writes and forces those. */
+    /* LFM2 also knows calls in JSON, so gander writes those. */
     [CALLS_PYTHONIC] = {PYTHONIC_BEGIN, PYTHONIC_BEGIN "[", "{\"name\": \"",
                         "\", \"arguments\": ", "}", ", ", "]" PYTHONIC_END, NULL,
                         "<|tool_response_start|>", "<|tool_response_end|>"},

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
+#include "grammar/notation.h"
 
 /* The ways in which models write a tool call. */
 typedef enum CallFormat {
@@ -80,6 +81,12 @@ typedef struct CallSyntax {
 } CallSyntax;
 
 const CallSyntax *call_syntax(CallFormat format);
+
+/* How the format writes arguments that are one object. */
+static inline Notation call_notation(CallFormat format)
+{
+    return format == CALLS_GEMMA ? NOTATION_GEMMA : NOTATION_JSON;
+}
 
 /* The tag that closes what the trigger opens. NULL if calls have no tags of their own. */
 const char *call_closing_tag(CallFormat format);

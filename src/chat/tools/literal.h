@@ -3,7 +3,7 @@
 #define CHAT_TOOLS_LITERAL_H
 
 #include "base/json_text.h"
-#include "grammar/grammar.h"
+#include "grammar/notation.h"
 
 typedef struct LiteralReader {
     TextCursor *c;

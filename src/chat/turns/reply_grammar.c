@@ -46,28 +46,33 @@ static void begin(GrammarBuilder *b, const ReplyRules *rules, gander_error *err)
 }
 
 /* Arguments that are written as one object. */
-static NodeId object_arguments(GrammarBuilder *b, CallFormat format, json_object *schema, const char *name)
+static NodeId object_arguments(GrammarBuilder *b, Notation notation, json_object *schema, const char *name)
 {
-    b->notation = format == CALLS_GEMMA ? NOTATION_GEMMA : NOTATION_JSON;
+    b->notation = notation;
     NodeId rule = schema_arguments(b, schema, name);
     b->notation = NOTATION_JSON;
     return rule;
+}
+
+static json_object *schema_of(const Tool *tool, json_object *defaults)
+{
+    return tool->parameters ? tool->parameters : json_member(defaults, "empty");
 }
 
 static NodeId arguments_of(GrammarBuilder *b, CallFormat format, const Tool *tool,
                            json_object *defaults)
 {
     const ParameterTags *tags = parameter_tags(format);
-    json_object *schema = tool->parameters ? tool->parameters : json_member(defaults, "empty");
+    json_object *schema = schema_of(tool, defaults);
     return tags ? schema_parameters(b, schema, tool->name.bytes, tags)
-                : object_arguments(b, format, schema, tool->name.bytes);
+                : object_arguments(b, call_notation(format), schema, tool->name.bytes);
 }
 
 static NodeId any_arguments(GrammarBuilder *b, CallFormat format, json_object *defaults)
 {
     const ParameterTags *tags = parameter_tags(format);
     if (!tags)
-        return object_arguments(b, format, json_member(defaults, "any"), NULL);
+        return object_arguments(b, call_notation(format), json_member(defaults, "any"), NULL);
     NodeId value =
         grammar_characters(b, ANY_COUNT, SPELL_RAW, grammar_markup(b, tags->close, DONE));
     NodeId rest = grammar_markup(b, tags->before_text, value);
@@ -118,6 +123,32 @@ static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *
             take_back(b, &before, &n_wasted);
     }
     return grammar_markup(b, call_syntax(rules->format)->before_name, any);
+}
+
+/* One of LFM2's calls in Python, which it prefers to JSON. With `only_strict`, a tool that is not
+ * strict, or whose schema is refused, takes any arguments. */
+static NodeId python_call(GrammarBuilder *b, const ReplyRules *rules, json_object *defaults, bool only_strict)
+{
+    if (rules->format != CALLS_PYTHONIC)
+        return NEVER;
+    NodeId any = NEVER, loose = NEVER;
+    if (only_strict)
+        loose = object_arguments(b, NOTATION_KEYWORDS, json_member(defaults, "any"), NULL);
+    size_t n_wasted = 0;
+    for (size_t i = 0; i < rules->tools.count && !b->status; i++) {
+        const Tool *tool = &rules->tools.items[i];
+        GrammarBuilder before = *b;
+        NodeId arguments = NEVER;
+        if (tool->is_strict || !only_strict)
+            arguments = object_arguments(b, NOTATION_KEYWORDS, schema_of(tool, defaults), tool->name.bytes);
+        if (b->status && b->status != GANDER_ERROR_MEMORY) {
+            take_back(b, &before, &n_wasted);
+            arguments = NEVER;
+        }
+        if (!strpbrk(tool->name.bytes, "({"))
+            any = grammar_either(b, any, grammar_text(b, tool->name.bytes, arguments ? arguments : loose));
+    }
+    return any;
 }
 
 static NodeId calls(GrammarBuilder *b, const ReplyRules *rules, NodeId call)
@@ -171,6 +202,7 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
         root = schema_values(&b, rules->schema ? rules->schema : json_member(defaults, "any"));
     if (rules->tools.count) {
         NodeId call = one_call(&b, rules, defaults, root || text);
+        call = grammar_either(&b, call, python_call(&b, rules, defaults, false));
         root = grammar_either(&b, root, calls(&b, rules, call));
     }
     json_object_put(defaults);
@@ -266,10 +298,11 @@ gander_status strict_call_grammar(const ReplyRules *rules, const char **trigger,
     GrammarBuilder b;
     begin(&b, rules, NULL);
     NodeId call = strict_call(&b, rules, defaults);
-    json_object_put(defaults);
     if (has_no_tag)
         call = grammar_either(&b, call, no_tool(&b, rules->tools));
     call = grammar_markup(&b, syntax->before_name, call);
+    call = grammar_either(&b, call, python_call(&b, rules, defaults, true));
+    json_object_put(defaults);
     NodeId rest = grammar_repeat(&b, grammar_range(&b, 0, UINT8_MAX, DONE), ANY_COUNT, DONE);
     NodeId root = grammar_call(&b, *syntax->opening ? calls(&b, rules, call) : call, rest);
     /* Without a grammar, the parser still delivers no call that does not fit its schema. */

@@ -1,4 +1,4 @@
-"""What is particular to the chats of Gemma 4, Kimi and Nemotron Nano v2."""
+"""What is particular to the chats of Gemma 4, LFM2, Kimi and Nemotron Nano v2."""
 
 import json
 
@@ -122,6 +122,29 @@ def test_gemmas_grammar_sorts_properties_and_repeats_nothing(gander, dummy, gemm
         for reply in engine.replies(None, 20, 120, **rules, **urge):
             [(_, arguments)] = gemma.parts([reply.text], tools=TOOLS)
             validator(schema).validate(arguments)
+
+
+def test_lfm2s_constrained_calls_may_be_python(gander, dummy, start):  # noqa: F811
+    begin, end = "<|tool_call_start|>[", "]<|tool_call_end|>"
+    unique = {"type": "array", "uniqueItems": True, "maxItems": 3}
+    schema = record("s", s={"type": ["string", "null"], "maxLength": 5}, u=unique, r={"$ref": "#"})
+    schemas = {"f": schema, "g": {"type": "object"}, "h": record(e={"enum": ["it's", True]})}
+    functions = [{"name": name, "parameters": given} for name, given in schemas.items()]
+    rules = {"functions": functions, "format": len(turns.FORMATS)}
+    valid = [r"""f(s='a\'"'), g(), h(e='it\'s')""", """f(s=None, u=[True, 'a', "b"], r={"s": ''})"""]
+    valid += ["g(a=1, b={}), h(e=True)", '{"name": "f", "arguments": {"s": null}}']
+    invalid = ["f()", "f(s=1)", "g(a=1, a=2)", "f(s='', r=(s=''))", "f(s='', u=[None, null])"]
+    invalid += ["""f(s='', u=['a', "a"])""", '{"name": "f", "arguments": {"s": None}}']
+    texts = [begin + calls + end for calls in valid + invalid]
+    lfm2 = start("{% for m in messages %}{{ m.content }}{% endfor %}", added=[begin[:-1]])
+    request = {"tools": [{"type": "function", "function": function} for function in functions]}
+    with start_engine(gander, dummy) as engine:
+        assert engine.accepted(None, texts, **rules) == texts[: len(valid)]
+        for reply in engine.replies(None, 40, 120, favoured=list(b"fg'\\,=["), favour=4, **rules):
+            message = message_of(lfm2.turn([HI], [reply.text], tool_choice="required", **request))
+            assert message["content"] == ""
+            for made in (c["function"] for c in message["tool_calls"]):
+                validator(schemas[made["name"]]).validate(json.loads(made["arguments"]))
 
 
 KIMI_CALLS = turns.calls_template("kimi").replace("functions.{{ call.function.name }}:", "")
