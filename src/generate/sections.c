@@ -42,7 +42,8 @@ static void watch_for(Sections *s, const char *tag, char byte, Section next)
 bool sections_take(Sections *s, char byte)
 {
     gander_reply_format *f = &s->format;
-    const char *opening = thought_opening(f->thought_tags), *closing = thought_closing(f->thought_tags);
+    const char *opening = thought_opening(f->thought_tags),
+               *closing = thought_closing(f->thought_tags);
     bool is_space = byte && strchr(" \t\r\n", byte);
     bool is_skipped = (f->skips_bracket && byte == '>') || (f->skips_space && is_space);
     f->skips_bracket = false;
@@ -65,8 +66,7 @@ bool sections_take(Sections *s, char byte)
             watch_for(s, f->call_opening, byte, SECTION_CALL);
         return true;
     }
-    watch_for(s, s->current == SECTION_THOUGHT ? closing : f->call_closing, byte,
-              SECTION_ANSWER);
+    watch_for(s, s->current == SECTION_THOUGHT ? closing : f->call_closing, byte, SECTION_ANSWER);
     return false;
 }
 

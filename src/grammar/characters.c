@@ -50,8 +50,8 @@ static NodeId spelled_range(GrammarBuilder *b, CodeRange range, Spelling spellin
 {
     static const char apart[] = "\t\n\r\"'\\";
     static const CodeRange plain[] = {
-        {' ', '"' - 1},  {'"' + 1, '\'' - 1}, {'\'' + 1, '\\' - 1}, {'\\' + 1, 0x7f},          {0x80, 0x7ff},
-        {0x800, 0xd7ff}, {0xe000, 0xffff},    {0x10000, LAST_CHARACTER},
+        {' ', '"' - 1}, {'"' + 1, '\'' - 1}, {'\'' + 1, '\\' - 1}, {'\\' + 1, 0x7f},
+        {0x80, 0x7ff},  {0x800, 0xd7ff},     {0xe000, 0xffff},     {0x10000, LAST_CHARACTER},
     };
     NodeId any = NEVER;
     for (; spelling == SPELL_BARE && range.first <= range.last && range.first < 0x80; range.first++)

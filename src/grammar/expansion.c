@@ -1,6 +1,5 @@
 #include "grammar/expansion.h"
 
-
 #include <math.h>
 
 enum {

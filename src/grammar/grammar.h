@@ -75,7 +75,7 @@ typedef struct GrammarBuilder {
     gander_grammar grammar;
     const char *subject; /* What messages call the source, such as "the schema". */
     size_t n_steps;
-    Notation notation; /* Of the values that are being built. */
+    Notation notation;          /* Of the values that are being built. */
     NodeId gap, json_character; /* Rules that json_syntax.c makes once. */
     gander_status status;
     gander_error *err;

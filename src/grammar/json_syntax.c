@@ -50,7 +50,8 @@ NodeId grammar_quote(GrammarBuilder *b, NodeId next)
 NodeId grammar_word(GrammarBuilder *b, const char *word, NodeId next)
 {
     const char *python = *word == 't' ? "True" : *word == 'f' ? "False" : "None";
-    return grammar_either(b, grammar_text(b, word, next), b->notation == NOTATION_PYTHON ? grammar_text(b, python, next) : NEVER);
+    return grammar_either(b, grammar_text(b, word, next),
+                          b->notation == NOTATION_PYTHON ? grammar_text(b, python, next) : NEVER);
 }
 
 /* A bare key has no quote, so it starts at the brace or comma before it. */
@@ -74,7 +75,8 @@ NodeId grammar_gap(GrammarBuilder *b, NodeId next)
 
 NodeId grammar_open_object(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of(is_keywords(b) ? "(" : "{"), MARK_OPEN | before_key(b), grammar_gap(b, next));
+    return grammar_marked(b, text_of(is_keywords(b) ? "(" : "{"), MARK_OPEN | before_key(b),
+                          grammar_gap(b, next));
 }
 
 NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
@@ -84,7 +86,8 @@ NodeId grammar_close_object(GrammarBuilder *b, NodeId next)
 
 NodeId grammar_comma(GrammarBuilder *b, NodeId next)
 {
-    return grammar_marked(b, text_of(is_keywords(b) ? ", " : ","), before_key(b), grammar_gap(b, next));
+    return grammar_marked(b, text_of(is_keywords(b) ? ", " : ","), before_key(b),
+                          grammar_gap(b, next));
 }
 
 #define HEX "[0-9a-fA-F]"
@@ -111,7 +114,8 @@ NodeId grammar_characters(GrammarBuilder *b, Count length, Spelling spelling, No
 
 static NodeId grammar_string(GrammarBuilder *b, Text text, NodeId next)
 {
-    NodeId usual = grammar_quote(b, grammar_spelled(b, text, string_spelling(b), grammar_quote(b, next)));
+    NodeId usual =
+        grammar_quote(b, grammar_spelled(b, text, string_spelling(b), grammar_quote(b, next)));
     if (b->notation != NOTATION_PYTHON)
         return usual;
     NodeId contents = grammar_spelled(b, text, SPELL_PYTHON, grammar_text(b, "'", next));
@@ -169,8 +173,8 @@ static NodeId avoid(GrammarBuilder *b, const Text *names, size_t n_names, size_t
         others.ranges[others.count++] = (CodeRange){c.code, c.code};
         if (at < MAX_AVOIDED_NAME) {
             NodeId rest = avoid(b, names + first, last - first, prefix.length, end, unbound);
-            any =
-                grammar_either(b, any, grammar_spelled(b, text_from(prefix, at), key_spelling(b), rest));
+            any = grammar_either(b, any,
+                                 grammar_spelled(b, text_from(prefix, at), key_spelling(b), rest));
         }
     }
     any = grammar_either(b, any, grammar_character(b, others, key_spelling(b), unbound));

@@ -242,9 +242,8 @@ static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *pr
         may_close &= !is_required;
         for (uint32_t n = 0; n <= min_size(top, i); n++) {
             NodeId own = top ? grammar_call(b, member, rests[min_size(n + 1, top)].after) : member;
-            rests[n].members =
-                grammar_either(b, n < count.most ? own : NEVER,
-                               is_required ? NEVER : rests[n].members);
+            rests[n].members = grammar_either(b, n < count.most ? own : NEVER,
+                                              is_required ? NEVER : rests[n].members);
             rests[n].after = grammar_either(b, grammar_comma(b, rests[n].members),
                                             may_close && n >= count.least ? close : NEVER);
         }
@@ -254,7 +253,9 @@ static NodeId members_rule(Compiler *c, const Shape *shape, const Properties *pr
     free(order);
     if (!may_close || count.least)
         return members;
-    return grammar_either(b, members, grammar_marked(b, text_of(b->notation == NOTATION_KEYWORDS ? ")" : "}"), MARK_CLOSE, DONE));
+    return grammar_either(
+        b, members,
+        grammar_marked(b, text_of(b->notation == NOTATION_KEYWORDS ? ")" : "}"), MARK_CLOSE, DONE));
 }
 
 static NodeId object_rule(Compiler *c, const Shape *shape, Count count)
@@ -381,7 +382,8 @@ static NodeId compile_shape(Compiler *c, const Shape *shape, unsigned types)
 {
     types &= shape_limits(shape).types;
     uint32_t index;
-    if (!find_rule(c, shape, types | (c->d.b->notation == NOTATION_KEYWORDS ? AS_KEYWORDS : 0), &index))
+    if (!find_rule(c, shape, types | (c->d.b->notation == NOTATION_KEYWORDS ? AS_KEYWORDS : 0),
+                   &index))
         return NEVER;
     if (!c->rules.values[index].number) {
         NodeId rule =

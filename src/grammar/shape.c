@@ -4,7 +4,6 @@
 #include "grammar/derivative.h"
 #include "grammar/json_syntax.h"
 #include "grammar/multiples.h"
-#include "grammar/json_syntax.h"
 
 #include <math.h>
 

@@ -82,7 +82,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     static json_object *schema;
     if (!schema)
         REQUIRE(succeeds(json_parse(schema_text, strlen(schema_text), "f", &schema, &why)));
-    const Tool listed[] = {{text_of("g")}, {text_of("f"), schema}, {text_of("h"), schema, .is_strict = true}};
+    const Tool listed[] = {
+        {text_of("g")}, {text_of("f"), schema}, {text_of("h"), schema, .is_strict = true}};
     ToolList tools = {listed, COUNT_OF(listed)};
     if (size < 2)
         return 0;

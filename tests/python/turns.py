@@ -34,11 +34,18 @@ FORMATS = {
     "glm": ("", "<tool_call>NAMEPAIRS</tool_call>", "", ""),
     "glm_lines": ("", "<tool_call>NAME\nLINES</tool_call>", "\n", ""),
     "nemotron": ("<TOOLCALL>[", JSON_CALL, ", ", "]</TOOLCALL>"),
-    "kimi": (KIMI[0], f"{KIMI[1]}functions.NAME:{{{{ loop.index0 }}}}{KIMI[2]}JSON{KIMI[3]}", "", KIMI[4]),
+    "kimi": (
+        KIMI[0],
+        f"{KIMI[1]}functions.NAME:{{{{ loop.index0 }}}}{KIMI[2]}JSON{KIMI[3]}",
+        "",
+        KIMI[4],
+    ),
     "gemma": ("", "<|tool_call>call:NAME{{ gemma(call.function.arguments) }}<tool_call|>", "", ""),
 }
 GEMMA_VALUE = """{% macro gemma(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}"""
-GEMMA_VALUE += "{{ '{' }}{% for k, x in v | dictsort %}{{ ',' * (not loop.first) ~ k }}:{{ gemma(x) }}"
+GEMMA_VALUE += (
+    "{{ '{' }}{% for k, x in v | dictsort %}{{ ',' * (not loop.first) ~ k }}:{{ gemma(x) }}"
+)
 GEMMA_VALUE += "{% endfor %}}{% elif v is sequence %}[{% for x in v %}{{ ',' * (not loop.first) }}"
 GEMMA_VALUE += "{{ gemma(x) }}{% endfor %}]{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 EACH = "{% for key, value in call.function.arguments.items() %}"

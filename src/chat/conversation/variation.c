@@ -10,7 +10,8 @@
 #define END "\xfd"
 #define OWN_BEGIN "\xfe" /* Text between these two is gander's, and may spell a special token. */
 #define OWN_END "\xff"
-#define PROSE_BEGIN "\xfb" /* Text between these two belongs before the call whose name it begins. */
+#define PROSE_BEGIN \
+    "\xfb" /* Text between these two belongs before the call whose name it begins. */
 #define PROSE_END "\xfc"
 
 typedef struct VariationWriter {
@@ -240,7 +241,8 @@ static void write_message(VariationWriter *w, const Message *m)
 
 /* Gemma 4's results lie inside the model's turn, and all its templates take them as part of the
  * message that has the calls. They would print that message's prose after the results, and end the
- * turn there. So the prose travels with the first call instead. Returns the index after the results. */
+ * turn there. So the prose travels with the first call instead. Returns the index after the
+ * results. */
 static size_t write_gemma_calls(VariationWriter *w, size_t index)
 {
     const Message *m = message_at(w->variation, index), *result;
@@ -249,7 +251,9 @@ static size_t write_gemma_calls(VariationWriter *w, size_t index)
     add_content(w, index++);
     write_calls(w, m, text_trim_end(text_trim_start(text_buffer_view(&w->content))));
     append_string(&w->json, ", \"tool_responses\": [");
-    for (size_t n = 0; w->traits->folds_results && (result = message_at(w->variation, index)) && result->role == ROLE_TOOL; n++) {
+    for (size_t n = 0; w->traits->folds_results && (result = message_at(w->variation, index)) &&
+                       result->role == ROLE_TOOL;
+         n++) {
         w->content.length = 0;
         add_content(w, index++);
         append_string(&w->json, "{");
@@ -343,8 +347,9 @@ static void move_prose(Rendering *r, Text opening)
     bool was_opened = false;
     for (size_t i = 0; i < r->text.length; i++) {
         if (text[i] == PROSE_BEGIN[0]) {
-            was_opened = length >= opening.length &&
-                         text_equals((Text){text + length - opening.length, opening.length}, opening);
+            was_opened =
+                length >= opening.length &&
+                text_equals((Text){text + length - opening.length, opening.length}, opening);
             length -= was_opened ? opening.length : 0;
         } else if (text[i] == PROSE_END[0] && was_opened) {
             memcpy(text + length, opening.bytes, opening.length);

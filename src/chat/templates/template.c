@@ -48,7 +48,8 @@ static gander_status parse(gander_template *t, Text source, Jinja **out, gander_
     }
     for (Effort effort = EFFORT_NONE; effort <= EFFORT_MAX; effort++)
         t->quoted_efforts |= (EffortSet)quotes(source, effort_name(effort)) << effort;
-    if (text_search(source, text_of(CHANNEL_MARKER)) && text_search(source, text_of(CHANNEL_CLOSING)))
+    if (text_search(source, text_of(CHANNEL_MARKER)) &&
+        text_search(source, text_of(CHANNEL_CLOSING)))
         t->thought_tags = THOUGHT_CHANNEL;
     t->names_thought |= text_search(source, text_of(thought_closing(t->thought_tags))) != NULL;
     t->joins_empty_thought |= text_search(source, text_of(THINK_OPENING THINK_CLOSING)) != NULL;
@@ -220,13 +221,15 @@ static gander_prompt read_ending(const Rendering *rendering)
     return (gander_prompt){.opens_thought = opens, .ends_in_tag = is_tag && !is_whole};
 }
 
-static gander_status close_thought(const gander_template *t, Rendering *rendering, bool ends_in_tag, gander_error *err)
+static gander_status close_thought(const gander_template *t, Rendering *rendering, bool ends_in_tag,
+                                   gander_error *err)
 {
     Text closing = text_of(ends_in_tag ? ">\n</think" : "\n</think>\n\n");
     if (t->thought_tags == THOUGHT_CHANNEL) {
         closing = text_of(CHANNEL_CLOSING);
     } else if (t->joins_empty_thought && !ends_in_tag) { /* As Nemotron does for "/no_think". */
-        rendering->text.length = rendering->own.length = text_trim_end(text_buffer_view(&rendering->text)).length;
+        rendering->text.length = rendering->own.length =
+            text_trim_end(text_buffer_view(&rendering->text)).length;
         closing = text_of(THINK_CLOSING);
     }
     text_buffer_append(&rendering->text, closing);

@@ -121,7 +121,8 @@ static bool thinks_unasked(Probe *t, CallFormat format)
     if (find(try_rendering(t, 1), "<think"))
         return false;
     t->sample.thinking = GANDER_THINKING_OFF;
-    return find(try_rendering(t, 1), "</think") || (format == CALLS_PYTHONIC && source->names_thought);
+    return find(try_rendering(t, 1), "</think") ||
+           (format == CALLS_PYTHONIC && source->names_thought);
 }
 
 /* A template may refuse a level that it does not know, or treat it as its default. So a level is

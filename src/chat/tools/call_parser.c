@@ -91,7 +91,8 @@ static void put_key(CallParser *p, Text key)
 
 static LiteralReader literal_reader(const CallParser *p, TextBuffer *out)
 {
-    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN, .notation = call_notation(p->rules->format)};
+    return (LiteralReader){p->c, out, p->context->end == TEXT_OPEN,
+                           .notation = call_notation(p->rules->format)};
 }
 
 /* Moves the cursor back after it has looked ahead. It remembers whether it met the end. */
@@ -405,8 +406,9 @@ static bool take_kimi_call(CallParser *p)
 static bool take_gemma_call(CallParser *p)
 {
     TextCursor *c = p->c;
-    if (!take_after_space(c, GEMMA_PREFIX) || !set_name(p, take_word(c, p->is_unmarked ? " <{" : "<{")) ||
-        !next_is_one_of(c, "{") || (p->is_unmarked && !p->tool))
+    if (!take_after_space(c, GEMMA_PREFIX) ||
+        !set_name(p, take_word(c, p->is_unmarked ? " <{" : "<{")) || !next_is_one_of(c, "{") ||
+        (p->is_unmarked && !p->tool))
         return false;
     p->is_begun = true;
     return take_arguments(p) && (take_closing(c, GEMMA_END) || json_has_ended(c));
@@ -813,8 +815,9 @@ static bool take_any_call(CallParser *p)
     case CALLS_FENCED_JSON:
         return take_fenced_call(p);
     case CALLS_NEMOTRON_LIST:
-        return opens(p, NEMOTRON_BEGIN) ? take_json_call(p, NEMOTRON_END)
-                                        : may_be_unmarked(p) && take_unmarked_json_call(p, NEMOTRON_END);
+        return opens(p, NEMOTRON_BEGIN)
+                   ? take_json_call(p, NEMOTRON_END)
+                   : may_be_unmarked(p) && take_unmarked_json_call(p, NEMOTRON_END);
     case CALLS_KIMI:
         is_marked = opens(p, KIMI_CALLS_BEGIN);
         p->is_begun = is_marked = take_next(c, KIMI_CALL_BEGIN) || is_marked;

@@ -35,8 +35,9 @@ static const CallSyntax syntaxes[N_CALL_FORMATS] = {
                         "<arg_key>KEY</arg_key><arg_value></arg_value>", TAGGED_RESULT},
     [CALLS_ARG_LINES] = {TOOL_CALL, "", TOOL_CALL, "\n", TOOL_CALL_END, "\n", "",
                          "<arg_key>KEY</arg_key>\n<arg_value></arg_value>\n", TAGGED_RESULT},
-    [CALLS_NEMOTRON_LIST] = {NEMOTRON_BEGIN, NEMOTRON_BEGIN "[", "{\"name\": \"", "\", \"arguments\": ",
-                             "}", ", ", "]" NEMOTRON_END, NULL, "<TOOL_RESPONSE>[", "]</TOOL_RESPONSE>"},
+    [CALLS_NEMOTRON_LIST] = {NEMOTRON_BEGIN, NEMOTRON_BEGIN "[", "{\"name\": \"",
+                             "\", \"arguments\": ", "}", ", ", "]" NEMOTRON_END, NULL,
+                             "<TOOL_RESPONSE>[", "]</TOOL_RESPONSE>"},
     /* A colon and the call's number in the conversation follow its name. */
     [CALLS_KIMI] = {KIMI_CALLS_BEGIN, KIMI_CALLS_BEGIN, KIMI_CALL_BEGIN KIMI_PREFIX, KIMI_ARGUMENTS,
                     KIMI_CALL_END, "", KIMI_CALLS_END, TAGGED_RESULT},

@@ -19,9 +19,9 @@ typedef enum CallFormat {
     CALLS_FENCED_JSON,     /* RWKV-7's template of 2026: fenced JSON alone */
     CALLS_ARG_TAGS,        /* GLM-4.7: <tool_call>NAME<arg_key>KEY</arg_key><arg_value> */
     CALLS_ARG_LINES,       /* GLM-4.5: the same, on lines of their own */
-    CALLS_NEMOTRON_LIST, /* Nemotron Nano v2: <TOOLCALL>[{"name", "arguments"}] */
-    CALLS_KIMI, /* Kimi: markers around functions.NAME:NUMBER and JSON */
-    CALLS_GEMMA, /* Gemma 4: <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>} */
+    CALLS_NEMOTRON_LIST,   /* Nemotron Nano v2: <TOOLCALL>[{"name", "arguments"}] */
+    CALLS_KIMI,            /* Kimi: markers around functions.NAME:NUMBER and JSON */
+    CALLS_GEMMA,           /* Gemma 4: <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>} */
     CALLS_PYTHONIC,        /* LFM2: markers around [NAME(KEY=VALUE)], or around a JSON list */
 } CallFormat;
 

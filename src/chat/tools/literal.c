@@ -229,7 +229,8 @@ static bool take_value(LiteralReader r, size_t depth)
         return take_scalar(r);
     char bracket = take_bytes(c, 1).bytes[0];
     const char *end = bracket == '{' ? "}" : bracket == '[' ? "]" : ")";
-    bool is_object = bracket == '{' && ((depth == 0 && r.is_object) || r.notation == NOTATION_GEMMA || !opens_set(c));
+    bool is_object = bracket == '{' &&
+                     ((depth == 0 && r.is_object) || r.notation == NOTATION_GEMMA || !opens_set(c));
     put(r, text_of(is_object ? "{" : "["));
     copy_space(r);
     for (size_t count = 0; !take_text(c, end); count++) {

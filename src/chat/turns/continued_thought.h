@@ -3,8 +3,8 @@
 #ifndef CHAT_TURNS_CONTINUED_THOUGHT_H
 #define CHAT_TURNS_CONTINUED_THOUGHT_H
 
-#include "generate/sections.h"
 #include "chat/conversation/conversation.h"
+#include "generate/sections.h"
 #include "jinja/jinja.h"
 
 /* If the message that is to be continued is only an open thought, takes it off the conversation and
@@ -12,6 +12,7 @@
 Text take_open_thought(Conversation *conversation, ThoughtTags tags);
 
 /* Makes the prompt of a new reply end inside a thought that begins with `thought`. */
-gander_status append_open_thought(Rendering *rendering, ThoughtTags tags, Text thought, gander_error *err);
+gander_status append_open_thought(Rendering *rendering, ThoughtTags tags, Text thought,
+                                  gander_error *err);
 
 #endif

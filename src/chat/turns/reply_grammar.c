@@ -46,7 +46,8 @@ static void begin(GrammarBuilder *b, const ReplyRules *rules, gander_error *err)
 }
 
 /* Arguments that are written as one object. */
-static NodeId object_arguments(GrammarBuilder *b, Notation notation, json_object *schema, const char *name)
+static NodeId object_arguments(GrammarBuilder *b, Notation notation, json_object *schema,
+                               const char *name)
 {
     b->notation = notation;
     NodeId rule = schema_arguments(b, schema, name);
@@ -127,7 +128,8 @@ static NodeId one_call(GrammarBuilder *b, const ReplyRules *rules, json_object *
 
 /* One of LFM2's calls in Python, which it prefers to JSON. With `only_strict`, a tool that is not
  * strict, or whose schema is refused, takes any arguments. */
-static NodeId python_call(GrammarBuilder *b, const ReplyRules *rules, json_object *defaults, bool only_strict)
+static NodeId python_call(GrammarBuilder *b, const ReplyRules *rules, json_object *defaults,
+                          bool only_strict)
 {
     if (rules->format != CALLS_PYTHONIC)
         return NEVER;
@@ -140,13 +142,15 @@ static NodeId python_call(GrammarBuilder *b, const ReplyRules *rules, json_objec
         GrammarBuilder before = *b;
         NodeId arguments = NEVER;
         if (tool->is_strict || !only_strict)
-            arguments = object_arguments(b, NOTATION_KEYWORDS, schema_of(tool, defaults), tool->name.bytes);
+            arguments =
+                object_arguments(b, NOTATION_KEYWORDS, schema_of(tool, defaults), tool->name.bytes);
         if (b->status && b->status != GANDER_ERROR_MEMORY) {
             take_back(b, &before, &n_wasted);
             arguments = NEVER;
         }
         if (!strpbrk(tool->name.bytes, "({"))
-            any = grammar_either(b, any, grammar_text(b, tool->name.bytes, arguments ? arguments : loose));
+            any = grammar_either(b, any,
+                                 grammar_text(b, tool->name.bytes, arguments ? arguments : loose));
     }
     return any;
 }
@@ -213,7 +217,8 @@ gander_status reply_grammar(const ReplyRules *rules, gander_grammar **out, gande
     if (rules->prompt->opens_thought) {
         root = thought(&b, rules->thought_tags, spaced);
     } else if (rules->may_think && !rules->prompt->ends_in_tag) {
-        NodeId opening = grammar_markup(&b, thought_opening(rules->thought_tags), thought(&b, rules->thought_tags, spaced));
+        NodeId opening = grammar_markup(&b, thought_opening(rules->thought_tags),
+                                        thought(&b, rules->thought_tags, spaced));
         root = grammar_either(&b, root, little_space(&b, opening));
     }
     return grammar_finish(&b, rules->prompt->ends_in_tag ? grammar_text(&b, ">", root) : root, out);

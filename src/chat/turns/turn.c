@@ -109,7 +109,8 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     gander_status status = recall_arguments(&turn->assistant->recall, c, err);
     mutex_unlock(&turn->assistant->lock);
     TRY(status);
-    Text thought = turn->input->begun_thought = take_open_thought(c, traits->chat_template->thought_tags);
+    Text thought = turn->input->begun_thought =
+        take_open_thought(c, traits->chat_template->thought_tags);
     TRY(fit_prompt(traits, c, thought, rendering, &turn->input->prompt, err));
     if (turn->input->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
@@ -136,7 +137,8 @@ static gander_status make_grammar(TurnInput *input, const TemplateTraits *traits
     const Conversation *c = &input->conversation;
     ThoughtTags tags = traits->chat_template->thought_tags;
     /* Gemma 4 thinks only if it is asked to. */
-    bool thinks = c->thinking == GANDER_THINKING_DEFAULT ? tags != THOUGHT_CHANNEL : c->thinking == GANDER_THINKING_ON;
+    bool thinks = c->thinking == GANDER_THINKING_DEFAULT ? tags != THOUGHT_CHANNEL
+                                                         : c->thinking == GANDER_THINKING_ON;
     thinks = json_member_bool(c->variables, "enable_thinking", thinks);
     ReplyRules rules = {
         .prompt = input->prompt,

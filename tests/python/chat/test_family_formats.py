@@ -112,7 +112,10 @@ def test_gemmas_grammar_sorts_properties_and_repeats_nothing(gander, dummy, gemm
     schema["properties"]["c:d"] = {"type": "null"}
     functions = [{"name": "f", "parameters": schema}]
     rules = {"functions": functions, "format": list(turns.FORMATS).index("gemma")}
-    valid = [f"a:{{x:1,y:2}},B:{{k:{Q}v{Q}}},{Q}c:d{Q}:null,z:[]", f'z:[{Q}"{Q},{Q}{Q},{{a:1}},{{a:2}}]']
+    valid = [
+        f"a:{{x:1,y:2}},B:{{k:{Q}v{Q}}},{Q}c:d{Q}:null,z:[]",
+        f'z:[{Q}"{Q},{Q}{Q},{{a:1}},{{a:2}}]',
+    ]
     invalid = ["z:[],a:{}", "a:{x:1,x:2},z:[]", f"z:[{Q}a{Q},{Q}a{Q}]", 'z:["a"]', "z: []"]
     invalid += ["z:[{a:1,b:2},{b:2,a:1}]"]
     texts = [f"<|tool_call>call:f{{{members}}}<tool_call|>" for members in valid + invalid]
@@ -131,7 +134,10 @@ def test_lfm2s_constrained_calls_may_be_python(gander, dummy, start):  # noqa: F
     schemas = {"f": schema, "g": {"type": "object"}, "h": record(e={"enum": ["it's", True]})}
     functions = [{"name": name, "parameters": given} for name, given in schemas.items()]
     rules = {"functions": functions, "format": len(turns.FORMATS)}
-    valid = [r"""f(s='a\'"'), g(), h(e='it\'s')""", """f(s=None, u=[True, 'a', "b"], r={"s": ''})"""]
+    valid = [
+        r"""f(s='a\'"'), g(), h(e='it\'s')""",
+        """f(s=None, u=[True, 'a', "b"], r={"s": ''})""",
+    ]
     valid += ["g(a=1, b={}), h(e=True)", '{"name": "f", "arguments": {"s": null}}']
     invalid = ["f()", "f(s=1)", "g(a=1, a=2)", "f(s='', r=(s=''))", "f(s='', u=[None, null])"]
     invalid += ["""f(s='', u=['a', "a"])""", '{"name": "f", "arguments": {"s": None}}']
