@@ -216,6 +216,53 @@ static void test_the_lens_needs_no_state(void **setup)
     close_pair(&p);
 }
 
+/* The steps are long enough to free pages and to reuse them, and the last one shifts. */
+static void test_a_window_slides(void **setup)
+{
+    Pair p = open_setup(setup);
+    agree(&p, 200, 0);
+    FOR_BOTH (s, p) {
+        OK(gander_state_mark(s->state, 2, &err));
+        feed(s, 90, 1);
+        OK(gander_state_rewind(s->state, 201, &err));
+        OK(gander_hook_add(s->runner, "blocks.1.attn.hook_pattern", halve, NULL, &err));
+    }
+    agree(&p, 1, 2);
+    FOR_BOTH (s, p) {
+        void *bytes;
+        size_t size;
+        gander_hooks_clear(s->runner);
+        OK(gander_state_save_buffer(s->state, &bytes, &size, &err));
+        OK(gander_state_load_buffer(s->state, bytes, size, &err));
+        gander_free(bytes);
+    }
+    agree(&p, 1, 3);
+    agree(&p, 105, 4);
+    assert_true(gander_state_dropped(p.gpu.state) > 0);
+    close_pair(&p);
+}
+
+static int run_windows(const char *gpu)
+{
+    Dummy dummy = {"qwen3",
+                   "{\"num_hidden_layers\": 2, \"hidden_size\": 32, \"intermediate_size\": 32,"
+                   "\"vocab_size\": 320, \"head_dim\": 16, \"num_attention_heads\": 2,"
+                   "\"num_key_value_heads\": 1, \"use_sliding_window\": true,"
+                   "\"sliding_window\": 10, \"max_window_layers\": 1}"};
+    make_dummy(&dummy);
+    Setup alone = {&dummy, {.device = gpu, .chunk = 32, .context = 300, .context_shift = true}};
+    Setup for_prompts = alone;
+    for_prompts.options.device = "cpu";
+    for_prompts.options.prefill_device = gpu;
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test_prestate(test_a_window_slides, &alone),
+        cmocka_unit_test_prestate(test_a_window_slides, &for_prompts),
+    };
+    int failed = cmocka_run_group_tests_name("with a window", tests, NULL, NULL);
+    unlink(dummy.path);
+    return failed;
+}
+
 static int run_setting(const char *name, Setup setup)
 {
 #define TEST(function) cmocka_unit_test_prestate(function, &setup)
@@ -261,7 +308,7 @@ int main(int argc, char **argv)
     snprintf(three, sizeof three, "%s,cpu,%s", gpu, gpu);
     snprintf(two, sizeof two, "%s,%s", gpu, gpu);
     Dummy dummies[] = {RWKV7_DUMMY, HYBRID_DUMMY};
-    int failed = 0;
+    int failed = run_windows(gpu);
     for (Dummy *d = dummies; d < dummies + 2; d++) {
         make_dummy(d);
         failed += run_setting("alone", (Setup){d, {.device = gpu}});
