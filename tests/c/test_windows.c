@@ -137,8 +137,9 @@ static void check_pieces(const Kind *kind, gander_model_options options)
     static const size_t lengths[] = {1, 63, 7, 210, 1, 2, 130, 17, 64, 33, 300};
     Served s = serve(kind, options);
     Tokens text = some_tokens(LENGTH, 1), astray = some_tokens(250, 2);
-    gander_state *whole = state_after(&s, text.ids, LENGTH), *state, *fork = NULL;
+    gander_state *whole = state_after(&s, text.ids, LENGTH), *state, *fork;
     OK(gander_state_create(s.model, &state, &err));
+    OK(gander_state_fork(state, &fork, &err));
     for (size_t i = 0; state->position < LENGTH; i++) {
         size_t at = state->position, n = min_size(lengths[i % COUNT_OF(lengths)], LENGTH - at);
         if (i % 3 == 0) {
