@@ -271,7 +271,7 @@ class Model:
             raise ArgumentError(f"remove_batch_dim needs one row, not {len(batch.rows)}")
         positions = slice_positions(batch.positions(), pos_slice)
         targets = self._targets(names_filter, options.get("stop_at_layer"))
-        of_source = batch.source and slice_positions(batch.source.positions(), pos_slice)
+        of_source = slice_positions(batch.source.positions(), pos_slice) if batch.source else None
         recordings = [
             Recording(target, batch, chosen)
             for target in targets

@@ -322,7 +322,7 @@ static gander_status assemble(Network *network, gander_error *err)
     TRY(a->load(network, err));
     if (a->encode)
         error_set(&network->pooling.refusal, GANDER_ERROR_UNSUPPORTED,
-                  "an encoder-decoder gives no embeddings; use an embedding model");
+                  "it is an encoder-decoder; use an embedding model");
     pooling_fit(network);
     return check_tensors_used(network, err);
 }

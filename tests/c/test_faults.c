@@ -286,6 +286,7 @@ static void in_each_family(void **unused)
               (gander_model_options){.context = 64, .context_shift = true});
     fail_each("deepseek2", "model.gguf", with_states,
               (gander_model_options){.residence = GANDER_RESIDENCE_FILE});
+    fail_each("t5", "model.gguf", with_states, (gander_model_options){0});
 }
 
 static void from_a_folder_on_the_reference_device(void **unused)

@@ -89,7 +89,7 @@ gander_model *tiny_model(const char *architecture, size_t context)
     char *path = scratch_path("tiny.gguf");
     gander_dummy_options dummy = {sizeof dummy, .config = TINY_CONFIG, .threads = 1};
     gander_model_options options = {sizeof options, "cpu", .threads = 1, .context = context,
-                                    .context_shift = true};
+                                    .context_shift = strcmp(architecture, "t5") != 0};
     gander_model *model;
     REQUIRE(succeeds(gander_dummy(architecture, path, &dummy, &why)));
     REQUIRE(succeeds(gander_model_load(path, &options, &model, &why)));

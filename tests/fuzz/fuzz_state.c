@@ -17,7 +17,7 @@ typedef struct Subject {
     gander_runner *runner;
 } Subject;
 
-static Subject subjects[] = {{"llama"}, {"qwen35"}, {"rwkv7"}};
+static Subject subjects[] = {{"llama"}, {"qwen35"}, {"t5"}, {"rwkv7"}};
 
 static Subject *subject_for(Text input)
 {

@@ -77,7 +77,8 @@ class Seeds:
 
     def _saved_state(self, architecture: str, n_tokens: int) -> Path:
         path, tokens = self.scratch / "saved.state", ",".join(["7"] * 3)
-        options = ["-n", n_tokens, "--ignore-eos", "--context", 16, "--context-shift"]
+        options = ["-n", n_tokens, "--ignore-eos", "--context", 16]
+        options += ["--context-shift"] if architecture != "t5" else []
         self._run(
             "run", self._dummy(architecture), "--tokens", tokens, *options, "--save-state", path
         )
@@ -208,7 +209,8 @@ class Seeds:
             yield bytes([index, 3]) + calls.encode()
 
     def state(self) -> Inputs:
-        for architecture, n_tokens in (("llama", 1), ("llama", 20), ("qwen35", 20), ("rwkv7", 1)):
+        saved = ("llama", 1), ("llama", 20), ("qwen35", 20), ("rwkv7", 1), ("t5", 9)
+        for architecture, n_tokens in saved:
             header, data = split_safetensors(self._saved_state(architecture, n_tokens))
             fingerprint = json.loads(header)["__metadata__"]["fingerprint"].encode()
             yield joined(header.replace(fingerprint, b"any fingerprint."), data[:16])

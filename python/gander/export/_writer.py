@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from gander._arrays import Array, to_numpy
 from gander._options import check_keywords, one_of, whole_number
 from gander._run import pad_keys
-from gander.errors import ArgumentError, ContextError, FileError, NotFoundError
+from gander.errors import ArgumentError, ContextError, FileError, NotFoundError, UnsupportedError
 from gander.export import _edits
 from gander.export._folder import Folder
 from gander.hooks import Filter, HookPoint, Select
@@ -107,6 +107,8 @@ def _state_layouts(model: Model, options: Options, dtype: str) -> dict[str, Layo
 
 class Contents:
     def __init__(self, model: Model, options: Options):
+        if model.info.has_encoder:
+            raise UnsupportedError("an encoder-decoder cannot be exported; use run_with_cache")
         check_keywords("export", options, Options.__annotations__)
         dtype, max_tokens = options.get("dtype", "float16"), options.get("max_tokens")
         one_of("dtype", dtype, "float16", "float32")

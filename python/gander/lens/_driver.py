@@ -16,7 +16,7 @@ from transformer_lens.model_bridge.sources.vllm.intervention_specs import valida
 from gander._arrays import Array, to_numpy
 from gander._options import whole_number
 from gander._run import pad_keys
-from gander.errors import ArgumentError, Error
+from gander.errors import ArgumentError, Error, UnsupportedError
 from gander.hooks import Filter, HookFunction, HookPoint, Select
 from gander.model import Model
 from gander.tokenizer import PADDING, Tokenizer
@@ -63,6 +63,8 @@ UNLIMITED = 2**31 - 1
 
 
 def _configure(model: Model) -> Any:
+    if model.info.has_encoder:
+        raise UnsupportedError("the bridge cannot drive an encoder-decoder; use gander.load")
     cfg, architecture = model.cfg, model.info.architecture
     keys = [point for name, point in model.hook_dict.items() if name.endswith(".attn.hook_k")]
     return TransformerBridgeConfig(

@@ -1,5 +1,7 @@
 """T5 against NumPy, and in Python. test_t5_commands.py has the program and the real weights."""
 
+import importlib
+
 import numpy as np
 import pytest
 from models.t5 import T5, buckets_of
@@ -115,9 +117,11 @@ def test_patching_the_encoder_swaps_the_prompt(model):
     close(model.logit_lens(cache["decoder.2.hook_resid_post"]), wanted)
 
 
-def test_what_has_no_meaning_says_so(model):
+def test_what_has_no_meaning_says_so(model, tmp_path):
+    export = importlib.import_module("gander.export")
     for call in (
         lambda: model.chat("Hello"),
+        lambda: export.write(model, [[3, 4]], tmp_path / "out", hooks="hook_embed"),
         lambda: model.embed([3, 4]),
         lambda: model([3, 4], stop_at_layer=1),
         lambda: model.run_with_cache([3, 4])[1].accumulated_resid(),
