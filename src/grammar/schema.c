@@ -8,7 +8,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <strings.h>
 
 /* Only `d` needs to be set at first. */
 typedef struct Compiler {
@@ -193,10 +192,18 @@ typedef struct Rest {
     NodeId after;   /* After a member. */
 } Rest;
 
+static int lower_case(char byte)
+{
+    return byte >= 'A' && byte <= 'Z' ? byte - 'A' + 'a' : (uint8_t)byte;
+}
+
+/* As Jinja's dictsort has it, which ignores case. */
 static int by_name(const void *a, const void *b, void *names)
 {
     Text one = ((Text *)names)[*(const uint32_t *)a], other = ((Text *)names)[*(const uint32_t *)b];
-    int order = strcasecmp(one.bytes, other.bytes);
+    int order = 0;
+    for (size_t i = 0; !order && i <= min_size(one.length, other.length); i++) /* With the NUL. */
+        order = lower_case(one.bytes[i]) - lower_case(other.bytes[i]);
     return order ? order : text_compare(one, other);
 }
 

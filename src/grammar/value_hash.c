@@ -119,8 +119,8 @@ static bool hash_next(Text *rest, size_t depth, uint64_t *hash)
         return true;
     }
     char first = take(rest);
-    *hash =
-        hash_byte(EMPTY_HASH, (uint8_t)(first | ('a' - 'A'))); /* True is true, and None null. */
+    bool is_python = first == 'T' || first == 'F' || first == 'N'; /* True is true, None null. */
+    *hash = hash_byte(EMPTY_HASH, (uint8_t)(is_python ? first - 'A' + 'a' : first));
     if (first != '[' && first != '{') {
         while (sees(rest, "aelnorsu")) /* The rest of true, false or null. */
             take(rest);
