@@ -15,7 +15,8 @@ static Listing listing_of(const OpenedModel *opened)
                        .context = info->context,
                        .parameters = info->parameters,
                        .state_bytes = info->state_bytes + info->window_bytes,
-                       .weight_bytes = info->weight_bytes + info->draft_weight_bytes};
+                       .weight_bytes =
+                           info->weight_bytes - info->table_bytes + info->draft_weight_bytes};
     snprintf(listing.architecture, sizeof listing.architecture, "%s", info->architecture);
     snprintf(listing.type, sizeof listing.type, "%s", info->type);
     return listing;

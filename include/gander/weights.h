@@ -15,7 +15,8 @@ GANDER_API gander_status gander_weight_read(const gander_model *model, const cha
                                             gander_error *err);
 
 /* The logit lens: passes residuals [n_rows, width] through the final norm and the head, with the
- * arithmetic of a step, to logits [n_rows, vocabulary]. No hook fires. */
+ * arithmetic of a step, to logits [n_rows, vocabulary]. No hook fires. In a model with several
+ * streams, the residuals are [n_rows, streams, width]. */
 GANDER_API gander_status gander_unembed(gander_runner *runner, const float *residuals,
                                         size_t n_rows, float *logits, gander_error *err);
 

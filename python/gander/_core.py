@@ -30,7 +30,7 @@ from gander._ffi import (
     to_c,
 )
 from gander._options import SCHEDULER_OPTIONS, ModelOptions, one_of, struct_fields
-from gander.errors import ArgumentError, Error, NotFoundError
+from gander.errors import ArgumentError, Error, NotFoundError, UnsupportedError
 from gander.hooks import AddedHooks, Hook, Points
 from gander.progress import Progress, reporter
 from gander.tokenizer import PADDING, Tokenizer, token_ids
@@ -294,13 +294,31 @@ class Core:
             ) from None
         return shares
 
+    def check_additive(self) -> None:
+        """Refuses a model whose residual is not the sum of its layers' outputs."""
+        with suppress(NotFoundError):
+            self.points.find("blocks.0.hook_resid_unscaled")
+            raise UnsupportedError(
+                "this model scales its residual after each layer, so its layers' outputs do not "
+                "add up to it; use accumulated_resid"
+            )
+        if self.info.streams > 1:
+            raise UnsupportedError(
+                "this model's residual is several streams, so its layers' outputs do not add up "
+                "to it; use accumulated_resid"
+            )
+
+    @property
+    def residual_shape(self) -> tuple[int, ...]:
+        streams, width = self.info.streams, self.info.width
+        return (streams, width) if streams > 1 else (width,)
+
     def check_residuals(self, residuals: Array) -> Array:
         if residuals.dtype.kind != "f":
             raise TypeError(f"residuals are floating-point numbers, not {residuals.dtype}")
-        if residuals.shape[-1:] != (self.info.width,):
-            raise ArgumentError(
-                f"residuals have shape [..., {self.info.width}], not {list(residuals.shape)}"
-            )
+        if residuals.shape[-len(self.residual_shape) :] != self.residual_shape:
+            sizes = ", ".join(map(str, self.residual_shape))
+            raise ArgumentError(f"residuals have shape [..., {sizes}], not {list(residuals.shape)}")
         return np.ascontiguousarray(residuals, np.float32)
 
     def centre(self, residuals: Array) -> Array:
@@ -316,7 +334,7 @@ class Core:
         return normed + self.read_weight("ln_final.bias") if self.has_layer_norms() else normed
 
     def unembed(self, residuals: Array) -> Array:
-        rows = residuals.reshape(-1, self.info.width)
+        rows = residuals.reshape(-1, self.info.streams * self.info.width)
         logits = allocate("the logits", (len(rows), self.info.vocabulary), "use fewer positions")
         scheduler = self.take_scheduler()
         try:
@@ -332,4 +350,4 @@ class Core:
                 )
         finally:  # Its prefix cache outlives a failure, or Ctrl-C.
             self.return_scheduler(scheduler)
-        return logits.reshape(*residuals.shape[:-1], self.info.vocabulary)
+        return logits.reshape(*residuals.shape[: -len(self.residual_shape)], self.info.vocabulary)

@@ -150,6 +150,7 @@ class ActivationCache(Mapping[Key, Array]):
     ) -> Any:
         """The embedding and each branch's output, which add up to the residual."""
         one_of("mode", mode, "all", "mlp", "attn")
+        self._core.check_additive()
         layer = self._layer(layer)
         keys: dict[str, Key] = {}
         if incl_embeds:  # RWKV normalises its embedding before that joins the residual.
@@ -175,6 +176,7 @@ class ActivationCache(Mapping[Key, Array]):
         apply_ln: bool = False,
     ) -> Any:
         """Each head's share of the residual, recurrent heads included."""
+        self._core.check_additive()
         layer = self._layer(layer)
         results = self._computed([self._point(("result", i)) for i in range(layer)], pos_slice)
         results = [result.squeeze(-3) for result in results] if is_one_index(pos_slice) else results

@@ -120,6 +120,9 @@ void file_release(const Mapping *mapping, const void *from, size_t size);
 /* Asks the system to start reading a range of a mapped file from its disk. */
 void file_read_ahead(const void *from, size_t size);
 
+/* Says that these mapped bytes are read in no order, so a page fault should fetch only its page. */
+void file_expect_random(const void *from, size_t size);
+
 /* Maps zeros, which take no memory until their first `size` bytes are made writable. */
 bool mapping_of_zeros(size_t size, Mapping *out);
 bool mapping_make_writable(const Mapping *zeros, size_t size);

@@ -75,6 +75,8 @@ static gander_status add_weight(Lister *l, const Form *form, const Binding *bind
     *slice = (Slice){binding, view_of(l->layout, form)};
     DataType type = mix_type(l->mix, m->network, binding);
     size_t n_tensors = slice->view.tensor_per_entry ? binding->weight.count : 1;
+    if (binding->role == ROLE_TABLE) /* Its shards are joined. */
+        n_tensors = 1;
     for (size_t entry = 0; entry < n_tensors; entry++) {
         char name[NAME_SIZE];
         form_name(l->layout, form, entry, name);
@@ -149,12 +151,26 @@ static gander_status add_projections(Lister *l, const Pooling *pooling)
     return GANDER_OK;
 }
 
+static gander_status add_integer_tensors(Lister *l, const IntegerTensor *tensor)
+{
+    for (; tensor; tensor = tensor->next) {
+        TRY(add_tensor(l, tensor->name, &(View){.rank = 1, .shape = {tensor->count}}, TYPE_I64));
+        l->manifest->tensors[l->manifest->count - 1].data = (const uint8_t *)tensor->values;
+    }
+    return GANDER_OK;
+}
+
 gander_status manifest_make(Manifest *manifest, const Network *network, bool gguf, const Mix *mix,
                             gander_error *err)
 {
     *manifest = (Manifest){network};
     Lister l = {manifest, gguf ? gguf_layout(network->architecture) : &network->layout, mix,
                 .err = err};
+    if (gguf && network->beyond_gguf)
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, "GGUF cannot hold %s; run the model as it is",
+                    network->beyond_gguf);
+    if (!gguf)
+        TRY(add_integer_tensors(&l, network->integer_tensors));
     for (const BoundBlock *block = network->blocks; block; block = block->next) {
         if (!gguf && block->layer == network->n_layers)
             l.layout = &network->draft_head->layout;
@@ -194,7 +210,7 @@ static float deviation_of(const Binding *b)
 {
     if (b->role == ROLE_VECTOR)
         return b->form.spec->flags & WEIGHT_GAIN ? 0.1f : 0.3f;
-    return b->role == ROLE_EMBEDDING ? 1 : 1 / sqrtf((float)b->weight.columns);
+    return b->role == ROLE_EMBEDDING || b->role == ROLE_TABLE ? 1 : 1 / sqrtf((float)b->weight.columns);
 }
 
 /* As binding_read(), for an invented network, whose weights are scaled to keep activations near 1.
@@ -225,7 +241,8 @@ typedef struct Stream {
     Pool *pool;
     float *scratch; /* For each thread, a task's rows. */
     size_t scratch_floats;
-    uint8_t *data; /* The tensor that is being made. */
+    OutputFile *file;
+    uint8_t *data; /* The tensor that is being made; or of a table, only one burst of rows. */
     size_t data_size;
     uint64_t done, total; /* Bytes. */
 
@@ -256,6 +273,8 @@ static void put_row(const Stream *s, size_t row, const float *values)
     for (size_t column = 0; column < columns; column += run) {
         size_t index = view->turned ? view_index(view, s->entry, column, row)
                                     : view_index(view, s->entry, row, column);
+        if (b->role == ROLE_TABLE)
+            index = (row - s->first_row) * columns + column;
         uint8_t *to = s->data + type_bytes(s->type, index);
         if (s->copies_verbatim)
             memcpy(to, binding_row(b, s->entry, row) + type_bytes(s->type, column),
@@ -270,7 +289,8 @@ static void make_rows(void *context, size_t task, size_t thread)
     Stream *s = context;
     const Binding *b = s->slice->binding;
     size_t first = s->first_row + task * TASK_ROWS;
-    size_t n_rows = min_size(TASK_ROWS, b->weight.rows - first), count = n_rows * b->weight.columns;
+    size_t n_rows = min_size(TASK_ROWS, rows_in_entry(b, s->entry) - first);
+    size_t count = n_rows * b->weight.columns;
     float *values = s->scratch + thread * s->scratch_floats;
     if (s->network->invented && !b->computed)
         random_read(s->network, s->write->seed, b, s->entry, first, n_rows, values);
@@ -284,13 +304,24 @@ static void make_rows(void *context, size_t task, size_t thread)
         put_row(s, first + i, values + i * b->weight.columns);
 }
 
+static size_t burst_rows(const Stream *s, const Binding *b)
+{
+    return s->write->threads * TASK_ROWS * (THREAD_BURST / TASK_ROWS / b->weight.columns + 1);
+}
+
+/* A table may be larger than memory, so each burst of its rows is written as soon as it is made. */
+static const Binding *table_in(const Contents *contents)
+{
+    const Binding *b = contents->n_slices ? contents->slices[0]->binding : NULL;
+    return b && b->role == ROLE_TABLE ? b : NULL;
+}
+
 static gander_status make_entry(Stream *s, gander_error *err)
 {
     const Binding *b = s->slice->binding;
-    size_t burst =
-        s->write->threads * TASK_ROWS * (THREAD_BURST / TASK_ROWS / b->weight.columns + 1);
-    for (s->first_row = 0; s->first_row < b->weight.rows; s->first_row += burst) {
-        size_t n_rows = min_size(burst, b->weight.rows - s->first_row);
+    size_t burst = burst_rows(s, b), rows = rows_in_entry(b, s->entry);
+    for (s->first_row = 0; s->first_row < rows; s->first_row += burst) {
+        size_t n_rows = min_size(burst, rows - s->first_row);
         TRY(progress_report(&s->write->progress, "writing", s->done, s->total, err));
         pool_run(s->pool, divide_up(n_rows, TASK_ROWS), make_rows, s);
         binding_release(b, s->network->checkpoint, s->entry, s->first_row, n_rows);
@@ -298,7 +329,10 @@ static gander_status make_entry(Stream *s, gander_error *err)
         if (is_in_draft_head(s->network, b))
             error_at(err, status, "the draft head, which --no-draft leaves out");
         TRY(status);
-        s->done += type_bytes(s->type, n_rows * b->weight.columns);
+        size_t bytes = type_bytes(s->type, n_rows * b->weight.columns);
+        if (b->role == ROLE_TABLE)
+            TRY(output_write(s->file, s->data, bytes, err));
+        s->done += bytes;
     }
     return GANDER_OK;
 }
@@ -316,7 +350,8 @@ static gander_status make_tensor(Stream *s, const Tensor *tensor, const Contents
     }
     for (size_t i = 0; i < contents->n_slices; i++) {
         const Slice *slice = s->slice = contents->slices[i];
-        size_t n_entries = slice->view.tensor_per_entry ? 1 : slice->binding->weight.count;
+        bool has_one_entry = slice->view.tensor_per_entry && !table_in(contents);
+        size_t n_entries = has_one_entry ? 1 : slice->binding->weight.count;
         s->copies_verbatim = binding_has_rows(slice->binding, s->type);
         for (s->entry = contents->entry; s->entry < contents->entry + n_entries; s->entry++)
             TRY(make_entry(s, err));
@@ -325,14 +360,15 @@ static gander_status make_tensor(Stream *s, const Tensor *tensor, const Contents
 }
 
 static gander_status write_tensors(Stream *s, const Manifest *manifest, size_t alignment,
-                                   OutputFile *file, gander_error *err)
+                                   gander_error *err)
 {
     for (size_t i = 0; i < manifest->count; i++) {
         const Tensor *tensor = &manifest->tensors[i];
-        size_t padded = round_up(tensor->size, alignment);
+        size_t padding = round_up(tensor->size, alignment) - tensor->size;
+        size_t unwritten = table_in(&manifest->contents[i]) ? 0 : tensor->size;
         TRY(make_tensor(s, tensor, &manifest->contents[i], err));
-        memset(s->data + tensor->size, 0, padded - tensor->size);
-        TRY(output_write(file, s->data, padded, err));
+        memset(s->data + unwritten, 0, padding);
+        TRY(output_write(s->file, s->data, unwritten + padding, err));
     }
     return progress_report(&s->write->progress, "writing", s->done, s->total, err);
 }
@@ -340,10 +376,15 @@ static gander_status write_tensors(Stream *s, const Manifest *manifest, size_t a
 gander_status stream_tensors(const Manifest *manifest, const WriteOptions *options,
                              size_t alignment, OutputFile *file, gander_error *err)
 {
-    Stream s = {manifest->network, options};
+    Stream s = {manifest->network, options, .file = file};
     for (size_t i = 0; i < manifest->count; i++) {
-        s.total += manifest->tensors[i].size;
-        s.data_size = max_size(s.data_size, round_up(manifest->tensors[i].size, alignment));
+        const Tensor *tensor = &manifest->tensors[i];
+        const Binding *table = table_in(&manifest->contents[i]);
+        size_t held = table
+                          ? type_bytes(tensor->type, burst_rows(&s, table) * table->weight.columns)
+                          : tensor->size;
+        s.total += tensor->size;
+        s.data_size = max_size(s.data_size, round_up(min_size(held, tensor->size), alignment));
     }
     for (const Binding *b = s.network->bindings; b; b = b->next)
         s.scratch_floats = max_size(s.scratch_floats, TASK_ROWS * b->weight.columns);
@@ -352,7 +393,7 @@ gander_status stream_tensors(const Manifest *manifest, const WriteOptions *optio
     gander_status status =
         s.scratch && s.data ? pool_create(options->threads, &s.pool, err) : FAIL_MEMORY(err);
     if (status == GANDER_OK)
-        status = write_tensors(&s, manifest, alignment, file, err);
+        status = write_tensors(&s, manifest, alignment, err);
     pool_free(s.pool);
     pages_free(s.data, s.data_size);
     free(s.scratch);
@@ -376,7 +417,7 @@ static void put_notes(GgufHeader *header, const Network *network)
     for (const Note *note = network->notes; note < network->notes + network->n_notes; note++) {
         char key[NAME_SIZE];
         snprintf(key, sizeof key, "%s.%s", network->architecture->name, note->key);
-        gguf_put(header, key, note->value);
+        (note->is_wide ? gguf_put_wide_list : gguf_put)(header, key, note->value);
     }
 }
 

@@ -28,6 +28,7 @@ struct Checkpoint {
     size_t n_tensors, tensors_capacity;
     NamedSetting *settings;
     size_t n_settings, settings_capacity;
+    bool is_outline;
     bool header_cut_short; /* Reading failed because a GGUF file ends within its header. */
 };
 

@@ -223,6 +223,11 @@ gander_status config_read(Checkpoint *checkpoint, json_object *config, const cha
 
 /* ---- Looking things up ---- */
 
+bool checkpoint_is_outline(const Checkpoint *checkpoint)
+{
+    return checkpoint->is_outline;
+}
+
 Container checkpoint_container(const Checkpoint *checkpoint)
 {
     return checkpoint->container;

@@ -69,7 +69,7 @@ const char *shard_index_path(Arena *arena, const ShardName *shard)
 
 /* No model's name begins with one of these, though it may have them further on. */
 static const char *const PREFIXES[] = {"mtp",     "dflash",    "dspark", "eagle3",
-                                       "imatrix", "projector", "adapter"};
+                                       "imatrix", "projector", "adapter", "ple"};
 
 /* These words may mark a companion, but may also be part of a model's name. */
 static const char *const WORDS[] = {
@@ -342,15 +342,26 @@ gander_status gander_find_models(const char *folder, char **paths, gander_error 
     return status;
 }
 
-size_t draft_head_affinity(const char *model_name, const char *name)
+static size_t affinity(const char *model_name, const char *prefix, const char *name)
 {
-    if (!caseless_starts_with(name, "mtp-") || !path_has_suffix(name, ".gguf"))
+    if (!caseless_starts_with(name, prefix) || !path_has_suffix(name, ".gguf"))
         return 0;
-    const char *rest = name + strlen("mtp-"), *type = last_type_in(rest);
+    const char *rest = name + strlen(prefix), *type = last_type_in(rest);
     size_t stem = type && type > rest ? (size_t)(type - rest) - 1 : strlen(rest) - strlen(".gguf");
     size_t shared = 0;
     while (rest[shared] &&
            tolower((unsigned char)rest[shared]) == tolower((unsigned char)model_name[shared]))
         shared++;
     return shared >= stem && !isalnum((unsigned char)model_name[stem]) ? shared : 0;
+}
+
+size_t draft_head_affinity(const char *model_name, const char *name)
+{
+    return affinity(model_name, "mtp-", name);
+}
+
+size_t table_affinity(const char *model_name, const char *name)
+{
+    bool is_marked = caseless_starts_with(model_name, "no-ple-");
+    return affinity(model_name + (is_marked ? strlen("no-ple-") : 0), "ple-", name);
 }

@@ -53,6 +53,10 @@ bool is_companion(const char *path);
  * agree. */
 size_t draft_head_affinity(const char *model_name, const char *name);
 
+/* The same for a file of the model's table of per-layer embeddings, which begins with "ple-". The
+ * model's name may begin with "no-ple-". */
+size_t table_affinity(const char *model_name, const char *name);
+
 typedef enum Verdict {
     VERDICT_COMPANION,
     VERDICT_DOUBTFUL, /* Its name suggests a companion, but it is as large as a model. */

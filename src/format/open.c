@@ -4,6 +4,7 @@
 #include "format/cursor.h"
 #include "format/names.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* A file's format is told from its first bytes. Its name may mislead: the blobs of a hub cache have
@@ -294,6 +295,37 @@ static gander_status add_settings(Checkpoint *checkpoint, const char *weights, g
     return add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
 }
 
+static bool lacks_table(const Checkpoint *checkpoint)
+{
+    const char *architecture = "";
+    char key[128];
+    size_t width = 0;
+    checkpoint_string(checkpoint, "general.architecture", &architecture, NULL);
+    snprintf(key, sizeof key, "%s.embedding_length_per_layer_input", architecture);
+    checkpoint_size(checkpoint, key, &width, NULL);
+    return width && !checkpoint_tensor(checkpoint, "per_layer_token_embd.weight");
+}
+
+/* A GGUF model's table of per-layer embeddings may be in a file beside it. That file repeats the
+ * model's settings, which are dropped. */
+static gander_status add_table_file(Checkpoint *checkpoint, const char *path, gander_error *err)
+{
+    const FolderEntry *entry, *best = NULL;
+    size_t best_affinity = 0, n_settings = checkpoint->n_settings;
+    TRY(folder_list(checkpoint->folder, &checkpoint->arena, &entry, err));
+    for (; entry->path; entry++) {
+        size_t affinity = table_affinity(path_file_name(path), entry->name);
+        best = affinity > best_affinity ? entry : best;
+        best_affinity = max_size(affinity, best_affinity);
+    }
+    if (!best)
+        return GANDER_OK;
+    GgufSplit unused;
+    TRY(add_file(checkpoint, best->path, &unused, err));
+    checkpoint->n_settings = n_settings;
+    return error_at(err, catalog_sort(checkpoint, err), best->path);
+}
+
 static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_error *err)
 {
     if (path_is_folder(path)) {
@@ -305,7 +337,8 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
             return FAIL_MEMORY(err);
     }
     TRY(add_weights(checkpoint, path, err));
-    return add_settings(checkpoint, path, err);
+    TRY(add_settings(checkpoint, path, err));
+    return lacks_table(checkpoint) ? add_table_file(checkpoint, path, err) : GANDER_OK;
 }
 
 static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Outline *outlines,
@@ -314,6 +347,7 @@ static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Out
     checkpoint->folder = arena_take(&checkpoint->arena, path_folder(path));
     if (!checkpoint->folder)
         return FAIL_MEMORY(err);
+    checkpoint->is_outline = true;
     for (Outline *outline = outlines; count-- > 0; outline++) {
         Mapping bytes = outline->bytes;
         outline->bytes = (Mapping){0};

@@ -5,7 +5,7 @@
 
 /* ---- GGUF ---- */
 
-enum { VERSION = 3, ID_U8 = 0, ID_U32 = 4, ID_I32, ID_F32, ID_BOOL, ID_STRING, ID_LIST };
+enum { VERSION = 3, ID_U8 = 0, ID_U32 = 4, ID_I32, ID_F32, ID_BOOL, ID_STRING, ID_LIST, ID_U64 };
 
 static const uint32_t type_ids[] = {
     [SETTING_BOOL] = ID_BOOL,     [SETTING_INTEGER] = ID_I32, [SETTING_REAL] = ID_F32,
@@ -76,6 +76,16 @@ void gguf_put(GgufHeader *header, const char *key, Setting value)
 void gguf_put_integer(GgufHeader *header, const char *key, int64_t value)
 {
     gguf_put(header, key, (Setting){SETTING_INTEGER, .integer = value});
+}
+
+void gguf_put_wide_list(GgufHeader *header, const char *key, Setting list)
+{
+    append_key(header, key);
+    append_number(header, ID_LIST, 4);
+    append_number(header, ID_U64, 4);
+    append_number(header, list.length, 8);
+    for (size_t i = 0; i < list.length; i++)
+        append_number(header, (uint64_t)list.items[i].integer, 8);
 }
 
 void gguf_put_flag(GgufHeader *header, const char *key, bool value)

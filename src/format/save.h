@@ -19,6 +19,7 @@ typedef struct GgufHeader {
  * items are of one kind, and no lists. */
 void gguf_put(GgufHeader *header, const char *key, Setting value);
 void gguf_put_integer(GgufHeader *header, const char *key, int64_t value);
+void gguf_put_wide_list(GgufHeader *header, const char *key, Setting list); /* As U64. */
 void gguf_put_flag(GgufHeader *header, const char *key, bool value);
 void gguf_put_bytes(GgufHeader *header, const char *key, Text bytes); /* As a list of U8. */
 void gguf_put_string(GgufHeader *header, const char *key, const char *value);

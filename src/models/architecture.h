@@ -9,6 +9,8 @@
 #include "models/block.h"
 #include "models/pooling.h"
 
+#include <string.h>
+
 enum { MAX_RENAMES = 12, MAX_MODEL_TYPES = 4, MAX_NOTES = 64, MAX_SIDE_PLANS = 4 };
 
 /* One way in which files spell the weights. */
@@ -44,7 +46,16 @@ typedef struct BoundBlock {
 typedef struct Note {
     const char *key;
     Setting value;
+    bool is_wide; /* It is a list of integers that are written in 64 bits. */
 } Note;
+
+/* Settings that safetensors hold as a tensor of 64-bit integers, for `dummy` to write. */
+typedef struct IntegerTensor {
+    const char *name;
+    const uint64_t *values;
+    size_t count;
+    struct IntegerTensor *next;
+} IntegerTensor;
 
 /* A model_type of config.json. Several can share an architecture, and differ in what transformers
  * assumes for a key that the config leaves out. */
@@ -84,6 +95,7 @@ struct Network {
 
     /* What the public API shows of every model. */
     size_t vocabulary, width, n_layers;
+    size_t streams; /* The residual is so many rows of `width`. */
     size_t context; /* 0 for no limit. */
     ContextLimit limit;
     size_t window; /* The sliding window if every layer has it, and otherwise 0. */
@@ -93,6 +105,7 @@ struct Network {
     float logit_divisor; /* It divides the head's results, unless it is 0. */
     Norm final_norm;
     int32_t start_token; /* The first that an encoder-decoder's decoder takes. */
+    const struct StreamMixer *final_mixer; /* With several streams, it takes the norm's place. */
     Pooling pooling;
     bool has_experts;
     uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
@@ -106,21 +119,28 @@ struct Network {
     bool tied;              /* The head may be the embedding. */
     size_t n_draft_layers;  /* These follow the layers in the file. Only a draft head uses one. */
     bool *tensor_is_used;
+    const char *beyond_gguf; /* Something that it has and GGUF cannot hold, or NULL. */
 
     BoundBlock *blocks, *last_block;
     struct Binding *bindings, *last_binding;
     Note notes[MAX_NOTES];
     size_t n_notes;
+    IntegerTensor *integer_tensors;
     Arena arena;
 };
 
+/* It replaces any plan of the same name. */
 static inline gander_status network_add_plan(Network *n, const char *name, Recorder record,
                                              gander_error *err)
 {
-    if (n->n_side_plans == MAX_SIDE_PLANS)
+    size_t at = 0;
+    while (at < n->n_side_plans && strcmp(n->side_plans[at].name, name) != 0)
+        at++;
+    if (at == MAX_SIDE_PLANS)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED, "a model has more than %d side plans",
                     MAX_SIDE_PLANS);
-    n->side_plans[n->n_side_plans++] = (SidePlan){name, record};
+    n->side_plans[at] = (SidePlan){name, record};
+    n->n_side_plans = max_size(n->n_side_plans, at + 1);
     return GANDER_OK;
 }
 

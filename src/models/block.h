@@ -63,6 +63,9 @@ typedef enum WeightRole {
     ROLE_ROUTER,    /* Never quantised. */
     ROLE_EMBEDDING,
     ROLE_HEAD, /* The embedding stands in for it in a tied model. */
+    /* For op_lookup(). It stays in its file, in the file's type, and may be in shards. The block's
+     * size for its rows is the least that it may have, until binding sets the true number. */
+    ROLE_TABLE,
 } WeightRole;
 
 enum {
@@ -86,10 +89,11 @@ enum {
     WEIGHT_FLAT_OUTSIDE_GGUF = 1 << 12,
     WEIGHT_COLUMN_IN_GGUF = 1 << 13,     /* [n, 1] */
     WEIGHT_INPUT_AXIS_IN_GGUF = 1 << 14, /* Taps are [channels, 1, taps], as in PyTorch. */
+    WEIGHT_UNSCALED = 1 << 15,           /* GGUF's X.scale is a weight of its own. */
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'
- * stands for an expert's number. A weight with no name of BlinkDL's keeps Hugging Face's. */
+ * stands for an expert's or a shard's number. A weight with no name of BlinkDL's keeps Hugging Face's. */
 typedef enum Naming { NAMING_HF, NAMING_GGUF, NAMING_BLINKDL, NAMING_COUNT } Naming;
 
 typedef struct WeightSpec {

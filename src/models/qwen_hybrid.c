@@ -1,5 +1,7 @@
 /* Qwen3-Next and Qwen3.5: mostly Gated DeltaNet, with gated attention in every few layers, and a
  * dense feed-forward or experts. */
+#include "models/qwen_hybrid.h"
+
 #include "models/blocks/attention.h"
 #include "models/blocks/decoder.h"
 #include "models/blocks/delta_net.h"
@@ -66,7 +68,7 @@ static gander_status read_layer_type(const Network *n, const Setting *list, size
 }
 
 /* A list decides. Without one the tensors do, since converters have written 4 for any interval. */
-static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
+gander_status qwen_choose_mixers(Network *n, Setting *recurrent_layers, gander_error *err)
 {
     size_t interval = 4;
     const Setting *list = find_setting(n, "attention.recurrent_layers", "layer_types");
@@ -82,12 +84,11 @@ static gander_status choose_mixers(Network *n, Hybrid *m, gander_error *err)
                           (i + 1) % interval);
         if (list)
             TRY(read_layer_type(n, list, i, &recurrent, err));
-        m->layers[i].is_recurrent = recurrent;
         flags[i] = (Setting){SETTING_BOOL, .integer = recurrent};
     }
     flags[n->n_layers] = (Setting){SETTING_BOOL}; /* For a draft head. */
-    m->recurrent_layers = (Setting){SETTING_LIST, n->n_layers, .items = flags};
-    note(n, "attention.recurrent_layers", m->recurrent_layers);
+    *recurrent_layers = (Setting){SETTING_LIST, n->n_layers, .items = flags};
+    note(n, "attention.recurrent_layers", *recurrent_layers);
     return GANDER_OK;
 }
 
@@ -103,7 +104,7 @@ static bool is_mlx(const Network *n)
 }
 
 /* For text, the sections of multimodal RoPE all turn by the same position. */
-static gander_status note_rope_sections(Network *n, size_t pairs, gander_error *err)
+gander_status qwen_note_rope_sections(Network *n, size_t pairs, gander_error *err)
 {
     Setting *sections = arena_alloc(&n->arena, 4, sizeof *sections);
     if (!sections)
@@ -115,14 +116,14 @@ static gander_status note_rope_sections(Network *n, size_t pairs, gander_error *
     return GANDER_OK;
 }
 
-static gander_status configure_experts(Network *n, Experts *w, bool is_next, gander_error *err)
+gander_status qwen_configure_experts(Network *n, Experts *w, bool reads_norm_topk, gander_error *err)
 {
     w->has_shared = w->gates_shared = PRESENT;
     for (size_t i = 0; i < n->n_layers && !w->shared.hidden; i++)
         learn_sizes(n, &experts_weights, w, i);
     TRY(learned_size(n, "expert_shared_feed_forward_length", "shared_expert_intermediate_size",
                      &w->shared.hidden, 0, err));
-    if (is_next)
+    if (reads_norm_topk)
         return experts_configure_qwen(n, w, err);
     w->routing = (Routing){.groups = 1, .chosen_groups = 1, .normalize = true, .scale = 1};
     return experts_configure(n, w, "num_experts", err);
@@ -155,18 +156,19 @@ static gander_status load(Network *n, gander_error *err)
     Hybrid *m;
     if (!NEW_MODEL(n, m))
         return FAIL_MEMORY(err);
-    TRY(choose_mixers(n, m, err));
+    TRY(qwen_choose_mixers(n, &m->recurrent_layers, err));
     if (!is_next)
-        TRY(note_rope_sections(n, each.attention.rope.pairs, err));
+        TRY(qwen_note_rope_sections(n, each.attention.rope.pairs, err));
     if (has_experts)
-        TRY(configure_experts(n, &each.ffn.experts, is_next, err));
+        TRY(qwen_configure_experts(n, &each.ffn.experts, is_next, err));
 
     m->each = each;
     TRY(rope_load(n, &m->each.attention.rope, err));
     TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
     for (size_t i = 0; i < n->n_layers; i++) {
         Layer *w = &m->layers[i];
-        *w = (Layer){each.norms, w->is_recurrent, each.delta_net, m->each.attention, each.ffn};
+        bool is_recurrent = m->recurrent_layers.items[i].integer;
+        *w = (Layer){each.norms, is_recurrent, each.delta_net, m->each.attention, each.ffn};
         TRY(bind_block(n, &rms_norms, &w->norms, i, err));
         TRY(w->is_recurrent ? delta_net_bind(n, &w->delta_net, i, err)
                             : bind_block(n, &attention_weights, &w->attention, i, err));

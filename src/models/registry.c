@@ -13,8 +13,10 @@
     X(rwkv6) \
     X(llama) X(qwen2) X(qwen3) X(qwen3moe) \
     X(qwen3next) X(qwen35) X(qwen35moe) \
+    X(qwen4exp) X(qwen4) X(qwen4moe) \
     X(deepseek2) X(kimi_linear) \
     X(nemotron_h) X(nemotron_h_moe) X(granite) X(granitehybrid) \
+    X(gemma4) \
     X(lfm2) X(lfm2moe) X(lfm3) \
     X(t5)
 /* clang-format on */
@@ -97,9 +99,11 @@ static const char *string_or_empty(const Setting *setting)
     return setting->kind == SETTING_STRING ? setting->string : "";
 }
 
+/* What a setting turns on only for "vision" is off for text. */
 static bool is_false(const Setting *setting)
 {
-    return setting->kind == SETTING_BOOL && !setting->integer;
+    return (setting->kind == SETTING_BOOL && !setting->integer) ||
+           strcmp(string_or_empty(setting), "vision") == 0;
 }
 
 static gander_status require_coding(const Checkpoint *checkpoint, const char *key,
@@ -158,12 +162,13 @@ static gander_status screen_checkpoint(const Checkpoint *checkpoint, gander_erro
 static const struct {
     const char *pattern, *what;
     bool unless_recognized; /* Some model that gander runs has that tensor too. */
+    const char *except;     /* Or only the architectures that match this pattern have. */
 } relatives[] = {
     {"*.ffn.s_emb*", "an RWKV-7a or 7b (DeepEmbed) model"},
     {"*.ffn.s1", "an RWKV-7a or 7b (DeepEmbed) model"},
     {"blocks.*.qkv.*", "an RWKV-7b model"},
     {"*.time_mix_k", "an RWKV-4 or 5 model", true},
-    {"*.indexer.*", "DeepSeek V3.2"},
+    {"*.indexer.*", "DeepSeek V3.2", .except = "qwen4*"},
     {"*.nextn.eh_proj.weight", "a multi-token-prediction (MTP) head without its model", true},
     {"*.att.time_state", "a tuned RWKV state, or a model that holds one"},
 };
@@ -180,6 +185,8 @@ static gander_status refuse(const char *what, const char *detail, gander_error *
 
 static gander_status refuse_stated(const char *name, gander_error *err)
 {
+    if (pattern_matches("*_assistant", name))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED, DRAFT_HEAD " (%s)" OWN_MODEL, name);
     bool sparse = strcmp(name, "deepseek_v32") == 0 || strcmp(name, "deepseek32") == 0;
     return refuse(sparse ? "gander cannot run DeepSeek V3.2" : "unknown architecture", name, err);
 }
@@ -226,12 +233,15 @@ gander_status check_config(const Checkpoint *config, gander_error *err)
     return stated ? check_model_type(stated, err) : GANDER_OK;
 }
 
-static gander_status refuse_relatives(const Checkpoint *checkpoint, bool recognized,
+static gander_status refuse_relatives(const Checkpoint *checkpoint, const Architecture *recognized,
                                       gander_error *err)
 {
     size_t n_tensors;
     const Tensor *tensors = checkpoint_tensors(checkpoint, &n_tensors);
     for (size_t i = 0; i < COUNT_OF(relatives); i++) {
+        const char *except = relatives[i].except;
+        if (recognized && except && pattern_matches(except, recognized->name))
+            continue;
         for (const Tensor *tensor = tensors; tensor != END_OF(tensors, n_tensors); tensor++) {
             if ((recognized && relatives[i].unless_recognized) ||
                 !pattern_matches(relatives[i].pattern, tensor->name))
@@ -270,12 +280,12 @@ static gander_status recognize(Network *network, gander_error *err)
         const Layout *layout = find_layout(a, checkpoint);
         if (layout) {
             network->layout = *layout;
-            return refuse_relatives(checkpoint, true, err);
+            return refuse_relatives(checkpoint, a, err);
         }
     }
     if (stated && !network->architecture)
         return refuse_stated(stated, err);
-    TRY(refuse_relatives(checkpoint, false, err));
+    TRY(refuse_relatives(checkpoint, NULL, err));
     if (stated)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "it claims to be %s, but its tensors have none of that architecture's names; "
@@ -316,6 +326,7 @@ static gander_status assemble(Network *network, gander_error *err)
     network->tensor_is_used = arena_alloc(&network->arena, n_tensors, sizeof(bool));
     if (!network->tensor_is_used)
         return FAIL_MEMORY(err);
+    network->streams = 1;
     settle_architecture(network, a);
     TRY(open_defaults(network, err));
     TRY(pooling_read(network, err));

@@ -91,7 +91,10 @@ static Value tap_value(Plan *p, const char *name, Value x, Axes axes, unsigned f
 static Value record_port(Plan *p, const char *name, Value x, size_t width)
 {
     Probe probe = new_probe(PROBE_VALUE, (Op){0});
+    bool hides_points = p->hides_points; /* A port is found by its point's name. */
+    p->hides_points = false;
     probe.points[0] = add_point(p, name, (Axes){{width}}, 0);
+    p->hides_points = hides_points;
     p->out_of_memory |= !RESERVE(p->probes, p->probe_capacity, p->n_probes + 1);
     if (p->out_of_memory)
         return NO_VALUE;

@@ -120,6 +120,7 @@ typedef struct Plan {
     size_t cache_group;  /* For the next attention's cache. A model may set it, counting from 0. */
     size_t skipped_keys; /* For the next attention; see AttentionOp. */
     bool hides_points;   /* While it is set, taps add no hook points. */
+    bool keeps_no_slot;  /* A block takes its window as an input, and gives its newest row out. */
     bool out_of_memory;  /* Sticky, so that models need no checks. */
     size_t op_capacity, value_capacity, slot_tensor_capacity, cache_capacity;
     size_t point_capacity, probe_capacity, n_recurrent_heads;

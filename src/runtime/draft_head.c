@@ -19,7 +19,8 @@ typedef struct HeadProgram {
 struct HeadRunner {
     const gander_model *model;
     HeadProgram programs[N_SIZES];
-    HeadInput *inputs; /* Of the running pass. */
+    const Plan *plan; /* This and the inputs are those of the running pass. */
+    HeadInput *inputs;
     Batch batch;
     Arena batch_memory;
     size_t capacity;
@@ -60,11 +61,17 @@ size_t head_logits_for(const gander_model *model, int32_t token)
     return vocabulary;
 }
 
-/* Where the slot has the trunk's last hidden row. It is the last of the slot's tensors. */
-static SlotRange hidden_range(const gander_model *model)
+/* Where the slot has the tensor that one of the plan's inputs or outputs is named for. The port
+ * "blocks.N.name" stands for the tensor "name.N". */
+static SlotRange range_of_port(const gander_model *model, const Plan *plan, const Op *port)
 {
-    const Plan *plan = &model->plan;
-    return (SlotRange){plan->slot_tensors[plan->n_slot_tensors - 1].offset, model->info.width};
+    const char *point = plan->points[plan->probes[port->tap.probe].points[0]].token.name;
+    const char *name = strrchr(point, '.') + 1;
+    const SlotTensor *found = &model->plan.slot_tensors[trunk_slot_tensors(model)];
+    while (strncmp(found->tensor.name, name, strlen(name)) != 0)
+        found++;
+    const size_t *shape = found->tensor.shape;
+    return (SlotRange){found->offset, found->tensor.rank == 1 ? shape[0] : shape[0] * shape[1]};
 }
 
 /* The plan starts out with the trunk's caches, so that the head's gets the same place in a page as
@@ -83,7 +90,7 @@ static gander_status record(const gander_model *model, HeadProgram *head, gander
     device_place_caches(&model->device, plan);
     for (Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
         if (op->kind == OP_TAP && !op->tap.values[0])
-            op->tap.access.slot = hidden_range(model);
+            op->tap.access.slot = range_of_port(model, plan, op);
     return model->device.backend->compile(&model->device, plan, &head->program, err);
 }
 
@@ -105,19 +112,25 @@ static gander_status find_program(HeadRunner *runner, size_t n_logits, Program *
     return status;
 }
 
-/* Serves the plan's input and its output, both named "hidden". */
+/* Serves the plan's inputs and outputs from each draft's own copy of the head's tensors. An output
+ * is a tensor's newest row, which pushes its oldest out. */
 static bool pass_hidden(void *context, const Op *tap, float *const values[MAX_OPERANDS])
 {
     const HeadRunner *runner = context;
-    SlotRange range = hidden_range(runner->model);
+    SlotRange range = range_of_port(runner->model, runner->plan, tap);
+    size_t width = plan_width(runner->plan, tap->out[0]), older = range.count - width;
     for (size_t i = 0; i < runner->batch.n_spans; i++) {
         const HeadInput *input = &runner->inputs[i];
-        float *row = values[0] + i * range.count;
-        const float *previous = input->depth ? input->hidden : input->state->slot + range.first;
-        if (tap->tap.values[0])
-            memcpy(input->hidden, row, range.count * sizeof *row);
-        else
-            memcpy(row, previous, range.count * sizeof *row);
+        float *row = values[0] + i * width;
+        float *copy = input->hidden + range.first - runner->model->info.state_bytes / sizeof *copy;
+        if (tap->tap.values[0]) {
+            memmove(copy, copy + width, older * sizeof *copy);
+            memcpy(copy + older, row, width * sizeof *row);
+            continue;
+        }
+        if (input->depth == 0)
+            memcpy(copy, input->state->slot + range.first, width * sizeof *copy);
+        memcpy(row, copy, width * sizeof *row);
     }
     return true;
 }
@@ -163,6 +176,7 @@ gander_status head_run(HeadRunner *runner, HeadInput *inputs, size_t n_inputs, s
     Program *program;
     runner->inputs = inputs;
     TRY(find_program(runner, n_logits, &program, err));
+    runner->plan = program->plan;
     TRY(fill_batch(runner, n_inputs, err));
     TRY(program_reserve(program, (size_t[ROW_SET_COUNT]){n_inputs, n_inputs}, err));
     program->batch = &runner->batch;

@@ -9,7 +9,7 @@ typedef struct HeadInput {
     gander_state *state; /* It does not advance. The head's cache gains an entry beyond its end. */
     size_t depth;        /* How many passes came before this one since the state's last token. */
     int32_t token;       /* At depth 0 the token that was sampled last, and then the last guess. */
-    float *hidden;       /* Room for one row, which each pass leaves for the next. */
+    float *hidden;       /* Room for head_floats(), which each pass leaves for the next. */
     const float *logits; /* The result. It lasts until the next pass. */
 } HeadInput;
 

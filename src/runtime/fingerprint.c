@@ -2,7 +2,8 @@
  * however it is run. Stored states record it, so it must not change between releases.
  *
  * It has two parts. The sample covers the settings and a few rows of each weight, and is taken as
- * the model loads. The sum covers every row, and is taken only once someone asks. */
+ * the model loads. The sum covers every row, and is taken only once someone asks. A table
+ * is too large to read whole, so it counts only in the sample. */
 #include "runtime/model.h"
 
 #include "base/pool.h"
@@ -31,8 +32,19 @@ static uint64_t hash_row(uint64_t seed, const Binding *b, size_t index, float *r
     return XXH3_64bits_withSeed(row, w->columns * sizeof *row, seed);
 }
 
+/* How a table is divided into shards makes no difference. */
+static uint64_t hash_table(const Binding *b, float *row)
+{
+    uint64_t hash = HASH_SIZES(0, b->form.layer, b->table_rows, b->weight.columns);
+    for (size_t i = 0; i < MOST_SAMPLES; i++)
+        hash = hash_row(hash, b, (2 * i + 1) * b->table_rows / (2 * MOST_SAMPLES), row);
+    return hash;
+}
+
 static uint64_t hash_weight(const Network *network, const Binding *b, float *row)
 {
+    if (b->role == ROLE_TABLE)
+        return hash_table(b, row);
     const Weight *w = &b->weight;
     size_t n_rows = w->count * w->rows;
     size_t n_samples = min_size(n_rows, min_size(max_size(w->count, FEWEST_SAMPLES), MOST_SAMPLES));
@@ -169,7 +181,7 @@ static uint64_t sum_of_rows(const Binding *b, size_t entry, size_t first_row, si
 /* Whether the model holds the file's own values of a weight, so that they can be hashed later. */
 static bool can_read_back(const Binding *b)
 {
-    return b->identifies &&
+    return b->identifies && b->role != ROLE_TABLE &&
            (b->is_verbatim || (!b->weight.is_vector && b->weight.type == TYPE_F32));
 }
 
@@ -289,10 +301,12 @@ static gander_status complete(const gander_model *model, Fingerprint *f, gander_
 void fingerprint_end_load(const gander_model *model)
 {
     enum { NEARLY_ALL = 50 };
-    uint64_t left = 0, fingerprint;
-    for (const Binding *b = model->network.bindings; b; b = b->next)
+    uint64_t left = 0, hashed = model->info.parameters, fingerprint;
+    for (const Binding *b = model->network.bindings; b; b = b->next) {
         left += can_read_back(b) ? b->weight.count * b->weight.rows * b->weight.columns : 0;
-    if (model->fingerprint->memo_key && left < model->info.parameters / NEARLY_ALL)
+        hashed -= b->table_rows * b->weight.columns;
+    }
+    if (model->fingerprint->memo_key && left < hashed / NEARLY_ALL)
         gander_model_fingerprint(model, &fingerprint, NULL);
 }
 

@@ -1,6 +1,7 @@
 /* Loading a model, and what it reports of itself. */
 #include "runtime/model.h"
 
+#include "base/text.h"
 #include "hooks/hooks.h"
 #include "hub/pull.h"
 #include "models/blocks/draft_head.h"
@@ -63,6 +64,30 @@ static void describe_caches(gander_model *model)
     }
 }
 
+static void describe_table(gander_model *model, const Binding *table)
+{
+    const Weight *w = &table->weight;
+    size_t bytes = model->network.invented ? w->stride
+                                           : table->table_rows * type_bytes(w->type, w->columns);
+    model->info.parameters += table->table_rows * w->columns;
+    model->info.weight_bytes += bytes;
+    if (!model->network.invented && !model->is_from_memory) {
+        model->info.mapped_bytes += bytes;
+        model->info.table_bytes += bytes;
+    }
+}
+
+/* A draft head is recorded last, and begins with its hidden row. */
+static void count_head_tensors(gander_model *model)
+{
+    const Plan *plan = &model->plan;
+    for (size_t i = 0; i < plan->n_caches; i++)
+        model->draft.n_caches += plan->caches[i].layer == model->network.n_layers;
+    for (size_t i = 0; i < plan->n_slot_tensors; i++)
+        if (pattern_matches(DRAFT_HIDDEN ".*", plan->slot_tensors[i].tensor.name))
+            model->draft.n_slot_tensors = plan->n_slot_tensors - i;
+}
+
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
@@ -82,6 +107,7 @@ static void describe(gander_model *model, const gander_model_options *options)
         .width = network->width,
         .vocabulary = network->vocabulary,
         .state_bytes = slot_bytes(model),
+        .streams = network->streams,
         .norm_epsilon = network->epsilon,
         .has_draft_head = network->draft_head != NULL,
         .has_encoder = has_encoder(model),
@@ -96,6 +122,10 @@ static void describe(gander_model *model, const gander_model_options *options)
     describe_caches(model);
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
+        if (b->role == ROLE_TABLE) {
+            describe_table(model, b);
+            continue;
+        }
         bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
         size_t values = w->rows * w->columns, used = b->n_chosen ? b->n_chosen : w->count;
         size_t bytes = w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
@@ -173,6 +203,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     TRY(choose_draft_source(model, &r->options, r->draft_file, &r->head_file, err));
     TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
     TRY(network_plan(&model->network, NULL, &model->plan, err));
+    if (model->network.draft_head)
+        count_head_tensors(model);
     TRY(add_aliases(&model->plan, err));
     model->page_bytes = device_place_caches(&model->device, &model->plan);
     for (size_t i = 0; i < model->plan.n_caches; i++)
@@ -301,6 +333,7 @@ static gander_status load(ModelSource source, const gander_model_options *option
         return FAIL_MEMORY(err);
     }
     LoadOptions r = {0};
+    model->is_from_memory = source.kind == FROM_MEMORY;
     Inputs *outer = inputs_collect(&model->inputs);
     gander_status status = check_options(options, &r, err);
     if (status == GANDER_OK && source.kind != FROM_CHECKPOINT)
@@ -421,7 +454,8 @@ gander_status gander_measure_limits(const gander_model *model, gander_limits *li
                                     gander_error *err)
 {
     gander_limits found = {0};
-    size_t size = model->weights ? model->weights_size : model->info.weight_bytes;
+    size_t size =
+        model->weights ? model->weights_size : model->info.weight_bytes - model->info.table_bytes;
     TRY(device_measure(&model->device, model->main_type, model->weights, size, &found, err));
     options_write(limits, &found, sizeof found);
     return GANDER_OK;

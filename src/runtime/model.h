@@ -19,6 +19,7 @@ struct gander_model {
     bool context_shift;
     size_t context_keep;
     Checkpoint *file; /* Kept open if some weights stay in it. */
+    bool is_from_memory; /* Its checkpoint's bytes are the caller's, and end with the load. */
     uint8_t *weights; /* The other weights, in one block. NULL with `describe_only`. */
     size_t weights_size;
     Inputs inputs;
@@ -43,6 +44,7 @@ struct gander_model {
         bool uses_ngrams;
         gander_model *model; /* A smaller model, which this one owns; or NULL. */
         size_t n_tokens;     /* A fixed length, or 0. */
+        size_t n_caches, n_slot_tensors; /* A head's. */
     } draft;                 /* A head is part of the network. */
     gander_model_info info;
 };
@@ -54,16 +56,16 @@ static inline bool has_encoder(const gander_model *model)
 
 /* The caches of a source come last in the plan, and are not among the trunk's.
  *
- * A draft head adds the plan's last cache and its last slot tensor. No result depends on those two,
+ * A draft head adds the plan's last caches and its last slot tensors. No result depends on those,
  * so the public API leaves them out, and a state may lack them. */
 static inline size_t trunk_caches(const gander_model *model)
 {
-    return model->plan.n_caches - model->n_source_caches - (model->network.draft_head != NULL);
+    return model->plan.n_caches - model->n_source_caches - model->draft.n_caches;
 }
 
 static inline size_t trunk_slot_tensors(const gander_model *model)
 {
-    return model->plan.n_slot_tensors - (model->network.draft_head != NULL);
+    return model->plan.n_slot_tensors - model->draft.n_slot_tensors;
 }
 
 static inline gander_status check_has_head(const gander_model *model, gander_error *err)
@@ -75,7 +77,7 @@ static inline gander_status check_has_head(const gander_model *model, gander_err
     return GANDER_OK;
 }
 
-/* This is gander_model_info.state_bytes, and any draft head's hidden row. */
+/* This is gander_model_info.state_bytes, and any draft head's tensors. */
 static inline size_t slot_bytes(const gander_model *model)
 {
     return model->plan.slot_floats * sizeof(float);
@@ -97,6 +99,12 @@ static inline size_t sliding_window(const gander_model *model, const Cache *cach
 static inline bool can_truncate(const gander_model *model, size_t n_tokens)
 {
     return !model->info.state_bytes && (!model->info.window || n_tokens <= model->info.window);
+}
+
+/* The floats at the end of a slot that are a draft head's, from its hidden row on. */
+static inline size_t head_floats(const gander_model *model)
+{
+    return model->plan.slot_floats - model->info.state_bytes / sizeof(float);
 }
 
 /* draft_source.c. `named` is the checkpoint that the option `draft` names, or NULL. If the head is

@@ -120,10 +120,19 @@ static gander_status fill_matrix(const gander_model *model, const Binding *b, ui
 gander_status fill_at_random(const gander_model *model, const Binding *b, uint64_t *n_drawn,
                              float *scratch, gander_error *err)
 {
+    const Weight *w = &b->weight;
+    if (b->role == ROLE_TABLE) {
+        for (size_t row = 0; row < w->rows; row++) {
+            draw_values(b, n_drawn, scratch, w->columns);
+            type_info(w->type)->encode((uint8_t *)w->data + type_bytes(w->type, row * w->columns),
+                                       scratch, w->columns);
+        }
+        return GANDER_OK;
+    }
     if (!b->weight.is_vector)
         return fill_matrix(model, b, n_drawn, scratch, err);
     if (b->computed)
-        binding_read(b, 0, 0, 1, b->weight.data);
+        binding_read(b, 0, 0, w->rows, w->data);
     else
         draw_values(b, n_drawn, b->weight.data, b->weight.rows * b->weight.columns);
     return GANDER_OK;

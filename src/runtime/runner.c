@@ -327,6 +327,8 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
     rows->spans[index] = (Span){rows->count, n_rows, position, state->slot, state->pages};
     rows->spans[index].source_pages = state->source.pages;
     rows->spans[index].source_length = source_length(state);
+    rows->spans[index].earlier_tokens = state->tokens;
+    rows->spans[index].n_earlier_tokens = state->position;
     while (n_rows--)
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }

@@ -28,6 +28,8 @@ static void choose_weight_types(gander_model *model, const Mix *mix)
         Weight *w = &b->weight;
         if (model->network.invented) /* There is no file to give it a type. */
             w->type = w->is_vector || b->role == ROLE_ROUTER ? TYPE_F32 : TYPE_F16;
+        if (b->role == ROLE_TABLE) /* See lay_out_table(). */
+            continue;
         if (mix || !binding_keep_scales(b))
             w->type = mix ? mix_type(mix, &model->network, b) : own_type(b, widened);
         w->stride = stride_of(model, *w, w->type);
@@ -59,7 +61,8 @@ static gander_status place_weights(gander_model *model, const gander_model_optio
     for (Binding *b = network->bindings; b; b = b->next) {
         WeightUse use = {b->form.layer, b->role == (has_embedding ? ROLE_EMBEDDING : ROLE_HEAD),
                          b->role == ROLE_HEAD, b->n_chosen > 0};
-        TRY(device_add_weight(&model->device, &b->weight, use, err));
+        if (b->role != ROLE_TABLE) /* The host reads its rows, whatever runs the model. */
+            TRY(device_add_weight(&model->device, &b->weight, use, err));
     }
     return GANDER_OK;
 }
@@ -98,14 +101,14 @@ static bool fits_in_memory(const gander_model *model)
 {
     size_t bytes = 0;
     for (const Binding *b = model->network.bindings; b; b = b->next)
-        bytes += host_bytes(&b->weight);
+        bytes += b->role == ROLE_TABLE ? 0 : host_bytes(&b->weight);
     return can_allocate(bytes + bytes / 8); /* The rest is for sequences and working memory. */
 }
 
-/* A token needs only a few of the experts, and one row of an embedding. */
+/* A token needs only a few of the experts, and a few rows of an embedding or a table. */
 static bool is_used_whole(const Binding *b)
 {
-    return !b->n_chosen && b->role != ROLE_EMBEDDING;
+    return !b->n_chosen && b->role != ROLE_EMBEDDING && b->role != ROLE_TABLE;
 }
 
 /* Takes back the mapped matrices that every token needs, while they fit in three quarters of
@@ -166,10 +169,53 @@ static gander_status choose_residence(gander_model *model, gander_residence resi
     return GANDER_OK;
 }
 
+/* Random weights have no file, so the shards of their table are all one small one. */
+static void shrink_random_table(Binding *b)
+{
+    enum { MOST_ROWS = 1024 };
+    b->weight.rows = min_size(b->table_rows, MOST_ROWS);
+    b->weight.count = divide_up(b->table_rows, b->weight.rows);
+}
+
+/* Points a table at the dense rows of its shards. They stay in their file whatever the options say,
+ * and are copied only if the model has no file. */
+static gander_status lay_out_table(gander_model *model, Binding *b, gander_error *err)
+{
+    Network *network = &model->network;
+    Weight *w = &b->weight;
+    if (network->invented)
+        shrink_random_table(b);
+    w->stride = w->rows * type_bytes(w->type, w->columns);
+    const uint8_t **shards = arena_alloc(&network->arena, w->count, sizeof *shards);
+    uint8_t *random = network->invented ? arena_alloc(&network->arena, w->stride, 1) : NULL;
+    if (!shards || (network->invented && !random))
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < w->count; i++) {
+        const Tensor *shard = random ? NULL : b->sources[i].tensor;
+        shards[i] = shard ? shard->data : random;
+        if (shard && !model->is_from_memory) {
+            file_expect_random(shard->data, shard->size);
+        } else if (shard) {
+            uint8_t *copy = arena_alloc(&network->arena, shard->size, 1);
+            if (!copy)
+                return FAIL_MEMORY(err);
+            shards[i] = memcpy(copy, shard->data, shard->size);
+        }
+    }
+    w->mapped = shards;
+    w->data = (void *)shards[0];
+    if (b->sources && b->sources->scales)
+        w->scales = (WeightScales){w->rows, w->columns};
+    return GANDER_OK;
+}
+
 gander_status lay_out_weights(gander_model *model, const gander_model_options *options,
                               const Mix *mix, gander_error *err)
 {
     choose_weight_types(model, mix);
+    for (Binding *b = model->network.bindings; b; b = b->next)
+        if (b->role == ROLE_TABLE)
+            TRY(lay_out_table(model, b, err));
     TRY(place_weights(model, options, err));
     return choose_residence(model, options->residence, err);
 }
@@ -269,10 +315,10 @@ gander_status load_weights(gander_model *model, const gander_progress *progress,
         gander_status scaled = binding_load_scales(b, &model->network, err);
         if (scaled == GANDER_ERROR_MEMORY || !is_in_draft_head(&model->network, b))
             TRY(scaled);
+        l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
         if (!needs_loading(&b->weight))
             continue;
         l.total += b->weight.count * b->weight.stride;
-        l.scratch_floats = max_size(l.scratch_floats, 2 * WEIGHT_ROW_GROUP * b->weight.columns);
         if (b->weight.mapped || b->weight.device_only)
             continue;
         b->weight.data = next;
@@ -317,6 +363,10 @@ static gander_status find_weight(const gander_model *model, const char *name, co
                             : (gander_tensor){names[i], GANDER_F32, 2, {w->rows, w->columns}};
         return GANDER_OK;
     }
+    if (n->streams > 1 && name && strcmp(name, "ln_final.weight") == 0)
+        return FAIL(err, GANDER_ERROR_NOT_FOUND,
+                    "this model has no ln_final.weight, since it ends by mixing its residual "
+                    "streams; use the logit lens, or the hook point ln_final.hook_out");
     return FAIL(
         err, GANDER_ERROR_NOT_FOUND,
         "no weight \"%s\": choose embed.weight, unembed.weight, ln_final.weight, or after a "

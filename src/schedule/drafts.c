@@ -243,7 +243,7 @@ static bool run_head(Drafts *d, ReplyDrafts **replies, size_t count)
     size_t n_logits = 0;
     for (size_t i = 0; i < count; i++) {
         ReplyDrafts *r = replies[i];
-        if (!r->hidden && !(r->hidden = mem_alloc(d->model->info.width, sizeof *r->hidden)))
+        if (!r->hidden && !(r->hidden = mem_alloc(head_floats(d->model), sizeof *r->hidden)))
             return false;
         d->head_inputs[i] = (HeadInput){r->state, r->n_proposed, token_to_follow(r), r->hidden};
         n_logits = max_size(n_logits, logits_needed(d, r));

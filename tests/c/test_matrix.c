@@ -103,7 +103,8 @@ static float *run(const Session *s, const Schedule *schedule)
 }
 
 /* Rounding can tip a router to another expert, and that error swamps all others from there on. So
- * where results may differ, the routers are given the logits that they had in the reference. */
+ * where results may differ, the routers are given the logits that they had in the reference, and
+ * indexers their choices. */
 typedef struct Pinned {
     float values[MOST_PINNED];
     size_t count;
@@ -114,7 +115,7 @@ typedef struct Pinned {
  * bonus. BF16 can tip that sign too, so with AMX the first token's bonus is also the reference's.
  */
 typedef struct Routes {
-    Pinned routers, first_bonus, faint_heads;
+    Pinned routers, blocks, first_bonus, faint_heads;
 } Routes;
 
 static bool pin(Pinned *pinned, float *values, size_t count)
@@ -176,6 +177,8 @@ static float *run_on_routes(const Session *s, Routes *routes)
     gander_status status =
         gander_hook_add(s->runner, "*.hook_router_logits", pin_router, &routes->routers, NULL);
     assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    status = gander_hook_add(s->runner, "*.hook_chosen_blocks", pin_router, &routes->blocks, NULL);
+    assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
     if (!routes->first_bonus.replaying || rounds_to_bf16(s))
         status =
             gander_hook_add(s->runner, "*.hook_bonus", pin_first_bonus, &routes->first_bonus, NULL);
@@ -184,10 +187,12 @@ static float *run_on_routes(const Session *s, Routes *routes)
         status = gander_hook_add(s->runner, "*.hook_recurrence_out", pin_faint_heads,
                                  &routes->faint_heads, NULL);
     assert_true(status == GANDER_OK || status == GANDER_ERROR_NOT_FOUND);
+    routes->blocks.count = 0;
     routes->routers.count = routes->first_bonus.count = routes->faint_heads.count = 0;
     float *logits = run(s, &whole);
     routes->routers.replaying = routes->first_bonus.replaying = routes->faint_heads.replaying =
         true;
+    routes->blocks.replaying = true;
     gander_hooks_clear(s->runner);
     return logits;
 }

@@ -62,7 +62,7 @@ gander_status lookahead_begin(CpuProgram *program, gander_error *err)
             next = l->starts + stage * threads;
     }
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        l->has_mapped |= (op_traits(op)->multiplies && op->matmul.matrix->mapped) ||
+        l->has_mapped |= op->kind == OP_LOOKUP || (op_traits(op)->multiplies && op->matmul.matrix->mapped) ||
                          (op->kind == OP_EMBED && op->embed.table->mapped);
     l->disk_reads = UINT64_MAX;
     return GANDER_OK;
@@ -115,6 +115,19 @@ static void read_table_rows(const CpuProgram *program, const Op *op)
                         type_bytes(table->type, table->columns));
 }
 
+/* The rows lie far apart, so the disk should have all the requests before it answers the first. */
+static void read_looked_up_rows(const CpuProgram *program, const Op *op)
+{
+    const Weight *table = op->lookup.table;
+    size_t heads = plan_width(program->base.plan, op->out[0]) / table->columns;
+    for (size_t i = 0; i < cpu_rows(program, op)->count * heads; i++) {
+        size_t row = lookup_row(program->base.batch, op, i / heads, i % heads);
+        Weight shard = weight_entry(table, row / table->rows);
+        file_read_ahead(matrix_row(&shard, row % table->rows),
+                        type_bytes(table->type, table->columns));
+    }
+}
+
 void lookahead_stage(CpuProgram *program)
 {
     const Lookahead *l = &program->lookahead;
@@ -125,6 +138,8 @@ void lookahead_stage(CpuProgram *program)
     for (const Op *op = program->stage; op < program->stage_end; op++)
         if (op->kind == OP_EMBED && op->embed.table->mapped)
             read_table_rows(program, op);
+        else if (op->kind == OP_LOOKUP)
+            read_looked_up_rows(program, op);
     read_dense(program);
 }
 

@@ -241,6 +241,12 @@ void file_read_ahead(const void *from, size_t size)
         madvise(pages + at, min_size(REQUEST, lead + size - at), MADV_WILLNEED);
 }
 
+void file_expect_random(const void *from, size_t size)
+{
+    size_t lead = (uintptr_t)from % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((uint8_t *)from - lead, lead + size, MADV_RANDOM);
+}
+
 bool mapping_of_zeros(size_t size, Mapping *out)
 {
     void *pages = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -15,6 +15,12 @@ static Value normalize_heads(Plan *p, const Attention *w, const char *name, Norm
 
 Value attention(Plan *p, const Attention *w, Value x, Value angles)
 {
+    return attention_to_blocks(p, w, x, angles, NO_VALUE, 0);
+}
+
+Value attention_to_blocks(Plan *p, const Attention *w, Value x, Value angles, Value chosen,
+                          size_t block_size)
+{
     size_t heads = w->heads, kv_heads = w->kv_heads;
     Value q = tap_heads(p, "attn.hook_q", linear(p, w->q, x), heads);
     Value k = tap_heads(p, "attn.hook_k", linear(p, w->k, x), kv_heads);
@@ -27,7 +33,8 @@ Value attention(Plan *p, const Attention *w, Value x, Value angles)
     }
     Cached cached = op_cache(p, k, v, kv_heads, w->window);
     note_cache_rotation(p, w->rope.frequencies);
-    Value z = op_attend(p, q, cached, (AttentionOptions){heads, w->scale});
+    AttentionOptions options = {heads, w->scale, .chosen_blocks = chosen, block_size};
+    Value z = op_attend(p, q, cached, options);
     if (w->head_gate) {
         Value gate = tap_gates(p, "attn.hook_head_gate", op_matmul(p, w->head_gate, x));
         z = op_scale_heads(p, z, op_activate(p, ACT_SIGMOID, gate));

@@ -24,6 +24,10 @@ extern const WeightTable attention_weights;
  * lacks that. */
 Value attention(Plan *p, const Attention *w, Value x, Value angles);
 
+/* The same, but each query sees only the blocks that an indexer has chosen for it. */
+Value attention_to_blocks(Plan *p, const Attention *w, Value x, Value angles, Value chosen,
+                          size_t block_size);
+
 /* The caller has set `qk_norm`, the gate's kind, and `qkv_bias` if every model of its kind has one,
  * and may have set `lacks_rope` and a default `head_size`.
  * It sets `window` afterwards. `rotated_share` is as for rope_configure(). */

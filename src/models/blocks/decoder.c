@@ -55,12 +55,17 @@ static Value unembed(Plan *p, const Network *n)
     VECTOR(gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN | WEIGHT_CENTERED)
 
 #define SELF Network
+#define EMBEDDING \
+    MATRIX(embedding, ROLE_EMBEDDING, vocabulary, width, \
+           {"model.embed_tokens.weight", "token_embd.weight"})
+#define HEAD MATRIX(head, ROLE_HEAD, vocabulary, width, {"lm_head.weight", "output.weight"})
+
 static const WeightSpec ends[] = {
-    MATRIX(embedding, ROLE_EMBEDDING, vocabulary, width,
-           {"model.embed_tokens.weight", "token_embd.weight"}),
+    EMBEDDING,
     RMS_NORM(final_norm.gain, "model.norm", "output_norm"),
-    MATRIX(head, ROLE_HEAD, vocabulary, width, {"lm_head.weight", "output.weight"}),
+    HEAD,
 };
+static const WeightSpec bare_ends[] = {EMBEDDING, HEAD};
 
 /* Of two tied tensors, some savers keep the head. */
 static const Fusion tie[] = {{{"lm_head.weight"}, PARTS(FIELD(embedding)), .only_if_tied = true}};
@@ -74,6 +79,7 @@ static const WeightSpec norm_rows[] = {
 /* clang-format on */
 
 const WeightTable transformer_ends = {TABLE(ends), TABLE(tie)}, rms_norms = {TABLE(norm_rows)};
+const WeightTable ends_without_norm = {TABLE(bare_ends), TABLE(tie)};
 
 static gander_status check_layer_count(const Network *n, gander_error *err)
 {

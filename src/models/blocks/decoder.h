@@ -35,7 +35,7 @@ gander_status scaled_transformer_configure(Network *n, Norms *norms, Dense *dens
                                            gander_error *err);
 
 /* A transformer's embedding, final norm and head, whose `self` is the Network; and its Norms. */
-extern const WeightTable transformer_ends, rms_norms;
+extern const WeightTable transformer_ends, ends_without_norm, rms_norms;
 
 /* For other decoders. Reads the number of layers, and of those of a draft head. */
 gander_status count_layers(Network *n, gander_error *err);

@@ -32,7 +32,7 @@ Value delta_net(Plan *p, const DeltaNet *w, Value x)
     Value y = op_recurrence(p, RULE_GATED_DELTA, &in, heads, key_heads);
 
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, x), heads);
-    gate = op_activate(p, ACT_SILU, gate);
+    gate = op_activate(p, w->gate, gate);
     y = op_multiply(p, op_rms_norm(p, y, w->norm, heads, w->epsilon), gate);
     /* Quantised blocks can span heads, so the matrix has GGUF's order of columns. */
     bool tiled = w->tile_groups > 1;
@@ -89,6 +89,7 @@ gander_status delta_net_configure(Network *n, DeltaNet *w, bool tiled, gander_er
     size_t key_size = 0;
     w->width = n->width;
     w->epsilon = n->epsilon;
+    w->gate = ACT_SILU;
     TRY(setting_count(n, "ssm.group_count", "linear_num_key_heads", &w->key_heads, err));
     TRY(setting_count(n, "ssm.time_step_rank", "linear_num_value_heads", &w->heads, err));
     TRY(setting_count(n, "ssm.state_size", "linear_key_head_dim", &key_size, err));

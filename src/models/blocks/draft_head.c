@@ -8,18 +8,40 @@
 
 #include <string.h>
 
-/* The head's layer has no hook points, since it is no block of the model. The first token has no
+/* Each stream is projected by itself, with the same matrix. */
+static Value project_streams(Plan *p, const DraftHead *w, Value streams, size_t count)
+{
+    Value joined = NO_VALUE;
+    for (size_t i = 0; i < count; i++) {
+        Value stream = op_matmul(p, w->from_hidden, op_slice(p, streams, i * w->width, w->width));
+        stream = op_scale(p, op_repeat(p, stream, count), w->stream_masks[i]);
+        joined = i ? op_add(p, joined, stream) : stream;
+    }
+    return joined;
+}
+
+/* Returns what the output matrix reads, and sets *hidden to the row that a further draft takes.
+ *
+ * The head's layer has no hook points, since it is no block of the model. The first token has no
  * hidden row before it, so its entry in the cache means nothing, and attention skips it. */
-static Value run_head(Plan *p, const Network *n, Value embedded, Value previous)
+static Value run_head(Plan *p, const Network *n, Value embedded, Value previous, Value *hidden)
 {
     const DraftHead *w = n->draft_head;
     p->hides_points = true;
     p->skipped_keys = 1;
-    Value token = normalize(p, w->embedding_norm, n->epsilon, embedded);
-    Value context =
-        op_matmul(p, w->from_hidden, normalize(p, w->hidden_norm, n->epsilon, previous));
-    Value x = op_add(p, op_matmul(p, w->from_embedding, token), context);
-    x = normalize(p, w->final_norm, n->epsilon, n->architecture->draft_layer->record(p, n, x));
+    Value token = normalize(p, w->embedding_norm, n->epsilon, embedded), x;
+    previous = op_rms_norm(p, previous, w->hidden_norm, n->streams, n->epsilon);
+    if (w->has_one_stream) {
+        Value context = op_matmul(p, w->from_hidden, previous);
+        x = op_add(p, op_matmul(p, w->from_embedding, token), context);
+        x = n->architecture->draft_layer->record(p, n, x);
+        *hidden = x = normalize(p, w->final_norm, n->epsilon, x);
+    } else {
+        x = op_repeat(p, op_matmul(p, w->from_embedding, token), n->streams);
+        x = op_add(p, x, project_streams(p, w, previous, n->streams));
+        *hidden = n->architecture->draft_layer->record(p, n, x);
+        x = streams_read(p, &w->final_mixer, "ln_final", *hidden).input;
+    }
     p->hides_points = false;
     return x;
 }
@@ -30,8 +52,8 @@ void draft_head_follow(Plan *p, const Network *n, Value embedded, Value hidden)
         return;
     p->layer = n->n_layers;
     Value previous;
-    op_shift_mix(p, "draft_hidden", hidden, (const Weight *[]){NULL}, 1, &previous);
-    Value x = run_head(p, n, embedded, previous);
+    op_shift_mix(p, DRAFT_HIDDEN, hidden, (const Weight *[]){NULL}, 1, &previous);
+    Value x = run_head(p, n, embedded, previous, &hidden);
     p->layer = NO_LAYER;
     tap_on_request(p, "draft.hook_logits", op_matmul(p, n->head, x));
 }
@@ -39,9 +61,10 @@ void draft_head_follow(Plan *p, const Network *n, Value embedded, Value hidden)
 Value draft_head_step(Plan *p, const Network *n, const Weight *output)
 {
     p->layer = n->n_layers;
-    Value previous = plan_input(p, "hidden", n->width);
-    Value x = run_head(p, n, op_embed(p, n->embedding), previous);
-    plan_output(p, "hidden", x);
+    p->keeps_no_slot = true;
+    Value hidden, previous = plan_input(p, DRAFT_HIDDEN, n->draft_head->hidden_width);
+    Value x = run_head(p, n, op_embed(p, n->embedding), previous, &hidden);
+    plan_output(p, DRAFT_HIDDEN, hidden);
     p->layer = NO_LAYER;
     return op_matmul(p, output, x);
 }
@@ -50,28 +73,31 @@ Value draft_head_step(Plan *p, const Network *n, const Weight *output)
  * trunk's, so those serve instead. */
 /* clang-format off */
 #define SELF DraftHead
-#define GAIN(norm, hf, gguf, ...) \
-    VECTOR(norm.gain, width, {hf ".weight", "nextn." gguf ".weight"}, \
+#define GAIN(norm, size, hf, gguf, ...) \
+    VECTOR(norm.gain, size, {hf ".weight", "nextn." gguf ".weight"}, \
            WEIGHT_GAIN | WEIGHT_CENTERED, __VA_ARGS__)
 
 static const WeightSpec rows[] = {
-    GAIN(embedding_norm, "enorm", "enorm", ALWAYS),
-    GAIN(hidden_norm, "hnorm", "hnorm", ALWAYS),
-    MATRIX(from_embedding, ROLE_MATRIX, width, width, {0}),
-    MATRIX(from_hidden, ROLE_MATRIX, width, width, {0}),
-    GAIN(final_norm, "shared_head.norm", "shared_head_norm", WHEN(has_final_norm)),
+    GAIN(embedding_norm, width, "enorm", "enorm", ALWAYS),
+    GAIN(hidden_norm, hidden_width, "hnorm", "hnorm", ALWAYS),
+    MATRIX(from_embedding, ROLE_MATRIX, width, width, {"fc_embedding.weight"}),
+    MATRIX(from_hidden, ROLE_MATRIX, width, width, {"fc_hidden.weight"}),
+    GAIN(final_norm, width, "shared_head.norm", "shared_head_norm", WHEN(has_final_norm)),
 };
 
 #define PROJECTION "eh_proj.weight", "nextn.eh_proj.weight"
 static const Fusion fusions[] = {
-    {{PROJECTION}, PARTS(FIELD(from_embedding), FIELD(from_hidden)), .side_by_side = true},
+    {{PROJECTION}, PARTS(FIELD(from_embedding), FIELD(from_hidden)), .side_by_side = true,
+     .preferred = true, WHEN(has_one_stream)},
 };
 
 #define MODULE_LAYOUT(prefix) \
-    {"Hugging Face", prefix "fc.weight", NAMING_HF, .renames = { \
+    {"Hugging Face", prefix "pre_fc_norm_hidden.weight", NAMING_HF, .renames = { \
         {"model.layers.#.enorm", prefix "pre_fc_norm_embedding"}, \
         {"model.layers.#.hnorm", prefix "pre_fc_norm_hidden"}, \
         {"model.layers.#.eh_proj", prefix "fc"}, \
+        {"model.layers.#.fc_", prefix "fc_"}, \
+        {"model.layers.#.hyper_connection_mixer", prefix "hyper_connection_mixer"}, \
         {"model.layers.#.shared_head.norm", prefix "norm"}, \
         {"model.layers.#.", prefix "layers.0."}}}
 /* clang-format on */
@@ -90,7 +116,7 @@ bool is_draft_head_file(const Checkpoint *checkpoint)
             (pattern_matches("*layers.0.*", name) && !strstr(name, "mtp.")))
             return false;
         has_head |=
-            pattern_matches("*.eh_proj.weight", name) || pattern_matches("*mtp.fc.weight", name);
+            pattern_matches("*.eh_proj.weight", name) || pattern_matches("*mtp.fc*.weight", name);
     }
     return has_head;
 }
@@ -143,6 +169,19 @@ static gander_status check_made_for(Network *n, gander_error *err)
     return GANDER_OK;
 }
 
+static gander_status bind_streams(Network *n, DraftHead *head, gander_error *err)
+{
+    for (size_t i = 0; i < n->streams; i++) {
+        float *mask = bind_computed(n, head->hidden_width, 0, &head->stream_masks[i]);
+        if (!mask)
+            return FAIL_MEMORY(err);
+        for (size_t j = 0; j < n->width; j++)
+            mask[i * n->width + j] = 1;
+    }
+    head->final_mixer = *n->final_mixer;
+    return bind_block(n, &draft_mixer_weights, &head->final_mixer, n->n_layers, err);
+}
+
 /* Fine-tunes often keep the setting but lose the head, so in a file only the tensors count. */
 static gander_status bind_head(Network *n, DraftHead *head, bool is_own, gander_error *err)
 {
@@ -150,11 +189,15 @@ static gander_status bind_head(Network *n, DraftHead *head, bool is_own, gander_
     if (!is_own && is_gguf(n))
         TRY(check_made_for(n, err));
     const Setting *count = find_setting(n, NULL, layer->count_key);
-    if (n->invented ? !count || count->integer <= 0 : !LAYER_TENSOR(n, n->n_layers, PROJECTION))
+    bool is_in_file = LAYER_TENSOR(n, n->n_layers, PROJECTION) ||
+                      LAYER_TENSOR(n, n->n_layers, "fc_hidden.weight");
+    if (n->invented ? !count || count->integer <= 0 : !is_in_file)
         return FAIL(err, GANDER_ERROR_NOT_FOUND, "it has no draft head for this model");
     TRY(bind_block(n, &head_weights, head, n->n_layers, err));
     if (!head->final_norm.gain)
         head->final_norm = n->final_norm;
+    if (!head->has_one_stream)
+        TRY(bind_streams(n, head, err));
     return layer->bind(n, err);
 }
 
@@ -169,8 +212,9 @@ gander_status draft_head_bind(Network *n, const Checkpoint *checkpoint, gander_e
     bool *is_used = arena_alloc(&n->arena, n_tensors + 1, sizeof *is_used);
     if (!head || !is_used)
         return FAIL_MEMORY(err);
-    *head = (DraftHead){checkpoint, choose_layout(n, checkpoint), n->width};
-    head->has_final_norm = n->invented ? PRESENT : IF_IN_FILE;
+    *head = (DraftHead){checkpoint, choose_layout(n, checkpoint), n->width,
+                        n->streams * n->width, n->streams == 1};
+    head->has_final_norm = n->streams > 1 ? ABSENT : n->invented ? PRESENT : IF_IN_FILE;
 
     /* The head is bound through a copy of the network that looks at the head's file. */
     Network with_head = *n;

@@ -6,7 +6,8 @@
 /* `names` are those of the hook points. */
 static Value gated(Plan *p, const Dense *w, Value x, const char *const names[3])
 {
-    Value gate = op_activate(p, ACT_SILU, tap(p, names[0], linear(p, w->gate, x)));
+    Value gate = tap(p, names[0], linear(p, w->gate, x));
+    gate = op_activate(p, w->uses_gelu ? ACT_GELU : ACT_SILU, gate);
     Value up = tap(p, names[1], linear(p, w->up, x));
     return linear(p, w->down, tap(p, names[2], op_multiply(p, gate, up)));
 }
@@ -19,15 +20,23 @@ Value dense(Plan *p, const Dense *w, Value x)
     return gated(p, w, x, POINTS_OF("mlp"));
 }
 
-static Value experts(Plan *p, const Experts *w, Value x)
+Value routed_experts(Plan *p, const Experts *w, Value to_route, Value x)
 {
-    Value logits = tap(p, "mlp.hook_router_logits", op_matmul(p, w->router, x)), shares;
+    Value logits = tap(p, "mlp.hook_router_logits", op_matmul(p, w->router, to_route)), shares;
     Value chosen = op_route(p, logits, w->router_bias, w->routing, &shares);
-    Value gate = op_activate(p, ACT_SILU, op_experts(p, w->gate, x, chosen));
+    if (w->scales)
+        shares = op_multiply(p, shares, op_gather(p, w->scales, chosen));
+    Value gate = op_experts(p, w->gate, x, chosen);
+    gate = op_activate(p, w->uses_gelu ? ACT_GELU : ACT_SILU, gate);
     Value hidden = op_multiply(p, gate, op_experts(p, w->up, x, chosen));
     Value parts = tap_parts(p, "mlp.hook_expert_out", op_experts(p, w->down, hidden, chosen),
                             w->routing.chosen, READ_ONLY | ON_REQUEST);
-    Value routed = tap(p, "mlp.hook_routed_out", op_combine(p, parts, shares));
+    return tap(p, "mlp.hook_routed_out", op_combine(p, parts, shares));
+}
+
+static Value experts(Plan *p, const Experts *w, Value x)
+{
+    Value routed = routed_experts(p, w, x, x);
     if (!w->shared.up.matrix)
         return routed;
 

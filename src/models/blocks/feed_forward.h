@@ -8,6 +8,7 @@ typedef struct Dense {
     size_t width, hidden;
     Presence bias;
     Linear gate, up, down;
+    bool uses_gelu; /* In place of SiLU. */
 } Dense;
 
 typedef struct Experts {
@@ -17,6 +18,8 @@ typedef struct Experts {
     const Weight *router, *router_bias, *gate, *up, *down;
     Dense shared;
     const Weight *shared_gate;
+    const Weight *scales; /* A factor for each expert's share, or NULL. */
+    bool uses_gelu;
 } Experts;
 
 /* For the models whose layers have one or the other. */
@@ -30,6 +33,9 @@ extern const WeightTable dense_weights, experts_weights;
 
 Value dense(Plan *p, const Dense *w, Value x);
 Value feed_forward(Plan *p, const FeedForward *w, Value x);
+
+/* The experts that the router chooses from `to_route`, without any shared one. */
+Value routed_experts(Plan *p, const Experts *w, Value to_route, Value x);
 
 gander_status feed_forward_bind(Network *n, FeedForward *w, bool is_dense, size_t layer,
                                 gander_error *err);

@@ -24,13 +24,19 @@ static const char *const ignored[] = {
     "*.k_scale",
     "*.v_scale",
     "*.kv_scale",
-    /* The parts of a checkpoint that see pictures, draft tokens or score texts in training. */
+    /* The parts of a checkpoint that see, hear, draft tokens or score texts in training. */
     "model.visual.*",
     "visual.*",
     "vision_tower.*",
     "model.vision_tower.*",
     "model.mm_projector.*",
+    "model.vision_embedder.*",
+    "model.embed_vision.*",
+    "model.audio_tower.*",
+    "model.embed_audio.*",
     "v.*",
+    "a.*",
+    "mm.*",
     "mtp.*",
     "*.mtp.*",
     "medusa_head.*",
@@ -183,6 +189,16 @@ static const Tensor *take(Network *network, const char *name)
     return tensor;
 }
 
+void skip_tensors(Network *network, size_t layer, const char *const patterns[NAMING_COUNT])
+{
+    char pattern[NAME_SIZE];
+    spell_name(&network->layout, patterns, layer, 0, pattern);
+    size_t n_tensors;
+    const Tensor *tensors = checkpoint_tensors(network->checkpoint, &n_tensors);
+    for (size_t i = 0; i < n_tensors; i++)
+        network->tensor_is_used[i] |= pattern_matches(pattern, tensors[i].name);
+}
+
 static Binding *add_binding(Network *network, Binding binding)
 {
     Binding *added = arena_alloc(&network->arena, 1, sizeof *added);
@@ -228,6 +244,29 @@ gander_status bind_repeated(Network *network, const Weight *vector, size_t times
     for (size_t index = 0; index < vector->columns; index++)
         for (size_t i = 0; i < times; i++)
             *indices++ = (float)index;
+    return GANDER_OK;
+}
+
+gander_status bind_integers(Network *network, size_t layer, const char *name, uint64_t *values,
+                            size_t count, gander_error *err)
+{
+    char full[NAME_SIZE];
+    spell_name(&network->layout, (const char *const[NAMING_COUNT]){name}, layer, 0, full);
+    IntegerTensor *added = arena_alloc(&network->arena, 1, sizeof *added);
+    const char *kept = arena_string(&network->arena, full, strlen(full));
+    if (!added || !kept)
+        return FAIL_MEMORY(err);
+    *added = (IntegerTensor){kept, values, count, network->integer_tensors};
+    network->integer_tensors = added;
+    if (network->invented)
+        return GANDER_OK;
+    const Tensor *tensor = take(network, full);
+    if (!tensor || tensor->type != TYPE_I64 || tensor->n_values != count)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "the model needs tensor %s, with %zu integers of 64 bits; check that the "
+                    "weights are complete, and that the settings belong to them",
+                    full, count);
+    memcpy(values, tensor->data, tensor->size);
     return GANDER_OK;
 }
 
@@ -297,10 +336,95 @@ static gander_status find_sources(Network *network, Binding *binding, gander_err
         if (!tensor)
             return missing(name, &binding->view, err);
         TRY(check_tensor(tensor, &binding->view, err));
-        TRY(find_scales(network, &binding->sources[entry], err));
+        if (!is_gguf(network) || !(binding->form.spec->flags & WEIGHT_UNSCALED))
+            TRY(find_scales(network, &binding->sources[entry], err));
     }
     if (!binding->weight.is_vector)
         binding->weight.type = binding->sources->tensor->type;
+    return GANDER_OK;
+}
+
+/* All of a table's shards share one scale, which FP8 safetensors must have. */
+static gander_status find_table_scale(Network *network, const Tensor *first, const Tensor **out,
+                                      gander_error *err)
+{
+    bool gguf = network->layout.naming == NAMING_GGUF;
+    const char *stem_end = strstr(first->name, ".shard_");
+    stem_end = stem_end ? stem_end : strstr(first->name, ".weight");
+    char name[NAME_SIZE + 16];
+    snprintf(name, sizeof name, "%.*s.%s", (int)(stem_end - first->name), first->name,
+             gguf ? "scale" : "weight_scale");
+    const Tensor *scale = *out = take(network, name);
+    if (!scale && !gguf && first->type == TYPE_F8_E4M3)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "tensor %s is missing, and FP8 weights need it; download the model again",
+                    name);
+    if (scale && !type_info(scale->type)->decode)
+        return unsupported_type(scale, err);
+    return !scale || scale->n_values == 1 ? GANDER_OK
+                                          : misshapen(scale, &(View){1, 1, .rank = 0}, err);
+}
+
+static size_t count_shards(const Network *network, const Binding *table)
+{
+    size_t count = 1;
+    for (char name[NAME_SIZE]; table->view.tensor_per_entry; count++) {
+        form_name(&network->layout, &table->form, count, name);
+        if (!checkpoint_tensor(network->checkpoint, name))
+            break;
+    }
+    return count;
+}
+
+static gander_status check_shard(const Tensor *shard, const Tensor *first, bool is_last,
+                                 const View *view, gander_error *err)
+{
+    if (!type_info(shard->type)->decode)
+        return unsupported_type(shard, err);
+    if (shard->rank != 2 || shard->shape[0] == 0 || shard->shape[1] != view->columns)
+        return misshapen(shard, view, err);
+    if (shard->type != first->type || shard->shape[0] > first->shape[0] ||
+        (!is_last && shard->shape[0] < first->shape[0]))
+        return FAIL(err, GANDER_ERROR_UNSUPPORTED,
+                    "tensor %s differs from %s in its type or its rows, but only a table's last "
+                    "shard may be shorter; save the model again with transformers",
+                    shard->name, first->name);
+    return GANDER_OK;
+}
+
+static gander_status find_shards(Network *network, Binding *b, gander_error *err)
+{
+    size_t count = count_shards(network, b), needed = b->table_rows;
+    if (!(b->sources = arena_alloc(&network->arena, count, sizeof *b->sources)))
+        return FAIL_MEMORY(err);
+    const Tensor *first = NULL, *scale = NULL;
+    b->table_rows = 0;
+    for (size_t entry = 0; entry < count; entry++) {
+        char name[NAME_SIZE];
+        form_name(&network->layout, &b->form, entry, name);
+        const Tensor *shard = take(network, name);
+        if (!shard && is_gguf(network))
+            return FAIL(err, GANDER_ERROR_FORMAT,
+                        "tensor %s is missing; if it is in a file of its own, put that beside this "
+                        "one, with the same name after \"ple-\"",
+                        name);
+        if (!shard)
+            return missing(name, &b->view, err);
+        if (!first)
+            TRY(find_table_scale(network, first = shard, &scale, err));
+        TRY(check_shard(shard, first, entry + 1 == count, &b->view, err));
+        b->sources[entry] = (Source){shard, scale, SIZE_MAX / 2, SIZE_MAX / 2};
+        b->table_rows += shard->shape[0];
+    }
+    if (b->table_rows < needed)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "the table that begins with tensor %s has %zu rows, but the model reads %zu; "
+                    "check that the weights are complete",
+                    b->sources->tensor->name, b->table_rows, needed);
+    first = b->sources->tensor;
+    b->weight = (Weight){first->shape[0], first->shape[1], first->type, .count = count};
+    b->view.run = b->table_rows;
+    *(size_t *)((char *)b->form.self + b->form.spec->rows - 1) = b->table_rows;
     return GANDER_OK;
 }
 
@@ -355,7 +479,10 @@ static gander_status bind_weight(Network *network, Form form, const Weight **fie
     if (!binding)
         return FAIL_MEMORY(err);
     *field = &binding->weight;
-    return network->invented ? GANDER_OK : find_sources(network, binding, err);
+    binding->table_rows = spec->role == ROLE_TABLE ? rows : 0;
+    if (network->invented)
+        return GANDER_OK;
+    return (spec->role == ROLE_TABLE ? find_shards : find_sources)(network, binding, err);
 }
 
 /* Refuses sizes so large that arithmetic on them could overflow. */

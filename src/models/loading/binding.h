@@ -84,6 +84,7 @@ typedef struct Binding {
     Source *sources; /* One, or one for each entry. They last as long as the checkpoint. */
     float *computed;
     const Weight *picked_from; /* If set, `computed` holds indices into this earlier vector. */
+    size_t table_rows; /* Of a ROLE_TABLE. Its entries are its shards, and the last may be short. */
     size_t n_chosen;   /* For routed experts, how many a token passes through. Otherwise 0. */
     bool identifies;   /* It counts in the fingerprint, since it does not follow from the rest. */
     uint64_t sample;   /* A hash of a few rows, which tells it from the other weights. */
@@ -103,6 +104,11 @@ void learn_sizes(Network *network, const WeightTable *table, void *self, size_t 
 /* Once all blocks are bound, refuses a tensor that none of them took. */
 gander_status check_tensors_used(const Network *network, gander_error *err);
 
+/* Accepts the layer's tensors that match these patterns, although no weight needs them. */
+#define SKIP_TENSORS(network, layer, ...) \
+    skip_tensors(network, layer, (const char *const[NAMING_COUNT]){__VA_ARGS__})
+void skip_tensors(Network *network, size_t layer, const char *const patterns[NAMING_COUNT]);
+
 /* A layer's tensor, by its names, or NULL. */
 #define LAYER_TENSOR(network, layer, ...) \
     layer_tensor(network, layer, (const char *const[NAMING_COUNT]){__VA_ARGS__})
@@ -119,6 +125,17 @@ float *bind_picked(Network *network, size_t size, const Weight *from, const Weig
 /* The same for a vector that has each number of `vector` so many times in a row. */
 gander_status bind_repeated(Network *network, const Weight *vector, size_t times,
                             const Weight **out, gander_error *err);
+
+/* Reads a layer's tensor of `count` 64-bit integers, which only Hugging Face's layouts have. A
+ * network without tensors leaves `values` alone. They must last as long as the network. */
+gander_status bind_integers(Network *network, size_t layer, const char *name, uint64_t *values,
+                            size_t count, gander_error *err);
+
+static inline size_t rows_in_entry(const Binding *b, size_t entry)
+{
+    size_t rows = b->weight.rows;
+    return b->role == ROLE_TABLE ? min_size(rows, b->table_rows - entry * rows) : rows;
+}
 
 static inline Binding *binding_of(const Weight *weight)
 {

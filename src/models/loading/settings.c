@@ -91,6 +91,13 @@ void note(Network *network, const char *gguf_key, Setting value)
     network->n_notes = max_size(network->n_notes, at + 1);
 }
 
+void note_wide(Network *network, const char *gguf_key, Setting list)
+{
+    note(network, gguf_key, list);
+    for (Note *each = network->notes; each < network->notes + network->n_notes; each++)
+        each->is_wide |= strcmp(each->key, gguf_key) == 0;
+}
+
 void note_size(Network *network, const char *gguf_key, size_t value)
 {
     note(network, gguf_key, (Setting){SETTING_INTEGER, .integer = (int64_t)value});

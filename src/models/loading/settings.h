@@ -65,6 +65,7 @@ uint16_t coarse(float value);
 /* These note a setting that GGUF must state but gander does not read. Keys and values must outlive
  * the network. */
 void note(Network *network, const char *gguf_key, Setting value);
+void note_wide(Network *network, const char *gguf_key, Setting list); /* Of 64-bit integers. */
 void note_size(Network *network, const char *gguf_key, size_t value);
 
 /* Notes a list with a size for each layer. They start at 0, for the caller to fill in. */

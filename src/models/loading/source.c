@@ -77,7 +77,7 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
 {
     size_t columns = b->weight.columns;
     if (b->computed) {
-        memcpy(out, b->computed, columns * sizeof *out);
+        memcpy(out, b->computed + first_row * columns, n_rows * columns * sizeof *out);
         return;
     }
     if (reads_across(&b->view))
