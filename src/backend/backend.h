@@ -30,7 +30,18 @@ static inline uint8_t *cache_page(const Plan *plan, const Cache *cache, uint8_t 
 /* Whether the token at `position` writes an entry, and which entry of its page that is. */
 static inline bool writes_entry(const Cache *cache, size_t position)
 {
-    return !cache->block_size || (position + 1) % cache->block_size == 0;
+    return !cache->block_size || (position + 1 - cache->block_start) % cache->block_size == 0;
+}
+
+/* How many blocks end at `position` or before it. */
+static inline size_t blocks_up_to(const Cache *cache, size_t position)
+{
+    return (position + 1 - cache->block_start) / cache->block_size;
+}
+
+static inline size_t last_of_block(const Cache *cache, size_t block)
+{
+    return cache->block_start + (block + 1) * cache->block_size - 1;
 }
 
 static inline size_t entry_index(const Cache *cache, size_t position)

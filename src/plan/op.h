@@ -165,7 +165,7 @@ typedef struct AttentionOp {
     const Weight *position_bias;
     /* With `chosen_blocks`, which are in ChooseBlocksOp's order, a query sees only those complete
      * blocks of so many tokens, and the tokens after the last complete block. If that leaves none,
-     * the result is 0. */
+     * the result is 0. The first block begins after the skipped keys. */
     size_t block_size;
 } AttentionOp;
 

@@ -494,6 +494,7 @@ Value op_choose_blocks(Plan *p, Value q, Value k, size_t block_size, size_t n_ch
 {
     Cache cache = cache_for(p, k, NO_VALUE, 1);
     cache.block_size = block_size;
+    cache.block_start = p->skipped_keys;
     Cached keys = write_cache(p, add_cache(p, cache, "block_keys", "block_values"), k, NO_VALUE);
     size_t heads = plan_width(p, q) / max_size(cache.key_size, 1);
     Op op = {OP_CHOOSE_BLOCKS, .choose_blocks = {q, keys.written, keys.cache, heads}};

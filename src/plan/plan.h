@@ -36,6 +36,7 @@ typedef struct Cache {
     /* If set, it has keys alone, one for each block of so many tokens. A block's last token writes
      * the entry, in that token's page. */
     size_t block_size;
+    size_t block_start; /* The position at which its first block begins: 0, or 1 in a draft head. */
     bool sparse; /* Some attention reads only chosen blocks of it, so a backend may lay it out for
                     that. */
 } Cache;

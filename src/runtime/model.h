@@ -88,6 +88,14 @@ static inline size_t tokens_per_entry(const Cache *cache)
     return max_size(cache->block_size, 1);
 }
 
+/* How many entries the tokens before `position` write. Where blocks start at position 1, position 0
+ * writes an entry too, which nothing reads. */
+static inline size_t entries_before(const Cache *cache, size_t position)
+{
+    size_t each = tokens_per_entry(cache);
+    return (position + cache->block_start * (each - 1)) / each;
+}
+
 /* The cache's window, or 0 if it holds the whole context. */
 static inline size_t sliding_window(const gander_model *model, const Cache *cache)
 {

@@ -944,7 +944,7 @@ static void shift_cache(gander_state *state, const Cache *cache, size_t first, s
         sines[i] = (float)-sin(angle);
     }
     float *values = keys + cache->heads * cache->key_size;
-    for (size_t to = first / each; to < end / each; to++) {
+    for (size_t to = entries_before(cache, first); to < entries_before(cache, end); to++) {
         state_read_entry(state, cache, to + drop / each, keys);
         /* A latent cache keeps its rotated key where the others keep values. */
         for (size_t head = 0; head < cache->heads; head++)

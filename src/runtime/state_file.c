@@ -65,7 +65,7 @@ typedef struct Entries {
 
 static Entries entries_of_rows(const Cache *cache, size_t first_row, size_t end_row)
 {
-    return (Entries){first_row / tokens_per_entry(cache), end_row / tokens_per_entry(cache)};
+    return (Entries){entries_before(cache, first_row), entries_before(cache, end_row)};
 }
 
 /* What a file that begins at `first_row` holds of a cache with `n_cached` tokens. */
@@ -709,7 +709,7 @@ static gander_status read_segment(gander_state *state, const Checkpoint *file, c
         const Cache *cache = &model->plan.caches[i];
         if (!cache->window || state->lacks_windows)
             TRY(read_cache(state, file, cache, entries_of_rows(cache, rows.first, rows.file_end),
-                           rows.end / tokens_per_entry(cache), err));
+                           entries_before(cache, rows.end), err));
     }
     return GANDER_OK;
 }

@@ -41,8 +41,8 @@ typedef struct KeySet {
 static KeyRange block_in_view(const Queries *q, size_t token, size_t block)
 {
     KeyRange view = token_view(q, token);
-    return (KeyRange){max_size(block * q->op->block_size, view.first),
-                      min_size((block + 1) * q->op->block_size, view.end)};
+    size_t first = q->op->skipped_keys + block * q->op->block_size;
+    return (KeyRange){max_size(first, view.first), min_size(first + q->op->block_size, view.end)};
 }
 
 static Walk begin_walk(const CpuProgram *program, const Queries *q, size_t first_row, size_t token)
@@ -50,8 +50,9 @@ static Walk begin_walk(const CpuProgram *program, const Queries *q, size_t first
     if (!q->op->chosen_blocks) /* It shares the cache of a layer that does choose. */
         return (Walk){.tail = token_view(q, token)};
     const float *chosen = cpu_floats(program, q->op->chosen_blocks, first_row + token);
+    size_t tail = (q->position + token + 1 - q->op->skipped_keys) / q->op->block_size;
     return (Walk){chosen, chosen + plan_width(program->base.plan, q->op->chosen_blocks),
-                  .tail = block_in_view(q, token, (q->position + token + 1) / q->op->block_size)};
+                  .tail = block_in_view(q, token, tail)};
 }
 
 /* Returns false at the end of the walk. */

@@ -29,8 +29,8 @@ static size_t capacity_for(size_t n_chosen)
 
 static size_t complete_blocks(const CpuProgram *program, const Op *op, size_t row)
 {
-    return (position_of(cpu_rows(program, op), row) + 1) /
-           program->base.plan->caches[op->choose_blocks.cache].block_size;
+    return blocks_up_to(&program->base.plan->caches[op->choose_blocks.cache],
+                        position_of(cpu_rows(program, op), row));
 }
 
 static Indexer carve_indexer(Carving *from, const Plan *plan, const Op *op)
@@ -107,7 +107,7 @@ static Entries list_keys(const Program *program, const Cache *cache, const Span 
 {
     Entries keys = {list, 0, gathered_bytes(cache_format(program->device), cache->key_size)};
     for (size_t block = first; block < end && keys.count < PAGE_TOKENS; block++) {
-        size_t last = (block + 1) * cache->block_size - 1;
+        size_t last = last_of_block(cache, block);
         list[keys.count++] = span_page(program->plan, cache, span, last) + cache->offset +
                              entry_index(cache, last) * keys.bytes;
     }

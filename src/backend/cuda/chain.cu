@@ -181,7 +181,7 @@ DEVICE void write_cache(const Slice &s)
 {
     const GpuCache &cache = s.chain.cache;
     uint32_t position = row_at(s.chain.rows, s.row).position;
-    if (cache.block_size && (position + 1) % cache.block_size)
+    if (cache.block_size && (position + 1 - cache.block_start) % cache.block_size)
         return;
     uint8_t *entry = cache.block_size ? block_entry(cache, s.span(), position)
                                       : cache_entry(cache, s.span(), position);

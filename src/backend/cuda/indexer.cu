@@ -9,7 +9,7 @@ constexpr uint32_t THREADS = 128;
 
 DEVICE uint32_t complete_blocks(const GpuChoose &c, uint32_t row)
 {
-    return (row_at(c.rows, row).position + 1) / c.cache.block_size;
+    return (row_at(c.rows, row).position + 1 - c.cache.block_start) / c.cache.block_size;
 }
 
 /* A thread scores one block of keys for one row. */
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(THREADS) score_blocks(const GpuChoose __grid_c
     if (within >= c.n_blocks || block >= complete_blocks(c, row))
         return;
     const GpuSpan &span = span_at(c.rows, row_at(c.rows, row).span);
-    const uint8_t *entry = block_entry(c.cache, span, (block + 1) * c.cache.block_size - 1);
+    const uint8_t *entry = block_entry(c.cache, span, c.cache.block_start + (block + 1) * c.cache.block_size - 1);
     Run key = key_run(c.cache, 0);
     const float *queries = global<const float>(c.queries) + size_t(row) * c.heads * key.size;
     float score = 0;

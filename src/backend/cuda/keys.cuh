@@ -36,8 +36,8 @@ DEVICE Keys keys_of(const GpuAttend &a, const GpuSpan &span, Range rows, uint32_
     uint32_t base = view_from(a, span, span.position).first / GPU_PAGE_TOKENS * GPU_PAGE_TOKENS;
     Range all = {(view.first - base) / WARP * WARP, view.end - base};
     if (a.chosen) {
-        uint32_t complete = (position + 1) / a.block_size;
-        base = complete * a.block_size;
+        uint32_t complete = (position + 1 - a.skipped_keys) / a.block_size;
+        base = a.skipped_keys + complete * a.block_size;
         all = {0, (lesser(complete, a.n_chosen) + 1) * a.block_size};
     }
     uint32_t first = a.first_key + split * a.split_keys;
@@ -54,7 +54,7 @@ DEVICE uint32_t key_position(const GpuAttend &a, const Keys &keys, uint32_t key)
     if (a.chosen && key >= a.block_size) {
         float block =
             global<const float>(a.chosen)[size_t(keys.row) * a.n_chosen + key / a.block_size - 1];
-        position = block >= 0 ? uint32_t(block) * a.block_size + key % a.block_size : NO_KEY;
+        position = block >= 0 ? a.skipped_keys + uint32_t(block) * a.block_size + key % a.block_size : NO_KEY;
         position = position < keys.base ? position : NO_KEY;
     }
     return position >= keys.view.first && position < keys.view.end ? position : NO_KEY;

@@ -209,7 +209,8 @@ typedef struct GpuAttend {
     uint32_t reach, n_chosen, block_size, unused;
 } GpuAttend;
 
-/* OP_CHOOSE_BLOCKS, in two kernels. A row has (position + 1) / cache.block_size complete blocks.
+/* OP_CHOOSE_BLOCKS, in two kernels. A row has (position + 1 - block_start) / block_size complete
+ * blocks.
  *
  * GPU_SCORE_BLOCKS scores those of them that are among the `n_blocks` from first_block on. A NaN
  * product counts as 0, so scores are never negative or NaN, and they order as their bits do.

@@ -56,6 +56,7 @@ typedef struct GpuCache {
     uint32_t group, n_groups;
     uint32_t of_source;
     uint32_t block_size; /* Or 0, for an entry at every position. */
+    uint32_t block_start, unused; /* The position at which the first block begins. */
 } GpuCache;
 
 /* The step's tables hold all that differs between two runs of one list of launches. */

@@ -61,7 +61,8 @@ static gander_status add_cache(Shard *shard, size_t index, gander_error *err)
                       of_source ? 0 : (uint32_t)cache->group,
                       of_source ? 1 : (uint32_t)shard->plan->n_cache_groups,
                       of_source,
-                      (uint32_t)cache->block_size};
+                      (uint32_t)cache->block_size,
+                      (uint32_t)cache->block_start};
     own->entry_bytes = own->heads * (own->key_bytes + own->value_bytes);
     shard->has_caches = true;
     return refuse_size(shard, entry_floats(cache), STAGING_BYTES / PAGE_TOKENS / sizeof(float) / 2,

@@ -270,8 +270,8 @@ static void choose_blocks(const Call *c)
     const Cache *cache = &c->program->base.plan->caches[op->cache];
     double *scores = c->program->sums;
     size_t n = 0, size = cache->key_size;
-    for (size_t block = 0; block < (c->position + 1) / cache->block_size; block++) {
-        const float *key = entry_at(c, cache, (block + 1) * cache->block_size - 1);
+    for (size_t block = 0; block < blocks_up_to(cache, c->position); block++) {
+        const float *key = entry_at(c, cache, last_of_block(cache, block));
         double sum = 0;
         for (size_t head = 0; head < op->heads; head++)
             sum += fmax(ref_dot(value_row(c, op->queries) + head * size, key, size), 0);
@@ -302,11 +302,13 @@ static bool is_chosen(const Call *c, size_t position)
     const AttentionOp *op = &c->op->attention;
     if (!op->chosen_blocks)
         return true;
-    size_t block = position / op->block_size;
+    if (position < op->skipped_keys)
+        return false;
+    size_t block = (position - op->skipped_keys) / op->block_size;
     for (size_t i = 0; i < plan_width(c->program->base.plan, op->chosen_blocks); i++)
         if (value_row(c, op->chosen_blocks)[i] == (float)block)
             return true;
-    return block == (c->position + 1) / op->block_size;
+    return block == (c->position + 1 - op->skipped_keys) / op->block_size;
 }
 
 static double score(const Call *c, size_t head, const double *query, const float *key, size_t size,

@@ -180,13 +180,14 @@ static size_t key_position(const GpuAttend *a, const GpuSpan *span, size_t row, 
 {
     if (!a->chosen)
         return view_from(a, span, span->position).first / GPU_PAGE_TOKENS * GPU_PAGE_TOKENS + j;
-    size_t tail = (ITEM(GpuRow, a->rows.rows, row)->position + 1) / a->block_size;
+    size_t start = a->skipped_keys;
+    size_t tail = (ITEM(GpuRow, a->rows.rows, row)->position + 1 - start) / a->block_size;
     size_t run = j / a->block_size;
     if (run == 0)
-        return tail * a->block_size + j;
+        return start + tail * a->block_size + j;
     float block =
         run <= a->n_chosen ? *floats_at(a->chosen, row * a->n_chosen + run - 1, 1) : NO_BLOCK;
-    return block >= 0 && block < (float)tail ? (size_t)block * a->block_size + j % a->block_size
+    return block >= 0 && block < (float)tail ? start + (size_t)block * a->block_size + j % a->block_size
                                              : SIZE_MAX;
 }
 
@@ -237,7 +238,7 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
 
 static size_t complete_blocks(const GpuChoose *c, size_t row)
 {
-    return (ITEM(GpuRow, c->rows.rows, row)->position + 1) / c->cache.block_size;
+    return (ITEM(GpuRow, c->rows.rows, row)->position + 1 - c->cache.block_start) / c->cache.block_size;
 }
 
 static void score_blocks(const GpuChoose *c, size_t row)
@@ -247,7 +248,7 @@ static void score_blocks(const GpuChoose *c, size_t row)
            end = min_size(complete_blocks(c, row), c->first_block + c->n_blocks);
     float key[GPU_MAX_HEAD_SIZE];
     for (size_t block = c->first_block; block < end; block++) {
-        size_t last = (block + 1) * c->cache.block_size - 1;
+        size_t last = c->cache.block_start + (block + 1) * c->cache.block_size - 1;
         load_run(&c->cache, cached_run(&c->cache, span, last, 0, false), size, key);
         double sum = 0;
         for (size_t head = row * c->heads; head < (row + 1) * c->heads; head++)

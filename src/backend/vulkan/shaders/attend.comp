@@ -71,11 +71,12 @@ bool sees(uvec2 view, uint position)
 /* The position of key number `key` of a row that has chosen blocks. */
 uint chosen_position(Task task, uint key)
 {
-    uint size = task.a.block_size, tail = (position_of(task, 0) + 1) / size, run = key / size;
+    uint size = task.a.block_size, start = task.a.skipped_keys;
+    uint tail = (position_of(task, 0) + 1 - start) / size, run = key / size;
     if (run == 0)
-        return tail * size + key;
+        return start + tail * size + key;
     float block = Floats(place(task.a.chosen, row_of(task, 0), task.a.n_chosen, 0)).at[run - 1];
-    return block >= 0 && block < tail ? uint(block) * size + key % size : NO_KEY;
+    return block >= 0 && block < tail ? start + uint(block) * size + key % size : NO_KEY;
 }
 
 uint64_t run_at(Task task, uint position, bool is_value)

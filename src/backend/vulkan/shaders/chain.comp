@@ -46,7 +46,7 @@ void cache()
 {
     GpuCache cache = PARAMS.cache;
     uint size = s.width / s.heads, pieces = divide_up(size, CACHE_PIECE);
-    if ((row.position + 1) % max(cache.block_size, 1) != 0)
+    if ((row.position + 1 - cache.block_start) % max(cache.block_size, 1) != 0)
         return;
     uint64_t pages = page_table(cache, span);
     uint entry = block_entry(cache, row.position);

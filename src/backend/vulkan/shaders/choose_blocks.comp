@@ -32,7 +32,7 @@ void main()
     GpuChoose c = PARAMS;
     Words scores = Words(place(c.scores, row, c.most_blocks, 0));
     Floats chosen = Floats(place(c.chosen, row, c.n_chosen, 0));
-    uint n_blocks = (Rows(c.rows.rows).at[row].position + 1) / c.cache.block_size;
+    uint n_blocks = (Rows(c.rows.rows).at[row].position + 1 - c.cache.block_start) / c.cache.block_size;
     uint cut = find_cut(scores, n_blocks, c.n_chosen);
 
     uint each = divide_up(n_blocks, THREADS), first = THREAD * each;

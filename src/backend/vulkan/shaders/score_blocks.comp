@@ -13,7 +13,8 @@ void main()
         return;
     GpuChoose c = PARAMS;
     uint within = take(index, divide_up(c.n_blocks, THREADS)) * THREADS + THREAD;
-    uint block = c.first_block + within, last = (block + 1) * c.cache.block_size - 1;
+    uint block = c.first_block + within;
+    uint last = c.cache.block_start + (block + 1) * c.cache.block_size - 1;
     GpuRow row = Rows(c.rows.rows).at[index];
     if (within >= c.n_blocks || last > row.position)
         return;
