@@ -135,7 +135,7 @@ typedef struct gander_model_info {
      * it is full. Both are 0 unless a window is shorter than the context. */
     size_t window;
     uint64_t window_bytes;
-    size_t streams;            /* The residual is so many rows of `width`: 1, except in Qwen4. */
+    size_t streams;       /* The residual is so many rows of `width`: 1, except in Qwen4. */
     uint64_t table_bytes; /* The part of mapped_bytes that is tables, which never load. */
 } gander_model_info;
 

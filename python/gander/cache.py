@@ -162,7 +162,9 @@ class ActivationCache(Mapping[Key, Array]):
                 keys[f"{i}_mlp_out"] = ("mlp_out", i)
         # A layer of Nemotron-H has only one of the two.
         points = self._core.points.by_name
-        keys = {n: k for n, k in keys.items() if n == "embed" or f"blocks.{k[1]}.hook_{k[0]}" in points}
+        keys = {
+            n: k for n, k in keys.items() if n == "embed" or f"blocks.{k[1]}.hook_{k[0]}" in points
+        }
         stack = self._stack(keys, pos_slice)
         stack = self._scaled(stack, layer, mlp_input, pos_slice) if apply_ln else stack
         return self._labelled(stack, list(keys), return_labels)

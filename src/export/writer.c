@@ -210,7 +210,8 @@ static float deviation_of(const Binding *b)
 {
     if (b->role == ROLE_VECTOR)
         return b->form.spec->flags & WEIGHT_GAIN ? 0.1f : 0.3f;
-    return b->role == ROLE_EMBEDDING || b->role == ROLE_TABLE ? 1 : 1 / sqrtf((float)b->weight.columns);
+    return b->role == ROLE_EMBEDDING || b->role == ROLE_TABLE ? 1
+                                                              : 1 / sqrtf((float)b->weight.columns);
 }
 
 /* As binding_read(), for an invented network, whose weights are scaled to keep activations near 1.
@@ -224,6 +225,8 @@ static void random_read(const Network *network, uint64_t seed, const Binding *b,
     uint64_t own = seed_of(network, seed, b, entry);
     size_t first = first_row * b->weight.columns, count = n_rows * b->weight.columns;
     float mean = flags & WEIGHT_GAIN ? 1.0f : 0.0f, deviation = deviation_of(b);
+    if (b->role == ROLE_HEAD && network->final_mixer) /* Its gates halve the head's input. */
+        deviation *= 2;
     for (size_t i = 0; i < count; i++)
         out[i] = mean + deviation * bell(nth_random(own, first + i));
     for (size_t i = 0; flags & WEIGHT_LOGARITHM && i < count; i++)

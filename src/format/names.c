@@ -68,7 +68,7 @@ const char *shard_index_path(Arena *arena, const ShardName *shard)
 /* ---- Companions ---- */
 
 /* No model's name begins with one of these, though it may have them further on. */
-static const char *const PREFIXES[] = {"mtp",     "dflash",    "dspark", "eagle3",
+static const char *const PREFIXES[] = {"mtp",     "dflash",    "dspark",  "eagle3",
                                        "imatrix", "projector", "adapter", "ple"};
 
 /* These words may mark a companion, but may also be part of a model's name. */

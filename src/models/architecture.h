@@ -104,7 +104,7 @@ struct Network {
     bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */
     float logit_divisor; /* It divides the head's results, unless it is 0. */
     Norm final_norm;
-    int32_t start_token; /* The first that an encoder-decoder's decoder takes. */
+    int32_t start_token;                   /* The first that an encoder-decoder's decoder takes. */
     const struct StreamMixer *final_mixer; /* With several streams, it takes the norm's place. */
     Pooling pooling;
     bool has_experts;

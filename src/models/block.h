@@ -93,7 +93,8 @@ enum {
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'
- * stands for an expert's or a shard's number. A weight with no name of BlinkDL's keeps Hugging Face's. */
+ * stands for an expert's or a shard's number. A weight with no name of BlinkDL's keeps Hugging
+ * Face's. */
 typedef enum Naming { NAMING_HF, NAMING_GGUF, NAMING_BLINKDL, NAMING_COUNT } Naming;
 
 typedef struct WeightSpec {

@@ -54,7 +54,8 @@ static Cached cache_keys(Plan *p, const Layer *layer, Value x, Value angles)
     size_t heads = w->kv_heads;
     Value projected = linear(p, w->k, x);
     Value k = tap_heads(p, "attn.hook_k", projected, heads);
-    Value v = tap_heads(p, "attn.hook_v", layer->has_values ? linear(p, w->v, x) : projected, heads);
+    Value v =
+        tap_heads(p, "attn.hook_v", layer->has_values ? linear(p, w->v, x) : projected, heads);
     k = op_rms_norm(p, k, w->k_norm, heads, w->epsilon);
     k = tap_parts(p, "attn.hook_k_normed", k, heads, HEADS_FIRST);
     v = op_rms_norm(p, v, (Norm){0}, heads, w->epsilon);
@@ -90,7 +91,8 @@ static Value feed(Plan *p, const Layer *w, Value x)
     float epsilon = w->norms.epsilon;
     Value to_route = normalize(p, w->router_norm, epsilon, x);
     to_route = op_times(p, to_route, 1 / sqrtf((float)w->width));
-    Value routed = routed_experts(p, &w->experts, to_route, normalize(p, w->experts_norm, epsilon, x));
+    Value routed =
+        routed_experts(p, &w->experts, to_route, normalize(p, w->experts_norm, epsilon, x));
     return op_add(p, normalize(p, w->dense_out_norm, epsilon, y),
                   normalize(p, w->experts_out_norm, epsilon, routed));
 }
@@ -231,7 +233,8 @@ static gander_status configure_network(Network *n, gander_error *err)
     TRY(decoder_configure(n, &transformer_ends, err));
     TRY(network_add_plan(n, "unembed", unembed, err));
     TRY(setting_count(n, "context_length", "max_position_embeddings", &n->context, err));
-    return setting_positive(n, "attention.layer_norm_rms_epsilon", "rms_norm_eps", &n->epsilon, err);
+    return setting_positive(n, "attention.layer_norm_rms_epsilon", "rms_norm_eps", &n->epsilon,
+                            err);
 }
 
 /* Without a list, every sixth layer is full. The last one always is. */
@@ -397,8 +400,11 @@ static gander_status note_layer_sizes(Network *n, const Gemma *m, gander_error *
 static gander_status bind_layers(Network *n, Gemma *m, bool keys_are_values, gander_error *err)
 {
     size_t n_shared = 0;
-    Layer each = {.width = n->width, m->inputs.width, .has_input = m->inputs.width > 0,
-                  {n->width, n->epsilon}, .dense = {n->width, .uses_gelu = true}};
+    Layer each = {.width = n->width,
+                  m->inputs.width,
+                  .has_input = m->inputs.width > 0,
+                  {n->width, n->epsilon},
+                  .dense = {n->width, .uses_gelu = true}};
     TRY(setting_size(n, "attention.shared_kv_layers", "num_kv_shared_layers", &n_shared, err));
     TRY(configure_experts(n, &each.experts, err));
     each.has_experts = each.experts.count > 0;
@@ -412,7 +418,8 @@ static gander_status bind_layers(Network *n, Gemma *m, bool keys_are_values, gan
         w->has_values = w->has_keys && !(w->kind == FULL && keys_are_values);
         if (!(is_cached[w->kind] |= w->has_keys == PRESENT))
             return FAIL(err, GANDER_ERROR_FORMAT,
-                        "layer %zu shares keys, but no earlier layer of its kind has any; " CORRECT_SETTINGS,
+                        "layer %zu shares keys, but no earlier layer of its kind has "
+                        "any; " CORRECT_SETTINGS,
                         i);
         TRY(bind_layer(n, w, i, err));
     }

@@ -234,20 +234,22 @@ static const Layout layouts[] = {
      .renames = {{"blk.#.ple_table", "per_layer_token_embd"}}},
 };
 
-#define DEFAULTS                                                                               \
+#define DEFAULTS                                                                                \
     "'num_hidden_layers': 40, 'hidden_size': 2048, 'num_attention_heads': 16, 'head_dim': 256," \
-    "'num_key_value_heads': 2, 'max_position_embeddings': 32768, 'linear_conv_kernel_dim': 4," \
-    "'linear_key_head_dim': 128, 'linear_value_head_dim': 128, 'linear_num_key_heads': 16,"    \
+    "'num_key_value_heads': 2, 'max_position_embeddings': 32768, 'linear_conv_kernel_dim': 4,"  \
+    "'linear_key_head_dim': 128, 'linear_value_head_dim': 128, 'linear_num_key_heads': 16,"     \
     "'linear_num_value_heads': 32, 'hc_count': 4, 'hc_lowrank': 320,"
-#define EXPERT_DEFAULTS                                                                       \
-    "'num_experts': 512, 'num_experts_per_tok': 10, 'moe_intermediate_size': 512,"            \
-    "'ngram_size': 3, 'heads_per_ngram': 8, 'ple_conv_kernel_size': 4,"                       \
+#define EXPERT_DEFAULTS                                                            \
+    "'num_experts': 512, 'num_experts_per_tok': 10, 'moe_intermediate_size': 512," \
+    "'ngram_size': 3, 'heads_per_ngram': 8, 'ple_conv_kernel_size': 4,"            \
     "'ngram_vocab_size_base': 20000000, 'make_ngram_vocab_size_divisible_by': 128"
-#define INDEXER_DEFAULTS "'indexer_head_dim': 256, 'indexer_budget': 2048, 'indexer_compress_ratio': 4,"
+#define INDEXER_DEFAULTS \
+    "'indexer_head_dim': 256, 'indexer_budget': 2048, 'indexer_compress_ratio': 4,"
 
 static const char exp_defaults[] = DEFAULTS EXPERT_DEFAULTS;
 static const char dense_defaults[] = DEFAULTS INDEXER_DEFAULTS "'indexer_n_heads': 16";
-static const char moe_defaults[] = DEFAULTS INDEXER_DEFAULTS "'indexer_n_heads': 4," EXPERT_DEFAULTS;
+static const char moe_defaults[] =
+    DEFAULTS INDEXER_DEFAULTS "'indexer_n_heads': 4," EXPERT_DEFAULTS;
 
 #define DUMMY_SIZES                                                                           \
     "'num_hidden_layers': 2, 'hidden_size': 256, 'head_dim': 64, 'num_attention_heads': 2,"   \
@@ -261,7 +263,7 @@ static const char moe_defaults[] = DEFAULTS INDEXER_DEFAULTS "'indexer_n_heads':
 #define DUMMY_EXPERTS                                                            \
     ", 'num_experts': 4, 'num_experts_per_tok': 2, 'moe_intermediate_size': 32," \
     "'shared_expert_intermediate_size': 32"
-#define DUMMY_NGRAMS                                                                    \
+#define DUMMY_NGRAMS                                                                       \
     ", 'ple_layer_ids': [1], 'ple_embed_dim': 128, 'ngram_size': 3, 'heads_per_ngram': 2," \
     "'ngram_vocab_size_base': 100, 'split_ngram_parts': 1"
 

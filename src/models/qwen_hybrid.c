@@ -116,7 +116,8 @@ gander_status qwen_note_rope_sections(Network *n, size_t pairs, gander_error *er
     return GANDER_OK;
 }
 
-gander_status qwen_configure_experts(Network *n, Experts *w, bool reads_norm_topk, gander_error *err)
+gander_status qwen_configure_experts(Network *n, Experts *w, bool reads_norm_topk,
+                                     gander_error *err)
 {
     w->has_shared = w->gates_shared = PRESENT;
     for (size_t i = 0; i < n->n_layers && !w->shared.hidden; i++)

@@ -67,8 +67,8 @@ static void describe_caches(gander_model *model)
 static void describe_table(gander_model *model, const Binding *table)
 {
     const Weight *w = &table->weight;
-    size_t bytes = model->network.invented ? w->stride
-                                           : table->table_rows * type_bytes(w->type, w->columns);
+    size_t bytes =
+        model->network.invented ? w->stride : table->table_rows * type_bytes(w->type, w->columns);
     model->info.parameters += table->table_rows * w->columns;
     model->info.weight_bytes += bytes;
     if (!model->network.invented && !model->is_from_memory) {

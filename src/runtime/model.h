@@ -18,9 +18,9 @@ struct gander_model {
     size_t n_source_caches;
     bool context_shift;
     size_t context_keep;
-    Checkpoint *file; /* Kept open if some weights stay in it. */
+    Checkpoint *file;    /* Kept open if some weights stay in it. */
     bool is_from_memory; /* Its checkpoint's bytes are the caller's, and end with the load. */
-    uint8_t *weights; /* The other weights, in one block. NULL with `describe_only`. */
+    uint8_t *weights;    /* The other weights, in one block. NULL with `describe_only`. */
     size_t weights_size;
     Inputs inputs;
     Fingerprint *fingerprint; /* NULL with `describe_only`. */
@@ -42,10 +42,10 @@ struct gander_model {
     int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
     struct {
         bool uses_ngrams;
-        gander_model *model; /* A smaller model, which this one owns; or NULL. */
-        size_t n_tokens;     /* A fixed length, or 0. */
+        gander_model *model;             /* A smaller model, which this one owns; or NULL. */
+        size_t n_tokens;                 /* A fixed length, or 0. */
         size_t n_caches, n_slot_tensors; /* A head's. */
-    } draft;                 /* A head is part of the network. */
+    } draft;                             /* A head is part of the network. */
     gander_model_info info;
 };
 

@@ -418,8 +418,8 @@ static int apply_lens(const Inspection *inspection, const float *residuals, cons
                              grids->layer * scope->n_tokens + at, info->layers * scope->n_tokens))
             return failure("interrupted");
         size_t n = min_size(SLICE, scope->n_tokens - at);
-        CHECK_CALL(gander_unembed, inspection->sequence.runner, residuals + at * info->streams * info->width, n,
-                   logits);
+        CHECK_CALL(gander_unembed, inspection->sequence.runner,
+                   residuals + at * info->streams * info->width, n, logits);
         for (size_t row = at; row < at + n; row++) {
             bool has_next = row + 1 < scope->n_tokens + scope->n_later;
             summarize(grids, row, logits + (row - at) * info->vocabulary, info->vocabulary,

@@ -62,7 +62,8 @@ gander_status lookahead_begin(CpuProgram *program, gander_error *err)
             next = l->starts + stage * threads;
     }
     for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
-        l->has_mapped |= op->kind == OP_LOOKUP || (op_traits(op)->multiplies && op->matmul.matrix->mapped) ||
+        l->has_mapped |= op->kind == OP_LOOKUP ||
+                         (op_traits(op)->multiplies && op->matmul.matrix->mapped) ||
                          (op->kind == OP_EMBED && op->embed.table->mapped);
     l->disk_reads = UINT64_MAX;
     return GANDER_OK;

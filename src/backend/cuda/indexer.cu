@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(THREADS) score_blocks(const GpuChoose __grid_c
     if (within >= c.n_blocks || block >= complete_blocks(c, row))
         return;
     const GpuSpan &span = span_at(c.rows, row_at(c.rows, row).span);
-    const uint8_t *entry = block_entry(c.cache, span, c.cache.block_start + (block + 1) * c.cache.block_size - 1);
+    const uint8_t *entry =
+        block_entry(c.cache, span, c.cache.block_start + (block + 1) * c.cache.block_size - 1);
     Run key = key_run(c.cache, 0);
     const float *queries = global<const float>(c.queries) + size_t(row) * c.heads * key.size;
     float score = 0;

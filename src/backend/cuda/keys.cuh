@@ -54,7 +54,8 @@ DEVICE uint32_t key_position(const GpuAttend &a, const Keys &keys, uint32_t key)
     if (a.chosen && key >= a.block_size) {
         float block =
             global<const float>(a.chosen)[size_t(keys.row) * a.n_chosen + key / a.block_size - 1];
-        position = block >= 0 ? a.skipped_keys + uint32_t(block) * a.block_size + key % a.block_size : NO_KEY;
+        position = block >= 0 ? a.skipped_keys + uint32_t(block) * a.block_size + key % a.block_size
+                              : NO_KEY;
         position = position < keys.base ? position : NO_KEY;
     }
     return position >= keys.view.first && position < keys.view.end ? position : NO_KEY;

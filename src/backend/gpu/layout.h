@@ -55,7 +55,7 @@ typedef struct GpuCache {
     uint32_t latent; /* One head, whose key is the latent and whose value is the rotated key. */
     uint32_t group, n_groups;
     uint32_t of_source;
-    uint32_t block_size; /* Or 0, for an entry at every position. */
+    uint32_t block_size;          /* Or 0, for an entry at every position. */
     uint32_t block_start, unused; /* The position at which the first block begins. */
 } GpuCache;
 

@@ -10,7 +10,7 @@ typedef struct DeltaNet {
     size_t keys, values; /* The sizes of all heads together. */
     size_t tile_groups;  /* The key heads if the columns of `o` are tiled, and otherwise 1. */
     float epsilon;
-    Activation gate; /* Of the output. */
+    Activation gate;              /* Of the output. */
     Presence grouped_projections; /* Files hold them key head by key head. */
     const Weight *q, *k, *v, *z, *beta, *alpha, *o;
     const Weight *q_taps, *k_taps, *v_taps;

@@ -212,8 +212,8 @@ gander_status draft_head_bind(Network *n, const Checkpoint *checkpoint, gander_e
     bool *is_used = arena_alloc(&n->arena, n_tensors + 1, sizeof *is_used);
     if (!head || !is_used)
         return FAIL_MEMORY(err);
-    *head = (DraftHead){checkpoint, choose_layout(n, checkpoint), n->width,
-                        n->streams * n->width, n->streams == 1};
+    *head = (DraftHead){checkpoint, choose_layout(n, checkpoint), n->width, n->streams * n->width,
+                        n->streams == 1};
     head->has_final_norm = n->streams > 1 ? ABSENT : n->invented ? PRESENT : IF_IN_FILE;
 
     /* The head is bound through a copy of the network that looks at the head's file. */

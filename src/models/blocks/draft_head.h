@@ -49,8 +49,8 @@ gander_status draft_head_find(Network *network, Checkpoint **file, gander_error 
  * point draft.hook_logits is in use, the passes drop all that the head's cache does not need. */
 void draft_head_follow(Plan *p, const Network *network, Value embedded, Value hidden);
 
-/* Records the plan that drafts one token. It leaves the slot alone. Instead it has an input for each
- * of the head's tensors there, and an output of the same name with that tensor's next row. It
+/* Records the plan that drafts one token. It leaves the slot alone. Instead it has an input for
+ * each of the head's tensors there, and an output of the same name with that tensor's next row. It
  * returns the logits for the rows of `output`. */
 Value draft_head_step(Plan *p, const Network *network, const Weight *output);
 

@@ -89,9 +89,10 @@ gander_status indexer_configure(Network *n, Indexer *w, const Rope *rope, gander
                     "two up to %d",
                     w->block_size, n->architecture->name, LARGEST_BLOCK_SIZE);
     if (w->budget % w->block_size)
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "an indexer's budget of %zu tokens is not whole blocks of %zu; " CORRECT_SETTINGS,
-                    w->budget, w->block_size);
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "an indexer's budget of %zu tokens is not whole blocks of %zu; " CORRECT_SETTINGS,
+            w->budget, w->block_size);
     if (w->head_size < 2 * rope->pairs)
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "RoPE cannot turn %zu of an indexer's %zu dimensions; " CORRECT_SETTINGS,

@@ -151,7 +151,8 @@ static void run_head(const Work *w, size_t head)
     float *out = row_of(w, s->out[0], s->width);
     if (s->kind == GPU_OP_CACHE) {
         const GpuCache *cache = &w->chain->cache;
-        if (!cache->block_size || (w->info->position + 1 - cache->block_start) % cache->block_size == 0)
+        if (!cache->block_size ||
+            (w->info->position + 1 - cache->block_start) % cache->block_size == 0)
             store_run(cache, cached_run(cache, w->span, w->info->position, head, s->count), x,
                       size);
     } else if (s->kind == GPU_OP_TILE_HEADS) {

@@ -187,8 +187,9 @@ static size_t key_position(const GpuAttend *a, const GpuSpan *span, size_t row, 
         return start + tail * a->block_size + j;
     float block =
         run <= a->n_chosen ? *floats_at(a->chosen, row * a->n_chosen + run - 1, 1) : NO_BLOCK;
-    return block >= 0 && block < (float)tail ? start + (size_t)block * a->block_size + j % a->block_size
-                                             : SIZE_MAX;
+    return block >= 0 && block < (float)tail
+               ? start + (size_t)block * a->block_size + j % a->block_size
+               : SIZE_MAX;
 }
 
 static float bias_between(const GpuAttend *a, size_t head, size_t query, size_t key)
@@ -238,7 +239,8 @@ static void attend(const GpuAttend *a, size_t query, size_t split)
 
 static size_t complete_blocks(const GpuChoose *c, size_t row)
 {
-    return (ITEM(GpuRow, c->rows.rows, row)->position + 1 - c->cache.block_start) / c->cache.block_size;
+    return (ITEM(GpuRow, c->rows.rows, row)->position + 1 - c->cache.block_start) /
+           c->cache.block_size;
 }
 
 static void score_blocks(const GpuChoose *c, size_t row)

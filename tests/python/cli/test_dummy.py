@@ -11,8 +11,9 @@ from models import BOUND, nmse
 
 ARCHITECTURES = [
     *("rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"),
-    *("qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2", "kimi-linear"),
-    *("nemotron_h", "nemotron_h_moe", "granite", "granitehybrid", "lfm2", "lfm2moe"),
+    *("qwen3moe", "qwen3next", "qwen35", "qwen35moe", "qwen4exp", "qwen4", "qwen4moe"),
+    *("deepseek2", "kimi-linear"),
+    *("nemotron_h", "nemotron_h_moe", "granite", "granitehybrid", "gemma4", "lfm2", "lfm2moe"),
     "lfm3",
 ]
 TOKENS = list(range(3, 300, 13))

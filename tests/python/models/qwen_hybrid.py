@@ -107,6 +107,9 @@ class QwenHybrid(GroupedQueryDecoder):
         self._draw_ffn(f"{mlp}.shared_expert", self.experts.shared * self.experts.ffn)
         self._draw_linear(f"{mlp}.shared_expert_gate", 1, self.width)
 
+    def _output_gate(self, z: np.ndarray) -> np.ndarray:
+        return silu(z)
+
     def _mix(self, x: np.ndarray, w: Tensors, carried: Tensors) -> np.ndarray:
         if "linear_attn.A_log" not in w:
             return super()._mix(x, w, carried)
@@ -121,7 +124,7 @@ class QwenHybrid(GroupedQueryDecoder):
             q / self.key_size**0.5, k, v, sigmoid(b), np.exp(-speed)
         )
         out = self._rms(out) * w["linear_attn.norm.weight"]
-        return linear(out.reshape(z.shape) * silu(z), w, "linear_attn.out_proj")
+        return linear(out.reshape(z.shape) * self._output_gate(z), w, "linear_attn.out_proj")
 
     def _routed(self, x: np.ndarray, w: Tensors) -> np.ndarray:
         gate = sigmoid(linear(x, w, "mlp.shared_expert_gate"))

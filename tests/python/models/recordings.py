@@ -9,12 +9,15 @@ from pathlib import Path
 from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
 from .granite import SOFTMAX, Granite3, GraniteHybrid
 from .kimi_linear import KimiLinear
+from .gemma4 import EXPERTS as GEMMA_EXPERTS
+from .gemma4 import Gemma4
 from .lfm2 import SIGMOID, Lfm2, Lfm2Moe, Lfm3
 from .llama import Llama, Mistral
 from .model import Model
 from .nemotron_h import NemotronH
 from .qwen import UNSHARED, Qwen2, Qwen3, Qwen3Moe
 from .qwen3_next import EXPERTS, Qwen3Next
+from .qwen4 import Qwen4, Qwen4Exp, Qwen4Moe
 from .qwen35 import Qwen35, Qwen35Moe
 from .rope import DEEPSEEK_YARN, DYNAMIC, LINEAR, LLAMA3, LONGROPE, PROPORTIONAL, YARN
 from .rwkv6 import Rwkv6
@@ -59,6 +62,13 @@ MODELS: dict[str, Model] = {
     "granitehybrid-dense-rope": GraniteHybrid(rotates=True, tied=False, vocab=48),
     "granite3": Granite3(vocab=48),
     "kimi-linear": KimiLinear(vocab=48),
+    "qwen4": Qwen4(vocab=48),
+    "qwen4exp": Qwen4Exp(vocab=48),
+    "qwen4moe-two-tables": Qwen4Moe(vocab=48, ngram_layers=(0, 1), gate="silu", block=2, budget=6),
+    "gemma4": Gemma4(vocab=48),
+    "gemma4-experts-keys-as-values": Gemma4(
+        "sfsf", shared=0, per_layer=0, keys_as_values=True, experts=GEMMA_EXPERTS, vocab=48
+    ),
     "deepseek2-greedy": DeepSeekV2(vocab=48),
     "deepseek2-groups": DeepSeekV2(vocab=48, q_rank=24, experts=GROUP_LIMITED),
     "deepseek3": DeepSeekV3(vocab=48),

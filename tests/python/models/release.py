@@ -127,6 +127,10 @@ class Release:
         if "general.alignment" in settings:
             writer.add_custom_alignment(settings.pop("general.alignment"))
         for key, value in settings.items():
+            if isinstance(value, np.ndarray):  # Integers that need 64 bits.
+                kinds = gguf.GGUFValueType
+                writer.add_key_value(key, value.tolist(), kinds.ARRAY, kinds.UINT64)
+                continue
             kind = gguf.GGUFValueType.get_type(value)
             is_count = kind == gguf.GGUFValueType.INT32 and value >= 0
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if is_count else kind)
