@@ -219,7 +219,8 @@ gander_status state_file_summary(const gander_model *model, const char *path, St
                                  gander_error *err);
 
 /* What a file holds of a state. A zeroed StatePart is all of it, which is an ordinary state file.
- * Windowed caches are never divided: like recurrent tensors, they go whole with the snapshot. */
+ * A window that slides is never divided: like a recurrent tensor, it goes whole with the snapshot.
+ */
 typedef struct StatePart {
     size_t first_row;                /* The KV cache's rows before this one are left out. */
     bool is_segment;                 /* So is all else but the tokens. */

@@ -780,17 +780,27 @@ static size_t most_tensors(const Plan *plan)
     return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
 }
 
-/* A window and a source go whole into the part that ends a state. */
-static bool is_in_part(const Cache *cache, StatePart part)
+/* Whether segments can hold the cache's rows. A source, and a window that slides, go whole into the
+ * part that ends a state. Beside full layers a window always does, because all segments of a model
+ * must hold the same caches. */
+static bool is_divisible(const gander_state *state, const Cache *cache)
 {
-    return !part.is_segment || (!cache->window && cache->group != SOURCE_GROUP);
+    const gander_model *model = state->model;
+    if (!cache->window)
+        return cache->group != SOURCE_GROUP;
+    return model->plan.n_cache_groups == 1 && !window_start(cache, state_cached(state));
+}
+
+static bool is_in_part(const gander_state *state, StatePart part, const Cache *cache)
+{
+    return !part.is_segment || is_divisible(state, cache);
 }
 
 size_t state_segment_rows(const gander_state *state)
 {
     const Plan *plan = &state->model->plan;
     for (size_t i = 0; i < plan->n_caches; i++)
-        if (is_in_part(&plan->caches[i], (StatePart){.is_segment = true}))
+        if (is_divisible(state, &plan->caches[i]))
             return state_cached(state);
     return 0;
 }
@@ -799,7 +809,8 @@ static Entries part_entries(const gander_state *state, StatePart part, const Cac
 {
     if (cache->group == SOURCE_GROUP)
         return (Entries){0, source_length(state)};
-    return stored_entries(cache, part.first_row, state_cached(state));
+    return (is_divisible(state, cache) ? entries_of_rows : stored_entries)(cache, part.first_row,
+                                                                           state_cached(state));
 }
 
 uint64_t state_part_bytes(const gander_state *state, StatePart part)
@@ -814,7 +825,7 @@ uint64_t state_part_bytes(const gander_state *state, StatePart part)
                  (state_has_logits(state) ? model->info.vocabulary * sizeof *state->logits : 0);
     TensorName name;
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
-        if (is_in_part(cache, part))
+        if (is_in_part(state, part, cache))
             bytes += cache_tensor(cache, stored_cache_type(model), part_entries(state, part, cache),
                                   &name)
                          .size;
@@ -863,7 +874,7 @@ static bool saves_cache(const Writer *w, size_t index)
 {
     const gander_model *model = w->state->model;
     return index < caches_in_file(model, w->has_head) + model->n_source_caches &&
-           is_in_part(&model->plan.caches[index], w->part);
+           is_in_part(w->state, w->part, &model->plan.caches[index]);
 }
 
 static gander_status list_tensors(Writer *w, gander_error *err)

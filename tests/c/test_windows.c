@@ -315,6 +315,24 @@ static void files_from_within_the_window_open(void **unused)
     stop_serving(&s);
 }
 
+static void turns_within_the_window_share_their_rows(void **unused)
+{
+    (void)unused;
+    Served s = serve(&all_slide, (gander_model_options){0});
+    Tokens talk = some_tokens(60, 1);
+    uint64_t used[3];
+    for (uint32_t turn = 0; turn < COUNT_OF(used); turn++) {
+        restart(&s, (gander_scheduler_options){.cache_folder = "within"});
+        used[turn] = stats_of(&s).folder_used;
+        size_t before = turn ? talk.count : 0;
+        talk = with_more(talk, 10, turn);
+        assert_int_equal(ask(&s, talk).usage.reused_tokens, before);
+    }
+    enum { ROW_BYTES = 3 * 32 * 2 };
+    assert_in_range(used[2] - used[1], 1, 70 * ROW_BYTES); /* Two whole windows would take more. */
+    stop_serving(&s);
+}
+
 #define FOR_EACH_KIND(test)                                   \
     cmocka_unit_test_prestate(test, (void *)&all_slide),      \
         cmocka_unit_test_prestate(test, (void *)&some_slide), \
@@ -330,6 +348,7 @@ int main(void)
         cmocka_unit_test(a_rewind_needs_a_mark_to_go_far),
         cmocka_unit_test(the_cache_shows_the_windows_rows),
         cmocka_unit_test(files_from_within_the_window_open),
+        cmocka_unit_test(turns_within_the_window_share_their_rows),
     };
     return cmocka_run_group_tests(tests, enter_scratch_folder, remove_scratch_folder);
 }

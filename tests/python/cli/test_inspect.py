@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 ARCHITECTURES = ["rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"]
 ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2", "kimi-linear"]
 ARCHITECTURES += ["nemotron_h", "nemotron_h_moe", "granite", "granitehybrid", "lfm2", "lfm2moe"]
+ARCHITECTURES += ["lfm3"]
 BF16 = 2**-8
 NORMS = {
     "hook_state": "state",
@@ -73,6 +74,7 @@ def test_the_numbers_are_those_of_a_trace(gander, dummy_of, inspect, architectur
     assert page.stdout == page.stderr == ""
     assert page.grids["tokens", None].tolist() == [TOKENS]
     mapped = [1] if architecture.startswith("lfm2") else layers  # A convolution has no map.
+    mapped = [1, 2] if architecture == "lfm3" else mapped
     mapped = [0, 1] if architecture.startswith("nemotron") else mapped  # Nor has an MLP.
     assert sorted(page.layers("attention") + page.layers("effective_attention")) == mapped
     assert page.layers("lens.tokens") == layers
