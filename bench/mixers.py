@@ -3,12 +3,13 @@
 
     PYTHONPATH=python bench/mixers.py [memory] [time] [chat]
 
-Run it on Linux, with nothing else going on. It takes under a minute.
+Run it on Linux with glibc, with nothing else going on. It takes under a minute.
 """
 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import os
 import re
@@ -83,29 +84,39 @@ def dummy(args: argparse.Namespace, path: Path, *words: object) -> gander.Model:
     return gander.load(path, device="cpu", progress=False)
 
 
-def resident_mib() -> float:
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGESIZE") / 2**20
+class HeapInfo(ctypes.Structure):
+    """glibc's mallinfo2. Its fifth and eighth counts are the mapped and the other bytes in use."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def mebibytes() -> tuple[float, float]:
+    """What is allocated, and what is resident. The second includes the holes in the heap."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapInfo
+    counts, pages = mallinfo().counts, int(Path("/proc/self/statm").read_text().split()[1])
+    return (counts[4] + counts[7]) / 2**20, pages * os.sysconf("SC_PAGESIZE") / 2**20
 
 
 def memory(args: argparse.Namespace, folder: Path) -> None:
-    """Every state stays alive, so that none can use memory that another has freed."""
+    """Of one sequence. Every state stays alive, so that none reuses another's memory."""
     model = dummy(
         args, folder / "windowed.gguf", "llama", "--config", write_config(folder, WINDOWED)
     )
     states = []
 
-    def add_sequence(n_tokens: int) -> float:
-        before = resident_mib()
+    def add_sequence(n_tokens: int) -> list[float]:
+        before = mebibytes()
         states.append(model.new_state())
         model(np.arange(n_tokens) % 256, state=states[-1], return_type=None)
-        return resident_mib() - before
+        return [now - then for now, then in zip(mebibytes(), before, strict=True)]
 
     add_sequence(10 * WINDOW)  # The first also pays for the working memory.
-    print(f"| Tokens, with a window of {WINDOW} | Resident MiB for each sequence |\n|--:|--:|")
+    print(f"| Tokens, with a window of {WINDOW} | MiB allocated | MiB resident |\n|--:|--:|--:|")
     for n_tokens in (WINDOW, 2 * WINDOW, 10 * WINDOW):
         grown = [add_sequence(n_tokens) for _ in range(SEQUENCES)]
-        print(f"| {n_tokens} | {median(grown):.2f} |")
+        allocated, resident = map(median, zip(*grown, strict=True))
+        print(f"| {n_tokens} | {allocated:.2f} | {resident:.2f} |")
 
 
 def microseconds(args: argparse.Namespace, config: Path, depth: int) -> list[float]:
