@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from package import gander
 
-from models import BOUND, nmse
-from models.gemma4 import Gemma4
-from models.qwen4 import Qwen4Exp
+from models import BOUND, Gemma4, Qwen4Exp, nmse
 
 
 def test_hooks_and_the_lens_see_the_streams(tmp_path):

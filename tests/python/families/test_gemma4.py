@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from models.gemma4 import EXPERTS, Gemma4
+from models import Experts, Gemma4
 
+EXPERTS = Experts(count=6, kept=2)
 SHAPES = {
     "small": {},
     "experts": {

@@ -7,12 +7,21 @@ import gguf
 import numpy as np
 import pytest
 
-from models import BOUND, Release, nmse
-from models.qwen4 import EXPERTS, HASH, TABLE, Qwen4, Qwen4Exp, Qwen4Moe, StreamsDraftHead
-from models.release import Fp8
+from models import (
+    BOUND,
+    Experts,
+    Fp8,
+    Qwen4,
+    Qwen4Exp,
+    Qwen4Moe,
+    Release,
+    StreamsDraftHead,
+    nmse,
+    qwen4,
+)
 
 EXACT = ("--precision", "exact")
-TABLE_NAME = f"model.layers.1.{TABLE}"
+TABLE_NAME = f"model.layers.1.{qwen4.TABLE}"
 
 
 def reply(gander, path, tokens, *options):
@@ -34,7 +43,7 @@ def test_layouts(check, tmp_path, family, layout):
     "sizes",
     [
         {"streams": 2, "block": 1, "budget": 5, "ngram_layers": ()},
-        {"block": 16, "budget": 16, "gate": "silu", "experts": replace(EXPERTS, normalised=False)},
+        {"block": 16, "budget": 16, "gate": "silu", "experts": Experts(normalised=False)},
     ],
 )
 def test_other_shapes_and_their_conversions(gander, check, tmp_path, sizes):
@@ -128,6 +137,13 @@ def test_the_draft_head(gander, tmp_path, family):
     assert nmse(got["draft_logits"], want[64:]) < BOUND
 
 
+def test_a_gpu_gives_the_head_the_same_blocks(gander, mock, tmp_path):
+    head = StreamsDraftHead(Qwen4Exp(seed=2))
+    path, tokens = head.release().write(tmp_path), head.model.tokens(80)
+    got = gander.trace(path, tokens, "--draft-logits", *EXACT, "--device", "vulkan", env=mock())
+    assert nmse(got["draft_logits"], head.logits(tokens)) < BOUND
+
+
 def test_chained_drafts_are_the_reference_s(gander, tmp_path):
     """With so few tokens, many guesses are right, and their number tells what was guessed."""
     head, n_new, length = StreamsDraftHead(Qwen4(vocab=3, pattern="da", seed=8)), 48, 3
@@ -165,7 +181,7 @@ def test_refusals(refuses, tmp_path, settings, words):
 @pytest.mark.parametrize(("part", "value", "words"), [(1, 250, "has 256 rows"), (2, 0, "0 rows")])
 def test_heads_must_lie_within_the_table(refuses, tmp_path, part, value, words):
     release = Qwen4Exp().release("hf")
-    release.tensors[f"model.layers.1.ple.ple_embedding.{HASH[part]}"][-1] = value
+    release.tensors[f"model.layers.1.ple.ple_embedding.{qwen4.HASH[part]}"][-1] = value
     refuses(release.write(tmp_path), words)
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from .deepseek import GROUP_LIMITED, DeepSeekV2, DeepSeekV3, Glm4MoeLite
-from .granite import SOFTMAX, Granite3, GraniteHybrid
-from .kimi_linear import KimiLinear
 from .gemma4 import EXPERTS as GEMMA_EXPERTS
 from .gemma4 import Gemma4
+from .granite import SOFTMAX, Granite3, GraniteHybrid
+from .kimi_linear import KimiLinear
 from .lfm2 import SIGMOID, Lfm2, Lfm2Moe, Lfm3
 from .llama import Llama, Mistral
 from .model import Model
