@@ -89,12 +89,12 @@ static const Fusion conv_fusions[] = {{NAMES("in_proj"), PARTS(FIELD(b), FIELD(c
 #undef SELF
 
 #define SELF OutputNorms
-#define GAIN(norm, hf, gguf) \
-    VECTOR(norm.gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN, WHEN(present))
+#define GAIN(gain, hf, gguf) \
+    VECTOR(gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN, WHEN(present))
 
 static const WeightSpec output_norm_rows[] = {
-    GAIN(mixer, "post_operator_norm", "post_attention_norm"),
-    GAIN(feed_forward, "post_ffn_norm", "post_ffw_norm"),
+    GAIN(mixer.gain, "post_operator_norm", "post_attention_norm"),
+    GAIN(feed_forward.gain, "post_ffn_norm", "post_ffw_norm"),
 };
 /* clang-format on */
 

@@ -1,4 +1,5 @@
-/* A sliding window holds only its own pages, and that changes no bit of any result. */
+/* A sliding window holds only its own pages, and an indexer's cache only a key for each block.
+ * Neither changes a bit of any result. */
 #include "runtime/state.h"
 #include "serving.h"
 #include "tiny_model.h"
@@ -20,6 +21,15 @@ static const Kind some_slide = {
     "qwen3", "\"use_sliding_window\": true, \"sliding_window\": 100, \"max_window_layers\": 1"};
 static const Kind hybrid = {"lfm3", "\"sliding_window\": 100, \"layer_types\": [\"conv\","
                                     "\"sliding_attention\", \"full_attention\"]"};
+
+#define DELTA_NET                                                                                 \
+    "\"full_attention_interval\": 2, \"linear_num_key_heads\": 1, \"linear_num_value_heads\": 1," \
+    "\"linear_key_head_dim\": 16, \"linear_value_head_dim\": 16"
+
+static const Kind qwen35 = {"qwen35", DELTA_NET};
+static const Kind indexed = {"qwen4", DELTA_NET ", \"hc_lowrank\": 8, \"indexer_n_heads\": 2,"
+                                                "\"indexer_head_dim\": 16, \"indexer_budget\": 32,"
+                                                "\"mtp_num_hidden_layers\": 1"};
 
 static Served serve(const Kind *kind, gander_model_options options)
 {
@@ -231,6 +241,33 @@ static void the_cache_shows_the_windows_rows(void **unused)
     stop_serving(&s);
 }
 
+static void the_cache_shows_a_key_for_each_block(void **unused)
+{
+    (void)unused;
+    enum { BLOCKS = 150 / 4, WIDTH = 16 };
+    Served s = serve(&indexed, (gander_model_options){0});
+    Tokens text = some_tokens(150, 1);
+    gander_state *state = state_after(&s, text.ids, text.count), *fork;
+    gander_tensor tensor;
+    assert_int_equal(gander_state_cache_count(state), 3);
+    OK(gander_state_cache(state, 0, &tensor, &err));
+    assert_string_equal(tensor.name, "block_keys.1");
+    assert_int_equal(tensor.shape[0], BLOCKS);
+
+    static float got[BLOCKS][WIDTH], want[BLOCKS][WIDTH];
+    OK(gander_state_cache_read(state, tensor.name, 0, BLOCKS, *want, &err));
+    OK(gander_state_fork(state, &fork, &err));
+    OK(gander_state_cache_write(fork, tensor.name, 15, 2, want[30], &err)); /* In two pages. */
+    pass_through_a_file(fork);
+    OK(gander_state_cache_read(fork, tensor.name, 0, BLOCKS, *got, &err));
+    assert_memory_not_equal(got, want, sizeof got);
+    memcpy(want[15], want[30], 2 * sizeof *want);
+    assert_memory_equal(got, want, sizeof got);
+    gander_state_free(fork);
+    gander_state_free(state);
+    stop_serving(&s);
+}
+
 /* Each turn drops the last reply's first half, as a template drops a thought. The prompt's last
  * tokens open the reply, and change too. Returns the tokens that were prefilled. */
 static size_t hold_ten_turns(Served *s, const char *folder)
@@ -252,11 +289,6 @@ static size_t hold_ten_turns(Served *s, const char *folder)
 
 static void ten_turns_recompute_no_more_than_on_qwen35(void **kind)
 {
-    static const Kind qwen35 = {"qwen35", "\"full_attention_interval\": 2,"
-                                          "\"linear_num_key_heads\": 1,"
-                                          "\"linear_num_value_heads\": 1,"
-                                          "\"linear_key_head_dim\": 16,"
-                                          "\"linear_value_head_dim\": 16"};
     static size_t on_qwen35;
     if (!on_qwen35) {
         Served recurrent = serve(&qwen35, (gander_model_options){0});
@@ -345,6 +377,10 @@ int main(void)
         FOR_EACH_KIND(pieces_have_the_bits_of_the_whole),
         FOR_EACH_KIND(ten_turns_recompute_no_more_than_on_qwen35),
         FOR_EACH_KIND(drafts_change_no_bit),
+        cmocka_unit_test_prestate(pieces_have_the_bits_of_the_whole, (void *)&indexed),
+        cmocka_unit_test_prestate(ten_turns_recompute_no_more_than_on_qwen35, (void *)&indexed),
+        cmocka_unit_test_prestate(drafts_change_no_bit, (void *)&indexed),
+        cmocka_unit_test(the_cache_shows_a_key_for_each_block),
         cmocka_unit_test(a_rewind_needs_a_mark_to_go_far),
         cmocka_unit_test(the_cache_shows_the_windows_rows),
         cmocka_unit_test(files_from_within_the_window_open),

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from models.model import softmax
+from models.qwen4 import Qwen4
 
 from models import (
     BIASED,
@@ -34,12 +35,12 @@ ONE_LAYER = {
 }
 
 
-def windows(count: int, context: int, keep: int = 4) -> list[list[int]]:
-    """For each token, the tokens in the cache once it has been added."""
-    keep, cache, seen = min(keep, context * 3 // 4), [], []
+def windows(count: int, context: int, keep: int = 4, block: int = 1) -> list[list[int]]:
+    """For each token, the tokens in the cache once it has been added. Blocks stay whole."""
+    keep, cache, seen = -(-min(keep, context * 3 // 4) // block) * block, [], []
     for token in range(count):
         if len(cache) == context:
-            cache = cache[:keep] + cache[keep + max(1, (context - keep) // 2) :]
+            cache = cache[:keep] + cache[keep + max(1, (context - keep) // 2 // block) * block :]
         cache = [*cache, token]
         seen.append(cache)
     return seen
@@ -61,6 +62,15 @@ def test_against_recomputation(gander, tmp_path, name, layout):
             options = ("--device", device, "--mla", mla, "--context", 21, "--context-shift")
             got = gander.trace(path, tokens, *EXACT, *options)["logits"]
             assert nmse(got, want) < BOUND, (device, mla)
+
+
+@pytest.mark.parametrize(("context", "keep", "block"), [(30, 4, 4), (71, 3, 8)])
+def test_an_indexers_blocks_move_whole(gander, tmp_path, context, keep, block):
+    model = Qwen4(pattern="a", block=block, budget=2 * block)
+    tokens = model.tokens(context + 35)
+    options = ("--context", context, "--context-shift", "--keep", keep)
+    got = gander.trace(model.write(tmp_path, "hf"), tokens, *EXACT, *options)["logits"]
+    assert nmse(got, recomputed(model, tokens, context, keep, block)) < BOUND
 
 
 def test_a_sliding_window_forgets_nothing(gander, tmp_path):
