@@ -156,15 +156,10 @@ class ActivationCache(Mapping[Key, Array]):
         if incl_embeds:  # RWKV normalises its embedding before that joins the residual.
             keys["embed"] = ("resid_pre", 0) if self._core.has_layer_norms() else "embed"
         for i in range(min(layer + 1, self._core.info.layers)):
-            if mode != "mlp" and (i < layer or mlp_input):
+            if mode != "mlp" and (i < layer or mlp_input) and self._has(i, "hook_attn_out"):
                 keys[f"{i}_attn_out"] = ("attn_out", i)
-            if mode != "attn" and i < layer:
+            if mode != "attn" and i < layer and self._has(i, "hook_mlp_out"):
                 keys[f"{i}_mlp_out"] = ("mlp_out", i)
-        # A layer of Nemotron-H has only one of the two.
-        points = self._core.points.by_name
-        keys = {
-            n: k for n, k in keys.items() if n == "embed" or f"blocks.{k[1]}.hook_{k[0]}" in points
-        }
         stack = self._stack(keys, pos_slice)
         stack = self._scaled(stack, layer, mlp_input, pos_slice) if apply_ln else stack
         return self._labelled(stack, list(keys), return_labels)
@@ -180,9 +175,12 @@ class ActivationCache(Mapping[Key, Array]):
         """Each head's share of the residual, recurrent heads included."""
         self._core.check_additive()
         layer = self._layer(layer)
-        results = self._computed([self._point(("result", i)) for i in range(layer)], pos_slice)
+        names = ("attn.hook_result", "linear_attn.hook_result")
+        layers = [i for i in range(layer) if any(self._has(i, name) for name in names)]
+        results = self._computed([self._point(("result", i)) for i in layers], pos_slice)
         results = [result.squeeze(-3) for result in results] if is_one_index(pos_slice) else results
-        labels = [f"L{i}H{h}" for i, result in enumerate(results) for h in range(result.shape[-2])]
+        counts = zip(layers, (result.shape[-2] for result in results), strict=True)
+        labels = [f"L{i}H{h}" for i, n_heads in counts for h in range(n_heads)]
         heads = [np.moveaxis(result, -2, 0) for result in results]
         if incl_remainder:
             residual = ("resid_post", layer - 1) if layer else ("resid_pre", 0)
@@ -261,6 +259,10 @@ class ActivationCache(Mapping[Key, Array]):
         """[batch, heads, tokens, keys], which times the values is the recurrence's output."""
         points = self._recurrent(layer, "hook_effective_attention")
         return self._by_layer(layer, self._computed(points))
+
+    def _has(self, layer: int, name: str) -> bool:
+        """Some layers have no heads, and those of Nemotron-H have only one branch."""
+        return f"blocks.{layer}.{name}" in self._core.points.by_name
 
     def _shaped(self, array: Array) -> Array:
         return array if self.has_batch_dim else array[0]

@@ -102,7 +102,8 @@ struct Network {
     float epsilon; /* Of the norms on the residual stream. */
     const Weight *embedding, *head;
     bool lacks_head; /* It cannot give logits. The embedding only stands in for `head` in plans. */
-    float logit_divisor; /* It divides the head's results, unless it is 0. */
+    /* The factor of the embedding's rows, and the divisor of the head's results. 0 means none. */
+    float embedding_scale, logit_divisor;
     Norm final_norm;
     int32_t start_token;                   /* The first that an encoder-decoder's decoder takes. */
     const struct StreamMixer *final_mixer; /* With several streams, it takes the norm's place. */

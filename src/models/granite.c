@@ -19,7 +19,7 @@ typedef struct Layer {
 } Layer;
 
 typedef struct Granite {
-    float embedding_scale, residual_scale;
+    float residual_scale;
     Layer each; /* The sizes and settings that every layer starts from. */
     Layer layers[];
 } Granite;
@@ -29,13 +29,13 @@ static Value forward(Plan *p, const Network *n)
     const Granite *m = n->model;
     const Attention *each = &m->each.attention;
     Value angles = each->lacks_rope ? NO_VALUE : rope_angles(p, &each->rope);
-    Value x = tap(p, "hook_embed", op_times(p, op_embed(p, n->embedding), m->embedding_scale));
+    Value x = tap(p, "hook_embed", op_times(p, op_embed(p, n->embedding), n->embedding_scale));
     for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
         const Layer *w = &m->layers[p->layer];
         x = tap(p, "hook_resid_pre", x);
         Value u = mixer_norm(p, &w->norms, x);
         u = w->attends ? attention(p, &w->attention, u, angles) : mamba2(p, &w->mamba, u);
-        x = add_mixer(p, x, op_times(p, u, m->residual_scale));
+        x = add_mixer(p, x, u);
         u = feed_forward(p, &w->ffn, feed_forward_norm(p, &w->norms, x));
         x = add_feed_forward(p, x, op_times(p, u, m->residual_scale));
     }
@@ -178,8 +178,8 @@ static gander_status configure_feed_forward(Network *n, FeedForward *w, gander_e
 
 static gander_status read_scales(Network *n, Granite *m, gander_error *err)
 {
-    m->embedding_scale = m->residual_scale = n->logit_divisor = 1;
-    TRY(setting_positive(n, "embedding_scale", "embedding_multiplier", &m->embedding_scale, err));
+    n->embedding_scale = m->residual_scale = n->logit_divisor = 1;
+    TRY(setting_positive(n, "embedding_scale", "embedding_multiplier", &n->embedding_scale, err));
     TRY(setting_positive(n, "residual_scale", "residual_multiplier", &m->residual_scale, err));
     return setting_positive(n, "logit_scale", "logits_scaling", &n->logit_divisor, err);
 }
@@ -214,6 +214,10 @@ static gander_status load(Network *n, gander_error *err)
     TRY(configure_feed_forward(n, &each->ffn, err));
 
     TRY(bind_block(n, &transformer_ends, n, NO_LAYER, err));
+    /* The mixers scale their own results, so that hooks see each head's true share. */
+    if (!bind_computed(n, n->width, m->residual_scale, &each->mamba.output_scale))
+        return FAIL_MEMORY(err);
+    each->attention.output_scale = each->mamba.output_scale;
     for (size_t i = 0; i < n->n_layers; i++) {
         Layer *w = &m->layers[i];
         *w = (Layer){each->norms, w->attends, each->mamba, each->attention, each->ffn};
@@ -223,7 +227,7 @@ static gander_status load(Network *n, gander_error *err)
     settle_architecture(n, is_plain ? &granite_architecture : &granitehybrid_architecture);
     attention_hash(n, &each->attention, each->mamba.heads);
     experts_hash(n, &each->ffn.experts);
-    HASH_SETTINGS(n, each->mamba.groups, coarse(m->embedding_scale), coarse(m->residual_scale),
+    HASH_SETTINGS(n, each->mamba.groups, coarse(n->embedding_scale), coarse(m->residual_scale),
                   coarse(n->logit_divisor));
     return GANDER_OK;
 }
@@ -266,6 +270,7 @@ const Architecture granitehybrid_architecture = {
     "{'architectures': ['GraniteMoeHybridForCausalLM'], 'layer_types': ['mamba', 'attention'],"
     "'intermediate_size': 64, 'shared_intermediate_size': 64, 'num_local_experts': 4,"
     "'num_experts_per_tok': 2, 'mamba_n_heads': 4, 'mamba_d_head': 64, 'mamba_expand': 1,"
-    "'mamba_d_state': 32, 'position_embedding_type': 'nope', 'tie_word_embeddings': true," DUMMY_SIZES "}",
+    "'mamba_d_state': 32, 'position_embedding_type': 'nope', 'tie_word_embeddings': "
+    "true," DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_p = 0.9f},
 };

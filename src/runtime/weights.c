@@ -374,6 +374,14 @@ static gander_status find_weight(const gander_model *model, const char *name, co
         name ? name : "");
 }
 
+/* With this, the embedding's rows begin the residual stream, and the head gives the logits. */
+static float folded_factor(const Network *n, const char *matrix)
+{
+    if (strcmp(matrix, "embed.weight") == 0)
+        return n->embedding_scale > 0 ? n->embedding_scale : 1;
+    return n->logit_divisor > 0 ? 1 / n->logit_divisor : 1;
+}
+
 gander_status gander_weight_describe(const gander_model *model, const char *name,
                                      gander_tensor *out, gander_error *err)
 {
@@ -400,9 +408,8 @@ gander_status gander_weight_read(const gander_model *model, const char *name, si
     }
     Weight matrix = weight_entry(weight, 0);
     TRY(model->device.backend->read_rows(&model->device, &matrix, first_row, n_rows, values, err));
-    /* So that this matrix, after the final norm, gives the logits. */
-    float divisor = strcmp(name, "unembed.weight") == 0 ? model->network.logit_divisor : 0;
-    for (size_t i = 0; divisor > 0 && i < n_rows * weight->columns; i++)
-        values[i] /= divisor;
+    float factor = folded_factor(&model->network, name);
+    for (size_t i = 0; factor != 1 && i < n_rows * weight->columns; i++)
+        values[i] *= factor;
     return gander_model_check_files(model, err);
 }

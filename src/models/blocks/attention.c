@@ -44,8 +44,8 @@ Value attention_to_blocks(Plan *p, const Attention *w, Value x, Value angles, Va
         z = op_multiply(p, z, op_activate(p, ACT_SIGMOID, gate));
     }
     z = tap_heads(p, "attn.hook_z", z, heads);
-    tap_results(p, "attn.hook_result", w->o.matrix, NULL, z, heads, heads);
-    return linear(p, w->o, z);
+    tap_results(p, "attn.hook_result", w->o.matrix, w->output_scale, z, heads, heads);
+    return op_scale(p, linear(p, w->o, z), w->output_scale);
 }
 
 /* clang-format off */

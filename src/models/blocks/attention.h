@@ -15,6 +15,7 @@ typedef struct Attention {
     Presence gated_by_head; /* The gate has one number for each head, and not for each value. */
     Linear q, gate, k, v, o;
     const Weight *head_gate;
+    const Weight *output_scale; /* A vector that multiplies the result, or NULL. */
     Norm q_norm, k_norm;
 } Attention;
 

@@ -29,8 +29,8 @@ Value mamba2(Plan *p, const Mamba2 *w, Value u)
     Value gate = tap_heads(p, "linear_attn.hook_gate_input", op_matmul(p, w->z, u), heads);
     gate = op_activate(p, ACT_SILU, gate);
     y = op_rms_norm(p, op_multiply(p, y, gate), w->norm, groups, w->epsilon);
-    tap_results(p, "linear_attn.hook_result", w->o, NULL, y, heads, heads);
-    return op_matmul(p, w->o, y);
+    tap_results(p, "linear_attn.hook_result", w->o, w->output_scale, y, heads, heads);
+    return op_scale(p, op_matmul(p, w->o, y), w->output_scale);
 }
 
 /* clang-format off */

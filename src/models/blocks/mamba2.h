@@ -16,6 +16,7 @@ typedef struct Mamba2 {
     const Weight *x, *x_taps, *x_bias, *b, *b_taps, *b_bias, *c, *c_taps, *c_bias;
     const Weight *step, *step_bias, *decay_rate; /* The rate is the paper's A, and negative. */
     const Weight *skip, *skip_by_channel;        /* The paper's D, for each head or channel. */
+    const Weight *output_scale;                  /* A vector that multiplies the result, or NULL. */
     Norm norm;
 } Mamba2;
 

@@ -79,7 +79,7 @@ def test_pos_slice_keeps_those_tokens_of_every_point(pos_slice, columns):
         same(cache[name], whole[name].take(np.array(columns, int), 2 if point.heads_first else 1))
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "granitehybrid"])
 def test_the_parts_add_up_to_the_residual_and_the_logits(architecture):
     model = load(architecture)
     logits, cache = model.run_with_cache(BATCH)
@@ -107,6 +107,14 @@ def test_the_parts_add_up_to_the_residual_and_the_logits(architecture):
     assert labels[:2] + labels[-1:] == ["L0H0", "L0H1", "remainder"]
     close(heads.sum(0), final[:, -1])
     close(cache.stack_head_results(1).sum(0), cache["attn_out", 0])
+
+
+def test_the_parts_add_up_where_a_layer_has_one_branch():
+    _, cache = load("nemotron_h").run_with_cache(BATCH)
+    parts, labels = cache.decompose_resid(return_labels=True)
+    assert labels == ["embed", "0_attn_out", "1_attn_out", "2_mlp_out"]
+    close(parts.sum(0), cache["resid_post", -1])
+    close(cache.stack_head_results().sum(0), parts[1] + parts[2])
 
 
 def test_the_methods_work_without_a_batch_axis():

@@ -1,4 +1,4 @@
-"""Kimi Linear (arXiv:2510.26692): the delta rule with a decay for each key, and latent attention."""
+"""Kimi Linear (arXiv:2510.26692): a delta rule with a decay for each key, and latent attention."""
 
 from dataclasses import replace
 

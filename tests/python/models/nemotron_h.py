@@ -29,7 +29,7 @@ def mlp(x: np.ndarray, w: Tensors, name: str) -> np.ndarray:
 
 
 class NemotronH(MambaHybrid):
-    """`pattern` may also have - for an MLP and E for experts, which may work in a `latent` width."""
+    """`pattern` may also have - for an MLP and E for experts, which may have a `latent` width."""
 
     MODEL_TYPE, CLASS_NAME = "nemotron_h", "NemotronHForCausalLM"
     LAYOUTS = ("hf", "hf-2026", "hf-early", "hf-mtp", "gguf", "gguf-mtp")
