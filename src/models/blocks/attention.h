@@ -34,11 +34,11 @@ Value attention_to_blocks(Plan *p, const Attention *w, Value x, Value angles, Va
  * It sets `window` afterwards. `rotated_share` is as for rope_configure(). */
 gander_status attention_configure(Network *n, Attention *w, float rotated_share, gander_error *err);
 
-/* Sets *windows to each layer's window, or 0, in the network's memory. A list of layer_types says
+/* Sets *out to each layer's window, or 0, in the network's memory. A list of layer_types says
  * which layers slide, and may also name `other_type` unless that is NULL. GGUF has a pattern
  * instead. Without either, those from `first_sliding` on do. */
 gander_status attention_read_windows(Network *n, size_t first_sliding, const char *other_type,
-                                     const size_t **windows, gander_error *err);
+                                     const size_t **out, gander_error *err);
 
 /* For a model whose windows are unknown: limits the context to sliding_window, if layers have one.
  * A list of layer_types overrides `slides`, and may name only full attention and `other_type`. */
