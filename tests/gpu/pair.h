@@ -150,11 +150,40 @@ static inline gander_counts counts_of(const Side *s)
             "\"shared_expert_intermediate_size\": 32}"                                             \
     }
 
+/* Two head sizes, a window, a lookup table, and two layers that share the others' caches. */
+#define SHARING_DUMMY                                                                            \
+    {                                                                                            \
+        "gemma4", "{\"num_hidden_layers\": 4, \"hidden_size\": 32, \"intermediate_size\": 32,"   \
+                  "\"vocab_size\": 320, \"num_attention_heads\": 2, \"num_key_value_heads\": 1," \
+                  "\"head_dim\": 16, \"global_head_dim\": 32, \"sliding_window\": 5,"            \
+                  "\"num_kv_shared_layers\": 2, \"hidden_size_per_layer_input\": 8,"             \
+                  "\"vocab_size_per_layer_input\": 320,"                                         \
+                  "\"layer_types\": [\"sliding_attention\", \"full_attention\", "                \
+                  "\"sliding_attention\", \"full_attention\"]}"                                  \
+    }
+
+/* An indexer, residual streams and n-grams. */
+#define SPARSE_DUMMY                                                                             \
+    {                                                                                            \
+        "qwen4exp", "{\"num_hidden_layers\": 2, \"hidden_size\": 32, \"vocab_size\": 320,"       \
+                    "\"head_dim\": 16, \"num_attention_heads\": 2, \"num_key_value_heads\": 1,"  \
+                    "\"full_attention_interval\": 2, \"linear_num_key_heads\": 1,"               \
+                    "\"linear_num_value_heads\": 2, \"linear_key_head_dim\": 16,"                \
+                    "\"linear_value_head_dim\": 16, \"hc_count\": 2, \"hc_lowrank\": 8,"         \
+                    "\"indexer_n_heads\": 4, \"indexer_kv_heads\": 1, \"indexer_head_dim\": 16," \
+                    "\"indexer_budget\": 4, \"indexer_compress_ratio\": 2, \"num_experts\": 4,"  \
+                    "\"num_experts_per_tok\": 2, \"moe_intermediate_size\": 32,"                 \
+                    "\"shared_expert_intermediate_size\": 32, \"ple_layer_ids\": [1],"           \
+                    "\"ple_embed_dim\": 32, \"ngram_size\": 3, \"heads_per_ngram\": 2,"          \
+                    "\"ngram_vocab_size_base\": 100, \"split_ngram_parts\": 1}"                  \
+    }
+
 /* Its encoder is the deeper stack. */
-#define ENCODER_DUMMY \
-    { \
-        "t5", "{\"num_layers\": 4, \"num_decoder_layers\": 3, \"d_model\": 32, \"d_ff\": 32," \
-        "\"d_kv\": 16, \"num_heads\": 2, \"vocab_size\": 320, \"decoder_start_token_id\": 0}" \
+#define ENCODER_DUMMY                                                                             \
+    {                                                                                             \
+        "t5",                                                                                     \
+            "{\"num_layers\": 4, \"num_decoder_layers\": 3, \"d_model\": 32, \"d_ff\": 32,"       \
+            "\"d_kv\": 16, \"num_heads\": 2, \"vocab_size\": 320, \"decoder_start_token_id\": 0}" \
     }
 
 #endif

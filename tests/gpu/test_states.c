@@ -204,6 +204,18 @@ static void test_hooks_edit_values_states_and_patterns(void **setup)
     close_pair(&p);
 }
 
+static void test_hooks_edit_patterns_over_the_source(void **setup)
+{
+    Pair p = open_setup(setup);
+    FOR_BOTH (s, p) {
+        OK(gander_hook_add(s->runner, "encoder.3.attn.hook_pattern", halve, NULL, &err));
+        OK(gander_hook_add(s->runner, "decoder.0.cross_attn.hook_pattern", halve, NULL, &err));
+    }
+    agree(&p, 66, 0);
+    agree(&p, 1, 0);
+    close_pair(&p);
+}
+
 static void test_the_lens_needs_no_state(void **setup)
 {
     Pair p = open_setup(setup);
@@ -285,18 +297,18 @@ static int run_setting(const char *name, Setup setup)
 /* For models whose caches are not all plain. */
 static int run_on_caches(const char *name, Setup setup)
 {
+    const struct CMUnitTest hooks = TEST(test_hooks_edit_patterns_over_the_source);
+    const struct CMUnitTest shift = TEST(test_a_full_context_shifts);
     const struct CMUnitTest tests[] = {
         TEST(test_a_used_slot_carries_nothing_over),
         TEST(test_forks_go_their_own_ways),
         TEST(test_rewinding_replays_the_journal),
         TEST(test_files_resume_on_the_other_device),
         TEST(test_prompts_and_replies_share_a_step),
+        strcmp(setup.dummy->architecture, "t5") == 0 ? hooks : shift,
     };
-    const struct CMUnitTest shift[] = {TEST(test_a_full_context_shifts)};
-    bool can_shift = strcmp(setup.dummy->architecture, "t5") != 0;
     printf("%s %s\n", setup.dummy->architecture, name);
-    return cmocka_run_group_tests_name(name, tests, NULL, NULL) +
-           (can_shift ? cmocka_run_group_tests_name(name, shift, NULL, NULL) : 0);
+    return cmocka_run_group_tests_name(name, tests, NULL, NULL);
 }
 
 int main(int argc, char **argv)
@@ -320,7 +332,7 @@ int main(int argc, char **argv)
             (Setup){d,
                     {.device = gpu, .prefill_device = two, .split = "1,1", .cpu_experts = true}});
     }
-    Dummy others[] = {ENCODER_DUMMY};
+    Dummy others[] = {SHARING_DUMMY, SPARSE_DUMMY, ENCODER_DUMMY};
     for (Dummy *d = others; d < others + COUNT_OF(others); d++) {
         make_dummy(d);
         failed += run_on_caches("in three parts", (Setup){d, {.device = three, .split = "1,1,1"}});

@@ -62,7 +62,7 @@ def test_it_says_where_it_put_what(gander, mock, dummy_of, options, lines):
     assert json.loads(run.stdout)["tokens"] == json.loads(gander(*command).stdout)["tokens"]
 
 
-@pytest.mark.parametrize("architecture", ["rwkv6", "qwen35moe", "deepseek2"])
+@pytest.mark.parametrize("architecture", ["rwkv6", "qwen35moe", "deepseek2", "gemma4", "qwen4exp"])
 def test_every_hook_point_agrees(gander, mock, dummy_of, monkeypatch, architecture):
     for name, value in mock("block=70000").items():
         monkeypatch.setenv(name, str(value))

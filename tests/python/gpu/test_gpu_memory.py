@@ -1,5 +1,6 @@
 """A server whose GPU, the mock one, is nearly full."""
 
+import json
 from bisect import bisect
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -36,6 +37,15 @@ def least_memory(gander, mock):
         return sizes[bisect(sizes, False, key=fits)]
 
     return least_memory
+
+
+def test_a_window_takes_no_more_memory_later(gander, least_memory, tmp_path):
+    config, model = tmp_path / "config.json", tmp_path / "model.gguf"
+    window = {"model_type": "mistral", "sliding_window": 64}
+    config.write_text(json.dumps(json.loads(TINY.read_text()) | window))
+    gander("dummy", "llama", "--config", config, "-o", model)
+    short, long = (least_memory(model, 1, n, *EXACT, "--chunk", 32) for n in (320, 1280))
+    assert short == long
 
 
 def tokens(answer):
