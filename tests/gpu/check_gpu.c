@@ -225,6 +225,13 @@ static Value long_sparse_attention(Rig *rig, Shape s)
     return op_attend(p, rig_input(rig, s.heads * s.size, 0, 3), op_cache(p, k, v, 1, 0), options);
 }
 
+/* A draft head has no key at position 0, so its blocks begin at 1. */
+static Value draft_heads_blocks(Rig *rig, Shape s)
+{
+    rig->plan.skipped_keys = 1;
+    return long_sparse_attention(rig, s);
+}
+
 /* Two tables of `heads` parts, which stay on the host. One is read by token, and one by n-gram. */
 static Value lookups(Rig *rig, Shape s)
 {
@@ -356,6 +363,7 @@ static void check_gpu_cases(Check *c)
         {"two head sizes in attention", two_head_sizes, {1, 8, 70}, 210},
         {"encoder's attention", encoder, {2, 8, 6}, 70},
         {"long sparse attention", long_sparse_attention, {2, 8, 2, 70}, 270},
+        {"a draft head's blocks", draft_heads_blocks, {2, 8, 4, 3}, 70},
         {"lookups", lookups, {3, 32, 20, TYPE_Q8_0}, 12},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ2_XXS}, 1},
         {"many formats", many_formats, {1, 512, 20, TYPE_IQ1_M}, 1},
