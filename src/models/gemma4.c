@@ -132,7 +132,7 @@ static Value forward(Plan *p, const Network *n)
     Cached latest[N_KINDS] = {0};
     for (Kind kind = 0; kind < N_KINDS; kind++)
         angles[kind] = rope_angles(p, &m->kinds[kind].rope);
-    Value x = tap(p, "hook_embed", op_times(p, op_embed(p, n->embedding), sqrtf((float)n->width)));
+    Value x = tap(p, "hook_embed", op_times(p, op_embed(p, n->embedding), n->embedding_scale));
     Value inputs = m->inputs.width ? per_layer_inputs(p, n, &m->inputs, x) : NO_VALUE;
     for (p->layer = 0; p->layer < n->n_layers; p->layer++) {
         const Layer *w = &m->layers[p->layer];
@@ -231,6 +231,7 @@ static gander_status configure_network(Network *n, gander_error *err)
     TRY(count_layers(n, err));
     n->tied = true;
     TRY(decoder_configure(n, &transformer_ends, err));
+    n->embedding_scale = sqrtf((float)n->width);
     TRY(network_add_plan(n, "unembed", unembed, err));
     TRY(setting_count(n, "context_length", "max_position_embeddings", &n->context, err));
     return setting_positive(n, "attention.layer_norm_rms_epsilon", "rms_norm_eps", &n->epsilon,

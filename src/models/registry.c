@@ -1,4 +1,5 @@
 /* The architectures, and how a checkpoint is matched to one or refused. */
+#include "base/buffer.h"
 #include "base/text.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
@@ -175,12 +176,15 @@ static const struct {
 
 static gander_status refuse(const char *what, const char *detail, gander_error *err)
 {
-    char known[256] = "";
-    for (size_t i = 0, at = 0; i < COUNT_OF(architectures); i++)
-        at += (size_t)snprintf(known + at, sizeof known - at, i ? ", %s" : "%s",
-                               architectures[i]->name);
-    return FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s (%s); choose a model of one of these: %s", what,
-                detail, known);
+    TextBuffer known = {0};
+    for (size_t i = 0; i < COUNT_OF(architectures); i++)
+        text_buffer_printf(&known, i ? ", %s" : "%s", architectures[i]->name);
+    Text names = text_buffer_view(&known);
+    gander_status status =
+        FAIL(err, GANDER_ERROR_UNSUPPORTED, "%s (%s); choose a model of one of these: %.*s", what,
+             detail, SPAN(names));
+    text_buffer_free(&known);
+    return status;
 }
 
 static gander_status refuse_stated(const char *name, gander_error *err)
