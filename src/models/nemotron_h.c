@@ -147,16 +147,16 @@ static const char *const spellings[KIND_COUNT][3] = {
     [MOE] = {"E", "moe"},
 };
 
-static gander_status read_kind(const char *key, const char *name, Kind *out, gander_error *err)
+static gander_status read_kind(const char *key, Text name, Kind *out, gander_error *err)
 {
     for (*out = 0; *out < KIND_COUNT; ++*out)
         for (size_t i = 0; i < COUNT_OF(*spellings) && spellings[*out][i]; i++)
-            if (strcmp(name, spellings[*out][i]) == 0)
+            if (text_is(name, spellings[*out][i]))
                 return GANDER_OK;
     return FAIL(err, GANDER_ERROR_UNSUPPORTED,
-                "setting %s has \"%s\", which gander cannot run in Nemotron-H; choose another "
+                "setting %s has \"%.*s\", which gander cannot run in Nemotron-H; choose another "
                 "model",
-                key, name);
+                key, TEXT_SHOWN(name));
 }
 
 /* GGUF's lists do not tell an MLP from experts, but its tensors tell every kind. A dummy that is
@@ -179,11 +179,12 @@ static gander_status choose_kinds(Network *n, Nemotron *m, const char *pattern, 
     for (size_t i = 0; i < n->n_layers; i++) {
         Kind *kind = &m->layers[i].kind;
         if (list)
-            TRY(read_kind(LIST_KEY,
-                          list->items[i].kind == SETTING_STRING ? list->items[i].string : "", kind,
-                          err));
+            TRY(read_kind(
+                LIST_KEY,
+                text_of(list->items[i].kind == SETTING_STRING ? list->items[i].string : ""), kind,
+                err));
         else if (*pattern)
-            TRY(read_kind(PATTERN_KEY, (char[2]){pattern[i]}, kind, err));
+            TRY(read_kind(PATTERN_KEY, (Text){pattern + i, 1}, kind, err));
         else
             *kind = unstated_kind(n, i);
     }
