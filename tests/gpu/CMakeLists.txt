@@ -39,4 +39,5 @@ on_the_mock(gpu_faults "" test_gpu_faults)
 on_the_mock(gpu_states block=40000,submit-work=500000 test_gpu_states vulkan)
 if(NOT GANDER_SANITIZE) # The others have met all of this code.
   on_the_mock(gpu_matrix "" test_matrix vulkan F32)
+  set_tests_properties(gpu_matrix PROPERTIES LABELS extended)
 endif()

@@ -15,6 +15,7 @@ from tokenizer_files import corpus, write_json
 from models import Arwkv7, Llama, Rwkv7, recordings
 
 MODELS = recordings.MODELS | {"arwkv7": Arwkv7(vocab=48)}
+del MODELS["qwen4moe-two-tables"]  # GGUF holds one table. test_qwen4.py checks the refusal.
 EXACT = ("--precision", "exact")
 
 

@@ -10,9 +10,9 @@ from inspection import TOKENS, ids
 from numpy.testing import assert_allclose, assert_array_equal
 
 ARCHITECTURES = ["rwkv7", "arwkv7", "rwkv6", "llama", "qwen2", "qwen3"]
-ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "deepseek2", "kimi-linear"]
-ARCHITECTURES += ["nemotron_h", "nemotron_h_moe", "granite", "granitehybrid", "lfm2", "lfm2moe"]
-ARCHITECTURES += ["lfm3"]
+ARCHITECTURES += ["qwen3moe", "qwen3next", "qwen35", "qwen35moe", "qwen4exp", "qwen4", "qwen4moe"]
+ARCHITECTURES += ["deepseek2", "kimi-linear", "nemotron_h", "nemotron_h_moe", "granite"]
+ARCHITECTURES += ["granitehybrid", "gemma4", "lfm2", "lfm2moe", "lfm3"]
 BF16 = 2**-8
 NORMS = {
     "hook_state": "state",
@@ -59,10 +59,8 @@ def norms(values):
 
 def test_every_architecture_is_tested(gander):
     listed = gander("dummy", "none", "-o", "unused", status=2).stderr
-    assert re.search(r"choose (.*?);", listed)[1].split(", ") == [
-        *ARCHITECTURES,
-        "t5",
-    ]  # It is refused.
+    refused = ["t5"]
+    assert re.search(r"choose (.*?);", listed)[1].split(", ") == ARCHITECTURES + refused
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

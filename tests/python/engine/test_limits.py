@@ -282,7 +282,7 @@ def test_a_template(refusal, write, words, make):
 @cases(
     {
         "4 MiB": lambda: {"title": "a" * 4 * MIB},
-        "64 schemas": lambda: {"allOf": [{"minimum": i} for i in range(65)]},
+        "128 schemas": lambda: {"allOf": [{"minimum": i} for i in range(129)]},
         "no value": lambda: {"type": "string", "minLength": 32 << 10},
         "16 KiB": lambda: {"pattern": "a" * (16 * 1024 + 1)},
         "deep": lambda: {"pattern": "(" * 33 + ")" * 33},
