@@ -255,11 +255,13 @@ static void answer(Generation *g)
 static void record_reply(const Choice *c)
 {
     const Generation *g = c->generation;
+    bool has_source = g->model->info->has_encoder && !g->start_position;
     ReplyRecord record = {.id = g->id,
                           .choice = c->index,
                           .model = g->model,
                           .start = g->start,
                           .salt = g->salt,
+                          .source_length = has_source ? c->n_prompt : 0,
                           .context_keep = c->context_keep,
                           .n_tokens = choice_length(c) - c->n_skipped};
     if (c->finish == GANDER_FINISH_CONTEXT) /* The last token has no room. */
@@ -432,6 +434,7 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
         .prompt_logprobs = s->prompt_logprobs,
         .keep_state = g->keeps_state,
         .cache_salt = g->salt.text,
+        .source_length = s->source_length,
     };
     c->ticket = (Ticket){&g->mailbox, c};
     gander_error err;
@@ -453,7 +456,8 @@ static void add_choice(Generation *g, const Settings *s, const gander_turn_promp
                   .context_keep = prompt->context_keep};
     if (!s->follows_start && start_begins(s, prompt->tokens, prompt->n_tokens))
         c->n_skipped = g->start_position;
-    if (g->model->info->has_encoder && g->start_position && prompt->n_tokens > c->n_skipped) {
+    if (g->model->info->has_encoder && g->start_position && !s->follows_start &&
+        prompt->n_tokens > c->n_skipped) {
         refuse(p, PROBLEM_UNSUPPORTED,
                "an encoder-decoder reads its prompt whole, and this state has one; send an empty "
                "prompt to go on with its reply, or no state");

@@ -36,6 +36,7 @@ typedef struct ReplyRecord {
     Model *model;
     Id start; /* The upload that the tokens follow, or empty. */
     CacheSalt salt;
+    size_t source_length; /* How many of the tokens an encoder read. */
     size_t context_keep, n_tokens;
     int32_t tokens[];
 } ReplyRecord;

@@ -17,6 +17,7 @@ typedef struct Settings {
     Store *store;  /* Which `start` is held from. */
     /* The whole prompt is fed after `start`, even if it begins with the tokens `start` holds. */
     bool follows_start;
+    size_t source_length; /* As in a gander_request. */
 } Settings;
 
 /* Checks the request's fields too. Even after a problem, the caller frees the settings. */

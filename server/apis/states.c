@@ -107,7 +107,8 @@ static void export_reply(Exchange *x)
                   .n = 1,
                   .salt = record ? record->salt : (CacheSalt){""},
                   .store = store,
-                  .follows_start = true};
+                  .follows_start = true,
+                  .source_length = record ? record->source_length : 0};
     if (!record)
         refuse(&x->problem, PROBLEM_NOT_FOUND,
                "the id \"%.80s\" is neither an uploaded state nor a recent reply with that choice",

@@ -53,6 +53,24 @@ def test_a_batch_and_a_saved_state_give_what_one_run_does(gander, tiny, tmp_path
     assert "prompt whole" in gander.fails("run", tiny, "--load-state", state, "-p", "more")
 
 
+@pytest.mark.parametrize("options", [(), ("--no-cache",)])
+def test_an_exported_state_goes_on_with_its_reply(gander, tiny, options):
+    with Server(gander, tiny, *options) as server:
+
+        def complete(prompt, n_tokens, **fields):
+            reply = server.complete(
+                prompt, max_tokens=n_tokens, ignore_eos=True, logprobs=0, **fields
+            )
+            state = server.post("/v1/states", server.get(f"/v1/states/{reply['id']}").body)
+            return reply["choices"][0]["logprobs"]["token_logprobs"], state["id"]
+
+        whole, _ = complete("geese", 7)
+        first, state = complete("geese", 2)
+        second, state = complete("", 3, state=state)
+        third, _ = complete("", 2, state=state)
+    assert first + second + third == whole
+
+
 def test_what_has_no_meaning_says_so(gander, tiny, tmp_path):
     for command, *options in (
         ("run", "-p", "geese", "--context-shift"),
