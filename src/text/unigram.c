@@ -10,14 +10,15 @@ enum {
 };
 
 gander_status unigram_index(Unigram *unigram, const Vocabulary *vocabulary, int32_t unknown,
-                            gander_error *err)
+                            const int32_t byte_ids[256], gander_error *err)
 {
     if (vocabulary_kind(vocabulary, unknown) == TOKEN_PADDING)
         return FAIL_UNSUPPORTED(err, "a Unigram model without an unknown token");
     float lowest = 0;
     for (int32_t id = 0; (size_t)id < vocabulary->count; id++) {
-        Text key = vocabulary_key(vocabulary, id);
-        if (vocabulary_kind(vocabulary, id) != TOKEN_NORMAL || id == unknown ||
+        Text key = vocabulary_key(vocabulary, id), text = vocabulary_text(vocabulary, id);
+        bool is_byte = text.length == 1 && byte_ids[(uint8_t)*text.bytes] == id;
+        if (vocabulary_kind(vocabulary, id) != TOKEN_NORMAL || id == unknown || is_byte ||
             vocabulary_find(vocabulary, key) != id)
             continue;
         if (key.length > LONGEST_PIECE)
@@ -29,6 +30,10 @@ gander_status unigram_index(Unigram *unigram, const Vocabulary *vocabulary, int3
     }
     unigram->unknown = unknown;
     unigram->unknown_score = lowest - UNKNOWN_PENALTY;
+    unigram->byte_ids = byte_ids;
+    for (size_t byte = 0; byte <= UINT8_MAX; byte++)
+        if (byte_ids[byte] < 0)
+            unigram->byte_ids = NULL;
     return GANDER_OK;
 }
 
@@ -79,12 +84,19 @@ static gander_status find_paths(UnigramStage *stage, Text text, size_t *end, gan
     return GANDER_OK;
 }
 
-static gander_status append_best_path(const UnigramStage *stage, size_t end, gander_error *err)
+static gander_status append_best_path(const UnigramStage *stage, Text text, gander_error *err)
 {
+    const Unigram *unigram = stage->unigram;
     IdList *out = stage->out;
     size_t first = out->count;
-    for (size_t at = end; at; at -= stage->paths[at].length)
-        TRY(id_list_append(out, stage->paths[at].id, err));
+    for (size_t at = text.length; at; at -= stage->paths[at].length) {
+        const BestPath *path = &stage->paths[at];
+        if (path->id == unigram->unknown && unigram->byte_ids)
+            for (size_t i = 1; i <= path->length; i++)
+                TRY(id_list_append(out, unigram->byte_ids[(uint8_t)text.bytes[at - i]], err));
+        else
+            TRY(id_list_append(out, path->id, err));
+    }
     for (size_t low = first, high = out->count - 1; low < high; low++, high--) {
         int32_t id = out->ids[low];
         out->ids[low] = out->ids[high];
@@ -100,7 +112,7 @@ gander_status unigram_stage_take(void *self, Piece piece, gander_error *err)
     size_t first = out->count, kept = first;
     for (size_t at = 0, length; at < piece.text.length; at += length) {
         TRY(find_paths(stage, text_from(piece.text, at), &length, err));
-        TRY(append_best_path(stage, length, err));
+        TRY(append_best_path(stage, text_slice(piece.text, at, at + length), err));
     }
     for (size_t i = first; i < out->count; i++) /* Unknown neighbours become one. */
         if (i == first || out->ids[i] != stage->unigram->unknown ||

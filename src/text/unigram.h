@@ -12,11 +12,13 @@ typedef struct Unigram {
     Trie pieces;
     int32_t unknown; /* It stands for a run of characters that no piece has. */
     float unknown_score;
+    const int32_t *byte_ids; /* With byte fallback, these spell such characters. Otherwise NULL. */
 } Unigram;
 
-/* Call it once the vocabulary is complete. */
+/* Call it once the vocabulary is complete. `byte_ids` has each byte's token, or -1, and must
+ * outlive the Unigram. */
 gander_status unigram_index(Unigram *unigram, const Vocabulary *vocabulary, int32_t unknown,
-                            gander_error *err);
+                            const int32_t byte_ids[256], gander_error *err);
 
 /* The last stage of encoding. The caller sets the first three members, and frees `paths`. */
 typedef struct UnigramStage {

@@ -312,14 +312,6 @@ static gander_status build_world_trie(gander_tokenizer *tokenizer, gander_error 
     return GANDER_OK;
 }
 
-static gander_status finish_unigram(gander_tokenizer *tokenizer, gander_error *err)
-{
-    for (size_t byte = 0; byte <= UINT8_MAX; byte++)
-        if (tokenizer->bpe.byte_ids[byte] >= 0)
-            return FAIL_UNSUPPORTED(err, "Unigram with byte_fallback");
-    return unigram_index(&tokenizer->unigram, &tokenizer->vocabulary, tokenizer->bpe.unknown, err);
-}
-
 static gander_status apply_framing(IdList *frame, Framing framing, int32_t id, gander_error *err)
 {
     if (framing == FRAMING_OMIT)
@@ -337,7 +329,8 @@ gander_status builder_finish(Builder *builder)
     if (tokenizer->kind == TOKENIZER_WORLD)
         TRY(build_world_trie(tokenizer, builder->err));
     if (tokenizer->unigram.is_used)
-        TRY(finish_unigram(tokenizer, builder->err));
+        TRY(unigram_index(&tokenizer->unigram, &tokenizer->vocabulary, tokenizer->bpe.unknown,
+                          tokenizer->bpe.byte_ids, builder->err));
     if (tokenizer->eos < 0)
         TRY(builder_add_usual_ends(builder));
     if (tokenizer->bos < 0 && tokenizer->before.count)

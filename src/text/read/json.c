@@ -403,9 +403,9 @@ static gander_status read_unigram(Builder *builder, const json_object *model)
 {
     gander_tokenizer *tokenizer = builder->tokenizer;
     const json_object *pieces = json_member_of_type(model, "vocab", json_type_array);
-    if (tokenizer->kind != TOKENIZER_SENTENCEPIECE ||
-        json_member_bool(model, "byte_fallback", false))
-        return FAIL_UNSUPPORTED(builder->err, "Unigram with ByteLevel or byte_fallback");
+    bool has_bytes = json_member_bool(model, "byte_fallback", false);
+    if (tokenizer->kind != TOKENIZER_SENTENCEPIECE)
+        return FAIL_UNSUPPORTED(builder->err, "Unigram with ByteLevel");
     if (!pieces)
         return FAIL_MISWRITTEN(builder->err, "Unigram's model.vocab is missing, or is not a list");
     for (size_t id = 0; id < json_object_array_length(pieces); id++) {
@@ -413,8 +413,10 @@ static gander_status read_unigram(Builder *builder, const json_object *model)
         if (!json_object_is_type(pair, json_type_array) || json_object_array_length(pair) != 2)
             return FAIL_MISWRITTEN(builder->err, "piece %zu is not a text and a score", id);
         double score = json_object_get_double(json_object_array_get_idx(pair, 1));
-        TRY(builder_add_piece(builder, (int64_t)id, json_text(json_object_array_get_idx(pair, 0)),
-                              PIECE_NORMAL, fabs(score) <= FLT_MAX ? (float)score : NAN));
+        Text spelling = json_text(json_object_array_get_idx(pair, 0));
+        bool is_byte = has_bytes && spelling_read_byte_piece(spelling) >= 0;
+        TRY(builder_add_piece(builder, (int64_t)id, spelling, is_byte ? PIECE_BYTE : PIECE_NORMAL,
+                              fabs(score) <= FLT_MAX ? (float)score : NAN));
     }
     int64_t unknown = json_id(json_member(model, "unk_id"));
     tokenizer->bpe.unknown = unknown >= 0 && unknown < MAX_TOKENS ? (int32_t)unknown : -1;

@@ -444,7 +444,7 @@ def test_truncated_sentencepiece(refusal, tmp_path, kept):
 @pytest.mark.parametrize(
     ("option", "value", "cause"),
     [
-        ("model_type", "unigram", "Unigram with byte_fallback"),
+        ("model_type", "char", "word or character model"),
         ("normalization_rule_name", "nmt_nfkc", "nmt_nfkc"),
         ("treat_whitespace_as_suffix", True, "treat_whitespace_as_suffix"),
     ],

@@ -29,13 +29,23 @@ FRAGMENTS += ["e\u0301", "\u0301", "\U0001fabf", "\u96c1", "\uff21", "\ufdfa", "
 METASPACE = {"type": "Metaspace", "replacement": "\u2581", "add_prefix_space": True}
 
 
-@pytest.fixture(scope="module")
-def proto():
+def train(**options):
     """Floats add these scores exactly, so SentencePiece's rounding breaks no tie between splits."""
-    proto = sentencepiece_model_pb2.ModelProto.FromString(files.sentencepiece_model(**T5))
+    proto = sentencepiece_model_pb2.ModelProto.FromString(files.sentencepiece_model(**T5 | options))
     for piece in proto.pieces:
         piece.score = round(piece.score * 256) / 256
     return proto
+
+
+@pytest.fixture(scope="module")
+def proto():
+    return train()
+
+
+@pytest.fixture(scope="module")
+def proto_with_bytes():
+    """As mT5's is."""
+    return train(byte_fallback=True)
 
 
 def as_json(proto, squeeze):
@@ -45,7 +55,8 @@ def as_json(proto, squeeze):
     steps["normalizers" if squeeze["type"] == "Replace" else "pretokenizers"].append(squeeze)
     single = [{"Sequence": {"id": "A"}}, {"SpecialToken": {"id": "</s>"}}]
     return files.tokenizer_json(
-        {"type": "Unigram", "unk_id": 2, "vocab": [[p.piece, p.score] for p in proto.pieces]},
+        {"type": "Unigram", "unk_id": 2, "vocab": [[p.piece, p.score] for p in proto.pieces]}
+        | {"byte_fallback": proto.trainer_spec.byte_fallback},
         added_tokens=[
             {"id": i, "content": proto.pieces[i].piece, "special": True} for i in range(3)
         ],
@@ -90,6 +101,16 @@ def test_it_gives_the_ids_of_sentencepiece(gander, proto, tmp_path, form):
     path = write(gander, proto, tmp_path, form)
     got = json.loads(gander("tokenize", path, "-p", "</s>".join(texts)).stdout)
     assert got == [id for text in texts for id in (*reference.encode(text), 1)]
+
+
+@pytest.mark.parametrize("form", ["spiece", "json", "gguf"])
+def test_bytes_spell_what_no_piece_has(gander, proto_with_bytes, tmp_path, form):
+    text = "the \U0001fabf\u96c1s of <0x41>"
+    model = proto_with_bytes.SerializeToString()
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model).encode(text)
+    assert "<0xF0>" in [proto_with_bytes.pieces[id].piece for id in expected]
+    path = write(gander, proto_with_bytes, tmp_path, form)
+    assert json.loads(gander("tokenize", path, "-p", text).stdout) == [*expected, 1]
 
 
 def test_sentinels_count_down_after_the_pieces(gander, proto, tmp_path):
