@@ -496,6 +496,17 @@ static void put_stated_stops(GgufHeader *header, const Checkpoint *checkpoint)
         gguf_add_item(header, (Setting){SETTING_STRING, strlen(stops[i]), .string = stops[i]});
 }
 
+static void put_stated_suppressed(GgufHeader *header, const Network *network)
+{
+    const Setting *list = read_stated_suppressed(network->checkpoint);
+    if (!list)
+        return;
+    gguf_begin_list(header, KEY_SUPPRESSED, SETTING_INTEGER);
+    for (const Setting *id = list->items; id < list->items + list->length; id++)
+        if (id->kind == SETTING_INTEGER && (uint64_t)id->integer < network->vocabulary)
+            gguf_add_item(header, *id);
+}
+
 static void add_string(GgufHeader *header, const char *string)
 {
     gguf_add_item(header, (Setting){SETTING_STRING, strlen(string), .string = string});
@@ -538,8 +549,10 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
         gguf_put_flag(header, KEY_LACKS_HEAD, true);
     if (network->pooling.kind)
         put_pooling(header, &network->pooling);
-    if (tokenizer || !is_gguf(network))
+    if (tokenizer || !is_gguf(network)) {
         put_stated_ends(header, network, tokenizer);
+        put_stated_suppressed(header, network);
+    }
     if (tokenizer)
         return error_at(err, write_gguf_tokenizer(header, tokenizer, network->vocabulary, err),
                         checkpoint_name(checkpoint));

@@ -239,7 +239,8 @@ static void follow_calls(Continuation *c, int32_t token)
 
 /* ---- Continuations ---- */
 
-/* Takes the caller's settings, and bans the padding tokens, whose logits were never trained. */
+/* Takes the caller's settings, and bans the tokens that the model's own settings suppress, and the
+ * padding tokens, whose logits were never trained. */
 static gander_status create_sampler(Continuation *c, gander_error *err)
 {
     const gander_model *model = c->model;
@@ -250,13 +251,15 @@ static gander_status create_sampler(Continuation *c, gander_error *err)
     for (size_t id = 0; id < n_rows; id++)
         n_padding += tokenizer_is_padding(model->tokenizer, (int32_t)id);
     gander_logit_bias *biases =
-        arena_alloc(&c->arena, sampling.n_biases + n_padding, sizeof *biases);
+        arena_alloc(&c->arena, sampling.n_biases + model->n_suppressed + n_padding, sizeof *biases);
     if (!biases)
         return FAIL_MEMORY(err);
     if (sampling.n_biases && !sampling.biases)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "n_biases is set, but biases is NULL");
     for (size_t i = 0; i < sampling.n_biases; i++)
         biases[i] = sampling.biases[i];
+    for (size_t i = 0; i < model->n_suppressed; i++)
+        biases[sampling.n_biases++] = (gander_logit_bias){model->suppressed[i], -INFINITY};
     for (size_t id = 0; n_padding && id < n_rows; id++)
         if (tokenizer_is_padding(model->tokenizer, (int32_t)id))
             biases[sampling.n_biases++] = (gander_logit_bias){(int32_t)id, -INFINITY};

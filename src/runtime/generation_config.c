@@ -103,6 +103,29 @@ static gander_status keep_stops(gander_model *model, gander_error *err)
     return GANDER_OK;
 }
 
+const Setting *read_stated_suppressed(const Checkpoint *checkpoint)
+{
+    const Setting *list = checkpoint_setting(checkpoint, "generation_config.suppress_tokens");
+    list = list ? list : checkpoint_setting(checkpoint, KEY_SUPPRESSED);
+    return list && list->kind == SETTING_LIST && list->length ? list : NULL;
+}
+
+/* As in transformers, an id that the model does not have is ignored. */
+static gander_status keep_suppressed(gander_model *model, gander_error *err)
+{
+    Network *network = &model->network;
+    const Setting *list = read_stated_suppressed(network->checkpoint);
+    if (!list)
+        return GANDER_OK;
+    model->suppressed = arena_alloc(&network->arena, list->length, sizeof *model->suppressed);
+    if (!model->suppressed)
+        return FAIL_MEMORY(err);
+    for (const Setting *id = list->items; id < list->items + list->length; id++)
+        if (id->kind == SETTING_INTEGER && (uint64_t)id->integer < network->vocabulary)
+            model->suppressed[model->n_suppressed++] = (int32_t)id->integer;
+    return GANDER_OK;
+}
+
 static gander_status keep_system_prompt(gander_model *model, gander_error *err)
 {
     const char *text = NULL;
@@ -136,6 +159,7 @@ gander_status read_generation_config(gander_model *model, gander_error *err)
     model->sampling = recommended_sampling(&model->network);
     model->n_ends = read_stated_ends(&model->network, model->ends);
     TRY(keep_stops(model, err));
+    TRY(keep_suppressed(model, err));
     TRY(keep_system_prompt(model, err));
     return find_turn_end(model, err);
 }

@@ -39,6 +39,8 @@ struct gander_model {
     size_t n_ends;
     const char *stops[MAX_OWN_STOPS]; /* The settings' stop strings, which also end a text. */
     size_t n_stops;
+    int32_t *suppressed; /* The tokens that the settings say never to generate. */
+    size_t n_suppressed;
     int32_t turn_end; /* The token with which its chat template ends a reply, or -1. */
     struct {
         bool uses_ngrams;
@@ -134,6 +136,9 @@ size_t read_stated_ends(const Network *network, int64_t ends[MAX_ENDS]);
  * for them, so gander uses its own. */
 #define KEY_STOP_STRINGS "general.sampling.stop_strings"
 size_t read_stated_stops(const Checkpoint *checkpoint, const char *stops[MAX_OWN_STOPS]);
+
+/* The list of tokens that a model's own settings suppress, or NULL. Its items are not checked. */
+const Setting *read_stated_suppressed(const Checkpoint *checkpoint);
 
 bool model_is_end(const gander_model *model, int32_t token);
 

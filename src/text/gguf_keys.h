@@ -7,6 +7,9 @@
 /* Ollama's list of the ends that a model's configs name. */
 #define KEY_CONFIG_ENDS KEY("eos_token_ids")
 
+/* The ids that are never to be generated. */
+#define KEY_SUPPRESSED KEY("suppress_tokens")
+
 /* The rest are gander's own, and other programs pass over them. Each is written only where the
  * usual keys would change what a tokenizer does. */
 

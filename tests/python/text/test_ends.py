@@ -98,6 +98,14 @@ def test_the_models_own_stop_strings(gander, folder):
         assert reply(gander, model, list(b"abcde")) == ("ab", "stop")
 
 
+def test_suppressed_tokens_are_never_generated(gander, folder):
+    """Ties go to the lowest id that is left. The model has no token 99999."""
+    patch(folder / "generation_config.json", suppress_tokens=[1, 99999, 0])
+    for model in (folder, convert(gander, folder)):
+        run = gander("run", model, "--tokens", "1", "-n", 2, "--temperature", 0, "--json")
+        assert json.loads(run.stdout)["text"] == "\x02\x02"
+
+
 def test_the_ends_of_a_model_without_a_tokenizer(gander, folder):
     (folder / "tokenizer.json").unlink()
     patch(folder / "generation_config.json", eos_token_id=[7, 0])  # Ties go to id 0.
