@@ -424,14 +424,15 @@ static void finish_span(const gander_runner *runner, size_t index)
     }
 }
 
-/* Sets *changed once the states are no longer as they were. */
+/* Sets *changed once the states cannot be put back as they were. A source that was only encoded can
+ * still be forgotten. */
 static gander_status run_batch(gander_runner *runner, Program *program, bool *changed,
                                gander_error *err)
 {
     program->batch = &runner->batch;
     runner->encodes = program == runner->encoder.program;
     bool finished = runner->model->device.backend->run(program);
-    *changed |= !program->changed_nothing;
+    *changed |= !program->changed_nothing && !(finished && runner->encodes);
     if (finished)
         return GANDER_OK;
     const gander_error *why = program->failure.status ? &program->failure : &runner->hooks.failure;
@@ -507,6 +508,9 @@ gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
         state_free_spares(runner->parts[i].input.state);
     if (status == GANDER_OK) /* The weights may have changed under the step. */
         status = gander_model_check_files(runner->model, err);
+    for (size_t i = 0; status != GANDER_OK && !changed && i < runner->n_parts; i++)
+        if (runner->parts[i].input.source_length)
+            source_forget(runner->parts[i].input.state);
     for (size_t i = 0; status != GANDER_OK && changed && i < runner->n_parts; i++)
         runner->parts[i].input.state->invalid = true;
     return status;

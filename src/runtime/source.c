@@ -83,6 +83,12 @@ void source_note_encoded(gander_state *state, const int32_t *tokens, size_t n_to
     state->shifted_at = n_tokens;
 }
 
+void source_forget(gander_state *state)
+{
+    source_release(state);
+    state->position = state->dropped = state->shifted_at = 0;
+}
+
 bool source_share(const gander_state *state, gander_state *fork)
 {
     SourcePages *shared = &fork->source;

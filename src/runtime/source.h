@@ -52,6 +52,9 @@ gander_status source_reserve_on_devices(gander_state *state, size_t n_tokens, ga
 /* Notes that the encoder has run. The state then lacks only the start token. */
 void source_note_encoded(gander_state *state, const int32_t *tokens, size_t n_tokens);
 
+/* Undoes source_reserve() and source_note_encoded(), so that a step can be tried again. */
+void source_forget(gander_state *state);
+
 void source_release(gander_state *state);
 bool source_share(const gander_state *state, gander_state *fork); /* False when out of memory. */
 gander_status source_fetch(const gander_state *state, gander_error *err);

@@ -108,3 +108,18 @@ def test_a_context_shifts_on_a_full_gpu(gander, mock, tiny, least_memory, n_othe
         for i in range(n_others):
             server.complete([9 + i], max_tokens=1)
         assert tokens(server.complete([5, *reply, *TEXT[:140]], max_tokens=2))
+
+
+def test_memory_may_run_out_between_an_encoder_and_its_decoder(gander, mock, tiny, tmp_path):
+    """With one of these sizes, it does."""
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"prompt": letter * 100}) + "\n" for letter in "abcdefgh"))
+    run = "run", tiny("t5"), "--batch", rows, "-n", 4, "--temperature", 0, "--ignore-eos", *EXACT
+
+    def replies(*devices, env=None):
+        lines = gander(*run, "--chunk", 128, *devices, env=env).stdout.splitlines()
+        return [json.loads(line)["tokens"] for line in lines]
+
+    wanted = replies()
+    for size in range(20 << 15, 25 << 15, 1 << 15):
+        assert replies("--device", "vulkan", env=mock(f"memory={size}")) == wanted
