@@ -400,7 +400,8 @@ static int check_prompt(const Batch *b, const gander_request *prompt)
             return line_failure(&b->lines, "token id %d is out of the model's range of 0 to %zu",
                                 prompt->tokens[i], info->vocabulary - 1);
     size_t length = gander_state_position(start) - gander_state_dropped(start) + prompt->n_tokens;
-    if (info->context && length >= info->context && !b->arguments->context_shift)
+    size_t reply = !info->has_encoder; /* A decoder has a context of its own for the reply. */
+    if (info->context && length + reply > info->context && !b->arguments->context_shift)
         return line_failure(
             &b->lines, "%zu tokens leave no room in the context of %zu; shorten the prompt%s",
             length, info->context,

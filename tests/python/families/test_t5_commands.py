@@ -53,6 +53,13 @@ def test_a_batch_and_a_saved_state_give_what_one_run_does(gander, tiny, tmp_path
     assert "prompt whole" in gander.fails("run", tiny, "--load-state", state, "-p", "more")
 
 
+def test_a_batch_takes_a_prompt_that_fills_the_context(gander, tiny, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(json.dumps({"tokens": [5] * 16}) + "\n")
+    gander("run", tiny, "--batch", rows, "-n", 2, "--context", 16)
+    assert "no room" in gander.fails("run", tiny, "--batch", rows, "-n", 2, "--context", 15)
+
+
 @pytest.mark.parametrize("options", [(), ("--no-cache",)])
 def test_an_exported_state_goes_on_with_its_reply(gander, tiny, options):
     with Server(gander, tiny, *options) as server:
