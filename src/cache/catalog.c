@@ -215,26 +215,23 @@ static CacheFile *least_worth(const Catalog *c, uint64_t now)
     return least;
 }
 
-/* A process that was killed may have left a segment without the snapshot that it was for. */
-static Segment *find_orphan(const Catalog *c)
+/* A process that was killed may have left a segment without the snapshot that it was for. Releasing
+ * one may take its parents off the list too. */
+static void release_orphans(Catalog *c, uint64_t bytes)
 {
-    for (size_t i = 0; i < c->n_segments; i++)
-        if (!c->segments[i]->n_holders)
-            return c->segments[i];
-    return NULL;
+    for (size_t i = c->n_segments; i-- > 0 && c->bytes + bytes > c->room;)
+        if (i < c->n_segments && !c->segments[i]->n_holders)
+            catalog_release(c, segment_hold(c->segments[i]));
 }
 
 bool catalog_make_room(Catalog *c, uint64_t bytes, uint64_t used)
 {
+    release_orphans(c, bytes);
     while (c->bytes + bytes > c->room) {
-        Segment *orphan = find_orphan(c);
-        CacheFile *victim = orphan ? NULL : least_worth(c, used);
-        if (orphan)
-            catalog_release(c, segment_hold(orphan));
-        else if (victim)
-            catalog_retire(c, victim, true);
-        else
+        CacheFile *victim = least_worth(c, used);
+        if (!victim)
             return false;
+        catalog_retire(c, victim, true);
     }
     return true;
 }

@@ -37,7 +37,7 @@ static void scale_heads(const Call *c)
 {
     const ScaleHeadsOp *op = &c->op->scale_heads;
     const float *x = input(c, op->x), *factors = input(c, op->factors);
-    size_t size = c->width / plan_width(c->program->base.plan, op->factors);
+    size_t size = c->width / c->program->base.plan->values[op->factors].width;
     for (size_t at = 0; at < c->width; at += size)
         c->kernels->scale(c->out[0] + at, x + at, *factors++, size);
 }

@@ -144,11 +144,12 @@ INLINE void add_direct_tile(Run *run, PanelFormat format, size_t token, int toke
 INLINE void multiply_few_tokens(const Tile *tile, PanelFormat format)
 {
     GroupScalings scalings[SUPER_BLOCK / QUANT_BLOCK];
-    size_t n_tokens = tile->n_tokens, n_passes = 0;
-    for (size_t left = n_tokens, count; left; left -= count) {
-        count = next_tile_tokens(left, DIRECT_TILE_TOKENS);
+    size_t n_tokens = tile->n_tokens, n_passes = 0, n_counted = 0;
+    do {
+        size_t count = next_tile_tokens(n_tokens - n_counted, DIRECT_TILE_TOKENS);
         n_passes += PANEL_VECTORS / strip_vectors(count);
-    }
+        n_counted += count;
+    } while (n_counted < n_tokens);
     Run run = {tile->panel,
                .scalings = scalings,
                .x = tile->x,
