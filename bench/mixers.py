@@ -3,7 +3,7 @@
 
     PYTHONPATH=python bench/mixers.py [memory] [time] [chat]
 
-Run it on Linux with glibc, with nothing else going on. It takes under a minute.
+Run it on Linux with glibc, with nothing else going on. It takes about a minute.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ WINDOWED = {
 
 # One attention layer of Qwen3.8-Flash-Next. The output head is larger than a CPU's cache, so that
 # decode reads keys and values from memory, as it does in a whole model.
-BUDGET, PROMPT_TOKENS, NEW_TOKENS = 2048, 512, 64
+BUDGET, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 2048, 512, 64, 5
 INDEXED = {
     "model_type": "qwen4_text",
     "vocab_size": 248320,
@@ -133,7 +133,10 @@ def microseconds(args: argparse.Namespace, config: Path, depth: int) -> list[flo
 
 def time(args: argparse.Namespace, folder: Path) -> None:
     config = write_config(folder, INDEXED)
-    near, far = (microseconds(args, config, depth) for depth in (BUDGET, 8 * BUDGET))
+    rounds = [
+        [microseconds(args, config, depth) for depth in (BUDGET, 8 * BUDGET)] for _ in range(ROUNDS)
+    ]
+    near, far = np.median(rounds, axis=0)
     print(f"| µs for each token | At depth {BUDGET} | At {8 * BUDGET} | ratio |\n|---|--:|--:|--:|")
     names = [
         f"{op} in {phase}" for phase in ("prefill", "decode") for op in ("Attention", "Choice")

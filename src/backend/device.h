@@ -63,6 +63,7 @@ gander_status device_measure(const Device *device, DataType type, const void *we
 /* It lies in the cache line before each block. */
 typedef struct BlockHeader {
     size_t group, bytes;
+    struct Slab *slab;      /* Where its memory is from, if from one. */
     struct Mirror *mirrors; /* One for each GPU. */
     atomic_size_t holders;  /* The states that share a page. */
     atomic_size_t counters; /* The holders that a prefix cache has counted. */

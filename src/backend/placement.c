@@ -6,6 +6,7 @@
 #include "backend/gpu/program.h"
 #include "base/buffer.h"
 #include "base/machine.h"
+#include "base/slabs.h"
 
 #include <math.h>
 
@@ -327,16 +328,27 @@ static bool is_mapped(const Device *device, size_t group, size_t bytes)
     return bytes >= (size_t)1 << 20 && (group == SLOT_BLOCK || device->placement);
 }
 
+/* Sparse attention on the CPU jumps about in all of a sequence's pages. */
+static bool wants_huge_pages(const Device *device, const Plan *plan, size_t group)
+{
+    for (size_t i = 0; !device->placement && i < plan->n_caches; i++)
+        if (plan->caches[i].group == group && plan->caches[i].sparse)
+            return true;
+    return false;
+}
+
 void *block_create(const Device *device, const Plan *plan, size_t group)
 {
     size_t bytes =
         group == SLOT_BLOCK ? plan->slot_floats * sizeof(float) : group_page_bytes(plan, group);
-    BlockHeader *header = is_mapped(device, group, bytes)
-                              ? pages_alloc(CACHE_LINE + bytes)
-                              : mem_alloc_aligned(1, CACHE_LINE + bytes);
+    size_t size = CACHE_LINE + bytes;
+    Slab *slab = NULL;
+    BlockHeader *header = wants_huge_pages(device, plan, group) ? slab_take(size, &slab)
+                          : is_mapped(device, group, bytes)     ? pages_alloc(size)
+                                                                : mem_alloc_aligned(1, size);
     if (!header)
         return NULL;
-    *header = (BlockHeader){group, bytes, .holders = 1};
+    *header = (BlockHeader){group, bytes, slab, .holders = 1};
     void *block = (uint8_t *)header + CACHE_LINE;
     if (!device->placement ||
         (header->mirrors = mem_alloc(device->placement->n_gpus, sizeof(Mirror))))
@@ -363,7 +375,9 @@ void block_free(const Device *device, void *block)
         if (header->mirrors)
             release_with_lock(worker->gpu, mirror_of(&worker->shard, block)->buffer);
     free(header->mirrors);
-    if (is_mapped(device, header->group, header->bytes))
+    if (header->slab)
+        slab_give_back(header->slab, header);
+    else if (is_mapped(device, header->group, header->bytes))
         pages_free(header, CACHE_LINE + header->bytes);
     else
         free(header);

@@ -2,6 +2,7 @@
 #include "base/file.h"
 #include "base/machine.h"
 #include "base/pool.h"
+#include "base/slabs.h"
 #include "harness.h"
 
 #include <ftw.h>
@@ -9,6 +10,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -176,12 +178,41 @@ static void efficiency_cores_are_left_out(void **unused)
 }
 #endif
 
+static void slabs_reuse_their_blocks_and_end_with_the_last(void **unused)
+{
+    (void)unused;
+    enum { COUNT = 12 };
+    const size_t sizes[] = {(3 << 20) + 1, 17 << 20, 100}; /* Six to a slab, one, and very many. */
+    uint8_t *blocks[COUNT + 16];
+    Slab *slabs[COUNT_OF(blocks)];
+    for (size_t i = 0; i < COUNT_OF(blocks); i++) {
+        size_t size = sizes[i < COUNT ? i % 3 : i % 2 * 2];
+        assert_non_null(blocks[i] = slab_take(size, &slabs[i]));
+        assert_int_equal((uintptr_t)blocks[i] % CACHE_LINE, 0);
+        assert_int_equal(blocks[i][0] | blocks[i][size - 1], 0);
+        memset(blocks[i], (int)i + 1, size);
+    }
+    /* Both slabs of the first size are now full, so only this block can be taken again. */
+    uint8_t *freed = blocks[3];
+    slab_give_back(slabs[3], freed);
+    assert_ptr_equal(blocks[3] = slab_take(sizes[0], &slabs[3]), freed);
+    assert_int_equal(freed[0] | freed[sizes[0] - 1], 0);
+    memset(freed, 3 + 1, sizes[0]);
+    for (size_t i = 0; i < COUNT_OF(blocks); i++) {
+        assert_int_equal(blocks[i][0], i + 1);
+        assert_int_equal(blocks[i][sizes[i < COUNT ? i % 3 : i % 2 * 2] - 1], i + 1);
+        slab_give_back(slabs[i], blocks[i]);
+    }
+    assert_int_not_equal(msync(blocks[0], 1, MS_ASYNC), 0); /* It is no longer mapped. */
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_runs_once),
         cmocka_unit_test(affinity_limits_the_threads),
         cmocka_unit_test(the_tightest_quota_counts),
+        cmocka_unit_test(slabs_reuse_their_blocks_and_end_with_the_last),
 #if GANDER_HWLOC
         cmocka_unit_test(efficiency_cores_are_left_out),
 #endif

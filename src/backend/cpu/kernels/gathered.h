@@ -3,23 +3,34 @@
 
 enum { GATHERED_KEYS = 4, SUMMED_TOKENS = FLOAT_TOKENS < 6 ? FLOAT_TOKENS : 6 };
 
-/* A way through the upcoming entries, which inner loops prefetch a line at a time. */
+/* A way through the upcoming entries, which inner loops prefetch as they go. */
 typedef struct Fetcher {
     const uint8_t *const *next;
-    size_t left, bytes;
+    size_t left, bytes, step;
     uintptr_t at, end;
 } Fetcher;
 
-/* Asks for every entry's first line at once, so that their addresses are translated side by side.
- */
-INLINE Fetcher begin_fetching(Entries upcoming)
+/* Spreads the prefetches over all `n_turns` of the inner loop. A line at every turn would be faster
+ * than memory answers, and the loop would stall at first and leave memory idle afterwards. */
+INLINE Fetcher begin_fetching(Entries upcoming, size_t n_turns)
 {
-    for (size_t i = 0; i < upcoming.count; i++)
-        __builtin_prefetch(upcoming.starts[i], 0, 2);
-    return (Fetcher){upcoming.starts, upcoming.count, upcoming.bytes};
+    size_t turns_each = max_size(n_turns / max_size(upcoming.count, 1), 1);
+    return (Fetcher){upcoming.starts, upcoming.count, upcoming.bytes,
+                     min_size(divide_up(upcoming.bytes, turns_each), CACHE_LINE)};
 }
 
-INLINE void fetch_line(Fetcher *f)
+/* Tokens go in tiles of `widest`, and the rest in twos and a one. */
+INLINE size_t count_tiles(size_t n_tokens, size_t widest)
+{
+    return n_tokens / widest + divide_up(n_tokens % widest, 2);
+}
+
+INLINE size_t entry_vectors(Entries entries, PanelFormat format)
+{
+    return entries.bytes / panel_bytes(format, 1) * PANEL_VECTORS;
+}
+
+INLINE void fetch_on(Fetcher *f)
 {
     if (__builtin_expect(f->at >= f->end, 0)) {
         if (f->left == 0)
@@ -29,7 +40,7 @@ INLINE void fetch_line(Fetcher *f)
         f->end = f->at + f->bytes;
     }
     __builtin_prefetch((const void *)f->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
-    f->at += CACHE_LINE;
+    f->at += f->step;
 }
 
 INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, size_t key,
@@ -42,10 +53,10 @@ INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, 
         keys[j] = g->entries.starts[min_size(key + j, g->entries.count - 1)];
     const float *x = row_of(g->x, token);
     size_t stride = g->x.stride;
-    size_t n_vectors = g->entries.bytes / panel_bytes(format, 1) * PANEL_VECTORS;
+    size_t n_vectors = entry_vectors(g->entries, format);
     for (size_t i = 0; i < n_vectors; i++, x += LANES) {
         size_t column = panel_bytes(format, i / PANEL_VECTORS);
-        fetch_line(fetcher);
+        fetch_on(fetcher);
         UNROLL
         for (int t = 0; t < tokens; t++)
             factors[t] = load(x + t * stride);
@@ -65,7 +76,9 @@ INLINE void score_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, 
 
 INLINE void score_gathered(const Gathered *g, PanelFormat format)
 {
-    Fetcher fetcher = begin_fetching(g->upcoming);
+    size_t n_tiles =
+        divide_up(g->entries.count, GATHERED_KEYS) * count_tiles(g->n_tokens, WIDE_TOKENS);
+    Fetcher fetcher = begin_fetching(g->upcoming, n_tiles * entry_vectors(g->entries, format));
     for (size_t key = 0; key < g->entries.count; key += GATHERED_KEYS) {
         size_t token = 0;
         for (; token + WIDE_TOKENS <= g->n_tokens; token += WIDE_TOKENS)
@@ -90,7 +103,7 @@ INLINE void add_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, si
                 load(out + i / FLOAT_VECTORS * g->out.stride + i % FLOAT_VECTORS * LANES);
         const uint8_t *const *value = g->entries.starts, *const *end = value + g->entries.count;
         for (const float *shares = row_of(g->x, token); value < end; value++, shares++) {
-            fetch_line(fetcher);
+            fetch_on(fetcher);
             add_column(totals, format, *value + at, NULL, first, (const uint8_t *)shares,
                        PAGE_TOKENS * sizeof *shares, FLOAT_VECTORS, tokens);
         }
@@ -103,7 +116,9 @@ INLINE void add_tile(const Gathered *g, Fetcher *fetcher, PanelFormat format, si
 
 INLINE void add_gathered(const Gathered *g, PanelFormat format)
 {
-    Fetcher fetcher = begin_fetching(g->upcoming);
+    size_t n_tiles =
+        entry_vectors(g->entries, format) / FLOAT_VECTORS * count_tiles(g->n_tokens, SUMMED_TOKENS);
+    Fetcher fetcher = begin_fetching(g->upcoming, n_tiles * g->entries.count);
     for (size_t column = 0; panel_bytes(format, column) < g->entries.bytes; column++) {
         size_t token = 0;
         for (; token + SUMMED_TOKENS <= g->n_tokens; token += SUMMED_TOKENS)
