@@ -88,6 +88,16 @@ static void count_head_tensors(gander_model *model)
             model->draft.n_slot_tensors = plan->n_slot_tensors - i;
 }
 
+/* A prompt's tokens stop before the last layers, if those keep nothing for later tokens. */
+static size_t layers_in_prefill(const Plan *plan)
+{
+    size_t count = 0;
+    for (const Op *op = plan->ops; op < plan->ops + plan->n_ops; op++)
+        if (op_traits(op)->multiplies && op->rows == ROWS_ALL && op->layer != NO_LAYER)
+            count = max_size(count, op->layer + 1);
+    return count;
+}
+
 static void describe(gander_model *model, const gander_model_options *options)
 {
     const Network *network = &model->network;
@@ -120,13 +130,14 @@ static void describe(gander_model *model, const gander_model_options *options)
         info->state_bytes =
             model->plan.slot_tensors[trunk_slot_tensors(model)].offset * sizeof(float);
     describe_caches(model);
+    size_t n_prefilled = layers_in_prefill(&model->plan);
     for (const Binding *b = network->bindings; b; b = b->next) {
         const Weight *w = &b->weight;
         if (b->role == ROLE_TABLE) {
             describe_table(model, b);
             continue;
         }
-        bool in_layer = !w->is_vector && b->form.layer != NO_LAYER;
+        bool in_layer = !w->is_vector && b->form.layer < n_prefilled;
         size_t values = w->rows * w->columns, used = b->n_chosen ? b->n_chosen : w->count;
         size_t bytes = w->count * (w->stride + scales_in_matrix(w) * sizeof(float));
         model->weights_size += w->mapped || w->device_only ? 0 : w->count * w->stride;

@@ -15,6 +15,8 @@ import pytest
 from package import ARCHITECTURES, PROGRAM, TOKENS, close, dummy, gander, load, program, same
 from safetensors.numpy import load_file, save
 
+from models import Gemma4
+
 GREEDY = {"do_sample": False, "stop_at_eos": False, "return_type": "completion"}
 IDS = ",".join(map(str, TOKENS[0]))
 
@@ -447,3 +449,14 @@ def test_numpys_numbers_serve_as_a_token_and_as_seeds():
     draw = {"temperature": 1, "return_type": "completion"}
     expected = model.generate(["a", "b"], seed=[0, 1], **draw)
     assert model.generate(["a", "b"], seed=np.arange(2), **draw) == expected
+
+
+def test_prefill_is_not_counted_for_layers_that_a_prompt_skips(tmp_path):
+    def layer_parameters(pattern, shared):
+        (folder := tmp_path / pattern).mkdir()
+        path = Gemma4(pattern=pattern, shared=shared).write(folder, "gguf", "f32")
+        return gander.load(path, device="cpu", threads=1).info.layer_parameters
+
+    two_layers = layer_parameters("sf", 0)
+    assert layer_parameters("sfsfsf", 4) == two_layers
+    assert layer_parameters("sfsf", 0) == 2 * two_layers
