@@ -53,8 +53,10 @@ bool is_companion(const char *path);
  * agree. */
 size_t draft_head_affinity(const char *model_name, const char *name);
 
-/* The same for a file of the model's table of per-layer embeddings, which begins with "ple-". The
- * model's name may begin with "no-ple-". */
+#define TABLE_PREFIX "ple-"
+#define NO_TABLE_MARK "no-ple-" /* May begin the name of a model whose table is elsewhere. */
+
+/* The same for a file of the model's table of per-layer embeddings. */
 size_t table_affinity(const char *model_name, const char *name);
 
 typedef enum Verdict {

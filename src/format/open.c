@@ -348,11 +348,15 @@ static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Out
     if (!checkpoint->folder)
         return FAIL_MEMORY(err);
     checkpoint->is_outline = true;
+    bool has_several = count > 1;
     for (Outline *outline = outlines; count-- > 0; outline++) {
         Mapping bytes = outline->bytes;
         outline->bytes = (Mapping){0};
         GgufSplit unused;
+        size_t n_settings = checkpoint->n_settings;
         TRY(add_mapping(checkpoint, bytes, outline->name, &unused, err));
+        if (has_several && caseless_starts_with(path_file_name(outline->name), TABLE_PREFIX))
+            checkpoint->n_settings = n_settings; /* As in add_table_file(). */
     }
     return add_settings(checkpoint, path, err);
 }

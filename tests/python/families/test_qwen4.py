@@ -111,6 +111,27 @@ def test_a_table_in_a_file_of_its_own(check, refuses, tmp_path):
     check(model, tmp_path)
 
 
+# A swan's table comes before the model in the listing, and a goose's after it.
+@pytest.mark.parametrize("stem", ["no-ple-goose", "goose", "swan"])
+def test_a_pull_brings_a_table_that_the_model_lacks(gander, hub, tmp_path, stem):
+    whole, name = Qwen4Exp().release("gguf"), "per_layer_token_embd.weight"
+    rest = {key: tensor for key, tensor in whole.tensors.items() if key != name}
+    table_name = f"ple-{stem.removeprefix('no-ple-')}-F32.gguf"
+    parts = [
+        replace(whole, file_name=f"{stem}-F32.gguf", tensors=rest),
+        Release(table_name, {name: whole.tensors[name]}, whole.settings),
+    ]
+    files = {part.file_name: part.write(tmp_path).read_bytes() for part in parts}
+    if stem.startswith("no-ple-"):
+        files["goose-F32.gguf"] = whole.write(tmp_path).read_bytes()
+    snapshot = hub.add("org/birds", files)
+    if stem.startswith("no-ple-"):
+        gander("pull", "org/birds/goose-F32.gguf", env=hub.env)
+        assert not (snapshot / table_name).exists()
+    gander("run", f"org/birds/{stem}-F32.gguf", "--tokens", "1,2,3", "-n", 1, env=hub.env)
+    assert (snapshot / table_name).read_bytes() == files[table_name]
+
+
 def test_ngrams_continue_from_a_saved_state(gander, tmp_path):
     model, state = Qwen4Exp(seed=1), tmp_path / "saved.state"
     path, tokens = model.write(tmp_path / "hf", "hf"), model.tokens(30)
