@@ -37,7 +37,7 @@ INLINE void find_scalings(GroupScalings *out, PanelFormat format, const uint8_t 
 INLINE void stream_group(PanelFormat format, uintptr_t block, int index)
 {
     size_t share = panel_traits[format].block_bytes / block_groups(format);
-    stream_ahead(block + index * share, share);
+    stream_ahead(block + index * share, share, BLOCK_STREAM);
 }
 
 /* Adds a strip of a group, times some tokens. `scalings` is only for a block of several groups. */
@@ -116,7 +116,7 @@ INLINE void add_pass(Run *run, PanelFormat format, size_t token, int first_vecto
     ROLLED
     for (int i = 0; i < run->n_groups; i++, x += sizeof(ActivationBlock)) {
         for (run->due += run->stream_step; run->streamed < run->due; run->streamed += STREAM_TURN)
-            stream_ahead(run->streamed, STREAM_TURN);
+            stream_ahead(run->streamed, STREAM_TURN, BLOCK_STREAM);
         add_direct_strip(totals, format, group_of(block, is_one_block ? i : 0, first_vector),
                          run->scalings, x, run->x_stride, vectors, tokens);
         block += is_one_block ? 0 : panel_traits[format].block_bytes;

@@ -256,7 +256,7 @@ INLINE void multiply_strip(const Tile *tile, Trickle *trickle, PanelFormat forma
     for (; weights < end; weights += step) {
         if (panel_is_float(format)) {
             if (tokens == 1)
-                stream_ahead((uintptr_t)weights + stream_offset, step);
+                stream_ahead((uintptr_t)weights + stream_offset, step, SHORT_STREAM);
             else if (format != PANEL_F32) /* Otherwise it was probably just unpacked. */
                 prefetch(weights, stream_offset + PREFETCH_AHEAD, step);
             add_column(totals, format, weights, gains, first_vector, x, x_stride, vectors, tokens);

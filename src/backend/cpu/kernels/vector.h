@@ -143,23 +143,29 @@ INLINE void prefetch(const void *base, size_t offset, size_t size)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + at));
 }
 
-enum { STREAMS = 4, STREAM_PAGE = 4 << 10, STREAM_REGION = STREAMS * STREAM_PAGE };
-enum { STREAM_TURN = STREAMS * CACHE_LINE };
+enum { STREAMS = 4, STREAM_TURN = STREAMS * CACHE_LINE, SHORT_STREAM = 4 << 10 };
+
+/* The stream length for quantised weights. Floats keep to short streams, since they may be a page
+ * of the KV cache, beyond whose end every prefetch is wasted. */
+#ifndef BLOCK_STREAM
+#define BLOCK_STREAM SHORT_STREAM
+#endif
 
 /* Prefetches for a reader that goes straight through memory, and now reads `size` bytes at `at`.
- * Memory serves several streams faster than one, so the next region is fetched as four pages side
- * by side: for every four lines that the reader passes, one more line of each page. */
-INLINE void stream_ahead(uintptr_t at, size_t size)
+ * Memory serves several streams faster than one, so the next region is fetched as four streams of
+ * `length` bytes side by side: for every four lines that the reader passes, one more of each. */
+INLINE void stream_ahead(uintptr_t at, size_t size, size_t length)
 {
     if (size < STREAM_TURN && at % STREAM_TURN >= size)
         return;
+    size_t region = STREAMS * length;
     UNROLL
     for (size_t passed = 0; passed < size; passed += STREAM_TURN) {
-        uintptr_t within = (at + passed) % STREAM_REGION;
-        uintptr_t line = at + passed - within + STREAM_REGION + within / STREAMS;
+        uintptr_t within = (at + passed) % region;
+        uintptr_t line = at + passed - within + region + within / STREAMS;
         UNROLL
-        for (size_t page = 0; page < STREAMS; page++)
-            prefetch(NULL, line + page * STREAM_PAGE, 1);
+        for (size_t stream = 0; stream < STREAMS; stream++)
+            prefetch(NULL, line + stream * length, 1);
     }
 }
 

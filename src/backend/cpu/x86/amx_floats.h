@@ -73,7 +73,8 @@ INLINE void pair_columns(WeightTile out[PANEL_VECTORS], const uint8_t *square, s
     UNROLL
     for (size_t k = 0; k < TILE_ROWS; k++) {
         if (streams && k % 2 == 0)
-            stream_ahead((uintptr_t)square + panel_bytes(format, 2 * k), panel_bytes(format, 4));
+            stream_ahead((uintptr_t)square + panel_bytes(format, 2 * k), panel_bytes(format, 4),
+                         SHORT_STREAM);
         ShortBits a = load_column(format, square, 2 * k, columns);
         ShortBits b = load_column(format, square, 2 * k + 1, columns);
         store(&out[0][k], (Floats)__builtin_shufflevector(a, b, ZIP_16(0, 32)));
@@ -280,7 +281,7 @@ INLINE void stream_panel(const RoundedProduct *r, PanelFormat format, const uint
         const float *x = r->room + first * tokens;
         VectorSums even = {0}, odd = {0};
         for (size_t pair = 0; pair < n / 2; pair++, x += 2, column += panel_bytes(format, 2)) {
-            stream_ahead((uintptr_t)column, panel_bytes(format, 2));
+            stream_ahead((uintptr_t)column, panel_bytes(format, 2), SHORT_STREAM);
             add_term(even, format, column, x, tokens);
             add_term(odd, format, column + panel_bytes(format, 1), x + 1, tokens);
         }

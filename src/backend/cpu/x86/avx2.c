@@ -1,4 +1,8 @@
 /* AVX2 with FMA and F16C. */
+
+/* On Zen 3, streams of four pages decode a tenth to a fifth faster than streams of one. */
+#define BLOCK_STREAM (16 << 10)
+
 #include "backend/cpu/x86/avx2.h"
 
 #define KERNELS kernels_avx2
