@@ -1,18 +1,11 @@
 #include "base/memory.h"
 
+#include "base/poison.h"
+
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-#ifdef SANITIZES_ADDRESSES /* It sees an arena's block as one object unless it is told more. */
-#include <sanitizer/asan_interface.h>
-enum { ARENA_GAP = 1 };
-#else
-#define ASAN_POISON_MEMORY_REGION(start, size) ((void)0)
-#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)0)
-enum { ARENA_GAP = 0 };
-#endif
 
 enum { ARENA_BLOCK = 32 << 10 };
 
@@ -79,7 +72,7 @@ void *arena_alloc(Arena *arena, size_t count, size_t size)
     size_t total;
     if (!total_size(count, size, &total))
         return NULL;
-    total = round_up(total + ARENA_GAP, alignof(max_align_t));
+    total = round_up(total + POISON_GAP, alignof(max_align_t));
     if (!arena->newest || total > arena->capacity - arena->used) {
         size_t capacity = max_size(total, ARENA_BLOCK);
         ArenaBlock *block = calloc(1, sizeof *block + capacity);

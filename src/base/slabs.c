@@ -1,6 +1,7 @@
 #include "base/slabs.h"
 
 #include "base/memory.h"
+#include "base/poison.h"
 #include "base/thread.h"
 
 #include <string.h>
@@ -27,10 +28,12 @@ static Slab *slab_create(size_t block_size)
     if (!slab)
         return NULL;
     *slab = (Slab){.block_size = block_size, .capacity = divide_up(SLAB_BYTES, block_size)};
-    if ((slab->memory = pages_alloc(slab->capacity * block_size)))
-        return slab;
-    free(slab);
-    return NULL;
+    if (!(slab->memory = pages_alloc(slab->capacity * block_size))) {
+        free(slab);
+        return NULL;
+    }
+    ASAN_POISON_MEMORY_REGION(slab->memory, slab->capacity * block_size);
+    return slab;
 }
 
 static void *take_block(size_t size, Slab **out)
@@ -44,6 +47,7 @@ static void *take_block(size_t size, Slab **out)
     void *block = slab->memory + slab->n_taken * size;
     if (slab->returned) {
         block = slab->returned;
+        ASAN_UNPOISON_MEMORY_REGION(block, sizeof *slab->returned);
         slab->returned = slab->returned->next;
     }
     if (++slab->n_taken == slab->capacity)
@@ -54,9 +58,12 @@ static void *take_block(size_t size, Slab **out)
 void *slab_take(size_t size, Slab **slab)
 {
     mutex_lock(&lock);
-    void *block = take_block(round_up(max_size(size, 1), CACHE_LINE), slab);
+    void *block = take_block(round_up(size + POISON_GAP, CACHE_LINE), slab);
     mutex_unlock(&lock);
-    return block ? memset(block, 0, size) : NULL;
+    if (!block)
+        return NULL;
+    ASAN_UNPOISON_MEMORY_REGION(block, size);
+    return memset(block, 0, size);
 }
 
 /* Returns whether the slab is now empty, and so off the list. */
@@ -64,6 +71,7 @@ static bool return_block(Slab *slab, FreeBlock *block)
 {
     block->next = slab->returned;
     slab->returned = block;
+    ASAN_POISON_MEMORY_REGION(block, slab->block_size);
     if (slab->n_taken-- == slab->capacity) {
         slab->next = slabs_with_room;
         slabs_with_room = slab;
@@ -84,6 +92,7 @@ void slab_give_back(Slab *slab, void *block)
     mutex_unlock(&lock);
     if (!is_empty)
         return;
+    ASAN_UNPOISON_MEMORY_REGION(slab->memory, slab->capacity * slab->block_size);
     pages_free(slab->memory, slab->capacity * slab->block_size);
     free(slab);
 }

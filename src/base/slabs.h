@@ -8,7 +8,8 @@
 typedef struct Slab Slab;
 
 /* Returns a zeroed block, aligned to a cache line, and the slab that it must go back to; or NULL.
- * A slab is made only when those for this size are full, and is freed with its last block. */
+ * `size` is at least that of a pointer. A slab is made only when those for this size are full, and
+ * is freed with its last block. */
 void *slab_take(size_t size, Slab **slab);
 void slab_give_back(Slab *slab, void *block);
 

@@ -277,25 +277,6 @@ static gander_status want_numbered_parts(const Chooser *c, RepoFile *file)
     return GANDER_OK;
 }
 
-/* Wants the file that has the table of a GGUF model, if there is one. Where some names say that
- * they lack the table, the other models hold their own. */
-static void want_table(const Chooser *c, const char *name)
-{
-    if (find(c, NO_TABLE_MARK "*") && !caseless_starts_with(name, NO_TABLE_MARK))
-        return;
-    size_t length = strlen(c->folder), best_affinity = 0;
-    RepoFile *best = NULL;
-    for (size_t i = 0; i < c->listing->count; i++) {
-        RepoFile *file = &c->listing->files[i];
-        if (strncmp(file->path, c->folder, length) != 0)
-            continue;
-        size_t affinity = table_affinity(name, file->path + length);
-        best = affinity > best_affinity ? file : best;
-        best_affinity = max_size(affinity, best_affinity);
-    }
-    want(best);
-}
-
 static const char *shard_name(json_object *value)
 {
     return json_object_is_type(value, json_type_string) ? json_object_get_string(value) : "?";
@@ -393,11 +374,8 @@ static gander_status choose_file(Chooser *c, RepoFile *file)
     const char *name = path_file_name(file->path);
     TRY(path_format(c->folder, c->err, "%.*s", (int)(name - file->path), file->path));
     TRY(path_format(c->result, c->err, "%s", file->path));
-    if (path_has_suffix(name, ".gguf")) {
-        if (!c->tokenizer_only)
-            want_table(c, name);
+    if (path_has_suffix(name, ".gguf"))
         return want_numbered_parts(c, file);
-    }
     bool bare = path_has_suffix(name, ".pth") || path_has_suffix(name, ".st");
     bool configured = path_has_suffix(name, ".safetensors") || path_has_suffix(name, ".bin") ||
                       path_has_suffix(name, ".index.json");
