@@ -77,7 +77,8 @@ size_t header_size_guess(const Mapping *start);
 
 void checkpoint_close(Checkpoint *checkpoint);
 
-bool checkpoint_is_outline(const Checkpoint *checkpoint); /* Its tensors then hold zeros. */
+bool checkpoint_is_outline(const Checkpoint *checkpoint);  /* Its tensors then hold zeros. */
+bool checkpoint_lacks_table(const Checkpoint *checkpoint); /* Its GGUF settings name one. */
 Container checkpoint_container(const Checkpoint *checkpoint);
 const char *checkpoint_name(const Checkpoint *checkpoint);   /* The path or name given. */
 const char *checkpoint_folder(const Checkpoint *checkpoint); /* NULL if opened from bytes. */

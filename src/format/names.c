@@ -362,6 +362,6 @@ size_t draft_head_affinity(const char *model_name, const char *name)
 
 size_t table_affinity(const char *model_name, const char *name)
 {
-    bool is_marked = caseless_starts_with(model_name, NO_TABLE_MARK);
-    return affinity(model_name + (is_marked ? strlen(NO_TABLE_MARK) : 0), TABLE_PREFIX, name);
+    bool is_marked = caseless_starts_with(model_name, "no-ple-");
+    return affinity(model_name + (is_marked ? strlen("no-ple-") : 0), TABLE_PREFIX, name);
 }

@@ -54,9 +54,9 @@ bool is_companion(const char *path);
 size_t draft_head_affinity(const char *model_name, const char *name);
 
 #define TABLE_PREFIX "ple-"
-#define NO_TABLE_MARK "no-ple-" /* May begin the name of a model whose table is elsewhere. */
 
-/* The same for a file of the model's table of per-layer embeddings. */
+/* The same for a file of the model's table of per-layer embeddings, which begins with
+ * TABLE_PREFIX. The model's name may begin with "no-ple-". */
 size_t table_affinity(const char *model_name, const char *name);
 
 typedef enum Verdict {

@@ -295,7 +295,7 @@ static gander_status add_settings(Checkpoint *checkpoint, const char *weights, g
     return add_config_file(checkpoint, "generation_config.json", "generation_config.", err);
 }
 
-static bool lacks_table(const Checkpoint *checkpoint)
+bool checkpoint_lacks_table(const Checkpoint *checkpoint)
 {
     const char *architecture = "";
     char key[128];
@@ -338,7 +338,7 @@ static gander_status read_path(Checkpoint *checkpoint, const char *path, gander_
     }
     TRY(add_weights(checkpoint, path, err));
     TRY(add_settings(checkpoint, path, err));
-    return lacks_table(checkpoint) ? add_table_file(checkpoint, path, err) : GANDER_OK;
+    return checkpoint_lacks_table(checkpoint) ? add_table_file(checkpoint, path, err) : GANDER_OK;
 }
 
 static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Outline *outlines,
@@ -348,15 +348,16 @@ static gander_status read_outlines(Checkpoint *checkpoint, const char *path, Out
     if (!checkpoint->folder)
         return FAIL_MEMORY(err);
     checkpoint->is_outline = true;
-    bool has_several = count > 1;
+    bool is_alone = count == 1;
     for (Outline *outline = outlines; count-- > 0; outline++) {
         Mapping bytes = outline->bytes;
         outline->bytes = (Mapping){0};
         GgufSplit unused;
         size_t n_settings = checkpoint->n_settings;
         TRY(add_mapping(checkpoint, bytes, outline->name, &unused, err));
-        if (has_several && caseless_starts_with(path_file_name(outline->name), TABLE_PREFIX))
-            checkpoint->n_settings = n_settings; /* As in add_table_file(). */
+        /* A table's file that comes with its model repeats that model's settings. */
+        if (!is_alone && caseless_starts_with(path_file_name(outline->name), TABLE_PREFIX))
+            checkpoint->n_settings = n_settings;
     }
     return add_settings(checkpoint, path, err);
 }

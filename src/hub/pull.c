@@ -65,8 +65,8 @@ static gander_status read_outlines(const Snapshot *snapshot, Outline *outlines, 
     return GANDER_OK;
 }
 
-static gander_status check_headers(const Snapshot *snapshot, const RepoFile *first,
-                                   const PullChecks *checks, gander_error *err)
+static gander_status open_outline(const Snapshot *snapshot, const RepoFile *first, Checkpoint **out,
+                                  gander_error *err)
 {
     Path path;
     TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, first->path, path, err));
@@ -75,15 +75,28 @@ static gander_status check_headers(const Snapshot *snapshot, const RepoFile *fir
         return FAIL_MEMORY(err);
     size_t count = 0;
     gander_status status = read_outlines(snapshot, outlines, &count, err);
-    Checkpoint *model;
     if (status == GANDER_OK)
-        status = checkpoint_open_outline(path, outlines, count, &model, err);
-    bool has_headers = status == GANDER_OK;
-    if (has_headers)
-        status = checks->model(model, checks->user, err);
+        status = checkpoint_open_outline(path, outlines, count, out, err);
     for (size_t i = 0; i < count; i++)
         file_unmap(&outlines[i].bytes);
     free(outlines);
+    return status;
+}
+
+/* `table` may be NULL. It becomes wanted, and is checked too, if the model lacks its own. */
+static gander_status check_headers(const Snapshot *snapshot, const RepoFile *first, RepoFile *table,
+                                   const PullChecks *checks, gander_error *err)
+{
+    Checkpoint *model;
+    gander_status status = open_outline(snapshot, first, &model, err);
+    if (status == GANDER_OK && table && checkpoint_lacks_table(model)) {
+        checkpoint_close(model);
+        table->wanted = true;
+        status = open_outline(snapshot, first, &model, err);
+    }
+    bool has_headers = status == GANDER_OK;
+    if (has_headers)
+        status = checks->model(model, checks->user, err);
     return only_certain_failure(status, has_headers);
 }
 
@@ -96,8 +109,8 @@ static bool has_header(const RepoFile *file)
 
 /* Runs `checks` on the wanted config.json, and then on the headers of the wanted weights, which are
  * fetched by range requests. Afterwards, every wanted file but the weights is in the cache. */
-static gander_status preview_snapshot(const Snapshot *snapshot, const PullChecks *checks,
-                                      gander_error *err)
+static gander_status preview_snapshot(const Snapshot *snapshot, RepoFile *table,
+                                      const PullChecks *checks, gander_error *err)
 {
     const RepoFile *files = snapshot->listing.files, *end = files + snapshot->listing.count;
     for (const RepoFile *file = files; file < end; file++)
@@ -106,7 +119,7 @@ static gander_status preview_snapshot(const Snapshot *snapshot, const PullChecks
     TRY(snapshot_fetch_wanted(snapshot, false, err));
     for (const RepoFile *file = files; file < end; file++)
         if (file->wanted && has_header(file) && !snapshot_holds(snapshot, file))
-            return check_headers(snapshot, file, checks, err);
+            return check_headers(snapshot, file, table, checks, err);
     return GANDER_OK;
 }
 
@@ -126,28 +139,52 @@ typedef struct Pull {
     OllamaModel ollama;       /* Only if the result is from there. */
 } Pull;
 
+/* The file beside a chosen GGUF, or in `subfolder`, whose name suits it best; or NULL. Of two that
+ * suit it alike, one that needs no download wins. */
+static RepoFile *find_companion(const Snapshot *snapshot, const char *chosen, const char *subfolder,
+                                size_t (*affinity)(const char *model_name, const char *name))
+{
+    const char *name = path_file_name(chosen);
+    size_t folder_length = (size_t)(name - chosen), skipped = strlen(subfolder), best_score = 0;
+    RepoFile *best = NULL;
+    for (size_t i = 0; path_has_suffix(name, ".gguf") && i < snapshot->listing.count; i++) {
+        RepoFile *file = &snapshot->listing.files[i];
+        if (strncmp(file->path, chosen, folder_length) != 0)
+            continue;
+        const char *rest = file->path + folder_length;
+        size_t score =
+            2 * affinity(name, strncmp(rest, subfolder, skipped) ? rest : rest + skipped);
+        score += score && snapshot_holds(snapshot, file);
+        best = score > best_score ? file : best;
+        best_score = max_size(score, best_score);
+    }
+    return best;
+}
+
 /* Fetches the draft head that is published beside a GGUF. The model runs without it, so a failure
  * that is not the user's wish to stop is passed over. */
 static gander_status fetch_draft_head(const Snapshot *snapshot, const char *chosen,
                                       gander_error *err)
 {
-    const char *name = path_file_name(chosen);
-    size_t folder_length = (size_t)(name - chosen), best_affinity = 0;
-    const RepoFile *best = NULL;
-    for (size_t i = 0; path_has_suffix(name, ".gguf") && i < snapshot->listing.count; i++) {
-        const RepoFile *file = &snapshot->listing.files[i];
-        if (strncmp(file->path, chosen, folder_length) != 0)
-            continue;
-        const char *rest = file->path + folder_length;
-        size_t skipped = strlen(DRAFT_HEAD_FOLDER);
-        size_t affinity = draft_head_affinity(
-            name, strncmp(rest, DRAFT_HEAD_FOLDER, skipped) == 0 ? rest + skipped : rest);
-        best = affinity > best_affinity ? file : best;
-        best_affinity = max_size(affinity, best_affinity);
-    }
+    const RepoFile *head = find_companion(snapshot, chosen, DRAFT_HEAD_FOLDER, draft_head_affinity);
     Path path;
-    gander_status status = best ? snapshot_fetch(snapshot, best, path, err) : GANDER_OK;
+    gander_status status = head ? snapshot_fetch(snapshot, head, path, err) : GANDER_OK;
     return status == GANDER_ERROR_CANCELLED ? status : GANDER_OK;
+}
+
+/* A table has tens of gigabytes, so only a model that lacks one gets it. This is for a model that
+ * had no preview: one that was cached, or whose server ignores ranges. */
+static gander_status fetch_missing_table(const Snapshot *snapshot, const char *chosen,
+                                         const RepoFile *table, gander_error *err)
+{
+    Path path;
+    Checkpoint *model;
+    TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, chosen, path, err));
+    if (checkpoint_open(path, &model, NULL) != GANDER_OK) /* Loading will say why. */
+        return GANDER_OK;
+    bool lacks_table = checkpoint_lacks_table(model);
+    checkpoint_close(model);
+    return lacks_table ? snapshot_fetch(snapshot, table, path, err) : GANDER_OK;
 }
 
 /* Fetches a file of the repository, if it has one at that path. `out` is empty if not. */
@@ -215,11 +252,15 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
     TRY(snapshot_confirm(snapshot, err));
     if (snapshot->client)
         TRY(fetch_modules(snapshot, err));
+    RepoFile *table =
+        pull->options.tokenizer_only ? NULL : find_companion(snapshot, chosen, "", table_affinity);
     if (pull->checks && snapshot->client)
-        TRY(preview_snapshot(snapshot, pull->checks, err));
+        TRY(preview_snapshot(snapshot, table, pull->checks, err));
     /* The weights come last, so that a scan that finds them all finds the rest too. */
     TRY(snapshot_fetch_wanted(snapshot, false, err));
     TRY(snapshot_fetch_wanted(snapshot, true, err));
+    if (table && !table->wanted)
+        TRY(fetch_missing_table(snapshot, chosen, table, err));
     if (snapshot->client && !pull->options.tokenizer_only)
         TRY(fetch_draft_head(snapshot, chosen, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);

@@ -194,7 +194,7 @@ static gander_status check_encoder_options(const gander_model *model, const Load
         return FAIL(
             err, GANDER_ERROR_UNSUPPORTED,
             "an encoder-decoder reads its prompt whole, so it can neither shift its context nor "
-            "chat; use `gander run`, without --context-shift");
+            "chat; use a plain `gander run`");
     if (has_encoder(model) && r->draft_file)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "an encoder-decoder drafts only from n-grams; leave out --draft");

@@ -111,25 +111,33 @@ def test_a_table_in_a_file_of_its_own(check, refuses, tmp_path):
     check(model, tmp_path)
 
 
-# A swan's table comes before the model in the listing, and a goose's after it.
-@pytest.mark.parametrize("stem", ["no-ple-goose", "goose", "swan"])
-def test_a_pull_brings_a_table_that_the_model_lacks(gander, hub, tmp_path, stem):
+@pytest.fixture
+def birds(hub, tmp_path):
+    """A repository in which only the duck holds its own table."""
     whole, name = Qwen4Exp().release("gguf"), "per_layer_token_embd.weight"
     rest = {key: tensor for key, tensor in whole.tensors.items() if key != name}
-    table_name = f"ple-{stem.removeprefix('no-ple-')}-F32.gguf"
-    parts = [
-        replace(whole, file_name=f"{stem}-F32.gguf", tensors=rest),
-        Release(table_name, {name: whole.tensors[name]}, whole.settings),
-    ]
-    files = {part.file_name: part.write(tmp_path).read_bytes() for part in parts}
-    if stem.startswith("no-ple-"):
-        files["goose-F32.gguf"] = whole.write(tmp_path).read_bytes()
-    snapshot = hub.add("org/birds", files)
-    if stem.startswith("no-ple-"):
-        gander("pull", "org/birds/goose-F32.gguf", env=hub.env)
-        assert not (snapshot / table_name).exists()
-    gander("run", f"org/birds/{stem}-F32.gguf", "--tokens", "1,2,3", "-n", 1, env=hub.env)
-    assert (snapshot / table_name).read_bytes() == files[table_name]
+    table = Release("table.gguf", {name: whole.tensors[name]}, whole.settings)
+    files = {f"{n}.gguf": replace(whole, tensors=rest) for n in ("goose", "no-ple-swan", "teal")}
+    files["duck.gguf"] = whole
+    files["odd.gguf"] = replace(whole, tensors=rest | {"blk.0.odd.weight": whole.tensors[name]})
+    files |= {f"ple-{bird}.gguf": table for bird in ("duck", "goose", "swan", "teal", "odd")}
+    return hub.add("org/birds", {n: f.write(tmp_path).read_bytes() for n, f in files.items()})
+
+
+@pytest.mark.parametrize("bird", ["duck", "goose", "no-ple-swan", "teal"])
+def test_a_pull_brings_only_a_table_that_the_model_lacks(gander, hub, birds, bird):
+    table = birds / f"ple-{bird.removeprefix('no-ple-')}.gguf"
+    for _ in ("with the model", "for a cached model"):
+        gander("run", f"org/birds/{bird}.gguf", "--tokens", "1,2,3", "-n", 1, env=hub.env)
+        assert list(birds.glob("ple-*")) == ([] if bird == "duck" else [table])
+        if table.exists():
+            gander("rm", f"org/birds/{table.name}", env=hub.env)
+            assert not table.exists()
+
+
+def test_a_model_with_a_separate_table_is_refused_before_its_download(gander, hub, birds):
+    assert "odd.weight" in gander.fails("run", "org/birds/odd.gguf", "-p", "a", env=hub.env)
+    assert not list(birds.glob("*.gguf"))
 
 
 def test_ngrams_continue_from_a_saved_state(gander, tmp_path):
