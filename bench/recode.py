@@ -30,7 +30,8 @@ def recode(source: str, kind: Type, output: str) -> None:
     reader, random = gguf.GGUFReader(source), np.random.default_rng(0)
     writer = gguf.GGUFWriter(output, reader.fields["general.architecture"].contents())
     for name, field in reader.fields.items():
-        if not name.startswith("GGUF.") and name != "general.architecture":
+        is_empty = field.contents() == []  # As a dummy's merges are. gguf cannot write that.
+        if not name.startswith("GGUF.") and name != "general.architecture" and not is_empty:
             writer.add_key_value(name, field.contents(), *field.types)
     blocks, block_values = tame_blocks(kind, random), gguf.GGML_QUANT_SIZES[kind][0]
     for tensor in reader.tensors:
