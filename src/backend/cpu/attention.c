@@ -71,7 +71,8 @@ static bool reach_next_key(const Queries *q, size_t token, Walk *walk)
     return true;
 }
 
-static void gather_keys(const CpuProgram *program, const Queries *q, size_t offset, size_t token,
+/* Returns false, with an empty set, at the end of the walk. */
+static bool gather_keys(const CpuProgram *program, const Queries *q, size_t offset, size_t token,
                         Walk *walk, KeySet *set)
 {
     PanelFormat format = cache_format(program->base.device);
@@ -90,6 +91,7 @@ static void gather_keys(const CpuProgram *program, const Queries *q, size_t offs
     }
     set->token = token;
     set->count = count;
+    return count > 0;
 }
 
 /* Memory cannot foresee the chosen blocks, so each product prefetches half of the next set. */
@@ -118,29 +120,24 @@ static void attend_to_set(const Queries *q, PanelFormat format, const KeySet *se
     q->kernels->add_gathered[format](&(Gathered){values, scores, sums, q->heads, late});
 }
 
-/* The tokens take turns, a set each. They then move through the cache together, and find the blocks
- * that they have in common still near at hand. */
+/* Each token goes through all its sets before the next one starts. If they took turns, the keys
+ * that stream past would push their queries and sums out of the cache. */
 static void attend_to_blocks(const CpuProgram *program, const Queries *q, size_t offset,
                              size_t first_row)
 {
     PanelFormat format = cache_format(program->base.device);
-    size_t n_tokens = q->count / q->heads;
-    Walk walks[MOST_QUERIES];
-    for (size_t token = 0; token < n_tokens; token++)
-        walks[token] = begin_walk(program, q, first_row, token);
     for (size_t i = 0; i < q->count; i++)
         memset(q->queries.data + i * q->queries.stride + q->key_size, 0,
                -q->key_size % PANEL_ROWS * sizeof(float));
     KeySet sets[2], *waiting = NULL, *next = sets;
-    for (size_t token = 0, finished = 0; finished < n_tokens; token = (token + 1) % n_tokens) {
-        gather_keys(program, q, offset, token, &walks[token], next);
-        finished = next->count ? 0 : finished + 1;
-        if (next->count == 0)
-            continue;
-        if (waiting)
-            attend_to_set(q, format, waiting, next);
-        waiting = next;
-        next = &sets[next == sets];
+    for (size_t token = 0; token < q->count / q->heads; token++) {
+        Walk walk = begin_walk(program, q, first_row, token);
+        while (gather_keys(program, q, offset, token, &walk, next)) {
+            if (waiting)
+                attend_to_set(q, format, waiting, next);
+            waiting = next;
+            next = &sets[next == sets];
+        }
     }
     if (waiting)
         attend_to_set(q, format, waiting, next);
