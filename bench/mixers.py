@@ -38,12 +38,12 @@ WINDOWED = {
     "sliding_window": WINDOW,
 }
 
-# One attention layer of Qwen3.8-Flash-Next. The output head is larger than a CPU's cache, so that
+# One attention layer of Qwen3.8-Flash-Next. The output head is many times a CPU's cache, so that
 # decode reads keys and values from memory, as it does in a whole model.
 BUDGET, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 2048, 512, 64, 5
 INDEXED = {
     "model_type": "qwen4_text",
-    "vocab_size": 248320,
+    "vocab_size": 1000000,
     "hidden_size": 256,
     "intermediate_size": 64,
     "num_hidden_layers": 2,  # A last layer would attend only for a prompt's last token.
