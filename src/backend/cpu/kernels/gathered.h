@@ -1,7 +1,7 @@
 /* Attention's two products, over keys and values that lie apart in memory. A score is summed in its
  * lanes and then once across them, and values are added in their order, whatever the tile. */
 
-enum { GATHERED_KEYS = 4, SUMMED_TOKENS = FLOAT_TOKENS < 6 ? FLOAT_TOKENS : 6 };
+enum { GATHERED_KEYS = 4, OPENING_LINES = 4, SUMMED_TOKENS = FLOAT_TOKENS < 6 ? FLOAT_TOKENS : 6 };
 
 /* A way through the upcoming entries, which inner loops prefetch as they go. */
 typedef struct Fetcher {
@@ -10,10 +10,22 @@ typedef struct Fetcher {
     uintptr_t at, end;
 } Fetcher;
 
+/* Prefetches the first lines of each run of adjacent entries. A run is slowest to come at its
+ * start, so those waits should overlap. */
+INLINE void begin_runs(Entries upcoming)
+{
+    size_t bytes = min_size(upcoming.bytes, (size_t)OPENING_LINES * CACHE_LINE);
+    for (size_t i = 0; i < upcoming.count; i++)
+        if (i == 0 || upcoming.starts[i] != upcoming.starts[i - 1] + upcoming.bytes)
+            for (size_t at = 0; at < bytes; at += CACHE_LINE)
+                __builtin_prefetch(upcoming.starts[i] + at);
+}
+
 /* Spreads the prefetches over all `n_turns` of the inner loop. A line at every turn would be faster
  * than memory answers, and the loop would stall at first and leave memory idle afterwards. */
 INLINE Fetcher begin_fetching(Entries upcoming, size_t n_turns)
 {
+    begin_runs(upcoming);
     size_t turns_each = max_size(n_turns / max_size(upcoming.count, 1), 1);
     return (Fetcher){upcoming.starts, upcoming.count, upcoming.bytes,
                      min_size(divide_up(upcoming.bytes, turns_each), CACHE_LINE)};
@@ -39,7 +51,7 @@ INLINE void fetch_on(Fetcher *f)
         f->at = (uintptr_t)*f->next++;
         f->end = f->at + f->bytes;
     }
-    __builtin_prefetch((const void *)f->at, 0, 2); /* NOLINT(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)f->at); /* NOLINT(performance-no-int-to-ptr) */
     f->at += f->step;
 }
 
