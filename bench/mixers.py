@@ -3,7 +3,7 @@
 
     PYTHONPATH=python bench/mixers.py [memory] [time] [chat]
 
-Run it on Linux with glibc, with nothing else going on. It takes about a minute.
+Run it on Linux with glibc, with nothing else going on. It takes about two minutes.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ WINDOWED = {
 
 # One attention layer of Qwen3.8-Flash-Next. The output head is many times a CPU's cache, so that
 # decode reads keys and values from memory, as it does in a whole model.
-BUDGET, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 2048, 512, 64, 5
+BUDGET, PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 2048, 512, 64, 7
 INDEXED = {
     "model_type": "qwen4_text",
     "vocab_size": 1000000,
