@@ -12,6 +12,7 @@
 #include "gander/grammar.h"
 #include "gander/hooks.h"
 #include "gander/hub.h"
+#include "gander/image.h"
 #include "gander/model.h"
 #include "gander/runner.h"
 #include "gander/sampler.h"

@@ -75,6 +75,12 @@ typedef struct gander_model_options {
     size_t draft_tokens; /* Fixes a draft's length, up to 15. By default it follows what pays. */
     /* For embeddings: "last", "mean" or "cls". By default it is what the model's files name. */
     const char *pooling;
+    /* The GGUF file of the vision tower. By default the tower is in the model's own files, or in an
+     * mmproj file beside them. */
+    const char *mmproj;
+    /* Images are scaled to an area within these bounds. By default they are the model's own, but
+     * with at most 1,024 tokens for an image. */
+    size_t image_min_pixels, image_max_pixels;
 } gander_model_options;
 
 /* Checks the options without opening any file, as loading does first. An unknown device, ISA or
@@ -137,6 +143,11 @@ typedef struct gander_model_info {
     uint64_t window_bytes;
     size_t streams;       /* The residual is so many rows of `width`: 1, except in Qwen4. */
     uint64_t table_bytes; /* The part of mapped_bytes that is tables, which never load. */
+    /* The file or folder that has its vision tower, or NULL if it cannot take images. No other field
+     * counts the tower. */
+    const char *tower;
+    /* If it has one: the token that stands for an image, and those that go before and after it. */
+    int32_t image_token, image_start_token, image_end_token;
 } gander_model_info;
 
 GANDER_API const gander_model_info *gander_model_describe(const gander_model *model);

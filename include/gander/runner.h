@@ -5,6 +5,7 @@
 #include "gander/state.h"
 
 typedef struct gander_runner gander_runner;
+typedef struct gander_image gander_image; /* See gander/image.h. */
 
 /* The model must outlive the runner. */
 GANDER_API gander_status gander_runner_create(const gander_model *model, gander_runner **out,
@@ -26,6 +27,10 @@ typedef struct gander_input {
     char padding[7];
     size_t sequence; /* Any number by which the caller knows the sequence. Hooks are shown it. */
     size_t source_length; /* For an encoder-decoder; see gander_step(). */
+    /* These fill the image tokens in order, each as many as it has. The input may end within its
+     * last image, which must then be the first of the state's next input too. */
+    const gander_image *const *images;
+    size_t n_images;
 } gander_input;
 
 /* Feeds each input's tokens to its state, sharing the passes over the weights. On the CPU a

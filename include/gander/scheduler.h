@@ -7,6 +7,7 @@
 
 #include "gander/generate.h"
 #include "gander/hooks.h"
+#include "gander/image.h"
 
 typedef struct gander_scheduler gander_scheduler;
 
@@ -77,6 +78,7 @@ typedef struct gander_usage {
     size_t dropped_tokens; /* By context shifts, in the whole sequence. */
     size_t shifts;         /* The steps of this request in which it shifted. */
     double wait_seconds, prompt_seconds, reply_seconds;
+    size_t encoded_images; /* Those that went through the tower for this request. */
 } gander_usage;
 
 typedef enum gander_event_kind {
@@ -153,6 +155,11 @@ typedef struct gander_request {
     /* As in gander_input. An encoder-decoder's `logits` and `logprobs` need it, and then begin with
      * the start token's. Such a model has no `prompt_logprobs` for a source. */
     size_t source_length;
+    /* These fill all the image tokens of `tokens`, in order; see gander_image_expand(). The request
+     * holds them. The tower runs between other requests' steps, and only for an image whose tokens
+     * must be computed and whose embeddings are not cached. */
+    const gander_image *const *images;
+    size_t n_images;
 } gander_request;
 
 /* Checks and queues a request; `id`, unless NULL, gets its number. A full queue is
@@ -194,6 +201,7 @@ typedef struct gander_scheduler_stats {
     uint64_t preemptions;
     size_t paused; /* These also count as running if they have begun, or else as waiting. */
     gander_error write_error; /* Why the latest of `failed_writes` failed. */
+    uint64_t encoded_images;  /* A total, like `requests`. */
 } gander_scheduler_stats;
 
 /* Fills `stats`, whose `size` the caller has set. */
