@@ -31,6 +31,10 @@ typedef struct gander_reply_options {
     gander_thinking thinking;
     const gander_generate_options *generate; /* The format's own stops are added to these. */
     const char *tool_choice; /* "auto", "none", "required", or the name of the function to call. */
+    /* The images of the new message or result, from gander_image_load(). They come before its text.
+     * The chat holds them. gander_chat_retry() adds no message, and so does not read these. */
+    const gander_image *const *images;
+    size_t n_images;
 } gander_reply_options;
 
 /* Adds a message of the user, in UTF-8, and begins the reply to it. After a failure or a
@@ -93,7 +97,7 @@ GANDER_API gander_status gander_chat_finish(gander_chat *chat, gander_chat_liste
  * Returns false when nothing is left to do. */
 GANDER_API bool gander_chat_prepare(gander_chat *chat);
 
-/* Ends any reply, and writes a state file that holds the conversation too. */
+/* Ends any reply, and writes a state file that holds the conversation too, with its images. */
 GANDER_API gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error *err);
 
 /* Goes on with the conversation of such a file, in place of this one. From any other file that

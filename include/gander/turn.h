@@ -57,11 +57,18 @@ typedef struct gander_turn_options {
      * program must then heed GANDER_DELTA_CALL_BROKEN. */
     bool streams_calls;
     char padding[7];
+    /* If this model has a vision tower, the request's image parts become images. Their data must be
+     * inline: a URL, a path or a file id is refused. The model must outlive the turn. */
+    const gander_model *model;
+    /* Images that the program has loaded for `model`. They fill, in order, the parts that are just
+     * {"type": "image"}, and there must be one for each. The turn holds them. */
+    const gander_image *const *images;
+    size_t n_images;
 } gander_turn_options;
 
 /* A malformed request, or one that the template refuses, gives GANDER_ERROR_ARGUMENT. One that
- * needs what gander lacks, such as an image in the user's new message, gives
- * GANDER_ERROR_UNSUPPORTED. */
+ * needs what gander or the model lacks, such as audio in the user's new message, gives
+ * GANDER_ERROR_UNSUPPORTED. An error about an image says which it is. */
 GANDER_API gander_status gander_turn_create(gander_assistant *assistant,
                                             const gander_turn_options *options, gander_turn **out,
                                             gander_error *err);
@@ -90,13 +97,15 @@ typedef struct gander_turn_prompt {
     size_t n_stops;
     const gander_grammar *grammar; /* Or NULL. */
     const gander_reply_format *format;
+    const gander_image *const *images; /* `tokens` has all their tokens already. */
+    size_t n_images;
 } gander_turn_prompt;
 
 GANDER_API const gander_turn_prompt *gander_turn_describe(const gander_turn *turn);
 
-/* Fills in all that `request` needs from the turn: the tokens, branches, salt and tokens to keep,
- * and a copy of its `generate` with the turn's stops, grammar and format. Submit it before the
- * turn is freed or this is called again. */
+/* Fills in all that `request` needs from the turn: the tokens, images, branches, salt and tokens to
+ * keep, and a copy of its `generate` with the turn's stops, grammar and format. Submit it before
+ * the turn is freed or this is called again. */
 GANDER_API gander_status gander_turn_fill_request(gander_turn *turn, gander_request *request,
                                                   gander_error *err);
 
