@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version}")
 project(gander VERSION ${version} LANGUAGES C)
 
 option(GANDER_HUB "Download models by name (needs libcurl and libcrypto)" ON)
+option(GANDER_IMAGES "Read images (needs libspng, libjpeg-turbo, libwebp and libcrypto)" ON)
 option(GANDER_PROGRAM "Build the gander command (needs libedit and libevent)" ON)
 option(GANDER_MARKDOWN "Give the chat page marked, DOMPurify and KaTeX, if they are installed" ON)
 option(GANDER_GPU "Build the GPU modules whose toolkits are installed" ON)
@@ -51,6 +52,10 @@ set(packages json-c libpcre2-8 libutf8proc libxxhash>=0.8)
 if(GANDER_HUB)
   list(APPEND packages libcurl libcrypto)
 endif()
+if(GANDER_IMAGES)
+  list(APPEND packages spng>=0.7 libjpeg libwebp libwebpdemux libcrypto)
+endif()
+list(REMOVE_DUPLICATES packages)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(HWLOC QUIET IMPORTED_TARGET hwloc>=2.4)
 if(GANDER_HWLOC AND HWLOC_FOUND)
@@ -61,15 +66,19 @@ endif()
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/json*.c
-  src/format/*.c src/hub/*.c src/text/*.c src/models/*.c
+  src/format/*.c src/image/*.c src/hub/*.c src/text/*.c src/models/*.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
   src/jinja/*.c src/grammar/*.c src/chat/*.c)
+if(NOT GANDER_IMAGES)
+  list(FILTER sources EXCLUDE REGEX "/src/image/(png|jpeg|webp).c$")
+endif()
 
 if(GANDER_FUZZ) # Only from here on: tracing the kernels would be slow, and they parse nothing.
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 add_library(engine OBJECT ${sources})
-target_compile_definitions(engine PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>)
+target_compile_definitions(engine PRIVATE GANDER_HUB=$<BOOL:${GANDER_HUB}>
+  GANDER_IMAGES=$<BOOL:${GANDER_IMAGES}>)
 target_link_libraries(engine PUBLIC compute PkgConfig::LIBRARIES)
 
 include(cmake/libraries.cmake)

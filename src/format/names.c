@@ -365,3 +365,76 @@ size_t table_affinity(const char *model_name, const char *name)
     bool is_marked = caseless_starts_with(model_name, "no-ple-");
     return affinity(model_name + (is_marked ? strlen("no-ple-") : 0), TABLE_PREFIX, name);
 }
+
+/* ---- Vision towers ---- */
+
+static size_t word_length(const char *at)
+{
+    size_t length = 0;
+    bool is_type = type_bits_at(at); /* "Q4_K_M" is one word. */
+    while (isalnum((unsigned char)at[length]) || (unsigned char)at[length] >= 0x80 ||
+           (is_type && at[length] == '_'))
+        length++;
+    return length;
+}
+
+/* Whether a word of a file's name says how the file was made, and not which model it holds. */
+static bool is_packaging(const char *at)
+{
+    static const char *const words[] = {"mmproj", "model",   "ggml", "gguf", "ud", "i1",
+                                        "imat",   "imatrix", "mtp",  "no",   "ple"};
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        if (word_length(at) == strlen(words[i]) && caseless_starts_with(at, words[i]))
+            return true;
+    return type_bits_at(at) != 0;
+}
+
+/* The next word before `end` that names the model, or NULL. */
+static const char *next_naming_word(const char *at, const char *end)
+{
+    for (; at < end; at += max_size(word_length(at), 1))
+        if (word_length(at) && !is_packaging(at))
+            return at;
+    return NULL;
+}
+
+/* In a file's name, the model's name ends at a type after it, or else at the shard's number. */
+static const char *end_of_naming(const char *name)
+{
+    ShardName shard;
+    if (last_type_in(name) && next_naming_word(name, last_type_in(name)))
+        return last_type_in(name);
+    return name + (shard_name_parse(name, &shard) ? (size_t)shard.stem_length : strlen(name));
+}
+
+static bool name_one_model(const char *a, const char *b)
+{
+    const char *a_end = end_of_naming(a), *b_end = end_of_naming(b);
+    for (;;) {
+        a = next_naming_word(a, a_end);
+        b = next_naming_word(b, b_end);
+        if (!a || !b || word_length(a) != word_length(b))
+            return !a && !b;
+        for (size_t n = word_length(a); n > 0; n--)
+            if (tolower((unsigned char)*a++) != tolower((unsigned char)*b++))
+                return false;
+    }
+}
+
+size_t tower_affinity(const char *model_name, const char *name)
+{
+    static const char *const types[] = {"f32", "q8", "bf16", "f16"}; /* The last is best. */
+    enum { NAMELESS = 1, NAMED = NAMELESS + COUNT_OF(types) + 1, OWN = 2 * NAMED };
+    if (!has_word(name, "mmproj") || !path_has_suffix(name, ".gguf") || name[0] == '.')
+        return 0;
+    if (caseless_starts_with(name, TOWER_PREFIX) &&
+        strcmp(name + strlen(TOWER_PREFIX), model_name) == 0)
+        return OWN;
+    size_t rank = 0;
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        if (last_type_in(name) && is_word_at(last_type_in(name), types[i]))
+            rank = i + 1;
+    if (!next_naming_word(name, end_of_naming(name)))
+        return NAMELESS + rank;
+    return name_one_model(model_name, name) ? NAMED + rank : 0;
+}

@@ -59,6 +59,13 @@ size_t draft_head_affinity(const char *model_name, const char *name);
  * TABLE_PREFIX. The model's name may begin with "no-ple-". */
 size_t table_affinity(const char *model_name, const char *name);
 
+#define TOWER_PREFIX "mmproj-"
+
+/* How well the file `name` suits as the vision tower of the model's file. It is 0 unless it is an
+ * mmproj GGUF that names this model or none. TOWER_PREFIX and then `model_name` is best. Next come
+ * those that name the model, and then the nameless, each in the order F16, BF16, Q8_0, F32. */
+size_t tower_affinity(const char *model_name, const char *name);
+
 typedef enum Verdict {
     VERDICT_COMPANION,
     VERDICT_DOUBTFUL, /* Its name suggests a companion, but it is as large as a model. */

@@ -133,10 +133,11 @@ def test_the_library_alone_needs_no_curl(model, tmp_path):
         folder = run("pkg-config", "--variable=pcfiledir", name).strip()
         (tmp_path / "packages" / f"{name}.pc").symlink_to(f"{folder}/{name}.pc")
     env = {"PKG_CONFIG_LIBDIR": tmp_path / "packages", "PKG_CONFIG_PATH": ""}
-    options = "-DGANDER_HUB=OFF", "-DGANDER_PROGRAM=OFF", "-DGANDER_GPU=OFF", "-DGANDER_WERROR=ON"
+    options = [f"-DGANDER_{part}=OFF" for part in ("HUB", "IMAGES", "PROGRAM", "GPU")]
     build = tmp_path / "build"
-    run("cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *options, env=env)
+    run("cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *options, "-DGANDER_WERROR=ON", env=env)
     run("cmake", "--build", build, "-j", os.cpu_count())
     run("cmake", "--install", build, "--prefix", tmp_path / "prefix")
-    assert not re.search("curl|crypto|edit|event", " ".join(needed(build / "libgander.so")))
+    libraries = " ".join(needed(build / "libgander.so"))
+    assert not re.search("curl|crypto|edit|event|png|jpeg|webp", libraries)
     check_example(build / "complete", model, is_shared=False)
