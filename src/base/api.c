@@ -12,7 +12,7 @@
 
 /* NOLINTBEGIN(bugprone-sizeof-expression): some of the fields are pointers. */
 ENDS_WITH(gander_chat_options, tools);
-ENDS_WITH(gander_reply_options, tool_choice);
+ENDS_WITH(gander_reply_options, n_images);
 ENDS_WITH(gander_counts, refusals);
 ENDS_WITH(gander_convert_options, padding);
 ENDS_WITH(gander_dummy_options, progress);
@@ -23,16 +23,16 @@ ENDS_WITH(gander_hook_options, padding);
 ENDS_WITH(gander_recording_options, n_tokens);
 ENDS_WITH(gander_record_target, heads);
 ENDS_WITH(gander_pull_options, padding);
-ENDS_WITH(gander_model_options, pooling);
+ENDS_WITH(gander_model_options, image_max_pixels);
 ENDS_WITH(gander_limits, instructions);
-ENDS_WITH(gander_input, source_length);
+ENDS_WITH(gander_input, n_images);
 ENDS_WITH(gander_sampling, xtc_threshold);
 ENDS_WITH(gander_scheduler_options, forced_acceptance);
-ENDS_WITH(gander_request, source_length);
-ENDS_WITH(gander_scheduler_stats, write_error);
+ENDS_WITH(gander_request, n_images);
+ENDS_WITH(gander_scheduler_stats, encoded_images);
 ENDS_WITH(gander_template_options, max_output);
 ENDS_WITH(gander_variables, time);
-ENDS_WITH(gander_turn_options, padding);
+ENDS_WITH(gander_turn_options, n_images);
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 const char *gander_version(void)
