@@ -283,6 +283,47 @@ size_t lookup_row(const Batch *batch, const Op *op, size_t row, size_t head)
     return hash->offsets[head] + mixed % hash->sizes[head];
 }
 
+size_t position_on_axis(const ImagePositions *images, size_t index, Axis axis)
+{
+    size_t saved = 0; /* How many more tokens than positions the earlier images have. */
+    for (size_t i = 0; i < images->count && images->places[i].position <= index; i++) {
+        const gander_image_place *image = &images->places[i];
+        size_t within = index - image->position;
+        if (index < place_end(image))
+            return image->position - saved +
+                   (axis == AXIS_HEIGHT  ? within / image->columns
+                    : axis == AXIS_WIDTH ? within % image->columns
+                                         : 0);
+        saved += image->rows * image->columns - max_size(image->rows, image->columns);
+    }
+    return index - saved;
+}
+
+double rope_position(const AnglesOp *op, const Span *span, size_t position, Axis axis)
+{
+    const ImagePositions *images = &span->images;
+    if (!images->count || position < op->lag)
+        return (double)position - op->lag;
+    return (double)position_on_axis(images, position - op->lag + images->dropped, axis) -
+           (double)images->turned_back;
+}
+
+void row_angles(const Batch *batch, const Op *op, size_t row, float *out)
+{
+    const AnglesOp *angles = &op->angles;
+    const Rows *rows = &batch->rows[op->rows];
+    double positions[AXIS_COUNT];
+    for (Axis axis = 0; axis < AXIS_COUNT; axis++)
+        positions[axis] = rope_position(angles, span_of(rows, row), position_of(rows, row), axis);
+    size_t pairs = angles->frequencies->columns;
+    for (size_t i = 0; i < pairs; i++) {
+        double angle =
+            positions[axis_of_pair(&angles->sections, i)] * vector_floats(angles->frequencies)[i];
+        out[i] = (float)(angles->amplitude * cos(angle));
+        out[pairs + i] = (float)(angles->amplitude * sin(angle));
+    }
+}
+
 gander_status program_reserve(Program *program, const size_t rows[ROW_SET_COUNT], gander_error *err)
 {
     for (size_t set = 0; set < ROW_SET_COUNT; set++) {

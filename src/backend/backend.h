@@ -2,7 +2,7 @@
 #ifndef BACKEND_BACKEND_H
 #define BACKEND_BACKEND_H
 
-#include "gander/model.h"
+#include "gander/image.h"
 #include "plan/plan.h"
 
 /* A page holds the keys and values of one group of caches, for this many tokens. A sequence's page
@@ -74,6 +74,24 @@ static inline bool sampler_penalizes(const DeviceSampler *sampler)
     return sampler->settings->presence_penalty != 0 || sampler->settings->frequency_penalty != 0;
 }
 
+/* What RoPE needs to know of a sequence that has images. Text counts positions one by one. An image
+ * stays at one time, counts its rows and columns from there, and then moves the count on by its
+ * longer side. So a later token's position is less than its index. */
+typedef struct ImagePositions {
+    const gander_image_place *places;
+    size_t count;       /* With 0, a token's position is that in the cache. */
+    size_t dropped;     /* The tokens that context shifts have taken out of the cache, */
+    size_t turned_back; /* and the positions by which they turned the later keys back. */
+} ImagePositions;
+
+static inline size_t place_end(const gander_image_place *place)
+{
+    return place->position + place->rows * place->columns;
+}
+
+/* The position of the token at `index` in the whole sequence, as if no context had shifted. */
+size_t position_on_axis(const ImagePositions *images, size_t index, Axis axis);
+
 /* One sequence's consecutive rows in a batch. */
 typedef struct Span {
     size_t first_row, n_rows;
@@ -93,7 +111,11 @@ typedef struct Span {
      * MAX_NGRAM - 1, or all that there are. */
     const int32_t *earlier_tokens;
     size_t n_earlier_tokens;
+    ImagePositions images;
 } Span;
+
+/* The position by which an OP_ANGLES turns a row that is at `position` in the cache. */
+double rope_position(const AnglesOp *op, const Span *span, size_t position, Axis axis);
 
 static inline uint8_t *span_page(const Plan *plan, const Cache *cache, const Span *span,
                                  size_t position)
@@ -141,7 +163,14 @@ typedef struct Batch {
     void *context;
     bool prefills;      /* It holds prompts. This matters if Device.separates_prefill. */
     bool defers_logits; /* A GPU may leave each span's last logits with its slot. */
+    /* NULL, or for each of all rows: the embedding that replaces its token's, or NULL. */
+    const float *const *embeddings;
 } Batch;
+
+static inline const float *given_embedding(const Batch *batch, size_t row)
+{
+    return batch->embeddings ? batch->embeddings[row] : NULL;
+}
 
 static inline const Span *span_of(const Rows *rows, size_t row)
 {
@@ -164,6 +193,9 @@ static inline size_t source_of_wanted(const Batch *batch, size_t row)
 
 /* The row of its table that one head of an OP_LOOKUP reads, for one of the op's rows. */
 size_t lookup_row(const Batch *batch, const Op *op, size_t row, size_t head);
+
+/* Computes one row of an OP_ANGLES. */
+void row_angles(const Batch *batch, const Op *op, size_t row, float *out);
 
 typedef struct Backend Backend;
 

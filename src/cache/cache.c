@@ -217,9 +217,9 @@ static gander_status add_file(void *context, CacheFile *file, const StateSummary
 {
     PrefixCache *cache = context;
     if (summary->position == 0 ||
-        find_entry(cache, file->name.salt, summary->tokens, summary->position))
+        find_entry(cache, file->name.salt, summary_keys(summary), summary->position))
         return GANDER_OK;
-    Entry *entry = entry_for(cache, file->name.salt, summary->tokens, summary->position);
+    Entry *entry = entry_for(cache, file->name.salt, summary_keys(summary), summary->position);
     if (!entry)
         return FAIL_MEMORY(err);
     entry->file = file;
@@ -286,7 +286,7 @@ static Entry *prepare_entry(PrefixCache *cache, Salt salt, const gander_state *s
 {
     cache_prune_ghosts(cache);
     Entry *entry = state->position && !state->invalid && !has_nan(state)
-                       ? entry_for(cache, salt, state->tokens, state->position)
+                       ? entry_for(cache, salt, state_keys(state), state->position)
                        : NULL;
     if (!entry)
         return NULL;
@@ -353,7 +353,7 @@ void cache_touch(PrefixCache *cache, Salt salt, const int32_t *tokens, size_t n_
 
 static bool is_state_of(PrefixCache *cache, const Entry *entry, const gander_state *state)
 {
-    return find_entry(cache, entry->node->salt, state->tokens, state->position) == entry &&
+    return find_entry(cache, entry->node->salt, state_keys(state), state->position) == entry &&
            state->has_logits == entry->has_logits && state->shifted_at == entry->shifted_at &&
            covers(entry, state);
 }
@@ -519,7 +519,8 @@ Hit cache_lookup(PrefixCache *cache, const Query *query, LookupProgress *progres
         await_read(cache, entry, progress);
         return (Hit){0};
     }
-    if (entry && state_fork_at(entry->state, position, &hit.state, NULL))
+    if (entry && (!same_images_before(&entry->state->images, query->images, position) ||
+                  state_fork_at(entry->state, position, &hit.state, NULL)))
         position = 0;
     hit.gap = gap_reason(node, position, hit.matched, query->n_tokens);
     return hit;
@@ -529,26 +530,29 @@ Hit cache_lookup(PrefixCache *cache, const Query *query, LookupProgress *progres
  *
  * A model may sample other tokens than the tokenizer makes of the same text. */
 
-/* A prompt as symbols: one for each byte, and for a special token one that no text matches. */
+/* A prompt as symbols: one for each byte, and for a special token or an image's one that no text
+ * matches. */
 typedef struct PromptText {
     const gander_tokenizer *tokenizer;
-    int32_t *symbols;
+    int64_t *symbols;
     size_t *tokens_before; /* At a boundary between tokens, how many precede it; elsewhere 0. */
     size_t length;
 } PromptText;
 
-/* Returns no bytes for a special token, which is a symbol by itself. */
+/* Returns no bytes for a token that is a symbol by itself. */
 static Text bytes_of(const gander_tokenizer *tokenizer, int32_t token)
 {
-    Text text;
+    Text text = {0};
+    if (token < 0)
+        return text;
     text.bytes = gander_token_bytes(tokenizer, token, &text.length);
     text.length = tokenizer_is_special(tokenizer, token) ? 0 : text.length;
     return text;
 }
 
-static int32_t symbol_of(Text text, int32_t token, size_t index)
+static int64_t symbol_of(Text text, int32_t token, size_t index)
 {
-    return text.length ? (uint8_t)text.bytes[index] : -1 - token;
+    return text.length ? (uint8_t)text.bytes[index] : -1 - (int64_t)(uint32_t)token;
 }
 
 static bool expand_to_text(PromptText *s, const int32_t *tokens, size_t n_tokens)

@@ -1,5 +1,6 @@
 /* The prefix cache: a tree of token sequences for each salt, with states at some nodes. It serves
- * one thread. It never fails a request, since what it cannot keep or read is computed again. */
+ * one thread. It never fails a request, since what it cannot keep or read is computed again. Its
+ * tokens are the keys of runtime/sequence_images.h, which tell images apart. */
 #ifndef CACHE_CACHE_H
 #define CACHE_CACHE_H
 
@@ -74,6 +75,7 @@ typedef struct Query {
     size_t n_tokens;
     size_t kept; /* The first tokens that the request's context shifts will keep. */
     bool needs_logits;
+    const SequenceImages *images;
 } Query;
 
 typedef struct Hit {

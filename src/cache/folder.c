@@ -60,7 +60,7 @@ static gander_status write_file(Folder *folder, CacheFile *file, gander_error *e
 {
     Catalog *catalog = &folder->catalog;
     const gander_state *state = file->state;
-    Sequence sequence = {file->name.salt, state->tokens, state->dropped, state_kept(state)};
+    Sequence sequence = {file->name.salt, state_keys(state), state->dropped, state_kept(state)};
     size_t n_rows = state_segment_rows(state);
     Chain chain = catalog_follow(catalog, &sequence, n_rows);
     if (n_rows < FEWEST_SEGMENT_ROWS)
@@ -133,7 +133,7 @@ CacheFile *folder_write(Folder *folder, Salt salt, gander_state *state, uint64_t
     CacheFile *file = mem_alloc(1, sizeof *file);
     if (!file)
         return NULL;
-    FileName name = {salt, hash_tokens(EMPTY_HASH, state->tokens, state->position)};
+    FileName name = {salt, hash_tokens(EMPTY_HASH, state_keys(state), state->position)};
     mutex_lock(&folder->lock);
     *file =
         (CacheFile){name, .used = used, .saving = saving, .state = state, .next = folder->queue};
@@ -346,13 +346,13 @@ static gander_status scan_file(Scan *scan, FileName name, const char *path, gand
     const gander_model *model = scan->folder->model;
     StateSummary s;
     gander_status status = state_file_summary(model, path, &s, NULL);
-    Sequence sequence = {name.salt, s.tokens, s.dropped,
+    Sequence sequence = {name.salt, summary_keys(&s), s.dropped,
                          state_kept(&(gander_state){model, .keep = s.keep})};
     if (status == GANDER_OK && s.is_segment != name.is_segment)
         status = GANDER_ERROR_FORMAT;
     if (status == GANDER_OK)
         status = (name.is_segment ? add_segment : add_snapshot)(scan, name, &sequence, &s, err);
-    free(s.tokens);
+    state_summary_free(&s);
     if (status == GANDER_ERROR_FORMAT)
         remove(path);
     else if (status != GANDER_OK)

@@ -224,6 +224,8 @@ gander_status hooks_reserve(Hooks *hooks, const Plan *plan, Extent extent, size_
     hooks->extent = extent;
     size_t size = 0, histories = 0;
     for (size_t i = 0; i < plan->n_probes; i++) {
+        if (plan->probes[i].kind == PROBE_PORT)
+            continue;
         ProbeCall call = {hooks, plan, &plan->probes[i]};
         TRY(run_probe(&call, err)); /* With no values, it only measures its memory. */
         size = max_size(size, call.used);

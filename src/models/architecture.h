@@ -108,6 +108,7 @@ struct Network {
     int32_t start_token;                   /* The first that an encoder-decoder's decoder takes. */
     const struct StreamMixer *final_mixer; /* With several streams, it takes the norm's place. */
     Pooling pooling;
+    RopeSections rope_sections; /* If it can take images. */
     bool has_experts;
     uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
 
@@ -165,6 +166,8 @@ struct Architecture {
     const DraftLayer *draft_layer; /* NULL if the family has no draft heads. */
     /* For an encoder-decoder: from the prompt's ids to the caches of SOURCE_GROUP. */
     Recorder encode;
+    const Architecture *tower; /* The network that turns its images into embeddings, or NULL. */
+    bool is_tower;             /* It is such a network, and takes no tokens. */
 };
 
 static inline const Layout *gguf_layout(const Architecture *architecture)
@@ -193,6 +196,12 @@ gander_status check_config(const Checkpoint *config, gander_error *err);
  * not understand. Even after a failure, the caller passes `network` to network_free(). */
 gander_status network_open(Network *network, const Checkpoint *checkpoint, gander_error *err);
 
+/* The same for the vision tower of `model`, whose family has one. `checkpoint` is an mmproj file,
+ * or the model's own if holds_own_tower(). If the model is invented, so is the tower. */
+gander_status network_open_tower(Network *tower, const Network *model, const Checkpoint *checkpoint,
+                                 gander_error *err);
+bool holds_own_tower(const Network *model);
+
 /* Makes a network from settings alone, as for a dummy. Its weights have shapes, but no tensors. */
 gander_status network_invent(Network *network, const Architecture *architecture,
                              const Checkpoint *settings, gander_error *err);
@@ -204,6 +213,10 @@ gander_status network_check_context(const Network *network, size_t context, gand
 /* Records and optimises forward(). Even after a failure, the caller passes it to plan_free(). */
 gander_status network_plan(const Network *network, const bool *hooked, Plan *plan,
                            gander_error *err);
+
+/* The same for one pass of a forward() that has several. */
+gander_status network_plan_pass(const Network *network, const bool *hooked, size_t pass, Plan *plan,
+                                gander_error *err);
 
 /* The same for encode(). Its hook points are also the first of the other plan's. */
 gander_status network_plan_encoder(const Network *network, const bool *hooked, Plan *plan,

@@ -58,9 +58,9 @@ static inline Value linear(Plan *p, Linear w, Value x)
 typedef enum WeightRole {
     ROLE_VECTOR,
     ROLE_MATRIX,
-    ROLE_SENSITIVE, /* Small, and its error goes far: it keeps 8 bits or more. */
-    ROLE_LOW_RANK,  /* Never requantised. Some layouts transpose it. */
-    ROLE_ROUTER,    /* Never quantised. */
+    ROLE_SENSITIVE,   /* Small, and its error goes far: it keeps 8 bits or more. */
+    ROLE_LOW_RANK,    /* Never requantised. Some layouts transpose it. */
+    ROLE_UNQUANTISED, /* Routers, for example. */
     ROLE_EMBEDDING,
     ROLE_HEAD, /* The embedding stands in for it in a tied model. */
     /* For op_lookup(). It stays in its file, in the file's type, and may be in shards. The block's
@@ -90,6 +90,9 @@ enum {
     WEIGHT_COLUMN_IN_GGUF = 1 << 13,     /* [n, 1] */
     WEIGHT_INPUT_AXIS_IN_GGUF = 1 << 14, /* Taps are [channels, 1, taps], as in PyTorch. */
     WEIGHT_UNSCALED = 1 << 15,           /* GGUF's X.scale is a weight of its own. */
+    /* Each row is a convolution's square filter for each channel. In a fusion, an axis for the
+     * parts follows the channels. */
+    WEIGHT_FILTERS = 1 << 16,
 };
 
 /* Names come in this order. A layer's follow "model.layers.N.", "blk.N." or "blocks.N.". An '@'
@@ -119,7 +122,7 @@ typedef struct Fusion {
     bool stacked;      /* The parts have one shape, and an axis of their own. */
     bool flat;         /* The parts' `count` has no axis. */
     bool turns_first;  /* It holds the transpose of its first part. */
-    bool side_by_side; /* The parts have one shape, and share each row of the tensor. */
+    bool side_by_side; /* The parts have one shape, and share each row. Groups divide the row. */
     bool only_if_tied; /* In other models, a tensor of this name is another weight. */
     /* A weight is written under its own name, or else in its first fusion. A later fusion is used
      * instead if it is `preferred` and its `when` is present. */
@@ -134,7 +137,7 @@ typedef struct WeightTable {
     size_t n_fusions;
 
     /* The sizes that some flags need. */
-    Member head_size;          /* WEIGHT_ROTATED and WEIGHT_BY_HEAD. */
+    Member head_size;          /* WEIGHT_ROTATED and WEIGHT_BY_HEAD; a filter's side. */
     Member pairs;              /* WEIGHT_ROTATED: how many pairs of a head's rows turn. */
     Member heads, tile_groups; /* WEIGHT_TILED and WEIGHT_TILED_COLUMNS. */
     /* WEIGHT_DEAD_IN_FIRST_LAYER: GGUF writes it with the second size in place of the first. */

@@ -194,7 +194,7 @@ static const WeightSpec layer_rows[] = {
            {"experts.@." #name "_proj.weight", "ffn_" #name "_exps.weight"}, flags, \
            .count = SIZE(count))
 static const WeightSpec experts_rows[] = {
-    MATRIX(router, ROLE_ROUTER, count, width, {"router.proj.weight", "ffn_gate_inp.weight"},
+    MATRIX(router, ROLE_UNQUANTISED, count, width, {"router.proj.weight", "ffn_gate_inp.weight"},
            WEIGHT_UNSCALED),
     ROUTED(gate, hidden, width, 0),
     ROUTED(up, hidden, width, 0),

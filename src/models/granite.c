@@ -66,7 +66,7 @@ static const Fusion shared_fusions[] = {
            WEIGHT_PRECISE, WHEN(has_shared))
 
 static const WeightSpec moe_rows[] = {
-    MATRIX(router, ROLE_ROUTER, count, width,
+    MATRIX(router, ROLE_UNQUANTISED, count, width,
            {"block_sparse_moe.router.layer.weight", "ffn_gate_inp.weight"}),
     ROUTED(gate, hidden, width, NULL, 0),
     ROUTED(up, hidden, width, NULL, 0),

@@ -107,7 +107,7 @@ static const WeightSpec mlp_rows[] = {
 
 #define SELF Moe
 static const WeightSpec moe_rows[] = {
-    MATRIX(routed.router, ROLE_ROUTER, routed.count, routed.width, NAMES("gate", "gate_inp")),
+    MATRIX(routed.router, ROLE_UNQUANTISED, routed.count, routed.width, NAMES("gate", "gate_inp")),
     VECTOR(routed.router_bias, routed.count,
            {"mixer.gate.e_score_correction_bias", "exp_probs_b.bias"}),
     MATRIX(to_latent, ROLE_SENSITIVE, latent, routed.width,

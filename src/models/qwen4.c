@@ -10,6 +10,7 @@
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
 #include "models/qwen_hybrid.h"
+#include "models/qwen_tower.h"
 
 #include <string.h>
 
@@ -130,7 +131,7 @@ static gander_status configure_layers(Network *n, Qwen4 *m, gander_error *err)
     TRY(require_flag(n, "attn_output_gate", true, err));
     each->attention = (Attention){.qk_norm = PRESENT, .gated = PRESENT};
     TRY(attention_configure(n, &each->attention, 0.25f, err));
-    TRY(qwen_note_rope_sections(n, each->attention.rope.pairs, err));
+    TRY(rope_read_sections(n, &each->attention.rope, err));
     TRY(indexer_configure(n, &each->indexer, &each->attention.rope, err));
     if (strcmp(n->architecture->name, "qwen4") != 0)
         TRY(qwen_configure_experts(n, &each->ffn.experts, true, err));
@@ -277,6 +278,7 @@ const Architecture qwen4exp_architecture = {
         DUMMY_EXPERTS DUMMY_NGRAMS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
     .draft_layer = &draft_layer,
+    .tower = &qwen_tower_architecture,
 };
 
 const Architecture qwen4_architecture = {
@@ -288,6 +290,7 @@ const Architecture qwen4_architecture = {
     "{'architectures': ['Qwen4ForCausalLM'], 'intermediate_size': 64, " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
     .draft_layer = &draft_layer,
+    .tower = &qwen_tower_architecture,
 };
 
 const Architecture qwen4moe_architecture = {
@@ -299,4 +302,5 @@ const Architecture qwen4moe_architecture = {
     "{'architectures': ['Qwen4MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
     .draft_layer = &draft_layer,
+    .tower = &qwen_tower_architecture,
 };

@@ -8,6 +8,7 @@
 #include "models/blocks/draft_head.h"
 #include "models/loading/binding.h"
 #include "models/loading/settings.h"
+#include "models/qwen_tower.h"
 
 #include <string.h>
 
@@ -103,19 +104,6 @@ static bool is_mlx(const Network *n)
     return false;
 }
 
-/* For text, the sections of multimodal RoPE all turn by the same position. */
-gander_status qwen_note_rope_sections(Network *n, size_t pairs, gander_error *err)
-{
-    Setting *sections = arena_alloc(&n->arena, 4, sizeof *sections);
-    if (!sections)
-        return FAIL_MEMORY(err);
-    for (size_t i = 0; i < 4; i++)
-        sections[i] =
-            (Setting){SETTING_INTEGER, .integer = i < 3 ? (int64_t)(pairs + 2 - i) / 3 : 0};
-    note(n, "rope.dimension_sections", (Setting){SETTING_LIST, 4, .items = sections});
-    return GANDER_OK;
-}
-
 gander_status qwen_configure_experts(Network *n, Experts *w, bool reads_norm_topk,
                                      gander_error *err)
 {
@@ -159,7 +147,7 @@ static gander_status load(Network *n, gander_error *err)
         return FAIL_MEMORY(err);
     TRY(qwen_choose_mixers(n, &m->recurrent_layers, err));
     if (!is_next)
-        TRY(qwen_note_rope_sections(n, each.attention.rope.pairs, err));
+        TRY(rope_read_sections(n, &each.attention.rope, err));
     if (has_experts)
         TRY(qwen_configure_experts(n, &each.ffn.experts, is_next, err));
 
@@ -255,6 +243,7 @@ const Architecture qwen35_architecture = {
     "{'architectures': ['Qwen3_5ForCausalLM'], 'tie_word_embeddings': true, " DUMMY_SIZES "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
     .draft_layer = &draft_layer,
+    .tower = &qwen_tower_architecture,
 };
 
 const Architecture qwen35moe_architecture = {
@@ -266,4 +255,5 @@ const Architecture qwen35moe_architecture = {
     "{'architectures': ['Qwen3_5MoeForCausalLM'], " DUMMY_SIZES DUMMY_EXPERTS "}",
     {.temperature = 0.7f, .top_k = 20, .top_p = 0.8f},
     .draft_layer = &draft_layer,
+    .tower = &qwen_tower_architecture,
 };

@@ -7,8 +7,6 @@
 /* Lists whether each layer is a DeltaNet. The list has room for a draft head's layer. */
 gander_status qwen_choose_mixers(Network *n, Setting *recurrent_layers, gander_error *err);
 
-gander_status qwen_note_rope_sections(Network *n, size_t pairs, gander_error *err);
-
 /* Routed experts beside a gated shared one. Their shares always sum to 1, unless the family
  * `reads_norm_topk`. */
 gander_status qwen_configure_experts(Network *n, Experts *w, bool reads_norm_topk,

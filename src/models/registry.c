@@ -322,17 +322,22 @@ static gander_status open_defaults(Network *network, gander_error *err)
     return status;
 }
 
-static gander_status assemble(Network *network, gander_error *err)
+static gander_status begin_network(Network *network, gander_error *err)
 {
-    const Architecture *a = network->architecture;
     size_t n_tensors;
     checkpoint_tensors(network->checkpoint, &n_tensors);
     network->tensor_is_used = arena_alloc(&network->arena, n_tensors, sizeof(bool));
     if (!network->tensor_is_used)
         return FAIL_MEMORY(err);
     network->streams = 1;
-    settle_architecture(network, a);
-    TRY(open_defaults(network, err));
+    settle_architecture(network, network->architecture);
+    return open_defaults(network, err);
+}
+
+static gander_status assemble(Network *network, gander_error *err)
+{
+    const Architecture *a = network->architecture;
+    TRY(begin_network(network, err));
     TRY(pooling_read(network, err));
     TRY(a->load(network, err));
     if (a->encode)
@@ -348,6 +353,30 @@ gander_status network_open(Network *network, const Checkpoint *checkpoint, gande
     TRY(screen_checkpoint(checkpoint, err));
     TRY(recognize(network, err));
     return assemble(network, err);
+}
+
+bool holds_own_tower(const Network *model)
+{
+    const Architecture *tower = model->architecture->tower;
+    return tower && !is_gguf(model) && find_layout(tower, model->checkpoint);
+}
+
+gander_status network_open_tower(Network *tower, const Network *model, const Checkpoint *checkpoint,
+                                 gander_error *err)
+{
+    const Architecture *a = model->architecture->tower;
+    *tower =
+        (Network){a, .lacks_head = true, .checkpoint = checkpoint, .invented = model->invented};
+    const Layout *layout = tower->invented ? a->layouts : find_layout(a, checkpoint);
+    if (!layout)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "it holds no vision tower for %s models; use the mmproj file that was "
+                    "published with the model",
+                    model->architecture->name);
+    tower->layout = *layout;
+    error_set(&tower->pooling.refusal, GANDER_ERROR_UNSUPPORTED, "it is a vision tower");
+    TRY(begin_network(tower, err));
+    return a->load(tower, err);
 }
 
 gander_status network_invent(Network *network, const Architecture *a, const Checkpoint *settings,
@@ -390,6 +419,15 @@ gander_status network_plan_encoder(const Network *network, const bool *hooked, P
 {
     plan_begin(plan, hooked);
     record_encoder(network, plan);
+    return plan_optimize(plan, err);
+}
+
+gander_status network_plan_pass(const Network *network, const bool *hooked, size_t pass, Plan *plan,
+                                gander_error *err)
+{
+    plan_begin(plan, hooked);
+    network->architecture->forward(plan, network);
+    plan_keep_pass(plan, pass);
     return plan_optimize(plan, err);
 }
 

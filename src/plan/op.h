@@ -20,6 +20,7 @@ typedef enum Activation {
     ACT_RELU,
     ACT_GELU,        /* The tanh form. */
     ACT_SIGNED_SQRT, /* sign(x) sqrt(max(|x|, 1e-6)) */
+    ACT_GELU_ERF,
     ACT_COUNT,
 } Activation;
 
@@ -32,7 +33,7 @@ typedef struct SlotRange { /* In floats. */
 
 /* Each struct below begins with the Values that its op reads, so that Op.inputs lists them. */
 
-typedef struct EmbedOp { /* table[token] */
+typedef struct EmbedOp { /* table[token], or the row's own of Batch.embeddings */
     const Weight *table;
 } EmbedOp;
 
@@ -119,10 +120,25 @@ typedef struct TileHeadsOp { /* x, with its heads moved by tiled_head() */
     size_t heads, key_heads;
 } TileHeadsOp;
 
+/* Multimodal RoPE gives a token three positions, which differ only within an image. */
+typedef enum Axis { AXIS_TIME, AXIS_HEIGHT, AXIS_WIDTH, AXIS_COUNT } Axis;
+
+typedef struct RopeSections { /* How many pairs turn by each position. */
+    uint32_t pairs[AXIS_COUNT];
+} RopeSections;
+
+/* The pairs go to the axes in turn. Time takes the turns of an axis that has all of its pairs. */
+static inline Axis axis_of_pair(const RopeSections *sections, size_t pair)
+{
+    Axis axis = (Axis)(pair % AXIS_COUNT);
+    return pair / AXIS_COUNT < sections->pairs[axis] ? axis : AXIS_TIME;
+}
+
 typedef struct AnglesOp { /* amplitude [cos | sin] of the position times each frequency */
     const Weight *frequencies;
     float amplitude;
     uint32_t lag; /* It takes the position of the token so many places back. */
+    RopeSections sections;
 } AnglesOp;
 
 typedef struct RopeOp { /* Each head of x is rotated in halves, as far as the angles reach. */
@@ -343,6 +359,7 @@ typedef struct Op {
     RowSet rows;             /* Of its results. */
     size_t stage;            /* The ops of a stage can run side by side; see OpTraits. */
     size_t layer;            /* It decides the op's device. */
+    size_t pass;             /* See plan_next_pass(). */
 } Op;
 
 /* What an op writes that a sequence keeps from one step to the next. */

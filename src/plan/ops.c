@@ -87,14 +87,11 @@ static Value tap_value(Plan *p, const char *name, Value x, Axes axes, unsigned f
     return values[0];
 }
 
-/* A port is a side plan's named input or output. For an input, `x` is NO_VALUE. */
+/* A port is a plan's named input or output. For an input, `x` is NO_VALUE. */
 static Value record_port(Plan *p, const char *name, Value x, size_t width)
 {
-    Probe probe = new_probe(PROBE_VALUE, (Op){0});
-    bool hides_points = p->hides_points; /* A port is found by its point's name. */
-    p->hides_points = false;
-    probe.points[0] = add_point(p, name, (Axes){{width}}, 0);
-    p->hides_points = hides_points;
+    Probe probe = new_probe(PROBE_PORT, (Op){0});
+    probe.port = name;
     p->out_of_memory |= !RESERVE(p->probes, p->probe_capacity, p->n_probes + 1);
     if (p->out_of_memory)
         return NO_VALUE;
@@ -112,6 +109,11 @@ Value plan_input(Plan *p, const char *name, size_t width)
 void plan_output(Plan *p, const char *name, Value x)
 {
     record_port(p, name, x, plan_width(p, x));
+}
+
+void plan_next_pass(Plan *p)
+{
+    p->pass++;
 }
 
 Value tap(Plan *p, const char *name, Value x)
@@ -411,15 +413,9 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
     plan_add_op(p, &op);
 }
 
-Value op_angles(Plan *p, const Weight *frequencies, float amplitude)
+Value op_angles(Plan *p, AnglesOp angles)
 {
-    return op_earlier_angles(p, frequencies, amplitude, 0);
-}
-
-Value op_earlier_angles(Plan *p, const Weight *frequencies, float amplitude, size_t lag)
-{
-    Op op = {OP_ANGLES, .angles = {frequencies, amplitude, (uint32_t)lag}};
-    return record(p, op, 2 * frequencies->columns);
+    return record(p, (Op){OP_ANGLES, .angles = angles}, 2 * angles.frequencies->columns);
 }
 
 Value op_rope(Plan *p, Value x, Value angles, size_t heads)

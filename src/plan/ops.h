@@ -40,9 +40,7 @@ void op_shift_mix(Plan *p, const char *name, Value x, const Weight *const *mixes
                   Value *mixed);
 
 /* The rotation of each token's position, for op_rope() in every layer. */
-Value op_angles(Plan *p, const Weight *frequencies, float amplitude);
-/* The same for the position `lag` tokens back. */
-Value op_earlier_angles(Plan *p, const Weight *frequencies, float amplitude, size_t lag);
+Value op_angles(Plan *p, AnglesOp angles);
 Value op_rope(Plan *p, Value x, Value angles, size_t heads);
 
 /* A cache, once this step's entries are in it. Any later layer may attend to it. */
@@ -154,10 +152,14 @@ Value tap_heads(Plan *p, const char *name, Value x, size_t heads); /* Shown as [
 Value tap_gates(Plan *p, const char *name, Value x);               /* One number for each head. */
 Value tap_parts(Plan *p, const char *name, Value x, size_t parts, unsigned flags);
 
-/* The named inputs and outputs of a side plan: taps that are always recorded, at which the host
- * gives a row of floats for each token, or takes one. */
+/* A plan's named inputs and outputs: taps that are always recorded, at which the host gives a row
+ * of floats for each token, or takes one. The name must outlive the plan. */
 Value plan_input(Plan *p, const char *name, size_t width);
 void plan_output(Plan *p, const char *name, Value x);
+
+/* All rows go through the ops so far, a chunk at a time, before any goes through the next ones.
+ * Only outputs and caches last into the next pass. */
+void plan_next_pass(Plan *p);
 
 /* Adds the hook points of the norm that was just recorded, and returns that norm's result. */
 Value tap_norm(Plan *p, const char *name);

@@ -78,6 +78,15 @@ void plan_keep_only_points(Plan *p)
     p->in_encoder = false;
 }
 
+void plan_keep_pass(Plan *p, size_t pass)
+{
+    size_t n_kept = 0;
+    for (size_t i = 0; i < p->n_ops; i++)
+        if (p->ops[i].pass == pass)
+            p->ops[n_kept++] = p->ops[i];
+    p->n_ops = n_kept;
+}
+
 void plan_free(Plan *p)
 {
     free(p->ops);
@@ -106,6 +115,7 @@ void plan_add_op(Plan *p, const Op *op)
         return;
     p->ops[p->n_ops] = *op;
     p->ops[p->n_ops].layer = p->layer;
+    p->ops[p->n_ops].pass = p->pass;
     p->ops[p->n_ops++].journal = p->journal_floats;
     FOR_EACH_INPUT (x, op)
         p->journal_floats += op_writes_slot(op) ? plan_width(p, *x) : 0;
@@ -137,7 +147,7 @@ static void print_op(TextBuffer *out, const Plan *p, const Op *op)
 {
     static const char *const activations[ACT_COUNT] = {
         NULL,           "sigmoid",  "tanh", "silu", "relu_squared", "rwkv7_decay",
-        "negative_exp", "softplus", "relu", "gelu", "signed_sqrt",
+        "negative_exp", "softplus", "relu", "gelu", "signed_sqrt",  "gelu_erf",
     };
     static const char *const rule_bits[] = {"decay_per_head", "erase_key", "erase_delta",
                                             "reads_first", "write_rate"};
@@ -165,7 +175,9 @@ static void print_op(TextBuffer *out, const Plan *p, const Op *op)
         text_buffer_printf(out, " dilation %zu", op->convolve.dilation);
     if (op->kind == OP_ATTENTION)
         print_attention(out, &p->caches[op->attention.cache], &op->attention);
-    if (op->kind == OP_TAP)
+    if (op->kind == OP_TAP && port_name(p, op))
+        text_buffer_printf(out, " %s", port_name(p, op));
+    else if (op->kind == OP_TAP)
         text_buffer_printf(out, " %s", p->points[p->probes[op->tap.probe].points[0]].token.name);
     append_string(out, "\n");
 }

@@ -67,6 +67,7 @@ typedef enum ProbeKind {
     PROBE_CHOSEN_BLOCKS,
     PROBE_RECURRENCE_IN,
     PROBE_RECURRENCE_OUT,
+    PROBE_PORT, /* A named input or output. Whoever runs the plan serves it, and no hook sees it. */
 } ProbeKind;
 
 /* The points of the probes that have several. */
@@ -96,6 +97,7 @@ typedef struct Probe {
     union {
         Op op; /* The op that it looks into, as it was recorded. */
         HeadResults results;
+        const char *port;
     };
     size_t first_head; /* Of a recurrence, among the heads of all the plan's recurrences. */
     size_t points[MAX_PROBE_POINTS];
@@ -116,6 +118,7 @@ typedef struct Plan {
     /* While recording. */
     const bool *hooked;  /* By hook point; NULL for none. */
     size_t layer;        /* Names taps and state; NO_LAYER outside the blocks. */
+    size_t pass;         /* Afterwards, the number of the last one. */
     const char *stack;   /* What comes before the layer in a hook point's name. */
     bool in_encoder;     /* Its rows are the tokens of the source. */
     size_t cache_group;  /* For the next attention's cache. A model may set it, counting from 0. */
@@ -138,6 +141,11 @@ void plan_free(Plan *p);
  * together. */
 void plan_keep_only_points(Plan *p);
 
+/* Leaves only the ops of one pass, before the plan is optimised. Its hook points keep their
+ * numbers.
+ */
+void plan_keep_pass(Plan *p, size_t pass);
+
 Value plan_add_value(Plan *p, size_t width);
 void plan_add_op(Plan *p, const Op *op);
 const char *plan_name(Plan *p, const char *format, ...) PRINTF_LIKE(2); /* The plan owns it. */
@@ -145,6 +153,13 @@ const char *plan_name(Plan *p, const char *format, ...) PRINTF_LIKE(2); /* The p
 static inline size_t plan_width(const Plan *p, Value x)
 {
     return x ? p->values[x].width : 0;
+}
+
+/* The name of the input or output that a tap stands for, or NULL if it serves hooks. */
+static inline const char *port_name(const Plan *p, const Op *tap)
+{
+    const Probe *probe = &p->probes[tap->tap.probe];
+    return probe->kind == PROBE_PORT ? probe->port : NULL;
 }
 
 /* How many rows an op with a STATE_WINDOW keeps. */

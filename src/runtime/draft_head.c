@@ -62,11 +62,10 @@ size_t head_logits_for(const gander_model *model, int32_t token)
 }
 
 /* Where the slot has the tensor that one of the plan's inputs or outputs is named for. The port
- * "blocks.N.name" stands for the tensor "name.N". */
+ * "name" stands for the tensor "name.N". */
 static SlotRange range_of_port(const gander_model *model, const Plan *plan, const Op *port)
 {
-    const char *point = plan->points[plan->probes[port->tap.probe].points[0]].token.name;
-    const char *name = strrchr(point, '.') + 1;
+    const char *name = port_name(plan, port);
     const SlotTensor *found = &model->plan.slot_tensors[trunk_slot_tensors(model)];
     while (strncmp(found->tensor.name, name, strlen(name)) != 0)
         found++;
@@ -163,8 +162,12 @@ static gander_status fill_batch(HeadRunner *runner, size_t n_inputs, gander_erro
         TRY(state_reserve_on_devices(state, 1, err));
         ((int32_t *)batch->tokens)[i] = input->token;
         batch->rows[ROWS_ALL].span_of_row[i] = (uint32_t)i;
-        batch->rows[ROWS_ALL].spans[i] =
-            (Span){i, 1, state_cached(state) + input->depth, state->slot, state->pages};
+        batch->rows[ROWS_ALL].spans[i] = (Span){i,
+                                                1,
+                                                state_cached(state) + input->depth,
+                                                state->slot,
+                                                state->pages,
+                                                .images = state_image_positions(state, 0)};
     }
     return GANDER_OK;
 }

@@ -41,5 +41,6 @@ gander_status gander_model_check_output(const gander_model *model, const char *p
 
 gander_status gander_model_check_files(const gander_model *model, gander_error *err)
 {
-    return model->file ? checkpoint_check_unchanged(model->file, err) : GANDER_OK;
+    return model->file && model->info.mapped_bytes ? checkpoint_check_unchanged(model->file, err)
+                                                   : GANDER_OK;
 }

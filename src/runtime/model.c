@@ -38,6 +38,7 @@ static gander_status check_options(const gander_model_options *options, LoadOpti
         r->options.tokenizer_need = GANDER_TOKENIZER_UNUSED;
     }
     TRY(check_draft_options(&r->options, err));
+    TRY(check_image_options(&r->options, err));
     return device_open(&r->options, &r->device, err);
 }
 
@@ -201,6 +202,46 @@ static gander_status check_encoder_options(const gander_model *model, const Load
     return GANDER_OK;
 }
 
+/* Gives the network's weights, ops and caches their places on the devices. */
+static gander_status lay_out(gander_model *model, const LoadOptions *r, gander_error *err)
+{
+    TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
+    TRY(network_plan(&model->network, NULL, &model->plan, err));
+    if (model->network.draft_head)
+        count_head_tensors(model);
+    TRY(add_aliases(&model->plan, err));
+    model->page_bytes = device_place_caches(&model->device, &model->plan);
+    for (size_t i = 0; i < model->plan.n_caches; i++)
+        model->n_source_caches += model->plan.caches[i].group == SOURCE_GROUP;
+    TRY(device_add_plan(&model->device, &model->plan, err));
+    describe(model, &r->options);
+    return GANDER_OK;
+}
+
+static gander_status read_weights(gander_model *model, const gander_model_options *options,
+                                  gander_error *err)
+{
+    if (options->describe_only)
+        return GANDER_OK;
+    TRY(fingerprint_begin(model, err));
+    gander_status status = load_weights(model, &options->progress, err);
+    /* A changed file would explain a failure too. */
+    TRY(checkpoint_check_unchanged(model->network.checkpoint, err));
+    return status;
+}
+
+static gander_status find_tower(gander_model *model, const gander_model_options *options,
+                                gander_error *err)
+{
+    TRY(tower_source_find(&model->network, options, !model->is_from_memory, &model->tower, err));
+    const TowerSource *source = model->tower;
+    model->info.tower = source->file ? checkpoint_name(source->file) : NULL;
+    model->info.image_token = source->file ? source->tokens.image : -1;
+    model->info.image_start_token = source->file ? source->tokens.start : -1;
+    model->info.image_end_token = source->file ? source->tokens.end : -1;
+    return GANDER_OK;
+}
+
 static gander_status build(gander_model *model, const Checkpoint *checkpoint, LoadOptions *r,
                            gander_error *err)
 {
@@ -212,16 +253,8 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     if (r->pooling)
         model->network.pooling.kind = r->pooling;
     TRY(choose_draft_source(model, &r->options, r->draft_file, &r->head_file, err));
-    TRY(lay_out_weights(model, &r->options, r->options.type ? &r->mix : NULL, err));
-    TRY(network_plan(&model->network, NULL, &model->plan, err));
-    if (model->network.draft_head)
-        count_head_tensors(model);
-    TRY(add_aliases(&model->plan, err));
-    model->page_bytes = device_place_caches(&model->device, &model->plan);
-    for (size_t i = 0; i < model->plan.n_caches; i++)
-        model->n_source_caches += model->plan.caches[i].group == SOURCE_GROUP;
-    TRY(device_add_plan(&model->device, &model->plan, err));
-    describe(model, &r->options);
+    TRY(lay_out(model, r, err));
+    TRY(find_tower(model, &r->options, err));
     TRY(error_at(err, network_check_context(&model->network, model->info.context, err),
                  checkpoint_name(checkpoint)));
     TRY(error_at(err, check_state_size(model, err), checkpoint_name(checkpoint)));
@@ -229,13 +262,40 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     TRY(find_tokenizer(model, &r->options, err));
     TRY(note_unread_files(checkpoint, err));
     TRY(read_generation_config(model, err));
-    if (r->options.describe_only)
-        return GANDER_OK;
-    TRY(fingerprint_begin(model, err));
-    status = load_weights(model, &r->options.progress, err);
-    /* A changed file would explain a failure too. */
-    TRY(checkpoint_check_unchanged(checkpoint, err));
-    return status;
+    return read_weights(model, &r->options, err);
+}
+
+static gander_status build_tower(gander_model *tower, const gander_model *model,
+                                 const gander_model_options *options, gander_error *err)
+{
+    const Checkpoint *file = model->tower->file;
+    LoadOptions r = {0};
+    TRY(checkpoint_check_unchanged(file, err));
+    TRY(check_options(options, &r, err));
+    tower->device = r.device;
+    error_set(&tower->no_tokenizer, GANDER_ERROR_ARGUMENT, "a vision tower has no tokenizer");
+    TRY(error_at(err, network_open_tower(&tower->network, &model->network, file, err),
+                 checkpoint_name(file)));
+    TRY(lay_out(tower, &r, err));
+    return read_weights(tower, &r.options, err);
+}
+
+/* The tower comes long after the model has filled its GPU. If no room is left there, it takes the
+ * CPU. */
+gander_status load_tower(const gander_model *model, gander_model **out, gander_error *err)
+{
+    for (gander_model_options options = model->tower->options;; options.device = "cpu") {
+        gander_model *tower = mem_alloc(1, sizeof *tower);
+        gander_status status = tower ? build_tower(tower, model, &options, err) : FAIL_MEMORY(err);
+        if (status == GANDER_OK) {
+            *out = tower;
+            return GANDER_OK;
+        }
+        bool was_on_gpu = tower && tower->device.has_own_memory;
+        gander_model_free(tower);
+        if (status != GANDER_ERROR_MEMORY || !was_on_gpu)
+            return status;
+    }
 }
 
 /* Where a model is loaded from. */
@@ -322,7 +382,7 @@ static gander_status load_draft_model(gander_model *model, LoadOptions *r, gande
 {
     gander_model_options options = r->options;
     options.draft = "none";
-    options.tokenizer = options.prefill_device = NULL;
+    options.tokenizer = options.prefill_device = options.mmproj = NULL;
     options.tokenizer_need = model->tokenizer ? GANDER_TOKENIZER_WANTED : GANDER_TOKENIZER_UNUSED;
     options.context_shift = options.random_weights = false;
     ModelSource source = {FROM_CHECKPOINT, .checkpoint = r->draft_file};
@@ -358,7 +418,7 @@ static gander_status load(ModelSource source, const gander_model_options *option
     inputs_collect(outer);
     checkpoint_close(r.draft_file);
     checkpoint_close(r.head_file);
-    if (status == GANDER_OK && model->info.mapped_bytes)
+    if (status == GANDER_OK && (model->info.mapped_bytes || model->tower->is_own))
         model->file = checkpoint;
     else
         checkpoint_close(checkpoint);
@@ -399,6 +459,8 @@ void gander_model_free(gander_model *model)
     if (!model)
         return;
     gander_model_free(model->draft.model);
+    gander_model_free(model->tower ? model->tower->loaded : NULL);
+    tower_source_free(model->tower);
     free(model->lexicon);
     gander_tokenizer_free(model->tokenizer);
     device_close(&model->device);

@@ -4,6 +4,7 @@
 #include "backend/device.h"
 #include "base/inputs.h"
 #include "models/loading/mix.h"
+#include "runtime/tower_source.h"
 
 enum { MAX_ENDS = 1024, MAX_OWN_STOPS = 64, LONGEST_DRAFT = 15 };
 
@@ -18,7 +19,7 @@ struct gander_model {
     size_t n_source_caches;
     bool context_shift;
     size_t context_keep;
-    Checkpoint *file;    /* Kept open if some weights stay in it. */
+    Checkpoint *file;    /* Kept open if some weights stay in it, or if it has the tower. */
     bool is_from_memory; /* Its checkpoint's bytes are the caller's, and end with the load. */
     uint8_t *weights;    /* The other weights, in one block. NULL with `describe_only`. */
     size_t weights_size;
@@ -48,6 +49,7 @@ struct gander_model {
         size_t n_tokens;                 /* A fixed length, or 0. */
         size_t n_caches, n_slot_tensors; /* A head's. */
     } draft;                             /* A head is part of the network. */
+    TowerSource *tower;                  /* NULL only in a model that is itself a tower. */
     gander_model_info info;
 };
 
@@ -116,6 +118,9 @@ static inline size_t head_floats(const gander_model *model)
 {
     return model->plan.slot_floats - model->info.state_bytes / sizeof(float);
 }
+
+/* Loads the tower that model->tower has found. */
+gander_status load_tower(const gander_model *model, gander_model **out, gander_error *err);
 
 /* draft_source.c. `named` is the checkpoint that the option `draft` names, or NULL. If the head is
  * in a file beside the model, that is left open in *head_file, even after a failure. */

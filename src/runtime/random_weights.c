@@ -105,12 +105,12 @@ static gander_status fill_matrix(const gander_model *model, const Binding *b, ui
         Weight matrix = weight_entry(stack, entry);
         for (size_t first = 0; first < stack->rows; first += WEIGHT_ROW_GROUP) {
             size_t n_rows = min_size(WEIGHT_ROW_GROUP, stack->rows - first);
-            if (entry + first == 0 || b->role == ROLE_ROUTER) {
+            if (entry + first == 0 || b->role == ROLE_UNQUANTISED) {
                 draw_values(b, n_drawn, values, n_rows * stack->columns);
                 type_info(stack->type)->encode(rows, values, n_rows * stack->columns);
             }
             model->device.backend->store_rows(&matrix, first, n_rows, rows);
-            if (stack->device_only && b->role != ROLE_ROUTER)
+            if (stack->device_only && b->role != ROLE_UNQUANTISED)
                 return device_repeat_rows(&model->device, stack, n_rows, err);
         }
     }

@@ -1,6 +1,7 @@
 /* A runner: it compiles plans, and runs steps and side plans on them. */
 #include "runtime/runner.h"
 #include "gander/weights.h"
+#include "runtime/encoding.h"
 #include "runtime/source.h"
 
 #include <stdio.h>
@@ -92,6 +93,9 @@ void gander_runner_free(gander_runner *runner)
     hooks_free(&runner->hooks);
     for (size_t i = 0; i < MAX_SIDE_PLANS; i++)
         side_program_free(&runner->side_programs[i]);
+    while (runner->n_images)
+        gander_image_free(runner->images[--runner->n_images]);
+    free((void *)runner->images);
     free(runner->hooked);
     free(runner->parts);
     free(runner->shift_scratch);
@@ -189,6 +193,106 @@ static bool call_hooks(void *context, const Op *tap, float *const values[MAX_OPE
     return go_on;
 }
 
+/* ---- Images ----
+ *
+ * A step encodes those of its images that still have pixels, before it changes anything. */
+
+gander_status gander_image_encode(gander_runner *runner, const gander_image *image,
+                                  const gander_progress *progress, gander_image **out,
+                                  gander_error *err)
+{
+    *out = NULL;
+    if (!image || !image->info.pixels || runner->model != image->tower)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "encoding takes an image that has pixels, and a runner of its model's tower");
+    if (runner->stepping)
+        return FAIL(err, GANDER_ERROR_ARGUMENT, "a hook cannot use its own runner; use another");
+    runner->stepping = true;
+    gander_status status = encode_image(image, runner->chunk, &runner->hooks, progress, out, err);
+    runner->stepping = false;
+    return status;
+}
+
+/* Appends the image with its embeddings to the runner's. */
+static gander_status add_encoded(gander_runner *runner, const gander_image *image,
+                                 const gander_progress *progress, gander_error *err)
+{
+    if (!RESERVE(runner->images, runner->image_capacity, runner->n_images + 1))
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < runner->n_images && !image->info.embeddings; i++)
+        if (hashes_equal(runner->images[i]->info.hash, image->info.hash))
+            image = runner->images[i];
+    gander_image **added = &runner->images[runner->n_images];
+    if (image->info.embeddings)
+        *added = gander_image_hold(image);
+    else
+        TRY(encode_image(image, image->tower->info.chunk, NULL, progress, added, err));
+    runner->n_images++;
+    return GANDER_OK;
+}
+
+/* Notes the part's images in its state, beyond the tokens that it holds so far. */
+static gander_status reserve_images(gander_runner *runner, Part *part, gander_error *err)
+{
+    const gander_input *input = &part->input;
+    gander_state *state = input->state;
+    gander_image_place places[GANDER_MAX_IMAGES];
+    TRY(place_images(runner->model, &state->images, state->position, input, places, err));
+    if (!sequence_images_extend(&state->images, state->tokens, state->position, input->tokens,
+                                input->n_tokens, places, input->n_images))
+        return FAIL_MEMORY(err);
+    part->first_place = state->images.count - input->n_images;
+    part->first_image = runner->n_images;
+    for (size_t i = 0; i < input->n_images; i++)
+        TRY(add_encoded(runner, input->images[i], NULL, err));
+    return GANDER_OK;
+}
+
+/* Points the batch's rows of images at their embeddings, for the next `n_tokens` of a part. */
+static void add_embeddings(gander_runner *runner, const Part *part, size_t n_tokens)
+{
+    const gander_state *state = part->input.state;
+    const float **rows = runner->embeddings + runner->batch.rows[ROWS_ALL].count;
+    size_t first = state->position, end = first + n_tokens, width = runner->model->info.width;
+    memset((void *)rows, 0, n_tokens * sizeof *rows);
+    for (size_t i = 0; i < part->input.n_images; i++) {
+        const gander_image_place *place = &state->images.places[part->first_place + i];
+        const float *embeddings = runner->images[part->first_image + i]->info.embeddings;
+        for (size_t at = max_size(place->position, first); at < min_size(place_end(place), end);
+             at++) {
+            rows[at - first] = embeddings + (at - place->position) * width;
+            runner->batch.embeddings = runner->embeddings;
+        }
+    }
+}
+
+static bool some_state_ends_within(const gander_runner *runner, const gander_image *image)
+{
+    for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
+        const gander_state *state = part->input.state;
+        const gander_image_place *open = unfinished_image(&state->images, state->position);
+        if (open && hashes_equal(open->hash, image->info.hash))
+            return true;
+    }
+    return false;
+}
+
+static void release_images(gander_runner *runner)
+{
+    size_t n_kept = 0;
+    for (size_t i = 0; i < runner->n_images; i++) {
+        gander_image *image = runner->images[i];
+        bool is_kept = some_state_ends_within(runner, image);
+        for (size_t j = 0; is_kept && j < n_kept; j++)
+            is_kept = runner->images[j] != image;
+        if (is_kept)
+            runner->images[n_kept++] = image;
+        else
+            gander_image_free(image);
+    }
+    runner->n_images = n_kept;
+}
+
 /* ---- Steps ----
  *
  * A step happens whole or not at all: it checks its inputs and gets its memory before it changes
@@ -200,6 +304,9 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
     const gander_state *state = input->state;
     if (!state || state->model != model)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input needs a state of the runner's model");
+    if (model->network.architecture->is_tower)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a vision tower takes no tokens; call gander_image_encode()");
     if (input->n_tokens && !input->tokens)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
     TRY(state_check_valid(state, err));
@@ -217,7 +324,8 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
                         "token id %d is out of range: this model has ids 0 to %zu; use its own "
                         "tokenizer",
                         input->tokens[i], model->info.vocabulary - 1);
-    return GANDER_OK;
+    gander_image_place places[GANDER_MAX_IMAGES];
+    return place_images(model, &state->images, state->position, input, places, err);
 }
 
 static bool has_repeated_state(const gander_runner *runner)
@@ -260,9 +368,10 @@ static bool reserve_batch(gander_runner *runner, size_t n_rows)
     Arena *memory = &runner->batch_memory;
     arena_free(memory);
     runner->tokens = arena_alloc(memory, n_rows, sizeof *runner->tokens);
+    runner->embeddings = (const float **)arena_alloc(memory, n_rows, sizeof *runner->embeddings);
     runner->part_of_span = arena_alloc(memory, n_rows, sizeof *runner->part_of_span);
     runner->batch = (Batch){.tokens = runner->tokens, .on_tap = call_hooks, .context = runner};
-    bool complete = runner->tokens && runner->part_of_span;
+    bool complete = runner->tokens && runner->embeddings && runner->part_of_span;
     for (Rows *rows = runner->batch.rows; rows < runner->batch.rows + ROW_SET_COUNT; rows++) {
         rows->spans = arena_alloc(memory, n_rows, sizeof *rows->spans);
         rows->span_of_row = arena_alloc(memory, n_rows, sizeof *rows->span_of_row);
@@ -302,8 +411,9 @@ static gander_status reserve_step(gander_runner *runner, gander_error *err)
 {
     size_t rows[ROW_SET_COUNT] = {0}, chunk = runner->chunk, source_rows = 0;
     TRY(reserve_sources(runner, &source_rows, err));
-    for (const Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
+    for (Part *part = runner->parts; part != END_OF(runner->parts, runner->n_parts); part++) {
         size_t n_tokens = part->input.n_tokens - part->fed;
+        TRY(reserve_images(runner, part, err));
         TRY(state_reserve_step(part->input.state, n_tokens, chunk, err));
         TRY(state_reserve_on_devices(part->input.state, part->input.n_tokens, err));
         rows[ROWS_ALL] = min_size(chunk, rows[ROWS_ALL] + n_tokens);
@@ -329,6 +439,8 @@ static void add_span(Rows *rows, size_t index, const gander_state *state, size_t
     rows->spans[index].source_length = source_length(state);
     rows->spans[index].earlier_tokens = state->tokens;
     rows->spans[index].n_earlier_tokens = state->position;
+    rows->spans[index].images =
+        state_image_positions(state, position + n_rows - state_cached(state));
     while (n_rows--)
         rows->span_of_row[rows->count++] = (uint32_t)index;
 }
@@ -361,6 +473,7 @@ static gander_status fill_batch(gander_runner *runner, size_t *next, gander_erro
     Rows *all = &batch->rows[ROWS_ALL], *wanted = &batch->rows[ROWS_WANTED];
     batch->n_spans = all->count = wanted->count = 0;
     batch->defers_logits = true;
+    batch->embeddings = NULL;
     while (*next < runner->n_parts && all->count < runner->chunk) {
         Part *part = &runner->parts[*next];
         gander_state *state = part->input.state;
@@ -382,6 +495,7 @@ static gander_status fill_batch(gander_runner *runner, size_t *next, gander_erro
         memcpy(runner->tokens + all->count, part->input.tokens + part->fed, n * sizeof(int32_t));
         if (state->position < source_length(state))
             runner->tokens[all->count] = runner->model->network.start_token;
+        add_embeddings(runner, part, n);
         add_span(all, index, state, state_cached(state), n);
         all->spans[index].n_journaled =
             min_size(n, mark_journal(state, &all->spans[index].journal));
@@ -504,6 +618,7 @@ gander_status step_and_sample(gander_runner *runner, const gander_input *inputs,
     if (status == GANDER_OK)
         status = run_batches(runner, &changed, err);
     runner->stepping = false;
+    release_images(runner);
     for (size_t i = 0; i < runner->n_parts; i++)
         state_free_spares(runner->parts[i].input.state);
     if (status == GANDER_OK) /* The weights may have changed under the step. */
@@ -530,6 +645,9 @@ gander_status gander_feed(gander_runner *runner, const gander_input *input,
     TRY(options_read(&whole, sizeof whole, input, err));
     TRY(step_check_input(runner->model, &whole, err));
     size_t chunk = awaits_source(whole.state) ? whole.n_tokens : runner->chunk;
+    size_t start = whole.state->position;
+    gander_image_place places[GANDER_MAX_IMAGES];
+    TRY(place_images(runner->model, &whole.state->images, start, &whole, places, err));
     for (size_t done = 0; done < whole.n_tokens; done += chunk) {
         TRY(progress_report(progress, "reading the prompt", done, whole.n_tokens, err));
         size_t n = min_size(chunk, whole.n_tokens - done);
@@ -537,6 +655,11 @@ gander_status gander_feed(gander_runner *runner, const gander_input *input,
         piece.all_logits = whole.all_logits ? whole.all_logits + done * info->vocabulary : NULL;
         piece.skip_logits = whole.skip_logits || done + n < whole.n_tokens;
         piece.source_length = whole.source_length;
+        PlaceRange range = places_within(places, whole.n_images, start + done, start + done + n);
+        piece.images = END_OF(whole.images, range.first);
+        piece.n_images = range.count;
+        for (size_t i = 0; i < piece.n_images && !runner->stepping; i++) /* With progress. */
+            TRY(add_encoded(runner, piece.images[i], progress, err));
         TRY(gander_step(runner, &piece, 1, err));
     }
     return progress_report(progress, "reading the prompt", whole.n_tokens, whole.n_tokens, err);
@@ -633,11 +756,6 @@ static const NamedRows *find_rows(const NamedRows *rows, const char *name)
     while (rows->name && strcmp(rows->name, name) != 0)
         rows++;
     return rows; /* The end of the list has neither `in` nor `out`. */
-}
-
-static const char *port_name(const Plan *plan, const Op *tap)
-{
-    return plan->points[plan->probes[tap->tap.probe].points[0]].token.name;
 }
 
 static bool copy_port(void *context, const Op *tap, float *const values[MAX_OPERANDS])

@@ -22,6 +22,7 @@ typedef struct Part {
     gander_input input;
     size_t fed;
     DeviceSampler *sampler;
+    size_t first_image, first_place; /* Among the runner's `images`, and among its state's. */
 } Part;
 
 /* Its arrays only grow, so that steps of a size already seen allocate nothing. */
@@ -42,8 +43,14 @@ struct gander_runner {
     Part *parts;
     size_t n_parts, part_capacity;
 
+    /* The running step's images, encoded. Between steps, these are the ones that a state ended
+     * within, so that a prompt in chunks encodes each only once. */
+    gander_image **images;
+    size_t n_images, image_capacity;
+
     Batch batch;
     int32_t *tokens;
+    const float **embeddings;
     size_t *part_of_span;
     Arena batch_memory;
     size_t row_capacity;

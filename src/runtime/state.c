@@ -469,7 +469,7 @@ size_t state_own_bytes(const gander_state *state)
 {
     const gander_model_info *info = &state->model->info;
     return sizeof *state + slot_bytes(state->model) + info->vocabulary * sizeof *state->logits +
-           state->token_capacity * sizeof *state->tokens +
+           (state->token_capacity + state->images.key_capacity) * sizeof *state->tokens +
            state->page_capacity * sizeof *state->pages + mark_bytes(state);
 }
 
@@ -480,7 +480,9 @@ void gander_state_reset(gander_state *state)
     histories_free(&state->histories);
     memset(state->slot, 0, slot_bytes(state->model));
     block_changed(&state->model->device, state->slot, true);
+    sequence_images_free(&state->images);
     state->position = state->dropped = state->shifted_at = state->earliest = 0;
+    state->turned_back = 0;
     state->has_logits = state->invalid = false;
     state->sampled_for = NULL;
 }
@@ -494,6 +496,7 @@ void gander_state_free(gander_state *state)
     gander_state_unmark(state);
     histories_free(&state->histories);
     block_free(&state->model->device, state->slot);
+    sequence_images_free(&state->images);
     free(state->note);
     free(state->pages);
     free(state->tokens);
@@ -528,6 +531,11 @@ void gander_state_keep(gander_state *state, size_t n_tokens)
 const int32_t *gander_state_tokens(const gander_state *state)
 {
     return state->tokens;
+}
+
+const gander_image_place *gander_state_image(const gander_state *state, size_t index)
+{
+    return index < state_image_positions(state, 0).count ? &state->images.places[index] : NULL;
 }
 
 static uint64_t hash_slot(const gander_state *state)
@@ -821,8 +829,12 @@ gander_status state_fork_at(const gander_state *state, size_t position, gander_s
 {
     gander_state *fork;
     TRY(gander_state_create(state->model, &fork, err));
-    bool has_room = RESERVE(fork->tokens, fork->token_capacity, position) &&
-                    state_share_pages(state, position - state->dropped, fork);
+    const SequenceImages *images = &state->images;
+    bool has_room =
+        RESERVE(fork->tokens, fork->token_capacity, position) &&
+        sequence_images_extend(&fork->images, NULL, 0, state->tokens, position, images->places,
+                               places_before(images->places, images->count, position)) &&
+        state_share_pages(state, position - state->dropped, fork);
     gander_status status = has_room ? restore(state, position, fork, NULL, err) : FAIL_MEMORY(err);
     if (status != GANDER_OK) {
         gander_state_free(fork);
@@ -831,6 +843,7 @@ gander_status state_fork_at(const gander_state *state, size_t position, gander_s
     memcpy(fork->tokens, state->tokens, position * sizeof *state->tokens);
     fork->dropped = state->dropped;
     fork->shifted_at = state->shifted_at;
+    fork->turned_back = state->turned_back;
     fork->keep = state->keep;
     free_passed_pages(fork);
     *out = fork;
@@ -905,8 +918,8 @@ gander_status gander_state_rewind(gander_state *state, size_t position, gander_e
 /* ---- Context shift ----
  *
  * A full KV cache drops its oldest tokens, after the first few. Later entries move up, and their
- * keys are rotated back by as many positions. Recurrent state keeps all that it has seen, and
- * a sliding window keeps its latest tokens. */
+ * keys are rotated back by the positions that went, of which an image has fewer than tokens.
+ * Recurrent state keeps all that it has seen, and a sliding window keeps its latest tokens. */
 
 static size_t pairs_of(const Cache *cache)
 {
@@ -931,21 +944,24 @@ static void rotate(float *head, const float *cosines, const float *sines, size_t
     }
 }
 
-/* Moves the cache's entries back by `drop` tokens, so that they fill the positions from `first` up
- * to `end`. */
+typedef struct Shift {
+    size_t tokens, positions;
+} Shift;
+
+/* Moves the cache's entries back, so that they fill the places from `first` up to `end`. */
 static void shift_cache(gander_state *state, const Cache *cache, size_t first, size_t end,
-                        size_t drop, float *scratch)
+                        Shift drop, float *scratch)
 {
     size_t pairs = pairs_of(cache), each = tokens_per_entry(cache);
     float *cosines = scratch, *sines = cosines + pairs, *keys = sines + pairs;
     for (size_t i = 0; i < pairs; i++) { /* YaRN's amplitude is already in the keys. */
-        double angle = (double)drop * ((const float *)cache->frequencies->data)[i];
+        double angle = (double)drop.positions * ((const float *)cache->frequencies->data)[i];
         cosines[i] = (float)cos(angle);
         sines[i] = (float)-sin(angle);
     }
     float *values = keys + cache->heads * cache->key_size;
     for (size_t to = entries_before(cache, first); to < entries_before(cache, end); to++) {
-        state_read_entry(state, cache, to + drop / each, keys);
+        state_read_entry(state, cache, to + drop.tokens / each, keys);
         /* A latent cache keeps its rotated key where the others keep values. */
         for (size_t head = 0; head < cache->heads; head++)
             rotate(cache->latent ? values : keys + head * cache->key_size, cosines, sines, pairs);
@@ -953,11 +969,11 @@ static void shift_cache(gander_state *state, const Cache *cache, size_t first, s
     }
 }
 
-static void shift_group(gander_state *state, size_t group, size_t drop, float *scratch)
+static void shift_group(gander_state *state, size_t group, Shift drop, float *scratch)
 {
     const Plan *plan = &state->model->plan;
     size_t window = group_window(state->model, group);
-    size_t length = state_cached(state), end = length - drop;
+    size_t length = state_cached(state), end = length - drop.tokens;
     size_t first = window ? minus(end, window) : state_kept(state);
     place_spares(state, group, first, end);
     for (const Cache *cache = plan->caches; cache != END_OF(plan->caches, plan->n_caches); cache++)
@@ -974,11 +990,15 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
 {
     const gander_model *model = state->model;
     size_t keep = state_kept(state), length = state_cached(state), block = model->block_tokens;
-    size_t drop = min_size(max_size((length - keep) / 2 / block, 1) * block, length - keep);
+    Shift drop = {min_size(max_size((length - keep) / 2 / block, 1) * block, length - keep)};
+    ImagePositions images = state_image_positions(state, 0);
+    drop.positions = position_on_axis(&images, state->dropped + keep + drop.tokens, AXIS_TIME) -
+                     position_on_axis(&images, state->dropped + keep, AXIS_TIME);
     TRY(state_fetch_pages(state, model->info.window ? 0 : keep, length, err));
     for (size_t group = 0; group < model->plan.n_cache_groups; group++)
         shift_group(state, group, drop, scratch);
-    state->dropped += drop;
+    state->dropped += drop.tokens;
+    state->turned_back += drop.positions;
     state->shifted_at = state->earliest = state->position;
     free_passed_pages(state);
     return GANDER_OK;

@@ -5,6 +5,7 @@
 #include "gander/state.h"
 #include "hooks/hooks.h"
 #include "runtime/model.h"
+#include "runtime/sequence_images.h"
 
 typedef enum MarkKind {
     MARK_COPIED,     /* `slot` is a copy in host memory. */
@@ -38,10 +39,12 @@ struct gander_state {
     size_t n_spares, spare_capacity;
     SourcePages source;
     int32_t *tokens;
+    SequenceImages images;
     float *logits;
     size_t position, n_pages, page_capacity, token_capacity;
     size_t dropped, keep; /* The tokens that context shifts have dropped, and that they keep. */
     size_t shifted_at;    /* The position at the latest shift. */
+    size_t turned_back;   /* The shifts' sum in RoPE's positions, which an image has fewer of. */
     size_t earliest;      /* The windows have the rows for this position and all later ones. */
     Mark mark;
     Histories histories; /* Kept only while effective attention is hooked. */
@@ -72,6 +75,21 @@ bool state_is_finite(const gander_state *state);
 static inline size_t state_cached(const gander_state *state)
 {
     return state->position - state->dropped;
+}
+
+/* What the prefix cache knows its tokens by; see sequence_images.h. */
+static inline const int32_t *state_keys(const gander_state *state)
+{
+    return state->images.keys ? state->images.keys : state->tokens;
+}
+
+/* For the tokens that it holds, and for `n_more` whose images the running step has noted. */
+static inline ImagePositions state_image_positions(const gander_state *state, size_t n_more)
+{
+    const SequenceImages *images = &state->images;
+    return (ImagePositions){images->places,
+                            places_before(images->places, images->count, state->position + n_more),
+                            state->dropped, state->turned_back};
 }
 
 static inline uint8_t *state_page(const gander_state *state, const Cache *cache, size_t position)
@@ -207,12 +225,20 @@ gander_status state_shift(gander_state *state, float *scratch, gander_error *err
 /* ---- What the prefix cache needs of state files ---- */
 
 typedef struct StateSummary {
-    int32_t *tokens; /* Released with free(). */
-    size_t position, dropped, shifted_at, keep;
+    int32_t *tokens;
+    SequenceImages images;
+    size_t position, dropped, shifted_at, turned_back, keep;
     size_t first_row; /* This and `is_segment` are as in StatePart. */
     bool has_logits, is_segment;
     uint64_t file_bytes;
 } StateSummary;
+
+void state_summary_free(StateSummary *summary);
+
+static inline const int32_t *summary_keys(const StateSummary *summary)
+{
+    return summary->images.keys ? summary->images.keys : summary->tokens;
+}
 
 /* Reads a file's header and tokens alone, so the checksum is not checked. */
 gander_status state_file_summary(const gander_model *model, const char *path, StateSummary *out,

@@ -13,6 +13,7 @@
 #define SNAPSHOT_FORMAT "gander snapshot" /* These two are the prefix cache's: see StatePart. */
 #define SEGMENT_FORMAT "gander segment"
 #define TOKENS_NAME "tokens"
+#define IMAGES_NAME "images"
 #define LOGITS_NAME "logits"
 #define NOTE_NAME "note"
 #define CHECKSUM_NAME "checksum" /* The last tensor: a hash of every byte before it. */
@@ -56,6 +57,17 @@ static Tensor recurrent_tensor(const SlotTensor *recurrent)
     Tensor tensor = {recurrent->tensor.name, TYPE_F32, recurrent->tensor.rank};
     memcpy(tensor.shape, recurrent->tensor.shape, sizeof tensor.shape);
     return with_size(tensor);
+}
+
+/* An image's row in a file. */
+typedef struct StoredImage {
+    uint32_t position, rows, columns;
+    uint8_t hash[GANDER_IMAGE_HASH_BYTES];
+} StoredImage;
+
+static Tensor images_tensor(size_t count)
+{
+    return with_size((Tensor){IMAGES_NAME, TYPE_I32, 2, {count, sizeof(StoredImage) / 4}});
 }
 
 /* The entries of a cache from `first` up to `end`. */
@@ -220,6 +232,9 @@ static gander_status read_shifts(const gander_model *model, const Checkpoint *fi
     TRY(read_number(file, METADATA "dropped", &s->dropped, err));
     TRY(read_number(file, METADATA "shifted_at", &s->shifted_at, err));
     TRY(read_number(file, METADATA "keep", &s->keep, err));
+    s->turned_back = s->dropped;
+    if (*metadata(file, METADATA "turned_back"))
+        TRY(read_number(file, METADATA "turned_back", &s->turned_back, err));
     bool is_possible = has_encoder(model) && s->position
                            ? s->shifted_at && s->dropped == s->shifted_at - 1
                            : !s->shifted_at || (s->dropped && model->page_bytes);
@@ -268,6 +283,46 @@ static gander_status check_ids(const gander_model *model, const StateSummary *s,
     return GANDER_OK;
 }
 
+static gander_status read_places(const Tensor *tensor, size_t n_tokens, gander_image_place *places,
+                                 gander_error *err)
+{
+    for (size_t i = 0; i < tensor->shape[0]; i++) {
+        StoredImage stored;
+        memcpy(&stored, tensor->data + i * sizeof stored, sizeof stored);
+        places[i] = (gander_image_place){stored.position, stored.rows, stored.columns};
+        memcpy(places[i].hash, stored.hash, sizeof stored.hash);
+        size_t size = places[i].rows * places[i].columns;
+        if (size == 0 || size > GANDER_MAX_IMAGE_PIXELS || stored.position >= n_tokens ||
+            (i > 0 && stored.position < place_end(&places[i - 1])))
+            return FAIL_STATE(err, "its image %zu cannot lie at token %u", i + 1, stored.position);
+    }
+    return GANDER_OK;
+}
+
+static gander_status read_images(const Checkpoint *file, StateSummary *s, gander_error *err)
+{
+    const Tensor *tensor = checkpoint_tensor(file, IMAGES_NAME);
+    if (!tensor)
+        return GANDER_OK;
+    if (tensor->type != TYPE_I32 || tensor->rank != 2 ||
+        tensor->shape[1] != images_tensor(0).shape[1])
+        return FAIL_STATE(err, "tensor " IMAGES_NAME " has the wrong type or shape");
+    gander_image_place *places = mem_alloc(tensor->shape[0], sizeof *places);
+    gander_status status =
+        places ? read_places(tensor, s->position, places, err) : FAIL_MEMORY(err);
+    if (status == GANDER_OK && !sequence_images_extend(&s->images, NULL, 0, s->tokens, s->position,
+                                                       places, tensor->shape[0]))
+        status = FAIL_MEMORY(err);
+    free(places);
+    return status;
+}
+
+void state_summary_free(StateSummary *summary)
+{
+    free(summary->tokens);
+    sequence_images_free(&summary->images);
+}
+
 static gander_status state_read_summary(const gander_model *model, const Checkpoint *file,
                                         StateSummary *out, gander_error *err)
 {
@@ -288,9 +343,11 @@ static gander_status state_read_summary(const gander_model *model, const Checkpo
     memcpy(s.tokens, tokens->data, tokens->size);
     gander_status status = check_ids(model, &s, err);
     if (status == GANDER_OK)
+        status = read_images(file, &s, err);
+    if (status == GANDER_OK)
         *out = s;
     else
-        free(s.tokens);
+        state_summary_free(&s);
     return status;
 }
 
@@ -533,12 +590,15 @@ static gander_status take_tokens(gander_state *state, const Checkpoint *file, co
                        entries_to_load(state, &plan->caches[i], s->first_row, n_cached), &unused,
                        err));
     TRY(state_create_pages(state, n_cached, err));
-    if (!RESERVE(state->tokens, state->token_capacity, s->position))
+    if (!RESERVE(state->tokens, state->token_capacity, s->position) ||
+        !sequence_images_extend(&state->images, NULL, 0, s->tokens, s->position, s->images.places,
+                                s->images.count))
         return FAIL_MEMORY(err);
     memcpy(state->tokens, s->tokens, s->position * sizeof *s->tokens);
     state->position = state->earliest = s->position;
     state->dropped = s->dropped;
     state->shifted_at = s->shifted_at;
+    state->turned_back = s->turned_back;
     state->keep = s->keep;
     state->has_logits = s->has_logits;
     return GANDER_OK;
@@ -609,7 +669,7 @@ static gander_status read_state_file(gander_state *state, const Checkpoint *file
                    "this file of a cache folder holds only part of a state; download a whole one "
                    "from the server's /v1/states")
             : take_tokens(state, file, &summary, err);
-    free(summary.tokens);
+    state_summary_free(&summary);
     TRY(status);
     if (state->has_logits)
         TRY(read_floats(file, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary),
@@ -681,7 +741,7 @@ gander_status gander_state_load_oriented(gander_state *state, const void *bytes,
     return load(state, (Mapping){bytes, bytes ? size : 0}, NULL, orientation, err);
 }
 
-/* A row depends on the tokens up to its own, and on how the context has shifted. */
+/* A row depends on the tokens and images up to its own, and on how the context has shifted. */
 static bool has_rows_of(const gander_state *state, const StateSummary *s, RowRange rows)
 {
     return s->is_segment && s->first_row == rows.first && rows.first < rows.end &&
@@ -689,7 +749,8 @@ static bool has_rows_of(const gander_state *state, const StateSummary *s, RowRan
            s->dropped == state->dropped &&
            (!s->dropped ||
             state_kept(&(gander_state){state->model, .keep = s->keep}) == state_kept(state)) &&
-           memcmp(s->tokens, state->tokens, (s->dropped + rows.end) * sizeof *s->tokens) == 0;
+           memcmp(s->tokens, state->tokens, (s->dropped + rows.end) * sizeof *s->tokens) == 0 &&
+           same_images_before(&s->images, &state->images, s->dropped + rows.end);
 }
 
 static gander_status read_segment(gander_state *state, const Checkpoint *file, const Mapping *bytes,
@@ -702,7 +763,7 @@ static gander_status read_segment(gander_state *state, const Checkpoint *file, c
     TRY(state_read_summary(model, file, &summary, err));
     rows.file_end = summary.position - summary.dropped;
     bool fits = has_rows_of(state, &summary, rows);
-    free(summary.tokens);
+    state_summary_free(&summary);
     if (!fits)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "this segment is of another sequence");
     for (size_t i = 0; i < caches_in_file(model, holds_draft_caches(model, file, rows)); i++) {
@@ -777,7 +838,8 @@ static DataType stored_cache_type(const gander_model *model)
 
 static size_t most_tensors(const Plan *plan)
 {
-    return plan->n_slot_tensors + plan->n_caches + 4; /* Tokens, logits, note and checksum. */
+    return plan->n_slot_tensors + plan->n_caches +
+           5; /* Tokens, images, logits, note and checksum. */
 }
 
 /* Whether segments can hold the cache's rows. A source, and a window that slides, go whole into the
@@ -819,6 +881,7 @@ uint64_t state_part_bytes(const gander_state *state, StatePart part)
     const Plan *plan = &model->plan;
     uint64_t bytes = METADATA_BYTES + ENTRY_BYTES * most_tensors(plan) +
                      state->position * sizeof *state->tokens +
+                     images_tensor(state_image_positions(state, 0).count).size +
                      (state->note ? strlen(state->note) : 0);
     if (!part.is_segment)
         bytes += slot_bytes(model) +
@@ -877,6 +940,24 @@ static bool saves_cache(const Writer *w, size_t index)
            is_in_part(w->state, w->part, &model->plan.caches[index]);
 }
 
+static gander_status list_images(Writer *w, gander_error *err)
+{
+    ImagePositions images = state_image_positions(w->state, 0);
+    if (!images.count)
+        return GANDER_OK;
+    StoredImage *stored = arena_alloc(&w->arena, images.count, sizeof *stored);
+    if (!stored)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < images.count; i++) {
+        const gander_image_place *place = &images.places[i];
+        stored[i] = (StoredImage){(uint32_t)place->position, (uint32_t)place->rows,
+                                  (uint32_t)place->columns};
+        memcpy(stored[i].hash, place->hash, sizeof place->hash);
+    }
+    add_tensor(w, images_tensor(images.count), stored);
+    return GANDER_OK;
+}
+
 static gander_status list_tensors(Writer *w, gander_error *err)
 {
     const gander_state *state = w->state;
@@ -887,6 +968,7 @@ static gander_status list_tensors(Writer *w, gander_error *err)
     if (!names || !w->tensors)
         return FAIL_MEMORY(err);
     add_tensor(w, vector_tensor(TOKENS_NAME, TYPE_I32, state->position), state->tokens);
+    TRY(list_images(w, err));
     if (!w->part.is_segment && state_has_logits(state))
         add_tensor(w, vector_tensor(LOGITS_NAME, TYPE_F32, model->info.vocabulary), state->logits);
     for (size_t i = 0; !w->part.is_segment && i < slot_tensors_in_file(model, w->has_head); i++)
@@ -931,7 +1013,9 @@ static gander_status put_header(Writer *w, gander_error *err)
     const char *format = w->part.is_segment  ? SEGMENT_FORMAT
                          : w->part.first_row ? SNAPSHOT_FORMAT
                                              : STATE_FORMAT;
-    char json[METADATA_BYTES], first_row[40] = "", windows[40] = "";
+    char json[METADATA_BYTES], first_row[40] = "", windows[40] = "", turned_back[40] = "";
+    if (state->turned_back != state->dropped && !has_encoder(state->model))
+        snprintf(turned_back, sizeof turned_back, ",\"turned_back\":\"%zu\"", state->turned_back);
     size_t in_force = windows_in_force(state->model, state_cached(state));
     if (in_force)
         snprintf(windows, sizeof windows, ",\"windows\":\"%zu\"", in_force);
@@ -940,9 +1024,9 @@ static gander_status put_header(Writer *w, gander_error *err)
     snprintf(json, sizeof json,
              "{\"format\":\"%s\",\"version\":\"%d\",\"architecture\":\"%s\","
              "\"fingerprint\":\"%016" PRIx64 "\",\"dropped\":\"%zu\",\"shifted_at\":\"%zu\","
-             "\"keep\":\"%zu\"%s%s}",
+             "\"keep\":\"%zu\"%s%s%s}",
              format, STATE_VERSION, state->model->info.architecture, fingerprint, state->dropped,
-             state->shifted_at, state->keep, windows, first_row);
+             state->shifted_at, state->keep, turned_back, windows, first_row);
     char *header = safetensors_header(w->tensors, w->n_tensors, json);
     if (!header)
         return FAIL_MEMORY(err);

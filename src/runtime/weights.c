@@ -27,7 +27,7 @@ static void choose_weight_types(gander_model *model, const Mix *mix)
     for (Binding *b = model->network.bindings; b; b = b->next) {
         Weight *w = &b->weight;
         if (model->network.invented) /* There is no file to give it a type. */
-            w->type = w->is_vector || b->role == ROLE_ROUTER ? TYPE_F32 : TYPE_F16;
+            w->type = w->is_vector || b->role == ROLE_UNQUANTISED ? TYPE_F32 : TYPE_F16;
         if (b->role == ROLE_TABLE) /* See lay_out_table(). */
             continue;
         if (mix || !binding_keep_scales(b))

@@ -1,6 +1,7 @@
 #include "schedule/request.h"
 
 #include "base/machine.h"
+#include "runtime/image.h"
 #include "runtime/runner.h"
 #include "runtime/source.h"
 
@@ -59,6 +60,11 @@ static gander_status check_request(const gander_model *model, const gander_reque
     gander_input input = {sizeof input, (gander_state *)(start ? start : &empty), given->tokens,
                           given->n_tokens};
     input.source_length = given->source_length;
+    input.images = given->images;
+    input.n_images = given->n_images;
+    if (start && unfinished_image(&start->images, start->position))
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "the state ends within an image; feed it the rest with gander_step() first");
     TRY(step_check_input(model, &input, err));
     if (source_in(&input) &&
         (given->prompt_logprobs || (!given->source_length && (given->logits || given->logprobs))))
@@ -90,6 +96,57 @@ static gander_status check_request(const gander_model *model, const gander_reque
     return status;
 }
 
+gander_status request_set_prompt(Request *r, const gander_model *model, IdList tokens,
+                                 gander_error *err)
+{
+    free(r->tokens.ids);
+    sequence_images_free(&r->sequence);
+    r->tokens = tokens;
+    r->usage.prompt_tokens = tokens.count;
+    size_t n_images = r->given.n_images;
+    gander_input input = {.tokens = tokens.ids, tokens.count, .images = r->given.images, n_images};
+    gander_image_place places[GANDER_MAX_IMAGES];
+    TRY(place_images(model, &r->sequence, 0, &input, places, err));
+    if (n_images && place_end(&places[n_images - 1]) > tokens.count)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "the prompt ends within image %zu; see gander_image_expand()", n_images);
+    return sequence_images_extend(&r->sequence, NULL, 0, tokens.ids, tokens.count, places, n_images)
+               ? GANDER_OK
+               : FAIL_MEMORY(err);
+}
+
+gander_status request_append_token(Request *r, int32_t token)
+{
+    if (!sequence_images_extend(&r->sequence, r->tokens.ids, r->tokens.count, &token, 1, NULL, 0))
+        return FAIL_MEMORY(&r->error);
+    return id_list_append(&r->tokens, token, &r->error);
+}
+
+uint64_t request_image_bytes(const Request *r)
+{
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < r->sequence.count; i++) {
+        const gander_image_info *image = &r->given.images[i]->info;
+        bytes += (image->pixels ? image->width * image->height * 3 : 0) +
+                 (r->encoded[i] ? image_embedding_bytes(r->encoded[i]) : 0);
+    }
+    return bytes;
+}
+
+/* The request holds its images from when `encoded` is set. */
+static gander_status hold_images(Request *r, gander_error *err)
+{
+    gander_request *given = &r->given;
+    given->images = (const gander_image *const *)copy_of(r, (const void *)given->images,
+                                                         given->n_images, sizeof(gander_image *));
+    if (!given->images || !(r->encoded = (gander_image **)arena_alloc(&r->copies, given->n_images,
+                                                                      sizeof(gander_image *))))
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < given->n_images; i++)
+        gander_image_hold(given->images[i]);
+    return GANDER_OK;
+}
+
 static gander_status copy_request(Request *r, const gander_model *model,
                                   const gander_request *submitted, gander_error *err)
 {
@@ -103,11 +160,13 @@ static gander_status copy_request(Request *r, const gander_model *model,
         given->hooks = given->decode_hooks = NULL;
     TRY(copy_options(r, err));
     given->branches = copy_of(r, given->branches, given->n_branches, sizeof *given->branches);
-    if (!given->branches || !RESERVE(r->tokens.ids, r->tokens.capacity, given->n_tokens + 1))
+    TRY(hold_images(r, err));
+    IdList prompt = {.count = given->n_tokens};
+    if (!given->branches || !RESERVE(prompt.ids, prompt.capacity, given->n_tokens + 1))
         return FAIL_MEMORY(err);
     if (given->n_tokens)
-        memcpy(r->tokens.ids, given->tokens, given->n_tokens * sizeof *given->tokens);
-    r->usage.prompt_tokens = r->tokens.count = given->n_tokens;
+        memcpy(prompt.ids, given->tokens, given->n_tokens * sizeof *given->tokens);
+    TRY(request_set_prompt(r, model, prompt, err));
     given->tokens = NULL;
     r->salt = salt_of(given->cache_salt);
     const gander_state *first = given->state ? given->state : given->start;
@@ -152,6 +211,11 @@ void request_free(Request *r)
     reply_drafts_free(&r->drafts);
     request_drop_state(r);
     gander_state_free(r->start);
+    for (size_t i = 0; r->encoded && i < r->given.n_images; i++) {
+        gander_image_free(r->encoded[i]);
+        gander_image_free((gander_image *)r->given.images[i]);
+    }
+    sequence_images_free(&r->sequence);
     arena_free(&r->copies);
     free(r->snapshot_points);
     free(r->tokens.ids);

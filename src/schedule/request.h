@@ -62,8 +62,10 @@ typedef struct Request {
     bool uses_cache;
     Salt salt;
     LookupProgress lookup;
-    IdList tokens; /* The prompt, and then the reply. */
-    size_t n_fed;  /* How many of `tokens` the state holds. */
+    IdList tokens;           /* The prompt, and then the reply. */
+    size_t n_fed;            /* How many of `tokens` the state holds. */
+    SequenceImages sequence; /* Where `given.images` are among them. The request holds those. */
+    gander_image **encoded;  /* For each: its embeddings while the prefill is near it, or NULL. */
     gander_state *state;
     size_t position;                /* Where the scheduler last left the state. */
     SnapshotPoint *snapshot_points; /* Those that lie ahead, the nearest last. */
@@ -94,6 +96,20 @@ gander_status request_create(const gander_model *model, const gander_request *gi
                              gander_error *err);
 void request_free(Request *r);
 void request_drop_state(Request *r); /* It is freed, unless it is the caller's. */
+
+/* Takes over `tokens` as the prompt, and finds the images in it. After a failure, the request can
+ * only end. */
+gander_status request_set_prompt(Request *r, const gander_model *model, IdList tokens,
+                                 gander_error *err);
+
+/* What the prefix cache knows the request's tokens by. */
+static inline const int32_t *request_keys(const Request *r)
+{
+    return r->sequence.keys ? r->sequence.keys : r->tokens.ids;
+}
+
+gander_status request_append_token(Request *r, int32_t token); /* A failure is in r->error. */
+uint64_t request_image_bytes(const Request *r);
 
 static inline bool request_has_hooks(const Request *r)
 {

@@ -25,6 +25,7 @@ enum {
     SAMPLER_BYTES_PER_LOGIT = 24,
     SNAPSHOTS_PER_SEQUENCE = 6,
     LEAST_CACHE_BYTES = 128 << 20,
+    IMAGE_CACHE_SHARE = 8, /* Cached embeddings take at most an eighth of the budget. */
     /* So much working memory is not counted, and states that wait for the disk may pass the budget
      * by as much again. Otherwise a small budget would leave room for nothing at all. */
     ALLOWANCE = 12 << 20,
@@ -45,12 +46,17 @@ static uint64_t minus(uint64_t bytes, uint64_t taken)
     return bytes > taken ? bytes - taken : 0;
 }
 
+static uint64_t image_bytes(const Running *running)
+{
+    return running->image_cache.bytes + encoding_bytes(running->encoding);
+}
+
 /* At least an eighth of the budget is left for working memory, and for the program's own. */
 static uint64_t state_budget(const Running *running)
 {
     uint64_t memory = running->options->memory;
     uint64_t working = max_size(memory / 8, minus(working_bytes(running), ALLOWANCE));
-    return minus(memory, working + drafts_bytes(&running->drafts));
+    return minus(memory, working + drafts_bytes(&running->drafts) + image_bytes(running));
 }
 
 /* The model that drafts for this request, if that is a smaller one with a state of its own. */
@@ -71,9 +77,10 @@ static uint64_t new_page_bytes(const gander_model *model, size_t n_tokens)
 static Footprint measure(const Running *running, const Request *r, uint64_t visit)
 {
     const gander_model *model = running->model, *small = small_model_of(running, r);
-    Footprint f = {0};
+    Footprint f = {request_image_bytes(r)};
     if (!r->given.prompt_only)
-        *(r->reply.sampler ? &f.own : &f.coming) = SAMPLER_BYTES_PER_LOGIT * model->info.vocabulary;
+        *(r->reply.sampler ? &f.own : &f.coming) +=
+            SAMPLER_BYTES_PER_LOGIT * model->info.vocabulary;
     if (r->given.state)
         return f;
     if (r->start)
@@ -126,7 +133,8 @@ void running_recount(Running *running, Request *r)
 
 uint64_t running_bytes(const Running *running)
 {
-    return running->total.own + running->total.coming + drafts_bytes(&running->drafts);
+    return running->total.own + running->total.coming + drafts_bytes(&running->drafts) +
+           image_bytes(running);
 }
 
 static uint64_t cache_limit(const Running *running)
@@ -144,6 +152,10 @@ static uint64_t cache_limit(const Running *running)
 PrefixCache *running_fit_cache(Running *running)
 {
     PrefixCache *cache = &running->cache;
+    uint64_t for_images = running->options->memory / IMAGE_CACHE_SHARE;
+    image_cache_fit(&running->image_cache, running->options->cached_sequences
+                                               ? min_size(for_images, LEAST_CACHE_BYTES)
+                                               : for_images);
     uint64_t budget = state_budget(running);
     Footprint total = running->total;
     cache->room = min_size(minus(budget, total.own + total.coming), cache_limit(running));

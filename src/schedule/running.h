@@ -4,7 +4,9 @@
 #define SCHEDULE_RUNNING_H
 
 #include "cache/cache.h"
+#include "cache/image_cache.h"
 #include "runtime/draft_rewind.h"
+#include "runtime/encoding.h"
 #include "schedule/request.h"
 
 typedef struct StepInputs {
@@ -30,6 +32,10 @@ typedef struct Running {
     uint64_t largest;    /* The largest one's bytes, since the cache last had nothing to write. */
     uint64_t n_visits;   /* For state_visit_pages(). */
     PrefixCache cache;
+    ImageCache image_cache;
+    Encoding *encoding;    /* The image that is in the tower, or NULL. */
+    uint64_t encoding_for; /* The id of its request, or 0. */
+    double step_seconds;   /* What the last step took, without the tower. */
     gander_runner *runner; /* The caller's, for the requests that have no hooks of their own. */
     gander_runner *spare;  /* The last hooked group's, whose compiled plan may suit the next one. */
     StepInputs inputs;

@@ -204,7 +204,7 @@ static gander_state *hand_over_state(gander_scheduler *s, Request *r)
     state->mark.is_set &= r->reply.piece.finish == GANDER_FINISH_STOP;
     cache_adopt(running_fit_cache(&s->running), r->salt, state);
     if (r->given.when_idle && !r->error.status)
-        cache_touch(&s->running.cache, r->salt, r->tokens.ids, r->tokens.count);
+        cache_touch(&s->running.cache, r->salt, request_keys(r), r->tokens.count);
     return copy;
 }
 

@@ -5,6 +5,7 @@
 #include "generate/sampler.h"
 #include "runtime/runner.h"
 #include "runtime/source.h"
+#include "schedule/images.h"
 
 #include <math.h>
 
@@ -57,7 +58,7 @@ static void draw_token(Request *r, const float *logits, size_t ahead)
 {
     const gander_piece *piece = &r->reply.piece;
     if (!request_check(r, continuation_choose(&r->reply, r->state, ahead, logits, &r->error)) ||
-        !request_check(r, id_list_append(&r->tokens, piece->token, &r->error)))
+        !request_check(r, request_append_token(r, piece->token)))
         return;
     r->usage.reply_tokens++;
     r->totals->reply_tokens++;
@@ -245,7 +246,7 @@ static bool waits_for_another(Running *running, const Prefills *prefills, const 
         Request *other = prefills->ring[i];
         if (!salts_equal(other->salt, r->salt))
             continue;
-        size_t shared = common_prefix(r->tokens.ids, other->tokens.ids,
+        size_t shared = common_prefix(request_keys(r), request_keys(other),
                                       min_size(length, other->usage.prompt_tokens));
         if (shared < length &&
             (has_encoder(running->model) || shared < other->usage.reused_tokens + WORTH_SHARING))
@@ -256,7 +257,7 @@ static bool waits_for_another(Running *running, const Prefills *prefills, const 
             return true;
         }
         size_t known;
-        tree_match(&running->cache.tree, r->salt, r->tokens.ids, length, &known);
+        tree_match(&running->cache.tree, r->salt, request_keys(r), length, &known);
         if (known < shared) /* The other is past the shared part, but the cache has not seen it. */
             keep_snapshot(running, other, false, false);
     }
@@ -264,27 +265,27 @@ static bool waits_for_another(Running *running, const Prefills *prefills, const 
 }
 
 /* For `match_text`: takes the cache's tokens for the start of the prompt, and moves the branches to
- * where their text now lies. */
-static void match_text(Running *running, Request *r)
+ * where their text now lies. Returns whether the request goes on. */
+static bool match_text(Running *running, Request *r)
 {
     IdList other = {0};
     size_t replaced, length = r->tokens.count, context = running->model->info.context;
-    if (cache_match_text(&running->cache, r->salt, r->tokens.ids, length, &other, &replaced,
+    if (cache_match_text(&running->cache, r->salt, request_keys(r), length, &other, &replaced,
                          NULL) ||
         !other.count || (context && other.count > context)) {
         free(other.ids);
-        return;
+        return true;
     }
     size_t *branches = (size_t *)r->given.branches;
     for (size_t i = 0; i < r->given.n_branches; i++)
         if (branches[i] >= replaced)
             branches[i] = branches[i] + other.count - length;
-        else if (common_prefix(other.ids, r->tokens.ids, min_size(branches[i], other.count)) <
+        else if (common_prefix(other.ids, request_keys(r), min_size(branches[i], other.count)) <
                  branches[i])
             branches[i] = 0;
-    free(r->tokens.ids);
-    r->tokens = other;
-    r->usage.prompt_tokens = other.count;
+    for (size_t i = 0; i < other.count; i++) /* These are keys. */
+        other.ids[i] = other.ids[i] < 0 ? running->model->info.image_token : other.ids[i];
+    return request_check(r, request_set_prompt(r, running->model, other, &r->error));
 }
 
 static bool needs_last_logits(const Request *r)
@@ -301,27 +302,27 @@ static bool needs_all_logits(const Request *r)
 static Hit take_cached(Running *running, Request *r, size_t n_tokens, bool needs_logits)
 {
     size_t kept = state_kept(&(gander_state){running->model, .keep = r->given.context_keep});
-    Query query = {r->salt, r->tokens.ids, n_tokens, kept, needs_logits};
+    Query query = {r->salt, request_keys(r), n_tokens, kept, needs_logits, &r->sequence};
     Hit hit = cache_lookup(running_fit_cache(running), &query, &r->lookup);
     r->state = hit.state;
     return hit;
 }
 
-/* Returns false while a file is being read for the request. */
+/* Returns false while a file is being read for the request, or if it has ended. */
 static bool look_up(Running *running, Request *r)
 {
     gander_usage *usage = &r->usage;
     bool is_first = !r->lookup.awaited_read;
     running->cache.clock += is_first && !r->given.when_idle;
     if (needs_all_logits(r)) {
-        tree_match(&running->cache.tree, r->salt, r->tokens.ids, usage->prompt_tokens,
+        tree_match(&running->cache.tree, r->salt, request_keys(r), usage->prompt_tokens,
                    &usage->matched_tokens);
         usage->gap = GANDER_GAP_LOGPROBS;
         return true;
     }
     if (is_first && running->options->match_text && running->model->tokenizer &&
-        !r->given.keep_state && !r->given.source_length)
-        match_text(running, r);
+        !r->given.keep_state && !r->given.source_length && !match_text(running, r))
+        return false;
     Hit hit = take_cached(running, r, usage->prompt_tokens, needs_last_logits(r));
     usage->matched_tokens = hit.matched;
     usage->reused_tokens = hit.state ? hit.state->position : 0;
@@ -334,7 +335,8 @@ static gander_status start_from_origin(const gander_state *origin, Request *r)
     gander_usage *usage = &r->usage;
     r->follows_origin =
         origin && origin->position <= usage->prompt_tokens &&
-        common_prefix(origin->tokens, r->tokens.ids, origin->position) == origin->position;
+        common_prefix(origin->tokens, r->tokens.ids, origin->position) == origin->position &&
+        same_images_before(&origin->images, &r->sequence, origin->position);
     if (!origin || !r->follows_origin || (r->state && r->state->position >= origin->position))
         return GANDER_OK;
     if ((origin->position == usage->prompt_tokens && needs_last_logits(r) && !origin->has_logits) ||
@@ -370,7 +372,7 @@ static void plan_snapshot_points(Running *running, Request *r)
         if (given->branches[i] > reused && given->branches[i] <= length)
             add_snapshot_point(r, given->branches[i], SNAPSHOT_KEEP | SNAPSHOT_BRANCH);
         else if (given->branches[i] <= length)
-            cache_touch(&running->cache, r->salt, r->tokens.ids, given->branches[i]);
+            cache_touch(&running->cache, r->salt, request_keys(r), given->branches[i]);
     if (!given->when_idle && matched > reused && !needs_all_logits(r)) {
         /* Two prompts may agree a little further, by chance, than a third will. With a mark, the
          * snapshot also serves a prompt that diverges a few tokens earlier. */
@@ -533,11 +535,13 @@ static size_t prefill_add_input(StepInputs *inputs, Request *r, size_t most)
     /* On a GPU each step must be a single batch, and a context shift would begin another. */
     if (r->state->model->device.has_own_memory)
         count = min_size(count, max_size(state_room(r->state), 1));
+    count = tokens_with_embeddings(r, count);
     if (count == 0)
         return 0;
     size_t end = r->n_fed + n_hidden + count;
     gander_input input = {
         .tokens = r->tokens.ids + r->n_fed, .n_tokens = end - r->n_fed, .source_length = n_source};
+    add_input_images(r, &input);
     if (is_new) {
         size_t row = r->n_fed ? decoder_row(r, r->n_fed) : 0;
         input.all_logits = borrows_rows      ? take_logit_rows(inputs, count)
@@ -609,6 +613,8 @@ bool running_open(Running *running, gander_runner *runner, const gander_schedule
 void running_close(Running *running)
 {
     cache_close(&running->cache);
+    image_cache_free(&running->image_cache);
+    encoding_free(running->encoding);
     gander_runner_free(running->spare);
     drafts_free(&running->drafts);
     replayer_free(&running->replayer);
@@ -624,6 +630,7 @@ void running_close(Running *running)
 void running_release(Running *running, Request *r)
 {
     drafts_end_reply(&running->drafts, &r->drafts);
+    stop_encoding_for(running, r);
     gander_runner *runner = r->hooked_runner;
     r->hooked_runner = NULL;
     /* After a pass of more than a chunk, it would hold on to too much working memory. */
@@ -770,8 +777,9 @@ static void make_host_room(Group *g, size_t n_done, const gander_error *err)
 {
     PrefixCache *cache = &g->running->cache;
     StepInputs *inputs = &g->running->inputs;
-    if (cache->n_states) {
+    if (cache->n_states || g->running->image_cache.count) {
         cache_drop_states(cache);
+        image_cache_fit(&g->running->image_cache, 0);
         return;
     }
     Request *last = inputs->requests[inputs->count - 1];
@@ -905,11 +913,14 @@ bool running_step(Running *running)
             running->longest = max_size(running->longest, r->tokens.count);
     }
     begin_requests(running);
+    encode_images(running, running->step_seconds); /* So the tower gets half of the time. */
+    double start = seconds_now();
     for (size_t i = 0; i < running->count; i++)
         request_apply_cancel(requests[i]);
     for (size_t i = 0; i < running->count; i++)
         if (!requests[i]->has_stepped &&
             !step_group(&(Group){running, requests[i], running->runner}))
             return false;
+    running->step_seconds = seconds_now() - start;
     return true;
 }

@@ -191,8 +191,8 @@ static Value shift_mix(Rig *rig, Shape s)
 /* `other` pairs turn, by the position `variant` tokens back. */
 static Value rope(Rig *rig, Shape s)
 {
-    Value angles = op_earlier_angles(&rig->plan, rig_vector(rig, s.other, 0.5f, 0.5f), 1.25f,
-                                     (size_t)s.variant);
+    Value angles = op_angles(
+        &rig->plan, (AnglesOp){rig_vector(rig, s.other, 0.5f, 0.5f), 1.25f, (uint32_t)s.variant});
     return op_rope(&rig->plan, rig_input(rig, s.heads * s.size, 0, 1), angles, s.heads);
 }
 

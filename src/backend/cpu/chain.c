@@ -4,7 +4,6 @@
 #include "backend/cpu/program.h"
 #include "backend/cpu/route.h"
 
-#include <math.h>
 #include <string.h>
 
 enum { MOST_TASK_ROWS = 8 };
@@ -21,6 +20,16 @@ typedef struct Call {
 static const float *input(const Call *c, Value x)
 {
     return cpu_floats(c->program, x, c->row);
+}
+
+static void embed(const Call *c)
+{
+    const Batch *batch = c->program->base.batch;
+    const float *given = given_embedding(batch, c->row);
+    if (given)
+        memcpy(c->out[0], given, c->width * sizeof *given);
+    else
+        unpack_rows(c->out[0], c->op->embed.table, (size_t)batch->tokens[c->row], 1);
 }
 
 static void lookup(const Call *c)
@@ -104,18 +113,6 @@ static void tile_heads(const Call *c)
                input(c, op->x) + head * size, size * sizeof(float));
 }
 
-static void angles(const Call *c)
-{
-    const AnglesOp *op = &c->op->angles;
-    size_t pairs = c->width / 2, position = position_of(cpu_rows(c->program, c->op), c->row);
-    const float *frequencies = op->frequencies->data;
-    for (size_t i = 0; i < pairs; i++) {
-        double angle = ((double)position - op->lag) * frequencies[i];
-        c->out[0][i] = (float)(op->amplitude * cos(angle));
-        c->out[0][pairs + i] = (float)(op->amplitude * sin(angle));
-    }
-}
-
 static void rope(const Call *c)
 {
     const RopeOp *op = &c->op->rope;
@@ -186,7 +183,7 @@ static void compute(const Call *c, uint8_t *scratch)
     float *out = c->out[0];
     switch (op->kind) {
     case OP_EMBED:
-        unpack_rows(out, op->embed.table, (size_t)batch->tokens[c->row], 1);
+        embed(c);
         break;
     case OP_RMS_NORM:
     case OP_LAYER_NORM:
@@ -240,7 +237,7 @@ static void compute(const Call *c, uint8_t *scratch)
         tile_heads(c);
         break;
     case OP_ANGLES:
-        angles(c);
+        row_angles(batch, op, c->row, out);
         break;
     case OP_ROPE:
         rope(c);

@@ -153,6 +153,8 @@ static __device__ __noinline__ float activate_somehow(uint32_t activation, float
         return x < 0 ? 0 : x;
     case ACT_GELU: /* (1 + tanh y) / 2 is sigmoid(2 y). */
         return x * sigmoid(x * fmaf(0.07135481627f, x * x, 1.5957691216f));
+    case ACT_GELU_ERF:
+        return 0.5f * x * (1 + erff(0.70710678f * x));
     case ACT_SIGNED_SQRT:
         return x > 0 ? sqrtf(fmaxf(x, 1e-6f)) : x < 0 ? -sqrtf(fmaxf(-x, 1e-6f)) : x;
     default:

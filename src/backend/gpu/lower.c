@@ -310,8 +310,17 @@ static ChainOp chain_norm(const Lowering *l, const Op *op)
     return s;
 }
 
+static void lower_supplied(Lowering *l, const Op *op)
+{
+    add_copy(l, op->out[0], l->io.supplied + supplied_offset(l->plan, &l->shape, op),
+             buffer_of(l, op->out[0])->bytes, true);
+}
+
+/* An image's rows come from the host, and have a token that no piece of the table holds. */
 static void lower_embed(Lowering *l, const Op *op)
 {
+    if (is_supplied(&l->shape, op))
+        lower_supplied(l, op);
     const GpuWeight *table = gpu_weight(l->gpu, op->embed.table);
     for (size_t i = 0; i < table->n_pieces; i++) {
         GpuMatrix piece = gpu_matrix(l->gpu, op->embed.table, i);
@@ -320,13 +329,6 @@ static void lower_embed(Lowering *l, const Op *op)
         s.table = &piece;
         add_to_chain(l, s);
     }
-}
-
-/* The table stays on the host, which puts the step's rows of it in the I/O buffer. */
-static void lower_lookup(Lowering *l, const Op *op)
-{
-    add_copy(l, op->out[0], l->io.lookups + lookup_offset(l->plan, &l->shape, op),
-             buffer_of(l, op->out[0])->bytes, true);
 }
 
 static void lower_cache_write(Lowering *l, const Op *op)
@@ -900,7 +902,7 @@ static IoLayout lay_out_io(const Lowering *l)
     m.tables_bytes = m.bytes;
     m.drawn = take(&m.bytes, shape->n_spans * sizeof(GpuSampled));
     m.journal = take(&m.bytes, journal_bytes(l));
-    m.lookups = take(&m.bytes, lookup_offset(l->plan, shape, l->plan->ops + l->plan->n_ops));
+    m.supplied = take(&m.bytes, supplied_offset(l->plan, shape, l->plan->ops + l->plan->n_ops));
     size_t most = shape->keeps_logits ? 0 : logit_bytes(l);
     for (const Op *op = l->plan->ops; op < l->plan->ops + l->plan->n_ops; op++) {
         size_t bytes = 0;
@@ -982,8 +984,8 @@ static void lower_op(Lowering *l, const Op *op)
         lower_route(l, op);
     else if (op->kind == OP_EMBED)
         lower_embed(l, op);
-    else if (op->kind == OP_LOOKUP)
-        lower_lookup(l, op);
+    else if (is_supplied(&l->shape, op))
+        lower_supplied(l, op);
     else if (op->kind == OP_CHOOSE_BLOCKS)
         lower_choose_blocks(l, op);
     else if (op->kind == OP_CACHE_WRITE)

@@ -29,6 +29,7 @@ typedef struct StepShape {
     size_t n_pages;               /* In all the page tables. */
     size_t n_journaled;
     size_t keeps_logits, draws; /* Flags, as wide as the rest so that shapes compare as bytes. */
+    size_t has_embeddings, follows_images; /* Some row is an image's; some sequence has one. */
 } StepShape;
 
 /* The I/O buffer is the host memory through which a step's inputs and results pass. These are the
@@ -36,8 +37,8 @@ typedef struct StepShape {
 typedef struct IoLayout {
     size_t spans[ROW_SET_COUNT], rows[ROW_SET_COUNT], draws, pages, tables_bytes;
     size_t drawn, journal;
-    size_t lookups; /* The result of each OP_LOOKUP, in order. */
-    size_t values;  /* Those of a tap, one after the other; or the logits. */
+    size_t supplied; /* The result of each op that is_supplied(), in order. */
+    size_t values;   /* Those of a tap, one after the other; or the logits. */
     size_t bytes;
 } IoLayout;
 
@@ -116,12 +117,20 @@ static inline size_t turns_offset(const Plan *plan, const Op *op)
     return bytes;
 }
 
-/* The host reads the rows of each OP_LOOKUP. These bytes of them come before `op`. */
-static inline size_t lookup_offset(const Plan *plan, const StepShape *shape, const Op *op)
+/* Whether the host supplies the op's result. It has the tables of lookups and the embeddings of
+ * images. And after an image it computes the angles, so that kernels know only one position. */
+static inline bool is_supplied(const StepShape *shape, const Op *op)
+{
+    return op->kind == OP_LOOKUP || (op->kind == OP_EMBED && shape->has_embeddings) ||
+           (op->kind == OP_ANGLES && shape->follows_images);
+}
+
+/* These bytes of such results come before that of `op`. */
+static inline size_t supplied_offset(const Plan *plan, const StepShape *shape, const Op *op)
 {
     size_t floats = 0;
     for (const Op *earlier = plan->ops; earlier < op; earlier++)
-        if (earlier->kind == OP_LOOKUP)
+        if (is_supplied(shape, earlier))
             floats += shape->n_rows[earlier->rows] * plan_width(plan, earlier->out[0]);
     return floats * sizeof(float);
 }

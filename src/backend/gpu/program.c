@@ -184,7 +184,7 @@ static bool samples_for(const GpuProgram *program, size_t span)
 static StepShape shape_of(const GpuProgram *program)
 {
     const Batch *batch = program->batch;
-    StepShape shape = {.n_spans = batch->n_spans};
+    StepShape shape = {.n_spans = batch->n_spans, .has_embeddings = batch->embeddings != NULL};
     for (RowSet set = 0; set < ROW_SET_COUNT; set++) {
         const Rows *rows = &batch->rows[set];
         for (size_t i = 0; i < batch->n_spans; i++)
@@ -201,6 +201,7 @@ static StepShape shape_of(const GpuProgram *program)
         shape.n_pages +=
             source_pages_of(program, span) +
             max_size(pages_of(program, span), pages_for(program->shard->plan, FEWEST_KEYS));
+        shape.follows_images |= span->images.count > 0;
         shape.n_journaled += journaled_rows(program, span);
         shape.draws |= shape.keeps_logits && samples_for(program, i);
     }
@@ -217,8 +218,10 @@ static void fill_rows(const GpuProgram *program, RowSet set)
     GpuRow *table = in_io_buffer(program, program->recordings->io.rows[set]);
     for (size_t row = 0; row < rows->count; row++) {
         size_t source = set == ROWS_ALL ? row : source_of_wanted(batch, row);
-        table[row] = (GpuRow){rows->span_of_row[row], (uint32_t)batch->tokens[source],
-                              (uint32_t)source, (uint32_t)position_of(rows, row)};
+        uint32_t token =
+            given_embedding(batch, source) ? UINT32_MAX : (uint32_t)batch->tokens[source];
+        table[row] = (GpuRow){rows->span_of_row[row], token, (uint32_t)source,
+                              (uint32_t)position_of(rows, row)};
     }
 }
 
@@ -329,19 +332,35 @@ static gander_status fill_tables(const GpuProgram *program, gander_error *err)
     return gpu_flush(program->gpu, err);
 }
 
-static gander_status look_up(const GpuProgram *program, const Op *op, gander_error *err)
+static gander_status look_up(const GpuProgram *program, const Op *op, float *out, gander_error *err)
 {
     const RecordedStep *r = program->recordings;
     const Device *host = program->shard->host;
     const Weight *table = op->lookup.table;
     size_t heads = plan_width(program->plan, op->out[0]) / table->columns;
-    float *out = in_io_buffer(program, r->io.lookups + lookup_offset(program->plan, &r->shape, op));
     for (size_t row = 0; row < r->shape.n_rows[op->rows]; row++) {
         for (size_t head = 0; head < heads; head++, out += table->columns) {
             size_t index = lookup_row(program->batch, op, row, head);
             Weight part = weight_entry(table, index / table->rows);
             TRY(host->backend->read_rows(host, &part, index % table->rows, 1, out, err));
         }
+    }
+    return GANDER_OK;
+}
+
+static gander_status supply(const GpuProgram *program, const Op *op, gander_error *err)
+{
+    const RecordedStep *r = program->recordings;
+    float *out =
+        in_io_buffer(program, r->io.supplied + supplied_offset(program->plan, &r->shape, op));
+    if (op->kind == OP_LOOKUP)
+        return look_up(program, op, out, err);
+    size_t width = plan_width(program->plan, op->out[0]);
+    for (size_t row = 0; row < r->shape.n_rows[op->rows]; row++, out += width) {
+        if (op->kind == OP_ANGLES)
+            row_angles(program->batch, op, row, out);
+        else if (given_embedding(program->batch, row))
+            memcpy(out, given_embedding(program->batch, row), width * sizeof *out);
     }
     return GANDER_OK;
 }
@@ -439,8 +458,8 @@ gander_status gpu_program_prepare(GpuProgram *program, const Batch *batch, gande
     mutex_unlock(&program->gpu->lock);
     /* This may wait for the disk, so it does not hold the lock. */
     for (size_t i = 0; i < program->plan->n_ops && !status; i++)
-        if (program->plan->ops[i].kind == OP_LOOKUP)
-            status = look_up(program, &program->plan->ops[i], err);
+        if (is_supplied(&shape, &program->plan->ops[i]))
+            status = supply(program, &program->plan->ops[i], err);
     return status;
 }
 

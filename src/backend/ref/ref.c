@@ -63,6 +63,8 @@ double ref_activate(Activation activation, double x)
         return x < 0 ? 0 : x;
     case ACT_GELU:
         return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case ACT_GELU_ERF:
+        return x / 2 * erfc(-x / sqrt(2));
     case ACT_SIGNED_SQRT:
         return x > 0 ? sqrt(fmax(x, 1e-6)) : x < 0 ? -sqrt(fmax(-x, 1e-6)) : x;
     default:
@@ -222,7 +224,8 @@ static void angles(const Call *c)
     const AnglesOp *op = &c->op->angles;
     size_t pairs = c->width / 2;
     for (size_t i = 0; i < pairs; i++) {
-        double angle = ((double)c->position - op->lag) * vector_floats(op->frequencies)[i];
+        double position = rope_position(op, c->span, c->position, axis_of_pair(&op->sections, i));
+        double angle = position * vector_floats(op->frequencies)[i];
         c->out[i] = (float)(op->amplitude * cos(angle));
         c->out[pairs + i] = (float)(op->amplitude * sin(angle));
     }
@@ -581,7 +584,10 @@ static void ref_compute(const RefProgram *program, const Op *op, size_t row)
     c.width = plan_width(program->base.plan, op->out[0]);
     switch (op->kind) {
     case OP_EMBED:
-        memcpy(c.out, decode_row(&c, op->embed.table, 0, (size_t)batch->tokens[row]),
+        memcpy(c.out,
+               given_embedding(batch, row)
+                   ? given_embedding(batch, row)
+                   : decode_row(&c, op->embed.table, 0, (size_t)batch->tokens[row]),
                c.width * sizeof(float));
         break;
     case OP_LOOKUP:

@@ -73,7 +73,7 @@ static const WeightSpec dense_rows[] = {
            WEIGHT_PRECISE, WHEN(has_shared))
 
 static const WeightSpec experts_rows[] = {
-    MATRIX(router, ROLE_ROUTER, count, width, {"mlp.gate.weight", "ffn_gate_inp.weight"}),
+    MATRIX(router, ROLE_UNQUANTISED, count, width, {"mlp.gate.weight", "ffn_gate_inp.weight"}),
     VECTOR(router_bias, count, {"mlp.gate.e_score_correction_bias", "exp_probs_b.bias"},
            .when = WHEN(biased)),
     ROUTED(gate, hidden, width, 0),
@@ -82,7 +82,7 @@ static const WeightSpec experts_rows[] = {
     SHARED(gate, shared.hidden, width),
     SHARED(up, shared.hidden, width),
     SHARED(down, width, shared.hidden),
-    {FIELD(shared_gate), ROLE_ROUTER, ONE, SIZE(width),
+    {FIELD(shared_gate), ROLE_UNQUANTISED, ONE, SIZE(width),
      {"mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight"}, .when = WHEN(gates_shared)},
 };
 

@@ -23,7 +23,7 @@ Value indexer(Plan *p, const Indexer *w, Value x, const Rope *rope, Value angles
     Value k = tap(p, "attn.hook_index_k", op_matmul(p, w->k, x));
     q = op_rope(p, op_rms_norm(p, q, w->q_norm, w->heads, w->epsilon), angles, w->heads);
     k = op_rms_norm(p, mean_of_last_keys(p, w, k), w->k_norm, 1, w->epsilon);
-    Value at_first = op_earlier_angles(p, rope->frequencies, rope->amplitude, w->block_size - 1);
+    Value at_first = rope_earlier_angles(p, rope, w->block_size - 1);
     k = op_rope(p, k, at_first, 1);
     Value chosen = op_choose_blocks(p, q, k, w->block_size, w->budget / w->block_size);
     note_cache_rotation(p, rope->frequencies);

@@ -133,6 +133,31 @@ gander_status rope_configure(Network *n, Rope *w, size_t head_size, float share,
     return GANDER_OK;
 }
 
+/* Text does not depend on the sections, so they have no part in the fingerprint, but one in each
+ * image's hash. Without the setting, the axes share the pairs evenly, as in published models. */
+gander_status rope_read_sections(Network *n, Rope *w, gander_error *err)
+{
+    enum { IN_GGUF = AXIS_COUNT + 1 };
+    const char *gguf_key = "rope.dimension_sections";
+    const Setting *list = find_setting(n, gguf_key, config_key(n, w, "mrope_section").text);
+    if (list && (list->kind != SETTING_LIST || list->length < AXIS_COUNT))
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "setting %s does not list three numbers of pairs; " CORRECT_SETTINGS,
+                    is_gguf(n) ? gguf_key : "mrope_section");
+    Setting *noted = arena_alloc(&n->arena, IN_GGUF, sizeof *noted);
+    if (!noted)
+        return FAIL_MEMORY(err);
+    for (size_t axis = 0; axis < AXIS_COUNT; axis++) {
+        size_t pairs = list ? size_in_list(list, axis) : (w->pairs + 2 - axis) / AXIS_COUNT;
+        w->sections.pairs[axis] = (uint32_t)min_size(pairs, w->pairs);
+        noted[axis] = (Setting){SETTING_INTEGER, .integer = w->sections.pairs[axis]};
+    }
+    noted[AXIS_COUNT] = (Setting){SETTING_INTEGER};
+    note(n, gguf_key, (Setting){SETTING_LIST, IN_GGUF, .items = noted});
+    n->rope_sections = w->sections;
+    return GANDER_OK;
+}
+
 static float yarn_magnitude(const Scaling *s, float strength)
 {
     return s->factor > 1 ? 1 + 0.1f * strength * logf(s->factor) : 1;

@@ -15,6 +15,7 @@ typedef struct Rope {
      * sets `sharpens_scores`, as DeepSeek does, it also gives a factor for the whole score. */
     bool sharpens_scores;
     float amplitude, score_factor;
+    RopeSections sections; /* For a family that takes images. */
     Presence divided;
     const Weight *frequencies;
     const Weight *divisors; /* GGUF's form of a scaling that differs by pair, or NULL. */
@@ -26,9 +27,18 @@ gander_status rope_configure(Network *n, Rope *w, size_t head_size, float share,
 /* Reads the scaling, which may lengthen or limit the context, and computes the frequencies. */
 gander_status rope_load(Network *n, Rope *w, gander_error *err);
 
+/* Reads which pairs turn by which of an image token's three positions. */
+gander_status rope_read_sections(Network *n, Rope *w, gander_error *err);
+
+/* The rotation of the position `lag` tokens back. */
+static inline Value rope_earlier_angles(Plan *p, const Rope *w, size_t lag)
+{
+    return op_angles(p, (AnglesOp){w->frequencies, w->amplitude, (uint32_t)lag, w->sections});
+}
+
 static inline Value rope_angles(Plan *p, const Rope *w)
 {
-    return op_angles(p, w->frequencies, w->amplitude);
+    return rope_earlier_angles(p, w, 0);
 }
 
 #endif

@@ -50,6 +50,7 @@ typedef struct View {
     size_t first, run, run_stride; /* Runs of the weight's rows lie among other weights'. */
     size_t entry_rows;
     size_t first_column, row_length; /* Its columns may lie beside another weight's, too. */
+    size_t column_run;               /* If set, runs of so many take turns with the other's. */
     bool tensor_per_entry;
     size_t transposed_rows; /* If set, the tensor holds the transposes of so many rows at a time. */
 
@@ -64,7 +65,8 @@ size_t view_index(const View *v, size_t entry, size_t row, size_t column);
 /* How many values of a row in memory lie side by side in the tensor. */
 static inline size_t view_run(const View *v)
 {
-    return v->turned || v->transposed_rows ? 1 : v->tile_columns ? v->tile_columns : v->columns;
+    size_t part = v->tile_columns ? v->tile_columns : v->column_run;
+    return v->turned || v->transposed_rows ? 1 : part ? part : v->columns;
 }
 
 /* ---- Bindings ---- */

@@ -101,7 +101,7 @@ static DataType with_small_blocks(DataType type)
 
 DataType mix_type(const Mix *mix, const Network *network, const Binding *b)
 {
-    if (b->role == ROLE_VECTOR || b->role == ROLE_ROUTER || mix->base == TYPE_F32)
+    if (b->role == ROLE_VECTOR || b->role == ROLE_UNQUANTISED || mix->base == TYPE_F32)
         return TYPE_F32;
     if (b->role == ROLE_LOW_RANK)
         return own_type(b, TYPE_F32);

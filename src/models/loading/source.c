@@ -93,7 +93,8 @@ void binding_read(const Binding *b, size_t entry, size_t first_row, size_t n_row
 
 static bool lies_in_rows(const Binding *b, DataType type)
 {
-    if (!b->sources || reads_across(&b->view) || b->view.columns % type_info(type)->block_values)
+    if (!b->sources || reads_across(&b->view) || b->view.column_run ||
+        b->view.columns % type_info(type)->block_values)
         return false;
     for (size_t entry = 0; entry < b->weight.count; entry++)
         if (binding_source(b, entry)->tensor->type != type)

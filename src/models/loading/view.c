@@ -110,8 +110,10 @@ static void view_among_parts(const Form *form, View *view)
 static void view_beside_parts(const Form *form, View *view)
 {
     view->row_length = form->fusion->n_parts * view->columns;
+    size_t run = view->columns / member_size(form->self, form->fusion->groups);
+    view->column_run = run < view->columns ? run : 0;
     for (size_t part = 0; form->fusion->fields[part] != form->spec->field; part++)
-        view->first_column += view->columns;
+        view->first_column += run;
 }
 
 static void add_axis(View *view, size_t size)
@@ -142,6 +144,17 @@ static void shape_vector(const Form *form, bool gguf, size_t length, View *view)
         add_axis(view, view->columns);
 }
 
+static void shape_filters(const Form *form, View *view)
+{
+    size_t side = member_size(form->self, form->table->head_size);
+    add_axis(view, view->rows);
+    add_axis(view, view->columns / (side * side));
+    if (form->fusion)
+        add_axis(view, form->fusion->n_parts);
+    add_axis(view, side);
+    add_axis(view, side);
+}
+
 static void shape_tensor(const Layout *layout, const Form *form, View *view)
 {
     const WeightSpec *spec = form->spec;
@@ -156,6 +169,10 @@ static void shape_tensor(const Layout *layout, const Form *form, View *view)
     }
     if (spec->role == ROLE_VECTOR) {
         shape_vector(form, layout->naming == NAMING_GGUF, rows, view);
+        return;
+    }
+    if (spec->flags & WEIGHT_FILTERS) {
+        shape_filters(form, view);
         return;
     }
     bool transposed = spec->role == ROLE_LOW_RANK && layout->transposes_low_rank;
@@ -219,6 +236,8 @@ size_t view_index(const View *v, size_t entry, size_t row, size_t column)
     row = v->first + row / v->run * v->run_stride + row % v->run;
     row += v->tensor_per_entry ? 0 : entry * v->entry_rows;
     size_t in_matrix = v->transposed_rows ? row % v->transposed_rows : 0;
+    if (v->column_run)
+        column += column / v->column_run * v->column_run * (v->row_length / v->columns - 1);
     column += v->first_column;
     return (row - in_matrix) * v->row_length + column * max_size(v->transposed_rows, 1) + in_matrix;
 }

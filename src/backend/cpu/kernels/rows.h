@@ -44,6 +44,14 @@ static __attribute__((noinline)) Floats signed_root(Floats x)
     return x;
 }
 
+/* So does this, which a vision tower takes once for each token. */
+static __attribute__((noinline)) Floats gelu_by_erf(Floats x)
+{
+    for (int lane = 0; lane < LANES; lane++)
+        x[lane] *= 0.5f * erfcf(x[lane] * -0.70710678f);
+    return x;
+}
+
 INLINE Floats activated(Floats x, Activation activation)
 {
     switch (activation) {
@@ -67,6 +75,8 @@ INLINE Floats activated(Floats x, Activation activation)
     case ACT_GELU: /* (1 + tanh y) / 2 is sigmoid(2 y). */
         return x / (1.0f + exponential(x * multiply_add(x * x, splat(-0.07135481627f),
                                                         splat(-1.5957691216f))));
+    case ACT_GELU_ERF:
+        return gelu_by_erf(x);
     case ACT_SIGNED_SQRT:
         return signed_root(x);
     default:

@@ -5,6 +5,16 @@ float sigmoid(float x)
     return 1 / (1 + exp(min(-x, 80)));
 }
 
+/* The chance that a standard normal is below x, to 1e-7 (Abramowitz and Stegun, 26.2.17). */
+float normal_below(float x)
+{
+    float t = 1 / (1 + 0.2316419 * abs(x));
+    float series =
+        t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))));
+    float tail = 0.39894228 * exp(-0.5 * min(x * x, 160)) * series;
+    return x < 0 ? tail : 1 - tail;
+}
+
 float softplus(float x)
 {
     float e = exp(-abs(x));
@@ -40,6 +50,8 @@ float activate(uint activation, float x)
         return max(x, 0);
     case ACT_GELU: /* (1 + tanh y) / 2 is sigmoid(2 y). */
         return x * sigmoid(x * (1.5957691216 + 0.07135481627 * x * x));
+    case ACT_GELU_ERF:
+        return x * normal_below(x);
     case ACT_SIGNED_SQRT:
         return sign(x) * sqrt(max(abs(x), 1e-6));
     default:
