@@ -45,7 +45,8 @@ typedef struct Arguments {
     const char *prompt, *file, *tokens, *output;
     const char *device, *isa, *precision, *type, *tokenizer;
     const char *mla, *cache_type, *weights, *pooling;
-    const char *prefill_device, *split;
+    const char *prefill_device, *split, *mmproj, *image_pixels;
+    TextList images;
     bool cpu_experts, random_weights;
     const char *against, *json_schema, *regex, *grammar;
     const char *load_state, *save_state, *batch_file;
@@ -95,6 +96,7 @@ enum {
     FOR_DUMMY = 1 << 15,
     FOR_SERVE = 1 << 16,
     FOR_INSPECT = 1 << 17,
+    TAKES_IMAGES = 1 << 18,
 };
 
 typedef struct Command {
@@ -213,6 +215,11 @@ typedef struct Sequence {
     gander_state *state;
     struct Edit *edits;
     size_t n_edits;
+    gander_image *images[GANDER_MAX_IMAGES];
+    size_t image_starts[GANDER_MAX_IMAGES]; /* Among the prompt's tokens. */
+    size_t n_images;
+    const gander_model *tower; /* These two are NULL unless the tower has hooks. */
+    gander_runner *tower_runner;
 } Sequence;
 
 int model_options(const Arguments *arguments, gander_model_options *options);
@@ -226,7 +233,7 @@ int save_state(const Arguments *arguments, const gander_state *state); /* If it 
 /* Gives a zeroed sequence its model, runner and empty state. */
 int sequence_create(const char *model, const gander_model_options *options, Sequence *sequence);
 
-/* The same for the command's own model. It also applies --edit and --load-state. */
+/* The same for the command's own model. It also applies --image, --edit and --load-state. */
 int sequence_load(const Arguments *arguments, const gander_model_options *options,
                   Sequence *sequence);
 
@@ -248,6 +255,26 @@ int check_token_ids(const Sequence *sequence);
 int check_same_vocabulary(const char *name, const Sequence *own, const char *reference_name,
                           const gander_model *reference);
 
+/* images.c */
+int check_image_paths(const Arguments *arguments); /* Before any long work. */
+
+/* "-" is standard input. The caller frees *out with gander_image_free(). */
+int image_read(const gander_model *model, const char *path, gander_image **out);
+int images_read(const Arguments *arguments, Sequence *sequence);
+
+/* Gives each image its tokens in the prompt: at the next image token, or else before the text. */
+int images_expand(const Arguments *arguments, Sequence *sequence);
+size_t image_end(const Sequence *sequence, size_t index); /* Just after its last token. */
+
+/* Some of the prompt's tokens and the images among them, for the sequence's state. */
+gander_input prompt_input(const Sequence *sequence, size_t first, size_t n_tokens);
+
+bool names_tower(const char *pattern);
+int tower_open(Sequence *sequence, const char *pattern); /* `pattern` is what asks for it. */
+
+/* Runs an image through the open tower, whose hooks a step would not call. */
+int image_encode(Sequence *sequence, size_t index);
+
 typedef struct Vector {
     float *values;
     size_t count;
@@ -264,7 +291,7 @@ typedef struct Edit {
 
 /* Reads them before any long work. */
 int edits_read(const Arguments *arguments, Sequence *sequence);
-int edits_attach(const Sequence *sequence);
+int edits_attach(Sequence *sequence);
 
 /* generation.c: the sampling options, and showing what a model says. */
 typedef struct ParsedSampling {

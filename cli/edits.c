@@ -208,13 +208,17 @@ static int check_targets(gander_runner *runner, const Edit *edit)
     return status;
 }
 
-int edits_attach(const Sequence *s)
+int edits_attach(Sequence *s)
 {
     for (Edit *edit = s->edits; s->edits && edit < s->edits + s->n_edits; edit++) {
-        edit->model = s->model;
-        CHECK(check_targets(s->runner, edit));
+        bool in_tower = names_tower(edit->selection.pattern);
+        if (in_tower)
+            CHECK(tower_open(s, edit->selection.pattern));
+        gander_runner *runner = in_tower ? s->tower_runner : s->runner;
+        edit->model = in_tower ? s->tower : s->model;
+        CHECK(check_targets(runner, edit));
         gander_hook_options options = {sizeof options, &edit->selection, apply, edit};
-        CHECK_CALL(gander_hook_attach, s->runner, &options, NULL);
+        CHECK_CALL(gander_hook_attach, runner, &options, NULL);
     }
     return 0;
 }

@@ -16,6 +16,7 @@ static const Option options[] = {
     {TAKES_TEXT, 'p', "prompt", "TEXT", TEXT, AT(prompt), "the prompt"},
     {TAKES_TEXT, 'f', "file", "FILE", TEXT, AT(file), "read the text from a file; - is standard input"},
     {TAKES_TOKENS, 0, "tokens", "1,2,3", TEXT, AT(tokens), "give token ids instead of a text"},
+    {TAKES_IMAGES, 0, "image", "FILE", LIST, AT(images), "show the model this PNG, JPEG or WebP file; repeatable"},
     {TAKES_TEXT, 0, "no-bos", NULL, FLAG, AT(no_bos), "do not add a beginning-of-text token"},
     {TAKES_STATE, 0, "load-state", "FILE", TEXT, AT(load_state), "start from this saved state, or tuned RWKV state"},
     {TAKES_STATE, 0, "save-state", "FILE", TEXT, AT(save_state), "save the final state to FILE"},
@@ -133,6 +134,8 @@ static const Option options[] = {
     {TAKES_MODEL_OPTIONS, 0, "mla", "FORM", TEXT, AT(mla), "DeepSeek's attention: latent (the default), expanded or auto"},
     {TAKES_MODEL_OPTIONS, 0, "cache-type", "TYPE", TEXT, AT(cache_type), "the KV cache's type: f32, f16 or q8_0 (f16; f32 at exact)"},
     {TAKES_MODEL_OPTIONS, 0, "weights", "WHERE", TEXT, AT(weights), "`memory` copies the weights; `file` maps them (auto)"},
+    {TAKES_MODEL_OPTIONS, 0, "mmproj", "FILE", TEXT, AT(mmproj), "the GGUF file of the vision tower (the one beside the model)"},
+    {TAKES_MODEL_OPTIONS, 0, "image-pixels", "MIN,MAX", TEXT, AT(image_pixels), "scale each image to an area in this range (up to 1024 tokens)"},
     {TAKES_TOKENIZER, 0, "tokenizer", "FILE", TEXT, AT(tokenizer), "use this tokenizer file, or another model's tokenizer"},
     {0},
 };

@@ -29,10 +29,13 @@ int check_spares_inputs(const Arguments *a, const char *output)
         {a->grammar, "--grammar"},
         {a->chat_template, "--chat-template"},
         {a->config, "--config"},
+        {a->mmproj, "--mmproj"},
         {"-", "a redirection"},
     };
     for (size_t i = 0; i < COUNT_OF(inputs); i++)
         CHECK(spare(inputs[i].path, inputs[i].option, output));
+    for (size_t i = 0; i < a->images.count; i++)
+        CHECK(spare(a->images.items[i], "--image", output));
     return 0;
 }
 

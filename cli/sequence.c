@@ -5,6 +5,29 @@
 #include <math.h>
 #include <string.h>
 
+static bool read_area(const char *text, const char **end, size_t *out)
+{
+    double area;
+    if (!parse_number(text, end, &area) || area < 1 || area > INT32_MAX || area != floor(area))
+        return false;
+    *out = (size_t)area;
+    return true;
+}
+
+static int parse_image_pixels(const Arguments *a, gander_model_options *options)
+{
+    const char *rest;
+    if (!a->image_pixels ||
+        (read_area(a->image_pixels, &rest, &options->image_min_pixels) && skip_prefix(&rest, ",") &&
+         read_area(rest, NULL, &options->image_max_pixels) &&
+         options->image_min_pixels <= options->image_max_pixels))
+        return 0;
+    return usage_error(a->command,
+                       "--image-pixels takes the least and the most pixels of an image, like "
+                       "65536,1048576, not \"%s\"",
+                       a->image_pixels);
+}
+
 int model_options(const Arguments *arguments, gander_model_options *options)
 {
     static const char *const precisions[] = {"fast", "exact", NULL};
@@ -40,7 +63,9 @@ int model_options(const Arguments *arguments, gander_model_options *options)
         .draft = arguments->no_draft || !arguments->can_draft ? "none" : arguments->draft,
         .draft_tokens = size_or(arguments->draft_tokens, 0),
         .pooling = arguments->pooling,
+        .mmproj = arguments->mmproj,
     };
+    CHECK(parse_image_pixels(arguments, options));
     gander_error err;
     gander_status status = gander_model_check_options(options, &err);
     if (status == GANDER_ERROR_ARGUMENT)
@@ -98,10 +123,12 @@ int sequence_create(const char *model, const gander_model_options *options, Sequ
 int sequence_load(const Arguments *a, const gander_model_options *options, Sequence *s)
 {
     CHECK(edits_read(a, s));
+    CHECK(check_image_paths(a));
     CHECK(sequence_create(a->model, options, s));
     CHECK_CALL(gander_model_check_output, s->model, a->output);
     CHECK_CALL(gander_model_check_output, s->model, a->save_state);
     print_load_notes(s->model);
+    CHECK(images_read(a, s));
     CHECK(edits_attach(s));
     if (a->load_state)
         CHECK_CALL(gander_state_load, s->state, a->load_state);
@@ -149,6 +176,7 @@ int sequence_open(const Arguments *arguments, gander_tokenizer_need need, Sequen
     if (s->prompt.text)
         CHECK_CALL(prompt_encode, arguments, gander_model_tokenizer(s->model, NULL), s->state,
                    &s->prompt);
+    CHECK(images_expand(arguments, s));
     return check_has_start(arguments, s);
 }
 
@@ -156,6 +184,9 @@ void sequence_close(Sequence *s)
 {
     gander_state_free(s->state);
     gander_runner_free(s->runner);
+    gander_runner_free(s->tower_runner);
+    for (size_t i = 0; i < s->n_images; i++)
+        gander_image_free(s->images[i]);
     gander_model_free(s->model);
 }
 

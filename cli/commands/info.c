@@ -1,6 +1,9 @@
 #include "cli.h"
 
+#include "base/json_write.h"
+
 #include <inttypes.h>
+#include <string.h>
 
 static double mebibytes(uint64_t bytes)
 {
@@ -38,6 +41,11 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
     if (info->pooling)
         printf("embeddings    %zu dimensions, with %s pooling\n", info->embedding_size,
                info->pooling);
+    if (info->tower) {
+        fputs("images        through the vision tower in ", stdout);
+        print_text(stdout, info->tower, strlen(info->tower));
+        putchar('\n');
+    }
     gander_error err;
     const gander_tokenizer *tokenizer = gander_model_tokenizer(model, &err);
     if (tokenizer)
@@ -54,7 +62,7 @@ static void print_summary(const gander_model *model, const gander_sampling *s)
         printf("repetition    penalty %g\n", s->repetition_penalty);
 }
 
-static void print_json(const gander_model *model, const gander_sampling *s)
+static int print_json(const gander_model *model, const gander_sampling *s)
 {
     const gander_model_info *info = gander_model_describe(model);
     printf("{\"architecture\": \"%s\", \"layout\": \"%s\", \"type\": \"%s\", \"layers\": %zu, "
@@ -69,6 +77,11 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            info->has_draft_head ? "true" : "false", info->draft_weight_bytes);
     if (info->has_encoder)
         fputs(", \"has_encoder\": true", stdout);
+    if (info->tower) {
+        TextBuffer tower = {0};
+        json_printf(&tower, ", 'tower': %s", info->tower);
+        CHECK(print_buffer(&tower));
+    }
     if (info->pooling)
         printf(", \"pooling\": \"%s\", \"embedding_size\": %zu", info->pooling,
                info->embedding_size);
@@ -82,6 +95,7 @@ static void print_json(const gander_model *model, const gander_sampling *s)
            "\"repetition_penalty\": %g}}\n",
            s->temperature, s->top_k, s->top_p, s->min_p, s->presence_penalty, s->frequency_penalty,
            s->penalty_decay, s->repetition_penalty);
+    return 0;
 }
 
 static void print_point(const gander_point *point)
@@ -102,6 +116,17 @@ static void print_hooks(const gander_model *model)
 {
     for (size_t i = 0; gander_hook_point(model, i); i++)
         print_point(gander_hook_point(model, i));
+}
+
+static int print_all_hooks(const gander_model *model)
+{
+    const gander_model *tower = NULL;
+    if (gander_model_describe(model)->tower)
+        CHECK_CALL(gander_model_tower, model, &tower);
+    print_hooks(model);
+    if (tower)
+        print_hooks(tower);
+    return 0;
 }
 
 static int print_plan(const gander_model *model)
@@ -127,11 +152,11 @@ static int info(const Arguments *a)
     gander_model_sampling(model, &sampling);
     int status = 0;
     if (a->list_hooks)
-        print_hooks(model);
+        status = print_all_hooks(model);
     else if (a->show_plan)
         status = print_plan(model);
     else if (a->json)
-        print_json(model, &sampling);
+        status = print_json(model, &sampling);
     else
         print_summary(model, &sampling);
     gander_model_free(model);

@@ -72,8 +72,12 @@ static int conclude(const Arguments *a, const Reply *reply)
     if (a->json) {
         putchar('{');
         CHECK(json_reply_print(&reply->whole, usage->prompt_tokens));
-        printf(", \"drafted_tokens\": %zu, \"accepted_tokens\": %zu}", usage->drafted_tokens,
+        printf(", \"drafted_tokens\": %zu, \"accepted_tokens\": %zu", usage->drafted_tokens,
                usage->accepted_tokens);
+        if (a->images.count)
+            printf(", \"encoded_images\": %zu",
+                   reply->sequence->tower ? a->images.count : usage->encoded_images);
+        putchar('}');
     }
     putchar('\n');
     CHECK(flush_output());
@@ -113,6 +117,8 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
         .start = a->load_state ? s->state : NULL,
         .prompt_only = a->n_tokens == 0,
         .keep_state = a->save_state,
+        .images = (const gander_image *const *)s->images,
+        .n_images = s->n_images,
     };
     gander_scheduler_options alone = {sizeof alone, .no_cache = true};
     gander_scheduler *scheduler;
@@ -131,6 +137,8 @@ static int generate(const Arguments *a, const Sequence *s, const gander_sampling
 
 static int run(const Arguments *a)
 {
+    if (is_batch(a) && a->images.count)
+        return usage_error(a->command, "--image is for one prompt; a batch's chats hold their own");
     if (is_batch(a))
         return run_batch(a);
     if (a->chat_template || a->think)
@@ -143,6 +151,8 @@ static int run(const Arguments *a)
     CHECK(read_schema(a, &schema, &grammar));
     Sequence s;
     int status = sequence_open(a, GANDER_TOKENIZER_WANTED, &s);
+    for (size_t i = 0; !status && s.tower && i < s.n_images; i++)
+        status = image_encode(&s, i);
     if (!status) {
         gander_sampling sampling = choose_sampling(a, &parsed, s.model);
         status = generate(a, &s, &sampling, grammar);
@@ -160,10 +170,11 @@ const Command run_command = {
     "--json prints the new tokens, their log-probabilities and the text.",
     "  gander run fla-hub/rwkv7-0.4B-g1 -p \"The goose is\" --type q8_0\n"
     "  gander run model.gguf -f story.txt -n 500 --temperature 0.8 --seed 1\n"
+    "  gander run Qwen/Qwen3.5-0.8B --image goose.jpg -p \"This is a picture of\"\n"
     "  gander run model.gguf --batch prompts.jsonl -o results.jsonl\n"
     "  gander run model.gguf -p \"I feel\" --edit blocks.9.hook_resid_post:times=4:add=joy.npy\n"
     "  gander run model.pth --tokens 1,2,3 -n 8 --temperature 0 --json",
     TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
-        TAKES_SAMPLING | FOR_RUN,
+        TAKES_SAMPLING | TAKES_IMAGES | FOR_RUN,
     run,
 };

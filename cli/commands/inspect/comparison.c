@@ -189,9 +189,9 @@ static int compare_slice(Inspection *inspection, gander_state *state, size_t don
     Comparison *c = &inspection->comparison;
     for (size_t i = 0; i < c->n_series; i++)
         c->series[i].position = inspection->start + done;
-    const int32_t *tokens = inspection->sequence.prompt.tokens + done;
-    gander_input theirs = {sizeof theirs, c->reference.state, tokens, n_tokens};
-    gander_input ours = {sizeof ours, state, tokens, n_tokens};
+    gander_input theirs = prompt_input(&c->reference, done, n_tokens);
+    gander_input ours = prompt_input(&inspection->sequence, done, n_tokens);
+    ours.state = state;
     CHECK_CALL(gander_step, c->reference.runner, &theirs, 1);
     CHECK_CALL(gander_step, inspection->sequence.runner, &ours, 1);
     for (size_t i = 0; i < c->n_series; i++)

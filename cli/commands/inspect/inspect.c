@@ -129,7 +129,7 @@ static int reference_options(const Arguments *a, Arguments *reference,
                                a->references.items[i]);
         /* As in `perplexity`, another checkpoint runs as it is stored. */
         reference->model = model = a->references.items[i];
-        reference->type = reference->cache_type = reference->tokenizer = NULL;
+        reference->type = reference->cache_type = reference->tokenizer = reference->mmproj = NULL;
     }
     for (size_t i = 0; i < a->references.count; i++)
         if (a->references.items[i] != model)
@@ -175,6 +175,23 @@ static int open_model(Inspection *inspection)
     return scope_fit(inspection);
 }
 
+/* The reference has scaled the images for its own tower, and is given the model's tokens. */
+static int share_prompt(const Arguments *a, const Sequence *own, Comparison *c)
+{
+    for (size_t i = 0; i < own->n_images; i++) {
+        const gander_image_info *ours = gander_image_describe(own->images[i]);
+        const gander_image_info *theirs = gander_image_describe(c->reference.images[i]);
+        if (ours->rows != theirs->rows || ours->columns != theirs->columns)
+            return failure("%s takes %zu by %zu tokens in %s, but %zu by %zu in %s; give both one "
+                           "size with --image-pixels",
+                           input_name(a->images.items[i]), ours->columns, ours->rows, a->model,
+                           theirs->columns, theirs->rows, c->name);
+        c->reference.image_starts[i] = own->image_starts[i];
+    }
+    c->reference.prompt = own->prompt;
+    return 0;
+}
+
 static int open_reference(Inspection *inspection, const Arguments *reference,
                           const gander_model_options *options)
 {
@@ -186,6 +203,7 @@ static int open_reference(Inspection *inspection, const Arguments *reference,
     CHECK(sequence_load(reference, options, &c->reference));
     CHECK(check_same_vocabulary(a->model, own, c->name, c->reference.model));
     CHECK(check_fits_context(&c->reference, inspection->start + own->prompt.n_tokens));
+    CHECK(share_prompt(a, own, c));
     return comparison_declare(inspection);
 }
 
@@ -211,9 +229,12 @@ static int lay_out_grids(Inspection *inspection)
     return 0;
 }
 
-static int feed(const Sequence *s, const int32_t *tokens, size_t n_tokens)
+/* Feeds the prompt up to a position. */
+static int feed(const Inspection *inspection, size_t end)
 {
-    gander_input input = {sizeof input, s->state, tokens, n_tokens};
+    const Sequence *s = &inspection->sequence;
+    size_t position = gander_state_position(s->state), n_tokens = end - position;
+    gander_input input = prompt_input(s, position - inspection->start, n_tokens);
     gander_progress progress = progress_bar();
     gander_error err;
     return n_tokens && gander_feed(s->runner, &input, &progress, &err) ? report(&err) : 0;
@@ -228,7 +249,7 @@ static int observe(Inspection *inspection)
     gander_recording *residuals = NULL;
     int status = lens_record(inspection, &residuals);
     if (!status && !(status = probes_attach(inspection)) &&
-        !(status = feed(s, scope->tokens, scope->n_tokens)))
+        !(status = feed(inspection, scope->first + scope->n_tokens)))
         status = lens_compute(inspection, residuals);
     gander_recording_free(residuals);
     gander_hooks_clear(s->runner);
@@ -261,7 +282,7 @@ static int draw(const Arguments *a, Inspection *inspection)
     const Scope *scope = &inspection->scope;
     if (a->references.count)
         CHECK(comparison_run(inspection));
-    CHECK(feed(s, s->prompt.tokens, scope->first - inspection->start));
+    CHECK(feed(inspection, scope->first));
     CHECK(observe(inspection));
     CHECK(page_save(inspection));
     if (a->references.count)
@@ -273,7 +294,7 @@ static int draw(const Arguments *a, Inspection *inspection)
         warning("the page draws the attention of one layer in %zu; choose others with --layers",
                 scope->map_stride);
     if (a->save_state)
-        CHECK(feed(s, scope->tokens + scope->n_tokens, scope->n_later));
+        CHECK(feed(inspection, inspection->start + s->prompt.n_tokens));
     return save_state(a, s->state);
 }
 
@@ -302,6 +323,7 @@ const Command inspect_command = {
     "  gander inspect model.gguf -p \"The goose is\" -o goose.html\n"
     "  gander inspect model.gguf -f book.txt --positions 0-63 --layers 0,10-12 -o start.html\n"
     "  gander inspect model.gguf -p \"The goose is\" --against ref --against exact -o errors.html",
-    TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | FOR_INSPECT,
+    TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_IMAGES |
+        FOR_INSPECT,
     inspect,
 };
