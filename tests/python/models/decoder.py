@@ -141,11 +141,14 @@ class Decoder(Model):
     def _feed_forward(self, x: np.ndarray, w: Tensors) -> np.ndarray:
         return self._routed(x, w) if "mlp.gate.weight" in w else gated_ffn(x, w, "mlp")
 
+    def _embed(self, tokens: Sequence[int]) -> np.ndarray:
+        return self.weights["model.embed_tokens.weight"][list(tokens)].astype(np.float64)
+
     def forward(self, tokens: Sequence[int], windows: Windows | None = None) -> Tensors:
         """Attention shows token t the tokens that `windows[t]` lists, at positions 0, 1, ..."""
         outer, values, carried = self._wide(""), {}, {}
         embeddings = outer["model.embed_tokens.weight"]
-        x = embeddings[list(tokens)]
+        x = self._embed(tokens)
         for layer in range(self.layers):
             w = self._wide(f"model.layers.{layer}.")
             carried["layer"] = layer

@@ -122,7 +122,7 @@ class Qwen4(Qwen35):
     def forward(self, tokens: Sequence[int], windows: None = None) -> Tensors:
         outer, values, carried = self._wide(""), {}, {}
         embeddings = outer["model.embed_tokens.weight"]
-        x = np.repeat(embeddings[list(tokens), None], self.streams, axis=1)
+        x = np.repeat(self._embed(tokens)[:, None], self.streams, axis=1)
         for layer in range(self.layers):
             w = self._wide(f"model.layers.{layer}.")
             x = self._layer(self._add_ngrams(x, w, tokens), w, carried)

@@ -100,13 +100,16 @@ class Rope:
         implied = self._yarn_gain(self.scaling.get("mscale", 1)) / self.score_gain() ** 0.5
         return self.scaling.get("attention_factor", implied)
 
+    def _positions(self, count: int) -> np.ndarray:
+        return np.arange(count)[:, None, None]
+
     def rotate(self, x: np.ndarray) -> np.ndarray:
         """On [token, head, channel]. A pair of channels is a complex number."""
         pair = np.arange(self.size // 2)
         real, imaginary = (
             (2 * pair, 2 * pair + 1) if self.pairs_adjacent else (pair, pair + len(pair))
         )
-        angles = np.arange(len(x))[:, None, None] * self.frequencies()
+        angles = self._positions(len(x)) * self.frequencies()
         turned = (x[..., real] + 1j * x[..., imaginary]) * self.amplitude() * np.exp(1j * angles)
         out = x.copy()
         out[..., real], out[..., imaginary] = turned.real, turned.imag
