@@ -79,6 +79,14 @@ int read_point(gander_runner *runner, const gander_point *point, gander_selectio
     return 0;
 }
 
+/* The drawn positions among those that hooks see, as a selection takes them. */
+static gander_indices drawn_positions(const Inspection *inspection)
+{
+    const Scope *scope = &inspection->scope;
+    bool are_all = scope->n_tokens == scope->end - first_observed(inspection);
+    return (gander_indices){scope->positions, are_all ? 0 : scope->n_tokens};
+}
+
 static bool scope_has_layer(const Scope *scope, size_t layer)
 {
     for (size_t i = 0; i < scope->layers.count; i++)
@@ -89,7 +97,7 @@ static bool scope_has_layer(const Scope *scope, size_t layer)
 
 /* Hooks that reduce activations to grids as they come, so that no state is ever kept. */
 
-enum { USUAL_MAP_BYTES = 6 << 20 };
+enum { USUAL_MAP_BYTES = 6 << 20, USUAL_MAP_BYTES_WITH_PICTURES = 18 << 20 };
 
 typedef enum Reduction { COPY, HEAD_NORMS, MAPS } Reduction;
 
@@ -114,21 +122,22 @@ typedef struct Probe {
     const gander_point *point;
     Reduction reduction;
     gander_indices heads;
-    size_t first;
-    Grid *grid;
+    const Scope *scope;
+    const Pictures *pictures;
+    Grid *grid, *over_pictures;
 } Probe;
 
 static void copy_rows(const Probe *probe, const gander_activation *seen)
 {
     size_t row_bytes = grid_bytes(probe->grid) / probe->grid->rows;
-    memcpy((char *)probe->grid->data + (seen->position - probe->first) * row_bytes,
+    memcpy((char *)probe->grid->data + scope_row(probe->scope, seen->position) * row_bytes,
            seen->tensor.data, seen->n_tokens * row_bytes);
 }
 
 static void take_norms(const Probe *probe, const gander_activation *seen)
 {
     size_t heads = probe->grid->columns, size = values_from_axis(&seen->tensor, 2);
-    float *norms = (float *)probe->grid->data + (seen->position - probe->first) * heads;
+    float *norms = (float *)probe->grid->data + scope_row(probe->scope, seen->position) * heads;
     const float *values = seen->tensor.data;
     for (size_t i = 0; i < seen->n_tokens * heads; i++, values += size) {
         double squares = 0;
@@ -146,27 +155,50 @@ static uint16_t to_bf16(float value)
 }
 
 /* A map is a triangle. Each row has the sum over the keys that are not drawn, and then the keys up
- * to its own. */
+ * to its own. A folded image has the sum over its keys. */
 static size_t cells_before(size_t row)
 {
     return row * (row + 3) / 2;
 }
 
+static size_t picture_cells(const Inspection *inspection)
+{
+    const Pictures *p = &inspection->pictures;
+    return (inspection->scope.n_tokens - p->first_row) * p->n_keys;
+}
+
+static uint16_t sum_of_keys(const float *weights, size_t first, size_t end)
+{
+    double sum = 0;
+    for (size_t key = first; key < end; key++)
+        sum += weights[key];
+    return to_bf16((float)sum);
+}
+
+static void take_pictures(const Probe *probe, size_t head, size_t row, const float *weights)
+{
+    const Pictures *p = probe->pictures;
+    uint16_t *cells = (uint16_t *)probe->over_pictures->data +
+                      head * probe->over_pictures->columns + (row - p->first_row) * p->n_keys;
+    for (const Picture *picture = p->items; picture < p->items + p->count; picture++)
+        for (size_t i = 0, key = picture->position; i < picture->image->n_tokens; i++, key++)
+            *cells++ = key <= probe->scope->positions[row] ? to_bf16(weights[key]) : 0;
+}
+
 static void take_maps(const Probe *probe, const gander_activation *seen)
 {
-    size_t n_keys = seen->tensor.shape[2];
+    const Scope *scope = probe->scope;
+    size_t n_keys = seen->tensor.shape[2], first_row = scope_row(scope, seen->position);
     const float *weights = seen->tensor.data;
     for (size_t head = 0; head < probe->grid->rows; head++) {
         uint16_t *map = (uint16_t *)probe->grid->data + head * probe->grid->columns;
-        for (size_t t = 0; t < seen->n_tokens; t++, weights += n_keys) {
-            size_t row = seen->positions[t] - probe->first;
+        for (size_t row = first_row; row < first_row + seen->n_tokens; row++, weights += n_keys) {
             uint16_t *cells = map + cells_before(row);
-            double earlier = 0;
-            for (size_t key = 0; key < probe->first; key++)
-                earlier += weights[key];
-            cells[0] = to_bf16((float)earlier);
-            for (size_t key = 0; key <= row; key++)
-                cells[1 + key] = to_bf16(weights[probe->first + key]);
+            cells[0] = sum_of_keys(weights, 0, scope->first);
+            for (size_t i = 0, key = scope->first; i <= row; key = scope->positions[i++] + 1)
+                cells[1 + i] = sum_of_keys(weights, key, scope->positions[i] + 1);
+            if (probe->over_pictures && row >= probe->pictures->first_row)
+                take_pictures(probe, head, row, weights);
         }
     }
 }
@@ -193,23 +225,27 @@ static size_t count_heads(const Scope *scope, const gander_point *point)
 }
 
 /* Layers that were asked for are all drawn. Otherwise they are thinned to keep the page small. */
-static size_t choose_map_stride(const Scope *scope, const gander_model *model)
+static size_t choose_map_stride(const Inspection *inspection)
 {
+    const Scope *scope = &inspection->scope;
+    const gander_model *model = inspection->sequence.model;
     size_t maps = 0;
     for (size_t layer = 0; layer < gander_model_describe(model)->layers; layer++)
         for (const struct Measure *m = measures; m < measures + N_MEASURES; m++) {
             const gander_point *point = find_point(model, layer, m->point);
             maps += point && m->reduction == MAPS ? count_heads(scope, point) : 0;
         }
-    size_t bytes = maps * cells_before(scope->n_tokens) * sizeof(uint16_t);
-    return scope->layers.count ? 1 : 1 + bytes / USUAL_MAP_BYTES;
+    size_t bytes =
+        maps * (cells_before(scope->n_tokens) + picture_cells(inspection)) * sizeof(uint16_t);
+    size_t usual = inspection->pictures.count ? USUAL_MAP_BYTES_WITH_PICTURES : USUAL_MAP_BYTES;
+    return scope->layers.count ? 1 : 1 + bytes / usual;
 }
 
 static void declare_probe(Inspection *inspection, const struct Measure *m,
                           const gander_point *point)
 {
     const Scope *scope = &inspection->scope;
-    Probe probe = {point, m->reduction, .first = scope->first};
+    Probe probe = {point, m->reduction, .scope = scope, &inspection->pictures};
     size_t rows = scope->n_tokens, columns = values_from_axis(&point->token, 0);
     Cell cell = point->token.element == GANDER_I32 ? CELL_I32 : CELL_F32;
     if (m->reduction != COPY) {
@@ -224,6 +260,9 @@ static void declare_probe(Inspection *inspection, const struct Measure *m,
         cell = CELL_BF16;
     }
     probe.grid = grid_declare(&inspection->grids, m->grid, point->layer, cell, rows, columns);
+    if (m->reduction == MAPS && inspection->pictures.count)
+        probe.over_pictures = grid_declare(&inspection->grids, "image_attention", point->layer,
+                                           cell, rows, picture_cells(inspection));
     inspection->probes[inspection->n_probes++] = probe;
 }
 
@@ -235,7 +274,7 @@ int probes_declare(Inspection *inspection)
     if (!(inspection->probes = arena_alloc(inspection->arguments->arena, layers * N_MEASURES,
                                            sizeof *inspection->probes)))
         return out_of_memory();
-    scope->map_stride = choose_map_stride(scope, model);
+    scope->map_stride = choose_map_stride(inspection);
     for (const struct Measure *m = measures; m < measures + N_MEASURES; m++) {
         /* Each kind of layer is counted apart, or a stride could miss one of a hybrid's. */
         for (size_t layer = 0, found = 0; layer < layers; layer++) {
@@ -253,7 +292,8 @@ int probes_attach(Inspection *inspection)
     for (Probe *probe = inspection->probes; probe < inspection->probes + inspection->n_probes;
          probe++)
         CHECK(read_point(inspection->sequence.runner, probe->point,
-                         (gander_selection){.heads = probe->heads}, reduce, probe));
+                         (gander_selection){.heads = probe->heads, drawn_positions(inspection)},
+                         reduce, probe));
     return 0;
 }
 
@@ -296,10 +336,12 @@ int lens_record(const Inspection *inspection, gander_recording **residuals)
     static const char pattern[] = "blocks.*.hook_resid_post";
     const Scope *scope = &inspection->scope;
     size_t last = last_layer(inspection);
-    gander_selection selections[] = {{sizeof *selections, pattern, scope->layers},
-                                     {sizeof *selections, pattern, {&last, 1}}};
+    gander_indices drawn = drawn_positions(inspection);
+    gander_selection selections[] = {
+        {sizeof *selections, pattern, scope->layers, .positions = drawn},
+        {sizeof *selections, pattern, {&last, 1}, .positions = drawn}};
     gander_recording_options options = {sizeof options, selections, 2, .position = scope->first,
-                                        .n_tokens = scope->n_tokens};
+                                        .n_tokens = scope->end - scope->first};
     CHECK_CALL(gander_recording_create, inspection->sequence.runner, &options, residuals);
     return 0;
 }
@@ -354,9 +396,10 @@ static int apply_lens(const Inspection *inspection, const float *residuals, cons
         CHECK_CALL(gander_unembed, inspection->sequence.runner,
                    residuals + at * info->streams * info->width, n, logits);
         for (size_t row = at; row < at + n; row++) {
-            bool has_next = row + 1 < scope->n_tokens + scope->n_later;
+            size_t next = scope->positions[row] + 1;
+            bool has_next = next < scope->end + scope->n_later;
             summarize(grids, row, logits + (row - at) * info->vocabulary, info->vocabulary,
-                      has_next ? &scope->tokens[row + 1] : NULL);
+                      has_next ? &scope->tokens[next - scope->first] : NULL);
         }
     }
     return 0;

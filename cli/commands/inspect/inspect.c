@@ -4,67 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-/* Which positions, layers and heads the page draws. The options are read before the model loads,
- * and are checked against it afterwards. */
-
-enum { USUAL_TOKENS = 128, MOST_TOKENS = 1024 };
-
-static size_t last_of(gander_indices indices)
-{
-    return indices.items[indices.count - 1];
-}
-
-static int scope_read(const Arguments *a, Scope *scope)
-{
-    gander_indices positions;
-    CHECK(parse_indices(a, "--layers", a->layers, &scope->layers));
-    CHECK(parse_indices(a, "--heads", a->heads, &scope->heads));
-    CHECK(parse_indices(a, "--positions", a->positions, &positions));
-    if (!positions.count)
-        return 0;
-    scope->first = positions.items[0];
-    scope->n_tokens = positions.count;
-    if (last_of(positions) - scope->first >= positions.count || positions.count > MOST_TOKENS)
-        return usage_error(a->command,
-                           "--positions takes one stretch of at most %d, like 0-99, not \"%s\"",
-                           MOST_TOKENS, a->positions);
-    return 0;
-}
-
-static size_t most_heads(const gander_model *model)
-{
-    size_t most = 0;
-    const gander_point *point;
-    for (size_t i = 0; (point = gander_hook_point(model, i)); i++)
-        if (point->over_keys && point->token.shape[0] > most)
-            most = point->token.shape[0];
-    return most;
-}
-
-static int scope_fit(Inspection *inspection)
-{
-    const Sequence *s = &inspection->sequence;
-    Scope *scope = &inspection->scope;
-    size_t layers = gander_model_describe(s->model)->layers, heads = most_heads(s->model);
-    if (scope->layers.count && last_of(scope->layers) >= layers)
-        return failure("there is no layer %zu: this model has layers 0 to %zu",
-                       last_of(scope->layers), layers - 1);
-    if (scope->heads.count && last_of(scope->heads) >= heads)
-        return failure("there is no head %zu: this model has heads 0 to %zu", last_of(scope->heads),
-                       heads - 1);
-    size_t start = inspection->start, end = start + s->prompt.n_tokens;
-    if (!scope->n_tokens) {
-        scope->n_tokens = min_size(s->prompt.n_tokens, USUAL_TOKENS);
-        scope->first = end - scope->n_tokens;
-    }
-    if (scope->first < start || scope->first + scope->n_tokens > end)
-        return failure("--positions %s is outside the prompt, which has positions %zu to %zu",
-                       inspection->arguments->positions, start, end - 1);
-    scope->tokens = s->prompt.tokens + (scope->first - start);
-    scope->n_later = end - scope->first - scope->n_tokens;
-    return 0;
-}
-
 /* What --against asks for. The reference is the same run, but for what is named. */
 
 static const struct Setting {
@@ -172,7 +111,8 @@ static int open_model(Inspection *inspection)
     inspection->start = gander_state_position(s->state);
     CHECK(check_token_ids(s));
     CHECK(check_fits_context(s, inspection->start + s->prompt.n_tokens));
-    return scope_fit(inspection);
+    CHECK(scope_fit(inspection));
+    return pictures_choose(inspection);
 }
 
 /* The reference has scaled the images for its own tower, and is given the model's tokens. */
@@ -223,7 +163,10 @@ static int lay_out_grids(Inspection *inspection)
     lens_declare(inspection);
     CHECK(probes_declare(inspection));
     CHECK(grids_allocate(inspection->arguments->arena, grids));
-    memcpy(drawn->data, scope->tokens, grid_bytes(drawn));
+    for (size_t i = 0; i < drawn->columns; i++) {
+        size_t position = i < scope->n_tokens ? scope->positions[i] : scope->end;
+        ((int32_t *)drawn->data)[i] = scope->tokens[position - scope->first];
+    }
     for (size_t i = 0; compared && i < compared->columns; i++)
         ((int32_t *)compared->data)[i] = prompt->tokens[i * span];
     return 0;
@@ -240,8 +183,8 @@ static int feed(const Inspection *inspection, size_t end)
     return n_tokens && gander_feed(s->runner, &input, &progress, &err) ? report(&err) : 0;
 }
 
-/* The hooks are attached only now. So effective attention starts at the first drawn token, and all
- * that came before counts as carried state. */
+/* The hooks are attached only now. So effective attention starts at the first drawn token or
+ * picture, and all that came before counts as carried state. */
 static int observe(Inspection *inspection)
 {
     const Sequence *s = &inspection->sequence;
@@ -249,7 +192,7 @@ static int observe(Inspection *inspection)
     gander_recording *residuals = NULL;
     int status = lens_record(inspection, &residuals);
     if (!status && !(status = probes_attach(inspection)) &&
-        !(status = feed(inspection, scope->first + scope->n_tokens)))
+        !(status = feed(inspection, scope->end)))
         status = lens_compute(inspection, residuals);
     gander_recording_free(residuals);
     gander_hooks_clear(s->runner);
@@ -282,14 +225,14 @@ static int draw(const Arguments *a, Inspection *inspection)
     const Scope *scope = &inspection->scope;
     if (a->references.count)
         CHECK(comparison_run(inspection));
-    CHECK(feed(inspection, scope->first));
+    CHECK(feed(inspection, first_observed(inspection)));
     CHECK(observe(inspection));
     CHECK(page_save(inspection));
     if (a->references.count)
         comparison_print(&inspection->comparison);
-    if (!a->positions && scope->n_tokens < s->prompt.n_tokens)
+    if (!a->positions && scope->first > inspection->start)
         warning("the page draws the last %zu of %zu tokens; choose others with --positions",
-                scope->n_tokens, s->prompt.n_tokens);
+                scope->end - scope->first, s->prompt.n_tokens);
     if (scope->map_stride > 1)
         warning("the page draws the attention of one layer in %zu; choose others with --layers",
                 scope->map_stride);
@@ -321,6 +264,7 @@ const Command inspect_command = {
     "for the last 128 tokens. --against runs the whole prompt again with another model, device,\n"
     "type or precision, or with isa=, cache-type= or mla=, and names where the runs first differ.",
     "  gander inspect model.gguf -p \"The goose is\" -o goose.html\n"
+    "  gander inspect model.gguf --image goose.jpg -p \"This is a\" -o goose.html\n"
     "  gander inspect model.gguf -f book.txt --positions 0-63 --layers 0,10-12 -o start.html\n"
     "  gander inspect model.gguf -p \"The goose is\" --against ref --against exact -o errors.html",
     TAKES_TEXT | TAKES_TOKENS | TAKES_STATE | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_IMAGES |

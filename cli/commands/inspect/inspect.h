@@ -23,12 +23,32 @@ typedef struct Grids {
 
 /* What the page draws. An empty list means all. */
 typedef struct Scope {
-    size_t first, n_tokens; /* A stretch of positions. */
-    const int32_t *tokens;  /* Its tokens, and then `n_later` more of the prompt. */
+    size_t first, end;     /* A stretch of positions. */
+    const int32_t *tokens; /* Its tokens, and then `n_later` more of the prompt. */
     size_t n_later;
+    /* The positions that are drawn, each as a row of the grids. A folded image has only its last.
+     */
+    size_t *positions, n_tokens;
     gander_indices layers, heads;
     size_t map_stride; /* One layer in so many has its attention drawn. */
 } Scope;
+
+enum { MOST_PICTURES = 8 };
+
+typedef struct Picture {
+    const gander_image_info *image;
+    size_t index, position; /* Among the prompt's images, and of its first token. */
+    size_t width, height;
+    uint8_t *pixels;
+} Picture;
+
+/* The last images that the drawn tokens can see. */
+typedef struct Pictures {
+    Picture items[MOST_PICTURES];
+    size_t count;
+    size_t n_keys;    /* The tokens of them all. */
+    size_t first_row; /* That of the first drawn token that can see one. */
+} Pictures;
 
 /* A place where two runs differ. */
 typedef struct Mismatch {
@@ -55,12 +75,30 @@ typedef struct Inspection {
     Sequence sequence;
     size_t start; /* The position of the prompt's first token. */
     Scope scope;
+    Pictures pictures;
     Grids grids;
     struct Probe *probes;
     size_t n_probes;
     Grid *lens; /* The first of its grids. */
     Comparison comparison;
 } Inspection;
+
+/* The first position that hooks see, and so the first that effective attention covers. */
+static inline size_t first_observed(const Inspection *inspection)
+{
+    const Pictures *p = &inspection->pictures;
+    return min_size(inspection->scope.first, p->count ? p->items[0].position : SIZE_MAX);
+}
+
+/* ---- scope.c ---- */
+
+int scope_read(const Arguments *arguments, Scope *scope);
+int scope_fit(Inspection *inspection);
+size_t scope_row(const Scope *scope, size_t position); /* The first that is not before it. */
+
+/* ---- pictures.c ---- */
+
+int pictures_choose(Inspection *inspection);
 
 /* ---- grids.c ---- */
 

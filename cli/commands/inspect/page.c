@@ -77,6 +77,33 @@ static void put_scope(TextBuffer *out, const Inspection *inspection)
     append_string(out, "],\n");
 }
 
+static void put_images(TextBuffer *out, const Inspection *inspection)
+{
+    const Sequence *s = &inspection->sequence;
+    const Pictures *p = &inspection->pictures;
+    append_string(out, "\"positions\": [");
+    for (size_t i = 0; i < inspection->scope.n_tokens; i++)
+        text_buffer_printf(out, "%s%zu", i ? ", " : "", inspection->scope.positions[i]);
+    append_string(out, "],\n\"images\": [");
+    for (size_t i = 0; i < s->n_images; i++)
+        text_buffer_printf(out, "%s[%zu, %zu]", i ? ", " : "",
+                           inspection->start + s->image_starts[i],
+                           inspection->start + image_end(s, i));
+    text_buffer_printf(out, "], \"firstObserved\": %zu, \"firstPictureRow\": %zu, \"pictures\": [",
+                       first_observed(inspection), p->first_row);
+    for (const Picture *picture = p->items; picture < p->items + p->count; picture++) {
+        text_buffer_printf(
+            out,
+            "%s\n{\"index\": %zu, \"position\": %zu, \"rows\": %zu, \"columns\": %zu, "
+            "\"width\": %zu, \"height\": %zu, \"pixels\": ",
+            picture > p->items ? "," : "", picture->index, picture->position, picture->image->rows,
+            picture->image->columns, picture->width, picture->height);
+        put_base64(out, picture->pixels, 3 * picture->width * picture->height);
+        append_string(out, "}");
+    }
+    append_string(out, "],\n");
+}
+
 static void put_mismatch(TextBuffer *out, const char *key, const Mismatch *mismatch)
 {
     if (!mismatch->grid)
@@ -162,6 +189,7 @@ static void put_data(TextBuffer *out, const Inspection *inspection)
     text_buffer_printf(out, "{\"version\": %d,\n", DATA_VERSION);
     put_model(out, "model", inspection->arguments->model, inspection->sequence.model);
     put_scope(out, inspection);
+    put_images(out, inspection);
     if (inspection->comparison.reference.model)
         put_comparison(out, inspection);
     put_grids(out, &inspection->grids);

@@ -14,7 +14,8 @@ function attentionMap(layer, head) {
   };
   const earlier = (query) => softmax
     ? `Tokens before ${run.first} get ${percent(cell(query, 0))}.`
-    : `The state from before these tokens adds a vector of size ${number(grid("carried", layer).at(query, head))}` +
+    : `The state from before ${run.firstObserved < run.first ? `position ${run.firstObserved}` : "these tokens"}` +
+      ` adds a vector of size ${number(grid("carried", layer).at(query, head))}` +
       ` to a read-out of size ${number(grid("read_out", layer).at(query, head))}.`;
   const describe = (query, key) => key > query ? null : [placeOf(query), ["reads", placeOf(key)],
     ["weight", (softmax ? percent : number)(weight(query, key))]];
@@ -26,6 +27,7 @@ function attentionSection() {
   if (!layers.length) return null;
   const thumbnails = element("div"), large = element("div.card");
   const title = element("h3"), earlier = element("p.aside");
+  const pictures = run.pictures.map(pictureCard);
   let map, chosenHead = 0;
   const text = runningText((word, t) => {
     paint(word, map.level(focus.token, t) ?? 0);
@@ -35,6 +37,7 @@ function attentionSection() {
     title.textContent = `What ${placeOf(focus.token)} reads`;
     const fromState = !map.softmax && largest(grid("carried", map.layer).values) > 0;
     earlier.textContent = run.first || fromState ? map.earlier(focus.token) : "";
+    for (const picture of pictures) picture.show(map);
   };
   focus.watchers.push(showFocus);
 
@@ -70,5 +73,8 @@ function attentionSection() {
     run.mapStride > 1 && element("p.note",
       `To keep the page small, one layer in ${run.mapStride} is drawn here. Choose others with --layers.`),
     run.heads.length > 0 && element("p.note", "These are the heads that --heads chose."),
-    picker, element("div.pair", large, element("div.stack", thumbnails, element("div.card", title, text, earlier))));
+    run.pictures[0]?.index > 0 && element("p.note",
+      `Only the last ${run.pictures.length} images are drawn. For earlier ones, end --positions sooner.`),
+    picker, element("div.pair", element("div.stack", pictures, large),
+      element("div.stack", thumbnails, element("div.card", title, text, earlier))));
 }

@@ -43,7 +43,7 @@ function errorCard(name, scale) {
       title: QUANTITIES[name], rows: listAxis(layers.map(rowName)), columns, marks,
       level: (row, column) => scale.level(error(row, column)),
       describe: (row, column) => [stretch(column), [rowName(layers[row]) || "error", number(error(row, column))]],
-      pick: (_, column) => focusOn(position(column) - run.first),
+      pick: (_, column) => focusOn(positions.filter((drawn) => drawn < position(column)).length),
     }));
 }
 

@@ -14,7 +14,7 @@ function raster(rows, columns, level) {
 }
 
 // An axis has `count` cells, and for each a name, and a number for where the names do not fit.
-const tokenAxis = { count: run.count, name: (t) => label(tokens[t]), number: (t) => run.first + t };
+const tokenAxis = { count: run.count, name: labelAt, number: (t) => positions[t] };
 const listAxis = (names) => ({ count: names.length, name: (i) => names[i] });
 
 function drawAxis(node, axis, pixels, across) {
@@ -27,19 +27,21 @@ function drawAxis(node, axis, pixels, across) {
       { "--at": `${100 * (i + .5) / axis.count}%` })));
 }
 
+// The row and column under the pointer.
+function cellAt(node, rows, columns, { clientX, clientY }) {
+  const box = node.getBoundingClientRect();
+  const index = (share, count) => Math.max(0, Math.min(count - 1, Math.floor(share * count)));
+  return [index((clientY - box.top) / box.height, rows), index((clientX - box.left) / box.width, columns)];
+}
+
 // `above` shares the map's columns, and `beside` its rows.
 function heatmap({ title, rows, columns = tokenAxis, level, describe, pick, marks, above, beside, square }) {
   const canvas = Object.assign(raster(rows.count, columns.count, level), { role: "img", ariaLabel: title });
   const plot = element("div.plot", canvas, marks ?? element("div.cursor"));
   const side = element("div.axis.side"), foot = element("div.axis.foot");
-  const cellAt = ({ clientX, clientY }) => {
-    const box = canvas.getBoundingClientRect();
-    const index = (share, count) => Math.max(0, Math.min(count - 1, Math.floor(share * count)));
-    return [index((clientY - box.top) / box.height, rows.count),
-      index((clientX - box.left) / box.width, columns.count)];
-  };
-  explain(plot, (event) => describe(...cellAt(event)));
-  plot.onclick = (event) => (pick ?? ((_, column) => focusOn(column)))(...cellAt(event));
+  const cellOf = (event) => cellAt(canvas, rows.count, columns.count, event);
+  explain(plot, (event) => describe(...cellOf(event)));
+  plot.onclick = (event) => (pick ?? ((_, column) => focusOn(column)))(...cellOf(event));
   new ResizeObserver(([{ contentRect: { width, height } }]) => {
     if (!width) return;
     drawAxis(side, rows, height, false);

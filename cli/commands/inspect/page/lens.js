@@ -17,7 +17,7 @@ function lensSection() {
       legend: ["0", `${number(mostBits)} bits`, 0, -1], level: (layer, t) => -entropy(layer, t) / mostBits },
   ];
 
-  const heads = range(run.count).map((t) => element("th", label(tokens[t])));
+  const heads = range(run.count).map((t) => element("th", labelAt(t)));
   const cells = layers.map(() => range(run.count).map(() => element("td")));
   const table = element("table",
     element("thead", element("tr", element("th", "layer"), heads)),

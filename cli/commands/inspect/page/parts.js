@@ -78,7 +78,7 @@ function focusOn(token) {
 // The prompt as running text. `tint` colours a token's element.
 function runningText(tint, describe) {
   const words = range(run.count).map((t) => {
-    const word = explain(element("span.token", spell(tokens[t])), () => describe(t));
+    const word = explain(element("span.token", wordAt(t)), () => describe(t));
     word.onclick = () => focusOn(t);
     return word;
   });

@@ -62,7 +62,25 @@ const spell = (id) => spellings.get(id) || `#${id}`;
 const quote = (id) => `“${spell(id)}”`;
 const label = (id) => spell(id).trim() || "·".repeat(spell(id).length);
 
-// Indexed from run.first. One more follows those that are drawn, unless the prompt ends there.
+// Indexed as the rows of the grids are. One more follows those that are drawn, unless the prompt ends there.
 const tokens = grid("tokens").values;
 const lastLayer = run.model.layers - 1;
-const placeOf = (t) => `${quote(tokens[t])} at ${run.first + t}`;
+const { positions } = run;
+const lastPosition = positions[run.count - 1];
+
+// An image is usually folded into its last token, which then stands for all of its positions.
+const firstPositionOf = (t) => t ? positions[t - 1] + 1 : run.first;
+const imageAt = (t) => run.images.findIndex(([first, end]) => first <= positions[t] && positions[t] < end);
+
+function wordAt(t) {
+  const index = imageAt(t);
+  if (index < 0) return spell(tokens[t]);
+  return firstPositionOf(t) < positions[t] ? `▣ image ${index + 1}` : "▣";
+}
+
+const labelAt = (t) => imageAt(t) < 0 ? label(tokens[t]) : wordAt(t);
+
+function placeOf(t) {
+  const index = imageAt(t), from = firstPositionOf(t) < positions[t] ? `${firstPositionOf(t)} to ` : "";
+  return `${index < 0 ? quote(tokens[t]) : `image ${index + 1}`} at ${from}${positions[t]}`;
+}
