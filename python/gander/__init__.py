@@ -25,6 +25,7 @@ from gander.errors import (
 )
 from gander.generation import Completion
 from gander.hooks import HookPoint, Select, get_act_name
+from gander.image import Image, ImagePlace
 from gander.model import Model, load
 from gander.state import State
 from gander.tokenizer import PADDING, Tokenizer
@@ -44,6 +45,8 @@ __all__ = [
     "FileError",
     "FormatError",
     "HookPoint",
+    "Image",
+    "ImagePlace",
     "Model",
     "NetworkError",
     "NotFiniteError",

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander._arrays import Array, to_numpy
+from gander._arrays import Array, borrow, to_numpy
 from gander._core import Core
+from gander._ffi import call, ffi, lib
 from gander._options import one_of
 from gander.errors import ArgumentError, ContextError
 from gander.hooks import HookPoint
+from gander.image import Image, Images, load_images, pointers_to
 from gander.state import State
 from gander.tokenizer import PADDING, text_span, token_ids
 
@@ -55,8 +57,32 @@ def split_rows(input: Input) -> tuple[list[Any], bool]:
     return ([array], True) if array.ndim == 1 else (list(array), False)
 
 
-def encode(core: Core, row: Any, prepend_bos: bool | None) -> Array:
+def _place_images(core: Core, ids: Array, images: Sequence[Image]) -> Array:
+    """Gives each image its tokens: at the next image token, or else before the text."""
+    info = core.info
+    n_found = np.count_nonzero(ids == info.image_token)
+    if n_found == sum(image.n_tokens for image in images):
+        return ids  # They have them already, as in the result of to_tokens.
+    if not n_found:
+        tokenizer = lib.gander_model_tokenizer(core.handle.pointer, ffi.NULL)
+        has_bos = bool(tokenizer and len(ids)) and ids[0] == lib.gander_tokenizer_bos(tokenizer)
+        marks = [info.image_start_token, info.image_token, info.image_end_token]
+        ids = np.insert(ids, int(has_bos), marks * len(images))
+    given = (ffi.from_buffer("int32_t[]", ids), len(ids), pointers_to(images), len(images))
+    out, count = ffi.new("int32_t **"), ffi.new("size_t *")
+    try:
+        call(lib.gander_image_expand, core.handle.pointer, *given, out, count)
+        return borrow(out[0], [count[0]], np.int32).copy()
+    finally:
+        lib.gander_free(out[0])
+
+
+def encode(core: Core, row: Any, prepend_bos: bool | None, images: Sequence[Image] = ()) -> Array:
     """A row's ids, with any padding that it came with."""
+    if images:
+        span = text_span(ids := encode(core, row, prepend_bos))
+        placed = _place_images(core, ids[span], images)
+        return np.concatenate([ids[: span.start], placed, ids[span.stop :]])
     if isinstance(row, str):
         return core.tokenizer.encode(row, prepend_bos)
     ids = token_ids(row, core.info.vocabulary)
@@ -82,6 +108,8 @@ class Batch:
     """The prompts that an encoder is to read. `rows` are then the decoder's."""
     n_source_keys: int = 0
     """The length of the longest such prompt, here or in a state."""
+    images: list[tuple[Image, ...]] = field(default_factory=list)
+    """Each row's. The rows have all their tokens."""
 
     @classmethod
     def read(
@@ -92,8 +120,9 @@ class Batch:
         prepend_bos: bool | None,
         side: Side,
         decoder_input: Input | None = None,
+        images: Images = None,
     ) -> Batch:
-        batch = cls._read(core, input, state, prepend_bos, side)
+        batch = cls._read(core, input, state, prepend_bos, side, images)
         if core.info.has_encoder and not any(batch.starts):
             batch.check_not_empty()
             given = _decoder_rows(core, decoder_input, len(batch.rows))
@@ -116,16 +145,23 @@ class Batch:
 
     @classmethod
     def _read(
-        cls, core: Core, input: Input, state: States, prepend_bos: bool | None, side: Side
+        cls,
+        core: Core,
+        input: Input,
+        state: States,
+        prepend_bos: bool | None,
+        side: Side,
+        images: Images = None,
     ) -> Batch:
         """Ids that come padded keep their columns, so that results line up with them."""
         one_of("padding_side", side, "left", "right")
         given, _ = split_rows(input)
         states = _states(core, state, len(given))
         starts = [state.position for state in states] or [0] * len(given)
+        loaded = load_images(core.handle, images, len(given))
         padded = [
-            encode(core, row, False if start and prepend_bos is None else prepend_bos)
-            for row, start in zip(given, starts, strict=True)
+            encode(core, row, False if start and prepend_bos is None else prepend_bos, own)
+            for row, start, own in zip(given, starts, loaded, strict=True)
         ]
         spans = [text_span(ids) for ids in padded]
         rows = [ids[span] for ids, span in zip(padded, spans, strict=True)]
@@ -145,7 +181,7 @@ class Batch:
         ]
         if any(len(row) < len(ids) for row, ids in zip(rows, padded, strict=True)):
             side = "left" if any(offsets) else "right"
-        return cls(rows, states, starts, offsets, width, side)
+        return cls(rows, states, starts, offsets, width, side, images=loaded)
 
     def aligned(self, side: Side) -> Batch:
         """The same batch, with all of its padding on one side."""
@@ -165,6 +201,10 @@ class Batch:
         return np.concatenate([self.source.rows[row], self.rows[row][1:]]), len(
             self.source.rows[row]
         )
+
+    @property
+    def all_images(self) -> list[Image]:
+        return [image for row in self.images for image in row]
 
     @property
     def ends(self) -> list[int]:

@@ -32,7 +32,7 @@ from gander._ffi import (
 from gander._options import SCHEDULER_OPTIONS, ModelOptions, one_of, struct_fields
 from gander.errors import ArgumentError, Error, NotFoundError, UnsupportedError
 from gander.hooks import AddedHooks, Hook, Points
-from gander.progress import Progress, reporter
+from gander.progress import Progress, Report, reporter
 from gander.tokenizer import PADDING, Tokenizer, token_ids
 
 Finish: TypeAlias = Literal["eos", "stop", "length", "context"]
@@ -49,6 +49,8 @@ class Usage:
     drafted_tokens: int
     accepted_tokens: int
     """Those of the drafted tokens that were right, each of which spared a step."""
+    encoded_images: int = 0
+    """The images that went through the tower for it, as no cache had them."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,9 @@ class Scheduler:
         user = ffi.cast("void *", row)
         request = sized("gander_request", listener=self._listener, user=user, sequence=row, **given)
         if turn:
+            images = request.images  # They are the turn's, unless the tower's hooks replaced them.
             call(lib.gander_turn_fill_request, turn.pointer, request)
+            request.images = images
         # It is listed first, so that Ctrl-C cannot leave a request that nobody would cancel.
         self._ids.append(request_id := ffi.new("uint64_t *"))
         call(lib.gander_scheduler_submit, self.handle.pointer, request, request_id)
@@ -140,13 +144,17 @@ class Scheduler:
 _PROGRESS = "bool(*)(void *, const char *, uint64_t, uint64_t)"
 
 
+def progress_callback(report: Report) -> Any:
+    """For a `gander_progress`, even if it shows nothing, since Ctrl-C is handled only within it."""
+    return callback(_PROGRESS, lambda _, task, done, total: report(from_c(task), done, total))
+
+
 def _load(name: str, options: Mapping[str, object], progress: Progress) -> Handle:
     if not os.path.exists(name):  # The hub is being asked anyway, so it may give a tokenizer too.
         options = {"tokenizer_need": "required", **options}
     settings = ModelOptions(options)
     with reporter(progress) as report:
-        # The callback is set even if it shows nothing, since Ctrl-C is handled only within it.
-        hear = callback(_PROGRESS, lambda _, task, done, total: report(from_c(task), done, total))
+        hear = progress_callback(report)
         settings.pointer.progress.report = hear
         return Handle("model", lib.gander_model_load, to_c(name), settings.pointer)
 

@@ -37,7 +37,8 @@ def _declarations(folder: Path, header: str, seen: set[str]) -> str:
     text = (folder / header).read_text(encoding="utf-8")
     includes = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
     before = "".join(_declarations(folder, include, seen) for include in includes)
-    return before + re.sub(r"^#(?!define \w+ \d+$).*|\bGANDER_API\b", "", text, flags=re.MULTILINE)
+    unwanted = r"^#(?!define \w+ \d+(?: +/\*.*)?$).*|\bGANDER_API\b"
+    return before + re.sub(unwanted, "", text, flags=re.MULTILINE)
 
 
 _headers, _library = _locate()

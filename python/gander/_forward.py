@@ -43,7 +43,7 @@ def forward(
     if gives_loss and max(map(len, batch.rows)) < 2:
         raise ArgumentError("a loss needs at least two tokens; give more")
     shape = (len(batch.rows), batch.width, core.info.vocabulary) if gives_logits else (0, 0, 0)
-    _check_room(recordings, 4 * shape[0] * shape[1] * shape[2])
+    check_cache_room(recordings, 4 * shape[0] * shape[1] * shape[2])
     logits = np.zeros(shape, np.float32)
     places = [row[batch.columns(i)] for i, row in enumerate(logits)]
     with Run(core, batch, hooks, core.progress) as run:
@@ -64,7 +64,7 @@ def score(core: Core, batch: Batch, hooks: Sequence[Hook]) -> Array:
 
 
 def comes_before(point: HookPoint, layer: int) -> bool:
-    return point.index == 0 if point.block is None else point.block < layer
+    return point.index <= 0 if point.block is None or point.in_tower else point.block < layer
 
 
 def stop_layer(core: Core, stop_at_layer: int) -> int:
@@ -82,7 +82,7 @@ def forward_until(
     batch.check_not_empty()
     name = f"blocks.{layer - 1}.hook_resid_post" if layer else "blocks.0.hook_resid_pre"
     residual = Recording(Target(core.points.find(name)), batch, batch.positions())
-    _check_room([*recordings, residual], 0)
+    check_cache_room([*recordings, residual], 0)
     n_left = sum(map(len, batch.rows))
 
     def stop(parts: list[Activation]) -> None:
@@ -100,7 +100,7 @@ def forward_until(
     return residual.values
 
 
-def _check_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
+def check_cache_room(recordings: Sequence[Recording], logit_bytes: int) -> None:
     cache_bytes = sum(recording.n_bytes for recording in recordings)
     if cache_bytes > logit_bytes:
         check_room("the cache and logits", cache_bytes + logit_bytes, SELECT_FEWER)
@@ -115,7 +115,7 @@ def _record(run: Run, recordings: Sequence[Recording]) -> None:
     blocks = zeroed_blocks([recording.n_bytes for recording in recordings])
     for recording, block in zip(recordings, blocks, strict=True):
         point = recording.point
-        target = recording.begin(block, lib.gander_hook_point(run.core.handle.pointer, point.index))
+        target = recording.begin(block, run.core.points.described(point))
         if np.array_equal(recording.positions, whole_source if point.in_encoder else everything):
             run.hooks.add(Target(point), lib.gander_record, target)
         elif positions := np.unique(recording.positions[recording.positions >= 0]).tolist():

@@ -13,7 +13,7 @@ from gander.errors import ArgumentError
 
 # Where the command line's name for an option is not the field's.
 _OPTION_NAMES = {"context_keep": "keep", "residence": "weights"}
-_NOT_OPTIONS = {"padding", "size", "progress", "config"}
+_NOT_OPTIONS = {"padding", "size", "progress", "config", "image_min_pixels", "image_max_pixels"}
 SCHEDULER_OPTIONS = ("no_cache", "no_draft")
 
 
@@ -59,6 +59,14 @@ def field_value(name: str, ctype: Any, value: Any) -> Any:
     return whole_number(name, value)
 
 
+def _image_pixels(bounds: object) -> dict[str, int]:
+    if not isinstance(bounds, list | tuple) or len(bounds) != 2:
+        raise TypeError(f"image_pixels takes (least, most), as in (65536, 1048576), not {bounds!r}")
+    least = whole_number("the least of image_pixels", bounds[0], 1)
+    most = whole_number("the most of image_pixels", bounds[1], least)
+    return {"image_min_pixels": least, "image_max_pixels": most}
+
+
 class ModelOptions:
     """A `gander_model_options`, with the strings that it points to."""
 
@@ -68,7 +76,8 @@ class ModelOptions:
             for field, layout in ffi.typeof("gander_model_options").fields
             if field not in _NOT_OPTIONS
         }
-        check_keywords("load", options, [*fields, *SCHEDULER_OPTIONS, "progress", "tensors"])
+        others = [*SCHEDULER_OPTIONS, "image_pixels", "progress", "tensors"]
+        check_keywords("load", options, [*fields, *others])
         for name in SCHEDULER_OPTIONS:
             one_of(name, options.get(name), True, False, None)
         self._values = {
@@ -80,6 +89,8 @@ class ModelOptions:
             if options.get("draft") or options.get("draft_tokens"):
                 raise ArgumentError("no_draft cannot go with draft or draft_tokens")
             self._values["draft"] = to_c("none")
+        if (bounds := options.get("image_pixels")) is not None:
+            self._values |= _image_pixels(bounds)
         self.pointer = sized("gander_model_options", **self._values)
 
 

@@ -21,6 +21,7 @@ from gander._core import Core, Piece, Prefilled
 from gander._ffi import callback, ffi, sized, to_c
 from gander.errors import ArgumentError
 from gander.hooks import Hook, HookPoint, Target
+from gander.image import pointers_to
 from gander.progress import Progress, reporter
 from gander.state import State
 
@@ -248,13 +249,16 @@ class HookList:
         hook = callback("gander_hook", lambda _, seen: function(activations_of(seen, target.point)))
         self.add(target, hook, **flags)
 
+    def as_array(self) -> Any:
+        self._kept.append(array := ffi.new("gander_hook_options[]", self._items))
+        return array
+
     def as_fields(self, name: str) -> dict[str, object]:
         """The fields of a request that give it this list."""
-        self._kept.append(array := ffi.new("gander_hook_options[]", self._items))
-        return {name: array, f"n_{name}": len(self._items)}
+        return {name: self.as_array(), f"n_{name}": len(self._items)}
 
 
-def _hook_list(core: Core, batch: Batch, hooks: Sequence[Hook], in_prompt: bool) -> HookList:
+def hook_list(core: Core, batch: Batch, hooks: Sequence[Hook], in_prompt: bool) -> HookList:
     """The library counts positions from the start, and takes one list of them for all rows."""
     listed = HookList()
     for hook in hooks:
@@ -274,9 +278,10 @@ class Run:
     """One call's requests. It avoids `yield`, which would mask a hook's StopIteration."""
 
     def __init__(self, core: Core, batch: Batch, hooks: Sequence[Hook], progress: Progress):
+        hooks = [hook for hook in hooks if not hook.target.point.in_tower]  # Those have run.
         self.core = core
         self.batch = batch
-        self.hooks = _hook_list(core, batch, hooks, in_prompt=True)
+        self.hooks = hook_list(core, batch, hooks, in_prompt=True)
         self.lockstep = bool(hooks)
         """A hook function expects all rows and tokens at once."""
         self._functions = hooks
@@ -330,17 +335,20 @@ class Run:
             self._report_layers()
         shared: dict[str, Any] = {"lockstep": self.lockstep, **self.hooks.as_fields("hooks")}
         if not fields(0)["prompt_only"]:
-            decode_hooks = _hook_list(core, self.batch, self._functions, in_prompt=False)
+            decode_hooks = hook_list(core, self.batch, self._functions, in_prompt=False)
             shared |= decode_hooks.as_fields("decode_hooks")
             self._kept.append(decode_hooks)
         self._kept += [states, fields]
         with self._using_states():
             for row, (ids, source_length) in enumerate(self._fed):
+                self._kept.append(images := pointers_to(self.batch.images[row]))
                 self._scheduler.submit(
                     row,
                     tokens=ffi.from_buffer("int32_t[]", ids),
                     n_tokens=len(ids),
                     source_length=source_length,
+                    images=images,
+                    n_images=len(images),
                     state=states[row]._handle.pointer if states else ffi.NULL,
                     **shared,
                     **fields(row),

@@ -30,7 +30,8 @@ class Replay:
         self._core = core
         self._batch = batch.fork()
         points = (hook.target.point for hook in hooks if not hook.reads_only)
-        self._edited = {point.index: point for point in points if point.writable}
+        # The batch's images have the tower's edits in them.
+        self._edited = {p.index: p for p in points if p.writable and not p.in_tower}
 
     def record(
         self, targets: list[Target], positions: Array, cached: Mapping[int, Recording]
@@ -265,7 +266,8 @@ class ActivationCache(Mapping[Key, Array]):
         return f"blocks.{layer}.{name}" in self._core.points.by_name
 
     def _shaped(self, array: Array) -> Array:
-        return array if self.has_batch_dim else array[0]
+        """The tower's arrays have a row for each image, and one prompt may have several."""
+        return array if self.has_batch_dim or len(array) > 1 else array[0]
 
     def _array(self, key: Key) -> Array:
         return self._shaped(self._recording(key).values)

@@ -14,8 +14,9 @@ from gander._batch import Batch
 from gander._core import Core, Finish, Piece, Usage
 from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, sized
 from gander._options import one_of
-from gander.errors import UnsupportedError
+from gander.errors import ArgumentError, UnsupportedError
 from gander.generation import Completion, Settings
+from gander.image import Images, held_image, load_images, pointers_to
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 """One message of the user, or a conversation as for OpenAI's chat completions."""
@@ -83,7 +84,9 @@ class Reply:
 
 
 class Turn:
-    def __init__(self, core: Core, request: Mapping[str, Any], thinking: bool | None):
+    def __init__(
+        self, core: Core, request: Mapping[str, Any], thinking: bool | None, images: Images
+    ):
         one_of("thinking", thinking, True, False, None)
         if core.info.has_encoder:
             raise UnsupportedError("an encoder-decoder cannot chat; give generate() the task")
@@ -94,11 +97,16 @@ class Turn:
             "assistant", lib.gander_assistant_create, template.pointer, needs=(template,)
         )
         given = {name: value for name, value in request.items() if value is not None}
+        given["messages"], sources = _take_images(request["messages"], images)
+        (loaded,) = load_images(core.handle, [sources], 1)
         text = ffi.from_buffer(json.dumps(given).encode())
         modes = {None: lib.GANDER_THINKING_DEFAULT, True: lib.GANDER_THINKING_ON}
         mode = modes.get(thinking, lib.GANDER_THINKING_OFF)
         options = sized("gander_turn_options", json=text, length=len(text), thinking=mode)
         options.system = lib.gander_model_describe(core.handle.pointer).system_prompt
+        options.model = core.handle.pointer
+        options.images = pointers = pointers_to(loaded)
+        options.n_images = len(pointers)
         self._handle = Handle(
             "turn", lib.gander_turn_create, assistant.pointer, options, needs=(assistant,)
         )
@@ -108,7 +116,8 @@ class Turn:
         settings.request["turn"] = self._handle
         prompt = lib.gander_turn_describe(self._handle.pointer)
         tokens = borrow(prompt.tokens, [prompt.n_tokens], np.int32).copy()
-        return Batch.read(self._core, tokens, None, None, "left")
+        images = [held_image(self._core.handle, prompt.images[i]) for i in range(prompt.n_images)]
+        return Batch.read(self._core, tokens, None, None, "left", images=images)
 
     def read(self, pieces: Iterable[Piece]) -> Iterator[Delta]:
         finishes = enum_words(ffi.typeof("gander_finish"))
@@ -123,6 +132,57 @@ class Turn:
                 kind = cast(DeltaKind, enum_word("gander_delta_kind", delta.kind))
                 call_id = from_c(delta.call_id) if kind in ("call", "arguments") else None
                 yield Delta(kind, from_c(delta.text, delta.length), call_id)
+
+
+def _parts_of(message: object) -> Sequence[Any]:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    return content if isinstance(content, list | tuple) else ()
+
+
+def _is_image_part(part: object) -> bool:
+    """As transformers has them. The library itself reads those of OpenAI's and Anthropic's APIs."""
+    return isinstance(part, Mapping) and part.get("type") == "image" and "source" not in part
+
+
+def _source_of(part: Mapping[str, Any]) -> Any:
+    return next((part[k] for k in ("image", "path", "url") if part.get(k) is not None), None)
+
+
+def _add_image_parts(messages: Sequence[Any], count: int) -> list[Any]:
+    """Puts parts without a source before the text of the user's last message."""
+    users = [
+        i for i, m in enumerate(messages) if isinstance(m, Mapping) and m.get("role") == "user"
+    ]
+    if not users:
+        raise ArgumentError("images= go with the user's last message, and there is none")
+    last = messages[users[-1]]
+    parts = _parts_of(last) or [{"type": "text", "text": last.get("content") or ""}]
+    with_images = {**last, "content": [*[{"type": "image"}] * count, *parts]}
+    return [with_images if i == users[-1] else message for i, message in enumerate(messages)]
+
+
+def _take_images(messages: Sequence[Any], images: Images) -> tuple[list[Any], list[Any]]:
+    """Gives messages whose image parts are just {"type": "image"}, and those parts' sources."""
+    spare = list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
+    parts = (part for message in messages for part in _parts_of(message))
+    n_empty = sum(_is_image_part(part) and _source_of(part) is None for part in parts)
+    if spare and not n_empty:
+        messages = _add_image_parts(messages, len(spare))
+    elif n_empty != len(spare):
+        raise ArgumentError(
+            f'{n_empty} image parts have no "image", "path" or "url", but images= has '
+            f"{len(spare)}; give one for each"
+        )
+    sources = []
+
+    def take(part: Any) -> Any:
+        if not _is_image_part(part):
+            return part
+        sources.append(spare.pop(0) if (source := _source_of(part)) is None else source)
+        return {"type": "image"}
+
+    bare = [{**m, "content": [*map(take, _parts_of(m))]} if _parts_of(m) else m for m in messages]
+    return bare, sources
 
 
 def request_of(

@@ -44,8 +44,10 @@ class HookPoint:
     in_encoder: bool
     """In an encoder-decoder, its tokens are the prompt's, and not the decoder's."""
     over_source: bool
-    """It is `over_keys`, and those are the positions of an encoder-decoder's prompt."""
+    """It is `over_keys`, and those are the positions of an encoder-decoder's prompt, or in
+    the vision tower, an image's patches."""
     index: int = field(repr=False)
+    """Its place in a pass. The vision tower's points come first, so theirs are negative."""
     block: int | None = field(repr=False)
     ctx: dict[Any, Any] = field(default_factory=dict, repr=False)
     """Storage for hooks, which lasts until `reset_hooks`."""
@@ -53,6 +55,13 @@ class HookPoint:
     """The head that each entry is, or None for all. A shared key head may appear repeatedly."""
     positions: Array = field(default_factory=lambda: np.empty((0, 0), np.int64), repr=False)
     """In a hook: each token's place in its sequence, [batch, tokens]. Padding has -1."""
+    image: int | None = field(default=None, repr=False)
+    """In a hook on the vision tower: which of the call's images this is, counted over all rows."""
+
+    @property
+    def in_tower(self) -> bool:
+        """It is in the vision tower, so its tokens are an image's patches."""
+        return self.index < 0
 
     def layer(self) -> int:
         if self.block is None:
@@ -130,27 +139,59 @@ class Hook:
 class Points:
     """A model's points, in the order that a step reaches them."""
 
-    def __init__(self, model: Handle):
-        self._model = model
-        self._n_layers = lib.gander_model_describe(model.pointer).layers
-        found = takewhile(bool, (lib.gander_hook_point(model.pointer, i) for i in count()))
-        self.all = [_describe(point, index) for index, point in enumerate(found)]
+    def __init__(self, owner: Handle, tower: Any = None):
+        """With `tower`, they are the points of that vision tower of `owner`."""
+        self._owner = owner
+        self.model = tower or owner.pointer
+        self._is_tower = bool(tower)
+        self._tower: Points | None = None
+        self._n_layers = lib.gander_model_describe(self.model).layers
+        found = list(takewhile(bool, (lib.gander_hook_point(self.model, i) for i in count())))
+        self._first = -len(found) if tower else 0
+        self.all = [_describe(point, index) for index, point in enumerate(found, self._first)]
         self.by_name = {name: p for p in self.all for name in (p.name, *p.aliases)}
 
+    @property
+    def tower(self) -> Points:
+        """This loads the tower, so only a name that begins with "visual." leads here."""
+        if self._tower is None:
+            tower = output("gander_model *", lib.gander_model_tower, self.model)
+            self._tower = Points(self._owner, tower)
+        return self._tower
+
+    def _home(self, name: str) -> Points:
+        return self.tower if name.startswith("visual.") and not self._is_tower else self
+
+    def described(self, point: HookPoint) -> Any:
+        """The `gander_point` of one of these."""
+        return lib.gander_hook_point(self.model, point.index - self._first)
+
+    def clear_contexts(self) -> None:
+        for point in self.all + (self._tower.all if self._tower else []):
+            point.ctx.clear()
+
     def find(self, name: str) -> HookPoint:
-        point = self.by_name.get(name)
+        home = self._home(name)
+        point = home.by_name.get(name)
         if point is None:  # The library's refusal names the nearest.
-            point = self.all[
-                output("size_t", lib.gander_hook_find, self._model.pointer, to_c(name))
-            ]
+            point = home.all[output("size_t", lib.gander_hook_find, home.model, to_c(name))]
         return point if point.name == name else replace(point, name=name)
 
     def select(self, names: Filter) -> list[Target]:
         """The points that a filter matches. It is an error if there are none."""
         if isinstance(names, Select):
-            return self._narrow(self.select(names.names), names)
+            targets = self.select(names.names)
+            if not any(target.point.in_tower for target in targets):
+                return self._narrow(targets, names)
+            if not all(target.point.in_tower for target in targets):
+                raise ArgumentError(
+                    "the vision tower has its own layers, heads and positions; give its points a "
+                    "Select of their own"
+                )
+            return self.tower._narrow(targets, names)
         if isinstance(names, str):
-            return [Target(point) for point in self._matching(names) or [self.find(names)]]
+            matching = self._home(names)._matching(names)
+            return [Target(point) for point in matching or [self.find(names)]]
         if callable(names):
             if not (points := list(self._passing(names))):
                 raise NotFoundError("the filter passes no hook point; model.hook_dict has them all")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander import _embed, _forward, generation
+from gander import _embed, _forward, _tower, generation
 from gander._arrays import Array, to_numpy
 from gander._batch import (
     Batch,
@@ -35,6 +35,7 @@ from gander.chat import Delta, Messages, Reply, Tools, Turn, request_of
 from gander.errors import ArgumentError, UnsupportedError
 from gander.generation import Completion, Sampling, Settings
 from gander.hooks import Filter, Hook, HookFunction, HookPoint, Target
+from gander.image import Image, Images, ImageSource, load_image, load_images
 from gander.progress import Progress
 from gander.state import Orientation, Saved, State
 from gander.tokenizer import Tokenizer, text_span
@@ -51,6 +52,8 @@ class Forward(TypedDict, total=False):
     return_type: _forward.ReturnType
     """By default the logits, [batch, tokens, vocabulary]. None computes only the last token's."""
     loss_per_token: bool
+    images: Images
+    """Each fills the next image token of its row. In a row without any, they go before the text."""
     state: States
     """Goes on from this state, or one for each row, and advances it."""
     prepend_bos: bool | None
@@ -68,7 +71,7 @@ def load(
     *,
     tensors: Literal["numpy", "torch"] = "numpy",
     progress: Progress = None,
-    **options: str | os.PathLike[str] | int | None,
+    **options: str | os.PathLike[str] | int | tuple[int, int] | None,
 ) -> Model:
     """Loads a file, a folder or a hub name.
 
@@ -138,28 +141,49 @@ class Model:
         state.load(saved, orientation)
         return state
 
+    def load_image(self, source: ImageSource) -> Image:
+        """Decodes and scales an image, as any call would that is given `source` in `images`."""
+        return load_image(self._core.handle, source)
+
+    def encode_image(self, source: ImageSource) -> Image:
+        """Runs an image through the tower and its hooks. The result has `embeddings`, and serves in
+        place of the image without running the tower again.
+        """
+        return _tower.encode_images(self._core, [self.load_image(source)], self._core.hooks)[0]
+
     @property
     def tokenizer(self) -> Tokenizer:
         return self._core.tokenizer
 
     def to_tokens(
-        self, input: Input, prepend_bos: bool | None = None, padding_side: Side = "right"
+        self,
+        input: Input,
+        prepend_bos: bool | None = None,
+        padding_side: Side = "right",
+        *,
+        images: Images = None,
     ) -> Array:
         """Ids, [batch, tokens]. Shorter rows are filled with `gander.PADDING`, which is skipped."""
         one_of("padding_side", padding_side, "left", "right")
-        rows = [encode(self._core, row, prepend_bos) for row in split_rows(input)[0]]
+        rows = self._encode(split_rows(input)[0], prepend_bos, images)
         return self._core.wrap(pad_tokens([ids[text_span(ids)] for ids in rows], padding_side))
 
-    def to_str_tokens(self, input: Input, prepend_bos: bool | None = None) -> list[Any]:
+    def to_str_tokens(
+        self, input: Input, prepend_bos: bool | None = None, *, images: Images = None
+    ) -> list[Any]:
         """Each token's text; for a batch, a list of such lists. An array of one row is no batch.
 
         Padding before a text gives empty strings, so that an index is still a column.
         """
         rows, alone = split_rows(to_numpy(input)[None] if _is_one_id(input) else input)
-        ids = [encode(self._core, row, prepend_bos) for row in rows]
+        ids = self._encode(rows, prepend_bos, images)
         unpadded = (row[: text_span(row).stop].tolist() for row in ids)
         spelled = [list(map(self.tokenizer.spell, row)) for row in unpadded]
         return spelled[0] if alone or (len(rows) == 1 and hasattr(input, "shape")) else spelled
+
+    def _encode(self, rows: Sequence[Any], prepend_bos: bool | None, images: Images) -> list[Array]:
+        pairs = zip(rows, load_images(self._core.handle, images, len(rows)), strict=True)
+        return [encode(self._core, row, prepend_bos, own) for row, own in pairs]
 
     def to_string(self, tokens: ArrayLike) -> Any:
         """The text of some tokens; for a batch, a list of texts."""
@@ -203,7 +227,10 @@ class Model:
 
     @property
     def hook_dict(self) -> dict[str, HookPoint]:
-        """Every point by its name, in the order that a step reaches them."""
+        """Every point by its name, in the order that a step reaches them.
+
+        The vision tower's are left out; `hook_points("visual.*")` loads it and lists them.
+        """
         return {point.name: point for point in self._core.points.all}
 
     def hook_point(self, name: str) -> HookPoint:
@@ -233,8 +260,8 @@ class Model:
     def reset_hooks(self, clear_contexts: bool = True, including_permanent: bool = False) -> None:
         core = self._core
         core.added_hooks.remove([h for h in core.hooks if including_permanent or not h.permanent])
-        for point in core.points.all if clear_contexts else ():
-            point.ctx.clear()
+        if clear_contexts:
+            core.points.clear_contexts()
 
     @contextmanager
     def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = ()) -> Iterator[Self]:
@@ -244,7 +271,8 @@ class Model:
 
     def forward(self, input: Input, **options: Unpack[Forward]) -> Any:
         batch = self._read_batch("forward", input, options)
-        return self._forward(batch, self._core.hooks, (), options)
+        hooks = self._core.hooks
+        return self._forward(_tower.encode_batch(self._core, batch, hooks), hooks, (), options)
 
     __call__ = forward
 
@@ -252,8 +280,11 @@ class Model:
         self, input: Input, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), **options: Unpack[Forward]
     ) -> Any:
         """A forward pass that, for each `(filter, fn)`, calls `fn(value, hook)` at its points."""
-        hooks = (*self._core.hooks, *self._read_hooks(fwd_hooks, bwd_hooks))
-        return self._forward(self._read_batch("run_with_hooks", input, options), hooks, (), options)
+        own = self._read_hooks(fwd_hooks, bwd_hooks)
+        hooks = (*self._core.hooks, *own)
+        batch = self._read_batch("run_with_hooks", input, options)
+        _tower.check_has_images(batch, [hook.target for hook in own])
+        return self._forward(_tower.encode_batch(self._core, batch, hooks), hooks, (), options)
 
     def run_with_cache(
         self,
@@ -272,14 +303,17 @@ class Model:
         positions = slice_positions(batch.positions(), pos_slice)
         targets = self._targets(names_filter, options.get("stop_at_layer"))
         of_source = slice_positions(batch.source.positions(), pos_slice) if batch.source else None
+        in_tower = _tower.recordings_for(batch, targets)
         recordings = [
             Recording(target, batch, chosen)
             for target in targets
-            if (chosen := of_source if target.point.in_encoder else positions) is not None
+            if not target.point.in_tower
+            and (chosen := of_source if target.point.in_encoder else positions) is not None
         ]
+        batch = _tower.encode_batch(core, batch, hooks, in_tower)
         replay = Replay(core, batch, hooks)
         result = self._forward(batch, hooks, recordings, options)
-        cache = ActivationCache(core, recordings, positions, replay)
+        cache = ActivationCache(core, in_tower + recordings, positions, replay)
         return result, cache.remove_batch_dim() if remove_batch_dim else cache
 
     def score(
@@ -289,6 +323,8 @@ class Model:
         prepend_bos: bool | None = None,
         padding_side: Side = "right",
         decoder_input: Input | None = None,
+        *,
+        images: Images = None,
     ) -> Array:
         """Each token's log-probability, [batch, tokens], keeping the logits of one chunk at a time.
 
@@ -296,9 +332,10 @@ class Model:
         scores its `decoder_input`.
         """
         core = self._core
-        batch = Batch.read(core, input, state, prepend_bos, padding_side, decoder_input)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side, decoder_input, images)
         if batch.source and decoder_input is None:
             raise ArgumentError("an encoder-decoder scores a reply; give it as decoder_input")
+        batch = _tower.encode_batch(core, batch, core.hooks)
         return core.wrap(_forward.score(core, batch, core.hooks))
 
     def embed(
@@ -336,7 +373,8 @@ class Model:
         check_keywords(function, options, Forward.__annotations__)
         state, side = options.get("state"), options.get("padding_side", "right")
         prepend_bos, decoder_input = options.get("prepend_bos"), options.get("decoder_input")
-        return Batch.read(self._core, input, state, prepend_bos, side, decoder_input)
+        images = options.get("images")
+        return Batch.read(self._core, input, state, prepend_bos, side, decoder_input, images)
 
     def _targets(self, names: Filter | None, stop_at_layer: int | None) -> list[Target]:
         points = self._core.points
@@ -372,6 +410,7 @@ class Model:
         max_new_tokens: int | None = 10,
         *,
         return_type: Literal["input", "str", "tokens", "completion"] = "input",
+        images: Images = None,
         state: States = None,
         prepend_bos: bool | None = None,
         padding_side: Side = "left",
@@ -389,7 +428,8 @@ class Model:
         core = self._core
         given, alone = split_rows(input)
         settings = Settings(core, "generate", len(given), max_new_tokens, sampling)
-        batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side, images=images)
+        batch = _tower.encode_batch(core, batch.aligned(padding_side), core.hooks)
         if return_type == "input":
             return_type = "str" if isinstance(given[0], str) else "tokens"
         if core.info.has_encoder:
@@ -401,9 +441,9 @@ class Model:
         results: list[Any] = [Completion.of(pieces) for pieces in rows]
         if return_type == "tokens":
             joined = []
-            for prompt, row, new in zip(given, batch.rows, results, strict=True):
+            for prompt, row, own, new in zip(given, batch.rows, batch.images, results, strict=True):
                 # Padding on the left stays, so that the new tokens begin in one column.
-                ids = row if isinstance(prompt, str) else encode(core, prompt, None)
+                ids = row if isinstance(prompt, str) else encode(core, prompt, None, own)
                 joined.append(np.append(ids[: text_span(ids).stop], np.array(new.tokens, np.int32)))
             return core.wrap(pad_tokens(joined, "right"))
         if return_type == "str":
@@ -415,6 +455,7 @@ class Model:
         input: Input = "",
         max_new_tokens: int | None = 10,
         *,
+        images: Images = None,
         state: States = None,
         prepend_bos: bool | None = None,
         padding_side: Side = "left",
@@ -422,7 +463,8 @@ class Model:
     ) -> Iterator[Piece]:
         """As `generate`, but gives each token as it comes. `state` may be edited between them."""
         core = self._core
-        batch = Batch.read(core, input, state, prepend_bos, padding_side).aligned(padding_side)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side, images=images)
+        batch = _tower.encode_batch(core, batch.aligned(padding_side), core.hooks)
         settings = Settings(core, "stream", len(batch.rows), max_new_tokens, sampling)
         return generation.stream(core, batch, core.hooks, settings)
 
@@ -435,13 +477,16 @@ class Model:
         tools: Tools = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         thinking: bool | None = None,
+        images: Images = None,
         **sampling: Unpack[Sampling],
     ) -> Reply:
         """The assistant's next message, in the model's template."""
         core, constraint = self._core, generation.take_constraint(sampling)
         settings = Settings(core, "chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request_of(messages, system, tools, tool_choice, constraint), thinking)
-        (pieces,) = generation.complete(core, turn.begin(settings), core.hooks, settings, True)
+        request = request_of(messages, system, tools, tool_choice, constraint)
+        turn, hooks = Turn(core, request, thinking, images), core.hooks
+        batch = _tower.encode_batch(core, turn.begin(settings), hooks)
+        (pieces,) = generation.complete(core, batch, hooks, settings, True)
         return Reply.of(list(turn.read(pieces)), Completion.of(pieces))
 
     def stream_chat(
@@ -453,13 +498,16 @@ class Model:
         tools: Tools = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         thinking: bool | None = None,
+        images: Images = None,
         **sampling: Unpack[Sampling],
     ) -> Iterator[Delta]:
         """As `chat`, but gives the reply as it comes."""
         core, constraint = self._core, generation.take_constraint(sampling)
         settings = Settings(core, "stream_chat", 1, max_new_tokens, sampling)
-        turn = Turn(core, request_of(messages, system, tools, tool_choice, constraint), thinking)
-        return turn.read(generation.stream(core, turn.begin(settings), core.hooks, settings))
+        request = request_of(messages, system, tools, tool_choice, constraint)
+        turn, hooks = Turn(core, request, thinking, images), core.hooks
+        batch = _tower.encode_batch(core, turn.begin(settings), hooks)
+        return turn.read(generation.stream(core, batch, hooks, settings))
 
 
 def _is_one_id(tokens: Any) -> bool:

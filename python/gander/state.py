@@ -17,6 +17,7 @@ from gander._arrays import Array, allocate, borrow, floats, shape_of, to_numpy, 
 from gander._ffi import Handle, call, ffi, from_c, lib, output, to_c
 from gander._options import field_value, whole_number
 from gander.errors import ArgumentError, NotFoundError, StateError
+from gander.image import ImagePlace
 
 Saved: TypeAlias = str | os.PathLike[str] | bytes
 """A state file's path, or its bytes."""
@@ -93,6 +94,15 @@ class State:
         with self._use() as state:
             count = lib.gander_state_position(state)
             return borrow(lib.gander_state_tokens(state), [count], np.int32).copy()
+
+    @property
+    def images(self) -> list[ImagePlace]:
+        """All images have the same ids in `tokens`, and only these tell them apart."""
+        places: list[ImagePlace] = []
+        with self._use() as state:
+            while at := lib.gander_state_image(state, len(places)):
+                places.append(ImagePlace(at.position, at.rows, at.columns, bytes(at.hash).hex()))
+        return places
 
     @property
     def logits(self) -> Array | None:

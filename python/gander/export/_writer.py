@@ -118,6 +118,10 @@ class Contents:
         if _selects_positions(self.hooks):
             raise ArgumentError("all hooks share their rows, so give positions= outside of Select")
         self.points = {point.name: point for point in model.hook_points(self.hooks)}
+        if any(point.in_tower for point in self.points.values()):
+            raise UnsupportedError(
+                "an export takes no images; record the tower with run_with_cache"
+            )
         self.layouts = {name: _hook_layout(point, dtype) for name, point in self.points.items()}
         self.layouts |= _state_layouts(model, options, dtype)
         if not self.layouts:

@@ -209,6 +209,8 @@ class Gateway:
 def _flags(options: dict[str, object]) -> Iterator[str]:
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
+        if name == "image_pixels" and isinstance(value, list | tuple):  # As `load` takes it.
+            value = ",".join(map(str, value))
         for item in value if isinstance(value, list | tuple) else [value]:
             if item is True:
                 yield flag

@@ -65,7 +65,7 @@ const label = (id) => spell(id).trim() || "·".repeat(spell(id).length);
 // Indexed as the rows of the grids are. One more follows those that are drawn, unless the prompt ends there.
 const tokens = grid("tokens").values;
 const lastLayer = run.model.layers - 1;
-const { positions } = run;
+const positions = run.positions;
 const lastPosition = positions[run.count - 1];
 
 // An image is usually folded into its last token, which then stands for all of its positions.
