@@ -86,7 +86,7 @@ if(GANDER_PROGRAM)
   add_library(program_calls OBJECT src/base/os/program.c)
   target_include_directories(program_calls PRIVATE src)
   # The library hides these, so the program gets a copy of its own. None of them has any state.
-  add_library(utilities STATIC src/base/buffer.c src/base/error.c src/base/json.c
+  add_library(utilities STATIC src/base/base64.c src/base/buffer.c src/base/error.c src/base/json.c
     src/base/json_field.c src/base/json_text.c src/base/json_write.c src/base/memory.c
     src/base/text.c src/base/utf8.c src/base/os/core_kinds.c src/base/os/file.c
     src/base/os/machine.c

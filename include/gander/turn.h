@@ -60,10 +60,16 @@ typedef struct gander_turn_options {
     /* If this model has a vision tower, the request's image parts become images. Their data must be
      * inline: a URL, a path or a file id is refused. The model must outlive the turn. */
     const gander_model *model;
-    /* Images that the program has loaded for `model`. They fill, in order, the parts that are just
-     * {"type": "image"}, and there must be one for each. The turn holds them. */
+    /* Images that the program has loaded for `model`. They fill, in order, the parts
+     * {"type": "image"} that have no inline data, and there must be one for each. The turn holds
+     * them. */
     const gander_image *const *images;
     size_t n_images;
+    /* Called in place of gander_image_load() for each inline image, if it is set. With it, a server
+     * can bound the memory that its requests take together. */
+    gander_status (*load_image)(void *user, const void *bytes, size_t size, gander_image **out,
+                                gander_error *err);
+    void *user;
 } gander_turn_options;
 
 /* A malformed request, or one that the template refuses, gives GANDER_ERROR_ARGUMENT. One that

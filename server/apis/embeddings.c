@@ -1,5 +1,6 @@
 /* /v1/embeddings. A request's inputs enter the scheduler a few at a time, so that a long list
  * neither fills the queue nor keeps other clients waiting. */
+#include "base/base64.h"
 #include "base/machine.h"
 #include "fields.h"
 #include "gander/embedding.h"
@@ -195,22 +196,6 @@ static void receive(void *user, const gander_event *event)
         slot->is_running = false;
 }
 
-/* libcrypto has this too, but a build without downloads does not link it. */
-static void write_base64(TextBuffer *out, const uint8_t *bytes, size_t size)
-{
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    for (size_t at = 0; at < size; at += 3) {
-        size_t count = min_size(size - at, 3);
-        uint32_t bits = 0;
-        for (size_t i = 0; i < count; i++)
-            bits |= (uint32_t)bytes[at + i] << (16 - 8 * i);
-        char group[] = "====";
-        for (size_t i = 0; i <= count; i++)
-            group[i] = digits[bits >> (18 - 6 * i) & 63];
-        append_string(out, group);
-    }
-}
-
 static void write_item(EmbeddingRequest *r, size_t index, const gander_embedding *embedding)
 {
     gander_error err;
@@ -222,7 +207,7 @@ static void write_item(EmbeddingRequest *r, size_t index, const gander_embedding
     json_printf(&r->out, "{'object':'embedding','index':%zu,'embedding':", index);
     if (r->is_base64) {
         json_printf(&r->out, "'");
-        write_base64(&r->out, (const uint8_t *)r->values, r->dimensions * sizeof *r->values);
+        base64_write(&r->out, r->values, r->dimensions * sizeof *r->values);
         json_printf(&r->out, "'}");
         return;
     }

@@ -97,19 +97,57 @@ static bool listen(void *user, const gander_event *event)
     return !submission->error.status;
 }
 
+/* How many of the origin's images are among the tokens that come before every prompt's. */
+static size_t count_start_images(const gander_chat *chat)
+{
+    size_t count = 0;
+    for (const gander_image_place *place;
+         chat->origin && (place = gander_state_image(chat->origin, count)); count++)
+        if (place->position >= chat->transcript.n_start_tokens)
+            break;
+    return count;
+}
+
+/* Whether the origin's other images are the request's first. */
+static bool has_origins_images(const gander_chat *chat, const gander_request *request)
+{
+    const gander_image_place *place;
+    for (size_t i = 0, first = count_start_images(chat);
+         (place = gander_state_image(chat->origin, first + i)); i++)
+        if (i == request->n_images || memcmp(gander_image_describe(request->images[i])->hash,
+                                             place->hash, sizeof place->hash) != 0)
+            return false;
+    return true;
+}
+
 /* A chat that began from a state, such as a tuned one, cannot compute its origin again. So every
- * prompt must still begin with the origin's tokens. */
+ * prompt must still begin with the origin's tokens and images. */
 static gander_status check_start(const gander_chat *chat, const gander_request *request,
                                  gander_error *err)
 {
     const gander_state *origin = chat->origin;
     if (!chat->transcript.has_own_start ||
-        common_prefix(origin->tokens, request->tokens,
-                      min_size(origin->position, request->n_tokens)) == origin->position)
+        (common_prefix(origin->tokens, request->tokens,
+                       min_size(origin->position, request->n_tokens)) == origin->position &&
+         has_origins_images(chat, request)))
         return GANDER_OK;
     return FAIL(err, GANDER_ERROR_STATE,
                 "the template no longer renders the start of the loaded conversation as it was "
-                "saved; use the same template and --think as then");
+                "saved; use the same template and options as then");
+}
+
+/* A request for the cache must bring every image among its tokens, but a state keeps no pixels. So
+ * after a start that has images, requests follow the origin directly, and do without the cache. */
+static void follow_origin(const gander_chat *chat, gander_request *request)
+{
+    const gander_state *origin = chat->origin;
+    size_t n_held = origin->images.count - count_start_images(chat);
+    request->start = origin;
+    request->tokens += origin->position;
+    request->n_tokens -= origin->position;
+    request->images = END_OF(request->images, n_held);
+    request->n_images -= n_held;
+    request->n_branches = 0;
 }
 
 static void submission_end(gander_chat *chat)
@@ -149,6 +187,8 @@ static gander_status submission_begin(gander_chat *chat, gander_request request,
         request.user = chat;
         status = check_start(chat, &request, err);
     }
+    if (status == GANDER_OK && count_start_images(chat))
+        follow_origin(chat, &request);
     if (status == GANDER_OK)
         status = gander_scheduler_submit(chat->scheduler, &request, &chat->submission.id, err);
     chat->submission.is_running = status == GANDER_OK;
@@ -280,8 +320,8 @@ bool gander_chat_undo(gander_chat *chat)
 static gander_status chat_make_turn(gander_chat *chat, size_t count, const char *tool_choice,
                                     bool count_only, gander_turn **out, gander_error *err)
 {
-    TextBuffer json = {0};
-    transcript_write(&chat->transcript, count, &json);
+    TextBuffer json = {0}, images = {0};
+    transcript_write(&chat->transcript, count, &json, &images);
     if (chat->tools)
         text_buffer_printf(&json, ", \"tools\": %s", chat->tools);
     if (!tool_choice ||
@@ -289,12 +329,19 @@ static gander_status chat_make_turn(gander_chat *chat, size_t count, const char 
         json_printf(&json, ", 'tool_choice': %s}", tool_choice);
     else
         json_printf(&json, ", 'tool_choice': {'function': {'name': %s}}}", tool_choice);
-    gander_turn_options options = {sizeof options, json.bytes, json.length, chat->thinking,
-                                   count_only};
-    gander_status status = text_buffer_status(&json, err);
+    gander_turn_options options = {sizeof options,
+                                   json.bytes,
+                                   json.length,
+                                   chat->thinking,
+                                   count_only,
+                                   .model = chat->runner->model,
+                                   .images = (const gander_image *const *)images.bytes,
+                                   .n_images = images.length / sizeof(gander_image *)};
+    gander_status status = json.failed || images.failed ? FAIL_MEMORY(err) : GANDER_OK;
     if (status == GANDER_OK)
         status = gander_turn_create(chat->assistant, &options, out, err);
     text_buffer_free(&json);
+    text_buffer_free(&images);
     return status;
 }
 
@@ -312,8 +359,10 @@ static void note_usage(gander_chat *chat)
     const gander_usage *usage = &chat->submission.usage;
     size_t kept = state_kept(&(gander_state){chat->runner->model, .keep = chat->context_keep});
     bool keeps_too_few = usage->dropped_tokens && kept < chat->context_keep;
-    chat->usage = (gander_chat_usage){usage->prompt_tokens, usage->reused_tokens,
-                                      usage->dropped_tokens, keeps_too_few, usage->shifts > 0};
+    size_t followed = count_start_images(chat) ? chat->origin->position : 0;
+    chat->usage =
+        (gander_chat_usage){followed + usage->prompt_tokens, followed + usage->reused_tokens,
+                            usage->dropped_tokens, keeps_too_few, usage->shifts > 0};
 }
 
 /* Begins the reply that is to be entry `index`, and the last. A failure changes no entry. */
@@ -346,7 +395,13 @@ static gander_status add_message(gander_chat *chat, Role role, Text text, bool w
     size_t before = t->count;
     text = text.bytes ? text : text_of("");
     TRY(check_utf8(text, role == ROLE_TOOL ? "result" : "message", err));
+    gander_reply_options o;
+    TRY(options_read(&o, sizeof o, options, err));
+    if (o.n_images)
+        TRY(gander_model_check_images(chat->runner->model, err));
     gander_status status = transcript_add(t, role, text, err);
+    if (status == GANDER_OK)
+        status = entry_add_images(&t->entries[before], o.images, o.n_images, err);
     if (status == GANDER_OK && wants_reply)
         status = transcript_add(t, ROLE_ASSISTANT, text_of(""), err);
     if (status == GANDER_OK && wants_reply)
@@ -485,6 +540,8 @@ static gander_status compute_shared(gander_chat *chat, gander_error *err)
             .context_keep = a->context_keep,
             .prompt_only = true,
             .keep_state = true,
+            .images = a->images,
+            .n_images = a->n_images,
         };
         if (request.n_tokens + chat->transcript.n_start_tokens)
             status = submission_begin(chat, request, err);
@@ -503,9 +560,7 @@ gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error
     TRY(gander_check_writable(path, err));
     submission_end(chat);
     TextBuffer note = {0};
-    transcript_write(&chat->transcript, chat->transcript.count, &note);
-    append_string(&note, "}");
-    gander_status status = text_buffer_string(&note) ? GANDER_OK : FAIL_MEMORY(err);
+    gander_status status = transcript_write_note(&chat->transcript, &note, err);
     if (status == GANDER_OK && (status = compute_shared(chat, err)) == GANDER_OK &&
         (status = gander_state_set_note(chat->submission.state, note.bytes, err)) == GANDER_OK)
         status = gander_state_save(chat->submission.state, path, err);
@@ -517,7 +572,7 @@ gander_status gander_chat_save(gander_chat *chat, const char *path, gander_error
 static gander_status read_conversation(const gander_chat *chat, const gander_state *state,
                                        Transcript *out, gander_error *err)
 {
-    gander_status status = transcript_read(gander_state_note(state), out, err);
+    gander_status status = transcript_read(gander_state_note(state), chat->runner->model, out, err);
     if (status == GANDER_OK && out->n_start_tokens > state->position)
         return FAIL(err, GANDER_ERROR_FORMAT, "its conversation begins after its last token");
     if (status != GANDER_ERROR_NOT_FOUND)

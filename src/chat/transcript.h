@@ -9,6 +9,8 @@
 typedef struct ChatEntry {
     Role role;
     TextBuffer content, thought;
+    gander_image **images; /* They come before the content. */
+    size_t n_images, images_capacity;
     gander_tool_call *calls;
     size_t n_calls, calls_capacity;
 } ChatEntry;
@@ -34,13 +36,23 @@ size_t transcript_through_reply(const Transcript *transcript, size_t count);
 
 /* Adds a part of a reply as it is read. */
 gander_status entry_add_delta(ChatEntry *entry, const gander_delta *delta, gander_error *err);
+
+gander_status entry_add_images(ChatEntry *entry, const gander_image *const *images, size_t count,
+                               gander_error *err);
 void entry_clear(ChatEntry *entry);
 
-/* Begins a JSON object, whose "messages" are the first `count` entries. The caller ends it. */
-void transcript_write(const Transcript *transcript, size_t count, TextBuffer *out);
+/* Begins a JSON object, whose "messages" are the first `count` entries. The caller ends it. An
+ * image is a part with no data. `images` gets them in order, as an array of pointers. */
+void transcript_write(const Transcript *transcript, size_t count, TextBuffer *out,
+                      TextBuffer *images);
 
-/* Reads such an object. GANDER_ERROR_NOT_FOUND means that `note` is some other text. The caller
+/* Writes such an object whole, with the pixels of each image. */
+gander_status transcript_write_note(const Transcript *transcript, TextBuffer *out,
+                                    gander_error *err);
+
+/* Reads such a note. GANDER_ERROR_NOT_FOUND means that `note` is some other text. The caller
  * frees `out`, even after a failure. */
-gander_status transcript_read(const char *note, Transcript *out, gander_error *err);
+gander_status transcript_read(const char *note, const gander_model *model, Transcript *out,
+                              gander_error *err);
 
 #endif

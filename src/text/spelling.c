@@ -57,29 +57,6 @@ int spelling_read_byte_piece(Text spelling)
     return is_byte ? (int)byte : -1;
 }
 
-bool spelling_read_base64(Text spelling, TextBuffer *out)
-{
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    if (spelling.length % 4)
-        return false;
-    for (int padding = 0;
-         padding < 2 && spelling.length && spelling.bytes[spelling.length - 1] == '='; padding++)
-        spelling.length--;
-    unsigned bits = 0, n_bits = 0;
-    for (size_t i = 0; i < spelling.length; i++) {
-        const char *digit = memchr(digits, spelling.bytes[i], sizeof digits - 1);
-        if (!digit)
-            return false;
-        bits = (bits & 0xff) << 6 | (unsigned)(digit - digits);
-        n_bits += 6;
-        if (n_bits >= 8) {
-            n_bits -= 8;
-            text_buffer_append_byte(out, (uint8_t)(bits >> n_bits));
-        }
-    }
-    return true;
-}
-
 bool spelling_is_padding(Text spelling, int64_t id)
 {
     uint32_t number;

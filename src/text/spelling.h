@@ -20,9 +20,6 @@ int spelling_read_byte_piece(Text spelling);
  * otherwise the two of U+0080. False for an escape that Python does not write. */
 bool spelling_read_python(Text spelling, bool is_bytes, TextBuffer *out);
 
-/* Base64 with its padding, as tiktoken writes it. False for anything else. */
-bool spelling_read_base64(Text spelling, TextBuffer *out);
-
 /* Whether converters made this name up, to fill the model's row `id`. */
 bool spelling_is_padding(Text spelling, int64_t id);
 

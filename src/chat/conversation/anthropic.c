@@ -1,4 +1,5 @@
 /* Reads a request of Anthropic's Messages API. */
+#include "chat/conversation/image_parts.h"
 #include "chat/conversation/thinking.h"
 #include "chat/conversation/toolset.h"
 
@@ -76,8 +77,11 @@ static void read_blocks(ConversationBuilder *b, Field owner, const char *key, Bl
 /* Each block within a document or a search result is a paragraph. */
 static void read_paragraph(ConversationBuilder *b, Field block)
 {
-    if (text_is(field_required_text(block, "type"), "text"))
+    Text type = field_required_text(block, "type");
+    if (text_is(type, "text"))
         conversation_add_text(b, field_required_text(block, "text"));
+    else if (text_is(type, "image"))
+        conversation_add_image(b, block);
     else
         conversation_add_unreadable(b, block);
     conversation_add_gap(b);
@@ -125,6 +129,8 @@ static void read_content(ConversationBuilder *b, Field block)
     Text type = field_required_text(block, "type");
     if (text_is(type, "text"))
         conversation_add_text(b, field_required_text(block, "text"));
+    else if (text_is(type, "image"))
+        conversation_add_image(b, block);
     else if (text_is(type, "document") || text_is(type, "search_result"))
         read_document(b, block, text_is(type, "search_result"));
     else if (text_is(type, "tool_reference"))

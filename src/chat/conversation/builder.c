@@ -1,8 +1,8 @@
 #include "chat/conversation/builder.h"
 
+#include "base/base64.h"
 #include "base/json_text.h"
 #include "base/utf8.h"
-#include "text/spelling.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -75,7 +75,8 @@ void conversation_open_message(ConversationBuilder *b, Role role, bool joins)
         b->is_at_gap = false;
     } else if (!b->is_open || !joins || role != b->role) {
         close_message(b);
-        b->message = (Message){role == ROLE_SYSTEM && b->is_open ? ROLE_USER : role};
+        b->message = (Message){role == ROLE_SYSTEM && b->is_open ? ROLE_USER : role,
+                               .first_image = b->conversation->n_images};
         b->role = role;
         b->is_open = true;
         b->unreadable.status = GANDER_OK;
@@ -119,14 +120,23 @@ void conversation_add_note(ConversationBuilder *b, const char *format, ...)
     conversation_add_gap(b);
 }
 
-void conversation_add_unreadable(ConversationBuilder *b, Field part)
+void conversation_leave_out(ConversationBuilder *b, Field part, const char *why)
 {
     Field type = field_member(part, "type");
     type.err = &b->unreadable;
-    field_refuse(type, GANDER_ERROR_UNSUPPORTED, UNSUPPORTED_TYPE "; this model reads only text",
-                 TEXT_SHOWN(json_text(type.value)));
+    field_refuse(type, GANDER_ERROR_UNSUPPORTED, UNSUPPORTED_TYPE "; %s",
+                 TEXT_SHOWN(json_text(type.value)), why);
     conversation_add_note(b, "Content of the type %.*s is left out, as you cannot read it.",
                           TEXT_SHOWN(json_text(type.value)));
+}
+
+void conversation_add_unreadable(ConversationBuilder *b, Field part)
+{
+    const gander_model *model = b->conversation->model;
+    conversation_leave_out(b, part,
+                           model && gander_model_describe(model)->tower
+                               ? "this model reads only text and images"
+                               : "this model reads only text");
 }
 
 void conversation_refuse_if_new(ConversationBuilder *b, Field field)
@@ -145,16 +155,21 @@ void conversation_add_heading(ConversationBuilder *b, const char *label, Text te
     append_string(&b->content, "\n");
 }
 
-/* Clients often name no media type or a wrong one, so the bytes decide. A PDF can be all ASCII. */
-bool conversation_add_file(ConversationBuilder *b, Text name, Text data)
+Text data_url_base64(Text url)
 {
     static const char mark[] = ";base64,";
     const char *found =
-        text_starts_with(data, text_of("data:")) ? text_search(data, text_of(mark)) : NULL;
-    if (found)
-        data = text_from(data, (size_t)(found - data.bytes) + strlen(mark));
+        text_starts_with(url, text_of("data:")) ? text_search(url, text_of(mark)) : NULL;
+    return found ? text_from(url, (size_t)(found - url.bytes) + strlen(mark)) : (Text){0};
+}
+
+/* Clients often name no media type or a wrong one, so the bytes decide. A PDF can be all ASCII. */
+bool conversation_add_file(ConversationBuilder *b, Text name, Text data)
+{
+    Text within = data_url_base64(data);
+    data = within.bytes ? within : data;
     TextBuffer decoded = {0};
-    bool is_text = data.length && spelling_read_base64(data, &decoded);
+    bool is_text = data.length && base64_read(data, &decoded);
     Text text = text_buffer_view(&decoded);
     is_text = is_text && utf8_check(text, "", NULL) == GANDER_OK &&
               !text_starts_with(text, text_of("%PDF-"));

@@ -20,6 +20,8 @@ typedef struct ConversationBuilder {
     gander_error error;
     size_t messages_capacity;
     Toolset toolset;
+    const gander_image *const *given; /* The program's own images that no part has taken yet. */
+    size_t n_given;
 
     /* The open message. APIs give one in several parts, which gather in the buffers. */
     bool is_open;
@@ -56,12 +58,16 @@ void conversation_add_note(ConversationBuilder *b, const char *format, ...) PRIN
 /* Puts a note in place of a part or block that the model cannot read. The request is refused only
  * if the part is in the user's new message, which the user can still take back. */
 void conversation_add_unreadable(ConversationBuilder *b, Field part);
+void conversation_leave_out(ConversationBuilder *b, Field part, const char *why); /* Likewise. */
 
 /* Refuses `field` if it is in the user's new message, and otherwise does nothing. */
 void conversation_refuse_if_new(ConversationBuilder *b, Field field);
 
 /* A line such as "Document: NAME", unless there is no such `text`. */
 void conversation_add_heading(ConversationBuilder *b, const char *label, Text text);
+
+/* What follows the head of a data URL in base64. For any other text, the bytes are NULL. */
+Text data_url_base64(Text url);
 
 /* Adds a file that is given in base64 or as a data URL, or returns false if it is not text. */
 bool conversation_add_file(ConversationBuilder *b, Text name, Text data);

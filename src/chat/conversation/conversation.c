@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 #include "chat/conversation/constraint.h"
+#include "chat/conversation/image_parts.h"
 #include "chat/conversation/thinking.h"
 #include "chat/conversation/toolset.h"
 #include "text/tokenizer.h"
@@ -82,6 +83,7 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
         [GANDER_API_MESSAGES] = read_messages_request,
     };
     *out = (Conversation){.thinking = options->thinking,
+                          .model = options->model,
                           .context = options->context,
                           .reply_tokens = options->reply_tokens};
     if (options->system)
@@ -90,8 +92,9 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`thinking` is none of GANDER_THINKING_*");
     if ((unsigned)options->api >= COUNT_OF(readers))
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`api` is none of GANDER_API_*");
+    TRY(check_given_images(options, err));
     TRY(get_request(options, &out->request, err));
-    ConversationBuilder builder = {out};
+    ConversationBuilder builder = {out, .given = options->images, .n_given = options->n_images};
     Field request = {out->request, &builder.error};
     thinking_read(out, request);
     readers[options->api](&builder, request);
@@ -106,6 +109,11 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
         complete_system(&builder, options->system);
     toolset_finish(&builder);
     TRY(report(&builder, err));
+    if (builder.n_given)
+        return FAIL(
+            err, GANDER_ERROR_ARGUMENT,
+            "image %zu has no place in the messages; add a part {\"type\": \"image\"} for it",
+            options->n_images - builder.n_given + 1);
     thinking_drop_old(out);
     return check_demands(out, err);
 }
@@ -123,6 +131,8 @@ gander_status conversation_read_constraint(const gander_turn_options *options, C
 void conversation_free(Conversation *conversation)
 {
     free(conversation->messages);
+    for (size_t i = 0; i < conversation->n_images; i++)
+        gander_image_free(conversation->images[i].image);
     json_object_put(conversation->request);
     for (size_t i = 0; i < conversation->n_parsed; i++)
         json_object_put(conversation->parsed[i]);

@@ -13,13 +13,24 @@ typedef enum Role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL, N_ROLES }
 
 #define ROLE_NAMES "system", "user", "assistant", "tool"
 
+/* This byte stands for an image in a message's content. UTF-8 has no such byte, so no request can
+ * hold it. */
+#define IMAGE_MARK "\xfa"
+
 typedef struct Message {
     Role role;
     Text content;
     Text thought, name, call_id; /* Those that the message lacks have NULL bytes. */
     ToolCall *calls;
     size_t n_calls;
+    size_t first_image, n_images; /* Among the conversation's. */
 } Message;
+
+typedef struct ImagePart {
+    const char *name;    /* For errors, as in "image 2 (messages[3].content[1])". */
+    Text base64;         /* Of its file, unless the program gave the image itself. */
+    gander_image *image; /* NULL until it is loaded. */
+} ImagePart;
 
 /* A place in a conversation: a byte of a message's content, or else the end of a tool. */
 typedef struct Place {
@@ -39,6 +50,10 @@ typedef struct Conversation {
     /* Where the client expects later prompts to part from this one: its last "cache_control"s. */
     Place breakpoints[MAX_BREAKPOINTS];
     size_t n_breakpoints;
+
+    const gander_model *model; /* As in gander_turn_options. */
+    ImagePart *images;
+    size_t n_images;
 
     const char *style; /* A sentence for the system message about the reply's length, or NULL. */
     size_t context, reply_tokens; /* As in gander_turn_options. */

@@ -1,6 +1,7 @@
 /* Reads the requests of OpenAI's two APIs: chat completions, and responses. */
 #include "base/json_write.h"
 #include "chat/conversation/constraint.h"
+#include "chat/conversation/image_parts.h"
 #include "chat/conversation/thinking.h"
 #include "chat/conversation/toolset.h"
 
@@ -33,6 +34,8 @@ static void read_part(ConversationBuilder *b, Field part)
         conversation_add_text(b, field_required_text(part, "refusal"));
     else if (text_is(type, "thinking") && b->role == ROLE_ASSISTANT)
         text_buffer_append(&b->thought, json_text(json_member(part.value, "thinking")));
+    else if (text_is_among(type, (const char *[]){"image_url", "input_image", "image", NULL}))
+        conversation_add_image(b, part);
     else if (text_is(type, "file"))
         is_read = read_file(b, json_member(part.value, "file"));
     else
@@ -334,6 +337,8 @@ static void read_typed_output(ConversationBuilder *b, Field item, Text type)
         json_write(&b->content, output);
     } else if (json_object_is_type(output, json_type_string)) {
         conversation_add_text(b, json_text(output));
+    } else if (text_is(json_text(json_member(output, "type")), "computer_screenshot")) {
+        conversation_add_image(b, field_member(item, "output"));
     } else {
         conversation_add_unreadable(b, item);
     }

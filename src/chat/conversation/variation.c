@@ -216,6 +216,30 @@ static void write_calls(VariationWriter *w, const Message *m, Text prose)
     json_write_end(&w->json, ']');
 }
 
+/* Content that has images is a list of parts, as transformers gives it to a template. */
+static void write_content(VariationWriter *w)
+{
+    Text rest = text_buffer_view(&w->content);
+    if (!memchr(rest.bytes, IMAGE_MARK[0], rest.length)) {
+        write_member(w, "content", rest);
+        return;
+    }
+    append_string(&w->json, "\"content\": [");
+    while (rest.length) {
+        const char *mark = memchr(rest.bytes, IMAGE_MARK[0], rest.length);
+        Text text = text_slice(rest, 0, mark ? (size_t)(mark - rest.bytes) : rest.length);
+        if (text.length) {
+            append_string(&w->json, "{\"type\": \"text\", \"text\": ");
+            json_write_string(&w->json, text);
+            append_string(&w->json, "}, ");
+        }
+        append_string(&w->json, mark ? "{\"type\": \"image\"}, " : "");
+        rest = text_from(rest, text.length + (mark != NULL));
+    }
+    json_write_end(&w->json, ']');
+    append_string(&w->json, ", ");
+}
+
 /* Writes `m` as JSON, with the writer's `content` in place of its own. */
 static void write_message(VariationWriter *w, const Message *m)
 {
@@ -225,7 +249,7 @@ static void write_message(VariationWriter *w, const Message *m)
     if (m->n_calls && w->content.length == 0 && w->traits->wants_null_content)
         append_string(&w->json, "\"content\": null, ");
     else
-        write_member(w, "content", text_buffer_view(&w->content));
+        write_content(w);
     w->content.length = 0;
     write_member(w, "reasoning_content", m->thought);
     write_member(w, "name", m->name);

@@ -1,5 +1,6 @@
 #include "chat/turns/branches.h"
 
+#include "chat/turns/images.h"
 #include "text/tokenizer.h"
 
 /* Comparing a variation with a prompt. */
@@ -99,6 +100,7 @@ typedef struct Finder {
     const TemplateTraits *traits;
     const Conversation *conversation;
     RenderedPrompt known;
+    ImageList images;
     Candidate found[MAX_BRANCHES]; /* Ascending. */
     size_t n_found;
     gander_error *err;
@@ -115,6 +117,7 @@ static Variation next_exchange(const TemplateTraits *traits, const Conversation 
 
 static void add_candidate(Finder *f, Candidate candidate)
 {
+    candidate.count = images_expanded_count(&f->images, f->known.prompt->tokens, candidate.count);
     size_t at = f->n_found++;
     for (; at && f->found[at - 1].count > candidate.count; at--)
         f->found[at] = f->found[at - 1];
@@ -143,6 +146,7 @@ static gander_status try_users(Finder *f, size_t *before_user)
     Variation head = {f->traits, c, first, &(Message){ROLE_USER, text_of("")}, 1, &(Place){first}};
     TRY(count_shared(&head, f->known, before_user, f->err));
     add_before_merges(f, *before_user);
+    *before_user = images_expanded_count(&f->images, f->known.prompt->tokens, *before_user);
     while (last > first && c->messages[last].role != ROLE_USER)
         last--;
     return last > first ? try_place(f, (Place){last}, last + 1) : GANDER_OK;
@@ -158,6 +162,17 @@ static gander_status try_breakpoints(Finder *f)
             (at->index == last && at->offset < c->messages[last].content.length))
             TRY(try_place(f, *at, c->n_messages));
     return GANDER_OK;
+}
+
+/* Another question about the same images parts from this prompt just after the last of them. */
+static void add_last_image(Finder *f)
+{
+    const gander_prompt *prompt = f->known.prompt;
+    int32_t end_token = gander_model_describe(f->images.model)->image_end_token;
+    size_t count = prompt->n_tokens;
+    while (count && prompt->tokens[count - 1] != end_token)
+        count--;
+    add_candidate(f, (Candidate){count});
 }
 
 static bool ends_line(const Finder *f, size_t index)
@@ -200,10 +215,12 @@ static gander_status try_next_exchange(Finder *f, Role next)
 gander_status branches_find(const TemplateTraits *traits, const Conversation *conversation,
                             RenderedPrompt known, BranchList *out, gander_error *err)
 {
-    Finder f = {traits, conversation, known, .err = err};
+    Finder f = {traits, conversation, known, images_list(conversation), .err = err};
     *out = (BranchList){0};
     TRY(try_users(&f, &out->before_user));
     TRY(try_breakpoints(&f));
+    if (f.images.count)
+        add_last_image(&f);
     TRY(try_next_exchange(&f, ROLE_USER));
     if (conversation->tools.count)
         TRY(try_next_exchange(&f, ROLE_TOOL));
@@ -248,15 +265,23 @@ static gander_status submit(const NextTurn *f, const Variation *variation,
 {
     size_t count = before_merges(variation->traits, known->tokens, known->n_tokens), branch;
     TRY(find_reply(f, *variation, known, &branch));
+    ImageList images = images_list(f->conversation);
+    IdList expanded = {0};
+    gander_status status =
+        images.count ? images_expand(&images, known->tokens, count, &expanded, NULL) : GANDER_OK;
+    branch = images_expanded_count(&images, known->tokens, branch);
     gander_request request = f->request;
-    request.tokens = known->tokens;
-    request.n_tokens = count;
+    request.tokens = images.count ? expanded.ids : known->tokens;
+    request.n_tokens = images.count ? expanded.count : count;
+    request.images = images.items;
+    request.n_images = images.count;
     request.branches = &branch;
-    request.n_branches = branch > 0 && branch < count;
+    request.n_branches = branch > 0 && branch < request.n_tokens;
+    if (status == GANDER_OK && count)
+        status = gander_scheduler_submit(f->scheduler, &request, NULL, NULL);
+    free(expanded.ids);
     /* Any other failure, such as a full context, is reported when the real request comes. */
-    if (count && gander_scheduler_submit(f->scheduler, &request, NULL, NULL) == GANDER_ERROR_MEMORY)
-        return FAIL_MEMORY(f->err);
-    return GANDER_OK;
+    return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(f->err) : GANDER_OK;
 }
 
 /* Prepares for a next message of role `next`, from a client that does or does not send the thought

@@ -8,13 +8,14 @@
 
 #include "chat/conversation/variation.h"
 
-enum { MAX_BRANCHES = MAX_BREAKPOINTS + 4 };
+enum { MAX_BRANCHES = MAX_BREAKPOINTS + 5 };
 
 typedef struct RenderedPrompt {
     const Rendering *rendering;
     const gander_prompt *prompt;
 } RenderedPrompt;
 
+/* Its counts include all the tokens of each image. */
 typedef struct BranchList {
     size_t counts[MAX_BRANCHES]; /* How many tokens come before each branch, in ascending order. */
     size_t count;

@@ -4,7 +4,7 @@
 
 Text take_open_thought(Conversation *c, ThoughtTags tags)
 {
-    if (!c->continues || c->n_messages < 2)
+    if (!c->continues || c->n_messages < 2 || c->messages[c->n_messages - 1].n_images)
         return (Text){0};
     const Message *last = &c->messages[c->n_messages - 1];
     Text content = text_trim_start(last->content), thought = {0};

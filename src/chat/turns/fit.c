@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 #include "chat/turns/continued_thought.h"
+#include "chat/turns/images.h"
 
 /* Tokenizing megabytes takes seconds. So ever longer starts of a very long text are tried first. A
  * start's last tokens may differ from the whole text's, so it must pass the context by a margin. */
@@ -49,10 +50,13 @@ static gander_status make_prompt(const TemplateTraits *traits, const Conversatio
 
 /* Truncation. */
 
-static size_t size_of(const Message *m)
+enum { TOKEN_BYTES = 4 }; /* About as many as a token of text has. */
+
+static size_t size_of(const Conversation *c, const Message *m)
 {
     enum { FRAME = 16 }; /* For what the template writes around a message. */
-    size_t size = FRAME + m->content.length + m->thought.length;
+    size_t size =
+        FRAME + m->content.length + m->thought.length + TOKEN_BYTES * images_count_tokens(c, m);
     for (size_t i = 0; i < m->n_calls; i++)
         size += FRAME + m->calls[i].arguments.length;
     return size;
@@ -65,11 +69,11 @@ static size_t find_cuts(const Conversation *c, size_t *cuts)
 {
     size_t first = c->messages[0].role == ROLE_SYSTEM, count = 0, size = 0, last = 0;
     for (size_t i = first + 1; i < c->n_messages; i++) {
-        size += size_of(&c->messages[i - 1]);
+        size += size_of(c, &c->messages[i - 1]);
         if (c->messages[i].role == ROLE_TOOL)
             continue;
         last = i;
-        if (size >= c->context / 4) { /* A token has about four bytes. */
+        if (size >= c->context * TOKEN_BYTES / 16) {
             cuts[count++] = i;
             size = 0;
         }
@@ -95,7 +99,9 @@ static void cut_at(Conversation *c, const Message *all, size_t n_all, size_t cut
 static bool leaves_room(const Conversation *c, const gander_prompt *prompt)
 {
     size_t reply = min_size(c->reply_tokens ? c->reply_tokens : SIZE_MAX, c->context / 4);
-    return prompt && prompt->n_tokens + reply <= c->context;
+    ImageList images = images_list(c);
+    return prompt &&
+           images_expanded_count(&images, prompt->tokens, prompt->n_tokens) + reply <= c->context;
 }
 
 /* Finds the first cut that leaves room by bisection, or else takes the last. */

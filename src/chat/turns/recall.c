@@ -14,9 +14,13 @@ static uint64_t hash_opening(const Conversation *c, bool *has_reply)
 {
     uint64_t hash = 0;
     size_t i = 0;
-    for (; i < c->n_messages && c->messages[i].role != ROLE_ASSISTANT; i++)
-        hash =
-            XXH3_64bits_withSeed(c->messages[i].content.bytes, c->messages[i].content.length, hash);
+    for (; i < c->n_messages && c->messages[i].role != ROLE_ASSISTANT; i++) {
+        const Message *m = &c->messages[i];
+        hash = XXH3_64bits_withSeed(m->content.bytes, m->content.length, hash);
+        for (size_t j = m->first_image; j < m->first_image + m->n_images; j++)
+            hash = XXH3_64bits_withSeed(gander_image_describe(c->images[j].image)->hash,
+                                        GANDER_IMAGE_HASH_BYTES, hash);
+    }
     *has_reply = i < c->n_messages;
     return hash;
 }

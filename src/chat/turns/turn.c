@@ -6,6 +6,7 @@
 #include "chat/turns/branches.h"
 #include "chat/turns/continued_thought.h"
 #include "chat/turns/fit.h"
+#include "chat/turns/images.h"
 #include "chat/turns/recall.h"
 #include "chat/turns/reply.h"
 #include "chat/turns/reply_grammar.h"
@@ -47,7 +48,9 @@ typedef struct TurnInput {
     Conversation conversation;
     Text begun_thought; /* The reply continues this, unless its bytes are NULL. */
     char *cache_salt;
-    gander_prompt *prompt;
+    gander_prompt *prompt; /* It has one token for each image. */
+    ImageList images;
+    IdList expanded; /* If there are images: the prompt with all of their tokens. */
     BranchList branches;
     gander_grammar *grammar; /* Of the whole reply. */
     gander_grammar
@@ -115,6 +118,11 @@ static gander_status make_prompt(gander_turn *turn, Rendering *rendering, gander
     if (turn->input->prompt->n_tokens == 0)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%s makes an empty prompt of these messages",
                     traits->chat_template->name);
+    TurnInput *input = turn->input;
+    input->images = images_list(c);
+    if (input->images.count)
+        TRY(images_expand(&input->images, input->prompt->tokens, input->prompt->n_tokens,
+                          &input->expanded, err));
     return GANDER_OK;
 }
 
@@ -201,15 +209,18 @@ static void describe(TurnInput *input)
         .trigger = input->trigger,
         .call_grammar = input->call_grammar,
     };
-    input->description = (gander_turn_prompt){prompt->tokens,
-                                              prompt->n_tokens,
-                                              input->branches.counts,
-                                              input->branches.count,
-                                              input->branches.before_user,
-                                              input->stops,
-                                              n_stops,
-                                              input->grammar,
-                                              &input->format};
+    input->description =
+        (gander_turn_prompt){input->images.count ? input->expanded.ids : prompt->tokens,
+                             input->images.count ? input->expanded.count : prompt->n_tokens,
+                             input->branches.counts,
+                             input->branches.count,
+                             input->branches.before_user,
+                             input->stops,
+                             n_stops,
+                             input->grammar,
+                             &input->format,
+                             input->images.items,
+                             input->images.count};
 }
 
 static gander_status prepare(gander_turn *turn, const gander_turn_options *given,
@@ -223,6 +234,7 @@ static gander_status prepare(gander_turn *turn, const gander_turn_options *given
     if (o.cache_salt && !(input->cache_salt = strdup(o.cache_salt)))
         return FAIL_MEMORY(err);
     TRY(conversation_read(&o, c, err));
+    TRY(images_load(c, &o, err));
     c->single_call |= traits->format == CALLS_BARE_JSON; /* Llama 3's templates refuse a second. */
     TRY(make_prompt(turn, rendering, err));
     if (!o.count_only) {
@@ -274,6 +286,7 @@ static void release_input(TurnInput *input)
         return;
     conversation_free(&input->conversation);
     gander_free(input->prompt);
+    free(input->expanded.ids);
     gander_grammar_free(input->grammar);
     gander_grammar_free(input->call_grammar);
     free(input->cache_salt);
@@ -354,6 +367,8 @@ gander_status gander_turn_fill_request(gander_turn *turn, gander_request *reques
     r.generate = &turn->generate;
     r.tokens = prompt->tokens;
     r.n_tokens = prompt->n_tokens;
+    r.images = prompt->images;
+    r.n_images = prompt->n_images;
     r.branches = prompt->branches;
     r.n_branches = prompt->n_branches;
     r.context_keep = prompt->context_keep;
@@ -364,7 +379,7 @@ gander_status gander_turn_fill_request(gander_turn *turn, gander_request *reques
 
 size_t turns_shared_tokens(const gander_turn *one, const gander_turn *other)
 {
-    const gander_prompt *a = one->input->prompt, *b = other->input->prompt;
+    const gander_turn_prompt *a = &one->input->description, *b = &other->input->description;
     size_t shared = common_prefix(a->tokens, b->tokens, min_size(a->n_tokens, b->n_tokens));
     return before_merges(&one->assistant->traits, a->tokens, shared);
 }

@@ -1,4 +1,5 @@
 /* tokenizer.json. */
+#include "base/base64.h"
 #include "text/read/builder.h"
 
 #include <float.h>
@@ -95,7 +96,7 @@ static gander_status read_precompiled(Builder *builder, const Section *section,
     if (!builder->tokenizer->unigram.is_used)
         return FAIL_UNSUPPORTED(builder->err, "the normalizer Precompiled, except for Unigram,");
     builder->scratch.length = 0;
-    if (!spelling_read_base64(member_text(json, "precompiled_charsmap"), &builder->scratch))
+    if (!base64_read(member_text(json, "precompiled_charsmap"), &builder->scratch))
         return FAIL_MISWRITTEN(builder->err, "precompiled_charsmap is not base64");
     TRY(text_buffer_status(&builder->scratch, builder->err));
     return steps_add_map(section->steps, text_buffer_view(&builder->scratch), builder->err);

@@ -5,6 +5,7 @@
  *     IHRoZQ== 276
  *
  * Mistral's tekken.json holds the same pairs, with the pattern and the special tokens. */
+#include "base/base64.h"
 #include "text/read/builder.h"
 #include "text/unicode.h"
 
@@ -17,7 +18,7 @@ enum { LONGEST_RANKED_TOKEN = 1024 };
 static gander_status add_token(Builder *builder, Text base64, int64_t id, bool *is_valid)
 {
     builder->scratch.length = 0;
-    *is_valid = spelling_read_base64(base64, &builder->scratch);
+    *is_valid = base64_read(base64, &builder->scratch);
     TRY(text_buffer_status(&builder->scratch, builder->err));
     Text token = text_buffer_view(&builder->scratch);
     *is_valid &= token.length > 0;

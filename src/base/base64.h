@@ -1,0 +1,13 @@
+/* Base64, with its padding and without line breaks. libcrypto has it too, but not every build links
+ * that. */
+#ifndef BASE_BASE64_H
+#define BASE_BASE64_H
+
+#include "base/buffer.h"
+
+void base64_write(TextBuffer *out, const void *bytes, size_t size);
+
+/* Appends the bytes that `text` stands for. Returns false if it is not base64. */
+bool base64_read(Text text, TextBuffer *out);
+
+#endif
