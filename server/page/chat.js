@@ -1,9 +1,10 @@
 // The open conversation, and the list of the others.
 
 import { streamChat } from "./api.js";
+import { hasAttached, takeAttached } from "./attachments.js";
 import { fetchModels, noteLoaded, pickedModel, pickModel } from "./models.js";
 import * as store from "./store.js";
-import { assistantView, fitHeight, listEntry, showReply, submitOnEnter, userView } from "./views.js";
+import { assistantView, fitHeight, listEntry, showProblem, showReply, submitOnEnter, userView } from "./views.js";
 
 const $ = (id) => document.getElementById(id);
 const settingsForm = $("settings").querySelector("form");
@@ -11,11 +12,6 @@ const settings = settingsForm.elements;
 
 let conversation = store.newConversation();
 let running = null; // The reply that is coming, and its AbortController.
-
-function showProblem(text) {
-  $("problem").textContent = text;
-  $("problem").hidden = !text;
-}
 
 // ---- The list ----
 
@@ -44,8 +40,7 @@ function save() {
   if (!conversation.messages.length) return;
   conversation.model = pickedModel() ?? conversation.model;
   conversation.settings = Object.fromEntries(new FormData(settingsForm));
-  if (!store.save(conversation))
-    showProblem("This conversation is not saved: the browser’s storage is full or turned off.");
+  store.save(conversation, showProblem);
   showAddress();
   showList();
 }
@@ -86,7 +81,7 @@ function scrollToEnd() {
 
 function addView(message, place) {
   if (message.role === "user") {
-    message.view = userView(message, (edited) => say(edited, place));
+    message.view = userView(message, (content, images) => say(content, images, place));
   } else {
     message.view = assistantView(message, () => answer(place));
     showReply(message.view, message);
@@ -140,14 +135,24 @@ function stop() {
   if (running) finish("stopped");
 }
 
-function request(messages) {
+async function imagePart({ name, url }) {
+  if (!(await url)) throw new Error(`The image ${name} is missing. Edit its message to remove it.`);
+  return { type: "image_url", image_url: { url: await url } };
+}
+
+async function turnOf({ role, content, images, thought }) {
+  const parts = await Promise.all((images ?? []).map(imagePart));
+  return {
+    role,
+    content: parts.length ? [...parts, { type: "text", text: content }] : content,
+    reasoning_content: thought || undefined,
+  };
+}
+
+async function request(messages) {
   const number = (input) => (input.value === "" ? undefined : input.valueAsNumber);
   const system = settings.system.value.trim();
-  const turns = messages.map(({ role, content, thought }) => ({
-    role,
-    content,
-    reasoning_content: thought || undefined,
-  }));
+  const turns = await Promise.all(messages.map(turnOf));
   return {
     model: pickedModel(),
     messages: system ? [{ role: "system", content: system }, ...turns] : turns,
@@ -186,7 +191,7 @@ async function answer(length) {
   $("status").textContent = "Replying";
   try {
     await fetchModels(() => conversation.model); // The first try may have failed.
-    const asked = request(earlier);
+    const asked = await request(earlier);
     const reason = await receive(reply, streamChat(asked, controller.signal));
     noteLoaded(asked.model);
     if (reply.isLive) finish(reason === "length" ? "out of tokens" : "");
@@ -197,9 +202,9 @@ async function answer(length) {
   }
 }
 
-function say(content, place = conversation.messages.length) {
+function say(content, images, place = conversation.messages.length) {
   truncate(place);
-  add({ role: "user", content });
+  add({ role: "user", content, images });
   answer(place + 1);
 }
 
@@ -208,14 +213,14 @@ function say(content, place = conversation.messages.length) {
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   const content = $("message").value;
-  if (running || !content.trim()) return;
+  if (running || (!content.trim() && !hasAttached())) return;
   $("message").value = "";
   fitHeight($("message"));
-  say(content);
+  say(content, takeAttached());
 });
 submitOnEnter($("message"));
 for (const opener of $("openers").children)
-  opener.addEventListener("click", () => say(opener.textContent));
+  opener.addEventListener("click", () => say(opener.textContent, takeAttached()));
 $("stop").addEventListener("click", stop);
 $("new").addEventListener("click", () => switchTo(null));
 $("open-list").addEventListener("click", () => setListOpen(!document.body.matches(".listing")));

@@ -10,12 +10,15 @@ let models = [];
 const mayChat = (model) => model.gander.chat || !model.gander.architecture;
 const current = () => models.find((model) => model.id === picker.value);
 
+export const takesImages = () => Boolean(current()?.architecture.input_modalities.includes("image"));
+
 function describe() {
   const { id, context_length: context, gander: model } = current();
   const size = new Intl.NumberFormat("en", { notation: "compact" }).format(model.parameters);
   const memory = context ? `${count(context)} tokens of context` : "no limit on context";
   const facts = model.architecture ? [model.architecture, `${size} parameters`, model.type, memory] : [];
   if (!model.loaded) facts.push("loads with the first message");
+  document.getElementById("attach").hidden = !takesImages();
   document.title = `${id} · gander`;
   document.getElementById("facts").textContent = facts.join(" · ");
 }

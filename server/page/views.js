@@ -18,6 +18,12 @@ function instantiate(id) {
   return document.getElementById(id).content.firstElementChild.cloneNode(true);
 }
 
+export function showProblem(text) {
+  const problem = document.getElementById("problem");
+  problem.textContent = text;
+  problem.hidden = !text;
+}
+
 export function fitHeight(textarea) {
   textarea.style.height = "auto";
   const borders = textarea.offsetHeight - textarea.clientHeight;
@@ -35,10 +41,26 @@ export function submitOnEnter(textarea) {
   });
 }
 
+// With `onRemove`, each image has a button, which calls it with the other images.
+export function showThumbnails(list, images, onRemove) {
+  const thumbnail = (image) => {
+    const item = instantiate("thumbnail");
+    const [picture, remove] = item.children;
+    picture.alt = picture.title = image.name;
+    image.url.then((url) => (url ? (picture.src = url) : (picture.alt = `${image.name} is missing`)));
+    remove.hidden = !onRemove;
+    remove.setAttribute("aria-label", `Remove ${image.name}`);
+    remove.addEventListener("click", () => onRemove(images.filter((other) => other !== image)));
+    return item;
+  };
+  list.replaceChildren(...images.map(thumbnail));
+}
+
 export function listEntry(conversation, { isOpen, onOpen, onDelete }) {
   const entry = instantiate("list-entry");
   const [open, remove] = entry.children;
-  const title = conversation.messages[0].content.trim().slice(0, 80).replace(/\s+/g, " ");
+  const { content, images } = conversation.messages[0];
+  const title = (content.trim() || (images?.[0]?.name ?? "")).slice(0, 80).replace(/\s+/g, " ");
   open.textContent = open.title = title;
   open.setAttribute("aria-current", isOpen);
   open.addEventListener("click", onOpen);
@@ -51,21 +73,31 @@ export function userView(message, onEdit) {
   const view = instantiate("user-message");
   const [text, actions, editor] = view.querySelectorAll(":scope > div, form");
   const [edit, textarea] = view.querySelectorAll(".edit, textarea");
+  const list = view.querySelector(".images");
+  const images = message.images ?? [];
+  let kept = images; // Those that the editor has left.
   text.textContent = message.content;
+  showThumbnails(list, images);
 
+  function keep(left) {
+    kept = left;
+    showThumbnails(list, kept, editor.hidden ? null : keep);
+    textarea.required = !kept.length;
+    (editor.hidden ? edit : textarea).focus();
+  }
   function setEditing(isEditing) {
     text.hidden = actions.hidden = isEditing;
     editor.hidden = !isEditing;
     textarea.value = message.content;
     fitHeight(textarea);
-    (isEditing ? textarea : edit).focus();
+    keep(images);
   }
   edit.addEventListener("click", () => setEditing(true));
   view.querySelector(".cancel").addEventListener("click", () => setEditing(false));
   editor.addEventListener("keydown", (event) => event.key === "Escape" && setEditing(false));
   editor.addEventListener("submit", (event) => {
     event.preventDefault();
-    if (textarea.value.trim()) onEdit(textarea.value);
+    if (textarea.value.trim() || kept.length) onEdit(textarea.value, kept);
   });
   submitOnEnter(textarea);
   return view;
