@@ -1,6 +1,7 @@
 #include "generation.h"
 
 #include "base/machine.h"
+#include "images.h"
 
 #include <event2/http.h>
 #include <math.h>
@@ -251,7 +252,7 @@ static void answer(Generation *g)
     }
 }
 
-/* Keeps the reply's tokens, so that a client can later ask /v1/states for its state. */
+/* Keeps the reply's tokens and images, so that a client can later ask /v1/states for its state. */
 static void record_reply(const Choice *c)
 {
     const Generation *g = c->generation;
@@ -264,6 +265,11 @@ static void record_reply(const Choice *c)
                           .source_length = has_source ? c->n_prompt : 0,
                           .context_keep = c->context_keep,
                           .n_tokens = choice_length(c) - c->n_skipped};
+    if (c->turn) {
+        const gander_turn_prompt *prompt = gander_turn_describe(c->turn);
+        for (size_t i = c->n_skipped_images; i < prompt->n_images; i++)
+            record.images[record.n_images++] = prompt->images[i];
+    }
     if (c->finish == GANDER_FINISH_CONTEXT) /* The last token has no room. */
         record.n_tokens--;
     store_remember(&g->exchange->tenant->store, &record, choice_tokens(c) + c->n_skipped);
@@ -331,8 +337,14 @@ static void pace(Generation *g)
 static void describe_for_log(const Generation *g)
 {
     gander_usage u = generation_usage(g);
+    const gander_turn *turn = g->n_added ? g->choices->turn : NULL;
+    size_t n_images = turn ? gander_turn_describe(turn)->n_images : 0;
+    char images[64] = "";
+    if (n_images)
+        snprintf(images, sizeof images, " images=%zu encoded=%zu", n_images, u.encoded_images);
     snprintf(g->exchange->logged_details, sizeof g->exchange->logged_details,
-             " prompt=%zu reused=%zu reply=%zu", u.prompt_tokens, u.reused_tokens, u.reply_tokens);
+             " prompt=%zu reused=%zu reply=%zu%s", u.prompt_tokens, u.reused_tokens, u.reply_tokens,
+             images);
 }
 
 /* Waking this thread, the event loop and then a client takes a core from the model. So after a
@@ -402,11 +414,13 @@ static void refuse_for_context(Exchange *x, size_t n_tokens)
                n_tokens, context);
 }
 
-bool start_begins(const Settings *s, const int32_t *tokens, size_t n_tokens)
+bool start_begins(const Settings *s, const gander_turn_prompt *prompt)
 {
     size_t held = s->start ? gander_state_position(s->start->state) : 0;
-    return !held || (held <= n_tokens && memcmp(gander_state_tokens(s->start->state), tokens,
-                                                held * sizeof *tokens) == 0);
+    return !held || (held <= prompt->n_tokens &&
+                     memcmp(gander_state_tokens(s->start->state), prompt->tokens,
+                            held * sizeof *prompt->tokens) == 0 &&
+                     has_images_of(prompt, s->start->state));
 }
 
 static void submit(Choice *c, const Settings *s, const gander_turn_prompt *prompt,
@@ -435,6 +449,8 @@ static void submit(Choice *c, const Settings *s, const gander_turn_prompt *promp
         .keep_state = g->keeps_state,
         .cache_salt = g->salt.text,
         .source_length = s->source_length,
+        .images = END_OF(prompt->images, c->n_skipped_images),
+        .n_images = prompt->n_images - c->n_skipped_images,
     };
     c->ticket = (Ticket){&g->mailbox, c};
     gander_error err;
@@ -454,8 +470,10 @@ static void add_choice(Generation *g, const Settings *s, const gander_turn_promp
     Choice *c = &g->choices[g->n_added];
     *c = (Choice){g, g->n_added++, .turn = turn, .n_prompt = prompt->n_tokens,
                   .context_keep = prompt->context_keep};
-    if (!s->follows_start && start_begins(s, prompt->tokens, prompt->n_tokens))
+    if (!s->follows_start && start_begins(s, prompt))
         c->n_skipped = g->start_position;
+    while (c->n_skipped && gander_state_image(s->start->state, c->n_skipped_images))
+        c->n_skipped_images++;
     if (g->model->info->has_encoder && g->start_position && !s->follows_start &&
         prompt->n_tokens > c->n_skipped) {
         refuse(p, PROBLEM_UNSUPPORTED,
@@ -501,6 +519,9 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
 {
     options.size = sizeof options;
     options.streams_calls = true; /* Even for a whole reply, which must end as its stream would. */
+    options.model = x->model->model;
+    options.load_image = load_request_image;
+    options.user = x;
     options.parsed = x->json.value;
     const char *given_system = x->server->options.system;
     options.system = given_system ? given_system : x->model->info->system_prompt;
@@ -512,8 +533,10 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
     if (!assistants)
         refuse(&x->problem, PROBLEM_INVALID, "%s", x->model->why_no_chat);
     if (assistants && !has_problem(&x->problem) &&
-        gander_turn_create(assistants[x->tenant - x->server->tenants], &options, &turn, &err))
+        gander_turn_create(assistants[x->tenant - x->server->tenants], &options, &turn, &err)) {
+        hide_tower_path(x->model->model, &err);
         refuse_for(&x->problem, &err);
+    }
     return turn;
 }
 
@@ -550,6 +573,7 @@ gander_usage generation_usage(const Generation *g)
         sum.drafted_tokens += u->drafted_tokens;
         sum.accepted_tokens += u->accepted_tokens;
         sum.dropped_tokens += u->dropped_tokens;
+        sum.encoded_images += u->encoded_images;
         sum.wait_seconds = fmax(sum.wait_seconds, u->wait_seconds);
         sum.prompt_seconds = fmax(sum.prompt_seconds, u->prompt_seconds);
         sum.reply_seconds = fmax(sum.reply_seconds, u->reply_seconds);
@@ -572,8 +596,8 @@ void generation_write_report(Generation *g)
         &g->out,
         ",'gander':{'prompt_tokens':%zu,'matched_tokens':%zu,'reused_tokens':%zu,'gap':%s,"
         "'reply_tokens':%zu,'drafted_tokens':%zu,'accepted_tokens':%zu,'dropped_tokens':%zu,"
-        "'wait_seconds':%g,'prompt_seconds':%g,'reply_seconds':%g}",
+        "'encoded_images':%zu,'wait_seconds':%g,'prompt_seconds':%g,'reply_seconds':%g}",
         u.prompt_tokens, u.matched_tokens, u.reused_tokens, gander_gap_name(u.gap), u.reply_tokens,
-        u.drafted_tokens, u.accepted_tokens, u.dropped_tokens, u.wait_seconds, u.prompt_seconds,
-        u.reply_seconds);
+        u.drafted_tokens, u.accepted_tokens, u.dropped_tokens, u.encoded_images, u.wait_seconds,
+        u.prompt_seconds, u.reply_seconds);
 }

@@ -31,7 +31,8 @@ typedef struct Choice {
 
     TextBuffer tokens;                        /* The prompt's and then the reply's, as int32_t. */
     size_t n_prompt, n_skipped, context_keep; /* The uploaded state holds the skipped ones. */
-    TextBuffer scores;                        /* See choice_scores(). */
+    size_t n_skipped_images;
+    TextBuffer scores; /* See choice_scores(). */
     Part *parts;
     size_t n_parts, parts_capacity, n_calls, n_broken_calls, thought_tokens;
     gander_finish finish;
@@ -106,8 +107,8 @@ void generation_add_chat(Generation *generation, const Settings *settings, gande
  */
 gander_turn *turn_create(Exchange *x, gander_turn_options options);
 
-/* Whether the tokens begin with all of those that the settings' start holds. */
-bool start_begins(const Settings *settings, const int32_t *tokens, size_t n_tokens);
+/* Whether the prompt begins with all the tokens and images that the settings' start holds. */
+bool start_begins(const Settings *settings, const gander_turn_prompt *prompt);
 
 size_t choice_length(const Choice *choice);
 const int32_t *choice_tokens(const Choice *choice);

@@ -11,6 +11,7 @@ static Listing listing_of(const OpenedModel *opened)
     const gander_model_info *info = gander_model_describe(opened->model);
     Listing listing = {true,
                        opened->chat_template != NULL,
+                       info->tower != NULL,
                        .pooling = info->pooling,
                        .context = info->context,
                        .parameters = info->parameters,

@@ -7,7 +7,7 @@
 
 /* What is known of a model even while it is not loaded. */
 typedef struct Listing {
-    bool is_known, chats;
+    bool is_known, chats, takes_images;
     char architecture[32], type[16];
     const char *pooling; /* A static name, or NULL. */
     size_t context;

@@ -98,6 +98,7 @@ static void add_totals(gander_scheduler_stats *sum, const gander_scheduler_stats
     sum->idle_tokens += s->idle_tokens;
     sum->drafted_tokens += s->drafted_tokens;
     sum->accepted_tokens += s->accepted_tokens;
+    sum->encoded_images += s->encoded_images;
     sum->preemptions += s->preemptions;
     sum->evictions += s->evictions;
     sum->failed_writes += s->failed_writes;
@@ -173,6 +174,8 @@ static void unload(Models *models, Model *m, const char *why)
     gander_scheduler_stats stats = model_stats(m);
     add_totals(&models->past, &stats);
     mutex_unlock(&models->lock);
+    for (size_t i = 0; i < models->server->n_tenants; i++)
+        store_forget_images(&models->server->tenants[i].store, m);
     model_unload(m);
     log_line("unloaded %s, %s", m->name, why);
     mutex_lock(&models->lock);

@@ -5,7 +5,7 @@
 
 #include "store.h"
 
-enum { MAX_STORED_RESPONSES = 1024, STORED_RESPONSE_MIB = 16 };
+enum { MAX_STORED_RESPONSES = 1024, STORED_RESPONSE_MIB = 64 };
 
 typedef struct ResponseStore {
     Mutex lock;

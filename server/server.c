@@ -89,7 +89,8 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     /* The default follows each model that is loaded. This stands in until the first. */
     uint64_t memory = options->scheduler.memory ? options->scheduler.memory : usable_memory() / 4;
     *s = (Server){*options, .budget = {MUTEX_INITIALIZER, CONDITION_INITIALIZER, memory},
-                  .metrics = {.lock = MUTEX_INITIALIZER}, .started = (size_t)time(NULL)};
+                  .metrics = {.lock = MUTEX_INITIALIZER}, .decoding = MUTEX_INITIALIZER,
+                  .started = (size_t)time(NULL)};
     event_set_log_callback(ignore_log);
     if (evthread_use_pthreads() || !(s->base = event_base_new()))
         return FAIL(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");

@@ -21,6 +21,7 @@ struct Server {
     size_t n_tenants;
     CacheSalt first_salt; /* The first tenant's own. */
     Metrics metrics;
+    Mutex decoding; /* Held while an image is decoded. */
     size_t started; /* In seconds since 1970. */
     atomic_bool is_draining;
     atomic_size_t n_flowing; /* The streams that are getting tokens. */

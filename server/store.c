@@ -1,5 +1,7 @@
 #include "store.h"
 
+#include "images.h"
+
 #include <event2/util.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -7,6 +9,7 @@
 #include <string.h>
 
 enum { MAX_UPLOADS = 1024, MAX_RECORDS = 1024, MAX_RECORD_TOKENS = 1 << 21 };
+enum { MAX_RECORD_IMAGE_BYTES = 64 << 20 };
 
 Id id_create(const char *prefix)
 {
@@ -25,13 +28,29 @@ void store_init(Store *store, uint64_t budget, Models *models)
     TAILQ_INIT(&store->records);
 }
 
+static size_t count_image_bytes(const ReplyRecord *record)
+{
+    size_t bytes = 0;
+    for (size_t i = 0; i < record->n_images; i++)
+        bytes += image_bytes(record->images[i]);
+    return bytes;
+}
+
+void record_free(ReplyRecord *copy)
+{
+    for (size_t i = 0; copy && i < copy->n_images; i++)
+        gander_image_free((gander_image *)copy->images[i]);
+    free(copy);
+}
+
 static ReplyRecord *forget(Store *store, ReplyRecord *record) /* Returns the next. */
 {
     ReplyRecord *next = TAILQ_NEXT(record, link);
     TAILQ_REMOVE(&store->records, record, link);
     store->n_records--;
     store->record_tokens -= record->n_tokens;
-    free(record);
+    store->record_image_bytes -= count_image_bytes(record);
+    record_free(record);
     return next;
 }
 
@@ -41,8 +60,10 @@ void store_free(Store *store)
         next = TAILQ_NEXT(upload, link);
         store_release_upload(store, upload);
     }
+    mutex_lock(&store->lock); /* A model may be unloading meanwhile. */
     for (ReplyRecord *record = TAILQ_FIRST(&store->records); record;)
         record = forget(store, record);
+    mutex_unlock(&store->lock);
 }
 
 static bool has_room(const Store *store, uint64_t bytes, Problem *p)
@@ -162,30 +183,60 @@ static ReplyRecord *copy_record(const ReplyRecord *record, const int32_t *tokens
         *copy = *record;
     if (copy && bytes)
         memcpy(copy->tokens, tokens, bytes);
+    for (size_t i = 0; copy && i < copy->n_images; i++)
+        copy->images[i] = gander_image_hold(record->images[i]);
     return copy;
 }
 
 void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens)
 {
-    ReplyRecord *copy = record->n_tokens <= MAX_RECORD_TOKENS ? copy_record(record, tokens) : NULL;
+    size_t bytes = count_image_bytes(record);
+    bool fits = record->n_tokens <= MAX_RECORD_TOKENS && bytes <= MAX_RECORD_IMAGE_BYTES;
+    ReplyRecord *copy = fits ? copy_record(record, tokens) : NULL;
     if (!copy)
         return;
     mutex_lock(&store->lock);
     TAILQ_INSERT_TAIL(&store->records, copy, link);
     store->n_records++;
     store->record_tokens += copy->n_tokens;
+    store->record_image_bytes += bytes;
     ReplyRecord *oldest = TAILQ_FIRST(&store->records);
     while (oldest && (store->n_records > MAX_RECORDS || store->record_tokens > MAX_RECORD_TOKENS))
         oldest = forget(store, oldest);
+    while (oldest && store->record_image_bytes > MAX_RECORD_IMAGE_BYTES)
+        oldest = oldest->n_images ? forget(store, oldest) : TAILQ_NEXT(oldest, link);
     mutex_unlock(&store->lock);
+}
+
+void store_forget_images(Store *store, const Model *model)
+{
+    mutex_lock(&store->lock);
+    for (ReplyRecord *r = TAILQ_FIRST(&store->records); r;)
+        r = r->n_images && r->model == model ? forget(store, r) : TAILQ_NEXT(r, link);
+    mutex_unlock(&store->lock);
+}
+
+static const ReplyRecord *find_record(const Store *store, Text id, size_t choice)
+{
+    const ReplyRecord *record = TAILQ_FIRST(&store->records);
+    while (record && !(record->choice == choice && text_is(id, record->id.text)))
+        record = TAILQ_NEXT(record, link);
+    return record;
+}
+
+Model *store_find_model(Store *store, Text id, size_t choice)
+{
+    mutex_lock(&store->lock);
+    const ReplyRecord *record = find_record(store, id, choice);
+    Model *model = record ? record->model : NULL;
+    mutex_unlock(&store->lock);
+    return model;
 }
 
 ReplyRecord *store_copy_record(Store *store, Text id, size_t choice)
 {
     mutex_lock(&store->lock);
-    const ReplyRecord *record = TAILQ_FIRST(&store->records);
-    while (record && !(record->choice == choice && text_is(id, record->id.text)))
-        record = TAILQ_NEXT(record, link);
+    const ReplyRecord *record = find_record(store, id, choice);
     ReplyRecord *copy = record ? copy_record(record, record->tokens) : NULL;
     mutex_unlock(&store->lock);
     return copy;

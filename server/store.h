@@ -36,8 +36,9 @@ typedef struct ReplyRecord {
     Model *model;
     Id start; /* The upload that the tokens follow, or empty. */
     CacheSalt salt;
-    size_t source_length; /* How many of the tokens an encoder read. */
-    size_t context_keep, n_tokens;
+    size_t source_length;                          /* How many of the tokens an encoder read. */
+    const gander_image *images[GANDER_MAX_IMAGES]; /* Those among the tokens. A copy holds them. */
+    size_t n_images, context_keep, n_tokens;
     int32_t tokens[];
 } ReplyRecord;
 
@@ -48,7 +49,7 @@ typedef struct Store {
     uint64_t budget, upload_bytes;
     size_t n_uploads;
     TAILQ_HEAD(, ReplyRecord) records; /* The oldest first. */
-    size_t n_records, record_tokens;
+    size_t n_records, record_tokens, record_image_bytes;
 } Store;
 
 uint64_t state_bytes(const gander_state *state, const gander_model_info *info);
@@ -68,6 +69,13 @@ bool store_delete_upload(Store *store, Text id); /* Returns whether there was on
 
 /* Copies `record` and its tokens, and forgets the oldest to make room. */
 void store_remember(Store *store, const ReplyRecord *record, const int32_t *tokens);
-ReplyRecord *store_copy_record(Store *store, Text id, size_t choice); /* For the caller to free. */
+
+/* The model of a reply, or NULL. Only one of its users may copy the record, which holds images. */
+Model *store_find_model(Store *store, Text id, size_t choice);
+ReplyRecord *store_copy_record(Store *store, Text id, size_t choice);
+void record_free(ReplyRecord *copy); /* It takes NULL too. */
+
+/* An image must not outlive its model, so this forgets that model's replies that have any. */
+void store_forget_images(Store *store, const Model *model);
 
 #endif

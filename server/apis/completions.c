@@ -203,7 +203,8 @@ static void encode_prompt(Exchange *x, const Settings *s, Text text, TextBuffer 
     if (field_flag(x->json, "add_special_tokens", true)) {
         encode_text(x, text, 0, tokens);
         drop_second_bos(x, tokens);
-        if (start_begins(s, (const int32_t *)tokens->bytes, tokens->length / sizeof(int32_t)))
+        if (start_begins(s, &(gander_turn_prompt){(const int32_t *)tokens->bytes,
+                                                  tokens->length / sizeof(int32_t)}))
             return;
     }
     tokens->length = 0;

@@ -36,6 +36,11 @@ static void write_model(const Exchange *x, const Model *model, const char *name,
         write_context(&listing, "max_model_len", out);
         write_context(&listing, "context_length", out);
     }
+    /* As llama-server has it. */
+    json_printf(out, ",'architecture':{'input_modalities':['text'");
+    if (listing.takes_images)
+        json_printf(out, ",'image'");
+    json_printf(out, "],'output_modalities':['text']}");
     json_printf(out,
                 ",'gander':{'architecture':%s,'type':%s,'parameters':%zu,'chat':%i,'pooling':%s,'"
                 "loaded':%i}}",

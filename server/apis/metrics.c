@@ -64,6 +64,7 @@ static void write_schedulers(TextBuffer *out, Server *server)
     counter(out, "idle_tokens_total", s.idle_tokens, "Tokens computed ahead, while idle.");
     counter(out, "drafted_tokens_total", s.drafted_tokens, "Tokens drafted.");
     counter(out, "accepted_tokens_total", s.accepted_tokens, "Those that were right.");
+    counter(out, "encoded_images_total", s.encoded_images, "Images that a vision tower encoded.");
     counter(out, "cache_evictions_total", s.evictions, "States evicted.");
     counter(out, "cache_failed_writes_total", s.failed_writes, "Files that could not be written.");
 }

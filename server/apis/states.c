@@ -96,12 +96,17 @@ static size_t read_choice(Exchange *x)
     return strtoul(digits, NULL, 10);
 }
 
-/* Only a reply's tokens are kept, so they are submitted again. The cache usually has their state.
+/* Only a reply's tokens and images are kept, so they are submitted again. The cache usually has
+ * their state.
  */
 static void export_reply(Exchange *x)
 {
     Store *store = &x->tenant->store;
-    ReplyRecord *record = store_copy_record(store, text_of(x->name), read_choice(x));
+    size_t choice = read_choice(x);
+    Model *model = store_find_model(store, text_of(x->name), choice);
+    ReplyRecord *record = model && exchange_use_model(x, model)
+                              ? store_copy_record(store, text_of(x->name), choice)
+                              : NULL;
     Settings s = {.sampling = {.size = sizeof s.sampling},
                   .generate = {.size = sizeof s.generate},
                   .n = 1,
@@ -117,18 +122,18 @@ static void export_reply(Exchange *x)
              !(s.start = store_hold_upload(store, text_of(record->start.text))))
         refuse(&x->problem, PROBLEM_NOT_FOUND, "that reply began from %s, which is deleted",
                record->start.text);
-    else
-        exchange_use_model(x, record->model);
     Generation *g = generation_create(x, &writer, &s, 1);
     if (g && record) {
         g->keeps_state = true;
         generation_add_prompt(g, &s,
                               &(gander_turn_prompt){record->tokens, record->n_tokens,
-                                                    .context_keep = record->context_keep});
+                                                    .context_keep = record->context_keep,
+                                                    .images = record->images,
+                                                    .n_images = record->n_images});
         generation_run(g);
     }
     settings_free(&s);
-    free(record);
+    record_free(record);
 }
 
 void serve_export(Exchange *x)

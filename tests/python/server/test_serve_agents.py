@@ -94,12 +94,12 @@ def test_responses_are_stored(server):
 
 
 def test_stored_responses_are_bounded_and_private(serve, thinker):
-    server = serve(*thinker, "--api-key", "a", "--api-key", "b", "--max-body", "7M")
+    server = serve(*thinker, "--api-key", "a", "--api-key", "b", "--max-body", "25M")
 
     def ask(key, method, path, body=None):
         return server.request(method, path, body, {"x-api-key": key})
 
-    image = {"role": "user", "content": [{"type": "input_image", "image_url": "a" * (6 << 20)}]}
+    image = {"role": "user", "content": [{"type": "input_image", "image_url": "a" * (22 << 20)}]}
     body = {"input": [image, HI], "max_output_tokens": 1}
     old, *_, new = (ask("a", "POST", RESPONSES, body).json()["id"] for _ in range(3))
     assert ask("a", "GET", f"{RESPONSES}/{old}").status == 404

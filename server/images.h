@@ -1,0 +1,20 @@
+/* What the server adds to a turn's handling of images: bounds on their memory, and comparing them
+ * with those of an uploaded state. */
+#ifndef SERVER_IMAGES_H
+#define SERVER_IMAGES_H
+
+#include "gander/turn.h"
+
+/* A turn's `load_image`, whose `user` is the Exchange. It charges the exchange for the pixels. */
+gander_status load_request_image(void *exchange, const void *bytes, size_t size, gander_image **out,
+                                 gander_error *err);
+
+/* An error may quote why the model takes no images. If that has a path, this logs it instead. */
+void hide_tower_path(const gander_model *model, gander_error *err);
+
+size_t image_bytes(const gander_image *image); /* What holding it takes. */
+
+/* Whether the prompt's first images are the state's. All images have the same token. */
+bool has_images_of(const gander_turn_prompt *prompt, const gander_state *state);
+
+#endif
