@@ -133,6 +133,7 @@ enum { PIPED_TOKENS = 4096 };
     "  /think on|off   think before answering, or do not\n"         \
     "  /clear          start over\n"                                \
     "  /read FILE      put a text file before the next message\n"   \
+    "  /image FILE     show an image with the next message\n"       \
     "  /save FILE      write the conversation and its state\n"      \
     "  /load FILE      go on from such a file, or from any state\n" \
     "  /exit           leave, as Ctrl-D does\n"                     \
@@ -147,10 +148,18 @@ typedef struct Session {
     gander_template *chat_template;
     gander_chat *chat;
     gander_thinking thinking;
-    TextBuffer files; /* What /read has put before the next message. */
+    TextBuffer files;                        /* What /read has put before the next message. */
+    gander_image *images[GANDER_MAX_IMAGES]; /* Those of the next message. */
+    size_t n_images;
     atomic_bool has_line;
     bool is_over;
 } Session;
+
+static void drop_images(Session *s)
+{
+    while (s->n_images)
+        gander_image_free(s->images[--s->n_images]);
+}
 
 /* Replies to `message`, or if that is NULL, again to the last one. */
 static int reply(Session *s, const char *message, size_t length)
@@ -161,10 +170,16 @@ static int reply(Session *s, const char *message, size_t length)
         s->parsed.seed++; /* Otherwise /retry would repeat the reply. */
     gander_generate_options generate =
         generate_options(a, &sampling, s->input.editor ? 0 : PIPED_TOKENS);
-    gander_reply_options options = {sizeof options, s->thinking, &generate};
+    gander_reply_options options = {sizeof options, s->thinking, &generate,
+                                    .images = (const gander_image *const *)s->images,
+                                    .n_images = s->n_images};
     gander_error err;
     gander_status status = message ? gander_chat_say(s->chat, message, length, &options, &err)
                                    : gander_chat_retry(s->chat, &options, &err);
+    if (status == GANDER_OK && message)
+        drop_images(s);
+    else if (message && s->n_images && s->input.editor)
+        notice("the images wait for your next message; /undo takes them back");
     if (status == GANDER_OK)
         return show_reply(s->chat, a->json);
     if (status == GANDER_ERROR_CANCELLED)
@@ -195,14 +210,28 @@ static const char *operand_of(const char *line, const char *name)
     return line + length + strspn(line + length, " \t");
 }
 
-/* No shell has seen the path. So a first ~ is expanded here, and the quotes are removed that a
- * terminal puts around a dropped file. Without a path, *path is NULL. */
+/* A path that exists as it is written keeps its backslashes. */
+static void remove_escapes(char *path)
+{
+    if (path_exists(path))
+        return;
+    char *out = path;
+    for (const char *c = path; *c; c++) {
+        c += *c == '\\' && (c[1] == ' ' || ispunct((unsigned char)c[1]));
+        *out++ = *c;
+    }
+    *out = '\0';
+}
+
+/* No shell has seen the path. So a first ~ is expanded here, and the quotes or backslashes are
+ * removed that a terminal adds to a dropped file. Without a path, *path is NULL. */
 static int parse_path(const Session *s, const char *given, const char **path)
 {
     int length = (int)strlen(given);
     while (length && isspace((unsigned char)given[length - 1]))
         length--;
-    if (length >= 2 && strchr("'\"", *given) && given[length - 1] == *given) {
+    bool is_quoted = length >= 2 && strchr("'\"", *given) && given[length - 1] == *given;
+    if (is_quoted) {
         given++;
         length -= 2;
     }
@@ -212,8 +241,10 @@ static int parse_path(const Session *s, const char *given, const char **path)
         return 0;
     }
     const char *home = strncmp(given, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    *path = arena_take(s->arguments->arena,
-                       mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home));
+    char *parsed = mem_printf("%s%.*s", home ? home : "", length - !!home, given + !!home);
+    if (parsed && !is_quoted)
+        remove_escapes(parsed);
+    *path = arena_take(s->arguments->arena, parsed);
     return *path ? 0 : out_of_memory();
 }
 
@@ -266,6 +297,29 @@ static int read_into_message(Session *s, const char *given)
     return status;
 }
 
+static int add_image(Session *s, const char *path)
+{
+    if (s->n_images == GANDER_MAX_IMAGES)
+        return failure("a conversation can have at most %d images", GANDER_MAX_IMAGES);
+    CHECK(image_read(s->model, strcmp(path, "-") == 0 ? "./-" : path, &s->images[s->n_images]));
+    const gander_image_info *info = gander_image_describe(s->images[s->n_images++]);
+    notice("%s goes with your next message: %zu by %zu pixels, as %zu tokens", path,
+           info->source_width, info->source_height, info->n_tokens);
+    return 0;
+}
+
+static int attach_image(Session *s, const char *given)
+{
+    const char *path;
+    CHECK(parse_path(s, given, &path));
+    return path ? add_image(s, path) : 0;
+}
+
+static bool has_attachments(const Session *s)
+{
+    return s->files.length || s->n_images;
+}
+
 /* Sends a message, which may be empty, after any files that were read for it. */
 static int say(Session *s, Text message)
 {
@@ -303,14 +357,20 @@ static int run_chat_command(Session *s, const char *line)
         return use_file(s, gander_chat_load, operand_of(line, "/load"), "going on from");
     if (operand_of(line, "/read"))
         return read_into_message(s, operand_of(line, "/read"));
-    if (is_command(line, "/undo") && s->files.length) {
+    if (operand_of(line, "/image"))
+        return attach_image(s, operand_of(line, "/image"));
+    if (is_command(line, "/undo") && has_attachments(s)) {
+        notice("what %s added is taken back", !s->n_images      ? "/read"
+                                              : s->files.length ? "/read and /image"
+                                                                : "/image");
         text_buffer_free(&s->files);
-        notice("what /read added is taken back");
+        drop_images(s);
     } else if (is_command(line, "/undo")) {
         notice("%s", gander_chat_undo(s->chat) ? "the last message and its reply are taken back"
                                                : "there is nothing to take back");
     } else if (is_command(line, "/clear")) {
         text_buffer_free(&s->files);
+        drop_images(s);
         while (gander_chat_undo(s->chat))
             continue;
         notice("the conversation starts over");
@@ -372,7 +432,7 @@ static int converse(Session *s)
         if (status)
             return status;
         if (!line) /* A pipe's last files have no message to wait for. */
-            return !is_typed && s->files.length ? say(s, text_of("")) : 0;
+            return !is_typed && has_attachments(s) ? say(s, text_of("")) : 0;
         if (!forget_ctrl_c()) /* A Ctrl-C from before this line must not end its reply. */
             return failure("interrupted");
         if (strspn(line, " \t\n") == length)
@@ -400,6 +460,7 @@ static int open_session(Session *s)
     CHECK(parse_sampling(a, &s->parsed));
     CHECK(model_options(a, &model));
     CHECK(check_state_paths(a));
+    CHECK(check_image_paths(a));
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
     gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
@@ -411,6 +472,8 @@ static int open_session(Session *s)
     if (a->load_state)
         CHECK_CALL(gander_chat_load, s->chat, a->load_state);
     print_load_notes(s->model);
+    for (size_t i = 0; i < a->images.count; i++)
+        CHECK(add_image(s, a->images.items[i]));
     return is_terminal(stdin) ? input_open_editor(&s->input) : 0;
 }
 
@@ -426,6 +489,7 @@ static int chat(const Arguments *a)
     }
     input_close(&s.input);
     text_buffer_free(&s.files);
+    drop_images(&s);
     gander_chat_free(s.chat);
     gander_template_free(s.chat_template);
     gander_runner_free(s.runner);
@@ -443,6 +507,7 @@ const Command chat_command = {
     "  gander chat HuggingFaceTB/SmolLM2-135M-Instruct\n"
     "  gander chat fla-hub/rwkv7-0.4B-g1 --think off --system \"Answer briefly.\"\n"
     "  echo \"Why do geese honk?\" | gander chat model.gguf --temperature 0",
-    FOR_CHAT | TAKES_STATE | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON,
+    FOR_CHAT | TAKES_STATE | TAKES_SAMPLING | TAKES_MODEL_OPTIONS | TAKES_TOKENIZER | TAKES_JSON |
+        TAKES_IMAGES,
     chat,
 };

@@ -110,6 +110,7 @@ void result_file_close(ResultFile *file);
 /* ---- chats.c ---- */
 
 typedef struct Chats {
+    const gander_model *model;
     gander_thinking thinking;
     gander_template *chat_template; /* Or NULL, and then `why_not` says why. */
     gander_error why_not;

@@ -3,6 +3,7 @@
 
 int chats_open(const Arguments *a, const gander_model *model, Chats *chats)
 {
+    chats->model = model;
     chats->system = gander_model_describe(model)->system_prompt;
     if (!gander_model_tokenizer(model, &chats->why_not) ||
         template_for_model(a, model, &chats->chat_template, &chats->why_not))
@@ -24,8 +25,8 @@ gander_status chat_reply_begin(const Chats *chats, const Row *row, gander_reques
         *err = chats->why_not;
         return err->status;
     }
-    gander_turn_options options = {sizeof options, row->body.bytes, row->body.length,
-                                   chats->thinking, .system = chats->system};
+    gander_turn_options options = {sizeof options,  row->body.bytes,         row->body.length,
+                                   chats->thinking, .system = chats->system, .model = chats->model};
     TRY(gander_turn_create(chats->assistant, &options, &reply->turn, err));
     TRY(gander_turn_fill_request(reply->turn, request, err));
     if (request->start) /* Its prompts share nothing else. */

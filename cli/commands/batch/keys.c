@@ -78,6 +78,11 @@ int hash_chat_setup(const Arguments *a, const char *system, uint64_t *hash)
 {
     if (system)
         *hash = hash_text(*hash, system);
+    /* An image's own bytes are in its row. */
+    if (a->mmproj)
+        *hash = hash_text(*hash, a->mmproj);
+    if (a->image_pixels)
+        *hash = hash_text(*hash, a->image_pixels);
     *hash = hash_text(*hash, a->think);
     if (file_info(a->chat_template).kind != FILE_REGULAR) {
         *hash = hash_text(*hash, a->chat_template);
