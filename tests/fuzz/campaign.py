@@ -39,6 +39,7 @@ TARGETS = {
     "regex": (256, ["src/grammar/regex_tree.c", "src/grammar/unicode_property.c"]),
     "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
     "state": (4096, ["src/runtime/state*.c", "src/quant/quant.c"]),
+    "picture": (2048, ["src/image/*.c"]),
     "hub_name": (256, ["src/hub/name.c"]),
     "ollama": (1024, ["src/hub/ollama.c"]),
     "modules": (2048, ["src/models/loading/pooling.c"]),

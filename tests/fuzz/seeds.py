@@ -12,6 +12,7 @@ from pathlib import Path
 import gguf
 import jinja_cases
 import numpy as np
+import pictures
 import test_grammars
 import test_schemas
 import test_tool_calls
@@ -218,6 +219,22 @@ class Seeds:
         entry = {"dtype": "F16", "shape": [2, 16, 16]}
         ranges = ({"data_offsets": [start, start + 1024]} for start in (0, 1024))
         yield joined({name: entry | place for name, place in zip(names, ranges, strict=True)})
+
+    def picture(self) -> Inputs:
+        def saved(mode: str, kind: str, **options: object) -> bytes:
+            return pictures.saved(pictures.picture(mode, (9, 5)), kind, **options)
+
+        turned = {"exif": pictures.exif(6)}
+        frames = {"save_all": True, "append_images": [pictures.picture("RGBA", (9, 5), seed=1)]}
+        yield from (saved("RGBA", "PNG", **turned), saved("L", "PNG", transparency=7))
+        palette = pictures.chunk(b"PLTE", bytes(range(12))) + pictures.chunk(b"tRNS", b"\7")
+        yield pictures.png_of(
+            pictures.noise(9, 5, 1) % 4, 2, pictures.PALETTE, True, before=palette
+        )
+        yield saved("RGB", "JPEG", optimize=True, restart_marker_blocks=1, **turned)
+        yield from (saved(mode, "JPEG", progressive=True) for mode in ("L", "CMYK"))
+        yield from (saved("RGBA", "WEBP", **turned), saved("RGB", "WEBP", lossless=True))
+        yield saved("RGBA", "WEBP", **frames)
 
     def hub_name(self) -> Inputs:
         yield from (b"org/goose@v1:Q8_0", b"https://hf.co/org/goose/blob/main/a%20b.gguf?x#y")
