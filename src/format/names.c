@@ -402,9 +402,10 @@ static const char *next_naming_word(const char *at, const char *end)
 static const char *end_of_naming(const char *name)
 {
     ShardName shard;
-    if (last_type_in(name) && next_naming_word(name, last_type_in(name)))
-        return last_type_in(name);
-    return name + (shard_name_parse(name, &shard) ? (size_t)shard.stem_length : strlen(name));
+    const char *end = name + strlen(name), *type = last_type_in(name);
+    if (type && next_naming_word(name, type))
+        return type;
+    return shard_name_parse(name, &shard) ? name + shard.stem_length : end;
 }
 
 static bool name_one_model(const char *a, const char *b)
@@ -437,4 +438,33 @@ size_t tower_affinity(const char *model_name, const char *name)
     if (!next_naming_word(name, end_of_naming(name)))
         return NAMELESS + rank;
     return name_one_model(model_name, name) ? NAMED + rank : 0;
+}
+
+bool is_in_folder_of_its_type(const char *model_path)
+{
+    const char *name = path_file_name(model_path), *type = last_type_in(name);
+    if (!type || name == model_path)
+        return false;
+    size_t length = word_length(type);
+    const char *folder = name - 1;
+    while (folder > model_path && folder[-1] != '/')
+        folder--;
+    for (const char *at = folder; at + length < name; at++)
+        if (strncmp(at, type, length) == 0)
+            return true;
+    return false;
+}
+
+size_t tower_path_affinity(const char *model_path, const char *path)
+{
+    enum { NEARER = 100 }; /* More than any name's affinity. */
+    const char *model_name = path_file_name(model_path), *name = path_file_name(path);
+    size_t folder_length = (size_t)(name - path), affinity = tower_affinity(model_name, name);
+    if (!affinity || !path_has_suffix(model_name, ".gguf") || is_companion(model_name) ||
+        strncmp(model_path, path, folder_length) != 0)
+        return 0;
+    const char *slash = strchr(model_path + folder_length, '/');
+    if (!slash)
+        return NEARER + affinity;
+    return slash + 1 == model_name && is_in_folder_of_its_type(model_path) ? affinity : 0;
 }

@@ -66,6 +66,14 @@ size_t table_affinity(const char *model_name, const char *name);
  * those that name the model, and then the nameless, each in the order F16, BF16, Q8_0, F32. */
 size_t tower_affinity(const char *model_name, const char *name);
 
+/* Repositories keep a model of several shards in a folder that is named for its type, as in
+ * "Q8_0/goose-Q8_0-00001-of-00002.gguf", and the tower above that. */
+bool is_in_folder_of_its_type(const char *model_path);
+
+/* As tower_affinity(), for two paths from the same root. A tower must be beside the model, or less
+ * well, above a folder of its type. */
+size_t tower_path_affinity(const char *model_path, const char *path);
+
 typedef enum Verdict {
     VERDICT_COMPANION,
     VERDICT_DOUBTFUL, /* Its name suggests a companion, but it is as large as a model. */

@@ -151,6 +151,18 @@ RepoFile *listing_find(const Listing *sorted, const char *path)
                          : NULL;
 }
 
+const RepoFile *listing_find_tower(const Listing *listing, const char *model_path)
+{
+    const RepoFile *best = NULL;
+    size_t best_affinity = 0;
+    for (size_t i = 0; i < listing->count; i++) {
+        size_t affinity = tower_path_affinity(model_path, listing->files[i].path);
+        best = affinity > best_affinity ? &listing->files[i] : best;
+        best_affinity = max_size(affinity, best_affinity);
+    }
+    return best;
+}
+
 void listing_free(Listing *listing)
 {
     free(listing->files);

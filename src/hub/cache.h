@@ -51,6 +51,9 @@ void listing_sort(Listing *listing);
 RepoFile *listing_find(const Listing *sorted, const char *path); /* NULL when absent. */
 void listing_free(Listing *listing);
 
+/* The file that best suits a GGUF model as its vision tower, or NULL. */
+const RepoFile *listing_find_tower(const Listing *listing, const char *model_path);
+
 /* Lists the files under `folder`, sorted, for a snapshot whose listing is not recorded. */
 gander_status listing_scan(Listing *out, const char *folder, gander_error *err);
 

@@ -38,7 +38,8 @@ static const char *revision_of(Repository *r, const char *commit)
 static gander_status list_model(Repository *r, const char *revision, const char *path,
                                 const char *within, gander_error *err)
 {
-    uint64_t bytes = 0;
+    const RepoFile *tower = listing_find_tower(&r->files, within);
+    uint64_t bytes = tower ? tower->size : 0;
     bool has_weights = false;
     for (size_t i = 0; i < r->files.count; i++) {
         const RepoFile *file = &r->files.files[i];

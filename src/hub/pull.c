@@ -3,6 +3,7 @@
 #include "format/names.h"
 #include "hub/ollama.h"
 #include "hub/snapshot.h"
+#include "image/picture.h"
 
 #include <string.h>
 
@@ -133,6 +134,8 @@ typedef struct Pull {
     Client client;
     Snapshot cached, newest;
     Path path; /* The best result so far. */
+    /* Why that result lacks a file that only images need. Its status is GANDER_OK if none is. */
+    gander_error image_failure;
 
     OllamaName ollama_name;
     OllamaEntry ollama_entry; /* Its manifest is empty unless Ollama's store has the name. */
@@ -215,15 +218,22 @@ static gander_status fetch_module(Snapshot *snapshot, const char *root, json_obj
     return *path ? GANDER_OK : fetch_if_present(snapshot, folder, "pytorch_model.bin", path, err);
 }
 
-/* Fetches what sentence-transformers adds to an embedding model. These files are not marked as
- * wanted, since they are no part of its checkpoint, and a cached model loads without them. */
-static gander_status fetch_modules(Snapshot *snapshot, gander_error *err)
+/* The config.json of the wanted model, or NULL if it has none or only its tokenizer is wanted. */
+static const RepoFile *wanted_config(const Snapshot *snapshot)
 {
     const RepoFile *config = NULL, *files = snapshot->listing.files;
     for (size_t i = 0; i < snapshot->listing.count; i++)
         if (files[i].wanted && strcmp(path_file_name(files[i].path), "config.json") == 0)
             config = &files[i];
-    if (!config || !snapshot_wants_weights(snapshot))
+    return snapshot_wants_weights(snapshot) ? config : NULL;
+}
+
+/* Fetches what sentence-transformers adds to an embedding model. These files are not marked as
+ * wanted, since they are no part of its checkpoint, and a cached model loads without them. */
+static gander_status fetch_modules(Snapshot *snapshot, gander_error *err)
+{
+    const RepoFile *config = wanted_config(snapshot);
+    if (!config)
         return GANDER_OK;
     Path root, list, path;
     TRY(path_format(root, err, "%.*s", (int)(path_file_name(config->path) - config->path),
@@ -242,6 +252,66 @@ static gander_status fetch_modules(Snapshot *snapshot, gander_error *err)
         status = fetch_module(snapshot, root, json_object_array_get_idx(modules, i), err);
     json_object_put(modules);
     return status;
+}
+
+/* A model in transformers' layout holds its own tower, but says apart how to prepare an image. */
+static gander_status fetch_processor(Snapshot *snapshot, const RepoFile *config, gander_error *err)
+{
+    Path root, path;
+    json_object *settings = NULL;
+    TRY(path_format(root, err, "%.*s", (int)(path_file_name(config->path) - config->path),
+                    config->path));
+    TRY(snapshot_fetch(snapshot, config, path, err));
+    json_read_file(path, &settings, NULL); /* If it is unreadable, loading will say so. */
+    bool has_tower = json_member(settings, "vision_config");
+    json_object_put(settings);
+    if (!has_tower)
+        return GANDER_OK;
+    TRY(fetch_if_present(snapshot, root, "preprocessor_config.json", path, err));
+    return fetch_if_present(snapshot, root, "processor_config.json", path, err);
+}
+
+/* Other families publish mmproj files too, which gander cannot run. */
+static bool can_use_tower(const char *model_path)
+{
+    Checkpoint *model;
+    const char *architecture = "";
+    if (check_pictures_are_built(NULL) != GANDER_OK ||
+        checkpoint_open(model_path, &model, NULL) != GANDER_OK)
+        return false;
+    checkpoint_string(model, "general.architecture", &architecture, NULL);
+    bool can = pattern_matches("qwen35*", architecture) || pattern_matches("qwen4*", architecture);
+    checkpoint_close(model);
+    return can;
+}
+
+static gander_status fetch_image_files(Snapshot *snapshot, const char *chosen, gander_error *err)
+{
+    const RepoFile *config = wanted_config(snapshot);
+    if (config)
+        return fetch_processor(snapshot, config, err);
+    const RepoFile *tower = listing_find_tower(&snapshot->listing, chosen);
+    Path path;
+    TRY(cache_snapshot_path(snapshot->cache, snapshot->commit, chosen, path, err));
+    return tower && can_use_tower(path) ? snapshot_fetch(snapshot, tower, path, err) : GANDER_OK;
+}
+
+/* These end a pull, whichever other source might still serve. */
+static bool is_fatal(gander_status status)
+{
+    return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
+}
+
+/* Text needs none of these files, so a failure is only noted, and loading a cached model does not
+ * even look for them. */
+static gander_status add_image_files(Pull *pull, Snapshot *snapshot, const char *chosen,
+                                     gander_error *err)
+{
+    if (pull->options.tokenizer_only || (pull->options.prefer_cache && !snapshot->client))
+        return GANDER_OK;
+    gander_status status = fetch_image_files(snapshot, chosen, &pull->image_failure);
+    pull->image_failure.status = status;
+    return is_fatal(status) ? FAIL(err, status, "%s", pull->image_failure.message) : GANDER_OK;
 }
 
 /* Sets pull->path, if every file that the name needs from `snapshot` can be had. */
@@ -263,6 +333,7 @@ static gander_status resolve(Pull *pull, Snapshot *snapshot, gander_error *err)
         TRY(fetch_missing_table(snapshot, chosen, table, err));
     if (snapshot->client && !pull->options.tokenizer_only)
         TRY(fetch_draft_head(snapshot, chosen, err));
+    TRY(add_image_files(pull, snapshot, chosen, err));
     return cache_snapshot_path(&pull->cache, snapshot->commit, chosen, pull->path, err);
 }
 
@@ -274,12 +345,6 @@ static gander_status resolve_cached(Pull *pull, gander_error *err)
     if (status == GANDER_ERROR_NOT_FOUND && pull->cached.scanned)
         return FAIL(err, status, "the cache has only a part of the repository");
     return status;
-}
-
-/* These end a pull, whichever other source might still serve. */
-static bool is_fatal(gander_status status)
-{
-    return status == GANDER_ERROR_CANCELLED || status == GANDER_ERROR_MEMORY;
 }
 
 /* Tries each route until the hub accepts or refuses the name. If no route works, the first failure
@@ -342,7 +407,8 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
 
     gander_status status = resolve_cached(pull, err);
     bool have_cached = status == GANDER_OK;
-    bool settled = pull->options.prefer_cache || is_hash(pull->name.revision, SHA1_DIGITS);
+    bool settled = pull->options.prefer_cache ||
+                   (is_hash(pull->name.revision, SHA1_DIGITS) && !pull->image_failure.status);
     if (is_fatal(status) || (have_cached && settled && !pull->cached.scanned))
         return status;
     bool is_offline = pull->options.offline || settings_offline();
@@ -367,7 +433,13 @@ static gander_status pull_from_hub(Pull *pull, gander_error *err)
     if (!snapshot_wants_weights(&pull->newest) && snapshot_holds_weights(&pull->cached))
         return GANDER_OK;
     /* The ref is written last, so that an update that fails leaves the older snapshot in use. */
-    return cache_write_ref(&pull->cache, pull->newest.commit, err);
+    gander_status lack = pull->image_failure.status;
+    if (!lack || !have_cached)
+        TRY(cache_write_ref(&pull->cache, pull->newest.commit, err));
+    if (lack && !pull->options.prefer_cache)
+        return FAIL(err, lack, "the model can take text, but not yet images: %s",
+                    pull->image_failure.message);
+    return GANDER_OK;
 }
 
 static gander_status locate(Pull *pull, const char *name, gander_error *err)

@@ -91,6 +91,22 @@ static gander_status find_tagged(const Removal *r, const char *commit, Path out,
     return status == GANDER_ERROR_NOT_FOUND ? GANDER_OK : status;
 }
 
+/* No list shows a vision tower, so it goes with the last of the models that it suits. */
+static void mark_unused_towers(Removal *r)
+{
+    FOR_ENTRIES (tower, &r->repository) {
+        if (!pattern_matches("snapshots/*", tower->within) || !is_companion(tower->within))
+            continue;
+        bool was_used = false, is_used = false;
+        FOR_ENTRIES (model, &r->repository) {
+            bool suits = tower_path_affinity(model->within, tower->within);
+            was_used |= suits;
+            is_used |= suits && !model->is_marked;
+        }
+        tower->is_marked |= was_used && !is_used && tower->own.kind != FILE_FOLDER;
+    }
+}
+
 /* Marks the named file or folder in the snapshot of `only_commit`, or with NULL in every one. */
 static gander_status mark_file(Removal *r, const char *only_commit, gander_error *err)
 {
@@ -108,6 +124,7 @@ static gander_status mark_file(Removal *r, const char *only_commit, gander_error
         if (*file)
             mark(r, within);
     }
+    mark_unused_towers(r);
     return GANDER_OK;
 }
 

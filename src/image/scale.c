@@ -134,10 +134,14 @@ static gander_status scale_axis(Picture *picture, size_t width, size_t height, g
     if (has_memory)
         (is_width ? scale_width : scale_height)(picture, &filter, lines, &out);
     arena_free(&arena);
-    free(has_memory ? picture->pixels : out.pixels);
-    if (!has_memory)
+    if (!has_memory) {
+        free(out.pixels);
         return FAIL_MEMORY(err);
-    *picture = out;
+    }
+    free(picture->pixels);
+    picture->pixels = out.pixels;
+    picture->width = width;
+    picture->height = height;
     return GANDER_OK;
 }
 
