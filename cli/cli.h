@@ -63,7 +63,7 @@ typedef struct Arguments {
     bool show_ids;
     const char *draft;
     double draft_tokens, acceptance;
-    bool no_draft, draft_logits;
+    bool no_draft, no_mmproj, draft_logits;
     bool can_draft; /* The command has --draft. Others need not load a draft head. */
     TextList hooks, edits, stops, biases;
     bool json, no_bos, ignore_eos, force_close, list_hooks, show_plan, no_limits, profile;

@@ -95,6 +95,8 @@ static const Option options[] = {
 
     {FOR_CONVERT, 0, "type", "TYPE", TEXT, AT(type), TYPES},
     {FOR_CONVERT, 0, "no-draft", NULL, FLAG, AT(no_draft), "leave out the model's draft head"},
+    {FOR_CONVERT, 0, "mmproj", "FILE", TEXT, AT(mmproj), "the GGUF file of the vision tower (the one beside the model)"},
+    {FOR_CONVERT, 0, "no-mmproj", NULL, FLAG, AT(no_mmproj), "leave out the model's vision tower"},
     {FOR_DUMMY, 0, "type", "TYPE", TEXT, AT(type), TYPES " (f32)"},
     {FOR_DUMMY, 0, "config", "FILE", TEXT, AT(config), "take the sizes from this config.json"},
     {FOR_DUMMY, 0, "seed", "S", TEXT, AT(seed), "the seed of the random weights (0)"},

@@ -22,6 +22,8 @@ static int convert(const Arguments *a)
         .progress = progress_bar(),
         .warn = pass_on,
         .no_draft_head = a->no_draft,
+        .no_mmproj = a->no_mmproj,
+        .mmproj = a->mmproj,
     };
     CHECK_CALL(gander_convert, a->model, a->output, &options);
     return 0;
@@ -31,7 +33,8 @@ const Command convert_command = {
     "convert",
     "MODEL --type TYPE -o OUT.gguf",
     "Convert and quantise a model to GGUF",
-    "The file holds the tokenizer and chat template too, and appears only once it is whole.",
+    "The file holds the tokenizer and chat template too, and appears only once it is whole.\n"
+    "A vision tower goes beside it, as mmproj-OUT.gguf.",
     "  gander convert HuggingFaceTB/SmolLM2-135M-Instruct --type q4_k_m -o smollm2.gguf\n"
     "  gander convert rwkv7.pth --type q8_0 -o rwkv7.gguf",
     FOR_CONVERT | TAKES_TOKENIZER,

@@ -20,12 +20,15 @@ typedef struct gander_convert_options {
     void (*warn)(void *user, const char *message);
     void *warn_user;
     bool no_draft_head; /* Leaves out the draft head that the model may have. */
-    char padding[7];
+    bool no_mmproj;     /* Leaves out the vision tower. */
+    char padding[6];
+    const char *mmproj; /* The tower's file, if it is not the one that loading finds. */
 } gander_convert_options;
 
 /* Writes the model `name`, which is as for gander_model_load(), as the GGUF file `path`. The file
- * has the same weights as loading with that type gives. The call never replaces a file that it
- * reads, or one whose name does not end in .gguf. */
+ * has the same weights as loading with that type gives. A vision tower goes beside NAME.gguf, as
+ * mmproj-NAME.gguf. The call never replaces a file that it reads, or one whose name does not end in
+ * .gguf. */
 GANDER_API gander_status gander_convert(const char *name, const char *path,
                                         const gander_convert_options *options, gander_error *err);
 
@@ -40,7 +43,8 @@ typedef struct gander_dummy_options {
 
 /* Writes a model with random weights, a byte vocabulary and a chat template: as GGUF if `path` ends
  * in .gguf, and otherwise as a Hugging Face folder. A folder that exists must be empty, or hold
- * only an earlier dummy. */
+ * only an earlier dummy. If the config has a vision_config, a family that takes images gets a
+ * tower too, which for GGUF goes where gander_convert() puts it. */
 GANDER_API gander_status gander_dummy(const char *architecture, const char *path,
                                       const gander_dummy_options *options, gander_error *err);
 

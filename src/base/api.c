@@ -14,7 +14,7 @@
 ENDS_WITH(gander_chat_options, tools);
 ENDS_WITH(gander_reply_options, n_images);
 ENDS_WITH(gander_counts, refusals);
-ENDS_WITH(gander_convert_options, padding);
+ENDS_WITH(gander_convert_options, mmproj);
 ENDS_WITH(gander_dummy_options, progress);
 ENDS_WITH(gander_embedding_options, normalize);
 ENDS_WITH(gander_generate_options, format);

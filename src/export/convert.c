@@ -4,6 +4,7 @@
 #include "hub/pull.h"
 #include "models/blocks/draft_head.h"
 #include "models/loading/settings.h"
+#include "runtime/tower_source.h"
 #include "text/tokenizer.h"
 
 typedef struct Conversion {
@@ -12,8 +13,10 @@ typedef struct Conversion {
     char *input;
     Inputs inputs;
     Checkpoint *checkpoint, *head_file;
-    Network network;
-    Manifest manifest;
+    TowerSource *tower_source;
+    char *tower_path;
+    Network network, tower;
+    Manifest manifest, tower_manifest;
     gander_tokenizer *tokenizer;
 } Conversion;
 
@@ -41,17 +44,18 @@ static gander_status check_replaceable(const Conversion *c, const char *path, ga
     return GANDER_OK;
 }
 
-static void warn_of_second_rounding(const Conversion *c)
+static void warn_of_second_rounding(const Conversion *c, const Network *network)
 {
-    for (const Binding *b = c->network.bindings; b; b = b->next) {
-        DataType from = b->weight.type, to = mix_type(&c->write.mix, &c->network, b);
+    for (const Binding *b = network->bindings; b; b = b->next) {
+        DataType from = b->weight.type, to = mix_type(&c->write.mix, network, b);
         if (!type_is_quantised(from) || !type_is_quantised(to) || binding_has_rows(b, to))
             continue;
         gander_error warning;
         error_set(&warning, GANDER_OK,
                   "%s is already quantised (%s is %s), and quantising twice adds both errors; "
                   "convert the original weights if you have them",
-                  checkpoint_name(c->checkpoint), b->sources->tensor->name, type_info(from)->name);
+                  checkpoint_name(network->checkpoint), b->sources->tensor->name,
+                  type_info(from)->name);
         warn(c, &warning);
         return;
     }
@@ -99,6 +103,43 @@ static gander_status find_draft_head(Conversion *c, gander_error *err)
     return GANDER_OK;
 }
 
+/* Says why the new model gets no tower, unless it plainly has none. */
+static void warn_of_no_tower(const Conversion *c)
+{
+    gander_error warning;
+    if (c->tower_source->file)
+        error_set(
+            &warning, GANDER_OK,
+            "the vision tower is left out; to get it too, write to a file that ends in .gguf");
+    else if (c->tower_source->is_unfit || holds_own_tower(&c->network))
+        error_set(&warning, GANDER_OK, "the vision tower is left out: %s",
+                  c->tower_source->missing.message);
+    else if (c->network.architecture->tower && path_exists(c->tower_path))
+        error_set(&warning, GANDER_OK,
+                  "the model has no vision tower, so it will take %s for its own; remove that if "
+                  "it is another model's",
+                  c->tower_path);
+    else
+        return;
+    warn(c, &warning);
+}
+
+/* It is the tower that loading finds. Text needs none, so one that does not fit is only left out,
+ * unless the caller named it. */
+static gander_status find_tower(Conversion *c, const char *path, gander_error *err)
+{
+    const gander_model_options as_loaded = {sizeof as_loaded, .mmproj = c->options.mmproj};
+    TRY(tower_source_find(&c->network, &as_loaded, true, &c->tower_source, err));
+    if (!(c->tower_path = tower_path_beside(path)))
+        return FAIL_MEMORY(err);
+    if (!c->tower_source->file || !path_has_suffix(path, ".gguf")) {
+        warn_of_no_tower(c);
+        return GANDER_OK;
+    }
+    TRY(network_open_tower(&c->tower, &c->network, c->tower_source->file, err));
+    return manifest_make(&c->tower_manifest, &c->tower, true, &c->write.mix, err);
+}
+
 static gander_status check_outline(Checkpoint *outline, const void *user, gander_error *err)
 {
     (void)user;
@@ -113,6 +154,9 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
 {
     if (!name || !c->options.type)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "gander_convert() needs a model and a type");
+    if (c->options.mmproj && c->options.no_mmproj)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a vision tower is both named and left out; give --mmproj or --no-mmproj");
     TRY(write_options_make(&c->write, c->options.type, c->options.threads, c->options.progress,
                            err));
     TRY(gander_check_writable(path, err));
@@ -124,12 +168,17 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     if (!c->options.no_draft_head)
         TRY(find_draft_head(c, err));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));
+    if (!c->options.no_mmproj)
+        TRY(find_tower(c, path, err));
     TRY(check_replaceable(c, path, err));
     TRY(find_tokenizer(c, err));
     TRY(inputs_check_spared(&c->inputs, path, err)); /* They now include the tokenizer's files. */
-    warn_of_second_rounding(c);
+    if (c->tower_manifest.network)
+        TRY(inputs_check_spared(&c->inputs, c->tower_path, err));
+    warn_of_second_rounding(c, &c->network);
+    warn_of_second_rounding(c, &c->tower);
     warn_of_lost_pooling(c);
-    return write_gguf_file(&c->manifest, c->tokenizer, &c->write, path, err);
+    return write_gguf_files(&c->manifest, &c->tower_manifest, c->tokenizer, &c->write, path, err);
 }
 
 gander_status gander_convert(const char *name, const char *path,
@@ -143,7 +192,11 @@ gander_status gander_convert(const char *name, const char *path,
     inputs_free(&c.inputs);
     gander_tokenizer_free(c.tokenizer);
     manifest_free(&c.manifest);
+    manifest_free(&c.tower_manifest);
     network_free(&c.network);
+    network_free(&c.tower);
+    tower_source_free(c.tower_source);
+    free(c.tower_path);
     checkpoint_close(c.checkpoint);
     checkpoint_close(c.head_file);
     free(c.input);

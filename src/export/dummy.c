@@ -5,9 +5,17 @@
 #include "format/save.h"
 #include "gander/export.h"
 #include "models/blocks/draft_head.h"
+#include "models/qwen_tower.h"
 #include "text/spelling.h"
 #include "text/tokenizer_parts.h"
 #include "text/vocabulary.h"
+
+/* A model with a vision tower has these special tokens too. */
+static const struct {
+    const char *key, *text; /* config.json gives the id under this key. */
+} image_tokens[] = {{"vision_start_token_id", "<|vision_start|>"},
+                    {"vision_end_token_id", "<|vision_end|>"},
+                    {"image_token_id", "<|image_pad|>"}};
 
 /* A dummy's tokenizer has a token for each byte, a few special ones, and one that reads "<N>" for
  * each further row N of the model. */
@@ -16,6 +24,7 @@ typedef struct ByteVocabulary {
     size_t first_byte, first_special, n_specials;
     const char *specials[3]; /* The first ends a text. */
     const char *chat_template;
+    size_t n_image_tokens, image_ids[COUNT_OF(image_tokens)];
 } ByteVocabulary;
 
 enum { N_BYTES = 256 };
@@ -39,28 +48,50 @@ static const ByteVocabulary chatml_vocabulary = {
                      "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}",
 };
 
+/* ChatML, where a message's content may also be a list of texts and images. */
+static const char image_chat_template[] =
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n"
+    "{% if message['content'] is string %}{{ message['content'] }}"
+    "{% elif message['content'] %}{% for part in message['content'] %}"
+    "{% if 'image' in part or 'image_url' in part or part['type'] == 'image' %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part['text'] }}{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+/* NULL unless the token is special. */
+static const char *special_text(const ByteVocabulary *v, size_t id)
+{
+    for (size_t i = 0; i < v->n_image_tokens; i++)
+        if (id == v->image_ids[i])
+            return image_tokens[i].text;
+    bool is_special = id >= v->first_special && id < v->first_special + v->n_specials;
+    return is_special ? v->specials[id - v->first_special] : NULL;
+}
+
 static void spell_token(const ByteVocabulary *v, size_t id, TextBuffer *out)
 {
     if (id >= v->first_byte && id < v->first_byte + N_BYTES)
         spelling_write_byte_level((Text){&(char){(char)(id - v->first_byte)}, 1}, out);
-    else if (id >= v->first_special && id < v->first_special + v->n_specials)
-        append_string(out, v->specials[id - v->first_special]);
+    else if (special_text(v, id))
+        append_string(out, special_text(v, id));
     else
         text_buffer_printf(out, "<%zu>", id);
 }
 
 /* Writes tokenizer.json up to its vocabulary. World takes the longest match, which that file knows
  * as WordPiece. */
-static void put_pipeline(const ByteVocabulary *v, TextBuffer *out)
+static void put_pipeline(const ByteVocabulary *v, size_t rows, TextBuffer *out)
 {
     static const char *const byte_level_sections[] = {"pre_tokenizer", "decoder"};
     json_printf(out, "{'version': '1.0',\n'added_tokens': [");
-    for (size_t i = 0; i < v->n_specials; i++) {
+    for (size_t id = 0; id < rows; id++) {
+        if (!special_text(v, id))
+            continue;
         json_separate(out);
         json_printf(out,
                     "\n  {'id': %zu, 'content': %s, 'special': true, 'normalized': false, "
                     "'single_word': false, 'lstrip': false, 'rstrip': false}",
-                    v->first_special + i, v->specials[i]);
+                    id, special_text(v, id));
     }
     append_string(out, "],\n");
     for (size_t i = 0; i < COUNT_OF(byte_level_sections); i++)
@@ -80,11 +111,12 @@ static void put_pipeline(const ByteVocabulary *v, TextBuffer *out)
 static gander_status byte_vocabulary_tokenizer(const ByteVocabulary *v, size_t rows,
                                                TextBuffer *out, gander_error *err)
 {
-    if (rows < N_BYTES + v->n_specials || rows > MAX_TOKENS)
+    size_t least = N_BYTES + v->n_specials + v->n_image_tokens;
+    if (rows < least || rows > MAX_TOKENS)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "vocab_size is %zu, but a byte vocabulary needs from %zu to %d; change it",
-                    rows, N_BYTES + v->n_specials, MAX_TOKENS);
-    put_pipeline(v, out);
+                    rows, least, MAX_TOKENS);
+    put_pipeline(v, rows, out);
     json_printf(out, ", 'vocab': {");
     TextBuffer token = {0};
     for (size_t id = 0; id < rows; id++) {
@@ -167,11 +199,73 @@ static gander_status complete(json_object *config, const Architecture *a, const 
     return set_ids(config, v, err);
 }
 
+/* Takes the ids that `given` states, unless the vocabulary has no room for one. Then they follow
+ * the other special tokens. */
+static void choose_image_ids(const json_object *given, size_t rows, ByteVocabulary *v)
+{
+    size_t first_free = v->first_special + v->n_specials;
+    bool fit = true;
+    for (size_t i = 0; i < COUNT_OF(image_tokens); i++) {
+        size_t id = (size_t)json_object_get_int64(json_member(given, image_tokens[i].key));
+        fit &= id >= first_free && id < rows && !special_text(v, id);
+        v->image_ids[v->n_image_tokens++] = id;
+    }
+    for (size_t i = 0; !fit && i < COUNT_OF(image_tokens); i++)
+        v->image_ids[i] = first_free + i;
+    v->chat_template = image_chat_template;
+}
+
+/* transformers names the class of a model with a tower after that of its text model. */
+static gander_status set_multimodal_class(json_object *config, const json_object *own,
+                                          gander_error *err)
+{
+    json_object *classes = json_member(own, "architectures");
+    const char *name = json_object_get_string(json_object_array_get_idx(classes, 0));
+    char *list = mem_printf("[\"%.*sConditionalGeneration\"]",
+                            (int)(strlen(name) - strlen("CausalLM")), name);
+    classes = list ? json_tokener_parse(list) : NULL;
+    free(list);
+    return set(config, "architectures", classes, err);
+}
+
+/* Makes *config, which is a text model's, the text_config of one that also has the tower of
+ * `given`. The two may be one object. */
+static gander_status add_tower(json_object **config, const json_object *own,
+                               const json_object *given, const Architecture *a, ByteVocabulary *v,
+                               gander_error *err)
+{
+    json_object *text = *config;
+    /* Inventing the network then refuses another family's config, whose type must not be hidden. */
+    if (architecture_with_model_type(json_text(json_member(text, "model_type")).bytes) != a)
+        return GANDER_OK;
+    json_object *whole = json_object_new_object();
+    if (!whole)
+        return FAIL_MEMORY(err);
+    *config = whole;
+    TRY(set(whole, "text_config", text, err));
+    TRY(copy_member(whole, given, "vision_config", err));
+    json_object *vision = json_member(whole, "vision_config");
+    if (!json_member(vision, "out_hidden_size") && json_member(text, "hidden_size"))
+        TRY(set(vision, "out_hidden_size", json_object_get(json_member(text, "hidden_size")), err));
+    choose_image_ids(given, (size_t)json_object_get_int64(json_member(text, "vocab_size")), v);
+    for (size_t i = 0; i < COUNT_OF(image_tokens); i++) {
+        TRY(set(whole, image_tokens[i].key, json_object_new_int64((int64_t)v->image_ids[i]), err));
+        json_object_object_del(text, image_tokens[i].key);
+    }
+    json_object_object_del(text, "vision_config");
+    json_object_object_del(text, "architectures");
+    TRY(set_multimodal_class(whole, own, err));
+    TRY(set(whole, "model_type", json_object_new_string(a->model_types[1].name), err));
+    TRY(copy_member(whole, text, "tie_word_embeddings", err));
+    TRY(copy_member(whole, text, "dtype", err));
+    return copy_member(whole, text, DUMMY_MARK, err);
+}
+
 /* Takes the sizes from the file `path`, or if that is NULL from the architecture, and the rest from
  * the dummy. Even after a failure, the caller releases *out with json_object_put(). */
 static gander_status dummy_config(const Architecture *architecture, const char *path,
-                                  const ByteVocabulary *vocabulary, DataType type,
-                                  json_object **out, gander_error *err)
+                                  ByteVocabulary *vocabulary, DataType type, json_object **out,
+                                  gander_error *err)
 {
     json_object *own = NULL, *given = *out = NULL;
     gander_status status = parse_own(architecture, &own, err);
@@ -181,18 +275,22 @@ static gander_status dummy_config(const Architecture *architecture, const char *
         status = FAIL(err, GANDER_ERROR_FORMAT, "%s holds a list; name a config.json", path);
     if (status == GANDER_OK)
         status = choose_sizes(own, given, out, err);
+    if (status == GANDER_OK)
+        status = complete(*out, architecture, vocabulary, type, err);
+    if (status == GANDER_OK && architecture->tower &&
+        json_member_of_type(given, "vision_config", json_type_object))
+        status = add_tower(out, own, given, architecture, vocabulary, err);
     json_object_put(own);
     json_object_put(given);
-    return status == GANDER_OK ? complete(*out, architecture, vocabulary, type, err) : status;
+    return status;
 }
 
-enum { TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CONFIG_FILE, WEIGHTS_FILE, N_FILES };
+enum { TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, CONFIG_FILE, PROCESSOR_FILE, WEIGHTS_FILE, N_FILES };
 enum { N_TEXT_FILES = WEIGHTS_FILE };
 
 static const char *const file_names[N_FILES] = {
-    [TOKENIZER_FILE] = "tokenizer.json",
-    [TOKENIZER_CONFIG_FILE] = "tokenizer_config.json",
-    [CONFIG_FILE] = "config.json",
+    [TOKENIZER_FILE] = "tokenizer.json",  [TOKENIZER_CONFIG_FILE] = "tokenizer_config.json",
+    [CONFIG_FILE] = "config.json",        [PROCESSOR_FILE] = "preprocessor_config.json",
     [WEIGHTS_FILE] = "model.safetensors",
 };
 
@@ -245,32 +343,46 @@ static gander_status open_folder(Folder *f, gander_error *err)
     return f->created ? GANDER_OK : FAIL_ERRNO(err, verb, f->path);
 }
 
-static gander_status fill(Folder *f, const Manifest *manifest, const Text texts[N_TEXT_FILES],
-                          const WriteOptions *options, gander_error *err)
+/* An empty text gets no file. `tower` may be zeroed. */
+static gander_status fill(Folder *f, const Manifest *manifest, const Manifest *tower,
+                          const Text texts[N_TEXT_FILES], const WriteOptions *options,
+                          gander_error *err)
 {
     TRY(open_folder(f, err));
-    for (size_t i = 0; i < N_FILES; i++)
-        TRY(output_open(&f->files[i], f->file_paths[i], err));
     for (size_t i = 0; i < N_TEXT_FILES; i++) {
+        if (texts[i].length == 0)
+            continue;
+        TRY(output_open(&f->files[i], f->file_paths[i], err));
         TRY(output_write(&f->files[i], texts[i].bytes, texts[i].length, err));
         if (fflush(f->files[i].stream) != 0)
             return FAIL_ERRNO(err, "write", f->file_paths[i]);
     }
     OutputFile *weights = &f->files[WEIGHTS_FILE];
-    TRY(safetensors_write_header(manifest->tensors, manifest->count, "{\"format\":\"pt\"}", weights,
-                                 err));
-    return stream_tensors(manifest, options, 1, weights, err);
+    size_t count = manifest->count + tower->count;
+    Tensor *tensors = arena_alloc(&f->arena, count, sizeof *tensors);
+    if (!tensors)
+        return FAIL_MEMORY(err);
+    for (size_t i = 0; i < count; i++)
+        tensors[i] =
+            i < manifest->count ? manifest->tensors[i] : tower->tensors[i - manifest->count];
+    TRY(output_open(weights, f->file_paths[WEIGHTS_FILE], err));
+    TRY(safetensors_write_header(tensors, count, "{\"format\":\"pt\"}", weights, err));
+    TRY(stream_tensors(manifest, options, 1, weights, err));
+    return tower->network ? stream_tensors(tower, options, 1, weights, err) : GANDER_OK;
 }
 
 /* No file gets its name until all have been written, so a failure leaves the folder as it was. */
-static gander_status write_folder(const Manifest *manifest, const Text texts[N_TEXT_FILES],
-                                  const WriteOptions *options, const char *path, gander_error *err)
+static gander_status write_folder(const Manifest *manifest, const Manifest *tower,
+                                  const Text texts[N_TEXT_FILES], const WriteOptions *options,
+                                  const char *path, gander_error *err)
 {
     Folder f = {path};
-    gander_status status = fill(&f, manifest, texts, options, err);
+    gander_status status = fill(&f, manifest, tower, texts, options, err);
     /* The weights go first, as they are the likeliest to fail. */
     for (size_t i = N_FILES; i-- > 0;)
         status = output_close(&f.files[i], status, err);
+    if (status == GANDER_OK && !tower->network) /* An earlier dummy may have had one. */
+        remove(f.file_paths[PROCESSOR_FILE]);
     for (size_t i = 0; status != GANDER_OK && f.was_empty && i < N_FILES; i++)
         remove(f.file_paths[i]);
     if (status != GANDER_OK && f.created)
@@ -281,13 +393,13 @@ static gander_status write_folder(const Manifest *manifest, const Text texts[N_T
 
 typedef struct Dummy {
     WriteOptions write;
-    const ByteVocabulary *vocabulary;
+    ByteVocabulary vocabulary;
     json_object *config;
     const char *config_text;
     Checkpoint *settings;
-    Network network;
-    Manifest manifest;
-    TextBuffer tokenizer_json, tokenizer_config;
+    Network network, tower;
+    Manifest manifest, tower_manifest;
+    TextBuffer tokenizer_json, tokenizer_config, processor_config;
     gander_tokenizer *tokenizer;
     Inputs inputs;
 } Dummy;
@@ -298,21 +410,49 @@ const char *gander_architecture_name(size_t index)
     return architecture ? architecture->name : NULL;
 }
 
+static gander_status make_tower(Dummy *d, gander_error *err)
+{
+    TRY(network_open_tower(&d->tower, &d->network, d->settings, err));
+    const Patching *p = tower_patching(&d->tower);
+    if (p->out_width != d->network.width)
+        return FAIL(
+            err, GANDER_ERROR_FORMAT,
+            "vision_config.out_hidden_size is %zu, but the text model's hidden_size is %zu; "
+            "make them equal",
+            p->out_width, d->network.width);
+    json_printf(&d->processor_config,
+                "{\n  'image_processor_type': 'Qwen2VLImageProcessorFast',\n"
+                "  'processor_class': 'Qwen3VLProcessor',\n"
+                "  'size': {'shortest_edge': %zu, 'longest_edge': %zu},\n"
+                "  'patch_size': %zu,\n  'merge_size': %zu,\n  'temporal_patch_size': 2,\n"
+                "  'image_mean': [0.5, 0.5, 0.5],\n  'image_std': [0.5, 0.5, 0.5]\n}\n",
+                p->min_pixels, p->max_pixels, p->patch_side, p->token_side);
+    return text_buffer_status(&d->processor_config, err);
+}
+
+static void set_original_type(const Network *network, DataType original)
+{
+    for (Binding *b = network->bindings; b; b = b->next)
+        b->weight.type = b->weight.is_vector ? TYPE_F32 : original;
+}
+
 static gander_status make_network(Dummy *d, const Architecture *architecture,
                                   const char *config_path, gander_error *err)
 {
     /* A quantised dummy is as if converted from 16 bits, which its low-rank matrices keep. */
     DataType original = type_is_quantised(d->write.mix.base) ? TYPE_F16 : d->write.mix.base;
     const char *name = config_path ? config_path : architecture->name;
-    d->vocabulary = architecture->ends_at_zero ? &world_vocabulary : &chatml_vocabulary;
-    TRY(dummy_config(architecture, config_path, d->vocabulary, original, &d->config, err));
+    d->vocabulary = architecture->ends_at_zero ? world_vocabulary : chatml_vocabulary;
+    TRY(dummy_config(architecture, config_path, &d->vocabulary, original, &d->config, err));
     d->config_text = json_object_to_json_string_ext(d->config, JSON_C_TO_STRING_PRETTY |
                                                                    JSON_C_TO_STRING_SPACED);
     if (!d->config_text)
         return FAIL_MEMORY(err);
+    bool has_tower = d->vocabulary.n_image_tokens;
+    const json_object *text = has_tower ? json_member(d->config, "text_config") : d->config;
     /* transformers' defaults for these are a model of many gigabytes. */
-    if (!(json_member(d->config, "num_hidden_layers") || json_member(d->config, "num_layers")) ||
-        !(json_member(d->config, "hidden_size") || json_member(d->config, "d_model")))
+    if (!(json_member(text, "num_hidden_layers") || json_member(text, "num_layers")) ||
+        !(json_member(text, "hidden_size") || json_member(text, "d_model")))
         return FAIL(err, GANDER_ERROR_FORMAT,
                     "%s lacks num_hidden_layers or hidden_size; give both", name);
     TRY(checkpoint_open_config(d->config_text, name, &d->settings, err));
@@ -320,10 +460,12 @@ static gander_status make_network(Dummy *d, const Architecture *architecture,
     gander_status status = draft_head_bind(&d->network, d->settings, err);
     if (status != GANDER_ERROR_NOT_FOUND)
         TRY(error_at(err, status, name));
-    for (Binding *b = d->network.bindings; b; b = b->next)
-        b->weight.type = b->weight.is_vector ? TYPE_F32 : original;
+    if (has_tower)
+        TRY(error_at(err, make_tower(d, err), name));
+    set_original_type(&d->network, original);
+    set_original_type(&d->tower, original);
     size_t rows = d->network.vocabulary;
-    return error_at(err, byte_vocabulary_tokenizer(d->vocabulary, rows, &d->tokenizer_json, err),
+    return error_at(err, byte_vocabulary_tokenizer(&d->vocabulary, rows, &d->tokenizer_json, err),
                     name);
 }
 
@@ -334,13 +476,13 @@ static gander_status save_gguf(Dummy *d, const char *path, gander_error *err)
     Text *names = d->tokenizer->chat.named_tokens;
     names[NAMED_BOS] = names[NAMED_EOS] =
         vocabulary_text(&d->tokenizer->vocabulary, d->tokenizer->eos);
-    d->tokenizer->chat.source = text_of(d->vocabulary->chat_template);
-    return write_gguf_file(&d->manifest, d->tokenizer, &d->write, path, err);
+    d->tokenizer->chat.source = text_of(d->vocabulary.chat_template);
+    return write_gguf_files(&d->manifest, &d->tower_manifest, d->tokenizer, &d->write, path, err);
 }
 
 static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
 {
-    const ByteVocabulary *v = d->vocabulary;
+    const ByteVocabulary *v = &d->vocabulary;
     char *config = mem_printf("%s/config.json", path);
     gander_status status = config ? inputs_check_spared(&d->inputs, config, err) : FAIL_MEMORY(err);
     free(config);
@@ -354,8 +496,9 @@ static gander_status save_folder(Dummy *d, const char *path, gander_error *err)
         [TOKENIZER_FILE] = text_buffer_view(&d->tokenizer_json),
         [TOKENIZER_CONFIG_FILE] = text_buffer_view(&d->tokenizer_config),
         [CONFIG_FILE] = text_of(d->config_text),
+        [PROCESSOR_FILE] = text_buffer_view(&d->processor_config),
     };
-    return write_folder(&d->manifest, texts, &d->write, path, err);
+    return write_folder(&d->manifest, &d->tower_manifest, texts, &d->write, path, err);
 }
 
 static gander_status make(Dummy *d, const char *name, const char *path,
@@ -377,6 +520,8 @@ static gander_status make(Dummy *d, const char *name, const char *path,
                     d->write.mix.name);
     TRY(make_network(d, architecture, options->config, err));
     TRY(manifest_make(&d->manifest, &d->network, gguf, &d->write.mix, err));
+    if (d->tower.architecture)
+        TRY(manifest_make(&d->tower_manifest, &d->tower, gguf, &d->write.mix, err));
     return gguf ? save_gguf(d, path, err) : save_folder(d, path, err);
 }
 
@@ -393,8 +538,11 @@ gander_status gander_dummy(const char *architecture, const char *path,
     gander_tokenizer_free(d.tokenizer);
     free(d.tokenizer_json.bytes);
     free(d.tokenizer_config.bytes);
+    free(d.processor_config.bytes);
     manifest_free(&d.manifest);
+    manifest_free(&d.tower_manifest);
     network_free(&d.network);
+    network_free(&d.tower);
     checkpoint_close(d.settings);
     json_object_put(d.config);
     return status;

@@ -2,6 +2,7 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "base/random.h"
+#include "format/names.h"
 #include "format/save.h"
 #include "models/blocks/draft_head.h"
 #include "models/loading/settings.h"
@@ -241,6 +242,7 @@ enum {
 typedef struct Stream {
     const Network *network;
     const WriteOptions *write;
+    const char *task; /* For reports of progress. */
     Pool *pool;
     float *scratch; /* For each thread, a task's rows. */
     size_t scratch_floats;
@@ -325,12 +327,14 @@ static gander_status make_entry(Stream *s, gander_error *err)
     size_t burst = burst_rows(s, b), rows = rows_in_entry(b, s->entry);
     for (s->first_row = 0; s->first_row < rows; s->first_row += burst) {
         size_t n_rows = min_size(burst, rows - s->first_row);
-        TRY(progress_report(&s->write->progress, "writing", s->done, s->total, err));
+        TRY(progress_report(&s->write->progress, s->task, s->done, s->total, err));
         pool_run(s->pool, divide_up(n_rows, TASK_ROWS), make_rows, s);
         binding_release(b, s->network->checkpoint, s->entry, s->first_row, n_rows);
         gander_status status = range_status(&s->faults, s->network, s->type, err);
         if (is_in_draft_head(s->network, b))
             error_at(err, status, "the draft head, which --no-draft leaves out");
+        if (s->network->architecture->is_tower)
+            error_at(err, status, "the vision tower, which --no-mmproj leaves out");
         TRY(status);
         size_t bytes = type_bytes(s->type, n_rows * b->weight.columns);
         if (b->role == ROLE_TABLE)
@@ -373,13 +377,14 @@ static gander_status write_tensors(Stream *s, const Manifest *manifest, size_t a
         memset(s->data + unwritten, 0, padding);
         TRY(output_write(s->file, s->data, unwritten + padding, err));
     }
-    return progress_report(&s->write->progress, "writing", s->done, s->total, err);
+    return progress_report(&s->write->progress, s->task, s->done, s->total, err);
 }
 
 gander_status stream_tensors(const Manifest *manifest, const WriteOptions *options,
                              size_t alignment, OutputFile *file, gander_error *err)
 {
-    Stream s = {manifest->network, options, .file = file};
+    const char *task = manifest->network->architecture->is_tower ? "writing the tower" : "writing";
+    Stream s = {manifest->network, options, task, .file = file};
     for (size_t i = 0; i < manifest->count; i++) {
         const Tensor *tensor = &manifest->tensors[i];
         const Binding *table = table_in(&manifest->contents[i]);
@@ -563,18 +568,55 @@ static gander_status put_keys(GgufHeader *header, const Network *network,
     return GANDER_OK;
 }
 
-gander_status write_gguf_file(const Manifest *manifest, const gander_tokenizer *tokenizer,
-                              const WriteOptions *options, const char *path, gander_error *err)
+/* A tower's matrices keep 8 bits in every mix, so its file says that. */
+static void put_tower_keys(GgufHeader *header, const Network *tower, Mix mix)
 {
-    GgufHeader header = {0};
-    OutputFile file = {0};
+    if (type_is_narrower(mix.base, TYPE_Q8_0))
+        mix_named("Q8_0", &mix, NULL);
+    put_general(header, tower, &mix);
+    if (is_gguf(tower))
+        copy_keys(header, tower->checkpoint, "general.*");
+    if (!is_gguf(tower) || !checkpoint_setting(tower->checkpoint, "general.type"))
+        gguf_put_string(header, "general.type", "mmproj");
+    put_notes(header, tower);
+}
+
+char *tower_path_beside(const char *path)
+{
+    const char *name = path_file_name(path);
+    return mem_printf("%.*s" TOWER_PREFIX "%s", (int)(name - path), path, name);
+}
+
+/* Frees the header, and leaves the file for the caller to close. */
+static gander_status fill_gguf(GgufHeader *header, const Manifest *manifest,
+                               const WriteOptions *options, const char *path, OutputFile *file,
+                               gander_error *err)
+{
+    gander_status status = path ? output_open(file, path, err) : FAIL_MEMORY(err);
+    if (status == GANDER_OK)
+        status = gguf_write_header(header, manifest->tensors, manifest->count, file, err);
+    text_buffer_free(&header->buffer);
+    TRY(status);
+    TRY(stream_tensors(manifest, options, GGUF_ALIGNMENT, file, err));
+    return fflush(file->stream) == 0 ? GANDER_OK : FAIL_ERRNO(err, "write", path);
+}
+
+gander_status write_gguf_files(const Manifest *manifest, const Manifest *tower,
+                               const gander_tokenizer *tokenizer, const WriteOptions *options,
+                               const char *path, gander_error *err)
+{
+    GgufHeader header = {0}, tower_header = {0};
+    OutputFile file = {0}, tower_file = {0};
     gander_status status = put_keys(&header, manifest->network, tokenizer, &options->mix, err);
+    if (status == GANDER_OK && tower->network) {
+        char *tower_path = tower_path_beside(path);
+        put_tower_keys(&tower_header, tower->network, options->mix);
+        status = fill_gguf(&tower_header, tower, options, tower_path, &tower_file, err);
+        free(tower_path);
+    }
     if (status == GANDER_OK)
-        status = output_open(&file, path, err);
-    if (status == GANDER_OK)
-        status = gguf_write_header(&header, manifest->tensors, manifest->count, &file, err);
+        status = fill_gguf(&header, manifest, options, path, &file, err);
     text_buffer_free(&header.buffer);
-    if (status == GANDER_OK)
-        status = stream_tensors(manifest, options, GGUF_ALIGNMENT, &file, err);
-    return output_close(&file, status, err);
+    status = output_close(&file, status, err);
+    return output_close(&tower_file, status, err);
 }

@@ -35,8 +35,15 @@ gander_status write_options_make(WriteOptions *options, const char *type, size_t
 gander_status stream_tensors(const Manifest *manifest, const WriteOptions *options,
                              size_t alignment, OutputFile *file, gander_error *err);
 
-/* Without a `tokenizer`, a network from GGUF keeps that file's, and any other has none. */
-gander_status write_gguf_file(const Manifest *manifest, const gander_tokenizer *tokenizer,
-                              const WriteOptions *options, const char *path, gander_error *err);
+/* The path of the tower's file for the model at `path`. Released with free(); NULL when out of
+ * memory. */
+char *tower_path_beside(const char *path);
+
+/* Writes a model, and beside it `tower` unless that is zeroed. Neither file gets its name until
+ * both have been written. Without a `tokenizer`, a network from GGUF keeps that file's, and any
+ * other has none. */
+gander_status write_gguf_files(const Manifest *manifest, const Manifest *tower,
+                               const gander_tokenizer *tokenizer, const WriteOptions *options,
+                               const char *path, gander_error *err);
 
 #endif

@@ -153,9 +153,11 @@ static inline gander_status network_add_plan(Network *n, const char *name, Recor
          &(network)->arena, 1, sizeof *(m) + (network)->n_layers * sizeof *(m)->layers))
 
 struct Architecture {
-    const char *name;                       /* GGUF's general.architecture */
-    ModelType model_types[MAX_MODEL_TYPES]; /* Folders are written with the first. */
-    const Layout *layouts;                  /* Folders are written in the first. */
+    const char *name; /* GGUF's general.architecture */
+    /* Folders are written with the first of each of these, or with the second if they have a tower.
+     */
+    ModelType model_types[MAX_MODEL_TYPES];
+    const Layout *layouts;
     size_t n_layouts;
     gander_status (*load)(Network *network, gander_error *err);
     Recorder forward; /* From token ids to logits. */

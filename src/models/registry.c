@@ -382,7 +382,9 @@ gander_status network_open_tower(Network *tower, const Network *model, const Che
 gander_status network_invent(Network *network, const Architecture *a, const Checkpoint *settings,
                              gander_error *err)
 {
-    *network = (Network){a, .checkpoint = settings, .layout = a->layouts[0], .invented = true};
+    bool has_tower = a->tower && checkpoint_setting(settings, "vision_config.depth");
+    *network =
+        (Network){a, .checkpoint = settings, .layout = a->layouts[has_tower], .invented = true};
     const char *stated = a->model_types[0].name;
     TRY(checkpoint_string(settings, "model_type", &stated, err));
     if (!find_model_type(a, stated))

@@ -87,18 +87,13 @@ static const char *best_in(const char *folder, const char *model_name, Arena *ar
     return best;
 }
 
-/* Repositories keep a model of several shards in a folder that is named for its type, and the
- * tower above that. */
 static const char *neighbour_of(const Checkpoint *model, Arena *arena)
 {
     const char *folder = checkpoint_folder(model), *name = path_file_name(checkpoint_name(model));
     const char *best = best_in(folder, name, arena);
-    if (best || !folder || !*path_file_name(folder) || !caseless_find(name, path_file_name(folder)))
+    if (best || !folder || !is_in_folder_of_its_type(checkpoint_name(model)))
         return best;
-    ShardName shard;
-    return shard_name_parse(name, &shard)
-               ? best_in(arena_take(arena, path_folder(folder)), name, arena)
-               : NULL;
+    return best_in(arena_take(arena, path_folder(folder)), name, arena);
 }
 
 static gander_status open_file(const Network *network, const gander_model_options *options,
@@ -169,6 +164,7 @@ gander_status tower_source_find(const Network *network, const gander_model_optio
         status = check_file(network, options, source, &source->missing);
     if (status == GANDER_OK)
         return keep_options(options, source, err);
+    source->is_unfit = source->file || source->missing.status != GANDER_ERROR_UNSUPPORTED;
     if (!source->is_own)
         checkpoint_close(source->file);
     source->file = NULL;

@@ -17,6 +17,7 @@ typedef struct TowerSource {
     Checkpoint *file;     /* NULL if there is no tower. */
     bool is_own;          /* It is the model's own checkpoint, and not a file beside that. */
     gander_error missing; /* Why there is none. */
+    bool is_unfit;        /* That is because the one that was found cannot be used. */
     ImageTokens tokens;
     Scaling scaling;
     gander_model_options options; /* For loading it. Their texts are in `arena`. */
