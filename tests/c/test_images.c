@@ -1,5 +1,5 @@
-/* Images in steps, states and requests. tests/python/families/test_vision.py checks the numbers, and
- * these that every path to them gives the same bits. */
+/* Images in steps, states and requests. tests/python/families/test_vision.py checks the numbers,
+ * and these that every path to them gives the same bits. */
 #include "runtime/state.h"
 #include "serving.h"
 #include "tiny_model.h"
@@ -59,7 +59,8 @@ static Prompt showing(const Served *s, Prompt prompt, const gander_image *image,
 
 static gander_input input_of(gander_state *state, const Prompt *prompt)
 {
-    return (gander_input){sizeof(gander_input), state, prompt->tokens.ids, prompt->tokens.count,
+    return (gander_input){sizeof(gander_input),     state,
+                          prompt->tokens.ids,       prompt->tokens.count,
                           .images = prompt->images, prompt->n_images};
 }
 
@@ -73,8 +74,8 @@ static gander_state *state_of(const Served *s, const Prompt *prompt)
 }
 
 /* Asserts that `answer` has the bits of a reply that had no batch, no cache and no drafts. */
-static void check_seen(const Served *s, const Prompt *prompt, const gander_generate_options *options,
-                       const Answer *answer)
+static void check_seen(const Served *s, const Prompt *prompt,
+                       const gander_generate_options *options, const Answer *answer)
 {
     gander_state *state = state_of(s, prompt);
     gander_generator *generator;
@@ -89,8 +90,8 @@ static void check_seen(const Served *s, const Prompt *prompt, const gander_gener
     assert_memory_equal(answer->logprobs, alone.logprobs, sizeof alone.logprobs);
 }
 
-static uint64_t submit(const Served *s, const Prompt *prompt, const gander_generate_options *options,
-                       const char *salt, Answer *answer)
+static uint64_t submit(const Served *s, const Prompt *prompt,
+                       const gander_generate_options *options, const char *salt, Answer *answer)
 {
     gander_request request = request_for(&prompt->tokens, options, answer);
     request.images = prompt->images;

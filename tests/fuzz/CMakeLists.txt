@@ -27,3 +27,5 @@ foreach(source IN LISTS targets)
   file(GLOB inputs CONFIGURE_DEPENDS ${corpus}/*)
   add_test(NAME ${name} COMMAND ${name} ${inputs})
 endforeach()
+target_compile_definitions(fuzz_tower PRIVATE
+  TINY_VISION_CONFIG="${PROJECT_SOURCE_DIR}/tests/tiny-vision.json")

@@ -20,6 +20,7 @@ import tokenizer_files as files
 import turns
 from models.rwkv6 import Rwkv6
 from models.rwkv7 import Rwkv7
+from models.vision import Tower
 from sentencepiece import sentencepiece_model_pb2
 
 from models import dense_view, pytorch
@@ -99,6 +100,11 @@ class Seeds:
             {"model": "rwkv", "tokens": world, "eot_token_id": 259},
         ):
             yield files.write_gguf(path, **keys, bos_token_id=1, add_bos_token=True).read_bytes()
+
+    def tower(self) -> Inputs:
+        for kind in ("f16", "q8_0"):
+            path = Tower(32, width=32, layers=1, table=2).write(self.scratch, "gguf", kind)
+            yield path.read_bytes()[: gguf.GGUFReader(path).data_offset]
 
     def safetensors(self) -> Inputs:
         for architecture in ARCHITECTURES:
@@ -215,6 +221,15 @@ class Seeds:
             header, data = split_safetensors(self._saved_state(architecture, n_tokens))
             fingerprint = json.loads(header)["__metadata__"]["fingerprint"].encode()
             yield joined(header.replace(fingerprint, b"any fingerprint."), data[:16])
+        # The hybrid's state again, with an image of 2 by 3 tokens as its first tensor.
+        header, _ = split_safetensors(self._saved_state("qwen35", 20))
+        tensors = json.loads(header)
+        metadata = tensors.pop("__metadata__") | {"fingerprint": "any fingerprint."}
+        for tensor in tensors.values():
+            tensor["data_offsets"] = [offset + 44 for offset in tensor["data_offsets"]]
+        tensors["images"] = {"dtype": "I32", "shape": [1, 11], "data_offsets": [0, 44]}
+        tensors["__metadata__"] = metadata | {"turned_back": "3"}
+        yield joined(tensors, np.array([1, 2, 3], "<i4").tobytes())
         names = [f"blocks.{layer}.att.time_state" for layer in range(2)]
         entry = {"dtype": "F16", "shape": [2, 16, 16]}
         ranges = ({"data_offsets": [start, start + 1024]} for start in (0, 1024))

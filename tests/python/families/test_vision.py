@@ -5,43 +5,12 @@ import json
 import numpy as np
 import pytest
 from models.vision import Prompt, Seeing, Tower
-from PIL import Image
+from seen import Case, image_options, noise
 
 from models import BOUND, YARN, Qwen4, Qwen4Exp, Qwen35, Qwen35Moe, nmse
 
 EXACT = ("--precision", "exact")
 SHARP = {"rotary_share": 0.5, "rope_theta": 50.0}  # So that each pair's position matters.
-SIDE = 8  # Of a token, in pixels.
-
-
-def noise(rows, columns, seed=0):
-    return np.random.RandomState(seed).randint(
-        256, size=(SIDE * rows, SIDE * columns, 3), dtype="B"
-    )
-
-
-def image_options(folder, images):
-    options = []
-    for i, pixels in enumerate(images):
-        Image.fromarray(pixels).save(folder / f"{i}.png")
-        options += ["--image", folder / f"{i}.png"]
-    return options
-
-
-class Case:
-    """A tall image of more than a page of patches, a single token, and a wide one."""
-
-    def __init__(self, model, folder, layout="hf"):
-        self.path, self.tokens = model.write(folder, layout), model.tokens(5, 3, 0, 9)
-        self.images = [noise(7, 3), noise(1, 1, 1), noise(2, 5, 2)]
-        self.options = image_options(folder, self.images)
-        self.prompt = model.expand(self.tokens, self.images)
-        self.logits = model.forward(self.prompt)["logits"]
-
-    def trace(self, gander, *options, **how):
-        return gander.trace(self.path, self.tokens, *self.options, *options, **how)
-
-
 FAMILIES = {
     "qwen35": lambda: Qwen35(**SHARP),
     "qwen35moe-yarn": lambda: Qwen35Moe(rope_scaling=YARN, **SHARP),
@@ -66,6 +35,12 @@ def test_on_a_mock_gpu(gander, mock, tmp_path, family, devices):
     case = Case(Seeing(FAMILIES[family]()), tmp_path)
     split = ("--split", "1,2") if "," in devices else ()
     got = case.trace(gander, *EXACT, "--device", devices, *split, "--chunk", 9, env=mock())
+    assert nmse(got["logits"], case.logits) < BOUND
+
+
+def test_on_vulkan(gander, watched, tmp_path):
+    case = Case(Seeing(Qwen35(pattern="a", **SHARP), Tower(layers=1)), tmp_path)
+    got = case.trace(gander, *EXACT, "--device", "vulkan", env=watched.env)
     assert nmse(got["logits"], case.logits) < BOUND
 
 

@@ -8,8 +8,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from models.vision import Seeing, Tower
+from seen import Case
 
-from models import nmse
+from models import BOUND, nmse
 
 SANITIZED = bool(os.environ.get("GANDER_SANITIZED"))
 TURING = {"capability": 75}
@@ -229,6 +231,14 @@ def test_a_cuda_error_reaches_the_caller(gander, card, rwkv7):
     command = ("run", rwkv7(), *GREEDY, "-n", 20, "--device", "cuda")
     line = gander(*command, env=card(fail_at=150), status=1).stderr.splitlines()[-1]
     assert re.match("gander: cuda:0 was lost: .*unspecified launch failure", line)
+
+
+@unsanitized
+@pytest.mark.parametrize(("precision", "bound"), [("exact", BOUND), ("fast", 1e-3)])
+def test_images(gander, card, tmp_path, precision, bound):
+    case = Case(Seeing(tower=Tower(width=144, heads=2, layers=2)), tmp_path)
+    got = case.trace(gander, "--precision", precision, "--device", "cuda", env=card())
+    assert nmse(got["logits"], case.logits) < bound
 
 
 def test_auto_stays_on_the_cpu(gander, card, rwkv7):
