@@ -329,6 +329,7 @@ static void replies_go_on_while_an_image_is_encoded(void **unused)
     uint64_t id = submit(&s, &seen, &options, NULL, &cancelled);
     gander_scheduler_step(s.scheduler);
     assert_int_equal(reply.count, 1);
+    assert_int_equal(stats_of(&s).encoded_images, 0);
     gander_scheduler_step(s.scheduler);
     assert_int_equal(reply.count, 2);
     gander_scheduler_cancel(s.scheduler, id);

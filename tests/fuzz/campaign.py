@@ -26,6 +26,7 @@ KEPT_BYTES = 24_000  # For each target.
 TARGETS = {
     "gguf": (16384, ["src/format/gguf.c", "src/text/read/gguf.c", "src/models/**/*.c"]),
     "safetensors": (12288, ["src/format/safetensors.c", "src/quant/quant.c", "src/models/**/*.c"]),
+    "tower": (8192, ["src/format/gguf.c", "src/models/qwen_tower.c"]),
     "pickle": (8192, ["src/format/p*.c", "src/models/rwkv*.c"]),
     "character_map": (2048, ["src/text/character_map.c"]),
     "sentencepiece": (
