@@ -159,9 +159,14 @@ class Batch:
         states = _states(core, state, len(given))
         starts = [state.position for state in states] or [0] * len(given)
         loaded = load_images(core.handle, images, len(given))
+        # A row that goes on within an image must come with the rest of its tokens.
+        placed = [
+            () if own and states and _ends_within_image(states[row]) else own
+            for row, own in enumerate(loaded)
+        ]
         padded = [
             encode(core, row, False if start and prepend_bos is None else prepend_bos, own)
-            for row, start, own in zip(given, starts, loaded, strict=True)
+            for row, start, own in zip(given, starts, placed, strict=True)
         ]
         spans = [text_span(ids) for ids in padded]
         rows = [ids[span] for ids, span in zip(padded, spans, strict=True)]
@@ -249,6 +254,10 @@ def _decoder_rows(core: Core, given: Input | None, count: int) -> list[Array]:
             f"each row of decoder_input must begin with the start token, {start[0]}"
         )
     return rows
+
+
+def _ends_within_image(state: State) -> bool:
+    return any(at.position + at.rows * at.columns > state.position for at in state.images[-1:])
 
 
 def _states(core: Core, given: States, count: int) -> list[State]:
