@@ -3,7 +3,10 @@
 import json
 import os
 
+import numpy as np
 import pytest
+from pictures import noise
+from seeing import SIZES, image_files, seeing_dummy
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
@@ -106,3 +109,31 @@ def test_a_lone_token_and_values_that_are_not_numbers(dummy_of, inspect, altered
     view.open(inspect(broken, "--against", model, tokens=[65]))
     view.run("for (const button of document.querySelectorAll('button')) button.click()")
     assert len(view.texts("h2")) == 6 and "Infinity" in view.texts(".verdict p")[0]
+
+
+def test_attention_over_a_picture(inspect, view, tmp_path):
+    both = image_files(tmp_path, (96, 64), (64, 128))
+    page = inspect(seeing_dummy(), "-p", "AB", *both, *SIZES, tokens=None)
+    view.open(page)
+    assert view.texts("#prompt .token")[1::3] == ["▣ image 1", "▣ image 2", "B"]
+    read = """const canvas = document.querySelectorAll(arguments[0])[1];
+        return [...canvas.getContext('2d').getImageData(0, 0, canvas.width, canvas.height).data]"""
+    shown = np.reshape(view.run(read, ".picture [role=img]"), (128, 64, 4))
+    assert (shown[..., :3] == noise(64, 128, seed=1)).all()
+
+    def check(layer, head, row):
+        weights = page.grids["image_attention", layer][head].reshape(-1, 14)[row, 6:]
+        opacity = 0.9 * 255 * abs(weights) / abs(weights).max()
+        assert view.run(read, ".overlay")[3::4] == pytest.approx(opacity, abs=1)
+        _, _, place, _, weight = view.tip(".card + .card .picture", 0.75, 0.6)
+        assert place == "row 2, column 1, at 14"
+        assert float(weight.rstrip("%")) == pytest.approx(weights[5] * 100**layer, 0.05)
+
+    check(0, 0, -1)
+    view.run("document.querySelectorAll('#attention > .choices button')[1].click()")
+    view.run("document.querySelectorAll('.heads button')[1].click()")
+    ActionChains(view.browser).send_keys(Keys.LEFT).perform()
+    check(1, 1, -2)
+    view.run("document.querySelector('#prompt .token').click()")
+    assert not any(view.run(read, ".overlay")[3::4])
+    assert view.texts(".picture + p") == ["This token comes before the image."] * 2
