@@ -159,14 +159,9 @@ class Batch:
         states = _states(core, state, len(given))
         starts = [state.position for state in states] or [0] * len(given)
         loaded = load_images(core.handle, images, len(given))
-        # A row that goes on within an image must come with the rest of its tokens.
-        placed = [
-            () if own and states and _ends_within_image(states[row]) else own
-            for row, own in enumerate(loaded)
-        ]
         padded = [
             encode(core, row, False if start and prepend_bos is None else prepend_bos, own)
-            for row, start, own in zip(given, starts, placed, strict=True)
+            for row, start, own in zip(given, starts, loaded, strict=True)
         ]
         spans = [text_span(ids) for ids in padded]
         rows = [ids[span] for ids, span in zip(padded, spans, strict=True)]
@@ -256,8 +251,13 @@ def _decoder_rows(core: Core, given: Input | None, count: int) -> list[Array]:
     return rows
 
 
-def _ends_within_image(state: State) -> bool:
-    return any(at.position + at.rows * at.columns > state.position for at in state.images[-1:])
+def _check_images_are_whole(state: State) -> None:
+    """Ctrl-C or a rewind may have left it within one, from where no request can go on."""
+    for last in state.images[-1:]:
+        if last.position + last.rows * last.columns > state.position:
+            raise ArgumentError(
+                f"the state ends within an image; rewind it to position {last.position} or reset it"
+            )
 
 
 def _states(core: Core, given: States, count: int) -> list[State]:
@@ -269,6 +269,7 @@ def _states(core: Core, given: States, count: int) -> list[State]:
             raise TypeError(f"state takes a State or a list of them, not {type(state).__name__}")
         if state._model is not core.handle:
             raise ArgumentError("the state belongs to another model; save it and load it here")
+        _check_images_are_whole(state)
     if len(set(states)) != count or len(states) != count:
         raise ArgumentError(
             f"{count} rows need as many different states, not {len(set(states))}; fork one for each"

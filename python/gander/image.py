@@ -25,6 +25,7 @@ from gander.errors import (
 )
 
 _LONGEST_FILE = 256 << 20  # A device or a pipe may never end.
+_LONGEST_PATH = 4096
 
 
 class Image:
@@ -119,8 +120,9 @@ def load_image(model: Handle, source: object, name: str = "the image") -> Image:
         if isinstance(source, str) and re.match(r"data:|[a-z][a-z0-9+.-]*://", source, re.I):
             source = _read_url(source)
         elif isinstance(source, str | os.PathLike):
-            name = os.fsdecode(source)
-            source = _read_file(name)
+            path = os.fsdecode(source)
+            name = path if len(path) < _LONGEST_PATH else name  # Such a text is data, and no path.
+            source = _read_file(path)
         return _load(model, source)
     except (Error, TypeError) as error:
         raise type(error)(f"{name}: {error}") from None

@@ -1,6 +1,7 @@
-"""Images in the Python package: their sources, every call that takes them, and the tower's hooks."""
+"""Images in Python: their sources, every call that takes them, and the tower's hooks."""
 
 import base64
+import importlib
 import io
 import re
 
@@ -149,7 +150,7 @@ def test_the_prefix_cache_tells_images_and_edits_apart(model):
     assert [replies[i].usage.encoded_images for i in (0, 1, 3)] == [1, 1, 0]
 
 
-def test_a_state_goes_on_after_an_image_and_within_one(model):
+def test_a_state_goes_on_after_an_image_but_not_within_one(model):
     image, state = model.load_image(TALL), model.new_state()
     ids, whole = model.to_tokens("A goose", images=image), model("A goose", images=image)
     model("A", images=image, state=state)
@@ -159,9 +160,10 @@ def test_a_state_goes_on_after_an_image_and_within_one(model):
     state.mark(20)
     model(ids, images=image, state=state)
     state.rewind(4)
-    with pytest.raises(gander.ArgumentError, match="within an image"):
-        model(ids[:, 4:], state=state.fork())
-    same(model(ids[:, 4:], images=image, state=state), whole[:, 4:])
+    with pytest.raises(gander.ArgumentError, match="within an image; rewind it to position 1"):
+        model(ids[:, 4:], images=image, state=state)
+    state.rewind(1)
+    same(model(ids[:, 1:], images=image, state=state), whole[:, 1:])
 
 
 def test_each_form_of_a_message(model, tmp_path):
@@ -193,10 +195,11 @@ def test_each_form_of_a_message(model, tmp_path):
         same(shown(message(part)), expected)
     with pytest.raises(gander.Error):
         model.chat(message({"type": "image_url", "image_url": {"url": str(path)}}))
-    with pytest.raises(gander.ArgumentError, match="1 image parts .* has 0"):
+    with pytest.raises(gander.ArgumentError, match=r"1 image parts .* has 0"):
         model.chat(message({"type": "image"}))
     with model.hooks([(RESIDUAL, halve)]):
-        assert not np.array_equal(edited := shown(text["text"], images=WIDE), expected)
+        edited = shown(text["text"], images=WIDE)
+        assert not np.array_equal(edited, expected)
         same(shown(message({"type": "image_url", "image_url": {"url": data_url(WIDE)}})), edited)
 
 
@@ -246,6 +249,12 @@ def test_filters_reach_the_tower_only_by_its_name(model):
     assert not any(name.startswith("visual.") for name in [*names, *model.hook_dict])
     with pytest.raises(gander.ArgumentError, match="a Select of their own"):
         model.hook_points(gander.Select([pattern, "hook_embed"], layers=0))
+
+
+def test_an_export_refuses_the_tower(model, tmp_path):
+    export = importlib.import_module("gander.export")
+    with pytest.raises(gander.UnsupportedError, match="takes no images"):
+        export.write(model, ["A"], tmp_path / "export", hooks=RESIDUAL)
 
 
 def test_the_manuals_code_for_images_runs(model, tmp_path, monkeypatch):

@@ -143,3 +143,13 @@ def test_a_large_image_keeps_the_page_small(inspect, tmp_path):
     pixels = np.frombuffer(base64.b64decode(stored["pixels"]), np.uint8).reshape(512, 640, 3)
     means = noise(1280, 1024).reshape(512, 2, 640, 2, 3).mean((1, 3))
     assert_array_equal(pixels, means.astype(np.uint8))
+
+
+def test_inspect_limits_its_tokens_and_pictures(gander, inspect, tmp_path):
+    large = (*image_files(tmp_path, (1280, 1024)), "--image-pixels", "1,2000000")
+    unfolded = ("-p", "A", *large, "--positions", "1-1281", "-o", tmp_path / "refused.html")
+    assert "at most 1024" in gander("inspect", seeing_dummy(), *unfolded, status=2).stderr
+    many = image_files(tmp_path, *[(32, 64)] * 10)
+    page = inspect(seeing_dummy(), "-p", "A", *many, *SIZES, tokens=None)
+    assert [picture["index"] for picture in page.data["pictures"]] == list(range(2, 10))
+    assert page.data["count"] == 31 and page.data["firstPictureRow"] == 7
