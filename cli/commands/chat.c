@@ -327,7 +327,8 @@ static int say(Session *s, Text message)
     s->files = (TextBuffer){0};
     append_string(&whole, whole.length && message.length ? "\n\n" : "");
     text_buffer_append(&whole, message);
-    int status = whole.failed ? out_of_memory() : reply(s, whole.bytes, whole.length);
+    int status =
+        whole.failed ? out_of_memory() : reply(s, text_buffer_view(&whole).bytes, whole.length);
     text_buffer_free(&whole);
     return status;
 }

@@ -2,6 +2,8 @@
 #include "embedded.h"
 #include "inspect.h"
 
+#include "base/base64.h"
+
 #include <inttypes.h>
 #include <string.h>
 
@@ -11,17 +13,8 @@ enum { DATA_VERSION = 1 };
  * can be read as markup. */
 static void put_base64(TextBuffer *out, const void *data, size_t size)
 {
-    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    const unsigned char *bytes = data;
     append_string(out, "\"");
-    for (size_t at = 0; at < size; at += 3) {
-        size_t n = min_size(3, size - at);
-        uint32_t group = 0;
-        for (size_t i = 0; i < n; i++)
-            group |= (uint32_t)bytes[at + i] << (16 - 8 * i);
-        for (size_t i = 0; i < 4; i++)
-            text_buffer_append_byte(out, i <= n ? digits[group >> (18 - 6 * i) & 63] : '=');
-    }
+    base64_write(out, data, size);
     append_string(out, "\"");
 }
 
