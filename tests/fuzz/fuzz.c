@@ -2,6 +2,7 @@
 #include "fuzz.h"
 
 #include <ftw.h>
+#include <json-c/json.h>
 #include <utf8proc.h>
 
 gander_error why;
@@ -84,15 +85,39 @@ void write_scratch_file(const char *name, Text text)
     free(path);
 }
 
-gander_model *tiny_model(const char *architecture, size_t context)
+static gander_model *dummy_model(const char *architecture, const char *config, size_t context)
 {
     char *path = scratch_path("tiny.gguf");
-    gander_dummy_options dummy = {sizeof dummy, .config = TINY_CONFIG, .threads = 1};
-    gander_model_options options = {sizeof options, "cpu", .threads = 1, .context = context,
-                                    .context_shift = strcmp(architecture, "t5") != 0};
+    gander_dummy_options dummy = {sizeof dummy, .config = config, .threads = 1};
+    gander_model_options options = {sizeof options,
+                                    "cpu",
+                                    .threads = 1,
+                                    .context = context,
+                                    .context_shift = strcmp(architecture, "t5") != 0,
+                                    .image_max_pixels = 4096};
     gander_model *model;
     REQUIRE(succeeds(gander_dummy(architecture, path, &dummy, &why)));
     REQUIRE(succeeds(gander_model_load(path, &options, &model, &why)));
+    free(path);
+    return model;
+}
+
+gander_model *tiny_model(const char *architecture, size_t context)
+{
+    return dummy_model(architecture, TINY_CONFIG, context);
+}
+
+gander_model *tiny_model_with_tower(size_t context)
+{
+    char *path = scratch_path("config.json");
+    json_object *config = json_object_from_file(TINY_CONFIG);
+    json_object_object_add(
+        config, "vision_config",
+        json_tokener_parse("{\"depth\": 1, \"hidden_size\": 32, \"num_heads\": 2, "
+                           "\"intermediate_size\": 32}"));
+    REQUIRE(json_object_to_file(path, config) == 0);
+    json_object_put(config);
+    gander_model *model = dummy_model("qwen35", path, context);
     free(path);
     return model;
 }

@@ -27,6 +27,7 @@ void write_scratch_file(const char *name, Text text);
 
 /* A random model with the sizes of tests/tiny.json. */
 gander_model *tiny_model(const char *architecture, size_t context);
+gander_model *tiny_model_with_tower(size_t context); /* A Qwen3.5. */
 
 /* padding.c. `start` and then zeros, so that an input need only be the header of a file of weights.
  * The bytes last until the next call. */

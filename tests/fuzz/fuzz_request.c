@@ -46,7 +46,7 @@ static gander_status lend_model(const void *user, const char *location, bool des
 static void start_server(void)
 {
     static const ModelSource source = {.name = "tiny"};
-    model = tiny_model("qwen35", 128);
+    model = tiny_model_with_tower(128);
     gander_template_options chat = {sizeof chat, gander_model_tokenizer(model, NULL)};
     REQUIRE(succeeds(gander_template_create(&chat, &template, &why)));
     ServerOptions options = {

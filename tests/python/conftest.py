@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import pytest
 from chromium import browser  # noqa: F401
+from image_chats import seer  # noqa: F401
 from inspection import altered, dummy_of, inspect  # noqa: F401
 from lavapipe import bounded, debian, newer, newer_folder, watched  # noqa: F401
 from mock_hub import MockHub

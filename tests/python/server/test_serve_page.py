@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 from embedders import Embedder
+from image_chats import data_url, image_url, picture
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
-from serving import saying, wait_until
+from serving import Server, saying, wait_until
 
 # Adds fields to the page's requests, so that a random model says what a test needs.
 STEER = """
@@ -22,6 +23,20 @@ STORE = """
 localStorage.setItem("gander.conversation.shown", arguments[0]);
 history.replaceState(null, "", "#shown");
 """
+GIVE_FILE = """
+const [how, name, type, bytes] = arguments;
+const data = new DataTransfer();
+data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+const event = new (how === "paste" ? ClipboardEvent : DragEvent)(how, options);
+document.getElementById("message").dispatchEvent(event);
+"""
+COUNT_STORED_IMAGES = """
+indexedDB.open("gander").onsuccess = ({ target }) => {
+  const request = target.result.transaction("images").objectStore("images").count();
+  request.onsuccess = () => arguments[0](request.result);
+};
+"""
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
 
 
@@ -29,7 +44,7 @@ class Page:
     def __init__(self, browser, server):
         self.browser, self.run = browser, browser.execute_script
         browser.get("about:blank")
-        storage = {"origin": server.url, "storageTypes": "local_storage"}
+        storage = {"origin": server.url, "storageTypes": "local_storage,indexeddb"}
         browser.execute_cdp_cmd("Storage.clearDataForOrigin", storage)
         browser.set_window_size(1100, 800)
         browser.get(server.url)
@@ -66,6 +81,18 @@ class Page:
         messages += [{"role": "assistant", "content": reply} for reply in replies]
         self.run(STORE, json.dumps({"messages": messages}))
         self.reload()
+
+    def give(self, how, name, file, type="image/png"):
+        self.run(GIVE_FILE, how, name, type, list(file))
+
+    def wait_for_images(self, selector, *files):
+        script = (
+            "return [...document.querySelectorAll(arguments[0])].map(e => e.naturalWidth && e.src)"
+        )
+        wait_until(lambda: self.run(script, f"{selector} img") == list(map(data_url, files)))
+
+    def wait_for_stored_images(self, count):
+        wait_until(lambda: self.browser.execute_async_script(COUNT_STORED_IMAGES) == count)
 
     def sent(self):
         return [message["content"] for message in self.run("return sent.messages")]
@@ -314,3 +341,70 @@ def test_it_fits_a_phone(page):
     page.last("#new").click()
     assert page.last("#welcome").is_displayed()
     page.browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+@pytest.fixture(scope="module")
+def seeing_server(gander, seer):
+    with Server(gander, *seer) as running:
+        yield running
+
+
+@pytest.fixture
+def seeing(browser, seeing_server):
+    page = Page(browser, seeing_server)
+    wait_until(page.last("#attach").is_displayed)
+    yield page
+    assert browser.get_log("browser") == []
+
+
+def test_images_are_sent_shown_and_kept(seeing, tmp_path):
+    page, (a, b, c) = seeing, (picture(seed) for seed in range(3))
+    (tmp_path / "c.png").write_bytes(c)
+    page.give("paste", MARKUP, a)
+    page.give("drop", "b.png", b)
+    page.last("#chooser").send_keys(str(tmp_path / "c.png"))
+    page.wait_for_images("#attached", a, b, c)
+    page.all("#attached .remove")[1].click()
+    page.say("", "xyz")
+    asked = [image_url(a), image_url(c), {"type": "text", "text": ""}]
+    assert page.sent() == [asked] and page.all("#attached li") == []
+    assert page.texts(".assistant > .text") == ["xyz"]
+    assert page.texts("#conversations .open") == [MARKUP]
+
+    page.wait_for_stored_images(2)
+    page.reload()
+    page.wait_for_images(".user", a, c)
+    page.say("More", "abc")
+    assert page.sent() == [asked, "xyz", "More"]
+
+    page.all(".edit")[0].click()
+    page.all(".user .remove")[0].click()
+    page.say("Only", "d")
+    assert page.sent() == [[image_url(c), {"type": "text", "text": "Only"}]]
+    page.wait_for_stored_images(1)
+    page.run("window.confirm = () => true")
+    page.last("#conversations .delete").click()
+    page.wait_for_stored_images(0)
+
+
+def test_an_image_that_is_not_stored_is_reported(seeing):
+    page = seeing
+    page.run("IDBObjectStore.prototype.put = function () { this.transaction.abort(); }")
+    page.give("paste", "a.png", picture(1))
+    page.say("One", "a")
+    wait_until(lambda: "images are not saved" in page.last("#problem").text)
+    page.reload()
+    wait_until(lambda: page.last(".user img").get_attribute("alt") == "a.png is missing")
+    page.say("Two", "b")
+    assert "a.png is missing" in page.last("#problem").text
+
+
+def test_other_files_are_not_attached(seeing):
+    seeing.give("drop", "a.gif", picture(1, format="GIF"), "image/gif")
+    assert "a.gif" in seeing.last("#problem").text and seeing.all("#attached li") == []
+
+
+def test_images_need_a_tower(page):
+    page.give("drop", "a.png", picture(1))
+    assert "cannot see images" in page.last("#problem").text
+    assert page.all("#attached li") == [] and not page.last("#attach").is_displayed()
