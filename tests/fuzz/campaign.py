@@ -40,6 +40,7 @@ TARGETS = {
     "regex": (256, ["src/grammar/regex_tree.c", "src/grammar/unicode_property.c"]),
     "tool_calls": (1024, ["src/chat/tools/*", "src/chat/turns/reply.c"]),
     "state": (4096, ["src/runtime/state*.c", "src/quant/quant.c"]),
+    "transcript": (1024, ["src/chat/transcript.c"]),
     "picture": (2048, ["src/image/*.c"]),
     "hub_name": (256, ["src/hub/name.c"]),
     "ollama": (1024, ["src/hub/ollama.c"]),

@@ -251,6 +251,14 @@ class Seeds:
         yield from (saved("RGBA", "WEBP", **turned), saved("RGB", "WEBP", lossless=True))
         yield saved("RGBA", "WEBP", **frames)
 
+    def transcript(self) -> Inputs:
+        shown = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}
+        call = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
+        reply = {"role": "assistant", "content": "", "reasoning_content": "b", "tool_calls": [call]}
+        messages = [{"role": "system", "content": "a"}, shown, reply, shown | {"role": "tool"}]
+        images = [{"width": 1, "height": 2, "pixels": "AAECAwQF"}] * 2
+        yield json.dumps({"gander_chat": 2, "messages": messages, "images": images}).encode()
+
     def hub_name(self) -> Inputs:
         yield from (b"org/goose@v1:Q8_0", b"https://hf.co/org/goose/blob/main/a%20b.gguf?x#y")
 

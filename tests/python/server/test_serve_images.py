@@ -246,7 +246,7 @@ def test_a_large_file_is_no_long_prompt(serve, seer):
 
 
 def test_others_get_tokens_while_an_image_is_encoded(serve, seer):
-    side = 4096  # The tower would take minutes.
+    side = 4096  # Its 65,536 patches keep the tower busy until the client leaves.
     file = io.BytesIO()
     Image.new("L", (side, side)).save(file, "PNG")
     server = serve(*seer, "--image-pixels", f"1024,{side * side}", "--context", 20000)
