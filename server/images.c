@@ -26,8 +26,8 @@ void hide_tower_path(const gander_model *model, gander_error *err)
     gander_error why;
     if (gander_model_check_images(model, &why) == GANDER_OK || !strchr(why.message, '/'))
         return;
-    const char *quote = text_search(text_of(err->message),
-                                    (Text){why.message, strnlen(why.message, SURELY_QUOTED)});
+    const char *quote = text_search(
+        text_of(err->message), (Text){why.message, min_size(strlen(why.message), SURELY_QUOTED)});
     if (!quote)
         return;
     log_line("cannot use the vision tower: %s", why.message);

@@ -174,8 +174,7 @@ static void unload(Models *models, Model *m, const char *why)
     gander_scheduler_stats stats = model_stats(m);
     add_totals(&models->past, &stats);
     mutex_unlock(&models->lock);
-    for (size_t i = 0; i < models->server->n_tenants; i++)
-        store_forget_images(&models->server->tenants[i].store, m);
+    models->before_unload(models->server, m);
     model_unload(m);
     log_line("unloaded %s, %s", m->name, why);
     mutex_lock(&models->lock);
@@ -346,11 +345,16 @@ static gander_status describe_all(Models *models, gander_error *err)
     return has_any ? GANDER_OK : FAIL(err, GANDER_ERROR_FORMAT, "none of the models can be loaded");
 }
 
-gander_status models_open(Models *models, Server *server, gander_error *err)
+gander_status models_open(Models *models, Server *server, BeforeUnload *before_unload,
+                          gander_error *err)
 {
     const ServerOptions *o = &server->options;
-    *models = (Models){server, calloc(o->n_models, sizeof(Model)), .lock = MUTEX_INITIALIZER,
-                       .has_changed = CONDITION_INITIALIZER, .stop = CONDITION_INITIALIZER};
+    *models = (Models){server,
+                       calloc(o->n_models, sizeof(Model)),
+                       .lock = MUTEX_INITIALIZER,
+                       .has_changed = CONDITION_INITIALIZER,
+                       .stop = CONDITION_INITIALIZER,
+                       .before_unload = before_unload};
     if (!models->items)
         return FAIL_MEMORY(err);
     for (; models->count < o->n_models; models->count++) {

@@ -6,12 +6,16 @@
 #include "http/problem.h"
 #include "model.h"
 
+/* Lets go of whatever must not outlive the model. It is not called by models_close(). */
+typedef void BeforeUnload(Server *server, const Model *model);
+
 typedef struct Models {
     Server *server;
     Model *items;
     size_t count;
     Thread keeper; /* It looks over the loaded models once a second. */
     bool has_keeper;
+    BeforeUnload *before_unload;
 
     Mutex lock; /* For the rest, and for part of each Model. */
     Condition has_changed, stop;
@@ -22,7 +26,8 @@ typedef struct Models {
 
 /* Loads a lone model, or describes several. Even after a failure, the caller calls models_close().
  */
-gander_status models_open(Models *models, Server *server, gander_error *err);
+gander_status models_open(Models *models, Server *server, BeforeUnload *before_unload,
+                          gander_error *err);
 void models_close(Models *models);
 
 /* A lone model has any name, or none. Otherwise `p` may get a problem that lists the models. */

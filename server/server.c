@@ -69,6 +69,12 @@ static gander_status create_tenants(Server *s, gander_error *err)
     return GANDER_OK;
 }
 
+static void forget_images(Server *s, const Model *model)
+{
+    for (size_t i = 0; i < s->n_tenants; i++)
+        store_forget_images(&s->tenants[i].store, model);
+}
+
 /* By default, a body has room for any model's recurrent state. */
 static void choose_max_body(Server *s)
 {
@@ -95,7 +101,7 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     if (evthread_use_pthreads() || !(s->base = event_base_new()))
         return FAIL(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
     TRY(create_tenants(s, err));
-    TRY(models_open(&s->models, s, err));
+    TRY(models_open(&s->models, s, forget_images, err));
     choose_max_body(s);
     if (!options->host)
         return GANDER_OK;
