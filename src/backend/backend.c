@@ -199,7 +199,8 @@ static gander_status choose_cache_type(const gander_model_options *options, Data
     return GANDER_OK;
 }
 
-gander_status device_open(const gander_model_options *options, Device *out, gander_error *err)
+gander_status device_open(const gander_model_options *options, bool only_prefills, Device *out,
+                          gander_error *err)
 {
     if (options->threads > MAX_THREADS)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "%zu threads is too many: the most is %d",
@@ -219,6 +220,7 @@ gander_status device_open(const gander_model_options *options, Device *out, gand
         .mla = options->mla == GANDER_MLA_DEFAULT ? GANDER_MLA_LATENT : options->mla,
         .threads = options->threads ? options->threads : usable_cores(),
         .isa = unless_auto(options->isa),
+        .only_prefills = only_prefills,
     };
     TRY(choose_cache_type(options, &out->cache_type, err));
     decode.host->open(out);

@@ -207,7 +207,8 @@ typedef struct Device {
     DataType cache_type;
     size_t threads;
     const char *isa;
-    const void *own;             /* Private to the backend. */
+    bool only_prefills; /* No step has few rows, so it may take kernels that need many to pay. */
+    const void *own;    /* Private to the backend. */
     struct Placement *placement; /* Private to placement.c. */
 
     /* States live in its own memory, so reading one costs a copy, and any batch may find that
@@ -309,7 +310,8 @@ gander_status read_device_lists(const gander_model_options *options, DeviceList 
                                 DeviceList *prefill, gander_error *err);
 
 /* Checks the options, and opens the host's backend. device_start() adds any GPUs. */
-gander_status device_open(const gander_model_options *options, Device *out, gander_error *err);
+gander_status device_open(const gander_model_options *options, bool only_prefills, Device *out,
+                          gander_error *err);
 
 /* Gives each cache its place in a page. Returns the size of one page from every group. */
 size_t device_place_caches(const Device *device, Plan *plan);

@@ -55,26 +55,38 @@ static bool serve_tap(void *context, const Op *tap, float *const values[MAX_OPER
     return true;
 }
 
-static gander_status begin_pass(Encoding *e, gander_error *err)
-{
-    const Device *device = &e->tower->device;
-    size_t n_rows = min_size(e->chunk, rows_in_pass(e));
-    TRY(network_plan_pass(&e->tower->network, e->hooked, e->pass, &e->plan, err));
-    device_place_caches(device, &e->plan);
-    TRY(device->backend->compile(device, &e->plan, &e->program, err));
-    if (e->hooked)
-        TRY(hooks_reserve(e->hooks, &e->plan, (Extent){n_rows, 1, e->image->info.n_patches}, n_rows,
-                          err));
-    return program_reserve(e->program, (size_t[ROW_SET_COUNT]){n_rows}, err);
-}
-
-static void end_pass(Encoding *e)
+static void drop_program(Encoding *e)
 {
     program_free(e->program);
     plan_free(&e->plan);
     e->program = NULL;
-    e->n_done = 0;
-    e->pass++;
+}
+
+/* Compiles e->pass in place of the last one, whose working memory it takes over, as new pages are
+ * slow to get. */
+static gander_status begin_pass(Encoding *e, gander_error *err)
+{
+    const Device *device = &e->tower->device;
+    size_t n_rows = min_size(e->chunk, rows_in_pass(e));
+    uint8_t *arena = e->program ? e->program->arenas[ROWS_ALL] : NULL;
+    size_t arena_size = arena ? e->program->arena_sizes[ROWS_ALL] : 0;
+    if (arena)
+        e->program->arenas[ROWS_ALL] = NULL;
+    drop_program(e);
+    gander_status status = network_plan_pass(&e->tower->network, e->hooked, e->pass, &e->plan, err);
+    device_place_caches(device, &e->plan);
+    if (status == GANDER_OK)
+        status = device->backend->compile(device, &e->plan, &e->program, err);
+    if (status != GANDER_OK) {
+        pages_free(arena, arena_size);
+        return status;
+    }
+    e->program->arenas[ROWS_ALL] = arena;
+    e->program->arena_sizes[ROWS_ALL] = arena_size;
+    if (e->hooked)
+        TRY(hooks_reserve(e->hooks, &e->plan, (Extent){n_rows, 1, e->image->info.n_patches}, n_rows,
+                          err));
+    return program_reserve(e->program, (size_t[ROW_SET_COUNT]){n_rows}, err);
 }
 
 static gander_status run_chunk(Encoding *e, gander_error *err)
@@ -113,13 +125,14 @@ gander_status encoding_advance(Encoding *e, gander_image **out, gander_error *er
 {
     *out = NULL;
     TRY(gander_model_check_devices(e->tower, err));
-    if (!e->program)
+    if (e->n_done == 0)
         TRY(begin_pass(e, err));
     TRY(run_chunk(e, err));
     if (e->n_done < rows_in_pass(e))
         return GANDER_OK;
     if (!is_last_pass(e)) {
-        end_pass(e);
+        e->pass++;
+        e->n_done = 0;
         return GANDER_OK;
     }
     if (!all_finite(e->embeddings, image_embedding_bytes(e->image) / sizeof(float)))
@@ -190,7 +203,7 @@ void encoding_free(Encoding *e)
 {
     if (!e)
         return;
-    end_pass(e);
+    drop_program(e);
     while (e->n_pages)
         block_free(&e->tower->device, e->pages[--e->n_pages]);
     patches_close(&e->patches);

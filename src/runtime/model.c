@@ -16,6 +16,7 @@ enum { DEFAULT_CHUNK = 512, MAX_CHUNK = 1 << 20 };
 /* The caller's options, which are checked before any file is touched. */
 typedef struct LoadOptions {
     gander_model_options options;
+    bool is_for_tower;
     Device device;
     Mix mix;
     PoolingKind pooling;
@@ -39,12 +40,12 @@ static gander_status check_options(const gander_model_options *options, LoadOpti
     }
     TRY(check_draft_options(&r->options, err));
     TRY(check_image_options(&r->options, err));
-    return device_open(&r->options, &r->device, err);
+    return device_open(&r->options, r->is_for_tower, &r->device, err);
 }
 
 gander_status gander_model_check_options(const gander_model_options *options, gander_error *err)
 {
-    LoadOptions r;
+    LoadOptions r = {0};
     return check_options(options, &r, err);
 }
 
@@ -269,7 +270,7 @@ static gander_status build_tower(gander_model *tower, const gander_model *model,
                                  const gander_model_options *options, gander_error *err)
 {
     const Checkpoint *file = model->tower->file;
-    LoadOptions r = {0};
+    LoadOptions r = {.is_for_tower = true};
     TRY(checkpoint_check_unchanged(file, err));
     TRY(check_options(options, &r, err));
     tower->device = r.device;

@@ -1,7 +1,8 @@
 add_library(kernel_cases OBJECT check.c check_ops.c rig.c)
 target_link_libraries(kernel_cases PRIVATE compute)
 
-add_executable(check_kernels main.c check_definitions.c check_rows.c check_views.c timing.c)
+add_executable(check_kernels main.c check_definitions.c check_rows.c check_views.c
+  check_words.c timing.c)
 target_link_libraries(check_kernels PRIVATE kernel_cases compute)
 add_test(NAME check_kernels COMMAND check_kernels)
 

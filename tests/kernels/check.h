@@ -33,6 +33,7 @@ void check_ops(Check *c); /* Includes the matmuls. */
 void check_rows(Check *c);
 void check_tiles(Check *c); /* AMX's. */
 void check_views(Check *c);
+void check_words(Check *c);
 void time_kernels(const Isa *isa);
 
 #endif

@@ -62,8 +62,10 @@ int main(int argc, char **argv)
 #endif
         } else if (c.isa->extend) {
             check_matmuls(&c); /* Its other kernels are those of the ISA that it extends. */
+            check_words(&c);
         } else {
             check_rows(&c);
+            check_words(&c);
             check_ops(&c);
             check_views(&c);
         }

@@ -33,7 +33,7 @@ void rig_open(Rig *rig, const Isa *isa, gander_precision precision, size_t threa
     gander_model_options options = {.device = isa ? "cpu" : "ref", .threads = threads};
     options.precision = precision;
     gander_error err;
-    must(device_open(&options, &rig->device, &err), &err);
+    must(device_open(&options, false, &rig->device, &err), &err);
     rig->device.own = isa ? isa_kernels(isa, precision) : NULL;
     plan_begin(&rig->plan, NULL);
     rig->plan.layer = 0;

@@ -10,7 +10,9 @@ static void cpu_open(Device *device)
 {
     const Isa *isa = isa_named(device->isa); /* device_open() has checked the name. */
     device->isa = isa->name;
-    device->own = isa_kernels(isa, device->precision);
+    device->own = device->only_prefills && device->precision == GANDER_PRECISION_FAST
+                      ? isa_prefill_kernels(isa)
+                      : isa_kernels(isa, device->precision);
 }
 
 /* An odd number of cache lines, so that a column's rows do not crowd into a few cache sets. */

@@ -23,11 +23,32 @@ static const Isa isas[] = {
     {"portable", NULL, &kernels_portable},
 };
 
+static Kernels for_prefill[COUNT_OF(isas)];
+
+/* AMX's own rounded products are faster still. */
+static Kernels prefill_kernels(const Kernels *usual)
+{
+    Kernels kernels = *usual;
+    if (!usual->multiply_words[PANEL_F16] || usual->multiply_rounded[PANEL_F16])
+        return kernels;
+    memcpy((void *)kernels.multiply_rounded, (void *)usual->multiply_words,
+           sizeof usual->multiply_words);
+    kernels.task = (TaskShape){TASK_TOKENS, MOST_TASK_WIDTH, MOST_QUERIES};
+    return kernels;
+}
+
+const Kernels *isa_prefill_kernels(const Isa *isa)
+{
+    return &for_prefill[isa - isas];
+}
+
 static void fill_extended(void)
 {
-    for (size_t i = 0; i < COUNT_OF(isas); i++)
+    for (size_t i = 0; i < COUNT_OF(isas); i++) {
         if (isas[i].extend && isas[i].is_available())
             isas[i].extend((Kernels *)isas[i].kernels);
+        for_prefill[i] = prefill_kernels(isas[i].kernels);
+    }
 }
 
 const Isa *available_isa(size_t index)

@@ -114,7 +114,7 @@ typedef struct BlockProduct {
     const uint8_t *upcoming; /* The weights that the next product will begin with, or NULL. */
 } BlockProduct;
 
-/* Float panels times some tokens, with both sides rounded to BF16. */
+/* Float panels times some tokens, with both sides rounded to 16 bits: BF16, or integers. */
 typedef struct RoundedProduct {
     const uint8_t *panels;
     size_t n_panels, panel_stride, columns;
@@ -169,6 +169,8 @@ typedef struct Kernels {
     /* Mostly NULL. Where one is set, it must make every product of its format, for any number of
      * tokens, since the kernels above give other bits. */
     void (*multiply_rounded[PANEL_BYTES])(const RoundedProduct *product);
+    /* Mostly NULL. A model that only prefills takes these as its `multiply_rounded`. */
+    void (*multiply_words[PANEL_F8_E4M3])(const RoundedProduct *product);
     /* Mostly NULL. It gives the bits of the kernels above, faster from MANY_TOKENS on. */
     void (*multiply_many)(const BlockProduct *product);
     Unpack *unpack_floats[PANEL_BYTES]; /* To PANEL_F32. */
@@ -238,6 +240,9 @@ static inline const Kernels *isa_kernels(const Isa *isa, gander_precision precis
 {
     return isa->exact && precision == GANDER_PRECISION_EXACT ? isa->exact : isa->kernels;
 }
+
+/* The kernels for a model that only prefills, at `fast`. The ISA is one of available_isa(). */
+const Kernels *isa_prefill_kernels(const Isa *isa);
 
 extern const Kernels kernels_portable, kernels_avx2, kernels_avx512, kernels_neon;
 void extend_amx(Kernels *kernels);

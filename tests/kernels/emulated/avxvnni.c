@@ -12,5 +12,6 @@ static __m256i emulated_dpbusd(__m256i sums, __m256i unsigned_bytes, __m256i sig
 }
 
 #define _mm256_dpbusd_avx_epi32 emulated_dpbusd
+#define _mm256_dpwssd_avx_epi32(sums, a, b) _mm256_add_epi32(sums, _mm256_madd_epi16(a, b))
 #define extend_avxvnni extend_avxvnni_emulated
 #include "backend/cpu/x86/avxvnni.c" /* NOLINT(bugprone-suspicious-include) */

@@ -54,6 +54,7 @@ static inline Floats emulated_fmadd(Floats a, Floats b, Floats c)
     return __builtin_convertvector(product + __builtin_convertvector(c, Doubles), Floats);
 }
 
+#undef _mm512_dpwssd_epi32
 #undef _mm512_fmadd_ps
 #undef _mm512_cvtne2ps_pbh
 #undef _mm512_reduce_max_ps
@@ -63,6 +64,7 @@ static inline Floats emulated_fmadd(Floats a, Floats b, Floats c)
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((Bytes)(x), Ints)
+#define _mm512_dpwssd_epi32(sums, a, b) _mm512_add_epi32(sums, simde_mm512_madd_epi16(a, b))
 #define _mm512_fmadd_ps emulated_fmadd
 #define _mm512_cvtne2ps_pbh emulated_to_bf16
 #define _mm512_reduce_max_ps emulated_max

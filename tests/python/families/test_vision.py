@@ -67,6 +67,17 @@ def test_a_quantised_tower_keeps_8_bits(gander, tmp_path):
     assert 1e-6 < nmse(got["q8_0"], want) < 3e-3
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_16_bit_tower_keeps_its_precision(gander, tmp_path, dtype):
+    """Only AMX rounds it as coarsely as BF16 does."""
+    model, pixels = Seeing(), noise(6, 5)
+    options = (*image_options(tmp_path, [pixels]), "--hook", "hook_embed")
+    path, want = model.write(tmp_path, "hf", dtype), model.tower.forward(pixels)["embeddings"]
+    for isa in gander.isas():
+        got = gander.trace(path, [model.image], *options, "--isa", isa)["hook_embed"]
+        assert nmse(got, want) < (1e-3 if isa == "amx" else 3e-6), isa
+
+
 def test_published_heads_of_72_and_a_feed_forward_of_no_whole_blocks(gander, tmp_path):
     case = Case(Seeing(tower=Tower(width=144, heads=2, ffn=208, layers=1)), tmp_path, "gguf")
     assert nmse(case.trace(gander, *EXACT)["logits"], case.logits) < BOUND

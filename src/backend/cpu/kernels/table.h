@@ -14,6 +14,9 @@
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/sparse.h"
 #include "backend/cpu/kernels/state_space.h"
+#ifdef HAS_WORD_DOTS
+#include "backend/cpu/kernels/words.h"
+#endif
 
 /* clang-format off */
 FLOAT_PANELS(DEFINE_MULTIPLY) DEFINE_BLOCK_MULTIPLIES UNPACKED_PANELS(DEFINE_MULTIPLY)
@@ -39,6 +42,9 @@ const Kernels KERNELS = {
     .multiply_sparse = {SPARSE_PANELS(SPARSE)},
 #ifndef BOUND_BY_ARITHMETIC
     .multiply_mapped = {FIELD_PANELS(MAPPED)},
+#endif
+#ifdef HAS_WORD_DOTS
+    .multiply_words = {[PANEL_F16] = words_F16, [PANEL_BF16] = words_BF16},
 #endif
     .multiply_across = FOR_CACHES(across),
     .score_gathered = FOR_CACHES(score_gathered),

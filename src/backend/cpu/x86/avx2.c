@@ -53,6 +53,19 @@ INLINE Ints dot_end(Ints sums, PanelFormat kind)
     return widens_each_pair(kind) ? sums : widen_pairs((__m256i)sums);
 }
 
+#define HAS_WORD_DOTS
+/* On Zen 3, both products and then both sums take a seventh less time than each in turn. */
+INLINE void add_word_dots(Ints sums[FLOAT_VECTORS], const Ints weights[FLOAT_VECTORS], Ints x)
+{
+    __m256i first = _mm256_madd_epi16((__m256i)weights[0], (__m256i)x);
+    __m256i second = _mm256_madd_epi16((__m256i)weights[1], (__m256i)x);
+    __asm__ volatile("" : : "v"(first), "v"(second));
+    sums[0] += (Ints)first;
+    sums[1] += (Ints)second;
+    FINISH_HERE(sums[0]);
+    FINISH_HERE(sums[1]);
+}
+
 static const char *instructions(PanelFormat format)
 {
     return panel_is_float(format)      ? "AVX2 vfmadd"

@@ -11,6 +11,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c)
     return _mm256_fmadd_ps(a, b, c);
 }
 
+INLINE Floats square_root(Floats x)
+{
+    return _mm256_sqrt_ps(x);
+}
+
 INLINE Floats at_least(Floats x, Floats low)
 {
     return _mm256_max_ps(low, x);

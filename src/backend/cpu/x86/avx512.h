@@ -15,6 +15,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c)
     return _mm512_fmadd_ps(a, b, c);
 }
 
+INLINE Floats square_root(Floats x)
+{
+    return _mm512_sqrt_ps(x);
+}
+
 INLINE Floats at_least(Floats x, Floats low)
 {
     return _mm512_max_ps(low, x);
