@@ -65,6 +65,13 @@ void budget_count_bodies(Budget *b, int64_t change)
     mutex_unlock(&b->lock);
 }
 
+void budget_set_images(Budget *b, uint64_t bytes)
+{
+    mutex_lock(&b->lock);
+    b->images = bytes;
+    mutex_unlock(&b->lock);
+}
+
 void budget_set_total(Budget *b, uint64_t total)
 {
     mutex_lock(&b->lock);
@@ -76,9 +83,9 @@ void budget_set_total(Budget *b, uint64_t total)
 BudgetUse budget_use(Budget *b)
 {
     mutex_lock(&b->lock);
-    BudgetUse use = {b->total, charges_sum(&b->charged), b->bodies, most_charged(b) / 4};
+    BudgetUse use = {b->total, charges_sum(&b->charged), b->bodies, b->images, most_charged(b) / 4};
     mutex_unlock(&b->lock);
-    uint64_t all = use.charged + use.bodies,
+    uint64_t all = use.charged + use.bodies + use.images,
              taken = all > use.total / 16 ? all - use.total / 16 : 0;
     use.for_schedulers = use.total - (taken < use.total / 2 ? taken : use.total / 2);
     return use;

@@ -32,6 +32,7 @@ typedef struct Budget {
     uint64_t total;
     Charges charged;
     uint64_t bodies; /* Of requests that are not yet parsed. See http/intake.h. */
+    uint64_t images; /* See decoded_images.h. */
 } Budget;
 
 /* Changes one of a request's `own` charges to `bytes`. Returns false if there is no room within
@@ -42,10 +43,11 @@ bool budget_charge(Budget *budget, Charges *own, ChargeKind kind, uint64_t bytes
 uint64_t budget_largest_charge(Budget *budget, ChargeKind kind); /* Even alone. */
 
 void budget_count_bodies(Budget *budget, int64_t change);
+void budget_set_images(Budget *budget, uint64_t bytes);
 void budget_set_total(Budget *budget, uint64_t total);
 
 typedef struct BudgetUse {
-    uint64_t total, charged, bodies;
+    uint64_t total, charged, bodies, images;
     uint64_t most_bodies, for_schedulers;
 } BudgetUse;
 

@@ -521,7 +521,7 @@ gander_turn *turn_create(Exchange *x, gander_turn_options options)
     options.streams_calls = true; /* Even for a whole reply, which must end as its stream would. */
     options.model = x->model->model;
     options.load_image = load_request_image;
-    options.user = x;
+    options.user = &(ImageLoader){x, seconds_now()};
     options.parsed = x->json.value;
     const char *given_system = x->server->options.system;
     options.system = given_system ? given_system : x->model->info->system_prompt;

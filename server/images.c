@@ -1,6 +1,5 @@
 #include "images.h"
 
-#include "http/exchange.h"
 #include "log.h"
 
 size_t image_bytes(const gander_image *image)
@@ -38,26 +37,43 @@ void hide_tower_path(const gander_model *model, gander_error *err)
 }
 
 /* A small file can take hundreds of MB while it is decoded, so only one is at a time. */
-static gander_status decode(Exchange *x, const void *bytes, size_t size, gander_image **out,
-                            gander_error *err)
+static gander_status decode(Exchange *x, Text file, gander_image **out, gander_error *err)
 {
     mutex_lock(&x->server->decoding);
-    gander_status status = atomic_load(&x->has_left)
-                               ? FAIL_CANCELLED(err)
-                               : gander_image_load(x->model->model, bytes, size, out, err);
+    gander_status status =
+        atomic_load(&x->has_left)
+            ? FAIL_CANCELLED(err)
+            : gander_image_load(x->model->model, file.bytes, file.length, out, err);
     mutex_unlock(&x->server->decoding);
+    x->server->n_decoded += status == GANDER_OK;
     return status;
 }
 
-gander_status load_request_image(void *exchange, const void *bytes, size_t size, gander_image **out,
+static gander_status find_or_decode(const ImageLoader *loader, Text bytes, gander_image **out,
+                                    gander_error *err)
+{
+    Exchange *x = loader->exchange;
+    Text salt = json_text(json_member(x->json.value, "cache_salt"));
+    ImageFile file = {x->model, tenant_salt(x->tenant, salt), bytes};
+    if ((*out = decoded_images_find(&x->server->decoded, &file)))
+        return GANDER_OK;
+    TRY(decode(x, bytes, out, err));
+    if (!x->server->options.scheduler.no_cache) {
+        decoded_images_keep(&x->server->decoded, &file, *out, loader->began);
+        models_divide_budget(&x->server->models);
+    }
+    return GANDER_OK;
+}
+
+gander_status load_request_image(void *loader, const void *bytes, size_t size, gander_image **out,
                                  gander_error *err)
 {
-    /* The body was charged as text, which is copied many times on its way to tokens. An image's
-     * base64 is not, so this much of the charge for each byte of its file goes to its pixels. */
+    /* The body was charged as text, which is copied many times on its way to tokens. An image is
+     * not, so for each byte of its file this much is refunded, and its pixels are charged. */
     enum { UNUSED_COPIES = 12 };
-    Exchange *x = exchange;
+    Exchange *x = ((const ImageLoader *)loader)->exchange;
     TRY(load_tower(x->model, err));
-    TRY(decode(x, bytes, size, out, err));
+    TRY(find_or_decode(loader, (Text){bytes, size}, out, err));
     uint64_t charge = x->charges.bytes[CHARGE_INPUT];
     charge -= min_size(charge, UNUSED_COPIES * size);
     if (exchange_charge(x, CHARGE_INPUT, charge + image_bytes(*out), &x->problem))

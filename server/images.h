@@ -4,9 +4,15 @@
 #define SERVER_IMAGES_H
 
 #include "gander/turn.h"
+#include "http/exchange.h"
 
-/* A turn's `load_image`, whose `user` is the Exchange. It charges the exchange for the pixels. */
-gander_status load_request_image(void *exchange, const void *bytes, size_t size, gander_image **out,
+typedef struct ImageLoader {
+    Exchange *exchange;
+    double began; /* When the request began to load its images. */
+} ImageLoader;
+
+/* A turn's `load_image`, whose `user` is an ImageLoader. It charges the exchange for the pixels. */
+gander_status load_request_image(void *loader, const void *bytes, size_t size, gander_image **out,
                                  gander_error *err);
 
 /* An error may quote why the model takes no images. If that has a path, this logs it instead. */

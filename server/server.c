@@ -73,6 +73,7 @@ static void forget_images(Server *s, const Model *model)
 {
     for (size_t i = 0; i < s->n_tenants; i++)
         store_forget_images(&s->tenants[i].store, model);
+    decoded_images_forget(&s->decoded, model);
 }
 
 /* By default, a body has room for any model's recurrent state. */
@@ -97,6 +98,7 @@ gander_status server_create(const ServerOptions *options, Server **out, gander_e
     *s = (Server){*options, .budget = {MUTEX_INITIALIZER, CONDITION_INITIALIZER, memory},
                   .metrics = {.lock = MUTEX_INITIALIZER}, .decoding = MUTEX_INITIALIZER,
                   .started = (size_t)time(NULL)};
+    decoded_images_init(&s->decoded, &s->budget);
     event_set_log_callback(ignore_log);
     if (evthread_use_pthreads() || !(s->base = event_base_new()))
         return FAIL(err, GANDER_ERROR_MEMORY, "cannot make the server's event loop");
@@ -152,6 +154,7 @@ void server_free(Server *server)
         evhttp_free(server->http);
     for (size_t i = 0; i < server->n_tenants; i++)
         tenant_free(&server->tenants[i]);
+    decoded_images_forget(&server->decoded, NULL);
     models_close(&server->models);
     free(server->tenants);
     if (server->base)

@@ -6,6 +6,7 @@
 #ifndef SERVER_SERVICE_H
 #define SERVER_SERVICE_H
 
+#include "decoded_images.h"
 #include "metrics.h"
 #include "models.h"
 #include "tenant.h"
@@ -21,7 +22,9 @@ struct Server {
     size_t n_tenants;
     CacheSalt first_salt; /* The first tenant's own. */
     Metrics metrics;
+    DecodedImages decoded;
     Mutex decoding; /* Held while an image is decoded. */
+    atomic_size_t n_decoded;
     size_t started; /* In seconds since 1970. */
     atomic_bool is_draining;
     atomic_size_t n_flowing; /* The streams that are getting tokens. */

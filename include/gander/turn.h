@@ -58,7 +58,7 @@ typedef struct gander_turn_options {
     bool streams_calls;
     char padding[7];
     /* If this model has a vision tower, the request's image parts become images. Their data must be
-     * inline: a URL, a path or a file id is refused. The model must outlive the turn. */
+     * inline: no URL, path or file id is opened. The model must outlive the turn. */
     const gander_model *model;
     /* Images that the program has loaded for `model`. They fill, in order, the parts
      * {"type": "image"} that have no inline data, and there must be one for each. The turn holds

@@ -16,7 +16,7 @@ from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, s
 from gander._options import one_of
 from gander.errors import ArgumentError, UnsupportedError
 from gander.generation import Completion, Settings
-from gander.image import Images, held_image, load_images, pointers_to
+from gander.image import Images, held_image, is_url, load_images, pointers_to
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 """One message of the user, or a conversation as for OpenAI's chat completions."""
@@ -145,7 +145,14 @@ def _is_image_part(part: object) -> bool:
 
 
 def _source_of(part: Mapping[str, Any]) -> Any:
-    return next((part[k] for k in ("image", "path", "url") if part.get(k) is not None), None)
+    """Messages often come from other people as JSON, so no string in them may open a file."""
+    source = next((part[k] for k in ("image", "path", "url") if part.get(k) is not None), None)
+    if isinstance(source, str) and not is_url(source):
+        raise ArgumentError(
+            f"the image {source[:80]!r} is a string in a message, which opens no file; give a "
+            "pathlib.Path, or a data: URL"
+        )
+    return source
 
 
 def _add_image_parts(messages: Sequence[Any], count: int) -> list[Any]:

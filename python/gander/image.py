@@ -113,11 +113,15 @@ def pointers_to(images: Sequence[Image]) -> Any:
     return ffi.new("gander_image *[]", [image._handle.pointer for image in images])
 
 
+def is_url(text: str) -> bool:
+    return bool(re.match(r"data:|[a-z][a-z0-9+.-]*://", text, re.I))
+
+
 def load_image(model: Handle, source: object, name: str = "the image") -> Image:
     """An error begins with `name`, or with the file's."""
     call(lib.gander_model_check_images, model.pointer)
     try:
-        if isinstance(source, str) and re.match(r"data:|[a-z][a-z0-9+.-]*://", source, re.I):
+        if isinstance(source, str) and is_url(source):
             source = _read_url(source)
         elif isinstance(source, str | os.PathLike):
             path = os.fsdecode(source)
@@ -161,8 +165,9 @@ def _read_url(url: str) -> bytes:
         raise UnsupportedError(
             "gander fetches no URL; give a path, the file's bytes, or a data: URL in base64"
         )
+    digits = "".join(data.split()).rstrip("=")
     try:
-        return base64.b64decode("".join(data.split()), validate=True)
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
     except ValueError as error:
         raise FormatError(f"the data: URL is not in base64: {error}") from None
 

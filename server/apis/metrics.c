@@ -52,6 +52,7 @@ static void write_schedulers(TextBuffer *out, Server *server)
     gauge(out, "memory_requests_bytes", budget.charged, "What requests and their output take.");
     gauge(out, "memory_bodies_bytes", budget.bodies,
           "What large bodies take until they are parsed.");
+    gauge(out, "memory_images_bytes", budget.images, "What recently decoded images take.");
     gauge(out, "cache_snapshots", s.snapshots, "States in the cache.");
     gauge(out, "cache_files", s.files, "States in the cache's folder.");
     gauge(out, "cache_unwritten_files", s.unwritten_files, "States on their way there.");
@@ -64,6 +65,7 @@ static void write_schedulers(TextBuffer *out, Server *server)
     counter(out, "idle_tokens_total", s.idle_tokens, "Tokens computed ahead, while idle.");
     counter(out, "drafted_tokens_total", s.drafted_tokens, "Tokens drafted.");
     counter(out, "accepted_tokens_total", s.accepted_tokens, "Those that were right.");
+    counter(out, "decoded_images_total", server->n_decoded, "Image files that were decoded.");
     counter(out, "encoded_images_total", s.encoded_images, "Images that a vision tower encoded.");
     counter(out, "cache_evictions_total", s.evictions, "States evicted.");
     counter(out, "cache_failed_writes_total", s.failed_writes, "Files that could not be written.");

@@ -97,8 +97,7 @@ static size_t read_choice(Exchange *x)
 }
 
 /* Only a reply's tokens and images are kept, so they are submitted again. The cache usually has
- * their state.
- */
+ * their state. */
 static void export_reply(Exchange *x)
 {
     Store *store = &x->tenant->store;

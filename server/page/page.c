@@ -7,11 +7,10 @@
 
 /* Only the page's own files may run or load, and only DOMPurify can turn a string into markup. The
  * user's own images are shown as data URLs. */
-#define POLICY                                                                                 \
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; font-src " \
-    "'self'; "                                                                                 \
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "        \
-    "require-trusted-types-for 'script'; trusted-types dompurify"
+#define POLICY                                                                        \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; " \
+    "font-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "      \
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types dompurify"
 
 static const char *type_of(const char *name)
 {

@@ -16,14 +16,15 @@ void base64_write(TextBuffer *out, const void *bytes, size_t size)
     }
 }
 
+static bool is_space(char c)
+{
+    return c == ' ' || c == '\t' || c == '\r' || c == '\n';
+}
+
 /* An image has megabytes of digits, so this looks them up in a table, and appends in batches. */
-bool base64_read(Text text, TextBuffer *out)
+static bool read_digits(Text text, bool skips_space, TextBuffer *out)
 {
     enum { NO_DIGIT = 0xff };
-    if (text.length % 4)
-        return false;
-    for (int i = 0; i < 2 && text.length && text.bytes[text.length - 1] == '='; i++)
-        text.length--;
     uint8_t values[256], batch[256];
     memset(values, NO_DIGIT, sizeof values);
     for (size_t i = 0; digits[i]; i++)
@@ -32,6 +33,8 @@ bool base64_read(Text text, TextBuffer *out)
     unsigned bits = 0, n_bits = 0;
     for (size_t i = 0; i < text.length; i++) {
         unsigned value = values[(uint8_t)text.bytes[i]];
+        if (value == NO_DIGIT && skips_space && is_space(text.bytes[i]))
+            continue;
         if (value == NO_DIGIT)
             return false;
         bits = (bits & 0xff) << 6 | value;
@@ -46,5 +49,22 @@ bool base64_read(Text text, TextBuffer *out)
         }
     }
     text_buffer_add(out, batch, count);
-    return true;
+    return n_bits < 6; /* A last digit alone is not a whole byte. */
+}
+
+bool base64_read(Text text, TextBuffer *out)
+{
+    if (text.length % 4)
+        return false;
+    for (int i = 0; i < 2 && text.length && text.bytes[text.length - 1] == '='; i++)
+        text.length--;
+    return read_digits(text, false, out);
+}
+
+bool base64_read_forgiving(Text text, TextBuffer *out)
+{
+    while (text.length &&
+           (text.bytes[text.length - 1] == '=' || is_space(text.bytes[text.length - 1])))
+        text.length--;
+    return read_digits(text, true, out);
 }

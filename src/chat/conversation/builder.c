@@ -169,7 +169,7 @@ bool conversation_add_file(ConversationBuilder *b, Text name, Text data)
     Text within = data_url_base64(data);
     data = within.bytes ? within : data;
     TextBuffer decoded = {0};
-    bool is_text = data.length && base64_read(data, &decoded);
+    bool is_text = data.length && base64_read_forgiving(data, &decoded);
     Text text = text_buffer_view(&decoded);
     is_text = is_text && utf8_check(text, "", NULL) == GANDER_OK &&
               !text_starts_with(text, text_of("%PDF-"));

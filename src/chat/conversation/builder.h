@@ -22,6 +22,7 @@ typedef struct ConversationBuilder {
     Toolset toolset;
     const gander_image *const *given; /* The program's own images that no part has taken yet. */
     size_t n_given;
+    size_t n_image_parts; /* Errors number them all, even those that became notes. */
 
     /* The open message. APIs give one in several parts, which gather in the buffers. */
     bool is_open;

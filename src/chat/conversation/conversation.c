@@ -94,7 +94,8 @@ gander_status conversation_read(const gander_turn_options *options, Conversation
         return FAIL(err, GANDER_ERROR_ARGUMENT, "`api` is none of GANDER_API_*");
     TRY(check_given_images(options, err));
     TRY(get_request(options, &out->request, err));
-    ConversationBuilder builder = {out, .given = options->images, .n_given = options->n_images};
+    ConversationBuilder builder = {out, .given = options->n_images ? options->images : NULL,
+                                   .n_given = options->n_images};
     Field request = {out->request, &builder.error};
     thinking_read(out, request);
     readers[options->api](&builder, request);
@@ -133,6 +134,7 @@ void conversation_free(Conversation *conversation)
     free(conversation->messages);
     for (size_t i = 0; i < conversation->n_images; i++)
         gander_image_free(conversation->images[i].image);
+    free(conversation->images);
     json_object_put(conversation->request);
     for (size_t i = 0; i < conversation->n_parsed; i++)
         json_object_put(conversation->parsed[i]);

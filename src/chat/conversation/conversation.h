@@ -30,6 +30,7 @@ typedef struct ImagePart {
     const char *name;    /* For errors, as in "image 2 (messages[3].content[1])". */
     Text base64;         /* Of its file, unless the program gave the image itself. */
     gander_image *image; /* NULL until it is loaded. */
+    const char *note;    /* If it is set, this is to take the image's place. */
 } ImagePart;
 
 /* A place in a conversation: a byte of a message's content, or else the end of a tool. */
@@ -53,7 +54,7 @@ typedef struct Conversation {
 
     const gander_model *model; /* As in gander_turn_options. */
     ImagePart *images;
-    size_t n_images;
+    size_t n_images, images_capacity;
 
     const char *style; /* A sentence for the system message about the reply's length, or NULL. */
     size_t context, reply_tokens; /* As in gander_turn_options. */

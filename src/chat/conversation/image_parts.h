@@ -9,4 +9,7 @@ gander_status check_given_images(const gander_turn_options *options, gander_erro
 /* Adds an image to the open message. To a model without a vision tower, the part is unreadable. */
 void conversation_add_image(ConversationBuilder *b, Field part);
 
+/* Puts each image's `note` in its place, if it has one. Such an image must not have been loaded. */
+gander_status conversation_replace_images(Conversation *conversation, gander_error *err);
+
 #endif

@@ -1,31 +1,90 @@
 #include "chat/turns/images.h"
 
 #include "base/base64.h"
+#include "base/utf8.h"
+#include "chat/conversation/image_parts.h"
 
-static gander_status load(ImagePart *part, const gander_turn_options *o, gander_error *err)
+/* The first of the images that the assistant has not yet replied to. */
+static size_t first_new_image(const Conversation *c)
+{
+    size_t index = c->n_messages - 1;
+    while (index > 0 && c->messages[index - 1].role != ROLE_ASSISTANT)
+        index--;
+    return c->messages[index].first_image;
+}
+
+/* An agent cannot shorten its history, so the oldest images give way to notes. They do so many at a
+ * time, so that most turns find their prefix cached. A program's own images are never left out. */
+static gander_status limit_count(Conversation *c, const gander_turn_options *o, gander_error *err)
+{
+    enum { AT_A_TIME = GANDER_MAX_IMAGES / 2 };
+    if (c->n_images <= GANDER_MAX_IMAGES)
+        return GANDER_OK;
+    size_t n_old = o->n_images ? 0 : first_new_image(c), excess = c->n_images - GANDER_MAX_IMAGES;
+    if (excess > n_old)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "%s: a prompt can have at most %d images; leave some out",
+                    c->images[n_old + GANDER_MAX_IMAGES].name, GANDER_MAX_IMAGES);
+    size_t count = min_size(round_up(excess, AT_A_TIME), n_old);
+    for (size_t i = 0; i < count; i++)
+        c->images[i].note = "[An image is left out, to make room for newer ones.]";
+    return GANDER_OK;
+}
+
+static gander_status decode(ImagePart *part, const gander_turn_options *o, gander_error *err)
 {
     TextBuffer file = {0};
     gander_status status =
-        base64_read(part->base64, &file)
+        base64_read_forgiving(part->base64, &file)
             ? text_buffer_status(&file, err)
             : FAIL(err, GANDER_ERROR_FORMAT,
-                   "its data are not base64; encode the file with padding and no line breaks");
+                   "its data are not base64, which has only letters, digits, + and /");
     Text bytes = text_buffer_view(&file);
     if (status == GANDER_OK)
         status = o->load_image
                      ? o->load_image(o->user, bytes.bytes, bytes.length, &part->image, err)
                      : gander_image_load(o->model, bytes.bytes, bytes.length, &part->image, err);
     text_buffer_free(&file);
-    return error_at(err, status, part->name);
+    return status;
+}
+
+/* Some agents hand over a tool's image in a message of the user, right after the tool's result. */
+static bool is_past_result(const Conversation *c, size_t index)
+{
+    const Message *m = &c->messages[index];
+    bool follows_result = m->role == ROLE_USER && index > 0 && m[-1].role == ROLE_TOOL;
+    return index + 1 < c->n_messages && (m->role == ROLE_TOOL || follows_result);
+}
+
+/* Nobody can take back a tool's result. So once the conversation has gone past a bad image in one,
+ * that becomes a note, and does not fail every later turn. */
+static gander_status load(Conversation *c, size_t message, ImagePart *part,
+                          const gander_turn_options *o, gander_error *err)
+{
+    gander_error why;
+    gander_status status = decode(part, o, &why);
+    if (status == GANDER_OK)
+        return GANDER_OK;
+    bool is_bad = status == GANDER_ERROR_FORMAT || status == GANDER_ERROR_UNSUPPORTED;
+    if (!is_bad || !is_past_result(c, message))
+        return FAIL(err, status, "%s: %s", part->name, why.message);
+    part->note = arena_take(&c->arena,
+                            mem_printf("[An image is left out: %.*s.]",
+                                       (int)utf8_valid_length(text_of(why.message)), why.message));
+    return part->note ? GANDER_OK : FAIL_MEMORY(err);
 }
 
 gander_status images_load(Conversation *c, const gander_turn_options *options, gander_error *err)
 {
+    TRY(limit_count(c, options, err));
     size_t n_tokens = 0;
-    for (ImagePart *part = c->images; part != END_OF(c->images, c->n_images); part++) {
-        if (!part->image)
-            TRY(load(part, options, err));
-        n_tokens += gander_image_describe(part->image)->n_tokens;
+    for (size_t i = 0, message = 0; i < c->n_images; i++) {
+        ImagePart *part = &c->images[i];
+        while (i >= c->messages[message].first_image + c->messages[message].n_images)
+            message++;
+        if (!part->image && !part->note)
+            TRY(load(c, message, part, options, err));
+        n_tokens += part->image ? gander_image_describe(part->image)->n_tokens : 0;
         /* OpenAI's and Anthropic's clients each know a full context by one of these phrases. */
         if (c->context && !c->truncates && n_tokens > c->context)
             return FAIL(err, GANDER_ERROR_CONTEXT,
@@ -33,7 +92,7 @@ gander_status images_load(Conversation *c, const gander_turn_options *options, g
                         "exceed the available context size, so send fewer or smaller ones",
                         n_tokens, c->context, part->name);
     }
-    return GANDER_OK;
+    return conversation_replace_images(c, err);
 }
 
 ImageList images_list(const Conversation *c)

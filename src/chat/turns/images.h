@@ -6,8 +6,8 @@
 #include "base/buffer.h"
 #include "chat/conversation/conversation.h"
 
-/* Decodes the conversation's inline images. Unless it `truncates`, this stops as soon as the images
- * alone pass its context. */
+/* Decodes the conversation's inline images, and leaves it with at most GANDER_MAX_IMAGES. Unless it
+ * `truncates`, this stops as soon as the images alone pass its context. */
 gander_status images_load(Conversation *c, const gander_turn_options *options, gander_error *err);
 
 /* It borrows from a conversation. */

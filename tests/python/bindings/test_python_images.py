@@ -190,11 +190,15 @@ def test_each_form_of_a_message(model, tmp_path):
         {"type": "image", "image": PIL.Image.open(path)},
         {"type": "image", "path": path},
         {"type": "image", "url": data_url(WIDE)},
+        {"type": "image", "url": data_url(WIDE).rstrip("=")},
         {"type": "image_url", "image_url": {"url": data_url(WIDE)}},
     ]:
         same(shown(message(part)), expected)
     with pytest.raises(gander.Error):
         model.chat(message({"type": "image_url", "image_url": {"url": str(path)}}))
+    for key in ("image", "path", "url"):
+        with pytest.raises(gander.ArgumentError, match="opens no file"):
+            model.chat(message({"type": "image", key: str(path)}))
     with pytest.raises(gander.ArgumentError, match=r"1 image parts .* has 0"):
         model.chat(message({"type": "image"}))
     with model.hooks([(RESIDUAL, halve)]):

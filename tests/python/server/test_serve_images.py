@@ -1,5 +1,6 @@
 """Images in the three APIs of `gander serve`, through the real clients."""
 
+import base64
 import io
 import json
 import shutil
@@ -309,7 +310,7 @@ def test_only_inline_data_are_taken(cold, tmp_path):
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
-    bad = {"type": "image_url", "image_url": {"url": "data:image/png;base64,a b="}}
+    bad = {"type": "image_url", "image_url": {"url": "data:image/png;base64,a*b="}}
     assert "not base64" in refusal(cold, CHAT, {"messages": [user(bad)]})
 
 
@@ -317,6 +318,94 @@ def test_too_many_images_are_refused_before_any_is_decoded(cold):
     message = refusal(cold, CHAT, {"messages": [user(*[image_url(b"damaged")] * 101)]})
     assert message.startswith("image 101 (") and "at most 100 images" in message
     assert rendered(cold, user(*[image_url(A)] * 100)).count(marks(4)) == 100
+
+
+def looking(*results):
+    """An agent's history, in which a tool has given each of these."""
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look"}]}
+    blocks = [{"type": "tool_result", "tool_use_id": "c", "content": [part]} for part in results]
+    return [user("Look"), *[message for block in blocks for message in (use, user(block))]]
+
+
+def noted(text):
+    return {"type": "text", "text": f"[An image is left out{text}.]"}
+
+
+def test_the_oldest_of_too_many_images_become_notes(warm):
+    def create(parts):
+        fields = {"messages": looking(*parts), "max_tokens": 1} | GREEDY
+        return warm.post(MESSAGES, fields)["gander"]
+
+    parts = [image_block(picture(seed, 32, 32)) for seed in range(102)]
+    first = create(parts[:101])
+    assert first["encoded_images"] == 51
+    written = create([noted(", to make room for newer ones")] * 50 + parts[50:101])
+    assert written["reused_tokens"] == written["prompt_tokens"] == first["prompt_tokens"]
+    assert create(parts)["reused_tokens"] > first["prompt_tokens"] - len("_assistant\n")
+    new = {"messages": [*looking(*parts[:3]), user(*parts[:100])]}
+    assert refusal(warm, MESSAGES, new).startswith("image 103 (messages[7].content[99]): ")
+
+
+def test_a_breakpoint_moves_with_a_note(warm):
+    bad = {"type": "tool_result", "tool_use_id": "c"}
+    marked = {"type": "text", "text": "é" * 20, "cache_control": {"type": "ephemeral"}}
+    replies = []
+    for rest in ("a" * 40, "b" * 40):
+        result = bad | {"content": [image_block(b"")]}
+        messages = [*looking(image_block(A))[:2], user(result, image_block(b""), marked, rest)]
+        body = {"messages": [*messages, {"role": "assistant", "content": "a"}, user("b")]}
+        replies.append(warm.post(MESSAGES, body | {"max_tokens": 1})["gander"])
+    assert replies[1]["reused_tokens"] == replies[1]["matched_tokens"] > 0
+
+
+def test_a_session_goes_on_after_a_tools_bad_image(cold):
+    def state(*messages):
+        reply = cold.post(MESSAGES, {"messages": messages, "max_tokens": 1} | GREEDY)
+        return cold.get(f"/v1/states/{reply['id']}").body
+
+    history = looking(image_block(A), image_block(picture(1, format="GIF")))
+    name, why = refusal(cold, MESSAGES, {"messages": history}).split(": ", 1)
+    assert name == "image 2 (messages[4].content[0].content[0])"
+    more = user(image_block(B))
+    assert state(*history, more) == state(*looking(image_block(A), noted(f": {why}")), more)
+
+
+def test_a_link_in_the_history_becomes_a_note(cold):
+    link = {"type": "image_url", "image_url": {"url": "a.png"}}
+    history = [user(link), {"role": "assistant", "content": "a"}]
+    assert "[An image is left out: it is a link" in rendered(cold, *history, user("b"))
+    message = refusal(cold, CHAT, {"messages": [*history, user(image_url(b""))]})
+    assert message.startswith("image 2 (messages[2].content[0]): ")
+
+
+def test_base64_needs_no_padding_and_may_have_lines(cold):
+    file = A + bytes((1 - len(A)) % 3)
+    expected = bits(ask(cold, user(image_url(file))))
+    lines = base64.encodebytes(file).decode()
+    for digits in (lines, lines.replace("\n", "\r\n"), lines.replace("\n", "").rstrip("=")):
+        part = {"type": "image_url", "image_url": f"data:;base64,{digits}"}
+        assert bits(ask(cold, user(part))) == expected
+
+
+def count_decoded(server, files, **fields):
+    before = server.metrics()["decoded_images_total"]
+    server.post("/tokenize", {"messages": [user(*map(image_url, files))]} | fields)
+    return server.metrics()["decoded_images_total"] - before
+
+
+def test_a_file_is_decoded_once_for_each_salt(warm, cold):
+    assert len(A) == len(B)
+    assert [count_decoded(warm, files) for files in ([A, A], [A, B], [B, A])] == [1, 1, 0]
+    assert count_decoded(warm, [A], cache_salt="other") == 1
+    assert count_decoded(cold, [A, A]) == 2
+
+
+def test_decoded_images_keep_to_their_share(serve, seer):
+    server = serve(*seer, "--memory", "8M")
+    files = [picture(seed, 256, 256) for seed in range(5)]  # With its pixels, each takes 384 KiB.
+    rounds = [files[:3], files[:3], files[3:], files[3:]]
+    assert [count_decoded(server, files) for files in rounds] == [3, 1, 2, 0]
+    assert 768 << 10 < server.metrics()["memory_images_bytes"] < 1 << 20
 
 
 def test_held_images_count_against_the_budget(serve, seer):
@@ -364,4 +453,5 @@ def test_a_folder_with_a_tower(serve, seer, thinker):
     assert server.request("GET", f"/v1/states/{reply['id']}").status == 200
     server.complete("a", model="thinker.gguf", max_tokens=1)
     assert server.request("GET", f"/v1/states/{reply['id']}").status == 404
-    assert server.metrics()["encoded_images_total"] == 1
+    metrics = server.metrics()
+    assert (metrics["encoded_images_total"], metrics["memory_images_bytes"]) == (1, 0)
