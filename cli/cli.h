@@ -169,6 +169,8 @@ bool interrupted(void);
 void end_if_interrupted(void);      /* Raises the signal that was caught, if any. */
 gander_progress progress_bar(void); /* Draws on standard error, and cancels on Ctrl-C. */
 void erase_progress(void);
+void set_dim(FILE *out, bool dim);
+void notice(const char *format, ...) PRINTF_LIKE(1); /* The program's own note in a chat. */
 void warning(const char *format, ...) PRINTF_LIKE(1);
 int report(const gander_error *err); /* Each of these prints one line and gives the exit status. */
 int failure(const char *format, ...) PRINTF_LIKE(1);

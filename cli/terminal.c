@@ -134,6 +134,26 @@ int failure(const char *format, ...)
     return EXIT_FAILED;
 }
 
+void set_dim(FILE *out, bool dim)
+{
+    if (is_terminal(out))
+        fputs(dim ? "\033[2m" : "\033[0m", out);
+}
+
+void notice(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    erase_progress();
+    set_dim(stderr, true);
+    fputc('[', stderr);
+    vfprintf(stderr, format, arguments);
+    fputc(']', stderr);
+    set_dim(stderr, false);
+    fputc('\n', stderr);
+    va_end(arguments);
+}
+
 void warning(const char *format, ...)
 {
     va_list arguments;

@@ -1,7 +1,6 @@
 #include "decoded_images.h"
 
 #include "base/machine.h"
-#include "images.h"
 
 enum { MAX_ENTRIES = 1024, BUDGET_SHARE = 8 };
 

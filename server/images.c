@@ -2,12 +2,6 @@
 
 #include "log.h"
 
-size_t image_bytes(const gander_image *image)
-{
-    const gander_image_info *info = gander_image_describe(image);
-    return info->width * info->height * 3;
-}
-
 /* A tower that cannot be loaded is no fault of the request, and the message may have a path. */
 static gander_status load_tower(const Model *m, gander_error *err)
 {

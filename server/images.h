@@ -18,8 +18,6 @@ gander_status load_request_image(void *loader, const void *bytes, size_t size, g
 /* An error may quote why the model takes no images. If that has a path, this logs it instead. */
 void hide_tower_path(const gander_model *model, gander_error *err);
 
-size_t image_bytes(const gander_image *image); /* What holding it takes. */
-
 /* Whether the prompt's first images are the state's. All images have the same token. */
 bool has_images_of(const gander_turn_prompt *prompt, const gander_state *state);
 

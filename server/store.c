@@ -1,7 +1,5 @@
 #include "store.h"
 
-#include "images.h"
-
 #include <event2/util.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -26,6 +24,12 @@ void store_init(Store *store, uint64_t budget, Models *models)
     *store = (Store){models, MUTEX_INITIALIZER, .budget = budget};
     TAILQ_INIT(&store->uploads);
     TAILQ_INIT(&store->records);
+}
+
+size_t image_bytes(const gander_image *image)
+{
+    const gander_image_info *info = gander_image_describe(image);
+    return info->width * info->height * 3;
 }
 
 static size_t count_image_bytes(const ReplyRecord *record)

@@ -52,6 +52,7 @@ typedef struct Store {
     size_t n_records, record_tokens, record_image_bytes;
 } Store;
 
+size_t image_bytes(const gander_image *image); /* What holding it takes. */
 uint64_t state_bytes(const gander_state *state, const gander_model_info *info);
 
 void store_init(Store *store, uint64_t budget, Models *models);

@@ -1,10 +1,10 @@
+#include "chat_attachments.h"
 #include "chat_input.h"
 
 #include "base/json_write.h"
 #include "base/thread.h"
 
 #include <ctype.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,27 +20,6 @@ typedef struct Output {
     bool in_thought;
     gander_finish finish;
 } Output;
-
-static void set_dim(FILE *out, bool dim)
-{
-    if (is_terminal(out))
-        fputs(dim ? "\033[2m" : "\033[0m", out);
-}
-
-/* Prints a note from the program, and not from the model, on standard error. */
-PRINTF_LIKE(1) static void notice(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    erase_progress();
-    set_dim(stderr, true);
-    fputc('[', stderr);
-    vfprintf(stderr, format, arguments);
-    fputc(']', stderr);
-    set_dim(stderr, false);
-    fputc('\n', stderr);
-    va_end(arguments);
-}
 
 static void end_thought(Output *o)
 {
@@ -148,18 +127,10 @@ typedef struct Session {
     gander_template *chat_template;
     gander_chat *chat;
     gander_thinking thinking;
-    TextBuffer files;                        /* What /read has put before the next message. */
-    gander_image *images[GANDER_MAX_IMAGES]; /* Those of the next message. */
-    size_t n_images;
+    Attachments attached;
     atomic_bool has_line;
     bool is_over;
 } Session;
-
-static void drop_images(Session *s)
-{
-    while (s->n_images)
-        gander_image_free(s->images[--s->n_images]);
-}
 
 /* Replies to `message`, or if that is NULL, again to the last one. */
 static int reply(Session *s, const char *message, size_t length)
@@ -171,14 +142,14 @@ static int reply(Session *s, const char *message, size_t length)
     gander_generate_options generate =
         generate_options(a, &sampling, s->input.editor ? 0 : PIPED_TOKENS);
     gander_reply_options options = {sizeof options, s->thinking, &generate,
-                                    .images = (const gander_image *const *)s->images,
-                                    .n_images = s->n_images};
+                                    .images = (const gander_image *const *)s->attached.images,
+                                    .n_images = s->attached.n_images};
     gander_error err;
     gander_status status = message ? gander_chat_say(s->chat, message, length, &options, &err)
                                    : gander_chat_retry(s->chat, &options, &err);
     if (status == GANDER_OK && message)
-        drop_images(s);
-    else if (message && s->n_images && s->input.editor)
+        drop_images(&s->attached);
+    else if (message && s->attached.n_images && s->input.editor)
         notice("the images wait for your next message; /undo takes them back");
     if (status == GANDER_OK)
         return show_reply(s->chat, a->json);
@@ -248,83 +219,25 @@ static int parse_path(const Session *s, const char *given, const char **path)
     return *path ? 0 : out_of_memory();
 }
 
-/* The fence is longer than any run of backticks in the text, so that the text cannot end it. */
-static void append_fence(TextBuffer *out, Text text)
-{
-    size_t length = 3;
-    for (size_t i = 0, run = 0; i < text.length; i++) {
-        run = text.bytes[i] == '`' ? run + 1 : 0;
-        length = max_size(length, run + 1);
-    }
-    while (length--)
-        text_buffer_append_byte(out, '`');
-}
-
-static int add_file(Session *s, const char *path, Text text)
-{
-    CHECK_CALL(utf8_check, text, path);
-    if (!text.length)
-        return failure("%s is empty; check the path", path);
-    if (s->files.length + text.length > LONGEST_LINE)
-        return failure("%s would make the message longer than %d MiB; give a part of it", path,
-                       LONGEST_LINE >> 20);
-    text_buffer_printf(&s->files, "%s%s:\n", s->files.length ? "\n\n" : "", path_file_name(path));
-    append_fence(&s->files, text);
-    size_t n_lines = 0;
-    for (Text rest = text; rest.length; n_lines++) {
-        append_string(&s->files, "\n");
-        text_buffer_append(&s->files, text_take_line(&rest));
-    }
-    append_string(&s->files, "\n");
-    append_fence(&s->files, text);
-    notice("%s goes with your next message: %zu line%s", path, n_lines, n_lines == 1 ? "" : "s");
-    return 0;
-}
-
-static int read_into_message(Session *s, const char *given)
+static int read_text(Session *s, const char *given)
 {
     const char *path;
     CHECK(parse_path(s, given, &path));
-    if (!path)
-        return 0;
-    Arena arena = {0};
-    Prompt file = {0};
-    /* Standard input holds the messages, so "-" is only a file's name. */
-    int status = read_file(&(Arguments){&arena}, strcmp(path, "-") == 0 ? "./-" : path, &file);
-    if (!status)
-        status = add_file(s, path, utf8_skip_mark((Text){file.text, file.length}));
-    arena_free(&arena);
-    return status;
+    return path ? attach_text(&s->attached, path) : 0;
 }
 
-static int add_image(Session *s, const char *path)
-{
-    if (s->n_images == GANDER_MAX_IMAGES)
-        return failure("a conversation can have at most %d images", GANDER_MAX_IMAGES);
-    CHECK(image_read(s->model, strcmp(path, "-") == 0 ? "./-" : path, &s->images[s->n_images]));
-    const gander_image_info *info = gander_image_describe(s->images[s->n_images++]);
-    notice("%s goes with your next message: %zu by %zu pixels, as %zu tokens", path,
-           info->source_width, info->source_height, info->n_tokens);
-    return 0;
-}
-
-static int attach_image(Session *s, const char *given)
+static int read_image(Session *s, const char *given)
 {
     const char *path;
     CHECK(parse_path(s, given, &path));
-    return path ? add_image(s, path) : 0;
-}
-
-static bool has_attachments(const Session *s)
-{
-    return s->files.length || s->n_images;
+    return path ? attach_image(&s->attached, s->model, path) : 0;
 }
 
 /* Sends a message, which may be empty, after any files that were read for it. */
 static int say(Session *s, Text message)
 {
-    TextBuffer whole = s->files;
-    s->files = (TextBuffer){0};
+    TextBuffer whole = s->attached.files;
+    s->attached.files = (TextBuffer){0};
     append_string(&whole, whole.length && message.length ? "\n\n" : "");
     text_buffer_append(&whole, message);
     int status =
@@ -341,8 +254,10 @@ static int use_file(Session *s, FileAction *action, const char *given, const cha
     CHECK(parse_path(s, given, &path));
     if (!path)
         return 0;
-    if (action == gander_chat_save)
+    if (action == gander_chat_save) {
         CHECK(check_spares_inputs(s->arguments, path));
+        CHECK(check_spares_attachments(&s->attached, path));
+    }
     CHECK_CALL(action, s->chat, path);
     notice("%s %s", done, path);
     return 0;
@@ -357,21 +272,21 @@ static int run_chat_command(Session *s, const char *line)
     if (operand_of(line, "/load"))
         return use_file(s, gander_chat_load, operand_of(line, "/load"), "going on from");
     if (operand_of(line, "/read"))
-        return read_into_message(s, operand_of(line, "/read"));
+        return read_text(s, operand_of(line, "/read"));
     if (operand_of(line, "/image"))
-        return attach_image(s, operand_of(line, "/image"));
-    if (is_command(line, "/undo") && has_attachments(s)) {
-        notice("what %s added is taken back", !s->n_images      ? "/read"
-                                              : s->files.length ? "/read and /image"
-                                                                : "/image");
-        text_buffer_free(&s->files);
-        drop_images(s);
+        return read_image(s, operand_of(line, "/image"));
+    if (is_command(line, "/undo") && has_attachments(&s->attached)) {
+        notice("what %s added is taken back", !s->attached.n_images      ? "/read"
+                                              : s->attached.files.length ? "/read and /image"
+                                                                         : "/image");
+        text_buffer_free(&s->attached.files);
+        drop_images(&s->attached);
     } else if (is_command(line, "/undo")) {
         notice("%s", gander_chat_undo(s->chat) ? "the last message and its reply are taken back"
                                                : "there is nothing to take back");
     } else if (is_command(line, "/clear")) {
-        text_buffer_free(&s->files);
-        drop_images(s);
+        text_buffer_free(&s->attached.files);
+        drop_images(&s->attached);
         while (gander_chat_undo(s->chat))
             continue;
         notice("the conversation starts over");
@@ -433,7 +348,7 @@ static int converse(Session *s)
         if (status)
             return status;
         if (!line) /* A pipe's last files have no message to wait for. */
-            return !is_typed && has_attachments(s) ? say(s, text_of("")) : 0;
+            return !is_typed && has_attachments(&s->attached) ? say(s, text_of("")) : 0;
         if (!forget_ctrl_c()) /* A Ctrl-C from before this line must not end its reply. */
             return failure("interrupted");
         if (strspn(line, " \t\n") == length)
@@ -462,6 +377,10 @@ static int open_session(Session *s)
     CHECK(model_options(a, &model));
     CHECK(check_state_paths(a));
     CHECK(check_image_paths(a));
+    for (size_t i = 0; i < a->images.count; i++)
+        if (strcmp(a->images.items[i], "-") == 0)
+            return usage_error(a->command,
+                               "standard input has the messages, so --image needs a file");
     model.tokenizer_need = GANDER_TOKENIZER_REQUIRED;
     model.context_shift = true;
     gander_chat_options options = {sizeof options, a->system, progress_bar(), model.context_keep};
@@ -474,8 +393,19 @@ static int open_session(Session *s)
         CHECK_CALL(gander_chat_load, s->chat, a->load_state);
     print_load_notes(s->model);
     for (size_t i = 0; i < a->images.count; i++)
-        CHECK(add_image(s, a->images.items[i]));
+        CHECK(attach_image(&s->attached, s->model, a->images.items[i]));
     return is_terminal(stdin) ? input_open_editor(&s->input) : 0;
+}
+
+/* It saves even after a failure, whose status it then gives. */
+static int save_on_exit(Session *s, int status)
+{
+    const char *path = s->arguments->save_state;
+    if (!path)
+        return status;
+    CHECK(check_spares_attachments(&s->attached, path));
+    gander_error err;
+    return gander_chat_save(s->chat, path, &err) && !status ? report(&err) : status;
 }
 
 static int chat(const Arguments *a)
@@ -484,13 +414,10 @@ static int chat(const Arguments *a)
     int status = open_session(&s);
     if (!status) {
         status = converse(&s);
-        gander_error err;
-        if (a->save_state && gander_chat_save(s.chat, a->save_state, &err) && !status)
-            status = report(&err);
+        status = save_on_exit(&s, status);
     }
     input_close(&s.input);
-    text_buffer_free(&s.files);
-    drop_images(&s);
+    attachments_free(&s.attached);
     gander_chat_free(s.chat);
     gander_template_free(s.chat_template);
     gander_runner_free(s.runner);

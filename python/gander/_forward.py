@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -51,8 +52,14 @@ def forward(
         scores = _prefill(run, places, scores=gives_loss)
     if not gives_loss:
         return core.wrap(logits) if gives_logits else None
-    losses = batch.pad([np.append(-row[1:], np.float32(0)) for row in scores], 0)[:, :-1].copy()
-    mean = losses.sum(dtype=np.float64) / sum(len(row) - 1 for row in batch.rows)
+    # An image's tokens are no text to predict, and would outnumber those that are.
+    counted = [
+        row[1:] != (core.info.image_token if images else -1)
+        for row, images in zip_longest(batch.rows, batch.images)
+    ]
+    own = [np.where(keep, -row[1:], 0) for row, keep in zip(scores, counted, strict=True)]
+    losses = batch.pad([np.append(row, np.float32(0)) for row in own], 0)[:, :-1].copy()
+    mean = losses.sum(dtype=np.float64) / max(sum(map(np.count_nonzero, counted)), 1)
     loss = core.wrap(losses if loss_per_token else np.array(mean, np.float32))
     return (core.wrap(logits), loss) if gives_logits else loss
 

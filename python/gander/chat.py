@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from gander._ffi import Handle, call, enum_word, enum_words, ffi, from_c, lib, s
 from gander._options import one_of
 from gander.errors import ArgumentError, UnsupportedError
 from gander.generation import Completion, Settings
-from gander.image import Images, held_image, is_url, load_images, pointers_to
+from gander.image import Images, held_image, is_url, load_image, pointers_to
 
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
 """One message of the user, or a conversation as for OpenAI's chat completions."""
@@ -98,7 +99,7 @@ class Turn:
         )
         given = {name: value for name, value in request.items() if value is not None}
         given["messages"], sources = _take_images(request["messages"], images)
-        (loaded,) = load_images(core.handle, [sources], 1)
+        loaded = [load_image(core.handle, source, name) for name, source in sources.items()]
         text = ffi.from_buffer(json.dumps(given).encode())
         modes = {None: lib.GANDER_THINKING_DEFAULT, True: lib.GANDER_THINKING_ON}
         mode = modes.get(thinking, lib.GANDER_THINKING_OFF)
@@ -132,6 +133,9 @@ class Turn:
                 kind = cast(DeltaKind, enum_word("gander_delta_kind", delta.kind))
                 call_id = from_c(delta.call_id) if kind in ("call", "arguments") else None
                 yield Delta(kind, from_c(delta.text, delta.length), call_id)
+
+
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
 def _parts_of(message: object) -> Sequence[Any]:
@@ -168,8 +172,9 @@ def _add_image_parts(messages: Sequence[Any], count: int) -> list[Any]:
     return [with_images if i == users[-1] else message for i, message in enumerate(messages)]
 
 
-def _take_images(messages: Sequence[Any], images: Images) -> tuple[list[Any], list[Any]]:
-    """Gives messages whose image parts are just {"type": "image"}, and those parts' sources."""
+def _take_images(messages: Sequence[Any], images: Images) -> tuple[list[Any], dict[str, Any]]:
+    """Gives messages whose image parts are just {"type": "image"}, and those parts' sources, under
+    the names that errors have for them."""
     spare = list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
     parts = (part for message in messages for part in _parts_of(message))
     n_empty = sum(_is_image_part(part) and _source_of(part) is None for part in parts)
@@ -180,12 +185,20 @@ def _take_images(messages: Sequence[Any], images: Images) -> tuple[list[Any], li
             f'{n_empty} image parts have no "image", "path" or "url", but images= has '
             f"{len(spare)}; give one for each"
         )
-    sources = []
+    numbers = itertools.count(1)
+    sources: dict[str, Any] = {}
 
     def take(part: Any) -> Any:
+        if not isinstance(part, Mapping) or part.get("type") not in _IMAGE_TYPES:
+            return part
+        if (number := next(numbers)) > lib.GANDER_MAX_IMAGES and (sources or _is_image_part(part)):
+            raise ArgumentError(
+                f"image {number}: a prompt takes at most {lib.GANDER_MAX_IMAGES} images"
+            )
         if not _is_image_part(part):
             return part
-        sources.append(spare.pop(0) if (source := _source_of(part)) is None else source)
+        source = _source_of(part)
+        sources[f"image {number}"] = spare.pop(0) if source is None else source
         return {"type": "image"}
 
     bare = [{**m, "content": [*map(take, _parts_of(m))]} if _parts_of(m) else m for m in messages]

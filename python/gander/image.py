@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import importlib
+import io
 import os
 import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeAlias
+from typing import IO, Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -91,9 +92,17 @@ class PillowImage(Protocol):
 
 
 ImageSource: TypeAlias = (
-    Image | str | os.PathLike[str] | bytes | bytearray | memoryview | Array | PillowImage
+    Image
+    | str
+    | os.PathLike[str]
+    | bytes
+    | bytearray
+    | memoryview
+    | IO[bytes]
+    | Array
+    | PillowImage
 )
-"""A path or a `data:` URL, a file's bytes, pixels as [height, width, channels], or an image."""
+"""A path, a `data:` URL, a file or its bytes, pixels as [height, width, channels], or an image."""
 
 Images: TypeAlias = ImageSource | Sequence[ImageSource | Sequence[ImageSource] | None] | None
 """One image or a list. For a batch: one image for all rows, or a list with what each row has."""
@@ -127,6 +136,8 @@ def load_image(model: Handle, source: object, name: str = "the image") -> Image:
             path = os.fsdecode(source)
             name = path if len(path) < _LONGEST_PATH else name  # Such a text is data, and no path.
             source = _read_file(path)
+        elif isinstance(source, io.IOBase):
+            source = _read_stream(source)
         return _load(model, source)
     except (Error, TypeError) as error:
         raise type(error)(f"{name}: {error}") from None
@@ -175,10 +186,16 @@ def _read_url(url: str) -> bytes:
 def _read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(_LONGEST_FILE + 1)
+            return _read_stream(file)
     except OSError as error:
         kind = NotFoundError if isinstance(error, FileNotFoundError) else FileError
         raise kind(f"{error.strerror}; check the path") from None
+
+
+def _read_stream(file: Any) -> bytes:
+    if isinstance(file, io.TextIOBase):
+        raise TypeError('the file is open as text; open it with "rb"')
+    data: bytes = file.read(_LONGEST_FILE + 1)
     if len(data) > _LONGEST_FILE:
         raise UnsupportedError(f"the file is longer than {_LONGEST_FILE >> 20} MiB; scale it down")
     return data

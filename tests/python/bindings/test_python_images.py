@@ -48,6 +48,9 @@ def test_every_kind_of_source_gives_the_same_image(model, tmp_path):
     opaque = np.dstack([WIDE, np.full((64, 96), 255, np.uint8)])
     sources = [path, str(path), png(WIDE), bytearray(png(WIDE)), data_url(WIDE), image, opaque]
     sources += [PIL.Image.open(path), np.asfortranarray(WIDE), WIDE.astype(">u2") * 256]
+    sources += [io.BytesIO(png(WIDE))]
+    for tail in (b"", b"\0"):  # At least one of the two would need padding.
+        sources.append("data:;base64," + base64.b64encode(png(WIDE) + tail).decode().rstrip("="))
     assert {model.load_image(source).hash for source in sources} == {image.hash}
     assert model.load_image(OTHER).hash != image.hash
     same(model.load_image(WIDE[..., 0]).pixels, WIDE[..., [0, 0, 0]])
@@ -121,6 +124,17 @@ def test_logits_and_the_tower_are_those_of_a_trace(model, tmp_path):
     same(model(ids, images=[WIDE, TALL]), logits)
 
 
+def test_a_loss_leaves_out_an_images_tokens(model):
+    tokens = model.to_tokens("A goose", images=WIDE)[0]
+    logits, loss = model("A goose", images=WIDE, return_type="both")
+    logits = logits[0, :-1].astype(np.float64)
+    each = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), tokens[1:]]
+    is_text = np.array(model.to_str_tokens(tokens[1:])) != "<|image_pad|>"
+    assert np.count_nonzero(~is_text) == 6
+    close(loss, each[is_text].mean())
+    close(model("A goose", images=WIDE, return_type="loss", loss_per_token=True)[0], each * is_text)
+
+
 def test_rows_are_as_they_are_alone(model):
     texts, images = ["One", "Two", "Three"], [WIDE, None, [TALL, OTHER]]
     logits, scores = model(texts, images=images), model.score(texts, images=images)
@@ -190,12 +204,16 @@ def test_each_form_of_a_message(model, tmp_path):
         {"type": "image", "image": PIL.Image.open(path)},
         {"type": "image", "path": path},
         {"type": "image", "url": data_url(WIDE)},
-        {"type": "image", "url": data_url(WIDE).rstrip("=")},
         {"type": "image_url", "image_url": {"url": data_url(WIDE)}},
     ]:
         same(shown(message(part)), expected)
     with pytest.raises(gander.Error):
         model.chat(message({"type": "image_url", "image_url": {"url": str(path)}}))
+    inline = {"type": "image_url", "image_url": data_url(WIDE)}
+    with pytest.raises(gander.FormatError, match=r"^image 2: "):
+        model.chat(message(inline) + message({"type": "image", "image": b"damaged"}))
+    with pytest.raises(gander.ArgumentError, match=r"^image 101: "):
+        model.chat("Hi", images=[b"damaged"] * 101)
     for key in ("image", "path", "url"):
         with pytest.raises(gander.ArgumentError, match="opens no file"):
             model.chat(message({"type": "image", key: str(path)}))

@@ -84,7 +84,18 @@ def test_bad_images(gander, seer, thinker, folder):
     (folder / "cut.png").write_bytes(picture(1)[:99])
     assert "cut.png: " in gander.fails("chat", *seer, stdin="/image cut.png\nHi\n", cwd=folder)
     assert "none.png" in gander.fails("chat", *seer, "--image", "none.png", cwd=folder)
+    assert "needs a file" in gander("chat", *seer, "--image", "-", status=2).stderr
     assert "mmproj" in gander.fails("chat", *thinker, stdin="/image a.png\n", cwd=folder)
+
+
+@pytest.mark.parametrize("command", ["/image a.png", "/read a.txt"])
+def test_a_save_spares_what_was_attached(gander, seer, folder, command):
+    (folder / "a.txt").write_text("Geese")
+    path = folder / command.split()[1]
+    before, chat = path.read_bytes(), ["chat", *seer, "-n", 1]
+    for lines, options in [(f"Hi\n/save {path}\n", []), ("", ["--save-state", path])]:
+        result = gander(*chat, *options, stdin=f"{command}\n{lines}", cwd=folder, status=1)
+        assert "is the input of" in result.stderr and path.read_bytes() == before
 
 
 def test_a_batch_tells_images_apart(gander, seer, tmp_path):
