@@ -120,8 +120,9 @@ fuzz: all $(VENV)/installed
 	@scripts/need-packages test clang
 	@$(call compile,$(BUILD)-fuzz,$(SANITIZING) $(CORE_ONLY) -DGANDER_TESTS=ON -DGANDER_FUZZ=ON) \
 		--target fuzzers
-	PYTHONPATH=tests/python $(VENV)/bin/python tests/fuzz/campaign.py --gander $(BUILD)/gander \
-		--fuzzers $(BUILD)-fuzz/tests/fuzz --work $(BUILD)-fuzz/work $(FUZZ)
+	PYTHONPATH=tests/python:tests/python/chat $(VENV)/bin/python tests/fuzz/campaign.py \
+		--gander $(BUILD)/gander --fuzzers $(BUILD)-fuzz/tests/fuzz \
+		--work $(BUILD)-fuzz/work $(FUZZ)
 
 # Builds the Vulkan module again with conda-forge's compiler, and tests it on that driver and layer.
 NEWER_VULKAN = $(abspath $(BUILD)-vulkan)
