@@ -10,7 +10,6 @@
 typedef struct Conversion {
     gander_convert_options options;
     WriteOptions write;
-    char *input;
     Inputs inputs;
     Checkpoint *checkpoint, *head_file;
     TowerSource *tower_source;
@@ -162,9 +161,9 @@ static gander_status convert(Conversion *c, const char *name, const char *path, 
     TRY(gander_check_writable(path, err));
     gander_pull_options pull = {sizeof pull, c->write.progress, .prefer_cache = true};
     const PullChecks checks = {check_config, check_outline};
-    TRY(pull_checked(name, &pull, &checks, &c->input, err));
-    TRY(checkpoint_open(c->input, &c->checkpoint, err));
-    TRY(error_at(err, network_open(&c->network, c->checkpoint, err), c->input));
+    TRY(pull_and_open(name, &pull, &checks, &c->checkpoint, err));
+    TRY(error_at(err, network_open(&c->network, c->checkpoint, err),
+                 checkpoint_name(c->checkpoint)));
     if (!c->options.no_draft_head)
         TRY(find_draft_head(c, err));
     TRY(manifest_make(&c->manifest, &c->network, true, &c->write.mix, err));
@@ -199,6 +198,5 @@ gander_status gander_convert(const char *name, const char *path,
     free(c.tower_path);
     checkpoint_close(c.checkpoint);
     checkpoint_close(c.head_file);
-    free(c.input);
     return status;
 }

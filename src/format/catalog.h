@@ -20,7 +20,7 @@ typedef struct NamedSetting {
 
 struct Checkpoint {
     Container container;
-    const char *name, *folder;
+    const char *name, *folder, *tower_path;
     Arena arena; /* Names, settings and dense copies. */
     Mapping *files;
     size_t n_files, files_capacity;

@@ -243,6 +243,11 @@ const char *checkpoint_folder(const Checkpoint *checkpoint)
     return checkpoint->folder;
 }
 
+const char *checkpoint_tower_path(const Checkpoint *checkpoint)
+{
+    return checkpoint->tower_path;
+}
+
 gander_status checkpoint_check_unchanged(const Checkpoint *checkpoint, gander_error *err)
 {
     for (size_t i = 0; i < checkpoint->n_files; i++)

@@ -83,6 +83,9 @@ Container checkpoint_container(const Checkpoint *checkpoint);
 const char *checkpoint_name(const Checkpoint *checkpoint);   /* The path or name given. */
 const char *checkpoint_folder(const Checkpoint *checkpoint); /* NULL if opened from bytes. */
 
+/* The file of its vision tower, if the store that it came from names one; or else NULL. */
+const char *checkpoint_tower_path(const Checkpoint *checkpoint);
+
 /* Fails if one of its files has changed since it was opened, so that what was read is void. */
 gander_status checkpoint_check_unchanged(const Checkpoint *checkpoint, gander_error *err);
 

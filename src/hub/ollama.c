@@ -152,6 +152,10 @@ static gander_status read_layers(const OllamaEntry *entry, json_object *layers, 
                                                           : NULL;
         if (path)
             TRY(locate_layer(entry, layer, path, err));
+        /* Text needs no projector, so a broken one is only left out. */
+        if (text_is(type, LAYER_TYPE "projector") &&
+            locate_layer(entry, layer, out->projector, NULL) != GANDER_OK)
+            *out->projector = '\0';
         if (text_is(type, LAYER_TYPE "adapter"))
             return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                         "in Ollama's store it has an adapter, which gander cannot apply; merge the "
@@ -166,7 +170,7 @@ static gander_status read_layers(const OllamaEntry *entry, json_object *layers, 
 
 gander_status ollama_read(const OllamaEntry *entry, OllamaModel *out, gander_error *err)
 {
-    *out->weights = *out->params = *out->system = '\0';
+    *out->weights = *out->params = *out->system = *out->projector = '\0';
     json_object *manifest;
     TRY(check_size(entry->manifest, LARGEST_MANIFEST, err));
     TRY(json_read_file(entry->manifest, &manifest, err));
@@ -234,6 +238,9 @@ gander_status ollama_add_settings(const OllamaModel *model, Checkpoint *checkpoi
         TRY(add_params_layer(model->params, checkpoint, err));
     if (*model->system)
         TRY(add_system_layer(model->system, checkpoint, err));
+    if (*model->projector &&
+        !(checkpoint->tower_path = arena_take(&checkpoint->arena, strdup(model->projector))))
+        return FAIL_MEMORY(err);
     return catalog_sort(checkpoint, err);
 }
 
@@ -267,8 +274,8 @@ static gander_status list_manifest(Lister *l, const char *manifest, gander_error
     gander_status status = ollama_read(&entry, &model, NULL);
     if (status != GANDER_OK)
         return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
-    gander_stored_model stored = {text, "ollama", model.weights,
-                                  file_info(model.weights).stamp.size};
+    uint64_t bytes = file_info(model.weights).stamp.size + file_info(model.projector).stamp.size;
+    gander_stored_model stored = {text, "ollama", model.weights, bytes};
     return l->visit(l->user, &stored) ? GANDER_OK : FAIL_CANCELLED(err);
 }
 

@@ -33,14 +33,14 @@ gander_status ollama_find(const OllamaName *name, OllamaEntry *out, gander_error
 
 /* The paths of the layers that gander uses. Each is empty if the model has no such layer. */
 typedef struct OllamaModel {
-    Path weights, params, system;
+    Path weights, params, system, projector;
 } OllamaModel;
 
 /* Fails unless the manifest is sound, and gives a complete GGUF file that needs no adapter. */
 gander_status ollama_read(const OllamaEntry *entry, OllamaModel *out, gander_error *err);
 
 /* Adds the sampling parameters to the model's checkpoint, as if a generation_config.json had them,
- * and the system prompt under this key. */
+ * and the system prompt under this key. It also names the projector as the vision tower. */
 #define KEY_SYSTEM_PROMPT "__ollama__.system"
 gander_status ollama_add_settings(const OllamaModel *model, Checkpoint *checkpoint,
                                   gander_error *err);

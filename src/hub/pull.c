@@ -505,14 +505,6 @@ static gander_status pull_model(const char *name, const gander_pull_options *opt
     return status == GANDER_OK ? status : FAIL(err, status, "%s", cause.message);
 }
 
-gander_status pull_checked(const char *name, const gander_pull_options *options,
-                           const PullChecks *checks, char **path, gander_error *err)
-{
-    if (path)
-        *path = NULL;
-    return pull_model(name, options, checks, path, NULL, err);
-}
-
 gander_status pull_and_open(const char *name, const gander_pull_options *options,
                             const PullChecks *checks, Checkpoint **out, gander_error *err)
 {
@@ -523,5 +515,7 @@ gander_status pull_and_open(const char *name, const gander_pull_options *options
 gander_status gander_pull(const char *name, const gander_pull_options *options, char **path,
                           gander_error *err)
 {
-    return pull_checked(name, options, NULL, path, err);
+    if (path)
+        *path = NULL;
+    return pull_model(name, options, NULL, path, NULL, err);
 }

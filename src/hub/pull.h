@@ -14,11 +14,8 @@ typedef struct PullChecks {
     const void *user;
 } PullChecks;
 
-/* As gander_pull(), but downloads weights only once `checks`, which may be NULL, have passed. */
-gander_status pull_checked(const char *name, const gander_pull_options *options,
-                           const PullChecks *checks, char **path, gander_error *err);
-
-/* As pull_checked(), and then opens the model, with any settings that its store keeps apart. */
+/* As gander_pull(), but downloads weights only once `checks`, which may be NULL, have passed. It
+ * then opens the model, with any settings that its store keeps apart. */
 gander_status pull_and_open(const char *name, const gander_pull_options *options,
                             const PullChecks *checks, Checkpoint **out, gander_error *err);
 

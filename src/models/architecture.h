@@ -109,6 +109,7 @@ struct Network {
     const struct StreamMixer *final_mixer; /* With several streams, it takes the norm's place. */
     Pooling pooling;
     RopeSections rope_sections; /* If it can take images. */
+    bool has_bad_rope_sections; /* That stops only images. */
     bool has_experts;
     uint64_t settings_hash; /* The settings' part in the fingerprint; see HASH_SETTINGS(). */
 
@@ -154,8 +155,7 @@ static inline gander_status network_add_plan(Network *n, const char *name, Recor
 
 struct Architecture {
     const char *name; /* GGUF's general.architecture */
-    /* Folders are written with the first of each of these, or with the second if they have a tower.
-     */
+    /* A folder is written with the first type and layout, or the second if it has a tower. */
     ModelType model_types[MAX_MODEL_TYPES];
     const Layout *layouts;
     size_t n_layouts;

@@ -103,6 +103,7 @@ static Value forward(Plan *p, const Network *n)
  * An error in the tower reaches every token of the image, so no mix gives it fewer than 8 bits. */
 
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define LAYER_NORM(norm, hf, gguf) \
     VECTOR(norm.gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN), \
     VECTOR(norm.bias, width, {hf ".bias", gguf ".bias"})
@@ -113,6 +114,7 @@ static Value forward(Plan *p, const Network *n)
 #define FUSED(field) \
     MATRIX(field.matrix, ROLE_MATRIX, width, width, {NULL}, WEIGHT_PRECISE), \
     VECTOR(field.bias, width, {NULL})
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #define SELF Layer
 static const WeightSpec layer_rows[] = {
@@ -217,11 +219,20 @@ static gander_status read_table_side(Network *n, Patching *patching, gander_erro
     return GANDER_OK;
 }
 
+/* transformers' default for a size. A GGUF file or a dummy must state it. */
+static size_t usual(const Network *n, size_t size)
+{
+    return is_gguf(n) || n->invented ? 0 : size;
+}
+
 static gander_status read_sizes(Network *n, Tower *m, Layer *each, gander_error *err)
 {
     enum { LARGEST_PATCH = 256, LARGEST_MERGE = 16 };
     Patching *patching = &m->patching;
-    *patching = (Patching){.patch_side = 16, .token_side = 2};
+    *patching = (Patching){.patch_side = 16, .token_side = 2, .out_width = usual(n, 3584)};
+    n->width = usual(n, 1152);
+    each->hidden = usual(n, 4304);
+    m->heads = usual(n, 16);
     TRY(setting_count(n, "vision.embedding_length", "vision_config.hidden_size", &n->width, err));
     TRY(setting_count(n, "vision.feed_forward_length", "vision_config.intermediate_size",
                       &each->hidden, err));
@@ -330,6 +341,7 @@ static gander_status load(Network *n, gander_error *err)
 {
     enum { MOST_LAYERS = 256 };
     TRY(refuse_variants(n, err));
+    n->n_layers = usual(n, 27);
     TRY(setting_count(n, "vision.block_count", "vision_config.depth", &n->n_layers, err));
     if (n->n_layers > MOST_LAYERS)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,

@@ -9,8 +9,8 @@
 #define PORT_PIXELS "pixels"
 #define PORT_PLACES "places"
 #define PORT_ANGLES "angles"
-#define PORT_RESIDUAL "residual" /* It keeps these two for each patch, from one pass to the next. \
-                                  */
+/* It keeps the next two for each patch, from one pass to the next. */
+#define PORT_RESIDUAL "residual"
 #define PORT_QUERIES "queries"
 #define PORT_EMBEDDINGS "embeddings" /* The last pass has a row for each token, and gives this. */
 

@@ -141,9 +141,7 @@ void plan_free(Plan *p);
  * together. */
 void plan_keep_only_points(Plan *p);
 
-/* Leaves only the ops of one pass, before the plan is optimised. Its hook points keep their
- * numbers.
- */
+/* Leaves only the ops of one pass, before the plan is optimised. Hook points keep their numbers. */
 void plan_keep_pass(Plan *p, size_t pass);
 
 Value plan_add_value(Plan *p, size_t width);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "format/names.h"
+#include "models/loading/settings.h"
 #include "models/qwen_tower.h"
 
 /* The published limit is 16,384 tokens, which would take a CPU many minutes. */
@@ -30,11 +31,11 @@ static Scaling choose_scaling(const Patching *patching, const gander_model_optio
     return (Scaling){side, least, most};
 }
 
-/* A config.json gives the id, and in a GGUF it is found by the token's text. */
-static gander_status find_token(const Network *network, const char *key, const char *text,
-                                int32_t *out, gander_error *err)
+/* A config.json gives the id, or leaves transformers' default. In a GGUF, the text finds it. */
+static gander_status find_token(const Network *network, const char *key, size_t usual_id,
+                                const char *text, int32_t *out, gander_error *err)
 {
-    size_t id = SIZE_MAX;
+    size_t id = is_gguf(network) ? SIZE_MAX : usual_id;
     TRY(checkpoint_size(network->checkpoint, key, &id, err));
     const Setting *tokens = checkpoint_setting(network->checkpoint, "tokenizer.ggml.tokens");
     for (size_t i = tokens && tokens->kind == SETTING_LIST ? tokens->length : 0;
@@ -50,9 +51,9 @@ static gander_status find_token(const Network *network, const char *key, const c
 
 static gander_status find_tokens(const Network *network, ImageTokens *out, gander_error *err)
 {
-    TRY(find_token(network, "image_token_id", "<|image_pad|>", &out->image, err));
-    TRY(find_token(network, "vision_start_token_id", "<|vision_start|>", &out->start, err));
-    return find_token(network, "vision_end_token_id", "<|vision_end|>", &out->end, err);
+    TRY(find_token(network, "image_token_id", 248056, "<|image_pad|>", &out->image, err));
+    TRY(find_token(network, "vision_start_token_id", 248053, "<|vision_start|>", &out->start, err));
+    return find_token(network, "vision_end_token_id", 248054, "<|vision_end|>", &out->end, err);
 }
 
 static gander_status check_file(const Network *network, const gander_model_options *options,
@@ -69,31 +70,41 @@ static gander_status check_file(const Network *network, const gander_model_optio
         source->scaling = choose_scaling(tower_patching(&tower), options);
     network_free(&tower);
     TRY(error_at(err, status, checkpoint_name(source->file)));
+    if (network->has_bad_rope_sections)
+        return FAIL(err, GANDER_ERROR_FORMAT,
+                    "images need the model's setting %s to list three numbers; " CORRECT_SETTINGS,
+                    is_gguf(network) ? "rope.dimension_sections" : "mrope_section");
     return find_tokens(network, &source->tokens, err);
 }
 
-static const char *best_in(const char *folder, const char *model_name, Arena *arena)
+/* Leaves *out NULL if the folder has no tower for the model, or cannot be read. */
+static gander_status best_in(const char *folder, const char *model_name, Arena *arena,
+                             const char **out, gander_error *err)
 {
-    const char *best = NULL;
-    size_t best_affinity = 0;
     const FolderEntry *entry;
-    if (!folder || folder_list(folder, arena, &entry, NULL) != GANDER_OK)
-        return NULL;
-    for (; entry->path; entry++) {
+    gander_status status = folder_list(folder, arena, &entry, NULL);
+    if (status != GANDER_OK)
+        return status == GANDER_ERROR_MEMORY ? FAIL_MEMORY(err) : GANDER_OK;
+    for (size_t best = 0; entry->path; entry++) {
         size_t affinity = tower_affinity(model_name, entry->name);
-        best = affinity > best_affinity ? entry->path : best;
-        best_affinity = max_size(affinity, best_affinity);
+        *out = affinity > best ? entry->path : *out;
+        best = max_size(affinity, best);
     }
-    return best;
+    return GANDER_OK;
 }
 
-static const char *neighbour_of(const Checkpoint *model, Arena *arena)
+static gander_status find_neighbour(const Checkpoint *model, Arena *arena, const char **out,
+                                    gander_error *err)
 {
     const char *folder = checkpoint_folder(model), *name = path_file_name(checkpoint_name(model));
-    const char *best = best_in(folder, name, arena);
-    if (best || !folder || !is_in_folder_of_its_type(checkpoint_name(model)))
-        return best;
-    return best_in(arena_take(arena, path_folder(folder)), name, arena);
+    *out = checkpoint_tower_path(model);
+    if (*out || !folder)
+        return GANDER_OK;
+    TRY(best_in(folder, name, arena, out, err));
+    if (*out || !is_in_folder_of_its_type(checkpoint_name(model)))
+        return GANDER_OK;
+    const char *parent = arena_take(arena, path_folder(folder));
+    return parent ? best_in(parent, name, arena, out, err) : FAIL_MEMORY(err);
 }
 
 static gander_status open_file(const Network *network, const gander_model_options *options,
@@ -116,7 +127,8 @@ static gander_status open_file(const Network *network, const gander_model_option
         source->file = (Checkpoint *)network->checkpoint;
         return GANDER_OK;
     }
-    const char *path = neighbour_of(network->checkpoint, &source->arena);
+    const char *path;
+    TRY(find_neighbour(network->checkpoint, &source->arena, &path, err));
     if (!path)
         return FAIL(err, GANDER_ERROR_UNSUPPORTED,
                     "images need this model's vision tower, which is a file such as "

@@ -64,6 +64,7 @@ struct Run {
     gander_runner *runner;
     gander_state *state, *fork;
     gander_recording *recording;
+    gander_image *image;
     Bytes saved;
 };
 
@@ -160,6 +161,32 @@ static gander_status edit_cache(Run *r, gander_error *err)
     return gander_state_cache_write(r->state, cache.name, 0, 1, zeros, err);
 }
 
+/* It has 3 by 2 tokens, once it is scaled. This also loads the tower. */
+static gander_status make_image(Run *r, gander_error *err)
+{
+    static const uint8_t pixels[23 * 17] = {1, 2, 3};
+    return gander_image_from_pixels(r->model, pixels, 23, 17, 1, &r->image, err);
+}
+
+static gander_status read_image(Run *r, gander_error *err)
+{
+    const gander_image *images[] = {r->image};
+    const int32_t prompt[] = {1, gander_model_describe(r->model)->image_token, 2};
+    gander_input input = {sizeof input, r->state, .images = images, 1};
+    int32_t *tokens;
+    TRY(gander_image_expand(r->model, prompt, COUNT_OF(prompt), images, 1, &tokens, &input.n_tokens,
+                            err));
+    input.tokens = tokens;
+    gander_status status = gander_step(r->runner, &input, 1, err);
+    gander_free(tokens);
+    return status;
+}
+
+static Action *const with_an_image[MOST_ACTIONS] = {
+    load_model, create_runner, create_state,   make_image,  read_image,
+    fork_state, save_to_file,  load_from_file, read_prompt,
+};
+
 static Action *const with_states[MOST_ACTIONS] = {
     load_model,     create_runner,    create_state, read_prompt,  fork_state,
     mark,           step_both,        rewind_state, save_to_file, save_to_memory,
@@ -208,6 +235,7 @@ static void finish(Run *r)
     gander_state_free(r->fork);
     gander_recording_free(r->recording);
     gander_runner_free(r->runner);
+    gander_image_free(r->image);
     gander_model_free(r->model);
     unlink("saved/state");
 }
@@ -223,7 +251,7 @@ static Run run_until(Run r, size_t end)
 static bool keeps_what_it_got(Action *action)
 {
     return action == read_prompt || action == step_both || action == mark || action == unembed ||
-           action == edit_cache;
+           action == edit_cache || action == make_image || action == read_image;
 }
 
 /* Returns how many failures action `at` reported. `before[i]` is the outcome before action i. */
@@ -260,7 +288,9 @@ static size_t fail_each_of(const Run *start, size_t at, const Outcome *before)
 static void fail_each(const char *architecture, const char *path, Action *const *actions,
                       gander_model_options options)
 {
-    write_tiny_model(architecture, path);
+    const char *config = actions == with_an_image ? TINY_VISION_CONFIG : TINY_CONFIG;
+    gander_dummy_options dummy = {sizeof dummy, .config = config, .threads = 1};
+    OK(gander_dummy(architecture, path, &dummy, &err));
     const Run start = {path, reproducible(options), actions};
     Run sound = start;
     Outcome before[MOST_ACTIONS] = {outcome_of(&sound)};
@@ -301,6 +331,13 @@ static void while_looking_inside(void **unused)
     fail_each("qwen35", "model.gguf", with_hooks, (gander_model_options){0});
 }
 
+static void with_a_vision_tower(void **unused)
+{
+    (void)unused;
+    fail_each("qwen35", "seeing.gguf", with_an_image,
+              (gander_model_options){.image_min_pixels = 64, .draft = "none"});
+}
+
 /* The object outgrows its first table, the array its first room, and the string json-c's buffer. */
 static void in_json(void **unused)
 {
@@ -336,6 +373,7 @@ int main(void)
         cmocka_unit_test(in_each_family),
         cmocka_unit_test(from_a_folder_on_the_reference_device),
         cmocka_unit_test(while_looking_inside),
+        cmocka_unit_test(with_a_vision_tower),
         cmocka_unit_test(in_json),
     };
     return cmocka_run_group_tests(tests, set_up, remove_scratch_folder);

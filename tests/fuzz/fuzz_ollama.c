@@ -32,6 +32,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!succeeds(ollama_read(&entry, &model, &why)))
         return 0;
     REQUIRE(strcmp(model.weights, blob) == 0);
+    REQUIRE(!*model.projector || strcmp(model.projector, blob) == 0);
     Checkpoint *checkpoint;
     REQUIRE(!checkpoint_open_config("{}", "model", &checkpoint, NULL));
     succeeds(ollama_add_settings(&model, checkpoint, &why));

@@ -140,10 +140,8 @@ gander_status rope_read_sections(Network *n, Rope *w, gander_error *err)
     enum { IN_GGUF = AXIS_COUNT + 1 };
     const char *gguf_key = "rope.dimension_sections";
     const Setting *list = find_setting(n, gguf_key, config_key(n, w, "mrope_section").text);
-    if (list && (list->kind != SETTING_LIST || list->length < AXIS_COUNT))
-        return FAIL(err, GANDER_ERROR_FORMAT,
-                    "setting %s does not list three numbers of pairs; " CORRECT_SETTINGS,
-                    is_gguf(n) ? gguf_key : "mrope_section");
+    n->has_bad_rope_sections = list && (list->kind != SETTING_LIST || list->length < AXIS_COUNT);
+    list = n->has_bad_rope_sections ? NULL : list;
     Setting *noted = arena_alloc(&n->arena, IN_GGUF, sizeof *noted);
     if (!noted)
         return FAIL_MEMORY(err);

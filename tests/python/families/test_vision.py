@@ -161,6 +161,26 @@ def test_a_tower_that_does_not_fit_stops_only_images(gander, tmp_path, cause):
         assert cause in line and mmproj.name in line
 
 
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_bad_rope_sections_stop_only_images(gander, tmp_path):
+    case = Case(Seeing(), tmp_path)
+    edit_config(tmp_path, lambda c: c["text_config"]["rope_parameters"].update(mrope_section=[4]))
+    run = ("run", case.path, "--tokens", 1, "-n", 1)
+    gander(*run)
+    assert "mrope_section" in gander.fails(*run, *case.options[:2])
+
+
+def test_a_config_may_leave_out_the_defaults_of_transformers(gander, tmp_path):
+    case = Case(Seeing(tower=Tower(width=64, heads=16, layers=27, ffn=8)), tmp_path)
+    edit_config(tmp_path, lambda c: [c["vision_config"].pop(key) for key in ("depth", "num_heads")])
+    assert nmse(case.trace(gander, *EXACT)["logits"], case.logits) < BOUND
+
+
 def test_a_tower_of_another_model(gander, tmp_path):
     model = Seeing()
     path, other = model.write(tmp_path), Tower(out_width=32).write(tmp_path / "other", "gguf")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from conftest import TINY
 from mock_hub import etag
+from seeing import SIZES, image_files, seeing_dummy
 
 LIBRARY = "registry.ollama.ai/library"
 FOLDER = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": b"weights"}
@@ -122,6 +123,24 @@ def test_commands_load_from_the_store(gander, env, store, hub, tmp_path):
             assert got.split('"logprobs"')[0] == want.split('"logprobs"')[0]
     gander("convert", "goose:1b", "--type", "f16", "-o", tmp_path / "out.gguf", env=env)
     assert hub.requests == []
+
+
+def test_a_projector_is_the_vision_tower(gander, env, store, listed, tmp_path):
+    path = seeing_dummy()
+    tower = next(path.parent.glob("mmproj-*")).read_bytes()
+    weights = store.add(f"{LIBRARY}/goose/latest", path.read_bytes(), projector=tower)
+    assert listed() == {"goose:latest": path.stat().st_size + len(tower)}
+    gander("convert", "goose", "--type", "f16", "-o", tmp_path / "out.gguf", env=env)
+    assert (tmp_path / "mmproj-out.gguf").exists()
+
+    text = ("-p", "ab", "--temperature", 0, "-n", 8, "--json")
+    seen = (*text, *SIZES, *image_files(tmp_path, (64, 32)))
+    got, want = (json.loads(gander("run", m, *seen, env=env).stdout) for m in ("goose", path))
+    assert got["logprobs"] == want["logprobs"]
+
+    next(blob for blob in weights.parent.iterdir() if blob != weights).unlink()
+    gander("run", "goose", *text, env=env)
+    assert "vision tower" in gander.fails("run", "goose", *seen, env=env)
 
 
 def test_a_chat_has_the_stored_system_prompt(gander, env, store, thinker):
