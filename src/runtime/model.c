@@ -123,6 +123,9 @@ static void describe(gander_model *model, const gander_model_options *options)
         .norm_epsilon = network->epsilon,
         .has_draft_head = network->draft_head != NULL,
         .has_encoder = has_encoder(model),
+        .image_token = -1,
+        .image_start_token = -1,
+        .image_end_token = -1,
         .start_token = network->start_token,
         .pooling = pooling->refusal.status ? NULL : pooling_name(pooling->kind),
         .embedding_size =
@@ -236,10 +239,12 @@ static gander_status find_tower(gander_model *model, const gander_model_options 
 {
     TRY(tower_source_find(&model->network, options, !model->is_from_memory, &model->tower, err));
     const TowerSource *source = model->tower;
-    model->info.tower = source->file ? checkpoint_name(source->file) : NULL;
-    model->info.image_token = source->file ? source->tokens.image : -1;
-    model->info.image_start_token = source->file ? source->tokens.start : -1;
-    model->info.image_end_token = source->file ? source->tokens.end : -1;
+    if (!source->file)
+        return GANDER_OK;
+    model->info.tower = checkpoint_name(source->file);
+    model->info.image_token = source->tokens.image;
+    model->info.image_start_token = source->tokens.start;
+    model->info.image_end_token = source->tokens.end;
     return GANDER_OK;
 }
 

@@ -72,6 +72,15 @@ static inline size_t trunk_slot_tensors(const gander_model *model)
     return model->plan.n_slot_tensors - model->draft.n_slot_tensors;
 }
 
+static inline gander_status check_takes_tokens(const gander_model *model, gander_error *err)
+{
+    if (model->network.architecture->is_tower)
+        return FAIL(err, GANDER_ERROR_ARGUMENT,
+                    "a vision tower takes no tokens, and has no states; use the model that it "
+                    "belongs to, or gander_image_encode()");
+    return GANDER_OK;
+}
+
 static inline gander_status check_has_head(const gander_model *model, gander_error *err)
 {
     if (model->network.lacks_head)

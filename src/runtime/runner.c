@@ -304,9 +304,6 @@ gander_status step_check_input(const gander_model *model, const gander_input *in
     const gander_state *state = input->state;
     if (!state || state->model != model)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input needs a state of the runner's model");
-    if (model->network.architecture->is_tower)
-        return FAIL(err, GANDER_ERROR_ARGUMENT,
-                    "a vision tower takes no tokens; call gander_image_encode()");
     if (input->n_tokens && !input->tokens)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "an input has a length but no tokens");
     TRY(state_check_valid(state, err));

@@ -431,6 +431,7 @@ enum { FIRST_TOKEN_CAPACITY = 4096 };
 gander_status gander_state_create(const gander_model *model, gander_state **out, gander_error *err)
 {
     *out = NULL;
+    TRY(check_takes_tokens(model, err));
     gander_state *state = mem_alloc(1, sizeof *state);
     if (!state)
         return FAIL_MEMORY(err);

@@ -838,8 +838,8 @@ static DataType stored_cache_type(const gander_model *model)
 
 static size_t most_tensors(const Plan *plan)
 {
-    return plan->n_slot_tensors + plan->n_caches +
-           5; /* Tokens, images, logits, note and checksum. */
+    enum { OTHERS = 5 }; /* Tokens, images, logits, note and checksum. */
+    return plan->n_slot_tensors + plan->n_caches + OTHERS;
 }
 
 /* Whether segments can hold the cache's rows. A source, and a window that slides, go whole into the

@@ -18,9 +18,7 @@ static size_t first_unencoded(const Request *r, size_t n_tokens)
     return SIZE_MAX;
 }
 
-/* A reply may hold the image token as a plain one, so an input that has images ends with the
- * prompt.
- */
+/* A reply may hold the image token as a plain one, so no input has both images and a reply. */
 size_t tokens_with_embeddings(const Request *r, size_t most)
 {
     if (r->sequence.count && r->n_fed < r->usage.prompt_tokens)
@@ -44,12 +42,9 @@ static size_t reach_of(const Running *running, const Request *r)
     return r->given.lockstep ? SIZE_MAX : running->model->info.chunk;
 }
 
-/* The image that the request needs the tower for next, or SIZE_MAX. */
-static size_t next_to_encode(Running *running, Request *r)
+/* Takes the embeddings within the request's reach that exist already, and lets go of the others. */
+static void gather_embeddings(Running *running, Request *r)
 {
-    if (!r->sequence.count || !r->state || r->phase == PHASE_WAITING || r->phase == PHASE_DONE ||
-        atomic_load(&r->cancelled))
-        return SIZE_MAX;
     PlaceRange ahead = images_ahead(r, reach_of(running, r));
     for (size_t i = 0; i < r->sequence.count; i++) {
         const gander_image *image = r->given.images[i];
@@ -62,14 +57,25 @@ static size_t next_to_encode(Running *running, Request *r)
                                 : image_cache_find(&running->image_cache, r->salt, image);
         }
     }
+}
+
+/* The image that the request needs the tower for next, or SIZE_MAX. */
+static size_t next_to_encode(Running *running, Request *r)
+{
+    if (!r->sequence.count || !r->state || r->phase == PHASE_WAITING || r->phase == PHASE_DONE ||
+        atomic_load(&r->cancelled))
+        return SIZE_MAX;
+    gather_embeddings(running, r);
     return first_unencoded(r, reach_of(running, r));
 }
 
-static void stop_encoding(Running *running)
+bool stop_encoding(Running *running)
 {
+    bool was_encoding = running->encoding;
     encoding_free(running->encoding);
     running->encoding = NULL;
     running->encoding_for = 0;
+    return was_encoding;
 }
 
 void stop_encoding_for(Running *running, const Request *r)
@@ -100,19 +106,20 @@ static Turn choose_turn(Running *running)
     return turn;
 }
 
-static gander_status encode_chunk(Running *running, Request *r, size_t index)
+static gander_status encode_chunk(Running *running, Request *r, size_t index, gander_error *err)
 {
     const gander_image *image = r->given.images[index];
     if (running->encoding_for != r->id || encoding_image(running->encoding) != image) {
         stop_encoding(running);
-        TRY(encoding_begin(image, image->tower->info.chunk, NULL, &running->encoding, &r->error));
+        TRY(encoding_begin(image, image->tower->info.chunk, NULL, &running->encoding, err));
         running->encoding_for = r->id;
         running_fit_cache(running);
     }
-    TRY(encoding_advance(running->encoding, &r->encoded[index], &r->error));
+    TRY(encoding_advance(running->encoding, &r->encoded[index], err));
     if (!r->encoded[index])
         return GANDER_OK;
     stop_encoding(running);
+    r->n_tower_retries = 0;
     r->usage.encoded_images++;
     r->totals->encoded_images++;
     if (!running->options->no_cache)
@@ -122,18 +129,44 @@ static gander_status encode_chunk(Running *running, Request *r, size_t index)
     return GANDER_OK;
 }
 
-void encode_images(Running *running, double seconds)
+/* An image that lacks memory starts again, once room has been made in the stages of run_inputs() in
+ * step.c. Returns false if the newest request must wait. */
+static bool take_turn(Running *running, Request *r, size_t index)
 {
-    Turn turn = choose_turn(running);
-    for (double deadline = seconds_now() + seconds; turn.request;) {
-        Request *r = turn.request;
-        r->totals->steps++;
-        if (!request_check(r, encode_chunk(running, r, turn.image)))
-            stop_encoding(running);
-        else if (r->phase == PHASE_PREFILL) /* It lets the listener cancel. */
+    const gander_model *tower = r->given.images[index]->tower;
+    uint64_t refusals = device_refusals(tower);
+    gander_error err;
+    gander_status status = encode_chunk(running, r, index, &err);
+    r->totals->steps++;
+    if (status == GANDER_OK) {
+        if (r->phase == PHASE_PREFILL) /* It lets the listener cancel. */
             request_notify(r, GANDER_EVENT_PROGRESS, NULL);
+        return true;
+    }
+    stop_encoding(running);
+    if (status != GANDER_ERROR_MEMORY || r->n_tower_retries == 2) {
+        r->error = err;
+        request_check(r, status);
+    } else if (device_refusals(tower) == refusals) {
+        r->n_tower_retries++;
+        running_drop_caches(running);
+    } else if (r->n_tower_retries == 0 || running->count == 1 || r->given.lockstep) {
+        running_leave_devices(running, r->n_tower_retries++ > 0);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+bool encode_images(Running *running, double seconds)
+{
+    double deadline = seconds_now() + seconds;
+    for (Turn turn = choose_turn(running); turn.request;) {
+        if (!take_turn(running, turn.request, turn.image))
+            return false;
         turn = choose_turn(running);
         if (!turn.must_finish && seconds_now() >= deadline)
-            return;
+            break;
     }
+    return true;
 }

@@ -66,6 +66,7 @@ typedef struct Request {
     size_t n_fed;            /* How many of `tokens` the state holds. */
     SequenceImages sequence; /* Where `given.images` are among them. The request holds those. */
     gander_image **encoded;  /* For each: its embeddings while the prefill is near it, or NULL. */
+    size_t n_tower_retries;  /* For the image that it needs next, after a lack of memory. */
     gander_state *state;
     size_t position;                /* Where the scheduler last left the state. */
     SnapshotPoint *snapshot_points; /* Those that lie ahead, the nearest last. */

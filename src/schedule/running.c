@@ -164,6 +164,21 @@ PrefixCache *running_fit_cache(Running *running)
     return cache;
 }
 
+bool running_drop_caches(Running *running)
+{
+    bool had_any = running->cache.n_states || running->image_cache.count;
+    cache_drop_states(&running->cache);
+    image_cache_fit(&running->image_cache, 0);
+    return had_any;
+}
+
+uint64_t device_refusals(const gander_model *model)
+{
+    gander_counts counts = {sizeof counts};
+    gander_model_counts(model, &counts);
+    return counts.refusals;
+}
+
 static bool must_leave(const Request *r, bool takes_all)
 {
     return r->state && r->is_admitted && (takes_all || !r->is_running);

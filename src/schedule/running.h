@@ -65,6 +65,12 @@ uint64_t running_bytes(const Running *running); /* Without what the cache counts
 /* Returns the cache, once it has been cut down to the memory that the requests leave. */
 PrefixCache *running_fit_cache(Running *running);
 
+/* Frees the cached states and embeddings. Returns whether there were any. */
+bool running_drop_caches(Running *running);
+
+/* How often the model's GPUs have refused memory. It tells their lack of it from the host's. */
+uint64_t device_refusals(const gander_model *model);
+
 /* Moves states to host memory: the cache's, and those of the requests that do not run. With
  * `takes_all`, it also moves those of the requests that do. */
 void running_leave_devices(Running *running, bool takes_all);

@@ -29,6 +29,7 @@ static gander_status set_up(gander_scheduler *s, gander_runner *runner,
 {
     gander_scheduler_options *o = &s->options;
     s->running = (Running){runner->model};
+    TRY(check_takes_tokens(runner->model, err));
     TRY(options_read(o, sizeof *o, given, err));
     if (o->no_cache && o->cache_folder)
         return FAIL(err, GANDER_ERROR_ARGUMENT, "a cache folder needs the cache to be on");
@@ -283,6 +284,7 @@ static Request *take_idle_request(gander_scheduler *s)
 static void preempt_idle_request(gander_scheduler *s)
 {
     Request *r = take_idle_request(s);
+    running_release(&s->running, r);
     if (r->state && r->uses_cache)
         cache_adopt(running_fit_cache(&s->running), r->salt, r->state);
     else

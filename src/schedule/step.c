@@ -771,33 +771,23 @@ static void fail_inputs(StepInputs *inputs, size_t first, const gander_error *er
     }
 }
 
-/* When the system has less memory than the budget, the cache goes first, and then the last request.
- * Requests in lockstep go all together. */
+/* When the system has less memory than the budget, the caches go first, then the image in the
+ * tower, and then the last request. Requests in lockstep go all together. */
 static void make_host_room(Group *g, size_t n_done, const gander_error *err)
 {
-    PrefixCache *cache = &g->running->cache;
     StepInputs *inputs = &g->running->inputs;
-    if (cache->n_states || g->running->image_cache.count) {
-        cache_drop_states(cache);
-        image_cache_fit(&g->running->image_cache, 0);
+    if (running_drop_caches(g->running) || stop_encoding(g->running))
         return;
-    }
     Request *last = inputs->requests[inputs->count - 1];
     fail_inputs(inputs, last->given.lockstep ? n_done : inputs->count - 1, err);
     request_drop_state(last); /* Now, or the others would find no more room than before. */
 }
 
-static uint64_t device_refusals(const gander_model *model)
-{
-    gander_counts counts = {sizeof counts};
-    gander_model_counts(model, &counts);
-    return counts.refusals;
-}
-
 /* Runs the inputs. On a GPU each call of the runner is a single batch, so that a lack of memory
  * leaves every state as it was, and can be answered in stages. First the cache moves to the host.
  * Next the newest request must wait there, for which this returns false. A request that is alone
- * moves out and in again instead, which packs its memory. */
+ * moves out and in again instead, which packs its memory. Last, the image in the tower must start
+ * again. */
 static bool run_inputs(Group *g)
 {
     Running *running = g->running;
@@ -816,7 +806,8 @@ static bool run_inputs(Group *g)
         } else if (status == GANDER_ERROR_MEMORY && device_refusals(running->model) == refusals) {
             make_host_room(g, done, &err);
         } else if (status != GANDER_ERROR_MEMORY || n_moves == 2) {
-            fail_inputs(inputs, done, &err);
+            if (status != GANDER_ERROR_MEMORY || !stop_encoding(running))
+                fail_inputs(inputs, done, &err);
         } else if (n_moves == 0 || running->count == 1 || g->oldest->given.lockstep) {
             /* The first move spares the running requests, and the second takes them too. */
             running_leave_devices(running, n_moves++ > 0);
@@ -913,7 +904,8 @@ bool running_step(Running *running)
             running->longest = max_size(running->longest, r->tokens.count);
     }
     begin_requests(running);
-    encode_images(running, running->step_seconds); /* So the tower gets half of the time. */
+    if (!encode_images(running, running->step_seconds)) /* So the tower gets half of the time. */
+        return false;
     double start = seconds_now();
     for (size_t i = 0; i < running->count; i++)
         request_apply_cancel(requests[i]);

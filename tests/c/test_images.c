@@ -1,8 +1,12 @@
 /* Images in steps, states and requests. tests/python/families/test_vision.py checks the numbers,
  * and these that every path to them gives the same bits. */
 #include "runtime/state.h"
+#include "scarce_memory.h"
+#include "schedule/scheduler.h"
 #include "serving.h"
 #include "tiny_model.h"
+
+#include <pthread.h>
 
 enum { SIDE = 8, MOST_IMAGES = 3 }; /* The side of a token, in pixels. */
 
@@ -412,6 +416,231 @@ static void an_edited_image_is_another_image(void **unused)
     stop_serving(&s);
 }
 
+static bool stop(void *unused, const gander_activation *activation)
+{
+    (void)unused, (void)activation;
+    return false;
+}
+
+static void a_hook_can_stop_the_tower(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){0});
+    gander_image *image = noise(&s, 3, 3, 1), *encoded;
+    gander_runner *runner;
+    OK(gander_runner_create(s.model->tower->loaded, &runner, &err));
+    OK(gander_hook_add(runner, "visual.blocks.1.attn.hook_z", stop, NULL, &err));
+    assert_int_equal(gander_image_encode(runner, image, NULL, &encoded, NULL),
+                     GANDER_ERROR_CANCELLED);
+    assert_null(encoded);
+    gander_hooks_clear(runner);
+    OK(gander_image_encode(runner, image, NULL, &encoded, &err));
+    gander_runner_free(runner);
+    gander_image_free(encoded);
+    gander_image_free(image);
+    stop_serving(&s);
+}
+
+static void the_tower_refuses_what_needs_tokens(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){0});
+    const gander_model *tower;
+    gander_runner *runner;
+    OK(gander_model_tower(s.model, &tower, &err));
+    OK(gander_runner_create(tower, &runner, &err));
+    gander_state *state;
+    gander_scheduler *scheduler;
+    gander_chat *chat;
+    gander_embedding *embedding;
+    gander_embedding_options one_token = {sizeof one_token, .tokens = (int32_t[]){0}, 1};
+    float row[16] = {0};
+    assert_int_equal(gander_scheduler_create(runner, NULL, &scheduler, NULL),
+                     GANDER_ERROR_ARGUMENT);
+    assert_int_equal(gander_state_create(tower, &state, NULL), GANDER_ERROR_ARGUMENT);
+    assert_int_equal(gander_model_tower(tower, &(const gander_model *){0}, NULL),
+                     GANDER_ERROR_ARGUMENT);
+    assert_int_equal(gander_chat_create(runner, NULL, NULL, &chat, NULL), GANDER_ERROR_ARGUMENT);
+    assert_int_equal(gander_embedding_create(tower, &one_token, &embedding, NULL),
+                     GANDER_ERROR_UNSUPPORTED);
+    assert_int_equal(gander_unembed(runner, row, 1, row, NULL), GANDER_ERROR_UNSUPPORTED);
+    assert_int_equal(gander_model_describe(tower)->image_token, -1);
+
+    char *plan;
+    OK(gander_model_plan(tower, &plan, &err));
+    assert_non_null(strstr(plan, "gelu_erf"));
+    gander_free(plan);
+    gander_sampling sampling = {sizeof sampling};
+    gander_model_sampling(tower, &sampling);
+    OK(gander_profile_start(runner, &err));
+    OK(gander_profile_stop(runner, NULL, NULL, &err));
+    gander_runner_free(runner);
+    stop_serving(&s);
+}
+
+static void *make_grey_image(void *model)
+{
+    gander_image *image;
+    gander_image_from_pixels(model, (uint8_t[]){128}, 1, 1, 1, &image, NULL);
+    return image;
+}
+
+static void threads_may_make_the_first_image_at_once(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){0});
+    pthread_t threads[4];
+    void *images[COUNT_OF(threads)];
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, make_grey_image, s.model), 0);
+    for (size_t i = 0; i < COUNT_OF(threads); i++) {
+        assert_int_equal(pthread_join(threads[i], &images[i]), 0);
+        assert_non_null(images[i]);
+        assert_memory_equal(gander_image_describe(images[i])->hash,
+                            gander_image_describe(images[0])->hash, GANDER_IMAGE_HASH_BYTES);
+    }
+    for (size_t i = 0; i < COUNT_OF(threads); i++)
+        gander_image_free(images[i]);
+    stop_serving(&s);
+}
+
+static bool watch(void *unused, const gander_activation *activation)
+{
+    (void)unused, (void)activation;
+    return true;
+}
+
+typedef enum Kind { PLAIN, SCORED, HOOKED, LOCKSTEP, FROM_START, IN_PLACE, PAUSED, N_KINDS } Kind;
+
+/* Two requests of one kind, whose prompts both begin with `known`. */
+static void ask_two(const Served *s, Kind kind, const Prompt *known, const Prompt prompts[2])
+{
+    static const gander_selection point = {sizeof point, "blocks.0.hook_resid_post"};
+    static const gander_hook_options hook = {sizeof hook, &point, watch};
+    gander_generate_options options = drawing(6, NULL);
+    Answer answers[2] = {0};
+    gander_state *states[2] = {0};
+    uint64_t id;
+    float logprobs[2][MOST_TOKENS];
+    for (size_t i = 0; i < 2; i++) {
+        gander_request request = request_for(&prompts[i].tokens, &options, &answers[i]);
+        request.images = prompts[i].images;
+        request.n_images = prompts[i].n_images;
+        request.logprobs = kind == SCORED ? logprobs[i] : NULL;
+        request.hooks = &hook;
+        request.n_hooks = kind == HOOKED || kind == LOCKSTEP;
+        request.lockstep = kind == LOCKSTEP;
+        if (kind == FROM_START || kind == IN_PLACE) {
+            states[i] = state_of(s, known);
+            request.start = kind == FROM_START ? states[i] : NULL;
+            request.state = kind == IN_PLACE ? states[i] : NULL;
+            request.tokens += known->tokens.count;
+            request.n_tokens -= known->tokens.count;
+            request.images += known->n_images;
+            request.n_images -= known->n_images;
+        }
+        OK(gander_scheduler_submit(s->scheduler, &request, &id, &err));
+    }
+    for (size_t step = 0; kind == PAUSED && step < 200; step++) {
+        gander_scheduler_pause(s->scheduler, id - step / 14 % 2, step / 7 % 2 == 0);
+        gander_scheduler_step(s->scheduler);
+    }
+    gander_scheduler_pause(s->scheduler, id - 1, false);
+    gander_scheduler_pause(s->scheduler, id, false);
+    drain(s);
+    for (size_t i = 0; i < 2; i++) {
+        check_seen(s, &prompts[i], &options, &answers[i]);
+        gander_state_free(states[i]);
+    }
+}
+
+/* The context shifts within the last image. */
+static void every_kind_of_request_sees_the_same(void **unused)
+{
+    (void)unused;
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        gander_model_options options = {.chunk = 5, .context = 32, .context_shift = true};
+        Served s = serve_seeing(families[i], options);
+        gander_image *a = noise(&s, 2, 3, 1), *b = noise(&s, 4, 2, 2), *c = noise(&s, 4, 2, 3);
+        Prompt known = showing(&s, text(3, 1), a, 2);
+        const Prompt prompts[] = {showing(&s, showing(&s, known, b, 9), c, 0),
+                                  showing(&s, showing(&s, known, c, 0), c, 12)};
+        gander_state *origin = state_of(&s, &known);
+        const gander_scheduler_options limits[] = {{0}, {.memory = 1}, {.origin = origin}};
+        for (size_t j = 0; j < N_KINDS * COUNT_OF(limits); j++) {
+            restart(&s, limits[j / N_KINDS]);
+            ask_two(&s, j % N_KINDS, &known, prompts);
+        }
+        gander_state_free(origin);
+        gander_image_free(a);
+        gander_image_free(b);
+        gander_image_free(c);
+        stop_serving(&s);
+    }
+}
+
+static void an_idle_request_leaves_the_tower_when_it_must_wait(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){0});
+    gander_image *image = noise(&s, 20, 20, 1);
+    Prompt plain = text(4, 1), seen = showing(&s, (Prompt){0}, image, 4);
+    gander_request idle = {sizeof idle,       seen.tokens.ids,       seen.tokens.count,
+                           .when_idle = true, .images = seen.images, 1};
+    OK(gander_scheduler_submit(s.scheduler, &idle, NULL, &err));
+    gander_scheduler_step(s.scheduler);
+    assert_non_null(s.scheduler->running.encoding);
+    gander_generate_options options = drawing(4, NULL);
+    Answer reply = {0};
+    submit(&s, &plain, &options, NULL, &reply);
+    gander_scheduler_step(s.scheduler);
+    assert_null(s.scheduler->running.encoding);
+    drain(&s);
+    assert_int_equal(ask_about(&s, seen, NULL).usage.encoded_images, 0);
+    gander_image_free(image);
+    stop_serving(&s);
+}
+
+static void a_failed_allocation_ends_at_most_its_request(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){.draft = "none"});
+    gander_image *image = noise(&s, 1, 2, 1);
+    Prompt prompt = showing(&s, text(2, 1), image, 2);
+    gander_generate_options options = drawing(2, NULL);
+    for (long nth = 1, left = 0; left == 0; nth++) {
+        restart(&s, (gander_scheduler_options){0});
+        Answer answer = {0};
+        gander_request request = request_for(&prompt.tokens, &options, &answer);
+        request.images = prompt.images;
+        request.n_images = 1;
+        allocations_until_failure = nth;
+        gander_status status = gander_scheduler_submit(s.scheduler, &request, NULL, NULL);
+        drain(&s);
+        left = allocations_until_failure;
+        allocations_until_failure = 0;
+        if (status || answer.status)
+            assert_int_equal(status ? status : answer.status, GANDER_ERROR_MEMORY);
+        else
+            check_seen(&s, &prompt, &options, &answer);
+    }
+    gander_image_free(image);
+    stop_serving(&s);
+}
+
+static void a_smaller_model_drafts_after_an_image(void **unused)
+{
+    (void)unused;
+    gander_dummy_options dummy = {sizeof dummy, .config = TINY_VISION_CONFIG, .threads = 1};
+    OK(gander_dummy("qwen3", "smaller.gguf", &dummy, &err));
+    Served s =
+        serve_seeing("qwen35", (gander_model_options){.draft = "smaller.gguf", .draft_tokens = 3});
+    gander_image *image = noise(&s, 3, 4, 1);
+    assert_true(ask_about(&s, showing(&s, text(2, 1), image, 2), NULL).usage.drafted_tokens > 0);
+    gander_image_free(image);
+    stop_serving(&s);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -425,6 +654,13 @@ int main(void)
         cmocka_unit_test(replies_go_on_while_an_image_is_encoded),
         cmocka_unit_test(a_preempted_request_encodes_its_image_again),
         cmocka_unit_test(an_edited_image_is_another_image),
+        cmocka_unit_test(a_hook_can_stop_the_tower),
+        cmocka_unit_test(the_tower_refuses_what_needs_tokens),
+        cmocka_unit_test(threads_may_make_the_first_image_at_once),
+        cmocka_unit_test(every_kind_of_request_sees_the_same),
+        cmocka_unit_test(an_idle_request_leaves_the_tower_when_it_must_wait),
+        cmocka_unit_test(a_failed_allocation_ends_at_most_its_request),
+        cmocka_unit_test(a_smaller_model_drafts_after_an_image),
     };
     return cmocka_run_group_tests(tests, enter_scratch_folder, remove_scratch_folder);
 }

@@ -1,6 +1,9 @@
 /* The mock's switches: `memory=BYTES` is each device's size, `lose-after=N` loses it at its Nth
- * list of kernels, and `no-driver` finds no device. */
+ * list of kernels, and `no-driver` finds no device. With `shared`, all who open a device draw on
+ * the same memory, as a model and its vision tower do on a real one. */
 #include "mock.h"
+
+#include <stdatomic.h>
 
 enum { N_DEVICES = 2, ALIGNMENT = 256 };
 
@@ -13,7 +16,8 @@ typedef struct Allocation {
 
 struct GpuDevice {
     Allocation *allocations;
-    uint64_t free_bytes, lists_left;
+    uint64_t bytes, lists_left;
+    _Atomic uint64_t own_used, *used;
     size_t n_lists;
     _Alignas(double) float spare[1 << 17];
 };
@@ -85,7 +89,10 @@ static gander_status open_device(const GpuOptions *options, GpuDevice **out, Gpu
     if (!(*out = calloc(1, sizeof **out)))
         return gpu_fail(err, GANDER_ERROR_MEMORY, "out of memory");
     /* The second has half as much. */
-    (*out)->free_bytes = number_or(options->switches, "memory", 1 << 30) >> options->index;
+    (*out)->bytes = number_or(options->switches, "memory", 1 << 30) >> options->index;
+    static _Atomic uint64_t shared_used[N_DEVICES];
+    (*out)->used =
+        gpu_switch(options->switches, "shared") ? &shared_used[options->index] : &(*out)->own_used;
     (*out)->lists_left = number_or(options->switches, "lose-after", UINT64_MAX);
     *info =
         (GpuInfo){"a mock", "", 1 << 30,         .tile_pairs = 4,
@@ -101,14 +108,14 @@ static void close_device(GpuDevice *device)
 
 static uint64_t free_bytes(GpuDevice *device)
 {
-    return device->free_bytes;
+    return device->bytes - *device->used;
 }
 
 static gander_status allocate(GpuDevice *device, GpuMemoryKind kind, uint64_t bytes, GpuMemory *out,
                               gander_error *err)
 {
     uint64_t counted = kind == GPU_MEMORY_DEVICE ? bytes : 0;
-    Allocation *a = counted <= device->free_bytes ? malloc(sizeof *a) : NULL;
+    Allocation *a = counted <= free_bytes(device) ? malloc(sizeof *a) : NULL;
     uint8_t *memory = a ? aligned_alloc(ALIGNMENT, round_up(bytes, ALIGNMENT)) : NULL;
     if (!memory) {
         free(a);
@@ -117,7 +124,7 @@ static gander_status allocate(GpuDevice *device, GpuMemoryKind kind, uint64_t by
     *a = (Allocation){memset(memory, 0xff, min_size(bytes, 1 << 21)), bytes, kind,
                       device->allocations};
     device->allocations = a;
-    device->free_bytes -= counted;
+    *device->used += counted;
     *out = (GpuMemory){(uintptr_t)memory, kind == GPU_MEMORY_HOST ? memory : NULL, a};
     return GANDER_OK;
 }
@@ -128,7 +135,7 @@ static void release(GpuDevice *device, GpuMemory *memory)
     while (*link != a)
         link = &(*link)->next;
     *link = a->next;
-    device->free_bytes += a->kind == GPU_MEMORY_DEVICE ? a->size : 0;
+    *device->used -= a->kind == GPU_MEMORY_DEVICE ? a->size : 0;
     free(a->bytes);
     free(a);
 }
@@ -204,7 +211,7 @@ const GpuDriver *gander_gpu_driver(void)
     static const GpuDriver driver = {
         GPU_DRIVER_VERSION,
         sizeof(GpuLaunch),
-        "no-driver,memory,lose-after,submit-work",
+        "no-driver,memory,lose-after,submit-work,shared",
         count,
         describe,
         open_device,

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 from conftest import TINY
+from image_chats import image_url, picture, user
 from serving import Server
 
 TEXT = np.random.default_rng(0).integers(1, 250, 2000).tolist()
@@ -123,3 +124,25 @@ def test_memory_may_run_out_between_an_encoder_and_its_decoder(gander, mock, tin
     wanted = replies()
     for size in range(20 << 15, 25 << 15, 1 << 15):
         assert replies("--device", "vulkan", env=mock(f"memory={size}")) == wanted
+
+
+@pytest.mark.parametrize("option", ["--device", "--prefill-device"])
+@pytest.mark.parametrize("size", [3 << 19, 1 << 21])
+def test_an_image_gets_the_memory_of_cached_pages(gander, mock, seer, option, size):
+    def replies(*devices):
+        env = mock(f"memory={size}", "shared")
+        with Server(gander, *seer, *EXACT, "--chunk", 32, *devices, env=env) as server:
+
+            def ask(seed):
+                chat = [user(image_url(picture(seed, 256, 256)))]
+                return tokens(server.chat(chat, max_tokens=20))
+
+            def fill(seed):
+                return tokens(server.complete([1 + seed] * 100, max_tokens=20))
+
+            first = [ask(0), *map(fill, range(40)), ask(1)]  # The first loads the tower.
+            with ThreadPoolExecutor(16) as clients:
+                rest = [clients.submit((fill, ask)[i % 2], 40 + i) for i in range(16)]
+        return first + [job.result() for job in rest]
+
+    assert replies(option, "vulkan") == replies()
