@@ -341,3 +341,9 @@ void checkpoint_release(const Checkpoint *checkpoint, const void *from, size_t s
     for (size_t i = 0; i < checkpoint->n_files; i++) /* Files that do not hold it do nothing. */
         file_release(&checkpoint->files[i], from, size);
 }
+
+void checkpoint_release_all(const Checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->n_files; i++)
+        file_release(&checkpoint->files[i], checkpoint->files[i].data, checkpoint->files[i].size);
+}

@@ -111,6 +111,9 @@ gander_status checkpoint_string(const Checkpoint *checkpoint, const char *key, c
 /* Says that some of a tensor's bytes have been copied, so they need not stay in memory. */
 void checkpoint_release(const Checkpoint *checkpoint, const void *from, size_t size);
 
+/* The same for all of its files, which stay open. */
+void checkpoint_release_all(const Checkpoint *checkpoint);
+
 /* Fails, with advice, if `bytes` are what a failed download leaves: nothing, a Git LFS pointer or
  * a web page. */
 gander_status check_download(const Mapping *bytes, const char *name, gander_error *err);

@@ -271,6 +271,14 @@ static gander_status build(gander_model *model, const Checkpoint *checkpoint, Lo
     return read_weights(model, &r->options, err);
 }
 
+/* The file stays open, and reading it has left some of its pages in memory. */
+static void release_tower_file(const gander_model *model)
+{
+    const TowerSource *source = model->tower;
+    if (source->file && !(source->is_own && model->info.mapped_bytes))
+        checkpoint_release_all(source->file);
+}
+
 static gander_status build_tower(gander_model *tower, const gander_model *model,
                                  const gander_model_options *options, gander_error *err)
 {
@@ -294,6 +302,7 @@ gander_status load_tower(const gander_model *model, gander_model **out, gander_e
         gander_model *tower = mem_alloc(1, sizeof *tower);
         gander_status status = tower ? build_tower(tower, model, &options, err) : FAIL_MEMORY(err);
         if (status == GANDER_OK) {
+            release_tower_file(model);
             *out = tower;
             return GANDER_OK;
         }
@@ -433,6 +442,7 @@ static gander_status load(ModelSource source, const gander_model_options *option
         return status;
     }
     model->network.checkpoint = NULL;
+    release_tower_file(model);
     if (model->fingerprint)
         fingerprint_end_load(model);
     *out = model;

@@ -238,14 +238,32 @@ static void tokens_and_images_must_agree(void **unused)
     stop_serving(&s);
 }
 
+/* How much of the mapped file whose path ends in `name` is in this process's memory. */
+static long resident_kilobytes(const char *name)
+{
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    assert_non_null(maps);
+    long kilobytes = -1;
+    bool has_found = false;
+    for (char line[1024]; kilobytes < 0 && fgets(line, sizeof line, maps);) {
+        has_found |= strstr(line, name) != NULL;
+        if (has_found && strncmp(line, "Rss:", 4) == 0)
+            kilobytes = strtol(line + 4, NULL, 10);
+    }
+    fclose(maps);
+    return kilobytes;
+}
+
 static void the_tower_loads_with_the_first_image(void **unused)
 {
     (void)unused;
     Served s = serve_seeing("qwen35", (gander_model_options){0});
     ask(&s, some_tokens(9, 1));
     assert_null(s.model->tower->loaded);
+    assert_int_equal(resident_kilobytes("model.safetensors"), 0);
     gander_image_free(noise(&s, 1, 1, 1));
     assert_non_null(s.model->tower->loaded);
+    assert_int_equal(resident_kilobytes("model.safetensors"), 0);
     stop_serving(&s);
 }
 
