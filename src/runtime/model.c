@@ -290,6 +290,11 @@ static gander_status build_tower(gander_model *tower, const gander_model *model,
     error_set(&tower->no_tokenizer, GANDER_ERROR_ARGUMENT, "a vision tower has no tokenizer");
     TRY(error_at(err, network_open_tower(&tower->network, &model->network, file, err),
                  checkpoint_name(file)));
+    if (tower->network.settings_hash != model->tower->settings_hash)
+        return FAIL(err, GANDER_ERROR_IO,
+                    "the image processor's settings in %s have changed or moved since the model "
+                    "was loaded; load it again",
+                    checkpoint_name(file));
     TRY(lay_out(tower, &r, err));
     return read_weights(tower, &r.options, err);
 }

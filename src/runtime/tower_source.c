@@ -68,6 +68,7 @@ static gander_status check_file(const Network *network, const gander_model_optio
                       tower_patching(&tower)->out_width, network->width);
     if (status == GANDER_OK)
         source->scaling = choose_scaling(tower_patching(&tower), options);
+    source->settings_hash = tower.settings_hash;
     network_free(&tower);
     TRY(error_at(err, status, checkpoint_name(source->file)));
     if (network->has_bad_rope_sections)

@@ -20,6 +20,7 @@ typedef struct TowerSource {
     bool is_unfit;        /* That is because the one that was found cannot be used. */
     ImageTokens tokens;
     Scaling scaling;
+    uint64_t settings_hash;       /* As it was checked. Loading reads the processor's file again. */
     gander_model_options options; /* For loading it. Their texts are in `arena`. */
     Arena arena;
 

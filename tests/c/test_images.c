@@ -267,6 +267,19 @@ static void the_tower_loads_with_the_first_image(void **unused)
     stop_serving(&s);
 }
 
+static void the_tower_is_not_loaded_with_other_settings(void **unused)
+{
+    (void)unused;
+    Served s = serve_seeing("qwen35", (gander_model_options){0});
+    FILE *file = fopen("qwen35-folder/preprocessor_config.json", "w");
+    assert_non_null(file);
+    fputs("{\"image_mean\": [0, 0, 0]}", file);
+    fclose(file);
+    const gander_model *tower;
+    assert_int_equal(gander_model_tower(s.model, &tower, NULL), GANDER_ERROR_IO);
+    stop_serving(&s);
+}
+
 static void the_cache_knows_images_by_their_pixels(void **unused)
 {
     (void)unused;
@@ -666,6 +679,7 @@ int main(void)
         cmocka_unit_test(a_rewound_state_forgets_its_image),
         cmocka_unit_test(tokens_and_images_must_agree),
         cmocka_unit_test(the_tower_loads_with_the_first_image),
+        cmocka_unit_test(the_tower_is_not_loaded_with_other_settings),
         cmocka_unit_test(the_cache_knows_images_by_their_pixels),
         cmocka_unit_test(images_whose_keys_agree_still_share_no_state),
         cmocka_unit_test(a_cache_folder_knows_them_too),
