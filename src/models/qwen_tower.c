@@ -104,6 +104,7 @@ static Value forward(Plan *p, const Network *n)
 
 /* clang-format off */
 /* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): a member's name takes none. */
 #define LAYER_NORM(norm, hf, gguf) \
     VECTOR(norm.gain, width, {hf ".weight", gguf ".weight"}, WEIGHT_GAIN), \
     VECTOR(norm.bias, width, {hf ".bias", gguf ".bias"})
@@ -114,6 +115,7 @@ static Value forward(Plan *p, const Network *n)
 #define FUSED(field) \
     MATRIX(field.matrix, ROLE_MATRIX, width, width, {NULL}, WEIGHT_PRECISE), \
     VECTOR(field.bias, width, {NULL})
+/* NOLINTEND(bugprone-macro-parentheses) */
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 #define SELF Layer
