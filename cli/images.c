@@ -101,11 +101,14 @@ size_t image_end(const Sequence *s, size_t index)
 
 gander_input prompt_input(const Sequence *s, size_t first, size_t n_tokens)
 {
-    gander_input input = {sizeof input, s->state, s->prompt.tokens + first, n_tokens};
+    gander_input input = {sizeof input, s->state, .n_tokens = n_tokens};
+    if (n_tokens) /* An empty list may be NULL, to which C allows no offset. */
+        input.tokens = s->prompt.tokens + first;
     size_t begin = 0;
     while (begin < s->n_images && image_end(s, begin) <= first)
         begin++;
-    input.images = (const gander_image *const *)s->images + begin;
+    if (s->n_images)
+        input.images = (const gander_image *const *)s->images + begin;
     for (size_t i = begin; i < s->n_images && s->image_starts[i] < first + n_tokens; i++)
         input.n_images++;
     return input;

@@ -143,8 +143,8 @@ typedef struct gander_model_info {
     uint64_t window_bytes;
     size_t streams;       /* The residual is so many rows of `width`: 1, except in Qwen4. */
     uint64_t table_bytes; /* The part of mapped_bytes that is tables, which never load. */
-    /* The file or folder that has its vision tower, or NULL if it cannot take images. No other field
-     * counts the tower. */
+    /* The file or folder that has its vision tower, or NULL if it cannot take images. No other
+     * field counts the tower. */
     const char *tower;
     /* If it has one: the token that stands for an image, and those that go before and after it. */
     int32_t image_token, image_start_token, image_end_token;
