@@ -38,9 +38,9 @@ def test_on_a_mock_gpu(gander, mock, tmp_path, family, devices):
     assert nmse(got["logits"], case.logits) < BOUND
 
 
-def test_on_vulkan(gander, watched, tmp_path):
+def test_on_vulkan(gander, debian, tmp_path):
     case = Case(Seeing(Qwen35(pattern="a", **SHARP), Tower(layers=1)), tmp_path)
-    got = case.trace(gander, *EXACT, "--device", "vulkan", env=watched.env)
+    got = case.trace(gander, *EXACT, "--device", "vulkan", env=debian.env)
     assert nmse(got["logits"], case.logits) < BOUND
 
 
