@@ -3,7 +3,7 @@
 #ifndef HOOKS_PROBE_H
 #define HOOKS_PROBE_H
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/dense.h"
 #include "hooks/hooks.h"
 
 #include <string.h>
@@ -126,48 +126,6 @@ static inline float *table_edit(const Table *t, size_t row, size_t head)
 {
     size_t place = table_place(t, row, head);
     return place == UNWANTED || !t->edited[place] ? NULL : t->cells + place * t->cell;
-}
-
-/* ---- Arithmetic on dense, row-major matrices ---- */
-
-static inline float dot(const float *a, const float *b, size_t n)
-{
-    enum { LANES = 16 }; /* Separate sums, which the compiler can keep in vectors. */
-    float sums[LANES] = {0}, total = 0;
-    size_t i = 0;
-    for (; i + LANES <= n; i += LANES)
-        for (size_t lane = 0; lane < LANES; lane++)
-            sums[lane] += a[i + lane] * b[i + lane];
-    for (; i < n; i++)
-        total += a[i] * b[i];
-    for (size_t lane = 0; lane < LANES; lane++)
-        total += sums[lane];
-    return total;
-}
-
-/* out = matrix x */
-static inline void apply(float *out, const float *matrix, const float *x, size_t rows,
-                         size_t columns)
-{
-    for (size_t i = 0; i < rows; i++)
-        out[i] = dot(matrix + i * columns, x, columns);
-}
-
-/* out = matrix^T x */
-static inline void apply_transposed(const Kernels *kernels, float *out, const float *matrix,
-                                    const float *x, size_t rows, size_t columns)
-{
-    memset(out, 0, columns * sizeof *out);
-    for (size_t i = 0; i < rows; i++)
-        kernels->add_scaled(out, matrix + i * columns, x[i], columns);
-}
-
-/* out = a b^T */
-static inline void outer(const Kernels *kernels, float *out, const float *a, const float *b,
-                         size_t rows, size_t columns)
-{
-    for (size_t i = 0; i < rows; i++)
-        kernels->scale(out + i * columns, b, a[i], columns);
 }
 
 #endif

@@ -6,6 +6,7 @@
 #include "quant/half.h"
 
 #include <math.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -64,6 +65,39 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->mamba2(&scan);
 }
 
+/* On two rows more than a group of dot products, in a matrix whose last row ends at the guard. */
+static void check_plain(Check *c, uint8_t *const guards[OPERANDS], size_t n)
+{
+    enum { ROWS = 6 };
+    const Kernels *k = c->isa->kernels;
+    uint64_t seed = n;
+    size_t stride = n + 1, size = ROWS * stride - 1;
+    Plain a = {before_guard(guards[0], size, &seed), ROWS, n, stride};
+    float *b = before_guard(guards[1], size, &seed), *x = before_guard(guards[2], n, &seed),
+          *left = before_guard(guards[3], ROWS, &seed), *out = before_guard(guards[4], size, &seed),
+          *sums = before_guard(guards[5], n, &seed), dots[2][ROWS];
+    double worst = 0;
+    memcpy(sums, x, n * sizeof *x);
+    k->dot_rows(dots[0], a, x, 0);
+    k->dot_rows(dots[1], a, b, stride);
+    k->add_rows(sums, a, b, stride);
+    k->add_outer(out, a, b, left, x);
+    for (size_t row = 0; row < ROWS; row++) {
+        const float *own = a.data + row * stride;
+        worst = fmax(worst, fabs(dots[0][row] - ref_dot(own, x, n)));
+        worst = fmax(worst, fabs(dots[1][row] - ref_dot(own, b + row * stride, n)));
+        for (size_t i = 0; i < n; i++)
+            worst = fmax(worst, fabsf(out[row * stride + i] - b[row] * own[i] - left[row] * x[i]));
+    }
+    for (size_t i = 0; i < n; i++) {
+        double sum = x[i];
+        for (size_t row = 0; row < ROWS; row++)
+            sum += (double)a.data[row * stride + i] * b[row * stride];
+        worst = fmax(worst, fabs(sums[i] - sum));
+    }
+    expect(c, worst < 1e-5, "plain products of %zu columns are off by %g", n, worst);
+}
+
 static void check_bounds(Check *c)
 {
     size_t span = round_up(sizeof(float) * LONGEST * LONGEST, (size_t)sysconf(_SC_PAGESIZE));
@@ -74,6 +108,8 @@ static void check_bounds(Check *c)
     }
     for (size_t n = 1; n <= LONGEST; n++)
         check_tails(c, guards, n);
+    for (size_t n = 1; n < LONGEST * LONGEST / 8; n++) /* Beyond a strip of the widest vectors. */
+        check_plain(c, guards, n);
     pages_free(memory, span * 2 * OPERANDS);
 }
 

@@ -41,6 +41,12 @@ typedef struct Strided {
     size_t stride; /* In floats. */
 } Strided;
 
+/* A matrix of floats, row by row. */
+typedef struct Plain {
+    const float *data;
+    size_t rows, columns, stride;
+} Plain;
+
 enum { SCAN_TOKENS = 32, WIDEST_STRIP = 64 };
 
 /* A recurrence, for one head of one sequence. See ref_recur(). */
@@ -192,6 +198,15 @@ typedef struct Kernels {
     void (*lerp)(float *out, const float *from, const float *to, const float *fraction, size_t n);
     void (*activate)(float *out, const float *x, Activation activation, size_t n);
     void (*to_f16)(uint16_t *out, const float *x, size_t n); /* Saturates. */
+
+    /* out[i] = row i of `a` . (b + i b_stride). With a stride of 0, that is the product a b. */
+    void (*dot_rows)(float *out, Plain a, const float *b, size_t b_stride);
+    /* out += a^T factors */
+    void (*add_rows)(float *out, Plain a, const float *factors, size_t factor_stride);
+    /* out = diag(scales) a + left right^T. `scales` may be NULL. `out` is laid out as `a`, and may
+     * be it. */
+    void (*add_outer)(float *out, Plain a, const float *scales, const float *left,
+                      const float *right);
 
     void (*softmax)(float *out, const float *x, size_t n);
     size_t (*argmax)(const float *x,

@@ -11,6 +11,7 @@
 #include "backend/cpu/kernels/codebooks.h"
 #include "backend/cpu/kernels/gathered.h"
 #include "backend/cpu/kernels/mapped.h"
+#include "backend/cpu/kernels/plain.h"
 #include "backend/cpu/kernels/scan.h"
 #include "backend/cpu/kernels/sparse.h"
 #include "backend/cpu/kernels/state_space.h"
@@ -64,6 +65,9 @@ const Kernels KERNELS = {
     .lerp = lerp,
     .activate = activate,
     .to_f16 = to_f16,
+    .dot_rows = dot_rows,
+    .add_rows = add_rows,
+    .add_outer = add_outer,
     .softmax = softmax,
     .argmax = argmax,
     .norm = norm,
