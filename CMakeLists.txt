@@ -68,7 +68,7 @@ pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET ${packages})
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/json*.c
   src/format/*.c src/image/*.c src/hub/*.c src/text/*.c src/models/*.c
   src/hooks/*.c src/runtime/*.c src/export/*.c src/generate/*.c src/cache/*.c src/schedule/*.c
-  src/jinja/*.c src/grammar/*.c src/chat/*.c)
+  src/jinja/*.c src/grammar/*.c src/chat/*.c src/gradient/*.c)
 if(NOT GANDER_IMAGES)
   list(FILTER sources EXCLUDE REGEX "/src/image/(png|jpeg|webp).c$")
 endif()

@@ -9,6 +9,7 @@
 #include "gander/embedding.h"
 #include "gander/export.h"
 #include "gander/generate.h"
+#include "gander/gradient.h"
 #include "gander/grammar.h"
 #include "gander/hooks.h"
 #include "gander/hub.h"
