@@ -37,6 +37,7 @@ class HookPoint:
     over_keys: bool
     """The last axis has an entry for each position of the sequence so far."""
     writable: bool
+    has_gradient: bool
     on_request: bool
     """It is computed only for hooks, and may be large."""
     stepwise: bool
@@ -273,6 +274,7 @@ def _describe(point: Any, index: int) -> HookPoint:
         has_heads=point.has_heads,
         heads_first=point.heads_first,
         over_keys=point.over_keys,
+        has_gradient=lib.gander_point_has_gradient(point),
         writable=point.writable,
         on_request=point.on_request,
         stepwise=point.stepwise,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gander import _embed, _forward, _tower, generation
+from gander import _embed, _forward, _gradients, _tower, generation
 from gander._arrays import Array, to_numpy
 from gander._batch import (
     Batch,
@@ -360,6 +360,32 @@ class Model:
         )
         return core.wrap(vectors[0] if alone else vectors)
 
+    def vjp(
+        self,
+        input: Input,
+        d_logits: ArrayLike | _gradients.Metric,
+        wrt: Filter,
+        state: States = None,
+        *,
+        add: Mapping[str, ArrayLike] | None = None,
+        prepend_bos: bool | None = None,
+        padding_side: Side = "right",
+    ) -> dict[str, Array]:
+        """The gradient of `sum(logits * d_logits)` for each of `wrt`. It does not advance `state`.
+
+        In place of `d_logits`, a function may turn the logits into one number, using PyTorch.
+        `wrt` is a filter of points, which may also name the starting state's arrays: "state.3".
+        `add` gives arrays that are added at their points on the way forward.
+        """
+        core = self._core
+        _gradients.check_model(core)
+        batch = Batch.read(core, input, state, prepend_bos, padding_side)
+        added = _gradients.read_added(core, batch, add or {})
+        if callable(d_logits):
+            d_logits = _gradients.differentiate(d_logits, _gradients.logits(core, batch, added))
+        found = _gradients.vjp(core, batch, d_logits, wrt, added, isinstance(state, list | tuple))
+        return {name: core.wrap(gradient) for name, gradient in found.items()}
+
     def _read_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks) -> list[Hook]:
         _refuse_gradients(bool(bwd_hooks))
         hooks = []
@@ -516,4 +542,4 @@ def _is_one_id(tokens: Any) -> bool:
 
 def _refuse_gradients(wanted: bool) -> None:
     if wanted:
-        raise UnsupportedError("gander computes no gradients, so it has only forward hooks")
+        raise UnsupportedError("there are only forward hooks; model.vjp gives gradients")

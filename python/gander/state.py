@@ -214,10 +214,14 @@ def _cache_shapes(state: Any) -> dict[str, tuple[int, ...]]:
     return {from_c(tensor.name): shape_of(tensor) for tensor in tensors}
 
 
-def _names(state: Any) -> list[str]:
+def recurrent_names(state: Any) -> list[str]:
     count = lib.gander_state_tensor_count(state)
     tensors = (output("gander_tensor", lib.gander_state_tensor, state, i) for i in range(count))
-    return [from_c(tensor.name) for tensor in tensors] + list(_cache_shapes(state))
+    return [from_c(tensor.name) for tensor in tensors]
+
+
+def _names(state: Any) -> list[str]:
+    return recurrent_names(state) + list(_cache_shapes(state))
 
 
 def _write_changes(state: Any, name: str, before: Array, after: Array) -> None:

@@ -146,7 +146,7 @@ def _outline(points: dict[str, HookPoint], layer: int) -> Any:
 
 def _refuse_extras(gradients: object, start_at_layer: int | None) -> None:
     if gradients:
-        raise UnsupportedError("gander computes no gradients, so it has only forward hooks")
+        raise UnsupportedError("the bridge has no gradients; use gander.Model.vjp for them")
     if start_at_layer is not None:
         raise UnsupportedError("gander has no start_at_layer; set hook_resid_pre with a hook")
 

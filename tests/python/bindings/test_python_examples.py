@@ -60,3 +60,37 @@ def test_the_manuals_code_runs(smollm, capsys):
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
     assert capsys.readouterr().out.startswith("The capital of France is")
     assert names["keys"].shape == (1, 5, 3, 64) and len(names["endings"]) == 2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_attribution_estimates_a_small_step_of_the_patch(example, architecture):
+    lines, constants, _ = example("attribution_patching", architecture)
+    model = gander.load(dummy(architecture), precision="exact", cache_type="f32")
+    effect, point, _, head = next(line.split() for line in lines if "hook_result" in line)
+    clean, corrupt = (
+        model.run_with_cache(constants[prompt], point)[1][point][:, :, int(head)]
+        for prompt in ("CLEAN", "CORRUPT")
+    )
+
+    def metric(step):
+        out = ".".join([*point.split(".")[:2], "hook_attn_out"])
+        hook = (out, lambda value, hook: value + step * (clean - corrupt))
+        logits = model.run_with_hooks(constants["CORRUPT"], [hook])[0, -1]
+        return logits[model.to_single_token("y")] - logits[model.to_single_token("n")]
+
+    assert float(effect) == pytest.approx((metric(0.02) - metric(-0.02)) / 0.04, rel=0.02)
+
+
+def test_the_jacobian_lens_is_the_slope_of_a_logit(example):
+    lines, constants, _ = example("jacobian_lens", "qwen35")
+    model, point = gander.load(dummy("qwen35"), precision="exact"), "blocks.1.hook_resid_post"
+    token = model(constants["PROMPT"])[0, -1].argmax()
+
+    def logit(step):
+        def move(value, hook):
+            value[0, -1] += step * (value[0, -1] - value[0, 1:].mean(0))
+
+        return model.run_with_hooks(constants["PROMPT"], [(point, move)])[0, -1, token]
+
+    share = float(lines[0].split()[1 - model.cfg.n_layers])
+    assert share == pytest.approx((logit(0.05) - logit(-0.05)) / 0.1, abs=0.02)

@@ -67,7 +67,7 @@ CASES = [
     (hooked(EXPERTS, lambda x, _: x.fill(-1)), Argument, EXPERTS),
     (hooked(RESULT, lambda x, _: x * 2), Argument, RESULT),
     (hooked(RESULT, lambda x, _: x.fill(0)), Argument, RESULT),
-    (lambda m: m.add_hook(RESIDUAL, print, "bwd"), gander.UnsupportedError, "no gradients"),
+    (lambda m: m.add_hook(RESIDUAL, print, "bwd"), gander.UnsupportedError, "model.vjp"),
     (cached(Select(layers=4)), Argument, "no layer 4: this model has blocks 0 to 3"),
     (cached(Select(RESULT, layers=1)), NotFound, "nothing in layers [1]"),
     (cached(Select(RESULT, heads=99)), Argument, "no head 99"),
