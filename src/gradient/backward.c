@@ -121,8 +121,10 @@ static void mark_kept(const Backward *b, bool *kept)
     }
 }
 
+/* NOLINTBEGIN(bugprone-sizeof-expression): the items may be pointers. */
 #define NEW(b, pointer, count) \
     ((pointer) = (__typeof__(pointer))arena_alloc(&(b)->arena, count, sizeof *(pointer)))
+/* NOLINTEND(bugprone-sizeof-expression) */
 
 gander_status backward_compile(Backward *b, const bool *wanted_tensors, gander_error *err)
 {

@@ -96,7 +96,7 @@ static void linear_op(const Backward *b, const Op *op, size_t row, float *scratc
             add_to(b, dx + op->slice.first, dy + at, op->slice.count);
         break;
     case OP_SUM_HEADS:
-        for (size_t head = 0, size = n_in / n; head < n; head++)
+        for (size_t head = 0, size = n_in / op->sum.count; head < n; head++)
             for (size_t i = 0; i < size; i++)
                 dx[head * size + i] += dy[head];
         break;
@@ -166,9 +166,8 @@ static void scale_parts(const Backward *b, const Op *op, size_t row, float *scra
 {
     (void)scratch;
     Value x = op->inputs[0], factors = op->inputs[1];
-    size_t n_parts = width_of(b, factors), size = width_of(b, x) / n_parts;
-    for (size_t part = 0; part < n_parts; part++) {
-        size_t at = part * size;
+    for (size_t part = 0, n_parts = width_of(b, factors); part < n_parts; part++) {
+        size_t size = width_of(b, x) / n_parts, at = part * size;
         const float *dy = gradient_row(b, op->out[0], row) + (op->kind == OP_COMBINE ? 0 : at);
         b->kernels->add_scaled(gradient_row(b, x, row) + at, dy, forward_row(b, factors, row)[part],
                                size);

@@ -84,9 +84,9 @@ static inline const float *tape_checkpoint(const Tape *tape)
 }
 
 /* Where one head of one of the chunk's rows begins, in a tensor for all tokens of a hook point. */
-size_t tape_cell(const Tape *tape, size_t point, size_t row, size_t head);
+size_t tape_cell(const Tape *tape, size_t index, size_t row, size_t head);
 
 /* The keys and then the values that a cache holds for a position. */
-void tape_read_entry(const Tape *tape, size_t cache, size_t position, float *entry);
+void tape_read_entry(const Tape *tape, size_t index, size_t position, float *entry);
 
 #endif

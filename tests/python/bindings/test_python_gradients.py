@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from models.fp8 import block_scaled
+from models.vision import Seeing
 from package import PROGRAM, TOKENS, close, dummy, gander, load, program, same
 
 import models
@@ -139,6 +141,37 @@ def test_every_layout_of_weights_has_the_gradients_of_its_values(kind, architect
     expected = gradient(widened, **EXACT)
     for options in ({}, {"weights": "file"}, {"device": "ref"}, {"isa": "portable"}):
         assert nmse(gradient(stored, **options), expected) < BOUND, options
+
+
+def test_blocks_of_fp8_have_the_gradients_of_their_values(tmp_path):
+    release, stored = block_scaled(models.Qwen3(), (32, 32))
+    paths = release.write(tmp_path / "fp8"), stored.write(tmp_path / "f32", "hf")
+    fp8, f32 = (gander.load(path, threads=1) for path in paths)
+    d_logits = noise(f32(TOKENS).shape)
+    assert fp8.info.weight_bytes < f32.info.weight_bytes
+    got, expected = (m.vjp(TOKENS, d_logits, "hook_embed")["hook_embed"] for m in (fp8, f32))
+    assert nmse(got, expected) < BOUND
+
+
+@pytest.mark.parametrize("before", ["an image", "a context shift"])
+def test_new_tokens_keep_their_positions_after(before, tmp_path):
+    path = Seeing(models.Qwen35(rotary_share=0.5, rope_theta=50.0)).write(tmp_path)
+    model = gander.load(path, threads=1, context=32, context_shift=True, **EXACT)
+    state, tokens = model.new_state(), [5, 6, 7, 8]
+    if before == "an image":
+        model([1, 2], state=state, images=np.full((24, 32, 3), 90, np.uint8))
+    else:
+        model(np.arange(34), state=state)
+    assert state.images or state.dropped
+    d_logits = noise((1, len(tokens), model.info.vocabulary))
+    gradient = model.vjp(tokens, d_logits, "hook_embed", state)["hook_embed"]
+    change = 0.003 * gradient / np.linalg.norm(gradient)
+    more, less = (
+        model.run_with_hooks(tokens, [("hook_embed", adding(x))], state=state.fork())
+        for x in (change, -change)
+    )
+    measured = np.sum((more - less) * d_logits) / 2
+    assert measured == pytest.approx(np.sum(gradient * change), rel=1e-3)
 
 
 def test_a_heads_result_has_the_gradient_of_its_mixers_output(family):

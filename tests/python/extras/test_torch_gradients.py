@@ -91,6 +91,18 @@ def test_attribution_patching_ranks_smollms_heads_as_pytorch_does(smollm):
     assert (np.argsort(got, None) == np.argsort(expected, None)).all()
 
 
+def test_additions_reach_every_chunk_of_every_row():
+    model, name, rows = load(chunk=5), "blocks.1.hook_resid_pre", [TOKENS[0], TOKENS[0, :7]]
+    added = torch.randn(2, 12, model.cfg.d_model, generator=torch.Generator().manual_seed(0))
+    both = autograd.logits(model, rows, add={name: added.requires_grad_()}, padding_side="left")
+    both[:, -1, 3].sum().backward()
+    own = added.detach()[1, -7:].requires_grad_()
+    alone = autograd.logits(load(), rows[1], add={name: own})
+    alone[0, -1, 3].backward()
+    close(both[1, -7:].detach().numpy(), alone[0].detach().numpy())
+    close(added.grad[1, -7:].numpy(), own.grad.numpy())
+
+
 def test_a_metric_stands_for_its_gradient():
     model = load()
     d_logits = np.zeros(model(TOKENS).shape)

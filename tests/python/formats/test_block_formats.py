@@ -87,6 +87,21 @@ def test_converting_gives_the_same_numbers(gander, twins, tmp_path, name):
     np.testing.assert_array_equal(got, gander.trace(plain, TOKENS, *EXACT)["logits"])
 
 
+@pytest.mark.parametrize("name", KINDS)
+def test_a_model_has_its_twins_gradients(twins, name):
+    import package  # Only this test needs the library in Python, which a sanitized one cannot be.
+
+    def gradient(path, **options):
+        model = package.gander.load(path, threads=1, **options)
+        d_logits = np.random.default_rng(0).standard_normal((len(TOKENS), model.info.vocabulary))
+        return model.vjp(TOKENS, d_logits, "hook_embed")["hook_embed"]
+
+    coded, plain = twins(name)
+    want = gradient(plain)
+    for weights in ("memory", "file"):
+        assert nmse(gradient(coded, weights=weights), want) < BOUND, weights
+
+
 def test_a_scale_that_is_not_finite_is_refused(gander, twins):
     scale = "blk.1.ffn_up_exps.scale"
     coded, _ = twins("NVFP4", lambda tensors: tensors[scale].put(1, np.nan))
