@@ -84,13 +84,14 @@ def test_attribution_estimates_a_small_step_of_the_patch(example, architecture):
 def test_the_jacobian_lens_is_the_slope_of_a_logit(example):
     lines, constants, _ = example("jacobian_lens", "qwen35")
     model, point = gander.load(dummy("qwen35"), precision="exact"), "blocks.1.hook_resid_post"
-    token = model(constants["PROMPT"])[0, -1].argmax()
+    logits, cache = model.run_with_cache(constants["PROMPT"], point)
 
     def logit(step):
         def move(value, hook):
-            value[0, -1] += step * (value[0, -1] - value[0, 1:].mean(0))
+            value[0, 1:] += step * cache[point][0, -1]
 
-        return model.run_with_hooks(constants["PROMPT"], [(point, move)])[0, -1, token]
+        moved = model.run_with_hooks(constants["TEXT"], [(point, move)])[0, 1:]
+        return moved[:, logits[0, -1].argmax()].mean() - moved.mean()
 
-    share = float(lines[0].split()[1 - model.cfg.n_layers])
-    assert share == pytest.approx((logit(0.05) - logit(-0.05)) / 0.1, abs=0.02)
+    score = float(lines[0].split()[1 - model.cfg.n_layers])
+    assert score == pytest.approx((logit(0.05) - logit(-0.05)) / 0.1, abs=0.02) and abs(score) > 0.2
