@@ -138,7 +138,7 @@ static void back_to_query(const Backward *b, const Op *op, const void *context, 
     }
     for (size_t i = 0; i < n; i++)
         total += p[i] = p[i] == -INFINITY ? 0 : expf(p[i] - highest);
-    b->kernels->scale(p, p, total ? 1 / total : 0, n);
+    b->kernels->scale(p, p, total > 0 ? 1 / total : 0, n);
     report(b, op, ATTENTION_PATTERN, h, row, d);
     float mean = dot(p, d, n);
     for (size_t i = 0; i < n; i++)
