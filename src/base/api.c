@@ -33,6 +33,7 @@ ENDS_WITH(gander_scheduler_stats, encoded_images);
 ENDS_WITH(gander_template_options, max_output);
 ENDS_WITH(gander_variables, time);
 ENDS_WITH(gander_turn_options, user);
+ENDS_WITH(gander_vjp_options, progress);
 /* NOLINTEND(bugprone-sizeof-expression) */
 
 const char *gander_version(void)

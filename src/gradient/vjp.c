@@ -221,27 +221,34 @@ static gander_status ask_metric(const Vjp *v, gander_error *err)
     return GANDER_OK;
 }
 
-/* All chunks but the last run forward twice, and all run backward once. */
+/* All chunks but the last run forward twice, and all run backward once. Progress counts in tokens.
+ */
+static gander_status report(const Vjp *v, size_t passes_done, gander_error *err)
+{
+    size_t n_passes = 3 * tape_chunks(&v->backward.tape) - 1, n_tokens = v->options.n_tokens;
+    return progress_report(&v->options.progress, "computing gradients",
+                           passes_done * n_tokens / n_passes, n_tokens, err);
+}
+
 static gander_status run_chunks(Vjp *v, gander_error *err)
 {
-    static const char task[] = "computing gradients";
     const gander_vjp_options *o = &v->options;
     Backward *b = &v->backward;
-    size_t n_chunks = tape_chunks(&b->tape), done = 0, total = 3 * n_chunks - 1;
+    size_t n_chunks = tape_chunks(&b->tape), done = 0;
     for (size_t chunk = 0; chunk + 1 < n_chunks; chunk++) {
-        TRY(progress_report(&o->progress, task, done++, total, err));
+        TRY(report(v, done++, err));
         tape_advance(&b->tape, chunk);
     }
     for (size_t chunk = n_chunks; chunk-- > 0;) {
-        TRY(progress_report(&o->progress, task, done++, total, err));
+        TRY(report(v, done++, err));
         tape_record(&b->tape, chunk);
         if (o->metric)
             TRY(ask_metric(v, err));
-        TRY(progress_report(&o->progress, task, done++, total, err));
+        TRY(report(v, done++, err));
         backward_run(b, o->metric ? b->d_logits
                                   : o->d_logits + b->tape.first_token * v->model->info.vocabulary);
     }
-    return progress_report(&o->progress, task, total, total, err);
+    return report(v, done, err);
 }
 
 static gander_status compute(Vjp *v, gander_error *err)
