@@ -123,7 +123,8 @@ def test_stops_schemas_and_a_full_context_end_a_text():
     model = load("llama", context=20)
     stopped = model.generate("Hi", 9, logit_bias={97: 99}, stop="aaa", **GREEDY)
     assert (stopped.text, stopped.tokens, stopped.finish) == ("", [97] * 3, "stop")
-    value = model.generate("Hi", 9, json_schema={"enum": [12, "x"]}, return_type="completion")
+    schema = {"enum": [12, "x"]}  # Without a seed, all 9 tokens may be the spaces before the value.
+    value = model.generate("Hi", 9, json_schema=schema, seed=0, return_type="completion")
     assert json.loads(value.text) in (12, "x")
     state = model.new_state()
     assert model.generate(TOKENS[0], None, state=state, **GREEDY).finish == "context"
