@@ -65,6 +65,11 @@ static void check_tails(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->mamba2(&scan);
 }
 
+static bool is_tiny(double error)
+{
+    return fabs(error) < 1e-5;
+}
+
 /* On two rows more than a group of dot products, in a matrix whose last row ends at the guard. */
 static void check_plain(Check *c, uint8_t *const guards[OPERANDS], size_t n)
 {
@@ -76,7 +81,7 @@ static void check_plain(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     float *b = before_guard(guards[1], size, &seed), *x = before_guard(guards[2], n, &seed),
           *left = before_guard(guards[3], ROWS, &seed), *out = before_guard(guards[4], size, &seed),
           *sums = before_guard(guards[5], n, &seed), dots[2][ROWS];
-    double worst = 0;
+    size_t wrong = 0;
     memcpy(sums, x, n * sizeof *x);
     k->dot_rows(dots[0], a, x, 0);
     k->dot_rows(dots[1], a, b, stride);
@@ -84,18 +89,18 @@ static void check_plain(Check *c, uint8_t *const guards[OPERANDS], size_t n)
     k->add_outer(out, a, b, left, x);
     for (size_t row = 0; row < ROWS; row++) {
         const float *own = a.data + row * stride;
-        worst = fmax(worst, fabs(dots[0][row] - ref_dot(own, x, n)));
-        worst = fmax(worst, fabs(dots[1][row] - ref_dot(own, b + row * stride, n)));
+        wrong += !is_tiny(dots[0][row] - ref_dot(own, x, n));
+        wrong += !is_tiny(dots[1][row] - ref_dot(own, b + row * stride, n));
         for (size_t i = 0; i < n; i++)
-            worst = fmax(worst, fabsf(out[row * stride + i] - b[row] * own[i] - left[row] * x[i]));
+            wrong += !is_tiny(out[row * stride + i] - b[row] * own[i] - left[row] * x[i]);
     }
     for (size_t i = 0; i < n; i++) {
         double sum = x[i];
         for (size_t row = 0; row < ROWS; row++)
             sum += (double)a.data[row * stride + i] * b[row * stride];
-        worst = fmax(worst, fabs(sums[i] - sum));
+        wrong += !is_tiny(sums[i] - sum);
     }
-    expect(c, worst < 1e-5, "plain products of %zu columns are off by %g", n, worst);
+    expect(c, wrong == 0, "%zu plain products of %zu columns are wrong", wrong, n);
 }
 
 static void check_bounds(Check *c)
