@@ -50,8 +50,9 @@ static inline void *carve_out(Carver *carver, size_t count, size_t size)
 gander_status record_for_gradients(const gander_model *model, const bool *hooked, Plan *plan,
                                    gander_error *err);
 
-/* `hooked` includes the points of `added`. `kept` is by the values of that plan, which has
- * `n_values`. Even after a failure, the caller passes the tape to tape_free(). */
+/* Compiles both programs. `hooked` marks the points that get a tap, among them those of `added`.
+ * `kept` marks which of the `n_values` of record_for_gradients()'s plan the tape is to hold. Even
+ * after a failure, the caller passes the tape to tape_free(). */
 gander_status tape_compile(Tape *tape, const bool *hooked, const bool *kept, size_t n_values,
                            gander_error *err);
 void tape_free(Tape *tape);
